@@ -1,0 +1,281 @@
+//! Folds tiles of keys and values into a running softmax.
+//!
+//! One task is the query heads of one KV head at up to 16 positions. They form one small matrix, so each tile of the
+//! cache is read once for all of them.
+
+use std::f32::consts::LOG2_E;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::plan::Piece;
+use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, apply_rope};
+use crate::Matrix;
+use crate::format::FloatOperand;
+use crate::matrix::SharedMatrix;
+use crate::memory::{CACHE_LINE, prefetch, with_scratch};
+use crate::pool::Pool;
+use crate::simd::{MAX_LANES, Simd, math, vectorized};
+use crate::tile::{self, MAX_TILE_VECTORS, Operands, with_tile_rows};
+
+const TILE_SLABS: usize = 4;
+/// Part of the arithmetic: another tile length gives other bits.
+const TILE_TOKENS: usize = TILE_SLABS * SLAB_TOKENS;
+
+/// How far, in powers of two, a score may exceed its row's reference before the row is rescaled. Any reference gives
+/// the same softmax, and a stale one saves a reduction across lanes in nearly every tile.
+const HEADROOM: f32 = 8.0;
+
+pub(super) fn run<S: Simd, F: FloatOperand>(
+    simd: S,
+    pool: &mut Pool,
+    attention: &Attention,
+    cache: &KvCache,
+    output: &mut Matrix,
+) {
+    let (shape, output) = (cache.layout.shape(attention.layer), output.share());
+    let tasks = attention.plan.task_count(shape.kv_heads);
+    let tile_at = |task: usize, start: usize| {
+        let (kv_head, piece, blocks) = attention.plan.task(task);
+        let len = (piece.positions.end - start).min(TILE_TOKENS);
+        let slabs = std::array::from_fn(|slab| {
+            // Slabs past the end are masked, so any valid one will do.
+            let position = if slab * SLAB_TOKENS < len { start + slab * SLAB_TOKENS } else { start };
+            let first = cache.layout.slab_start(attention.layer, kv_head, blocks, position);
+            cache.memory.as_slice()[first..][..2 * shape.half_slab_len()].split_at(shape.half_slab_len())
+        });
+        KvTile::<F> { start, len, keys: slabs.map(|slab| slab.0), values: slabs.map(|slab| slab.1) }
+    };
+    pool.run(tasks, &|task| {
+        let (kv_head, piece, _) = attention.plan.task(task);
+        with_scratch(Fold::<S, F>::scratch_len(shape, piece), |scratch| {
+            let mut fold = Fold::<S, F>::new(simd, shape, kv_head, piece, scratch);
+            vectorized!(simd, fold.load_queries(attention));
+            let mut tile = tile_at(task, 0);
+            while tile.start + tile.len < piece.positions.end {
+                let next = tile_at(task, tile.start + TILE_TOKENS);
+                fold.add_tile(&tile, &next);
+                tile = next;
+            }
+            fold.add_tile(&tile, &tile_at((task + 1) % tasks, 0));
+            vectorized!(simd, fold.write(&output));
+        });
+    });
+}
+
+/// The positions `start..start + len` of one KV head.
+struct KvTile<'a, F: FloatOperand> {
+    start: usize,
+    len: usize,
+    keys: [&'a [F::Element]; TILE_SLABS],
+    values: [&'a [F::Element]; TILE_SLABS],
+}
+
+fn prefetch_slabs<T>(slabs: &[&[T]], tokens: usize) {
+    for slab in &slabs[..tokens.div_ceil(SLAB_TOKENS)] {
+        slab.chunks(CACHE_LINE / size_of::<T>()).for_each(|line| prefetch(line.as_ptr()));
+    }
+}
+
+/// The running softmax of one task. A row is one query head at one position, with the heads of a position adjacent.
+struct Fold<'a, S, F> {
+    simd: S,
+    shape: HeadShape,
+    kv_head: usize,
+    piece: &'a Piece,
+    rows: usize,
+    /// Scaled so that scores are in powers of two, in the operand's input format.
+    queries: &'a mut [f32],
+    /// The current tile's scores, which are then overwritten with their weights in the operand's input format.
+    scores: &'a mut [f32],
+    weighted_values: &'a mut [f32],
+    /// One vector for each row, summed across its lanes only at the end.
+    weight_sums: &'a mut [f32],
+    references: &'a mut [f32],
+    operand: PhantomData<F>,
+}
+
+impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
+    fn row_count(shape: HeadShape, piece: &Piece) -> usize {
+        piece.positions.len() * (shape.heads / shape.kv_heads)
+    }
+
+    fn scratch_len(shape: HeadShape, piece: &Piece) -> usize {
+        Self::row_count(shape, piece) * (2 * shape.padded_head_size() + TILE_TOKENS + MAX_LANES + 1)
+    }
+
+    fn new(simd: S, shape: HeadShape, kv_head: usize, piece: &'a Piece, scratch: &'a mut [f32]) -> Self {
+        let (rows, len) = (Self::row_count(shape, piece), shape.padded_head_size());
+        let (scores, scratch) = scratch.split_at_mut(rows * TILE_TOKENS);
+        let (weighted_values, scratch) = scratch.split_at_mut(rows * len);
+        let (weight_sums, scratch) = scratch.split_at_mut(rows * S::LANES);
+        let (queries, scratch) = scratch.split_at_mut(rows * len / F::GROUP);
+        let references = &mut scratch[..rows];
+        weighted_values.fill(0.0);
+        weight_sums.fill(0.0);
+        references.fill(f32::NEG_INFINITY);
+        let operand = PhantomData;
+        Self { simd, shape, kv_head, piece, rows, queries, scores, weighted_values, weight_sums, references, operand }
+    }
+
+    /// For each row: its row in the step, and the first column of its head.
+    #[inline(always)]
+    fn places(&self) -> impl Iterator<Item = (usize, usize)> + use<S, F> {
+        let (group, head_size) = (self.shape.heads / self.shape.kv_heads, self.shape.head_size);
+        let (first_row, first_head) = (self.piece.first_row, self.kv_head * group);
+        (0..self.rows).map(move |row| (first_row + row / group, (first_head + row % group) * head_size))
+    }
+
+    #[inline(always)]
+    fn load_queries(&mut self, attention: &Attention) {
+        let (simd, head_size, len) = (self.simd, self.shape.head_size, self.shape.padded_head_size());
+        let scale = simd.splat(LOG2_E / (head_size as f32).sqrt());
+        let places = self.places();
+        // Borrows a row of sums, which is zero before and after.
+        let rotated = &mut self.weighted_values[..len];
+        for ((row, column), words) in places.zip(self.queries.chunks_exact_mut(len / F::GROUP)) {
+            apply_rope(&attention.qkv.row(row)[column..][..head_size], attention.rotations.row(row), rotated);
+            for (index, values) in rotated.chunks_exact(S::LANES).enumerate() {
+                F::store_input(simd, simd.mul(simd.load(values), scale), words, index * S::LANES);
+            }
+        }
+        rotated.fill(0.0);
+    }
+
+    /// Folds in `tile`, and meanwhile fetches `next`.
+    fn add_tile(&mut self, tile: &KvTile<F>, next: &KvTile<F>) {
+        let (simd, rows) = (self.simd, self.rows);
+        let row_tiles = (0..rows).step_by(S::FLOAT_TILE_ROWS).map(|row| row..rows.min(row + S::FLOAT_TILE_ROWS));
+        prefetch_slabs(&next.keys, next.len);
+        for Range { start, end } in row_tiles.clone() {
+            with_tile_rows!(end - start, S::FLOAT_TILE_ROWS, |ROWS| vectorized!(simd, self.score::<ROWS>(start, tile)));
+        }
+        prefetch_slabs(&next.values, next.len);
+        vectorized!(simd, self.weigh(tile));
+        for Range { start, end } in row_tiles {
+            with_tile_rows!(end - start, S::FLOAT_TILE_ROWS, |ROWS| vectorized!(simd, self.mix::<ROWS>(start, tile)));
+        }
+    }
+
+    #[inline(always)]
+    fn score<const ROWS: usize>(&mut self, first_row: usize, tile: &KvTile<F>) {
+        let (simd, steps) = (self.simd, self.shape.padded_head_size() / F::GROUP);
+        let scores = &mut self.scores[first_row * TILE_TOKENS..][..ROWS * TILE_TOKENS];
+        for first_token in (0..TILE_TOKENS).step_by(S::TILE_COLUMNS) {
+            if first_token >= tile.len {
+                break;
+            }
+            let mut stationary = tile.keys;
+            for vector in 0..S::TILE_VECTORS {
+                let token = first_token + vector * S::LANES;
+                stationary[vector] = &tile.keys[token / SLAB_TOKENS][token % SLAB_TOKENS * F::GROUP..];
+            }
+            let (inputs, stationary_stride) = (&self.queries[first_row * steps..], SLAB_TOKENS * F::GROUP);
+            let operands = Operands::<F> { inputs, input_stride: steps, stationary, stationary_stride, steps };
+            let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
+            tile::multiply(simd, &mut sums, S::TILE_VECTORS, operands, || ());
+            for row in 0..ROWS {
+                for vector in 0..S::TILE_VECTORS {
+                    simd.store(sums[row][vector], &mut scores[row * TILE_TOKENS + first_token + vector * S::LANES..]);
+                }
+            }
+        }
+    }
+
+    /// Masks each row's future, and turns its scores into weights.
+    #[inline(always)]
+    fn weigh(&mut self, tile: &KvTile<F>) {
+        let (simd, len, group) = (self.simd, self.shape.padded_head_size(), self.shape.heads / self.shape.kv_heads);
+        if self.piece.positions.start + 1 < tile.start + TILE_TOKENS {
+            let positions = self.piece.positions.clone();
+            for (position, scores) in positions.zip(self.scores.chunks_exact_mut(group * TILE_TOKENS)) {
+                for scores in scores.chunks_exact_mut(TILE_TOKENS) {
+                    scores[position + 1 - tile.start..].fill(f32::NEG_INFINITY);
+                }
+            }
+        }
+        let rows = self.scores.chunks_exact_mut(TILE_TOKENS).zip(self.weight_sums.chunks_exact_mut(S::LANES));
+        for (row, ((scores, weight_sum), reference)) in rows.zip(self.references.iter_mut()).enumerate() {
+            let mut sum = simd.load(weight_sum);
+            let mut peak = simd.load(scores);
+            for token in (S::LANES..TILE_TOKENS).step_by(S::LANES) {
+                peak = simd.max(peak, simd.load(&scores[token..]));
+            }
+            if simd.any_greater(peak, simd.splat(*reference + HEADROOM)) {
+                let peak = math::max_lanes(simd, peak);
+                let shrink = math::exp2(simd, simd.splat(*reference - peak));
+                for values in self.weighted_values[row * len..][..len].chunks_exact_mut(S::LANES) {
+                    simd.store(simd.mul(simd.load(values), shrink), values);
+                }
+                (sum, *reference) = (simd.mul(sum, shrink), peak);
+            }
+            let reference = simd.splat(*reference);
+            for token in (0..TILE_TOKENS).step_by(S::LANES) {
+                let weights = math::exp2(simd, simd.sub(simd.load(&scores[token..]), reference));
+                sum = simd.add(sum, weights);
+                F::store_input(simd, weights, scores, token);
+            }
+            simd.store(sum, weight_sum);
+        }
+    }
+
+    /// Adds the tile's values by their weights.
+    #[inline(always)]
+    fn mix<const ROWS: usize>(&mut self, first_row: usize, tile: &KvTile<F>) {
+        let (len, mut channel) = (self.shape.padded_head_size(), 0);
+        while channel + S::TILE_COLUMNS <= len {
+            self.mix_channels::<ROWS>(first_row, tile, channel, S::TILE_VECTORS);
+            channel += S::TILE_COLUMNS;
+        }
+        while S::TILE_COLUMNS > MAX_LANES && channel < len {
+            self.mix_channels::<ROWS>(first_row, tile, channel, 1);
+            channel += S::LANES;
+        }
+    }
+
+    #[inline(always)]
+    fn mix_channels<const ROWS: usize>(&mut self, first_row: usize, tile: &KvTile<F>, channel: usize, vectors: usize) {
+        let (simd, len) = (self.simd, self.shape.padded_head_size());
+        let weighted = &mut self.weighted_values[first_row * len + channel..];
+        let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
+        for row in 0..ROWS {
+            let weighted = &weighted[row * len..][..vectors * S::LANES];
+            for vector in 0..vectors {
+                sums[row][vector] = simd.load(&weighted[vector * S::LANES..]);
+            }
+        }
+        for (slab, first_token) in tile.values.iter().zip((0..tile.len).step_by(SLAB_TOKENS)) {
+            let mut stationary = [*slab; MAX_TILE_VECTORS];
+            for vector in 0..vectors {
+                stationary[vector] = &slab[(channel + vector * S::LANES) * F::GROUP..];
+            }
+            let operands = Operands::<F> {
+                inputs: &self.scores[first_row * TILE_TOKENS + first_token / F::GROUP..],
+                input_stride: TILE_TOKENS,
+                stationary,
+                stationary_stride: len * F::GROUP,
+                steps: (tile.len - first_token).min(SLAB_TOKENS).div_ceil(F::GROUP),
+            };
+            tile::multiply(simd, &mut sums, vectors, operands, || ());
+        }
+        for row in 0..ROWS {
+            let weighted = &mut weighted[row * len..][..vectors * S::LANES];
+            for vector in 0..vectors {
+                simd.store(sums[row][vector], &mut weighted[vector * S::LANES..]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn write(&self, output: &SharedMatrix) {
+        let (simd, len) = (self.simd, self.shape.padded_head_size());
+        let rows = self.weighted_values.chunks_exact(len).zip(self.weight_sums.chunks_exact(S::LANES));
+        for ((row, column), (weighted, weight_sum)) in self.places().zip(rows) {
+            let factor = math::sum_lanes(simd, simd.load(weight_sum)).recip();
+            // SAFETY: each head of each row belongs to one task.
+            let head = unsafe { output.part(row, column, self.shape.head_size) };
+            for (value, weighted) in head.iter_mut().zip(weighted) {
+                *value = weighted * factor;
+            }
+        }
+    }
+}

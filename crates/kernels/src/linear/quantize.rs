@@ -1,0 +1,74 @@
+//! The vector form of [`flowrig_quant::int8`]. It gives the same codes and scales, bit for bit.
+
+use flowrig_quant::int8::{ROTATION_BLOCK, ROTATION_GAIN, scale_and_factor};
+
+use crate::simd::{MAX_LANES, Simd, math};
+
+/// The most vectors that a block has, on the narrowest instruction set.
+const MAX_BLOCK_VECTORS: usize = ROTATION_BLOCK / 4;
+
+/// For each stage within a vector: -1 in the lanes that take a difference.
+const SIGNS: [[f32; MAX_LANES]; 4] = {
+    let (mut signs, mut index) = ([[1.0; MAX_LANES]; 4], 0);
+    while index < 4 * MAX_LANES {
+        let (stage, lane) = (index / MAX_LANES, index % MAX_LANES);
+        if lane >> stage & 1 == 1 {
+            signs[stage][lane] = -1.0;
+        }
+        index += 1;
+    }
+    signs
+};
+
+/// Writes the rotation of `values` to `rotated`, and returns its largest magnitude.
+#[inline(always)]
+fn rotate<S: Simd>(simd: S, values: &[f32], rotated: &mut [f32]) -> f32 {
+    let vectors = ROTATION_BLOCK / S::LANES;
+    let mut peak = simd.zero();
+    for (values, rotated) in values.chunks_exact(ROTATION_BLOCK).zip(rotated.chunks_exact_mut(ROTATION_BLOCK)) {
+        let mut block = [simd.zero(); MAX_BLOCK_VECTORS];
+        for index in 0..vectors {
+            let mut vector = simd.load(&values[index * S::LANES..]);
+            for stage in 0..S::LANES.ilog2() as usize {
+                vector = simd.mul_add(vector, simd.load(&SIGNS[stage]), simd.swap_lanes(vector, 1 << stage));
+            }
+            block[index] = vector;
+        }
+        for stage in 0..vectors.ilog2() {
+            for low in 0..vectors {
+                let high = low | 1 << stage;
+                if low != high {
+                    (block[low], block[high]) = (simd.add(block[low], block[high]), simd.sub(block[low], block[high]));
+                }
+            }
+        }
+        for index in 0..vectors {
+            let vector = simd.mul(block[index], simd.splat(ROTATION_GAIN));
+            peak = simd.max_magnitude(peak, vector);
+            simd.store(vector, &mut rotated[index * S::LANES..]);
+        }
+    }
+    math::max_magnitude_lanes(simd, peak)
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct RowScale {
+    pub scale: f32,
+    pub code_sum: i32,
+}
+
+/// Rotates and quantizes one padded row. `scratch` is as long as the row.
+#[inline(always)]
+pub(super) fn quantize<S: Simd>(simd: S, values: &[f32], scratch: &mut [f32], codes: &mut [i8]) -> RowScale {
+    let (scale, factor) = scale_and_factor(rotate(simd, values, scratch));
+    for (rotated, codes) in scratch.chunks_exact(S::LANES).zip(codes.chunks_exact_mut(S::LANES)) {
+        simd.store_i8(simd.round_to_int(simd.mul(simd.load(rotated), simd.splat(factor))), codes);
+    }
+    let ones = simd.splat(f32::from_ne_bytes([1; 4]));
+    let mut sums = simd.zero();
+    for codes in codes.chunks_exact(4 * S::LANES) {
+        sums = simd.dot_i8(sums, ones, simd.load_i8_quads(codes));
+    }
+    // A row's codes sum to less than 2^24, which floats hold exactly.
+    RowScale { scale, code_sum: math::sum_lanes(simd, simd.int_to_float(sums)) as i32 }
+}

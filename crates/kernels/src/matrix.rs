@@ -1,0 +1,78 @@
+//! Rows of activations.
+
+use crate::memory::{Arena, CACHE_LINE, Region, SharedSlice};
+
+/// Rows are padded with zeros to a multiple of this many columns, so that no loop needs a tail.
+pub(crate) const COLUMN_MULTIPLE: usize = flowrig_quant::int8::ROTATION_BLOCK;
+
+pub(crate) fn padded(columns: usize) -> usize {
+    columns.next_multiple_of(COLUMN_MULTIPLE)
+}
+
+/// The distance between rows of `words` 32-bit words: an odd number of cache lines, so that the same column of
+/// neighbouring rows falls into different cache sets.
+pub(crate) fn row_stride(words: usize) -> usize {
+    (words.div_ceil(CACHE_LINE / 4) | 1) * (CACHE_LINE / 4)
+}
+
+/// A row-major matrix of `f32`.
+pub struct Matrix {
+    values: Region,
+    rows: usize,
+    columns: usize,
+    stride: usize,
+}
+
+impl Matrix {
+    pub(crate) fn new(arena: &mut Arena, rows: usize, columns: usize) -> std::io::Result<Self> {
+        let stride = row_stride(padded(columns));
+        Ok(Self { values: arena.allocate(rows.saturating_mul(stride * 4))?, rows, columns, stride })
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    #[inline]
+    pub fn row(&self, row: usize) -> &[f32] {
+        &self.padded_row(row)[..self.columns]
+    }
+
+    pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        &mut self.values.as_mut_slice()[row * self.stride..][..self.columns]
+    }
+
+    pub fn rows_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
+        self.values.as_mut_slice().chunks_exact_mut(self.stride).map(|row| &mut row[..self.columns])
+    }
+
+    #[inline]
+    pub(crate) fn padded_row(&self, row: usize) -> &[f32] {
+        &self.values.as_slice()[row * self.stride..][..padded(self.columns)]
+    }
+
+    pub(crate) fn share(&mut self) -> SharedMatrix<'_> {
+        SharedMatrix { values: SharedSlice::new(self.values.as_mut_slice()), stride: self.stride }
+    }
+}
+
+/// A matrix that the tasks of one job write disjoint parts of.
+pub(crate) struct SharedMatrix<'a> {
+    values: SharedSlice<'a, f32>,
+    stride: usize,
+}
+
+impl SharedMatrix<'_> {
+    /// # Safety
+    /// No other live part may overlap this one.
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn part(&self, row: usize, column: usize, len: usize) -> &mut [f32] {
+        // SAFETY: passed on to the caller.
+        unsafe { self.values.part(row * self.stride + column, len) }
+    }
+}

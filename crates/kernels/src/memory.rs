@@ -1,0 +1,126 @@
+//! Zeroed, cache-line-aligned memory in huge pages, which costs nothing until it is touched.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use memmap2::{MmapOptions, MmapRaw};
+
+pub(crate) const CACHE_LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
+/// Most tensors are about the size of a huge page, so they have to share mappings to get any.
+const MAPPING_BYTES: usize = 256 << 20;
+
+/// Cuts regions out of large mappings. A mapping is returned to the system with its last region.
+#[derive(Default)]
+pub(crate) struct Arena {
+    mapping: Option<Arc<MmapRaw>>,
+    used: usize,
+}
+
+impl Arena {
+    pub fn allocate(&mut self, bytes: usize) -> std::io::Result<Region> {
+        let padded = bytes.checked_next_multiple_of(HUGE_PAGE).ok_or(std::io::ErrorKind::OutOfMemory)?;
+        let mapping = match &self.mapping {
+            Some(mapping) if bytes <= mapping.len() - self.used => Arc::clone(mapping),
+            _ => {
+                let mapping = MmapOptions::new().len(padded.max(MAPPING_BYTES)).no_reserve_swap().map_anon()?;
+                // Huge pages are only faster, so a system without them is no error.
+                #[cfg(target_os = "linux")]
+                let _ = mapping.advise(memmap2::Advice::HugePage);
+                self.used = 0;
+                Arc::clone(self.mapping.insert(Arc::new(mapping.into())))
+            }
+        };
+        let offset = self.used;
+        self.used += bytes.next_multiple_of(CACHE_LINE);
+        Ok(Region { mapping, offset, bytes })
+    }
+}
+
+/// Bytes that no other region overlaps.
+pub(crate) struct Region {
+    mapping: Arc<MmapRaw>,
+    offset: usize,
+    bytes: usize,
+}
+
+impl Region {
+    pub fn as_slice<T: Pod>(&self) -> &[T] {
+        // SAFETY: the range lies inside the mapping, is initialised, and is reached only through `self`.
+        bytemuck::cast_slice(unsafe { std::slice::from_raw_parts(self.mapping.as_ptr().add(self.offset), self.bytes) })
+    }
+
+    pub fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
+        // SAFETY: as in `as_slice`, and `self` is borrowed exclusively.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(self.mapping.as_mut_ptr().add(self.offset), self.bytes) };
+        bytemuck::cast_slice_mut(bytes)
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct Line([f32; CACHE_LINE / 4]);
+
+/// Aligned working memory that grows on demand and keeps its old contents.
+#[derive(Default)]
+pub(crate) struct Scratch(Vec<Line>);
+
+impl Scratch {
+    pub fn floats(&mut self, len: usize) -> &mut [f32] {
+        let lines = len.div_ceil(CACHE_LINE / 4);
+        if self.0.len() < lines {
+            self.0.resize(lines, Line([0.0; _]));
+        }
+        // SAFETY: a line is sixteen floats without padding, and there are enough lines.
+        unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), len) }
+    }
+}
+
+thread_local! {
+    static SCRATCH: std::cell::RefCell<Scratch> = Default::default();
+}
+
+/// Lends this thread's working memory. Its contents are left over from earlier tasks.
+pub(crate) fn with_scratch<R>(len: usize, work: impl FnOnce(&mut [f32]) -> R) -> R {
+    SCRATCH.with_borrow_mut(|scratch| work(scratch.floats(len)))
+}
+
+/// A mutable slice that the tasks of one job write disjoint parts of.
+pub(crate) struct SharedSlice<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: sharing it only lets threads take disjoint `&mut` parts, which needs `T: Send`.
+unsafe impl<T: Send> Sync for SharedSlice<'_, T> {}
+
+impl<'a, T> SharedSlice<'a, T> {
+    pub fn new(slice: &'a mut [T]) -> Self {
+        Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other live part may overlap this one.
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn part(&self, start: usize, len: usize) -> &mut [T] {
+        assert!(start <= self.len && len <= self.len - start);
+        // SAFETY: the range is in bounds, and the caller vouches that it is not aliased.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

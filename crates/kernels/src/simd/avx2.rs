@@ -1,0 +1,96 @@
+//! AVX2 with FMA and F16C (Haswell, Zen and later).
+
+use std::arch::x86_64::*;
+
+use half::{bf16, f16};
+
+use super::{Simd, intrinsics};
+use crate::format::Bf16Widened;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let found =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx2 {
+    type Vector = __m256;
+    type Bf16 = Bf16Widened;
+
+    const LANES: usize = 8;
+    const TILE_VECTORS: usize = 2;
+    const FLOAT_TILE_ROWS: usize = 6;
+    // The integer product needs more of the 16 registers for its own steps.
+    const INT8_TILE_ROWS: usize = 4;
+    const INT8_WEIGHT_OFFSET: u8 = 0;
+
+    #[inline(always)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn call<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the token proves that the CPU has these features.
+        unsafe { call(work) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn first_lane(vector: __m256) -> f32 { _mm256_cvtss_f32(vector) }
+        fn load(values: &[f32]) -> __m256 { _mm256_loadu_ps(values[..8].as_ptr()) }
+        fn load_i8_quads(values: &[i8]) -> __m256 { _mm256_loadu_ps(values[..32].as_ptr().cast()) }
+        fn load_f16(values: &[f16]) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(values[..8].as_ptr().cast())) }
+        fn load_bf16(values: &[bf16]) -> __m256 {
+            let halves = _mm_loadu_si128(values[..8].as_ptr().cast());
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves)))
+        }
+        fn store(vector: __m256, values: &mut [f32]) { _mm256_storeu_ps(values[..8].as_mut_ptr(), vector) }
+        fn store_i8(vector: __m256, values: &mut [i8]) {
+            let lanes = _mm256_castps_si256(vector);
+            let words = _mm_packs_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256::<1>(lanes));
+            _mm_storeu_si64(values[..8].as_mut_ptr().cast(), _mm_packs_epi16(words, words))
+        }
+
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn any_greater(a: __m256, b: __m256) -> bool { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(a, b)) != 0 }
+        fn zero_where_less(vector: __m256, a: __m256, b: __m256) -> __m256 {
+            _mm256_and_ps(_mm256_cmp_ps::<_CMP_NLT_UQ>(a, b), vector)
+        }
+        fn swap_lanes(vector: __m256, distance: usize) -> __m256 {
+            match distance {
+                1 => _mm256_permute_ps::<0b10_11_00_01>(vector),
+                2 => _mm256_permute_ps::<0b01_00_11_10>(vector),
+                _ => _mm256_permute2f128_ps::<1>(vector, vector),
+            }
+        }
+
+        fn max_magnitude(peak: __m256, vector: __m256) -> __m256 {
+            let magnitude = _mm256_and_si256(_mm256_castps_si256(vector), _mm256_set1_epi32(i32::MAX));
+            _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(peak), magnitude))
+        }
+        fn bits_to_exponent(vector: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(vector)))
+        }
+        fn round_to_int(vector: __m256) -> __m256 { _mm256_castsi256_ps(_mm256_cvtps_epi32(vector)) }
+        fn int_to_float(vector: __m256) -> __m256 { _mm256_cvtepi32_ps(_mm256_castps_si256(vector)) }
+        fn dot_i8(sums: __m256, weights: __m256, inputs: __m256) -> __m256 {
+            // `maddubs` saturates at 16 bits. With the weights' signs moved to the inputs, a pair is at most 2 * 127^2.
+            let (weights, inputs) = (_mm256_castps_si256(weights), _mm256_castps_si256(inputs));
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
+            let quads = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sums), quads))
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! AVX-512 with VNNI (Cascade Lake and later), and with BF16 (Sapphire Rapids, Zen 4 and later).
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use half::{bf16, f16};
+
+use super::{Simd, intrinsics};
+use crate::format::{Bf16Pairs, Bf16Widened};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512<const BF16: bool>(());
+
+impl<const BF16: bool> Avx512<BF16> {
+    pub fn detect() -> Option<Self> {
+        let base = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        (base && (!BF16 || is_x86_feature_detected!("avx512bf16"))).then_some(Self(()))
+    }
+}
+
+macro_rules! common {
+    ($features:literal) => {
+        type Vector = __m512;
+
+        const LANES: usize = 16;
+        // 24 sums, 4 weights and a broadcast input fill 29 of the 32 registers.
+        const TILE_VECTORS: usize = 4;
+        const FLOAT_TILE_ROWS: usize = 6;
+        const INT8_TILE_ROWS: usize = 6;
+        const INT8_WEIGHT_OFFSET: u8 = 128;
+
+        #[inline(always)]
+        fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+            #[target_feature(enable = $features)]
+            #[inline(never)]
+            fn call<R>(work: impl FnOnce() -> R) -> R {
+                work()
+            }
+            // SAFETY: the token proves that the CPU has these features.
+            unsafe { call(work) }
+        }
+
+        intrinsics! {
+            fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+            fn first_lane(vector: __m512) -> f32 { _mm512_cvtss_f32(vector) }
+            fn load(values: &[f32]) -> __m512 { _mm512_loadu_ps(values[..16].as_ptr()) }
+            fn load_i8_quads(values: &[i8]) -> __m512 { _mm512_loadu_ps(values[..64].as_ptr().cast()) }
+            fn load_f16(values: &[f16]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(values[..16].as_ptr().cast())) }
+            fn load_bf16(values: &[bf16]) -> __m512 {
+                let halves = _mm256_loadu_si256(values[..16].as_ptr().cast());
+                _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves)))
+            }
+            fn store(vector: __m512, values: &mut [f32]) { _mm512_storeu_ps(values[..16].as_mut_ptr(), vector) }
+            fn store_i8(vector: __m512, values: &mut [i8]) {
+                _mm_storeu_si128(values[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(_mm512_castps_si512(vector)))
+            }
+
+            fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+            fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+            fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+            fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+            fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+            fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+            fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+            fn any_greater(a: __m512, b: __m512) -> bool { _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b) != 0 }
+            fn zero_where_less(vector: __m512, a: __m512, b: __m512) -> __m512 {
+                _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(a, b), vector)
+            }
+            fn swap_lanes(vector: __m512, distance: usize) -> __m512 {
+                match distance {
+                    1 => _mm512_permute_ps::<0b10_11_00_01>(vector),
+                    2 => _mm512_permute_ps::<0b01_00_11_10>(vector),
+                    4 => _mm512_shuffle_f32x4::<0b10_11_00_01>(vector, vector),
+                    _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(vector, vector),
+                }
+            }
+
+            fn max_magnitude(peak: __m512, vector: __m512) -> __m512 {
+                let magnitude = _mm512_castps_si512(_mm512_abs_ps(vector));
+                _mm512_castsi512_ps(_mm512_max_epi32(_mm512_castps_si512(peak), magnitude))
+            }
+            fn bits_to_exponent(vector: __m512) -> __m512 {
+                _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(vector)))
+            }
+            fn round_to_int(vector: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_cvtps_epi32(vector)) }
+            fn int_to_float(vector: __m512) -> __m512 { _mm512_cvtepi32_ps(_mm512_castps_si512(vector)) }
+            fn dot_i8(sums: __m512, weights: __m512, inputs: __m512) -> __m512 {
+                let (weights, inputs) = (_mm512_castps_si512(weights), _mm512_castps_si512(inputs));
+                _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sums), weights, inputs))
+            }
+        }
+    };
+}
+
+impl Simd for Avx512<false> {
+    type Bf16 = Bf16Widened;
+
+    common!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni");
+}
+
+impl Simd for Avx512<true> {
+    type Bf16 = Bf16Pairs;
+
+    common!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16");
+
+    intrinsics! {
+        fn dot_bf16(sums: __m512, a: __m512, b: __m512) -> __m512 {
+            _mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+        }
+        fn store_bf16(vector: __m512, values: &mut [bf16]) {
+            let halves = transmute::<__m256bh, __m256i>(_mm512_cvtneps_pbh(vector));
+            _mm256_storeu_si256(values[..16].as_mut_ptr().cast(), halves)
+        }
+    }
+}

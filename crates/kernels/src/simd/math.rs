@@ -1,0 +1,49 @@
+//! Reductions and elementary functions, written once for every instruction set.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+use super::Simd;
+
+macro_rules! reduction {
+    ($($name:ident => $combine:ident),*) => {$(
+        #[inline(always)]
+        pub(crate) fn $name<S: Simd>(simd: S, mut vector: S::Vector) -> f32 {
+            for stage in 0..S::LANES.ilog2() {
+                vector = simd.$combine(vector, simd.swap_lanes(vector, 1 << stage));
+            }
+            simd.first_lane(vector)
+        }
+    )*};
+}
+reduction!(sum_lanes => add, max_lanes => max, max_magnitude_lanes => max_magnitude);
+
+/// Below this, [`exp2`] gives zero. Products of its results then stay clear of subnormals, which are slow.
+const MIN_EXPONENT: f32 = -80.0;
+
+/// `2^x` for `x < 127`, within 3e-7 of its value. NaN gives NaN, and zero gives exactly one.
+#[inline(always)]
+pub(crate) fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    const TAYLOR: [f32; 7] = {
+        let (mut terms, mut power) = ([1.0; 7], 1);
+        while power < terms.len() {
+            terms[power] = terms[power - 1] * LN_2 / power as f32;
+            power += 1;
+        }
+        terms
+    };
+    // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits with the exponent's bias.
+    let rounder = simd.splat(12_582_912.0 + 127.0);
+    let whole = simd.add(x, rounder);
+    let fraction = simd.sub(x, simd.sub(whole, rounder));
+    let mut series = simd.splat(TAYLOR[6]);
+    for power in (0..6).rev() {
+        series = simd.mul_add(series, fraction, simd.splat(TAYLOR[power]));
+    }
+    simd.zero_where_less(simd.mul(series, simd.bits_to_exponent(whole)), x, simd.splat(MIN_EXPONENT))
+}
+
+#[inline(always)]
+pub(crate) fn silu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let exponent = simd.min(simd.splat(-MIN_EXPONENT), simd.mul(x, simd.splat(-LOG2_E)));
+    simd.div(x, simd.add(simd.splat(1.0), exp2(simd, exponent)))
+}

@@ -1,0 +1,134 @@
+//! The few vector operations that all kernels are written in.
+//!
+//! A kernel is generic over [`Simd`], runs inside [`vectorized`], and calls only `#[inline(always)]` functions from
+//! there, so that all of it is compiled with the instruction set's features.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub(crate) mod math;
+mod portable;
+
+use half::{bf16, f16};
+pub(crate) use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use {avx2::Avx2, avx512::Avx512};
+
+use crate::format::FloatOperand;
+
+pub(crate) const MAX_LANES: usize = 16;
+
+/// A token that proves that the CPU has an instruction set.
+///
+/// A vector is `LANES` lanes of 32 bits, which each operation reads as floats unless it says otherwise. Loads and
+/// stores use the start of their slice, and panic if it is too short.
+pub(crate) trait Simd: Copy + Send + Sync {
+    type Vector: Copy;
+    /// How bf16 operands are laid out and multiplied.
+    type Bf16: FloatOperand;
+
+    const LANES: usize;
+    /// The register tile is this many vectors wide.
+    const TILE_VECTORS: usize;
+    const TILE_COLUMNS: usize = Self::TILE_VECTORS * Self::LANES;
+    /// The height of the register tile for floats, and for integers.
+    const FLOAT_TILE_ROWS: usize;
+    const INT8_TILE_ROWS: usize;
+    /// What `dot_i8` wants added to each weight: 128 where the instruction takes them unsigned.
+    const INT8_WEIGHT_OFFSET: u8;
+
+    /// Calls `work` from a function that is compiled for this instruction set.
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+    fn first_lane(self, vector: Self::Vector) -> f32;
+    fn load(self, values: &[f32]) -> Self::Vector;
+    fn load_i8_quads(self, values: &[i8]) -> Self::Vector;
+    fn load_f16(self, values: &[f16]) -> Self::Vector;
+    fn load_bf16(self, values: &[bf16]) -> Self::Vector;
+    fn store(self, vector: Self::Vector, values: &mut [f32]);
+    /// Narrows integer lanes that lie within `i8`.
+    fn store_i8(self, vector: Self::Vector, values: &mut [i8]);
+
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`, fused where the CPU can.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// Gives `b` where either is NaN, as does `min`.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn any_greater(self, a: Self::Vector, b: Self::Vector) -> bool;
+    /// `vector`, but zero where `a < b`.
+    fn zero_where_less(self, vector: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Exchanges lane `i` with lane `i ^ distance`, for a power of two below `LANES`.
+    fn swap_lanes(self, vector: Self::Vector, distance: usize) -> Self::Vector;
+
+    /// The larger of `peak` and the magnitude of `vector`, where NaN counts as the largest of all.
+    fn max_magnitude(self, peak: Self::Vector, vector: Self::Vector) -> Self::Vector;
+    /// Shifts the low bits of each lane into the exponent field.
+    fn bits_to_exponent(self, vector: Self::Vector) -> Self::Vector;
+    /// Rounds to integer lanes, ties to even.
+    fn round_to_int(self, vector: Self::Vector) -> Self::Vector;
+    fn int_to_float(self, vector: Self::Vector) -> Self::Vector;
+    /// Adds to each integer lane of `sums` the four products of its bytes, exactly, for codes within ±127.
+    fn dot_i8(self, sums: Self::Vector, weights: Self::Vector, inputs: Self::Vector) -> Self::Vector;
+
+    /// Adds to each lane of `sums` the two products of its bf16 halves.
+    #[inline(always)]
+    fn dot_bf16(self, sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        let [mut sums, a, b] = [sums, a, b].map(|vector| self.to_array(vector));
+        let (a, b): (&[[bf16; 2]], &[[bf16; 2]]) = (bytemuck::cast_slice(&a), bytemuck::cast_slice(&b));
+        for (sum, (a, b)) in sums.iter_mut().zip(a.iter().zip(b)) {
+            *sum += a[1].to_f32() * b[1].to_f32() + a[0].to_f32() * b[0].to_f32();
+        }
+        self.load(&sums)
+    }
+
+    #[inline(always)]
+    fn store_bf16(self, vector: Self::Vector, values: &mut [bf16]) {
+        for (value, lane) in values[..Self::LANES].iter_mut().zip(self.to_array(vector)) {
+            *value = bf16::from_f32(lane);
+        }
+    }
+
+    #[inline(always)]
+    fn to_array(self, vector: Self::Vector) -> [f32; MAX_LANES] {
+        let mut lanes = [0.0; MAX_LANES];
+        self.store(vector, &mut lanes);
+        lanes
+    }
+
+    #[inline(always)]
+    fn zero(self) -> Self::Vector {
+        self.splat(0.0)
+    }
+}
+
+/// Runs `$body` in a function of its own, compiled for the instruction set of `$simd`.
+macro_rules! vectorized {
+    ($simd:expr, $body:expr) => {
+        $simd.vectorize(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use vectorized;
+
+/// Defines trait methods whose bodies are intrinsics that need nothing but the token's instruction set.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) $(-> $result)? {
+            // SAFETY: the token proves that the CPU has these instructions, and each pointer comes from a slice that
+            // was just cut to the length of the access.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

@@ -1,0 +1,122 @@
+//! Plain Rust, for any CPU. The compiler vectorizes what it can.
+
+use std::array::from_fn;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::Simd;
+use crate::format::Bf16Widened;
+
+const LANES: usize = 4;
+type Vector = [f32; LANES];
+type Integers = [i32; LANES];
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Portable;
+
+macro_rules! lanewise {
+    ($(fn $name:ident($($argument:ident),*) $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: Vector),*) -> Vector {
+            from_fn(|lane| {
+                $(let $argument = $argument[lane];)*
+                $body
+            })
+        }
+    )*};
+}
+
+impl Simd for Portable {
+    type Vector = Vector;
+    type Bf16 = Bf16Widened;
+
+    const LANES: usize = LANES;
+    const TILE_VECTORS: usize = 2;
+    const FLOAT_TILE_ROWS: usize = 4;
+    const INT8_TILE_ROWS: usize = 4;
+    const INT8_WEIGHT_OFFSET: u8 = 0;
+
+    #[inline(never)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Vector {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    fn first_lane(self, vector: Vector) -> f32 {
+        vector[0]
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32]) -> Vector {
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&values[..LANES]))
+    }
+
+    #[inline(always)]
+    fn load_i8_quads(self, values: &[i8]) -> Vector {
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&values[..4 * LANES]))
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16]) -> Vector {
+        from_fn(|lane| values[lane].to_f32_const())
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, values: &[bf16]) -> Vector {
+        from_fn(|lane| f32::from_bits(u32::from(values[lane].to_bits()) << 16))
+    }
+
+    #[inline(always)]
+    fn store(self, vector: Vector, values: &mut [f32]) {
+        values[..LANES].copy_from_slice(&vector);
+    }
+
+    #[inline(always)]
+    fn store_i8(self, vector: Vector, values: &mut [i8]) {
+        values[..LANES].copy_from_slice(&cast::<_, Integers>(vector).map(|lane| lane as i8));
+    }
+
+    lanewise! {
+        fn add(a, b) { a + b }
+        fn sub(a, b) { a - b }
+        fn mul(a, b) { a * b }
+        fn div(a, b) { a / b }
+        // Not fused: without the instruction, `f32::mul_add` is a library call.
+        fn mul_add(a, b, c) { a * b + c }
+        fn max(a, b) { if a > b { a } else { b } }
+        fn min(a, b) { if a < b { a } else { b } }
+        fn zero_where_less(vector, a, b) { if a < b { 0.0 } else { vector } }
+        fn max_magnitude(peak, vector) { f32::from_bits(peak.to_bits().max(vector.abs().to_bits())) }
+        fn bits_to_exponent(vector) { f32::from_bits(vector.to_bits() << 23) }
+        fn round_to_int(vector) { cast(vector.round_ties_even() as i32) }
+        fn int_to_float(vector) { cast::<_, i32>(vector) as f32 }
+    }
+
+    #[inline(always)]
+    fn any_greater(self, a: Vector, b: Vector) -> bool {
+        (0..LANES).any(|lane| a[lane] > b[lane])
+    }
+
+    #[inline(always)]
+    fn swap_lanes(self, vector: Vector, distance: usize) -> Vector {
+        from_fn(|lane| vector[lane ^ distance])
+    }
+
+    #[inline(always)]
+    fn dot_i8(self, sums: Vector, weights: Vector, inputs: Vector) -> Vector {
+        // Each 16-bit half holds two codes, whose products sum to at most 2 * 127^2.
+        let (weights, inputs): ([i16; 2 * LANES], [i16; 2 * LANES]) = (cast(weights), cast(inputs));
+        let pairs: [i16; 2 * LANES] = from_fn(|half| {
+            let (weight, input) = (weights[half], inputs[half]);
+            (weight >> 8).wrapping_mul(input >> 8).wrapping_add((weight << 8 >> 8).wrapping_mul(input << 8 >> 8))
+        });
+        let (sums, pairs): (Integers, Integers) = (cast(sums), cast(pairs));
+        cast::<Integers, _>(from_fn(|lane| sums[lane].wrapping_add((pairs[lane] >> 16) + (pairs[lane] << 16 >> 16))))
+    }
+}

@@ -1,0 +1,78 @@
+//! The one multiply loop, behind linear layers and both products of attention.
+
+use crate::format::Operand;
+use crate::simd::Simd;
+
+pub(crate) const MAX_TILE_VECTORS: usize = 4;
+
+/// The sums of `ROWS` input rows. An instruction set with a narrower tile leaves the last vectors unused.
+pub(crate) type Sums<S, const ROWS: usize> = [[<S as Simd>::Vector; MAX_TILE_VECTORS]; ROWS];
+
+/// The two sides of a tile's product, over `steps` lane-sized steps of the inner dimension.
+pub(crate) struct Operands<'a, F: Operand> {
+    /// Row `r` starts at word `r * input_stride`.
+    pub inputs: &'a [f32],
+    pub input_stride: usize,
+    /// For each vector of the tile, its elements: step `k` starts at `k * stationary_stride`.
+    pub stationary: [&'a [F::Element]; MAX_TILE_VECTORS],
+    pub stationary_stride: usize,
+    pub steps: usize,
+}
+
+/// Adds the product to the first `vectors` of each row of `sums`, and calls `each_step` once a step.
+///
+/// Each sum takes its terms in the order of the inner dimension, so it does not depend on the shape of the tile.
+#[inline(always)]
+pub(crate) fn multiply<S: Simd, F: Operand, const ROWS: usize>(
+    simd: S,
+    sums: &mut Sums<S, ROWS>,
+    vectors: usize,
+    operands: Operands<F>,
+    mut each_step: impl FnMut(),
+) {
+    let Operands { inputs, input_stride, stationary, stationary_stride, steps } = operands;
+    let vector_len = S::LANES * F::GROUP;
+    assert!(steps > 0 && (ROWS - 1) * input_stride + steps <= inputs.len());
+    for vector in 0..vectors {
+        assert!((steps - 1) * stationary_stride + vector_len <= stationary[vector].len());
+    }
+    for step in 0..steps {
+        let mut loaded = [simd.zero(); MAX_TILE_VECTORS];
+        for vector in 0..vectors {
+            let start = step * stationary_stride;
+            // SAFETY: the last step's range was checked above.
+            loaded[vector] = F::load(simd, unsafe { stationary[vector].get_unchecked(start..start + vector_len) });
+        }
+        each_step();
+        for row in 0..ROWS {
+            // SAFETY: the last row's last step was checked above.
+            let input = simd.splat(unsafe { *inputs.get_unchecked(row * input_stride + step) });
+            for vector in 0..vectors {
+                sums[row][vector] = F::multiply_add(simd, sums[row][vector], loaded[vector], input);
+            }
+        }
+    }
+}
+
+/// Evaluates `$body` with the constant `$constant` set to `$rows`, a height from 1 to `$max`.
+macro_rules! with_tile_rows {
+    ($rows:expr, $max:expr, |$constant:ident| $body:expr) => {
+        $crate::tile::with_tile_rows!(@arms $rows, $max, $constant, $body, 1 2 3 4 5 6)
+    };
+    (@arms $rows:expr, $max:expr, $constant:ident, $body:expr, $($height:literal)*) => {
+        match $rows {
+            $($height if const { $height <= $max } => {
+                const $constant: usize = $height;
+                $body
+            })*
+            rows => unreachable!("no tile is {rows} rows high"),
+        }
+    };
+}
+pub(crate) use with_tile_rows;
+
+/// Part `index` of `len` items that are cut into `parts` as evenly as possible.
+#[inline(always)]
+pub(crate) fn even_part(len: usize, parts: usize, index: usize) -> std::ops::Range<usize> {
+    len * index / parts..len * (index + 1) / parts
+}

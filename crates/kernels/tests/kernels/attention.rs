@@ -1,0 +1,139 @@
+use flowrig_kernels::{AttentionPlan, HeadShape, Isa, Kernels, KvCache, KvLayout, SequenceRows};
+use flowrig_quant::FloatFormat;
+
+use crate::{assert_close, bits, dot, kernels_for_each_isa, matrix_of, nan_matrix, random_rows};
+
+const TOKENS: usize = 140;
+const BLOCKS: [u32; 9] = [7, 2, 5, 0, 8, 1, 6, 3, 4];
+const LAYER: usize = 1;
+
+struct Sequence {
+    shape: HeadShape,
+    qkv: Vec<Vec<f32>>,
+    rotations: Vec<Vec<f32>>,
+}
+
+impl Sequence {
+    fn new(heads: usize, kv_heads: usize, head_size: usize, rotated: usize) -> Self {
+        let rotation = |position: usize| {
+            let angles = (0..rotated / 2).map(move |pair| position as f32 * 0.7f32.powi(pair as i32));
+            angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect()
+        };
+        let qkv = random_rows(1, TOKENS, (heads + 2 * kv_heads) * head_size);
+        Self { shape: HeadShape { heads, kv_heads, head_size }, qkv, rotations: (0..TOKENS).map(rotation).collect() }
+    }
+
+    fn head(&self, position: usize, head: usize) -> &[f32] {
+        &self.qkv[position][head * self.shape.head_size..][..self.shape.head_size]
+    }
+
+    fn rotated_head(&self, position: usize, head: usize) -> Vec<f32> {
+        let (mut values, half) = (self.head(position, head).to_vec(), self.rotations[0].len() / 2);
+        for pair in 0..half {
+            let (cos, sin) = (self.rotations[position][pair], self.rotations[position][half + pair]);
+            let (low, high) = (values[pair], values[half + pair]);
+            (values[pair], values[half + pair]) = (low * cos - high * sin, high * cos + low * sin);
+        }
+        values
+    }
+
+    fn reference(&self) -> Vec<Vec<f32>> {
+        let HeadShape { heads, kv_heads, head_size } = self.shape;
+        let mut rows = vec![Vec::new(); TOKENS];
+        for head in 0..heads {
+            let kv_head = head / (heads / kv_heads);
+            let keys: Vec<_> = (0..TOKENS).map(|position| self.rotated_head(position, heads + kv_head)).collect();
+            for (position, row) in rows.iter_mut().enumerate() {
+                let query = self.rotated_head(position, head);
+                let weigh = |key: &Vec<f32>| (f64::from(dot(&query, key)) / (head_size as f64).sqrt()).exp();
+                let weights: Vec<f64> = keys[..=position].iter().map(weigh).collect();
+                let (total, mut mixed) = (weights.iter().sum::<f64>(), vec![0.0; head_size]);
+                for (past, weight) in weights.iter().enumerate() {
+                    for (sum, value) in mixed.iter_mut().zip(self.head(past, heads + kv_heads + kv_head)) {
+                        *sum += (weight / total) as f32 * value;
+                    }
+                }
+                row.extend(mixed);
+            }
+        }
+        rows
+    }
+
+    /// A cache in which an earlier owner has left NaN everywhere.
+    fn used_cache(&self, kernels: &mut Kernels, format: FloatFormat, block_size: usize) -> KvCache {
+        let mut cache = kernels.kv_cache(KvLayout::new(format, block_size, [self.shape; 2]), BLOCKS.len()).unwrap();
+        let tokens = BLOCKS.len() * block_size;
+        let qkv = nan_matrix(kernels, tokens, self.qkv[0].len());
+        let rotations = nan_matrix(kernels, tokens, 2);
+        let mut output = kernels.matrix(tokens, self.shape.heads * self.shape.head_size).unwrap();
+        let plan = AttentionPlan::new(block_size, 0, [SequenceRows { positions: 0..tokens, blocks: &BLOCKS }]);
+        kernels.attend(&plan, &mut cache, LAYER, &qkv, &rotations, &mut output);
+        cache
+    }
+
+    fn attend(&self, kernels: &mut Kernels, format: FloatFormat, block_size: usize, chunk: usize) -> Vec<Vec<f32>> {
+        let mut cache = self.used_cache(kernels, format, block_size);
+        let (qkv, rotations) = (matrix_of(kernels, &self.qkv), matrix_of(kernels, &self.rotations));
+        let mut output = nan_matrix(kernels, TOKENS, self.shape.heads * self.shape.head_size);
+        for start in (0..TOKENS).step_by(chunk) {
+            let rows = SequenceRows { positions: start..TOKENS.min(start + chunk), blocks: &BLOCKS };
+            let plan = AttentionPlan::new(block_size, start, [rows]);
+            kernels.attend(&plan, &mut cache, LAYER, &qkv, &rotations, &mut output);
+        }
+        output.rows_mut().map(|row| row.to_vec()).collect()
+    }
+}
+
+#[test]
+fn attention_matches_the_reference_for_every_shape_of_head() {
+    for (heads, kv_heads, head_size, rotated) in [(6, 2, 64, 64), (2, 2, 6, 6), (7, 1, 16, 8), (2, 1, 100, 100)] {
+        let sequence = Sequence::new(heads, kv_heads, head_size, rotated);
+        let expected = sequence.reference();
+        for (format, tolerance) in FloatFormat::ALL.into_iter().zip([1e-2, 1e-3, 1e-5]) {
+            for mut kernels in kernels_for_each_isa(2) {
+                let case = format!("{} {format} {:?}", kernels.isa().name(), sequence.shape);
+                let actual = sequence.attend(&mut kernels, format, 16, 37);
+                assert_close(&actual.concat(), &expected.concat(), tolerance, &case);
+            }
+        }
+    }
+}
+
+/// Keys that grow along the sequence, so that later tiles overtake the running reference.
+fn sequence_with_rising_scores() -> Sequence {
+    let mut sequence = Sequence::new(3, 1, 32, 32);
+    for (position, row) in sequence.qkv.iter_mut().enumerate() {
+        row[3 * 32..4 * 32].iter_mut().for_each(|key| *key *= 1.04f32.powi(position as i32));
+    }
+    sequence
+}
+
+#[test]
+fn scores_far_above_the_first_tile_are_rescaled() {
+    let sequence = sequence_with_rising_scores();
+    let expected = sequence.reference().concat();
+    for mut kernels in kernels_for_each_isa(2) {
+        let actual = sequence.attend(&mut kernels, FloatFormat::F32, 16, TOKENS);
+        assert_close(&actual.concat(), &expected, 1e-4, kernels.isa().name());
+    }
+}
+
+#[test]
+fn the_bits_do_not_depend_on_chunks_blocks_or_threads() {
+    let sequence = sequence_with_rising_scores();
+    for (isa, format) in Isa::available().into_iter().flat_map(|isa| FloatFormat::ALL.map(|format| (isa, format))) {
+        let run = |threads, block_size, chunk| {
+            bits(&sequence.attend(&mut Kernels::new(isa, threads).unwrap(), format, block_size, chunk).concat())
+        };
+        let whole = run(1, 16, TOKENS);
+        for (threads, block_size, chunk) in [(1, 16, 1), (3, 32, 7), (2, 48, 64), (2, 128, 65)] {
+            assert!(run(threads, block_size, chunk) == whole, "{} {format} chunks of {chunk}", isa.name());
+        }
+    }
+}
+
+#[test]
+#[should_panic(expected = "two sequences write block 3")]
+fn a_plan_with_two_writers_of_one_slab_is_refused() {
+    AttentionPlan::new(16, 0, [0..2, 5..6].map(|positions| SequenceRows { positions, blocks: &[3] }));
+}

@@ -1,0 +1,159 @@
+use flowrig_kernels::{Isa, Kernels, Linear, LinearSource, Norm, Store};
+use flowrig_quant::{FloatFormat, WeightFormat, int8};
+
+use crate::{assert_close, bits, dot, kernels_for_each_isa, matrix_of, nan_matrix, random_rows};
+
+const FORMATS: [WeightFormat; 4] = [
+    WeightFormat::Int8,
+    WeightFormat::Float(FloatFormat::Bf16),
+    WeightFormat::Float(FloatFormat::F16),
+    WeightFormat::Float(FloatFormat::F32),
+];
+
+fn pack(kernels: &mut Kernels, rows: &[Vec<f32>], format: WeightFormat, gated: bool, bias: Option<&[f32]>) -> Linear {
+    let source = LinearSource {
+        inputs: rows[0].len(),
+        outputs: if gated { rows.len() / 2 } else { rows.len() },
+        gated,
+        read_rows: &|range, values| {
+            values.copy_from_slice(&rows[range].concat());
+            Ok(())
+        },
+        bias,
+    };
+    kernels.pack(&source, format).unwrap()
+}
+
+/// Values that every float format holds exactly, so that only the order of summation differs from the reference.
+fn exact_rows(seed: u64, rows: usize, columns: usize) -> Vec<Vec<f32>> {
+    let round = |row: Vec<f32>| row.into_iter().map(|value| (value * 128.0).round() / 128.0).collect();
+    random_rows(seed, rows, columns).into_iter().map(round).collect()
+}
+
+fn reference(format: WeightFormat, input: &[f32], weights: &[Vec<f32>]) -> Vec<f32> {
+    let encoded = int8::Row::encode(input);
+    let product = |row: &Vec<f32>| match format {
+        WeightFormat::Int8 => encoded.dot(&int8::Row::encode(row)),
+        WeightFormat::Float(_) => dot(input, row),
+    };
+    weights.iter().map(product).collect()
+}
+
+#[test]
+fn products_match_the_reference_around_every_tile_edge() {
+    let shapes = [(1, 1), (63, 15), (64, 64), (65, 65), (130, 129)];
+    for (format, (inputs, outputs)) in FORMATS.into_iter().flat_map(|format| shapes.map(|shape| (format, shape))) {
+        let (weights, rows) = (exact_rows(1, outputs, inputs), exact_rows(2, 15, inputs));
+        let expected: Vec<_> = rows.iter().map(|row| reference(format, row, &weights)).collect();
+        for mut kernels in kernels_for_each_isa(3) {
+            let (linear, input) = (pack(&mut kernels, &weights, format, false, None), matrix_of(&mut kernels, &rows));
+            for count in 1..=13 {
+                let case = format!("{} {format} {count}x{inputs}x{outputs}", kernels.isa().name());
+                let mut output = nan_matrix(&mut kernels, rows.len(), outputs);
+                kernels.project(&input, 1..1 + count, None, &linear, &mut output, Store::Overwrite);
+                let tolerance = if format == WeightFormat::Int8 { 0.0 } else { 1e-5 };
+                (1..1 + count).for_each(|row| assert_close(output.row(row), &expected[row], tolerance, &case));
+                assert!(output.row(0).iter().chain(output.row(1 + count)).all(|value| value.is_nan()), "{case}");
+            }
+        }
+    }
+}
+
+#[test]
+fn extreme_codes_neither_saturate_nor_overflow() {
+    // A lone value in each block rotates into codes that are all 127, or all -127.
+    let spike = |sign: f32| (0..int8::MAX_ROW_LEN).map(|i| if i % 64 == 0 { sign } else { 0.0 }).collect::<Vec<_>>();
+    let rows = [spike(1.0), spike(-1.0)];
+    assert!(int8::Row::encode(&rows[1]).codes.iter().all(|&code| code == -127));
+    for mut kernels in kernels_for_each_isa(2) {
+        let linear = pack(&mut kernels, &rows, WeightFormat::Int8, false, None);
+        let (input, mut output) = (matrix_of(&mut kernels, &rows), nan_matrix(&mut kernels, 2, 2));
+        kernels.project(&input, 0..2, None, &linear, &mut output, Store::Overwrite);
+        for (index, row) in rows.iter().enumerate() {
+            assert_eq!(output.row(index), reference(WeightFormat::Int8, row, &rows), "{}", kernels.isa().name());
+        }
+    }
+}
+
+#[test]
+fn the_norm_bias_gate_and_residual_are_fused_correctly() {
+    let (inputs, outputs) = (70, 37);
+    let (weights, rows) = (exact_rows(3, 2 * outputs, inputs), random_rows(4, 7, inputs));
+    let (gains, residual) = (random_rows(5, 1, inputs).remove(0), random_rows(6, 7, outputs));
+    let mut bias = random_rows(7, 1, 2 * outputs).remove(0);
+    (bias[0], bias[1]) = (-200.0, 20.0);
+    for (format, tolerance) in FORMATS.into_iter().zip([1e-3, 0.05, 1e-4, 1e-4]) {
+        for mut kernels in kernels_for_each_isa(2) {
+            let linear = pack(&mut kernels, &weights, format, true, Some(&bias));
+            let (input, mut output) = (matrix_of(&mut kernels, &rows), matrix_of(&mut kernels, &residual));
+            kernels.project(&input, 0..7, Some(&Norm::new(gains.clone(), 0.1)), &linear, &mut output, Store::Add);
+            for (index, row) in rows.iter().enumerate() {
+                let rms = (dot(row, row) / inputs as f32 + 0.1).sqrt();
+                let normalised: Vec<f32> = row.iter().zip(&gains).map(|(value, gain)| value / rms * gain).collect();
+                let sums = reference(format, &normalised, &weights);
+                let gated = |i: usize| {
+                    let (gate, value) = (sums[i] + bias[i], sums[outputs + i] + bias[outputs + i]);
+                    residual[index][i] + gate / (1.0 + (-gate).exp()) * value
+                };
+                let expected: Vec<f32> = (0..outputs).map(gated).collect();
+                assert_close(output.row(index), &expected, tolerance, &format!("{} {format}", kernels.isa().name()));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_row_has_the_same_bits_alone_and_in_a_batch_of_several_bands() {
+    let (weights, rows) = (random_rows(8, 70, 2500), random_rows(9, 200, 2500));
+    for (isa, format) in Isa::available().into_iter().flat_map(|isa| FORMATS.map(|format| (isa, format))) {
+        let (mut one, mut three) = (Kernels::new(isa, 1).unwrap(), Kernels::new(isa, 3).unwrap());
+        let (linear, input) = (pack(&mut three, &weights, format, false, None), matrix_of(&mut one, &rows));
+        let (mut alone, mut together) = (nan_matrix(&mut one, 200, 70), nan_matrix(&mut one, 200, 70));
+        three.project(&input, 0..200, None, &linear, &mut together, Store::Overwrite);
+        for row in 0..200 {
+            one.project(&input, row..row + 1, None, &linear, &mut alone, Store::Overwrite);
+            assert_eq!(bits(alone.row(row)), bits(together.row(row)), "{} {format}", isa.name());
+        }
+    }
+}
+
+#[test]
+fn nan_stays_in_its_row_and_is_not_quantized_away() {
+    let (weights, mut rows) = (random_rows(10, 5, 100), random_rows(11, 3, 100));
+    rows[1][99] = f32::NAN;
+    for format in FORMATS {
+        for mut kernels in kernels_for_each_isa(1) {
+            let (linear, input) = (pack(&mut kernels, &weights, format, false, None), matrix_of(&mut kernels, &rows));
+            let mut output = kernels.matrix(3, 5).unwrap();
+            kernels.project(&input, 0..3, None, &linear, &mut output, Store::Overwrite);
+            assert!((0..3).all(|row| output.row(row).iter().all(|value| value.is_nan() == (row == 1))));
+        }
+    }
+}
+
+#[test]
+fn a_packed_table_gives_its_rows_back() {
+    let (weights, indices) = (exact_rows(12, 131, 70), [130, 0, 64, 17]);
+    for format in FORMATS {
+        for mut kernels in kernels_for_each_isa(2) {
+            let (table, mut output) =
+                (pack(&mut kernels, &weights, format, false, None), nan_matrix(&mut kernels, 5, 70));
+            kernels.look_up(&table, &indices, &mut output, 1);
+            for (row, index) in (1..).zip(indices) {
+                let mut expected = weights[index as usize].clone();
+                if format == WeightFormat::Int8 {
+                    expected = int8::Row::encode(&expected).decode();
+                }
+                assert_eq!(output.row(row), &expected[..70], "{} {format}", kernels.isa().name());
+            }
+        }
+    }
+}
+
+#[test]
+fn a_failed_read_fails_the_packing() {
+    let read_rows = &|_, _: &mut [f32]| Err(std::io::Error::other("the disk is gone"));
+    let source = LinearSource { inputs: 8, outputs: 200, gated: false, read_rows, bias: None };
+    let result = kernels_for_each_isa(2).next().unwrap().pack(&source, WeightFormat::Int8);
+    assert_eq!(result.err().unwrap().to_string(), "the disk is gone");
+}

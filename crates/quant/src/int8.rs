@@ -1,0 +1,105 @@
+//! Eight-bit integers with one scale per row, after a block rotation.
+//!
+//! A few channels of a transformer's activations are far larger than the rest, and one scale per row would spend its
+//! range on them. A Hadamard rotation spreads each over its block. Weights and activations get the same rotation, which
+//! is orthogonal, so their product is unchanged and is one plain integer sum.
+
+/// Channels that are rotated together. Rows are padded with zeros to a multiple of this.
+pub const ROTATION_BLOCK: usize = 64;
+
+/// Codes lie in `-MAX_CODE..=MAX_CODE`. Leaving out -128 lets a kernel negate any code.
+pub const MAX_CODE: f32 = 127.0;
+
+/// The longest row whose products cannot overflow a 32-bit sum.
+pub const MAX_ROW_LEN: usize = 1 << 17;
+
+/// Makes the Hadamard transform orthonormal, and so its own inverse.
+pub const ROTATION_GAIN: f32 = 0.125;
+
+/// Rotates each block of `row` in place. Doing it twice restores the row.
+pub fn rotate(row: &mut [f32]) {
+    assert!(row.len().is_multiple_of(ROTATION_BLOCK));
+    for block in row.chunks_exact_mut(ROTATION_BLOCK) {
+        for stage in 0..ROTATION_BLOCK.ilog2() {
+            for pair in block.chunks_exact_mut(2 << stage) {
+                let (low, high) = pair.split_at_mut(1 << stage);
+                for (a, b) in low.iter_mut().zip(high) {
+                    (*a, *b) = (*a + *b, *a - *b);
+                }
+            }
+        }
+        block.iter_mut().for_each(|value| *value *= ROTATION_GAIN);
+    }
+}
+
+/// One rotated and quantized row: each rotated value is about `code * scale`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Row {
+    pub codes: Vec<i8>,
+    pub scale: f32,
+}
+
+/// For a rotated row whose largest magnitude is `peak`: its scale, and the factor that turns its values into codes.
+///
+/// A peak that is not finite gives a scale that is not finite, so a fault upstream is not quantized away.
+#[inline]
+pub fn scale_and_factor(peak: f32) -> (f32, f32) {
+    let factor = MAX_CODE / peak;
+    (peak / MAX_CODE, if factor.is_finite() { factor } else { 0.0 })
+}
+
+impl Row {
+    pub fn encode(values: &[f32]) -> Self {
+        let mut rotated = values.to_vec();
+        rotated.resize(values.len().next_multiple_of(ROTATION_BLOCK), 0.0);
+        rotate(&mut rotated);
+        let peak = rotated.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap_or(0.0);
+        let (scale, factor) = scale_and_factor(peak);
+        Self { codes: rotated.iter().map(|value| (value * factor).round_ties_even() as i8).collect(), scale }
+    }
+
+    /// The row before rotation, with its padding.
+    pub fn decode(&self) -> Vec<f32> {
+        let mut values: Vec<f32> = self.codes.iter().map(|&code| f32::from(code) * self.scale).collect();
+        rotate(&mut values);
+        values
+    }
+
+    pub fn dot(&self, other: &Self) -> f32 {
+        let sum: i32 = self.codes.iter().zip(&other.codes).map(|(&a, &b)| i32::from(a) * i32::from(b)).sum();
+        sum as f32 * (self.scale * other.scale)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn wave(len: usize, step: f32) -> Vec<f32> {
+        (0..len).map(|i| (i as f32 * step).sin()).collect()
+    }
+
+    #[test]
+    fn a_row_with_an_outlier_keeps_its_small_values() {
+        let mut values = wave(100, 0.7);
+        values[3] = 100.0;
+        let decoded = Row::encode(&values).decode();
+        let squared: f32 = values.iter().zip(&decoded).map(|(a, b)| (a - b).powi(2)).sum();
+        // Without the rotation the step is 100/127, and the error 0.23.
+        assert!((squared / 100.0).sqrt() < 0.05);
+    }
+
+    #[test]
+    fn the_rotation_preserves_products() {
+        let (a, b) = (wave(130, 0.3), wave(130, 0.31));
+        let exact: f32 = a.iter().zip(&b).map(|(a, b)| a * b).sum();
+        assert!((Row::encode(&a).dot(&Row::encode(&b)) - exact).abs() < 0.01 * exact.abs());
+    }
+
+    #[test]
+    fn zeros_stay_zero_and_nan_stays_nan() {
+        let ones = Row::encode(&[1.0; 8]);
+        assert_eq!(Row::encode(&[0.0; 8]).dot(&ones), 0.0);
+        assert!(Row::encode(&[1.0, f32::NAN]).dot(&ones).is_nan());
+    }
+}
