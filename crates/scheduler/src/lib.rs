@@ -1,1 +1,17 @@
+//! Decides what runs next. Internal to flowrig: nothing here is a stable API.
+//!
+//! This crate knows nothing of tensors, text, threads, clocks or I/O, so the same calls always give the same steps.
 
+mod blocks;
+mod limits;
+mod request;
+mod scheduler;
+mod sequence;
+mod step;
+
+pub use limits::{Limits, Refusal};
+pub use request::{Event, Finish, Logprobs, Request, RequestId, Sampling, Token};
+pub use scheduler::{Config, Load, Scheduler};
+pub use step::{
+    BlockId, Capacity, Executor, ExecutorError, History, NotFinite, Outcome, Pick, Query, Span, Step, Want,
+};

@@ -1,0 +1,140 @@
+//! The pool of KV blocks. Each is empty, cached or held.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::BlockId;
+
+/// Names a full block by its tokens, all tokens before them, and the request's salt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct BlockHash([u8; 32]);
+
+impl BlockHash {
+    /// The parent of a sequence's first block.
+    pub fn root(salt: &str) -> Self {
+        Self(blake3::derive_key("flowrig prefix cache salt", salt.as_bytes()))
+    }
+
+    pub fn child(self, tokens: &[u32]) -> Self {
+        let mut hasher = blake3::Hasher::new_keyed(&self.0);
+        for token in tokens {
+            hasher.update(&token.to_le_bytes());
+        }
+        Self(hasher.finalize().into())
+    }
+}
+
+#[derive(Clone, Default)]
+struct Block {
+    holders: usize,
+    hash: Option<BlockHash>,
+    /// Its key in `BlockPool::cached`, while it is there.
+    released_at: u64,
+}
+
+pub(crate) struct BlockPool {
+    capacity: usize,
+    /// The blocks that have ever been used. The rest are empty, and their memory is untouched.
+    blocks: Vec<Block>,
+    empty: Vec<BlockId>,
+    /// Named blocks that nobody holds, in the order of eviction.
+    cached: BTreeMap<u64, BlockId>,
+    by_hash: HashMap<BlockHash, BlockId>,
+    releases: u64,
+}
+
+impl BlockPool {
+    pub fn new(capacity: usize) -> Self {
+        assert!(BlockId::try_from(capacity).is_ok());
+        let (cached, by_hash) = Default::default();
+        Self { capacity, blocks: Vec::new(), empty: Vec::new(), cached, by_hash, releases: 0 }
+    }
+
+    pub fn held(&self) -> usize {
+        self.blocks.len() - self.empty.len() - self.cached.len()
+    }
+
+    /// How many blocks could be taken, by evicting if need be.
+    pub fn available(&self) -> usize {
+        self.capacity - self.held()
+    }
+
+    pub fn find(&self, hash: &BlockHash) -> Option<BlockId> {
+        self.by_hash.get(hash).copied()
+    }
+
+    pub fn is_held(&self, id: BlockId) -> bool {
+        self.blocks[id as usize].holders > 0
+    }
+
+    /// Holds a block that `find` returned.
+    pub fn share(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id as usize];
+        if block.holders == 0 {
+            self.cached.remove(&block.released_at);
+        }
+        block.holders += 1;
+    }
+
+    /// Holds a block for writing. One must be available.
+    pub fn take(&mut self) -> BlockId {
+        if self.empty.is_empty() && self.blocks.len() < self.capacity {
+            self.empty.push(self.blocks.len() as BlockId);
+            self.blocks.push(Block::default());
+        }
+        let id = self.empty.pop().or_else(|| Some(self.cached.pop_first()?.1)).expect("a block is available");
+        let block = &mut self.blocks[id as usize];
+        if let Some(hash) = block.hash.take() {
+            self.by_hash.remove(&hash);
+        }
+        block.holders = 1;
+        id
+    }
+
+    /// Offers a full block for sharing, unless another already has these contents.
+    pub fn name(&mut self, id: BlockId, hash: BlockHash) {
+        if *self.by_hash.entry(hash).or_insert(id) == id {
+            self.blocks[id as usize].hash = Some(hash);
+        }
+    }
+
+    /// Lets go of a block table. Its end is evicted first, since a block is useless without those before it.
+    pub fn release(&mut self, table: Vec<BlockId>) {
+        for id in table.into_iter().rev() {
+            let block = &mut self.blocks[id as usize];
+            block.holders -= 1;
+            match (block.holders, block.hash) {
+                (0, None) => self.empty.push(id),
+                (0, Some(_)) => {
+                    self.releases += 1;
+                    block.released_at = self.releases;
+                    self.cached.insert(self.releases, id);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Checks the pool against every entry of every block table.
+    pub fn audit(&self, references: impl Iterator<Item = BlockId>) -> Result<(), String> {
+        let (mut holders, mut listings) = (vec![0; self.blocks.len()], vec![0; self.blocks.len()]);
+        references.for_each(|id| holders[id as usize] += 1);
+        self.empty.iter().chain(self.cached.values()).for_each(|&id| listings[id as usize] += 1);
+        for (id, block) in (0..).zip(&self.blocks) {
+            let (holders, listings) = (holders[id as usize], listings[id as usize]);
+            let is_cached = self.cached.get(&block.released_at) == Some(&id);
+            if holders != block.holders {
+                return Err(format!("block {id} counts {} holders, and the tables {holders}", block.holders));
+            }
+            if listings != usize::from(holders == 0) || is_cached != (holders == 0 && block.hash.is_some()) {
+                return Err(format!("block {id} is not exactly one of empty, cached and held"));
+            }
+            if block.hash.is_some_and(|hash| self.find(&hash) != Some(id)) {
+                return Err(format!("block {id} cannot be found by its hash"));
+            }
+        }
+        if self.by_hash.len() != self.blocks.iter().filter(|block| block.hash.is_some()).count() {
+            return Err("a hash has outlived its block".into());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,59 @@
+//! Which requests can ever run.
+
+use crate::Request;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub max_model_len: usize,
+    /// What the whole KV cache holds.
+    pub cache_tokens: usize,
+    pub vocab_size: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("The prompt is empty.")]
+    EmptyPrompt,
+    #[error("Token id {token} is out of range: the model has {vocab_size} tokens.")]
+    UnknownToken { token: u32, vocab_size: usize },
+    // Clients recognise this refusal by its first words.
+    #[error(
+        "This model's maximum context length is {limit} tokens, but the request has {prompt} prompt tokens and needs \
+         room for {output} more. Shorten the prompt or lower max_tokens."
+    )]
+    ContextLength { prompt: usize, output: usize, limit: usize },
+    #[error(
+        "The KV cache holds {limit} tokens, but the request has {prompt} prompt tokens and needs room for {output} \
+         more. Shorten the request, or start the server with a larger --kv-cache-memory-bytes."
+    )]
+    CacheSize { prompt: usize, output: usize, limit: usize },
+}
+
+impl Limits {
+    /// The most tokens that a prompt and its output may have together.
+    pub fn max_sequence_len(&self) -> usize {
+        self.max_model_len.min(self.cache_tokens)
+    }
+
+    pub fn check(&self, request: &Request) -> Result<(), Refusal> {
+        let (prompt, output) = (request.prompt.len(), request.max_tokens.max(request.generated.len()));
+        if prompt == 0 {
+            return Err(Refusal::EmptyPrompt);
+        }
+        if prompt.saturating_add(output) > self.max_model_len {
+            return Err(Refusal::ContextLength { prompt, output, limit: self.max_model_len });
+        }
+        if prompt + output > self.cache_tokens {
+            return Err(Refusal::CacheSize { prompt, output, limit: self.cache_tokens });
+        }
+        self.check_tokens(&request.prompt)?;
+        self.check_tokens(&request.generated)
+    }
+
+    pub fn check_tokens(&self, tokens: &[u32]) -> Result<(), Refusal> {
+        match tokens.iter().find(|&&token| token as usize >= self.vocab_size) {
+            Some(&token) => Err(Refusal::UnknownToken { token, vocab_size: self.vocab_size }),
+            None => Ok(()),
+        }
+    }
+}

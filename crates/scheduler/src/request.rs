@@ -1,0 +1,109 @@
+//! What a caller asks for, and what it is told.
+
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RequestId(pub u64);
+
+/// One sequence to generate.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub prompt: Vec<u32>,
+    /// Tokens that this request has already produced elsewhere. They count as output, and are not reported again.
+    pub generated: Vec<u32>,
+    /// Zero only scores the prompt.
+    pub max_tokens: usize,
+    pub stop_tokens: Vec<u32>,
+    pub sampling: Arc<Sampling>,
+    /// Asks for each output token's log-probability, with this many of the likeliest alternatives.
+    pub logprobs: Option<usize>,
+    /// The same for each prompt token after the first.
+    pub prompt_logprobs: Option<usize>,
+    /// Requests share cached blocks only if their salts are equal.
+    pub cache_salt: String,
+}
+
+/// How a token is drawn. The default is the model's own distribution.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sampling {
+    /// Zero takes the likeliest token.
+    pub temperature: f32,
+    /// Zero keeps all.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub repetition_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub seed: u64,
+    /// Separates the random streams of one prompt's choices.
+    pub choice: u32,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            seed: 0,
+            choice: 0,
+        }
+    }
+}
+
+impl Sampling {
+    pub fn has_penalties(&self) -> bool {
+        self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Token {
+    pub id: u32,
+    pub logprobs: Option<Logprobs>,
+}
+
+/// The model's own log-probabilities, before any penalty or temperature.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    pub own: f32,
+    /// Likeliest first.
+    pub top: Vec<(u32, f32)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// The request has left the queue for the first time.
+    Started { cached_tokens: usize },
+    /// The next prompt token with its log-probabilities, starting from the second.
+    Scored(Token),
+    /// The next output token. The last comes with the reason why it is the last.
+    Sampled(Token, Option<Finish>),
+    /// The request has ended without a further token.
+    Finished(Finish),
+}
+
+impl Event {
+    /// Each request gets exactly one event for which this is `Some`, and none after it.
+    pub fn finish(&self) -> Option<Finish> {
+        match *self {
+            Self::Sampled(_, finish) => finish,
+            Self::Finished(finish) => Some(finish),
+            Self::Started { .. } | Self::Scored(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    StopToken,
+    Length,
+    Cancelled,
+    /// The model's output was NaN or infinite.
+    NotFinite,
+}

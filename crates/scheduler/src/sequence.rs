@@ -1,0 +1,140 @@
+//! One request's progress: how many of its tokens are known, and how many computed.
+
+use std::sync::Arc;
+
+use crate::blocks::{BlockHash, BlockPool};
+use crate::{BlockId, Finish, History, Query, Request, RequestId, Sampling, Span, Want};
+
+pub(crate) struct Sequence {
+    tokens: Vec<u32>,
+    prompt_len: usize,
+    max_len: usize,
+    stop_tokens: Vec<u32>,
+    sampling: Arc<Sampling>,
+    logprobs: Option<usize>,
+    prompt_logprobs: Option<usize>,
+
+    /// Positions that are in the cache, or will be when the steps in flight have run.
+    computed: usize,
+    /// The first position that has not been asked about. Recomputing after a preemption asks nothing twice.
+    next_query: usize,
+    blocks: Vec<BlockId>,
+    block_size: usize,
+    /// The root, and then the hash of each full block as far as they have been needed.
+    hashes: Vec<BlockHash>,
+    pub has_started: bool,
+}
+
+impl Sequence {
+    pub fn new(request: Request, block_size: usize) -> Self {
+        let Request { prompt, generated, max_tokens, stop_tokens, sampling, logprobs, prompt_logprobs, cache_salt } =
+            request;
+        let (prompt_len, mut tokens) = (prompt.len(), prompt);
+        tokens.extend(generated);
+        Self {
+            next_query: if prompt_logprobs.is_some() { 1 } else { tokens.len() },
+            tokens,
+            prompt_len,
+            max_len: prompt_len + max_tokens,
+            stop_tokens,
+            sampling,
+            logprobs,
+            prompt_logprobs,
+            computed: 0,
+            blocks: Vec::new(),
+            block_size,
+            hashes: vec![BlockHash::root(&cache_salt)],
+            has_started: false,
+        }
+    }
+
+    pub fn blocks(&self) -> &[BlockId] {
+        &self.blocks
+    }
+
+    pub fn computed(&self) -> usize {
+        self.computed
+    }
+
+    pub fn uncomputed(&self) -> usize {
+        self.tokens.len() - self.computed
+    }
+
+    /// How many more blocks the known tokens need.
+    pub fn missing_blocks(&self) -> usize {
+        self.tokens.len().div_ceil(self.block_size) - self.blocks.len()
+    }
+
+    pub fn is_in_prompt(&self, position: usize) -> bool {
+        position < self.prompt_len
+    }
+
+    /// Whether nothing is left to report once every position before `position` has been.
+    pub fn ends_before(&self, position: usize) -> bool {
+        self.tokens.len() >= self.max_len && !(self.prompt_logprobs.is_some() && self.is_in_prompt(position))
+    }
+
+    fn hash(&mut self, block: usize) -> BlockHash {
+        for next in self.hashes.len() - 1..=block {
+            self.hashes.push(self.hashes[next].child(&self.tokens[next * self.block_size..][..self.block_size]));
+        }
+        self.hashes[block + 1]
+    }
+
+    /// The longest run of leading blocks in the pool, short of the first position whose logits are needed.
+    pub fn cached_prefix(&mut self, pool: &BlockPool) -> Vec<BlockId> {
+        let reusable = (self.next_query.min(self.tokens.len()) - 1) / self.block_size;
+        (0..reusable).map_while(|block| pool.find(&self.hash(block))).collect()
+    }
+
+    pub fn start_from(&mut self, prefix: Vec<BlockId>, pool: &mut BlockPool) {
+        prefix.iter().for_each(|&block| pool.share(block));
+        self.computed = prefix.len() * self.block_size;
+        self.blocks = prefix;
+    }
+
+    pub fn release(&mut self, pool: &mut BlockPool) {
+        pool.release(std::mem::take(&mut self.blocks));
+        self.computed = 0;
+    }
+
+    /// Takes the missing blocks, and plans the next tokens, at most `budget` of them.
+    pub fn advance(&mut self, request: RequestId, budget: usize, pool: &mut BlockPool) -> Span {
+        for _ in 0..self.missing_blocks() {
+            self.blocks.push(pool.take());
+        }
+        let (start, end) = (self.computed, self.computed + self.uncomputed().min(budget));
+        // Naming blocks before they are computed lets requests that arrive together share them within one step.
+        for block in start / self.block_size..end / self.block_size {
+            pool.name(self.blocks[block], self.hash(block));
+        }
+        let queries = (self.next_query..=end).filter_map(|position| self.query(position)).collect();
+        (self.computed, self.next_query) = (end, self.next_query.max(end + 1));
+        let blocks = self.blocks[..end.div_ceil(self.block_size)].to_vec();
+        Span { request, start, tokens: self.tokens[start..end].to_vec(), blocks, queries }
+    }
+
+    fn query(&self, position: usize) -> Option<Query> {
+        if self.is_in_prompt(position) {
+            return Some(Query { position, want: Want::Score(self.tokens[position]), logprobs: self.prompt_logprobs });
+        }
+        (position == self.tokens.len() && position < self.max_len).then(|| {
+            let history = if self.sampling.has_penalties() {
+                History { tokens: self.tokens.clone(), prompt_len: self.prompt_len }
+            } else {
+                History::default()
+            };
+            Query { position, want: Want::Sample(Arc::clone(&self.sampling), history), logprobs: self.logprobs }
+        })
+    }
+
+    /// Appends a sampled token, and says whether it is the last.
+    pub fn push(&mut self, token: u32) -> Option<Finish> {
+        self.tokens.push(token);
+        if self.stop_tokens.contains(&token) {
+            Some(Finish::StopToken)
+        } else {
+            (self.tokens.len() >= self.max_len).then_some(Finish::Length)
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The boundary between the scheduler and whatever computes.
+
+use std::sync::Arc;
+
+use crate::{RequestId, Sampling, Token};
+
+pub type BlockId = u32;
+
+/// One forward pass. In each layer, all spans write their keys and values before any reads them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Step {
+    pub spans: Vec<Span>,
+}
+
+impl Step {
+    pub fn token_count(&self) -> usize {
+        self.spans.iter().map(|span| span.tokens.len()).sum()
+    }
+}
+
+/// Consecutive tokens of one sequence. Prefill, decode and resumption differ only in start and length.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Span {
+    pub request: RequestId,
+    pub start: usize,
+    pub tokens: Vec<u32>,
+    /// Covers every position up to the span's end.
+    pub blocks: Vec<BlockId>,
+    /// In order of position.
+    pub queries: Vec<Query>,
+}
+
+/// Asks about the token at `position`, from the logits of the position before it, which lies in the span.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Query {
+    pub position: usize,
+    pub want: Want,
+    /// Asks for log-probabilities, with this many alternatives.
+    pub logprobs: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Want {
+    /// The token is known.
+    Score(u32),
+    /// The history is empty unless the settings have penalties.
+    Sample(Arc<Sampling>, History),
+}
+
+/// The tokens so far. It travels with the step, so that an executor keeps no state but its cache.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct History {
+    pub tokens: Vec<u32>,
+    pub prompt_len: usize,
+}
+
+/// The answers to a step's queries, in their order.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Outcome {
+    pub picks: Vec<Pick>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pick {
+    pub request: RequestId,
+    pub position: usize,
+    pub token: Result<Token, NotFinite>,
+}
+
+/// The logits held NaN or infinity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NotFinite;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    pub blocks: usize,
+    pub block_size: usize,
+    pub vocab_size: usize,
+    pub max_step_tokens: usize,
+    /// How many steps may be submitted before the first is waited for.
+    pub steps_in_flight: usize,
+}
+
+/// The executor cannot go on.
+pub type ExecutorError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Runs steps in the order of submission.
+pub trait Executor {
+    fn capacity(&self) -> Capacity;
+
+    fn submit(&mut self, step: Step) -> Result<(), ExecutorError>;
+
+    /// The outcome of the oldest step that has not been waited for.
+    fn wait(&mut self) -> Result<Outcome, ExecutorError>;
+}

@@ -1,0 +1,161 @@
+use std::collections::{HashMap, VecDeque};
+
+use flowrig_scheduler::*;
+
+/// The fake model: a function of the whole context, so that one wrong entry in the cache shows in the output.
+pub fn next_token(context: &[u32]) -> u32 {
+    let mixed =
+        context.iter().fold(7u64, |state, &token| (state ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    (mixed >> 63) as u32
+}
+
+#[derive(Debug, Default)]
+pub struct Record {
+    pub request: Request,
+    pub cached_tokens: Option<usize>,
+    pub scored: Vec<u32>,
+    pub output: Vec<u32>,
+    pub finish: Option<Finish>,
+}
+
+impl Record {
+    fn context(&self) -> Vec<u32> {
+        [&self.request.prompt[..], &self.request.generated, &self.output].concat()
+    }
+
+    /// The output and the finish of this request on a machine of its own.
+    pub fn expected(&self) -> (Vec<u32>, Finish) {
+        let Request { prompt, generated, max_tokens, stop_tokens, .. } = &self.request;
+        let (mut context, mut finish) = ([&prompt[..], generated].concat(), Finish::Length);
+        while context.len() < prompt.len() + max_tokens && finish == Finish::Length {
+            context.push(next_token(&context));
+            if stop_tokens.contains(&context[context.len() - 1]) {
+                finish = Finish::StopToken;
+            }
+        }
+        (context.split_off(prompt.len() + generated.len()), finish)
+    }
+}
+
+/// Drives a scheduler, and checks the invariants after every call.
+pub struct Harness {
+    pub scheduler: Scheduler,
+    pub records: HashMap<RequestId, Record>,
+    pub steps: Vec<Step>,
+    capacity: Capacity,
+    config: Config,
+    /// For each slot, the token written there and the salt of its writer.
+    cache: Vec<Option<(u32, String)>>,
+    in_flight: VecDeque<Step>,
+    next_id: u64,
+}
+
+pub fn capacity(blocks: usize, block_size: usize, max_step_tokens: usize) -> Capacity {
+    Capacity { blocks, block_size, vocab_size: 2, max_step_tokens, steps_in_flight: 1 }
+}
+
+impl Harness {
+    pub fn new(capacity: Capacity, max_running: usize) -> Self {
+        let config = Config { max_model_len: 100, max_running };
+        let (records, steps, in_flight) = Default::default();
+        let cache = vec![None; capacity.blocks * capacity.block_size];
+        Self {
+            scheduler: Scheduler::new(config, capacity),
+            records,
+            steps,
+            capacity,
+            config,
+            cache,
+            in_flight,
+            next_id: 0,
+        }
+    }
+
+    pub fn add(&mut self, request: Request) -> Result<RequestId, Refusal> {
+        self.next_id += 1;
+        let id = RequestId(self.next_id);
+        self.scheduler.add(id, request.clone())?;
+        self.records.insert(id, Record { request, ..Record::default() });
+        self.check();
+        Ok(id)
+    }
+
+    pub fn cancel(&mut self, id: RequestId) {
+        self.scheduler.cancel(id);
+        self.check();
+    }
+
+    /// Submits steps while there is room, then completes one. Returns false if there was nothing to do.
+    pub fn turn(&mut self) -> bool {
+        while self.in_flight.len() < self.capacity.steps_in_flight {
+            let step = self.scheduler.schedule();
+            self.check();
+            let Some(step) = step else { break };
+            assert!(step.token_count() <= self.capacity.max_step_tokens);
+            self.steps.push(step.clone());
+            self.in_flight.push_back(step);
+        }
+        let Some(step) = self.in_flight.pop_front() else { return false };
+        let outcome = self.execute(&step);
+        self.scheduler.apply(outcome);
+        self.check();
+        true
+    }
+
+    pub fn run_to_end(&mut self) {
+        assert!((0..10_000).any(|_| !self.turn()), "no progress");
+        assert!(self.records.values().all(|record| record.finish.is_some()));
+        assert_eq!(self.scheduler.load().held_blocks, 0);
+    }
+
+    pub fn tokens_computed(&self) -> usize {
+        self.steps.iter().map(Step::token_count).sum()
+    }
+
+    fn execute(&mut self, step: &Step) -> Outcome {
+        let size = self.capacity.block_size;
+        let slot = |span: &Span, position: usize| span.blocks[position / size] as usize * size + position % size;
+        for span in &step.spans {
+            for (position, &token) in (span.start..).zip(&span.tokens) {
+                self.cache[slot(span, position)] =
+                    Some((token, self.records[&span.request].request.cache_salt.clone()));
+            }
+        }
+        let mut outcome = Outcome::default();
+        for span in &step.spans {
+            let (record, end) = (&self.records[&span.request], span.start + span.tokens.len());
+            let read = |position| {
+                let (token, salt) = self.cache[slot(span, position)].as_ref().expect("the slot was written");
+                assert_eq!(salt, &record.request.cache_salt);
+                *token
+            };
+            let seen: Vec<u32> = (0..end).map(read).collect();
+            assert_eq!(seen, record.context()[..end], "a sequence reads what it wrote");
+            for &Query { position, ref want, .. } in &span.queries {
+                assert!((span.start + 1..=end).contains(&position));
+                let id = match want {
+                    Want::Score(token) => *token,
+                    Want::Sample(..) => next_token(&seen[..position]),
+                };
+                outcome.picks.push(Pick { request: span.request, position, token: Ok(Token { id, logprobs: None }) });
+            }
+        }
+        outcome
+    }
+
+    fn check(&mut self) {
+        self.scheduler.audit().unwrap();
+        assert!(self.scheduler.load().running <= self.config.max_running);
+        for (id, event) in self.scheduler.take_events() {
+            let record = self.records.get_mut(&id).unwrap();
+            assert_eq!(record.finish, None, "nothing follows the end");
+            record.finish = event.finish();
+            match event {
+                Event::Started { cached_tokens } => assert!(record.cached_tokens.replace(cached_tokens).is_none()),
+                Event::Scored(token) => record.scored.push(token.id),
+                Event::Sampled(token, _) => record.output.push(token.id),
+                Event::Finished(_) => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The scheduler against an executor that stores token ids as its keys and values.
+
+mod harness;
+mod policy;
+mod random_runs;

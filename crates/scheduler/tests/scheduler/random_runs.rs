@@ -1,0 +1,75 @@
+//! A two-token vocabulary and a tiny pool force sharing, eviction and preemption.
+
+use flowrig_scheduler::{Capacity, Finish, Request, RequestId};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use crate::harness::{Harness, capacity};
+
+fn random_request(rng: &mut StdRng) -> Request {
+    let mut tokens = |lengths: std::ops::Range<usize>| -> Vec<u32> {
+        (0..rng.random_range(lengths)).map(|_| u32::from(rng.random_bool(0.2))).collect()
+    };
+    let (prompt, generated) = (tokens(0..16), tokens(0..3));
+    Request {
+        prompt,
+        generated: if rng.random_bool(0.2) { generated } else { Vec::new() },
+        max_tokens: rng.random_range(0..14),
+        stop_tokens: if rng.random_bool(0.2) { vec![1] } else { Vec::new() },
+        prompt_logprobs: rng.random_bool(0.2).then_some(0),
+        cache_salt: if rng.random_bool(0.2) { "other".into() } else { String::new() },
+        ..Request::default()
+    }
+}
+
+fn random_run(seed: u64) -> Harness {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let pool = capacity(rng.random_range(3..14), rng.random_range(1..5), rng.random_range(1..24));
+    let mut harness =
+        Harness::new(Capacity { steps_in_flight: rng.random_range(1..3), ..pool }, rng.random_range(1..7));
+    let mut added = 0;
+    for _ in 0..200 {
+        match rng.random_range(0..10) {
+            0..3 => {
+                let request = random_request(&mut rng);
+                let len = request.prompt.len() + request.max_tokens.max(request.generated.len());
+                let can_run = !request.prompt.is_empty() && len <= pool.blocks * pool.block_size;
+                assert_eq!(harness.add(request).is_ok(), can_run);
+                added += 1;
+            }
+            3 => harness.cancel(RequestId(rng.random_range(0..=added))),
+            _ => drop(harness.turn()),
+        }
+    }
+    harness.run_to_end();
+    harness
+}
+
+#[test]
+fn every_request_gets_the_output_that_it_would_get_alone() {
+    let (mut preemptions, mut cached_tokens, mut cancelled) = (0, 0, 0);
+    for seed in 0..400 {
+        let harness = random_run(seed);
+        preemptions += harness.scheduler.load().preemptions;
+        for record in harness.records.values() {
+            let (output, finish) = record.expected();
+            let scored = if record.request.prompt_logprobs.is_some() { &record.request.prompt[1..] } else { &[] };
+            cached_tokens += record.cached_tokens.unwrap_or(0);
+            if record.finish == Some(Finish::Cancelled) {
+                cancelled += 1;
+                assert!(output.starts_with(&record.output) && scored.starts_with(&record.scored), "seed {seed}");
+            } else {
+                assert_eq!((&record.output, record.finish), (&output, Some(finish)), "seed {seed}");
+                assert_eq!(record.scored, scored, "seed {seed}");
+            }
+        }
+    }
+    assert!(preemptions > 100 && cached_tokens > 1000 && cancelled > 100, "the runs must reach the hard cases");
+}
+
+#[test]
+fn the_same_events_give_the_same_steps() {
+    for seed in 0..50 {
+        assert!(random_run(seed).steps == random_run(seed).steps, "seed {seed}");
+    }
+}
