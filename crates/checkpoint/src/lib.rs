@@ -1,1 +1,45 @@
+//! From a hub id or a folder to named tensors. Internal to flowrig: nothing here is a stable API.
+//!
+//! This crate knows nothing of devices or model families.
 
+mod folder;
+mod hub;
+mod progress;
+mod tensors;
+
+use std::fmt::Display;
+
+pub use folder::{Folder, files};
+pub use tensors::{Tensor, Tensors};
+
+/// One line that names a file or model, says what is wrong with it, and what to do.
+#[derive(Debug, thiserror::Error)]
+#[error("{subject}: {problem}; {remedy}")]
+pub struct Error {
+    subject: String,
+    problem: String,
+    remedy: String,
+}
+
+impl Error {
+    pub fn new(subject: impl Display, problem: impl Display, remedy: impl Display) -> Self {
+        Self { subject: subject.to_string(), problem: problem.to_string(), remedy: remedy.to_string() }
+    }
+
+    /// A file that is there, but cannot be what its author wrote.
+    pub fn damaged(path: &std::path::Path, problem: impl Display) -> Self {
+        // The hub's cache links to its files, and would link to the same damaged one again.
+        let remedy = match path.canonicalize() {
+            Ok(target) if path.is_symlink() => format!("delete {} and download it again", target.display()),
+            _ => "download or copy it again".into(),
+        };
+        Self::new(path.display(), problem, remedy)
+    }
+
+    fn unreadable(path: &std::path::Path, error: &std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::NotFound => Self::new(path.display(), "not found", "download or copy the whole model"),
+            _ => Self::new(path.display(), error, "check that it is a file that this user can read"),
+        }
+    }
+}

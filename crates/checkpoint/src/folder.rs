@@ -1,0 +1,166 @@
+//! The folder that holds a model's files.
+
+use std::collections::BTreeSet;
+use std::path::{Component, Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::hub::{self, Snapshot};
+use crate::{Error, Tensors};
+
+/// The names of a model's files.
+pub mod files {
+    pub const CONFIG: &str = "config.json";
+    pub const GENERATION_CONFIG: &str = "generation_config.json";
+    pub const TOKENIZER: &str = "tokenizer.json";
+    pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+    pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+    pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+    pub const WEIGHTS: &str = "model.safetensors";
+    pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+    pub(crate) const SMALL: [&str; 7] =
+        [CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, WEIGHTS_INDEX];
+}
+
+/// Well above the largest tokenizers, so that a wrong file is refused before it fills the memory.
+const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+pub struct Folder {
+    path: PathBuf,
+    /// Where the weights have yet to come from.
+    snapshot: Option<Snapshot>,
+}
+
+impl Folder {
+    /// Finds a local folder or a hub id. Only the small files are downloaded, so a model can be refused cheaply.
+    pub fn locate(model: &str) -> Result<Self, Error> {
+        let path = Path::new(model);
+        if path.is_dir() {
+            Ok(Self::local(path.into()))
+        } else if path.exists() {
+            Err(Error::new(model, "this is a file", "pass the folder that holds config.json, or a hub id"))
+        } else if hub::is_id(model) {
+            hub::locate(model)
+        } else {
+            Err(Error::new(model, "no such folder", "pass a model's folder, or a hub id such as OWNER/NAME"))
+        }
+    }
+
+    pub(crate) fn local(path: PathBuf) -> Self {
+        Self { path, snapshot: None }
+    }
+
+    pub(crate) fn downloading(path: PathBuf, snapshot: Snapshot) -> Self {
+        Self { path, snapshot: Some(snapshot) }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    /// Reads UTF-8, or whatever a byte order mark announces.
+    pub fn text(&self, name: &str) -> Result<String, Error> {
+        let path = self.path(name);
+        let unreadable = |error| Error::unreadable(&path, &error);
+        if path.metadata().map_err(unreadable)?.len() > MAX_TEXT_BYTES {
+            return Err(Error::damaged(&path, format!("it is larger than {} MiB", MAX_TEXT_BYTES >> 20)));
+        }
+        let bytes = std::fs::read(&path).map_err(unreadable)?;
+        if is_lfs_pointer(&bytes) {
+            return Err(lfs_pointer_error(&path));
+        }
+        match encoding_rs::UTF_8.decode(&bytes) {
+            (text, _, false) => Ok(text.into_owned()),
+            (_, encoding, true) => {
+                Err(Error::new(path.display(), format!("it is not valid {}", encoding.name()), "save it as UTF-8"))
+            }
+        }
+    }
+
+    pub fn json(&self, name: &str) -> Result<Value, Error> {
+        let damaged = |problem: String| Error::damaged(&self.path(name), problem);
+        match serde_json::from_str(&self.text(name)?) {
+            Ok(object @ Value::Object(_)) => Ok(object),
+            Ok(_) => Err(damaged("it does not hold a JSON object".into())),
+            Err(error) => Err(damaged(format!("it is not valid JSON ({error})"))),
+        }
+    }
+
+    /// A broken link counts as a file, so that reading it reports the fault.
+    pub fn has(&self, name: &str) -> bool {
+        self.path(name).symlink_metadata().is_ok()
+    }
+
+    /// Opens the weights, after downloading those that are missing.
+    pub fn tensors(&self) -> Result<Tensors, Error> {
+        let names = self.weight_files()?;
+        if let Some(snapshot) = &self.snapshot {
+            snapshot.complete(&names)?;
+        }
+        Tensors::open(&self.path, names.iter().map(|name| self.path(name)))
+    }
+
+    pub(crate) fn is_complete(&self) -> bool {
+        let exists = |name: &str| self.path(name).exists();
+        let has_weights = self.weight_files().is_ok_and(|names| names.iter().all(|name| exists(name)));
+        has_weights && exists(files::CONFIG) && exists(files::TOKENIZER)
+    }
+
+    fn weight_files(&self) -> Result<BTreeSet<String>, Error> {
+        if self.has(files::WEIGHTS) || self.snapshot.as_ref().is_some_and(|snapshot| snapshot.has(files::WEIGHTS)) {
+            return Ok([files::WEIGHTS.into()].into());
+        }
+        if !self.has(files::WEIGHTS_INDEX) {
+            let problem = format!("it has neither {} nor {}", files::WEIGHTS, files::WEIGHTS_INDEX);
+            return Err(Error::new(self.path.display(), problem, "use a model whose weights are in safetensors files"));
+        }
+        let index = self.json(files::WEIGHTS_INDEX)?;
+        let shard = |name: &Value| {
+            let is_inside = |name: &&str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+            name.as_str().filter(is_inside).map(String::from)
+        };
+        index["weight_map"].as_object().and_then(|map| map.values().map(shard).collect()).ok_or_else(|| {
+            Error::damaged(&self.path(files::WEIGHTS_INDEX), "`weight_map` must map tensors to files in this folder")
+        })
+    }
+}
+
+pub(crate) fn is_lfs_pointer(start: &[u8]) -> bool {
+    start.starts_with(b"version ")
+}
+
+pub(crate) fn lfs_pointer_error(path: &Path) -> Error {
+    Error::new(path.display(), "it is a Git LFS pointer, not the file itself", "run `git lfs pull` in its folder")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn folder_with(name: &str, bytes: &[u8]) -> (tempfile::TempDir, Folder) {
+        let directory = tempfile::tempdir().unwrap();
+        std::fs::write(directory.path().join(name), bytes).unwrap();
+        let folder = Folder::locate(directory.path().to_str().unwrap()).unwrap();
+        (directory, folder)
+    }
+
+    #[test]
+    fn json_reads_the_same_however_an_editor_saved_it() {
+        let text = "\u{feff}{\r\n\"name\": \"é\"}\r\n";
+        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), &utf16] {
+            let (_directory, folder) = folder_with(files::CONFIG, bytes);
+            assert_eq!(folder.json(files::CONFIG).unwrap()["name"], "é");
+        }
+    }
+
+    #[test]
+    fn an_index_cannot_point_outside_its_folder() {
+        for shard in ["../other.safetensors", "/etc/hostname"] {
+            let index = serde_json::json!({"weight_map": {"a": shard}}).to_string();
+            let (_directory, folder) = folder_with(files::WEIGHTS_INDEX, index.as_bytes());
+            assert!(folder.tensors().err().unwrap().to_string().contains("`weight_map`"));
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Downloads from the Hugging Face hub into its standard cache.
+//!
+//! All files come from one commit. A file appears in the cache whole or not at all, and the branch's name points to a
+//! commit only once its weights are there.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use hf_hub::{HFClientBuilder, HFError, HFRepositorySync, RepoTypeModel};
+
+use crate::progress::DownloadBar;
+use crate::{Error, Folder, files};
+
+const BRANCH: &str = "main";
+/// How long a start waits for news of a newer commit when the cache already has a whole one.
+const UPDATE_TIMEOUT: Duration = Duration::from_secs(1);
+const LISTING_TIMEOUT: Duration = Duration::from_secs(60);
+
+type Repository = HFRepositorySync<RepoTypeModel>;
+
+pub(crate) fn is_id(model: &str) -> bool {
+    let is_name = |name: &str| {
+        name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+            && name.chars().all(|next| next.is_ascii_alphanumeric() || "_-.".contains(next))
+    };
+    model.split('/').count() <= 2 && model.split('/').all(is_name)
+}
+
+fn is_offline() -> bool {
+    let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
+    ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].iter().any(|name| std::env::var(name).is_ok_and(is_on))
+}
+
+pub(crate) fn locate(id: &str) -> Result<Folder, Error> {
+    let cache = hf_hub::resolve_cache_dir().join(format!("models--{}", id.replace('/', "--")));
+    let cached = std::fs::read_to_string(cache.join("refs").join(BRANCH))
+        .ok()
+        .map(|commit| Folder::local(cache.join("snapshots").join(commit.trim())))
+        .filter(Folder::is_complete);
+    if is_offline() {
+        let problem = "no such folder, and the cache has no whole copy";
+        return cached.ok_or_else(|| Error::new(id, problem, "unset HF_HUB_OFFLINE to download it"));
+    }
+    let timeout = if cached.is_some() { UPDATE_TIMEOUT } else { LISTING_TIMEOUT };
+    match (Snapshot::latest(id, cache, timeout), cached) {
+        (Ok(snapshot), _) => {
+            files::SMALL.iter().filter(|name| snapshot.has(name)).try_for_each(|name| snapshot.download(name))?;
+            Ok(Folder::downloading(snapshot.path(), snapshot))
+        }
+        (Err(error), Some(cached)) => {
+            tracing::info!("using the cached copy of {id}, since {}", error.problem);
+            Ok(cached)
+        }
+        (Err(error), None) => Err(error),
+    }
+}
+
+/// One commit of a model on the hub.
+pub(crate) struct Snapshot {
+    id: String,
+    repository: Repository,
+    cache: PathBuf,
+    commit: String,
+    files: BTreeSet<String>,
+}
+
+impl Snapshot {
+    fn latest(id: &str, cache: PathBuf, timeout: Duration) -> Result<Self, Error> {
+        let client = HFClientBuilder::new().retry_max_attempts(3).build_sync().map_err(|error| explain(id, &error))?;
+        let (owner, name) = hf_hub::split_id(id);
+        let (asked, (sender, receiver)) = (client.model(owner, name), mpsc::channel());
+        // The client has no timeout of its own.
+        std::thread::spawn(move || sender.send(asked.info().revision(BRANCH).send().map_err(Box::new)));
+        let info = receiver
+            .recv_timeout(timeout)
+            .map_err(|_| Error::new(id, format!("the hub did not answer in {timeout:?}"), NETWORK_REMEDY))?
+            .map_err(|error| explain(id, &error))?;
+        let commit = info.sha.filter(|sha| sha.len() == 40 && sha.bytes().all(|digit| digit.is_ascii_hexdigit()));
+        let commit = commit.ok_or_else(|| Error::new(id, "the hub named no commit", NETWORK_REMEDY))?;
+        let files = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
+        Ok(Self { id: id.into(), repository: client.model(owner, name), cache, commit, files })
+    }
+
+    fn path(&self) -> PathBuf {
+        self.cache.join("snapshots").join(&self.commit)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.files.contains(name)
+    }
+
+    /// Downloads the weights, and records the commit for starts without a network.
+    pub fn complete(&self, weights: &BTreeSet<String>) -> Result<(), Error> {
+        weights.iter().try_for_each(|name| self.download(name))?;
+        let reference = self.cache.join("refs").join(BRANCH);
+        if std::fs::read_to_string(&reference).is_ok_and(|commit| commit.trim() == self.commit) {
+            return Ok(());
+        }
+        if let Err(error) = replace_file(&reference, &self.commit) {
+            tracing::warn!("could not write {} ({error}), so the next start needs the hub too", reference.display());
+        }
+        Ok(())
+    }
+
+    fn download(&self, name: &str) -> Result<(), Error> {
+        if self.path().join(name).exists() {
+            return Ok(());
+        }
+        let (subject, bar) = (format!("{}/{name}", self.id), Arc::new(DownloadBar::new(name)));
+        let path = loop {
+            let request = self.repository.download_file().filename(name).revision(&self.commit);
+            match request.progress(Arc::clone(&bar)).send() {
+                Err(HFError::CacheLockTimeout { .. }) => tracing::info!("another process is downloading {subject}"),
+                result => break result.map_err(|error| explain(&subject, &error))?,
+            }
+        };
+        // The client stores any reply as the file, an error page too, and would then keep it for good.
+        let size = path.metadata().map_err(|error| Error::unreadable(&path, &error))?.len();
+        if let Some(expected) = bar.announced_size().filter(|&expected| expected != size) {
+            for path in path.canonicalize().into_iter().chain([path]) {
+                std::fs::remove_file(&path).ok();
+            }
+            return Err(Error::new(
+                subject,
+                format!("the hub sent {size} bytes instead of {expected}"),
+                NETWORK_REMEDY,
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn replace_file(path: &Path, contents: &str) -> std::io::Result<()> {
+    std::fs::create_dir_all(path.parent().unwrap_or(path))?;
+    let temporary = path.with_extension(std::process::id().to_string());
+    std::fs::write(&temporary, contents)?;
+    std::fs::rename(temporary, path)
+}
+
+const NETWORK_REMEDY: &str = "check the network and HF_ENDPOINT, then run the command again";
+
+fn explain(subject: &str, error: &HFError) -> Error {
+    match error {
+        // The hub does not tell a private model from one that does not exist.
+        HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => Error::new(
+            subject,
+            "it is not a folder here, and the hub has nothing by that name that you may read",
+            "check the spelling, or for a gated or private model set HF_TOKEN",
+        ),
+        HFError::EntryNotFound { .. } => Error::new(subject, "the hub has no such file", "use a complete model"),
+        HFError::Io(error) => {
+            let remedy = format!("check the space and permissions of {}", hf_hub::resolve_cache_dir().display());
+            Error::new(subject, format!("it could not be stored ({error})"), remedy)
+        }
+        _ => {
+            let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+            let cause = causes.last().map(ToString::to_string).unwrap_or_default();
+            Error::new(subject, format!("the hub could not be read ({cause})"), NETWORK_REMEDY)
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Typed access to a config's fields, with errors that name them.
+
+use serde_json::{Map, Value};
+
+/// Above any real model's sizes, and small enough that no product of them overflows.
+const MAX_SIZE: u64 = 1 << 24;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ConfigError {
+    #[error("it must hold a JSON object; copy it from the model's source again")]
+    NotAnObject,
+    #[error("`{field}` is missing; add it, or copy the file from the model's source again")]
+    Missing { field: String },
+    #[error("`{field}` is {value}, but must be {expected}; correct it, or copy the file from the model's source again")]
+    Invalid { field: String, value: String, expected: String },
+    #[error("`{field}` is {value}, which is not supported; use a model with {supported}")]
+    Unsupported { field: String, value: String, supported: String },
+}
+
+/// An object of the config. A field that is `null` counts as absent.
+pub(crate) struct Fields<'a> {
+    object: &'a Map<String, Value>,
+    path: String,
+}
+
+impl<'a> Fields<'a> {
+    pub fn root(config: &'a Value) -> Result<Self, ConfigError> {
+        Ok(Self { object: config.as_object().ok_or(ConfigError::NotAnObject)?, path: String::new() })
+    }
+
+    pub fn get(&self, name: &str) -> Option<&'a Value> {
+        self.object.get(name).filter(|value| !value.is_null())
+    }
+
+    fn describe(&self, name: &str) -> (String, String) {
+        let mut value = self.get(name).unwrap_or(&Value::Null).to_string();
+        if let Some((cut, _)) = value.char_indices().nth(80) {
+            value.replace_range(cut.., "...");
+        }
+        (format!("{}{name}", self.path), value)
+    }
+
+    pub fn missing(&self, name: &str) -> ConfigError {
+        ConfigError::Missing { field: self.describe(name).0 }
+    }
+
+    pub fn invalid(&self, name: &str, expected: impl Into<String>) -> ConfigError {
+        let (field, value) = self.describe(name);
+        ConfigError::Invalid { field, value, expected: expected.into() }
+    }
+
+    pub fn unsupported(&self, name: &str, supported: impl Into<String>) -> ConfigError {
+        let (field, value) = self.describe(name);
+        ConfigError::Unsupported { field, value, supported: supported.into() }
+    }
+
+    fn read<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        cast: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>, ConfigError> {
+        self.get(name).map(|value| cast(value).ok_or_else(|| self.invalid(name, expected))).transpose()
+    }
+
+    pub fn size(&self, name: &str) -> Result<Option<usize>, ConfigError> {
+        let expected = format!("a whole number from 1 to {MAX_SIZE}");
+        self.read(name, &expected, |value| Some(value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size))? as usize))
+    }
+
+    pub fn required_size(&self, name: &str) -> Result<usize, ConfigError> {
+        self.size(name)?.ok_or_else(|| self.missing(name))
+    }
+
+    pub fn positive(&self, name: &str) -> Result<Option<f32>, ConfigError> {
+        self.read(name, "a positive number", |value| Some(value.as_f64()? as f32).filter(|n| *n > 0.0 && n.is_finite()))
+    }
+
+    pub fn required_positive(&self, name: &str) -> Result<f32, ConfigError> {
+        self.positive(name)?.ok_or_else(|| self.missing(name))
+    }
+
+    pub fn flag(&self, name: &str) -> Result<Option<bool>, ConfigError> {
+        self.read(name, "true or false", Value::as_bool)
+    }
+
+    pub fn text(&self, name: &str) -> Result<Option<&'a str>, ConfigError> {
+        self.read(name, "a string", Value::as_str)
+    }
+
+    pub fn object(&self, name: &str) -> Result<Option<Self>, ConfigError> {
+        let path = format!("{}{name}.", self.path);
+        Ok(self.read(name, "an object", Value::as_object)?.map(|object| Self { object, path }))
+    }
+}
