@@ -1,0 +1,139 @@
+//! The forward pass, which is the same for every family and device.
+
+use std::ops::Range;
+
+use flowrig_scheduler::{Capacity, Executor, ExecutorError, Outcome, Pick, Query, Span, Step};
+
+use crate::{Device, Projection};
+
+pub(crate) struct Layer<D: Device> {
+    pub qkv: Projection<D>,
+    /// An index into `Decoder::rotaries`.
+    pub rotary: usize,
+    pub attention_output: Projection<D>,
+    pub gate_up: Projection<D>,
+    pub down: Projection<D>,
+}
+
+impl<D: Device> Layer<D> {
+    /// The part after attention, in which rows no longer depend on each other.
+    fn finish(&self, device: &mut D, Buffers { hidden, attended, gated }: &mut Buffers<D>, rows: Range<usize>) {
+        device.project_add(&self.attention_output, attended, hidden, rows.clone());
+        device.project(&self.gate_up, hidden, gated, rows.clone());
+        device.project_add(&self.down, gated, hidden, rows);
+    }
+}
+
+pub(crate) struct Buffers<D: Device> {
+    pub hidden: D::Buffer,
+    pub attended: D::Buffer,
+    pub gated: D::Buffer,
+}
+
+/// One set of RoPE frequencies, and its rotations for the current step's positions.
+pub(crate) struct Rotary<D: Device> {
+    pub frequencies: Vec<f32>,
+    pub rotations: D::Buffer,
+}
+
+impl<D: Device> Rotary<D> {
+    fn update(&mut self, device: &mut D, spans: &[Span], rows: Range<usize>) {
+        let mut values = Vec::with_capacity(rows.len() * 2 * self.frequencies.len());
+        for position in spans.iter().flat_map(|span| span.start..span.start + span.tokens.len()) {
+            let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
+            values.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+        }
+        device.write(&values, &mut self.rotations, rows);
+    }
+}
+
+/// A model on a device.
+pub struct Decoder<D: Device> {
+    pub(crate) device: D,
+    /// `None` if the output layer is the table too.
+    pub(crate) embeddings: Option<D::Linear>,
+    pub(crate) layers: Vec<Layer<D>>,
+    pub(crate) output: Projection<D>,
+    pub(crate) rotaries: Vec<Rotary<D>>,
+    pub(crate) cache: D::Cache,
+    pub(crate) cache_bytes: usize,
+    pub(crate) all_rows: Buffers<D>,
+    pub(crate) qkv: D::Buffer,
+    pub(crate) queried_rows: Buffers<D>,
+    pub(crate) logits: D::Buffer,
+    pub(crate) logit_rows: usize,
+    pub(crate) drawable: usize,
+    pub(crate) capacity: Capacity,
+    pub(crate) submitted: Option<Step>,
+}
+
+impl<D: Device> Decoder<D> {
+    pub fn cache_bytes(&self) -> usize {
+        self.cache_bytes
+    }
+
+    /// Runs every row as far as the last layer's attention. Only rows that want logits need the rest.
+    fn fill_cache(&mut self, spans: &[Span]) {
+        let Self { device, all_rows: buffers, qkv, .. } = self;
+        let tokens: Vec<u32> = spans.iter().flat_map(|span| &span.tokens).copied().collect();
+        let (rows, batch) = (0..tokens.len(), device.batch(self.capacity.block_size, 0, spans));
+        self.rotaries.iter_mut().for_each(|rotary| rotary.update(device, spans, rows.clone()));
+        device.embed(self.embeddings.as_ref().unwrap_or(&self.output.linear), &tokens, &mut buffers.hidden, 0);
+        for (index, layer) in self.layers.iter().enumerate() {
+            device.project(&layer.qkv, &buffers.hidden, qkv, rows.clone());
+            let rotations = &self.rotaries[layer.rotary].rotations;
+            device.attend(&batch, &mut self.cache, index, qkv, rotations, &mut buffers.attended);
+            if index + 1 < self.layers.len() {
+                layer.finish(device, buffers, rows.clone());
+            }
+        }
+    }
+
+    fn answer_queries(&mut self, spans: &[Span]) -> Outcome {
+        let (mut requests, mut queries, mut rows, mut first_row) = (Vec::new(), Vec::<&Query>::new(), Vec::new(), 0);
+        for span in spans {
+            for query in &span.queries {
+                requests.push(span.request);
+                queries.push(query);
+                rows.push(first_row + query.position - 1 - span.start);
+            }
+            first_row += span.tokens.len();
+        }
+
+        let Self { device, all_rows, queried_rows, logits, .. } = self;
+        let last_layer = self.layers.last().expect("a model has a layer");
+        let group = rows.len().div_ceil(rows.len().div_ceil(self.logit_rows).max(1)).max(1);
+        let mut tokens = Vec::with_capacity(rows.len());
+        for (rows, queries) in rows.chunks(group).zip(queries.chunks(group)) {
+            device.select(&all_rows.hidden, rows, &mut queried_rows.hidden);
+            device.select(&all_rows.attended, rows, &mut queried_rows.attended);
+            last_layer.finish(device, queried_rows, 0..rows.len());
+            device.project(&self.output, &queried_rows.hidden, logits, 0..rows.len());
+            tokens.extend(device.answer(logits, queries, self.drawable));
+        }
+        let answers = requests.into_iter().zip(queries).zip(tokens);
+        Outcome {
+            picks: answers.map(|((request, query), token)| Pick { request, position: query.position, token }).collect(),
+        }
+    }
+}
+
+impl<D: Device> Executor for Decoder<D> {
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn submit(&mut self, step: Step) -> Result<(), ExecutorError> {
+        if self.submitted.is_some() {
+            return Err("a step is already in flight".into());
+        }
+        self.fill_cache(&step.spans);
+        self.submitted = Some(step);
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<Outcome, ExecutorError> {
+        let step = self.submitted.take().ok_or("no step is in flight")?;
+        Ok(self.answer_queries(&step.spans))
+    }
+}

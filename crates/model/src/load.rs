@@ -1,0 +1,122 @@
+//! Puts a model on a device.
+
+use std::io;
+
+use flowrig_checkpoint::Tensor;
+use flowrig_quant::WeightFormat;
+use flowrig_scheduler::Capacity;
+use flowrig_spec::{LayerSpec, ModelSpec};
+
+use crate::decoder::{Buffers, Layer, Rotary};
+use crate::{CacheSettings, Decoder, Device, LinearWeights, Projection, Weights};
+
+/// Logits are computed for this many rows at a time: enough to be bound by arithmetic, and little memory.
+const MAX_LOGIT_ROWS: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// `None` keeps the checkpoint's precision.
+    pub weight_format: Option<WeightFormat>,
+    pub cache: CacheSettings,
+    pub max_step_tokens: usize,
+    /// How many tokens the tokenizer has. The output layer may have more rows, which are never drawn.
+    pub tokenizer_len: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error("a KV cache of {max_bytes} bytes holds no block; raise --kv-cache-memory-bytes to at least {block_bytes}")]
+    CacheTooSmall { max_bytes: usize, block_bytes: usize },
+    #[error("the KV cache could not be made: {0}")]
+    Cache(io::Error),
+    #[error("the model could not be loaded: {0}")]
+    Device(io::Error),
+}
+
+impl<D: Device> Decoder<D> {
+    pub fn load(mut device: D, weights: &Weights, settings: Settings) -> Result<Self, LoadError> {
+        let attention: Vec<_> = weights.spec.layers.iter().map(|layer| &layer.attention).collect();
+        let (cache, blocks, block_bytes) = device.cache(&attention, settings.cache).map_err(LoadError::Cache)?;
+        if blocks == 0 {
+            return Err(LoadError::CacheTooSmall { max_bytes: settings.cache.max_bytes, block_bytes });
+        }
+        let capacity = Capacity {
+            blocks,
+            block_size: settings.cache.block_size,
+            vocab_size: weights.spec.vocab_size,
+            max_step_tokens: settings.max_step_tokens,
+            steps_in_flight: 1,
+        };
+        let loader = Loader { device, spec: weights.spec, settings };
+        loader.finish(weights, cache, capacity, blocks * block_bytes).map_err(LoadError::Device)
+    }
+}
+
+struct Loader<'a, D> {
+    device: D,
+    spec: &'a ModelSpec,
+    settings: Settings,
+}
+
+impl<D: Device> Loader<'_, D> {
+    fn linear(&mut self, weights: &LinearWeights) -> io::Result<D::Linear> {
+        self.device.linear(weights, self.settings.weight_format.unwrap_or(WeightFormat::Float(weights.format())))
+    }
+
+    fn projection(&mut self, norm: Option<&Tensor>, weights: &LinearWeights) -> io::Result<Projection<D>> {
+        let norm = norm.map(|gains| self.device.norm(gains.to_vec()?, self.spec.norm_epsilon)).transpose()?;
+        Ok(Projection { norm, linear: self.linear(weights)? })
+    }
+
+    fn buffers(&mut self, rows: usize) -> io::Result<Buffers<D>> {
+        let LayerSpec { attention, feed_forward } = &self.spec.layers[0];
+        Ok(Buffers {
+            hidden: self.device.buffer(rows, self.spec.hidden_size)?,
+            attended: self.device.buffer(rows, attention.query_size())?,
+            gated: self.device.buffer(rows, feed_forward.size)?,
+        })
+    }
+
+    fn finish(
+        mut self,
+        weights: &Weights,
+        cache: D::Cache,
+        capacity: Capacity,
+        cache_bytes: usize,
+    ) -> io::Result<Decoder<D>> {
+        let (spec, rows) = (self.spec, capacity.max_step_tokens);
+        let (mut layers, mut rotaries) = (Vec::new(), Vec::<Rotary<D>>::new());
+        for (layer, weights) in spec.layers.iter().zip(&weights.layers) {
+            let frequencies = layer.attention.rope.frequencies();
+            let rotary = rotaries.iter().position(|rotary| rotary.frequencies == frequencies).unwrap_or(rotaries.len());
+            if rotary == rotaries.len() {
+                rotaries.push(Rotary { rotations: self.device.buffer(rows, 2 * frequencies.len())?, frequencies });
+            }
+            layers.push(Layer {
+                qkv: self.projection(Some(&weights.attention_norm), &weights.qkv)?,
+                rotary,
+                attention_output: self.projection(None, &weights.attention_output)?,
+                gate_up: self.projection(Some(&weights.feed_forward_norm), &weights.gate_up)?,
+                down: self.projection(None, &weights.down)?,
+            });
+        }
+        let logit_rows = rows.min(MAX_LOGIT_ROWS);
+        Ok(Decoder {
+            embeddings: weights.embeddings.as_ref().map(|table| self.linear(table)).transpose()?,
+            layers,
+            output: self.projection(Some(&weights.final_norm), &weights.output)?,
+            rotaries,
+            cache,
+            cache_bytes,
+            all_rows: self.buffers(rows)?,
+            qkv: self.device.buffer(rows, weights.layers[0].qkv.rows())?,
+            queried_rows: self.buffers(logit_rows)?,
+            logits: self.device.buffer(logit_rows, spec.vocab_size)?,
+            logit_rows,
+            drawable: self.settings.tokenizer_len.min(spec.vocab_size),
+            capacity,
+            submitted: None,
+            device: self.device,
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! From one row of logits to a token. The vocabulary is never sorted.
+//!
+//! The order is vLLM's: penalties, temperature, min-p, top-k, top-p. A draw depends only on the logits, the settings
+//! and the position.
+
+mod filter;
+mod penalties;
+#[cfg(test)]
+mod tests;
+
+use flowrig_scheduler::{Logprobs, NotFinite, Query, Sampling, Token, Want};
+
+/// The passes over a whole vocabulary, which a device runs on its vector units.
+pub trait VectorMath {
+    /// The largest of `logits`, or NaN if any is NaN.
+    fn max(&self, logits: &[f32]) -> f32;
+
+    /// Sets each weight to `exp((logit - max) * scale)`, and returns their sum.
+    fn exponentiate(&self, logits: &[f32], max: f32, scale: f32, weights: &mut [f32]) -> f32;
+}
+
+/// Colder than this, a draw is the likeliest token in all but rounding, and dividing by it could overflow.
+const MIN_TEMPERATURE: f32 = 1e-5;
+/// Scans look at this many values at once, which the compiler turns into vector instructions.
+const SCAN_CHUNK: usize = 64;
+
+/// Answers `query` from `logits`, which it may change. Only ids below `drawable` are drawn.
+pub fn answer(math: &impl VectorMath, logits: &mut [f32], query: &Query, drawable: usize) -> Result<Token, NotFinite> {
+    let max = math.max(logits);
+    if !max.is_finite() {
+        return Err(NotFinite);
+    }
+    let raw = query.logprobs.map(|top| RawLogprobs::new(math, logits, max, top));
+    let id = match &query.want {
+        Want::Score(id) => *id,
+        Want::Sample(sampling, history) => {
+            let originals = penalties::apply(logits, sampling, history);
+            let id = draw(math, &logits[..drawable], sampling, query.position)?;
+            originals.into_iter().for_each(|(id, logit)| logits[id as usize] = logit);
+            id
+        }
+    };
+    Ok(Token { id, logprobs: raw.map(|raw| raw.finish(logits[id as usize])) })
+}
+
+/// The log-softmax of all output rows, before any penalty or temperature.
+struct RawLogprobs {
+    max: f32,
+    log_sum: f32,
+    top: Vec<(u32, f32)>,
+}
+
+impl RawLogprobs {
+    fn new(math: &impl VectorMath, logits: &[f32], max: f32, top: usize) -> Self {
+        let log_sum = math.exponentiate(logits, max, 1.0, &mut vec![0.0; logits.len()]).ln();
+        let mut top = filter::largest(logits, top, f32::NEG_INFINITY);
+        top.sort_unstable_by(filter::likeliest_first);
+        Self { max, log_sum, top }
+    }
+
+    fn finish(self, logit: f32) -> Logprobs {
+        let logprob = |logit: f32| (logit - self.max) - self.log_sum;
+        Logprobs { own: logprob(logit), top: self.top.iter().map(|&(id, logit)| (id, logprob(logit))).collect() }
+    }
+}
+
+fn draw(math: &impl VectorMath, logits: &[f32], sampling: &Sampling, position: usize) -> Result<u32, NotFinite> {
+    let max = math.max(logits);
+    if !max.is_finite() {
+        return Err(NotFinite);
+    }
+    if sampling.temperature < MIN_TEMPERATURE || sampling.top_k == 1 {
+        return filter::at_least(logits, max).next().map(|(id, _)| id).ok_or(NotFinite);
+    }
+    let mut weights = vec![0.0; logits.len()];
+    let total = math.exponentiate(logits, max, sampling.temperature.recip(), &mut weights);
+    let uniform = uniform(sampling, position);
+    Ok(match filter::candidates(&weights, total, sampling) {
+        Some(candidates) => candidates[pick(candidates.iter().map(|&(_, weight)| weight), uniform).0].0,
+        None => {
+            let sums: Vec<f32> = weights.chunks(SCAN_CHUNK).map(sum_chunk).collect();
+            let (chunk, uniform) = pick(sums.iter().copied(), uniform);
+            let within = weights[chunk * SCAN_CHUNK..].iter().take(SCAN_CHUNK).copied();
+            (chunk * SCAN_CHUNK + pick(within, uniform).0) as u32
+        }
+    })
+}
+
+fn sum_chunk(weights: &[f32]) -> f32 {
+    let ((groups, rest), mut lanes) = (weights.as_chunks::<8>(), [0.0; 8]);
+    for group in groups {
+        lanes.iter_mut().zip(group).for_each(|(lane, weight)| *lane += weight);
+    }
+    lanes.iter().chain(rest).sum()
+}
+
+/// The index whose share of the total weight holds `uniform`, and how far into that share it lies.
+fn pick(weights: impl Iterator<Item = f32> + Clone, uniform: f64) -> (usize, f64) {
+    let weights = weights.map(f64::from);
+    let (mut left, mut chosen) = (uniform * weights.clone().sum::<f64>(), (0, 0.0));
+    for (index, weight) in weights.enumerate().filter(|&(_, weight)| weight > 0.0) {
+        chosen = (index, left / weight);
+        if left < weight {
+            break;
+        }
+        left -= weight;
+    }
+    chosen
+}
+
+/// A number in `[0, 1)` that is a function of the seed, the choice and the position, through SplitMix64's finaliser.
+fn uniform(sampling: &Sampling, position: usize) -> f64 {
+    let absorb = |state: u64, word: u64| {
+        let mut mixed = (state ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
+        mixed = (mixed ^ mixed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ mixed >> 31
+    };
+    let bits = [sampling.seed, sampling.choice.into(), position as u64].into_iter().fold(0, absorb);
+    (bits >> 11) as f64 / (1u64 << 53) as f64
+}
