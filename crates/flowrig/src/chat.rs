@@ -1,0 +1,80 @@
+//! `flowrig chat`
+
+use std::io::{IsTerminal, Write};
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use flowrig_server::{Ending, Job, Output, ServedModel};
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+use serde_json::{Map, Value, json};
+
+use crate::cli::ChatOptions;
+use crate::load::load;
+
+pub fn run(options: &ChatOptions) -> Result<()> {
+    let model = Arc::new(load(&options.model)?);
+    if let Err(reason) = &model.template {
+        bail!("{}: {reason}; use an instruction-tuned model, or `flowrig serve` for completions", model.name);
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (mut editor, is_terminal) = (DefaultEditor::new()?, std::io::stdin().is_terminal());
+    if is_terminal {
+        eprintln!("Ctrl-C stops a reply, /clear starts again, and Ctrl-D or /exit leaves.");
+    }
+    let opening = Vec::from_iter(options.system_prompt.iter().map(|text| message("system", text)));
+    let mut messages = opening.clone();
+    loop {
+        let line = match editor.readline(if is_terminal { "> " } else { "" }) {
+            Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(()),
+            line => line?,
+        };
+        editor.add_history_entry(&line)?;
+        match line.trim() {
+            "" => {}
+            "/exit" => return Ok(()),
+            "/clear" => messages.clone_from(&opening),
+            question => {
+                let asked = [&messages[..], &[message("user", question)]].concat();
+                match start(&model, asked.clone()) {
+                    Ok(output) => {
+                        messages = [asked, vec![message("assistant", &runtime.block_on(print(output))?)]].concat()
+                    }
+                    Err(error) if is_terminal => eprintln!("{error}\nType /clear to start again."),
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+    }
+}
+
+fn message(role: &str, content: &str) -> Value {
+    json!({"role": role, "content": content})
+}
+
+fn start(model: &Arc<ServedModel>, messages: Vec<Value>) -> Result<Output> {
+    let prompt = model.chat_prompt(messages, Map::new(), false)?;
+    Ok(Job::new(model, vec![prompt]).start(model)?)
+}
+
+/// Prints a reply until it ends or the user stops it, and returns it.
+async fn print(mut output: Output) -> Result<String> {
+    let (mut reply, mut stdout, mut is_cut) = (String::new(), std::io::stdout(), false);
+    let mut interrupt = std::pin::pin!(tokio::signal::ctrl_c());
+    while let Some(delta) = tokio::select! { delta = output.next() => delta?, _ = &mut interrupt => None } {
+        // A model's text must not command the terminal.
+        write!(
+            stdout,
+            "{}",
+            delta.text.replace(|character: char| character.is_control() && !"\n\t".contains(character), "")
+        )?;
+        stdout.flush()?;
+        reply += &delta.text;
+        is_cut = delta.ending == Some(Ending::Length);
+    }
+    writeln!(stdout, "\n")?;
+    if is_cut {
+        eprintln!("The reply has reached the length limit.");
+    }
+    Ok(reply)
+}

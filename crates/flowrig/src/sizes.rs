@@ -1,0 +1,46 @@
+//! Numbers with units, in flags and in the log.
+
+/// As in vLLM, a lower-case letter is a power of 1000 and a capital one a power of 1024.
+pub fn parse_size(text: &str) -> Result<usize, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let scale: f64 = match unit {
+        "" | "B" => 1.0,
+        "k" | "kB" | "KB" => 1e3,
+        "m" | "MB" => 1e6,
+        "g" | "GB" => 1e9,
+        "K" | "KiB" => 1024.0,
+        "M" | "MiB" => 1024.0 * 1024.0,
+        "G" | "GiB" => 1024.0 * 1024.0 * 1024.0,
+        _ => f64::NAN,
+    };
+    match number.trim().parse::<f64>().map(|number| number * scale) {
+        Ok(size) if size >= 1.0 && (scale > 1.0 || size.fract() == 0.0) => Ok(size.round() as usize),
+        _ => Err("expected a whole number above 0, or one with a unit such as k, M or GiB".into()),
+    }
+}
+
+pub fn count_up_to(max: usize) -> impl Fn(&str) -> Result<usize, String> + Clone {
+    move |text| {
+        parse_size(text).and_then(|count| if count <= max { Ok(count) } else { Err(format!("the most is {max}")) })
+    }
+}
+
+pub fn show_bytes(bytes: usize) -> String {
+    let power = (bytes.max(1).ilog2() as usize / 10).clamp(1, 3);
+    format!("{:.1} {}", bytes as f64 / (1u64 << (10 * power)) as f64, ["KiB", "MiB", "GiB"][power - 1])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_decimal_and_binary_units() {
+        for (text, size) in [("512", 512), ("25.6k", 25_600), ("2K", 2048), ("1.5 GiB", 3 << 29), ("3MB", 3_000_000)] {
+            assert_eq!(parse_size(text), Ok(size));
+        }
+        for text in ["", "0", "-1", "1.5", "4 gallons", "inf", "G"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+}

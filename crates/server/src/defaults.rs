@@ -1,0 +1,46 @@
+//! Sampling settings, which a request and a model's `generation_config.json` write alike.
+
+use flowrig_scheduler::Sampling;
+use serde_json::Value;
+
+use crate::ApiError;
+use crate::fields::Fields;
+
+/// What applies where a request is silent.
+#[derive(Clone, Debug, Default)]
+pub struct GenerationDefaults {
+    pub sampling: Sampling,
+    pub max_tokens: Option<usize>,
+    pub end_tokens: Vec<u32>,
+}
+
+impl GenerationDefaults {
+    pub fn from_config(config: &Value) -> Result<Self, ApiError> {
+        let json = config.to_string();
+        let fields = Fields::parse(json.as_bytes())?;
+        Ok(Self {
+            sampling: read_sampling(&fields, &Sampling::default())?,
+            max_tokens: fields.count("max_new_tokens", 1..=usize::MAX)?,
+            end_tokens: fields.list("eos_token_id")?,
+        })
+    }
+}
+
+pub(crate) fn read_sampling(fields: &Fields, default: &Sampling) -> Result<Sampling, ApiError> {
+    let temperature = fields.checked("temperature", "at least 0", |value| (0.0..=f32::MAX).contains(value))?;
+    let top_k =
+        fields.checked("top_k", "a whole number, or 0 or -1 for all", |&k: &f64| k.fract() == 0.0 && k >= -1.0)?;
+    let top_p = fields.checked("top_p", "above 0 and at most 1", |&value: &f32| value > 0.0 && value <= 1.0)?;
+    let repetition =
+        fields.checked("repetition_penalty", "above 0", |&value: &f32| value > 0.0 && value.is_finite())?;
+    Ok(Sampling {
+        temperature: temperature.unwrap_or(default.temperature),
+        top_k: top_k.map_or(default.top_k, |top_k| top_k as usize),
+        top_p: top_p.unwrap_or(default.top_p),
+        min_p: fields.within("min_p", 0.0..=1.0)?.unwrap_or(default.min_p),
+        repetition_penalty: repetition.unwrap_or(default.repetition_penalty),
+        presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(default.presence_penalty),
+        frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(default.frequency_penalty),
+        ..*default
+    })
+}

@@ -1,0 +1,80 @@
+//! Reads a JSON object field by field, so that every error names its field.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+
+use crate::ApiError;
+
+/// Unknown fields are never parsed, and `null` counts as absent.
+pub(crate) struct Fields<'a>(HashMap<String, &'a RawValue>);
+
+impl<'a> Fields<'a> {
+    pub fn parse(json: &'a [u8]) -> Result<Self, ApiError> {
+        let fields = serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json));
+        fields.map(Self).map_err(|error| ApiError::bad_request(format!("The body is not a JSON object: {error}.")))
+    }
+
+    pub fn raw(&self, name: &str) -> Option<&'a str> {
+        self.0.get(name).map(|value| value.get()).filter(|&value| value != "null")
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, name: &'static str) -> Result<Option<T>, ApiError> {
+        let Some(raw) = self.raw(name) else { return Ok(None) };
+        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(raw)).map_err(|error| {
+            let place = if error.path().iter().len() > 0 { format!(" at {}", error.path()) } else { String::new() };
+            // The line and column would count from the start of this field.
+            let problem = error.inner().to_string();
+            let problem = problem.rsplit_once(" at line ").map_or(problem.as_str(), |(problem, _)| problem);
+            ApiError::bad_field(name, format!("is not valid{place}: {problem}"))
+        })
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, name: &'static str) -> Result<T, ApiError> {
+        self.get(name)?.ok_or_else(|| ApiError::bad_field(name, "is required"))
+    }
+
+    pub fn flag(&self, name: &'static str, default: bool) -> Result<bool, ApiError> {
+        Ok(self.get(name)?.unwrap_or(default))
+    }
+
+    /// `rule` completes "must be".
+    pub fn checked<T: DeserializeOwned + Display>(
+        &self,
+        name: &'static str,
+        rule: impl Display,
+        is_valid: impl Fn(&T) -> bool,
+    ) -> Result<Option<T>, ApiError> {
+        match self.get(name)? {
+            Some(value) if !is_valid(&value) => Err(ApiError::bad_field(name, format!("must be {rule}, not {value}"))),
+            value => Ok(value),
+        }
+    }
+
+    pub fn within(&self, name: &'static str, range: RangeInclusive<f32>) -> Result<Option<f32>, ApiError> {
+        self.checked(name, format_args!("from {} to {}", range.start(), range.end()), |value| range.contains(value))
+    }
+
+    /// A whole number. Some clients write one as `5.0`.
+    pub fn count(&self, name: &'static str, range: RangeInclusive<usize>) -> Result<Option<usize>, ApiError> {
+        let (min, max) = range.into_inner();
+        let rule = match max {
+            usize::MAX => format!("a whole number of at least {min}"),
+            _ => format!("a whole number from {min} to {max}"),
+        };
+        let is_valid = |value: &f64| value.fract() == 0.0 && (min as f64..=max as f64).contains(value);
+        Ok(self.checked(name, rule, is_valid)?.map(|value| value as usize))
+    }
+
+    /// One value, or a list of them.
+    pub fn list<T: DeserializeOwned>(&self, name: &'static str) -> Result<Vec<T>, ApiError> {
+        if self.raw(name).is_some_and(|raw| raw.starts_with('[')) {
+            self.required(name)
+        } else {
+            Ok(Vec::from_iter(self.get(name)?))
+        }
+    }
+}
