@@ -1,0 +1,5 @@
+//! The scheduler, the decoder and the kernels together, on tiny checkpoints.
+
+mod run;
+mod same_bits;
+mod truth;

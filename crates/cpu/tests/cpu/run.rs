@@ -1,0 +1,94 @@
+use flowrig_checkpoint::{Folder, files};
+use flowrig_cpu::{Cpu, Isa};
+use flowrig_model::{CacheSettings, Decoder, Settings, Weights};
+use flowrig_quant::{FloatFormat, WeightFormat};
+use flowrig_scheduler::{Config, Event, Executor, Request, RequestId, Scheduler, Token};
+use flowrig_spec::ModelSpec;
+
+pub const MODELS: [&str; 3] = ["chat-bf16", "base-f16", "base-f32"];
+pub const TOKENIZER_LEN: usize = 400;
+
+pub fn folder(model: &str) -> Folder {
+    Folder::locate(&format!("{}/../../fixtures/{model}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+/// What may change the bits. `None` is the checkpoint's format.
+#[derive(Clone, Copy, Debug)]
+pub struct Arithmetic {
+    pub model: &'static str,
+    pub isa: Isa,
+    pub weights: Option<WeightFormat>,
+    pub cache: Option<FloatFormat>,
+}
+
+/// What must not.
+#[derive(Clone, Copy, Debug)]
+pub struct Schedule {
+    pub threads: usize,
+    pub step_tokens: usize,
+    pub block_size: usize,
+    pub cache_tokens: usize,
+    pub max_running: usize,
+}
+
+pub const ALONE: Schedule =
+    Schedule { threads: 1, step_tokens: 512, block_size: 16, cache_tokens: 512, max_running: 1 };
+
+pub struct Run {
+    decoder: Decoder<Cpu>,
+    pub scheduler: Scheduler,
+    /// The scored and then the sampled tokens of each request.
+    pub tokens: Vec<Vec<Token>>,
+    pub cached_tokens: usize,
+}
+
+impl Run {
+    pub fn new(arithmetic: Arithmetic, schedule: Schedule) -> Self {
+        let folder = folder(arithmetic.model);
+        let (spec, tensors) =
+            (ModelSpec::from_config(&folder.json(files::CONFIG).unwrap()).unwrap(), folder.tensors().unwrap());
+        let weights = Weights::find(&spec, &tensors).unwrap();
+        let cache = CacheSettings {
+            format: arithmetic.cache.unwrap_or(weights.format()),
+            block_size: schedule.block_size,
+            max_bytes: usize::MAX,
+            max_blocks: schedule.cache_tokens / schedule.block_size,
+        };
+        let settings = Settings {
+            weight_format: arithmetic.weights,
+            cache,
+            max_step_tokens: schedule.step_tokens,
+            tokenizer_len: TOKENIZER_LEN,
+        };
+        let decoder = Decoder::load(Cpu::new(arithmetic.isa, schedule.threads).unwrap(), &weights, settings).unwrap();
+        let config = Config { max_model_len: spec.max_positions, max_running: schedule.max_running };
+        Self { scheduler: Scheduler::new(config, decoder.capacity()), decoder, tokens: Vec::new(), cached_tokens: 0 }
+    }
+
+    pub fn add(&mut self, request: Request) {
+        self.scheduler.add(RequestId(self.tokens.len() as u64), request).unwrap();
+        self.tokens.push(Vec::new());
+    }
+
+    /// Returns false if there was nothing to do.
+    pub fn step(&mut self) -> bool {
+        let Some(step) = self.scheduler.schedule() else { return false };
+        self.decoder.submit(step).unwrap();
+        self.scheduler.apply(self.decoder.wait().unwrap());
+        self.scheduler.audit().unwrap();
+        for (id, event) in self.scheduler.take_events() {
+            match event {
+                Event::Scored(token) | Event::Sampled(token, _) => self.tokens[id.0 as usize].push(token),
+                Event::Started { cached_tokens } => self.cached_tokens += cached_tokens,
+                Event::Finished(_) => {}
+            }
+        }
+        true
+    }
+
+    pub fn complete(&mut self, request: Request) -> Vec<Token> {
+        self.add(request);
+        while self.step() {}
+        self.tokens.last().unwrap().clone()
+    }
+}

@@ -1,0 +1,104 @@
+//! A request's tokens and logprobs do not depend on anything else that the engine does.
+
+use std::sync::Arc;
+
+use flowrig_cpu::Isa;
+use flowrig_quant::{FloatFormat, WeightFormat};
+use flowrig_scheduler::{Request, Sampling, Token};
+use rand::prelude::*;
+
+use crate::run::{ALONE, Arithmetic, MODELS, Run, Schedule, TOKENIZER_LEN};
+
+/// Prompts that share prefixes of every length, with every kind of sampling.
+fn requests(random: &mut StdRng) -> Vec<Request> {
+    let shared: Vec<u32> = (0..140).map(|_| random.random_range(0..TOKENIZER_LEN as u32)).collect();
+    let request = |index: u32| {
+        let mut prompt = shared[..random.random_range(0..=shared.len())].to_vec();
+        prompt.extend((0..random.random_range(1..12)).map(|_| random.random_range(0..TOKENIZER_LEN as u32)));
+        let sampling = match index % 4 {
+            0 => Sampling { temperature: 0.0, ..Sampling::default() },
+            1 => Sampling { temperature: 1.5, ..Sampling::default() },
+            2 => Sampling { top_k: 30, top_p: 0.9, min_p: 0.01, ..Sampling::default() },
+            _ => Sampling {
+                repetition_penalty: 1.3,
+                presence_penalty: 0.5,
+                frequency_penalty: 0.4,
+                ..Sampling::default()
+            },
+        };
+        Request {
+            prompt,
+            max_tokens: random.random_range(20..60),
+            sampling: Arc::new(Sampling { seed: random.random(), ..sampling }),
+            logprobs: Some(2),
+            prompt_logprobs: index.is_multiple_of(5).then_some(1),
+            ..Request::default()
+        }
+    };
+    (0..8).map(request).collect()
+}
+
+/// `Debug` prints each float exactly, and tells zero from minus zero.
+fn bits(tokens: &[Token]) -> String {
+    format!("{tokens:?}")
+}
+
+fn check(weights: Option<WeightFormat>, cache: Option<FloatFormat>, models: &[&'static str]) {
+    let mut random = StdRng::seed_from_u64(7);
+    for (&model, isa) in models.iter().flat_map(|model| Isa::available().into_iter().map(move |isa| (model, isa))) {
+        let (arithmetic, requests) = (Arithmetic { model, isa, weights, cache }, requests(&mut random));
+        let alone: Vec<_> =
+            requests.iter().map(|request| Run::new(arithmetic, ALONE).complete(request.clone())).collect();
+        assert!(alone.iter().flatten().all(|token| (token.id as usize) < TOKENIZER_LEN));
+
+        let (mut preemptions, mut cached_tokens) = (0, 0);
+        for round in 0..6 {
+            let schedule = Schedule {
+                threads: 1 + round % 3,
+                step_tokens: [1, 7, 16, 33, 100, 512][round],
+                block_size: *[16, 32, 48].choose(&mut random).unwrap(),
+                cache_tokens: if round % 2 == 0 { 4096 } else { 288 },
+                max_running: random.random_range(4..=8),
+            };
+            // Each request runs twice, so that some find their whole prompt in the cache.
+            let mut order: Vec<_> = (0..2 * requests.len()).map(|index| index % requests.len()).collect();
+            order.shuffle(&mut random);
+            let mut run = Run::new(arithmetic, schedule);
+            for &index in &order {
+                run.add(requests[index].clone());
+                (0..random.random_range(0..4)).for_each(|_| _ = run.step());
+            }
+            while run.step() {}
+            for (tokens, &index) in run.tokens.iter().zip(&order) {
+                assert!(
+                    bits(tokens) == bits(&alone[index]),
+                    "request {index} differs with {arithmetic:?}, {schedule:?}"
+                );
+            }
+            preemptions += run.scheduler.load().preemptions;
+            cached_tokens += run.cached_tokens;
+        }
+        assert!(preemptions > 0 && cached_tokens > 0, "the schedules must exercise both");
+    }
+}
+
+#[test]
+fn in_the_checkpoints_precision() {
+    check(None, None, &MODELS);
+}
+
+#[test]
+fn in_int8() {
+    check(Some(WeightFormat::Int8), Some(FloatFormat::Bf16), &MODELS[..2]);
+}
+
+#[test]
+fn a_request_resumed_from_its_tokens_goes_on_the_same() {
+    let arithmetic = Arithmetic { model: MODELS[0], isa: Isa::available()[0], weights: None, cache: None };
+    for request in requests(&mut StdRng::seed_from_u64(8)) {
+        let request = Request { prompt_logprobs: None, ..request };
+        let whole = Run::new(arithmetic, ALONE).complete(request.clone());
+        let generated = whole[..10].iter().map(|token| token.id).collect();
+        assert_eq!(bits(&Run::new(arithmetic, ALONE).complete(Request { generated, ..request })), bits(&whole[10..]));
+    }
+}

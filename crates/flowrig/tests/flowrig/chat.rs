@@ -1,0 +1,33 @@
+use std::io::Write;
+use std::process::Stdio;
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn the_terminal_chat_keeps_a_conversation_until_it_is_cleared() {
+    let model = copy_of("chat-bf16");
+    edit_json(&model.path().join("generation_config.json"), json!({"top_k": 1, "max_new_tokens": 12}));
+    let mut chat =
+        flowrig("chat", &model).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    chat.stdin.take().unwrap().write_all(b"Hello\n\nAgain\n/clear\nHello\n").unwrap();
+    let output = chat.wait_with_output().unwrap();
+    assert!(output.status.success());
+
+    let server = Server::of(&model, &[]);
+    let reply = |messages| server.post(CHAT, &json!({"messages": messages}))["choices"][0]["message"].take();
+    let hello = json!({"role": "user", "content": "Hello"});
+    let first = reply(json!([hello]));
+    let second = reply(json!([hello, first, {"role": "user", "content": "Again"}]));
+    let mut expected =
+        [&first, &second, &first].map(|reply| format!("{}\n\n", reply["content"].as_str().unwrap())).concat();
+    expected.retain(|character| !character.is_control() || "\n\t".contains(character));
+    assert_eq!(String::from_utf8(output.stdout).unwrap(), expected);
+}
+
+#[test]
+fn a_model_without_a_template_cannot_chat() {
+    let output = flowrig("chat", fixture("base-f16")).output().unwrap();
+    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("no chat template"));
+}

@@ -1,0 +1,8 @@
+//! The binary, as its users meet it.
+
+mod api;
+mod bad_models;
+mod bad_requests;
+mod chat;
+mod hub;
+mod support;
