@@ -1,4 +1,4 @@
-//! How each number format enters a register tile.
+//! How operands enter a register tile, and the float formats among them.
 //!
 //! A product has a stationary operand (weights, keys or values), whose columns lie across the lanes, and input rows,
 //! which are broadcast one 32-bit word at a time. A lane holds `GROUP` consecutive elements of the inner dimension.
@@ -12,14 +12,16 @@ use crate::simd::Simd;
 pub(crate) trait Operand {
     type Element: Pod + Send + Sync;
     const GROUP: usize;
+    /// The words of an input row that one step takes.
+    const INPUT_WORDS: usize = 1;
     /// Whether sums are integers that have yet to be scaled.
     const INTEGER: bool = false;
 
     fn load<S: Simd>(simd: S, elements: &[Self::Element]) -> S::Vector;
 
     #[inline(always)]
-    fn multiply_add<S: Simd>(simd: S, sums: S::Vector, stationary: S::Vector, inputs: S::Vector) -> S::Vector {
-        simd.mul_add(stationary, inputs, sums)
+    fn multiply_add<S: Simd>(simd: S, sums: S::Vector, stationary: S::Vector, input: &[f32]) -> S::Vector {
+        simd.mul_add(stationary, simd.splat(input[0]), sums)
     }
 }
 
@@ -122,8 +124,8 @@ impl Operand for Bf16Pairs {
     }
 
     #[inline(always)]
-    fn multiply_add<S: Simd>(simd: S, sums: S::Vector, stationary: S::Vector, inputs: S::Vector) -> S::Vector {
-        simd.dot_bf16(sums, stationary, inputs)
+    fn multiply_add<S: Simd>(simd: S, sums: S::Vector, stationary: S::Vector, input: &[f32]) -> S::Vector {
+        simd.dot_bf16(sums, stationary, simd.splat(input[0]))
     }
 }
 
@@ -140,25 +142,6 @@ impl FloatOperand for Bf16Pairs {
     #[inline(always)]
     fn store_input<S: Simd>(simd: S, vector: S::Vector, words: &mut [f32], at: usize) {
         simd.store_bf16(vector, &mut cast_slice_mut(words)[at..]);
-    }
-}
-
-/// Both operands in the codes of [`flowrig_quant::int8`], four to a lane.
-pub(crate) struct Int8;
-
-impl Operand for Int8 {
-    type Element = i8;
-    const GROUP: usize = 4;
-    const INTEGER: bool = true;
-
-    #[inline(always)]
-    fn load<S: Simd>(simd: S, elements: &[i8]) -> S::Vector {
-        simd.load_i8_quads(elements)
-    }
-
-    #[inline(always)]
-    fn multiply_add<S: Simd>(simd: S, sums: S::Vector, stationary: S::Vector, inputs: S::Vector) -> S::Vector {
-        simd.dot_i8(sums, stationary, inputs)
     }
 }
 

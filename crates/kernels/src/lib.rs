@@ -9,6 +9,7 @@
 
 mod attention;
 mod format;
+mod integer;
 mod isa;
 mod linear;
 mod logits;

@@ -32,7 +32,7 @@ pub(crate) fn multiply<S: Simd, F: Operand, const ROWS: usize>(
 ) {
     let Operands { inputs, input_stride, stationary, stationary_stride, steps } = operands;
     let vector_len = S::LANES * F::GROUP;
-    assert!(steps > 0 && (ROWS - 1) * input_stride + steps <= inputs.len());
+    assert!(steps > 0 && (ROWS - 1) * input_stride + steps * F::INPUT_WORDS <= inputs.len());
     for vector in 0..vectors {
         assert!((steps - 1) * stationary_stride + vector_len <= stationary[vector].len());
     }
@@ -45,8 +45,9 @@ pub(crate) fn multiply<S: Simd, F: Operand, const ROWS: usize>(
         }
         each_step();
         for row in 0..ROWS {
+            let start = row * input_stride + step * F::INPUT_WORDS;
             // SAFETY: the last row's last step was checked above.
-            let input = simd.splat(unsafe { *inputs.get_unchecked(row * input_stride + step) });
+            let input = unsafe { inputs.get_unchecked(start..start + F::INPUT_WORDS) };
             for vector in 0..vectors {
                 sums[row][vector] = F::multiply_add(simd, sums[row][vector], loaded[vector], input);
             }

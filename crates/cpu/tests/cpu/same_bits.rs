@@ -27,8 +27,8 @@ fn requests(random: &mut StdRng) -> Vec<Request> {
             },
         };
         Request {
+            max_tokens: random.random_range(20..=220 - prompt.len()),
             prompt,
-            max_tokens: random.random_range(20..60),
             sampling: Arc::new(Sampling { seed: random.random(), ..sampling }),
             logprobs: Some(2),
             prompt_logprobs: index.is_multiple_of(5).then_some(1),
@@ -57,7 +57,7 @@ fn check(weights: Option<WeightFormat>, cache: Option<FloatFormat>, models: &[&'
                 threads: 1 + round % 3,
                 step_tokens: [1, 7, 16, 33, 100, 512][round],
                 block_size: *[16, 32, 48].choose(&mut random).unwrap(),
-                cache_tokens: if round % 2 == 0 { 4096 } else { 288 },
+                cache_tokens: if round % 2 == 0 { 4096 } else { 240 },
                 max_running: random.random_range(4..=8),
             };
             // Each request runs twice, so that some find their whole prompt in the cache.

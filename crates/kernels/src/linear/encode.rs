@@ -2,7 +2,8 @@
 
 use super::quantize::{RowScale, quantize};
 use super::{Norm, Projection};
-use crate::format::{FloatOperand, Int8, Operand};
+use crate::format::{FloatOperand, Operand};
+use crate::integer::Int8Operand;
 use crate::matrix::{padded, row_stride};
 use crate::memory::{Scratch, SharedSlice, with_scratch};
 use crate::pool::Pool;
@@ -32,7 +33,7 @@ impl EncodedRows {
         pool: &mut Pool,
         projection: &Projection,
     ) -> Inputs<'_> {
-        self.encode(simd, pool, projection, F::GROUP, &|values, _, words| {
+        self.encode::<S, F>(simd, pool, projection, &|values, _, words| {
             vectorized!(simd, {
                 for (index, values) in values.chunks_exact(S::LANES).enumerate() {
                     F::store_input(simd, simd.load(values), words, index * S::LANES);
@@ -43,26 +44,31 @@ impl EncodedRows {
     }
 
     pub(super) fn encode_int8<S: Simd>(&mut self, simd: S, pool: &mut Pool, projection: &Projection) -> Inputs<'_> {
-        self.encode(simd, pool, projection, Int8::GROUP, &|values, scratch, words| {
-            vectorized!(simd, quantize(simd, values, scratch, bytemuck::cast_slice_mut(words)))
+        self.encode::<S, S::Int8>(simd, pool, projection, &|values, scratch, words| {
+            let (rotated, codes) = scratch.split_at_mut(values.len());
+            let codes = &mut bytemuck::cast_slice_mut(codes)[..values.len()];
+            vectorized!(simd, {
+                let scale = quantize(simd, values, rotated, codes);
+                RowScale { scale, surplus: S::Int8::store_inputs(codes, words) }
+            })
         })
     }
 
-    fn encode<S: Simd>(
+    fn encode<S: Simd, F: Operand>(
         &mut self,
         simd: S,
         pool: &mut Pool,
         Projection { input, rows, norm, .. }: &Projection,
-        group: usize,
         encode_row: &EncodeRow,
     ) -> Inputs<'_> {
         let len = padded(input.columns());
-        let stride = row_stride(len / group);
+        let row_words = len / F::GROUP * F::INPUT_WORDS;
+        let stride = row_stride(row_words);
         self.scales.resize(rows.len(), RowScale::default());
         let words = self.words.floats(rows.len() * stride);
         let (shared_words, scales) = (SharedSlice::new(words), SharedSlice::new(&mut self.scales));
         pool.run(rows.len().div_ceil(ROWS_PER_TASK), &|task| {
-            with_scratch(2 * len, |scratch| {
+            with_scratch(3 * len, |scratch| {
                 let (normalised, scratch) = scratch.split_at_mut(len);
                 for index in (task * ROWS_PER_TASK..rows.len()).take(ROWS_PER_TASK) {
                     let mut values = input.padded_row(rows.start + index);
@@ -72,7 +78,7 @@ impl EncodedRows {
                     }
                     // SAFETY: each row belongs to one task.
                     let (words, scale) =
-                        unsafe { (shared_words.part(index * stride, len / group), scales.part(index, 1)) };
+                        unsafe { (shared_words.part(index * stride, row_words), scales.part(index, 1)) };
                     scale[0] = encode_row(values, scratch, words);
                 }
             });
@@ -81,7 +87,7 @@ impl EncodedRows {
     }
 }
 
-/// Takes a row, working memory of the same length, and the words to fill.
+/// Takes a row, working memory of twice its length, and the words to fill.
 type EncodeRow<'a> = dyn Fn(&[f32], &mut [f32], &mut [f32]) -> RowScale + Sync + 'a;
 
 #[inline(always)]

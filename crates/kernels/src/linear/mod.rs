@@ -14,7 +14,7 @@ pub(crate) use encode::EncodedRows;
 use flowrig_quant::WeightFormat;
 pub use pack::LinearSource;
 
-use crate::format::{FloatOperand, Int8, with_float_operand};
+use crate::format::{FloatOperand, with_float_operand};
 use crate::isa::with_simd;
 use crate::matrix::padded;
 use crate::memory::Region;
@@ -32,6 +32,8 @@ pub struct Linear {
     panels: Region,
     /// One for each packed column. Only int8 uses them.
     scales: Vec<f32>,
+    /// The same for minus each column's surplus, which its sums start from.
+    starts: Vec<i32>,
     /// One for each packed column.
     bias: Option<Vec<f32>>,
 }
@@ -102,7 +104,7 @@ fn project<S: Simd>(simd: S, kernels: &mut Kernels, projection: &Projection, out
         WeightFormat::Float(format) => with_float_operand!(format, float::<S, _>(simd, kernels, projection, output)),
         WeightFormat::Int8 => {
             let inputs = kernels.inputs.encode_int8(simd, &mut kernels.pool, projection);
-            product::run::<S, Int8>(simd, &mut kernels.pool, projection, inputs, output);
+            product::run::<S, S::Int8>(simd, &mut kernels.pool, projection, inputs, output);
         }
     }
 }

@@ -4,12 +4,13 @@ use std::io;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use bytemuck::{Zeroable, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use flowrig_quant::{WeightFormat, int8};
 
 use super::Linear;
-use super::quantize::quantize;
-use crate::format::{FloatOperand, Int8, Operand, with_float_operand};
+use super::quantize::{RowScale, quantize};
+use crate::format::{FloatOperand, Operand, with_float_operand};
+use crate::integer::Int8Operand;
 use crate::isa::with_simd;
 use crate::matrix::padded;
 use crate::memory::with_scratch;
@@ -49,8 +50,8 @@ impl Kernels {
         }
         let columns = padded(outputs) * if gated { 2 } else { 1 };
         let panels = self.arena.allocate(columns * padded(inputs) * format.bytes_per_weight())?;
-        let scales = vec![0.0; columns];
-        let mut linear = Linear { isa: self.isa, format, inputs, outputs, gated, panels, scales, bias: None };
+        let (scales, starts) = (vec![0.0; columns], vec![0; columns]);
+        let mut linear = Linear { isa: self.isa, format, inputs, outputs, gated, panels, scales, starts, bias: None };
         with_simd!(self.isa, |simd| pack(simd, &mut self.pool, source, &mut linear))?;
         Ok(linear)
     }
@@ -78,7 +79,7 @@ fn pack<S: Simd>(simd: S, pool: &mut Pool, source: &LinearSource, linear: &mut L
     ) -> io::Result<()> {
         fill_panels::<S, F>(pool, source, linear, &|values, _, elements| {
             vectorized!(simd, F::narrow(simd, values, elements));
-            1.0
+            RowScale::default()
         })
     }
 
@@ -93,18 +94,19 @@ fn pack<S: Simd>(simd: S, pool: &mut Pool, source: &LinearSource, linear: &mut L
     });
     match linear.format {
         WeightFormat::Float(format) => with_float_operand!(format, float::<S, _>(simd, pool, source, linear)),
-        WeightFormat::Int8 => fill_panels::<S, Int8>(pool, source, linear, &|values, scratch, codes| {
+        WeightFormat::Int8 => fill_panels::<S, S::Int8>(pool, source, linear, &|values, scratch, codes| {
             vectorized!(simd, {
-                let row = quantize(simd, values, scratch, codes);
-                cast_slice_mut::<_, u8>(codes).iter_mut().for_each(|code| *code ^= S::INT8_WEIGHT_OFFSET);
-                row.scale
+                let row =
+                    RowScale { scale: quantize(simd, values, scratch, codes), surplus: S::Int8::weight_surplus(codes) };
+                cast_slice_mut::<_, u8>(codes).iter_mut().for_each(|code| *code ^= S::Int8::WEIGHT_OFFSET);
+                row
             })
         }),
     }
 }
 
-/// Takes a padded row, working memory of the same length, and the elements to fill. Returns the row's scale.
-type EncodeWeights<'a, E> = dyn Fn(&[f32], &mut [f32], &mut [E]) -> f32 + Sync + 'a;
+/// Takes a padded row, working memory of the same length, and the elements to fill.
+type EncodeWeights<'a, E> = dyn Fn(&[f32], &mut [f32], &mut [E]) -> RowScale + Sync + 'a;
 
 fn fill_panels<S: Simd, F: Operand>(
     pool: &mut Pool,
@@ -114,13 +116,15 @@ fn fill_panels<S: Simd, F: Operand>(
 ) -> io::Result<()> {
     let (width, len) = (S::TILE_COLUMNS, padded(source.inputs));
     let panels = linear.panels.as_mut_slice::<F::Element>().chunks_exact_mut(width * len);
-    let mut tasks: Vec<_> = panels.zip(linear.scales.chunks_exact_mut(width)).collect();
+    let mut tasks: Vec<_> =
+        panels.zip(linear.scales.chunks_exact_mut(width).zip(linear.starts.chunks_exact_mut(width))).collect();
     let failure = OnceLock::new();
-    pool.for_each(&mut tasks, |index, (panel, scales)| {
-        with_scratch((width + 2) * len, |memory| {
+    pool.for_each(&mut tasks, |index, (panel, (scales, starts))| {
+        with_scratch((width + 3) * len, |memory| {
             let (row, memory) = memory.split_at_mut(len);
-            let (scratch, read) = memory.split_at_mut(len);
-            let mut elements = vec![F::Element::zeroed(); len];
+            let (scratch, memory) = memory.split_at_mut(len);
+            let (elements, read) = memory.split_at_mut(len);
+            let elements = &mut cast_slice_mut(elements)[..len];
             row.fill(0.0);
             for (first_column, rows) in source.runs(width, index) {
                 let read = &mut read[..rows.len() * source.inputs];
@@ -130,7 +134,8 @@ fn fill_panels<S: Simd, F: Operand>(
                 }
                 for (column, values) in (first_column..).zip(read.chunks_exact(source.inputs)) {
                     row[..source.inputs].copy_from_slice(values);
-                    scales[column] = encode(row, scratch, &mut elements);
+                    let RowScale { scale, surplus } = encode(row, scratch, elements);
+                    (scales[column], starts[column]) = (scale, surplus.wrapping_neg());
                     for (step, lane) in panel.chunks_exact_mut(width * F::GROUP).zip(elements.chunks_exact(F::GROUP)) {
                         step[column * F::GROUP..][..F::GROUP].copy_from_slice(lane);
                     }
@@ -149,8 +154,8 @@ fn unpack<S: Simd>(_: S, table: &Linear, output: usize, row: &mut [f32]) {
     match table.format {
         WeightFormat::Float(format) => with_float_operand!(format, float::<S, _>(table, output, row)),
         WeightFormat::Int8 => {
-            let (scale, offset) = (table.scales[output], S::INT8_WEIGHT_OFFSET.cast_signed());
-            read_column::<S, Int8>(table, output, row, |code| f32::from(code ^ offset) * scale);
+            let (scale, offset) = (table.scales[output], S::Int8::WEIGHT_OFFSET.cast_signed());
+            read_column::<S, S::Int8>(table, output, row, |code| f32::from(code ^ offset) * scale);
             int8::rotate(row);
         }
     }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use bytemuck::{cast, cast_slice};
+
 use super::encode::Inputs;
 use super::{Linear, Projection, Store};
 use crate::Matrix;
@@ -79,10 +81,13 @@ impl Product<'_> {
 
         let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
         if F::INTEGER {
-            // Starts from minus what the weights' offset will add.
+            let column_starts: &[f32] =
+                cast_slice(&self.linear.starts[tile.panel * S::TILE_COLUMNS..][..S::TILE_COLUMNS]);
             for (sums, row) in sums.iter_mut().zip(&self.inputs.scales[tile.rows.start..][..ROWS]) {
-                let start = row.code_sum.wrapping_mul(-i32::from(S::INT8_WEIGHT_OFFSET));
-                *sums = [simd.splat(bytemuck::cast(start)); MAX_TILE_VECTORS];
+                let row_start = simd.splat(cast(row.surplus.wrapping_neg()));
+                for vector in 0..S::TILE_VECTORS {
+                    sums[vector] = simd.add_int(row_start, simd.load(&column_starts[vector * S::LANES..]));
+                }
             }
         }
 

@@ -54,21 +54,16 @@ fn rotate<S: Simd>(simd: S, values: &[f32], rotated: &mut [f32]) -> f32 {
 #[derive(Clone, Copy, Default)]
 pub(super) struct RowScale {
     pub scale: f32,
-    pub code_sum: i32,
+    /// See [`crate::integer`].
+    pub surplus: i32,
 }
 
-/// Rotates and quantizes one padded row. `scratch` is as long as the row.
+/// Rotates and quantizes one padded row, and returns its scale. `scratch` is as long as the row.
 #[inline(always)]
-pub(super) fn quantize<S: Simd>(simd: S, values: &[f32], scratch: &mut [f32], codes: &mut [i8]) -> RowScale {
+pub(super) fn quantize<S: Simd>(simd: S, values: &[f32], scratch: &mut [f32], codes: &mut [i8]) -> f32 {
     let (scale, factor) = scale_and_factor(rotate(simd, values, scratch));
     for (rotated, codes) in scratch.chunks_exact(S::LANES).zip(codes.chunks_exact_mut(S::LANES)) {
         simd.store_i8(simd.round_to_int(simd.mul(simd.load(rotated), simd.splat(factor))), codes);
     }
-    let ones = simd.splat(f32::from_ne_bytes([1; 4]));
-    let mut sums = simd.zero();
-    for codes in codes.chunks_exact(4 * S::LANES) {
-        sums = simd.dot_i8(sums, ones, simd.load_i8_quads(codes));
-    }
-    // A row's codes sum to less than 2^24, which floats hold exactly.
-    RowScale { scale, code_sum: math::sum_lanes(simd, simd.int_to_float(sums)) as i32 }
+    scale
 }

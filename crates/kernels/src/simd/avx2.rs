@@ -2,10 +2,12 @@
 
 use std::arch::x86_64::*;
 
+use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::{Simd, intrinsics};
 use crate::format::Bf16Widened;
+use crate::integer::Int8Crossed;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -21,13 +23,13 @@ impl Avx2 {
 impl Simd for Avx2 {
     type Vector = __m256;
     type Bf16 = Bf16Widened;
+    type Int8 = Int8Crossed;
 
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
     const FLOAT_TILE_ROWS: usize = 6;
     // The integer product needs more of the 16 registers for its own steps.
     const INT8_TILE_ROWS: usize = 4;
-    const INT8_WEIGHT_OFFSET: u8 = 0;
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -85,12 +87,14 @@ impl Simd for Avx2 {
         }
         fn round_to_int(vector: __m256) -> __m256 { _mm256_castsi256_ps(_mm256_cvtps_epi32(vector)) }
         fn int_to_float(vector: __m256) -> __m256 { _mm256_cvtepi32_ps(_mm256_castps_si256(vector)) }
-        fn dot_i8(sums: __m256, weights: __m256, inputs: __m256) -> __m256 {
-            // `maddubs` saturates at 16 bits. With the weights' signs moved to the inputs, a pair is at most 2 * 127^2.
-            let (weights, inputs) = (_mm256_castps_si256(weights), _mm256_castps_si256(inputs));
-            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
-            let quads = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sums), quads))
+        fn add_int(a: __m256, b: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
+        }
+        fn dot_i8(sums: __m256, weights: __m256, input: &[f32]) -> __m256 {
+            let (weights, low_bytes) = (_mm256_castps_si256(weights), _mm256_set1_epi16(0xFF));
+            let even = _mm256_add_epi16(_mm256_and_si256(weights, low_bytes), _mm256_set1_epi32(cast(input[0])));
+            let odd = _mm256_add_epi16(_mm256_srli_epi16::<8>(weights), _mm256_set1_epi32(cast(input[1])));
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sums), _mm256_madd_epi16(even, odd)))
         }
     }
 }

@@ -7,6 +7,7 @@ use half::{bf16, f16};
 
 use super::{Simd, intrinsics};
 use crate::format::{Bf16Pairs, Bf16Widened};
+use crate::integer::Int8Bytes;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512<const BF16: bool>(());
@@ -25,13 +26,13 @@ impl<const BF16: bool> Avx512<BF16> {
 macro_rules! common {
     ($features:literal) => {
         type Vector = __m512;
+        type Int8 = Int8Bytes<128>;
 
         const LANES: usize = 16;
         // 24 sums, 4 weights and a broadcast input fill 29 of the 32 registers.
         const TILE_VECTORS: usize = 4;
         const FLOAT_TILE_ROWS: usize = 6;
         const INT8_TILE_ROWS: usize = 6;
-        const INT8_WEIGHT_OFFSET: u8 = 128;
 
         #[inline(always)]
         fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -88,8 +89,11 @@ macro_rules! common {
             }
             fn round_to_int(vector: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_cvtps_epi32(vector)) }
             fn int_to_float(vector: __m512) -> __m512 { _mm512_cvtepi32_ps(_mm512_castps_si512(vector)) }
-            fn dot_i8(sums: __m512, weights: __m512, inputs: __m512) -> __m512 {
-                let (weights, inputs) = (_mm512_castps_si512(weights), _mm512_castps_si512(inputs));
+            fn add_int(a: __m512, b: __m512) -> __m512 {
+                _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+            }
+            fn dot_i8(sums: __m512, weights: __m512, input: &[f32]) -> __m512 {
+                let (weights, inputs) = (_mm512_castps_si512(weights), _mm512_castps_si512(_mm512_set1_ps(input[0])));
                 _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sums), weights, inputs))
             }
         }

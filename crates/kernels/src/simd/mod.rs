@@ -16,6 +16,7 @@ pub(crate) use portable::Portable;
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 
 use crate::format::FloatOperand;
+use crate::integer::Int8Operand;
 
 pub(crate) const MAX_LANES: usize = 16;
 
@@ -27,6 +28,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     type Vector: Copy;
     /// How bf16 operands are laid out and multiplied.
     type Bf16: FloatOperand;
+    type Int8: Int8Operand;
 
     const LANES: usize;
     /// The register tile is this many vectors wide.
@@ -35,8 +37,6 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// The height of the register tile for floats, and for integers.
     const FLOAT_TILE_ROWS: usize;
     const INT8_TILE_ROWS: usize;
-    /// What `dot_i8` wants added to each weight: 128 where the instruction takes them unsigned.
-    const INT8_WEIGHT_OFFSET: u8;
 
     /// Calls `work` from a function that is compiled for this instruction set.
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
@@ -73,8 +73,11 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Rounds to integer lanes, ties to even.
     fn round_to_int(self, vector: Self::Vector) -> Self::Vector;
     fn int_to_float(self, vector: Self::Vector) -> Self::Vector;
-    /// Adds to each integer lane of `sums` the four products of its bytes, exactly, for codes within ±127.
-    fn dot_i8(self, sums: Self::Vector, weights: Self::Vector, inputs: Self::Vector) -> Self::Vector;
+    /// Wraps.
+    fn add_int(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Adds to each integer lane of `sums` the products of its four weights and one step of input, in the layout and
+    /// with the surplus of `Self::Int8`.
+    fn dot_i8(self, sums: Self::Vector, weights: Self::Vector, input: &[f32]) -> Self::Vector;
 
     /// Adds to each lane of `sums` the two products of its bf16 halves.
     #[inline(always)]

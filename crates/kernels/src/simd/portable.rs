@@ -7,6 +7,7 @@ use half::{bf16, f16};
 
 use super::Simd;
 use crate::format::Bf16Widened;
+use crate::integer::Int8Bytes;
 
 const LANES: usize = 4;
 type Vector = [f32; LANES];
@@ -30,12 +31,12 @@ macro_rules! lanewise {
 impl Simd for Portable {
     type Vector = Vector;
     type Bf16 = Bf16Widened;
+    type Int8 = Int8Bytes<0>;
 
     const LANES: usize = LANES;
     const TILE_VECTORS: usize = 2;
     const FLOAT_TILE_ROWS: usize = 4;
     const INT8_TILE_ROWS: usize = 4;
-    const INT8_WEIGHT_OFFSET: u8 = 0;
 
     #[inline(never)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -96,6 +97,7 @@ impl Simd for Portable {
         fn bits_to_exponent(vector) { f32::from_bits(vector.to_bits() << 23) }
         fn round_to_int(vector) { cast(vector.round_ties_even() as i32) }
         fn int_to_float(vector) { cast::<_, i32>(vector) as f32 }
+        fn add_int(a, b) { f32::from_bits(a.to_bits().wrapping_add(b.to_bits())) }
     }
 
     #[inline(always)]
@@ -109,9 +111,9 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn dot_i8(self, sums: Vector, weights: Vector, inputs: Vector) -> Vector {
+    fn dot_i8(self, sums: Vector, weights: Vector, input: &[f32]) -> Vector {
         // Each 16-bit half holds two codes, whose products sum to at most 2 * 127^2.
-        let (weights, inputs): ([i16; 2 * LANES], [i16; 2 * LANES]) = (cast(weights), cast(inputs));
+        let (weights, inputs): ([i16; 2 * LANES], [i16; 2 * LANES]) = (cast(weights), cast(self.splat(input[0])));
         let pairs: [i16; 2 * LANES] = from_fn(|half| {
             let (weight, input) = (weights[half], inputs[half]);
             (weight >> 8).wrapping_mul(input >> 8).wrapping_add((weight << 8 >> 8).wrapping_mul(input << 8 >> 8))

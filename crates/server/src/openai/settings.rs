@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use flowrig_text::Stops;
-use serde_json::Value;
+use serde_json::{Number, Value};
 
 use super::Api;
 use crate::defaults::read_sampling;
@@ -57,9 +57,9 @@ pub(super) fn read_job<A: Api>(model: &ServedModel, fields: &Fields) -> Result<J
     let mut job = A::job(model, fields)?;
     job.choices_per_prompt = fields.count("n", 1..=MAX_CHOICES / job.prompts.len())?.unwrap_or(1);
     job.sampling = read_sampling(fields, &job.sampling)?;
-    let is_64_bits = |seed: &i128| (i64::MIN.into()..=u64::MAX.into()).contains(seed);
-    if let Some(seed) = fields.checked("seed", "a 64-bit integer", is_64_bits)? {
-        job.sampling.seed = seed as u64;
+    if let Some(seed) = fields.get::<Number>("seed")? {
+        let bits = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
+        job.sampling.seed = bits.ok_or_else(|| ApiError::bad_field("seed", "must be a 64-bit integer"))?;
     }
     job.stops = Arc::new(read_stops(fields)?);
     job.stop_tokens = read_stop_tokens(model, fields)?;
