@@ -38,15 +38,7 @@ impl Device for Cpu {
     }
 
     fn linear(&mut self, weights: &LinearWeights, format: WeightFormat) -> io::Result<Linear> {
-        let bias = weights.bias()?;
-        let source = LinearSource {
-            inputs: weights.inputs(),
-            outputs: if weights.gated { weights.rows() / 2 } else { weights.rows() },
-            gated: weights.gated,
-            read_rows: &|rows, values| weights.read_rows(rows, values),
-            bias: bias.as_deref(),
-        };
-        self.0.pack(&source, format)
+        with_source(weights, |source| self.0.pack(source, format))
     }
 
     fn norm(&mut self, gains: Vec<f32>, epsilon: f32) -> io::Result<Norm> {
@@ -63,6 +55,11 @@ impl Device for Cpu {
         let block_bytes = layout.block_bytes();
         let blocks = (settings.max_bytes / block_bytes).min(settings.max_blocks);
         Ok((self.0.kv_cache(layout, blocks)?, blocks, block_bytes))
+    }
+
+    /// Enough to be bound by arithmetic, and little memory.
+    fn max_logit_rows(&self, _: usize) -> usize {
+        64
     }
 
     fn batch(&mut self, block_size: usize, first_row: usize, spans: &[Span]) -> AttentionPlan {
@@ -105,18 +102,39 @@ impl Device for Cpu {
         self.0.attend(batch, cache, layer, qkv, rotations, output);
     }
 
-    fn answer(&mut self, logits: &mut Matrix, queries: &[&Query], drawable: usize) -> Vec<Result<Token, NotFinite>> {
-        let math = Math(self.0.isa());
+    fn answer(
+        &mut self,
+        logits: &mut Matrix,
+        queries: &[&Query],
+        drawable: usize,
+    ) -> io::Result<Vec<Result<Token, NotFinite>>> {
+        let math = HostMath(self.0.isa());
         let mut tasks: Vec<_> =
             logits.rows_mut().zip(queries).map(|(row, query)| (row, query, Err(NotFinite))).collect();
         self.0.for_each(&mut tasks, |(row, query, token)| *token = sampling::answer(&math, row, query, drawable));
-        tasks.into_iter().map(|(_, _, token)| token).collect()
+        Ok(tasks.into_iter().map(|(_, _, token)| token).collect())
+    }
+
+    fn end_step(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
-struct Math(Isa);
+/// Shows `pack` a checkpoint's weights in the form that packing reads.
+pub fn with_source<T>(weights: &LinearWeights, pack: impl FnOnce(&LinearSource) -> io::Result<T>) -> io::Result<T> {
+    pack(&LinearSource {
+        inputs: weights.inputs(),
+        outputs: if weights.gated { weights.rows() / 2 } else { weights.rows() },
+        gated: weights.gated,
+        read_rows: &|rows, values| weights.read_rows(rows, values),
+        bias: weights.bias()?.as_deref(),
+    })
+}
 
-impl VectorMath for Math {
+/// Sampling's passes over a vocabulary, on the CPU.
+pub struct HostMath(pub Isa);
+
+impl VectorMath for HostMath {
     fn max(&self, logits: &[f32]) -> f32 {
         self.0.max(logits)
     }

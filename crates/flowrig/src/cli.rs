@@ -47,7 +47,10 @@ pub struct ModelOptions {
     /// Quantize the weights at load [default: keep the checkpoint's precision]
     #[arg(long, short)]
     pub quantization: Option<Quantization>,
-    /// Compute threads [default: the physical cores within the CPU quota]
+    /// Where the model runs
+    #[arg(long, default_value = "cpu")]
+    pub device: DeviceKind,
+    /// CPU threads [default: the physical cores within the CPU quota]
     #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
     pub threads: Option<usize>,
     /// The most tokens in a prompt and its output together [default: the model's own limit]
@@ -56,9 +59,9 @@ pub struct ModelOptions {
     /// The most requests that run at once; the rest wait
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = count_up_to(1 << 20))]
     pub max_num_seqs: usize,
-    /// The most tokens in one step; fewer keep streams smoother while prompts arrive
-    #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count_up_to(1 << 20))]
-    pub max_num_batched_tokens: usize,
+    /// The most tokens in one step; fewer keep streams smoother while prompts arrive [default: 512, or 2048 on a GPU]
+    #[arg(long, value_name = "TOKENS", value_parser = count_up_to(1 << 20))]
+    pub max_num_batched_tokens: Option<usize>,
     /// The size of the KV cache, such as 500M or 4GiB [default: half the memory that the weights leave]
     #[arg(long, value_name = "BYTES", value_parser = parse_size)]
     pub kv_cache_memory_bytes: Option<usize>,
@@ -72,8 +75,15 @@ impl ModelOptions {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Quantization {
-    /// Eight-bit weights and activations, with no calibration
+    /// Eight-bit integers, with no calibration
     Int8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum DeviceKind {
+    Cpu,
+    /// The best adapter of Vulkan, Metal or DirectX 12, a software one included
+    Gpu,
 }
 
 pub fn parse() -> Command {

@@ -2,6 +2,7 @@
 
 mod chat;
 mod cli;
+mod hardware;
 mod load;
 mod serve;
 mod sizes;

@@ -1,5 +1,6 @@
 //! The forward pass, which is the same for every family and device.
 
+use std::io;
 use std::ops::Range;
 
 use flowrig_scheduler::{Capacity, Executor, ExecutorError, Outcome, Pick, Query, Span, Step};
@@ -33,15 +34,21 @@ pub(crate) struct Buffers<D: Device> {
 /// One set of RoPE frequencies, and its rotations for the current step's positions.
 pub(crate) struct Rotary<D: Device> {
     pub frequencies: Vec<f32>,
+    /// The rotations of every position so far. Sines cost more than a GPU takes for the rest of a row.
+    pub table: Vec<f32>,
     pub rotations: D::Buffer,
 }
 
 impl<D: Device> Rotary<D> {
     fn update(&mut self, device: &mut D, spans: &[Span], rows: Range<usize>) {
-        let mut values = Vec::with_capacity(rows.len() * 2 * self.frequencies.len());
-        for position in spans.iter().flat_map(|span| span.start..span.start + span.tokens.len()) {
-            let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
-            values.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+        let (width, mut values) = (2 * self.frequencies.len(), Vec::new());
+        for span in spans {
+            let end = span.start + span.tokens.len();
+            for position in self.table.len() / width..end {
+                let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
+                self.table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+            }
+            values.extend_from_slice(&self.table[span.start * width..end * width]);
         }
         device.write(&values, &mut self.rotations, rows);
     }
@@ -89,7 +96,7 @@ impl<D: Device> Decoder<D> {
         }
     }
 
-    fn answer_queries(&mut self, spans: &[Span]) -> Outcome {
+    fn answer_queries(&mut self, spans: &[Span]) -> io::Result<Outcome> {
         let (mut requests, mut queries, mut rows, mut first_row) = (Vec::new(), Vec::<&Query>::new(), Vec::new(), 0);
         for span in spans {
             for query in &span.queries {
@@ -109,12 +116,11 @@ impl<D: Device> Decoder<D> {
             device.select(&all_rows.attended, rows, &mut queried_rows.attended);
             last_layer.finish(device, queried_rows, 0..rows.len());
             device.project(&self.output, &queried_rows.hidden, logits, 0..rows.len());
-            tokens.extend(device.answer(logits, queries, self.drawable));
+            tokens.extend(device.answer(logits, queries, self.drawable)?);
         }
         let answers = requests.into_iter().zip(queries).zip(tokens);
-        Outcome {
-            picks: answers.map(|((request, query), token)| Pick { request, position: query.position, token }).collect(),
-        }
+        let pick = |((request, query), token): ((_, &Query), _)| Pick { request, position: query.position, token };
+        Ok(Outcome { picks: answers.map(pick).collect() })
     }
 }
 
@@ -134,6 +140,8 @@ impl<D: Device> Executor for Decoder<D> {
 
     fn wait(&mut self) -> Result<Outcome, ExecutorError> {
         let step = self.submitted.take().ok_or("no step is in flight")?;
-        Ok(self.answer_queries(&step.spans))
+        let outcome = self.answer_queries(&step.spans)?;
+        self.device.end_step()?;
+        Ok(outcome)
     }
 }

@@ -42,8 +42,12 @@ pub trait Device {
     /// A root-mean-square norm.
     fn norm(&mut self, gains: Vec<f32>, epsilon: f32) -> io::Result<Self::Norm>;
 
-    /// A cache for these layers, with its number of blocks and their size in bytes.
+    /// A cache for these layers, with its number of blocks and their size in bytes. It is made after everything
+    /// else, so it can take the memory that is left.
     fn cache(&mut self, layers: &[&AttentionSpec], settings: CacheSettings) -> io::Result<(Self::Cache, usize, usize)>;
+
+    /// For how many rows logits are computed at a time.
+    fn max_logit_rows(&self, vocab_size: usize) -> usize;
 
     /// The spans take consecutive rows, starting at `first_row`.
     fn batch(&mut self, block_size: usize, first_row: usize, spans: &[Span]) -> Self::Batch;
@@ -90,5 +94,8 @@ pub trait Device {
         logits: &mut Self::Buffer,
         queries: &[&Query],
         drawable: usize,
-    ) -> Vec<Result<Token, NotFinite>>;
+    ) -> io::Result<Vec<Result<Token, NotFinite>>>;
+
+    /// Follows a step's last operation. A device that only records operations reports their failure here at the latest.
+    fn end_step(&mut self) -> io::Result<()>;
 }

@@ -10,9 +10,6 @@ use flowrig_spec::{LayerSpec, ModelSpec};
 use crate::decoder::{Buffers, Layer, Rotary};
 use crate::{CacheSettings, Decoder, Device, LinearWeights, Projection, Weights};
 
-/// Logits are computed for this many rows at a time: enough to be bound by arithmetic, and little memory.
-const MAX_LOGIT_ROWS: usize = 64;
-
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     /// `None` keeps the checkpoint's precision.
@@ -27,28 +24,13 @@ pub struct Settings {
 pub enum LoadError {
     #[error("a KV cache of {max_bytes} bytes holds no block; raise --kv-cache-memory-bytes to at least {block_bytes}")]
     CacheTooSmall { max_bytes: usize, block_bytes: usize },
-    #[error("the KV cache could not be made: {0}")]
-    Cache(io::Error),
     #[error("the model could not be loaded: {0}")]
-    Device(io::Error),
+    Device(#[from] io::Error),
 }
 
 impl<D: Device> Decoder<D> {
-    pub fn load(mut device: D, weights: &Weights, settings: Settings) -> Result<Self, LoadError> {
-        let attention: Vec<_> = weights.spec.layers.iter().map(|layer| &layer.attention).collect();
-        let (cache, blocks, block_bytes) = device.cache(&attention, settings.cache).map_err(LoadError::Cache)?;
-        if blocks == 0 {
-            return Err(LoadError::CacheTooSmall { max_bytes: settings.cache.max_bytes, block_bytes });
-        }
-        let capacity = Capacity {
-            blocks,
-            block_size: settings.cache.block_size,
-            vocab_size: weights.spec.vocab_size,
-            max_step_tokens: settings.max_step_tokens,
-            steps_in_flight: 1,
-        };
-        let loader = Loader { device, spec: weights.spec, settings };
-        loader.finish(weights, cache, capacity, blocks * block_bytes).map_err(LoadError::Device)
+    pub fn load(device: D, weights: &Weights, settings: Settings) -> Result<Self, LoadError> {
+        Loader { device, spec: weights.spec, settings }.load(weights)
     }
 }
 
@@ -77,20 +59,15 @@ impl<D: Device> Loader<'_, D> {
         })
     }
 
-    fn finish(
-        mut self,
-        weights: &Weights,
-        cache: D::Cache,
-        capacity: Capacity,
-        cache_bytes: usize,
-    ) -> io::Result<Decoder<D>> {
-        let (spec, rows) = (self.spec, capacity.max_step_tokens);
+    fn load(mut self, weights: &Weights) -> Result<Decoder<D>, LoadError> {
+        let (spec, Settings { max_step_tokens: rows, cache: cache_settings, .. }) = (self.spec, self.settings);
         let (mut layers, mut rotaries) = (Vec::new(), Vec::<Rotary<D>>::new());
         for (layer, weights) in spec.layers.iter().zip(&weights.layers) {
             let frequencies = layer.attention.rope.frequencies();
             let rotary = rotaries.iter().position(|rotary| rotary.frequencies == frequencies).unwrap_or(rotaries.len());
             if rotary == rotaries.len() {
-                rotaries.push(Rotary { rotations: self.device.buffer(rows, 2 * frequencies.len())?, frequencies });
+                let rotations = self.device.buffer(rows, 2 * frequencies.len())?;
+                rotaries.push(Rotary { frequencies, table: Vec::new(), rotations });
             }
             layers.push(Layer {
                 qkv: self.projection(Some(&weights.attention_norm), &weights.qkv)?,
@@ -100,23 +77,35 @@ impl<D: Device> Loader<'_, D> {
                 down: self.projection(None, &weights.down)?,
             });
         }
-        let logit_rows = rows.min(MAX_LOGIT_ROWS);
+        let embeddings = weights.embeddings.as_ref().map(|table| self.linear(table)).transpose()?;
+        let output = self.projection(Some(&weights.final_norm), &weights.output)?;
+
+        let logit_rows = rows.min(self.device.max_logit_rows(spec.vocab_size));
+        let (all_rows, qkv) = (self.buffers(rows)?, self.device.buffer(rows, weights.layers[0].qkv.rows())?);
+        let (queried_rows, logits) = (self.buffers(logit_rows)?, self.device.buffer(logit_rows, spec.vocab_size)?);
+
+        let attention: Vec<_> = spec.layers.iter().map(|layer| &layer.attention).collect();
+        let (cache, blocks, block_bytes) = self.device.cache(&attention, cache_settings)?;
+        if blocks == 0 {
+            return Err(LoadError::CacheTooSmall { max_bytes: cache_settings.max_bytes, block_bytes });
+        }
+        let (block_size, vocab_size) = (cache_settings.block_size, spec.vocab_size);
         Ok(Decoder {
-            embeddings: weights.embeddings.as_ref().map(|table| self.linear(table)).transpose()?,
+            device: self.device,
+            embeddings,
             layers,
-            output: self.projection(Some(&weights.final_norm), &weights.output)?,
+            output,
             rotaries,
             cache,
-            cache_bytes,
-            all_rows: self.buffers(rows)?,
-            qkv: self.device.buffer(rows, weights.layers[0].qkv.rows())?,
-            queried_rows: self.buffers(logit_rows)?,
-            logits: self.device.buffer(logit_rows, spec.vocab_size)?,
+            cache_bytes: blocks * block_bytes,
+            all_rows,
+            qkv,
+            queried_rows,
+            logits,
             logit_rows,
-            drawable: self.settings.tokenizer_len.min(spec.vocab_size),
-            capacity,
+            drawable: self.settings.tokenizer_len.min(vocab_size),
+            capacity: Capacity { blocks, block_size, vocab_size, max_step_tokens: rows, steps_in_flight: 1 },
             submitted: None,
-            device: self.device,
         })
     }
 }

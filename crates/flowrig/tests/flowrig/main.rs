@@ -4,5 +4,6 @@ mod api;
 mod bad_models;
 mod bad_requests;
 mod chat;
+mod decoder;
 mod hub;
 mod support;

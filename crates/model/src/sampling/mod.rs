@@ -43,6 +43,32 @@ pub fn answer(math: &impl VectorMath, logits: &mut [f32], query: &Query, drawabl
     Ok(Token { id, logprobs: raw.map(|raw| raw.finish(logits[id as usize])) })
 }
 
+/// A query that a device can answer by itself: the first id at which the running sum of weights passes its share.
+pub struct PlainDraw {
+    /// Zero takes the likeliest token.
+    pub inverse_temperature: f32,
+    pub uniform: f32,
+}
+
+impl PlainDraw {
+    pub fn of(query: &Query) -> Option<Self> {
+        let Want::Sample(sampling, _) = &query.want else { return None };
+        let is_filtered = sampling.top_k > 0 || sampling.top_p < 1.0 || sampling.min_p > 0.0;
+        (query.logprobs.is_none() && !sampling.has_penalties() && (is_greedy(sampling) || !is_filtered)).then(|| Self {
+            inverse_temperature: if is_greedy(sampling) {
+                0.0
+            } else {
+                sampling.temperature.recip().max(f32::MIN_POSITIVE)
+            },
+            uniform: uniform(sampling, query.position) as f32,
+        })
+    }
+}
+
+fn is_greedy(sampling: &Sampling) -> bool {
+    sampling.temperature < MIN_TEMPERATURE || sampling.top_k == 1
+}
+
 /// The log-softmax of all output rows, before any penalty or temperature.
 struct RawLogprobs {
     max: f32,
@@ -69,7 +95,7 @@ fn draw(math: &impl VectorMath, logits: &[f32], sampling: &Sampling, position: u
     if !max.is_finite() {
         return Err(NotFinite);
     }
-    if sampling.temperature < MIN_TEMPERATURE || sampling.top_k == 1 {
+    if is_greedy(sampling) {
         return filter::at_least(logits, max).next().map(|(id, _)| id).ok_or(NotFinite);
     }
     let mut weights = vec![0.0; logits.len()];

@@ -1,13 +1,13 @@
 //! A request's tokens and logprobs do not depend on anything else that the engine does.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use flowrig_cpu::Isa;
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::{Request, Sampling, Token};
 use rand::prelude::*;
 
-use crate::run::{ALONE, Arithmetic, MODELS, Run, Schedule, TOKENIZER_LEN};
+use super::run::{ALONE, Arithmetic, Hardware, MODELS, Run, Schedule, TOKENIZER_LEN};
 
 /// Prompts that share prefixes of every length, with every kind of sampling.
 fn requests(random: &mut StdRng) -> Vec<Request> {
@@ -30,7 +30,7 @@ fn requests(random: &mut StdRng) -> Vec<Request> {
             max_tokens: random.random_range(20..=220 - prompt.len()),
             prompt,
             sampling: Arc::new(Sampling { seed: random.random(), ..sampling }),
-            logprobs: Some(2),
+            logprobs: (index != 1).then_some(2),
             prompt_logprobs: index.is_multiple_of(5).then_some(1),
             ..Request::default()
         }
@@ -43,16 +43,24 @@ fn bits(tokens: &[Token]) -> String {
     format!("{tokens:?}")
 }
 
-fn check(weights: Option<WeightFormat>, cache: Option<FloatFormat>, models: &[&'static str]) {
+fn check(
+    all: &[Hardware],
+    rounds: Range<usize>,
+    weights: Option<WeightFormat>,
+    cache: Option<FloatFormat>,
+    models: &[&'static str],
+) {
     let mut random = StdRng::seed_from_u64(7);
-    for (&model, isa) in models.iter().flat_map(|model| Isa::available().into_iter().map(move |isa| (model, isa))) {
-        let (arithmetic, requests) = (Arithmetic { model, isa, weights, cache }, requests(&mut random));
-        let alone: Vec<_> =
-            requests.iter().map(|request| Run::new(arithmetic, ALONE).complete(request.clone())).collect();
+    for (&model, hardware) in models.iter().flat_map(|model| all.iter().map(move |hardware| (model, hardware))) {
+        let (arithmetic, requests) = (Arithmetic { model, hardware, weights, cache }, requests(&mut random));
+        let mut lonely = Run::new(arithmetic, ALONE);
+        let unshared =
+            |(index, request): (usize, &Request)| Request { cache_salt: index.to_string(), ..request.clone() };
+        let alone: Vec<_> = requests.iter().enumerate().map(|request| lonely.complete(unshared(request))).collect();
         assert!(alone.iter().flatten().all(|token| (token.id as usize) < TOKENIZER_LEN));
 
         let (mut preemptions, mut cached_tokens) = (0, 0);
-        for round in 0..6 {
+        for round in rounds.clone() {
             let schedule = Schedule {
                 threads: 1 + round % 3,
                 step_tokens: [1, 7, 16, 33, 100, 512][round],
@@ -84,17 +92,23 @@ fn check(weights: Option<WeightFormat>, cache: Option<FloatFormat>, models: &[&'
 
 #[test]
 fn in_the_checkpoints_precision() {
-    check(None, None, &MODELS);
+    check(&Hardware::cpus(), 0..6, None, None, &MODELS);
 }
 
 #[test]
 fn in_int8() {
-    check(Some(WeightFormat::Int8), Some(FloatFormat::Bf16), &MODELS[..2]);
+    check(&Hardware::cpus(), 0..6, Some(WeightFormat::Int8), Some(FloatFormat::Bf16), &MODELS[..2]);
+}
+
+/// Fewer rounds, since a software adapter is slow.
+#[test]
+fn on_a_gpu() {
+    check(&Hardware::gpus(), 3..5, None, None, &MODELS[1..2]);
 }
 
 #[test]
 fn a_request_resumed_from_its_tokens_goes_on_the_same() {
-    let arithmetic = Arithmetic { model: MODELS[0], isa: Isa::available()[0], weights: None, cache: None };
+    let arithmetic = Arithmetic { model: MODELS[0], hardware: &Hardware::cpus()[0], weights: None, cache: None };
     for request in requests(&mut StdRng::seed_from_u64(8)) {
         let request = Request { prompt_logprobs: None, ..request };
         let whole = Run::new(arithmetic, ALONE).complete(request.clone());

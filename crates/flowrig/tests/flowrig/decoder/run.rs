@@ -1,5 +1,6 @@
 use flowrig_checkpoint::{Folder, files};
 use flowrig_cpu::{Cpu, Isa};
+use flowrig_gpu::{Adapter, Gpu};
 use flowrig_model::{CacheSettings, Decoder, Settings, Weights};
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::{Config, Event, Executor, Request, RequestId, Scheduler, Token};
@@ -9,14 +10,30 @@ pub const MODELS: [&str; 3] = ["chat-bf16", "base-f16", "base-f32"];
 pub const TOKENIZER_LEN: usize = 400;
 
 pub fn folder(model: &str) -> Folder {
-    Folder::locate(&format!("{}/../../fixtures/{model}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    Folder::locate(crate::support::fixture(model).to_str().unwrap()).unwrap()
+}
+
+#[derive(Clone, Debug)]
+pub enum Hardware {
+    Cpu(Isa),
+    Gpu(Adapter),
+}
+
+impl Hardware {
+    pub fn cpus() -> Vec<Self> {
+        Isa::available().into_iter().map(Self::Cpu).collect()
+    }
+
+    pub fn gpus() -> Vec<Self> {
+        Adapter::for_tests().into_iter().map(Self::Gpu).collect()
+    }
 }
 
 /// What may change the bits. `None` is the checkpoint's format.
 #[derive(Clone, Copy, Debug)]
-pub struct Arithmetic {
+pub struct Arithmetic<'a> {
     pub model: &'static str,
-    pub isa: Isa,
+    pub hardware: &'a Hardware,
     pub weights: Option<WeightFormat>,
     pub cache: Option<FloatFormat>,
 }
@@ -35,7 +52,7 @@ pub const ALONE: Schedule =
     Schedule { threads: 1, step_tokens: 512, block_size: 16, cache_tokens: 512, max_running: 1 };
 
 pub struct Run {
-    decoder: Decoder<Cpu>,
+    decoder: Box<dyn Executor>,
     pub scheduler: Scheduler,
     /// The scored and then the sampled tokens of each request.
     pub tokens: Vec<Vec<Token>>,
@@ -60,7 +77,12 @@ impl Run {
             max_step_tokens: schedule.step_tokens,
             tokenizer_len: TOKENIZER_LEN,
         };
-        let decoder = Decoder::load(Cpu::new(arithmetic.isa, schedule.threads).unwrap(), &weights, settings).unwrap();
+        let decoder: Box<dyn Executor> = match arithmetic.hardware {
+            Hardware::Cpu(isa) => {
+                Box::new(Decoder::load(Cpu::new(*isa, schedule.threads).unwrap(), &weights, settings).unwrap())
+            }
+            Hardware::Gpu(adapter) => Box::new(Decoder::load(Gpu::new(adapter).unwrap(), &weights, settings).unwrap()),
+        };
         let config = Config { max_model_len: spec.max_positions, max_running: schedule.max_running };
         Self { scheduler: Scheduler::new(config, decoder.capacity()), decoder, tokens: Vec::new(), cached_tokens: 0 }
     }

@@ -1,0 +1,144 @@
+//! A GPU as a [`Device`], through wgpu. Internal to flowrig: nothing here is a stable API.
+//!
+//! This crate knows nothing of scheduling. Operations are recorded as they come, and only answers wait for the GPU.
+
+mod adapter;
+mod answer;
+mod attention;
+mod linear;
+mod matrix;
+mod shaders;
+mod stream;
+mod tiles;
+mod weights;
+
+use std::io;
+use std::ops::Range;
+
+pub use adapter::{Adapter, NoAdapter};
+use attention::Heads;
+use flowrig_kernels::LinearSource;
+use flowrig_model::{CacheSettings, Device, LinearWeights, Projection};
+use flowrig_quant::WeightFormat;
+use flowrig_scheduler::{NotFinite, Query, Span, Token};
+use flowrig_spec::AttentionSpec;
+pub use matrix::Matrix;
+use matrix::padded;
+pub use shaders::Cooperative;
+use shaders::Kernel;
+pub use tiles::Tile;
+pub use weights::Linear;
+
+pub struct Gpu {
+    stream: stream::Stream,
+    /// Smallest first.
+    pub tiles: Vec<Tile>,
+    max_rows: usize,
+    max_inputs: usize,
+    /// Made with the cache, which comes last, for the largest buffer and layer before it.
+    scratch: Option<Scratch>,
+}
+
+/// What one kernel of an operation leaves for the next.
+struct Scratch {
+    encoded: wgpu::Buffer,
+    row_scales: wgpu::Buffer,
+    partials: wgpu::Buffer,
+    tokens: wgpu::Buffer,
+}
+
+impl Gpu {
+    pub fn new(adapter: &Adapter) -> io::Result<Self> {
+        let mut stream = stream::Stream::new(adapter)?;
+        [Kernel::Select, Kernel::Draw].into_iter().for_each(|kernel| stream.prepare(kernel));
+        Ok(Self { stream, tiles: Tile::all(adapter.cooperative), max_rows: 0, max_inputs: 0, scratch: None })
+    }
+}
+
+impl Device for Gpu {
+    type Buffer = Matrix;
+    type Linear = Linear;
+    type Norm = linear::Norm;
+    type Cache = attention::Cache;
+    type Batch = attention::Batch;
+
+    fn buffer(&mut self, rows: usize, columns: usize) -> io::Result<Matrix> {
+        self.matrix(rows, columns)
+    }
+
+    fn linear(&mut self, weights: &LinearWeights, format: WeightFormat) -> io::Result<Linear> {
+        flowrig_cpu::with_source(weights, |source: &LinearSource| self.pack(source, format))
+    }
+
+    fn norm(&mut self, mut gains: Vec<f32>, epsilon: f32) -> io::Result<Self::Norm> {
+        let len = gains.len();
+        gains.resize(padded(len), 0.0);
+        Ok(linear::Norm { gains: self.stream.upload(bytemuck::cast_slice(&gains))?, len, epsilon })
+    }
+
+    /// The cache holds f16, whatever the settings' format.
+    fn cache(&mut self, layers: &[&AttentionSpec], settings: CacheSettings) -> io::Result<(Self::Cache, usize, usize)> {
+        let shapes: Vec<_> = layers.iter().copied().map(Heads::of).collect();
+        let for_each_row = |bytes: usize| self.stream.buffer(self.max_rows * bytes);
+        self.scratch = Some(Scratch {
+            encoded: for_each_row(2 * padded(self.max_inputs))?,
+            row_scales: for_each_row(4)?,
+            partials: for_each_row(shapes.iter().map(|shape| shape.partial_bytes_per_row()).max().unwrap_or(0))?,
+            tokens: for_each_row(4)?,
+        });
+        self.kv_cache(&shapes, settings)
+    }
+
+    fn max_logit_rows(&self, vocab_size: usize) -> usize {
+        (self.stream.max_buffer_bytes / (4 * padded(vocab_size))).clamp(1, 256)
+    }
+
+    fn batch(&mut self, block_size: usize, first_row: usize, spans: &[Span]) -> Self::Batch {
+        self.plan(block_size, first_row, spans)
+    }
+
+    fn write(&mut self, values: &[f32], output: &mut Matrix, rows: Range<usize>) {
+        self.write_rows(values, output, rows);
+    }
+
+    fn select(&mut self, input: &Matrix, rows: &[usize], output: &mut Matrix) {
+        self.select_rows(input, rows, output);
+    }
+
+    fn embed(&mut self, table: &Linear, tokens: &[u32], output: &mut Matrix, first_row: usize) {
+        self.look_up(table, tokens, output, first_row);
+    }
+
+    fn project(&mut self, by: &Projection<Self>, input: &Matrix, output: &mut Matrix, rows: Range<usize>) {
+        self.multiply(by, input, output, rows, false);
+    }
+
+    fn project_add(&mut self, by: &Projection<Self>, input: &Matrix, output: &mut Matrix, rows: Range<usize>) {
+        self.multiply(by, input, output, rows, true);
+    }
+
+    fn attend(
+        &mut self,
+        batch: &Self::Batch,
+        cache: &mut Self::Cache,
+        layer: usize,
+        qkv: &Matrix,
+        rotations: &Matrix,
+        output: &mut Matrix,
+    ) {
+        self.attention(batch, cache, layer, qkv, rotations, output);
+    }
+
+    fn answer(
+        &mut self,
+        logits: &mut Matrix,
+        queries: &[&Query],
+        drawable: usize,
+    ) -> io::Result<Vec<Result<Token, NotFinite>>> {
+        self.tokens(logits, queries, drawable)
+    }
+
+    fn end_step(&mut self) -> io::Result<()> {
+        self.stream.end_step()
+    }
+}

@@ -1,0 +1,70 @@
+//! Rows of f32 activations.
+
+use std::io;
+use std::ops::Range;
+
+use crate::Gpu;
+use crate::shaders::Kernel;
+
+/// Kernels take one workgroup for each row, and every API allows this many along one axis.
+pub(crate) const MAX_WORKGROUPS: usize = 65_535;
+
+/// Rows are padded with zeros to whole rotation blocks.
+pub(crate) fn padded(columns: usize) -> usize {
+    columns.next_multiple_of(flowrig_quant::int8::ROTATION_BLOCK)
+}
+
+pub struct Matrix {
+    pub(crate) buffer: wgpu::Buffer,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+}
+
+impl Matrix {
+    pub(crate) fn stride(&self) -> usize {
+        padded(self.columns)
+    }
+
+    pub(crate) fn row(&self, row: usize) -> (&wgpu::Buffer, Range<usize>) {
+        (&self.buffer, row * self.stride()..row * self.stride() + self.columns)
+    }
+}
+
+impl Gpu {
+    pub(crate) fn matrix(&mut self, rows: usize, columns: usize) -> io::Result<Matrix> {
+        if rows > MAX_WORKGROUPS {
+            return Err(io::Error::other(format!(
+                "a GPU takes at most {MAX_WORKGROUPS} rows; lower --max-num-batched-tokens"
+            )));
+        }
+        self.max_rows = self.max_rows.max(rows);
+        Ok(Matrix { buffer: self.stream.buffer(4 * rows * padded(columns))?, rows, columns })
+    }
+
+    pub(crate) fn write_rows(&mut self, values: &[f32], output: &Matrix, rows: Range<usize>) {
+        assert!(rows.end <= output.rows && values.len() == rows.len() * output.columns);
+        let mut padded = vec![0.0; rows.len() * output.stride()];
+        for (padded, values) in padded.chunks_exact_mut(output.stride()).zip(values.chunks_exact(output.columns)) {
+            padded[..values.len()].copy_from_slice(values);
+        }
+        self.stream.write(&output.buffer, 4 * rows.start * output.stride(), bytemuck::cast_slice(&padded));
+    }
+
+    /// Waits for all kernels, and returns the rows one after the other.
+    pub fn read(&mut self, matrix: &Matrix, rows: Range<usize>) -> io::Result<Vec<f32>> {
+        self.stream.read(&rows.map(|row| matrix.row(row)).collect::<Vec<_>>())
+    }
+
+    pub(crate) fn select_rows(&mut self, input: &Matrix, rows: &[usize], output: &Matrix) {
+        assert!(
+            input.columns == output.columns && rows.len() <= output.rows && rows.iter().all(|&row| row < input.rows)
+        );
+        let arguments = [self.stream.table(rows.iter().copied()), input.stride() / 4];
+        self.stream.dispatch(
+            Kernel::Select,
+            &[&self.stream.tables(), &input.buffer, &output.buffer],
+            &arguments,
+            [rows.len(), 1, 1],
+        );
+    }
+}

@@ -1,0 +1,191 @@
+{% include "quads" %}
+// One workgroup folds one split of the context into a running softmax, for up to 16 queries of one KV head.
+{% include "heads" %}
+{% include "rope" %}
+@group(0) @binding(3) var<storage> cache: array<StoredQuad>;
+@group(0) @binding(4) var<storage, read_write> partials: array<vec4f>;
+
+const GROUP = HEADS / KV_HEADS;
+const QUERIES = 16u;
+const TILE = 64u;
+// The threads of one query. Each has eight of its scores, and every eighth quad of its channels.
+const LANES = 8u;
+const THREADS = QUERIES * LANES;
+const QUERY_STRIDE = HEAD_QUADS + 2u;
+const WEIGHT_STRIDE = TILE / 4u + 2u;
+const SUM_STRIDE = max(TILE / 4u, HEAD_QUADS) + 1u;
+{% set own_quads = (head_quads + 7) // 8 %}
+
+var<workgroup> queries: array<Quad, QUERIES * QUERY_STRIDE>;
+var<workgroup> weights: array<Quad, QUERIES * WEIGHT_STRIDE>;
+// The result of either product: the tile's scores, and then its weighted values.
+var<workgroup> sums: array<vec4f, QUERIES * SUM_STRIDE>;
+var<workgroup> lane_values: array<f32, THREADS>;
+var<private> slabs: array<u32, TILE / SLAB>;
+
+{% if cooperative %}
+const SUBGROUPS = THREADS / SUBGROUP_SIZE;
+const HIGH = QUERIES / SIDE;
+
+fn tile_line(position: u32) -> u32 {
+    let slab = position / SLAB;
+    return select(select(slabs[0], slabs[1], slab == 1u), select(slabs[2], slabs[3], slab == 3u), slab > 1u)
+        + position % SLAB * HEAD_QUADS;
+}
+
+fn score(subgroup: u32, count: u32) {
+    for (var fragment = subgroup; fragment < HIGH * TILE / SIDE; fragment += SUBGROUPS) {
+        let query = fragment % HIGH * SIDE;
+        let position = fragment / HIGH * SIDE;
+        let keys = tile_line(position);
+        var sum = Sums();
+        {% for quad in range(0, head_quads, cooperative.side // 4) %}
+        sum = coopMultiplyAdd(
+            coopLoadT<Left>(&queries[query * QUERY_STRIDE + {{ quad }}u], QUERY_STRIDE),
+            coopLoad<Right>(&cache[keys + {{ quad }}u], HEAD_QUADS),
+            sum,
+        );
+        {% endfor %}
+        coopStoreT(sum, &sums[query * SUM_STRIDE + position / 4u], SUM_STRIDE);
+    }
+}
+
+fn mix(subgroup: u32, count: u32) {
+    for (var fragment = subgroup; fragment < HIGH * HEAD_QUADS * 4u / SIDE; fragment += SUBGROUPS) {
+        let query = fragment % HIGH * SIDE;
+        let quad = fragment / HIGH * SIDE / 4u;
+        var sum = Sums();
+        {% for position in range(0, 64, cooperative.side) %}
+        sum = coopMultiplyAdd(
+            coopLoadT<Left>(&weights[query * WEIGHT_STRIDE + {{ position // 4 }}u], WEIGHT_STRIDE),
+            coopLoadT<Right>(&cache[tile_line({{ position }}u) + SLAB * HEAD_QUADS + quad], HEAD_QUADS),
+            sum,
+        );
+        {% endfor %}
+        coopStoreT(sum, &sums[query * SUM_STRIDE + quad], SUM_STRIDE);
+    }
+}
+{% else %}
+fn score(thread: u32, count: u32) {
+    for (var index = thread; index < count * TILE / 4u; index += THREADS) {
+        let query = index / (TILE / 4u);
+        let position = index % (TILE / 4u) * 4u;
+        let keys = slabs[position / SLAB] + position % SLAB * HEAD_QUADS;
+        var sum = vec4f();
+        for (var quad = 0u; quad < HEAD_QUADS; quad++) {
+            let left = queries[query * QUERY_STRIDE + quad];
+            {% for lane in range(4) %}
+            sum[{{ lane }}] = add_dot(sum[{{ lane }}], left, quad_from_halves(cache[keys + {{ lane }}u * HEAD_QUADS + quad]));
+            {% endfor %}
+        }
+        sums[query * SUM_STRIDE + position / 4u] = sum;
+    }
+}
+
+fn mix(thread: u32, count: u32) {
+    for (var index = thread; index < count * HEAD_QUADS; index += THREADS) {
+        let query = index / HEAD_QUADS;
+        var sum = vec4f();
+        for (var position = 0u; position < TILE; position += 4u) {
+            let left = weights[query * WEIGHT_STRIDE + position / 4u];
+            let values = slabs[position / SLAB] + (SLAB + position % SLAB) * HEAD_QUADS + index % HEAD_QUADS;
+            {% for lane in range(4) %}
+            sum = fma(vec4(left[{{ lane }}]), quad_from_halves(cache[values + {{ lane }}u * HEAD_QUADS]), sum);
+            {% endfor %}
+        }
+        sums[query * SUM_STRIDE + index % HEAD_QUADS] = sum;
+    }
+}
+{% endif %}
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+    @builtin(local_invocation_index) thread: u32,
+    {% if cooperative %}@builtin(subgroup_id) unit: u32,{% endif %}
+) {
+    {% if not cooperative %}let unit = thread;{% endif %}
+    let task = group.z * groups.x + group.x;
+    if task >= arguments.task_count {
+        return;
+    }
+    // Queries are numbered by row, and within a row by their place in the KV head's group.
+    let first_query = tables[arguments.tasks + 3u * task];
+    let count = tables[arguments.tasks + 3u * task + 1u];
+    let split = tables[arguments.tasks + 3u * task + 2u];
+    let last_position = position_of((first_query + count - 1u) / GROUP);
+
+    let query = thread / LANES;
+    let lane = thread % LANES;
+    let row = (first_query + min(query, count - 1u)) / GROUP;
+    let head = group.y * GROUP + (first_query + query) % GROUP;
+    let position = position_of(row);
+    for (var quad = lane; quad < HEAD_QUADS; quad += LANES) {
+        queries[query * QUERY_STRIDE + quad] = Quad(head_quad(row, head, quad) * (1.442695041 / sqrt(f32(HEAD_SIZE))));
+    }
+
+    const NO_SCORE = -1e30;
+    var peak = NO_SCORE;
+    var weight_sum = 0.0;
+    {% for own in range(own_quads) %}
+    var weighted_{{ own }} = vec4f();
+    {% endfor %}
+    for (var start = split * STRIPE; start <= last_position;) {
+        {% for slab in range(4) %}
+        // Slabs past the end get no weight, so any valid one will do.
+        slabs[{{ slab }}] = slab_start(row, min(start + {{ slab }}u * SLAB, last_position), group.y);
+        {% endfor %}
+        workgroupBarrier();
+        score(unit, count);
+        workgroupBarrier();
+
+        let first = vec4(0u, 1u, 2u, 3u) + start + 8u * lane;
+        let is_seen = array(first <= vec4(position), first + 4u <= vec4(position));
+        let low = select(vec4(NO_SCORE), sums[query * SUM_STRIDE + 2u * lane], is_seen[0]);
+        let high = select(vec4(NO_SCORE), sums[query * SUM_STRIDE + 2u * lane + 1u], is_seen[1]);
+        let larger = max(low, high);
+        lane_values[thread] = max(max(larger.x, larger.y), max(larger.z, larger.w));
+        workgroupBarrier();
+
+        let earlier_peak = peak;
+        for (var other = 0u; other < LANES; other++) {
+            peak = max(peak, lane_values[query * LANES + other]);
+        }
+        let shrink = select(exp2(earlier_peak - peak), 1.0, earlier_peak == peak);
+        let low_weights = Quad(select(vec4f(), exp2(low - peak), is_seen[0]));
+        let high_weights = Quad(select(vec4f(), exp2(high - peak), is_seen[1]));
+        weights[query * WEIGHT_STRIDE + 2u * lane] = low_weights;
+        weights[query * WEIGHT_STRIDE + 2u * lane + 1u] = high_weights;
+        let both = vec4f(low_weights) + vec4f(high_weights);
+        weight_sum = fma(weight_sum, shrink, (both.x + both.y) + (both.z + both.w));
+        workgroupBarrier();
+        mix(unit, count);
+        workgroupBarrier();
+
+        {% for own in range(own_quads) %}
+        weighted_{{ own }} = fma(weighted_{{ own }}, vec4(shrink), sums[query * SUM_STRIDE + min(lane + {{ own }}u * LANES, HEAD_QUADS - 1u)]);
+        {% endfor %}
+        start += TILE;
+        if start % STRIPE == 0u {
+            start += (SPLITS - 1u) * STRIPE;
+        }
+    }
+
+    lane_values[thread] = weight_sum;
+    workgroupBarrier();
+    if query < count {
+        let at = partial_start(row, head, split);
+        {% for own in range(own_quads) %}
+        if lane + {{ own }}u * LANES < HEAD_QUADS {
+            partials[at + lane + {{ own }}u * LANES] = weighted_{{ own }};
+        }
+        {% endfor %}
+        if lane == 0u {
+            for (var other = 1u; other < LANES; other++) {
+                weight_sum += lane_values[thread + other];
+            }
+            partials[at + HEAD_QUADS] = vec4(peak, weight_sum, 0.0, 0.0);
+        }
+    }
+}

@@ -1,0 +1,39 @@
+// What the kernels of attention share. The constants are explained in attention.rs.
+const HEADS = {{ shape.heads }}u;
+const KV_HEADS = {{ shape.kv_heads }}u;
+const HEAD_SIZE = {{ shape.head_size }}u;
+const HEAD_QUADS = {{ head_quads }}u;
+const SLAB = {{ slab }}u;
+const STRIPE = {{ stripe }}u;
+const SPLITS = {{ splits }}u;
+const QKV_STRIDE = {{ qkv_stride }}u;
+const OUTPUT_STRIDE = {{ output_stride }}u;
+
+struct Arguments {
+    // Where in `tables` each row's position and block table are, and where the tasks are.
+    places: u32,
+    tasks: u32,
+    task_count: u32,
+    first_row: u32,
+    block_size: u32,
+    rotary_size: u32,
+    rotation_stride: u32,
+}
+var<immediate> arguments: Arguments;
+@group(0) @binding(0) var<storage> tables: array<u32>;
+
+fn position_of(row: u32) -> u32 {
+    return tables[arguments.places + 2u * row];
+}
+
+// The first quad of the keys of the slab that holds `position` of `row`'s sequence. Its values follow them.
+fn slab_start(row: u32, position: u32, kv_head: u32) -> u32 {
+    let block = tables[tables[arguments.places + 2u * row + 1u] + position / arguments.block_size];
+    let slab = (block * arguments.block_size + position % arguments.block_size) / SLAB;
+    return (slab * KV_HEADS + kv_head) * 2u * SLAB * HEAD_QUADS;
+}
+
+// A split's weighted values, then its largest score and its sum of weights.
+fn partial_start(row: u32, head: u32, split: u32) -> u32 {
+    return ((row * HEADS + head) * SPLITS + split) * (HEAD_QUADS + 1u);
+}

@@ -1,0 +1,13 @@
+// One workgroup copies one chosen row.
+struct Arguments { rows: u32, quads: u32 }
+var<immediate> arguments: Arguments;
+@group(0) @binding(0) var<storage> tables: array<u32>;
+@group(0) @binding(1) var<storage> input: array<vec4f>;
+@group(0) @binding(2) var<storage, read_write> output: array<vec4f>;
+
+@compute @workgroup_size(256)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    for (var quad = thread; quad < arguments.quads; quad += 256u) {
+        output[group.x * arguments.quads + quad] = input[tables[arguments.rows + group.x] * arguments.quads + quad];
+    }
+}
