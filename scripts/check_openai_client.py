@@ -20,7 +20,9 @@ QUESTION: Any = [{"role": "user", "content": "What is the capital of France?"}]
 
 @contextmanager
 def server(binary: str, flags: list[str]) -> Iterator[str]:
-    with subprocess.Popen([binary, "serve", MODEL, "--port", "0", *flags], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [binary, "serve", MODEL, "--port", "0", *flags], stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
             for line in process.stderr or []:
                 print(line, end="")

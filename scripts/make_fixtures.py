@@ -26,6 +26,9 @@ CHATML = (
 )
 TEMPLATES = [
     CHATML,
+    "{% for v in [none, 'a', 1, [], {}, missing] %}{{ v is iterable }} {{ v is sequence }}\r{% endfor %}"
+    "{% set s = 'é.b.c' %}{{ s.rsplit('.', 1)[0] }} {{ s.partition('.')[2] }} {{ s.rpartition('.')[2] }} "
+    "{{ s.removeprefix('é').removesuffix('c') }} {{ s.index('b') }}",
     "{{ bos_token }}{% for m in messages %}\n  {% if m['role'] == 'user' %}\n[{{ m.content.strip().upper() }}]\n"
     "  {% else %}\n  {% generation %}\n{{ m.content | trim }}{{ eos_token }}\n  {%- endgeneration -%}\n"
     "  {% endif %}\n{% endfor %}\n",

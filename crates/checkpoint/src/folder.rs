@@ -83,7 +83,12 @@ impl Folder {
         match serde_json::from_str(&self.text(name)?) {
             Ok(object @ Value::Object(_)) => Ok(object),
             Ok(_) => Err(damaged("it does not hold a JSON object".into())),
-            Err(error) => Err(damaged(format!("it is not valid JSON ({error})"))),
+            Err(error) if error.is_eof() => Err(damaged(format!("it is not valid JSON ({error})"))),
+            Err(error) => Err(Error::new(
+                self.path(name).display(),
+                format!("it is not valid JSON ({error})"),
+                "correct it there",
+            )),
         }
     }
 

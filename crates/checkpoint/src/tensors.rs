@@ -136,6 +136,19 @@ impl Tensor<'_> {
         Ok(())
     }
 
+    /// `other` has the same shape.
+    pub fn equals(&self, other: &Self) -> Result<bool, Error> {
+        let (mut own, mut others) = (vec![0.0; self.columns], vec![0.0; self.columns]);
+        for row in 0..self.rows {
+            (self.read_rows(row..row + 1, &mut own).and_then(|()| other.read_rows(row..row + 1, &mut others)))
+                .map_err(|error| Error::unreadable(&self.shard.path, &error))?;
+            if own != others {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     pub fn to_vec(&self) -> io::Result<Vec<f32>> {
         let mut values = vec![0.0; self.rows * self.columns];
         self.read_rows(0..self.rows, &mut values)?;

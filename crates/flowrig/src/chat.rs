@@ -26,7 +26,8 @@ pub fn run(options: &ChatOptions) -> Result<()> {
     let mut messages = opening.clone();
     loop {
         let line = match editor.readline(if is_terminal { "> " } else { "" }) {
-            Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(()),
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(ReadlineError::Interrupted) => continue,
             line => line?,
         };
         editor.add_history_entry(&line)?;
@@ -38,7 +39,8 @@ pub fn run(options: &ChatOptions) -> Result<()> {
                 let asked = [&messages[..], &[message("user", question)]].concat();
                 match start(&model, asked.clone()) {
                     Ok(output) => {
-                        messages = [asked, vec![message("assistant", &runtime.block_on(print(output))?)]].concat()
+                        messages =
+                            [asked, vec![message("assistant", &runtime.block_on(print(output, is_terminal))?)]].concat()
                     }
                     Err(error) if is_terminal => eprintln!("{error}\nType /clear to start again."),
                     Err(error) => return Err(error),
@@ -58,10 +60,13 @@ fn start(model: &Arc<ServedModel>, messages: Vec<Value>) -> Result<Output> {
 }
 
 /// Prints a reply until it ends or the user stops it, and returns it.
-async fn print(mut output: Output) -> Result<String> {
+async fn print(mut output: Output, is_terminal: bool) -> Result<String> {
     let (mut reply, mut stdout, mut is_cut) = (String::new(), std::io::stdout(), false);
+    // Once polled, this takes the signal for good. A script must stay interruptible.
     let mut interrupt = std::pin::pin!(tokio::signal::ctrl_c());
-    while let Some(delta) = tokio::select! { delta = output.next() => delta?, _ = &mut interrupt => None } {
+    while let Some(delta) =
+        tokio::select! { delta = output.next() => delta?, _ = &mut interrupt, if is_terminal => None }
+    {
         // A model's text must not command the terminal.
         write!(
             stdout,

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use flowrig_cpu::machine;
+use serde_json::{Map, json};
 use tokio::net::TcpSocket;
 use tracing::{info, warn};
 
@@ -23,8 +24,8 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     // Bound before the download, so that a taken port fails at once. Connections are refused until it listens.
     let socket = bind(&options.host, options.port)?;
     let model = Arc::new(load(&options.model)?);
-    if let Err(reason) = &model.template {
-        warn!("only /v1/completions will work with this model: {}", reason.escape_debug());
+    if let Err(error) = model.chat_prompt(vec![json!({"role": "user", "content": "Hi"})], Map::new(), false) {
+        warn!("a plain chat request fails: {}", error.to_string().escape_debug());
     }
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(machine::threads().div_ceil(CORES_PER_HTTP_THREAD))

@@ -74,17 +74,20 @@ impl<'a> Weights<'a> {
     pub fn find(spec: &'a ModelSpec, tensors: &'a Tensors) -> Result<Self, Error> {
         let (names, mut finder) = (spec.names, Finder { spec, tensors, used: HashSet::new() });
         let mut table = |name: &str| finder.linear("", &[(name, spec.vocab_size)], spec.hidden_size, false);
-        // A tied table may be saved under either name, or both.
-        let (embeddings, output) = if !spec.tied_embeddings {
-            (Some(table(names.embeddings)?), table(names.output)?)
-        } else {
-            (None, table(names.embeddings).or_else(|error| table(names.output).map_err(|_| error))?)
+        let (embeddings, output) = match (table(names.embeddings), table(names.output)) {
+            (embeddings, output) if !spec.tied_embeddings => (Some(embeddings?), output?),
+            // As in Transformers, two tables that differ are both used, whatever the config says.
+            (Ok(embeddings), Ok(output)) if !embeddings.parts[0].equals(&output.parts[0])? => {
+                (Some(embeddings), output)
+            }
+            // A tied table may be saved under either name, or both.
+            (embeddings, output) => (None, embeddings.or_else(|error| output.map_err(|_| error))?),
         };
         let layers = spec.layers.iter().enumerate().map(|(index, layer)| finder.layer(index, layer));
         let layers = layers.collect::<Result<_, _>>()?;
         let final_norm = finder.norm("", names.final_norm)?;
         // Old checkpoints store RoPE's frequencies, which follow from the config.
-        let is_redundant = |name: &str| name.ends_with(".inv_freq") || name == format!("{}.weight", names.output);
+        let is_redundant = |name: &str| name.ends_with(".inv_freq");
         let mut unused: Vec<_> =
             tensors.names().filter(|name| !finder.used.contains(*name) && !is_redundant(name)).collect();
         unused.sort_unstable();

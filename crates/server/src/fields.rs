@@ -9,6 +9,9 @@ use serde_json::value::RawValue;
 
 use crate::ApiError;
 
+/// A parsed value takes a hundred times the bytes of its shortest text.
+const MAX_TREE_VALUES: usize = 200_000;
+
 /// Unknown fields are never parsed, and `null` counts as absent.
 pub(crate) struct Fields<'a>(HashMap<String, &'a RawValue>);
 
@@ -29,8 +32,29 @@ impl<'a> Fields<'a> {
             // The line and column would count from the start of this field.
             let problem = error.inner().to_string();
             let problem = problem.rsplit_once(" at line ").map_or(problem.as_str(), |(problem, _)| problem);
+            let plain = [("expected f32", "a number"), ("expected f64", "a number"), ("expected u32", "a token id")];
+            let problem = plain
+                .iter()
+                .fold(problem.to_owned(), |text, (rust, words)| text.replace(rust, &format!("expected {words}")));
             ApiError::bad_field(name, format!("is not valid{place}: {problem}"))
         })
+    }
+
+    /// For types that keep arbitrary JSON.
+    pub fn tree<T: DeserializeOwned>(&self, name: &'static str) -> Result<Option<T>, ApiError> {
+        let (mut values, mut in_string, mut bytes) = (0, false, self.raw(name).unwrap_or_default().bytes());
+        while let Some(byte) = bytes.next() {
+            match byte {
+                b'\\' => _ = bytes.next(),
+                b'"' => in_string = !in_string,
+                b',' | b'[' | b'{' if !in_string => values += 1,
+                _ => {}
+            }
+        }
+        if values > MAX_TREE_VALUES {
+            return Err(ApiError::bad_field(name, format!("has more than {MAX_TREE_VALUES} JSON values")));
+        }
+        self.get(name)
     }
 
     pub fn required<T: DeserializeOwned>(&self, name: &'static str) -> Result<T, ApiError> {
@@ -65,7 +89,7 @@ impl<'a> Fields<'a> {
             usize::MAX => format!("a whole number of at least {min}"),
             _ => format!("a whole number from {min} to {max}"),
         };
-        let is_valid = |value: &f64| value.fract() == 0.0 && (min as f64..=max as f64).contains(value);
+        let is_valid = |value: &f64| value.fract() == 0.0 && *value >= min as f64 && *value as usize <= max;
         Ok(self.checked(name, rule, is_valid)?.map(|value| value as usize))
     }
 

@@ -8,6 +8,10 @@ use flowrig_text::{OutputText, Stops};
 
 use crate::{ApiError, Prompt, ServedModel};
 
+/// Over all choices of one job. They bound the memory that one request can take.
+const MAX_PROMPT_TOKENS: usize = 1 << 23;
+const MAX_LOGPROB_ENTRIES: usize = 1 << 22;
+
 pub struct Job {
     pub(crate) prompts: Vec<Prompt>,
     pub(crate) choices_per_prompt: usize,
@@ -48,7 +52,7 @@ impl Job {
     pub fn start(self, model: &Arc<ServedModel>) -> Result<Output, ApiError> {
         let limits = model.engine.limits();
         let end_tokens = if self.ignore_end_tokens { &[][..] } else { &model.defaults.end_tokens };
-        let mut requests = Vec::new();
+        let (mut requests, mut prompt_tokens, mut entries) = (Vec::new(), 0, 0);
         for prompt in &self.prompts {
             let room = limits.max_sequence_len().saturating_sub(prompt.tokens.len()).max(1);
             let request = Request {
@@ -62,6 +66,19 @@ impl Job {
             };
             // Before it is copied for each choice.
             limits.check(&request)?;
+            let scored = request.max_tokens + if self.echo { prompt.tokens.len() } else { 0 };
+            prompt_tokens += self.choices_per_prompt * prompt.tokens.len();
+            entries += self.choices_per_prompt * scored * self.logprobs.map_or(0, |top| top + 1);
+            if prompt_tokens > MAX_PROMPT_TOKENS {
+                return Err(ApiError::bad_field(
+                    "n",
+                    format!("times the prompt tokens is above {MAX_PROMPT_TOKENS}; split the request"),
+                ));
+            }
+            if entries > MAX_LOGPROB_ENTRIES {
+                let problem = format!("could have over {MAX_LOGPROB_ENTRIES} entries; lower it, `max_tokens` or `n`");
+                return Err(ApiError::bad_field("logprobs", problem));
+            }
             let sampling = |choice| Arc::new(Sampling { choice, ..self.sampling });
             requests.extend(
                 (0..self.choices_per_prompt as u32)

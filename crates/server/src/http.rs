@@ -20,6 +20,7 @@ pub async fn serve(listener: TcpListener, model: Arc<ServedModel>) -> std::io::R
         .route("/v1/completions", post(openai::generate::<Completions>))
         .route("/v1/chat/completions", post(openai::generate::<Chat>))
         .route("/v1/models", get(openai::models))
+        .route("/v1/embeddings", post(async || ApiError::bad_request("Embeddings are not supported.")))
         .route("/health", get(health))
         .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("There is no route {}.", uri.path())))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {

@@ -24,16 +24,20 @@ pub struct Prompt {
 impl ServedModel {
     /// Takes time in proportion to the text.
     pub(crate) fn text_prompt(&self, text: String, add_special_tokens: bool) -> Result<Prompt, ApiError> {
-        let (fewest, limit) = (self.tokenizer.fewest_tokens(&text), self.engine.limits().max_model_len);
-        if fewest > limit {
-            return Err(ApiError::bad_request(format!(
-                "This model's maximum context length is {limit} tokens, but the prompt has at least {fewest} tokens. \
-                 Shorten the prompt."
-            )));
+        let limit = self.engine.limits().max_model_len;
+        let too_long = |count: String| {
+            ApiError::bad_request(format!(
+                "This model's maximum context length is {limit} tokens, but the prompt has {count} tokens. Shorten it."
+            ))
+        };
+        let failed = |error| ApiError::bad_request(format!("The prompt could not be tokenized: {error}."));
+        if let Some(count) = self.tokenizer.far_exceeds(&text, limit).map_err(failed)? {
+            return Err(too_long(format!("at least {count}")));
         }
-        let tokens = self.tokenizer.encode(&text, add_special_tokens);
-        let tokens =
-            tokens.map_err(|error| ApiError::bad_request(format!("The prompt could not be tokenized: {error}.")))?;
+        let tokens = self.tokenizer.encode(&text, add_special_tokens).map_err(failed)?;
+        if tokens.len() > limit {
+            return Err(too_long(tokens.len().to_string()));
+        }
         Ok(Prompt { tokens, text: Some(text) })
     }
 
@@ -49,8 +53,9 @@ impl ServedModel {
         })?;
         variables.entry("add_generation_prompt").or_insert(true.into());
         let text = template.render(messages, variables);
-        let text =
-            text.map_err(|error| ApiError::bad_field("messages", format!("do not fit the chat template: {error}")))?;
+        let text = text.map_err(|error| {
+            ApiError::bad_field("messages", format!("could not be rendered by the chat template: {error}"))
+        })?;
         self.text_prompt(text, add_special_tokens)
     }
 }

@@ -3,6 +3,7 @@
 //! This crate knows nothing of HTTP, tensors or files.
 
 mod output;
+mod python;
 mod template;
 mod tojson;
 mod tokenizer;

@@ -24,8 +24,7 @@ impl ChatTemplate {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", crate::tojson::tojson);
+        crate::python::imitate(&mut environment);
         environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
         });
@@ -37,7 +36,8 @@ impl ChatTemplate {
             environment.add_global(name.clone(), Serde(token));
         }
         // Jinja reads every line ending as a line feed.
-        environment.add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))?;
+        environment
+            .add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n")))?;
         Ok(Self { environment, knows_developer_role: source.contains("developer") })
     }
 

@@ -17,13 +17,16 @@ struct Piece {
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     pieces: Vec<Piece>,
-    longest_token: usize,
     /// SentencePiece puts a space before a text, and takes it away again when it decodes.
     adds_leading_space: bool,
 }
 
 /// Far above any real vocabulary, so that one stray id cannot fill the memory.
 const MAX_TOKENS: usize = 1 << 24;
+
+const PIECE_BYTES: usize = 64 << 10;
+/// A generous bound.
+const TOKENS_ADDED_BY_A_CUT: usize = 64;
 
 impl Tokenizer {
     pub fn from_json(json: &str) -> Result<Self, TokenizerError> {
@@ -46,9 +49,8 @@ impl Tokenizer {
                 *piece = Piece { bytes: token.content.into_bytes().into(), is_special: token.special };
             }
         }
-        let longest_token = pieces.iter().map(|piece| piece.bytes.len()).max().unwrap_or(0).max(1);
         let adds_leading_space = spelling.decode(vec!["▁a".into()])? == "a";
-        Ok(Self { inner, pieces, longest_token, adds_leading_space })
+        Ok(Self { inner, pieces, adds_leading_space })
     }
 
     /// One more than the largest id.
@@ -60,9 +62,16 @@ impl Tokenizer {
         self.inner.token_to_id(token)
     }
 
-    /// A bound that costs nothing, for refusing a huge text before it is tokenized.
-    pub fn fewest_tokens(&self, text: &str) -> usize {
-        text.len() / self.longest_token
+    /// If a text has far more than `limit` tokens, a number that it has at least. Tokenizing all of it would take
+    /// hundreds of times its size in memory.
+    pub fn far_exceeds(&self, mut text: &str, limit: usize) -> Result<Option<usize>, TokenizerError> {
+        let mut count = 0;
+        while text.len() > PIECE_BYTES && count <= limit && count + text.len() > limit {
+            let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
+            count += self.inner.encode_fast(piece, false)?.len().saturating_sub(TOKENS_ADDED_BY_A_CUT);
+            text = rest;
+        }
+        Ok(Some(count).filter(|&count| count > limit))
     }
 
     /// A start token is not added to a text that already begins with it.

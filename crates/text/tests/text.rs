@@ -46,6 +46,14 @@ fn a_text_has_one_start_token_whether_or_not_it_writes_it() {
 }
 
 #[test]
+fn only_a_text_over_the_limit_is_refused_early() {
+    let (tokenizer, text) = (tokenizer("chat-bf16"), "You may copy the Wörk. ".repeat(7000));
+    let len = tokenizer.encode(&text, false).unwrap().len();
+    assert_eq!(tokenizer.far_exceeds(&text, len).unwrap(), None);
+    assert!(tokenizer.far_exceeds(&text, 100).unwrap().is_some_and(|count| count < len / 2));
+}
+
+#[test]
 fn a_saved_truncation_does_not_cut_prompts() {
     let mut file: Value = fixture("chat-bf16/tokenizer.json").parse().unwrap();
     file["truncation"] = json!({"max_length": 2, "strategy": "LongestFirst", "stride": 0, "direction": "Right"});

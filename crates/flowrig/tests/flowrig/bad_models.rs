@@ -46,6 +46,14 @@ fn an_unsupported_or_wrong_field_is_named() {
 }
 
 #[test]
+fn two_tables_that_differ_are_both_used_although_the_config_ties_them() {
+    let model = copy_of("base-f16");
+    edit_json(&model.path().join("config.json"), json!({"tie_word_embeddings": true}));
+    let body = json!({"prompt": "Hi", "seed": 1, "logprobs": 0});
+    assert_eq!(Server::of(&model, &[]).complete(&body), Server::of(fixture("base-f16"), &[]).complete(&body));
+}
+
+#[test]
 fn a_flag_that_the_model_or_machine_cannot_meet_is_named() {
     for flags in [
         ["--max-model-len", "513"],

@@ -87,6 +87,22 @@ fn what_cannot_fit_is_refused_with_the_sizes() {
 }
 
 #[test]
+fn one_request_cannot_ask_for_unbounded_memory() {
+    let model = copy_of("chat-bf16");
+    edit_json(&model.path().join("config.json"), json!({"max_position_embeddings": 10_000}));
+    let server = Server::of(&model, &[]);
+    for (changes, words) in
+        [(json!({"prompt": vec![1; 9000]}), "`n`"), (json!({"max_tokens": 200, "logprobs": 20}), "`logprobs`")]
+    {
+        assert_refused(
+            server.send(COMPLETIONS, with(&with(&good(), json!({"n": 1024})), changes).to_string()),
+            400,
+            words,
+        );
+    }
+}
+
+#[test]
 fn a_wrong_body_route_or_model_gets_an_error_in_json() {
     let server = Server::of(fixture("chat-bf16"), &[]);
     for body in [&b""[..], b"{", b"[]", b"{\"prompt\": \"\xFF\"}"] {
@@ -96,6 +112,9 @@ fn a_wrong_body_route_or_model_gets_an_error_in_json() {
     assert_refused(server.send(CHAT, deep), 400, "`messages`");
     assert_refused(server.send(COMPLETIONS, vec![b' '; (16 << 20) + 1]), 413, "16 MiB");
     assert_refused(server.send(CHAT, with(&good(), json!({"model": "other"})).to_string()), 404, "`other`");
-    assert_refused(server.get("/v1/embeddings"), 404, "/v1/embeddings");
+    assert_refused(server.get("/v1/other"), 404, "/v1/other");
+    assert_refused(server.send("/v1/embeddings", "{}"), 400, "not supported");
+    let wide = json!({"messages": [{"role": "user", "content": "\"", "other": vec![0; 200_000]}]});
+    assert_refused(server.send(CHAT, wide.to_string()), 400, "more than 200000 JSON values");
     assert_refused(server.get(CHAT), 405, "GET");
 }

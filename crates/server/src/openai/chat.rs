@@ -1,11 +1,14 @@
 //! `/v1/chat/completions`
 
+use std::collections::BTreeMap;
+
 use flowrig_scheduler::Token;
 use flowrig_text::Tokenizer;
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::Api;
 use super::settings::MAX_LOGPROBS;
+use super::{Api, Lazy};
 use crate::fields::Fields;
 use crate::{ApiError, Delta, Job, ServedModel};
 
@@ -28,7 +31,7 @@ impl Api for Chat {
         }
         let max_tokens =
             fields.count("max_completion_tokens", 1..=usize::MAX)?.or(fields.count("max_tokens", 1..=usize::MAX)?);
-        let mut variables: Map<String, Value> = fields.get("chat_template_kwargs")?.unwrap_or_default();
+        let mut variables: Map<String, Value> = fields.tree("chat_template_kwargs")?.unwrap_or_default();
         if let Some(add) = fields.get::<bool>("add_generation_prompt")? {
             variables.insert("add_generation_prompt".into(), add.into());
         }
@@ -44,26 +47,26 @@ impl Api for Chat {
         (if is_streamed { "delta" } else { "message" }, message)
     }
 
-    fn logprobs(&mut self, tokenizer: &Tokenizer, delta: &Delta) -> Value {
+    fn logprobs(&mut self, tokenizer: &Tokenizer, delta: &Delta) -> impl Serialize {
         let entry = |id, logprob: f32| {
             let bytes = tokenizer.bytes(id);
             json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
         };
-        let with_alternatives = |token: &Token| {
+        let with_alternatives = move |token: &Token| {
             let logprobs = token.logprobs.as_ref()?;
             let mut own = entry(token.id, logprobs.own);
             own["top_logprobs"] = logprobs.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect();
             Some(own)
         };
-        json!({"content": delta.tokens.iter().filter_map(with_alternatives).collect::<Value>()})
+        BTreeMap::from([("content", Lazy(delta.tokens.iter().filter_map(with_alternatives)))])
     }
 }
 
 /// Each message keeps its fields for the template, with `content` as one string.
 fn read_messages(fields: &Fields) -> Result<Vec<Value>, ApiError> {
-    let messages: Vec<Map<String, Value>> = fields.required("messages")?;
+    let messages: Vec<Map<String, Value>> = fields.tree("messages")?.unwrap_or_default();
     if messages.is_empty() {
-        return Err(ApiError::bad_field("messages", "must not be empty"));
+        return Err(ApiError::bad_field("messages", "must be a list of at least one message"));
     }
     let read = |(index, mut message): (usize, Map<String, Value>)| {
         let invalid =

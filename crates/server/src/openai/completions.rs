@@ -2,10 +2,11 @@
 
 use flowrig_scheduler::Token;
 use flowrig_text::Tokenizer;
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::Api;
 use super::settings::{MAX_CHOICES, MAX_LOGPROBS};
+use super::{Api, Lazy};
 use crate::fields::Fields;
 use crate::{ApiError, Delta, Job, Prompt, ServedModel};
 
@@ -16,6 +17,15 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 pub(crate) struct Completions {
     /// In the tokens of this choice so far.
     characters: usize,
+}
+
+#[derive(Serialize)]
+struct Logprobs<Top> {
+    tokens: Vec<String>,
+    /// As wide as the alternatives, with which clients compare them.
+    token_logprobs: Vec<Option<f64>>,
+    top_logprobs: Top,
+    text_offset: Vec<usize>,
 }
 
 impl Api for Completions {
@@ -38,7 +48,7 @@ impl Api for Completions {
         ("text", json!(delta.text))
     }
 
-    fn logprobs(&mut self, tokenizer: &Tokenizer, delta: &Delta) -> Value {
+    fn logprobs(&mut self, tokenizer: &Tokenizer, delta: &Delta) -> impl Serialize {
         let text = |id| String::from_utf8_lossy(tokenizer.bytes(id));
         let tokens = || delta.echoed.iter().chain(&delta.tokens);
         let offset = |token: &Token| {
@@ -46,7 +56,7 @@ impl Api for Completions {
             let end = self.characters + tokenizer.bytes(token.id).iter().filter(begins_character).count();
             std::mem::replace(&mut self.characters, end)
         };
-        let alternatives = |token: &Token| {
+        let alternatives = move |token: &Token| {
             let (logprobs, mut by_text) = (token.logprobs.as_ref()?, Map::new());
             // Parts of characters all read as U+FFFD. The likeliest keeps that key.
             for &(id, logprob) in logprobs.top.iter().chain([&(token.id, logprobs.own)]) {
@@ -54,12 +64,12 @@ impl Api for Completions {
             }
             Some(by_text)
         };
-        json!({
-            "tokens": tokens().map(|token| text(token.id)).collect::<Value>(),
-            "token_logprobs": tokens().map(|token| token.logprobs.as_ref().map(|logprobs| logprobs.own)).collect::<Value>(),
-            "top_logprobs": tokens().map(alternatives).collect::<Value>(),
-            "text_offset": tokens().map(offset).collect::<Value>(),
-        })
+        Logprobs {
+            tokens: tokens().map(|token| text(token.id).into_owned()).collect(),
+            token_logprobs: tokens().map(|token| token.logprobs.as_ref().map(|logprobs| logprobs.own.into())).collect(),
+            top_logprobs: Lazy(tokens().map(alternatives)),
+            text_offset: tokens().map(offset).collect(),
+        }
     }
 }
 

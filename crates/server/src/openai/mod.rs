@@ -16,6 +16,7 @@ use axum::response::Response;
 pub(crate) use chat::Chat;
 pub(crate) use completions::Completions;
 use flowrig_text::Tokenizer;
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use crate::fields::Fields;
@@ -34,7 +35,16 @@ pub(crate) trait Api: Default + Send + 'static {
     /// The name and value of the field that holds a choice's text.
     fn text(delta: &Delta, is_streamed: bool) -> (&'static str, Value);
 
-    fn logprobs(&mut self, tokenizer: &Tokenizer, delta: &Delta) -> Value;
+    fn logprobs(&mut self, tokenizer: &Tokenizer, delta: &Delta) -> impl Serialize;
+}
+
+/// A list whose items are made as they are written. As one tree, a long reply's logprobs would take gigabytes.
+struct Lazy<I>(I);
+
+impl<I: Iterator<Item: Serialize> + Clone> Serialize for Lazy<I> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.clone())
+    }
 }
 
 pub(crate) async fn generate<A: Api>(

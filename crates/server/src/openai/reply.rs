@@ -9,7 +9,8 @@ use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use super::Api;
@@ -24,6 +25,20 @@ const DONE: &str = "data: [DONE]\n\n";
 struct StreamOptions {
     include_usage: Option<bool>,
     continuous_usage_stats: Option<bool>,
+}
+
+#[derive(Serialize)]
+struct Message {
+    #[serde(flatten)]
+    fields: Value,
+    choices: Vec<Box<RawValue>>,
+}
+
+#[derive(Serialize)]
+struct Choice<Logprobs> {
+    #[serde(flatten)]
+    fields: Value,
+    logprobs: Option<Logprobs>,
 }
 
 pub(super) struct Reply<A> {
@@ -88,10 +103,9 @@ impl<A: Api> Reply<A> {
         Ok((headers, Body::from_stream(events)).into_response())
     }
 
-    fn message(&mut self, deltas: &[Delta], with_usage: bool) -> Value {
+    fn message(&mut self, deltas: &[Delta], with_usage: bool) -> Message {
         let object = if self.is_streamed { A::STREAMED_OBJECT } else { A::OBJECT };
         let mut message = json!({"id": self.id, "object": object, "created": self.created, "model": self.model.name});
-        message["choices"] = deltas.iter().map(|delta| self.choice(delta)).collect();
         if with_usage {
             let usage = self.output.usage();
             message["usage"] = json!({
@@ -101,10 +115,10 @@ impl<A: Api> Reply<A> {
                 "prompt_tokens_details": {"cached_tokens": usage.cached},
             });
         }
-        message
+        Message { fields: message, choices: deltas.iter().map(|delta| self.choice(delta)).collect() }
     }
 
-    fn choice(&mut self, delta: &Delta) -> Value {
+    fn choice(&mut self, delta: &Delta) -> Box<RawValue> {
         let (finish_reason, stop_reason) = match &delta.ending {
             None => (None, Value::Null),
             Some(Ending::Length) => (Some("length"), Value::Null),
@@ -115,8 +129,6 @@ impl<A: Api> Reply<A> {
         let mut choice = json!({"index": delta.choice});
         let (name, text) = A::text(delta, self.is_streamed);
         choice[name] = text;
-        let logprobs = self.has_logprobs.then(|| self.writers[delta.choice].logprobs(&self.model.tokenizer, delta));
-        choice["logprobs"] = logprobs.into();
         choice["finish_reason"] = finish_reason.into();
         choice["stop_reason"] = stop_reason;
         if self.has_token_ids {
@@ -125,11 +137,12 @@ impl<A: Api> Reply<A> {
                 choice["prompt_token_ids"] = json!(self.output.prompt(delta.choice).tokens);
             }
         }
-        choice
+        let logprobs = self.has_logprobs.then(|| self.writers[delta.choice].logprobs(&self.model.tokenizer, delta));
+        to_raw_value(&Choice { fields: choice, logprobs }).expect("all keys are strings")
     }
 }
 
 /// Compact JSON has no line breaks, so no text can end its event early.
-fn event(data: &Value) -> String {
-    format!("data: {data}\n\n")
+fn event(data: &impl Serialize) -> String {
+    format!("data: {}\n\n", serde_json::to_string(data).expect("all keys are strings"))
 }

@@ -20,11 +20,13 @@ const MAX_STRING_BYTES: usize = 1024;
 /// Fields that would change the result and are not implemented, each with the values that would not.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("allowed_token_ids", &[]),
+    ("audio", &[]),
     ("bad_words", &["[]"]),
     ("best_of", &["1"]),
     ("chat_template", &[]),
     ("continue_final_message", &["false"]),
     ("documents", &["[]"]),
+    ("function_call", &[r#""none""#, r#""auto""#]),
     ("functions", &["[]"]),
     ("guided_choice", &[]),
     ("guided_grammar", &[]),
@@ -32,6 +34,7 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("guided_regex", &[]),
     ("logit_bias", &["{}"]),
     ("min_tokens", &["0"]),
+    ("modalities", &[r#"["text"]"#]),
     ("prompt_embeds", &[]),
     ("prompt_logprobs", &[]),
     ("response_format", &[r#"{"type":"text"}"#]),
@@ -49,7 +52,7 @@ pub(super) fn read_job<A: Api>(model: &ServedModel, fields: &Fields) -> Result<J
         return Err(ApiError::new(StatusCode::NOT_FOUND, message));
     }
     for &(name, neutral) in UNSUPPORTED {
-        if fields.get::<Value>(name)?.is_some_and(|value| !neutral.contains(&value.to_string().as_str())) {
+        if fields.tree::<Value>(name)?.is_some_and(|value| !neutral.contains(&value.to_string().as_str())) {
             return Err(ApiError::bad_field(name, "is not supported"));
         }
     }
