@@ -43,7 +43,7 @@ MESSAGES = [
     {"role": "assistant", "content": " {{ 1 + 1 }} & more "},
     {"role": "user", "content": "Again"},
 ]
-TOOLS = [{"name": "météo <&'\"> 😀\n", "empty": [{}, []], "numbers": [1, 1.0, 0.1, 1e-7, 1e22], "default": None}]
+TOOLS: Any = [{"name": "météo <&'\"> 😀\n", "empty": [{}, []], "numbers": [1, 1.0, 0.1, 1e-7, 1e22], "default": None}]
 
 
 def byte_level_tokenizer() -> Any:

@@ -72,7 +72,7 @@ impl Snapshot {
         let (owner, name) = hf_hub::split_id(id);
         let (asked, (sender, receiver)) = (client.model(owner, name), mpsc::channel());
         // The client has no timeout of its own.
-        std::thread::spawn(move || sender.send(asked.info().revision(BRANCH).send().map_err(Box::new)));
+        std::thread::spawn(move || drop(sender.send(asked.info().revision(BRANCH).send())));
         let info = receiver
             .recv_timeout(timeout)
             .map_err(|_| Error::new(id, format!("the hub did not answer in {timeout:?}"), NETWORK_REMEDY))?

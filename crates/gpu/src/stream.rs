@@ -11,7 +11,8 @@ use crate::shaders::Kernel;
 use crate::{Adapter, Cooperative};
 
 const ARGUMENT_WORDS: usize = 8;
-/// Handing over a step in parts lets the GPU run one while the driver translates the next.
+/// Handing over a step in parts lets the GPU run one while the driver translates the next. One submission for the
+/// whole step made a small model 1.6 times slower.
 const KERNELS_PER_SUBMISSION: usize = 48;
 
 pub(crate) struct Stream {

@@ -43,9 +43,9 @@ impl Tile {
             Self::new([rows * side, columns * side, depth * side], subgroups * subgroup_size, units)
         };
         vec![
-            tile([1, 1, 32], 4, [1, 1]),
-            tile([2, 2, 16], 4, [2, 2]),
-            tile([4, 4, 8], 4, [2, 2]),
+            tile([1, 1, 16], 4, [1, 1]),
+            tile([2, 2, 16], 8, [2, 2]),
+            tile([4, 4, 8], 8, [2, 4]),
             tile([8, 8, 4], 8, [2, 4]),
         ]
     }

@@ -23,26 +23,33 @@ var<workgroup> sums: array<vec4f, QUERIES * SUM_STRIDE>;
 var<workgroup> lane_values: array<f32, THREADS>;
 var<private> slabs: array<u32, TILE / SLAB>;
 
+// Slabs past the end get no weight, so any valid one will do.
+fn tile_slabs(block_table: u32, start: u32, last_position: u32, kv_head: u32) -> array<u32, TILE / SLAB> {
+    return array({% for slab in range(4) %}slab_start(block_table, min(start + {{ slab }}u * SLAB, last_position), kv_head),{% endfor %});
+}
+
 {% if cooperative %}
 const SUBGROUPS = THREADS / SUBGROUP_SIZE;
 const HIGH = QUERIES / SIDE;
 
-fn tile_line(position: u32) -> u32 {
+fn in_tile(position: u32, quad: u32) -> u32 {
     let slab = position / SLAB;
-    return select(select(slabs[0], slabs[1], slab == 1u), select(slabs[2], slabs[3], slab == 3u), slab > 1u)
-        + position % SLAB * HEAD_QUADS;
+    let start = select(select(slabs[0], slabs[1], slab == 1u), select(slabs[2], slabs[3], slab == 3u), slab > 1u);
+    return start + in_slab(position, quad);
 }
 
 fn score(subgroup: u32, count: u32) {
     for (var fragment = subgroup; fragment < HIGH * TILE / SIDE; fragment += SUBGROUPS) {
         let query = fragment % HIGH * SIDE;
         let position = fragment / HIGH * SIDE;
-        let keys = tile_line(position);
+        {% for quad in range(0, head_quads, cooperative.side // 4) %}
+        let keys_{{ quad }} = coopLoad<Right>(&cache[in_tile(position, {{ quad }}u)], LINE);
+        {% endfor %}
         var sum = Sums();
         {% for quad in range(0, head_quads, cooperative.side // 4) %}
         sum = coopMultiplyAdd(
             coopLoadT<Left>(&queries[query * QUERY_STRIDE + {{ quad }}u], QUERY_STRIDE),
-            coopLoad<Right>(&cache[keys + {{ quad }}u], HEAD_QUADS),
+            keys_{{ quad }},
             sum,
         );
         {% endfor %}
@@ -50,32 +57,17 @@ fn score(subgroup: u32, count: u32) {
     }
 }
 
-fn mix(subgroup: u32, count: u32) {
-    for (var fragment = subgroup; fragment < HIGH * HEAD_QUADS * 4u / SIDE; fragment += SUBGROUPS) {
-        let query = fragment % HIGH * SIDE;
-        let quad = fragment / HIGH * SIDE / 4u;
-        var sum = Sums();
-        {% for position in range(0, 64, cooperative.side) %}
-        sum = coopMultiplyAdd(
-            coopLoadT<Left>(&weights[query * WEIGHT_STRIDE + {{ position // 4 }}u], WEIGHT_STRIDE),
-            coopLoadT<Right>(&cache[tile_line({{ position }}u) + SLAB * HEAD_QUADS + quad], HEAD_QUADS),
-            sum,
-        );
-        {% endfor %}
-        coopStoreT(sum, &sums[query * SUM_STRIDE + quad], SUM_STRIDE);
-    }
-}
 {% else %}
 fn score(thread: u32, count: u32) {
     for (var index = thread; index < count * TILE / 4u; index += THREADS) {
         let query = index / (TILE / 4u);
         let position = index % (TILE / 4u) * 4u;
-        let keys = slabs[position / SLAB] + position % SLAB * HEAD_QUADS;
+        let keys = slabs[position / SLAB];
         var sum = vec4f();
         for (var quad = 0u; quad < HEAD_QUADS; quad++) {
             let left = queries[query * QUERY_STRIDE + quad];
             {% for lane in range(4) %}
-            sum[{{ lane }}] = add_dot(sum[{{ lane }}], left, quad_from_halves(cache[keys + {{ lane }}u * HEAD_QUADS + quad]));
+            sum[{{ lane }}] = add_dot(sum[{{ lane }}], left, quad_from_halves(cache[keys + in_slab(position + {{ lane }}u, quad)]));
             {% endfor %}
         }
         sums[query * SUM_STRIDE + position / 4u] = sum;
@@ -88,9 +80,9 @@ fn mix(thread: u32, count: u32) {
         var sum = vec4f();
         for (var position = 0u; position < TILE; position += 4u) {
             let left = weights[query * WEIGHT_STRIDE + position / 4u];
-            let values = slabs[position / SLAB] + (SLAB + position % SLAB) * HEAD_QUADS + index % HEAD_QUADS;
+            let values = slabs[position / SLAB] + SLAB * HEAD_QUADS + in_slab(position, index % HEAD_QUADS);
             {% for lane in range(4) %}
-            sum = fma(vec4(left[{{ lane }}]), quad_from_halves(cache[values + {{ lane }}u * HEAD_QUADS]), sum);
+            sum = fma(vec4(left[{{ lane }}]), quad_from_halves(cache[values + {{ lane }}u * LINE]), sum);
             {% endfor %}
         }
         sums[query * SUM_STRIDE + index % HEAD_QUADS] = sum;
@@ -121,6 +113,7 @@ fn main(
     let row = (first_query + min(query, count - 1u)) / GROUP;
     let head = group.y * GROUP + (first_query + query) % GROUP;
     let position = position_of(row);
+    let block_table = block_table_of(row);
     for (var quad = lane; quad < HEAD_QUADS; quad += LANES) {
         queries[query * QUERY_STRIDE + quad] = Quad(head_quad(row, head, quad) * (1.442695041 / sqrt(f32(HEAD_SIZE))));
     }
@@ -131,11 +124,20 @@ fn main(
     {% for own in range(own_quads) %}
     var weighted_{{ own }} = vec4f();
     {% endfor %}
+    var next_slabs = tile_slabs(block_table, split * STRIPE, last_position, group.y);
     for (var start = split * STRIPE; start <= last_position;) {
-        {% for slab in range(4) %}
-        // Slabs past the end get no weight, so any valid one will do.
-        slabs[{{ slab }}] = slab_start(row, min(start + {{ slab }}u * SLAB, last_position), group.y);
-        {% endfor %}
+        let next = start + TILE + select(0u, (SPLITS - 1u) * STRIPE, (start + TILE) % STRIPE == 0u);
+        slabs = next_slabs;
+        next_slabs = tile_slabs(block_table, next, last_position, group.y);
+        {% if cooperative %}
+        {% set value_fragments = 16 // cooperative.side * head_quads * 4 // cooperative.side %}
+        {% set turns = (value_fragments * cooperative.subgroup_size + 127) // 128 %}
+        // Fetched first, so that they arrive while the weights are made.
+        {% for turn in range(turns) %}
+        let fragment_{{ turn }} = min(unit + {{ turn }}u * SUBGROUPS, {{ value_fragments - 1 }}u);
+        {% for position in range(0, 64, cooperative.side) %}
+        let values_{{ turn }}_{{ position }} = coopLoadT<Right>(&cache[SLAB * HEAD_QUADS + in_tile({{ position }}u, fragment_{{ turn }} / HIGH * SIDE / 4u)], LINE);
+        {% endfor %}{% endfor %}{% endif %}
         workgroupBarrier();
         score(unit, count);
         workgroupBarrier();
@@ -160,16 +162,28 @@ fn main(
         let both = vec4f(low_weights) + vec4f(high_weights);
         weight_sum = fma(weight_sum, shrink, (both.x + both.y) + (both.z + both.w));
         workgroupBarrier();
+        {% if cooperative %}{% for turn in range(turns) %}
+        if fragment_{{ turn }} == unit + {{ turn }}u * SUBGROUPS {
+            let first_line = fragment_{{ turn }} % HIGH * SIDE;
+            var sum = Sums();
+            {% for position in range(0, 64, cooperative.side) %}
+            sum = coopMultiplyAdd(
+                coopLoadT<Left>(&weights[first_line * WEIGHT_STRIDE + {{ position // 4 }}u], WEIGHT_STRIDE),
+                values_{{ turn }}_{{ position }},
+                sum,
+            );
+            {% endfor %}
+            coopStoreT(sum, &sums[first_line * SUM_STRIDE + fragment_{{ turn }} / HIGH * SIDE / 4u], SUM_STRIDE);
+        }
+        {% endfor %}{% else %}
         mix(unit, count);
+        {% endif %}
         workgroupBarrier();
 
         {% for own in range(own_quads) %}
         weighted_{{ own }} = fma(weighted_{{ own }}, vec4(shrink), sums[query * SUM_STRIDE + min(lane + {{ own }}u * LANES, HEAD_QUADS - 1u)]);
         {% endfor %}
-        start += TILE;
-        if start % STRIPE == 0u {
-            start += (SPLITS - 1u) * STRIPE;
-        }
+        start = next;
     }
 
     lane_values[thread] = weight_sum;

@@ -26,11 +26,22 @@ fn position_of(row: u32) -> u32 {
     return tables[arguments.places + 2u * row];
 }
 
-// The first quad of the keys of the slab that holds `position` of `row`'s sequence. Its values follow them.
-fn slab_start(row: u32, position: u32, kv_head: u32) -> u32 {
-    let block = tables[tables[arguments.places + 2u * row + 1u] + position / arguments.block_size];
+fn block_table_of(row: u32) -> u32 {
+    return tables[arguments.places + 2u * row + 1u];
+}
+
+// The first quad of the keys of the slab that holds `position`. Its values follow them.
+fn slab_start(block_table: u32, position: u32, kv_head: u32) -> u32 {
+    let block = tables[block_table + position / arguments.block_size];
     let slab = (block * arguments.block_size + position % arguments.block_size) / SLAB;
     return (slab * KV_HEADS + kv_head) * 2u * SLAB * HEAD_QUADS;
+}
+
+// Sixteen channels of a slab's positions lie together, so that loading a matrix touches few cache lines.
+const LINE = 4u;
+
+fn in_slab(position: u32, quad: u32) -> u32 {
+    return (quad / LINE * SLAB + position % SLAB) * LINE + quad % LINE;
 }
 
 // A split's weighted values, then its largest score and its sum of weights.

@@ -41,7 +41,6 @@ var<workgroup> finished: array<f32, UNIT_ROWS * UNIT_COLUMNS * SIDE * SIDE>;
 {% endif %}
 
 {% for name, size, count, quads in [("input", "ROWS", "rows", "2u"), ("weight", "COLUMNS", "columns", "WEIGHT_QUADS")] %}
-// Past the end of the inner dimension the inputs are zero, so any finite weights will do.
 fn fetch_{{ name }}(index: u32, first: u32, first_quad: u32) -> vec4u {
     let line = index / (QUADS / {{ quads }});
     let quad = first_quad + index % (QUADS / {{ quads }}) * {{ quads }};
@@ -127,30 +126,30 @@ fn main(
         {% endfor %}{% for i in range(weight_fetches) %}
         weight_{{ i }} = fetch_weight(thread + {{ i }}u * THREADS, first_column, first_quad + QUADS);
         {% endfor %}
-        if multiplies {
-            {% if cooperative %}
-            for (var quad = 0u; quad < QUADS; quad += SIDE / 4u) {
-                {% for c in range(wide) %}
-                let right_{{ c }} = coopLoad<Right>(&weight_tile[(unit_column + {{ c }}u * SIDE) * STRIDE + quad], STRIDE);
-                {% endfor %}{% for r in range(high) %}
-                let left_{{ r }} = coopLoadT<Left>(&input_tile[(unit_row + {{ r }}u * SIDE) * STRIDE + quad], STRIDE);
-                {% for c in range(wide) %}
-                sums_{{ r }}_{{ c }} = coopMultiplyAdd(left_{{ r }}, right_{{ c }}, sums_{{ r }}_{{ c }});
-                {% endfor %}{% endfor %}
-            }
-            {% else %}
-            for (var quad = 0u; quad < QUADS; quad++) {
-                {% for c in range(wide) %}
-                let even_{{ c }} = weight_tile[(unit_column + {{ 2 * c }}u * UNIT_COLUMNS) * STRIDE + quad];
-                let odd_{{ c }} = weight_tile[(unit_column + {{ 2 * c }}u * UNIT_COLUMNS + 1u) * STRIDE + quad];
-                {% endfor %}{% for r in range(high) %}
-                let left_{{ r }} = input_tile[(unit_row + {{ r }}u) * STRIDE + quad];
-                {% for c in range(wide) %}{% set sums = "sums_" ~ r ~ "_" ~ c %}
-                {{ sums }} = vec2(add_dot({{ sums }}.x, left_{{ r }}, even_{{ c }}), add_dot({{ sums }}.y, left_{{ r }}, odd_{{ c }}));
-                {% endfor %}{% endfor %}
-            }
-            {% endif %}
+        {% if cooperative %}
+        {# Rows are padded to 16 quads, so the end can come only between such runs. #}
+        {% for run in range(0, tile.depth // 4, 16) %}
+        if multiplies && first_quad + {{ run }}u < arguments.quads {
+            {% for quad in range(run, [run + 16, tile.depth // 4] | min, cooperative.side // 4) %}{% for c in range(wide) %}
+            let right_{{ quad }}_{{ c }} = coopLoad<Right>(&weight_tile[(unit_column + {{ c }}u * SIDE) * STRIDE + {{ quad }}u], STRIDE);
+            {% endfor %}{% for r in range(high) %}
+            let left_{{ quad }}_{{ r }} = coopLoadT<Left>(&input_tile[(unit_row + {{ r }}u * SIDE) * STRIDE + {{ quad }}u], STRIDE);
+            {% for c in range(wide) %}
+            sums_{{ r }}_{{ c }} = coopMultiplyAdd(left_{{ quad }}_{{ r }}, right_{{ quad }}_{{ c }}, sums_{{ r }}_{{ c }});
+            {% endfor %}{% endfor %}{% endfor %}
         }
+        {% endfor %}{% else %}
+        for (var quad = 0u; multiplies && quad < min(QUADS, arguments.quads - first_quad); quad++) {
+            {% for c in range(wide) %}
+            let even_{{ c }} = weight_tile[(unit_column + {{ 2 * c }}u * UNIT_COLUMNS) * STRIDE + quad];
+            let odd_{{ c }} = weight_tile[(unit_column + {{ 2 * c }}u * UNIT_COLUMNS + 1u) * STRIDE + quad];
+            {% endfor %}{% for r in range(high) %}
+            let left_{{ r }} = input_tile[(unit_row + {{ r }}u) * STRIDE + quad];
+            {% for c in range(wide) %}{% set sums = "sums_" ~ r ~ "_" ~ c %}
+            {{ sums }} = vec2(add_dot({{ sums }}.x, left_{{ r }}, even_{{ c }}), add_dot({{ sums }}.y, left_{{ r }}, odd_{{ c }}));
+            {% endfor %}{% endfor %}
+        }
+        {% endif %}
         workgroupBarrier();
     }
 

@@ -15,8 +15,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     for (var index = thread; index < 2u * KV_HEADS * HEAD_QUADS; index += 256u) {
         let head = index / HEAD_QUADS;
         let values = saturated(head_quad(group.x, HEADS + head, index % HEAD_QUADS));
-        let line = head / KV_HEADS * SLAB + position % SLAB;
-        let at = slab_start(group.x, position, head % KV_HEADS) + line * HEAD_QUADS + index % HEAD_QUADS;
+        let slab = slab_start(block_table_of(group.x), position, head % KV_HEADS);
+        let at = slab + head / KV_HEADS * SLAB * HEAD_QUADS + in_slab(position, index % HEAD_QUADS);
         cache[at] = vec2(pack2x16float(values.xy), pack2x16float(values.zw));
     }
 }
