@@ -34,20 +34,20 @@ pub struct Folder {
 
 impl Folder {
     /// Finds a local folder or a hub id. Only the small files are downloaded, so a model can be refused cheaply.
-    pub fn locate(model: &str) -> Result<Self, Error> {
+    pub fn locate(model: &str, revision: Option<&str>) -> Result<Self, Error> {
         let path = Path::new(model);
         if path.is_dir() {
             Ok(Self::local(path.into()))
         } else if path.exists() {
             Err(Error::new(model, "this is a file", "pass the folder that holds config.json, or a hub id"))
         } else if hub::is_id(model) {
-            hub::locate(model)
+            hub::locate(model, revision.unwrap_or("main"))
         } else {
             Err(Error::new(model, "no such folder", "pass a model's folder, or a hub id such as OWNER/NAME"))
         }
     }
 
-    pub(crate) fn local(path: PathBuf) -> Self {
+    pub fn local(path: PathBuf) -> Self {
         Self { path, snapshot: None }
     }
 
@@ -59,23 +59,8 @@ impl Folder {
         self.path.join(name)
     }
 
-    /// Reads UTF-8, or whatever a byte order mark announces.
     pub fn text(&self, name: &str) -> Result<String, Error> {
-        let path = self.path(name);
-        let unreadable = |error| Error::unreadable(&path, &error);
-        if path.metadata().map_err(unreadable)?.len() > MAX_TEXT_BYTES {
-            return Err(Error::damaged(&path, format!("it is larger than {} MiB", MAX_TEXT_BYTES >> 20)));
-        }
-        let bytes = std::fs::read(&path).map_err(unreadable)?;
-        if is_lfs_pointer(&bytes) {
-            return Err(lfs_pointer_error(&path));
-        }
-        match encoding_rs::UTF_8.decode(&bytes) {
-            (text, _, false) => Ok(text.into_owned()),
-            (_, encoding, true) => {
-                Err(Error::new(path.display(), format!("it is not valid {}", encoding.name()), "save it as UTF-8"))
-            }
-        }
+        read_text(&self.path(name))
     }
 
     pub fn json(&self, name: &str) -> Result<Value, Error> {
@@ -131,6 +116,24 @@ impl Folder {
     }
 }
 
+/// Reads UTF-8, or whatever a byte order mark announces.
+pub fn read_text(path: &Path) -> Result<String, Error> {
+    let unreadable = |error| Error::unreadable(path, &error);
+    if path.metadata().map_err(unreadable)?.len() > MAX_TEXT_BYTES {
+        return Err(Error::damaged(path, format!("it is larger than {} MiB", MAX_TEXT_BYTES >> 20)));
+    }
+    let bytes = std::fs::read(path).map_err(unreadable)?;
+    if is_lfs_pointer(&bytes) {
+        return Err(lfs_pointer_error(path));
+    }
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        (_, encoding, true) => {
+            Err(Error::new(path.display(), format!("it is not valid {}", encoding.name()), "save it as UTF-8"))
+        }
+    }
+}
+
 pub(crate) fn is_lfs_pointer(start: &[u8]) -> bool {
     start.starts_with(b"version ")
 }
@@ -146,7 +149,7 @@ mod tests {
     fn folder_with(name: &str, bytes: &[u8]) -> (tempfile::TempDir, Folder) {
         let directory = tempfile::tempdir().unwrap();
         std::fs::write(directory.path().join(name), bytes).unwrap();
-        let folder = Folder::locate(directory.path().to_str().unwrap()).unwrap();
+        let folder = Folder::locate(directory.path().to_str().unwrap(), None).unwrap();
         (directory, folder)
     }
 

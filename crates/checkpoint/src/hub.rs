@@ -13,19 +13,23 @@ use hf_hub::{HFClientBuilder, HFError, HFRepositorySync, RepoTypeModel};
 use crate::progress::DownloadBar;
 use crate::{Error, Folder, files};
 
-const BRANCH: &str = "main";
 /// How long a start waits for news of a newer commit when the cache already has a whole one.
 const UPDATE_TIMEOUT: Duration = Duration::from_secs(1);
 const LISTING_TIMEOUT: Duration = Duration::from_secs(60);
 
 type Repository = HFRepositorySync<RepoTypeModel>;
 
+fn is_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+        && name.chars().all(|next| next.is_ascii_alphanumeric() || "_-.".contains(next))
+}
+
 pub(crate) fn is_id(model: &str) -> bool {
-    let is_name = |name: &str| {
-        name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
-            && name.chars().all(|next| next.is_ascii_alphanumeric() || "_-.".contains(next))
-    };
     model.split('/').count() <= 2 && model.split('/').all(is_name)
+}
+
+fn is_commit(name: &str) -> bool {
+    name.len() == 40 && name.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
 fn is_offline() -> bool {
@@ -33,10 +37,14 @@ fn is_offline() -> bool {
     ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].iter().any(|name| std::env::var(name).is_ok_and(is_on))
 }
 
-pub(crate) fn locate(id: &str) -> Result<Folder, Error> {
+pub(crate) fn locate(id: &str, revision: &str) -> Result<Folder, Error> {
+    if !revision.split('/').all(is_name) {
+        return Err(Error::new(id, format!("{revision:?} is not a revision"), "give a branch, a tag or a commit"));
+    }
     let cache = hf_hub::resolve_cache_dir().join(format!("models--{}", id.replace('/', "--")));
-    let cached = std::fs::read_to_string(cache.join("refs").join(BRANCH))
+    let cached = std::fs::read_to_string(cache.join("refs").join(revision))
         .ok()
+        .or_else(|| is_commit(revision).then(|| revision.into()))
         .map(|commit| Folder::local(cache.join("snapshots").join(commit.trim())))
         .filter(Folder::is_complete);
     if is_offline() {
@@ -44,7 +52,7 @@ pub(crate) fn locate(id: &str) -> Result<Folder, Error> {
         return cached.ok_or_else(|| Error::new(id, problem, "unset HF_HUB_OFFLINE to download it"));
     }
     let timeout = if cached.is_some() { UPDATE_TIMEOUT } else { LISTING_TIMEOUT };
-    match (Snapshot::latest(id, cache, timeout), cached) {
+    match (Snapshot::latest(id, revision, cache, timeout), cached) {
         (Ok(snapshot), _) => {
             files::SMALL.iter().filter(|name| snapshot.has(name)).try_for_each(|name| snapshot.download(name))?;
             Ok(Folder::downloading(snapshot.path(), snapshot))
@@ -60,6 +68,7 @@ pub(crate) fn locate(id: &str) -> Result<Folder, Error> {
 /// One commit of a model on the hub.
 pub(crate) struct Snapshot {
     id: String,
+    revision: String,
     repository: Repository,
     cache: PathBuf,
     commit: String,
@@ -67,20 +76,28 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
-    fn latest(id: &str, cache: PathBuf, timeout: Duration) -> Result<Self, Error> {
+    fn latest(id: &str, revision: &str, cache: PathBuf, timeout: Duration) -> Result<Self, Error> {
         let client = HFClientBuilder::new().retry_max_attempts(3).build_sync().map_err(|error| explain(id, &error))?;
         let (owner, name) = hf_hub::split_id(id);
         let (asked, (sender, receiver)) = (client.model(owner, name), mpsc::channel());
+        let name_asked = revision.to_owned();
         // The client has no timeout of its own.
-        std::thread::spawn(move || drop(sender.send(asked.info().revision(BRANCH).send())));
+        std::thread::spawn(move || drop(sender.send(asked.info().revision(name_asked).send())));
         let info = receiver
             .recv_timeout(timeout)
             .map_err(|_| Error::new(id, format!("the hub did not answer in {timeout:?}"), NETWORK_REMEDY))?
             .map_err(|error| explain(id, &error))?;
-        let commit = info.sha.filter(|sha| sha.len() == 40 && sha.bytes().all(|digit| digit.is_ascii_hexdigit()));
+        let commit = info.sha.filter(|sha| is_commit(sha));
         let commit = commit.ok_or_else(|| Error::new(id, "the hub named no commit", NETWORK_REMEDY))?;
         let files = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
-        Ok(Self { id: id.into(), repository: client.model(owner, name), cache, commit, files })
+        Ok(Self {
+            id: id.into(),
+            revision: revision.into(),
+            repository: client.model(owner, name),
+            cache,
+            commit,
+            files,
+        })
     }
 
     fn path(&self) -> PathBuf {
@@ -94,8 +111,10 @@ impl Snapshot {
     /// Downloads the weights, and records the commit for starts without a network.
     pub fn complete(&self, weights: &BTreeSet<String>) -> Result<(), Error> {
         weights.iter().try_for_each(|name| self.download(name))?;
-        let reference = self.cache.join("refs").join(BRANCH);
-        if std::fs::read_to_string(&reference).is_ok_and(|commit| commit.trim() == self.commit) {
+        let reference = self.cache.join("refs").join(&self.revision);
+        if is_commit(&self.revision)
+            || std::fs::read_to_string(&reference).is_ok_and(|commit| commit.trim() == self.commit)
+        {
             return Ok(());
         }
         if let Err(error) = replace_file(&reference, &self.commit) {
@@ -149,6 +168,7 @@ fn explain(subject: &str, error: &HFError) -> Error {
             "it is not a folder here, and the hub has nothing by that name that you may read",
             "check the spelling, or for a gated or private model set HF_TOKEN",
         ),
+        HFError::RevisionNotFound { .. } => Error::new(subject, "the hub has no such revision", "check --revision"),
         HFError::EntryNotFound { .. } => Error::new(subject, "the hub has no such file", "use a complete model"),
         HFError::Io(error) => {
             let remedy = format!("check the space and permissions of {}", hf_hub::resolve_cache_dir().display());

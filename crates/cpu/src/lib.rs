@@ -63,8 +63,7 @@ impl Device for Cpu {
     }
 
     fn batch(&mut self, block_size: usize, first_row: usize, spans: &[Span]) -> AttentionPlan {
-        let sequences = (spans.iter())
-            .map(|span| SequenceRows { positions: span.start..span.start + span.tokens.len(), blocks: &span.blocks });
+        let sequences = (spans.iter()).map(|span| SequenceRows { positions: span.positions(), blocks: &span.blocks });
         AttentionPlan::new(block_size, first_row, sequences)
     }
 

@@ -3,120 +3,108 @@
 //! This crate knows nothing of policy or wire formats. One thread owns every sequence; all others talk to it through
 //! channels, and it never waits for a reader.
 
+mod generation;
+mod guides;
 mod run;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
-use flowrig_scheduler::{Config, Event, Executor, Limits, Load, Refusal, Request, RequestId, Scheduler};
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use flowrig_scheduler::{Capacity, Config, Executor, Limits, Load, Refusal, Request, Scheduler};
+pub use generation::{Failure, Generation, Report};
+pub use guides::Guide;
+use run::Command;
 use tokio::sync::watch;
 
-enum Command {
-    /// The requests take consecutive ids.
-    Add {
-        first_id: u64,
-        requests: Vec<Request>,
-        events: UnboundedSender<(usize, Event)>,
-    },
-    Cancel(RequestId),
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("The engine has stopped. The server's log gives the cause.")]
+#[error("The engine has stopped. The log gives the cause.")]
 pub struct Stopped;
 
-/// The engine's thread ends when the last of these, and the last [`Generation`], is dropped.
-#[derive(Clone)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Status {
+    pub load: Load,
+    /// When the engine last got on with its work. `None` while it has nothing to do.
+    busy_since: Option<Instant>,
+}
+
+impl Status {
+    /// How long the current step has taken so far.
+    pub fn step_time(&self) -> Duration {
+        self.busy_since.map_or(Duration::ZERO, |start| start.elapsed())
+    }
+}
+
+/// Stops the engine's thread when it is dropped.
+struct Remote(mpsc::Sender<Command>);
+
+impl Remote {
+    /// An engine that has stopped drops the command, and with it any channel that a reader waits on.
+    fn send(&self, command: Command) {
+        self.0.send(command).ok();
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        self.send(Command::Stop);
+    }
+}
+
+/// The engine's thread ends when this and the last [`Generation`] are dropped.
 pub struct Engine {
-    commands: mpsc::Sender<Command>,
-    load: watch::Receiver<Load>,
-    next_id: Arc<AtomicU64>,
+    remote: Arc<Remote>,
+    status: watch::Receiver<Status>,
+    next_id: AtomicU64,
     limits: Limits,
+    capacity: Capacity,
 }
 
 impl Engine {
     pub fn start(executor: impl Executor + Send + 'static, config: Config) -> std::io::Result<Self> {
-        let scheduler = Scheduler::new(config, executor.capacity());
-        let ((commands, inbox), (load_sender, load)) = (mpsc::channel(), watch::channel(Load::default()));
-        let limits = scheduler.limits();
+        let capacity = executor.capacity();
+        let scheduler = Scheduler::new(config, capacity);
+        let ((commands, inbox), (status_sender, status)) = (mpsc::channel(), watch::channel(Status::default()));
+        let (limits, workers) = (scheduler.limits(), guides::Workers::start(&commands)?);
         std::thread::Builder::new().name("flowrig-engine".into()).spawn(move || {
-            if let Err(error) = run::Loop::new(scheduler, inbox, load_sender).run(executor) {
+            if let Err(error) = run::Loop::new(scheduler, inbox, status_sender, workers).run(executor) {
                 tracing::error!("the engine has stopped: {error}");
             }
         })?;
-        Ok(Self { commands, load, next_id: Arc::default(), limits })
+        Ok(Self { remote: Arc::new(Remote(commands)), status, next_id: AtomicU64::new(0), limits, capacity })
     }
 
     pub fn limits(&self) -> Limits {
         self.limits
     }
 
-    pub fn load(&self) -> Result<Load, Stopped> {
-        self.load.has_changed().map(|_| *self.load.borrow()).map_err(|_| Stopped)
+    pub fn capacity(&self) -> Capacity {
+        self.capacity
     }
 
-    /// Resolves when the engine has failed.
+    pub fn status(&self) -> Result<Status, Stopped> {
+        self.status.has_changed().map(|_| *self.status.borrow()).map_err(|_| Stopped)
+    }
+
+    /// Ends every generation with [`Stopped`] after the current step.
+    pub fn stop(&self) {
+        self.remote.send(Command::Stop);
+    }
+
     pub async fn stopped(&self) -> Stopped {
         // Polling keeps each step from waking a thread.
-        while self.load().is_ok() {
-            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        while self.status().is_ok() {
+            tokio::time::sleep(Duration::from_millis(200)).await;
         }
         Stopped
     }
 
-    /// Queues all the requests together, or none.
-    pub fn submit(&self, requests: Vec<Request>) -> Result<Generation, Refusal> {
+    /// Queues all the requests together, or none. Each gets its own copy of the guide.
+    pub fn submit(&self, requests: Vec<Request>, guide: Option<Arc<dyn Guide>>) -> Result<Generation, Refusal> {
         requests.iter().try_for_each(|request| self.limits.check(request))?;
         let first_id = self.next_id.fetch_add(requests.len() as u64, Ordering::Relaxed);
-        let (sender, events) = unbounded_channel();
-        let is_open = vec![true; requests.len()];
-        // If the engine has stopped, this drops the sender, which the generation reports.
-        self.commands.send(Command::Add { first_id, requests, events: sender }).ok();
-        Ok(Generation { commands: self.commands.clone(), events, first_id, open: is_open.len(), is_open })
-    }
-}
-
-/// The events of some requests, which are cancelled when this is dropped.
-pub struct Generation {
-    commands: mpsc::Sender<Command>,
-    events: UnboundedReceiver<(usize, Event)>,
-    first_id: u64,
-    is_open: Vec<bool>,
-    open: usize,
-}
-
-impl Generation {
-    /// The next event, with its request's index. `None` when every request has ended or been cancelled.
-    pub async fn next(&mut self) -> Result<Option<(usize, Event)>, Stopped> {
-        while self.open > 0 {
-            let (index, event) = self.events.recv().await.ok_or(Stopped)?;
-            if self.is_open[index] {
-                if event.finish().is_some() {
-                    self.close(index);
-                }
-                return Ok(Some((index, event)));
-            }
-        }
-        Ok(None)
-    }
-
-    /// No further event of this request is returned.
-    pub fn cancel(&mut self, index: usize) {
-        if self.is_open[index] {
-            self.close(index);
-            self.commands.send(Command::Cancel(RequestId(self.first_id + index as u64))).ok();
-        }
-    }
-
-    fn close(&mut self, index: usize) {
-        self.is_open[index] = false;
-        self.open -= 1;
-    }
-}
-
-impl Drop for Generation {
-    fn drop(&mut self) {
-        (0..self.is_open.len()).for_each(|index| self.cancel(index));
+        let (generation, outbox) = Generation::new(Arc::clone(&self.remote), first_id, requests.len());
+        self.remote.send(Command::Add { first_id, requests, guide, outbox });
+        Ok(generation)
     }
 }

@@ -1,5 +1,7 @@
 //! Numbers with units, in flags and in the log.
 
+use std::time::Duration;
+
 /// As in vLLM, a lower-case letter is a power of 1000 and a capital one a power of 1024.
 pub fn parse_size(text: &str) -> Result<usize, String> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
@@ -23,6 +25,18 @@ pub fn count_up_to(max: usize) -> impl Fn(&str) -> Result<usize, String> + Clone
     move |text| {
         parse_size(text).and_then(|count| if count <= max { Ok(count) } else { Err(format!("the most is {max}")) })
     }
+}
+
+pub fn parse_gibibytes(text: &str) -> Result<usize, &'static str> {
+    let size = text.trim().parse().ok().filter(|size: &f64| *size >= 0.0);
+    size.map(|size| (size * f64::from(1 << 30)) as usize).ok_or("expected a number of GiB")
+}
+
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    text.parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or("expected a number of seconds")
 }
 
 pub fn show_bytes(bytes: usize) -> String {

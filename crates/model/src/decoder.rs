@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use flowrig_scheduler::{Capacity, Executor, ExecutorError, Outcome, Pick, Query, Span, Step};
+use flowrig_scheduler::{Capacity, Executor, ExecutorError, Masks, Outcome, Pick, Query, Span, Step};
 
 use crate::{Device, Projection};
 
@@ -34,7 +34,7 @@ pub(crate) struct Buffers<D: Device> {
 /// One set of RoPE frequencies, and its rotations for the current step's positions.
 pub(crate) struct Rotary<D: Device> {
     pub frequencies: Vec<f32>,
-    /// The rotations of every position so far. Sines cost more than a GPU takes for the rest of a row.
+    /// The rotations of every position so far, so that no sine is computed twice.
     pub table: Vec<f32>,
     pub rotations: D::Buffer,
 }
@@ -43,7 +43,7 @@ impl<D: Device> Rotary<D> {
     fn update(&mut self, device: &mut D, spans: &[Span], rows: Range<usize>) {
         let (width, mut values) = (2 * self.frequencies.len(), Vec::new());
         for span in spans {
-            let end = span.start + span.tokens.len();
+            let end = span.positions().end;
             for position in self.table.len() / width..end {
                 let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
                 self.table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
@@ -138,8 +138,9 @@ impl<D: Device> Executor for Decoder<D> {
         Ok(())
     }
 
-    fn wait(&mut self) -> Result<Outcome, ExecutorError> {
-        let step = self.submitted.take().ok_or("no step is in flight")?;
+    fn wait(&mut self, masks: Masks) -> Result<Outcome, ExecutorError> {
+        let mut step = self.submitted.take().ok_or("no step is in flight")?;
+        step.constrain(masks);
         let outcome = self.answer_queries(&step.spans)?;
         self.device.end_step()?;
         Ok(outcome)

@@ -4,14 +4,17 @@
 
 mod blocks;
 mod limits;
+mod mask;
+mod queue;
 mod request;
 mod scheduler;
 mod sequence;
 mod step;
 
 pub use limits::{Limits, Refusal};
-pub use request::{Event, Finish, Logprobs, Request, RequestId, Sampling, Token};
+pub use mask::{Mask, Masks};
+pub use request::{Claim, Event, Finish, Logprobs, Request, RequestId, Sampling, Token};
 pub use scheduler::{Config, Load, Scheduler};
 pub use step::{
-    BlockId, Capacity, Executor, ExecutorError, History, NotFinite, Outcome, Pick, Query, Span, Step, Want,
+    BlockId, Capacity, Draw, Executor, ExecutorError, History, NotFinite, Outcome, Pick, Query, Span, Step, Want,
 };

@@ -16,7 +16,9 @@ pub enum Refusal {
     EmptyPrompt,
     #[error("Token id {token} is out of range: the model has {vocab_size} tokens.")]
     UnknownToken { token: u32, vocab_size: usize },
-    // Clients recognise this refusal by its first words.
+    // Clients recognise these two by their first words.
+    #[error("This model's maximum context length is {limit} tokens, but the prompt has at least {prompt}. Shorten it.")]
+    PromptLength { prompt: usize, limit: usize },
     #[error(
         "This model's maximum context length is {limit} tokens, but the request has {prompt} prompt tokens and needs \
          room for {output} more. Shorten the prompt or lower max_tokens."

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+use crate::Mask;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub u64);
 
 /// One sequence to generate.
@@ -14,6 +16,10 @@ pub struct Request {
     /// Zero only scores the prompt.
     pub max_tokens: usize,
     pub stop_tokens: Vec<u32>,
+    /// No stop token is drawn before the output has this many tokens.
+    pub min_tokens: usize,
+    /// Runs of tokens that the output must not contain.
+    pub banned_runs: Arc<[Vec<u32>]>,
     pub sampling: Arc<Sampling>,
     /// Asks for each output token's log-probability, with this many of the likeliest alternatives.
     pub logprobs: Option<usize>,
@@ -21,6 +27,18 @@ pub struct Request {
     pub prompt_logprobs: Option<usize>,
     /// Requests share cached blocks only if their salts are equal.
     pub cache_salt: String,
+    pub claim: Claim,
+}
+
+/// What decides a request's place in the queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Claim {
+    /// Clients that wait get equal shares.
+    pub client: u32,
+    /// Lower runs first.
+    pub priority: i64,
+    /// Its index among the requests that were submitted together.
+    pub sibling: u32,
 }
 
 /// How a token is drawn. The default is the model's own distribution.
@@ -35,6 +53,9 @@ pub struct Sampling {
     pub repetition_penalty: f32,
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
+    /// Added to these tokens' logits.
+    pub logit_bias: Arc<[(u32, f32)]>,
+    pub allowed: Option<Mask>,
     pub seed: u64,
     /// Separates the random streams of one prompt's choices.
     pub choice: u32,
@@ -50,6 +71,8 @@ impl Default for Sampling {
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            logit_bias: Arc::default(),
+            allowed: None,
             seed: 0,
             choice: 0,
         }
@@ -72,6 +95,8 @@ pub struct Token {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
     pub own: f32,
+    /// One more than the number of likelier tokens.
+    pub rank: u32,
     /// Likeliest first.
     pub top: Vec<(u32, f32)>,
 }

@@ -1,8 +1,9 @@
-//! The policy: each step spends a token budget on the gaps between what is known and what is computed, oldest first.
+//! The policy: each step spends a token budget on the gaps between what is known and what is computed, in rank order.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 
 use crate::blocks::BlockPool;
+use crate::queue::{Queue, Ticket};
 use crate::sequence::Sequence;
 use crate::{Capacity, Event, Finish, Limits, Outcome, Pick, Refusal, Request, RequestId, Step};
 
@@ -10,6 +11,7 @@ use crate::{Capacity, Event, Finish, Limits, Outcome, Pick, Refusal, Request, Re
 pub struct Config {
     pub max_model_len: usize,
     pub max_running: usize,
+    pub prefix_caching: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,9 +28,10 @@ pub struct Scheduler {
     capacity: Capacity,
     pool: BlockPool,
     sequences: HashMap<RequestId, Sequence>,
-    /// Oldest first. A request starts only when all before it have no prefill left, so decodes come first too.
-    running: Vec<RequestId>,
-    waiting: VecDeque<RequestId>,
+    /// By priority, then age. A request starts only when all before it have no prefill left, so decodes come first too.
+    running: Vec<Ticket>,
+    /// Without those that are paused.
+    waiting: Queue,
     events: Vec<(RequestId, Event)>,
     preemptions: u64,
 }
@@ -51,7 +54,7 @@ impl Scheduler {
 
     pub fn load(&self) -> Load {
         Load {
-            waiting: self.waiting.len(),
+            waiting: self.sequences.len() - self.running.len(),
             running: self.running.len(),
             held_blocks: self.pool.held(),
             preemptions: self.preemptions,
@@ -61,12 +64,13 @@ impl Scheduler {
     /// Queues a request, unless it could never finish. An id must never be used twice.
     pub fn add(&mut self, id: RequestId, request: Request) -> Result<(), Refusal> {
         self.limits().check(&request)?;
-        let sequence = Sequence::new(request, self.capacity.block_size);
+        let ticket = self.waiting.ticket(id, request.claim);
+        let sequence = Sequence::new(request, ticket, self.capacity.block_size);
         if sequence.ends_before(1) {
             self.events.push((id, Event::Finished(Finish::Length)));
         } else {
             assert!(self.sequences.insert(id, sequence).is_none(), "{id:?} is in use");
-            self.waiting.push_back(id);
+            self.waiting.insert(ticket);
         }
         Ok(())
     }
@@ -78,33 +82,72 @@ impl Scheduler {
         }
     }
 
+    /// A paused request is left out of steps, and keeps its place and blocks only until another needs them.
+    pub fn set_paused(&mut self, id: RequestId, is_paused: bool) {
+        let Some(sequence) = self.sequences.get_mut(&id).filter(|sequence| sequence.is_paused != is_paused) else {
+            return;
+        };
+        sequence.is_paused = is_paused;
+        if is_paused {
+            self.waiting.remove(&sequence.ticket);
+        } else if !self.running.contains(&sequence.ticket) {
+            self.waiting.insert(sequence.ticket);
+        }
+    }
+
+    /// Takes a request's draw out of an outcome, so that a later step draws that token again.
+    pub fn retract(&mut self, id: RequestId, outcome: &mut Outcome) {
+        if let Some(sequence) = self.sequences.get_mut(&id) {
+            outcome.picks.retain(|pick| pick.request != id || sequence.is_in_prompt(pick.position));
+            sequence.retract_draw();
+        }
+    }
+
     /// Plans the next step, which must then be run. `None` means that nothing can run until a request or an outcome
-    /// arrives.
+    /// arrives, or one is resumed.
     pub fn schedule(&mut self) -> Option<Step> {
         let (mut step, mut budget) = (Step::default(), self.capacity.max_step_tokens);
-        let mut next = 0;
-        while budget > 0 && (next < self.running.len() || self.admit()) {
-            let id = self.running[next];
+        // Those before `next` are in the step, unless they are paused or in flight.
+        let (mut next, mut first_waiting) = (0, self.waiting.first());
+        while budget > 0 {
+            let goes_next = |first: &Ticket| self.running.get(next).is_none_or(|running| first.outranks(running));
+            let newcomer = first_waiting.take_if(|first| goes_next(first));
+            let has_admitted = newcomer.is_some_and(|newcomer| self.admit(newcomer, &mut next));
+            let Some(&ticket) = self.running.get(next) else { break };
+            let is_ready = |sequence: &Sequence| sequence.uncomputed() > 0 && !sequence.is_paused;
+            if is_ready(&self.sequences[&ticket.id]) {
+                if !self.make_room(ticket, &mut next) {
+                    break;
+                }
+                let sequence = sequence(&mut self.sequences, ticket.id);
+                let span = sequence.advance(budget, &mut self.pool, self.config.prefix_caching);
+                budget -= span.tokens.len();
+                self.waiting.charge(&ticket, span.tokens.len());
+                step.spans.push(span);
+            }
             next += 1;
-            if self.sequences[&id].uncomputed() == 0 {
-                continue;
+            if has_admitted {
+                first_waiting = self.waiting.first();
             }
-            if !self.make_room(id) {
-                break;
-            }
-            let span = sequence(&mut self.sequences, id).advance(id, budget, &mut self.pool);
-            budget -= span.tokens.len();
-            step.spans.push(span);
         }
         (!step.spans.is_empty()).then_some(step)
     }
 
-    /// Starts the first waiting request, if all its known tokens fit.
-    fn admit(&mut self) -> bool {
-        let Some(&id) = self.waiting.front().filter(|_| self.running.len() < self.config.max_running) else {
+    /// Starts a request at `next`, if all its known tokens fit once those that are paused or that it outranks are gone.
+    fn admit(&mut self, newcomer: Ticket, next: &mut usize) -> bool {
+        while !self.try_start(newcomer, *next) {
+            let outranked = (*next..self.running.len()).rfind(|&index| newcomer.outranks(&self.running[index]));
+            let Some(victim) = self.last_paused().or(outranked) else { return false };
+            self.preempt(victim, next);
+        }
+        true
+    }
+
+    fn try_start(&mut self, ticket: Ticket, index: usize) -> bool {
+        if self.running.len() >= self.config.max_running {
             return false;
-        };
-        let sequence = sequence(&mut self.sequences, id);
+        }
+        let sequence = sequence(&mut self.sequences, ticket.id);
         let prefix = sequence.cached_prefix(&self.pool);
         let needed = sequence.missing_blocks() - prefix.iter().filter(|&&block| self.pool.is_held(block)).count();
         // A spare block for each running request keeps a newcomer from being preempted right after its prefill.
@@ -113,27 +156,39 @@ impl Scheduler {
         }
         sequence.start_from(prefix, &mut self.pool);
         if !std::mem::replace(&mut sequence.has_started, true) {
-            self.events.push((id, Event::Started { cached_tokens: sequence.computed() }));
+            self.events.push((ticket.id, Event::Started { cached_tokens: sequence.computed() }));
         }
-        self.waiting.pop_front();
-        self.running.push(id);
+        self.waiting.start(&ticket);
+        self.running.insert(index, ticket);
         true
     }
 
-    /// Preempts the youngest requests until `id` can have its blocks. Returns false if that took `id` itself.
+    /// Preempts from the end until the request at `next` can have its blocks. Returns false if that took itself.
     ///
-    /// The oldest request is never preempted, since it fits alone, so there is always progress.
-    fn make_room(&mut self, id: RequestId) -> bool {
-        while self.sequences[&id].missing_blocks() > self.pool.available() {
-            let youngest = self.running.pop().expect("`id` is running");
-            sequence(&mut self.sequences, youngest).release(&mut self.pool);
-            self.waiting.push_front(youngest);
-            self.preemptions += 1;
-            if youngest == id {
+    /// The first request is never preempted here, since it fits alone, so there is always progress.
+    fn make_room(&mut self, ticket: Ticket, next: &mut usize) -> bool {
+        while self.sequences[&ticket.id].missing_blocks() > self.pool.available() {
+            if self.preempt(self.last_paused().unwrap_or(self.running.len() - 1), next) == ticket {
                 return false;
             }
         }
         true
+    }
+
+    fn last_paused(&self) -> Option<usize> {
+        self.running.iter().rposition(|ticket| self.sequences[&ticket.id].is_paused)
+    }
+
+    fn preempt(&mut self, index: usize, next: &mut usize) -> Ticket {
+        let ticket = self.running.remove(index);
+        *next -= usize::from(index < *next);
+        let sequence = sequence(&mut self.sequences, ticket.id);
+        sequence.release(&mut self.pool);
+        if !sequence.is_paused {
+            self.waiting.insert(ticket);
+        }
+        self.preemptions += 1;
+        ticket
     }
 
     /// Takes in the outcome of the oldest step in flight.
@@ -162,10 +217,8 @@ impl Scheduler {
             && let Some(mut sequence) = self.sequences.remove(&id)
         {
             sequence.release(&mut self.pool);
-            match self.running.iter().position(|&running| running == id) {
-                Some(index) => drop(self.running.remove(index)),
-                None => self.waiting.retain(|&waiting| waiting != id),
-            }
+            self.running.retain(|running| running.id != id);
+            self.waiting.remove(&sequence.ticket);
         }
         self.events.push((id, event));
     }
@@ -177,11 +230,17 @@ impl Scheduler {
 
     /// Checks that each block is empty, cached or held, and that the counts match the block tables.
     pub fn audit(&self) -> Result<(), String> {
-        if self.sequences.len() != self.running.len() + self.waiting.len() {
-            return Err("a request is not exactly one of running and waiting".into());
+        for Sequence { ticket, is_paused, .. } in self.sequences.values() {
+            let is_running = self.running.contains(ticket);
+            if self.waiting.tickets().any(|waiting| waiting == ticket) == (is_running || *is_paused) {
+                return Err("a request is not exactly one of running, waiting and set aside".into());
+            }
+            if !is_running && !self.sequences[&ticket.id].blocks().is_empty() {
+                return Err("a request that is not running holds blocks".into());
+            }
         }
-        if self.waiting.iter().any(|id| !self.sequences[id].blocks().is_empty()) {
-            return Err("a waiting request holds blocks".into());
+        if self.running.iter().chain(self.waiting.tickets()).any(|ticket| !self.sequences.contains_key(&ticket.id)) {
+            return Err("a request is queued after its end".into());
         }
         self.pool.audit(self.sequences.values().flat_map(|sequence| sequence.blocks().iter().copied()))
     }

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use crate::blocks::{BlockHash, BlockPool};
-use crate::{BlockId, Finish, History, Query, Request, RequestId, Sampling, Span, Want};
+use crate::queue::Ticket;
+use crate::{BlockId, Draw, Finish, History, Query, Request, Sampling, Span, Want};
 
 pub(crate) struct Sequence {
     tokens: Vec<u32>,
     prompt_len: usize,
+    min_len: usize,
     max_len: usize,
     stop_tokens: Vec<u32>,
+    banned_runs: Arc<[Vec<u32>]>,
     sampling: Arc<Sampling>,
     logprobs: Option<usize>,
     prompt_logprobs: Option<usize>,
@@ -22,29 +25,33 @@ pub(crate) struct Sequence {
     block_size: usize,
     /// The root, and then the hash of each full block as far as they have been needed.
     hashes: Vec<BlockHash>,
+    pub ticket: Ticket,
     pub has_started: bool,
+    pub is_paused: bool,
 }
 
 impl Sequence {
-    pub fn new(request: Request, block_size: usize) -> Self {
-        let Request { prompt, generated, max_tokens, stop_tokens, sampling, logprobs, prompt_logprobs, cache_salt } =
-            request;
-        let (prompt_len, mut tokens) = (prompt.len(), prompt);
-        tokens.extend(generated);
+    pub fn new(request: Request, ticket: Ticket, block_size: usize) -> Self {
+        let (prompt_len, mut tokens) = (request.prompt.len(), request.prompt);
+        tokens.extend(request.generated);
         Self {
-            next_query: if prompt_logprobs.is_some() { 1 } else { tokens.len() },
+            next_query: if request.prompt_logprobs.is_some() { 1 } else { tokens.len() },
             tokens,
             prompt_len,
-            max_len: prompt_len + max_tokens,
-            stop_tokens,
-            sampling,
-            logprobs,
-            prompt_logprobs,
+            min_len: prompt_len.saturating_add(request.min_tokens),
+            max_len: prompt_len + request.max_tokens,
+            stop_tokens: request.stop_tokens,
+            banned_runs: request.banned_runs,
+            sampling: request.sampling,
+            logprobs: request.logprobs,
+            prompt_logprobs: request.prompt_logprobs,
             computed: 0,
             blocks: Vec::new(),
             block_size,
-            hashes: vec![BlockHash::root(&cache_salt)],
+            hashes: vec![BlockHash::root(&request.cache_salt)],
+            ticket,
             has_started: false,
+            is_paused: false,
         }
     }
 
@@ -99,19 +106,19 @@ impl Sequence {
     }
 
     /// Takes the missing blocks, and plans the next tokens, at most `budget` of them.
-    pub fn advance(&mut self, request: RequestId, budget: usize, pool: &mut BlockPool) -> Span {
+    pub fn advance(&mut self, budget: usize, pool: &mut BlockPool, shares_blocks: bool) -> Span {
         for _ in 0..self.missing_blocks() {
             self.blocks.push(pool.take());
         }
         let (start, end) = (self.computed, self.computed + self.uncomputed().min(budget));
         // Naming blocks before they are computed lets requests that arrive together share them within one step.
-        for block in start / self.block_size..end / self.block_size {
+        for block in (start / self.block_size..end / self.block_size).filter(|_| shares_blocks) {
             pool.name(self.blocks[block], self.hash(block));
         }
         let queries = (self.next_query..=end).filter_map(|position| self.query(position)).collect();
         (self.computed, self.next_query) = (end, self.next_query.max(end + 1));
         let blocks = self.blocks[..end.div_ceil(self.block_size)].to_vec();
-        Span { request, start, tokens: self.tokens[start..end].to_vec(), blocks, queries }
+        Span { request: self.ticket.id, start, tokens: self.tokens[start..end].to_vec(), blocks, queries }
     }
 
     fn query(&self, position: usize) -> Option<Query> {
@@ -124,8 +131,21 @@ impl Sequence {
             } else {
                 History::default()
             };
-            Query { position, want: Want::Sample(Arc::clone(&self.sampling), history), logprobs: self.logprobs }
+            let draw = Draw { sampling: Arc::clone(&self.sampling), history, banned: self.banned(), mask: None };
+            Query { position, want: Want::Sample(draw), logprobs: self.logprobs }
         })
+    }
+
+    fn banned(&self) -> Vec<u32> {
+        let output = &self.tokens[self.prompt_len..];
+        let runs = self.banned_runs.iter().filter_map(|run| run.split_last());
+        let completing = runs.filter(|(_, start)| output.ends_with(start)).map(|(last, _)| last);
+        completing.chain(self.stop_tokens.iter().filter(|_| self.tokens.len() < self.min_len)).copied().collect()
+    }
+
+    /// Forgets that the next token has been asked for. Its row gives the same keys and values when it runs again.
+    pub fn retract_draw(&mut self) {
+        (self.computed, self.next_query) = (self.computed.min(self.tokens.len() - 1), self.tokens.len());
     }
 
     /// Appends a sampled token, and says whether it is the last.

@@ -1,8 +1,9 @@
 //! The boundary between the scheduler and whatever computes.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{RequestId, Sampling, Token};
+use crate::{Mask, Masks, RequestId, Sampling, Token};
 
 pub type BlockId = u32;
 
@@ -15,6 +16,20 @@ pub struct Step {
 impl Step {
     pub fn token_count(&self) -> usize {
         self.spans.iter().map(|span| span.tokens.len()).sum()
+    }
+
+    /// The requests that draw a token in this step.
+    pub fn drawing(&self) -> impl Iterator<Item = RequestId> {
+        let draws = |span: &&Span| span.queries.last().is_some_and(|query| matches!(query.want, Want::Sample(_)));
+        self.spans.iter().filter(draws).map(|span| span.request)
+    }
+
+    pub fn constrain(&mut self, mut masks: Masks) {
+        for span in &mut self.spans {
+            if let Some(Query { want: Want::Sample(draw), .. }) = span.queries.last_mut() {
+                draw.mask = masks.remove(&span.request);
+            }
+        }
     }
 }
 
@@ -30,6 +45,12 @@ pub struct Span {
     pub queries: Vec<Query>,
 }
 
+impl Span {
+    pub fn positions(&self) -> Range<usize> {
+        self.start..self.start + self.tokens.len()
+    }
+}
+
 /// Asks about the token at `position`, from the logits of the position before it, which lies in the span.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Query {
@@ -43,8 +64,18 @@ pub struct Query {
 pub enum Want {
     /// The token is known.
     Score(u32),
-    /// The history is empty unless the settings have penalties.
-    Sample(Arc<Sampling>, History),
+    Sample(Draw),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Draw {
+    pub sampling: Arc<Sampling>,
+    /// Empty unless the settings have penalties.
+    pub history: History,
+    /// Drawn only if the masks leave nothing else.
+    pub banned: Vec<u32>,
+    /// A grammar's, which arrives after the step.
+    pub mask: Option<Mask>,
 }
 
 /// The tokens so far. It travels with the step, so that an executor keeps no state but its cache.
@@ -91,5 +122,5 @@ pub trait Executor {
     fn submit(&mut self, step: Step) -> Result<(), ExecutorError>;
 
     /// The outcome of the oldest step that has not been waited for.
-    fn wait(&mut self) -> Result<Outcome, ExecutorError>;
+    fn wait(&mut self, masks: Masks) -> Result<Outcome, ExecutorError>;
 }

@@ -41,6 +41,6 @@ pub(crate) fn read_sampling(fields: &Fields, default: &Sampling) -> Result<Sampl
         repetition_penalty: repetition.unwrap_or(default.repetition_penalty),
         presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(default.presence_penalty),
         frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(default.frequency_penalty),
-        ..*default
+        ..default.clone()
     })
 }

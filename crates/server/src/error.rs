@@ -1,21 +1,21 @@
 //! What a client is told when its request fails.
 
-use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use flowrig_engine::Stopped;
+use axum::{Extension, Json};
+use flowrig_engine::{Failure, Stopped};
 use flowrig_scheduler::Refusal;
 use serde_json::{Value, json};
 
 /// Messages may quote the request, which may be huge.
 const MAX_MESSAGE_BYTES: usize = 1000;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
-    status: StatusCode,
+    pub status: StatusCode,
     message: String,
-    field: Option<&'static str>,
+    pub(crate) field: Option<&'static str>,
 }
 
 impl ApiError {
@@ -40,8 +40,14 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
+    /// The same request may succeed later, or at another server.
+    pub(crate) fn unavailable(message: impl ToString) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
     pub(crate) fn body(&self) -> Value {
         let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "AuthenticationError",
             StatusCode::NOT_FOUND => "NotFoundError",
             StatusCode::SERVICE_UNAVAILABLE => "ServiceUnavailableError",
             status if status.is_client_error() => "BadRequestError",
@@ -49,22 +55,47 @@ impl ApiError {
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.field, "code": self.status.as_u16()}})
     }
+
+    pub(crate) fn anthropic_body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            status if status.is_client_error() => "invalid_request_error",
+            _ => "api_error",
+        };
+        json!({"type": "error", "error": {"type": kind, "message": self.message}})
+    }
 }
 
 impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
-        Self::bad_request(refusal)
+        let field = matches!(refusal, Refusal::EmptyPrompt | Refusal::UnknownToken { .. }).then_some("prompt");
+        Self { field, ..Self::bad_request(refusal) }
     }
 }
 
 impl From<Stopped> for ApiError {
     fn from(stopped: Stopped) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, stopped)
+        Self::unavailable(stopped)
+    }
+}
+
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Stopped(stopped) => stopped.into(),
+            Failure::Guide(reason) => {
+                Self::bad_request(format!("The output's grammar could not be followed: {reason}."))
+            }
+        }
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body())).into_response()
+        // The error itself goes along for the log, and for APIs that write it differently.
+        (self.status, Extension(self.clone()), Json(self.body())).into_response()
     }
 }

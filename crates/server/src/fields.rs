@@ -5,20 +5,24 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::ApiError;
 
 /// A parsed value takes a hundred times the bytes of its shortest text.
-const MAX_TREE_VALUES: usize = 200_000;
+pub(crate) const MAX_TREE_VALUES: usize = 200_000;
 
 /// Unknown fields are never parsed, and `null` counts as absent.
 pub(crate) struct Fields<'a>(HashMap<String, &'a RawValue>);
 
 impl<'a> Fields<'a> {
     pub fn parse(json: &'a [u8]) -> Result<Self, ApiError> {
-        let fields = serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json));
-        fields.map(Self).map_err(|error| ApiError::bad_request(format!("The body is not a JSON object: {error}.")))
+        Self::try_parse(json).map_err(|error| ApiError::bad_request(format!("The body is not a JSON object: {error}.")))
+    }
+
+    pub fn try_parse(json: &'a [u8]) -> serde_json::Result<Self> {
+        serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)).map(Self)
     }
 
     pub fn raw(&self, name: &str) -> Option<&'a str> {
@@ -42,19 +46,35 @@ impl<'a> Fields<'a> {
 
     /// For types that keep arbitrary JSON.
     pub fn tree<T: DeserializeOwned>(&self, name: &'static str) -> Result<Option<T>, ApiError> {
-        let (mut values, mut in_string, mut bytes) = (0, false, self.raw(name).unwrap_or_default().bytes());
-        while let Some(byte) = bytes.next() {
-            match byte {
-                b'\\' => _ = bytes.next(),
-                b'"' => in_string = !in_string,
-                b',' | b'[' | b'{' if !in_string => values += 1,
-                _ => {}
-            }
-        }
-        if values > MAX_TREE_VALUES {
+        if count_values(self.raw(name).unwrap_or_default()) > MAX_TREE_VALUES {
             return Err(ApiError::bad_field(name, format!("has more than {MAX_TREE_VALUES} JSON values")));
         }
         self.get(name)
+    }
+
+    pub fn value(&self, name: &'static str) -> Result<Value, ApiError> {
+        Ok(self.tree(name)?.unwrap_or_default())
+    }
+
+    /// For fields that would change the result and are not implemented, each with the values that would not.
+    pub fn refuse(&self, unsupported: &[(&'static str, &[&str])], problem: &str) -> Result<(), ApiError> {
+        for &(name, neutral) in unsupported {
+            if self.tree::<Value>(name)?.is_some_and(|value| !neutral.contains(&value.to_string().as_str())) {
+                return Err(ApiError::bad_field(name, problem));
+            }
+        }
+        Ok(())
+    }
+
+    /// The same object, with `changes` made. A null removes its field.
+    pub fn to_json_with(&self, changes: &[(&str, Value)]) -> String {
+        let kept = self.0.iter().filter(|(name, _)| changes.iter().all(|(changed, _)| changed != name));
+        let kept = kept.map(|(name, value)| format!("{}:{value}", Value::from(name.as_str())));
+        let changed = changes
+            .iter()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(name, value)| format!("{}:{value}", Value::from(*name)));
+        format!("{{{}}}", Vec::from_iter(kept.chain(changed)).join(","))
     }
 
     pub fn required<T: DeserializeOwned>(&self, name: &'static str) -> Result<T, ApiError> {
@@ -96,9 +116,23 @@ impl<'a> Fields<'a> {
     /// One value, or a list of them.
     pub fn list<T: DeserializeOwned>(&self, name: &'static str) -> Result<Vec<T>, ApiError> {
         if self.raw(name).is_some_and(|raw| raw.starts_with('[')) {
-            self.required(name)
+            Ok(self.tree(name)?.unwrap_or_default())
         } else {
             Ok(Vec::from_iter(self.get(name)?))
         }
     }
+}
+
+/// About how many values a JSON text holds.
+pub(crate) fn count_values(json: &str) -> usize {
+    let (mut values, mut in_string, mut bytes) = (0, false, json.bytes());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => in_string = !in_string,
+            b',' | b'[' | b'{' if !in_string => values += 1,
+            _ => {}
+        }
+    }
+    values
 }

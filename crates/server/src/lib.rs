@@ -1,17 +1,29 @@
-//! The HTTP API. Internal to flowrig: nothing here is a stable API.
+//! The HTTP API and batch files. Internal to flowrig: nothing here is a stable API.
 //!
 //! This crate knows nothing of tensors. Each API translates its body into one [`Job`], and the job's [`Delta`]s back.
 
+mod admission;
+mod api;
+pub mod batch;
+mod chat;
 mod defaults;
 mod error;
 mod fields;
-mod generate;
-mod http;
+pub mod http;
+mod job;
+mod metrics;
 mod model;
-mod openai;
+mod output;
+mod service;
 
+pub use api::Route;
+pub use chat::Chat;
 pub use defaults::GenerationDefaults;
 pub use error::ApiError;
-pub use generate::{Delta, Ending, Job, Output};
-pub use http::serve;
-pub use model::{Prompt, ServedModel};
+pub use job::Job;
+pub use model::ServedModel;
+pub use output::{Delta, Ending, Output};
+pub use service::{Caller, Service, ServiceOptions};
+
+/// The log's target for its one line about each request.
+pub const REQUEST_LOG: &str = "flowrig::requests";

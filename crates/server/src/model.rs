@@ -1,61 +1,96 @@
-//! A running model, with what turns text into its prompts.
+//! What turns text into a model's prompts. It needs no weights.
 
-use flowrig_engine::Engine;
-use flowrig_text::{ChatTemplate, Tokenizer};
+use std::sync::OnceLock;
+
+use axum::http::StatusCode;
+use flowrig_scheduler::{Limits, Refusal};
+use flowrig_text::{Dialect, Grammars, Tokenizer};
 use serde_json::{Map, Value};
 
 use crate::{ApiError, GenerationDefaults};
 
 pub struct ServedModel {
-    pub name: String,
+    /// Requests may use any, and replies use the first.
+    pub names: Vec<String>,
+    /// Where it was loaded from.
+    pub root: String,
     pub tokenizer: Tokenizer,
+    /// Such as `bos_token`.
+    pub special_tokens: Map<String, Value>,
+    pub template_source: Option<String>,
+    /// For the template, unless a request sets them.
+    pub template_variables: Map<String, Value>,
     /// Or why there is none.
-    pub template: Result<ChatTemplate, String>,
+    pub dialect: Result<Dialect, String>,
     pub defaults: GenerationDefaults,
-    pub engine: Engine,
+    pub limits: Limits,
+    /// Built on first use, since that takes longer than the rest of a start.
+    pub grammars: OnceLock<Result<Grammars, String>>,
 }
 
-pub struct Prompt {
-    pub(crate) tokens: Vec<u32>,
+pub(crate) struct Prompt {
+    pub tokens: Vec<u32>,
     /// `None` if the caller sent tokens.
-    pub(crate) text: Option<String>,
+    pub text: Option<String>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Encoding {
+    pub add_special_tokens: bool,
+    pub keep_last: Option<usize>,
+    /// The tokens will not be run, so they may exceed the context.
+    pub only_counts: bool,
+}
+
+/// Tokenizing takes hundreds of times a text's size in memory.
+const MAX_COUNTED_TOKENS: usize = 1 << 18;
+
+impl Prompt {
+    pub fn keeping_last(mut self, count: Option<usize>) -> Self {
+        if let Some(excess @ 1..) = count.map(|count| self.tokens.len().saturating_sub(count)) {
+            self.tokens.drain(..excess);
+            self.text = None;
+        }
+        self
+    }
 }
 
 impl ServedModel {
-    /// Takes time in proportion to the text.
-    pub(crate) fn text_prompt(&self, text: String, add_special_tokens: bool) -> Result<Prompt, ApiError> {
-        let limit = self.engine.limits().max_model_len;
-        let too_long = |count: String| {
-            ApiError::bad_request(format!(
-                "This model's maximum context length is {limit} tokens, but the prompt has {count} tokens. Shorten it."
-            ))
-        };
-        let failed = |error| ApiError::bad_request(format!("The prompt could not be tokenized: {error}."));
-        if let Some(count) = self.tokenizer.far_exceeds(&text, limit).map_err(failed)? {
-            return Err(too_long(format!("at least {count}")));
-        }
-        let tokens = self.tokenizer.encode(&text, add_special_tokens).map_err(failed)?;
-        if tokens.len() > limit {
-            return Err(too_long(tokens.len().to_string()));
-        }
-        Ok(Prompt { tokens, text: Some(text) })
+    pub fn name(&self) -> &str {
+        &self.names[0]
     }
 
-    /// `variables` go to the chat template. Takes time in proportion to the messages.
-    pub fn chat_prompt(
-        &self,
-        messages: Vec<Value>,
-        mut variables: Map<String, Value>,
-        add_special_tokens: bool,
-    ) -> Result<Prompt, ApiError> {
-        let template = self.template.as_ref().map_err(|reason| {
-            ApiError::bad_request(format!("This model cannot chat: {reason}. Use /v1/completions instead."))
-        })?;
-        variables.entry("add_generation_prompt").or_insert(true.into());
-        let text = template.render(messages, variables);
-        let text = text.map_err(|error| {
-            ApiError::bad_field("messages", format!("could not be rendered by the chat template: {error}"))
-        })?;
-        self.text_prompt(text, add_special_tokens)
+    pub(crate) fn check_name(&self, name: &str) -> Result<(), ApiError> {
+        if self.names.iter().any(|known| known == name) {
+            return Ok(());
+        }
+        let message = format!("The model `{name}` does not exist. This server has `{}`.", self.names.join("`, `"));
+        Err(ApiError::new(StatusCode::NOT_FOUND, message))
+    }
+
+    /// Takes time in proportion to the text.
+    pub(crate) fn text_prompt(&self, text: String, encoding: Encoding) -> Result<Prompt, ApiError> {
+        let failed = |error| ApiError::bad_request(format!("The prompt could not be tokenized: {error}."));
+        let limit = self.limits.max_model_len;
+        let tokens = match encoding.keep_last {
+            Some(count) => self.tokenizer.encode_end(&text, encoding.add_special_tokens, count),
+            None => {
+                let most = if encoding.only_counts { MAX_COUNTED_TOKENS.max(2 * limit) } else { limit };
+                if let Some(prompt) = self.tokenizer.far_exceeds(&text, most).map_err(failed)? {
+                    return Err(Refusal::PromptLength { prompt, limit }.into());
+                }
+                self.tokenizer.encode(&text, encoding.add_special_tokens)
+            }
+        };
+        let prompt = Prompt { tokens: tokens.map_err(failed)?, text: Some(text) }.keeping_last(encoding.keep_last);
+        if prompt.tokens.len() > limit && !encoding.only_counts {
+            return Err(Refusal::PromptLength { prompt: prompt.tokens.len(), limit }.into());
+        }
+        Ok(prompt)
+    }
+
+    pub(crate) fn grammars(&self) -> Result<&Grammars, String> {
+        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.tokenizer, &self.defaults.end_tokens));
+        grammars.as_ref().map_err(String::clone)
     }
 }

@@ -2,12 +2,20 @@
 //!
 //! This crate knows nothing of HTTP, tensors or files.
 
+mod conversation;
+mod formats;
+mod grammar;
 mod output;
 mod python;
+mod reply;
 mod template;
 mod tojson;
 mod tokenizer;
 
+pub use conversation::{Conversation, Dialect};
+pub use formats::{ReasoningFormat, Thought, Tool, ToolFormat};
+pub use grammar::{Calls, Constraint, Grammars, Matcher, Shape};
 pub use output::{OutputText, Stops};
+pub use reply::{Part, Parts, ReplyParser, Syntax};
 pub use template::{ChatTemplate, TemplateError, special_tokens, template_in_config};
 pub use tokenizer::{Tokenizer, TokenizerError};

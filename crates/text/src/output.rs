@@ -17,11 +17,14 @@ pub struct OutputText {
     partial: Vec<u8>,
     /// Text that may turn out to begin a stop string.
     held: String,
+    /// How many more pieces come before a stop string counts.
+    unstoppable_pieces: usize,
 }
 
 impl OutputText {
-    pub fn new(stops: Arc<Stops>) -> Self {
-        Self { stops, partial: Vec::new(), held: String::new() }
+    /// A stop string that ends within the first `min_pieces` is ordinary text.
+    pub fn new(stops: Arc<Stops>, min_pieces: usize) -> Self {
+        Self { stops, partial: Vec::new(), held: String::new(), unstoppable_pieces: min_pieces }
     }
 
     /// Returns the text that is now certain, and the stop string that ends it, if any. With `is_last`, nothing is held
@@ -31,11 +34,18 @@ impl OutputText {
         let cut = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_go_on = !is_last && std::str::from_utf8(cut).is_err_and(|error| error.error_len().is_none());
         let complete = self.partial.len() - if may_go_on { cut.len() } else { 0 };
+        let old_len = self.held.len();
         self.held.push_str(&String::from_utf8_lossy(&self.partial[..complete]));
         self.partial.drain(..complete);
 
+        let stops = if self.unstoppable_pieces > 0 { &[][..] } else { &self.stops.strings };
+        self.unstoppable_pieces = self.unstoppable_pieces.saturating_sub(1);
+        let ends_in_new_text = |stop: &String| {
+            let from = self.held.ceil_char_boundary((old_len + 1).saturating_sub(stop.len()).min(self.held.len()));
+            Some(from + self.held[from..].find(stop)?)
+        };
         // The first to end wins, since a later one might not have arrived yet.
-        let found = self.stops.strings.iter().filter_map(|stop| Some((self.held.find(stop)?, stop)));
+        let found = stops.iter().filter_map(|stop| Some((ends_in_new_text(stop)?, stop)));
         if let Some((start, stop)) = found.min_by_key(|&(start, stop)| (start + stop.len(), start)) {
             self.held.truncate(if self.stops.keep { start + stop.len() } else { start });
             return (std::mem::take(&mut self.held), Some(stop));
@@ -54,7 +64,7 @@ mod tests {
     use super::*;
 
     fn run<'a>(stops: &Arc<Stops>, pieces: impl Iterator<Item = &'a [u8]>) -> (String, Option<String>) {
-        let (mut output, mut text) = (OutputText::new(Arc::clone(stops)), String::new());
+        let (mut output, mut text) = (OutputText::new(Arc::clone(stops), 0), String::new());
         for (piece, is_last) in pieces.map(|piece| (piece, false)).chain([(&[][..], true)]) {
             let (certain, stop) = output.push(piece, is_last);
             text += &certain;
@@ -97,8 +107,19 @@ mod tests {
     }
 
     #[test]
+    fn a_stop_that_ends_before_the_minimum_is_text() {
+        let mut output = OutputText::new(Arc::new(Stops { strings: vec!["ab".into()], keep: false }), 2);
+        let pushed = [&b"ab"[..], b"ab", b"ca", b"b"].map(|piece| {
+            let (text, stop) = output.push(piece, false);
+            (text, stop.is_some())
+        });
+        assert_eq!(pushed.clone().map(|(text, _)| text).concat(), "ababc");
+        assert_eq!(pushed.map(|(_, has_stopped)| has_stopped), [false, false, false, true]);
+    }
+
+    #[test]
     fn only_what_may_begin_a_stop_is_held_back() {
-        let mut output = OutputText::new(Arc::new(Stops { strings: vec!["END".into()], keep: false }));
+        let mut output = OutputText::new(Arc::new(Stops { strings: vec!["END".into()], keep: false }), 0);
         assert_eq!(output.push(b"the EN", false), ("the ".into(), None));
         assert_eq!(output.push(b"VY", false), ("ENVY".into(), None));
     }

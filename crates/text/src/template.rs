@@ -68,11 +68,11 @@ fn without_generation_tags(source: &str) -> String {
     source.split("{%").map(replace).collect::<Vec<_>>().join("{%")
 }
 
-/// The template of a `tokenizer_config.json`, which holds one, or a list of named ones.
-pub fn template_in_config(config: &Value) -> Option<&str> {
+/// A template of a `tokenizer_config.json`, which holds the one named "default", or a list of named ones.
+pub fn template_in_config<'a>(config: &'a Value, name: &str) -> Option<&'a str> {
     match &config["chat_template"] {
-        Value::Array(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
-        template => template.as_str(),
+        Value::Array(named) => named.iter().find(|entry| entry["name"] == name)?["template"].as_str(),
+        template => template.as_str().filter(|_| name == "default"),
     }
 }
 

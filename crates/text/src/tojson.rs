@@ -28,6 +28,13 @@ pub(crate) fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String
     Ok(writer.text)
 }
 
+/// With the filter's defaults.
+pub(crate) fn dumps(value: &Value) -> String {
+    let mut writer = Writer { text: String::new(), indent: None, comma: ", ", colon: ": ", ensure_ascii: false };
+    writer.value(value, 0);
+    writer.text
+}
+
 struct Writer<'a> {
     text: String,
     indent: Option<usize>,

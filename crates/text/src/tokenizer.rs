@@ -11,6 +11,7 @@ pub struct TokenizerError(#[from] tokenizers::Error);
 #[derive(Clone, Default)]
 struct Piece {
     bytes: Box<[u8]>,
+    is_added: bool,
     is_special: bool,
 }
 
@@ -46,7 +47,7 @@ impl Tokenizer {
         }
         for (id, token) in inner.get_added_tokens_decoder() {
             if let Some(piece) = pieces.get_mut(id as usize) {
-                *piece = Piece { bytes: token.content.into_bytes().into(), is_special: token.special };
+                *piece = Piece { bytes: token.content.into_bytes().into(), is_added: true, is_special: token.special };
             }
         }
         let adds_leading_space = spelling.decode(vec!["▁a".into()])? == "a";
@@ -62,6 +63,11 @@ impl Tokenizer {
         self.inner.token_to_id(token)
     }
 
+    /// As the vocabulary spells it.
+    pub fn name(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
     /// If a text has far more than `limit` tokens, a number that it has at least. Tokenizing all of it would take
     /// hundreds of times its size in memory.
     pub fn far_exceeds(&self, mut text: &str, limit: usize) -> Result<Option<usize>, TokenizerError> {
@@ -72,6 +78,19 @@ impl Tokenizer {
             text = rest;
         }
         Ok(Some(count).filter(|&count| count > limit))
+    }
+
+    /// At least the last `count` tokens of a text, without tokenizing all of a long one.
+    pub fn encode_end(&self, text: &str, add_special_tokens: bool, count: usize) -> Result<Vec<u32>, TokenizerError> {
+        let mut bytes = PIECE_BYTES;
+        loop {
+            let start = text.floor_char_boundary(text.len().saturating_sub(bytes));
+            let tokens = self.encode(&text[start..], add_special_tokens)?;
+            if start == 0 || tokens.len() >= count + TOKENS_ADDED_BY_A_CUT {
+                return Ok(tokens);
+            }
+            bytes *= 2;
+        }
     }
 
     /// A start token is not added to a text that already begins with it.
@@ -91,6 +110,11 @@ impl Tokenizer {
 
     pub fn is_special(&self, id: u32) -> bool {
         self.pieces.get(id as usize).is_some_and(|piece| piece.is_special)
+    }
+
+    /// Whether it is one of the tokens that were added to the learned ones, as those between turns are.
+    pub(crate) fn is_added(&self, id: u32) -> bool {
+        self.pieces.get(id as usize).is_some_and(|piece| piece.is_added)
     }
 
     /// The text of a whole prompt, with its special tokens.

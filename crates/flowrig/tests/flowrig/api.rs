@@ -1,12 +1,9 @@
 use std::io::Read;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use crate::support::*;
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().unwrap()
-}
 
 fn seeded() -> Value {
     json!({"prompt": "You may copy", "seed": 5, "max_tokens": 60, "ignore_eos": true, "return_token_ids": true})
@@ -81,6 +78,10 @@ fn a_stop_string_that_spans_tokens_ends_the_text_before_it() {
     let choice = &reply["choices"][0];
     assert_eq!([&choice["text"], &choice["finish_reason"], &choice["stop_reason"]], [before, "stop", &stop]);
     assert_eq!(reply["usage"]["completion_tokens"], index + 2);
+    // The engine runs ahead of the search for stop strings, and what it drew after the stop must not show.
+    let scored = server.complete(&with(&seeded(), json!({"stop": stop, "logprobs": 0})));
+    assert_eq!(items(&scored["token_ids"]), &items(&free["token_ids"])[..index + 2]);
+    assert_eq!(items(&scored["logprobs"]["tokens"]), &tokens[..index + 2]);
     let kept = server.complete(&with(&seeded(), json!({"stop": [stop], "include_stop_str_in_output": true})));
     assert_eq!(kept["text"], format!("{before}{stop}"));
 }
@@ -166,17 +167,105 @@ fn concurrent_clients_get_the_same_bits_from_a_small_cache_as_alone() {
     });
 }
 
-/// The abandoned work would take days, so the last request is answered only if it was cancelled.
+/// The abandoned work would take days, so the blocks come back only if it was cancelled.
 #[test]
-fn a_client_that_leaves_gives_up_its_place() {
-    let model = copy_of("chat-bf16");
-    edit_json(&model.path().join("config.json"), json!({"max_position_embeddings": 100_000}));
-    let server = Server::of(&model, &["--max-num-seqs", "1"]);
+fn a_client_that_leaves_gives_up_its_place_whether_queued_in_prefill_or_in_decode() {
+    let model = long_model();
+    let server = Server::of(&model, &["--max-num-seqs", "2", "--max-num-batched-tokens", "4"]);
     let endless = with(&seeded(), json!({"max_tokens": 99_000, "n": 1000}));
 
-    server.send(COMPLETIONS, with(&endless, json!({"stream": true})).to_string()).read_exact(&mut [0; 100]).unwrap();
-    let impatient = reqwest::blocking::Client::builder().no_proxy().timeout(std::time::Duration::from_millis(500));
-    let unstreamed = impatient.build().unwrap().post(server.url.clone() + COMPLETIONS).json(&endless).send();
+    let mut decoding = server.open(COMPLETIONS, &with(&endless, json!({"n": 1})));
+    decoding.read_exact(&mut [0; 100]).unwrap();
+    let in_prefill = server.open(COMPLETIONS, &json!({"prompt": vec![7; 90_000]}));
+    let queued = server.open(COMPLETIONS, &endless);
+    wait_until(|| server.metric("num_requests_waiting") == 1000.0 && server.metric("num_requests_running") == 2.0);
+    let unstreamed = server.request("POST", COMPLETIONS).timeout(Duration::from_millis(500)).json(&endless).send();
     assert!(unstreamed.unwrap_err().is_timeout());
-    assert_eq!(server.complete(&seeded())["finish_reason"], "length");
+    drop((queued, in_prefill, decoding));
+    wait_until(|| server.metric("kv_cache_usage_perc") + server.metric("num_requests_waiting") == 0.0);
+    assert_eq!(server.labelled_metric("request_success_total", "abort"), 2002.0);
+}
+
+#[test]
+fn every_route_has_exactly_one_start_token() {
+    let server = Server::of(fixture("base-f16"), &["--chat-template", "{{ bos_token }}{{ messages[0].content }}"]);
+    let tokens = server.post("/tokenize", &json!({"prompt": "Hi"}))["tokens"].take();
+    assert_eq!(items(&tokens).iter().filter(|&id| id == 1).count(), 1);
+    let written = server.tokenize("<s>Hi");
+    let body = json!({"messages": hello(), "input": "Hi", "max_tokens": 1, "max_output_tokens": 1});
+    for adds in [false, true] {
+        let body = with(&body, json!({"add_special_tokens": adds, "return_token_ids": true}));
+        assert_eq!(server.post("/tokenize", &body)["tokens"], written);
+        assert_eq!(server.post(CHAT, &body)["prompt_token_ids"], written);
+        assert_eq!(server.complete(&with(&body, json!({"prompt": "<s>Hi"})))["prompt_token_ids"], written);
+        for (route, count) in [
+            (MESSAGES, "/usage/input_tokens"),
+            (RESPONSES, "/usage/input_tokens"),
+            ("/v1/messages/count_tokens", "/input_tokens"),
+        ] {
+            assert_eq!(server.post(route, &body).pointer(count).unwrap(), items(&written).len());
+        }
+    }
+}
+
+#[test]
+fn the_tokenizer_routes_go_both_ways_and_beyond_the_context() {
+    let server = Server::of(fixture("chat-bf16"), &[]);
+    let text = "naïve <|im_end|> 😀 ".repeat(100);
+    let counted = server.post("/tokenize", &json!({"prompt": text, "return_token_strs": true}));
+    assert!(counted["count"] == items(&counted["token_strs"]).len() && counted["count"].as_u64() > Some(512));
+    assert_eq!(server.post("/detokenize", &json!({"tokens": counted["tokens"]}))["prompt"], text);
+    assert_refused(server.send("/detokenize", r#"{"tokens": [448]}"#), 400, "`tokens`");
+    let info: Value = server.get("/tokenizer_info").json().unwrap();
+    assert!(info["eos_token"] == "<|im_end|>" && info["chat_template"].as_str().unwrap().contains("im_start"));
+    assert_eq!(server.get("/version").json::<Value>().unwrap()["version"], env!("CARGO_PKG_VERSION"));
+}
+
+#[test]
+fn tools_reach_the_template_as_in_transformers() {
+    let file: Value = std::fs::read_to_string(fixture("templates.json")).unwrap().parse().unwrap();
+    let case = items(&file["cases"]).last().unwrap();
+    let server = Server::of(fixture("chat-bf16"), &["--chat-template", case["template"].as_str().unwrap()]);
+    let body = json!({"messages": hello(), "chat_template_kwargs": file["variables"]});
+    assert_eq!(server.post("/tokenize", &body)["tokens"], server.tokenize(case["text"].as_str().unwrap()));
+
+    let tools = json!([{"type": "function", "function": {"name": "f", "description": "<é>"}}]);
+    let prompt = server.post("/detokenize", &server.post("/tokenize", &json!({"messages": hello(), "tools": tools})));
+    let expected = r#"[{"type": "function", "function": {"name": "f", "description": "<é>"}}]|"#;
+    assert!(prompt["prompt"].as_str().unwrap().starts_with(expected), "{prompt}");
+}
+
+#[test]
+fn the_chat_apis_give_the_same_text_whole_and_streamed() {
+    let server = Server::of(fixture("chat-bf16"), &[]);
+    let common = json!({"seed": 3, "max_tokens": 30, "max_output_tokens": 30, "ignore_eos": true});
+    let (system, start) =
+        (json!({"role": "system", "content": "Be brief"}), json!({"role": "assistant", "content": "So"}));
+    let chat = |changes| server.post(CHAT, &with(&common, changes))["choices"][0]["message"]["content"].take();
+    let text = chat(json!({"messages": [system, hello()[0]]}));
+
+    let body = with(&common, json!({"system": "Be brief", "messages": hello()}));
+    let (whole, events) = (server.post(MESSAGES, &body), server.stream(MESSAGES, &body));
+    assert_eq!(
+        (&whole["content"], &whole["stop_reason"]),
+        (&json!([{"type": "text", "text": text}]), &json!("max_tokens"))
+    );
+    assert_eq!(
+        (joined(&events, "/delta/text"), &events[events.len() - 2]["usage"]),
+        (joined([&text], ""), &whole["usage"])
+    );
+    let continued = server.post(MESSAGES, &with(&common, json!({"messages": [hello()[0], start]})));
+    assert_eq!(
+        continued["content"][0]["text"],
+        chat(json!({"messages": [hello()[0], start], "continue_final_message": true}))
+    );
+
+    let body = with(&common, json!({"instructions": "Be brief", "input": "Hi"}));
+    let (whole, events) = (server.post(RESPONSES, &body), server.stream(RESPONSES, &body));
+    assert_eq!((&whole["output"][0]["content"][0]["text"], &whole["status"]), (&text, &json!("incomplete")));
+    assert_eq!(
+        (json!(joined(&events, "/delta")), &events.last().unwrap()["type"]),
+        (text, &json!("response.incomplete"))
+    );
+    assert!(events.iter().enumerate().all(|(index, event)| event["sequence_number"] == index));
 }

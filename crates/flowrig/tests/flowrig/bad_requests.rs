@@ -1,17 +1,9 @@
-use reqwest::blocking::Response;
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-#[track_caller]
-fn assert_refused(response: Response, status: u16, words: &str) {
-    let (code, body) = (response.status(), response.json::<Value>().unwrap());
-    assert!(code == status && body["error"]["code"] == status, "{code} for {words}: {body}");
-    assert!(body["error"]["message"].as_str().unwrap().contains(words), "{words} is not in {body}");
-}
-
 fn good() -> Value {
-    json!({"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "seed": 1})
+    json!({"prompt": "Hi", "input": "Hi", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "seed": 1})
 }
 
 #[test]
@@ -23,18 +15,41 @@ fn a_bad_value_gets_a_400_that_names_its_field() {
         "repetition_penalty": [0], "presence_penalty": [3], "frequency_penalty": [-3], "seed": [1.5, 1e30, "1"],
         "max_tokens": [0, -1, 2.5], "stop": ["", [1], vec!["a"; 65], "a".repeat(2000)], "stop_token_ids": [[448], [-1]],
         "stream": ["yes"], "stream_options": [1, {"include_usage": 1}], "model": [1], "cache_salt": [1],
-        "logit_bias": [{"1": 5}], "response_format": [{"type": "json_object"}], "tools": [[{}]],
+        "logit_bias": [{"448": 5}, {"a": 5}, {"1": 101}, [1]], "tools": [[{}], [{"type": "web_search"}], 1],
+        "response_format": [{"type": "xml"}, {"type": "json_schema"}, "json"], "min_tokens": [-1, 4], "priority": [0.5],
+        "allowed_token_ids": [[], [400]], "bad_words": [[""], [1]], "truncate_prompt_tokens": [0, 513], "best_of": [2],
+        "structured_outputs": [{"regex": "("}, {"choice": []}, {"json": "{"}, {"regex": "a", "grammar": "b"}, {"yaml": 1}],
+        "guided_json": [{"type": "colour"}], "guided_grammar": ["start: missing"], "prompt_logprobs": [21],
     });
     let completion =
         json!({"prompt": [null, 1, [-1], [1, "a"], ["a", 1], {}, vec!["a"; 1025]], "logprobs": [21, -1, true]});
     let image = json!([{"role": "user", "content": [{"type": "image_url"}]}]);
-    let chat =
-        json!({"messages": [null, [], "Hi", [1], [{"content": "Hi"}], [{"role": "user"}], image], "top_logprobs": [2]});
-    for (route, cases) in [(COMPLETIONS, with(&common, completion)), (CHAT, with(&common, chat))] {
+    let chat = json!({"messages": [null, [], "Hi", [1], [{"content": "Hi"}], [{"role": "user"}], image], "top_logprobs": [2],
+            "tool_choice": ["required", "any", {"function": {"name": "absent"}}], "documents": [[{"text": "a"}]]});
+    let limits = json!({"temperature": [-1], "top_p": [2], "tools": [[{"type": "web_search"}]], "tool_choice": [1]});
+    let message =
+        with(&limits, json!({"messages": [[], [{"role": "tool"}], image], "max_tokens": [null, 0], "system": [1]}));
+    let response = with(
+        &limits,
+        json!({"input": [null, [], [1], image], "previous_response_id": ["a"], "max_output_tokens": [0]}),
+    );
+    for (route, cases) in [
+        (COMPLETIONS, with(&common, completion)),
+        (CHAT, with(&common, chat)),
+        (MESSAGES, message),
+        (RESPONSES, response),
+    ] {
         for (field, values) in cases.as_object().unwrap() {
             for value in values.as_array().unwrap() {
                 assert_refused(
-                    server.send(route, with(&good(), json!({field: value})).to_string()),
+                    server.send(
+                        route,
+                        with(
+                            &with(&good(), json!({"prompt": (route != RESPONSES).then_some("Hi")})),
+                            json!({field: value}),
+                        )
+                        .to_string(),
+                    ),
                     400,
                     &format!("`{field}`"),
                 );
@@ -88,8 +103,7 @@ fn what_cannot_fit_is_refused_with_the_sizes() {
 
 #[test]
 fn one_request_cannot_ask_for_unbounded_memory() {
-    let model = copy_of("chat-bf16");
-    edit_json(&model.path().join("config.json"), json!({"max_position_embeddings": 10_000}));
+    let model = long_model();
     let server = Server::of(&model, &[]);
     for (changes, words) in
         [(json!({"prompt": vec![1; 9000]}), "`n`"), (json!({"max_tokens": 200, "logprobs": 20}), "`logprobs`")]

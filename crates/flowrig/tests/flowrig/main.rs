@@ -3,7 +3,14 @@
 mod api;
 mod bad_models;
 mod bad_requests;
+mod batch;
 mod chat;
 mod decoder;
+mod flags;
 mod hub;
+mod library;
+mod operations;
+mod sampling;
+mod structured;
 mod support;
+mod tools;

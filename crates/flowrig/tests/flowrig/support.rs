@@ -1,13 +1,35 @@
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStderr, Command, Stdio};
+use std::time::Duration;
 
-use reqwest::blocking::{Client, Response};
-use serde_json::Value;
+use reqwest::blocking::{Client, RequestBuilder, Response};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
+pub const RESPONSES: &str = "/v1/responses";
+pub const MESSAGES: &str = "/v1/messages";
+
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().unwrap_or_else(|| panic!("{list} is not a list"))
+}
+
+pub fn hello() -> Value {
+    json!([{"role": "user", "content": "Hi"}])
+}
+
+#[track_caller]
+pub fn wait_until(mut is_done: impl FnMut() -> bool) {
+    let is_done = |_| {
+        is_done() || {
+            std::thread::sleep(Duration::from_millis(10));
+            false
+        }
+    };
+    assert!((0..12_000).any(is_done), "it did not happen in two minutes");
+}
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures").join(name)
@@ -31,6 +53,13 @@ pub fn edit_json(path: &Path, changes: Value) {
     std::fs::write(path, with(&std::fs::read_to_string(path).unwrap().parse().unwrap(), changes).to_string()).unwrap();
 }
 
+/// The chat model, with room for long prompts and for replies that do not end within a test.
+pub fn long_model() -> TempDir {
+    let model = copy_of("chat-bf16");
+    edit_json(&model.path().join("config.json"), json!({"max_position_embeddings": 100_000}));
+    model
+}
+
 /// With no settings from the environment, and no way to the real hub.
 pub fn flowrig(subcommand: &str, model: impl AsRef<Path>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_flowrig"));
@@ -40,6 +69,8 @@ pub fn flowrig(subcommand: &str, model: impl AsRef<Path>) -> Command {
 
 pub struct Server {
     process: Child,
+    /// Nobody reads it while the server runs, which must not stall it.
+    later_log: BufReader<ChildStderr>,
     client: Client,
     pub url: String,
     /// Up to the line that says that it is ready.
@@ -54,14 +85,15 @@ impl Server {
     /// The error is the last line of the log.
     pub fn start(command: &mut Command) -> Result<Self, String> {
         let mut process = command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
-        let mut log = String::new();
-        for line in BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap) {
+        let (mut log, mut later_log) = (String::new(), BufReader::new(process.stderr.take().unwrap()));
+        while let Some(line) = later_log.by_ref().lines().next().map(Result::unwrap) {
             log += &format!("{line}\n");
             if let Some((_, url)) = line.split_once(" at ").filter(|_| line.contains("ready in")) {
                 return Ok(Self {
                     process,
-                    client: Client::builder().no_proxy().build().unwrap(),
-                    url: url.into(),
+                    later_log,
+                    client: Client::builder().no_proxy().timeout(Duration::from_secs(120)).build().unwrap(),
+                    url: url.split('"').next().unwrap().into(),
                     log,
                 });
             }
@@ -72,12 +104,45 @@ impl Server {
         Err(last.into())
     }
 
+    pub fn request(&self, method: &str, route: &str) -> RequestBuilder {
+        self.client.request(method.parse().unwrap(), format!("{}{route}", self.url))
+    }
+
     pub fn get(&self, route: &str) -> Response {
-        self.client.get(format!("{}{route}", self.url)).send().unwrap()
+        self.request("GET", route).send().unwrap()
     }
 
     pub fn send(&self, route: &str, body: impl Into<Vec<u8>>) -> Response {
-        self.client.post(format!("{}{route}", self.url)).body(body.into()).send().unwrap()
+        self.request("POST", route).body(body.into()).send().unwrap()
+    }
+
+    /// The sum of the samples that begin with `vllm:` and `name`, and have `label`.
+    pub fn labelled_metric(&self, name: &str, label: &str) -> f64 {
+        let (text, start) = (self.get("/metrics").text().unwrap(), format!("vllm:{name}{{"));
+        let lines = text.lines().filter(|line| line.starts_with(&start) && line.contains(label));
+        let values = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+        values.reduce(|sum, value| sum + value).unwrap_or_else(|| panic!("{name} is not in {text}"))
+    }
+
+    pub fn metric(&self, name: &str) -> f64 {
+        self.labelled_metric(name, "model_name=")
+    }
+
+    pub fn terminate(&self) {
+        let kill = format!("kill -TERM {}", self.process.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    /// Waits for it to exit with success, and returns the rest of its log.
+    pub fn join(&mut self) -> String {
+        let mut log = String::new();
+        self.later_log.read_to_string(&mut log).unwrap();
+        assert!(self.process.wait().unwrap().success(), "{log}");
+        log
+    }
+
+    pub fn tokenize(&self, text: &str) -> Value {
+        self.post("/tokenize", &json!({"prompt": text, "add_special_tokens": false}))["tokens"].take()
     }
 
     pub fn post(&self, route: &str, body: &Value) -> Value {
@@ -91,14 +156,49 @@ impl Server {
         self.post(COMPLETIONS, body)["choices"][0].take()
     }
 
-    /// The events before `[DONE]`.
-    pub fn stream(&self, route: &str, body: &Value) -> Vec<Value> {
-        let response = self.send(route, with(body, serde_json::json!({"stream": true})).to_string());
+    /// Returns once the stream's head has come.
+    pub fn open(&self, route: &str, body: &Value) -> Response {
+        let response = self.send(route, with(body, json!({"stream": true})).to_string());
+        assert_eq!(response.status(), 200, "{}", response.text().unwrap());
         assert!(response.headers()["content-type"].to_str().unwrap().starts_with("text/event-stream"));
-        let text = String::from_utf8(response.bytes().unwrap().into()).unwrap();
-        let events = text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
-        events.map(|event| event.strip_prefix("data: ").unwrap().parse().unwrap()).collect()
+        response
     }
+
+    pub fn stream(&self, route: &str, body: &Value) -> Vec<Value> {
+        events(self.open(route, body))
+    }
+}
+
+/// Those before `[DONE]`, or those that are named after their type.
+pub fn events(response: Response) -> Vec<Value> {
+    let text = String::from_utf8(response.bytes().unwrap().into()).unwrap();
+    let is_named = text.starts_with("event: ");
+    let parse = |event: &str| {
+        let (name, data) = event.split_once("data: ").unwrap();
+        let data: Value = data.parse().unwrap();
+        assert_eq!(name, if is_named { format!("event: {}\n", data["type"].as_str().unwrap()) } else { String::new() });
+        data
+    };
+    text.strip_suffix(if is_named { "" } else { "data: [DONE]\n\n" })
+        .unwrap()
+        .split_terminator("\n\n")
+        .map(parse)
+        .collect()
+}
+
+/// The strings at `pointer` in each of `values`, joined.
+pub fn joined<'a>(values: impl IntoIterator<Item = &'a Value>, pointer: &str) -> String {
+    values.into_iter().filter_map(|value| value.pointer(pointer)?.as_str()).collect()
+}
+
+#[track_caller]
+pub fn assert_refused(response: Response, status: u16, words: &str) {
+    let (code, body) = (response.status(), response.json::<Value>().unwrap());
+    assert!(
+        code == status && (body["error"]["code"] == status || body["type"] == "error"),
+        "{code} for {words}: {body}"
+    );
+    assert!(body["error"]["message"].as_str().unwrap().contains(words), "{words} is not in {body}");
 }
 
 impl Drop for Server {

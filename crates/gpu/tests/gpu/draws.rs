@@ -3,7 +3,7 @@ use std::sync::Arc;
 use flowrig_cpu::{HostMath, Isa};
 use flowrig_gpu::{Adapter, Gpu};
 use flowrig_model::{Device, sampling};
-use flowrig_scheduler::{History, NotFinite, Query, Sampling, Want};
+use flowrig_scheduler::{Draw, NotFinite, Query, Sampling, Want};
 use rand::prelude::*;
 
 use crate::{NO_CACHE, matrix, values};
@@ -22,7 +22,7 @@ fn draws_are_those_of_the_host() {
                 let sampling = Sampling { temperature, top_p, seed: row as u64, ..Sampling::default() };
                 Query {
                     position: 5,
-                    want: Want::Sample(Arc::new(sampling), History::default()),
+                    want: Want::Sample(Draw { sampling: Arc::new(sampling), ..Draw::default() }),
                     logprobs: (row == 9).then_some(2),
                 }
             };

@@ -1,14 +1,15 @@
 //! From one row of logits to a token. The vocabulary is never sorted.
 //!
-//! The order is vLLM's: penalties, temperature, min-p, top-k, top-p. A draw depends only on the logits, the settings
+//! The order is vLLM's: bias, penalties, masks, temperature, min-p, top-k, top-p. A draw depends only on the logits, the settings
 //! and the position.
 
 mod filter;
+mod masks;
 mod penalties;
 #[cfg(test)]
 mod tests;
 
-use flowrig_scheduler::{Logprobs, NotFinite, Query, Sampling, Token, Want};
+use flowrig_scheduler::{Draw, Logprobs, NotFinite, Query, Sampling, Token, Want};
 
 /// The passes over a whole vocabulary, which a device runs on its vector units.
 pub trait VectorMath {
@@ -33,14 +34,13 @@ pub fn answer(math: &impl VectorMath, logits: &mut [f32], query: &Query, drawabl
     let raw = query.logprobs.map(|top| RawLogprobs::new(math, logits, max, top));
     let id = match &query.want {
         Want::Score(id) => *id,
-        Want::Sample(sampling, history) => {
-            let originals = penalties::apply(logits, sampling, history);
-            let id = draw(math, &logits[..drawable], sampling, query.position)?;
-            originals.into_iter().for_each(|(id, logit)| logits[id as usize] = logit);
-            id
+        // The logprobs need the model's own logit.
+        Want::Sample(wish) if raw.is_some() && changes_logits(wish) => {
+            draw(math, &mut logits.to_vec(), drawable, wish, query.position)?
         }
+        Want::Sample(wish) => draw(math, logits, drawable, wish, query.position)?,
     };
-    Ok(Token { id, logprobs: raw.map(|raw| raw.finish(logits[id as usize])) })
+    Ok(Token { id, logprobs: raw.map(|raw| raw.finish(logits, id)) })
 }
 
 /// A query that a device can answer by itself: the first id at which the running sum of weights passes its share.
@@ -52,9 +52,9 @@ pub struct PlainDraw {
 
 impl PlainDraw {
     pub fn of(query: &Query) -> Option<Self> {
-        let Want::Sample(sampling, _) = &query.want else { return None };
+        let Want::Sample(draw @ Draw { sampling, .. }) = &query.want else { return None };
         let is_filtered = sampling.top_k > 0 || sampling.top_p < 1.0 || sampling.min_p > 0.0;
-        (query.logprobs.is_none() && !sampling.has_penalties() && (is_greedy(sampling) || !is_filtered)).then(|| Self {
+        (query.logprobs.is_none() && !changes_logits(draw) && (is_greedy(sampling) || !is_filtered)).then(|| Self {
             inverse_temperature: if is_greedy(sampling) {
                 0.0
             } else {
@@ -63,6 +63,11 @@ impl PlainDraw {
             uniform: uniform(sampling, query.position) as f32,
         })
     }
+}
+
+fn changes_logits(Draw { sampling, banned, mask, .. }: &Draw) -> bool {
+    let is_masked = mask.is_some() || sampling.allowed.is_some() || !banned.is_empty();
+    is_masked || sampling.has_penalties() || !sampling.logit_bias.is_empty()
 }
 
 fn is_greedy(sampling: &Sampling) -> bool {
@@ -84,14 +89,26 @@ impl RawLogprobs {
         Self { max, log_sum, top }
     }
 
-    fn finish(self, logit: f32) -> Logprobs {
+    fn finish(self, logits: &[f32], id: u32) -> Logprobs {
+        let own = logits[id as usize];
+        let rank = 1 + logits.iter().map(|&logit| u32::from(logit > own)).sum::<u32>();
         let logprob = |logit: f32| (logit - self.max) - self.log_sum;
-        Logprobs { own: logprob(logit), top: self.top.iter().map(|&(id, logit)| (id, logprob(logit))).collect() }
+        Logprobs { own: logprob(own), rank, top: self.top.iter().map(|&(id, logit)| (id, logprob(logit))).collect() }
     }
 }
 
-fn draw(math: &impl VectorMath, logits: &[f32], sampling: &Sampling, position: usize) -> Result<u32, NotFinite> {
-    let max = math.max(logits);
+fn draw(
+    math: &impl VectorMath,
+    row: &mut [f32],
+    drawable: usize,
+    Draw { sampling, history, banned, mask }: &Draw,
+    position: usize,
+) -> Result<u32, NotFinite> {
+    sampling.logit_bias.iter().for_each(|&(id, bias)| row[id as usize] += bias);
+    penalties::apply(row, sampling, history);
+    let logits = &mut row[..drawable];
+    sampling.allowed.iter().chain(mask).for_each(|mask| masks::apply(logits, mask));
+    let max = masks::ban(math, logits, banned);
     if !max.is_finite() {
         return Err(NotFinite);
     }

@@ -2,15 +2,13 @@
 
 use flowrig_scheduler::{History, Sampling};
 
-/// Penalises the tokens of `history`, and returns their logits from before.
-///
 /// As in vLLM, repetition counts the prompt and the output, and the other two only the output.
-pub(super) fn apply(logits: &mut [f32], sampling: &Sampling, history: &History) -> Vec<(u32, f32)> {
+pub(super) fn apply(logits: &mut [f32], sampling: &Sampling, history: &History) {
     let first = if sampling.repetition_penalty == 1.0 { history.prompt_len } else { 0 };
     let tokens = history.tokens.iter().enumerate().skip(first);
     let mut seen: Vec<(u32, bool)> = tokens.map(|(position, &id)| (id, position >= history.prompt_len)).collect();
     seen.sort_unstable();
-    let penalise = |occurrences: &[(u32, bool)]| {
+    for occurrences in seen.chunk_by(|a, b| a.0 == b.0) {
         let id = occurrences[0].0;
         let (original, count) = (logits[id as usize], occurrences.iter().filter(|(_, is_output)| *is_output).count());
         let factor = sampling.repetition_penalty;
@@ -20,7 +18,5 @@ pub(super) fn apply(logits: &mut [f32], sampling: &Sampling, history: &History) 
         }
         // An extreme factor must not make the row infinite.
         logits[id as usize] = logit.clamp(f32::MIN, f32::MAX);
-        (id, original)
-    };
-    seen.chunk_by(|a, b| a.0 == b.0).map(penalise).collect()
+    }
 }

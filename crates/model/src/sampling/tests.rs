@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use flowrig_scheduler::History;
+use flowrig_scheduler::{History, Mask};
 
 use super::*;
 
@@ -18,7 +18,11 @@ impl VectorMath for Scalar {
 }
 
 fn sample(logits: &[f32], sampling: &Sampling, history: History, position: usize) -> Result<Token, NotFinite> {
-    let query = Query { position, want: Want::Sample(Arc::new(sampling.clone()), history), logprobs: Some(2) };
+    ask(logits, Draw { sampling: Arc::new(sampling.clone()), history, ..Draw::default() }, position)
+}
+
+fn ask(logits: &[f32], draw: Draw, position: usize) -> Result<Token, NotFinite> {
+    let query = Query { position, want: Want::Sample(draw), logprobs: Some(2) };
     answer(&Scalar, &mut logits.to_vec(), &query, logits.len())
 }
 
@@ -88,15 +92,18 @@ fn logprobs_are_those_from_before_penalties_and_temperature() {
     let logits = [0.2f32.ln(), 0.5f32.ln(), 0.3f32.ln()];
     let sampling = Sampling { temperature: 0.0, presence_penalty: -2.0, ..Sampling::default() };
     let Token { id, logprobs } = sample(&logits, &sampling, History { tokens: vec![0], prompt_len: 0 }, 1).unwrap();
-    let Logprobs { own, top } = logprobs.unwrap();
-    assert_eq!((id, top[0].0, top[1].0, top.len()), (0, 1, 2, 2));
+    let Logprobs { own, rank, top } = logprobs.unwrap();
+    assert_eq!((id, top[0].0, top[1].0, top.len(), rank), (0, 1, 2, 2, 3));
     assert!((own - logits[0]).abs() < 1e-6 && (top[0].1 - logits[1]).abs() < 1e-6);
 }
 
 #[test]
 fn rows_beyond_the_tokenizer_are_scored_but_never_drawn() {
     for temperature in [0.0, 1.0] {
-        let want = Want::Sample(Arc::new(Sampling { temperature, ..Sampling::default() }), History::default());
+        let want = Want::Sample(Draw {
+            sampling: Arc::new(Sampling { temperature, ..Sampling::default() }),
+            ..Draw::default()
+        });
         let token = answer(&Scalar, &mut [0.0, 1.0, 50.0], &Query { position: 1, want, logprobs: Some(1) }, 2).unwrap();
         assert!(token.id < 2 && token.logprobs.unwrap().top[0].0 == 2);
     }
@@ -111,4 +118,17 @@ fn broken_logits_give_no_token_and_extreme_settings_do() {
         let sampling = Sampling { temperature, repetition_penalty, top_p: 0.5, ..Sampling::default() };
         assert!(sample(&[5.0, -5.0], &sampling, History { tokens: vec![0, 1], prompt_len: 2 }, 2).is_ok());
     }
+}
+
+#[test]
+fn masks_and_bans_decide_what_is_drawn_but_not_its_logprob() {
+    let drawn = |mask: &[u32], banned: &[u32]| {
+        let draw = Draw { mask: Some(Mask::allowing(mask)), banned: banned.into(), ..Draw::default() };
+        let tokens = (0..200).map(|position| ask(&[0.0; 100], draw.clone(), position).unwrap());
+        let checked = tokens.inspect(|token| assert_eq!(token.logprobs.as_ref().unwrap().own, -(100f32.ln())));
+        Vec::from_iter(checked.map(|token| token.id).collect::<std::collections::BTreeSet<_>>())
+    };
+    assert_eq!(drawn(&[3, 31, 64], &[]), [3, 31, 64]);
+    assert_eq!(drawn(&[3, 31, 64], &[31, 500]), [3, 64]);
+    assert_eq!(drawn(&[3], &[3, 3]), [3]);
 }

@@ -48,6 +48,8 @@ pub struct Harness {
     cache: Vec<Option<(u32, String)>>,
     in_flight: VecDeque<Step>,
     next_id: u64,
+    /// Its next draw is taken back, as if its mask were late.
+    pub late: Option<RequestId>,
 }
 
 pub fn capacity(blocks: usize, block_size: usize, max_step_tokens: usize) -> Capacity {
@@ -56,7 +58,7 @@ pub fn capacity(blocks: usize, block_size: usize, max_step_tokens: usize) -> Cap
 
 impl Harness {
     pub fn new(capacity: Capacity, max_running: usize) -> Self {
-        let config = Config { max_model_len: 100, max_running };
+        let config = Config { max_model_len: 100, max_running, prefix_caching: true };
         let (records, steps, in_flight) = Default::default();
         let cache = vec![None; capacity.blocks * capacity.block_size];
         Self {
@@ -68,6 +70,7 @@ impl Harness {
             cache,
             in_flight,
             next_id: 0,
+            late: None,
         }
     }
 
@@ -85,6 +88,11 @@ impl Harness {
         self.check();
     }
 
+    pub fn set_paused(&mut self, id: RequestId, is_paused: bool) {
+        self.scheduler.set_paused(id, is_paused);
+        self.check();
+    }
+
     /// Submits steps while there is room, then completes one. Returns false if there was nothing to do.
     pub fn turn(&mut self) -> bool {
         while self.in_flight.len() < self.capacity.steps_in_flight {
@@ -96,7 +104,10 @@ impl Harness {
             self.in_flight.push_back(step);
         }
         let Some(step) = self.in_flight.pop_front() else { return false };
-        let outcome = self.execute(&step);
+        let mut outcome = self.execute(&step);
+        if let Some(id) = self.late.take_if(|late| step.drawing().any(|id| id == *late)) {
+            self.scheduler.retract(id, &mut outcome);
+        }
         self.scheduler.apply(outcome);
         self.check();
         true

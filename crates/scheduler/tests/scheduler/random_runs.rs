@@ -1,6 +1,6 @@
 //! A two-token vocabulary and a tiny pool force sharing, eviction and preemption.
 
-use flowrig_scheduler::{Capacity, Finish, Request, RequestId};
+use flowrig_scheduler::{Capacity, Claim, Finish, Request, RequestId};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -18,6 +18,7 @@ fn random_request(rng: &mut StdRng) -> Request {
         stop_tokens: if rng.random_bool(0.2) { vec![1] } else { Vec::new() },
         prompt_logprobs: rng.random_bool(0.2).then_some(0),
         cache_salt: if rng.random_bool(0.2) { "other".into() } else { String::new() },
+        claim: Claim { client: rng.random_range(0..3), priority: rng.random_range(-1..2), sibling: 0 },
         ..Request::default()
     }
 }
@@ -27,9 +28,10 @@ fn random_run(seed: u64) -> Harness {
     let pool = capacity(rng.random_range(3..14), rng.random_range(1..5), rng.random_range(1..24));
     let mut harness =
         Harness::new(Capacity { steps_in_flight: rng.random_range(1..3), ..pool }, rng.random_range(1..7));
-    let mut added = 0;
+    let mut added = 0u64;
     for _ in 0..200 {
-        match rng.random_range(0..10) {
+        let recent = RequestId(added - rng.random_range(0..=added.min(5)));
+        match rng.random_range(0..13) {
             0..3 => {
                 let request = random_request(&mut rng);
                 let len = request.prompt.len() + request.max_tokens.max(request.generated.len());
@@ -38,9 +40,12 @@ fn random_run(seed: u64) -> Harness {
                 added += 1;
             }
             3 => harness.cancel(RequestId(rng.random_range(0..=added))),
+            4 | 5 => harness.set_paused(recent, rng.random_bool(0.4)),
+            6 => harness.late = Some(recent),
             _ => drop(harness.turn()),
         }
     }
+    (0..=added).for_each(|id| harness.set_paused(RequestId(id), false));
     harness.run_to_end();
     harness
 }

@@ -3,14 +3,14 @@ use flowrig_cpu::{Cpu, Isa};
 use flowrig_gpu::{Adapter, Gpu};
 use flowrig_model::{CacheSettings, Decoder, Settings, Weights};
 use flowrig_quant::{FloatFormat, WeightFormat};
-use flowrig_scheduler::{Config, Event, Executor, Request, RequestId, Scheduler, Token};
+use flowrig_scheduler::{Config, Event, Executor, Masks, Request, RequestId, Scheduler, Token};
 use flowrig_spec::ModelSpec;
 
 pub const MODELS: [&str; 3] = ["chat-bf16", "base-f16", "base-f32"];
 pub const TOKENIZER_LEN: usize = 400;
 
 pub fn folder(model: &str) -> Folder {
-    Folder::locate(crate::support::fixture(model).to_str().unwrap()).unwrap()
+    Folder::locate(crate::support::fixture(model).to_str().unwrap(), None).unwrap()
 }
 
 #[derive(Clone, Debug)]
@@ -83,7 +83,8 @@ impl Run {
             }
             Hardware::Gpu(adapter) => Box::new(Decoder::load(Gpu::new(adapter).unwrap(), &weights, settings).unwrap()),
         };
-        let config = Config { max_model_len: spec.max_positions, max_running: schedule.max_running };
+        let config =
+            Config { max_model_len: spec.max_positions, max_running: schedule.max_running, prefix_caching: true };
         Self { scheduler: Scheduler::new(config, decoder.capacity()), decoder, tokens: Vec::new(), cached_tokens: 0 }
     }
 
@@ -96,7 +97,7 @@ impl Run {
     pub fn step(&mut self) -> bool {
         let Some(step) = self.scheduler.schedule() else { return false };
         self.decoder.submit(step).unwrap();
-        self.scheduler.apply(self.decoder.wait().unwrap());
+        self.scheduler.apply(self.decoder.wait(Masks::new()).unwrap());
         self.scheduler.audit().unwrap();
         for (id, event) in self.scheduler.take_events() {
             match event {

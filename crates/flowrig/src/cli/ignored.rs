@@ -1,0 +1,100 @@
+//! vLLM's flags for things that flowrig does not have. One that would change the results is refused by name.
+
+use anyhow::{Result, bail};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+
+#[derive(Clone, Copy)]
+enum Kind {
+    /// It also has a form that begins with `no-`.
+    Switch,
+    Value,
+    /// Only these values are accepted, for this reason.
+    Only(&'static [&'static str], &'static str),
+    Refused(&'static str),
+}
+
+const ONE_DEVICE: Kind = Kind::Only(&["1"], "a model runs on one device");
+const ONLY_GENERATION: Kind = Kind::Only(&["auto", "generate"], "embeddings and pooling are not supported");
+const NO_LORA: Kind = Kind::Refused("LoRA adapters are not supported; merge the adapter into the model");
+
+/// Each with its other name, if any.
+const FLAGS: &[(&str, &str, Kind)] = &[
+    ("async-scheduling", "", Kind::Switch),
+    ("attention-backend", "", Kind::Value),
+    ("compilation-config", "cc", Kind::Value),
+    ("data-parallel-size", "dp", ONE_DEVICE),
+    ("disable-custom-all-reduce", "", Kind::Switch),
+    ("disable-log-requests", "", Kind::Switch),
+    ("disable-log-stats", "", Kind::Switch),
+    ("disable-uvicorn-access-log", "", Kind::Switch),
+    ("enable-chunked-prefill", "", Kind::Switch),
+    ("enable-expert-parallel", "ep", Kind::Switch),
+    ("enable-log-requests", "", Kind::Switch),
+    ("enable-lora", "", NO_LORA),
+    ("enable-prompt-tokens-details", "", Kind::Switch),
+    ("enable-tokenizer-info-endpoint", "", Kind::Switch),
+    ("enforce-eager", "", Kind::Switch),
+    ("gpu-memory-utilization", "", Kind::Value),
+    ("guided-decoding-backend", "", Kind::Value),
+    ("language-model-only", "", Kind::Switch),
+    ("limit-mm-per-prompt", "", Kind::Value),
+    ("load-format", "", Kind::Only(&["auto", "safetensors"], "weights are read from safetensors files")),
+    ("lora-modules", "", NO_LORA),
+    ("moe-backend", "", Kind::Value),
+    ("pipeline-parallel-size", "pp", ONE_DEVICE),
+    ("runner", "task", ONLY_GENERATION),
+    ("speculative-config", "", Kind::Value),
+    ("swap-space", "", Kind::Value),
+    ("tensor-parallel-size", "tp", ONE_DEVICE),
+    ("tokenizer-mode", "", Kind::Value),
+    ("trust-remote-code", "", Kind::Switch),
+    ("uvicorn-log-level", "", Kind::Value),
+];
+
+/// The flags that were given, each with its value.
+pub struct IgnoredOptions(Vec<(&'static str, Kind, String)>);
+
+impl IgnoredOptions {
+    pub fn check(&self) -> Result<()> {
+        for (name, kind, value) in &self.0 {
+            match kind {
+                Kind::Refused(reason) => bail!("--{name}: {reason}"),
+                Kind::Only(values, reason) if !values.contains(&value.as_str()) => {
+                    bail!("--{name} is {value:?}, but {reason}; use {}", values.join(" or "))
+                }
+                _ => tracing::info!("--{name} has no effect"),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Args for IgnoredOptions {
+    fn augment_args(command: Command) -> Command {
+        command.args(FLAGS.iter().map(|&(name, alias, kind)| {
+            let flag = Arg::new(name).long(name).hide(true).aliases(Some(alias).filter(|alias| !alias.is_empty()));
+            match kind {
+                Kind::Switch => flag.alias(format!("no-{name}")).num_args(0).default_missing_value(""),
+                Kind::Refused(_) => flag.num_args(0..).default_missing_value(""),
+                Kind::Value | Kind::Only(..) => flag,
+            }
+            .short((name == "compilation-config").then_some('O'))
+            .action(ArgAction::Set)
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for IgnoredOptions {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |&(name, _, kind): &(_, _, _)| Some((name, kind, matches.get_one::<String>(name)?.clone()));
+        Ok(Self(FLAGS.iter().filter_map(given).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|options| *self = options)
+    }
+}

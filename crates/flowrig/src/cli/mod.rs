@@ -1,0 +1,52 @@
+//! The command line.
+
+mod batch;
+mod ignored;
+mod model;
+mod serve;
+mod text;
+
+use std::ffi::OsString;
+
+pub use batch::BatchOptions;
+use clap::{Args, Parser};
+pub use model::{DeviceKind, ModelOptions, Quantization};
+pub use serve::{Policy, ServeOptions};
+pub use text::TextOptions;
+
+#[derive(Parser)]
+#[command(name = "flowrig", version, about, args_override_self = true)]
+pub enum Command {
+    /// Serve a model over the HTTP APIs of OpenAI and Anthropic
+    Serve(ServeOptions),
+    /// Run a file of requests; after an interruption, the same command resumes
+    RunBatch(BatchOptions),
+    /// Chat with a model in the terminal
+    Chat(ChatOptions),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct ChatOptions {
+    /// A system message that opens the conversation
+    #[arg(long, value_name = "TEXT")]
+    pub system_prompt: Option<String>,
+    #[command(flatten)]
+    pub model: ModelOptions,
+}
+
+pub fn parse() -> Command {
+    Command::parse_from(std::env::args_os().map(as_clap_spells_it))
+}
+
+/// vLLM takes `--max_model_len` for `--max-model-len`, and some long flags with one hyphen.
+fn as_clap_spells_it(argument: OsString) -> OsString {
+    let Some(flag) = argument.to_str() else { return argument };
+    let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+    match name {
+        "-tp" | "-pp" | "-dp" | "-ep" | "-cc" => format!("-{flag}").into(),
+        _ if name.starts_with("--") => (name.replace('_', "-") + value).into(),
+        _ => argument,
+    }
+}

@@ -1,0 +1,135 @@
+//! The flags that say which model runs, and how.
+
+use std::ffi::OsString;
+
+use clap::{Args, Command, FromArgMatches, ValueEnum};
+use flowrig_quant::FloatFormat;
+
+use super::TextOptions;
+use super::ignored::IgnoredOptions;
+use crate::sizes::{count_up_to, parse_gibibytes, parse_size};
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelOptions {
+    /// A Hugging Face hub id, or a folder with config.json, tokenizer.json and safetensors files
+    #[arg(value_name = "MODEL", required_unless_present = "model")]
+    positional_model: Option<String>,
+    /// The same as MODEL
+    #[arg(long, conflicts_with = "positional_model")]
+    model: Option<String>,
+    /// The hub's branch, tag or commit [default: main]
+    #[arg(long)]
+    pub revision: Option<String>,
+    /// The names that requests may use; replies use the first [default: MODEL]
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    pub served_model_name: Vec<String>,
+    /// Quantize the weights at load [default: keep their precision]
+    #[arg(long, short)]
+    pub quantization: Option<Quantization>,
+    /// The precision of weights that are not quantized
+    #[arg(long, default_value = "auto")]
+    pub dtype: Precision,
+    /// The precision of the KV cache
+    #[arg(long, default_value = "auto")]
+    pub kv_cache_dtype: Precision,
+    /// Where the model runs
+    #[arg(long, default_value = "cpu")]
+    pub device: DeviceKind,
+    /// CPU threads [default: the physical cores within the CPU quota]
+    #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
+    pub threads: Option<usize>,
+    /// The most tokens in a prompt and its output together [default: the model's own limit]
+    #[arg(long, value_name = "TOKENS", value_parser = count_up_to(1 << 30))]
+    pub max_model_len: Option<usize>,
+    /// The most requests that run at once; the rest wait
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = count_up_to(1 << 20))]
+    pub max_num_seqs: usize,
+    /// The most tokens in one step; fewer keep streams smoother while prompts arrive [default: 512, or 2048 on a GPU]
+    #[arg(long, value_name = "TOKENS", value_parser = count_up_to(1 << 20))]
+    pub max_num_batched_tokens: Option<usize>,
+    /// The size of the KV cache, such as 500M or 4GiB [default: half the memory that the weights leave]
+    #[arg(long, value_name = "BYTES", value_parser = parse_size)]
+    kv_cache_memory_bytes: Option<usize>,
+    #[arg(long, hide = true, env = "VLLM_CPU_KVCACHE_SPACE", value_name = "VLLM_CPU_KVCACHE_SPACE", value_parser = parse_gibibytes)]
+    cpu_kvcache_space: Option<usize>,
+    /// Tokens in a block of the KV cache; rounded up to a multiple of 16
+    #[arg(long, value_name = "TOKENS", default_value_t = 16, value_parser = count_up_to(4096))]
+    pub block_size: usize,
+    /// Reuse the KV of prompts that begin alike [default]
+    #[arg(long, overrides_with = "no_enable_prefix_caching")]
+    enable_prefix_caching: bool,
+    /// Compute every prompt in full
+    #[arg(long, overrides_with = "enable_prefix_caching")]
+    pub no_enable_prefix_caching: bool,
+    /// Makes requests without a seed repeatable from one start to the next
+    #[arg(long, allow_negative_numbers = true)]
+    seed: Option<i64>,
+    #[command(flatten)]
+    pub text: TextOptions,
+    #[command(flatten)]
+    pub ignored: IgnoredOptions,
+}
+
+impl ModelOptions {
+    pub fn from_flags(flags: Vec<OsString>) -> Result<Self, String> {
+        let command = Self::augment_args(Command::new("flowrig").no_binary_name(true).args_override_self(true));
+        let matches = command.try_get_matches_from(flags.into_iter().map(super::as_clap_spells_it));
+        matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|error| {
+            error.to_string().split("\n\n").next().unwrap_or_default().trim_start_matches("error: ").into()
+        })
+    }
+
+    /// `None` only for a batch that goes to a server.
+    pub fn given_name(&self) -> Option<&str> {
+        self.positional_model.as_deref().or(self.model.as_deref())
+    }
+
+    pub fn name(&self) -> &str {
+        self.given_name().expect("clap requires it wherever a model is loaded")
+    }
+
+    pub fn seed(&self) -> Option<u64> {
+        self.seed.map(i64::cast_unsigned)
+    }
+
+    pub fn cache_bytes(&self) -> Option<usize> {
+        // vLLM reads zero as its default.
+        let on_cpu = self.cpu_kvcache_space.filter(|&bytes| bytes > 0 && matches!(self.device, DeviceKind::Cpu));
+        self.kv_cache_memory_bytes.or(on_cpu)
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Quantization {
+    /// Eight-bit integers, with no calibration
+    Int8,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Precision {
+    Auto,
+    Bfloat16,
+    #[value(alias = "half")]
+    Float16,
+    #[value(alias = "float")]
+    Float32,
+}
+
+impl Precision {
+    pub fn format(self) -> Option<FloatFormat> {
+        match self {
+            Self::Auto => None,
+            Self::Bfloat16 => Some(FloatFormat::Bf16),
+            Self::Float16 => Some(FloatFormat::F16),
+            Self::Float32 => Some(FloatFormat::F32),
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum DeviceKind {
+    Cpu,
+    /// The best adapter of Vulkan, Metal or DirectX 12, a software one included
+    Gpu,
+}

@@ -1,0 +1,61 @@
+//! The subcommands.
+
+mod batch;
+mod chat;
+mod log;
+mod serve;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::CommandFactory;
+use flowrig_cpu::machine;
+use tokio::runtime::Runtime;
+use tracing_subscriber::filter::LevelFilter;
+
+use crate::cli::{self, Command};
+
+/// The compute threads use every core, so each thread for I/O takes time from them.
+const CORES_PER_IO_THREAD: usize = 8;
+
+/// The whole `flowrig` command. It is not part of the library's API.
+pub fn run_command() -> ExitCode {
+    match run(cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            writeln!(std::io::stderr(), "error: {}", printable(&format!("{error:#}"))).ok();
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    let level = if matches!(command, Command::Chat(_)) { LevelFilter::WARN } else { LevelFilter::INFO };
+    let _log = log::start(level, matches!(command, Command::Serve(_)))?;
+    match command {
+        Command::Serve(options) => serve::run(&options),
+        Command::RunBatch(options) => batch::run(&options),
+        Command::Chat(options) => chat::run(&options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "flowrig", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
+        }
+    }
+}
+
+/// A damaged file may put anything into a message.
+fn printable(message: &str) -> String {
+    message.replace(char::is_control, " ")
+}
+
+fn network_runtime() -> Result<Runtime> {
+    // The usual soft limit of 1,024 files would also be the limit on connections.
+    rlimit::increase_nofile_limit(1 << 20).ok();
+    Ok(tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(machine::threads().div_ceil(CORES_PER_IO_THREAD))
+        .max_blocking_threads(2 * machine::threads())
+        .enable_all()
+        .build()?)
+}

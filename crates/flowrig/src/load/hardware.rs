@@ -1,0 +1,138 @@
+//! The device that the flags ask for, and what fits on it.
+
+use anyhow::{Result, bail};
+use flowrig_cpu::{Cpu, Isa, machine};
+use flowrig_engine::Engine;
+use flowrig_gpu::{Adapter, Gpu};
+use flowrig_model::{CacheSettings, Decoder, Device, Settings, Weights};
+use flowrig_quant::{FloatFormat, WeightFormat};
+use flowrig_scheduler::{Config, Executor};
+use tracing::{info, warn};
+
+use crate::cli::{DeviceKind, ModelOptions, Quantization};
+use crate::sizes::show_bytes;
+
+/// Attention reads the cache in slabs of this many tokens.
+const BLOCK_MULTIPLE: usize = 16;
+/// A step delays every stream in it, so it should be no larger than the device needs to be busy.
+const CPU_STEP_TOKENS: usize = 512;
+const GPU_STEP_TOKENS: usize = 2048;
+
+pub enum Hardware {
+    Cpu { isa: Isa, threads: usize },
+    Gpu(Adapter),
+}
+
+impl Hardware {
+    pub fn choose(options: &ModelOptions) -> Result<Self> {
+        Ok(match options.device {
+            DeviceKind::Cpu => {
+                Self::Cpu { isa: machine::isa()?, threads: options.threads.unwrap_or_else(machine::threads) }
+            }
+            DeviceKind::Gpu => Self::Gpu(Adapter::best()?),
+        })
+    }
+
+    /// Of the weights, where `None` keeps each tensor's own, and of the cache.
+    fn formats(&self, options: &ModelOptions, checkpoint: FloatFormat) -> (Option<WeightFormat>, FloatFormat) {
+        let (mut float, mut cache) = (options.dtype.format(), options.kv_cache_dtype.format());
+        if let Self::Gpu(_) = self {
+            if [float, cache].into_iter().flatten().any(|format| format != FloatFormat::F16) {
+                warn!("--dtype and --kv-cache-dtype have no effect on a GPU, which uses f16");
+            }
+            (float, cache) = (Some(FloatFormat::F16), Some(FloatFormat::F16));
+        }
+        match options.quantization {
+            None => (float.map(WeightFormat::Float), cache.or(float).unwrap_or(checkpoint)),
+            // Sixteen bits lose nothing that eight-bit activations have kept.
+            Some(Quantization::Int8) => (Some(WeightFormat::Int8), cache.unwrap_or(FloatFormat::Bf16)),
+        }
+    }
+
+    pub fn start(
+        &self,
+        options: &ModelOptions,
+        weights: &Weights,
+        max_model_len: usize,
+        tokenizer_len: usize,
+    ) -> Result<Engine> {
+        let (weight_format, cache_format) = self.formats(options, weights.format());
+        let block_size = options.block_size.next_multiple_of(BLOCK_MULTIPLE);
+        let (weight_bytes, format) =
+            (weights.bytes(weight_format), weight_format.unwrap_or(WeightFormat::Float(weights.format())));
+        info!(
+            "model: {:?}, {} of {format} weights, context of {max_model_len} tokens",
+            options.name(),
+            show_bytes(weight_bytes)
+        );
+        let cache = CacheSettings {
+            format: cache_format,
+            block_size,
+            max_bytes: match self {
+                Self::Gpu(adapter) if adapter.is_discrete() => options.cache_bytes().unwrap_or(usize::MAX),
+                _ => host_cache_bytes(options, weight_bytes, machine::available_memory())?,
+            },
+            max_blocks: match options.cache_bytes() {
+                Some(_) => usize::MAX,
+                None => options.max_num_seqs * (max_model_len.div_ceil(block_size) + 1),
+            },
+        };
+        let settings = |step_tokens| Settings {
+            weight_format,
+            cache,
+            max_step_tokens: options.max_num_batched_tokens.unwrap_or(step_tokens),
+            tokenizer_len,
+        };
+        let config = Config {
+            max_model_len,
+            max_running: options.max_num_seqs,
+            prefix_caching: !options.no_enable_prefix_caching,
+        };
+        match self {
+            &Self::Cpu { isa, threads } => {
+                info!("kernels: {}, threads: {threads}", isa.name());
+                start_on(Cpu::new(isa, threads)?, weights, settings(CPU_STEP_TOKENS), config)
+            }
+            Self::Gpu(adapter) => {
+                info!("GPU: {adapter}");
+                start_on(Gpu::new(adapter)?, weights, settings(GPU_STEP_TOKENS), config)
+            }
+        }
+    }
+}
+
+fn start_on<D: Device + 'static>(device: D, weights: &Weights, settings: Settings, config: Config) -> Result<Engine>
+where
+    Decoder<D>: Send,
+{
+    let decoder = Decoder::load(device, weights, settings)?;
+    let tokens = decoder.capacity().blocks * settings.cache.block_size;
+    info!("KV cache: {tokens} tokens in {} of {}", show_bytes(decoder.cache_bytes()), settings.cache.format);
+    if tokens < config.max_model_len {
+        warn!("requests above {tokens} tokens will be refused, since they do not fit into the KV cache");
+    }
+    Ok(Engine::start(decoder, config)?)
+}
+
+/// The cache takes its pages only as it fills, so too large a one would get the process killed hours later.
+fn host_cache_bytes(options: &ModelOptions, weight_bytes: usize, available: usize) -> Result<usize> {
+    let Some(left) = available.checked_sub(weight_bytes) else {
+        let remedy =
+            if options.quantization.is_none() { "--quantization int8 or a smaller model" } else { "a smaller model" };
+        bail!(
+            "the weights need {}, but only {} of memory is available; use {remedy}",
+            show_bytes(weight_bytes),
+            show_bytes(available)
+        );
+    };
+    match options.cache_bytes() {
+        Some(bytes) if bytes > left => {
+            bail!(
+                "--kv-cache-memory-bytes (or VLLM_CPU_KVCACHE_SPACE) is {}, but the weights leave only {}; lower it",
+                show_bytes(bytes),
+                show_bytes(left)
+            )
+        }
+        bytes => Ok(bytes.unwrap_or(left / 2)),
+    }
+}

@@ -1,0 +1,53 @@
+//! From a model's name to a running engine.
+
+mod hardware;
+mod text;
+
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, bail};
+use flowrig_checkpoint::{Folder, files};
+use flowrig_model::Weights;
+use flowrig_scheduler::Limits;
+use flowrig_server::{ServedModel, Service, ServiceOptions};
+use flowrig_spec::ModelSpec;
+use hardware::Hardware;
+use tracing::warn;
+
+use crate::cli::ModelOptions;
+
+pub fn load(options: &ModelOptions, service: ServiceOptions) -> Result<Arc<Service>> {
+    let hardware = Hardware::choose(options)?;
+    let (folder, spec, mut model) = read_small_files(options)?;
+    let tensors = folder.tensors()?;
+    let weights = Weights::find(&spec, &tensors)?;
+    if let [first, ..] = weights.unused() {
+        warn!("{} has no use for {} tensors, such as {first:?}", files::CONFIG, weights.unused().len());
+    }
+    let engine = hardware.start(options, &weights, model.limits.max_model_len, model.tokenizer.id_count())?;
+    model.limits = engine.limits();
+    Ok(Service::new(model, engine, ServiceOptions { seed: options.seed(), ..service }))
+}
+
+/// Enough to check requests, as if the cache were large enough for any.
+pub fn load_without_weights(options: &ModelOptions) -> Result<ServedModel> {
+    Ok(read_small_files(options)?.2)
+}
+
+fn read_small_files(options: &ModelOptions) -> Result<(Folder, ModelSpec, ServedModel)> {
+    options.ignored.check()?;
+    let folder = Folder::locate(options.name(), options.revision.as_deref())?;
+    let config = folder.json(files::CONFIG)?;
+    let spec = ModelSpec::from_config(&config)
+        .map_err(|error| anyhow!("{}: {error}", folder.path(files::CONFIG).display()))?;
+    let max_model_len = options.max_model_len.unwrap_or(spec.max_positions);
+    if max_model_len > spec.max_positions {
+        bail!(
+            "--max-model-len is {max_model_len}, but `max_position_embeddings` is {}; use at most that",
+            spec.max_positions
+        );
+    }
+    let limits = Limits { max_model_len, cache_tokens: max_model_len, vocab_size: spec.vocab_size };
+    let model = text::read(&folder, &config, options, limits)?;
+    Ok((folder, spec, model))
+}

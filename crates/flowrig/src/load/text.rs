@@ -1,0 +1,119 @@
+//! Reads a model's tokenizer, chat template and generation config.
+
+use std::path::Path;
+
+use anyhow::{Result, anyhow, bail};
+use flowrig_checkpoint::{Error, Folder, files, read_text};
+use flowrig_scheduler::Limits;
+use flowrig_server::{GenerationDefaults, ServedModel};
+use flowrig_text::{Dialect, Tokenizer, special_tokens, template_in_config};
+use serde_json::{Map, Value, json};
+
+use crate::cli::{ModelOptions, TextOptions};
+
+pub fn read(folder: &Folder, config: &Value, options: &ModelOptions, limits: Limits) -> Result<ServedModel> {
+    let tokenizer = Tokenizer::from_json(&folder.text(files::TOKENIZER)?)
+        .map_err(|error| Error::damaged(&folder.path(files::TOKENIZER), format!("it is not a tokenizer ({error})")))?;
+    let tokenizer_config = optional_json(folder, files::TOKENIZER_CONFIG)?;
+    let mut tokens = special_tokens(&optional_json(folder, files::SPECIAL_TOKENS)?);
+    tokens.extend(special_tokens(&tokenizer_config));
+
+    let mut defaults = read_defaults(folder, config, &options.text)?;
+    // Fine-tuned models often change the end token only here.
+    defaults.end_tokens.extend(tokens.get("eos_token").and_then(|token| tokenizer.id(token.as_str()?)));
+    let (template_source, dialect) = read_dialect(folder, &tokenizer_config, &tokens, &options.text)?;
+    let names = &options.served_model_name;
+    Ok(ServedModel {
+        names: if names.is_empty() { vec![options.name().into()] } else { names.clone() },
+        root: options.name().into(),
+        special_tokens: tokens,
+        template_variables: options.text.default_chat_template_kwargs.clone().unwrap_or_default(),
+        grammars: Default::default(),
+        tokenizer,
+        template_source,
+        dialect,
+        defaults,
+        limits,
+    })
+}
+
+fn optional_json(folder: &Folder, name: &str) -> Result<Value, Error> {
+    if folder.has(name) { folder.json(name) } else { Ok(json!({})) }
+}
+
+fn read_defaults(folder: &Folder, config: &Value, options: &TextOptions) -> Result<GenerationDefaults> {
+    let parse = |subject: &Path, config: &Value| {
+        GenerationDefaults::from_config(config).map_err(|error| {
+            Error::new(subject.display(), error.to_string().trim_end_matches('.'), "correct or remove that field")
+        })
+    };
+    let own = optional_json(folder, files::GENERATION_CONFIG)?;
+    let (path, mut chosen) = match options.generation_config.as_str() {
+        "auto" => (folder.path(files::GENERATION_CONFIG), own.clone()),
+        "vllm" => (folder.path(files::GENERATION_CONFIG), json!({})),
+        path if Path::new(path).is_dir() => {
+            let other = Folder::local(path.into());
+            (other.path(files::GENERATION_CONFIG), other.json(files::GENERATION_CONFIG)?)
+        }
+        other => {
+            bail!("--generation-config is {other:?}; use auto, vllm, or a folder with {}", files::GENERATION_CONFIG)
+        }
+    };
+    parse(&path, &chosen)?;
+    options.override_generation_config.iter().flatten().for_each(|(name, value)| chosen[name] = value.clone());
+    let mut defaults = parse(Path::new("--override-generation-config"), &chosen)?;
+    for (name, file) in [(files::GENERATION_CONFIG, &own), (files::CONFIG, config)] {
+        if defaults.end_tokens.is_empty() {
+            defaults.end_tokens = parse(&folder.path(name), &json!({"eos_token_id": file["eos_token_id"]}))?.end_tokens;
+        }
+    }
+    Ok(defaults)
+}
+
+/// A model's own template that is missing or cannot be compiled takes away only chat.
+fn read_dialect(
+    folder: &Folder,
+    config: &Value,
+    tokens: &Map<String, Value>,
+    options: &TextOptions,
+) -> Result<(Option<String>, Result<Dialect, String>)> {
+    let (origin, source, tool_source) = match options.given_template()? {
+        Some(source) => ("--chat-template", Some(source), None),
+        None if folder.has(files::CHAT_TEMPLATE) => {
+            (files::CHAT_TEMPLATE, Some(folder.text(files::CHAT_TEMPLATE)?), None)
+        }
+        None => {
+            let source = template_in_config(config, "default").map(String::from);
+            (files::TOKENIZER_CONFIG, source, template_in_config(config, "tool_use"))
+        }
+    };
+    let Some(source) = source.filter(|source| !source.trim().is_empty()) else {
+        let files = format!("{} or {}", files::CHAT_TEMPLATE, files::TOKENIZER_CONFIG);
+        return Ok((None, Err(format!("it has no chat template in {files}, and --chat-template gives none"))));
+    };
+    let mut dialect = Dialect::new(&source, tool_source, tokens)
+        .map_err(|error| format!("the chat template in {origin} has a {error}"));
+    match &mut dialect {
+        Err(reason) if options.chat_template.is_some() => return Err(anyhow!("{reason}; correct it")),
+        Err(_) => {}
+        Ok(dialect) => {
+            dialect.tool_format =
+                options.tool_call_parser.map_or(dialect.tool_format, |parser| parser.format(dialect.tool_format));
+            dialect.reasoning_format =
+                options.reasoning_parser.map_or(dialect.reasoning_format, |parser| parser.format());
+        }
+    }
+    Ok((Some(source), dialect))
+}
+
+impl TextOptions {
+    pub fn given_template(&self) -> Result<Option<String>> {
+        Ok(match &self.chat_template {
+            Some(path) if Path::new(path).exists() => Some(read_text(Path::new(path))?),
+            Some(path) if !path.contains('{') => {
+                bail!("--chat-template is {path:?}, which is neither a file nor a template")
+            }
+            source => source.clone(),
+        })
+    }
+}

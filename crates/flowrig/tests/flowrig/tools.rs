@@ -1,0 +1,157 @@
+//! Tool calls and thoughts over HTTP. A `choice` of one text makes the model write exactly that.
+
+use flowrig_text::ToolFormat;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn schema() -> Value {
+    let properties = json!({"city": {"type": "string", "maxLength": 5}, "days": {"enum": [1, 2]}});
+    json!({"type": "object", "properties": properties, "required": ["city", "days"]})
+}
+
+fn asking() -> Value {
+    let functions = [json!({"name": "weather", "parameters": schema()}), json!({"name": "now"})];
+    let tools = functions.map(|function| json!({"type": "function", "function": function}));
+    json!({"messages": hello(), "tools": tools, "seed": 1})
+}
+
+fn saying(body: &Value, text: &str) -> Value {
+    with(body, json!({"structured_outputs": {"choice": [text]}}))
+}
+
+/// The one choice, after checking that its stream adds up to it.
+fn chat(server: &Server, body: &Value) -> Value {
+    let (choice, events) = (server.post(CHAT, body)["choices"][0].take(), server.stream(CHAT, body));
+    let deltas = || events.iter().map(|event| &event["choices"][0]["delta"]);
+    for field in ["/content", "/reasoning", "/reasoning_content"] {
+        assert_eq!(joined(deltas(), field), joined([&choice["message"]], field));
+    }
+    let pieces = || deltas().filter_map(|delta| delta["tool_calls"].as_array()).flatten();
+    let calls = choice["message"]["tool_calls"].as_array().map_or(&[][..], Vec::as_slice);
+    assert_eq!(pieces().filter(|piece| piece["id"].is_string()).count(), calls.len());
+    for (index, call) in calls.iter().enumerate() {
+        for field in ["/function/name", "/function/arguments"] {
+            assert_eq!(joined(pieces().filter(|piece| piece["index"] == index), field), joined([call], field));
+        }
+    }
+    assert_eq!(events.last().unwrap()["choices"][0]["finish_reason"], choice["finish_reason"]);
+    choice
+}
+
+fn calls(choice: &Value) -> Vec<(&str, Value)> {
+    let functions = items(&choice["message"]["tool_calls"]).iter().map(|call| &call["function"]);
+    functions
+        .map(|call| (call["name"].as_str().unwrap(), call["arguments"].as_str().unwrap().parse().unwrap()))
+        .collect()
+}
+
+#[test]
+fn each_format_is_read_and_enforced() {
+    let (model, oslo) = (long_model(), json!({"city": "Os\"é", "days": 2}));
+    for (flag, format) in [
+        ("hermes", ToolFormat::Hermes),
+        ("llama3_json", ToolFormat::Llama3Json),
+        ("mistral", ToolFormat::MistralList),
+        ("granite", ToolFormat::Granite),
+        ("qwen3_coder", ToolFormat::Qwen3Coder),
+    ] {
+        let server = Server::of(&model, &["--enable-auto-tool-choice", "--tool-call-parser", flag]);
+        let body = saying(&asking(), &format.write(&[("weather", &oslo), ("now", &json!({}))]));
+        let both = chat(&server, &body);
+        assert_eq!(calls(&both), [("weather", oslo.clone()), ("now", json!({}))]);
+        assert!(both["message"]["content"].is_null() && both["finish_reason"] == "tool_calls");
+        assert_eq!(calls(&chat(&server, &with(&body, json!({"parallel_tool_calls": false})))).len(), 1);
+        assert!(chat(&server, &with(&body, json!({"tool_choice": "none"})))["message"]["tool_calls"].is_null());
+
+        let named = |name| with(&asking(), json!({"tool_choice": {"type": "function", "function": {"name": name}}}));
+        assert_eq!(calls(&chat(&server, &named("now"))), [("now", json!({}))]);
+        for body in [named("weather"), with(&asking(), json!({"tool_choice": "required"}))] {
+            for (name, arguments) in calls(&chat(&server, &body)) {
+                assert!(name == "now" || arguments["city"].is_string() && arguments["days"].is_u64(), "{arguments}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_call_cut_at_any_token_streams_what_it_gives_whole() {
+    let model = long_model();
+    let server = Server::of(&model, &[]);
+    let body = saying(&asking(), r#"So <tool_call>{"name":"now","arguments":{"é":"\""}}"#);
+    let is_cut = |count: &usize| chat(&server, &with(&body, json!({"max_tokens": count})))["finish_reason"] == "length";
+    assert!((1..99).take_while(is_cut).count() > 25);
+}
+
+#[test]
+fn a_string_may_be_very_long() {
+    let model = long_model();
+    let server = Server::of(&model, &[]);
+    let schema = json!({"properties": {"text": {"type": "string", "maxLength": 50_000}}, "required": ["text"]});
+    let tools = json!([{"type": "function", "function": {"name": "write", "parameters": schema}}]);
+    let body = json!({"tools": tools, "tool_choice": "required", "parallel_tool_calls": false});
+    assert!(calls(&chat(&server, &with(&asking(), body)))[0].1["text"].is_string());
+}
+
+#[test]
+fn the_parser_starts_where_the_template_has_left_the_thought() {
+    let template = "{{ messages[0].content }}<|im_start|>{% if enable_thinking %}<think>\n\
+        {% elif enable_thinking is false %}<think></think>{% endif %}";
+    let server = Server::of(fixture("chat-bf16"), &["--chat-template", template]);
+    for (is_enabled, text, reasoning, content) in [
+        (json!(true), "Hm</think>\nYes", json!("Hm"), "Yes"),
+        (json!(null), "<think>Hm</think>Yes", json!("Hm"), "Yes"),
+        (json!(null), "Hm</think>", json!(null), "Hm</think>"),
+        (json!(false), "<think>Hm</think>", json!(null), "<think>Hm</think>"),
+    ] {
+        let body = json!({"messages": hello(), "chat_template_kwargs": {"enable_thinking": is_enabled}});
+        let message = chat(&server, &saying(&body, text))["message"].take();
+        assert_eq!((&message["reasoning"], &message["content"]), (&reasoning, &json!(content)));
+    }
+}
+
+#[test]
+fn the_other_apis_give_thoughts_and_calls_and_take_them_back_as_chat_does() {
+    let template = "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }} {{ m.reasoning_content }} \
+        {{ m.content }} {{ m.tool_calls | map(attribute='function') | list | tojson }} {{ m.tool_call_id }}{% endfor %}<|im_start|>";
+    let model = long_model();
+    let server = Server::of(&model, &["--chat-template", template, "--reasoning-parser", "qwen3"]);
+    let text = r#"<think>Hm</think>So <tool_call>{"name": "now", "arguments": {"a": 1}}</tool_call>"#;
+    let common = saying(&json!({"max_tokens": 200, "seed": 1}), text);
+    let prompt_tokens = |id: &Value| {
+        let call = json!({"id": id, "function": {"name": "now", "arguments": r#"{"a": 1}"#}});
+        let turn = json!({"role": "assistant", "reasoning": "Hm", "content": "So", "tool_calls": [call]});
+        let messages = json!([hello()[0], turn, {"role": "tool", "tool_call_id": id, "content": "Noon"}]);
+        let tools = json!([{"type": "function", "function": {"name": "now", "parameters": {}}}]);
+        server.post("/tokenize", &json!({"messages": messages, "tools": tools}))["count"].take()
+    };
+
+    let body = with(&common, json!({"messages": hello(), "tools": [{"name": "now", "input_schema": {}}]}));
+    let (whole, events) = (server.post(MESSAGES, &body), server.stream(MESSAGES, &body));
+    let [thought, said, call] = items(&whole["content"]) else { panic!("{whole}") };
+    assert_eq!(
+        json!([thought["thinking"], said["text"], call["input"], whole["stop_reason"]]),
+        json!(["Hm", "So", {"a": 1}, "tool_use"])
+    );
+    assert_eq!(
+        ["thinking", "text", "partial_json"].map(|field| joined(&events, &format!("/delta/{field}"))),
+        ["Hm", "So", r#"{"a": 1}"#]
+    );
+    let result =
+        json!({"role": "user", "content": [{"type": "tool_result", "tool_use_id": call["id"], "content": "Noon"}]});
+    let next =
+        with(&body, json!({"messages": [hello()[0], {"role": "assistant", "content": whole["content"]}, result]}));
+    assert_eq!(server.post(MESSAGES, &next)["usage"]["input_tokens"], prompt_tokens(&call["id"]));
+
+    let body = with(&common, json!({"input": "Hi", "tools": [{"type": "function", "name": "now", "parameters": {}}]}));
+    let (whole, events) = (server.post(RESPONSES, &body), server.stream(RESPONSES, &body));
+    let [thought, said, call] = items(&whole["output"]) else { panic!("{whole}") };
+    assert_eq!(
+        json!([thought["content"][0]["text"], said["content"][0]["text"], call["arguments"]]),
+        json!(["Hm", "So", r#"{"a": 1}"#])
+    );
+    assert_eq!(joined(&events, "/delta"), r#"HmSo{"a": 1}"#);
+    let result = json!({"type": "function_call_output", "call_id": call["call_id"], "output": "Noon"});
+    let next = with(&body, json!({"input": [hello()[0], thought, said, call, result]}));
+    assert_eq!(server.post(RESPONSES, &next)["usage"]["input_tokens"], prompt_tokens(&call["call_id"]));
+}

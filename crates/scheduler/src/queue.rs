@@ -1,0 +1,88 @@
+//! Who starts next. Clients take turns by the tokens computed for them; a client's own requests go by priority, then age.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{Claim, RequestId};
+
+/// Of the requests that were submitted together, this many start before later arrivals have their turn.
+const SIBLINGS_PER_ROUND: u32 = 16;
+
+/// A request's place, which it keeps when it is preempted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ticket {
+    priority: i64,
+    round: u64,
+    arrival: u64,
+    client: u32,
+    pub id: RequestId,
+}
+
+impl Ticket {
+    /// What counts between clients: each may give way to the others, but none can jump ahead of them.
+    fn courtesy(&self) -> i64 {
+        self.priority.max(0)
+    }
+
+    pub fn outranks(&self, other: &Self) -> bool {
+        if self.client == other.client { self.priority < other.priority } else { self.courtesy() < other.courtesy() }
+    }
+}
+
+#[derive(Default)]
+struct Client {
+    waiting: BTreeSet<Ticket>,
+    served_tokens: u64,
+    round: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    clients: BTreeMap<u32, Client>,
+    /// The count of the client that started last. One that was idle begins here, so it cannot save up turns.
+    served_floor: u64,
+    arrivals: u64,
+}
+
+impl Queue {
+    pub fn ticket(&mut self, id: RequestId, Claim { client, priority, sibling }: Claim) -> Ticket {
+        self.arrivals += 1;
+        let round = self.client(client).round + 1 + u64::from(sibling / SIBLINGS_PER_ROUND);
+        Ticket { priority, round, arrival: self.arrivals, client, id }
+    }
+
+    fn client(&mut self, client: u32) -> &mut Client {
+        self.clients.entry(client).or_default()
+    }
+
+    pub fn insert(&mut self, ticket: Ticket) {
+        let (floor, client) = (self.served_floor, self.client(ticket.client));
+        if client.waiting.is_empty() {
+            client.served_tokens = client.served_tokens.max(floor);
+        }
+        client.waiting.insert(ticket);
+    }
+
+    pub fn remove(&mut self, ticket: &Ticket) {
+        self.client(ticket.client).waiting.remove(ticket);
+    }
+
+    pub fn first(&self) -> Option<Ticket> {
+        let heads = self.clients.values().filter_map(|client| Some((client.waiting.first()?, client.served_tokens)));
+        heads.min_by_key(|&(head, served)| (head.courtesy(), served, head.arrival)).map(|(&head, _)| head)
+    }
+
+    pub fn start(&mut self, ticket: &Ticket) {
+        self.remove(ticket);
+        let client = self.client(ticket.client);
+        client.round = client.round.max(ticket.round);
+        self.served_floor = client.served_tokens;
+    }
+
+    pub fn charge(&mut self, ticket: &Ticket, tokens: usize) {
+        self.client(ticket.client).served_tokens += tokens as u64;
+    }
+
+    pub fn tickets(&self) -> impl Iterator<Item = &Ticket> {
+        self.clients.values().flat_map(|client| &client.waiting)
+    }
+}

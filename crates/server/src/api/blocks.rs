@@ -1,0 +1,73 @@
+//! A reply as a list of blocks that open, grow and close, which is how the Responses and Messages APIs see it.
+
+use flowrig_text::{Part, Parts};
+use rand::distr::{Alphanumeric, SampleString};
+
+use crate::Output;
+
+#[derive(PartialEq)]
+pub(super) enum Kind {
+    Reasoning,
+    Text,
+    Call { id: String, name: String },
+}
+
+pub(super) struct Block {
+    pub kind: Kind,
+    /// A call's is its arguments.
+    pub text: String,
+}
+
+pub(super) enum Change<'a> {
+    Open,
+    Grow(&'a str),
+    Close,
+}
+
+pub(super) fn call_id(output: &Output, prefix: &str) -> String {
+    let random = |len| Alphanumeric.sample_string(&mut rand::rng(), len);
+    // Mistral's models know only ids of nine letters and digits.
+    if output.job.syntax.format.is_mistral() { random(9) } else { format!("{prefix}_{}", random(24)) }
+}
+
+pub(super) struct Blocks {
+    pub all: Vec<Block>,
+    call_prefix: &'static str,
+}
+
+impl Blocks {
+    pub fn new(call_prefix: &'static str) -> Self {
+        Self { all: Vec::new(), call_prefix }
+    }
+
+    /// Tells `watch` of each change, with the block's index. A reply that ends without any block gets an empty text.
+    pub fn push(&mut self, output: &Output, parts: Parts, is_last: bool, mut watch: impl FnMut(Change, usize, &Block)) {
+        let empty = (is_last && self.all.is_empty() && parts.0.is_empty()).then(|| Part::Text(String::new()));
+        for part in parts.0.into_iter().chain(empty) {
+            let (kind, text) = match part {
+                Part::Reasoning(text) => (Some(Kind::Reasoning), text),
+                Part::Text(text) => (Some(Kind::Text), text),
+                Part::Call(name) => (Some(Kind::Call { id: call_id(output, self.call_prefix), name }), String::new()),
+                Part::Arguments(text) => (None, text),
+            };
+            if let Some(kind) = kind.filter(|kind| self.all.last().is_none_or(|last| last.kind != *kind)) {
+                self.tell(Change::Close, &mut watch);
+                self.all.push(Block { kind, text: String::new() });
+                self.tell(Change::Open, &mut watch);
+            }
+            if let Some(last) = self.all.last_mut().filter(|_| !text.is_empty()) {
+                last.text += &text;
+                self.tell(Change::Grow(&text), &mut watch);
+            }
+        }
+        if is_last {
+            self.tell(Change::Close, &mut watch);
+        }
+    }
+
+    fn tell(&self, change: Change, watch: &mut impl FnMut(Change, usize, &Block)) {
+        if let Some(last) = self.all.last() {
+            watch(change, self.all.len() - 1, last);
+        }
+    }
+}

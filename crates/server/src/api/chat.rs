@@ -1,0 +1,142 @@
+//! OpenAI's `/v1/chat/completions`
+
+use std::collections::BTreeMap;
+
+use flowrig_scheduler::Token;
+use flowrig_text::Part;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::Reading;
+use super::blocks::call_id;
+use super::choices::{self, Lazy, Style};
+use super::settings::{MAX_LOGPROBS, read_encoding};
+use crate::chat::ToolChoice;
+use crate::fields::Fields;
+use crate::{ApiError, Chat, Delta, Job, Output, ServedModel};
+
+pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
+    fields.refuse(&[("echo", &["false"])], "is supported only by /v1/completions")?;
+    let (has_logprobs, top) =
+        (fields.flag("logprobs", false)?, fields.count("top_logprobs", 0..=MAX_LOGPROBS)?.unwrap_or(0));
+    if top > 0 && !has_logprobs {
+        return Err(ApiError::bad_field("top_logprobs", "needs `logprobs` to be true"));
+    }
+    let max_tokens =
+        fields.count("max_completion_tokens", 1..=usize::MAX)?.or(fields.count("max_tokens", 1..=usize::MAX)?);
+    let job = Job { max_tokens, logprobs: has_logprobs.then_some(top), ..read_chat(model, fields)?.into_job(model)? };
+    choices::read(model, fields, job, Message { calls: 0, has_reasoning: fields.flag("include_reasoning", true)? })
+}
+
+pub(super) fn read_chat(model: &ServedModel, fields: &Fields) -> Result<Chat, ApiError> {
+    let mut chat = read_options(model, fields, fields.tree("messages")?.unwrap_or_default())?;
+    read_tool_choice(fields, &mut chat)?;
+    set_effort(&mut chat, fields.get("reasoning_effort")?);
+    chat.conversation.tools = fields.tree("tools")?.unwrap_or_default();
+    chat.conversation.continues = fields.flag("continue_final_message", false)?;
+    if let Some(adds) = fields.get::<bool>("add_generation_prompt")? {
+        if adds && chat.conversation.continues {
+            return Err(ApiError::bad_field("continue_final_message", "needs `add_generation_prompt` to be false"));
+        }
+        chat.conversation.variables.insert("add_generation_prompt".into(), adds.into());
+    }
+    if let Some(documents) = fields.tree::<Vec<Value>>("documents")?.filter(|documents| !documents.is_empty()) {
+        if !model.template_source.as_ref().is_some_and(|source| source.contains("documents")) {
+            return Err(ApiError::bad_field("documents", "is not read by this model's chat template"));
+        }
+        chat.conversation.variables.insert("documents".into(), documents.into());
+    }
+    Ok(chat)
+}
+
+/// vLLM's additions, which every chat route takes.
+pub(super) fn read_options(model: &ServedModel, fields: &Fields, messages: Vec<Value>) -> Result<Chat, ApiError> {
+    let mut chat = Chat { encoding: read_encoding(model, fields, false)?, ..Chat::of(messages) };
+    chat.conversation.variables = fields.tree("chat_template_kwargs")?.unwrap_or_default();
+    Ok(chat)
+}
+
+pub(super) fn read_tool_choice(fields: &Fields, chat: &mut Chat) -> Result<(), ApiError> {
+    let choice = fields.value("tool_choice")?;
+    chat.is_single_call = !fields.flag("parallel_tool_calls", true)?;
+    chat.tool_choice = match (choice.as_str(), choice.get("function").unwrap_or(&choice)["name"].as_str()) {
+        _ if choice.is_null() => ToolChoice::Auto,
+        (Some("auto"), _) => ToolChoice::Auto,
+        (Some("none"), _) => ToolChoice::None,
+        (Some("required"), _) => ToolChoice::Required,
+        (None, Some(name)) => ToolChoice::Named(name.into()),
+        _ => return Err(ApiError::bad_field("tool_choice", "must be `none`, `auto`, `required` or a named function")),
+    };
+    Ok(())
+}
+
+/// Templates know either an effort or a switch.
+pub(super) fn set_effort(chat: &mut Chat, effort: Option<String>) {
+    if let Some(effort) = effort {
+        chat.conversation.variables.entry("enable_thinking").or_insert((effort != "none").into());
+        chat.conversation.variables.entry("reasoning_effort").or_insert(effort.into());
+    }
+}
+
+#[derive(Clone)]
+struct Message {
+    calls: usize,
+    has_reasoning: bool,
+}
+
+impl Message {
+    fn calls(&mut self, output: &Output, delta: &Delta, is_streamed: bool) -> Vec<Value> {
+        let mut calls = Vec::new();
+        for part in &delta.parts.0 {
+            match (part, calls.last_mut()) {
+                (Part::Call(name), _) => {
+                    let function = json!({"name": name, "arguments": ""});
+                    calls.push(json!({"id": call_id(output, "call"), "type": "function", "function": function}));
+                    self.calls += 1;
+                }
+                (Part::Arguments(json), Some(call)) => call["function"]["arguments"] = json.as_str().into(),
+                (Part::Arguments(json), None) => calls.push(json!({"function": {"arguments": json}})),
+                (Part::Text(_) | Part::Reasoning(_), _) => {}
+            }
+            if let Some(call) = calls.last_mut().filter(|_| is_streamed) {
+                call["index"] = (self.calls - 1).into();
+            }
+        }
+        calls
+    }
+}
+
+impl Style for Message {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECT: &str = "chat.completion";
+    const STREAMED_OBJECT: &str = "chat.completion.chunk";
+    const HAS_ONE_PROMPT: bool = true;
+
+    fn text(&mut self, output: &Output, delta: &Delta, is_streamed: bool) -> (&'static str, Value) {
+        let mut message = if delta.is_first { json!({"role": "assistant"}) } else { json!({}) };
+        let (text, reasoning, calls) =
+            (delta.parts.text(), delta.parts.reasoning(), self.calls(output, delta, is_streamed));
+        message["content"] = Some(text).filter(|text| !text.is_empty() || delta.parts.0.is_empty()).into();
+        if self.has_reasoning && !reasoning.is_empty() {
+            (message["reasoning"], message["reasoning_content"]) = (reasoning.clone().into(), reasoning.into());
+        }
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into();
+        }
+        (if is_streamed { "delta" } else { "message" }, message)
+    }
+
+    fn logprobs(&mut self, output: &Output, delta: &Delta) -> impl Serialize {
+        let entry = |id, logprob: f32| {
+            let bytes = output.model().tokenizer.bytes(id);
+            json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
+        };
+        let with_alternatives = move |token: &Token| {
+            let logprobs = token.logprobs.as_ref()?;
+            let mut own = entry(token.id, logprobs.own);
+            own["top_logprobs"] = logprobs.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect();
+            Some(own)
+        };
+        BTreeMap::from([("content", Lazy(delta.tokens.iter().filter_map(with_alternatives)))])
+    }
+}

@@ -1,0 +1,168 @@
+//! The envelope that chat and text completions share: a list of choices, and the usage.
+
+use std::collections::BTreeMap;
+
+use flowrig_scheduler::Token;
+use flowrig_text::Tokenizer;
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Map, Value, json};
+
+use super::settings::{self, MAX_CHOICES, MAX_LOGPROBS};
+use super::{Reading, Writer, event, structured};
+use crate::fields::Fields;
+use crate::{ApiError, Delta, Ending, Job, Output, ServedModel};
+
+const DONE: &str = "data: [DONE]\n\n";
+
+/// What differs between the two routes. A value holds the state of one choice.
+pub(super) trait Style: Clone + Send + 'static {
+    const ID_PREFIX: &str;
+    const OBJECT: &str;
+    const STREAMED_OBJECT: &str;
+    /// Whether what concerns the prompt stands beside the choices too, where vLLM's chat API has it.
+    const HAS_ONE_PROMPT: bool;
+
+    /// The name and value of the field that holds a choice's text.
+    fn text(&mut self, output: &Output, delta: &Delta, is_streamed: bool) -> (&'static str, Value);
+
+    fn logprobs(&mut self, output: &Output, delta: &Delta) -> impl Serialize;
+}
+
+/// A list whose items are made as they are written. As one tree, a long reply's logprobs would take gigabytes.
+pub(super) struct Lazy<I>(pub I);
+
+impl<I: Iterator<Item: Serialize> + Clone> Serialize for Lazy<I> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.clone())
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(expecting = "an object")]
+struct StreamOptions {
+    include_usage: Option<bool>,
+    continuous_usage_stats: Option<bool>,
+}
+
+/// Small fields, and large ones that are already written.
+#[derive(Serialize)]
+struct Object {
+    #[serde(flatten)]
+    fields: Value,
+    #[serde(flatten)]
+    written: BTreeMap<&'static str, Box<RawValue>>,
+}
+
+fn written(value: &impl Serialize) -> Box<RawValue> {
+    to_raw_value(value).expect("all keys are strings")
+}
+
+struct Choices<S> {
+    styles: Vec<S>,
+    options: StreamOptions,
+    has_token_ids: bool,
+}
+
+/// Reads the fields that both routes have.
+pub(super) fn read(model: &ServedModel, fields: &Fields, mut job: Job, style: impl Style) -> Result<Reading, ApiError> {
+    settings::read(model, fields, "stop", &mut job)?;
+    job.choices_per_prompt = fields.count("n", 1..=MAX_CHOICES / job.prompts.len())?.unwrap_or(1);
+    job.prompt_logprobs = fields.count("prompt_logprobs", 0..=MAX_LOGPROBS)?;
+    job.constraint = structured::read(fields, ("response_format", &fields.value("response_format")?))?;
+    let writer = Choices {
+        styles: vec![style; job.prompts.len() * job.choices_per_prompt],
+        options: fields.get("stream_options")?.unwrap_or_default(),
+        has_token_ids: fields.flag("return_token_ids", false)?,
+    };
+    Ok((job, Box::new(writer)))
+}
+
+impl<S: Style> Writer for Choices<S> {
+    fn whole(&mut self, output: &Output, choices: Vec<Delta>) -> String {
+        serde_json::to_string(&self.message(output, &choices, false, true)).expect("all keys are strings")
+    }
+
+    fn delta(&mut self, output: &Output, delta: Delta) -> String {
+        event(&self.message(output, &[delta], true, self.options.continuous_usage_stats == Some(true)))
+    }
+
+    fn end(&mut self, output: &Output) -> String {
+        let has_usage = self.options.include_usage == Some(true);
+        if has_usage { event(&self.message(output, &[], true, true)) + DONE } else { DONE.into() }
+    }
+
+    fn fail(&mut self, _: &Output, error: &ApiError) -> String {
+        event(&error.body()) + DONE
+    }
+}
+
+impl<S: Style> Choices<S> {
+    fn message(&mut self, output: &Output, deltas: &[Delta], is_streamed: bool, has_usage: bool) -> Object {
+        let fields = json!({
+            "id": format!("{}-{}", S::ID_PREFIX, output.id),
+            "object": if is_streamed { S::STREAMED_OBJECT } else { S::OBJECT },
+            "created": output.created,
+            "model": output.model().name(),
+        });
+        let choices: Vec<_> = deltas.iter().map(|delta| self.choice(output, delta, is_streamed)).collect();
+        let mut message = Object { fields, written: [("choices", written(&choices))].into() };
+        if has_usage {
+            let usage = output.usage;
+            message.fields["usage"] = json!({
+                "prompt_tokens": usage.prompt,
+                "completion_tokens": usage.output,
+                "total_tokens": usage.prompt + usage.output,
+                "prompt_tokens_details": {"cached_tokens": usage.cached},
+            });
+        }
+        if let Some(delta) = deltas.first().filter(|_| S::HAS_ONE_PROMPT) {
+            self.add_prompt(output, delta, &mut message);
+        }
+        message
+    }
+
+    fn choice(&mut self, output: &Output, delta: &Delta, is_streamed: bool) -> Object {
+        let (finish_reason, stop_reason) = match &delta.ending {
+            None => (None, Value::Null),
+            Some(Ending::Length) => (Some("length"), Value::Null),
+            Some(Ending::EndToken) => (Some("stop"), Value::Null),
+            Some(Ending::Calls) => (Some("tool_calls"), Value::Null),
+            Some(Ending::StopToken(id)) => (Some("stop"), json!(id)),
+            Some(Ending::StopString(stop)) => (Some("stop"), json!(stop)),
+        };
+        let style = &mut self.styles[delta.choice];
+        let (name, text) = style.text(output, delta, is_streamed);
+        let mut fields =
+            json!({"index": delta.choice, name: null, "finish_reason": finish_reason, "stop_reason": stop_reason});
+        fields[name] = text;
+        if self.has_token_ids {
+            fields["token_ids"] = delta.tokens.iter().map(|token| token.id).collect();
+        }
+        let logprobs = written(&output.job.logprobs.map(|_| style.logprobs(output, delta)));
+        let mut choice = Object { fields, written: [("logprobs", logprobs)].into() };
+        self.add_prompt(output, delta, &mut choice);
+        choice
+    }
+
+    fn add_prompt(&self, output: &Output, delta: &Delta, object: &mut Object) {
+        if self.has_token_ids && delta.is_first {
+            object.written.insert("prompt_token_ids", written(&output.prompt(delta.choice).tokens));
+        }
+        if let Some(top) = output.job.prompt_logprobs.filter(|_| delta.is_first) {
+            let tokens = delta.prompt.iter().map(|token| ranked(&output.model().tokenizer, token, top));
+            object.written.insert("prompt_logprobs", written(&Lazy(tokens)));
+        }
+    }
+}
+
+/// A token and its `top` alternatives, by id.
+fn ranked(tokenizer: &Tokenizer, token: &Token, top: usize) -> Option<Map<String, Value>> {
+    let logprobs = token.logprobs.as_ref()?;
+    let others = (1..).zip(logprobs.top.iter().copied().take(top));
+    let entry = |(rank, (id, logprob)): (u32, (u32, f32))| {
+        let text = String::from_utf8_lossy(tokenizer.bytes(id));
+        (id.to_string(), json!({"logprob": logprob, "rank": rank, "decoded_token": text}))
+    };
+    Some([(logprobs.rank, (token.id, logprobs.own))].into_iter().chain(others).map(entry).collect())
+}

@@ -1,0 +1,101 @@
+//! OpenAI's `/v1/completions`
+
+use flowrig_scheduler::Token;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::Reading;
+use super::choices::{self, Lazy, Style};
+use super::settings::{MAX_CHOICES, MAX_LOGPROBS, read_encoding};
+use crate::fields::{Fields, count_values};
+use crate::model::Prompt;
+use crate::{ApiError, Delta, Job, Output, ServedModel};
+
+/// OpenAI's, and vLLM's.
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
+    fields.refuse(&[("tools", &["[]"])], "needs a chat route")?;
+    let echo = fields.flag("echo", false)?;
+    let job = Job {
+        echo,
+        max_tokens: fields.count("max_tokens", usize::from(!echo)..=usize::MAX)?,
+        default_max_tokens: DEFAULT_MAX_TOKENS,
+        logprobs: fields.count("logprobs", 0..=MAX_LOGPROBS)?,
+        ..Job::new(model, read_prompts(model, fields)?)
+    };
+    choices::read(model, fields, job, Completion { characters: 0 })
+}
+
+/// A text, a list of token ids, or a list of either.
+fn read_prompts(model: &ServedModel, fields: &Fields) -> Result<Vec<Prompt>, ApiError> {
+    let raw = fields.raw("prompt").ok_or_else(|| ApiError::bad_field("prompt", "is required"))?;
+    let too_many = || ApiError::bad_field("prompt", format!("takes at most {MAX_CHOICES} prompts"));
+    let first_item = raw.strip_prefix('[').and_then(|items| items.trim_start().chars().next());
+    let (texts, token_lists): (Vec<String>, Vec<Vec<u32>>) = match first_item {
+        Some('"') if count_values(raw) > MAX_CHOICES => return Err(too_many()),
+        Some('[') if raw.matches('[').count() > MAX_CHOICES + 1 => return Err(too_many()),
+        None | Some('"') => (fields.list("prompt")?, Vec::new()),
+        Some('[') => (Vec::new(), fields.required("prompt")?),
+        Some(_) => (Vec::new(), vec![fields.required("prompt")?]),
+    };
+    let encoding = read_encoding(model, fields, true)?;
+    let from_tokens = |tokens| Ok(Prompt { tokens, text: None }.keeping_last(encoding.keep_last));
+    texts
+        .into_iter()
+        .map(|text| model.text_prompt(text, encoding))
+        .chain(token_lists.into_iter().map(from_tokens))
+        .collect()
+}
+
+#[derive(Clone)]
+struct Completion {
+    /// In the tokens of this choice so far.
+    characters: usize,
+}
+
+#[derive(Serialize)]
+struct Logprobs<Top> {
+    tokens: Vec<String>,
+    /// As wide as the alternatives, with which clients compare them.
+    token_logprobs: Vec<Option<f64>>,
+    top_logprobs: Top,
+    text_offset: Vec<usize>,
+}
+
+impl Style for Completion {
+    const ID_PREFIX: &str = "cmpl";
+    const OBJECT: &str = "text_completion";
+    const STREAMED_OBJECT: &str = "text_completion";
+    const HAS_ONE_PROMPT: bool = false;
+
+    fn text(&mut self, _: &Output, delta: &Delta, _: bool) -> (&'static str, Value) {
+        ("text", delta.parts.text().into())
+    }
+
+    fn logprobs(&mut self, output: &Output, delta: &Delta) -> impl Serialize {
+        let (tokenizer, top) = (&output.model().tokenizer, output.job.logprobs.unwrap_or(0));
+        let text = |id| String::from_utf8_lossy(tokenizer.bytes(id));
+        let echoed = if output.job.echo { &delta.prompt[..] } else { &[] };
+        let tokens = || echoed.iter().chain(&delta.tokens);
+        let offset = |token: &Token| {
+            let begins_character = |byte: &&u8| !(0x80..0xC0).contains(*byte);
+            let end = self.characters + tokenizer.bytes(token.id).iter().filter(begins_character).count();
+            std::mem::replace(&mut self.characters, end)
+        };
+        let alternatives = move |token: &Token| {
+            let (logprobs, mut by_text) = (token.logprobs.as_ref()?, Map::new());
+            // Parts of characters all read as U+FFFD. The likeliest keeps that key.
+            for &(id, logprob) in logprobs.top.iter().take(top).chain([&(token.id, logprobs.own)]) {
+                by_text.entry(text(id)).or_insert(logprob.into());
+            }
+            Some(by_text)
+        };
+        Logprobs {
+            tokens: tokens().map(|token| text(token.id).into_owned()).collect(),
+            token_logprobs: tokens().map(|token| token.logprobs.as_ref().map(|logprobs| logprobs.own.into())).collect(),
+            top_logprobs: Lazy(tokens().map(alternatives)),
+            text_offset: tokens().map(offset).collect(),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Writes a reply as one of Anthropic's messages.
+
+use serde_json::{Value, json};
+
+use crate::api::blocks::{Block, Blocks, Change, Kind};
+use crate::api::{Writer, named_event};
+use crate::{ApiError, Delta, Ending, Output};
+
+pub(super) struct Message {
+    blocks: Blocks,
+    ending: Option<Ending>,
+    /// As at Anthropic, cached tokens are counted apart only for a request that mentions the cache.
+    counts_cache: bool,
+}
+
+impl Message {
+    pub fn new(counts_cache: bool) -> Self {
+        Self { blocks: Blocks::new("toolu"), ending: None, counts_cache }
+    }
+
+    fn usage(&self, output: &Output) -> Value {
+        let cached = if self.counts_cache { output.usage.cached } else { 0 };
+        json!({
+            "input_tokens": output.usage.prompt - cached,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": cached,
+            "output_tokens": output.usage.output,
+        })
+    }
+
+    fn stop(&self) -> (Option<&str>, Option<&str>) {
+        match &self.ending {
+            None => (None, None),
+            Some(Ending::EndToken | Ending::StopToken(_)) => (Some("end_turn"), None),
+            Some(Ending::Calls) => (Some("tool_use"), None),
+            Some(Ending::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
+            Some(Ending::Length) => (Some("max_tokens"), None),
+        }
+    }
+
+    fn message(&self, output: &Output) -> Value {
+        json!({
+            "id": format!("msg_{}", output.id),
+            "type": "message",
+            "role": "assistant",
+            "model": output.model().name(),
+            "content": Value::from_iter(self.blocks.all.iter().map(content)),
+            "stop_reason": self.stop().0,
+            "stop_sequence": self.stop().1,
+            "usage": self.usage(output),
+        })
+    }
+}
+
+fn content(Block { kind, text }: &Block) -> Value {
+    match kind {
+        Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
+        Kind::Text => json!({"type": "text", "text": text}),
+        Kind::Call { id, name } => {
+            // This API has no way to give arguments that are cut or are not an object.
+            let input = text.parse().ok().filter(Value::is_object).unwrap_or(json!({}));
+            json!({"type": "tool_use", "id": id, "name": name, "input": input})
+        }
+    }
+}
+
+impl Writer for Message {
+    fn whole(&mut self, output: &Output, choices: Vec<Delta>) -> String {
+        for delta in choices {
+            self.blocks.push(output, delta.parts, true, |_, _, _| {});
+            self.ending = delta.ending;
+        }
+        self.message(output).to_string()
+    }
+
+    fn delta(&mut self, output: &Output, delta: Delta) -> String {
+        let mut events =
+            Vec::from_iter(delta.is_first.then(|| json!({"type": "message_start", "message": self.message(output)})));
+        self.blocks.push(output, delta.parts, delta.ending.is_some(), |change, index, block| {
+            events.push(match change {
+                Change::Open => json!({"type": "content_block_start", "index": index, "content_block": content(block)}),
+                Change::Grow(more) => {
+                    let delta = match block.kind {
+                        Kind::Reasoning => json!({"type": "thinking_delta", "thinking": more}),
+                        Kind::Text => json!({"type": "text_delta", "text": more}),
+                        Kind::Call { .. } => json!({"type": "input_json_delta", "partial_json": more}),
+                    };
+                    json!({"type": "content_block_delta", "index": index, "delta": delta})
+                }
+                Change::Close => json!({"type": "content_block_stop", "index": index}),
+            });
+        });
+        self.ending = delta.ending;
+        events.iter().map(named_event).collect()
+    }
+
+    fn end(&mut self, output: &Output) -> String {
+        let delta = json!({"stop_reason": self.stop().0, "stop_sequence": self.stop().1});
+        let last = json!({"type": "message_delta", "delta": delta, "usage": self.usage(output)});
+        named_event(&last) + &named_event(&json!({"type": "message_stop"}))
+    }
+
+    fn fail(&mut self, _: &Output, error: &ApiError) -> String {
+        named_event(&error.anthropic_body())
+    }
+}

@@ -1,0 +1,128 @@
+//! The wire formats. Each reads its body into a job, and writes the job's output.
+
+mod blocks;
+mod chat;
+mod choices;
+mod completions;
+mod messages;
+mod responses;
+mod settings;
+mod structured;
+pub(crate) mod tokenize;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use futures_util::{Stream, stream};
+use serde::Serialize;
+
+use crate::fields::Fields;
+use crate::{ApiError, Caller, Delta, Job, Output, ServedModel, Service};
+
+/// The routes that generate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    Completions,
+    Chat,
+    Responses,
+    Messages,
+}
+
+/// Holds the state of one reply. Streamed text is server-sent events.
+trait Writer: Send {
+    fn whole(&mut self, output: &Output, choices: Vec<Delta>) -> String;
+
+    fn delta(&mut self, output: &Output, delta: Delta) -> String;
+
+    fn end(&mut self, output: &Output) -> String;
+
+    fn fail(&mut self, output: &Output, error: &ApiError) -> String;
+}
+
+type Reading = (Job, Box<dyn Writer>);
+
+impl Route {
+    pub const ALL: [Self; 4] = [Self::Completions, Self::Chat, Self::Responses, Self::Messages];
+
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Completions => "/v1/completions",
+            Self::Chat => "/v1/chat/completions",
+            Self::Responses => "/v1/responses",
+            Self::Messages => "/v1/messages",
+        }
+    }
+
+    fn read(self, model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
+        settings::check_model(model, fields)?;
+        match self {
+            Self::Completions => completions::read(model, fields),
+            Self::Chat => chat::read(model, fields),
+            Self::Responses => responses::read(model, fields),
+            Self::Messages => messages::read(model, fields),
+        }
+    }
+
+    /// Takes time in proportion to the body.
+    pub fn job(self, model: &ServedModel, body: &[u8]) -> Result<Job, ApiError> {
+        Ok(self.read(model, &Fields::parse(body)?)?.0)
+    }
+
+    /// The same, and starts it.
+    pub(crate) fn start(self, service: &Arc<Service>, body: &[u8], caller: Caller) -> Result<Reply, ApiError> {
+        let fields = Fields::parse(body)?;
+        let wants_stream = fields.flag("stream", false)?;
+        let (job, writer) = self.read(&service.model, &fields)?;
+        Ok(Reply { output: service.start(job, caller)?, writer, wants_stream })
+    }
+}
+
+/// Dropping this, or what it is turned into, cancels the job.
+pub(crate) struct Reply {
+    pub output: Output,
+    pub wants_stream: bool,
+    writer: Box<dyn Writer>,
+}
+
+impl Reply {
+    pub async fn into_json(mut self) -> Result<String, ApiError> {
+        let choices = self.output.collect().await?;
+        // A thousand choices with logprobs take a while to write.
+        off_thread(move || Ok(self.writer.whole(&self.output, choices))).await
+    }
+
+    pub fn into_events(self) -> impl Stream<Item = Result<String, Infallible>> {
+        stream::unfold(Some(self), async |reply| {
+            let mut reply = reply?;
+            let (text, has_more) = match reply.output.next().await {
+                Ok(Some(delta)) => (reply.writer.delta(&reply.output, delta), true),
+                Ok(None) => (reply.writer.end(&reply.output), false),
+                Err(error) => (reply.writer.fail(&reply.output, &error), false),
+            };
+            Some((Ok(text), has_more.then_some(reply)))
+        })
+    }
+}
+
+/// For parsing, templates, tokenizing and grammars, which would hold up the streams of other requests.
+pub(crate) async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|_| ApiError::internal("The request ran into an internal error."))?
+}
+
+/// Compact JSON has no line breaks, so no text can end its event early.
+fn event(data: &impl Serialize) -> String {
+    format!("data: {}\n\n", serde_json::to_string(data).expect("all keys are strings"))
+}
+
+/// An event that is named after its `type`.
+fn named_event(data: &serde_json::Value) -> String {
+    format!("event: {}\n{}", data["type"].as_str().unwrap_or_default(), event(data))
+}
+
+fn invalid_at(field: &'static str, index: usize) -> impl Fn(String) -> ApiError {
+    move |problem| ApiError::bad_field(field, format!("is not valid at [{index}]: {problem}"))
+}

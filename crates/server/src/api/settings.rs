@@ -1,0 +1,136 @@
+//! The fields that all routes have in common.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use flowrig_scheduler::Mask;
+use flowrig_text::Stops;
+use serde_json::Number;
+
+use crate::defaults::read_sampling;
+use crate::fields::Fields;
+use crate::model::Encoding;
+use crate::{ApiError, Job, ServedModel};
+
+pub(super) const MAX_LOGPROBS: usize = 20;
+/// Over all prompts of one request.
+pub(super) const MAX_CHOICES: usize = 1024;
+const MAX_STOPS: usize = 64;
+const MAX_BAD_WORDS: usize = 1024;
+const MAX_STRING_BYTES: usize = 1024;
+const MAX_BIAS: f32 = 100.0;
+
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("audio", &[]),
+    ("best_of", &["1"]),
+    ("chat_template", &[]),
+    ("function_call", &[r#""none""#, r#""auto""#]),
+    ("functions", &["[]"]),
+    ("guided_whitespace_pattern", &[]),
+    ("logits_processors", &["[]"]),
+    ("lora_request", &[]),
+    ("modalities", &[r#"["text"]"#]),
+    ("prompt_embeds", &[]),
+    ("structural_tag", &[]),
+    ("suffix", &[r#""""#]),
+    ("thinking_token_budget", &[]),
+    ("use_beam_search", &["false"]),
+];
+
+pub(super) fn check_model(model: &ServedModel, fields: &Fields) -> Result<(), ApiError> {
+    if let Some(name) = fields.get::<String>("model")?.filter(|name| !name.is_empty()) {
+        model.check_name(&name)?;
+    }
+    fields.refuse(UNSUPPORTED, "is not supported")
+}
+
+pub(super) fn read_encoding(model: &ServedModel, fields: &Fields, adds_by_default: bool) -> Result<Encoding, ApiError> {
+    let limit = model.limits.max_model_len;
+    let keep_last = if fields.raw("truncate_prompt_tokens") == Some("-1") {
+        let output =
+            fields.count("max_completion_tokens", 0..=usize::MAX)?.or(fields.count("max_tokens", 0..=usize::MAX)?);
+        Some(model.limits.max_sequence_len().saturating_sub(output.unwrap_or(1)).max(1))
+    } else {
+        fields.count("truncate_prompt_tokens", 1..=limit)?
+    };
+    Ok(Encoding {
+        add_special_tokens: fields.flag("add_special_tokens", adds_by_default)?,
+        keep_last,
+        only_counts: false,
+    })
+}
+
+/// `stop_field` is the API's name for its stop strings.
+pub(super) fn read(
+    model: &ServedModel,
+    fields: &Fields,
+    stop_field: &'static str,
+    job: &mut Job,
+) -> Result<(), ApiError> {
+    job.sampling = read_sampling(fields, &job.sampling)?;
+    job.sampling.logit_bias = read_bias(model, fields)?;
+    job.sampling.allowed = read_allowed(model, fields)?;
+    if let Some(seed) = fields.get::<Number>("seed")? {
+        let bits = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
+        job.seed = Some(bits.ok_or_else(|| ApiError::bad_field("seed", "must be a 64-bit integer"))?);
+    }
+    let strings = read_strings(fields, stop_field, MAX_STOPS)?;
+    job.stops = Arc::new(Stops { strings, keep: fields.flag("include_stop_str_in_output", false)? });
+    job.stop_tokens = fields.list("stop_token_ids")?;
+    if job.stop_tokens.len() > MAX_STOPS || model.limits.check_tokens(&job.stop_tokens).is_err() {
+        let problem = format!("takes at most {MAX_STOPS} ids below {}", model.limits.vocab_size);
+        return Err(ApiError::bad_field("stop_token_ids", problem));
+    }
+    job.min_tokens = fields.count("min_tokens", 0..=usize::MAX)?.unwrap_or(0);
+    job.banned_runs = read_bad_words(model, fields)?.into();
+    job.ignore_end_tokens = fields.flag("ignore_eos", false)?;
+    job.skip_special_tokens = fields.flag("skip_special_tokens", true)?;
+    let priority = fields.checked("priority", "a whole number", |priority: &f64| priority.fract() == 0.0)?;
+    job.priority = priority.unwrap_or(0.0) as i64;
+    job.cache_salt = fields.get("cache_salt")?.unwrap_or_default();
+    if job.cache_salt.len() > MAX_STRING_BYTES {
+        return Err(ApiError::bad_field("cache_salt", format!("must have at most {MAX_STRING_BYTES} bytes")));
+    }
+    Ok(())
+}
+
+fn read_strings(fields: &Fields, name: &'static str, most: usize) -> Result<Vec<String>, ApiError> {
+    let strings: Vec<String> = fields.list(name)?;
+    if strings.len() > most || strings.iter().any(|string| !(1..=MAX_STRING_BYTES).contains(&string.len())) {
+        return Err(ApiError::bad_field(
+            name,
+            format!("takes at most {most} strings of 1 to {MAX_STRING_BYTES} bytes"),
+        ));
+    }
+    Ok(strings)
+}
+
+fn read_bias(model: &ServedModel, fields: &Fields) -> Result<Arc<[(u32, f32)]>, ApiError> {
+    let biases: BTreeMap<String, f32> = fields.tree("logit_bias")?.unwrap_or_default();
+    let read = |(key, bias): (String, f32)| match key.parse() {
+        Ok(id) if model.limits.check_tokens(&[id]).is_ok() && bias.abs() <= MAX_BIAS => Ok((id, bias)),
+        _ => {
+            let rule =
+                format!("must map ids below {} to numbers from -{MAX_BIAS} to {MAX_BIAS}", model.limits.vocab_size);
+            Err(ApiError::bad_field("logit_bias", format!("{rule}, not {key:?} to {bias}")))
+        }
+    };
+    biases.into_iter().map(read).collect()
+}
+
+fn read_allowed(model: &ServedModel, fields: &Fields) -> Result<Option<Mask>, ApiError> {
+    let Some(ids) = fields.get::<Vec<u32>>("allowed_token_ids")? else { return Ok(None) };
+    let drawable = model.limits.vocab_size.min(model.tokenizer.id_count());
+    if ids.is_empty() || ids.iter().any(|&id| id as usize >= drawable) {
+        return Err(ApiError::bad_field("allowed_token_ids", format!("must be a list of ids below {drawable}")));
+    }
+    Ok(Some(Mask::allowing(&ids)))
+}
+
+/// A word is spelled differently after a space.
+fn read_bad_words(model: &ServedModel, fields: &Fields) -> Result<Vec<Vec<u32>>, ApiError> {
+    let words = read_strings(fields, "bad_words", MAX_BAD_WORDS)?;
+    let spellings = words.iter().flat_map(|word| [word.trim_start().into(), format!(" {}", word.trim_start())]);
+    let runs = spellings.filter(|text| text != " ").map(|text| model.tokenizer.encode(&text, false));
+    runs.collect::<Result<_, _>>().map_err(|error| ApiError::bad_field("bad_words", format!("has no tokens: {error}")))
+}

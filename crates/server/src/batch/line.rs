@@ -1,0 +1,70 @@
+//! One line of a batch file.
+
+use axum::http::StatusCode;
+use serde_json::value::RawValue;
+
+use crate::fields::Fields;
+use crate::http::MAX_BODY_BYTES;
+use crate::{ApiError, Route};
+
+/// Longer prefixes are too rare to be worth their memory.
+const MAX_KEY_BYTES: usize = 64 << 10;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Line {
+    /// As an editor shows it.
+    pub number: u64,
+    /// Among the lines that are not blank, from 1.
+    pub ordinal: u64,
+    pub bytes: Vec<u8>,
+}
+
+pub struct Entry<'a> {
+    /// As JSON. It is read even from a line that is otherwise bad.
+    pub custom_id: &'a RawValue,
+    pub request: Result<(Route, &'a str), ApiError>,
+}
+
+impl Line {
+    pub fn entry(&self) -> Entry<'_> {
+        let fields = match std::str::from_utf8(&self.bytes) {
+            _ if self.bytes.len() > MAX_BODY_BYTES => {
+                let message = format!("It is longer than the limit of {} MiB.", MAX_BODY_BYTES >> 20);
+                Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message))
+            }
+            Err(error) => {
+                Err(ApiError::bad_request(format!("It is not UTF-8 from byte {} on.", error.valid_up_to() + 1)))
+            }
+            Ok(_) => Fields::try_parse(&self.bytes).map_err(|error| {
+                ApiError::bad_request(format!(
+                    "It is not a JSON object: {}.",
+                    error.to_string().replace(" line 1 ", " ")
+                ))
+            }),
+        };
+        let custom_id = fields.as_ref().ok().and_then(|fields| serde_json::from_str(fields.raw("custom_id")?).ok());
+        Entry { custom_id: custom_id.unwrap_or(RawValue::NULL), request: fields.and_then(|fields| request(&fields)) }
+    }
+
+    /// Lines whose keys begin alike have prompts that begin alike.
+    pub(super) fn prefix_key(&self) -> Vec<u8> {
+        let Ok(Ok(body)) = self.entry().request.map(|(_, body)| Fields::try_parse(body.as_bytes())) else {
+            return Vec::new();
+        };
+        let in_prompt_order = ["cache_salt", "tools", "system", "instructions", "messages", "input", "prompt"];
+        in_prompt_order.into_iter().filter_map(|name| body.raw(name)).flat_map(str::bytes).take(MAX_KEY_BYTES).collect()
+    }
+}
+
+fn request<'a>(fields: &Fields<'a>) -> Result<(Route, &'a str), ApiError> {
+    if fields.raw("custom_id").is_none() {
+        return Err(ApiError::bad_field("custom_id", "is required"));
+    }
+    fields.checked("method", "POST", |method: &String| method.eq_ignore_ascii_case("POST"))?;
+    let url: String = fields.required("url")?;
+    let route = Route::ALL.into_iter().find(|route| route.path() == url).ok_or_else(|| {
+        ApiError::bad_field("url", format!("must be one of {}, not {url:?}", Route::ALL.map(Route::path).join(", ")))
+    })?;
+    let body = fields.raw("body").filter(|body| body.starts_with('{'));
+    Ok((route, body.ok_or_else(|| ApiError::bad_field("body", "must be a JSON object"))?))
+}

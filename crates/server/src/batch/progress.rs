@@ -1,0 +1,51 @@
+//! Shows how far a job has got: as a bar on a terminal, and else as a line now and then.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+
+const LINE_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(super) struct Progress {
+    bar: ProgressBar,
+    started: Instant,
+    last_line: Instant,
+    /// By this run, and so a measure of its speed.
+    finished: u64,
+    failed: u64,
+}
+
+impl Progress {
+    pub fn new(requests: u64, done: u64) -> Self {
+        let style =
+            ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {msg}").expect("the template is valid");
+        let bar =
+            ProgressBar::new(requests).with_style(style).with_position(done).with_finish(ProgressFinish::AndClear);
+        Self { bar, started: Instant::now(), last_line: Instant::now(), finished: 0, failed: 0 }
+    }
+
+    /// For results from an earlier run.
+    pub fn skip(&self, count: u64) {
+        self.bar.inc(count);
+    }
+
+    pub fn finish_line(&mut self, is_error: bool) {
+        (self.finished, self.failed) = (self.finished + 1, self.failed + u64::from(is_error));
+        self.bar.inc(1);
+    }
+
+    pub fn show(&mut self) {
+        let (done, all) = (self.bar.position(), self.bar.length().unwrap_or(0));
+        // Lines end in bursts, so the mean since the start predicts better than a recent rate.
+        let rate = self.finished as f64 / self.started.elapsed().as_secs_f64();
+        let left = Duration::try_from_secs_f64(all.saturating_sub(done) as f64 / rate).map(HumanDuration);
+        let left = left.map_or("an unknown time".into(), |left| left.to_string());
+        let message = format!("requests, {} failed, {rate:.1} a second, {left} left", self.failed);
+        if self.bar.is_hidden() && self.last_line.elapsed() >= LINE_INTERVAL {
+            self.last_line = Instant::now();
+            writeln!(std::io::stderr(), "{done}/{all} {message}").ok();
+        }
+        self.bar.set_message(message);
+    }
+}

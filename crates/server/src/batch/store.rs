@@ -1,0 +1,154 @@
+//! An output file, which one process owns and only ever appends to.
+
+use std::fs::{File, TryLockError};
+use std::io::{BufReader, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use super::result::{self, Found, JobId, ResultLine};
+use super::{Error, Input, Line};
+
+/// How far a file has got.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Scan {
+    pub requests: u64,
+    pub done: u64,
+    pub failed: u64,
+    /// Among those after the first `skipped`.
+    pub later_failed: u64,
+    bytes: u64,
+}
+
+impl Scan {
+    pub fn empty(requests: u64) -> Self {
+        Self { requests, ..Self::default() }
+    }
+}
+
+pub(super) struct Store {
+    pub path: PathBuf,
+    writer: BufWriter<File>,
+    /// A pipe or a terminal only takes results.
+    pub can_resume: bool,
+    pub is_new: bool,
+}
+
+impl Store {
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let (failed, is_new) = (|error| Error::at(path, error), !path.exists());
+        let file = File::options().append(true).create(true).open(path).map_err(failed)?;
+        let can_resume = file.metadata().map_err(failed)?.is_file();
+        // Some network file systems have no locks.
+        if can_resume && let Err(TryLockError::WouldBlock) = file.try_lock() {
+            return Err(Error::at(path, "another job is writing it; wait for that, or choose another output"));
+        }
+        let path = if can_resume && path.is_symlink() { path.canonicalize().map_err(failed)? } else { path.into() };
+        Ok(Self { path, writer: BufWriter::with_capacity(1 << 16, file), can_resume, is_new })
+    }
+
+    /// A file of ours beside this one.
+    pub fn companion(&self, kind: &str) -> PathBuf {
+        self.path.with_added_extension(format!("flowrig-{kind}"))
+    }
+
+    pub fn results(&self) -> Result<Results, Error> {
+        let file = self
+            .can_resume
+            .then(|| File::open(&self.path))
+            .transpose()
+            .map_err(|error| Error::at(&self.path, error))?;
+        Ok(Results { reader: file.map(BufReader::new), path: self.path.clone(), count: 0 })
+    }
+
+    /// Checks that the results here are this job's, for the first lines of `input`. It changes nothing.
+    pub fn scan(&self, job: &JobId, input: &Input, may_be_outdated: bool, skipped: u64) -> Result<Scan, Error> {
+        let (mut results, mut scan) = (self.results()?, Scan::default());
+        for line in input.lines()? {
+            scan.requests += 1;
+            if let Some(result) = results.next(job, &line?, may_be_outdated)? {
+                (scan.done, scan.bytes) = (scan.done + 1, scan.bytes + result.bytes.len() as u64);
+                scan.failed += u64::from(result.is_error);
+                scan.later_failed += u64::from(result.is_error && scan.done > skipped);
+            }
+        }
+        if results.reader.is_some() && self.len()? > scan.bytes {
+            let problem = format!("it holds more than the results of the input's {} requests", scan.requests);
+            return Err(Error::at(&self.path, format!("{problem}; {FOREIGN}")));
+        }
+        Ok(scan)
+    }
+
+    fn len(&self) -> Result<u64, Error> {
+        self.writer.get_ref().metadata().map(|metadata| metadata.len()).map_err(|error| Error::at(&self.path, error))
+    }
+
+    /// Drops what a crash has left after the last whole result.
+    pub fn trim(&mut self, scan: Scan) -> Result<(), Error> {
+        if self.can_resume && self.len()? > scan.bytes {
+            self.writer.get_ref().set_len(scan.bytes).map_err(|error| Error::writing(&self.path, error))?;
+        }
+        Ok(())
+    }
+
+    pub fn append(&mut self, result: &ResultLine) -> Result<(), Error> {
+        self.writer.write_all(&result.bytes).map_err(|error| Error::writing(&self.path, error))
+    }
+
+    /// Enough to survive the process.
+    pub fn flush(&mut self) -> Result<(), Error> {
+        self.writer.flush().map_err(|error| Error::writing(&self.path, error))
+    }
+
+    /// Enough to survive the machine.
+    pub fn sync(&mut self) -> Result<(), Error> {
+        self.flush()?;
+        if self.can_resume {
+            self.writer.get_ref().sync_data().map_err(|error| Error::writing(&self.path, error))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// A job that could not start leaves nothing behind.
+    pub fn remove_if_unused(&self) {
+        if self.is_new && self.writer.buffer().is_empty() && self.len().is_ok_and(|len| len == 0) {
+            std::fs::remove_file(&self.path).ok();
+        }
+    }
+}
+
+const FOREIGN: &str = "it is left as it is, since it belongs to another job or is no batch output; choose another \
+    output, or resume with the input, model, shard and settings that wrote it";
+
+/// Reads a store's results in step with the input.
+pub(super) struct Results {
+    /// `None` after the last.
+    reader: Option<BufReader<File>>,
+    path: PathBuf,
+    count: u64,
+}
+
+impl Results {
+    pub fn next(&mut self, job: &JobId, line: &Line, may_be_outdated: bool) -> Result<Option<ResultLine>, Error> {
+        let Some(reader) = &mut self.reader else { return Ok(None) };
+        self.count += 1;
+        match result::read(reader, &job.of(line), self.count == 1).map_err(|error| Error::at(&self.path, error))? {
+            Found::Result(result) => Ok(Some(result)),
+            Found::Outdated(result) if may_be_outdated => Ok(Some(result)),
+            Found::Nothing => {
+                self.reader = None;
+                Ok(None)
+            }
+            Found::Outdated(_) => {
+                let problem = format!("it has an error for line {} of the input, which has changed since", line.number);
+                Err(Error::at(
+                    &self.path,
+                    format!("{problem}; pass --retry-failed to redo it, or choose another output"),
+                ))
+            }
+            Found::Foreign => {
+                let problem = format!("line {} does not answer line {} of the input", self.count, line.number);
+                Err(Error::at(&self.path, format!("{problem}; {FOREIGN}")))
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The lines between the last that was written and the last that was read, and which of them runs next.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::rc::Rc;
+
+use super::Line;
+use super::result::ResultLine;
+
+const MAX_LINES: usize = 16_384;
+/// For the requests, and again for the results that wait for earlier ones.
+const MAX_BYTES: usize = 128 << 20;
+/// About one block of the cache. Sharing less is no reason to leave the file's order.
+const MIN_GAIN_BYTES: usize = 64;
+
+enum Slot {
+    Waiting(Line, Rc<[u8]>),
+    Running,
+    Done(ResultLine),
+}
+
+#[derive(Default)]
+pub(super) struct Window {
+    slots: VecDeque<Slot>,
+    /// The index of the first slot.
+    first: usize,
+    /// No line before this index waits.
+    oldest_waiting: usize,
+    by_key: BTreeSet<(Rc<[u8]>, usize)>,
+    last_key: Rc<[u8]>,
+    request_bytes: usize,
+    pub result_bytes: usize,
+}
+
+fn shared_len(a: &[u8], b: &[u8]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+impl Window {
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.slots.len() < MAX_LINES && self.request_bytes.max(self.result_bytes) < MAX_BYTES
+    }
+
+    pub fn add(&mut self, line: Line) {
+        let key: Rc<[u8]> = line.prefix_key().into();
+        self.request_bytes += line.bytes.len() + key.len();
+        self.by_key.insert((Rc::clone(&key), self.first + self.slots.len()));
+        self.slots.push_back(Slot::Waiting(line, key));
+    }
+
+    pub fn add_done(&mut self, result: ResultLine) {
+        self.result_bytes += result.bytes.len();
+        self.slots.push_back(Slot::Done(result));
+    }
+
+    /// The oldest line that waits, unless another shares more of its prompt with the line before, which is in the cache.
+    pub fn start_next(&mut self) -> Option<(usize, Line)> {
+        self.oldest_waiting = self.oldest_waiting.max(self.first);
+        let oldest_key = loop {
+            match self.slots.get(self.oldest_waiting - self.first)? {
+                Slot::Waiting(_, key) => break key,
+                _ => self.oldest_waiting += 1,
+            }
+        };
+        let index = if self.result_bytes >= MAX_BYTES {
+            // Only the line that the results wait for.
+            Some(self.oldest_waiting).filter(|&index| index == self.first)?
+        } else {
+            let last = (Rc::clone(&self.last_key), 0);
+            let neighbours =
+                self.by_key.range(..&last).next_back().into_iter().chain(self.by_key.range(&last..).next());
+            let closest = neighbours.map(|(key, index)| (shared_len(key, &last.0), *index)).max();
+            let least = shared_len(oldest_key, &last.0) + MIN_GAIN_BYTES;
+            closest.filter(|&(shared, _)| shared >= least).map_or(self.oldest_waiting, |(_, index)| index)
+        };
+        let Slot::Waiting(line, key) = std::mem::replace(&mut self.slots[index - self.first], Slot::Running) else {
+            unreachable!("only lines that wait have a key");
+        };
+        self.by_key.remove(&(Rc::clone(&key), index));
+        self.request_bytes -= line.bytes.len() + key.len();
+        self.last_key = key;
+        Some((index, line))
+    }
+
+    pub fn has_first(&self) -> bool {
+        matches!(self.slots.front(), Some(Slot::Done(_)))
+    }
+
+    pub fn is_first(&self, index: usize) -> bool {
+        index == self.first
+    }
+
+    pub fn finish(&mut self, index: usize, result: ResultLine) {
+        self.result_bytes += result.bytes.len();
+        self.slots[index - self.first] = Slot::Done(result);
+    }
+
+    /// The next result in the file's order, if it is there.
+    pub fn take_first(&mut self) -> Option<ResultLine> {
+        let Slot::Done(result) = self.slots.pop_front_if(|slot| matches!(slot, Slot::Done(_)))? else { return None };
+        self.first += 1;
+        self.result_bytes -= result.bytes.len();
+        Some(result)
+    }
+
+    pub fn results(&self) -> impl Iterator<Item = &ResultLine> {
+        self.slots.iter().filter_map(|slot| if let Slot::Done(result) = slot { Some(result) } else { None })
+    }
+}

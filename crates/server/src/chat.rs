@@ -1,0 +1,173 @@
+//! From a conversation, as any of the chat APIs has read it, to a job.
+
+use std::sync::Arc;
+
+use flowrig_text::{Conversation, Syntax, Tool};
+use serde_json::{Map, Value, json};
+
+use crate::fields::{MAX_TREE_VALUES, count_values};
+use crate::model::Encoding;
+use crate::{ApiError, Job, ServedModel};
+
+const MAX_TOOLS: usize = 1024;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) enum ToolChoice {
+    None,
+    #[default]
+    Auto,
+    Required,
+    Named(String),
+}
+
+/// Messages and tools are in the form of OpenAI's chat API.
+#[derive(Default)]
+pub struct Chat {
+    pub(crate) conversation: Conversation,
+    /// The field to name if the messages are at fault, where that is not `messages`.
+    pub(crate) field: Option<&'static str>,
+    pub(crate) tool_choice: ToolChoice,
+    pub(crate) is_single_call: bool,
+    pub(crate) encoding: Encoding,
+}
+
+impl Chat {
+    pub fn of(messages: Vec<Value>) -> Self {
+        Self { conversation: Conversation { messages, ..Conversation::default() }, ..Self::default() }
+    }
+
+    /// Takes time in proportion to the messages.
+    pub fn into_job(self, model: &ServedModel) -> Result<Job, ApiError> {
+        let Self { mut conversation, field, tool_choice, is_single_call, encoding } = self;
+        let field = field.unwrap_or("messages");
+        let dialect = model.dialect.as_ref().map_err(|reason| {
+            ApiError::bad_request(format!("This model cannot chat: {reason}. Use /v1/completions instead."))
+        })?;
+        normalise(&mut conversation.messages).map_err(|problem| ApiError::bad_field(field, problem))?;
+        let tools = read_tools(&conversation.tools).map_err(|problem| ApiError::bad_field("tools", problem))?;
+        let tools = choose(tools, &tool_choice).map_err(|problem| ApiError::bad_field("tool_choice", problem))?;
+        if let Some(tool) = tools.iter().find(|tool| !dialect.tool_format.can_name(&tool.name)) {
+            return Err(ApiError::bad_field(
+                "tools",
+                format!("has a name that this model cannot write: {:?}", tool.name),
+            ));
+        }
+        if tool_choice == ToolChoice::None && !dialect.shows_tools() {
+            conversation.tools.clear();
+        }
+        for (name, value) in &model.template_variables {
+            conversation.variables.entry(name).or_insert_with(|| value.clone());
+        }
+        let last = conversation.messages.last().filter(|_| !conversation.continues);
+        let quoted = last.and_then(|message| message["content"].as_str()).unwrap_or_default().to_owned();
+        let text = dialect.render(conversation).map_err(|problem| {
+            ApiError::bad_field(field, format!("could not be rendered by the chat template: {problem}"))
+        })?;
+        let prompt = model.text_prompt(text, encoding)?;
+        let is_named = matches!(tool_choice, ToolChoice::Named(_));
+        let syntax = Syntax {
+            thought: dialect.thought(&model.tokenizer, &prompt.tokens, &quoted),
+            format: dialect.tool_format,
+            tools,
+            max_calls: if is_single_call || is_named { 1 } else { usize::MAX },
+        };
+        let must_call = is_named || tool_choice == ToolChoice::Required;
+        Ok(Job { syntax: Arc::new(syntax), must_call, ..Job::new(model, vec![prompt]) })
+    }
+}
+
+fn read_tools(tools: &[Value]) -> Result<Vec<Tool>, String> {
+    if tools.len() > MAX_TOOLS {
+        return Err(format!("takes at most {MAX_TOOLS} tools"));
+    }
+    let read = |(index, tool): (usize, &Value)| {
+        let (function, invalid) = (&tool["function"], |problem: &str| format!("is not valid at [{index}]: {problem}"));
+        if !tool["type"].is_null() && tool["type"] != "function" {
+            return Err(invalid(&format!("tools of type {} are not supported; send only functions", tool["type"])));
+        }
+        let name = function["name"].as_str().ok_or_else(|| invalid("a function needs a `name`"))?;
+        if !matches!(function["parameters"], Value::Null | Value::Object(_)) {
+            return Err(invalid("its parameters must be a JSON schema"));
+        }
+        Ok(Tool {
+            name: name.into(),
+            parameters: function["parameters"].clone(),
+            is_strict: function["strict"] == true,
+        })
+    };
+    tools.iter().enumerate().map(read).collect()
+}
+
+/// The tools that may be called.
+fn choose(tools: Vec<Tool>, choice: &ToolChoice) -> Result<Vec<Tool>, String> {
+    match choice {
+        ToolChoice::None => Ok(Vec::new()),
+        ToolChoice::Required if tools.is_empty() => Err("needs `tools`".into()),
+        ToolChoice::Auto | ToolChoice::Required => Ok(tools),
+        ToolChoice::Named(name) => {
+            let tool = tools.into_iter().find(|tool| tool.name == *name);
+            tool.map(|tool| vec![tool]).ok_or_else(|| format!("names {name:?}, which is not in `tools`"))
+        }
+    }
+}
+
+/// Each message keeps its fields for the template, in the form that templates expect.
+fn normalise(messages: &mut [Value]) -> Result<(), String> {
+    if messages.is_empty() {
+        return Err("must be a list of at least one message".into());
+    }
+    let mut argument_values = 0;
+    for (index, message) in messages.iter_mut().enumerate() {
+        let message = message.as_object_mut().ok_or("a message must be an object".into());
+        let normalised = message.and_then(|message| normalise_message(message, &mut argument_values));
+        normalised.map_err(|problem| format!("is not valid at [{index}]: {problem}"))?;
+    }
+    Ok(())
+}
+
+fn normalise_message(message: &mut Map<String, Value>, argument_values: &mut usize) -> Result<(), String> {
+    // Clients send replies back with every absent field as null, and templates only ask whether a field is there.
+    message
+        .retain(|name, value| name == "content" || !(value.is_null() || name == "tool_calls" && *value == json!([])));
+    let role = message.get("role").and_then(Value::as_str).filter(|role| !role.is_empty());
+    let may_be_silent = ["assistant", "tool"].contains(&role.ok_or("`role` must be a name")?);
+    let content = message.entry("content").or_insert(Value::Null);
+    if !content.is_string() {
+        *content = if content.is_null() && may_be_silent { "".into() } else { text_of(content)?.into() };
+    }
+    if let Some(reasoning) = message.get("reasoning").or(message.get("reasoning_content")).cloned() {
+        message.extend(["reasoning", "reasoning_content"].map(|name| (name.into(), reasoning.clone())));
+    }
+    let Some(calls) = message.get_mut("tool_calls") else { return Ok(()) };
+    for call in calls.as_array_mut().ok_or("`tool_calls` must be a list")? {
+        let function = call.get_mut("function").filter(|function| function["name"].is_string());
+        let arguments = &mut function.ok_or("a call needs a `function` with a `name`")?["arguments"];
+        let text = if arguments.is_null() { Some("") } else { arguments.as_str() };
+        *argument_values += text.map_or(0, count_values);
+        if *argument_values > MAX_TREE_VALUES {
+            return Err(format!("the calls have more than {MAX_TREE_VALUES} JSON values"));
+        }
+        // What a model wrote that is not JSON stays as it is, so that the conversation can go on.
+        if let Some(parsed) = text.and_then(|text| if text.trim().is_empty() { "{}" } else { text }.parse().ok()) {
+            *arguments = parsed;
+        }
+    }
+    Ok(())
+}
+
+/// A string, or a list of text parts as any of the APIs writes them.
+pub(crate) fn text_of(content: &Value) -> Result<String, String> {
+    fn of_part(part: &Value) -> Result<&str, String> {
+        let text = match part["type"].as_str() {
+            None | Some("text" | "input_text" | "output_text" | "reasoning_text") => part.get("text").unwrap_or(part),
+            Some("refusal") => &part["refusal"],
+            Some(kind) => return Err(format!("parts of type `{kind}` are not supported; send only text")),
+        };
+        text.as_str().ok_or("a part needs a `text` string".into())
+    }
+    match content {
+        Value::String(text) => Ok(text.clone()),
+        Value::Array(parts) => Ok(parts.iter().map(of_part).collect::<Result<Vec<_>, _>>()?.join("\n")),
+        _ => Err("`content` must be a string or a list of parts".into()),
+    }
+}

@@ -1,0 +1,38 @@
+//! Which other sites' pages may call the server.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use axum::http::{HeaderName, HeaderValue, Method};
+use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
+
+pub struct Cors(pub(super) CorsLayer);
+
+impl Cors {
+    /// A `*` in a list allows anything.
+    pub fn new(origins: &[String], methods: &[String], headers: &[String], credentials: bool) -> Result<Self, String> {
+        let origins = match parse::<HeaderValue>("--allowed-origins", origins)? {
+            None if credentials => return Err("--allow-credentials needs --allowed-origins to name each origin".into()),
+            None => AllowOrigin::any(),
+            Some(origins) => AllowOrigin::list(origins),
+        };
+        // A literal `*` would not cover `Authorization`.
+        let methods =
+            parse::<Method>("--allowed-methods", methods)?.map_or(AllowMethods::mirror_request(), AllowMethods::list);
+        let headers = parse::<HeaderName>("--allowed-headers", headers)?
+            .map_or(AllowHeaders::mirror_request(), AllowHeaders::list);
+        Ok(Self(
+            CorsLayer::new()
+                .allow_origin(origins)
+                .allow_methods(methods)
+                .allow_headers(headers)
+                .allow_credentials(credentials),
+        ))
+    }
+}
+
+fn parse<T: FromStr<Err: Display>>(flag: &str, items: &[String]) -> Result<Option<Vec<T>>, String> {
+    let parse =
+        |item: &String| item.trim_end_matches('/').parse().map_err(|error| format!("{flag} has {item:?}: {error}"));
+    items.iter().all(|item| item != "*").then(|| items.iter().map(parse).collect()).transpose()
+}

@@ -1,0 +1,83 @@
+//! What every request passes through: its key is checked on the way in, and a refusal is logged on the way out.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use axum::Json;
+use axum::extract::{MatchedPath, Request, State};
+use axum::http::header::{AUTHORIZATION, CONNECTION, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+
+use super::{Server, body, page};
+use crate::{ApiError, Caller, REQUEST_LOG, Route};
+
+const OPEN_ROUTES: [&str; 3] = ["/health", "/ping", "/metrics"];
+
+/// Only hashes are compared, each in constant time, so not even a key's length shows.
+pub struct Keys(Vec<blake3::Hash>);
+
+impl Keys {
+    /// Without any, every request is let in.
+    pub fn new(keys: &[String]) -> Self {
+        Self(keys.iter().map(|key| blake3::hash(key.as_bytes())).collect())
+    }
+
+    /// The index of the key that `headers` present.
+    fn find(&self, headers: &HeaderMap) -> Option<u32> {
+        let bearer = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked("bearer ".len()));
+        let bearer =
+            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key.trim_ascii());
+        let mut found = self.0.is_empty().then_some(0);
+        for presented in bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes)).map(blake3::hash)
+        {
+            for (index, key) in (0..).zip(&self.0) {
+                found = if *key == presented { Some(index) } else { found };
+            }
+        }
+        found
+    }
+}
+
+pub(super) async fn guard(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
+    // Not the path itself, which is the client's text.
+    let route = request.extensions().get::<MatchedPath>().cloned();
+    let route = route.as_ref().map_or("unknown", MatchedPath::as_str);
+    let (client, is_draining) = (server.keys.find(request.headers()), server.is_draining.load(Ordering::Relaxed));
+    let refusal = if client.is_none() && !OPEN_ROUTES.contains(&route) {
+        let message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.";
+        Some(ApiError::new(StatusCode::UNAUTHORIZED, message))
+    } else if is_draining && route != "/metrics" {
+        Some(ApiError::unavailable("The server is shutting down."))
+    } else {
+        None
+    };
+    let mut response = match refusal {
+        // A browser cannot send a key for the page, so the refusal is the page, which asks for one.
+        Some(error) if route == "/" && request.method() == Method::GET => (error.status, page::page()).into_response(),
+        Some(error) => {
+            body::discard(request.into_body().into_data_stream());
+            error.into_response()
+        }
+        None => {
+            request.extensions_mut().insert(Caller { client: client.unwrap_or(0), ..Caller::now() });
+            next.run(request).await
+        }
+    };
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        // Not the message, which may quote the prompt.
+        tracing::info!(target: REQUEST_LOG, route, key = client, status = error.status.as_u16(), field = error.field, "refused");
+        if route.starts_with(Route::Messages.path()) {
+            response = (error.status, Json(error.anthropic_body())).into_response();
+        }
+    }
+    let header = match response.status() {
+        _ if is_draining => Some((CONNECTION, "close")),
+        StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Bearer")),
+        StatusCode::SERVICE_UNAVAILABLE => Some((RETRY_AFTER, "1")),
+        _ => None,
+    };
+    response.headers_mut().extend(header.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}

@@ -1,0 +1,96 @@
+//! Accepts connections, and drains them at the end.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use axum::Router;
+use flowrig_engine::Stopped;
+use futures_util::{Stream, StreamExt};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::{Options, Server, routes};
+use crate::Service;
+use crate::output::unix_time;
+
+/// For a request's head, and so for an idle connection. It is longer than load balancers keep theirs.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(650);
+/// For a peer that has vanished or reads nothing.
+const PEER_TIMEOUT: Duration = Duration::from_secs(300);
+/// For the errors that end the last requests.
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
+/// Bounds a request's head, and the events that wait for a slow reader.
+const BUFFER_BYTES: usize = 64 << 10;
+
+/// Serves until the engine fails or `signals` yields, and then lets the requests in progress end. A second signal cuts
+/// them short.
+pub async fn serve(
+    listener: TcpListener,
+    service: Arc<Service>,
+    options: Options,
+    mut signals: impl Stream<Item = ()> + Unpin,
+) -> Result<(), Stopped> {
+    let Options { keys, cors, drain_timeout } = options;
+    let server =
+        Arc::new(Server { service, keys, is_draining: false.into(), body_bytes: Arc::default(), started: unix_time() });
+    let mut router = routes::router(Arc::clone(&server));
+    if let Some(cors) = cors {
+        router = router.layer(cors.0);
+    }
+    let (engine, connections) = (&server.service.engine, GracefulShutdown::new());
+    tokio::select! {
+        () = accept(&listener, &router, &connections) => {}
+        _ = signals.next() => info!("draining: new requests are refused, and those in progress have {drain_timeout:?}"),
+        _ = engine.stopped() => {}
+    }
+    server.is_draining.store(true, Ordering::Relaxed);
+    // Late arrivals, and health checks, get a refusal instead of a reset.
+    let (mut drained, late) = (std::pin::pin!(connections.shutdown()), GracefulShutdown::new());
+    let result = tokio::select! {
+        biased;
+        stopped = engine.stopped() => Err(stopped),
+        () = &mut drained => return Ok(()),
+        () = accept(&listener, &router, &late) => Ok(()),
+        _ = timeout(drain_timeout, signals.next()) => Ok(()),
+    };
+    warn!("ending the requests that are still in progress");
+    engine.stop();
+    timeout(FAREWELL_TIMEOUT, drained).await.ok();
+    result
+}
+
+/// Never returns.
+async fn accept(listener: &TcpListener, router: &Router, connections: &GracefulShutdown) {
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER_BYTES);
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                // It fails only if the peer has already gone.
+                configure(&stream).ok();
+                let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
+                tokio::spawn(connections.watch(connection));
+            }
+            Err(error) => {
+                warn!("a connection could not be accepted: {error}");
+                sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+fn configure(stream: &TcpStream) -> std::io::Result<()> {
+    // Each token is a small write that should leave at once.
+    stream.set_nodelay(true)?;
+    let socket = SockRef::from(stream);
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_user_timeout(Some(PEER_TIMEOUT))?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PEER_TIMEOUT / 5))
+}

@@ -1,0 +1,156 @@
+//! The one internal request. Nothing here knows a wire format.
+
+use std::sync::Arc;
+
+use flowrig_engine::Guide;
+use flowrig_scheduler::{Claim, Mask, Request, Sampling};
+use flowrig_text::{Calls, Constraint, Matcher, Shape, Stops, Syntax};
+
+use crate::model::Prompt;
+use crate::{ApiError, ServedModel};
+
+/// Over all choices of one job. They bound the memory that one request can take.
+const MAX_PROMPT_TOKENS: usize = 1 << 23;
+const MAX_LOGPROB_ENTRIES: usize = 1 << 22;
+
+#[derive(Default)]
+pub struct Job {
+    pub(crate) prompts: Vec<Prompt>,
+    pub(crate) choices_per_prompt: usize,
+    pub(crate) sampling: Sampling,
+    pub(crate) seed: Option<u64>,
+    /// The caller's own number, which must fit.
+    pub(crate) max_tokens: Option<usize>,
+    /// Applies otherwise, as far as there is room.
+    pub(crate) default_max_tokens: usize,
+    pub(crate) min_tokens: usize,
+    pub(crate) banned_runs: Arc<[Vec<u32>]>,
+    pub(crate) stops: Arc<Stops>,
+    pub(crate) stop_tokens: Vec<u32>,
+    pub(crate) ignore_end_tokens: bool,
+    pub(crate) skip_special_tokens: bool,
+    pub(crate) logprobs: Option<usize>,
+    pub(crate) prompt_logprobs: Option<usize>,
+    /// Whether each choice begins with its prompt.
+    pub(crate) echo: bool,
+    pub(crate) cache_salt: String,
+    pub(crate) priority: i64,
+    pub(crate) syntax: Arc<Syntax>,
+    pub(crate) must_call: bool,
+    /// With the field that asked for it.
+    pub(crate) constraint: Option<(&'static str, Constraint)>,
+}
+
+/// What the engine is given.
+pub(crate) struct Plan {
+    pub requests: Vec<Request>,
+    pub guide: Option<Arc<dyn Guide>>,
+}
+
+impl Job {
+    /// With the model's own settings.
+    pub(crate) fn new(model: &ServedModel, prompts: Vec<Prompt>) -> Self {
+        Self {
+            prompts,
+            choices_per_prompt: 1,
+            sampling: model.defaults.sampling.clone(),
+            default_max_tokens: model.defaults.max_tokens.unwrap_or(usize::MAX),
+            skip_special_tokens: true,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn prompt_tokens(&self) -> usize {
+        self.prompts.iter().map(|prompt| prompt.tokens.len()).sum()
+    }
+
+    /// Checks all that starting it would. Returns its prompt tokens, and the most output tokens that it could have.
+    pub fn check(&self, model: &ServedModel) -> Result<(usize, usize), ApiError> {
+        let requests = self.plan(model, 0, Claim::default())?.requests;
+        Ok((self.prompt_tokens(), requests.iter().map(|request| request.max_tokens).sum()))
+    }
+
+    /// Checks the limits and compiles the grammar. `seed` applies unless the job has its own.
+    pub(crate) fn plan(&self, model: &ServedModel, seed: u64, claim: Claim) -> Result<Plan, ApiError> {
+        if self.choices_per_prompt * self.prompt_tokens() > MAX_PROMPT_TOKENS {
+            let problem = format!("times the prompt tokens is above {MAX_PROMPT_TOKENS}; split the request");
+            return Err(ApiError::bad_field("n", problem));
+        }
+        let shape = self.shape();
+        // After its end token, a grammar allows nothing.
+        let end_tokens = if self.ignore_end_tokens && shape.is_none() { &[][..] } else { &model.defaults.end_tokens };
+        let prompt_logprobs = self.prompt_logprobs.max(self.logprobs.filter(|_| self.echo));
+        let (mut requests, mut entries) = (Vec::new(), 0);
+        for prompt in &self.prompts {
+            let room = model.limits.max_sequence_len().saturating_sub(prompt.tokens.len()).max(1);
+            let request = Request {
+                prompt: prompt.tokens.clone(),
+                generated: Vec::new(),
+                max_tokens: self.max_tokens.unwrap_or(self.default_max_tokens.min(room)),
+                stop_tokens: [end_tokens, &self.stop_tokens].concat(),
+                min_tokens: self.min_tokens,
+                banned_runs: Arc::clone(&self.banned_runs),
+                sampling: Arc::default(),
+                logprobs: self.logprobs,
+                prompt_logprobs,
+                cache_salt: self.cache_salt.clone(),
+                claim,
+            };
+            model.limits.check(&request)?;
+            if self.min_tokens > request.max_tokens {
+                let problem = format!("must be at most `max_tokens`, which is {}", request.max_tokens);
+                return Err(ApiError::bad_field("min_tokens", problem));
+            }
+            let count = |tokens: usize, top: Option<usize>| tokens * top.map_or(0, |top| top + 1);
+            entries += count(request.max_tokens, self.logprobs) + count(prompt.tokens.len(), prompt_logprobs);
+            if self.choices_per_prompt * entries > MAX_LOGPROB_ENTRIES {
+                let problem = format!("could have over {MAX_LOGPROB_ENTRIES} entries; lower it, `max_tokens` or `n`");
+                return Err(ApiError::bad_field("logprobs", problem));
+            }
+            for (choice, request) in (0..).zip(std::iter::repeat_n(request, self.choices_per_prompt)) {
+                let sampling = Arc::new(Sampling { seed: self.seed.unwrap_or(seed), choice, ..self.sampling.clone() });
+                requests.push(Request {
+                    sampling,
+                    claim: Claim { sibling: requests.len() as u32, ..claim },
+                    ..request
+                });
+            }
+        }
+        Ok(Plan { requests, guide: shape.map(|shape| self.guide(model, shape)).transpose()? })
+    }
+
+    fn shape(&self) -> Option<Shape<'_>> {
+        let Syntax { thought, format, ref tools, max_calls } = *self.syntax;
+        let answer = self.constraint.as_ref().map(|(_, constraint)| constraint).filter(|_| !self.must_call);
+        // A JSON answer is what the caller wants once the calls are over. Any other constraint is on the whole reply.
+        let has_calls = match answer {
+            Some(answer) => matches!(answer, Constraint::Json(_)) && !tools.is_empty(),
+            None => self.must_call || tools.iter().any(|tool| tool.is_strict),
+        };
+        let calls = has_calls.then_some(Calls { format, tools, max_calls, are_required: self.must_call });
+        (has_calls || answer.is_some()).then_some(Shape { thought, answer, calls })
+    }
+
+    fn guide(&self, model: &ServedModel, shape: Shape) -> Result<Arc<dyn Guide>, ApiError> {
+        let field = self.constraint.as_ref().filter(|_| shape.answer.is_some()).map_or("tools", |(field, _)| field);
+        if self.sampling.allowed.is_some() {
+            return Err(ApiError::bad_field("allowed_token_ids", format!("cannot be combined with `{field}`")));
+        }
+        match model.grammars().and_then(|grammars| grammars.compile(&model.tokenizer, shape)) {
+            Ok(matcher) => Ok(Arc::new(Grammar(matcher))),
+            Err(reason) => Err(ApiError::bad_field(field, format!("cannot be enforced: {reason}"))),
+        }
+    }
+}
+
+struct Grammar(Matcher);
+
+impl Guide for Grammar {
+    fn fork(&self) -> Box<dyn Guide> {
+        Box::new(Self(self.0.fork()))
+    }
+
+    fn advance(&mut self, tokens: &[u32]) -> Result<Mask, String> {
+        self.0.advance(tokens).map(Mask)
+    }
+}

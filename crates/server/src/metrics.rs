@@ -1,0 +1,159 @@
+//! Prometheus metrics, under the names that vLLM's dashboards and autoscalers read.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use flowrig_scheduler::{Capacity, Load};
+use prometheus_client::encoding::prometheus_text;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::{Metric, Registry};
+
+// vLLM's bounds, so that histograms from both kinds of server can be summed.
+const FIRST_TOKEN_SECONDS: &[f64] = &[
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0,
+    160.0, 640.0, 2560.0,
+];
+const TOKEN_SECONDS: &[f64] =
+    &[0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0];
+const REQUEST_SECONDS: &[f64] = &[
+    0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 50.0, 60.0, 120.0, 240.0, 480.0, 960.0,
+    1920.0, 7680.0,
+];
+const TOKENS: &[f64] = &[1., 2., 5., 10., 20., 50., 100., 200., 500., 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5];
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    blocks: usize,
+    waiting: Gauge,
+    running: Gauge,
+    cache_usage: Gauge<f64, AtomicU64>,
+    preemptions: Counter,
+    prompt_tokens: Counter,
+    output_tokens: Counter,
+    cache_hits: Counter,
+    ended: Family<[(&'static str, &'static str); 1], Counter>,
+    queue_time: Histogram,
+    first_token_time: Histogram,
+    token_gap: Histogram,
+    prefill_time: Histogram,
+    decode_time: Histogram,
+    total_time: Histogram,
+    prompt_sizes: Histogram,
+    output_sizes: Histogram,
+}
+
+fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(format!("vllm:{name}"), help, metric.clone());
+    metric
+}
+
+impl Metrics {
+    pub fn new(model: &str, Capacity { blocks, block_size, .. }: Capacity) -> Self {
+        let mut registry = Registry::with_labels([("model_name".into(), model.to_owned().into())].into_iter());
+        let all = &mut registry;
+        let cache = Family::<[(&str, usize); 2], Gauge>::default();
+        cache.get_or_create(&[("block_size", block_size), ("num_gpu_blocks", blocks)]).set(1);
+        register(all, "cache_config_info", "The KV cache's block size and number of blocks", cache);
+        let ended = Family::<_, Counter>::default();
+        // A series that appears only at its first event loses that event from its rate.
+        ["stop", "length", "abort", "error"]
+            .iter()
+            .for_each(|&reason| _ = ended.get_or_create(&[("finished_reason", reason)]));
+        let prompt_tokens = register(all, "prompt_tokens", "Prompt tokens, cached ones included", Counter::default());
+        register(all, "prefix_cache_queries", "Prompt tokens looked for in the cache", prompt_tokens.clone());
+        let histogram = |all: &mut Registry, name, help, bounds: &[f64]| {
+            register(all, name, help, Histogram::new(bounds.iter().copied()))
+        };
+        Self {
+            waiting: register(all, "num_requests_waiting", "Requests in the queue", Gauge::default()),
+            running: register(all, "num_requests_running", "Requests that hold KV blocks", Gauge::default()),
+            cache_usage: register(all, "kv_cache_usage_perc", "KV blocks held by requests, 0 to 1", Gauge::default()),
+            preemptions: register(all, "num_preemptions", "Requests that gave up their blocks", Counter::default()),
+            output_tokens: register(all, "generation_tokens", "Output tokens", Counter::default()),
+            cache_hits: register(all, "prefix_cache_hits", "Prompt tokens found in the cache", Counter::default()),
+            ended: register(all, "request_success", "Requests that have ended, by reason", ended),
+            queue_time: histogram(all, "request_queue_time_seconds", "From arrival to start", REQUEST_SECONDS),
+            first_token_time: histogram(all, "time_to_first_token_seconds", "From arrival", FIRST_TOKEN_SECONDS),
+            token_gap: histogram(all, "inter_token_latency_seconds", "From one token to the next", TOKEN_SECONDS),
+            prefill_time: histogram(all, "request_prefill_time_seconds", "From start to first token", REQUEST_SECONDS),
+            decode_time: histogram(all, "request_decode_time_seconds", "From first token to last", REQUEST_SECONDS),
+            total_time: histogram(all, "e2e_request_latency_seconds", "From arrival to last token", REQUEST_SECONDS),
+            prompt_sizes: histogram(all, "request_prompt_tokens", "Tokens in a request's prompt", TOKENS),
+            output_sizes: histogram(all, "request_generation_tokens", "Tokens in a request's output", TOKENS),
+            prompt_tokens,
+            blocks,
+            registry,
+        }
+    }
+
+    pub fn count_prompt(&self, tokens: usize, cached: usize) {
+        self.prompt_tokens.inc_by(tokens as u64);
+        self.cache_hits.inc_by(cached as u64);
+    }
+
+    pub fn render(&self, load: Load) -> String {
+        self.waiting.set(load.waiting as i64);
+        self.running.set(load.running as i64);
+        self.cache_usage.set(load.held_blocks as f64 / self.blocks as f64);
+        self.preemptions.inner().fetch_max(load.preemptions, Ordering::Relaxed);
+        let mut text = String::new();
+        prometheus_text::encode(&mut text, &self.registry).expect("a string takes any text");
+        text
+    }
+}
+
+/// One choice's way through the engine, by the engine's clock, so that a slow reader does not distort it.
+pub(crate) struct Timeline {
+    arrived: Instant,
+    started: Instant,
+    first_token: Option<Instant>,
+    last_token: Instant,
+    prompt_tokens: usize,
+    tokens: usize,
+    has_ended: bool,
+}
+
+impl Timeline {
+    pub fn new(arrived: Instant, prompt_tokens: usize) -> Self {
+        let (started, last_token) = (arrived, arrived);
+        Self { arrived, started, first_token: None, last_token, prompt_tokens, tokens: 0, has_ended: false }
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    pub fn time_to_first_token(&self) -> Option<Duration> {
+        self.first_token.map(|first| first - self.arrived)
+    }
+
+    pub fn start(&mut self, metrics: &Metrics, at: Instant) {
+        self.started = at;
+        metrics.queue_time.observe((at - self.arrived).as_secs_f64());
+    }
+
+    pub fn add_token(&mut self, metrics: &Metrics, at: Instant) {
+        let histogram = if self.tokens == 0 { &metrics.first_token_time } else { &metrics.token_gap };
+        histogram.observe((at - self.last_token).as_secs_f64());
+        metrics.output_tokens.inc();
+        (self.first_token, self.last_token, self.tokens) = (self.first_token.or(Some(at)), at, self.tokens + 1);
+    }
+
+    /// Only the first call counts.
+    pub fn end(&mut self, metrics: &Metrics, reason: &'static str, at: Instant) {
+        if std::mem::replace(&mut self.has_ended, true) {
+            return;
+        }
+        metrics.ended.get_or_create(&[("finished_reason", reason)]).inc();
+        metrics.total_time.observe((at - self.arrived).as_secs_f64());
+        metrics.prompt_sizes.observe(self.prompt_tokens as f64);
+        metrics.output_sizes.observe(self.tokens as f64);
+        if let Some(first) = self.first_token {
+            metrics.prefill_time.observe((first - self.started).as_secs_f64());
+            metrics.decode_time.observe((self.last_token - first).as_secs_f64());
+        }
+    }
+}

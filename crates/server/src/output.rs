@@ -1,0 +1,225 @@
+//! A running job's output as text. Nothing here knows a wire format.
+
+use std::sync::Arc;
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+use flowrig_engine::{Generation, Report};
+use flowrig_scheduler::{Event, Finish, Token};
+use flowrig_text::{OutputText, Part, Parts, ReplyParser};
+
+use crate::admission::Permit;
+use crate::metrics::Timeline;
+use crate::model::Prompt;
+use crate::{ApiError, Caller, Job, REQUEST_LOG, ServedModel, Service};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Ending {
+    /// One of the model's own end tokens.
+    EndToken,
+    /// The same, after a call.
+    Calls,
+    StopToken(u32),
+    StopString(String),
+    Length,
+}
+
+/// What one choice has gained. A whole choice is the sum of its deltas.
+#[derive(Debug, Default)]
+pub struct Delta {
+    pub parts: Parts,
+    /// Set in a choice's last delta.
+    pub ending: Option<Ending>,
+    pub(crate) choice: usize,
+    pub(crate) is_first: bool,
+    /// In the first delta of a job that echoes or scores its prompt.
+    pub(crate) prompt: Vec<Token>,
+    pub(crate) tokens: Vec<Token>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Usage {
+    pub prompt: usize,
+    pub cached: usize,
+    pub output: usize,
+    /// Of the output.
+    pub reasoning: usize,
+}
+
+struct Choice {
+    text: OutputText,
+    parser: ReplyParser,
+    scored: Vec<Token>,
+    timeline: Timeline,
+}
+
+/// A running job, which is cancelled when this is dropped.
+pub struct Output {
+    service: Arc<Service>,
+    generation: Generation,
+    choices: Vec<Choice>,
+    caller: Caller,
+    /// For the log.
+    outcome: &'static str,
+    _permit: Permit,
+    pub(crate) job: Job,
+    pub(crate) usage: Usage,
+    pub(crate) id: String,
+    pub(crate) created: u64,
+}
+
+pub(crate) fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
+}
+
+impl Output {
+    pub(crate) fn new(service: Arc<Service>, job: Job, caller: Caller, generation: Generation, permit: Permit) -> Self {
+        let choice = |index: usize| Choice {
+            text: OutputText::new(Arc::clone(&job.stops), job.min_tokens),
+            parser: ReplyParser::new(Arc::clone(&job.syntax)),
+            scored: Vec::new(),
+            timeline: Timeline::new(caller.arrived, job.prompts[index / job.choices_per_prompt].tokens.len()),
+        };
+        Self {
+            choices: (0..job.prompts.len() * job.choices_per_prompt).map(choice).collect(),
+            usage: Usage { prompt: job.prompt_tokens(), ..Usage::default() },
+            id: format!("{:032x}", rand::random::<u128>()),
+            created: unix_time(),
+            outcome: "abandoned",
+            _permit: permit,
+            service,
+            job,
+            generation,
+            caller,
+        }
+    }
+
+    pub(crate) fn model(&self) -> &ServedModel {
+        &self.service.model
+    }
+
+    pub(crate) fn prompt(&self, choice: usize) -> &Prompt {
+        &self.job.prompts[choice / self.job.choices_per_prompt]
+    }
+
+    /// One delta for each output token. `None` when every choice has ended.
+    pub async fn next(&mut self) -> Result<Option<Delta>, ApiError> {
+        let next = self.receive().await;
+        match next {
+            Ok(Some(_)) => {}
+            Ok(None) => self.outcome = "done",
+            Err(_) => self.outcome = "failed",
+        }
+        next
+    }
+
+    async fn receive(&mut self) -> Result<Option<Delta>, ApiError> {
+        while let Some(Report { index, event, at }) = self.generation.next().await? {
+            match event {
+                Event::Started { cached_tokens } => {
+                    self.choices[index].timeline.start(&self.service.metrics, at);
+                    // A prompt is counted once, however many choices it has.
+                    if index % self.job.choices_per_prompt == 0 {
+                        self.usage.cached += cached_tokens;
+                        self.service.metrics.count_prompt(self.prompt(index).tokens.len(), cached_tokens);
+                    }
+                }
+                Event::Scored(token) => self.choices[index].scored.push(token),
+                Event::Sampled(token, finish) => return Ok(Some(self.delta(index, Some(token), finish, at))),
+                Event::Finished(Finish::NotFinite) => {
+                    return Err(ApiError::internal("The model's output is not finite. Its weights may be damaged."));
+                }
+                Event::Finished(finish) => return Ok(Some(self.delta(index, None, Some(finish), at))),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Each choice whole, in order.
+    pub(crate) async fn collect(&mut self) -> Result<Vec<Delta>, ApiError> {
+        let mut choices: Vec<Delta> = self.choices.iter().map(|_| Delta::default()).collect();
+        while let Some(delta) = self.next().await? {
+            let whole = &mut choices[delta.choice];
+            if delta.is_first {
+                *whole = delta;
+            } else {
+                whole.parts.append(delta.parts);
+                whole.tokens.extend(delta.tokens);
+                whole.ending = delta.ending;
+            }
+        }
+        Ok(choices)
+    }
+
+    fn delta(&mut self, index: usize, token: Option<Token>, finish: Option<Finish>, at: Instant) -> Delta {
+        let id = token.as_ref().map(|token| token.id);
+        let is_first = self.choices[index].timeline.tokens() == 0;
+        let mut delta = Delta { choice: index, is_first, tokens: Vec::from_iter(token), ..Delta::default() };
+        if is_first {
+            self.add_prompt(&mut delta);
+        }
+        self.usage.reasoning += usize::from(id.is_some() && self.choices[index].parser.is_thinking());
+        delta.ending = self.write(index, id, finish, &mut delta.parts);
+
+        let (timeline, metrics) = (&mut self.choices[index].timeline, &self.service.metrics);
+        if id.is_some() {
+            self.usage.output += 1;
+            timeline.add_token(metrics, at);
+        }
+        if let Some(ending) = &delta.ending {
+            timeline.end(metrics, if *ending == Ending::Length { "length" } else { "stop" }, at);
+            self.generation.cancel(index);
+        }
+        delta
+    }
+
+    fn write(&mut self, index: usize, id: Option<u32>, finish: Option<Finish>, parts: &mut Parts) -> Option<Ending> {
+        let (job, tokenizer, choice) = (&self.job, &self.service.model.tokenizer, &mut self.choices[index]);
+        let stop_token = id.filter(|_| finish == Some(Finish::StopToken));
+        let is_skipped =
+            |id: u32| job.skip_special_tokens && tokenizer.is_special(id) && !job.syntax.is_marker(tokenizer.bytes(id));
+        let shown = id.filter(|&id| (stop_token.is_none() || job.stops.keep) && !is_skipped(id));
+        let (text, stop) = choice.text.push(shown.map_or(&[], |id| tokenizer.bytes(id)), finish.is_some());
+        choice.parser.push(&text, parts);
+        let ending = match (stop, stop_token) {
+            _ if choice.parser.is_done() => Ending::EndToken,
+            (Some(stop), _) => Ending::StopString(stop.into()),
+            (None, Some(id)) if job.stop_tokens.contains(&id) => Ending::StopToken(id),
+            (None, Some(_)) => Ending::EndToken,
+            (None, None) => finish.map(|_| Ending::Length)?,
+        };
+        choice.parser.finish(ending == Ending::Length, parts);
+        Some(if choice.parser.has_calls() && ending == Ending::EndToken { Ending::Calls } else { ending })
+    }
+
+    fn add_prompt(&mut self, delta: &mut Delta) {
+        let scored = std::mem::take(&mut self.choices[delta.choice].scored);
+        let Prompt { tokens, text } = self.prompt(delta.choice);
+        if self.job.echo {
+            delta.parts.push(Part::Text(text.clone().unwrap_or_else(|| self.model().tokenizer.decode(tokens))));
+        }
+        if self.job.echo || self.job.prompt_logprobs.is_some() {
+            let unscored = &tokens[..tokens.len() - scored.len()];
+            delta.prompt = unscored.iter().map(|&id| Token { id, logprobs: None }).chain(scored).collect();
+        }
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        let (now, reason) = (Instant::now(), if self.outcome == "failed" { "error" } else { "abort" });
+        self.choices.iter_mut().for_each(|choice| choice.timeline.end(&self.service.metrics, reason, now));
+        let first_token = self.choices.iter().filter_map(|choice| choice.timeline.time_to_first_token()).min();
+        tracing::info!(
+            target: REQUEST_LOG,
+            id = self.id,
+            key = self.caller.client,
+            outcome = self.outcome,
+            prompt_tokens = self.usage.prompt,
+            cached_tokens = self.usage.cached,
+            output_tokens = self.usage.output,
+            first_token_ms = first_token.map(|time| time.as_millis() as u64),
+            total_ms = self.caller.arrived.elapsed().as_millis() as u64,
+            "request"
+        );
+    }
+}

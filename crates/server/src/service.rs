@@ -1,0 +1,89 @@
+//! A model with its running engine.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use flowrig_engine::Engine;
+use flowrig_scheduler::Claim;
+use rand::prelude::*;
+
+use crate::admission::Admission;
+use crate::job::Plan;
+use crate::metrics::Metrics;
+use crate::{ApiError, Job, Output, ServedModel};
+
+#[derive(Clone, Copy)]
+pub struct ServiceOptions {
+    /// Choices that may run or wait.
+    pub max_queued: usize,
+    pub honours_priority: bool,
+    /// Of the seeds for requests that have none.
+    pub seed: Option<u64>,
+    /// A step that takes longer counts as hung.
+    pub step_timeout: Duration,
+}
+
+impl Default for ServiceOptions {
+    fn default() -> Self {
+        Self { max_queued: usize::MAX, honours_priority: true, seed: None, step_timeout: Duration::MAX }
+    }
+}
+
+/// Where a request comes from.
+#[derive(Clone, Copy)]
+pub struct Caller {
+    /// The index of its API key.
+    pub(crate) client: u32,
+    pub(crate) arrived: Instant,
+    /// For a job that has none.
+    pub(crate) seed: Option<u64>,
+}
+
+impl Caller {
+    pub fn now() -> Self {
+        Self { client: 0, arrived: Instant::now(), seed: None }
+    }
+}
+
+pub struct Service {
+    pub model: ServedModel,
+    pub(crate) engine: Engine,
+    pub(crate) metrics: Metrics,
+    pub(crate) admission: Arc<Admission>,
+    options: ServiceOptions,
+    seeds: Mutex<StdRng>,
+}
+
+impl Service {
+    pub fn new(model: ServedModel, engine: Engine, options: ServiceOptions) -> Arc<Self> {
+        Arc::new(Self {
+            metrics: Metrics::new(model.name(), engine.capacity()),
+            admission: Admission::new(options.max_queued),
+            seeds: Mutex::new(StdRng::seed_from_u64(options.seed.unwrap_or_else(rand::random))),
+            model,
+            engine,
+            options,
+        })
+    }
+
+    /// Takes as long as the job's grammar takes to compile.
+    pub fn start(self: &Arc<Self>, job: Job, caller: Caller) -> Result<Output, ApiError> {
+        let permit = self.admission.admit(caller.client, job.prompts.len() * job.choices_per_prompt)?;
+        let seed = caller.seed.unwrap_or_else(|| self.seeds.lock().unwrap_or_else(PoisonError::into_inner).random());
+        let priority = if self.options.honours_priority { job.priority } else { 0 };
+        let Plan { requests, guide } =
+            job.plan(&self.model, seed, Claim { client: caller.client, priority, sibling: 0 })?;
+        let generation = self.engine.submit(requests, guide)?;
+        Ok(Output::new(Arc::clone(self), job, caller, generation, permit))
+    }
+
+    pub(crate) fn health(&self) -> Result<(), ApiError> {
+        let time = self.engine.status()?.step_time();
+        if time > self.options.step_timeout {
+            let message =
+                format!("The engine seems to hang: a step has taken {time:.1?}, which is over --step-timeout.");
+            return Err(ApiError::unavailable(message));
+        }
+        Ok(())
+    }
+}

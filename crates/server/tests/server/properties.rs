@@ -1,0 +1,60 @@
+//! What must hold for any input. The fuzz targets check the same.
+
+use std::sync::LazyLock;
+
+use flowrig_scheduler::Limits;
+use flowrig_server::batch::{Line, Lines};
+use flowrig_server::{GenerationDefaults, Route, ServedModel};
+use flowrig_text::{Dialect, ReasoningFormat, Tokenizer, ToolFormat};
+
+const CONTEXT: usize = 2000;
+
+static MODELS: LazyLock<[ServedModel; 6]> = LazyLock::new(|| ToolFormat::ALL.map(model));
+
+fn model(format: ToolFormat) -> ServedModel {
+    let template = include_str!("../../../../fixtures/chat-bf16/chat_template.jinja");
+    let mut dialect = Dialect::new(template, None, &Default::default()).unwrap();
+    (dialect.tool_format, dialect.reasoning_format) = (format, Some(ReasoningFormat::THINK));
+    ServedModel {
+        names: vec!["m".into()],
+        root: "m".into(),
+        tokenizer: Tokenizer::from_json(include_str!("../../../../fixtures/chat-bf16/tokenizer.json")).unwrap(),
+        special_tokens: Default::default(),
+        template_source: Some(template.into()),
+        template_variables: Default::default(),
+        dialect: Ok(dialect),
+        defaults: GenerationDefaults { end_tokens: vec![2], ..GenerationDefaults::default() },
+        limits: Limits { max_model_len: CONTEXT, cache_tokens: CONTEXT, vocab_size: 448 },
+        grammars: Default::default(),
+    }
+}
+
+/// A body becomes a job within the limits, or is the client's error. `variant` picks the route and the tool format.
+pub fn request_is_accepted(variant: usize, body: &[u8]) -> bool {
+    let (route, model) = (Route::ALL[variant % 4], &MODELS[variant / 4 % 6]);
+    match route.job(model, body).and_then(|job| job.check(model)) {
+        Ok((prompt, output)) => assert!(prompt > 0 && prompt + output <= 1024 * CONTEXT),
+        Err(error) => {
+            let message = error.to_string();
+            assert!(error.status.is_client_error() && !message.contains("internal error"), "{message}");
+            assert!((10..1100).contains(&message.len()), "{message}");
+            return false;
+        }
+    }
+    true
+}
+
+/// A file is refused whole, or gives numbered lines, each with a request or an error.
+pub fn batch_lines(file: &[u8]) -> Option<Vec<Line>> {
+    let lines: Vec<Line> = Lines::new(file).ok()?.map(Result::unwrap).collect();
+    assert!(lines.is_sorted_by(|a, b| a.number < b.number && a.ordinal + 1 == b.ordinal));
+    for line in &lines {
+        assert!(!line.bytes.is_empty() && !line.bytes.contains(&b'\n') && !line.bytes.contains(&b'\r'));
+        let entry = line.entry();
+        match entry.request {
+            Ok((_, body)) => assert!(body.starts_with('{') && body.ends_with('}') && entry.custom_id.get() != "null"),
+            Err(error) => assert!(error.status.is_client_error()),
+        }
+    }
+    Some(lines)
+}

@@ -1,0 +1,162 @@
+//! The ways in which models write tool calls and thoughts, and how to tell them from a chat template.
+
+use serde_json::{Value, json};
+
+use crate::tojson::dumps;
+
+#[derive(Clone, Debug)]
+pub struct Tool {
+    pub name: String,
+    /// The JSON schema of its arguments.
+    pub parameters: Value,
+    /// Whether even a call that the model chooses to make is held to the schema.
+    pub is_strict: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ToolFormat {
+    /// `<tool_call>{"name": "f", "arguments": {}}</tool_call>`
+    Hermes,
+    /// `{"name": "f", "parameters": {}}` as the whole reply
+    Llama3Json,
+    /// `[TOOL_CALLS][{"name": "f", "arguments": {}}]`
+    MistralList,
+    /// `[TOOL_CALLS]f[ARGS]{}`
+    MistralNamed,
+    /// `<|tool_call|>[{"name": "f", "arguments": {}}]`
+    Granite,
+    /// `<tool_call><function=f><parameter=key>value</parameter></function></tool_call>`
+    Qwen3Coder,
+}
+
+pub(crate) const MAX_NAME_BYTES: usize = 256;
+pub(crate) const CALL_END: &str = "</tool_call>";
+pub(crate) const FUNCTION: &str = "<function=";
+pub(crate) const ARGS: &str = "[ARGS]";
+
+impl ToolFormat {
+    pub const ALL: [Self; 6] =
+        [Self::Hermes, Self::Llama3Json, Self::MistralList, Self::MistralNamed, Self::Granite, Self::Qwen3Coder];
+
+    /// A template that knows no tools gets Hermes', which models pick up best from a description.
+    pub fn detect(template: &str) -> Self {
+        let has = |words: &[&str]| words.iter().all(|word| template.contains(word));
+        let signs: [(&[&str], _); 7] = [
+            (&[FUNCTION, "<parameter="], Self::Qwen3Coder),
+            (&["[TOOL_CALLS]", ARGS], Self::MistralNamed),
+            (&["[TOOL_CALLS]"], Self::MistralList),
+            (&["<|tool_call|>"], Self::Granite),
+            (&["<tool_call>"], Self::Hermes),
+            (&["<|python_tag|>"], Self::Llama3Json),
+            (&["<|start_header_id|>", "ipython"], Self::Llama3Json),
+        ];
+        signs.into_iter().find(|(words, _)| has(words)).map_or(Self::Hermes, |(_, format)| format)
+    }
+
+    pub fn is_mistral(self) -> bool {
+        matches!(self, Self::MistralList | Self::MistralNamed)
+    }
+
+    /// Whether a call with this name can be told from the text around it.
+    pub fn can_name(self, name: &str) -> bool {
+        let separators: &[char] = match self {
+            Self::MistralNamed => &[' ', '\t', '\r', '\n', '[', '{'],
+            Self::Qwen3Coder => &['\n', '>'],
+            _ => &[],
+        };
+        (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(separators)
+    }
+
+    /// What announces a call, or a list of them.
+    pub(crate) fn opener(self) -> &'static str {
+        match self {
+            Self::Hermes | Self::Qwen3Coder => "<tool_call>",
+            Self::Llama3Json => "<|python_tag|>",
+            Self::MistralList | Self::MistralNamed => "[TOOL_CALLS]",
+            Self::Granite => "<|tool_call|>",
+        }
+    }
+
+    pub(crate) fn arguments_key(self) -> &'static str {
+        if self == Self::Llama3Json { "parameters" } else { "arguments" }
+    }
+
+    /// Calls, each a name and its arguments, as a model writes them.
+    pub fn write(self, calls: &[(&str, &Value)]) -> String {
+        let object =
+            |&(name, arguments): &(&str, &Value)| dumps(&json!({"name": name, self.arguments_key(): arguments}));
+        let join = |write: &dyn Fn(&(&str, &Value)) -> String, gap| Vec::from_iter(calls.iter().map(write)).join(gap);
+        let opener = self.opener();
+        match self {
+            Self::Hermes => join(&|call| format!("{opener}\n{}\n{CALL_END}", object(call)), "\n"),
+            Self::Llama3Json => join(&object, "; "),
+            Self::MistralList | Self::Granite => format!("{opener}[{}]", join(&object, ", ")),
+            Self::MistralNamed => join(&|(name, arguments)| format!("{opener}{name}{ARGS}{}", dumps(arguments)), ""),
+            Self::Qwen3Coder => {
+                let parameter = |(key, value): (&String, &Value)| {
+                    let value = value.as_str().map_or_else(|| dumps(value), String::from);
+                    format!("<parameter={key}>\n{value}\n</parameter>\n")
+                };
+                let call = |&(name, arguments): &(&str, &Value)| {
+                    let parameters: String = arguments.as_object().into_iter().flatten().map(parameter).collect();
+                    format!("{opener}\n{FUNCTION}{name}>\n{parameters}</function>\n{CALL_END}")
+                };
+                join(&call, "\n")
+            }
+        }
+    }
+}
+
+/// The markers around a thought.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReasoningFormat {
+    pub open: &'static str,
+    pub close: &'static str,
+}
+
+/// Where a reply stands when it begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Thought {
+    /// The model may open one.
+    Possible(ReasoningFormat),
+    /// The prompt has opened one.
+    Open(ReasoningFormat),
+    None,
+}
+
+impl ReasoningFormat {
+    pub const THINK: Self = Self { open: "<think>", close: "</think>" };
+    pub const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]" };
+    pub const SEED: Self = Self { open: "<seed:think>", close: "</seed:think>" };
+    pub const GRANITE: Self = Self { open: "Here is my thought process:", close: "Here is my response:" };
+
+    pub fn detect(template: &str) -> Option<Self> {
+        let mut formats = [Self::THINK, Self::MISTRAL, Self::SEED, Self::GRANITE].into_iter();
+        formats.find(|format| template.contains(format.open) || template.contains(format.close))
+    }
+
+    /// `start` is the part of the reply that the prompt has already written.
+    pub(crate) fn after(self, start: &str) -> Thought {
+        match (start.rfind(self.open), start.rfind(self.close)) {
+            (None, None) => Thought::Possible(self),
+            (open, close) if open > close => Thought::Open(self),
+            _ => Thought::None,
+        }
+    }
+}
+
+impl Thought {
+    pub(crate) fn format(self) -> Option<ReasoningFormat> {
+        match self {
+            Self::Possible(format) | Self::Open(format) => Some(format),
+            Self::None => None,
+        }
+    }
+}
+
+/// Whether Qwen3-Coder's format writes a parameter of this schema as bare text. Any other is written as JSON.
+pub(crate) fn is_bare_text(schema: &Value) -> bool {
+    const KNOWN: [&str; 8] = ["type", "enum", "minLength", "maxLength", "description", "title", "default", "examples"];
+    let is_plain = schema.as_object().is_some_and(|keywords| keywords.keys().all(|key| KNOWN.contains(&key.as_str())));
+    is_plain && schema["type"] == "string"
+}

@@ -1,0 +1,145 @@
+//! Reads a run of calls: the punctuation between them, and each through its own parser.
+
+use super::json::JsonCall;
+use super::scan::{JsonScanner, Scanned};
+use super::xml::XmlCall;
+use super::{Part, Parts, SPACES, Syntax};
+use crate::ToolFormat;
+use crate::formats::{ARGS, CALL_END, FUNCTION, MAX_NAME_BYTES};
+
+/// What a character did to a call.
+pub(super) enum Progress {
+    More,
+    Ended,
+    /// It does not belong to the call.
+    Unexpected,
+}
+
+enum Place {
+    /// With the start of a marker, or of a name in Mistral's newer format.
+    Gap(String),
+    Json(JsonCall),
+    Xml(XmlCall),
+    /// Those of a call whose name stood outside the JSON.
+    Arguments(JsonScanner),
+}
+
+pub(super) struct Calls {
+    place: Place,
+    /// What has been read since the last call, and is text after all unless it leads to another.
+    tentative: String,
+    /// Whether a call has been announced and has not yet begun.
+    expects_call: bool,
+    is_in_call: bool,
+    /// Without a marker, JSON is a call only if it fits a tool.
+    has_marker: bool,
+    has_ended_on_a_call: bool,
+}
+
+impl Calls {
+    pub fn new(read: String, has_marker: bool) -> Self {
+        let place = Place::Gap(String::new());
+        Self { place, tentative: read, expects_call: true, is_in_call: false, has_marker, has_ended_on_a_call: false }
+    }
+
+    pub fn is_between_calls(&self) -> bool {
+        !self.is_in_call
+    }
+
+    pub fn has_ended_on_a_call(&self) -> bool {
+        self.has_ended_on_a_call
+    }
+
+    /// When the run has ended, returns what is left to read as text.
+    pub fn push(&mut self, character: char, syntax: &Syntax, count: &mut usize, parts: &mut Parts) -> Option<String> {
+        let (mut found, format) = (Parts::default(), syntax.format);
+        let progress = match &mut self.place {
+            Place::Gap(_) => self.push_in_gap(character, format, &mut found),
+            Place::Json(call) => call.push(character, syntax, self.has_marker, &mut found),
+            Place::Xml(call) => call.push(character, syntax, &mut found),
+            Place::Arguments(scanner) => match scanner.push(character) {
+                Scanned::Past => Progress::Unexpected,
+                scanned => {
+                    found.push(Part::Arguments(character.into()));
+                    if scanned == Scanned::Last { Progress::Ended } else { Progress::More }
+                }
+            },
+        };
+        if matches!(found.0.first(), Some(Part::Call(_))) {
+            (self.is_in_call, self.expects_call, *count) = (true, false, *count + 1);
+            self.tentative.clear();
+        }
+        parts.append(found);
+        if !self.is_in_call {
+            self.tentative.push(character);
+        }
+        match (progress, &self.place) {
+            (Progress::More, _) => None,
+            (progress, _) if self.is_in_call => {
+                (self.is_in_call, self.place) = (false, Place::Gap(String::new()));
+                matches!(progress, Progress::Unexpected).then(|| self.push(character, syntax, count, parts)).flatten()
+            }
+            (Progress::Ended, _) => self.end(""),
+            (Progress::Unexpected, Place::Gap(held)) if !self.expects_call => self.end(&held.clone()),
+            (Progress::Unexpected, place) => {
+                // The end of this may open a real call.
+                let unread = if let Place::Gap(held) = place { held.len() } else { character.len_utf8() };
+                let unread = self.tentative.split_off(self.tentative.len() - unread);
+                parts.push(Part::Text(std::mem::take(&mut self.tentative)));
+                Some(unread)
+            }
+        }
+    }
+
+    fn end(&mut self, unread: &str) -> Option<String> {
+        self.has_ended_on_a_call = true;
+        Some(unread.into())
+    }
+
+    fn push_in_gap(&mut self, character: char, format: ToolFormat, found: &mut Parts) -> Progress {
+        let Place::Gap(held) = &mut self.place else { unreachable!("the caller has matched this") };
+        let punctuation: &[char] = if self.expects_call { &['['] } else { &[',', ';', ']'] };
+        if held.is_empty() && (SPACES.contains(&character) || punctuation.contains(&character)) {
+            return Progress::More;
+        }
+        if character == '{' && held.is_empty() {
+            self.place = Place::Json(JsonCall::default());
+            return Progress::More;
+        }
+        held.push(character);
+        if self.expects_call && format.is_mistral() {
+            let (name, rest) = held.split_at(held.find(['[', '{']).unwrap_or(held.len()));
+            let is_name = name.len() <= MAX_NAME_BYTES && !name.contains(SPACES);
+            if is_name && rest.strip_prefix(ARGS).unwrap_or(rest).trim_start_matches(' ') == "{" {
+                found.0.extend([Part::Call(name.into()), Part::Arguments("{".into())]);
+                let mut scanner = JsonScanner::default();
+                scanner.push('{');
+                self.place = Place::Arguments(scanner);
+                return Progress::More;
+            }
+            let may_go_on = is_name && (ARGS.starts_with(rest) || rest.strip_suffix(' ') == Some(ARGS));
+            return if may_go_on { Progress::More } else { Progress::Unexpected };
+        }
+        let markers = [
+            (FUNCTION, format == ToolFormat::Qwen3Coder),
+            (CALL_END, !self.expects_call),
+            (format.opener(), !self.expects_call),
+        ];
+        match markers.into_iter().find(|&(marker, is_possible)| is_possible && marker.starts_with(held.as_str())) {
+            None => return Progress::Unexpected,
+            Some((marker, _)) if marker != held => {}
+            Some((FUNCTION, _)) => self.place = Place::Xml(XmlCall::default()),
+            Some((CALL_END, _)) => return Progress::Ended,
+            Some(_) => (self.place, self.expects_call, self.has_marker) = (Place::Gap(String::new()), true, true),
+        }
+        Progress::More
+    }
+
+    pub fn finish(self, syntax: &Syntax, is_cut: bool, parts: &mut Parts) {
+        match self.place {
+            Place::Xml(call) if self.is_in_call => call.finish(syntax, is_cut, parts),
+            Place::Gap(_) if !self.expects_call => {}
+            _ => parts.push(Part::Text(self.tentative)),
+        }
+    }
+}

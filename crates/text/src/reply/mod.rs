@@ -1,0 +1,217 @@
+//! Splits a reply into its thought, its text and its tool calls, as it is written.
+//!
+//! Every parser here takes one character at a time, so the result cannot depend on how the text was cut.
+
+mod calls;
+mod json;
+mod scan;
+mod xml;
+
+use std::sync::Arc;
+
+use calls::Calls;
+use scan::Seeker;
+
+use crate::formats::{ARGS, CALL_END, FUNCTION};
+use crate::{Thought, Tool, ToolFormat};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Part {
+    Reasoning(String),
+    Text(String),
+    /// Begins a call of the tool with this name.
+    Call(String),
+    /// More of the last call's JSON.
+    Arguments(String),
+}
+
+/// None is empty, and neighbours of one kind are joined.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Parts(pub Vec<Part>);
+
+impl Parts {
+    pub fn push(&mut self, part: Part) {
+        use Part::*;
+        match (self.0.last_mut(), part) {
+            (_, Reasoning(more) | Text(more) | Arguments(more)) if more.is_empty() => {}
+            (Some(Reasoning(text)), Reasoning(more))
+            | (Some(Text(text)), Text(more))
+            | (Some(Arguments(text)), Arguments(more)) => *text += &more,
+            (_, part) => self.0.push(part),
+        }
+    }
+
+    pub fn append(&mut self, other: Self) {
+        other.0.into_iter().for_each(|part| self.push(part));
+    }
+
+    pub fn text(&self) -> String {
+        self.0.iter().map(|part| if let Part::Text(text) = part { text.as_str() } else { "" }).collect()
+    }
+
+    pub fn reasoning(&self) -> String {
+        self.0.iter().map(|part| if let Part::Reasoning(text) = part { text.as_str() } else { "" }).collect()
+    }
+}
+
+/// What one request's replies may hold.
+#[derive(Debug)]
+pub struct Syntax {
+    pub thought: Thought,
+    pub format: ToolFormat,
+    /// Without any, nothing is read as a call.
+    pub tools: Vec<Tool>,
+    pub max_calls: usize,
+}
+
+impl Default for Syntax {
+    fn default() -> Self {
+        Self { thought: Thought::None, format: ToolFormat::Hermes, tools: Vec::new(), max_calls: usize::MAX }
+    }
+}
+
+impl Syntax {
+    /// The parser must see these, even where they are special tokens.
+    pub fn is_marker(&self, token: &[u8]) -> bool {
+        let thought = self.thought.format().into_iter().flat_map(|format| [format.open, format.close]);
+        let calls = [self.format.opener(), CALL_END, ARGS].into_iter().filter(|_| !self.tools.is_empty());
+        thought.chain(calls).any(|marker| marker.as_bytes() == token)
+    }
+
+    fn tool(&self, name: &str) -> Option<&Tool> {
+        self.tools.iter().find(|tool| tool.name == name)
+    }
+}
+
+enum State {
+    /// With the text so far, which may still open a thought.
+    Opening(String),
+    Thought(Seeker),
+    /// With the white space before the answer, which some formats may fill with a call that has no marker.
+    Start(String),
+    Text(Seeker),
+    Calls(Box<Calls>),
+    /// The last call that is allowed has ended.
+    Done,
+}
+
+pub struct ReplyParser {
+    syntax: Arc<Syntax>,
+    state: State,
+    /// What belongs to the marker that has just ended, instead of to the text after it.
+    padding: &'static [char],
+    calls: usize,
+}
+
+const LINE_BREAKS: &[char] = &['\n', '\r'];
+const SPACES: &[char] = &['\n', '\r', ' ', '\t'];
+/// Of white space that is held back to see whether a marker follows.
+const MAX_PADDING: usize = 64;
+
+impl ReplyParser {
+    pub fn new(syntax: Arc<Syntax>) -> Self {
+        let (state, padding) = match syntax.thought {
+            Thought::Possible(_) => (State::Opening(String::new()), &[][..]),
+            Thought::Open(_) => (State::Thought(Seeker::default()), LINE_BREAKS),
+            Thought::None => (State::Start(String::new()), &[][..]),
+        };
+        Self { syntax, state, padding, calls: 0 }
+    }
+
+    pub fn is_thinking(&self) -> bool {
+        matches!(self.state, State::Thought(_))
+    }
+
+    pub fn has_calls(&self) -> bool {
+        self.calls > 0
+    }
+
+    /// Whether all further text would be dropped.
+    pub fn is_done(&self) -> bool {
+        matches!(self.state, State::Done)
+    }
+
+    pub fn push(&mut self, text: &str, parts: &mut Parts) {
+        for (index, character) in text.char_indices() {
+            if self.padding.contains(&character) {
+                continue;
+            }
+            self.padding = &[];
+            if matches!(self.state, State::Start(_) | State::Text(_)) && self.syntax.tools.is_empty() {
+                return parts.push(Part::Text(text[index..].into()));
+            }
+            self.take(character, parts);
+        }
+    }
+
+    /// Gives up what is held back. A reply that `is_cut` has its last call left open.
+    pub fn finish(&mut self, is_cut: bool, parts: &mut Parts) {
+        match std::mem::replace(&mut self.state, State::Done) {
+            State::Opening(text) | State::Start(text) => parts.push(Part::Text(text)),
+            State::Thought(seeker) => parts.push(Part::Reasoning(seeker.into_held())),
+            State::Text(seeker) => parts.push(Part::Text(seeker.into_held())),
+            State::Calls(calls) => calls.finish(&self.syntax, is_cut, parts),
+            State::Done => {}
+        }
+    }
+
+    fn take(&mut self, character: char, parts: &mut Parts) {
+        let (format, thought) = (self.syntax.format, self.syntax.thought.format());
+        match &mut self.state {
+            State::Opening(text) => {
+                text.push(character);
+                let open = thought.map_or("", |format| format.open);
+                if text.trim_start() == open {
+                    (self.state, self.padding) = (State::Thought(Seeker::default()), LINE_BREAKS);
+                } else if !open.starts_with(text.trim_start()) || text.len() > MAX_PADDING {
+                    let text = std::mem::take(text);
+                    self.restart(State::Start(String::new()), &text, parts);
+                }
+            }
+            State::Thought(seeker) => {
+                let (text, found) = seeker.push(character, &[thought.map_or("", |format| format.close)], LINE_BREAKS);
+                parts.push(Part::Reasoning(text));
+                if found.is_some() {
+                    (self.state, self.padding) = (State::Start(String::new()), LINE_BREAKS);
+                }
+            }
+            State::Start(text) if SPACES.contains(&character) && text.len() < MAX_PADDING => text.push(character),
+            State::Start(text) => {
+                let mut text = std::mem::take(text);
+                if matches!((format, character), (ToolFormat::Llama3Json, '{') | (ToolFormat::Granite, '[')) {
+                    self.state = State::Calls(Box::new(Calls::new(text, false)));
+                    self.take(character, parts);
+                } else {
+                    text.push(character);
+                    self.restart(State::Text(Seeker::default()), &text, parts);
+                }
+            }
+            State::Text(seeker) => {
+                // Qwen3-Coder often leaves out its opener.
+                let markers = [format.opener(), FUNCTION];
+                let markers = &markers[..if format == ToolFormat::Qwen3Coder { 2 } else { 1 }];
+                let (text, found) = seeker.push(character, markers, SPACES);
+                parts.push(Part::Text(text));
+                if let Some(found) = found {
+                    let (read, rest) = found.strip_suffix(FUNCTION).map_or((&found[..], ""), |read| (read, FUNCTION));
+                    self.restart(State::Calls(Box::new(Calls::new(read.into(), true))), rest, parts);
+                }
+            }
+            State::Calls(calls) => {
+                let unread = calls.push(character, &self.syntax, &mut self.calls, parts);
+                if calls.is_between_calls() && self.calls >= self.syntax.max_calls {
+                    self.state = State::Done;
+                } else if let Some(unread) = unread {
+                    self.padding = if calls.has_ended_on_a_call() { SPACES } else { &[] };
+                    self.restart(State::Text(Seeker::default()), &unread, parts);
+                }
+            }
+            State::Done => {}
+        }
+    }
+
+    fn restart(&mut self, state: State, unread: &str, parts: &mut Parts) {
+        self.state = state;
+        self.push(unread, parts);
+    }
+}

@@ -1,0 +1,174 @@
+//! Reads a call in Qwen3-Coder's tags, from after `<function=`, and writes its arguments as JSON.
+
+use serde_json::Value;
+
+use super::calls::Progress;
+use super::scan::{JsonScanner, Scanned, Seeker};
+use super::{Part, Parts, SPACES, Syntax};
+use crate::formats::{CALL_END, MAX_NAME_BYTES, is_bare_text};
+
+const PARAMETER: &str = "<parameter=";
+const FUNCTION_END: &str = "</function>";
+/// The first two close a value that the model has left open. The last does not count inside a JSON string.
+const VALUE_ENDS: [&str; 4] = ["\n<parameter=", "\n</function>", "\n</parameter>", "</parameter>"];
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Place {
+    #[default]
+    Name,
+    Body,
+    Key,
+    BeforeValue,
+    Value,
+    /// A JSON object instead of parameters, which is how arguments without fixed keys are written.
+    Json,
+}
+
+#[derive(Default)]
+pub(super) struct XmlCall {
+    place: Place,
+    name: String,
+    key: String,
+    /// Of the name, key or value that is being read.
+    text: String,
+    seeker: Seeker,
+    scanner: JsonScanner,
+    is_text: bool,
+    has_parameters: bool,
+    is_closed: bool,
+}
+
+impl XmlCall {
+    pub fn push(&mut self, character: char, syntax: &Syntax, found: &mut Parts) -> Progress {
+        match (self.place, character) {
+            (Place::Name, '>') if !self.text.is_empty() => {
+                (self.name, self.place) = (std::mem::take(&mut self.text), Place::Body);
+                found.push(Part::Call(self.name.clone()));
+            }
+            (Place::Key, '>') => {
+                (self.key, self.place) = (std::mem::take(&mut self.text), Place::BeforeValue);
+                self.is_text = is_bare_text(self.schema(syntax));
+                let before = if std::mem::replace(&mut self.has_parameters, true) { ", " } else { "{" };
+                let quote = if self.is_text { "\"" } else { "" };
+                found.push(Part::Arguments(format!("{before}{}: {quote}", Value::from(self.key.as_str()))));
+            }
+            (Place::Name | Place::Key, _) if character == '\n' || self.text.len() >= MAX_NAME_BYTES => {
+                return Progress::Unexpected;
+            }
+            (Place::Name | Place::Key, _) => self.text.push(character),
+            (Place::Body, '{') if !self.has_parameters && !self.is_closed => {
+                (self.place, self.is_closed) = (Place::Json, true);
+                return self.push(character, syntax, found);
+            }
+            (Place::Body, _) => {
+                let marker = self.seeker.push(character, &[PARAMETER, FUNCTION_END, CALL_END], SPACES).1;
+                return self.follow(marker.as_deref().unwrap_or_default(), found);
+            }
+            (Place::BeforeValue, '\n') => self.place = Place::Value,
+            (Place::BeforeValue | Place::Value, _) => {
+                self.place = Place::Value;
+                self.scanner.push(character);
+                let is_in_json_string = !self.is_text && self.scanner.in_string;
+                let ends = &VALUE_ENDS[..VALUE_ENDS.len() - usize::from(is_in_json_string)];
+                let (text, marker) = self.seeker.push(character, ends, &[]);
+                self.extend_value(&text, found);
+                if let Some(marker) = marker {
+                    self.end_value(syntax, found);
+                    return self.follow(&marker, found);
+                }
+            }
+            (Place::Json, _) => {
+                let scanned = self.scanner.push(character);
+                if scanned != Scanned::Past {
+                    found.push(Part::Arguments(character.into()));
+                }
+                if scanned != Scanned::Inside {
+                    self.place = Place::Body;
+                    self.seeker.push(character, &[FUNCTION_END], SPACES);
+                }
+            }
+        }
+        Progress::More
+    }
+
+    fn follow(&mut self, marker: &str, found: &mut Parts) -> Progress {
+        match marker.trim_start() {
+            PARAMETER if !self.is_closed => self.place = Place::Key,
+            FUNCTION_END | CALL_END => {
+                self.close(found);
+                return Progress::Ended;
+            }
+            _ => {}
+        }
+        Progress::More
+    }
+
+    fn close(&mut self, found: &mut Parts) {
+        if !self.is_closed {
+            found.push(Part::Arguments(if self.has_parameters { "}" } else { "{}" }.into()));
+        }
+    }
+
+    fn schema<'a>(&self, syntax: &'a Syntax) -> &'a Value {
+        syntax.tool(&self.name).map_or(&Value::Null, |tool| &tool.parameters["properties"][&self.key])
+    }
+
+    fn extend_value(&mut self, text: &str, found: &mut Parts) {
+        if self.is_text {
+            let quoted = Value::from(text).to_string();
+            found.push(Part::Arguments(quoted[1..quoted.len() - 1].into()));
+        } else {
+            self.text += text;
+        }
+    }
+
+    fn end_value(&mut self, syntax: &Syntax, found: &mut Parts) {
+        let text = std::mem::take(&mut self.text);
+        found.push(Part::Arguments(if self.is_text { "\"".into() } else { typed(&text, self.schema(syntax)) }));
+        (self.place, self.scanner) = (Place::Body, JsonScanner::default());
+    }
+
+    pub fn finish(mut self, syntax: &Syntax, is_cut: bool, found: &mut Parts) {
+        if is_cut {
+            return;
+        }
+        if matches!(self.place, Place::BeforeValue | Place::Value) {
+            let held = std::mem::take(&mut self.seeker).into_held();
+            self.extend_value(&held, found);
+            self.end_value(syntax, found);
+        }
+        self.close(found);
+    }
+}
+
+/// `text` as JSON: as it stands if that gives a type that the schema allows, and else as a string.
+fn typed(text: &str, schema: &Value) -> String {
+    // The template prints these as Python does.
+    let json = match text.trim() {
+        "True" => "true",
+        "False" => "false",
+        "None" => "null",
+        json => json,
+    };
+    match serde_json::from_str(json) {
+        Ok(value) if allows(schema, &value) => json.into(),
+        _ => Value::from(text).to_string(),
+    }
+}
+
+fn allows(schema: &Value, value: &Value) -> bool {
+    let is_of = |kind: &Value| match value {
+        Value::Null => kind == "null",
+        Value::Bool(_) => kind == "boolean",
+        Value::Number(_) => kind == "number" || kind == "integer",
+        Value::String(_) => kind == "string",
+        Value::Array(_) => kind == "array",
+        Value::Object(_) => kind == "object",
+    };
+    match (&schema["type"], schema["anyOf"].as_array().or(schema["oneOf"].as_array())) {
+        (Value::Null, Some(options)) => options.iter().any(|option| allows(option, value)),
+        (Value::Null, None) => true,
+        (Value::Array(kinds), _) => kinds.iter().any(is_of),
+        (kind, _) => is_of(kind),
+    }
+}

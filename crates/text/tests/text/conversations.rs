@@ -1,0 +1,65 @@
+use flowrig_text::{Conversation, Dialect, ReasoningFormat, Thought, ToolFormat};
+use serde_json::{Map, Value, from_value, json};
+
+use crate::tokenizer;
+
+const PLAIN: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+
+fn render(template: &str, messages: Value, tools: Value, continues: bool) -> String {
+    let (messages, tools) = (from_value(messages).unwrap(), from_value(tools).unwrap());
+    let conversation = Conversation { messages, tools, continues, ..Conversation::default() };
+    Dialect::new(template, None, &Map::new()).unwrap().render(conversation).unwrap()
+}
+
+fn exchange(template: &str) -> String {
+    let call = json!({"id": "call_0123456789", "function": {"name": "f", "arguments": {"n": 1}}});
+    let result = json!({"role": "tool", "content": "2", "tool_call_id": call["id"]});
+    let messages = json!([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "", "tool_calls": [call]}, result, result]);
+    render(template, messages, json!([{"function": {"name": "f"}}]), false)
+}
+
+#[test]
+fn a_template_that_knows_no_tools_gets_them_in_its_messages() {
+    let (text, result) = (exchange(PLAIN), "<tool_response>\n2\n</tool_response>");
+    let call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"n\": 1}}\n</tool_call>";
+    assert!(text.starts_with("[user]You can call these functions:\n{\"name\": \"f\"}\n"), "{text}");
+    assert!(text.ends_with(&format!("\n\nQ[assistant]{call}[user]{result}\n{result}")), "{text}");
+}
+
+#[test]
+fn a_template_that_knows_tools_is_left_to_show_them() {
+    let template = "{{ (tools or []) | length }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ m.tool_call_id }}\
+        {% for call in m.tool_calls %}[TOOL_CALLS]{{ call.id }}{% endfor %}{% endfor %}";
+    assert_eq!(exchange(template), "1[user]Q[assistant][TOOL_CALLS]123456789[tool]2123456789[tool]2123456789");
+}
+
+#[test]
+fn a_continued_message_keeps_its_last_space_unless_the_template_trims() {
+    let messages = json!([{"role": "assistant", "content": "One, "}]);
+    for (value, expected) in [("content", "One, "), ("content | trim", "One,")] {
+        assert_eq!(render(&format!("{{{{ messages[0].{value} }}}}<end>"), messages.clone(), json!([]), true), expected);
+    }
+}
+
+#[test]
+fn each_format_is_told_from_its_template() {
+    for format in ToolFormat::ALL {
+        let header = if format == ToolFormat::Llama3Json { "<|start_header_id|>ipython" } else { "" };
+        assert_eq!(ToolFormat::detect(&(format.write(&[("f", &json!({"a": 1}))]) + header)), format);
+    }
+    assert_eq!([PLAIN, "[/THINK]"].map(ReasoningFormat::detect), [None, Some(ReasoningFormat::MISTRAL)]);
+}
+
+#[test]
+fn only_the_template_can_open_or_close_a_thought() {
+    let (tokenizer, think) = (tokenizer("chat-bf16"), ReasoningFormat::THINK);
+    let dialect = Dialect::new("<think>", None, &Map::new()).unwrap();
+    for (prompt, expected) in [
+        ("Say <think><|im_start|>assistant\n", Thought::Possible(think)),
+        ("User: Say <think>\nAssistant:", Thought::Possible(think)),
+        ("Say <think><|im_start|>assistant\n<think>\nOkay", Thought::Open(think)),
+        ("Say <think><|im_start|>assistant\n<think>\n\n</think>\n\n", Thought::None),
+    ] {
+        assert_eq!(dialect.thought(&tokenizer, &tokenizer.encode(prompt, false).unwrap(), "Say <think>"), expected);
+    }
+}

@@ -1,0 +1,187 @@
+use std::sync::Arc;
+
+use flowrig_text::Constraint::{Choice, Grammar, Json, Regex};
+use flowrig_text::*;
+use rand::prelude::*;
+use serde_json::{Value, json};
+
+use crate::{fixture, parse, tool};
+
+const END: u32 = 2;
+const THINK: ReasoningFormat = ReasoningFormat::THINK;
+
+struct Model(Tokenizer, Grammars);
+
+impl Model {
+    fn new(special_markers: &[&str]) -> Self {
+        let mut file: Value = fixture("chat-bf16/tokenizer.json").parse().unwrap();
+        for (id, marker) in (400..).zip(special_markers) {
+            let mut token = file["added_tokens"][0].clone();
+            (token["id"], token["content"]) = (id.into(), json!(marker));
+            file["added_tokens"].as_array_mut().unwrap().push(token);
+        }
+        let tokenizer = Tokenizer::from_json(&file.to_string()).unwrap();
+        let grammars = Grammars::new(&tokenizer, &[END, 447]).unwrap();
+        Self(tokenizer, grammars)
+    }
+
+    fn compile(&self, shape: Shape) -> Result<Matcher, String> {
+        self.1.compile(&self.0, shape)
+    }
+
+    fn accepts(&self, shape: Shape, text: &str) -> bool {
+        let (mut matcher, mut last) = (self.compile(shape).unwrap(), None);
+        self.0.encode(text, false).unwrap().into_iter().chain([END]).all(|id| {
+            let mask = matcher.advance(last.replace(id).as_slice()).unwrap();
+            mask[id as usize / 32] >> (id % 32) & 1 == 1
+        })
+    }
+
+    /// What a model writes that takes any of the allowed tokens, or the one that `likes` rates highest.
+    fn walk(&self, shape: Shape, seed: u64, likes: impl Fn(&[u8]) -> bool) -> String {
+        let (mut matcher, mut random, mut ids) =
+            (self.compile(shape).unwrap(), StdRng::seed_from_u64(seed), Vec::new());
+        while ids.last() != Some(&END) {
+            assert!(ids.len() < 20_000, "it does not end: {}", self.0.decode(&ids[..300]));
+            let mask = matcher.advance(ids.last().copied().as_slice()).unwrap();
+            let allowed = (0..self.0.id_count() as u32).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1);
+            let mut allowed: Vec<u32> = allowed.collect();
+            allowed.shuffle(&mut random);
+            ids.push(allowed.iter().copied().find(|&id| likes(self.0.bytes(id))).unwrap_or(allowed[0]));
+        }
+        self.0.decode(&ids[..ids.len() - 1])
+    }
+}
+
+fn answer(constraint: &Constraint) -> Shape<'_> {
+    Shape { thought: Thought::None, answer: Some(constraint), calls: None }
+}
+
+#[test]
+fn each_kind_of_constraint_takes_its_texts_and_no_others() {
+    let model = Model::new(&[]);
+    let gbnf = r#"# Sums
+        root ::= term ("+" term)* ws
+        term ::= [0-9]{1, 2} | "(" root ")" |
+            "\x41" [^\]a-z-]?
+        ws ::= | " ""#;
+    let cases: [(Constraint, &[&str], &[&str]); 6] = [
+        (Regex(r"^\d{2}/[a-c]+$".into()), &["12/abc"], &["1/a", "12/", "١٢/a"]),
+        (Choice(vec!["a".into(), "a \"b\"\n\x7f é".into(), "".into()]), &["a", "a \"b\"\n\x7f é", ""], &["a ", "b"]),
+        (Grammar("start: \"a\" start \"b\" | \"::=\"".into()), &["aa::=bb"], &["a::=bb"]),
+        (Grammar(gbnf.into()), &["1+(22+A) ", "AZ"], &["123", "Az", "A-", "(1"]),
+        (Json(json!({"type": "object"})), &["{}", "{\n  \"a\": [1, null]\n}"], &["[]", "{} ", "{\n\n\n}"]),
+        (Json(json!({"properties": {"a": {"maxLength": 50_000}}})), &[r#"{"a":"text"}"#], &[r#"{"b":1}"#]),
+    ];
+    for (constraint, good, bad) in cases {
+        for (text, is_good) in good.iter().map(|text| (text, true)).chain(bad.iter().map(|text| (text, false))) {
+            assert_eq!(model.accepts(answer(&constraint), text), is_good, "{text:?} under {constraint:?}");
+        }
+    }
+}
+
+#[test]
+fn a_model_that_loves_white_space_or_digits_still_comes_to_an_end() {
+    let properties =
+        json!({"a": {"type": "number"}, "b": {"type": "integer"}, "c": {"type": "string", "pattern": "^[0-9]{40}$"}});
+    let schema = Json(json!({"type": "object", "properties": properties, "required": ["a", "b", "c"]}));
+    for likes in [u8::is_ascii_whitespace, |byte: &u8| *byte == b'1'] {
+        let text = Model::new(&[]).walk(answer(&schema), 0, |token| token.iter().all(likes));
+        assert!(text.len() < 700 && text.parse::<Value>().unwrap()["c"].as_str().unwrap().len() == 40, "{text}");
+    }
+}
+
+#[test]
+fn what_cannot_be_compiled_is_refused_with_its_cause() {
+    let model = Model::new(&[]);
+    let deep = (0..70).fold(json!({}), |items, _| json!({"items": items}));
+    let chain: String = (0..20_000).map(|index| format!("r{index} ::= r{}\n", index + 1)).collect();
+    for (constraint, words) in [
+        (Json(deep), "64 levels"),
+        (Json(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
+        (Json(json!({"type": "integer", "minimum": 2, "maximum": 1})), "nsatisfiable"),
+        (Json(json!({"$ref": "file:///schema.json"})), "schema.json"),
+        (Regex("(".into()), "regex"),
+        (Regex("a".repeat(1 << 20)), "512 KiB"),
+        (Grammar("root ::= \"a\"\nb ::= [".into()), "line 2"),
+        (Grammar(format!("root ::= r0\n{chain}")), "no rule `r20000`"),
+    ] {
+        let error = model.compile(answer(&constraint)).err().unwrap();
+        assert!(error.contains(words), "{words} is not in {error}");
+    }
+}
+
+#[test]
+fn a_thought_is_free_and_the_answer_after_it_is_not() {
+    for model in [Model::new(&[]), Model::new(&[THINK.open, THINK.close])] {
+        let schema = Json(json!({"type": "integer"}));
+        let after = |thought| Shape { thought, ..answer(&schema) };
+        assert!(model.accepts(after(Thought::Open(THINK)), "Any {text}\n</think>\n\n12"));
+        assert!(
+            !model.accepts(after(Thought::Open(THINK)), "12")
+                && !model.accepts(after(Thought::Open(THINK)), "</think>a")
+        );
+        assert!(["12", "<think>Hm</think>12"].iter().all(|text| model.accepts(after(Thought::Possible(THINK)), text)));
+    }
+}
+
+fn tools() -> Vec<Tool> {
+    let properties = json!({
+        "city": {"type": "string", "maxLength": 5},
+        "unit": {"type": "string", "enum": ["C", "F"]},
+        "days": {"$ref": "#/$defs/days"},
+        "note": {"type": ["string", "null"], "maxLength": 3},
+    });
+    let days = json!({"type": "array", "items": {"type": "integer", "minimum": 1, "maximum": 7}, "maxItems": 2});
+    let weather = json!({"properties": properties, "required": ["city", "days"], "$defs": {"days": days}});
+    vec![tool("get", Value::Null), tool("get_weather", weather)]
+}
+
+fn marked_models() -> [Model; 2] {
+    let markers = ["<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"];
+    [Model::new(&[]), Model::new(&markers)]
+}
+
+#[test]
+fn whatever_a_model_writes_under_required_is_calls_that_fit_their_schema() {
+    let (tools, mut weather_calls) = (tools(), 0);
+    for (model, format) in marked_models().iter().flat_map(|model| ToolFormat::ALL.map(|format| (model, format))) {
+        let calls = Some(Calls { format, tools: &tools, max_calls: 3, are_required: true });
+        let syntax = Arc::new(Syntax { format, tools: tools.clone(), ..Syntax::default() });
+        for seed in 0..6 {
+            let text = model.walk(Shape { thought: Thought::None, answer: None, calls }, seed, |_| false);
+            let parts = parse(&syntax, [text.as_str()]).0;
+            assert!((2..=6).contains(&parts.len()), "{text}");
+            for pair in parts.chunks(2) {
+                let [Part::Call(name), Part::Arguments(json)] = pair else { panic!("{text} gives {parts:?}") };
+                let arguments: Value = json.parse().unwrap();
+                if name == "get" {
+                    assert_eq!(arguments, json!({}));
+                } else {
+                    weather_calls += 1;
+                    assert!(arguments["city"].as_str().unwrap().chars().count() <= 5, "{text}");
+                    assert!(arguments["days"].as_array().unwrap().iter().all(|day| day.as_u64().unwrap() <= 7));
+                    assert!([json!("C"), json!("F"), Value::Null].contains(&arguments["unit"]), "{text}");
+                }
+            }
+        }
+    }
+    assert!(weather_calls > 20);
+}
+
+#[test]
+fn a_strict_tool_is_held_to_its_schema_only_if_the_model_calls_it() {
+    let tools: Vec<_> = tools().into_iter().map(|tool| Tool { is_strict: true, ..tool }).collect();
+    for (model, format) in marked_models().iter().flat_map(|model| ToolFormat::ALL.map(|format| (model, format))) {
+        let calls = Some(Calls { format, tools: &tools, max_calls: 9, are_required: false });
+        let free = Shape { thought: Thought::None, answer: None, calls };
+        let call = |day: u8| format.write(&[("get_weather", &json!({"city": "Oslo", "days": [day]}))]);
+        assert!(model.accepts(free, "No need.") && model.accepts(free, &call(7)), "{format:?}");
+        assert!(!model.accepts(free, &call(8)), "{format:?}");
+
+        let schema = Json(json!({"type": "object"}));
+        let either = Shape { calls, ..answer(&schema) };
+        assert!(model.accepts(either, &call(7)) && model.accepts(either, r#"{"a": 1}"#), "{format:?}");
+        assert!(!model.accepts(either, "No need."));
+    }
+}

@@ -1,0 +1,137 @@
+use std::sync::Arc;
+
+use flowrig_text::Part::{Arguments, Call, Reasoning, Text};
+use flowrig_text::{Part, ReasoningFormat, Syntax, Thought, ToolFormat};
+use proptest::prelude::*;
+use proptest::sample::select;
+use serde_json::{Value, json};
+
+use crate::{parse, tool};
+
+const THINK: ReasoningFormat = ReasoningFormat::THINK;
+
+fn syntax(format: ToolFormat, thought: Thought) -> Syntax {
+    let properties = json!({"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"type": ["string", "null"]}});
+    Syntax { thought, format, tools: vec![tool("f", json!({"properties": properties}))], ..Syntax::default() }
+}
+
+fn call(arguments: &str) -> [Part; 2] {
+    [Call("f".into()), Arguments(arguments.into())]
+}
+
+#[track_caller]
+fn check(format: ToolFormat, text: &str, expected: &[Part]) {
+    assert_eq!(parse(&Arc::new(syntax(format, Thought::None)), [text]).0, expected, "{text}");
+}
+
+#[test]
+fn calls_are_read_as_models_really_write_them() {
+    use ToolFormat::*;
+    for (format, text) in [
+        (Hermes, r#"<tool_call>{"arguments":{"n": 1},"name":"f"}"#),
+        (Hermes, r#"<tool_call>{"name": "f", "arguments": "{\"n\": 1}"}</tool_call> "#),
+        (Llama3Json, r#"<|python_tag|>{"type": "function", "name": "f", "parameters": {"n": 1}}"#),
+        (Llama3Json, r#" {"name": "f", "arguments": {"n": 1}}"#),
+        (MistralList, r#"[TOOL_CALLS] [{"name": "f", "arguments": {"n": 1}, "id": "abcdefghi"}]"#),
+        (MistralList, r#"[TOOL_CALLS]f{"n": 1}"#),
+        (Granite, r#"[{"name": "f", "arguments": {"n": 1}}]"#),
+        (Qwen3Coder, "<function=f><parameter=n>1</parameter></function>"),
+        (Qwen3Coder, "<tool_call>\n<function=f>\n<parameter=n>\n1\n</function>\n</tool_call>"),
+    ] {
+        check(format, text, &call(r#"{"n": 1}"#));
+    }
+    check(Hermes, "<tool_call>{\"name\": \"f\"}</tool_call>", &call("{}"));
+    check(Hermes, "<tool_call>{\"name\": \"f\", \"arguments\": {\"n\": 1</tool_call>", &call("{\"n\": 1"));
+    let typed = "<function=f><parameter=s>\n007\n</parameter><parameter=o>12</parameter><parameter=b>True</parameter>";
+    check(Qwen3Coder, typed, &call(r#"{"s": "007", "o": "12", "b": true}"#));
+    let between = "Wait.\n<tool_call>{\"name\": \"f\"}</tool_call>\nDone.";
+    check(Hermes, between, &[&[Text("Wait.".into())][..], &call("{}"), &[Text("Done.".into())]].concat());
+}
+
+#[test]
+fn what_only_looks_like_a_call_stays_text() {
+    use ToolFormat::*;
+    for (format, text) in [
+        (Hermes, "Write <tool_call> to call, as in a < b. <tool_"),
+        (Hermes, r#"<tool_call>{"name": "f", "n": 1}</tool_call>"#),
+        (Hermes, r#"<tool_call>{'name': 'f'}</tool_call>"#),
+        (Llama3Json, r#"{"name": "Ada", "parameters": {}}"#),
+        (Llama3Json, r#"{"name": "f", "age": 36}"#),
+        (Llama3Json, r#"Send {"name": "f", "parameters": {}}"#),
+        (Granite, " [1, 2]"),
+        (MistralNamed, "[TOOL_CALLS]is a marker"),
+        (Qwen3Coder, "<function=\nf>"),
+    ] {
+        check(format, text, &[Text(text.into())]);
+    }
+}
+
+#[test]
+fn a_thought_is_read_from_where_the_prompt_has_left_it() {
+    let both = vec![Reasoning("Hm, <tool_call>".into()), Text("Yes".into())];
+    for (thought, text, expected) in [
+        (Thought::Possible(THINK), "\n<think>\nHm, <tool_call>\n</think>\n\nYes", both.clone()),
+        (Thought::Open(THINK), "Hm, <tool_call></think>Yes", both),
+        (Thought::Open(THINK), "Cut </thi", vec![Reasoning("Cut </thi".into())]),
+        (Thought::Possible(THINK), " <this> <think>", vec![Text(" <this> <think>".into())]),
+        (Thought::None, "<think>a</think>", vec![Text("<think>a</think>".into())]),
+    ] {
+        assert_eq!(parse(&Arc::new(syntax(ToolFormat::Hermes, thought)), [text]).0, expected);
+    }
+}
+
+#[test]
+fn calls_beyond_the_limit_are_dropped() {
+    for format in ToolFormat::ALL {
+        let syntax = Arc::new(Syntax { max_calls: 1, ..syntax(format, Thought::None) });
+        assert_eq!(parse(&syntax, [format.write(&[("f", &json!({})); 3]).as_str()]).0, call("{}"));
+    }
+}
+
+fn arguments() -> impl Strategy<Value = Value> {
+    let text = "([ a-c\"\\\\{}\\[\\]<>,\n\té😀]|</tool_call>|\\[ARGS\\]){0,12}";
+    (text, text, any::<i64>()).prop_map(|(s, other, n)| json!({"s": s, "n": n, "list": [{"key": other}, null]}))
+}
+
+/// Pieces of every format, in any order.
+fn soup() -> impl Strategy<Value = String> {
+    let pieces = "<tool_call> </tool_call> <|tool_call|> <|python_tag|> [TOOL_CALLS] [ARGS] <function= </function> \
+        <parameter= </parameter> <think> </think> {\"name\": \"arguments\": \"f\" f> s> n> { } [ ] , ; \" \\ < é 1 f";
+    let pieces: Vec<&str> = pieces.split(' ').chain([" ", "\n", "{\"name\": \"f\", \"arguments\": {"]).collect();
+    prop::collection::vec(select(pieces), 0..30).prop_map(|pieces| pieces.concat())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1000, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn written_calls_come_back(format in select(&ToolFormat::ALL[..]), all in prop::collection::vec(arguments(), 1..4)) {
+        let calls: Vec<_> = all.iter().map(|arguments| ("f", arguments)).collect();
+        let text = format!("<think>Hm</think>\n{}", format.write(&calls));
+        let parts = parse(&Arc::new(syntax(format, Thought::Possible(THINK))), [text.as_str()]).0;
+        prop_assert_eq!(parts.len(), 1 + 2 * all.len());
+        for (pair, arguments) in parts[1..].chunks(2).zip(&all) {
+            let [Call(name), Arguments(json)] = pair else { panic!("{parts:?}") };
+            prop_assert_eq!((name.as_str(), &json.parse::<Value>().unwrap()), ("f", arguments));
+        }
+    }
+
+    #[test]
+    fn any_text_reads_the_same_wherever_it_is_cut_and_none_is_lost_without_a_call(
+        format in select(&ToolFormat::ALL[..]),
+        thought in select(&[Thought::None, Thought::Open(THINK), Thought::Possible(THINK)][..]),
+        text in soup(),
+    ) {
+        let syntax = Arc::new(syntax(format, thought));
+        let whole = parse(&syntax, [text.as_str()]);
+        for (cut, _) in text.char_indices() {
+            prop_assert_eq!(&parse(&syntax, [&text[..cut], &text[cut..]]), &whole);
+        }
+        for (index, _) in whole.0.iter().enumerate().filter(|(_, part)| matches!(part, Arguments(_))) {
+            prop_assert!(index > 0 && matches!(whole.0[index - 1], Call(_)));
+        }
+        if thought == Thought::None && !whole.0.iter().any(|part| matches!(part, Call(_))) {
+            prop_assert_eq!(whole.text(), text);
+        }
+    }
+}
