@@ -4,34 +4,23 @@
 check_openai_client.py FLOWRIG_BINARY [FLAGS FOR `flowrig serve`]
 """
 
-import re
-import subprocess
-import sys
-from collections.abc import Iterator
+import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import openai
+from pydantic import BaseModel, Field
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from serving import MODEL, arguments, run_checks, serve
+
 QUESTION: Any = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-@contextmanager
-def server(binary: str, flags: list[str]) -> Iterator[str]:
-    with subprocess.Popen(
-        [binary, "serve", MODEL, "--port", "0", *flags], stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            for line in process.stderr or []:
-                print(line, end="")
-                if ready := re.search(r"ready in .* at (\S+)", line):
-                    yield ready[1]
-                    return
-            sys.exit("the server did not start")
-        finally:
-            process.terminate()
+class Weather(BaseModel):
+    """Gives the weather in a city."""
+
+    city: str = Field(max_length=20)
+    unit: Literal["celsius", "fahrenheit"]
 
 
 def check_models(client: openai.OpenAI) -> None:
@@ -88,14 +77,68 @@ def check_errors(client: openai.OpenAI) -> None:
             raise AssertionError(f"{settings} was accepted")
 
 
+def check_structured_output(client: openai.OpenAI) -> None:
+    reply = client.chat.completions.parse(model=MODEL, messages=QUESTION, response_format=Weather, temperature=0)
+    assert isinstance(reply.choices[0].message.parsed, Weather)
+
+
+def check_streamed_calls(client: openai.OpenAI) -> None:
+    tools = [openai.pydantic_function_tool(Weather)]
+    with client.chat.completions.stream(
+        model=MODEL, messages=QUESTION, tools=tools, tool_choice="required", parallel_tool_calls=False, temperature=0
+    ) as stream:
+        choice = stream.get_final_completion().choices[0]
+    [call] = choice.message.tool_calls or []
+    assert isinstance(call.function.parsed_arguments, Weather) and choice.finish_reason == "tool_calls"
+
+
+def check_responses(client: openai.OpenAI) -> None:
+    settings: dict[str, Any] = {"model": MODEL, "temperature": 0, "max_output_tokens": 200}
+    whole = client.responses.create(**settings, input=QUESTION[0]["content"])
+    type(whole).model_validate(whole.model_dump())
+    with client.responses.stream(**settings, input=QUESTION) as stream:
+        text = "".join(event.delta for event in stream if event.type == "response.output_text.delta")
+        assert "Paris" in text and text == whole.output_text == stream.get_final_response().output_text
+    assert isinstance(client.responses.parse(**settings, input=QUESTION, text_format=Weather).output_parsed, Weather)
+
+    settings["tools"] = [{"type": "function", "name": "weather", "parameters": Weather.model_json_schema()}]
+    named: Any = {"type": "function", "name": "weather"}
+    *events, last = client.responses.create(**settings, input=QUESTION, tool_choice=named, stream=True)
+    for event in [*events, last]:
+        type(event).model_validate(event.model_dump())
+    [call] = last.response.output
+    Weather.model_validate_json(call.arguments)
+    result: Any = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}
+    assert client.responses.create(**settings, input=[*QUESTION, call, result]).output
+
+
+def check_conversation_is_cached(client: openai.OpenAI) -> None:
+    """Twenty turns, each a question, a call, its result and an answer."""
+    tools = [openai.pydantic_function_tool(Weather)]
+    messages: list[Any] = []
+    earlier, shares = 0, []
+    for turn in range(20):
+        messages.append({"role": "user", "content": f"How is the weather in {['Oslo', 'Lima', 'Rome'][turn % 3]}?"})
+        for choice, max_tokens in [("required", 200), ("auto", 12)]:
+            settings: dict[str, Any] = {"tool_choice": choice, "max_tokens": max_tokens, "parallel_tool_calls": False}
+            reply = client.chat.completions.create(model=MODEL, messages=messages, tools=tools, seed=turn, **settings)
+            if earlier:
+                shares.append(reply.usage.prompt_tokens_details.cached_tokens / earlier)
+            earlier, message = reply.usage.total_tokens, reply.choices[0].message
+            assert message.tool_calls or choice == "auto"
+            messages.append(message)
+            for call in message.tool_calls or []:
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps({"degrees": turn})})
+    print(f"of the earlier turns, {min(shares):.1%} or more came from the cache, and {shares[-1]:.1%} at the end")
+    assert min(shares) >= 0.9, shares
+
+
 def main() -> None:
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    with server(sys.argv[1], sys.argv[2:]) as url:
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
-        for check in [check_models, check_chat, check_scoring, check_same_bits, check_errors]:
-            check(client)
-            print(f"{check.__name__}: ok")
+    binary, *flags = arguments(__doc__)
+    with serve(binary, MODEL, "--api-key", "key", *flags) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="key", max_retries=0)
+        run_checks(client, check_models, check_chat, check_scoring, check_same_bits, check_errors)
+        run_checks(client, check_structured_output, check_streamed_calls, check_responses, check_conversation_is_cached)
 
 
 if __name__ == "__main__":

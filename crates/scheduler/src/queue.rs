@@ -1,4 +1,4 @@
-//! Who starts next. Clients take turns by the tokens computed for them; a client's own requests go by priority, then age.
+//! Who starts next. Clients take turns by the tokens computed for them, and each one's requests by priority and age.
 
 use std::collections::{BTreeMap, BTreeSet};
 

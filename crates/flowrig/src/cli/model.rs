@@ -51,7 +51,8 @@ pub struct ModelOptions {
     /// The size of the KV cache, such as 500M or 4GiB [default: half the memory that the weights leave]
     #[arg(long, value_name = "BYTES", value_parser = parse_size)]
     kv_cache_memory_bytes: Option<usize>,
-    #[arg(long, hide = true, env = "VLLM_CPU_KVCACHE_SPACE", value_name = "VLLM_CPU_KVCACHE_SPACE", value_parser = parse_gibibytes)]
+    #[arg(long, hide = true, env = "VLLM_CPU_KVCACHE_SPACE", value_name = "VLLM_CPU_KVCACHE_SPACE")]
+    #[arg(value_parser = parse_gibibytes)]
     cpu_kvcache_space: Option<usize>,
     /// Tokens in a block of the KV cache; rounded up to a multiple of 16
     #[arg(long, value_name = "TOKENS", default_value_t = 16, value_parser = count_up_to(4096))]

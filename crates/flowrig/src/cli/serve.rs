@@ -20,7 +20,8 @@ pub struct ServeOptions {
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
     /// Keys, of which a request needs one; keys that wait get equal shares of the server
-    #[arg(long, value_name = "KEY", num_args = 1.., env = "VLLM_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "KEY", num_args = 1.., env = "VLLM_API_KEY", hide_env_values = true)]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub api_key: Vec<String>,
     /// The most requests that run or wait; more get a 503
     #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = count_up_to(1 << 30))]

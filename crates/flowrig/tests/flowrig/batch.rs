@@ -189,7 +189,8 @@ fn what_is_not_this_jobs_output_is_left_alone() {
 fn an_output_of_the_first_format_resumes() {
     let server = Server::of(fixture("chat-bf16"), &["--served-model-name", "tiny"]);
     let job = Job::new(lines(2));
-    let kept = r#"{"id":"batch_req_147d8d7fb1b0d4fb29c45ab971e946da","custom_id":"r0","response":{"status_code":200,"body":{}},"error":null}"#;
+    let id = "batch_req_147d8d7fb1b0d4fb29c45ab971e946da";
+    let kept = json!({"id": id, "custom_id": "r0", "response": {"status_code": 200}, "error": null}).to_string();
     fs::write(job.path("out"), format!("{kept}\n")).unwrap();
     let mut command = flowrig("run-batch", "tiny");
     assert!(
@@ -200,7 +201,7 @@ fn an_output_of_the_first_format_resumes() {
             .unwrap()
             .success()
     );
-    assert!(job.output().lines().count() == 2 && job.output().starts_with(kept));
+    assert!(job.output().lines().count() == 2 && job.output().starts_with(&kept));
 }
 
 #[test]

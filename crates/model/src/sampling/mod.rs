@@ -1,7 +1,7 @@
 //! From one row of logits to a token. The vocabulary is never sorted.
 //!
-//! The order is vLLM's: bias, penalties, masks, temperature, min-p, top-k, top-p. A draw depends only on the logits, the settings
-//! and the position.
+//! The order is vLLM's: bias, penalties, masks, temperature, min-p, top-k, top-p. A draw depends only on the logits,
+//! the settings and the position.
 
 mod filter;
 mod masks;

@@ -24,12 +24,9 @@ pub(crate) fn tokenize(model: &ServedModel, fields: &Fields) -> Result<Value, Ap
         let encoding = Encoding { only_counts: true, ..read_encoding(model, fields, true)? };
         model.text_prompt(fields.required("prompt")?, encoding)?.tokens
     };
-    let names = fields
-        .flag("return_token_strs", false)?
-        .then(|| Value::from_iter(tokens.iter().map(|&id| model.tokenizer.name(id))));
-    Ok(
-        json!({"count": tokens.len(), "max_model_len": model.limits.max_model_len, "tokens": tokens, "token_strs": names}),
-    )
+    let names = || Value::from_iter(tokens.iter().map(|&id| model.tokenizer.name(id)));
+    let (names, limit) = (fields.flag("return_token_strs", false)?.then(names), model.limits.max_model_len);
+    Ok(json!({"count": tokens.len(), "max_model_len": limit, "tokens": tokens, "token_strs": names}))
 }
 
 pub(crate) fn count_tokens(model: &ServedModel, fields: &Fields) -> Result<Value, ApiError> {

@@ -56,7 +56,7 @@ impl Window {
         self.slots.push_back(Slot::Done(result));
     }
 
-    /// The oldest line that waits, unless another shares more of its prompt with the line before, which is in the cache.
+    /// The oldest line that waits, unless another shares more of its prompt with the last, which is in the cache.
     pub fn start_next(&mut self) -> Option<(usize, Line)> {
         self.oldest_waiting = self.oldest_waiting.max(self.first);
         let oldest_key = loop {

@@ -67,7 +67,8 @@ pub(super) async fn guard(State(server): State<Arc<Server>>, mut request: Reques
     };
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
         // Not the message, which may quote the prompt.
-        tracing::info!(target: REQUEST_LOG, route, key = client, status = error.status.as_u16(), field = error.field, "refused");
+        let (status, field) = (error.status.as_u16(), error.field);
+        tracing::info!(target: REQUEST_LOG, route, key = client, status, field, "refused");
         if route.starts_with(Route::Messages.path()) {
             response = (error.status, Json(error.anthropic_body())).into_response();
         }

@@ -1,0 +1,34 @@
+//! The first byte picks the format, the second the size of the pieces, and the rest is a model's reply.
+
+#![no_main]
+
+use std::sync::Arc;
+
+use flowrig_text::{Part, Parts, ReasoningFormat, ReplyParser, Syntax, Thought, Tool, ToolFormat};
+
+fn parse(syntax: &Arc<Syntax>, text: &[char], piece: usize) -> Parts {
+    let (mut parser, mut parts) = (ReplyParser::new(Arc::clone(syntax)), Parts::default());
+    text.chunks(piece).for_each(|piece| parser.push(&String::from_iter(piece), &mut parts));
+    parser.finish(false, &mut parts);
+    parts
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let &[variant, piece, ref text @ ..] = input else { return };
+    let (variant, text) = (usize::from(variant), Vec::from_iter(String::from_utf8_lossy(text).chars()));
+    let thought = [Thought::None, Thought::Open(ReasoningFormat::THINK), Thought::Possible(ReasoningFormat::THINK)]
+        [variant / 6 % 3];
+    let parameters = serde_json::json!({"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}});
+    let tools = vec![Tool { name: "f".into(), parameters, is_strict: false }];
+    let syntax = Arc::new(Syntax { thought, format: ToolFormat::ALL[variant % 6], tools, max_calls: 1 + variant / 18 });
+
+    let whole = parse(&syntax, &text, usize::MAX);
+    assert_eq!(parse(&syntax, &text, 1 + usize::from(piece % 8)), whole);
+    let is_call = |part: &Part| matches!(part, Part::Call(_));
+    for (index, part) in whole.0.iter().enumerate() {
+        assert!(!matches!(part, Part::Arguments(_)) || is_call(&whole.0[index - 1]));
+    }
+    if thought == Thought::None && !whole.0.iter().any(is_call) {
+        assert_eq!(whole.text(), String::from_iter(text));
+    }
+});

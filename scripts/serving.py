@@ -1,0 +1,72 @@
+"""Starts `flowrig serve` for the other scripts, and watches it."""
+
+import re
+import subprocess
+import sys
+import threading
+import urllib.request
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY_MODEL = str(Path(__file__).resolve().parent.parent / "fixtures" / "chat-bf16")
+
+T = TypeVar("T")
+
+
+@dataclass
+class Server:
+    url: str
+    pid: int
+
+    def metrics(self) -> str:
+        with urllib.request.urlopen(f"{self.url}/metrics") as response:
+            return str(response.read().decode())
+
+    def metric(self, name: str) -> float:
+        values = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.metrics(), re.MULTILINE)
+        assert values, f"there is no metric {name}"
+        return sum(map(float, values))
+
+
+def memory_mb(pid: int, field: str = "VmRSS") -> float:
+    """Zero for a process that has ended."""
+    found = re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1024 if found else 0.0
+
+
+@contextmanager
+def serve(binary: str, model: str, *flags: str) -> Iterator[Server]:
+    command = [binary, "serve", model, "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        log: Iterable[str] = process.stderr or []
+
+        def show_problems() -> None:
+            sys.stderr.writelines(line for line in log if " INFO " not in line)
+
+        try:
+            for line in log:
+                print(line, end="")
+                if ready := re.search(r"ready in .* at (\S+)", line):
+                    threading.Thread(target=show_problems, daemon=True).start()
+                    yield Server(ready[1], process.pid)
+                    return
+            sys.exit("the server did not start")
+        finally:
+            process.kill()
+
+
+def run_checks(subject: T, *checks: Callable[[T], None]) -> None:
+    for check in checks:
+        check(subject)
+        print(f"{check.__name__}: ok", flush=True)
+
+
+def arguments(usage: str | None) -> list[str]:
+    """The binary, and then flags for it."""
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        sys.exit(usage)
+    return sys.argv[1:]
