@@ -84,11 +84,15 @@ impl Folder {
 
     /// Opens the weights, after downloading those that are missing.
     pub fn tensors(&self) -> Result<Tensors, Error> {
+        Tensors::open(&self.path, self.weight_paths()?.into_iter())
+    }
+
+    pub(crate) fn weight_paths(&self) -> Result<Vec<PathBuf>, Error> {
         let names = self.weight_files()?;
         if let Some(snapshot) = &self.snapshot {
             snapshot.complete(&names)?;
         }
-        Tensors::open(&self.path, names.iter().map(|name| self.path(name)))
+        Ok(names.iter().map(|name| self.path(name)).collect())
     }
 
     pub(crate) fn is_complete(&self) -> bool {

@@ -1,7 +1,8 @@
 //! The threads that compute masks while the forward pass runs.
 
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, mpsc};
 use std::time::Instant;
 
 use flowrig_scheduler::{Mask, RequestId};
@@ -40,25 +41,71 @@ struct Task {
     tokens: Vec<u32>,
 }
 
-pub(crate) struct Workers(mpsc::Sender<Task>);
+#[derive(Default)]
+struct Backlog {
+    /// Each generation's tasks, under its first id. They take turns, so that many choices do not hold up others.
+    turns: VecDeque<(u64, VecDeque<Task>)>,
+    is_closed: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    backlog: Mutex<Backlog>,
+    has_changed: Condvar,
+}
+
+impl Shared {
+    fn backlog(&self) -> MutexGuard<'_, Backlog> {
+        self.backlog.lock().expect("nothing panics while it holds the lock")
+    }
+
+    fn next(&self) -> Option<Task> {
+        let is_idle = |backlog: &mut Backlog| backlog.turns.is_empty() && !backlog.is_closed;
+        let mut backlog = self.has_changed.wait_while(self.backlog(), is_idle).ok()?;
+        let (generation, mut tasks) = backlog.turns.pop_front()?;
+        let task = tasks.pop_front();
+        backlog.turns.extend((!tasks.is_empty()).then_some((generation, tasks)));
+        task
+    }
+}
+
+pub(crate) struct Workers(Arc<Shared>);
 
 impl Workers {
     pub fn start(engine: &mpsc::Sender<Command>) -> std::io::Result<Self> {
-        let (sender, tasks) = mpsc::channel::<Task>();
-        let tasks = Arc::new(Mutex::new(tasks));
+        let workers = Self(Arc::default());
         // At least two, so that one slow grammar does not hold up the rest.
         for _ in 0..(std::thread::available_parallelism().map_or(1, usize::from) / CORES_PER_WORKER).max(2) {
-            let (tasks, engine) = (Arc::clone(&tasks), engine.clone());
-            let next = move || tasks.lock().ok()?.recv().ok();
-            let work = move || std::iter::from_fn(next).try_for_each(|task| engine.send(task.run()).ok());
+            let (shared, engine) = (Arc::clone(&workers.0), engine.clone());
+            let work = move || std::iter::from_fn(|| shared.next()).try_for_each(|task| engine.send(task.run()).ok());
             std::thread::Builder::new().name("flowrig-masks".into()).stack_size(STACK_BYTES).spawn(work)?;
         }
-        Ok(Self(sender))
+        Ok(workers)
     }
 
     /// The answer is a [`Command::Masked`].
-    pub fn ask(&self, id: RequestId, source: Source, tokens: Vec<u32>) {
-        self.0.send(Task { id, asked_at: Instant::now(), source, tokens }).expect("workers outlive the engine's loop");
+    pub fn ask(&self, id: RequestId, generation: u64, source: Source, tokens: Vec<u32>) {
+        let (task, mut backlog) = (Task { id, asked_at: Instant::now(), source, tokens }, self.0.backlog());
+        match backlog.turns.iter_mut().rfind(|(other, _)| *other == generation) {
+            Some((_, tasks)) => tasks.push_back(task),
+            None => backlog.turns.push_back((generation, [task].into())),
+        }
+        drop(backlog);
+        self.0.has_changed.notify_one();
+    }
+
+    pub fn cancel(&self, id: RequestId) {
+        self.0.backlog().turns.retain_mut(|(_, tasks)| {
+            tasks.retain(|task| task.id != id);
+            !tasks.is_empty()
+        });
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.0.backlog().is_closed = true;
+        self.0.has_changed.notify_all();
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use flowrig_scheduler::{Event, Executor, ExecutorError, Mask, Masks, Request, RequestId, Scheduler};
+use flowrig_scheduler::{Event, Executor, ExecutorError, Mask, Masks, Pause, Request, RequestId, Scheduler};
 use tokio::sync::watch;
 
 use crate::generation::Outbox;
@@ -33,6 +33,8 @@ pub(crate) enum Command {
 
 enum Guidance {
     Free,
+    /// With the output so far. A copy of a guide can be large, so a request gets its own only when it starts.
+    Waiting(Arc<dyn Guide>, Vec<u32>),
     Computing,
     Ready(Box<dyn Guide>, Mask),
 }
@@ -51,8 +53,24 @@ impl Entry {
         matches!(self.guidance, Guidance::Computing)
     }
 
-    fn must_pause(&self) -> bool {
-        self.is_reader_behind || self.has_slow_masks && self.is_computing()
+    fn pause(&self) -> Option<Pause> {
+        let awaits_mask = self.has_slow_masks && self.is_computing();
+        self.is_reader_behind.then_some(Pause::Indefinite).or(awaits_mask.then_some(Pause::Brief))
+    }
+
+    /// Asks for the mask that `event` calls for, if any.
+    fn guide(&mut self, id: RequestId, event: &Event, workers: &Workers) {
+        let generation = id.0 - self.index as u64;
+        match (event, std::mem::replace(&mut self.guidance, Guidance::Computing)) {
+            (Event::Started { .. }, Guidance::Waiting(guide, tokens)) => {
+                workers.ask(id, generation, Source::Shared(guide), tokens)
+            }
+            (Event::Sampled(token, None), Guidance::Ready(guide, _)) => {
+                workers.ask(id, generation, Source::Own(guide), vec![token.id])
+            }
+            (Event::Finished(_), Guidance::Computing) => workers.cancel(id),
+            (_, unchanged) => self.guidance = unchanged,
+        }
     }
 }
 
@@ -114,7 +132,7 @@ impl Loop {
         for &id in drawing {
             match self.entries.get(&id).map(|entry| &entry.guidance) {
                 Some(Guidance::Ready(_, mask)) => drop(masks.insert(id, mask.clone())),
-                Some(Guidance::Computing) => late.push(id),
+                Some(Guidance::Computing | Guidance::Waiting(..)) => late.push(id),
                 Some(Guidance::Free) | None => {}
             }
         }
@@ -132,10 +150,8 @@ impl Loop {
             Command::Add { first_id, requests, guide, outbox } => {
                 for (index, request) in requests.into_iter().enumerate() {
                     let id = RequestId(first_id + index as u64);
-                    let guidance = guide.as_ref().map_or(Guidance::Free, |guide| {
-                        self.workers.ask(id, Source::Shared(Arc::clone(guide)), request.generated.clone());
-                        Guidance::Computing
-                    });
+                    let waiting = |guide| Guidance::Waiting(guide, request.generated.clone());
+                    let guidance = guide.clone().map_or(Guidance::Free, waiting);
                     let outbox = outbox.clone();
                     self.entries
                         .insert(id, Entry { index, outbox, guidance, is_reader_behind: false, has_slow_masks: false });
@@ -167,7 +183,7 @@ impl Loop {
     fn change(&mut self, id: RequestId, change: impl FnOnce(&mut Entry)) {
         if let Some(entry) = self.entries.get_mut(&id) {
             change(entry);
-            self.scheduler.set_paused(id, entry.must_pause());
+            self.scheduler.set_pause(id, entry.pause());
         }
     }
 
@@ -176,17 +192,13 @@ impl Loop {
         self.status.send_replace(Status { load: self.scheduler.load(), busy_since: is_busy.then_some(at) });
         for (id, event) in self.scheduler.take_events().collect::<Vec<_>>() {
             let entry = self.entries.get_mut(&id).expect("nothing follows a request's end");
-            if let (Event::Sampled(token, None), Guidance::Ready(..)) = (&event, &entry.guidance)
-                && let Guidance::Ready(guide, _) = std::mem::replace(&mut entry.guidance, Guidance::Computing)
-            {
-                self.workers.ask(id, Source::Own(guide), vec![token.id]);
-            }
+            entry.guide(id, &event, &self.workers);
             let is_last = event.finish().is_some();
             entry.is_reader_behind |= entry.outbox.send(Ok(Report { index: entry.index, event, at }));
             if is_last {
                 self.entries.remove(&id);
-            } else if entry.must_pause() {
-                self.scheduler.set_paused(id, true);
+            } else {
+                self.scheduler.set_pause(id, entry.pause());
             }
         }
     }

@@ -15,4 +15,4 @@ mod sizes;
 
 #[doc(hidden)]
 pub use commands::run_command;
-pub use library::{Chunk, Error, Finish, Generation, Loader, Model, Request};
+pub use library::{Chunk, Error, ErrorKind, Finish, Generation, Loader, Message, Model, Request};

@@ -14,7 +14,7 @@ mod step;
 pub use limits::{Limits, Refusal};
 pub use mask::{Mask, Masks};
 pub use request::{Claim, Event, Finish, Logprobs, Request, RequestId, Sampling, Token};
-pub use scheduler::{Config, Load, Scheduler};
+pub use scheduler::{Config, Load, Pause, Scheduler};
 pub use step::{
     BlockId, Capacity, Draw, Executor, ExecutorError, History, NotFinite, Outcome, Pick, Query, Span, Step, Want,
 };

@@ -71,6 +71,25 @@ impl Queue {
         heads.min_by_key(|&(head, served)| (head.courtesy(), served, head.arrival)).map(|(&head, _)| head)
     }
 
+    /// The index of the last request of the client with the most running, if that has at least two more than
+    /// `waiting`'s client, has been served more, and has no better claim.
+    pub fn overserved(&self, waiting: &Ticket, running: &[Ticket]) -> Option<usize> {
+        let (served, mut counts) = (|client| self.clients[&client].served_tokens, BTreeMap::<u32, usize>::new());
+        running.iter().for_each(|ticket| *counts.entry(ticket.client).or_default() += 1);
+        let least = counts.get(&waiting.client).unwrap_or(&0) + 2;
+        let may_yield = |(_, ticket): &(usize, &Ticket)| {
+            counts[&ticket.client] >= least
+                && served(ticket.client) > served(waiting.client)
+                && !ticket.outranks(waiting)
+        };
+        running
+            .iter()
+            .enumerate()
+            .filter(may_yield)
+            .max_by_key(|(_, ticket)| counts[&ticket.client])
+            .map(|(index, _)| index)
+    }
+
     pub fn start(&mut self, ticket: &Ticket) {
         self.remove(ticket);
         let client = self.client(ticket.client);

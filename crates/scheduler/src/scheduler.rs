@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::blocks::BlockPool;
 use crate::queue::{Queue, Ticket};
 use crate::sequence::Sequence;
-use crate::{Capacity, Event, Finish, Limits, Outcome, Pick, Refusal, Request, RequestId, Step};
+use crate::{BlockId, Capacity, Event, Finish, Limits, Outcome, Pick, Refusal, Request, RequestId, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
@@ -21,6 +21,15 @@ pub struct Load {
     pub held_blocks: usize,
     /// Since the start.
     pub preemptions: u64,
+}
+
+/// A paused request is left out of steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pause {
+    /// It keeps its place and blocks.
+    Brief,
+    /// It keeps them only until another needs them.
+    Indefinite,
 }
 
 pub struct Scheduler {
@@ -82,13 +91,10 @@ impl Scheduler {
         }
     }
 
-    /// A paused request is left out of steps, and keeps its place and blocks only until another needs them.
-    pub fn set_paused(&mut self, id: RequestId, is_paused: bool) {
-        let Some(sequence) = self.sequences.get_mut(&id).filter(|sequence| sequence.is_paused != is_paused) else {
-            return;
-        };
-        sequence.is_paused = is_paused;
-        if is_paused {
+    pub fn set_pause(&mut self, id: RequestId, pause: Option<Pause>) {
+        let Some(sequence) = self.sequences.get_mut(&id).filter(|sequence| sequence.pause != pause) else { return };
+        sequence.pause = pause;
+        if pause.is_some() {
             self.waiting.remove(&sequence.ticket);
         } else if !self.running.contains(&sequence.ticket) {
             self.waiting.insert(sequence.ticket);
@@ -107,6 +113,7 @@ impl Scheduler {
     /// arrives, or one is resumed.
     pub fn schedule(&mut self) -> Option<Step> {
         let (mut step, mut budget) = (Step::default(), self.capacity.max_step_tokens);
+        self.even_out_places();
         // Those before `next` are in the step, unless they are paused or in flight.
         let (mut next, mut first_waiting) = (0, self.waiting.first());
         while budget > 0 {
@@ -114,7 +121,7 @@ impl Scheduler {
             let newcomer = first_waiting.take_if(|first| goes_next(first));
             let has_admitted = newcomer.is_some_and(|newcomer| self.admit(newcomer, &mut next));
             let Some(&ticket) = self.running.get(next) else { break };
-            let is_ready = |sequence: &Sequence| sequence.uncomputed() > 0 && !sequence.is_paused;
+            let is_ready = |sequence: &Sequence| sequence.uncomputed() > 0 && sequence.pause.is_none();
             if is_ready(&self.sequences[&ticket.id]) {
                 if !self.make_room(ticket, &mut next) {
                     break;
@@ -133,34 +140,49 @@ impl Scheduler {
         (!step.spans.is_empty()).then_some(step)
     }
 
-    /// Starts a request at `next`, if all its known tokens fit once those that are paused or that it outranks are gone.
+    /// A client whose turn it is does not wait for the end of another's long requests, if that one has more running.
+    fn even_out_places(&mut self) {
+        let Some(first) = self.waiting.first() else { return };
+        while let Some(victim) = self.waiting.overserved(&first, &self.running)
+            && self.prefix_if_fits(first).is_none()
+        {
+            self.preempt(self.last_paused().unwrap_or(victim), &mut 0);
+        }
+    }
+
+    /// Starts a request at `next`, if it fits once those that are paused or that it outranks are gone.
     fn admit(&mut self, newcomer: Ticket, next: &mut usize) -> bool {
-        while !self.try_start(newcomer, *next) {
+        loop {
+            if let Some(prefix) = self.prefix_if_fits(newcomer) {
+                self.start(newcomer, prefix, *next);
+                return true;
+            }
             let outranked = (*next..self.running.len()).rfind(|&index| newcomer.outranks(&self.running[index]));
             let Some(victim) = self.last_paused().or(outranked) else { return false };
             self.preempt(victim, next);
         }
-        true
     }
 
-    fn try_start(&mut self, ticket: Ticket, index: usize) -> bool {
+    /// Its cached blocks, if there is a place for it and room for all its known tokens.
+    fn prefix_if_fits(&mut self, ticket: Ticket) -> Option<Vec<BlockId>> {
         if self.running.len() >= self.config.max_running {
-            return false;
+            return None;
         }
         let sequence = sequence(&mut self.sequences, ticket.id);
         let prefix = sequence.cached_prefix(&self.pool);
         let needed = sequence.missing_blocks() - prefix.iter().filter(|&&block| self.pool.is_held(block)).count();
         // A spare block for each running request keeps a newcomer from being preempted right after its prefill.
-        if needed + self.running.len() > self.pool.available() {
-            return false;
-        }
+        (needed + self.running.len() <= self.pool.available()).then_some(prefix)
+    }
+
+    fn start(&mut self, ticket: Ticket, prefix: Vec<BlockId>, index: usize) {
+        let sequence = sequence(&mut self.sequences, ticket.id);
         sequence.start_from(prefix, &mut self.pool);
         if !std::mem::replace(&mut sequence.has_started, true) {
             self.events.push((ticket.id, Event::Started { cached_tokens: sequence.computed() }));
         }
         self.waiting.start(&ticket);
         self.running.insert(index, ticket);
-        true
     }
 
     /// Preempts from the end until the request at `next` can have its blocks. Returns false if that took itself.
@@ -176,7 +198,7 @@ impl Scheduler {
     }
 
     fn last_paused(&self) -> Option<usize> {
-        self.running.iter().rposition(|ticket| self.sequences[&ticket.id].is_paused)
+        self.running.iter().rposition(|ticket| self.sequences[&ticket.id].pause == Some(Pause::Indefinite))
     }
 
     fn preempt(&mut self, index: usize, next: &mut usize) -> Ticket {
@@ -184,7 +206,7 @@ impl Scheduler {
         *next -= usize::from(index < *next);
         let sequence = sequence(&mut self.sequences, ticket.id);
         sequence.release(&mut self.pool);
-        if !sequence.is_paused {
+        if sequence.pause.is_none() {
             self.waiting.insert(ticket);
         }
         self.preemptions += 1;
@@ -230,9 +252,9 @@ impl Scheduler {
 
     /// Checks that each block is empty, cached or held, and that the counts match the block tables.
     pub fn audit(&self) -> Result<(), String> {
-        for Sequence { ticket, is_paused, .. } in self.sequences.values() {
+        for Sequence { ticket, pause, .. } in self.sequences.values() {
             let is_running = self.running.contains(ticket);
-            if self.waiting.tickets().any(|waiting| waiting == ticket) == (is_running || *is_paused) {
+            if self.waiting.tickets().any(|waiting| waiting == ticket) == (is_running || pause.is_some()) {
                 return Err("a request is not exactly one of running, waiting and set aside".into());
             }
             if !is_running && !self.sequences[&ticket.id].blocks().is_empty() {

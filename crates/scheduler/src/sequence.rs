@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::blocks::{BlockHash, BlockPool};
 use crate::queue::Ticket;
-use crate::{BlockId, Draw, Finish, History, Query, Request, Sampling, Span, Want};
+use crate::{BlockId, Draw, Finish, History, Pause, Query, Request, Sampling, Span, Want};
 
 pub(crate) struct Sequence {
     tokens: Vec<u32>,
@@ -27,7 +27,7 @@ pub(crate) struct Sequence {
     hashes: Vec<BlockHash>,
     pub ticket: Ticket,
     pub has_started: bool,
-    pub is_paused: bool,
+    pub pause: Option<Pause>,
 }
 
 impl Sequence {
@@ -51,7 +51,7 @@ impl Sequence {
             hashes: vec![BlockHash::root(&request.cache_salt)],
             ticket,
             has_started: false,
-            is_paused: false,
+            pause: None,
         }
     }
 

@@ -1,62 +1,78 @@
-//! Bounds the number of requests that are running or waiting.
+//! Bounds the number of requests that are running or waiting, and the memory that they hold.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::ApiError;
 
-pub(crate) struct Admission {
-    limit: usize,
-    /// The choices in progress, for each client that has any.
-    counts: Mutex<HashMap<u32, usize>>,
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub choices: usize,
+    pub bytes: usize,
 }
 
-/// Holds places until it is dropped.
+pub(crate) struct Admission {
+    limits: Usage,
+    /// For each client that has requests in progress.
+    clients: Mutex<HashMap<u32, Usage>>,
+}
+
+/// Holds its usage until it is dropped.
 pub(crate) struct Permit {
     admission: Arc<Admission>,
     client: u32,
-    places: usize,
+    usage: Usage,
 }
 
 impl Admission {
-    pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, counts: Mutex::default() })
+    pub fn new(limits: Usage) -> Arc<Self> {
+        Arc::new(Self { limits, clients: Mutex::default() })
     }
 
-    fn counts(&self) -> MutexGuard<'_, HashMap<u32, usize>> {
-        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+    fn clients(&self) -> MutexGuard<'_, HashMap<u32, Usage>> {
+        self.clients.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// A client that has less than an equal share gets in even when others have filled the queue.
-    fn has_room(&self, counts: &HashMap<u32, usize>, client: u32) -> Result<(), ApiError> {
-        let (own, clients) = counts.get(&client).map_or((0, counts.len() + 1), |&own| (own, counts.len()));
-        if counts.values().sum::<usize>() < self.limit || own < self.limit.div_ceil(clients) {
+    fn has_room(&self, clients: &HashMap<u32, Usage>, client: u32) -> Result<(), ApiError> {
+        let Some(own) = clients.get(&client) else { return Ok(()) };
+        let is_over = |measure: fn(&Usage) -> usize| {
+            let limit = measure(&self.limits);
+            clients.values().map(measure).sum::<usize>() >= limit && measure(own) >= limit.div_ceil(clients.len())
+        };
+        let cause = if is_over(|usage| usage.choices) {
+            format!("--max-num-queued-reqs allows {} requests to run or wait", self.limits.choices)
+        } else if is_over(|usage| usage.bytes) {
+            format!("its requests hold {} MiB of prompts, tools and grammars", self.limits.bytes >> 20)
+        } else {
             return Ok(());
-        }
-        Err(ApiError::unavailable(format!(
-            "The queue is full: --max-num-queued-reqs allows {} requests to run or wait. Try again later.",
-            self.limit
-        )))
+        };
+        Err(ApiError::unavailable(format!("The queue is full: {cause}. Try again later.")))
     }
 
-    /// Lets a request be refused before it is read.
+    /// Lets a request be refused before it is parsed.
     pub fn check(&self, client: u32) -> Result<(), ApiError> {
-        self.has_room(&self.counts(), client)
+        self.has_room(&self.clients(), client)
     }
 
-    pub fn admit(self: &Arc<Self>, client: u32, places: usize) -> Result<Permit, ApiError> {
-        let mut counts = self.counts();
-        self.has_room(&counts, client)?;
-        *counts.entry(client).or_default() += places;
-        Ok(Permit { admission: Arc::clone(self), client, places })
+    pub fn admit(self: &Arc<Self>, client: u32, usage: Usage) -> Result<Permit, ApiError> {
+        let mut clients = self.clients();
+        self.has_room(&clients, client)?;
+        let own = clients.entry(client).or_default();
+        *own = Usage { choices: own.choices + usage.choices, bytes: own.bytes + usage.bytes };
+        Ok(Permit { admission: Arc::clone(self), client, usage })
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.admission.counts().retain(|&client, count| {
-            *count -= if client == self.client { self.places } else { 0 };
-            *count > 0
-        });
+        let mut clients = self.admission.clients();
+        let own = clients.remove(&self.client).expect("a permit's usage is counted");
+        if own.choices > self.usage.choices {
+            clients.insert(
+                self.client,
+                Usage { choices: own.choices - self.usage.choices, bytes: own.bytes - self.usage.bytes },
+            );
+        }
     }
 }

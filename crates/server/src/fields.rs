@@ -10,8 +10,9 @@ use serde_json::value::RawValue;
 
 use crate::ApiError;
 
-/// A parsed value takes a hundred times the bytes of its shortest text.
+/// A parsed value takes about a hundred times the bytes of its shortest text.
 pub(crate) const MAX_TREE_VALUES: usize = 200_000;
+const VALUE_BYTES: usize = 200;
 
 /// Unknown fields are never parsed, and `null` counts as absent.
 pub(crate) struct Fields<'a>(HashMap<String, &'a RawValue>);
@@ -64,6 +65,12 @@ impl<'a> Fields<'a> {
             }
         }
         Ok(())
+    }
+
+    /// About what all fields but these take once they are parsed.
+    pub fn parsed_bytes_without(&self, names: &[&str]) -> usize {
+        let others = self.0.iter().filter(|(name, _)| !names.contains(&name.as_str())).map(|(_, value)| value.get());
+        others.map(|json| json.len() + VALUE_BYTES * count_values(json).min(MAX_TREE_VALUES)).sum()
     }
 
     /// The same object, with `changes` made. A null removes its field.

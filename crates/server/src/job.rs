@@ -12,6 +12,7 @@ use crate::{ApiError, ServedModel};
 /// Over all choices of one job. They bound the memory that one request can take.
 const MAX_PROMPT_TOKENS: usize = 1 << 23;
 const MAX_LOGPROB_ENTRIES: usize = 1 << 22;
+const MAX_GRAMMAR_BYTES: usize = 512 << 20;
 
 #[derive(Default)]
 pub struct Job {
@@ -39,12 +40,16 @@ pub struct Job {
     pub(crate) must_call: bool,
     /// With the field that asked for it.
     pub(crate) constraint: Option<(&'static str, Constraint)>,
+    /// About what its tools and settings take, here and in the reply's writer.
+    pub(crate) settings_bytes: usize,
 }
 
 /// What the engine is given.
 pub(crate) struct Plan {
     pub requests: Vec<Request>,
     pub guide: Option<Arc<dyn Guide>>,
+    /// About what the job holds at most, apart from its output.
+    pub bytes: usize,
 }
 
 impl Job {
@@ -116,7 +121,21 @@ impl Job {
                 });
             }
         }
-        Ok(Plan { requests, guide: shape.map(|shape| self.guide(model, shape)).transpose()? })
+        let matcher = shape.map(|shape| self.compile(model, shape)).transpose()?;
+        let grammar_bytes = matcher.as_ref().map_or(0, |matcher| requests.len() * matcher.memory_bytes());
+        if grammar_bytes > MAX_GRAMMAR_BYTES {
+            return Err(ApiError::bad_field("n", "is too large for a grammar of this size; split the request"));
+        }
+        let texts = self.prompts.iter().filter_map(|prompt| prompt.text.as_ref()).map(String::len).sum::<usize>();
+        let bytes = self.settings_bytes
+            + grammar_bytes
+            + texts
+            + (self.choices_per_prompt + 1) * size_of::<u32>() * self.prompt_tokens();
+        Ok(Plan { requests, guide: matcher.map(|matcher| Arc::new(Grammar(matcher)) as _), bytes })
+    }
+
+    pub(crate) fn has_grammar(&self) -> bool {
+        self.shape().is_some()
     }
 
     fn shape(&self) -> Option<Shape<'_>> {
@@ -131,15 +150,13 @@ impl Job {
         (has_calls || answer.is_some()).then_some(Shape { thought, answer, calls })
     }
 
-    fn guide(&self, model: &ServedModel, shape: Shape) -> Result<Arc<dyn Guide>, ApiError> {
+    fn compile(&self, model: &ServedModel, shape: Shape) -> Result<Matcher, ApiError> {
         let field = self.constraint.as_ref().filter(|_| shape.answer.is_some()).map_or("tools", |(field, _)| field);
         if self.sampling.allowed.is_some() {
             return Err(ApiError::bad_field("allowed_token_ids", format!("cannot be combined with `{field}`")));
         }
-        match model.grammars().and_then(|grammars| grammars.compile(&model.tokenizer, shape)) {
-            Ok(matcher) => Ok(Arc::new(Grammar(matcher))),
-            Err(reason) => Err(ApiError::bad_field(field, format!("cannot be enforced: {reason}"))),
-        }
+        let matcher = model.grammars().and_then(|grammars| grammars.compile(&model.tokenizer, shape));
+        matcher.map_err(|reason| ApiError::bad_field(field, format!("cannot be enforced: {reason}")))
     }
 }
 

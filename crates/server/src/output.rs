@@ -16,7 +16,7 @@ use crate::{ApiError, Caller, Job, REQUEST_LOG, ServedModel, Service};
 pub enum Ending {
     /// One of the model's own end tokens.
     EndToken,
-    /// The same, after a call.
+    /// Any kind of stop after a call.
     Calls,
     StopToken(u32),
     StopString(String),
@@ -187,8 +187,9 @@ impl Output {
             (None, Some(_)) => Ending::EndToken,
             (None, None) => finish.map(|_| Ending::Length)?,
         };
-        choice.parser.finish(ending == Ending::Length, parts);
-        Some(if choice.parser.has_calls() && ending == Ending::EndToken { Ending::Calls } else { ending })
+        let is_cut = ending == Ending::Length || ending != Ending::EndToken && choice.parser.is_inside_call();
+        choice.parser.finish(is_cut, parts);
+        Some(if choice.parser.has_calls() && !is_cut { Ending::Calls } else { ending })
     }
 
     fn add_prompt(&mut self, delta: &mut Delta) {

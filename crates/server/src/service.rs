@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use flowrig_engine::Engine;
 use flowrig_scheduler::Claim;
 use rand::prelude::*;
+use tokio::sync::Semaphore;
 
-use crate::admission::Admission;
+use crate::admission::{Admission, Usage};
 use crate::job::Plan;
 use crate::metrics::Metrics;
 use crate::{ApiError, Job, Output, ServedModel};
@@ -16,16 +17,27 @@ use crate::{ApiError, Job, Output, ServedModel};
 pub struct ServiceOptions {
     /// Choices that may run or wait.
     pub max_queued: usize,
+    /// What they may hold.
+    pub max_queued_bytes: usize,
     pub honours_priority: bool,
     /// Of the seeds for requests that have none.
     pub seed: Option<u64>,
+    /// How many grammars are compiled at once.
+    pub compilers: usize,
     /// A step that takes longer counts as hung.
     pub step_timeout: Duration,
 }
 
 impl Default for ServiceOptions {
     fn default() -> Self {
-        Self { max_queued: usize::MAX, honours_priority: true, seed: None, step_timeout: Duration::MAX }
+        Self {
+            max_queued: usize::MAX,
+            max_queued_bytes: usize::MAX,
+            honours_priority: true,
+            seed: None,
+            compilers: Semaphore::MAX_PERMITS,
+            step_timeout: Duration::MAX,
+        }
     }
 }
 
@@ -50,6 +62,8 @@ pub struct Service {
     pub(crate) engine: Engine,
     pub(crate) metrics: Metrics,
     pub(crate) admission: Arc<Admission>,
+    /// Grammars may be slow to compile, and must leave threads for the requests that have none.
+    pub(crate) compilers: Arc<Semaphore>,
     options: ServiceOptions,
     seeds: Mutex<StdRng>,
 }
@@ -58,7 +72,8 @@ impl Service {
     pub fn new(model: ServedModel, engine: Engine, options: ServiceOptions) -> Arc<Self> {
         Arc::new(Self {
             metrics: Metrics::new(model.name(), engine.capacity()),
-            admission: Admission::new(options.max_queued),
+            admission: Admission::new(Usage { choices: options.max_queued, bytes: options.max_queued_bytes }),
+            compilers: Arc::new(Semaphore::new(options.compilers)),
             seeds: Mutex::new(StdRng::seed_from_u64(options.seed.unwrap_or_else(rand::random))),
             model,
             engine,
@@ -68,11 +83,11 @@ impl Service {
 
     /// Takes as long as the job's grammar takes to compile.
     pub fn start(self: &Arc<Self>, job: Job, caller: Caller) -> Result<Output, ApiError> {
-        let permit = self.admission.admit(caller.client, job.prompts.len() * job.choices_per_prompt)?;
         let seed = caller.seed.unwrap_or_else(|| self.seeds.lock().unwrap_or_else(PoisonError::into_inner).random());
         let priority = if self.options.honours_priority { job.priority } else { 0 };
-        let Plan { requests, guide } =
+        let Plan { requests, guide, bytes } =
             job.plan(&self.model, seed, Claim { client: caller.client, priority, sibling: 0 })?;
+        let permit = self.admission.admit(caller.client, Usage { choices: requests.len(), bytes })?;
         let generation = self.engine.submit(requests, guide)?;
         Ok(Output::new(Arc::clone(self), job, caller, generation, permit))
     }

@@ -160,3 +160,8 @@ pub(crate) fn is_bare_text(schema: &Value) -> bool {
     let is_plain = schema.as_object().is_some_and(|keywords| keywords.keys().all(|key| KNOWN.contains(&key.as_str())));
     is_plain && schema["type"] == "string"
 }
+
+/// What a schema's `$ref` points to, if that is within `root`.
+pub(crate) fn referred<'a>(root: &'a Value, schema: &Value) -> Option<&'a Value> {
+    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
+}

@@ -1,12 +1,13 @@
 //! The flags of `flowrig run-batch`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 use flowrig_server::batch::Shard;
 
 use super::ModelOptions;
-use crate::sizes::count_up_to;
+use crate::sizes::{count_up_to, parse_seconds};
 
 #[derive(Args)]
 #[command(mut_arg("positional_model", |model| model.required_unless_present("url")))]
@@ -32,6 +33,9 @@ pub struct BatchOptions {
     /// The server's key
     #[arg(long, value_name = "KEY", env = "VLLM_API_KEY", hide_env_values = true)]
     pub api_key: Option<String>,
+    /// How long the server may take for one request, before it is sent again
+    #[arg(long, value_name = "SECONDS", default_value = "3600", value_parser = parse_seconds)]
+    pub request_timeout: Duration,
     /// The most requests in progress [default: --max-num-seqs, and a quarter more]
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 14))]
     pub max_concurrency: Option<usize>,

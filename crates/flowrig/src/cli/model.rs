@@ -9,6 +9,13 @@ use super::TextOptions;
 use super::ignored::IgnoredOptions;
 use crate::sizes::{count_up_to, parse_gibibytes, parse_size};
 
+/// Written so that clap takes it as one value.
+type Length = std::option::Option<usize>;
+
+fn parse_length(text: &str) -> Result<Length, String> {
+    (!["auto", "-1"].contains(&text)).then(|| count_up_to(1 << 30)(text)).transpose()
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
@@ -39,9 +46,10 @@ pub struct ModelOptions {
     /// CPU threads [default: the physical cores within the CPU quota]
     #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
     pub threads: Option<usize>,
-    /// The most tokens in a prompt and its output together [default: the model's own limit]
-    #[arg(long, value_name = "TOKENS", value_parser = count_up_to(1 << 30))]
-    pub max_model_len: Option<usize>,
+    /// The most tokens in a prompt and its output together; auto is the model's own limit
+    #[arg(long, value_name = "TOKENS", default_value = "auto", allow_negative_numbers = true)]
+    #[arg(value_parser = parse_length)]
+    pub max_model_len: Length,
     /// The most requests that run at once; the rest wait
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = count_up_to(1 << 20))]
     pub max_num_seqs: usize,

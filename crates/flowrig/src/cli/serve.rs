@@ -19,10 +19,9 @@ pub struct ServeOptions {
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
-    /// Keys, of which a request needs one; keys that wait get equal shares of the server
-    #[arg(long, value_name = "KEY", num_args = 1.., env = "VLLM_API_KEY", hide_env_values = true)]
-    #[arg(value_parser = NonEmptyStringValueParser::new())]
-    pub api_key: Vec<String>,
+    /// Keys, of which a request needs one; keys that wait get equal shares of the server [env: VLLM_API_KEY]
+    #[arg(long, value_name = "KEY", num_args = 1.., value_parser = NonEmptyStringValueParser::new())]
+    api_key: Vec<String>,
     /// The most requests that run or wait; more get a 503
     #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = count_up_to(1 << 30))]
     pub max_num_queued_reqs: usize,
@@ -49,6 +48,14 @@ pub struct ServeOptions {
     pub allow_credentials: bool,
     #[command(flatten)]
     pub model: ModelOptions,
+}
+
+impl ServeOptions {
+    /// As in vLLM, an empty variable sets no key.
+    pub fn keys(&self) -> Vec<String> {
+        let variable = std::env::var_os("VLLM_API_KEY").filter(|key| !key.is_empty() && self.api_key.is_empty());
+        self.api_key.iter().cloned().chain(variable.map(|key| key.to_string_lossy().into())).collect()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -1,10 +1,10 @@
 //! `flowrig run-batch`
 
 use std::io::Write;
-use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
+use flowrig_checkpoint::{Folder, files};
 use flowrig_server::ServiceOptions;
 use flowrig_server::batch::{self, Batch, Checked, Input, Remote, Summary, Worker};
 use serde_json::{Value, json};
@@ -21,10 +21,18 @@ pub fn run(options: &BatchOptions) -> Result<()> {
     let Some(output) = options.output_file.as_ref().filter(|_| !options.dry_run) else {
         return dry_run(&input, model);
     };
+    input.check()?;
+    if options.url.is_none() {
+        // Refuses a bad model or flag before its weights are downloaded.
+        load_without_weights(model)?;
+    }
     let runtime = super::network_runtime()?;
     let key = options.api_key.clone().filter(|key| !key.is_empty());
-    let remote =
-        options.url.as_ref().map(|url| runtime.block_on(Remote::connect(url, key, model.given_name()))).transpose()?;
+    let remote = options
+        .url
+        .as_ref()
+        .map(|url| runtime.block_on(Remote::connect(url, key, model.given_name(), options.request_timeout)))
+        .transpose()?;
     let batch = Batch::open(input, output, &settings(model, remote.as_ref())?, options.retry_failed)?;
     if batch.remaining < batch.requests() {
         info!("resuming: {} of {} requests are left", batch.remaining, batch.requests());
@@ -51,22 +59,33 @@ fn settings(options: &ModelOptions, remote: Option<&Remote>) -> Result<String> {
     fn name(value: Option<impl ValueEnum>) -> Option<String> {
         Some(value?.to_possible_value()?.get_name().to_owned()).filter(|name| name != "auto")
     }
-    let (model, text) = (remote.map_or_else(|| options.name(), Remote::model), &options.text);
-    let folder = Path::new(model).canonicalize().ok().filter(|path| path.is_dir());
+    let text = &options.text;
+    let generation_config = match text.generation_config.as_str() {
+        "auto" => None,
+        "vllm" => Some(json!({})),
+        folder => Some(Folder::local(folder.into()).json(files::GENERATION_CONFIG)?),
+    };
     let mut settings = json!({
-        "model": folder.as_deref().and_then(Path::to_str).unwrap_or(model),
-        "revision": options.revision.as_ref().filter(|&revision| revision != "main"),
         "quantization": name(options.quantization),
         "dtype": name(Some(options.dtype)),
         "kv_cache_dtype": name(Some(options.kv_cache_dtype)),
-        "seed": options.seed(),
         "chat_template": text.given_template()?,
-        "chat_template_kwargs": text.default_chat_template_kwargs,
-        "generation_config": Some(&text.generation_config).filter(|&source| source != "auto"),
-        "generation_overrides": text.override_generation_config,
+        "default_chat_template_kwargs": text.default_chat_template_kwargs,
+        "generation_config": generation_config,
+        "override_generation_config": text.override_generation_config,
         "tool_call_parser": name(text.tool_call_parser),
         "reasoning_parser": name(text.reasoning_parser),
     });
+    if let Some(remote) = remote {
+        options.ignored.check()?;
+        if let Some((name, _)) = settings.as_object().into_iter().flatten().find(|(_, value)| !value.is_null()) {
+            bail!("--{} has no effect with --url; give it to the server instead", name.replace('_', "-"));
+        }
+        settings["model"] = remote.model().into();
+    } else {
+        settings["files"] = Folder::locate(options.name(), options.revision.as_deref())?.fingerprint()?.into();
+    }
+    settings["seed"] = options.seed().into();
     settings.sort_all_objects();
     let given = settings.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
     Ok(Value::from_iter(given.map(|(name, value)| (name, value.clone()))).to_string())

@@ -50,12 +50,17 @@ fn printable(message: &str) -> String {
     message.replace(char::is_control, " ")
 }
 
+/// Half of the threads that parse and tokenize.
+fn compilers() -> usize {
+    machine::threads().max(2)
+}
+
 fn network_runtime() -> Result<Runtime> {
     // The usual soft limit of 1,024 files would also be the limit on connections.
     rlimit::increase_nofile_limit(1 << 20).ok();
     Ok(tokio::runtime::Builder::new_multi_thread()
         .worker_threads(machine::threads().div_ceil(CORES_PER_IO_THREAD))
-        .max_blocking_threads(2 * machine::threads())
+        .max_blocking_threads(2 * compilers())
         .enable_all()
         .build()?)
 }

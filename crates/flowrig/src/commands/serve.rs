@@ -17,6 +17,7 @@ use crate::load::load;
 
 /// Connections that may wait to be accepted. The usual 128 would make a burst of clients retry for seconds.
 const BACKLOG: u32 = 4096;
+const MAX_QUEUED_BYTES: usize = 2 << 30;
 
 pub fn run(options: &ServeOptions) -> Result<()> {
     let start = Instant::now();
@@ -26,9 +27,12 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         Cors::new(origins, &options.allowed_methods, &options.allowed_headers, options.allow_credentials)
     };
     let cors = options.allowed_origins.as_ref().map(cors).transpose().map_err(anyhow::Error::msg)?;
-    let http = http::Options { keys: Keys::new(&options.api_key), cors, drain_timeout: options.shutdown_timeout };
+    let keys = options.keys();
+    let http = http::Options { keys: Keys::new(&keys), cors, drain_timeout: options.shutdown_timeout };
     let service = ServiceOptions {
         max_queued: options.max_num_queued_reqs,
+        max_queued_bytes: MAX_QUEUED_BYTES,
+        compilers: super::compilers(),
         honours_priority: options.scheduling_policy == Policy::Priority,
         step_timeout: options.step_timeout,
         ..ServiceOptions::default()
@@ -39,7 +43,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let result = runtime.block_on(async {
         let listener = socket.listen(BACKLOG).map_err(|error| cannot_listen(&options.host, options.port, &error))?;
         let (signals, address) = (stop_signals()?, listener.local_addr()?);
-        if options.api_key.is_empty() && !address.ip().is_loopback() {
+        if keys.is_empty() && !address.ip().is_loopback() {
             warn!("anyone who can reach this machine can use the model; --api-key limits that");
         }
         info!("ready in {:.2} s at http://{address}", start.elapsed().as_secs_f64());

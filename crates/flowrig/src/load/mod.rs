@@ -17,6 +17,7 @@ use tracing::warn;
 use crate::cli::ModelOptions;
 
 pub fn load(options: &ModelOptions, service: ServiceOptions) -> Result<Arc<Service>> {
+    options.ignored.check()?;
     let hardware = Hardware::choose(options)?;
     let (folder, spec, mut model) = read_small_files(options)?;
     let tensors = folder.tensors()?;
@@ -35,7 +36,6 @@ pub fn load_without_weights(options: &ModelOptions) -> Result<ServedModel> {
 }
 
 fn read_small_files(options: &ModelOptions) -> Result<(Folder, ModelSpec, ServedModel)> {
-    options.ignored.check()?;
     let folder = Folder::locate(options.name(), options.revision.as_deref())?;
     let config = folder.json(files::CONFIG)?;
     let spec = ModelSpec::from_config(&config)

@@ -78,6 +78,7 @@ fn read_dialect(
     options: &TextOptions,
 ) -> Result<(Option<String>, Result<Dialect, String>)> {
     let (origin, source, tool_source) = match options.given_template()? {
+        Some(source) if source.trim().is_empty() => bail!("--chat-template is empty; give a Jinja template"),
         Some(source) => ("--chat-template", Some(source), None),
         None if folder.has(files::CHAT_TEMPLATE) => {
             (files::CHAT_TEMPLATE, Some(folder.text(files::CHAT_TEMPLATE)?), None)

@@ -105,9 +105,11 @@ fn what_cannot_fit_is_refused_with_the_sizes() {
 fn one_request_cannot_ask_for_unbounded_memory() {
     let model = long_model();
     let server = Server::of(&model, &[]);
-    for (changes, words) in
-        [(json!({"prompt": vec![1; 9000]}), "`n`"), (json!({"max_tokens": 200, "logprobs": 20}), "`logprobs`")]
-    {
+    for (changes, words) in [
+        (json!({"prompt": vec![1; 9000]}), "`n`"),
+        (json!({"max_tokens": 200, "logprobs": 20}), "`logprobs`"),
+        (json!({"guided_choice": ["a".repeat(30_000)]}), "`n`"),
+    ] {
         assert_refused(
             server.send(COMPLETIONS, with(&with(&good(), json!({"n": 1024})), changes).to_string()),
             400,

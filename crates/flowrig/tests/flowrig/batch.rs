@@ -162,6 +162,7 @@ fn results_that_wait_for_an_earlier_line_survive_a_kill_and_a_second_process_is_
     process.kill().unwrap();
     process.wait().unwrap();
     let saved = pending();
+    assert!(!command().args(["--seed", "1"]).output().unwrap().status.success(), "another job took the output");
     assert!(command().output().unwrap().status.success());
     // A reply's own id is random, so a line that was computed again would differ.
     assert!(saved.lines().all(|line| job.output().contains(line)));
@@ -171,7 +172,8 @@ fn results_that_wait_for_an_earlier_line_survive_a_kill_and_a_second_process_is_
 fn what_is_not_this_jobs_output_is_left_alone() {
     let job = Job::new(lines(3));
     job.run(&[]);
-    job.assert_refused(&["-q", "int8"], "another job");
+    job.assert_refused(&["-q", "int8"], "other settings");
+    job.assert_refused(&["--seed", "1"], "other settings");
     job.assert_refused(&["--shard", "2/2"], "another job");
     job.assert_refused(&["-o", "in"], "another job");
     for input in [lines(2), lines(3).replace("é 1", "é 9")] {
@@ -182,6 +184,26 @@ fn what_is_not_this_jobs_output_is_left_alone() {
         fs::write(job.path("out"), other).unwrap();
         job.assert_refused(&[], "another job");
     }
+}
+
+#[test]
+fn a_model_is_known_by_its_files_and_not_by_its_path() {
+    let (job, model) = (Job::new(lines(2)), copy_of("chat-bf16"));
+    job.run(&[]);
+    let resumes = || {
+        flowrig("run-batch", &model)
+            .current_dir(&job.folder)
+            .args(["-i", "in", "-o", "out"])
+            .output()
+            .unwrap()
+            .status
+            .success()
+    };
+    assert!(resumes());
+    let mut weights = fs::read(model.path().join("model.safetensors")).unwrap();
+    weights[300_000] ^= 1;
+    fs::write(model.path().join("model.safetensors"), weights).unwrap();
+    assert!(!resumes());
 }
 
 /// Outputs that users have kept must resume in every later version, so these ids must never change.
@@ -202,6 +224,10 @@ fn an_output_of_the_first_format_resumes() {
             .success()
     );
     assert!(job.output().lines().count() == 2 && job.output().starts_with(&kept));
+
+    let kept = kept.replace(id, "batch_req_1ea776e1fbdad4fb29c45ab971e946da");
+    fs::write(job.path("out"), format!("{kept}\n")).unwrap();
+    assert!(job.run(&["--seed", "1", "-q", "int8"]).len() == 2 && job.output().starts_with(&kept));
 }
 
 #[test]
@@ -265,8 +291,27 @@ fn a_busy_server_gets_the_lines_again_until_all_are_done() {
     let server = Server::of(fixture("chat-bf16"), &["--api-key", "k", "--max-num-queued-reqs", "8"]);
     let (job, url) = (Job::new(lines(30) + &line(30, json!({"top_p": 3}))), format!("{}/v1", server.url));
     job.assert_refused(&["--url", &url], "--api-key");
+    job.assert_refused(&["--url", &url, "--api-key", "k", "-q", "int8"], "--quantization has no effect");
     assert!(!job.path("out").exists());
     let results = job.run(&["--url", &url, "--api-key", "k"]);
     assert_eq!(texts(&results[..30]), texts(&Job::new(lines(30)).run(&[])));
     assert!(joined([&results[30]], "/error/message").contains("line 31 failed: `prompt`"));
+}
+
+#[test]
+fn a_line_that_a_server_never_answers_becomes_an_error_and_every_line_gives_way_to_other_requests() {
+    let model = long_model();
+    let server = Server::of(&model, &["--served-model-name", "tiny", "--max-num-seqs", "1"]);
+    let interactive =
+        server.open(COMPLETIONS, &json!({"prompt": "a", "max_tokens": 99_000, "ignore_eos": true, "priority": 99}));
+    let job = Job::new(lines(1));
+    let run = |flags: &[&str]| {
+        let mut command = flowrig("run-batch", "tiny");
+        command.current_dir(&job.folder).args(["-i", "in", "-o", "out", "--url", &server.url]).args(flags);
+        assert!(command.output().unwrap().status.success());
+        job.output().parse::<Value>().unwrap()["error"].take()
+    };
+    assert!(joined([&run(&["--request-timeout", "0.05"])], "/message").contains("--request-timeout"));
+    drop(interactive);
+    assert_eq!(run(&["--retry-failed"]), Value::Null);
 }

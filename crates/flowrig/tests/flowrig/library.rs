@@ -1,10 +1,10 @@
-use flowrig::{Finish, Generation, Model, Request};
+use flowrig::{ErrorKind, Finish, Generation, Model, Request};
 use serde_json::json;
 
 use crate::support::*;
 
 fn load() -> Model {
-    Model::loader(fixture("chat-bf16")).flag("threads", 1).load().unwrap()
+    Model::loader(fixture("chat-bf16")).flag("threads", 1).switch("no-enable-prefix-caching").load().unwrap()
 }
 
 fn text(generation: Generation) -> String {
@@ -14,8 +14,8 @@ fn text(generation: Generation) -> String {
 #[test]
 fn generations_run_together_outlive_their_model_and_equal_the_servers() {
     let (model, server) = (load(), Server::of(fixture("chat-bf16"), &[]));
-    let request =
-        |seed| Request::chat([("user", "Hi")]).seed(seed).temperature(0.7).top_p(0.9).max_tokens(20).stop(["e"]);
+    let history = vec![("user".to_owned(), "Hi".to_owned())];
+    let request = |seed| Request::chat(&history).seed(seed).temperature(0.7).top_p(0.9).max_tokens(20).stop(["e"]);
     let generations = [1, 2].map(|seed| (seed, model.generate(&request(seed)).unwrap()));
     drop(model);
     for (seed, generation) in generations {
@@ -39,9 +39,9 @@ async fn it_works_inside_a_runtime_with_or_without_blocking() {
 #[test]
 fn errors_name_their_cause() {
     let error = Model::loader(fixture("chat-bf16")).flag("quantization", "int3").load().err().unwrap();
-    assert!(error.to_string().contains("int3"), "{error}");
+    assert!(error.kind() == ErrorKind::Load && error.to_string().contains("int3"), "{error}");
     for (temperature, words) in [(-1.0, "`temperature`"), (f64::NAN, "NaN")] {
         let error = load().generate(&Request::completion("a").temperature(temperature)).err().unwrap();
-        assert!(error.to_string().contains(words), "{error}");
+        assert!(error.kind() == ErrorKind::Request && error.to_string().contains(words), "{error}");
     }
 }

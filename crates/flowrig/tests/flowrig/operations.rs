@@ -141,6 +141,9 @@ fn sigterm_lets_requests_finish_and_the_log_has_no_prompts() {
         server.open(COMPLETIONS, &endless()),
         server.open(COMPLETIONS, &with(&short(), json!({"prompt": "secret", "max_tokens": 500}))),
     );
+    let mut half_a_head = std::net::TcpStream::connect(&server.url["http://".len()..]).unwrap();
+    half_a_head.write_all(b"GET /hea").unwrap();
+    assert_eq!(server.get("/health").status(), 200);
     server.terminate();
     wait_until(|| server.request("GET", "/health").send().is_ok_and(|response| response.status() == 503));
     assert_refused(server.send(COMPLETIONS, short().to_string()), 503, "shutting down");
@@ -152,7 +155,7 @@ fn sigterm_lets_requests_finish_and_the_log_has_no_prompts() {
     assert!(
         lines.iter().any(|line| line["output_tokens"] == 500) && lines.iter().any(|line| line["field"] == "messages")
     );
-    assert!(!log.contains("secret"), "{log}");
+    assert!(!log.contains("secret") && !log.contains("still in progress"), "{log}");
 }
 
 #[test]

@@ -84,6 +84,22 @@ fn a_call_cut_at_any_token_streams_what_it_gives_whole() {
 }
 
 #[test]
+fn a_stop_after_a_call_still_ends_with_the_call_and_broken_arguments_are_never_made_up() {
+    let model = long_model();
+    let server = Server::of(&model, &[]);
+    let body = saying(&asking(), r#"<tool_call>{"name":"now","arguments":{'a':1}}</tool_call>"#);
+    for (stops, reason) in [
+        (json!({"stop": "</tool_call>"}), "tool_calls"),
+        (json!({"stop_token_ids": [0, 2]}), "tool_calls"),
+        (json!({"stop": "'"}), "stop"),
+    ] {
+        assert_eq!(chat(&server, &with(&body, stops))["finish_reason"], reason);
+    }
+    let reply = server.post(MESSAGES, &with(&body, json!({"max_tokens": 99, "tools": [{"name": "now"}]})));
+    assert_eq!((&reply["content"][0]["text"], &reply["stop_reason"]), (&json!("now({'a':1})"), &json!("end_turn")));
+}
+
+#[test]
 fn a_string_may_be_very_long() {
     let model = long_model();
     let server = Server::of(&model, &[]);

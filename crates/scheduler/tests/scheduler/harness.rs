@@ -88,8 +88,8 @@ impl Harness {
         self.check();
     }
 
-    pub fn set_paused(&mut self, id: RequestId, is_paused: bool) {
-        self.scheduler.set_paused(id, is_paused);
+    pub fn set_pause(&mut self, id: RequestId, pause: Option<Pause>) {
+        self.scheduler.set_pause(id, pause);
         self.check();
     }
 

@@ -1,4 +1,4 @@
-use flowrig_scheduler::{Claim, Request, RequestId, Want};
+use flowrig_scheduler::{Claim, Pause, Request, RequestId, Want};
 
 use crate::harness::{Harness, capacity};
 
@@ -52,6 +52,18 @@ fn an_urgent_request_takes_the_place_of_a_background_one() {
 }
 
 #[test]
+fn a_client_with_long_requests_in_every_place_gives_up_half_of_them() {
+    let mut harness = Harness::new(capacity(500, 4, 64), 4);
+    (0..4).for_each(|_| _ = add(&mut harness, claim(0, 0), 90));
+    (0..20).for_each(|_| _ = harness.turn());
+    (0..4).for_each(|_| _ = add(&mut harness, claim(1, 0), 90));
+    (0..40).for_each(|_| _ = harness.turn());
+    let clients =
+        harness.steps.last().unwrap().spans.iter().map(|span| harness.records[&span.request].request.claim.client);
+    assert_eq!((Vec::from_iter(clients), harness.scheduler.load().preemptions), (vec![0, 0, 1, 1], 2));
+}
+
+#[test]
 fn a_request_does_not_wait_for_all_the_choices_of_an_earlier_one() {
     let mut harness = Harness::new(capacity(100, 4, 64), 1);
     (1..100).for_each(|sibling| _ = add(&mut harness, Claim { sibling, ..Claim::default() }, 1));
@@ -64,13 +76,16 @@ fn a_paused_request_gives_up_its_place_only_when_another_needs_it() {
     let mut harness = Harness::new(capacity(100, 4, 64), 1);
     let paused = add(&mut harness, Claim::default(), 9);
     harness.turn();
-    harness.set_paused(paused, true);
+    harness.set_pause(paused, Some(Pause::Indefinite));
     assert!(!harness.turn() && harness.scheduler.load().running == 1);
     let other = add(&mut harness, Claim::default(), 2);
+    harness.set_pause(paused, Some(Pause::Brief));
+    assert!(!harness.turn());
+    harness.set_pause(paused, Some(Pause::Indefinite));
     while harness.turn() {}
     assert_eq!([paused, other].map(|id| harness.records[&id].output.len()), [1, 2]);
     assert_eq!(harness.scheduler.load().held_blocks, 0);
-    harness.set_paused(paused, false);
+    harness.set_pause(paused, None);
     harness.run_to_end();
 }
 

@@ -1,6 +1,6 @@
 //! A two-token vocabulary and a tiny pool force sharing, eviction and preemption.
 
-use flowrig_scheduler::{Capacity, Claim, Finish, Request, RequestId};
+use flowrig_scheduler::{Capacity, Claim, Finish, Pause, Request, RequestId};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -40,12 +40,13 @@ fn random_run(seed: u64) -> Harness {
                 added += 1;
             }
             3 => harness.cancel(RequestId(rng.random_range(0..=added))),
-            4 | 5 => harness.set_paused(recent, rng.random_bool(0.4)),
+            4 | 5 => harness
+                .set_pause(recent, [None, None, Some(Pause::Brief), Some(Pause::Indefinite)][rng.random_range(0..4)]),
             6 => harness.late = Some(recent),
             _ => drop(harness.turn()),
         }
     }
-    (0..=added).for_each(|id| harness.set_paused(RequestId(id), false));
+    (0..=added).for_each(|id| harness.set_pause(RequestId(id), None));
     harness.run_to_end();
     harness
 }

@@ -11,6 +11,7 @@ mod structured;
 pub(crate) mod tokenize;
 
 use std::convert::Infallible;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use futures_util::{Stream, stream};
@@ -68,12 +69,28 @@ impl Route {
         Ok(self.read(model, &Fields::parse(body)?)?.0)
     }
 
-    /// The same, and starts it.
-    pub(crate) fn start(self, service: &Arc<Service>, body: &[u8], caller: Caller) -> Result<Reply, ApiError> {
-        let fields = Fields::parse(body)?;
-        let wants_stream = fields.flag("stream", false)?;
-        let (job, writer) = self.read(&service.model, &fields)?;
-        Ok(Reply { output: service.start(job, caller)?, writer, wants_stream })
+    pub(crate) async fn start(
+        self,
+        service: Arc<Service>,
+        body: impl AsRef<[u8]> + Send + 'static,
+        caller: Caller,
+    ) -> Result<Reply, ApiError> {
+        let reader = Arc::clone(&service);
+        // The body is kept, so that it goes on counting as memory in use while its job waits for a compiler.
+        let read = move || {
+            let fields = Fields::parse(body.as_ref())?;
+            let (wants_stream, (mut job, writer)) = (fields.flag("stream", false)?, self.read(&reader.model, &fields)?);
+            job.settings_bytes = fields.parsed_bytes_without(&["prompt", "messages", "input"]);
+            let has_grammar = job.has_grammar();
+            let start = move || Ok(Reply { output: reader.start(job, caller)?, writer, wants_stream });
+            Ok(if has_grammar { ControlFlow::Continue((start, body)) } else { ControlFlow::Break(start()?) })
+        };
+        let (start, _body) = match off_thread(read).await? {
+            ControlFlow::Break(reply) => return Ok(reply),
+            ControlFlow::Continue(rest) => rest,
+        };
+        let compiler = Arc::clone(&service.compilers).acquire_owned().await;
+        off_thread(move || start().inspect(|_| drop(compiler))).await
     }
 }
 

@@ -37,6 +37,10 @@ pub struct Input {
 }
 
 impl Input {
+    pub fn check(&self) -> Result<(), Error> {
+        self.lines().map(drop)
+    }
+
     pub(super) fn lines(&self) -> Result<impl Iterator<Item = Result<Line, Error>>, Error> {
         let failed = |error| Error::at(&self.path, error);
         if self.path.to_str().is_some_and(|path| path.starts_with("http://") || path.starts_with("https://")) {
@@ -68,6 +72,9 @@ impl<R: Read> Lines<R> {
         let unmarked = match reader.fill_buf()? {
             [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => {
                 return Err(io::Error::other("it is compressed; unpack it first"));
+            }
+            [b'[', b'\n' | b'\r', ..] => {
+                return Err(io::Error::other("it is a JSON list; write one request on each line"));
             }
             [0xff, 0xfe, 0, 0, ..] | [0, 0, ..] => return Err(io::Error::other("it is neither UTF-8 nor UTF-16")),
             [_, 0, ..] => Some(encoding_rs::UTF_16LE),

@@ -15,6 +15,7 @@ pub(super) struct Journal {
     path: PathBuf,
     writer: BufWriter<File>,
     bytes: usize,
+    first_bytes: usize,
 }
 
 impl Journal {
@@ -30,8 +31,9 @@ impl Journal {
     pub fn create<'a>(path: PathBuf, results: impl Iterator<Item = &'a ResultLine>) -> Result<Self, Error> {
         let draft = path.with_added_extension("new");
         let writer = BufWriter::new(File::create(&draft).map_err(|error| Error::writing(&draft, error))?);
-        let mut journal = Self { path, writer, bytes: 0 };
+        let mut journal = Self { path, writer, bytes: 0, first_bytes: 0 };
         results.into_iter().try_for_each(|result| journal.append(result))?;
+        journal.first_bytes = journal.bytes;
         journal.flush()?;
         journal.explain(std::fs::rename(draft, &journal.path))?;
         Ok(journal)
@@ -55,6 +57,6 @@ impl Journal {
     }
 
     pub fn is_bloated(&self, waiting_bytes: usize) -> bool {
-        self.bytes > 2 * waiting_bytes + SLACK_BYTES
+        self.bytes > 2 * waiting_bytes.max(self.first_bytes) + SLACK_BYTES
     }
 }

@@ -10,6 +10,7 @@ mod result;
 mod run;
 mod store;
 mod window;
+mod worker;
 
 use std::io;
 use std::path::Path;
@@ -18,7 +19,8 @@ pub use check::{Checked, check};
 pub use input::{Input, Lines, Shard};
 pub use line::{Entry, Line};
 pub use remote::Remote;
-pub use run::{Batch, Summary, Worker};
+pub use run::{Batch, Summary};
+pub use worker::Worker;
 
 /// Why a whole job cannot go on. A fault of one line is that line's result instead.
 #[derive(Debug, thiserror::Error)]
@@ -31,6 +33,9 @@ impl Error {
     }
 
     fn writing(path: &Path, error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::BrokenPipe {
+            return Self::at(path, error);
+        }
         Self::at(path, format!("{error}; correct that and run the same command again, which keeps the results so far"))
     }
 }

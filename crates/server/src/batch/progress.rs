@@ -11,6 +11,7 @@ pub(super) struct Progress {
     bar: ProgressBar,
     started: Instant,
     last_line: Instant,
+    last_result: Instant,
     /// By this run, and so a measure of its speed.
     finished: u64,
     failed: u64,
@@ -22,15 +23,23 @@ impl Progress {
             ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {msg}").expect("the template is valid");
         let bar =
             ProgressBar::new(requests).with_style(style).with_position(done).with_finish(ProgressFinish::AndClear);
-        Self { bar, started: Instant::now(), last_line: Instant::now(), finished: 0, failed: 0 }
+        Self {
+            bar,
+            started: Instant::now(),
+            last_line: Instant::now(),
+            last_result: Instant::now(),
+            finished: 0,
+            failed: 0,
+        }
     }
 
     /// For results from an earlier run.
-    pub fn skip(&self, count: u64) {
-        self.bar.inc(count);
+    pub fn skip(&self) {
+        self.bar.inc(1);
     }
 
     pub fn finish_line(&mut self, is_error: bool) {
+        self.last_result = Instant::now();
         (self.finished, self.failed) = (self.finished + 1, self.failed + u64::from(is_error));
         self.bar.inc(1);
     }
@@ -41,7 +50,10 @@ impl Progress {
         let rate = self.finished as f64 / self.started.elapsed().as_secs_f64();
         let left = Duration::try_from_secs_f64(all.saturating_sub(done) as f64 / rate).map(HumanDuration);
         let left = left.map_or("an unknown time".into(), |left| left.to_string());
-        let message = format!("requests, {} failed, {rate:.1} a second, {left} left", self.failed);
+        let mut message = format!("requests, {} failed, {rate:.1} a second, {left} left", self.failed);
+        if self.last_result.elapsed() > 6 * LINE_INTERVAL {
+            message += &format!(", no result for {}", HumanDuration(self.last_result.elapsed()));
+        }
         if self.bar.is_hidden() && self.last_line.elapsed() >= LINE_INTERVAL {
             self.last_line = Instant::now();
             writeln!(std::io::stderr(), "{done}/{all} {message}").ok();

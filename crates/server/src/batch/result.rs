@@ -24,6 +24,10 @@ impl JobId {
         Self(format!("{ID_PREFIX}{}", &blake3::hash(settings.as_bytes()).to_hex()[..JOB_DIGITS]))
     }
 
+    pub fn owns(&self, id: &[u8]) -> bool {
+        id.starts_with(self.0.as_bytes())
+    }
+
     pub fn of(&self, line: &Line) -> String {
         let hash = blake3::Hasher::new().update(&line.ordinal.to_le_bytes()).update(&line.bytes).finalize();
         format!("{}{}", self.0, &hash.to_hex()[..LINE_DIGITS])
@@ -81,10 +85,11 @@ impl ResultLine {
 
 pub(super) enum Found {
     Result(ResultLine),
-    /// This job's error for a line that has been changed since.
+    /// An error from before either the line or the settings were changed.
     Outdated(ResultLine),
     /// The file's end, or what a crash has left of a result.
     Nothing,
+    OtherSettings,
     Foreign,
 }
 
@@ -95,7 +100,9 @@ pub(super) fn read(reader: &mut impl BufRead, id: &str, is_first: bool) -> io::R
     // A machine that loses power may leave zeros in place of the last writes.
     let written = bytes.iter().position(|&byte| byte == 0 && !is_first).unwrap_or(bytes.len());
     let is_expected = expected.starts_with(&bytes[..written]);
-    if !is_expected && !bytes.starts_with(&expected[..expected.len() - LINE_DIGITS]) {
+    let (job, line) = expected.split_at(expected.len() - LINE_DIGITS);
+    let has_other_settings = !is_expected && bytes.ends_with(line);
+    if !is_expected && !has_other_settings && !bytes.starts_with(job) {
         return Ok(Found::Foreign);
     }
     reader.read_until(b'\n', &mut bytes)?;
@@ -104,6 +111,7 @@ pub(super) fn read(reader: &mut impl BufRead, id: &str, is_first: bool) -> io::R
         Some(result) if is_expected => Found::Result(result),
         Some(result) if result.is_error => Found::Outdated(result),
         None if is_expected && is_torn => Found::Nothing,
+        _ if has_other_settings => Found::OtherSettings,
         _ => Found::Foreign,
     })
 }

@@ -4,45 +4,17 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use axum::http::StatusCode;
 use tokio::runtime::Handle;
 
 use super::journal::Journal;
 use super::progress::Progress;
-use super::result::{Answer, JobId, ResultLine};
+use super::result::{JobId, ResultLine};
 use super::store::{Scan, Store};
-use super::window::Window;
-use super::{Error, Input, Line, Remote};
-use crate::api::off_thread;
-use crate::{Caller, Route, Service};
+use super::window::{Finished, MAX_LINES, Window};
+use super::{Error, Input, Line, Worker};
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(10);
-
-pub enum Worker {
-    Local(Arc<Service>),
-    Remote(Box<Remote>),
-}
-
-impl Worker {
-    async fn answer(&self, line: &Line, seed: Option<u64>) -> Result<Answer, Error> {
-        // By the line's place, so that neither resuming nor sharding changes its tokens.
-        let seed = seed.map(|seed| seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ line.ordinal);
-        match (line.entry().request, self) {
-            (Err(error), _) => Ok(error.into()),
-            (Ok((route, body)), Self::Local(service)) => run_here(Arc::clone(service), route, body.into(), seed).await,
-            (Ok((route, body)), Self::Remote(remote)) => remote.send(route, body, seed).await,
-        }
-    }
-}
-
-async fn run_here(service: Arc<Service>, route: Route, body: String, seed: Option<u64>) -> Result<Answer, Error> {
-    let reply = off_thread(move || route.start(&service, body.as_bytes(), Caller { seed, ..Caller::now() }));
-    match async { reply.await?.into_json().await }.await {
-        Ok(body) => Ok(Answer { status: 200, body }),
-        Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => Err(Error(error.to_string())),
-        Err(error) => Ok(error.into()),
-    }
-}
+const INPUT_CHANGED: &str = "the input has changed while the job ran; restore it and run the same command again";
 
 /// Of the whole output, earlier runs included.
 pub struct Summary {
@@ -64,8 +36,6 @@ pub struct Batch {
 impl Batch {
     /// `settings` names all that decides the results, apart from the lines. Only the same job's output is continued.
     pub fn open(input: Input, output: &Path, settings: &str, retries_failed: bool) -> Result<Self, Error> {
-        // Before an output is created for it.
-        drop(input.lines()?);
         let (job, store) = (JobId::new(settings), Store::open(output)?);
         let (retry_path, mut batch) =
             (store.companion("retry"), Self { input, job, store, scan: Scan::default(), original: None, remaining: 0 });
@@ -74,6 +44,10 @@ impl Batch {
             [&retry_path, &batch.store.companion("pending")].iter().for_each(|path| drop(std::fs::remove_file(path)));
         }
         let old = batch.store.scan(&batch.job, &batch.input, retries_failed, 0)?;
+        let pending = batch.store.companion("pending");
+        if Journal::read(&pending).keys().any(|id| !batch.job.owns(id)) {
+            return Err(Error::at(&pending, "it holds results of another job with this output; choose another output"));
+        }
         (batch.scan, batch.remaining) = (old, old.requests - old.done);
         if retries_failed && old.failed > 0 {
             let retry = Store::open(&retry_path)?;
@@ -103,7 +77,7 @@ impl Batch {
         let worker = worker.map(Arc::new);
         let (sender, finished) = mpsc::channel();
         let start = |job: &JobId, index: usize, line: Line| {
-            let worker = Arc::clone(worker.as_ref().ok_or(Error("the input has changed while it was read".into()))?);
+            let worker = Arc::clone(worker.as_ref().ok_or(Error(INPUT_CHANGED.into()))?);
             let (id, sender) = (job.of(&line), sender.clone());
             runtime.spawn(async move {
                 let answer = worker.answer(&line, seed).await;
@@ -136,8 +110,9 @@ impl Batch {
         let mut summary = Summary { requests: scan.done, failed: scan.failed };
         let mut progress = Progress::new(scan.requests, scan.requests - *remaining);
         let (mut lines, mut old) = (input.lines()?.fuse(), original.as_ref().map(Store::results).transpose()?);
-        let mut old_result = |line: &Line| old.as_mut().map_or(Ok(None), |old| old.next(job, line, true));
-        lines.by_ref().take(scan.done as usize).try_for_each(|line| old_result(&line?).map(drop))?;
+        // Where a line's earlier result is, if that stays.
+        let mut kept = |line: &Line| old.as_mut().map_or(Ok(None), |old| old.next_success(job, line));
+        lines.by_ref().take(scan.done as usize).try_for_each(|line| kept(&line?).map(drop))?;
 
         let (mut saved, mut journal) = (Journal::read(journal_path), None::<Journal>);
         let (mut window, mut running, mut synced) = (Window::default(), 0, Instant::now());
@@ -145,22 +120,25 @@ impl Batch {
             while window.has_room()
                 && let Some(line) = lines.next().transpose()?
             {
-                let kept = old_result(&line)?.filter(|result| !result.is_error);
-                let recovered = || {
-                    (!saved.is_empty()).then(|| saved.remove(job.of(&line).as_bytes()))?.inspect(|_| progress.skip(1))
-                };
-                match kept.or_else(recovered) {
-                    Some(result) => window.add_done(result),
-                    None => window.add(line),
+                if let Some(place) = kept(&line)? {
+                    window.add_finished(Finished::Kept(place));
+                } else if let Some(result) = saved.remove(job.of(&line).as_bytes()) {
+                    progress.skip();
+                    window.add_finished(Finished::New(result));
+                } else {
+                    window.add(line);
                 }
             }
             if window.is_empty() {
-                return Ok(summary);
+                return if summary.requests < scan.requests { Err(Error(INPUT_CHANGED.into())) } else { Ok(summary) };
+            }
+            // What is left by then had already been written.
+            if summary.requests > scan.done + MAX_LINES as u64 {
+                saved = Default::default();
             }
             if store.can_resume && journal.as_ref().is_none_or(|journal| journal.is_bloated(window.result_bytes)) {
                 store.sync()?;
-                journal = Some(Journal::create(journal_path.into(), window.results())?);
-                saved = Default::default();
+                journal = Some(Journal::create(journal_path.into(), window.results().chain(saved.values()))?);
             }
             while running < concurrency
                 && let Some((index, line)) = window.start_next()
@@ -178,7 +156,11 @@ impl Batch {
                 }
                 window.finish(index, result);
             }
-            while let Some(result) = window.take_first() {
+            while let Some(finished) = window.take_first() {
+                let result = match finished {
+                    Finished::New(result) => result,
+                    Finished::Kept(place) => original.as_ref().expect("only a retry keeps results").read(place)?,
+                };
                 store.append(&result)?;
                 (summary.requests, summary.failed) =
                     (summary.requests + 1, summary.failed + u64::from(result.is_error));

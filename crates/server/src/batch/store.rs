@@ -1,7 +1,8 @@
 //! An output file, which one process owns and only ever appends to.
 
 use std::fs::{File, TryLockError};
-use std::io::{BufReader, BufWriter, Write};
+use std::io::{BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::result::{self, Found, JobId, ResultLine};
@@ -34,8 +35,13 @@ pub(super) struct Store {
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self, Error> {
+        if path.to_str().is_some_and(|path| path.contains("://")) {
+            return Err(Error::at(path, "this is a URL; write to a file, and upload that"));
+        }
+        let path = if path == Path::new("-") { Path::new("/dev/stdout") } else { path };
         let (failed, is_new) = (|error| Error::at(path, error), !path.exists());
-        let file = File::options().append(true).create(true).open(path).map_err(failed)?;
+        let file =
+            File::options().read(is_new || path.is_file()).append(true).create(true).open(path).map_err(failed)?;
         let can_resume = file.metadata().map_err(failed)?.is_file();
         // Some network file systems have no locks.
         if can_resume && let Err(TryLockError::WouldBlock) = file.try_lock() {
@@ -56,7 +62,14 @@ impl Store {
             .then(|| File::open(&self.path))
             .transpose()
             .map_err(|error| Error::at(&self.path, error))?;
-        Ok(Results { reader: file.map(BufReader::new), path: self.path.clone(), count: 0 })
+        Ok(Results { reader: file.map(BufReader::new), path: self.path.clone(), count: 0, offset: 0 })
+    }
+
+    /// A successful result, by its place.
+    pub fn read(&self, place: Range<u64>) -> Result<ResultLine, Error> {
+        let (mut file, mut bytes) = (self.writer.get_ref(), vec![0; (place.end - place.start) as usize]);
+        let read = file.seek(SeekFrom::Start(place.start)).and_then(|_| file.read_exact(&mut bytes));
+        read.map(|()| ResultLine { bytes, is_error: false }).map_err(|error| Error::at(&self.path, error))
     }
 
     /// Checks that the results here are this job's, for the first lines of `input`. It changes nothing.
@@ -84,6 +97,7 @@ impl Store {
     /// Drops what a crash has left after the last whole result.
     pub fn trim(&mut self, scan: Scan) -> Result<(), Error> {
         if self.can_resume && self.len()? > scan.bytes {
+            tracing::info!("dropping {} bytes after the last whole result", self.len()? - scan.bytes);
             self.writer.get_ref().set_len(scan.bytes).map_err(|error| Error::writing(&self.path, error))?;
         }
         Ok(())
@@ -116,8 +130,7 @@ impl Store {
     }
 }
 
-const FOREIGN: &str = "it is left as it is, since it belongs to another job or is no batch output; choose another \
-    output, or resume with the input, model, shard and settings that wrote it";
+const FOREIGN: &str = "it is left as it is, since it may belong to another job; choose another output";
 
 /// Reads a store's results in step with the input.
 pub(super) struct Results {
@@ -125,9 +138,18 @@ pub(super) struct Results {
     reader: Option<BufReader<File>>,
     path: PathBuf,
     count: u64,
+    offset: u64,
 }
 
 impl Results {
+    /// The place of the next result, unless it is an error.
+    pub fn next_success(&mut self, job: &JobId, line: &Line) -> Result<Option<Range<u64>>, Error> {
+        let Some(result) = self.next(job, line, true)? else { return Ok(None) };
+        let place = self.offset..self.offset + result.bytes.len() as u64;
+        self.offset = place.end;
+        Ok((!result.is_error).then_some(place))
+    }
+
     pub fn next(&mut self, job: &JobId, line: &Line, may_be_outdated: bool) -> Result<Option<ResultLine>, Error> {
         let Some(reader) = &mut self.reader else { return Ok(None) };
         self.count += 1;
@@ -138,15 +160,19 @@ impl Results {
                 self.reader = None;
                 Ok(None)
             }
-            Found::Outdated(_) => {
-                let problem = format!("it has an error for line {} of the input, which has changed since", line.number);
-                Err(Error::at(
-                    &self.path,
-                    format!("{problem}; pass --retry-failed to redo it, or choose another output"),
-                ))
+            Found::Outdated(_) => Err(Error::at(
+                &self.path,
+                format!(
+                    "it has an error for line {} of the input, and that line or the settings have changed since; pass \
+                     --retry-failed to redo it, or choose another output if this is another job",
+                    line.number
+                ),
+            )),
+            Found::OtherSettings => {
+                Err(Error::at(&self.path, format!("it was written with another model or other settings; {FOREIGN}")))
             }
             Found::Foreign => {
-                let problem = format!("line {} does not answer line {} of the input", self.count, line.number);
+                let problem = format!("its line {} is not the result of line {} of the input", self.count, line.number);
                 Err(Error::at(&self.path, format!("{problem}; {FOREIGN}")))
             }
         }

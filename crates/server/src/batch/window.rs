@@ -1,21 +1,30 @@
 //! The lines between the last that was written and the last that was read, and which of them runs next.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
 use std::rc::Rc;
 
 use super::Line;
 use super::result::ResultLine;
 
-const MAX_LINES: usize = 16_384;
-/// For the requests, and again for the results that wait for earlier ones.
+pub(super) const MAX_LINES: usize = 16_384;
+/// No more is read once the requests, or the results that wait for earlier ones, take this much. At twice as much in
+/// results, no more lines start either.
 const MAX_BYTES: usize = 128 << 20;
 /// About one block of the cache. Sharing less is no reason to leave the file's order.
 const MIN_GAIN_BYTES: usize = 64;
 
+pub(super) enum Finished {
+    New(ResultLine),
+    /// By its place in the output that is being replaced.
+    Kept(Range<u64>),
+}
+
 enum Slot {
     Waiting(Line, Rc<[u8]>),
-    Running,
-    Done(ResultLine),
+    /// With the size of its line.
+    Running(usize),
+    Done(Finished),
 }
 
 #[derive(Default)]
@@ -29,6 +38,12 @@ pub(super) struct Window {
     last_key: Rc<[u8]>,
     request_bytes: usize,
     pub result_bytes: usize,
+}
+
+impl Finished {
+    fn bytes(&self) -> usize {
+        if let Self::New(result) = self { result.bytes.len() } else { 0 }
+    }
 }
 
 fn shared_len(a: &[u8], b: &[u8]) -> usize {
@@ -51,9 +66,9 @@ impl Window {
         self.slots.push_back(Slot::Waiting(line, key));
     }
 
-    pub fn add_done(&mut self, result: ResultLine) {
-        self.result_bytes += result.bytes.len();
-        self.slots.push_back(Slot::Done(result));
+    pub fn add_finished(&mut self, finished: Finished) {
+        self.result_bytes += finished.bytes();
+        self.slots.push_back(Slot::Done(finished));
     }
 
     /// The oldest line that waits, unless another shares more of its prompt with the last, which is in the cache.
@@ -65,7 +80,7 @@ impl Window {
                 _ => self.oldest_waiting += 1,
             }
         };
-        let index = if self.result_bytes >= MAX_BYTES {
+        let index = if self.result_bytes >= 2 * MAX_BYTES {
             // Only the line that the results wait for.
             Some(self.oldest_waiting).filter(|&index| index == self.first)?
         } else {
@@ -76,11 +91,12 @@ impl Window {
             let least = shared_len(oldest_key, &last.0) + MIN_GAIN_BYTES;
             closest.filter(|&(shared, _)| shared >= least).map_or(self.oldest_waiting, |(_, index)| index)
         };
-        let Slot::Waiting(line, key) = std::mem::replace(&mut self.slots[index - self.first], Slot::Running) else {
+        let Slot::Waiting(line, key) = std::mem::replace(&mut self.slots[index - self.first], Slot::Running(0)) else {
             unreachable!("only lines that wait have a key");
         };
         self.by_key.remove(&(Rc::clone(&key), index));
-        self.request_bytes -= line.bytes.len() + key.len();
+        self.slots[index - self.first] = Slot::Running(line.bytes.len());
+        self.request_bytes -= key.len();
         self.last_key = key;
         Some((index, line))
     }
@@ -95,18 +111,24 @@ impl Window {
 
     pub fn finish(&mut self, index: usize, result: ResultLine) {
         self.result_bytes += result.bytes.len();
-        self.slots[index - self.first] = Slot::Done(result);
+        if let Slot::Running(bytes) =
+            std::mem::replace(&mut self.slots[index - self.first], Slot::Done(Finished::New(result)))
+        {
+            self.request_bytes -= bytes;
+        }
     }
 
     /// The next result in the file's order, if it is there.
-    pub fn take_first(&mut self) -> Option<ResultLine> {
+    pub fn take_first(&mut self) -> Option<Finished> {
         let Slot::Done(result) = self.slots.pop_front_if(|slot| matches!(slot, Slot::Done(_)))? else { return None };
         self.first += 1;
-        self.result_bytes -= result.bytes.len();
+        self.result_bytes -= result.bytes();
         Some(result)
     }
 
     pub fn results(&self) -> impl Iterator<Item = &ResultLine> {
-        self.slots.iter().filter_map(|slot| if let Slot::Done(result) = slot { Some(result) } else { None })
+        self.slots
+            .iter()
+            .filter_map(|slot| if let Slot::Done(Finished::New(result)) = slot { Some(result) } else { None })
     }
 }

@@ -25,6 +25,12 @@ pub(super) struct Received {
     total: Arc<AtomicUsize>,
 }
 
+impl AsRef<[u8]> for Received {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
 impl Drop for Received {
     fn drop(&mut self) {
         self.total.fetch_sub(self.bytes.len(), Ordering::Relaxed);

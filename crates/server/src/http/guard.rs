@@ -1,7 +1,6 @@
 //! What every request passes through: its key is checked on the way in, and a refusal is logged on the way out.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use axum::Json;
 use axum::extract::{MatchedPath, Request, State};
@@ -44,7 +43,7 @@ pub(super) async fn guard(State(server): State<Arc<Server>>, mut request: Reques
     // Not the path itself, which is the client's text.
     let route = request.extensions().get::<MatchedPath>().cloned();
     let route = route.as_ref().map_or("unknown", MatchedPath::as_str);
-    let (client, is_draining) = (server.keys.find(request.headers()), server.is_draining.load(Ordering::Relaxed));
+    let (client, is_draining) = (server.keys.find(request.headers()), *server.is_draining.borrow());
     let refusal = if client.is_none() && !OPEN_ROUTES.contains(&route) {
         let message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.";
         Some(ApiError::new(StatusCode::UNAUTHORIZED, message))

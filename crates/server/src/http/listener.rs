@@ -1,18 +1,20 @@
 //! Accepts connections, and drains them at the end.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
 use flowrig_engine::Stopped;
 use futures_util::{Stream, StreamExt};
 use hyper::server::conn::http1;
+use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
@@ -38,26 +40,31 @@ pub async fn serve(
     mut signals: impl Stream<Item = ()> + Unpin,
 ) -> Result<(), Stopped> {
     let Options { keys, cors, drain_timeout } = options;
-    let server =
-        Arc::new(Server { service, keys, is_draining: false.into(), body_bytes: Arc::default(), started: unix_time() });
+    let server = Arc::new(Server {
+        service,
+        keys,
+        is_draining: watch::Sender::new(false),
+        body_bytes: Arc::default(),
+        started: unix_time(),
+    });
     let mut router = routes::router(Arc::clone(&server));
     if let Some(cors) = cors {
         router = router.layer(cors.0);
     }
     let (engine, connections) = (&server.service.engine, GracefulShutdown::new());
     tokio::select! {
-        () = accept(&listener, &router, &connections) => {}
+        () = accept(&listener, &router, &server, &connections) => {}
         _ = signals.next() => info!("draining: new requests are refused, and those in progress have {drain_timeout:?}"),
         _ = engine.stopped() => {}
     }
-    server.is_draining.store(true, Ordering::Relaxed);
+    server.is_draining.send_replace(true);
     // Late arrivals, and health checks, get a refusal instead of a reset.
     let (mut drained, late) = (std::pin::pin!(connections.shutdown()), GracefulShutdown::new());
     let result = tokio::select! {
         biased;
         stopped = engine.stopped() => Err(stopped),
         () = &mut drained => return Ok(()),
-        () = accept(&listener, &router, &late) => Ok(()),
+        () = accept(&listener, &router, &server, &late) => Ok(()),
         _ = timeout(drain_timeout, signals.next()) => Ok(()),
     };
     warn!("ending the requests that are still in progress");
@@ -67,7 +74,7 @@ pub async fn serve(
 }
 
 /// Never returns.
-async fn accept(listener: &TcpListener, router: &Router, connections: &GracefulShutdown) {
+async fn accept(listener: &TcpListener, router: &Router, server: &Server, connections: &GracefulShutdown) {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER_BYTES);
     loop {
@@ -75,14 +82,31 @@ async fn accept(listener: &TcpListener, router: &Router, connections: &GracefulS
             Ok((stream, _)) => {
                 // It fails only if the peer has already gone.
                 configure(&stream).ok();
-                let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
-                tokio::spawn(connections.watch(connection));
+                let (routes, has_asked) = (TowerToHyperService::new(router.clone()), Arc::new(AtomicBool::new(false)));
+                let is_silent = silent_in_drain(server.is_draining.subscribe(), Arc::clone(&has_asked));
+                let service = service_fn(move |request| {
+                    has_asked.store(true, Ordering::Relaxed);
+                    routes.call(request)
+                });
+                let connection = connections.watch(http.serve_connection(TokioIo::new(stream), service));
+                tokio::spawn(async {
+                    tokio::select! { _ = connection => {}, () = is_silent => {} }
+                });
             }
             Err(error) => {
                 warn!("a connection could not be accepted: {error}");
                 sleep(Duration::from_millis(100)).await;
             }
         }
+    }
+}
+
+/// A connection that has sent only part of its first request's head would otherwise hold up the drain to its end.
+async fn silent_in_drain(mut is_draining: watch::Receiver<bool>, has_asked: Arc<AtomicBool>) {
+    drop(is_draining.wait_for(|is_draining| *is_draining).await);
+    sleep(FAREWELL_TIMEOUT).await;
+    if has_asked.load(Ordering::Relaxed) {
+        std::future::pending().await
     }
 }
 

@@ -8,13 +8,14 @@ mod page;
 mod routes;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 pub(crate) use body::MAX_BODY_BYTES;
 pub use cors::Cors;
 pub use guard::Keys;
 pub use listener::serve;
+use tokio::sync::watch;
 
 use crate::Service;
 
@@ -28,7 +29,7 @@ pub struct Options {
 struct Server {
     service: Arc<Service>,
     keys: Keys,
-    is_draining: AtomicBool,
+    is_draining: watch::Sender<bool>,
     /// Of the bodies that are being received or parsed.
     body_bytes: Arc<AtomicUsize>,
     started: u64,

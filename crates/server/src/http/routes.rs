@@ -61,7 +61,7 @@ async fn generate(
 ) -> Result<Response, ApiError> {
     let body = body::read(body, &server.body_bytes).await?;
     server.service.admission.check(caller.client)?;
-    let reply = off_thread(move || route.start(&server.service, &body.bytes, caller)).await?;
+    let reply = route.start(Arc::clone(&server.service), body, caller).await?;
     Ok(if reply.wants_stream {
         let headers = [(CONTENT_TYPE, "text/event-stream; charset=utf-8"), (CACHE_CONTROL, "no-cache")];
         // Otherwise nginx holds the events back.

@@ -7,6 +7,8 @@ use llguidance::toktrie::{SimpleVob, TokEnv};
 /// More than a 64-bit integer or a double can hold. JSON sets no limit, and a model may go on for ever.
 const MAX_DIGITS: usize = 24;
 
+const DEAD_END: &str = "no token can follow";
+
 pub(super) struct Digits {
     tokens: TokEnv,
     /// The tokens that begin with a digit.
@@ -30,27 +32,33 @@ pub struct Matcher {
     /// `None` if the caller's own grammar says how long numbers are.
     digits: Option<Arc<Digits>>,
     trailing_digits: usize,
+    source_bytes: usize,
 }
 
 impl Matcher {
     /// Fails if no reply can begin.
-    pub(super) fn new(inner: llguidance::Matcher, digits: Option<Arc<Digits>>) -> Result<Self, String> {
-        let mut matcher = Self { inner, digits, trailing_digits: 0 };
+    pub(super) fn new(
+        inner: llguidance::Matcher,
+        digits: Option<Arc<Digits>>,
+        source_bytes: usize,
+    ) -> Result<Self, String> {
+        let mut matcher = Self { inner, digits, trailing_digits: 0, source_bytes };
         matcher.advance(&[])?;
         Ok(matcher)
     }
 
+    /// About what each copy takes.
+    pub fn memory_bytes(&self) -> usize {
+        (100 << 10) + 20 * self.source_bytes
+    }
+
     /// A copy that shares nothing, so that one reply cannot use up another's limits.
     pub fn fork(&self) -> Self {
-        Self { inner: self.inner.deep_clone(), digits: self.digits.clone(), trailing_digits: self.trailing_digits }
+        Self { inner: self.inner.deep_clone(), digits: self.digits.clone(), ..*self }
     }
 
     /// Takes in `tokens`, and returns one bit for each token that may follow, lowest first.
     pub fn advance(&mut self, tokens: &[u32]) -> Result<Arc<[u32]>, String> {
-        let explain = |error| {
-            let message = format!("{error}");
-            message.split("\n<").next().unwrap_or_default().trim().to_owned()
-        };
         if !tokens.is_empty() {
             self.inner.consume_tokens(tokens).map_err(explain)?;
         }
@@ -67,6 +75,15 @@ impl Matcher {
                 }
             }
         }
-        if mask.is_zero() { Err("no token can follow".into()) } else { Ok(mask.as_slice().into()) }
+        if mask.is_zero() { Err(DEAD_END.into()) } else { Ok(mask.as_slice().into()) }
+    }
+}
+
+/// Without the library's debugging aids, or advice about options that callers cannot set.
+fn explain(error: impl std::fmt::Display) -> String {
+    match error.to_string() {
+        message if message.contains("NoExtension") => DEAD_END.into(),
+        message if message.contains("coerce_one_of") => "the options of a `oneOf` may overlap; use `anyOf`".into(),
+        message => message.split("\n<").next().unwrap_or_default().trim().into(),
     }
 }

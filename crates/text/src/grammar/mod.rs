@@ -70,16 +70,20 @@ impl Grammars {
         // The model chooses how to spell what the grammar forces.
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
+        let limits = factory.quiet().limits_mut();
         // A verbose error quotes the grammar and the output.
-        factory.quiet().limits_mut().verbose_errors = false;
+        limits.verbose_errors = false;
+        // Each optional property takes four items, and the default would fail in mid-reply at 500 of them.
+        (limits.max_items_in_row, limits.step_max_items) = (10 * limits.max_items_in_row, 4 * limits.step_max_items);
         Ok(Self { factory, digits: Arc::new(Digits::new(tokens)) })
     }
 
     pub fn compile(&self, tokenizer: &Tokenizer, shape: Shape) -> Result<Matcher, String> {
         let compile = || {
-            let parser = self.factory.create_parser(source::grammar(tokenizer, shape)?);
+            let (grammar, source_bytes) = source::grammar(tokenizer, shape)?;
+            let parser = self.factory.create_parser(grammar);
             let has_numbers = shape.answer.is_none_or(|answer| matches!(answer, Constraint::Json(_)));
-            Matcher::new(llguidance::Matcher::new(parser), has_numbers.then(|| Arc::clone(&self.digits)))
+            Matcher::new(llguidance::Matcher::new(parser), has_numbers.then(|| Arc::clone(&self.digits)), source_bytes)
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);

@@ -19,7 +19,8 @@ pub(super) struct Source<'a> {
     bytes: usize,
 }
 
-pub(super) fn grammar(tokenizer: &Tokenizer, shape: Shape) -> Result<TopLevelGrammar, String> {
+/// With the size of what the caller gave.
+pub(super) fn grammar(tokenizer: &Tokenizer, shape: Shape) -> Result<(TopLevelGrammar, usize), String> {
     let mut source = Source { tokenizer, rules: String::new(), parts: Vec::new(), bytes: 0 };
     let answer = shape.answer.map(|answer| source.answer(answer)).transpose()?;
     let body = match (shape.calls, answer) {
@@ -42,7 +43,7 @@ pub(super) fn grammar(tokenizer: &Tokenizer, shape: Shape) -> Result<TopLevelGra
         _ => body,
     };
     let main = GrammarWithLexer::from_lark(format!("start: {start}\n{}", source.rules));
-    Ok(TopLevelGrammar { grammars: [vec![main], source.parts].concat(), max_tokens: None })
+    Ok((TopLevelGrammar { grammars: [vec![main], source.parts].concat(), max_tokens: None }, source.bytes))
 }
 
 const LINE_BREAKS: &str = r"/\n{1,2}/?";

@@ -1,7 +1,8 @@
 //! Reads a run of calls: the punctuation between them, and each through its own parser.
 
+use super::arguments::Arguments;
 use super::json::JsonCall;
-use super::scan::{JsonScanner, Scanned};
+use super::scan::Scanned;
 use super::xml::XmlCall;
 use super::{Part, Parts, SPACES, Syntax};
 use crate::ToolFormat;
@@ -21,7 +22,7 @@ enum Place {
     Json(JsonCall),
     Xml(XmlCall),
     /// Those of a call whose name stood outside the JSON.
-    Arguments(JsonScanner),
+    Arguments(Arguments),
 }
 
 pub(super) struct Calls {
@@ -56,13 +57,11 @@ impl Calls {
         let progress = match &mut self.place {
             Place::Gap(_) => self.push_in_gap(character, format, &mut found),
             Place::Json(call) => call.push(character, syntax, self.has_marker, &mut found),
-            Place::Xml(call) => call.push(character, syntax, &mut found),
-            Place::Arguments(scanner) => match scanner.push(character) {
-                Scanned::Past => Progress::Unexpected,
-                scanned => {
-                    found.push(Part::Arguments(character.into()));
-                    if scanned == Scanned::Last { Progress::Ended } else { Progress::More }
-                }
+            Place::Xml(call) => call.push(character, syntax, self.has_marker, &mut found),
+            Place::Arguments(arguments) => match arguments.push(character, &mut found) {
+                Some(Scanned::Inside) => Progress::More,
+                Some(Scanned::Last) | None => Progress::Ended,
+                Some(Scanned::Past) => Progress::Unexpected,
             },
         };
         if matches!(found.0.first(), Some(Part::Call(_))) {
@@ -111,10 +110,10 @@ impl Calls {
             let (name, rest) = held.split_at(held.find(['[', '{']).unwrap_or(held.len()));
             let is_name = name.len() <= MAX_NAME_BYTES && !name.contains(SPACES);
             if is_name && rest.strip_prefix(ARGS).unwrap_or(rest).trim_start_matches(' ') == "{" {
-                found.0.extend([Part::Call(name.into()), Part::Arguments("{".into())]);
-                let mut scanner = JsonScanner::default();
-                scanner.push('{');
-                self.place = Place::Arguments(scanner);
+                found.push(Part::Call(name.into()));
+                let mut arguments = Arguments::default();
+                arguments.push('{', found);
+                self.place = Place::Arguments(arguments);
                 return Progress::More;
             }
             let may_go_on = is_name && (ARGS.starts_with(rest) || rest.strip_suffix(' ') == Some(ARGS));

@@ -1,5 +1,6 @@
 //! Reads a call that is one JSON object, from after its first brace.
 
+use super::arguments::Arguments;
 use super::calls::Progress;
 use super::scan::{JsonScanner, Scanned};
 use super::{Part, Parts, SPACES, Syntax};
@@ -21,6 +22,7 @@ enum Place {
 pub(super) struct JsonCall {
     place: Place,
     scanner: JsonScanner,
+    streamed: Arguments,
     /// The key or value that is being read.
     text: String,
     key: String,
@@ -73,11 +75,13 @@ impl JsonCall {
     }
 
     fn read(&mut self, character: char, syntax: &Syntax, has_marker: bool, found: &mut Parts) -> Progress {
-        let scanned = self.scanner.push(character);
-        match self.place {
-            _ if scanned == Scanned::Past => {}
-            Place::Arguments => found.push(Part::Arguments(character.into())),
-            _ => self.text.push(character),
+        let scanned = match self.place {
+            Place::Arguments => self.streamed.push(character, found),
+            _ => Some(self.scanner.push(character)),
+        };
+        let Some(scanned) = scanned else { return Progress::Ended };
+        if scanned != Scanned::Past && self.place != Place::Arguments {
+            self.text.push(character);
         }
         if scanned == Scanned::Inside {
             return Progress::More;

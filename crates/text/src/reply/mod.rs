@@ -2,6 +2,7 @@
 //!
 //! Every parser here takes one character at a time, so the result cannot depend on how the text was cut.
 
+mod arguments;
 mod calls;
 mod json;
 mod scan;
@@ -78,6 +79,11 @@ impl Syntax {
         thought.chain(calls).any(|marker| marker.as_bytes() == token)
     }
 
+    /// Models often leave out the marker before a call. A grammar would not notice such a call, so a strict tool needs it.
+    fn may_lack_marker(&self, format: ToolFormat) -> bool {
+        self.format == format && !self.tools.iter().any(|tool| tool.is_strict)
+    }
+
     fn tool(&self, name: &str) -> Option<&Tool> {
         self.tools.iter().find(|tool| tool.name == name)
     }
@@ -124,6 +130,10 @@ impl ReplyParser {
 
     pub fn has_calls(&self) -> bool {
         self.calls > 0
+    }
+
+    pub fn is_inside_call(&self) -> bool {
+        matches!(&self.state, State::Calls(calls) if !calls.is_between_calls())
     }
 
     /// Whether all further text would be dropped.
@@ -178,7 +188,8 @@ impl ReplyParser {
             State::Start(text) if SPACES.contains(&character) && text.len() < MAX_PADDING => text.push(character),
             State::Start(text) => {
                 let mut text = std::mem::take(text);
-                if matches!((format, character), (ToolFormat::Llama3Json, '{') | (ToolFormat::Granite, '[')) {
+                let is_bare_list = character == '[' && self.syntax.may_lack_marker(ToolFormat::Granite);
+                if is_bare_list || character == '{' && format == ToolFormat::Llama3Json {
                     self.state = State::Calls(Box::new(Calls::new(text, false)));
                     self.take(character, parts);
                 } else {
@@ -187,14 +198,13 @@ impl ReplyParser {
                 }
             }
             State::Text(seeker) => {
-                // Qwen3-Coder often leaves out its opener.
                 let markers = [format.opener(), FUNCTION];
-                let markers = &markers[..if format == ToolFormat::Qwen3Coder { 2 } else { 1 }];
+                let markers = &markers[..if self.syntax.may_lack_marker(ToolFormat::Qwen3Coder) { 2 } else { 1 }];
                 let (text, found) = seeker.push(character, markers, SPACES);
                 parts.push(Part::Text(text));
                 if let Some(found) = found {
                     let (read, rest) = found.strip_suffix(FUNCTION).map_or((&found[..], ""), |read| (read, FUNCTION));
-                    self.restart(State::Calls(Box::new(Calls::new(read.into(), true))), rest, parts);
+                    self.restart(State::Calls(Box::new(Calls::new(read.into(), rest.is_empty()))), rest, parts);
                 }
             }
             State::Calls(calls) => {

@@ -1,16 +1,28 @@
 //! Reads a call in Qwen3-Coder's tags, from after `<function=`, and writes its arguments as JSON.
 
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use super::arguments::{Arguments, escaped};
 use super::calls::Progress;
 use super::scan::{JsonScanner, Scanned, Seeker};
 use super::{Part, Parts, SPACES, Syntax};
-use crate::formats::{CALL_END, MAX_NAME_BYTES, is_bare_text};
+use crate::formats::{CALL_END, MAX_NAME_BYTES, is_bare_text, referred};
 
 const PARAMETER: &str = "<parameter=";
 const FUNCTION_END: &str = "</function>";
-/// The first two close a value that the model has left open. The last does not count inside a JSON string.
-const VALUE_ENDS: [&str; 4] = ["\n<parameter=", "\n</function>", "\n</parameter>", "</parameter>"];
+const PARAMETER_END: &str = "</parameter>";
+/// The first two close a value that the model has left open. The last two do not count inside a JSON string.
+const VALUE_ENDS: [&str; 6] = [
+    "\n<parameter=",
+    "\n</function>",
+    "\n</parameter>",
+    "</parameter>\n",
+    "</parameter><parameter=",
+    "</parameter></function>",
+];
+/// References may be circular.
+const MAX_SCHEMA_DEPTH: usize = 4;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Place {
@@ -33,21 +45,25 @@ pub(super) struct XmlCall {
     text: String,
     seeker: Seeker,
     scanner: JsonScanner,
+    json: Arguments,
     is_text: bool,
     has_parameters: bool,
     is_closed: bool,
 }
 
 impl XmlCall {
-    pub fn push(&mut self, character: char, syntax: &Syntax, found: &mut Parts) -> Progress {
+    pub fn push(&mut self, character: char, syntax: &Syntax, has_marker: bool, found: &mut Parts) -> Progress {
         match (self.place, character) {
-            (Place::Name, '>') if !self.text.is_empty() => {
+            (Place::Name, '>') if self.text.is_empty() || !has_marker && syntax.tool(&self.text).is_none() => {
+                return Progress::Unexpected;
+            }
+            (Place::Name, '>') => {
                 (self.name, self.place) = (std::mem::take(&mut self.text), Place::Body);
                 found.push(Part::Call(self.name.clone()));
             }
             (Place::Key, '>') => {
                 (self.key, self.place) = (std::mem::take(&mut self.text), Place::BeforeValue);
-                self.is_text = is_bare_text(self.schema(syntax));
+                self.is_text = is_bare_text(&self.parameters(syntax)["properties"][&self.key]);
                 let before = if std::mem::replace(&mut self.has_parameters, true) { ", " } else { "{" };
                 let quote = if self.is_text { "\"" } else { "" };
                 found.push(Part::Arguments(format!("{before}{}: {quote}", Value::from(self.key.as_str()))));
@@ -58,7 +74,7 @@ impl XmlCall {
             (Place::Name | Place::Key, _) => self.text.push(character),
             (Place::Body, '{') if !self.has_parameters && !self.is_closed => {
                 (self.place, self.is_closed) = (Place::Json, true);
-                return self.push(character, syntax, found);
+                return self.push(character, syntax, has_marker, found);
             }
             (Place::Body, _) => {
                 let marker = self.seeker.push(character, &[PARAMETER, FUNCTION_END, CALL_END], SPACES).1;
@@ -69,7 +85,7 @@ impl XmlCall {
                 self.place = Place::Value;
                 self.scanner.push(character);
                 let is_in_json_string = !self.is_text && self.scanner.in_string;
-                let ends = &VALUE_ENDS[..VALUE_ENDS.len() - usize::from(is_in_json_string)];
+                let ends = &VALUE_ENDS[..VALUE_ENDS.len() - 2 * usize::from(is_in_json_string)];
                 let (text, marker) = self.seeker.push(character, ends, &[]);
                 self.extend_value(&text, found);
                 if let Some(marker) = marker {
@@ -77,22 +93,20 @@ impl XmlCall {
                     return self.follow(&marker, found);
                 }
             }
-            (Place::Json, _) => {
-                let scanned = self.scanner.push(character);
-                if scanned != Scanned::Past {
-                    found.push(Part::Arguments(character.into()));
-                }
-                if scanned != Scanned::Inside {
+            (Place::Json, _) => match self.json.push(character, found) {
+                None => return Progress::Ended,
+                Some(Scanned::Inside) => {}
+                Some(Scanned::Last | Scanned::Past) => {
                     self.place = Place::Body;
                     self.seeker.push(character, &[FUNCTION_END], SPACES);
                 }
-            }
+            },
         }
         Progress::More
     }
 
     fn follow(&mut self, marker: &str, found: &mut Parts) -> Progress {
-        match marker.trim_start() {
+        match marker.trim_start_matches(PARAMETER_END).trim_start() {
             PARAMETER if !self.is_closed => self.place = Place::Key,
             FUNCTION_END | CALL_END => {
                 self.close(found);
@@ -109,14 +123,13 @@ impl XmlCall {
         }
     }
 
-    fn schema<'a>(&self, syntax: &'a Syntax) -> &'a Value {
-        syntax.tool(&self.name).map_or(&Value::Null, |tool| &tool.parameters["properties"][&self.key])
+    fn parameters<'a>(&self, syntax: &'a Syntax) -> &'a Value {
+        syntax.tool(&self.name).map_or(&Value::Null, |tool| &tool.parameters)
     }
 
     fn extend_value(&mut self, text: &str, found: &mut Parts) {
         if self.is_text {
-            let quoted = Value::from(text).to_string();
-            found.push(Part::Arguments(quoted[1..quoted.len() - 1].into()));
+            found.push(Part::Arguments(escaped(text)));
         } else {
             self.text += text;
         }
@@ -124,7 +137,8 @@ impl XmlCall {
 
     fn end_value(&mut self, syntax: &Syntax, found: &mut Parts) {
         let text = std::mem::take(&mut self.text);
-        found.push(Part::Arguments(if self.is_text { "\"".into() } else { typed(&text, self.schema(syntax)) }));
+        let end = if self.is_text { "\"".into() } else { typed(&text, self.parameters(syntax), &self.key) };
+        found.push(Part::Arguments(end));
         (self.place, self.scanner) = (Place::Body, JsonScanner::default());
     }
 
@@ -134,7 +148,7 @@ impl XmlCall {
         }
         if matches!(self.place, Place::BeforeValue | Place::Value) {
             let held = std::mem::take(&mut self.seeker).into_held();
-            self.extend_value(&held, found);
+            self.extend_value(if held.starts_with(PARAMETER_END) { "" } else { &held }, found);
             self.end_value(syntax, found);
         }
         self.close(found);
@@ -142,7 +156,7 @@ impl XmlCall {
 }
 
 /// `text` as JSON: as it stands if that gives a type that the schema allows, and else as a string.
-fn typed(text: &str, schema: &Value) -> String {
+fn typed(text: &str, parameters: &Value, key: &str) -> String {
     // The template prints these as Python does.
     let json = match text.trim() {
         "True" => "true",
@@ -150,25 +164,30 @@ fn typed(text: &str, schema: &Value) -> String {
         "None" => "null",
         json => json,
     };
-    match serde_json::from_str(json) {
-        Ok(value) if allows(schema, &value) => json.into(),
-        _ => Value::from(text).to_string(),
+    let is_json = serde_json::from_str::<IgnoredAny>(json).is_ok();
+    if is_json && allows(parameters, &parameters["properties"][key], json, 0) {
+        json.into()
+    } else {
+        Value::from(text).to_string()
     }
 }
 
-fn allows(schema: &Value, value: &Value) -> bool {
-    let is_of = |kind: &Value| match value {
-        Value::Null => kind == "null",
-        Value::Bool(_) => kind == "boolean",
-        Value::Number(_) => kind == "number" || kind == "integer",
-        Value::String(_) => kind == "string",
-        Value::Array(_) => kind == "array",
-        Value::Object(_) => kind == "object",
+fn allows(root: &Value, schema: &Value, json: &str, depth: usize) -> bool {
+    let kinds: &[&str] = match json.as_bytes()[0] {
+        b'n' => &["null"],
+        b't' | b'f' => &["boolean"],
+        b'"' => &["string"],
+        b'[' => &["array"],
+        b'{' => &["object"],
+        _ => &["number", "integer"],
     };
-    match (&schema["type"], schema["anyOf"].as_array().or(schema["oneOf"].as_array())) {
-        (Value::Null, Some(options)) => options.iter().any(|option| allows(option, value)),
-        (Value::Null, None) => true,
-        (Value::Array(kinds), _) => kinds.iter().any(is_of),
-        (kind, _) => is_of(kind),
+    let is_of = |kind: &Value| kinds.iter().any(|ours| kind == ours);
+    let inner = |schema| depth >= MAX_SCHEMA_DEPTH || allows(root, schema, json, depth + 1);
+    match (&schema["type"], schema["anyOf"].as_array().or(schema["oneOf"].as_array()), schema["enum"].as_array()) {
+        (Value::Null, Some(options), _) => options.iter().any(inner),
+        (Value::Null, None, Some(values)) => json.parse().is_ok_and(|value| values.contains(&value)),
+        (Value::Null, None, None) => referred(root, schema).is_none_or(inner),
+        (Value::Array(kinds), ..) => kinds.iter().any(is_of),
+        (kind, ..) => is_of(kind),
     }
 }

@@ -81,6 +81,37 @@ fn each_kind_of_constraint_takes_its_texts_and_no_others() {
 }
 
 #[test]
+fn schemas_from_common_generators_are_taken_and_closed_only_where_that_keeps_their_meaning() {
+    let model = Model::new(&[]);
+    let only = |name: &str| json!({"type": "object", "properties": {name: {"type": "integer"}}, "required": [name]});
+    let tagged = |tag: &str| json!({"type": "object", "properties": {"t": {"const": tag}}, "required": ["t"]});
+    let optional = Value::from_iter((0..600).map(|index| (format!("p{index}"), json!({"type": "null"}))));
+    for (schema, good, bad) in [
+        (json!({"oneOf": [only("x"), only("y")]}), r#"{"x":1}"#, r#"{"x":1,"y":1}"#),
+        (
+            json!({"oneOf": [{"$ref": "#/$defs/a"}, tagged("b")], "$defs": {"a": tagged("a")}}),
+            r#"{"t":"a"}"#,
+            r#"{"t":"a","u":1}"#,
+        ),
+        (
+            json!({"allOf": [{"$ref": "#/$defs/x"}, only("y")], "$defs": {"x": only("x")}}),
+            r#"{"x":1,"y":1}"#,
+            r#"{"x":1}"#,
+        ),
+        (only("oneOf"), r#"{"oneOf":1}"#, r#"{"oneOf":1,"u":1}"#),
+        (json!({"type": "object", "propertyNames": {"type": "string"}}), r#"{"a":1}"#, "1"),
+        (json!({"type": "string", "format": "path"}), r#""a""#, "1"),
+        (json!({"type": "string", "format": "uuid4"}), r#""01234567-0123-4123-8123-0123456789ab""#, r#""a""#),
+        (json!({"anyOf": [{"not": {}}, {"type": "null"}]}), "null", "1"),
+        (json!({"type": "number", "minimum": 0, "maximum": f64::MAX}), "1.5", "-1"),
+        (json!({"type": "object", "properties": optional}), r#"{"p0":null,"p599":null}"#, r#"{"q":null}"#),
+    ] {
+        let schema = Json(schema);
+        assert!(model.accepts(answer(&schema), good) && !model.accepts(answer(&schema), bad), "{good}");
+    }
+}
+
+#[test]
 fn a_model_that_loves_white_space_or_digits_still_comes_to_an_end() {
     let properties =
         json!({"a": {"type": "number"}, "b": {"type": "integer"}, "c": {"type": "string", "pattern": "^[0-9]{40}$"}});

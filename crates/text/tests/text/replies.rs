@@ -44,6 +44,12 @@ fn calls_are_read_as_models_really_write_them() {
     check(Hermes, "<tool_call>{\"name\": \"f\", \"arguments\": {\"n\": 1</tool_call>", &call("{\"n\": 1"));
     let typed = "<function=f><parameter=s>\n007\n</parameter><parameter=o>12</parameter><parameter=b>True</parameter>";
     check(Qwen3Coder, typed, &call(r#"{"s": "007", "o": "12", "b": true}"#));
+    let inner = "<function=f><parameter=s>a</parameter>b</parameter>\n<parameter=n>1E999</parameter></function>";
+    check(Qwen3Coder, inner, &call(r#"{"s": "a</parameter>b", "n": 1E999}"#));
+    check(Hermes, "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"a\nb\"}}", &call(r#"{"s": "a\nb"}"#));
+    let stray =
+        "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"5\" a\"}}\n</tool_call><tool_call>{\"name\": \"f\"}";
+    check(Hermes, stray, &[call(r#"{"s": "5" a"}}"#), call("{}")].concat());
     let between = "Wait.\n<tool_call>{\"name\": \"f\"}</tool_call>\nDone.";
     check(Hermes, between, &[&[Text("Wait.".into())][..], &call("{}"), &[Text("Done.".into())]].concat());
 }
@@ -61,6 +67,7 @@ fn what_only_looks_like_a_call_stays_text() {
         (Granite, " [1, 2]"),
         (MistralNamed, "[TOOL_CALLS]is a marker"),
         (Qwen3Coder, "<function=\nf>"),
+        (Qwen3Coder, "Use <function=other> to call."),
     ] {
         check(format, text, &[Text(text.into())]);
     }
@@ -77,6 +84,17 @@ fn a_thought_is_read_from_where_the_prompt_has_left_it() {
         (Thought::None, "<think>a</think>", vec![Text("<think>a</think>".into())]),
     ] {
         assert_eq!(parse(&Arc::new(syntax(ToolFormat::Hermes, thought)), [text]).0, expected);
+    }
+}
+
+#[test]
+fn a_strict_tool_is_not_called_without_the_marker_that_its_grammar_waits_for() {
+    for (format, text) in
+        [(ToolFormat::Qwen3Coder, "<function=f>"), (ToolFormat::Granite, r#"[{"name":"f","arguments":{}}]"#)]
+    {
+        let mut syntax = syntax(format, Thought::None);
+        syntax.tools[0].is_strict = true;
+        assert_eq!(parse(&Arc::new(syntax), [text]).0, [Text(text.into())]);
     }
 }
 

@@ -52,13 +52,16 @@ impl Message {
     }
 }
 
+fn object(json: &str) -> Option<Value> {
+    json.parse().ok().filter(Value::is_object)
+}
+
 fn content(Block { kind, text }: &Block) -> Value {
     match kind {
         Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
         Kind::Text => json!({"type": "text", "text": text}),
         Kind::Call { id, name } => {
-            // This API has no way to give arguments that are cut or are not an object.
-            let input = text.parse().ok().filter(Value::is_object).unwrap_or(json!({}));
+            let input = object(text).unwrap_or(json!({}));
             json!({"type": "tool_use", "id": id, "name": name, "input": input})
         }
     }
@@ -69,6 +72,17 @@ impl Writer for Message {
         for delta in choices {
             self.blocks.push(output, delta.parts, true, |_, _, _| {});
             self.ending = delta.ending;
+        }
+        // This API cannot give arguments that are not an object, and a call without them would be another call.
+        for block in self.blocks.all.iter_mut().filter(|block| object(&block.text).is_none()) {
+            if let Kind::Call { name, .. } = &block.kind {
+                *block = Block { text: format!("{name}({})", block.text), kind: Kind::Text };
+            }
+        }
+        if self.ending == Some(Ending::Calls)
+            && !self.blocks.all.iter().any(|block| matches!(block.kind, Kind::Call { .. }))
+        {
+            self.ending = Some(Ending::EndToken);
         }
         self.message(output).to_string()
     }

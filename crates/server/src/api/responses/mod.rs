@@ -15,6 +15,9 @@ const STATEFUL: &[(&str, &[&str])] =
 pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
     fields.refuse(STATEFUL, "is not supported, since no response is stored; send the whole conversation in `input`")?;
     fields.refuse(&[("top_logprobs", &["0"]), ("n", &["1"])], "is supported only by the completions routes")?;
+    if fields.list::<String>("include")?.iter().any(|item| item.ends_with("logprobs")) {
+        return Err(ApiError::bad_field("include", "asks for logprobs, which only the completions routes give"));
+    }
     let instructions: Option<String> = fields.get("instructions")?;
     let mut messages = Vec::from_iter(instructions.iter().map(|text| json!({"role": "system", "content": text})));
     match fields.value("input")? {

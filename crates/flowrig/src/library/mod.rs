@@ -1,0 +1,75 @@
+//! What the library exports. All of it is promised for every later release.
+
+mod error;
+mod generation;
+mod request;
+
+use std::ffi::OsString;
+use std::fmt;
+use std::sync::Arc;
+
+pub use error::{Error, ErrorKind};
+use flowrig_server::{Caller, Service, ServiceOptions};
+pub use generation::{Chunk, Finish, Generation};
+pub use request::{Message, Request};
+
+use crate::cli::ModelOptions;
+use crate::load::load;
+
+/// Loads a model with other settings than the defaults.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Loader(Vec<OsString>);
+
+impl Loader {
+    /// Sets one of the flags that `flowrig serve` has for its model, such as `flag("quantization", "int8")`.
+    pub fn flag(mut self, name: &str, value: impl fmt::Display) -> Self {
+        self.0.push(format!("--{}={value}", name.trim_start_matches('-')).into());
+        self
+    }
+
+    /// Sets a flag that takes no value, such as `no-enable-prefix-caching`.
+    pub fn switch(mut self, name: &str) -> Self {
+        self.0.push(format!("--{}", name.trim_start_matches('-')).into());
+        self
+    }
+
+    /// Blocks until the model is downloaded and ready.
+    pub fn load(self) -> Result<Model, Error> {
+        let options = ModelOptions::from_flags(self.0).map_err(Error::loading)?;
+        // The hub's client blocks on a runtime, which it may not do on a thread of the caller's own runtime.
+        let loading = std::thread::spawn(move || load(&options, ServiceOptions::default()));
+        loading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(Model).map_err(Error::loading)
+    }
+}
+
+/// A running model. Clones share it, and it stops when the last of them and of their generations is dropped.
+#[derive(Clone)]
+pub struct Model(Arc<Service>);
+
+impl Model {
+    /// Loads a Hugging Face hub id, or a folder, with the defaults and environment variables of `flowrig serve`.
+    pub fn load(model: impl Into<OsString>) -> Result<Self, Error> {
+        Self::loader(model).load()
+    }
+
+    /// The same, with flags.
+    pub fn loader(model: impl Into<OsString>) -> Loader {
+        Loader(vec![OsString::from_iter(["--model=".into(), model.into()])])
+    }
+
+    /// Starts a generation, which runs in the background. This blocks while the prompt is tokenized and any schema is
+    /// compiled.
+    pub fn generate(&self, request: &Request) -> Result<Generation, Error> {
+        let job = request.route.job(&self.0.model, request.body.to_string().as_bytes());
+        job.and_then(|job| self.0.start(job, Caller::now()))
+            .map(|output| Generation(Some(output)))
+            .map_err(Error::generating)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_tuple("Model").field(&self.0.model.name()).finish()
+    }
+}

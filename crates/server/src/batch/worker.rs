@@ -1,0 +1,35 @@
+//! Where a batch's lines run.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+
+use super::result::Answer;
+use super::{Error, Line, Remote};
+use crate::{Caller, Route, Service};
+
+pub enum Worker {
+    Local(Arc<Service>),
+    Remote(Box<Remote>),
+}
+
+impl Worker {
+    pub(super) async fn answer(&self, line: &Line, seed: Option<u64>) -> Result<Answer, Error> {
+        // By the line's place, so that neither resuming nor sharding changes its tokens.
+        let seed = seed.map(|seed| seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ line.ordinal);
+        match (line.entry().request, self) {
+            (Err(error), _) => Ok(error.into()),
+            (Ok((route, body)), Self::Local(service)) => run_here(Arc::clone(service), route, body.into(), seed).await,
+            (Ok((route, body)), Self::Remote(remote)) => remote.send(route, body, seed).await,
+        }
+    }
+}
+
+async fn run_here(service: Arc<Service>, route: Route, body: String, seed: Option<u64>) -> Result<Answer, Error> {
+    let reply = route.start(service, body, Caller { seed, ..Caller::now() });
+    match async { reply.await?.into_json().await }.await {
+        Ok(body) => Ok(Answer { status: 200, body }),
+        Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => Err(Error(error.to_string())),
+        Err(error) => Ok(error.into()),
+    }
+}
