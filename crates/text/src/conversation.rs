@@ -52,9 +52,10 @@ impl Dialect {
         let result = json!({"role": "tool", "content": "a result", "tool_call_id": "123456789", "name": "f"});
         let shows_tools = render(&[&question], json!([tool])).ok() != render(&[&question], Value::Null).ok();
         let [called, uncalled] = [calling, silent].map(|turn| render(&[&question, &turn, &result], json!([tool])).ok());
-        let shows_calls = called != uncalled;
-        // A template that prints any role has not taught its model this one.
-        let shows_results = (shows_tools || shows_calls) && called.is_some_and(|text| text.contains("a result"));
+        let shows_calls = called.is_some() && called != uncalled;
+        // A template that merely prints any role has not taught its model this one.
+        let knows_role = shows_tools || shows_calls || source.contains("\"tool\"") || source.contains("'tool'");
+        let shows_results = knows_role && called.or(uncalled).is_some_and(|text| text.contains("a result"));
         Ok(Self {
             tool_format: ToolFormat::detect(tool_source.unwrap_or(source)),
             reasoning_format: ReasoningFormat::detect(source),
@@ -62,7 +63,7 @@ impl Dialect {
             tool_template,
             shows_tools,
             shows_calls,
-            shows_results: shows_results || source.contains("\"tool\"") || source.contains("'tool'"),
+            shows_results,
         })
     }
 
@@ -115,7 +116,9 @@ impl Dialect {
     }
 
     fn write_calls(&self, message: &mut Value) {
-        let Some(calls) = message["tool_calls"].as_array() else { return };
+        let Some(Value::Array(calls)) = message.as_object_mut().and_then(|fields| fields.remove("tool_calls")) else {
+            return;
+        };
         let functions = calls.iter().map(|call| &call["function"]);
         let calls: Vec<_> =
             functions.map(|call| (call["name"].as_str().unwrap_or_default(), &call["arguments"])).collect();

@@ -206,7 +206,8 @@ fn a_model_is_known_by_its_files_and_not_by_its_path() {
     assert!(!resumes());
 }
 
-/// Outputs that users have kept must resume in every later version, so these ids must never change.
+/// Outputs that users have kept must resume in every later version, so these ids must never change. The second
+/// depends on the fixture's files.
 #[test]
 fn an_output_of_the_first_format_resumes() {
     let server = Server::of(fixture("chat-bf16"), &["--served-model-name", "tiny"]);

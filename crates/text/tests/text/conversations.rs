@@ -27,6 +27,13 @@ fn a_template_that_knows_no_tools_gets_them_in_its_messages() {
 }
 
 #[test]
+fn a_template_that_fails_on_calls_or_results_gets_them_in_its_messages_too() {
+    let template = "{% for m in messages %}{% if m.tool_calls or m.role == 'tool' %}{{ raise_exception('No') }}\
+        {% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+    assert_eq!(exchange(template), exchange(PLAIN));
+}
+
+#[test]
 fn a_template_that_knows_tools_is_left_to_show_them() {
     let template = "{{ (tools or []) | length }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ m.tool_call_id }}\
         {% for call in m.tool_calls %}[TOOL_CALLS]{{ call.id }}{% endfor %}{% endfor %}";
