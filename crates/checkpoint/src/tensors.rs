@@ -82,10 +82,6 @@ impl Tensors {
         self.shard_by_name.keys().map(String::as_str)
     }
 
-    pub fn contains(&self, name: &str) -> bool {
-        self.shard_by_name.contains_key(name)
-    }
-
     /// The tensor `name`, which must have this shape.
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, Error> {
         const REMEDY: &str = "check that config.json and the weights come from the same model";

@@ -183,7 +183,7 @@ fn a_client_that_leaves_gives_up_its_place_whether_queued_in_prefill_or_in_decod
     assert!(unstreamed.unwrap_err().is_timeout());
     drop((queued, in_prefill, decoding));
     wait_until(|| server.metric("kv_cache_usage_perc") + server.metric("num_requests_waiting") == 0.0);
-    assert_eq!(server.labelled_metric("request_success_total", "abort"), 2002.0);
+    wait_until(|| server.labelled_metric("request_success_total", "abort") == 2002.0);
 }
 
 #[test]

@@ -158,6 +158,7 @@ fn results_that_wait_for_an_earlier_line_survive_a_kill_and_a_second_process_is_
     let mut process = command().stderr(Stdio::null()).spawn().unwrap();
     let pending = || fs::read_to_string(job.path("out.flowrig-pending")).unwrap_or_default();
     wait_until(|| pending().matches('\n').count() == 5);
+    assert!(Command::new("sh").args(["-c", &format!("kill -STOP {}", process.id())]).status().unwrap().success());
     assert!(String::from_utf8_lossy(&command().output().unwrap().stderr).contains("another job is writing"));
     process.kill().unwrap();
     process.wait().unwrap();

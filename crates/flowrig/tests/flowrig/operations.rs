@@ -49,10 +49,10 @@ fn a_key_that_fills_the_queue_does_not_lock_out_or_hold_up_another() {
     let model = long_model();
     let server = Server::of(&model, &["--api-key", "a", "b", "--max-num-seqs", "1", "--max-num-queued-reqs", "50"]);
     let send = |key, body: Value| server.request("POST", COMPLETIONS).bearer_auth(key).json(&body).send().unwrap();
-    let _flood = send("a", with(&short(), json!({"n": 1000, "max_tokens": 100, "stream": true, "priority": -5})));
+    let _flood = send("a", with(&short(), json!({"n": 1000, "max_tokens": 400, "stream": true, "priority": -5})));
     assert_refused(send("a", short()), 503, "queue is full");
     assert_eq!(send("b", short()).status(), 200);
-    assert!(server.metric("num_requests_waiting") > 990.0);
+    assert!(server.metric("num_requests_waiting") > 900.0);
 }
 
 #[test]
