@@ -122,7 +122,7 @@ impl Gpu {
 
     pub(crate) fn plan(&mut self, block_size: usize, first_row: usize, spans: &[Span]) -> Batch {
         let blocks = spans.iter().flat_map(|span| &span.blocks).map(|&block| block as usize);
-        let positions: Vec<_> = spans.iter().map(|span| span.start..span.start + span.tokens.len()).collect();
+        let positions: Vec<_> = spans.iter().map(Span::positions).collect();
         let (mut table, mut places) = (self.stream.table(blocks.clone()), Vec::new());
         for (span, positions) in spans.iter().zip(&positions) {
             assert!(positions.end <= span.blocks.len() * block_size);

@@ -134,7 +134,7 @@ impl Harness {
         }
         let mut outcome = Outcome::default();
         for span in &step.spans {
-            let (record, end) = (&self.records[&span.request], span.start + span.tokens.len());
+            let (record, end) = (&self.records[&span.request], span.positions().end);
             let read = |position| {
                 let (token, salt) = self.cache[slot(span, position)].as_ref().expect("the slot was written");
                 assert_eq!(salt, &record.request.cache_salt);
