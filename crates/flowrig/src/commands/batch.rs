@@ -11,10 +11,16 @@ use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use crate::cli::{BatchOptions, ModelOptions};
-use crate::load::{load, load_without_weights};
+use crate::load::{SmallFiles, choose_hardware};
 
 /// A dry run counts the rest.
 const MAX_LISTED_LINES: usize = 100;
+
+/// What will answer the lines.
+enum Source {
+    Files(Box<SmallFiles>),
+    Server(Box<Remote>),
+}
 
 pub fn run(options: &BatchOptions) -> Result<()> {
     let (input, model) = (Input { path: options.input_file.clone(), shard: options.shard }, &options.model);
@@ -22,24 +28,25 @@ pub fn run(options: &BatchOptions) -> Result<()> {
         return dry_run(&input, model);
     };
     input.check()?;
-    if options.url.is_none() {
-        // Refuses a bad model or flag before its weights are downloaded.
-        load_without_weights(model)?;
-    }
     let runtime = super::network_runtime()?;
     let key = options.api_key.clone().filter(|key| !key.is_empty());
-    let remote = options
-        .url
-        .as_ref()
-        .map(|url| runtime.block_on(Remote::connect(url, key, model.given_name(), options.request_timeout)))
-        .transpose()?;
-    let batch = Batch::open(input, output, &settings(model, remote.as_ref())?, options.retry_failed)?;
+    let source = match &options.url {
+        Some(url) => {
+            let connecting = Remote::connect(url, key, model.given_name(), options.request_timeout);
+            Source::Server(Box::new(runtime.block_on(connecting)?))
+        }
+        None => Source::Files(Box::new(SmallFiles::read(model)?)),
+    };
+    let batch = Batch::open(input, output, &settings(model, &source)?, options.retry_failed)?;
     if batch.remaining < batch.requests() {
         info!("resuming: {} of {} requests are left", batch.remaining, batch.requests());
     }
-    let worker = match remote {
-        Some(remote) => Some(Worker::Remote(Box::new(remote))),
-        None => (batch.remaining > 0).then(|| load(model, ServiceOptions::default())).transpose()?.map(Worker::Local),
+    let worker = match source {
+        Source::Server(remote) => Some(Worker::Remote(remote)),
+        Source::Files(_) if batch.remaining == 0 => None,
+        Source::Files(files) => {
+            Some(Worker::Local(files.start(&choose_hardware(model)?, model, ServiceOptions::default())?))
+        }
     };
     // The extra requests are tokenized and ready when a place comes free.
     let concurrency = options.max_concurrency.unwrap_or(model.max_num_seqs + model.max_num_seqs.div_ceil(4));
@@ -55,7 +62,7 @@ pub fn run(options: &BatchOptions) -> Result<()> {
 }
 
 /// What makes a job another job. Outputs that users keep depend on this text, so a default adds nothing to it.
-fn settings(options: &ModelOptions, remote: Option<&Remote>) -> Result<String> {
+fn settings(options: &ModelOptions, source: &Source) -> Result<String> {
     fn name(value: Option<impl ValueEnum>) -> Option<String> {
         Some(value?.to_possible_value()?.get_name().to_owned()).filter(|name| name != "auto")
     }
@@ -76,14 +83,15 @@ fn settings(options: &ModelOptions, remote: Option<&Remote>) -> Result<String> {
         "tool_call_parser": name(text.tool_call_parser),
         "reasoning_parser": name(text.reasoning_parser),
     });
-    if let Some(remote) = remote {
-        options.ignored.check()?;
-        if let Some((name, _)) = settings.as_object().into_iter().flatten().find(|(_, value)| !value.is_null()) {
-            bail!("--{} has no effect with --url; give it to the server instead", name.replace('_', "-"));
+    match source {
+        Source::Server(remote) => {
+            options.ignored.check()?;
+            if let Some((name, _)) = settings.as_object().into_iter().flatten().find(|(_, value)| !value.is_null()) {
+                bail!("--{} has no effect with --url; give it to the server instead", name.replace('_', "-"));
+            }
+            settings["model"] = remote.model().into();
         }
-        settings["model"] = remote.model().into();
-    } else {
-        settings["files"] = Folder::locate(options.name(), options.revision.as_deref())?.fingerprint()?.into();
+        Source::Files(files) => settings["files"] = files.folder.fingerprint()?.into(),
     }
     settings["seed"] = options.seed().into();
     settings.sort_all_objects();
@@ -93,7 +101,7 @@ fn settings(options: &ModelOptions, remote: Option<&Remote>) -> Result<String> {
 
 fn dry_run(input: &Input, options: &ModelOptions) -> Result<()> {
     ensure!(options.given_name().is_some(), "--dry-run needs --model, for its tokenizer");
-    let (model, mut stdout, mut listed) = (load_without_weights(options)?, std::io::stdout(), 0);
+    let (model, mut stdout, mut listed) = (SmallFiles::read(options)?.model, std::io::stdout(), 0);
     let Checked { requests, bad, prompt_tokens, max_output_tokens } = batch::check(input, &model, |number, error| {
         listed += 1;
         if listed <= MAX_LISTED_LINES {

@@ -17,37 +17,50 @@ use tracing::warn;
 use crate::cli::ModelOptions;
 
 pub fn load(options: &ModelOptions, service: ServiceOptions) -> Result<Arc<Service>> {
+    let hardware = choose_hardware(options)?;
+    SmallFiles::read(options)?.start(&hardware, options, service)
+}
+
+pub fn choose_hardware(options: &ModelOptions) -> Result<Hardware> {
     options.ignored.check()?;
-    let hardware = Hardware::choose(options)?;
-    let (folder, spec, mut model) = read_small_files(options)?;
-    let tensors = folder.tensors()?;
-    let weights = Weights::find(&spec, &tensors)?;
-    if let [first, ..] = weights.unused() {
-        warn!("{} has no use for {} tensors, such as {first:?}", files::CONFIG, weights.unused().len());
-    }
-    let engine = hardware.start(options, &weights, model.limits.max_model_len, model.tokenizer.id_count())?;
-    model.limits = engine.limits();
-    Ok(Service::new(model, engine, ServiceOptions { seed: options.seed(), ..service }))
+    Hardware::choose(options)
 }
 
-/// Enough to check requests, as if the cache were large enough for any.
-pub fn load_without_weights(options: &ModelOptions) -> Result<ServedModel> {
-    Ok(read_small_files(options)?.2)
+/// All of a model but its weights.
+pub struct SmallFiles {
+    pub folder: Folder,
+    spec: ModelSpec,
+    /// Enough to check requests, as if the cache were large enough for any.
+    pub model: ServedModel,
 }
 
-fn read_small_files(options: &ModelOptions) -> Result<(Folder, ModelSpec, ServedModel)> {
-    let folder = Folder::locate(options.name(), options.revision.as_deref())?;
-    let config = folder.json(files::CONFIG)?;
-    let spec = ModelSpec::from_config(&config)
-        .map_err(|error| anyhow!("{}: {error}", folder.path(files::CONFIG).display()))?;
-    let max_model_len = options.max_model_len.unwrap_or(spec.max_positions);
-    if max_model_len > spec.max_positions {
-        bail!(
-            "--max-model-len is {max_model_len}, but `max_position_embeddings` is {}; use at most that",
-            spec.max_positions
-        );
+impl SmallFiles {
+    pub fn read(options: &ModelOptions) -> Result<Self> {
+        let folder = Folder::locate(options.name(), options.revision.as_deref())?;
+        let config = folder.json(files::CONFIG)?;
+        let spec = ModelSpec::from_config(&config)
+            .map_err(|error| anyhow!("{}: {error}", folder.path(files::CONFIG).display()))?;
+        let max_model_len = options.max_model_len.unwrap_or(spec.max_positions);
+        if max_model_len > spec.max_positions {
+            bail!(
+                "--max-model-len is {max_model_len}, but `max_position_embeddings` is {}; use at most that",
+                spec.max_positions
+            );
+        }
+        let limits = Limits { max_model_len, cache_tokens: max_model_len, vocab_size: spec.vocab_size };
+        let model = text::read(&folder, &config, options, limits)?;
+        Ok(Self { folder, spec, model })
     }
-    let limits = Limits { max_model_len, cache_tokens: max_model_len, vocab_size: spec.vocab_size };
-    let model = text::read(&folder, &config, options, limits)?;
-    Ok((folder, spec, model))
+
+    pub fn start(self, hardware: &Hardware, options: &ModelOptions, service: ServiceOptions) -> Result<Arc<Service>> {
+        let Self { folder, spec, mut model } = self;
+        let tensors = folder.tensors()?;
+        let weights = Weights::find(&spec, &tensors)?;
+        if let [first, ..] = weights.unused() {
+            warn!("{} has no use for {} tensors, such as {first:?}", files::CONFIG, weights.unused().len());
+        }
+        let engine = hardware.start(options, &weights, model.limits.max_model_len, model.tokenizer.id_count())?;
+        model.limits = engine.limits();
+        Ok(Service::new(model, engine, ServiceOptions { seed: options.seed(), ..service }))
+    }
 }

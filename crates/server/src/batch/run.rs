@@ -1,5 +1,6 @@
 //! Runs a job from where its output ends.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -29,6 +30,8 @@ pub struct Batch {
     scan: Scan,
     /// While errors are redone, the output stays as it is, and `store` is the file that will replace it.
     original: Option<Store>,
+    /// What the journal of an earlier run holds, by id.
+    saved: HashMap<Vec<u8>, ResultLine>,
     /// The requests that still have to run.
     pub remaining: u64,
 }
@@ -37,15 +40,16 @@ impl Batch {
     /// `settings` names all that decides the results, apart from the lines. Only the same job's output is continued.
     pub fn open(input: Input, output: &Path, settings: &str, retries_failed: bool) -> Result<Self, Error> {
         let (job, store) = (JobId::new(settings), Store::open(output)?);
-        let (retry_path, mut batch) =
-            (store.companion("retry"), Self { input, job, store, scan: Scan::default(), original: None, remaining: 0 });
+        let (retry_path, pending) = (store.companion("retry"), store.companion("pending"));
+        let mut batch =
+            Self { input, job, store, scan: Scan::default(), original: None, saved: HashMap::new(), remaining: 0 };
         if batch.store.is_new {
             // Whoever deletes an output wants to start again.
-            [&retry_path, &batch.store.companion("pending")].iter().for_each(|path| drop(std::fs::remove_file(path)));
+            [&retry_path, &pending].iter().for_each(|path| drop(std::fs::remove_file(path)));
         }
         let old = batch.store.scan(&batch.job, &batch.input, retries_failed, 0)?;
-        let pending = batch.store.companion("pending");
-        if Journal::read(&pending).keys().any(|id| !batch.job.owns(id)) {
+        batch.saved = Journal::read(&pending);
+        if batch.saved.keys().any(|id| !batch.job.owns(id)) {
             return Err(Error::at(&pending, "it holds results of another job with this output; choose another output"));
         }
         (batch.scan, batch.remaining) = (old, old.requests - old.done);
@@ -106,7 +110,7 @@ impl Batch {
         start: impl Fn(&JobId, usize, Line) -> Result<(), Error>,
         finished: &mpsc::Receiver<Result<(usize, ResultLine), Error>>,
     ) -> Result<Summary, Error> {
-        let Self { input, job, store, scan, original, remaining } = self;
+        let Self { input, job, store, scan, original, saved, remaining } = self;
         let mut summary = Summary { requests: scan.done, failed: scan.failed };
         let mut progress = Progress::new(scan.requests, scan.requests - *remaining);
         let (mut lines, mut old) = (input.lines()?.fuse(), original.as_ref().map(Store::results).transpose()?);
@@ -114,7 +118,7 @@ impl Batch {
         let mut kept = |line: &Line| old.as_mut().map_or(Ok(None), |old| old.next_success(job, line));
         lines.by_ref().take(scan.done as usize).try_for_each(|line| kept(&line?).map(drop))?;
 
-        let (mut saved, mut journal) = (Journal::read(journal_path), None::<Journal>);
+        let mut journal = None::<Journal>;
         let (mut window, mut running, mut synced) = (Window::default(), 0, Instant::now());
         loop {
             while window.has_room()
@@ -134,7 +138,7 @@ impl Batch {
             }
             // What is left by then had already been written.
             if summary.requests > scan.done + MAX_LINES as u64 {
-                saved = Default::default();
+                *saved = HashMap::new();
             }
             if store.can_resume && journal.as_ref().is_none_or(|journal| journal.is_bloated(window.result_bytes)) {
                 store.sync()?;
