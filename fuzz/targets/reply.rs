@@ -16,11 +16,12 @@ fn parse(syntax: &Arc<Syntax>, text: &[char], piece: usize) -> Parts {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let &[variant, piece, ref text @ ..] = input else { return };
     let (variant, text) = (usize::from(variant), Vec::from_iter(String::from_utf8_lossy(text).chars()));
-    let thought = [Thought::None, Thought::Open(ReasoningFormat::THINK), Thought::Possible(ReasoningFormat::THINK)]
-        [variant / 6 % 3];
+    let (format, variant) = (ToolFormat::ALL[variant % ToolFormat::ALL.len()], variant / ToolFormat::ALL.len());
+    let think = ReasoningFormat::THINK;
+    let thought = [Thought::None, Thought::Open(think), Thought::Possible(think), Thought::Answering][variant % 4];
     let parameters = serde_json::json!({"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}});
     let tools = vec![Tool { name: "f".into(), parameters, is_strict: false }];
-    let syntax = Arc::new(Syntax { thought, format: ToolFormat::ALL[variant % 6], tools, max_calls: 1 + variant / 18 });
+    let syntax = Arc::new(Syntax { thought, format, tools, max_calls: 1 + variant / 4 });
 
     let whole = parse(&syntax, &text, usize::MAX);
     assert_eq!(parse(&syntax, &text, 1 + usize::from(piece % 8)), whole);
@@ -28,7 +29,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for (index, part) in whole.0.iter().enumerate() {
         assert!(!matches!(part, Part::Arguments(_)) || is_call(&whole.0[index - 1]));
     }
-    if thought == Thought::None && !whole.0.iter().any(is_call) {
+    // Harmony's headers are never text.
+    if format != ToolFormat::Harmony && thought == Thought::None && !whole.0.iter().any(is_call) {
         assert_eq!(whole.text(), String::from_iter(text));
     }
 });

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flowrig_text::{Conversation, Syntax, Tool};
+use flowrig_text::{Conversation, Syntax, Tool, ToolFormat};
 use serde_json::{Map, Value, json};
 
 use crate::fields::{MAX_TREE_VALUES, count_values};
@@ -55,6 +55,10 @@ impl Chat {
         if tool_choice == ToolChoice::None && !dialect.shows_tools() {
             conversation.tools.clear();
         }
+        // In other formats a call that is not wanted stays text. In this one it would be left without its name.
+        let must_answer = tool_choice == ToolChoice::None
+            && !conversation.tools.is_empty()
+            && dialect.tool_format == ToolFormat::Harmony;
         for (name, value) in &model.template_variables {
             conversation.variables.entry(name).or_insert_with(|| value.clone());
         }
@@ -72,7 +76,7 @@ impl Chat {
             max_calls: if is_single_call || is_named { 1 } else { usize::MAX },
         };
         let must_call = is_named || tool_choice == ToolChoice::Required;
-        Ok(Job { syntax: Arc::new(syntax), must_call, ..Job::new(model, vec![prompt]) })
+        Ok(Job { syntax: Arc::new(syntax), must_call, must_answer, ..Job::new(model, vec![prompt]) })
     }
 }
 

@@ -38,6 +38,8 @@ pub struct Job {
     pub(crate) priority: i64,
     pub(crate) syntax: Arc<Syntax>,
     pub(crate) must_call: bool,
+    /// Whether a grammar has to keep the model from calling.
+    pub(crate) must_answer: bool,
     /// With the field that asked for it.
     pub(crate) constraint: Option<(&'static str, Constraint)>,
     /// About what its tools and settings take, here and in the reply's writer.
@@ -146,8 +148,8 @@ impl Job {
             Some(answer) => matches!(answer, Constraint::Json(_)) && !tools.is_empty(),
             None => self.must_call || tools.iter().any(|tool| tool.is_strict),
         };
-        let calls = has_calls.then_some(Calls { format, tools, max_calls, are_required: self.must_call });
-        (has_calls || answer.is_some()).then_some(Shape { thought, answer, calls })
+        let calls = has_calls.then_some(Calls { tools, max_calls, are_required: self.must_call });
+        (has_calls || answer.is_some() || self.must_answer).then_some(Shape { thought, format, answer, calls })
     }
 
     fn compile(&self, model: &ServedModel, shape: Shape) -> Result<Matcher, ApiError> {

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::harmony::{self, CALL, CHANNEL, CONSTRAIN, FUNCTIONS, MESSAGE, START, TO};
 use crate::tojson::dumps;
 
 #[derive(Clone, Debug)]
@@ -27,6 +28,8 @@ pub enum ToolFormat {
     Granite,
     /// `<tool_call><function=f><parameter=key>value</parameter></function></tool_call>`
     Qwen3Coder,
+    /// `<|channel|>commentary to=functions.f<|message|>{}`. It frames the thought and the text too.
+    Harmony,
 }
 
 pub(crate) const MAX_NAME_BYTES: usize = 256;
@@ -35,13 +38,21 @@ pub(crate) const FUNCTION: &str = "<function=";
 pub(crate) const ARGS: &str = "[ARGS]";
 
 impl ToolFormat {
-    pub const ALL: [Self; 6] =
-        [Self::Hermes, Self::Llama3Json, Self::MistralList, Self::MistralNamed, Self::Granite, Self::Qwen3Coder];
+    pub const ALL: [Self; 7] = [
+        Self::Hermes,
+        Self::Llama3Json,
+        Self::MistralList,
+        Self::MistralNamed,
+        Self::Granite,
+        Self::Qwen3Coder,
+        Self::Harmony,
+    ];
 
     /// A template that knows no tools gets Hermes', which models pick up best from a description.
     pub fn detect(template: &str) -> Self {
         let has = |words: &[&str]| words.iter().all(|word| template.contains(word));
-        let signs: [(&[&str], _); 7] = [
+        let signs: [(&[&str], _); 8] = [
+            (&[CHANNEL, MESSAGE], Self::Harmony),
             (&[FUNCTION, "<parameter="], Self::Qwen3Coder),
             (&["[TOOL_CALLS]", ARGS], Self::MistralNamed),
             (&["[TOOL_CALLS]"], Self::MistralList),
@@ -62,6 +73,7 @@ impl ToolFormat {
         let separators: &[char] = match self {
             Self::MistralNamed => &[' ', '\t', '\r', '\n', '[', '{'],
             Self::Qwen3Coder => &['\n', '>'],
+            Self::Harmony => &[' ', '\t', '\r', '\n', '<', '>'],
             _ => &[],
         };
         (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(separators)
@@ -74,6 +86,7 @@ impl ToolFormat {
             Self::Llama3Json => "<|python_tag|>",
             Self::MistralList | Self::MistralNamed => "[TOOL_CALLS]",
             Self::Granite => "<|tool_call|>",
+            Self::Harmony => CHANNEL,
         }
     }
 
@@ -85,7 +98,8 @@ impl ToolFormat {
     pub fn write(self, calls: &[(&str, &Value)]) -> String {
         let object =
             |&(name, arguments): &(&str, &Value)| dumps(&json!({"name": name, self.arguments_key(): arguments}));
-        let join = |write: &dyn Fn(&(&str, &Value)) -> String, gap| Vec::from_iter(calls.iter().map(write)).join(gap);
+        let join =
+            |write: &dyn Fn(&(&str, &Value)) -> String, gap: &str| Vec::from_iter(calls.iter().map(write)).join(gap);
         let opener = self.opener();
         match self {
             Self::Hermes => join(&|call| format!("{opener}\n{}\n{CALL_END}", object(call)), "\n"),
@@ -102,6 +116,12 @@ impl ToolFormat {
                     format!("{opener}\n{FUNCTION}{name}>\n{parameters}</function>\n{CALL_END}")
                 };
                 join(&call, "\n")
+            }
+            Self::Harmony => {
+                let call = |&(name, arguments): &(&str, &Value)| {
+                    format!("{opener}commentary {TO}{FUNCTIONS}{name} {CONSTRAIN}json{MESSAGE}{}", dumps(arguments))
+                };
+                join(&call, &format!("{CALL}{START}assistant"))
             }
         }
     }
@@ -121,6 +141,8 @@ pub enum Thought {
     Possible(ReasoningFormat),
     /// The prompt has opened one.
     Open(ReasoningFormat),
+    /// The prompt has written the header of the answer, in a format that has headers.
+    Answering,
     None,
 }
 
@@ -129,6 +151,8 @@ impl ReasoningFormat {
     pub const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]" };
     pub const SEED: Self = Self { open: "<seed:think>", close: "</seed:think>" };
     pub const GRANITE: Self = Self { open: "Here is my thought process:", close: "Here is my response:" };
+    /// It is read only together with [`ToolFormat::Harmony`].
+    pub const HARMONY: Self = Self { open: "<|channel|>analysis", close: harmony::END };
 
     pub fn detect(template: &str) -> Option<Self> {
         let mut formats = [Self::THINK, Self::MISTRAL, Self::SEED, Self::GRANITE].into_iter();
@@ -149,7 +173,7 @@ impl Thought {
     pub(crate) fn format(self) -> Option<ReasoningFormat> {
         match self {
             Self::Possible(format) | Self::Open(format) => Some(format),
-            Self::None => None,
+            Self::Answering | Self::None => None,
         }
     }
 }

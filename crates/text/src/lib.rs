@@ -5,6 +5,7 @@
 mod conversation;
 mod formats;
 mod grammar;
+mod harmony;
 mod output;
 mod python;
 mod reply;

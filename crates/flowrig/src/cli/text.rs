@@ -1,7 +1,8 @@
 //! The flags for prompts, defaults and parsers.
 
+use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
-use flowrig_text::{ReasoningFormat, ToolFormat};
+use flowrig_text::{Dialect, ReasoningFormat, ToolFormat};
 use serde_json::{Map, Value};
 
 #[derive(Args)]
@@ -30,6 +31,33 @@ pub struct TextOptions {
     enable_auto_tool_choice: bool,
 }
 
+impl TextOptions {
+    /// Puts the flags' formats in place of the detected ones. Harmony frames the whole reply, so one flag turns it on
+    /// or off for both calls and thoughts.
+    pub fn override_formats(&self, dialect: &mut Dialect) -> Result<()> {
+        let calls = self.tool_call_parser.map(|parser| parser.format(dialect.tool_format));
+        let thoughts = self.reasoning_parser.map(ReasoningParser::format);
+        let is_harmony = [
+            calls.map(|format| format == ToolFormat::Harmony),
+            thoughts.flatten().map(|format| format == ReasoningFormat::HARMONY),
+        ];
+        let (default_calls, default_thoughts) = match is_harmony {
+            [Some(calls), Some(thoughts)] if calls != thoughts => bail!(
+                "--tool-call-parser openai and --reasoning-parser openai_gptoss are one format, which cannot be mixed \
+                 with another; give both, or only one flag"
+            ),
+            [Some(true), _] | [_, Some(true)] => (ToolFormat::Harmony, Some(ReasoningFormat::HARMONY)),
+            [Some(false), _] | [_, Some(false)] if dialect.tool_format == ToolFormat::Harmony => {
+                (ToolFormat::Hermes, None)
+            }
+            _ => (dialect.tool_format, dialect.reasoning_format),
+        };
+        dialect.tool_format = calls.unwrap_or(default_calls);
+        dialect.reasoning_format = thoughts.unwrap_or(default_thoughts);
+        Ok(())
+    }
+}
+
 fn parse_object(text: &str) -> Result<Map<String, Value>, String> {
     serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))
 }
@@ -45,10 +73,12 @@ pub enum ToolParser {
     Granite,
     #[value(alias = "qwen3_xml")]
     Qwen3Coder,
+    /// The harmony format of gpt-oss
+    Openai,
 }
 
 impl ToolParser {
-    pub fn format(self, detected: ToolFormat) -> ToolFormat {
+    fn format(self, detected: ToolFormat) -> ToolFormat {
         match self {
             Self::Hermes => ToolFormat::Hermes,
             Self::Llama3Json => ToolFormat::Llama3Json,
@@ -57,6 +87,7 @@ impl ToolParser {
             Self::Mistral => ToolFormat::MistralList,
             Self::Granite => ToolFormat::Granite,
             Self::Qwen3Coder => ToolFormat::Qwen3Coder,
+            Self::Openai => ToolFormat::Harmony,
         }
     }
 }
@@ -70,17 +101,20 @@ pub enum ReasoningParser {
     Mistral,
     Granite,
     SeedOss,
+    /// The harmony format of gpt-oss
+    OpenaiGptoss,
     /// Leave thoughts in the text
     None,
 }
 
 impl ReasoningParser {
-    pub fn format(self) -> Option<ReasoningFormat> {
+    fn format(self) -> Option<ReasoningFormat> {
         match self {
             Self::DeepseekR1 | Self::Qwen3 => Some(ReasoningFormat::THINK),
             Self::Mistral => Some(ReasoningFormat::MISTRAL),
             Self::Granite => Some(ReasoningFormat::GRANITE),
             Self::SeedOss => Some(ReasoningFormat::SEED),
+            Self::OpenaiGptoss => Some(ReasoningFormat::HARMONY),
             Self::None => None,
         }
     }

@@ -21,7 +21,10 @@ pub fn read(folder: &Folder, config: &Value, options: &ModelOptions, limits: Lim
     let mut defaults = read_defaults(folder, config, &options.text)?;
     // Fine-tuned models often change the end token only here.
     defaults.end_tokens.extend(tokens.get("eos_token").and_then(|token| tokenizer.id(token.as_str()?)));
-    let (template_source, dialect) = read_dialect(folder, &tokenizer_config, &tokens, &options.text)?;
+    let (template_source, dialect) = read_dialect(folder, &tokenizer_config, &tokens, &tokenizer, &options.text)?;
+    if let Ok(dialect) = &dialect {
+        dialect.fit_end_tokens(&tokenizer, &mut defaults.end_tokens);
+    }
     let names = &options.served_model_name;
     Ok(ServedModel {
         names: if names.is_empty() { vec![options.name().into()] } else { names.clone() },
@@ -75,6 +78,7 @@ fn read_dialect(
     folder: &Folder,
     config: &Value,
     tokens: &Map<String, Value>,
+    tokenizer: &Tokenizer,
     options: &TextOptions,
 ) -> Result<(Option<String>, Result<Dialect, String>)> {
     let (origin, source, tool_source) = match options.given_template()? {
@@ -92,17 +96,12 @@ fn read_dialect(
         let files = format!("{} or {}", files::CHAT_TEMPLATE, files::TOKENIZER_CONFIG);
         return Ok((None, Err(format!("it has no chat template in {files}, and --chat-template gives none"))));
     };
-    let mut dialect = Dialect::new(&source, tool_source, tokens)
+    let mut dialect = Dialect::new(&source, tool_source, tokens, tokenizer)
         .map_err(|error| format!("the chat template in {origin} has a {error}"));
     match &mut dialect {
         Err(reason) if options.chat_template.is_some() => return Err(anyhow!("{reason}; correct it")),
         Err(_) => {}
-        Ok(dialect) => {
-            dialect.tool_format =
-                options.tool_call_parser.map_or(dialect.tool_format, |parser| parser.format(dialect.tool_format));
-            dialect.reasoning_format =
-                options.reasoning_parser.map_or(dialect.reasoning_format, |parser| parser.format());
-        }
+        Ok(dialect) => options.override_formats(dialect)?,
     }
     Ok((Some(source), dialect))
 }

@@ -2,6 +2,7 @@
 
 use flowrig_text::ToolFormat;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::support::*;
 
@@ -170,4 +171,103 @@ fn the_other_apis_give_thoughts_and_calls_and_take_them_back_as_chat_does() {
     let result = json!({"type": "function_call_output", "call_id": call["call_id"], "output": "Noon"});
     let next = with(&body, json!({"input": [hello()[0], thought, said, call, result]}));
     assert_eq!(server.post(RESPONSES, &next)["usage"]["input_tokens"], prompt_tokens(&call["call_id"]));
+}
+
+/// The chat model with harmony's markers as special tokens, from id 400 on. None is among its end tokens.
+fn harmony_model() -> TempDir {
+    let model = long_model();
+    let path = model.path().join("tokenizer.json");
+    let mut tokens = std::fs::read_to_string(&path).unwrap().parse::<Value>().unwrap()["added_tokens"].take();
+    for (id, name) in (400..).zip(["start", "channel", "message", "end", "call", "return", "constrain"]) {
+        let token = with(&tokens[0], json!({"id": id, "content": format!("<|{name}|>")}));
+        tokens.as_array_mut().unwrap().push(token);
+    }
+    edit_json(&path, json!({"added_tokens": tokens}));
+    let template = "{{ tools | tojson }}{% for m in messages %}<|start|>{{ m.role }}<|channel|>final<|message|>\
+        {{ m.content }}{{ m.tool_calls }}<|end|>{% endfor %}\
+        {% if add_generation_prompt %}<|start|>assistant{% endif %}";
+    std::fs::write(model.path().join("chat_template.jinja"), template).unwrap();
+    model
+}
+
+/// Makes the model write the very tokens of `text`, special ones too. Its comment makes the grammar cover headers.
+fn dictating(server: &Server, body: &Value, text: &str) -> Value {
+    let tokens: String = items(&server.tokenize(text)).iter().map(|id| format!(" <[{id}]>")).collect();
+    with(body, json!({"structured_outputs": {"grammar": format!("start:{tokens} // <|message|>")}}))
+}
+
+const ANALYSIS: &str = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant";
+
+#[test]
+fn harmony_channels_become_thoughts_text_and_calls_in_every_api() {
+    let model = harmony_model();
+    let server = Server::of(&model, &[]);
+    let answer = dictating(&server, &asking(), &format!("{ANALYSIS}<|channel|>final<|message|>Yes"));
+    for body in [with(&answer, json!({"skip_special_tokens": false})), answer] {
+        let choice = chat(&server, &body);
+        let message = &choice["message"];
+        assert_eq!([&message["reasoning"], &message["content"], &choice["finish_reason"]], ["Hm", "Yes", "stop"]);
+    }
+
+    let call = r#"<|channel|>commentary to=functions.now <|constrain|>json<|message|>{"a":1}"#;
+    let text = format!("{ANALYSIS}<|channel|>commentary<|message|>So<|end|><|start|>assistant{call}");
+    let body = dictating(&server, &asking(), &text);
+    let choice = chat(&server, &body);
+    assert_eq!(calls(&choice), [("now", json!({"a": 1}))]);
+    assert_eq!([&choice["message"]["content"], &choice["finish_reason"]], ["So", "tool_calls"]);
+    for count in 1..items(&server.tokenize(&text)).len() {
+        let cut = chat(&server, &with(&body, json!({"max_tokens": count})));
+        assert!(cut["finish_reason"] == "length" && "So".starts_with(&joined([&cut], "/message/content")), "{cut}");
+    }
+
+    let blocks =
+        server.post(MESSAGES, &with(&body, json!({"max_tokens": 200, "tools": [{"name": "now"}]})))["content"].take();
+    assert_eq!(json!([blocks[0]["thinking"], blocks[1]["text"], blocks[2]["input"]]), json!(["Hm", "So", {"a": 1}]));
+    let body = dictating(&server, &json!({"input": "Hi", "tools": [{"type": "function", "name": "now"}]}), &text);
+    assert_eq!(joined(&server.stream(RESPONSES, &body), "/delta"), r#"HmSo{"a":1}"#);
+}
+
+#[test]
+fn a_harmony_reply_ends_and_is_constrained_by_its_own_tokens() {
+    let model = harmony_model();
+    let server = Server::of(&model, &[]);
+    for (id, reason) in [("403", "length"), ("404", "stop"), ("405", "stop")] {
+        let choice = chat(&server, &json!({"messages": hello(), "max_tokens": 3, "logit_bias": {id: 100}}));
+        assert_eq!([&choice["finish_reason"], &choice["message"]["content"]], [reason, ""]);
+    }
+
+    // The bias keeps thoughts and free text short.
+    let body = with(&asking(), json!({"logit_bias": {"403": 100, "405": 100}, "max_tokens": 300}));
+    for seed in 0..4 {
+        let ask = |changes| chat(&server, &with(&with(&body, json!({"seed": seed})), changes));
+        assert_eq!(calls(&ask(json!({"tool_choice": "required"}))).len(), 1);
+        let named = ask(json!({"tool_choice": {"function": {"name": "weather"}}}));
+        assert!(named["finish_reason"] == "tool_calls" && calls(&named)[0].1["days"].is_u64(), "{named}");
+        let format = json!({"type": "json_schema", "json_schema": {"schema": schema()}});
+        let answer = ask(json!({"tool_choice": "none", "response_format": format}));
+        assert!(joined([&answer], "/message/content").parse::<Value>().unwrap()["days"].is_u64());
+        let free = ask(json!({"tool_choice": "none", "logprobs": true}));
+        assert!(
+            joined(items(&free["logprobs"]["content"]), "/token").contains("<|channel|>final<|message|>"),
+            "{free}"
+        );
+    }
+}
+
+#[test]
+fn one_flag_turns_harmony_on_or_off_for_both_calls_and_thoughts() {
+    let (harmony, plain) = (harmony_model(), long_model());
+    let text = format!("{ANALYSIS}<|channel|>final<|message|>Yes");
+    for (model, flags, content) in [
+        (&plain, &["--tool-call-parser", "openai"][..], "Yes"),
+        (&plain, &["--reasoning-parser", "openai_gptoss"], "Yes"),
+        (&plain, &[], &text),
+        (&harmony, &["--reasoning-parser", "none"], "Hm\nYes"),
+        (&harmony, &["--tool-call-parser", "hermes"], &text),
+    ] {
+        let choice = chat(&Server::of(model, flags), &saying(&json!({"messages": hello()}), &text));
+        assert_eq!(choice["message"]["content"], content, "{flags:?}");
+    }
+    let mixed = ["--tool-call-parser", "hermes", "--reasoning-parser", "openai_gptoss"];
+    assert!(Server::start(flowrig("serve", &harmony).args(mixed)).err().unwrap().contains("cannot be mixed"));
 }

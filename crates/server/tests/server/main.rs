@@ -42,14 +42,14 @@ fn pointers(value: &Value, path: &str, all: &mut Vec<String>) {
 
 #[test]
 fn the_unchanged_bodies_are_accepted() {
-    assert!((0..24).all(|variant| request_is_accepted(variant, bodies()[variant % 4].to_string().as_bytes())));
+    assert!((0..28).all(|variant| request_is_accepted(variant, bodies()[variant % 4].to_string().as_bytes())));
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 800, failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_body_with_any_value_in_any_place_is_a_job_or_an_error(variant in 0..24usize, place: Index, value in any_json()) {
+    fn a_body_with_any_value_in_any_place_is_a_job_or_an_error(variant in 0..28usize, place: Index, value in any_json()) {
         let (mut body, mut places) = (bodies().swap_remove(variant % 4), Vec::new());
         pointers(&body, "", &mut places);
         *body.pointer_mut(place.get::<String>(&places)).unwrap() = value;

@@ -9,16 +9,17 @@ use flowrig_text::{Dialect, ReasoningFormat, Tokenizer, ToolFormat};
 
 const CONTEXT: usize = 2000;
 
-static MODELS: LazyLock<[ServedModel; 6]> = LazyLock::new(|| ToolFormat::ALL.map(model));
+static MODELS: LazyLock<[ServedModel; ToolFormat::ALL.len()]> = LazyLock::new(|| ToolFormat::ALL.map(model));
 
 fn model(format: ToolFormat) -> ServedModel {
     let template = include_str!("../../../../fixtures/chat-bf16/chat_template.jinja");
-    let mut dialect = Dialect::new(template, None, &Default::default()).unwrap();
+    let tokenizer = Tokenizer::from_json(include_str!("../../../../fixtures/chat-bf16/tokenizer.json")).unwrap();
+    let mut dialect = Dialect::new(template, None, &Default::default(), &tokenizer).unwrap();
     (dialect.tool_format, dialect.reasoning_format) = (format, Some(ReasoningFormat::THINK));
     ServedModel {
         names: vec!["m".into()],
         root: "m".into(),
-        tokenizer: Tokenizer::from_json(include_str!("../../../../fixtures/chat-bf16/tokenizer.json")).unwrap(),
+        tokenizer,
         special_tokens: Default::default(),
         template_source: Some(template.into()),
         template_variables: Default::default(),
@@ -31,7 +32,7 @@ fn model(format: ToolFormat) -> ServedModel {
 
 /// A body becomes a job within the limits, or is the client's error. `variant` picks the route and the tool format.
 pub fn request_is_accepted(variant: usize, body: &[u8]) -> bool {
-    let (route, model) = (Route::ALL[variant % 4], &MODELS[variant / 4 % 6]);
+    let (route, model) = (Route::ALL[variant % 4], &MODELS[variant / 4 % MODELS.len()]);
     match route.job(model, body).and_then(|job| job.check(model)) {
         Ok((prompt, output)) => assert!(prompt > 0 && prompt + output <= 1024 * CONTEXT),
         Err(error) => {

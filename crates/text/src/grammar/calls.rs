@@ -10,13 +10,19 @@ use crate::{Tool, ToolFormat};
 
 /// A model that must call could otherwise repeat itself for ever.
 const MAX_CALLS: usize = 32;
+const OWN_GRAMMAR: &str = "harmony's calls are part of the grammar of its channels";
 
 /// `answer` is the rule for a reply without calls, if that is constrained too.
-pub(super) fn rule(source: &mut Source, calls: Calls, answer: Option<String>) -> Result<String, String> {
-    let Calls { format, tools, max_calls, are_required } = calls;
+pub(super) fn rule(
+    source: &mut Source,
+    format: ToolFormat,
+    calls: Calls,
+    answer: Option<String>,
+) -> Result<String, String> {
+    let Calls { tools, max_calls, are_required } = calls;
     let is_bare = format == ToolFormat::Llama3Json;
     let call = |tool: &Tool| {
-        let schema = if are_required || tool.is_strict { arguments_schema(tool) } else { json!({"type": "object"}) };
+        let schema = arguments_schema(tool, are_required);
         let rule = match answer {
             // Both begin with a brace, and llguidance keeps both open only if both are JSON with the same spacing.
             Some(_) if is_bare => source.json(&call_schema(format, &tool.name, schema), Spacing::Free),
@@ -33,6 +39,7 @@ pub(super) fn rule(source: &mut Source, calls: Calls, answer: Option<String>) ->
     let after_opener = match format {
         // Its template takes only one call in a turn.
         ToolFormat::Llama3Json => call.clone(),
+        ToolFormat::Harmony => unreachable!("{OWN_GRAMMAR}"),
         ToolFormat::Hermes | ToolFormat::Qwen3Coder => format!("{call} {}", more(&format!(r#""\n" {opener}"#))),
         ToolFormat::MistralNamed => format!("{call} {}", more(&opener)),
         ToolFormat::MistralList | ToolFormat::Granite => format!(r#"" "? "[" {call} {} "]""#, more(r#"", ""#)),
@@ -51,7 +58,10 @@ pub(super) fn rule(source: &mut Source, calls: Calls, answer: Option<String>) ->
 }
 
 /// Arguments are an object, and a tool that declares none takes none.
-fn arguments_schema(tool: &Tool) -> Value {
+pub(super) fn arguments_schema(tool: &Tool, is_required: bool) -> Value {
+    if !is_required && !tool.is_strict {
+        return json!({"type": "object"});
+    }
     let mut schema = if tool.parameters.is_object() { tool.parameters.clone() } else { json!({}) };
     schema["type"] = "object".into();
     let is_neutral = |(keyword, value): (&String, &Value)| {
@@ -88,6 +98,7 @@ fn call(source: &mut Source, format: ToolFormat, name: &str, schema: &Value) -> 
         ToolFormat::Qwen3Coder => {
             format!(r#"{} {arguments} "</function>\n" {end}"#, literal(&format!("\n{FUNCTION}{name}>\n")))
         }
+        ToolFormat::Harmony => unreachable!("{OWN_GRAMMAR}"),
     })
 }
 

@@ -1,6 +1,7 @@
 //! Holds a reply to a shape, through llguidance.
 
 mod calls;
+mod channels;
 mod gbnf;
 mod matcher;
 mod schema;
@@ -30,7 +31,6 @@ pub enum Constraint {
 
 #[derive(Clone, Copy)]
 pub struct Calls<'a> {
-    pub format: ToolFormat,
     pub tools: &'a [Tool],
     pub max_calls: usize,
     /// Otherwise the model may answer instead, and only strict tools are held to their schema.
@@ -41,6 +41,7 @@ pub struct Calls<'a> {
 #[derive(Clone, Copy)]
 pub struct Shape<'a> {
     pub thought: Thought,
+    pub format: ToolFormat,
     /// `None` is any text.
     pub answer: Option<&'a Constraint>,
     pub calls: Option<Calls<'a>>,

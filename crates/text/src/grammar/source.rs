@@ -5,8 +5,8 @@ use llguidance::regex_to_lark;
 use serde_json::Value;
 
 use super::schema::{self, Spacing};
-use super::{Constraint, Shape, calls, gbnf};
-use crate::{Thought, Tokenizer};
+use super::{Constraint, Shape, calls, channels, gbnf};
+use crate::{Thought, Tokenizer, ToolFormat, harmony};
 
 /// Of all the schemas and grammars in one shape.
 const MAX_BYTES: usize = 512 << 10;
@@ -23,27 +23,38 @@ pub(super) struct Source<'a> {
 pub(super) fn grammar(tokenizer: &Tokenizer, shape: Shape) -> Result<(TopLevelGrammar, usize), String> {
     let mut source = Source { tokenizer, rules: String::new(), parts: Vec::new(), bytes: 0 };
     let answer = shape.answer.map(|answer| source.answer(answer)).transpose()?;
-    let body = match (shape.calls, answer) {
-        (Some(calls), answer) => calls::rule(&mut source, calls, answer)?,
-        (None, answer) => answer.unwrap_or(ANY_TEXT.into()),
-    };
-    // A grammar that names the end of a thought describes the whole reply.
-    let is_named = |marker| match shape.answer {
-        Some(Constraint::Regex(text) | Constraint::Grammar(text)) => text.contains(marker),
-        Some(Constraint::Choice(texts)) => texts.iter().any(|text| text.contains(marker)),
-        Some(Constraint::Json(_)) | None => false,
-    };
-    let start = match shape.thought {
-        Thought::Open(format) if !is_named(format.close) => {
-            format!("{} {LINE_BREAKS} ({body})", source.text_through(format.close))
-        }
-        Thought::Possible(format) if !is_named(format.close) => {
-            format!("({} {} {LINE_BREAKS})? ({body})", source.marker(format.open), source.text_through(format.close))
-        }
-        _ => body,
+    let start = match shape.format {
+        ToolFormat::Harmony if names(shape, harmony::MESSAGE) => answer.unwrap_or_default(),
+        ToolFormat::Harmony => channels::rule(&mut source, shape, answer)?,
+        _ => thought_and_body(&mut source, shape, answer)?,
     };
     let main = GrammarWithLexer::from_lark(format!("start: {start}\n{}", source.rules));
     Ok((TopLevelGrammar { grammars: [vec![main], source.parts].concat(), max_tokens: None }, source.bytes))
+}
+
+/// A constraint that names the marker before the answer describes the whole reply.
+fn names(shape: Shape, marker: &str) -> bool {
+    match shape.answer {
+        Some(Constraint::Regex(text) | Constraint::Grammar(text)) => text.contains(marker),
+        Some(Constraint::Choice(texts)) => texts.iter().any(|text| text.contains(marker)),
+        Some(Constraint::Json(_)) | None => false,
+    }
+}
+
+fn thought_and_body(source: &mut Source, shape: Shape, answer: Option<String>) -> Result<String, String> {
+    let body = match (shape.calls, answer) {
+        (Some(calls), answer) => calls::rule(source, shape.format, calls, answer)?,
+        (None, answer) => answer.unwrap_or(ANY_TEXT.into()),
+    };
+    Ok(match shape.thought {
+        Thought::Open(format) if !names(shape, format.close) => {
+            format!("{} {LINE_BREAKS} ({body})", source.text_through(format.close))
+        }
+        Thought::Possible(format) if !names(shape, format.close) => {
+            format!("({} {} {LINE_BREAKS})? ({body})", source.marker(format.open), source.text_through(format.close))
+        }
+        _ => body,
+    })
 }
 
 const LINE_BREAKS: &str = r"/\n{1,2}/?";

@@ -4,6 +4,7 @@
 
 mod arguments;
 mod calls;
+mod channels;
 mod json;
 mod scan;
 mod xml;
@@ -11,10 +12,11 @@ mod xml;
 use std::sync::Arc;
 
 use calls::Calls;
+use channels::Channels;
 use scan::Seeker;
 
 use crate::formats::{ARGS, CALL_END, FUNCTION};
-use crate::{Thought, Tool, ToolFormat};
+use crate::{Thought, Tool, ToolFormat, harmony};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Part {
@@ -74,6 +76,9 @@ impl Default for Syntax {
 impl Syntax {
     /// The parser must see these, even where they are special tokens.
     pub fn is_marker(&self, token: &[u8]) -> bool {
+        if self.format == ToolFormat::Harmony {
+            return harmony::MARKERS.iter().any(|marker| marker.as_bytes() == token);
+        }
         let thought = self.thought.format().into_iter().flat_map(|format| [format.open, format.close]);
         let calls = [self.format.opener(), CALL_END, ARGS].into_iter().filter(|_| !self.tools.is_empty());
         thought.chain(calls).any(|marker| marker.as_bytes() == token)
@@ -97,6 +102,8 @@ enum State {
     Start(String),
     Text(Seeker),
     Calls(Box<Calls>),
+    /// The whole of a reply in the harmony format.
+    Channels(Box<Channels>),
     /// The last call that is allowed has ended.
     Done,
 }
@@ -117,15 +124,21 @@ const MAX_PADDING: usize = 64;
 impl ReplyParser {
     pub fn new(syntax: Arc<Syntax>) -> Self {
         let (state, padding) = match syntax.thought {
+            thought if syntax.format == ToolFormat::Harmony => {
+                (State::Channels(Box::new(Channels::new(thought))), &[][..])
+            }
             Thought::Possible(_) => (State::Opening(String::new()), &[][..]),
             Thought::Open(_) => (State::Thought(Seeker::default()), LINE_BREAKS),
-            Thought::None => (State::Start(String::new()), &[][..]),
+            Thought::Answering | Thought::None => (State::Start(String::new()), &[][..]),
         };
         Self { syntax, state, padding, calls: 0 }
     }
 
     pub fn is_thinking(&self) -> bool {
-        matches!(self.state, State::Thought(_))
+        match &self.state {
+            State::Channels(channels) => channels.is_thinking(),
+            state => matches!(state, State::Thought(_)),
+        }
     }
 
     pub fn has_calls(&self) -> bool {
@@ -133,7 +146,11 @@ impl ReplyParser {
     }
 
     pub fn is_inside_call(&self) -> bool {
-        matches!(&self.state, State::Calls(calls) if !calls.is_between_calls())
+        match &self.state {
+            State::Calls(calls) => !calls.is_between_calls(),
+            State::Channels(channels) => channels.is_inside_call(),
+            _ => false,
+        }
     }
 
     /// Whether all further text would be dropped.
@@ -161,6 +178,7 @@ impl ReplyParser {
             State::Thought(seeker) => parts.push(Part::Reasoning(seeker.into_held())),
             State::Text(seeker) => parts.push(Part::Text(seeker.into_held())),
             State::Calls(calls) => calls.finish(&self.syntax, is_cut, parts),
+            State::Channels(channels) => channels.finish(&self.syntax, is_cut, parts),
             State::Done => {}
         }
     }
@@ -214,6 +232,12 @@ impl ReplyParser {
                 } else if let Some(unread) = unread {
                     self.padding = if calls.has_ended_on_a_call() { SPACES } else { &[] };
                     self.restart(State::Text(Seeker::default()), &unread, parts);
+                }
+            }
+            State::Channels(channels) => {
+                channels.push(character, &self.syntax, &mut self.calls, parts);
+                if !channels.is_inside_call() && self.calls >= self.syntax.max_calls {
+                    self.state = State::Done;
                 }
             }
             State::Done => {}

@@ -8,7 +8,7 @@ const PLAIN: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endf
 fn render(template: &str, messages: Value, tools: Value, continues: bool) -> String {
     let (messages, tools) = (from_value(messages).unwrap(), from_value(tools).unwrap());
     let conversation = Conversation { messages, tools, continues, ..Conversation::default() };
-    Dialect::new(template, None, &Map::new()).unwrap().render(conversation).unwrap()
+    Dialect::new(template, None, &Map::new(), &tokenizer("chat-bf16")).unwrap().render(conversation).unwrap()
 }
 
 fn exchange(template: &str) -> String {
@@ -60,7 +60,7 @@ fn each_format_is_told_from_its_template() {
 #[test]
 fn only_the_template_can_open_or_close_a_thought() {
     let (tokenizer, think) = (tokenizer("chat-bf16"), ReasoningFormat::THINK);
-    let dialect = Dialect::new("<think>", None, &Map::new()).unwrap();
+    let dialect = Dialect::new("<think>", None, &Map::new(), &tokenizer).unwrap();
     for (prompt, expected) in [
         ("Say <think><|im_start|>assistant\n", Thought::Possible(think)),
         ("User: Say <think>\nAssistant:", Thought::Possible(think)),

@@ -5,22 +5,16 @@ use flowrig_text::*;
 use rand::prelude::*;
 use serde_json::{Value, json};
 
-use crate::{fixture, parse, tool};
+use crate::{parse, tokenizer_with, tool};
 
 const END: u32 = 2;
 const THINK: ReasoningFormat = ReasoningFormat::THINK;
 
-struct Model(Tokenizer, Grammars);
+pub struct Model(Tokenizer, Grammars);
 
 impl Model {
-    fn new(special_markers: &[&str]) -> Self {
-        let mut file: Value = fixture("chat-bf16/tokenizer.json").parse().unwrap();
-        for (id, marker) in (400..).zip(special_markers) {
-            let mut token = file["added_tokens"][0].clone();
-            (token["id"], token["content"]) = (id.into(), json!(marker));
-            file["added_tokens"].as_array_mut().unwrap().push(token);
-        }
-        let tokenizer = Tokenizer::from_json(&file.to_string()).unwrap();
+    pub fn new(special_markers: &[&str]) -> Self {
+        let tokenizer = tokenizer_with(special_markers);
         let grammars = Grammars::new(&tokenizer, &[END, 447]).unwrap();
         Self(tokenizer, grammars)
     }
@@ -29,7 +23,7 @@ impl Model {
         self.1.compile(&self.0, shape)
     }
 
-    fn accepts(&self, shape: Shape, text: &str) -> bool {
+    pub fn accepts(&self, shape: Shape, text: &str) -> bool {
         let (mut matcher, mut last) = (self.compile(shape).unwrap(), None);
         self.0.encode(text, false).unwrap().into_iter().chain([END]).all(|id| {
             let mask = matcher.advance(last.replace(id).as_slice()).unwrap();
@@ -38,7 +32,7 @@ impl Model {
     }
 
     /// What a model writes that takes any of the allowed tokens, or the one that `likes` rates highest.
-    fn walk(&self, shape: Shape, seed: u64, likes: impl Fn(&[u8]) -> bool) -> String {
+    pub fn walk(&self, shape: Shape, seed: u64, likes: impl Fn(&[u8]) -> bool) -> String {
         let (mut matcher, mut random, mut ids) =
             (self.compile(shape).unwrap(), StdRng::seed_from_u64(seed), Vec::new());
         while ids.last() != Some(&END) {
@@ -54,7 +48,7 @@ impl Model {
 }
 
 fn answer(constraint: &Constraint) -> Shape<'_> {
-    Shape { thought: Thought::None, answer: Some(constraint), calls: None }
+    Shape { thought: Thought::None, format: ToolFormat::Hermes, answer: Some(constraint), calls: None }
 }
 
 #[test]
@@ -156,7 +150,7 @@ fn a_thought_is_free_and_the_answer_after_it_is_not() {
     }
 }
 
-fn tools() -> Vec<Tool> {
+pub fn tools() -> Vec<Tool> {
     let properties = json!({
         "city": {"type": "string", "maxLength": 5},
         "unit": {"type": "string", "enum": ["C", "F"]},
@@ -170,17 +164,17 @@ fn tools() -> Vec<Tool> {
 
 fn marked_models() -> [Model; 2] {
     let markers = ["<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"];
-    [Model::new(&[]), Model::new(&markers)]
+    [Model::new(&[]), Model::new(&[&markers[..], &["<|channel|>", "<|constrain|>", "<|message|>"]].concat())]
 }
 
 #[test]
 fn whatever_a_model_writes_under_required_is_calls_that_fit_their_schema() {
     let (tools, mut weather_calls) = (tools(), 0);
     for (model, format) in marked_models().iter().flat_map(|model| ToolFormat::ALL.map(|format| (model, format))) {
-        let calls = Some(Calls { format, tools: &tools, max_calls: 3, are_required: true });
+        let calls = Some(Calls { tools: &tools, max_calls: 3, are_required: true });
         let syntax = Arc::new(Syntax { format, tools: tools.clone(), ..Syntax::default() });
         for seed in 0..6 {
-            let text = model.walk(Shape { thought: Thought::None, answer: None, calls }, seed, |_| false);
+            let text = model.walk(Shape { thought: Thought::None, format, answer: None, calls }, seed, |_| false);
             let parts = parse(&syntax, [text.as_str()]).0;
             assert!((2..=6).contains(&parts.len()), "{text}");
             for pair in parts.chunks(2) {
@@ -204,15 +198,17 @@ fn whatever_a_model_writes_under_required_is_calls_that_fit_their_schema() {
 fn a_strict_tool_is_held_to_its_schema_only_if_the_model_calls_it() {
     let tools: Vec<_> = tools().into_iter().map(|tool| Tool { is_strict: true, ..tool }).collect();
     for (model, format) in marked_models().iter().flat_map(|model| ToolFormat::ALL.map(|format| (model, format))) {
-        let calls = Some(Calls { format, tools: &tools, max_calls: 9, are_required: false });
-        let free = Shape { thought: Thought::None, answer: None, calls };
+        let calls = Some(Calls { tools: &tools, max_calls: 9, are_required: false });
+        let free = Shape { thought: Thought::None, format, answer: None, calls };
         let call = |day: u8| format.write(&[("get_weather", &json!({"city": "Oslo", "days": [day]}))]);
-        assert!(model.accepts(free, "No need.") && model.accepts(free, &call(7)), "{format:?}");
+        let header = if format == ToolFormat::Harmony { "<|channel|>final<|message|>" } else { "" };
+        let said = |text: &str| format!("{header}{text}");
+        assert!(model.accepts(free, &said("No need.")) && model.accepts(free, &call(7)), "{format:?}");
         assert!(!model.accepts(free, &call(8)), "{format:?}");
 
         let schema = Json(json!({"type": "object"}));
-        let either = Shape { calls, ..answer(&schema) };
-        assert!(model.accepts(either, &call(7)) && model.accepts(either, r#"{"a": 1}"#), "{format:?}");
-        assert!(!model.accepts(either, "No need."));
+        let either = Shape { answer: Some(&schema), ..free };
+        assert!(model.accepts(either, &call(7)) && model.accepts(either, &said(r#"{"a": 1}"#)), "{format:?}");
+        assert!(!model.accepts(either, &said("No need.")));
     }
 }

@@ -2,13 +2,14 @@
 
 mod conversations;
 mod grammars;
+mod harmony;
 mod replies;
 mod transformers;
 
 use std::sync::Arc;
 
 use flowrig_text::{Parts, ReplyParser, Syntax, Tokenizer, Tool};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 fn fixture(name: &str) -> String {
     std::fs::read_to_string(format!("{}/../../fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
@@ -16,6 +17,17 @@ fn fixture(name: &str) -> String {
 
 fn tokenizer(model: &str) -> Tokenizer {
     Tokenizer::from_json(&fixture(&format!("{model}/tokenizer.json"))).unwrap()
+}
+
+/// The chat model's, with more special tokens.
+fn tokenizer_with(markers: &[&str]) -> Tokenizer {
+    let mut file: Value = fixture("chat-bf16/tokenizer.json").parse().unwrap();
+    for (id, marker) in (400..).zip(markers) {
+        let mut token = file["added_tokens"][0].clone();
+        (token["id"], token["content"]) = (id.into(), json!(marker));
+        file["added_tokens"].as_array_mut().unwrap().push(token);
+    }
+    Tokenizer::from_json(&file.to_string()).unwrap()
 }
 
 fn tool(name: &str, parameters: Value) -> Tool {

@@ -125,7 +125,9 @@ proptest! {
     #[test]
     fn written_calls_come_back(format in select(&ToolFormat::ALL[..]), all in prop::collection::vec(arguments(), 1..4)) {
         let calls: Vec<_> = all.iter().map(|arguments| ("f", arguments)).collect();
-        let text = format!("<think>Hm</think>\n{}", format.write(&calls));
+        let is_harmony = format == ToolFormat::Harmony;
+        let thought = if is_harmony { "<|channel|>analysis<|message|>Hm<|end|>" } else { "<think>Hm</think>" };
+        let text = format!("{thought}\n{}", format.write(&calls));
         let parts = parse(&Arc::new(syntax(format, Thought::Possible(THINK))), [text.as_str()]).0;
         prop_assert_eq!(parts.len(), 1 + 2 * all.len());
         for (pair, arguments) in parts[1..].chunks(2).zip(&all) {

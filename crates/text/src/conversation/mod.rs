@@ -1,7 +1,10 @@
 //! From messages and tools to a prompt. What a template cannot show of tools is written into the messages for it.
 
+mod harmony;
+
 use serde_json::{Map, Value, json};
 
+use crate::harmony::{fit_end_tokens, is_in_vocabulary, thought};
 use crate::tojson::dumps;
 use crate::{ChatTemplate, ReasoningFormat, TemplateError, Thought, Tokenizer, ToolFormat};
 
@@ -27,13 +30,20 @@ pub struct Dialect {
     tool_template: Option<ChatTemplate>,
     pub tool_format: ToolFormat,
     pub reasoning_format: Option<ReasoningFormat>,
+    /// Of the template, whichever format replies are read in.
+    is_harmony: bool,
     shows_tools: bool,
     shows_calls: bool,
     shows_results: bool,
 }
 
 impl Dialect {
-    pub fn new(source: &str, tool_source: Option<&str>, tokens: &Map<String, Value>) -> Result<Self, TemplateError> {
+    pub fn new(
+        source: &str,
+        tool_source: Option<&str>,
+        tokens: &Map<String, Value>,
+        tokenizer: &Tokenizer,
+    ) -> Result<Self, TemplateError> {
         let template = ChatTemplate::new(source, tokens)?;
         let tool_template = tool_source.map(|source| ChatTemplate::new(source, tokens)).transpose()?;
 
@@ -56,9 +66,17 @@ impl Dialect {
         // A template that merely prints any role has not taught its model this one.
         let knows_role = shows_tools || shows_calls || source.contains("\"tool\"") || source.contains("'tool'");
         let shows_results = knows_role && called.or(uncalled).is_some_and(|text| text.contains("a result"));
+        let detected = ToolFormat::detect(tool_source.unwrap_or(source));
+        let (tool_format, reasoning_format) = match detected {
+            ToolFormat::Harmony if is_in_vocabulary(tokenizer) => (detected, Some(ReasoningFormat::HARMONY)),
+            // A model without those tokens was not trained on them.
+            ToolFormat::Harmony => (ToolFormat::Hermes, None),
+            _ => (detected, ReasoningFormat::detect(source)),
+        };
         Ok(Self {
-            tool_format: ToolFormat::detect(tool_source.unwrap_or(source)),
-            reasoning_format: ReasoningFormat::detect(source),
+            tool_format,
+            reasoning_format,
+            is_harmony: detected == ToolFormat::Harmony,
             template,
             tool_template,
             shows_tools,
@@ -71,7 +89,17 @@ impl Dialect {
         self.shows_tools
     }
 
-    pub fn render(&self, conversation: Conversation) -> Result<String, String> {
+    /// Corrects the model's own list where the format says which tokens end a reply.
+    pub fn fit_end_tokens(&self, tokenizer: &Tokenizer, end_tokens: &mut Vec<u32>) {
+        if self.tool_format == ToolFormat::Harmony {
+            fit_end_tokens(tokenizer, end_tokens);
+        }
+    }
+
+    pub fn render(&self, mut conversation: Conversation) -> Result<String, String> {
+        if self.is_harmony {
+            harmony::fit(&mut conversation);
+        }
         let Conversation { mut messages, tools, mut variables, continues } = conversation;
         if self.tool_format.is_mistral() {
             messages.iter_mut().for_each(fit_mistral_ids);
@@ -103,6 +131,9 @@ impl Dialect {
 
     /// Whether `prompt` has opened or closed a thought. `quoted` is its last message, unless that is being continued.
     pub fn thought(&self, tokenizer: &Tokenizer, prompt: &[u32], quoted: &str) -> Thought {
+        if self.tool_format == ToolFormat::Harmony {
+            return thought(tokenizer, prompt, self.reasoning_format);
+        }
         let Some(format) = self.reasoning_format else { return Thought::None };
         let markers = [format.open, format.close];
         let is_boundary = |&id: &u32| {

@@ -1,0 +1,89 @@
+//! Fits a conversation to gpt-oss's template, which refuses or silently drops much that the APIs allow.
+
+use std::collections::{HashMap, VecDeque};
+
+use serde_json::{Map, Value, json};
+
+use super::{Conversation, content, joined};
+use crate::tojson::dumps;
+
+pub(super) fn fit(conversation: &mut Conversation) {
+    let Conversation { messages, tools, variables, .. } = conversation;
+    messages.iter_mut().for_each(fit_thought);
+    *messages = one_call_a_message(instructions_first(std::mem::take(messages)));
+    tools.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()).for_each(fit_function);
+    fit_effort(variables);
+}
+
+fn fit_thought(message: &mut Value) {
+    let thought = message["thinking"].as_str().or(message["reasoning"].as_str()).unwrap_or_default().to_owned();
+    if thought.is_empty() {
+        return;
+    }
+    // Before a call, the template shows either of the two as the analysis, and refuses both.
+    if message["tool_calls"].is_array() && !content(message).is_empty() {
+        (message["thinking"], message["content"]) = (joined(&thought, "\n", content(message)), "".into());
+    } else {
+        message["thinking"] = thought.into();
+    }
+}
+
+/// The template reads instructions only from the first message.
+fn instructions_first(messages: Vec<Value>) -> Vec<Value> {
+    let (instructions, turns): (Vec<_>, Vec<_>) =
+        messages.into_iter().partition(|message| message["role"] == "system" || message["role"] == "developer");
+    let text = Vec::from_iter(instructions.iter().map(content)).join("\n\n");
+    instructions.first().map(|first| json!({"role": first["role"], "content": text})).into_iter().chain(turns).collect()
+}
+
+/// The template shows only a message's first call, and takes each result for that of the latest call.
+fn one_call_a_message(messages: Vec<Value>) -> Vec<Value> {
+    let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
+    while let Some(mut message) = messages.next() {
+        let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).filter(|calls| calls.len() > 1);
+        let Some(calls) = calls.map(std::mem::take) else {
+            turns.push(message);
+            continue;
+        };
+        let mut places = HashMap::<Value, VecDeque<usize>>::new();
+        for (index, call) in calls.iter().enumerate() {
+            places.entry(call["id"].clone()).or_default().push_back(index);
+        }
+        let mut results = vec![Vec::new(); calls.len()];
+        for (index, result) in std::iter::from_fn(|| messages.next_if(|next| next["role"] == "tool")).enumerate() {
+            let place = places.get_mut(&result["tool_call_id"]).and_then(VecDeque::pop_front);
+            results[place.unwrap_or(index.min(calls.len() - 1))].push(result);
+        }
+        for (call, results) in calls.into_iter().zip(results) {
+            message["tool_calls"] = vec![call].into();
+            turns.push(std::mem::replace(&mut message, json!({"role": "assistant", "content": ""})));
+            turns.extend(results);
+        }
+    }
+    turns
+}
+
+/// The template adds a description, and the default of a choice, to a string without converting it.
+fn fit_function(function: &mut Map<String, Value>) {
+    if function.get("description").is_none_or(Value::is_null) {
+        function.insert("description".into(), "".into());
+    }
+    let properties = function.get_mut("parameters").and_then(|schema| schema.get_mut("properties")?.as_object_mut());
+    for property in properties.into_iter().flat_map(Map::values_mut) {
+        let is_choice = ["enum", "oneOf"].iter().any(|keyword| property.get(keyword).is_some());
+        if let Some(default) = property.get_mut("default").filter(|default| is_choice && !default.is_string()) {
+            *default = dumps(default).into();
+        }
+    }
+}
+
+/// The model knows `low`, `medium` and `high`, and always thinks.
+fn fit_effort(variables: &mut Map<String, Value>) {
+    let effort = match variables.get("reasoning_effort").and_then(Value::as_str) {
+        Some("none" | "minimal") => "low",
+        Some("xhigh" | "max") => "high",
+        None if variables.get("enable_thinking") == Some(&false.into()) => "low",
+        _ => return,
+    };
+    variables.insert("reasoning_effort".into(), effort.into());
+}

@@ -1,0 +1,52 @@
+//! The grammar of a reply in the harmony format: a free analysis, and then the answer or a call.
+
+use super::calls::arguments_schema;
+use super::schema::Spacing;
+use super::source::{ANY_TEXT, Source, literal};
+use super::{Calls, Shape};
+use crate::Thought;
+use crate::harmony::{CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START, TO};
+
+/// It stops short of the last message's `<|return|>` or `<|call|>`, which are end tokens.
+pub(super) fn rule(source: &mut Source, shape: Shape, answer: Option<String>) -> Result<String, String> {
+    let [start, channel, message, end] = [START, CHANNEL, MESSAGE, END].map(|marker| source.marker(marker));
+    let header = |name: &str| format!(r#"{channel} "{name}" {message}"#);
+    let next = format!(r#"{start} "assistant""#);
+    let free_body = format!("{} {next}", source.text_through(END));
+
+    let mut options = Vec::new();
+    let must_call = shape.calls.is_some_and(|calls| calls.are_required);
+    let is_answering = shape.thought == Thought::Answering;
+    if !must_call {
+        let header = if is_answering { String::new() } else { header("final") };
+        options.push(format!("{header} {}", answer.as_deref().unwrap_or(ANY_TEXT)));
+    }
+    if let Some(calls) = shape.calls.filter(|_| must_call || !is_answering) {
+        let call = call(source, calls)?;
+        options.push(if is_answering { format!("{end} {next} {call}") } else { call });
+    }
+    // A preamble is part of the text, so there is none where that is constrained.
+    let has_preamble = shape.calls.is_some() && !must_call && !is_answering && answer.is_none();
+    let preamble = if has_preamble { format!("({} {free_body})?", header("commentary")) } else { String::new() };
+    let thought = match shape.thought {
+        Thought::Possible(_) => format!("({} {free_body})?", header("analysis")),
+        Thought::Open(_) => free_body,
+        Thought::None | Thought::Answering => String::new(),
+    };
+    Ok(format!("{thought} {preamble} ({})", options.join(" | ")))
+}
+
+/// The template puts the recipient before the channel and spaces the JSON. The model mostly does neither.
+fn call(source: &mut Source, calls: Calls) -> Result<String, String> {
+    let [channel, constrain, message] = [CHANNEL, CONSTRAIN, MESSAGE].map(|marker| source.marker(marker));
+    let kind = source.define("kind", "", &format!(r#"(" json" | " "? {constrain} "json")? {message}"#));
+    let mut options = Vec::new();
+    for tool in calls.tools {
+        let arguments = source.json(&arguments_schema(tool, calls.are_required), Spacing::Free);
+        let arguments = arguments.map_err(|reason| format!("{reason}, in the tool `{}`", tool.name))?;
+        let recipient = format!(" {TO}{FUNCTIONS}{}", tool.name);
+        let (before, after) = (literal(&recipient), literal(&format!("commentary{recipient}")));
+        options.push(format!(r#"({before} {channel} "commentary" | {channel} {after}) {kind} {arguments}"#));
+    }
+    Ok(source.define("call", "", &options.join(" | ")))
+}

@@ -1,0 +1,49 @@
+//! gpt-oss's format, in which a reply is a run of messages: `<|start|>` a header `<|message|>` a body `<|end|>`.
+//! The prompt has written the first one's `<|start|>assistant`.
+
+use crate::{ReasoningFormat, Thought, Tokenizer};
+
+pub(crate) const START: &str = "<|start|>";
+pub(crate) const CHANNEL: &str = "<|channel|>";
+pub(crate) const CONSTRAIN: &str = "<|constrain|>";
+pub(crate) const MESSAGE: &str = "<|message|>";
+pub(crate) const END: &str = "<|end|>";
+pub(crate) const CALL: &str = "<|call|>";
+pub(crate) const RETURN: &str = "<|return|>";
+pub(crate) const MARKERS: [&str; 7] = [START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN];
+
+pub(crate) const TO: &str = "to=";
+pub(crate) const FUNCTIONS: &str = "functions.";
+
+pub(crate) fn is_in_vocabulary(tokenizer: &Tokenizer) -> bool {
+    [START, CHANNEL, MESSAGE, END].iter().all(|marker| tokenizer.id(marker).is_some())
+}
+
+/// A reply goes on after `<|end|>`, and after a call or an answer the model would make up the next turn.
+pub(crate) fn fit_end_tokens(tokenizer: &Tokenizer, end_tokens: &mut Vec<u32>) {
+    let ends = Vec::from_iter([RETURN, CALL].iter().filter_map(|marker| tokenizer.id(marker)));
+    if !ends.is_empty() {
+        end_tokens.retain(|&id| Some(id) != tokenizer.id(END) && !ends.contains(&id));
+        end_tokens.extend(ends);
+    }
+}
+
+pub(crate) fn is_analysis(header: &str) -> bool {
+    header.split_once(CHANNEL).is_some_and(|(_, channel)| channel.trim_start().starts_with("analysis"))
+}
+
+/// It stands before or after the channel.
+pub(crate) fn recipient(header: &str) -> Option<&str> {
+    header.split(['<', '>', ' ', '\t', '\r', '\n']).find_map(|word| word.strip_prefix(TO))
+}
+
+/// Where `prompt` leaves the reply. Without a `format`, an analysis is text like any other.
+pub(crate) fn thought(tokenizer: &Tokenizer, prompt: &[u32], format: Option<ReasoningFormat>) -> Thought {
+    let start = tokenizer.id(START).and_then(|start| prompt.iter().rposition(|&id| id == start));
+    let last = tokenizer.decode(&prompt[start.unwrap_or(prompt.len())..]);
+    let open = last.split_once(MESSAGE).filter(|(_, body)| !MARKERS.iter().any(|marker| body.contains(marker)));
+    match open {
+        Some((header, _)) => format.filter(|_| is_analysis(header)).map_or(Thought::Answering, Thought::Open),
+        None => format.map_or(Thought::None, Thought::Possible),
+    }
+}
