@@ -90,7 +90,9 @@ impl ServedModel {
     }
 
     pub(crate) fn grammars(&self) -> Result<&Grammars, String> {
-        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.tokenizer, &self.defaults.end_tokens));
+        let grammars = self
+            .grammars
+            .get_or_init(|| Grammars::new(&self.tokenizer, self.limits.vocab_size, &self.defaults.end_tokens));
         grammars.as_ref().map_err(String::clone)
     }
 }

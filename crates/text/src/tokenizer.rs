@@ -47,7 +47,11 @@ impl Tokenizer {
         }
         for (id, token) in inner.get_added_tokens_decoder() {
             if let Some(piece) = pieces.get_mut(id as usize) {
-                *piece = Piece { bytes: token.content.into_bytes().into(), is_added: true, is_special: token.special };
+                // Gemma's `▁▁` is two spaces. But `café` in a byte-level vocabulary is a word, not a spelling of bytes.
+                let spelled = inner.id_to_token(id).filter(|_| !token.special).map(|name| spelling.bytes(name));
+                let text =
+                    spelled.transpose()?.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or(token.content);
+                *piece = Piece { bytes: text.into_bytes().into(), is_added: true, is_special: token.special };
             }
         }
         let adds_leading_space = spelling.decode(vec!["▁a".into()])? == "a";

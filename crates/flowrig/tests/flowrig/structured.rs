@@ -82,3 +82,56 @@ fn constrained_requests_get_the_same_bits_in_a_crowd_and_after_preemption() {
         }
     });
 }
+
+#[test]
+fn ids_that_only_the_tokenizer_or_only_the_model_has_are_refused_or_never_drawn() {
+    // The first model has 400 ids and gets a 401st token, as Gemma 3 has. The second has 448 ids for its 400 tokens.
+    let larger = copy_of("base-f16");
+    let path = larger.path().join("tokenizer.json");
+    let mut tokens = std::fs::read_to_string(&path).unwrap().parse::<Value>().unwrap()["added_tokens"].take();
+    let image = with(&tokens[0], json!({"id": 400, "content": "<image>", "special": false}));
+    tokens.as_array_mut().unwrap().push(image);
+    edit_json(&path, json!({"added_tokens": tokens}));
+    let (larger, smaller) = (Server::of(&larger, &[]), Server::of(fixture("chat-bf16"), &[]));
+
+    let body = json!({"prompt": "Hi", "max_tokens": 20, "seed": 1, "logprobs": 5});
+    let choice = with(&body, json!({"structured_outputs": {"choice": ["<image>"]}, "bad_words": ["<image>"]}));
+    assert_eq!(larger.complete(&choice)["text"], "<image>");
+    assert_eq!(
+        smaller.complete(&with(&choice, json!({"logit_bias": {"447": 100}, "bad_words": []})))["text"],
+        "<image>"
+    );
+    for (server, changes, words) in [
+        (&larger, json!({"prompt": "<image>"}), "400 is out of range"),
+        (&larger, json!({"logit_bias": {"400": 1}}), "below 400"),
+        (&larger, json!({"structured_outputs": {"grammar": "start: <[400]>"}}), "cannot be enforced"),
+        (&smaller, json!({"structured_outputs": {"grammar": "start: <[400]>"}}), "cannot be enforced"),
+    ] {
+        assert_refused(server.send(COMPLETIONS, with(&body, changes).to_string()), 400, words);
+    }
+}
+
+#[test]
+fn a_turn_ends_at_any_token_that_the_generation_config_lists_and_it_is_not_shown() {
+    let model = copy_of("chat-bf16");
+    let path = model.path().join("tokenizer.json");
+    let mut tokens = std::fs::read_to_string(&path).unwrap().parse::<Value>().unwrap()["added_tokens"].take();
+    for (id, content, is_special) in [(400, "<end_of_turn>", false), (401, "<|end|>", true)] {
+        let token = with(&tokens[0], json!({"id": id, "content": content, "special": is_special}));
+        tokens.as_array_mut().unwrap().push(token);
+    }
+    edit_json(&path, json!({"added_tokens": tokens}));
+    edit_json(&model.path().join("generation_config.json"), json!({"eos_token_id": [2, 400, 401]}));
+    let server = Server::of(&model, &[]);
+    for id in ["400", "401"] {
+        for (regex, text) in [(None, ""), (Some("a.*"), "a")] {
+            let body = json!({"messages": hello(), "temperature": 0, "logit_bias": {id: 100}, "guided_regex": regex});
+            let choice = server.post(CHAT, &body)["choices"][0].take();
+            let content = choice["message"]["content"].as_str().unwrap();
+            assert!(
+                choice["finish_reason"] == "stop" && content.starts_with(text) && !content.contains('<'),
+                "{choice}"
+            );
+        }
+    }
+}

@@ -137,7 +137,9 @@ impl Dialect {
         let Some(format) = self.reasoning_format else { return Thought::None };
         let markers = [format.open, format.close];
         let is_boundary = |&id: &u32| {
-            tokenizer.is_added(id) && !markers.iter().any(|marker| marker.as_bytes() == tokenizer.bytes(id))
+            // Gemma's runs of white space are added tokens too.
+            let word = tokenizer.bytes(id).trim_ascii();
+            tokenizer.is_added(id) && !word.is_empty() && !markers.iter().any(|marker| marker.as_bytes() == word)
         };
         let boundary = prompt.iter().rposition(is_boundary);
         let tail = tokenizer.decode(&prompt[boundary.map_or(0, |index| index + 1)..]);

@@ -54,9 +54,10 @@ pub struct Grammars {
 }
 
 impl Grammars {
-    /// A reply that is complete is followed by one of `end_tokens`.
-    pub fn new(tokenizer: &Tokenizer, end_tokens: &[u32]) -> Result<Self, String> {
-        let count = tokenizer.id_count() as u32;
+    /// A reply that is complete is followed by one of `end_tokens`. `vocab_size` is the model's, which may lack the
+    /// tokenizer's last ids.
+    pub fn new(tokenizer: &Tokenizer, vocab_size: usize, end_tokens: &[u32]) -> Result<Self, String> {
+        let count = tokenizer.id_count().min(vocab_size) as u32;
         let end_tokens: Vec<u32> = end_tokens.iter().copied().filter(|&id| id < count).collect();
         let &first_end = end_tokens.first().ok_or("the model has no end token")?;
         let word = |id| match tokenizer.bytes(id) {

@@ -15,7 +15,7 @@ pub struct Model(Tokenizer, Grammars);
 impl Model {
     pub fn new(special_markers: &[&str]) -> Self {
         let tokenizer = tokenizer_with(special_markers);
-        let grammars = Grammars::new(&tokenizer, &[END, 447]).unwrap();
+        let grammars = Grammars::new(&tokenizer, 448, &[END, 447]).unwrap();
         Self(tokenizer, grammars)
     }
 

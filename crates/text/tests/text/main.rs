@@ -5,6 +5,7 @@ mod grammars;
 mod harmony;
 mod replies;
 mod transformers;
+mod vocabularies;
 
 use std::sync::Arc;
 
