@@ -1,7 +1,5 @@
 //! Fits a conversation to gpt-oss's template, which refuses or silently drops much that the APIs allow.
 
-use std::collections::{HashMap, VecDeque};
-
 use serde_json::{Map, Value, json};
 
 use super::{Conversation, content, joined};
@@ -10,7 +8,7 @@ use crate::tojson::dumps;
 pub(super) fn fit(conversation: &mut Conversation) {
     let Conversation { messages, tools, variables, .. } = conversation;
     messages.iter_mut().for_each(fit_thought);
-    *messages = one_call_a_message(instructions_first(std::mem::take(messages)));
+    *messages = instructions_first(std::mem::take(messages));
     tools.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()).for_each(fit_function);
     fit_effort(variables);
 }
@@ -34,33 +32,6 @@ fn instructions_first(messages: Vec<Value>) -> Vec<Value> {
         messages.into_iter().partition(|message| message["role"] == "system" || message["role"] == "developer");
     let text = Vec::from_iter(instructions.iter().map(content)).join("\n\n");
     instructions.first().map(|first| json!({"role": first["role"], "content": text})).into_iter().chain(turns).collect()
-}
-
-/// The template shows only a message's first call, and takes each result for that of the latest call.
-fn one_call_a_message(messages: Vec<Value>) -> Vec<Value> {
-    let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
-    while let Some(mut message) = messages.next() {
-        let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).filter(|calls| calls.len() > 1);
-        let Some(calls) = calls.map(std::mem::take) else {
-            turns.push(message);
-            continue;
-        };
-        let mut places = HashMap::<Value, VecDeque<usize>>::new();
-        for (index, call) in calls.iter().enumerate() {
-            places.entry(call["id"].clone()).or_default().push_back(index);
-        }
-        let mut results = vec![Vec::new(); calls.len()];
-        for (index, result) in std::iter::from_fn(|| messages.next_if(|next| next["role"] == "tool")).enumerate() {
-            let place = places.get_mut(&result["tool_call_id"]).and_then(VecDeque::pop_front);
-            results[place.unwrap_or(index.min(calls.len() - 1))].push(result);
-        }
-        for (call, results) in calls.into_iter().zip(results) {
-            message["tool_calls"] = vec![call].into();
-            turns.push(std::mem::replace(&mut message, json!({"role": "assistant", "content": ""})));
-            turns.extend(results);
-        }
-    }
-    turns
 }
 
 /// The template adds a description, and the default of a choice, to a string without converting it.

@@ -2,6 +2,8 @@
 
 mod harmony;
 
+use std::collections::{HashMap, VecDeque};
+
 use serde_json::{Map, Value, json};
 
 use crate::harmony::{fit_end_tokens, is_in_vocabulary, thought};
@@ -34,6 +36,8 @@ pub struct Dialect {
     is_harmony: bool,
     shows_tools: bool,
     shows_calls: bool,
+    /// Llama's template refuses a second call in a message, and gpt-oss's leaves it out.
+    shows_second_call: bool,
     shows_results: bool,
 }
 
@@ -59,10 +63,13 @@ impl Dialect {
         let question = json!({"role": "user", "content": "Hi"});
         let silent = json!({"role": "assistant", "content": ""});
         let calling = json!({"role": "assistant", "content": "", "tool_calls": [call]});
+        let calling_twice = json!({"role": "assistant", "content": "", "tool_calls": [call, call]});
         let result = json!({"role": "tool", "content": "a result", "tool_call_id": "123456789", "name": "f"});
         let shows_tools = render(&[&question], json!([tool])).ok() != render(&[&question], Value::Null).ok();
-        let [called, uncalled] = [calling, silent].map(|turn| render(&[&question, &turn, &result], json!([tool])).ok());
+        let [called, called_twice, uncalled] =
+            [calling, calling_twice, silent].map(|turn| render(&[&question, &turn, &result], json!([tool])).ok());
         let shows_calls = called.is_some() && called != uncalled;
+        let shows_second_call = called_twice.is_some() && called_twice != called;
         // A template that merely prints any role has not taught its model this one.
         let knows_role = shows_tools || shows_calls || source.contains("\"tool\"") || source.contains("'tool'");
         let shows_results = knows_role && called.or(uncalled).is_some_and(|text| text.contains("a result"));
@@ -81,6 +88,7 @@ impl Dialect {
             tool_template,
             shows_tools,
             shows_calls,
+            shows_second_call,
             shows_results,
         })
     }
@@ -106,6 +114,8 @@ impl Dialect {
         }
         if !self.shows_calls {
             messages.iter_mut().for_each(|message| self.write_calls(message));
+        } else if !self.shows_second_call {
+            messages = one_call_a_message(messages);
         }
         if !self.shows_results {
             messages = results_as_user_turns(messages);
@@ -194,6 +204,33 @@ fn results_as_user_turns(messages: Vec<Value>) -> Vec<Value> {
             _ => turns.push(message),
         }
         follows_result |= is_result;
+    }
+    turns
+}
+
+/// Each is followed by its result, since a template may take a result for that of the latest call.
+fn one_call_a_message(messages: Vec<Value>) -> Vec<Value> {
+    let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
+    while let Some(mut message) = messages.next() {
+        let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).filter(|calls| calls.len() > 1);
+        let Some(calls) = calls.map(std::mem::take) else {
+            turns.push(message);
+            continue;
+        };
+        let mut places = HashMap::<Value, VecDeque<usize>>::new();
+        for (index, call) in calls.iter().enumerate() {
+            places.entry(call["id"].clone()).or_default().push_back(index);
+        }
+        let mut results = vec![Vec::new(); calls.len()];
+        for (index, result) in std::iter::from_fn(|| messages.next_if(|next| next["role"] == "tool")).enumerate() {
+            let place = places.get_mut(&result["tool_call_id"]).and_then(VecDeque::pop_front);
+            results[place.unwrap_or(index.min(calls.len() - 1))].push(result);
+        }
+        for (call, results) in calls.into_iter().zip(results) {
+            message["tool_calls"] = vec![call].into();
+            turns.push(std::mem::replace(&mut message, json!({"role": "assistant", "content": ""})));
+            turns.extend(results);
+        }
     }
     turns
 }

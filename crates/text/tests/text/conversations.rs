@@ -41,6 +41,20 @@ fn a_template_that_knows_tools_is_left_to_show_them() {
 }
 
 #[test]
+fn a_template_that_refuses_a_second_call_gets_each_in_a_message_of_its_own() {
+    let template = "{% for m in messages %}[{{ m.content }}{% for call in m.tool_calls %}{{ call.id }}\
+        {% if loop.index > limit %}{{ raise_exception('Too many') }}{% endif %}{% endfor %}]{% endfor %}";
+    let [calls, results] = [
+        ["a", "b"].map(|id| json!({"id": id, "function": {"name": "f", "arguments": {}}})),
+        ["a", "b"].map(|id| json!({"role": "tool", "tool_call_id": id, "content": id.to_uppercase()})),
+    ];
+    let messages = json!([{"role": "assistant", "content": "So ", "tool_calls": calls}, results[1], results[0]]);
+    for (limit, expected) in [("1", "[So a][A][b][B]"), ("2", "[So ab][B][A]")] {
+        assert_eq!(render(&template.replace("limit", limit), messages.clone(), json!([]), false), expected);
+    }
+}
+
+#[test]
 fn a_continued_message_keeps_its_last_space_unless_the_template_trims() {
     let messages = json!([{"role": "assistant", "content": "One, "}]);
     for (value, expected) in [("content", "One, "), ("content | trim", "One,")] {
