@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes fixtures/: tiny random checkpoints, and what Transformers computes from them.
+"""Writes fixtures/: tiny random Llama checkpoints with tokenizers, and what Transformers computes from them.
 
 Needs torch and transformers. The results are committed, so the tests need neither.
 """
@@ -88,6 +88,7 @@ def write_model(name: str, tokenizer: Any, dtype: Any, shard_size: str, **sizes:
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.generation_config = GenerationConfig(eos_token_id=[0, 2])
     folder = FIXTURES / name
+    shutil.rmtree(folder, ignore_errors=True)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     tokenizer.save_pretrained(folder)
 
@@ -108,7 +109,6 @@ def write_templates(tokenizer: Any) -> None:
 
 
 def main() -> None:
-    shutil.rmtree(FIXTURES, ignore_errors=True)
     byte_level, sentencepiece = byte_level_tokenizer(), sentencepiece_tokenizer()
     write_model(
         "chat-bf16",

@@ -11,7 +11,7 @@ mod tensors;
 use std::fmt::Display;
 
 pub use folder::{Folder, files, read_text};
-pub use tensors::{Tensor, Tensors};
+pub use tensors::{Bytes, Tensor, Tensors};
 
 /// One line that names a file or model, says what is wrong with it, and what to do.
 #[derive(Debug, thiserror::Error)]

@@ -82,62 +82,116 @@ impl Tensors {
         self.shard_by_name.keys().map(String::as_str)
     }
 
-    /// The tensor `name`, which must have this shape.
-    pub fn get(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, Error> {
+    pub fn has(&self, name: &str) -> bool {
+        self.shard_by_name.contains_key(name)
+    }
+
+    /// The bytes and the type of the tensor `name`, which must have this shape and a type that `accept` knows.
+    fn find<T>(
+        &self,
+        name: &str,
+        shape: &[usize],
+        accept: impl Fn(Dtype) -> Option<T>,
+    ) -> Result<(Bytes<'_>, T), Error> {
         const REMEDY: &str = "check that config.json and the weights come from the same model";
         let (shard, info) = (self.shard_by_name.get(name).map(|&index| &self.shards[index]))
             .and_then(|shard| Some((shard, shard.metadata.info(name)?)))
             .ok_or_else(|| Error::new(self.folder.display(), format!("the weights have no tensor `{name}`"), REMEDY))?;
-        let format = match info.dtype {
-            Dtype::BF16 => FloatFormat::Bf16,
-            Dtype::F16 => FloatFormat::F16,
-            Dtype::F32 => FloatFormat::F32,
-            other => {
-                let problem = format!("the tensor `{name}` has the type {other}, which is not supported");
-                return Err(Error::new(shard.path.display(), problem, "use weights in bf16, f16 or f32"));
-            }
-        };
+        let format = accept(info.dtype).ok_or_else(|| {
+            let problem = format!("the tensor `{name}` has the type {}, which is not supported", info.dtype);
+            Error::new(shard.path.display(), problem, "use weights in bf16, f16 or f32")
+        })?;
         if info.shape != shape {
             let problem =
                 format!("the tensor `{name}` has the shape {:?}, but config.json implies {shape:?}", info.shape);
             return Err(Error::new(shard.path.display(), problem, REMEDY));
         }
+        let (start, end) = info.data_offsets;
+        Ok((Bytes { shard, start: shard.data_start + start as u64, len: end - start }, format))
+    }
+
+    /// The float tensor `name`, which must have this shape.
+    pub fn get(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, Error> {
+        let (bytes, format) = self.find(name, shape, |dtype| match dtype {
+            Dtype::BF16 => Some(FloatFormat::Bf16),
+            Dtype::F16 => Some(FloatFormat::F16),
+            Dtype::F32 => Some(FloatFormat::F32),
+            _ => None,
+        })?;
         let (rows, columns) = (shape.iter().rev().skip(1).product(), shape.last().copied().unwrap_or(1));
-        Ok(Tensor { shard, start: shard.data_start + info.data_offsets.0 as u64, format, rows, columns })
+        Ok(Tensor { bytes, format, rows, columns })
+    }
+
+    /// The same for a tensor of bytes.
+    pub fn bytes(&self, name: &str, shape: &[usize]) -> Result<Bytes<'_>, Error> {
+        Ok(self.find(name, shape, |dtype| (dtype == Dtype::U8).then_some(()))?.0)
+    }
+}
+
+/// A tensor's bytes in a file.
+#[derive(Clone, Copy)]
+pub struct Bytes<'a> {
+    shard: &'a Shard,
+    start: u64,
+    len: usize,
+}
+
+impl Bytes<'_> {
+    /// One of `count` equal parts.
+    pub fn part(self, index: usize, count: usize) -> Self {
+        assert!(index < count && self.len.is_multiple_of(count));
+        let len = self.len / count;
+        Self { start: self.start + (index * len) as u64, len, ..self }
+    }
+
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
+        (self.shard.file.read_exact_at(bytes, self.start + offset as u64))
+            .map_err(|error| io::Error::other(Error::damaged(&self.shard.path, error)))
+    }
+
+    pub fn to_vec(&self) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len];
+        self.read(0, &mut bytes)?;
+        Ok(bytes)
     }
 }
 
 /// A matrix in a file. A vector is one row.
 #[derive(Clone, Copy)]
 pub struct Tensor<'a> {
-    shard: &'a Shard,
-    start: u64,
+    bytes: Bytes<'a>,
     pub format: FloatFormat,
     pub rows: usize,
     pub columns: usize,
 }
 
 impl Tensor<'_> {
+    /// One of `count` equal runs of rows.
+    pub fn part(self, index: usize, count: usize) -> Self {
+        assert!(self.rows.is_multiple_of(count));
+        Self { bytes: self.bytes.part(index, count), rows: self.rows / count, ..self }
+    }
+
     pub fn read_rows(&self, rows: Range<usize>, values: &mut [f32]) -> io::Result<()> {
         assert!(rows.end <= self.rows && values.len() == rows.len() * self.columns);
         let width = self.format.bytes();
-        let (mut offset, mut buffer) = (self.start + (rows.start * self.columns * width) as u64, [0; READ_BYTES]);
+        let (mut offset, mut buffer) = (rows.start * self.columns * width, [0; READ_BYTES]);
         for values in values.chunks_mut(READ_BYTES / width) {
             let bytes = &mut buffer[..values.len() * width];
-            (self.shard.file.read_exact_at(bytes, offset))
-                .map_err(|error| io::Error::other(Error::damaged(&self.shard.path, error)))?;
+            self.bytes.read(offset, bytes)?;
             self.format.decode(bytes, values);
-            offset += bytes.len() as u64;
+            offset += bytes.len();
         }
         Ok(())
     }
 
     /// `other` has the same shape.
     pub fn equals(&self, other: &Self) -> Result<bool, Error> {
-        let (mut own, mut others) = (vec![0.0; self.columns], vec![0.0; self.columns]);
-        for row in 0..self.rows {
-            (self.read_rows(row..row + 1, &mut own).and_then(|()| other.read_rows(row..row + 1, &mut others)))
-                .map_err(|error| Error::unreadable(&self.shard.path, &error))?;
+        let (step, mut own, mut others) = (READ_BYTES.div_ceil(self.columns), Vec::new(), Vec::new());
+        for rows in (0..self.rows).step_by(step).map(|start| start..self.rows.min(start + step)) {
+            [&mut own, &mut others].into_iter().for_each(|values| values.resize(rows.len() * self.columns, 0.0));
+            (self.read_rows(rows.clone(), &mut own).and_then(|()| other.read_rows(rows, &mut others)))
+                .map_err(|error| Error::unreadable(&self.bytes.shard.path, &error))?;
             if own != others {
                 return Ok(false);
             }

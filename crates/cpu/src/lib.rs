@@ -9,14 +9,20 @@ use std::ops::Range;
 
 pub use flowrig_kernels::Isa;
 use flowrig_kernels::{
-    AttentionPlan, HeadShape, Kernels, KvCache, KvLayout, Linear, LinearSource, MAX_HEAD_SIZE, Matrix, Norm,
-    SequenceRows, Store,
+    AttentionPlan, Choice, Expert, HeadShape, Kernels, KvCache, KvLayout, Linear, LinearSource, MAX_HEAD_SIZE, Matrix,
+    Norm, Scoring, SequenceRows, Store,
 };
 use flowrig_model::sampling::{self, VectorMath};
-use flowrig_model::{CacheSettings, Device, LinearWeights, Projection};
+use flowrig_model::{Attention, CacheSettings, Device, GatedWeights, LinearWeights, Projection, Rows};
 use flowrig_quant::WeightFormat;
 use flowrig_scheduler::{NotFinite, Query, Span, Token};
-use flowrig_spec::AttentionSpec;
+use flowrig_spec::{AttentionSpec, ModelSpec, Routing};
+
+pub struct Experts {
+    norm: Norm,
+    first: usize,
+    layers: Vec<Expert>,
+}
 
 pub struct Cpu(Kernels);
 
@@ -30,28 +36,51 @@ impl Device for Cpu {
     type Buffer = Matrix;
     type Linear = Linear;
     type Norm = Norm;
+    type Experts = Experts;
     type Cache = KvCache;
     type Batch = AttentionPlan;
+
+    fn check(&self, spec: &ModelSpec) -> io::Result<()> {
+        match spec.layers.iter().map(|layer| layer.attention.head_size).find(|&size| size > MAX_HEAD_SIZE) {
+            Some(size) => {
+                Err(io::Error::other(format!("`head_dim` is {size}; use a model with at most {MAX_HEAD_SIZE}")))
+            }
+            None => Ok(()),
+        }
+    }
 
     fn buffer(&mut self, rows: usize, columns: usize) -> io::Result<Matrix> {
         self.0.matrix(rows, columns)
     }
 
     fn linear(&mut self, weights: &LinearWeights, format: WeightFormat) -> io::Result<Linear> {
-        with_source(weights, |source| self.0.pack(source, format))
+        match weights.rows()? {
+            Rows::Floats(read) => with_source(weights, &read, |source| self.0.pack(source, format)),
+            Rows::Mxfp4(read) => with_source(weights, &read, |source| self.0.pack_mxfp4(source)),
+        }
     }
 
     fn norm(&mut self, gains: Vec<f32>, epsilon: f32) -> io::Result<Norm> {
         Ok(Norm::new(gains, epsilon))
     }
 
-    fn cache(&mut self, layers: &[&AttentionSpec], settings: CacheSettings) -> io::Result<(KvCache, usize, usize)> {
-        if let Some(layer) = layers.iter().find(|layer| layer.head_size > MAX_HEAD_SIZE) {
-            let message = format!("`head_dim` is {}; use a model with at most {MAX_HEAD_SIZE}", layer.head_size);
-            return Err(io::Error::other(message));
-        }
-        let shape = |&&AttentionSpec { heads, kv_heads, head_size, .. }| HeadShape { heads, kv_heads, head_size };
-        let layout = KvLayout::new(settings.format, settings.block_size, layers.iter().map(shape));
+    fn experts(
+        &mut self,
+        norm: Norm,
+        first: usize,
+        weights: &[GatedWeights],
+        formats: [WeightFormat; 2],
+    ) -> io::Result<Experts> {
+        let expert = |GatedWeights { gate_up, down }: &_| {
+            Ok(Expert { gate_up: self.linear(gate_up, formats[0])?, down: self.linear(down, formats[1])? })
+        };
+        Ok(Experts { norm, first, layers: weights.iter().map(expert).collect::<io::Result<_>>()? })
+    }
+
+    fn cache(&mut self, layers: &[&Attention<Self>], settings: CacheSettings) -> io::Result<(KvCache, usize, usize)> {
+        let shape = |&AttentionSpec { heads, kv_heads, head_size, .. }| HeadShape { heads, kv_heads, head_size };
+        let shapes = layers.iter().map(|layer| (shape(&layer.spec), layer.table));
+        let layout = KvLayout::new(settings.format, settings.block_size, shapes);
         let block_bytes = layout.block_bytes();
         let blocks = (settings.max_bytes / block_bytes).min(settings.max_blocks);
         Ok((self.0.kv_cache(layout, blocks)?, blocks, block_bytes))
@@ -62,8 +91,12 @@ impl Device for Cpu {
         64
     }
 
-    fn batch(&mut self, block_size: usize, first_row: usize, spans: &[Span]) -> AttentionPlan {
-        let sequences = (spans.iter()).map(|span| SequenceRows { positions: span.positions(), blocks: &span.blocks });
+    fn batch(&mut self, block_size: usize, first_row: usize, spans: &[Span], table: usize) -> AttentionPlan {
+        let sequences = spans.iter().map(|span| SequenceRows {
+            positions: span.positions(),
+            blocks: &span.tables[table].blocks,
+            first_block: span.tables[table].first,
+        });
         AttentionPlan::new(block_size, first_row, sequences)
     }
 
@@ -74,11 +107,11 @@ impl Device for Cpu {
     }
 
     fn select(&mut self, input: &Matrix, rows: &[usize], output: &mut Matrix) {
-        output.rows_mut().zip(rows).for_each(|(values, &row)| values.copy_from_slice(input.row(row)));
+        rows.iter().enumerate().for_each(|(index, &row)| output.copy_row(index, input, row));
     }
 
-    fn embed(&mut self, table: &Linear, tokens: &[u32], output: &mut Matrix, first_row: usize) {
-        self.0.look_up(table, tokens, output, first_row);
+    fn embed(&mut self, table: &Linear, tokens: &[u32], scale: f32, output: &mut Matrix, first_row: usize) {
+        self.0.look_up(table, tokens, scale, output, first_row);
     }
 
     fn project(&mut self, by: &Projection<Self>, input: &Matrix, output: &mut Matrix, rows: Range<usize>) {
@@ -89,16 +122,41 @@ impl Device for Cpu {
         self.0.project(input, rows, by.norm.as_ref(), &by.linear, output, Store::Add);
     }
 
+    fn add_normalised(&mut self, norm: &Norm, input: &Matrix, output: &mut Matrix, rows: Range<usize>) {
+        self.0.add_normalised(input, rows, norm, output);
+    }
+
+    fn add_experts(
+        &mut self,
+        Experts { norm, first, layers }: &Experts,
+        &Routing { chosen, normalises, .. }: &Routing,
+        scores: &Matrix,
+        inner: &mut Matrix,
+        hidden: &mut Matrix,
+        rows: Range<usize>,
+    ) {
+        let routes = self.0.route(scores, rows, Choice { count: chosen, normalises }, *first..first + layers.len());
+        self.0.add_experts(&routes, norm, layers, inner, hidden);
+    }
+
     fn attend(
         &mut self,
         batch: &AttentionPlan,
         cache: &mut KvCache,
-        layer: usize,
+        Attention { spec, layer, head_norms, sinks, .. }: &Attention<Self>,
         qkv: &Matrix,
         rotations: &Matrix,
         output: &mut Matrix,
     ) {
-        self.0.attend(batch, cache, layer, qkv, rotations, output);
+        let scoring = Scoring {
+            layer: *layer,
+            head_norms: head_norms.as_ref(),
+            scale: spec.score_scale,
+            cap: spec.score_cap,
+            window: spec.window,
+            sinks: sinks.as_deref(),
+        };
+        self.0.attend(batch, cache, scoring, qkv, rotations, output);
     }
 
     fn answer(
@@ -120,14 +178,13 @@ impl Device for Cpu {
 }
 
 /// Shows `pack` a checkpoint's weights in the form that packing reads.
-pub fn with_source<T>(weights: &LinearWeights, pack: impl FnOnce(&LinearSource) -> io::Result<T>) -> io::Result<T> {
-    pack(&LinearSource {
-        inputs: weights.inputs(),
-        outputs: if weights.gated { weights.rows() / 2 } else { weights.rows() },
-        gated: weights.gated,
-        read_rows: &|rows, values| weights.read_rows(rows, values),
-        bias: weights.bias()?.as_deref(),
-    })
+pub fn with_source<E, T>(
+    weights: &LinearWeights,
+    read_rows: &(dyn Fn(Range<usize>, &mut [E]) -> io::Result<()> + Sync),
+    pack: impl FnOnce(&LinearSource<E>) -> io::Result<T>,
+) -> io::Result<T> {
+    let &LinearWeights { inputs, outputs, activation, .. } = weights;
+    pack(&LinearSource { inputs, outputs, activation, read_rows, bias: weights.bias()?.as_deref() })
 }
 
 /// Sampling's passes over a vocabulary, on the CPU.

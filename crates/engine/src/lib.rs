@@ -63,7 +63,7 @@ pub struct Engine {
 impl Engine {
     pub fn start(executor: impl Executor + Send + 'static, config: Config) -> std::io::Result<Self> {
         let capacity = executor.capacity();
-        let scheduler = Scheduler::new(config, capacity);
+        let scheduler = Scheduler::new(config, capacity.clone());
         let ((commands, inbox), (status_sender, status)) = (mpsc::channel(), watch::channel(Status::default()));
         let (limits, workers) = (scheduler.limits(), guides::Workers::start(&commands)?);
         std::thread::Builder::new().name("flowrig-engine".into()).spawn(move || {
@@ -78,8 +78,8 @@ impl Engine {
         self.limits
     }
 
-    pub fn capacity(&self) -> Capacity {
-        self.capacity
+    pub fn capacity(&self) -> &Capacity {
+        &self.capacity
     }
 
     pub fn status(&self) -> Result<Status, Stopped> {

@@ -18,7 +18,8 @@ struct Shown {
 }
 
 fn capacity() -> Capacity {
-    Capacity { blocks: 5000, block_size: 2, vocab_size: 10, max_step_tokens: 4, steps_in_flight: 1 }
+    let (windows, short_len) = (vec![None], None);
+    Capacity { blocks: 5000, block_size: 2, windows, short_len, vocab_size: 10, max_step_tokens: 4, steps_in_flight: 1 }
 }
 
 fn outcome(step: &Step) -> Outcome {

@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use flowrig_gpu::{Adapter, Gpu, Matrix, Tile};
 use flowrig_kernels::LinearSource;
-use flowrig_model::{CacheSettings, Device, Projection};
-use flowrig_quant::{FloatFormat, WeightFormat};
-use flowrig_scheduler::{RequestId, Span};
+use flowrig_model::{Attention, CacheSettings, Device, Projection};
+use flowrig_quant::{Activation, FloatFormat, WeightFormat};
+use flowrig_scheduler::{BlockTable, RequestId, Span};
 use flowrig_spec::{AttentionSpec, ModelSpec};
 use rand::prelude::*;
 
@@ -87,14 +87,14 @@ fn products(
         Ok(())
     };
     let (source, bytes) = (
-        LinearSource { inputs, outputs, gated: false, read_rows: &read_rows, bias: None },
-        inputs * outputs * format.bytes_per_weight(),
+        LinearSource { inputs, outputs, activation: Activation::None, read_rows: &read_rows, bias: None },
+        format.bytes(inputs * outputs),
     );
     let copies = (0..WORKING_SET_BYTES.div_ceil(bytes))
         .map(|_| Ok(Projection { norm: None, linear: gpu.pack(&source, format)? }));
     let copies = copies.collect::<Result<Vec<_>>>()?;
     let (input, mut output) = (random_matrix(gpu, 2048, inputs)?, gpu.buffer(2048, outputs)?);
-    gpu.cache(&[spec], CacheSettings { max_blocks: 1, ..CACHE })?;
+    gpu.cache(&[&Attention::plain(spec.clone(), 0, 0)], CacheSettings { max_blocks: 1, ..CACHE })?;
     println!("{format}, {inputs} to {outputs}: microseconds for each tile, then the best rates");
     for rows in ROWS {
         let mut best = f64::INFINITY;
@@ -124,7 +124,8 @@ fn products(
 fn attention(gpu: &mut Gpu, spec: &AttentionSpec) -> Result<()> {
     let qkv = random_matrix(gpu, 2048, spec.query_size() + 2 * spec.kv_size())?;
     let (rotations, mut output) = (random_matrix(gpu, 2048, spec.head_size)?, gpu.buffer(2048, spec.query_size())?);
-    let mut cache = gpu.cache(&[spec; 16], CACHE)?.0;
+    let layers: [_; 16] = std::array::from_fn(|layer| Attention::plain(spec.clone(), layer, 0));
+    let mut cache = gpu.cache(&layers.each_ref(), CACHE)?.0;
     for (sequences, start, len) in
         [(1, 100, 1), (1, 4095, 1), (32, 319, 1), (32, 2047, 1), (8, 0, 256), (1, 2048, 2048)]
     {
@@ -133,18 +134,19 @@ fn attention(gpu: &mut Gpu, spec: &AttentionSpec) -> Result<()> {
             request: RequestId(0),
             start,
             tokens: vec![0; len],
-            blocks: (index * blocks..(index + 1) * blocks).collect(),
+            tables: vec![BlockTable { first: 0, blocks: (index * blocks..(index + 1) * blocks).collect() }],
+            is_long: false,
             queries: Vec::new(),
         };
         let (spans, mut batch): (Vec<_>, _) = ((0..sequences).map(span).collect(), None);
         let micros = time(gpu, 160, &mut output, |gpu, output, call| {
             if call == 0 {
-                batch = Some(gpu.batch(CACHE.block_size, 0, &spans));
+                batch = Some(gpu.batch(CACHE.block_size, 0, &spans, 0));
             }
             gpu.attend(
                 batch.as_ref().expect("the first call made it"),
                 &mut cache,
-                call % 16,
+                &layers[call % 16],
                 &qkv,
                 &rotations,
                 output,

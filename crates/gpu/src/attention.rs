@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 
-use flowrig_model::CacheSettings;
+use flowrig_model::{Attention, CacheSettings};
 use flowrig_scheduler::Span;
 use flowrig_spec::AttentionSpec;
 use serde::Serialize;
@@ -23,8 +23,6 @@ pub(crate) const SLAB: usize = 16;
 pub(crate) const STRIPE: usize = 256;
 pub(crate) const SPLITS: usize = 8;
 const QUERIES_PER_TASK: usize = 16;
-/// What fits into workgroup memory on every adapter.
-const MAX_HEAD_SIZE: usize = 192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub(crate) struct Heads {
@@ -90,12 +88,6 @@ impl Batch {
 impl Gpu {
     /// Drivers do not say how much memory is free, so this asks for less until it gets it.
     pub(crate) fn kv_cache(&mut self, shapes: &[Heads], settings: CacheSettings) -> io::Result<(Cache, usize, usize)> {
-        if let Some(shape) = shapes.iter().find(|shape| shape.head_size > MAX_HEAD_SIZE) {
-            let size = shape.head_size;
-            return Err(io::Error::other(format!(
-                "`head_dim` is {size}, and a GPU takes at most {MAX_HEAD_SIZE}; use --device cpu"
-            )));
-        }
         let block_size = settings.block_size;
         assert!(block_size.is_multiple_of(SLAB));
         let layer_bytes = shapes.iter().map(|shape| block_size * shape.cache_bytes_per_token());
@@ -120,14 +112,14 @@ impl Gpu {
         }
     }
 
-    pub(crate) fn plan(&mut self, block_size: usize, first_row: usize, spans: &[Span]) -> Batch {
-        let blocks = spans.iter().flat_map(|span| &span.blocks).map(|&block| block as usize);
+    pub(crate) fn plan(&mut self, block_size: usize, first_row: usize, spans: &[Span], index: usize) -> Batch {
+        let blocks = spans.iter().flat_map(|span| &span.tables[index].blocks).map(|&block| block as usize);
         let positions: Vec<_> = spans.iter().map(Span::positions).collect();
         let (mut table, mut places) = (self.stream.table(blocks.clone()), Vec::new());
         for (span, positions) in spans.iter().zip(&positions) {
-            assert!(positions.end <= span.blocks.len() * block_size);
+            assert!(span.tables[index].first == 0 && positions.end <= span.tables[index].end() * block_size);
             places.extend(positions.clone().flat_map(|position| [position, table]));
-            table += span.blocks.len();
+            table += span.tables[index].blocks.len();
         }
         let (places, last_block) = (self.stream.table(places), blocks.max().unwrap_or(0));
         Batch { first_row, block_size, positions, last_block, places, tasks: RefCell::default() }
@@ -137,12 +129,12 @@ impl Gpu {
         &mut self,
         batch: &Batch,
         cache: &Cache,
-        layer: usize,
+        Attention { spec, layer, .. }: &Attention<Self>,
         qkv: &Matrix,
         rotations: &Matrix,
         output: &Matrix,
     ) {
-        let (shape, kv) = (cache.layers[layer].0, &cache.layers[layer].1);
+        let (shape, kv) = (cache.layers[*layer].0, &cache.layers[*layer].1);
         let (Heads { heads, kv_heads, head_size }, rows) = (shape, batch.positions.iter().map(Range::len).sum());
         let partials = &self.scratch.as_ref().expect("it is made with the cache").partials;
         assert_eq!((qkv.columns, output.columns), ((heads + 2 * kv_heads) * head_size, heads * head_size));
@@ -156,8 +148,16 @@ impl Gpu {
             let words = batch.task_words(group);
             (self.stream.table(words.iter().copied()), words.len() / 3)
         });
-        let arguments =
-            [batch.places, tasks, task_count, batch.first_row, batch.block_size, rotations.columns, rotations.stride()];
+        let arguments = [
+            batch.places,
+            tasks,
+            task_count,
+            batch.first_row,
+            batch.block_size,
+            rotations.columns,
+            rotations.stride(),
+            spec.score_scale.to_bits() as usize,
+        ];
         let (tables, stream) = (self.stream.tables(), &mut self.stream);
         stream.dispatch(Kernel::Store(shape), &[&tables, &qkv.buffer, &rotations.buffer, kv], &arguments, [rows, 1, 1]);
         let folds = [task_count.min(MAX_WORKGROUPS), kv_heads, task_count.div_ceil(MAX_WORKGROUPS)];

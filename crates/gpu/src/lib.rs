@@ -9,19 +9,20 @@ mod linear;
 mod matrix;
 mod shaders;
 mod stream;
+mod support;
 mod tiles;
 mod weights;
 
+use std::convert::Infallible;
 use std::io;
 use std::ops::Range;
 
 pub use adapter::{Adapter, NoAdapter};
 use attention::Heads;
-use flowrig_kernels::LinearSource;
-use flowrig_model::{CacheSettings, Device, LinearWeights, Projection};
+use flowrig_model::{Attention, CacheSettings, Device, GatedWeights, LinearWeights, Projection, Rows};
 use flowrig_quant::WeightFormat;
 use flowrig_scheduler::{NotFinite, Query, Span, Token};
-use flowrig_spec::AttentionSpec;
+use flowrig_spec::{ModelSpec, Routing};
 pub use matrix::Matrix;
 use matrix::padded;
 pub use shaders::Cooperative;
@@ -59,15 +60,21 @@ impl Device for Gpu {
     type Buffer = Matrix;
     type Linear = Linear;
     type Norm = linear::Norm;
+    type Experts = Infallible;
     type Cache = attention::Cache;
     type Batch = attention::Batch;
+
+    fn check(&self, spec: &ModelSpec) -> io::Result<()> {
+        support::check(spec)
+    }
 
     fn buffer(&mut self, rows: usize, columns: usize) -> io::Result<Matrix> {
         self.matrix(rows, columns)
     }
 
     fn linear(&mut self, weights: &LinearWeights, format: WeightFormat) -> io::Result<Linear> {
-        flowrig_cpu::with_source(weights, |source: &LinearSource| self.pack(source, format))
+        let Rows::Floats(read) = weights.rows()? else { return Err(io::ErrorKind::Unsupported.into()) };
+        flowrig_cpu::with_source(weights, &read, |source| self.pack(source, format))
     }
 
     fn norm(&mut self, mut gains: Vec<f32>, epsilon: f32) -> io::Result<Self::Norm> {
@@ -76,9 +83,17 @@ impl Device for Gpu {
         Ok(linear::Norm { gains: self.stream.upload(bytemuck::cast_slice(&gains))?, len, epsilon })
     }
 
+    fn experts(&mut self, _: Self::Norm, _: usize, _: &[GatedWeights], _: [WeightFormat; 2]) -> io::Result<Infallible> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// The cache holds f16, whatever the settings' format.
-    fn cache(&mut self, layers: &[&AttentionSpec], settings: CacheSettings) -> io::Result<(Self::Cache, usize, usize)> {
-        let shapes: Vec<_> = layers.iter().copied().map(Heads::of).collect();
+    fn cache(
+        &mut self,
+        layers: &[&Attention<Self>],
+        settings: CacheSettings,
+    ) -> io::Result<(Self::Cache, usize, usize)> {
+        let shapes: Vec<_> = layers.iter().map(|layer| Heads::of(&layer.spec)).collect();
         let for_each_row = |bytes: usize| self.stream.buffer(self.max_rows * bytes);
         self.scratch = Some(Scratch {
             encoded: for_each_row(2 * padded(self.max_inputs))?,
@@ -93,8 +108,8 @@ impl Device for Gpu {
         (self.stream.max_buffer_bytes / (4 * padded(vocab_size))).clamp(1, 256)
     }
 
-    fn batch(&mut self, block_size: usize, first_row: usize, spans: &[Span]) -> Self::Batch {
-        self.plan(block_size, first_row, spans)
+    fn batch(&mut self, block_size: usize, first_row: usize, spans: &[Span], table: usize) -> Self::Batch {
+        self.plan(block_size, first_row, spans, table)
     }
 
     fn write(&mut self, values: &[f32], output: &mut Matrix, rows: Range<usize>) {
@@ -105,8 +120,8 @@ impl Device for Gpu {
         self.select_rows(input, rows, output);
     }
 
-    fn embed(&mut self, table: &Linear, tokens: &[u32], output: &mut Matrix, first_row: usize) {
-        self.look_up(table, tokens, output, first_row);
+    fn embed(&mut self, table: &Linear, tokens: &[u32], scale: f32, output: &mut Matrix, first_row: usize) {
+        self.look_up(table, tokens, scale, output, first_row);
     }
 
     fn project(&mut self, by: &Projection<Self>, input: &Matrix, output: &mut Matrix, rows: Range<usize>) {
@@ -117,11 +132,27 @@ impl Device for Gpu {
         self.multiply(by, input, output, rows, true);
     }
 
+    fn add_normalised(&mut self, _: &Self::Norm, _: &Matrix, _: &mut Matrix, _: Range<usize>) {
+        unreachable!("`check` refuses a model with such norms");
+    }
+
+    fn add_experts(
+        &mut self,
+        experts: &Infallible,
+        _: &Routing,
+        _: &Matrix,
+        _: &mut Matrix,
+        _: &mut Matrix,
+        _: Range<usize>,
+    ) {
+        match *experts {}
+    }
+
     fn attend(
         &mut self,
         batch: &Self::Batch,
         cache: &mut Self::Cache,
-        layer: usize,
+        layer: &Attention<Self>,
         qkv: &Matrix,
         rotations: &Matrix,
         output: &mut Matrix,

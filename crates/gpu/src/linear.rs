@@ -52,7 +52,7 @@ impl Gpu {
         }
     }
 
-    pub(crate) fn look_up(&mut self, table: &Linear, tokens: &[u32], output: &Matrix, first_row: usize) {
+    pub(crate) fn look_up(&mut self, table: &Linear, tokens: &[u32], scale: f32, output: &Matrix, first_row: usize) {
         assert!(!table.is_gated && table.inputs == output.columns && first_row + tokens.len() <= output.rows);
         assert!(tokens.iter().all(|&token| (token as usize) < table.outputs));
         let start = self.stream.table(tokens.iter().map(|&token| token as usize));
@@ -60,7 +60,7 @@ impl Gpu {
             self.stream.dispatch(
                 Kernel::Embed { int8: table.int8 },
                 &[&self.stream.tables(), &part.weights, &part.scales_and_biases, &output.buffer],
-                &[start, first_row, output.stride() / 4, part.first, part.len, table.inputs],
+                &[start, first_row, output.stride() / 4, part.first, part.len, table.inputs, scale.to_bits() as usize],
                 [tokens.len(), 1, 1],
             );
         }

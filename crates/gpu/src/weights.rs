@@ -5,7 +5,7 @@
 use std::io;
 
 use flowrig_kernels::LinearSource;
-use flowrig_quant::{WeightFormat, int8};
+use flowrig_quant::{Activation, Gate, WeightFormat, int8};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
@@ -37,9 +37,10 @@ pub(crate) struct Part {
 impl Gpu {
     /// Every float format is served as f16.
     pub fn pack(&mut self, source: &LinearSource, format: WeightFormat) -> io::Result<Linear> {
-        let int8 = format == WeightFormat::Int8;
+        let (int8, is_gated) = (format == WeightFormat::Int8, source.activation == Activation::Gated(Gate::Silu));
+        assert!(is_gated || source.activation == Activation::None);
         let row_bytes = padded(source.inputs) * if int8 { 1 } else { 2 };
-        let rows = if source.gated { 2 * source.outputs } else { source.outputs.next_multiple_of(2) };
+        let rows = if is_gated { 2 * source.outputs } else { source.outputs.next_multiple_of(2) };
         let part_rows =
             (self.stream.max_buffer_bytes.min(MAX_PART_BYTES) / row_bytes).clamp(2, 8 * MAX_WORKGROUPS) / 2 * 2;
         let mut parts = Vec::new();
@@ -66,7 +67,7 @@ impl Gpu {
             .map(|&tile| Kernel::Product { int8, tile })
             .chain(others)
             .for_each(|kernel| self.stream.prepare(kernel));
-        Ok(Linear { inputs: source.inputs, outputs: source.outputs, is_gated: source.gated, int8, parts })
+        Ok(Linear { inputs: source.inputs, outputs: source.outputs, is_gated, int8, parts })
     }
 }
 
@@ -77,7 +78,7 @@ fn pack_rows(
     words: &mut [u32],
     scales: &mut [[f32; 2]],
 ) -> io::Result<()> {
-    let (halves, row_words) = (if source.gated { 2 } else { 1 }, words.len() / scales.len());
+    let (halves, row_words) = (source.activation.rows_per_output(), words.len() / scales.len());
     let outputs = first / halves..((first + scales.len()) / halves).min(source.outputs);
     let mut values = vec![0.0; outputs.len() * source.inputs];
     for half in 0..halves {

@@ -1,8 +1,8 @@
 //! Choosing an instruction set at run time.
 
-use crate::simd::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Avx2, Avx512};
+use crate::simd::{Portable, Simd};
 
 /// An instruction set that this CPU has. Only detection can make one.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +32,14 @@ impl Isa {
             Some(Token::Portable(Portable)),
         ];
         tokens.into_iter().flatten().map(Self).collect()
+    }
+
+    #[inline(always)]
+    pub(crate) fn tile_columns(self) -> usize {
+        fn of<S: Simd>(_: S) -> usize {
+            S::TILE_COLUMNS
+        }
+        self::with_simd!(self, |simd| of(simd))
     }
 
     pub fn name(self) -> &'static str {

@@ -15,14 +15,16 @@ mod linear;
 mod logits;
 mod matrix;
 mod memory;
+mod norm;
 mod pool;
 mod simd;
 mod tile;
 
-pub use attention::{AttentionPlan, HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS, SequenceRows};
+pub use attention::{AttentionPlan, HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS, Scoring, SequenceRows};
 pub use isa::Isa;
-pub use linear::{Linear, LinearSource, Norm, Store};
+pub use linear::{Choice, Expert, Linear, LinearSource, Routes, Store};
 pub use matrix::Matrix;
+pub use norm::Norm;
 
 /// An instruction set, the threads that run it, and the memory that they work in.
 pub struct Kernels {

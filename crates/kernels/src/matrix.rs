@@ -46,6 +46,13 @@ impl Matrix {
         &mut self.values.as_mut_slice()[row * self.stride..][..self.columns]
     }
 
+    /// Padding too, in which sums may have left NaN.
+    pub fn copy_row(&mut self, row: usize, source: &Self, source_row: usize) {
+        assert_eq!(self.columns, source.columns);
+        let values = source.padded_row(source_row);
+        self.values.as_mut_slice()[row * self.stride..][..values.len()].copy_from_slice(values);
+    }
+
     pub fn rows_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
         self.values.as_mut_slice().chunks_exact_mut(self.stride).map(|row| &mut row[..self.columns])
     }

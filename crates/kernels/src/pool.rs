@@ -5,9 +5,9 @@
 
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -202,6 +202,17 @@ impl Pool {
         let (count, items) = (items.len(), SharedSlice::new(items));
         // SAFETY: each index is run once, so no item is borrowed twice.
         self.run(count, &|index| work(index, unsafe { &mut items.part(index, 1)[0] }));
+    }
+
+    /// Returns one of the failures, if any.
+    pub fn try_for_each<T: Send>(
+        &mut self,
+        items: &mut [T],
+        work: impl Fn(usize, &mut T) -> std::io::Result<()> + Sync,
+    ) -> std::io::Result<()> {
+        let failure = OnceLock::new();
+        self.for_each(items, |index, item| _ = work(index, item).map_err(|error| failure.set(error)));
+        failure.into_inner().map_or(Ok(()), Err)
     }
 }
 

@@ -4,19 +4,40 @@ use crate::format::Operand;
 use crate::simd::Simd;
 
 pub(crate) const MAX_TILE_VECTORS: usize = 4;
+pub(crate) const MAX_TILE_ROWS: usize = 6;
 
 /// The sums of `ROWS` input rows. An instruction set with a narrower tile leaves the last vectors unused.
 pub(crate) type Sums<S, const ROWS: usize> = [[<S as Simd>::Vector; MAX_TILE_VECTORS]; ROWS];
 
 /// The two sides of a tile's product, over `steps` lane-sized steps of the inner dimension.
-pub(crate) struct Operands<'a, F: Operand> {
-    /// Row `r` starts at word `r * input_stride`.
-    pub inputs: &'a [f32],
-    pub input_stride: usize,
+pub(crate) struct Operands<'a, F: Operand, const ROWS: usize> {
+    pub inputs: [&'a [f32]; ROWS],
     /// For each vector of the tile, its elements: step `k` starts at `k * stationary_stride`.
     pub stationary: [&'a [F::Element]; MAX_TILE_VECTORS],
     pub stationary_stride: usize,
     pub steps: usize,
+}
+
+impl<'a, F: Operand, const ROWS: usize> Operands<'a, F, ROWS> {
+    /// With a panel, in which the vectors of each step follow each other.
+    #[inline(always)]
+    pub fn of_panel<S: Simd>(inputs: [&'a [f32]; ROWS], panel: &'a [F::Element], steps: usize) -> Self {
+        let mut stationary = [panel; MAX_TILE_VECTORS];
+        for vector in 0..S::TILE_VECTORS {
+            stationary[vector] = &panel[vector * S::LANES * F::GROUP..];
+        }
+        Self { inputs, stationary, stationary_stride: S::TILE_COLUMNS * F::GROUP, steps }
+    }
+}
+
+/// Rows that start every `stride` words.
+#[inline(always)]
+pub(crate) fn strided<const ROWS: usize>(words: &[f32], stride: usize) -> [&[f32]; ROWS] {
+    let mut rows = [words; ROWS];
+    for row in 1..ROWS {
+        rows[row] = &words[row * stride..];
+    }
+    rows
 }
 
 /// Adds the product to the first `vectors` of each row of `sums`, and calls `each_step` once a step.
@@ -27,12 +48,14 @@ pub(crate) fn multiply<S: Simd, F: Operand, const ROWS: usize>(
     simd: S,
     sums: &mut Sums<S, ROWS>,
     vectors: usize,
-    operands: Operands<F>,
+    operands: Operands<F, ROWS>,
     mut each_step: impl FnMut(),
 ) {
-    let Operands { inputs, input_stride, stationary, stationary_stride, steps } = operands;
+    let Operands { inputs, stationary, stationary_stride, steps } = operands;
     let vector_len = S::LANES * F::GROUP;
-    assert!(steps > 0 && (ROWS - 1) * input_stride + steps * F::INPUT_WORDS <= inputs.len());
+    for row in 0..ROWS {
+        assert!(steps > 0 && steps * F::INPUT_WORDS <= inputs[row].len());
+    }
     for vector in 0..vectors {
         assert!((steps - 1) * stationary_stride + vector_len <= stationary[vector].len());
     }
@@ -45,9 +68,9 @@ pub(crate) fn multiply<S: Simd, F: Operand, const ROWS: usize>(
         }
         each_step();
         for row in 0..ROWS {
-            let start = row * input_stride + step * F::INPUT_WORDS;
-            // SAFETY: the last row's last step was checked above.
-            let input = unsafe { inputs.get_unchecked(start..start + F::INPUT_WORDS) };
+            let start = step * F::INPUT_WORDS;
+            // SAFETY: the last step was checked above.
+            let input = unsafe { inputs[row].get_unchecked(start..start + F::INPUT_WORDS) };
             for vector in 0..vectors {
                 sums[row][vector] = F::multiply_add(simd, sums[row][vector], loaded[vector], input);
             }

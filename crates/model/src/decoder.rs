@@ -1,64 +1,19 @@
 //! The forward pass, which is the same for every family and device.
 
 use std::io;
-use std::ops::Range;
 
 use flowrig_scheduler::{Capacity, Executor, ExecutorError, Masks, Outcome, Pick, Query, Span, Step};
 
+use crate::layer::{Buffers, Layer};
+use crate::rotary::Rotary;
 use crate::{Device, Projection};
-
-pub(crate) struct Layer<D: Device> {
-    pub qkv: Projection<D>,
-    /// An index into `Decoder::rotaries`.
-    pub rotary: usize,
-    pub attention_output: Projection<D>,
-    pub gate_up: Projection<D>,
-    pub down: Projection<D>,
-}
-
-impl<D: Device> Layer<D> {
-    /// The part after attention, in which rows no longer depend on each other.
-    fn finish(&self, device: &mut D, Buffers { hidden, attended, gated }: &mut Buffers<D>, rows: Range<usize>) {
-        device.project_add(&self.attention_output, attended, hidden, rows.clone());
-        device.project(&self.gate_up, hidden, gated, rows.clone());
-        device.project_add(&self.down, gated, hidden, rows);
-    }
-}
-
-pub(crate) struct Buffers<D: Device> {
-    pub hidden: D::Buffer,
-    pub attended: D::Buffer,
-    pub gated: D::Buffer,
-}
-
-/// One set of RoPE frequencies, and its rotations for the current step's positions.
-pub(crate) struct Rotary<D: Device> {
-    pub frequencies: Vec<f32>,
-    /// The rotations of every position so far, so that no sine is computed twice.
-    pub table: Vec<f32>,
-    pub rotations: D::Buffer,
-}
-
-impl<D: Device> Rotary<D> {
-    fn update(&mut self, device: &mut D, spans: &[Span], rows: Range<usize>) {
-        let (width, mut values) = (2 * self.frequencies.len(), Vec::new());
-        for span in spans {
-            let end = span.positions().end;
-            for position in self.table.len() / width..end {
-                let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
-                self.table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
-            }
-            values.extend_from_slice(&self.table[span.start * width..end * width]);
-        }
-        device.write(&values, &mut self.rotations, rows);
-    }
-}
 
 /// A model on a device.
 pub struct Decoder<D: Device> {
     pub(crate) device: D,
     /// `None` if the output layer is the table too.
     pub(crate) embeddings: Option<D::Linear>,
+    pub(crate) embedding_scale: f32,
     pub(crate) layers: Vec<Layer<D>>,
     pub(crate) output: Projection<D>,
     pub(crate) rotaries: Vec<Rotary<D>>,
@@ -83,13 +38,15 @@ impl<D: Device> Decoder<D> {
     fn fill_cache(&mut self, spans: &[Span]) {
         let Self { device, all_rows: buffers, qkv, .. } = self;
         let tokens: Vec<u32> = spans.iter().flat_map(|span| &span.tokens).copied().collect();
-        let (rows, batch) = (0..tokens.len(), device.batch(self.capacity.block_size, 0, spans));
+        let (rows, tables) = (0..tokens.len(), 0..self.capacity.windows.len());
+        let batches: Vec<_> = tables.map(|table| device.batch(self.capacity.block_size, 0, spans, table)).collect();
         self.rotaries.iter_mut().for_each(|rotary| rotary.update(device, spans, rows.clone()));
-        device.embed(self.embeddings.as_ref().unwrap_or(&self.output.linear), &tokens, &mut buffers.hidden, 0);
+        let embeddings = self.embeddings.as_ref().unwrap_or(&self.output.linear);
+        device.embed(embeddings, &tokens, self.embedding_scale, &mut buffers.hidden, 0);
         for (index, layer) in self.layers.iter().enumerate() {
             device.project(&layer.qkv, &buffers.hidden, qkv, rows.clone());
-            let rotations = &self.rotaries[layer.rotary].rotations;
-            device.attend(&batch, &mut self.cache, index, qkv, rotations, &mut buffers.attended);
+            let (batch, rotations) = (&batches[layer.attention.table], &self.rotaries[layer.rotary].rotations);
+            device.attend(batch, &mut self.cache, &layer.attention, qkv, rotations, &mut buffers.attended);
             if index + 1 < self.layers.len() {
                 layer.finish(device, buffers, rows.clone());
             }
@@ -126,7 +83,7 @@ impl<D: Device> Decoder<D> {
 
 impl<D: Device> Executor for Decoder<D> {
     fn capacity(&self) -> Capacity {
-        self.capacity
+        self.capacity.clone()
     }
 
     fn submit(&mut self, step: Step) -> Result<(), ExecutorError> {

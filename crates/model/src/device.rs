@@ -5,15 +5,15 @@ use std::ops::Range;
 
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::{NotFinite, Query, Span, Token};
-use flowrig_spec::AttentionSpec;
+use flowrig_spec::{AttentionSpec, ModelSpec, Routing};
 
-use crate::LinearWeights;
+use crate::{GatedWeights, LinearWeights};
 
 #[derive(Clone, Copy, Debug)]
 pub struct CacheSettings {
     pub format: FloatFormat,
     pub block_size: usize,
-    /// The cache takes as many whole blocks as fit into this, and into `max_blocks`.
+    /// The cache takes as many whole blocks as fit into this, and at most `max_blocks` for each block table.
     pub max_bytes: usize,
     pub max_blocks: usize,
 }
@@ -24,16 +24,39 @@ pub struct Projection<D: Device> {
     pub linear: D::Linear,
 }
 
+/// One layer's attention.
+pub struct Attention<D: Device> {
+    pub spec: AttentionSpec,
+    /// Its place in the cache, and the block table of a span that it uses.
+    pub layer: usize,
+    pub table: usize,
+    /// Of the queries and of the keys.
+    pub head_norms: Option<[D::Norm; 2]>,
+    pub sinks: Option<Vec<f32>>,
+}
+
+impl<D: Device> Attention<D> {
+    /// Without weights of its own.
+    pub fn plain(spec: AttentionSpec, layer: usize, table: usize) -> Self {
+        Self { spec, layer, table, head_norms: None, sinks: None }
+    }
+}
+
 /// Each result for a row must be the same bits whatever other rows there are.
-pub trait Device {
+pub trait Device: Sized {
     /// Rows of activations.
     type Buffer;
     /// Owns its weight layout, and the format that it wants its input in.
     type Linear;
     type Norm;
+    /// Consecutive experts of one layer, with the norm before them.
+    type Experts;
     type Cache;
-    /// The positions and block tables of some rows, prepared once for all layers.
+    /// The positions and one block table of some rows, prepared once for all layers that use it.
     type Batch;
+
+    /// Refuses, by name, what this device cannot compute. No other method is asked for any of that.
+    fn check(&self, spec: &ModelSpec) -> io::Result<()>;
 
     fn buffer(&mut self, rows: usize, columns: usize) -> io::Result<Self::Buffer>;
 
@@ -42,15 +65,28 @@ pub trait Device {
     /// A root-mean-square norm.
     fn norm(&mut self, gains: Vec<f32>, epsilon: f32) -> io::Result<Self::Norm>;
 
+    /// The experts from number `first` on, with the formats of their two layers.
+    fn experts(
+        &mut self,
+        norm: Self::Norm,
+        first: usize,
+        weights: &[GatedWeights],
+        formats: [WeightFormat; 2],
+    ) -> io::Result<Self::Experts>;
+
     /// A cache for these layers, with its number of blocks and their size in bytes. It is made after everything
     /// else, so it can take the memory that is left.
-    fn cache(&mut self, layers: &[&AttentionSpec], settings: CacheSettings) -> io::Result<(Self::Cache, usize, usize)>;
+    fn cache(
+        &mut self,
+        layers: &[&Attention<Self>],
+        settings: CacheSettings,
+    ) -> io::Result<(Self::Cache, usize, usize)>;
 
     /// For how many rows logits are computed at a time.
     fn max_logit_rows(&self, vocab_size: usize) -> usize;
 
     /// The spans take consecutive rows, starting at `first_row`.
-    fn batch(&mut self, block_size: usize, first_row: usize, spans: &[Span]) -> Self::Batch;
+    fn batch(&mut self, block_size: usize, first_row: usize, spans: &[Span], table: usize) -> Self::Batch;
 
     /// Fills `rows` from `values`, which holds them one after the other.
     fn write(&mut self, values: &[f32], output: &mut Self::Buffer, rows: Range<usize>);
@@ -58,12 +94,10 @@ pub trait Device {
     /// Copies `rows` of `input` to the first rows of `output`.
     fn select(&mut self, input: &Self::Buffer, rows: &[usize], output: &mut Self::Buffer);
 
-    /// Copies each token's row of `table` to the rows of `output`, starting at `first_row`.
-    fn embed(&mut self, table: &Self::Linear, tokens: &[u32], output: &mut Self::Buffer, first_row: usize);
+    /// Copies each token's row of `table`, times `scale`, to the rows of `output`, starting at `first_row`.
+    fn embed(&mut self, table: &Self::Linear, tokens: &[u32], scale: f32, output: &mut Self::Buffer, first_row: usize);
 
-    fn project(&mut self, by: &Projection<Self>, input: &Self::Buffer, output: &mut Self::Buffer, rows: Range<usize>)
-    where
-        Self: Sized;
+    fn project(&mut self, by: &Projection<Self>, input: &Self::Buffer, output: &mut Self::Buffer, rows: Range<usize>);
 
     /// As `project`, but adds to `output`.
     fn project_add(
@@ -72,17 +106,37 @@ pub trait Device {
         input: &Self::Buffer,
         output: &mut Self::Buffer,
         rows: Range<usize>,
-    ) where
-        Self: Sized;
+    );
 
-    /// Rotates queries and keys, stores keys and values in `layer` of the cache, and attends.
+    /// Normalises `rows` of `input`, and adds them to `output`.
+    fn add_normalised(
+        &mut self,
+        norm: &Self::Norm,
+        input: &Self::Buffer,
+        output: &mut Self::Buffer,
+        rows: Range<usize>,
+    );
+
+    /// Routes `rows` by their `scores`, and adds to `hidden` the weighted outputs of those of their experts that are
+    /// among `experts`, in the experts' order. `inner` has `routing.chosen` rows for each row of `hidden`.
+    fn add_experts(
+        &mut self,
+        experts: &Self::Experts,
+        routing: &Routing,
+        scores: &Self::Buffer,
+        inner: &mut Self::Buffer,
+        hidden: &mut Self::Buffer,
+        rows: Range<usize>,
+    );
+
+    /// Rotates queries and keys, stores keys and values in the cache, and attends.
     ///
     /// A row of `qkv` holds the queries, keys and values. A row of `rotations` holds the cosines, then the sines.
     fn attend(
         &mut self,
         batch: &Self::Batch,
         cache: &mut Self::Cache,
-        layer: usize,
+        layer: &Attention<Self>,
         qkv: &Self::Buffer,
         rotations: &Self::Buffer,
         output: &mut Self::Buffer,

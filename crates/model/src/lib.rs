@@ -4,11 +4,17 @@
 
 mod decoder;
 mod device;
+mod find;
+mod groups;
+mod layer;
+mod linear;
 mod load;
+mod rotary;
 pub mod sampling;
 mod weights;
 
 pub use decoder::Decoder;
-pub use device::{CacheSettings, Device, Projection};
+pub use device::{Attention, CacheSettings, Device, Projection};
+pub use linear::{LinearWeights, Rows};
 pub use load::{LoadError, Settings};
-pub use weights::{LinearWeights, Weights};
+pub use weights::{GatedWeights, Weights};

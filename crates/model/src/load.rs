@@ -1,14 +1,23 @@
 //! Puts a model on a device.
+//!
+//! Two of a spec's scales cost nothing when the model runs. The residual stream is held divided by `residual_scale`,
+//! which only its norms could notice, and only through their epsilon. `logit_scale` goes into the last norm's gains.
 
 use std::io;
 
 use flowrig_checkpoint::Tensor;
-use flowrig_quant::WeightFormat;
+use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::Capacity;
 use flowrig_spec::{LayerSpec, ModelSpec};
 
-use crate::decoder::{Buffers, Layer, Rotary};
-use crate::{CacheSettings, Decoder, Device, LinearWeights, Projection, Weights};
+use crate::groups::Groups;
+use crate::layer::{Addition, Buffers, FeedForward, Layer};
+use crate::rotary::Rotary;
+use crate::weights::LayerWeights;
+use crate::{Attention, CacheSettings, Decoder, Device, LinearWeights, Projection, Weights};
+
+/// A slight error in a router's scores can send a token to another expert.
+const ROUTER_FORMAT: WeightFormat = WeightFormat::Float(FloatFormat::F32);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -22,80 +31,151 @@ pub struct Settings {
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
-    #[error("a KV cache of {max_bytes} bytes holds no block; raise --kv-cache-memory-bytes to at least {block_bytes}")]
-    CacheTooSmall { max_bytes: usize, block_bytes: usize },
+    #[error("a KV cache of {max_bytes} bytes holds no token; raise --kv-cache-memory-bytes to at least {needed}")]
+    CacheTooSmall { max_bytes: usize, needed: usize },
     #[error("the model could not be loaded: {0}")]
     Device(#[from] io::Error),
 }
 
 impl<D: Device> Decoder<D> {
     pub fn load(device: D, weights: &Weights, settings: Settings) -> Result<Self, LoadError> {
-        Loader { device, spec: weights.spec, settings }.load(weights)
+        device.check(weights.spec)?;
+        Loader { device, spec: weights.spec, settings, rotaries: Vec::new() }.load(weights)
     }
 }
 
-struct Loader<'a, D> {
+struct Loader<'a, D: Device> {
     device: D,
     spec: &'a ModelSpec,
     settings: Settings,
+    rotaries: Vec<Rotary<D>>,
 }
 
 impl<D: Device> Loader<'_, D> {
     fn linear(&mut self, weights: &LinearWeights) -> io::Result<D::Linear> {
-        self.device.linear(weights, self.settings.weight_format.unwrap_or(WeightFormat::Float(weights.format())))
+        self.device.linear(weights, weights.format(self.settings.weight_format))
     }
 
-    fn projection(&mut self, norm: Option<&Tensor>, weights: &LinearWeights) -> io::Result<Projection<D>> {
-        let norm = norm.map(|gains| self.device.norm(gains.to_vec()?, self.spec.norm_epsilon)).transpose()?;
-        Ok(Projection { norm, linear: self.linear(weights)? })
+    fn scaled_norm(&mut self, gains: &Tensor, scale: f32, epsilon: f32) -> io::Result<D::Norm> {
+        let gains = gains.to_vec()?.into_iter().map(|gain| (gain + self.spec.norm_offset) * scale);
+        self.device.norm(gains.collect(), epsilon)
+    }
+
+    fn norm(&mut self, gains: &Tensor) -> io::Result<D::Norm> {
+        self.scaled_norm(gains, 1.0, self.spec.norm_epsilon)
+    }
+
+    fn residual_norm(&mut self, gains: &Tensor, scale: f32) -> io::Result<D::Norm> {
+        self.scaled_norm(gains, scale, self.spec.norm_epsilon / self.spec.residual_scale.powi(2))
+    }
+
+    fn projection(&mut self, norm: &Tensor, weights: &LinearWeights) -> io::Result<Projection<D>> {
+        Ok(Projection { norm: Some(self.residual_norm(norm, 1.0)?), linear: self.linear(weights)? })
+    }
+
+    fn addition(&mut self, weights: &LinearWeights, norm: Option<Tensor>) -> io::Result<Addition<D>> {
+        let norm = norm.map(|gains| self.norm(&gains)).transpose()?;
+        Ok(Addition { projection: Projection { norm: None, linear: self.linear(weights)? }, norm })
+    }
+
+    fn rotary(&mut self, layer: &LayerSpec) -> io::Result<usize> {
+        let rope = &layer.attention.rope;
+        if let Some(index) = self.rotaries.iter().position(|rotary| rotary.rope == *rope) {
+            return Ok(index);
+        }
+        let rotations = self.device.buffer(self.settings.max_step_tokens, rope.size)?;
+        self.rotaries.push(Rotary { rope: rope.clone(), tables: Default::default(), rotations });
+        Ok(self.rotaries.len() - 1)
+    }
+
+    fn feed_forward(&mut self, spec: &LayerSpec, weights: &LayerWeights) -> io::Result<FeedForward<D>> {
+        let (norm, first) = (&weights.feed_forward_norm, &weights.feed_forwards[0]);
+        let Some((routing, router)) = spec.feed_forward.routing.zip(weights.router.as_ref()) else {
+            let gate_up = self.projection(norm, &first.gate_up)?;
+            let down = self.addition(&first.down, weights.output_norms.map(|[_, norm]| norm))?;
+            return Ok(FeedForward::Dense { gate_up, down });
+        };
+        assert!(!spec.output_norms, "experts add straight to the residual stream");
+        let (router_norm, norm) = (self.residual_norm(norm, 1.0)?, self.residual_norm(norm, 1.0)?);
+        let router = Projection { norm: Some(router_norm), linear: self.device.linear(router, ROUTER_FORMAT)? };
+        let format = |linear: &LinearWeights| linear.format(self.settings.weight_format);
+        let formats = [format(&first.gate_up), format(&first.down)];
+        let experts = self.device.experts(norm, 0, &weights.feed_forwards, formats)?;
+        Ok(FeedForward::Routed { router, routing, experts })
+    }
+
+    fn layer(&mut self, index: usize, table: usize, weights: &LayerWeights) -> io::Result<Layer<D>> {
+        let spec = &self.spec.layers[index];
+        let mut attention = Attention::plain(spec.attention.clone(), index, table);
+        attention.sinks = weights.sinks.as_ref().map(Tensor::to_vec).transpose()?;
+        if let Some([queries, keys]) = &weights.head_norms {
+            attention.head_norms = Some([self.norm(queries)?, self.norm(keys)?]);
+        }
+        Ok(Layer {
+            qkv: self.projection(&weights.attention_norm, &weights.qkv)?,
+            rotary: self.rotary(spec)?,
+            attention,
+            attention_output: self.addition(&weights.attention_output, weights.output_norms.map(|[norm, _]| norm))?,
+            feed_forward: self.feed_forward(spec, weights)?,
+        })
     }
 
     fn buffers(&mut self, rows: usize) -> io::Result<Buffers<D>> {
-        let LayerSpec { attention, feed_forward } = &self.spec.layers[0];
+        let ModelSpec { hidden_size, ref layers, .. } = *self.spec;
+        let feed_forwards = || layers.iter().map(|layer| &layer.feed_forward);
+        let dense = feed_forwards().find(|spec| spec.routing.is_none());
+        let routed = feed_forwards().find_map(|spec| Some((spec.size, spec.routing?)));
+        let mut buffer = |shape: Option<(usize, usize)>| {
+            let (rows, columns) = shape.unwrap_or((0, 1));
+            self.device.buffer(rows, columns)
+        };
         Ok(Buffers {
-            hidden: self.device.buffer(rows, self.spec.hidden_size)?,
-            attended: self.device.buffer(rows, attention.query_size())?,
-            gated: self.device.buffer(rows, feed_forward.size)?,
+            hidden: buffer(Some((rows, hidden_size)))?,
+            attended: buffer(Some((rows, layers[0].attention.query_size())))?,
+            gated: buffer(dense.map(|spec| (rows, spec.size)))?,
+            unnormalised: buffer(layers.iter().any(|layer| layer.output_norms).then_some((rows, hidden_size)))?,
+            router_scores: buffer(routed.map(|(_, routing)| (rows, routing.experts)))?,
+            expert_inner: buffer(routed.map(|(size, routing)| (rows * routing.chosen, size)))?,
         })
     }
 
     fn load(mut self, weights: &Weights) -> Result<Decoder<D>, LoadError> {
-        let (spec, Settings { max_step_tokens: rows, cache: cache_settings, .. }) = (self.spec, self.settings);
-        let (mut layers, mut rotaries) = (Vec::new(), Vec::<Rotary<D>>::new());
-        for (layer, weights) in spec.layers.iter().zip(&weights.layers) {
-            let frequencies = layer.attention.rope.frequencies();
-            let rotary = rotaries.iter().position(|rotary| rotary.frequencies == frequencies).unwrap_or(rotaries.len());
-            if rotary == rotaries.len() {
-                let rotations = self.device.buffer(rows, 2 * frequencies.len())?;
-                rotaries.push(Rotary { frequencies, table: Vec::new(), rotations });
-            }
-            layers.push(Layer {
-                qkv: self.projection(Some(&weights.attention_norm), &weights.qkv)?,
-                rotary,
-                attention_output: self.projection(None, &weights.attention_output)?,
-                gate_up: self.projection(Some(&weights.feed_forward_norm), &weights.gate_up)?,
-                down: self.projection(None, &weights.down)?,
-            });
-        }
+        let (spec, Settings { max_step_tokens: rows, cache: mut cache_settings, .. }) = (self.spec, self.settings);
+        let Groups { windows, of_layer } =
+            Groups::new(&Vec::from_iter(spec.layers.iter().map(|layer| layer.attention.window)));
+        let layer = |(index, weights)| self.layer(index, of_layer[index], weights);
+        let layers = weights.layers.iter().enumerate().map(layer).collect::<io::Result<Vec<_>>>()?;
         let embeddings = weights.embeddings.as_ref().map(|table| self.linear(table)).transpose()?;
-        let output = self.projection(Some(&weights.final_norm), &weights.output)?;
+        let norm = Some(self.residual_norm(&weights.final_norm, spec.logit_scale)?);
+        let output = Projection { norm, linear: self.linear(&weights.output)? };
 
         let logit_rows = rows.min(self.device.max_logit_rows(spec.vocab_size));
-        let (all_rows, qkv) = (self.buffers(rows)?, self.device.buffer(rows, weights.layers[0].qkv.rows())?);
+        let (all_rows, qkv) = (self.buffers(rows)?, self.device.buffer(rows, weights.layers[0].qkv.outputs)?);
         let (queried_rows, logits) = (self.buffers(logit_rows)?, self.device.buffer(logit_rows, spec.vocab_size)?);
 
-        let attention: Vec<_> = spec.layers.iter().map(|layer| &layer.attention).collect();
+        let attention: Vec<_> = layers.iter().map(|layer| &layer.attention).collect();
+        cache_settings.max_blocks = cache_settings.max_blocks.saturating_mul(windows.len());
         let (cache, blocks, block_bytes) = self.device.cache(&attention, cache_settings)?;
-        if blocks == 0 {
-            return Err(LoadError::CacheTooSmall { max_bytes: cache_settings.max_bytes, block_bytes });
+        if blocks < windows.len() {
+            let (max_bytes, needed) = (cache_settings.max_bytes, windows.len() * block_bytes);
+            return Err(LoadError::CacheTooSmall { max_bytes, needed });
         }
-        let (block_size, vocab_size) = (cache_settings.block_size, spec.vocab_size);
+        let capacity = Capacity {
+            blocks,
+            block_size: cache_settings.block_size,
+            windows,
+            short_len: self.rotaries.iter().find_map(|rotary| rotary.rope.short_len()),
+            vocab_size: spec.vocab_size,
+            max_step_tokens: rows,
+            steps_in_flight: 1,
+        };
         Ok(Decoder {
             device: self.device,
             embeddings,
+            embedding_scale: spec.embedding_scale / spec.residual_scale,
             layers,
             output,
-            rotaries,
+            rotaries: self.rotaries,
             cache,
             cache_bytes: blocks * block_bytes,
             all_rows,
@@ -103,8 +183,8 @@ impl<D: Device> Loader<'_, D> {
             queried_rows,
             logits,
             logit_rows,
-            drawable: self.settings.tokenizer_len.min(vocab_size),
-            capacity: Capacity { blocks, block_size, vocab_size, max_step_tokens: rows, steps_in_flight: 1 },
+            drawable: self.settings.tokenizer_len.min(spec.vocab_size),
+            capacity,
             submitted: None,
         })
     }

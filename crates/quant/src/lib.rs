@@ -1,10 +1,13 @@
-//! Number formats and their plain reference codecs. Internal to flowrig: nothing here is a stable API.
+//! Number formats and activations, in their plain reference forms. Internal to flowrig: nothing here is a stable API.
 //!
 //! This crate knows nothing of SIMD or files. The kernels are tested against it.
 
+mod activation;
 mod float;
 pub mod int8;
+pub mod mxfp4;
 
+pub use activation::{Activation, Gate};
 pub use float::FloatFormat;
 
 /// How the weights of a linear layer are held in memory.
@@ -13,13 +16,16 @@ pub enum WeightFormat {
     Float(FloatFormat),
     /// See [`int8`].
     Int8,
+    /// See [`mxfp4`]. Only for weights that the checkpoint has in it.
+    Mxfp4,
 }
 
 impl WeightFormat {
-    pub fn bytes_per_weight(self) -> usize {
+    pub fn bytes(self, weights: usize) -> usize {
         match self {
-            Self::Float(format) => format.bytes(),
-            Self::Int8 => 1,
+            Self::Float(format) => weights * format.bytes(),
+            Self::Int8 => weights,
+            Self::Mxfp4 => weights.div_ceil(mxfp4::BLOCK_LEN) * mxfp4::BLOCK_BYTES,
         }
     }
 }
@@ -29,6 +35,7 @@ impl std::fmt::Display for WeightFormat {
         match self {
             Self::Float(format) => format.fmt(f),
             Self::Int8 => f.write_str("int8"),
+            Self::Mxfp4 => f.write_str("mxfp4"),
         }
     }
 }

@@ -14,6 +14,11 @@ impl BlockHash {
         Self(blake3::derive_key("flowrig prefix cache salt", salt.as_bytes()))
     }
 
+    /// The root for the same sequence once it is long.
+    pub fn long(self) -> Self {
+        self.child(&[])
+    }
+
     pub fn child(self, tokens: &[u32]) -> Self {
         let mut hasher = blake3::Hasher::new_keyed(&self.0);
         for token in tokens {
@@ -23,10 +28,13 @@ impl BlockHash {
     }
 }
 
+/// A block's contents, and the index of the table whose layers it is for.
+pub(crate) type Name = (BlockHash, usize);
+
 #[derive(Clone, Default)]
 struct Block {
     holders: usize,
-    hash: Option<BlockHash>,
+    name: Option<Name>,
     /// Its key in `BlockPool::cached`, while it is there.
     released_at: u64,
 }
@@ -38,15 +46,15 @@ pub(crate) struct BlockPool {
     empty: Vec<BlockId>,
     /// Named blocks that nobody holds, in the order of eviction.
     cached: BTreeMap<u64, BlockId>,
-    by_hash: HashMap<BlockHash, BlockId>,
+    by_name: HashMap<Name, BlockId>,
     releases: u64,
 }
 
 impl BlockPool {
     pub fn new(capacity: usize) -> Self {
         assert!(BlockId::try_from(capacity).is_ok());
-        let (cached, by_hash) = Default::default();
-        Self { capacity, blocks: Vec::new(), empty: Vec::new(), cached, by_hash, releases: 0 }
+        let (cached, by_name) = Default::default();
+        Self { capacity, blocks: Vec::new(), empty: Vec::new(), cached, by_name, releases: 0 }
     }
 
     pub fn held(&self) -> usize {
@@ -58,8 +66,8 @@ impl BlockPool {
         self.capacity - self.held()
     }
 
-    pub fn find(&self, hash: &BlockHash) -> Option<BlockId> {
-        self.by_hash.get(hash).copied()
+    pub fn find(&self, name: Name) -> Option<BlockId> {
+        self.by_name.get(&name).copied()
     }
 
     pub fn is_held(&self, id: BlockId) -> bool {
@@ -83,34 +91,32 @@ impl BlockPool {
         }
         let id = self.empty.pop().or_else(|| Some(self.cached.pop_first()?.1)).expect("a block is available");
         let block = &mut self.blocks[id as usize];
-        if let Some(hash) = block.hash.take() {
-            self.by_hash.remove(&hash);
+        if let Some(name) = block.name.take() {
+            self.by_name.remove(&name);
         }
         block.holders = 1;
         id
     }
 
     /// Offers a full block for sharing, unless another already has these contents.
-    pub fn name(&mut self, id: BlockId, hash: BlockHash) {
-        if *self.by_hash.entry(hash).or_insert(id) == id {
-            self.blocks[id as usize].hash = Some(hash);
+    pub fn name(&mut self, id: BlockId, name: Name) {
+        if *self.by_name.entry(name).or_insert(id) == id {
+            self.blocks[id as usize].name = Some(name);
         }
     }
 
-    /// Lets go of a block table. Its end is evicted first, since a block is useless without those before it.
-    pub fn release(&mut self, table: Vec<BlockId>) {
-        for id in table.into_iter().rev() {
-            let block = &mut self.blocks[id as usize];
-            block.holders -= 1;
-            match (block.holders, block.hash) {
-                (0, None) => self.empty.push(id),
-                (0, Some(_)) => {
-                    self.releases += 1;
-                    block.released_at = self.releases;
-                    self.cached.insert(self.releases, id);
-                }
-                _ => {}
+    /// Cached blocks are evicted in the order of their release.
+    pub fn release(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id as usize];
+        block.holders -= 1;
+        match (block.holders, block.name) {
+            (0, None) => self.empty.push(id),
+            (0, Some(_)) => {
+                self.releases += 1;
+                block.released_at = self.releases;
+                self.cached.insert(self.releases, id);
             }
+            _ => {}
         }
     }
 
@@ -125,15 +131,15 @@ impl BlockPool {
             if holders != block.holders {
                 return Err(format!("block {id} counts {} holders, and the tables {holders}", block.holders));
             }
-            if listings != usize::from(holders == 0) || is_cached != (holders == 0 && block.hash.is_some()) {
+            if listings != usize::from(holders == 0) || is_cached != (holders == 0 && block.name.is_some()) {
                 return Err(format!("block {id} is not exactly one of empty, cached and held"));
             }
-            if block.hash.is_some_and(|hash| self.find(&hash) != Some(id)) {
-                return Err(format!("block {id} cannot be found by its hash"));
+            if block.name.is_some_and(|name| self.find(name) != Some(id)) {
+                return Err(format!("block {id} cannot be found by its name"));
             }
         }
-        if self.by_hash.len() != self.blocks.iter().filter(|block| block.hash.is_some()).count() {
-            return Err("a hash has outlived its block".into());
+        if self.by_name.len() != self.blocks.iter().filter(|block| block.name.is_some()).count() {
+            return Err("a name has outlived its block".into());
         }
         Ok(())
     }

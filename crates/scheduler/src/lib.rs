@@ -10,11 +10,13 @@ mod request;
 mod scheduler;
 mod sequence;
 mod step;
+mod tables;
 
 pub use limits::{Limits, Refusal};
 pub use mask::{Mask, Masks};
 pub use request::{Claim, Event, Finish, Logprobs, Request, RequestId, Sampling, Token};
 pub use scheduler::{Config, Load, Pause, Scheduler};
 pub use step::{
-    BlockId, Capacity, Draw, Executor, ExecutorError, History, NotFinite, Outcome, Pick, Query, Span, Step, Want,
+    BlockId, BlockTable, Capacity, Draw, Executor, ExecutorError, History, NotFinite, Outcome, Pick, Query, Span, Step,
+    Want,
 };

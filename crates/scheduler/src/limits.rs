@@ -5,7 +5,7 @@ use crate::Request;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub max_model_len: usize,
-    /// What the whole KV cache holds.
+    /// The longest sequence that the KV cache holds.
     pub cache_tokens: usize,
     pub vocab_size: usize,
 }

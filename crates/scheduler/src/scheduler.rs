@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use crate::blocks::BlockPool;
 use crate::queue::{Queue, Ticket};
 use crate::sequence::Sequence;
-use crate::{BlockId, Capacity, Event, Finish, Limits, Outcome, Pick, Refusal, Request, RequestId, Step};
+use crate::tables::Prefix;
+use crate::{Capacity, Event, Finish, Limits, Outcome, Pick, Refusal, Request, RequestId, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
@@ -48,6 +49,7 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(config: Config, capacity: Capacity) -> Self {
         assert!(config.max_running > 0 && capacity.max_step_tokens > 0 && capacity.block_size > 0);
+        assert!(!capacity.windows.is_empty() && !capacity.windows.contains(&Some(0)));
         let (sequences, running, waiting, events) = Default::default();
         let pool = BlockPool::new(capacity.blocks);
         Self { config, capacity, pool, sequences, running, waiting, events, preemptions: 0 }
@@ -56,7 +58,7 @@ impl Scheduler {
     pub fn limits(&self) -> Limits {
         Limits {
             max_model_len: self.config.max_model_len,
-            cache_tokens: self.capacity.blocks * self.capacity.block_size,
+            cache_tokens: self.capacity.max_tokens(),
             vocab_size: self.capacity.vocab_size,
         }
     }
@@ -74,7 +76,7 @@ impl Scheduler {
     pub fn add(&mut self, id: RequestId, request: Request) -> Result<(), Refusal> {
         self.limits().check(&request)?;
         let ticket = self.waiting.ticket(id, request.claim);
-        let sequence = Sequence::new(request, ticket, self.capacity.block_size);
+        let sequence = Sequence::new(request, ticket, &self.capacity);
         if sequence.ends_before(1) {
             self.events.push((id, Event::Finished(Finish::Length)));
         } else {
@@ -123,6 +125,7 @@ impl Scheduler {
             let Some(&ticket) = self.running.get(next) else { break };
             let is_ready = |sequence: &Sequence| sequence.uncomputed() > 0 && sequence.pause.is_none();
             if is_ready(&self.sequences[&ticket.id]) {
+                sequence(&mut self.sequences, ticket.id).slide_windows(&mut self.pool);
                 if !self.make_room(ticket, &mut next) {
                     break;
                 }
@@ -164,18 +167,18 @@ impl Scheduler {
     }
 
     /// Its cached blocks, if there is a place for it and room for all its known tokens.
-    fn prefix_if_fits(&mut self, ticket: Ticket) -> Option<Vec<BlockId>> {
+    fn prefix_if_fits(&mut self, ticket: Ticket) -> Option<Prefix> {
         if self.running.len() >= self.config.max_running {
             return None;
         }
         let sequence = sequence(&mut self.sequences, ticket.id);
         let prefix = sequence.cached_prefix(&self.pool);
-        let needed = sequence.missing_blocks() - prefix.iter().filter(|&&block| self.pool.is_held(block)).count();
-        // A spare block for each running request keeps a newcomer from being preempted right after its prefill.
-        (needed + self.running.len() <= self.pool.available()).then_some(prefix)
+        // A spare block for each running table keeps a newcomer from being preempted right after its prefill.
+        let spare = self.running.len() * self.capacity.windows.len();
+        (sequence.blocks_needed_from(&prefix, &self.pool) + spare <= self.pool.available()).then_some(prefix)
     }
 
-    fn start(&mut self, ticket: Ticket, prefix: Vec<BlockId>, index: usize) {
+    fn start(&mut self, ticket: Ticket, prefix: Prefix, index: usize) {
         let sequence = sequence(&mut self.sequences, ticket.id);
         sequence.start_from(prefix, &mut self.pool);
         if !std::mem::replace(&mut sequence.has_started, true) {
@@ -227,8 +230,11 @@ impl Scheduler {
                     }
                 }
                 Ok(token) => {
-                    let finish = sequence.push(token.id);
+                    let (finish, starts_over) = (sequence.push(token.id), sequence.has_just_become_long());
                     self.report(id, Event::Sampled(token, finish));
+                    if starts_over && let Some(index) = self.running.iter().position(|running| running.id == id) {
+                        self.preempt(index, &mut 0);
+                    }
                 }
             }
         }
@@ -257,14 +263,14 @@ impl Scheduler {
             if self.waiting.tickets().any(|waiting| waiting == ticket) == (is_running || pause.is_some()) {
                 return Err("a request is not exactly one of running, waiting and set aside".into());
             }
-            if !is_running && !self.sequences[&ticket.id].blocks().is_empty() {
+            if !is_running && self.sequences[&ticket.id].blocks().next().is_some() {
                 return Err("a request that is not running holds blocks".into());
             }
         }
         if self.running.iter().chain(self.waiting.tickets()).any(|ticket| !self.sequences.contains_key(&ticket.id)) {
             return Err("a request is queued after its end".into());
         }
-        self.pool.audit(self.sequences.values().flat_map(|sequence| sequence.blocks().iter().copied()))
+        self.pool.audit(self.sequences.values().flat_map(Sequence::blocks))
     }
 }
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use crate::blocks::{BlockHash, BlockPool};
 use crate::queue::Ticket;
-use crate::{BlockId, Draw, Finish, History, Pause, Query, Request, Sampling, Span, Want};
+use crate::tables::{Prefix, Tables};
+use crate::{BlockId, Capacity, Draw, Finish, History, Pause, Query, Request, Sampling, Span, Want};
 
 pub(crate) struct Sequence {
     tokens: Vec<u32>,
@@ -21,19 +22,35 @@ pub(crate) struct Sequence {
     computed: usize,
     /// The first position that has not been asked about. Recomputing after a preemption asks nothing twice.
     next_query: usize,
-    blocks: Vec<BlockId>,
-    block_size: usize,
-    /// The root, and then the hash of each full block as far as they have been needed.
-    hashes: Vec<BlockHash>,
+    tables: Tables,
+    hashes: Hashes,
+    short_len: usize,
     pub ticket: Ticket,
     pub has_started: bool,
     pub pause: Option<Pause>,
 }
 
+struct Hashes {
+    /// The root, and then the hash of each full block as far as they have been needed.
+    chain: Vec<BlockHash>,
+    block_size: usize,
+}
+
+impl Hashes {
+    fn of(&mut self, tokens: &[u32], block: usize) -> BlockHash {
+        for next in self.chain.len() - 1..=block {
+            self.chain.push(self.chain[next].child(&tokens[next * self.block_size..][..self.block_size]));
+        }
+        self.chain[block + 1]
+    }
+}
+
 impl Sequence {
-    pub fn new(request: Request, ticket: Ticket, block_size: usize) -> Self {
+    pub fn new(request: Request, ticket: Ticket, capacity: &Capacity) -> Self {
         let (prompt_len, mut tokens) = (request.prompt.len(), request.prompt);
         tokens.extend(request.generated);
+        let (root, short_len) = (BlockHash::root(&request.cache_salt), capacity.short_len.unwrap_or(usize::MAX));
+        let root = if tokens.len() > short_len { root.long() } else { root };
         Self {
             next_query: if request.prompt_logprobs.is_some() { 1 } else { tokens.len() },
             tokens,
@@ -46,17 +63,17 @@ impl Sequence {
             logprobs: request.logprobs,
             prompt_logprobs: request.prompt_logprobs,
             computed: 0,
-            blocks: Vec::new(),
-            block_size,
-            hashes: vec![BlockHash::root(&request.cache_salt)],
+            tables: Tables::new(capacity),
+            hashes: Hashes { chain: vec![root], block_size: capacity.block_size },
+            short_len,
             ticket,
             has_started: false,
             pause: None,
         }
     }
 
-    pub fn blocks(&self) -> &[BlockId] {
-        &self.blocks
+    pub fn blocks(&self) -> impl Iterator<Item = BlockId> {
+        self.tables.held()
     }
 
     pub fn computed(&self) -> usize {
@@ -67,9 +84,9 @@ impl Sequence {
         self.tokens.len() - self.computed
     }
 
-    /// How many more blocks the known tokens need.
+    /// How many more blocks the known tokens need, as far as their windows hold them at once.
     pub fn missing_blocks(&self) -> usize {
-        self.tokens.len().div_ceil(self.block_size) - self.blocks.len()
+        self.tables.missing(self.computed, self.tokens.len())
     }
 
     pub fn is_in_prompt(&self, position: usize) -> bool {
@@ -81,44 +98,42 @@ impl Sequence {
         self.tokens.len() >= self.max_len && !(self.prompt_logprobs.is_some() && self.is_in_prompt(position))
     }
 
-    fn hash(&mut self, block: usize) -> BlockHash {
-        for next in self.hashes.len() - 1..=block {
-            self.hashes.push(self.hashes[next].child(&self.tokens[next * self.block_size..][..self.block_size]));
-        }
-        self.hashes[block + 1]
+    /// The longest prefix in the pool, short of the first position whose logits are needed.
+    pub fn cached_prefix(&mut self, pool: &BlockPool) -> Prefix {
+        let reusable = (self.next_query.min(self.tokens.len()) - 1) / self.hashes.block_size;
+        self.tables.find_prefix(pool, reusable, |block| self.hashes.of(&self.tokens, block))
     }
 
-    /// The longest run of leading blocks in the pool, short of the first position whose logits are needed.
-    pub fn cached_prefix(&mut self, pool: &BlockPool) -> Vec<BlockId> {
-        let reusable = (self.next_query.min(self.tokens.len()) - 1) / self.block_size;
-        (0..reusable).map_while(|block| pool.find(&self.hash(block))).collect()
+    pub fn blocks_needed_from(&self, prefix: &Prefix, pool: &BlockPool) -> usize {
+        self.tables.needed_from(prefix, self.tokens.len(), pool)
     }
 
-    pub fn start_from(&mut self, prefix: Vec<BlockId>, pool: &mut BlockPool) {
-        prefix.iter().for_each(|&block| pool.share(block));
-        self.computed = prefix.len() * self.block_size;
-        self.blocks = prefix;
+    pub fn start_from(&mut self, prefix: Prefix, pool: &mut BlockPool) {
+        self.computed = prefix.len;
+        self.tables.start_from(prefix, pool);
     }
 
     pub fn release(&mut self, pool: &mut BlockPool) {
-        pool.release(std::mem::take(&mut self.blocks));
+        self.tables.release(pool);
         self.computed = 0;
+    }
+
+    pub fn slide_windows(&mut self, pool: &mut BlockPool) {
+        self.tables.slide(self.computed, pool);
     }
 
     /// Takes the missing blocks, and plans the next tokens, at most `budget` of them.
     pub fn advance(&mut self, budget: usize, pool: &mut BlockPool, shares_blocks: bool) -> Span {
-        for _ in 0..self.missing_blocks() {
-            self.blocks.push(pool.take());
-        }
+        self.tables.take_missing(self.computed, self.tokens.len(), pool);
         let (start, end) = (self.computed, self.computed + self.uncomputed().min(budget));
         // Naming blocks before they are computed lets requests that arrive together share them within one step.
-        for block in (start / self.block_size..end / self.block_size).filter(|_| shares_blocks) {
-            pool.name(self.blocks[block], self.hash(block));
+        for block in (start / self.hashes.block_size..end / self.hashes.block_size).filter(|_| shares_blocks) {
+            self.tables.name(block, self.hashes.of(&self.tokens, block), pool);
         }
         let queries = (self.next_query..=end).filter_map(|position| self.query(position)).collect();
         (self.computed, self.next_query) = (end, self.next_query.max(end + 1));
-        let blocks = self.blocks[..end.div_ceil(self.block_size)].to_vec();
-        Span { request: self.ticket.id, start, tokens: self.tokens[start..end].to_vec(), blocks, queries }
+        let (tokens, tables) = (self.tokens[start..end].to_vec(), self.tables.before(end));
+        Span { request: self.ticket.id, start, tokens, tables, is_long: self.tokens.len() > self.short_len, queries }
     }
 
     fn query(&self, position: usize) -> Option<Query> {
@@ -148,9 +163,17 @@ impl Sequence {
         (self.computed, self.next_query) = (self.computed.min(self.tokens.len() - 1), self.tokens.len());
     }
 
+    /// If so, all that it has computed is of no more use to it.
+    pub fn has_just_become_long(&self) -> bool {
+        self.tokens.len() - 1 == self.short_len
+    }
+
     /// Appends a sampled token, and says whether it is the last.
     pub fn push(&mut self, token: u32) -> Option<Finish> {
         self.tokens.push(token);
+        if self.has_just_become_long() {
+            self.hashes.chain = vec![self.hashes.chain[0].long()];
+        }
         if self.stop_tokens.contains(&token) {
             Some(Finish::StopToken)
         } else {

@@ -39,8 +39,10 @@ pub struct Span {
     pub request: RequestId,
     pub start: usize,
     pub tokens: Vec<u32>,
-    /// Covers every position up to the span's end.
-    pub blocks: Vec<BlockId>,
+    /// One for each of `Capacity::windows`. Each covers the span's positions, and all that these see.
+    pub tables: Vec<BlockTable>,
+    /// Whether the sequence is beyond `Capacity::short_len`.
+    pub is_long: bool,
     /// In order of position.
     pub queries: Vec<Query>,
 }
@@ -48,6 +50,20 @@ pub struct Span {
 impl Span {
     pub fn positions(&self) -> Range<usize> {
         self.start..self.start + self.tokens.len()
+    }
+}
+
+/// Where the keys and values of some layers are.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct BlockTable {
+    /// How many of the sequence's blocks come before these.
+    pub first: usize,
+    pub blocks: Vec<BlockId>,
+}
+
+impl BlockTable {
+    pub fn end(&self) -> usize {
+        self.first + self.blocks.len()
     }
 }
 
@@ -102,10 +118,14 @@ pub struct Pick {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NotFinite;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Capacity {
     pub blocks: usize,
     pub block_size: usize,
+    /// For each of a sequence's block tables: how many positions its layers see, if not all.
+    pub windows: Vec<Option<usize>>,
+    /// A sequence that is longer than this has other keys at all its positions.
+    pub short_len: Option<usize>,
     pub vocab_size: usize,
     pub max_step_tokens: usize,
     /// How many steps may be submitted before the first is waited for.

@@ -51,7 +51,7 @@ fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, 
 }
 
 impl Metrics {
-    pub fn new(model: &str, Capacity { blocks, block_size, .. }: Capacity) -> Self {
+    pub fn new(model: &str, &Capacity { blocks, block_size, .. }: &Capacity) -> Self {
         let mut registry = Registry::with_labels([("model_name".into(), model.to_owned().into())].into_iter());
         let all = &mut registry;
         let cache = Family::<[(&str, usize); 2], Gauge>::default();

@@ -17,19 +17,26 @@ pub enum ConfigError {
     Unsupported { field: String, value: String, supported: String },
 }
 
-/// An object of the config. A field that is `null` counts as absent.
+/// An object of the config. A field that is `null` has no value, and does not take its default.
+#[derive(Clone)]
 pub(crate) struct Fields<'a> {
     object: &'a Map<String, Value>,
+    defaults: &'a Value,
     path: String,
 }
 
 impl<'a> Fields<'a> {
     pub fn root(config: &'a Value) -> Result<Self, ConfigError> {
-        Ok(Self { object: config.as_object().ok_or(ConfigError::NotAnObject)?, path: String::new() })
+        let object = config.as_object().ok_or(ConfigError::NotAnObject)?;
+        Ok(Self { object, defaults: &Value::Null, path: String::new() })
+    }
+
+    pub fn with_defaults(self, defaults: &'a Value) -> Self {
+        Self { defaults, ..self }
     }
 
     pub fn get(&self, name: &str) -> Option<&'a Value> {
-        self.object.get(name).filter(|value| !value.is_null())
+        self.object.get(name).or_else(|| self.defaults.get(name)).filter(|value| !value.is_null())
     }
 
     fn describe(&self, name: &str) -> (String, String) {
@@ -73,7 +80,30 @@ impl<'a> Fields<'a> {
     }
 
     pub fn positive(&self, name: &str) -> Result<Option<f32>, ConfigError> {
-        self.read(name, "a positive number", |value| Some(value.as_f64()? as f32).filter(|n| *n > 0.0 && n.is_finite()))
+        self.read(name, "a positive number", as_positive)
+    }
+
+    pub fn number(&self, name: &str) -> Result<Option<f32>, ConfigError> {
+        self.read(name, "a number", as_number)
+    }
+
+    pub fn index(&self, name: &str) -> Result<Option<usize>, ConfigError> {
+        self.read(name, "a whole number", as_index)
+    }
+
+    pub fn list<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        cast: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<Vec<T>>, ConfigError> {
+        self.read(name, &format!("a list of {expected}"), |value| value.as_array()?.iter().map(&cast).collect())
+    }
+
+    /// The first of two names for one field that the object itself has, or else the first.
+    pub fn either(&self, name: &'static str, other: &'static str) -> &'static str {
+        let has = |name| self.object.get(name).is_some_and(|value| !value.is_null());
+        if !has(name) && has(other) { other } else { name }
     }
 
     pub fn required_positive(&self, name: &str) -> Result<f32, ConfigError> {
@@ -90,6 +120,18 @@ impl<'a> Fields<'a> {
 
     pub fn object(&self, name: &str) -> Result<Option<Self>, ConfigError> {
         let path = format!("{}{name}.", self.path);
-        Ok(self.read(name, "an object", Value::as_object)?.map(|object| Self { object, path }))
+        Ok(self.read(name, "an object", Value::as_object)?.map(|object| Self { object, defaults: &Value::Null, path }))
     }
+}
+
+fn as_number(value: &Value) -> Option<f32> {
+    Some(value.as_f64()? as f32).filter(|number| number.is_finite())
+}
+
+pub(crate) fn as_positive(value: &Value) -> Option<f32> {
+    as_number(value).filter(|number| *number > 0.0)
+}
+
+pub(crate) fn as_index(value: &Value) -> Option<usize> {
+    value.as_u64()?.try_into().ok()
 }

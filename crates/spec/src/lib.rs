@@ -4,9 +4,16 @@
 
 mod config;
 mod families;
+mod features;
+mod names;
+mod read;
 mod rope;
+#[cfg(test)]
+mod tests;
 
 pub use config::ConfigError;
+pub use flowrig_quant::Gate;
+pub use names::{ExpertNames, Root, TensorNames};
 pub use rope::{Rope, RopeScaling};
 
 /// Sizes, and the choices of each layer.
@@ -16,8 +23,16 @@ pub struct ModelSpec {
     pub hidden_size: usize,
     pub max_positions: usize,
     pub norm_epsilon: f32,
+    /// Added to the stored gains of every norm.
+    pub norm_offset: f32,
     /// Whether the output layer is the embedding table.
     pub tied_embeddings: bool,
+    pub embedding_scale: f32,
+    /// Scales what attention and the feed-forward layers add to the residual stream.
+    pub residual_scale: f32,
+    pub logit_scale: f32,
+    /// Logits become `cap * tanh(logit / cap)`.
+    pub logit_cap: Option<f32>,
     pub layers: Vec<LayerSpec>,
     pub names: &'static TensorNames,
 }
@@ -26,6 +41,8 @@ pub struct ModelSpec {
 pub struct LayerSpec {
     pub attention: AttentionSpec,
     pub feed_forward: FeedForwardSpec,
+    /// Whether the outputs of both are normalised before they are added.
+    pub output_norms: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,7 +51,17 @@ pub struct AttentionSpec {
     pub kv_heads: usize,
     pub head_size: usize,
     pub rope: Rope,
-    pub bias: bool,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    /// Whether each head of the queries and keys is normalised before it is rotated.
+    pub head_norms: bool,
+    pub score_scale: f32,
+    /// Scaled scores become `cap * tanh(score / cap)`.
+    pub score_cap: Option<f32>,
+    /// How many positions a query sees, its own included.
+    pub window: Option<usize>,
+    /// Whether each head's softmax has one more score, which is learned and has no value.
+    pub sinks: bool,
 }
 
 impl AttentionSpec {
@@ -47,40 +74,41 @@ impl AttentionSpec {
     }
 }
 
-/// A feed-forward layer that is gated by SiLU.
+/// A gated feed-forward layer, or with `routing` each of its experts.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FeedForwardSpec {
     pub size: usize,
     pub bias: bool,
+    pub gate: Gate,
+    pub routing: Option<Routing>,
 }
 
-/// The modules of a checkpoint, without `.weight` or `.bias`. Those from `attention_norm` on lie under `layers.N`.
-#[derive(Debug, PartialEq)]
-pub struct TensorNames {
-    pub embeddings: &'static str,
-    pub final_norm: &'static str,
-    pub output: &'static str,
-    pub layers: &'static str,
-    pub attention_norm: &'static str,
-    pub query: &'static str,
-    pub key: &'static str,
-    pub value: &'static str,
-    pub attention_output: &'static str,
-    pub feed_forward_norm: &'static str,
-    pub gate: &'static str,
-    pub up: &'static str,
-    pub down: &'static str,
+/// A token goes to the experts with the highest scores, and their outputs are weighted by a softmax of the scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Routing {
+    pub experts: usize,
+    pub chosen: usize,
+    /// Whether the softmax is over the chosen experts alone, and not over all.
+    pub normalises: bool,
+    pub bias: bool,
 }
 
 impl ModelSpec {
     pub fn from_config(config: &serde_json::Value) -> Result<Self, ConfigError> {
-        families::read(&config::Fields::root(config)?)
+        read::model(&config::Fields::root(config)?)
+    }
+
+    /// The same model for sequences of at most `len` tokens, without the windows that these never fill.
+    pub fn up_to(mut self, len: usize) -> Self {
+        self.layers.iter_mut().for_each(|layer| _ = layer.attention.window.take_if(|window| *window >= len));
+        self
     }
 
     /// The weights of all linear layers and embedding tables.
     pub fn weight_count(&self) -> usize {
-        let per_layer = |LayerSpec { attention, feed_forward }: &LayerSpec| {
-            2 * (attention.query_size() + attention.kv_size()) + 3 * feed_forward.size
+        let per_layer = |LayerSpec { attention, feed_forward: FeedForwardSpec { size, routing, .. }, .. }: &_| {
+            let feed_forward = routing.map_or(3 * size, |routing| routing.experts * (3 * size + 1));
+            2 * (attention.query_size() + attention.kv_size()) + feed_forward
         };
         let tables = if self.tied_embeddings { 1 } else { 2 };
         self.hidden_size * (tables * self.vocab_size + self.layers.iter().map(per_layer).sum::<usize>())

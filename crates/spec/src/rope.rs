@@ -1,8 +1,12 @@
 //! Rotary position embeddings.
 
 use std::f32::consts::TAU;
+use std::sync::Arc;
 
-use crate::config::{ConfigError, Fields};
+use crate::config::{ConfigError, Fields, as_positive};
+
+const DEFAULT_THETA: f32 = 10_000.0;
+const ORIGINAL_LEN: &str = "original_max_position_embeddings";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
@@ -10,6 +14,8 @@ pub struct Rope {
     pub size: usize,
     pub theta: f32,
     pub scaling: RopeScaling,
+    /// Scales the rotated channels.
+    pub magnitude: f32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,64 +30,167 @@ pub enum RopeScaling {
         factor: f32,
         low_turns: f32,
         high_turns: f32,
-        original_positions: usize,
+        original_len: usize,
+    },
+    /// Keeps the pairs of channels up to `last_kept`, slows those from `first_slowed` on, and blends between.
+    Yarn {
+        factor: f32,
+        last_kept: f32,
+        first_slowed: f32,
+        original_len: usize,
+    },
+    /// Slows each pair by a factor of its own: a `long` one at all positions of a sequence beyond the original length.
+    Long {
+        short: Arc<[f32]>,
+        long: Arc<[f32]>,
+        original_len: usize,
     },
 }
 
 impl Rope {
-    /// Transformers 4 writes `rope_theta` and `rope_scaling`. Transformers 5 puts both into `rope_parameters`.
-    pub(crate) fn read(config: &Fields, head_size: usize, default_theta: f32) -> Result<Self, ConfigError> {
-        let parameters = match config.object("rope_scaling")? {
-            Some(scaling) => Some(scaling),
-            None => config.object("rope_parameters")?,
-        };
-        let mut theta = default_theta;
-        for fields in [Some(config), config.object("rope_parameters")?.as_ref(), parameters.as_ref()].iter().flatten() {
-            theta = fields.positive("rope_theta")?.unwrap_or(theta);
-            if fields.positive("partial_rotary_factor")?.is_some_and(|factor| factor != 1.0) {
-                return Err(fields.unsupported("partial_rotary_factor", "whole heads rotated"));
+    pub(crate) fn plain(size: usize) -> Self {
+        Self { size, theta: DEFAULT_THETA, scaling: RopeScaling::None, magnitude: 1.0 }
+    }
+
+    /// The longest sequence that is not long, if long ones have other frequencies.
+    pub fn short_len(&self) -> Option<usize> {
+        if let RopeScaling::Long { original_len, .. } = self.scaling { Some(original_len) } else { None }
+    }
+
+    /// The context that the scaling is for. Those who add YaRN to a config often leave its other lengths as they were.
+    pub(crate) fn extended_len(&self) -> Option<usize> {
+        let RopeScaling::Yarn { factor, original_len, .. } = self.scaling else { return None };
+        Some((original_len as f32 * factor).min(16_777_216.0) as usize)
+    }
+
+    /// The angle per position of each pair of channels. It is computed in `f32`, as the models were trained.
+    pub fn frequencies(&self, is_long: bool) -> Vec<f32> {
+        let frequency = |pair: usize| {
+            let unscaled = self.theta.powf((2 * pair) as f32 / self.size as f32).recip();
+            let blend = |factor: f32, kept: f32| (1.0 - kept) * unscaled / factor + kept * unscaled;
+            match self.scaling {
+                RopeScaling::None => unscaled,
+                RopeScaling::Linear { factor } => unscaled / factor,
+                RopeScaling::Llama3 { factor, low_turns, high_turns, original_len } => {
+                    blend(factor, ramp(original_len as f32 * unscaled / TAU, low_turns, high_turns))
+                }
+                RopeScaling::Yarn { factor, last_kept, first_slowed, .. } => {
+                    blend(factor, 1.0 - ramp(pair as f32, last_kept, first_slowed))
+                }
+                RopeScaling::Long { ref short, ref long, .. } => unscaled / if is_long { long } else { short }[pair],
             }
+        };
+        (0..self.size / 2).map(frequency).collect()
+    }
+}
+
+/// Zero up to `start`, and one from `end` on.
+fn ramp(value: f32, start: f32, end: f32) -> f32 {
+    let width = if start == end { 0.001 } else { end - start };
+    ((value - start) / width).clamp(0.0, 1.0)
+}
+
+/// Where a config describes a RoPE. Transformers 4 writes a `theta` and a `scaling`, and 5 puts both into `parameters`.
+pub(crate) struct RopeFields<'a> {
+    pub config: &'a Fields<'a>,
+    pub theta: &'static str,
+    pub parameters: Option<Fields<'a>>,
+    pub scaling: Option<Fields<'a>>,
+    /// Only Phi rotates part of a head, and its early configs have other names for LongRoPE.
+    pub is_phi: bool,
+}
+
+impl RopeFields<'_> {
+    pub fn read(&self, head_size: usize, max_len: usize) -> Result<Rope, ConfigError> {
+        let mut rope = Rope::plain(head_size);
+        let inner = [&self.parameters, &self.scaling].into_iter().flatten().map(|fields| (fields, "rope_theta"));
+        for (fields, theta) in [(self.config, self.theta)].into_iter().chain(inner) {
+            rope.theta = fields.positive(theta)?.unwrap_or(rope.theta);
+            rope.size = self.rotated_size(fields, head_size)?.unwrap_or(rope.size);
             if fields.flag("rope_interleaved")? == Some(true) {
                 return Err(fields.unsupported("rope_interleaved", "the usual order of rotary channels"));
             }
         }
-        let scaling = parameters.as_ref().map_or(Ok(RopeScaling::None), RopeScaling::read)?;
-        Ok(Self { size: head_size, theta, scaling })
+        match self.scaling.as_ref().or(self.parameters.as_ref()) {
+            Some(fields) => self.scale(rope, fields, max_len),
+            None => Ok(rope),
+        }
     }
 
-    /// The angle per position of each pair of channels. It is computed in `f32`, as the models were trained.
-    pub fn frequencies(&self) -> Vec<f32> {
-        let unscaled = |pair: usize| self.theta.powf((2 * pair) as f32 / self.size as f32).recip();
-        (0..self.size / 2).map(|pair| self.scaling.apply(unscaled(pair))).collect()
+    fn rotated_size(&self, fields: &Fields, head_size: usize) -> Result<Option<usize>, ConfigError> {
+        const NAME: &str = "partial_rotary_factor";
+        let Some(share) = fields.positive(NAME)?.and(fields.get(NAME)).and_then(|share| share.as_f64()) else {
+            return Ok(None);
+        };
+        match (head_size as f64 * share) as usize {
+            size if size == head_size => Ok(Some(size)),
+            _ if !self.is_phi => Err(fields.unsupported(NAME, "whole heads rotated")),
+            size if (2..head_size).contains(&size) && size.is_multiple_of(2) => Ok(Some(size)),
+            _ => Err(fields.invalid(NAME, format!("a share that gives an even number of the {head_size} channels"))),
+        }
+    }
+
+    fn scale(&self, rope: Rope, fields: &Fields, max_len: usize) -> Result<Rope, ConfigError> {
+        let unknown = ["llama_4_scaling_beta", "short_mscale", "long_mscale", "mrope_section"];
+        if let Some(name) = unknown.into_iter().find(|name| fields.get(name).is_some()) {
+            return Err(fields.unsupported(name, "a RoPE without it"));
+        }
+        let original_len = self.config.size(ORIGINAL_LEN)?.or(fields.size(ORIGINAL_LEN)?).unwrap_or(max_len);
+        let stretch = || Ok(fields.positive("factor")?.unwrap_or(max_len as f32 / original_len as f32));
+        let key = fields.either("rope_type", "type");
+        let (scaling, magnitude) = match fields.text(key)? {
+            None if fields.get("factor").is_some() => return Err(fields.missing(key)),
+            None | Some("default") => return Ok(rope),
+            Some("linear") => (RopeScaling::Linear { factor: fields.required_positive("factor")? }, 1.0),
+            Some("llama3") => (llama3(fields, original_len)?, 1.0),
+            Some("longrope") => long_rope(&rope, fields, stretch()?, original_len)?,
+            Some("su" | "yarn") if self.is_phi => long_rope(&rope, fields, stretch()?, original_len)?,
+            Some("yarn") => yarn(&rope, fields, stretch()?, original_len)?,
+            Some(_) => return Err(fields.unsupported(key, "default, linear, llama3, yarn or longrope scaling")),
+        };
+        Ok(Rope { scaling, magnitude, ..rope })
     }
 }
 
-impl RopeScaling {
-    fn read(fields: &Fields) -> Result<Self, ConfigError> {
-        let key = if fields.get("rope_type").is_none() && fields.get("type").is_some() { "type" } else { "rope_type" };
-        match fields.text(key)? {
-            None if fields.get("factor").is_some() => Err(fields.missing(key)),
-            None | Some("default") => Ok(Self::None),
-            Some("linear") => Ok(Self::Linear { factor: fields.required_positive("factor")? }),
-            Some("llama3") => Ok(Self::Llama3 {
-                factor: fields.required_positive("factor")?,
-                low_turns: fields.required_positive("low_freq_factor")?,
-                high_turns: fields.required_positive("high_freq_factor")?,
-                original_positions: fields.required_size("original_max_position_embeddings")?,
-            }),
-            Some(_) => Err(fields.unsupported(key, "default, linear or llama3 scaling")),
-        }
-    }
+fn llama3(fields: &Fields, original_len: usize) -> Result<RopeScaling, ConfigError> {
+    Ok(RopeScaling::Llama3 {
+        factor: fields.required_positive("factor")?,
+        low_turns: fields.required_positive("low_freq_factor")?,
+        high_turns: fields.required_positive("high_freq_factor")?,
+        original_len,
+    })
+}
 
-    fn apply(&self, frequency: f32) -> f32 {
-        match *self {
-            Self::None => frequency,
-            Self::Linear { factor } => frequency / factor,
-            Self::Llama3 { factor, low_turns, high_turns, original_positions } => {
-                let turns = original_positions as f32 * frequency / TAU;
-                let kept = ((turns - low_turns) / (high_turns - low_turns)).clamp(0.0, 1.0);
-                (1.0 - kept) * frequency / factor + kept * frequency
-            }
-        }
+fn yarn(rope: &Rope, fields: &Fields, factor: f32, original_len: usize) -> Result<(RopeScaling, f32), ConfigError> {
+    let pair_that_turns = |turns: f32| {
+        let wavelength = original_len as f64 / f64::from(turns);
+        rope.size as f64 * (wavelength / std::f64::consts::TAU).ln() / (2.0 * f64::from(rope.theta).ln())
+    };
+    let mut low = pair_that_turns(fields.positive("beta_fast")?.unwrap_or(32.0));
+    let mut high = pair_that_turns(fields.positive("beta_slow")?.unwrap_or(1.0));
+    if fields.flag("truncate")?.unwrap_or(true) {
+        (low, high) = (low.floor(), high.ceil());
     }
+    let (last_kept, first_slowed) = (low.max(0.0) as f32, high.min((rope.size - 1) as f64) as f32);
+    let growth = |rate: f32| 1.0 + 0.1 * rate * factor.max(1.0).ln();
+    let rate = |name| Ok(fields.number(name)?.filter(|rate| *rate != 0.0));
+    let magnitude = rate("mscale")?.zip(rate("mscale_all_dim")?).map_or(growth(1.0), |(a, b)| growth(a) / growth(b));
+    let scaling = RopeScaling::Yarn { factor, last_kept, first_slowed, original_len };
+    Ok((scaling, fields.positive("attention_factor")?.unwrap_or(magnitude)))
+}
+
+fn long_rope(
+    rope: &Rope,
+    fields: &Fields,
+    factor: f32,
+    original_len: usize,
+) -> Result<(RopeScaling, f32), ConfigError> {
+    let factors = |name| match fields.list(name, "positive numbers", as_positive)? {
+        Some(factors) if factors.len() == rope.size / 2 => Ok(factors.into()),
+        Some(_) => Err(fields.invalid(name, format!("a list of {} numbers, one a pair of channels", rope.size / 2))),
+        None => Err(fields.missing(name)),
+    };
+    let scaling = RopeScaling::Long { short: factors("short_factor")?, long: factors("long_factor")?, original_len };
+    let magnitude = (1.0 + factor.max(1.0).ln() / (original_len as f32).ln()).sqrt();
+    Ok((scaling, fields.positive("attention_factor")?.unwrap_or(magnitude)))
 }

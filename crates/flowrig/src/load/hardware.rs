@@ -58,8 +58,8 @@ impl Hardware {
     ) -> Result<Engine> {
         let (weight_format, cache_format) = self.formats(options, weights.format());
         let block_size = options.block_size.next_multiple_of(BLOCK_MULTIPLE);
-        let (weight_bytes, format) =
-            (weights.bytes(weight_format), weight_format.unwrap_or(WeightFormat::Float(weights.format())));
+        let weight_bytes = weights.bytes(weight_format);
+        let format = Vec::from_iter(weights.formats(weight_format).iter().map(ToString::to_string)).join(" and ");
         info!(
             "model: {:?}, {} of {format} weights, context of {max_model_len} tokens",
             options.name(),
@@ -106,10 +106,12 @@ where
     Decoder<D>: Send,
 {
     let decoder = Decoder::load(device, weights, settings)?;
-    let tokens = decoder.capacity().blocks * settings.cache.block_size;
-    info!("KV cache: {tokens} tokens in {} of {}", show_bytes(decoder.cache_bytes()), settings.cache.format);
-    if tokens < config.max_model_len {
-        warn!("requests above {tokens} tokens will be refused, since they do not fit into the KV cache");
+    let capacity = decoder.capacity();
+    let (tokens, longest) = (capacity.blocks / capacity.windows.len() * capacity.block_size, capacity.max_tokens());
+    let beyond = if capacity.windows.iter().any(Option::is_some) { ", and more where windows slide" } else { "" };
+    info!("KV cache: {tokens} tokens in {} of {}{beyond}", show_bytes(decoder.cache_bytes()), settings.cache.format);
+    if longest < config.max_model_len {
+        warn!("requests above {longest} tokens will be refused, since they do not fit into the KV cache");
     }
     Ok(Engine::start(decoder, config)?)
 }

@@ -49,7 +49,7 @@ impl SmallFiles {
         }
         let limits = Limits { max_model_len, cache_tokens: max_model_len, vocab_size: spec.vocab_size };
         let model = text::read(&folder, &config, options, limits)?;
-        Ok(Self { folder, spec, model })
+        Ok(Self { folder, spec: spec.up_to(max_model_len), model })
     }
 
     pub fn start(self, hardware: &Hardware, options: &ModelOptions, service: ServiceOptions) -> Result<Arc<Service>> {

@@ -36,7 +36,7 @@ fn an_unsupported_or_wrong_field_is_named() {
         ("config.json", json!({"hidden_size": "big"}), "hidden_size"),
         ("config.json", json!({"num_key_value_heads": 4}), "num_key_value_heads"),
         ("config.json", json!({"intermediate_size": 8}), "gate_proj.weight"),
-        ("config.json", json!({"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4}}), "longrope"),
+        ("config.json", json!({"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4}}), "short_factor"),
         ("config.json", json!({"tie_word_embeddings": false}), "lm_head.weight"),
         ("generation_config.json", json!({"top_p": 7}), "generation_config.json: `top_p`"),
     ] {

@@ -3,7 +3,7 @@
 const THREADS = 256u;
 {% if int8 %}{% include "rotation" %}{% endif %}
 
-struct Arguments { tokens: u32, first_row: u32, quads: u32, first_token: u32, token_count: u32, columns: u32 }
+struct Arguments { tokens: u32, first_row: u32, quads: u32, first_token: u32, token_count: u32, columns: u32, scale: f32 }
 var<immediate> arguments: Arguments;
 @group(0) @binding(0) var<storage> tables: array<u32>;
 @group(0) @binding(1) var<storage> weights: array<{{ "u32" if int8 else "vec2u" }}>;
@@ -20,7 +20,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         if token == wanted && first + thread < arguments.quads {
             let is_inside = vec4(0u, 1u, 2u, 3u) + 4u * (first + thread) < vec4(arguments.columns);
             let at = (arguments.first_row + group.x) * arguments.quads + first + thread;
-            output[at] = select(vec4f(), values * scales_and_biases[token].x, is_inside);
+            output[at] = select(vec4f(), values * scales_and_biases[token].x * arguments.scale, is_inside);
         }
     }
 }

@@ -115,7 +115,7 @@ fn main(
     let position = position_of(row);
     let block_table = block_table_of(row);
     for (var quad = lane; quad < HEAD_QUADS; quad += LANES) {
-        queries[query * QUERY_STRIDE + quad] = Quad(head_quad(row, head, quad) * (1.442695041 / sqrt(f32(HEAD_SIZE))));
+        queries[query * QUERY_STRIDE + quad] = Quad(head_quad(row, head, quad) * (1.442695041 * arguments.score_scale));
     }
 
     const NO_SCORE = -1e30;

@@ -18,6 +18,7 @@ struct Arguments {
     block_size: u32,
     rotary_size: u32,
     rotation_stride: u32,
+    score_scale: f32,
 }
 var<immediate> arguments: Arguments;
 @group(0) @binding(0) var<storage> tables: array<u32>;

@@ -1,8 +1,8 @@
 use std::ops::Range;
 
 use flowrig_gpu::{Adapter, Gpu};
-use flowrig_model::{CacheSettings, Device};
-use flowrig_scheduler::{RequestId, Span};
+use flowrig_model::{Attention, CacheSettings, Device};
+use flowrig_scheduler::{BlockTable, RequestId, Span};
 use flowrig_spec::{AttentionSpec, ModelSpec};
 use rand::prelude::*;
 
@@ -29,8 +29,7 @@ fn reference(spec: &AttentionSpec, qkv: &[&[f32]], rotations: &[&[f32]], positio
             (rotated(head(position, index), rotations[position]), spec.heads + index / (spec.heads / spec.kv_heads));
         let score =
             |past| rotated(head(past, key_head), rotations[past]).iter().zip(&query).map(|(a, b)| a * b).sum::<f32>();
-        let weights: Vec<f32> =
-            (0..=position).map(|past| (score(past) / (spec.head_size as f32).sqrt()).exp()).collect();
+        let weights: Vec<f32> = (0..=position).map(|past| (score(past) * spec.score_scale).exp()).collect();
         let mixed = |channel| {
             (0..=position).map(|past| weights[past] * head(past, key_head + spec.kv_heads)[channel]).sum::<f32>()
         };
@@ -46,8 +45,11 @@ fn attention_matches_its_reference_in_the_same_bits_however_it_is_cut() {
     for adapter in Adapter::for_tests() {
         for case @ (heads, kv_heads, head_size, rotary_size, block_size, len) in shapes {
             let (mut gpu, random) = (Gpu::new(&adapter).unwrap(), &mut StdRng::seed_from_u64(3));
-            let (spec, width) =
-                (AttentionSpec { heads, kv_heads, head_size, ..spec() }, (heads + 2 * kv_heads) * head_size);
+            let score_scale = 0.9 / (head_size as f32).sqrt();
+            let (spec, width) = (
+                AttentionSpec { heads, kv_heads, head_size, score_scale, ..spec() },
+                (heads + 2 * kv_heads) * head_size,
+            );
             let qkv: Vec<f32> = values(random, len * width).into_iter().map(|value| 2.5 * value).collect();
             let rotations = values(random, len * rotary_size);
             let (qkv_buffer, rotation_buffer) =
@@ -55,8 +57,9 @@ fn attention_matches_its_reference_in_the_same_bits_however_it_is_cut() {
             let poison = matrix(&mut gpu, width, &vec![f32::NAN; qkv.len()]);
             let mut output = gpu.buffer(len, spec.query_size()).unwrap();
             let mut blocks: Vec<u32> = (0..len.div_ceil(block_size) as u32).collect();
+            let layer = Attention::plain(spec.clone(), 0, 0);
             let mut cache =
-                gpu.cache(&[&spec], CacheSettings { block_size, max_blocks: blocks.len(), ..NO_CACHE }).unwrap().0;
+                gpu.cache(&[&layer], CacheSettings { block_size, max_blocks: blocks.len(), ..NO_CACHE }).unwrap().0;
 
             let mut run = |qkv, cuts: &[usize]| {
                 blocks.shuffle(random);
@@ -65,11 +68,12 @@ fn attention_matches_its_reference_in_the_same_bits_however_it_is_cut() {
                         request: RequestId(0),
                         start,
                         tokens: vec![0; end - start],
-                        blocks: blocks.clone(),
+                        tables: vec![BlockTable { first: 0, blocks: blocks.clone() }],
+                        is_long: false,
                         queries: Vec::new(),
                     };
-                    let batch = gpu.batch(block_size, start, &[span]);
-                    gpu.attend(&batch, &mut cache, 0, qkv, &rotation_buffer, &mut output);
+                    let batch = gpu.batch(block_size, start, &[span], 0);
+                    gpu.attend(&batch, &mut cache, &layer, qkv, &rotation_buffer, &mut output);
                     gpu.end_step().unwrap();
                 }
                 gpu.read(&output, 0..len).unwrap()

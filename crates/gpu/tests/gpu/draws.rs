@@ -28,7 +28,7 @@ fn draws_are_those_of_the_host() {
             };
             let queries: Vec<Query> = (0..40).map(query).collect();
             let mut buffer = matrix(&mut gpu, vocab_size, &logits);
-            gpu.cache(&[&crate::attention::spec()], NO_CACHE).unwrap();
+            gpu.cache(&[&flowrig_model::Attention::plain(crate::attention::spec(), 0, 0)], NO_CACHE).unwrap();
             let answers = gpu.answer(&mut buffer, &queries.iter().collect::<Vec<_>>(), drawable).unwrap();
 
             let on_host = |(row, query)| sampling::answer(&HostMath(Isa::available()[0]), row, query, drawable);

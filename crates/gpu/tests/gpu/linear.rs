@@ -1,7 +1,7 @@
 use flowrig_gpu::{Adapter, Gpu, Linear, Tile};
 use flowrig_kernels::LinearSource;
-use flowrig_model::{Device, Projection};
-use flowrig_quant::{FloatFormat, WeightFormat, int8};
+use flowrig_model::{Attention, Device, Projection};
+use flowrig_quant::{Activation, FloatFormat, Gate, WeightFormat, int8};
 use rand::prelude::*;
 
 use crate::{NO_CACHE, assert_close, bits, matrix, values};
@@ -42,8 +42,13 @@ fn pack(
         values.copy_from_slice(&weights[rows.start * inputs..rows.end * inputs]);
         Ok(())
     };
-    let source =
-        LinearSource { inputs, outputs: if gated { rows / 2 } else { rows }, gated, read_rows: &read_rows, bias };
+    let source = LinearSource {
+        inputs,
+        outputs: if gated { rows / 2 } else { rows },
+        activation: if gated { Activation::Gated(Gate::Silu) } else { Activation::None },
+        read_rows: &read_rows,
+        bias,
+    };
     let linear = gpu.pack(&source, format).unwrap();
     let quantized = weights.chunks(inputs).flat_map(|row| int8::Row::encode(row).decode().into_iter().take(inputs));
     (linear, if format == WeightFormat::Int8 { quantized.collect() } else { weights.clone() })
@@ -86,7 +91,7 @@ fn check(
 
     let (input, mut output) = (matrix(gpu, inputs, &input), matrix(gpu, outputs, &before));
     let attention = flowrig_spec::AttentionSpec { heads: 1, kv_heads: 1, head_size: 16, ..crate::attention::spec() };
-    gpu.cache(&[&attention], NO_CACHE).unwrap();
+    gpu.cache(&[&Attention::plain(attention, 0, 0)], NO_CACHE).unwrap();
     let mut first_bits = None;
     for &tile in tiles {
         gpu.tiles = vec![tile];
@@ -135,9 +140,10 @@ fn weights_larger_than_a_binding_are_split() {
             let (table, weights) =
                 pack(&mut gpu, &values(&mut StdRng::seed_from_u64(2), 45 * 1100), 1100, None, format);
             let (mut rows, mut chosen) = (matrix(&mut gpu, 1100, &[f32::NAN; 4400]), gpu.buffer(3, 1100).unwrap());
-            gpu.embed(&table, &[44, 0, 18], &mut rows, 1);
+            gpu.embed(&table, &[44, 0, 18], 3.0, &mut rows, 1);
             gpu.select(&rows, &[2, 3, 1], &mut chosen);
             let expected = [0, 18, 44].map(|token| &weights[token * 1100..][..1100]).concat();
+            let expected: Vec<f32> = expected.into_iter().map(|weight| 3.0 * weight).collect();
             assert_close(&gpu.read(&chosen, 0..3).unwrap(), &expected, 1e-6, format);
         }
     }

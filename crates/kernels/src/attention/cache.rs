@@ -1,11 +1,12 @@
 //! The memory of the KV cache.
 //!
-//! A block is contiguous across all layers, so memory becomes resident only as blocks are first used. Within it, each
-//! KV head has slabs of 16 positions, keys and then values, each laid out as the stationary operand of its product:
-//! keys with positions across the lanes, and values with channels across the lanes.
+//! A block is contiguous across the layers of one block table, so memory becomes resident only as blocks are first
+//! used. Within it, each KV head has slabs of 16 positions, keys and then values, each laid out as the stationary
+//! operand of its product: keys with positions across the lanes, and values with channels across the lanes.
 
 use flowrig_quant::FloatFormat;
 
+use super::plan::Table;
 use crate::memory::{Arena, Region};
 use crate::simd::MAX_LANES;
 use crate::{Isa, Kernels};
@@ -43,15 +44,17 @@ pub struct KvLayout {
 }
 
 impl KvLayout {
-    pub fn new(format: FloatFormat, block_size: usize, shapes: impl IntoIterator<Item = HeadShape>) -> Self {
+    /// Takes each layer's shape, and the index of its block table. Any block can serve any table.
+    pub fn new(format: FloatFormat, block_size: usize, shapes: impl IntoIterator<Item = (HeadShape, usize)>) -> Self {
         assert!(block_size > 0 && block_size.is_multiple_of(SLAB_TOKENS));
-        let (mut layers, mut block_len) = (Vec::new(), 0);
-        for shape in shapes {
+        let (mut layers, mut lens) = (Vec::new(), Vec::new());
+        for (shape, table) in shapes {
             assert!(shape.head_size <= MAX_HEAD_SIZE && shape.heads.is_multiple_of(shape.kv_heads));
-            layers.push((shape, block_len));
-            block_len += shape.kv_heads * block_size * 2 * shape.padded_head_size();
+            lens.resize(lens.len().max(table + 1), 0);
+            layers.push((shape, lens[table]));
+            lens[table] += shape.kv_heads * block_size * 2 * shape.padded_head_size();
         }
-        Self { format, block_size, layers, block_len }
+        Self { format, block_size, layers, block_len: lens.into_iter().max().unwrap_or(0) }
     }
 
     pub fn block_bytes(&self) -> usize {
@@ -70,12 +73,12 @@ impl KvLayout {
         self.layers[layer].0
     }
 
-    /// The first element of the slab that holds `position` of the sequence whose block table is `blocks`.
+    /// The first element of the slab that holds `position` of the sequence that has `table`.
     #[inline(always)]
-    pub(super) fn slab_start(&self, layer: usize, kv_head: usize, blocks: &[u32], position: usize) -> usize {
+    pub(super) fn slab_start(&self, layer: usize, kv_head: usize, table: Table, position: usize) -> usize {
         let (shape, layer_start) = self.layers[layer];
         let slab_in_layer = (kv_head * self.block_size + position % self.block_size) / SLAB_TOKENS;
-        blocks[position / self.block_size] as usize * self.block_len
+        table.blocks[position / self.block_size - table.first] as usize * self.block_len
             + layer_start
             + slab_in_layer * 2 * shape.half_slab_len()
     }

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::plan::Piece;
-use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, apply_rope};
+use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, Scoring, prepare_head};
 use crate::Matrix;
 use crate::format::FloatOperand;
 use crate::matrix::SharedMatrix;
@@ -32,23 +32,28 @@ pub(super) fn run<S: Simd, F: FloatOperand>(
     cache: &KvCache,
     output: &mut Matrix,
 ) {
-    let (shape, output) = (cache.layout.shape(attention.layer), output.share());
+    let (scoring, output) = (&attention.scoring, output.share());
+    let shape = cache.layout.shape(scoring.layer);
     let tasks = attention.plan.task_count(shape.kv_heads);
+    // The task's first tile that starts no earlier than `start`.
     let tile_at = |task: usize, start: usize| {
-        let (kv_head, piece, blocks) = attention.plan.task(task);
+        let (kv_head, piece, table) = attention.plan.task(task);
+        let first_seen = scoring.first_seen(piece.positions.start);
+        let start = start.max(first_seen / TILE_TOKENS * TILE_TOKENS);
         let len = (piece.positions.end - start).min(TILE_TOKENS);
+        let seen = first_seen.saturating_sub(start) / SLAB_TOKENS..len.div_ceil(SLAB_TOKENS);
         let slabs = std::array::from_fn(|slab| {
-            // Slabs past the end are masked, so any valid one will do.
-            let position = if slab * SLAB_TOKENS < len { start + slab * SLAB_TOKENS } else { start };
-            let first = cache.layout.slab_start(attention.layer, kv_head, blocks, position);
+            // The other slabs are masked, so any valid one will do.
+            let position = start + if seen.contains(&slab) { slab } else { seen.start } * SLAB_TOKENS;
+            let first = cache.layout.slab_start(scoring.layer, kv_head, table, position);
             cache.memory.as_slice()[first..][..2 * shape.half_slab_len()].split_at(shape.half_slab_len())
         });
-        KvTile::<F> { start, len, keys: slabs.map(|slab| slab.0), values: slabs.map(|slab| slab.1) }
+        KvTile::<F> { start, len, seen, keys: slabs.map(|slab| slab.0), values: slabs.map(|slab| slab.1) }
     };
     pool.run(tasks, &|task| {
         let (kv_head, piece, _) = attention.plan.task(task);
         with_scratch(Fold::<S, F>::scratch_len(shape, piece), |scratch| {
-            let mut fold = Fold::<S, F>::new(simd, shape, kv_head, piece, scratch);
+            let mut fold = Fold::<S, F>::new(simd, shape, scoring, kv_head, piece, scratch);
             vectorized!(simd, fold.load_queries(attention));
             let mut tile = tile_at(task, 0);
             while tile.start + tile.len < piece.positions.end {
@@ -66,12 +71,14 @@ pub(super) fn run<S: Simd, F: FloatOperand>(
 struct KvTile<'a, F: FloatOperand> {
     start: usize,
     len: usize,
+    /// The slabs in which the task sees anything.
+    seen: Range<usize>,
     keys: [&'a [F::Element]; TILE_SLABS],
     values: [&'a [F::Element]; TILE_SLABS],
 }
 
-fn prefetch_slabs<T>(slabs: &[&[T]], tokens: usize) {
-    for slab in &slabs[..tokens.div_ceil(SLAB_TOKENS)] {
+fn prefetch_slabs<T>(slabs: &[&[T]]) {
+    for slab in slabs {
         slab.chunks(CACHE_LINE / size_of::<T>()).for_each(|line| prefetch(line.as_ptr()));
     }
 }
@@ -80,6 +87,7 @@ fn prefetch_slabs<T>(slabs: &[&[T]], tokens: usize) {
 struct Fold<'a, S, F> {
     simd: S,
     shape: HeadShape,
+    scoring: &'a Scoring<'a>,
     kv_head: usize,
     piece: &'a Piece,
     rows: usize,
@@ -91,6 +99,8 @@ struct Fold<'a, S, F> {
     /// One vector for each row, summed across its lanes only at the end.
     weight_sums: &'a mut [f32],
     references: &'a mut [f32],
+    /// As long as one head.
+    spare: &'a mut [f32],
     operand: PhantomData<F>,
 }
 
@@ -101,20 +111,50 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
 
     fn scratch_len(shape: HeadShape, piece: &Piece) -> usize {
         Self::row_count(shape, piece) * (2 * shape.padded_head_size() + TILE_TOKENS + MAX_LANES + 1)
+            + shape.padded_head_size()
     }
 
-    fn new(simd: S, shape: HeadShape, kv_head: usize, piece: &'a Piece, scratch: &'a mut [f32]) -> Self {
+    fn new(
+        simd: S,
+        shape: HeadShape,
+        scoring: &'a Scoring,
+        kv_head: usize,
+        piece: &'a Piece,
+        scratch: &'a mut [f32],
+    ) -> Self {
         let (rows, len) = (Self::row_count(shape, piece), shape.padded_head_size());
         let (scores, scratch) = scratch.split_at_mut(rows * TILE_TOKENS);
         let (weighted_values, scratch) = scratch.split_at_mut(rows * len);
         let (weight_sums, scratch) = scratch.split_at_mut(rows * S::LANES);
+        let (spare, scratch) = scratch.split_at_mut(len);
         let (queries, scratch) = scratch.split_at_mut(rows * len / F::GROUP);
         let references = &mut scratch[..rows];
         weighted_values.fill(0.0);
         weight_sums.fill(0.0);
-        references.fill(f32::NEG_INFINITY);
+        // Finite, since a row's window may leave it nothing of the task's first tile.
+        references.fill(f32::MIN);
+        if let Some(sinks) = scoring.sinks {
+            let group = shape.heads / shape.kv_heads;
+            for row in 0..rows {
+                (references[row], weight_sums[row * S::LANES]) = (sinks[kv_head * group + row % group] * LOG2_E, 1.0);
+            }
+        }
         let operand = PhantomData;
-        Self { simd, shape, kv_head, piece, rows, queries, scores, weighted_values, weight_sums, references, operand }
+        Self {
+            simd,
+            shape,
+            scoring,
+            kv_head,
+            piece,
+            rows,
+            queries,
+            scores,
+            weighted_values,
+            weight_sums,
+            references,
+            spare,
+            operand,
+        }
     }
 
     /// For each row: its row in the step, and the first column of its head.
@@ -128,12 +168,14 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
     #[inline(always)]
     fn load_queries(&mut self, attention: &Attention) {
         let (simd, head_size, len) = (self.simd, self.shape.head_size, self.shape.padded_head_size());
-        let scale = simd.splat(LOG2_E / (head_size as f32).sqrt());
+        let (scale, norm) =
+            (simd.splat(LOG2_E * self.scoring.scale), self.scoring.head_norms.map(|[queries, _]| queries));
         let places = self.places();
         // Borrows a row of sums, which is zero before and after.
         let rotated = &mut self.weighted_values[..len];
         for ((row, column), words) in places.zip(self.queries.chunks_exact_mut(len / F::GROUP)) {
-            apply_rope(&attention.qkv.row(row)[column..][..head_size], attention.rotations.row(row), rotated);
+            let query = &attention.qkv.row(row)[column..][..head_size];
+            prepare_head(simd, query, norm, attention.rotations.row(row), (rotated, self.spare));
             for (index, values) in rotated.chunks_exact(S::LANES).enumerate() {
                 F::store_input(simd, simd.mul(simd.load(values), scale), words, index * S::LANES);
             }
@@ -145,11 +187,11 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
     fn add_tile(&mut self, tile: &KvTile<F>, next: &KvTile<F>) {
         let (simd, rows) = (self.simd, self.rows);
         let row_tiles = (0..rows).step_by(S::FLOAT_TILE_ROWS).map(|row| row..rows.min(row + S::FLOAT_TILE_ROWS));
-        prefetch_slabs(&next.keys, next.len);
+        prefetch_slabs(&next.keys[next.seen.clone()]);
         for Range { start, end } in row_tiles.clone() {
             with_tile_rows!(end - start, S::FLOAT_TILE_ROWS, |ROWS| vectorized!(simd, self.score::<ROWS>(start, tile)));
         }
-        prefetch_slabs(&next.values, next.len);
+        prefetch_slabs(&next.values[next.seen.clone()]);
         vectorized!(simd, self.weigh(tile));
         for Range { start, end } in row_tiles {
             with_tile_rows!(end - start, S::FLOAT_TILE_ROWS, |ROWS| vectorized!(simd, self.mix::<ROWS>(start, tile)));
@@ -169,8 +211,8 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
                 let token = first_token + vector * S::LANES;
                 stationary[vector] = &tile.keys[token / SLAB_TOKENS][token % SLAB_TOKENS * F::GROUP..];
             }
-            let (inputs, stationary_stride) = (&self.queries[first_row * steps..], SLAB_TOKENS * F::GROUP);
-            let operands = Operands::<F> { inputs, input_stride: steps, stationary, stationary_stride, steps };
+            let inputs = tile::strided(&self.queries[first_row * steps..], steps);
+            let operands = Operands::<F, ROWS> { inputs, stationary, stationary_stride: SLAB_TOKENS * F::GROUP, steps };
             let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
             tile::multiply(simd, &mut sums, S::TILE_VECTORS, operands, || ());
             for row in 0..ROWS {
@@ -181,18 +223,33 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
         }
     }
 
-    /// Masks each row's future, and turns its scores into weights.
+    /// Caps the scores, and hides from each row what lies after it or before its window.
     #[inline(always)]
-    fn weigh(&mut self, tile: &KvTile<F>) {
-        let (simd, len, group) = (self.simd, self.shape.padded_head_size(), self.shape.heads / self.shape.kv_heads);
-        if self.piece.positions.start + 1 < tile.start + TILE_TOKENS {
-            let positions = self.piece.positions.clone();
+    fn mask(&mut self, tile: &KvTile<F>) {
+        let (simd, positions) = (self.simd, self.piece.positions.clone());
+        if let Some(cap) = self.scoring.cap {
+            for scores in self.scores.chunks_exact_mut(S::LANES) {
+                simd.store(math::soft_cap(simd, simd.load(scores), cap * LOG2_E), scores);
+            }
+        }
+        if positions.start + 1 < tile.start + TILE_TOKENS || self.scoring.first_seen(positions.end - 1) > tile.start {
+            let group = self.shape.heads / self.shape.kv_heads;
+            let in_tile = |position: usize| position.saturating_sub(tile.start).min(TILE_TOKENS);
             for (position, scores) in positions.zip(self.scores.chunks_exact_mut(group * TILE_TOKENS)) {
+                let (start, end) = (in_tile(self.scoring.first_seen(position)), in_tile(position + 1));
                 for scores in scores.chunks_exact_mut(TILE_TOKENS) {
-                    scores[position + 1 - tile.start..].fill(f32::NEG_INFINITY);
+                    scores[..start].fill(f32::NEG_INFINITY);
+                    scores[end..].fill(f32::NEG_INFINITY);
                 }
             }
         }
+    }
+
+    /// Turns each row's scores into weights.
+    #[inline(always)]
+    fn weigh(&mut self, tile: &KvTile<F>) {
+        let (simd, len) = (self.simd, self.shape.padded_head_size());
+        self.mask(tile);
         let rows = self.scores.chunks_exact_mut(TILE_TOKENS).zip(self.weight_sums.chunks_exact_mut(S::LANES));
         for (row, ((scores, weight_sum), reference)) in rows.zip(self.references.iter_mut()).enumerate() {
             let mut sum = simd.load(weight_sum);
@@ -243,14 +300,14 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
                 sums[row][vector] = simd.load(&weighted[vector * S::LANES..]);
             }
         }
-        for (slab, first_token) in tile.values.iter().zip((0..tile.len).step_by(SLAB_TOKENS)) {
-            let mut stationary = [*slab; MAX_TILE_VECTORS];
+        for index in tile.seen.clone() {
+            let (slab, first_token) = (tile.values[index], index * SLAB_TOKENS);
+            let mut stationary = [slab; MAX_TILE_VECTORS];
             for vector in 0..vectors {
                 stationary[vector] = &slab[(channel + vector * S::LANES) * F::GROUP..];
             }
-            let operands = Operands::<F> {
-                inputs: &self.scores[first_row * TILE_TOKENS + first_token / F::GROUP..],
-                input_stride: TILE_TOKENS,
+            let operands = Operands::<F, ROWS> {
+                inputs: tile::strided(&self.scores[first_row * TILE_TOKENS + first_token / F::GROUP..], TILE_TOKENS),
                 stationary,
                 stationary_stride: len * F::GROUP,
                 steps: (tile.len - first_token).min(SLAB_TOKENS).div_ceil(F::GROUP),

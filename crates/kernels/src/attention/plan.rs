@@ -1,4 +1,4 @@
-//! Cuts a step's rows into tasks, once for all layers.
+//! Cuts a step's rows into tasks, once for all layers of a block table.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -8,7 +8,14 @@ use super::SLAB_TOKENS;
 /// Consecutive positions of one sequence.
 pub struct SequenceRows<'a> {
     pub positions: Range<usize>,
-    /// The sequence's block table, which covers `positions` and all before them.
+    /// The sequence's block table from `first_block` on, which covers `positions` and all that they see.
+    pub blocks: &'a [u32],
+    pub first_block: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Table<'a> {
+    pub first: usize,
     pub blocks: &'a [u32],
 }
 
@@ -17,6 +24,7 @@ pub(super) struct Piece {
     pub first_row: usize,
     pub positions: Range<usize>,
     blocks: Range<usize>,
+    first_block: usize,
 }
 
 pub struct AttentionPlan {
@@ -33,15 +41,15 @@ impl AttentionPlan {
     pub fn new<'a>(block_size: usize, first_row: usize, sequences: impl IntoIterator<Item = SequenceRows<'a>>) -> Self {
         let mut plan = Self { block_size, pieces: Vec::new(), blocks: Vec::new() };
         let (mut row, mut written) = (first_row, HashSet::new());
-        for SequenceRows { positions, blocks } in sequences {
+        for SequenceRows { positions, blocks, first_block } in sequences {
             let table = plan.blocks.len()..plan.blocks.len() + blocks.len();
             plan.blocks.extend_from_slice(blocks);
             let mut start = positions.start;
             while start < positions.end {
                 let end = (start + 1).next_multiple_of(SLAB_TOKENS).min(positions.end);
-                let slab = (blocks[start / block_size], start % block_size / SLAB_TOKENS);
+                let slab = (blocks[start / block_size - first_block], start % block_size / SLAB_TOKENS);
                 assert!(written.insert(slab), "two sequences write block {}", slab.0);
-                plan.pieces.push(Piece { first_row: row, positions: start..end, blocks: table.clone() });
+                plan.pieces.push(Piece { first_row: row, positions: start..end, blocks: table.clone(), first_block });
                 row += end - start;
                 start = end;
             }
@@ -55,8 +63,12 @@ impl AttentionPlan {
 
     /// A task's KV head, piece and block table. Neighbouring tasks share a head, whose keys then stay in the cache.
     #[inline(always)]
-    pub(super) fn task(&self, index: usize) -> (usize, &Piece, &[u32]) {
+    pub(super) fn task(&self, index: usize) -> (usize, &Piece, Table<'_>) {
         let piece = &self.pieces[index % self.pieces.len()];
-        (index / self.pieces.len(), piece, &self.blocks[piece.blocks.clone()])
+        (
+            index / self.pieces.len(),
+            piece,
+            Table { first: piece.first_block, blocks: &self.blocks[piece.blocks.clone()] },
+        )
     }
 }

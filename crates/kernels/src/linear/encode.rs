@@ -1,16 +1,23 @@
 //! Turns rows of activations into the format that a linear layer multiplies, normalising them on the way.
 
+use std::ops::Range;
+
+use super::product::TileRow;
 use super::quantize::{RowScale, quantize};
-use super::{Norm, Projection};
 use crate::format::{FloatOperand, Operand};
 use crate::integer::Int8Operand;
 use crate::matrix::{padded, row_stride};
 use crate::memory::{Scratch, SharedSlice, with_scratch};
+use crate::norm::ROWS_PER_TASK;
 use crate::pool::Pool;
-use crate::simd::{Simd, math, vectorized};
+use crate::simd::{Simd, vectorized};
+use crate::{Matrix, Norm};
 
-/// Enough work to be worth handing to another thread.
-const ROWS_PER_TASK: usize = 4;
+pub(super) struct Input<'a> {
+    pub matrix: &'a Matrix,
+    pub rows: Range<usize>,
+    pub norm: Option<&'a Norm>,
+}
 
 /// The buffers behind [`Inputs`], kept from one product to the next.
 #[derive(Default)]
@@ -19,11 +26,27 @@ pub(crate) struct EncodedRows {
     scales: Vec<RowScale>,
 }
 
-#[derive(Clone, Copy)]
 pub(super) struct Inputs<'a> {
     pub words: &'a [f32],
-    pub stride: usize,
-    pub scales: &'a [RowScale],
+    first_row: usize,
+    stride: usize,
+    scales: &'a [RowScale],
+}
+
+impl<'a> Inputs<'a> {
+    #[inline(always)]
+    pub fn rows<const ROWS: usize>(&self, rows: &[TileRow]) -> [&'a [f32]; ROWS] {
+        let mut words = [self.words; ROWS];
+        for row in 0..ROWS {
+            words[row] = &self.words[(rows[row].input as usize - self.first_row) * self.stride..];
+        }
+        words
+    }
+
+    #[inline(always)]
+    pub fn scale(&self, row: TileRow) -> RowScale {
+        self.scales[row.input as usize - self.first_row]
+    }
 }
 
 impl EncodedRows {
@@ -31,9 +54,9 @@ impl EncodedRows {
         &mut self,
         simd: S,
         pool: &mut Pool,
-        projection: &Projection,
+        input: &Input,
     ) -> Inputs<'_> {
-        self.encode::<S, F>(simd, pool, projection, &|values, _, words| {
+        self.encode::<S, F>(simd, pool, input, &|values, _, words| {
             vectorized!(simd, {
                 for (index, values) in values.chunks_exact(S::LANES).enumerate() {
                     F::store_input(simd, simd.load(values), words, index * S::LANES);
@@ -43,8 +66,8 @@ impl EncodedRows {
         })
     }
 
-    pub(super) fn encode_int8<S: Simd>(&mut self, simd: S, pool: &mut Pool, projection: &Projection) -> Inputs<'_> {
-        self.encode::<S, S::Int8>(simd, pool, projection, &|values, scratch, words| {
+    pub(super) fn encode_int8<S: Simd>(&mut self, simd: S, pool: &mut Pool, input: &Input) -> Inputs<'_> {
+        self.encode::<S, S::Int8>(simd, pool, input, &|values, scratch, words| {
             let (rotated, codes) = scratch.split_at_mut(values.len());
             let codes = &mut bytemuck::cast_slice_mut(codes)[..values.len()];
             vectorized!(simd, {
@@ -58,7 +81,7 @@ impl EncodedRows {
         &mut self,
         simd: S,
         pool: &mut Pool,
-        Projection { input, rows, norm, .. }: &Projection,
+        Input { matrix: input, rows, norm }: &Input,
         encode_row: &EncodeRow,
     ) -> Inputs<'_> {
         let len = padded(input.columns());
@@ -73,7 +96,11 @@ impl EncodedRows {
                 for index in (task * ROWS_PER_TASK..rows.len()).take(ROWS_PER_TASK) {
                     let mut values = input.padded_row(rows.start + index);
                     if let Some(norm) = norm {
-                        vectorized!(simd, normalise(simd, norm, values, normalised));
+                        vectorized!(simd, {
+                            for (normalised, value) in normalised.iter_mut().zip(norm.apply(simd, values)) {
+                                *normalised = value;
+                            }
+                        });
                         values = normalised;
                     }
                     // SAFETY: each row belongs to one task.
@@ -83,25 +110,9 @@ impl EncodedRows {
                 }
             });
         });
-        Inputs { words, stride, scales: &self.scales }
+        Inputs { words, first_row: rows.start, stride, scales: &self.scales }
     }
 }
 
 /// Takes a row, working memory of twice its length, and the words to fill.
 type EncodeRow<'a> = dyn Fn(&[f32], &mut [f32], &mut [f32]) -> RowScale + Sync + 'a;
-
-#[inline(always)]
-fn normalise<S: Simd>(simd: S, norm: &Norm, values: &[f32], normalised: &mut [f32]) {
-    let mut squares = [simd.zero(); 4];
-    for chunk in values.chunks_exact(4 * S::LANES) {
-        for chain in 0..4 {
-            let vector = simd.load(&chunk[chain * S::LANES..]);
-            squares[chain] = simd.mul_add(vector, vector, squares[chain]);
-        }
-    }
-    let sum = math::sum_lanes(simd, simd.add(simd.add(squares[0], squares[1]), simd.add(squares[2], squares[3])));
-    let factor = (sum / norm.len as f32 + norm.epsilon).sqrt().recip();
-    for ((normalised, value), gain) in normalised.iter_mut().zip(values).zip(&norm.gains) {
-        *normalised = value * factor * gain;
-    }
-}

@@ -2,10 +2,9 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use bytemuck::cast_slice_mut;
-use flowrig_quant::{WeightFormat, int8};
+use flowrig_quant::{Activation, WeightFormat, int8};
 
 use super::Linear;
 use super::quantize::{RowScale, quantize};
@@ -19,52 +18,84 @@ use crate::simd::{Simd, vectorized};
 use crate::{Kernels, Matrix};
 
 /// Fills the slice with these rows, one after the other.
-type ReadRows<'a> = dyn Fn(Range<usize>, &mut [f32]) -> io::Result<()> + Sync + 'a;
+type ReadRows<'a, T> = dyn Fn(Range<usize>, &mut [T]) -> io::Result<()> + Sync + 'a;
 
-/// A weight matrix with one row for each output. It is read a few rows at a time, so it is never in memory twice.
-pub struct LinearSource<'a> {
+/// A weight matrix with the rows of each output. It is read a few rows at a time, so it is never in memory twice.
+pub struct LinearSource<'a, T = f32> {
     pub inputs: usize,
     pub outputs: usize,
-    /// A gated layer has `2 * outputs` rows, gates first, and gives `silu(gate) * value`.
-    pub gated: bool,
-    pub read_rows: &'a ReadRows<'a>,
+    pub activation: Activation,
+    pub read_rows: &'a ReadRows<'a, T>,
     /// One for each row.
     pub bias: Option<&'a [f32]>,
 }
 
-impl LinearSource<'_> {
+impl<T> LinearSource<'_, T> {
     /// The runs of rows that a panel of `width` columns holds, each with its first column there.
     fn runs(&self, width: usize, panel: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
-        let (halves, outputs) = (if self.gated { 2 } else { 1 }, self.outputs);
+        let (halves, outputs) = (self.activation.rows_per_output(), self.outputs);
         let len = width / halves;
         let (start, end) = ((panel * len).min(outputs), ((panel + 1) * len).min(outputs));
         (0..halves).map(move |half| (half * len, half * outputs + start..half * outputs + end))
     }
+
+    /// Reads the rows of a panel into `buffer`, and gives each to `take` with its column.
+    pub(super) fn read_panel(
+        &self,
+        width: usize,
+        panel: usize,
+        row_len: usize,
+        buffer: &mut [T],
+        mut take: impl FnMut(usize, &[T]),
+    ) -> io::Result<()> {
+        for (first_column, rows) in self.runs(width, panel) {
+            let buffer = &mut buffer[..rows.len() * row_len];
+            (self.read_rows)(rows, buffer)?;
+            (first_column..).zip(buffer.chunks_exact(row_len)).for_each(|(column, row)| take(column, row));
+        }
+        Ok(())
+    }
 }
 
 impl Kernels {
+    /// A layer with the source's shape and bias, and weights of zero.
+    pub(super) fn empty_linear<T>(&mut self, source: &LinearSource<T>, format: WeightFormat) -> io::Result<Linear> {
+        let (&LinearSource { inputs, outputs, activation, .. }, width) = (source, self.isa.tile_columns());
+        let columns = padded(outputs) * activation.rows_per_output();
+        let panels = self.arena.allocate(format.bytes(columns * padded(inputs)))?;
+        let bias = source.bias.map(|bias| {
+            let mut packed = vec![0.0; columns];
+            for (panel, packed) in packed.chunks_exact_mut(width).enumerate() {
+                for (column, rows) in source.runs(width, panel) {
+                    packed[column..][..rows.len()].copy_from_slice(&bias[rows]);
+                }
+            }
+            packed
+        });
+        let (isa, panel_count, scales, starts) = (self.isa, columns / width, vec![0.0; columns], vec![0; columns]);
+        Ok(Linear { isa, format, inputs, outputs, activation, panels, panel_count, scales, starts, bias })
+    }
+
     pub fn pack(&mut self, source: &LinearSource, format: WeightFormat) -> io::Result<Linear> {
-        let LinearSource { inputs, outputs, gated, .. } = *source;
-        if format == WeightFormat::Int8 && inputs > int8::MAX_ROW_LEN {
-            return Err(io::Error::other(format!("int8 takes at most {} inputs, not {inputs}", int8::MAX_ROW_LEN)));
+        if format == WeightFormat::Int8 && source.inputs > int8::MAX_ROW_LEN {
+            let message = format!("int8 takes at most {} inputs, not {}", int8::MAX_ROW_LEN, source.inputs);
+            return Err(io::Error::other(message));
         }
-        let columns = padded(outputs) * if gated { 2 } else { 1 };
-        let panels = self.arena.allocate(columns * padded(inputs) * format.bytes_per_weight())?;
-        let (scales, starts) = (vec![0.0; columns], vec![0; columns]);
-        let mut linear = Linear { isa: self.isa, format, inputs, outputs, gated, panels, scales, starts, bias: None };
+        let mut linear = self.empty_linear(source, format)?;
         with_simd!(self.isa, |simd| pack(simd, &mut self.pool, source, &mut linear))?;
         Ok(linear)
     }
 
-    /// Copies the weights of the outputs `indices` to the rows of `output`, starting at `first_row`.
-    pub fn look_up(&mut self, table: &Linear, indices: &[u32], output: &mut Matrix, first_row: usize) {
-        assert!(!table.gated && table.inputs == output.columns() && first_row + indices.len() <= output.rows());
+    /// Copies the weights of the outputs `indices`, times `scale`, to the rows of `output`, starting at `first_row`.
+    pub fn look_up(&mut self, table: &Linear, indices: &[u32], scale: f32, output: &mut Matrix, first_row: usize) {
+        assert!(table.activation.rows_per_output() == 1 && table.inputs == output.columns());
         assert!(indices.iter().all(|&index| (index as usize) < table.outputs));
         let output = output.share();
         self.pool.run(indices.len(), &|task| {
             // SAFETY: each row belongs to one task.
             let row = unsafe { output.part(first_row + task, 0, padded(table.inputs)) };
             with_simd!(table.isa, |simd| unpack(simd, table, indices[task] as usize, row));
+            row.iter_mut().for_each(|value| *value *= scale);
             row[table.inputs..].fill(0.0);
         });
     }
@@ -83,15 +114,6 @@ fn pack<S: Simd>(simd: S, pool: &mut Pool, source: &LinearSource, linear: &mut L
         })
     }
 
-    linear.bias = source.bias.map(|bias| {
-        let mut packed = vec![0.0; linear.packed_columns()];
-        for (panel, packed) in packed.chunks_exact_mut(S::TILE_COLUMNS).enumerate() {
-            for (column, rows) in source.runs(S::TILE_COLUMNS, panel) {
-                packed[column..][..rows.len()].copy_from_slice(&bias[rows]);
-            }
-        }
-        packed
-    });
     match linear.format {
         WeightFormat::Float(format) => with_float_operand!(format, float::<S, _>(simd, pool, source, linear)),
         WeightFormat::Int8 => fill_panels::<S, S::Int8>(pool, source, linear, &|values, scratch, codes| {
@@ -102,6 +124,7 @@ fn pack<S: Simd>(simd: S, pool: &mut Pool, source: &LinearSource, linear: &mut L
                 row
             })
         }),
+        WeightFormat::Mxfp4 => Err(io::Error::other("floats cannot be packed as MXFP4")),
     }
 }
 
@@ -118,32 +141,23 @@ fn fill_panels<S: Simd, F: Operand>(
     let panels = linear.panels.as_mut_slice::<F::Element>().chunks_exact_mut(width * len);
     let mut tasks: Vec<_> =
         panels.zip(linear.scales.chunks_exact_mut(width).zip(linear.starts.chunks_exact_mut(width))).collect();
-    let failure = OnceLock::new();
-    pool.for_each(&mut tasks, |index, (panel, (scales, starts))| {
+    pool.try_for_each(&mut tasks, |index, (panel, (scales, starts))| {
         with_scratch((width + 3) * len, |memory| {
             let (row, memory) = memory.split_at_mut(len);
             let (scratch, memory) = memory.split_at_mut(len);
             let (elements, read) = memory.split_at_mut(len);
             let elements = &mut cast_slice_mut(elements)[..len];
             row.fill(0.0);
-            for (first_column, rows) in source.runs(width, index) {
-                let read = &mut read[..rows.len() * source.inputs];
-                if let Err(error) = (source.read_rows)(rows, read) {
-                    failure.get_or_init(|| error);
-                    return;
+            source.read_panel(width, index, source.inputs, read, |column, values| {
+                row[..source.inputs].copy_from_slice(values);
+                let RowScale { scale, surplus } = encode(row, scratch, elements);
+                (scales[column], starts[column]) = (scale, surplus.wrapping_neg());
+                for (step, lane) in panel.chunks_exact_mut(width * F::GROUP).zip(elements.chunks_exact(F::GROUP)) {
+                    step[column * F::GROUP..][..F::GROUP].copy_from_slice(lane);
                 }
-                for (column, values) in (first_column..).zip(read.chunks_exact(source.inputs)) {
-                    row[..source.inputs].copy_from_slice(values);
-                    let RowScale { scale, surplus } = encode(row, scratch, elements);
-                    (scales[column], starts[column]) = (scale, surplus.wrapping_neg());
-                    for (step, lane) in panel.chunks_exact_mut(width * F::GROUP).zip(elements.chunks_exact(F::GROUP)) {
-                        step[column * F::GROUP..][..F::GROUP].copy_from_slice(lane);
-                    }
-                }
-            }
-        });
-    });
-    failure.into_inner().map_or(Ok(()), Err)
+            })
+        })
+    })
 }
 
 fn unpack<S: Simd>(_: S, table: &Linear, output: usize, row: &mut [f32]) {
@@ -158,6 +172,7 @@ fn unpack<S: Simd>(_: S, table: &Linear, output: usize, row: &mut [f32]) {
             read_column::<S, S::Int8>(table, output, row, |code| f32::from(code ^ offset) * scale);
             int8::rotate(row);
         }
+        WeightFormat::Mxfp4 => panic!("no table is in MXFP4"),
     }
 }
 

@@ -1,168 +1,173 @@
-//! The product of encoded rows and packed weights. One task is one register tile.
-
-use std::ops::Range;
+//! The product of encoded rows and packed weights, one register tile at a time.
+//!
+//! A tile names its rows by index, so they need not be neighbours in the input or in the output.
 
 use bytemuck::{cast, cast_slice};
+use flowrig_quant::WeightFormat;
 
-use super::encode::Inputs;
-use super::{Linear, Projection, Store};
-use crate::Matrix;
-use crate::format::Operand;
-use crate::matrix::{SharedMatrix, padded};
+use super::encode::{Input, Inputs};
+use super::finish::{self, Output};
+use super::{Linear, Store, mxfp4};
+use crate::format::{F32, FloatOperand, Operand, with_float_operand};
+use crate::isa::with_simd;
+use crate::matrix::padded;
 use crate::memory::{CACHE_LINE, prefetch};
 use crate::pool::Pool;
-use crate::simd::{Simd, math, vectorized};
-use crate::tile::{self, MAX_TILE_VECTORS, Operands, Sums, even_part, with_tile_rows};
+use crate::simd::{Simd, vectorized};
+use crate::tile::{self, MAX_TILE_VECTORS, Operands, Sums, with_tile_rows};
+use crate::{Kernels, Matrix};
 
-/// A band of input rows meets every panel before the next band starts, so it should stay in the second-level cache.
-const BAND_BYTES: usize = 384 << 10;
-
-const fn max_tile_rows<S: Simd, F: Operand>() -> usize {
-    if F::INTEGER { S::INT8_TILE_ROWS } else { S::FLOAT_TILE_ROWS }
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct TileRow {
+    pub input: u32,
+    pub output: u32,
+    /// Scales what is added to the output.
+    pub weight: f32,
 }
 
-struct Product<'a> {
-    linear: &'a Linear,
-    inputs: Inputs<'a>,
-    output: SharedMatrix<'a>,
-    first_output_row: usize,
-    store: Store,
-    tiles_per_band: usize,
+impl TileRow {
+    #[inline(always)]
+    pub fn new(input: usize, output: usize, weight: f32) -> Self {
+        Self { input: input as u32, output: output as u32, weight }
+    }
 }
 
-struct Tile {
-    rows: Range<usize>,
-    panel: usize,
-    index_in_band: usize,
+/// The tiles of a panel each fetch their part of the next, which hides memory time behind the arithmetic.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead<'a> {
+    pub panel: &'a [u8],
+    pub parts: usize,
+    pub part: usize,
 }
 
-pub(super) fn run<S: Simd, F: Operand>(
-    simd: S,
-    pool: &mut Pool,
-    Projection { rows, linear, store, .. }: &Projection,
-    inputs: Inputs,
-    output: &mut Matrix,
-) {
-    let panels = linear.packed_columns() / S::TILE_COLUMNS;
-    let bands = size_of_val(inputs.words).div_ceil(BAND_BYTES);
-    let tiles_per_band = rows.len().div_ceil(bands * max_tile_rows::<S, F>());
-    let product =
-        Product { linear, inputs, output: output.share(), first_output_row: rows.start, store: *store, tiles_per_band };
-    pool.run(bands * panels * tiles_per_band, &|task| {
-        let (band, panel, index_in_band) =
-            (task / tiles_per_band / panels, task / tiles_per_band % panels, task % tiles_per_band);
-        let rows = even_part(rows.len(), bands * tiles_per_band, band * tiles_per_band + index_in_band);
-        if !rows.is_empty() {
-            let tile = Tile { rows, panel, index_in_band };
-            with_tile_rows!(tile.rows.len(), max_tile_rows::<S, F>(), |ROWS| {
-                vectorized!(simd, product.run_tile::<S, F, ROWS>(simd, &tile))
-            });
+impl Ahead<'_> {
+    /// A function to call for each of the `steps` of `step_bytes` that a panel has.
+    #[inline(always)]
+    pub fn fetcher(self, steps: usize, step_bytes: usize) -> impl FnMut() {
+        let advance = if self.panel.is_empty() { 0 } else { step_bytes.div_ceil(self.parts) };
+        let mut address = self.panel.as_ptr().wrapping_add(self.part * advance * steps);
+        #[inline(always)]
+        move || {
+            for line in 0..step_bytes.div_ceil(CACHE_LINE) {
+                if line * CACHE_LINE < advance {
+                    prefetch(address.wrapping_add(line * CACHE_LINE));
+                }
+            }
+            address = address.wrapping_add(advance);
         }
-    });
+    }
+}
+
+pub(super) struct Tile<'a> {
+    pub linear: &'a Linear,
+    pub panel: usize,
+    pub rows: &'a [TileRow],
+    pub ahead: Ahead<'a>,
+}
+
+/// Encoded input rows and an output, for layers of one format and shape.
+pub(super) struct Product<'a> {
+    pub max_rows: usize,
+    pub input_bytes: usize,
+    multiply: &'a (dyn Fn(&Tile) + Sync),
 }
 
 impl Product<'_> {
+    /// # Safety
+    /// No tile that runs meanwhile may have the same panel and one of the same output rows.
     #[inline(always)]
-    fn run_tile<S: Simd, F: Operand, const ROWS: usize>(&self, simd: S, tile: &Tile) {
-        let steps = padded(self.linear.inputs) / F::GROUP;
-        let step_len = S::TILE_COLUMNS * F::GROUP;
-        let panel = &self.linear.panels.as_slice::<F::Element>()[tile.panel * steps * step_len..][..steps * step_len];
-        let mut stationary = [panel; MAX_TILE_VECTORS];
-        for vector in 0..S::TILE_VECTORS {
-            stationary[vector] = &panel[vector * S::LANES * F::GROUP..];
+    pub unsafe fn multiply(&self, tile: &Tile) {
+        if !tile.rows.is_empty() {
+            (self.multiply)(tile);
         }
-        let operands = Operands::<F> {
-            inputs: &self.inputs.words[tile.rows.start * self.inputs.stride..],
-            input_stride: self.inputs.stride,
-            stationary,
-            stationary_stride: step_len,
-            steps,
-        };
+    }
+}
 
+/// Decides which tiles to multiply, and on which threads.
+type Schedule<'a> = dyn Fn(&mut Pool, &Product) + 'a;
+
+impl Kernels {
+    /// Encodes `input` for layers that are like `linear`, and lets `schedule` multiply it.
+    pub(super) fn with_product(
+        &mut self,
+        input: &Input,
+        linear: &Linear,
+        output: &mut Matrix,
+        store: Store,
+        schedule: &Schedule,
+    ) {
+        assert_eq!((input.matrix.columns(), output.columns()), (linear.inputs, linear.outputs));
+        assert!(input.rows.end <= input.matrix.rows() && input.norm.is_none_or(|norm| norm.len == linear.inputs));
+        if !input.rows.is_empty() {
+            let output = Output { matrix: output.share(), store };
+            with_simd!(linear.isa, |simd| encode_and_run(simd, self, input, linear.format, &output, schedule));
+        }
+    }
+}
+
+fn encode_and_run<S: Simd>(
+    simd: S,
+    Kernels { pool, inputs, .. }: &mut Kernels,
+    input: &Input,
+    format: WeightFormat,
+    output: &Output,
+    schedule: &Schedule,
+) {
+    fn encode_float<'a, S: Simd, F: FloatOperand>(
+        simd: S,
+        rows: &'a mut super::EncodedRows,
+        pool: &mut Pool,
+        input: &Input,
+    ) -> (Inputs<'a>, RunTile<S>) {
+        (rows.encode_float::<S, F>(simd, pool, input), run_tile::<S, F>)
+    }
+    let (inputs, run_tile): (_, RunTile<S>) = match format {
+        WeightFormat::Float(format) => with_float_operand!(format, encode_float::<S, _>(simd, inputs, pool, input)),
+        WeightFormat::Int8 => (inputs.encode_int8(simd, pool, input), run_tile::<S, S::Int8>),
+        WeightFormat::Mxfp4 => (inputs.encode_float::<S, F32>(simd, pool, input), run_tile::<S, mxfp4::Mxfp4>),
+    };
+    let max_rows = if format == WeightFormat::Int8 { S::INT8_TILE_ROWS } else { S::FLOAT_TILE_ROWS };
+    let multiply = &|tile: &Tile| run_tile(simd, &inputs, tile, output);
+    schedule(pool, &Product { max_rows, input_bytes: size_of_val(inputs.words), multiply });
+}
+
+type RunTile<S> = fn(S, &Inputs, &Tile, &Output);
+
+/// A layout of weights.
+pub(super) trait Panels {
+    const INTEGER: bool = false;
+
+    fn multiply<S: Simd, const ROWS: usize>(simd: S, inputs: &Inputs, tile: &Tile) -> Sums<S, ROWS>;
+}
+
+fn run_tile<S: Simd, P: Panels>(simd: S, inputs: &Inputs, tile: &Tile, output: &Output) {
+    with_tile_rows!(tile.rows.len(), if P::INTEGER { S::INT8_TILE_ROWS } else { S::FLOAT_TILE_ROWS }, |ROWS| {
+        let sums = vectorized!(simd, P::multiply::<S, ROWS>(simd, inputs, tile));
+        finish::run(simd, &sums, inputs, tile, output)
+    });
+}
+
+impl<F: Operand> Panels for F {
+    const INTEGER: bool = F::INTEGER;
+
+    #[inline(always)]
+    fn multiply<S: Simd, const ROWS: usize>(simd: S, inputs: &Inputs, tile: &Tile) -> Sums<S, ROWS> {
+        let (steps, step_len) = (padded(tile.linear.inputs) / F::GROUP, S::TILE_COLUMNS * F::GROUP);
+        let panel: &[F::Element] = cast_slice(tile.linear.panel(tile.panel));
+        let operands = Operands::<F, ROWS>::of_panel::<S>(inputs.rows(tile.rows), panel, steps);
         let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
         if F::INTEGER {
             let column_starts: &[f32] =
-                cast_slice(&self.linear.starts[tile.panel * S::TILE_COLUMNS..][..S::TILE_COLUMNS]);
-            for (sums, row) in sums.iter_mut().zip(&self.inputs.scales[tile.rows.start..][..ROWS]) {
-                let row_start = simd.splat(cast(row.surplus.wrapping_neg()));
-                for vector in 0..S::TILE_VECTORS {
-                    sums[vector] = simd.add_int(row_start, simd.load(&column_starts[vector * S::LANES..]));
-                }
-            }
-        }
-
-        // The tiles of a panel each fetch their share of the next, which hides memory time behind the arithmetic.
-        let step_bytes = step_len * size_of::<F::Element>();
-        let advance = step_bytes.div_ceil(self.tiles_per_band);
-        let mut ahead = panel.as_ptr_range().end.wrapping_byte_add(tile.index_in_band * advance * steps);
-        tile::multiply(
-            simd,
-            &mut sums,
-            S::TILE_VECTORS,
-            operands,
-            #[inline(always)]
-            || {
-                prefetch(ahead);
-                for line in 1..step_bytes / CACHE_LINE {
-                    if line * CACHE_LINE < advance {
-                        prefetch(ahead.wrapping_byte_add(line * CACHE_LINE));
-                    }
-                }
-                ahead = ahead.wrapping_byte_add(advance);
-            },
-        );
-        self.finish::<S, F, ROWS>(simd, tile, sums);
-    }
-
-    /// Scales, adds the bias, gates and stores.
-    #[inline(always)]
-    fn finish<S: Simd, F: Operand, const ROWS: usize>(&self, simd: S, tile: &Tile, mut sums: Sums<S, ROWS>) {
-        let first_column = tile.panel * S::TILE_COLUMNS;
-        if F::INTEGER {
-            let column_scales = &self.linear.scales[first_column..][..S::TILE_COLUMNS];
-            let row_scales = &self.inputs.scales[tile.rows.start..][..ROWS];
+                cast_slice(&tile.linear.starts[tile.panel * S::TILE_COLUMNS..][..S::TILE_COLUMNS]);
             for row in 0..ROWS {
+                let row_start = simd.splat(cast(inputs.scale(tile.rows[row]).surplus.wrapping_neg()));
                 for vector in 0..S::TILE_VECTORS {
-                    let scale =
-                        simd.mul(simd.splat(row_scales[row].scale), simd.load(&column_scales[vector * S::LANES..]));
-                    sums[row][vector] = simd.mul(simd.int_to_float(sums[row][vector]), scale);
+                    sums[row][vector] = simd.add_int(row_start, simd.load(&column_starts[vector * S::LANES..]));
                 }
             }
         }
-        if let Some(bias) = &self.linear.bias {
-            let bias = &bias[first_column..][..S::TILE_COLUMNS];
-            for row in 0..ROWS {
-                for vector in 0..S::TILE_VECTORS {
-                    sums[row][vector] = simd.add(sums[row][vector], simd.load(&bias[vector * S::LANES..]));
-                }
-            }
-        }
-        if self.linear.gated {
-            let half = S::TILE_VECTORS / 2;
-            for row in 0..ROWS {
-                for vector in 0..half {
-                    sums[row][vector] = simd.mul(math::silu(simd, sums[row][vector]), sums[row][half + vector]);
-                }
-            }
-            self.write(simd, tile, half, sums);
-        } else {
-            self.write(simd, tile, S::TILE_VECTORS, sums);
-        }
-    }
-
-    #[inline(always)]
-    fn write<S: Simd, const ROWS: usize>(&self, simd: S, tile: &Tile, vectors: usize, sums: Sums<S, ROWS>) {
-        let (first_row, width) = (self.first_output_row + tile.rows.start, vectors * S::LANES);
-        for row in 0..ROWS {
-            // SAFETY: no two tiles have a row and a panel in common.
-            let output = unsafe { self.output.part(first_row + row, tile.panel * width, width) };
-            for vector in 0..vectors {
-                let output = &mut output[vector * S::LANES..];
-                match self.store {
-                    Store::Overwrite => simd.store(sums[row][vector], output),
-                    Store::Add => simd.store(simd.add(simd.load(output), sums[row][vector]), output),
-                }
-            }
-        }
+        let fetch = tile.ahead.fetcher(steps, step_len * size_of::<F::Element>());
+        tile::multiply(simd, &mut sums, S::TILE_VECTORS, operands, fetch);
+        sums
     }
 }

@@ -3,6 +3,7 @@
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
+use flowrig_quant::mxfp4;
 use half::{bf16, f16};
 
 use super::{Simd, intrinsics};
@@ -47,6 +48,9 @@ impl Simd for Avx2 {
         fn first_lane(vector: __m256) -> f32 { _mm256_cvtss_f32(vector) }
         fn load(values: &[f32]) -> __m256 { _mm256_loadu_ps(values[..8].as_ptr()) }
         fn load_i8_quads(values: &[i8]) -> __m256 { _mm256_loadu_ps(values[..32].as_ptr().cast()) }
+        fn load_u8(values: &[u8]) -> __m256 {
+            _mm256_castsi256_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(values[..8].as_ptr())))
+        }
         fn load_f16(values: &[f16]) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(values[..8].as_ptr().cast())) }
         fn load_bf16(values: &[bf16]) -> __m256 {
             let halves = _mm_loadu_si128(values[..8].as_ptr().cast());
@@ -84,6 +88,14 @@ impl Simd for Avx2 {
         }
         fn bits_to_exponent(vector: __m256) -> __m256 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(vector)))
+        }
+        fn widen_fp4(vector: __m256) -> __m256 {
+            let codes = _mm256_castps_si256(vector);
+            let sign = _mm256_and_ps(_mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes)), _mm256_set1_ps(-0.0));
+            _mm256_or_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(mxfp4::VALUES.as_ptr()), codes), sign)
+        }
+        fn drop_nibble(vector: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_srli_epi32::<4>(_mm256_castps_si256(vector)))
         }
         fn round_to_int(vector: __m256) -> __m256 { _mm256_castsi256_ps(_mm256_cvtps_epi32(vector)) }
         fn int_to_float(vector: __m256) -> __m256 { _mm256_cvtepi32_ps(_mm256_castps_si256(vector)) }

@@ -3,6 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use flowrig_quant::mxfp4;
 use half::{bf16, f16};
 
 use super::{Simd, intrinsics};
@@ -50,6 +51,9 @@ macro_rules! common {
             fn first_lane(vector: __m512) -> f32 { _mm512_cvtss_f32(vector) }
             fn load(values: &[f32]) -> __m512 { _mm512_loadu_ps(values[..16].as_ptr()) }
             fn load_i8_quads(values: &[i8]) -> __m512 { _mm512_loadu_ps(values[..64].as_ptr().cast()) }
+            fn load_u8(values: &[u8]) -> __m512 {
+                _mm512_castsi512_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(values[..16].as_ptr().cast())))
+            }
             fn load_f16(values: &[f16]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(values[..16].as_ptr().cast())) }
             fn load_bf16(values: &[bf16]) -> __m512 {
                 let halves = _mm256_loadu_si256(values[..16].as_ptr().cast());
@@ -86,6 +90,12 @@ macro_rules! common {
             }
             fn bits_to_exponent(vector: __m512) -> __m512 {
                 _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(vector)))
+            }
+            fn widen_fp4(vector: __m512) -> __m512 {
+                _mm512_permutexvar_ps(_mm512_castps_si512(vector), _mm512_loadu_ps(mxfp4::VALUES.as_ptr()))
+            }
+            fn drop_nibble(vector: __m512) -> __m512 {
+                _mm512_castsi512_ps(_mm512_srli_epi32::<4>(_mm512_castps_si512(vector)))
             }
             fn round_to_int(vector: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_cvtps_epi32(vector)) }
             fn int_to_float(vector: __m512) -> __m512 { _mm512_cvtepi32_ps(_mm512_castps_si512(vector)) }

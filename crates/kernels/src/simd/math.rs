@@ -43,7 +43,13 @@ pub(crate) fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 }
 
 #[inline(always)]
-pub(crate) fn silu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+pub(crate) fn times_sigmoid<S: Simd>(simd: S, value: S::Vector, x: S::Vector) -> S::Vector {
     let exponent = simd.min(simd.splat(-MIN_EXPONENT), simd.mul(x, simd.splat(-LOG2_E)));
-    simd.div(x, simd.add(simd.splat(1.0), exp2(simd, exponent)))
+    simd.div(value, simd.add(simd.splat(1.0), exp2(simd, exponent)))
+}
+
+/// `cap * tanh(x / cap)`, within 3e-7 of the cap.
+#[inline(always)]
+pub(crate) fn soft_cap<S: Simd>(simd: S, x: S::Vector, cap: f32) -> S::Vector {
+    simd.sub(times_sigmoid(simd, simd.splat(2.0 * cap), simd.mul(x, simd.splat(2.0 / cap))), simd.splat(cap))
 }

@@ -45,6 +45,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn first_lane(self, vector: Self::Vector) -> f32;
     fn load(self, values: &[f32]) -> Self::Vector;
     fn load_i8_quads(self, values: &[i8]) -> Self::Vector;
+    /// Widens to integer lanes.
+    fn load_u8(self, values: &[u8]) -> Self::Vector;
     fn load_f16(self, values: &[f16]) -> Self::Vector;
     fn load_bf16(self, values: &[bf16]) -> Self::Vector;
     fn store(self, vector: Self::Vector, values: &mut [f32]);
@@ -70,6 +72,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn max_magnitude(self, peak: Self::Vector, vector: Self::Vector) -> Self::Vector;
     /// Shifts the low bits of each lane into the exponent field.
     fn bits_to_exponent(self, vector: Self::Vector) -> Self::Vector;
+    /// The value of the MXFP4 code in the low four bits of each lane.
+    fn widen_fp4(self, vector: Self::Vector) -> Self::Vector;
+    /// Shifts each lane right by four bits.
+    fn drop_nibble(self, vector: Self::Vector) -> Self::Vector;
     /// Rounds to integer lanes, ties to even.
     fn round_to_int(self, vector: Self::Vector) -> Self::Vector;
     fn int_to_float(self, vector: Self::Vector) -> Self::Vector;

@@ -3,6 +3,7 @@
 use std::array::from_fn;
 
 use bytemuck::cast;
+use flowrig_quant::mxfp4;
 use half::{bf16, f16};
 
 use super::Simd;
@@ -64,6 +65,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn load_u8(self, values: &[u8]) -> Vector {
+        from_fn(|lane| f32::from_bits(values[lane].into()))
+    }
+
+    #[inline(always)]
     fn load_f16(self, values: &[f16]) -> Vector {
         from_fn(|lane| values[lane].to_f32_const())
     }
@@ -95,6 +101,8 @@ impl Simd for Portable {
         fn zero_where_less(vector, a, b) { if a < b { 0.0 } else { vector } }
         fn max_magnitude(peak, vector) { f32::from_bits(peak.to_bits().max(vector.abs().to_bits())) }
         fn bits_to_exponent(vector) { f32::from_bits(vector.to_bits() << 23) }
+        fn widen_fp4(vector) { mxfp4::VALUES[vector.to_bits() as usize & 15] }
+        fn drop_nibble(vector) { f32::from_bits(vector.to_bits() >> 4) }
         fn round_to_int(vector) { cast(vector.round_ties_even() as i32) }
         fn int_to_float(vector) { cast::<_, i32>(vector) as f32 }
         fn add_int(a, b) { f32::from_bits(a.to_bits().wrapping_add(b.to_bits())) }

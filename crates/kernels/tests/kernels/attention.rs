@@ -1,16 +1,20 @@
-use flowrig_kernels::{AttentionPlan, HeadShape, Isa, Kernels, KvCache, KvLayout, SequenceRows};
+use flowrig_kernels::{AttentionPlan, HeadShape, Isa, Kernels, KvCache, KvLayout, Norm, Scoring, SequenceRows};
 use flowrig_quant::FloatFormat;
 
-use crate::{assert_close, bits, dot, kernels_for_each_isa, matrix_of, nan_matrix, random_rows};
+use crate::{assert_close, bits, dot, kernels_for_each_isa, matrix_of, nan_matrix, normalised, random_rows};
 
 const TOKENS: usize = 140;
 const BLOCKS: [u32; 9] = [7, 2, 5, 0, 8, 1, 6, 3, 4];
-const LAYER: usize = 1;
+const PLAIN: Scoring = Scoring { layer: 2, head_norms: None, scale: 1.0, cap: None, window: None, sinks: None };
+const SINKS: [f32; 4] = [-30.0, 0.5, 3.0, 12.0];
 
 struct Sequence {
     shape: HeadShape,
     qkv: Vec<Vec<f32>>,
     rotations: Vec<Vec<f32>>,
+    scoring: Scoring<'static>,
+    /// Of the queries and of the keys.
+    gains: Option<[Vec<f32>; 2]>,
 }
 
 impl Sequence {
@@ -20,7 +24,9 @@ impl Sequence {
             angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect()
         };
         let qkv = random_rows(1, TOKENS, (heads + 2 * kv_heads) * head_size);
-        Self { shape: HeadShape { heads, kv_heads, head_size }, qkv, rotations: (0..TOKENS).map(rotation).collect() }
+        let (shape, scoring) =
+            (HeadShape { heads, kv_heads, head_size }, Scoring { scale: (head_size as f32).sqrt().recip(), ..PLAIN });
+        Self { shape, qkv, rotations: (0..TOKENS).map(rotation).collect(), scoring, gains: None }
     }
 
     fn head(&self, position: usize, head: usize) -> &[f32] {
@@ -29,6 +35,9 @@ impl Sequence {
 
     fn rotated_head(&self, position: usize, head: usize) -> Vec<f32> {
         let (mut values, half) = (self.head(position, head).to_vec(), self.rotations[0].len() / 2);
+        if let Some(gains) = &self.gains {
+            values = normalised(&values, &gains[usize::from(head >= self.shape.heads)], 0.1);
+        }
         for pair in 0..half {
             let (cos, sin) = (self.rotations[position][pair], self.rotations[position][half + pair]);
             let (low, high) = (values[pair], values[half + pair]);
@@ -45,10 +54,14 @@ impl Sequence {
             let keys: Vec<_> = (0..TOKENS).map(|position| self.rotated_head(position, heads + kv_head)).collect();
             for (position, row) in rows.iter_mut().enumerate() {
                 let query = self.rotated_head(position, head);
-                let weigh = |key: &Vec<f32>| (f64::from(dot(&query, key)) / (head_size as f64).sqrt()).exp();
-                let weights: Vec<f64> = keys[..=position].iter().map(weigh).collect();
-                let (total, mut mixed) = (weights.iter().sum::<f64>(), vec![0.0; head_size]);
-                for (past, weight) in weights.iter().enumerate() {
+                let Scoring { scale, cap, window, sinks, .. } = self.scoring;
+                let capped = |score: f32| f64::from(cap.map_or(score, |cap| cap * (score / cap).tanh()));
+                let seen = (position + 1).saturating_sub(window.unwrap_or(TOKENS))..=position;
+                let weights =
+                    Vec::from_iter(keys[seen.clone()].iter().map(|key| capped(dot(&query, key) * scale).exp()));
+                let sink = sinks.map_or(0.0, |sinks| f64::from(sinks[head]).exp());
+                let (total, mut mixed) = (sink + weights.iter().sum::<f64>(), vec![0.0; head_size]);
+                for (past, weight) in seen.zip(&weights) {
                     for (sum, value) in mixed.iter_mut().zip(self.head(past, heads + kv_heads + kv_head)) {
                         *sum += (weight / total) as f32 * value;
                     }
@@ -61,13 +74,16 @@ impl Sequence {
 
     /// A cache in which an earlier owner has left NaN everywhere.
     fn used_cache(&self, kernels: &mut Kernels, format: FloatFormat, block_size: usize) -> KvCache {
-        let mut cache = kernels.kv_cache(KvLayout::new(format, block_size, [self.shape; 2]), BLOCKS.len()).unwrap();
+        let mut cache = kernels
+            .kv_cache(KvLayout::new(format, block_size, [1, 0, 1].map(|table| (self.shape, table))), BLOCKS.len())
+            .unwrap();
         let tokens = BLOCKS.len() * block_size;
         let qkv = nan_matrix(kernels, tokens, self.qkv[0].len());
         let rotations = nan_matrix(kernels, tokens, 2);
         let mut output = kernels.matrix(tokens, self.shape.heads * self.shape.head_size).unwrap();
-        let plan = AttentionPlan::new(block_size, 0, [SequenceRows { positions: 0..tokens, blocks: &BLOCKS }]);
-        kernels.attend(&plan, &mut cache, LAYER, &qkv, &rotations, &mut output);
+        let plan =
+            AttentionPlan::new(block_size, 0, [SequenceRows { positions: 0..tokens, blocks: &BLOCKS, first_block: 0 }]);
+        kernels.attend(&plan, &mut cache, PLAIN, &qkv, &rotations, &mut output);
         cache
     }
 
@@ -75,19 +91,37 @@ impl Sequence {
         let mut cache = self.used_cache(kernels, format, block_size);
         let (qkv, rotations) = (matrix_of(kernels, &self.qkv), matrix_of(kernels, &self.rotations));
         let mut output = nan_matrix(kernels, TOKENS, self.shape.heads * self.shape.head_size);
+        let norms = self.gains.clone().map(|gains| gains.map(|gains| Norm::new(gains, 0.1)));
+        let scoring = Scoring { head_norms: norms.as_ref(), ..self.scoring };
         for start in (0..TOKENS).step_by(chunk) {
-            let rows = SequenceRows { positions: start..TOKENS.min(start + chunk), blocks: &BLOCKS };
+            let first_block = (start + 1).saturating_sub(scoring.window.unwrap_or(TOKENS)) / block_size;
+            let rows = SequenceRows {
+                positions: start..TOKENS.min(start + chunk),
+                blocks: &BLOCKS[first_block..],
+                first_block,
+            };
             let plan = AttentionPlan::new(block_size, start, [rows]);
-            kernels.attend(&plan, &mut cache, LAYER, &qkv, &rotations, &mut output);
+            kernels.attend(&plan, &mut cache, scoring, &qkv, &rotations, &mut output);
         }
         output.rows_mut().map(|row| row.to_vec()).collect()
     }
 }
 
+/// Windows around the edges of slabs and tiles, each with some of the other options.
+fn sequences_with_options() -> impl Iterator<Item = Sequence> {
+    [1, 2, 16, 17, 50, 64, 65, 139].into_iter().enumerate().map(|(index, window)| {
+        let (plain, has) = (Sequence::new(4, 2, 20, 12), |bit: usize| index & bit != 0);
+        let (cap, sinks) = (has(1).then_some(0.8), has(2).then_some(&SINKS[..]));
+        let gains = has(4).then(|| [2, 3].map(|seed| random_rows(seed, 1, 20).remove(0)));
+        Sequence { scoring: Scoring { window: Some(window), scale: 0.4, cap, sinks, ..PLAIN }, gains, ..plain }
+    })
+}
+
 #[test]
-fn attention_matches_the_reference_for_every_shape_of_head() {
-    for (heads, kv_heads, head_size, rotated) in [(6, 2, 64, 64), (2, 2, 6, 6), (7, 1, 16, 8), (2, 1, 100, 100)] {
-        let sequence = Sequence::new(heads, kv_heads, head_size, rotated);
+fn attention_matches_the_reference_for_every_shape_and_option() {
+    let shapes = [(6, 2, 64, 64), (2, 2, 6, 6), (7, 1, 16, 8), (2, 1, 100, 100)];
+    let plain = shapes.map(|(heads, kv_heads, head_size, rotated)| Sequence::new(heads, kv_heads, head_size, rotated));
+    for sequence in plain.into_iter().chain(sequences_with_options()) {
         let expected = sequence.reference();
         for (format, tolerance) in FloatFormat::ALL.into_iter().zip([1e-2, 1e-3, 1e-5]) {
             for mut kernels in kernels_for_each_isa(2) {
@@ -120,7 +154,10 @@ fn scores_far_above_the_first_tile_are_rescaled() {
 
 #[test]
 fn the_bits_do_not_depend_on_chunks_blocks_or_threads() {
-    let sequence = sequence_with_rising_scores();
+    sequences_with_options().chain([sequence_with_rising_scores()]).for_each(check_bits);
+}
+
+fn check_bits(sequence: Sequence) {
     for (isa, format) in Isa::available().into_iter().flat_map(|isa| FloatFormat::ALL.map(|format| (isa, format))) {
         let run = |threads, block_size, chunk| {
             bits(&sequence.attend(&mut Kernels::new(isa, threads).unwrap(), format, block_size, chunk).concat())
@@ -135,5 +172,5 @@ fn the_bits_do_not_depend_on_chunks_blocks_or_threads() {
 #[test]
 #[should_panic(expected = "two sequences write block 3")]
 fn a_plan_with_two_writers_of_one_slab_is_refused() {
-    AttentionPlan::new(16, 0, [0..2, 5..6].map(|positions| SequenceRows { positions, blocks: &[3] }));
+    AttentionPlan::new(16, 0, [0..2, 5..6].map(|positions| SequenceRows { positions, blocks: &[3], first_block: 0 }));
 }

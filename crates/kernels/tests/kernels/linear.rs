@@ -1,20 +1,30 @@
+use std::iter::repeat;
+
 use flowrig_kernels::{Isa, Kernels, Linear, LinearSource, Norm, Store};
-use flowrig_quant::{FloatFormat, WeightFormat, int8};
+use flowrig_quant::{Activation, FloatFormat, Gate, WeightFormat, int8, mxfp4};
 
-use crate::{assert_close, bits, dot, kernels_for_each_isa, matrix_of, nan_matrix, random_rows};
+use rand::prelude::*;
 
-const FORMATS: [WeightFormat; 4] = [
+use crate::{assert_close, bits, dot, kernels_for_each_isa, matrix_of, nan_matrix, normalised, random_rows};
+
+pub const FORMATS: [WeightFormat; 4] = [
     WeightFormat::Int8,
     WeightFormat::Float(FloatFormat::Bf16),
     WeightFormat::Float(FloatFormat::F16),
     WeightFormat::Float(FloatFormat::F32),
 ];
 
-fn pack(kernels: &mut Kernels, rows: &[Vec<f32>], format: WeightFormat, gated: bool, bias: Option<&[f32]>) -> Linear {
+pub fn pack(
+    kernels: &mut Kernels,
+    rows: &[Vec<f32>],
+    format: WeightFormat,
+    activation: Activation,
+    bias: Option<&[f32]>,
+) -> Linear {
     let source = LinearSource {
         inputs: rows[0].len(),
-        outputs: if gated { rows.len() / 2 } else { rows.len() },
-        gated,
+        outputs: rows.len() / activation.rows_per_output(),
+        activation,
         read_rows: &|range, values| {
             values.copy_from_slice(&rows[range].concat());
             Ok(())
@@ -34,7 +44,7 @@ fn reference(format: WeightFormat, input: &[f32], weights: &[Vec<f32>]) -> Vec<f
     let encoded = int8::Row::encode(input);
     let product = |row: &Vec<f32>| match format {
         WeightFormat::Int8 => encoded.dot(&int8::Row::encode(row)),
-        WeightFormat::Float(_) => dot(input, row),
+        _ => dot(input, row),
     };
     weights.iter().map(product).collect()
 }
@@ -46,7 +56,8 @@ fn products_match_the_reference_around_every_tile_edge() {
         let (weights, rows) = (exact_rows(1, outputs, inputs), exact_rows(2, 15, inputs));
         let expected: Vec<_> = rows.iter().map(|row| reference(format, row, &weights)).collect();
         for mut kernels in kernels_for_each_isa(3) {
-            let (linear, input) = (pack(&mut kernels, &weights, format, false, None), matrix_of(&mut kernels, &rows));
+            let (linear, input) =
+                (pack(&mut kernels, &weights, format, Activation::None, None), matrix_of(&mut kernels, &rows));
             for count in 1..=13 {
                 let case = format!("{} {format} {count}x{inputs}x{outputs}", kernels.isa().name());
                 let mut output = nan_matrix(&mut kernels, rows.len(), outputs);
@@ -66,7 +77,7 @@ fn extreme_codes_neither_saturate_nor_overflow() {
     let rows = [spike(1.0), spike(-1.0)];
     assert!(int8::Row::encode(&rows[1]).codes.iter().all(|&code| code == -127));
     for mut kernels in kernels_for_each_isa(2) {
-        let linear = pack(&mut kernels, &rows, WeightFormat::Int8, false, None);
+        let linear = pack(&mut kernels, &rows, WeightFormat::Int8, Activation::None, None);
         let (input, mut output) = (matrix_of(&mut kernels, &rows), nan_matrix(&mut kernels, 2, 2));
         kernels.project(&input, 0..2, None, &linear, &mut output, Store::Overwrite);
         for (index, row) in rows.iter().enumerate() {
@@ -82,21 +93,78 @@ fn the_norm_bias_gate_and_residual_are_fused_correctly() {
     let (gains, residual) = (random_rows(5, 1, inputs).remove(0), random_rows(6, 7, outputs));
     let mut bias = random_rows(7, 1, 2 * outputs).remove(0);
     (bias[0], bias[1]) = (-200.0, 20.0);
+    let gates = [Gate::Silu, Gate::GeluTanh, Gate::Clamped { slope: 1.7, limit: 1.5 }];
     for (format, tolerance) in FORMATS.into_iter().zip([1e-3, 0.05, 1e-4, 1e-4]) {
-        for mut kernels in kernels_for_each_isa(2) {
-            let linear = pack(&mut kernels, &weights, format, true, Some(&bias));
+        for (gate, mut kernels) in gates.into_iter().flat_map(|gate| repeat(gate).zip(kernels_for_each_isa(2))) {
+            let linear = pack(&mut kernels, &weights, format, Activation::Gated(gate), Some(&bias));
             let (input, mut output) = (matrix_of(&mut kernels, &rows), matrix_of(&mut kernels, &residual));
             kernels.project(&input, 0..7, Some(&Norm::new(gains.clone(), 0.1)), &linear, &mut output, Store::Add);
             for (index, row) in rows.iter().enumerate() {
-                let rms = (dot(row, row) / inputs as f32 + 0.1).sqrt();
-                let normalised: Vec<f32> = row.iter().zip(&gains).map(|(value, gain)| value / rms * gain).collect();
-                let sums = reference(format, &normalised, &weights);
+                let sums = reference(format, &normalised(row, &gains, 0.1), &weights);
                 let gated = |i: usize| {
-                    let (gate, value) = (sums[i] + bias[i], sums[outputs + i] + bias[outputs + i]);
-                    residual[index][i] + gate / (1.0 + (-gate).exp()) * value
+                    residual[index][i] + gate.apply(sums[i] + bias[i], sums[outputs + i] + bias[outputs + i])
                 };
                 let expected: Vec<f32> = (0..outputs).map(gated).collect();
                 assert_close(output.row(index), &expected, tolerance, &format!("{} {format}", kernels.isa().name()));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_soft_cap_is_a_scaled_tanh() {
+    let sums = [0.0, 1e-3, -0.7, 29.0, -95.0, 1e30, -1e30];
+    for mut kernels in kernels_for_each_isa(1) {
+        let linear = pack(&mut kernels, &sums.map(|sum| vec![sum]), FORMATS[3], Activation::Capped(30.0), None);
+        let (input, mut output) = (matrix_of(&mut kernels, &[vec![1.0]]), nan_matrix(&mut kernels, 1, sums.len()));
+        kernels.project(&input, 0..1, None, &linear, &mut output, Store::Overwrite);
+        assert_close(output.row(0), &sums.map(|sum| 30.0 * (sum / 30.0).tanh()), 1e-5, kernels.isa().name());
+    }
+}
+
+#[test]
+fn a_norm_can_follow_a_layer() {
+    let (rows, before, gains) = (random_rows(1, 7, 70), random_rows(2, 7, 70), random_rows(3, 1, 70).remove(0));
+    for mut kernels in kernels_for_each_isa(2) {
+        let (input, mut output) = (matrix_of(&mut kernels, &rows), matrix_of(&mut kernels, &before));
+        kernels.add_normalised(&input, 1..7, &Norm::new(gains.clone(), 0.1), &mut output);
+        assert_eq!(output.row(0), before[0]);
+        for row in 1..7 {
+            let expected =
+                Vec::from_iter(normalised(&rows[row], &gains, 0.1).iter().zip(&before[row]).map(|(a, b)| a + b));
+            assert_close(output.row(row), &expected, 1e-6, kernels.isa().name());
+        }
+    }
+}
+
+#[test]
+fn mxfp4_gives_the_bits_of_its_values_as_floats() {
+    let random = &mut StdRng::seed_from_u64(5);
+    for (inputs, outputs, activation) in [(32, 1, Activation::None), (160, 67, Activation::Gated(Gate::Silu))] {
+        let (row_bytes, row_count) = (WeightFormat::Mxfp4.bytes(inputs), outputs * activation.rows_per_output());
+        let byte =
+            |index| if index % mxfp4::BLOCK_BYTES == 0 { random.random_range(115..130) } else { random.random() };
+        let blocks: Vec<u8> = (0..row_count * row_bytes).map(byte).collect();
+        let read_rows = &|rows: std::ops::Range<usize>, bytes: &mut [u8]| {
+            bytes.copy_from_slice(&blocks[rows.start * row_bytes..rows.end * row_bytes]);
+            Ok(())
+        };
+        let (weights, bias) =
+            (Vec::from_iter(blocks.chunks(row_bytes).map(mxfp4::decode)), random_rows(1, 1, row_count));
+        for mut kernels in kernels_for_each_isa(2) {
+            let source = LinearSource { inputs, outputs, activation, read_rows, bias: Some(&bias[0]) };
+            let layers = [
+                kernels.pack_mxfp4(&source).unwrap(),
+                pack(&mut kernels, &weights, FORMATS[3], activation, source.bias),
+            ];
+            let input = matrix_of(&mut kernels, &random_rows(2, 7, inputs));
+            for count in 1..=7 {
+                let [actual, expected] = layers.each_ref().map(|linear| {
+                    let mut output = nan_matrix(&mut kernels, count, outputs);
+                    kernels.project(&input, 0..count, None, linear, &mut output, Store::Overwrite);
+                    Vec::from_iter(output.rows_mut().map(|row| row.to_vec()))
+                });
+                assert_eq!(actual, expected, "{} {count}x{inputs}x{outputs}", kernels.isa().name());
             }
         }
     }
@@ -107,7 +175,7 @@ fn a_row_has_the_same_bits_alone_and_in_a_batch_of_several_bands() {
     let (weights, rows) = (random_rows(8, 70, 2500), random_rows(9, 200, 2500));
     for (isa, format) in Isa::available().into_iter().flat_map(|isa| FORMATS.map(|format| (isa, format))) {
         let (mut one, mut three) = (Kernels::new(isa, 1).unwrap(), Kernels::new(isa, 3).unwrap());
-        let (linear, input) = (pack(&mut three, &weights, format, false, None), matrix_of(&mut one, &rows));
+        let (linear, input) = (pack(&mut three, &weights, format, Activation::None, None), matrix_of(&mut one, &rows));
         let (mut alone, mut together) = (nan_matrix(&mut one, 200, 70), nan_matrix(&mut one, 200, 70));
         three.project(&input, 0..200, None, &linear, &mut together, Store::Overwrite);
         for row in 0..200 {
@@ -123,7 +191,8 @@ fn nan_stays_in_its_row_and_is_not_quantized_away() {
     rows[1][99] = f32::NAN;
     for format in FORMATS {
         for mut kernels in kernels_for_each_isa(1) {
-            let (linear, input) = (pack(&mut kernels, &weights, format, false, None), matrix_of(&mut kernels, &rows));
+            let (linear, input) =
+                (pack(&mut kernels, &weights, format, Activation::None, None), matrix_of(&mut kernels, &rows));
             let mut output = kernels.matrix(3, 5).unwrap();
             kernels.project(&input, 0..3, None, &linear, &mut output, Store::Overwrite);
             assert!((0..3).all(|row| output.row(row).iter().all(|value| value.is_nan() == (row == 1))));
@@ -137,13 +206,14 @@ fn a_packed_table_gives_its_rows_back() {
     for format in FORMATS {
         for mut kernels in kernels_for_each_isa(2) {
             let (table, mut output) =
-                (pack(&mut kernels, &weights, format, false, None), nan_matrix(&mut kernels, 5, 70));
-            kernels.look_up(&table, &indices, &mut output, 1);
+                (pack(&mut kernels, &weights, format, Activation::None, None), nan_matrix(&mut kernels, 5, 70));
+            kernels.look_up(&table, &indices, 3.0, &mut output, 1);
             for (row, index) in (1..).zip(indices) {
                 let mut expected = weights[index as usize].clone();
                 if format == WeightFormat::Int8 {
                     expected = int8::Row::encode(&expected).decode();
                 }
+                expected.iter_mut().for_each(|weight| *weight *= 3.0);
                 assert_eq!(output.row(row), &expected[..70], "{} {format}", kernels.isa().name());
             }
         }
@@ -153,7 +223,7 @@ fn a_packed_table_gives_its_rows_back() {
 #[test]
 fn a_failed_read_fails_the_packing() {
     let read_rows = &|_, _: &mut [f32]| Err(std::io::Error::other("the disk is gone"));
-    let source = LinearSource { inputs: 8, outputs: 200, gated: false, read_rows, bias: None };
+    let source = LinearSource { inputs: 8, outputs: 200, activation: Activation::None, read_rows, bias: None };
     let result = kernels_for_each_isa(2).next().unwrap().pack(&source, WeightFormat::Int8);
     assert_eq!(result.err().unwrap().to_string(), "the disk is gone");
 }

@@ -1,6 +1,7 @@
 //! Every kernel against a plain reference, on every instruction set of this CPU.
 
 mod attention;
+mod experts;
 mod linear;
 mod logits;
 
@@ -29,6 +30,11 @@ fn nan_matrix(kernels: &mut Kernels, rows: usize, columns: usize) -> Matrix {
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
+}
+
+fn normalised(values: &[f32], gains: &[f32], epsilon: f32) -> Vec<f32> {
+    let rms = (dot(values, values) / values.len() as f32 + epsilon).sqrt();
+    values.iter().zip(gains).map(|(value, gain)| value / rms * gain).collect()
 }
 
 fn bits(values: &[f32]) -> Vec<u32> {

@@ -37,6 +37,15 @@ impl Record {
     }
 }
 
+/// All that real keys and values depend on.
+#[derive(Clone, Debug, PartialEq)]
+struct Entry {
+    context: Vec<u32>,
+    salt: String,
+    table: usize,
+    is_long: bool,
+}
+
 /// Drives a scheduler, and checks the invariants after every call.
 pub struct Harness {
     pub scheduler: Scheduler,
@@ -44,8 +53,7 @@ pub struct Harness {
     pub steps: Vec<Step>,
     capacity: Capacity,
     config: Config,
-    /// For each slot, the token written there and the salt of its writer.
-    cache: Vec<Option<(u32, String)>>,
+    cache: Vec<Option<Entry>>,
     in_flight: VecDeque<Step>,
     next_id: u64,
     /// Its next draw is taken back, as if its mask were late.
@@ -53,7 +61,8 @@ pub struct Harness {
 }
 
 pub fn capacity(blocks: usize, block_size: usize, max_step_tokens: usize) -> Capacity {
-    Capacity { blocks, block_size, vocab_size: 2, max_step_tokens, steps_in_flight: 1 }
+    let (windows, short_len) = (vec![None], None);
+    Capacity { blocks, block_size, windows, short_len, vocab_size: 2, max_step_tokens, steps_in_flight: 1 }
 }
 
 impl Harness {
@@ -62,7 +71,7 @@ impl Harness {
         let (records, steps, in_flight) = Default::default();
         let cache = vec![None; capacity.blocks * capacity.block_size];
         Self {
-            scheduler: Scheduler::new(config, capacity),
+            scheduler: Scheduler::new(config, capacity.clone()),
             records,
             steps,
             capacity,
@@ -124,29 +133,40 @@ impl Harness {
     }
 
     fn execute(&mut self, step: &Step) -> Outcome {
-        let size = self.capacity.block_size;
-        let slot = |span: &Span, position: usize| span.blocks[position / size] as usize * size + position % size;
-        for span in &step.spans {
-            for (position, &token) in (span.start..).zip(&span.tokens) {
-                self.cache[slot(span, position)] =
-                    Some((token, self.records[&span.request].request.cache_salt.clone()));
+        let Capacity { block_size, ref windows, short_len, .. } = self.capacity;
+        let slot = |span: &Span, table: usize, position: usize| {
+            let BlockTable { first, blocks } = &span.tables[table];
+            blocks[position / block_size - first] as usize * block_size + position % block_size
+        };
+        let entry = |span: &Span, table: usize, position: usize| {
+            let record = &self.records[&span.request];
+            let (context, salt) = (record.context()[..=position].to_vec(), record.request.cache_salt.clone());
+            Some(Entry { context, salt, table, is_long: span.is_long })
+        };
+        let tables = || step.spans.iter().flat_map(|span| (0..windows.len()).map(move |table| (span, table)));
+        for (span, table) in tables() {
+            span.positions()
+                .for_each(|position| self.cache[slot(span, table, position)] = entry(span, table, position));
+        }
+        for (span, table) in tables() {
+            let first_seen = windows[table].map_or(0, |window| (span.start + 1).saturating_sub(window));
+            assert_eq!(span.tables[table].first, first_seen / block_size, "blocks behind the window are let go");
+            for position in first_seen..span.positions().end {
+                assert_eq!(self.cache[slot(span, table, position)], entry(span, table, position));
             }
         }
         let mut outcome = Outcome::default();
         for span in &step.spans {
-            let (record, end) = (&self.records[&span.request], span.positions().end);
-            let read = |position| {
-                let (token, salt) = self.cache[slot(span, position)].as_ref().expect("the slot was written");
-                assert_eq!(salt, &record.request.cache_salt);
-                *token
-            };
-            let seen: Vec<u32> = (0..end).map(read).collect();
-            assert_eq!(seen, record.context()[..end], "a sequence reads what it wrote");
+            let (seen, end) = (self.records[&span.request].context(), span.positions().end);
+            assert_eq!(span.tokens, seen[span.positions()]);
             for &Query { position, ref want, .. } in &span.queries {
                 assert!((span.start + 1..=end).contains(&position));
                 let id = match want {
                     Want::Score(token) => *token,
-                    Want::Sample(..) => next_token(&seen[..position]),
+                    Want::Sample(..) => {
+                        assert_eq!(span.is_long, short_len.is_some_and(|len| position > len));
+                        next_token(&seen[..position])
+                    }
                 };
                 outcome.picks.push(Pick { request: span.request, position, token: Ok(Token { id, logprobs: None }) });
             }

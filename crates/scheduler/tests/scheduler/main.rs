@@ -4,3 +4,4 @@ mod harness;
 mod order;
 mod policy;
 mod random_runs;
+mod windows;

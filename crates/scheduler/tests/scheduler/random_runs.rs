@@ -25,9 +25,15 @@ fn random_request(rng: &mut StdRng) -> Request {
 
 fn random_run(seed: u64) -> Harness {
     let mut rng = StdRng::seed_from_u64(seed);
-    let pool = capacity(rng.random_range(3..14), rng.random_range(1..5), rng.random_range(1..24));
-    let mut harness =
-        Harness::new(Capacity { steps_in_flight: rng.random_range(1..3), ..pool }, rng.random_range(1..7));
+    let tables = rng.random_range(1..4);
+    let max_step_tokens = [rng.random_range(1..5), rng.random_range(1..24)][rng.random_range(0..2)];
+    let pool = Capacity {
+        windows: (0..tables).map(|_| rng.random_bool(0.6).then(|| rng.random_range(1..9))).collect(),
+        short_len: rng.random_bool(0.2).then(|| rng.random_range(1..16)),
+        steps_in_flight: rng.random_range(1..3),
+        ..capacity(rng.random_range(3 * tables..14 * tables), rng.random_range(1..5), max_step_tokens)
+    };
+    let mut harness = Harness::new(pool.clone(), rng.random_range(1..7));
     let mut added = 0u64;
     for _ in 0..200 {
         let recent = RequestId(added - rng.random_range(0..=added.min(5)));
@@ -35,7 +41,7 @@ fn random_run(seed: u64) -> Harness {
             0..3 => {
                 let request = random_request(&mut rng);
                 let len = request.prompt.len() + request.max_tokens.max(request.generated.len());
-                let can_run = !request.prompt.is_empty() && len <= pool.blocks * pool.block_size;
+                let can_run = !request.prompt.is_empty() && len <= pool.max_tokens();
                 assert_eq!(harness.add(request).is_ok(), can_run);
                 added += 1;
             }
@@ -54,7 +60,7 @@ fn random_run(seed: u64) -> Harness {
 #[test]
 fn every_request_gets_the_output_that_it_would_get_alone() {
     let (mut preemptions, mut cached_tokens, mut cancelled) = (0, 0, 0);
-    for seed in 0..400 {
+    for seed in 0..800 {
         let harness = random_run(seed);
         preemptions += harness.scheduler.load().preemptions;
         for record in harness.records.values() {

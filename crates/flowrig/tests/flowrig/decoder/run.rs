@@ -3,11 +3,24 @@ use flowrig_cpu::{Cpu, Isa};
 use flowrig_gpu::{Adapter, Gpu};
 use flowrig_model::{CacheSettings, Decoder, Settings, Weights};
 use flowrig_quant::{FloatFormat, WeightFormat};
-use flowrig_scheduler::{Config, Event, Executor, Masks, Request, RequestId, Scheduler, Token};
+use flowrig_scheduler::{Capacity, Config, Event, Executor, Masks, Request, RequestId, Scheduler, Token};
 use flowrig_spec::ModelSpec;
 
 pub const MODELS: [&str; 3] = ["chat-bf16", "base-f16", "base-f32"];
 pub const TOKENIZER_LEN: usize = 400;
+
+/// The checkpoints that this version of Transformers wrote, at least one of each family.
+pub fn families(version: u32) -> Vec<String> {
+    let parent = format!("families/transformers-{version}");
+    let entries = crate::support::fixture(&parent).read_dir().unwrap();
+    let mut models = Vec::from_iter(entries.map(|entry| format!("{parent}/{}", entry.unwrap().file_name().display())));
+    models.sort();
+    models
+}
+
+pub fn spec(model: &str) -> ModelSpec {
+    ModelSpec::from_config(&folder(model).json(files::CONFIG).unwrap()).unwrap()
+}
 
 pub fn folder(model: &str) -> Folder {
     Folder::locate(crate::support::fixture(model).to_str().unwrap(), None).unwrap()
@@ -32,7 +45,7 @@ impl Hardware {
 /// What may change the bits. `None` is the checkpoint's format.
 #[derive(Clone, Copy, Debug)]
 pub struct Arithmetic<'a> {
-    pub model: &'static str,
+    pub model: &'a str,
     pub hardware: &'a Hardware,
     pub weights: Option<WeightFormat>,
     pub cache: Option<FloatFormat>,
@@ -44,12 +57,12 @@ pub struct Schedule {
     pub threads: usize,
     pub step_tokens: usize,
     pub block_size: usize,
-    pub cache_tokens: usize,
+    /// Leaves the scheduler just the blocks that one sequence of this length needs.
+    pub tight_for: Option<usize>,
     pub max_running: usize,
 }
 
-pub const ALONE: Schedule =
-    Schedule { threads: 1, step_tokens: 512, block_size: 16, cache_tokens: 512, max_running: 1 };
+pub const ALONE: Schedule = Schedule { threads: 1, step_tokens: 512, block_size: 16, tight_for: None, max_running: 1 };
 
 pub struct Run {
     decoder: Box<dyn Executor>,
@@ -61,15 +74,14 @@ pub struct Run {
 
 impl Run {
     pub fn new(arithmetic: Arithmetic, schedule: Schedule) -> Self {
-        let folder = folder(arithmetic.model);
-        let (spec, tensors) =
-            (ModelSpec::from_config(&folder.json(files::CONFIG).unwrap()).unwrap(), folder.tensors().unwrap());
+        let (spec, tensors) = (spec(arithmetic.model), folder(arithmetic.model).tensors().unwrap());
         let weights = Weights::find(&spec, &tensors).unwrap();
+        assert_eq!(weights.unused(), [""; 0], "in {}", arithmetic.model);
         let cache = CacheSettings {
             format: arithmetic.cache.unwrap_or(weights.format()),
             block_size: schedule.block_size,
             max_bytes: usize::MAX,
-            max_blocks: schedule.cache_tokens / schedule.block_size,
+            max_blocks: 4096 / schedule.block_size,
         };
         let settings = Settings {
             weight_format: arithmetic.weights,
@@ -85,7 +97,12 @@ impl Run {
         };
         let config =
             Config { max_model_len: spec.max_positions, max_running: schedule.max_running, prefix_caching: true };
-        Self { scheduler: Scheduler::new(config, decoder.capacity()), decoder, tokens: Vec::new(), cached_tokens: 0 }
+        let mut capacity = decoder.capacity();
+        if let Some(len) = schedule.tight_for {
+            let holds = |&blocks: &usize| Capacity { blocks, ..capacity.clone() }.max_tokens() >= len;
+            capacity.blocks = (1..=capacity.blocks).find(holds).unwrap();
+        }
+        Self { scheduler: Scheduler::new(config, capacity), decoder, tokens: Vec::new(), cached_tokens: 0 }
     }
 
     pub fn add(&mut self, request: Request) {

@@ -7,14 +7,17 @@ use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::{Request, Sampling, Token};
 use rand::prelude::*;
 
-use super::run::{ALONE, Arithmetic, Hardware, MODELS, Run, Schedule, TOKENIZER_LEN};
+use super::run::{ALONE, Arithmetic, Hardware, MODELS, Run, Schedule, TOKENIZER_LEN, families, spec};
+
+const MAX_LEN: usize = 220;
 
 /// Prompts that share prefixes of every length, with every kind of sampling.
-fn requests(random: &mut StdRng) -> Vec<Request> {
-    let shared: Vec<u32> = (0..140).map(|_| random.random_range(0..TOKENIZER_LEN as u32)).collect();
+fn requests(random: &mut StdRng, model: &str) -> Vec<Request> {
+    let ids = TOKENIZER_LEN.min(spec(model).vocab_size) as u32;
+    let shared: Vec<u32> = (0..140).map(|_| random.random_range(0..ids)).collect();
     let request = |index: u32| {
         let mut prompt = shared[..random.random_range(0..=shared.len())].to_vec();
-        prompt.extend((0..random.random_range(1..12)).map(|_| random.random_range(0..TOKENIZER_LEN as u32)));
+        prompt.extend((0..random.random_range(1..12)).map(|_| random.random_range(0..ids)));
         let sampling = match index % 4 {
             0 => Sampling { temperature: 0.0, ..Sampling::default() },
             1 => Sampling { temperature: 1.5, ..Sampling::default() },
@@ -27,7 +30,7 @@ fn requests(random: &mut StdRng) -> Vec<Request> {
             },
         };
         Request {
-            max_tokens: random.random_range(20..=220 - prompt.len()),
+            max_tokens: random.random_range(20..=MAX_LEN - prompt.len()),
             prompt,
             sampling: Arc::new(Sampling { seed: random.random(), ..sampling }),
             logprobs: (index != 1).then_some(2),
@@ -48,11 +51,12 @@ fn check(
     rounds: Range<usize>,
     weights: Option<WeightFormat>,
     cache: Option<FloatFormat>,
-    models: &[&'static str],
+    models: &[impl AsRef<str>],
 ) {
     let mut random = StdRng::seed_from_u64(7);
-    for (&model, hardware) in models.iter().flat_map(|model| all.iter().map(move |hardware| (model, hardware))) {
-        let (arithmetic, requests) = (Arithmetic { model, hardware, weights, cache }, requests(&mut random));
+    for (model, hardware) in models.iter().flat_map(|model| all.iter().map(move |hardware| (model.as_ref(), hardware)))
+    {
+        let (arithmetic, requests) = (Arithmetic { model, hardware, weights, cache }, requests(&mut random, model));
         let mut lonely = Run::new(arithmetic, ALONE);
         let unshared =
             |(index, request): (usize, &Request)| Request { cache_salt: index.to_string(), ..request.clone() };
@@ -65,7 +69,7 @@ fn check(
                 threads: 1 + round % 3,
                 step_tokens: [1, 7, 16, 33, 100, 512][round],
                 block_size: *[16, 32, 48].choose(&mut random).unwrap(),
-                cache_tokens: if round % 2 == 0 { 4096 } else { 240 },
+                tight_for: (round % 2 == 1).then_some(MAX_LEN),
                 max_running: random.random_range(4..=8),
             };
             // Each request runs twice, so that some find their whole prompt in the cache.
@@ -86,7 +90,7 @@ fn check(
             preemptions += run.scheduler.load().preemptions;
             cached_tokens += run.cached_tokens;
         }
-        assert!(preemptions > 0 && cached_tokens > 0, "the schedules must exercise both");
+        assert!(preemptions > 0 && cached_tokens > 0, "the schedules must exercise both in {model}");
     }
 }
 
@@ -100,6 +104,17 @@ fn in_int8() {
     check(&Hardware::cpus(), 0..6, Some(WeightFormat::Int8), Some(FloatFormat::Bf16), &MODELS[..2]);
 }
 
+/// On one instruction set, since the kernels' own tests cover the others.
+#[test]
+fn in_every_family() {
+    check(&Hardware::cpus()[..1], 1..5, None, None, &families(4));
+}
+
+#[test]
+fn in_every_family_in_int8() {
+    check(&Hardware::cpus()[..1], 1..4, Some(WeightFormat::Int8), Some(FloatFormat::Bf16), &families(5));
+}
+
 /// Fewer rounds, since a software adapter is slow.
 #[test]
 fn on_a_gpu() {
@@ -109,7 +124,7 @@ fn on_a_gpu() {
 #[test]
 fn a_request_resumed_from_its_tokens_goes_on_the_same() {
     let arithmetic = Arithmetic { model: MODELS[0], hardware: &Hardware::cpus()[0], weights: None, cache: None };
-    for request in requests(&mut StdRng::seed_from_u64(8)) {
+    for request in requests(&mut StdRng::seed_from_u64(8), MODELS[0]) {
         let request = Request { prompt_logprobs: None, ..request };
         let whole = Run::new(arithmetic, ALONE).complete(request.clone());
         let generated = whole[..10].iter().map(|token| token.id).collect();

@@ -1,46 +1,107 @@
 //! Against float32 Transformers.
 
+use flowrig_gpu::Gpu;
+use flowrig_model::Device;
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::Request;
 use serde_json::from_value;
 
-use super::run::{ALONE, Arithmetic, Hardware, MODELS, Run, folder};
+use super::run::{ALONE, Arithmetic, Hardware, MODELS, Run, families, folder, spec};
 
-fn check(all: &[Hardware], weights: Option<WeightFormat>, cache: Option<FloatFormat>, tolerance: impl Fn(&str) -> f32) {
-    for (model, hardware) in MODELS.into_iter().flat_map(|model| all.iter().map(move |hardware| (model, hardware))) {
-        let mut file = folder(model).json("expected.json").unwrap();
-        let expected: Vec<f32> = from_value(file["logprobs"].take()).unwrap();
-        let request = Request {
-            prompt: from_value(file["tokens"].take()).unwrap(),
-            prompt_logprobs: Some(0),
-            ..Request::default()
-        };
-        let scored = Run::new(Arithmetic { model, hardware, weights, cache }, ALONE).complete(request);
-        assert_eq!(scored.len(), expected.len());
-        let differences =
-            scored.into_iter().zip(&expected).map(|(token, expected)| (token.logprobs.unwrap().own - expected).abs());
-        let mean = differences.sum::<f32>() / expected.len() as f32;
+const FLOAT32: Option<WeightFormat> = Some(WeightFormat::Float(FloatFormat::F32));
+
+fn all_families() -> Vec<String> {
+    [families(4), families(5)].concat()
+}
+
+/// The mean difference from the log-probabilities that `expected.json` has under `field`.
+fn difference(arithmetic: Arithmetic, field: &str) -> f32 {
+    let mut file = folder(arithmetic.model).json("expected.json").unwrap();
+    let expected: Vec<f32> = from_value(file[field].take()).unwrap();
+    let prompt = from_value::<Vec<u32>>(file["tokens"].take()).unwrap()[..=expected.len()].to_vec();
+    let scored =
+        Run::new(arithmetic, ALONE).complete(Request { prompt, prompt_logprobs: Some(0), ..Request::default() });
+    assert_eq!(scored.len(), expected.len());
+    let differences =
+        scored.into_iter().zip(&expected).map(|(token, expected)| (token.logprobs.unwrap().own - expected).abs());
+    differences.sum::<f32>() / expected.len() as f32
+}
+
+fn check(
+    all: &[Hardware],
+    models: &[impl AsRef<str>],
+    weights: Option<WeightFormat>,
+    cache: Option<FloatFormat>,
+    tolerance: impl Fn(&str) -> f32,
+) {
+    for (model, hardware) in models.iter().flat_map(|model| all.iter().map(move |hardware| (model.as_ref(), hardware)))
+    {
+        let mean = difference(Arithmetic { model, hardware, weights, cache }, "logprobs");
         assert!(mean < tolerance(model), "{model} on {hardware:?} differs by {mean}");
     }
 }
 
 #[test]
 fn float32_agrees_to_rounding() {
-    check(&Hardware::cpus(), Some(WeightFormat::Float(FloatFormat::F32)), Some(FloatFormat::F32), |_| 1e-5);
+    check(&Hardware::cpus(), &MODELS, FLOAT32, Some(FloatFormat::F32), |_| 1e-5);
+}
+
+#[test]
+fn every_family_agrees_to_rounding() {
+    check(&Hardware::cpus(), &all_families(), FLOAT32, Some(FloatFormat::F32), |_| 1e-5);
+}
+
+#[test]
+fn every_family_has_a_checkpoint_from_both_versions_of_transformers() {
+    let refusal =
+        flowrig_spec::ModelSpec::from_config(&serde_json::json!({"model_type": "?"})).unwrap_err().to_string();
+    for model_type in refusal.split_once("one of the types ").unwrap().1.split(", ") {
+        let is_of_type = |model: &String| folder(model).json("config.json").unwrap()["model_type"] == model_type;
+        assert!(families(4).iter().any(is_of_type) && families(5).iter().any(is_of_type), "{model_type}");
+    }
+}
+
+#[test]
+fn long_rope_has_other_frequencies_for_a_short_sequence() {
+    let (model, hardware) = ("families/transformers-5/phi3-longrope", &Hardware::cpus()[0]);
+    let arithmetic = Arithmetic { model, hardware, weights: FLOAT32, cache: Some(FloatFormat::F32) };
+    assert!(difference(arithmetic, "short_logprobs") < 1e-5);
+
+    // Each token is drawn as if its whole context had come as a prompt, on both sides of the original length of 64.
+    let request = |prompt, max_tokens| Request { prompt, max_tokens, logprobs: Some(0), ..Request::default() };
+    let mut context: Vec<u32> = (3..63).collect();
+    for token in Run::new(arithmetic, ALONE).complete(request(context.clone(), 8)) {
+        assert_eq!(Run::new(arithmetic, ALONE).complete(request(context.clone(), 1)), std::slice::from_ref(&token));
+        context.push(token.id);
+    }
 }
 
 #[test]
 fn the_checkpoints_precision_stays_close() {
-    check(&Hardware::cpus(), None, None, |model| if model.ends_with("bf16") { 0.03 } else { 0.002 });
+    check(&Hardware::cpus(), &MODELS, None, None, |model| if model.ends_with("bf16") { 0.03 } else { 0.002 });
+    check(&Hardware::cpus(), &families(4), None, None, |_| 0.04);
 }
 
 #[test]
 fn int8_stays_close() {
-    check(&Hardware::cpus(), Some(WeightFormat::Int8), Some(FloatFormat::Bf16), |_| 0.12);
+    check(&Hardware::cpus(), &MODELS, Some(WeightFormat::Int8), Some(FloatFormat::Bf16), |_| 0.12);
+    check(&Hardware::cpus(), &families(4), Some(WeightFormat::Int8), Some(FloatFormat::Bf16), |_| 0.12);
 }
 
 #[test]
 fn a_gpu_stays_close() {
-    check(&Hardware::gpus(), None, None, |_| 0.005);
-    check(&Hardware::gpus(), Some(WeightFormat::Int8), None, |_| 0.09);
+    check(&Hardware::gpus(), &MODELS, None, None, |_| 0.005);
+    check(&Hardware::gpus(), &MODELS, Some(WeightFormat::Int8), None, |_| 0.09);
+}
+
+#[test]
+fn a_gpu_runs_a_family_correctly_or_refuses_it() {
+    for hardware in Hardware::gpus() {
+        let Hardware::Gpu(adapter) = &hardware else { unreachable!() };
+        let gpu = Gpu::new(adapter).unwrap();
+        let mut supported = families(4);
+        supported.retain(|model| gpu.check(&spec(model)).is_ok());
+        assert_eq!(supported.len(), 3, "{supported:?}");
+        check(&[hardware], &supported, None, None, |_| 0.005);
+    }
 }

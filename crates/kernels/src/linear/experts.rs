@@ -1,0 +1,89 @@
+//! A mixture of experts, without a permuted copy of its input or output.
+//!
+//! The input is encoded once, and each expert's tiles gather their rows from it by index. The second layer's tiles add
+//! straight into the output. A task is one panel of weights for all its rows, so each weight is read from memory once.
+
+use std::ops::Range;
+
+use super::encode::Input;
+use super::product::{Ahead, Product, Tile, TileRow};
+use super::{Linear, Routes, Store};
+use crate::tile::even_part;
+use crate::{Kernels, Matrix, Norm};
+
+/// With fewer tasks than this for each thread, some would wait long for the last.
+const MIN_TASKS_PER_THREAD: usize = 2;
+/// Rows are shared out only if this many of each part meet an expert on average, since each part reads all weights.
+const MIN_SHARED_ROWS: usize = 12;
+
+pub struct Expert {
+    pub gate_up: Linear,
+    pub down: Linear,
+}
+
+impl Kernels {
+    /// Adds to each routed row of `hidden` its experts' outputs, by their weights and in the order of `experts`, which
+    /// are those that the routes list. `inner` has as many rows for each row of `hidden` as experts are chosen.
+    pub fn add_experts(
+        &mut self,
+        routes: &Routes,
+        norm: &Norm,
+        experts: &[Expert],
+        inner: &mut Matrix,
+        hidden: &mut Matrix,
+    ) {
+        assert_eq!(experts.len(), routes.slots.len());
+        let busy: Vec<_> = experts.iter().zip(&routes.slots).filter(|(_, slots)| !slots.is_empty()).collect();
+        let Some(&(first, _)) = busy.first() else { return };
+        let is_like = |a: &Linear, b: &Linear| (a.format, a.inputs, a.outputs) == (b.format, b.inputs, b.outputs);
+        assert!(
+            busy.iter().all(|(other, _)| is_like(&other.gate_up, &first.gate_up) && is_like(&other.down, &first.down))
+        );
+
+        // However many rows an expert has, its panels are as many tasks, which idle threads steal.
+        let input = Input { matrix: hidden, rows: routes.rows.clone(), norm: Some(norm) };
+        self.with_product(&input, &first.gate_up, inner, Store::Overwrite, &|pool, product| {
+            let panels = first.gate_up.panel_count;
+            let weights = |task: usize| Some(busy.get(task / panels)?.0.gate_up.panel(task % panels));
+            pool.run(busy.len() * panels, &|task| {
+                let (expert, slots) = busy[task / panels];
+                // SAFETY: each inner row belongs to one expert, and each panel of that to one task.
+                unsafe {
+                    multiply(product, &expert.gate_up, task % panels, &routes.gathers[slots.clone()], weights(task + 1))
+                };
+            });
+        });
+
+        // A task owns some columns of the output and goes through all experts, so tasks are equal under any routing.
+        let input = Input { matrix: inner, rows: routes.inner_rows.clone(), norm: None };
+        self.with_product(&input, &first.down, hidden, Store::Add, &|pool, product| {
+            let panels = first.down.panel_count;
+            let wanted = (MIN_TASKS_PER_THREAD * pool.threads()).div_ceil(panels);
+            let parts = wanted.min(routes.scatters.len() / busy.len() / MIN_SHARED_ROWS).max(1);
+            pool.run(panels * parts, &|task| {
+                let (panel, Range { start, end }) = (task / parts, even_part(routes.rows.len(), parts, task % parts));
+                for (index, &(expert, slots)) in busy.iter().enumerate() {
+                    let rows = &routes.scatters[slots.clone()];
+                    let before =
+                        |end: usize| rows.partition_point(|row| (row.output as usize) < routes.rows.start + end);
+                    let next = busy.get(index + 1).map_or(first.down.panel(panel + 1), |next| next.0.down.panel(panel));
+                    // SAFETY: no two tasks have an output row and a panel in common.
+                    unsafe { multiply(product, &expert.down, panel, &rows[before(start)..before(end)], Some(next)) };
+                }
+            });
+        });
+    }
+}
+
+/// Multiplies one panel with all of `rows`, and meanwhile fetches `next`.
+///
+/// # Safety
+/// As for [`Product::multiply`].
+unsafe fn multiply(product: &Product, linear: &Linear, panel: usize, rows: &[TileRow], next: Option<&[u8]>) {
+    let parts = rows.len().div_ceil(product.max_rows);
+    for part in 0..parts {
+        let ahead = Ahead { panel: next.unwrap_or_default(), parts, part };
+        // SAFETY: passed on to the caller.
+        unsafe { product.multiply(&Tile { linear, panel, rows: &rows[even_part(rows.len(), parts, part)], ahead }) };
+    }
+}

@@ -1,0 +1,90 @@
+//! Chooses each row's experts, and lists the rows of each expert.
+
+use std::ops::Range;
+
+use super::product::TileRow;
+use crate::{Kernels, Matrix};
+
+const ROWS_PER_TASK: usize = 16;
+
+/// How experts are chosen from a row of scores.
+#[derive(Clone, Copy, Debug)]
+pub struct Choice {
+    pub count: usize,
+    /// Whether their weights are a softmax over them alone, and not over all.
+    pub normalises: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Pick {
+    expert: usize,
+    weight: f32,
+}
+
+impl Choice {
+    /// Of equal scores, the first wins. A score that is NaN makes every weight NaN.
+    fn pick(self, scores: &[f32], picks: &mut [Pick]) {
+        for (expert, &score) in scores.iter().enumerate() {
+            let mut place = expert.min(self.count);
+            while place > 0 && score > picks[place - 1].weight {
+                if place < self.count {
+                    picks[place] = picks[place - 1];
+                }
+                place -= 1;
+            }
+            if place < self.count {
+                picks[place] = Pick { expert, weight: score };
+            }
+        }
+        let top = if scores.iter().any(|score| score.is_nan()) { f32::NAN } else { picks[0].weight };
+        picks.iter_mut().for_each(|pick| pick.weight = (pick.weight - top).exp());
+        let total: f32 = match self.normalises {
+            true => picks.iter().map(|pick| pick.weight).sum(),
+            false => scores.iter().map(|score| (score - top).exp()).sum(),
+        };
+        picks.iter_mut().for_each(|pick| pick.weight /= total);
+    }
+}
+
+/// Each pair of a row and one of its experts has a slot. Slots are in the order of their experts, and then their rows.
+pub struct Routes {
+    pub(super) rows: Range<usize>,
+    /// The rows of the matrix between the experts' two layers that the slots take.
+    pub(super) inner_rows: Range<usize>,
+    /// The slots of each expert.
+    pub(super) slots: Vec<Range<usize>>,
+    /// For each slot: from its row to its inner row, and back with its weight.
+    pub(super) gathers: Vec<TileRow>,
+    pub(super) scatters: Vec<TileRow>,
+}
+
+impl Kernels {
+    /// Routes `rows` by their `scores`, which have a column for each expert. Only the experts in `held` are listed, so
+    /// that others can be applied elsewhere.
+    pub fn route(&mut self, scores: &Matrix, rows: Range<usize>, choice: Choice, held: Range<usize>) -> Routes {
+        assert!((1..=scores.columns()).contains(&choice.count) && held.end <= scores.columns());
+        let mut picks = vec![Pick::default(); rows.len() * choice.count];
+        let mut tasks: Vec<_> = picks.chunks_mut(ROWS_PER_TASK * choice.count).collect();
+        self.pool.for_each(&mut tasks, |task, picks| {
+            for (row, picks) in (rows.start + task * ROWS_PER_TASK..).zip(picks.chunks_exact_mut(choice.count)) {
+                choice.pick(scores.row(row), picks);
+            }
+        });
+
+        let listed = || picks.iter().enumerate().filter(|(_, pick)| held.contains(&pick.expert));
+        let (mut slots, mut len) = (vec![0..0; held.len()], 0);
+        listed().for_each(|(_, pick)| slots[pick.expert - held.start].end += 1);
+        for slots in &mut slots {
+            (*slots, len) = (len..len, len + slots.end);
+        }
+        let first_inner = rows.start * choice.count;
+        let (mut gathers, mut scatters) = (vec![TileRow::default(); len], vec![TileRow::default(); len]);
+        for (index, pick) in listed() {
+            let (row, slot) = (rows.start + index / choice.count, &mut slots[pick.expert - held.start].end);
+            gathers[*slot] = TileRow::new(row, first_inner + *slot, 1.0);
+            scatters[*slot] = TileRow::new(first_inner + *slot, row, pick.weight);
+            *slot += 1;
+        }
+        Routes { rows, inner_rows: first_inner..first_inner + len, slots, gathers, scatters }
+    }
+}

@@ -1,0 +1,62 @@
+//! Root-mean-square norms.
+
+use std::ops::Range;
+
+use crate::isa::with_simd;
+use crate::matrix::padded;
+use crate::simd::{Simd, math, vectorized};
+use crate::{Kernels, Matrix};
+
+/// Enough work on whole rows to be worth handing to another thread.
+pub(crate) const ROWS_PER_TASK: usize = 4;
+
+pub struct Norm {
+    gains: Vec<f32>,
+    pub(crate) len: usize,
+    epsilon: f32,
+}
+
+impl Norm {
+    pub fn new(mut gains: Vec<f32>, epsilon: f32) -> Self {
+        let len = gains.len();
+        gains.resize(padded(len), 0.0);
+        Self { gains, len, epsilon }
+    }
+
+    /// Normalises `values`, which are padded with zeros to whole vectors.
+    #[inline(always)]
+    pub(crate) fn apply<S: Simd>(&self, simd: S, values: &[f32]) -> impl Iterator<Item = f32> {
+        let (mut squares, chunks) = ([simd.zero(); 4], values.chunks_exact(4 * S::LANES));
+        for rest in chunks.remainder().chunks_exact(S::LANES) {
+            squares[0] = simd.mul_add(simd.load(rest), simd.load(rest), squares[0]);
+        }
+        for chunk in chunks {
+            for chain in 0..4 {
+                let vector = simd.load(&chunk[chain * S::LANES..]);
+                squares[chain] = simd.mul_add(vector, vector, squares[chain]);
+            }
+        }
+        let sum = math::sum_lanes(simd, simd.add(simd.add(squares[0], squares[1]), simd.add(squares[2], squares[3])));
+        let factor = (sum / self.len as f32 + self.epsilon).sqrt().recip();
+        values.iter().zip(&self.gains).map(move |(value, gain)| value * factor * gain)
+    }
+}
+
+impl Kernels {
+    /// Normalises each of `rows`, and adds it to the same row of `output`.
+    pub fn add_normalised(&mut self, input: &Matrix, rows: Range<usize>, norm: &Norm, output: &mut Matrix) {
+        assert!(input.columns() == norm.len && output.columns() == norm.len);
+        let (isa, output) = (self.isa, output.share());
+        self.pool.run(rows.len().div_ceil(ROWS_PER_TASK), &|task| {
+            for row in rows.clone().skip(task * ROWS_PER_TASK).take(ROWS_PER_TASK) {
+                // SAFETY: each row belongs to one task.
+                let sums = unsafe { output.part(row, 0, norm.len) };
+                with_simd!(isa, |simd| vectorized!(simd, {
+                    for (sum, value) in sums.iter_mut().zip(norm.apply(simd, input.padded_row(row))) {
+                        *sum += value;
+                    }
+                }));
+            }
+        });
+    }
+}

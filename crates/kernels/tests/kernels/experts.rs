@@ -1,0 +1,116 @@
+use std::ops::Range;
+
+use flowrig_kernels::{Choice, Expert, Isa, Kernels, Norm, Store};
+use flowrig_quant::{Activation, Gate, WeightFormat};
+
+use crate::linear::{FORMATS, pack};
+use crate::{assert_close, bits, kernels_for_each_isa, matrix_of, nan_matrix, random_rows};
+
+const ROWS: usize = 90;
+const EXPERTS: usize = 7;
+const HIDDEN: usize = 70;
+const INNER: usize = 37;
+const THREE: Choice = Choice { count: 3, normalises: true };
+
+struct Layer {
+    kernels: Kernels,
+    norm: Norm,
+    experts: Vec<Expert>,
+    scores: Vec<Vec<f32>>,
+    input: Vec<Vec<f32>>,
+}
+
+impl Layer {
+    fn new(mut kernels: Kernels, format: WeightFormat) -> Self {
+        let expert = |seed: u64| {
+            let (gate_up, down) = (random_rows(seed, 2 * INNER, HIDDEN), random_rows(seed + 50, HIDDEN, INNER));
+            let (gated, bias) = (Activation::Gated(Gate::Silu), random_rows(seed + 100, 1, HIDDEN));
+            let gate_up = pack(&mut kernels, &gate_up, format, gated, None);
+            Expert { gate_up, down: pack(&mut kernels, &down, format, Activation::None, Some(&bias[0])) }
+        };
+        let experts = (0..EXPERTS as u64).map(expert).collect();
+        // Every row goes to expert 5 and none to expert 2, and the first row's scores are all equal.
+        let mut scores = random_rows(200, ROWS, EXPERTS);
+        scores.iter_mut().for_each(|row| (row[5], row[2]) = (1.5, -2.0));
+        scores[0] = vec![0.25; EXPERTS];
+        let norm = Norm::new(vec![0.2; HIDDEN], 0.1);
+        Self { kernels, norm, experts, scores, input: random_rows(201, ROWS, HIDDEN) }
+    }
+
+    fn run(&mut self, choice: Choice, held: Range<usize>, rows_per_step: usize) -> Vec<Vec<f32>> {
+        let kernels = &mut self.kernels;
+        let (scores, mut hidden) = (matrix_of(kernels, &self.scores), matrix_of(kernels, &self.input));
+        let mut inner = nan_matrix(kernels, ROWS * choice.count, INNER);
+        for start in (0..ROWS).step_by(rows_per_step) {
+            let routes = kernels.route(&scores, start..ROWS.min(start + rows_per_step), choice, held.clone());
+            kernels.add_experts(&routes, &self.norm, &self.experts[held.clone()], &mut inner, &mut hidden);
+        }
+        hidden.rows_mut().map(|row| row.to_vec()).collect()
+    }
+
+    /// Runs every expert on every row as a dense layer.
+    fn reference(&mut self, choice: Choice, held: Range<usize>) -> Vec<Vec<f32>> {
+        let (kernels, mut sums) = (&mut self.kernels, self.input.clone());
+        let input = matrix_of(kernels, &self.input);
+        let (mut inner, mut output) = (nan_matrix(kernels, ROWS, INNER), nan_matrix(kernels, ROWS, HIDDEN));
+        for index in held {
+            kernels.project(
+                &input,
+                0..ROWS,
+                Some(&self.norm),
+                &self.experts[index].gate_up,
+                &mut inner,
+                Store::Overwrite,
+            );
+            kernels.project(&inner, 0..ROWS, None, &self.experts[index].down, &mut output, Store::Overwrite);
+            for (row, (sums, scores)) in sums.iter_mut().zip(&self.scores).enumerate() {
+                let mut ranked = Vec::from_iter(0..EXPERTS);
+                ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+                let counted = &ranked[..if choice.normalises { choice.count } else { EXPERTS }];
+                let weight = scores[index].exp() / counted.iter().map(|&expert| scores[expert].exp()).sum::<f32>();
+                if ranked[..choice.count].contains(&index) {
+                    sums.iter_mut().zip(output.row(row)).for_each(|(sum, value)| *sum += weight * value);
+                }
+            }
+        }
+        sums
+    }
+}
+
+#[test]
+fn each_row_gets_the_weighted_outputs_of_its_experts_that_are_held() {
+    let choices = [THREE, Choice { count: 1, normalises: false }, Choice { count: EXPERTS, normalises: false }];
+    for (kernels, format) in FORMATS.into_iter().flat_map(|format| kernels_for_each_isa(3).zip([format; 4])) {
+        let mut layer = Layer::new(kernels, format);
+        for (choice, held) in choices.into_iter().flat_map(|choice| [0..EXPERTS, 3..6, 2..3].map(|held| (choice, held)))
+        {
+            let case = format!("{} {format} {choice:?} {held:?}", layer.kernels.isa().name());
+            let expected = layer.reference(choice, held.clone());
+            assert_close(&layer.run(choice, held, ROWS).concat(), &expected.concat(), 1e-5, &case);
+        }
+    }
+}
+
+#[test]
+fn the_bits_do_not_depend_on_other_rows_or_threads() {
+    for (isa, format) in Isa::available().into_iter().flat_map(|isa| FORMATS.map(|format| (isa, format))) {
+        let run = |threads, rows_per_step| {
+            bits(
+                &Layer::new(Kernels::new(isa, threads).unwrap(), format).run(THREE, 0..EXPERTS, rows_per_step).concat(),
+            )
+        };
+        let alone = run(1, 1);
+        for (threads, rows_per_step) in [(1, ROWS), (2, 7), (9, 64), (9, ROWS)] {
+            assert!(run(threads, rows_per_step) == alone, "{} {format} {threads} {rows_per_step}", isa.name());
+        }
+    }
+}
+
+#[test]
+fn a_score_that_is_not_finite_spoils_its_own_row_only() {
+    let mut layer = Layer::new(kernels_for_each_isa(2).next().unwrap(), FORMATS[0]);
+    (layer.scores[1][6], layer.scores[2], layer.scores[3][0]) = (f32::NAN, vec![f32::NAN; EXPERTS], f32::INFINITY);
+    for (index, row) in layer.run(THREE, 0..EXPERTS, ROWS).iter().enumerate() {
+        assert!(row.iter().all(|value| value.is_nan() == (1..=3).contains(&index)), "row {index}");
+    }
+}

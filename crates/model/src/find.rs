@@ -1,0 +1,220 @@
+//! Finds every tensor that a spec needs, and checks it, before anything is loaded.
+
+use std::collections::HashSet;
+
+use flowrig_checkpoint::{Bytes, Error, Tensor, Tensors};
+use flowrig_quant::{Activation, mxfp4};
+use flowrig_spec::{ExpertNames, FeedForwardSpec, LayerSpec, ModelSpec};
+
+use crate::linear::Storage;
+use crate::weights::LayerWeights;
+use crate::{GatedWeights, LinearWeights, Weights};
+
+impl<'a> Weights<'a> {
+    pub fn find(spec: &'a ModelSpec, tensors: &'a Tensors) -> Result<Self, Error> {
+        let (names, mut finder) = (spec.names, Finder { spec, tensors, used: HashSet::new() });
+        let root = finder.first_present(names.roots, |root| format!("{}.{}.weight", root.decoder, names.final_norm));
+        let prefix = &format!("{}.", root.decoder);
+        let (inputs, outputs) = (spec.hidden_size, spec.vocab_size);
+        let mut table = |module: &str| finder.tensor(format!("{module}.weight"), &[outputs, inputs]);
+        let (embeddings, output) = match (table(&format!("{prefix}{}", names.embeddings)), table(root.output)) {
+            (embeddings, output) if !spec.tied_embeddings => (Some(embeddings?), output?),
+            // As in Transformers, two tables that differ are both used, whatever the config says.
+            (Ok(embeddings), Ok(output)) if !embeddings.equals(&output)? => (Some(embeddings), output),
+            // A tied table may be saved under either name, or both.
+            (embeddings, output) => (None, embeddings.or_else(|error| output.map_err(|_| error))?),
+        };
+        let linear =
+            |table, activation| Shape { inputs, outputs, activation }.of(Storage::Stacked(vec![table]), vec![]);
+        let embeddings = embeddings.map(|table| linear(table, Activation::None));
+        let output = linear(output, spec.logit_cap.map_or(Activation::None, Activation::Capped));
+
+        let layer = |(index, layer)| finder.layer(&format!("{prefix}{}.{index}.", names.layers), layer);
+        let layers = spec.layers.iter().enumerate().map(layer).collect::<Result<_, _>>()?;
+        let final_norm = finder.norm(prefix, names.final_norm, spec.hidden_size)?;
+        let is_foreign = |name: &str| names.foreign.iter().any(|part| name.contains(part));
+        let mut unused: Vec<_> =
+            tensors.names().filter(|name| !finder.used.contains(*name) && !is_foreign(name)).collect();
+        unused.sort_unstable();
+        Ok(Self { spec, embeddings, layers, final_norm, output, unused })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    inputs: usize,
+    outputs: usize,
+    activation: Activation,
+}
+
+impl Shape {
+    fn plain(inputs: usize, outputs: usize) -> Self {
+        Self { inputs, outputs, activation: Activation::None }
+    }
+
+    fn rows(self) -> usize {
+        self.outputs * self.activation.rows_per_output()
+    }
+
+    fn of<'a>(self, storage: Storage<'a>, biases: Vec<Tensor<'a>>) -> LinearWeights<'a> {
+        LinearWeights { inputs: self.inputs, outputs: self.outputs, activation: self.activation, storage, biases }
+    }
+}
+
+struct Finder<'a> {
+    spec: &'a ModelSpec,
+    tensors: &'a Tensors,
+    used: HashSet<String>,
+}
+
+impl<'a> Finder<'a> {
+    /// If the checkpoint has none, the first choice is the one to name in the error.
+    fn first_present<T>(&self, choices: &'static [T], tensor: impl Fn(&T) -> String) -> &'static T {
+        choices.iter().find(|choice| self.tensors.has(&tensor(choice))).unwrap_or(&choices[0])
+    }
+
+    fn tensor(&mut self, name: String, shape: &[usize]) -> Result<Tensor<'a>, Error> {
+        let tensor = self.tensors.get(&name, shape)?;
+        self.used.insert(name);
+        Ok(tensor)
+    }
+
+    fn bytes(&mut self, name: String, shape: &[usize]) -> Result<Bytes<'a>, Error> {
+        let bytes = self.tensors.bytes(&name, shape)?;
+        self.used.insert(name);
+        Ok(bytes)
+    }
+
+    fn norm(&mut self, prefix: &str, module: &str, len: usize) -> Result<Tensor<'a>, Error> {
+        self.tensor(format!("{prefix}{module}.weight"), &[len])
+    }
+
+    fn norms(&mut self, prefix: &str, [first, second]: [&str; 2], len: usize) -> Result<[Tensor<'a>; 2], Error> {
+        Ok([self.norm(prefix, first, len)?, self.norm(prefix, second, len)?])
+    }
+
+    /// Either each of the `modules` has its number of `rows`, or one has them all.
+    fn linear(
+        &mut self,
+        prefix: &str,
+        (modules, rows): (&[&str], &[usize]),
+        shape: Shape,
+        bias: bool,
+    ) -> Result<LinearWeights<'a>, Error> {
+        let (mut parts, mut biases, all) = (Vec::new(), Vec::new(), [shape.rows()]);
+        for (module, &rows) in modules.iter().zip(if modules.len() == 1 { &all } else { rows }) {
+            parts.push(self.tensor(format!("{prefix}{module}.weight"), &[rows, shape.inputs])?);
+            if bias {
+                biases.push(self.tensor(format!("{prefix}{module}.bias"), &[rows])?);
+            }
+        }
+        Ok(shape.of(Storage::Stacked(parts), biases))
+    }
+
+    fn module(&mut self, prefix: &str, module: &str, shape: Shape, bias: bool) -> Result<LinearWeights<'a>, Error> {
+        self.linear(prefix, (&[module], &[]), shape, bias)
+    }
+
+    fn layer(&mut self, prefix: &str, layer: &LayerSpec) -> Result<LayerWeights<'a>, Error> {
+        let (names, hidden, LayerSpec { attention, feed_forward, .. }) =
+            (self.spec.names, self.spec.hidden_size, layer);
+        let (queries, keys) = (attention.query_size(), attention.kv_size());
+        let (qkv, output) = (Shape::plain(hidden, queries + 2 * keys), Shape::plain(queries, hidden));
+        let router = self.router(prefix, feed_forward)?;
+        let sinks = || format!("{prefix}{}", names.sinks);
+        Ok(LayerWeights {
+            attention_norm: self.norm(prefix, names.attention_norm, hidden)?,
+            qkv: self.linear(prefix, (names.qkv, &[queries, keys, keys]), qkv, attention.qkv_bias)?,
+            head_norms: attention
+                .head_norms
+                .then(|| self.norms(prefix, names.head_norms, attention.head_size))
+                .transpose()?,
+            sinks: attention.sinks.then(|| self.tensor(sinks(), &[attention.heads])).transpose()?,
+            attention_output: self.module(prefix, names.attention_output, output, attention.output_bias)?,
+            feed_forward_norm: self.norm(prefix, names.feed_forward_norm, hidden)?,
+            feed_forwards: match &router {
+                None => vec![self.gated(prefix, names.gate_up, names.down, feed_forward)?],
+                Some(router) => self.experts(prefix, router.outputs, feed_forward)?,
+            },
+            router,
+            output_norms: layer.output_norms.then(|| self.norms(prefix, names.output_norms, hidden)).transpose()?,
+        })
+    }
+
+    fn gated_shapes(&self, &FeedForwardSpec { size, gate, .. }: &FeedForwardSpec) -> (Shape, Shape) {
+        let hidden = self.spec.hidden_size;
+        (Shape { inputs: hidden, outputs: size, activation: Activation::Gated(gate) }, Shape::plain(size, hidden))
+    }
+
+    fn gated(
+        &mut self,
+        prefix: &str,
+        gate_up: &[&str],
+        down: &str,
+        spec: &FeedForwardSpec,
+    ) -> Result<GatedWeights<'a>, Error> {
+        let shapes = self.gated_shapes(spec);
+        Ok(GatedWeights {
+            gate_up: self.linear(prefix, (gate_up, &[spec.size; 2]), shapes.0, spec.bias)?,
+            down: self.module(prefix, down, shapes.1, spec.bias)?,
+        })
+    }
+
+    fn router(&mut self, prefix: &str, spec: &FeedForwardSpec) -> Result<Option<LinearWeights<'a>>, Error> {
+        let Some(routing) = spec.routing else { return Ok(None) };
+        let module = self.first_present(self.spec.names.routers, |module| format!("{prefix}{module}.weight"));
+        self.module(prefix, module, Shape::plain(self.spec.hidden_size, routing.experts), routing.bias).map(Some)
+    }
+
+    fn experts(&mut self, prefix: &str, count: usize, spec: &FeedForwardSpec) -> Result<Vec<GatedWeights<'a>>, Error> {
+        let names = self.first_present(self.spec.names.experts, |names| match names {
+            ExpertNames::Separate { experts, down, .. } => format!("{prefix}{experts}.0.{down}.weight"),
+            ExpertNames::Stacked { down, .. } | ExpertNames::Interleaved { down, .. } => format!("{prefix}{down}"),
+        });
+        let shapes = self.gated_shapes(spec);
+        let expert = |index| match names {
+            ExpertNames::Separate { experts, gate_up, down } => {
+                self.gated(&format!("{prefix}{experts}.{index}."), gate_up, down, spec)
+            }
+            ExpertNames::Stacked { gate_up, down } => Ok(GatedWeights {
+                gate_up: self.stacked(format!("{prefix}{gate_up}"), index, count, shapes.0)?,
+                down: self.stacked(format!("{prefix}{down}"), index, count, shapes.1)?,
+            }),
+            ExpertNames::Interleaved { gate_up, down } => Ok(GatedWeights {
+                gate_up: self.interleaved(format!("{prefix}{gate_up}"), index, count, shapes.0)?,
+                down: self.interleaved(format!("{prefix}{down}"), index, count, shapes.1)?,
+            }),
+        };
+        (0..count).map(expert).collect()
+    }
+
+    fn stacked(&mut self, name: String, index: usize, count: usize, shape: Shape) -> Result<LinearWeights<'a>, Error> {
+        let tensor = self.tensor(name, &[count, shape.rows(), shape.inputs])?;
+        Ok(shape.of(Storage::Stacked(vec![tensor.part(index, count)]), Vec::new()))
+    }
+
+    fn interleaved(
+        &mut self,
+        name: String,
+        index: usize,
+        count: usize,
+        shape: Shape,
+    ) -> Result<LinearWeights<'a>, Error> {
+        let (rows, codes) = (shape.rows(), format!("{name}_blocks"));
+        let bias = self.tensor(format!("{name}_bias"), &[count, rows])?.part(index, count);
+        let storage = if self.tensors.has(&codes) {
+            if !shape.inputs.is_multiple_of(mxfp4::BLOCK_LEN) {
+                let problem = format!("its rows of {} weights are not whole blocks of MXFP4", shape.inputs);
+                return Err(Error::new(codes, problem, "check that config.json is this model's"));
+            }
+            let blocks = shape.inputs / mxfp4::BLOCK_LEN;
+            Storage::Mxfp4 {
+                codes: self.bytes(codes, &[count, rows, blocks, mxfp4::CODE_BYTES])?.part(index, count),
+                exponents: self.bytes(format!("{name}_scales"), &[count, rows, blocks])?.part(index, count),
+            }
+        } else {
+            Storage::Transposed(self.tensor(name, &[count, shape.inputs, rows])?.part(index, count))
+        };
+        Ok(shape.of(storage, vec![bias]))
+    }
+}

@@ -1,0 +1,115 @@
+//! One linear layer's weights, in any of the ways that checkpoints store them.
+
+use std::io;
+use std::ops::Range;
+
+use flowrig_checkpoint::{Bytes, Tensor};
+use flowrig_quant::{Activation, FloatFormat, WeightFormat, mxfp4};
+
+pub(crate) enum Storage<'a> {
+    /// Matrices with the same inputs, one below the other.
+    Stacked(Vec<Tensor<'a>>),
+    /// A row for each input. The columns of gates and values alternate.
+    Transposed(Tensor<'a>),
+    /// The rows of gates and values alternate.
+    Mxfp4 { codes: Bytes<'a>, exponents: Bytes<'a> },
+}
+
+/// Fills the slice with these rows, one after the other.
+type ReadRows<'a, T> = Box<dyn Fn(Range<usize>, &mut [T]) -> io::Result<()> + Sync + 'a>;
+
+/// A layer's rows, with any gates first.
+pub enum Rows<'a> {
+    Floats(ReadRows<'a, f32>),
+    /// In blocks as in [`mxfp4`].
+    Mxfp4(ReadRows<'a, u8>),
+}
+
+pub struct LinearWeights<'a> {
+    pub inputs: usize,
+    pub outputs: usize,
+    pub activation: Activation,
+    pub(crate) storage: Storage<'a>,
+    /// In the order of the stored rows.
+    pub(crate) biases: Vec<Tensor<'a>>,
+}
+
+impl LinearWeights<'_> {
+    fn row_count(&self) -> usize {
+        self.outputs * self.activation.rows_per_output()
+    }
+
+    fn stored_row(&self, row: usize) -> usize {
+        match self.storage {
+            Storage::Stacked(_) => row,
+            _ => row % self.outputs * self.activation.rows_per_output() + row / self.outputs,
+        }
+    }
+
+    /// The float format that loses nothing of the checkpoint's, unless that is quantized.
+    pub(crate) fn float_format(&self) -> Option<FloatFormat> {
+        match &self.storage {
+            Storage::Stacked(parts) => parts.iter().map(|part| part.format).reduce(FloatFormat::covering),
+            Storage::Transposed(tensor) => Some(tensor.format),
+            Storage::Mxfp4 { .. } => None,
+        }
+    }
+
+    /// Floats are served as `wanted`, or else as they are. What the checkpoint has quantized stays so.
+    pub(crate) fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
+        self.float_format().map_or(WeightFormat::Mxfp4, |own| wanted.unwrap_or(WeightFormat::Float(own)))
+    }
+
+    pub(crate) fn bytes(&self, wanted: Option<WeightFormat>) -> usize {
+        self.format(wanted).bytes(self.row_count() * self.inputs)
+    }
+
+    /// Layers whose rows are not stored as such are read whole. Only experts are stored so, and each is small.
+    pub fn rows(&self) -> io::Result<Rows<'_>> {
+        Ok(match &self.storage {
+            Storage::Stacked(parts) => Rows::Floats(Box::new(|rows, values| read_stacked(parts, rows, values))),
+            Storage::Transposed(tensor) => {
+                let stored = tensor.to_vec()?;
+                Rows::Floats(Box::new(move |rows, values| {
+                    let columns: Vec<_> = rows.map(|row| self.stored_row(row)).collect();
+                    for (input, stored) in stored.chunks_exact(tensor.columns).enumerate() {
+                        let rows = values.chunks_exact_mut(self.inputs).zip(&columns);
+                        rows.for_each(|(row, &column)| row[input] = stored[column]);
+                    }
+                    Ok(())
+                }))
+            }
+            Storage::Mxfp4 { codes, exponents } => {
+                let (codes, exponents, row_blocks) =
+                    (codes.to_vec()?, exponents.to_vec()?, self.inputs / mxfp4::BLOCK_LEN);
+                Rows::Mxfp4(Box::new(move |rows, bytes| {
+                    let stored = rows.flat_map(|row| (self.stored_row(row) * row_blocks..).take(row_blocks));
+                    for (block, index) in bytes.chunks_exact_mut(mxfp4::BLOCK_BYTES).zip(stored) {
+                        block[0] = exponents[index];
+                        block[1..].copy_from_slice(&codes[index * mxfp4::CODE_BYTES..][..mxfp4::CODE_BYTES]);
+                    }
+                    Ok(())
+                }))
+            }
+        })
+    }
+
+    /// One value for each row.
+    pub fn bias(&self) -> io::Result<Option<Vec<f32>>> {
+        let stored = self.biases.iter().map(Tensor::to_vec).collect::<io::Result<Vec<_>>>()?.concat();
+        Ok((!stored.is_empty()).then(|| (0..self.row_count()).map(|row| stored[self.stored_row(row)]).collect()))
+    }
+}
+
+fn read_stacked(parts: &[Tensor], rows: Range<usize>, values: &mut [f32]) -> io::Result<()> {
+    let mut first = 0;
+    for part in parts {
+        let (start, end) = (rows.start.max(first), rows.end.min(first + part.rows));
+        if start < end {
+            let values = &mut values[(start - rows.start) * part.columns..(end - rows.start) * part.columns];
+            part.read_rows(start - first..end - first, values)?;
+        }
+        first += part.rows;
+    }
+    Ok(())
+}

@@ -1,0 +1,18 @@
+//! The Open Compute Project's MXFP4: four-bit floats, with one power of two for each block of them.
+
+pub const BLOCK_LEN: usize = 32;
+pub const CODE_BYTES: usize = BLOCK_LEN / 2;
+/// A block is its scale's exponent, biased as in `f32`, and then its codes, with the low half of each byte first.
+pub const BLOCK_BYTES: usize = 1 + CODE_BYTES;
+
+/// What each code stands for.
+pub const VALUES: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+
+/// The smallest scale, 2^-127, counts as zero.
+pub fn decode(blocks: &[u8]) -> Vec<f32> {
+    let values = |&[exponent, ref codes @ ..]: &[u8; BLOCK_BYTES]| {
+        let scale = f32::from_bits(u32::from(exponent) << 23);
+        codes.map(|byte| [byte & 15, byte >> 4].map(|code| VALUES[usize::from(code)] * scale))
+    };
+    blocks.as_chunks().0.iter().flat_map(values).flatten().collect()
+}

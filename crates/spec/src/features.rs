@@ -1,0 +1,215 @@
+//! The ways in which families differ from a plain decoder. Each reads its fields as Transformers does.
+
+use crate::config::{ConfigError, Fields, as_index};
+use crate::rope::RopeFields;
+use crate::{FeedForwardSpec, Gate, LayerSpec, ModelSpec, Routing};
+
+type Applied = Result<(), ConfigError>;
+pub(crate) type Feature = fn(&Fields, &mut ModelSpec) -> Applied;
+
+const FULL: &str = "full_attention";
+const SLIDING: &str = "sliding_attention";
+
+fn in_each_layer(spec: &mut ModelSpec, change: impl FnMut(&mut LayerSpec)) -> Applied {
+    spec.layers.iter_mut().for_each(change);
+    Ok(())
+}
+
+fn is_set(config: &Fields, name: &str) -> Result<bool, ConfigError> {
+    Ok(config.flag(name)? == Some(true))
+}
+
+fn gate(config: &Fields, spec: &mut ModelSpec, name: &str, default: Gate) -> Applied {
+    let gate = match config.text(name)? {
+        None => default,
+        Some("silu" | "swish") => Gate::Silu,
+        Some("gelu_pytorch_tanh" | "gelu_new") => Gate::GeluTanh,
+        Some(_) => return Err(config.unsupported(name, "the activation silu or gelu_pytorch_tanh")),
+    };
+    in_each_layer(spec, |layer| layer.feed_forward.gate = gate)
+}
+
+pub(crate) fn hidden_act(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    gate(config, spec, "hidden_act", Gate::Silu)
+}
+
+pub(crate) fn attention_bias(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let bias = is_set(config, "attention_bias")?;
+    in_each_layer(spec, |layer| (layer.attention.qkv_bias, layer.attention.output_bias) = (bias, bias))
+}
+
+pub(crate) fn qkv_bias(_: &Fields, spec: &mut ModelSpec) -> Applied {
+    in_each_layer(spec, |layer| layer.attention.qkv_bias = true)
+}
+
+pub(crate) fn mlp_bias(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let bias = is_set(config, "mlp_bias")?;
+    in_each_layer(spec, |layer| layer.feed_forward.bias = bias)
+}
+
+pub(crate) fn head_norms(_: &Fields, spec: &mut ModelSpec) -> Applied {
+    in_each_layer(spec, |layer| layer.attention.head_norms = true)
+}
+
+pub(crate) fn sinks(_: &Fields, spec: &mut ModelSpec) -> Applied {
+    in_each_layer(spec, |layer| layer.attention.sinks = true)
+}
+
+pub(crate) fn score_cap(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let cap = config.positive("attn_logit_softcapping")?;
+    in_each_layer(spec, |layer| layer.attention.score_cap = cap)
+}
+
+pub(crate) fn logit_cap(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    spec.logit_cap = config.positive("final_logit_softcapping")?;
+    Ok(())
+}
+
+/// Four norms a layer, gains stored less one, scaled embeddings, and fields of its own for the gate and the scores.
+pub(crate) fn gemma(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    gate(config, spec, "hidden_activation", Gate::GeluTanh)?;
+    (spec.norm_offset, spec.embedding_scale) = (1.0, (spec.hidden_size as f32).sqrt());
+    let scale = config.required_positive("query_pre_attn_scalar")?.sqrt().recip();
+    in_each_layer(spec, |layer| (layer.output_norms, layer.attention.score_scale) = (true, scale))
+}
+
+pub(crate) fn multipliers(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let multiplier = |name| Ok(config.positive(name)?.unwrap_or(1.0));
+    spec.embedding_scale = multiplier("embedding_multiplier")?;
+    spec.residual_scale = multiplier("residual_multiplier")?;
+    spec.logit_scale = multiplier("logits_scaling")?.recip();
+    let scale = multiplier("attention_multiplier")?;
+    in_each_layer(spec, |layer| layer.attention.score_scale = scale)
+}
+
+/// For each layer, whether `layer_types` gives it a window.
+pub(crate) fn listed_windows(config: &Fields, spec: &ModelSpec) -> Result<Option<Vec<bool>>, ConfigError> {
+    let Some(types) = config.list("layer_types", "names", |name| name.as_str())? else { return Ok(None) };
+    if types.len() != spec.layers.len() {
+        return Err(config.invalid("layer_types", format!("a list of {} names, one a layer", spec.layers.len())));
+    }
+    if let Some(other) = types.iter().find(|name| ![FULL, SLIDING].contains(name)) {
+        return Err(config.unsupported("layer_types", format!("{FULL} and {SLIDING} layers, not {other:.40?}")));
+    }
+    Ok(Some(types.into_iter().map(|name| name == SLIDING).collect()))
+}
+
+/// Gives a window to the layers that `layer_types` says, or without it to those that `has_window` says.
+fn windows(config: &Fields, spec: &mut ModelSpec, has_window: impl Fn(usize) -> bool) -> Applied {
+    let (window, listed) = (config.size("sliding_window")?, listed_windows(config, spec)?);
+    for (index, layer) in spec.layers.iter_mut().enumerate() {
+        let has_window = listed.as_ref().map_or_else(|| has_window(index), |listed| listed[index]);
+        layer.attention.window = window.filter(|_| has_window);
+    }
+    Ok(())
+}
+
+pub(crate) fn windows_unless_listed(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    windows(config, spec, |_| true)
+}
+
+pub(crate) fn windows_in_even_layers(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    windows(config, spec, |index| index.is_multiple_of(2))
+}
+
+pub(crate) fn windows_by_pattern(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    // A layer's RoPE follows from its having a window, so there must be one.
+    config.required_size("sliding_window")?;
+    let period = match config.get("layer_types") {
+        Some(_) => 1,
+        None => config.required_size("sliding_window_pattern")?,
+    };
+    windows(config, spec, |index| !(index + 1).is_multiple_of(period))
+}
+
+pub(crate) fn windows_in_late_layers_if_used(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    if !is_set(config, "use_sliding_window")? {
+        return Ok(());
+    }
+    let first = config.index("max_window_layers")?.ok_or_else(|| config.missing("max_window_layers"))?;
+    windows(config, spec, |index| index >= first)
+}
+
+pub(crate) fn windows_everywhere(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let window = config.size("sliding_window")?;
+    in_each_layer(spec, |layer| layer.attention.window = window)
+}
+
+pub(crate) fn windows_everywhere_if_used(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    if is_set(config, "use_sliding_window")? { windows_everywhere(config, spec) } else { Ok(()) }
+}
+
+fn set_rope(spec: &mut ModelSpec, fields: &RopeFields, applies: impl Fn(&LayerSpec) -> bool) -> Applied {
+    let rope = fields.read(spec.layers[0].attention.head_size, spec.max_positions)?;
+    spec.max_positions = spec.max_positions.max(rope.extended_len().unwrap_or(0));
+    spec.layers.iter_mut().filter(|layer| applies(layer)).for_each(|layer| layer.attention.rope = rope.clone());
+    Ok(())
+}
+
+fn shared_rope(config: &Fields, spec: &mut ModelSpec, is_phi: bool) -> Applied {
+    let (parameters, scaling) = (config.object("rope_parameters")?, config.object("rope_scaling")?);
+    if parameters.as_ref().is_some_and(|fields| fields.get(FULL).or(fields.get(SLIDING)).is_some()) {
+        return Err(config.unsupported("rope_parameters", "the same RoPE in all layers"));
+    }
+    set_rope(spec, &RopeFields { config, theta: "rope_theta", parameters, scaling, is_phi }, |_| true)
+}
+
+pub(crate) fn rope(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    shared_rope(config, spec, false)
+}
+
+pub(crate) fn partial_rope(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    shared_rope(config, spec, true)
+}
+
+/// Layers with a window have a base of their own, and `rope_scaling` is not for them.
+pub(crate) fn rope_by_layer_type(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let by_type = config.object("rope_parameters")?;
+    if by_type.as_ref().is_some_and(|fields| fields.get(FULL).or(fields.get(SLIDING)).is_none()) {
+        return Err(config.invalid("rope_parameters", format!("an object with `{FULL}` and `{SLIDING}`")));
+    }
+    for (kind, theta, scaling) in
+        [(FULL, "rope_theta", config.object("rope_scaling")?), (SLIDING, "rope_local_base_freq", None)]
+    {
+        let parameters = by_type.as_ref().map_or(Ok(None), |fields| fields.object(kind))?;
+        let fields = RopeFields { config, theta, parameters, scaling, is_phi: false };
+        set_rope(spec, &fields, |layer| layer.attention.window.is_some() == (kind == SLIDING))?;
+    }
+    Ok(())
+}
+
+fn routing(config: &Fields) -> Result<Routing, ConfigError> {
+    let experts = config.required_size(config.either("num_local_experts", "num_experts"))?;
+    let chosen = config.required_size("num_experts_per_tok")?;
+    if chosen > experts {
+        return Err(config.invalid("num_experts_per_tok", format!("at most the {experts} experts")));
+    }
+    Ok(Routing { experts, chosen, normalises: true, bias: false })
+}
+
+pub(crate) fn experts(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let routing = Some(routing(config)?);
+    in_each_layer(spec, |layer| layer.feed_forward.routing = routing)
+}
+
+pub(crate) fn experts_in_some_layers(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let routing = Some(Routing { normalises: is_set(config, "norm_topk_prob")?, ..routing(config)? });
+    let (size, period) = (config.required_size("moe_intermediate_size")?, config.size("decoder_sparse_step")?);
+    let dense = config.list("mlp_only_layers", "layer numbers", as_index)?.unwrap_or_default();
+    for (index, LayerSpec { feed_forward, .. }) in spec.layers.iter_mut().enumerate() {
+        if !dense.contains(&index) && (index + 1).is_multiple_of(period.unwrap_or(1)) {
+            (feed_forward.size, feed_forward.routing) = (size, routing);
+        }
+    }
+    Ok(())
+}
+
+/// Experts and their router with biases, and a clamped gate.
+pub(crate) fn clamped_experts(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let routing = Some(Routing { bias: true, ..routing(config)? });
+    let (slope, limit) = (config.required_positive("swiglu_alpha")?, config.required_positive("swiglu_limit")?);
+    let gate = Gate::Clamped { slope, limit };
+    in_each_layer(spec, |LayerSpec { feed_forward, .. }| {
+        *feed_forward = FeedForwardSpec { size: feed_forward.size, bias: true, gate, routing };
+    })
+}

@@ -1,0 +1,120 @@
+//! Finds a config's family, reads the plain decoder that all families share, and applies the family's features.
+
+use serde_json::Value;
+
+use crate::config::{ConfigError, Fields};
+use crate::families::{FAMILIES, Family, MULTIMODAL};
+use crate::features::listed_windows;
+use crate::{AttentionSpec, FeedForwardSpec, Gate, LayerSpec, ModelSpec, Rope};
+
+const MAX_LAYERS: usize = 4096;
+
+/// Fields that change what any family computes, each with its harmless value and what is supported instead.
+const REFUSED: [(&str, Value, &str); 4] = [
+    ("is_causal", Value::Bool(true), "causal attention"),
+    ("use_bidirectional_attention", Value::Bool(false), "causal attention"),
+    ("dual_chunk_attention_config", Value::Null, "plain attention"),
+    ("per_layer_config", Value::Null, "layers of one shape"),
+];
+
+pub(crate) fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
+    let model_type = root.text("model_type")?.ok_or_else(|| root.missing("model_type"))?;
+    let multimodal = MULTIMODAL.iter().find(|multimodal| multimodal.model_type == model_type);
+    let text_type = multimodal.map_or(model_type, |multimodal| multimodal.text_type);
+    let family = FAMILIES.iter().find(|family| family.model_type == text_type).ok_or_else(|| {
+        let types = FAMILIES.iter().map(|family| family.model_type);
+        let types: Vec<_> = types.chain(MULTIMODAL.iter().map(|multimodal| multimodal.model_type)).collect();
+        root.unsupported("model_type", format!("one of the types {}", types.join(", ")))
+    })?;
+    check_architecture(root, multimodal.map_or(family.architecture, |multimodal| multimodal.architecture))?;
+    let config = match multimodal {
+        Some(_) => root.object("text_config")?.ok_or_else(|| root.missing("text_config"))?,
+        None => root.clone(),
+    };
+    if config.text("model_type")?.is_some_and(|given| given != text_type) {
+        return Err(config.unsupported("model_type", format!("the type {text_type} there")));
+    }
+    [root, &config].into_iter().try_for_each(|fields| check_support(fields, family))?;
+
+    let defaults = family.defaults.parse().expect("a family's defaults are JSON");
+    let config = config.with_defaults(&defaults);
+    let mut spec = plain_decoder(&config, family)?;
+    family.features.iter().try_for_each(|feature| feature(&config, &mut spec))?;
+    let has_window = spec.layers.iter().map(|layer| layer.attention.window.is_some());
+    if listed_windows(&config, &spec)?.is_some_and(|listed| !has_window.eq(listed)) {
+        return Err(config.unsupported("layer_types", "the layer types that its family and `sliding_window` imply"));
+    }
+    Ok(spec)
+}
+
+/// The same type also covers classifiers and reward models. Early checkpoints vary in case.
+fn check_architecture(config: &Fields, architecture: &str) -> Result<(), ConfigError> {
+    match config.list("architectures", "names", Value::as_str)? {
+        Some(names) if !names.iter().any(|name| name.eq_ignore_ascii_case(architecture)) => {
+            Err(config.unsupported("architectures", format!("the architecture {architecture}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn check_support(config: &Fields, family: &Family) -> Result<(), ConfigError> {
+    if let Some(quantization) = config.object("quantization_config")? {
+        const FLOATS: &str = "bf16, f16 or f32 weights, and pass --quantization int8";
+        match quantization.text("quant_method")? {
+            None => return Err(config.unsupported("quantization_config", FLOATS)),
+            method if method != family.quantization => return Err(quantization.unsupported("quant_method", FLOATS)),
+            _ => {}
+        }
+    }
+    match REFUSED.iter().find(|(name, harmless, _)| config.get(name).is_some_and(|value| value != harmless)) {
+        Some((name, _, supported)) => Err(config.unsupported(name, *supported)),
+        None => Ok(()),
+    }
+}
+
+/// What is neither given nor among the family's defaults is as in Transformers' `LlamaConfig`.
+fn plain_decoder(config: &Fields, family: &Family) -> Result<ModelSpec, ConfigError> {
+    let (hidden_size, heads) = (config.required_size("hidden_size")?, config.required_size("num_attention_heads")?);
+    let kv_heads = config.size("num_key_value_heads")?.unwrap_or(heads);
+    if !heads.is_multiple_of(kv_heads) {
+        return Err(config.invalid("num_key_value_heads", format!("a divisor of the {heads} attention heads")));
+    }
+    let head_size = config.size("head_dim")?.unwrap_or(hidden_size / heads);
+    if head_size == 0 || !head_size.is_multiple_of(2) {
+        let field = if config.get("head_dim").is_some() { "head_dim" } else { "num_attention_heads" };
+        return Err(config.invalid(field, "a number that gives heads of even size"));
+    }
+    let layer_count = config.required_size("num_hidden_layers")?;
+    if layer_count > MAX_LAYERS {
+        return Err(config.invalid("num_hidden_layers", format!("at most {MAX_LAYERS}")));
+    }
+    let attention = AttentionSpec {
+        heads,
+        kv_heads,
+        head_size,
+        rope: Rope::plain(head_size),
+        qkv_bias: false,
+        output_bias: false,
+        head_norms: false,
+        score_scale: (head_size as f32).sqrt().recip(),
+        score_cap: None,
+        window: None,
+        sinks: false,
+    };
+    let size = config.required_size("intermediate_size")?;
+    let feed_forward = FeedForwardSpec { size, bias: false, gate: Gate::Silu, routing: None };
+    Ok(ModelSpec {
+        vocab_size: config.required_size("vocab_size")?,
+        hidden_size,
+        max_positions: config.size("max_position_embeddings")?.unwrap_or(2048),
+        norm_epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
+        norm_offset: 0.0,
+        tied_embeddings: config.flag("tie_word_embeddings")?.unwrap_or(false),
+        embedding_scale: 1.0,
+        residual_scale: 1.0,
+        logit_scale: 1.0,
+        logit_cap: None,
+        layers: vec![LayerSpec { attention, feed_forward, output_norms: false }; layer_count],
+        names: family.names,
+    })
+}

@@ -1,0 +1,121 @@
+use serde_json::{Value, json};
+
+use crate::{ConfigError, ModelSpec, RopeScaling};
+
+fn spec_with(changes: Value) -> Result<ModelSpec, ConfigError> {
+    let mut config = json!({
+        "model_type": "llama", "hidden_size": 960, "num_attention_heads": 15, "num_key_value_heads": 5,
+        "intermediate_size": 2560, "num_hidden_layers": 32, "vocab_size": 49152, "tie_word_embeddings": true,
+    });
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    ModelSpec::from_config(&config)
+}
+
+fn windows(spec: &ModelSpec) -> Vec<usize> {
+    spec.layers.iter().map(|layer| layer.attention.window.unwrap_or(0)).collect()
+}
+
+#[test]
+fn weights_are_counted_as_published() {
+    let (smol_lm2_gains, granite_gains) = (65 * 960, 49 * 1024);
+    assert_eq!(spec_with(json!({})).unwrap().weight_count() + smol_lm2_gains, 361_821_120);
+    let granite = json!({
+        "model_type": "granitemoe", "hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8,
+        "intermediate_size": 512, "num_hidden_layers": 24, "vocab_size": 49155, "num_local_experts": 32,
+    });
+    assert_eq!(spec_with(granite).unwrap().weight_count() + granite_gains, 1_334_628_352);
+}
+
+#[test]
+fn both_layouts_of_the_rope_fields_mean_the_same() {
+    let old = spec_with(json!({"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 4}})).unwrap();
+    let new = spec_with(json!({"rope_parameters": {"rope_theta": 5e5, "rope_type": "linear", "factor": 4.0}}));
+    assert_eq!(old, new.unwrap());
+    let rope = &old.layers[0].attention.rope;
+    assert_eq!((rope.theta, rope.frequencies(false)[0]), (5e5, 0.25));
+}
+
+#[test]
+fn a_multimodal_config_takes_the_defaults_that_it_leaves_out() {
+    let text = json!({
+        "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024,
+        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+    });
+    let spec = ModelSpec::from_config(&json!({"model_type": "gemma3", "text_config": text})).unwrap();
+    let (local, global) = (&spec.layers[4].attention, &spec.layers[5].attention);
+    assert_eq!((spec.vocab_size, spec.max_positions, spec.tied_embeddings), (262_208, 131_072, true));
+    assert_eq!((local.heads, local.kv_heads, local.head_size, local.score_scale), (8, 4, 256, 0.0625));
+    assert_eq!((local.window, local.rope.theta, &local.rope.scaling), (Some(1024), 1e4, &RopeScaling::None));
+    assert_eq!((global.window, global.rope.theta, global.rope.frequencies(false)[0]), (None, 1e6, 0.125));
+}
+
+#[test]
+fn each_family_puts_its_windows_where_transformers_does() {
+    let (full, sliding) = ("full_attention", "sliding_attention");
+    let cases = [
+        ("llama", json!({"sliding_window": 9}), [0, 0, 0]),
+        ("mistral", json!({}), [4096; 3]),
+        ("mistral", json!({"sliding_window": null}), [0, 0, 0]),
+        ("mistral", json!({"sliding_window": 9, "layer_types": [full, sliding, sliding]}), [0, 9, 9]),
+        ("mixtral", json!({}), [0, 0, 0]),
+        ("qwen2", json!({"sliding_window": 9, "max_window_layers": 0}), [0, 0, 0]),
+        ("qwen2", json!({"sliding_window": 9, "max_window_layers": 2, "use_sliding_window": true}), [0, 0, 9]),
+        ("qwen3_moe", json!({"sliding_window": 9, "max_window_layers": 2, "use_sliding_window": true}), [9, 9, 9]),
+        ("gemma2", json!({}), [4096, 0, 4096]),
+        ("gemma3_text", json!({"sliding_window": 9, "sliding_window_pattern": 3}), [9, 9, 0]),
+        ("gpt_oss", json!({}), [128, 0, 128]),
+    ];
+    for (model_type, mut changes, expected) in cases {
+        (changes["model_type"], changes["num_hidden_layers"]) = (model_type.into(), 3.into());
+        let spec = spec_with(changes.clone()).unwrap();
+        assert_eq!(windows(&spec), expected, "{changes}");
+        assert_eq!(windows(&spec.up_to(128)), expected.map(|window| if window < 128 { window } else { 0 }));
+    }
+}
+
+#[test]
+fn yarn_that_is_added_to_a_config_extends_its_context() {
+    let yarn = json!({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768});
+    assert_eq!(spec_with(json!({"model_type": "qwen2", "rope_scaling": yarn})).unwrap().max_positions, 131_072);
+}
+
+#[test]
+fn a_bad_or_unsupported_value_is_refused_by_name() {
+    let long_rope = json!({"type": "longrope", "short_factor": [1.0], "long_factor": [2.0]});
+    let cases = [
+        (json!({"model_type": "gpt2"}), "`model_type` is \"gpt2\""),
+        (json!({"architectures": ["LlamaForSequenceClassification"]}), "`architectures`"),
+        (json!({"hidden_size": null}), "`hidden_size` is missing"),
+        (json!({"hidden_size": "960"}), "`hidden_size`"),
+        (json!({"num_attention_heads": 0}), "`num_attention_heads`"),
+        (json!({"num_key_value_heads": 4}), "`num_key_value_heads`"),
+        (json!({"head_dim": 63}), "`head_dim`"),
+        (json!({"num_hidden_layers": 10_000_000}), "`num_hidden_layers`"),
+        (json!({"hidden_act": "gelu"}), "`hidden_act`"),
+        (json!({"rms_norm_eps": -1}), "`rms_norm_eps`"),
+        (json!({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}), "`rope_scaling.rope_type` is \"dynamic\""),
+        (json!({"rope_parameters": {"rope_type": "llama3"}}), "`rope_parameters.factor` is missing"),
+        (json!({"rope_parameters": {"full_attention": {}}}), "`rope_parameters`"),
+        (json!({"rope_parameters": {"rope_type": "yarn", "llama_4_scaling_beta": 0.1}}), "llama_4_scaling_beta"),
+        (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
+        (json!({"quantization_config": {"bits": 4, "quant_method": "awq"}}), "awq"),
+        (json!({"quantization_config": {"quant_method": "mxfp4"}}), "mxfp4"),
+        (json!({"is_causal": false}), "`is_causal`"),
+        (json!({"layer_types": ["full_attention"]}), "`layer_types`"),
+        (json!({"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}), "`layer_types`"),
+        (json!({"model_type": "qwen3", "num_hidden_layers": 1, "layer_types": ["mamba"]}), "mamba"),
+        (json!({"model_type": "qwen2", "dual_chunk_attention_config": {}}), "`dual_chunk_attention_config`"),
+        (json!({"model_type": "phi3", "partial_rotary_factor": 0.05}), "`partial_rotary_factor`"),
+        (json!({"model_type": "phi3", "rope_scaling": long_rope}), "`rope_scaling.short_factor`"),
+        (json!({"model_type": "mixtral", "num_experts_per_tok": 9}), "`num_experts_per_tok`"),
+        (json!({"model_type": "gemma2", "hidden_activation": "relu"}), "`hidden_activation`"),
+        (json!({"model_type": "gemma3_text", "use_bidirectional_attention": true}), "`use_bidirectional_attention`"),
+        (json!({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 1e4}}), "`rope_parameters`"),
+        (json!({"model_type": "gemma3"}), "`text_config` is missing"),
+        (json!({"model_type": "gemma3", "text_config": {"head_dim": -1}}), "`text_config.head_dim`"),
+    ];
+    for (changes, expected) in cases {
+        let message = spec_with(changes).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}

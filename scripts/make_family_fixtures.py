@@ -1,0 +1,142 @@
+#!/usr/bin/env python3
+"""Writes a tiny random checkpoint of each family, and what float32 Transformers computes from it.
+
+Needs torch, transformers and accelerate. Run it once with Transformers 4 and once with 5: each writes its own folder in
+fixtures/families/, with its own config fields and tensor names. Names as arguments limit it to those cases.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+MAJOR = transformers.__version__.partition(".")[0]
+FOLDER = Path(__file__).resolve().parent.parent / "fixtures" / "families" / f"transformers-{MAJOR}"
+# More than two attention tiles, and than every window and original context below.
+SCORED_TOKENS = 150
+ORIGINAL_CONTEXT = 64
+
+SIZES = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": ORIGINAL_CONTEXT}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 12}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 10, "head_dim": 12}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.3,
+    "attention_multiplier": 0.5,
+    "logits_scaling": 0.6,
+    "rms_norm_eps": 0.05,
+}
+GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 7, "sliding_window": 21}
+GEMMA3 = {**GEMMA, "num_hidden_layers": 3, "sliding_window_pattern": 3, "rope_local_base_freq": 300.0}
+VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 2}
+GPT_OSS = {**EXPERTS, "head_dim": 12, "sliding_window": 24, "rope_scaling": {**YARN, "truncate": False}}
+LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.7], "long_factor": [1.5, 3.0, 7.0]}
+
+# Each case's name starts with its model type.
+CASES: dict[str, dict[str, Any]] = {
+    "llama-yarn": {"rope_scaling": {**YARN, "beta_fast": 4.0, "mscale": 1.5, "mscale_all_dim": 0.5}, "head_dim": 16},
+    "mistral": {"sliding_window": 20, "head_dim": 6},
+    "ministral": {"sliding_window": 70, "head_dim": 8, "layer_types": ["full_attention", "sliding_attention"]},
+    "mixtral": {**EXPERTS, "sliding_window": 33},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1, "rope_scaling": YARN},
+    "qwen3": {"head_dim": 20, "attention_bias": True, "tie_word_embeddings": True},
+    "qwen3_moe": {**QWEN_EXPERTS, "norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 48},
+    "qwen3_moe-partly-dense": {**QWEN_EXPERTS, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "gemma2": {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": {**GEMMA3, "final_logit_softcapping": 4.0},
+    "gemma3": {**GEMMA3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "phi3": {"sliding_window": 31},
+    "phi3-longrope": {
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": ORIGINAL_CONTEXT,
+        "rope_scaling": LONG_ROPE,
+    },
+    "granite": {**GRANITE, "attention_bias": True, "mlp_bias": True},
+    "granitemoe": {**GRANITE, **EXPERTS, "tie_word_embeddings": True},
+    "gpt_oss": GPT_OSS,
+    "gpt_oss-mxfp4": {**GPT_OSS, "intermediate_size": 96},
+}
+
+
+def make_config(model_type: str, fields: dict[str, Any]) -> Any:
+    # A copy, since config classes change what they are given.
+    fields = json.loads(json.dumps({**SIZES, **fields}))
+    if model_type == "gemma3":
+        fields = {"text_config": fields, "vision_config": {**VISION, "image_size": 4}, "mm_tokens_per_image": 4}
+    return AutoConfig.for_model(model_type, **fields)
+
+
+def randomise(model: Any) -> None:
+    """Large weights make the output depend strongly on attention and routing, and reach the caps and clamps."""
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+        else:
+            spread = {"sinks": 2.0, "gate_up_proj_bias": 4.0}.get(name.rpartition(".")[2], 0.25)
+            parameter.data = spread * torch.randn_like(parameter)
+
+
+def replace_experts_with_mxfp4(folder: Path) -> None:
+    """Random codes and scales, in the layout of the published checkpoints."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def score(model: Any, tokens: Any) -> list[float]:
+    logprobs = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+    return [round(logprob, 6) for logprob in logprobs.tolist()]
+
+
+def write_case(name: str) -> None:
+    torch.manual_seed(0)
+    folder = FOLDER / name
+    shutil.rmtree(folder, ignore_errors=True)
+    model = AutoModelForCausalLM.from_config(make_config(name.partition("-")[0], CASES[name]))
+    randomise(model)
+    # Unless told otherwise, Transformers 5 converts its tensors back to the layout of 4.
+    model.to(torch.bfloat16).save_pretrained(folder, **({} if MAJOR == "4" else {"save_original_format": False}))
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    # Only eager attention has soft caps, and only eager experts take any size.
+    options: dict[str, Any] = {"attn_implementation": "eager"}
+    if MAJOR != "4":
+        options["experts_implementation"] = "eager"
+    if name.endswith("mxfp4"):
+        replace_experts_with_mxfp4(folder)
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options).float()
+    tokens = torch.randint(3, SIZES["vocab_size"], (SCORED_TOKENS,))
+    expected = {"tokens": tokens.tolist(), "logprobs": score(reference, tokens)}
+    if name.endswith("longrope"):
+        expected["short_logprobs"] = score(reference, tokens[:ORIGINAL_CONTEXT])
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    for case in sys.argv[1:] or CASES:
+        write_case(case)
