@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_quant::{FloatFormat, WeightFormat};
-use flowrig_scheduler::{Request, Sampling, Token};
+use flowrig_scheduler::{Claim, Request, Sampling, Token};
 use rand::prelude::*;
 
 use super::run::{ALONE, Arithmetic, Hardware, MODELS, Run, Schedule, TOKENIZER_LEN, families, spec};
@@ -77,7 +77,9 @@ fn check(
             order.shuffle(&mut random);
             let mut run = Run::new(arithmetic, schedule);
             for &index in &order {
-                run.add(requests[index].clone());
+                // Where every layer has a window, few requests outgrow the cache, but an urgent one displaces others.
+                let claim = Claim { priority: random.random_range(0..3), ..Claim::default() };
+                run.add(Request { claim, ..requests[index].clone() });
                 (0..random.random_range(0..4)).for_each(|_| _ = run.step());
             }
             while run.step() {}
