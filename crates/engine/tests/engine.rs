@@ -18,8 +18,14 @@ struct Shown {
 }
 
 fn capacity() -> Capacity {
-    let (windows, short_len) = (vec![None], None);
-    Capacity { blocks: 5000, block_size: 2, windows, short_len, vocab_size: 10, max_step_tokens: 4, steps_in_flight: 1 }
+    Capacity {
+        blocks: 5000,
+        block_size: 2,
+        windows: vec![None],
+        vocab_size: 10,
+        max_step_tokens: 4,
+        steps_in_flight: 1,
+    }
 }
 
 fn outcome(step: &Step) -> Outcome {

@@ -135,7 +135,6 @@ fn attention(gpu: &mut Gpu, spec: &AttentionSpec) -> Result<()> {
             start,
             tokens: vec![0; len],
             tables: vec![BlockTable { first: 0, blocks: (index * blocks..(index + 1) * blocks).collect() }],
-            is_long: false,
             queries: Vec::new(),
         };
         let (spans, mut batch): (Vec<_>, _) = ((0..sequences).map(span).collect(), None);

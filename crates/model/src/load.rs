@@ -84,7 +84,7 @@ impl<D: Device> Loader<'_, D> {
             return Ok(index);
         }
         let rotations = self.device.buffer(self.settings.max_step_tokens, rope.size)?;
-        self.rotaries.push(Rotary { rope: rope.clone(), tables: Default::default(), rotations });
+        self.rotaries.push(Rotary { rope: rope.clone(), table: Vec::new(), rotations });
         Ok(self.rotaries.len() - 1)
     }
 
@@ -164,7 +164,6 @@ impl<D: Device> Loader<'_, D> {
             blocks,
             block_size: cache_settings.block_size,
             windows,
-            short_len: self.rotaries.iter().find_map(|rotary| rotary.rope.short_len()),
             vocab_size: spec.vocab_size,
             max_step_tokens: rows,
             steps_in_flight: 1,

@@ -10,27 +10,24 @@ use crate::Device;
 /// One RoPE, which several layers may share.
 pub(crate) struct Rotary<D: Device> {
     pub rope: Rope,
-    /// For short and for long sequences: the rotations of every position so far, so that no sine is computed twice.
-    pub tables: [Vec<f32>; 2],
+    /// The rotations of every position so far, so that no sine is computed twice.
+    pub table: Vec<f32>,
     pub rotations: D::Buffer,
 }
 
 impl<D: Device> Rotary<D> {
     pub fn update(&mut self, device: &mut D, spans: &[Span], rows: Range<usize>) {
-        let (width, magnitude, mut values) = (self.rope.size, self.rope.magnitude, Vec::new());
-        for span in spans {
-            let (table, end) = (&mut self.tables[usize::from(span.is_long)], span.positions().end);
-            if table.len() < end * width {
-                let frequencies = self.rope.frequencies(span.is_long);
-                for position in table.len() / width..end {
-                    let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
-                    table.extend(
-                        angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|value| value * magnitude),
-                    );
-                }
+        let Self { rope, table, rotations } = self;
+        let missing = table.len() / rope.size..spans.iter().map(|span| span.positions().end).max().unwrap_or(0);
+        if !missing.is_empty() {
+            let frequencies = rope.frequencies();
+            for position in missing {
+                let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
+                let values = angles.clone().map(f32::cos).chain(angles.map(f32::sin));
+                table.extend(values.map(|value| value * rope.magnitude));
             }
-            values.extend_from_slice(&table[span.start * width..end * width]);
         }
-        device.write(&values, &mut self.rotations, rows);
+        let of_span = |span: &Span| &table[span.start * rope.size..span.positions().end * rope.size];
+        device.write(&Vec::from_iter(spans.iter().map(of_span)).concat(), rotations, rows);
     }
 }

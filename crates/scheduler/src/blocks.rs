@@ -14,11 +14,6 @@ impl BlockHash {
         Self(blake3::derive_key("flowrig prefix cache salt", salt.as_bytes()))
     }
 
-    /// The root for the same sequence once it is long.
-    pub fn long(self) -> Self {
-        self.child(&[])
-    }
-
     pub fn child(self, tokens: &[u32]) -> Self {
         let mut hasher = blake3::Hasher::new_keyed(&self.0);
         for token in tokens {

@@ -230,11 +230,8 @@ impl Scheduler {
                     }
                 }
                 Ok(token) => {
-                    let (finish, starts_over) = (sequence.push(token.id), sequence.has_just_become_long());
+                    let finish = sequence.push(token.id);
                     self.report(id, Event::Sampled(token, finish));
-                    if starts_over && let Some(index) = self.running.iter().position(|running| running.id == id) {
-                        self.preempt(index, &mut 0);
-                    }
                 }
             }
         }

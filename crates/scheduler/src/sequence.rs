@@ -24,7 +24,6 @@ pub(crate) struct Sequence {
     next_query: usize,
     tables: Tables,
     hashes: Hashes,
-    short_len: usize,
     pub ticket: Ticket,
     pub has_started: bool,
     pub pause: Option<Pause>,
@@ -49,8 +48,6 @@ impl Sequence {
     pub fn new(request: Request, ticket: Ticket, capacity: &Capacity) -> Self {
         let (prompt_len, mut tokens) = (request.prompt.len(), request.prompt);
         tokens.extend(request.generated);
-        let (root, short_len) = (BlockHash::root(&request.cache_salt), capacity.short_len.unwrap_or(usize::MAX));
-        let root = if tokens.len() > short_len { root.long() } else { root };
         Self {
             next_query: if request.prompt_logprobs.is_some() { 1 } else { tokens.len() },
             tokens,
@@ -64,8 +61,7 @@ impl Sequence {
             prompt_logprobs: request.prompt_logprobs,
             computed: 0,
             tables: Tables::new(capacity),
-            hashes: Hashes { chain: vec![root], block_size: capacity.block_size },
-            short_len,
+            hashes: Hashes { chain: vec![BlockHash::root(&request.cache_salt)], block_size: capacity.block_size },
             ticket,
             has_started: false,
             pause: None,
@@ -133,7 +129,7 @@ impl Sequence {
         let queries = (self.next_query..=end).filter_map(|position| self.query(position)).collect();
         (self.computed, self.next_query) = (end, self.next_query.max(end + 1));
         let (tokens, tables) = (self.tokens[start..end].to_vec(), self.tables.before(end));
-        Span { request: self.ticket.id, start, tokens, tables, is_long: self.tokens.len() > self.short_len, queries }
+        Span { request: self.ticket.id, start, tokens, tables, queries }
     }
 
     fn query(&self, position: usize) -> Option<Query> {
@@ -163,17 +159,9 @@ impl Sequence {
         (self.computed, self.next_query) = (self.computed.min(self.tokens.len() - 1), self.tokens.len());
     }
 
-    /// If so, all that it has computed is of no more use to it.
-    pub fn has_just_become_long(&self) -> bool {
-        self.tokens.len() - 1 == self.short_len
-    }
-
     /// Appends a sampled token, and says whether it is the last.
     pub fn push(&mut self, token: u32) -> Option<Finish> {
         self.tokens.push(token);
-        if self.has_just_become_long() {
-            self.hashes.chain = vec![self.hashes.chain[0].long()];
-        }
         if self.stop_tokens.contains(&token) {
             Some(Finish::StopToken)
         } else {

@@ -41,8 +41,6 @@ pub struct Span {
     pub tokens: Vec<u32>,
     /// One for each of `Capacity::windows`. Each covers the span's positions, and all that these see.
     pub tables: Vec<BlockTable>,
-    /// Whether the sequence is beyond `Capacity::short_len`.
-    pub is_long: bool,
     /// In order of position.
     pub queries: Vec<Query>,
 }
@@ -124,8 +122,6 @@ pub struct Capacity {
     pub block_size: usize,
     /// For each of a sequence's block tables: how many positions its layers see, if not all.
     pub windows: Vec<Option<usize>>,
-    /// A sequence that is longer than this has other keys at all its positions.
-    pub short_len: Option<usize>,
     pub vocab_size: usize,
     pub max_step_tokens: usize,
     /// How many steps may be submitted before the first is waited for.

@@ -98,10 +98,18 @@ impl ModelSpec {
         read::model(&config::Fields::root(config)?)
     }
 
-    /// The same model for sequences of at most `len` tokens, without the windows that these never fill.
+    /// The model for sequences of at most `len` tokens: with the RoPE for them, and no window that they never fill.
     pub fn up_to(mut self, len: usize) -> Self {
-        self.layers.iter_mut().for_each(|layer| _ = layer.attention.window.take_if(|window| *window >= len));
+        for LayerSpec { attention, .. } in &mut self.layers {
+            attention.window.take_if(|window| *window >= len);
+            attention.rope.limit_to(len);
+        }
         self
+    }
+
+    /// The longest context that has a RoPE of its own, if longer ones have another.
+    pub fn short_len(&self) -> Option<usize> {
+        self.layers.iter().find_map(|layer| layer.attention.rope.short_len())
     }
 
     /// The weights of all linear layers and embedding tables.

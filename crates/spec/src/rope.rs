@@ -39,10 +39,10 @@ pub enum RopeScaling {
         first_slowed: f32,
         original_len: usize,
     },
-    /// Slows each pair by a factor of its own: a `long` one at all positions of a sequence beyond the original length.
+    /// Slows each pair by a factor of its own. The `short` ones are for a context within the original length.
     Long {
+        factors: Arc<[f32]>,
         short: Arc<[f32]>,
-        long: Arc<[f32]>,
         original_len: usize,
     },
 }
@@ -52,9 +52,17 @@ impl Rope {
         Self { size, theta: DEFAULT_THETA, scaling: RopeScaling::None, magnitude: 1.0 }
     }
 
-    /// The longest sequence that is not long, if long ones have other frequencies.
-    pub fn short_len(&self) -> Option<usize> {
+    pub(crate) fn short_len(&self) -> Option<usize> {
         if let RopeScaling::Long { original_len, .. } = self.scaling { Some(original_len) } else { None }
+    }
+
+    /// One set of factors serves all sequences, since a change midway would spoil every key in the cache.
+    pub(crate) fn limit_to(&mut self, len: usize) {
+        if let RopeScaling::Long { factors, short, original_len } = &mut self.scaling
+            && len <= *original_len
+        {
+            *factors = Arc::clone(short);
+        }
     }
 
     /// The context that the scaling is for. Those who add YaRN to a config often leave its other lengths as they were.
@@ -64,7 +72,7 @@ impl Rope {
     }
 
     /// The angle per position of each pair of channels. It is computed in `f32`, as the models were trained.
-    pub fn frequencies(&self, is_long: bool) -> Vec<f32> {
+    pub fn frequencies(&self) -> Vec<f32> {
         let frequency = |pair: usize| {
             let unscaled = self.theta.powf((2 * pair) as f32 / self.size as f32).recip();
             let blend = |factor: f32, kept: f32| (1.0 - kept) * unscaled / factor + kept * unscaled;
@@ -77,7 +85,7 @@ impl Rope {
                 RopeScaling::Yarn { factor, last_kept, first_slowed, .. } => {
                     blend(factor, 1.0 - ramp(pair as f32, last_kept, first_slowed))
                 }
-                RopeScaling::Long { ref short, ref long, .. } => unscaled / if is_long { long } else { short }[pair],
+                RopeScaling::Long { ref factors, .. } => unscaled / factors[pair],
             }
         };
         (0..self.size / 2).map(frequency).collect()
@@ -190,7 +198,7 @@ fn long_rope(
         Some(_) => Err(fields.invalid(name, format!("a list of {} numbers, one a pair of channels", rope.size / 2))),
         None => Err(fields.missing(name)),
     };
-    let scaling = RopeScaling::Long { short: factors("short_factor")?, long: factors("long_factor")?, original_len };
+    let scaling = RopeScaling::Long { short: factors("short_factor")?, factors: factors("long_factor")?, original_len };
     let magnitude = (1.0 + factor.max(1.0).ln() / (original_len as f32).ln()).sqrt();
     Ok((scaling, fields.positive("attention_factor")?.unwrap_or(magnitude)))
 }

@@ -32,7 +32,7 @@ fn both_layouts_of_the_rope_fields_mean_the_same() {
     let new = spec_with(json!({"rope_parameters": {"rope_theta": 5e5, "rope_type": "linear", "factor": 4.0}}));
     assert_eq!(old, new.unwrap());
     let rope = &old.layers[0].attention.rope;
-    assert_eq!((rope.theta, rope.frequencies(false)[0]), (5e5, 0.25));
+    assert_eq!((rope.theta, rope.frequencies()[0]), (5e5, 0.25));
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn a_multimodal_config_takes_the_defaults_that_it_leaves_out() {
     assert_eq!((spec.vocab_size, spec.max_positions, spec.tied_embeddings), (262_208, 131_072, true));
     assert_eq!((local.heads, local.kv_heads, local.head_size, local.score_scale), (8, 4, 256, 0.0625));
     assert_eq!((local.window, local.rope.theta, &local.rope.scaling), (Some(1024), 1e4, &RopeScaling::None));
-    assert_eq!((global.window, global.rope.theta, global.rope.frequencies(false)[0]), (None, 1e6, 0.125));
+    assert_eq!((global.window, global.rope.theta, global.rope.frequencies()[0]), (None, 1e6, 0.125));
 }
 
 #[test]

@@ -91,7 +91,10 @@ fn settings(options: &ModelOptions, source: &Source) -> Result<String> {
             }
             settings["model"] = remote.model().into();
         }
-        Source::Files(files) => settings["files"] = files.folder.fingerprint()?.into(),
+        Source::Files(files) => {
+            settings["files"] = files.folder.fingerprint()?.into();
+            settings["short_rope"] = files.has_short_rope().then_some(true).into();
+        }
     }
     settings["seed"] = options.seed().into();
     settings.sort_all_objects();

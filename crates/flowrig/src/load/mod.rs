@@ -12,7 +12,7 @@ use flowrig_scheduler::Limits;
 use flowrig_server::{ServedModel, Service, ServiceOptions};
 use flowrig_spec::ModelSpec;
 use hardware::Hardware;
-use tracing::warn;
+use tracing::{info, warn};
 
 use crate::cli::ModelOptions;
 
@@ -52,7 +52,15 @@ impl SmallFiles {
         Ok(Self { folder, spec: spec.up_to(max_model_len), model })
     }
 
+    /// The one way in which `--max-model-len` changes results.
+    pub fn has_short_rope(&self) -> bool {
+        self.spec.short_len().is_some_and(|len| self.model.limits.max_model_len <= len)
+    }
+
     pub fn start(self, hardware: &Hardware, options: &ModelOptions, service: ServiceOptions) -> Result<Arc<Service>> {
+        if let Some(len) = self.spec.short_len().filter(|_| !self.has_short_rope()) {
+            info!("LongRoPE: all requests get the long factors; --max-model-len {len} takes those for short ones");
+        }
         let Self { folder, spec, mut model } = self;
         let tensors = folder.tensors()?;
         let weights = Weights::find(&spec, &tensors)?;

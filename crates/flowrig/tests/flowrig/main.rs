@@ -6,6 +6,7 @@ mod bad_requests;
 mod batch;
 mod chat;
 mod decoder;
+mod families;
 mod flags;
 mod hub;
 mod library;

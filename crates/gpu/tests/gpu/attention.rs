@@ -69,7 +69,6 @@ fn attention_matches_its_reference_in_the_same_bits_however_it_is_cut() {
                         start,
                         tokens: vec![0; end - start],
                         tables: vec![BlockTable { first: 0, blocks: blocks.clone() }],
-                        is_long: false,
                         queries: Vec::new(),
                     };
                     let batch = gpu.batch(block_size, start, &[span], 0);

@@ -43,7 +43,6 @@ struct Entry {
     context: Vec<u32>,
     salt: String,
     table: usize,
-    is_long: bool,
 }
 
 /// Drives a scheduler, and checks the invariants after every call.
@@ -61,8 +60,7 @@ pub struct Harness {
 }
 
 pub fn capacity(blocks: usize, block_size: usize, max_step_tokens: usize) -> Capacity {
-    let (windows, short_len) = (vec![None], None);
-    Capacity { blocks, block_size, windows, short_len, vocab_size: 2, max_step_tokens, steps_in_flight: 1 }
+    Capacity { blocks, block_size, windows: vec![None], vocab_size: 2, max_step_tokens, steps_in_flight: 1 }
 }
 
 impl Harness {
@@ -133,7 +131,7 @@ impl Harness {
     }
 
     fn execute(&mut self, step: &Step) -> Outcome {
-        let Capacity { block_size, ref windows, short_len, .. } = self.capacity;
+        let Capacity { block_size, ref windows, .. } = self.capacity;
         let slot = |span: &Span, table: usize, position: usize| {
             let BlockTable { first, blocks } = &span.tables[table];
             blocks[position / block_size - first] as usize * block_size + position % block_size
@@ -141,7 +139,7 @@ impl Harness {
         let entry = |span: &Span, table: usize, position: usize| {
             let record = &self.records[&span.request];
             let (context, salt) = (record.context()[..=position].to_vec(), record.request.cache_salt.clone());
-            Some(Entry { context, salt, table, is_long: span.is_long })
+            Some(Entry { context, salt, table })
         };
         let tables = || step.spans.iter().flat_map(|span| (0..windows.len()).map(move |table| (span, table)));
         for (span, table) in tables() {
@@ -163,10 +161,7 @@ impl Harness {
                 assert!((span.start + 1..=end).contains(&position));
                 let id = match want {
                     Want::Score(token) => *token,
-                    Want::Sample(..) => {
-                        assert_eq!(span.is_long, short_len.is_some_and(|len| position > len));
-                        next_token(&seen[..position])
-                    }
+                    Want::Sample(..) => next_token(&seen[..position]),
                 };
                 outcome.picks.push(Pick { request: span.request, position, token: Ok(Token { id, logprobs: None }) });
             }

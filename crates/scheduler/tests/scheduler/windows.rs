@@ -42,11 +42,3 @@ fn a_prefix_is_reused_although_its_first_window_blocks_are_gone() {
     assert_eq!(cached_tokens(prompt(43)), 40);
     assert_eq!(cached_tokens(prompt(9)), 0, "the window's blocks at that place were evicted");
 }
-
-#[test]
-fn a_sequence_that_becomes_long_is_computed_again_once() {
-    let mut harness = Harness::new(Capacity { short_len: Some(10), ..capacity(32, 2, 64) }, 1);
-    harness.add(request(vec![1; 8], 8)).unwrap();
-    harness.run_to_end();
-    assert_eq!(harness.tokens_computed(), 10 + 15);
-}

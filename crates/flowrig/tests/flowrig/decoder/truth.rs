@@ -14,11 +14,11 @@ fn all_families() -> Vec<String> {
     [families(4), families(5)].concat()
 }
 
-/// The mean difference from the log-probabilities that `expected.json` has under `field`.
-fn difference(arithmetic: Arithmetic, field: &str) -> f32 {
+/// The mean difference from the log-probabilities in `expected.json`.
+fn difference(arithmetic: Arithmetic) -> f32 {
     let mut file = folder(arithmetic.model).json("expected.json").unwrap();
-    let expected: Vec<f32> = from_value(file[field].take()).unwrap();
-    let prompt = from_value::<Vec<u32>>(file["tokens"].take()).unwrap()[..=expected.len()].to_vec();
+    let expected: Vec<f32> = from_value(file["logprobs"].take()).unwrap();
+    let prompt = from_value(file["tokens"].take()).unwrap();
     let scored =
         Run::new(arithmetic, ALONE).complete(Request { prompt, prompt_logprobs: Some(0), ..Request::default() });
     assert_eq!(scored.len(), expected.len());
@@ -36,7 +36,7 @@ fn check(
 ) {
     for (model, hardware) in models.iter().flat_map(|model| all.iter().map(move |hardware| (model.as_ref(), hardware)))
     {
-        let mean = difference(Arithmetic { model, hardware, weights, cache }, "logprobs");
+        let mean = difference(Arithmetic { model, hardware, weights, cache });
         assert!(mean < tolerance(model), "{model} on {hardware:?} differs by {mean}");
     }
 }
@@ -58,21 +58,6 @@ fn every_family_has_a_checkpoint_from_both_versions_of_transformers() {
     for model_type in refusal.split_once("one of the types ").unwrap().1.split(", ") {
         let is_of_type = |model: &String| folder(model).json("config.json").unwrap()["model_type"] == model_type;
         assert!(families(4).iter().any(is_of_type) && families(5).iter().any(is_of_type), "{model_type}");
-    }
-}
-
-#[test]
-fn long_rope_has_other_frequencies_for_a_short_sequence() {
-    let (model, hardware) = ("families/transformers-5/phi3-longrope", &Hardware::cpus()[0]);
-    let arithmetic = Arithmetic { model, hardware, weights: FLOAT32, cache: Some(FloatFormat::F32) };
-    assert!(difference(arithmetic, "short_logprobs") < 1e-5);
-
-    // Each token is drawn as if its whole context had come as a prompt, on both sides of the original length of 64.
-    let request = |prompt, max_tokens| Request { prompt, max_tokens, logprobs: Some(0), ..Request::default() };
-    let mut context: Vec<u32> = (3..63).collect();
-    for token in Run::new(arithmetic, ALONE).complete(request(context.clone(), 8)) {
-        assert_eq!(Run::new(arithmetic, ALONE).complete(request(context.clone(), 1)), std::slice::from_ref(&token));
-        context.push(token.id);
     }
 }
 
@@ -101,6 +86,9 @@ fn a_gpu_runs_a_family_correctly_or_refuses_it() {
         let gpu = Gpu::new(adapter).unwrap();
         let mut supported = families(4);
         supported.retain(|model| gpu.check(&spec(model)).is_ok());
+        let refusal = gpu.check(&spec("families/transformers-4/mistral")).unwrap_err().to_string();
+        assert!(refusal.contains("--max-model-len 20"), "{refusal}");
+        assert!(gpu.check(&spec("families/transformers-4/mistral").up_to(20)).is_ok());
         assert_eq!(supported.len(), 3, "{supported:?}");
         check(&[hardware], &supported, None, None, |_| 0.005);
     }
