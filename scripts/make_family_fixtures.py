@@ -59,10 +59,21 @@ CASES: dict[str, dict[str, Any]] = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1, "rope_scaling": YARN},
     "qwen3": {"head_dim": 20, "attention_bias": True, "tie_word_embeddings": True},
     "qwen3_moe": {**QWEN_EXPERTS, "norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 48},
-    "qwen3_moe-partly-dense": {**QWEN_EXPERTS, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "qwen3_moe-partly-dense": {
+        **QWEN_EXPERTS,
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+    },
     "gemma2": {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": {**GEMMA3, "final_logit_softcapping": 4.0},
-    "gemma3": {**GEMMA3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    # The multimodal class ignores this cap, and in Transformers 5 this flag too.
+    "gemma3": {
+        **GEMMA3,
+        "final_logit_softcapping": 4.0,
+        "tie_word_embeddings": False,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
     "phi3": {"sliding_window": 31},
     "phi3-longrope": {
         "partial_rotary_factor": 0.75,

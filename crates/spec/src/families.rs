@@ -134,7 +134,13 @@ pub(crate) struct Multimodal {
     pub model_type: &'static str,
     pub architecture: &'static str,
     pub text_type: &'static str,
+    /// Applied after the family's, to the outer config.
+    pub features: &'static [Feature],
 }
 
-pub(crate) const MULTIMODAL: &[Multimodal] =
-    &[Multimodal { model_type: "gemma3", architecture: "Gemma3ForConditionalGeneration", text_type: "gemma3_text" }];
+pub(crate) const MULTIMODAL: &[Multimodal] = &[Multimodal {
+    model_type: "gemma3",
+    architecture: "Gemma3ForConditionalGeneration",
+    text_type: "gemma3_text",
+    features: &[outer_output_layer],
+}];

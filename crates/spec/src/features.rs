@@ -65,6 +65,13 @@ pub(crate) fn logit_cap(config: &Fields, spec: &mut ModelSpec) -> Applied {
     Ok(())
 }
 
+/// A multimodal model has its own output layer, which has no cap.
+pub(crate) fn outer_output_layer(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    spec.tied_embeddings = config.flag("tie_word_embeddings")?.unwrap_or(spec.tied_embeddings);
+    spec.logit_cap = None;
+    Ok(())
+}
+
 /// Four norms a layer, gains stored less one, scaled embeddings, and fields of its own for the gate and the scores.
 pub(crate) fn gemma(config: &Fields, spec: &mut ModelSpec) -> Applied {
     gate(config, spec, "hidden_activation", Gate::GeluTanh)?;

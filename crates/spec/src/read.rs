@@ -40,6 +40,7 @@ pub(crate) fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
     let config = config.with_defaults(&defaults);
     let mut spec = plain_decoder(&config, family)?;
     family.features.iter().try_for_each(|feature| feature(&config, &mut spec))?;
+    multimodal.iter().flat_map(|outer| outer.features).try_for_each(|feature| feature(root, &mut spec))?;
     let has_window = spec.layers.iter().map(|layer| layer.attention.window.is_some());
     if listed_windows(&config, &spec)?.is_some_and(|listed| !has_window.eq(listed)) {
         return Err(config.unsupported("layer_types", "the layer types that its family and `sliding_window` imply"));
