@@ -79,14 +79,15 @@ impl ToolFormat {
         (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(separators)
     }
 
-    /// What announces a call, or a list of them.
-    pub(crate) fn opener(self) -> &'static str {
+    /// What may announce a call, or a list of them.
+    pub(crate) fn openers(self) -> &'static [&'static str] {
         match self {
-            Self::Hermes | Self::Qwen3Coder => "<tool_call>",
-            Self::Llama3Json => "<|python_tag|>",
-            Self::MistralList | Self::MistralNamed => "[TOOL_CALLS]",
-            Self::Granite => "<|tool_call|>",
-            Self::Harmony => CHANNEL,
+            Self::Hermes | Self::Qwen3Coder => &["<tool_call>"],
+            Self::Llama3Json => &["<|python_tag|>"],
+            Self::MistralList | Self::MistralNamed => &["[TOOL_CALLS]"],
+            // Granite 3.1 writes the second, although its template asks for the first.
+            Self::Granite => &["<|tool_call|>", "<tool_call>"],
+            Self::Harmony => &[CHANNEL],
         }
     }
 
@@ -100,7 +101,7 @@ impl ToolFormat {
             |&(name, arguments): &(&str, &Value)| dumps(&json!({"name": name, self.arguments_key(): arguments}));
         let join =
             |write: &dyn Fn(&(&str, &Value)) -> String, gap: &str| Vec::from_iter(calls.iter().map(write)).join(gap);
-        let opener = self.opener();
+        let opener = self.openers()[0];
         match self {
             Self::Hermes => join(&|call| format!("{opener}\n{}\n{CALL_END}", object(call)), "\n"),
             Self::Llama3Json => join(&object, "; "),

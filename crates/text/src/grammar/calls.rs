@@ -31,7 +31,8 @@ pub(super) fn rule(
         rule.map_err(|reason| format!("{reason}, in the tool `{}`", tool.name))
     };
     let options = tools.iter().map(call).collect::<Result<Vec<_>, _>>()?;
-    let (call, opener) = (source.define("call", "", &options.join(" | ")), source.marker(format.opener()));
+    let call = source.define("call", "", &options.join(" | "));
+    let opener = any_opener(format, |opener| source.marker(opener));
     let more = |gap: &str| match max_calls.min(MAX_CALLS) - 1 {
         0 => String::new(),
         count => format!("({gap} {call}){{0,{count}}}"),
@@ -44,7 +45,7 @@ pub(super) fn rule(
         ToolFormat::MistralNamed => format!("{call} {}", more(&opener)),
         ToolFormat::MistralList | ToolFormat::Granite => format!(r#"" "? "[" {call} {} "]""#, more(r#"", ""#)),
     };
-    let calls = match source.special_token(format.opener()) {
+    let calls = match source.special_token(format.openers()[0]) {
         Some(opener) if is_bare => format!("{opener}? {after_opener}"),
         None if is_bare => after_opener.clone(),
         _ => format!("{opener} {after_opener}"),
@@ -53,8 +54,12 @@ pub(super) fn rule(
         _ if are_required => calls,
         Some(answer) => format!("{calls} | {answer}"),
         None if is_bare => format!(r"{calls} | /\s*[^{{\s](?s:.*)/"),
-        None => format!("{} {after_opener} | {ANY_TEXT}", source.text_through(format.opener())),
+        None => format!("{} {after_opener} | {ANY_TEXT}", any_opener(format, |opener| source.text_through(opener))),
     })
+}
+
+fn any_opener(format: ToolFormat, rule: impl FnMut(&str) -> String) -> String {
+    format!("({})", Vec::from_iter(format.openers().iter().copied().map(rule)).join(" | "))
 }
 
 /// Arguments are an object, and a tool that declares none takes none.

@@ -119,16 +119,13 @@ impl Calls {
             let may_go_on = is_name && (ARGS.starts_with(rest) || rest.strip_suffix(' ') == Some(ARGS));
             return if may_go_on { Progress::More } else { Progress::Unexpected };
         }
-        let markers = [
-            (FUNCTION, format == ToolFormat::Qwen3Coder),
-            (CALL_END, !self.expects_call),
-            (format.opener(), !self.expects_call),
-        ];
-        match markers.into_iter().find(|&(marker, is_possible)| is_possible && marker.starts_with(held.as_str())) {
+        let after_a_call = format.openers().iter().copied().chain([CALL_END]).filter(|_| !self.expects_call);
+        let mut markers = (format == ToolFormat::Qwen3Coder).then_some(FUNCTION).into_iter().chain(after_a_call);
+        match markers.find(|marker| marker.starts_with(held.as_str())) {
             None => return Progress::Unexpected,
-            Some((marker, _)) if marker != held => {}
-            Some((FUNCTION, _)) => self.place = Place::Xml(XmlCall::default()),
-            Some((CALL_END, _)) => return Progress::Ended,
+            Some(marker) if marker != held => {}
+            Some(FUNCTION) => self.place = Place::Xml(XmlCall::default()),
+            Some(CALL_END) => return Progress::Ended,
             Some(_) => (self.place, self.expects_call, self.has_marker) = (Place::Gap(String::new()), true, true),
         }
         Progress::More

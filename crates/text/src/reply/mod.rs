@@ -80,7 +80,7 @@ impl Syntax {
             return harmony::MARKERS.iter().any(|marker| marker.as_bytes() == token);
         }
         let thought = self.thought.format().into_iter().flat_map(|format| [format.open, format.close]);
-        let calls = [self.format.opener(), CALL_END, ARGS].into_iter().filter(|_| !self.tools.is_empty());
+        let calls = self.format.openers().iter().copied().chain([CALL_END, ARGS]).filter(|_| !self.tools.is_empty());
         thought.chain(calls).any(|marker| marker.as_bytes() == token)
     }
 
@@ -216,8 +216,9 @@ impl ReplyParser {
                 }
             }
             State::Text(seeker) => {
-                let markers = [format.opener(), FUNCTION];
-                let markers = &markers[..if self.syntax.may_lack_marker(ToolFormat::Qwen3Coder) { 2 } else { 1 }];
+                let or_function = [format.openers()[0], FUNCTION];
+                let markers =
+                    if self.syntax.may_lack_marker(ToolFormat::Qwen3Coder) { &or_function } else { format.openers() };
                 let (text, found) = seeker.push(character, markers, SPACES);
                 parts.push(Part::Text(text));
                 if let Some(found) = found {

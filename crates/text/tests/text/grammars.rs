@@ -201,6 +201,8 @@ fn a_strict_tool_is_held_to_its_schema_only_if_the_model_calls_it() {
         let calls = Some(Calls { tools: &tools, max_calls: 9, are_required: false });
         let free = Shape { thought: Thought::None, format, answer: None, calls };
         let call = |day: u8| format.write(&[("get_weather", &json!({"city": "Oslo", "days": [day]}))]);
+        let as_granite_3_1 = |day| call(day).replace("<|tool_call|>", "<tool_call>");
+        assert!(model.accepts(free, &as_granite_3_1(7)) && !model.accepts(free, &as_granite_3_1(8)), "{format:?}");
         let header = if format == ToolFormat::Harmony { "<|channel|>final<|message|>" } else { "" };
         let said = |text: &str| format!("{header}{text}");
         assert!(model.accepts(free, &said("No need.")) && model.accepts(free, &call(7)), "{format:?}");

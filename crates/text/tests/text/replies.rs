@@ -35,6 +35,7 @@ fn calls_are_read_as_models_really_write_them() {
         (MistralList, r#"[TOOL_CALLS] [{"name": "f", "arguments": {"n": 1}, "id": "abcdefghi"}]"#),
         (MistralList, r#"[TOOL_CALLS]f{"n": 1}"#),
         (Granite, r#"[{"name": "f", "arguments": {"n": 1}}]"#),
+        (Granite, r#"<tool_call>[{"arguments": {"n": 1}, "name": "f"}]"#),
         (Qwen3Coder, "<function=f><parameter=n>1</parameter></function>"),
         (Qwen3Coder, "<tool_call>\n<function=f>\n<parameter=n>\n1\n</function>\n</tool_call>"),
     ] {
