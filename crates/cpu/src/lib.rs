@@ -10,7 +10,7 @@ use std::ops::Range;
 pub use flowrig_kernels::Isa;
 use flowrig_kernels::{
     AttentionPlan, Choice, Expert, HeadShape, Kernels, KvCache, KvLayout, Linear, LinearSource, MAX_HEAD_SIZE, Matrix,
-    Norm, Scoring, SequenceRows, Store,
+    Norm, ReadRows, Scoring, SequenceRows, Store,
 };
 use flowrig_model::sampling::{self, VectorMath};
 use flowrig_model::{Attention, CacheSettings, Device, GatedWeights, LinearWeights, Projection, Rows};
@@ -180,7 +180,7 @@ impl Device for Cpu {
 /// Shows `pack` a checkpoint's weights in the form that packing reads.
 pub fn with_source<E, T>(
     weights: &LinearWeights,
-    read_rows: &(dyn Fn(Range<usize>, &mut [E]) -> io::Result<()> + Sync),
+    read_rows: &ReadRows<E>,
     pack: impl FnOnce(&LinearSource<E>) -> io::Result<T>,
 ) -> io::Result<T> {
     let &LinearWeights { inputs, outputs, activation, .. } = weights;

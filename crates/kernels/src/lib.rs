@@ -22,7 +22,7 @@ mod tile;
 
 pub use attention::{AttentionPlan, HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS, Scoring, SequenceRows};
 pub use isa::Isa;
-pub use linear::{Choice, Expert, Linear, LinearSource, Routes, Store};
+pub use linear::{Choice, Expert, Linear, LinearSource, ReadRows, Routes, Store};
 pub use matrix::Matrix;
 pub use norm::Norm;
 

@@ -16,7 +16,7 @@ mod routes;
 pub(crate) use encode::EncodedRows;
 pub use experts::Expert;
 use flowrig_quant::{Activation, WeightFormat};
-pub use pack::LinearSource;
+pub use pack::{LinearSource, ReadRows};
 pub use routes::{Choice, Routes};
 
 use crate::Isa;

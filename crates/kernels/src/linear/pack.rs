@@ -18,7 +18,7 @@ use crate::simd::{Simd, vectorized};
 use crate::{Kernels, Matrix};
 
 /// Fills the slice with these rows, one after the other.
-type ReadRows<'a, T> = dyn Fn(Range<usize>, &mut [T]) -> io::Result<()> + Sync + 'a;
+pub type ReadRows<'a, T> = dyn Fn(Range<usize>, &mut [T]) -> io::Result<()> + Sync + 'a;
 
 /// A weight matrix with the rows of each output. It is read a few rows at a time, so it is never in memory twice.
 pub struct LinearSource<'a, T = f32> {
