@@ -4,7 +4,6 @@ use crate::format::Operand;
 use crate::simd::Simd;
 
 pub(crate) const MAX_TILE_VECTORS: usize = 4;
-pub(crate) const MAX_TILE_ROWS: usize = 6;
 
 /// The sums of `ROWS` input rows. An instruction set with a narrower tile leaves the last vectors unused.
 pub(crate) type Sums<S, const ROWS: usize> = [[<S as Simd>::Vector; MAX_TILE_VECTORS]; ROWS];

@@ -1,15 +1,17 @@
-//! One linear layer for a range of rows. One task is one register tile.
+//! One linear layer for a range of rows. One task is some register tiles of one panel.
 
 use std::ops::Range;
 
 use super::encode::Input;
-use super::product::{Ahead, Tile, TileRow};
+use super::product::{Tile, TileRow};
 use super::{Linear, Store};
-use crate::tile::{MAX_TILE_ROWS, even_part};
+use crate::tile::even_part;
 use crate::{Kernels, Matrix, Norm};
 
 /// A band of input rows meets every panel before the next band starts, so it should stay in the second-level cache.
 const BAND_BYTES: usize = 384 << 10;
+/// Taking a task waits for the last one's stores, and the last task of all keeps other threads waiting.
+const TASKS_PER_THREAD: usize = 48;
 
 impl Kernels {
     /// For each of `rows`: normalises the input if there is a norm, applies `linear`, and stores the same row of `output`.
@@ -23,17 +25,20 @@ impl Kernels {
         store: Store,
     ) {
         let input = Input { matrix: input, rows: rows.clone(), norm };
+        let rows = Vec::from_iter(rows.map(|row| TileRow::new(row, row, 1.0)));
         self.with_product(&input, linear, output, store, &|pool, product| {
             let (bands, panels) = (product.input_bytes.div_ceil(BAND_BYTES), linear.panel_count);
-            let parts = rows.len().div_ceil(bands * product.max_rows);
+            let tiles = rows.len().div_ceil(bands * product.max_rows);
+            let task_tiles = (bands * panels * tiles / pool.threads() / TASKS_PER_THREAD).max(1);
+            let parts = tiles.div_ceil(task_tiles);
             pool.run(bands * panels * parts, &|task| {
                 let (band, panel, part) = (task / parts / panels, task / parts % panels, task % parts);
-                let Range { start, end } = even_part(rows.len(), bands * parts, band * parts + part);
-                let row = |index| TileRow::new(rows.start + start + index, rows.start + start + index, 1.0);
-                let tile_rows: [_; MAX_TILE_ROWS] = std::array::from_fn(row);
-                let ahead = Ahead { panel: linear.panel(panel + 1), parts, part };
+                let Range { start, end } = even_part(tiles, parts, part);
+                let boundary = |tile: usize| rows.len() * (band * tiles + tile) / (bands * tiles);
+                let (rows, next) = (&rows[boundary(start)..boundary(end)], linear.panel(panel + 1));
+                let ahead = &next[next.len() * start / tiles..next.len() * end / tiles];
                 // SAFETY: no two tasks have a row and a panel in common.
-                unsafe { product.multiply(&Tile { linear, panel, rows: &tile_rows[..end - start], ahead }) };
+                unsafe { product.multiply(&Tile { linear, panel, rows, ahead }) };
             });
         });
     }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::encode::Input;
-use super::product::{Ahead, Product, Tile, TileRow};
+use super::product::Tile;
 use super::{Linear, Routes, Store};
 use crate::tile::even_part;
 use crate::{Kernels, Matrix, Norm};
@@ -44,13 +44,12 @@ impl Kernels {
         let input = Input { matrix: hidden, rows: routes.rows.clone(), norm: Some(norm) };
         self.with_product(&input, &first.gate_up, inner, Store::Overwrite, &|pool, product| {
             let panels = first.gate_up.panel_count;
-            let weights = |task: usize| Some(busy.get(task / panels)?.0.gate_up.panel(task % panels));
+            let weights = |task: usize| busy[task / panels % busy.len()].0.gate_up.panel(task % panels);
             pool.run(busy.len() * panels, &|task| {
                 let (expert, slots) = busy[task / panels];
+                let (rows, ahead) = (&routes.gathers[slots.clone()], weights(task + 1));
                 // SAFETY: each inner row belongs to one expert, and each panel of that to one task.
-                unsafe {
-                    multiply(product, &expert.gate_up, task % panels, &routes.gathers[slots.clone()], weights(task + 1))
-                };
+                unsafe { product.multiply(&Tile { linear: &expert.gate_up, panel: task % panels, rows, ahead }) };
             });
         });
 
@@ -66,24 +65,13 @@ impl Kernels {
                     let rows = &routes.scatters[slots.clone()];
                     let before =
                         |end: usize| rows.partition_point(|row| (row.output as usize) < routes.rows.start + end);
-                    let next = busy.get(index + 1).map_or(first.down.panel(panel + 1), |next| next.0.down.panel(panel));
+                    let rows = &rows[before(start)..before(end)];
+                    let ahead =
+                        busy.get(index + 1).map_or(first.down.panel(panel + 1), |next| next.0.down.panel(panel));
                     // SAFETY: no two tasks have an output row and a panel in common.
-                    unsafe { multiply(product, &expert.down, panel, &rows[before(start)..before(end)], Some(next)) };
+                    unsafe { product.multiply(&Tile { linear: &expert.down, panel, rows, ahead }) };
                 }
             });
         });
-    }
-}
-
-/// Multiplies one panel with all of `rows`, and meanwhile fetches `next`.
-///
-/// # Safety
-/// As for [`Product::multiply`].
-unsafe fn multiply(product: &Product, linear: &Linear, panel: usize, rows: &[TileRow], next: Option<&[u8]>) {
-    let parts = rows.len().div_ceil(product.max_rows);
-    for part in 0..parts {
-        let ahead = Ahead { panel: next.unwrap_or_default(), parts, part };
-        // SAFETY: passed on to the caller.
-        unsafe { product.multiply(&Tile { linear, panel, rows: &rows[even_part(rows.len(), parts, part)], ahead }) };
     }
 }

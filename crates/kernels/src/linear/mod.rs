@@ -42,11 +42,11 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// Nothing, for the panel after the last.
+    /// After the last comes the first again.
     #[inline(always)]
     fn panel(&self, index: usize) -> &[u8] {
         let bytes = self.format.bytes(self.isa.tile_columns() * padded(self.inputs));
-        self.panels.as_slice().get(index * bytes..(index + 1) * bytes).unwrap_or_default()
+        &self.panels.as_slice()[if index < self.panel_count { index * bytes } else { 0 }..][..bytes]
     }
 }
 

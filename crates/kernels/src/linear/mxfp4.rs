@@ -56,7 +56,7 @@ impl Panels for Mxfp4 {
     #[inline(always)]
     fn multiply<S: Simd, const ROWS: usize>(simd: S, inputs: &Inputs, tile: &Tile) -> Sums<S, ROWS> {
         let (width, mut rows) = (S::TILE_COLUMNS, inputs.rows(tile.rows));
-        let mut fetch = tile.ahead.fetcher(padded(tile.linear.inputs) / BLOCK_LEN, width * BLOCK_BYTES);
+        let mut fetch = tile.fetcher(padded(tile.linear.inputs) / BLOCK_LEN, width * BLOCK_BYTES);
         let (mut sums, mut widened) = ([[simd.zero(); MAX_TILE_VECTORS]; ROWS], Widened([0.0; _]));
         for block in tile.linear.panel(tile.panel).chunks_exact(width * BLOCK_BYTES) {
             fetch();

@@ -32,23 +32,23 @@ impl TileRow {
     }
 }
 
-/// The tiles of a panel each fetch their part of the next, which hides memory time behind the arithmetic.
-#[derive(Clone, Copy)]
-pub(super) struct Ahead<'a> {
-    pub panel: &'a [u8],
-    pub parts: usize,
-    pub part: usize,
+pub(super) struct Tile<'a> {
+    pub linear: &'a Linear,
+    pub panel: usize,
+    pub rows: &'a [TileRow],
+    /// Weights that are needed next. Fetching them meanwhile hides memory time behind the arithmetic.
+    pub ahead: &'a [u8],
 }
 
-impl Ahead<'_> {
+impl Tile<'_> {
     /// A function to call for each of the `steps` of `step_bytes` that a panel has.
     #[inline(always)]
-    pub fn fetcher(self, steps: usize, step_bytes: usize) -> impl FnMut() {
-        let advance = if self.panel.is_empty() { 0 } else { step_bytes.div_ceil(self.parts) };
-        let mut address = self.panel.as_ptr().wrapping_add(self.part * advance * steps);
+    pub fn fetcher(&self, steps: usize, step_bytes: usize) -> impl FnMut() {
+        let (mut address, advance) = (self.ahead.as_ptr(), self.ahead.len().div_ceil(steps));
         #[inline(always)]
         move || {
-            for line in 0..step_bytes.div_ceil(CACHE_LINE) {
+            prefetch(address);
+            for line in 1..step_bytes.div_ceil(CACHE_LINE) {
                 if line * CACHE_LINE < advance {
                     prefetch(address.wrapping_add(line * CACHE_LINE));
                 }
@@ -56,13 +56,6 @@ impl Ahead<'_> {
             address = address.wrapping_add(advance);
         }
     }
-}
-
-pub(super) struct Tile<'a> {
-    pub linear: &'a Linear,
-    pub panel: usize,
-    pub rows: &'a [TileRow],
-    pub ahead: Ahead<'a>,
 }
 
 /// Encoded input rows and an output, for layers of one format and shape.
@@ -73,12 +66,16 @@ pub(super) struct Product<'a> {
 }
 
 impl Product<'_> {
+    /// Multiplies any number of rows, in even tiles that each fetch their part of what is ahead.
+    ///
     /// # Safety
-    /// No tile that runs meanwhile may have the same panel and one of the same output rows.
-    #[inline(always)]
-    pub unsafe fn multiply(&self, tile: &Tile) {
-        if !tile.rows.is_empty() {
-            (self.multiply)(tile);
+    /// No call that runs meanwhile may have the same panel and one of the same output rows.
+    pub unsafe fn multiply(&self, &Tile { linear, panel, mut rows, mut ahead }: &Tile) {
+        for tiles in (1..=rows.len().div_ceil(self.max_rows)).rev() {
+            let (tile_rows, tile_ahead);
+            ((tile_rows, rows), (tile_ahead, ahead)) =
+                (rows.split_at(rows.len() / tiles), ahead.split_at(ahead.len() / tiles));
+            (self.multiply)(&Tile { linear, panel, rows: tile_rows, ahead: tile_ahead });
         }
     }
 }
@@ -166,7 +163,7 @@ impl<F: Operand> Panels for F {
                 }
             }
         }
-        let fetch = tile.ahead.fetcher(steps, step_len * size_of::<F::Element>());
+        let fetch = tile.fetcher(steps, step_len * size_of::<F::Element>());
         tile::multiply(simd, &mut sums, S::TILE_VECTORS, operands, fetch);
         sums
     }
