@@ -26,11 +26,24 @@ impl BlockHash {
 /// A block's contents, and the index of the table whose layers it is for.
 pub(crate) type Name = (BlockHash, usize);
 
+/// Why a sequence lets go of a block. Each reason has its own queue for eviction.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Release {
+    #[default]
+    Ended,
+    /// A window has moved past it. It serves only a prompt that parts from its sequence just there, and most never do.
+    Passed,
+}
+
+/// When the pool is full, passed blocks get one part of the cached ones, and the others this many.
+const ENDED_PER_PASSED: usize = 3;
+
 #[derive(Clone, Default)]
 struct Block {
     holders: usize,
     name: Option<Name>,
-    /// Its key in `BlockPool::cached`, while it is there.
+    /// Its queue and key in `BlockPool::cached`, while it is there.
+    release: Release,
     released_at: u64,
 }
 
@@ -40,7 +53,7 @@ pub(crate) struct BlockPool {
     blocks: Vec<Block>,
     empty: Vec<BlockId>,
     /// Named blocks that nobody holds, in the order of eviction.
-    cached: BTreeMap<u64, BlockId>,
+    cached: [BTreeMap<u64, BlockId>; 2],
     by_name: HashMap<Name, BlockId>,
     releases: u64,
 }
@@ -53,7 +66,7 @@ impl BlockPool {
     }
 
     pub fn held(&self) -> usize {
-        self.blocks.len() - self.empty.len() - self.cached.len()
+        self.blocks.len() - self.empty.len() - self.cached.iter().map(BTreeMap::len).sum::<usize>()
     }
 
     /// How many blocks could be taken, by evicting if need be.
@@ -73,7 +86,7 @@ impl BlockPool {
     pub fn share(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
         if block.holders == 0 {
-            self.cached.remove(&block.released_at);
+            self.cached[block.release as usize].remove(&block.released_at);
         }
         block.holders += 1;
     }
@@ -84,7 +97,9 @@ impl BlockPool {
             self.empty.push(self.blocks.len() as BlockId);
             self.blocks.push(Block::default());
         }
-        let id = self.empty.pop().or_else(|| Some(self.cached.pop_first()?.1)).expect("a block is available");
+        let [ended, passed] = &mut self.cached;
+        let queue = if passed.len() * ENDED_PER_PASSED > ended.len() { passed } else { ended };
+        let id = self.empty.pop().or_else(|| Some(queue.pop_first()?.1)).expect("a block is available");
         let block = &mut self.blocks[id as usize];
         if let Some(name) = block.name.take() {
             self.by_name.remove(&name);
@@ -100,16 +115,16 @@ impl BlockPool {
         }
     }
 
-    /// Cached blocks are evicted in the order of their release.
-    pub fn release(&mut self, id: BlockId) {
+    /// The blocks of each queue are evicted in the order of their release.
+    pub fn release(&mut self, id: BlockId, release: Release) {
         let block = &mut self.blocks[id as usize];
         block.holders -= 1;
         match (block.holders, block.name) {
             (0, None) => self.empty.push(id),
             (0, Some(_)) => {
                 self.releases += 1;
-                block.released_at = self.releases;
-                self.cached.insert(self.releases, id);
+                (block.release, block.released_at) = (release, self.releases);
+                self.cached[release as usize].insert(self.releases, id);
             }
             _ => {}
         }
@@ -119,10 +134,13 @@ impl BlockPool {
     pub fn audit(&self, references: impl Iterator<Item = BlockId>) -> Result<(), String> {
         let (mut holders, mut listings) = (vec![0; self.blocks.len()], vec![0; self.blocks.len()]);
         references.for_each(|id| holders[id as usize] += 1);
-        self.empty.iter().chain(self.cached.values()).for_each(|&id| listings[id as usize] += 1);
+        self.empty
+            .iter()
+            .chain(self.cached.iter().flat_map(BTreeMap::values))
+            .for_each(|&id| listings[id as usize] += 1);
         for (id, block) in (0..).zip(&self.blocks) {
             let (holders, listings) = (holders[id as usize], listings[id as usize]);
-            let is_cached = self.cached.get(&block.released_at) == Some(&id);
+            let is_cached = self.cached[block.release as usize].get(&block.released_at) == Some(&id);
             if holders != block.holders {
                 return Err(format!("block {id} counts {} holders, and the tables {holders}", block.holders));
             }

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::blocks::{BlockHash, BlockPool};
+use crate::blocks::{BlockHash, BlockPool, Release};
 use crate::{BlockId, BlockTable, Capacity};
 
 #[derive(Clone, Copy)]
@@ -107,7 +107,7 @@ impl Tables {
     pub fn slide(&mut self, computed: usize, pool: &mut BlockPool) {
         for (reach, table) in &mut self.0 {
             let first = reach.blocks(computed, 0).start;
-            table.blocks.drain(..first - table.first).for_each(|block| pool.release(block));
+            table.blocks.drain(..first - table.first).for_each(|block| pool.release(block, Release::Passed));
             table.first = first;
         }
     }
@@ -142,6 +142,6 @@ impl Tables {
         let tables = self.0.iter_mut().map(|(_, table)| std::mem::take(table));
         let mut blocks: Vec<_> = tables.flat_map(|table| (table.first..).zip(table.blocks)).collect();
         blocks.sort_unstable();
-        blocks.into_iter().rev().for_each(|(_, block)| pool.release(block));
+        blocks.into_iter().rev().for_each(|(_, block)| pool.release(block, Release::Ended));
     }
 }

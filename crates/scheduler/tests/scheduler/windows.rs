@@ -42,3 +42,15 @@ fn a_prefix_is_reused_although_its_first_window_blocks_are_gone() {
     assert_eq!(cached_tokens(prompt(43)), 40);
     assert_eq!(cached_tokens(prompt(9)), 0, "the window's blocks at that place were evicted");
 }
+
+#[test]
+fn what_a_long_prompts_windows_pass_does_not_push_out_other_prefixes() {
+    // The long prompt fills 160 blocks, but holds only about 60 at its end.
+    let mut harness = Harness::new(with_windows(100, &[None, Some(6), Some(6), Some(6)]), 1);
+    let cached_tokens = [vec![0; 11], vec![1; 80], vec![0; 11]].map(|prompt| {
+        let id = harness.add(request(prompt, 1)).unwrap();
+        harness.run_to_end();
+        harness.records[&id].cached_tokens.unwrap()
+    });
+    assert_eq!(cached_tokens, [0, 0, 10]);
+}
