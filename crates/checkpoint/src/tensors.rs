@@ -91,6 +91,7 @@ impl Tensors {
         &self,
         name: &str,
         shape: &[usize],
+        types: &str,
         accept: impl Fn(Dtype) -> Option<T>,
     ) -> Result<(Bytes<'_>, T), Error> {
         const REMEDY: &str = "check that config.json and the weights come from the same model";
@@ -99,7 +100,7 @@ impl Tensors {
             .ok_or_else(|| Error::new(self.folder.display(), format!("the weights have no tensor `{name}`"), REMEDY))?;
         let format = accept(info.dtype).ok_or_else(|| {
             let problem = format!("the tensor `{name}` has the type {}, which is not supported", info.dtype);
-            Error::new(shard.path.display(), problem, "use weights in bf16, f16 or f32")
+            Error::new(shard.path.display(), problem, format!("use weights that have it in {types}"))
         })?;
         if info.shape != shape {
             let problem =
@@ -112,7 +113,7 @@ impl Tensors {
 
     /// The float tensor `name`, which must have this shape.
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, Error> {
-        let (bytes, format) = self.find(name, shape, |dtype| match dtype {
+        let (bytes, format) = self.find(name, shape, "bf16, f16 or f32", |dtype| match dtype {
             Dtype::BF16 => Some(FloatFormat::Bf16),
             Dtype::F16 => Some(FloatFormat::F16),
             Dtype::F32 => Some(FloatFormat::F32),
@@ -124,7 +125,7 @@ impl Tensors {
 
     /// The same for a tensor of bytes.
     pub fn bytes(&self, name: &str, shape: &[usize]) -> Result<Bytes<'_>, Error> {
-        Ok(self.find(name, shape, |dtype| (dtype == Dtype::U8).then_some(()))?.0)
+        Ok(self.find(name, shape, "u8", |dtype| (dtype == Dtype::U8).then_some(()))?.0)
     }
 }
 

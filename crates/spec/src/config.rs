@@ -1,5 +1,7 @@
 //! Typed access to a config's fields, with errors that name them.
 
+use std::ops::RangeInclusive;
+
 use serde_json::{Map, Value};
 
 /// Above any real model's sizes, and small enough that no product of them overflows.
@@ -33,6 +35,10 @@ impl<'a> Fields<'a> {
 
     pub fn with_defaults(self, defaults: &'a Value) -> Self {
         Self { defaults, ..self }
+    }
+
+    pub fn without_defaults(&self) -> Self {
+        self.clone().with_defaults(&Value::Null)
     }
 
     pub fn get(&self, name: &str) -> Option<&'a Value> {
@@ -81,6 +87,11 @@ impl<'a> Fields<'a> {
 
     pub fn positive(&self, name: &str) -> Result<Option<f32>, ConfigError> {
         self.read(name, "a positive number", as_positive)
+    }
+
+    pub fn within(&self, name: &str, range: RangeInclusive<f32>) -> Result<Option<f32>, ConfigError> {
+        let expected = format!("a number from {} to {}", range.start(), range.end());
+        self.read(name, &expected, |value| as_number(value).filter(|number| range.contains(number)))
     }
 
     pub fn number(&self, name: &str) -> Result<Option<f32>, ConfigError> {

@@ -5,7 +5,7 @@ use crate::{TensorNames, names};
 
 pub(crate) struct Family {
     pub model_type: &'static str,
-    pub architecture: &'static str,
+    pub architectures: &'static [&'static str],
     /// JSON with what Transformers' config class assumes for fields that a file leaves out.
     pub defaults: &'static str,
     pub names: &'static TensorNames,
@@ -17,7 +17,7 @@ pub(crate) struct Family {
 
 const LLAMA: Family = Family {
     model_type: "llama",
-    architecture: "LlamaForCausalLM",
+    architectures: &["LlamaForCausalLM"],
     defaults: "{}",
     names: &names::LLAMA,
     quantization: None,
@@ -26,7 +26,7 @@ const LLAMA: Family = Family {
 
 const MISTRAL: Family = Family {
     model_type: "mistral",
-    architecture: "MistralForCausalLM",
+    architectures: &["MistralForCausalLM"],
     defaults: r#"{"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}"#,
     features: &[hidden_act, windows_unless_listed, rope],
     ..LLAMA
@@ -35,10 +35,11 @@ const MISTRAL: Family = Family {
 pub(crate) const FAMILIES: &[Family] = &[
     LLAMA,
     MISTRAL,
-    Family { model_type: "ministral", architecture: "MinistralForCausalLM", ..MISTRAL },
+    // Transformers changes the type of a Mistral config that has `layer_types`, and leaves its architecture.
+    Family { model_type: "ministral", architectures: &["MinistralForCausalLM", "MistralForCausalLM"], ..MISTRAL },
     Family {
         model_type: "mixtral",
-        architecture: "MixtralForCausalLM",
+        architectures: &["MixtralForCausalLM"],
         defaults: r#"{"num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
             "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2}"#,
         names: &names::MIXTRAL,
@@ -47,7 +48,7 @@ pub(crate) const FAMILIES: &[Family] = &[
     },
     Family {
         model_type: "qwen2",
-        architecture: "Qwen2ForCausalLM",
+        architectures: &["Qwen2ForCausalLM"],
         defaults: r#"{"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096,
             "max_window_layers": 28}"#,
         features: &[hidden_act, qkv_bias, windows_in_late_layers_if_used, rope],
@@ -55,7 +56,7 @@ pub(crate) const FAMILIES: &[Family] = &[
     },
     Family {
         model_type: "qwen3",
-        architecture: "Qwen3ForCausalLM",
+        architectures: &["Qwen3ForCausalLM"],
         defaults: r#"{"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096,
             "max_window_layers": 28, "head_dim": 128}"#,
         features: &[hidden_act, attention_bias, head_norms, windows_in_late_layers_if_used, rope],
@@ -63,7 +64,7 @@ pub(crate) const FAMILIES: &[Family] = &[
     },
     Family {
         model_type: "qwen3_moe",
-        architecture: "Qwen3MoeForCausalLM",
+        architectures: &["Qwen3MoeForCausalLM"],
         defaults: r#"{"num_key_value_heads": 4, "max_position_embeddings": 32768, "sliding_window": 4096,
             "num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}"#,
         names: &names::QWEN_MOE,
@@ -72,7 +73,7 @@ pub(crate) const FAMILIES: &[Family] = &[
     },
     Family {
         model_type: "gemma2",
-        architecture: "Gemma2ForCausalLM",
+        architectures: &["Gemma2ForCausalLM"],
         defaults: r#"{"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 8192,
             "tie_word_embeddings": true, "query_pre_attn_scalar": 256, "sliding_window": 4096,
             "attn_logit_softcapping": 50, "final_logit_softcapping": 30}"#,
@@ -82,7 +83,7 @@ pub(crate) const FAMILIES: &[Family] = &[
     },
     Family {
         model_type: "gemma3_text",
-        architecture: "Gemma3ForCausalLM",
+        architectures: &["Gemma3ForCausalLM"],
         // Inside a multimodal config, even the sizes are left out where they are the default.
         defaults: r#"{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
             "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072,
@@ -94,7 +95,7 @@ pub(crate) const FAMILIES: &[Family] = &[
     },
     Family {
         model_type: "phi3",
-        architecture: "Phi3ForCausalLM",
+        architectures: &["Phi3ForCausalLM"],
         defaults: r#"{"max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
             "rms_norm_eps": 1e-5}"#,
         names: &names::PHI,
@@ -103,13 +104,13 @@ pub(crate) const FAMILIES: &[Family] = &[
     },
     Family {
         model_type: "granite",
-        architecture: "GraniteForCausalLM",
+        architectures: &["GraniteForCausalLM"],
         features: &[hidden_act, attention_bias, mlp_bias, multipliers, rope],
         ..LLAMA
     },
     Family {
         model_type: "granitemoe",
-        architecture: "GraniteMoeForCausalLM",
+        architectures: &["GraniteMoeForCausalLM"],
         defaults: r#"{"num_local_experts": 8, "num_experts_per_tok": 2}"#,
         names: &names::GRANITE_MOE,
         features: &[hidden_act, attention_bias, multipliers, rope, experts],
@@ -117,11 +118,11 @@ pub(crate) const FAMILIES: &[Family] = &[
     },
     Family {
         model_type: "gpt_oss",
-        architecture: "GptOssForCausalLM",
+        architectures: &["GptOssForCausalLM"],
         defaults: r#"{"num_key_value_heads": 8, "head_dim": 64, "max_position_embeddings": 131072,
             "rms_norm_eps": 1e-5, "attention_bias": true, "sliding_window": 128, "num_local_experts": 128,
             "num_experts_per_tok": 4, "swiglu_alpha": 1.702, "swiglu_limit": 7, "rope_theta": 150000,
-            "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": false,
+            "rope_scaling": {"rope_type": "yarn", "factor": 32, "truncate": false,
                 "original_max_position_embeddings": 4096}}"#,
         names: &names::GPT_OSS,
         quantization: Some("mxfp4"),
@@ -132,7 +133,7 @@ pub(crate) const FAMILIES: &[Family] = &[
 /// A checkpoint whose `text_config` describes a model of one of the families. Its other parts are left out.
 pub(crate) struct Multimodal {
     pub model_type: &'static str,
-    pub architecture: &'static str,
+    pub architectures: &'static [&'static str],
     pub text_type: &'static str,
     /// Applied after the family's, to the outer config.
     pub features: &'static [Feature],
@@ -140,7 +141,7 @@ pub(crate) struct Multimodal {
 
 pub(crate) const MULTIMODAL: &[Multimodal] = &[Multimodal {
     model_type: "gemma3",
-    architecture: "Gemma3ForConditionalGeneration",
+    architectures: &["Gemma3ForConditionalGeneration"],
     text_type: "gemma3_text",
     features: &[outer_output_layer],
 }];

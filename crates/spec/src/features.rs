@@ -1,5 +1,7 @@
 //! The ways in which families differ from a plain decoder. Each reads its fields as Transformers does.
 
+use std::ops::RangeInclusive;
+
 use crate::config::{ConfigError, Fields, as_index};
 use crate::rope::RopeFields;
 use crate::{FeedForwardSpec, Gate, LayerSpec, ModelSpec, Routing};
@@ -9,6 +11,10 @@ pub(crate) type Feature = fn(&Fields, &mut ModelSpec) -> Applied;
 
 const FULL: &str = "full_attention";
 const SLIDING: &str = "sliding_attention";
+/// The kernels' error grows with a cap, and published ones are at most 50.
+const CAPS: RangeInclusive<f32> = 1e-3..=1e3;
+/// Their squares and quotients must stay far within `f32`.
+const MULTIPLIERS: RangeInclusive<f32> = 1e-6..=1e6;
 
 fn in_each_layer(spec: &mut ModelSpec, change: impl FnMut(&mut LayerSpec)) -> Applied {
     spec.layers.iter_mut().for_each(change);
@@ -56,12 +62,12 @@ pub(crate) fn sinks(_: &Fields, spec: &mut ModelSpec) -> Applied {
 }
 
 pub(crate) fn score_cap(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let cap = config.positive("attn_logit_softcapping")?;
+    let cap = config.within("attn_logit_softcapping", CAPS)?;
     in_each_layer(spec, |layer| layer.attention.score_cap = cap)
 }
 
 pub(crate) fn logit_cap(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    spec.logit_cap = config.positive("final_logit_softcapping")?;
+    spec.logit_cap = config.within("final_logit_softcapping", CAPS)?;
     Ok(())
 }
 
@@ -81,7 +87,7 @@ pub(crate) fn gemma(config: &Fields, spec: &mut ModelSpec) -> Applied {
 }
 
 pub(crate) fn multipliers(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let multiplier = |name| Ok(config.positive(name)?.unwrap_or(1.0));
+    let multiplier = |name| Ok(config.within(name, MULTIPLIERS)?.unwrap_or(1.0));
     spec.embedding_scale = multiplier("embedding_multiplier")?;
     spec.residual_scale = multiplier("residual_multiplier")?;
     spec.logit_scale = multiplier("logits_scaling")?.recip();
@@ -154,7 +160,10 @@ fn set_rope(spec: &mut ModelSpec, fields: &RopeFields, applies: impl Fn(&LayerSp
 }
 
 fn shared_rope(config: &Fields, spec: &mut ModelSpec, is_phi: bool) -> Applied {
-    let (parameters, scaling) = (config.object("rope_parameters")?, config.object("rope_scaling")?);
+    let parameters = config.object("rope_parameters")?;
+    // A family's default scaling gives way to either field.
+    let scaled = if parameters.is_some() { &config.without_defaults() } else { config };
+    let scaling = scaled.object("rope_scaling")?;
     if parameters.as_ref().is_some_and(|fields| fields.get(FULL).or(fields.get(SLIDING)).is_some()) {
         return Err(config.unsupported("rope_parameters", "the same RoPE in all layers"));
     }

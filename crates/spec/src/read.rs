@@ -26,7 +26,7 @@ pub(crate) fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
         let types: Vec<_> = types.chain(MULTIMODAL.iter().map(|multimodal| multimodal.model_type)).collect();
         root.unsupported("model_type", format!("one of the types {}", types.join(", ")))
     })?;
-    check_architecture(root, multimodal.map_or(family.architecture, |multimodal| multimodal.architecture))?;
+    check_architecture(root, multimodal.map_or(family.architectures, |multimodal| multimodal.architectures))?;
     let config = match multimodal {
         Some(_) => root.object("text_config")?.ok_or_else(|| root.missing("text_config"))?,
         None => root.clone(),
@@ -49,10 +49,11 @@ pub(crate) fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
 }
 
 /// The same type also covers classifiers and reward models. Early checkpoints vary in case.
-fn check_architecture(config: &Fields, architecture: &str) -> Result<(), ConfigError> {
+fn check_architecture(config: &Fields, known: &[&str]) -> Result<(), ConfigError> {
+    let is_known = |name: &&str| known.iter().any(|known| known.eq_ignore_ascii_case(name));
     match config.list("architectures", "names", Value::as_str)? {
-        Some(names) if !names.iter().any(|name| name.eq_ignore_ascii_case(architecture)) => {
-            Err(config.unsupported("architectures", format!("the architecture {architecture}")))
+        Some(names) if !names.iter().any(is_known) => {
+            Err(config.unsupported("architectures", format!("the architecture {}", known[0])))
         }
         _ => Ok(()),
     }

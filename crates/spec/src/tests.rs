@@ -57,6 +57,7 @@ fn each_family_puts_its_windows_where_transformers_does() {
         ("mistral", json!({}), [4096; 3]),
         ("mistral", json!({"sliding_window": null}), [0, 0, 0]),
         ("mistral", json!({"sliding_window": 9, "layer_types": [full, sliding, sliding]}), [0, 9, 9]),
+        ("ministral", json!({"architectures": ["MistralForCausalLM"]}), [4096; 3]),
         ("mixtral", json!({}), [0, 0, 0]),
         ("qwen2", json!({"sliding_window": 9, "max_window_layers": 0}), [0, 0, 0]),
         ("qwen2", json!({"sliding_window": 9, "max_window_layers": 2, "use_sliding_window": true}), [0, 0, 9]),
@@ -77,6 +78,20 @@ fn each_family_puts_its_windows_where_transformers_does() {
 fn yarn_that_is_added_to_a_config_extends_its_context() {
     let yarn = json!({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768});
     assert_eq!(spec_with(json!({"model_type": "qwen2", "rope_scaling": yarn})).unwrap().max_positions, 131_072);
+}
+
+#[test]
+fn a_default_scaling_holds_until_a_config_says_otherwise() {
+    for (mut changes, is_scaled) in [
+        (json!({}), true),
+        (json!({"rope_parameters": null}), true),
+        (json!({"rope_scaling": null}), false),
+        (json!({"rope_parameters": {"rope_type": "default"}}), false),
+    ] {
+        changes["model_type"] = "gpt_oss".into();
+        let spec = spec_with(changes.clone()).unwrap();
+        assert_eq!(spec.layers[0].attention.rope.scaling != RopeScaling::None, is_scaled, "{changes}");
+    }
 }
 
 #[test]
@@ -111,6 +126,8 @@ fn a_bad_or_unsupported_value_is_refused_by_name() {
         (json!({"model_type": "gemma2", "hidden_activation": "relu"}), "`hidden_activation`"),
         (json!({"model_type": "gemma3_text", "use_bidirectional_attention": true}), "`use_bidirectional_attention`"),
         (json!({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 1e4}}), "`rope_parameters`"),
+        (json!({"model_type": "gemma2", "final_logit_softcapping": 1e6}), "`final_logit_softcapping`"),
+        (json!({"model_type": "granite", "residual_multiplier": 1e-30}), "`residual_multiplier`"),
         (json!({"model_type": "gemma3"}), "`text_config` is missing"),
         (json!({"model_type": "gemma3", "text_config": {"head_dim": -1}}), "`text_config.head_dim`"),
     ];

@@ -43,7 +43,7 @@ impl SmallFiles {
         let max_model_len = options.max_model_len.unwrap_or(spec.max_positions);
         if max_model_len > spec.max_positions {
             bail!(
-                "--max-model-len is {max_model_len}, but `max_position_embeddings` is {}; use at most that",
+                "--max-model-len is {max_model_len}, but `max_position_embeddings` and RoPE allow {}; use at most that",
                 spec.max_positions
             );
         }
