@@ -101,6 +101,11 @@ impl Output {
         &self.job.prompts[choice / self.job.choices_per_prompt]
     }
 
+    pub(crate) fn echo(&self, choice: usize) -> String {
+        let Prompt { tokens, text } = self.prompt(choice);
+        text.clone().unwrap_or_else(|| self.model().tokenizer.decode(tokens))
+    }
+
     /// One delta for each output token. `None` when every choice has ended.
     pub async fn next(&mut self) -> Result<Option<Delta>, ApiError> {
         let next = self.receive().await;
@@ -178,7 +183,11 @@ impl Output {
         let is_skipped =
             |id: u32| job.skip_special_tokens && tokenizer.is_special(id) && !job.syntax.is_marker(tokenizer.bytes(id));
         let shown = id.filter(|&id| (stop_token.is_none() || job.stops.keep) && !is_skipped(id));
-        let (text, stop) = choice.text.push(shown.map_or(&[], |id| tokenizer.bytes(id)), finish.is_some());
+        let bytes = shown.map_or(&[][..], |id| tokenizer.bytes(id));
+        let (text, stop) = match choice.parser.hides_from(&job.stops, bytes) {
+            true => (choice.text.pass(bytes, finish.is_some()), None),
+            false => choice.text.push(bytes, finish.is_some()),
+        };
         choice.parser.push(&text, parts);
         let ending = match (stop, stop_token) {
             _ if choice.parser.is_done() => Ending::EndToken,
@@ -194,9 +203,9 @@ impl Output {
 
     fn add_prompt(&mut self, delta: &mut Delta) {
         let scored = std::mem::take(&mut self.choices[delta.choice].scored);
-        let Prompt { tokens, text } = self.prompt(delta.choice);
+        let tokens = &self.prompt(delta.choice).tokens;
         if self.job.echo {
-            delta.parts.push(Part::Text(text.clone().unwrap_or_else(|| self.model().tokenizer.decode(tokens))));
+            delta.parts.push(Part::Text(self.echo(delta.choice)));
         }
         if self.job.echo || self.job.prompt_logprobs.is_some() {
             let unscored = &tokens[..tokens.len() - scored.len()];

@@ -30,14 +30,29 @@ impl OutputText {
     /// Returns the text that is now certain, and the stop string that ends it, if any. With `is_last`, nothing is held
     /// back, and a cut character becomes U+FFFD.
     pub fn push(&mut self, bytes: &[u8], is_last: bool) -> (String, Option<&str>) {
+        let old_len = self.held.len();
+        self.decode(bytes, is_last);
+        self.find_stop(old_len, is_last)
+    }
+
+    /// The same for bytes that are no part of any stop string.
+    pub fn pass(&mut self, bytes: &[u8], is_last: bool) -> String {
+        self.decode(bytes, is_last);
+        self.unstoppable_pieces = self.unstoppable_pieces.saturating_sub(1);
+        std::mem::take(&mut self.held)
+    }
+
+    fn decode(&mut self, bytes: &[u8], is_last: bool) {
         self.partial.extend_from_slice(bytes);
         let cut = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_go_on = !is_last && std::str::from_utf8(cut).is_err_and(|error| error.error_len().is_none());
         let complete = self.partial.len() - if may_go_on { cut.len() } else { 0 };
-        let old_len = self.held.len();
         self.held.push_str(&String::from_utf8_lossy(&self.partial[..complete]));
         self.partial.drain(..complete);
+    }
 
+    /// The first `old_len` bytes that are held have been searched before.
+    fn find_stop(&mut self, old_len: usize, is_last: bool) -> (String, Option<&str>) {
         let stops = if self.unstoppable_pieces > 0 { &[][..] } else { &self.stops.strings };
         self.unstoppable_pieces = self.unstoppable_pieces.saturating_sub(1);
         let ends_in_new_text = |stop: &String| {

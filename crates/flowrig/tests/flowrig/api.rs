@@ -269,3 +269,14 @@ fn the_chat_apis_give_the_same_text_whole_and_streamed() {
     );
     assert!(events.iter().enumerate().all(|(index, event)| event["sequence_number"] == index));
 }
+
+#[test]
+fn offsets_point_into_an_echo_that_lacks_the_start_token() {
+    let body = json!({"prompt": "the work is", "echo": true, "logprobs": 0, "max_tokens": 0});
+    let choice = Server::of(fixture("base-f16"), &[]).complete(&body);
+    let (tokens, offsets) = (items(&choice["logprobs"]["tokens"]), items(&choice["logprobs"]["text_offset"]));
+    assert!(tokens[0] == "<s>" && tokens.len() > 3);
+    for (token, offset) in tokens.iter().zip(offsets).skip(2) {
+        assert!("the work is"[offset.as_u64().unwrap() as usize..].starts_with(token.as_str().unwrap()), "{choice}");
+    }
+}

@@ -203,6 +203,10 @@ fn harmony_channels_become_thoughts_text_and_calls_in_every_api() {
     let model = harmony_model();
     let server = Server::of(&model, &[]);
     let answer = dictating(&server, &asking(), &format!("{ANALYSIS}<|channel|>final<|message|>Yes"));
+    for (stop, reasoning, content) in [("e", "Hm", "Y"), ("m", "H", ""), ("<|end|>", "Hm", "")] {
+        let message = chat(&server, &with(&answer, json!({"stop": stop})))["message"].take();
+        assert_eq!([joined([&message], "/reasoning"), joined([&message], "/content")], [reasoning, content]);
+    }
     for body in [with(&answer, json!({"skip_special_tokens": false})), answer] {
         let choice = chat(&server, &body);
         let message = &choice["message"];

@@ -24,7 +24,7 @@ pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiE
         logprobs: fields.count("logprobs", 0..=MAX_LOGPROBS)?,
         ..Job::new(model, read_prompts(model, fields)?)
     };
-    choices::read(model, fields, job, Completion { characters: 0 })
+    choices::read(model, fields, job, Completion::default())
 }
 
 /// A text, a list of token ids, or a list of either.
@@ -48,10 +48,12 @@ fn read_prompts(model: &ServedModel, fields: &Fields) -> Result<Vec<Prompt>, Api
         .collect()
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Completion {
     /// In the tokens of this choice so far.
     characters: usize,
+    /// How many of those an echoed prompt lacks, such as a start token and a space that the tokenizer has added.
+    unechoed: usize,
 }
 
 #[derive(Serialize)]
@@ -78,10 +80,14 @@ impl Style for Completion {
         let text = |id| String::from_utf8_lossy(tokenizer.bytes(id));
         let echoed = if output.job.echo { &delta.prompt[..] } else { &[] };
         let tokens = || echoed.iter().chain(&delta.tokens);
+        let characters = |token: &Token| tokenizer.bytes(token.id).iter().filter(|byte| **byte >> 6 != 0b10).count();
+        if !echoed.is_empty() {
+            let shown = output.echo(delta.choice).chars().count();
+            self.unechoed = echoed.iter().map(characters).sum::<usize>().saturating_sub(shown);
+        }
         let offset = |token: &Token| {
-            let begins_character = |byte: &&u8| !(0x80..0xC0).contains(*byte);
-            let end = self.characters + tokenizer.bytes(token.id).iter().filter(begins_character).count();
-            std::mem::replace(&mut self.characters, end)
+            let end = self.characters + characters(token);
+            std::mem::replace(&mut self.characters, end).saturating_sub(self.unechoed)
         };
         let alternatives = move |token: &Token| {
             let (logprobs, mut by_text) = (token.logprobs.as_ref()?, Map::new());

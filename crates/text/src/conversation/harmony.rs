@@ -7,10 +7,23 @@ use crate::tojson::dumps;
 
 pub(super) fn fit(conversation: &mut Conversation) {
     let Conversation { messages, tools, variables, .. } = conversation;
-    messages.iter_mut().for_each(fit_thought);
     *messages = instructions_first(std::mem::take(messages));
+    join_to_calls(messages);
+    messages.iter_mut().for_each(fit_thought);
     tools.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()).for_each(fit_function);
     fit_effort(variables);
+}
+
+/// The template forgets a call at the next assistant message, and then refuses its result.
+fn join_to_calls(messages: &mut Vec<Value>) {
+    let has_calls = |message: &Value| message["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty());
+    messages.dedup_by(|later, earlier| {
+        let joins = has_calls(earlier) && later["role"] == "assistant" && !has_calls(later);
+        if joins {
+            earlier["content"] = joined(content(earlier), "\n", content(later));
+        }
+        joins
+    });
 }
 
 fn fit_thought(message: &mut Value) {

@@ -34,6 +34,8 @@ pub struct Dialect {
     pub reasoning_format: Option<ReasoningFormat>,
     /// Of the template, whichever format replies are read in.
     is_harmony: bool,
+    /// The special token that the template writes after a reply.
+    turn_end: Option<u32>,
     shows_tools: bool,
     shows_calls: bool,
     /// Llama's template refuses a second call in a message, and gpt-oss's leaves it out.
@@ -73,6 +75,9 @@ impl Dialect {
         // A template that merely prints any role has not taught its model this one.
         let knows_role = shows_tools || shows_calls || source.contains("\"tool\"") || source.contains("'tool'");
         let shows_results = knows_role && called.or(uncalled).is_some_and(|text| text.contains("a result"));
+        let answered = render(&[&question, &json!({"role": "assistant", "content": CUT}), &question], Value::Null);
+        let after_reply = answered.as_ref().ok().and_then(|text| Some(text.split_once(CUT.trim_end())?.1.trim_start()));
+        let turn_end = after_reply.and_then(|text| tokenizer.encode(text, false).ok()?.first().copied());
         let detected = ToolFormat::detect(tool_source.unwrap_or(source));
         let (tool_format, reasoning_format) = match detected {
             ToolFormat::Harmony if is_in_vocabulary(tokenizer) => (detected, Some(ReasoningFormat::HARMONY)),
@@ -84,6 +89,7 @@ impl Dialect {
             tool_format,
             reasoning_format,
             is_harmony: detected == ToolFormat::Harmony,
+            turn_end: turn_end.filter(|&id| tokenizer.is_special(id)),
             template,
             tool_template,
             shows_tools,
@@ -97,10 +103,12 @@ impl Dialect {
         self.shows_tools
     }
 
-    /// Corrects the model's own list where the format says which tokens end a reply.
+    /// Corrects the model's own list by the format and the template. Gemma 2's lacks the end of a turn.
     pub fn fit_end_tokens(&self, tokenizer: &Tokenizer, end_tokens: &mut Vec<u32>) {
         if self.tool_format == ToolFormat::Harmony {
             fit_end_tokens(tokenizer, end_tokens);
+        } else if !self.is_harmony {
+            end_tokens.extend(self.turn_end.filter(|id| !end_tokens.contains(id)));
         }
     }
 

@@ -30,6 +30,8 @@ pub(super) struct Channels {
     seeker: Seeker,
     /// By `Body`: what goes before its next text, so that two messages do not run together. `None` before the first.
     gaps: [Option<&'static str>; 2],
+    /// White space beside a marker belongs to it.
+    has_met_marker: bool,
 }
 
 impl Channels {
@@ -39,7 +41,7 @@ impl Channels {
             Thought::Open(_) => Place::Body(Body::Thought),
             Thought::Answering => Place::Body(Body::Text),
         };
-        Self { place, seeker: Seeker::default(), gaps: [None; 2] }
+        Self { place, seeker: Seeker::default(), gaps: [None; 2], has_met_marker: false }
     }
 
     pub fn is_thinking(&self) -> bool {
@@ -48,6 +50,12 @@ impl Channels {
 
     pub fn is_inside_call(&self) -> bool {
         matches!(self.place, Place::BeforeArguments | Place::Arguments(_))
+    }
+
+    /// Whether the token that comes next is a marker or in a header.
+    pub fn is_frame(&self, token: &[u8]) -> bool {
+        MARKERS.iter().any(|marker| marker.as_bytes() == token)
+            || matches!(&self.place, Place::Header(header) if last_marker_end(header).is_some())
     }
 
     pub fn push(&mut self, character: char, syntax: &Syntax, count: &mut usize, parts: &mut Parts) {
@@ -70,6 +78,7 @@ impl Channels {
         }
         let (text, marker) = self.seeker.push(character, &MARKERS, &[]);
         self.write(&text, syntax, parts);
+        self.has_met_marker |= marker.is_some();
         match (&mut self.place, marker.as_deref()) {
             (_, None) => {}
             (Place::Header(header), Some(MESSAGE)) => {
@@ -116,7 +125,7 @@ impl Channels {
         let Place::Header(header) = &mut self.place else { return };
         let header = std::mem::take(header);
         let text = match last_marker_end(&header) {
-            None if header.trim().is_empty() => "",
+            None if self.has_met_marker && header.trim().is_empty() => "",
             None => &header,
             Some(_) if harmony::recipient(&header).is_some() => "",
             Some(end) => {

@@ -16,7 +16,7 @@ use channels::Channels;
 use scan::Seeker;
 
 use crate::formats::{ARGS, CALL_END, FUNCTION};
-use crate::{Thought, Tool, ToolFormat, harmony};
+use crate::{Stops, Thought, Tool, ToolFormat, harmony};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Part {
@@ -151,6 +151,13 @@ impl ReplyParser {
             State::Channels(channels) => channels.is_inside_call(),
             _ => false,
         }
+    }
+
+    /// Whether the token that comes next only frames a message, and `stops` are not meant for such.
+    pub fn hides_from(&self, stops: &Stops, token: &[u8]) -> bool {
+        let names_marker = |stop: &String| harmony::MARKERS.iter().any(|marker| stop.contains(marker));
+        matches!(&self.state, State::Channels(channels) if channels.is_frame(token))
+            && !stops.strings.iter().any(names_marker)
     }
 
     /// Whether all further text would be dropped.

@@ -84,3 +84,14 @@ fn only_the_template_can_open_or_close_a_thought() {
         assert_eq!(dialect.thought(&tokenizer, &tokenizer.encode(prompt, false).unwrap(), "Say <think>"), expected);
     }
 }
+
+#[test]
+fn the_special_token_after_a_reply_ends_one() {
+    let tokenizer = crate::tokenizer_with(&["<end_of_turn>"]);
+    for (after, expected) in [("<end_of_turn>\n", &[2, 400][..]), (" <end_of_turn>", &[2, 400]), ("\nUser:", &[2])] {
+        let template = format!("{{% for m in messages %}}{{{{ m.content | trim }}}}{after}{{% endfor %}}");
+        let mut ends = vec![2];
+        Dialect::new(&template, None, &Map::new(), &tokenizer).unwrap().fit_end_tokens(&tokenizer, &mut ends);
+        assert_eq!(ends, expected);
+    }
+}

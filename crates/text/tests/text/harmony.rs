@@ -225,11 +225,15 @@ fn the_template_is_given_all_of_a_conversation_in_the_form_that_it_takes() {
         {"role": "tool", "tool_call_id": "g", "content": "2"},
         {"role": "tool", "tool_call_id": "f", "content": "1"},
         {"role": "assistant", "reasoning": "So", "content": "", "tool_calls": calls},
+        {"role": "assistant", "content": "Now."},
         {"role": "tool", "content": "3"},
         {"role": "tool", "content": "4"},
     ]);
     let tools = json!([{"function": {"name": "f", "parameters": {"properties": {"n": {"enum": [1], "default": 1}}}}}]);
-    assert_eq!(render(messages, tools, json!({})), "[A\n\nB][f:=1](Q)(Hm\nWait.|f)(f=1)(|g)(g=2)(So|f)(f=3)(|g)(g=4)");
+    assert_eq!(
+        render(messages, tools, json!({})),
+        "[A\n\nB][f:=1](Q)(Hm\nWait.|f)(f=1)(|g)(g=2)(So\nNow.|f)(f=3)(|g)(g=4)"
+    );
 }
 
 #[test]

@@ -66,6 +66,7 @@ fn what_only_looks_like_a_call_stays_text() {
         (Llama3Json, r#"{"name": "f", "age": 36}"#),
         (Llama3Json, r#"Send {"name": "f", "parameters": {}}"#),
         (Granite, " [1, 2]"),
+        (Harmony, " "),
         (MistralNamed, "[TOOL_CALLS]is a marker"),
         (Qwen3Coder, "<function=\nf>"),
         (Qwen3Coder, "Use <function=other> to call."),
