@@ -1,7 +1,7 @@
 //! How the codes of [`flowrig_quant::int8`] enter a register tile, four to a lane.
 //!
 //! An instruction set may sum more than the product, as long as the surplus is one part that depends only on the
-//! weights and one that depends only on the inputs. A tile starts from minus both. Sums wrap, so the result is exact.
+//! weights and one that depends only on the inputs. A tile takes both away at its end. Sums wrap, so the result is exact.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 

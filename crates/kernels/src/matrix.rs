@@ -74,6 +74,13 @@ pub(crate) struct SharedMatrix<'a> {
 }
 
 impl SharedMatrix<'_> {
+    #[inline(always)]
+    pub fn prefetch(&self, row: usize, column: usize, len: usize) {
+        for offset in (0..len).step_by(CACHE_LINE / 4) {
+            self.values.prefetch(row * self.stride + column + offset);
+        }
+    }
+
     /// # Safety
     /// No other live part may overlap this one.
     #[inline(always)]

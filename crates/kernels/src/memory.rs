@@ -101,6 +101,11 @@ impl<'a, T> SharedSlice<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    #[inline(always)]
+    pub fn prefetch(&self, index: usize) {
+        prefetch(self.start.wrapping_add(index));
+    }
+
     /// # Safety
     /// No other live part may overlap this one.
     #[inline(always)]
@@ -123,4 +128,9 @@ pub(crate) fn prefetch<T>(address: *const T) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+#[inline(always)]
+pub(crate) fn prefetch_all<T>(values: &[T]) {
+    values.chunks(CACHE_LINE / size_of::<T>()).for_each(|line| prefetch(line.as_ptr()));
 }

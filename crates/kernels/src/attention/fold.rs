@@ -12,7 +12,7 @@ use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, Scoring, prepare_head};
 use crate::Matrix;
 use crate::format::FloatOperand;
 use crate::matrix::SharedMatrix;
-use crate::memory::{CACHE_LINE, prefetch, with_scratch};
+use crate::memory::{prefetch_all, with_scratch};
 use crate::pool::Pool;
 use crate::simd::{MAX_LANES, Simd, math, vectorized};
 use crate::tile::{self, MAX_TILE_VECTORS, Operands, with_tile_rows};
@@ -78,9 +78,7 @@ struct KvTile<'a, F: FloatOperand> {
 }
 
 fn prefetch_slabs<T>(slabs: &[&[T]]) {
-    for slab in slabs {
-        slab.chunks(CACHE_LINE / size_of::<T>()).for_each(|line| prefetch(line.as_ptr()));
-    }
+    slabs.iter().for_each(|slab| prefetch_all(slab));
 }
 
 /// The running softmax of one task. A row is one query head at one position, with the heads of a position adjacent.

@@ -2,18 +2,37 @@
 
 use std::f32::consts::FRAC_2_PI;
 
+use bytemuck::{cast, cast_slice};
 use flowrig_quant::{Activation, Gate, WeightFormat};
 
 use super::Store;
 use super::encode::Inputs;
 use super::product::Tile;
+use super::quantize::RowScale;
 use crate::matrix::SharedMatrix;
+use crate::memory::prefetch_all;
 use crate::simd::{Simd, math, vectorized};
 use crate::tile::MAX_TILE_VECTORS;
 
 pub(super) struct Output<'a> {
     pub matrix: SharedMatrix<'a>,
     pub store: Store,
+}
+
+/// Asks for what [`run`] will read and write, which is then there when the tile's product is done.
+#[inline(always)]
+pub(super) fn fetch<S: Simd>(&Tile { linear, panel, rows, .. }: &Tile, output: &Output) {
+    let (first, width) = (panel * S::TILE_COLUMNS, S::TILE_COLUMNS / linear.activation.rows_per_output());
+    if linear.format == WeightFormat::Int8 {
+        prefetch_all(&linear.scales[first..][..S::TILE_COLUMNS]);
+        prefetch_all(&linear.corrections[first..][..S::TILE_COLUMNS]);
+    }
+    if let Some(bias) = &linear.bias {
+        prefetch_all(&bias[first..][..S::TILE_COLUMNS]);
+    }
+    for row in rows {
+        output.matrix.prefetch(row.output as usize, panel * width, width);
+    }
 }
 
 #[inline(never)]
@@ -25,15 +44,18 @@ pub(super) fn run<S: Simd>(
     output: &Output,
 ) {
     let columns = panel * S::TILE_COLUMNS..(panel + 1) * S::TILE_COLUMNS;
-    let scales = (linear.format == WeightFormat::Int8).then(|| &linear.scales[columns.clone()]);
+    let integers = (linear.format == WeightFormat::Int8)
+        .then(|| (&linear.scales[columns.clone()], cast_slice(&linear.corrections[columns.clone()])));
     let bias = linear.bias.as_ref().map(|bias| &bias[columns]);
     vectorized!(simd, {
         for (&(mut sums), &row) in sums.iter().zip(rows) {
-            if let Some(scales) = scales {
-                let row_scale = simd.splat(inputs.scale(row).scale);
+            if let Some((scales, corrections)) = integers {
+                let RowScale { scale, surplus } = inputs.scale(row);
+                let (row_scale, row_correction) = (simd.splat(scale), simd.splat(cast(surplus.wrapping_neg())));
                 for vector in 0..S::TILE_VECTORS {
+                    let correction = simd.add_int(row_correction, simd.load(&corrections[vector * S::LANES..]));
                     let scale = simd.mul(row_scale, simd.load(&scales[vector * S::LANES..]));
-                    sums[vector] = simd.mul(simd.int_to_float(sums[vector]), scale);
+                    sums[vector] = simd.mul(simd.int_to_float(simd.add_int(sums[vector], correction)), scale);
                 }
             }
             if let Some(bias) = bias {

@@ -35,8 +35,8 @@ pub struct Linear {
     panel_count: usize,
     /// One for each packed column. Only int8 uses them.
     scales: Vec<f32>,
-    /// The same for minus each column's surplus, which its sums start from.
-    starts: Vec<i32>,
+    /// The same for minus each column's surplus.
+    corrections: Vec<i32>,
     /// One for each packed column.
     bias: Option<Vec<f32>>,
 }

@@ -72,8 +72,8 @@ impl Kernels {
             }
             packed
         });
-        let (isa, panel_count, scales, starts) = (self.isa, columns / width, vec![0.0; columns], vec![0; columns]);
-        Ok(Linear { isa, format, inputs, outputs, activation, panels, panel_count, scales, starts, bias })
+        let (isa, panel_count, scales, corrections) = (self.isa, columns / width, vec![0.0; columns], vec![0; columns]);
+        Ok(Linear { isa, format, inputs, outputs, activation, panels, panel_count, scales, corrections, bias })
     }
 
     pub fn pack(&mut self, source: &LinearSource, format: WeightFormat) -> io::Result<Linear> {
@@ -140,8 +140,8 @@ fn fill_panels<S: Simd, F: Operand>(
     let (width, len) = (S::TILE_COLUMNS, padded(source.inputs));
     let panels = linear.panels.as_mut_slice::<F::Element>().chunks_exact_mut(width * len);
     let mut tasks: Vec<_> =
-        panels.zip(linear.scales.chunks_exact_mut(width).zip(linear.starts.chunks_exact_mut(width))).collect();
-    pool.try_for_each(&mut tasks, |index, (panel, (scales, starts))| {
+        panels.zip(linear.scales.chunks_exact_mut(width).zip(linear.corrections.chunks_exact_mut(width))).collect();
+    pool.try_for_each(&mut tasks, |index, (panel, (scales, corrections))| {
         with_scratch((width + 3) * len, |memory| {
             let (row, memory) = memory.split_at_mut(len);
             let (scratch, memory) = memory.split_at_mut(len);
@@ -151,7 +151,7 @@ fn fill_panels<S: Simd, F: Operand>(
             source.read_panel(width, index, source.inputs, read, |column, values| {
                 row[..source.inputs].copy_from_slice(values);
                 let RowScale { scale, surplus } = encode(row, scratch, elements);
-                (scales[column], starts[column]) = (scale, surplus.wrapping_neg());
+                (scales[column], corrections[column]) = (scale, surplus.wrapping_neg());
                 for (step, lane) in panel.chunks_exact_mut(width * F::GROUP).zip(elements.chunks_exact(F::GROUP)) {
                     step[column * F::GROUP..][..F::GROUP].copy_from_slice(lane);
                 }

@@ -2,7 +2,7 @@
 //!
 //! A tile names its rows by index, so they need not be neighbours in the input or in the output.
 
-use bytemuck::{cast, cast_slice};
+use bytemuck::cast_slice;
 use flowrig_quant::WeightFormat;
 
 use super::encode::{Input, Inputs};
@@ -138,6 +138,7 @@ pub(super) trait Panels {
 }
 
 fn run_tile<S: Simd, P: Panels>(simd: S, inputs: &Inputs, tile: &Tile, output: &Output) {
+    finish::fetch::<S>(tile, output);
     with_tile_rows!(tile.rows.len(), if P::INTEGER { S::INT8_TILE_ROWS } else { S::FLOAT_TILE_ROWS }, |ROWS| {
         let sums = vectorized!(simd, P::multiply::<S, ROWS>(simd, inputs, tile));
         finish::run(simd, &sums, inputs, tile, output)
@@ -153,16 +154,6 @@ impl<F: Operand> Panels for F {
         let panel: &[F::Element] = cast_slice(tile.linear.panel(tile.panel));
         let operands = Operands::<F, ROWS>::of_panel::<S>(inputs.rows(tile.rows), panel, steps);
         let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
-        if F::INTEGER {
-            let column_starts: &[f32] =
-                cast_slice(&tile.linear.starts[tile.panel * S::TILE_COLUMNS..][..S::TILE_COLUMNS]);
-            for row in 0..ROWS {
-                let row_start = simd.splat(cast(inputs.scale(tile.rows[row]).surplus.wrapping_neg()));
-                for vector in 0..S::TILE_VECTORS {
-                    sums[row][vector] = simd.add_int(row_start, simd.load(&column_starts[vector * S::LANES..]));
-                }
-            }
-        }
         let fetch = tile.fetcher(steps, step_len * size_of::<F::Element>());
         tile::multiply(simd, &mut sums, S::TILE_VECTORS, operands, fetch);
         sums
