@@ -54,8 +54,9 @@ impl Device for Cpu {
     }
 
     fn linear(&mut self, weights: &LinearWeights, format: WeightFormat) -> io::Result<Linear> {
-        match weights.rows()? {
+        match weights.rows(format)? {
             Rows::Floats(read) => with_source(weights, &read, |source| self.0.pack(source, format)),
+            Rows::Groups(scheme, read) => with_source(weights, &read, |source| self.0.pack_groups(source, &scheme)),
             Rows::Mxfp4(read) => with_source(weights, &read, |source| self.0.pack_mxfp4(source)),
         }
     }

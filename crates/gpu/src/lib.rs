@@ -73,7 +73,9 @@ impl Device for Gpu {
     }
 
     fn linear(&mut self, weights: &LinearWeights, format: WeightFormat) -> io::Result<Linear> {
-        let Rows::Floats(read) = weights.rows()? else { return Err(io::ErrorKind::Unsupported.into()) };
+        let (WeightFormat::Float(_) | WeightFormat::Int8, Rows::Floats(read)) = (format, weights.rows(format)?) else {
+            return Err(io::Error::other(format!("a GPU cannot run {format} weights; use --device cpu")));
+        };
         flowrig_cpu::with_source(weights, &read, |source| self.pack(source, format))
     }
 

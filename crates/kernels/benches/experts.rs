@@ -52,7 +52,8 @@ fn main() -> Result<()> {
     // Skewed, every row goes to the first four experts, which all lie in the first thread's share.
     let skewed = random_matrix(&mut kernels, EXPERTS, |expert| f32::from(expert < 4))?;
     let routings = [("even", random_matrix(&mut kernels, EXPERTS, |_| 0.0)?), ("skewed", skewed)];
-    for format in [WeightFormat::Int8, WeightFormat::Float(FloatFormat::Bf16), WeightFormat::Mxfp4] {
+    for format in [WeightFormat::Int4, WeightFormat::Int8, WeightFormat::Float(FloatFormat::Bf16), WeightFormat::Mxfp4]
+    {
         let expert = |_| {
             let gate_up = linear(&mut kernels, format, HIDDEN, INNER, Activation::Gated(Gate::Silu))?;
             Ok(Expert { gate_up, down: linear(&mut kernels, format, INNER, HIDDEN, Activation::None)? })
@@ -70,7 +71,7 @@ fn main() -> Result<()> {
             let mut seconds: Vec<_> = experts.chunks(EXPERTS).cycle().take(10 * LAYERS).map(time).collect();
             seconds.sort_by(f64::total_cmp);
             let (median, weights) = (seconds[seconds.len() / 2], 3 * HIDDEN * INNER);
-            let bytes = format.bytes(weights) * EXPERTS.min(rows * CHOICE.count);
+            let bytes = format.bytes(weights).unwrap_or_default() * EXPERTS.min(rows * CHOICE.count);
             let rates = [bytes, 2 * weights * rows * CHOICE.count].map(|amount| amount as f64 / median / 1e9);
             println!(
                 "{format}, {rows} rows, {routing}: {:.0} us, {:.0} GB/s, {:.0} GOP/s",

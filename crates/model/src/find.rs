@@ -24,8 +24,10 @@ impl<'a> Weights<'a> {
             // A tied table may be saved under either name, or both.
             (embeddings, output) => (None, embeddings.or_else(|error| output.map_err(|_| error))?),
         };
-        let linear =
-            |table, activation| Shape { inputs, outputs, activation }.of(Storage::Stacked(vec![table]), vec![]);
+        let linear = |table, activation| LinearWeights {
+            is_table: true,
+            ..Shape { inputs, outputs, activation }.of(Storage::Stacked(vec![table]), vec![])
+        };
         let embeddings = embeddings.map(|table| linear(table, Activation::None));
         let output = linear(output, spec.logit_cap.map_or(Activation::None, Activation::Capped));
 
@@ -57,7 +59,14 @@ impl Shape {
     }
 
     fn of<'a>(self, storage: Storage<'a>, biases: Vec<Tensor<'a>>) -> LinearWeights<'a> {
-        LinearWeights { inputs: self.inputs, outputs: self.outputs, activation: self.activation, storage, biases }
+        LinearWeights {
+            inputs: self.inputs,
+            outputs: self.outputs,
+            activation: self.activation,
+            storage,
+            biases,
+            is_table: false,
+        }
     }
 }
 

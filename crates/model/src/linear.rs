@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use flowrig_checkpoint::{Bytes, Tensor};
+use flowrig_quant::groups::{Part, Row, Scheme};
 use flowrig_quant::{Activation, FloatFormat, WeightFormat, mxfp4};
 
 pub(crate) enum Storage<'a> {
@@ -23,6 +24,7 @@ pub enum Rows<'a> {
     Floats(ReadRows<'a, f32>),
     /// In blocks as in [`mxfp4`].
     Mxfp4(ReadRows<'a, u8>),
+    Groups(Scheme, ReadRows<'a, Row>),
 }
 
 pub struct LinearWeights<'a> {
@@ -32,6 +34,8 @@ pub struct LinearWeights<'a> {
     pub(crate) storage: Storage<'a>,
     /// In the order of the stored rows.
     pub(crate) biases: Vec<Tensor<'a>>,
+    /// Whether it has a row for each token.
+    pub(crate) is_table: bool,
 }
 
 impl LinearWeights<'_> {
@@ -57,15 +61,26 @@ impl LinearWeights<'_> {
 
     /// Floats are served as `wanted`, or else as they are. What the checkpoint has quantized stays so.
     pub(crate) fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
-        self.float_format().map_or(WeightFormat::Mxfp4, |own| wanted.unwrap_or(WeightFormat::Float(own)))
+        match (self.float_format(), wanted) {
+            // No later layer averages out a table's errors.
+            (Some(_), Some(WeightFormat::Int4)) if self.is_table => WeightFormat::Int8,
+            (Some(own), _) => wanted.unwrap_or(WeightFormat::Float(own)),
+            (None, Some(WeightFormat::Int8 | WeightFormat::Int4)) => WeightFormat::Groups("mxfp4"),
+            (None, _) => WeightFormat::Mxfp4,
+        }
+    }
+
+    /// Of weights that the checkpoint has quantized.
+    fn scheme(&self) -> Scheme {
+        Scheme { is_rotated: false, parts: vec![Part::uniform(self.row_count(), self.inputs, mxfp4::LAYOUT)] }
     }
 
     pub(crate) fn bytes(&self, wanted: Option<WeightFormat>) -> usize {
-        self.format(wanted).bytes(self.row_count() * self.inputs)
+        self.format(wanted).bytes(self.row_count() * self.inputs).unwrap_or_else(|| self.scheme().bytes())
     }
 
     /// Layers whose rows are not stored as such are read whole. Only experts are stored so, and each is small.
-    pub fn rows(&self) -> io::Result<Rows<'_>> {
+    pub fn rows(&self, format: WeightFormat) -> io::Result<Rows<'_>> {
         Ok(match &self.storage {
             Storage::Stacked(parts) => Rows::Floats(Box::new(|rows, values| read_stacked(parts, rows, values))),
             Storage::Transposed(tensor) => {
@@ -82,14 +97,30 @@ impl LinearWeights<'_> {
             Storage::Mxfp4 { codes, exponents } => {
                 let (codes, exponents, row_blocks) =
                     (codes.to_vec()?, exponents.to_vec()?, self.inputs / mxfp4::BLOCK_LEN);
-                Rows::Mxfp4(Box::new(move |rows, bytes| {
+                let read = move |rows: Range<usize>, bytes: &mut [u8]| {
                     let stored = rows.flat_map(|row| (self.stored_row(row) * row_blocks..).take(row_blocks));
                     for (block, index) in bytes.chunks_exact_mut(mxfp4::BLOCK_BYTES).zip(stored) {
                         block[0] = exponents[index];
                         block[1..].copy_from_slice(&codes[index * mxfp4::CODE_BYTES..][..mxfp4::CODE_BYTES]);
                     }
-                    Ok(())
-                }))
+                };
+                match format {
+                    WeightFormat::Mxfp4 => Rows::Mxfp4(Box::new(move |rows, bytes| {
+                        read(rows, bytes);
+                        Ok(())
+                    })),
+                    _ => Rows::Groups(
+                        self.scheme(),
+                        Box::new(move |range, rows| {
+                            let mut blocks = vec![0; row_blocks * mxfp4::BLOCK_BYTES];
+                            for (index, row) in range.zip(rows) {
+                                read(index..index + 1, &mut blocks);
+                                mxfp4::to_row(&blocks, row);
+                            }
+                            Ok(())
+                        }),
+                    ),
+                }
             }
         })
     }

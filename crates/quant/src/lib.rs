@@ -4,6 +4,8 @@
 
 mod activation;
 mod float;
+pub mod groups;
+pub mod int4;
 pub mod int8;
 pub mod mxfp4;
 
@@ -16,17 +18,24 @@ pub enum WeightFormat {
     Float(FloatFormat),
     /// See [`int8`].
     Int8,
-    /// See [`mxfp4`]. Only for weights that the checkpoint has in it.
+    /// See [`int4`].
+    Int4,
+    /// See [`mxfp4`]. Only for weights that the checkpoint has in it. They are multiplied with floats.
     Mxfp4,
+    /// What the checkpoint has quantized, by its name there, in the layouts of [`groups`].
+    Groups(&'static str),
 }
 
 impl WeightFormat {
-    pub fn bytes(self, weights: usize) -> usize {
-        match self {
+    /// `None` where it depends on a scheme.
+    pub fn bytes(self, weights: usize) -> Option<usize> {
+        Some(match self {
             Self::Float(format) => weights * format.bytes(),
             Self::Int8 => weights,
             Self::Mxfp4 => weights.div_ceil(mxfp4::BLOCK_LEN) * mxfp4::BLOCK_BYTES,
-        }
+            Self::Int4 => weights.div_ceil(groups::BLOCK) * int4::LAYOUT.group_bytes(),
+            Self::Groups(_) => return None,
+        })
     }
 }
 
@@ -35,7 +44,9 @@ impl std::fmt::Display for WeightFormat {
         match self {
             Self::Float(format) => format.fmt(f),
             Self::Int8 => f.write_str("int8"),
+            Self::Int4 => f.write_str("int4"),
             Self::Mxfp4 => f.write_str("mxfp4"),
+            Self::Groups(name) => f.write_str(name),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The Open Compute Project's MXFP4: four-bit floats, with one power of two for each block of them.
 
+use crate::groups::{Codes, Layout, Row};
+
 pub const BLOCK_LEN: usize = 32;
 pub const CODE_BYTES: usize = BLOCK_LEN / 2;
 /// A block is its scale's exponent, biased as in `f32`, and then its codes, with the low half of each byte first.
@@ -15,4 +17,19 @@ pub fn decode(blocks: &[u8]) -> Vec<f32> {
         codes.map(|byte| [byte & 15, byte >> 4].map(|code| VALUES[usize::from(code)] * scale))
     };
     blocks.as_chunks().0.iter().flat_map(values).flatten().collect()
+}
+
+/// Twice [`VALUES`].
+pub const LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+pub const LAYOUT: Layout = Layout { codes: Codes::Four(LEVELS), group: BLOCK_LEN, has_minima: false };
+
+/// The same values as [`decode`] gives, in [`LAYOUT`].
+pub fn to_row(blocks: &[u8], row: &mut Row) {
+    let blocks = blocks.as_chunks::<BLOCK_BYTES>().0;
+    row.reset(blocks.len() * BLOCK_LEN);
+    for (start, [exponent, codes @ ..]) in (0..).step_by(BLOCK_LEN).zip(blocks) {
+        row.set_group(start, BLOCK_LEN, f32::from_bits(u32::from(*exponent) << 23) / 2.0, 0.0);
+        let levels = codes.map(|byte| [byte & 15, byte >> 4].map(|code| LEVELS[usize::from(code)]));
+        row.levels[start..][..BLOCK_LEN].copy_from_slice(levels.as_flattened());
+    }
 }

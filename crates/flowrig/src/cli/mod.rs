@@ -10,7 +10,7 @@ use std::ffi::OsString;
 
 pub use batch::BatchOptions;
 use clap::{Args, Parser};
-pub use model::{DeviceKind, ModelOptions, Quantization};
+pub use model::{DeviceKind, ModelOptions};
 pub use serve::{Policy, ServeOptions};
 pub use text::TextOptions;
 

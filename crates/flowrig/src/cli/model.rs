@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use clap::{Args, Command, FromArgMatches, ValueEnum};
-use flowrig_quant::FloatFormat;
+use flowrig_quant::{FloatFormat, WeightFormat};
 
 use super::TextOptions;
 use super::ignored::IgnoredOptions;
@@ -113,6 +113,17 @@ impl ModelOptions {
 pub enum Quantization {
     /// Eight-bit integers, with no calibration
     Int8,
+    /// Four-bit weights and eight-bit activations, with no calibration
+    Int4,
+}
+
+impl Quantization {
+    pub fn format(self) -> WeightFormat {
+        match self {
+            Self::Int8 => WeightFormat::Int8,
+            Self::Int4 => WeightFormat::Int4,
+        }
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]

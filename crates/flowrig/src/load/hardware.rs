@@ -9,7 +9,7 @@ use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::{Config, Executor};
 use tracing::{info, warn};
 
-use crate::cli::{DeviceKind, ModelOptions, Quantization};
+use crate::cli::{DeviceKind, ModelOptions};
 use crate::sizes::show_bytes;
 
 /// Attention reads the cache in slabs of this many tokens.
@@ -45,7 +45,7 @@ impl Hardware {
         match options.quantization {
             None => (float.map(WeightFormat::Float), cache.or(float).unwrap_or(checkpoint)),
             // Sixteen bits lose nothing that eight-bit activations have kept.
-            Some(Quantization::Int8) => (Some(WeightFormat::Int8), cache.unwrap_or(FloatFormat::Bf16)),
+            Some(quantization) => (Some(quantization.format()), cache.unwrap_or(FloatFormat::Bf16)),
         }
     }
 

@@ -56,7 +56,7 @@ impl EncodedRows {
         pool: &mut Pool,
         input: &Input,
     ) -> Inputs<'_> {
-        self.encode::<S, F>(simd, pool, input, &|values, _, words| {
+        self.encode(simd, pool, input, row_words::<F>(input), &|values, _, words| {
             vectorized!(simd, {
                 for (index, values) in values.chunks_exact(S::LANES).enumerate() {
                     F::store_input(simd, simd.load(values), words, index * S::LANES);
@@ -67,7 +67,7 @@ impl EncodedRows {
     }
 
     pub(super) fn encode_int8<S: Simd>(&mut self, simd: S, pool: &mut Pool, input: &Input) -> Inputs<'_> {
-        self.encode::<S, S::Int8>(simd, pool, input, &|values, scratch, words| {
+        self.encode(simd, pool, input, row_words::<S::Int8>(input), &|values, scratch, words| {
             let (rotated, codes) = scratch.split_at_mut(values.len());
             let codes = &mut bytemuck::cast_slice_mut(codes)[..values.len()];
             vectorized!(simd, {
@@ -77,15 +77,15 @@ impl EncodedRows {
         })
     }
 
-    fn encode<S: Simd, F: Operand>(
+    pub(super) fn encode<S: Simd>(
         &mut self,
         simd: S,
         pool: &mut Pool,
         Input { matrix: input, rows, norm }: &Input,
+        row_words: usize,
         encode_row: &EncodeRow,
     ) -> Inputs<'_> {
         let len = padded(input.columns());
-        let row_words = len / F::GROUP * F::INPUT_WORDS;
         let stride = row_stride(row_words);
         self.scales.resize(rows.len(), RowScale::default());
         let words = self.words.floats(rows.len() * stride);
@@ -112,6 +112,10 @@ impl EncodedRows {
         });
         Inputs { words, first_row: rows.start, stride, scales: &self.scales }
     }
+}
+
+fn row_words<F: Operand>(input: &Input) -> usize {
+    padded(input.matrix.columns()) / F::GROUP * F::INPUT_WORDS
 }
 
 /// Takes a row, working memory of twice its length, and the words to fill.

@@ -35,10 +35,7 @@ impl Kernels {
         assert_eq!(experts.len(), routes.slots.len());
         let busy: Vec<_> = experts.iter().zip(&routes.slots).filter(|(_, slots)| !slots.is_empty()).collect();
         let Some(&(first, _)) = busy.first() else { return };
-        let is_like = |a: &Linear, b: &Linear| (a.format, a.inputs, a.outputs) == (b.format, b.inputs, b.outputs);
-        assert!(
-            busy.iter().all(|(other, _)| is_like(&other.gate_up, &first.gate_up) && is_like(&other.down, &first.down))
-        );
+        assert!(busy.iter().all(|(other, _)| other.gate_up.is_like(&first.gate_up) && other.down.is_like(&first.down)));
 
         // However many rows an expert has, its panels are as many tasks, which idle threads steal.
         let input = Input { matrix: hidden, rows: routes.rows.clone(), norm: Some(norm) };

@@ -3,12 +3,12 @@
 use std::f32::consts::FRAC_2_PI;
 
 use bytemuck::{cast, cast_slice};
-use flowrig_quant::{Activation, Gate, WeightFormat};
+use flowrig_quant::{Activation, Gate};
 
-use super::Store;
 use super::encode::Inputs;
 use super::product::Tile;
 use super::quantize::RowScale;
+use super::{Packing, Store};
 use crate::matrix::SharedMatrix;
 use crate::memory::prefetch_all;
 use crate::simd::{Simd, math, vectorized};
@@ -23,8 +23,10 @@ pub(super) struct Output<'a> {
 #[inline(always)]
 pub(super) fn fetch<S: Simd>(&Tile { linear, panel, rows, .. }: &Tile, output: &Output) {
     let (first, width) = (panel * S::TILE_COLUMNS, S::TILE_COLUMNS / linear.activation.rows_per_output());
-    if linear.format == WeightFormat::Int8 {
+    if matches!(linear.packing, Packing::Int8 | Packing::Groups(_)) {
         prefetch_all(&linear.scales[first..][..S::TILE_COLUMNS]);
+    }
+    if matches!(linear.packing, Packing::Int8) {
         prefetch_all(&linear.corrections[first..][..S::TILE_COLUMNS]);
     }
     if let Some(bias) = &linear.bias {
@@ -33,6 +35,24 @@ pub(super) fn fetch<S: Simd>(&Tile { linear, panel, rows, .. }: &Tile, output: &
     for row in rows {
         output.matrix.prefetch(row.output as usize, panel * width, width);
     }
+}
+
+/// The same as [`run`] for sums in memory, each row's after the other, that lack only their column's scale.
+pub(super) fn run_stored<S: Simd>(simd: S, stored: &[f32], inputs: &Inputs, tile: &Tile, output: &Output) {
+    const ROWS: usize = 8;
+    let scales = &tile.linear.scales[tile.panel * S::TILE_COLUMNS..][..S::TILE_COLUMNS];
+    vectorized!(simd, {
+        let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
+        for (rows, stored) in tile.rows.chunks(ROWS).zip(stored.chunks(ROWS * S::TILE_COLUMNS)) {
+            for (sums, stored) in sums.iter_mut().zip(stored.chunks_exact(S::TILE_COLUMNS)) {
+                for vector in 0..S::TILE_VECTORS {
+                    let column = vector * S::LANES;
+                    sums[vector] = simd.mul(simd.load(&stored[column..]), simd.load(&scales[column..]));
+                }
+            }
+            run(simd, &sums, inputs, &Tile { rows, ..*tile }, output);
+        }
+    });
 }
 
 #[inline(never)]
@@ -44,7 +64,7 @@ pub(super) fn run<S: Simd>(
     output: &Output,
 ) {
     let columns = panel * S::TILE_COLUMNS..(panel + 1) * S::TILE_COLUMNS;
-    let integers = (linear.format == WeightFormat::Int8)
+    let integers = matches!(linear.packing, Packing::Int8)
         .then(|| (&linear.scales[columns.clone()], cast_slice(&linear.corrections[columns.clone()])));
     let bias = linear.bias.as_ref().map(|bias| &bias[columns]);
     vectorized!(simd, {

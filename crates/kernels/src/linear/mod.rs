@@ -7,6 +7,7 @@ mod dense;
 mod encode;
 mod experts;
 mod finish;
+mod groups;
 mod mxfp4;
 mod pack;
 mod product;
@@ -15,27 +16,35 @@ mod routes;
 
 pub(crate) use encode::EncodedRows;
 pub use experts::Expert;
-use flowrig_quant::{Activation, WeightFormat};
+use flowrig_quant::{Activation, FloatFormat};
 pub use pack::{LinearSource, ReadRows};
 pub use routes::{Choice, Routes};
 
 use crate::Isa;
-use crate::matrix::padded;
 use crate::memory::Region;
+
+enum Packing {
+    Float(FloatFormat),
+    Int8,
+    Mxfp4,
+    Groups(groups::Groups),
+}
 
 /// A weight matrix, packed for one instruction set.
 pub struct Linear {
     isa: Isa,
-    format: WeightFormat,
+    packing: Packing,
     inputs: usize,
     outputs: usize,
     /// If it is gated, the first half of each panel holds gates, and the second half the values that they scale.
     activation: Activation,
     panels: Region,
     panel_count: usize,
-    /// One for each packed column. Only int8 uses them.
+    /// Unless it is in groups.
+    panel_bytes: usize,
+    /// One for each packed column. Only integers use them.
     scales: Vec<f32>,
-    /// The same for minus each column's surplus.
+    /// For int8: minus each packed column's surplus.
     corrections: Vec<i32>,
     /// One for each packed column.
     bias: Option<Vec<f32>>,
@@ -45,8 +54,21 @@ impl Linear {
     /// After the last comes the first again.
     #[inline(always)]
     fn panel(&self, index: usize) -> &[u8] {
-        let bytes = self.format.bytes(self.isa.tile_columns() * padded(self.inputs));
-        &self.panels.as_slice()[if index < self.panel_count { index * bytes } else { 0 }..][..bytes]
+        let index = if index < self.panel_count { index } else { 0 };
+        match &self.packing {
+            Packing::Groups(groups) => &self.panels.as_slice()[groups.panels[index].bytes.clone()],
+            _ => &self.panels.as_slice()[index * self.panel_bytes..][..self.panel_bytes],
+        }
+    }
+
+    /// Whether one encoding of the inputs and one kernel serve both.
+    fn is_like(&self, other: &Self) -> bool {
+        let is_packed_alike = match (&self.packing, &other.packing) {
+            (Packing::Float(own), Packing::Float(other)) => own == other,
+            (Packing::Groups(own), Packing::Groups(other)) => own.is_rotated == other.is_rotated,
+            (own, other) => std::mem::discriminant(own) == std::mem::discriminant(other),
+        };
+        is_packed_alike && (self.inputs, self.outputs) == (other.inputs, other.outputs)
     }
 }
 

@@ -5,12 +5,11 @@
 use std::io;
 
 use bytemuck::cast_slice;
-use flowrig_quant::WeightFormat;
 use flowrig_quant::mxfp4::{BLOCK_BYTES, BLOCK_LEN, CODE_BYTES};
 
 use super::encode::Inputs;
 use super::product::{Panels, Tile};
-use super::{Linear, LinearSource};
+use super::{Linear, LinearSource, Packing};
 use crate::Kernels;
 use crate::format::F32;
 use crate::matrix::padded;
@@ -25,8 +24,9 @@ impl Kernels {
     /// The source's rows are whole blocks.
     pub fn pack_mxfp4(&mut self, source: &LinearSource<u8>) -> io::Result<Linear> {
         assert!(source.inputs.is_multiple_of(BLOCK_LEN));
-        let (mut linear, width) = (self.empty_linear(source, WeightFormat::Mxfp4)?, self.isa.tile_columns());
-        let (row_bytes, panel_bytes) = (linear.format.bytes(source.inputs), linear.panel(0).len());
+        let bytes = source.packed_columns() * padded(source.inputs) / BLOCK_LEN * BLOCK_BYTES;
+        let (mut linear, width) = (self.empty_linear(source, Packing::Mxfp4, bytes)?, self.isa.tile_columns());
+        let (row_bytes, panel_bytes) = (source.inputs / BLOCK_LEN * BLOCK_BYTES, linear.panel_bytes);
         let mut panels: Vec<_> = linear.panels.as_mut_slice::<u8>().chunks_exact_mut(panel_bytes).collect();
         self.pool.try_for_each(&mut panels, |index, panel| {
             with_scratch((width * row_bytes).div_ceil(4), |memory| {

@@ -6,8 +6,8 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use flowrig_quant::{Activation, WeightFormat, int8};
 
-use super::Linear;
 use super::quantize::{RowScale, quantize};
+use super::{Linear, Packing, groups};
 use crate::format::{FloatOperand, Operand, with_float_operand};
 use crate::integer::Int8Operand;
 use crate::isa::with_simd;
@@ -31,8 +31,12 @@ pub struct LinearSource<'a, T = f32> {
 }
 
 impl<T> LinearSource<'_, T> {
+    pub(super) fn packed_columns(&self) -> usize {
+        padded(self.outputs) * self.activation.rows_per_output()
+    }
+
     /// The runs of rows that a panel of `width` columns holds, each with its first column there.
-    fn runs(&self, width: usize, panel: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    pub(super) fn runs(&self, width: usize, panel: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
         let (halves, outputs) = (self.activation.rows_per_output(), self.outputs);
         let len = width / halves;
         let (start, end) = ((panel * len).min(outputs), ((panel + 1) * len).min(outputs));
@@ -59,10 +63,14 @@ impl<T> LinearSource<'_, T> {
 
 impl Kernels {
     /// A layer with the source's shape and bias, and weights of zero.
-    pub(super) fn empty_linear<T>(&mut self, source: &LinearSource<T>, format: WeightFormat) -> io::Result<Linear> {
+    pub(super) fn empty_linear<T>(
+        &mut self,
+        source: &LinearSource<T>,
+        packing: Packing,
+        bytes: usize,
+    ) -> io::Result<Linear> {
         let (&LinearSource { inputs, outputs, activation, .. }, width) = (source, self.isa.tile_columns());
-        let columns = padded(outputs) * activation.rows_per_output();
-        let panels = self.arena.allocate(format.bytes(columns * padded(inputs)))?;
+        let (columns, panels) = (source.packed_columns(), self.arena.allocate(bytes)?);
         let bias = source.bias.map(|bias| {
             let mut packed = vec![0.0; columns];
             for (panel, packed) in packed.chunks_exact_mut(width).enumerate() {
@@ -73,7 +81,20 @@ impl Kernels {
             packed
         });
         let (isa, panel_count, scales, corrections) = (self.isa, columns / width, vec![0.0; columns], vec![0; columns]);
-        Ok(Linear { isa, format, inputs, outputs, activation, panels, panel_count, scales, corrections, bias })
+        let panel_bytes = bytes / panel_count;
+        Ok(Linear {
+            isa,
+            packing,
+            inputs,
+            outputs,
+            activation,
+            panels,
+            panel_count,
+            panel_bytes,
+            scales,
+            corrections,
+            bias,
+        })
     }
 
     pub fn pack(&mut self, source: &LinearSource, format: WeightFormat) -> io::Result<Linear> {
@@ -81,7 +102,16 @@ impl Kernels {
             let message = format!("int8 takes at most {} inputs, not {}", int8::MAX_ROW_LEN, source.inputs);
             return Err(io::Error::other(message));
         }
-        let mut linear = self.empty_linear(source, format)?;
+        let (packing, weight_bytes) = match format {
+            WeightFormat::Float(format) => (Packing::Float(format), format.bytes()),
+            WeightFormat::Int8 => (Packing::Int8, 1),
+            WeightFormat::Int4 => return self.pack_int4(source),
+            WeightFormat::Mxfp4 | WeightFormat::Groups(_) => {
+                return Err(io::Error::other(format!("floats cannot be packed as {format}")));
+            }
+        };
+        let bytes = source.packed_columns() * padded(source.inputs) * weight_bytes;
+        let mut linear = self.empty_linear(source, packing, bytes)?;
         with_simd!(self.isa, |simd| pack(simd, &mut self.pool, source, &mut linear))?;
         Ok(linear)
     }
@@ -114,9 +144,9 @@ fn pack<S: Simd>(simd: S, pool: &mut Pool, source: &LinearSource, linear: &mut L
         })
     }
 
-    match linear.format {
-        WeightFormat::Float(format) => with_float_operand!(format, float::<S, _>(simd, pool, source, linear)),
-        WeightFormat::Int8 => fill_panels::<S, S::Int8>(pool, source, linear, &|values, scratch, codes| {
+    match linear.packing {
+        Packing::Float(format) => with_float_operand!(format, float::<S, _>(simd, pool, source, linear)),
+        Packing::Int8 => fill_panels::<S, S::Int8>(pool, source, linear, &|values, scratch, codes| {
             vectorized!(simd, {
                 let row =
                     RowScale { scale: quantize(simd, values, scratch, codes), surplus: S::Int8::weight_surplus(codes) };
@@ -124,7 +154,7 @@ fn pack<S: Simd>(simd: S, pool: &mut Pool, source: &LinearSource, linear: &mut L
                 row
             })
         }),
-        WeightFormat::Mxfp4 => Err(io::Error::other("floats cannot be packed as MXFP4")),
+        Packing::Mxfp4 | Packing::Groups(_) => unreachable!("these have their own packers"),
     }
 }
 
@@ -165,14 +195,15 @@ fn unpack<S: Simd>(_: S, table: &Linear, output: usize, row: &mut [f32]) {
         read_column::<S, F>(table, output, row, F::widen);
     }
 
-    match table.format {
-        WeightFormat::Float(format) => with_float_operand!(format, float::<S, _>(table, output, row)),
-        WeightFormat::Int8 => {
+    match table.packing {
+        Packing::Float(format) => with_float_operand!(format, float::<S, _>(table, output, row)),
+        Packing::Groups(ref own) => groups::read_column(table, own, output, row),
+        Packing::Int8 => {
             let (scale, offset) = (table.scales[output], S::Int8::WEIGHT_OFFSET.cast_signed());
             read_column::<S, S::Int8>(table, output, row, |code| f32::from(code ^ offset) * scale);
             int8::rotate(row);
         }
-        WeightFormat::Mxfp4 => panic!("no table is in MXFP4"),
+        Packing::Mxfp4 => panic!("no table is in MXFP4"),
     }
 }
 

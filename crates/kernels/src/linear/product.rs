@@ -3,11 +3,10 @@
 //! A tile names its rows by index, so they need not be neighbours in the input or in the output.
 
 use bytemuck::cast_slice;
-use flowrig_quant::WeightFormat;
 
 use super::encode::{Input, Inputs};
 use super::finish::{self, Output};
-use super::{Linear, Store, mxfp4};
+use super::{Linear, Packing, Store, groups, mxfp4};
 use crate::format::{F32, FloatOperand, Operand, with_float_operand};
 use crate::isa::with_simd;
 use crate::matrix::padded;
@@ -97,7 +96,7 @@ impl Kernels {
         assert!(input.rows.end <= input.matrix.rows() && input.norm.is_none_or(|norm| norm.len == linear.inputs));
         if !input.rows.is_empty() {
             let output = Output { matrix: output.share(), store };
-            with_simd!(linear.isa, |simd| encode_and_run(simd, self, input, linear.format, &output, schedule));
+            with_simd!(linear.isa, |simd| encode_and_run(simd, self, input, &linear.packing, &output, schedule));
         }
     }
 }
@@ -106,7 +105,7 @@ fn encode_and_run<S: Simd>(
     simd: S,
     Kernels { pool, inputs, .. }: &mut Kernels,
     input: &Input,
-    format: WeightFormat,
+    packing: &Packing,
     output: &Output,
     schedule: &Schedule,
 ) {
@@ -118,12 +117,17 @@ fn encode_and_run<S: Simd>(
     ) -> (Inputs<'a>, RunTile<S>) {
         (rows.encode_float::<S, F>(simd, pool, input), run_tile::<S, F>)
     }
-    let (inputs, run_tile): (_, RunTile<S>) = match format {
-        WeightFormat::Float(format) => with_float_operand!(format, encode_float::<S, _>(simd, inputs, pool, input)),
-        WeightFormat::Int8 => (inputs.encode_int8(simd, pool, input), run_tile::<S, S::Int8>),
-        WeightFormat::Mxfp4 => (inputs.encode_float::<S, F32>(simd, pool, input), run_tile::<S, mxfp4::Mxfp4>),
+    let (inputs, run_tile): (_, RunTile<S>) = match *packing {
+        Packing::Float(format) => with_float_operand!(format, encode_float::<S, _>(simd, inputs, pool, input)),
+        Packing::Int8 => (inputs.encode_int8(simd, pool, input), run_tile::<S, S::Int8>),
+        Packing::Groups(ref own) => (inputs.encode_groups(simd, pool, input, own.is_rotated), groups::run::<S>),
+        Packing::Mxfp4 => (inputs.encode_float::<S, F32>(simd, pool, input), run_tile::<S, mxfp4::Mxfp4>),
     };
-    let max_rows = if format == WeightFormat::Int8 { S::INT8_TILE_ROWS } else { S::FLOAT_TILE_ROWS };
+    let max_rows = match packing {
+        Packing::Int8 => S::INT8_TILE_ROWS,
+        Packing::Groups(_) => groups::MAX_ROWS,
+        Packing::Float(_) | Packing::Mxfp4 => S::FLOAT_TILE_ROWS,
+    };
     let multiply = &|tile: &Tile| run_tile(simd, &inputs, tile, output);
     schedule(pool, &Product { max_rows, input_bytes: size_of_val(inputs.words), multiply });
 }

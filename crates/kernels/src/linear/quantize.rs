@@ -22,7 +22,7 @@ const SIGNS: [[f32; MAX_LANES]; 4] = {
 
 /// Writes the rotation of `values` to `rotated`, and returns its largest magnitude.
 #[inline(always)]
-fn rotate<S: Simd>(simd: S, values: &[f32], rotated: &mut [f32]) -> f32 {
+pub(super) fn rotate<S: Simd>(simd: S, values: &[f32], rotated: &mut [f32]) -> f32 {
     let vectors = ROTATION_BLOCK / S::LANES;
     let mut peak = simd.zero();
     for (values, rotated) in values.chunks_exact(ROTATION_BLOCK).zip(rotated.chunks_exact_mut(ROTATION_BLOCK)) {

@@ -31,6 +31,7 @@ impl Simd for Avx2 {
     const FLOAT_TILE_ROWS: usize = 6;
     // The integer product needs more of the 16 registers for its own steps.
     const INT8_TILE_ROWS: usize = 4;
+    const HAS_NARROW_DOT: bool = true;
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -101,6 +102,28 @@ impl Simd for Avx2 {
         fn int_to_float(vector: __m256) -> __m256 { _mm256_cvtepi32_ps(_mm256_castps_si256(vector)) }
         fn add_int(a: __m256, b: __m256) -> __m256 {
             _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
+        }
+        fn byte_bits(vector: __m256, shift: usize, mask: u8) -> __m256 {
+            let shifted = _mm256_srlv_epi32(_mm256_castps_si256(vector), _mm256_set1_epi32(shift as i32));
+            _mm256_castsi256_ps(_mm256_and_si256(shifted, _mm256_set1_epi8(mask as i8)))
+        }
+        fn load_table(table: &[u8; 16]) -> __m256 {
+            _mm256_castsi256_ps(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())))
+        }
+        fn look_up_bytes(table: __m256, indices: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_castps_si256(table), _mm256_castps_si256(indices)))
+        }
+        fn dot_u8<const NARROW: bool>(sums: __m256, weights: __m256, inputs: __m256) -> __m256 {
+            let (weights, inputs) = (_mm256_castps_si256(weights), _mm256_castps_si256(inputs));
+            let products = if NARROW {
+                _mm256_madd_epi16(_mm256_maddubs_epi16(weights, inputs), _mm256_set1_epi16(1))
+            } else {
+                // `maddubs` would saturate.
+                let even_inputs = _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(inputs));
+                let even = _mm256_madd_epi16(_mm256_and_si256(weights, _mm256_set1_epi16(0xFF)), even_inputs);
+                _mm256_add_epi32(even, _mm256_madd_epi16(_mm256_srli_epi16::<8>(weights), _mm256_srai_epi16::<8>(inputs)))
+            };
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sums), products))
         }
         fn dot_i8(sums: __m256, weights: __m256, input: &[f32]) -> __m256 {
             let (weights, low_bytes) = (_mm256_castps_si256(weights), _mm256_set1_epi16(0xFF));

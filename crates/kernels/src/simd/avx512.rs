@@ -102,6 +102,18 @@ macro_rules! common {
             fn add_int(a: __m512, b: __m512) -> __m512 {
                 _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
             }
+            fn byte_bits(vector: __m512, shift: usize, mask: u8) -> __m512 {
+                let shifted = _mm512_srlv_epi32(_mm512_castps_si512(vector), _mm512_set1_epi32(shift as i32));
+                _mm512_castsi512_ps(_mm512_and_si512(shifted, _mm512_set1_epi8(mask as i8)))
+            }
+            fn load_table(table: &[u8; 16]) -> __m512 { _mm512_broadcast_f32x4(_mm_loadu_ps(table.as_ptr().cast())) }
+            fn look_up_bytes(table: __m512, indices: __m512) -> __m512 {
+                _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_castps_si512(table), _mm512_castps_si512(indices)))
+            }
+            fn dot_u8<const NARROW: bool>(sums: __m512, weights: __m512, inputs: __m512) -> __m512 {
+                let (weights, inputs) = (_mm512_castps_si512(weights), _mm512_castps_si512(inputs));
+                _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sums), weights, inputs))
+            }
             fn dot_i8(sums: __m512, weights: __m512, input: &[f32]) -> __m512 {
                 let (weights, inputs) = (_mm512_castps_si512(weights), _mm512_castps_si512(_mm512_set1_ps(input[0])));
                 _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sums), weights, inputs))

@@ -37,6 +37,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// The height of the register tile for floats, and for integers.
     const FLOAT_TILE_ROWS: usize;
     const INT8_TILE_ROWS: usize;
+    /// Whether `dot_u8` is faster with narrow weights.
+    const HAS_NARROW_DOT: bool = false;
 
     /// Calls `work` from a function that is compiled for this instruction set.
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
@@ -85,6 +87,20 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// with the surplus of `Self::Int8`.
     fn dot_i8(self, sums: Self::Vector, weights: Self::Vector, input: &[f32]) -> Self::Vector;
 
+    /// Shifts each lane right, and keeps the bits of each byte that `mask` has.
+    fn byte_bits(self, vector: Self::Vector, shift: usize, mask: u8) -> Self::Vector;
+    fn load_table(self, table: &[u8; 16]) -> Self::Vector;
+    /// Replaces each byte, which is below 16, with its entry in what `load_table` gave.
+    fn look_up_bytes(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
+    /// Adds to each integer lane of `sums` the products of its four unsigned weights and four signed inputs. No input
+    /// is -128, and no narrow weight is above 127.
+    fn dot_u8<const NARROW: bool>(
+        self,
+        sums: Self::Vector,
+        weights: Self::Vector,
+        inputs: Self::Vector,
+    ) -> Self::Vector;
+
     /// Adds to each lane of `sums` the two products of its bf16 halves.
     #[inline(always)]
     fn dot_bf16(self, sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
@@ -130,9 +146,9 @@ pub(crate) use vectorized;
 /// Defines trait methods whose bodies are intrinsics that need nothing but the token's instruction set.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+    ($(fn $name:ident$(<const $flag:ident: bool>)?($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
-        fn $name(self, $($argument: $type),*) $(-> $result)? {
+        fn $name$(<const $flag: bool>)?(self, $($argument: $type),*) $(-> $result)? {
             // SAFETY: the token proves that the CPU has these instructions, and each pointer comes from a slice that
             // was just cut to the length of the access.
             unsafe { $body }

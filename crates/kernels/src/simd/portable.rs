@@ -119,6 +119,32 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn byte_bits(self, vector: Vector, shift: usize, mask: u8) -> Vector {
+        from_fn(|lane| f32::from_bits(vector[lane].to_bits() >> shift & u32::from_ne_bytes([mask; 4])))
+    }
+
+    #[inline(always)]
+    fn load_table(self, table: &[u8; 16]) -> Vector {
+        cast(*table)
+    }
+
+    #[inline(always)]
+    fn look_up_bytes(self, table: Vector, indices: Vector) -> Vector {
+        let (table, indices): ([u8; 16], [u8; 16]) = (cast(table), cast(indices));
+        cast(indices.map(|index| table[usize::from(index & 15)]))
+    }
+
+    #[inline(always)]
+    fn dot_u8<const NARROW: bool>(self, sums: Vector, weights: Vector, inputs: Vector) -> Vector {
+        let (weights, inputs): ([u16; 2 * LANES], [i16; 2 * LANES]) = (cast(weights), cast(inputs));
+        let even: [i16; 2 * LANES] = from_fn(|half| (weights[half] & 0xFF) as i16 * (inputs[half] << 8 >> 8));
+        let odd: [i16; 2 * LANES] = from_fn(|half| (weights[half] >> 8) as i16 * (inputs[half] >> 8));
+        let (sums, even, odd): (Integers, Integers, Integers) = (cast(sums), cast(even), cast(odd));
+        let both = |pair: i32| (pair >> 16) + (pair << 16 >> 16);
+        cast::<Integers, _>(from_fn(|lane| sums[lane].wrapping_add(both(even[lane]) + both(odd[lane]))))
+    }
+
+    #[inline(always)]
     fn dot_i8(self, sums: Vector, weights: Vector, input: &[f32]) -> Vector {
         // Each 16-bit half holds two codes, whose products sum to at most 2 * 127^2.
         let (weights, inputs): ([i16; 2 * LANES], [i16; 2 * LANES]) = (cast(weights), cast(self.splat(input[0])));

@@ -141,7 +141,8 @@ fn a_norm_can_follow_a_layer() {
 fn mxfp4_gives_the_bits_of_its_values_as_floats() {
     let random = &mut StdRng::seed_from_u64(5);
     for (inputs, outputs, activation) in [(32, 1, Activation::None), (160, 67, Activation::Gated(Gate::Silu))] {
-        let (row_bytes, row_count) = (WeightFormat::Mxfp4.bytes(inputs), outputs * activation.rows_per_output());
+        let (row_bytes, row_count) =
+            (WeightFormat::Mxfp4.bytes(inputs).unwrap(), outputs * activation.rows_per_output());
         let byte =
             |index| if index % mxfp4::BLOCK_BYTES == 0 { random.random_range(115..130) } else { random.random() };
         let blocks: Vec<u8> = (0..row_count * row_bytes).map(byte).collect();

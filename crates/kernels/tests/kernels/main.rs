@@ -2,6 +2,7 @@
 
 mod attention;
 mod experts;
+mod groups;
 mod linear;
 mod logits;
 
