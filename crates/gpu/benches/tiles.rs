@@ -88,7 +88,7 @@ fn products(
     };
     let (source, bytes) = (
         LinearSource { inputs, outputs, activation: Activation::None, read_rows: &read_rows, bias: None },
-        format.bytes(inputs * outputs),
+        format.bytes(inputs * outputs).expect("the format needs no scheme"),
     );
     let copies = (0..WORKING_SET_BYTES.div_ceil(bytes))
         .map(|_| Ok(Projection { norm: None, linear: gpu.pack(&source, format)? }));
