@@ -13,7 +13,7 @@ use flowrig_kernels::{
     Norm, ReadRows, Scoring, SequenceRows, Store,
 };
 use flowrig_model::sampling::{self, VectorMath};
-use flowrig_model::{Attention, CacheSettings, Device, GatedWeights, LinearWeights, Projection, Rows};
+use flowrig_model::{Attention, CacheSettings, Device, GatedWeights, LinearWeights, Projection, Readable, Rows};
 use flowrig_quant::WeightFormat;
 use flowrig_scheduler::{NotFinite, Query, Span, Token};
 use flowrig_spec::{AttentionSpec, ModelSpec, Routing};
@@ -175,6 +175,12 @@ impl Device for Cpu {
 
     fn end_step(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+impl Readable for Cpu {
+    fn row(buffer: &Matrix, row: usize) -> &[f32] {
+        buffer.row(row)
     }
 }
 

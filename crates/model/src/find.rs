@@ -7,6 +7,7 @@ use flowrig_quant::{Activation, mxfp4};
 use flowrig_spec::{ExpertNames, FeedForwardSpec, LayerSpec, ModelSpec};
 
 use crate::linear::Storage;
+use crate::stored::{damaged, share_order};
 use crate::weights::LayerWeights;
 use crate::{GatedWeights, LinearWeights, Weights};
 
@@ -16,20 +17,13 @@ impl<'a> Weights<'a> {
         let root = finder.first_present(names.roots, |root| format!("{}.{}.weight", root.decoder, names.final_norm));
         let prefix = &format!("{}.", root.decoder);
         let (inputs, outputs) = (spec.hidden_size, spec.vocab_size);
-        let mut table = |module: &str| finder.tensor(format!("{module}.weight"), &[outputs, inputs]);
-        let (embeddings, output) = match (table(&format!("{prefix}{}", names.embeddings)), table(root.output)) {
-            (embeddings, output) if !spec.tied_embeddings => (Some(embeddings?), output?),
-            // As in Transformers, two tables that differ are both used, whatever the config says.
-            (Ok(embeddings), Ok(output)) if !embeddings.equals(&output)? => (Some(embeddings), output),
-            // A tied table may be saved under either name, or both.
-            (embeddings, output) => (None, embeddings.or_else(|error| output.map_err(|_| error))?),
-        };
-        let linear = |table, activation| LinearWeights {
+        let (embeddings, output) = finder.tables(&format!("{prefix}{}", names.embeddings), root.output)?;
+        let table = |storage, activation| LinearWeights {
             is_table: true,
-            ..Shape { inputs, outputs, activation }.of(Storage::Stacked(vec![table]), vec![])
+            ..Shape { inputs, outputs, activation }.of(storage, Vec::new())
         };
-        let embeddings = embeddings.map(|table| linear(table, Activation::None));
-        let output = linear(output, spec.logit_cap.map_or(Activation::None, Activation::Capped));
+        let embeddings = embeddings.map(|storage| table(storage, Activation::None));
+        let output = table(output, spec.logit_cap.map_or(Activation::None, Activation::Capped));
 
         let layer = |(index, layer)| finder.layer(&format!("{prefix}{}.{index}.", names.layers), layer);
         let layers = spec.layers.iter().enumerate().map(layer).collect::<Result<_, _>>()?;
@@ -70,9 +64,9 @@ impl Shape {
     }
 }
 
-struct Finder<'a> {
-    spec: &'a ModelSpec,
-    tensors: &'a Tensors,
+pub(crate) struct Finder<'a> {
+    pub spec: &'a ModelSpec,
+    pub tensors: &'a Tensors,
     used: HashSet<String>,
 }
 
@@ -82,13 +76,13 @@ impl<'a> Finder<'a> {
         choices.iter().find(|choice| self.tensors.has(&tensor(choice))).unwrap_or(&choices[0])
     }
 
-    fn tensor(&mut self, name: String, shape: &[usize]) -> Result<Tensor<'a>, Error> {
+    pub fn tensor(&mut self, name: String, shape: &[usize]) -> Result<Tensor<'a>, Error> {
         let tensor = self.tensors.get(&name, shape)?;
         self.used.insert(name);
         Ok(tensor)
     }
 
-    fn bytes(&mut self, name: String, shape: &[usize]) -> Result<Bytes<'a>, Error> {
+    pub fn bytes(&mut self, name: String, shape: &[usize]) -> Result<Bytes<'a>, Error> {
         let bytes = self.tensors.bytes(&name, shape)?;
         self.used.insert(name);
         Ok(bytes)
@@ -102,6 +96,28 @@ impl<'a> Finder<'a> {
         Ok([self.norm(prefix, first, len)?, self.norm(prefix, second, len)?])
     }
 
+    /// The embeddings, unless the output layer is their table too, and the output layer.
+    fn tables(&mut self, embeddings: &str, output: &str) -> Result<(Option<Storage<'a>>, Storage<'a>), Error> {
+        let (rows, inputs, is_tied) = (self.spec.vocab_size, self.spec.hidden_size, self.spec.tied_embeddings);
+        if let Some(output) = self.stored(output, rows, inputs)? {
+            let embeddings = self.stored(embeddings, rows, inputs)?;
+            if embeddings.is_none() && !is_tied || embeddings.iter().chain([&output]).any(|table| table.order.is_some())
+            {
+                return Err(damaged("the embeddings"));
+            }
+            return Ok((embeddings.map(Storage::Stored), Storage::Stored(output)));
+        }
+        let mut table = |module: &str| self.tensor(format!("{module}.weight"), &[rows, inputs]);
+        let (embeddings, output) = match (table(embeddings), table(output)) {
+            (embeddings, output) if !is_tied => (Some(embeddings?), output?),
+            // As in Transformers, two tables that differ are both used, whatever the config says.
+            (Ok(embeddings), Ok(output)) if !embeddings.equals(&output)? => (Some(embeddings), output),
+            // A tied table may be saved under either name, or both.
+            (embeddings, output) => (None, embeddings.or_else(|error| output.map_err(|_| error))?),
+        };
+        Ok((embeddings.map(|table| Storage::Stacked(vec![table])), Storage::Stacked(vec![output])))
+    }
+
     /// Either each of the `modules` has its number of `rows`, or one has them all.
     fn linear(
         &mut self,
@@ -111,13 +127,16 @@ impl<'a> Finder<'a> {
         bias: bool,
     ) -> Result<LinearWeights<'a>, Error> {
         let (mut parts, mut biases, all) = (Vec::new(), Vec::new(), [shape.rows()]);
+        let stored = self.stored(&format!("{prefix}{}", modules[0]), shape.rows(), shape.inputs)?;
         for (module, &rows) in modules.iter().zip(if modules.len() == 1 { &all } else { rows }) {
-            parts.push(self.tensor(format!("{prefix}{module}.weight"), &[rows, shape.inputs])?);
+            if stored.is_none() {
+                parts.push(self.tensor(format!("{prefix}{module}.weight"), &[rows, shape.inputs])?);
+            }
             if bias {
                 biases.push(self.tensor(format!("{prefix}{module}.bias"), &[rows])?);
             }
         }
-        Ok(shape.of(Storage::Stacked(parts), biases))
+        Ok(shape.of(stored.map_or(Storage::Stacked(parts), Storage::Stored), biases))
     }
 
     fn module(&mut self, prefix: &str, module: &str, shape: Shape, bias: bool) -> Result<LinearWeights<'a>, Error> {
@@ -194,7 +213,9 @@ impl<'a> Finder<'a> {
                 down: self.interleaved(format!("{prefix}{down}"), index, count, shapes.1)?,
             }),
         };
-        (0..count).map(expert).collect()
+        let mut experts = (0..count).map(expert).collect::<Result<Vec<_>, _>>()?;
+        share_order(&mut experts).ok_or_else(|| damaged(&format!("the experts of `{prefix}`")))?;
+        Ok(experts)
     }
 
     fn stacked(&mut self, name: String, index: usize, count: usize, shape: Shape) -> Result<LinearWeights<'a>, Error> {

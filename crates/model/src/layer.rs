@@ -55,8 +55,16 @@ pub(crate) struct Layer<D: Device> {
 impl<D: Device> Layer<D> {
     /// The part after attention, in which rows no longer depend on each other.
     pub fn finish(&self, device: &mut D, buffers: &mut Buffers<D>, rows: Range<usize>) {
-        let Buffers { hidden, attended, gated, unnormalised, router_scores, expert_inner } = buffers;
-        self.attention_output.add(device, attended, unnormalised, hidden, rows.clone());
+        self.add_attended(device, buffers, rows.clone());
+        self.feed_forward(device, buffers, rows);
+    }
+
+    pub fn add_attended(&self, device: &mut D, buffers: &mut Buffers<D>, rows: Range<usize>) {
+        self.attention_output.add(device, &buffers.attended, &mut buffers.unnormalised, &mut buffers.hidden, rows);
+    }
+
+    pub fn feed_forward(&self, device: &mut D, buffers: &mut Buffers<D>, rows: Range<usize>) {
+        let Buffers { hidden, gated, unnormalised, router_scores, expert_inner, .. } = buffers;
         match &self.feed_forward {
             FeedForward::Dense { gate_up, down } => {
                 device.project(gate_up, hidden, gated, rows.clone());

@@ -11,10 +11,13 @@ mod linear;
 mod load;
 mod rotary;
 pub mod sampling;
+mod stored;
+mod walk;
 mod weights;
 
 pub use decoder::Decoder;
 pub use device::{Attention, CacheSettings, Device, Projection};
 pub use linear::{LinearWeights, Rows};
 pub use load::{LoadError, Settings};
-pub use weights::{GatedWeights, Weights};
+pub use walk::{Readable, Walk};
+pub use weights::{GatedWeights, LayerWeights, Weights};

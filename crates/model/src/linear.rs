@@ -7,13 +7,19 @@ use flowrig_checkpoint::{Bytes, Tensor};
 use flowrig_quant::groups::{Part, Row, Scheme};
 use flowrig_quant::{Activation, FloatFormat, WeightFormat, mxfp4};
 
+use crate::stored::Stored;
+
 pub(crate) enum Storage<'a> {
     /// Matrices with the same inputs, one below the other.
     Stacked(Vec<Tensor<'a>>),
     /// A row for each input. The columns of gates and values alternate.
     Transposed(Tensor<'a>),
     /// The rows of gates and values alternate.
-    Mxfp4 { codes: Bytes<'a>, exponents: Bytes<'a> },
+    Mxfp4 {
+        codes: Bytes<'a>,
+        exponents: Bytes<'a>,
+    },
+    Stored(Stored<'a>),
 }
 
 /// Fills the slice with these rows, one after the other.
@@ -39,13 +45,13 @@ pub struct LinearWeights<'a> {
 }
 
 impl LinearWeights<'_> {
-    fn row_count(&self) -> usize {
+    pub fn row_count(&self) -> usize {
         self.outputs * self.activation.rows_per_output()
     }
 
     fn stored_row(&self, row: usize) -> usize {
         match self.storage {
-            Storage::Stacked(_) => row,
+            Storage::Stacked(_) | Storage::Stored(_) => row,
             _ => row % self.outputs * self.activation.rows_per_output() + row / self.outputs,
         }
     }
@@ -55,12 +61,15 @@ impl LinearWeights<'_> {
         match &self.storage {
             Storage::Stacked(parts) => parts.iter().map(|part| part.format).reduce(FloatFormat::covering),
             Storage::Transposed(tensor) => Some(tensor.format),
-            Storage::Mxfp4 { .. } => None,
+            Storage::Mxfp4 { .. } | Storage::Stored(_) => None,
         }
     }
 
     /// Floats are served as `wanted`, or else as they are. What the checkpoint has quantized stays so.
     pub(crate) fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
+        if let Storage::Stored(stored) = &self.storage {
+            return stored.format();
+        }
         match (self.float_format(), wanted) {
             // No later layer averages out a table's errors.
             (Some(_), Some(WeightFormat::Int4)) if self.is_table => WeightFormat::Int8,
@@ -72,7 +81,16 @@ impl LinearWeights<'_> {
 
     /// Of weights that the checkpoint has quantized.
     fn scheme(&self) -> Scheme {
-        Scheme { is_rotated: false, parts: vec![Part::uniform(self.row_count(), self.inputs, mxfp4::LAYOUT)] }
+        if let Storage::Stored(stored) = &self.storage
+            && let Some(scheme) = stored.scheme()
+        {
+            return scheme;
+        }
+        Scheme {
+            is_rotated: false,
+            order: None,
+            parts: vec![Part::uniform(self.row_count(), self.inputs, mxfp4::LAYOUT)],
+        }
     }
 
     pub(crate) fn bytes(&self, wanted: Option<WeightFormat>) -> usize {
@@ -83,6 +101,7 @@ impl LinearWeights<'_> {
     pub fn rows(&self, format: WeightFormat) -> io::Result<Rows<'_>> {
         Ok(match &self.storage {
             Storage::Stacked(parts) => Rows::Floats(Box::new(|rows, values| read_stacked(parts, rows, values))),
+            Storage::Stored(stored) => stored.rows()?,
             Storage::Transposed(tensor) => {
                 let stored = tensor.to_vec()?;
                 Rows::Floats(Box::new(move |rows, values| {

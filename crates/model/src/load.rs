@@ -44,15 +44,15 @@ impl<D: Device> Decoder<D> {
     }
 }
 
-struct Loader<'a, D: Device> {
-    device: D,
-    spec: &'a ModelSpec,
-    settings: Settings,
-    rotaries: Vec<Rotary<D>>,
+pub(crate) struct Loader<'a, D: Device> {
+    pub device: D,
+    pub spec: &'a ModelSpec,
+    pub settings: Settings,
+    pub rotaries: Vec<Rotary<D>>,
 }
 
 impl<D: Device> Loader<'_, D> {
-    fn linear(&mut self, weights: &LinearWeights) -> io::Result<D::Linear> {
+    pub fn linear(&mut self, weights: &LinearWeights) -> io::Result<D::Linear> {
         self.device.linear(weights, weights.format(self.settings.weight_format))
     }
 
@@ -69,7 +69,7 @@ impl<D: Device> Loader<'_, D> {
         self.scaled_norm(gains, scale, self.spec.norm_epsilon / self.spec.residual_scale.powi(2))
     }
 
-    fn projection(&mut self, norm: &Tensor, weights: &LinearWeights) -> io::Result<Projection<D>> {
+    pub fn projection(&mut self, norm: &Tensor, weights: &LinearWeights) -> io::Result<Projection<D>> {
         Ok(Projection { norm: Some(self.residual_norm(norm, 1.0)?), linear: self.linear(weights)? })
     }
 
@@ -104,7 +104,7 @@ impl<D: Device> Loader<'_, D> {
         Ok(FeedForward::Routed { router, routing, experts })
     }
 
-    fn layer(&mut self, index: usize, table: usize, weights: &LayerWeights) -> io::Result<Layer<D>> {
+    pub fn layer(&mut self, index: usize, table: usize, weights: &LayerWeights) -> io::Result<Layer<D>> {
         let spec = &self.spec.layers[index];
         let mut attention = Attention::plain(spec.attention.clone(), index, table);
         attention.sinks = weights.sinks.as_ref().map(Tensor::to_vec).transpose()?;
@@ -120,7 +120,7 @@ impl<D: Device> Loader<'_, D> {
         })
     }
 
-    fn buffers(&mut self, rows: usize) -> io::Result<Buffers<D>> {
+    pub fn buffers(&mut self, rows: usize) -> io::Result<Buffers<D>> {
         let ModelSpec { hidden_size, ref layers, .. } = *self.spec;
         let feed_forwards = || layers.iter().map(|layer| &layer.feed_forward);
         let dense = feed_forwards().find(|spec| spec.routing.is_none());

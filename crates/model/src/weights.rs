@@ -12,7 +12,7 @@ pub struct GatedWeights<'a> {
     pub down: LinearWeights<'a>,
 }
 
-pub(crate) struct LayerWeights<'a> {
+pub struct LayerWeights<'a> {
     pub attention_norm: Tensor<'a>,
     pub qkv: LinearWeights<'a>,
     pub head_norms: Option<[Tensor<'a>; 2]>,
@@ -28,10 +28,10 @@ pub(crate) struct LayerWeights<'a> {
 pub struct Weights<'a> {
     pub spec: &'a ModelSpec,
     /// `None` if the output layer is the table too.
-    pub(crate) embeddings: Option<LinearWeights<'a>>,
-    pub(crate) layers: Vec<LayerWeights<'a>>,
-    pub(crate) final_norm: Tensor<'a>,
-    pub(crate) output: LinearWeights<'a>,
+    pub embeddings: Option<LinearWeights<'a>>,
+    pub layers: Vec<LayerWeights<'a>>,
+    pub final_norm: Tensor<'a>,
+    pub output: LinearWeights<'a>,
     pub(crate) unused: Vec<&'a str>,
 }
 
@@ -41,9 +41,9 @@ impl Weights<'_> {
         &self.unused
     }
 
-    /// The format of the checkpoint's attention layers.
+    /// The format of the checkpoint's attention layers, or bf16 if they are quantized.
     pub fn format(&self) -> FloatFormat {
-        self.layers[0].qkv.float_format().expect("only experts are quantized")
+        self.layers[0].qkv.float_format().unwrap_or(FloatFormat::Bf16)
     }
 
     /// Routers aside, which are tiny.

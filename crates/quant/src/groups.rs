@@ -97,6 +97,8 @@ impl Part {
 pub struct Scheme {
     /// Whether they are for inputs that are rotated as in [`int8`].
     pub is_rotated: bool,
+    /// The input that each place of a row is for, before any rotation, unless they are in their own order.
+    pub order: Option<Vec<u32>>,
     /// The tensors that are fused into the layer may differ.
     pub parts: Vec<Part>,
 }

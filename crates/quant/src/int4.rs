@@ -27,7 +27,7 @@ pub const LEVELS: [i8; 16] = {
 pub const LAYOUT: Layout = Layout { codes: Codes::Four(LEVELS), group: BLOCK, has_minima: false };
 
 pub fn scheme(rows: usize, inputs: usize) -> Scheme {
-    Scheme { is_rotated: true, parts: vec![Part::uniform(rows, inputs, LAYOUT)] }
+    Scheme { is_rotated: true, order: None, parts: vec![Part::uniform(rows, inputs, LAYOUT)] }
 }
 
 #[inline(always)]

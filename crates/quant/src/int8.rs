@@ -4,6 +4,8 @@
 //! range on them. A Hadamard rotation spreads each over its block. Weights and activations get the same rotation, which
 //! is orthogonal, so their product is unchanged and is one plain integer sum.
 
+use std::ops::{Add, MulAssign, Sub};
+
 /// Channels that are rotated together. Rows are padded with zeros to a multiple of this.
 pub const ROTATION_BLOCK: usize = 64;
 
@@ -17,7 +19,10 @@ pub const MAX_ROW_LEN: usize = 1 << 17;
 pub const ROTATION_GAIN: f32 = 0.125;
 
 /// Rotates each block of `row` in place. Doing it twice restores the row.
-pub fn rotate(row: &mut [f32]) {
+pub fn rotate<T>(row: &mut [T])
+where
+    T: Copy + From<f32> + Add<Output = T> + Sub<Output = T> + MulAssign,
+{
     assert!(row.len().is_multiple_of(ROTATION_BLOCK));
     for block in row.chunks_exact_mut(ROTATION_BLOCK) {
         for stage in 0..ROTATION_BLOCK.ilog2() {
@@ -28,7 +33,7 @@ pub fn rotate(row: &mut [f32]) {
                 }
             }
         }
-        block.iter_mut().for_each(|value| *value *= ROTATION_GAIN);
+        block.iter_mut().for_each(|value| *value *= ROTATION_GAIN.into());
     }
 }
 

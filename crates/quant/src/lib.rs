@@ -8,6 +8,7 @@ pub mod groups;
 pub mod int4;
 pub mod int8;
 pub mod mxfp4;
+pub mod stored;
 
 pub use activation::{Activation, Gate};
 pub use float::FloatFormat;

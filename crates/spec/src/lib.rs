@@ -8,13 +8,15 @@ mod features;
 mod names;
 mod read;
 mod rope;
+mod stored;
 #[cfg(test)]
 mod tests;
 
 pub use config::ConfigError;
 pub use flowrig_quant::Gate;
-pub use names::{ExpertNames, Root, TensorNames};
+pub use names::{ExpertNames, Root, STORED as STORED_NAMES, TensorNames};
 pub use rope::{Rope, RopeScaling};
+pub use stored::stored_config;
 
 /// Sizes, and the choices of each layer.
 #[derive(Clone, Debug, PartialEq)]
@@ -110,6 +112,11 @@ impl ModelSpec {
     /// The longest context that has a RoPE of its own, if longer ones have another.
     pub fn short_len(&self) -> Option<usize> {
         self.layers.iter().find_map(|layer| layer.attention.rope.short_len())
+    }
+
+    /// Whether `flowrig quantize` has written its weights.
+    pub fn is_stored(&self) -> bool {
+        *self.names == STORED_NAMES
     }
 
     /// The weights of all linear layers and embedding tables.

@@ -36,7 +36,7 @@ pub struct Root {
 #[derive(Debug, PartialEq)]
 pub enum ExpertNames {
     /// Each expert has its own modules, under `{experts}.N`.
-    Separate { experts: &'static str, gate_up: [&'static str; 2], down: &'static str },
+    Separate { experts: &'static str, gate_up: &'static [&'static str], down: &'static str },
     /// Tensors of `[expert, output, input]`, with the gates first.
     Stacked { gate_up: &'static str, down: &'static str },
     /// Tensors of `[expert, input, output]` in which gates and values alternate, with `{name}_bias`. In MXFP4,
@@ -85,8 +85,8 @@ const STACKED: ExpertNames =
 pub(crate) const MIXTRAL: TensorNames = TensorNames {
     routers: &["block_sparse_moe.gate", "mlp.gate"],
     experts: &[
-        ExpertNames::Separate { experts: "block_sparse_moe.experts", gate_up: ["w1", "w3"], down: "w2" },
-        ExpertNames::Separate { experts: "mlp.experts", gate_up: ["w1", "w3"], down: "w2" },
+        ExpertNames::Separate { experts: "block_sparse_moe.experts", gate_up: &["w1", "w3"], down: "w2" },
+        ExpertNames::Separate { experts: "mlp.experts", gate_up: &["w1", "w3"], down: "w2" },
         STACKED,
     ],
     ..LLAMA
@@ -95,7 +95,7 @@ pub(crate) const MIXTRAL: TensorNames = TensorNames {
 pub(crate) const QWEN_MOE: TensorNames = TensorNames {
     routers: &["mlp.gate"],
     experts: &[
-        ExpertNames::Separate { experts: "mlp.experts", gate_up: ["gate_proj", "up_proj"], down: "down_proj" },
+        ExpertNames::Separate { experts: "mlp.experts", gate_up: &["gate_proj", "up_proj"], down: "down_proj" },
         STACKED,
     ],
     ..LLAMA
@@ -120,4 +120,24 @@ pub(crate) const GPT_OSS: TensorNames = TensorNames {
     routers: &["mlp.router"],
     experts: &[ExpertNames::Interleaved { gate_up: "mlp.experts.gate_up_proj", down: "mlp.experts.down_proj" }],
     ..LLAMA
+};
+
+/// Of the models that `flowrig quantize` writes, in every family. Users keep those, so these names never change.
+pub const STORED: TensorNames = TensorNames {
+    roots: &[Root { decoder: "model", output: "output" }],
+    foreign: &[],
+    embeddings: "embeddings",
+    final_norm: "norm",
+    layers: "layers",
+    attention_norm: "attention_norm",
+    qkv: &["qkv"],
+    head_norms: ["query_norm", "key_norm"],
+    sinks: "sinks",
+    attention_output: "attention_output",
+    feed_forward_norm: "feed_forward_norm",
+    gate_up: &["gate_up"],
+    down: "down",
+    output_norms: ["attention_output_norm", "feed_forward_output_norm"],
+    routers: &["router"],
+    experts: &[ExpertNames::Separate { experts: "experts", gate_up: &["gate_up"], down: "down" }],
 };

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::config::{ConfigError, Fields};
 use crate::families::{FAMILIES, Family, MULTIMODAL};
 use crate::features::listed_windows;
-use crate::{AttentionSpec, FeedForwardSpec, Gate, LayerSpec, ModelSpec, Rope};
+use crate::{AttentionSpec, FeedForwardSpec, Gate, LayerSpec, ModelSpec, Rope, STORED_NAMES, stored};
 
 const MAX_LAYERS: usize = 4096;
 
@@ -41,6 +41,9 @@ pub(crate) fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
     let mut spec = plain_decoder(&config, family)?;
     family.features.iter().try_for_each(|feature| feature(&config, &mut spec))?;
     multimodal.iter().flat_map(|outer| outer.features).try_for_each(|feature| feature(root, &mut spec))?;
+    if stored::is_stored(root)? {
+        spec.names = &STORED_NAMES;
+    }
     let has_window = spec.layers.iter().map(|layer| layer.attention.window.is_some());
     if listed_windows(&config, &spec)?.is_some_and(|listed| !has_window.eq(listed)) {
         return Err(config.unsupported("layer_types", "the layer types that its family and `sliding_window` imply"));
@@ -64,6 +67,7 @@ fn check_support(config: &Fields, family: &Family) -> Result<(), ConfigError> {
         const FLOATS: &str = "bf16, f16 or f32 weights, and pass --quantization int8";
         match quantization.text("quant_method")? {
             None => return Err(config.unsupported("quantization_config", FLOATS)),
+            Some(stored::METHOD) => {}
             method if method != family.quantization => return Err(quantization.unsupported("quant_method", FLOATS)),
             _ => {}
         }

@@ -3,6 +3,7 @@
 mod batch;
 mod ignored;
 mod model;
+mod quantize;
 mod serve;
 mod text;
 
@@ -11,6 +12,7 @@ use std::ffi::OsString;
 pub use batch::BatchOptions;
 use clap::{Args, Parser};
 pub use model::{DeviceKind, ModelOptions};
+pub use quantize::QuantizeOptions;
 pub use serve::{Policy, ServeOptions};
 pub use text::TextOptions;
 
@@ -23,6 +25,8 @@ pub enum Command {
     RunBatch(BatchOptions),
     /// Chat with a model in the terminal
     Chat(ChatOptions),
+    /// Write a model with smaller weights, calibrated to keep its quality
+    Quantize(QuantizeOptions),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }

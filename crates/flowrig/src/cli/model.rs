@@ -111,9 +111,9 @@ impl ModelOptions {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Quantization {
-    /// Eight-bit integers, with no calibration
+    /// Eight-bit weights and activations
     Int8,
-    /// Four-bit weights and eight-bit activations, with no calibration
+    /// Four-bit weights and eight-bit activations
     Int4,
 }
 

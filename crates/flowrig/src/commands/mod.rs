@@ -3,6 +3,7 @@
 mod batch;
 mod chat;
 mod log;
+mod quantize;
 mod serve;
 
 use std::io::Write;
@@ -37,6 +38,7 @@ fn run(command: Command) -> Result<()> {
         Command::Serve(options) => serve::run(&options),
         Command::RunBatch(options) => batch::run(&options),
         Command::Chat(options) => chat::run(&options),
+        Command::Quantize(options) => quantize::run(&options),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "flowrig", &mut script);

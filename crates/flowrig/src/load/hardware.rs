@@ -65,6 +65,11 @@ impl Hardware {
             options.name(),
             show_bytes(weight_bytes)
         );
+        if weights.formats(weight_format).contains(&WeightFormat::Int4) {
+            warn!(
+                "int4 is not calibrated; `flowrig quantize MODEL -q int4 -o FOLDER` writes a far more accurate model"
+            );
+        }
         let cache = CacheSettings {
             format: cache_format,
             block_size,

@@ -29,7 +29,7 @@ pub fn choose_hardware(options: &ModelOptions) -> Result<Hardware> {
 /// All of a model but its weights.
 pub struct SmallFiles {
     pub folder: Folder,
-    spec: ModelSpec,
+    pub spec: ModelSpec,
     /// Enough to check requests, as if the cache were large enough for any.
     pub model: ServedModel,
 }

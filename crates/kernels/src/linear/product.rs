@@ -120,7 +120,7 @@ fn encode_and_run<S: Simd>(
     let (inputs, run_tile): (_, RunTile<S>) = match *packing {
         Packing::Float(format) => with_float_operand!(format, encode_float::<S, _>(simd, inputs, pool, input)),
         Packing::Int8 => (inputs.encode_int8(simd, pool, input), run_tile::<S, S::Int8>),
-        Packing::Groups(ref own) => (inputs.encode_groups(simd, pool, input, own.is_rotated), groups::run::<S>),
+        Packing::Groups(ref own) => (inputs.encode_groups(simd, pool, input, own), groups::run::<S>),
         Packing::Mxfp4 => (inputs.encode_float::<S, F32>(simd, pool, input), run_tile::<S, mxfp4::Mxfp4>),
     };
     let max_rows = match packing {

@@ -94,7 +94,7 @@ fn mixed(random: &mut StdRng, inputs: usize, rows: &[usize], is_rotated: bool) -
         layouts: (0..inputs.div_ceil(BLOCK)).map(|_| random_layout(random, is_rotated)).collect(),
     };
     let parts = rows.iter().map(part).collect();
-    Layer::random(random, inputs, Scheme { is_rotated, parts })
+    Layer::random(random, inputs, Scheme { is_rotated, order: None, parts })
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn each_layout_matches_the_reference_with_the_same_bits_for_any_rows() {
     for codes in CODES {
         for (group, has_minima, inputs, rows) in [(16, true, 32, 1), (32, false, 352, 65), (64, false, 570, 17)] {
             let parts = vec![Part::uniform(rows, inputs, Layout { codes, group, has_minima })];
-            let layer = Layer::random(random, inputs, Scheme { is_rotated: group == 64, parts });
+            let layer = Layer::random(random, inputs, Scheme { is_rotated: group == 64, order: None, parts });
             layer.check(&large_rows(2, 53, inputs), Activation::None);
         }
     }
@@ -121,7 +121,8 @@ fn rows_and_blocks_may_differ_in_their_layouts() {
 fn extreme_codes_do_not_saturate() {
     for codes in CODES {
         let parts = vec![Part::uniform(2, 64, Layout { codes, group: 32, has_minima: false })];
-        let mut layer = Layer::random(&mut StdRng::seed_from_u64(5), 64, Scheme { is_rotated: false, parts });
+        let mut layer =
+            Layer::random(&mut StdRng::seed_from_u64(5), 64, Scheme { is_rotated: false, order: None, parts });
         layer.rows[0].levels.fill(codes.levels().into_iter().max().unwrap());
         layer.rows[1].levels.fill(codes.levels().into_iter().min().unwrap());
         layer.check(

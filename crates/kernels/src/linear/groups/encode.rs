@@ -7,7 +7,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use flowrig_quant::groups::{UNIT, input_group};
 use flowrig_quant::int8::scale_and_factor;
 
-use super::{LANE_BYTES, UNIT_STEPS};
+use super::{Groups, LANE_BYTES, UNIT_STEPS};
 use crate::linear::EncodedRows;
 use crate::linear::encode::{Input, Inputs};
 use crate::linear::quantize::{RowScale, rotate};
@@ -40,17 +40,23 @@ impl EncodedRows {
         simd: S,
         pool: &mut Pool,
         input: &Input,
-        is_rotated: bool,
+        &Groups { is_rotated, ref order, .. }: &Groups,
     ) -> Inputs<'_> {
         let units = padded(input.matrix.columns()) / UNIT;
         self.encode(simd, pool, input, units * (UNIT_STEPS + 2) + 1, &|values, scratch, words| {
             let (codes, words) = words.split_at_mut(values.len() / LANE_BYTES);
             let (codes, (scales, sums)) = (cast_slice_mut(codes), words.split_at_mut(units));
+            let (scratch, reordered) = scratch.split_at_mut(values.len());
             vectorized!(simd, {
+                if let Some(order) = order {
+                    reordered.iter_mut().zip(order).for_each(|(value, &input)| *value = values[input as usize]);
+                    reordered[order.len()..].fill(0.0);
+                }
+                let values = if order.is_some() { &*reordered } else { values };
                 if is_rotated {
                     rotate(simd, values, scratch);
                 }
-                let values = if is_rotated { &scratch[..values.len()] } else { values };
+                let values = if is_rotated { &*scratch } else { values };
                 quantize(simd, values, input_group(is_rotated), codes, scales);
                 let (sums, mut sum) = (cast_slice_mut::<_, i32>(sums), 0i32);
                 for (unit, codes) in codes.as_chunks::<UNIT>().0.iter().enumerate() {

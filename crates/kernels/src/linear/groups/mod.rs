@@ -21,6 +21,8 @@ const UNIT_STEPS: usize = UNIT / LANE_BYTES;
 
 pub(super) struct Groups {
     pub is_rotated: bool,
+    /// Of experts, the first that has rows gives it for all.
+    order: Option<Vec<u32>>,
     pub panels: Vec<Panel>,
 }
 

@@ -72,7 +72,11 @@ fn plan(source: &LinearSource<Row>, scheme: &Scheme, width: usize) -> Groups {
         end += width * runs.iter().map(Run::bytes).sum::<usize>();
         Panel { bytes: start..end, runs }
     };
-    Groups { is_rotated: scheme.is_rotated, panels: (0..source.packed_columns() / width).map(panel).collect() }
+    Groups {
+        is_rotated: scheme.is_rotated,
+        order: scheme.order.clone(),
+        panels: (0..source.packed_columns() / width).map(panel).collect(),
+    }
 }
 
 /// By the level's byte. A level that the run lacks can only be padding, which meets inputs of zero.
@@ -140,6 +144,7 @@ pub(in crate::linear) fn read_column(table: &Linear, groups: &Groups, output: us
     fn take<const N: usize>(panel: &mut &[u8], width: usize, column: usize) -> [u8; N] {
         panel.split_off(..width * N).expect("the panel holds its runs").as_chunks().0[column]
     }
+    assert!(groups.order.is_none(), "a table is in its own order");
     let width = table.isa.tile_columns();
     let (panel, column, mut rest) = (&mut table.panel(output / width), output % width, &mut *row);
     for run in groups.panels[output / width].runs.iter() {

@@ -1,0 +1,167 @@
+//! Takes some texts through a model one layer at a time, and shows what each linear layer is given.
+//!
+//! It holds one layer's weights, and the residual stream of every token.
+
+use std::io;
+
+use flowrig_quant::{FloatFormat, WeightFormat};
+use flowrig_scheduler::{BlockTable, RequestId, Span};
+use flowrig_spec::AttentionSpec;
+
+use crate::layer::{Buffers, FeedForward, Layer};
+use crate::load::Loader;
+use crate::{CacheSettings, Device, Settings, Weights};
+
+const BLOCK_SIZE: usize = 16;
+
+/// A device whose buffers the host can read.
+pub trait Readable: Device {
+    fn row(buffer: &Self::Buffer, row: usize) -> &[f32];
+}
+
+pub struct Walk<'a, D: Readable> {
+    loader: Loader<'a, D>,
+    weights: &'a Weights<'a>,
+    texts: Vec<Vec<u32>>,
+    /// For each token, the residual stream before the part of the layer that comes next.
+    stream: Vec<f32>,
+    buffers: Buffers<D>,
+    qkv: D::Buffer,
+    normalised: D::Buffer,
+    index: usize,
+    /// From its attention until it is finished.
+    layer: Option<Layer<D>>,
+}
+
+impl<'a, D: Readable> Walk<'a, D> {
+    /// No text may be empty.
+    pub fn new(device: D, weights: &'a Weights<'a>, texts: Vec<Vec<u32>>) -> io::Result<Self> {
+        let (spec, rows) = (weights.spec, texts.iter().map(Vec::len).max().unwrap_or(1));
+        device.check(spec)?;
+        let (format, max_blocks) = (FloatFormat::Bf16.into(), rows.div_ceil(BLOCK_SIZE));
+        let cache = CacheSettings { format, block_size: BLOCK_SIZE, max_bytes: usize::MAX, max_blocks };
+        let settings =
+            Settings { weight_format: Some(WeightFormat::Int8), cache, max_step_tokens: rows, tokenizer_len: 0 };
+        let mut loader = Loader { device, spec, settings, rotaries: Vec::new() };
+        let (mut buffers, mut stream) = (loader.buffers(rows)?, Vec::new());
+        let table = loader.linear(weights.embeddings.as_ref().unwrap_or(&weights.output))?;
+        for text in &texts {
+            loader.device.embed(&table, text, spec.embedding_scale / spec.residual_scale, &mut buffers.hidden, 0);
+            (0..text.len()).for_each(|row| stream.extend(D::row(&buffers.hidden, row)));
+        }
+        let qkv = loader.device.buffer(rows, weights.layers[0].qkv.outputs)?;
+        let normalised = loader.device.buffer(rows, spec.hidden_size)?;
+        Ok(Self { loader, weights, texts, stream, buffers, qkv, normalised, index: 0, layer: None })
+    }
+
+    /// Loads the next layer and runs its attention. For each token, `show` gets the inputs of its two linear layers.
+    pub fn attend(&mut self, mut show: impl FnMut(&[f32], &[f32])) -> io::Result<&'a AttentionSpec> {
+        let Self { loader, buffers, qkv, normalised, .. } = self;
+        let mut layer = loader.layer(self.index, 0, &self.weights.layers[self.index])?;
+        layer.attention.layer = 0;
+        let Loader { device, spec, settings, rotaries } = loader;
+        let (mut cache, blocks, _) = device.cache(&[&layer.attention], settings.cache)?;
+        let (mut rest, rotary) = (&mut self.stream[..], &mut rotaries[layer.rotary]);
+        for text in &self.texts {
+            let (rows, stream) =
+                (0..text.len(), rest.split_off_mut(..text.len() * spec.hidden_size).expect("it has all"));
+            let tables = vec![BlockTable { first: 0, blocks: (0..blocks as u32).collect() }];
+            let spans = [Span { request: RequestId(0), start: 0, tokens: text.clone(), tables, queries: Vec::new() }];
+            device.write(stream, &mut buffers.hidden, rows.clone());
+            normalise(device, layer.qkv.norm.as_ref(), &buffers.hidden, normalised, stream.len(), text.len());
+            device.project(&layer.qkv, &buffers.hidden, qkv, rows.clone());
+            rotary.update(device, &spans, rows.clone());
+            let batch = device.batch(BLOCK_SIZE, 0, &spans, 0);
+            device.attend(&batch, &mut cache, &layer.attention, qkv, &rotary.rotations, &mut buffers.attended);
+            rows.clone().for_each(|row| show(D::row(normalised, row), D::row(&buffers.attended, row)));
+            layer.add_attended(device, buffers, rows);
+            read::<D>(&buffers.hidden, stream, spec.hidden_size);
+        }
+        self.layer = Some(layer);
+        Ok(&self.weights.spec.layers[self.index].attention)
+    }
+
+    /// Shows each token's input to the feed-forward layer. Returns each expert's tokens, with their weights.
+    pub fn route(&mut self, mut show: impl FnMut(&[f32])) -> Vec<Vec<(usize, f32)>> {
+        let Self { loader: Loader { device, spec, settings, .. }, buffers, normalised, .. } = self;
+        let (first, routing) = match &self.layer.as_ref().expect("attention comes first").feed_forward {
+            FeedForward::Dense { gate_up, .. } => (gate_up, None),
+            FeedForward::Routed { router, routing, .. } => (router, Some(routing)),
+        };
+        let mut routes = vec![Vec::new(); routing.map_or(1, |routing| routing.experts)];
+        for (step, stream) in self.stream.chunks(settings.max_step_tokens * spec.hidden_size).enumerate() {
+            let rows = 0..stream.len() / spec.hidden_size;
+            device.write(stream, &mut buffers.hidden, rows.clone());
+            normalise(device, first.norm.as_ref(), &buffers.hidden, normalised, stream.len(), rows.end);
+            if routing.is_some() {
+                device.project(first, &buffers.hidden, &mut buffers.router_scores, rows.clone());
+            }
+            for (token, row) in (step * settings.max_step_tokens..).zip(rows) {
+                show(D::row(normalised, row));
+                let picks =
+                    routing.map_or(vec![(0, 1.0)], |routing| pick(D::row(&buffers.router_scores, row), routing.chosen));
+                picks.into_iter().for_each(|(expert, weight)| routes[expert].push((token, weight)));
+            }
+        }
+        routes
+    }
+
+    /// Shows the input of an expert's second layer for each of `tokens`, with the token's weight.
+    pub fn gate(
+        &mut self,
+        expert: usize,
+        tokens: &[(usize, f32)],
+        mut show: impl FnMut(&[f32], f32),
+    ) -> io::Result<()> {
+        let (weights, rows) = (&self.weights.layers[self.index], self.loader.settings.max_step_tokens);
+        let gate_up = &weights.feed_forwards[expert].gate_up;
+        let projection = self.loader.projection(&weights.feed_forward_norm, gate_up)?;
+        let (device, width, hidden) = (&mut self.loader.device, gate_up.inputs, &mut self.buffers.hidden);
+        let mut gated = device.buffer(rows, gate_up.outputs)?;
+        for tokens in tokens.chunks(rows) {
+            for (row, &(token, _)) in tokens.iter().enumerate() {
+                device.write(&self.stream[token * width..][..width], hidden, row..row + 1);
+            }
+            device.project(&projection, hidden, &mut gated, 0..tokens.len());
+            tokens.iter().enumerate().for_each(|(row, &(_, weight))| show(D::row(&gated, row), weight));
+        }
+        Ok(())
+    }
+
+    pub fn finish_layer(&mut self) {
+        let Self { loader: Loader { device, spec, settings, .. }, buffers, .. } = self;
+        let layer = self.layer.take().expect("attention comes first");
+        for stream in self.stream.chunks_mut(settings.max_step_tokens * spec.hidden_size) {
+            let rows = 0..stream.len() / spec.hidden_size;
+            device.write(stream, &mut buffers.hidden, rows.clone());
+            layer.feed_forward(device, buffers, rows);
+            read::<D>(&buffers.hidden, stream, spec.hidden_size);
+        }
+        self.index += 1;
+    }
+}
+
+fn normalise<D: Device>(
+    device: &mut D,
+    norm: Option<&D::Norm>,
+    input: &D::Buffer,
+    output: &mut D::Buffer,
+    values: usize,
+    rows: usize,
+) {
+    device.write(&vec![0.0; values], output, 0..rows);
+    device.add_normalised(norm.expect("each half of a layer opens with a norm"), input, output, 0..rows);
+}
+
+fn read<D: Readable>(buffer: &D::Buffer, values: &mut [f32], width: usize) {
+    values.chunks_exact_mut(width).enumerate().for_each(|(row, values)| values.copy_from_slice(D::row(buffer, row)));
+}
+
+/// The best experts, with a softmax over them.
+fn pick(scores: &[f32], count: usize) -> Vec<(usize, f32)> {
+    let mut picks = Vec::from_iter(scores.iter().copied().enumerate());
+    picks.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let weight = |&(_, score): &(usize, f32)| (score - picks[0].1).exp();
+    let total: f32 = picks[..count].iter().map(weight).sum();
+    picks[..count].iter().map(|pick| (pick.0, weight(pick) / total)).collect()
+}

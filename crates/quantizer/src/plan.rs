@@ -1,0 +1,88 @@
+//! The order of a layer's inputs, and the bits of each block of them.
+
+use flowrig_quant::groups::BLOCK;
+
+use crate::Floats;
+use crate::moments::Hessian;
+
+/// Inputs are reordered only within this many slices at most, which ranks can then hold apart.
+const MAX_SLICES: usize = 8;
+/// For each width after the first: the bits, and the share of a block's variance that the error then falls by.
+const WIDENINGS: [(u8, f64); 2] = [(6, 0.0066), (8, 0.00056)];
+
+/// The longest slices that make at most `MAX_SLICES`, each of whole blocks and whole `units`.
+pub(crate) fn slice_len(inputs: usize, unit: usize) -> usize {
+    let fits = |len: &usize| len.is_multiple_of(BLOCK) && len.is_multiple_of(unit) && inputs.is_multiple_of(*len);
+    (1..=MAX_SLICES).rev().map(|slices| inputs / slices).filter(|&len| len > 0).find(fits).unwrap_or(inputs)
+}
+
+/// By rising energy within each slice, so that the outliers share its last block.
+pub(crate) fn order(hessian: &Hessian, inputs: usize, slice_len: usize) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..inputs);
+    for slice in order.chunks_mut(slice_len) {
+        slice.sort_by(|&a, &b| hessian.energy(a).total_cmp(&hessian.energy(b)));
+    }
+    order
+}
+
+pub(crate) struct Plan {
+    /// The input at each place.
+    pub order: Vec<usize>,
+    pub bits: Vec<u8>,
+    /// What an error of a block's whole variance would cost.
+    pub stakes: Vec<f64>,
+    rows: usize,
+}
+
+impl Plan {
+    /// The stakes add up to `sensitivity`, which is what a relative error in the outputs costs.
+    pub fn new(weights: &Floats, hessian: &Hessian, order: Vec<usize>, sensitivity: f64) -> Self {
+        let mut squares = vec![0.0; weights.inputs];
+        for row in weights.values.chunks_exact(weights.inputs) {
+            squares.iter_mut().zip(row).for_each(|(sum, weight)| *sum += weight * weight);
+        }
+        let stake = |block: &[usize]| {
+            let energy: f64 = block.iter().map(|&input| hessian.energy(input)).sum();
+            energy * block.iter().map(|&input| f64::from(squares[input])).sum::<f64>()
+        };
+        let mut stakes = Vec::from_iter(order.chunks(BLOCK).map(stake));
+        let total = stakes.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+        stakes.iter_mut().for_each(|stake| *stake *= sensitivity / total);
+        Self { order, bits: vec![4; stakes.len()], stakes, rows: weights.rows() }
+    }
+
+    pub fn weights(&self) -> usize {
+        self.rows * self.bits.len() * BLOCK
+    }
+}
+
+/// Widens the blocks that gain most for their size, and takes that from `spare_bits`. What is left is for the next.
+pub(crate) fn widen(plans: &mut [&mut Plan], spare_bits: &mut f64) {
+    let mut options = Vec::new();
+    for (index, plan) in plans.iter().enumerate() {
+        for (block, stake) in plan.stakes.iter().enumerate() {
+            let cost = (2 * plan.rows * BLOCK) as f64;
+            options.extend(WIDENINGS.map(|(bits, gain)| (stake * gain / cost, cost, index, block, bits)));
+        }
+    }
+    options.sort_by(|a, b| b.0.total_cmp(&a.0));
+    for (_, cost, index, block, bits) in options {
+        if cost > *spare_bits {
+            break;
+        }
+        (plans[index].bits[block], *spare_bits) = (bits, *spare_bits - cost);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slices_are_whole_blocks_and_heads() {
+        assert_eq!(
+            [slice_len(2560, 1), slice_len(960, 192), slice_len(1024, 512), slice_len(24, 1)],
+            [320, 192, 512, 24]
+        );
+    }
+}

@@ -1,0 +1,79 @@
+//! The tensors of one file of a quantized model, in the layout of [`flowrig_quant::stored`].
+
+use std::io;
+use std::path::Path;
+
+use flowrig_checkpoint::Tensor;
+use flowrig_quant::groups::{BLOCK, Row, UNIT};
+use flowrig_quant::{int8, stored};
+use half::bf16;
+use rayon::prelude::*;
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+
+use crate::Floats;
+
+#[derive(Default)]
+pub(crate) struct Shard(Vec<(String, Dtype, Vec<usize>, Vec<u8>)>);
+
+impl Shard {
+    pub fn add_bytes(&mut self, name: String, shape: &[usize], bytes: Vec<u8>) {
+        self.0.push((name, Dtype::U8, shape.into(), bytes));
+    }
+
+    pub fn add_floats(&mut self, name: String, shape: &[usize], values: &[f32]) {
+        self.0.push((name, Dtype::F32, shape.into(), values.iter().flat_map(|value| value.to_le_bytes()).collect()));
+    }
+
+    pub fn copy_vector(&mut self, name: String, tensor: &Tensor) -> io::Result<()> {
+        tensor.to_vec().map(|values| self.add_floats(name, &[values.len()], &values))
+    }
+
+    pub fn add_bias(&mut self, module: &str, bias: Option<Vec<f32>>) {
+        bias.into_iter().for_each(|bias| self.add_floats(format!("{module}.bias"), &[bias.len()], &bias));
+    }
+
+    /// The rows come in `batches`, since a table in floats is large.
+    pub fn add_int8(&mut self, module: &str, batches: impl Iterator<Item = io::Result<Floats>>) -> io::Result<()> {
+        let (mut codes, mut scales) = (Vec::new(), Vec::new());
+        for batch in batches {
+            let Floats { inputs, values } = batch?;
+            for row in Vec::from_par_iter(values.par_chunks(inputs).map(int8::Row::encode)) {
+                codes.extend(row.codes.into_iter().map(i8::cast_unsigned));
+                scales.push(row.scale);
+            }
+        }
+        if !scales.iter().all(|scale| scale.is_finite()) {
+            return Err(crate::not_finite(module));
+        }
+        self.add_bytes(format!("{module}.{}", stored::CODES), &[scales.len(), codes.len() / scales.len()], codes);
+        self.add_floats(format!("{module}.{}", stored::ROW_SCALES), &[scales.len()], &scales);
+        Ok(())
+    }
+
+    pub fn add_groups(&mut self, module: &str, rows: &[Row], bits: &[u8], levels: [i8; 16]) {
+        let codec = stored::Codec::new(bits, levels).expect("the plan has only widths that are stored");
+        let codes = rows.par_iter().flat_map_iter(|row| codec.encode(&row.levels)).collect();
+        self.add_bytes(format!("{module}.{}", stored::CODES), &[rows.len(), codec.row_bytes()], codes);
+        self.add_bytes(format!("{module}.{}", stored::BITS), &[bits.len()], bits.into());
+        let scales = rows.iter().flat_map(|row| row.scales.iter().step_by(BLOCK / UNIT));
+        let scales = scales.flat_map(|&scale| bf16::from_f32(scale).to_le_bytes()).collect();
+        self.0.push((format!("{module}.{}", stored::SCALES), Dtype::BF16, vec![rows.len(), bits.len()], scales));
+    }
+
+    pub fn add_order(&mut self, module: &str, order: &[usize]) {
+        if !order.is_sorted() {
+            let bytes = order.iter().flat_map(|&input| (input as u32).to_le_bytes()).collect();
+            self.add_bytes(format!("{module}.{}", stored::ORDER), &[order.len(), size_of::<u32>()], bytes);
+        }
+    }
+
+    /// Returns the tensors' names.
+    pub fn write(self, path: &Path) -> io::Result<Vec<String>> {
+        let views = self.0.iter().map(|(name, dtype, shape, bytes)| {
+            (name, TensorView::new(*dtype, shape.clone(), bytes).expect("each shape is that of its bytes"))
+        });
+        std::fs::write(path, safetensors::serialize(views, None).map_err(io::Error::other)?)?;
+        Ok(self.0.into_iter().map(|(name, ..)| name).collect())
+    }
+}
