@@ -107,6 +107,10 @@ impl Device for Cpu {
         }
     }
 
+    fn read(&mut self, input: &Matrix, rows: Range<usize>) -> io::Result<Vec<f32>> {
+        Ok(Vec::from_iter(rows.map(|row| input.row(row))).concat())
+    }
+
     fn select(&mut self, input: &Matrix, rows: &[usize], output: &mut Matrix) {
         rows.iter().enumerate().for_each(|(index, &row)| output.copy_row(index, input, row));
     }

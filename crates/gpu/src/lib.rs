@@ -118,6 +118,10 @@ impl Device for Gpu {
         self.write_rows(values, output, rows);
     }
 
+    fn read(&mut self, input: &Matrix, rows: Range<usize>) -> io::Result<Vec<f32>> {
+        self.read_rows(input, rows)
+    }
+
     fn select(&mut self, input: &Matrix, rows: &[usize], output: &mut Matrix) {
         self.select_rows(input, rows, output);
     }

@@ -51,7 +51,7 @@ impl Gpu {
     }
 
     /// Waits for all kernels, and returns the rows one after the other.
-    pub fn read(&mut self, matrix: &Matrix, rows: Range<usize>) -> io::Result<Vec<f32>> {
+    pub(crate) fn read_rows(&mut self, matrix: &Matrix, rows: Range<usize>) -> io::Result<Vec<f32>> {
         self.stream.read(&rows.map(|row| matrix.row(row)).collect::<Vec<_>>())
     }
 

@@ -35,7 +35,7 @@ impl<D: Device> Decoder<D> {
     }
 
     /// Runs every row as far as the last layer's attention. Only rows that want logits need the rest.
-    fn fill_cache(&mut self, spans: &[Span]) {
+    pub(crate) fn fill_cache(&mut self, spans: &[Span]) {
         let Self { device, all_rows: buffers, qkv, .. } = self;
         let tokens: Vec<u32> = spans.iter().flat_map(|span| &span.tokens).copied().collect();
         let (rows, tables) = (0..tokens.len(), 0..self.capacity.windows.len());
@@ -53,6 +53,15 @@ impl<D: Device> Decoder<D> {
         }
     }
 
+    /// Finishes at most `logit_rows` of the rows that `fill_cache` ran.
+    pub(crate) fn fill_logits(&mut self, rows: &[usize]) {
+        let Self { device, all_rows, queried_rows, logits, .. } = self;
+        device.select(&all_rows.hidden, rows, &mut queried_rows.hidden);
+        device.select(&all_rows.attended, rows, &mut queried_rows.attended);
+        self.layers.last().expect("a model has a layer").finish(device, queried_rows, 0..rows.len());
+        device.project(&self.output, &queried_rows.hidden, logits, 0..rows.len());
+    }
+
     fn answer_queries(&mut self, spans: &[Span]) -> io::Result<Outcome> {
         let (mut requests, mut queries, mut rows, mut first_row) = (Vec::new(), Vec::<&Query>::new(), Vec::new(), 0);
         for span in spans {
@@ -64,16 +73,11 @@ impl<D: Device> Decoder<D> {
             first_row += span.tokens.len();
         }
 
-        let Self { device, all_rows, queried_rows, logits, .. } = self;
-        let last_layer = self.layers.last().expect("a model has a layer");
         let group = rows.len().div_ceil(rows.len().div_ceil(self.logit_rows).max(1)).max(1);
         let mut tokens = Vec::with_capacity(rows.len());
         for (rows, queries) in rows.chunks(group).zip(queries.chunks(group)) {
-            device.select(&all_rows.hidden, rows, &mut queried_rows.hidden);
-            device.select(&all_rows.attended, rows, &mut queried_rows.attended);
-            last_layer.finish(device, queried_rows, 0..rows.len());
-            device.project(&self.output, &queried_rows.hidden, logits, 0..rows.len());
-            tokens.extend(device.answer(logits, queries, self.drawable)?);
+            self.fill_logits(rows);
+            tokens.extend(self.device.answer(&mut self.logits, queries, self.drawable)?);
         }
         let answers = requests.into_iter().zip(queries).zip(tokens);
         let pick = |((request, query), token): ((_, &Query), _)| Pick { request, position: query.position, token };

@@ -91,6 +91,9 @@ pub trait Device: Sized {
     /// Fills `rows` from `values`, which holds them one after the other.
     fn write(&mut self, values: &[f32], output: &mut Self::Buffer, rows: Range<usize>);
 
+    /// The values of `rows`, one after the other.
+    fn read(&mut self, input: &Self::Buffer, rows: Range<usize>) -> io::Result<Vec<f32>>;
+
     /// Copies `rows` of `input` to the first rows of `output`.
     fn select(&mut self, input: &Self::Buffer, rows: &[usize], output: &mut Self::Buffer);
 

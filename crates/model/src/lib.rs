@@ -2,6 +2,7 @@
 //!
 //! This crate knows nothing of family names or instruction sets.
 
+mod alone;
 mod decoder;
 mod device;
 mod find;
@@ -15,6 +16,7 @@ mod stored;
 mod walk;
 mod weights;
 
+pub use alone::Alone;
 pub use decoder::Decoder;
 pub use device::{Attention, CacheSettings, Device, Projection};
 pub use linear::{LinearWeights, Rows};

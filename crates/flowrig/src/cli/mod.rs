@@ -3,6 +3,7 @@
 mod batch;
 mod ignored;
 mod model;
+mod perplexity;
 mod quantize;
 mod serve;
 mod text;
@@ -12,6 +13,7 @@ use std::ffi::OsString;
 pub use batch::BatchOptions;
 use clap::{Args, Parser};
 pub use model::{DeviceKind, ModelOptions};
+pub use perplexity::PerplexityOptions;
 pub use quantize::QuantizeOptions;
 pub use serve::{Policy, ServeOptions};
 pub use text::TextOptions;
@@ -27,6 +29,8 @@ pub enum Command {
     Chat(ChatOptions),
     /// Write a model with smaller weights, calibrated to keep its quality
     Quantize(QuantizeOptions),
+    /// Score a text, to judge a format or to compare two models
+    Perplexity(PerplexityOptions),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }

@@ -3,6 +3,7 @@
 mod batch;
 mod chat;
 mod log;
+mod perplexity;
 mod quantize;
 mod serve;
 
@@ -39,6 +40,7 @@ fn run(command: Command) -> Result<()> {
         Command::RunBatch(options) => batch::run(&options),
         Command::Chat(options) => chat::run(&options),
         Command::Quantize(options) => quantize::run(&options),
+        Command::Perplexity(options) => perplexity::run(&options),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "flowrig", &mut script);

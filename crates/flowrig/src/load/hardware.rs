@@ -23,6 +23,11 @@ pub enum Hardware {
     Gpu(Adapter),
 }
 
+pub(super) enum AnyDecoder {
+    Cpu(Box<Decoder<Cpu>>),
+    Gpu(Box<Decoder<Gpu>>),
+}
+
 impl Hardware {
     pub fn choose(options: &ModelOptions) -> Result<Self> {
         Ok(match options.device {
@@ -56,6 +61,26 @@ impl Hardware {
         max_model_len: usize,
         tokenizer_len: usize,
     ) -> Result<Engine> {
+        let config = Config {
+            max_model_len,
+            max_running: options.max_num_seqs,
+            prefix_caching: !options.no_enable_prefix_caching,
+        };
+        let cache_format = self.formats(options, weights.format()).1;
+        match self.load(options, weights, options.max_num_seqs, max_model_len, tokenizer_len)? {
+            AnyDecoder::Cpu(decoder) => start_on(*decoder, cache_format, config),
+            AnyDecoder::Gpu(decoder) => start_on(*decoder, cache_format, config),
+        }
+    }
+
+    pub(super) fn load(
+        &self,
+        options: &ModelOptions,
+        weights: &Weights,
+        sequences: usize,
+        max_model_len: usize,
+        tokenizer_len: usize,
+    ) -> Result<AnyDecoder> {
         let (weight_format, cache_format) = self.formats(options, weights.format());
         let block_size = options.block_size.next_multiple_of(BLOCK_MULTIPLE);
         let weight_bytes = weights.bytes(weight_format);
@@ -79,7 +104,7 @@ impl Hardware {
             },
             max_blocks: match options.cache_bytes() {
                 Some(_) => usize::MAX,
-                None => options.max_num_seqs * (max_model_len.div_ceil(block_size) + 1),
+                None => sequences * (max_model_len.div_ceil(block_size) + 1),
             },
         };
         let settings = |step_tokens| Settings {
@@ -88,33 +113,27 @@ impl Hardware {
             max_step_tokens: options.max_num_batched_tokens.unwrap_or(step_tokens),
             tokenizer_len,
         };
-        let config = Config {
-            max_model_len,
-            max_running: options.max_num_seqs,
-            prefix_caching: !options.no_enable_prefix_caching,
-        };
-        match self {
+        Ok(match self {
             &Self::Cpu { isa, threads } => {
                 info!("kernels: {}, threads: {threads}", isa.name());
-                start_on(Cpu::new(isa, threads)?, weights, settings(CPU_STEP_TOKENS), config)
+                AnyDecoder::Cpu(Decoder::load(Cpu::new(isa, threads)?, weights, settings(CPU_STEP_TOKENS))?.into())
             }
             Self::Gpu(adapter) => {
                 info!("GPU: {adapter}");
-                start_on(Gpu::new(adapter)?, weights, settings(GPU_STEP_TOKENS), config)
+                AnyDecoder::Gpu(Decoder::load(Gpu::new(adapter)?, weights, settings(GPU_STEP_TOKENS))?.into())
             }
-        }
+        })
     }
 }
 
-fn start_on<D: Device + 'static>(device: D, weights: &Weights, settings: Settings, config: Config) -> Result<Engine>
+fn start_on<D: Device + 'static>(decoder: Decoder<D>, format: FloatFormat, config: Config) -> Result<Engine>
 where
     Decoder<D>: Send,
 {
-    let decoder = Decoder::load(device, weights, settings)?;
     let capacity = decoder.capacity();
     let (tokens, longest) = (capacity.blocks / capacity.windows.len() * capacity.block_size, capacity.max_tokens());
     let beyond = if capacity.windows.iter().any(Option::is_some) { ", and more where windows slide" } else { "" };
-    info!("KV cache: {tokens} tokens in {} of {}{beyond}", show_bytes(decoder.cache_bytes()), settings.cache.format);
+    info!("KV cache: {tokens} tokens in {} of {format}{beyond}", show_bytes(decoder.cache_bytes()));
     if longest < config.max_model_len {
         warn!("requests above {longest} tokens will be refused, since they do not fit into the KV cache");
     }

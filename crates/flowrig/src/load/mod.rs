@@ -1,5 +1,6 @@
 //! From a model's name to a running engine.
 
+mod alone;
 mod hardware;
 mod text;
 

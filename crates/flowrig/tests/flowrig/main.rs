@@ -11,6 +11,7 @@ mod flags;
 mod hub;
 mod library;
 mod operations;
+mod perplexity;
 mod sampling;
 mod structured;
 mod support;
