@@ -8,7 +8,7 @@ use std::time::Instant;
 use flowrig_gpu::{Adapter, Gpu, Matrix, Tile};
 use flowrig_kernels::LinearSource;
 use flowrig_model::{Attention, CacheSettings, Device, Projection};
-use flowrig_quant::{Activation, FloatFormat, WeightFormat};
+use flowrig_quant::{Activation, CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::{BlockTable, RequestId, Span};
 use flowrig_spec::{AttentionSpec, ModelSpec};
 use rand::prelude::*;
@@ -20,8 +20,12 @@ const LAYERS: [(usize, usize); 5] = [(2560, 960), (960, 5120), (4096, 4096), (14
 const ROWS: [usize; 6] = [1, 32, 64, 128, 512, 2048];
 /// Passes go round this much data, so that it does not come from the GPU's own cache.
 const WORKING_SET_BYTES: usize = 200 << 20;
-const CACHE: CacheSettings =
-    CacheSettings { format: FloatFormat::F16, block_size: 16, max_bytes: usize::MAX, max_blocks: 4096 };
+const CACHE: CacheSettings = CacheSettings {
+    format: CacheFormat::Float(FloatFormat::F16),
+    block_size: 16,
+    max_bytes: usize::MAX,
+    max_blocks: 4096,
+};
 
 fn main() -> Result<()> {
     let adapter = Adapter::best()?;

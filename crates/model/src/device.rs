@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use flowrig_quant::{FloatFormat, WeightFormat};
+use flowrig_quant::{CacheFormat, WeightFormat};
 use flowrig_scheduler::{NotFinite, Query, Span, Token};
 use flowrig_spec::{AttentionSpec, ModelSpec, Routing};
 
@@ -11,7 +11,7 @@ use crate::{GatedWeights, LinearWeights};
 
 #[derive(Clone, Copy, Debug)]
 pub struct CacheSettings {
-    pub format: FloatFormat,
+    pub format: CacheFormat,
     pub block_size: usize,
     /// The cache takes as many whole blocks as fit into this, and at most `max_blocks` for each block table.
     pub max_bytes: usize,

@@ -3,6 +3,7 @@
 //! This crate knows nothing of SIMD or files. The kernels are tested against it.
 
 mod activation;
+pub mod cache;
 mod float;
 pub mod groups;
 pub mod int4;
@@ -11,6 +12,7 @@ pub mod mxfp4;
 pub mod stored;
 
 pub use activation::{Activation, Gate};
+pub use cache::CacheFormat;
 pub use float::FloatFormat;
 
 /// How the weights of a linear layer are held in memory.

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use clap::{Args, Command, FromArgMatches, ValueEnum};
-use flowrig_quant::{FloatFormat, WeightFormat};
+use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 
 use super::TextOptions;
 use super::ignored::IgnoredOptions;
@@ -39,7 +39,7 @@ pub struct ModelOptions {
     pub dtype: Precision,
     /// The precision of the KV cache
     #[arg(long, default_value = "auto")]
-    pub kv_cache_dtype: Precision,
+    pub kv_cache_dtype: CachePrecision,
     /// Where the model runs
     #[arg(long, default_value = "cpu")]
     pub device: DeviceKind,
@@ -143,6 +143,34 @@ impl Precision {
             Self::Bfloat16 => Some(FloatFormat::Bf16),
             Self::Float16 => Some(FloatFormat::F16),
             Self::Float32 => Some(FloatFormat::F32),
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum CachePrecision {
+    Auto,
+    Bfloat16,
+    #[value(alias = "half")]
+    Float16,
+    #[value(alias = "float")]
+    Float32,
+    Int8,
+    Int4,
+    /// vLLM's name for eight bits, which selects int8
+    #[value(aliases = ["fp8_e4m3", "fp8_e5m2"])]
+    Fp8,
+}
+
+impl CachePrecision {
+    pub fn format(self) -> Option<CacheFormat> {
+        match self {
+            Self::Auto => None,
+            Self::Bfloat16 => Some(FloatFormat::Bf16.into()),
+            Self::Float16 => Some(FloatFormat::F16.into()),
+            Self::Float32 => Some(FloatFormat::F32.into()),
+            Self::Int8 | Self::Fp8 => Some(CacheFormat::Int8),
+            Self::Int4 => Some(CacheFormat::Int4),
         }
     }
 }

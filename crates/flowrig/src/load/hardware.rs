@@ -5,11 +5,11 @@ use flowrig_cpu::{Cpu, Isa, machine};
 use flowrig_engine::Engine;
 use flowrig_gpu::{Adapter, Gpu};
 use flowrig_model::{CacheSettings, Decoder, Device, Settings, Weights};
-use flowrig_quant::{FloatFormat, WeightFormat};
+use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::{Config, Executor};
 use tracing::{info, warn};
 
-use crate::cli::{DeviceKind, ModelOptions};
+use crate::cli::{CachePrecision, DeviceKind, ModelOptions};
 use crate::sizes::show_bytes;
 
 /// Attention reads the cache in slabs of this many tokens.
@@ -30,27 +30,30 @@ pub(super) enum AnyDecoder {
 
 impl Hardware {
     pub fn choose(options: &ModelOptions) -> Result<Self> {
+        if let CachePrecision::Fp8 = options.kv_cache_dtype {
+            info!("--kv-cache-dtype fp8 selects the eight-bit cache, which is int8");
+        }
         Ok(match options.device {
             DeviceKind::Cpu => {
                 Self::Cpu { isa: machine::isa()?, threads: options.threads.unwrap_or_else(machine::threads) }
             }
-            DeviceKind::Gpu => Self::Gpu(Adapter::best()?),
+            DeviceKind::Gpu => match options.kv_cache_dtype.format() {
+                None | Some(CacheFormat::Float(_)) => Self::Gpu(Adapter::best()?),
+                Some(format) => bail!("a GPU has no {format} KV cache; drop --kv-cache-dtype, or use --device cpu"),
+            },
         })
     }
 
     /// Of the weights, where `None` keeps each tensor's own, and of the cache.
-    fn formats(&self, options: &ModelOptions, checkpoint: FloatFormat) -> (Option<WeightFormat>, FloatFormat) {
+    fn formats(&self, options: &ModelOptions, checkpoint: FloatFormat) -> (Option<WeightFormat>, CacheFormat) {
         let (mut float, mut cache) = (options.dtype.format(), options.kv_cache_dtype.format());
         if let Self::Gpu(_) = self {
-            if [float, cache].into_iter().flatten().any(|format| format != FloatFormat::F16) {
-                warn!("--dtype and --kv-cache-dtype have no effect on a GPU, which uses f16");
-            }
-            (float, cache) = (Some(FloatFormat::F16), Some(FloatFormat::F16));
+            (float, cache) = (Some(FloatFormat::F16), Some(FloatFormat::F16.into()));
         }
         match options.quantization {
-            None => (float.map(WeightFormat::Float), cache.or(float).unwrap_or(checkpoint)),
+            None => (float.map(WeightFormat::Float), cache.unwrap_or(float.unwrap_or(checkpoint).into())),
             // Sixteen bits lose nothing that eight-bit activations have kept.
-            Some(quantization) => (Some(quantization.format()), cache.unwrap_or(FloatFormat::Bf16)),
+            Some(quantization) => (Some(quantization.format()), cache.unwrap_or(FloatFormat::Bf16.into())),
         }
     }
 
@@ -120,13 +123,17 @@ impl Hardware {
             }
             Self::Gpu(adapter) => {
                 info!("GPU: {adapter}");
+                let asked = [options.dtype.format().map(CacheFormat::Float), options.kv_cache_dtype.format()];
+                if asked.into_iter().flatten().any(|format| format != cache_format) {
+                    warn!("--dtype and --kv-cache-dtype have no effect on a GPU, which uses f16");
+                }
                 AnyDecoder::Gpu(Decoder::load(Gpu::new(adapter)?, weights, settings(GPU_STEP_TOKENS))?.into())
             }
         })
     }
 }
 
-fn start_on<D: Device + 'static>(decoder: Decoder<D>, format: FloatFormat, config: Config) -> Result<Engine>
+fn start_on<D: Device + 'static>(decoder: Decoder<D>, format: CacheFormat, config: Config) -> Result<Engine>
 where
     Decoder<D>: Send,
 {

@@ -31,9 +31,23 @@ fn a_command_line_written_for_vllm_starts_and_names_what_has_no_effect() {
 }
 
 #[test]
+fn an_integer_cache_holds_more_tokens_and_has_vllms_names_too() {
+    let eight_bits = "7280 tokens in 1023.8 KiB of int8";
+    let names = ["int8", "fp8", "fp8_e4m3", "fp8_e5m2"].map(|name| (name, eight_bits));
+    for (name, words) in names.into_iter().chain([("int4", "13104 tokens in 1023.8 KiB of int4")]) {
+        let server = Server::of(fixture("base-f16"), &["--kv-cache-dtype", name, "--kv-cache-memory-bytes", "1M"]);
+        assert!(server.log.contains(words), "{}", server.log);
+        assert_eq!(server.log.contains("selects the eight-bit cache"), name.starts_with("fp8"));
+        assert!(text(&server, json!({})).is_string());
+    }
+}
+
+#[test]
 fn what_is_not_supported_is_refused_by_name() {
     for (flags, words) in [
         (&["--enable-lora"][..], "LoRA"),
+        (&["--device", "gpu", "--kv-cache-dtype", "int4"], "a GPU has no int4 KV cache"),
+        (&["--device", "gpu", "--kv-cache-dtype", "fp8"], "a GPU has no int8 KV cache"),
         (&["--task", "embed"], "embeddings"),
         (&["-tp", "2"], "--tensor-parallel-size"),
         (&["--chat-template", "absent.jinja"], "absent.jinja"),

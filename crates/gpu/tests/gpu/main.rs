@@ -6,11 +6,11 @@ mod linear;
 
 use flowrig_gpu::{Adapter, Gpu, Matrix};
 use flowrig_model::{CacheSettings, Device};
-use flowrig_quant::FloatFormat;
+use flowrig_quant::{CacheFormat, FloatFormat};
 use rand::prelude::*;
 
 const NO_CACHE: CacheSettings =
-    CacheSettings { format: FloatFormat::F16, block_size: 16, max_bytes: 1 << 30, max_blocks: 1 };
+    CacheSettings { format: CacheFormat::Float(FloatFormat::F16), block_size: 16, max_bytes: 1 << 30, max_blocks: 1 };
 
 fn values(random: &mut StdRng, len: usize) -> Vec<f32> {
     (0..len).map(|_| random.random_range(-1.0..1.0)).collect()

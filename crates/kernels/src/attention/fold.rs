@@ -7,10 +7,11 @@ use std::f32::consts::LOG2_E;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use super::operand::CacheOperand;
 use super::plan::Piece;
 use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, Scoring, prepare_head};
 use crate::Matrix;
-use crate::format::FloatOperand;
+use crate::format::{FloatOperand, Operand};
 use crate::matrix::SharedMatrix;
 use crate::memory::{prefetch_all, with_scratch};
 use crate::pool::Pool;
@@ -25,7 +26,7 @@ const TILE_TOKENS: usize = TILE_SLABS * SLAB_TOKENS;
 /// the same softmax, and a stale one saves a reduction across lanes in nearly every tile.
 const HEADROOM: f32 = 8.0;
 
-pub(super) fn run<S: Simd, F: FloatOperand>(
+pub(super) fn run<S: Simd, F: CacheOperand>(
     simd: S,
     pool: &mut Pool,
     attention: &Attention,
@@ -45,8 +46,9 @@ pub(super) fn run<S: Simd, F: FloatOperand>(
         let slabs = std::array::from_fn(|slab| {
             // The other slabs are masked, so any valid one will do.
             let position = start + if seen.contains(&slab) { slab } else { seen.start } * SLAB_TOKENS;
-            let first = cache.layout.slab_start(scoring.layer, kv_head, table, position);
-            cache.memory.as_slice()[first..][..2 * shape.half_slab_len()].split_at(shape.half_slab_len())
+            let slab =
+                &cache.memory.as_slice()[cache.layout.slab::<F::Element>(scoring.layer, kv_head, table, position)];
+            slab.split_at(slab.len() / 2)
         });
         KvTile::<F> { start, len, seen, keys: slabs.map(|slab| slab.0), values: slabs.map(|slab| slab.1) }
     };
@@ -68,7 +70,7 @@ pub(super) fn run<S: Simd, F: FloatOperand>(
 }
 
 /// The positions `start..start + len` of one KV head.
-struct KvTile<'a, F: FloatOperand> {
+struct KvTile<'a, F: CacheOperand> {
     start: usize,
     len: usize,
     /// The slabs in which the task sees anything.
@@ -97,18 +99,21 @@ struct Fold<'a, S, F> {
     /// One vector for each row, summed across its lanes only at the end.
     weight_sums: &'a mut [f32],
     references: &'a mut [f32],
+    /// For codes, whose minima add the same to every channel: each query's sum, and a vector of weighted minima.
+    query_sums: &'a mut [f32],
+    weighted_minima: &'a mut [f32],
     /// As long as one head.
     spare: &'a mut [f32],
     operand: PhantomData<F>,
 }
 
-impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
+impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
     fn row_count(shape: HeadShape, piece: &Piece) -> usize {
         piece.positions.len() * (shape.heads / shape.kv_heads)
     }
 
     fn scratch_len(shape: HeadShape, piece: &Piece) -> usize {
-        Self::row_count(shape, piece) * (2 * shape.padded_head_size() + TILE_TOKENS + MAX_LANES + 1)
+        Self::row_count(shape, piece) * (2 * shape.padded_head_size() + TILE_TOKENS + 2 * MAX_LANES + 2)
             + shape.padded_head_size()
     }
 
@@ -124,11 +129,15 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
         let (scores, scratch) = scratch.split_at_mut(rows * TILE_TOKENS);
         let (weighted_values, scratch) = scratch.split_at_mut(rows * len);
         let (weight_sums, scratch) = scratch.split_at_mut(rows * S::LANES);
+        let (weighted_minima, scratch) = scratch.split_at_mut(rows * S::LANES);
         let (spare, scratch) = scratch.split_at_mut(len);
-        let (queries, scratch) = scratch.split_at_mut(rows * len / F::GROUP);
-        let references = &mut scratch[..rows];
+        let (queries, scratch) = scratch.split_at_mut(rows * len / F::Input::GROUP);
+        let (references, query_sums) = scratch[..2 * rows].split_at_mut(rows);
         weighted_values.fill(0.0);
         weight_sums.fill(0.0);
+        if F::HAS_GRIDS {
+            weighted_minima.fill(0.0);
+        }
         // Finite, since a row's window may leave it nothing of the task's first tile.
         references.fill(f32::MIN);
         if let Some(sinks) = scoring.sinks {
@@ -150,6 +159,8 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
             weighted_values,
             weight_sums,
             references,
+            query_sums,
+            weighted_minima,
             spare,
             operand,
         }
@@ -171,11 +182,20 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
         let places = self.places();
         // Borrows a row of sums, which is zero before and after.
         let rotated = &mut self.weighted_values[..len];
-        for ((row, column), words) in places.zip(self.queries.chunks_exact_mut(len / F::GROUP)) {
+        let rows = self.queries.chunks_exact_mut(len / F::Input::GROUP).zip(self.query_sums.iter_mut());
+        for ((row, column), (words, query_sum)) in places.zip(rows) {
             let query = &attention.qkv.row(row)[column..][..head_size];
             prepare_head(simd, query, norm, attention.rotations.row(row), (rotated, self.spare));
+            F::rotate(simd, rotated);
+            let mut sum = simd.zero();
             for (index, values) in rotated.chunks_exact(S::LANES).enumerate() {
-                F::store_input(simd, simd.mul(simd.load(values), scale), words, index * S::LANES);
+                let scaled = simd.mul(simd.load(values), scale);
+                F::Input::store_input(simd, scaled, words, index * S::LANES);
+                sum = simd.add(sum, scaled);
+            }
+            if F::HAS_GRIDS {
+                *query_sum = math::sum_lanes(simd, sum);
+                rotated[head_size..].fill(0.0);
             }
         }
         rotated.fill(0.0);
@@ -198,7 +218,8 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
 
     #[inline(always)]
     fn score<const ROWS: usize>(&mut self, first_row: usize, tile: &KvTile<F>) {
-        let (simd, steps) = (self.simd, self.shape.padded_head_size() / F::GROUP);
+        let (simd, len) = (self.simd, self.shape.padded_head_size());
+        let (words, steps) = (len / F::Input::GROUP, len / F::STEP);
         let scores = &mut self.scores[first_row * TILE_TOKENS..][..ROWS * TILE_TOKENS];
         for first_token in (0..TILE_TOKENS).step_by(S::TILE_COLUMNS) {
             if first_token >= tile.len {
@@ -209,10 +230,20 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
                 let token = first_token + vector * S::LANES;
                 stationary[vector] = &tile.keys[token / SLAB_TOKENS][token % SLAB_TOKENS * F::GROUP..];
             }
-            let inputs = tile::strided(&self.queries[first_row * steps..], steps);
+            let inputs = tile::strided(&self.queries[first_row * words..], words);
             let operands = Operands::<F, ROWS> { inputs, stationary, stationary_stride: SLAB_TOKENS * F::GROUP, steps };
             let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
             tile::multiply(simd, &mut sums, S::TILE_VECTORS, operands, || ());
+            if F::HAS_GRIDS {
+                for vector in 0..S::TILE_VECTORS {
+                    let token = first_token + vector * S::LANES;
+                    let [scales, minima] = F::grids(simd, tile.keys[token / SLAB_TOKENS], token % SLAB_TOKENS);
+                    for row in 0..ROWS {
+                        let offsets = simd.mul(minima, simd.splat(self.query_sums[first_row + row]));
+                        sums[row][vector] = simd.mul_add(sums[row][vector], scales, offsets);
+                    }
+                }
+            }
             for row in 0..ROWS {
                 for vector in 0..S::TILE_VECTORS {
                     simd.store(sums[row][vector], &mut scores[row * TILE_TOKENS + first_token + vector * S::LANES..]);
@@ -251,6 +282,8 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
         let rows = self.scores.chunks_exact_mut(TILE_TOKENS).zip(self.weight_sums.chunks_exact_mut(S::LANES));
         for (row, ((scores, weight_sum), reference)) in rows.zip(self.references.iter_mut()).enumerate() {
             let mut sum = simd.load(weight_sum);
+            let mut minima_sum =
+                if F::HAS_GRIDS { simd.load(&self.weighted_minima[row * S::LANES..]) } else { simd.zero() };
             let mut peak = simd.load(scores);
             for token in (S::LANES..TILE_TOKENS).step_by(S::LANES) {
                 peak = simd.max(peak, simd.load(&scores[token..]));
@@ -261,15 +294,25 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
                 for values in self.weighted_values[row * len..][..len].chunks_exact_mut(S::LANES) {
                     simd.store(simd.mul(simd.load(values), shrink), values);
                 }
-                (sum, *reference) = (simd.mul(sum, shrink), peak);
+                (sum, minima_sum, *reference) = (simd.mul(sum, shrink), simd.mul(minima_sum, shrink), peak);
             }
             let reference = simd.splat(*reference);
             for token in (0..TILE_TOKENS).step_by(S::LANES) {
-                let weights = math::exp2(simd, simd.sub(simd.load(&scores[token..]), reference));
+                let mut weights = math::exp2(simd, simd.sub(simd.load(&scores[token..]), reference));
                 sum = simd.add(sum, weights);
-                F::store_input(simd, weights, scores, token);
+                if F::HAS_GRIDS {
+                    let [scales, minima] = F::grids(simd, tile.values[token / SLAB_TOKENS], token % SLAB_TOKENS);
+                    // A hidden position may have an earlier owner's grid, whose NaN a weight of zero would not stop.
+                    let least = simd.splat(f32::MIN_POSITIVE);
+                    minima_sum = simd.mul_add(weights, simd.zero_where_less(minima, weights, least), minima_sum);
+                    weights = simd.mul(weights, simd.zero_where_less(scales, weights, least));
+                }
+                F::Input::store_input(simd, weights, scores, token);
             }
             simd.store(sum, weight_sum);
+            if F::HAS_GRIDS {
+                simd.store(minima_sum, &mut self.weighted_minima[row * S::LANES..]);
+            }
         }
     }
 
@@ -305,10 +348,13 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
                 stationary[vector] = &slab[(channel + vector * S::LANES) * F::GROUP..];
             }
             let operands = Operands::<F, ROWS> {
-                inputs: tile::strided(&self.scores[first_row * TILE_TOKENS + first_token / F::GROUP..], TILE_TOKENS),
+                inputs: tile::strided(
+                    &self.scores[first_row * TILE_TOKENS + first_token / F::Input::GROUP..],
+                    TILE_TOKENS,
+                ),
                 stationary,
                 stationary_stride: len * F::GROUP,
-                steps: (tile.len - first_token).min(SLAB_TOKENS).div_ceil(F::GROUP),
+                steps: (tile.len - first_token).min(SLAB_TOKENS).div_ceil(F::STEP),
             };
             tile::multiply(simd, &mut sums, vectors, operands, || ());
         }
@@ -321,8 +367,19 @@ impl<'a, S: Simd, F: FloatOperand> Fold<'a, S, F> {
     }
 
     #[inline(always)]
-    fn write(&self, output: &SharedMatrix) {
+    fn write(&mut self, output: &SharedMatrix) {
         let (simd, len) = (self.simd, self.shape.padded_head_size());
+        if F::HAS_GRIDS {
+            for (weighted, minima) in
+                self.weighted_values.chunks_exact_mut(len).zip(self.weighted_minima.chunks_exact(S::LANES))
+            {
+                let offset = math::sum_lanes(simd, simd.load(minima));
+                for value in weighted.iter_mut() {
+                    *value += offset;
+                }
+                F::rotate(simd, weighted);
+            }
+        }
         let rows = self.weighted_values.chunks_exact(len).zip(self.weight_sums.chunks_exact(S::LANES));
         for ((row, column), (weighted, weight_sum)) in self.places().zip(rows) {
             let factor = math::sum_lanes(simd, simd.load(weight_sum)).recip();

@@ -5,14 +5,19 @@
 //! was cut into steps or blocks.
 
 mod cache;
+mod codes;
 mod fold;
+mod operand;
 mod plan;
 mod store;
 
 pub use cache::{HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS};
+use codes::Codes;
+use flowrig_quant::CacheFormat;
+use operand::CacheOperand;
 pub use plan::{AttentionPlan, SequenceRows};
 
-use crate::format::{FloatOperand, with_float_operand};
+use crate::format::with_float_operand;
 use crate::isa::with_simd;
 use crate::pool::Pool;
 use crate::simd::Simd;
@@ -74,7 +79,7 @@ impl Kernels {
 }
 
 fn attend<S: Simd>(simd: S, pool: &mut Pool, attention: &Attention, cache: &mut KvCache, output: &mut Matrix) {
-    fn float<S: Simd, F: FloatOperand>(
+    fn run<S: Simd, F: CacheOperand>(
         simd: S,
         pool: &mut Pool,
         attention: &Attention,
@@ -85,7 +90,11 @@ fn attend<S: Simd>(simd: S, pool: &mut Pool, attention: &Attention, cache: &mut 
         store::run::<S, F>(simd, pool, attention, cache);
         fold::run::<S, F>(simd, pool, attention, cache, output);
     }
-    with_float_operand!(cache.layout.format(), float::<S, _>(simd, pool, attention, cache, output));
+    match cache.layout.format() {
+        CacheFormat::Float(format) => with_float_operand!(format, run::<S, _>(simd, pool, attention, cache, output)),
+        CacheFormat::Int8 => run::<S, Codes<8>>(simd, pool, attention, cache, output),
+        CacheFormat::Int4 => run::<S, Codes<4>>(simd, pool, attention, cache, output),
+    }
 }
 
 /// Copies `head` to the start of `rotated`, normalised if there is a norm, and turned by the angles of `rotation`.

@@ -15,7 +15,7 @@ macro_rules! reduction {
         }
     )*};
 }
-reduction!(sum_lanes => add, max_lanes => max, max_magnitude_lanes => max_magnitude);
+reduction!(sum_lanes => add, min_lanes => min, max_lanes => max, max_magnitude_lanes => max_magnitude);
 
 /// Below this, [`exp2`] gives zero. Products of its results then stay clear of subnormals, which are slow.
 const MIN_EXPONENT: f32 = -80.0;

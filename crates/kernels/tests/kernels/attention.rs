@@ -1,5 +1,6 @@
 use flowrig_kernels::{AttentionPlan, HeadShape, Isa, Kernels, KvCache, KvLayout, Norm, Scoring, SequenceRows};
-use flowrig_quant::FloatFormat;
+use flowrig_quant::cache::Head;
+use flowrig_quant::{CacheFormat, FloatFormat};
 
 use crate::{assert_close, bits, dot, kernels_for_each_isa, matrix_of, nan_matrix, normalised, random_rows};
 
@@ -7,6 +8,24 @@ const TOKENS: usize = 140;
 const BLOCKS: [u32; 9] = [7, 2, 5, 0, 8, 1, 6, 3, 4];
 const PLAIN: Scoring = Scoring { layer: 2, head_norms: None, scale: 1.0, cap: None, window: None, sinks: None };
 const SINKS: [f32; 4] = [-30.0, 0.5, 3.0, 12.0];
+/// Each with its tolerance. That of integers is for their grids, which the order of a sum may round the other way.
+const FORMATS: [(CacheFormat, f32); 5] = [
+    (CacheFormat::Float(FloatFormat::Bf16), 1e-2),
+    (CacheFormat::Float(FloatFormat::F16), 1e-3),
+    (CacheFormat::Float(FloatFormat::F32), 1e-5),
+    (CacheFormat::Int8, 1e-3),
+    (CacheFormat::Int4, 1e-3),
+];
+
+/// What a key or value becomes in the cache, apart from the rounding of floats.
+fn stored(head: &[f32], format: CacheFormat) -> Vec<f32> {
+    let bits = match format {
+        CacheFormat::Float(_) => return head.to_vec(),
+        CacheFormat::Int8 => 8,
+        CacheFormat::Int4 => 4,
+    };
+    Head::encode(head, bits).decode()[..head.len()].to_vec()
+}
 
 struct Sequence {
     shape: HeadShape,
@@ -46,12 +65,15 @@ impl Sequence {
         values
     }
 
-    fn reference(&self) -> Vec<Vec<f32>> {
+    fn reference(&self, format: CacheFormat) -> Vec<Vec<f32>> {
         let HeadShape { heads, kv_heads, head_size } = self.shape;
         let mut rows = vec![Vec::new(); TOKENS];
         for head in 0..heads {
             let kv_head = head / (heads / kv_heads);
-            let keys: Vec<_> = (0..TOKENS).map(|position| self.rotated_head(position, heads + kv_head)).collect();
+            let keys =
+                Vec::from_iter((0..TOKENS).map(|past| stored(&self.rotated_head(past, heads + kv_head), format)));
+            let values =
+                Vec::from_iter((0..TOKENS).map(|past| stored(self.head(past, heads + kv_heads + kv_head), format)));
             for (position, row) in rows.iter_mut().enumerate() {
                 let query = self.rotated_head(position, head);
                 let Scoring { scale, cap, window, sinks, .. } = self.scoring;
@@ -62,7 +84,7 @@ impl Sequence {
                 let sink = sinks.map_or(0.0, |sinks| f64::from(sinks[head]).exp());
                 let (total, mut mixed) = (sink + weights.iter().sum::<f64>(), vec![0.0; head_size]);
                 for (past, weight) in seen.zip(&weights) {
-                    for (sum, value) in mixed.iter_mut().zip(self.head(past, heads + kv_heads + kv_head)) {
+                    for (sum, value) in mixed.iter_mut().zip(&values[past]) {
                         *sum += (weight / total) as f32 * value;
                     }
                 }
@@ -73,7 +95,7 @@ impl Sequence {
     }
 
     /// A cache in which an earlier owner has left NaN everywhere.
-    fn used_cache(&self, kernels: &mut Kernels, format: FloatFormat, block_size: usize) -> KvCache {
+    fn used_cache(&self, kernels: &mut Kernels, format: CacheFormat, block_size: usize) -> KvCache {
         let mut cache = kernels
             .kv_cache(KvLayout::new(format, block_size, [1, 0, 1].map(|table| (self.shape, table))), BLOCKS.len())
             .unwrap();
@@ -87,7 +109,7 @@ impl Sequence {
         cache
     }
 
-    fn attend(&self, kernels: &mut Kernels, format: FloatFormat, block_size: usize, chunk: usize) -> Vec<Vec<f32>> {
+    fn attend(&self, kernels: &mut Kernels, format: CacheFormat, block_size: usize, chunk: usize) -> Vec<Vec<f32>> {
         let mut cache = self.used_cache(kernels, format, block_size);
         let (qkv, rotations) = (matrix_of(kernels, &self.qkv), matrix_of(kernels, &self.rotations));
         let mut output = nan_matrix(kernels, TOKENS, self.shape.heads * self.shape.head_size);
@@ -119,11 +141,11 @@ fn sequences_with_options() -> impl Iterator<Item = Sequence> {
 
 #[test]
 fn attention_matches_the_reference_for_every_shape_and_option() {
-    let shapes = [(6, 2, 64, 64), (2, 2, 6, 6), (7, 1, 16, 8), (2, 1, 100, 100)];
+    let shapes = [(6, 2, 64, 64), (2, 2, 6, 6), (7, 1, 16, 8), (2, 1, 100, 100), (1, 1, 96, 32), (1, 1, 512, 64)];
     let plain = shapes.map(|(heads, kv_heads, head_size, rotated)| Sequence::new(heads, kv_heads, head_size, rotated));
     for sequence in plain.into_iter().chain(sequences_with_options()) {
-        let expected = sequence.reference();
-        for (format, tolerance) in FloatFormat::ALL.into_iter().zip([1e-2, 1e-3, 1e-5]) {
+        for (format, tolerance) in FORMATS {
+            let expected = sequence.reference(format);
             for mut kernels in kernels_for_each_isa(2) {
                 let case = format!("{} {format} {:?}", kernels.isa().name(), sequence.shape);
                 let actual = sequence.attend(&mut kernels, format, 16, 37);
@@ -145,10 +167,25 @@ fn sequence_with_rising_scores() -> Sequence {
 #[test]
 fn scores_far_above_the_first_tile_are_rescaled() {
     let sequence = sequence_with_rising_scores();
-    let expected = sequence.reference().concat();
-    for mut kernels in kernels_for_each_isa(2) {
-        let actual = sequence.attend(&mut kernels, FloatFormat::F32, 16, TOKENS);
-        assert_close(&actual.concat(), &expected, 1e-4, kernels.isa().name());
+    for (format, tolerance) in [(FloatFormat::F32.into(), 1e-4), (CacheFormat::Int4, 1e-2)] {
+        let expected = sequence.reference(format).concat();
+        for mut kernels in kernels_for_each_isa(2) {
+            let actual = sequence.attend(&mut kernels, format, 16, TOKENS);
+            assert_close(&actual.concat(), &expected, tolerance, kernels.isa().name());
+        }
+    }
+}
+
+#[test]
+fn a_nan_in_a_key_or_value_is_not_quantized_away() {
+    for (column, format) in [60, 110].into_iter().flat_map(|column| FORMATS.map(|(format, _)| (column, format))) {
+        let mut sequence = Sequence::new(1, 1, 40, 8);
+        sequence.qkv[71][column] = f32::NAN;
+        for mut kernels in kernels_for_each_isa(1) {
+            let rows = sequence.attend(&mut kernels, format, 16, 1);
+            let has_nan = rows.iter().map(|row| row.iter().any(|value| value.is_nan()));
+            assert!(has_nan.eq((0..TOKENS).map(|position| position >= 71)), "{} {format}", kernels.isa().name());
+        }
     }
 }
 
@@ -158,7 +195,7 @@ fn the_bits_do_not_depend_on_chunks_blocks_or_threads() {
 }
 
 fn check_bits(sequence: Sequence) {
-    for (isa, format) in Isa::available().into_iter().flat_map(|isa| FloatFormat::ALL.map(|format| (isa, format))) {
+    for (isa, format) in Isa::available().into_iter().flat_map(|isa| FORMATS.map(|(format, _)| (isa, format))) {
         let run = |threads, block_size, chunk| {
             bits(&sequence.attend(&mut Kernels::new(isa, threads).unwrap(), format, block_size, chunk).concat())
         };

@@ -2,7 +2,7 @@ use flowrig_checkpoint::{Folder, files};
 use flowrig_cpu::{Cpu, Isa};
 use flowrig_gpu::{Adapter, Gpu};
 use flowrig_model::{CacheSettings, Decoder, Settings, Weights};
-use flowrig_quant::{FloatFormat, WeightFormat};
+use flowrig_quant::{CacheFormat, WeightFormat};
 use flowrig_scheduler::{Capacity, Config, Event, Executor, Masks, Request, RequestId, Scheduler, Token};
 use flowrig_spec::ModelSpec;
 
@@ -48,7 +48,7 @@ pub struct Arithmetic<'a> {
     pub model: &'a str,
     pub hardware: &'a Hardware,
     pub weights: Option<WeightFormat>,
-    pub cache: Option<FloatFormat>,
+    pub cache: Option<CacheFormat>,
 }
 
 /// What must not.
@@ -78,7 +78,7 @@ impl Run {
         let weights = Weights::find(&spec, &tensors).unwrap();
         assert_eq!(weights.unused(), [""; 0], "in {}", arithmetic.model);
         let cache = CacheSettings {
-            format: arithmetic.cache.unwrap_or(weights.format()),
+            format: arithmetic.cache.unwrap_or(weights.format().into()),
             block_size: schedule.block_size,
             max_bytes: usize::MAX,
             max_blocks: 4096 / schedule.block_size,

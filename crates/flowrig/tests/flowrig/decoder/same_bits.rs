@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use flowrig_quant::{FloatFormat, WeightFormat};
+use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::{Claim, Request, Sampling, Token};
 use rand::prelude::*;
 
@@ -50,7 +50,7 @@ fn check(
     all: &[Hardware],
     rounds: Range<usize>,
     weights: Option<WeightFormat>,
-    cache: Option<FloatFormat>,
+    cache: Option<CacheFormat>,
     models: &[impl AsRef<str>],
 ) {
     let mut random = StdRng::seed_from_u64(7);
@@ -103,7 +103,7 @@ fn in_the_checkpoints_precision() {
 
 #[test]
 fn in_int8() {
-    check(&Hardware::cpus(), 0..6, Some(WeightFormat::Int8), Some(FloatFormat::Bf16), &MODELS[..2]);
+    check(&Hardware::cpus(), 0..6, Some(WeightFormat::Int8), Some(FloatFormat::Bf16.into()), &MODELS[..2]);
 }
 
 /// On one instruction set, since the kernels' own tests cover the others.
@@ -114,7 +114,19 @@ fn in_every_family() {
 
 #[test]
 fn in_every_family_in_int8() {
-    check(&Hardware::cpus()[..1], 1..4, Some(WeightFormat::Int8), Some(FloatFormat::Bf16), &families(5));
+    check(&Hardware::cpus()[..1], 1..4, Some(WeightFormat::Int8), Some(FloatFormat::Bf16.into()), &families(5));
+}
+
+#[test]
+fn with_an_integer_cache() {
+    for cache in [CacheFormat::Int8, CacheFormat::Int4] {
+        check(&Hardware::cpus(), 0..4, None, Some(cache), &MODELS[2..]);
+    }
+}
+
+#[test]
+fn in_every_family_with_an_integer_cache() {
+    check(&Hardware::cpus()[..1], 1..4, None, Some(CacheFormat::Int4), &families(5));
 }
 
 /// Fewer rounds, since a software adapter is slow.

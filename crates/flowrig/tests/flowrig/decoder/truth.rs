@@ -2,7 +2,7 @@
 
 use flowrig_gpu::Gpu;
 use flowrig_model::Device;
-use flowrig_quant::{FloatFormat, WeightFormat};
+use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::Request;
 use serde_json::from_value;
 
@@ -31,7 +31,7 @@ fn check(
     all: &[Hardware],
     models: &[impl AsRef<str>],
     weights: Option<WeightFormat>,
-    cache: Option<FloatFormat>,
+    cache: Option<CacheFormat>,
     tolerance: impl Fn(&str) -> f32,
 ) {
     for (model, hardware) in models.iter().flat_map(|model| all.iter().map(move |hardware| (model.as_ref(), hardware)))
@@ -43,12 +43,12 @@ fn check(
 
 #[test]
 fn float32_agrees_to_rounding() {
-    check(&Hardware::cpus(), &MODELS, FLOAT32, Some(FloatFormat::F32), |_| 1e-5);
+    check(&Hardware::cpus(), &MODELS, FLOAT32, Some(FloatFormat::F32.into()), |_| 1e-5);
 }
 
 #[test]
 fn every_family_agrees_to_rounding() {
-    check(&Hardware::cpus(), &all_families(), FLOAT32, Some(FloatFormat::F32), |_| 1e-5);
+    check(&Hardware::cpus(), &all_families(), FLOAT32, Some(FloatFormat::F32.into()), |_| 1e-5);
 }
 
 #[test]
@@ -69,8 +69,16 @@ fn the_checkpoints_precision_stays_close() {
 
 #[test]
 fn int8_stays_close() {
-    check(&Hardware::cpus(), &MODELS, Some(WeightFormat::Int8), Some(FloatFormat::Bf16), |_| 0.12);
-    check(&Hardware::cpus(), &families(4), Some(WeightFormat::Int8), Some(FloatFormat::Bf16), |_| 0.12);
+    check(&Hardware::cpus(), &MODELS, Some(WeightFormat::Int8), Some(FloatFormat::Bf16.into()), |_| 0.12);
+    check(&Hardware::cpus(), &families(4), Some(WeightFormat::Int8), Some(FloatFormat::Bf16.into()), |_| 0.12);
+}
+
+#[test]
+fn an_integer_cache_stays_close() {
+    for (cache, tolerance) in [(CacheFormat::Int8, 0.04), (CacheFormat::Int4, 0.6)] {
+        check(&Hardware::cpus(), &MODELS, FLOAT32, Some(cache), |_| tolerance);
+        check(&Hardware::cpus(), &families(4), FLOAT32, Some(cache), |_| tolerance);
+    }
 }
 
 #[test]

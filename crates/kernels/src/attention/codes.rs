@@ -1,0 +1,141 @@
+//! The vector form of the integers of [`flowrig_quant::cache`].
+//!
+//! Products take the bare codes, widened in registers, and a position's scale and minimum are applied to its score and
+//! its weight. A slab's keys, or its values, are the codes, then the 16 scales, then the 16 minima. With four bits, a
+//! byte holds two channels of a key, or one channel of two values.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use flowrig_quant::cache::{Grid, Means, Steps, rotation_block};
+use half::f16;
+
+use super::SLAB_TOKENS;
+use super::operand::CacheOperand;
+use crate::format::{F32, Operand};
+use crate::simd::{MAX_LANES, Simd, math};
+
+const GRIDS_BYTES: usize = SLAB_TOKENS * size_of::<Grid>();
+
+pub(super) struct Codes<const BITS: usize>;
+
+impl<const BITS: usize> Codes<BITS> {
+    const MAX_CODE: u8 = u8::MAX >> (8 - BITS);
+
+    /// Stores the grid of `head`, and gives its codes.
+    #[inline(always)]
+    fn encode<'a, S: Simd>(
+        simd: S,
+        head: &[f32],
+        spare: &'a mut [f32],
+        slot: usize,
+        half_slab: &mut [u8],
+    ) -> &'a [u32] {
+        let (mut least, mut greatest) = (simd.load(head), simd.load(head));
+        for values in head.chunks_exact(S::LANES) {
+            (least, greatest) = (simd.min(least, simd.load(values)), simd.max(greatest, simd.load(values)));
+        }
+        let steps = Steps::new(math::min_lanes(simd, least), math::max_lanes(simd, greatest), BITS);
+        let [mut places, mut codes, mut squares, mut products] = [simd.zero(); 4];
+        for (values, integers) in head.chunks_exact(S::LANES).zip(spare.chunks_exact_mut(S::LANES)) {
+            let place = simd.mul(simd.sub(simd.load(values), simd.splat(steps.least)), simd.splat(steps.per_unit));
+            let rounded = simd.round_to_int(place);
+            simd.store(rounded, integers);
+            let code = simd.int_to_float(rounded);
+            (places, codes) = (simd.add(places, place), simd.add(codes, code));
+            (squares, products) = (simd.mul_add(place, place, squares), simd.mul_add(place, code, products));
+        }
+        let len = head.len() as f32;
+        let grid = steps.fit(Means {
+            place: math::sum_lanes(simd, places) / len,
+            code: math::sum_lanes(simd, codes) / len,
+            place_squared: math::sum_lanes(simd, squares) / len,
+            place_times_code: math::sum_lanes(simd, products) / len,
+        });
+        let grids_start = half_slab.len() - GRIDS_BYTES;
+        let grids: &mut [f16] = cast_slice_mut(&mut half_slab[grids_start..]);
+        (grids[slot], grids[SLAB_TOKENS + slot]) = (grid.scale, grid.minimum);
+        cast_slice(&spare[..head.len()])
+    }
+
+    /// Makes `code` the next of a byte that has `index` codes already, and clears the rest.
+    #[inline(always)]
+    fn append(byte: &mut u8, index: usize, code: u32) {
+        *byte = *byte & !(u8::MAX << (index * BITS)) | (code as u8 & Self::MAX_CODE) << (index * BITS);
+    }
+}
+
+impl<const BITS: usize> Operand for Codes<BITS> {
+    type Element = u8;
+    const GROUP: usize = 1;
+    const INPUT_WORDS: usize = 8 / BITS;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, elements: &[u8]) -> S::Vector {
+        simd.load_u8(elements)
+    }
+
+    /// The compiler widens the codes once for all rows of a tile.
+    #[inline(always)]
+    fn multiply_add<S: Simd>(simd: S, mut sums: S::Vector, bytes: S::Vector, input: &[f32]) -> S::Vector {
+        for index in 0..Self::INPUT_WORDS {
+            let codes = simd.int_to_float(simd.byte_bits(bytes, index * BITS, Self::MAX_CODE));
+            sums = simd.mul_add(codes, simd.splat(input[index]), sums);
+        }
+        sums
+    }
+}
+
+impl<const BITS: usize> CacheOperand for Codes<BITS> {
+    type Input = F32;
+    const HAS_GRIDS: bool = true;
+
+    #[inline(always)]
+    fn rotate<S: Simd>(simd: S, head: &mut [f32]) {
+        let block = rotation_block(head.len());
+        for values in head.chunks_exact_mut(S::LANES) {
+            let mut vector = simd.load(values);
+            for stage in 0..S::LANES.ilog2() {
+                let signs: [f32; MAX_LANES] = std::array::from_fn(|lane| [1.0, -1.0][lane >> stage & 1]);
+                vector = simd.mul_add(vector, simd.load(&signs), simd.swap_lanes(vector, 1 << stage));
+            }
+            simd.store(vector, values);
+        }
+        for stage in S::LANES.ilog2()..block.ilog2() {
+            for pair in head.chunks_exact_mut(2 << stage) {
+                let (low, high) = pair.split_at_mut(1 << stage);
+                for (low, high) in low.chunks_exact_mut(S::LANES).zip(high.chunks_exact_mut(S::LANES)) {
+                    let (a, b) = (simd.load(low), simd.load(high));
+                    simd.store(simd.add(a, b), low);
+                    simd.store(simd.sub(a, b), high);
+                }
+            }
+        }
+        let gain = simd.splat((block as f32).sqrt().recip());
+        for values in head.chunks_exact_mut(S::LANES) {
+            simd.store(simd.mul(simd.load(values), gain), values);
+        }
+    }
+
+    #[inline(always)]
+    fn write_key<S: Simd>(simd: S, key: &[f32], spare: &mut [f32], slot: usize, keys: &mut [u8]) {
+        let codes = Self::encode(simd, key, spare, slot, keys);
+        for (step, codes) in keys.chunks_exact_mut(SLAB_TOKENS).zip(codes.chunks_exact(Self::STEP)) {
+            for index in 0..Self::STEP {
+                Self::append(&mut step[slot], index, codes[index]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn write_value<S: Simd>(simd: S, value: &[f32], spare: &mut [f32], slot: usize, values: &mut [u8]) {
+        let codes = Self::encode(simd, value, spare, slot, values);
+        for (byte, &code) in values[slot / Self::STEP * value.len()..].iter_mut().zip(codes) {
+            Self::append(byte, slot % Self::STEP, code);
+        }
+    }
+
+    #[inline(always)]
+    fn grids<S: Simd>(simd: S, half_slab: &[u8], slot: usize) -> [S::Vector; 2] {
+        let grids: &[f16] = cast_slice(&half_slab[half_slab.len() - GRIDS_BYTES..]);
+        [simd.load_f16(&grids[slot..]), simd.load_f16(&grids[SLAB_TOKENS + slot..])]
+    }
+}
