@@ -17,7 +17,15 @@ impl Folder {
             [files::CONFIG, files::GENERATION_CONFIG, files::TOKENIZER, files::TOKENIZER_CONFIG, files::CHAT_TEMPLATE];
         let small = names.into_iter().filter(|name| self.has(name)).map(|name| self.path(name));
         let mut hasher = blake3::Hasher::new();
-        for path in small.chain(self.weight_paths()?) {
+        let paths = match self.gguf() {
+            // Samples would miss a change to the template.
+            Some(gguf) => {
+                serde_json::to_writer(&mut hasher, &gguf.keys).expect("a hasher takes any bytes");
+                gguf.paths.clone()
+            }
+            None => small.chain(self.weight_paths()?).collect(),
+        };
+        for path in paths {
             sample(&path, &mut hasher).map_err(|error| Error::unreadable(&path, &error))?;
         }
         Ok(hasher.finalize().to_hex().to_string())

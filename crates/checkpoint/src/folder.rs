@@ -1,12 +1,12 @@
-//! The folder that holds a model's files.
+//! The folder that holds a model's files, or a GGUF file that stands for one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Component, Path, PathBuf};
 
 use serde_json::Value;
 
 use crate::hub::{self, Snapshot};
-use crate::{Error, Tensors};
+use crate::{Error, Gguf, Tensors};
 
 /// The names of a model's files.
 pub mod files {
@@ -30,37 +30,62 @@ pub struct Folder {
     path: PathBuf,
     /// Where the weights have yet to come from.
     snapshot: Option<Snapshot>,
+    gguf: Option<Gguf>,
+    /// The small files that a GGUF file's keys amount to.
+    derived: HashMap<&'static str, String>,
 }
 
 impl Folder {
-    /// Finds a local folder or a hub id. Only the small files are downloaded, so a model can be refused cheaply.
+    /// Finds a local folder, a GGUF file or a hub id. Of a folder on the hub, only the small files are downloaded, so
+    /// a model can be refused cheaply.
     pub fn locate(model: &str, revision: Option<&str>) -> Result<Self, Error> {
-        let path = Path::new(model);
+        let (path, revision) = (Path::new(model), revision.unwrap_or("main"));
+        let is_gguf = path.extension().is_some_and(|extension| extension == "gguf");
         if path.is_dir() {
             Ok(Self::local(path.into()))
+        } else if let Some((id, wanted)) = model.split_once(':').filter(|(id, _)| hub::is_id(id) && !path.exists()) {
+            Self::of_gguf(&hub::locate_gguf(id, wanted, revision)?)
+        } else if is_gguf {
+            Self::of_gguf(path)
         } else if path.exists() {
-            Err(Error::new(model, "this is a file", "pass the folder that holds config.json, or a hub id"))
+            Err(Error::new(model, "this is a file", "pass the folder that holds config.json, a .gguf file or a hub id"))
         } else if hub::is_id(model) {
-            hub::locate(model, revision.unwrap_or("main"))
+            hub::locate(model, revision)
         } else {
             Err(Error::new(model, "no such folder", "pass a model's folder, or a hub id such as OWNER/NAME"))
         }
     }
 
     pub fn local(path: PathBuf) -> Self {
-        Self { path, snapshot: None }
+        Self { path, snapshot: None, gguf: None, derived: HashMap::new() }
     }
 
     pub(crate) fn downloading(path: PathBuf, snapshot: Snapshot) -> Self {
-        Self { path, snapshot: Some(snapshot) }
+        Self { snapshot: Some(snapshot), ..Self::local(path) }
+    }
+
+    fn of_gguf(path: &Path) -> Result<Self, Error> {
+        Ok(Self { gguf: Some(Gguf::open(path)?), ..Self::local(path.into()) })
+    }
+
+    pub fn gguf(&self) -> Option<&Gguf> {
+        self.gguf.as_ref()
+    }
+
+    /// Gives a GGUF file one of the small files of a folder, from the crate that knows what its keys mean.
+    pub fn derive(&mut self, name: &'static str, text: String) {
+        self.derived.insert(name, text);
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.path.join(name)
+        if self.gguf.is_some() { self.path.clone() } else { self.path.join(name) }
     }
 
     pub fn text(&self, name: &str) -> Result<String, Error> {
-        read_text(&self.path(name))
+        if self.gguf.is_none() {
+            return read_text(&self.path(name));
+        }
+        (self.derived.get(name).cloned()).ok_or_else(|| Error::damaged(&self.path, format!("it has no {name}")))
     }
 
     pub fn json(&self, name: &str) -> Result<Value, Error> {
@@ -79,12 +104,15 @@ impl Folder {
 
     /// A broken link counts as a file, so that reading it reports the fault.
     pub fn has(&self, name: &str) -> bool {
-        self.path(name).symlink_metadata().is_ok()
+        if self.gguf.is_some() { self.derived.contains_key(name) } else { self.path(name).symlink_metadata().is_ok() }
     }
 
     /// Opens the weights, after downloading those that are missing.
     pub fn tensors(&self) -> Result<Tensors, Error> {
-        Tensors::open(&self.path, self.weight_paths()?.into_iter())
+        match &self.gguf {
+            Some(gguf) => Ok(gguf.tensors.clone()),
+            None => Tensors::open(&self.path, self.weight_paths()?.into_iter()),
+        }
     }
 
     pub(crate) fn weight_paths(&self) -> Result<Vec<PathBuf>, Error> {
@@ -107,7 +135,11 @@ impl Folder {
         }
         if !self.has(files::WEIGHTS_INDEX) {
             let problem = format!("it has neither {} nor {}", files::WEIGHTS, files::WEIGHTS_INDEX);
-            return Err(Error::new(self.path.display(), problem, "use a model whose weights are in safetensors files"));
+            return Err(Error::new(
+                self.path.display(),
+                problem,
+                "use a model whose weights are in safetensors files, or name a GGUF file",
+            ));
         }
         let index = self.json(files::WEIGHTS_INDEX)?;
         let shard = |name: &Value| {

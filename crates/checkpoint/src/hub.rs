@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use hf_hub::{HFClientBuilder, HFError, HFRepositorySync, RepoTypeModel};
 
+use crate::gguf::names;
 use crate::progress::DownloadBar;
 use crate::{Error, Folder, files};
 
@@ -38,6 +39,52 @@ fn is_offline() -> bool {
 }
 
 pub(crate) fn locate(id: &str, revision: &str) -> Result<Folder, Error> {
+    let cached = |path| Some(Folder::local(path)).filter(Folder::is_complete);
+    fetch(id, revision, cached, |snapshot| {
+        if !snapshot.has(files::CONFIG) && snapshot.files.iter().any(|name| name.ends_with(".gguf")) {
+            return Err(Error::new(id, "it holds GGUF files", format!("choose one, as in {id}:Q4_K_M")));
+        }
+        files::SMALL.iter().filter(|name| snapshot.has(name)).try_for_each(|name| snapshot.download(name))?;
+        Ok(Folder::downloading(snapshot.path(), snapshot))
+    })
+}
+
+/// Downloads all parts of the GGUF file whose name ends in `wanted`, and returns the first.
+pub(crate) fn locate_gguf(id: &str, wanted: &str, revision: &str) -> Result<PathBuf, Error> {
+    let cached = |path: PathBuf| {
+        let files = files_under(&path);
+        let first = names::choose(files.iter().map(String::as_str), wanted).ok()?;
+        names::parts(first).iter().all(|name| path.join(name).exists()).then(|| path.join(first))
+    };
+    fetch(id, revision, cached, |snapshot| {
+        let first = names::choose(snapshot.files.iter().map(String::as_str), wanted)
+            .map_err(|problem| Error::new(id, problem, "put the end of one GGUF file's name after the colon"))?;
+        snapshot.complete(&names::parts(first).into_iter().collect())?;
+        Ok(snapshot.path().join(first))
+    })
+}
+
+/// By their names on the hub.
+fn files_under(folder: &Path) -> Vec<String> {
+    let names = |entry: std::fs::DirEntry| {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        match entry.file_type() {
+            Ok(kind) if kind.is_dir() => {
+                files_under(&entry.path()).iter().map(|inner| format!("{name}/{inner}")).collect()
+            }
+            _ => vec![name],
+        }
+    };
+    folder.read_dir().into_iter().flatten().flatten().flat_map(names).collect()
+}
+
+/// What `download` makes of the latest commit, or without the hub what `cached` finds whole in the last one's folder.
+fn fetch<T>(
+    id: &str,
+    revision: &str,
+    cached: impl FnOnce(PathBuf) -> Option<T>,
+    download: impl FnOnce(Snapshot) -> Result<T, Error>,
+) -> Result<T, Error> {
     if !revision.split('/').all(is_name) {
         return Err(Error::new(id, format!("{revision:?} is not a revision"), "give a branch, a tag or a commit"));
     }
@@ -45,18 +92,14 @@ pub(crate) fn locate(id: &str, revision: &str) -> Result<Folder, Error> {
     let cached = std::fs::read_to_string(cache.join("refs").join(revision))
         .ok()
         .or_else(|| is_commit(revision).then(|| revision.into()))
-        .map(|commit| Folder::local(cache.join("snapshots").join(commit.trim())))
-        .filter(Folder::is_complete);
+        .and_then(|commit| cached(cache.join("snapshots").join(commit.trim())));
     if is_offline() {
         let problem = "no such folder, and the cache has no whole copy";
         return cached.ok_or_else(|| Error::new(id, problem, "unset HF_HUB_OFFLINE to download it"));
     }
     let timeout = if cached.is_some() { UPDATE_TIMEOUT } else { LISTING_TIMEOUT };
     match (Snapshot::latest(id, revision, cache, timeout), cached) {
-        (Ok(snapshot), _) => {
-            files::SMALL.iter().filter(|name| snapshot.has(name)).try_for_each(|name| snapshot.download(name))?;
-            Ok(Folder::downloading(snapshot.path(), snapshot))
-        }
+        (Ok(snapshot), _) => download(snapshot),
         (Err(error), Some(cached)) => {
             tracing::info!("using the cached copy of {id}, since {}", error.problem);
             Ok(cached)

@@ -1,9 +1,10 @@
-//! From a hub id or a folder to named tensors. Internal to flowrig: nothing here is a stable API.
+//! From a hub id, a folder or a GGUF file to named tensors. Internal to flowrig: nothing here is a stable API.
 //!
 //! This crate knows nothing of devices or model families.
 
 mod fingerprint;
 mod folder;
+mod gguf;
 mod hub;
 mod progress;
 mod tensors;
@@ -11,6 +12,7 @@ mod tensors;
 use std::fmt::Display;
 
 pub use folder::{Folder, files, read_text};
+pub use gguf::{Gguf, Header, HeaderError};
 pub use tensors::{Bytes, Tensor, Tensors};
 
 /// One line that names a file or model, says what is wrong with it, and what to do.

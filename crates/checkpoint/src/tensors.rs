@@ -1,4 +1,4 @@
-//! Named tensors in safetensors files.
+//! Named tensors in safetensors or GGUF files.
 //!
 //! Rows are read, not mapped. The checkpoint then never counts as resident memory, needs no alignment, and a file that
 //! shrinks meanwhile gives an error instead of a crash.
@@ -9,28 +9,55 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use flowrig_quant::FloatFormat;
+use flowrig_quant::ggml::BlockType;
+use flowrig_quant::groups::Row;
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
+use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::Error;
 use crate::folder::{is_lfs_pointer, lfs_pointer_error};
+use crate::{Error, files};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// Small enough to stay in the CPU's cache between reading and widening.
 const READ_BYTES: usize = 64 << 10;
 
-struct Shard {
-    path: PathBuf,
-    file: File,
-    metadata: Metadata,
-    data_start: u64,
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Floats(FloatFormat),
+    Blocks(&'static BlockType),
+    Other(Dtype),
+}
+
+impl std::fmt::Display for Kind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Floats(format) => f.write_str(&format.to_string().to_uppercase()),
+            Self::Blocks(blocks) => f.write_str(&blocks.name.to_uppercase()),
+            Self::Other(dtype) => dtype.fmt(f),
+        }
+    }
+}
+
+/// What a header says of a tensor.
+pub(crate) struct Entry {
+    pub kind: Kind,
+    pub shape: Vec<usize>,
+    pub start: u64,
+    pub len: usize,
+}
+
+pub(crate) struct Shard {
+    pub path: PathBuf,
+    pub file: File,
+    pub entries: Vec<(String, Entry)>,
 }
 
 impl Shard {
-    fn open(path: PathBuf) -> Result<Self, Error> {
+    fn open_safetensors(path: PathBuf) -> Result<Self, Error> {
         let unreadable = |error| Error::unreadable(&path, &error);
         let file = File::open(&path).map_err(unreadable)?;
         let size = file.metadata().map_err(unreadable)?.len();
@@ -54,36 +81,67 @@ impl Shard {
         let metadata: Metadata = serde_json::from_slice(&header)
             .map_err(|error| Error::damaged(&path, format!("its header is invalid ({error})")))?;
         require(data_start.saturating_add(metadata.data_len() as u64))?;
-        Ok(Self { path, file, metadata, data_start })
+        let entry = |(name, info): (String, &TensorInfo)| {
+            let kind = match info.dtype {
+                Dtype::BF16 => Kind::Floats(FloatFormat::Bf16),
+                Dtype::F16 => Kind::Floats(FloatFormat::F16),
+                Dtype::F32 => Kind::Floats(FloatFormat::F32),
+                other => Kind::Other(other),
+            };
+            let (start, end) = info.data_offsets;
+            (name, Entry { kind, shape: info.shape.clone(), start: data_start + start as u64, len: end - start })
+        };
+        Ok(Self { path, file, entries: metadata.tensors().into_iter().map(entry).collect() })
     }
 }
 
+#[derive(Clone)]
 pub struct Tensors {
-    folder: PathBuf,
-    shards: Vec<Shard>,
-    shard_by_name: HashMap<String, usize>,
+    model: PathBuf,
+    /// What the shapes follow from.
+    description: &'static str,
+    shards: Arc<[Shard]>,
+    /// The shard, and the entry in it.
+    places: HashMap<String, (usize, usize)>,
 }
 
 impl Tensors {
     pub(crate) fn open(folder: &Path, paths: impl Iterator<Item = PathBuf>) -> Result<Self, Error> {
-        let shards = paths.map(Shard::open).collect::<Result<Vec<_>, _>>()?;
-        let mut shard_by_name = HashMap::new();
+        Self::new(folder, files::CONFIG, paths.map(Shard::open_safetensors).collect::<Result<_, _>>()?)
+    }
+
+    pub(crate) fn new(model: &Path, description: &'static str, shards: Vec<Shard>) -> Result<Self, Error> {
+        let mut places = HashMap::new();
         for (index, shard) in shards.iter().enumerate() {
-            for name in shard.metadata.offset_keys() {
-                if shard_by_name.insert(name.clone(), index).is_some() {
-                    return Err(Error::damaged(&shard.path, format!("another file also holds the tensor `{name}`")));
+            for (entry, (name, _)) in shard.entries.iter().enumerate() {
+                if let Some((other, _)) = places.insert(name.clone(), (index, entry)) {
+                    let holder = if other == index { "its header" } else { "another file" };
+                    return Err(Error::damaged(&shard.path, format!("{holder} also holds the tensor `{name}`")));
                 }
             }
         }
-        Ok(Self { folder: folder.into(), shards, shard_by_name })
+        Ok(Self { model: model.into(), description, shards: shards.into(), places })
+    }
+
+    /// The folder, or the first GGUF file.
+    pub fn path(&self) -> &Path {
+        &self.model
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.shard_by_name.keys().map(String::as_str)
+        self.places.keys().map(String::as_str)
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.shard_by_name.contains_key(name)
+        self.places.contains_key(name)
+    }
+
+    fn entry(&self, name: &str) -> Option<(&Shard, &Entry)> {
+        self.places.get(name).map(|&(shard, entry)| (&self.shards[shard], &self.shards[shard].entries[entry].1))
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.entry(name).map(|(_, entry)| &entry.shape[..])
     }
 
     /// The bytes and the type of the tensor `name`, which must have this shape and a type that `accept` knows.
@@ -92,40 +150,44 @@ impl Tensors {
         name: &str,
         shape: &[usize],
         types: &str,
-        accept: impl Fn(Dtype) -> Option<T>,
+        accept: impl Fn(Kind) -> Option<T>,
     ) -> Result<(Bytes<'_>, T), Error> {
-        const REMEDY: &str = "check that config.json and the weights come from the same model";
-        let (shard, info) = (self.shard_by_name.get(name).map(|&index| &self.shards[index]))
-            .and_then(|shard| Some((shard, shard.metadata.info(name)?)))
-            .ok_or_else(|| Error::new(self.folder.display(), format!("the weights have no tensor `{name}`"), REMEDY))?;
-        let format = accept(info.dtype).ok_or_else(|| {
-            let problem = format!("the tensor `{name}` has the type {}, which is not supported", info.dtype);
+        let description = self.description;
+        let mismatch = |path: &Path, problem| {
+            Error::new(
+                path.display(),
+                problem,
+                format!("check that {description} and the weights come from the same model"),
+            )
+        };
+        let (shard, entry) =
+            self.entry(name).ok_or_else(|| mismatch(&self.model, format!("the weights have no tensor `{name}`")))?;
+        let format = accept(entry.kind).ok_or_else(|| {
+            let problem = format!("the tensor `{name}` has the type {}, which is not supported", entry.kind);
             Error::new(shard.path.display(), problem, format!("use weights that have it in {types}"))
         })?;
-        if info.shape != shape {
+        if entry.shape != shape {
             let problem =
-                format!("the tensor `{name}` has the shape {:?}, but config.json implies {shape:?}", info.shape);
-            return Err(Error::new(shard.path.display(), problem, REMEDY));
+                format!("the tensor `{name}` has the shape {:?}, but {description} implies {shape:?}", entry.shape);
+            return Err(mismatch(&shard.path, problem));
         }
-        let (start, end) = info.data_offsets;
-        Ok((Bytes { shard, start: shard.data_start + start as u64, len: end - start }, format))
+        Ok((Bytes { shard, start: entry.start, len: entry.len }, format))
     }
 
-    /// The float tensor `name`, which must have this shape.
+    /// The tensor `name`, which must have this shape. Only a matrix may be in blocks.
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, Error> {
-        let (bytes, format) = self.find(name, shape, "bf16, f16 or f32", |dtype| match dtype {
-            Dtype::BF16 => Some(FloatFormat::Bf16),
-            Dtype::F16 => Some(FloatFormat::F16),
-            Dtype::F32 => Some(FloatFormat::F32),
+        let (bytes, (format, blocks)) = self.find(name, shape, "bf16, f16 or f32", |kind| match kind {
+            Kind::Floats(format) => Some((format, None)),
+            Kind::Blocks(blocks) if shape.len() > 1 => Some((FloatFormat::F32, Some(blocks))),
             _ => None,
         })?;
         let (rows, columns) = (shape.iter().rev().skip(1).product(), shape.last().copied().unwrap_or(1));
-        Ok(Tensor { bytes, format, rows, columns })
+        Ok(Tensor { bytes, format, blocks, rows, columns, paired_head: None })
     }
 
     /// The same for a tensor of bytes.
     pub fn bytes(&self, name: &str, shape: &[usize]) -> Result<Bytes<'_>, Error> {
-        Ok(self.find(name, shape, "u8", |dtype| (dtype == Dtype::U8).then_some(()))?.0)
+        Ok(self.find(name, shape, "u8", |kind| matches!(kind, Kind::Other(Dtype::U8)).then_some(()))?.0)
     }
 }
 
@@ -161,9 +223,14 @@ impl Bytes<'_> {
 #[derive(Clone, Copy)]
 pub struct Tensor<'a> {
     bytes: Bytes<'a>,
+    /// What holds its values exactly.
     pub format: FloatFormat,
+    /// If it is quantized.
+    pub blocks: Option<&'static BlockType>,
     pub rows: usize,
     pub columns: usize,
+    /// The size of a head, if the file alternates between the rows of its two halves.
+    paired_head: Option<usize>,
 }
 
 impl Tensor<'_> {
@@ -173,10 +240,48 @@ impl Tensor<'_> {
         Self { bytes: self.bytes.part(index, count), rows: self.rows / count, ..self }
     }
 
+    /// For queries or keys in which the channels that rotate together are neighbours. They are then read in halves.
+    pub fn with_paired_heads(self, head_size: usize) -> Self {
+        // A bias has its channels in one row.
+        let (rows, columns) = if self.rows == 1 { (self.columns, 1) } else { (self.rows, self.columns) };
+        assert!(rows.is_multiple_of(head_size) && head_size.is_multiple_of(2));
+        Self { rows, columns, paired_head: Some(head_size), ..self }
+    }
+
+    fn stored_row(&self, row: usize) -> usize {
+        self.paired_head.map_or(row, |size| row / size * size + row % (size / 2) * 2 + row % size / (size / 2))
+    }
+
+    /// A quantized row as it is, and one of floats in eight bits.
+    pub fn read_groups(&self, index: usize, row: &mut Row) -> io::Result<()> {
+        match self.blocks {
+            Some(blocks) => blocks.to_row(&self.bytes.part(self.stored_row(index), self.rows).to_vec()?, row),
+            None => {
+                let mut values = vec![0.0; self.columns];
+                self.read_rows(index..index + 1, &mut values)?;
+                *row = Row::of_floats(&values, false);
+            }
+        }
+        Ok(())
+    }
+
     pub fn read_rows(&self, rows: Range<usize>, values: &mut [f32]) -> io::Result<()> {
         assert!(rows.end <= self.rows && values.len() == rows.len() * self.columns);
+        if self.blocks.is_none() && self.paired_head.is_none() {
+            return self.read_floats(rows.start, values);
+        }
+        let mut row = Row::default();
+        rows.zip(values.chunks_exact_mut(self.columns)).try_for_each(|(index, values)| match self.blocks {
+            Some(_) => {
+                self.read_groups(index, &mut row).map(|()| values.copy_from_slice(&row.values()[..self.columns]))
+            }
+            None => self.read_floats(self.stored_row(index), values),
+        })
+    }
+
+    fn read_floats(&self, first_row: usize, values: &mut [f32]) -> io::Result<()> {
         let width = self.format.bytes();
-        let (mut offset, mut buffer) = (rows.start * self.columns * width, [0; READ_BYTES]);
+        let (mut offset, mut buffer) = (first_row * self.columns * width, [0; READ_BYTES]);
         for values in values.chunks_mut(READ_BYTES / width) {
             let bytes = &mut buffer[..values.len() * width];
             self.bytes.read(offset, bytes)?;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use flowrig_checkpoint::{Bytes, Error, Tensor, Tensors};
 use flowrig_quant::{Activation, mxfp4};
-use flowrig_spec::{ExpertNames, FeedForwardSpec, LayerSpec, ModelSpec};
+use flowrig_spec::{AttentionSpec, ExpertNames, FeedForwardSpec, LayerSpec, ModelSpec};
 
 use crate::linear::Storage;
 use crate::stored::{damaged, share_order};
@@ -14,8 +14,8 @@ use crate::{GatedWeights, LinearWeights, Weights};
 impl<'a> Weights<'a> {
     pub fn find(spec: &'a ModelSpec, tensors: &'a Tensors) -> Result<Self, Error> {
         let (names, mut finder) = (spec.names, Finder { spec, tensors, used: HashSet::new() });
-        let root = finder.first_present(names.roots, |root| format!("{}.{}.weight", root.decoder, names.final_norm));
-        let prefix = &format!("{}.", root.decoder);
+        let root = finder.first_present(names.roots, |root| format!("{}{}.weight", root.decoder, names.final_norm));
+        let prefix = root.decoder;
         let (inputs, outputs) = (spec.hidden_size, spec.vocab_size);
         let (embeddings, output) = finder.tables(&format!("{prefix}{}", names.embeddings), root.output)?;
         let table = |storage, activation| LinearWeights {
@@ -32,6 +32,10 @@ impl<'a> Weights<'a> {
         let mut unused: Vec<_> =
             tensors.names().filter(|name| !finder.used.contains(*name) && !is_foreign(name)).collect();
         unused.sort_unstable();
+        if let Some(name) = unused.first().filter(|_| names.is_exhaustive) {
+            let problem = format!("it has the tensor {name:.80?}, which is not supported");
+            return Err(Error::new(tensors.path().display(), problem, "use a model of one of the supported families"));
+        }
         Ok(Self { spec, embeddings, layers, final_norm, output, unused })
     }
 }
@@ -143,16 +147,26 @@ impl<'a> Finder<'a> {
         self.linear(prefix, (&[module], &[]), shape, bias)
     }
 
+    fn qkv(&mut self, prefix: &str, spec: &AttentionSpec) -> Result<LinearWeights<'a>, Error> {
+        let (names, queries, keys) = (self.spec.names, spec.query_size(), spec.kv_size());
+        let shape = Shape::plain(self.spec.hidden_size, queries + 2 * keys);
+        let mut qkv = self.linear(prefix, (names.qkv, &[queries, keys, keys]), shape, spec.qkv_bias)?;
+        if let (true, Storage::Stacked(parts)) = (names.has_paired_heads, &mut qkv.storage) {
+            let rotated = parts.iter_mut().take(2).chain(qkv.biases.iter_mut().take(2));
+            rotated.for_each(|tensor| *tensor = tensor.with_paired_heads(spec.head_size));
+        }
+        Ok(qkv)
+    }
+
     fn layer(&mut self, prefix: &str, layer: &LayerSpec) -> Result<LayerWeights<'a>, Error> {
         let (names, hidden, LayerSpec { attention, feed_forward, .. }) =
             (self.spec.names, self.spec.hidden_size, layer);
-        let (queries, keys) = (attention.query_size(), attention.kv_size());
-        let (qkv, output) = (Shape::plain(hidden, queries + 2 * keys), Shape::plain(queries, hidden));
+        let output = Shape::plain(attention.query_size(), hidden);
         let router = self.router(prefix, feed_forward)?;
         let sinks = || format!("{prefix}{}", names.sinks);
         Ok(LayerWeights {
             attention_norm: self.norm(prefix, names.attention_norm, hidden)?,
-            qkv: self.linear(prefix, (names.qkv, &[queries, keys, keys]), qkv, attention.qkv_bias)?,
+            qkv: self.qkv(prefix, attention)?,
             head_norms: attention
                 .head_norms
                 .then(|| self.norms(prefix, names.head_norms, attention.head_size))
@@ -198,6 +212,7 @@ impl<'a> Finder<'a> {
         let names = self.first_present(self.spec.names.experts, |names| match names {
             ExpertNames::Separate { experts, down, .. } => format!("{prefix}{experts}.0.{down}.weight"),
             ExpertNames::Stacked { down, .. } | ExpertNames::Interleaved { down, .. } => format!("{prefix}{down}"),
+            ExpertNames::StackedModules { down, .. } => format!("{prefix}{down}.weight"),
         });
         let shapes = self.gated_shapes(spec);
         let expert = |index| match names {
@@ -207,6 +222,10 @@ impl<'a> Finder<'a> {
             ExpertNames::Stacked { gate_up, down } => Ok(GatedWeights {
                 gate_up: self.stacked(format!("{prefix}{gate_up}"), index, count, shapes.0)?,
                 down: self.stacked(format!("{prefix}{down}"), index, count, shapes.1)?,
+            }),
+            ExpertNames::StackedModules { gate_up, down } => Ok(GatedWeights {
+                gate_up: self.stacked_modules(prefix, gate_up, (index, count), shapes.0, spec.bias)?,
+                down: self.stacked_modules(prefix, &[down], (index, count), shapes.1, spec.bias)?,
             }),
             ExpertNames::Interleaved { gate_up, down } => Ok(GatedWeights {
                 gate_up: self.interleaved(format!("{prefix}{gate_up}"), index, count, shapes.0)?,
@@ -221,6 +240,24 @@ impl<'a> Finder<'a> {
     fn stacked(&mut self, name: String, index: usize, count: usize, shape: Shape) -> Result<LinearWeights<'a>, Error> {
         let tensor = self.tensor(name, &[count, shape.rows(), shape.inputs])?;
         Ok(shape.of(Storage::Stacked(vec![tensor.part(index, count)]), Vec::new()))
+    }
+
+    fn stacked_modules(
+        &mut self,
+        prefix: &str,
+        modules: &[&str],
+        (index, count): (usize, usize),
+        shape: Shape,
+        bias: bool,
+    ) -> Result<LinearWeights<'a>, Error> {
+        let (mut parts, mut biases, Shape { inputs, outputs, .. }) = (Vec::new(), Vec::new(), shape);
+        for module in modules {
+            parts.push(self.tensor(format!("{prefix}{module}.weight"), &[count, outputs, inputs])?.part(index, count));
+            if bias {
+                biases.push(self.tensor(format!("{prefix}{module}.bias"), &[count, outputs])?.part(index, count));
+            }
+        }
+        Ok(shape.of(Storage::Stacked(parts), biases))
     }
 
     fn interleaved(

@@ -4,6 +4,7 @@
 
 mod alone;
 mod decoder;
+mod describe;
 mod device;
 mod find;
 mod groups;
@@ -18,6 +19,7 @@ mod weights;
 
 pub use alone::Alone;
 pub use decoder::Decoder;
+pub use describe::{SpecError, read_spec};
 pub use device::{Attention, CacheSettings, Device, Projection};
 pub use linear::{LinearWeights, Rows};
 pub use load::{LoadError, Settings};

@@ -4,10 +4,13 @@ use std::io;
 use std::ops::Range;
 
 use flowrig_checkpoint::{Bytes, Tensor};
-use flowrig_quant::groups::{Part, Row, Scheme};
+use flowrig_quant::groups::{Codes, Layout, Part, Row, Scheme, input_group};
 use flowrig_quant::{Activation, FloatFormat, WeightFormat, mxfp4};
 
 use crate::stored::Stored;
+
+/// Of floats that are fused with a quantized tensor, as [`Row::of_floats`] leaves them.
+const FUSED_FLOATS: Layout = Layout { codes: Codes::Eight, group: input_group(false), has_minima: false };
 
 pub(crate) enum Storage<'a> {
     /// Matrices with the same inputs, one below the other.
@@ -56,9 +59,16 @@ impl LinearWeights<'_> {
         }
     }
 
+    /// The type of the first of its stacked tensors that is in blocks.
+    fn block_type(&self) -> Option<&'static str> {
+        let Storage::Stacked(parts) = &self.storage else { return None };
+        parts.iter().find_map(|part| Some(part.blocks?.name))
+    }
+
     /// The float format that loses nothing of the checkpoint's, unless that is quantized.
     pub(crate) fn float_format(&self) -> Option<FloatFormat> {
         match &self.storage {
+            Storage::Stacked(_) if self.block_type().is_some() => None,
             Storage::Stacked(parts) => parts.iter().map(|part| part.format).reduce(FloatFormat::covering),
             Storage::Transposed(tensor) => Some(tensor.format),
             Storage::Mxfp4 { .. } | Storage::Stored(_) => None,
@@ -69,6 +79,9 @@ impl LinearWeights<'_> {
     pub(crate) fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
         if let Storage::Stored(stored) = &self.storage {
             return stored.format();
+        }
+        if let Some(name) = self.block_type() {
+            return WeightFormat::Groups(name);
         }
         match (self.float_format(), wanted) {
             // No later layer averages out a table's errors.
@@ -86,11 +99,14 @@ impl LinearWeights<'_> {
         {
             return scheme;
         }
-        Scheme {
-            is_rotated: false,
-            order: None,
-            parts: vec![Part::uniform(self.row_count(), self.inputs, mxfp4::LAYOUT)],
-        }
+        let part = |part: &Tensor| {
+            Part::uniform(part.rows, self.inputs, part.blocks.map_or(FUSED_FLOATS, |blocks| blocks.layout))
+        };
+        let parts = match &self.storage {
+            Storage::Stacked(parts) => parts.iter().map(part).collect(),
+            _ => vec![Part::uniform(self.row_count(), self.inputs, mxfp4::LAYOUT)],
+        };
+        Scheme { is_rotated: false, order: None, parts }
     }
 
     pub(crate) fn bytes(&self, wanted: Option<WeightFormat>) -> usize {
@@ -100,6 +116,9 @@ impl LinearWeights<'_> {
     /// Layers whose rows are not stored as such are read whole. Only experts are stored so, and each is small.
     pub fn rows(&self, format: WeightFormat) -> io::Result<Rows<'_>> {
         Ok(match &self.storage {
+            Storage::Stacked(parts) if matches!(format, WeightFormat::Groups(_)) => {
+                Rows::Groups(self.scheme(), Box::new(|range, rows| read_stacked_groups(parts, range, rows)))
+            }
             Storage::Stacked(parts) => Rows::Floats(Box::new(|rows, values| read_stacked(parts, rows, values))),
             Storage::Stored(stored) => stored.rows()?,
             Storage::Transposed(tensor) => {
@@ -149,6 +168,17 @@ impl LinearWeights<'_> {
         let stored = self.biases.iter().map(Tensor::to_vec).collect::<io::Result<Vec<_>>>()?.concat();
         Ok((!stored.is_empty()).then(|| (0..self.row_count()).map(|row| stored[self.stored_row(row)]).collect()))
     }
+}
+
+fn read_stacked_groups(parts: &[Tensor], range: Range<usize>, rows: &mut [Row]) -> io::Result<()> {
+    let mut first = 0;
+    for part in parts {
+        for index in range.start.max(first)..range.end.min(first + part.rows) {
+            part.read_groups(index - first, &mut rows[index - range.start])?;
+        }
+        first += part.rows;
+    }
+    Ok(())
 }
 
 fn read_stacked(parts: &[Tensor], rows: Range<usize>, values: &mut [f32]) -> io::Result<()> {

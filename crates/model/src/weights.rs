@@ -41,7 +41,7 @@ impl Weights<'_> {
         &self.unused
     }
 
-    /// The format of the checkpoint's attention layers, or bf16 if they are quantized.
+    /// The format of the checkpoint's attention layers. Sixteen bits lose nothing that quantized ones have kept.
     pub fn format(&self) -> FloatFormat {
         self.layers[0].qkv.float_format().unwrap_or(FloatFormat::Bf16)
     }

@@ -5,6 +5,7 @@
 mod activation;
 pub mod cache;
 mod float;
+pub mod ggml;
 pub mod groups;
 pub mod int4;
 pub mod int8;

@@ -29,8 +29,11 @@ pub(crate) struct Fields<'a> {
 
 impl<'a> Fields<'a> {
     pub fn root(config: &'a Value) -> Result<Self, ConfigError> {
-        let object = config.as_object().ok_or(ConfigError::NotAnObject)?;
-        Ok(Self { object, defaults: &Value::Null, path: String::new() })
+        config.as_object().map(Self::of).ok_or(ConfigError::NotAnObject)
+    }
+
+    pub fn of(object: &'a Map<String, Value>) -> Self {
+        Self { object, defaults: &Value::Null, path: String::new() }
     }
 
     pub fn with_defaults(self, defaults: &'a Value) -> Self {

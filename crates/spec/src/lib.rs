@@ -1,10 +1,11 @@
-//! What a model computes, read from its `config.json`. Internal to flowrig: nothing here is a stable API.
+//! What a model computes, read from its `config.json` or from the keys of a GGUF file. Internal to flowrig: nothing here is a stable API.
 //!
 //! This crate knows nothing of weights. It is the only one that knows model families by name.
 
 mod config;
 mod families;
 mod features;
+mod gguf;
 mod names;
 mod read;
 mod rope;
@@ -14,6 +15,7 @@ mod tests;
 
 pub use config::ConfigError;
 pub use flowrig_quant::Gate;
+pub use gguf::GgufTensors;
 pub use names::{ExpertNames, Root, STORED as STORED_NAMES, TensorNames};
 pub use rope::{Rope, RopeScaling};
 pub use stored::stored_config;
@@ -98,6 +100,13 @@ pub struct Routing {
 impl ModelSpec {
     pub fn from_config(config: &serde_json::Value) -> Result<Self, ConfigError> {
         read::model(&config::Fields::root(config)?)
+    }
+
+    pub fn from_gguf(
+        keys: &serde_json::Map<String, serde_json::Value>,
+        tensors: &impl GgufTensors,
+    ) -> Result<Self, ConfigError> {
+        gguf::model(keys, tensors)
     }
 
     /// The model for sequences of at most `len` tokens: with the RoPE for them, and no window that they never fill.

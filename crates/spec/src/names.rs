@@ -6,12 +6,16 @@ pub struct TensorNames {
     pub roots: &'static [Root],
     /// Tensors with one of these in their names belong to something else, such as an image encoder.
     pub foreign: &'static [&'static str],
+    /// Whether a tensor that is left over is a feature that is not supported, since nothing else would announce it.
+    pub is_exhaustive: bool,
     pub embeddings: &'static str,
     pub final_norm: &'static str,
     pub layers: &'static str,
     pub attention_norm: &'static str,
     /// The queries, keys and values, or one module that stacks them.
     pub qkv: &'static [&'static str],
+    /// Whether the channels of queries and keys that rotate together are neighbours, and not half a head apart.
+    pub has_paired_heads: bool,
     pub head_norms: [&'static str; 2],
     /// A tensor, not a module.
     pub sinks: &'static str,
@@ -28,7 +32,7 @@ pub struct TensorNames {
 
 #[derive(Debug, PartialEq)]
 pub struct Root {
-    /// The module that holds all others but the output layer.
+    /// What all names but the output layer's start with.
     pub decoder: &'static str,
     pub output: &'static str,
 }
@@ -39,20 +43,24 @@ pub enum ExpertNames {
     Separate { experts: &'static str, gate_up: &'static [&'static str], down: &'static str },
     /// Tensors of `[expert, output, input]`, with the gates first.
     Stacked { gate_up: &'static str, down: &'static str },
+    /// Modules with weights of `[expert, output, input]`, and biases of `[expert, output]`.
+    StackedModules { gate_up: [&'static str; 2], down: &'static str },
     /// Tensors of `[expert, input, output]` in which gates and values alternate, with `{name}_bias`. In MXFP4,
     /// `{name}_blocks` and `{name}_scales` of `[expert, output, block]` take the place of each.
     Interleaved { gate_up: &'static str, down: &'static str },
 }
 
 pub(crate) const LLAMA: TensorNames = TensorNames {
-    roots: &[Root { decoder: "model", output: "lm_head" }],
+    roots: &[Root { decoder: "model.", output: "lm_head" }],
     // Old checkpoints store RoPE's frequencies, which follow from the config.
     foreign: &[".inv_freq"],
+    is_exhaustive: false,
     embeddings: "embed_tokens",
     final_norm: "norm",
     layers: "layers",
     attention_norm: "input_layernorm",
     qkv: &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    has_paired_heads: false,
     head_norms: ["self_attn.q_norm", "self_attn.k_norm"],
     sinks: "self_attn.sinks",
     attention_output: "self_attn.o_proj",
@@ -69,9 +77,9 @@ pub(crate) const PHI: TensorNames =
 
 pub(crate) const GEMMA: TensorNames = TensorNames {
     roots: &[
-        Root { decoder: "model", output: "lm_head" },
-        Root { decoder: "language_model.model", output: "language_model.lm_head" },
-        Root { decoder: "model.language_model", output: "lm_head" },
+        Root { decoder: "model.", output: "lm_head" },
+        Root { decoder: "language_model.model.", output: "language_model.lm_head" },
+        Root { decoder: "model.language_model.", output: "lm_head" },
     ],
     foreign: &["vision_tower.", "multi_modal_projector."],
     feed_forward_norm: "pre_feedforward_layernorm",

@@ -39,7 +39,9 @@ pub enum RopeScaling {
         first_slowed: f32,
         original_len: usize,
     },
-    /// Slows each pair by a factor of its own. The `short` ones are for a context within the original length.
+    /// Slows each pair by a factor of its own.
+    Factors(Arc<[f32]>),
+    /// The same, with `short` ones for a context within the original length.
     Long {
         factors: Arc<[f32]>,
         short: Arc<[f32]>,
@@ -85,7 +87,7 @@ impl Rope {
                 RopeScaling::Yarn { factor, last_kept, first_slowed, .. } => {
                     blend(factor, 1.0 - ramp(pair as f32, last_kept, first_slowed))
                 }
-                RopeScaling::Long { ref factors, .. } => unscaled / factors[pair],
+                RopeScaling::Factors(ref factors) | RopeScaling::Long { ref factors, .. } => unscaled / factors[pair],
             }
         };
         (0..self.size / 2).map(frequency).collect()

@@ -4,6 +4,7 @@
 
 mod conversation;
 mod formats;
+pub mod gguf;
 mod grammar;
 mod harmony;
 mod output;

@@ -19,7 +19,7 @@ fn parse_length(text: &str) -> Result<Length, String> {
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
-    /// A Hugging Face hub id, or a folder with config.json, tokenizer.json and safetensors files
+    /// A Hugging Face hub id, a folder with safetensors files, a .gguf file, or OWNER/NAME:QUANT for one on the hub
     #[arg(value_name = "MODEL", required_unless_present = "model")]
     positional_model: Option<String>,
     /// The same as MODEL

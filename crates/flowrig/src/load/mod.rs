@@ -1,14 +1,15 @@
 //! From a model's name to a running engine.
 
 mod alone;
+mod gguf;
 mod hardware;
 mod text;
 
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use flowrig_checkpoint::{Folder, files};
-use flowrig_model::Weights;
+use flowrig_model::{Weights, read_spec};
 use flowrig_scheduler::Limits;
 use flowrig_server::{ServedModel, Service, ServiceOptions};
 use flowrig_spec::ModelSpec;
@@ -37,10 +38,9 @@ pub struct SmallFiles {
 
 impl SmallFiles {
     pub fn read(options: &ModelOptions) -> Result<Self> {
-        let folder = Folder::locate(options.name(), options.revision.as_deref())?;
-        let config = folder.json(files::CONFIG)?;
-        let spec = ModelSpec::from_config(&config)
-            .map_err(|error| anyhow!("{}: {error}", folder.path(files::CONFIG).display()))?;
+        let mut folder = Folder::locate(options.name(), options.revision.as_deref())?;
+        let spec = read_spec(&folder)?;
+        gguf::derive_text_files(&mut folder)?;
         let max_model_len = options.max_model_len.unwrap_or(spec.max_positions);
         if max_model_len > spec.max_positions {
             bail!(
@@ -49,7 +49,7 @@ impl SmallFiles {
             );
         }
         let limits = Limits { max_model_len, cache_tokens: max_model_len, vocab_size: spec.vocab_size };
-        let model = text::read(&folder, &config, options, limits)?;
+        let model = text::read(&folder, options, limits)?;
         Ok(Self { folder, spec: spec.up_to(max_model_len), model })
     }
 

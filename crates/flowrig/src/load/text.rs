@@ -11,14 +11,14 @@ use serde_json::{Map, Value, json};
 
 use crate::cli::{ModelOptions, TextOptions};
 
-pub fn read(folder: &Folder, config: &Value, options: &ModelOptions, limits: Limits) -> Result<ServedModel> {
+pub fn read(folder: &Folder, options: &ModelOptions, limits: Limits) -> Result<ServedModel> {
     let tokenizer = Tokenizer::from_json(&folder.text(files::TOKENIZER)?)
         .map_err(|error| Error::damaged(&folder.path(files::TOKENIZER), format!("it is not a tokenizer ({error})")))?;
     let tokenizer_config = optional_json(folder, files::TOKENIZER_CONFIG)?;
     let mut tokens = special_tokens(&optional_json(folder, files::SPECIAL_TOKENS)?);
     tokens.extend(special_tokens(&tokenizer_config));
 
-    let mut defaults = read_defaults(folder, config, &options.text)?;
+    let mut defaults = read_defaults(folder, &optional_json(folder, files::CONFIG)?, &options.text)?;
     // Fine-tuned models often change the end token only here.
     defaults.end_tokens.extend(tokens.get("eos_token").and_then(|token| tokenizer.id(token.as_str()?)));
     let (template_source, dialect) = read_dialect(folder, &tokenizer_config, &tokens, &tokenizer, &options.text)?;

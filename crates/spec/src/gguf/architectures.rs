@@ -1,0 +1,176 @@
+//! The architectures of GGUF files, each as the family that it is and the keys that it adds.
+
+use serde_json::{Value, json};
+
+use super::names::{self, LONG_ROPE_FACTORS, SHORT_ROPE_FACTORS};
+use super::translation::Kind::{self, Flag, Positive, Size, Text};
+use super::translation::Translation;
+use crate::{ConfigError, TensorNames};
+
+type Applied = Result<(), ConfigError>;
+type Step = fn(&mut Translation) -> Applied;
+
+pub(super) struct Architecture {
+    pub name: &'static str,
+    pub model_type: &'static str,
+    pub names: &'static TensorNames,
+    /// Applied in this order, after [`decoder`] and [`rope`].
+    pub steps: &'static [Step],
+}
+
+const fn architecture(
+    name: &'static str,
+    model_type: &'static str,
+    names: &'static TensorNames,
+    steps: &'static [Step],
+) -> Architecture {
+    Architecture { name, model_type, names, steps }
+}
+
+pub(super) const ARCHITECTURES: &[Architecture] = &[
+    architecture("llama", "llama", &names::LLAMA, &[mixtral_if_routed]),
+    architecture("qwen2", "qwen2", &names::PLAIN, &[]),
+    architecture("qwen3", "qwen3", &names::PLAIN, &[]),
+    architecture("qwen3moe", "qwen3_moe", &names::PLAIN, &[experts, qwen_experts]),
+    architecture("gemma2", "gemma2", &names::PLAIN, &[window, gemma::<46>, score_cap]),
+    architecture("gemma3", "gemma3_text", &names::PLAIN, &[window, gemma::<62>, local_rope]),
+    architecture("phi3", "phi3", &names::PHI, &[window_unless_zero]),
+    architecture("granite", "granite", &names::LLAMA, &[multipliers]),
+    architecture("granitemoe", "granitemoe", &names::LLAMA, &[multipliers, experts]),
+    architecture("gpt-oss", "gpt_oss", &names::GPT_OSS, &[window, experts, gpt_oss]),
+];
+
+/// What all architectures have. Biases and a tied table show only in the tensors.
+pub(super) fn decoder(file: &mut Translation) -> Applied {
+    file.require(Size, "block_count", "num_hidden_layers")?;
+    file.require(Size, "context_length", "max_position_embeddings")?;
+    file.require(Size, "feed_forward_length", "intermediate_size")?;
+    file.require(Positive, "attention.layer_norm_rms_epsilon", "rms_norm_eps")?;
+    file.require(Size, "embedding_length", "hidden_size")?;
+    file.require(Size, "attention.head_count", "num_attention_heads")?;
+    if !file.copy(Size, "attention.head_count_kv", "num_key_value_heads")? {
+        file.config["num_key_value_heads"] = Value::Null;
+    }
+    if !file.copy(Size, "attention.key_length", "head_dim")? {
+        file.config["head_dim"] = file.even_share().into();
+    }
+    file.expect("attention.value_length", file.config["head_dim"].clone())?;
+    let table = "token_embd.weight";
+    file.config["vocab_size"] = file.tensors.rows(table).ok_or(ConfigError::Missing { field: table.into() })?.into();
+    file.ignore("vocab_size");
+    file.config["tie_word_embeddings"] = (!file.has_tensor("output.weight")).into();
+    file.config["attention_bias"] = file.has_tensor("blk.0.attn_q.bias").into();
+    file.config["mlp_bias"] = file.has_tensor("blk.0.ffn_up.bias").into();
+    Ok(())
+}
+
+pub(super) fn rope(file: &mut Translation) -> Applied {
+    file.copy(Positive, "rope.freq_base", "rope_theta")?;
+    if let Some(size) = file.read(Size, "rope.dimension_count")?.and_then(Value::as_f64) {
+        // The product is rounded down.
+        file.config["partial_rotary_factor"] = ((size + 0.5) / file.size("head_dim").max(1) as f64).into();
+    }
+    file.copy(Size, "rope.scaling.original_context_length", "original_max_position_embeddings")?;
+    const TYPE: &str = "rope.scaling.type";
+    let is_long = file.has_tensor(LONG_ROPE_FACTORS) || file.has_tensor(SHORT_ROPE_FACTORS);
+    file.config["rope_scaling"] = match file.read(Text, TYPE)?.and_then(Value::as_str) {
+        None | Some("longrope") if is_long => long_rope(file)?,
+        _ if is_long => return Err(file.unsupported(TYPE, "longrope, since it has the factors of that")),
+        None | Some("none") => Value::Null,
+        Some("linear") => scaling(file, "linear", &[FACTOR])?,
+        Some("yarn") => scaling(file, "yarn", &YARN)?,
+        Some(_) => return Err(file.unsupported(TYPE, "linear or yarn scaling, or the factors of longrope")),
+    };
+    Ok(())
+}
+
+/// A key under `rope.scaling`, and its field.
+type ScalingKey = (Kind, &'static str, &'static str);
+
+const FACTOR: ScalingKey = (Positive, "factor", "factor");
+const YARN: [ScalingKey; 5] = [
+    FACTOR,
+    (Positive, "yarn_beta_fast", "beta_fast"),
+    (Positive, "yarn_beta_slow", "beta_slow"),
+    (Positive, "yarn_attn_factor", "attention_factor"),
+    (Flag, "yarn_truncate", "truncate"),
+];
+
+fn scaling(file: &mut Translation, rope_type: &str, keys: &[ScalingKey]) -> Result<Value, ConfigError> {
+    let mut scaling = json!({"rope_type": rope_type});
+    for &(kind, key, field) in keys {
+        if let Some(value) = file.read(kind, &format!("rope.scaling.{key}"))? {
+            scaling[field] = value.clone();
+        }
+    }
+    Ok(scaling)
+}
+
+fn long_rope(file: &mut Translation) -> Result<Value, ConfigError> {
+    let mut scaling = scaling(file, "longrope", &[(Positive, "attn_factor", "attention_factor")])?;
+    scaling["long_factor"] = file.factors(LONG_ROPE_FACTORS)?.into();
+    scaling["short_factor"] = file.factors(SHORT_ROPE_FACTORS)?.into();
+    Ok(scaling)
+}
+
+fn window(file: &mut Translation) -> Applied {
+    file.require(Size, "attention.sliding_window", "sliding_window")
+}
+
+/// Early files have no such key.
+fn window_unless_zero(file: &mut Translation) -> Applied {
+    if file.get("attention.sliding_window").is_some_and(|size| size != 0) { window(file) } else { Ok(()) }
+}
+
+fn experts(file: &mut Translation) -> Applied {
+    file.require(Size, "expert_count", "num_local_experts")?;
+    file.require(Size, "expert_used_count", "num_experts_per_tok")
+}
+
+fn mixtral_if_routed(file: &mut Translation) -> Applied {
+    if file.get("expert_count").is_none_or(|count| count == 0) {
+        return Ok(());
+    }
+    file.config["model_type"] = "mixtral".into();
+    if file.config.get("rope_theta").is_none() {
+        return Err(file.missing("rope.freq_base"));
+    }
+    experts(file)
+}
+
+fn qwen_experts(file: &mut Translation) -> Applied {
+    file.config["norm_topk_prob"] = true.into();
+    file.require(Size, "expert_feed_forward_length", "moe_intermediate_size")
+}
+
+/// No key holds the scale of the scores. Only the 27B models have one of their own, and their depth gives them away.
+fn gemma<const LAYERS_OF_27B: u64>(file: &mut Translation) -> Applied {
+    let is_27b = file.size("num_hidden_layers") == LAYERS_OF_27B;
+    file.config["query_pre_attn_scalar"] = if is_27b { file.even_share() } else { file.size("head_dim") }.into();
+    file.copy(Positive, "final_logit_softcapping", "final_logit_softcapping").map(drop)
+}
+
+fn score_cap(file: &mut Translation) -> Applied {
+    file.copy(Positive, "attn_logit_softcapping", "attn_logit_softcapping").map(drop)
+}
+
+fn local_rope(file: &mut Translation) -> Applied {
+    file.copy(Positive, "rope.freq_base_swa", "rope_local_base_freq").map(drop)
+}
+
+fn multipliers(file: &mut Translation) -> Applied {
+    // Here this key says whether there is a RoPE at all.
+    file.expect("rope.scaling.finetuned", true.into())?;
+    file.copy(Positive, "embedding_scale", "embedding_multiplier")?;
+    file.copy(Positive, "residual_scale", "residual_multiplier")?;
+    file.require(Positive, "logit_scale", "logits_scaling")?;
+    file.require(Positive, "attention.scale", "attention_multiplier")
+}
+
+fn gpt_oss(file: &mut Translation) -> Applied {
+    // The published models have this setting, and their files are older than its key.
+    if let Some(scaling) = file.config["rope_scaling"].as_object_mut() {
+        scaling.entry("truncate").or_insert(false.into());
+    }
+    file.expect("expert_feed_forward_length", file.config["intermediate_size"].clone())
+}

@@ -1,0 +1,78 @@
+//! Turns a GGUF file's keys into the config that they were converted from, and reads that as any other.
+
+mod architectures;
+mod names;
+mod translation;
+
+use std::sync::Arc;
+
+use architectures::ARCHITECTURES;
+use serde_json::{Map, Value, json};
+use translation::{Translation, unfit_factors};
+
+use crate::config::{ConfigError, Fields};
+use crate::{LayerSpec, ModelSpec, RopeScaling};
+
+const ARCHITECTURE: &str = "general.architecture";
+
+/// A GGUF file leaves part of a config to its tensors.
+pub trait GgufTensors {
+    /// The first size of its shape, if there is such a tensor.
+    fn rows(&self, name: &str) -> Option<usize>;
+    fn vector(&self, name: &str) -> Option<Vec<f32>>;
+}
+
+pub(crate) fn model(keys: &Map<String, Value>, tensors: &dyn GgufTensors) -> Result<ModelSpec, ConfigError> {
+    let fields = Fields::of(keys);
+    if fields.text("general.type")?.is_some_and(|kind| kind != "model") {
+        return Err(fields.unsupported("general.type", "all its weights in the file"));
+    }
+    let name = fields.text(ARCHITECTURE)?.ok_or_else(|| fields.missing(ARCHITECTURE))?;
+    let architecture = ARCHITECTURES.iter().find(|architecture| architecture.name == name).ok_or_else(|| {
+        let names = Vec::from_iter(ARCHITECTURES.iter().map(|architecture| architecture.name));
+        fields.unsupported(ARCHITECTURE, format!("one of the architectures {}", names.join(", ")))
+    })?;
+    let mut file = Translation::new(keys, tensors, name, architecture.model_type);
+    architectures::decoder(&mut file)?;
+    architectures::rope(&mut file)?;
+    architecture.steps.iter().try_for_each(|step| step(&mut file))?;
+    accept_harmless_keys(&mut file)?;
+    file.refuse_the_rest()?;
+
+    let mut spec = ModelSpec::from_config(&file.config)?;
+    // The converter has added the offset to the gains.
+    (spec.names, spec.norm_offset) = (architecture.names, 0.0);
+    if file.has_tensor(names::ROPE_FACTORS) {
+        slow_each_pair(&mut spec, file.factors(names::ROPE_FACTORS)?.into())?;
+    }
+    Ok(spec)
+}
+
+/// Converters write some keys even where they change nothing.
+fn accept_harmless_keys(file: &mut Translation) -> Result<(), ConfigError> {
+    const SOFTMAX: u32 = 1;
+    file.ignore("rope.scaling.finetuned");
+    let harmless = [
+        ("attention.causal", json!(true)),
+        ("attention.sliding_window", json!(0)),
+        ("expert_count", json!(0)),
+        ("expert_used_count", json!(0)),
+        ("expert_shared_feed_forward_length", json!(0)),
+        ("expert_gating_func", json!(SOFTMAX)),
+        ("rope.freq_base_swa", file.config["rope_theta"].clone()),
+        ("rope.scaling.factor", json!(1.0)),
+        ("rope.scaling.attn_factor", json!(1.0)),
+    ];
+    harmless.into_iter().try_for_each(|(key, value)| file.expect(key, value))
+}
+
+/// Llama 3's scaling is stored as its result.
+fn slow_each_pair(spec: &mut ModelSpec, factors: Arc<[f32]>) -> Result<(), ConfigError> {
+    for LayerSpec { attention, .. } in &mut spec.layers {
+        if attention.rope.scaling != RopeScaling::None || 2 * factors.len() != attention.rope.size {
+            return Err(unfit_factors(names::ROPE_FACTORS));
+        }
+        attention.rope.scaling = RopeScaling::Factors(Arc::clone(&factors));
+    }
+    Ok(())
+}

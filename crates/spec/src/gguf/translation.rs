@@ -1,0 +1,121 @@
+//! Copies a GGUF file's keys into a config, and remembers which it has read, so that none is passed over.
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value, json};
+
+use super::GgufTensors;
+use crate::config::{ConfigError, Fields};
+
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Size,
+    Positive,
+    Flag,
+    Text,
+}
+
+/// Keys are named without the architecture that they start with.
+pub(super) struct Translation<'a> {
+    keys: &'a Map<String, Value>,
+    prefix: String,
+    used: HashSet<String>,
+    pub tensors: &'a dyn GgufTensors,
+    pub config: Value,
+}
+
+impl<'a> Translation<'a> {
+    pub fn new(
+        keys: &'a Map<String, Value>,
+        tensors: &'a dyn GgufTensors,
+        architecture: &str,
+        model_type: &str,
+    ) -> Self {
+        let (prefix, config) = (format!("{architecture}."), json!({"model_type": model_type}));
+        Self { keys, prefix, used: HashSet::new(), tensors, config }
+    }
+
+    fn full(&self, key: &str) -> String {
+        format!("{}{key}", self.prefix)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&'a Value> {
+        self.keys.get(&self.full(key))
+    }
+
+    pub fn missing(&self, key: &str) -> ConfigError {
+        Fields::of(self.keys).missing(&self.full(key))
+    }
+
+    pub fn unsupported(&self, key: &str, supported: impl Into<String>) -> ConfigError {
+        Fields::of(self.keys).unsupported(&self.full(key), supported)
+    }
+
+    pub fn ignore(&mut self, key: &str) {
+        self.used.insert(key.into());
+    }
+
+    /// It is checked here, so that an error has the key's name and not the field's.
+    pub fn read(&mut self, kind: Kind, key: &str) -> Result<Option<&'a Value>, ConfigError> {
+        let (fields, name) = (Fields::of(self.keys), self.full(key));
+        match kind {
+            Kind::Size => drop(fields.size(&name)?),
+            Kind::Positive => drop(fields.positive(&name)?),
+            Kind::Flag => drop(fields.flag(&name)?),
+            Kind::Text => drop(fields.text(&name)?),
+        }
+        self.ignore(key);
+        Ok(self.get(key))
+    }
+
+    /// Returns whether the key is there.
+    pub fn copy(&mut self, kind: Kind, key: &str, field: &str) -> Result<bool, ConfigError> {
+        Ok(self.read(kind, key)?.map(|value| self.config[field] = value.clone()).is_some())
+    }
+
+    pub fn require(&mut self, kind: Kind, key: &str, field: &str) -> Result<(), ConfigError> {
+        if self.copy(kind, key, field)? { Ok(()) } else { Err(self.missing(key)) }
+    }
+
+    /// Unless it has been read, the key must be absent or have this value.
+    pub fn expect(&mut self, key: &str, value: Value) -> Result<(), ConfigError> {
+        match self.get(key) {
+            Some(own) if self.used.insert(key.into()) && *own != value => {
+                Err(self.unsupported(key, format!("{value} there")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn refuse_the_rest(&self) -> Result<(), ConfigError> {
+        let mut own = self.keys.keys().filter_map(|key| key.strip_prefix(&self.prefix));
+        own.find(|key| !self.used.contains(*key)).map_or(Ok(()), |key| Err(self.unsupported(key, "no such key")))
+    }
+
+    /// Of a field that has been copied.
+    pub fn size(&self, field: &str) -> u64 {
+        self.config[field].as_u64().expect("it was required")
+    }
+
+    /// Of the hidden channels, for each head.
+    pub fn even_share(&self) -> u64 {
+        self.size("hidden_size") / self.size("num_attention_heads")
+    }
+
+    pub fn has_tensor(&self, name: &str) -> bool {
+        self.tensors.rows(name).is_some()
+    }
+
+    pub fn factors(&self, tensor: &str) -> Result<Vec<f32>, ConfigError> {
+        let is_short = self.tensors.rows(tensor).is_some_and(|len| len as u64 <= self.size("head_dim"));
+        let factors = is_short.then(|| self.tensors.vector(tensor)).flatten();
+        factors
+            .filter(|factors| factors.iter().all(|factor| factor.is_normal() && *factor > 0.0))
+            .ok_or_else(|| unfit_factors(tensor))
+    }
+}
+
+pub(super) fn unfit_factors(tensor: &str) -> ConfigError {
+    let expected = "one positive number for each pair of channels, and the only scaling of RoPE".into();
+    ConfigError::Invalid { field: tensor.into(), value: "unfit".into(), expected }
+}

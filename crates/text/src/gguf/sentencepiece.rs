@@ -1,0 +1,57 @@
+//! SentencePiece's BPE. A file has no merges, only a score for each token: the pair that makes the best is merged first.
+
+use serde_json::{Value, json};
+
+use super::keys::{KeyError, Keys, invalid};
+use super::vocabulary::{Role, Vocabulary};
+
+/// Every cut of every token is tried and may be kept. This is many times what the largest vocabularies need.
+const MAX_CUT_BYTES: usize = 1 << 28;
+/// No key says that Phi-3's markers swallow the newline after them, so its vocabulary is told by a token.
+const PHI3_TOKEN: &str = "<|placeholder1|>";
+const PHI3_KEEPS_SPACE: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
+
+fn merges<'a>(keys: Keys, vocabulary: &Vocabulary<'a>) -> Result<Vec<(&'a str, &'a str)>, KeyError> {
+    const SCORES: &str = "a number for each token";
+    let scores = keys.list("scores", SCORES, Value::as_f64)?;
+    if scores.len() != vocabulary.tokens.len() {
+        return Err(invalid("scores", SCORES));
+    }
+    let mut learned = Vec::from_iter(vocabulary.entries().filter(|&(id, _)| vocabulary.roles[id] == Role::Learned));
+    if learned.iter().map(|(_, token)| token.len().saturating_pow(2)).fold(0, usize::saturating_add) > MAX_CUT_BYTES {
+        return Err(invalid("tokens", "a list of short strings"));
+    }
+    // Ties stay in the order of the ids, which is that of learning.
+    learned.sort_by(|a, b| (scores[b.0] + 0.0).total_cmp(&(scores[a.0] + 0.0)));
+    let cuts = |(_, token): (usize, &'a str)| token.char_indices().skip(1).map(move |(cut, _)| token.split_at(cut));
+    let is_token = |text| vocabulary.ids.contains_key(text);
+    Ok(learned.into_iter().flat_map(cuts).filter(|&(left, right)| is_token(left) && is_token(right)).collect())
+}
+
+pub(super) fn tokenizer(keys: Keys, vocabulary: &Vocabulary) -> Result<Value, KeyError> {
+    if keys.get("pre").is_some_and(|name| name != "default") {
+        return Err(keys.unsupported("pre", "the pre-tokenizer default for SentencePiece"));
+    }
+    let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+    let mut normalizers = Vec::from_iter(keys.flag("normalizer.nfc", false)?.then(|| json!({"type": "NFC"})));
+    let mut decoders = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+    normalizers.push(replace(" ", "▁"));
+    if keys.flag("add_space_prefix", true)? {
+        normalizers.push(json!({"type": "Prepend", "prepend": "▁"}));
+        decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+    }
+    let is_phi3 = vocabulary.ids.contains_key(PHI3_TOKEN);
+    let unknown = vocabulary.named("unknown").map_or("<unk>", |(_, token)| token);
+    let mut tokenizer = json!({
+        "added_tokens": vocabulary.added_tokens(|token| is_phi3 && !PHI3_KEEPS_SPACE.contains(&token)),
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "post_processor": vocabulary.post_processor(true)?,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {
+            "type": "BPE", "byte_fallback": true, "fuse_unk": true, "merges": merges(keys, vocabulary)?,
+            "unk_token": vocabulary.ids.contains_key(unknown).then_some(unknown),
+        },
+    });
+    tokenizer["model"]["vocab"] = vocabulary.to_json().into();
+    Ok(tokenizer)
+}
