@@ -82,7 +82,9 @@ def convert(name: str, folder: Path) -> None:
         shutil.copy(CHAT / file, folder)
     architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
     options = {"eager": True, "model_name": name, "split_max_tensors": 14 if name == QUANTIZED else 0}
-    converter = get_model_class(architecture)(folder, gguf.LlamaFileType.MOSTLY_BF16, FOLDER / f"{name}.gguf", **options)
+    converter = get_model_class(architecture)(
+        folder, gguf.LlamaFileType.MOSTLY_BF16, FOLDER / f"{name}.gguf", **options
+    )
     if name == QUANTIZED:
         types = {module: kind for (_, module), kind in QUANTIZED_TYPES.items()}
         converter.tensor_force_quant = lambda _, tensor, *__: types.get(tensor.split(".")[-2], False)

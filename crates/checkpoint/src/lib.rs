@@ -13,6 +13,7 @@ use std::fmt::Display;
 
 pub use folder::{Folder, files, read_text};
 pub use gguf::{Gguf, Header, HeaderError};
+pub use safetensors::Dtype;
 pub use tensors::{Bytes, Tensor, Tensors};
 
 /// One line that names a file or model, says what is wrong with it, and what to do.

@@ -185,9 +185,15 @@ impl Tensors {
         Ok(Tensor { bytes, format, blocks, rows, columns, paired_head: None })
     }
 
-    /// The same for a tensor of bytes.
-    pub fn bytes(&self, name: &str, shape: &[usize]) -> Result<Bytes<'_>, Error> {
-        Ok(self.find(name, shape, "u8", |kind| matches!(kind, Kind::Other(Dtype::U8)).then_some(()))?.0)
+    /// The same for a tensor that is not in floats.
+    pub fn raw(&self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Bytes<'_>, Error> {
+        let accept = |kind| matches!(kind, Kind::Other(own) if own == dtype).then_some(());
+        Ok(self.find(name, shape, &dtype.to_string(), accept)?.0)
+    }
+
+    /// Of a tensor that [`Self::raw`] can give.
+    pub fn dtype(&self, name: &str) -> Option<Dtype> {
+        if let Kind::Other(dtype) = self.entry(name)?.1.kind { Some(dtype) } else { None }
     }
 }
 
@@ -259,7 +265,7 @@ impl Tensor<'_> {
             None => {
                 let mut values = vec![0.0; self.columns];
                 self.read_rows(index..index + 1, &mut values)?;
-                *row = Row::of_floats(&values, false);
+                *row = Row::of_floats(&values);
             }
         }
         Ok(())

@@ -2,14 +2,18 @@
 
 use std::collections::HashSet;
 
-use flowrig_checkpoint::{Bytes, Error, Tensor, Tensors};
+use flowrig_checkpoint::{Bytes, Dtype, Error, Tensor, Tensors};
 use flowrig_quant::{Activation, mxfp4};
 use flowrig_spec::{AttentionSpec, ExpertNames, FeedForwardSpec, LayerSpec, ModelSpec};
 
 use crate::linear::Storage;
+use crate::stacked::{Matrix, agree_on_order};
 use crate::stored::{damaged, share_order};
 use crate::weights::LayerWeights;
 use crate::{GatedWeights, LinearWeights, Weights};
+
+/// Of a cache in FP8. The integer caches find their own for each token.
+const CACHE_SCALES: [&str; 3] = [".k_scale", ".v_scale", ".kv_scale"];
 
 impl<'a> Weights<'a> {
     pub fn find(spec: &'a ModelSpec, tensors: &'a Tensors) -> Result<Self, Error> {
@@ -28,7 +32,7 @@ impl<'a> Weights<'a> {
         let layer = |(index, layer)| finder.layer(&format!("{prefix}{}.{index}.", names.layers), layer);
         let layers = spec.layers.iter().enumerate().map(layer).collect::<Result<_, _>>()?;
         let final_norm = finder.norm(prefix, names.final_norm, spec.hidden_size)?;
-        let is_foreign = |name: &str| names.foreign.iter().any(|part| name.contains(part));
+        let is_foreign = |name: &str| names.foreign.iter().chain(&CACHE_SCALES).any(|part| name.contains(part));
         let mut unused: Vec<_> =
             tensors.names().filter(|name| !finder.used.contains(*name) && !is_foreign(name)).collect();
         unused.sort_unstable();
@@ -77,7 +81,9 @@ pub(crate) struct Finder<'a> {
 impl<'a> Finder<'a> {
     /// If the checkpoint has none, the first choice is the one to name in the error.
     fn first_present<T>(&self, choices: &'static [T], tensor: impl Fn(&T) -> String) -> &'static T {
-        choices.iter().find(|choice| self.tensors.has(&tensor(choice))).unwrap_or(&choices[0])
+        let is_scaled = |name: &str| name.strip_suffix(".weight").is_some_and(|module| self.is_scaled(module));
+        let is_present = |name: String| self.tensors.has(&name) || is_scaled(&name);
+        choices.iter().find(|choice| is_present(tensor(choice))).unwrap_or(&choices[0])
     }
 
     pub fn tensor(&mut self, name: String, shape: &[usize]) -> Result<Tensor<'a>, Error> {
@@ -86,10 +92,25 @@ impl<'a> Finder<'a> {
         Ok(tensor)
     }
 
-    pub fn bytes(&mut self, name: String, shape: &[usize]) -> Result<Bytes<'a>, Error> {
-        let bytes = self.tensors.bytes(&name, shape)?;
+    pub fn raw(&mut self, name: String, dtype: Dtype, shape: &[usize]) -> Result<Bytes<'a>, Error> {
+        let bytes = self.tensors.raw(&name, dtype, shape)?;
         self.used.insert(name);
         Ok(bytes)
+    }
+
+    pub fn bytes(&mut self, name: String, shape: &[usize]) -> Result<Bytes<'a>, Error> {
+        self.raw(name, Dtype::U8, shape)
+    }
+
+    pub fn pass_over(&mut self, name: String) {
+        self.used.insert(name);
+    }
+
+    fn matrix(&mut self, module: &str, rows: usize, inputs: usize) -> Result<Matrix<'a>, Error> {
+        Ok(match self.scaled(module, rows, inputs)? {
+            Some(scaled) => Matrix::Scaled(scaled.into()),
+            None => Matrix::Tensor(self.tensor(format!("{module}.weight"), &[rows, inputs])?),
+        })
     }
 
     fn norm(&mut self, prefix: &str, module: &str, len: usize) -> Result<Tensor<'a>, Error> {
@@ -111,7 +132,11 @@ impl<'a> Finder<'a> {
             }
             return Ok((embeddings.map(Storage::Stored), Storage::Stored(output)));
         }
-        let mut table = |module: &str| self.tensor(format!("{module}.weight"), &[rows, inputs]);
+        let mut table = |module: &str| {
+            let mut matrix = self.matrix(module, rows, inputs)?;
+            matrix.give_up_order();
+            Ok::<_, Error>(matrix)
+        };
         let (embeddings, output) = match (table(embeddings), table(output)) {
             (embeddings, output) if !is_tied => (Some(embeddings?), output?),
             // As in Transformers, two tables that differ are both used, whatever the config says.
@@ -134,12 +159,13 @@ impl<'a> Finder<'a> {
         let stored = self.stored(&format!("{prefix}{}", modules[0]), shape.rows(), shape.inputs)?;
         for (module, &rows) in modules.iter().zip(if modules.len() == 1 { &all } else { rows }) {
             if stored.is_none() {
-                parts.push(self.tensor(format!("{prefix}{module}.weight"), &[rows, shape.inputs])?);
+                parts.push(self.matrix(&format!("{prefix}{module}"), rows, shape.inputs)?);
             }
             if bias {
                 biases.push(self.tensor(format!("{prefix}{module}.bias"), &[rows])?);
             }
         }
+        agree_on_order(&mut parts);
         Ok(shape.of(stored.map_or(Storage::Stacked(parts), Storage::Stored), biases))
     }
 
@@ -152,7 +178,8 @@ impl<'a> Finder<'a> {
         let shape = Shape::plain(self.spec.hidden_size, queries + 2 * keys);
         let mut qkv = self.linear(prefix, (names.qkv, &[queries, keys, keys]), shape, spec.qkv_bias)?;
         if let (true, Storage::Stacked(parts)) = (names.has_paired_heads, &mut qkv.storage) {
-            let rotated = parts.iter_mut().take(2).chain(qkv.biases.iter_mut().take(2));
+            let tensors = parts.iter_mut().filter_map(Matrix::tensor_mut);
+            let rotated = tensors.take(2).chain(qkv.biases.iter_mut().take(2));
             rotated.for_each(|tensor| *tensor = tensor.with_paired_heads(spec.head_size));
         }
         Ok(qkv)
@@ -233,13 +260,15 @@ impl<'a> Finder<'a> {
             }),
         };
         let mut experts = (0..count).map(expert).collect::<Result<Vec<_>, _>>()?;
+        agree_on_order(experts.iter_mut().flat_map(|expert| expert.gate_up.matrices()));
+        agree_on_order(experts.iter_mut().flat_map(|expert| expert.down.matrices()));
         share_order(&mut experts).ok_or_else(|| damaged(&format!("the experts of `{prefix}`")))?;
         Ok(experts)
     }
 
     fn stacked(&mut self, name: String, index: usize, count: usize, shape: Shape) -> Result<LinearWeights<'a>, Error> {
         let tensor = self.tensor(name, &[count, shape.rows(), shape.inputs])?;
-        Ok(shape.of(Storage::Stacked(vec![tensor.part(index, count)]), Vec::new()))
+        Ok(shape.of(Storage::Stacked(vec![Matrix::Tensor(tensor.part(index, count))]), Vec::new()))
     }
 
     fn stacked_modules(
@@ -252,7 +281,8 @@ impl<'a> Finder<'a> {
     ) -> Result<LinearWeights<'a>, Error> {
         let (mut parts, mut biases, Shape { inputs, outputs, .. }) = (Vec::new(), Vec::new(), shape);
         for module in modules {
-            parts.push(self.tensor(format!("{prefix}{module}.weight"), &[count, outputs, inputs])?.part(index, count));
+            let all = self.tensor(format!("{prefix}{module}.weight"), &[count, outputs, inputs])?;
+            parts.push(Matrix::Tensor(all.part(index, count)));
             if bias {
                 biases.push(self.tensor(format!("{prefix}{module}.bias"), &[count, outputs])?.part(index, count));
             }

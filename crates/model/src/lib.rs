@@ -13,6 +13,8 @@ mod linear;
 mod load;
 mod rotary;
 pub mod sampling;
+mod scaled;
+mod stacked;
 mod stored;
 mod walk;
 mod weights;

@@ -4,17 +4,14 @@ use std::io;
 use std::ops::Range;
 
 use flowrig_checkpoint::{Bytes, Tensor};
-use flowrig_quant::groups::{Codes, Layout, Part, Row, Scheme, input_group};
+use flowrig_quant::groups::{Part, Row, Scheme};
 use flowrig_quant::{Activation, FloatFormat, WeightFormat, mxfp4};
 
+use crate::stacked::{self, Matrix};
 use crate::stored::Stored;
 
-/// Of floats that are fused with a quantized tensor, as [`Row::of_floats`] leaves them.
-const FUSED_FLOATS: Layout = Layout { codes: Codes::Eight, group: input_group(false), has_minima: false };
-
 pub(crate) enum Storage<'a> {
-    /// Matrices with the same inputs, one below the other.
-    Stacked(Vec<Tensor<'a>>),
+    Stacked(Vec<Matrix<'a>>),
     /// A row for each input. The columns of gates and values alternate.
     Transposed(Tensor<'a>),
     /// The rows of gates and values alternate.
@@ -47,7 +44,7 @@ pub struct LinearWeights<'a> {
     pub(crate) is_table: bool,
 }
 
-impl LinearWeights<'_> {
+impl<'a> LinearWeights<'a> {
     pub fn row_count(&self) -> usize {
         self.outputs * self.activation.rows_per_output()
     }
@@ -59,17 +56,10 @@ impl LinearWeights<'_> {
         }
     }
 
-    /// The type of the first of its stacked tensors that is in blocks.
-    fn block_type(&self) -> Option<&'static str> {
-        let Storage::Stacked(parts) = &self.storage else { return None };
-        parts.iter().find_map(|part| Some(part.blocks?.name))
-    }
-
     /// The float format that loses nothing of the checkpoint's, unless that is quantized.
     pub(crate) fn float_format(&self) -> Option<FloatFormat> {
         match &self.storage {
-            Storage::Stacked(_) if self.block_type().is_some() => None,
-            Storage::Stacked(parts) => parts.iter().map(|part| part.format).reduce(FloatFormat::covering),
+            Storage::Stacked(matrices) => stacked::float_format(matrices).ok(),
             Storage::Transposed(tensor) => Some(tensor.format),
             Storage::Mxfp4 { .. } | Storage::Stored(_) => None,
         }
@@ -77,11 +67,14 @@ impl LinearWeights<'_> {
 
     /// Floats are served as `wanted`, or else as they are. What the checkpoint has quantized stays so.
     pub(crate) fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
-        if let Storage::Stored(stored) = &self.storage {
-            return stored.format();
-        }
-        if let Some(name) = self.block_type() {
-            return WeightFormat::Groups(name);
+        match &self.storage {
+            Storage::Stored(stored) => return stored.format(),
+            Storage::Stacked(matrices) => {
+                if let Err(name) = stacked::float_format(matrices) {
+                    return WeightFormat::Groups(name);
+                }
+            }
+            _ => {}
         }
         match (self.float_format(), wanted) {
             // No later layer averages out a table's errors.
@@ -94,19 +87,18 @@ impl LinearWeights<'_> {
 
     /// Of weights that the checkpoint has quantized.
     fn scheme(&self) -> Scheme {
-        if let Storage::Stored(stored) = &self.storage
-            && let Some(scheme) = stored.scheme()
-        {
-            return scheme;
+        match &self.storage {
+            Storage::Stacked(matrices) => stacked::scheme(matrices, self.inputs),
+            Storage::Stored(stored) => stored.scheme().expect("int8 has a size of its own"),
+            _ => {
+                let parts = vec![Part::uniform(self.row_count(), self.inputs, mxfp4::LAYOUT)];
+                Scheme { is_rotated: false, order: None, parts }
+            }
         }
-        let part = |part: &Tensor| {
-            Part::uniform(part.rows, self.inputs, part.blocks.map_or(FUSED_FLOATS, |blocks| blocks.layout))
-        };
-        let parts = match &self.storage {
-            Storage::Stacked(parts) => parts.iter().map(part).collect(),
-            _ => vec![Part::uniform(self.row_count(), self.inputs, mxfp4::LAYOUT)],
-        };
-        Scheme { is_rotated: false, order: None, parts }
+    }
+
+    pub(crate) fn matrices(&mut self) -> &mut [Matrix<'a>] {
+        if let Storage::Stacked(matrices) = &mut self.storage { matrices } else { &mut [] }
     }
 
     pub(crate) fn bytes(&self, wanted: Option<WeightFormat>) -> usize {
@@ -116,10 +108,9 @@ impl LinearWeights<'_> {
     /// Layers whose rows are not stored as such are read whole. Only experts are stored so, and each is small.
     pub fn rows(&self, format: WeightFormat) -> io::Result<Rows<'_>> {
         Ok(match &self.storage {
-            Storage::Stacked(parts) if matches!(format, WeightFormat::Groups(_)) => {
-                Rows::Groups(self.scheme(), Box::new(|range, rows| read_stacked_groups(parts, range, rows)))
+            Storage::Stacked(matrices) => {
+                stacked::rows(matrices, self.inputs, matches!(format, WeightFormat::Groups(_)))?
             }
-            Storage::Stacked(parts) => Rows::Floats(Box::new(|rows, values| read_stacked(parts, rows, values))),
             Storage::Stored(stored) => stored.rows()?,
             Storage::Transposed(tensor) => {
                 let stored = tensor.to_vec()?;
@@ -168,28 +159,4 @@ impl LinearWeights<'_> {
         let stored = self.biases.iter().map(Tensor::to_vec).collect::<io::Result<Vec<_>>>()?.concat();
         Ok((!stored.is_empty()).then(|| (0..self.row_count()).map(|row| stored[self.stored_row(row)]).collect()))
     }
-}
-
-fn read_stacked_groups(parts: &[Tensor], range: Range<usize>, rows: &mut [Row]) -> io::Result<()> {
-    let mut first = 0;
-    for part in parts {
-        for index in range.start.max(first)..range.end.min(first + part.rows) {
-            part.read_groups(index - first, &mut rows[index - range.start])?;
-        }
-        first += part.rows;
-    }
-    Ok(())
-}
-
-fn read_stacked(parts: &[Tensor], rows: Range<usize>, values: &mut [f32]) -> io::Result<()> {
-    let mut first = 0;
-    for part in parts {
-        let (start, end) = (rows.start.max(first), rows.end.min(first + part.rows));
-        if start < end {
-            let values = &mut values[(start - rows.start) * part.columns..(end - rows.start) * part.columns];
-            part.read_rows(start - first..end - first, values)?;
-        }
-        first += part.rows;
-    }
-    Ok(())
 }

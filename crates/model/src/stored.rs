@@ -7,6 +7,7 @@ use flowrig_checkpoint::{Bytes, Error, Tensor};
 use flowrig_quant::groups::{BLOCK, Part, Row, Scheme};
 use flowrig_quant::stored::{BITS, CODES, Codec, LEVELS, ORDER, ROW_SCALES, SCALES};
 use flowrig_quant::{WeightFormat, int8};
+use flowrig_spec::Method;
 
 use crate::find::Finder;
 use crate::linear::Storage;
@@ -27,7 +28,7 @@ impl<'a> Finder<'a> {
     /// `None` if the module is not stored so.
     pub(crate) fn stored(&mut self, module: &str, rows: usize, inputs: usize) -> Result<Option<Stored<'a>>, Error> {
         let (name, blocks) = (|tensor| format!("{module}.{tensor}"), inputs.div_ceil(BLOCK));
-        if !self.spec.is_stored() || !self.tensors.has(&name(CODES)) {
+        if self.spec.quantization.method != Method::Own || !self.tensors.has(&name(CODES)) {
             return Ok(None);
         }
         if !self.tensors.has(&name(BITS)) {

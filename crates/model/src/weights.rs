@@ -46,6 +46,10 @@ impl Weights<'_> {
         self.layers[0].qkv.float_format().unwrap_or(FloatFormat::Bf16)
     }
 
+    pub fn is_quantized(&self) -> bool {
+        self.linears().any(|linear| linear.float_format().is_none())
+    }
+
     /// Routers aside, which are tiny.
     fn linears(&self) -> impl Iterator<Item = &LinearWeights<'_>> {
         let attention = self.layers.iter().flat_map(|layer| [&layer.qkv, &layer.attention_output]);

@@ -124,6 +124,8 @@ pub struct Row {
 }
 
 impl Row {
+    pub const LAYOUT_OF_FLOATS: Layout = Layout { codes: Codes::Eight, group: input_group(false), has_minima: false };
+
     /// Makes it a row of `inputs` zeros, padded to whole blocks.
     pub fn reset(&mut self, inputs: usize) {
         fn zeros<T: Clone + Default>(values: &mut Vec<T>, len: usize) {
@@ -142,15 +144,11 @@ impl Row {
         self.minima[start / UNIT..][..len / UNIT].fill(minimum);
     }
 
-    /// Eight bits in groups, as activations are. It also serves floats that are fused with quantized tensors.
-    pub fn of_floats(values: &[f32], is_rotated: bool) -> Self {
-        let (mut row, mut values, group) = (Self::default(), values.to_vec(), input_group(is_rotated));
+    /// Eight bits in groups, for floats that are fused with quantized tensors, and for codes that fit no layout.
+    pub fn of_floats(values: &[f32]) -> Self {
+        let (mut row, group) = (Self::default(), Self::LAYOUT_OF_FLOATS.group);
         row.reset(values.len());
-        values.resize(row.levels.len(), 0.0);
-        if is_rotated {
-            int8::rotate(&mut values);
-        }
-        for (start, values) in (0..).step_by(group).zip(values.chunks_exact(group)) {
+        for (start, values) in (0..).step_by(group).zip(values.chunks(group)) {
             let peak = values.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap_or(0.0);
             let (scale, factor) = int8::scale_and_factor(peak);
             row.set_group(start, group, scale, 0.0);

@@ -10,6 +10,7 @@ pub mod groups;
 pub mod int4;
 pub mod int8;
 pub mod mxfp4;
+pub mod packed;
 pub mod stored;
 
 pub use activation::{Activation, Gate};

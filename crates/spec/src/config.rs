@@ -48,6 +48,10 @@ impl<'a> Fields<'a> {
         self.object.get(name).or_else(|| self.defaults.get(name)).filter(|value| !value.is_null())
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.object.keys().map(String::as_str)
+    }
+
     fn describe(&self, name: &str) -> (String, String) {
         let mut value = self.get(name).unwrap_or(&Value::Null).to_string();
         if let Some((cut, _)) = value.char_indices().nth(80) {

@@ -1,4 +1,5 @@
-//! What a model computes, read from its `config.json` or from the keys of a GGUF file. Internal to flowrig: nothing here is a stable API.
+//! What a model computes, read from its `config.json` or from the keys of a GGUF file. Internal to flowrig: nothing here
+//! is a stable API.
 //!
 //! This crate knows nothing of weights. It is the only one that knows model families by name.
 
@@ -7,9 +8,9 @@ mod families;
 mod features;
 mod gguf;
 mod names;
+mod quantization;
 mod read;
 mod rope;
-mod stored;
 #[cfg(test)]
 mod tests;
 
@@ -17,8 +18,8 @@ pub use config::ConfigError;
 pub use flowrig_quant::Gate;
 pub use gguf::GgufTensors;
 pub use names::{ExpertNames, Root, STORED as STORED_NAMES, TensorNames};
+pub use quantization::{Method, Quantization, stored_config};
 pub use rope::{Rope, RopeScaling};
-pub use stored::stored_config;
 
 /// Sizes, and the choices of each layer.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,6 +40,7 @@ pub struct ModelSpec {
     pub logit_cap: Option<f32>,
     pub layers: Vec<LayerSpec>,
     pub names: &'static TensorNames,
+    pub quantization: Quantization,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -121,11 +123,6 @@ impl ModelSpec {
     /// The longest context that has a RoPE of its own, if longer ones have another.
     pub fn short_len(&self) -> Option<usize> {
         self.layers.iter().find_map(|layer| layer.attention.rope.short_len())
-    }
-
-    /// Whether `flowrig quantize` has written its weights.
-    pub fn is_stored(&self) -> bool {
-        *self.names == STORED_NAMES
     }
 
     /// The weights of all linear layers and embedding tables.

@@ -5,7 +5,9 @@ use serde_json::Value;
 use crate::config::{ConfigError, Fields};
 use crate::families::{FAMILIES, Family, MULTIMODAL};
 use crate::features::listed_windows;
-use crate::{AttentionSpec, FeedForwardSpec, Gate, LayerSpec, ModelSpec, Rope, STORED_NAMES, stored};
+use crate::{
+    AttentionSpec, FeedForwardSpec, Gate, LayerSpec, Method, ModelSpec, Quantization, Rope, STORED_NAMES, quantization,
+};
 
 const MAX_LAYERS: usize = 4096;
 
@@ -34,16 +36,19 @@ pub(crate) fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
     if config.text("model_type")?.is_some_and(|given| given != text_type) {
         return Err(config.unsupported("model_type", format!("the type {text_type} there")));
     }
-    [root, &config].into_iter().try_for_each(|fields| check_support(fields, family))?;
+    [root, &config].into_iter().try_for_each(check_support)?;
+    let [outer, inner] = [root, &config].map(|fields| quantization::read(fields, family.quantization));
+    let quantization = outer?.or(inner?).unwrap_or_default();
 
     let defaults = family.defaults.parse().expect("a family's defaults are JSON");
     let config = config.with_defaults(&defaults);
     let mut spec = plain_decoder(&config, family)?;
     family.features.iter().try_for_each(|feature| feature(&config, &mut spec))?;
     multimodal.iter().flat_map(|outer| outer.features).try_for_each(|feature| feature(root, &mut spec))?;
-    if stored::is_stored(root)? {
+    if quantization.method == Method::Own {
         spec.names = &STORED_NAMES;
     }
+    spec.quantization = quantization;
     let has_window = spec.layers.iter().map(|layer| layer.attention.window.is_some());
     if listed_windows(&config, &spec)?.is_some_and(|listed| !has_window.eq(listed)) {
         return Err(config.unsupported("layer_types", "the layer types that its family and `sliding_window` imply"));
@@ -62,16 +67,7 @@ fn check_architecture(config: &Fields, known: &[&str]) -> Result<(), ConfigError
     }
 }
 
-fn check_support(config: &Fields, family: &Family) -> Result<(), ConfigError> {
-    if let Some(quantization) = config.object("quantization_config")? {
-        const FLOATS: &str = "bf16, f16 or f32 weights, and pass --quantization int8";
-        match quantization.text("quant_method")? {
-            None => return Err(config.unsupported("quantization_config", FLOATS)),
-            Some(stored::METHOD) => {}
-            method if method != family.quantization => return Err(quantization.unsupported("quant_method", FLOATS)),
-            _ => {}
-        }
-    }
+fn check_support(config: &Fields) -> Result<(), ConfigError> {
     match REFUSED.iter().find(|(name, harmless, _)| config.get(name).is_some_and(|value| value != harmless)) {
         Some((name, _, supported)) => Err(config.unsupported(name, *supported)),
         None => Ok(()),
@@ -122,5 +118,6 @@ fn plain_decoder(config: &Fields, family: &Family) -> Result<ModelSpec, ConfigEr
         logit_cap: None,
         layers: vec![LayerSpec { attention, feed_forward, output_norms: false }; layer_count],
         names: family.names,
+        quantization: Quantization::default(),
     })
 }

@@ -12,7 +12,7 @@ use std::ffi::OsString;
 
 pub use batch::BatchOptions;
 use clap::{Args, Parser};
-pub use model::{CachePrecision, DeviceKind, ModelOptions};
+pub use model::{CachePrecision, DeviceKind, ModelOptions, Quantization};
 pub use perplexity::PerplexityOptions;
 pub use quantize::QuantizeOptions;
 pub use serve::{Policy, ServeOptions};

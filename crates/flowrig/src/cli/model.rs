@@ -115,13 +115,20 @@ pub enum Quantization {
     Int8,
     /// Four-bit weights and eight-bit activations
     Int4,
+    /// vLLM's name for eight bits, which selects int8
+    Fp8,
+    /// As the model's files have it. vLLM's names for such files select this
+    #[value(aliases = ["awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "fbgemm_fp8", "gguf", "mxfp4"])]
+    Stored,
 }
 
 impl Quantization {
-    pub fn format(self) -> WeightFormat {
+    /// Of the weights that the model has in floats.
+    pub fn format(self) -> Option<WeightFormat> {
         match self {
-            Self::Int8 => WeightFormat::Int8,
-            Self::Int4 => WeightFormat::Int4,
+            Self::Int8 | Self::Fp8 => Some(WeightFormat::Int8),
+            Self::Int4 => Some(WeightFormat::Int4),
+            Self::Stored => None,
         }
     }
 }

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use flowrig_quant::WeightFormat;
 use flowrig_quantizer::Techniques;
 
-use super::model::Quantization;
 use crate::sizes::count_up_to;
 
 #[derive(Args)]
@@ -17,7 +17,7 @@ pub struct QuantizeOptions {
     pub revision: Option<String>,
     /// The format of the weights
     #[arg(long, short)]
-    pub quantization: Quantization,
+    quantization: Format,
     /// The folder to create
     #[arg(long, short, value_name = "FOLDER")]
     pub output: PathBuf,
@@ -35,6 +35,14 @@ pub struct QuantizeOptions {
     pub threads: Option<usize>,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    /// Eight bits, which need no calibration
+    Int8,
+    /// Four bits, and more where they matter most
+    Int4,
+}
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Technique {
     Table,
@@ -45,6 +53,13 @@ enum Technique {
 }
 
 impl QuantizeOptions {
+    pub fn format(&self) -> WeightFormat {
+        match self.quantization {
+            Format::Int8 => WeightFormat::Int8,
+            Format::Int4 => WeightFormat::Int4,
+        }
+    }
+
     pub fn techniques(&self) -> Techniques {
         let uses = |technique| !self.without.contains(&technique);
         Techniques {

@@ -9,7 +9,7 @@ use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::{Config, Executor};
 use tracing::{info, warn};
 
-use crate::cli::{CachePrecision, DeviceKind, ModelOptions};
+use crate::cli::{CachePrecision, DeviceKind, ModelOptions, Quantization};
 use crate::sizes::show_bytes;
 
 /// Attention reads the cache in slabs of this many tokens.
@@ -50,10 +50,10 @@ impl Hardware {
         if let Self::Gpu(_) = self {
             (float, cache) = (Some(FloatFormat::F16), Some(FloatFormat::F16.into()));
         }
-        match options.quantization {
+        match options.quantization.and_then(Quantization::format) {
             None => (float.map(WeightFormat::Float), cache.unwrap_or(float.unwrap_or(checkpoint).into())),
             // Sixteen bits lose nothing that eight-bit activations have kept.
-            Some(quantization) => (Some(quantization.format()), cache.unwrap_or(FloatFormat::Bf16.into())),
+            format => (format, cache.unwrap_or(FloatFormat::Bf16.into())),
         }
     }
 
@@ -85,6 +85,13 @@ impl Hardware {
         tokenizer_len: usize,
     ) -> Result<AnyDecoder> {
         let (weight_format, cache_format) = self.formats(options, weights.format());
+        match options.quantization {
+            Some(Quantization::Fp8) => info!("--quantization fp8 selects eight bits, which are int8"),
+            Some(Quantization::Stored) if !weights.is_quantized() => {
+                bail!("--quantization names a kind of file, but these weights are floats; use int8 or int4")
+            }
+            _ => {}
+        }
         let block_size = options.block_size.next_multiple_of(BLOCK_MULTIPLE);
         let weight_bytes = weights.bytes(weight_format);
         let format = Vec::from_iter(weights.formats(weight_format).iter().map(ToString::to_string)).join(" and ");
@@ -103,7 +110,7 @@ impl Hardware {
             block_size,
             max_bytes: match self {
                 Self::Gpu(adapter) if adapter.is_discrete() => options.cache_bytes().unwrap_or(usize::MAX),
-                _ => host_cache_bytes(options, weight_bytes, machine::available_memory())?,
+                _ => host_cache_bytes(options, weights, weight_bytes)?,
             },
             max_blocks: match options.cache_bytes() {
                 Some(_) => usize::MAX,
@@ -148,10 +155,15 @@ where
 }
 
 /// The cache takes its pages only as it fills, so too large a one would get the process killed hours later.
-fn host_cache_bytes(options: &ModelOptions, weight_bytes: usize, available: usize) -> Result<usize> {
+fn host_cache_bytes(options: &ModelOptions, weights: &Weights, weight_bytes: usize) -> Result<usize> {
+    let available = machine::available_memory();
     let Some(left) = available.checked_sub(weight_bytes) else {
-        let remedy =
-            if options.quantization.is_none() { "--quantization int8 or a smaller model" } else { "a smaller model" };
+        let remedy = match options.quantization.and_then(Quantization::format) {
+            _ if weights.is_quantized() => "a smaller model",
+            None => "--quantization int8 or a smaller model",
+            Some(WeightFormat::Int8) => "--quantization int4 or a smaller model",
+            Some(_) => "a smaller model",
+        };
         bail!(
             "the weights need {}, but only {} of memory is available; use {remedy}",
             show_bytes(weight_bytes),

@@ -8,24 +8,24 @@ use tempfile::TempDir;
 use crate::support::*;
 
 /// A checkpoint with a tokenizer, and what Transformers computes from it.
-fn family(name: &str) -> (TempDir, Value) {
+pub fn family(name: &str) -> (TempDir, Value) {
     let model = copy_of(&format!("families/transformers-5/{name}"));
     fs::copy(fixture("chat-bf16/tokenizer.json"), model.path().join("tokenizer.json")).unwrap();
     let expected = fs::read_to_string(model.path().join("expected.json")).unwrap().parse().unwrap();
     (model, expected)
 }
 
-/// The largest difference from the `expected` log-probabilities of the first `tokens`.
-fn difference(server: &Server, tokens: &Value, expected: &Value) -> f64 {
+/// From the `expected` log-probabilities of the first `tokens`.
+pub fn differences(server: &Server, tokens: &Value, expected: &Value) -> Vec<f64> {
     let prompt = &items(tokens)[..=items(expected).len()];
     let choice = server.complete(&json!({"prompt": prompt, "echo": true, "max_tokens": 0, "logprobs": 0}));
     let scored = &items(&choice["logprobs"]["token_logprobs"])[1..];
     assert_eq!(scored.len(), items(expected).len());
-    scored
-        .iter()
-        .zip(items(expected))
-        .map(|(a, b)| (a.as_f64().unwrap() - b.as_f64().unwrap()).abs())
-        .fold(0.0, f64::max)
+    scored.iter().zip(items(expected)).map(|(a, b)| (a.as_f64().unwrap() - b.as_f64().unwrap()).abs()).collect()
+}
+
+fn difference(server: &Server, tokens: &Value, expected: &Value) -> f64 {
+    differences(server, tokens, expected).into_iter().fold(0.0, f64::max)
 }
 
 #[test]

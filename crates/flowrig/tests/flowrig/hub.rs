@@ -30,6 +30,7 @@ enum Fault {
 struct State {
     fault: Fault,
     is_down: bool,
+    has_gguf: bool,
     downloads: Vec<String>,
 }
 
@@ -79,15 +80,15 @@ fn answer(mut connection: &TcpStream, state: &Mutex<State>) -> std::io::Result<(
     };
     let is_allowed = path.contains(ID) && head.iter().any(|line| line.ends_with("Bearer secret"));
     let (mut state, name) = (state.lock().unwrap(), path.rsplit('/').next().unwrap());
+    let folder = fixture(if state.has_gguf { "gguf" } else { "base-f16" });
     let (mut status, mut body) = match path {
         _ if state.is_down => return Ok(()),
         _ if !is_allowed => (401, Vec::new()),
         _ if path.starts_with("/api/") => {
-            let files =
-                fixture("base-f16").read_dir()?.map(|file| json!({"rfilename": file.unwrap().file_name().to_str()}));
+            let files = folder.read_dir()?.map(|file| json!({"rfilename": file.unwrap().file_name().to_str()}));
             (200, json!({"id": ID, "sha": COMMIT, "siblings": files.collect::<Vec<_>>()}).to_string().into())
         }
-        _ => (200, std::fs::read(fixture("base-f16").join(name))?),
+        _ => (200, std::fs::read(folder.join(name))?),
     };
     let is_download = method == "GET" && path.contains("/resolve/");
     let fault = if is_download && name == LAST_SHARD { state.fault.clone() } else { Fault::None };
@@ -129,6 +130,20 @@ fn a_model_is_downloaded_once_into_the_standard_cache_and_then_needs_no_hub() {
     hub.state.lock().unwrap().is_down = true;
     hub.serve(&mut hub.command(ID));
     hub.serve(hub.command(ID).env("HF_HUB_OFFLINE", "1"));
+}
+
+#[test]
+fn a_quantization_after_a_colon_downloads_only_that_gguf_files_parts() {
+    let hub = Hub::start();
+    hub.state.lock().unwrap().has_gguf = true;
+    for (id, words) in [(ID.into(), ":Q4_K_M"), (format!("{ID}:Q2_K"), "mixtral-quantized")] {
+        let error = Server::start(&mut hub.command(&id)).err().unwrap();
+        assert!(error.contains(words), "{error}");
+    }
+    let id = format!("{ID}:QUANTIZED");
+    Server::start(&mut hub.command(&id)).unwrap();
+    assert_eq!(hub.state.lock().unwrap().downloads, crate::gguf::PARTS);
+    Server::start(hub.command(&id).env("HF_HUB_OFFLINE", "1")).unwrap();
 }
 
 #[test]

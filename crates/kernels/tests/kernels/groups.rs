@@ -53,7 +53,7 @@ impl Layer {
         let weights = Vec::from_iter(self.rows.iter().map(Row::values));
         let outputs = weights.len() / activation.rows_per_output();
         let reference = |input: &Vec<f32>| {
-            let input = Row::of_floats(input, self.scheme.is_rotated).values();
+            let input = quantized(input, self.scheme.is_rotated);
             let output = |index: usize| match activation {
                 Activation::Gated(gate) => {
                     gate.apply(dot(&input, &weights[index]), dot(&input, &weights[outputs + index]))
@@ -76,6 +76,18 @@ impl Layer {
             }
         }
     }
+}
+
+/// As the product sees it.
+fn quantized(input: &[f32], is_rotated: bool) -> Vec<f32> {
+    if !is_rotated {
+        return Row::of_floats(input).values();
+    }
+    let block = |block: &[f32]| {
+        let int8::Row { codes, scale } = int8::Row::encode(block);
+        codes.into_iter().map(move |code| scale * f32::from(code))
+    };
+    input.chunks(BLOCK).flat_map(block).collect()
 }
 
 fn large_rows(seed: u64, rows: usize, columns: usize) -> Vec<Vec<f32>> {

@@ -23,7 +23,7 @@ const COPIED: [&str; 5] =
     [files::GENERATION_CONFIG, files::TOKENIZER, files::TOKENIZER_CONFIG, files::SPECIAL_TOKENS, files::CHAT_TEMPLATE];
 
 pub fn run(options: &QuantizeOptions) -> Result<()> {
-    let (started, format) = (Instant::now(), options.quantization.format());
+    let (started, format) = (Instant::now(), options.format());
     let threads = options.threads.unwrap_or_else(machine::threads);
     flowrig_quantizer::set_threads(threads)?;
     let mut flags = vec![format!("--model={}", options.model), format!("--threads={threads}"), "-q=int8".into()];
@@ -32,12 +32,12 @@ pub fn run(options: &QuantizeOptions) -> Result<()> {
         ModelOptions::from_flags(flags.into_iter().map(Into::into).collect()).map_err(|error| anyhow!(error))?;
     let output = Output::begin(&options.output)?;
     let source = SmallFiles::read(&sampler)?;
+    ensure!(source.folder.gguf().is_none(), "{:?} is a GGUF file; start from the model in safetensors", options.model);
     let given = options.calibration.as_ref().map(|path| texts::read(path, &source.model, options.calibration_tokens));
     let (given, tensors) = (given.transpose()?, source.folder.tensors()?);
     let weights = Weights::find(&source.spec, &tensors)?;
-    let is_floats = weights.formats(None).iter().all(|format| matches!(format, WeightFormat::Float(_)));
     ensure!(
-        is_floats,
+        !weights.is_quantized(),
         "{:?} is quantized already; serve it as it is, or start from its weights in floats",
         options.model
     );

@@ -1,25 +1,40 @@
-use flowrig_checkpoint::{Folder, files};
+use flowrig_checkpoint::Folder;
 use flowrig_cpu::{Cpu, Isa};
 use flowrig_gpu::{Adapter, Gpu};
-use flowrig_model::{CacheSettings, Decoder, Settings, Weights};
+use flowrig_model::{CacheSettings, Decoder, Settings, Weights, read_spec};
 use flowrig_quant::{CacheFormat, WeightFormat};
 use flowrig_scheduler::{Capacity, Config, Event, Executor, Masks, Request, RequestId, Scheduler, Token};
 use flowrig_spec::ModelSpec;
 
 pub const MODELS: [&str; 3] = ["chat-bf16", "base-f16", "base-f32"];
+pub const QUANTIZED_GGUF: &str = "gguf/mixtral-quantized-00001-of-00002.gguf";
 pub const TOKENIZER_LEN: usize = 400;
 
-/// The checkpoints that this version of Transformers wrote, at least one of each family.
-pub fn families(version: u32) -> Vec<String> {
-    let parent = format!("families/transformers-{version}");
-    let entries = crate::support::fixture(&parent).read_dir().unwrap();
+fn fixtures_in(parent: &str) -> Vec<String> {
+    let entries = crate::support::fixture(parent).read_dir().unwrap();
     let mut models = Vec::from_iter(entries.map(|entry| format!("{parent}/{}", entry.unwrap().file_name().display())));
     models.sort();
     models
 }
 
+/// The checkpoints that this version of Transformers wrote, at least one of each family.
+pub fn families(version: u32) -> Vec<String> {
+    fixtures_in(&format!("families/transformers-{version}"))
+}
+
+/// In bf16, at least one of each architecture.
+pub fn gguf_files() -> Vec<String> {
+    let is_model = |name: &String| name.ends_with(".gguf") && !name.contains("blocks") && !name.contains("quantized");
+    fixtures_in("gguf").into_iter().filter(is_model).collect()
+}
+
+/// Those of other people's tools.
+pub fn quantized_checkpoints() -> Vec<String> {
+    [fixtures_in("quantized"), vec![QUANTIZED_GGUF.into()]].concat()
+}
+
 pub fn spec(model: &str) -> ModelSpec {
-    ModelSpec::from_config(&folder(model).json(files::CONFIG).unwrap()).unwrap()
+    read_spec(&folder(model)).unwrap()
 }
 
 pub fn folder(model: &str) -> Folder {

@@ -7,7 +7,9 @@ use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::{Claim, Request, Sampling, Token};
 use rand::prelude::*;
 
-use super::run::{ALONE, Arithmetic, Hardware, MODELS, Run, Schedule, TOKENIZER_LEN, families, spec};
+use super::run::{
+    ALONE, Arithmetic, Hardware, MODELS, Run, Schedule, TOKENIZER_LEN, families, quantized_checkpoints, spec,
+};
 
 const MAX_LEN: usize = 220;
 
@@ -115,6 +117,17 @@ fn in_every_family() {
 #[test]
 fn in_every_family_in_int8() {
     check(&Hardware::cpus()[..1], 1..4, Some(WeightFormat::Int8), Some(FloatFormat::Bf16.into()), &families(5));
+}
+
+#[test]
+fn in_int4() {
+    check(&Hardware::cpus(), 2..6, Some(WeightFormat::Int4), None, &MODELS[..1]);
+    check(&Hardware::cpus(), 2..6, None, None, &["stored/int4-v1"]);
+}
+
+#[test]
+fn in_other_peoples_formats() {
+    check(&Hardware::cpus()[..1], 1..4, None, None, &quantized_checkpoints());
 }
 
 #[test]

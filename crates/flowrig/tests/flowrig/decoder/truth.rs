@@ -6,7 +6,7 @@ use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::Request;
 use serde_json::from_value;
 
-use super::run::{ALONE, Arithmetic, Hardware, MODELS, Run, families, folder, spec};
+use super::run::{ALONE, Arithmetic, Hardware, MODELS, Run, families, folder, gguf_files, quantized_checkpoints, spec};
 
 const FLOAT32: Option<WeightFormat> = Some(WeightFormat::Float(FloatFormat::F32));
 
@@ -14,9 +14,13 @@ fn all_families() -> Vec<String> {
     [families(4), families(5)].concat()
 }
 
-/// The mean difference from the log-probabilities in `expected.json`.
+/// The mean difference from the log-probabilities in `expected.json`, or beside a GGUF file.
 fn difference(arithmetic: Arithmetic) -> f32 {
-    let mut file = folder(arithmetic.model).json("expected.json").unwrap();
+    let name = match arithmetic.model.strip_suffix(".gguf") {
+        Some(stem) => format!("{}.json", stem.split("-0000").next().unwrap()),
+        None => format!("{}/expected.json", arithmetic.model),
+    };
+    let mut file: serde_json::Value = std::fs::read_to_string(crate::support::fixture(&name)).unwrap().parse().unwrap();
     let expected: Vec<f32> = from_value(file["logprobs"].take()).unwrap();
     let prompt = from_value(file["tokens"].take()).unwrap();
     let scored =
@@ -71,6 +75,18 @@ fn the_checkpoints_precision_stays_close() {
 fn int8_stays_close() {
     check(&Hardware::cpus(), &MODELS, Some(WeightFormat::Int8), Some(FloatFormat::Bf16.into()), |_| 0.12);
     check(&Hardware::cpus(), &families(4), Some(WeightFormat::Int8), Some(FloatFormat::Bf16.into()), |_| 0.12);
+}
+
+#[test]
+fn a_gguf_file_agrees_with_the_checkpoint_that_it_was_converted_from() {
+    let tolerance = |model: &str| if model.contains("mxfp4") { 0.03 } else { 1e-5 };
+    check(&Hardware::cpus()[..1], &gguf_files(), FLOAT32, Some(FloatFormat::F32.into()), tolerance);
+}
+
+/// What remains is the rounding of activations.
+#[test]
+fn a_quantized_checkpoint_agrees_with_its_own_weights_in_floats() {
+    check(&Hardware::cpus(), &quantized_checkpoints(), FLOAT32, Some(FloatFormat::F32.into()), |_| 0.06);
 }
 
 #[test]

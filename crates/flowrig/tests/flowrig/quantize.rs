@@ -1,0 +1,145 @@
+//! `flowrig quantize`, and the folders that it writes.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const TEXT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../LICENSE");
+const LAYER_FILE: &str = "model-00001-of-00004.safetensors";
+
+/// The error is the last line of the log.
+fn quantize(model: &Path, output: &Path, flags: &[&str]) -> Result<(), String> {
+    let mut command = flowrig("quantize", model);
+    let run = command.arg("-o").arg(output).args(["--calibration-tokens", "1024"]).args(flags).output().unwrap();
+    let log = String::from_utf8(run.stderr).unwrap();
+    assert!(matches!(run.status.code(), Some(0 | 1)), "{log}");
+    if run.status.success() { Ok(()) } else { Err(log.lines().last().unwrap().into()) }
+}
+
+fn quantized(model: &Path, flags: &[&str]) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    quantize(model, folder.path(), flags).unwrap();
+    folder
+}
+
+fn divergence(model: &Path, reference: &Path, flags: &[&str]) -> f64 {
+    let mut command = flowrig("perplexity", model);
+    command.args(["--text", TEXT, "--json", "--chunks", "4", "--chunk-tokens", "128", "--reference"]).arg(reference);
+    let figures: Value = serde_json::from_slice(&command.args(flags).output().unwrap().stdout).unwrap();
+    figures["kl_divergence"].as_f64().unwrap()
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+}
+
+#[test]
+fn calibration_beats_plain_rounding_which_says_so() {
+    let model = fixture("chat-bf16");
+    let plain = divergence(&model, &model, &["-q", "int4"]);
+    assert!(Server::of(&model, &["-q", "int4"]).log.contains("flowrig quantize"));
+    for flags in [&["-q", "int4"][..], &["-q", "int4", "--calibration", TEXT]] {
+        let folder = quantized(&model, flags);
+        let calibrated = divergence(folder.path(), &model, &[]);
+        assert!(calibrated < 0.8 * plain, "{calibrated} against {plain} with {flags:?}");
+        let server = Server::of(&folder, &[]);
+        assert!(!server.log.contains("flowrig quantize"), "{}", server.log);
+        server.post(CHAT, &json!({"messages": hello(), "max_tokens": 3}));
+    }
+}
+
+#[test]
+fn the_same_model_gives_the_same_files() {
+    let [first, second] = [0, 1].map(|_| quantized(&fixture("chat-bf16"), &["-q", "int4"]));
+    for name in names_in(first.path()) {
+        assert!(fs::read(first.path().join(&name)).unwrap() == fs::read(second.path().join(&name)).unwrap(), "{name}");
+    }
+}
+
+#[test]
+fn stored_int8_is_what_serve_makes() {
+    let (model, body) = (fixture("base-f16"), json!({"prompt": "Hi", "temperature": 0, "logprobs": 0}));
+    let servers = [Server::of(quantized(&model, &["-q", "int8"]), &[]), Server::of(&model, &["-q", "int8"])];
+    let [stored, made] = servers.map(|server| server.complete(&body));
+    assert_eq!(stored["text"], made["text"]);
+    let logprobs =
+        |choice: &Value| Vec::from_iter(items(&choice["logprobs"]["token_logprobs"]).iter().map(Value::as_f64));
+    assert!(logprobs(&stored).iter().zip(logprobs(&made)).all(|(a, b)| (a.unwrap() - b.unwrap()).abs() < 0.05));
+}
+
+#[test]
+fn every_family_can_be_quantized() {
+    for entry in fixture("families/transformers-5").read_dir().unwrap().map(Result::unwrap) {
+        let name = entry.file_name().into_string().unwrap();
+        let (model, expected) = crate::families::family(&name);
+        if name.contains("mxfp4") {
+            let error = quantize(model.path(), &model.path().join("out"), &["-q", "int4"]).unwrap_err();
+            assert!(error.contains("quantized already"), "{error}");
+            continue;
+        }
+        for (format, tolerance) in [("int8", 0.12), ("int4", 0.6)] {
+            let mean = mean_difference(&Server::of(quantized(model.path(), &["-q", format]), &[]), &expected);
+            assert!(mean < tolerance, "{name} in {format} differs by {mean}");
+        }
+    }
+}
+
+fn mean_difference(server: &Server, expected: &Value) -> f64 {
+    let differences = crate::families::differences(server, &expected["tokens"], &expected["logprobs"]);
+    differences.iter().sum::<f64>() / differences.len() as f64
+}
+
+/// These folders must never be written again. Their `expected.json` comes from a reader that follows the docs.
+#[test]
+fn the_first_version_of_the_format_opens() {
+    for name in ["stored/int4-v1", "stored/int8-v1"] {
+        let expected = fs::read_to_string(fixture(name).join("expected.json")).unwrap().parse().unwrap();
+        let mean = mean_difference(&Server::of(fixture(name), &[]), &expected);
+        assert!(mean < 0.07, "{name} differs by {mean}");
+    }
+}
+
+#[test]
+fn the_folder_appears_whole_or_not_at_all() {
+    let (model, parent) = (copy_of("base-f32"), tempfile::tempdir().unwrap());
+    let (output, weights) = (parent.path().join("out"), model.path().join("model.safetensors"));
+    let mut bytes = fs::read(&weights).unwrap();
+    let middle = bytes.len() * 3 / 16 * 4;
+    bytes[middle..][..400].fill(0xFF);
+    fs::write(weights, bytes).unwrap();
+    for flags in [&["-q", "int8"][..], &["-q", "int4"], &["-q", "int4", "--calibration", TEXT]] {
+        let error = quantize(model.path(), &output, flags).unwrap_err();
+        assert!(error.contains("not finite") && names_in(parent.path()).is_empty(), "{error}");
+    }
+
+    let left_by_a_kill = parent.path().join("out.flowrig-partial");
+    fs::create_dir(&left_by_a_kill).unwrap();
+    fs::write(left_by_a_kill.join("stale"), "").unwrap();
+    quantize(&fixture("base-f32"), &output, &["-q", "int8"]).unwrap();
+    assert_eq!(names_in(parent.path()), ["out"]);
+    assert!(!output.join("stale").exists());
+    assert!(quantize(&fixture("base-f16"), &output, &["-q", "int8"]).unwrap_err().contains("exists"));
+}
+
+#[test]
+fn a_damaged_or_later_folder_is_refused() {
+    let refusal = |change: &dyn Fn(&Path)| {
+        let folder = copy_of("stored/int4-v1");
+        change(folder.path());
+        Server::start(&mut flowrig("serve", &folder)).err().expect("the start fails")
+    };
+    let later = json!({"quantization_config": {"quant_method": "flowrig", "format_version": 2}});
+    assert!(refusal(&|folder| edit_json(&folder.join("config.json"), later.clone())).contains("a later flowrig"));
+    assert!(refusal(&|folder| fs::remove_file(folder.join(LAYER_FILE)).unwrap()).contains(LAYER_FILE));
+    let zero_the_data = |folder: &Path| {
+        let mut bytes = fs::read(folder.join(LAYER_FILE)).unwrap();
+        let data = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
+        bytes[data..].fill(0);
+        fs::write(folder.join(LAYER_FILE), bytes).unwrap();
+    };
+    assert!(refusal(&zero_the_data).contains("damaged"));
+}

@@ -1,0 +1,56 @@
+//! What users see of GPTQ, AWQ, FP8 and compressed-tensors checkpoints. `decoder` checks their arithmetic.
+
+use std::fs;
+
+use flowrig_checkpoint::Folder;
+use flowrig_model::{Weights, read_spec};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::support::*;
+
+fn checkpoint(name: &str) -> TempDir {
+    let model = copy_of(&format!("quantized/{name}"));
+    fs::copy(fixture("chat-bf16/tokenizer.json"), model.path().join("tokenizer.json")).unwrap();
+    model
+}
+
+#[test]
+fn codes_are_kept_where_a_layout_holds_them() {
+    for (name, expected) in [
+        ("llama-gptq4-reordered", "gptq"),
+        ("qwen3_moe-awq", "awq"),
+        ("llama-packed4", "compressed-tensors"),
+        ("mixtral-gptq4-reordered", "gptq, gptq as int8"),
+        ("qwen3-fp8", "fp8 as int8"),
+    ] {
+        let folder = Folder::local(fixture(&format!("quantized/{name}")));
+        let (spec, tensors) = (read_spec(&folder).unwrap(), folder.tensors().unwrap());
+        let formats =
+            Vec::from_iter(Weights::find(&spec, &tensors).unwrap().formats(None).iter().map(ToString::to_string));
+        assert_eq!(formats.join(", "), format!("{expected}, bf16"));
+    }
+}
+
+#[test]
+fn vllms_names_for_such_files_are_accepted_only_with_them() {
+    let server = Server::of(checkpoint("qwen3_moe-awq"), &["--quantization", "awq_marlin"]);
+    server.complete(&json!({"prompt": [5, 6], "max_tokens": 2}));
+    let error = Server::start(flowrig("serve", fixture("chat-bf16")).args(["-q", "gptq"])).err().unwrap();
+    assert!(error.contains("these weights are floats"), "{error}");
+    assert!(Server::of(fixture("chat-bf16"), &["-q", "fp8"]).log.contains("fp8 selects eight bits"));
+}
+
+#[test]
+fn a_config_that_does_not_fit_the_tensors_is_refused() {
+    for (quantization, words) in [
+        (json!({"quant_method": "gptq", "group_size": 16}), "fits no group size"),
+        (json!({"quant_method": "awq", "group_size": 32}), "q_proj.qweight"),
+        (json!(null), "q_proj.weight"),
+    ] {
+        let model = checkpoint("llama-gptq4-reordered");
+        edit_json(&model.path().join("config.json"), json!({"quantization_config": quantization}));
+        let error = Server::start(&mut flowrig("serve", &model)).err().unwrap();
+        assert!(error.contains(words), "{error}");
+    }
+}

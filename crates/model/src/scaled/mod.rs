@@ -1,0 +1,139 @@
+//! A matrix of a GPTQ, AWQ, FP8 or compressed-tensors checkpoint: a weight is `scale * (code - zero point)`.
+
+mod find;
+
+use std::io;
+
+use flowrig_checkpoint::{Bytes, Tensor};
+use flowrig_quant::groups::{Codes, Layout, Row, UNIT, input_group};
+use flowrig_quant::packed::{Format, Integers, fp8_value, transposed};
+
+#[derive(Clone, Copy)]
+struct IntegerTensor<'a> {
+    bytes: Bytes<'a>,
+    format: Format,
+}
+
+impl IntegerTensor<'_> {
+    fn read(&self) -> io::Result<Integers> {
+        Ok(self.format.decode(self.bytes.to_vec()?))
+    }
+}
+
+pub(crate) struct Scaled<'a> {
+    /// Of the format as it is, and as it is after rounding to eight bits.
+    names: [&'static str; 2],
+    /// FP8's bytes are read as signed ones.
+    codes: IntegerTensor<'a>,
+    is_fp8: bool,
+    /// `None` if all are zero.
+    zeros: Option<IntegerTensor<'a>>,
+    scales: Tensor<'a>,
+    /// The rows and the inputs that share a scale.
+    block: [usize; 2],
+    /// Each input's group, where that is not its block's.
+    groups: Option<Vec<u32>>,
+    /// The inputs that share a scale in memory. `None` if the codes fit no layout, and are rounded to eight bits.
+    run: Option<usize>,
+}
+
+impl Scaled<'_> {
+    pub fn rows(&self) -> usize {
+        self.codes.format.rows
+    }
+
+    fn inputs(&self) -> usize {
+        self.codes.format.columns
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.names[usize::from(self.run.is_none())]
+    }
+
+    fn group_of(&self, input: usize) -> usize {
+        self.groups.as_ref().map_or_else(|| input / self.block[1], |groups| groups[input] as usize)
+    }
+
+    /// The inputs, group by group.
+    fn sorted_inputs(&self) -> Vec<u32> {
+        let mut order = Vec::from_iter(0..self.inputs() as u32);
+        order.sort_by_key(|&input| self.group_of(input as usize));
+        order
+    }
+
+    fn longest_run(&self) -> Option<usize> {
+        let groups = Vec::from_iter(self.sorted_inputs().into_iter().map(|input| self.group_of(input as usize)));
+        let fits = |&run: &usize| !self.is_fp8 && groups.chunks(run).all(|run| run.first() == run.last());
+        [input_group(false), UNIT].into_iter().find(fits)
+    }
+
+    /// The input at each place in memory, unless they are in their own order.
+    pub fn order(&self) -> Option<Vec<u32>> {
+        self.run.and(self.groups.as_ref()).map(|_| self.sorted_inputs()).filter(|order| !order.is_sorted())
+    }
+
+    pub fn give_up_order(&mut self) {
+        self.run = self.run.filter(|_| self.order().is_none());
+    }
+
+    /// `None` if it is rounded as floats are.
+    pub fn layout(&self) -> Option<Layout> {
+        let codes = match self.codes.format.bits {
+            2 => Codes::Two,
+            ..=4 => Codes::linear(-8),
+            ..=6 => Codes::Six,
+            _ => Codes::Eight,
+        };
+        Some(Layout { codes, group: self.run?, has_minima: self.zeros.is_some() || codes == Codes::Two })
+    }
+
+    pub fn read(&self) -> io::Result<Contents<'_>> {
+        let mut scales = self.scales.to_vec()?;
+        if self.codes.format.is_transposed {
+            scales = transposed(&scales, self.scales.columns);
+        }
+        let zeros = self.zeros.as_ref().map(IntegerTensor::read).transpose()?;
+        Ok(Contents { matrix: self, codes: self.codes.read()?, zeros, scales, order: self.sorted_inputs() })
+    }
+}
+
+pub(crate) struct Contents<'a> {
+    matrix: &'a Scaled<'a>,
+    codes: Integers,
+    zeros: Option<Integers>,
+    scales: Vec<f32>,
+    order: Vec<u32>,
+}
+
+impl Contents<'_> {
+    /// The scale and the zero point of each of a row's groups.
+    fn grids(&self, row: usize) -> Vec<(f32, f32)> {
+        let (block, count) = (row / self.matrix.block[0], self.matrix.inputs().div_ceil(self.matrix.block[1]));
+        let zeros = self.zeros.as_ref().map_or_else(|| vec![0; count], |zeros| zeros.row(block));
+        self.scales[block * count..].iter().copied().zip(zeros.into_iter().map(f32::from)).collect()
+    }
+
+    pub fn read_floats(&self, row: usize, values: &mut [f32]) {
+        let grids = self.grids(row);
+        for (input, (value, code)) in values.iter_mut().zip(self.codes.row(row)).enumerate() {
+            let (scale, zero) = grids[self.matrix.group_of(input)];
+            *value = scale * (if self.matrix.is_fp8 { fp8_value(code.cast_unsigned()) } else { code.into() } - zero);
+        }
+    }
+
+    pub fn read_groups(&self, index: usize, row: &mut Row) {
+        let Some(Layout { codes, group: run, .. }) = self.matrix.layout() else {
+            let mut values = vec![0.0; self.matrix.inputs()];
+            self.read_floats(index, &mut values);
+            return *row = Row::of_floats(&values);
+        };
+        let (levels, grids, shift) =
+            (self.codes.row(index), self.grids(index), if codes == Codes::Two { 2 } else { 0 });
+        row.reset(levels.len());
+        row.levels.iter_mut().zip(&self.order).for_each(|(level, &input)| *level = levels[input as usize] + shift);
+        for (start, &input) in self.order.iter().enumerate().step_by(run) {
+            let (scale, zero) = grids[self.matrix.group_of(input as usize)];
+            row.set_group(start, run, scale, -scale * (zero + f32::from(shift)));
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! What a config says of its weights' quantization. The tensors say the rest.
+
+use serde_json::{Value, json};
+
+use crate::config::{ConfigError, Fields};
+
+const FIELD: &str = "quantization_config";
+const OWN_METHOD: &str = "flowrig";
+const OWN_VERSION: usize = 1;
+const COMPRESSED_FORMATS: [&str; 6] =
+    ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Method {
+    /// Floats, or tensors whose type or name says how they are held.
+    #[default]
+    None,
+    /// Written by `flowrig quantize`.
+    Own,
+    Gptq {
+        lowers_zeros: bool,
+    },
+    Awq,
+    Fp8,
+    CompressedTensors,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Quantization {
+    pub method: Method,
+    /// The rows and the inputs that may share a scale, unless all do. The last of a tensor may have fewer.
+    pub blocks: Vec<[usize; 2]>,
+}
+
+/// The value of `quantization_config`. Only people read `format`, since each tensor says how it is held.
+pub fn stored_config(format: &str) -> Value {
+    json!({"quant_method": OWN_METHOD, "format_version": OWN_VERSION, "format": format})
+}
+
+/// `native` is a method that only this family has.
+pub(crate) fn read(config: &Fields, native: Option<&str>) -> Result<Option<Quantization>, ConfigError> {
+    const METHODS: &str = "weights in floats, or one of the methods gptq, awq, fp8 and compressed-tensors";
+    let Some(fields) = config.object(FIELD)? else { return Ok(None) };
+    let method = fields.text("quant_method")?.ok_or_else(|| config.unsupported(FIELD, METHODS))?;
+    Ok(Some(match &*method.to_lowercase() {
+        OWN_METHOD if fields.required_size("format_version")? != OWN_VERSION => {
+            return Err(fields.unsupported("format_version", format!("version {OWN_VERSION}, or a later flowrig")));
+        }
+        OWN_METHOD => Quantization { method: Method::Own, blocks: Vec::new() },
+        "gptq" => gptq(&fields)?,
+        "awq" => awq(&fields)?,
+        "fp8" | "fbgemm_fp8" => fp8(&fields)?,
+        "compressed-tensors" => compressed_tensors(&fields)?,
+        method if Some(method) == native => Quantization::default(),
+        _ => return Err(fields.unsupported("quant_method", METHODS)),
+    }))
+}
+
+fn one_of(fields: &Fields, name: &str, known: &[&str]) -> Result<(), ConfigError> {
+    match fields.text(name)? {
+        Some(value) if !known.contains(&&*value.to_lowercase()) => Err(fields.unsupported(name, known.join(" or "))),
+        _ => Ok(()),
+    }
+}
+
+fn unset(fields: &Fields, name: &str) -> Result<(), ConfigError> {
+    match fields.get(name) {
+        Some(value) if *value != false && *value != json!({}) => Err(fields.unsupported(name, "no such setting")),
+        _ => Ok(()),
+    }
+}
+
+/// A size of -1 means whole rows.
+fn group(fields: &Fields) -> Result<Option<[usize; 2]>, ConfigError> {
+    match fields.get("group_size") {
+        Some(size) if *size == -1 => Ok(None),
+        _ => Ok(fields.size("group_size")?.map(|inputs| [1, inputs])),
+    }
+}
+
+fn block(fields: &Fields, name: &str) -> Result<Option<[usize; 2]>, ConfigError> {
+    let sizes = fields.list(name, "two sizes", |size| usize::try_from(size.as_u64()?).ok().filter(|&size| size > 0))?;
+    sizes.map(|sizes| sizes.try_into().map_err(|_| fields.invalid(name, "a list of two sizes"))).transpose()
+}
+
+/// `dynamic` has other settings for some modules.
+fn groups(fields: &Fields) -> Result<Vec<[usize; 2]>, ConfigError> {
+    let others = fields.get("dynamic").and_then(Value::as_object).into_iter().flat_map(|rules| rules.values());
+    let others = others.filter_map(Value::as_object).map(|rule| group(&Fields::of(rule)));
+    [group(fields)].into_iter().chain(others).filter_map(Result::transpose).collect()
+}
+
+fn gptq(fields: &Fields) -> Result<Quantization, ConfigError> {
+    let format = fields.either("checkpoint_format", "format");
+    one_of(fields, format, &["gptq", "gptq_v2"])?;
+    ["is_marlin_format", "rotation", "adapter"].iter().try_for_each(|name| unset(fields, name))?;
+    let lowers_zeros = !fields.text(format)?.is_some_and(|format| format.eq_ignore_ascii_case("gptq_v2"));
+    Ok(Quantization { method: Method::Gptq { lowers_zeros }, blocks: groups(fields)? })
+}
+
+fn awq(fields: &Fields) -> Result<Quantization, ConfigError> {
+    ["version", "format", "checkpoint_format"].iter().try_for_each(|name| one_of(fields, name, &["gemm"]))?;
+    ["rotation", "adapter"].iter().try_for_each(|name| unset(fields, name))?;
+    if fields.size("bits")?.is_some_and(|bits| bits != 4) {
+        return Err(fields.unsupported("bits", "four"));
+    }
+    Ok(Quantization { method: Method::Awq, blocks: groups(fields)? })
+}
+
+fn fp8(fields: &Fields) -> Result<Quantization, ConfigError> {
+    one_of(fields, "fmt", &["e4m3"])?;
+    // GPTQModel's tensors have the same names, but its scales divide.
+    unset(fields, "weight_scale_semantics")?;
+    Ok(Quantization { method: Method::Fp8, blocks: block(fields, "weight_block_size")?.into_iter().collect() })
+}
+
+fn compressed_tensors(fields: &Fields) -> Result<Quantization, ConfigError> {
+    one_of(fields, "format", &COMPRESSED_FORMATS)?;
+    unset(fields, "transform_config")?;
+    fields.object("sparsity_config")?.map_or(Ok(()), |sparsity| one_of(&sparsity, "format", &["dense"]))?;
+    let mut blocks = Vec::new();
+    if let Some(schemes) = fields.object("config_groups")? {
+        for name in schemes.names() {
+            let Some(scheme) = schemes.object(name)? else { continue };
+            one_of(&scheme, "format", &COMPRESSED_FORMATS)?;
+            let Some(weights) = scheme.object("weights")? else { continue };
+            one_of(&weights, "strategy", &["tensor", "channel", "group", "block"])?;
+            blocks.extend(group(&weights)?.into_iter().chain(block(&weights, "block_structure")?));
+        }
+    }
+    Ok(Quantization { method: Method::CompressedTensors, blocks })
+}

@@ -1,0 +1,150 @@
+#!/usr/bin/env python3
+"""Writes fixtures/quantized/: tiny models packed by AutoGPTQ, AutoAWQ and compressed-tensors, and one in FP8 blocks.
+
+Needs torch, Transformers 5, autoawq, compressed-tensors, and AutoGPTQ's folder `nn_modules/qlinear` in PYTHONPATH, since
+that package builds only with CUDA. Beside each model lies what float32 Transformers computes from its rounded weights.
+"""
+
+import json
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from awq.modules.linear.gemm import WQLinear_GEMM
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+from compressed_tensors.quantization.utils import calculate_qparams
+from make_family_fixtures import EXPERTS, QWEN_EXPERTS, SCORED_TOKENS, SIZES, make_config, randomise, score
+from qlinear_cuda import QuantLinear
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+FOLDER = Path(__file__).resolve().parent.parent / "fixtures" / "quantized"
+SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "head_dim": 16}
+FEW_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 64}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "mixtral": {**EXPERTS, **FEW_EXPERTS, "num_local_experts": 3},
+    "qwen3_moe": {**QWEN_EXPERTS, **FEW_EXPERTS, "num_experts": 3, "moe_intermediate_size": 32, "head_dim": 16},
+}
+Tensors = dict[str, Any]
+# Takes a module's name and weights. Gives its tensors, and the weights that they stand for.
+Packer = Callable[[str, Any], tuple[Tensors, Any]]
+
+
+def rounded(weight: Any, bits: int, groups: Any, symmetric: bool) -> tuple[Any, Any, Any]:
+    """A linear layer with the rounded weights, the scales and the zero points."""
+    parts = [weight[:, groups == group] for group in range(int(groups.max()) + 1)]
+    scales = torch.stack([2 * part.abs().amax(1) / (2**bits - 1) for part in parts], 1).half().float()
+    zeros = torch.full_like(scales, 2 ** (bits - 1)) + (0 if symmetric else torch.randint(-1, 2, scales.shape))
+    codes = ((weight / scales[:, groups]).round() + zeros[:, groups]).clamp(0, 2**bits - 1)
+    linear = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False)
+    linear.weight.data = (codes - zeros[:, groups]) * scales[:, groups]
+    return linear, scales, zeros
+
+
+def pack_gptq(config: dict[str, Any], module: str, weight: Any) -> tuple[Tensors, Any]:
+    (rows, inputs), size = weight.shape, config["group_size"]
+    groups = torch.arange(inputs, dtype=torch.int32) // (inputs if size == -1 else size)
+    if config["desc_act"]:
+        # Modules with the same input have the same order.
+        parent, _, own = module.rpartition(".")
+        seed = zlib.crc32(parent.encode()) + (own in ("o_proj", "down_proj", "w2"))
+        groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(seed))]
+    linear, scales, zeros = rounded(weight, config["bits"], groups, config["sym"])
+    packed = QuantLinear(config["bits"], size, inputs, rows, bias=False)
+    packed.pack(linear, scales, zeros, groups)
+    return {**packed.state_dict(), "scales": packed.scales.half()}, linear.weight.data
+
+
+def pack_awq(_: str, weight: Any) -> tuple[Tensors, Any]:
+    linear, scales, zeros = rounded(weight, 4, torch.arange(weight.shape[1]) // 32, symmetric=False)
+    packed = WQLinear_GEMM.from_linear(linear, 4, 32, scales=scales.T, zeros=zeros.T)
+    return packed.state_dict(), linear.weight.data
+
+
+def pack_fp8(_: str, weight: Any) -> tuple[Tensors, Any]:
+    scales = (1 + torch.rand(-(-weight.shape[0] // 24), -(-weight.shape[1] // 40))) / 300
+    spread = scales.repeat_interleave(24, 0).repeat_interleave(40, 1)[: weight.shape[0], : weight.shape[1]]
+    codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
+
+
+def pack_compressed(kind: str, arguments: Any, module: str, weight: Any) -> tuple[Tensors, Any]:
+    # One of the fused tensors stays in floats.
+    if module.endswith("k_proj"):
+        return {"weight": weight.bfloat16()}, weight
+    parts = weight.view(1 if arguments.strategy == "tensor" else len(weight), -1)
+    parts = parts.view(len(parts), -1, arguments.group_size or parts.shape[1])
+    scales, zeros = calculate_qparams(parts.amin(2), parts.amax(2), arguments)
+    if arguments.strategy == "tensor":
+        scales, zeros = scales.view(1), zeros.view(1)
+    scheme = QuantizationScheme(targets=["Linear"], weights=arguments)
+    compressor = BaseCompressor.get_value_from_registry(kind)
+    tensors = compressor.compress({"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}, scheme)
+    return tensors, compressor.decompress(tensors, scheme)["weight"]
+
+
+def gptq(bits: int, group_size: int, sym: bool, desc_act: bool) -> tuple[dict[str, Any], Packer]:
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": sym, "desc_act": desc_act}
+    return config, partial(pack_gptq, config)
+
+
+def compressed(kind: str, **fields: Any) -> tuple[dict[str, Any], Packer]:
+    arguments = QuantizationArgs(**fields)
+    groups = {"group_0": {"targets": ["Linear"], "weights": json.loads(arguments.model_dump_json())}}
+    config = {"quant_method": "compressed-tensors", "format": kind, "config_groups": groups}
+    return config, partial(pack_compressed, kind, arguments)
+
+
+# Each case's name starts with its model type.
+CASES: dict[str, tuple[dict[str, Any], Packer]] = {
+    "llama-gptq4-reordered": gptq(4, 32, sym=False, desc_act=True),
+    "qwen2-gptq3": gptq(3, 64, sym=True, desc_act=False),
+    "phi3-gptq2": gptq(2, 16, sym=False, desc_act=False),
+    "gemma2-gptq8": gptq(8, -1, sym=False, desc_act=True),
+    "mixtral-gptq4-reordered": gptq(4, 32, sym=True, desc_act=True),
+    "qwen3_moe-awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, pack_awq),
+    "qwen3-fp8": ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [24, 40]}, pack_fp8),
+    "llama-packed4": compressed("pack-quantized", num_bits=4, strategy="group", group_size=32, symmetric=False),
+    "mistral-int8": compressed("int-quantized", num_bits=8, strategy="channel"),
+    "granite-fp8": compressed("float-quantized", num_bits=8, type="float", strategy="tensor"),
+}
+
+
+def write_case(name: str, temporary: Path) -> None:
+    torch.manual_seed(0)
+    (quantization, pack), family, folder = CASES[name], name.partition("-")[0], FOLDER / name
+    model = AutoModelForCausalLM.from_config(make_config(family, {**SHAPE, **FAMILIES.get(family, {})}))
+    randomise(model)
+    model.to(torch.bfloat16).save_pretrained(temporary)
+    floats = load_file(temporary / "model.safetensors")
+    tensors = dict(floats)
+    for tensor in sorted(floats):
+        if ".layers." in tensor and floats[tensor].dim() == 2 and not tensor.endswith(".gate.weight"):
+            module = tensor.removesuffix(".weight")
+            packed, floats[tensor] = pack(module, tensors.pop(tensor).float())
+            tensors.update({f"{module}.{part}": values.contiguous() for part, values in packed.items()})
+    save_file({tensor: values.float() for tensor, values in floats.items()}, temporary / "rounded")
+    (temporary / "rounded").replace(temporary / "model.safetensors")
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    reference = AutoModelForCausalLM.from_pretrained(temporary, dtype=torch.float32, **options)
+    tokens = torch.randint(3, SIZES["vocab_size"], (SCORED_TOKENS,))
+
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    save_file(tensors, folder / "model.safetensors")
+    config = {**json.loads((temporary / "config.json").read_text()), "quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    expected = {"tokens": tokens.tolist(), "logprobs": score(reference, tokens)}
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    for case in CASES:
+        with tempfile.TemporaryDirectory() as directory:
+            write_case(case, Path(directory))
