@@ -93,7 +93,9 @@ impl Integers {
             words(bit / 32).iter().zip(words(bit / 32 + 1)).map(|(&low, &high)| level(low, high, bit)).collect()
         };
         match packing {
-            Packing::SignedBytes => bytemuck::cast_slice(&self.bytes[row * columns..][..columns]).into(),
+            Packing::SignedBytes => {
+                self.bytes[row * columns..][..columns].iter().map(|byte| byte.cast_signed()).collect()
+            }
             Packing::AlongRows => {
                 let words = words(row);
                 let at = |bit: usize| level(words[bit / 32], words[(bit / 32 + 1).min(row_words - 1)], bit);

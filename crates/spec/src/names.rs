@@ -134,11 +134,13 @@ pub(crate) const GPT_OSS: TensorNames = TensorNames {
 pub const STORED: TensorNames = TensorNames {
     roots: &[Root { decoder: "model", output: "output" }],
     foreign: &[],
+    is_exhaustive: true,
     embeddings: "embeddings",
     final_norm: "norm",
     layers: "layers",
     attention_norm: "attention_norm",
     qkv: &["qkv"],
+    has_paired_heads: false,
     head_norms: ["query_norm", "key_norm"],
     sinks: "sinks",
     attention_output: "attention_output",

@@ -37,24 +37,6 @@ pub(super) fn fetch<S: Simd>(&Tile { linear, panel, rows, .. }: &Tile, output: &
     }
 }
 
-/// The same as [`run`] for sums in memory, each row's after the other, that lack only their column's scale.
-pub(super) fn run_stored<S: Simd>(simd: S, stored: &[f32], inputs: &Inputs, tile: &Tile, output: &Output) {
-    const ROWS: usize = 8;
-    let scales = &tile.linear.scales[tile.panel * S::TILE_COLUMNS..][..S::TILE_COLUMNS];
-    vectorized!(simd, {
-        let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
-        for (rows, stored) in tile.rows.chunks(ROWS).zip(stored.chunks(ROWS * S::TILE_COLUMNS)) {
-            for (sums, stored) in sums.iter_mut().zip(stored.chunks_exact(S::TILE_COLUMNS)) {
-                for vector in 0..S::TILE_VECTORS {
-                    let column = vector * S::LANES;
-                    sums[vector] = simd.mul(simd.load(&stored[column..]), simd.load(&scales[column..]));
-                }
-            }
-            run(simd, &sums, inputs, &Tile { rows, ..*tile }, output);
-        }
-    });
-}
-
 #[inline(never)]
 pub(super) fn run<S: Simd>(
     simd: S,

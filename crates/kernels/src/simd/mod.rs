@@ -39,6 +39,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const INT8_TILE_ROWS: usize;
     /// Whether `dot_u8` is faster with narrow weights.
     const HAS_NARROW_DOT: bool = false;
+    /// Whether `mul_add` rounds only once.
+    const FUSES: bool = true;
 
     /// Calls `work` from a function that is compiled for this instruction set.
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
@@ -59,7 +61,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `a * b + c`, fused where the CPU can.
+    /// `a * b + c`
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// Gives `b` where either is NaN, as does `min`.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -100,6 +102,16 @@ pub(crate) trait Simd: Copy + Send + Sync {
         weights: Self::Vector,
         inputs: Self::Vector,
     ) -> Self::Vector;
+
+    /// `(vector - origin) * scale`, where the difference and `origin * scale` are exact.
+    #[inline(always)]
+    fn scale_difference(self, vector: Self::Vector, origin: f32, scale: Self::Vector) -> Self::Vector {
+        if Self::FUSES {
+            self.mul_add(vector, scale, self.mul(scale, self.splat(-origin)))
+        } else {
+            self.mul(self.sub(vector, self.splat(origin)), scale)
+        }
+    }
 
     /// Adds to each lane of `sums` the two products of its bf16 halves.
     #[inline(always)]

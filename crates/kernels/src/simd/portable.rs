@@ -38,6 +38,8 @@ impl Simd for Portable {
     const TILE_VECTORS: usize = 2;
     const FLOAT_TILE_ROWS: usize = 4;
     const INT8_TILE_ROWS: usize = 4;
+    // Without the instruction, `f32::mul_add` is a library call.
+    const FUSES: bool = false;
 
     #[inline(never)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -94,7 +96,6 @@ impl Simd for Portable {
         fn sub(a, b) { a - b }
         fn mul(a, b) { a * b }
         fn div(a, b) { a / b }
-        // Not fused: without the instruction, `f32::mul_add` is a library call.
         fn mul_add(a, b, c) { a * b + c }
         fn max(a, b) { if a > b { a } else { b } }
         fn min(a, b) { if a < b { a } else { b } }

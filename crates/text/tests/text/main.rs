@@ -1,6 +1,7 @@
 //! Tokenizers, templates, grammars and reply parsers, on the fixtures' vocabularies.
 
 mod conversations;
+mod gguf;
 mod grammars;
 mod harmony;
 mod replies;

@@ -1,30 +1,33 @@
 //! The product of a panel in groups and some rows.
 //!
-//! Each group is an exact integer sum, which is scaled and added to a float sum, in the order of the groups. For few rows
-//! the codes are decoded in registers. For many, a chunk of the panel is first widened to bytes, with the same result.
+//! Each group is an exact integer sum, which is scaled and added to a float sum, in the order of the groups. The first
+//! tile decodes the codes in registers. If more tiles follow, it leaves them its bytes, so all get the same result.
 
-use bytemuck::{cast, cast_slice, cast_slice_mut};
-use flowrig_quant::groups::{Codes, Layout, UNIT};
+use bytemuck::{cast, cast_slice};
+use flowrig_quant::groups::UNIT;
 use half::f16;
 
-use super::encode::InputRow;
+use super::encode::{InputUnit, input_units};
 use super::{LANE_BYTES, Run, UNIT_STEPS};
 use crate::linear::Packing;
 use crate::linear::encode::Inputs;
 use crate::linear::finish::{self, Output};
-use crate::linear::product::{Tile, TileRow};
+use crate::linear::product::Tile;
 use crate::matrix::padded;
 use crate::memory::{CACHE_LINE, prefetch, with_scratch};
 use crate::simd::{Simd, vectorized};
-use crate::tile::{MAX_TILE_VECTORS, with_tile_rows};
+use crate::tile::{MAX_TILE_VECTORS, Sums, with_tile_rows};
 
-/// Of one call, which widens the panel once for all of them.
-pub(in crate::linear) const MAX_ROWS: usize = 48;
-/// Half a tile of int8, since each sum takes two registers.
-const TILE_ROWS: usize = 3;
-const MIN_WIDENED_ROWS: usize = 2 * TILE_ROWS + 1;
-/// A widened chunk stays in the first-level cache.
-const CHUNK_UNITS: usize = 16;
+/// Of one call, which decodes the panel once for all of them.
+pub(in crate::linear) const MAX_ROWS: usize = 96;
+/// Adding an integer below 2^22 to this float's bits adds it to the float, which saves each sum its conversion.
+const ORIGIN: f32 = 1.5 * (1 << 23) as f32;
+
+/// What a tile does with the decoded bytes.
+type Role = u8;
+const ALONE: Role = 0;
+const FIRST: Role = 1;
+const LATER: Role = 2;
 
 /// Evaluates `$body` with the constant `$bits` set to the width of `$codes`.
 macro_rules! with_bits {
@@ -42,65 +45,46 @@ macro_rules! with_bits {
     };
 }
 
-/// Asks for the weights that are ahead, an equal share for each unit of each tile.
-#[derive(Clone, Copy)]
+/// Asks for the weights that are ahead, an equal share for each unit.
 struct Fetcher {
     next: *const u8,
-    due: *const u8,
     share: usize,
 }
 
 impl Fetcher {
     #[inline(always)]
-    fn fetch(&mut self) {
-        self.due = self.due.wrapping_add(self.share);
-        while self.next < self.due {
-            prefetch(self.next);
-            self.next = self.next.wrapping_add(CACHE_LINE);
-        }
+    fn fetch(&mut self, units: usize) {
+        let bytes = units * self.share;
+        (0..bytes.div_ceil(CACHE_LINE)).for_each(|line| prefetch(self.next.wrapping_add(line * CACHE_LINE)));
+        self.next = self.next.wrapping_add(bytes);
     }
 }
 
-/// Whole groups of one run.
-#[derive(Clone, Copy)]
-struct Chunk<'a> {
-    run: Run,
-    bytes: &'a [u8],
-    first_unit: usize,
-}
-
-struct Walk<'a> {
-    inputs: &'a Inputs<'a>,
-    row_units: usize,
-    fetcher: Fetcher,
-}
-
-pub(in crate::linear) fn run<S: Simd>(simd: S, inputs: &Inputs, tile: &Tile, output: &Output) {
-    let Packing::Groups(groups) = &tile.linear.packing else { unreachable!("the layers of a product are alike") };
-    finish::fetch::<S>(tile, output);
-    let (width, rows, row_units) = (S::TILE_COLUMNS, tile.rows, padded(tile.linear.inputs) / UNIT);
-    let share = tile.ahead.len().div_ceil(row_units * rows.len().div_ceil(TILE_ROWS));
-    let fetcher = Fetcher { next: tile.ahead.as_ptr(), due: tile.ahead.as_ptr(), share };
-    let mut walk = Walk { inputs, row_units, fetcher };
-    // A unit has a word for each step, and at most one for its scale and minimum.
-    with_scratch(width * (rows.len() + CHUNK_UNITS * (UNIT_STEPS + 1)), |memory| {
-        let (sums, widened) = memory.split_at_mut(width * rows.len());
-        sums.fill(0.0);
-        let (mut panel, mut first_unit) = (tile.linear.panel(tile.panel), 0);
-        for run in groups.panels[tile.panel].runs.iter() {
-            let (is_many, end) = (rows.len() >= MIN_WIDENED_ROWS, first_unit + run.units);
-            while first_unit < end {
-                let run = Run { units: if is_many { CHUNK_UNITS.min(end - first_unit) } else { run.units }, ..*run };
-                let bytes = panel.split_off(..width * run.bytes()).expect("the panel holds its runs");
-                let mut chunk = Chunk { run, bytes, first_unit };
-                if is_many && run.layout.codes != Codes::Eight {
-                    chunk = with_bits!(run.layout.codes, |BITS| widen::<S, BITS>(simd, chunk, cast_slice_mut(widened)));
-                }
-                walk.add(simd, &chunk, rows, sums);
-                first_unit += run.units;
-            }
+pub(in crate::linear) fn run<S: Simd>(simd: S, inputs: &Inputs, whole: &Tile, output: &Output) {
+    let tiles = whole.rows.len().div_ceil(S::INT8_TILE_ROWS);
+    let words = if tiles > 1 { S::TILE_COLUMNS * padded(whole.linear.inputs) / LANE_BYTES } else { 0 };
+    with_scratch(words, |decoded| {
+        let (mut rows, mut ahead) = (whole.rows, whole.ahead);
+        for left in (1..=tiles).rev() {
+            let is_first = left == tiles && tiles > 1;
+            let own = rows.split_off(..if is_first { S::INT8_TILE_ROWS } else { rows.len() / left });
+            let tile = &Tile {
+                rows: own.expect("there are rows"),
+                ahead: ahead.split_off(..ahead.len() / left).expect("it is a share"),
+                ..*whole
+            };
+            finish::fetch::<S>(tile, output);
+            with_tile_rows!(tile.rows.len(), S::INT8_TILE_ROWS, |ROWS| {
+                let sums = if const { ROWS == S::INT8_TILE_ROWS } && is_first {
+                    vectorized!(simd, multiply::<S, ROWS, FIRST>(simd, inputs, tile, decoded))
+                } else if tiles > 1 {
+                    vectorized!(simd, multiply::<S, ROWS, LATER>(simd, inputs, tile, decoded))
+                } else {
+                    vectorized!(simd, multiply::<S, ROWS, ALONE>(simd, inputs, tile, decoded))
+                };
+                finish::run(simd, &sums, inputs, tile, output)
+            });
         }
-        finish::run_stored(simd, sums, inputs, tile, output);
     });
 }
 
@@ -128,82 +112,94 @@ const fn unit_bytes<S: Simd>(bits: usize) -> usize {
     S::TILE_COLUMNS * UNIT * bits / 8
 }
 
-fn widen<'a, S: Simd, const BITS: usize>(
+/// What is left of a tile's inner dimension.
+struct Walk<'a, S: Simd, const ROWS: usize> {
     simd: S,
-    Chunk { run, bytes, first_unit }: Chunk,
-    widened: &'a mut [u8],
-) -> Chunk<'a> {
-    let wide = Run { layout: Layout { codes: Codes::Eight, ..run.layout }, ..run };
-    let widened = &mut widened[..S::TILE_COLUMNS * wide.bytes()];
-    vectorized!(simd, {
-        let (table, group_bytes) = (simd.load_table(&run.table), S::TILE_COLUMNS * run.layout.group_bytes());
-        let wide_groups = widened.chunks_exact_mut(S::TILE_COLUMNS * wide.layout.group_bytes());
-        for (group, wide_group) in bytes.chunks_exact(group_bytes).zip(wide_groups) {
-            let (codes, scales) = group.split_at(run.group_units() * unit_bytes::<S>(BITS));
-            let (wide_codes, wide_scales) = wide_group.split_at_mut(run.group_units() * unit_bytes::<S>(8));
-            wide_scales.copy_from_slice(scales);
-            let wide_units = cast_slice_mut::<_, f32>(wide_codes).chunks_exact_mut(UNIT_STEPS * S::TILE_COLUMNS);
-            for (unit, wide_unit) in codes.chunks_exact(unit_bytes::<S>(BITS)).zip(wide_units) {
-                for step in 0..UNIT_STEPS {
-                    for vector in 0..S::TILE_VECTORS {
-                        let levels = decode::<S, BITS>(simd, unit, table, step, vector);
-                        simd.store(levels, &mut wide_unit[step * S::TILE_COLUMNS + vector * S::LANES..]);
-                    }
-                }
-            }
-        }
-    });
-    Chunk { run: wide, bytes: widened, first_unit }
+    inputs: [&'a [InputUnit]; ROWS],
+    first_unit: usize,
+    panel: &'a [u8],
+    decoded: &'a mut [f32],
+    fetcher: Fetcher,
 }
 
-impl Walk<'_> {
-    fn add<S: Simd>(&mut self, simd: S, chunk: &Chunk, rows: &[TileRow], sums: &mut [f32]) {
-        for (rows, sums) in rows.chunks(TILE_ROWS).zip(sums.chunks_mut(TILE_ROWS * S::TILE_COLUMNS)) {
-            with_tile_rows!(rows.len(), TILE_ROWS, |ROWS| with_bits!(chunk.run.layout.codes, |BITS| {
-                if const { S::HAS_NARROW_DOT } && chunk.run.is_narrow {
-                    vectorized!(simd, self.add_tile::<S, BITS, ROWS, true>(simd, chunk, rows, sums))
-                } else {
-                    vectorized!(simd, self.add_tile::<S, BITS, ROWS, false>(simd, chunk, rows, sums))
-                }
-            }));
+#[inline(always)]
+fn multiply<S: Simd, const ROWS: usize, const ROLE: Role>(
+    simd: S,
+    inputs: &Inputs,
+    tile: &Tile,
+    decoded: &mut [f32],
+) -> Sums<S, ROWS> {
+    let Packing::Groups(groups) = &tile.linear.packing else { unreachable!("the layers of a product are alike") };
+    let units = padded(tile.linear.inputs) / UNIT;
+    let fetcher = Fetcher { next: tile.ahead.as_ptr(), share: tile.ahead.len().div_ceil(units) };
+    let panel = tile.linear.panel(tile.panel);
+    let mut walk = Walk { simd, inputs: [&[]; ROWS], first_unit: 0, panel, decoded, fetcher };
+    for (row, words) in inputs.rows::<ROWS>(tile.rows).into_iter().enumerate() {
+        walk.inputs[row] = input_units(words, units);
+    }
+    let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
+    for run in groups.panels[tile.panel].runs.iter() {
+        match (ROLE, const { S::HAS_NARROW_DOT } && run.is_narrow) {
+            (LATER, true) => walk.add::<8, true, ROLE>(run, &mut sums),
+            (LATER, false) => walk.add::<8, false, ROLE>(run, &mut sums),
+            (_, true) => with_bits!(run.layout.codes, |BITS| walk.add::<BITS, true, ROLE>(run, &mut sums)),
+            (_, false) => with_bits!(run.layout.codes, |BITS| walk.add::<BITS, false, ROLE>(run, &mut sums)),
         }
     }
-
-    #[inline(always)]
-    fn add_tile<S: Simd, const BITS: usize, const ROWS: usize, const NARROW: bool>(
-        &mut self,
-        simd: S,
-        Chunk { run, bytes, first_unit }: &Chunk,
-        rows: &[TileRow],
-        stored: &mut [f32],
-    ) {
-        let (width, group_units, mut fetcher) = (S::TILE_COLUMNS, run.group_units(), self.fetcher);
-        let (table, stored) = (simd.load_table(&run.table), &mut stored[..ROWS * width]);
-        let mut inputs = [InputRow { codes: &[], scales: &[], sums: &[] }; ROWS];
-        let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
-        for (row, words) in self.inputs.rows::<ROWS>(rows).into_iter().enumerate() {
-            inputs[row] = InputRow::new(words, self.row_units, *first_unit, run.units);
-            for vector in 0..S::TILE_VECTORS {
-                sums[row][vector] = simd.load(&stored[row * width + vector * S::LANES..]);
-            }
+    let scales = &tile.linear.scales[tile.panel * S::TILE_COLUMNS..][..S::TILE_COLUMNS];
+    for row in 0..ROWS {
+        for vector in 0..S::TILE_VECTORS {
+            sums[row][vector] = simd.mul(sums[row][vector], simd.load(&scales[vector * S::LANES..]));
         }
-        let mut first = 0;
-        for group in bytes.chunks_exact(width * run.layout.group_bytes()) {
-            let (codes, scales) = group.split_at(group_units * unit_bytes::<S>(BITS));
-            let (mut input_sums, mut integers) = ([0; ROWS], sums);
+    }
+    sums
+}
+
+impl<S: Simd, const ROWS: usize> Walk<'_, S, ROWS> {
+    #[inline(always)]
+    fn add<const BITS: usize, const NARROW: bool, const ROLE: Role>(&mut self, run: &Run, sums: &mut Sums<S, ROWS>) {
+        let (simd, width, units) = (self.simd, S::TILE_COLUMNS, run.group_units());
+        let (table, code_bytes) = (simd.load_table(&run.table), units * unit_bytes::<S>(run.layout.codes.bits()));
+        let (group_bytes, end) = (width * run.layout.group_bytes(), self.first_unit + run.units);
+        while self.first_unit < end {
+            let first = self.first_unit;
+            self.first_unit += units;
+            assert!(first < self.first_unit && self.first_unit < self.inputs[0].len());
+            let (codes, scales) = self.panel.split_off(..group_bytes).expect("the panel holds it").split_at(code_bytes);
+            let words = if ROLE == ALONE { 0 } else { units * UNIT_STEPS * width };
+            let decoded = self.decoded.split_off_mut(..words).expect("there is room for the panel");
+            let (mut input_sums, mut integers) = ([0; ROWS], [[simd.zero(); MAX_TILE_VECTORS]; ROWS]);
             for row in 0..ROWS {
-                input_sums[row] = inputs[row].sums[first + group_units].wrapping_sub(inputs[row].sums[first]);
-                integers[row] = [simd.splat(cast(-i32::from(run.offset) * input_sums[row])); MAX_TILE_VECTORS];
+                input_sums[row] = self.inputs[row][first + units].before.wrapping_sub(self.inputs[row][first].before);
+                let start = cast::<_, i32>(ORIGIN) - i32::from(run.offset) * input_sums[row];
+                integers[row] = [simd.splat(cast(start)); MAX_TILE_VECTORS];
             }
-            for (index, unit) in (first..).zip(codes.chunks_exact(unit_bytes::<S>(BITS))) {
-                fetcher.fetch();
+            if ROLE == LATER {
+                self.fetcher.fetch(units);
+            }
+            for index in 0..units {
+                if ROLE != LATER {
+                    self.fetcher.fetch(1);
+                }
+                let decoded = match ROLE {
+                    ALONE => &mut [],
+                    _ => &mut decoded[index * UNIT_STEPS * width..][..UNIT_STEPS * width],
+                };
                 for step in 0..UNIT_STEPS {
                     let mut levels = [simd.zero(); MAX_TILE_VECTORS];
                     for vector in 0..S::TILE_VECTORS {
-                        levels[vector] = decode::<S, BITS>(simd, unit, table, step, vector);
+                        levels[vector] = if ROLE == LATER {
+                            simd.load(&decoded[step * width + vector * S::LANES..])
+                        } else {
+                            let unit = &codes[index * unit_bytes::<S>(BITS)..][..unit_bytes::<S>(BITS)];
+                            decode::<S, BITS>(simd, unit, table, step, vector)
+                        };
+                        if ROLE == FIRST {
+                            simd.store(levels[vector], &mut decoded[step * width + vector * S::LANES..]);
+                        }
                     }
                     for row in 0..ROWS {
-                        let input = simd.splat(inputs[row].codes[index][step]);
+                        let input = simd.splat(self.inputs[row][first + index].codes[step]);
                         for vector in 0..S::TILE_VECTORS {
                             integers[row][vector] = simd.dot_u8::<NARROW>(integers[row][vector], levels[vector], input);
                         }
@@ -214,27 +210,20 @@ impl Walk<'_> {
             for vector in 0..S::TILE_VECTORS {
                 let scale = simd.load_f16(&scales[vector * S::LANES..]);
                 for row in 0..ROWS {
-                    let scale = simd.mul(scale, simd.splat(inputs[row].scales[first]));
-                    sums[row][vector] =
-                        simd.mul_add(simd.int_to_float(integers[row][vector]), scale, sums[row][vector]);
+                    let product = simd.scale_difference(integers[row][vector], ORIGIN, scale);
+                    let input_scale = simd.splat(self.inputs[row][first].scale);
+                    sums[row][vector] = simd.mul_add(product, input_scale, sums[row][vector]);
                 }
             }
             if run.layout.has_minima {
                 for vector in 0..S::TILE_VECTORS {
                     let minimum = simd.load_f16(&minima[..width][vector * S::LANES..]);
                     for row in 0..ROWS {
-                        let input_sum = simd.splat(inputs[row].scales[first] * input_sums[row] as f32);
+                        let input_sum = simd.splat(self.inputs[row][first].scale * input_sums[row] as f32);
                         sums[row][vector] = simd.mul_add(minimum, input_sum, sums[row][vector]);
                     }
                 }
             }
-            first += group_units;
         }
-        for row in 0..ROWS {
-            for vector in 0..S::TILE_VECTORS {
-                simd.store(sums[row][vector], &mut stored[row * width + vector * S::LANES..]);
-            }
-        }
-        self.fetcher = fetcher;
     }
 }

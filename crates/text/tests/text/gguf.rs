@@ -1,0 +1,52 @@
+//! Tokenizers that are rebuilt from a GGUF file's keys, against those that the keys came from.
+
+use flowrig_text::Tokenizer;
+use flowrig_text::gguf::TextFiles;
+use serde_json::{Value, json};
+
+use crate::{fixture, tokenizer};
+
+/// As llama.cpp's converter writes them: a token's score falls with the rank of its first merge.
+fn sentencepiece_keys() -> Value {
+    let file: Value = fixture("base-f16/tokenizer.json").parse().unwrap();
+    let mut entries = Vec::from_iter(file["model"]["vocab"].as_object().unwrap());
+    entries.sort_by_key(|(_, id)| id.as_u64());
+    let tokens = Vec::from_iter(entries.into_iter().map(|(token, _)| token.as_str()));
+    let join = |pair: &Value| [0, 1].map(|side| pair[side].as_str().unwrap()).concat();
+    let merged = Vec::from_iter(file["model"]["merges"].as_array().unwrap().iter().map(join));
+    let score = |token: &&str| merged.iter().position(|own| own == token).map_or(-1e9, |rank| -(rank as f64));
+    let role = |token: &&str| match *token {
+        "<unk>" => 2,
+        "<s>" | "</s>" => 3,
+        token if token.starts_with("<0x") => 6,
+        _ => 1,
+    };
+    json!({
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.scores": Vec::from_iter(tokens.iter().map(score)),
+        "tokenizer.ggml.token_type": Vec::from_iter(tokens.iter().map(role)),
+        "tokenizer.ggml.bos_token_id": tokens.iter().position(|&token| token == "<s>"),
+    })
+}
+
+#[test]
+fn sentencepiece_scores_give_the_ids_that_merges_do() {
+    let files = TextFiles::new(sentencepiece_keys().as_object().unwrap()).unwrap();
+    let (rebuilt, original) = (Tokenizer::from_json(&files.tokenizer).unwrap(), tokenizer("base-f16"));
+    for text in [include_str!("../../../../LICENSE"), "  é 😀語\n\nthe</s> Work", ""] {
+        let ids = original.encode(text, true).unwrap();
+        assert_eq!(rebuilt.encode(text, true).unwrap(), ids);
+        assert_eq!(rebuilt.decode(&ids), original.decode(&ids));
+    }
+}
+
+#[test]
+fn a_key_that_would_change_the_ids_is_refused_by_name() {
+    for (key, value) in [("model", json!("t5")), ("pre", json!("new")), ("remove_extra_whitespaces", json!(true))] {
+        let (mut keys, key) = (sentencepiece_keys(), format!("tokenizer.ggml.{key}"));
+        keys[&key] = value;
+        let error = TextFiles::new(keys.as_object().unwrap()).err().expect("it is refused").to_string();
+        assert!(error.contains(&key), "{error}");
+    }
+}
