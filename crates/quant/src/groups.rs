@@ -55,7 +55,7 @@ impl Codes {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub codes: Codes,
-    /// Weights that share a scale: 16 or 32, or 64 if they are rotated.
+    /// Weights that share a scale: 16 or 32, or twice that if they are rotated.
     pub group: usize,
     pub has_minima: bool,
 }

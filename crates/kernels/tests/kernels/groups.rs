@@ -95,7 +95,7 @@ fn large_rows(seed: u64, rows: usize, columns: usize) -> Vec<Vec<f32>> {
 }
 
 fn random_layout(random: &mut StdRng, is_rotated: bool) -> Layout {
-    let group = *[16, 32, 64][..2 + usize::from(is_rotated)].choose(random).unwrap();
+    let group = *[16, 32, 64][usize::from(is_rotated)..][..2].choose(random).unwrap();
     Layout { codes: *CODES.choose(random).unwrap(), group, has_minima: random.random() }
 }
 

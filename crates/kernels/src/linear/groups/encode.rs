@@ -1,13 +1,13 @@
 //! Activations in groups of int8.
 //!
-//! A row is its units, and one more that holds the sum of all codes. The weights' groups may then have any length up to
-//! that of the activations'.
+//! A row is its codes, and then a note for each group: its scale, the sum of its codes, and those of its two halves. The
+//! weights' groups may then be as long as the activations', or half as long.
 
-use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
-use flowrig_quant::groups::{UNIT, input_group};
+use bytemuck::{cast_slice, cast_slice_mut};
+use flowrig_quant::groups::input_group;
 use flowrig_quant::int8::scale_and_factor;
 
-use super::{Groups, UNIT_STEPS};
+use super::{Groups, LANE_BYTES};
 use crate::linear::EncodedRows;
 use crate::linear::encode::{Input, Inputs};
 use crate::linear::quantize::{RowScale, rotate};
@@ -15,22 +15,11 @@ use crate::matrix::padded;
 use crate::pool::Pool;
 use crate::simd::{Simd, math, vectorized};
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct InputUnit {
-    pub codes: [f32; UNIT_STEPS],
-    pub scale: f32,
-    /// The sum of all earlier units' codes.
-    pub before: i32,
-}
-
-const fn row_words(units: usize) -> usize {
-    (units + 1) * size_of::<InputUnit>() / size_of::<f32>()
-}
+pub(super) const NOTE_WORDS: usize = 4;
 
 #[inline(always)]
-pub(super) fn input_units(words: &[f32], units: usize) -> &[InputUnit] {
-    cast_slice(&words[..row_words(units)])
+pub(super) fn row_words(len: usize, is_rotated: bool) -> usize {
+    len / LANE_BYTES + len / input_group(is_rotated) * NOTE_WORDS
 }
 
 impl EncodedRows {
@@ -41,8 +30,8 @@ impl EncodedRows {
         input: &Input,
         &Groups { is_rotated, ref order, .. }: &Groups,
     ) -> Inputs<'_> {
-        let units = padded(input.matrix.columns()) / UNIT;
-        self.encode(simd, pool, input, row_words(units), &|values, scratch, words| {
+        let words = row_words(padded(input.matrix.columns()), is_rotated);
+        self.encode(simd, pool, input, words, &|values, scratch, words| {
             let (scratch, reordered) = scratch.split_at_mut(values.len());
             vectorized!(simd, {
                 if let Some(order) = order {
@@ -55,8 +44,8 @@ impl EncodedRows {
                 }
                 let values = if is_rotated { &*scratch } else { values };
                 match is_rotated {
-                    true => quantize::<S, { input_group(true) }>(simd, values, cast_slice_mut(words)),
-                    false => quantize::<S, { input_group(false) }>(simd, values, cast_slice_mut(words)),
+                    true => quantize::<S, { input_group(true) }>(simd, values, words),
+                    false => quantize::<S, { input_group(false) }>(simd, values, words),
                 }
             });
             RowScale::default()
@@ -65,26 +54,30 @@ impl EncodedRows {
 }
 
 #[inline(always)]
-fn quantize<S: Simd, const GROUP: usize>(simd: S, values: &[f32], units: &mut [InputUnit]) {
-    // Two passes, since one would wait for each group's division.
-    for (values, units) in values.chunks_exact(GROUP).zip(units.chunks_exact_mut(GROUP / UNIT)) {
+fn quantize<S: Simd, const GROUP: usize>(simd: S, values: &[f32], words: &mut [f32]) {
+    let (codes, notes) = words.split_at_mut(values.len() / LANE_BYTES);
+    let (groups, notes) = (values.as_chunks::<GROUP>().0, notes.as_chunks_mut::<NOTE_WORDS>().0);
+    // In separate passes, nothing waits for a division or a store.
+    for (values, note) in groups.iter().zip(&mut *notes) {
         let mut peak = simd.zero();
         for values in values.chunks_exact(S::LANES) {
             peak = simd.max_magnitude(peak, simd.load(values));
         }
-        let (scale, factor) = scale_and_factor(math::max_magnitude_lanes(simd, peak));
-        units.iter_mut().for_each(|unit| (unit.scale, unit.codes[0]) = (scale, factor));
+        (note[0], note[1]) = scale_and_factor(math::max_magnitude_lanes(simd, peak));
     }
-    let mut before = 0i32;
-    for (values, unit) in values.chunks_exact(UNIT).zip(&mut *units) {
-        let (factor, mut codes) = (simd.splat(unit.codes[0]), [0i8; UNIT]);
+    for ((values, codes), &[_, factor, ..]) in
+        groups.iter().zip(cast_slice_mut(codes).chunks_exact_mut(GROUP)).zip(&*notes)
+    {
         for (values, codes) in values.chunks_exact(S::LANES).zip(codes.chunks_exact_mut(S::LANES)) {
-            simd.store_i8(simd.round_to_int(simd.mul(simd.load(values), factor)), codes);
+            simd.store_i8(simd.round_to_int(simd.mul(simd.load(values), simd.splat(factor))), codes);
         }
-        (unit.codes, unit.before) = (cast(codes), before);
-        // A sum of unsigned bytes is one instruction.
-        let biased: i32 = codes.iter().map(|&code| i32::from(code.cast_unsigned() ^ 128)).sum();
-        before = before.wrapping_add(biased - 128 * UNIT as i32);
     }
-    units[values.len() / UNIT].before = before;
+    for (codes, note) in cast_slice::<_, u8>(codes).chunks_exact(GROUP).zip(notes) {
+        for half in 0..2 {
+            // A sum of unsigned bytes is one instruction.
+            let biased: i32 = codes[half * GROUP / 2..][..GROUP / 2].iter().map(|&code| i32::from(code ^ 128)).sum();
+            note[2 + half] = (biased - 128 * GROUP as i32 / 2) as f32;
+        }
+        note[1] = note[2] + note[3];
+    }
 }

@@ -51,7 +51,7 @@ impl Kernels {
 /// A panel takes the layouts that cover all parts that it has rows of.
 fn plan(source: &LinearSource<Row>, scheme: &Scheme, width: usize) -> Groups {
     let layouts = || scheme.parts.iter().flat_map(|part| &part.layouts);
-    assert!(layouts().all(|layout| input_group(scheme.is_rotated).is_multiple_of(layout.group)));
+    assert!(layouts().all(|layout| [layout.group, 2 * layout.group].contains(&input_group(scheme.is_rotated))));
     let runs_of = |parts: &Vec<usize>| {
         let covering =
             |block: usize| parts.iter().map(|&part| scheme.parts[part].layouts[block]).reduce(Layout::covering);

@@ -3,11 +3,11 @@
 //! Each group is an exact integer sum, which is scaled and added to a float sum, in the order of the groups. The first
 //! tile decodes the codes in registers. If more tiles follow, it leaves them its bytes, so all get the same result.
 
-use bytemuck::{cast, cast_slice};
-use flowrig_quant::groups::UNIT;
+use bytemuck::cast_slice;
+use flowrig_quant::groups::{UNIT, input_group};
 use half::f16;
 
-use super::encode::{InputUnit, input_units};
+use super::encode::{NOTE_WORDS, row_words};
 use super::{LANE_BYTES, Run, UNIT_STEPS};
 use crate::linear::Packing;
 use crate::linear::encode::Inputs;
@@ -20,6 +20,8 @@ use crate::tile::{MAX_TILE_VECTORS, Sums, with_tile_rows};
 
 /// Of one call, which decodes the panel once for all of them.
 pub(in crate::linear) const MAX_ROWS: usize = 96;
+/// Of a tile that decodes, which takes registers too.
+const DECODING_ROWS: usize = 4;
 /// Adding an integer below 2^22 to this float's bits adds it to the float, which saves each sum its conversion.
 const ORIGIN: f32 = 1.5 * (1 << 23) as f32;
 
@@ -45,29 +47,13 @@ macro_rules! with_bits {
     };
 }
 
-/// Asks for the weights that are ahead, an equal share for each unit.
-struct Fetcher {
-    next: *const u8,
-    share: usize,
-}
-
-impl Fetcher {
-    #[inline(always)]
-    fn fetch(&mut self, units: usize) {
-        let bytes = units * self.share;
-        (0..bytes.div_ceil(CACHE_LINE)).for_each(|line| prefetch(self.next.wrapping_add(line * CACHE_LINE)));
-        self.next = self.next.wrapping_add(bytes);
-    }
-}
-
 pub(in crate::linear) fn run<S: Simd>(simd: S, inputs: &Inputs, whole: &Tile, output: &Output) {
-    let tiles = whole.rows.len().div_ceil(S::INT8_TILE_ROWS);
-    let words = if tiles > 1 { S::TILE_COLUMNS * padded(whole.linear.inputs) / LANE_BYTES } else { 0 };
+    let later = whole.rows.len().saturating_sub(DECODING_ROWS).div_ceil(S::INT8_TILE_ROWS);
+    let words = if later > 0 { S::TILE_COLUMNS * padded(whole.linear.inputs) / LANE_BYTES } else { 0 };
     with_scratch(words, |decoded| {
         let (mut rows, mut ahead) = (whole.rows, whole.ahead);
-        for left in (1..=tiles).rev() {
-            let is_first = left == tiles && tiles > 1;
-            let own = rows.split_off(..if is_first { S::INT8_TILE_ROWS } else { rows.len() / left });
+        for left in (1..=later + 1).rev() {
+            let own = rows.split_off(..if left > later { DECODING_ROWS.min(rows.len()) } else { rows.len() / left });
             let tile = &Tile {
                 rows: own.expect("there are rows"),
                 ahead: ahead.split_off(..ahead.len() / left).expect("it is a share"),
@@ -75,14 +61,15 @@ pub(in crate::linear) fn run<S: Simd>(simd: S, inputs: &Inputs, whole: &Tile, ou
             };
             finish::fetch::<S>(tile, output);
             with_tile_rows!(tile.rows.len(), S::INT8_TILE_ROWS, |ROWS| {
-                let sums = if const { ROWS == S::INT8_TILE_ROWS } && is_first {
-                    vectorized!(simd, multiply::<S, ROWS, FIRST>(simd, inputs, tile, decoded))
-                } else if tiles > 1 {
-                    vectorized!(simd, multiply::<S, ROWS, LATER>(simd, inputs, tile, decoded))
+                let sums = &mut [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
+                if const { ROWS <= DECODING_ROWS } && later == 0 {
+                    vectorized!(simd, multiply::<S, ROWS, ALONE>(simd, inputs, tile, decoded, sums))
+                } else if const { ROWS == DECODING_ROWS } && left > later {
+                    vectorized!(simd, multiply::<S, ROWS, FIRST>(simd, inputs, tile, decoded, sums))
                 } else {
-                    vectorized!(simd, multiply::<S, ROWS, ALONE>(simd, inputs, tile, decoded))
-                };
-                finish::run(simd, &sums, inputs, tile, output)
+                    vectorized!(simd, multiply::<S, ROWS, LATER>(simd, inputs, tile, decoded, sums))
+                }
+                finish::run(simd, sums, inputs, tile, output)
             });
         }
     });
@@ -115,11 +102,15 @@ const fn unit_bytes<S: Simd>(bits: usize) -> usize {
 /// What is left of a tile's inner dimension.
 struct Walk<'a, S: Simd, const ROWS: usize> {
     simd: S,
-    inputs: [&'a [InputUnit]; ROWS],
-    first_unit: usize,
+    /// Each has `steps` words of codes, and then a note for each `1 << note_shift` of them.
+    inputs: [&'a [f32]; ROWS],
+    steps: usize,
+    note_shift: u32,
+    step: usize,
     panel: &'a [u8],
     decoded: &'a mut [f32],
-    fetcher: Fetcher,
+    /// Weights that are needed next, and how far each step moves in them.
+    ahead: (*const u8, usize),
 }
 
 #[inline(always)]
@@ -128,22 +119,20 @@ fn multiply<S: Simd, const ROWS: usize, const ROLE: Role>(
     inputs: &Inputs,
     tile: &Tile,
     decoded: &mut [f32],
-) -> Sums<S, ROWS> {
+    sums: &mut Sums<S, ROWS>,
+) {
     let Packing::Groups(groups) = &tile.linear.packing else { unreachable!("the layers of a product are alike") };
-    let units = padded(tile.linear.inputs) / UNIT;
-    let fetcher = Fetcher { next: tile.ahead.as_ptr(), share: tile.ahead.len().div_ceil(units) };
-    let panel = tile.linear.panel(tile.panel);
-    let mut walk = Walk { simd, inputs: [&[]; ROWS], first_unit: 0, panel, decoded, fetcher };
-    for (row, words) in inputs.rows::<ROWS>(tile.rows).into_iter().enumerate() {
-        walk.inputs[row] = input_units(words, units);
-    }
-    let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
+    let (len, group) = (padded(tile.linear.inputs), input_group(groups.is_rotated));
+    let (inputs, steps, note_shift) = (inputs.rows::<ROWS>(tile.rows), len / LANE_BYTES, (group / LANE_BYTES).ilog2());
+    assert!(inputs.iter().all(|row| row.len() >= row_words(len, groups.is_rotated)));
+    let (panel, ahead) = (tile.linear.panel(tile.panel), (tile.ahead.as_ptr(), tile.ahead.len().div_ceil(steps)));
+    let mut walk = Walk { simd, inputs, steps, note_shift, step: 0, panel, decoded, ahead };
     for run in groups.panels[tile.panel].runs.iter() {
         match (ROLE, const { S::HAS_NARROW_DOT } && run.is_narrow) {
-            (LATER, true) => walk.add::<8, true, ROLE>(run, &mut sums),
-            (LATER, false) => walk.add::<8, false, ROLE>(run, &mut sums),
-            (_, true) => with_bits!(run.layout.codes, |BITS| walk.add::<BITS, true, ROLE>(run, &mut sums)),
-            (_, false) => with_bits!(run.layout.codes, |BITS| walk.add::<BITS, false, ROLE>(run, &mut sums)),
+            (LATER, true) => walk.add::<8, true, ROLE>(run, sums),
+            (LATER, false) => walk.add::<8, false, ROLE>(run, sums),
+            (_, true) => with_bits!(run.layout.codes, |BITS| walk.add::<BITS, true, ROLE>(run, sums)),
+            (_, false) => with_bits!(run.layout.codes, |BITS| walk.add::<BITS, false, ROLE>(run, sums)),
         }
     }
     let scales = &tile.linear.scales[tile.panel * S::TILE_COLUMNS..][..S::TILE_COLUMNS];
@@ -152,78 +141,101 @@ fn multiply<S: Simd, const ROWS: usize, const ROLE: Role>(
             sums[row][vector] = simd.mul(sums[row][vector], simd.load(&scales[vector * S::LANES..]));
         }
     }
-    sums
 }
 
 impl<S: Simd, const ROWS: usize> Walk<'_, S, ROWS> {
     #[inline(always)]
     fn add<const BITS: usize, const NARROW: bool, const ROLE: Role>(&mut self, run: &Run, sums: &mut Sums<S, ROWS>) {
-        let (simd, width, units) = (self.simd, S::TILE_COLUMNS, run.group_units());
-        let (table, code_bytes) = (simd.load_table(&run.table), units * unit_bytes::<S>(run.layout.codes.bits()));
-        let (group_bytes, end) = (width * run.layout.group_bytes(), self.first_unit + run.units);
-        while self.first_unit < end {
-            let first = self.first_unit;
-            self.first_unit += units;
-            assert!(first < self.first_unit && self.first_unit < self.inputs[0].len());
+        let (simd, width, steps) = (self.simd, S::TILE_COLUMNS, run.layout.group / LANE_BYTES);
+        let (table, offset) = (simd.load_table(&run.table), simd.splat(-f32::from(run.offset)));
+        let (group_bytes, end) = (width * run.layout.group_bytes(), self.step + run.units * UNIT_STEPS);
+        let (code_bytes, is_half) =
+            (width * run.layout.group * run.layout.codes.bits() / 8, steps < 1 << self.note_shift);
+        while self.step < end {
+            let first = self.step;
+            self.step += steps;
+            assert!(first < self.step && self.step <= self.steps);
             let (codes, scales) = self.panel.split_off(..group_bytes).expect("the panel holds it").split_at(code_bytes);
-            let words = if ROLE == ALONE { 0 } else { units * UNIT_STEPS * width };
+            let words = if ROLE == ALONE { 0 } else { steps * width };
             let decoded = self.decoded.split_off_mut(..words).expect("there is room for the panel");
-            let (mut input_sums, mut integers) = ([0; ROWS], [[simd.zero(); MAX_TILE_VECTORS]; ROWS]);
+            let note = self.steps + (first >> self.note_shift) * NOTE_WORDS;
+            let input_sum = note + if is_half { 2 + (first >> (self.note_shift - 1) & 1) } else { 1 };
+            let inputs = self.inputs;
+            // SAFETY: each index is that of a step's codes or in its note, and the rows were checked to hold all.
+            let input = |row: usize, index: usize| unsafe { *inputs[row].get_unchecked(index) };
+
+            let mut integers = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
             for row in 0..ROWS {
-                input_sums[row] = self.inputs[row][first + units].before.wrapping_sub(self.inputs[row][first].before);
-                let start = cast::<_, i32>(ORIGIN) - i32::from(run.offset) * input_sums[row];
-                integers[row] = [simd.splat(cast(start)); MAX_TILE_VECTORS];
+                let start = simd.mul_add(simd.splat(input(row, input_sum)), offset, simd.splat(ORIGIN));
+                integers[row] = [start; MAX_TILE_VECTORS];
             }
-            if ROLE == LATER {
-                self.fetcher.fetch(units);
-            }
-            for index in 0..units {
-                if ROLE != LATER {
-                    self.fetcher.fetch(1);
-                }
-                let decoded = match ROLE {
-                    ALONE => &mut [],
-                    _ => &mut decoded[index * UNIT_STEPS * width..][..UNIT_STEPS * width],
-                };
-                for step in 0..UNIT_STEPS {
-                    let mut levels = [simd.zero(); MAX_TILE_VECTORS];
+            // A later tile has no registers to spare, and would spill if its steps were unrolled.
+            let (turn_steps, mut step) = (if ROLE == LATER { 1 } else { UNIT_STEPS }, first);
+            for turn in 0..steps / turn_steps {
+                for own_step in 0..turn_steps {
+                    self.fetch::<BITS>();
+                    let (mut levels, word) = ([simd.zero(); MAX_TILE_VECTORS], (step - first) * width);
                     for vector in 0..S::TILE_VECTORS {
+                        let lanes = word + vector * S::LANES..word + (vector + 1) * S::LANES;
                         levels[vector] = if ROLE == LATER {
-                            simd.load(&decoded[step * width + vector * S::LANES..])
+                            // SAFETY: it has `width` words for each of the group's steps.
+                            simd.load(unsafe { decoded.get_unchecked(lanes.clone()) })
                         } else {
-                            let unit = &codes[index * unit_bytes::<S>(BITS)..][..unit_bytes::<S>(BITS)];
-                            decode::<S, BITS>(simd, unit, table, step, vector)
+                            let unit = &codes[turn * unit_bytes::<S>(BITS)..][..unit_bytes::<S>(BITS)];
+                            decode::<S, BITS>(simd, unit, table, own_step, vector)
                         };
                         if ROLE == FIRST {
-                            simd.store(levels[vector], &mut decoded[step * width + vector * S::LANES..]);
+                            // SAFETY: as above.
+                            simd.store(levels[vector], unsafe { decoded.get_unchecked_mut(lanes) });
                         }
                     }
                     for row in 0..ROWS {
-                        let input = simd.splat(self.inputs[row][first + index].codes[step]);
+                        let input = simd.splat(input(row, step));
                         for vector in 0..S::TILE_VECTORS {
                             integers[row][vector] = simd.dot_u8::<NARROW>(integers[row][vector], levels[vector], input);
                         }
                     }
+                    step += 1;
                 }
             }
+
             let (scales, minima) = cast_slice::<_, f16>(scales).split_at(width);
             for vector in 0..S::TILE_VECTORS {
                 let scale = simd.load_f16(&scales[vector * S::LANES..]);
                 for row in 0..ROWS {
-                    let product = simd.scale_difference(integers[row][vector], ORIGIN, scale);
-                    let input_scale = simd.splat(self.inputs[row][first].scale);
-                    sums[row][vector] = simd.mul_add(product, input_scale, sums[row][vector]);
+                    integers[row][vector] = simd.scale_difference(integers[row][vector], ORIGIN, scale);
                 }
             }
+            let mut products = integers;
             if run.layout.has_minima {
                 for vector in 0..S::TILE_VECTORS {
                     let minimum = simd.load_f16(&minima[..width][vector * S::LANES..]);
                     for row in 0..ROWS {
-                        let input_sum = simd.splat(self.inputs[row][first].scale * input_sums[row] as f32);
-                        sums[row][vector] = simd.mul_add(minimum, input_sum, sums[row][vector]);
+                        let input_sum = simd.splat(input(row, input_sum));
+                        products[row][vector] = simd.mul_add(minimum, input_sum, products[row][vector]);
                     }
                 }
             }
+            for row in 0..ROWS {
+                let input_scale = simd.splat(input(row, note));
+                for vector in 0..S::TILE_VECTORS {
+                    sums[row][vector] = simd.mul_add(products[row][vector], input_scale, sums[row][vector]);
+                }
+            }
         }
+    }
+
+    #[inline(always)]
+    fn fetch<const BITS: usize>(&mut self) {
+        let (address, advance) = self.ahead;
+        prefetch(address);
+        // A step's codes, and one line for its share of the scales.
+        for line in 1..=(S::TILE_COLUMNS * LANE_BYTES * BITS / 8).div_ceil(CACHE_LINE) {
+            if line * CACHE_LINE >= advance {
+                break;
+            }
+            prefetch(address.wrapping_add(line * CACHE_LINE));
+        }
+        self.ahead.0 = address.wrapping_add(advance);
     }
 }
