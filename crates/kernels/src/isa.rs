@@ -11,9 +11,11 @@ pub struct Isa(pub(crate) Token);
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Token {
     #[cfg(target_arch = "x86_64")]
-    Avx512Bf16(Avx512<true>),
+    Avx512Bf16(Avx512<true, true>),
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512<false>),
+    Avx512Vnni(Avx512<true, false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512<false, false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     Portable(Portable),
@@ -25,6 +27,8 @@ impl Isa {
         let tokens = [
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Token::Avx512Bf16),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Token::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Token::Avx512),
             #[cfg(target_arch = "x86_64")]
@@ -47,7 +51,9 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512Bf16(_) => "avx512-vnni-bf16",
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_) => "avx512-vnni",
+            Token::Avx512Vnni(_) => "avx512-vnni",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Token::Avx2(_) => "avx2",
             Token::Portable(_) => "portable",
@@ -61,6 +67,8 @@ macro_rules! with_simd {
         match $isa.0 {
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Token::Avx512Bf16($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Token::Avx512Vnni($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Token::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]

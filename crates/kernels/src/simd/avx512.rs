@@ -1,39 +1,38 @@
-//! AVX-512 with VNNI (Cascade Lake and later), and with BF16 (Sapphire Rapids, Zen 4 and later).
+//! AVX-512 by itself (Skylake), with VNNI (Cascade Lake and later), and with BF16 (Sapphire Rapids, Zen 4 and later).
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use bytemuck::cast;
 use flowrig_quant::mxfp4;
 use half::{bf16, f16};
 
 use super::{Simd, intrinsics};
 use crate::format::{Bf16Pairs, Bf16Widened};
-use crate::integer::Int8Bytes;
+use crate::integer::{Int8Bytes, Int8Crossed};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512<const BF16: bool>(());
+pub(crate) struct Avx512<const VNNI: bool, const BF16: bool>(());
 
-impl<const BF16: bool> Avx512<BF16> {
+impl<const VNNI: bool, const BF16: bool> Avx512<VNNI, BF16> {
     pub fn detect() -> Option<Self> {
         let base = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
-        (base && (!BF16 || is_x86_feature_detected!("avx512bf16"))).then_some(Self(()))
+            && is_x86_feature_detected!("avx512vl");
+        let has_vnni = !VNNI || is_x86_feature_detected!("avx512vnni");
+        (base && has_vnni && (!BF16 || is_x86_feature_detected!("avx512bf16"))).then_some(Self(()))
     }
 }
 
 macro_rules! common {
     ($features:literal) => {
         type Vector = __m512;
-        type Int8 = Int8Bytes<128>;
 
         const LANES: usize = 16;
         // 24 sums, 4 weights and a broadcast input fill 29 of the 32 registers.
         const TILE_VECTORS: usize = 4;
         const FLOAT_TILE_ROWS: usize = 6;
-        const INT8_TILE_ROWS: usize = 6;
 
         #[inline(always)]
         fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -110,6 +109,17 @@ macro_rules! common {
             fn look_up_bytes(table: __m512, indices: __m512) -> __m512 {
                 _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_castps_si512(table), _mm512_castps_si512(indices)))
             }
+        }
+    };
+}
+
+macro_rules! vnni {
+    () => {
+        type Int8 = Int8Bytes<128>;
+
+        const INT8_TILE_ROWS: usize = 6;
+
+        intrinsics! {
             fn dot_u8<const NARROW: bool>(sums: __m512, weights: __m512, inputs: __m512) -> __m512 {
                 let (weights, inputs) = (_mm512_castps_si512(weights), _mm512_castps_si512(inputs));
                 _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sums), weights, inputs))
@@ -122,16 +132,49 @@ macro_rules! common {
     };
 }
 
-impl Simd for Avx512<false> {
+impl Simd for Avx512<false, false> {
+    type Bf16 = Bf16Widened;
+    type Int8 = Int8Crossed;
+
+    // The integer products are those of AVX2, and need registers for their own steps.
+    const INT8_TILE_ROWS: usize = 4;
+    const HAS_NARROW_DOT: bool = true;
+
+    common!("avx512f,avx512bw,avx512dq,avx512vl");
+
+    intrinsics! {
+        fn dot_u8<const NARROW: bool>(sums: __m512, weights: __m512, inputs: __m512) -> __m512 {
+            let (weights, inputs) = (_mm512_castps_si512(weights), _mm512_castps_si512(inputs));
+            let products = if NARROW {
+                _mm512_madd_epi16(_mm512_maddubs_epi16(weights, inputs), _mm512_set1_epi16(1))
+            } else {
+                let even_inputs = _mm512_srai_epi16::<8>(_mm512_slli_epi16::<8>(inputs));
+                let even = _mm512_madd_epi16(_mm512_and_si512(weights, _mm512_set1_epi16(0xFF)), even_inputs);
+                _mm512_add_epi32(even, _mm512_madd_epi16(_mm512_srli_epi16::<8>(weights), _mm512_srai_epi16::<8>(inputs)))
+            };
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sums), products))
+        }
+        fn dot_i8(sums: __m512, weights: __m512, input: &[f32]) -> __m512 {
+            let (weights, low_bytes) = (_mm512_castps_si512(weights), _mm512_set1_epi16(0xFF));
+            let even = _mm512_add_epi16(_mm512_and_si512(weights, low_bytes), _mm512_set1_epi32(cast(input[0])));
+            let odd = _mm512_add_epi16(_mm512_srli_epi16::<8>(weights), _mm512_set1_epi32(cast(input[1])));
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sums), _mm512_madd_epi16(even, odd)))
+        }
+    }
+}
+
+impl Simd for Avx512<true, false> {
     type Bf16 = Bf16Widened;
 
     common!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni");
+    vnni!();
 }
 
-impl Simd for Avx512<true> {
+impl Simd for Avx512<true, true> {
     type Bf16 = Bf16Pairs;
 
     common!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16");
+    vnni!();
 
     intrinsics! {
         fn dot_bf16(sums: __m512, a: __m512, b: __m512) -> __m512 {
