@@ -24,7 +24,7 @@ pub(crate) struct Addition<D: Device> {
 }
 
 impl<D: Device> Addition<D> {
-    fn add(
+    pub fn add(
         &self,
         device: &mut D,
         input: &D::Buffer,

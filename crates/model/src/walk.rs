@@ -116,26 +116,37 @@ impl<'a, D: Readable> Walk<'a, D> {
         let (weights, rows) = (&self.weights.layers[self.index], self.loader.settings.max_step_tokens);
         let gate_up = &weights.feed_forwards[expert].gate_up;
         let projection = self.loader.projection(&weights.feed_forward_norm, gate_up)?;
-        let (device, width, hidden) = (&mut self.loader.device, gate_up.inputs, &mut self.buffers.hidden);
-        let mut gated = device.buffer(rows, gate_up.outputs)?;
+        let (device, width) = (&mut self.loader.device, gate_up.inputs);
+        let (Buffers { hidden, unnormalised, .. }, mut gated) =
+            (&mut self.buffers, device.buffer(rows, gate_up.outputs)?);
         for tokens in tokens.chunks(rows) {
             for (row, &(token, _)) in tokens.iter().enumerate() {
                 device.write(&self.stream[token * width..][..width], hidden, row..row + 1);
             }
             device.project(&projection, hidden, &mut gated, 0..tokens.len());
             tokens.iter().enumerate().for_each(|(row, &(_, weight))| show(D::row(&gated, row), weight));
+            // With no other expert to wait for, these tokens are finished now, which saves gating them again.
+            if let Some(Layer { feed_forward: FeedForward::Dense { down, .. }, .. }) = &self.layer {
+                down.add(device, &gated, unnormalised, hidden, 0..tokens.len());
+                for (row, &(token, _)) in tokens.iter().enumerate() {
+                    self.stream[token * width..][..width].copy_from_slice(D::row(hidden, row));
+                }
+            }
         }
         Ok(())
     }
 
+    /// Comes after each expert has gated its tokens, once.
     pub fn finish_layer(&mut self) {
         let Self { loader: Loader { device, spec, settings, .. }, buffers, .. } = self;
         let layer = self.layer.take().expect("attention comes first");
-        for stream in self.stream.chunks_mut(settings.max_step_tokens * spec.hidden_size) {
-            let rows = 0..stream.len() / spec.hidden_size;
-            device.write(stream, &mut buffers.hidden, rows.clone());
-            layer.feed_forward(device, buffers, rows);
-            read::<D>(&buffers.hidden, stream, spec.hidden_size);
+        if let FeedForward::Routed { .. } = layer.feed_forward {
+            for stream in self.stream.chunks_mut(settings.max_step_tokens * spec.hidden_size) {
+                let rows = 0..stream.len() / spec.hidden_size;
+                device.write(stream, &mut buffers.hidden, rows.clone());
+                layer.feed_forward(device, buffers, rows);
+                read::<D>(&buffers.hidden, stream, spec.hidden_size);
+            }
         }
         self.index += 1;
     }

@@ -68,7 +68,7 @@ pub fn quantize<D: Readable>(
         Method::Int4 { walk, techniques } => Some(Calibrator { walk: *walk, techniques, spare_bits: [0.0; 2] }),
     };
     for (number, layer) in weights.layers.iter().enumerate() {
-        let (mut shard, prefix) = (Shard::default(), format!("{}.{}.{number}.", root.decoder, NAMES.layers));
+        let (mut shard, prefix) = (Shard::default(), format!("{}{}.{number}.", root.decoder, NAMES.layers));
         layer::add_small_tensors(&mut shard, &prefix, layer)?;
         let modules = Modules { prefix, is_routed: layer.router.is_some() };
         match &mut calibrator {
@@ -80,10 +80,10 @@ pub fn quantize<D: Readable>(
     }
 
     let mut shard = Shard::default();
-    shard.copy_vector(format!("{}.{}.weight", root.decoder, NAMES.final_norm), &weights.final_norm)?;
+    shard.copy_vector(format!("{}{}.weight", root.decoder, NAMES.final_norm), &weights.final_norm)?;
     shard.add_int8(root.output, Floats::batches(&weights.output)?)?;
     if let Some(embeddings) = &weights.embeddings {
-        shard.add_int8(&format!("{}.{}", root.decoder, NAMES.embeddings), Floats::batches(embeddings)?)?;
+        shard.add_int8(&format!("{}{}", root.decoder, NAMES.embeddings), Floats::batches(embeddings)?)?;
     }
     if let Some(Calibrator { techniques, .. }) = calibrator {
         shard.add_bytes(stored::LEVELS.into(), &[16], techniques.levels().map(i8::cast_unsigned).into());

@@ -132,7 +132,7 @@ pub(crate) const GPT_OSS: TensorNames = TensorNames {
 
 /// Of the models that `flowrig quantize` writes, in every family. Users keep those, so these names never change.
 pub const STORED: TensorNames = TensorNames {
-    roots: &[Root { decoder: "model", output: "output" }],
+    roots: &[Root { decoder: "model.", output: "output" }],
     foreign: &[],
     is_exhaustive: true,
     embeddings: "embeddings",
