@@ -45,7 +45,7 @@ impl Grid {
         let spread = (targets.iter().map(|target| target * target).sum::<f32>() / BLOCK as f32).sqrt();
         let (least, step) = match (clips, self.is_narrow) {
             (false, _) => (peak, 0.0),
-            (true, true) => (2.2 * spread, 0.06),
+            (true, true) => (f32::min(2.2 * spread, 0.85 * peak), 0.06),
             (true, false) => (0.92 * peak, 0.025),
         };
         std::array::from_fn(|trial| bf16::from_f32(least * (1.0 + step * trial as f32) / self.largest).to_f32())
@@ -140,13 +140,14 @@ mod tests {
     use crate::moments::Moments;
     use crate::plan;
 
+    const ROWS: usize = 64;
     const INPUTS: usize = 200;
 
     /// The squared error of the outputs, on other inputs than it was calibrated with.
     fn error(samples: usize, techniques: Techniques, mut spare_bits: f64) -> f32 {
         let random = &mut StdRng::seed_from_u64(1);
         let weights =
-            Floats { inputs: INPUTS, values: (0..8 * INPUTS).map(|_| random.random_range(-1.0..1.0)).collect() };
+            Floats { inputs: INPUTS, values: (0..ROWS * INPUTS).map(|_| random.random_range(-1.0..1.0)).collect() };
         // Neighbours are correlated, and a few channels are outliers.
         let mut input = || {
             let mut value = 0.0;
@@ -180,7 +181,7 @@ mod tests {
         let plain = Techniques { gptq: false, ..Techniques::ALL };
         let rounded = error(1500, plain, 0.0);
         assert!(error(1500, Techniques::ALL, 0.0) < 0.5 * rounded);
-        assert!(error(1500, plain, (4 * 8 * BLOCK) as f64) < 0.8 * rounded);
+        assert!(error(1500, plain, (4 * ROWS * BLOCK) as f64) < 0.8 * rounded);
         assert!(error(1500, Techniques { clipping: false, ..plain }, 0.0) > rounded);
     }
 

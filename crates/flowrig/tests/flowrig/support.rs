@@ -79,7 +79,7 @@ pub struct Server {
 
 impl Server {
     pub fn of(model: impl AsRef<Path>, flags: &[&str]) -> Self {
-        Self::start(flowrig("serve", model).args(flags)).unwrap()
+        Self::start(flowrig("serve", &model).args(flags)).unwrap()
     }
 
     /// The error is the last line of the log.

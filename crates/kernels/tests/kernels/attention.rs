@@ -146,10 +146,12 @@ fn attention_matches_the_reference_for_every_shape_and_option() {
     for sequence in plain.into_iter().chain(sequences_with_options()) {
         for (format, tolerance) in FORMATS {
             let expected = sequence.reference(format);
+            // Undoing the rotation gathers the error of a minimum from all channels into the first.
+            let gain = if let CacheFormat::Float(_) = format { 1.0 } else { (sequence.shape.head_size as f32).sqrt() };
             for mut kernels in kernels_for_each_isa(2) {
                 let case = format!("{} {format} {:?}", kernels.isa().name(), sequence.shape);
                 let actual = sequence.attend(&mut kernels, format, 16, 37);
-                assert_close(&actual.concat(), &expected.concat(), tolerance, &case);
+                assert_close(&actual.concat(), &expected.concat(), gain * tolerance, &case);
             }
         }
     }

@@ -83,10 +83,11 @@ fn a_gguf_file_agrees_with_the_checkpoint_that_it_was_converted_from() {
     check(&Hardware::cpus()[..1], &gguf_files(), FLOAT32, Some(FloatFormat::F32.into()), tolerance);
 }
 
-/// What remains is the rounding of activations.
+/// What remains is the rounding of activations, and of FP8 weights, to int8.
 #[test]
 fn a_quantized_checkpoint_agrees_with_its_own_weights_in_floats() {
-    check(&Hardware::cpus(), &quantized_checkpoints(), FLOAT32, Some(FloatFormat::F32.into()), |_| 0.06);
+    let tolerance = |model: &str| if model.ends_with("fp8") { 0.12 } else { 0.06 };
+    check(&Hardware::cpus(), &quantized_checkpoints(), FLOAT32, Some(FloatFormat::F32.into()), tolerance);
 }
 
 #[test]
