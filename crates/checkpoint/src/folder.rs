@@ -40,8 +40,18 @@ impl Folder {
     /// a model can be refused cheaply.
     pub fn locate(model: &str, revision: Option<&str>) -> Result<Self, Error> {
         let (path, revision) = (Path::new(model), revision.unwrap_or("main"));
-        let is_gguf = path.extension().is_some_and(|extension| extension == "gguf");
+        let is_gguf = path.extension().is_some_and(|extension| extension == "gguf") || Gguf::starts(path);
         if path.is_dir() {
+            let entries = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+            if !path.join(files::CONFIG).exists()
+                && let Some(file) = entries.filter(|file| Gguf::starts(file)).min()
+            {
+                return Err(Error::new(
+                    model,
+                    "it holds GGUF files",
+                    format!("give the path of one, such as {file:?}"),
+                ));
+            }
             Ok(Self::local(path.into()))
         } else if let Some((id, wanted)) = model.split_once(':').filter(|(id, _)| hub::is_id(id) && !path.exists()) {
             Self::of_gguf(&hub::locate_gguf(id, wanted, revision)?)

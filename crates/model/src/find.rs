@@ -18,6 +18,11 @@ const CACHE_SCALES: [&str; 3] = [".k_scale", ".v_scale", ".kv_scale"];
 impl<'a> Weights<'a> {
     pub fn find(spec: &'a ModelSpec, tensors: &'a Tensors) -> Result<Self, Error> {
         let (names, mut finder) = (spec.names, Finder { spec, tensors, used: HashSet::new() });
+        if spec.quantization == Default::default() && tensors.names().any(|name| name.ends_with(".qweight")) {
+            let problem = "its weights are packed, but config.json has no `quantization_config`";
+            let remedy = "add that field, with `quant_method` and the content of quantize_config.json";
+            return Err(Error::new(tensors.path().display(), problem, remedy));
+        }
         let root = finder.first_present(names.roots, |root| format!("{}{}.weight", root.decoder, names.final_norm));
         let prefix = root.decoder;
         let (inputs, outputs) = (spec.hidden_size, spec.vocab_size);

@@ -40,8 +40,9 @@ pub fn stored_config(format: &str) -> Value {
 /// `native` is a method that only this family has.
 pub(crate) fn read(config: &Fields, native: Option<&str>) -> Result<Option<Quantization>, ConfigError> {
     const METHODS: &str = "weights in floats, or one of the methods gptq, awq, fp8 and compressed-tensors";
-    let Some(fields) = config.object(FIELD)? else { return Ok(None) };
-    let method = fields.text("quant_method")?.ok_or_else(|| config.unsupported(FIELD, METHODS))?;
+    let field = config.either(FIELD, "compression_config");
+    let Some(fields) = config.object(field)? else { return Ok(None) };
+    let method = fields.text("quant_method")?.ok_or_else(|| config.unsupported(field, METHODS))?;
     Ok(Some(match &*method.to_lowercase() {
         OWN_METHOD if fields.required_size("format_version")? != OWN_VERSION => {
             return Err(fields.unsupported("format_version", format!("version {OWN_VERSION}, or a later flowrig")));
@@ -125,6 +126,9 @@ fn compressed_tensors(fields: &Fields) -> Result<Quantization, ConfigError> {
             one_of(&scheme, "format", &COMPRESSED_FORMATS)?;
             let Some(weights) = scheme.object("weights")? else { continue };
             one_of(&weights, "strategy", &["tensor", "channel", "group", "block"])?;
+            if weights.size("num_bits")? != Some(8) {
+                one_of(&weights, "type", &["int"])?;
+            }
             blocks.extend(group(&weights)?.into_iter().chain(block(&weights, "block_structure")?));
         }
     }

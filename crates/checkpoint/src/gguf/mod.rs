@@ -23,6 +23,14 @@ pub struct Gguf {
 }
 
 impl Gguf {
+    /// Whether a file starts as one does. In a cache, its name may be only a hash.
+    pub(crate) fn starts(path: &Path) -> bool {
+        let mut start = [0; 4];
+        path.is_file()
+            && File::open(path).and_then(|file| file.read_exact_at(&mut start, 0)).is_ok()
+            && start == *b"GGUF"
+    }
+
     /// `path` is any of its files.
     pub(crate) fn open(path: &Path) -> Result<Self, Error> {
         let paths = match path.file_name().and_then(|name| name.to_str()) {

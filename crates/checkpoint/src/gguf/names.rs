@@ -30,7 +30,10 @@ fn models<'a>(files: impl Iterator<Item = &'a str>) -> impl Iterator<Item = (&'a
 
 /// The first file of the one model whose name ends in `wanted`, or else what is wrong.
 pub(crate) fn choose<'a>(files: impl Iterator<Item = &'a str>, wanted: &str) -> Result<&'a str, String> {
-    let (models, ending) = (Vec::from_iter(models(files)), wanted.trim_end_matches(EXTENSION).to_lowercase());
+    let (mut models, ending) = (Vec::from_iter(models(files)), wanted.trim_end_matches(EXTENSION).to_lowercase());
+    // Of a model that is there both whole and split, the whole file has the shorter name.
+    models.sort_by_key(|&(name, stem)| (stem, name.len()));
+    models.dedup_by_key(|&mut (_, stem)| stem);
     // Not after `_`, or `K_M` would be a quantization.
     let is_wanted = |(_, stem): &&(&str, &str)| {
         stem.to_lowercase().strip_suffix(&ending).is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.', '/']))
@@ -57,6 +60,7 @@ mod tests {
         assert_eq!(chosen("q8_0"), Ok("Q8_0/a-Q8_0-00001-of-00002.gguf"));
         assert_eq!(chosen("b.Q4_0.gguf"), Ok("b.Q4_0.gguf"));
         assert!(chosen("Q4_0").unwrap_err().ends_with("end in Q4_0: a.Q4_0, b.Q4_0"));
+        assert_eq!(choose(["a-Q8_0-00001-of-00002.gguf", "a-Q8_0.gguf"].into_iter(), "Q8_0"), Ok("a-Q8_0.gguf"));
         assert!(chosen("Q2_K").unwrap_err().starts_with("none"));
     }
 }

@@ -102,7 +102,7 @@ impl Hardware {
         );
         if weights.formats(weight_format).contains(&WeightFormat::Int4) {
             warn!(
-                "int4 is not calibrated; `flowrig quantize MODEL -q int4 -o FOLDER` writes a far more accurate model"
+                "int4 is not calibrated; from safetensors, `flowrig quantize MODEL -q int4 -o FOLDER` does far better"
             );
         }
         let cache = CacheSettings {

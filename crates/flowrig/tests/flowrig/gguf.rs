@@ -44,6 +44,11 @@ fn any_part_of_a_split_file_serves_with_the_original_tokenizer_and_template() {
 }
 
 #[test]
+fn a_folder_of_them_names_one() {
+    assert!(refusal(&fixture("gguf")).contains("blocks.gguf"));
+}
+
+#[test]
 fn a_missing_part_a_cut_file_and_an_unsupported_type_are_named() {
     let folder = copy_of("gguf");
     let [first, second] = PARTS.map(|name| folder.path().join(name));

@@ -46,7 +46,7 @@ fn a_config_that_does_not_fit_the_tensors_is_refused() {
     for (quantization, words) in [
         (json!({"quant_method": "gptq", "group_size": 16}), "fits no group size"),
         (json!({"quant_method": "awq", "group_size": 32}), "q_proj.qweight"),
-        (json!(null), "q_proj.weight"),
+        (json!(null), "no `quantization_config`"),
     ] {
         let model = checkpoint("llama-gptq4-reordered");
         edit_json(&model.path().join("config.json"), json!({"quantization_config": quantization}));

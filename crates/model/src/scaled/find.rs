@@ -7,9 +7,8 @@ use flowrig_spec::Method;
 use super::{IntegerTensor, Scaled};
 use crate::find::Finder;
 
-/// They serve other ways of quantizing activations and the cache, or repeat the config. AutoGPTQ adds biases of zero.
-const NEEDLESS: [&str; 6] =
-    ["weight_shape", "input_scale", "input_zero_point", "output_scale", "input_scale_ub", "bias"];
+/// They serve other ways of quantizing activations and the cache, or repeat the config.
+const NEEDLESS: [&str; 5] = ["weight_shape", "input_scale", "input_zero_point", "output_scale", "input_scale_ub"];
 
 struct Names {
     format: [&'static str; 2],
@@ -108,6 +107,11 @@ impl<'a> Finder<'a> {
         let zeros = if has_zeros { self.zero_points(zeros_name, zeros, is_fp8)? } else { None };
         let groups = self.group_indices(name(names.groups), inputs, block[1])?;
         NEEDLESS.into_iter().for_each(|tensor| self.pass_over(name(tensor)));
+        // AutoGPTQ gives every module a bias, of zeros where the model has none.
+        let bias = self.tensors.get(&name("bias"), &[rows]).ok().and_then(|bias| bias.to_vec().ok());
+        if bias.is_some_and(|bias| bias.iter().all(|&value| value == 0.0)) {
+            self.pass_over(name("bias"));
+        }
         let matrix = Scaled { names: names.format, codes, is_fp8, zeros, scales, block, groups, run: None };
         Ok(Some(Scaled { run: matrix.longest_run(), ..matrix }))
     }

@@ -155,6 +155,7 @@ fn score_cap(file: &mut Translation) -> Applied {
 }
 
 fn local_rope(file: &mut Translation) -> Applied {
+    file.expect("attention.sliding_window_pattern", 6.into())?;
     file.copy(Positive, "rope.freq_base_swa", "rope_local_base_freq").map(drop)
 }
 

@@ -55,11 +55,15 @@ fn accept_harmless_keys(file: &mut Translation) -> Result<(), ConfigError> {
     let harmless = [
         ("attention.causal", json!(true)),
         ("attention.sliding_window", json!(0)),
+        ("pooling_type", json!(0)),
         ("expert_count", json!(0)),
+        ("expert_group_count", json!(1)),
+        ("expert_group_used_count", json!(1)),
         ("expert_used_count", json!(0)),
         ("expert_shared_feed_forward_length", json!(0)),
         ("expert_gating_func", json!(SOFTMAX)),
         ("rope.freq_base_swa", file.config["rope_theta"].clone()),
+        ("rope.scale_linear", json!(1.0)),
         ("rope.scaling.factor", json!(1.0)),
         ("rope.scaling.attn_factor", json!(1.0)),
     ];

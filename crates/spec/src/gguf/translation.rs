@@ -89,7 +89,9 @@ impl<'a> Translation<'a> {
 
     pub fn refuse_the_rest(&self) -> Result<(), ConfigError> {
         let mut own = self.keys.keys().filter_map(|key| key.strip_prefix(&self.prefix));
-        own.find(|key| !self.used.contains(*key)).map_or(Ok(()), |key| Err(self.unsupported(key, "no such key")))
+        let is_of_images = |key: &str| ["vision.", "mm."].iter().any(|start| key.starts_with(start));
+        own.find(|key| !self.used.contains(*key) && !is_of_images(key))
+            .map_or(Ok(()), |key| Err(self.unsupported(key, "no such key")))
     }
 
     /// Of a field that has been copied.

@@ -55,7 +55,7 @@ const STYLES: [Style; 7] = [
         adds_start: true,
         ..GPT2
     },
-    Style { names: &["dbrx"], words: Words::Letters { digits: 3 }, ..GPT2 },
+    Style { names: &["dbrx", "smaug-bpe"], words: Words::Letters { digits: 3 }, ..GPT2 },
     Style {
         names: &["qwen2", "deepseek-r1-qwen"],
         words: Words::Letters { digits: 1 },

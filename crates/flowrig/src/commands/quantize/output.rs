@@ -10,6 +10,7 @@ pub struct Output {
     /// Beside the target, so that a rename moves it. A later run empties one that a killed run has left.
     partial: PathBuf,
     folder: File,
+    is_complete: bool,
 }
 
 impl Output {
@@ -22,14 +23,32 @@ impl Output {
         );
         let target =
             if is_empty { target.canonicalize() } else { std::path::absolute(target) }.with_context(unwritable)?;
+        ensure!(
+            !std::env::current_dir().is_ok_and(|current| current == target),
+            "{target:?} is the current folder, which cannot be replaced; give --output a new folder in it"
+        );
         let partial = PathBuf::from_iter(target.components()).with_added_extension("flowrig-partial");
+        ensure!(!partial.is_symlink(), "{partial:?} is a link; remove it, or choose another --output");
         let folder = fs::create_dir_all(&partial).and_then(|()| File::open(&partial)).with_context(unwritable)?;
         // Some network file systems have no locks.
         if let Err(TryLockError::WouldBlock) = folder.try_lock() {
             bail!("another run is writing {target:?}; wait for that, or choose another --output");
         }
         partial.read_dir()?.try_for_each(|entry| fs::remove_file(entry?.path())).with_context(unwritable)?;
-        Ok(Self { target, partial, folder })
+        let output = Self { target, partial, folder, is_complete: false };
+        if is_empty {
+            output.prepare_to_replace()?;
+        }
+        Ok(output)
+    }
+
+    /// A mount point cannot be replaced, and only an attempt to move it tells one for certain.
+    fn prepare_to_replace(&self) -> Result<()> {
+        let (target, aside) = (&self.target, self.partial.join("aside"));
+        fs::rename(target, &aside)
+            .and_then(|()| fs::rename(&aside, target))
+            .with_context(|| format!("{target:?} cannot be replaced; give --output a new folder in it"))?;
+        Ok(self.folder.set_permissions(target.metadata()?.permissions())?)
     }
 
     pub fn path(&self) -> &Path {
@@ -37,7 +56,7 @@ impl Output {
     }
 
     /// Returns the size of its files.
-    pub fn finish(self) -> Result<usize> {
+    pub fn finish(mut self) -> Result<usize> {
         let mut bytes = 0;
         for entry in self.partial.read_dir()? {
             let file = File::open(entry?.path())?;
@@ -45,13 +64,42 @@ impl Output {
             bytes += file.metadata()?.len() as usize;
         }
         self.folder.sync_all()?;
-        fs::rename(&self.partial, &self.target).with_context(|| format!("{:?} cannot be created", self.target))?;
+        self.is_complete = true;
+        let Self { target, partial, .. } = &self;
+        fs::rename(partial, target)
+            .with_context(|| format!("the model is finished in {partial:?}, but cannot be moved to {target:?}"))?;
         Ok(bytes)
     }
 }
 
 impl Drop for Output {
     fn drop(&mut self) {
-        fs::remove_dir_all(&self.partial).ok();
+        if !self.is_complete {
+            fs::remove_dir_all(&self.partial).ok();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_finished_model_that_cannot_be_moved_is_kept() {
+        let parent = tempfile::tempdir().unwrap();
+        let output = Output::begin(&parent.path().join("out")).unwrap();
+        let weights = output.path().join("weights");
+        fs::write(&weights, "1").unwrap();
+        fs::create_dir_all(parent.path().join("out/other")).unwrap();
+        assert!(output.finish().unwrap_err().to_string().contains("out.flowrig-partial"));
+        assert!(weights.exists());
+    }
+
+    #[test]
+    fn files_behind_a_link_are_left_alone() {
+        let (parent, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        fs::write(other.path().join("notes"), "1").unwrap();
+        std::os::unix::fs::symlink(&other, parent.path().join("out.flowrig-partial")).unwrap();
+        assert!(Output::begin(&parent.path().join("out")).is_err() && other.path().join("notes").exists());
     }
 }
