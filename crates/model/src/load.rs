@@ -65,7 +65,7 @@ impl<D: Device> Loader<'_, D> {
         self.scaled_norm(gains, 1.0, self.spec.norm_epsilon)
     }
 
-    fn residual_norm(&mut self, gains: &Tensor, scale: f32) -> io::Result<D::Norm> {
+    pub fn residual_norm(&mut self, gains: &Tensor, scale: f32) -> io::Result<D::Norm> {
         self.scaled_norm(gains, scale, self.spec.norm_epsilon / self.spec.residual_scale.powi(2))
     }
 

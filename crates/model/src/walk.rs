@@ -150,6 +150,19 @@ impl<'a, D: Readable> Walk<'a, D> {
         }
         self.index += 1;
     }
+
+    /// After the last layer, shows each token's input to the output layer.
+    pub fn finish(&mut self, mut show: impl FnMut(&[f32])) -> io::Result<()> {
+        let norm = self.loader.residual_norm(&self.weights.final_norm, 1.0)?;
+        let Self { loader: Loader { device, spec, settings, .. }, buffers, normalised, .. } = self;
+        for stream in self.stream.chunks(settings.max_step_tokens * spec.hidden_size) {
+            let rows = 0..stream.len() / spec.hidden_size;
+            device.write(stream, &mut buffers.hidden, rows.clone());
+            normalise(device, Some(&norm), &buffers.hidden, normalised, stream.len(), rows.end);
+            rows.for_each(|row| show(D::row(normalised, row)));
+        }
+        Ok(())
+    }
 }
 
 fn normalise<D: Device>(

@@ -51,7 +51,7 @@ impl Weights<'_> {
     }
 
     /// Routers aside, which are tiny.
-    fn linears(&self) -> impl Iterator<Item = &LinearWeights<'_>> {
+    pub fn linears(&self) -> impl Iterator<Item = &LinearWeights<'_>> {
         let attention = self.layers.iter().flat_map(|layer| [&layer.qkv, &layer.attention_output]);
         let feed_forwards = self.layers.iter().flat_map(|layer| &layer.feed_forwards);
         let tables = self.embeddings.iter().chain([&self.output]);

@@ -53,7 +53,9 @@ pub(crate) struct Calibrator<'a, D: Readable> {
     pub walk: Walk<'a, D>,
     pub techniques: Techniques,
     /// Of attention and of the feed-forward layers: bits that earlier layers had too few of to widen a block.
-    pub spare_bits: [f64; 2],
+    spare_bits: [f64; 2],
+    /// Bits a weight that both get besides.
+    extra: f64,
 }
 
 struct Subject<'a> {
@@ -63,7 +65,11 @@ struct Subject<'a> {
     plan: Plan,
 }
 
-impl<D: Readable> Calibrator<'_, D> {
+impl<'a, D: Readable> Calibrator<'a, D> {
+    pub fn new(walk: Walk<'a, D>, techniques: Techniques, extra: f64) -> Self {
+        Self { walk, techniques, spare_bits: [0.0; 2], extra }
+    }
+
     pub fn add_layer(&mut self, shard: &mut Shard, modules: &Modules, weights: &LayerWeights) -> io::Result<()> {
         let linears = [&weights.qkv, &weights.attention_output];
         let ([mut before, mut after], names) = (linears.map(|linear| Moments::new(linear.inputs)), modules.attention());
@@ -132,7 +138,8 @@ impl<D: Readable> Calibrator<'_, D> {
 
     fn add_pair(&mut self, shard: &mut Shard, mut pair: [Subject; 2], half: usize, spare: f64) -> io::Result<()> {
         if self.techniques.outliers {
-            self.spare_bits[half] += spare * pair.iter().map(|subject| subject.plan.weights()).sum::<usize>() as f64;
+            self.spare_bits[half] +=
+                (spare + self.extra) * pair.iter().map(|subject| subject.plan.weights()).sum::<usize>() as f64;
             plan::widen(&mut pair.each_mut().map(|subject| &mut subject.plan), &mut self.spare_bits[half]);
         }
         for Subject { module, weights, hessian, plan } in pair {

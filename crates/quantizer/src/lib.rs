@@ -8,13 +8,14 @@ mod layer;
 mod moments;
 mod plan;
 mod shard;
+mod tables;
 
 use std::io;
 use std::path::Path;
 
 use flowrig_checkpoint::files;
 use flowrig_model::{LinearWeights, Readable, Rows, Walk, Weights};
-use flowrig_quant::{FloatFormat, WeightFormat, int4, stored};
+use flowrig_quant::{FloatFormat, WeightFormat, int4};
 use flowrig_spec::STORED_NAMES as NAMES;
 use layer::{Calibrator, Modules};
 use serde_json::{Map, json};
@@ -65,7 +66,7 @@ pub fn quantize<D: Readable>(
     };
     let mut calibrator = match method {
         Method::Int8 => None,
-        Method::Int4 { walk, techniques } => Some(Calibrator { walk: *walk, techniques, spare_bits: [0.0; 2] }),
+        Method::Int4 { walk, techniques } => Some(Calibrator::new(*walk, techniques, tables::saving(weights))),
     };
     for (number, layer) in weights.layers.iter().enumerate() {
         let (mut shard, prefix) = (Shard::default(), format!("{}{}.{number}.", root.decoder, NAMES.layers));
@@ -81,12 +82,9 @@ pub fn quantize<D: Readable>(
 
     let mut shard = Shard::default();
     shard.copy_vector(format!("{}{}.weight", root.decoder, NAMES.final_norm), &weights.final_norm)?;
-    shard.add_int8(root.output, Floats::batches(&weights.output)?)?;
-    if let Some(embeddings) = &weights.embeddings {
-        shard.add_int8(&format!("{}{}", root.decoder, NAMES.embeddings), Floats::batches(embeddings)?)?;
-    }
-    if let Some(Calibrator { techniques, .. }) = calibrator {
-        shard.add_bytes(stored::LEVELS.into(), &[16], techniques.levels().map(i8::cast_unsigned).into());
+    match calibrator {
+        None => tables::add_int8(&mut shard, weights)?,
+        Some(Calibrator { walk, techniques, .. }) => tables::add_calibrated(&mut shard, weights, walk, techniques)?,
     }
     write(shard, count)?;
     std::fs::write(folder.join(files::WEIGHTS_INDEX), json!({"weight_map": index}).to_string())

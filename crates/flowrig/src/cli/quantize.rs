@@ -25,7 +25,7 @@ pub struct QuantizeOptions {
     #[arg(long, value_name = "FILE")]
     pub calibration: Option<PathBuf>,
     /// How much text is used
-    #[arg(long, value_name = "TOKENS", default_value_t = 32768, value_parser = count_up_to(1 << 22))]
+    #[arg(long, value_name = "TOKENS", default_value_t = 16384, value_parser = count_up_to(1 << 22))]
     pub calibration_tokens: usize,
     /// Leave out these techniques, to see what they buy
     #[arg(long, value_name = "TECHNIQUE", value_delimiter = ',')]
