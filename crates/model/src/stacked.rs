@@ -80,7 +80,7 @@ pub(crate) fn scheme(matrices: &[Matrix], inputs: usize) -> Scheme {
 
 enum Source<'a> {
     Tensor(&'a Tensor<'a>),
-    Scaled(Contents<'a>),
+    Scaled(Box<Contents<'a>>),
 }
 
 /// Each matrix with its rows of the layer.
@@ -111,7 +111,7 @@ pub(crate) fn rows<'a>(matrices: &'a [Matrix], inputs: usize, in_groups: bool) -
     let open = |matrix: &'a Matrix| {
         let source = match matrix {
             Matrix::Tensor(tensor) => Source::Tensor(tensor),
-            Matrix::Scaled(scaled) => Source::Scaled(scaled.read()?),
+            Matrix::Scaled(scaled) => Source::Scaled(Box::new(scaled.read()?)),
         };
         end += matrix.rows();
         Ok((source, end - matrix.rows()..end))

@@ -80,8 +80,8 @@ impl Scaled<'_> {
     pub fn layout(&self) -> Option<Layout> {
         let codes = match self.codes.format.bits {
             2 => Codes::Two,
-            ..=4 => Codes::linear(-8),
-            ..=6 => Codes::Six,
+            3..=4 => Codes::linear(-8),
+            5..=6 => Codes::Six,
             _ => Codes::Eight,
         };
         Some(Layout { codes, group: self.run?, has_minima: self.zeros.is_some() || codes == Codes::Two })
