@@ -16,8 +16,9 @@ import gguf
 import numpy
 import torch
 from conversion import get_model_class
-from make_family_fixtures import CASES, GEMMA3, SCORED_TOKENS, SIZES, YARN, make_config, randomise, score
 from transformers import AutoModelForCausalLM
+
+from make_family_fixtures import CASES, GEMMA3, SCORED_TOKENS, SIZES, YARN, make_config, randomise, score
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 FOLDER = FIXTURES / "gguf"

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Writes fixtures/quantized/: tiny models packed by AutoGPTQ, AutoAWQ and compressed-tensors, and one in FP8 blocks.
 
-Needs torch, Transformers 5, autoawq, compressed-tensors, and AutoGPTQ's folder `nn_modules/qlinear` in PYTHONPATH, since
+Needs torch, Transformers 5, autoawq, compressed-tensors, and AutoGPTQ's folder `nn_modules/qlinear` in PYTHONPATH:
 that package builds only with CUDA. Beside each model lies what float32 Transformers computes from its rounded weights.
 """
 
@@ -19,10 +19,11 @@ from awq.modules.linear.gemm import WQLinear_GEMM
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
-from make_family_fixtures import EXPERTS, QWEN_EXPERTS, SCORED_TOKENS, SIZES, make_config, randomise, score
 from qlinear_cuda import QuantLinear
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
+
+from make_family_fixtures import EXPERTS, QWEN_EXPERTS, SCORED_TOKENS, SIZES, make_config, randomise, score
 
 FOLDER = Path(__file__).resolve().parent.parent / "fixtures" / "quantized"
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "head_dim": 16}

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from make_family_fixtures import SCORED_TOKENS, score
 from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM
+
+from make_family_fixtures import SCORED_TOKENS, score
 
 BLOCK = 64
 
