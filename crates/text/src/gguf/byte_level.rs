@@ -100,8 +100,17 @@ impl Words {
     }
 }
 
+fn style_name(keys: Keys<'_>) -> &str {
+    let architecture = keys.0.get("general.architecture").and_then(Value::as_str).unwrap_or_default();
+    match keys.get("pre").and_then(Value::as_str).unwrap_or_default() {
+        // The converter cannot tell Granite's tokenizer from Refact's, which cuts off digits.
+        "refact" if architecture.starts_with("granite") => "gpt-2",
+        name => name,
+    }
+}
+
 pub(super) fn tokenizer(keys: Keys, vocabulary: &Vocabulary) -> Result<Value, KeyError> {
-    let name = keys.get("pre").and_then(Value::as_str).unwrap_or_default();
+    let name = style_name(keys);
     let style = STYLES.iter().find(|style| style.names.contains(&name)).ok_or_else(|| {
         let names = Vec::from_iter(STYLES.iter().flat_map(|style| style.names).copied());
         keys.unsupported("pre", format!("one of the pre-tokenizers {}", names.join(", ")))

@@ -42,6 +42,22 @@ fn sentencepiece_scores_give_the_ids_that_merges_do() {
 }
 
 #[test]
+fn granite_leaves_the_last_of_several_spaces_to_a_number() {
+    for (architecture, ids) in [("llama", &[2, 1][..]), ("granitemoe", &[0, 0, 1])] {
+        let keys = json!({
+            "general.architecture": architecture,
+            "tokenizer.ggml.model": "gpt2",
+            "tokenizer.ggml.pre": "refact",
+            "tokenizer.ggml.tokens": ["Ġ", "1", "ĠĠ"],
+            "tokenizer.ggml.token_type": [1, 1, 1],
+            "tokenizer.ggml.merges": ["Ġ Ġ"],
+        });
+        let files = TextFiles::new(keys.as_object().unwrap()).unwrap();
+        assert_eq!(Tokenizer::from_json(&files.tokenizer).unwrap().encode("  1", false).unwrap(), ids);
+    }
+}
+
+#[test]
 fn a_key_that_would_change_the_ids_is_refused_by_name() {
     for (key, value) in [("model", json!("t5")), ("pre", json!("new")), ("remove_extra_whitespaces", json!(true))] {
         let (mut keys, key) = (sentencepiece_keys(), format!("tokenizer.ggml.{key}"));
