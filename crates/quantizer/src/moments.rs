@@ -1,8 +1,12 @@
 //! The second moments of a linear layer's inputs, which say what an error in each direction of its weights costs.
 
+use std::array::from_fn;
+
 use faer::linalg::matmul::triangular::{BlockStructure, matmul};
 use faer::{Accum, Mat, MatRef, Side, get_global_parallelism};
+use flowrig_quant::groups::BLOCK;
 use flowrig_quant::int8;
+use rayon::prelude::*;
 
 /// Rows are summed in batches of this many, for the speed of the product.
 const BATCH_ROWS: usize = 1024;
@@ -64,21 +68,39 @@ impl Hessian {
         f64::from(self.sums[(channel, channel)]) + self.floor
     }
 
-    /// For inputs that are taken from `channels`, where `None` is padding, and then rotated: the upper triangular `R`
-    /// with `R * R^T` equal to the damped moments. There is none if they are not finite.
-    pub fn factor(&self, channels: &[Option<usize>]) -> Option<Mat<f32>> {
-        let len = channels.len();
-        let mut moments = Mat::from_fn(len, len, |row, column| match (channels[row], channels[column]) {
+    fn damped(&self, channels: &[Option<usize>], row: usize, column: usize) -> f64 {
+        match (channels[row], channels[column]) {
             (Some(channel), _) if row == column => self.energy(channel) * (1.0 + self.damping),
             (Some(a), Some(b)) => f64::from(self.sums[(a.max(b), a.min(b))]),
             _ if row == column => self.floor,
             _ => 0.0,
-        });
-        for _ in 0..2 {
-            (0..len).for_each(|column| int8::rotate(moments.col_as_slice_mut(column)));
-            moments = moments.transpose().to_owned();
         }
-        let reversed = moments.as_ref().reverse_rows_and_cols().llt(Side::Lower).ok()?;
+    }
+
+    /// For inputs that are taken from `channels`, where `None` is padding, and then rotated: the upper triangular `R`
+    /// with `R * R^T` equal to the damped moments. There is none if they are not finite.
+    pub fn factor(&self, channels: &[Option<usize>]) -> Option<Mat<f32>> {
+        let len = channels.len();
+        // The rotation keeps tiles apart, so each is done in the cache. Those below the diagonal are never read.
+        let mut moments = vec![0.0; len * len];
+        moments.par_chunks_mut(BLOCK * len).enumerate().for_each(|(block, columns)| {
+            for top in (0..=block * BLOCK).step_by(BLOCK) {
+                let mut tile: [[f64; BLOCK]; BLOCK] =
+                    from_fn(|column| from_fn(|row| self.damped(channels, top + row, block * BLOCK + column)));
+                int8::rotate(tile.as_flattened_mut());
+                for row in 0..BLOCK {
+                    let mut values = tile.each_ref().map(|column| column[row]);
+                    int8::rotate(&mut values);
+                    tile.iter_mut().zip(values).for_each(|(column, value)| column[row] = value);
+                }
+                columns
+                    .chunks_mut(len)
+                    .zip(&tile)
+                    .for_each(|(column, part)| column[top..][..BLOCK].copy_from_slice(part));
+            }
+        });
+        let reversed =
+            MatRef::from_column_major_slice(&moments, len, len).reverse_rows_and_cols().llt(Side::Lower).ok()?;
         let upper = reversed.L().reverse_rows_and_cols();
         Some(Mat::from_fn(len, len, |row, column| if row <= column { upper[(row, column)] as f32 } else { 0.0 }))
     }
