@@ -8,10 +8,12 @@ mod quantize;
 mod serve;
 
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::CommandFactory;
+use flowrig_checkpoint::read_text;
 use flowrig_cpu::machine;
 use tokio::runtime::Runtime;
 use tracing_subscriber::filter::LevelFilter;
@@ -30,6 +32,11 @@ pub fn run_command() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// A text for a model to read, whose tokens must not depend on the system that saved it.
+fn read_prose(path: &Path) -> Result<String> {
+    Ok(read_text(path)?.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn run(command: Command) -> Result<()> {

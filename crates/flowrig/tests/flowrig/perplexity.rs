@@ -80,9 +80,10 @@ fn a_gpu_is_close_to_its_reference_on_the_cpu() {
 }
 
 #[test]
-fn a_byte_order_mark_is_not_part_of_the_text() {
+fn a_text_saved_on_windows_scores_the_same() {
     let print = |text: &[u8]| run(&fixture("base-f32"), text, &["--chunk-tokens", "20"]).unwrap();
-    let wide = Vec::from_iter(format!("\u{feff}{}", &TEXT[..500]).encode_utf16().flat_map(u16::to_le_bytes));
+    let windows = format!("\u{feff}{}", TEXT[..500].replace('\n', "\r\n"));
+    let wide = Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes));
     assert!(print(&wide).contains("perplexity: "));
     assert_eq!(print(&wide), print(&TEXT.as_bytes()[..500]));
 }

@@ -5,12 +5,12 @@ mod scores;
 use std::io::Write;
 
 use anyhow::{Error, Result, anyhow, ensure};
-use flowrig_checkpoint::read_text;
 use flowrig_cpu::machine;
 use flowrig_text::Tokenizer;
 use scores::{Prediction, Scores};
 use tracing::info;
 
+use super::read_prose;
 use crate::cli::PerplexityOptions;
 use crate::load::{SmallFiles, choose_hardware};
 
@@ -20,7 +20,7 @@ const TURN_TOKENS: usize = 64;
 pub fn run(options: &PerplexityOptions) -> Result<()> {
     let (path, len) = (options.text.display(), options.chunk_tokens);
     ensure!(options.text.exists(), "{path}: not found; give --text a file of text");
-    let (text, reference) = (read_text(&options.text)?, options.reference().map_err(Error::msg)?);
+    let (text, reference) = (read_prose(&options.text)?, options.reference().map_err(Error::msg)?);
 
     // All that can be refused is refused before any weights are read.
     let (mut sources, mut chunks) = (Vec::new(), Vec::new());

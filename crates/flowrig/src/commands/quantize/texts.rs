@@ -4,7 +4,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use flowrig_checkpoint::read_text;
 use flowrig_model::Weights;
 use flowrig_scheduler::{Event, Finish, Request, Sampling};
 use flowrig_server::ServedModel;
@@ -14,6 +13,7 @@ use tracing::warn;
 
 use super::Progress;
 use crate::cli::ModelOptions;
+use crate::commands::read_prose;
 use crate::load::choose_hardware;
 
 const TEXT_TOKENS: usize = 512;
@@ -28,7 +28,7 @@ fn text_len(model: &ServedModel, tokens: usize) -> usize {
 
 /// From a longer file than is needed, pieces are taken evenly.
 pub fn read(path: &Path, model: &ServedModel, tokens: usize) -> Result<Vec<Vec<u32>>> {
-    let (text, len) = (read_text(path)?.replace("\r\n", "\n"), text_len(model, tokens));
+    let (text, len) = (read_prose(path)?, text_len(model, tokens));
     ensure!(!text.trim().is_empty(), "{path:?} has no text; give --calibration another file, or leave it out");
     let count = tokens.div_ceil(len);
     let texts: Vec<Vec<u32>> = if text.len() > tokens * BYTES_PER_TOKEN {
