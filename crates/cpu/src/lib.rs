@@ -7,11 +7,11 @@ pub mod machine;
 use std::io;
 use std::ops::Range;
 
-pub use flowrig_kernels::Isa;
 use flowrig_kernels::{
     AttentionPlan, Choice, Expert, HeadShape, Kernels, KvCache, KvLayout, Linear, LinearSource, MAX_HEAD_SIZE, Matrix,
     Norm, ReadRows, Scoring, SequenceRows, Store,
 };
+pub use flowrig_kernels::{Isa, Peaks};
 use flowrig_model::sampling::{self, VectorMath};
 use flowrig_model::{Attention, CacheSettings, Device, GatedWeights, LinearWeights, Projection, Readable, Rows};
 use flowrig_quant::WeightFormat;
@@ -29,6 +29,16 @@ pub struct Cpu(Kernels);
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> io::Result<Self> {
         Kernels::new(isa, threads).map(Self)
+    }
+
+    /// For a second model, which takes turns on the same threads.
+    pub fn sibling(&self) -> Self {
+        Self(self.0.sibling())
+    }
+
+    /// Takes about a second. It reads `bytes`, which should be far more than the caches hold.
+    pub fn measure_peaks(&mut self, bytes: usize) -> io::Result<Peaks> {
+        self.0.measure_peaks(bytes)
     }
 }
 
@@ -98,7 +108,7 @@ impl Device for Cpu {
             blocks: &span.tables[table].blocks,
             first_block: span.tables[table].first,
         });
-        AttentionPlan::new(block_size, first_row, sequences)
+        AttentionPlan::new(block_size, first_row, self.0.threads(), sequences)
     }
 
     fn write(&mut self, values: &[f32], output: &mut Matrix, rows: Range<usize>) {

@@ -13,7 +13,14 @@ pub(crate) trait Int8Operand: Operand<Element = i8> {
     /// Added to each stored weight.
     const WEIGHT_OFFSET: u8;
 
-    fn weight_surplus(codes: &[i8]) -> i32;
+    fn row_words(len: usize) -> usize {
+        len / Self::GROUP * Self::INPUT_WORDS
+    }
+
+    #[inline(always)]
+    fn weight_surplus(_codes: &[i8]) -> i32 {
+        0
+    }
 
     /// Writes an input row, and returns its surplus.
     fn store_inputs(codes: &[i8], words: &mut [f32]) -> i32;
@@ -27,7 +34,7 @@ macro_rules! integer_operand {
         const INTEGER: bool = true;
 
         #[inline(always)]
-        fn load<S: Simd>(simd: S, elements: &[i8]) -> S::Vector {
+        fn load<S: Simd>(simd: S, elements: &[i8], _: usize) -> S::Vector {
             simd.load_i8_quads(elements)
         }
 
@@ -49,18 +56,13 @@ impl<const OFFSET: u8> Int8Operand for Int8Bytes<OFFSET> {
     const WEIGHT_OFFSET: u8 = OFFSET;
 
     #[inline(always)]
-    fn weight_surplus(_: &[i8]) -> i32 {
-        0
-    }
-
-    #[inline(always)]
     fn store_inputs(codes: &[i8], words: &mut [f32]) -> i32 {
         cast_slice_mut(words).copy_from_slice(codes);
         codes.iter().fold(0i32, |sum, &code| sum.wrapping_add(code.into())).wrapping_mul(OFFSET.into())
     }
 }
 
-/// Winograd's inner product, for CPUs with more adders than multipliers. One multiplication gives two products:
+/// Winograd's inner product, for CPUs with one integer multiplier. One multiplication gives two products:
 ///
 /// `(w0 + x1) * (w1 + x0) = w0 * x0 + w1 * x1 + w0 * w1 + x0 * x1`
 ///

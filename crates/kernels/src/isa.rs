@@ -1,12 +1,14 @@
 //! Choosing an instruction set at run time.
 
+#[cfg(target_arch = "aarch64")]
+use crate::simd::Neon;
 #[cfg(target_arch = "x86_64")]
-use crate::simd::{Avx2, Avx512};
+use crate::simd::{Avx2, Avx512, avx2};
 use crate::simd::{Portable, Simd};
 
 /// An instruction set that this CPU has. Only detection can make one.
 #[derive(Clone, Copy, Debug)]
-pub struct Isa(pub(crate) Token);
+pub struct Isa(pub(crate) Token, &'static str);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Token {
@@ -17,25 +19,39 @@ pub(crate) enum Token {
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512<false, false>),
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
+    Avx2Vnni(Avx2<{ avx2::VNNI }>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2<{ avx2::PAIRED }>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2Crossed(Avx2<{ avx2::CROSSED }>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
     Portable(Portable),
 }
 
 impl Isa {
-    /// Every instruction set of this CPU, fastest first. The last is the portable one.
+    /// Every instruction set of this CPU, the fastest first. The last is the portable one.
     pub fn available() -> Vec<Self> {
         let tokens = [
             #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Token::Avx512Bf16),
+            (Avx512::detect().map(Token::Avx512Bf16), "avx512-vnni-bf16"),
             #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Token::Avx512Vnni),
+            (Avx512::detect().map(Token::Avx512Vnni), "avx512-vnni"),
             #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Token::Avx512),
+            (Avx512::detect().map(Token::Avx512), "avx512"),
             #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Token::Avx2),
-            Some(Token::Portable(Portable)),
+            (Avx2::detect().map(Token::Avx2Vnni), "avx2-vnni"),
+            #[cfg(target_arch = "x86_64")]
+            (Avx2::detect().filter(|_| avx2::has_one_multiplier()).map(Token::Avx2Crossed), "avx2-winograd"),
+            #[cfg(target_arch = "x86_64")]
+            (Avx2::detect().map(Token::Avx2), "avx2"),
+            #[cfg(target_arch = "x86_64")]
+            (Avx2::detect().filter(|_| !avx2::has_one_multiplier()).map(Token::Avx2Crossed), "avx2-winograd"),
+            #[cfg(target_arch = "aarch64")]
+            (Neon::detect().map(Token::Neon), "neon"),
+            (Some(Token::Portable(Portable)), "portable"),
         ];
-        tokens.into_iter().flatten().map(Self).collect()
+        tokens.into_iter().filter_map(|(token, name)| Some(Self(token?, name))).collect()
     }
 
     #[inline(always)]
@@ -47,22 +63,12 @@ impl Isa {
     }
 
     pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512Bf16(_) => "avx512-vnni-bf16",
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512Vnni(_) => "avx512-vnni",
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_) => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx2(_) => "avx2",
-            Token::Portable(_) => "portable",
-        }
+        self.1
     }
 }
 
 /// Evaluates `$body` with `$simd` bound to the token of `$isa`, compiling it once for each instruction set.
-macro_rules! with_simd {
+macro_rules! with_whole_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa.0 {
             #[cfg(target_arch = "x86_64")]
@@ -72,9 +78,25 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Token::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
+            $crate::isa::Token::Avx2Vnni($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
             $crate::isa::Token::Avx2($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Token::Avx2Crossed($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::isa::Token::Neon($simd) => $body,
             $crate::isa::Token::Portable($simd) => $body,
         }
     };
 }
-pub(crate) use with_simd;
+
+/// The same for work without integer products, for which several instruction sets are one.
+macro_rules! with_simd {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        $crate::isa::with_whole_simd!($isa, |whole| {
+            let $simd = $crate::simd::Simd::for_floats(whole);
+            $body
+        })
+    };
+}
+pub(crate) use {with_simd, with_whole_simd};

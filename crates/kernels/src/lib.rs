@@ -16,20 +16,26 @@ mod logits;
 mod matrix;
 mod memory;
 mod norm;
+#[cfg(target_arch = "x86_64")]
+mod paired;
+mod peak;
 mod pool;
 mod simd;
 mod tile;
+mod topology;
 
 pub use attention::{AttentionPlan, HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS, Scoring, SequenceRows};
 pub use isa::Isa;
 pub use linear::{Choice, Expert, Linear, LinearSource, ReadRows, Routes, Store};
 pub use matrix::Matrix;
 pub use norm::Norm;
+pub use peak::Peaks;
 
 /// An instruction set, the threads that run it, and the memory that they work in.
 pub struct Kernels {
     isa: Isa,
     pool: pool::Pool,
+    cache_bytes: usize,
     arena: memory::Arena,
     inputs: linear::EncodedRows,
 }
@@ -37,7 +43,21 @@ pub struct Kernels {
 impl Kernels {
     /// Starts `threads - 1` workers. The calling thread is the last.
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
-        Ok(Self { isa, pool: pool::Pool::new(threads)?, arena: memory::Arena::default(), inputs: Default::default() })
+        let topology::Topology { cores, cache_bytes } = topology::Topology::detect();
+        Ok(Self::on(isa, pool::Pool::new(threads, &cores)?, cache_bytes))
+    }
+
+    /// For a second model, which takes turns on the same threads.
+    pub fn sibling(&self) -> Self {
+        Self::on(self.isa, self.pool.clone(), self.cache_bytes)
+    }
+
+    fn on(isa: Isa, pool: pool::Pool, cache_bytes: usize) -> Self {
+        Self { isa, arena: memory::Arena::on(pool.nodes()), pool, cache_bytes, inputs: Default::default() }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
     }
 
     pub fn isa(&self) -> Isa {

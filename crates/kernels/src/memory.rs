@@ -6,6 +6,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 
+use crate::topology;
+
 pub(crate) const CACHE_LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 /// Most tensors are about the size of a huge page, so they have to share mappings to get any.
@@ -16,9 +18,15 @@ const MAPPING_BYTES: usize = 256 << 20;
 pub(crate) struct Arena {
     mapping: Option<Arc<MmapRaw>>,
     used: usize,
+    /// Pages are dealt out to these, so that no node's memory has to serve all cores.
+    nodes: Vec<usize>,
 }
 
 impl Arena {
+    pub fn on(nodes: &[usize]) -> Self {
+        Self { nodes: nodes.to_vec(), ..Self::default() }
+    }
+
     pub fn allocate(&mut self, bytes: usize) -> std::io::Result<Region> {
         let padded = bytes.checked_next_multiple_of(HUGE_PAGE).ok_or(std::io::ErrorKind::OutOfMemory)?;
         let mapping = match &self.mapping {
@@ -28,6 +36,9 @@ impl Arena {
                 // Huge pages are only faster, so a system without them is no error.
                 #[cfg(target_os = "linux")]
                 let _ = mapping.advise(memmap2::Advice::HugePage);
+                if self.nodes.len() > 1 {
+                    topology::place(mapping.as_ptr().addr()..mapping.as_ptr().addr() + mapping.len(), &self.nodes);
+                }
                 self.used = 0;
                 Arc::clone(self.mapping.insert(Arc::new(mapping.into())))
             }
@@ -46,6 +57,20 @@ pub(crate) struct Region {
 }
 
 impl Region {
+    /// Puts equal parts into the memory of each node in turn, if they are large enough to have pages of their own.
+    pub fn stripe(&self, nodes: &[usize]) {
+        if nodes.len() > 1 && self.bytes / nodes.len() >= 2 * HUGE_PAGE {
+            let start = self.mapping.as_ptr().addr() + self.offset;
+            let edge = |part: usize| start + self.bytes * part / nodes.len();
+            for (part, &node) in nodes.iter().enumerate() {
+                topology::place(
+                    edge(part).next_multiple_of(HUGE_PAGE)..edge(part + 1) / HUGE_PAGE * HUGE_PAGE,
+                    &[node],
+                );
+            }
+        }
+    }
+
     pub fn as_slice<T: Pod>(&self) -> &[T] {
         // SAFETY: the range lies inside the mapping, is initialised, and is reached only through `self`.
         bytemuck::cast_slice(unsafe { std::slice::from_raw_parts(self.mapping.as_ptr().add(self.offset), self.bytes) })
@@ -126,7 +151,12 @@ pub(crate) fn prefetch<T>(address: *const T) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes nothing.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 

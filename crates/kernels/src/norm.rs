@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
+use flowrig_profile::Operation;
+
 use crate::isa::with_simd;
 use crate::matrix::padded;
 use crate::simd::{Simd, math, vectorized};
 use crate::{Kernels, Matrix};
-
-/// Enough work on whole rows to be worth handing to another thread.
-pub(crate) const ROWS_PER_TASK: usize = 4;
 
 pub struct Norm {
     gains: Vec<f32>,
@@ -47,8 +46,9 @@ impl Kernels {
     pub fn add_normalised(&mut self, input: &Matrix, rows: Range<usize>, norm: &Norm, output: &mut Matrix) {
         assert!(input.columns() == norm.len && output.columns() == norm.len);
         let (isa, output) = (self.isa, output.share());
-        self.pool.run(rows.len().div_ceil(ROWS_PER_TASK), &|task| {
-            for row in rows.clone().skip(task * ROWS_PER_TASK).take(ROWS_PER_TASK) {
+        let _span = Operation::Encoding.span();
+        self.pool.run_rows(rows, &|rows| {
+            for row in rows {
                 // SAFETY: each row belongs to one task.
                 let sums = unsafe { output.part(row, 0, norm.len) };
                 with_simd!(isa, |simd| vectorized!(simd, {

@@ -4,18 +4,24 @@
 //! of another's remainder when it runs out. A worker that the system has descheduled between jobs holds nobody up.
 
 use std::cell::UnsafeCell;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use flowrig_profile::Operation;
+
 use crate::memory::SharedSlice;
+use crate::topology::{self, Core};
 
 /// Longer than the gaps inside and between steps, and short enough that an idle server uses no CPU.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_millis(1);
 const SPINS_BEFORE_YIELD: u32 = 512;
+/// Enough work on whole rows that taking a task costs little beside it.
+const MAX_ROWS_PER_TASK: usize = 4;
 
 // The fields of `Shared::state`: a job counter, whether the job admits workers, and how many are inside it.
 const EPOCH_SHIFT: u32 = 32;
@@ -131,13 +137,23 @@ impl Shared {
     }
 }
 
-pub(crate) struct Pool {
+struct Workers {
     shared: Arc<Shared>,
-    workers: Vec<JoinHandle<()>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+/// Clones take turns on the same workers.
+#[derive(Clone)]
+pub(crate) struct Pool {
+    workers: Arc<Mutex<Workers>>,
+    threads: usize,
+    nodes: Vec<usize>,
 }
 
 impl Pool {
-    pub fn new(threads: usize) -> std::io::Result<Self> {
+    /// With a thread for each of the `cores`, every worker stays on its own, and the first is left to the caller. With
+    /// any other number, other processes probably share the cores, and only the system knows which are free.
+    pub fn new(threads: usize, cores: &[Core]) -> std::io::Result<Self> {
         assert!(threads > 0);
         let shared = Arc::new(Shared {
             state: Padded::default(),
@@ -147,25 +163,35 @@ impl Pool {
             panicked: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, workers: Vec::new() };
+        let (mut workers, cores) =
+            (Workers { shared, threads: Vec::new() }, if cores.len() == threads { cores } else { &[] });
         for me in 1..threads {
-            let shared = Arc::clone(&pool.shared);
-            let builder = thread::Builder::new().name(format!("flowrig-cpu-{me}"));
-            pool.workers.push(builder.spawn(move || shared.work_until_stopped(me))?);
+            let (shared, core) = (Arc::clone(&workers.shared), cores.get(me).cloned());
+            workers.threads.push(thread::Builder::new().name(format!("flowrig-cpu-{me}")).spawn(move || {
+                core.inspect(|core| topology::pin(&core.cpus));
+                shared.work_until_stopped(me);
+            })?);
         }
-        Ok(pool)
+        let nodes = cores.chunk_by(|a, b| a.node == b.node).map(|cores| cores[0].node).collect();
+        Ok(Self { workers: Arc::new(workers.into()), threads, nodes })
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.shares.len()
+        self.threads
+    }
+
+    /// The memory nodes in the order of the threads' shares. Empty if the threads may move.
+    pub fn nodes(&self) -> &[usize] {
+        &self.nodes
     }
 
     /// Calls `job` exactly once for each index below `count`, and returns when all calls have.
     pub fn run(&mut self, count: usize, job: &Job) {
-        if count <= 1 || self.workers.is_empty() {
+        if count <= 1 || self.threads == 1 {
             return (0..count).for_each(job);
         }
-        let shared = &*self.shared;
+        let workers = self.workers.lock().unwrap_or_else(PoisonError::into_inner);
+        let shared = &*workers.shared;
         let (count, threads) = (u64::from(u32::try_from(count).expect("a job has under 2^32 tasks")), self.threads());
         for (index, share) in (0..).zip(&shared.shares) {
             share.0.set(count * index / threads as u64, count * (index + 1) / threads as u64);
@@ -174,7 +200,7 @@ impl Pool {
         // inside this job, and this function neither returns nor unwinds until they have left.
         unsafe { *shared.job.get() = Some(std::mem::transmute::<&Job, &'static Job<'static>>(job)) };
         shared.state.0.fetch_add(1 << EPOCH_SHIFT | OPEN, SeqCst);
-        for (worker, asleep) in self.workers.iter().zip(&shared.asleep[1..]) {
+        for (worker, asleep) in workers.threads.iter().zip(&shared.asleep[1..]) {
             if asleep.load(SeqCst) {
                 worker.thread().unpark();
             }
@@ -183,7 +209,7 @@ impl Pool {
         shared.run_shares(0, job);
 
         shared.state.0.fetch_and(!OPEN, AcqRel);
-        let mut spins = 0;
+        let (mut spins, _span) = (0, Operation::Barrier.span());
         while shared.state.0.load(Acquire) & INSIDE != 0 {
             if spins < SPINS_BEFORE_YIELD {
                 spins += 1;
@@ -196,6 +222,14 @@ impl Pool {
             shared.panicked.store(false, Relaxed);
             panic!("a task of the worker pool panicked");
         }
+    }
+
+    /// Calls `job` on short runs of `rows`.
+    pub fn run_rows(&mut self, rows: Range<usize>, job: &(dyn Fn(Range<usize>) + Sync)) {
+        let len = (rows.len() / self.threads).clamp(1, MAX_ROWS_PER_TASK);
+        self.run(rows.len().div_ceil(len), &|task| {
+            job(rows.start + task * len..rows.end.min(rows.start + (task + 1) * len))
+        });
     }
 
     pub fn for_each<T: Send>(&mut self, items: &mut [T], work: impl Fn(usize, &mut T) + Sync) {
@@ -216,10 +250,10 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for Workers {
     fn drop(&mut self) {
         self.shared.stopping.store(true, Release);
-        for worker in self.workers.drain(..) {
+        for worker in self.threads.drain(..) {
             worker.thread().unpark();
             // A worker catches its tasks' panics, so there is nothing to report.
             let _ = worker.join();
@@ -234,7 +268,7 @@ mod tests {
     #[test]
     fn every_index_runs_once_also_after_the_workers_slept() {
         for threads in [1, 2, 5] {
-            let mut pool = Pool::new(threads).unwrap();
+            let mut pool = Pool::new(threads, &[]).unwrap();
             for round in 0..2000 {
                 let mut visits = vec![0; round % 67];
                 pool.for_each(&mut visits, |index, visit| *visit += index + 1);
@@ -248,7 +282,7 @@ mod tests {
 
     #[test]
     fn a_panicking_task_reaches_the_caller_and_the_pool_lives_on() {
-        let mut pool = Pool::new(3).unwrap();
+        let mut pool = Pool::new(3, &[]).unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(64, &|index| assert_ne!(index, 60)))).is_err());
         let mut visits = [0; 64];
         pool.for_each(&mut visits, |_, visit| *visit += 1);

@@ -1,5 +1,7 @@
 //! The one multiply loop, behind linear layers and both products of attention.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use crate::format::Operand;
 use crate::simd::Simd;
 
@@ -59,19 +61,26 @@ pub(crate) fn multiply<S: Simd, F: Operand, const ROWS: usize>(
         assert!((steps - 1) * stationary_stride + vector_len <= stationary[vector].len());
     }
     for step in 0..steps {
-        let mut loaded = [simd.zero(); MAX_TILE_VECTORS];
-        for vector in 0..vectors {
-            let start = step * stationary_stride;
-            // SAFETY: the last step's range was checked above.
-            loaded[vector] = F::load(simd, unsafe { stationary[vector].get_unchecked(start..start + vector_len) });
-        }
         each_step();
-        for row in 0..ROWS {
-            let start = step * F::INPUT_WORDS;
-            // SAFETY: the last step was checked above.
-            let input = unsafe { inputs[row].get_unchecked(start..start + F::INPUT_WORDS) };
+        for part in 0..F::PARTS {
+            if F::PARTS > 1 {
+                // Otherwise the compiler keeps what the parts share in registers, and runs out of them.
+                compiler_fence(Ordering::SeqCst);
+            }
+            let mut loaded = [simd.zero(); MAX_TILE_VECTORS];
             for vector in 0..vectors {
-                sums[row][vector] = F::multiply_add(simd, sums[row][vector], loaded[vector], input);
+                let start = step * stationary_stride;
+                // SAFETY: the last step's range was checked above.
+                let elements = unsafe { stationary[vector].get_unchecked(start..start + vector_len) };
+                loaded[vector] = F::load(simd, elements, part);
+            }
+            for row in 0..ROWS {
+                let start = step * F::INPUT_WORDS;
+                // SAFETY: the last step was checked above.
+                let input = unsafe { inputs[row].get_unchecked(start + part..start + F::INPUT_WORDS) };
+                for vector in 0..vectors {
+                    sums[row][vector] = F::multiply_add(simd, sums[row][vector], loaded[vector], input);
+                }
             }
         }
     }

@@ -98,7 +98,7 @@ pub struct KvCache {
 
 impl Kernels {
     pub fn kv_cache(&self, layout: KvLayout, blocks: usize) -> std::io::Result<KvCache> {
-        let memory = Arena::default().allocate(blocks.saturating_mul(layout.block_bytes()))?;
+        let memory = Arena::on(self.pool.nodes()).allocate(blocks.saturating_mul(layout.block_bytes()))?;
         Ok(KvCache { isa: self.isa, layout, memory })
     }
 }

@@ -67,20 +67,11 @@ impl<const BITS: usize> Operand for Codes<BITS> {
     type Element = u8;
     const GROUP: usize = 1;
     const INPUT_WORDS: usize = 8 / BITS;
+    const PARTS: usize = 8 / BITS;
 
     #[inline(always)]
-    fn load<S: Simd>(simd: S, elements: &[u8]) -> S::Vector {
-        simd.load_u8(elements)
-    }
-
-    /// The compiler widens the codes once for all rows of a tile.
-    #[inline(always)]
-    fn multiply_add<S: Simd>(simd: S, mut sums: S::Vector, bytes: S::Vector, input: &[f32]) -> S::Vector {
-        for index in 0..Self::INPUT_WORDS {
-            let codes = simd.int_to_float(simd.byte_bits(bytes, index * BITS, Self::MAX_CODE));
-            sums = simd.mul_add(codes, simd.splat(input[index]), sums);
-        }
-        sums
+    fn load<S: Simd>(simd: S, elements: &[u8], part: usize) -> S::Vector {
+        simd.int_to_float(simd.byte_bits(simd.load_u8(elements), part * BITS, Self::MAX_CODE))
     }
 }
 

@@ -1,15 +1,18 @@
 //! Folds tiles of keys and values into a running softmax.
 //!
-//! One task is the query heads of one KV head at up to 16 positions. They form one small matrix, so each tile of the
+//! One task is the query heads of one KV head at up to 16 positions, of one sequence or of several that share a
+//! prefix. They form one small matrix, so each tile of the
 //! cache is read once for all of them.
 
 use std::f32::consts::LOG2_E;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::slice::from_ref;
 
 use super::operand::CacheOperand;
 use super::plan::Piece;
-use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, Scoring, prepare_head};
+use super::tiles::{self, KvTile};
+use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, Scoring, TILE_TOKENS, prepare_head};
 use crate::Matrix;
 use crate::format::{FloatOperand, Operand};
 use crate::matrix::SharedMatrix;
@@ -17,10 +20,6 @@ use crate::memory::{prefetch_all, with_scratch};
 use crate::pool::Pool;
 use crate::simd::{MAX_LANES, Simd, math, vectorized};
 use crate::tile::{self, MAX_TILE_VECTORS, Operands, with_tile_rows};
-
-const TILE_SLABS: usize = 4;
-/// Part of the arithmetic: another tile length gives other bits.
-const TILE_TOKENS: usize = TILE_SLABS * SLAB_TOKENS;
 
 /// How far, in powers of two, a score may exceed its row's reference before the row is rescaled. Any reference gives
 /// the same softmax, and a stale one saves a reduction across lanes in nearly every tile.
@@ -36,51 +35,29 @@ pub(super) fn run<S: Simd, F: CacheOperand>(
     let (scoring, output) = (&attention.scoring, output.share());
     let shape = cache.layout.shape(scoring.layer);
     let tasks = attention.plan.task_count(shape.kv_heads);
-    // The task's first tile that starts no earlier than `start`.
-    let tile_at = |task: usize, start: usize| {
-        let (kv_head, piece, table) = attention.plan.task(task);
-        let first_seen = scoring.first_seen(piece.positions.start);
-        let start = start.max(first_seen / TILE_TOKENS * TILE_TOKENS);
-        let len = (piece.positions.end - start).min(TILE_TOKENS);
-        let seen = first_seen.saturating_sub(start) / SLAB_TOKENS..len.div_ceil(SLAB_TOKENS);
-        let slabs = std::array::from_fn(|slab| {
-            // The other slabs are masked, so any valid one will do.
-            let position = start + if seen.contains(&slab) { slab } else { seen.start } * SLAB_TOKENS;
-            let slab =
-                &cache.memory.as_slice()[cache.layout.slab::<F::Element>(scoring.layer, kv_head, table, position)];
-            slab.split_at(slab.len() / 2)
-        });
-        KvTile::<F> { start, len, seen, keys: slabs.map(|slab| slab.0), values: slabs.map(|slab| slab.1) }
-    };
     pool.run(tasks, &|task| {
-        let (kv_head, piece, _) = attention.plan.task(task);
-        with_scratch(Fold::<S, F>::scratch_len(shape, piece), |scratch| {
-            let mut fold = Fold::<S, F>::new(simd, shape, scoring, kv_head, piece, scratch);
+        let (kv_head, stretches) = attention.plan.task(task);
+        let pieces = &attention.plan.pieces[stretches[0].pieces.clone()];
+        with_scratch(Fold::<S, F>::scratch_len(shape, pieces), |scratch| {
+            let mut fold = Fold::<S, F>::new(simd, shape, scoring, kv_head, pieces, scratch);
             vectorized!(simd, fold.load_queries(attention));
-            let mut tile = tile_at(task, 0);
-            while tile.start + tile.len < piece.positions.end {
-                let next = tile_at(task, tile.start + TILE_TOKENS);
+            let of_next_task = tiles::of_task::<F>(attention, cache, (task + 1) % tasks).take(1);
+            let mut tiles = tiles::of_task(attention, cache, task).chain(of_next_task);
+            let mut tile = tiles.next().expect("a task has a tile");
+            for next in tiles {
                 fold.add_tile(&tile, &next);
                 tile = next;
             }
-            fold.add_tile(&tile, &tile_at((task + 1) % tasks, 0));
             vectorized!(simd, fold.write(&output));
         });
     });
 }
 
-/// The positions `start..start + len` of one KV head.
-struct KvTile<'a, F: CacheOperand> {
-    start: usize,
-    len: usize,
-    /// The slabs in which the task sees anything.
-    seen: Range<usize>,
-    keys: [&'a [F::Element]; TILE_SLABS],
-    values: [&'a [F::Element]; TILE_SLABS],
-}
-
-fn prefetch_slabs<T>(slabs: &[&[T]]) {
-    slabs.iter().for_each(|slab| prefetch_all(slab));
+/// The rows that consecutive pieces have in their task.
+#[inline(always)]
+fn rows_of(shape: HeadShape, pieces: &[Piece]) -> Range<usize> {
+    let (group, last) = (shape.heads / shape.kv_heads, &pieces[pieces.len() - 1]);
+    pieces[0].offset * group..(last.offset + last.positions.len()) * group
 }
 
 /// The running softmax of one task. A row is one query head at one position, with the heads of a position adjacent.
@@ -89,8 +66,7 @@ struct Fold<'a, S, F> {
     shape: HeadShape,
     scoring: &'a Scoring<'a>,
     kv_head: usize,
-    piece: &'a Piece,
-    rows: usize,
+    pieces: &'a [Piece],
     /// Scaled so that scores are in powers of two, in the operand's input format.
     queries: &'a mut [f32],
     /// The current tile's scores, which are then overwritten with their weights in the operand's input format.
@@ -108,12 +84,8 @@ struct Fold<'a, S, F> {
 }
 
 impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
-    fn row_count(shape: HeadShape, piece: &Piece) -> usize {
-        piece.positions.len() * (shape.heads / shape.kv_heads)
-    }
-
-    fn scratch_len(shape: HeadShape, piece: &Piece) -> usize {
-        Self::row_count(shape, piece) * (2 * shape.padded_head_size() + TILE_TOKENS + 2 * MAX_LANES + 2)
+    fn scratch_len(shape: HeadShape, pieces: &[Piece]) -> usize {
+        rows_of(shape, pieces).len() * (2 * shape.padded_head_size() + TILE_TOKENS + 2 * MAX_LANES + 2)
             + shape.padded_head_size()
     }
 
@@ -122,10 +94,10 @@ impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
         shape: HeadShape,
         scoring: &'a Scoring,
         kv_head: usize,
-        piece: &'a Piece,
+        pieces: &'a [Piece],
         scratch: &'a mut [f32],
     ) -> Self {
-        let (rows, len) = (Self::row_count(shape, piece), shape.padded_head_size());
+        let (rows, len) = (rows_of(shape, pieces).len(), shape.padded_head_size());
         let (scores, scratch) = scratch.split_at_mut(rows * TILE_TOKENS);
         let (weighted_values, scratch) = scratch.split_at_mut(rows * len);
         let (weight_sums, scratch) = scratch.split_at_mut(rows * S::LANES);
@@ -152,8 +124,7 @@ impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
             shape,
             scoring,
             kv_head,
-            piece,
-            rows,
+            pieces,
             queries,
             scores,
             weighted_values,
@@ -168,10 +139,11 @@ impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
 
     /// For each row: its row in the step, and the first column of its head.
     #[inline(always)]
-    fn places(&self) -> impl Iterator<Item = (usize, usize)> + use<S, F> {
+    fn places(&self) -> impl Iterator<Item = (usize, usize)> + use<'a, S, F> {
         let (group, head_size) = (self.shape.heads / self.shape.kv_heads, self.shape.head_size);
-        let (first_row, first_head) = (self.piece.first_row, self.kv_head * group);
-        (0..self.rows).map(move |row| (first_row + row / group, (first_head + row % group) * head_size))
+        let first_head = self.kv_head * group;
+        let rows = self.pieces.iter().flat_map(|piece| piece.first_row..piece.first_row + piece.positions.len());
+        rows.flat_map(move |row| (first_head..first_head + group).map(move |head| (row, head * head_size)))
     }
 
     #[inline(always)]
@@ -203,15 +175,18 @@ impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
 
     /// Folds in `tile`, and meanwhile fetches `next`.
     fn add_tile(&mut self, tile: &KvTile<F>, next: &KvTile<F>) {
-        let (simd, rows) = (self.simd, self.rows);
-        let row_tiles = (0..rows).step_by(S::FLOAT_TILE_ROWS).map(|row| row..rows.min(row + S::FLOAT_TILE_ROWS));
-        prefetch_slabs(&next.keys[next.seen.clone()]);
+        let (simd, rows) = (self.simd, rows_of(self.shape, tile.pieces));
+        let row_tiles = rows.clone().step_by(S::FLOAT_TILE_ROWS).map(|row| row..rows.end.min(row + S::FLOAT_TILE_ROWS));
+        // A share before each product, since a core stalls once too many lines are on their way.
+        let (mut ahead, slabs_per_product) = (next.seen.clone(), next.seen.len().div_ceil(row_tiles.len()));
         for Range { start, end } in row_tiles.clone() {
+            ahead.by_ref().take(slabs_per_product).for_each(|slab| prefetch_all(next.keys[slab]));
             with_tile_rows!(end - start, S::FLOAT_TILE_ROWS, |ROWS| vectorized!(simd, self.score::<ROWS>(start, tile)));
         }
-        prefetch_slabs(&next.values[next.seen.clone()]);
         vectorized!(simd, self.weigh(tile));
+        let mut ahead = next.seen.clone();
         for Range { start, end } in row_tiles {
+            ahead.by_ref().take(slabs_per_product).for_each(|slab| prefetch_all(next.values[slab]));
             with_tile_rows!(end - start, S::FLOAT_TILE_ROWS, |ROWS| vectorized!(simd, self.mix::<ROWS>(start, tile)));
         }
     }
@@ -254,17 +229,18 @@ impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
 
     /// Caps the scores, and hides from each row what lies after it or before its window.
     #[inline(always)]
-    fn mask(&mut self, tile: &KvTile<F>) {
-        let (simd, positions) = (self.simd, self.piece.positions.clone());
+    fn mask(&mut self, tile: &KvTile<F>, piece: &Piece) {
+        let (simd, positions, rows) = (self.simd, piece.positions.clone(), rows_of(self.shape, from_ref(piece)));
+        let scores = &mut self.scores[rows.start * TILE_TOKENS..rows.end * TILE_TOKENS];
         if let Some(cap) = self.scoring.cap {
-            for scores in self.scores.chunks_exact_mut(S::LANES) {
+            for scores in scores.chunks_exact_mut(S::LANES) {
                 simd.store(math::soft_cap(simd, simd.load(scores), cap * LOG2_E), scores);
             }
         }
         if positions.start + 1 < tile.start + TILE_TOKENS || self.scoring.first_seen(positions.end - 1) > tile.start {
             let group = self.shape.heads / self.shape.kv_heads;
             let in_tile = |position: usize| position.saturating_sub(tile.start).min(TILE_TOKENS);
-            for (position, scores) in positions.zip(self.scores.chunks_exact_mut(group * TILE_TOKENS)) {
+            for (position, scores) in positions.zip(scores.chunks_exact_mut(group * TILE_TOKENS)) {
                 let (start, end) = (in_tile(self.scoring.first_seen(position)), in_tile(position + 1));
                 for scores in scores.chunks_exact_mut(TILE_TOKENS) {
                     scores[..start].fill(f32::NEG_INFINITY);
@@ -278,9 +254,12 @@ impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
     #[inline(always)]
     fn weigh(&mut self, tile: &KvTile<F>) {
         let (simd, len) = (self.simd, self.shape.padded_head_size());
-        self.mask(tile);
-        let rows = self.scores.chunks_exact_mut(TILE_TOKENS).zip(self.weight_sums.chunks_exact_mut(S::LANES));
-        for (row, ((scores, weight_sum), reference)) in rows.zip(self.references.iter_mut()).enumerate() {
+        for piece in tile.pieces {
+            self.mask(tile, piece);
+        }
+        for row in rows_of(self.shape, tile.pieces) {
+            let (scores, reference) = (&mut self.scores[row * TILE_TOKENS..][..TILE_TOKENS], &mut self.references[row]);
+            let weight_sum = &mut self.weight_sums[row * S::LANES..][..S::LANES];
             let mut sum = simd.load(weight_sum);
             let mut minima_sum =
                 if F::HAS_GRIDS { simd.load(&self.weighted_minima[row * S::LANES..]) } else { simd.zero() };

@@ -10,9 +10,11 @@ mod fold;
 mod operand;
 mod plan;
 mod store;
+mod tiles;
 
 pub use cache::{HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS};
 use codes::Codes;
+use flowrig_profile::Operation;
 use flowrig_quant::CacheFormat;
 use operand::CacheOperand;
 pub use plan::{AttentionPlan, SequenceRows};
@@ -22,6 +24,10 @@ use crate::isa::with_simd;
 use crate::pool::Pool;
 use crate::simd::Simd;
 use crate::{Kernels, Matrix, Norm};
+
+const TILE_SLABS: usize = 4;
+/// Part of the arithmetic: another tile length gives other bits.
+const TILE_TOKENS: usize = TILE_SLABS * SLAB_TOKENS;
 
 /// One layer of the cache, and how its queries meet its keys.
 #[derive(Clone, Copy)]
@@ -87,7 +93,7 @@ fn attend<S: Simd>(simd: S, pool: &mut Pool, attention: &Attention, cache: &mut 
         output: &mut Matrix,
     ) {
         // Two jobs, because a sequence may read a shared block that another writes in the same step.
-        store::run::<S, F>(simd, pool, attention, cache);
+        Operation::CacheWrite.time(|| store::run::<S, F>(simd, pool, attention, cache));
         fold::run::<S, F>(simd, pool, attention, cache, output);
     }
     match cache.layout.format() {

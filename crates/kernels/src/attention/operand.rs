@@ -30,7 +30,7 @@ pub(super) trait CacheOperand: Operand {
 }
 
 impl<F: FloatOperand> CacheOperand for F {
-    type Input = Self;
+    type Input = <F as FloatOperand>::Input;
 
     #[inline(always)]
     fn write_key<S: Simd>(simd: S, key: &[f32], spare: &mut [f32], slot: usize, keys: &mut [F::Element]) {

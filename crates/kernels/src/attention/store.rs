@@ -11,8 +11,10 @@ pub(super) fn run<S: Simd, F: CacheOperand>(simd: S, pool: &mut Pool, attention:
     let shape = layout.shape(attention.scoring.layer);
     let (HeadShape { heads, kv_heads, head_size }, len) = (shape, shape.padded_head_size());
     let norm = attention.scoring.head_norms.map(|[_, keys]| keys);
-    pool.run(attention.plan.task_count(kv_heads), &|task| {
-        let (kv_head, piece, table) = attention.plan.task(task);
+    let pieces = &attention.plan.pieces;
+    pool.run(kv_heads * pieces.len(), &|task| {
+        let (kv_head, piece) = (task / pieces.len(), &pieces[task % pieces.len()]);
+        let table = attention.plan.table(piece);
         let slab = layout.slab::<F::Element>(attention.scoring.layer, kv_head, table, piece.positions.start);
         // SAFETY: the plan gives each slab to one piece, and each of its heads to one task.
         let slab = unsafe { memory.part(slab.start, slab.len()) };

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use flowrig_profile::Operation;
+
 use super::product::TileRow;
 use super::quantize::{RowScale, quantize};
 use crate::format::{FloatOperand, Operand};
 use crate::integer::Int8Operand;
 use crate::matrix::{padded, row_stride};
 use crate::memory::{Scratch, SharedSlice, with_scratch};
-use crate::norm::ROWS_PER_TASK;
 use crate::pool::Pool;
 use crate::simd::{Simd, vectorized};
 use crate::{Matrix, Norm};
@@ -27,7 +28,7 @@ pub(crate) struct EncodedRows {
 }
 
 pub(super) struct Inputs<'a> {
-    pub words: &'a [f32],
+    words: &'a [f32],
     first_row: usize,
     stride: usize,
     scales: &'a [RowScale],
@@ -56,10 +57,10 @@ impl EncodedRows {
         pool: &mut Pool,
         input: &Input,
     ) -> Inputs<'_> {
-        self.encode(simd, pool, input, row_words::<F>(input), &|values, _, words| {
+        self.encode(simd, pool, input, padded(input.matrix.columns()) / F::Input::GROUP, &|values, _, words| {
             vectorized!(simd, {
                 for (index, values) in values.chunks_exact(S::LANES).enumerate() {
-                    F::store_input(simd, simd.load(values), words, index * S::LANES);
+                    F::Input::store_input(simd, simd.load(values), words, index * S::LANES);
                 }
             });
             RowScale::default()
@@ -67,7 +68,7 @@ impl EncodedRows {
     }
 
     pub(super) fn encode_int8<S: Simd>(&mut self, simd: S, pool: &mut Pool, input: &Input) -> Inputs<'_> {
-        self.encode(simd, pool, input, row_words::<S::Int8>(input), &|values, scratch, words| {
+        self.encode(simd, pool, input, S::Int8::row_words(padded(input.matrix.columns())), &|values, scratch, words| {
             let (rotated, codes) = scratch.split_at_mut(values.len());
             let codes = &mut bytemuck::cast_slice_mut(codes)[..values.len()];
             vectorized!(simd, {
@@ -90,10 +91,11 @@ impl EncodedRows {
         self.scales.resize(rows.len(), RowScale::default());
         let words = self.words.floats(rows.len() * stride);
         let (shared_words, scales) = (SharedSlice::new(words), SharedSlice::new(&mut self.scales));
-        pool.run(rows.len().div_ceil(ROWS_PER_TASK), &|task| {
+        let _span = Operation::Encoding.span();
+        pool.run_rows(0..rows.len(), &|indices| {
             with_scratch(3 * len, |scratch| {
                 let (normalised, scratch) = scratch.split_at_mut(len);
-                for index in (task * ROWS_PER_TASK..rows.len()).take(ROWS_PER_TASK) {
+                for index in indices {
                     let mut values = input.padded_row(rows.start + index);
                     if let Some(norm) = norm {
                         vectorized!(simd, {
@@ -112,10 +114,6 @@ impl EncodedRows {
         });
         Inputs { words, first_row: rows.start, stride, scales: &self.scales }
     }
-}
-
-fn row_words<F: Operand>(input: &Input) -> usize {
-    padded(input.matrix.columns()) / F::GROUP * F::INPUT_WORDS
 }
 
 /// Takes a row, working memory of twice its length, and the words to fill.

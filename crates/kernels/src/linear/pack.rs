@@ -10,7 +10,7 @@ use super::quantize::{RowScale, quantize};
 use super::{Linear, Packing, groups};
 use crate::format::{FloatOperand, Operand, with_float_operand};
 use crate::integer::Int8Operand;
-use crate::isa::with_simd;
+use crate::isa::with_whole_simd;
 use crate::matrix::padded;
 use crate::memory::with_scratch;
 use crate::pool::Pool;
@@ -71,6 +71,7 @@ impl Kernels {
     ) -> io::Result<Linear> {
         let (&LinearSource { inputs, outputs, activation, .. }, width) = (source, self.isa.tile_columns());
         let (columns, panels) = (source.packed_columns(), self.arena.allocate(bytes)?);
+        panels.stripe(self.pool.nodes());
         let bias = source.bias.map(|bias| {
             let mut packed = vec![0.0; columns];
             for (panel, packed) in packed.chunks_exact_mut(width).enumerate() {
@@ -112,7 +113,7 @@ impl Kernels {
         };
         let bytes = source.packed_columns() * padded(source.inputs) * weight_bytes;
         let mut linear = self.empty_linear(source, packing, bytes)?;
-        with_simd!(self.isa, |simd| pack(simd, &mut self.pool, source, &mut linear))?;
+        with_whole_simd!(self.isa, |simd| pack(simd, &mut self.pool, source, &mut linear))?;
         Ok(linear)
     }
 
@@ -124,7 +125,7 @@ impl Kernels {
         self.pool.run(indices.len(), &|task| {
             // SAFETY: each row belongs to one task.
             let row = unsafe { output.part(first_row + task, 0, padded(table.inputs)) };
-            with_simd!(table.isa, |simd| unpack(simd, table, indices[task] as usize, row));
+            with_whole_simd!(table.isa, |simd| unpack(simd, table, indices[task] as usize, row));
             row.iter_mut().for_each(|value| *value *= scale);
             row[table.inputs..].fill(0.0);
         });

@@ -8,12 +8,12 @@ use super::encode::{Input, Inputs};
 use super::finish::{self, Output};
 use super::{Linear, Packing, Store, groups, mxfp4};
 use crate::format::{F32, FloatOperand, Operand, with_float_operand};
-use crate::isa::with_simd;
+use crate::isa::with_whole_simd;
 use crate::matrix::padded;
 use crate::memory::{CACHE_LINE, prefetch};
 use crate::pool::Pool;
 use crate::simd::{Simd, vectorized};
-use crate::tile::{self, MAX_TILE_VECTORS, Operands, Sums, with_tile_rows};
+use crate::tile::{MAX_TILE_VECTORS, Operands, Sums, with_tile_rows};
 use crate::{Kernels, Matrix};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -96,7 +96,7 @@ impl Kernels {
         assert!(input.rows.end <= input.matrix.rows() && input.norm.is_none_or(|norm| norm.len == linear.inputs));
         if !input.rows.is_empty() {
             let output = Output { matrix: output.share(), store };
-            with_simd!(linear.isa, |simd| encode_and_run(simd, self, input, &linear.packing, &output, schedule));
+            with_whole_simd!(linear.isa, |simd| encode_and_run(simd, self, input, &linear.packing, &output, schedule));
         }
     }
 }
@@ -114,22 +114,42 @@ fn encode_and_run<S: Simd>(
         rows: &'a mut super::EncodedRows,
         pool: &mut Pool,
         input: &Input,
-    ) -> (Inputs<'a>, RunTile<S>) {
-        (rows.encode_float::<S, F>(simd, pool, input), run_tile::<S, F>)
+    ) -> (Inputs<'a>, RunTile<S>, usize) {
+        (rows.encode_float::<S, F>(simd, pool, input), run_tile::<S, F>, size_of::<f32>() / F::Input::GROUP)
     }
-    let (inputs, run_tile): (_, RunTile<S>) = match *packing {
-        Packing::Float(format) => with_float_operand!(format, encode_float::<S, _>(simd, inputs, pool, input)),
-        Packing::Int8 => (inputs.encode_int8(simd, pool, input), run_tile::<S, S::Int8>),
-        Packing::Groups(ref own) => (inputs.encode_groups(simd, pool, input, own), groups::run::<S>),
-        Packing::Mxfp4 => (inputs.encode_float::<S, F32>(simd, pool, input), run_tile::<S, mxfp4::Mxfp4>),
+    fn encode_any_float<'a, S: Simd>(
+        simd: S,
+        rows: &'a mut super::EncodedRows,
+        pool: &mut Pool,
+        input: &Input,
+        packing: &Packing,
+    ) -> (Inputs<'a>, RunTile<S>, usize) {
+        match *packing {
+            Packing::Float(format) => with_float_operand!(format, encode_float::<S, _>(simd, rows, pool, input)),
+            _ => (rows.encode_float::<S, F32>(simd, pool, input), run_tile::<S, mxfp4::Mxfp4>, size_of::<f32>()),
+        }
+    }
+
+    let run = |pool: &mut Pool, max_rows, bytes_per_input: usize, multiply: &(dyn Fn(&Tile) + Sync)| {
+        let input_bytes = input.rows.len() * padded(input.matrix.columns()) * bytes_per_input;
+        schedule(pool, &Product { max_rows, input_bytes, multiply });
     };
-    let max_rows = match packing {
-        Packing::Int8 => S::INT8_TILE_ROWS,
-        Packing::Groups(_) => groups::MAX_ROWS,
-        Packing::Float(_) | Packing::Mxfp4 => S::FLOAT_TILE_ROWS,
-    };
-    let multiply = &|tile: &Tile| run_tile(simd, &inputs, tile, output);
-    schedule(pool, &Product { max_rows, input_bytes: size_of_val(inputs.words), multiply });
+    match packing {
+        Packing::Int8 => {
+            let inputs = inputs.encode_int8(simd, pool, input);
+            run(pool, S::INT8_TILE_ROWS, S::Int8::INPUT_WORDS, &|tile| {
+                run_tile::<S, S::Int8>(simd, &inputs, tile, output)
+            });
+        }
+        Packing::Groups(own) => {
+            let inputs = inputs.encode_groups(simd.for_groups(), pool, input, own);
+            run(pool, groups::MAX_ROWS, 1, &|tile| groups::run(simd.for_groups(), &inputs, tile, output));
+        }
+        Packing::Float(_) | Packing::Mxfp4 => {
+            let (inputs, run_tile, bytes) = encode_any_float(simd.for_floats(), inputs, pool, input, packing);
+            run(pool, S::FLOAT_TILE_ROWS, bytes, &|tile| run_tile(simd.for_floats(), &inputs, tile, output));
+        }
+    }
 }
 
 type RunTile<S> = fn(S, &Inputs, &Tile, &Output);
@@ -159,7 +179,7 @@ impl<F: Operand> Panels for F {
         let operands = Operands::<F, ROWS>::of_panel::<S>(inputs.rows(tile.rows), panel, steps);
         let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
         let fetch = tile.fetcher(steps, step_len * size_of::<F::Element>());
-        tile::multiply(simd, &mut sums, S::TILE_VECTORS, operands, fetch);
+        F::multiply_panel(simd, &mut sums, operands, fetch);
         sums
     }
 }

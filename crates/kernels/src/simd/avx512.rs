@@ -9,7 +9,8 @@ use half::{bf16, f16};
 
 use super::{Simd, intrinsics};
 use crate::format::{Bf16Pairs, Bf16Widened};
-use crate::integer::{Int8Bytes, Int8Crossed};
+use crate::integer::Int8Bytes;
+use crate::paired::Int8Paired;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512<const VNNI: bool, const BF16: bool>(());
@@ -34,6 +35,14 @@ macro_rules! common {
         const TILE_VECTORS: usize = 4;
         const FLOAT_TILE_ROWS: usize = 6;
 
+        fn for_floats(self) -> Self::ForFloats {
+            Avx512(())
+        }
+
+        fn for_groups(self) -> Self::ForGroups {
+            Avx512(())
+        }
+
         #[inline(always)]
         fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
             #[target_feature(enable = $features)]
@@ -54,10 +63,6 @@ macro_rules! common {
                 _mm512_castsi512_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(values[..16].as_ptr().cast())))
             }
             fn load_f16(values: &[f16]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(values[..16].as_ptr().cast())) }
-            fn load_bf16(values: &[bf16]) -> __m512 {
-                let halves = _mm256_loadu_si256(values[..16].as_ptr().cast());
-                _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves)))
-            }
             fn store(vector: __m512, values: &mut [f32]) { _mm512_storeu_ps(values[..16].as_mut_ptr(), vector) }
             fn store_i8(vector: __m512, values: &mut [i8]) {
                 _mm_storeu_si128(values[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(_mm512_castps_si512(vector)))
@@ -90,6 +95,10 @@ macro_rules! common {
             fn bits_to_exponent(vector: __m512) -> __m512 {
                 _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(vector)))
             }
+            fn widen_bf16(pairs: __m512, half: usize) -> __m512 {
+                let pairs = _mm512_castps_si512(pairs);
+                _mm512_castsi512_ps(if half == 0 { _mm512_slli_epi32::<16>(pairs) } else { _mm512_and_si512(pairs, _mm512_set1_epi32(-1 << 16)) })
+            }
             fn widen_fp4(vector: __m512) -> __m512 {
                 _mm512_permutexvar_ps(_mm512_castps_si512(vector), _mm512_loadu_ps(mxfp4::VALUES.as_ptr()))
             }
@@ -116,8 +125,10 @@ macro_rules! common {
 macro_rules! vnni {
     () => {
         type Int8 = Int8Bytes<128>;
+        type ForGroups = Avx512<true, false>;
 
         const INT8_TILE_ROWS: usize = 6;
+        const HAS_INT8_DOT: bool = true;
 
         intrinsics! {
             fn dot_u8<const NARROW: bool>(sums: __m512, weights: __m512, inputs: __m512) -> __m512 {
@@ -134,7 +145,9 @@ macro_rules! vnni {
 
 impl Simd for Avx512<false, false> {
     type Bf16 = Bf16Widened;
-    type Int8 = Int8Crossed;
+    type Int8 = Int8Paired;
+    type ForFloats = Self;
+    type ForGroups = Self;
 
     // The integer products are those of AVX2, and need registers for their own steps.
     const INT8_TILE_ROWS: usize = 4;
@@ -155,16 +168,21 @@ impl Simd for Avx512<false, false> {
             _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sums), products))
         }
         fn dot_i8(sums: __m512, weights: __m512, input: &[f32]) -> __m512 {
-            let (weights, low_bytes) = (_mm512_castps_si512(weights), _mm512_set1_epi16(0xFF));
-            let even = _mm512_add_epi16(_mm512_and_si512(weights, low_bytes), _mm512_set1_epi32(cast(input[0])));
-            let odd = _mm512_add_epi16(_mm512_srli_epi16::<8>(weights), _mm512_set1_epi32(cast(input[1])));
-            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sums), _mm512_madd_epi16(even, odd)))
+            let products = _mm512_maddubs_epi16(_mm512_castps_si512(weights), _mm512_set1_epi32(cast(input[0])));
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sums), _mm512_madd_epi16(products, _mm512_set1_epi16(1))))
+        }
+        fn dot_i8_twice(sums: __m512, weights: [__m512; 2], input: &[f32]) -> __m512 {
+            let first = _mm512_maddubs_epi16(_mm512_castps_si512(weights[0]), _mm512_set1_epi32(cast(input[0])));
+            let second = _mm512_maddubs_epi16(_mm512_castps_si512(weights[1]), _mm512_set1_epi32(cast(input[1])));
+            let products = _mm512_madd_epi16(_mm512_add_epi16(first, second), _mm512_set1_epi16(1));
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sums), products))
         }
     }
 }
 
 impl Simd for Avx512<true, false> {
     type Bf16 = Bf16Widened;
+    type ForFloats = Avx512<false, false>;
 
     common!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni");
     vnni!();
@@ -172,6 +190,7 @@ impl Simd for Avx512<true, false> {
 
 impl Simd for Avx512<true, true> {
     type Bf16 = Bf16Pairs;
+    type ForFloats = Self;
 
     common!("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16");
     vnni!();

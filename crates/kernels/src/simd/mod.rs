@@ -4,13 +4,17 @@
 //! there, so that all of it is compiled with the instruction set's features.
 
 #[cfg(target_arch = "x86_64")]
-mod avx2;
+pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub(crate) mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use half::{bf16, f16};
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
@@ -29,6 +33,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// How bf16 operands are laid out and multiplied.
     type Bf16: FloatOperand;
     type Int8: Int8Operand;
+    /// The plainest instruction sets that do the same to floats, and to weights in groups. Running those kernels on
+    /// these saves compiling them again.
+    type ForFloats: Simd;
+    type ForGroups: Simd;
 
     const LANES: usize;
     /// The register tile is this many vectors wide.
@@ -39,8 +47,13 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const INT8_TILE_ROWS: usize;
     /// Whether `dot_u8` is faster with narrow weights.
     const HAS_NARROW_DOT: bool = false;
+    /// Whether `dot_i8` is one instruction.
+    const HAS_INT8_DOT: bool = false;
     /// Whether `mul_add` rounds only once.
     const FUSES: bool = true;
+
+    fn for_floats(self) -> Self::ForFloats;
+    fn for_groups(self) -> Self::ForGroups;
 
     /// Calls `work` from a function that is compiled for this instruction set.
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
@@ -52,7 +65,6 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Widens to integer lanes.
     fn load_u8(self, values: &[u8]) -> Self::Vector;
     fn load_f16(self, values: &[f16]) -> Self::Vector;
-    fn load_bf16(self, values: &[bf16]) -> Self::Vector;
     fn store(self, vector: Self::Vector, values: &mut [f32]);
     /// Narrows integer lanes that lie within `i8`.
     fn store_i8(self, vector: Self::Vector, values: &mut [i8]);
@@ -76,6 +88,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn max_magnitude(self, peak: Self::Vector, vector: Self::Vector) -> Self::Vector;
     /// Shifts the low bits of each lane into the exponent field.
     fn bits_to_exponent(self, vector: Self::Vector) -> Self::Vector;
+    /// The first or the second of the two bf16 in each lane.
+    fn widen_bf16(self, pairs: Self::Vector, half: usize) -> Self::Vector;
     /// The value of the MXFP4 code in the low four bits of each lane.
     fn widen_fp4(self, vector: Self::Vector) -> Self::Vector;
     /// Shifts each lane right by four bits.
@@ -102,6 +116,13 @@ pub(crate) trait Simd: Copy + Send + Sync {
         weights: Self::Vector,
         inputs: Self::Vector,
     ) -> Self::Vector;
+
+    /// `dot_i8` for two steps, whose inputs are those of [`crate::paired`].
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn dot_i8_twice(self, sums: Self::Vector, [first, second]: [Self::Vector; 2], input: &[f32]) -> Self::Vector {
+        self.dot_i8(self.dot_i8(sums, first, input), second, &input[1..])
+    }
 
     /// `(vector - origin) * scale`, where the difference and `origin * scale` are exact.
     #[inline(always)]
@@ -155,8 +176,25 @@ macro_rules! vectorized {
 }
 pub(crate) use vectorized;
 
+/// For an instruction set that has no plainer one to fall back on.
+macro_rules! stands_alone {
+    () => {
+        type ForFloats = Self;
+        type ForGroups = Self;
+
+        fn for_floats(self) -> Self {
+            self
+        }
+
+        fn for_groups(self) -> Self {
+            self
+        }
+    };
+}
+use stands_alone;
+
 /// Defines trait methods whose bodies are intrinsics that need nothing but the token's instruction set.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident$(<const $flag:ident: bool>)?($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -167,5 +205,5 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

@@ -4,9 +4,9 @@ use std::array::from_fn;
 
 use bytemuck::cast;
 use flowrig_quant::mxfp4;
-use half::{bf16, f16};
+use half::f16;
 
-use super::Simd;
+use super::{Simd, stands_alone};
 use crate::format::Bf16Widened;
 use crate::integer::Int8Bytes;
 
@@ -40,6 +40,8 @@ impl Simd for Portable {
     const INT8_TILE_ROWS: usize = 4;
     // Without the instruction, `f32::mul_add` is a library call.
     const FUSES: bool = false;
+
+    stands_alone!();
 
     #[inline(never)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
@@ -77,8 +79,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn load_bf16(self, values: &[bf16]) -> Vector {
-        from_fn(|lane| f32::from_bits(u32::from(values[lane].to_bits()) << 16))
+    fn widen_bf16(self, pairs: Vector, half: usize) -> Vector {
+        from_fn(|lane| f32::from_bits(pairs[lane].to_bits() >> (16 * half) << 16))
     }
 
     #[inline(always)]

@@ -1,3 +1,6 @@
+use std::iter::repeat;
+use std::ops::Range;
+
 use flowrig_kernels::{AttentionPlan, HeadShape, Isa, Kernels, KvCache, KvLayout, Norm, Scoring, SequenceRows};
 use flowrig_quant::cache::Head;
 use flowrig_quant::{CacheFormat, FloatFormat};
@@ -103,8 +106,12 @@ impl Sequence {
         let qkv = nan_matrix(kernels, tokens, self.qkv[0].len());
         let rotations = nan_matrix(kernels, tokens, 2);
         let mut output = kernels.matrix(tokens, self.shape.heads * self.shape.head_size).unwrap();
-        let plan =
-            AttentionPlan::new(block_size, 0, [SequenceRows { positions: 0..tokens, blocks: &BLOCKS, first_block: 0 }]);
+        let plan = AttentionPlan::new(
+            block_size,
+            0,
+            1,
+            [SequenceRows { positions: 0..tokens, blocks: &BLOCKS, first_block: 0 }],
+        );
         kernels.attend(&plan, &mut cache, PLAIN, &qkv, &rotations, &mut output);
         cache
     }
@@ -122,7 +129,7 @@ impl Sequence {
                 blocks: &BLOCKS[first_block..],
                 first_block,
             };
-            let plan = AttentionPlan::new(block_size, start, [rows]);
+            let plan = AttentionPlan::new(block_size, start, kernels.threads(), [rows]);
             kernels.attend(&plan, &mut cache, scoring, &qkv, &rotations, &mut output);
         }
         output.rows_mut().map(|row| row.to_vec()).collect()
@@ -209,7 +216,55 @@ fn check_bits(sequence: Sequence) {
 }
 
 #[test]
+fn sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone() {
+    // Each is the same sequence, in the first blocks of the first and then in its own. They share two tiles, one, or none.
+    let branches = [(8, 139..140), (8, 130..133), (5, 100..101), (8, 128..129), (4, 64..69), (2, 70..71)];
+    let table = |index: usize, shared: usize| {
+        (0..9).map(move |block| (block + 9 * (index + 1) * usize::from(block >= shared)) as u32)
+    };
+    let tables =
+        Vec::from_iter(branches.iter().enumerate().map(|(index, branch)| Vec::from_iter(table(index, branch.0))));
+    for sequence in sequences_with_options().skip(3).chain([sequence_with_rising_scores()]) {
+        for (format, mut kernels) in
+            FORMATS.into_iter().flat_map(|(format, _)| repeat(format).zip(kernels_for_each_isa(2)))
+        {
+            let kernels = &mut kernels;
+            let scoring = Scoring { layer: 0, ..sequence.scoring };
+            let mut cache = kernels.kv_cache(KvLayout::new(format, 16, [(sequence.shape, 0)]), 9 * 7).unwrap();
+            let mut attend = |spans: &[(&Vec<u32>, Range<usize>)]| {
+                let rows =
+                    |all: &[Vec<f32>]| Vec::from_iter(spans.iter().flat_map(|span| all[span.1.clone()].to_vec()));
+                let (qkv, rotations) =
+                    (matrix_of(kernels, &rows(&sequence.qkv)), matrix_of(kernels, &rows(&sequence.rotations)));
+                let mut output = nan_matrix(kernels, qkv.rows(), sequence.shape.heads * sequence.shape.head_size);
+                let spans =
+                    spans.iter().cloned().map(|(blocks, positions)| SequenceRows { positions, blocks, first_block: 0 });
+                kernels.attend(
+                    &AttentionPlan::new(16, 0, 1, spans),
+                    &mut cache,
+                    scoring,
+                    &qkv,
+                    &rotations,
+                    &mut output,
+                );
+                Vec::from_iter(output.rows_mut().map(|row| bits(row)))
+            };
+            let spans = Vec::from_iter(tables.iter().zip(branches.iter().map(|branch| branch.1.clone())));
+            let alone = Vec::from_iter(
+                spans.iter().flat_map(|(table, rows)| attend(&[(table, 0..rows.end)]).split_off(rows.start)),
+            );
+            assert!(attend(&spans) == alone, "{format}, window {:?}", scoring.window);
+        }
+    }
+}
+
+#[test]
 #[should_panic(expected = "two sequences write block 3")]
 fn a_plan_with_two_writers_of_one_slab_is_refused() {
-    AttentionPlan::new(16, 0, [0..2, 5..6].map(|positions| SequenceRows { positions, blocks: &[3], first_block: 0 }));
+    AttentionPlan::new(
+        16,
+        0,
+        1,
+        [0..2, 5..6].map(|positions| SequenceRows { positions, blocks: &[3], first_block: 0 }),
+    );
 }

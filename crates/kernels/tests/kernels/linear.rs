@@ -87,6 +87,27 @@ fn extreme_codes_neither_saturate_nor_overflow() {
 }
 
 #[test]
+fn inputs_at_the_edge_of_sixteen_bit_sums_are_exact() {
+    let row_of = |codes: &mut dyn FnMut(usize) -> i8| {
+        let mut row = Vec::from_iter((0..1088).map(|index| f32::from(if index == 0 { 127 } else { codes(index) })));
+        int8::rotate(&mut row);
+        row
+    };
+    let weights = [127, -127].map(|code| row_of(&mut |_| code));
+    let (random, levels) = (&mut StdRng::seed_from_u64(1), [0, 0, 1, 32, 33, 64, 65, 127]);
+    let mut code = |_| levels.choose(random).unwrap() * [1, -1].choose(random).unwrap();
+    let rows = Vec::from_iter((0..40).map(|_| row_of(&mut code)));
+    for mut kernels in kernels_for_each_isa(2) {
+        let linear = pack(&mut kernels, &weights, WeightFormat::Int8, Activation::None, None);
+        let (input, mut output) = (matrix_of(&mut kernels, &rows), nan_matrix(&mut kernels, rows.len(), 2));
+        kernels.project(&input, 0..rows.len(), None, &linear, &mut output, Store::Overwrite);
+        for (index, row) in rows.iter().enumerate() {
+            assert_eq!(output.row(index), reference(WeightFormat::Int8, row, &weights), "{}", kernels.isa().name());
+        }
+    }
+}
+
+#[test]
 fn the_norm_bias_gate_and_residual_are_fused_correctly() {
     let (inputs, outputs) = (70, 37);
     let (weights, rows) = (exact_rows(3, 2 * outputs, inputs), random_rows(4, 7, inputs));

@@ -1,0 +1,87 @@
+//! Measures the machine's limits: how fast it multiplies, and how fast it reads memory.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use crate::Kernels;
+use crate::format::{F32, Operand};
+use crate::isa::with_whole_simd;
+use crate::memory::Arena;
+use crate::pool::Pool;
+use crate::simd::{MAX_LANES, Simd, vectorized};
+
+/// Independent sums, which hide the instruction's latency.
+const CHAINS: usize = 12;
+/// One stream does not keep enough reads in flight.
+const STREAMS: usize = 4;
+const TASKS_PER_THREAD: usize = 32;
+const TURNS_PER_TASK: usize = 300_000;
+/// The best counts, since other work can only slow a run.
+const RUNS: usize = 7;
+
+/// For each second. An operation is one multiplication or one addition.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Peaks {
+    pub f32_operations: f64,
+    /// `None` if the CPU has no instruction for these products.
+    pub bf16_operations: Option<f64>,
+    pub int8_operations: Option<f64>,
+    pub read_bytes: f64,
+}
+
+impl Kernels {
+    /// Reads `bytes`, which should be far more than the caches hold.
+    pub fn measure_peaks(&mut self, bytes: usize) -> std::io::Result<Peaks> {
+        let mut memory = Arena::default().allocate(bytes.next_multiple_of(size_of::<f32>()))?;
+        let task_len = (bytes / size_of::<f32>() / self.pool.threads() / TASKS_PER_THREAD).max(1);
+        let mut parts = Vec::from_iter(memory.as_mut_slice().chunks_exact_mut(task_len));
+        self.pool.for_each(&mut parts, |_, part| part.fill(1.0));
+        Ok(with_whole_simd!(self.isa, |simd| measure(simd, &mut self.pool, &parts)))
+    }
+}
+
+fn measure<S: Simd>(simd: S, pool: &mut Pool, parts: &[&mut [f32]]) -> Peaks {
+    Peaks {
+        f32_operations: multiply::<S, F32>(simd, pool),
+        bf16_operations: (S::Bf16::PARTS == 1).then(|| multiply::<S, S::Bf16>(simd, pool)),
+        int8_operations: S::HAS_INT8_DOT.then(|| multiply::<S, S::Int8>(simd, pool)),
+        read_bytes: best_rate(pool, parts.len(), size_of_val(parts[0]), &|task| {
+            vectorized!(simd, {
+                let (mut sum, len) = (simd.zero(), parts[task].len() / STREAMS / MAX_LANES * MAX_LANES);
+                for start in (0..len).step_by(S::LANES) {
+                    for stream in 0..STREAMS {
+                        sum = simd.add_int(sum, simd.load(&parts[task][stream * len + start..]));
+                    }
+                }
+                black_box(sum);
+            })
+        }),
+    }
+}
+
+fn multiply<S: Simd, F: Operand>(simd: S, pool: &mut Pool) -> f64 {
+    let operations = 2 * TURNS_PER_TASK * CHAINS * S::LANES * F::GROUP;
+    best_rate(pool, pool.threads() * TASKS_PER_THREAD, operations, &|_| {
+        vectorized!(simd, {
+            let (start, weights, input) = black_box(([simd.zero(); CHAINS], simd.zero(), [0.0; 2]));
+            let mut sums = start;
+            for _ in 0..TURNS_PER_TASK {
+                for chain in 0..CHAINS {
+                    sums[chain] = F::multiply_add(simd, sums[chain], weights, &input);
+                }
+            }
+            for chain in 0..CHAINS {
+                black_box(sums[chain]);
+            }
+        })
+    })
+}
+
+fn best_rate(pool: &mut Pool, tasks: usize, amount_per_task: usize, task: &(dyn Fn(usize) + Sync)) -> f64 {
+    let rate = |_| {
+        let start = Instant::now();
+        pool.run(tasks, task);
+        (tasks * amount_per_task) as f64 / start.elapsed().as_secs_f64()
+    };
+    (0..RUNS).map(rate).fold(0.0, f64::max)
+}

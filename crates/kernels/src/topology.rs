@@ -1,0 +1,143 @@
+//! The cores that this process may use, their caches, and the memory nodes that they are near.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+/// For systems that do not say.
+const USUAL_CACHE_BYTES: usize = 1 << 20;
+
+/// A physical core, with those of its hardware threads that are allowed.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Core {
+    pub node: usize,
+    pub cpus: Vec<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Topology {
+    /// In the order of their nodes. Empty where the system does not say.
+    pub cores: Vec<Core>,
+    /// The least second-level cache that a core has to itself.
+    pub cache_bytes: usize,
+}
+
+impl Topology {
+    pub fn detect() -> Self {
+        Self::read(Path::new("/sys/devices/system/cpu"), &system::allowed_cpus())
+    }
+
+    fn read(root: &Path, allowed: &[usize]) -> Self {
+        let folder = |cpu: &usize| root.join(format!("cpu{cpu}"));
+        let siblings = |cpu: &usize| read_list(&folder(cpu).join("topology/thread_siblings_list"));
+        let core = |cpu: &usize| {
+            let mut names = folder(cpu).read_dir().ok()?.flatten().map(|entry| entry.file_name());
+            let node = names.find_map(|name| name.to_str()?.strip_prefix("node")?.parse().ok()).unwrap_or(0);
+            Some(Core { node, cpus: siblings(cpu)?.into_iter().filter(|cpu| allowed.contains(cpu)).collect() })
+        };
+        let cache_bytes = |cpu: &usize| {
+            let cache = folder(cpu).join("cache/index2");
+            let kibibytes: usize = read_line(&cache.join("size"))?.strip_suffix('K')?.parse().ok()?;
+            let cores = read_list(&cache.join("shared_cpu_list"))?.len().div_ceil(siblings(cpu)?.len());
+            Some(kibibytes * 1024 / cores).filter(|&bytes| bytes > 0)
+        };
+        Self {
+            cores: Vec::from_iter(allowed.iter().map(core).collect::<Option<BTreeSet<_>>>().unwrap_or_default()),
+            cache_bytes: allowed.iter().filter_map(cache_bytes).min().unwrap_or(USUAL_CACHE_BYTES),
+        }
+    }
+}
+
+fn read_line(path: &Path) -> Option<String> {
+    Some(std::fs::read_to_string(path).ok()?.trim().into())
+}
+
+/// Such as `0-3,8`.
+fn read_list(path: &Path) -> Option<Vec<usize>> {
+    let range = |text: &str| {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Some(Vec::from_iter(first.parse().ok()?..=last.parse().ok()?)).filter(|cpus| !cpus.is_empty())
+    };
+    Some(read_line(path)?.split(',').map(range).collect::<Option<Vec<_>>>()?.concat())
+}
+
+pub(crate) use system::{pin, place};
+
+/// Pinning and placing are only faster, so it is no error if a container forbids them.
+#[cfg(target_os = "linux")]
+mod system {
+    const MAX_CPUS: usize = libc::CPU_SETSIZE as usize;
+
+    pub fn allowed_cpus() -> Vec<usize> {
+        // SAFETY: zeros are an empty set, the call gets its size, and each index is within it.
+        unsafe {
+            let mut set = std::mem::zeroed();
+            libc::sched_getaffinity(0, size_of::<libc::cpu_set_t>(), &mut set);
+            (0..MAX_CPUS).filter(|&cpu| libc::CPU_ISSET(cpu, &set)).collect()
+        }
+    }
+
+    /// Keeps the calling thread on these.
+    pub fn pin(cpus: &[usize]) {
+        // SAFETY: as above.
+        unsafe {
+            let mut set = std::mem::zeroed();
+            cpus.iter().filter(|&&cpu| cpu < MAX_CPUS).for_each(|&cpu| libc::CPU_SET(cpu, &mut set));
+            libc::sched_setaffinity(0, size_of::<libc::cpu_set_t>(), &set);
+        }
+    }
+
+    /// Has the pages at these addresses dealt out to `nodes` when they are first touched.
+    pub fn place(addresses: std::ops::Range<usize>, nodes: &[usize]) {
+        const BITS: usize = libc::c_ulong::BITS as usize;
+        let mut mask: Vec<libc::c_ulong> = vec![0; nodes.iter().max().map_or(0, |node| node / BITS + 1)];
+        nodes.iter().for_each(|node| mask[node / BITS] |= 1 << (node % BITS));
+        // Unlike binding, interleaving falls back to other nodes when one is full.
+        let (policy, bits) = (libc::MPOL_INTERLEAVE, mask.len() * BITS + 1);
+        // SAFETY: this changes no contents, and reads one bit fewer of the mask than it is told.
+        unsafe { libc::syscall(libc::SYS_mbind, addresses.start, addresses.len(), policy, mask.as_ptr(), bits, 0) };
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    pub fn allowed_cpus() -> Vec<usize> {
+        Vec::new()
+    }
+
+    pub fn pin(_: &[usize]) {}
+
+    pub fn place(_: std::ops::Range<usize>, _: &[usize]) {}
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cores_are_listed_once_by_node_with_their_allowed_threads() {
+        let root = tempfile::tempdir().unwrap();
+        for cpu in 0..8 {
+            let (core, folder) = (cpu % 4, root.path().join(format!("cpu{cpu}")));
+            let write = |name: &str, text: &str| {
+                std::fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
+                std::fs::write(folder.join(name), format!("{text}\n")).unwrap();
+            };
+            write("topology/thread_siblings_list", &format!("{core},{}", core + 4));
+            write("cache/index2/size", "2048K");
+            write("cache/index2/shared_cpu_list", "0-7");
+            write(&format!("node{}/cpulist", core % 2), "");
+        }
+        let Topology { cores, cache_bytes } = Topology::read(root.path(), &[0, 1, 2, 4, 5]);
+        let cores = Vec::from_iter(cores.into_iter().map(|core| (core.node, core.cpus)));
+        assert_eq!((cores, cache_bytes), (vec![(0, vec![0, 4]), (0, vec![2]), (1, vec![1, 5])], 512 << 10));
+        assert_eq!(Topology::read(root.path(), &[9]), Topology { cores: Vec::new(), cache_bytes: USUAL_CACHE_BYTES });
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_pinned_thread_is_allowed_only_its_core() {
+        let last = system::allowed_cpus().pop().unwrap();
+        let pinned = std::thread::spawn(move || (pin(&[last]), system::allowed_cpus()).1);
+        assert_eq!(pinned.join().unwrap(), [last]);
+    }
+}
