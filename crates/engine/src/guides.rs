@@ -18,6 +18,11 @@ pub trait Guide: Send + Sync {
     /// An independent guide in the same state.
     fn fork(&self) -> Box<dyn Guide>;
 
+    /// A cheaper copy, which only looks a few tokens ahead.
+    fn branch(&self) -> Box<dyn Guide> {
+        self.fork()
+    }
+
     /// Takes in the output since the last call.
     fn advance(&mut self, tokens: &[u32]) -> Result<Mask, String>;
 }
@@ -31,7 +36,8 @@ pub(crate) enum Source {
 pub(crate) struct Masked {
     pub id: RequestId,
     pub asked_at: Instant,
-    pub result: Result<(Box<dyn Guide>, Mask), String>,
+    /// The next token's mask, and one more for each guess as far as they are allowed.
+    pub result: Result<(Box<dyn Guide>, Vec<Mask>), String>,
 }
 
 struct Task {
@@ -39,6 +45,7 @@ struct Task {
     asked_at: Instant,
     source: Source,
     tokens: Vec<u32>,
+    guesses: Vec<u32>,
 }
 
 #[derive(Default)]
@@ -84,8 +91,8 @@ impl Workers {
     }
 
     /// The answer is a [`Command::Masked`].
-    pub fn ask(&self, id: RequestId, generation: u64, source: Source, tokens: Vec<u32>) {
-        let (task, mut backlog) = (Task { id, asked_at: Instant::now(), source, tokens }, self.0.backlog());
+    pub fn ask(&self, id: RequestId, generation: u64, source: Source, tokens: Vec<u32>, guesses: Vec<u32>) {
+        let (task, mut backlog) = (Task { id, asked_at: Instant::now(), source, tokens, guesses }, self.0.backlog());
         match backlog.turns.iter_mut().rfind(|(other, _)| *other == generation) {
             Some((_, tasks)) => tasks.push_back(task),
             None => backlog.turns.push_back((generation, [task].into())),
@@ -116,9 +123,24 @@ impl Task {
                 Source::Shared(guide) => guide.fork(),
                 Source::Own(guide) => guide,
             };
-            guide.advance(&self.tokens).map(|mask| (guide, mask))
+            let next = guide.advance(&self.tokens)?;
+            let masks = look_ahead(&*guide, next, &self.guesses);
+            Ok((guide, masks))
         });
         let result = catch_unwind(advance).unwrap_or_else(|_| Err("it ran into an internal error".into()));
         Command::Masked(Masked { id: self.id, asked_at: self.asked_at, result })
     }
+}
+
+fn look_ahead(guide: &dyn Guide, next: Mask, guesses: &[u32]) -> Vec<Mask> {
+    let (mut masks, mut ahead) = (vec![next], None);
+    for &guess in guesses {
+        if !masks.last().is_some_and(|mask| mask.allows(guess)) {
+            break;
+        }
+        // If the guess is drawn, the guide itself meets the same error.
+        let Ok(mask) = ahead.get_or_insert_with(|| guide.branch()).advance(&[guess]) else { break };
+        masks.push(mask);
+    }
+    masks
 }

@@ -3,6 +3,7 @@
 //! This crate knows nothing of policy or wire formats. One thread owns every sequence; all others talk to it through
 //! channels, and it never waits for a reader.
 
+mod entry;
 mod generation;
 mod guides;
 mod run;
@@ -12,6 +13,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use flowrig_scheduler::{Capacity, Config, Executor, Limits, Load, Refusal, Request, Scheduler};
+use flowrig_speculation::{Bounds, Speculator};
 pub use generation::{Failure, Generation, Report};
 pub use guides::Guide;
 use run::Command;
@@ -61,13 +63,20 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn start(executor: impl Executor + Send + 'static, config: Config) -> std::io::Result<Self> {
+    pub fn start(
+        executor: Box<dyn Executor + Send>,
+        config: Config,
+        speculator: Option<Speculator>,
+    ) -> std::io::Result<Self> {
         let capacity = executor.capacity();
+        let bounds = Bounds { tokens: capacity.max_step_tokens, time: config.target_gap };
         let scheduler = Scheduler::new(config, capacity.clone());
         let ((commands, inbox), (status_sender, status)) = (mpsc::channel(), watch::channel(Status::default()));
         let (limits, workers) = (scheduler.limits(), guides::Workers::start(&commands)?);
         std::thread::Builder::new().name("flowrig-engine".into()).spawn(move || {
-            if let Err(error) = run::Loop::new(scheduler, inbox, status_sender, workers).run(executor) {
+            if let Err(error) =
+                run::Loop::new(scheduler, speculator, bounds, inbox, status_sender, workers).run(executor)
+            {
                 tracing::error!("the engine has stopped: {error}");
             }
         })?;

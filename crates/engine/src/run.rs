@@ -6,11 +6,14 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use flowrig_scheduler::{Event, Executor, ExecutorError, Mask, Masks, Pause, Request, RequestId, Scheduler};
+use flowrig_profile::Operation;
+use flowrig_scheduler::{Executor, ExecutorError, Masks, Request, RequestId, Scheduler, Step, StepTimes, Work};
+use flowrig_speculation::{Bounds, Speculator};
 use tokio::sync::watch;
 
+use crate::entry::{Entry, Guidance};
 use crate::generation::Outbox;
-use crate::guides::{Masked, Source, Workers};
+use crate::guides::{Masked, Workers};
 use crate::{Failure, Guide, Report, Status};
 
 /// How long a finished forward pass waits for masks. A request whose mask is later draws again in another step.
@@ -31,53 +34,19 @@ pub(crate) enum Command {
     Stop,
 }
 
-enum Guidance {
-    Free,
-    /// With the output so far. A copy of a guide can be large, so a request gets its own only when it starts.
-    Waiting(Arc<dyn Guide>, Vec<u32>),
-    Computing,
-    Ready(Box<dyn Guide>, Mask),
-}
-
-struct Entry {
-    index: usize,
-    outbox: Outbox,
-    guidance: Guidance,
-    is_reader_behind: bool,
-    /// Such a request joins a step only once its mask is there, so that others do not wait for it.
-    has_slow_masks: bool,
-}
-
-impl Entry {
-    fn is_computing(&self) -> bool {
-        matches!(self.guidance, Guidance::Computing)
-    }
-
-    fn pause(&self) -> Option<Pause> {
-        let awaits_mask = self.has_slow_masks && self.is_computing();
-        self.is_reader_behind.then_some(Pause::Indefinite).or(awaits_mask.then_some(Pause::Brief))
-    }
-
-    /// Asks for the mask that `event` calls for, if any.
-    fn guide(&mut self, id: RequestId, event: &Event, workers: &Workers) {
-        let generation = id.0 - self.index as u64;
-        match (event, std::mem::replace(&mut self.guidance, Guidance::Computing)) {
-            (Event::Started { .. }, Guidance::Waiting(guide, tokens)) => {
-                workers.ask(id, generation, Source::Shared(guide), tokens)
-            }
-            (Event::Sampled(token, None), Guidance::Ready(guide, _)) => {
-                workers.ask(id, generation, Source::Own(guide), vec![token.id])
-            }
-            (Event::Finished(_), Guidance::Computing) => workers.cancel(id),
-            (_, unchanged) => self.guidance = unchanged,
-        }
-    }
+struct InFlight {
+    drawing: Vec<RequestId>,
+    work: Work,
+    submitted_at: Instant,
 }
 
 pub(crate) struct Loop {
     // First, so that the engine counts as stopped before any reader learns of it.
     status: watch::Sender<Status>,
     scheduler: Scheduler,
+    speculator: Option<Speculator>,
+    bounds: Bounds,
+    times: StepTimes,
     commands: Receiver<Command>,
     entries: HashMap<RequestId, Entry>,
     workers: Workers,
@@ -87,39 +56,66 @@ pub(crate) struct Loop {
 impl Loop {
     pub fn new(
         scheduler: Scheduler,
+        speculator: Option<Speculator>,
+        bounds: Bounds,
         commands: Receiver<Command>,
         status: watch::Sender<Status>,
         workers: Workers,
     ) -> Self {
-        Self { status, scheduler, commands, entries: HashMap::new(), workers, is_stopping: false }
+        let (times, entries) = Default::default();
+        Self { status, scheduler, speculator, bounds, times, commands, entries, workers, is_stopping: false }
     }
 
-    pub fn run(mut self, mut executor: impl Executor) -> Result<(), ExecutorError> {
-        // For each step in flight, the requests that draw in it.
-        let (mut in_flight, max_in_flight) = (VecDeque::<Vec<RequestId>>::new(), executor.capacity().steps_in_flight);
+    pub fn run(mut self, mut executor: Box<dyn Executor>) -> Result<(), ExecutorError> {
+        let (mut in_flight, max_in_flight) = (VecDeque::new(), executor.capacity().steps_in_flight);
+        let mut last_end = Instant::now();
         while !self.is_stopping {
+            let mut turn = Operation::Step.span();
             while let Ok(command) = self.commands.try_recv() {
                 self.obey(command)?;
             }
             while in_flight.len() < max_in_flight
-                && let Some(step) = self.scheduler.schedule()
+                && let Some(step) = self.plan_step()?
             {
-                self.publish(true);
-                in_flight.push_back(step.drawing().collect());
+                let submitted_at = Instant::now();
+                in_flight.push_back(InFlight { drawing: step.drawing().collect(), work: step.work(), submitted_at });
                 executor.submit(step)?;
             }
-            if let Some(drawing) = in_flight.pop_front() {
-                self.finish_step(&mut executor, &drawing)?;
+            if let Some(InFlight { drawing, work, submitted_at }) = in_flight.pop_front() {
+                turn.rows = work.rows;
+                self.finish_step(&mut *executor, &drawing)?;
                 self.publish(true);
+                let start = submitted_at.max(std::mem::replace(&mut last_end, Instant::now()));
+                if self.speculator.is_some() || self.bounds.time.is_some() {
+                    self.times.observe(work, last_end - start);
+                }
             } else if !self.is_stopping {
                 self.publish(false);
+                drop(turn);
                 self.obey(self.commands.recv()?)?;
             }
         }
         Ok(())
     }
 
-    fn finish_step(&mut self, executor: &mut impl Executor, drawing: &[RequestId]) -> Result<(), ExecutorError> {
+    fn plan_step(&mut self) -> Result<Option<Step>, ExecutorError> {
+        let Some(mut step) = Operation::Scheduling.time(|| self.scheduler.schedule(&self.times)) else {
+            return Ok(None);
+        };
+        self.publish(true);
+        if let Some(speculator) = &mut self.speculator {
+            let (_span, may_guess) = (Operation::Guessing.span(), |id| self.entries[&id].may_guess());
+            speculator.extend(&mut step, &mut self.scheduler, &self.times, self.bounds, may_guess)?;
+        }
+        for span in &step.spans {
+            if let Some((guesses, entry)) = span.guesses().zip(self.entries.get_mut(&span.request)) {
+                entry.ask_for_masks(span.request, guesses, &self.workers);
+            }
+        }
+        Ok(Some(step))
+    }
+
+    fn finish_step(&mut self, executor: &mut dyn Executor, drawing: &[RequestId]) -> Result<(), ExecutorError> {
         let deadline = Instant::now() + MASK_GRACE;
         for id in drawing {
             while self.entries.get(id).is_some_and(Entry::is_computing)
@@ -131,8 +127,8 @@ impl Loop {
         let (mut masks, mut late) = (Masks::new(), Vec::new());
         for &id in drawing {
             match self.entries.get(&id).map(|entry| &entry.guidance) {
-                Some(Guidance::Ready(_, mask)) => drop(masks.insert(id, mask.clone())),
-                Some(Guidance::Computing | Guidance::Waiting(..)) => late.push(id),
+                Some(Guidance::Ready(_, ready)) => drop(masks.insert(id, ready.clone())),
+                Some(Guidance::Computing | Guidance::Waiting(..) | Guidance::Behind(..)) => late.push(id),
                 Some(Guidance::Free) | None => {}
             }
         }
@@ -141,7 +137,7 @@ impl Loop {
             self.scheduler.retract(id, &mut outcome);
             self.change(id, |entry| entry.has_slow_masks = true);
         }
-        self.scheduler.apply(outcome);
+        Operation::Scheduling.time(|| self.scheduler.apply(outcome));
         Ok(())
     }
 
@@ -163,8 +159,8 @@ impl Loop {
             Command::Resume(ids) => {
                 ids.for_each(|id| self.change(RequestId(id), |entry| entry.is_reader_behind = false));
             }
-            Command::Masked(Masked { id, asked_at, result: Ok((guide, mask)) }) => self.change(id, |entry| {
-                entry.guidance = Guidance::Ready(guide, mask);
+            Command::Masked(Masked { id, asked_at, result: Ok((guide, masks)) }) => self.change(id, |entry| {
+                entry.guidance = Guidance::Ready(guide, masks);
                 entry.has_slow_masks &= asked_at.elapsed() > MASK_GRACE;
             }),
             Command::Masked(Masked { id, result: Err(reason), .. }) => {
@@ -188,15 +184,20 @@ impl Loop {
     }
 
     fn publish(&mut self, is_busy: bool) {
-        let at = Instant::now();
+        let (_span, at) = (Operation::Scheduling.span(), Instant::now());
         self.status.send_replace(Status { load: self.scheduler.load(), busy_since: is_busy.then_some(at) });
-        for (id, event) in self.scheduler.take_events().collect::<Vec<_>>() {
+        let mut events = Vec::from_iter(self.scheduler.take_events()).into_iter().peekable();
+        while let Some((id, event)) = events.next() {
             let entry = self.entries.get_mut(&id).expect("nothing follows a request's end");
-            entry.guide(id, &event, &self.workers);
+            entry.note(id, &event, &self.workers);
+            if entry.has_slow_masks && events.peek().is_none_or(|(next, _)| *next != id) {
+                entry.ask_for_masks(id, &[], &self.workers);
+            }
             let is_last = event.finish().is_some();
             entry.is_reader_behind |= entry.outbox.send(Ok(Report { index: entry.index, event, at }));
             if is_last {
                 self.entries.remove(&id);
+                self.speculator.iter_mut().for_each(|speculator| speculator.forget(id));
             } else {
                 self.scheduler.set_pause(id, entry.pause());
             }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use flowrig_engine::{Engine, Failure, Generation, Guide, Stopped};
 use flowrig_scheduler::*;
 
-const CONFIG: Config = Config { max_model_len: 10_000, max_running: 2, prefix_caching: true };
+const CONFIG: Config = Config { max_model_len: 10_000, max_running: 2, prefix_caching: true, target_gap: None };
 
 /// Hands each step to the test, and fails when the test has left. Every token is its position modulo ten,
 /// or else the first that its mask allows.
@@ -29,9 +29,14 @@ fn capacity() -> Capacity {
 }
 
 fn outcome(step: &Step) -> Outcome {
-    let queries = step.spans.iter().flat_map(|span| span.queries.iter().map(|query| (span.request, query.position)));
-    let pick =
-        |(request, position)| Pick { request, position, token: Ok(Token { id: position as u32 % 10, logprobs: None }) };
+    let queries = step.spans.iter().flat_map(|span| span.queries.iter().map(|query| (span.request, query)));
+    let pick = |(request, &Query { position, ref want, .. })| {
+        let id = match want {
+            Want::Sample(Draw { mask: Some(mask), .. }) => mask.0[0].trailing_zeros(),
+            _ => position as u32 % 10,
+        };
+        Pick { request, position, token: Ok(Token { id, logprobs: None }) }
+    };
     Outcome { picks: queries.map(pick).collect() }
 }
 
@@ -46,19 +51,15 @@ impl Executor for Shown {
     }
 
     fn wait(&mut self, masks: Masks) -> Result<Outcome, ExecutorError> {
-        let mut outcome = outcome(&self.in_flight.pop_front().unwrap());
-        for pick in &mut outcome.picks {
-            if let Some(mask) = masks.get(&pick.request) {
-                pick.token = Ok(Token { id: mask.0[0].trailing_zeros(), logprobs: None });
-            }
-        }
-        Ok(outcome)
+        let mut step = self.in_flight.pop_front().unwrap();
+        step.constrain(masks);
+        Ok(outcome(&step))
     }
 }
 
 fn start(buffered_steps: usize) -> (Engine, Receiver<Step>) {
     let (steps, receiver) = sync_channel(buffered_steps);
-    (Engine::start(Shown { steps, in_flight: VecDeque::new() }, CONFIG).unwrap(), receiver)
+    (Engine::start(Box::new(Shown { steps, in_flight: VecDeque::new() }), CONFIG, None).unwrap(), receiver)
 }
 
 fn request(prompt_len: usize, max_tokens: usize) -> Request {
@@ -82,10 +83,10 @@ async fn a_bare_scheduler_replays_the_steps_and_events_of_a_run() {
     let mut scheduler = Scheduler::new(CONFIG, capacity());
     (0..).zip(requests).for_each(|(id, request)| scheduler.add(RequestId(id), request).unwrap());
     for step in steps.try_iter() {
-        assert_eq!(scheduler.schedule().as_ref(), Some(&step));
+        assert_eq!(scheduler.schedule(&StepTimes::default()).as_ref(), Some(&step));
         scheduler.apply(outcome(&step));
     }
-    assert_eq!(scheduler.schedule(), None);
+    assert_eq!(scheduler.schedule(&StepTimes::default()), None);
     assert_eq!(seen, scheduler.take_events().map(|(id, event)| (id.0 as usize, event)).collect::<Vec<_>>());
 }
 

@@ -39,6 +39,11 @@ pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a number of seconds")
 }
 
+pub fn parse_milliseconds(text: &str) -> Result<Duration, &'static str> {
+    let time = parse_seconds(text).ok().map(|time| time / 1000);
+    time.filter(|time| !time.is_zero()).ok_or("expected a number of milliseconds above 0")
+}
+
 pub fn show_bytes(bytes: usize) -> String {
     let power = (bytes.max(1).ilog2() as usize / 10).clamp(1, 3);
     format!("{:.1} {}", bytes as f64 / (1u64 << (10 * power)) as f64, ["KiB", "MiB", "GiB"][power - 1])

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use flowrig_profile::Operation;
 use flowrig_scheduler::{Capacity, Executor, ExecutorError, Masks, Outcome, Pick, Query, Span, Step};
 
 use crate::layer::{Buffers, Layer};
@@ -37,16 +38,20 @@ impl<D: Device> Decoder<D> {
     /// Runs every row as far as the last layer's attention. Only rows that want logits need the rest.
     pub(crate) fn fill_cache(&mut self, spans: &[Span]) {
         let Self { device, all_rows: buffers, qkv, .. } = self;
+        let preparing = Operation::Embedding.span();
         let tokens: Vec<u32> = spans.iter().flat_map(|span| &span.tokens).copied().collect();
         let (rows, tables) = (0..tokens.len(), 0..self.capacity.windows.len());
         let batches: Vec<_> = tables.map(|table| device.batch(self.capacity.block_size, 0, spans, table)).collect();
         self.rotaries.iter_mut().for_each(|rotary| rotary.update(device, spans, rows.clone()));
         let embeddings = self.embeddings.as_ref().unwrap_or(&self.output.linear);
         device.embed(embeddings, &tokens, self.embedding_scale, &mut buffers.hidden, 0);
+        drop(preparing);
         for (index, layer) in self.layers.iter().enumerate() {
-            device.project(&layer.qkv, &buffers.hidden, qkv, rows.clone());
+            Operation::Qkv.time(|| device.project(&layer.qkv, &buffers.hidden, qkv, rows.clone()));
             let (batch, rotations) = (&batches[layer.attention.table], &self.rotaries[layer.rotary].rotations);
-            device.attend(batch, &mut self.cache, &layer.attention, qkv, rotations, &mut buffers.attended);
+            let attend =
+                || device.attend(batch, &mut self.cache, &layer.attention, qkv, rotations, &mut buffers.attended);
+            Operation::Attention.time(attend);
             if index + 1 < self.layers.len() {
                 layer.finish(device, buffers, rows.clone());
             }
@@ -56,6 +61,7 @@ impl<D: Device> Decoder<D> {
     /// Finishes at most `logit_rows` of the rows that `fill_cache` ran.
     pub(crate) fn fill_logits(&mut self, rows: &[usize]) {
         let Self { device, all_rows, queried_rows, logits, .. } = self;
+        let _span = Operation::Logits.span();
         device.select(&all_rows.hidden, rows, &mut queried_rows.hidden);
         device.select(&all_rows.attended, rows, &mut queried_rows.attended);
         self.layers.last().expect("a model has a layer").finish(device, queried_rows, 0..rows.len());
@@ -77,7 +83,7 @@ impl<D: Device> Decoder<D> {
         let mut tokens = Vec::with_capacity(rows.len());
         for (rows, queries) in rows.chunks(group).zip(queries.chunks(group)) {
             self.fill_logits(rows);
-            tokens.extend(self.device.answer(&mut self.logits, queries, self.drawable)?);
+            tokens.extend(Operation::Sampling.time(|| self.device.answer(&mut self.logits, queries, self.drawable))?);
         }
         let answers = requests.into_iter().zip(queries).zip(tokens);
         let pick = |((request, query), token): ((_, &Query), _)| Pick { request, position: query.position, token };

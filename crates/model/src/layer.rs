@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use flowrig_profile::Operation;
 use flowrig_spec::Routing;
 
 use crate::{Attention, Device, Projection};
@@ -55,8 +56,8 @@ pub(crate) struct Layer<D: Device> {
 impl<D: Device> Layer<D> {
     /// The part after attention, in which rows no longer depend on each other.
     pub fn finish(&self, device: &mut D, buffers: &mut Buffers<D>, rows: Range<usize>) {
-        self.add_attended(device, buffers, rows.clone());
-        self.feed_forward(device, buffers, rows);
+        Operation::AttentionOutput.time(|| self.add_attended(device, buffers, rows.clone()));
+        Operation::FeedForward.time(|| self.feed_forward(device, buffers, rows));
     }
 
     pub fn add_attended(&self, device: &mut D, buffers: &mut Buffers<D>, rows: Range<usize>) {

@@ -49,6 +49,10 @@ impl<'a> LinearWeights<'a> {
         self.outputs * self.activation.rows_per_output()
     }
 
+    pub fn weight_count(&self) -> usize {
+        self.row_count() * self.inputs
+    }
+
     fn stored_row(&self, row: usize) -> usize {
         match self.storage {
             Storage::Stacked(_) | Storage::Stored(_) => row,
@@ -66,7 +70,7 @@ impl<'a> LinearWeights<'a> {
     }
 
     /// Floats are served as `wanted`, or else as they are. What the checkpoint has quantized stays so.
-    pub(crate) fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
+    pub fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
         match &self.storage {
             Storage::Stored(stored) => return stored.format(),
             Storage::Stacked(matrices) => {
@@ -101,8 +105,8 @@ impl<'a> LinearWeights<'a> {
         if let Storage::Stacked(matrices) = &mut self.storage { matrices } else { &mut [] }
     }
 
-    pub(crate) fn bytes(&self, wanted: Option<WeightFormat>) -> usize {
-        self.format(wanted).bytes(self.row_count() * self.inputs).unwrap_or_else(|| self.scheme().bytes())
+    pub fn bytes(&self, wanted: Option<WeightFormat>) -> usize {
+        self.format(wanted).bytes(self.weight_count()).unwrap_or_else(|| self.scheme().bytes())
     }
 
     /// Layers whose rows are not stored as such are read whole. Only experts are stored so, and each is small.

@@ -3,6 +3,7 @@
 //! This crate knows nothing of tensors, text, threads, clocks or I/O, so the same calls always give the same steps.
 
 mod blocks;
+mod budget;
 mod limits;
 mod mask;
 mod queue;
@@ -11,12 +12,16 @@ mod scheduler;
 mod sequence;
 mod step;
 mod tables;
+mod times;
+mod work;
 
 pub use limits::{Limits, Refusal};
 pub use mask::{Mask, Masks};
 pub use request::{Claim, Event, Finish, Logprobs, Request, RequestId, Sampling, Token};
-pub use scheduler::{Config, Load, Pause, Scheduler};
+pub use scheduler::{Config, GuessCounts, Known, Load, Pause, Scheduler};
 pub use step::{
     BlockId, BlockTable, Capacity, Draw, Executor, ExecutorError, History, NotFinite, Outcome, Pick, Query, Span, Step,
     Want,
 };
+pub use times::StepTimes;
+pub use work::Work;

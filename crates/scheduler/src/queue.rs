@@ -23,6 +23,10 @@ impl Ticket {
         self.priority.max(0)
     }
 
+    pub fn is_interactive(&self) -> bool {
+        self.courtesy() == 0
+    }
+
     pub fn outranks(&self, other: &Self) -> bool {
         if self.client == other.client { self.priority < other.priority } else { self.courtesy() < other.courtesy() }
     }

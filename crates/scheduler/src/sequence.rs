@@ -1,11 +1,13 @@
 //! One request's progress: how many of its tokens are known, and how many computed.
 
+use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::blocks::{BlockHash, BlockPool};
 use crate::queue::Ticket;
 use crate::tables::{Prefix, Tables};
-use crate::{BlockId, Capacity, Draw, Finish, History, Pause, Query, Request, Sampling, Span, Want};
+use crate::{BlockId, Capacity, Draw, Finish, History, Known, Pause, Query, Request, Sampling, Span, Want, Work};
 
 pub(crate) struct Sequence {
     tokens: Vec<u32>,
@@ -17,11 +19,15 @@ pub(crate) struct Sequence {
     sampling: Arc<Sampling>,
     logprobs: Option<usize>,
     prompt_logprobs: Option<usize>,
+    cache_salt: String,
+    shares_blocks: bool,
 
     /// Positions that are in the cache, or will be when the steps in flight have run.
     computed: usize,
     /// The first position that has not been asked about. Recomputing after a preemption asks nothing twice.
     next_query: usize,
+    /// Tokens that may follow the known ones. Their rows are in the cache too, but count only once they prove right.
+    guesses: VecDeque<u32>,
     tables: Tables,
     hashes: Hashes,
     pub ticket: Ticket,
@@ -45,7 +51,7 @@ impl Hashes {
 }
 
 impl Sequence {
-    pub fn new(request: Request, ticket: Ticket, capacity: &Capacity) -> Self {
+    pub fn new(request: Request, ticket: Ticket, capacity: &Capacity, shares_blocks: bool) -> Self {
         let (prompt_len, mut tokens) = (request.prompt.len(), request.prompt);
         tokens.extend(request.generated);
         Self {
@@ -60,8 +66,11 @@ impl Sequence {
             logprobs: request.logprobs,
             prompt_logprobs: request.prompt_logprobs,
             computed: 0,
+            guesses: VecDeque::new(),
             tables: Tables::new(capacity),
             hashes: Hashes { chain: vec![BlockHash::root(&request.cache_salt)], block_size: capacity.block_size },
+            cache_salt: request.cache_salt,
+            shares_blocks,
             ticket,
             has_started: false,
             pause: None,
@@ -78,6 +87,22 @@ impl Sequence {
 
     pub fn uncomputed(&self) -> usize {
         self.tokens.len() - self.computed
+    }
+
+    pub fn is_interactive_stream(&self) -> bool {
+        self.ticket.is_interactive() && self.uncomputed() == 1 && self.tokens.len() > self.prompt_len
+    }
+
+    /// Of computing the next `tokens`.
+    pub fn work(&self, tokens: usize) -> Work {
+        let end = self.computed + tokens;
+        Work::of_span(self.computed..end, (end + 1).saturating_sub(self.next_query))
+    }
+
+    pub fn known(&self) -> Known<'_> {
+        let Self { tokens, sampling, cache_salt, .. } = self;
+        let (prompt_len, max_len, computed) = (self.prompt_len, self.max_len, self.computed);
+        Known { id: self.ticket.id, tokens, prompt_len, max_len, computed, sampling, cache_salt }
     }
 
     /// How many more blocks the known tokens need, as far as their windows hold them at once.
@@ -112,24 +137,72 @@ impl Sequence {
     pub fn release(&mut self, pool: &mut BlockPool) {
         self.tables.release(pool);
         self.computed = 0;
+        self.guesses.clear();
     }
 
     pub fn slide_windows(&mut self, pool: &mut BlockPool) {
         self.tables.slide(self.computed, pool);
     }
 
-    /// Takes the missing blocks, and plans the next tokens, at most `budget` of them.
-    pub fn advance(&mut self, budget: usize, pool: &mut BlockPool, shares_blocks: bool) -> Span {
+    /// Takes the missing blocks, and plans the next `tokens`.
+    pub fn advance(&mut self, tokens: usize, pool: &mut BlockPool) -> Span {
+        self.guesses.clear();
         self.tables.take_missing(self.computed, self.tokens.len(), pool);
-        let (start, end) = (self.computed, self.computed + self.uncomputed().min(budget));
+        let (start, end) = (self.computed, self.computed + tokens);
+        let queries = (self.next_query..=end).filter_map(|position| self.query(position)).collect();
         // Naming blocks before they are computed lets requests that arrive together share them within one step.
-        for block in (start / self.hashes.block_size..end / self.hashes.block_size).filter(|_| shares_blocks) {
+        self.count_as_computed(end, pool);
+        self.span(start..end, queries)
+    }
+
+    fn count_as_computed(&mut self, end: usize, pool: &mut BlockPool) {
+        let block_size = self.hashes.block_size;
+        for block in (self.computed / block_size..end / block_size).filter(|_| self.shares_blocks) {
             self.tables.name(block, self.hashes.of(&self.tokens, block), pool);
         }
-        let queries = (self.next_query..=end).filter_map(|position| self.query(position)).collect();
         (self.computed, self.next_query) = (end, self.next_query.max(end + 1));
-        let (tokens, tables) = (self.tokens[start..end].to_vec(), self.tables.before(end));
-        Span { request: self.ticket.id, start, tokens, tables, queries }
+    }
+
+    fn span(&self, positions: Range<usize>, queries: Vec<Query>) -> Span {
+        let (start, tables) = (positions.start, self.tables.before(positions.end));
+        Span { request: self.ticket.id, start, tokens: self.tokens[positions].to_vec(), tables, queries }
+    }
+
+    /// Plans a row and a draw for each of `guesses`, as far as they could be of use and `spare` blocks stay available.
+    pub fn guess(&mut self, guesses: impl Iterator<Item = u32>, spare: usize, pool: &mut BlockPool) -> Option<Span> {
+        let (known, mut queries) = (self.tokens.len(), Vec::new());
+        // Each draw has the penalties and bans that it would have if the guesses before it were output.
+        self.tokens.extend(&self.guesses);
+        let start = self.tokens.len();
+        for guess in guesses {
+            let len = self.tokens.len() + 1;
+            let is_last = len >= self.max_len || self.stop_tokens.contains(&guess);
+            if is_last || !self.tables.try_cover(len, pool.available().saturating_sub(spare), pool) {
+                break;
+            }
+            self.tokens.push(guess);
+            self.guesses.push_back(guess);
+            queries.extend(self.query(len));
+        }
+        let span = (!queries.is_empty()).then(|| self.span(start..self.tokens.len(), queries));
+        self.tokens.truncate(known);
+        span
+    }
+
+    /// Whether the draw for `position` has seen only true tokens.
+    pub fn has_asked_for(&self, position: usize) -> bool {
+        position < self.next_query
+    }
+
+    /// Keeps the row of the first guess, if it is the last token. Otherwise all guesses are void.
+    pub fn confirm_guess(&mut self, pool: &mut BlockPool) -> bool {
+        let is_right = self.guesses.pop_front().is_some_and(|guess| self.tokens.last() == Some(&guess));
+        if is_right {
+            self.count_as_computed(self.tokens.len(), pool);
+        } else {
+            self.guesses.clear();
+        }
+        is_right
     }
 
     fn query(&self, position: usize) -> Option<Query> {
@@ -157,6 +230,7 @@ impl Sequence {
     /// Forgets that the next token has been asked for. Its row gives the same keys and values when it runs again.
     pub fn retract_draw(&mut self) {
         (self.computed, self.next_query) = (self.computed.min(self.tokens.len() - 1), self.tokens.len());
+        self.guesses.clear();
     }
 
     /// Appends a sampled token, and says whether it is the last.

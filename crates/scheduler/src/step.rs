@@ -20,20 +20,25 @@ impl Step {
 
     /// The requests that draw a token in this step.
     pub fn drawing(&self) -> impl Iterator<Item = RequestId> {
-        let draws = |span: &&Span| span.queries.last().is_some_and(|query| matches!(query.want, Want::Sample(_)));
-        self.spans.iter().filter(draws).map(|span| span.request)
+        self.spans.iter().filter(|span| span.guesses().is_some()).map(|span| span.request)
     }
 
+    /// A request that has masks draws only as many tokens as it has masks.
     pub fn constrain(&mut self, mut masks: Masks) {
         for span in &mut self.spans {
-            if let Some(Query { want: Want::Sample(draw), .. }) = span.queries.last_mut() {
-                draw.mask = masks.remove(&span.request);
-            }
+            let Some(mut masks) = masks.remove(&span.request).map(Vec::into_iter) else { continue };
+            span.queries.retain_mut(|query| match &mut query.want {
+                Want::Score(_) => true,
+                Want::Sample(draw) => {
+                    draw.mask = masks.next();
+                    draw.mask.is_some()
+                }
+            });
         }
     }
 }
 
-/// Consecutive tokens of one sequence. Prefill, decode and resumption differ only in start and length.
+/// Consecutive tokens of one sequence. Prefill, decode, resumption and guesses differ only in start and length.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Span {
     pub request: RequestId,
@@ -48,6 +53,20 @@ pub struct Span {
 impl Span {
     pub fn positions(&self) -> Range<usize> {
         self.start..self.start + self.tokens.len()
+    }
+
+    /// The tokens from its first draw on. `None` if it draws nothing.
+    pub fn guesses(&self) -> Option<&[u32]> {
+        let first = self.queries.iter().rev().take_while(|query| matches!(query.want, Want::Sample(_))).last()?;
+        Some(&self.tokens[first.position - self.start..])
+    }
+
+    /// `next` starts where this ends.
+    pub fn append(&mut self, next: Span) {
+        debug_assert_eq!((self.request, self.positions().end), (next.request, next.start));
+        self.tokens.extend(next.tokens);
+        self.queries.extend(next.queries);
+        self.tables = next.tables;
     }
 }
 

@@ -113,7 +113,18 @@ impl Tables {
     }
 
     pub fn missing(&self, computed: usize, len: usize) -> usize {
-        self.0.iter().map(|(reach, table)| reach.blocks(computed, len).end - table.end()).sum()
+        self.0.iter().map(|(reach, table)| reach.blocks(computed, len).end.saturating_sub(table.end())).sum()
+    }
+
+    /// Covers `len` tokens without sliding, unless that needs more than `limit` blocks or than a window may hold.
+    pub fn try_cover(&mut self, len: usize, limit: usize, pool: &mut BlockPool) -> bool {
+        let end = len.div_ceil(self.0[0].0.block_size);
+        let fits = self.0.iter().all(|(reach, table)| end - table.first <= reach.max_blocks)
+            && self.0.iter().map(|(_, table)| end.saturating_sub(table.end())).sum::<usize>() <= limit;
+        if fits {
+            self.0.iter_mut().for_each(|(_, table)| table.blocks.extend((table.end()..end).map(|_| pool.take())));
+        }
+        fits
     }
 
     pub fn take_missing(&mut self, computed: usize, len: usize, pool: &mut BlockPool) {

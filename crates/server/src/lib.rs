@@ -15,6 +15,7 @@ mod metrics;
 mod model;
 mod output;
 mod service;
+pub mod upstream;
 
 pub use api::Route;
 pub use chat::Chat;

@@ -31,6 +31,9 @@ pub(crate) struct Metrics {
     running: Gauge,
     cache_usage: Gauge<f64, AtomicU64>,
     preemptions: Counter,
+    guess_rounds: Counter,
+    guesses: Counter,
+    accepted_guesses: Counter,
     prompt_tokens: Counter,
     output_tokens: Counter,
     cache_hits: Counter,
@@ -64,6 +67,7 @@ impl Metrics {
             .for_each(|&reason| _ = ended.get_or_create(&[("finished_reason", reason)]));
         let prompt_tokens = register(all, "prompt_tokens", "Prompt tokens, cached ones included", Counter::default());
         register(all, "prefix_cache_queries", "Prompt tokens looked for in the cache", prompt_tokens.clone());
+        let counter = |all: &mut Registry, name, help| register(all, name, help, Counter::default());
         let histogram = |all: &mut Registry, name, help, bounds: &[f64]| {
             register(all, name, help, Histogram::new(bounds.iter().copied()))
         };
@@ -71,9 +75,12 @@ impl Metrics {
             waiting: register(all, "num_requests_waiting", "Requests in the queue", Gauge::default()),
             running: register(all, "num_requests_running", "Requests that hold KV blocks", Gauge::default()),
             cache_usage: register(all, "kv_cache_usage_perc", "KV blocks held by requests, 0 to 1", Gauge::default()),
-            preemptions: register(all, "num_preemptions", "Requests that gave up their blocks", Counter::default()),
-            output_tokens: register(all, "generation_tokens", "Output tokens", Counter::default()),
-            cache_hits: register(all, "prefix_cache_hits", "Prompt tokens found in the cache", Counter::default()),
+            preemptions: counter(all, "num_preemptions", "Requests that gave up their blocks"),
+            guess_rounds: counter(all, "spec_decode_num_drafts", "Steps of a request that had guessed tokens"),
+            guesses: counter(all, "spec_decode_num_draft_tokens", "Guessed tokens that were checked"),
+            accepted_guesses: counter(all, "spec_decode_num_accepted_tokens", "Guessed tokens that were right"),
+            output_tokens: counter(all, "generation_tokens", "Output tokens"),
+            cache_hits: counter(all, "prefix_cache_hits", "Prompt tokens found in the cache"),
             ended: register(all, "request_success", "Requests that have ended, by reason", ended),
             queue_time: histogram(all, "request_queue_time_seconds", "From arrival to start", REQUEST_SECONDS),
             first_token_time: histogram(all, "time_to_first_token_seconds", "From arrival", FIRST_TOKEN_SECONDS),
@@ -98,7 +105,14 @@ impl Metrics {
         self.waiting.set(load.waiting as i64);
         self.running.set(load.running as i64);
         self.cache_usage.set(load.held_blocks as f64 / self.blocks as f64);
-        self.preemptions.inner().fetch_max(load.preemptions, Ordering::Relaxed);
+        for (counter, count) in [
+            (&self.preemptions, load.preemptions),
+            (&self.guess_rounds, load.guesses.rounds),
+            (&self.guesses, load.guesses.tried),
+            (&self.accepted_guesses, load.guesses.accepted),
+        ] {
+            counter.inner().fetch_max(count, Ordering::Relaxed);
+        }
         let mut text = String::new();
         prometheus_text::encode(&mut text, &self.registry).expect("a string takes any text");
         text

@@ -125,6 +125,11 @@ impl ModelSpec {
         self.layers.iter().find_map(|layer| layer.attention.rope.short_len())
     }
 
+    /// How many numbers the cache holds for a token, in all layers.
+    pub fn kv_size(&self) -> usize {
+        self.layers.iter().map(|layer| 2 * layer.attention.kv_size()).sum()
+    }
+
     /// The weights of all linear layers and embedding tables.
     pub fn weight_count(&self) -> usize {
         let per_layer = |LayerSpec { attention, feed_forward: FeedForwardSpec { size, routing, .. }, .. }: &_| {

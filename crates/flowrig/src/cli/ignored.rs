@@ -52,7 +52,6 @@ const FLAGS: &[(&str, &str, Kind)] = &[
     ("moe-backend", "", Kind::Value),
     ("pipeline-parallel-size", "pp", ONE_DEVICE),
     ("runner", "task", ONLY_GENERATION),
-    ("speculative-config", "", Kind::Value),
     ("swap-space", "", Kind::Value),
     ("tensor-parallel-size", "tp", ONE_DEVICE),
     ("tokenizer", "", Kind::Refused("the tokenizer is the model's own, also in a GGUF file")),

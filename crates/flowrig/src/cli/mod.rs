@@ -1,21 +1,25 @@
 //! The command line.
 
 mod batch;
+mod bench;
 mod ignored;
 mod model;
 mod perplexity;
 mod quantize;
 mod serve;
+mod speculation;
 mod text;
 
 use std::ffi::OsString;
 
 pub use batch::BatchOptions;
+pub use bench::{BenchOptions, WorkloadName};
 use clap::{Args, Parser};
 pub use model::{CachePrecision, DeviceKind, ModelOptions, Quantization};
 pub use perplexity::PerplexityOptions;
 pub use quantize::QuantizeOptions;
 pub use serve::{Policy, ServeOptions};
+pub use speculation::{DraftOptions, Method, Speculation};
 pub use text::TextOptions;
 
 #[derive(Parser)]
@@ -27,6 +31,8 @@ pub enum Command {
     RunBatch(BatchOptions),
     /// Chat with a model in the terminal
     Chat(ChatOptions),
+    /// Measure a model's speed against this machine's limits, or that of any server
+    Bench(BenchOptions),
     /// Write a model with smaller weights, calibrated to keep its quality
     Quantize(QuantizeOptions),
     /// Score a text, to judge a format or to compare two models
@@ -53,7 +59,7 @@ fn as_clap_spells_it(argument: OsString) -> OsString {
     let Some(flag) = argument.to_str() else { return argument };
     let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
     match name {
-        "-tp" | "-pp" | "-dp" | "-ep" | "-cc" => format!("-{flag}").into(),
+        "-tp" | "-pp" | "-dp" | "-ep" | "-cc" | "-sc" => format!("-{flag}").into(),
         _ if name.starts_with("--") => (name.replace('_', "-") + value).into(),
         _ => argument,
     }

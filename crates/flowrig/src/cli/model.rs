@@ -1,13 +1,14 @@
 //! The flags that say which model runs, and how.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
 use clap::{Args, Command, FromArgMatches, ValueEnum};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 
-use super::TextOptions;
 use super::ignored::IgnoredOptions;
-use crate::sizes::{count_up_to, parse_gibibytes, parse_size};
+use super::{Speculation, TextOptions};
+use crate::sizes::{count_up_to, parse_gibibytes, parse_milliseconds, parse_size};
 
 /// Written so that clap takes it as one value.
 type Length = std::option::Option<usize>;
@@ -56,6 +57,12 @@ pub struct ModelOptions {
     /// The most tokens in one step; fewer keep streams smoother while prompts arrive [default: 512, or 2048 on a GPU]
     #[arg(long, value_name = "TOKENS", value_parser = count_up_to(1 << 20))]
     pub max_num_batched_tokens: Option<usize>,
+    /// The longest gap between a stream's tokens; prompts, and requests with a `priority` above 0, get the time that is left
+    #[arg(long, value_name = "MS", value_parser = parse_milliseconds)]
+    pub target_tpot_ms: Option<Duration>,
+    /// Guess tokens ahead, with the same output: {"method": "ngram"} or {"model": DRAFT}, and "num_speculative_tokens"
+    #[arg(long, value_name = "JSON", alias = "sc", value_parser = Speculation::parse)]
+    pub speculative_config: Option<Speculation>,
     /// The size of the KV cache, such as 500M or 4GiB [default: half the memory that the weights leave]
     #[arg(long, value_name = "BYTES", value_parser = parse_size)]
     kv_cache_memory_bytes: Option<usize>,
@@ -89,7 +96,7 @@ impl ModelOptions {
         })
     }
 
-    /// `None` only for a batch that goes to a server.
+    /// `None` only where the requests go to a server.
     pub fn given_name(&self) -> Option<&str> {
         self.positional_model.as_deref().or(self.model.as_deref())
     }

@@ -58,7 +58,7 @@ impl TextOptions {
     }
 }
 
-fn parse_object(text: &str) -> Result<Map<String, Value>, String> {
+pub(super) fn parse_object(text: &str) -> Result<Map<String, Value>, String> {
     serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))
 }
 

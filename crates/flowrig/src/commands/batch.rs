@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use flowrig_checkpoint::{Folder, files};
 use flowrig_server::ServiceOptions;
 use flowrig_server::batch::{self, Batch, Checked, Input, Remote, Summary, Worker};
+use flowrig_server::upstream::Upstream;
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
@@ -29,11 +30,11 @@ pub fn run(options: &BatchOptions) -> Result<()> {
     };
     input.check()?;
     let runtime = super::network_runtime()?;
-    let key = options.api_key.clone().filter(|key| !key.is_empty());
     let source = match &options.url {
         Some(url) => {
-            let connecting = Remote::connect(url, key, model.given_name(), options.request_timeout);
-            Source::Server(Box::new(runtime.block_on(connecting)?))
+            let connecting = Upstream::connect(url, options.api_key.as_deref(), model.given_name());
+            let server = runtime.block_on(connecting).map_err(anyhow::Error::msg)?;
+            Source::Server(Box::new(Remote::new(server, options.request_timeout)))
         }
         None => Source::Files(Box::new(SmallFiles::read(model)?)),
     };

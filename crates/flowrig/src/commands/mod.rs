@@ -1,6 +1,7 @@
 //! The subcommands.
 
 mod batch;
+mod bench;
 mod chat;
 mod log;
 mod perplexity;
@@ -46,6 +47,7 @@ fn run(command: Command) -> Result<()> {
         Command::Serve(options) => serve::run(&options),
         Command::RunBatch(options) => batch::run(&options),
         Command::Chat(options) => chat::run(&options),
+        Command::Bench(options) => bench::run(&options),
         Command::Quantize(options) => quantize::run(&options),
         Command::Perplexity(options) => perplexity::run(&options),
         Command::Completions { shell } => {

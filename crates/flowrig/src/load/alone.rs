@@ -3,8 +3,7 @@
 use anyhow::{Result, ensure};
 use flowrig_model::{Alone, Weights};
 
-use super::hardware::AnyDecoder;
-use super::{Hardware, SmallFiles};
+use super::{Hardware, Part, SmallFiles};
 use crate::cli::ModelOptions;
 
 impl SmallFiles {
@@ -12,10 +11,9 @@ impl SmallFiles {
     pub fn load_alone(&self, hardware: &Hardware, options: &ModelOptions, len: usize) -> Result<Box<dyn Alone>> {
         let tensors = self.folder.tensors()?;
         let weights = Weights::find(&self.spec, &tensors)?;
-        let model: Box<dyn Alone> = match hardware.load(options, &weights, 1, len, self.model.tokenizer.id_count())? {
-            AnyDecoder::Cpu(decoder) => decoder,
-            AnyDecoder::Gpu(decoder) => decoder,
-        };
+        let model = hardware
+            .load(options, &[Part { max_len: len, ..Part::served(options, &weights, &self.model) }], 1)?
+            .remove(0);
         let held = model.max_len();
         ensure!(len <= held, "the KV cache holds {held} tokens, but {len} are needed; raise --kv-cache-memory-bytes");
         Ok(model)

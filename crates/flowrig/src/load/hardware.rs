@@ -2,11 +2,11 @@
 
 use anyhow::{Result, bail};
 use flowrig_cpu::{Cpu, Isa, machine};
-use flowrig_engine::Engine;
 use flowrig_gpu::{Adapter, Gpu};
-use flowrig_model::{CacheSettings, Decoder, Device, Settings, Weights};
+use flowrig_model::{Alone, CacheSettings, Decoder, Device, Settings, Weights};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
-use flowrig_scheduler::{Config, Executor};
+use flowrig_scheduler::Executor;
+use flowrig_server::ServedModel;
 use tracing::{info, warn};
 
 use crate::cli::{CachePrecision, DeviceKind, ModelOptions, Quantization};
@@ -17,15 +17,50 @@ const BLOCK_MULTIPLE: usize = 16;
 /// A step delays every stream in it, so it should be no larger than the device needs to be busy.
 const CPU_STEP_TOKENS: usize = 512;
 const GPU_STEP_TOKENS: usize = 2048;
+/// A GPU tells how much memory it has only by refusing more, and the served model takes all that is left.
+const DRAFT_GPU_CACHE_BYTES: usize = 2 << 30;
 
 pub enum Hardware {
     Cpu { isa: Isa, threads: usize },
     Gpu(Adapter),
 }
 
-pub(super) enum AnyDecoder {
-    Cpu(Box<Decoder<Cpu>>),
-    Gpu(Box<Decoder<Gpu>>),
+/// A model to load.
+pub struct Part<'a> {
+    /// What the log calls it.
+    pub role: &'static str,
+    pub name: &'a str,
+    pub weights: &'a Weights<'a>,
+    pub quantization: Option<Quantization>,
+    pub max_len: usize,
+    pub tokenizer_len: usize,
+}
+
+impl<'a> Part<'a> {
+    pub fn served(options: &'a ModelOptions, weights: &'a Weights<'a>, model: &ServedModel) -> Self {
+        Self {
+            role: "model",
+            name: options.name(),
+            weights,
+            quantization: options.quantization,
+            max_len: model.limits.max_model_len,
+            tokenizer_len: model.tokenizer.id_count(),
+        }
+    }
+}
+
+/// A model on any device.
+pub(super) trait Loaded: Executor + Alone + Send {
+    fn cache_bytes(&self) -> usize;
+}
+
+impl<D: Device> Loaded for Decoder<D>
+where
+    Self: Send,
+{
+    fn cache_bytes(&self) -> usize {
+        Decoder::cache_bytes(self)
+    }
 }
 
 impl Hardware {
@@ -45,113 +80,103 @@ impl Hardware {
     }
 
     /// Of the weights, where `None` keeps each tensor's own, and of the cache.
-    fn formats(&self, options: &ModelOptions, checkpoint: FloatFormat) -> (Option<WeightFormat>, CacheFormat) {
+    pub fn formats(&self, options: &ModelOptions, part: &Part) -> (Option<WeightFormat>, CacheFormat) {
         let (mut float, mut cache) = (options.dtype.format(), options.kv_cache_dtype.format());
         if let Self::Gpu(_) = self {
             (float, cache) = (Some(FloatFormat::F16), Some(FloatFormat::F16.into()));
         }
-        match options.quantization.and_then(Quantization::format) {
-            None => (float.map(WeightFormat::Float), cache.unwrap_or(float.unwrap_or(checkpoint).into())),
+        match part.quantization.and_then(Quantization::format) {
+            None => (float.map(WeightFormat::Float), cache.unwrap_or(float.unwrap_or(part.weights.format()).into())),
             // Sixteen bits lose nothing that eight-bit activations have kept.
             format => (format, cache.unwrap_or(FloatFormat::Bf16.into())),
         }
     }
 
-    pub fn start(
-        &self,
-        options: &ModelOptions,
-        weights: &Weights,
-        max_model_len: usize,
-        tokenizer_len: usize,
-    ) -> Result<Engine> {
-        let config = Config {
-            max_model_len,
-            max_running: options.max_num_seqs,
-            prefix_caching: !options.no_enable_prefix_caching,
-        };
-        let cache_format = self.formats(options, weights.format()).1;
-        match self.load(options, weights, options.max_num_seqs, max_model_len, tokenizer_len)? {
-            AnyDecoder::Cpu(decoder) => start_on(*decoder, cache_format, config),
-            AnyDecoder::Gpu(decoder) => start_on(*decoder, cache_format, config),
-        }
-    }
-
+    /// Loads models that take turns on the device. The last is the one that is served.
     pub(super) fn load(
         &self,
         options: &ModelOptions,
-        weights: &Weights,
+        parts: &[Part],
         sequences: usize,
-        max_model_len: usize,
-        tokenizer_len: usize,
-    ) -> Result<AnyDecoder> {
-        let (weight_format, cache_format) = self.formats(options, weights.format());
-        match options.quantization {
+    ) -> Result<Vec<Box<dyn Loaded>>> {
+        let weight_bytes = parts.iter().map(|part| self.describe(options, part)).sum::<Result<usize>>()?;
+        let cache_bytes = match (self, parts) {
+            (Self::Gpu(adapter), _) if adapter.is_discrete() => options.cache_bytes(),
+            (_, [.., served]) => Some(host_cache_bytes(options, served.weights, weight_bytes)?),
+            (_, []) => None,
+        };
+        let block_size = options.block_size.next_multiple_of(BLOCK_MULTIPLE);
+        let settings = |index: usize, step_tokens: usize| {
+            let (part, token_size) = (&parts[index], |part: &Part| part.weights.spec.kv_size() as u128);
+            let (weight_format, format) = self.formats(options, part);
+            let max_bytes = match cache_bytes {
+                // Each model's cache holds about as many tokens.
+                Some(all) => (all as u128 * token_size(part) / parts.iter().map(token_size).sum::<u128>()) as usize,
+                None if index + 1 < parts.len() => DRAFT_GPU_CACHE_BYTES,
+                None => usize::MAX,
+            };
+            let max_blocks = match options.cache_bytes() {
+                Some(_) => usize::MAX,
+                None => sequences * (part.max_len.div_ceil(block_size) + 1),
+            };
+            Settings {
+                weight_format,
+                cache: CacheSettings { format, block_size, max_bytes, max_blocks },
+                max_step_tokens: options.max_num_batched_tokens.unwrap_or(step_tokens),
+                tokenizer_len: part.tokenizer_len,
+            }
+        };
+        let mut loaded = Vec::<Box<dyn Loaded>>::new();
+        match self {
+            &Self::Cpu { isa, threads } => {
+                info!("kernels: {}, threads: {threads}", isa.name());
+                let cpu = Cpu::new(isa, threads)?;
+                for (index, part) in parts.iter().enumerate() {
+                    loaded.push(Box::new(Decoder::load(
+                        cpu.sibling(),
+                        part.weights,
+                        settings(index, CPU_STEP_TOKENS),
+                    )?));
+                }
+            }
+            Self::Gpu(adapter) => {
+                info!("GPU: {adapter}");
+                let asked = [options.dtype.format().map(CacheFormat::Float), options.kv_cache_dtype.format()];
+                if asked.into_iter().flatten().any(|format| format != FloatFormat::F16.into()) {
+                    warn!("--dtype and --kv-cache-dtype have no effect on a GPU, which uses f16");
+                }
+                for (index, part) in parts.iter().enumerate() {
+                    loaded.push(Box::new(Decoder::load(
+                        Gpu::new(adapter)?,
+                        part.weights,
+                        settings(index, GPU_STEP_TOKENS),
+                    )?));
+                }
+            }
+        }
+        Ok(loaded)
+    }
+
+    /// Logs what is about to be loaded, and returns its size.
+    fn describe(&self, options: &ModelOptions, part: &Part) -> Result<usize> {
+        let (Part { role, name, weights, max_len, .. }, format) = (part, self.formats(options, part).0);
+        match part.quantization {
             Some(Quantization::Fp8) => info!("--quantization fp8 selects eight bits, which are int8"),
             Some(Quantization::Stored) if !weights.is_quantized() => {
                 bail!("--quantization names a kind of file, but these weights are floats; use int8 or int4")
             }
             _ => {}
         }
-        let block_size = options.block_size.next_multiple_of(BLOCK_MULTIPLE);
-        let weight_bytes = weights.bytes(weight_format);
-        let format = Vec::from_iter(weights.formats(weight_format).iter().map(ToString::to_string)).join(" and ");
-        info!(
-            "model: {:?}, {} of {format} weights, context of {max_model_len} tokens",
-            options.name(),
-            show_bytes(weight_bytes)
-        );
-        if weights.formats(weight_format).contains(&WeightFormat::Int4) {
+        let (bytes, formats) = (weights.bytes(format), weights.formats(format));
+        let names = Vec::from_iter(formats.iter().map(ToString::to_string)).join(" and ");
+        info!("{role}: {name:?}, {} of {names} weights, context of {max_len} tokens", show_bytes(bytes));
+        if formats.contains(&WeightFormat::Int4) {
             warn!(
                 "int4 is not calibrated; from safetensors, `flowrig quantize MODEL -q int4 -o FOLDER` does far better"
             );
         }
-        let cache = CacheSettings {
-            format: cache_format,
-            block_size,
-            max_bytes: match self {
-                Self::Gpu(adapter) if adapter.is_discrete() => options.cache_bytes().unwrap_or(usize::MAX),
-                _ => host_cache_bytes(options, weights, weight_bytes)?,
-            },
-            max_blocks: match options.cache_bytes() {
-                Some(_) => usize::MAX,
-                None => sequences * (max_model_len.div_ceil(block_size) + 1),
-            },
-        };
-        let settings = |step_tokens| Settings {
-            weight_format,
-            cache,
-            max_step_tokens: options.max_num_batched_tokens.unwrap_or(step_tokens),
-            tokenizer_len,
-        };
-        Ok(match self {
-            &Self::Cpu { isa, threads } => {
-                info!("kernels: {}, threads: {threads}", isa.name());
-                AnyDecoder::Cpu(Decoder::load(Cpu::new(isa, threads)?, weights, settings(CPU_STEP_TOKENS))?.into())
-            }
-            Self::Gpu(adapter) => {
-                info!("GPU: {adapter}");
-                let asked = [options.dtype.format().map(CacheFormat::Float), options.kv_cache_dtype.format()];
-                if asked.into_iter().flatten().any(|format| format != cache_format) {
-                    warn!("--dtype and --kv-cache-dtype have no effect on a GPU, which uses f16");
-                }
-                AnyDecoder::Gpu(Decoder::load(Gpu::new(adapter)?, weights, settings(GPU_STEP_TOKENS))?.into())
-            }
-        })
+        Ok(bytes)
     }
-}
-
-fn start_on<D: Device + 'static>(decoder: Decoder<D>, format: CacheFormat, config: Config) -> Result<Engine>
-where
-    Decoder<D>: Send,
-{
-    let capacity = decoder.capacity();
-    let (tokens, longest) = (capacity.blocks / capacity.windows.len() * capacity.block_size, capacity.max_tokens());
-    let beyond = if capacity.windows.iter().any(Option::is_some) { ", and more where windows slide" } else { "" };
-    info!("KV cache: {tokens} tokens in {} of {format}{beyond}", show_bytes(decoder.cache_bytes()));
-    if longest < config.max_model_len {
-        warn!("requests above {longest} tokens will be refused, since they do not fit into the KV cache");
-    }
-    Ok(Engine::start(decoder, config)?)
 }
 
 /// The cache takes its pages only as it fills, so too large a one would get the process killed hours later.

@@ -1,6 +1,8 @@
 //! From a model's name to a running engine.
 
 mod alone;
+mod draft;
+mod engine;
 mod gguf;
 mod hardware;
 mod text;
@@ -8,12 +10,13 @@ mod text;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+pub use engine::start as start_engine;
 use flowrig_checkpoint::{Folder, files};
 use flowrig_model::{Weights, read_spec};
 use flowrig_scheduler::Limits;
 use flowrig_server::{ServedModel, Service, ServiceOptions};
 use flowrig_spec::ModelSpec;
-use hardware::Hardware;
+pub use hardware::{Hardware, Part};
 use tracing::{info, warn};
 
 use crate::cli::ModelOptions;
@@ -62,14 +65,14 @@ impl SmallFiles {
         if let Some(len) = self.spec.short_len().filter(|_| !self.has_short_rope()) {
             info!("LongRoPE: all requests get the long factors; --max-model-len {len} takes those for short ones");
         }
-        let Self { folder, spec, mut model } = self;
-        let tensors = folder.tensors()?;
-        let weights = Weights::find(&spec, &tensors)?;
+        let tensors = self.folder.tensors()?;
+        let weights = Weights::find(&self.spec, &tensors)?;
         if let [first, ..] = weights.unused() {
             warn!("{} has no use for {} tensors, such as {first:?}", files::CONFIG, weights.unused().len());
         }
-        let engine = hardware.start(options, &weights, model.limits.max_model_len, model.tokenizer.id_count())?;
-        model.limits = engine.limits();
+        let engine =
+            start_engine(hardware, options, Part::served(options, &weights, &self.model), &self.model.tokenizer)?;
+        let model = ServedModel { limits: engine.limits(), ..self.model };
         Ok(Service::new(model, engine, ServiceOptions { seed: options.seed(), ..service }))
     }
 }

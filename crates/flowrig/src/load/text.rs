@@ -11,9 +11,13 @@ use serde_json::{Map, Value, json};
 
 use crate::cli::{ModelOptions, TextOptions};
 
+pub fn read_tokenizer(folder: &Folder) -> Result<Tokenizer, Error> {
+    Tokenizer::from_json(&folder.text(files::TOKENIZER)?)
+        .map_err(|error| Error::damaged(&folder.path(files::TOKENIZER), format!("it is not a tokenizer ({error})")))
+}
+
 pub fn read(folder: &Folder, options: &ModelOptions, limits: Limits) -> Result<ServedModel> {
-    let tokenizer = Tokenizer::from_json(&folder.text(files::TOKENIZER)?)
-        .map_err(|error| Error::damaged(&folder.path(files::TOKENIZER), format!("it is not a tokenizer ({error})")))?;
+    let tokenizer = read_tokenizer(folder)?;
     let tokenizer_config = optional_json(folder, files::TOKENIZER_CONFIG)?;
     let mut tokens = special_tokens(&optional_json(folder, files::SPECIAL_TOKENS)?);
     tokens.extend(special_tokens(&tokenizer_config));

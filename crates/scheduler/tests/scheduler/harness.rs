@@ -1,4 +1,5 @@
 use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
 
 use flowrig_scheduler::*;
 
@@ -7,6 +8,11 @@ pub fn next_token(context: &[u32]) -> u32 {
     let mixed =
         context.iter().fold(7u64, |state, &token| (state ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     (mixed >> 63) as u32
+}
+
+/// The fake machine: reading the weights takes 8 ms, behind which the first rows hide.
+pub fn time_of(Work { rows, logit_rows, reads, pairs }: Work) -> Duration {
+    Duration::from_micros(((400 * rows).max(8000) + 50 * logit_rows + reads + pairs / 5) as u64)
 }
 
 #[derive(Debug, Default)]
@@ -21,6 +27,10 @@ pub struct Record {
 impl Record {
     fn context(&self) -> Vec<u32> {
         [&self.request.prompt[..], &self.request.generated, &self.output].concat()
+    }
+
+    fn seen_by(&self, span: &Span) -> Vec<u32> {
+        [&self.context(), span.guesses().unwrap_or_default()].concat()
     }
 
     /// The output and the finish of this request on a machine of its own.
@@ -57,6 +67,9 @@ pub struct Harness {
     next_id: u64,
     /// Its next draw is taken back, as if its mask were late.
     pub late: Option<RequestId>,
+    /// For each of the next draws' guesses, whether it is right.
+    pub guesses: Vec<bool>,
+    pub times: StepTimes,
 }
 
 pub fn capacity(blocks: usize, block_size: usize, max_step_tokens: usize) -> Capacity {
@@ -65,8 +78,12 @@ pub fn capacity(blocks: usize, block_size: usize, max_step_tokens: usize) -> Cap
 
 impl Harness {
     pub fn new(capacity: Capacity, max_running: usize) -> Self {
-        let config = Config { max_model_len: 100, max_running, prefix_caching: true };
-        let (records, steps, in_flight) = Default::default();
+        Self::with_target(capacity, max_running, None)
+    }
+
+    pub fn with_target(capacity: Capacity, max_running: usize, target_gap: Option<Duration>) -> Self {
+        let config = Config { max_model_len: 1000, max_running, prefix_caching: true, target_gap };
+        let (records, steps, in_flight, guesses, times) = Default::default();
         let cache = vec![None; capacity.blocks * capacity.block_size];
         Self {
             scheduler: Scheduler::new(config, capacity.clone()),
@@ -78,6 +95,8 @@ impl Harness {
             in_flight,
             next_id: 0,
             late: None,
+            guesses,
+            times,
         }
     }
 
@@ -103,21 +122,38 @@ impl Harness {
     /// Submits steps while there is room, then completes one. Returns false if there was nothing to do.
     pub fn turn(&mut self) -> bool {
         while self.in_flight.len() < self.capacity.steps_in_flight {
-            let step = self.scheduler.schedule();
+            let step = self.scheduler.schedule(&self.times);
             self.check();
-            let Some(step) = step else { break };
+            let Some(mut step) = step else { break };
+            self.add_guesses(&mut step);
             assert!(step.token_count() <= self.capacity.max_step_tokens);
             self.steps.push(step.clone());
             self.in_flight.push_back(step);
         }
         let Some(step) = self.in_flight.pop_front() else { return false };
         let mut outcome = self.execute(&step);
+        self.times.observe(step.work(), time_of(step.work()));
         if let Some(id) = self.late.take_if(|late| step.drawing().any(|id| id == *late)) {
             self.scheduler.retract(id, &mut outcome);
         }
         self.scheduler.apply(outcome);
         self.check();
         true
+    }
+
+    fn add_guesses(&mut self, step: &mut Step) {
+        let mut room = self.capacity.max_step_tokens - step.token_count();
+        for span in step.spans.iter_mut().filter(|span| span.guesses().is_some()) {
+            let mut tokens = self.records[&span.request].context();
+            for &is_right in self.guesses.iter().take(room) {
+                tokens.push(next_token(&tokens) ^ u32::from(!is_right));
+            }
+            if let Some(rows) = self.scheduler.guess(span.request, &tokens[span.positions().end..]) {
+                room -= rows.tokens.len();
+                span.append(rows);
+            }
+        }
+        self.check();
     }
 
     pub fn run_to_end(&mut self) {
@@ -138,7 +174,7 @@ impl Harness {
         };
         let entry = |span: &Span, table: usize, position: usize| {
             let record = &self.records[&span.request];
-            let (context, salt) = (record.context()[..=position].to_vec(), record.request.cache_salt.clone());
+            let (context, salt) = (record.seen_by(span)[..=position].to_vec(), record.request.cache_salt.clone());
             Some(Entry { context, salt, table })
         };
         let tables = || step.spans.iter().flat_map(|span| (0..windows.len()).map(move |table| (span, table)));
@@ -155,7 +191,7 @@ impl Harness {
         }
         let mut outcome = Outcome::default();
         for span in &step.spans {
-            let (seen, end) = (self.records[&span.request].context(), span.positions().end);
+            let (seen, end) = (self.records[&span.request].seen_by(span), span.positions().end);
             assert_eq!(span.tokens, seen[span.positions()]);
             for &Query { position, ref want, .. } in &span.queries {
                 assert!((span.start + 1..=end).contains(&position));

@@ -4,4 +4,5 @@ mod harness;
 mod order;
 mod policy;
 mod random_runs;
+mod target;
 mod windows;

@@ -1,6 +1,8 @@
 //! A two-token vocabulary and a tiny pool force sharing, eviction and preemption.
 
-use flowrig_scheduler::{Capacity, Claim, Finish, Pause, Request, RequestId};
+use std::time::Duration;
+
+use flowrig_scheduler::{Capacity, Claim, Finish, Load, Pause, Request, RequestId};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -32,11 +34,12 @@ fn random_run(seed: u64) -> Harness {
         steps_in_flight: rng.random_range(1..3),
         ..capacity(rng.random_range(3 * tables..14 * tables), rng.random_range(1..5), max_step_tokens)
     };
-    let mut harness = Harness::new(pool.clone(), rng.random_range(1..7));
+    let target = rng.random_bool(0.3).then(|| Duration::from_millis(rng.random_range(1..12)));
+    let mut harness = Harness::with_target(pool.clone(), rng.random_range(1..7), target);
     let mut added = 0u64;
     for _ in 0..200 {
         let recent = RequestId(added - rng.random_range(0..=added.min(5)));
-        match rng.random_range(0..13) {
+        match rng.random_range(0..14) {
             0..3 => {
                 let request = random_request(&mut rng);
                 let len = request.prompt.len() + request.max_tokens.max(request.generated.len());
@@ -48,6 +51,7 @@ fn random_run(seed: u64) -> Harness {
             4 | 5 => harness
                 .set_pause(recent, [None, None, Some(Pause::Brief), Some(Pause::Indefinite)][rng.random_range(0..4)]),
             6 => harness.late = Some(recent),
+            7 => harness.guesses = (0..rng.random_range(0..6)).map(|_| rng.random_bool(0.7)).collect(),
             _ => drop(harness.turn()),
         }
     }
@@ -58,10 +62,12 @@ fn random_run(seed: u64) -> Harness {
 
 #[test]
 fn every_request_gets_the_output_that_it_would_get_alone() {
-    let (mut preemptions, mut cached_tokens, mut cancelled) = (0, 0, 0);
+    let (mut preemptions, mut cached_tokens, mut cancelled, mut accepted, mut rejected) = (0, 0, 0, 0, 0);
     for seed in 0..800 {
         let harness = random_run(seed);
-        preemptions += harness.scheduler.load().preemptions;
+        let Load { preemptions: more, guesses, .. } = harness.scheduler.load();
+        preemptions += more;
+        (accepted, rejected) = (accepted + guesses.accepted, rejected + guesses.tried - guesses.accepted);
         for record in harness.records.values() {
             let (output, finish) = record.expected();
             let scored = if record.request.prompt_logprobs.is_some() { &record.request.prompt[1..] } else { &[] };
@@ -76,6 +82,7 @@ fn every_request_gets_the_output_that_it_would_get_alone() {
         }
     }
     assert!(preemptions > 100 && cached_tokens > 1000 && cancelled > 100, "the runs must reach the hard cases");
+    assert!(accepted > 1000 && rejected > 1000);
 }
 
 #[test]

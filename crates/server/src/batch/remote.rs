@@ -4,13 +4,14 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use reqwest::header::CONTENT_TYPE;
-use reqwest::{Client, Method, StatusCode, Url};
+use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Error;
 use super::result::Answer;
 use crate::fields::Fields;
+use crate::upstream::{Upstream, cause, read};
 use crate::{ApiError, Route};
 
 /// Added to each line's own, so that interactive requests go first.
@@ -18,98 +19,28 @@ const BACKGROUND_PRIORITY: i64 = 100;
 /// A server that gives no result for this long, only failures that may pass, ends the job.
 const PATIENCE: Duration = Duration::from_secs(600);
 const MAX_PAUSE: Duration = Duration::from_secs(10);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// Of a line that fails while its server is up.
 const MAX_TRIES: u32 = 5;
 
 pub struct Remote {
-    client: Client,
-    url: Url,
-    key: Option<String>,
-    /// For lines that name none.
-    model: String,
+    server: Upstream,
     timeout: Duration,
     last_result: Mutex<Instant>,
     last_warning: Mutex<Option<Instant>>,
 }
 
 impl Remote {
-    /// Asks the server for its models, so that a wrong address, key or model fails at once.
-    pub async fn connect(
-        url: &str,
-        key: Option<String>,
-        model: Option<&str>,
-        timeout: Duration,
-    ) -> Result<Self, Error> {
-        let parsed = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        let url = parsed.ok_or_else(|| Error(format!("--url is {url:?}; give one such as http://localhost:8000")))?;
-        let client =
-            Client::builder().connect_timeout(CONNECT_TIMEOUT).redirect(reqwest::redirect::Policy::none()).build();
-        let client = client.map_err(|error| Error(cause(&error)))?;
-        let mut remote = Self {
-            client,
-            url,
-            key,
-            timeout,
-            model: String::new(),
-            last_result: Instant::now().into(),
-            last_warning: None.into(),
-        };
-
-        let names = remote.models().await.map_err(|problem| remote.error(&problem))?;
-        remote.model = match (model, names.first()) {
-            (Some(model), _) if names.is_empty() || names.iter().any(|name| name == model) => model.into(),
-            (Some(model), _) => return Err(remote.error(&format!("it serves {names:?}, not {model:?}"))),
-            (None, Some(first)) => first.clone(),
-            (None, None) => return Err(remote.error("it lists no models; check --url, or pass --model")),
-        };
-        Ok(remote)
+    pub fn new(server: Upstream, timeout: Duration) -> Self {
+        Self { server, timeout, last_result: Instant::now().into(), last_warning: None.into() }
     }
 
-    /// Empty for a server that has no such list.
-    async fn models(&self) -> Result<Vec<String>, String> {
-        let listing = read(self.request(Method::GET, "/v1/models").timeout(CONNECT_TIMEOUT)).await;
-        match listing.map_err(|error| format!("{}; check --url", cause(&error)))? {
-            (status, _) if matches!(status.as_u16(), 401 | 403) => {
-                Err(format!("it answers {status}; pass its key with --api-key"))
-            }
-            (status, _) if status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED => {
-                Err(format!("it answers {status}"))
-            }
-            (_, body) => {
-                let listing: Value = body.parse().unwrap_or_default();
-                Ok(listing["data"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .filter_map(|card| Some(card["id"].as_str()?.into()))
-                    .collect())
-            }
-        }
-    }
-
-    /// Tells a failure of the server from one of a line.
-    async fn check_server(&self) -> Result<(), String> {
-        let names = self.models().await?;
-        if names.is_empty() || names.contains(&self.model) {
-            Ok(())
-        } else {
-            Err(format!("it now serves only {names:?}"))
-        }
-    }
-
+    /// For lines that name none.
     pub fn model(&self) -> &str {
-        &self.model
+        self.server.model()
     }
 
     fn error(&self, problem: &str) -> Error {
-        Error(format!("{}: {problem}", self.url.origin().ascii_serialization()))
-    }
-
-    fn request(&self, method: Method, path: &str) -> reqwest::RequestBuilder {
-        let mut url = self.url.clone();
-        url.set_path(&format!("{}{path}", self.url.path().trim_end_matches('/').trim_end_matches("/v1")));
-        self.key.iter().fold(self.client.request(method, url), |request, key| request.bearer_auth(key))
+        Error(self.server.describe(problem))
     }
 
     /// `seed` applies if the body has none.
@@ -120,7 +51,7 @@ impl Remote {
         };
         let (mut first_failure, mut pause, mut tries) = (None, Duration::from_millis(200), 0);
         loop {
-            let request = self.request(Method::POST, route.path()).header(CONTENT_TYPE, "application/json");
+            let request = self.server.request(Method::POST, route.path()).header(CONTENT_TYPE, "application/json");
             let answer = match read(request.timeout(self.timeout).body(body.clone())).await {
                 Ok((status, text)) => answer(status, &text),
                 Err(error) if error.is_timeout() => {
@@ -135,7 +66,7 @@ impl Remote {
             let is_final = match answer.status {
                 429 | 503 | 529 => false,
                 401 | 403 | 404 | 408 | 500.. => {
-                    tries += u32::from(self.check_server().await.map_err(|found| problem = found).is_ok());
+                    tries += u32::from(self.server.check().await.map_err(|found| problem = found).is_ok());
                     tries >= if answer.status < 408 { 2 } else { MAX_TRIES }
                 }
                 _ => true,
@@ -161,7 +92,7 @@ impl Remote {
         let mut changes =
             vec![("priority", json!(priority)), ("stream", json!(false)), ("stream_options", Value::Null)];
         // Some servers take only signed seeds.
-        let defaults = [("model", json!(self.model)), ("seed", json!(seed.map(u64::cast_signed)))];
+        let defaults = [("model", json!(self.model())), ("seed", json!(seed.map(u64::cast_signed)))];
         changes.extend(defaults.into_iter().filter(|(name, _)| fields.raw(name).is_none()));
         Ok(fields.to_json_with(&changes))
     }
@@ -173,15 +104,6 @@ impl Remote {
             tracing::warn!("{}; trying again", self.error(problem));
         }
     }
-}
-
-async fn read(request: reqwest::RequestBuilder) -> reqwest::Result<(StatusCode, String)> {
-    let response = request.send().await?;
-    Ok((response.status(), response.text().await?))
-}
-
-fn cause(error: &(dyn std::error::Error + 'static)) -> String {
-    error.source().map_or_else(|| error.to_string(), cause)
 }
 
 fn answer(status: StatusCode, text: &str) -> Answer {

@@ -14,7 +14,7 @@ use tracing::warn;
 use super::Progress;
 use crate::cli::ModelOptions;
 use crate::commands::read_prose;
-use crate::load::choose_hardware;
+use crate::load::{Part, choose_hardware, start_engine};
 
 const TEXT_TOKENS: usize = 512;
 /// Few tokens are this long, so a piece of a file with this many bytes for each fills its text.
@@ -86,7 +86,8 @@ pub fn sample(options: &ModelOptions, weights: &Weights, model: &ServedModel, to
         ..Request::default()
     };
     let requests = Vec::from_iter((0..).zip(&texts).map(request));
-    let engine = choose_hardware(options)?.start(options, weights, len, tokenizer.id_count())?;
+    let part = Part { max_len: len, ..Part::served(options, weights, model) };
+    let engine = start_engine(&choose_hardware(options)?, options, part, tokenizer)?;
     let mut progress = Progress::new("tokens sampled", requests.iter().map(|request| request.max_tokens).sum());
     let mut generation = engine.submit(requests, None)?;
     while let Some(report) = pollster::block_on(generation.next())? {

@@ -3,7 +3,7 @@ use flowrig_cpu::{Cpu, Isa};
 use flowrig_gpu::{Adapter, Gpu};
 use flowrig_model::{CacheSettings, Decoder, Settings, Weights, read_spec};
 use flowrig_quant::{CacheFormat, WeightFormat};
-use flowrig_scheduler::{Capacity, Config, Event, Executor, Masks, Request, RequestId, Scheduler, Token};
+use flowrig_scheduler::{Capacity, Config, Event, Executor, Masks, Request, RequestId, Scheduler, StepTimes, Token};
 use flowrig_spec::ModelSpec;
 
 pub const MODELS: [&str; 3] = ["chat-bf16", "base-f16", "base-f32"];
@@ -110,8 +110,12 @@ impl Run {
             }
             Hardware::Gpu(adapter) => Box::new(Decoder::load(Gpu::new(adapter).unwrap(), &weights, settings).unwrap()),
         };
-        let config =
-            Config { max_model_len: spec.max_positions, max_running: schedule.max_running, prefix_caching: true };
+        let config = Config {
+            max_model_len: spec.max_positions,
+            max_running: schedule.max_running,
+            prefix_caching: true,
+            target_gap: None,
+        };
         let mut capacity = decoder.capacity();
         if let Some(len) = schedule.tight_for {
             let holds = |&blocks: &usize| Capacity { blocks, ..capacity.clone() }.max_tokens() >= len;
@@ -127,7 +131,21 @@ impl Run {
 
     /// Returns false if there was nothing to do.
     pub fn step(&mut self) -> bool {
-        let Some(step) = self.scheduler.schedule() else { return false };
+        self.step_with(|_, _| Vec::new())
+    }
+
+    /// `guess` gets a request's index, and how many tokens it has been given.
+    pub fn step_with(&mut self, mut guess: impl FnMut(usize, usize) -> Vec<u32>) -> bool {
+        let Some(mut step) = self.scheduler.schedule(&StepTimes::default()) else { return false };
+        let mut room = self.decoder.capacity().max_step_tokens - step.token_count();
+        for span in step.spans.iter_mut().filter(|span| span.guesses().is_some() && span.queries.len() == 1) {
+            let index = span.request.0 as usize;
+            let guesses = guess(index, self.tokens[index].len());
+            if let Some(rows) = self.scheduler.guess(span.request, &guesses[..guesses.len().min(room)]) {
+                room -= rows.tokens.len();
+                span.append(rows);
+            }
+        }
         self.decoder.submit(step).unwrap();
         self.scheduler.apply(self.decoder.wait(Masks::new()).unwrap());
         self.scheduler.audit().unwrap();

@@ -65,7 +65,7 @@ fn check(
         let alone: Vec<_> = requests.iter().enumerate().map(|request| lonely.complete(unshared(request))).collect();
         assert!(alone.iter().flatten().all(|token| (token.id as usize) < TOKENIZER_LEN));
 
-        let (mut preemptions, mut cached_tokens) = (0, 0);
+        let (mut preemptions, mut cached_tokens, mut accepted) = (0, 0, 0);
         for round in rounds.clone() {
             let schedule = Schedule {
                 threads: 1 + round % 3,
@@ -84,7 +84,12 @@ fn check(
                 run.add(Request { claim, ..requests[index].clone() });
                 (0..random.random_range(0..4)).for_each(|_| _ = run.step());
             }
-            while run.step() {}
+            let mut guess = |request: usize, given: usize| {
+                let truth = alone[order[request]][given..].iter().take(random.random_range(0..6));
+                truth.map(|token| token.id ^ u32::from(random.random_bool(0.2))).collect()
+            };
+            while run.step_with(&mut guess) {}
+            accepted += run.scheduler.load().guesses.accepted;
             for (tokens, &index) in run.tokens.iter().zip(&order) {
                 assert!(
                     bits(tokens) == bits(&alone[index]),
@@ -94,7 +99,7 @@ fn check(
             preemptions += run.scheduler.load().preemptions;
             cached_tokens += run.cached_tokens;
         }
-        assert!(preemptions > 0 && cached_tokens > 0, "the schedules must exercise both in {model}");
+        assert!(preemptions > 0 && cached_tokens > 0 && accepted > 0, "the schedules must exercise each in {model}");
     }
 }
 

@@ -1,18 +1,26 @@
 //! The policy: each step spends a token budget on the gaps between what is known and what is computed, in rank order.
 
+mod guesses;
+
 use std::collections::HashMap;
+use std::time::Duration;
+
+pub use guesses::{GuessCounts, Known};
 
 use crate::blocks::BlockPool;
+use crate::budget::Budget;
 use crate::queue::{Queue, Ticket};
 use crate::sequence::Sequence;
 use crate::tables::Prefix;
-use crate::{Capacity, Event, Finish, Limits, Outcome, Pick, Refusal, Request, RequestId, Step};
+use crate::{Capacity, Event, Finish, Limits, Outcome, Pick, Refusal, Request, RequestId, Step, StepTimes};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
     pub max_model_len: usize,
     pub max_running: usize,
     pub prefix_caching: bool,
+    /// The longest gap between the tokens of an interactive stream.
+    pub target_gap: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,6 +30,7 @@ pub struct Load {
     pub held_blocks: usize,
     /// Since the start.
     pub preemptions: u64,
+    pub guesses: GuessCounts,
 }
 
 /// A paused request is left out of steps.
@@ -44,15 +53,16 @@ pub struct Scheduler {
     waiting: Queue,
     events: Vec<(RequestId, Event)>,
     preemptions: u64,
+    guesses: GuessCounts,
 }
 
 impl Scheduler {
     pub fn new(config: Config, capacity: Capacity) -> Self {
         assert!(config.max_running > 0 && capacity.max_step_tokens > 0 && capacity.block_size > 0);
         assert!(!capacity.windows.is_empty() && !capacity.windows.contains(&Some(0)));
-        let (sequences, running, waiting, events) = Default::default();
+        let (sequences, running, waiting, events, guesses) = Default::default();
         let pool = BlockPool::new(capacity.blocks);
-        Self { config, capacity, pool, sequences, running, waiting, events, preemptions: 0 }
+        Self { config, capacity, pool, sequences, running, waiting, events, preemptions: 0, guesses }
     }
 
     pub fn limits(&self) -> Limits {
@@ -69,6 +79,7 @@ impl Scheduler {
             running: self.running.len(),
             held_blocks: self.pool.held(),
             preemptions: self.preemptions,
+            guesses: self.guesses,
         }
     }
 
@@ -76,7 +87,7 @@ impl Scheduler {
     pub fn add(&mut self, id: RequestId, request: Request) -> Result<(), Refusal> {
         self.limits().check(&request)?;
         let ticket = self.waiting.ticket(id, request.claim);
-        let sequence = Sequence::new(request, ticket, &self.capacity);
+        let sequence = Sequence::new(request, ticket, &self.capacity, self.config.prefix_caching);
         if sequence.ends_before(1) {
             self.events.push((id, Event::Finished(Finish::Length)));
         } else {
@@ -113,27 +124,33 @@ impl Scheduler {
 
     /// Plans the next step, which must then be run. `None` means that nothing can run until a request or an outcome
     /// arrives, or one is resumed.
-    pub fn schedule(&mut self) -> Option<Step> {
-        let (mut step, mut budget) = (Step::default(), self.capacity.max_step_tokens);
+    pub fn schedule(&mut self, times: &StepTimes) -> Option<Step> {
+        self.schedule_at_most(self.capacity.max_step_tokens, times)
+    }
+
+    pub fn schedule_at_most(&mut self, tokens: usize, times: &StepTimes) -> Option<Step> {
         self.even_out_places();
+        let (mut step, mut budget) = (Step::default(), self.budget(tokens.min(self.capacity.max_step_tokens), times));
         // Those before `next` are in the step, unless they are paused or in flight.
         let (mut next, mut first_waiting) = (0, self.waiting.first());
-        while budget > 0 {
+        while budget.has_tokens() {
             let goes_next = |first: &Ticket| self.running.get(next).is_none_or(|running| first.outranks(running));
             let newcomer = first_waiting.take_if(|first| goes_next(first));
+            let newcomer = newcomer.filter(|newcomer| budget.offer(&self.sequences[&newcomer.id]) > 0);
             let has_admitted = newcomer.is_some_and(|newcomer| self.admit(newcomer, &mut next));
             let Some(&ticket) = self.running.get(next) else { break };
             let is_ready = |sequence: &Sequence| sequence.uncomputed() > 0 && sequence.pause.is_none();
             if is_ready(&self.sequences[&ticket.id]) {
-                sequence(&mut self.sequences, ticket.id).slide_windows(&mut self.pool);
-                if !self.make_room(ticket, &mut next) {
-                    break;
+                let tokens = budget.offer(&self.sequences[&ticket.id]);
+                budget.spend(&self.sequences[&ticket.id], tokens);
+                if tokens > 0 {
+                    sequence(&mut self.sequences, ticket.id).slide_windows(&mut self.pool);
+                    if !self.make_room(ticket, &mut next) {
+                        break;
+                    }
+                    self.waiting.charge(&ticket, tokens);
+                    step.spans.push(sequence(&mut self.sequences, ticket.id).advance(tokens, &mut self.pool));
                 }
-                let sequence = sequence(&mut self.sequences, ticket.id);
-                let span = sequence.advance(budget, &mut self.pool, self.config.prefix_caching);
-                budget -= span.tokens.len();
-                self.waiting.charge(&ticket, span.tokens.len());
-                step.spans.push(span);
             }
             next += 1;
             if has_admitted {
@@ -141,6 +158,19 @@ impl Scheduler {
             }
         }
         (!step.spans.is_empty()).then_some(step)
+    }
+
+    /// The target holds while there is an interactive request that is not stalled by its reader.
+    fn budget<'a>(&self, tokens: usize, times: &'a StepTimes) -> Budget<'a> {
+        let Some(target) = self.config.target_gap else { return Budget::of_tokens(tokens) };
+        let running = || self.running.iter().map(|ticket| &self.sequences[&ticket.id]);
+        let is_awaited =
+            |sequence: &Sequence| sequence.ticket.is_interactive() && sequence.pause != Some(Pause::Indefinite);
+        if !running().any(is_awaited) && !self.waiting.first().is_some_and(|first| first.is_interactive()) {
+            return Budget::of_tokens(tokens);
+        }
+        let streams = running().filter(|sequence| sequence.is_interactive_stream() && sequence.pause.is_none());
+        Budget::with_target(tokens, times, target, &Vec::from_iter(streams.map(|sequence| sequence.work(1))))
     }
 
     /// A client whose turn it is does not wait for the end of another's long requests, if that one has more running.
@@ -220,6 +250,12 @@ impl Scheduler {
     pub fn apply(&mut self, outcome: Outcome) {
         for Pick { request: id, position, token } in outcome.picks {
             let Some(sequence) = self.sequences.get_mut(&id) else { continue };
+            if !sequence.has_asked_for(position) {
+                if !sequence.confirm_guess(&mut self.pool) {
+                    continue;
+                }
+                self.guesses.accepted += 1;
+            }
             match token {
                 Err(_) => self.report(id, Event::Finished(Finish::NotFinite)),
                 Ok(token) if sequence.is_in_prompt(position) => {

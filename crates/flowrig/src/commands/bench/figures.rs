@@ -1,0 +1,112 @@
+//! From a run to its figures, under the names that `vllm bench serve` gives them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use flowrig_cpu::Peaks;
+use flowrig_profile::{Operation, Record};
+use serde_json::{Value, json};
+
+use super::drive::{Reply, Run};
+use super::limit::Limit;
+use super::workloads::Workload;
+
+pub const PERCENTILES: [(&str, f64); 3] = [("median", 0.5), ("p90", 0.9), ("p99", 0.99)];
+/// The time between the engine's steps.
+const IDLE: &str = "waiting for requests";
+
+pub fn of_run(workload: &Workload, run: &Run) -> Value {
+    let (seconds, replies) = ((run.end - run.start).as_secs_f64(), &run.replies);
+    let input: usize = replies.iter().map(|reply| reply.prompt_tokens).sum();
+    let output: usize = replies.iter().map(|reply| reply.output_tokens).sum();
+    let mut figures = json!({
+        "name": workload.name, "completed": replies.len(), "max_concurrency": workload.clients, "duration": seconds,
+        "total_input_tokens": input, "total_output_tokens": output,
+        "total_token_throughput": (input + output) as f64 / seconds, "output_throughput": output as f64 / seconds,
+    });
+    let last = |reply: &Reply| reply.arrivals[reply.arrivals.len() - 1];
+    let per_token =
+        |reply: &Reply| (last(reply) - reply.arrivals[0]) / (reply.output_tokens.clamp(2, 1 << 30) - 1) as u32;
+    let latencies: [(_, Vec<Duration>); 4] = [
+        ("ttft", replies.iter().map(|reply| reply.arrivals[0] - reply.sent).collect()),
+        ("tpot", replies.iter().map(per_token).collect()),
+        ("itl", replies.iter().flat_map(|reply| reply.arrivals.windows(2)).map(|pair| pair[1] - pair[0]).collect()),
+        ("e2el", replies.iter().map(|reply| last(reply) - reply.sent).collect()),
+    ];
+    for (name, mut times) in latencies {
+        times.sort_unstable();
+        let mean = times.iter().sum::<Duration>().checked_div(times.len() as u32);
+        let at = |share: f64| times.get((share * times.len().saturating_sub(1) as f64).round() as usize).copied();
+        for (statistic, time) in
+            std::iter::once(("mean", mean)).chain(PERCENTILES.map(|(name, share)| (name, at(share))))
+        {
+            figures[format!("{statistic}_{name}_ms")] = time.map(|time| 1e3 * time.as_secs_f64()).into();
+        }
+    }
+    figures
+}
+
+pub fn of_peaks(peaks: &Peaks) -> Value {
+    json!({
+        "int8_gops": peaks.int8_operations.map(|rate| rate / 1e9),
+        "bf16_gops": peaks.bf16_operations.map(|rate| rate / 1e9),
+        "f32_gops": peaks.f32_operations / 1e9,
+        "read_gb_s": peaks.read_bytes / 1e9,
+    })
+}
+
+pub fn mean_peaks(all: &[Peaks]) -> Peaks {
+    let mean = |rate: fn(&Peaks) -> Option<f64>| Some(all.iter().map(rate).sum::<Option<f64>>()? / all.len() as f64);
+    Peaks {
+        int8_operations: mean(|peaks| peaks.int8_operations),
+        bf16_operations: mean(|peaks| peaks.bf16_operations),
+        f32_operations: mean(|peaks| Some(peaks.f32_operations)).unwrap_or_default(),
+        read_bytes: mean(|peaks| Some(peaks.read_bytes)).unwrap_or_default(),
+    }
+}
+
+/// Adds the share of the limit, and each operation's time, the greatest loss first.
+pub fn add_limit(figures: &mut Value, run: &Run, records: &[Record], limit: &Limit) {
+    let (seconds, mut spent) = ((run.end - run.start).as_secs_f64(), own_seconds(records));
+    let loop_seconds = spent.remove(&Operation::Step).unwrap_or_default();
+    *spent.entry(Operation::Scheduling).or_default() += loop_seconds;
+    let least = |operation| limit.seconds.get(operation).copied().unwrap_or_default();
+    let mut rows = Vec::from_iter(spent.iter().map(|(operation, &time)| (operation.name(), time, least(operation))));
+    rows.push((IDLE, (seconds - spent.values().sum::<f64>()).max(0.0), 0.0));
+    rows.sort_by(|a, b| (b.1 - b.2).total_cmp(&(a.1 - a.2)));
+    figures["bound_by"] = limit.bound_by.into();
+    figures["limit_seconds"] = limit.total().into();
+    figures["share_of_limit"] = (limit.total() / seconds).into();
+    let row = |(name, time, least)| json!({"name": name, "seconds": time, "limit_seconds": least});
+    figures["operations"] = rows.into_iter().map(row).collect();
+}
+
+/// Without the time of the spans within. Records come in the order of their ends.
+fn own_seconds(records: &[Record]) -> BTreeMap<Operation, f64> {
+    let (mut seconds, mut outermost) = (BTreeMap::new(), Vec::<&Record>::new());
+    for record in records {
+        let first_within = outermost.partition_point(|earlier| earlier.start < record.start);
+        let within: Duration = outermost.drain(first_within..).map(|inner| inner.end - inner.start).sum();
+        *seconds.entry(record.operation).or_default() +=
+            (record.end - record.start).saturating_sub(within).as_secs_f64();
+        outermost.push(record);
+    }
+    seconds
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_operation_is_not_charged_for_those_within_it() {
+        let zero = std::time::Instant::now();
+        let at = |second| zero + Duration::from_secs(second);
+        let spans =
+            [(Operation::Barrier, 2, 3), (Operation::Qkv, 1, 5), (Operation::Qkv, 6, 8), (Operation::Step, 0, 10)];
+        let records =
+            spans.map(|(operation, start, end)| Record { operation, start: at(start), end: at(end), rows: 0 });
+        let expected = [(Operation::Step, 4.0), (Operation::Qkv, 5.0), (Operation::Barrier, 1.0)];
+        assert_eq!(own_seconds(&records), expected.into());
+    }
+}

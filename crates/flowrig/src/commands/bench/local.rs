@@ -1,0 +1,57 @@
+//! A server in this process, on a machine whose limits are measured.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::Result;
+use flowrig_cpu::{Cpu, Peaks, machine};
+use flowrig_model::Weights;
+use flowrig_server::ServiceOptions;
+use flowrig_server::http::{self, Keys};
+use flowrig_server::upstream::Upstream;
+use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
+
+use super::limit::Costs;
+use crate::cli::ModelOptions;
+use crate::load::{Hardware, Part, SmallFiles, choose_hardware};
+
+/// Far more than the caches that a thread can use.
+const READ_BYTES: usize = 512 << 20;
+const READ_BYTES_PER_THREAD: usize = 32 << 20;
+
+pub struct Machine {
+    cpu: Cpu,
+    pub kernels: &'static str,
+    pub threads: usize,
+    pub costs: Costs,
+}
+
+impl Machine {
+    pub fn measure(&mut self) -> Result<Peaks> {
+        let bytes = READ_BYTES.max(self.threads * READ_BYTES_PER_THREAD).min(machine::available_memory() / 2);
+        Ok(self.cpu.measure_peaks(bytes)?)
+    }
+}
+
+/// There is no machine to measure if the model runs on a GPU.
+pub fn serve(options: &ModelOptions, runtime: &Runtime) -> Result<(Upstream, Option<Machine>)> {
+    let (hardware, files) = (choose_hardware(options)?, SmallFiles::read(options)?);
+    let machine = match hardware {
+        Hardware::Cpu { isa, threads } => {
+            let tensors = files.folder.tensors()?;
+            let weights = Weights::find(&files.spec, &tensors)?;
+            let (format, cache) = hardware.formats(options, &Part::served(options, &weights, &files.model));
+            let costs = Costs::new(&weights, format, cache);
+            Some(Machine { cpu: Cpu::new(isa, threads)?, kernels: isa.name(), threads, costs })
+        }
+        Hardware::Gpu(_) => None,
+    };
+    let service = files.start(&hardware, options, ServiceOptions::default())?;
+    let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?;
+    // Others on this machine can reach the port.
+    let (url, key) = (format!("http://{}", listener.local_addr()?), format!("{:x}", rand::random::<u128>()));
+    let http = http::Options { keys: Keys::new(std::slice::from_ref(&key)), cors: None, drain_timeout: Duration::ZERO };
+    runtime.spawn(http::serve(listener, service, http, futures_util::stream::pending()));
+    Ok((runtime.block_on(Upstream::connect(&url, Some(&key), None)).map_err(anyhow::Error::msg)?, machine))
+}

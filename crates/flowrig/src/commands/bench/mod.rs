@@ -1,0 +1,140 @@
+//! `flowrig bench`
+
+mod drive;
+mod figures;
+mod limit;
+mod local;
+mod tables;
+mod timeline;
+mod workloads;
+
+use std::io::Write;
+use std::ops::Range;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use flowrig_cpu::Peaks;
+use flowrig_server::upstream::Upstream;
+use local::Machine;
+use rand::prelude::*;
+use serde_json::{Value, json};
+use timeline::Timeline;
+use tokio::runtime::Runtime;
+use tracing::{info, warn};
+use workloads::Workload;
+
+use crate::cli::{BenchOptions, ModelOptions};
+
+struct Bench<'a> {
+    options: &'a BenchOptions,
+    runtime: &'a Runtime,
+    server: Upstream,
+    machine: Option<Machine>,
+    /// Measured before the first workload and after each, since a machine's speed may drift.
+    peaks: Vec<Peaks>,
+    ids: Range<u32>,
+    random: StdRng,
+}
+
+pub fn run(options: &BenchOptions) -> Result<()> {
+    let in_trace = || format!("--trace-out {:?}", options.trace_out.clone().unwrap_or_default());
+    let mut timeline = options.trace_out.as_deref().map(Timeline::create).transpose().with_context(in_trace)?;
+    let runtime = super::network_runtime()?;
+    let report = Bench::start(options, &runtime).and_then(|bench| bench.run(timeline.as_mut()));
+    runtime.shutdown_background();
+    timeline.map(Timeline::finish).transpose().with_context(in_trace)?;
+    let report = report?;
+    if options.json {
+        writeln!(std::io::stdout(), "{report:#}")?;
+    }
+    let has_run = |figures: &Value| figures["skipped"].is_null();
+    ensure!(report["workloads"].as_array().is_some_and(|all| all.iter().any(has_run)), "no workload fits the context");
+    Ok(())
+}
+
+impl<'a> Bench<'a> {
+    fn start(options: &'a BenchOptions, runtime: &'a Runtime) -> Result<Self> {
+        let model = &options.model;
+        let (server, machine) = match &options.url {
+            Some(url) => {
+                refuse_flags_of_a_server(model)?;
+                let connecting = Upstream::connect(url, options.api_key.as_deref(), model.given_name());
+                (runtime.block_on(connecting).map_err(Error::msg)?, None)
+            }
+            None => local::serve(model, runtime)?,
+        };
+        let ids = runtime.block_on(drive::warm_up(&server)).map_err(Error::msg)?;
+        // New ids for each run, since a server would find repeated prompts in its cache.
+        let random = StdRng::seed_from_u64(model.seed().unwrap_or_else(rand::random));
+        Ok(Self { options, runtime, server, machine, peaks: Vec::new(), ids, random })
+    }
+
+    fn run(mut self, mut timeline: Option<&mut Timeline>) -> Result<Value> {
+        let (mut out, mut all, is_for_people) = (std::io::stdout(), Vec::new(), !self.options.json);
+        self.peaks.extend(self.machine.as_mut().map(Machine::measure).transpose()?);
+        if let Some(machine) = self.machine_figures().filter(|_| is_for_people) {
+            tables::machine(&mut out, &machine)?;
+        }
+        for &name in &self.options.workload {
+            let workload = Workload::new(name, self.options.requests);
+            let figures = match self.server.max_model_len().filter(|&len| len < workload.longest()) {
+                Some(len) => {
+                    let reason =
+                        format!("it needs a context of {} tokens, and the model has {len}", workload.longest());
+                    json!({"name": workload.name, "skipped": reason})
+                }
+                None => self.measure(&workload, timeline.as_deref_mut()).context(workload.name)?,
+            };
+            if is_for_people {
+                tables::workload(&mut out, &figures)?;
+            }
+            all.push(figures);
+        }
+        let (version, model) = (env!("CARGO_PKG_VERSION"), self.server.model());
+        Ok(json!({"flowrig": version, "model": model, "machine": self.machine_figures(), "workloads": all}))
+    }
+
+    fn machine_figures(&self) -> Option<Value> {
+        let Machine { kernels, threads, .. } = self.machine.as_ref()?;
+        let mut figures = figures::of_peaks(&figures::mean_peaks(&self.peaks));
+        (figures["kernels"], figures["threads"]) = (json!(kernels), json!(threads));
+        Some(figures)
+    }
+
+    fn measure(&mut self, workload: &Workload, timeline: Option<&mut Timeline>) -> Result<Value> {
+        if self.options.json {
+            info!("running {}", workload.name);
+        }
+        flowrig_profile::start();
+        let calls = workload.calls(self.ids.clone(), &mut self.random);
+        let run = self.runtime.block_on(drive::run(&self.server, calls, workload.clients)).map_err(Error::msg)?;
+        let records = flowrig_profile::stop();
+        if run.replies.iter().any(|reply| reply.output_tokens != reply.asked_tokens) {
+            warn!("{}: replies have other lengths than were asked for, so the server did other work", workload.name);
+        }
+        let mut figures = figures::of_run(workload, &run);
+        if let Some(machine) = &mut self.machine {
+            self.peaks.push(machine.measure()?);
+            let limit = machine.costs.limit(workload, &figures::mean_peaks(&self.peaks[self.peaks.len() - 2..]));
+            figures::add_limit(&mut figures, &run, &records, &limit);
+        }
+        timeline.map(|timeline| timeline.add(workload.name, &run, &records)).transpose().context("--trace-out")?;
+        Ok(figures)
+    }
+}
+
+/// Those that people try first, and whose silent loss would falsify a comparison.
+fn refuse_flags_of_a_server(model: &ModelOptions) -> Result<()> {
+    let flags = [
+        ("quantization", model.quantization.is_some()),
+        ("dtype", model.dtype.format().is_some()),
+        ("kv-cache-dtype", model.kv_cache_dtype.format().is_some()),
+        ("threads", model.threads.is_some()),
+        ("max-num-batched-tokens", model.max_num_batched_tokens.is_some()),
+        ("speculative-config", model.speculative_config.is_some()),
+        ("target-tpot-ms", model.target_tpot_ms.is_some()),
+    ];
+    match flags.iter().find(|(_, is_given)| *is_given) {
+        Some((name, _)) => bail!("--{name} has no effect with --url; give it to the server instead"),
+        None => model.ignored.check(),
+    }
+}

@@ -1,0 +1,60 @@
+//! The report for people, made from the one in JSON.
+
+use std::io::{Result, Write};
+
+use serde_json::Value;
+
+use super::figures::PERCENTILES;
+
+/// Operations that take less of the time are left out.
+const LEAST_SHOWN: f64 = 0.002;
+
+pub fn machine(out: &mut impl Write, machine: &Value) -> Result<()> {
+    let rates =
+        ["int8", "bf16", "f32"].map(|name| Some(format!("{:.0} {name}", machine[format!("{name}_gops")].as_f64()?)));
+    writeln!(
+        out,
+        "This machine, with {} threads: GOP/s of {}; {:.1} GB/s from memory",
+        machine["threads"],
+        Vec::from_iter(rates.into_iter().flatten()).join(", "),
+        number(machine, "read_gb_s")
+    )
+}
+
+pub fn workload(out: &mut impl Write, figures: &Value) -> Result<()> {
+    let (name, seconds) = (figures["name"].as_str().unwrap_or_default(), number(figures, "duration"));
+    if let Some(reason) = figures["skipped"].as_str() {
+        return writeln!(out, "\n{name}: skipped, since {reason}");
+    }
+    let (requests, clients) = (&figures["completed"], &figures["max_concurrency"]);
+    writeln!(out, "\n{name}: {requests} requests, {clients} at a time, in {seconds:.2} s")?;
+    let (total, output) = (number(figures, "total_token_throughput"), number(figures, "output_throughput"));
+    writeln!(out, "  {total:.1} tokens/s, of which {output:.1} are output")?;
+    if let Some(bound) = figures["bound_by"].as_str() {
+        writeln!(out, "  {:.0}% of the limit that {bound} sets", 100.0 * number(figures, "share_of_limit"))?;
+    }
+    row(out, "Milliseconds", PERCENTILES.map(|(name, _)| name.into()))?;
+    for (label, key) in [("to the first token", "ttft"), ("between tokens", "itl"), ("to the last token", "e2el")] {
+        let cell =
+            |(name, _)| figures[format!("{name}_{key}_ms")].as_f64().map_or("-".into(), |time| format!("{time:.1}"));
+        row(out, &format!("  {label}"), PERCENTILES.map(cell))?;
+    }
+    let Some(operations) = figures["operations"].as_array() else { return Ok(()) };
+    row(out, "Share of the time", ["spent", "at limit", "lost"].map(String::from))?;
+    for operation in operations {
+        let (spent, least) = (number(operation, "seconds") / seconds, number(operation, "limit_seconds") / seconds);
+        if spent >= LEAST_SHOWN {
+            let label = format!("  {}", operation["name"].as_str().unwrap_or_default());
+            row(out, &label, [spent, least, spent - least].map(|share| format!("{:.1}%", 100.0 * share)))?;
+        }
+    }
+    Ok(())
+}
+
+fn row(out: &mut impl Write, label: &str, [first, second, third]: [String; 3]) -> Result<()> {
+    writeln!(out, "  {label:<28}{first:>10}{second:>10}{third:>10}")
+}
+
+fn number(object: &Value, key: &str) -> f64 {
+    object[key].as_f64().unwrap_or(f64::NAN)
+}

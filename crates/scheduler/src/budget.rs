@@ -1,0 +1,91 @@
+//! What is left of a step: tokens, and with a latency target also time.
+//!
+//! The next tokens of interactive streams always run. Prompts, and requests of low priority, share what they leave.
+
+use std::time::Duration;
+
+use crate::sequence::Sequence;
+use crate::{StepTimes, Work};
+
+/// A target that the machine cannot meet still lets other work take this much, relative to one stream's step.
+const LEAST_STRETCH: f64 = 1.25;
+
+pub(crate) struct Budget<'a> {
+    tokens: usize,
+    pace: Option<Pace<'a>>,
+}
+
+struct Pace<'a> {
+    times: &'a StepTimes,
+    seconds: f64,
+    /// With the interactive streams that the step has not yet reached.
+    work: Work,
+    unreached_streams: usize,
+    has_streams: bool,
+    /// Someone got less than they wanted, so nobody behind them gets anything.
+    is_spent: bool,
+}
+
+impl<'a> Budget<'a> {
+    pub fn of_tokens(tokens: usize) -> Self {
+        Self { tokens, pace: None }
+    }
+
+    /// `streams` are the interactive requests that only need their next token.
+    pub fn with_target(tokens: usize, times: &'a StepTimes, target: Duration, streams: &[Work]) -> Self {
+        let lone = streams.iter().map(|&work| times.seconds(work)).fold(0.0, f64::max);
+        let pace = Pace {
+            times,
+            seconds: times.safely_within(target).max(LEAST_STRETCH * lone),
+            work: streams.iter().copied().sum(),
+            unreached_streams: streams.len(),
+            has_streams: !streams.is_empty(),
+            is_spent: false,
+        };
+        Self { tokens, pace: Some(pace) }
+    }
+
+    pub fn has_tokens(&self) -> bool {
+        self.tokens > 0
+    }
+
+    /// How many tokens `sequence` may compute.
+    pub fn offer(&self, sequence: &Sequence) -> usize {
+        let wanted = sequence.uncomputed().min(self.tokens);
+        let Some(pace) = &self.pace else { return wanted };
+        if sequence.is_interactive_stream() || sequence.ticket.is_interactive() && !pace.has_streams {
+            return wanted;
+        }
+        if pace.is_spent {
+            return 0;
+        }
+        let known = pace.times.max_known_rows().saturating_sub(pace.work.rows);
+        let (mut fitting, mut most) = (0, wanted.min(known).min(self.tokens.saturating_sub(pace.unreached_streams)));
+        while fitting < most {
+            let middle = (fitting + most).div_ceil(2);
+            if pace.times.seconds(pace.work + sequence.work(middle)) <= pace.seconds {
+                fitting = middle;
+            } else {
+                most = middle - 1;
+            }
+        }
+        fitting
+    }
+
+    /// Comes before `sequence` advances by the `tokens` that were offered.
+    pub fn spend(&mut self, sequence: &Sequence, tokens: usize) {
+        self.tokens -= tokens;
+        match &mut self.pace {
+            Some(pace) if sequence.is_interactive_stream() => {
+                pace.unreached_streams = pace.unreached_streams.saturating_sub(1);
+            }
+            Some(pace) => {
+                pace.is_spent |= tokens < sequence.uncomputed();
+                if tokens > 0 {
+                    pace.work = pace.work + sequence.work(tokens);
+                }
+            }
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! A model of how long a step takes, fitted to the steps that have run.
+//!
+//! It is a sum of terms with weights that are not negative, so more work never takes less time. Steps of like shape
+//! share one sample, so that a thousand decodes do not erase what one prefill has shown.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::Work;
+
+/// The cost of a row may rise at each of these counts, since the first rows hide behind the reading of the weights.
+const ROW_KNEES: [usize; 5] = [0, 3, 8, 24, 96];
+const TERMS: usize = ROW_KNEES.len() + 4;
+/// This many positions of attention cost roughly what a row does, which puts all terms on one scale.
+const POSITIONS_PER_UNIT: f64 = 1024.0;
+/// What no step has shown lately counts as free, so it gets tried.
+const PULL_TO_ZERO: f64 = 1e-3;
+/// The age, in steps, at which a sample has a quarter of its weight.
+const FADING_STEPS: f64 = 64.0;
+/// A sample is the mean of about this many steps.
+const STEPS_PER_SAMPLE: f64 = 8.0;
+const STEPS_PER_ERROR: f64 = 64.0;
+/// A step that the system has interrupted says little about the next.
+const MAX_SURPRISE: f64 = 1.5;
+const MARGIN_IN_ERRORS: f64 = 2.0;
+/// For each step, of the rows that the model is trusted with.
+const TRUST_KEPT: f64 = 0.99;
+
+type Terms = [f64; TERMS];
+
+#[derive(Default)]
+struct Sample {
+    terms: Terms,
+    seconds: f64,
+    count: f64,
+    last_step: u64,
+}
+
+#[derive(Default)]
+pub struct StepTimes {
+    weights: Terms,
+    samples: BTreeMap<[u32; 3], Sample>,
+    steps: u64,
+    /// The mean size of the relative error.
+    error: f64,
+    trusted_rows: f64,
+}
+
+fn terms(work: Work) -> Terms {
+    let mut terms = [0.0; TERMS];
+    let attention = [work.reads, work.pairs].map(|positions| positions as f64 / POSITIONS_PER_UNIT);
+    terms[..4].copy_from_slice(&[1.0, work.logit_rows as f64, attention[0], attention[1]]);
+    terms[4..].copy_from_slice(&ROW_KNEES.map(|knee| work.rows.saturating_sub(knee) as f64));
+    terms
+}
+
+impl StepTimes {
+    /// Zero until a step has been observed.
+    pub fn seconds(&self, work: Work) -> f64 {
+        terms(work).iter().zip(&self.weights).map(|(term, weight)| term * weight).sum()
+    }
+
+    /// The prediction up to which a step seldom takes longer than `limit`.
+    pub fn safely_within(&self, limit: Duration) -> f64 {
+        limit.as_secs_f64() / (1.0 + MARGIN_IN_ERRORS * self.error)
+    }
+
+    /// Beyond this, a prediction is too far from what was seen lately.
+    pub(crate) fn max_known_rows(&self) -> usize {
+        2 * self.trusted_rows as usize + ROW_KNEES[2]
+    }
+
+    pub fn observe(&mut self, work: Work, time: Duration) {
+        let (predicted, mut seconds) = (self.seconds(work), time.max(Duration::from_nanos(1)).as_secs_f64());
+        let shape = [work.rows.pow(2), work.logit_rows, work.reads / 256].map(|count| (count + 1).ilog2());
+        self.steps += 1;
+        let sample = self.samples.entry(shape).or_default();
+        // An old sample gives way to the machine's present speed.
+        sample.count = (sample.count * fading(self.steps - sample.last_step) + 1.0).min(STEPS_PER_SAMPLE);
+        if sample.count > 2.0 {
+            seconds = seconds.min(MAX_SURPRISE * predicted.max(sample.seconds));
+            self.error += (((seconds - predicted).abs() / seconds).min(1.0) - self.error) / STEPS_PER_ERROR;
+        }
+        sample.terms.iter_mut().zip(terms(work)).for_each(|(mean, term)| *mean += (term - *mean) / sample.count);
+        sample.seconds += (seconds - sample.seconds) / sample.count;
+        sample.last_step = self.steps;
+        self.trusted_rows = (self.trusted_rows * TRUST_KEPT).max(work.rows as f64);
+        self.fit();
+    }
+
+    /// Least squares of the relative errors.
+    fn fit(&mut self) {
+        let mut equations = [[0.0; TERMS + 1]; TERMS];
+        for Sample { terms, seconds, count, last_step } in self.samples.values() {
+            let weight = count.sqrt() * fading(self.steps - last_step) / seconds.powi(2);
+            for (equation, term) in equations.iter_mut().zip(terms) {
+                let others = terms.iter().chain([seconds]);
+                equation.iter_mut().zip(others).for_each(|(sum, other)| *sum += weight * term * other);
+            }
+        }
+        let shortest = self.samples.values().map(|sample| sample.seconds).fold(f64::MAX, f64::min);
+        (1..TERMS).for_each(|term| equations[term][term] += PULL_TO_ZERO / shortest.powi(2));
+        self.weights = solve_without_negatives(equations);
+    }
+}
+
+fn fading(age: u64) -> f64 {
+    (1.0 + age as f64 / FADING_STEPS).powi(-2)
+}
+
+/// Drops the most negative unknown until none is left. The equations are positive definite, so no pivot is sought.
+fn solve_without_negatives(mut equations: [[f64; TERMS + 1]; TERMS]) -> Terms {
+    loop {
+        let mut reduced = equations;
+        for pivot in 0..TERMS {
+            let source = reduced[pivot].map(|value| value / reduced[pivot][pivot]);
+            for equation in &mut reduced {
+                *equation = std::array::from_fn(|column| equation[column] - equation[pivot] * source[column]);
+            }
+            reduced[pivot] = source;
+        }
+        let solution = reduced.map(|equation| equation[TERMS]);
+        let negative = (0..TERMS).filter(|&term| solution[term] < 0.0);
+        let Some(worst) = negative.min_by(|&a, &b| solution[a].total_cmp(&solution[b])) else { return solution };
+        equations[worst] = std::array::from_fn(|column| f64::from(u8::from(column == worst)));
+        (0..TERMS).filter(|&term| term != worst).for_each(|term| equations[term][worst] = 0.0);
+    }
+}

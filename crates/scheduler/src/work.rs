@@ -1,0 +1,63 @@
+//! What decides how long a step takes.
+
+use std::ops::{Add, Range};
+
+use crate::{Span, Step};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Work {
+    pub rows: usize,
+    pub logit_rows: usize,
+    /// Positions of the cache that are read, once for each span.
+    pub reads: usize,
+    /// Of a row and a position that it sees.
+    pub pairs: usize,
+}
+
+impl Work {
+    pub fn of_span(positions: Range<usize>, logit_rows: usize) -> Self {
+        let pairs = positions.len() * (positions.start + positions.end + 1) / 2;
+        Self { rows: positions.len(), logit_rows, reads: positions.end, pairs }
+    }
+
+    /// The row that draws the next of `len` known tokens.
+    pub fn of_decode(len: usize) -> Self {
+        Self::of_span(len - 1..len, 1)
+    }
+
+    /// One more row in a span, which shares its reads.
+    pub fn of_guess(position: usize) -> Self {
+        Self { reads: 1, ..Self::of_decode(position + 1) }
+    }
+}
+
+impl Add for Work {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            rows: self.rows + other.rows,
+            logit_rows: self.logit_rows + other.logit_rows,
+            reads: self.reads + other.reads,
+            pairs: self.pairs + other.pairs,
+        }
+    }
+}
+
+impl std::iter::Sum for Work {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), Self::add)
+    }
+}
+
+impl Span {
+    pub fn work(&self) -> Work {
+        Work::of_span(self.positions(), self.queries.len())
+    }
+}
+
+impl Step {
+    pub fn work(&self) -> Work {
+        self.spans.iter().map(Span::work).sum()
+    }
+}
