@@ -1,8 +1,7 @@
 //! Folds tiles of keys and values into a running softmax.
 //!
 //! One task is the query heads of one KV head at up to 16 positions, of one sequence or of several that share a
-//! prefix. They form one small matrix, so each tile of the
-//! cache is read once for all of them.
+//! prefix. They form one small matrix, so each tile of the cache is read once for all of them.
 
 use std::f32::consts::LOG2_E;
 use std::marker::PhantomData;
@@ -11,12 +10,12 @@ use std::slice::from_ref;
 
 use super::operand::CacheOperand;
 use super::plan::Piece;
-use super::tiles::{self, KvTile};
+use super::tiles::{self, Fetcher, KvTile};
 use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, Scoring, TILE_TOKENS, prepare_head};
 use crate::Matrix;
 use crate::format::{FloatOperand, Operand};
 use crate::matrix::SharedMatrix;
-use crate::memory::{prefetch_all, with_scratch};
+use crate::memory::with_scratch;
 use crate::pool::Pool;
 use crate::simd::{MAX_LANES, Simd, math, vectorized};
 use crate::tile::{self, MAX_TILE_VECTORS, Operands, with_tile_rows};
@@ -177,22 +176,24 @@ impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
     fn add_tile(&mut self, tile: &KvTile<F>, next: &KvTile<F>) {
         let (simd, rows) = (self.simd, rows_of(self.shape, tile.pieces));
         let row_tiles = rows.clone().step_by(S::FLOAT_TILE_ROWS).map(|row| row..rows.end.min(row + S::FLOAT_TILE_ROWS));
-        // A share before each product, since a core stalls once too many lines are on their way.
-        let (mut ahead, slabs_per_product) = (next.seen.clone(), next.seen.len().div_ceil(row_tiles.len()));
+        let (mut keys, mut values) = (Fetcher::new(next.keys), Fetcher::new(next.values));
         for Range { start, end } in row_tiles.clone() {
-            ahead.by_ref().take(slabs_per_product).for_each(|slab| prefetch_all(next.keys[slab]));
-            with_tile_rows!(end - start, S::FLOAT_TILE_ROWS, |ROWS| vectorized!(simd, self.score::<ROWS>(start, tile)));
+            with_tile_rows!(end - start, S::FLOAT_TILE_ROWS, |ROWS| {
+                vectorized!(simd, self.score::<ROWS>(start, tile, &mut keys))
+            });
         }
+        keys.finish();
         vectorized!(simd, self.weigh(tile));
-        let mut ahead = next.seen.clone();
         for Range { start, end } in row_tiles {
-            ahead.by_ref().take(slabs_per_product).for_each(|slab| prefetch_all(next.values[slab]));
-            with_tile_rows!(end - start, S::FLOAT_TILE_ROWS, |ROWS| vectorized!(simd, self.mix::<ROWS>(start, tile)));
+            with_tile_rows!(end - start, S::FLOAT_TILE_ROWS, |ROWS| {
+                vectorized!(simd, self.mix::<ROWS>(start, tile, &mut values))
+            });
         }
+        values.finish();
     }
 
     #[inline(always)]
-    fn score<const ROWS: usize>(&mut self, first_row: usize, tile: &KvTile<F>) {
+    fn score<const ROWS: usize>(&mut self, first_row: usize, tile: &KvTile<F>, ahead: &mut Fetcher) {
         let (simd, len) = (self.simd, self.shape.padded_head_size());
         let (words, steps) = (len / F::Input::GROUP, len / F::STEP);
         let scores = &mut self.scores[first_row * TILE_TOKENS..][..ROWS * TILE_TOKENS];
@@ -208,7 +209,7 @@ impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
             let inputs = tile::strided(&self.queries[first_row * words..], words);
             let operands = Operands::<F, ROWS> { inputs, stationary, stationary_stride: SLAB_TOKENS * F::GROUP, steps };
             let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
-            tile::multiply(simd, &mut sums, S::TILE_VECTORS, operands, || ());
+            tile::multiply(simd, &mut sums, S::TILE_VECTORS, operands, || ahead.step());
             if F::HAS_GRIDS {
                 for vector in 0..S::TILE_VECTORS {
                     let token = first_token + vector * S::LANES;
@@ -297,20 +298,27 @@ impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
 
     /// Adds the tile's values by their weights.
     #[inline(always)]
-    fn mix<const ROWS: usize>(&mut self, first_row: usize, tile: &KvTile<F>) {
+    fn mix<const ROWS: usize>(&mut self, first_row: usize, tile: &KvTile<F>, ahead: &mut Fetcher) {
         let (len, mut channel) = (self.shape.padded_head_size(), 0);
         while channel + S::TILE_COLUMNS <= len {
-            self.mix_channels::<ROWS>(first_row, tile, channel, S::TILE_VECTORS);
+            self.mix_channels::<ROWS>(first_row, tile, channel, S::TILE_VECTORS, ahead);
             channel += S::TILE_COLUMNS;
         }
         while S::TILE_COLUMNS > MAX_LANES && channel < len {
-            self.mix_channels::<ROWS>(first_row, tile, channel, 1);
+            self.mix_channels::<ROWS>(first_row, tile, channel, 1, ahead);
             channel += S::LANES;
         }
     }
 
     #[inline(always)]
-    fn mix_channels<const ROWS: usize>(&mut self, first_row: usize, tile: &KvTile<F>, channel: usize, vectors: usize) {
+    fn mix_channels<const ROWS: usize>(
+        &mut self,
+        first_row: usize,
+        tile: &KvTile<F>,
+        channel: usize,
+        vectors: usize,
+        ahead: &mut Fetcher,
+    ) {
         let (simd, len) = (self.simd, self.shape.padded_head_size());
         let weighted = &mut self.weighted_values[first_row * len + channel..];
         let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
@@ -335,7 +343,7 @@ impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
                 stationary_stride: len * F::GROUP,
                 steps: (tile.len - first_token).min(SLAB_TOKENS).div_ceil(F::STEP),
             };
-            tile::multiply(simd, &mut sums, vectors, operands, || ());
+            tile::multiply(simd, &mut sums, vectors, operands, || ahead.step());
         }
         for row in 0..ROWS {
             let weighted = &mut weighted[row * len..][..vectors * S::LANES];

@@ -2,7 +2,7 @@
 
 use super::operand::CacheOperand;
 use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, prepare_head};
-use crate::memory::{SharedSlice, with_scratch};
+use crate::memory::{CACHE_LINE, SharedSlice, with_scratch};
 use crate::pool::Pool;
 use crate::simd::{Simd, vectorized};
 
@@ -12,10 +12,15 @@ pub(super) fn run<S: Simd, F: CacheOperand>(simd: S, pool: &mut Pool, attention:
     let (HeadShape { heads, kv_heads, head_size }, len) = (shape, shape.padded_head_size());
     let norm = attention.scoring.head_norms.map(|[_, keys]| keys);
     let pieces = &attention.plan.pieces;
-    pool.run(kv_heads * pieces.len(), &|task| {
-        let (kv_head, piece) = (task / pieces.len(), &pieces[task % pieces.len()]);
+    let place = |task: usize| {
+        let (kv_head, piece) = (task / pieces.len() % kv_heads, &pieces[task % pieces.len()]);
         let table = attention.plan.table(piece);
-        let slab = layout.slab::<F::Element>(attention.scoring.layer, kv_head, table, piece.positions.start);
+        (kv_head, piece, layout.slab::<F::Element>(attention.scoring.layer, kv_head, table, piece.positions.start))
+    };
+    pool.run(kv_heads * pieces.len(), &|task| {
+        let ((kv_head, piece, slab), (.., next_slab)) = (place(task), place(task + 1));
+        // One key is spread over all lines of the keys, and the rest is about to be read.
+        next_slab.step_by(CACHE_LINE / size_of::<F::Element>()).for_each(|index| memory.prefetch(index));
         // SAFETY: the plan gives each slab to one piece, and each of its heads to one task.
         let slab = unsafe { memory.part(slab.start, slab.len()) };
         let (keys, values) = slab.split_at_mut(slab.len() / 2);

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::operand::CacheOperand;
 use super::plan::Piece;
 use super::{Attention, KvCache, SLAB_TOKENS, TILE_SLABS, TILE_TOKENS};
+use crate::memory::{CACHE_LINE, prefetch};
 
 /// The positions `start..start + len` of one KV head.
 pub(super) struct KvTile<'a, F: CacheOperand> {
@@ -16,6 +17,36 @@ pub(super) struct KvTile<'a, F: CacheOperand> {
     pub seen: Range<usize>,
     pub keys: [&'a [F::Element]; TILE_SLABS],
     pub values: [&'a [F::Element]; TILE_SLABS],
+}
+
+/// Asks for a tile's keys or values a few lines at a time, between the steps of a product. Asked for all at once, they
+/// would stall the core, and then leave the memory idle while it computes.
+pub(super) struct Fetcher {
+    starts: [*const u8; TILE_SLABS],
+    fetched: usize,
+    bytes: usize,
+}
+
+impl Fetcher {
+    pub fn new<Element>(slabs: [&[Element]; TILE_SLABS]) -> Self {
+        Self { starts: slabs.map(|slab| slab.as_ptr().cast()), fetched: 0, bytes: size_of_val(slabs[0]) }
+    }
+
+    #[inline(always)]
+    pub fn step(&mut self) {
+        if self.fetched < self.bytes {
+            for start in self.starts {
+                prefetch(start.wrapping_add(self.fetched));
+            }
+            self.fetched += CACHE_LINE;
+        }
+    }
+
+    pub fn finish(mut self) {
+        while self.fetched < self.bytes {
+            self.step();
+        }
+    }
 }
 
 /// There is at least one.
