@@ -1,5 +1,6 @@
 """Starts `flowrig serve` for the other scripts, and watches it."""
 
+import json
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_MODEL = str(Path(__file__).resolve().parent.parent / "fixtures" / "chat-bf16")
@@ -30,6 +31,16 @@ class Server:
         values = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.metrics(), re.MULTILINE)
         assert values, f"there is no metric {name}"
         return sum(map(float, values))
+
+
+def stream(server: Server, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each event of a streamed reply, as it arrives."""
+    with urllib.request.urlopen(server.url + route, json.dumps({**body, "stream": True}).encode()) as response:
+        for line in response:
+            if line.startswith(b"data: {"):
+                event = json.loads(line.removeprefix(b"data: "))
+                assert "error" not in event, event
+                yield event
 
 
 def memory_mb(pid: int, field: str = "VmRSS") -> float:

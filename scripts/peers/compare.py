@@ -1,0 +1,103 @@
+#!/usr/bin/env python3
+"""Runs the standard workloads on flowrig and its peers, and prints the table of docs/performance.md.
+
+The first run installs the peers, which needs uv, a C++ compiler, make and 20 GB. `flowrig bench --url` drives them all.
+"""
+
+import argparse
+import json
+import os
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from chart import CAPTIONS, Table, cell, svg
+from setups import SERVERS, Command, Setup
+
+START_SECONDS = 900
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def is_ready(url: str) -> bool:
+    with suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
+        return True
+    return False
+
+
+@contextmanager
+def started(command: Command, url: str, log: Path) -> Iterator[None]:
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while not is_ready(url):
+            if process.poll() is not None or time.monotonic() > deadline:
+                sys.exit(f"the server did not start; see {log}")
+            time.sleep(0.5)
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def measure(setup: Setup, name: str, server: Command, workloads: list[str], seconds: float) -> dict[str, float]:
+    """Leaves out what took too long. Each workload has new prompts, so only a stopped server is started again."""
+    rates, left, url = {}, list(workloads), f"http://127.0.0.1:{setup.port}"
+    while left:
+        with started(server, url, setup.folder / f"{name}.log"), suppress(subprocess.TimeoutExpired):
+            while left:
+                workload = left.pop(0)
+                bench = [setup.flowrig, "bench", "--url", url, "--workload", workload, "--json"]
+                [figures] = json.loads(subprocess.check_output(bench, timeout=seconds))["workloads"]
+                rates[workload] = figures["output_throughput" if workload == "single" else "total_token_throughput"]
+    print(f"{name}: {rates}", file=sys.stderr)
+    return rates
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binary", help="a release build of flowrig")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--peers", nargs="*", choices=list(SERVERS)[1:], default=list(SERVERS)[1:])
+    parser.add_argument("--workloads", nargs="+", choices=CAPTIONS, default=list(CAPTIONS))
+    parser.add_argument("--runs", type=int, default=1, help="for the median; 0 only installs")
+    parser.add_argument("--seconds", type=float, default=300, help="after which a workload is stopped")
+    parser.add_argument("--folder", type=Path, default=Path("target/peers"), help="for the peers and their logs")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    options = parser.parse_args()
+    setup = Setup(options.binary, options.model, options.folder.resolve(), free_port())
+    setup.folder.mkdir(parents=True, exist_ok=True)
+    commands = {name: SERVERS[name][1](setup) for name in ["flowrig", *options.peers]}
+    if options.runs < 1:
+        return
+
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
+    for _ in range(options.runs):
+        for name, command in commands.items():
+            runs[name].append(measure(setup, name, command, options.workloads, options.seconds))
+    table: Table = {
+        SERVERS[name][0]: {load: statistics.median_low(run.get(load, 0) for run in own) or None for load in CAPTIONS}
+        for name, own in runs.items()
+    }
+    print("| Server |", " | ".join(f"`{workload}`" for workload in options.workloads), "|")
+    print("|---" * (len(options.workloads) + 1) + "|")
+    for server, rates in table.items():
+        print(f"| {server} |", " | ".join(cell(rates[workload]) for workload in options.workloads), "|")
+    if options.chart:
+        options.chart.write_text(svg(table, options.workloads))
+
+
+if __name__ == "__main__":
+    main()
