@@ -16,7 +16,6 @@ const CHAINS: usize = 12;
 const STREAMS: usize = 4;
 const TASKS_PER_THREAD: usize = 32;
 const TURNS_PER_TASK: usize = 300_000;
-/// The best counts, since other work can only slow a run.
 const RUNS: usize = 7;
 
 /// For each second. An operation is one multiplication or one addition.
@@ -41,27 +40,29 @@ impl Kernels {
 }
 
 fn measure<S: Simd>(simd: S, pool: &mut Pool, parts: &[&mut [f32]]) -> Peaks {
+    let reads = sorted_rates(pool, parts.len(), size_of_val(parts[0]), &|task| {
+        vectorized!(simd, {
+            let (mut sum, len) = (simd.zero(), parts[task].len() / STREAMS / MAX_LANES * MAX_LANES);
+            for start in (0..len).step_by(S::LANES) {
+                for stream in 0..STREAMS {
+                    sum = simd.add_int(sum, simd.load(&parts[task][stream * len + start..]));
+                }
+            }
+            black_box(sum);
+        })
+    });
     Peaks {
         f32_operations: multiply::<S, F32>(simd, pool),
         bf16_operations: (S::Bf16::PARTS == 1).then(|| multiply::<S, S::Bf16>(simd, pool)),
         int8_operations: S::HAS_INT8_DOT.then(|| multiply::<S, S::Int8>(simd, pool)),
-        read_bytes: best_rate(pool, parts.len(), size_of_val(parts[0]), &|task| {
-            vectorized!(simd, {
-                let (mut sum, len) = (simd.zero(), parts[task].len() / STREAMS / MAX_LANES * MAX_LANES);
-                for start in (0..len).step_by(S::LANES) {
-                    for stream in 0..STREAMS {
-                        sum = simd.add_int(sum, simd.load(&parts[task][stream * len + start..]));
-                    }
-                }
-                black_box(sum);
-            })
-        }),
+        // On a shared host, the best run can be twice what the memory sustains.
+        read_bytes: reads[RUNS / 2],
     }
 }
 
 fn multiply<S: Simd, F: Operand>(simd: S, pool: &mut Pool) -> f64 {
     let operations = 2 * TURNS_PER_TASK * CHAINS * S::LANES * F::GROUP;
-    best_rate(pool, pool.threads() * TASKS_PER_THREAD, operations, &|_| {
+    let rates = sorted_rates(pool, pool.threads() * TASKS_PER_THREAD, operations, &|_| {
         vectorized!(simd, {
             let (start, weights, input) = black_box(([simd.zero(); CHAINS], simd.zero(), [0.0; 2]));
             let mut sums = start;
@@ -74,14 +75,17 @@ fn multiply<S: Simd, F: Operand>(simd: S, pool: &mut Pool) -> f64 {
                 black_box(sums[chain]);
             }
         })
-    })
+    });
+    // Other work can only slow a run.
+    rates[RUNS - 1]
 }
 
-fn best_rate(pool: &mut Pool, tasks: usize, amount_per_task: usize, task: &(dyn Fn(usize) + Sync)) -> f64 {
-    let rate = |_| {
+fn sorted_rates(pool: &mut Pool, tasks: usize, amount_per_task: usize, task: &(dyn Fn(usize) + Sync)) -> [f64; RUNS] {
+    let mut rates = [(); RUNS].map(|()| {
         let start = Instant::now();
         pool.run(tasks, task);
         (tasks * amount_per_task) as f64 / start.elapsed().as_secs_f64()
-    };
-    (0..RUNS).map(rate).fold(0.0, f64::max)
+    });
+    rates.sort_by(f64::total_cmp);
+    rates
 }

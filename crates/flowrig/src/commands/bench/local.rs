@@ -17,8 +17,8 @@ use crate::cli::ModelOptions;
 use crate::load::{Hardware, Part, SmallFiles, choose_hardware};
 
 /// Far more than the caches that a thread can use.
-const READ_BYTES: usize = 512 << 20;
-const READ_BYTES_PER_THREAD: usize = 32 << 20;
+const READ_BYTES: usize = 1 << 30;
+const READ_BYTES_PER_THREAD: usize = 64 << 20;
 
 pub struct Machine {
     cpu: Cpu,
