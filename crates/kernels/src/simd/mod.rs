@@ -136,6 +136,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
     /// Adds to each lane of `sums` the two products of its bf16 halves.
     #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     fn dot_bf16(self, sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         let [mut sums, a, b] = [sums, a, b].map(|vector| self.to_array(vector));
         let (a, b): (&[[bf16; 2]], &[[bf16; 2]]) = (bytemuck::cast_slice(&a), bytemuck::cast_slice(&b));

@@ -1,11 +1,11 @@
 use std::iter::repeat;
 use std::ops::Range;
 
-use flowrig_kernels::{AttentionPlan, HeadShape, Isa, Kernels, KvCache, KvLayout, Norm, Scoring, SequenceRows};
+use flowrig_kernels::{AttentionPlan, HeadShape, Kernels, KvCache, KvLayout, Norm, Scoring, SequenceRows};
 use flowrig_quant::cache::Head;
 use flowrig_quant::{CacheFormat, FloatFormat};
 
-use crate::{assert_close, bits, dot, kernels_for_each_isa, matrix_of, nan_matrix, normalised, random_rows};
+use crate::{assert_close, bits, dot, isas, kernels_for_each_isa, matrix_of, nan_matrix, normalised, random_rows};
 
 const TOKENS: usize = 140;
 const BLOCKS: [u32; 9] = [7, 2, 5, 0, 8, 1, 6, 3, 4];
@@ -112,7 +112,7 @@ impl Sequence {
             1,
             [SequenceRows { positions: 0..tokens, blocks: &BLOCKS, first_block: 0 }],
         );
-        kernels.attend(&plan, &mut cache, PLAIN, &qkv, &rotations, &mut output);
+        kernels.attend(&plan, &mut cache, Scoring { window: Some(1), ..PLAIN }, &qkv, &rotations, &mut output);
         cache
     }
 
@@ -204,7 +204,7 @@ fn the_bits_do_not_depend_on_chunks_blocks_or_threads() {
 }
 
 fn check_bits(sequence: Sequence) {
-    for (isa, format) in Isa::available().into_iter().flat_map(|isa| FORMATS.map(|(format, _)| (isa, format))) {
+    for (isa, format) in isas().flat_map(|isa| FORMATS.map(|(format, _)| (isa, format))) {
         let run = |threads, block_size, chunk| {
             bits(&sequence.attend(&mut Kernels::new(isa, threads).unwrap(), format, block_size, chunk).concat())
         };

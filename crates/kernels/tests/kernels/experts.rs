@@ -1,10 +1,10 @@
 use std::ops::Range;
 
-use flowrig_kernels::{Choice, Expert, Isa, Kernels, Norm, Store};
+use flowrig_kernels::{Choice, Expert, Kernels, Norm, Store};
 use flowrig_quant::{Activation, Gate, WeightFormat};
 
 use crate::linear::{FORMATS, pack};
-use crate::{assert_close, bits, kernels_for_each_isa, matrix_of, nan_matrix, random_rows};
+use crate::{assert_close, bits, isas, kernels_for_each_isa, matrix_of, nan_matrix, random_rows};
 
 const ROWS: usize = 90;
 const EXPERTS: usize = 7;
@@ -93,7 +93,7 @@ fn each_row_gets_the_weighted_outputs_of_its_experts_that_are_held() {
 
 #[test]
 fn the_bits_do_not_depend_on_other_rows_or_threads() {
-    for (isa, format) in Isa::available().into_iter().flat_map(|isa| FORMATS.map(|format| (isa, format))) {
+    for (isa, format) in isas().flat_map(|isa| FORMATS.map(|format| (isa, format))) {
         let run = |threads, rows_per_step| {
             bits(
                 &Layer::new(Kernels::new(isa, threads).unwrap(), format).run(THREE, 0..EXPERTS, rows_per_step).concat(),

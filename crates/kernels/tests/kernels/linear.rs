@@ -1,11 +1,11 @@
 use std::iter::repeat;
 
-use flowrig_kernels::{Isa, Kernels, Linear, LinearSource, Norm, Store};
+use flowrig_kernels::{Kernels, Linear, LinearSource, Norm, Store};
 use flowrig_quant::{Activation, FloatFormat, Gate, WeightFormat, int8, mxfp4};
 
 use rand::prelude::*;
 
-use crate::{assert_close, bits, dot, kernels_for_each_isa, matrix_of, nan_matrix, normalised, random_rows};
+use crate::{assert_close, bits, dot, isas, kernels_for_each_isa, matrix_of, nan_matrix, normalised, random_rows};
 
 pub const FORMATS: [WeightFormat; 4] = [
     WeightFormat::Int8,
@@ -195,7 +195,7 @@ fn mxfp4_gives_the_bits_of_its_values_as_floats() {
 #[test]
 fn a_row_has_the_same_bits_alone_and_in_a_batch_of_several_bands() {
     let (weights, rows) = (random_rows(8, 70, 2500), random_rows(9, 200, 2500));
-    for (isa, format) in Isa::available().into_iter().flat_map(|isa| FORMATS.map(|format| (isa, format))) {
+    for (isa, format) in isas().flat_map(|isa| FORMATS.map(|format| (isa, format))) {
         let (mut one, mut three) = (Kernels::new(isa, 1).unwrap(), Kernels::new(isa, 3).unwrap());
         let (linear, input) = (pack(&mut three, &weights, format, Activation::None, None), matrix_of(&mut one, &rows));
         let (mut alone, mut together) = (nan_matrix(&mut one, 200, 70), nan_matrix(&mut one, 200, 70));

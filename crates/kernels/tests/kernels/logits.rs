@@ -1,10 +1,8 @@
-use flowrig_kernels::Isa;
-
-use crate::random_rows;
+use crate::{isas, random_rows};
 
 #[test]
 fn the_maximum_is_found_anywhere_and_nan_is_reported() {
-    for isa in Isa::available() {
+    for isa in isas() {
         for len in [1, 3, 16, 17, 100] {
             for place in 0..len {
                 let mut logits = vec![f32::NEG_INFINITY; len];
@@ -19,7 +17,7 @@ fn the_maximum_is_found_anywhere_and_nan_is_reported() {
 
 #[test]
 fn weights_match_the_exponential() {
-    for isa in Isa::available() {
+    for isa in isas() {
         for len in [2, 15, 16, 1001] {
             let mut logits: Vec<f32> = random_rows(1, 1, len)[0].iter().map(|value| value * 10.0).collect();
             logits[0] = f32::NEG_INFINITY;

@@ -10,8 +10,16 @@ use flowrig_kernels::{Isa, Kernels, Matrix};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+/// Only the one that `FLOWRIG_ISA` names, if it is set.
+fn isas() -> impl Iterator<Item = Isa> {
+    let (mut isas, only) = (Isa::available(), std::env::var("FLOWRIG_ISA").unwrap_or_default());
+    isas.retain(|isa| only.is_empty() || isa.name() == only);
+    assert!(!isas.is_empty(), "this CPU lacks {only}");
+    isas.into_iter()
+}
+
 fn kernels_for_each_isa(threads: usize) -> impl Iterator<Item = Kernels> {
-    Isa::available().into_iter().map(move |isa| Kernels::new(isa, threads).unwrap())
+    isas().map(move |isa| Kernels::new(isa, threads).unwrap())
 }
 
 fn random_rows(seed: u64, rows: usize, columns: usize) -> Vec<Vec<f32>> {

@@ -70,6 +70,7 @@ pub struct Harness {
     /// For each of the next draws' guesses, whether it is right.
     pub guesses: Vec<bool>,
     pub times: StepTimes,
+    has_target: bool,
 }
 
 pub fn capacity(blocks: usize, block_size: usize, max_step_tokens: usize) -> Capacity {
@@ -97,6 +98,7 @@ impl Harness {
             late: None,
             guesses,
             times,
+            has_target: target_gap.is_some(),
         }
     }
 
@@ -132,7 +134,9 @@ impl Harness {
         }
         let Some(step) = self.in_flight.pop_front() else { return false };
         let mut outcome = self.execute(&step);
-        self.times.observe(step.work(), time_of(step.work()));
+        if self.has_target {
+            self.times.observe(step.work(), time_of(step.work()));
+        }
         if let Some(id) = self.late.take_if(|late| step.drawing().any(|id| id == *late)) {
             self.scheduler.retract(id, &mut outcome);
         }

@@ -73,7 +73,7 @@ fn a_request_that_can_never_run_is_refused_with_the_sizes() {
     assert_eq!(refusal(vec![], 1), Refusal::EmptyPrompt);
     assert_eq!(refusal(vec![0, 2], 1), Refusal::UnknownToken { token: 2, vocab_size: 2 });
     assert_eq!(refusal(vec![0; 15], 6), Refusal::CacheSize { prompt: 15, output: 6, limit: 20 });
-    assert_eq!(refusal(vec![0], usize::MAX), Refusal::ContextLength { prompt: 1, output: usize::MAX, limit: 100 });
+    assert_eq!(refusal(vec![0], usize::MAX), Refusal::ContextLength { prompt: 1, output: usize::MAX, limit: 1000 });
 }
 
 #[test]

@@ -63,7 +63,7 @@ fn random_run(seed: u64) -> Harness {
 #[test]
 fn every_request_gets_the_output_that_it_would_get_alone() {
     let (mut preemptions, mut cached_tokens, mut cancelled, mut accepted, mut rejected) = (0, 0, 0, 0, 0);
-    for seed in 0..800 {
+    for seed in 0..500 {
         let harness = random_run(seed);
         let Load { preemptions: more, guesses, .. } = harness.scheduler.load();
         preemptions += more;

@@ -56,7 +56,9 @@ fn check(
     models: &[impl AsRef<str>],
 ) {
     let mut random = StdRng::seed_from_u64(7);
-    for (model, hardware) in models.iter().flat_map(|model| all.iter().map(move |hardware| (model.as_ref(), hardware)))
+    // Each model and each instruction set at least once. The kernels' own tests cover all shapes on all of them.
+    for (model, hardware) in
+        models.iter().map(AsRef::as_ref).cycle().zip(all.iter().cycle()).take(models.len().max(all.len()))
     {
         let (arithmetic, requests) = (Arithmetic { model, hardware, weights, cache }, requests(&mut random, model));
         let mut lonely = Run::new(arithmetic, ALONE);
@@ -113,7 +115,6 @@ fn in_int8() {
     check(&Hardware::cpus(), 0..6, Some(WeightFormat::Int8), Some(FloatFormat::Bf16.into()), &MODELS[..2]);
 }
 
-/// On one instruction set, since the kernels' own tests cover the others.
 #[test]
 fn in_every_family() {
     check(&Hardware::cpus()[..1], 1..5, None, None, &families(4));
@@ -127,7 +128,7 @@ fn in_every_family_in_int8() {
 #[test]
 fn in_int4() {
     check(&Hardware::cpus(), 2..6, Some(WeightFormat::Int4), None, &MODELS[..1]);
-    check(&Hardware::cpus(), 2..6, None, None, &["stored/int4-v1"]);
+    check(&Hardware::cpus()[..1], 2..6, None, None, &["stored/int4-v1"]);
 }
 
 #[test]
