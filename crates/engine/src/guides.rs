@@ -18,11 +18,6 @@ pub trait Guide: Send + Sync {
     /// An independent guide in the same state.
     fn fork(&self) -> Box<dyn Guide>;
 
-    /// A cheaper copy, which only looks a few tokens ahead.
-    fn branch(&self) -> Box<dyn Guide> {
-        self.fork()
-    }
-
     /// Takes in the output since the last call.
     fn advance(&mut self, tokens: &[u32]) -> Result<Mask, String>;
 }
@@ -132,6 +127,7 @@ impl Task {
     }
 }
 
+/// On a fork, since a wrong guess must not use up the limits of the guide itself.
 fn look_ahead(guide: &dyn Guide, next: Mask, guesses: &[u32]) -> Vec<Mask> {
     let (mut masks, mut ahead) = (vec![next], None);
     for &guess in guesses {
@@ -139,7 +135,7 @@ fn look_ahead(guide: &dyn Guide, next: Mask, guesses: &[u32]) -> Vec<Mask> {
             break;
         }
         // If the guess is drawn, the guide itself meets the same error.
-        let Ok(mask) = ahead.get_or_insert_with(|| guide.branch()).advance(&[guess]) else { break };
+        let Ok(mask) = ahead.get_or_insert_with(|| guide.fork()).advance(&[guess]) else { break };
         masks.push(mask);
     }
     masks

@@ -169,10 +169,6 @@ impl Guide for Grammar {
         Box::new(Self(self.0.fork()))
     }
 
-    fn branch(&self) -> Box<dyn Guide> {
-        Box::new(Self(self.0.branch()))
-    }
-
     fn advance(&mut self, tokens: &[u32]) -> Result<Mask, String> {
         self.0.advance(tokens).map(Mask)
     }

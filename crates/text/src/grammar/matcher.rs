@@ -57,11 +57,6 @@ impl Matcher {
         Self { inner: self.inner.deep_clone(), digits: self.digits.clone(), ..*self }
     }
 
-    /// A copy that shares this one's lexer, and so costs little.
-    pub fn branch(&self) -> Self {
-        Self { inner: self.inner.clone(), digits: self.digits.clone(), ..*self }
-    }
-
     /// Takes in `tokens`, and returns one bit for each token that may follow, lowest first.
     pub fn advance(&mut self, tokens: &[u32]) -> Result<Arc<[u32]>, String> {
         if !tokens.is_empty() {
