@@ -9,6 +9,8 @@ use crate::{StepTimes, Work};
 
 /// A target that the machine cannot meet still lets other work take this much, relative to one stream's step.
 const LEAST_STRETCH: f64 = 1.25;
+/// Streams that fill the target still leave interactive prompts one row for this many of theirs, so none waits for ever.
+const STREAMS_PER_OWED_ROW: usize = 8;
 
 pub(crate) struct Budget<'a> {
     tokens: usize,
@@ -21,6 +23,7 @@ struct Pace<'a> {
     /// With the interactive streams that the step has not yet reached.
     work: Work,
     unreached_streams: usize,
+    owed_rows: usize,
     has_streams: bool,
     /// Someone got less than they wanted, so nobody behind them gets anything.
     is_spent: bool,
@@ -39,6 +42,7 @@ impl<'a> Budget<'a> {
             seconds: times.safely_within(target).max(LEAST_STRETCH * lone),
             work: streams.iter().copied().sum(),
             unreached_streams: streams.len(),
+            owed_rows: streams.len().div_ceil(STREAMS_PER_OWED_ROW),
             has_streams: !streams.is_empty(),
             is_spent: false,
         };
@@ -60,7 +64,9 @@ impl<'a> Budget<'a> {
             return 0;
         }
         let known = pace.times.max_known_rows().saturating_sub(pace.work.rows);
-        let (mut fitting, mut most) = (0, wanted.min(known).min(self.tokens.saturating_sub(pace.unreached_streams)));
+        let wanted = wanted.min(self.tokens.saturating_sub(pace.unreached_streams));
+        let owed = if sequence.ticket.is_interactive() { pace.owed_rows } else { 0 };
+        let (mut fitting, mut most) = (wanted.min(owed), wanted.min(known));
         while fitting < most {
             let middle = (fitting + most).div_ceil(2);
             if pace.times.seconds(pace.work + sequence.work(middle)) <= pace.seconds {
@@ -81,6 +87,7 @@ impl<'a> Budget<'a> {
             }
             Some(pace) => {
                 pace.is_spent |= tokens < sequence.uncomputed();
+                pace.owed_rows = pace.owed_rows.saturating_sub(tokens);
                 if tokens > 0 {
                     pace.work = pace.work + sequence.work(tokens);
                 }
