@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
+use clap::{Args, Command, Id, ValueEnum};
 
 use super::ModelOptions;
 use crate::sizes::count_up_to;
@@ -17,7 +17,7 @@ pub struct BenchOptions {
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 16))]
     pub requests: Option<usize>,
     /// Drive this OpenAI-compatible server instead of loading the model
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = flags_of_a_server())]
     pub url: Option<String>,
     /// The server's key
     #[arg(long, value_name = "KEY", env = "VLLM_API_KEY", hide_env_values = true)]
@@ -30,6 +30,13 @@ pub struct BenchOptions {
     pub trace_out: Option<PathBuf>,
     #[command(flatten)]
     pub model: ModelOptions,
+}
+
+/// With `--url` they would be lost, which falsifies a comparison.
+fn flags_of_a_server() -> Vec<Id> {
+    let model = ModelOptions::augment_args(Command::new("model"));
+    let flags = model.get_arguments().filter(|flag| flag.get_env().is_none()).map(|flag| flag.get_id().clone());
+    flags.filter(|id| id != "model" && id != "positional_model").collect()
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -85,7 +85,10 @@ impl Speculation {
             if ["ngram", "[ngram]"].contains(&model.as_str()) { "ngram" } else { head.unwrap_or("draft_model") }
         });
         let method = match method.as_deref().or(implied) {
-            Some("ngram" | "ngram_gpu") => Method::Ngram(keys.ngram()?),
+            Some("ngram" | "ngram_gpu") => {
+                keys.0.extend(model.filter(|_| implied != Some("ngram")).map(|model| ("model".into(), model.into())));
+                Method::Ngram(keys.ngram()?)
+            }
             Some("draft_model" | "draft") => Method::Draft(keys.draft(model)?),
             Some(other) => Method::Unsupported(format!("the method {other:?} is not supported")),
             None => Method::Unsupported("it has no `method` or `model`".into()),

@@ -52,8 +52,8 @@ fn a_server_is_driven_by_its_url_as_far_as_its_context_allows() {
     for (flags, words) in [
         (&[][..], "pass its key with --api-key"),
         (&["--api-key", "secret", "--workload", "long"], "no workload fits"),
-        (&["-q", "int8"], "--quantization has no effect with --url"),
-        (&["--trace-out", "/absent/trace.json"], "--trace-out \"/absent/trace.json\""),
+        (&["-q", "int8"], "cannot be used with '--quantization"),
+        (&["--api-key", "secret", "--trace-out", "/absent/trace.json"], "--trace-out \"/absent/trace.json\""),
     ] {
         let output = bench(flags).output().unwrap();
         assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");

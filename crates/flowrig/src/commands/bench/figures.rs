@@ -21,7 +21,7 @@ pub fn of_run(workload: &Workload, run: &Run) -> Value {
     let output: usize = replies.iter().map(|reply| reply.output_tokens).sum();
     let mut figures = json!({
         "name": workload.name, "completed": replies.len(), "max_concurrency": workload.clients, "duration": seconds,
-        "total_input_tokens": input, "total_output_tokens": output,
+        "request_throughput": replies.len() as f64 / seconds, "total_input_tokens": input, "total_output_tokens": output,
         "total_token_throughput": (input + output) as f64 / seconds, "output_throughput": output as f64 / seconds,
     });
     let last = |reply: &Reply| reply.arrivals[reply.arrivals.len() - 1];

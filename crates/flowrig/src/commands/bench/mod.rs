@@ -11,7 +11,7 @@ mod workloads;
 use std::io::Write;
 use std::ops::Range;
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use flowrig_cpu::Peaks;
 use flowrig_server::upstream::Upstream;
 use local::Machine;
@@ -22,7 +22,7 @@ use tokio::runtime::Runtime;
 use tracing::{info, warn};
 use workloads::Workload;
 
-use crate::cli::{BenchOptions, ModelOptions};
+use crate::cli::BenchOptions;
 
 struct Bench<'a> {
     options: &'a BenchOptions,
@@ -37,11 +37,14 @@ struct Bench<'a> {
 
 pub fn run(options: &BenchOptions) -> Result<()> {
     let in_trace = || format!("--trace-out {:?}", options.trace_out.clone().unwrap_or_default());
-    let mut timeline = options.trace_out.as_deref().map(Timeline::create).transpose().with_context(in_trace)?;
     let runtime = super::network_runtime()?;
-    let report = Bench::start(options, &runtime).and_then(|bench| bench.run(timeline.as_mut()));
+    let report = Bench::start(options, &runtime).and_then(|bench| {
+        let mut timeline = options.trace_out.as_deref().map(Timeline::create).transpose().with_context(in_trace)?;
+        let report = bench.run(timeline.as_mut());
+        timeline.map(Timeline::finish).transpose().with_context(in_trace)?;
+        report
+    });
     runtime.shutdown_background();
-    timeline.map(Timeline::finish).transpose().with_context(in_trace)?;
     let report = report?;
     if options.json {
         writeln!(std::io::stdout(), "{report:#}")?;
@@ -56,12 +59,16 @@ impl<'a> Bench<'a> {
         let model = &options.model;
         let (server, machine) = match &options.url {
             Some(url) => {
-                refuse_flags_of_a_server(model)?;
                 let connecting = Upstream::connect(url, options.api_key.as_deref(), model.given_name());
                 (runtime.block_on(connecting).map_err(Error::msg)?, None)
             }
             None => local::serve(model, runtime)?,
         };
+        if model.speculative_config.is_some() {
+            warn!(
+                "replies to random prompts tend to loop, so guesses do better than on real text, and may beat the limit"
+            );
+        }
         let ids = runtime.block_on(drive::warm_up(&server)).map_err(Error::msg)?;
         // New ids for each run, since a server would find repeated prompts in its cache.
         let random = StdRng::seed_from_u64(model.seed().unwrap_or_else(rand::random));
@@ -119,22 +126,5 @@ impl<'a> Bench<'a> {
         }
         timeline.map(|timeline| timeline.add(workload.name, &run, &records)).transpose().context("--trace-out")?;
         Ok(figures)
-    }
-}
-
-/// Those that people try first, and whose silent loss would falsify a comparison.
-fn refuse_flags_of_a_server(model: &ModelOptions) -> Result<()> {
-    let flags = [
-        ("quantization", model.quantization.is_some()),
-        ("dtype", model.dtype.format().is_some()),
-        ("kv-cache-dtype", model.kv_cache_dtype.format().is_some()),
-        ("threads", model.threads.is_some()),
-        ("max-num-batched-tokens", model.max_num_batched_tokens.is_some()),
-        ("speculative-config", model.speculative_config.is_some()),
-        ("target-tpot-ms", model.target_tpot_ms.is_some()),
-    ];
-    match flags.iter().find(|(_, is_given)| *is_given) {
-        Some((name, _)) => bail!("--{name} has no effect with --url; give it to the server instead"),
-        None => model.ignored.check(),
     }
 }
