@@ -37,9 +37,10 @@ impl<'a> Budget<'a> {
     /// `streams` are the interactive requests that only need their next token.
     pub fn with_target(tokens: usize, times: &'a StepTimes, target: Duration, streams: &[Work]) -> Self {
         let lone = streams.iter().map(|&work| times.seconds(work)).fold(0.0, f64::max);
+        let least = if times.has_seen_a_small_step() { LEAST_STRETCH * lone } else { 0.0 };
         let pace = Pace {
             times,
-            seconds: times.safely_within(target).max(LEAST_STRETCH * lone),
+            seconds: times.safely_within(target).max(least),
             work: streams.iter().copied().sum(),
             unreached_streams: streams.len(),
             owed_rows: streams.len().div_ceil(STREAMS_PER_OWED_ROW),

@@ -10,7 +10,8 @@ use crate::Work;
 
 /// The cost of a row may rise at each of these counts, since the first rows hide behind the reading of the weights.
 const ROW_KNEES: [usize; 5] = [0, 3, 8, 24, 96];
-const TERMS: usize = ROW_KNEES.len() + 4;
+const ROWS_TERM: usize = 4;
+const TERMS: usize = ROWS_TERM + ROW_KNEES.len();
 /// This many positions of attention cost roughly what a row does, which puts all terms on one scale.
 const POSITIONS_PER_UNIT: f64 = 1024.0;
 /// What no step has shown lately counts as free, so it gets tried.
@@ -19,10 +20,11 @@ const PULL_TO_ZERO: f64 = 1e-3;
 const FADING_STEPS: f64 = 64.0;
 /// A sample is the mean of about this many steps.
 const STEPS_PER_SAMPLE: f64 = 8.0;
-const STEPS_PER_ERROR: f64 = 64.0;
 /// A step that the system has interrupted says little about the next.
 const MAX_SURPRISE: f64 = 1.5;
-const MARGIN_IN_ERRORS: f64 = 2.0;
+/// The margin rises with each step that overruns it and sinks with each other, until this share of steps overrun it.
+const OVERRUN_SHARE: f64 = 0.015;
+const MARGIN_RISE: f64 = 0.04;
 /// For each step, of the rows that the model is trusted with.
 const TRUST_KEPT: f64 = 0.99;
 
@@ -41,16 +43,16 @@ pub struct StepTimes {
     weights: Terms,
     samples: BTreeMap<[u32; 3], Sample>,
     steps: u64,
-    /// The mean size of the relative error.
-    error: f64,
+    /// Relative to a prediction.
+    margin: f64,
     trusted_rows: f64,
 }
 
 fn terms(work: Work) -> Terms {
     let mut terms = [0.0; TERMS];
     let attention = [work.reads, work.pairs].map(|positions| positions as f64 / POSITIONS_PER_UNIT);
-    terms[..4].copy_from_slice(&[1.0, work.logit_rows as f64, attention[0], attention[1]]);
-    terms[4..].copy_from_slice(&ROW_KNEES.map(|knee| work.rows.saturating_sub(knee) as f64));
+    terms[..ROWS_TERM].copy_from_slice(&[1.0, work.logit_rows as f64, attention[0], attention[1]]);
+    terms[ROWS_TERM..].copy_from_slice(&ROW_KNEES.map(|knee| work.rows.saturating_sub(knee) as f64));
     terms
 }
 
@@ -62,7 +64,12 @@ impl StepTimes {
 
     /// The prediction up to which a step seldom takes longer than `limit`.
     pub fn safely_within(&self, limit: Duration) -> f64 {
-        limit.as_secs_f64() / (1.0 + MARGIN_IN_ERRORS * self.error)
+        limit.as_secs_f64() / (1.0 + self.margin)
+    }
+
+    /// Until then, it cannot tell the cost of a step from the cost of its rows.
+    pub(crate) fn has_seen_a_small_step(&self) -> bool {
+        self.samples.values().any(|sample| sample.terms[ROWS_TERM] <= ROW_KNEES[2] as f64)
     }
 
     /// Beyond this, a prediction is too far from what was seen lately.
@@ -78,8 +85,9 @@ impl StepTimes {
         // An old sample gives way to the machine's present speed.
         sample.count = (sample.count * fading(self.steps - sample.last_step) + 1.0).min(STEPS_PER_SAMPLE);
         if sample.count > 2.0 {
+            let overruns = f64::from(u8::from(seconds > predicted * (1.0 + self.margin)));
+            self.margin = (self.margin + MARGIN_RISE * (overruns - OVERRUN_SHARE)).clamp(0.0, MAX_SURPRISE - 1.0);
             seconds = seconds.min(MAX_SURPRISE * predicted.max(sample.seconds));
-            self.error += (((seconds - predicted).abs() / seconds).min(1.0) - self.error) / STEPS_PER_ERROR;
         }
         sample.terms.iter_mut().zip(terms(work)).for_each(|(mean, term)| *mean += (term - *mean) / sample.count);
         sample.seconds += (seconds - sample.seconds) / sample.count;

@@ -53,9 +53,6 @@ fn a_target_that_cannot_be_met_still_lets_prompts_in() {
 #[test]
 fn streams_that_fill_the_target_hold_back_a_backlog_but_no_interactive_prompt() {
     let mut harness = Harness::with_target(capacity(500, 16, 256), 64, Some(Duration::from_millis(10)));
-    for work in [1, 10, 30, 60, 120].map(|rows| Work::of_span(0..rows, 1)) {
-        harness.times.observe(work, time_of(work));
-    }
     (0..40).for_each(|salt| drop(harness.add(request(salt, 1, 100, 0))));
     (0..5).for_each(|_| assert!(harness.turn()));
     let [backlog, prompt] = [1, 0].map(|priority| harness.add(request(40, 30, 1, priority)).unwrap());
