@@ -88,14 +88,17 @@ def llama_cpp(setup: Setup) -> Command:
     tree = setup.once("llama.cpp", build)
     convert: Command = [programs / "python", tree / inside / "convert_hf_to_gguf.py", setup.checkpoint()]
     weights = setup.converted("-q8_0.gguf", lambda path: run(*convert, "--outtype", "q8_0", "--outfile", path))
-    sizes = ["--threads", str(CORES), "--parallel", "32", "--ctx-size", "81920", "--kv-unified", "--cache-ram", "0"]
+    # Each slot has a context of its own that fits `long`. In a unified one, every query passes every slot's keys.
+    sizes = ["--threads", str(CORES), "--parallel", "32", "--ctx-size", str(32 * 4352), "--cache-ram", "0"]
     return [tree / "build/bin/llama-server", "--model", weights, "--port", str(setup.port), *sizes]
 
 
 def vllm(setup: Setup) -> Command:
     # By default it keeps a core free of its kernels.
     settings = ["VLLM_CPU_KVCACHE_SPACE=4", "VLLM_CPU_NUM_OF_RESERVED_CPU=0", "VLLM_NO_USAGE_STATS=1"]
-    command: Command = ["env", *settings, setup.programs("vllm", VLLM_TORCH, VLLM) / "vllm", "serve", setup.model]
+    # `vllm serve` fails under the package's other name.
+    server: Command = [setup.programs("vllm", VLLM_TORCH, VLLM) / "python", "-m", "vllm.entrypoints.openai.api_server"]
+    command: Command = ["env", *settings, *server, "--model", setup.model]
     return [*command, "--host", "127.0.0.1", "--port", str(setup.port), "--dtype", "bfloat16"]
 
 
