@@ -273,21 +273,27 @@ impl Tensor<'_> {
 
     pub fn read_rows(&self, rows: Range<usize>, values: &mut [f32]) -> io::Result<()> {
         assert!(rows.end <= self.rows && values.len() == rows.len() * self.columns);
-        if self.blocks.is_none() && self.paired_head.is_none() {
-            return self.read_floats(rows.start, values);
+        if self.is_plain() {
+            return self.read_from(rows.start, 0, values);
         }
         let mut row = Row::default();
         rows.zip(values.chunks_exact_mut(self.columns)).try_for_each(|(index, values)| match self.blocks {
             Some(_) => {
                 self.read_groups(index, &mut row).map(|()| values.copy_from_slice(&row.values()[..self.columns]))
             }
-            None => self.read_floats(self.stored_row(index), values),
+            None => self.read_from(self.stored_row(index), 0, values),
         })
     }
 
-    fn read_floats(&self, first_row: usize, values: &mut [f32]) -> io::Result<()> {
+    /// Whether the file has its values as floats, in their own order.
+    pub fn is_plain(&self) -> bool {
+        self.blocks.is_none() && self.paired_head.is_none()
+    }
+
+    /// Of floats, in the order of the file.
+    pub fn read_from(&self, row: usize, column: usize, values: &mut [f32]) -> io::Result<()> {
         let width = self.format.bytes();
-        let (mut offset, mut buffer) = (first_row * self.columns * width, [0; READ_BYTES]);
+        let (mut offset, mut buffer) = ((row * self.columns + column) * width, [0; READ_BYTES]);
         for values in values.chunks_mut(READ_BYTES / width) {
             let bytes = &mut buffer[..values.len() * width];
             self.bytes.read(offset, bytes)?;

@@ -9,26 +9,60 @@ use std::ops::Range;
 
 use flowrig_kernels::{
     AttentionPlan, Choice, Expert, HeadShape, Kernels, KvCache, KvLayout, Linear, LinearSource, MAX_HEAD_SIZE, Matrix,
-    Norm, ReadRows, Scoring, SequenceRows, Store,
+    Norm, Pick, ReadRows, Routes, Scoring, SequenceRows, Store,
 };
-pub use flowrig_kernels::{Isa, Peaks};
+pub use flowrig_kernels::{CoreShare, Isa, Peaks};
 use flowrig_model::sampling::{self, VectorMath};
-use flowrig_model::{Attention, CacheSettings, Device, GatedWeights, LinearWeights, Projection, Readable, Rows};
+use flowrig_model::{
+    Attention, CacheSettings, Device, GatedWeights, LinearWeights, Mixed, Projection, Readable, Rows, Tally,
+};
 use flowrig_quant::WeightFormat;
 use flowrig_scheduler::{NotFinite, Query, Span, Token};
 use flowrig_spec::{AttentionSpec, ModelSpec, Routing};
 
 pub struct Experts {
     norm: Norm,
-    first: usize,
+    tally: Tally,
     layers: Vec<Expert>,
 }
 
-pub struct Cpu(Kernels);
+impl Experts {
+    /// Runs those that it holds of the `picks` of `rows`.
+    pub fn mix(
+        &self,
+        kernels: &mut Kernels,
+        rows: Range<usize>,
+        picks: &[Pick],
+        inner: &mut Matrix,
+        mixed: Mixed<Matrix>,
+    ) {
+        let routes = Routes::new(rows.clone(), picks, &self.tally.experts);
+        self.tally.add(routes.row_counts());
+        let input: &Matrix = match &mixed {
+            Mixed::InPlace(input) => input,
+            Mixed::Into(input, _) => input,
+        };
+        kernels.gate_experts(&routes, &self.norm, &self.layers, input, inner);
+        let output = match mixed {
+            Mixed::InPlace(hidden) => hidden,
+            Mixed::Into(_, output) => {
+                kernels.sum_rows(output, rows, Store::Overwrite, &|_, _| {});
+                output
+            }
+        };
+        kernels.add_experts(&routes, &self.layers, inner, output);
+    }
+}
+
+pub struct Cpu(pub Kernels);
 
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> io::Result<Self> {
         Kernels::new(isa, threads).map(Self)
+    }
+
+    pub fn on_share(isa: Isa, threads: usize, share: CoreShare) -> io::Result<Self> {
+        Kernels::on_share(isa, threads, share).map(Self)
     }
 
     /// For a second model, which takes turns on the same threads.
@@ -78,14 +112,14 @@ impl Device for Cpu {
     fn experts(
         &mut self,
         norm: Norm,
-        first: usize,
+        tally: Tally,
         weights: &[GatedWeights],
         formats: [WeightFormat; 2],
     ) -> io::Result<Experts> {
         let expert = |GatedWeights { gate_up, down }: &_| {
             Ok(Expert { gate_up: self.linear(gate_up, formats[0])?, down: self.linear(down, formats[1])? })
         };
-        Ok(Experts { norm, first, layers: weights.iter().map(expert).collect::<io::Result<_>>()? })
+        Ok(Experts { norm, tally, layers: weights.iter().map(expert).collect::<io::Result<_>>()? })
     }
 
     fn cache(&mut self, layers: &[&Attention<Self>], settings: CacheSettings) -> io::Result<(KvCache, usize, usize)> {
@@ -143,15 +177,15 @@ impl Device for Cpu {
 
     fn add_experts(
         &mut self,
-        Experts { norm, first, layers }: &Experts,
+        experts: &Experts,
         &Routing { chosen, normalises, .. }: &Routing,
         scores: &Matrix,
         inner: &mut Matrix,
-        hidden: &mut Matrix,
+        mixed: Mixed<Matrix>,
         rows: Range<usize>,
     ) {
-        let routes = self.0.route(scores, rows, Choice { count: chosen, normalises }, *first..first + layers.len());
-        self.0.add_experts(&routes, norm, layers, inner, hidden);
+        let picks = self.0.pick(scores, rows.clone(), Choice { count: chosen, normalises });
+        experts.mix(&mut self.0, rows, &picks, inner, mixed);
     }
 
     fn attend(

@@ -69,7 +69,7 @@ impl Engine {
         speculator: Option<Speculator>,
     ) -> std::io::Result<Self> {
         let capacity = executor.capacity();
-        let bounds = Bounds { tokens: capacity.max_step_tokens, time: config.target_gap };
+        let bounds = Bounds { tokens: capacity.max_step_tokens, time: config.step_target(&capacity) };
         let scheduler = Scheduler::new(config, capacity.clone());
         let ((commands, inbox), (status_sender, status)) = (mpsc::channel(), watch::channel(Status::default()));
         let (limits, workers) = (scheduler.limits(), guides::Workers::start(&commands)?);

@@ -19,7 +19,7 @@ use std::ops::Range;
 
 pub use adapter::{Adapter, NoAdapter};
 use attention::Heads;
-use flowrig_model::{Attention, CacheSettings, Device, GatedWeights, LinearWeights, Projection, Rows};
+use flowrig_model::{Attention, CacheSettings, Device, GatedWeights, LinearWeights, Mixed, Projection, Rows, Tally};
 use flowrig_quant::WeightFormat;
 use flowrig_scheduler::{NotFinite, Query, Span, Token};
 use flowrig_spec::{ModelSpec, Routing};
@@ -85,7 +85,7 @@ impl Device for Gpu {
         Ok(linear::Norm { gains: self.stream.upload(bytemuck::cast_slice(&gains))?, len, epsilon })
     }
 
-    fn experts(&mut self, _: Self::Norm, _: usize, _: &[GatedWeights], _: [WeightFormat; 2]) -> io::Result<Infallible> {
+    fn experts(&mut self, _: Self::Norm, _: Tally, _: &[GatedWeights], _: [WeightFormat; 2]) -> io::Result<Infallible> {
         Err(io::ErrorKind::Unsupported.into())
     }
 
@@ -148,7 +148,7 @@ impl Device for Gpu {
         _: &Routing,
         _: &Matrix,
         _: &mut Matrix,
-        _: &mut Matrix,
+        _: Mixed<Matrix>,
         _: Range<usize>,
     ) {
         match *experts {}

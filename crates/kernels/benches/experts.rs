@@ -3,7 +3,7 @@
 use std::io::Result;
 use std::time::Instant;
 
-use flowrig_kernels::{Choice, Expert, Isa, Kernels, Linear, LinearSource, Matrix, Norm};
+use flowrig_kernels::{Choice, Expert, Isa, Kernels, Linear, LinearSource, Matrix, Norm, Routes};
 use flowrig_quant::{Activation, FloatFormat, Gate, WeightFormat, mxfp4};
 use rand::prelude::*;
 
@@ -64,8 +64,9 @@ fn main() -> Result<()> {
         {
             let time = |layer: &[Expert]| {
                 let start = Instant::now();
-                let routes = kernels.route(scores, 0..rows, CHOICE, 0..EXPERTS);
-                kernels.add_experts(&routes, &norm, layer, &mut inner, &mut hidden);
+                let routes = Routes::new(0..rows, &kernels.pick(scores, 0..rows, CHOICE), &Vec::from_iter(0..EXPERTS));
+                kernels.gate_experts(&routes, &norm, layer, &hidden, &mut inner);
+                kernels.add_experts(&routes, layer, &inner, &mut hidden);
                 start.elapsed().as_secs_f64()
             };
             let mut seconds: Vec<_> = experts.chunks(EXPERTS).cycle().take(10 * LAYERS).map(time).collect();

@@ -21,15 +21,18 @@ mod paired;
 mod peak;
 mod pool;
 mod simd;
+mod sum;
 mod tile;
 mod topology;
 
 pub use attention::{AttentionPlan, HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS, Scoring, SequenceRows};
 pub use isa::Isa;
-pub use linear::{Choice, Expert, Linear, LinearSource, ReadRows, Routes, Store};
+pub use linear::{Choice, Expert, Linear, LinearSource, Pick, ReadRows, Routes, Store};
 pub use matrix::Matrix;
 pub use norm::Norm;
 pub use peak::Peaks;
+pub use sum::Terms;
+pub use topology::{CoreShare, allowed_cpus};
 
 /// An instruction set, the threads that run it, and the memory that they work in.
 pub struct Kernels {
@@ -43,8 +46,12 @@ pub struct Kernels {
 impl Kernels {
     /// Starts `threads - 1` workers. The calling thread is the last.
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
+        Self::on_share(isa, threads, CoreShare::ALL)
+    }
+
+    pub fn on_share(isa: Isa, threads: usize, share: CoreShare) -> std::io::Result<Self> {
         let topology::Topology { cores, cache_bytes } = topology::Topology::detect();
-        Ok(Self::on(isa, pool::Pool::new(threads, &cores)?, cache_bytes))
+        Ok(Self::on(isa, pool::Pool::new(threads, share.of(&cores))?, cache_bytes))
     }
 
     /// For a second model, which takes turns on the same threads.

@@ -1,5 +1,7 @@
 //! Rows of activations.
 
+use std::ops::Range;
+
 use crate::memory::{Arena, CACHE_LINE, Region, SharedSlice};
 
 /// Rows are padded with zeros to a multiple of this many columns, so that no loop needs a tail.
@@ -29,6 +31,11 @@ impl Matrix {
         Ok(Self { values: arena.allocate(rows.saturating_mul(stride * 4))?, rows, columns, stride })
     }
 
+    /// Moves the rows out, and leaves none.
+    pub fn take(&mut self) -> Self {
+        Self { values: self.values.take(), rows: std::mem::take(&mut self.rows), ..*self }
+    }
+
     pub fn rows(&self) -> usize {
         self.rows
     }
@@ -51,6 +58,21 @@ impl Matrix {
         assert_eq!(self.columns, source.columns);
         let values = source.padded_row(source_row);
         self.values.as_mut_slice()[row * self.stride..][..values.len()].copy_from_slice(values);
+    }
+
+    /// All rows, with what lies between them.
+    pub fn bytes(&self) -> &[u8] {
+        self.values.as_slice()
+    }
+
+    /// The padding of each row has to stay zero.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.values.as_mut_slice()
+    }
+
+    /// Where `rows` lie in [`Self::bytes`].
+    pub fn span(&self, rows: Range<usize>) -> Range<usize> {
+        4 * self.stride * rows.start..4 * self.stride * rows.end
     }
 
     pub fn rows_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {

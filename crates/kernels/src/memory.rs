@@ -57,6 +57,11 @@ pub(crate) struct Region {
 }
 
 impl Region {
+    /// Leaves an empty region.
+    pub fn take(&mut self) -> Self {
+        Self { mapping: Arc::clone(&self.mapping), offset: self.offset, bytes: std::mem::take(&mut self.bytes) }
+    }
+
     /// Puts equal parts into the memory of each node in turn, if they are large enough to have pages of their own.
     pub fn stripe(&self, nodes: &[usize]) {
         if nodes.len() > 1 && self.bytes / nodes.len() >= 2 * HUGE_PAGE {

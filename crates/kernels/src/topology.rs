@@ -47,6 +47,30 @@ impl Topology {
     }
 }
 
+/// One of equal parts of the allowed cores, for processes that have the same ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CoreShare {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl CoreShare {
+    pub const ALL: Self = Self { index: 0, count: 1 };
+
+    /// Neighbours, so as far as possible of one node. Empty if there are too few.
+    pub(crate) fn of(self, cores: &[Core]) -> &[Core] {
+        &cores[self.index * (cores.len() / self.count)..][..cores.len() / self.count]
+    }
+
+    /// Keeps the calling thread, which does a pool's first share of the work, off the cores of other processes.
+    pub fn enter(self) {
+        let cpus = Vec::from_iter(self.of(&Topology::detect().cores).iter().flat_map(|core| core.cpus.clone()));
+        if !cpus.is_empty() {
+            pin(&cpus);
+        }
+    }
+}
+
 fn read_line(path: &Path) -> Option<String> {
     Some(std::fs::read_to_string(path).ok()?.trim().into())
 }
@@ -60,6 +84,7 @@ fn read_list(path: &Path) -> Option<Vec<usize>> {
     Some(read_line(path)?.split(',').map(range).collect::<Option<Vec<_>>>()?.concat())
 }
 
+pub use system::allowed_cpus;
 pub(crate) use system::{pin, place};
 
 /// Pinning and placing are only faster, so it is no error if a container forbids them.
@@ -128,6 +153,8 @@ mod tests {
             write(&format!("node{}/cpulist", core % 2), "");
         }
         let Topology { cores, cache_bytes } = Topology::read(root.path(), &[0, 1, 2, 4, 5]);
+        assert_eq!([0, 1].map(|index| CoreShare { index, count: 2 }.of(&cores)), [&cores[..1], &cores[1..2]]);
+        assert_eq!(CoreShare { index: 3, count: 4 }.of(&cores), []);
         let cores = Vec::from_iter(cores.into_iter().map(|core| (core.node, core.cpus)));
         assert_eq!((cores, cache_bytes), (vec![(0, vec![0, 4]), (0, vec![2]), (1, vec![1, 5])], 512 << 10));
         assert_eq!(Topology::read(root.path(), &[9]), Topology { cores: Vec::new(), cache_bytes: USUAL_CACHE_BYTES });

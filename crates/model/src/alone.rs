@@ -25,8 +25,8 @@ impl<D: Device> Alone for Decoder<D> {
     fn extend(&mut self, start: usize, tokens: &[u32]) -> io::Result<()> {
         let step = self.capacity.max_step_tokens;
         for (start, tokens) in (start..).step_by(step).zip(tokens.chunks(step)) {
-            self.fill_cache(&[self.span(start, tokens)]);
-            self.device.end_step()?;
+            self.forward(&[self.span(start, tokens)])?;
+            self.conclude(&[], &mut |_, _, _| Ok(()))?;
         }
         Ok(())
     }
@@ -34,10 +34,10 @@ impl<D: Device> Alone for Decoder<D> {
     fn predict(&mut self, start: usize, tokens: &[u32]) -> io::Result<Vec<f32>> {
         let mut logits = Vec::with_capacity(tokens.len() * self.capacity.vocab_size);
         for (start, tokens) in (start..).step_by(self.logit_rows).zip(tokens.chunks(self.logit_rows)) {
-            self.fill_cache(&[self.span(start, tokens)]);
-            self.fill_logits(&Vec::from_iter(0..tokens.len()));
-            logits.extend_from_slice(&self.device.read(&self.logits, 0..tokens.len())?);
-            self.device.end_step()?;
+            self.forward(&[self.span(start, tokens)])?;
+            self.conclude(&Vec::from_iter(0..tokens.len()), &mut |device, rows, asked| {
+                device.read(rows, 0..asked.len()).map(|values| logits.extend(values))
+            })?;
         }
         Ok(logits)
     }

@@ -1,71 +1,156 @@
-//! The forward pass, which is the same for every family and device.
+//! The forward pass, which is the same for every family, device and shard.
 
+use std::borrow::Cow;
+use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 
 use flowrig_profile::Operation;
 use flowrig_scheduler::{Capacity, Executor, ExecutorError, Masks, Outcome, Pick, Query, Span, Step};
+use flowrig_spec::Layout;
 
 use crate::layer::{Buffers, Layer};
+use crate::pass::Pass;
 use crate::rotary::Rotary;
-use crate::{Device, Projection};
+use crate::{Device, Peers, Projection, Tally};
 
-/// A model on a device.
+/// The layers that have a row for each token.
+pub(crate) struct Tables<D: Device> {
+    /// `None` if the output layer is the table too.
+    pub embeddings: Option<D::Linear>,
+    pub embedding_scale: f32,
+    pub output: Projection<D>,
+    pub first_token: u32,
+    pub logits: D::Buffer,
+}
+
+/// A model, or a shard of one, on a device.
 pub struct Decoder<D: Device> {
     pub(crate) device: D,
-    /// `None` if the output layer is the table too.
-    pub(crate) embeddings: Option<D::Linear>,
-    pub(crate) embedding_scale: f32,
+    pub(crate) layout: Layout,
+    pub(crate) peers: Option<Box<dyn Peers<D>>>,
+    /// Only the first stage has them.
+    pub(crate) tables: Option<Tables<D>>,
     pub(crate) layers: Vec<Layer<D>>,
-    pub(crate) output: Projection<D>,
+    pub(crate) tallies: Vec<Tally>,
     pub(crate) rotaries: Vec<Rotary<D>>,
     pub(crate) cache: D::Cache,
     pub(crate) cache_bytes: usize,
     pub(crate) all_rows: Buffers<D>,
     pub(crate) qkv: D::Buffer,
     pub(crate) queried_rows: Buffers<D>,
-    pub(crate) logits: D::Buffer,
     pub(crate) logit_rows: usize,
     pub(crate) drawable: usize,
     pub(crate) capacity: Capacity,
-    pub(crate) submitted: Option<Step>,
+    pub(crate) submitted: VecDeque<Step>,
 }
+
+/// Rows that go through the layers together, with a batch for each block table.
+struct Lane<D: Device> {
+    rows: Range<usize>,
+    batches: Vec<D::Batch>,
+}
+
+/// Gets logits, and which of the rows that were asked for they are of.
+type TakeLogits<'a, D> = dyn FnMut(&mut D, &mut <D as Device>::Buffer, Range<usize>) -> io::Result<()> + 'a;
 
 impl<D: Device> Decoder<D> {
     pub fn cache_bytes(&self) -> usize {
         self.cache_bytes
     }
 
-    /// Runs every row as far as the last layer's attention. Only rows that want logits need the rest.
-    pub(crate) fn fill_cache(&mut self, spans: &[Span]) {
-        let Self { device, all_rows: buffers, qkv, .. } = self;
+    /// One for each layer with experts.
+    pub fn tallies(&self) -> &[Tally] {
+        &self.tallies
+    }
+
+    fn lanes(&mut self, spans: &[Span], rows: usize) -> Vec<Lane<D>> {
+        let parts = match self.peers.as_ref().is_some_and(|peers| peers.overlaps(rows)) {
+            true => Span::split_rows(spans, rows / 2).map(Cow::from).into(),
+            false => vec![Cow::from(spans)],
+        };
+        let mut end = 0;
+        let lane = |spans: &Cow<[Span]>| {
+            let (start, tables) = (end, 0..self.capacity.windows.len());
+            end += spans.iter().map(|span| span.tokens.len()).sum::<usize>();
+            let batches =
+                tables.map(|table| self.device.batch(self.capacity.block_size, start, spans, table)).collect();
+            Lane { rows: start..end, batches }
+        };
+        parts.iter().map(lane).collect()
+    }
+
+    /// Runs this stage. A lone one stops at its last attention, since only rows that want logits need the rest.
+    pub fn forward(&mut self, spans: &[Span]) -> io::Result<()> {
+        self.peers.iter_mut().try_for_each(|peers| peers.announce_forward(spans))?;
         let preparing = Operation::Embedding.span();
-        let tokens: Vec<u32> = spans.iter().flat_map(|span| &span.tokens).copied().collect();
-        let (rows, tables) = (0..tokens.len(), 0..self.capacity.windows.len());
-        let batches: Vec<_> = tables.map(|table| device.batch(self.capacity.block_size, 0, spans, table)).collect();
-        self.rotaries.iter_mut().for_each(|rotary| rotary.update(device, spans, rows.clone()));
-        let embeddings = self.embeddings.as_ref().unwrap_or(&self.output.linear);
-        device.embed(embeddings, &tokens, self.embedding_scale, &mut buffers.hidden, 0);
+        let rows = spans.iter().map(|span| span.tokens.len()).sum();
+        let lanes = self.lanes(spans, rows);
+        let Self { device, layout, peers, all_rows, qkv, .. } = self;
+        self.rotaries.iter_mut().for_each(|rotary| rotary.update(device, spans, 0..rows));
+        if let (None, Some(peers)) = (&self.tables, &mut *peers) {
+            peers.receive_stream(&mut all_rows.hidden)?;
+        }
+        let mut pass = Pass::new(device, all_rows, partners(peers, *layout));
+        if let Some(Tables { embeddings, embedding_scale, output, first_token, .. }) = &self.tables {
+            let tokens = spans.iter().flat_map(|span| &span.tokens).map(|token| token.wrapping_sub(*first_token));
+            pass.embed(embeddings.as_ref().unwrap_or(&output.linear), &Vec::from_iter(tokens), *embedding_scale)?;
+        }
         drop(preparing);
+
         for (index, layer) in self.layers.iter().enumerate() {
-            Operation::Qkv.time(|| device.project(&layer.qkv, &buffers.hidden, qkv, rows.clone()));
-            let (batch, rotations) = (&batches[layer.attention.table], &self.rotaries[layer.rotary].rotations);
-            let attend =
-                || device.attend(batch, &mut self.cache, &layer.attention, qkv, rotations, &mut buffers.attended);
-            Operation::Attention.time(attend);
-            if index + 1 < self.layers.len() {
-                layer.finish(device, buffers, rows.clone());
+            let finishes = index + 1 < self.layers.len() || layout.pipeline > 1;
+            for Lane { rows, batches } in &lanes {
+                pass.settle(rows)?;
+                let Pass { device, buffers: Buffers { hidden, attended, .. }, .. } = &mut pass;
+                Operation::Qkv.time(|| device.project(&layer.qkv, hidden, qkv, rows.clone()));
+                let (batch, rotations) = (&batches[layer.attention.table], &self.rotaries[layer.rotary].rotations);
+                Operation::Attention
+                    .time(|| device.attend(batch, &mut self.cache, &layer.attention, qkv, rotations, attended));
+                if finishes {
+                    pass.add_attended(layer, rows)?;
+                }
             }
+            lanes.iter().filter(|_| finishes).try_for_each(|lane| pass.feed_forward(layer, &lane.rows))?;
+        }
+        lanes.iter().try_for_each(|lane| pass.settle(&lane.rows))?;
+        match peers {
+            Some(peers) if layout.pipeline > 1 => peers.send_stream(device, &mut all_rows.hidden, rows),
+            _ => Ok(()),
         }
     }
 
-    /// Finishes at most `logit_rows` of the rows that `fill_cache` ran.
-    pub(crate) fn fill_logits(&mut self, rows: &[usize]) {
-        let Self { device, all_rows, queried_rows, logits, .. } = self;
-        let _span = Operation::Logits.span();
-        device.select(&all_rows.hidden, rows, &mut queried_rows.hidden);
-        device.select(&all_rows.attended, rows, &mut queried_rows.attended);
-        self.layers.last().expect("a model has a layer").finish(device, queried_rows, 0..rows.len());
-        device.project(&self.output, &queried_rows.hidden, logits, 0..rows.len());
+    /// On the first stage, ends the oldest step that `forward` began, with the logits of `rows`. Only rank 0 gets them.
+    pub fn conclude(&mut self, rows: &[usize], take: &mut TakeLogits<D>) -> io::Result<()> {
+        let Self { device, layout, peers, all_rows, queried_rows, .. } = self;
+        let Tables { output, logits, .. } = self.tables.as_mut().expect("this is the first stage");
+        if let Some(peers) = peers {
+            peers.announce_logits(rows)?;
+            if layout.pipeline > 1 {
+                peers.receive_stream(&mut all_rows.hidden)?;
+            }
+        }
+        let group = rows.len().div_ceil(rows.len().div_ceil(self.logit_rows).max(1)).max(1);
+        for (start, rows) in (0..).step_by(group).zip(rows.chunks(group)) {
+            let (span, own) = (Operation::Logits.span(), 0..rows.len());
+            device.select(&all_rows.hidden, rows, &mut queried_rows.hidden);
+            if layout.pipeline == 1 {
+                device.select(&all_rows.attended, rows, &mut queried_rows.attended);
+                let last = self.layers.last().expect("a model has a layer");
+                let mut pass = Pass::new(device, queried_rows, partners(peers, *layout));
+                pass.add_attended(last, &own)?;
+                pass.feed_forward(last, &own)?;
+                pass.settle(&own)?;
+            }
+            device.project(output, &queried_rows.hidden, logits, own);
+            let all = match partners(peers, *layout) {
+                Some(peers) => peers.gather_logits(logits, rows.len())?,
+                None => Some(&mut *logits),
+            };
+            drop(span);
+            all.map_or(Ok(()), |logits| take(device, logits, start..start + rows.len()))?;
+        }
+        device.end_step()
     }
 
     fn answer_queries(&mut self, spans: &[Span]) -> io::Result<Outcome> {
@@ -79,16 +164,20 @@ impl<D: Device> Decoder<D> {
             first_row += span.tokens.len();
         }
 
-        let group = rows.len().div_ceil(rows.len().div_ceil(self.logit_rows).max(1)).max(1);
-        let mut tokens = Vec::with_capacity(rows.len());
-        for (rows, queries) in rows.chunks(group).zip(queries.chunks(group)) {
-            self.fill_logits(rows);
-            tokens.extend(Operation::Sampling.time(|| self.device.answer(&mut self.logits, queries, self.drawable))?);
-        }
+        let (mut tokens, drawable) = (Vec::with_capacity(rows.len()), self.drawable);
+        self.conclude(&rows, &mut |device, logits, asked| {
+            tokens.extend(Operation::Sampling.time(|| device.answer(logits, &queries[asked], drawable))?);
+            Ok(())
+        })?;
         let answers = requests.into_iter().zip(queries).zip(tokens);
         let pick = |((request, query), token): ((_, &Query), _)| Pick { request, position: query.position, token };
         Ok(Outcome { picks: answers.map(pick).collect() })
     }
+}
+
+/// The peers, if they hold other parts of the same layers.
+fn partners<D: Device>(peers: &mut Option<Box<dyn Peers<D>>>, layout: Layout) -> Option<&mut dyn Peers<D>> {
+    Some(peers.as_deref_mut().filter(|_| layout.tensor > 1)?)
 }
 
 impl<D: Device> Executor for Decoder<D> {
@@ -97,19 +186,17 @@ impl<D: Device> Executor for Decoder<D> {
     }
 
     fn submit(&mut self, step: Step) -> Result<(), ExecutorError> {
-        if self.submitted.is_some() {
-            return Err("a step is already in flight".into());
+        if self.submitted.len() == self.capacity.steps_in_flight {
+            return Err("too many steps are in flight".into());
         }
-        self.fill_cache(&step.spans);
-        self.submitted = Some(step);
+        self.forward(&step.spans)?;
+        self.submitted.push_back(step);
         Ok(())
     }
 
     fn wait(&mut self, masks: Masks) -> Result<Outcome, ExecutorError> {
-        let mut step = self.submitted.take().ok_or("no step is in flight")?;
+        let mut step = self.submitted.pop_front().ok_or("no step is in flight")?;
         step.constrain(masks);
-        let outcome = self.answer_queries(&step.spans)?;
-        self.device.end_step()?;
-        Ok(outcome)
+        Ok(self.answer_queries(&step.spans)?)
     }
 }

@@ -7,7 +7,7 @@ use flowrig_quant::{CacheFormat, WeightFormat};
 use flowrig_scheduler::{NotFinite, Query, Span, Token};
 use flowrig_spec::{AttentionSpec, ModelSpec, Routing};
 
-use crate::{GatedWeights, LinearWeights};
+use crate::{GatedWeights, LinearWeights, Tally};
 
 #[derive(Clone, Copy, Debug)]
 pub struct CacheSettings {
@@ -42,6 +42,14 @@ impl<D: Device> Attention<D> {
     }
 }
 
+/// Where the outputs of experts go.
+pub enum Mixed<'a, Buffer> {
+    /// They are added to their inputs.
+    InPlace(&'a mut Buffer),
+    /// The inputs, and the buffer whose rows their sums replace.
+    Into(&'a Buffer, &'a mut Buffer),
+}
+
 /// Each result for a row must be the same bits whatever other rows there are.
 pub trait Device: Sized {
     /// Rows of activations.
@@ -49,7 +57,7 @@ pub trait Device: Sized {
     /// Owns its weight layout, and the format that it wants its input in.
     type Linear;
     type Norm;
-    /// Consecutive experts of one layer, with the norm before them.
+    /// Some experts of one layer, with the norm before them.
     type Experts;
     type Cache;
     /// The positions and one block table of some rows, prepared once for all layers that use it.
@@ -65,11 +73,11 @@ pub trait Device: Sized {
     /// A root-mean-square norm.
     fn norm(&mut self, gains: Vec<f32>, epsilon: f32) -> io::Result<Self::Norm>;
 
-    /// The experts from number `first` on, with the formats of their two layers.
+    /// The experts that `tally` names, with the formats of their two layers.
     fn experts(
         &mut self,
         norm: Self::Norm,
-        first: usize,
+        tally: Tally,
         weights: &[GatedWeights],
         formats: [WeightFormat; 2],
     ) -> io::Result<Self::Experts>;
@@ -98,6 +106,7 @@ pub trait Device: Sized {
     fn select(&mut self, input: &Self::Buffer, rows: &[usize], output: &mut Self::Buffer);
 
     /// Copies each token's row of `table`, times `scale`, to the rows of `output`, starting at `first_row`.
+    /// A token beyond the table gives zeros, which only a shard asks for.
     fn embed(&mut self, table: &Self::Linear, tokens: &[u32], scale: f32, output: &mut Self::Buffer, first_row: usize);
 
     fn project(&mut self, by: &Projection<Self>, input: &Self::Buffer, output: &mut Self::Buffer, rows: Range<usize>);
@@ -120,15 +129,15 @@ pub trait Device: Sized {
         rows: Range<usize>,
     );
 
-    /// Routes `rows` by their `scores`, and adds to `hidden` the weighted outputs of those of their experts that are
-    /// among `experts`, in the experts' order. `inner` has `routing.chosen` rows for each row of `hidden`.
+    /// Routes `rows` by their `scores`, and adds up the weighted outputs of those of their experts that are among
+    /// `experts`, in the experts' order. `inner` has `routing.chosen` rows for each row of the inputs.
     fn add_experts(
         &mut self,
         experts: &Self::Experts,
         routing: &Routing,
         scores: &Self::Buffer,
         inner: &mut Self::Buffer,
-        hidden: &mut Self::Buffer,
+        mixed: Mixed<Self::Buffer>,
         rows: Range<usize>,
     );
 

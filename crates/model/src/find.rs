@@ -45,7 +45,7 @@ impl<'a> Weights<'a> {
             let problem = format!("it has the tensor {name:.80?}, which is not supported");
             return Err(Error::new(tensors.path().display(), problem, "use a model of one of the supported families"));
         }
-        Ok(Self { spec, embeddings, layers, final_norm, output, unused })
+        Ok(Self { spec, shard: None, embeddings, layers, final_norm, output, unused })
     }
 }
 

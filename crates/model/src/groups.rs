@@ -3,7 +3,7 @@
 //! A block holds some positions of one group's layers. Groups are of one size, so that they can share a pool, and the
 //! blocks that a window lets go of serve any other layer.
 
-/// The last group of a window may be short, which wastes at most this share of that window's layers.
+/// Some groups of a window may be short, which wastes at most this share of that window's layers.
 const MAX_WASTE: usize = 8;
 
 #[derive(Debug, PartialEq)]
@@ -20,18 +20,16 @@ impl Groups {
         let counts: Vec<_> = kinds.chunk_by(PartialEq::eq).map(<[_]>::len).collect();
         let fits = |size: &usize| counts.iter().all(|count| count.next_multiple_of(*size) - count <= count / MAX_WASTE);
         let size = (1..=layers.len()).rev().find(fits).expect("groups of one waste nothing");
-        let (mut windows, mut lens) = (Vec::new(), Vec::new());
-        let group = |window: &Option<usize>| {
-            let open = (0..lens.len()).find(|&group| windows[group] == *window && lens[group] < size);
-            let group = open.unwrap_or_else(|| {
-                windows.push(*window);
-                lens.push(0);
-                lens.len() - 1
-            });
-            lens[group] += 1;
-            group
-        };
-        let of_layer = layers.iter().map(group).collect();
+        let (mut windows, mut of_layer) = (Vec::new(), vec![0; layers.len()]);
+        for window in layers {
+            if !windows.contains(window) {
+                let alike = Vec::from_iter((0..layers.len()).filter(|&layer| layers[layer] == *window));
+                // Dealt out in turn, so that a stage of a pipeline has about as many layers of each group.
+                let groups = windows.len()..windows.len() + alike.len().div_ceil(size);
+                windows.resize(groups.end, *window);
+                alike.into_iter().zip(groups.cycle()).for_each(|(layer, group)| of_layer[layer] = group);
+            }
+        }
         Self { windows, of_layer }
     }
 }
@@ -49,6 +47,6 @@ mod tests {
         assert_eq!(every(2, 4), Groups { windows: vec![Some(512), None], of_layer: vec![0, 1, 0, 1] });
         // Gemma 3 27B: 52 layers with a window and 10 without, in groups of 11.
         assert_eq!(every(6, 62).windows.len(), 6);
-        assert_eq!(every(3, 3).of_layer, [0, 1, 2]);
+        assert_eq!(every(3, 6).of_layer, [0, 1, 2, 0, 1, 2]);
     }
 }

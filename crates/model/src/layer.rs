@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use flowrig_profile::Operation;
 use flowrig_spec::Routing;
 
-use crate::{Attention, Device, Projection};
+use crate::{Attention, Device, Mixed, Projection};
 
 /// Activations, for some number of rows.
 pub(crate) struct Buffers<D: Device> {
@@ -41,7 +40,7 @@ impl<D: Device> Addition<D> {
 
 pub(crate) enum FeedForward<D: Device> {
     Dense { gate_up: Projection<D>, down: Addition<D> },
-    Routed { router: Projection<D>, routing: Routing, experts: D::Experts },
+    Routed { router: Projection<D>, routing: Routing, experts: D::Experts, is_spread: bool },
 }
 
 pub(crate) struct Layer<D: Device> {
@@ -54,12 +53,6 @@ pub(crate) struct Layer<D: Device> {
 }
 
 impl<D: Device> Layer<D> {
-    /// The part after attention, in which rows no longer depend on each other.
-    pub fn finish(&self, device: &mut D, buffers: &mut Buffers<D>, rows: Range<usize>) {
-        Operation::AttentionOutput.time(|| self.add_attended(device, buffers, rows.clone()));
-        Operation::FeedForward.time(|| self.feed_forward(device, buffers, rows));
-    }
-
     pub fn add_attended(&self, device: &mut D, buffers: &mut Buffers<D>, rows: Range<usize>) {
         self.attention_output.add(device, &buffers.attended, &mut buffers.unnormalised, &mut buffers.hidden, rows);
     }
@@ -71,9 +64,9 @@ impl<D: Device> Layer<D> {
                 device.project(gate_up, hidden, gated, rows.clone());
                 down.add(device, gated, unnormalised, hidden, rows);
             }
-            FeedForward::Routed { router, routing, experts } => {
+            FeedForward::Routed { router, routing, experts, .. } => {
                 device.project(router, hidden, router_scores, rows.clone());
-                device.add_experts(experts, routing, router_scores, expert_inner, hidden, rows);
+                device.add_experts(experts, routing, router_scores, expert_inner, Mixed::InPlace(hidden), rows);
             }
         }
     }

@@ -3,6 +3,7 @@
 //! This crate knows nothing of family names or instruction sets.
 
 mod alone;
+mod cut;
 mod decoder;
 mod describe;
 mod device;
@@ -11,19 +12,25 @@ mod groups;
 mod layer;
 mod linear;
 mod load;
+mod pass;
+mod peers;
 mod rotary;
 pub mod sampling;
 mod scaled;
+mod shard;
 mod stacked;
 mod stored;
+mod tally;
 mod walk;
 mod weights;
 
 pub use alone::Alone;
 pub use decoder::Decoder;
 pub use describe::{SpecError, read_spec};
-pub use device::{Attention, CacheSettings, Device, Projection};
+pub use device::{Attention, CacheSettings, Device, Mixed, Projection};
 pub use linear::{LinearWeights, Rows};
 pub use load::{LoadError, Settings};
+pub use peers::{Mixture, Peers, Reach};
+pub use tally::Tally;
 pub use walk::{Readable, Walk};
 pub use weights::{GatedWeights, LayerWeights, Weights};

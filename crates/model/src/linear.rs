@@ -7,6 +7,7 @@ use flowrig_checkpoint::{Bytes, Tensor};
 use flowrig_quant::groups::{Part, Row, Scheme};
 use flowrig_quant::{Activation, FloatFormat, WeightFormat, mxfp4};
 
+use crate::cut::Cut;
 use crate::stacked::{self, Matrix};
 use crate::stored::Stored;
 
@@ -20,10 +21,11 @@ pub(crate) enum Storage<'a> {
         exponents: Bytes<'a>,
     },
     Stored(Stored<'a>),
+    Cut(Box<Cut<'a>>),
 }
 
 /// Fills the slice with these rows, one after the other.
-type ReadRows<'a, T> = Box<dyn Fn(Range<usize>, &mut [T]) -> io::Result<()> + Sync + 'a>;
+pub(crate) type ReadRows<'a, T> = Box<dyn Fn(Range<usize>, &mut [T]) -> io::Result<()> + Sync + 'a>;
 
 /// A layer's rows, with any gates first.
 pub enum Rows<'a> {
@@ -66,6 +68,7 @@ impl<'a> LinearWeights<'a> {
             Storage::Stacked(matrices) => stacked::float_format(matrices).ok(),
             Storage::Transposed(tensor) => Some(tensor.format),
             Storage::Mxfp4 { .. } | Storage::Stored(_) => None,
+            Storage::Cut(cut) => cut.whole.float_format(),
         }
     }
 
@@ -73,6 +76,7 @@ impl<'a> LinearWeights<'a> {
     pub fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
         match &self.storage {
             Storage::Stored(stored) => return stored.format(),
+            Storage::Cut(cut) => return cut.format(wanted),
             Storage::Stacked(matrices) => {
                 if let Err(name) = stacked::float_format(matrices) {
                     return WeightFormat::Groups(name);
@@ -90,10 +94,11 @@ impl<'a> LinearWeights<'a> {
     }
 
     /// Of weights that the checkpoint has quantized.
-    fn scheme(&self) -> Scheme {
+    pub(crate) fn scheme(&self) -> Scheme {
         match &self.storage {
             Storage::Stacked(matrices) => stacked::scheme(matrices, self.inputs),
             Storage::Stored(stored) => stored.scheme().expect("int8 has a size of its own"),
+            Storage::Cut(cut) => cut.scheme(),
             _ => {
                 let parts = vec![Part::uniform(self.row_count(), self.inputs, mxfp4::LAYOUT)];
                 Scheme { is_rotated: false, order: None, parts }
@@ -116,6 +121,7 @@ impl<'a> LinearWeights<'a> {
                 stacked::rows(matrices, self.inputs, matches!(format, WeightFormat::Groups(_)))?
             }
             Storage::Stored(stored) => stored.rows()?,
+            Storage::Cut(cut) => cut.rows(format)?,
             Storage::Transposed(tensor) => {
                 let stored = tensor.to_vec()?;
                 Rows::Floats(Box::new(move |rows, values| {
@@ -160,6 +166,9 @@ impl<'a> LinearWeights<'a> {
 
     /// One value for each row.
     pub fn bias(&self) -> io::Result<Option<Vec<f32>>> {
+        if let Storage::Cut(cut) = &self.storage {
+            return cut.bias();
+        }
         let stored = self.biases.iter().map(Tensor::to_vec).collect::<io::Result<Vec<_>>>()?.concat();
         Ok((!stored.is_empty()).then(|| (0..self.row_count()).map(|row| stored[self.stored_row(row)]).collect()))
     }

@@ -8,13 +8,14 @@ use std::io;
 use flowrig_checkpoint::Tensor;
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::Capacity;
-use flowrig_spec::{LayerSpec, ModelSpec};
+use flowrig_spec::{LayerSpec, Layout, ModelSpec, Shard};
 
+use crate::decoder::Tables;
 use crate::groups::Groups;
 use crate::layer::{Addition, Buffers, FeedForward, Layer};
 use crate::rotary::Rotary;
 use crate::weights::LayerWeights;
-use crate::{Attention, CacheSettings, Decoder, Device, LinearWeights, Projection, Weights};
+use crate::{Attention, CacheSettings, Decoder, Device, LinearWeights, Peers, Projection, Tally, Weights};
 
 /// A slight error in a router's scores can send a token to another expert.
 const ROUTER_FORMAT: WeightFormat = WeightFormat::Float(FloatFormat::F32);
@@ -39,8 +40,17 @@ pub enum LoadError {
 
 impl<D: Device> Decoder<D> {
     pub fn load(device: D, weights: &Weights, settings: Settings) -> Result<Self, LoadError> {
-        device.check(weights.spec)?;
-        Loader { device, spec: weights.spec, settings, rotaries: Vec::new() }.load(weights)
+        Loader::new(device, weights, settings).load(weights, None)
+    }
+
+    /// Of weights that are cut. It returns when all ranks have loaded theirs.
+    pub fn load_shard(
+        device: D,
+        weights: &Weights,
+        settings: Settings,
+        peers: Box<dyn Peers<D>>,
+    ) -> Result<Self, LoadError> {
+        Loader::new(device, weights, settings).load(weights, Some(peers))
     }
 }
 
@@ -49,9 +59,15 @@ pub(crate) struct Loader<'a, D: Device> {
     pub spec: &'a ModelSpec,
     pub settings: Settings,
     pub rotaries: Vec<Rotary<D>>,
+    shard: Option<&'a Shard>,
+    tallies: Vec<Tally>,
 }
 
-impl<D: Device> Loader<'_, D> {
+impl<'a, D: Device> Loader<'a, D> {
+    pub fn new(device: D, &Weights { spec, shard, .. }: &Weights<'a>, settings: Settings) -> Self {
+        Self { device, spec, settings, rotaries: Vec::new(), shard, tallies: Vec::new() }
+    }
+
     pub fn linear(&mut self, weights: &LinearWeights) -> io::Result<D::Linear> {
         self.device.linear(weights, weights.format(self.settings.weight_format))
     }
@@ -88,7 +104,8 @@ impl<D: Device> Loader<'_, D> {
         Ok(self.rotaries.len() - 1)
     }
 
-    fn feed_forward(&mut self, spec: &LayerSpec, weights: &LayerWeights) -> io::Result<FeedForward<D>> {
+    fn feed_forward(&mut self, index: usize, weights: &LayerWeights) -> io::Result<FeedForward<D>> {
+        let spec = &self.spec.layers[index];
         let (norm, first) = (&weights.feed_forward_norm, &weights.feed_forwards[0]);
         let Some((routing, router)) = spec.feed_forward.routing.zip(weights.router.as_ref()) else {
             let gate_up = self.projection(norm, &first.gate_up)?;
@@ -100,14 +117,23 @@ impl<D: Device> Loader<'_, D> {
         let router = Projection { norm: Some(router_norm), linear: self.device.linear(router, ROUTER_FORMAT)? };
         let format = |linear: &LinearWeights| linear.format(self.settings.weight_format);
         let formats = [format(&first.gate_up), format(&first.down)];
-        let experts = self.device.experts(norm, 0, &weights.feed_forwards, formats)?;
-        Ok(FeedForward::Routed { router, routing, experts })
+        let is_held = |&expert: &usize| self.shard.is_none_or(|shard| shard.cuts[index].holds(shard.part, expert));
+        let first_layer = self.shard.map_or(0, |shard| shard.layers.start);
+        let tally = Tally::new(first_layer + index, (0..routing.experts).filter(is_held).collect());
+        let is_spread = tally.experts.len() < routing.experts;
+        // The parts of an expert all see the same rows.
+        if is_spread || self.shard.is_none_or(|shard| shard.part == 0) {
+            self.tallies.push(tally.clone());
+        }
+        let experts = self.device.experts(norm, tally, &weights.feed_forwards, formats)?;
+        Ok(FeedForward::Routed { router, routing, experts, is_spread })
     }
 
     pub fn layer(&mut self, index: usize, table: usize, weights: &LayerWeights) -> io::Result<Layer<D>> {
         let spec = &self.spec.layers[index];
         let mut attention = Attention::plain(spec.attention.clone(), index, table);
-        attention.sinks = weights.sinks.as_ref().map(Tensor::to_vec).transpose()?;
+        let heads = self.shard.map_or(0..spec.attention.heads, |shard| shard.cuts[index].heads.clone());
+        attention.sinks = weights.sinks.as_ref().map(Tensor::to_vec).transpose()?.map(|sinks| sinks[heads].to_vec());
         if let Some([queries, keys]) = &weights.head_norms {
             attention.head_norms = Some([self.norm(queries)?, self.norm(keys)?]);
         }
@@ -116,7 +142,7 @@ impl<D: Device> Loader<'_, D> {
             rotary: self.rotary(spec)?,
             attention,
             attention_output: self.addition(&weights.attention_output, weights.output_norms.map(|[norm, _]| norm))?,
-            feed_forward: self.feed_forward(spec, weights)?,
+            feed_forward: self.feed_forward(index, weights)?,
         })
     }
 
@@ -139,19 +165,31 @@ impl<D: Device> Loader<'_, D> {
         })
     }
 
-    fn load(mut self, weights: &Weights) -> Result<Decoder<D>, LoadError> {
-        let (spec, Settings { max_step_tokens: rows, cache: mut cache_settings, .. }) = (self.spec, self.settings);
-        let Groups { windows, of_layer } =
-            Groups::new(&Vec::from_iter(spec.layers.iter().map(|layer| layer.attention.window)));
-        let layer = |(index, weights)| self.layer(index, of_layer[index], weights);
-        let layers = weights.layers.iter().enumerate().map(layer).collect::<io::Result<Vec<_>>>()?;
-        let embeddings = weights.embeddings.as_ref().map(|table| self.linear(table)).transpose()?;
-        let norm = Some(self.residual_norm(&weights.final_norm, spec.logit_scale)?);
-        let output = Projection { norm, linear: self.linear(&weights.output)? };
+    fn tables(&mut self, weights: &Weights, logit_rows: usize) -> io::Result<Tables<D>> {
+        let norm = Some(self.residual_norm(&weights.final_norm, self.spec.logit_scale)?);
+        Ok(Tables {
+            embeddings: weights.embeddings.as_ref().map(|table| self.linear(table)).transpose()?,
+            embedding_scale: self.spec.embedding_scale / self.spec.residual_scale,
+            output: Projection { norm, linear: self.linear(&weights.output)? },
+            first_token: self.shard.map_or(0, |shard| shard.vocabulary.start as u32),
+            logits: self.device.buffer(logit_rows, weights.output.outputs)?,
+        })
+    }
 
+    fn load(mut self, weights: &Weights, mut peers: Option<Box<dyn Peers<D>>>) -> Result<Decoder<D>, LoadError> {
+        self.device.check(self.spec)?;
+        let (spec, Settings { max_step_tokens: rows, cache: mut cache_settings, .. }) = (self.spec, self.settings);
+        let (layout, first_layer, windows) = match self.shard {
+            Some(shard) => (shard.layout, shard.layers.start, shard.windows.clone()),
+            None => (Layout::ALONE, 0, spec.windows()),
+        };
+        let Groups { windows, of_layer } = Groups::new(&windows);
+        let layer = |(index, weights)| self.layer(index, of_layer[first_layer + index], weights);
+        let layers = weights.layers.iter().enumerate().map(layer).collect::<io::Result<Vec<_>>>()?;
         let logit_rows = rows.min(self.device.max_logit_rows(spec.vocab_size));
         let (all_rows, qkv) = (self.buffers(rows)?, self.device.buffer(rows, weights.layers[0].qkv.outputs)?);
-        let (queried_rows, logits) = (self.buffers(logit_rows)?, self.device.buffer(logit_rows, spec.vocab_size)?);
+        let tables = (first_layer == 0).then(|| self.tables(weights, logit_rows)).transpose()?;
+        let queried_rows = self.buffers(logit_rows)?;
 
         let attention: Vec<_> = layers.iter().map(|layer| &layer.attention).collect();
         cache_settings.max_blocks = cache_settings.max_blocks.saturating_mul(windows.len());
@@ -160,31 +198,32 @@ impl<D: Device> Loader<'_, D> {
             let (max_bytes, needed) = (cache_settings.max_bytes, windows.len() * block_bytes);
             return Err(LoadError::CacheTooSmall { max_bytes, needed });
         }
+        let blocks = peers.as_mut().map_or(Ok(blocks), |peers| peers.agree_on_blocks(blocks))?;
         let capacity = Capacity {
             blocks,
             block_size: cache_settings.block_size,
             windows,
             vocab_size: spec.vocab_size,
             max_step_tokens: rows,
-            steps_in_flight: 1,
+            steps_in_flight: layout.pipeline,
         };
         Ok(Decoder {
             device: self.device,
-            embeddings,
-            embedding_scale: spec.embedding_scale / spec.residual_scale,
+            layout,
+            peers,
+            tables,
             layers,
-            output,
+            tallies: self.tallies,
             rotaries: self.rotaries,
             cache,
             cache_bytes: blocks * block_bytes,
             all_rows,
             qkv,
             queried_rows,
-            logits,
             logit_rows,
             drawable: self.settings.tokenizer_len.min(spec.vocab_size),
             capacity,
-            submitted: None,
+            submitted: Default::default(),
         })
     }
 }

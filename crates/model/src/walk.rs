@@ -42,7 +42,7 @@ impl<'a, D: Readable> Walk<'a, D> {
         let cache = CacheSettings { format, block_size: BLOCK_SIZE, max_bytes: usize::MAX, max_blocks };
         let settings =
             Settings { weight_format: Some(WeightFormat::Int8), cache, max_step_tokens: rows, tokenizer_len: 0 };
-        let mut loader = Loader { device, spec, settings, rotaries: Vec::new() };
+        let mut loader = Loader::new(device, weights, settings);
         let (mut buffers, mut stream) = (loader.buffers(rows)?, Vec::new());
         let table = loader.linear(weights.embeddings.as_ref().unwrap_or(&weights.output))?;
         for text in &texts {
@@ -59,7 +59,7 @@ impl<'a, D: Readable> Walk<'a, D> {
         let Self { loader, buffers, qkv, normalised, .. } = self;
         let mut layer = loader.layer(self.index, 0, &self.weights.layers[self.index])?;
         layer.attention.layer = 0;
-        let Loader { device, spec, settings, rotaries } = loader;
+        let Loader { device, spec, settings, rotaries, .. } = loader;
         let (mut cache, blocks, _) = device.cache(&[&layer.attention], settings.cache)?;
         let (mut rest, rotary) = (&mut self.stream[..], &mut rotaries[layer.rotary]);
         for text in &self.texts {

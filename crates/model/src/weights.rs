@@ -2,7 +2,7 @@
 
 use flowrig_checkpoint::Tensor;
 use flowrig_quant::{FloatFormat, WeightFormat};
-use flowrig_spec::ModelSpec;
+use flowrig_spec::{ModelSpec, Shard};
 
 use crate::LinearWeights;
 
@@ -27,6 +27,8 @@ pub struct LayerWeights<'a> {
 
 pub struct Weights<'a> {
     pub spec: &'a ModelSpec,
+    /// `None` if they are whole.
+    pub shard: Option<&'a Shard>,
     /// `None` if the output layer is the table too.
     pub embeddings: Option<LinearWeights<'a>>,
     pub layers: Vec<LayerWeights<'a>>,
@@ -54,7 +56,7 @@ impl Weights<'_> {
     pub fn linears(&self) -> impl Iterator<Item = &LinearWeights<'_>> {
         let attention = self.layers.iter().flat_map(|layer| [&layer.qkv, &layer.attention_output]);
         let feed_forwards = self.layers.iter().flat_map(|layer| &layer.feed_forwards);
-        let tables = self.embeddings.iter().chain([&self.output]);
+        let tables = self.embeddings.iter().chain([&self.output]).filter(|table| table.outputs > 0);
         attention.chain(feed_forwards.flat_map(|gated| [&gated.gate_up, &gated.down])).chain(tables)
     }
 

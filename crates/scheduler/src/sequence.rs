@@ -89,8 +89,17 @@ impl Sequence {
         self.tokens.len() - self.computed
     }
 
+    /// Whether it only needs its next token.
+    pub fn is_stream(&self) -> bool {
+        self.uncomputed() == 1 && self.has_output()
+    }
+
+    pub fn has_output(&self) -> bool {
+        self.tokens.len() > self.prompt_len
+    }
+
     pub fn is_interactive_stream(&self) -> bool {
-        self.ticket.is_interactive() && self.uncomputed() == 1 && self.tokens.len() > self.prompt_len
+        self.ticket.is_interactive() && self.is_stream()
     }
 
     /// Of computing the next `tokens`.

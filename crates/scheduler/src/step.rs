@@ -61,6 +61,23 @@ impl Span {
         Some(&self.tokens[first.position - self.start..])
     }
 
+    /// The first `rows` rows of `spans` and the rest, without their queries. They can run as two steps, since a span
+    /// reads no block that a later one writes.
+    pub fn split_rows(spans: &[Self], mut rows: usize) -> [Vec<Self>; 2] {
+        let mut halves = [Vec::new(), Vec::new()];
+        for Self { request, start, tokens, tables, .. } in spans {
+            let (first, second) = tokens.split_at(rows.min(tokens.len()));
+            rows -= first.len();
+            for (half, (start, tokens)) in halves.iter_mut().zip([(*start, first), (start + first.len(), second)]) {
+                if !tokens.is_empty() {
+                    let (tokens, tables) = (tokens.to_vec(), tables.clone());
+                    half.push(Self { request: *request, start, tokens, tables, queries: Vec::new() });
+                }
+            }
+        }
+        halves
+    }
+
     /// `next` starts where this ends.
     pub fn append(&mut self, next: Span) {
         debug_assert_eq!((self.request, self.positions().end), (next.request, next.start));

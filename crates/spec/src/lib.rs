@@ -11,6 +11,7 @@ mod names;
 mod quantization;
 mod read;
 mod rope;
+pub mod shard;
 #[cfg(test)]
 mod tests;
 
@@ -20,6 +21,7 @@ pub use gguf::GgufTensors;
 pub use names::{ExpertNames, Root, STORED as STORED_NAMES, TensorNames};
 pub use quantization::{Method, Quantization, stored_config};
 pub use rope::{Rope, RopeScaling};
+pub use shard::{ExpertCounts, LayerCut, Layout, Shard};
 
 /// Sizes, and the choices of each layer.
 #[derive(Clone, Debug, PartialEq)]

@@ -13,7 +13,6 @@ enum Kind {
     Refused(&'static str),
 }
 
-const ONE_DEVICE: Kind = Kind::Only(&["1"], "a model runs on one device");
 const ONLY_GENERATION: Kind = Kind::Only(&["auto", "generate"], "embeddings and pooling are not supported");
 const NO_LORA: Kind = Kind::Refused("LoRA adapters are not supported; merge the adapter into the model");
 
@@ -24,7 +23,7 @@ const FLAGS: &[(&str, &str, Kind)] = &[
     ("chat-template-content-format", "", Kind::Only(&["auto", "string"], "templates get content as a string")),
     ("compilation-config", "cc", Kind::Value),
     ("config", "", Kind::Refused("a file of flags is not read; put them on the command line")),
-    ("data-parallel-size", "dp", ONE_DEVICE),
+    ("data-parallel-size", "dp", Kind::Only(&["1"], "a server runs one copy of its model")),
     ("disable-custom-all-reduce", "", Kind::Switch),
     ("disable-log-requests", "", Kind::Switch),
     ("disable-log-stats", "", Kind::Switch),
@@ -32,7 +31,6 @@ const FLAGS: &[(&str, &str, Kind)] = &[
     ("distributed-executor-backend", "", Kind::Value),
     ("download-dir", "", Kind::Refused("set HF_HUB_CACHE instead")),
     ("enable-chunked-prefill", "", Kind::Switch),
-    ("enable-expert-parallel", "ep", Kind::Switch),
     ("enable-log-requests", "", Kind::Switch),
     ("enable-lora", "", NO_LORA),
     ("enable-prompt-tokens-details", "", Kind::Switch),
@@ -50,10 +48,8 @@ const FLAGS: &[(&str, &str, Kind)] = &[
     ("lora-modules", "", NO_LORA),
     ("max-logprobs", "", Kind::Value),
     ("moe-backend", "", Kind::Value),
-    ("pipeline-parallel-size", "pp", ONE_DEVICE),
     ("runner", "task", ONLY_GENERATION),
     ("swap-space", "", Kind::Value),
-    ("tensor-parallel-size", "tp", ONE_DEVICE),
     ("tokenizer", "", Kind::Refused("the tokenizer is the model's own, also in a GGUF file")),
     ("tokenizer-mode", "", Kind::Value),
     ("trust-remote-code", "", Kind::Switch),

@@ -7,7 +7,7 @@ use clap::{Args, Command, FromArgMatches, ValueEnum};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 
 use super::ignored::IgnoredOptions;
-use super::{Speculation, TextOptions};
+use super::{RankOptions, Speculation, TextOptions};
 use crate::sizes::{count_up_to, parse_gibibytes, parse_milliseconds, parse_size};
 
 /// Written so that clap takes it as one value.
@@ -83,6 +83,8 @@ pub struct ModelOptions {
     seed: Option<i64>,
     #[command(flatten)]
     pub text: TextOptions,
+    #[command(flatten)]
+    pub ranks: RankOptions,
     #[command(flatten)]
     pub ignored: IgnoredOptions,
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use crate::cli::{BatchOptions, ModelOptions};
-use crate::load::{SmallFiles, choose_hardware};
+use crate::load::{Launch, SmallFiles, check_without_launch, choose_hardware};
 
 /// A dry run counts the rest.
 const MAX_LISTED_LINES: usize = 100;
@@ -23,7 +23,8 @@ enum Source {
     Server(Box<Remote>),
 }
 
-pub fn run(options: &BatchOptions) -> Result<()> {
+/// It has no launch if it loads no model.
+pub fn run(options: &BatchOptions, launch: Option<&Launch>) -> Result<()> {
     let (input, model) = (Input { path: options.input_file.clone(), shard: options.shard }, &options.model);
     let Some(output) = options.output_file.as_ref().filter(|_| !options.dry_run) else {
         return dry_run(&input, model);
@@ -45,9 +46,12 @@ pub fn run(options: &BatchOptions) -> Result<()> {
     let worker = match source {
         Source::Server(remote) => Some(Worker::Remote(remote)),
         Source::Files(_) if batch.remaining == 0 => None,
-        Source::Files(files) => {
-            Some(Worker::Local(files.start(&choose_hardware(model)?, model, ServiceOptions::default())?))
-        }
+        Source::Files(files) => Some(Worker::Local(files.start(
+            &choose_hardware(model, launch)?,
+            model,
+            launch,
+            ServiceOptions::default(),
+        )?)),
     };
     // The extra requests are tokenized and ready when a place comes free.
     let concurrency = options.max_concurrency.unwrap_or(model.max_num_seqs + model.max_num_seqs.div_ceil(4));
@@ -86,7 +90,7 @@ fn settings(options: &ModelOptions, source: &Source) -> Result<String> {
     });
     match source {
         Source::Server(remote) => {
-            options.ignored.check()?;
+            check_without_launch(options)?;
             if let Some((name, _)) = settings.as_object().into_iter().flatten().find(|(_, value)| !value.is_null()) {
                 bail!("--{} has no effect with --url; give it to the server instead", name.replace('_', "-"));
             }

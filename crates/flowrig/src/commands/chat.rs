@@ -10,10 +10,10 @@ use rustyline::error::ReadlineError;
 use serde_json::{Value, json};
 
 use crate::cli::ChatOptions;
-use crate::load::load;
+use crate::load::{Launch, load};
 
-pub fn run(options: &ChatOptions) -> Result<()> {
-    let service = load(&options.model, ServiceOptions::default())?;
+pub fn run(options: &ChatOptions, launch: &Launch) -> Result<()> {
+    let service = load(&options.model, Some(launch), ServiceOptions::default())?;
     if let Err(reason) = &service.model.dialect {
         bail!("{}: {reason}; use an instruction-tuned model, or `flowrig serve` for completions", service.model.name());
     }

@@ -11,6 +11,7 @@ mod serve;
 use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::CommandFactory;
@@ -20,19 +21,22 @@ use tokio::runtime::Runtime;
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::cli::{self, Command};
+use crate::load::Launch;
 
 /// The compute threads use every core, so each thread for I/O takes time from them.
 const CORES_PER_IO_THREAD: usize = 8;
+/// How long ranks wait for each other, in commands that have no flag for it.
+const STEP_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// The whole `flowrig` command. It is not part of the library's API.
 pub fn run_command() -> ExitCode {
-    match run(cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            writeln!(std::io::stderr(), "error: {}", printable(&format!("{error:#}"))).ok();
-            ExitCode::FAILURE
-        }
+    let mut launch = Launch::default();
+    let result = run(cli::parse(), &mut launch);
+    if let Err(error) = &result {
+        writeln!(std::io::stderr(), "error: {}", printable(&format!("{error:#}"))).ok();
     }
+    launch.end();
+    if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// A text for a model to read, whose tokens must not depend on the system that saved it.
@@ -40,13 +44,18 @@ fn read_prose(path: &Path) -> Result<String> {
     Ok(read_text(path)?.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-fn run(command: Command) -> Result<()> {
+fn run(command: Command, launch: &mut Launch) -> Result<()> {
     let level = if matches!(command, Command::Chat(_)) { LevelFilter::WARN } else { LevelFilter::INFO };
     let _log = log::start(level, matches!(command, Command::Serve(_)))?;
     match command {
-        Command::Serve(options) => serve::run(&options),
-        Command::RunBatch(options) => batch::run(&options),
-        Command::Chat(options) => chat::run(&options),
+        Command::Serve(options) => {
+            launch.run(&options.model, options.step_timeout, true, |launch| serve::run(&options, launch))
+        }
+        Command::RunBatch(options) if options.dry_run || options.url.is_some() => batch::run(&options, None),
+        Command::RunBatch(options) => {
+            launch.run(&options.model, STEP_TIMEOUT, false, |launch| batch::run(&options, Some(launch)))
+        }
+        Command::Chat(options) => launch.run(&options.model, STEP_TIMEOUT, false, |launch| chat::run(&options, launch)),
         Command::Bench(options) => bench::run(&options),
         Command::Quantize(options) => quantize::run(&options),
         Command::Perplexity(options) => perplexity::run(&options),

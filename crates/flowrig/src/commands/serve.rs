@@ -2,24 +2,25 @@
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use flowrig_server::http::{self, Cors, Keys};
 use flowrig_server::{Chat, ServedModel, ServiceOptions};
-use futures_util::{Stream, stream};
+use futures_util::{Stream, StreamExt, stream};
 use serde_json::json;
 use tokio::net::TcpSocket;
 use tracing::{info, warn};
 
 use crate::cli::{Policy, ServeOptions};
-use crate::load::load;
+use crate::load::{Launch, load};
 
 /// Connections that may wait to be accepted. The usual 128 would make a burst of clients retry for seconds.
 const BACKLOG: u32 = 4096;
 const MAX_QUEUED_BYTES: usize = 2 << 30;
+const RANK_POLL: Duration = Duration::from_millis(200);
 
-pub fn run(options: &ServeOptions) -> Result<()> {
+pub fn run(options: &ServeOptions, launch: &Launch) -> Result<()> {
     let start = Instant::now();
     // Bound before the download, so that a taken port fails at once. Connections are refused until it listens.
     let socket = bind(&options.host, options.port)?;
@@ -37,12 +38,12 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         step_timeout: options.step_timeout,
         ..ServiceOptions::default()
     };
-    let service = load(&options.model, service)?;
+    let service = load(&options.model, Some(launch), service)?;
     describe_chat(&service.model);
     let runtime = super::network_runtime()?;
     let result = runtime.block_on(async {
         let listener = socket.listen(BACKLOG).map_err(|error| cannot_listen(&options.host, options.port, &error))?;
-        let (signals, address) = (stop_signals()?, listener.local_addr()?);
+        let (signals, address) = (with_those_of_ranks(stop_signals()?, launch), listener.local_addr()?);
         if keys.is_empty() && !address.ip().is_loopback() {
             warn!("anyone who can reach this machine can use the model; --api-key limits that");
         }
@@ -63,6 +64,16 @@ fn describe_chat(model: &ServedModel) {
         let thoughts = dialect.reasoning_format.map_or("none", |format| format.open);
         info!("tool calls: {:?}{note}, thoughts: {thoughts}", dialect.tool_format);
     }
+}
+
+/// A launcher passes one signal to all ranks, so those of the others can only be the first.
+fn with_those_of_ranks(mut own: impl Stream<Item = ()> + Unpin, launch: &Launch) -> impl Stream<Item = ()> + Unpin {
+    let first = async move {
+        let is_quiet = || !launch.group.as_ref().is_some_and(|group| group.is_asked_to_stop());
+        while is_quiet() && tokio::time::timeout(RANK_POLL, own.next()).await.is_err() {}
+        stream::iter([()]).chain(own)
+    };
+    Box::pin(stream::once(first).flatten())
 }
 
 #[cfg(unix)]

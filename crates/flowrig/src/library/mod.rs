@@ -38,7 +38,7 @@ impl Loader {
     pub fn load(self) -> Result<Model, Error> {
         let options = ModelOptions::from_flags(self.0).map_err(Error::loading)?;
         // The hub's client blocks on a runtime, which it may not do on a thread of the caller's own runtime.
-        let loading = std::thread::spawn(move || load(&options, ServiceOptions::default()));
+        let loading = std::thread::spawn(move || load(&options, None, ServiceOptions::default()));
         loading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(Model).map_err(Error::loading)
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use flowrig_engine::Engine;
-use flowrig_model::Weights;
+use flowrig_model::{Tally, Weights};
 use flowrig_quant::CacheFormat;
 use flowrig_scheduler::Config;
 use flowrig_speculation::{Draft, Guesser, Speculator};
@@ -17,7 +17,13 @@ use crate::sizes::show_bytes;
 
 const DRAFT_PROBLEM: &str = "the draft model of --speculative-config";
 
-pub fn start(hardware: &Hardware, options: &ModelOptions, served: Part, tokenizer: &Tokenizer) -> Result<Engine> {
+/// With the counts of the served model's experts.
+pub fn start(
+    hardware: &Hardware,
+    options: &ModelOptions,
+    served: Part,
+    tokenizer: &Tokenizer,
+) -> Result<(Engine, Vec<Tally>)> {
     let config = Config {
         max_model_len: served.max_len,
         max_running: options.max_num_seqs,
@@ -50,7 +56,8 @@ pub fn start(hardware: &Hardware, options: &ModelOptions, served: Part, tokenize
         info!("speculation: up to {} tokens ahead, where that saves time", speculation.max_guesses);
         Speculator::new(guesser, speculation.max_guesses)
     });
-    Ok(Engine::start(model, config, speculator)?)
+    let tallies = model.tallies().to_vec();
+    Ok((Engine::start(model, config, speculator)?, tallies))
 }
 
 fn describe_cache(model: &dyn Loaded, format: CacheFormat, max_model_len: usize) {

@@ -1,15 +1,19 @@
 //! The device that the flags ask for, and what fits on it.
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail};
-use flowrig_cpu::{Cpu, Isa, machine};
+use flowrig_cpu::{Cpu, machine};
 use flowrig_gpu::{Adapter, Gpu};
-use flowrig_model::{Alone, CacheSettings, Decoder, Device, Settings, Weights};
+use flowrig_model::{Alone, CacheSettings, Decoder, Device, Settings, Tally, Weights};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
+use flowrig_ranks::Group;
 use flowrig_scheduler::Executor;
 use flowrig_server::ServedModel;
 use tracing::{info, warn};
 
-use crate::cli::{CachePrecision, DeviceKind, ModelOptions, Quantization};
+use super::cores::Cores;
+use crate::cli::{DeviceKind, ModelOptions, Quantization};
 use crate::sizes::show_bytes;
 
 /// Attention reads the cache in slabs of this many tokens.
@@ -21,7 +25,7 @@ const GPU_STEP_TOKENS: usize = 2048;
 const DRAFT_GPU_CACHE_BYTES: usize = 2 << 30;
 
 pub enum Hardware {
-    Cpu { isa: Isa, threads: usize },
+    Cpu(Cores),
     Gpu(Adapter),
 }
 
@@ -52,6 +56,7 @@ impl<'a> Part<'a> {
 /// A model on any device.
 pub(super) trait Loaded: Executor + Alone + Send {
     fn cache_bytes(&self) -> usize;
+    fn tallies(&self) -> &[Tally];
 }
 
 impl<D: Device> Loaded for Decoder<D>
@@ -61,17 +66,16 @@ where
     fn cache_bytes(&self) -> usize {
         Decoder::cache_bytes(self)
     }
+
+    fn tallies(&self) -> &[Tally] {
+        Decoder::tallies(self)
+    }
 }
 
 impl Hardware {
-    pub fn choose(options: &ModelOptions) -> Result<Self> {
-        if let CachePrecision::Fp8 = options.kv_cache_dtype {
-            info!("--kv-cache-dtype fp8 selects the eight-bit cache, which is int8");
-        }
+    pub fn choose(options: &ModelOptions, group: Option<&Arc<Group>>) -> Result<Self> {
         Ok(match options.device {
-            DeviceKind::Cpu => {
-                Self::Cpu { isa: machine::isa()?, threads: options.threads.unwrap_or_else(machine::threads) }
-            }
+            DeviceKind::Cpu => Self::Cpu(Cores::choose(options.threads, group)?),
             DeviceKind::Gpu => match options.kv_cache_dtype.format() {
                 None | Some(CacheFormat::Float(_)) => Self::Gpu(Adapter::best()?),
                 Some(format) => bail!("a GPU has no {format} KV cache; drop --kv-cache-dtype, or use --device cpu"),
@@ -99,14 +103,50 @@ impl Hardware {
         parts: &[Part],
         sequences: usize,
     ) -> Result<Vec<Box<dyn Loaded>>> {
+        let parts = parts.iter().zip(self.plan(options, parts, sequences)?);
+        match self {
+            Self::Cpu(cores) => {
+                let cpu = cores.start()?;
+                parts
+                    .map(|(part, settings)| Ok(Box::new(cores.load(cpu.sibling(), part.weights, settings)?) as _))
+                    .collect()
+            }
+            Self::Gpu(adapter) => {
+                info!("GPU: {adapter}");
+                let asked = [options.dtype.format().map(CacheFormat::Float), options.kv_cache_dtype.format()];
+                if asked.into_iter().flatten().any(|format| format != FloatFormat::F16.into()) {
+                    warn!("--dtype and --kv-cache-dtype have no effect on a GPU, which uses f16");
+                }
+                parts
+                    .map(|(part, settings)| {
+                        Ok(Box::new(Decoder::load(Gpu::new(adapter)?, part.weights, settings)?) as _)
+                    })
+                    .collect()
+            }
+        }
+    }
+
+    pub(super) fn load_follower(&self, options: &ModelOptions, part: Part) -> Result<Decoder<Cpu>> {
+        let Self::Cpu(cores) = self else { bail!("ranks run only on CPUs") };
+        let (weights, settings) = (part.weights, self.plan(options, &[part], options.max_num_seqs)?[0]);
+        cores.load(cores.start()?, weights, settings)
+    }
+
+    /// Shares out the memory.
+    fn plan(&self, options: &ModelOptions, parts: &[Part], sequences: usize) -> Result<Vec<Settings>> {
         let weight_bytes = parts.iter().map(|part| self.describe(options, part)).sum::<Result<usize>>()?;
+        let (available, step_tokens) = match self {
+            Self::Cpu(Cores { group: Some(group), .. }) => (group.memory, CPU_STEP_TOKENS),
+            Self::Cpu(_) => (machine::available_memory(), CPU_STEP_TOKENS),
+            Self::Gpu(_) => (machine::available_memory(), GPU_STEP_TOKENS),
+        };
         let cache_bytes = match (self, parts) {
             (Self::Gpu(adapter), _) if adapter.is_discrete() => options.cache_bytes(),
-            (_, [.., served]) => Some(host_cache_bytes(options, served.weights, weight_bytes)?),
+            (_, [.., served]) => Some(host_cache_bytes(options, served.weights, weight_bytes, available)?),
             (_, []) => None,
         };
         let block_size = options.block_size.next_multiple_of(BLOCK_MULTIPLE);
-        let settings = |index: usize, step_tokens: usize| {
+        let settings = |index: usize| {
             let (part, token_size) = (&parts[index], |part: &Part| part.weights.spec.kv_size() as u128);
             let (weight_format, format) = self.formats(options, part);
             let max_bytes = match cache_bytes {
@@ -126,35 +166,7 @@ impl Hardware {
                 tokenizer_len: part.tokenizer_len,
             }
         };
-        let mut loaded = Vec::<Box<dyn Loaded>>::new();
-        match self {
-            &Self::Cpu { isa, threads } => {
-                info!("kernels: {}, threads: {threads}", isa.name());
-                let cpu = Cpu::new(isa, threads)?;
-                for (index, part) in parts.iter().enumerate() {
-                    loaded.push(Box::new(Decoder::load(
-                        cpu.sibling(),
-                        part.weights,
-                        settings(index, CPU_STEP_TOKENS),
-                    )?));
-                }
-            }
-            Self::Gpu(adapter) => {
-                info!("GPU: {adapter}");
-                let asked = [options.dtype.format().map(CacheFormat::Float), options.kv_cache_dtype.format()];
-                if asked.into_iter().flatten().any(|format| format != FloatFormat::F16.into()) {
-                    warn!("--dtype and --kv-cache-dtype have no effect on a GPU, which uses f16");
-                }
-                for (index, part) in parts.iter().enumerate() {
-                    loaded.push(Box::new(Decoder::load(
-                        Gpu::new(adapter)?,
-                        part.weights,
-                        settings(index, GPU_STEP_TOKENS),
-                    )?));
-                }
-            }
-        }
-        Ok(loaded)
+        Ok((0..parts.len()).map(settings).collect())
     }
 
     /// Logs what is about to be loaded, and returns its size.
@@ -163,14 +175,17 @@ impl Hardware {
         match part.quantization {
             Some(Quantization::Fp8) => info!("--quantization fp8 selects eight bits, which are int8"),
             Some(Quantization::Stored) if !weights.is_quantized() => {
-                bail!("--quantization names a kind of file, but these weights are floats; use int8 or int4")
+                bail!("the {role} {name:?} is in floats, but its quantization names a kind of file; use int8 or int4")
             }
             _ => {}
         }
         let (bytes, formats) = (weights.bytes(format), weights.formats(format));
         let names = Vec::from_iter(formats.iter().map(ToString::to_string)).join(" and ");
-        info!("{role}: {name:?}, {} of {names} weights, context of {max_len} tokens", show_bytes(bytes));
-        if formats.contains(&WeightFormat::Int4) {
+        match weights.shard {
+            Some(shard) => info!("{shard}, {} of {names} weights", show_bytes(bytes)),
+            None => info!("{role}: {name:?}, {} of {names} weights, context of {max_len} tokens", show_bytes(bytes)),
+        }
+        if formats.contains(&WeightFormat::Int4) && weights.shard.is_none_or(|shard| shard.rank() == 0) {
             warn!(
                 "int4 is not calibrated; from safetensors, `flowrig quantize MODEL -q int4 -o FOLDER` does far better"
             );
@@ -180,8 +195,7 @@ impl Hardware {
 }
 
 /// The cache takes its pages only as it fills, so too large a one would get the process killed hours later.
-fn host_cache_bytes(options: &ModelOptions, weights: &Weights, weight_bytes: usize) -> Result<usize> {
-    let available = machine::available_memory();
+fn host_cache_bytes(options: &ModelOptions, weights: &Weights, weight_bytes: usize, available: usize) -> Result<usize> {
     let Some(left) = available.checked_sub(weight_bytes) else {
         let remedy = match options.quantization.and_then(Quantization::format) {
             _ if weights.is_quantized() => "a smaller model",

@@ -1,15 +1,19 @@
 //! From a model's name to a running engine.
 
 mod alone;
+mod cores;
+mod counts;
 mod draft;
 mod engine;
 mod gguf;
 mod hardware;
+mod launch;
 mod text;
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
+use counts::Record;
 pub use engine::start as start_engine;
 use flowrig_checkpoint::{Folder, files};
 use flowrig_model::{Weights, read_spec};
@@ -17,18 +21,31 @@ use flowrig_scheduler::Limits;
 use flowrig_server::{ServedModel, Service, ServiceOptions};
 use flowrig_spec::ModelSpec;
 pub use hardware::{Hardware, Part};
+pub use launch::Launch;
 use tracing::{info, warn};
 
-use crate::cli::ModelOptions;
+use crate::cli::{CachePrecision, ModelOptions};
 
-pub fn load(options: &ModelOptions, service: ServiceOptions) -> Result<Arc<Service>> {
-    let hardware = choose_hardware(options)?;
-    SmallFiles::read(options)?.start(&hardware, options, service)
+pub fn load(options: &ModelOptions, launch: Option<&Launch>, service: ServiceOptions) -> Result<Arc<Service>> {
+    let hardware = choose_hardware(options, launch)?;
+    SmallFiles::read(options)?.start(&hardware, options, launch, service)
 }
 
-pub fn choose_hardware(options: &ModelOptions) -> Result<Hardware> {
-    options.ignored.check()?;
-    Hardware::choose(options)
+pub fn choose_hardware(options: &ModelOptions, launch: Option<&Launch>) -> Result<Hardware> {
+    if launch.is_some() { options.ignored.check() } else { check_without_launch(options) }?;
+    if let CachePrecision::Fp8 = options.kv_cache_dtype {
+        info!("--kv-cache-dtype fp8 selects the eight-bit cache, which is int8");
+    }
+    Hardware::choose(options, launch.and_then(|launch| launch.group.as_ref()))
+}
+
+pub fn check_without_launch(ModelOptions { ranks, ignored, .. }: &ModelOptions) -> Result<()> {
+    ensure!(
+        ranks.count(1) == 1 && ranks.record_expert_counts.is_none(),
+        "--tensor-parallel-size, --pipeline-parallel-size and --record-expert-counts are only for a model that \
+         `flowrig serve`, `run-batch` or `chat` loads"
+    );
+    ignored.check()
 }
 
 /// All of a model but its weights.
@@ -61,7 +78,13 @@ impl SmallFiles {
         self.spec.short_len().is_some_and(|len| self.model.limits.max_model_len <= len)
     }
 
-    pub fn start(self, hardware: &Hardware, options: &ModelOptions, service: ServiceOptions) -> Result<Arc<Service>> {
+    pub fn start(
+        self,
+        hardware: &Hardware,
+        options: &ModelOptions,
+        launch: Option<&Launch>,
+        service: ServiceOptions,
+    ) -> Result<Arc<Service>> {
         if let Some(len) = self.spec.short_len().filter(|_| !self.has_short_rope()) {
             info!("LongRoPE: all requests get the long factors; --max-model-len {len} takes those for short ones");
         }
@@ -70,8 +93,15 @@ impl SmallFiles {
         if let [first, ..] = weights.unused() {
             warn!("{} has no use for {} tensors, such as {first:?}", files::CONFIG, weights.unused().len());
         }
-        let engine =
+        let record =
+            options.ranks.record_expert_counts.as_ref().map(|path| Record::open(path, &self.spec)).transpose()?;
+        let shard = launch.map(|launch| launch.spread(&self, options)).transpose()?.flatten();
+        let weights = shard.iter().fold(weights, Weights::cut);
+        let (engine, tallies) =
             start_engine(hardware, options, Part::served(options, &weights, &self.model), &self.model.tokenizer)?;
+        if let Some((launch, record)) = launch.zip(record) {
+            launch.record(record, tallies);
+        }
         let model = ServedModel { limits: engine.limits(), ..self.model };
         Ok(Service::new(model, engine, ServiceOptions { seed: options.seed(), ..service }))
     }

@@ -16,6 +16,7 @@ mod operations;
 mod perplexity;
 mod quantize;
 mod quantized;
+mod ranks;
 mod sampling;
 mod speculation;
 mod structured;

@@ -135,10 +135,16 @@ impl Server {
 
     /// Waits for it to exit with success, and returns the rest of its log.
     pub fn join(&mut self) -> String {
+        let (is_success, log) = self.wait();
+        assert!(is_success, "{log}");
+        log
+    }
+
+    /// The same with any exit, and whether that was a success.
+    pub fn wait(&mut self) -> (bool, String) {
         let mut log = String::new();
         self.later_log.read_to_string(&mut log).unwrap();
-        assert!(self.process.wait().unwrap().success(), "{log}");
-        log
+        (self.process.wait().unwrap().success(), log)
     }
 
     pub fn tokenize(&self, text: &str) -> Value {

@@ -21,24 +21,29 @@ pub struct Expert {
     pub down: Linear,
 }
 
+/// Those that have rows, with their slots.
+fn busy<'a>(routes: &'a Routes, experts: &'a [Expert]) -> Vec<(&'a Expert, &'a Range<usize>)> {
+    assert_eq!(experts.len(), routes.slots.len());
+    let busy = Vec::from_iter(experts.iter().zip(&routes.slots).filter(|(_, slots)| !slots.is_empty()));
+    assert!(busy.iter().all(|(own, _)| own.gate_up.is_like(&busy[0].0.gate_up) && own.down.is_like(&busy[0].0.down)));
+    busy
+}
+
 impl Kernels {
-    /// Adds to each routed row of `hidden` its experts' outputs, by their weights and in the order of `experts`, which
-    /// are those that the routes list. `inner` has as many rows for each row of `hidden` as experts are chosen.
-    pub fn add_experts(
+    /// Runs the first layers of `experts`, which are those that the routes list. `inner` has as many rows for each row
+    /// of `input` as experts are chosen.
+    pub fn gate_experts(
         &mut self,
         routes: &Routes,
         norm: &Norm,
         experts: &[Expert],
+        input: &Matrix,
         inner: &mut Matrix,
-        hidden: &mut Matrix,
     ) {
-        assert_eq!(experts.len(), routes.slots.len());
-        let busy: Vec<_> = experts.iter().zip(&routes.slots).filter(|(_, slots)| !slots.is_empty()).collect();
+        let busy = busy(routes, experts);
         let Some(&(first, _)) = busy.first() else { return };
-        assert!(busy.iter().all(|(other, _)| other.gate_up.is_like(&first.gate_up) && other.down.is_like(&first.down)));
-
         // However many rows an expert has, its panels are as many tasks, which idle threads steal.
-        let input = Input { matrix: hidden, rows: routes.rows.clone(), norm: Some(norm) };
+        let input = Input { matrix: input, rows: routes.rows.clone(), norm: Some(norm) };
         self.with_product(&input, &first.gate_up, inner, Store::Overwrite, &|pool, product| {
             let panels = first.gate_up.panel_count;
             let weights = |task: usize| busy[task / panels % busy.len()].0.gate_up.panel(task % panels);
@@ -49,10 +54,15 @@ impl Kernels {
                 unsafe { product.multiply(&Tile { linear: &expert.gate_up, panel: task % panels, rows, ahead }) };
             });
         });
+    }
 
+    /// Then adds to each routed row of `output` its experts' outputs, by their weights and in the order of `experts`.
+    pub fn add_experts(&mut self, routes: &Routes, experts: &[Expert], inner: &Matrix, output: &mut Matrix) {
+        let busy = busy(routes, experts);
+        let Some(&(first, _)) = busy.first() else { return };
         // A task owns some columns of the output and goes through all experts, so tasks are equal under any routing.
         let input = Input { matrix: inner, rows: routes.inner_rows.clone(), norm: None };
-        self.with_product(&input, &first.down, hidden, Store::Add, &|pool, product| {
+        self.with_product(&input, &first.down, output, Store::Add, &|pool, product| {
             let panels = first.down.panel_count;
             let wanted = (MIN_TASKS_PER_THREAD * pool.threads()).div_ceil(panels);
             let parts = wanted.min(routes.scatters.len() / busy.len() / MIN_SHARED_ROWS).max(1);

@@ -18,7 +18,7 @@ pub(crate) use encode::EncodedRows;
 pub use experts::Expert;
 use flowrig_quant::{Activation, FloatFormat};
 pub use pack::{LinearSource, ReadRows};
-pub use routes::{Choice, Routes};
+pub use routes::{Choice, Pick, Routes};
 
 use crate::Isa;
 use crate::memory::Region;

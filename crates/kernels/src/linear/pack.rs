@@ -118,13 +118,16 @@ impl Kernels {
     }
 
     /// Copies the weights of the outputs `indices`, times `scale`, to the rows of `output`, starting at `first_row`.
+    /// An index beyond the table gives zeros.
     pub fn look_up(&mut self, table: &Linear, indices: &[u32], scale: f32, output: &mut Matrix, first_row: usize) {
         assert!(table.activation.rows_per_output() == 1 && table.inputs == output.columns());
-        assert!(indices.iter().all(|&index| (index as usize) < table.outputs));
         let output = output.share();
         self.pool.run(indices.len(), &|task| {
             // SAFETY: each row belongs to one task.
             let row = unsafe { output.part(first_row + task, 0, padded(table.inputs)) };
+            if indices[task] as usize >= table.outputs {
+                return row.fill(0.0);
+            }
             with_whole_simd!(table.isa, |simd| unpack(simd, table, indices[task] as usize, row));
             row.iter_mut().for_each(|value| *value *= scale);
             row[table.inputs..].fill(0.0);

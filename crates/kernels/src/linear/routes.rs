@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable};
+
 use super::product::TileRow;
 use crate::{Kernels, Matrix};
 
@@ -15,10 +17,11 @@ pub struct Choice {
     pub normalises: bool,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Pick {
-    expert: usize,
-    weight: f32,
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Pick {
+    pub expert: u32,
+    pub weight: f32,
 }
 
 impl Choice {
@@ -33,7 +36,7 @@ impl Choice {
                 place -= 1;
             }
             if place < self.count {
-                picks[place] = Pick { expert, weight: score };
+                picks[place] = Pick { expert: expert as u32, weight: score };
             }
         }
         let top = if scores.iter().any(|score| score.is_nan()) { f32::NAN } else { picks[0].weight };
@@ -59,10 +62,9 @@ pub struct Routes {
 }
 
 impl Kernels {
-    /// Routes `rows` by their `scores`, which have a column for each expert. Only the experts in `held` are listed, so
-    /// that others can be applied elsewhere.
-    pub fn route(&mut self, scores: &Matrix, rows: Range<usize>, choice: Choice, held: Range<usize>) -> Routes {
-        assert!((1..=scores.columns()).contains(&choice.count) && held.end <= scores.columns());
+    /// The experts of each of `rows` in turn, by their `scores`, which have a column for each expert.
+    pub fn pick(&mut self, scores: &Matrix, rows: Range<usize>, choice: Choice) -> Vec<Pick> {
+        assert!((1..=scores.columns()).contains(&choice.count));
         let mut picks = vec![Pick::default(); rows.len() * choice.count];
         let mut tasks: Vec<_> = picks.chunks_mut(ROWS_PER_TASK * choice.count).collect();
         self.pool.for_each(&mut tasks, |task, picks| {
@@ -70,21 +72,36 @@ impl Kernels {
                 choice.pick(scores.row(row), picks);
             }
         });
+        picks
+    }
+}
 
-        let listed = || picks.iter().enumerate().filter(|(_, pick)| held.contains(&pick.expert));
+impl Routes {
+    /// From the `picks` of `rows`. Only the experts in `held` are listed, so that others can be applied elsewhere.
+    pub fn new(rows: Range<usize>, picks: &[Pick], held: &[usize]) -> Self {
+        let chosen = picks.len() / rows.len().max(1);
+        let mut places = vec![None; held.iter().max().map_or(0, |last| last + 1)];
+        held.iter().enumerate().for_each(|(place, &expert)| places[expert] = Some(place));
+        let listed =
+            || (0..picks.len()).filter_map(|index| Some((index, (*places.get(picks[index].expert as usize)?)?)));
         let (mut slots, mut len) = (vec![0..0; held.len()], 0);
-        listed().for_each(|(_, pick)| slots[pick.expert - held.start].end += 1);
+        listed().for_each(|(_, place)| slots[place].end += 1);
         for slots in &mut slots {
             (*slots, len) = (len..len, len + slots.end);
         }
-        let first_inner = rows.start * choice.count;
+        let first_inner = rows.start * chosen;
         let (mut gathers, mut scatters) = (vec![TileRow::default(); len], vec![TileRow::default(); len]);
-        for (index, pick) in listed() {
-            let (row, slot) = (rows.start + index / choice.count, &mut slots[pick.expert - held.start].end);
+        for (index, place) in listed() {
+            let (row, slot) = (rows.start + index / chosen, &mut slots[place].end);
             gathers[*slot] = TileRow::new(row, first_inner + *slot, 1.0);
-            scatters[*slot] = TileRow::new(first_inner + *slot, row, pick.weight);
+            scatters[*slot] = TileRow::new(first_inner + *slot, row, picks[index].weight);
             *slot += 1;
         }
-        Routes { rows, inner_rows: first_inner..first_inner + len, slots, gathers, scatters }
+        Self { rows, inner_rows: first_inner..first_inner + len, slots, gathers, scatters }
+    }
+
+    /// Of each held expert.
+    pub fn row_counts(&self) -> impl Iterator<Item = usize> {
+        self.slots.iter().map(Range::len)
     }
 }

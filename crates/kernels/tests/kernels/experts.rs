@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use flowrig_kernels::{Choice, Expert, Kernels, Norm, Store};
+use flowrig_kernels::{Choice, Expert, Kernels, Norm, Routes, Store};
 use flowrig_quant::{Activation, Gate, WeightFormat};
 
 use crate::linear::{FORMATS, pack};
@@ -42,8 +42,10 @@ impl Layer {
         let (scores, mut hidden) = (matrix_of(kernels, &self.scores), matrix_of(kernels, &self.input));
         let mut inner = nan_matrix(kernels, ROWS * choice.count, INNER);
         for start in (0..ROWS).step_by(rows_per_step) {
-            let routes = kernels.route(&scores, start..ROWS.min(start + rows_per_step), choice, held.clone());
-            kernels.add_experts(&routes, &self.norm, &self.experts[held.clone()], &mut inner, &mut hidden);
+            let (rows, experts) = (start..ROWS.min(start + rows_per_step), &self.experts[held.clone()]);
+            let routes = Routes::new(rows.clone(), &kernels.pick(&scores, rows, choice), &Vec::from_iter(held.clone()));
+            kernels.gate_experts(&routes, &self.norm, experts, &hidden, &mut inner);
+            kernels.add_experts(&routes, experts, &inner, &mut hidden);
         }
         hidden.rows_mut().map(|row| row.to_vec()).collect()
     }

@@ -5,6 +5,7 @@ mod experts;
 mod groups;
 mod linear;
 mod logits;
+mod sum;
 
 use flowrig_kernels::{Isa, Kernels, Matrix};
 use rand::rngs::StdRng;

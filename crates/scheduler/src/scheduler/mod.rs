@@ -8,7 +8,7 @@ use std::time::Duration;
 pub use guesses::{GuessCounts, Known};
 
 use crate::blocks::BlockPool;
-use crate::budget::Budget;
+use crate::budget::{Budget, Portion};
 use crate::queue::{Queue, Ticket};
 use crate::sequence::Sequence;
 use crate::tables::Prefix;
@@ -21,6 +21,13 @@ pub struct Config {
     pub prefix_caching: bool,
     /// The longest gap between the tokens of an interactive stream.
     pub target_gap: Option<Duration>,
+}
+
+impl Config {
+    /// A token waits for all the steps in flight.
+    pub fn step_target(&self, capacity: &Capacity) -> Option<Duration> {
+        self.target_gap.map(|gap| gap / capacity.steps_in_flight as u32)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -162,15 +169,23 @@ impl Scheduler {
 
     /// The target holds while there is an interactive request that is not stalled by its reader.
     fn budget<'a>(&self, tokens: usize, times: &'a StepTimes) -> Budget<'a> {
-        let Some(target) = self.config.target_gap else { return Budget::of_tokens(tokens) };
         let running = || self.running.iter().map(|ticket| &self.sequences[&ticket.id]);
+        let (steps, places) = (self.capacity.steps_in_flight, self.config.max_running - self.running.len());
+        let next = self.waiting.tickets().take(places).map(|ticket| &self.sequences[&ticket.id]);
+        let portion = if steps > 1 { Portion::of(running().chain(next), steps) } else { Portion::ALL };
+        let budget = Budget::new(tokens, portion);
+        let Some(target) = self.config.step_target(&self.capacity) else { return budget };
         let is_awaited =
             |sequence: &Sequence| sequence.ticket.is_interactive() && sequence.pause != Some(Pause::Indefinite);
         if !running().any(is_awaited) && !self.waiting.first().is_some_and(|first| first.is_interactive()) {
-            return Budget::of_tokens(tokens);
+            return budget;
         }
         let streams = running().filter(|sequence| sequence.is_interactive_stream() && sequence.pause.is_none());
-        Budget::with_target(tokens, times, target, &Vec::from_iter(streams.map(|sequence| sequence.work(1))))
+        budget.with_target(
+            times,
+            target,
+            &Vec::from_iter(streams.take(portion.streams).map(|sequence| sequence.work(1))),
+        )
     }
 
     /// A client whose turn it is does not wait for the end of another's long requests, if that one has more running.

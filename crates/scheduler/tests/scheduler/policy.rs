@@ -1,4 +1,4 @@
-use flowrig_scheduler::{Event, Finish, NotFinite, Outcome, Pick, Refusal, Request};
+use flowrig_scheduler::{Capacity, Event, Finish, NotFinite, Outcome, Pick, Refusal, Request, Step};
 
 use crate::harness::{Harness, capacity};
 
@@ -85,4 +85,18 @@ fn logits_that_are_not_finite_end_only_their_own_request() {
     scheduler.apply(Outcome { picks: vec![Pick { request: broken, position: 3, token: Err(NotFinite) }] });
     assert_eq!(scheduler.take_events().last(), Some((broken, Event::Finished(Finish::NotFinite))));
     assert_eq!((scheduler.load().running, scheduler.load().held_blocks), (1, 1));
+}
+
+#[test]
+fn a_pipelines_steps_take_like_parts_of_the_streams_and_of_a_prompt() {
+    let mut harness = Harness::new(Capacity { steps_in_flight: 2, ..capacity(1000, 4, 512) }, 16);
+    (0..8).for_each(|_| _ = harness.add(request(vec![0; 2], 100)).unwrap());
+    harness.turn();
+    let long = harness.add(request(vec![1; 640], 1)).unwrap();
+    (0..3).for_each(|_| _ = harness.turn());
+    let parts = |step: &Step| {
+        let prompt = step.spans.iter().find(|span| span.request == long).unwrap().tokens.len();
+        (step.token_count() - prompt, prompt)
+    };
+    assert_eq!(Vec::from_iter(harness.steps[1..].iter().map(parts)), [(4, 80), (4, 70), (4, 62), (4, 54)]);
 }

@@ -31,7 +31,7 @@ fn random_run(seed: u64) -> Harness {
     let max_step_tokens = [rng.random_range(1..5), rng.random_range(1..24)][rng.random_range(0..2)];
     let pool = Capacity {
         windows: (0..tables).map(|_| rng.random_bool(0.6).then(|| rng.random_range(1..9))).collect(),
-        steps_in_flight: rng.random_range(1..3),
+        steps_in_flight: rng.random_range(1..5),
         ..capacity(rng.random_range(3 * tables..14 * tables), rng.random_range(1..5), max_step_tokens)
     };
     let target = rng.random_bool(0.3).then(|| Duration::from_millis(rng.random_range(1..12)));

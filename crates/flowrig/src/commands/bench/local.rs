@@ -36,9 +36,10 @@ impl Machine {
 
 /// There is no machine to measure if the model runs on a GPU.
 pub fn serve(options: &ModelOptions, runtime: &Runtime) -> Result<(Upstream, Option<Machine>)> {
-    let (hardware, files) = (choose_hardware(options)?, SmallFiles::read(options)?);
-    let machine = match hardware {
-        Hardware::Cpu { isa, threads } => {
+    let (hardware, files) = (choose_hardware(options, None)?, SmallFiles::read(options)?);
+    let machine = match &hardware {
+        Hardware::Cpu(cores) => {
+            let (isa, threads) = (cores.isa, cores.threads);
             let tensors = files.folder.tensors()?;
             let weights = Weights::find(&files.spec, &tensors)?;
             let (format, cache) = hardware.formats(options, &Part::served(options, &weights, &files.model));
@@ -47,7 +48,7 @@ pub fn serve(options: &ModelOptions, runtime: &Runtime) -> Result<(Upstream, Opt
         }
         Hardware::Gpu(_) => None,
     };
-    let service = files.start(&hardware, options, ServiceOptions::default())?;
+    let service = files.start(&hardware, options, None, ServiceOptions::default())?;
     let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?;
     // Others on this machine can reach the port.
     let (url, key) = (format!("http://{}", listener.local_addr()?), format!("{:x}", rand::random::<u128>()));

@@ -25,7 +25,7 @@ pub fn run(options: &PerplexityOptions) -> Result<()> {
     // All that can be refused is refused before any weights are read.
     let (mut sources, mut chunks) = (Vec::new(), Vec::new());
     for model in [&options.model].into_iter().chain(&reference) {
-        let (name, hardware, files) = (model.name(), choose_hardware(model)?, SmallFiles::read(model)?);
+        let (name, hardware, files) = (model.name(), choose_hardware(model, None)?, SmallFiles::read(model)?);
         let limit = files.model.limits.max_model_len;
         ensure!(len <= limit, "--chunk-tokens is {len}, but {name} has a context of {limit}; use at most that");
         let own = cut(&text, &files.model.tokenizer, options)?;

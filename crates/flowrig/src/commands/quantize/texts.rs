@@ -87,7 +87,7 @@ pub fn sample(options: &ModelOptions, weights: &Weights, model: &ServedModel, to
     };
     let requests = Vec::from_iter((0..).zip(&texts).map(request));
     let part = Part { max_len: len, ..Part::served(options, weights, model) };
-    let engine = start_engine(&choose_hardware(options)?, options, part, tokenizer)?;
+    let engine = start_engine(&choose_hardware(options, None)?, options, part, tokenizer)?.0;
     let mut progress = Progress::new("tokens sampled", requests.iter().map(|request| request.max_tokens).sum());
     let mut generation = engine.submit(requests, None)?;
     while let Some(report) = pollster::block_on(generation.next())? {

@@ -2,4 +2,5 @@
 
 mod run;
 mod same_bits;
+mod shards;
 mod truth;

@@ -1,0 +1,57 @@
+//! The ranks that hold parts of the same layers, and the buffers that they exchange rows in.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use flowrig_kernels::{Kernels, Matrix};
+use flowrig_spec::shard::even_part;
+
+use crate::World;
+use crate::mpi::{Tag, Transfer};
+
+pub struct Stage {
+    pub(crate) world: Arc<World>,
+    pub(crate) part: usize,
+    pub(crate) parts: usize,
+    shape: (usize, usize),
+    spares: Vec<Matrix>,
+}
+
+impl Stage {
+    pub fn new(world: &Arc<World>, parts: usize, max_rows: usize, columns: usize) -> Self {
+        // A share that is rounded up may come back from every other part.
+        let shape = (max_rows + parts, columns);
+        Self { world: Arc::clone(world), part: world.rank % parts, parts, shape, spares: Vec::new() }
+    }
+
+    /// Each other part, with its rank.
+    pub(crate) fn others(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let (own, first) = (self.part, self.world.rank - self.part);
+        (0..self.parts).filter(move |&part| part != own).map(move |part| (part, first + part))
+    }
+
+    pub fn share(&self, part: usize, rows: &Range<usize>) -> Range<usize> {
+        let share = even_part(rows.len(), part, self.parts);
+        rows.start + share.start..rows.start + share.end
+    }
+
+    pub(crate) fn spare(&mut self, kernels: &mut Kernels) -> io::Result<Matrix> {
+        self.spares.pop().map_or_else(|| kernels.matrix(self.shape.0, self.shape.1), Ok)
+    }
+
+    pub(crate) fn give_back(&mut self, spare: Matrix) {
+        self.spares.push(spare);
+    }
+
+    /// Gives each part the others' shares of `rows`.
+    pub(crate) fn gather_shares(&self, matrix: &mut Matrix, rows: &Range<usize>) -> io::Result<()> {
+        let spans = Vec::from_iter((0..self.parts).map(|part| matrix.span(self.share(part, rows))));
+        let mut transfer = Transfer::new(&self.world, Tag::Rows, matrix.take());
+        for (part, rank) in self.others() {
+            transfer.send(rank, [spans[self.part].clone()])?;
+            transfer.receive(rank, [spans[part].clone()])?;
+        }
+        transfer.finish().map(|whole| *matrix = whole)
+    }
+}

@@ -1,0 +1,62 @@
+//! Sums over the ranks of a stage.
+//!
+//! `MPI_Allreduce` picks its order of addition by the size of the message, which would make a row's bits depend on
+//! its batch. So ranks exchange their terms, and add them in the order of their ranks.
+
+use std::io;
+use std::ops::Range;
+
+use flowrig_kernels::{Kernels, Matrix, Store};
+use flowrig_model::Reach;
+
+use crate::Stage;
+use crate::mpi::{Tag, Transfer};
+
+/// Sending each rank a whole term takes one round, and summing in shares two, but with far fewer bytes.
+const MAX_WHOLE_BYTES: usize = 64 << 10;
+
+pub(crate) struct Sum {
+    own: Transfer<Matrix>,
+    others: Vec<Transfer<Matrix>>,
+    rows: Range<usize>,
+    reach: Reach,
+    is_in_shares: bool,
+}
+
+impl Sum {
+    pub fn start(
+        stage: &mut Stage,
+        kernels: &mut Kernels,
+        term: Matrix,
+        rows: Range<usize>,
+        reach: Reach,
+    ) -> io::Result<Self> {
+        let is_large = term.span(rows.clone()).len() * (stage.parts - 2) > MAX_WHOLE_BYTES;
+        let is_in_shares = reach == Reach::Shares || is_large;
+        let summed_by = |part| term.span(if is_in_shares { stage.share(part, &rows) } else { rows.clone() });
+        let spans = Vec::from_iter((0..stage.parts).map(summed_by));
+        let (mut own, mut others) = (Transfer::new(&stage.world, Tag::Term, term), Vec::new());
+        for (part, rank) in stage.others() {
+            own.send(rank, [spans[part].clone()])?;
+            let spare = stage.spare(kernels)?;
+            let mut other = Transfer::new(&stage.world, Tag::Term, spare);
+            other.receive(rank, [spans[stage.part].clone()])?;
+            others.push(other);
+        }
+        Ok(Self { own, others, rows, reach, is_in_shares })
+    }
+
+    pub fn finish(self, stage: &mut Stage, kernels: &mut Kernels, output: &mut Matrix, store: Store) -> io::Result<()> {
+        let Self { own, others, rows, reach, is_in_shares } = self;
+        let others = others.into_iter().map(Transfer::finish).collect::<io::Result<Vec<_>>>()?;
+        let mut terms = Vec::from_iter(&others);
+        terms.insert(stage.part, own.memory());
+        let summed = if is_in_shares { stage.share(stage.part, &rows) } else { rows.clone() };
+        kernels.sum_rows(output, summed, store, &|row, listed| listed.extend(terms.iter().map(|term| term.row(row))));
+        if is_in_shares && reach == Reach::All {
+            stage.gather_shares(output, &rows)?;
+        }
+        others.into_iter().for_each(|spare| stage.give_back(spare));
+        own.finish().map(|spare| stage.give_back(spare))
+    }
+}

@@ -1,0 +1,148 @@
+//! Notices a rank that has died, frozen or failed, and then ends the group.
+//!
+//! Rank 0 and each other rank exchange beats on threads of their own, so a long step or a slow download is no silence.
+
+use std::io::{self, Write};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use flowrig_model::Tally;
+use serde::{Deserialize, Serialize};
+
+use crate::message::{Outbox, try_receive};
+use crate::mpi::Tag;
+use crate::{Count, World};
+
+const BEAT: Duration = Duration::from_millis(500);
+const TICK: Duration = Duration::from_millis(100);
+/// Large messages move only while both ranks call MPI. For this long after one, it is called this often.
+const BUSY: Duration = Duration::from_secs(2);
+const BUSY_TICK: Duration = Duration::from_millis(1);
+/// For rank 0 to end its requests with an error. The others wait twice as long for it to end the group.
+const FAREWELL: Duration = Duration::from_secs(3);
+
+#[derive(Serialize, Deserialize)]
+struct Beat {
+    is_last: bool,
+    wants_stop: bool,
+    failure: Option<String>,
+    counts: Vec<Count>,
+}
+
+pub(crate) struct Watch {
+    world: Arc<World>,
+    /// Ticks since each rank's last beat. Unlike a clock, they stand still while this process does.
+    silences: Vec<AtomicU32>,
+    pub is_closing: AtomicBool,
+    pub is_closed: AtomicBool,
+    /// Signal handlers set these.
+    pub has_lost_a_rank: Arc<AtomicBool>,
+    pub has_stop_signal: Arc<AtomicBool>,
+    /// On rank 0: another has had a stop signal.
+    pub is_asked_to_stop: AtomicBool,
+    pub tallies: OnceLock<Vec<Tally>>,
+    counts: Mutex<Vec<Vec<Count>>>,
+}
+
+impl Watch {
+    pub fn start(world: &Arc<World>, max_silence: Duration) -> io::Result<Arc<Self>> {
+        let (is_closing, is_closed, has_lost_a_rank, has_stop_signal, is_asked_to_stop, tallies) = Default::default();
+        let watch = Arc::new(Self {
+            world: Arc::clone(world),
+            silences: (0..world.size).map(|_| AtomicU32::new(0)).collect(),
+            counts: Mutex::new(vec![Vec::new(); world.size]),
+            is_closing,
+            is_closed,
+            has_lost_a_rank,
+            has_stop_signal,
+            is_asked_to_stop,
+            tallies,
+        });
+        let (beating, judging) = (Arc::clone(&watch), Arc::clone(&watch));
+        thread::Builder::new().name("flowrig-beats".into()).spawn(move || match beating.beat() {
+            Ok(()) => beating.is_closed.store(true, Relaxed),
+            Err(error) => drop(beating.world.fail(error.to_string())),
+        })?;
+        // This one stays out of MPI, where a call to a frozen rank may never return.
+        thread::Builder::new().name("flowrig-watch".into()).spawn(move || judging.judge(max_silence))?;
+        Ok(watch)
+    }
+
+    fn partners(&self) -> impl Iterator<Item = usize> {
+        self.world.others().filter(|&rank| rank == 0 || self.world.rank == 0)
+    }
+
+    /// What each other rank has last told.
+    pub fn counts(&self) -> MutexGuard<'_, Vec<Vec<Count>>> {
+        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn beat(&self) -> io::Result<()> {
+        let (world, mut outbox, mut open) = (&self.world, Outbox::new(&self.world, Tag::Beat), self.partners().count());
+        let (mut due, mut busy_until, mut sent_bytes) = (Instant::now(), Instant::now(), 0);
+        let (mut is_last, mut wants_stop) = (false, false);
+        while open > 0 || !is_last {
+            if !is_last && (Instant::now() >= due || self.is_closing.load(Relaxed)) {
+                (due, is_last) = (Instant::now() + BEAT, self.is_closing.load(Relaxed));
+                let counts = self.tallies.get().into_iter().flatten().flat_map(Count::of).collect();
+                outbox.send(
+                    self.partners(),
+                    &Beat { is_last, wants_stop, failure: world.failure().map(Into::into), counts },
+                )?;
+                // A beat later, so that rank 0 gets a signal that is for all ranks first.
+                wants_stop = self.has_stop_signal.load(Relaxed);
+            }
+            while let Some((rank, beat)) = try_receive::<Beat>(world, None, Tag::Beat)? {
+                self.silences[rank].store(0, Relaxed);
+                self.is_asked_to_stop.fetch_or(beat.wants_stop, Relaxed);
+                beat.failure.into_iter().for_each(|reason| drop(world.fail(format!("rank {rank}: {reason}"))));
+                self.counts()[rank] = beat.counts;
+                open -= usize::from(beat.is_last);
+            }
+            if std::mem::replace(&mut sent_bytes, world.sent_bytes()) != sent_bytes {
+                busy_until = Instant::now() + BUSY;
+            }
+            sleep(if Instant::now() < busy_until { BUSY_TICK } else { TICK });
+        }
+        outbox.flush()
+    }
+
+    fn judge(&self, max_silence: Duration) {
+        while self.world.failure().is_none() {
+            sleep(TICK);
+            if self.has_lost_a_rank.load(Relaxed) {
+                self.world.fail("the launcher says that a rank has died".into());
+            }
+            if let Some(rank) =
+                self.partners().find(|&rank| TICK * self.silences[rank].fetch_add(1, Relaxed) > max_silence)
+            {
+                self.world.fail(format!(
+                    "rank {rank} has died or hangs: it has been silent for {max_silence:?}, which is \
+                     --distributed-timeout-seconds"
+                ));
+            }
+        }
+        sleep(if self.world.rank == 0 { FAREWELL } else { 2 * FAREWELL });
+        let reason = self.world.failure().unwrap_or_default().replace(char::is_control, " ");
+        writeln!(io::stderr(), "error: {reason}").ok();
+        abort(&self.world);
+    }
+}
+
+pub(crate) fn abort(world: &Arc<World>) -> ! {
+    // The launcher drops output that it has not yet passed on.
+    sleep(TICK);
+    let world = Arc::clone(world);
+    thread::spawn(move || world.abort());
+    sleep(Duration::from_secs(1));
+    std::process::exit(1)
+}
+
+impl Count {
+    pub fn of(tally: &Tally) -> impl Iterator<Item = Self> {
+        tally.read().map(|(expert, rows)| Self { layer: tally.layer, expert, rows })
+    }
+}
