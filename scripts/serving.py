@@ -50,8 +50,8 @@ def memory_mb(pid: int, field: str = "VmRSS") -> float:
 
 
 @contextmanager
-def serve(binary: str, model: str, *flags: str) -> Iterator[Server]:
-    command = [binary, "serve", model, "--port", "0", *flags]
+def serve(binary: str, model: str, *flags: str, launcher: Iterable[str] = ()) -> Iterator[Server]:
+    command = [*launcher, binary, "serve", model, "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         log: Iterable[str] = process.stderr or []
 
