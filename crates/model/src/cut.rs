@@ -14,7 +14,7 @@ pub(crate) struct Cut<'a> {
     pub whole: LinearWeights<'a>,
     /// The whole layer's row for each of its own.
     rows: Vec<u32>,
-    /// For codes that are kept, these are places of a row.
+    /// Unless an order is undone, these are places of a row.
     inputs: Range<usize>,
     codes: Codes,
     has_bias: bool,
@@ -24,8 +24,8 @@ pub(crate) struct Cut<'a> {
 enum Codes {
     /// With the order of the inputs that are left.
     Kept(Option<Vec<u32>>),
-    /// The cut goes through their groups, so they are rounded again, to eight bits.
-    Widened,
+    /// The cut goes through their groups, so they are rounded again, to eight bits. The order, if any, is undone first.
+    Widened(Option<Vec<u32>>),
 }
 
 impl<'a> LinearWeights<'a> {
@@ -43,8 +43,8 @@ impl<'a> LinearWeights<'a> {
             own.map(|input| inputs.contains(&input).then(|| (input - inputs.start) as u32)).collect::<Option<_>>()
         };
         let codes = match self.order().map(moved) {
-            Some(None) => Codes::Widened,
-            _ if !self.is_whole_blocks(&inputs) => Codes::Widened,
+            Some(None) => Codes::Widened(self.order()),
+            _ if !self.is_whole_blocks(&inputs) => Codes::Widened(self.order()),
             order => Codes::Kept(order.flatten()),
         };
         self.cut_inputs(inputs, codes, has_bias)
@@ -52,10 +52,9 @@ impl<'a> LinearWeights<'a> {
 
     /// For a layer whose inputs may come in any order, so that no order makes it lose its codes. Returns that order.
     pub(crate) fn keep_places(self, places: Range<usize>, has_bias: bool) -> (Self, Vec<u32>) {
-        match self.order().filter(|_| self.is_whole_blocks(&places)) {
-            Some(order) => (self.cut_inputs(places.clone(), Codes::Kept(None), has_bias), order[places].to_vec()),
-            None => (self.keep_inputs(places.clone(), has_bias), indices(places)),
-        }
+        let inputs = self.order().map_or_else(|| indices(places.clone()), |order| order[places.clone()].to_vec());
+        let codes = if self.is_whole_blocks(&places) { Codes::Kept(None) } else { Codes::Widened(None) };
+        (self.cut_inputs(places, codes, has_bias), inputs)
     }
 
     fn cut_inputs(self, inputs: Range<usize>, codes: Codes, has_bias: bool) -> Self {
@@ -84,7 +83,7 @@ impl<'a> Cut<'a> {
 
     pub fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
         match (self.whole.format(wanted), &self.codes) {
-            (WeightFormat::Mxfp4, Codes::Widened) => WeightFormat::Groups("mxfp4"),
+            (WeightFormat::Mxfp4, Codes::Widened(_)) => WeightFormat::Groups("mxfp4"),
             (format, _) => format,
         }
     }
@@ -164,7 +163,7 @@ impl<'a> Cut<'a> {
     }
 
     fn cut_groups(&self, row: &Row, scheme: &Scheme) -> Row {
-        if let Codes::Kept(_) = self.codes {
+        let Codes::Widened(order) = &self.codes else {
             let (start, end) = (self.inputs.start, self.inputs.end.next_multiple_of(BLOCK));
             let units = |values: &[f32]| values[start / UNIT..end / UNIT].to_vec();
             return Row {
@@ -172,12 +171,12 @@ impl<'a> Cut<'a> {
                 scales: units(&row.scales),
                 minima: units(&row.minima),
             };
-        }
+        };
         let mut values = row.values();
         if scheme.is_rotated {
             int8::rotate(&mut values);
         }
-        if let Some(order) = &scheme.order {
+        if let Some(order) = order {
             order.iter().zip(values.clone()).for_each(|(&input, value)| values[input as usize] = value);
         }
         Row::of_floats(&values[self.inputs.clone()])

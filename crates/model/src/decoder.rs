@@ -177,7 +177,10 @@ impl<D: Device> Decoder<D> {
 
 /// The peers, if they hold other parts of the same layers.
 fn partners<D: Device>(peers: &mut Option<Box<dyn Peers<D>>>, layout: Layout) -> Option<&mut dyn Peers<D>> {
-    Some(peers.as_deref_mut().filter(|_| layout.tensor > 1)?)
+    match peers {
+        Some(peers) if layout.tensor > 1 => Some(peers.as_mut()),
+        _ => None,
+    }
 }
 
 impl<D: Device> Executor for Decoder<D> {
