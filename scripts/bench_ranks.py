@@ -64,7 +64,16 @@ def main() -> None:
             server = stack.enter_context(serve(options.binary, options.model, *own, launcher=launcher))
             pids = ranks_of(server.pid)
             print("MiB when ready:", *(f"{memory_mb(pid):.0f}" for pid in pids))
-            bench = [options.binary, "bench", "--url", server.url, "--workload", "batch", "--requests", options.requests]
+            bench = [
+                options.binary,
+                "bench",
+                "--url",
+                server.url,
+                "--workload",
+                "batch",
+                "--requests",
+                options.requests,
+            ]
             job = Job(layout or "one rank", pids, subprocess.Popen(bench, stdout=subprocess.DEVNULL))
             job.signal(signal.SIGSTOP)
             stack.callback(job.signal, signal.SIGKILL)

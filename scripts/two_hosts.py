@@ -3,8 +3,8 @@
 
     sudo scripts/two_hosts.py [--rate 1gbit] COMMAND...
 
-Rank 0 is at 10.77.0.1 in the namespace flowrig-a, so `ip netns exec flowrig-a curl ...` reaches a server. It needs root,
-iproute2, and MPICH's mpiexec on the path. Nothing outside the two namespaces changes.
+Rank 0 is at 10.77.0.1 in the namespace flowrig-a, so `ip netns exec flowrig-a curl ...` reaches a server. It needs
+root, iproute2, and MPICH's mpiexec on the path. Nothing outside the two namespaces changes.
 """
 
 import argparse
@@ -50,7 +50,16 @@ def main() -> None:
         shell = Path(stack.enter_context(tempfile.TemporaryDirectory()), "shell")
         shell.write_text(REMOTE_SHELL)
         shell.chmod(0o700)
-        launcher = ["mpiexec", "-launcher", "ssh", "-launcher-exec", str(shell), "-iface", LINK, "-disable-auto-cleanup"]
+        launcher = [
+            "mpiexec",
+            "-launcher",
+            "ssh",
+            "-launcher-exec",
+            str(shell),
+            "-iface",
+            LINK,
+            "-disable-auto-cleanup",
+        ]
         command = ["ip", "netns", "exec", first, *launcher, "-hosts", ",".join(HOSTS), "-n", "2", *options.command]
         # Otherwise MPI would see that the hosts are one machine, and share memory.
         only_tcp = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": LINK, "FI_PROVIDER": "tcp"}

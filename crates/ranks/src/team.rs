@@ -140,7 +140,7 @@ impl Peers<Cpu> for Team {
     }
 
     fn overlaps(&self, rows: usize) -> bool {
-        self.layout.tensor > 1 && self.owners.iter().all(Option::is_none) && rows >= 2 * tune("LANE", ARITHMETIC_ROWS)
+        self.layout.tensor > 1 && self.owners.iter().all(Option::is_none) && rows >= 2 * ARITHMETIC_ROWS
     }
 
     fn term(&mut self, cpu: &mut Cpu) -> io::Result<Matrix> {
@@ -170,7 +170,7 @@ impl Peers<Cpu> for Team {
     ) -> io::Result<()> {
         let Mixture { layer, experts, routing: &Routing { chosen, normalises, .. }, scores, inner } = mixture;
         let (own, owners) = (self.share(rows), self.owners[layer].as_deref().expect("its experts are spread"));
-        let overlaps = own.len() * chosen >= owners.len() * tune("EARLY", ARITHMETIC_ROWS);
+        let overlaps = own.len() * chosen >= owners.len() * ARITHMETIC_ROWS;
         let picks = &cpu.0.pick(scores, own, Choice { count: chosen, normalises });
         Shuffle { rows, picks, chosen, owners, overlaps }.run(
             &mut self.stage,
@@ -207,9 +207,4 @@ impl Peers<Cpu> for Team {
         *all = receiving.finish()?;
         Ok(Some(all))
     }
-}
-
-// TUNE
-fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
 }

@@ -147,7 +147,9 @@ fn without_mpi_the_error_says_how_to_get_it() {
 #[test]
 fn a_dead_or_frozen_rank_ends_the_requests_with_an_error_and_then_the_group() {
     let Some(mpiexec) = mpiexec() else { return };
-    for (launcher_flags, flags, name) in [("-n 2", "-tp 2", "STOP"), ("-disable-auto-cleanup -n 2", "-pp 2", "KILL")] {
+    // On one host, MPICH kills rank 0 along with the dead one.
+    let two_hosts = "-disable-auto-cleanup -launcher fork -hosts localhost,127.0.0.1 -n 2";
+    for (launcher_flags, flags, name) in [("-n 2", "-tp 2", "STOP"), (two_hosts, "-pp 2", "KILL")] {
         let model = long_model();
         let mut server = serve(&mpiexec, launcher_flags, &model, &format!("{flags} --distributed-timeout-seconds 3"));
         let stream = server.open(COMPLETIONS, &json!({"prompt": "Hi", "max_tokens": 90_000, "ignore_eos": true}));
