@@ -37,7 +37,7 @@ fn vllms_names_for_such_files_are_accepted_only_with_them() {
     let server = Server::of(checkpoint("qwen3_moe-awq"), &["--quantization", "awq_marlin"]);
     server.complete(&json!({"prompt": [5, 6], "max_tokens": 2}));
     let error = Server::start(flowrig("serve", fixture("chat-bf16")).args(["-q", "gptq"])).err().unwrap();
-    assert!(error.contains("these weights are floats"), "{error}");
+    assert!(error.contains("is in floats"), "{error}");
     assert!(Server::of(fixture("chat-bf16"), &["-q", "fp8"]).log.contains("fp8 selects eight bits"));
 }
 
