@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -31,6 +32,15 @@ def run(line: str) -> None:
     subprocess.run(line.split(), check=True)
 
 
+def await_link(space: str) -> None:
+    """The kernel marks a new link as up with a delay, and until then MPI passes it over."""
+    for _ in range(100):
+        if " UP " in subprocess.check_output(["ip", "-n", space, "-brief", "link", "show", LINK], text=True):
+            return
+        time.sleep(0.1)
+    sys.exit(f"the link of {space} has not come up")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rate", help="the link's speed in each direction, as tc spells it")
@@ -47,6 +57,8 @@ def main() -> None:
                 run(f"ip -n {space} {change}")
             if options.rate:
                 run(f"tc -n {space} qdisc add dev {LINK} root tbf rate {options.rate} burst 256kb latency 50ms")
+        for space in HOSTS.values():
+            await_link(space)
         shell = Path(stack.enter_context(tempfile.TemporaryDirectory()), "shell")
         shell.write_text(REMOTE_SHELL)
         shell.chmod(0o700)
