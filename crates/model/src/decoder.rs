@@ -9,7 +9,7 @@ use flowrig_profile::Operation;
 use flowrig_scheduler::{Capacity, Executor, ExecutorError, Masks, Outcome, Pick, Query, Span, Step};
 use flowrig_spec::Layout;
 
-use crate::layer::{Buffers, Layer};
+use crate::layer::{Buffers, Heads, Layer};
 use crate::pass::Pass;
 use crate::rotary::Rotary;
 use crate::{Device, Peers, Projection, Tally};
@@ -37,7 +37,6 @@ pub struct Decoder<D: Device> {
     pub(crate) cache: D::Cache,
     pub(crate) cache_bytes: usize,
     pub(crate) all_rows: Buffers<D>,
-    pub(crate) qkv: D::Buffer,
     pub(crate) queried_rows: Buffers<D>,
     pub(crate) logit_rows: usize,
     pub(crate) drawable: usize,
@@ -86,7 +85,7 @@ impl<D: Device> Decoder<D> {
         let preparing = Operation::Embedding.span();
         let rows = spans.iter().map(|span| span.tokens.len()).sum();
         let lanes = self.lanes(spans, rows);
-        let Self { device, layout, peers, all_rows, qkv, .. } = self;
+        let Self { device, layout, peers, all_rows, .. } = self;
         self.rotaries.iter_mut().for_each(|rotary| rotary.update(device, spans, 0..rows));
         if let (None, Some(peers)) = (&self.tables, &mut *peers) {
             peers.receive_stream(&mut all_rows.hidden)?;
@@ -102,7 +101,8 @@ impl<D: Device> Decoder<D> {
             let finishes = index + 1 < self.layers.len() || layout.pipeline > 1;
             for Lane { rows, batches } in &lanes {
                 pass.settle(rows)?;
-                let Pass { device, buffers: Buffers { hidden, attended, .. }, .. } = &mut pass;
+                let Pass { device, buffers: Buffers { hidden, heads, .. }, .. } = &mut pass;
+                let Heads { qkv, attended } = &mut heads[layer.heads];
                 Operation::Qkv.time(|| device.project(&layer.qkv, hidden, qkv, rows.clone()));
                 let (batch, rotations) = (&batches[layer.attention.table], &self.rotaries[layer.rotary].rotations);
                 Operation::Attention
@@ -135,8 +135,8 @@ impl<D: Device> Decoder<D> {
             let (span, own) = (Operation::Logits.span(), 0..rows.len());
             device.select(&all_rows.hidden, rows, &mut queried_rows.hidden);
             if layout.pipeline == 1 {
-                device.select(&all_rows.attended, rows, &mut queried_rows.attended);
                 let last = self.layers.last().expect("a model has a layer");
+                device.select(&all_rows.heads[last.heads].attended, rows, &mut queried_rows.heads[last.heads].attended);
                 let mut pass = Pass::new(device, queried_rows, partners(peers, *layout));
                 pass.add_attended(last, &own)?;
                 pass.feed_forward(last, &own)?;

@@ -9,12 +9,19 @@ use crate::{Attention, Device, Mixed, Projection};
 /// Activations, for some number of rows.
 pub(crate) struct Buffers<D: Device> {
     pub hidden: D::Buffer,
-    pub attended: D::Buffer,
+    /// For each number of heads, which in a shard may differ from layer to layer.
+    pub heads: Vec<Heads<D>>,
     /// The others have no rows unless a layer needs them.
     pub gated: D::Buffer,
     pub unnormalised: D::Buffer,
     pub router_scores: D::Buffer,
     pub expert_inner: D::Buffer,
+}
+
+/// What goes into attention, and what comes out.
+pub(crate) struct Heads<D: Device> {
+    pub qkv: D::Buffer,
+    pub attended: D::Buffer,
 }
 
 /// A projection onto the residual stream, with the norm after it, if any.
@@ -47,6 +54,8 @@ pub(crate) struct Layer<D: Device> {
     pub qkv: Projection<D>,
     /// An index into `Decoder::rotaries`.
     pub rotary: usize,
+    /// An index into `Buffers::heads`.
+    pub heads: usize,
     pub attention: Attention<D>,
     pub attention_output: Addition<D>,
     pub feed_forward: FeedForward<D>,
@@ -54,7 +63,8 @@ pub(crate) struct Layer<D: Device> {
 
 impl<D: Device> Layer<D> {
     pub fn add_attended(&self, device: &mut D, buffers: &mut Buffers<D>, rows: Range<usize>) {
-        self.attention_output.add(device, &buffers.attended, &mut buffers.unnormalised, &mut buffers.hidden, rows);
+        let Buffers { hidden, heads, unnormalised, .. } = buffers;
+        self.attention_output.add(device, &heads[self.heads].attended, unnormalised, hidden, rows);
     }
 
     pub fn feed_forward(&self, device: &mut D, buffers: &mut Buffers<D>, rows: Range<usize>) {

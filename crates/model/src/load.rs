@@ -3,6 +3,7 @@
 //! Two of a spec's scales cost nothing when the model runs. The residual stream is held divided by `residual_scale`,
 //! which only its norms could notice, and only through their epsilon. `logit_scale` goes into the last norm's gains.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use flowrig_checkpoint::Tensor;
@@ -12,7 +13,7 @@ use flowrig_spec::{LayerSpec, Layout, ModelSpec, Shard};
 
 use crate::decoder::Tables;
 use crate::groups::Groups;
-use crate::layer::{Addition, Buffers, FeedForward, Layer};
+use crate::layer::{Addition, Buffers, FeedForward, Heads, Layer};
 use crate::rotary::Rotary;
 use crate::weights::LayerWeights;
 use crate::{Attention, CacheSettings, Decoder, Device, LinearWeights, Peers, Projection, Tally, Weights};
@@ -34,7 +35,7 @@ pub struct Settings {
 pub enum LoadError {
     #[error("a KV cache of {max_bytes} bytes holds no token; raise --kv-cache-memory-bytes to at least {needed}")]
     CacheTooSmall { max_bytes: usize, needed: usize },
-    #[error("the model could not be loaded: {0}")]
+    #[error("the model could not be loaded")]
     Device(#[from] io::Error),
 }
 
@@ -140,6 +141,7 @@ impl<'a, D: Device> Loader<'a, D> {
         Ok(Layer {
             qkv: self.projection(&weights.attention_norm, &weights.qkv)?,
             rotary: self.rotary(spec)?,
+            heads: head_widths(&self.spec.layers).range(..head_width(spec)).count(),
             attention,
             attention_output: self.addition(&weights.attention_output, weights.output_norms.map(|[norm, _]| norm))?,
             feed_forward: self.feed_forward(index, weights)?,
@@ -155,9 +157,13 @@ impl<'a, D: Device> Loader<'a, D> {
             let (rows, columns) = shape.unwrap_or((0, 1));
             self.device.buffer(rows, columns)
         };
+        let heads = head_widths(layers).into_iter().map(|(queries, keys)| {
+            Ok(Heads { qkv: buffer(Some((rows, queries + 2 * keys)))?, attended: buffer(Some((rows, queries)))? })
+        });
+        let heads = heads.collect::<io::Result<_>>()?;
         Ok(Buffers {
             hidden: buffer(Some((rows, hidden_size)))?,
-            attended: buffer(Some((rows, layers[0].attention.query_size())))?,
+            heads,
             gated: buffer(dense.map(|spec| (rows, spec.size)))?,
             unnormalised: buffer(layers.iter().any(|layer| layer.output_norms).then_some((rows, hidden_size)))?,
             router_scores: buffer(routed.map(|(_, routing)| (rows, routing.experts)))?,
@@ -187,7 +193,7 @@ impl<'a, D: Device> Loader<'a, D> {
         let layer = |(index, weights)| self.layer(index, of_layer[first_layer + index], weights);
         let layers = weights.layers.iter().enumerate().map(layer).collect::<io::Result<Vec<_>>>()?;
         let logit_rows = rows.min(self.device.max_logit_rows(spec.vocab_size));
-        let (all_rows, qkv) = (self.buffers(rows)?, self.device.buffer(rows, weights.layers[0].qkv.outputs)?);
+        let all_rows = self.buffers(rows)?;
         let tables = (first_layer == 0).then(|| self.tables(weights, logit_rows)).transpose()?;
         let queried_rows = self.buffers(logit_rows)?;
 
@@ -218,7 +224,6 @@ impl<'a, D: Device> Loader<'a, D> {
             cache,
             cache_bytes: blocks * block_bytes,
             all_rows,
-            qkv,
             queried_rows,
             logit_rows,
             drawable: self.settings.tokenizer_len.min(spec.vocab_size),
@@ -226,4 +231,12 @@ impl<'a, D: Device> Loader<'a, D> {
             submitted: Default::default(),
         })
     }
+}
+
+fn head_width(layer: &LayerSpec) -> (usize, usize) {
+    (layer.attention.query_size(), layer.attention.kv_size())
+}
+
+fn head_widths(layers: &[LayerSpec]) -> BTreeSet<(usize, usize)> {
+    layers.iter().map(head_width).collect()
 }

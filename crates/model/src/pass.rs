@@ -55,7 +55,7 @@ impl<'a, D: Device> Pass<'a, D> {
             return Ok(());
         };
         let (Addition { projection, norm }, mut term) = (&layer.attention_output, peers.term(self.device)?);
-        self.device.project(projection, &self.buffers.attended, &mut term, rows.clone());
+        self.device.project(projection, &self.buffers.heads[layer.heads].attended, &mut term, rows.clone());
         let is_spread = matches!(layer.feed_forward, FeedForward::Routed { is_spread: true, .. });
         self.open.push_back((rows.clone(), norm.as_ref()));
         peers.start_sum(self.device, term, rows.clone(), if is_spread { Reach::Shares } else { Reach::All })

@@ -8,7 +8,7 @@ use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::{BlockTable, RequestId, Span};
 use flowrig_spec::AttentionSpec;
 
-use crate::layer::{Buffers, FeedForward, Layer};
+use crate::layer::{Buffers, FeedForward, Heads, Layer};
 use crate::load::Loader;
 use crate::{CacheSettings, Device, Settings, Weights};
 
@@ -26,7 +26,6 @@ pub struct Walk<'a, D: Readable> {
     /// For each token, the residual stream before the part of the layer that comes next.
     stream: Vec<f32>,
     buffers: Buffers<D>,
-    qkv: D::Buffer,
     normalised: D::Buffer,
     index: usize,
     /// From its attention until it is finished.
@@ -49,14 +48,13 @@ impl<'a, D: Readable> Walk<'a, D> {
             loader.device.embed(&table, text, spec.embedding_scale / spec.residual_scale, &mut buffers.hidden, 0);
             (0..text.len()).for_each(|row| stream.extend(D::row(&buffers.hidden, row)));
         }
-        let qkv = loader.device.buffer(rows, weights.layers[0].qkv.outputs)?;
         let normalised = loader.device.buffer(rows, spec.hidden_size)?;
-        Ok(Self { loader, weights, texts, stream, buffers, qkv, normalised, index: 0, layer: None })
+        Ok(Self { loader, weights, texts, stream, buffers, normalised, index: 0, layer: None })
     }
 
     /// Loads the next layer and runs its attention. For each token, `show` gets the inputs of its two linear layers.
     pub fn attend(&mut self, mut show: impl FnMut(&[f32], &[f32])) -> io::Result<&'a AttentionSpec> {
-        let Self { loader, buffers, qkv, normalised, .. } = self;
+        let Self { loader, buffers, normalised, .. } = self;
         let mut layer = loader.layer(self.index, 0, &self.weights.layers[self.index])?;
         layer.attention.layer = 0;
         let Loader { device, spec, settings, rotaries, .. } = loader;
@@ -69,11 +67,12 @@ impl<'a, D: Readable> Walk<'a, D> {
             let spans = [Span { request: RequestId(0), start: 0, tokens: text.clone(), tables, queries: Vec::new() }];
             device.write(stream, &mut buffers.hidden, rows.clone());
             normalise(device, layer.qkv.norm.as_ref(), &buffers.hidden, normalised, stream.len(), text.len());
+            let Heads { qkv, attended } = &mut buffers.heads[layer.heads];
             device.project(&layer.qkv, &buffers.hidden, qkv, rows.clone());
             rotary.update(device, &spans, rows.clone());
             let batch = device.batch(BLOCK_SIZE, 0, &spans, 0);
-            device.attend(&batch, &mut cache, &layer.attention, qkv, &rotary.rotations, &mut buffers.attended);
-            rows.clone().for_each(|row| show(D::row(normalised, row), D::row(&buffers.attended, row)));
+            device.attend(&batch, &mut cache, &layer.attention, qkv, &rotary.rotations, attended);
+            rows.clone().for_each(|row| show(D::row(normalised, row), D::row(attended, row)));
             layer.add_attended(device, buffers, rows);
             read::<D>(&buffers.hidden, stream, spec.hidden_size);
         }

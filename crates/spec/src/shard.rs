@@ -28,7 +28,7 @@ impl Layout {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{flag} is {asked}, but the model has only {limit} {things}; use at most that")]
+#[error("{flag} is {asked}, but the model's number of {things} is {limit}; use at most that")]
 pub struct TooManyRanks {
     flag: &'static str,
     asked: usize,
@@ -63,8 +63,9 @@ impl Shard {
 
 impl fmt::Display for Shard {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let span = |range: &Range<usize>| format!("{} to {}", range.start, range.end - 1);
-        write!(f, "rank {}: layers {}, heads {}", self.rank(), span(&self.layers), span(&self.cuts[0].heads))?;
+        let (Range { start, end }, heads) = (&self.layers, self.cuts.iter().map(|cut| cut.heads.len()).sum::<usize>());
+        let mean_heads = (10.0 * heads as f64 / self.cuts.len() as f64).round() / 10.0;
+        write!(f, "rank {}: layers {start} to {}, {mean_heads} heads a layer", self.rank(), end - 1)?;
         match self.cuts.iter().find_map(|cut| cut.owners.as_ref()) {
             Some(owners) => {
                 write!(f, ", {} of {} experts", owners.iter().filter(|&&part| part == self.part).count(), owners.len())
@@ -97,7 +98,8 @@ impl ModelSpec {
         let (layers, mut spec) = (self.stages(layout.pipeline).swap_remove(stage), self.clone());
         spec.layers = self.layers[layers.clone()].to_vec();
         let cut = |(index, LayerSpec { attention, feed_forward, .. }): (usize, &mut LayerSpec)| {
-            let (heads, kv_heads) = cut_heads(attention, part, parts);
+            // Parts take turns at the spare heads, which evens out their KV. In two lanes it evens out their time too.
+            let (heads, kv_heads) = cut_heads(attention, (part + index) % parts, parts);
             let owners = feed_forward.routing.filter(|_| layout.spreads_experts).map(|routing| match counts {
                 Some(counts) => place(&counts[index], parts),
                 None => {
@@ -235,7 +237,14 @@ mod tests {
             assert_eq!(ends, [15, 2560, 49152]);
         }
         let error = model().shard(Layout { tensor: 16, ..Layout::ALONE }, 0, None).unwrap_err();
-        assert!(error.to_string().contains("only 15 attention heads"), "{error}");
+        assert!(error.to_string().contains("attention heads is 15"), "{error}");
+    }
+
+    #[test]
+    fn parts_take_turns_at_a_spare_kv_head() {
+        let shard = |rank| model().shard(Layout { tensor: 2, ..Layout::ALONE }, rank, None).unwrap();
+        assert_eq!([0, 1].map(|rank| shard(rank).spec.kv_size()), [model().kv_size() / 2; 2]);
+        assert_eq!(shard(1).to_string(), "rank 1: layers 0 to 31, 7.5 heads a layer");
     }
 
     #[test]
