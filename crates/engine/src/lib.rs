@@ -74,9 +74,9 @@ impl Engine {
         let ((commands, inbox), (status_sender, status)) = (mpsc::channel(), watch::channel(Status::default()));
         let (limits, workers) = (scheduler.limits(), guides::Workers::start(&commands)?);
         std::thread::Builder::new().name("flowrig-engine".into()).spawn(move || {
-            if let Err(error) =
-                run::Loop::new(scheduler, speculator, bounds, inbox, status_sender, workers).run(executor)
-            {
+            // Its end wakes those who may end the process, so the cause is logged first.
+            let mut steps = run::Loop::new(scheduler, speculator, bounds, inbox, status_sender, workers);
+            if let Err(error) = steps.run(executor) {
                 tracing::error!("the engine has stopped: {error}");
             }
         })?;

@@ -66,7 +66,7 @@ impl Loop {
         Self { status, scheduler, speculator, bounds, times, commands, entries, workers, is_stopping: false }
     }
 
-    pub fn run(mut self, mut executor: Box<dyn Executor>) -> Result<(), ExecutorError> {
+    pub fn run(&mut self, mut executor: Box<dyn Executor>) -> Result<(), ExecutorError> {
         let (mut in_flight, max_in_flight) = (VecDeque::new(), executor.capacity().steps_in_flight);
         let mut last_end = Instant::now();
         while !self.is_stopping {

@@ -66,7 +66,7 @@ impl Launch {
         let has_experts = files.spec.layers.iter().any(|layer| layer.feed_forward.routing.is_some());
         let is_spread = self.group.as_ref().is_some_and(|group| layout(options, group).spreads_experts);
         if options.ranks.enable_expert_parallel && !(has_experts && is_spread) {
-            info!("--enable-expert-parallel has no effect without experts and several ranks in a stage");
+            info!("--enable-expert-parallel has nothing to spread: that needs experts, and several ranks in a stage");
         }
         let counts = options.ranks.expert_counts.as_ref().map(|path| counts::read(path, &files.spec)).transpose()?;
         let Some(group) = &self.group else { return Ok(None) };
@@ -95,7 +95,7 @@ impl Launch {
 }
 
 fn asking_for(ranks: usize) -> String {
-    format!("--tensor-parallel-size times --pipeline-parallel-size asks for {ranks} ranks")
+    format!("the tensor-parallel size times the pipeline-parallel size asks for {ranks} ranks")
 }
 
 fn layout(options: &ModelOptions, group: &Group) -> Layout {
