@@ -20,8 +20,9 @@ pub(crate) use transfer::Transfer;
 
 use crate::launcher;
 
-/// Longer than most waits within a step. After it, a rank sleeps for this part of the time that it has waited.
+/// Longer than most gaps between steps.
 const SPIN: Duration = Duration::from_millis(2);
+/// After spinning, a rank sleeps for this part of the time that it has waited.
 const WAIT_PER_SLEEP: u32 = 32;
 const MAX_SLEEP: Duration = Duration::from_millis(10);
 
@@ -112,7 +113,15 @@ impl World {
     }
 
     /// Polls until there is a result. `poll` gets the time so far.
-    pub(crate) fn wait<T>(&self, mut poll: impl FnMut(Duration) -> io::Result<Option<T>>) -> io::Result<T> {
+    pub(crate) fn wait<T>(&self, poll: impl FnMut(Duration) -> io::Result<Option<T>>) -> io::Result<T> {
+        self.wait_spinning(SPIN, poll)
+    }
+
+    fn wait_spinning<T>(
+        &self,
+        spin: Duration,
+        mut poll: impl FnMut(Duration) -> io::Result<Option<T>>,
+    ) -> io::Result<T> {
         let start = Instant::now();
         loop {
             let waited = start.elapsed();
@@ -120,7 +129,7 @@ impl World {
                 return Ok(result);
             } else if let Some(reason) = self.failure() {
                 return Err(io::Error::other(reason));
-            } else if waited < SPIN {
+            } else if waited < spin {
                 std::thread::yield_now();
             } else {
                 std::thread::sleep(MAX_SLEEP.min(waited / WAIT_PER_SLEEP));

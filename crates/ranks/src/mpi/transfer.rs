@@ -6,12 +6,16 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use bytemuck::Pod;
 use flowrig_kernels::Matrix;
 
 use super::abi::{BYTE, COMM_WORLD, Calls, Count, Handle, Status};
 use super::{Tag, World};
+
+/// Each poll moves only a piece of a large message, so a rank that slept between polls would slow it down.
+const SPIN: Duration = Duration::from_millis(500);
 
 /// # Safety
 /// The bytes stay where they are when the value moves, and may hold anything.
@@ -147,7 +151,7 @@ impl<M: Memory> Transfer<M> {
     /// With the bytes of each received message.
     pub fn finish_with_lens(mut self) -> io::Result<(M, Vec<usize>)> {
         let world = Arc::clone(&self.world);
-        world.wait(|waited| match self.is_done()? {
+        world.wait_spinning(SPIN, |waited| match self.is_done()? {
             false if waited > world.step_timeout => Err(world.fail(format!(
                 "rank {} seems to hang: a step has waited {waited:.1?} for it, which is over --step-timeout",
                 self.open[0].peer
