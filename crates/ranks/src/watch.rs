@@ -18,9 +18,6 @@ use crate::{Count, World};
 
 const BEAT: Duration = Duration::from_millis(500);
 const TICK: Duration = Duration::from_millis(100);
-/// Large messages move only while both ranks call MPI. For this long after one, it is called this often.
-const BUSY: Duration = Duration::from_secs(2);
-const BUSY_TICK: Duration = Duration::from_millis(1);
 /// For rank 0 to end its requests with an error. The others wait twice as long for it to end the group.
 const FAREWELL: Duration = Duration::from_secs(3);
 
@@ -82,8 +79,7 @@ impl Watch {
 
     fn beat(&self) -> io::Result<()> {
         let (world, mut outbox, mut open) = (&self.world, Outbox::new(&self.world, Tag::Beat), self.partners().count());
-        let (mut due, mut busy_until, mut sent_bytes) = (Instant::now(), Instant::now(), 0);
-        let (mut is_last, mut wants_stop) = (false, false);
+        let (mut due, mut is_last, mut wants_stop) = (Instant::now(), false, false);
         while open > 0 || !is_last {
             if !is_last && (Instant::now() >= due || self.is_closing.load(Relaxed)) {
                 (due, is_last) = (Instant::now() + BEAT, self.is_closing.load(Relaxed));
@@ -102,10 +98,7 @@ impl Watch {
                 self.counts()[rank] = beat.counts;
                 open -= usize::from(beat.is_last);
             }
-            if std::mem::replace(&mut sent_bytes, world.sent_bytes()) != sent_bytes {
-                busy_until = Instant::now() + BUSY;
-            }
-            sleep(if Instant::now() < busy_until { BUSY_TICK } else { TICK });
+            sleep(TICK);
         }
         outbox.flush()
     }
