@@ -95,7 +95,7 @@ impl Launch {
 }
 
 fn asking_for(ranks: usize) -> String {
-    format!("the tensor-parallel size times the pipeline-parallel size asks for {ranks} ranks")
+    format!("--tensor-parallel-size, or its default, times --pipeline-parallel-size asks for {ranks} ranks")
 }
 
 fn layout(options: &ModelOptions, group: &Group) -> Layout {
