@@ -103,7 +103,7 @@ impl World {
         self.failure.get().map(String::as_str)
     }
 
-    /// Of activations, since the start.
+    /// Since the start.
     pub fn sent_bytes(&self) -> u64 {
         self.sent_bytes.load(Relaxed)
     }

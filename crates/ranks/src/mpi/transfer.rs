@@ -15,7 +15,7 @@ use super::abi::{BYTE, COMM_WORLD, Calls, Count, Handle, Status};
 use super::{Tag, World};
 
 /// Each poll moves only a piece of a large message, so a rank that slept between polls would slow it down.
-const SPIN: Duration = Duration::from_millis(500);
+const TRANSFER_SPIN: Duration = Duration::from_millis(500);
 
 /// # Safety
 /// The bytes stay where they are when the value moves, and may hold anything.
@@ -117,7 +117,7 @@ impl<M: Memory> Transfer<M> {
             // SAFETY: a request keeps its type alive.
             world.call(|mpi| unsafe { (mpi.free_type)(&mut kind) })?;
         }
-        if !is_receive && self.tag != Tag::Beat {
+        if !is_receive {
             world.sent_bytes.fetch_add(bytes as u64, Relaxed);
         }
         Ok(())
@@ -151,7 +151,7 @@ impl<M: Memory> Transfer<M> {
     /// With the bytes of each received message.
     pub fn finish_with_lens(mut self) -> io::Result<(M, Vec<usize>)> {
         let world = Arc::clone(&self.world);
-        world.wait_spinning(SPIN, |waited| match self.is_done()? {
+        world.wait_spinning(TRANSFER_SPIN, |waited| match self.is_done()? {
             false if waited > world.step_timeout => Err(world.fail(format!(
                 "rank {} seems to hang: a step has waited {waited:.1?} for it, which is over --step-timeout",
                 self.open[0].peer
