@@ -17,7 +17,7 @@ use flowrig_model::{
     Attention, CacheSettings, Device, GatedWeights, LinearWeights, Mixed, Projection, Readable, Rows, Tally,
 };
 use flowrig_quant::WeightFormat;
-use flowrig_scheduler::{NotFinite, Query, Span, Token};
+use flowrig_scheduler::{BlockId, NotFinite, Query, Span, Token};
 use flowrig_spec::{AttentionSpec, ModelSpec, Routing};
 
 pub struct Experts {
@@ -129,6 +129,14 @@ impl Device for Cpu {
         let block_bytes = layout.block_bytes();
         let blocks = (settings.max_bytes / block_bytes).min(settings.max_blocks);
         Ok((self.0.kv_cache(layout, blocks)?, blocks, block_bytes))
+    }
+
+    fn read_blocks(&mut self, cache: &KvCache, blocks: &[BlockId]) -> io::Result<Vec<u8>> {
+        Ok(Vec::from_iter(blocks.iter().map(|&block| cache.block(block as usize))).concat())
+    }
+
+    fn write_block(&mut self, cache: &mut KvCache, block: BlockId, bytes: &[u8]) {
+        cache.block_mut(block as usize).copy_from_slice(bytes);
     }
 
     /// Enough to be bound by arithmetic, and little memory.

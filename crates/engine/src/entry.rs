@@ -25,6 +25,10 @@ pub(crate) struct Entry {
     pub is_reader_behind: bool,
     /// Such a request joins a step only once its mask is there, so that others do not wait for it.
     pub has_slow_masks: bool,
+    /// It waits for an earlier request to import the prompt that they share.
+    pub is_follower: bool,
+    /// How many of the next requests wait for this one.
+    pub followers: u64,
 }
 
 impl Entry {
@@ -39,7 +43,7 @@ impl Entry {
 
     pub fn pause(&self) -> Option<Pause> {
         let awaits_mask = self.has_slow_masks && self.is_computing();
-        self.is_reader_behind.then_some(Pause::Indefinite).or(awaits_mask.then_some(Pause::Brief))
+        (self.is_reader_behind || self.is_follower).then_some(Pause::Indefinite).or(awaits_mask.then_some(Pause::Brief))
     }
 
     pub fn note(&mut self, id: RequestId, event: &Event, workers: &Workers) {

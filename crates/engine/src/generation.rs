@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
+use bytes::Bytes;
 use flowrig_scheduler::{Event, RequestId};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -12,6 +13,11 @@ use crate::{Command, Remote, Stopped};
 /// Unread events above which requests are paused, and down to which a reader must come to have them resumed.
 const PAUSE_BACKLOG: usize = 2048;
 const RESUME_BACKLOG: usize = PAUSE_BACKLOG / 2;
+
+/// A piece of KV is megabytes, so only a few may be unread.
+fn weight(report: &Result<Report, Failure>) -> usize {
+    if matches!(report, Ok(Report { event: Event::Exported(_), .. })) { RESUME_BACKLOG } else { 1 }
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
@@ -38,7 +44,7 @@ pub(crate) struct Outbox {
 impl Outbox {
     /// Returns whether the reader is too far behind. If so, it sends [`Command::Resume`] when it has caught up.
     pub fn send(&self, report: Result<Report, Failure>) -> bool {
-        let backlog = self.backlog.fetch_add(1, Ordering::Relaxed);
+        let backlog = self.backlog.fetch_add(weight(&report), Ordering::Relaxed);
         // A reader that has left has sent its cancellation.
         self.reports.send(report).ok();
         backlog >= PAUSE_BACKLOG
@@ -65,8 +71,9 @@ impl Generation {
     /// `None` when every request has ended or been cancelled.
     pub async fn next(&mut self) -> Result<Option<Report>, Failure> {
         while self.open > 0 {
-            let report = self.reports.recv().await.ok_or(Stopped)??;
-            if self.backlog.fetch_sub(1, Ordering::Relaxed) == RESUME_BACKLOG {
+            let report = self.reports.recv().await.ok_or(Stopped)?;
+            let (weight, report) = (weight(&report), report?);
+            if (RESUME_BACKLOG..RESUME_BACKLOG + weight).contains(&self.backlog.fetch_sub(weight, Ordering::Relaxed)) {
                 self.remote.send(Command::Resume(self.first_id..self.first_id + self.is_open.len() as u64));
             }
             if self.is_open[report.index] {
@@ -77,6 +84,11 @@ impl Generation {
             }
         }
         Ok(None)
+    }
+
+    /// For a request that has reported [`Event::Importing`].
+    pub fn importer(&self, index: usize) -> Importer {
+        Importer { remote: Arc::clone(&self.remote), id: RequestId(self.first_id + index as u64) }
     }
 
     /// No further event of this request is returned.
@@ -90,6 +102,25 @@ impl Generation {
     fn close(&mut self, index: usize) {
         self.is_open[index] = false;
         self.open -= 1;
+    }
+}
+
+/// Feeds a request its KV. Once this is dropped, the request computes whatever has not come.
+pub struct Importer {
+    remote: Arc<Remote>,
+    id: RequestId,
+}
+
+impl Importer {
+    /// The next whole rows.
+    pub fn push(&self, rows: Bytes) {
+        self.remote.send(Command::Import(self.id, Some(rows)));
+    }
+}
+
+impl Drop for Importer {
+    fn drop(&mut self) {
+        self.remote.send(Command::Import(self.id, None));
     }
 }
 

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use flowrig_scheduler::{Capacity, Config, Executor, Limits, Load, Refusal, Request, Scheduler};
 use flowrig_speculation::{Bounds, Speculator};
-pub use generation::{Failure, Generation, Report};
+pub use generation::{Failure, Generation, Importer, Report};
 pub use guides::Guide;
 use run::Command;
 use tokio::sync::watch;

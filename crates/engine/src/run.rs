@@ -6,8 +6,11 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use flowrig_profile::Operation;
-use flowrig_scheduler::{Executor, ExecutorError, Masks, Request, RequestId, Scheduler, Step, StepTimes, Work};
+use flowrig_scheduler::{
+    Event, Executor, ExecutorError, Masks, Request, RequestId, Scheduler, Step, StepTimes, Transfer, Work,
+};
 use flowrig_speculation::{Bounds, Speculator};
 use tokio::sync::watch;
 
@@ -31,6 +34,8 @@ pub(crate) enum Command {
     /// The reader of these ids has caught up.
     Resume(Range<u64>),
     Masked(Masked),
+    /// `None` ends the import.
+    Import(RequestId, Option<Bytes>),
     Stop,
 }
 
@@ -86,11 +91,10 @@ impl Loop {
                 self.finish_step(&mut *executor, &drawing)?;
                 self.publish(true);
                 let start = submitted_at.max(std::mem::replace(&mut last_end, Instant::now()));
-                if self.speculator.is_some() || self.bounds.time.is_some() {
+                if work.rows > 0 && (self.speculator.is_some() || self.bounds.time.is_some()) {
                     self.times.observe(work, last_end - start);
                 }
-            } else if !self.is_stopping {
-                self.publish(false);
+            } else if !self.is_stopping && !self.publish(false) {
                 drop(turn);
                 self.obey(self.commands.recv()?)?;
             }
@@ -103,7 +107,7 @@ impl Loop {
             return Ok(None);
         };
         self.publish(true);
-        if let Some(speculator) = &mut self.speculator {
+        if let Some(speculator) = self.speculator.as_mut().filter(|_| !step.spans.is_empty()) {
             let (_span, may_guess) = (Operation::Guessing.span(), |id| self.entries[&id].may_guess());
             speculator.extend(&mut step, &mut self.scheduler, &self.times, self.bounds, may_guess)?;
         }
@@ -143,18 +147,8 @@ impl Loop {
 
     fn obey(&mut self, command: Command) -> Result<(), ExecutorError> {
         match command {
-            Command::Add { first_id, requests, guide, outbox } => {
-                for (index, request) in requests.into_iter().enumerate() {
-                    let id = RequestId(first_id + index as u64);
-                    let waiting = |guide| Guidance::Waiting(guide, request.generated.clone());
-                    let guidance = guide.clone().map_or(Guidance::Free, waiting);
-                    let outbox = outbox.clone();
-                    self.entries
-                        .insert(id, Entry { index, outbox, guidance, is_reader_behind: false, has_slow_masks: false });
-                    // `submit` has checked the same limits.
-                    self.scheduler.add(id, request)?;
-                }
-            }
+            Command::Add { first_id, requests, guide, outbox } => self.add(first_id, requests, guide, &outbox)?,
+            Command::Import(id, rows) => self.scheduler.import(id, rows),
             Command::Cancel(id) => self.scheduler.cancel(id),
             Command::Resume(ids) => {
                 ids.for_each(|id| self.change(RequestId(id), |entry| entry.is_reader_behind = false));
@@ -175,6 +169,39 @@ impl Loop {
         Ok(())
     }
 
+    fn add(
+        &mut self,
+        first_id: u64,
+        requests: Vec<Request>,
+        guide: Option<Arc<dyn Guide>>,
+        outbox: &Outbox,
+    ) -> Result<(), ExecutorError> {
+        let shares_import = |first: &Request, next: &Request| {
+            matches!(first.transfer, Transfer::Import { .. }) && first.prompt == next.prompt
+        };
+        let groups = Vec::from_iter(requests.chunk_by(shares_import).map(<[_]>::len));
+        let places = groups.into_iter().flat_map(|len| (0..len).map(move |place| (place, len)));
+        for (index, (request, (place, len))) in requests.into_iter().zip(places).enumerate() {
+            let id = RequestId(first_id + index as u64);
+            let entry = Entry {
+                index,
+                outbox: outbox.clone(),
+                guidance: guide
+                    .clone()
+                    .map_or(Guidance::Free, |guide| Guidance::Waiting(guide, request.generated.clone())),
+                is_reader_behind: false,
+                has_slow_masks: false,
+                is_follower: place > 0,
+                followers: if place == 0 { len as u64 - 1 } else { 0 },
+            };
+            // `submit` has checked the same limits.
+            self.scheduler.add(id, request)?;
+            self.scheduler.set_pause(id, entry.pause());
+            self.entries.insert(id, entry);
+        }
+        Ok(())
+    }
+
     /// Does nothing if the request has ended.
     fn change(&mut self, id: RequestId, change: impl FnOnce(&mut Entry)) {
         if let Some(entry) = self.entries.get_mut(&id) {
@@ -183,7 +210,9 @@ impl Loop {
         }
     }
 
-    fn publish(&mut self, is_busy: bool) {
+    /// Returns whether that has let requests go on.
+    fn publish(&mut self, is_busy: bool) -> bool {
+        let mut has_released = false;
         let (_span, at) = (Operation::Scheduling.span(), Instant::now());
         self.status.send_replace(Status { load: self.scheduler.load(), busy_since: is_busy.then_some(at) });
         let mut events = Vec::from_iter(self.scheduler.take_events()).into_iter().peekable();
@@ -194,6 +223,8 @@ impl Loop {
                 entry.ask_for_masks(id, &[], &self.workers);
             }
             let is_last = event.finish().is_some();
+            let has_its_prompt = matches!(event, Event::Sampled(..) | Event::Finished(_));
+            let followers = if has_its_prompt { std::mem::take(&mut entry.followers) } else { 0 };
             entry.is_reader_behind |= entry.outbox.send(Ok(Report { index: entry.index, event, at }));
             if is_last {
                 self.entries.remove(&id);
@@ -201,6 +232,9 @@ impl Loop {
             } else {
                 self.scheduler.set_pause(id, entry.pause());
             }
+            (1..=followers).for_each(|offset| self.change(RequestId(id.0 + offset), |entry| entry.is_follower = false));
+            has_released |= followers > 0;
         }
+        has_released
     }
 }

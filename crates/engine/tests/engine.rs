@@ -21,6 +21,7 @@ fn capacity() -> Capacity {
     Capacity {
         blocks: 5000,
         block_size: 2,
+        block_bytes: 1,
         windows: vec![None],
         vocab_size: 10,
         max_step_tokens: 4,
@@ -37,7 +38,7 @@ fn outcome(step: &Step) -> Outcome {
         };
         Pick { request, position, token: Ok(Token { id, logprobs: None }) }
     };
-    Outcome { picks: queries.map(pick).collect() }
+    Outcome { picks: queries.map(pick).collect(), ..Outcome::default() }
 }
 
 impl Executor for Shown {

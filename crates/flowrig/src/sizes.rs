@@ -39,6 +39,11 @@ pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a number of seconds")
 }
 
+pub fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    let time = parse_seconds(text).ok().filter(|time| !time.is_zero() && time.as_secs() <= 86_400);
+    time.ok_or("expected a number of seconds above 0, and at most 86400")
+}
+
 pub fn parse_milliseconds(text: &str) -> Result<Duration, &'static str> {
     let time = parse_seconds(text).ok().map(|time| time / 1000);
     time.filter(|time| !time.is_zero()).ok_or("expected a number of milliseconds above 0")

@@ -9,7 +9,7 @@ use std::io;
 use std::ops::Range;
 
 use flowrig_model::{Attention, CacheSettings};
-use flowrig_scheduler::Span;
+use flowrig_scheduler::{BlockId, Span};
 use flowrig_spec::AttentionSpec;
 use serde::Serialize;
 
@@ -53,6 +53,16 @@ pub struct Cache {
     layers: Vec<(Heads, wgpu::Buffer)>,
     blocks: usize,
     block_size: usize,
+}
+
+impl Cache {
+    /// Each layer's buffer, and the words of it that belong to `block`.
+    pub(crate) fn parts(&self, block: BlockId) -> impl Iterator<Item = (&wgpu::Buffer, Range<usize>)> {
+        self.layers.iter().map(move |(shape, buffer)| {
+            let words = self.block_size * shape.cache_bytes_per_token() / 4;
+            (buffer, block as usize * words..(block as usize + 1) * words)
+        })
+    }
 }
 
 /// Valid until the step ends.

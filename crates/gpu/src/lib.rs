@@ -21,7 +21,7 @@ pub use adapter::{Adapter, NoAdapter};
 use attention::Heads;
 use flowrig_model::{Attention, CacheSettings, Device, GatedWeights, LinearWeights, Mixed, Projection, Rows, Tally};
 use flowrig_quant::WeightFormat;
-use flowrig_scheduler::{NotFinite, Query, Span, Token};
+use flowrig_scheduler::{BlockId, NotFinite, Query, Span, Token};
 use flowrig_spec::{ModelSpec, Routing};
 pub use matrix::Matrix;
 use matrix::padded;
@@ -104,6 +104,21 @@ impl Device for Gpu {
             tokens: for_each_row(4)?,
         });
         self.kv_cache(&shapes, settings)
+    }
+
+    fn read_blocks(&mut self, cache: &Self::Cache, blocks: &[BlockId]) -> io::Result<Vec<u8>> {
+        let parts = Vec::from_iter(blocks.iter().flat_map(|&block| cache.parts(block)));
+        Ok(bytemuck::cast_slice(&self.stream.read(&parts)?).to_vec())
+    }
+
+    fn write_block(&mut self, cache: &mut Self::Cache, block: BlockId, mut bytes: &[u8]) {
+        for (buffer, words) in cache.parts(block) {
+            self.stream.write(
+                buffer,
+                4 * words.start,
+                bytes.split_off(..4 * words.len()).expect("it is a whole block"),
+            );
+        }
     }
 
     fn max_logit_rows(&self, vocab_size: usize) -> usize {

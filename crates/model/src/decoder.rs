@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 
 use flowrig_profile::Operation;
-use flowrig_scheduler::{Capacity, Executor, ExecutorError, Masks, Outcome, Pick, Query, Span, Step};
+use flowrig_scheduler::{Capacity, Executor, ExecutorError, Export, Import, Masks, Outcome, Pick, Query, Span, Step};
 use flowrig_spec::Layout;
 
 use crate::layer::{Buffers, Heads, Layer};
@@ -35,13 +35,13 @@ pub struct Decoder<D: Device> {
     pub(crate) tallies: Vec<Tally>,
     pub(crate) rotaries: Vec<Rotary<D>>,
     pub(crate) cache: D::Cache,
-    pub(crate) cache_bytes: usize,
     pub(crate) all_rows: Buffers<D>,
     pub(crate) queried_rows: Buffers<D>,
     pub(crate) logit_rows: usize,
     pub(crate) drawable: usize,
     pub(crate) capacity: Capacity,
-    pub(crate) submitted: VecDeque<Step>,
+    /// Each with what it has exported.
+    pub(crate) submitted: VecDeque<(Step, Outcome)>,
 }
 
 /// Rows that go through the layers together, with a batch for each block table.
@@ -55,7 +55,7 @@ type TakeLogits<'a, D> = dyn FnMut(&mut D, &mut <D as Device>::Buffer, Range<usi
 
 impl<D: Device> Decoder<D> {
     pub fn cache_bytes(&self) -> usize {
-        self.cache_bytes
+        self.capacity.blocks * self.capacity.block_bytes
     }
 
     /// One for each layer with experts.
@@ -153,7 +153,7 @@ impl<D: Device> Decoder<D> {
         device.end_step()
     }
 
-    fn answer_queries(&mut self, spans: &[Span]) -> io::Result<Outcome> {
+    fn answer_queries(&mut self, spans: &[Span]) -> io::Result<Vec<Pick>> {
         let (mut requests, mut queries, mut rows, mut first_row) = (Vec::new(), Vec::<&Query>::new(), Vec::new(), 0);
         for span in spans {
             for query in &span.queries {
@@ -171,7 +171,7 @@ impl<D: Device> Decoder<D> {
         })?;
         let answers = requests.into_iter().zip(queries).zip(tokens);
         let pick = |((request, query), token): ((_, &Query), _)| Pick { request, position: query.position, token };
-        Ok(Outcome { picks: answers.map(pick).collect() })
+        Ok(answers.map(pick).collect())
     }
 }
 
@@ -192,14 +192,28 @@ impl<D: Device> Executor for Decoder<D> {
         if self.submitted.len() == self.capacity.steps_in_flight {
             return Err("too many steps are in flight".into());
         }
-        self.forward(&step.spans)?;
-        self.submitted.push_back(step);
+        if self.peers.is_some() && !(step.imports.is_empty() && step.exports.is_empty()) {
+            return Err("ranks cannot import or export KV".into());
+        }
+        step.imports.iter().for_each(|Import { block, bytes }| self.device.write_block(&mut self.cache, *block, bytes));
+        if !step.spans.is_empty() {
+            self.forward(&step.spans)?;
+        }
+        // Now, since the next step may reuse these blocks.
+        let read =
+            |Export { request, blocks }: &_| Ok((*request, self.device.read_blocks(&self.cache, blocks)?.into()));
+        let exports = step.exports.iter().map(read).collect::<io::Result<_>>()?;
+        self.submitted.push_back((step, Outcome { exports, ..Outcome::default() }));
         Ok(())
     }
 
     fn wait(&mut self, masks: Masks) -> Result<Outcome, ExecutorError> {
-        let mut step = self.submitted.pop_front().ok_or("no step is in flight")?;
+        let (mut step, mut outcome) = self.submitted.pop_front().ok_or("no step is in flight")?;
         step.constrain(masks);
-        Ok(self.answer_queries(&step.spans)?)
+        match step.spans.is_empty() {
+            true => self.device.end_step()?,
+            false => outcome.picks = self.answer_queries(&step.spans)?,
+        }
+        Ok(outcome)
     }
 }

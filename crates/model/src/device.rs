@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use flowrig_quant::{CacheFormat, WeightFormat};
-use flowrig_scheduler::{NotFinite, Query, Span, Token};
+use flowrig_scheduler::{BlockId, NotFinite, Query, Span, Token};
 use flowrig_spec::{AttentionSpec, ModelSpec, Routing};
 
 use crate::{GatedWeights, LinearWeights, Tally};
@@ -89,6 +89,12 @@ pub trait Device: Sized {
         layers: &[&Attention<Self>],
         settings: CacheSettings,
     ) -> io::Result<(Self::Cache, usize, usize)>;
+
+    /// The bytes of `blocks`, one after the other.
+    fn read_blocks(&mut self, cache: &Self::Cache, blocks: &[BlockId]) -> io::Result<Vec<u8>>;
+
+    /// Takes one block's bytes, as a cache with the same layers and settings has given them.
+    fn write_block(&mut self, cache: &mut Self::Cache, block: BlockId, bytes: &[u8]);
 
     /// For how many rows logits are computed at a time.
     fn max_logit_rows(&self, vocab_size: usize) -> usize;

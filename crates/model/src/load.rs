@@ -208,6 +208,7 @@ impl<'a, D: Device> Loader<'a, D> {
         let capacity = Capacity {
             blocks,
             block_size: cache_settings.block_size,
+            block_bytes,
             windows,
             vocab_size: spec.vocab_size,
             max_step_tokens: rows,
@@ -222,7 +223,6 @@ impl<'a, D: Device> Loader<'a, D> {
             tallies: self.tallies,
             rotaries: self.rotaries,
             cache,
-            cache_bytes: blocks * block_bytes,
             all_rows,
             queried_rows,
             logit_rows,

@@ -17,11 +17,11 @@ mod work;
 
 pub use limits::{Limits, Refusal};
 pub use mask::{Mask, Masks};
-pub use request::{Claim, Event, Finish, Logprobs, Request, RequestId, Sampling, Token};
+pub use request::{Claim, Event, Finish, Logprobs, Request, RequestId, Sampling, Token, Transfer};
 pub use scheduler::{Config, GuessCounts, Known, Load, Pause, Scheduler};
 pub use step::{
-    BlockId, BlockTable, Capacity, Draw, Executor, ExecutorError, History, NotFinite, Outcome, Pick, Query, Span, Step,
-    Want,
+    BlockId, BlockTable, Capacity, Draw, Executor, ExecutorError, Export, History, Import, NotFinite, Outcome, Pick,
+    Query, Span, Step, Want,
 };
 pub use times::StepTimes;
 pub use work::Work;

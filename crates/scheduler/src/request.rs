@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use crate::Mask;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -28,6 +30,18 @@ pub struct Request {
     /// Requests share cached blocks only if their salts are equal.
     pub cache_salt: String,
     pub claim: Claim,
+    pub transfer: Transfer,
+}
+
+/// A request's part in split serving.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Transfer {
+    #[default]
+    None,
+    /// If at least this many of its known tokens are not cached when it starts, it waits for their KV.
+    Import { min_tokens: usize },
+    /// It reports the KV of its prompt from the block that holds this position. It must not ask for tokens or scores.
+    Export { start: usize },
 }
 
 /// What decides a request's place in the queue.
@@ -105,6 +119,10 @@ pub struct Logprobs {
 pub enum Event {
     /// The request has left the queue for the first time.
     Started { cached_tokens: usize },
+    /// The request waits for the KV from this position on, until the import is over.
+    Importing { start: usize },
+    /// The next rows of KV.
+    Exported(Bytes),
     /// The next prompt token with its log-probabilities, starting from the second.
     Scored(Token),
     /// The next output token. The last comes with the reason why it is the last.
@@ -119,7 +137,7 @@ impl Event {
         match *self {
             Self::Sampled(_, finish) => finish,
             Self::Finished(finish) => Some(finish),
-            Self::Started { .. } | Self::Scored(_) => None,
+            Self::Started { .. } | Self::Importing { .. } | Self::Exported(_) | Self::Scored(_) => None,
         }
     }
 }

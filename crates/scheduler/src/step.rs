@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use crate::{Mask, Masks, RequestId, Sampling, Token};
 
 pub type BlockId = u32;
@@ -10,10 +12,32 @@ pub type BlockId = u32;
 /// One forward pass. In each layer, all spans write their keys and values before any reads them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Step {
+    /// Written before the pass.
+    pub imports: Vec<Import>,
+    /// May be empty, if the step only moves KV.
     pub spans: Vec<Span>,
+    /// Read after the pass.
+    pub exports: Vec<Export>,
+}
+
+/// A block's contents, as an executor with the same cache layout has exported them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Import {
+    pub block: BlockId,
+    pub bytes: Bytes,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Export {
+    pub request: RequestId,
+    pub blocks: Vec<BlockId>,
 }
 
 impl Step {
+    pub fn is_empty(&self) -> bool {
+        self.imports.is_empty() && self.spans.is_empty() && self.exports.is_empty()
+    }
+
     pub fn token_count(&self) -> usize {
         self.spans.iter().map(|span| span.tokens.len()).sum()
     }
@@ -139,6 +163,8 @@ pub struct History {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Outcome {
     pub picks: Vec<Pick>,
+    /// The blocks of each of its exports, one after the other.
+    pub exports: Vec<(RequestId, Bytes)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -156,12 +182,20 @@ pub struct NotFinite;
 pub struct Capacity {
     pub blocks: usize,
     pub block_size: usize,
+    pub block_bytes: usize,
     /// For each of a sequence's block tables: how many positions its layers see, if not all.
     pub windows: Vec<Option<usize>>,
     pub vocab_size: usize,
     pub max_step_tokens: usize,
     /// How many steps may be submitted before the first is waited for.
     pub steps_in_flight: usize,
+}
+
+impl Capacity {
+    /// Of one block for each table, which is the unit in which KV moves.
+    pub fn row_bytes(&self) -> usize {
+        self.windows.len() * self.block_bytes
+    }
 }
 
 /// The executor cannot go on.

@@ -65,6 +65,15 @@ impl Tables {
         self.0.iter().flat_map(|(_, table)| table.blocks.iter().copied())
     }
 
+    pub fn has_window(&self) -> bool {
+        self.0.iter().any(|(reach, _)| reach.window.is_some())
+    }
+
+    /// Each table's block with this index in the sequence.
+    pub fn row(&self, index: usize) -> impl Iterator<Item = BlockId> {
+        self.0.iter().map(move |(_, table)| table.blocks[index - table.first])
+    }
+
     /// The longest prefix, of at most `blocks` blocks, of which the pool has all that the next position sees.
     pub fn find_prefix(&self, pool: &BlockPool, blocks: usize, mut hash: impl FnMut(usize) -> BlockHash) -> Prefix {
         let block_size = self.0[0].0.block_size;
@@ -134,9 +143,7 @@ impl Tables {
     }
 
     pub fn name(&self, block: usize, hash: BlockHash, pool: &mut BlockPool) {
-        for (index, (_, table)) in self.0.iter().enumerate() {
-            pool.name(table.blocks[block - table.first], (hash, index));
-        }
+        self.row(block).enumerate().for_each(|(table, id)| pool.name(id, (hash, table)));
     }
 
     /// The tables as far as they cover the positions before `end`.

@@ -6,19 +6,19 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crate::ApiError;
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Usage {
+pub struct Usage {
     pub choices: usize,
     pub bytes: usize,
 }
 
-pub(crate) struct Admission {
+pub struct Admission {
     limits: Usage,
     /// For each client that has requests in progress.
     clients: Mutex<HashMap<u32, Usage>>,
 }
 
 /// Holds its usage until it is dropped.
-pub(crate) struct Permit {
+pub struct Permit {
     admission: Arc<Admission>,
     client: u32,
     usage: Usage,

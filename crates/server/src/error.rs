@@ -19,7 +19,7 @@ pub struct ApiError {
 }
 
 impl ApiError {
-    pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
+    pub fn new(status: StatusCode, message: impl ToString) -> Self {
         let mut message = message.to_string();
         if message.len() > MAX_MESSAGE_BYTES {
             message.replace_range(message.floor_char_boundary(MAX_MESSAGE_BYTES).., "…");
@@ -32,8 +32,12 @@ impl ApiError {
     }
 
     /// `problem` continues a sentence that begins with the field's name.
-    pub(crate) fn bad_field(field: &'static str, problem: impl std::fmt::Display) -> Self {
+    pub fn bad_field(field: &'static str, problem: impl std::fmt::Display) -> Self {
         Self { field: Some(field), ..Self::bad_request(format!("`{field}` {problem}.")) }
+    }
+
+    pub(crate) fn bad_marks() -> Self {
+        Self::bad_request("The reply to be continued does not fit this request.")
     }
 
     pub(crate) fn internal(message: impl ToString) -> Self {
@@ -41,13 +45,14 @@ impl ApiError {
     }
 
     /// The same request may succeed later, or at another server.
-    pub(crate) fn unavailable(message: impl ToString) -> Self {
+    pub fn unavailable(message: impl ToString) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
     pub(crate) fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "AuthenticationError",
+            StatusCode::FORBIDDEN => "PermissionDeniedError",
             StatusCode::NOT_FOUND => "NotFoundError",
             StatusCode::SERVICE_UNAVAILABLE => "ServiceUnavailableError",
             status if status.is_client_error() => "BadRequestError",

@@ -15,7 +15,7 @@ pub(crate) const MAX_TREE_VALUES: usize = 200_000;
 const VALUE_BYTES: usize = 200;
 
 /// Unknown fields are never parsed, and `null` counts as absent.
-pub(crate) struct Fields<'a>(HashMap<String, &'a RawValue>);
+pub struct Fields<'a>(HashMap<String, &'a RawValue>);
 
 impl<'a> Fields<'a> {
     pub fn parse(json: &'a [u8]) -> Result<Self, ApiError> {

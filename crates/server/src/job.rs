@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use flowrig_engine::Guide;
-use flowrig_scheduler::{Claim, Mask, Request, Sampling};
+use flowrig_scheduler::{Claim, Mask, Request, Sampling, Transfer};
 use flowrig_text::{Calls, Constraint, Matcher, Shape, Stops, Syntax};
 
+use crate::cluster::{Mark, Origin};
 use crate::model::Prompt;
 use crate::{ApiError, ServedModel};
 
@@ -44,6 +45,7 @@ pub struct Job {
     pub(crate) constraint: Option<(&'static str, Constraint)>,
     /// About what its tools and settings take, here and in the reply's writer.
     pub(crate) settings_bytes: usize,
+    pub(crate) origin: Origin,
 }
 
 /// What the engine is given.
@@ -102,6 +104,7 @@ impl Job {
                 prompt_logprobs,
                 cache_salt: self.cache_salt.clone(),
                 claim,
+                transfer: Transfer::None,
             };
             model.limits.check(&request)?;
             if self.min_tokens > request.max_tokens {
@@ -123,6 +126,7 @@ impl Job {
                 });
             }
         }
+        self.apply_origin(model, &mut requests)?;
         let matcher = shape.map(|shape| self.compile(model, shape)).transpose()?;
         let grammar_bytes = matcher.as_ref().map_or(0, |matcher| requests.len() * matcher.memory_bytes());
         if grammar_bytes > MAX_GRAMMAR_BYTES {
@@ -132,8 +136,31 @@ impl Job {
         let bytes = self.settings_bytes
             + grammar_bytes
             + texts
+            + size_of_val(&self.origin.marks[..])
             + (self.choices_per_prompt + 1) * size_of::<u32>() * self.prompt_tokens();
         Ok(Plan { requests, guide: matcher.map(|matcher| Arc::new(Grammar(matcher)) as _), bytes })
+    }
+
+    /// Has each request go on from where another worker has left it, and take its KV from the prefill worker.
+    fn apply_origin(&self, model: &ServedModel, requests: &mut [Request]) -> Result<(), ApiError> {
+        for &Mark(choice, token, halt) in &self.origin.marks {
+            let request = requests.get_mut(choice as usize).ok_or_else(ApiError::bad_marks)?;
+            request.generated.extend(token);
+            // Scores have gone out with a choice's first delta.
+            request.prompt_logprobs = None;
+            if halt.is_some() {
+                request.max_tokens = 0;
+            }
+        }
+        for request in requests {
+            if !request.generated.is_empty() {
+                model.limits.check(request)?;
+            }
+            if let Some(source) = &self.origin.source {
+                request.transfer = source.transfer(request.prompt.len() + request.generated.len());
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn has_grammar(&self) -> bool {

@@ -2,28 +2,30 @@
 //!
 //! This crate knows nothing of tensors. Each API translates its body into one [`Job`], and the job's [`Delta`]s back.
 
-mod admission;
+pub mod admission;
 mod api;
 pub mod batch;
 mod chat;
+pub mod cluster;
 mod defaults;
 mod error;
 mod fields;
 pub mod http;
 mod job;
-mod metrics;
+pub mod metrics;
 mod model;
 mod output;
 mod service;
 pub mod upstream;
 
-pub use api::Route;
+pub use api::{Route, off_thread};
 pub use chat::Chat;
 pub use defaults::GenerationDefaults;
 pub use error::ApiError;
+pub use fields::Fields;
 pub use job::Job;
 pub use model::ServedModel;
-pub use output::{Delta, Ending, Output};
+pub use output::{Delta, Ending, Output, unix_time};
 pub use service::{Caller, Service, ServiceOptions};
 
 /// The log's target for its one line about each request.

@@ -12,11 +12,11 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
 // vLLM's bounds, so that histograms from both kinds of server can be summed.
-const FIRST_TOKEN_SECONDS: &[f64] = &[
+pub const FIRST_TOKEN_SECONDS: &[f64] = &[
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0,
     160.0, 640.0, 2560.0,
 ];
-const TOKEN_SECONDS: &[f64] =
+pub const TOKEN_SECONDS: &[f64] =
     &[0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0];
 const REQUEST_SECONDS: &[f64] = &[
     0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 50.0, 60.0, 120.0, 240.0, 480.0, 960.0,
@@ -46,6 +46,9 @@ pub(crate) struct Metrics {
     total_time: Histogram,
     prompt_sizes: Histogram,
     output_sizes: Histogram,
+    pub imported_tokens: Counter,
+    pub exported_tokens: Counter,
+    pub failed_transfers: Counter,
 }
 
 fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
@@ -71,7 +74,15 @@ impl Metrics {
         let histogram = |all: &mut Registry, name, help, bounds: &[f64]| {
             register(all, name, help, Histogram::new(bounds.iter().copied()))
         };
+        let own = |all: &mut Registry, name, help| {
+            let counter = Counter::default();
+            all.register(format!("flowrig_{name}"), help, counter.clone());
+            counter
+        };
         Self {
+            imported_tokens: own(all, "kv_imported_tokens", "Tokens whose KV has come from a prefill worker"),
+            exported_tokens: own(all, "kv_exported_tokens", "Tokens whose KV was sent to a decode worker"),
+            failed_transfers: own(all, "kv_failed_transfers", "Transfers of KV that did not reach their end"),
             waiting: register(all, "num_requests_waiting", "Requests in the queue", Gauge::default()),
             running: register(all, "num_requests_running", "Requests that hold KV blocks", Gauge::default()),
             cache_usage: register(all, "kv_cache_usage_perc", "KV blocks held by requests, 0 to 1", Gauge::default()),
@@ -136,8 +147,9 @@ impl Timeline {
         Self { arrived, started, first_token: None, last_token, prompt_tokens, tokens: 0, has_ended: false }
     }
 
-    pub fn tokens(&self) -> usize {
-        self.tokens
+    /// For a choice that has ended on another worker, and was counted there.
+    pub fn disown(&mut self) {
+        self.has_ended = true;
     }
 
     pub fn time_to_first_token(&self) -> Option<Duration> {

@@ -1,13 +1,17 @@
 //! A running job's output as text. Nothing here knows a wire format.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use flowrig_engine::{Generation, Report};
 use flowrig_scheduler::{Event, Finish, Token};
 use flowrig_text::{OutputText, Part, Parts, ReplyParser};
+use tokio::task::JoinSet;
 
 use crate::admission::Permit;
+use crate::cluster::{Halt, Mark};
 use crate::metrics::Timeline;
 use crate::model::Prompt;
 use crate::{ApiError, Caller, Job, REQUEST_LOG, ServedModel, Service};
@@ -34,6 +38,30 @@ pub struct Delta {
     /// In the first delta of a job that echoes or scores its prompt.
     pub(crate) prompt: Vec<Token>,
     pub(crate) tokens: Vec<Token>,
+    /// What another worker needs to make this delta again.
+    pub(crate) mark: Mark,
+}
+
+/// The sum of each choice's deltas.
+#[derive(Default)]
+pub(crate) struct Gathered(BTreeMap<usize, Delta>);
+
+impl Gathered {
+    pub fn add(&mut self, delta: Delta) {
+        match self.0.entry(delta.choice) {
+            Entry::Vacant(entry) => drop(entry.insert(delta)),
+            Entry::Occupied(entry) => {
+                let whole = entry.into_mut();
+                whole.parts.append(delta.parts);
+                whole.tokens.extend(delta.tokens);
+                whole.ending = delta.ending;
+            }
+        }
+    }
+
+    pub fn into_choices(self) -> Vec<Delta> {
+        self.0.into_values().collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -50,6 +78,8 @@ struct Choice {
     parser: ReplyParser,
     scored: Vec<Token>,
     timeline: Timeline,
+    has_begun: bool,
+    has_ended: bool,
 }
 
 /// A running job, which is cancelled when this is dropped.
@@ -61,13 +91,14 @@ pub struct Output {
     /// For the log.
     outcome: &'static str,
     _permit: Permit,
+    imports: JoinSet<()>,
     pub(crate) job: Job,
     pub(crate) usage: Usage,
     pub(crate) id: String,
     pub(crate) created: u64,
 }
 
-pub(crate) fn unix_time() -> u64 {
+pub fn unix_time() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
 }
 
@@ -78,12 +109,16 @@ impl Output {
             parser: ReplyParser::new(Arc::clone(&job.syntax)),
             scored: Vec::new(),
             timeline: Timeline::new(caller.arrived, job.prompts[index / job.choices_per_prompt].tokens.len()),
+            has_begun: false,
+            has_ended: false,
         };
+        let (id, created) = job.origin.name.unwrap_or_else(|| (rand::random(), unix_time()));
         Self {
             choices: (0..job.prompts.len() * job.choices_per_prompt).map(choice).collect(),
             usage: Usage { prompt: job.prompt_tokens(), ..Usage::default() },
-            id: format!("{:032x}", rand::random::<u128>()),
-            created: unix_time(),
+            id: format!("{id:032x}"),
+            created,
+            imports: JoinSet::new(),
             outcome: "abandoned",
             _permit: permit,
             service,
@@ -124,54 +159,91 @@ impl Output {
                     self.choices[index].timeline.start(&self.service.metrics, at);
                     // A prompt is counted once, however many choices it has.
                     if index % self.job.choices_per_prompt == 0 {
-                        self.usage.cached += cached_tokens;
-                        self.service.metrics.count_prompt(self.prompt(index).tokens.len(), cached_tokens);
+                        let len = self.prompt(index).tokens.len();
+                        self.usage.cached += cached_tokens.min(len);
+                        self.service.metrics.count_prompt(len, cached_tokens.min(len));
                     }
                 }
+                Event::Importing { start } => self.import(index, start),
+                Event::Exported(_) => {}
                 Event::Scored(token) => self.choices[index].scored.push(token),
-                Event::Sampled(token, finish) => return Ok(Some(self.delta(index, Some(token), finish, at))),
+                Event::Sampled(token, finish) => return Ok(Some(self.timed_delta(index, Some(token), finish, at))),
                 Event::Finished(Finish::NotFinite) => {
                     return Err(ApiError::internal("The model's output is not finite. Its weights may be damaged."));
                 }
-                Event::Finished(finish) => return Ok(Some(self.delta(index, None, Some(finish), at))),
+                Event::Finished(finish) => return Ok(Some(self.timed_delta(index, None, Some(finish), at))),
             }
         }
         Ok(None)
     }
 
-    /// Each choice whole, in order.
-    pub(crate) async fn collect(&mut self) -> Result<Vec<Delta>, ApiError> {
-        let mut choices: Vec<Delta> = self.choices.iter().map(|_| Delta::default()).collect();
-        while let Some(delta) = self.next().await? {
-            let whole = &mut choices[delta.choice];
-            if delta.is_first {
-                *whole = delta;
-            } else {
-                whole.parts.append(delta.parts);
-                whole.tokens.extend(delta.tokens);
-                whole.ending = delta.ending;
-            }
-        }
-        Ok(choices)
+    fn import(&mut self, index: usize, start: usize) {
+        let (job, Some(source)) = (&self.job, &self.job.origin.source) else { return };
+        let generated = job.origin.marks.iter().filter(|mark| mark.0 as usize == index).filter_map(|mark| mark.1);
+        let tokens = self.prompt(index).tokens.iter().copied().chain(generated).collect();
+        let (service, claim) = (Arc::clone(&self.service), self.service.claim(job, self.caller));
+        let importer = self.generation.importer(index);
+        self.imports.spawn(source.import(service, importer, (tokens, start), job.cache_salt.clone(), claim));
     }
 
-    fn delta(&mut self, index: usize, token: Option<Token>, finish: Option<Finish>, at: Instant) -> Delta {
+    /// The delta of one of the origin's marks. All of them come before `next`, in order.
+    pub(crate) fn replay(&mut self, index: usize) -> Result<Delta, ApiError> {
+        let Mark(choice, token, halt) = self.job.origin.marks[index];
+        let choice = choice as usize;
+        if self.choices[choice].has_ended {
+            return Err(ApiError::bad_marks());
+        }
+        let finish = match halt {
+            Some(Halt::StopToken) => Some(Finish::StopToken),
+            Some(Halt::Length) => Some(Finish::Length),
+            Some(Halt::Text) | None => None,
+        };
+        let delta = self.delta(choice, token.map(|id| Token { id, logprobs: None }), finish);
+        if delta.ending.is_some() {
+            self.choices[choice].timeline.disown();
+        }
+        Ok(delta)
+    }
+
+    /// Each choice whole, in order.
+    pub(crate) async fn collect(&mut self) -> Result<Vec<Delta>, ApiError> {
+        let mut gathered = Gathered::default();
+        while let Some(delta) = self.next().await? {
+            gathered.add(delta);
+        }
+        Ok(gathered.into_choices())
+    }
+
+    fn timed_delta(&mut self, index: usize, token: Option<Token>, finish: Option<Finish>, at: Instant) -> Delta {
+        let delta = self.delta(index, token, finish);
+        let (timeline, metrics) = (&mut self.choices[index].timeline, &self.service.metrics);
+        if delta.mark.has_token() {
+            timeline.add_token(metrics, at);
+        }
+        if let Some(ending) = &delta.ending {
+            timeline.end(metrics, if *ending == Ending::Length { "length" } else { "stop" }, at);
+        }
+        delta
+    }
+
+    fn delta(&mut self, index: usize, token: Option<Token>, finish: Option<Finish>) -> Delta {
         let id = token.as_ref().map(|token| token.id);
-        let is_first = self.choices[index].timeline.tokens() == 0;
+        let is_first = !std::mem::replace(&mut self.choices[index].has_begun, true);
         let mut delta = Delta { choice: index, is_first, tokens: Vec::from_iter(token), ..Delta::default() };
         if is_first {
             self.add_prompt(&mut delta);
         }
         self.usage.reasoning += usize::from(id.is_some() && self.choices[index].parser.is_thinking());
         delta.ending = self.write(index, id, finish, &mut delta.parts);
-
-        let (timeline, metrics) = (&mut self.choices[index].timeline, &self.service.metrics);
-        if id.is_some() {
-            self.usage.output += 1;
-            timeline.add_token(metrics, at);
-        }
-        if let Some(ending) = &delta.ending {
-            timeline.end(metrics, if *ending == Ending::Length { "length" } else { "stop" }, at);
+        self.usage.output += usize::from(id.is_some());
+        let halt = match finish {
+            Some(Finish::StopToken) => Some(Halt::StopToken),
+            Some(_) => Some(Halt::Length),
+            None => delta.ending.as_ref().map(|_| Halt::Text),
+        };
+        delta.mark = Mark(index as u32, id, halt);
+        if delta.ending.is_some() {
+            self.choices[index].has_ended = true;
             self.generation.cancel(index);
         }
         delta

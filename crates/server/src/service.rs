@@ -45,8 +45,8 @@ impl Default for ServiceOptions {
 #[derive(Clone, Copy)]
 pub struct Caller {
     /// The index of its API key.
-    pub(crate) client: u32,
-    pub(crate) arrived: Instant,
+    pub client: u32,
+    pub arrived: Instant,
     /// For a job that has none.
     pub(crate) seed: Option<u64>,
 }
@@ -84,12 +84,15 @@ impl Service {
     /// Takes as long as the job's grammar takes to compile.
     pub fn start(self: &Arc<Self>, job: Job, caller: Caller) -> Result<Output, ApiError> {
         let seed = caller.seed.unwrap_or_else(|| self.seeds.lock().unwrap_or_else(PoisonError::into_inner).random());
-        let priority = if self.options.honours_priority { job.priority } else { 0 };
-        let Plan { requests, guide, bytes } =
-            job.plan(&self.model, seed, Claim { client: caller.client, priority, sibling: 0 })?;
+        let Plan { requests, guide, bytes } = job.plan(&self.model, seed, self.claim(&job, caller))?;
         let permit = self.admission.admit(caller.client, Usage { choices: requests.len(), bytes })?;
         let generation = self.engine.submit(requests, guide)?;
         Ok(Output::new(Arc::clone(self), job, caller, generation, permit))
+    }
+
+    pub(crate) fn claim(&self, job: &Job, caller: Caller) -> Claim {
+        let priority = if self.options.honours_priority { job.priority } else { 0 };
+        Claim { client: caller.client, priority, sibling: 0 }
     }
 
     pub(crate) fn health(&self) -> Result<(), ApiError> {

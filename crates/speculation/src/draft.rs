@@ -77,7 +77,7 @@ impl Draft {
                 break;
             }
             let next = |&index: &usize| self.scheduler.guess(requests[index].id, &[round.guesses[index].last()?.token]);
-            step = Step { spans: drafting.iter().filter_map(next).collect() };
+            step = Step { spans: drafting.iter().filter_map(next).collect(), ..Step::default() };
         }
         Ok(round.guesses)
     }

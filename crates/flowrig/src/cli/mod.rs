@@ -3,10 +3,12 @@
 mod batch;
 mod bench;
 mod ignored;
+mod listen;
 mod model;
 mod perplexity;
 mod quantize;
 mod ranks;
+mod route;
 mod serve;
 mod speculation;
 mod text;
@@ -16,11 +18,13 @@ use std::ffi::OsString;
 pub use batch::BatchOptions;
 pub use bench::{BenchOptions, WorkloadName};
 use clap::{Args, Parser};
+pub use listen::ListenOptions;
 pub use model::{CachePrecision, DeviceKind, ModelOptions, Quantization};
 pub use perplexity::PerplexityOptions;
 pub use quantize::QuantizeOptions;
 pub use ranks::RankOptions;
-pub use serve::{Policy, ServeOptions};
+pub use route::{RouteOptions, RoutingPolicy};
+pub use serve::{Policy, Role, ServeOptions};
 pub use speculation::{DraftOptions, Method, Speculation};
 pub use text::TextOptions;
 
@@ -29,6 +33,8 @@ pub use text::TextOptions;
 pub enum Command {
     /// Serve a model over the HTTP APIs of OpenAI and Anthropic
     Serve(ServeOptions),
+    /// Serve the same APIs from a fleet of servers, with cache-aware routing and failover
+    Route(RouteOptions),
     /// Run a file of requests; after an interruption, the same command resumes
     RunBatch(BatchOptions),
     /// Chat with a model in the terminal

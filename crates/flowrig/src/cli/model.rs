@@ -10,6 +10,9 @@ use super::ignored::IgnoredOptions;
 use super::{RankOptions, Speculation, TextOptions};
 use crate::sizes::{count_up_to, parse_gibibytes, parse_milliseconds, parse_size};
 
+/// Attention reads the cache in slabs of this many tokens.
+const BLOCK_MULTIPLE: usize = 16;
+
 /// Written so that clap takes it as one value.
 type Length = std::option::Option<usize>;
 
@@ -109,6 +112,10 @@ impl ModelOptions {
 
     pub fn seed(&self) -> Option<u64> {
         self.seed.map(i64::cast_unsigned)
+    }
+
+    pub fn block_tokens(&self) -> usize {
+        self.block_size.next_multiple_of(BLOCK_MULTIPLE)
     }
 
     pub fn cache_bytes(&self) -> Option<usize> {

@@ -2,60 +2,32 @@
 
 use std::time::Duration;
 
-use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 
-use super::ModelOptions;
-use crate::sizes::{count_up_to, parse_seconds};
-
-/// Written so that clap takes it as one value.
-type List = std::vec::Vec<String>;
+use super::{ListenOptions, ModelOptions};
+use crate::sizes::{count_up_to, parse_seconds, parse_timeout};
 
 #[derive(Args)]
 pub struct ServeOptions {
-    /// The address to listen on; 0.0.0.0 opens the server to the network
-    #[arg(long, default_value = "127.0.0.1")]
-    pub host: String,
-    /// The port to listen on; 0 takes a free one
-    #[arg(long, default_value_t = 8000)]
-    pub port: u16,
-    /// Keys, of which a request needs one; keys that wait get equal shares of the server [env: VLLM_API_KEY]
-    #[arg(long, value_name = "KEY", num_args = 1.., value_parser = NonEmptyStringValueParser::new())]
-    api_key: Vec<String>,
-    /// The most requests that run or wait; more get a 503
-    #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = count_up_to(1 << 30))]
-    pub max_num_queued_reqs: usize,
+    #[command(flatten)]
+    pub listen: ListenOptions,
     /// Whether a request's `priority` counts
     #[arg(long, value_name = "POLICY", default_value = "priority")]
     pub scheduling_policy: Policy,
-    /// How long requests in progress may go on after SIGTERM or Ctrl-C
-    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = parse_seconds)]
-    pub shutdown_timeout: Duration,
     /// /health fails while a step takes longer than this
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = parse_seconds)]
     pub step_timeout: Duration,
-    /// The sites whose pages may call the server, such as '["https://example.com"]' or '*' [default: none]
-    #[arg(long, value_name = "LIST", value_parser = parse_list)]
-    pub allowed_origins: Option<List>,
-    /// The methods that they may use
-    #[arg(long, value_name = "LIST", default_value = "*", value_parser = parse_list)]
-    pub allowed_methods: List,
-    /// The headers that they may send
-    #[arg(long, value_name = "LIST", default_value = "*", value_parser = parse_list)]
-    pub allowed_headers: List,
-    /// Let them send cookies
+    /// This worker's part in split serving behind `flowrig route`; it needs --cluster-secret
     #[arg(long)]
-    pub allow_credentials: bool,
+    pub role: Option<Role>,
+    /// A decode worker computes a prompt itself if fewer of its tokens than this are uncached
+    #[arg(long, value_name = "TOKENS", default_value_t = 128, value_parser = count_up_to(1 << 30))]
+    pub split_min_tokens: usize,
+    /// A transfer of KV is given up when its other end is silent for this long
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = parse_timeout)]
+    pub kv_transfer_timeout: Duration,
     #[command(flatten)]
     pub model: ModelOptions,
-}
-
-impl ServeOptions {
-    /// As in vLLM, an empty variable sets no key.
-    pub fn keys(&self) -> Vec<String> {
-        let variable = std::env::var_os("VLLM_API_KEY").filter(|key| !key.is_empty() && self.api_key.is_empty());
-        self.api_key.iter().cloned().chain(variable.map(|key| key.to_string_lossy().into())).collect()
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -66,11 +38,10 @@ pub enum Policy {
     Fcfs,
 }
 
-/// In JSON, as vLLM wants it, or with commas.
-fn parse_list(text: &str) -> Result<List, String> {
-    if text.trim_start().starts_with('[') {
-        serde_json::from_str(text).map_err(|error| format!("expected a JSON list of strings ({error})"))
-    } else {
-        Ok(text.split(',').map(|item| item.trim().into()).collect())
-    }
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Role {
+    /// It computes long prompts for decode workers
+    Prefill,
+    /// It generates, and takes the KV of long prompts from a prefill worker
+    Decode,
 }

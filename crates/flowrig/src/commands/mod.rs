@@ -3,9 +3,11 @@
 mod batch;
 mod bench;
 mod chat;
+mod listen;
 mod log;
 mod perplexity;
 mod quantize;
+mod route;
 mod serve;
 
 use std::io::Write;
@@ -46,11 +48,13 @@ fn read_prose(path: &Path) -> Result<String> {
 
 fn run(command: Command, launch: &mut Launch) -> Result<()> {
     let level = if matches!(command, Command::Chat(_)) { LevelFilter::WARN } else { LevelFilter::INFO };
-    let _log = log::start(level, matches!(command, Command::Serve(_)))?;
+    let _log = log::start(level, matches!(command, Command::Serve(_) | Command::Route(_)))?;
     match command {
         Command::Serve(options) => {
+            serve::check(&options)?;
             launch.run(&options.model, options.step_timeout, true, |launch| serve::run(&options, launch))
         }
+        Command::Route(options) => route::run(&options),
         Command::RunBatch(options) if options.dry_run || options.url.is_some() => batch::run(&options, None),
         Command::RunBatch(options) => {
             launch.run(&options.model, STEP_TIMEOUT, false, |launch| batch::run(&options, Some(launch)))
@@ -78,10 +82,14 @@ fn compilers() -> usize {
 }
 
 fn network_runtime() -> Result<Runtime> {
+    runtime_with(machine::threads().div_ceil(CORES_PER_IO_THREAD))
+}
+
+fn runtime_with(threads: usize) -> Result<Runtime> {
     // The usual soft limit of 1,024 files would also be the limit on connections.
     rlimit::increase_nofile_limit(1 << 20).ok();
     Ok(tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(machine::threads().div_ceil(CORES_PER_IO_THREAD))
+        .worker_threads(threads)
         .max_blocking_threads(2 * compilers())
         .enable_all()
         .build()?)

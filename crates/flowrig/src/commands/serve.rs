@@ -1,57 +1,68 @@
 //! `flowrig serve`
 
-use std::io::ErrorKind;
-use std::net::{SocketAddr, ToSocketAddrs};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use flowrig_server::http::{self, Cors, Keys};
-use flowrig_server::{Chat, ServedModel, ServiceOptions};
+use anyhow::{Context, Result, ensure};
+use flowrig_server::cluster::{self, Split, SplitOptions};
+use flowrig_server::{Chat, ServedModel, ServiceOptions, http};
 use futures_util::{Stream, StreamExt, stream};
 use serde_json::json;
-use tokio::net::TcpSocket;
 use tracing::{info, warn};
 
-use crate::cli::{Policy, ServeOptions};
-use crate::load::{Launch, load};
+use super::listen::{MAX_QUEUED_BYTES, Port, stop_signals};
+use crate::cli::{Policy, Role, ServeOptions};
+use crate::load::{Hardware, Launch, SmallFiles, choose_hardware};
 
-/// Connections that may wait to be accepted. The usual 128 would make a burst of clients retry for seconds.
-const BACKLOG: u32 = 4096;
-const MAX_QUEUED_BYTES: usize = 2 << 30;
 const RANK_POLL: Duration = Duration::from_millis(200);
+const NEEDS_SECRET: &str =
+    "--role needs --cluster-secret, or FLOWRIG_CLUSTER_SECRET, the same on all workers and routers";
+
+/// What can be refused before ranks meet or anything is downloaded.
+pub fn check(options: &ServeOptions) -> Result<()> {
+    if options.role.is_some() {
+        options.listen.secret()?.context(NEEDS_SECRET)?;
+        let ranks = options.model.ranks.count(flowrig_ranks::launched_ranks().unwrap_or(1));
+        ensure!(ranks == 1, "--role needs a model in one process; KV cannot move between groups of ranks");
+    }
+    Ok(())
+}
 
 pub fn run(options: &ServeOptions, launch: &Launch) -> Result<()> {
-    let start = Instant::now();
-    // Bound before the download, so that a taken port fails at once. Connections are refused until it listens.
-    let socket = bind(&options.host, options.port)?;
-    let cors = |origins: &Vec<_>| {
-        Cors::new(origins, &options.allowed_methods, &options.allowed_headers, options.allow_credentials)
-    };
-    let cors = options.allowed_origins.as_ref().map(cors).transpose().map_err(anyhow::Error::msg)?;
-    let keys = options.keys();
-    let http = http::Options { keys: Keys::new(&keys), cors, drain_timeout: options.shutdown_timeout };
+    let port = Port::bind(&options.listen)?;
     let service = ServiceOptions {
-        max_queued: options.max_num_queued_reqs,
+        max_queued: options.listen.max_num_queued_reqs,
         max_queued_bytes: MAX_QUEUED_BYTES,
         compilers: super::compilers(),
         honours_priority: options.scheduling_policy == Policy::Priority,
         step_timeout: options.step_timeout,
         ..ServiceOptions::default()
     };
-    let service = load(&options.model, Some(launch), service)?;
+    let (hardware, files) = (choose_hardware(&options.model, Some(launch))?, SmallFiles::read(&options.model)?);
+    let split = options.role.map(|role| split(role, options, &hardware, &files)).transpose()?;
+    let service = files.start(&hardware, &options.model, Some(launch), service)?;
     describe_chat(&service.model);
     let runtime = super::network_runtime()?;
     let result = runtime.block_on(async {
-        let listener = socket.listen(BACKLOG).map_err(|error| cannot_listen(&options.host, options.port, &error))?;
-        let (signals, address) = (with_those_of_ranks(stop_signals()?, launch), listener.local_addr()?);
-        if keys.is_empty() && !address.ip().is_loopback() {
-            warn!("anyone who can reach this machine can use the model; --api-key limits that");
-        }
-        info!("ready in {:.2} s at http://{address}", start.elapsed().as_secs_f64());
-        Ok(http::serve(listener, service, http, signals).await?)
+        let signals = with_those_of_ranks(stop_signals()?, launch);
+        let (listener, http) = port.listen()?;
+        Ok(http::serve(listener, service, split, http, signals).await?)
     });
     runtime.shutdown_background();
     result
+}
+
+fn split(role: Role, options: &ServeOptions, hardware: &Hardware, files: &SmallFiles) -> Result<Split> {
+    let options = SplitOptions {
+        role: match role {
+            Role::Prefill => cluster::Role::Prefill,
+            Role::Decode => cluster::Role::Decode,
+        },
+        secret: options.listen.secret()?.context(NEEDS_SECRET)?,
+        kv_terms: files.kv_terms(hardware, &options.model)?,
+        min_tokens: options.split_min_tokens,
+        timeout: options.kv_transfer_timeout,
+    };
+    Split::new(options).map_err(anyhow::Error::msg)
 }
 
 fn describe_chat(model: &ServedModel) {
@@ -74,39 +85,4 @@ fn with_those_of_ranks(mut own: impl Stream<Item = ()> + Unpin, launch: &Launch)
         stream::iter([()]).chain(own)
     };
     Box::pin(stream::once(first).flatten())
-}
-
-#[cfg(unix)]
-fn stop_signals() -> Result<impl Stream<Item = ()> + Unpin> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(stream::select(
-        stream::poll_fn(move |context| terminate.poll_recv(context)),
-        stream::poll_fn(move |context| interrupt.poll_recv(context)),
-    ))
-}
-
-#[cfg(windows)]
-fn stop_signals() -> Result<impl Stream<Item = ()> + Unpin> {
-    let mut interrupt = tokio::signal::windows::ctrl_c()?;
-    Ok(stream::poll_fn(move |context| interrupt.poll_recv(context)))
-}
-
-fn bind(host: &str, port: u16) -> Result<TcpSocket> {
-    let bind_to = |address: SocketAddr| {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(cfg!(unix))?;
-        socket.bind(address).map(|()| socket)
-    };
-    // Clients that resolve `localhost` to both kinds of address fall back to IPv4, but not all do the reverse.
-    let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs();
-    let address =
-        addresses.and_then(|all| all.min_by_key(SocketAddr::is_ipv6).ok_or(ErrorKind::AddrNotAvailable.into()));
-    address.and_then(bind_to).map_err(|error| cannot_listen(host, port, &error))
-}
-
-fn cannot_listen(host: &str, port: u16, error: &std::io::Error) -> anyhow::Error {
-    let flag =
-        if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) { "--port" } else { "--host" };
-    anyhow!("cannot listen on {host}:{port}: {error}; choose another {flag}")
 }

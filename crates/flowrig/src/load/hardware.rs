@@ -16,8 +16,6 @@ use super::cores::Cores;
 use crate::cli::{DeviceKind, ModelOptions, Quantization};
 use crate::sizes::show_bytes;
 
-/// Attention reads the cache in slabs of this many tokens.
-const BLOCK_MULTIPLE: usize = 16;
 /// A step delays every stream in it, so it should be no larger than the device needs to be busy.
 const CPU_STEP_TOKENS: usize = 512;
 const GPU_STEP_TOKENS: usize = 2048;
@@ -145,7 +143,7 @@ impl Hardware {
             (_, [.., served]) => Some(host_cache_bytes(options, served.weights, weight_bytes, available)?),
             (_, []) => None,
         };
-        let block_size = options.block_size.next_multiple_of(BLOCK_MULTIPLE);
+        let block_size = options.block_tokens();
         let settings = |index: usize| {
             let (part, token_size) = (&parts[index], |part: &Part| part.weights.spec.kv_size() as u128);
             let (weight_format, format) = self.formats(options, part);

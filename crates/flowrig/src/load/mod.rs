@@ -8,6 +8,7 @@ mod engine;
 mod gguf;
 mod hardware;
 mod launch;
+mod terms;
 mod text;
 
 use std::sync::Arc;

@@ -9,6 +9,7 @@ mod chat;
 mod decoder;
 mod families;
 mod flags;
+mod fleet;
 mod gguf;
 mod hub;
 mod library;

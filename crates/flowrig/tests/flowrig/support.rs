@@ -84,7 +84,11 @@ impl Server {
 
     /// The error is the last line of the log.
     pub fn start(command: &mut Command) -> Result<Self, String> {
-        let mut process = command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
+        Self::start_on("0", command)
+    }
+
+    pub fn start_on(port: &str, command: &mut Command) -> Result<Self, String> {
+        let mut process = command.args(["--port", port]).stderr(Stdio::piped()).spawn().unwrap();
         let (mut log, mut later_log) = (String::new(), BufReader::new(process.stderr.take().unwrap()));
         while let Some(line) = later_log.by_ref().lines().next().map(Result::unwrap) {
             log += &format!("{line}\n");
@@ -116,20 +120,25 @@ impl Server {
         self.request("POST", route).body(body.into()).send().unwrap()
     }
 
-    /// The sum of the samples that begin with `vllm:` and `name`, and have `label`.
+    /// The sum of the samples that have `name`, with or without `vllm:` before it, and `label`.
     pub fn labelled_metric(&self, name: &str, label: &str) -> f64 {
-        let (text, start) = (self.get("/metrics").text().unwrap(), format!("vllm:{name}{{"));
-        let lines = text.lines().filter(|line| line.starts_with(&start) && line.contains(label));
+        let text = self.get("/metrics").text().unwrap();
+        let is_named = |line: &str| line.trim_start_matches("vllm:").split(['{', ' ']).next() == Some(name);
+        let lines = text.lines().filter(|line| is_named(line) && line.contains(label));
         let values = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
         values.reduce(|sum, value| sum + value).unwrap_or_else(|| panic!("{name} is not in {text}"))
     }
 
     pub fn metric(&self, name: &str) -> f64 {
-        self.labelled_metric(name, "model_name=")
+        self.labelled_metric(name, if name.starts_with("flowrig_router_") { "" } else { "model_name=" })
     }
 
     pub fn terminate(&self) {
-        let kill = format!("kill -TERM {}", self.process.id());
+        self.signal("TERM");
+    }
+
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.process.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 

@@ -96,6 +96,16 @@ pub struct KvCache {
     pub(super) memory: Region,
 }
 
+impl KvCache {
+    pub fn block(&self, index: usize) -> &[u8] {
+        &self.memory.as_slice()[index * self.layout.block_bytes..][..self.layout.block_bytes]
+    }
+
+    pub fn block_mut(&mut self, index: usize) -> &mut [u8] {
+        &mut self.memory.as_mut_slice()[index * self.layout.block_bytes..][..self.layout.block_bytes]
+    }
+}
+
 impl Kernels {
     pub fn kv_cache(&self, layout: KvLayout, blocks: usize) -> std::io::Result<KvCache> {
         let memory = Arena::on(self.pool.nodes()).allocate(blocks.saturating_mul(layout.block_bytes()))?;

@@ -1,6 +1,7 @@
 //! The policy: each step spends a token budget on the gaps between what is known and what is computed, in rank order.
 
 mod guesses;
+mod transfers;
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -95,7 +96,7 @@ impl Scheduler {
         self.limits().check(&request)?;
         let ticket = self.waiting.ticket(id, request.claim);
         let sequence = Sequence::new(request, ticket, &self.capacity, self.config.prefix_caching);
-        if sequence.ends_before(1) {
+        if sequence.has_delivered_all().unwrap_or(sequence.ends_before(1)) {
             self.events.push((id, Event::Finished(Finish::Length)));
         } else {
             assert!(self.sequences.insert(id, sequence).is_none(), "{id:?} is in use");
@@ -137,6 +138,8 @@ impl Scheduler {
 
     pub fn schedule_at_most(&mut self, tokens: usize, times: &StepTimes) -> Option<Step> {
         self.even_out_places();
+        self.give_up_imports();
+        let mut importable_rows = self.rows_per_step();
         let (mut step, mut budget) = (Step::default(), self.budget(tokens.min(self.capacity.max_step_tokens), times));
         // Those before `next` are in the step, unless they are paused or in flight.
         let (mut next, mut first_waiting) = (0, self.waiting.first());
@@ -146,25 +149,31 @@ impl Scheduler {
             let newcomer = newcomer.filter(|newcomer| budget.offer(&self.sequences[&newcomer.id]) > 0);
             let has_admitted = newcomer.is_some_and(|newcomer| self.admit(newcomer, &mut next));
             let Some(&ticket) = self.running.get(next) else { break };
-            let is_ready = |sequence: &Sequence| sequence.uncomputed() > 0 && sequence.pause.is_none();
-            if is_ready(&self.sequences[&ticket.id]) {
-                let tokens = budget.offer(&self.sequences[&ticket.id]);
-                budget.spend(&self.sequences[&ticket.id], tokens);
-                if tokens > 0 {
+            let current = &self.sequences[&ticket.id];
+            if current.pause.is_none() {
+                let mut tokens = 0;
+                if current.may_compute() {
+                    tokens = budget.offer(current);
+                    budget.spend(current, tokens);
+                }
+                if tokens > 0 || current.is_importing() {
                     sequence(&mut self.sequences, ticket.id).slide_windows(&mut self.pool);
                     if !self.make_room(ticket, &mut next) {
                         break;
                     }
+                }
+                if tokens > 0 {
                     self.waiting.charge(&ticket, tokens);
                     step.spans.push(sequence(&mut self.sequences, ticket.id).advance(tokens, &mut self.pool));
                 }
+                self.plan_transfer(ticket, &mut importable_rows, &mut step);
             }
             next += 1;
             if has_admitted {
                 first_waiting = self.waiting.first();
             }
         }
-        (!step.spans.is_empty()).then_some(step)
+        (!step.is_empty()).then_some(step)
     }
 
     /// The target holds while there is an interactive request that is not stalled by its reader.
@@ -229,6 +238,9 @@ impl Scheduler {
         if !std::mem::replace(&mut sequence.has_started, true) {
             self.events.push((ticket.id, Event::Started { cached_tokens: sequence.computed() }));
         }
+        if sequence.begin_import() {
+            self.events.push((ticket.id, Event::Importing { start: sequence.computed() }));
+        }
         self.waiting.start(&ticket);
         self.running.insert(index, ticket);
     }
@@ -263,6 +275,7 @@ impl Scheduler {
 
     /// Takes in the outcome of the oldest step in flight.
     pub fn apply(&mut self, outcome: Outcome) {
+        outcome.exports.into_iter().for_each(|(id, rows)| self.deliver(id, rows));
         for Pick { request: id, position, token } in outcome.picks {
             let Some(sequence) = self.sequences.get_mut(&id) else { continue };
             if !sequence.has_asked_for(position) {

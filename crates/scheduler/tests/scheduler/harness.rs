@@ -1,6 +1,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
+use bytes::Bytes;
 use flowrig_scheduler::*;
 
 /// The fake model: a function of the whole context, so that one wrong entry in the cache shows in the output.
@@ -22,6 +23,9 @@ pub struct Record {
     pub scored: Vec<u32>,
     pub output: Vec<u32>,
     pub finish: Option<Finish>,
+    /// The block that its import needs next.
+    pub next_row: Option<usize>,
+    pub exported: Vec<Vec<Option<Entry>>>,
 }
 
 impl Record {
@@ -49,7 +53,7 @@ impl Record {
 
 /// All that real keys and values depend on.
 #[derive(Clone, Debug, PartialEq)]
-struct Entry {
+pub struct Entry {
     context: Vec<u32>,
     salt: String,
     table: usize,
@@ -60,9 +64,11 @@ pub struct Harness {
     pub scheduler: Scheduler,
     pub records: HashMap<RequestId, Record>,
     pub steps: Vec<Step>,
-    capacity: Capacity,
+    pub capacity: Capacity,
     config: Config,
     cache: Vec<Option<Entry>>,
+    /// The blocks outside the cache. As bytes, each is its index.
+    moved: Vec<Vec<Option<Entry>>>,
     in_flight: VecDeque<Step>,
     next_id: u64,
     /// Its next draw is taken back, as if its mask were late.
@@ -74,7 +80,16 @@ pub struct Harness {
 }
 
 pub fn capacity(blocks: usize, block_size: usize, max_step_tokens: usize) -> Capacity {
-    Capacity { blocks, block_size, windows: vec![None], vocab_size: 2, max_step_tokens, steps_in_flight: 1 }
+    let block_bytes = size_of::<usize>();
+    Capacity {
+        blocks,
+        block_size,
+        block_bytes,
+        windows: vec![None],
+        vocab_size: 2,
+        max_step_tokens,
+        steps_in_flight: 1,
+    }
 }
 
 impl Harness {
@@ -93,6 +108,7 @@ impl Harness {
             capacity,
             config,
             cache,
+            moved: Vec::new(),
             in_flight,
             next_id: 0,
             late: None,
@@ -119,6 +135,35 @@ impl Harness {
     pub fn set_pause(&mut self, id: RequestId, pause: Option<Pause>) {
         self.scheduler.set_pause(id, pause);
         self.check();
+    }
+
+    /// What a sequence has in one block of each table.
+    pub fn row(&self, id: RequestId, row: usize) -> Vec<Vec<Option<Entry>>> {
+        let (record, size) = (&self.records[&id], self.capacity.block_size);
+        let entry = |table, end| {
+            Some(Entry { context: record.context()[..=end].into(), salt: record.request.cache_salt.clone(), table })
+        };
+        let block = |table| (row * size..(row + 1) * size).map(|position| entry(table, position)).collect();
+        (0..self.capacity.windows.len()).map(block).collect()
+    }
+
+    /// Sends at most `rows` more rows to a request that has asked for them, as another worker would. Zero gives up.
+    pub fn import(&mut self, id: RequestId, rows: usize) {
+        let Some((record, first)) = self.records.get(&id).and_then(|record| Some((record, record.next_row?))) else {
+            return;
+        };
+        let end = (first + rows).min((record.context().len() - record.output.len() - 1) / self.capacity.block_size);
+        let blocks = Vec::from_iter((first..end).flat_map(|row| self.row(id, row)));
+        let bytes = self.move_out(blocks);
+        self.records.get_mut(&id).unwrap().next_row = (rows > 0).then_some(end);
+        self.scheduler.import(id, (rows > 0).then_some(bytes));
+        self.check();
+    }
+
+    fn move_out(&mut self, blocks: Vec<Vec<Option<Entry>>>) -> Bytes {
+        let first = self.moved.len();
+        self.moved.extend(blocks);
+        (first..self.moved.len()).flat_map(usize::to_le_bytes).collect()
     }
 
     /// Submits steps while there is room, then completes one. Returns false if there was nothing to do.
@@ -161,7 +206,13 @@ impl Harness {
     }
 
     pub fn run_to_end(&mut self) {
-        assert!((0..10_000).any(|_| !self.turn()), "no progress");
+        let is_idle = |_| {
+            let has_run = self.turn();
+            let importing =
+                self.records.iter().filter(|(_, record)| record.next_row.is_some()).map(|(&id, _)| id).min();
+            importing.inspect(|&id| self.import(id, 0)).is_none() && !has_run
+        };
+        assert!((0..10_000).any(is_idle), "no progress");
         assert!(self.records.values().all(|record| record.finish.is_some()));
         assert_eq!(self.scheduler.load().held_blocks, 0);
     }
@@ -182,6 +233,11 @@ impl Harness {
             Some(Entry { context, salt, table })
         };
         let tables = || step.spans.iter().flat_map(|span| (0..windows.len()).map(move |table| (span, table)));
+        let slots = |block: BlockId| block as usize * block_size..(block as usize + 1) * block_size;
+        for Import { block, bytes } in &step.imports {
+            self.cache[slots(*block)]
+                .clone_from_slice(&self.moved[usize::from_le_bytes(bytes[..].try_into().unwrap())]);
+        }
         for (span, table) in tables() {
             span.positions()
                 .for_each(|position| self.cache[slot(span, table, position)] = entry(span, table, position));
@@ -194,6 +250,10 @@ impl Harness {
             }
         }
         let mut outcome = Outcome::default();
+        for Export { request, blocks } in &step.exports {
+            let blocks = blocks.iter().map(|&block| self.cache[slots(block)].to_vec()).collect();
+            outcome.exports.push((*request, self.move_out(blocks)));
+        }
         for span in &step.spans {
             let (seen, end) = (self.records[&span.request].seen_by(span), span.positions().end);
             assert_eq!(span.tokens, seen[span.positions()]);
@@ -218,6 +278,11 @@ impl Harness {
             record.finish = event.finish();
             match event {
                 Event::Started { cached_tokens } => assert!(record.cached_tokens.replace(cached_tokens).is_none()),
+                Event::Importing { start } => record.next_row = Some(start / self.capacity.block_size),
+                Event::Exported(bytes) => {
+                    let indices = bytes.as_chunks().0.iter().map(|&index| usize::from_le_bytes(index));
+                    record.exported.extend(indices.map(|index| self.moved[index].clone()));
+                }
                 Event::Scored(token) => record.scored.push(token.id),
                 Event::Sampled(token, _) => record.output.push(token.id),
                 Event::Finished(_) => {}

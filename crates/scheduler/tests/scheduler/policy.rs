@@ -82,7 +82,10 @@ fn logits_that_are_not_finite_end_only_their_own_request() {
     let [broken, _] = [0, 1].map(|token| harness.add(request(vec![token; 3], 5)).unwrap());
     let scheduler = &mut harness.scheduler;
     scheduler.schedule(&Default::default()).unwrap();
-    scheduler.apply(Outcome { picks: vec![Pick { request: broken, position: 3, token: Err(NotFinite) }] });
+    scheduler.apply(Outcome {
+        picks: vec![Pick { request: broken, position: 3, token: Err(NotFinite) }],
+        ..Outcome::default()
+    });
     assert_eq!(scheduler.take_events().last(), Some((broken, Event::Finished(Finish::NotFinite))));
     assert_eq!((scheduler.load().running, scheduler.load().held_blocks), (1, 1));
 }

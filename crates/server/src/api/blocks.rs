@@ -1,7 +1,9 @@
 //! A reply as a list of blocks that open, grow and close, which is how the Responses and Messages APIs see it.
 
 use flowrig_text::{Part, Parts};
+use rand::SeedableRng;
 use rand::distr::{Alphanumeric, SampleString};
+use rand::rngs::Xoshiro256PlusPlus;
 
 use crate::Output;
 
@@ -24,8 +26,10 @@ pub(super) enum Change<'a> {
     Close,
 }
 
-pub(super) fn call_id(output: &Output, prefix: &str) -> String {
-    let random = |len| Alphanumeric.sample_string(&mut rand::rng(), len);
+/// It follows from the reply's id and the call's place, so a worker that continues the reply gives the same.
+pub(super) fn call_id(output: &Output, prefix: &str, choice: usize, index: usize) -> String {
+    let seed = blake3::hash(format!("{} {choice} {index}", output.id).as_bytes());
+    let random = |len| Alphanumeric.sample_string(&mut Xoshiro256PlusPlus::from_seed(seed.into()), len);
     // Mistral's models know only ids of nine letters and digits.
     if output.job.syntax.format.is_mistral() { random(9) } else { format!("{prefix}_{}", random(24)) }
 }
@@ -47,7 +51,9 @@ impl Blocks {
             let (kind, text) = match part {
                 Part::Reasoning(text) => (Some(Kind::Reasoning), text),
                 Part::Text(text) => (Some(Kind::Text), text),
-                Part::Call(name) => (Some(Kind::Call { id: call_id(output, self.call_prefix), name }), String::new()),
+                Part::Call(name) => {
+                    (Some(Kind::Call { id: call_id(output, self.call_prefix, 0, self.all.len()), name }), String::new())
+                }
                 Part::Arguments(text) => (None, text),
             };
             if let Some(kind) = kind.filter(|kind| self.all.last().is_none_or(|last| last.kind != *kind)) {

@@ -91,7 +91,8 @@ impl Message {
             match (part, calls.last_mut()) {
                 (Part::Call(name), _) => {
                     let function = json!({"name": name, "arguments": ""});
-                    calls.push(json!({"id": call_id(output, "call"), "type": "function", "function": function}));
+                    let id = call_id(output, "call", delta.choice, self.calls);
+                    calls.push(json!({"id": id, "type": "function", "function": function}));
                     self.calls += 1;
                 }
                 (Part::Arguments(json), Some(call)) => call["function"]["arguments"] = json.as_str().into(),

@@ -9,11 +9,11 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
 use super::settings::{self, MAX_CHOICES, MAX_LOGPROBS};
-use super::{Reading, Writer, event, structured};
+use super::{Reading, Route, Writer, event, structured};
 use crate::fields::Fields;
 use crate::{ApiError, Delta, Ending, Job, Output, ServedModel};
 
-const DONE: &str = "data: [DONE]\n\n";
+pub(super) const DONE: &str = "data: [DONE]\n\n";
 
 /// What differs between the two routes. A value holds the state of one choice.
 pub(super) trait Style: Clone + Send + 'static {
@@ -93,7 +93,7 @@ impl<S: Style> Writer for Choices<S> {
     }
 
     fn fail(&mut self, _: &Output, error: &ApiError) -> String {
-        event(&error.body()) + DONE
+        Route::Completions.error_event(error)
     }
 }
 

@@ -5,6 +5,7 @@ mod chat;
 mod choices;
 mod completions;
 mod messages;
+mod relayed;
 mod responses;
 mod settings;
 mod structured;
@@ -15,8 +16,11 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use futures_util::{Stream, stream};
+pub(crate) use relayed::Relayed;
 use serde::Serialize;
+use serde_json::{Value, json};
 
+use crate::cluster::Origin;
 use crate::fields::Fields;
 use crate::{ApiError, Caller, Delta, Job, Output, ServedModel, Service};
 
@@ -54,6 +58,21 @@ impl Route {
         }
     }
 
+    pub(crate) fn error_body(self, error: &ApiError) -> Value {
+        if self == Self::Messages { error.anthropic_body() } else { error.body() }
+    }
+
+    /// Ends a stream with an error, for one who does not have the reply's state.
+    pub fn error_event(self, error: &ApiError) -> String {
+        match self {
+            Self::Completions | Self::Chat => event(&error.body()) + choices::DONE,
+            Self::Messages => named_event(&error.anthropic_body()),
+            Self::Responses => named_event(
+                &json!({"type": "error", "code": "server_error", "message": error.to_string(), "param": null}),
+            ),
+        }
+    }
+
     fn read(self, model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
         settings::check_model(model, fields)?;
         match self {
@@ -74,6 +93,7 @@ impl Route {
         service: Arc<Service>,
         body: impl AsRef<[u8]> + Send + 'static,
         caller: Caller,
+        origin: Origin,
     ) -> Result<Reply, ApiError> {
         let reader = Arc::clone(&service);
         // The body is kept, so that it goes on counting as memory in use while its job waits for a compiler.
@@ -81,6 +101,7 @@ impl Route {
             let fields = Fields::parse(body.as_ref())?;
             let (wants_stream, (mut job, writer)) = (fields.flag("stream", false)?, self.read(&reader.model, &fields)?);
             job.settings_bytes = fields.parsed_bytes_without(&["prompt", "messages", "input"]);
+            job.origin = origin;
             let has_grammar = job.has_grammar();
             let start = move || Ok(Reply { output: reader.start(job, caller)?, writer, wants_stream });
             Ok(if has_grammar { ControlFlow::Continue((start, body)) } else { ControlFlow::Break(start()?) })
@@ -122,7 +143,7 @@ impl Reply {
 }
 
 /// For parsing, templates, tokenizing and grammars, which would hold up the streams of other requests.
-pub(crate) async fn off_thread<T: Send + 'static>(
+pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
     tokio::task::spawn_blocking(work)
@@ -136,7 +157,7 @@ fn event(data: &impl Serialize) -> String {
 }
 
 /// An event that is named after its `type`.
-fn named_event(data: &serde_json::Value) -> String {
+fn named_event(data: &Value) -> String {
     format!("event: {}\n{}", data["type"].as_str().unwrap_or_default(), event(data))
 }
 

@@ -26,7 +26,7 @@ impl Worker {
 }
 
 async fn run_here(service: Arc<Service>, route: Route, body: String, seed: Option<u64>) -> Result<Answer, Error> {
-    let reply = route.start(service, body, Caller { seed, ..Caller::now() });
+    let reply = route.start(service, body, Caller { seed, ..Caller::now() }, Default::default());
     match async { reply.await?.into_json().await }.await {
         Ok(body) => Ok(Answer { status: 200, body }),
         Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => Err(Error(error.to_string())),

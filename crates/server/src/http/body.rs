@@ -19,15 +19,30 @@ const SMALL_BODY_BYTES: usize = 64 << 10;
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Counts the bytes of the bodies that are being received or parsed.
+#[derive(Clone, Default)]
+pub struct Bodies(Arc<AtomicUsize>);
+
 /// Counts towards the total until it is dropped.
-pub(super) struct Received {
+pub struct Received {
     pub bytes: Vec<u8>,
     total: Arc<AtomicUsize>,
 }
 
-impl AsRef<[u8]> for Received {
+impl Received {
+    /// For one who counts them from here on.
+    pub fn into_bytes(mut self) -> Vec<u8> {
+        self.total.fetch_sub(self.bytes.len(), Ordering::Relaxed);
+        std::mem::take(&mut self.bytes)
+    }
+}
+
+/// A body without its first bytes.
+pub(super) struct Rest(pub Received, pub usize);
+
+impl AsRef<[u8]> for Rest {
     fn as_ref(&self) -> &[u8] {
-        &self.bytes
+        &self.0.bytes[self.1..]
     }
 }
 
@@ -37,20 +52,31 @@ impl Drop for Received {
     }
 }
 
-pub(super) async fn read(body: Body, total: &Arc<AtomicUsize>) -> Result<Received, ApiError> {
-    let (announced, mut chunks) = (body.size_hint().lower(), body.into_data_stream());
-    let mut received = Received { bytes: Vec::new(), total: Arc::clone(total) };
-    let result = match timeout(READ_TIMEOUT, receive(&mut chunks, announced, &mut received)).await {
-        Ok(result) => result,
-        Err(_) => {
-            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("The body did not arrive in {READ_TIMEOUT:?}.")))
-        }
-    };
-    result.map(|()| received).inspect_err(|_| discard(chunks))
+impl Bodies {
+    pub async fn read(&self, body: Body) -> Result<Received, ApiError> {
+        self.read_at_most(body, MAX_BODY_BYTES).await
+    }
+
+    pub(super) async fn read_at_most(&self, body: Body, limit: usize) -> Result<Received, ApiError> {
+        let (announced, mut chunks) = (body.size_hint().lower(), body.into_data_stream());
+        let mut received = Received { bytes: Vec::new(), total: Arc::clone(&self.0) };
+        let result = match timeout(READ_TIMEOUT, receive(&mut chunks, announced, limit, &mut received)).await {
+            Ok(result) => result,
+            Err(_) => {
+                Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("The body did not arrive in {READ_TIMEOUT:?}.")))
+            }
+        };
+        result.map(|()| received).inspect_err(|_| discard(chunks))
+    }
 }
 
-async fn receive(chunks: &mut BodyDataStream, announced: u64, received: &mut Received) -> Result<(), ApiError> {
-    while announced.max(received.bytes.len() as u64) <= MAX_BODY_BYTES as u64 {
+async fn receive(
+    chunks: &mut BodyDataStream,
+    announced: u64,
+    limit: usize,
+    received: &mut Received,
+) -> Result<(), ApiError> {
+    while announced.max(received.bytes.len() as u64) <= limit as u64 {
         let Some(chunk) = chunks.next().await else { return Ok(()) };
         let chunk = chunk.map_err(|error| ApiError::bad_request(format!("The body could not be read: {error}.")))?;
         received.bytes.extend_from_slice(&chunk);

@@ -9,10 +9,12 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-use super::{Server, body, page};
+use super::{Gate, body, page};
+use crate::cluster::PREFILL_ROUTE;
 use crate::{ApiError, Caller, REQUEST_LOG, Route};
 
-const OPEN_ROUTES: [&str; 3] = ["/health", "/ping", "/metrics"];
+/// The last needs the cluster's secret instead of a key.
+const OPEN_ROUTES: [&str; 4] = ["/health", "/ping", "/metrics", PREFILL_ROUTE];
 
 /// Only hashes are compared, each in constant time, so not even a key's length shows.
 pub struct Keys(Vec<blake3::Hash>);
@@ -39,11 +41,11 @@ impl Keys {
     }
 }
 
-pub(super) async fn guard(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
+pub(super) async fn guard(State(gate): State<Arc<Gate>>, mut request: Request, next: Next) -> Response {
     // Not the path itself, which is the client's text.
     let route = request.extensions().get::<MatchedPath>().cloned();
     let route = route.as_ref().map_or("unknown", MatchedPath::as_str);
-    let (client, is_draining) = (server.keys.find(request.headers()), *server.is_draining.borrow());
+    let (client, is_draining) = (gate.keys.find(request.headers()), *gate.is_draining.borrow());
     let refusal = if client.is_none() && !OPEN_ROUTES.contains(&route) {
         let message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.";
         Some(ApiError::new(StatusCode::UNAUTHORIZED, message))

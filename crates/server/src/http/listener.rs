@@ -18,9 +18,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{Options, Server, routes};
-use crate::Service;
-use crate::output::unix_time;
+use super::{Gate, Options, common};
 
 /// For a request's head, and so for an idle connection. It is longer than load balancers keep theirs.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(650);
@@ -31,50 +29,54 @@ const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
 /// Bounds a request's head, and the events that wait for a slow reader.
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// Serves until the engine fails or `signals` yields, and then lets the requests in progress end. A second signal cuts
+/// What answers the requests.
+pub trait Work {
+    /// Never returns while all is well.
+    fn failure(&self) -> impl Future<Output = Stopped>;
+
+    /// Ends the requests in progress with an error.
+    fn stop(&self);
+}
+
+/// Serves until `work` fails or `signals` yields, and then lets the requests in progress end. A second signal cuts
 /// them short.
-pub async fn serve(
+pub async fn listen(
     listener: TcpListener,
-    service: Arc<Service>,
+    routes: Router,
+    work: &impl Work,
     options: Options,
     mut signals: impl Stream<Item = ()> + Unpin,
 ) -> Result<(), Stopped> {
     let Options { keys, cors, drain_timeout } = options;
-    let server = Arc::new(Server {
-        service,
-        keys,
-        is_draining: watch::Sender::new(false),
-        body_bytes: Arc::default(),
-        started: unix_time(),
-    });
-    let mut router = routes::router(Arc::clone(&server));
+    let gate = Arc::new(Gate { keys, is_draining: watch::Sender::new(false) });
+    let mut router = common::complete(routes, Arc::clone(&gate));
     if let Some(cors) = cors {
         router = router.layer(cors.0);
     }
-    let (engine, connections) = (&server.service.engine, GracefulShutdown::new());
+    let connections = GracefulShutdown::new();
     tokio::select! {
-        () = accept(&listener, &router, &server, &connections) => {}
+        () = accept(&listener, &router, &gate, &connections) => {}
         _ = signals.next() => info!("draining: new requests are refused, and those in progress have {drain_timeout:?}"),
-        _ = engine.stopped() => {}
+        _ = work.failure() => {}
     }
-    server.is_draining.send_replace(true);
+    gate.is_draining.send_replace(true);
     // Late arrivals, and health checks, get a refusal instead of a reset.
     let (mut drained, late) = (std::pin::pin!(connections.shutdown()), GracefulShutdown::new());
     let result = tokio::select! {
         biased;
-        stopped = engine.stopped() => Err(stopped),
+        stopped = work.failure() => Err(stopped),
         () = &mut drained => return Ok(()),
-        () = accept(&listener, &router, &server, &late) => Ok(()),
+        () = accept(&listener, &router, &gate, &late) => Ok(()),
         _ = timeout(drain_timeout, signals.next()) => Ok(()),
     };
     warn!("ending the requests that are still in progress");
-    engine.stop();
+    work.stop();
     timeout(FAREWELL_TIMEOUT, drained).await.ok();
     result
 }
 
 /// Never returns.
-async fn accept(listener: &TcpListener, router: &Router, server: &Server, connections: &GracefulShutdown) {
+async fn accept(listener: &TcpListener, router: &Router, gate: &Gate, connections: &GracefulShutdown) {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER_BYTES);
     loop {
@@ -83,7 +85,7 @@ async fn accept(listener: &TcpListener, router: &Router, server: &Server, connec
                 // It fails only if the peer has already gone.
                 configure(&stream).ok();
                 let (routes, has_asked) = (TowerToHyperService::new(router.clone()), Arc::new(AtomicBool::new(false)));
-                let is_silent = silent_in_drain(server.is_draining.subscribe(), Arc::clone(&has_asked));
+                let is_silent = silent_in_drain(gate.is_draining.subscribe(), Arc::clone(&has_asked));
                 let service = service_fn(move |request| {
                     has_asked.store(true, Ordering::Relaxed);
                     routes.call(request)

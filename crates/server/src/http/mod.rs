@@ -1,23 +1,24 @@
-//! The server's routes and connections.
+//! Routes and connections. A router uses all but a worker's routes.
 
 mod body;
+mod common;
 mod cors;
 mod guard;
 mod listener;
 mod page;
 mod routes;
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 pub(crate) use body::MAX_BODY_BYTES;
+pub use body::{Bodies, Received};
+pub use common::event_stream;
 pub use cors::Cors;
+pub use flowrig_engine::Stopped;
 pub use guard::Keys;
-pub use listener::serve;
+pub use listener::{Work, listen};
+pub use routes::serve;
 use tokio::sync::watch;
-
-use crate::Service;
 
 pub struct Options {
     pub keys: Keys,
@@ -26,11 +27,8 @@ pub struct Options {
     pub drain_timeout: Duration,
 }
 
-struct Server {
-    service: Arc<Service>,
+/// Decides who is let in.
+struct Gate {
     keys: Keys,
     is_draining: watch::Sender<bool>,
-    /// Of the bodies that are being received or parsed.
-    body_bytes: Arc<AtomicUsize>,
-    started: u64,
 }

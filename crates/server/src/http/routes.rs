@@ -1,36 +1,70 @@
-//! Which path leads where.
+//! A worker's routes: which path leads where.
 
 use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
-use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::from_fn_with_state;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
+use flowrig_engine::{Engine, Stopped};
+use futures_util::Stream;
 use prometheus_client::encoding::prometheus_text;
 use serde_json::{Value, json};
+use tokio::net::TcpListener;
 
-use super::{Server, body, guard, page};
-use crate::api::{off_thread, tokenize};
+use super::body::{MAX_BODY_BYTES, Rest};
+use super::common::{event_stream, unsupported};
+use super::{Bodies, Options, Work, listen};
+use crate::api::{Relayed, off_thread, tokenize};
+use crate::cluster::{self, CARD_HEADER, Card, Handover, Origin, PREFILL_ROUTE, RELAY_HEADER, Split};
 use crate::fields::Fields;
-use crate::{ApiError, Caller, Route, ServedModel};
+use crate::output::unix_time;
+use crate::{ApiError, Caller, Route, ServedModel, Service};
 
 type Shared = State<Arc<Server>>;
 type TextRoute = fn(&ServedModel, &Fields) -> Result<Value, ApiError>;
 
-pub(super) fn router(server: Arc<Server>) -> Router {
-    let health = async |server: Shared| server.service.health();
+struct Server {
+    service: Arc<Service>,
+    split: Option<Arc<Split>>,
+    bodies: Bodies,
+    started: u64,
+    card: HeaderValue,
+}
+
+impl Work for Engine {
+    fn failure(&self) -> impl Future<Output = Stopped> {
+        self.stopped()
+    }
+
+    fn stop(&self) {
+        Engine::stop(self);
+    }
+}
+
+/// As [`listen`], with the routes of a model.
+pub async fn serve(
+    listener: TcpListener,
+    service: Arc<Service>,
+    split: Option<Split>,
+    options: Options,
+    signals: impl Stream<Item = ()> + Unpin,
+) -> Result<(), Stopped> {
+    let card = json!(Card::new(&service.model, split.as_ref())).to_string().try_into().expect("it is plain text");
+    let (split, bodies) = (split.map(Arc::new), Bodies::default());
+    let server = Server { service: Arc::clone(&service), split, bodies, started: unix_time(), card };
+    listen(listener, router(Arc::new(server)), &service.engine, options, signals).await
+}
+
+fn router(server: Arc<Server>) -> Router {
+    let health = async |server: Shared| server.service.health().map(|()| [(CARD_HEADER, server.card.clone())]);
     let text = |route: TextRoute| post(move |server, body| answer(route, server, body));
-    let unsupported =
-        |what: &'static str| post(move || async move { ApiError::bad_request(format!("{what} are not supported.")) });
     let mut router = Router::new()
-        .route("/", get(async || page::page()))
         .route("/health", get(health))
         .route("/ping", get(health).post(health))
-        .route("/version", get(async || Json(json!({"version": env!("CARGO_PKG_VERSION")}))))
         .route("/metrics", get(metrics))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
@@ -39,17 +73,12 @@ pub(super) fn router(server: Arc<Server>) -> Router {
         .route("/v1/messages/count_tokens", text(tokenize::count_tokens))
         .route("/tokenizer_info", get(async |server: Shared| Json(tokenize::info(&server.service.model))))
         .route("/v1/embeddings", unsupported("Embeddings"))
-        .route("/v1/load_lora_adapter", unsupported("LoRA adapters"));
+        .route(PREFILL_ROUTE, post(prefill));
     for route in Route::ALL {
-        router = router.route(route.path(), post(move |server, caller, body| generate(route, server, caller, body)));
+        let handler = move |server, caller, headers, body| generate(route, server, caller, headers, body);
+        router = router.route(route.path(), post(handler));
     }
-    router
-        .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("There is no route {}.", uri.path())))
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}.", uri.path()))
-        })
-        .layer(from_fn_with_state(Arc::clone(&server), guard::guard))
-        .with_state(server)
+    router.with_state(server)
 }
 
 /// When the client leaves, this future or the body is dropped, and the job with it.
@@ -57,22 +86,48 @@ async fn generate(
     route: Route,
     State(server): Shared,
     Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let body = body::read(body, &server.body_bytes).await?;
+    if let Some(len) = headers.get(RELAY_HEADER) {
+        return relay(route, &server, caller, len, body).await;
+    }
+    let body = Rest(server.bodies.read(body).await?, 0);
     server.service.admission.check(caller.client)?;
-    let reply = route.start(Arc::clone(&server.service), body, caller).await?;
+    let reply = route.start(Arc::clone(&server.service), body, caller, Origin::default()).await?;
     Ok(if reply.wants_stream {
-        let headers = [(CONTENT_TYPE, "text/event-stream; charset=utf-8"), (CACHE_CONTROL, "no-cache")];
-        // Otherwise nginx holds the events back.
-        (headers, [("x-accel-buffering", "no")], Body::from_stream(reply.into_events())).into_response()
+        event_stream(Body::from_stream(reply.into_events()))
     } else {
         ([(CONTENT_TYPE, "application/json")], reply.into_json().await?).into_response()
     })
 }
 
+async fn relay(
+    route: Route,
+    server: &Server,
+    caller: Caller,
+    len: &HeaderValue,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let bad_len = || ApiError::bad_request(format!("`{RELAY_HEADER}` must be the length of the body's first part."));
+    let len =
+        len.to_str().ok().and_then(|len| len.parse().ok()).filter(|&len| len <= MAX_BODY_BYTES).ok_or_else(bad_len)?;
+    let body = server.bodies.read_at_most(body, len + MAX_BODY_BYTES).await?;
+    server.service.admission.check(caller.client)?;
+    let handover = Handover::parse(body.bytes.get(..len).ok_or_else(bad_len)?)?;
+    let (caller, origin) =
+        (Caller { seed: Some(handover.seed), ..caller }, handover.into_origin(server.split.as_ref()));
+    let reply = route.start(Arc::clone(&server.service), Rest(body, len), caller, origin).await?;
+    let frames = Body::from_stream(Relayed::resume(route, reply).await?.into_frames());
+    Ok(([(RELAY_HEADER, "frames"), ("x-accel-buffering", "no")], frames).into_response())
+}
+
+async fn prefill(server: Shared, headers: HeaderMap, body: Body) -> Result<Body, ApiError> {
+    cluster::export(Arc::clone(&server.service), server.split.clone(), &server.bodies, &headers, body).await
+}
+
 async fn answer(route: TextRoute, State(server): Shared, body: Body) -> Result<Response, ApiError> {
-    let body = body::read(body, &server.body_bytes).await?;
+    let body = server.bodies.read(body).await?;
     off_thread(move || Ok(Json(route(&server.service.model, &Fields::parse(&body.bytes)?)?).into_response())).await
 }
 

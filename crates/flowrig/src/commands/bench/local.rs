@@ -53,6 +53,6 @@ pub fn serve(options: &ModelOptions, runtime: &Runtime) -> Result<(Upstream, Opt
     // Others on this machine can reach the port.
     let (url, key) = (format!("http://{}", listener.local_addr()?), format!("{:x}", rand::random::<u128>()));
     let http = http::Options { keys: Keys::new(std::slice::from_ref(&key)), cors: None, drain_timeout: Duration::ZERO };
-    runtime.spawn(http::serve(listener, service, http, futures_util::stream::pending()));
+    runtime.spawn(http::serve(listener, service, None, http, futures_util::stream::pending()));
     Ok((runtime.block_on(Upstream::connect(&url, Some(&key), None)).map_err(anyhow::Error::msg)?, machine))
 }

@@ -153,7 +153,7 @@ impl Run {
             match event {
                 Event::Scored(token) | Event::Sampled(token, _) => self.tokens[id.0 as usize].push(token),
                 Event::Started { cached_tokens } => self.cached_tokens += cached_tokens,
-                Event::Finished(_) => {}
+                Event::Finished(_) | Event::Importing { .. } | Event::Exported(_) => {}
             }
         }
         true

@@ -74,7 +74,7 @@ function draw({ lines, leastTop, canvas }) {
 async function scrape() {
   const response = await fetch("metrics", { signal: AbortSignal.timeout(5 * POLL_MS) });
   if (!response.ok) throw new Error(response.statusText);
-  const samples = (await response.text()).matchAll(/^vllm:(\w+)\{.*\} (\S+)$/gm);
+  const samples = (await response.text()).matchAll(/^(?:vllm:|flowrig_router_)(\w+)(?:\{.*\})? (\S+)$/gm);
   return { time: performance.now(), ...Object.fromEntries([...samples].map(([, name, value]) => [name, Number(value)])) };
 }
 
@@ -84,7 +84,7 @@ for (let recent = []; ; await new Promise((wake) => setTimeout(wake, POLL_MS))) 
   const status = { className: now ? "" : "error", textContent: now ? "Live" : "The server does not answer" };
   Object.assign(document.getElementById("status"), status);
   // Counters start again with the server.
-  recent = now && !(now.prompt_tokens_total < recent[0]?.prompt_tokens_total) ? [...recent.slice(-SMOOTHING), now] : [];
+  recent = now && !(now.generation_tokens_total < recent[0]?.generation_tokens_total) ? [...recent.slice(-SMOOTHING), now] : [];
   const time = performance.now();
   for (const line of PLOTS.flatMap((plot) => plot.lines)) {
     const value = recent.length ? line.value(now, recent[0]) : NaN;

@@ -1,8 +1,12 @@
 //! One request's progress: how many of its tokens are known, and how many computed.
 
+mod transfer;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+
+use transfer::Moving;
 
 use crate::blocks::{BlockHash, BlockPool};
 use crate::queue::Ticket;
@@ -30,6 +34,7 @@ pub(crate) struct Sequence {
     guesses: VecDeque<u32>,
     tables: Tables,
     hashes: Hashes,
+    moving: Moving,
     pub ticket: Ticket,
     pub has_started: bool,
     pub pause: Option<Pause>,
@@ -69,6 +74,7 @@ impl Sequence {
             guesses: VecDeque::new(),
             tables: Tables::new(capacity),
             hashes: Hashes { chain: vec![BlockHash::root(&request.cache_salt)], block_size: capacity.block_size },
+            moving: Moving::new(request.transfer, capacity.block_size),
             cache_salt: request.cache_salt,
             shares_blocks,
             ticket,
@@ -131,6 +137,7 @@ impl Sequence {
     /// The longest prefix in the pool, short of the first position whose logits are needed.
     pub fn cached_prefix(&mut self, pool: &BlockPool) -> Prefix {
         let reusable = (self.next_query.min(self.tokens.len()) - 1) / self.hashes.block_size;
+        let reusable = reusable.min(self.reusable_rows());
         self.tables.find_prefix(pool, reusable, |block| self.hashes.of(&self.tokens, block))
     }
 
@@ -146,6 +153,10 @@ impl Sequence {
     pub fn release(&mut self, pool: &mut BlockPool) {
         self.tables.release(pool);
         self.computed = 0;
+        // The rows on their way might no longer follow on from what the cache keeps.
+        if self.is_importing() {
+            self.moving = Moving::Nothing;
+        }
         self.guesses.clear();
     }
 

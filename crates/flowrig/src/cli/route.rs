@@ -1,0 +1,51 @@
+//! The flags of `flowrig route`.
+
+use std::time::Duration;
+
+use clap::{ArgGroup, Args, ValueEnum};
+use flowrig_router::{ServiceName, parse_url};
+
+use super::ListenOptions;
+use crate::sizes::{parse_milliseconds, parse_seconds, parse_timeout};
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("fleet").required(true).multiple(true))]
+pub struct RouteOptions {
+    /// A flowrig server, or any other with OpenAI's API; repeat it for each
+    #[arg(long, value_name = "URL", group = "fleet", num_args = 1.., value_parser = parse_url)]
+    pub worker: Vec<String>,
+    /// A Kubernetes Service whose ready endpoints are workers; PORT defaults to its only one, or that named http
+    #[arg(long, value_name = "[NAMESPACE/]NAME[:PORT]", group = "fleet")]
+    pub service: Vec<ServiceName>,
+    /// How a worker is chosen
+    #[arg(long, default_value = "dualmap")]
+    pub policy: RoutingPolicy,
+    /// A request leaves the worker that has its prefix if its first token would take longer there
+    #[arg(long, value_name = "MS", default_value = "5000", value_parser = parse_milliseconds)]
+    pub target_ttft_ms: Duration,
+    /// How many workers a request may lose and still go on
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub max_retries: u8,
+    /// A worker that is silent for this long counts as dead; a new request waits as long for any worker
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = parse_timeout)]
+    pub worker_timeout: Duration,
+    /// How long a request that has lost its worker waits for another
+    #[arg(long, value_name = "SECONDS", default_value = "20", value_parser = parse_seconds)]
+    pub failover_timeout: Duration,
+    /// The key that workers are sent [default: the client's own, if the router has keys]
+    #[arg(long, value_name = "KEY", env = "FLOWRIG_WORKER_API_KEY", hide_env_values = true)]
+    pub worker_api_key: Option<String>,
+    #[command(flatten)]
+    pub listen: ListenOptions,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum RoutingPolicy {
+    /// The worker that has the prompt's prefix cached, as far as the load allows
+    #[value(alias = "dual-map")]
+    Dualmap,
+    /// Each in turn
+    RoundRobin,
+    /// The one with the least work
+    LeastLoaded,
+}

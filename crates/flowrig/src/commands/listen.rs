@@ -1,0 +1,82 @@
+//! The port of a server or a router, and the signals that stop it.
+
+use std::io::ErrorKind;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+use flowrig_server::http::{self, Cors, Keys};
+use futures_util::{Stream, stream};
+use tokio::net::{TcpListener, TcpSocket};
+use tracing::{info, warn};
+
+use crate::cli::ListenOptions;
+
+/// Connections that may wait to be accepted. The usual 128 would make a burst of clients retry for seconds.
+const BACKLOG: u32 = 4096;
+pub const MAX_QUEUED_BYTES: usize = 2 << 30;
+
+/// Bound before anything slow, so that a taken port fails at once. Connections are refused until it listens.
+pub struct Port<'a> {
+    options: &'a ListenOptions,
+    socket: TcpSocket,
+    cors: Option<Cors>,
+    start: Instant,
+}
+
+impl<'a> Port<'a> {
+    pub fn bind(options: &'a ListenOptions) -> Result<Self> {
+        let (start, socket) = (Instant::now(), bind(&options.host, options.port)?);
+        let cors = |origins: &Vec<_>| {
+            Cors::new(origins, &options.allowed_methods, &options.allowed_headers, options.allow_credentials)
+        };
+        let cors = options.allowed_origins.as_ref().map(cors).transpose().map_err(anyhow::Error::msg)?;
+        Ok(Self { options, socket, cors, start })
+    }
+
+    pub fn listen(self) -> Result<(TcpListener, http::Options)> {
+        let Self { options, socket, cors, start } = self;
+        let listener = socket.listen(BACKLOG).map_err(|error| cannot_listen(&options.host, options.port, &error))?;
+        let (keys, address) = (options.keys(), listener.local_addr()?);
+        if keys.is_empty() && !address.ip().is_loopback() {
+            warn!("anyone who can reach this machine can use the model; --api-key limits that");
+        }
+        info!("ready in {:.2} s at http://{address}", start.elapsed().as_secs_f64());
+        Ok((listener, http::Options { keys: Keys::new(&keys), cors, drain_timeout: options.shutdown_timeout }))
+    }
+}
+
+#[cfg(unix)]
+pub fn stop_signals() -> Result<impl Stream<Item = ()> + Unpin> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(stream::select(
+        stream::poll_fn(move |context| terminate.poll_recv(context)),
+        stream::poll_fn(move |context| interrupt.poll_recv(context)),
+    ))
+}
+
+#[cfg(windows)]
+pub fn stop_signals() -> Result<impl Stream<Item = ()> + Unpin> {
+    let mut interrupt = tokio::signal::windows::ctrl_c()?;
+    Ok(stream::poll_fn(move |context| interrupt.poll_recv(context)))
+}
+
+fn bind(host: &str, port: u16) -> Result<TcpSocket> {
+    let bind_to = |address: SocketAddr| {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(cfg!(unix))?;
+        socket.bind(address).map(|()| socket)
+    };
+    // Clients that resolve `localhost` to both kinds of address fall back to IPv4, but not all do the reverse.
+    let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs();
+    let address =
+        addresses.and_then(|all| all.min_by_key(SocketAddr::is_ipv6).ok_or(ErrorKind::AddrNotAvailable.into()));
+    address.and_then(bind_to).map_err(|error| cannot_listen(host, port, &error))
+}
+
+fn cannot_listen(host: &str, port: u16, error: &std::io::Error) -> anyhow::Error {
+    let flag =
+        if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) { "--port" } else { "--host" };
+    anyhow!("cannot listen on {host}:{port}: {error}; choose another {flag}")
+}

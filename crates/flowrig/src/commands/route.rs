@@ -1,0 +1,42 @@
+//! `flowrig route`
+
+use anyhow::Result;
+use flowrig_router::{Options, Router};
+use flowrig_routing::Policy;
+use flowrig_server::admission::Usage;
+use tracing::warn;
+
+use super::listen::{MAX_QUEUED_BYTES, Port, stop_signals};
+use crate::cli::{RouteOptions, RoutingPolicy};
+
+pub fn run(options: &RouteOptions) -> Result<()> {
+    let (port, listen) = (Port::bind(&options.listen)?, &options.listen);
+    let worker_key = options.worker_api_key.clone().filter(|key| !key.is_empty());
+    let routing = Options {
+        workers: options.worker.clone(),
+        services: options.service.clone(),
+        policy: match options.policy {
+            RoutingPolicy::Dualmap => Policy::DualMap { first_token_target: options.target_ttft_ms },
+            RoutingPolicy::RoundRobin => Policy::RoundRobin,
+            RoutingPolicy::LeastLoaded => Policy::LeastLoaded,
+        },
+        worker_keys: worker_key.map_or_else(|| listen.keys(), |key| vec![key]),
+        secret: listen.secret()?,
+        max_queued: Usage { choices: listen.max_num_queued_reqs, bytes: MAX_QUEUED_BYTES },
+        max_retries: options.max_retries.into(),
+        worker_timeout: options.worker_timeout,
+        failover_timeout: options.failover_timeout,
+    };
+    let runtime = super::runtime_with(flowrig_cpu::machine::threads())?;
+    let result = runtime.block_on(async {
+        let router = Router::start(routing).await.map_err(anyhow::Error::msg)?;
+        if router.open_workers() == 0 {
+            warn!("no worker is up yet");
+        }
+        let signals = stop_signals()?;
+        let (listener, http) = port.listen()?;
+        Ok(router.serve(listener, http, signals).await?)
+    });
+    runtime.shutdown_background();
+    result
+}

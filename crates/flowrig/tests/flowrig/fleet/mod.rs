@@ -1,0 +1,86 @@
+//! Routers and workers as real processes.
+
+mod chaos;
+mod failover;
+mod routing;
+mod split;
+mod wire;
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn worker_command(model: impl AsRef<Path>, flags: &[&str]) -> Command {
+    let mut command = flowrig("serve", model);
+    command.args(["--served-model-name", "tiny", "--kv-cache-memory-bytes", "64M"]).args(flags);
+    command
+}
+
+fn worker(model: impl AsRef<Path>, flags: &[&str]) -> Server {
+    Server::start(&mut worker_command(model, flags)).unwrap()
+}
+
+fn router_command(flags: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_flowrig"));
+    // A busy test machine must not make a worker look dead.
+    command.env_clear().args(["route", "--worker-timeout", "60"]).args(flags);
+    command
+}
+
+/// Returns once all workers are up.
+fn router(urls: &[&str], flags: &[&str]) -> Server {
+    let router = Server::start(router_command(flags).arg("--worker").args(urls)).unwrap();
+    wait_until(|| workers_up(&router) == urls.len());
+    router
+}
+
+fn workers_up(router: &Server) -> usize {
+    router.labelled_metric("flowrig_router_workers", r#"state="up""#) as usize
+}
+
+/// Token ids that differ from those of every other `seed` from the start.
+fn tokens(seed: usize, len: usize) -> Vec<usize> {
+    (0..len).map(|index| 10 + [seed, seed / 400, index * 7 + seed][index.min(2)] % 400).collect()
+}
+
+fn endless() -> Value {
+    json!({"prompt": "Hi", "max_tokens": 90_000, "ignore_eos": true, "seed": 1})
+}
+
+/// Without times and cache counts, and with each id replaced by the order of its first use.
+fn comparable(mut reply: Value) -> Value {
+    fn visit(value: &mut Value, ids: &mut Vec<Value>) {
+        match value {
+            Value::Array(items) => items.iter_mut().for_each(|item| visit(item, ids)),
+            Value::Object(fields) => {
+                fields.retain(|name, _| !["created", "created_at", "cached_tokens"].contains(&name.as_str()));
+                for (name, field) in fields {
+                    if !["id", "item_id", "call_id"].contains(&name.as_str()) {
+                        visit(field, ids);
+                        continue;
+                    }
+                    if !ids.contains(field) {
+                        ids.push(field.clone());
+                    }
+                    *field = ids.iter().position(|id| id == field).into();
+                }
+            }
+            _ => {}
+        }
+    }
+    visit(&mut reply, &mut Vec::new());
+    reply
+}
+
+/// The body, or each choice's events in turn.
+fn reply(server: &Server, route: &str, body: &Value, is_streamed: bool) -> Value {
+    if !is_streamed {
+        return comparable(server.post(route, body));
+    }
+    let mut events = server.stream(route, body);
+    events.sort_by_key(|event| event["choices"][0]["index"].as_u64().unwrap_or(u64::MAX));
+    comparable(events.into())
+}

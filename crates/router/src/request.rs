@@ -1,0 +1,142 @@
+//! The little that a router reads of a request. The worker checks the rest.
+
+use std::fmt;
+
+use axum::http::{HeaderMap, Method};
+use bytes::Bytes;
+use flowrig_routing::{Prompt, PromptHasher};
+use flowrig_server::{ApiError, Fields, Route};
+use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+
+/// In the order in which templates write them.
+const PROMPT_FIELDS: [&str; 6] = ["tools", "system", "instructions", "messages", "input", "prompt"];
+/// Clients change these from turn to turn, and no model sees them.
+const UNSEEN_KEYS: [&str; 2] = ["type", "cache_control"];
+const UNSEEN_TEXT: &str = "x-anthropic-billing-header";
+/// No other header of a client reaches a worker.
+const FORWARDED_HEADERS: [&str; 5] =
+    ["anthropic-beta", "anthropic-version", "traceparent", "tracestate", "x-request-id"];
+const MAX_CHOICES: usize = 1024;
+
+pub(crate) struct Request {
+    pub method: Method,
+    pub path: &'static str,
+    /// `None` if it generates nothing.
+    pub route: Option<Route>,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    pub model: Option<String>,
+    pub wants_stream: bool,
+    pub choices: usize,
+    pub prompt: Prompt,
+}
+
+impl Request {
+    /// Takes time in proportion to the body.
+    pub fn read(method: Method, path: &'static str, given: &HeaderMap, body: Bytes) -> Result<Self, ApiError> {
+        let route = Route::ALL.into_iter().find(|route| route.path() == path);
+        let fields = Fields::parse(if method == Method::POST { &body } else { b"{}" })?;
+        let mut hasher = PromptHasher::new(fields.raw("cache_salt").unwrap_or_default());
+        for json in PROMPT_FIELDS.into_iter().filter_map(|name| fields.raw(name)).filter(|_| route.is_some()) {
+            // What cannot be read is only routed less well.
+            Leaves(&mut hasher).deserialize(&mut serde_json::Deserializer::from_str(json)).ok();
+        }
+        let headers = given.iter().filter(|(name, _)| FORWARDED_HEADERS.contains(&name.as_str()));
+        Ok(Self {
+            headers: headers.map(|(name, value)| (name.clone(), value.clone())).collect(),
+            model: fields.get::<String>("model")?.filter(|name| !name.is_empty()),
+            wants_stream: route.is_some() && fields.flag("stream", false).unwrap_or(false),
+            choices: fields.count("n", 1..=MAX_CHOICES).ok().flatten().unwrap_or(1),
+            prompt: hasher.finish(),
+            method,
+            path,
+            route,
+            body,
+        })
+    }
+}
+
+/// Hashes the texts and token ids in a JSON value, so that neither its spacing nor its escapes count.
+struct Leaves<'a>(&'a mut PromptHasher);
+
+impl<'de> DeserializeSeed<'de> for Leaves<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Leaves<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("any value")
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<(), E> {
+        if !text.starts_with(UNSEEN_TEXT) {
+            self.0.push_text(text.as_bytes());
+        }
+        Ok(())
+    }
+
+    fn visit_u64<E>(self, id: u64) -> Result<(), E> {
+        self.0.push_token(id as u32);
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        while items.next_element_seed(Leaves(self.0))?.is_some() {}
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        while let Some(key) = entries.next_key::<String>()? {
+            match UNSEEN_KEYS.contains(&key.as_str()) {
+                true => entries.next_value::<IgnoredAny>().map(drop)?,
+                false => entries.next_value_seed(Leaves(self.0))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn visit_i64<E>(self, _: i64) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_f64<E>(self, _: f64) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn prompt(body: String) -> Prompt {
+        Request::read(Method::POST, Route::Messages.path(), &HeaderMap::new(), body.into()).unwrap().prompt
+    }
+
+    #[test]
+    fn only_what_the_model_sees_is_hashed() {
+        let text = "é and more. ".repeat(20);
+        let plain = format!(r#"{{"messages":[{{"role":"user","content":"{text}"}}]}}"#);
+        let dressed = format!(
+            r#"{{"max_tokens": 5, "messages": [{{"role": "user", "name": null, "content": [{{"type": "text", "text": "{}",
+            "cache_control": {{"ttl": "1h"}}}}]}}], "system": [{{"text": "{UNSEEN_TEXT}: 12"}}]}}"#,
+            text.replace('é', "\\u00e9")
+        );
+        assert_eq!(prompt(plain.clone()), prompt(dressed));
+        assert_ne!(prompt(plain.clone()), prompt(plain.replacen("more", "less", 1)));
+        assert_ne!(prompt(plain.clone()), prompt(plain.replacen('{', r#"{"cache_salt":"a","#, 1)));
+    }
+}

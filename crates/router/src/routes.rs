@@ -1,0 +1,88 @@
+//! Which paths go to a worker, and which the router answers itself.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Path, State};
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::http::{HeaderMap, Method};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Json};
+use flowrig_server::admission::Usage;
+use flowrig_server::{ApiError, Caller, Route, off_thread};
+use prometheus_client::encoding::prometheus_text;
+use serde_json::{Value, json};
+
+use crate::Router;
+use crate::exchange::Exchange;
+use crate::request::Request;
+
+/// Besides those that generate.
+const FORWARDED: [&str; 4] = ["/tokenize", "/detokenize", "/v1/messages/count_tokens", "/v1/embeddings"];
+/// Reading a smaller body takes less time than handing it to another thread.
+const INLINE_BODY_BYTES: usize = 64 << 10;
+
+type Shared = State<Arc<Router>>;
+
+pub(crate) fn all(router: Arc<Router>) -> axum::Router {
+    let to_worker =
+        |path| move |router, caller, method, headers, body| forward(path, router, caller, method, headers, body);
+    let mut routes = axum::Router::new()
+        .route("/health", get(health))
+        .route("/ping", get(health).post(health))
+        .route("/metrics", get(metrics))
+        .route("/v1/models", get(async |router: Shared| Json(json!({"object": "list", "data": cards(&router)}))))
+        .route("/v1/models/{*name}", get(model))
+        .route("/tokenizer_info", get(to_worker("/tokenizer_info")));
+    for path in Route::ALL.map(Route::path).into_iter().chain(FORWARDED) {
+        routes = routes.route(path, post(to_worker(path)));
+    }
+    routes.with_state(router)
+}
+
+async fn forward(
+    path: &'static str,
+    State(router): Shared,
+    Extension(caller): Extension<Caller>,
+    method: Method,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let body = router.bodies.read(body).await?;
+    router.admission.check(caller.client)?;
+    let is_small = body.bytes.len() <= INLINE_BODY_BYTES;
+    let read = move || Request::read(method, path, &headers, body.into_bytes().into());
+    let mut request = if is_small { read() } else { off_thread(read).await }?;
+    if let Some(credential) = router.credentials.get(caller.client as usize).or(router.credentials.last()) {
+        request.headers.insert(AUTHORIZATION, credential.clone());
+    }
+    let permit =
+        router.admission.admit(caller.client, Usage { choices: request.choices, bytes: request.body.len() })?;
+    Exchange::new(router, request, caller, permit).answer().await
+}
+
+fn no_worker() -> ApiError {
+    ApiError::unavailable("No worker is up. The router's log gives the cause.")
+}
+
+async fn health(router: Shared) -> Result<(), ApiError> {
+    (router.open_workers() > 0).then_some(()).ok_or_else(no_worker)
+}
+
+async fn metrics(router: Shared) -> impl IntoResponse {
+    let (listed, up) = (router.fleet.workers().len(), router.open_workers());
+    ([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], router.metrics.render(up, listed.saturating_sub(up)))
+}
+
+/// Each model once, as the first of its workers lists it.
+fn cards(router: &Router) -> Vec<Value> {
+    let (known, mut names) = (router.fleet.known(), HashSet::new());
+    known.iter().flat_map(|one| &one.profile.models).filter(|card| names.insert(card["id"].as_str())).cloned().collect()
+}
+
+async fn model(router: Shared, Path(name): Path<String>) -> Result<Json<Value>, ApiError> {
+    router.fleet.resolve(Some(&name))?;
+    cards(&router).into_iter().find(|card| card["id"] == name).map(Json).ok_or_else(no_worker)
+}

@@ -1,0 +1,11 @@
+//! Chooses a worker for each request. Internal to flowrig: nothing here is a stable API.
+//!
+//! This crate knows nothing of HTTP, threads or clocks, so the same calls always give the same choices.
+
+mod balancer;
+mod load;
+mod prefixes;
+mod prompt;
+
+pub use balancer::{Balancer, Policy, Ticket, WorkerId};
+pub use prompt::{Prompt, PromptHasher};

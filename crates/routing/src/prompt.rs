@@ -1,0 +1,58 @@
+//! A prompt as a chain of hashes. It needs no tokenizer, since texts that begin alike have tokens that do.
+
+/// That of English text, roughly, and that of an id exactly.
+const BYTES_PER_TOKEN: usize = size_of::<u32>();
+const FIRST_BLOCK_BYTES: usize = 16 * BYTES_PER_TOKEN;
+/// Blocks double in size after this many, so a long prompt has few, and a prefix is known to within a few percent.
+const BLOCKS_PER_SIZE: usize = 16;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Prompt {
+    pub(crate) tokens: usize,
+    pub(crate) blocks: Vec<Block>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Block {
+    /// Of all up to its end.
+    pub hash: u64,
+    /// In tokens.
+    pub end: usize,
+}
+
+pub struct PromptHasher {
+    chain: [u8; 32],
+    open_block: Vec<u8>,
+    bytes: usize,
+    blocks: Vec<Block>,
+}
+
+impl PromptHasher {
+    /// Prompts with different salts share nothing.
+    pub fn new(salt: &str) -> Self {
+        Self { chain: blake3::hash(salt.as_bytes()).into(), open_block: Vec::new(), bytes: 0, blocks: Vec::new() }
+    }
+
+    pub fn push_text(&mut self, mut text: &[u8]) {
+        while !text.is_empty() {
+            let size = FIRST_BLOCK_BYTES << (self.blocks.len() / BLOCKS_PER_SIZE);
+            let (taken, rest) = text.split_at(text.len().min(size - self.open_block.len()));
+            self.open_block.extend_from_slice(taken);
+            (self.bytes, text) = (self.bytes + taken.len(), rest);
+            if self.open_block.len() == size {
+                self.chain = blake3::keyed_hash(&self.chain, &self.open_block).into();
+                let hash = u64::from_le_bytes(*self.chain.first_chunk().expect("a hash is longer"));
+                self.blocks.push(Block { hash, end: self.bytes / BYTES_PER_TOKEN });
+                self.open_block.clear();
+            }
+        }
+    }
+
+    pub fn push_token(&mut self, id: u32) {
+        self.push_text(&id.to_le_bytes());
+    }
+
+    pub fn finish(self) -> Prompt {
+        Prompt { tokens: self.bytes.div_ceil(BYTES_PER_TOKEN), blocks: self.blocks }
+    }
+}
