@@ -15,20 +15,18 @@ import re
 import secrets
 import socket
 import struct
-import subprocess
 import sys
-import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from control_plane import ControlPlane, Refused, control_plane, wait_until
-from serving import TINY_MODEL, Server, arguments, run_checks
+from serving import TINY_MODEL, Server, arguments, launch, run_checks
 
 CHART = str(Path(__file__).resolve().parent.parent / "deploy" / "chart")
 SIOCGIFADDR = 0x8915
@@ -75,24 +73,6 @@ def own_address() -> str:
                 if not address.is_loopback and not address.is_link_local:
                     return str(address)
     sys.exit("this machine has no IPv4 address besides loopback")
-
-
-@contextmanager
-def launch(command: list[str], env: dict[str, str]) -> Iterator[Server]:
-    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
-        log: Iterable[str] = process.stderr or []
-        problems = (line for line in log if " INFO " not in line)
-        try:
-            for line in log:
-                if ready := re.search(r"ready in .* at (\S+)", line):
-                    threading.Thread(target=sys.stderr.writelines, args=[problems], daemon=True).start()
-                    yield Server(ready[1], process.pid)
-                    return
-                if " INFO " not in line:
-                    sys.stderr.write(line)
-            sys.exit(f"{command} did not start")
-        finally:
-            process.kill()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Starts `flowrig serve` for the other scripts, and watches it."""
+"""Starts servers and routers for the other scripts, and watches them."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import sys
 import threading
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,7 +28,7 @@ class Server:
             return str(response.read().decode())
 
     def metric(self, name: str) -> float:
-        values = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.metrics(), re.MULTILINE)
+        values = re.findall(rf"^(?:vllm:)?{name}(?:{{.*}})? (\S+)$", self.metrics(), re.MULTILINE)
         assert values, f"there is no metric {name}"
         return sum(map(float, values))
 
@@ -49,10 +49,13 @@ def memory_mb(pid: int, field: str = "VmRSS") -> float:
     return int(found[1]) / 1024 if found else 0.0
 
 
+def serve(binary: str, model: str, *flags: str, launcher: Iterable[str] = ()) -> AbstractContextManager[Server]:
+    return launch([*launcher, binary, "serve", model, "--port", "0", *flags])
+
+
 @contextmanager
-def serve(binary: str, model: str, *flags: str, launcher: Iterable[str] = ()) -> Iterator[Server]:
-    command = [*launcher, binary, "serve", model, "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+def launch(command: list[str], env: dict[str, str] | None = None) -> Iterator[Server]:
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
         log: Iterable[str] = process.stderr or []
 
         def show_problems() -> None:

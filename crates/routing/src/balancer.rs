@@ -69,7 +69,7 @@ pub struct Balancer {
     loads: HashMap<u32, Load>,
     prefixes: Prefixes,
     requests: u32,
-    /// The sum of the workers' recent requests.
+    /// How many requests are in the window.
     recent: f64,
 }
 
@@ -92,7 +92,9 @@ impl Balancer {
     pub fn choose(&mut self, prompt: &Prompt, workers: &[WorkerId]) -> Option<Ticket> {
         let window = WINDOW_PER_WORKER * workers.len() as f64;
         let (turn, fading) = ((self.requests as usize).checked_rem(workers.len())?, (-window.recip()).exp());
-        workers.iter().for_each(|worker| self.loads.entry(worker.life).or_default().recent *= fading);
+        // A new worker has no share to catch up on.
+        let fresh = || Load::new(self.recent / workers.len() as f64);
+        workers.iter().for_each(|worker| self.loads.entry(worker.life).or_insert_with(fresh).recent *= fading);
         (self.requests, self.recent) = (self.requests.wrapping_add(1), self.recent * fading + 1.0);
 
         let known = self.prefixes.find(prompt);
@@ -109,7 +111,7 @@ impl Balancer {
 
         let queued_tokens = choice.uncached_tokens(worker);
         self.prefixes.record(prompt, &known, worker.life, self.requests, window);
-        let load = self.loads.entry(worker.life).or_default();
+        let load = self.loads.get_mut(&worker.life)?;
         load.requests += 1;
         load.queued_tokens += queued_tokens;
         load.recent += 1.0;

@@ -20,19 +20,11 @@ pub(crate) struct Load {
     waited_seconds: f64,
 }
 
-impl Default for Load {
-    fn default() -> Self {
-        Self {
-            requests: 0,
-            queued_tokens: 0,
-            recent: 0.0,
-            waited_tokens: ASSUMED_TOKENS,
-            waited_seconds: ASSUMED_SECONDS,
-        }
-    }
-}
-
 impl Load {
+    pub fn new(recent: f64) -> Self {
+        Self { requests: 0, queued_tokens: 0, recent, waited_tokens: ASSUMED_TOKENS, waited_seconds: ASSUMED_SECONDS }
+    }
+
     /// In requests.
     pub fn weight(&self) -> f64 {
         self.requests as f64 + self.queued_tokens as f64 / TOKENS_PER_REQUEST as f64

@@ -106,6 +106,14 @@ fn a_worker_that_comes_or_goes_moves_only_its_own_prefixes() {
 }
 
 #[test]
+fn a_new_worker_gets_its_share_and_no_more() {
+    let (mut balancer, workers) = (Balancer::new(DUAL_MAP), ids(4));
+    (0..600).for_each(|key| _ = visit(&mut balancer, &prompt(&[key]), &workers[..3]));
+    let share = (600..700).filter(|&key| visit(&mut balancer, &prompt(&[key]), &workers) == workers[3]).count();
+    assert!((15..40).contains(&share), "{share}");
+}
+
+#[test]
 fn a_restarted_worker_has_no_cache_and_no_load() {
     let (mut balancer, [old, other]) = (Balancer::new(DUAL_MAP), ids(2).try_into().unwrap());
     visit(&mut balancer, &prompt(&[1]), &[other]);
