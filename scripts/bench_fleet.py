@@ -59,7 +59,9 @@ def overhead(binary: str) -> None:
     with tiny_workers(binary, 1) as workers, route(binary, workers) as router:
         connections = [http.client.HTTPConnection(server.url.removeprefix("http://")) for server in (*workers, router)]
         for length in [32, 2048, 8192]:
-            body = json.dumps({"prompt": tokens(0, length), "max_tokens": 1, "stream": True}).encode()
+            body = json.dumps(
+                {"prompt": tokens(0, length), "max_tokens": 1, "ignore_eos": True, "stream": True}
+            ).encode()
             times: list[list[float]] = [[], []]
             for _ in range(2000):
                 for connection, own in zip(connections, times, strict=True):
@@ -102,7 +104,8 @@ async def hold_streams(router: Server, victim: Server) -> None:
     await until_all_have(max(map(len, replies)) + 50)
     longest = max(replies, key=len)
     assert all(reply == longest[: len(reply)] for reply in replies)
-    print(f"all have the same tokens, though {router.metric('flowrig_router_lost_workers_total'):.0f} lost a worker")
+    moved = sum(router.metric(f"flowrig_router_{name}_total") for name in ["lost_workers", "handovers"])
+    print(f"all have the same tokens, though {moved:.0f} have changed their worker")
 
 
 def streams(binary: str) -> None:
@@ -161,9 +164,10 @@ def run_mixed(name: str, router: Server) -> list[list[Any]]:
 def split(binary: str, *model: str) -> None:
     os.environ["FLOWRIG_CLUSTER_SECRET"] = os.urandom(16).hex()
     pinned = [["taskset", "--cpu-list", str(core)] for core in sorted(os.sched_getaffinity(0))[:2]]
+    neither: list[list[str]] = [[], []]
     replies = []
-    for cores, launchers in [("shared cores", [[], []]), ("a core each", pinned)]:
-        for name, roles in [("unsplit", [[], []]), ("split", [["--role", "prefill"], ["--role", "decode"]])]:
+    for cores, launchers in [("shared cores", neither), ("a core each", pinned)]:
+        for name, roles in [("unsplit", neither), ("split", [["--role", "prefill"], ["--role", "decode"]])]:
             with ExitStack() as stack:
                 starts = zip(roles, launchers, strict=True)
                 workers = [stack.enter_context(serve(binary, *model, *role, launcher=how)) for role, how in starts]

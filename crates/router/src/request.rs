@@ -38,8 +38,12 @@ impl Request {
         let fields = Fields::parse(if method == Method::POST { &body } else { b"{}" })?;
         let mut hasher = PromptHasher::new(fields.raw("cache_salt").unwrap_or_default());
         for json in PROMPT_FIELDS.into_iter().filter_map(|name| fields.raw(name)).filter(|_| route.is_some()) {
-            // What cannot be read is only routed less well.
-            Leaves(&mut hasher).deserialize(&mut serde_json::Deserializer::from_str(json)).ok();
+            if json.contains('"') {
+                // What cannot be read is only routed less well.
+                Leaves(&mut hasher).deserialize(&mut serde_json::Deserializer::from_str(json)).ok();
+            } else {
+                hasher.push_tokens(token_ids(json));
+            }
         }
         let headers = given.iter().filter(|(name, _)| FORWARDED_HEADERS.contains(&name.as_str()));
         Ok(Self {
@@ -56,7 +60,14 @@ impl Request {
     }
 }
 
-/// Hashes the texts and token ids in a JSON value, so that neither its spacing nor its escapes count.
+/// Of a JSON value that has no texts. A parser takes several times as long.
+fn token_ids(json: &str) -> impl Iterator<Item = u32> {
+    let numbers = json.as_bytes().split(|byte| !byte.is_ascii_digit()).filter(|digits| !digits.is_empty());
+    numbers
+        .map(|digits| digits.iter().fold(0, |id: u32, digit| id.wrapping_mul(10).wrapping_add(u32::from(digit - b'0'))))
+}
+
+/// Hashes the texts in a JSON value, so that neither its spacing nor its escapes count.
 struct Leaves<'a>(&'a mut PromptHasher);
 
 impl<'de> DeserializeSeed<'de> for Leaves<'_> {
@@ -81,8 +92,7 @@ impl<'de> Visitor<'de> for Leaves<'_> {
         Ok(())
     }
 
-    fn visit_u64<E>(self, id: u64) -> Result<(), E> {
-        self.0.push_token(id as u32);
+    fn visit_u64<E>(self, _: u64) -> Result<(), E> {
         Ok(())
     }
 
@@ -124,6 +134,13 @@ mod tests {
 
     fn prompt(body: String) -> Prompt {
         Request::read(Method::POST, Route::Messages.path(), &HeaderMap::new(), body.into()).unwrap().prompt
+    }
+
+    #[test]
+    fn token_ids_are_hashed_by_their_values() {
+        let (ids, mut hasher) = (Vec::from_iter((0..40).map(|index| index * 3001)), PromptHasher::new(""));
+        hasher.push_tokens(ids.iter().copied());
+        assert_eq!(prompt(format!(r#"{{"prompt": [{ids:#?}]}}"#)), hasher.finish());
     }
 
     #[test]

@@ -48,8 +48,8 @@ impl PromptHasher {
         }
     }
 
-    pub fn push_token(&mut self, id: u32) {
-        self.push_text(&id.to_le_bytes());
+    pub fn push_tokens(&mut self, ids: impl Iterator<Item = u32>) {
+        self.push_text(Vec::from_iter(ids.map(u32::to_le_bytes)).as_flattened());
     }
 
     pub fn finish(self) -> Prompt {
