@@ -1,23 +1,27 @@
 //! A request at one worker.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use flowrig_server::cluster::frames::Frames;
 use flowrig_server::cluster::{Frame, Handover, Mark, RELAY_HEADER};
 use flowrig_server::upstream::cause;
+use serde::de::IgnoredAny;
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
+use crate::events::{Events, tells_its_end};
 use crate::fleet::Lease;
 use crate::request::Request;
-use crate::worker::{Health, Worker};
+use crate::worker::{Health, Status};
 
 const MAX_FRAME_BYTES: usize = 1 << 30;
-/// A client that is busy may leave a worker's bytes unread, and those come first.
-const SILENCE_RECHECK: Duration = Duration::from_millis(10);
+/// While a worker takes no requests, those that it has check this often whether to give it up.
+const RECHECK: Duration = Duration::from_millis(100);
 
 /// A reply that is not streamed, or the last events of one that is.
 pub(crate) struct Answer {
@@ -34,6 +38,15 @@ impl Answer {
             body,
         }
     }
+
+    pub fn is_busy(&self) -> bool {
+        matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
+    }
+
+    pub fn message(&self) -> String {
+        let body: Value = serde_json::from_slice(&self.body).unwrap_or_default();
+        body["error"]["message"].as_str().map_or_else(|| self.status.to_string(), String::from)
+    }
 }
 
 impl IntoResponse for Answer {
@@ -48,11 +61,10 @@ pub(crate) enum Part {
     End(Answer),
 }
 
-/// Why a worker gives no reply.
+/// Why a worker gives no answer.
 pub(crate) enum Miss {
     /// The request has not reached it.
     Unreached,
-    Busy(Answer),
     /// The request may have been the cause.
     Lost(String),
 }
@@ -64,85 +76,115 @@ pub(crate) enum Opened {
 
 enum Source {
     Frames(Frames),
-    /// With the start of an event.
-    Events(reqwest::Response, BytesMut),
+    Events(Events),
+}
+
+/// An attempt that is still to be made.
+pub(crate) struct Call {
+    pub request: Arc<Request>,
+    /// With one, the request is relayed.
+    pub handover: Option<Handover>,
+    pub vocabulary: Option<u64>,
+    pub lease: Lease,
+    pub prefill: Option<Lease>,
 }
 
 pub(crate) struct Attempt {
     pub lease: Lease,
     /// Until the first token.
-    pub prefill: Option<Lease>,
+    prefill: Option<Lease>,
     /// `None` after its end.
     source: Option<Source>,
-    pub heard_at: Instant,
+    heard_at: Instant,
 }
 
-/// Returns once the worker's probes have timed out, and nothing has been heard since `since` for `patience`.
-pub(crate) async fn silence(worker: &Worker, since: Instant, patience: Duration) {
-    let mut health = worker.health.subscribe();
-    loop {
-        health.wait_for(|&health| health == Health::Silent).await.ok();
-        sleep(patience.saturating_sub(since.elapsed()).max(SILENCE_RECHECK)).await;
-        if worker.health() == Health::Silent {
-            return;
+/// Runs `work` until it ends, or the worker is given up. A request that can go elsewhere is less patient.
+async fn watched<T>(
+    lease: &Lease,
+    heard_at: Instant,
+    can_move: bool,
+    work: impl Future<Output = T>,
+) -> Result<T, String> {
+    let (fleet, mut status) = (&lease.fleet, lease.worker.status.subscribe());
+    let has_peer = || lease.profile.names().any(|model| !fleet.open(model).is_empty());
+    let trouble = async {
+        loop {
+            status.wait_for(|status| !status.health.takes_requests()).await.ok();
+            sleep(RECHECK).await;
+            let Status { health, since } = *status.borrow();
+            let has_waited_long = heard_at.max(since).elapsed() >= fleet.failover_timeout;
+            match health {
+                Health::Silent if has_waited_long || can_move && heard_at.elapsed() >= fleet.prober.timeout => {
+                    return "it does not answer";
+                }
+                // It may only be draining, so the last worker gets all the time it needs.
+                Health::Closed if has_waited_long && has_peer() => return "it is not healthy, and sends nothing",
+                _ => {}
+            }
         }
+    };
+    tokio::select! {
+        biased;
+        outcome = work => Ok(outcome),
+        problem = trouble => Err(problem.into()),
     }
 }
 
-impl Attempt {
-    /// With a `handover`, the request is relayed.
-    pub async fn open(
-        client: &reqwest::Client,
-        request: &Request,
-        handover: Option<&Handover>,
-        mut lease: Lease,
-        prefill: Option<Lease>,
-    ) -> Result<Opened, Miss> {
+impl Call {
+    pub async fn open(self) -> Result<Opened, Miss> {
+        let Self { request, handover, mut lease, prefill, .. } = self;
         let url = format!("{}{}", lease.worker.url, request.path);
-        let call = client.request(request.method.clone(), url).headers(request.headers.clone());
-        let call = match handover.map(|handover| serde_json::to_vec(handover).expect("all keys are strings")) {
+        let call = lease.fleet.prober.client.request(request.method.clone(), url).headers(request.headers.clone());
+        let call = match handover.map(|handover| serde_json::to_vec(&handover).expect("all keys are strings")) {
             Some(first) => call.header(RELAY_HEADER, first.len()).body([&first[..], &request.body].concat()),
-            None => call.header(CONTENT_TYPE, "application/json").body(request.body.clone()),
+            None => {
+                if !request.wants_stream {
+                    // Its first token will not show, and it must not count as waiting until its last.
+                    lease.start(false);
+                }
+                call.header(CONTENT_TYPE, "application/json").body(request.body.clone())
+            }
         };
-        if handover.is_none() && !request.wants_stream {
-            // Its first token will not show, and it must not count as waiting until its last.
-            lease.start(false);
+        match watched(&lease, Instant::now(), true, send(call, request.wants_stream)).await.map_err(Miss::Lost)?? {
+            Ok(source) => {
+                Ok(Opened::Reply(Box::new(Attempt { lease, prefill, source: Some(source), heard_at: Instant::now() })))
+            }
+            Err(answer) => Ok(Opened::Whole(answer)),
         }
-        let response = call.send().await.map_err(|error| match error.is_connect() {
-            true => Miss::Unreached,
-            false => Miss::Lost(cause(&error)),
-        })?;
-        let (status, headers) = (response.status(), response.headers());
-        let is_stream = headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
-        let source = match status {
-            StatusCode::OK if headers.contains_key(RELAY_HEADER) => {
-                Source::Frames(Frames::new(response, MAX_FRAME_BYTES))
-            }
-            StatusCode::OK if is_stream && request.wants_stream => Source::Events(response, BytesMut::new()),
-            StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => {
-                return Err(Miss::Lost(format!("it answers {status}")));
-            }
-            _ => {
-                let kept = [CONTENT_TYPE, RETRY_AFTER]
-                    .into_iter()
-                    .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())));
-                let headers = kept.collect();
-                let body = response.bytes().await.map_err(|error| Miss::Lost(cause(&error)))?;
-                let (answer, is_busy) = (Answer { status, headers, body }, matches!(status.as_u16(), 429 | 503));
-                return if is_busy { Err(Miss::Busy(answer)) } else { Ok(Opened::Whole(answer)) };
-            }
-        };
-        Ok(Opened::Reply(Box::new(Self { lease, prefill, source: Some(source), heard_at: Instant::now() })))
     }
+}
 
-    pub fn is_relayed(&self) -> bool {
-        matches!(self.source, Some(Source::Frames(_)))
+/// What the reply can be read from, or all of it.
+async fn send(call: reqwest::RequestBuilder, wants_stream: bool) -> Result<Result<Source, Answer>, Miss> {
+    let miss = |error: reqwest::Error| if error.is_connect() { Miss::Unreached } else { Miss::Lost(cause(&error)) };
+    let response = call.send().await.map_err(miss)?;
+    let (status, headers) = (response.status(), response.headers());
+    let is_stream = headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
+    match status {
+        StatusCode::OK if headers.contains_key(RELAY_HEADER) => {
+            Ok(Ok(Source::Frames(Frames::new(response, MAX_FRAME_BYTES))))
+        }
+        StatusCode::OK if is_stream && wants_stream => Ok(Ok(Source::Events(Events::new(response)))),
+        StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => Err(Miss::Lost(format!("it answers {status}"))),
+        _ => {
+            let kept = [CONTENT_TYPE, RETRY_AFTER]
+                .into_iter()
+                .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())));
+            let (headers, may_be_cut) =
+                (kept.collect(), status.is_success() && !is_stream && !tells_its_end(&response));
+            let body = response.bytes().await.map_err(miss)?;
+            if may_be_cut && serde_json::from_slice::<IgnoredAny>(&body).is_err() {
+                return Err(Miss::Lost("its reply ended early".into()));
+            }
+            Ok(Err(Answer { status, headers, body }))
+        }
     }
+}
 
-    /// The error says how the worker was lost. Dropping the future loses nothing.
-    pub async fn next(&mut self) -> Result<Part, String> {
-        let part = match self.source.as_mut().ok_or("its reply has ended")? {
-            Source::Frames(frames) => match Frame::parse(&frames.next().await?)? {
+impl Source {
+    async fn next(&mut self) -> Result<Part, String> {
+        Ok(match self {
+            Self::Frames(frames) => match Frame::parse(&frames.next().await?)? {
                 Frame::Delta(mark, text) => Part::More(Some(mark), text.into()),
                 Frame::End { status: 503, .. } => return Err("its engine has stopped".into()),
                 Frame::End { status, text } => Part::End(Answer::new(
@@ -150,8 +192,23 @@ impl Attempt {
                     text.into(),
                 )),
             },
-            Source::Events(response, received) => next_events(response, received).await?,
-        };
+            Self::Events(events) => match events.next().await? {
+                (events, true) => Part::More(None, events),
+                (rest, false) => Part::End(Answer::new(StatusCode::OK, rest)),
+            },
+        })
+    }
+}
+
+impl Attempt {
+    pub fn is_relayed(&self) -> bool {
+        matches!(self.source, Some(Source::Frames(_)))
+    }
+
+    /// The error says how the worker was lost. Dropping the future loses nothing.
+    pub async fn next(&mut self, can_move: bool) -> Result<Part, String> {
+        let source = self.source.as_mut().ok_or("its reply has ended")?;
+        let part = watched(&self.lease, self.heard_at, can_move, source.next()).await??;
         if let Some(Source::Frames(frames)) = self.source.take_if(|_| matches!(part, Part::End(_))) {
             frames.finish();
         }
@@ -160,17 +217,4 @@ impl Attempt {
         self.prefill.take().into_iter().for_each(|mut prefill| prefill.start(true));
         Ok(part)
     }
-}
-
-/// Only whole events go on, so that an error can follow any of them.
-async fn next_events(response: &mut reqwest::Response, received: &mut BytesMut) -> Result<Part, String> {
-    while let Some(chunk) = response.chunk().await.map_err(|error| cause(&error))? {
-        let old = received.len();
-        received.extend_from_slice(&chunk);
-        let ends_event = |&end: &usize| received[..end].ends_with(b"\n\n") || received[..end].ends_with(b"\n\r\n");
-        if let Some(end) = (old + 1..=received.len()).rfind(ends_event) {
-            return Ok(Part::More(None, received.split_to(end).freeze()));
-        }
-    }
-    Ok(Part::End(Answer::new(StatusCode::OK, received.split().freeze())))
 }

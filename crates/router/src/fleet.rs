@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::http::{HeaderValue, StatusCode};
 use flowrig_routing::{Balancer, Policy, Prompt, Ticket, WorkerId};
@@ -19,6 +19,7 @@ type Pool = (String, bool);
 
 pub(crate) struct Fleet {
     pub prober: Prober,
+    pub failover_timeout: Duration,
     /// A worker's health has changed.
     pub changes: watch::Sender<()>,
     policy: Policy,
@@ -41,11 +42,17 @@ pub(crate) struct Candidate {
     pub profile: Arc<Profile>,
 }
 
+impl Candidate {
+    pub fn is_among(&self, workers: &[Arc<Worker>]) -> bool {
+        workers.iter().any(|other| Arc::ptr_eq(other, &self.worker))
+    }
+}
+
 /// A request's load on a worker, until this is dropped.
 pub(crate) struct Lease {
     pub worker: Arc<Worker>,
     pub profile: Arc<Profile>,
-    fleet: Arc<Fleet>,
+    pub fleet: Arc<Fleet>,
     pool: Pool,
     ticket: Option<Ticket>,
     /// `None` once the prompt is done.
@@ -58,7 +65,13 @@ impl Fleet {
         // A probe's own limit comes first, which tells a silent worker from one that refuses.
         let client = cluster::client(timeout.saturating_mul(2))?;
         let prober = Prober { client, credential, timeout, has_secret, lives: 0.into() };
-        Ok(Arc::new(Self { prober, changes: Default::default(), policy: options.policy, state: Mutex::default() }))
+        Ok(Arc::new(Self {
+            prober,
+            failover_timeout: options.failover_timeout,
+            changes: Default::default(),
+            policy: options.policy,
+            state: Mutex::default(),
+        }))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -133,7 +146,12 @@ impl Fleet {
         drawback: impl Fn(&Candidate) -> Drawback,
     ) -> Option<Lease> {
         let rank = |one: &Candidate| {
-            (drawback(one), one.worker.health() != Health::Up, one.profile.role() == Some(Role::Prefill))
+            (
+                drawback(one),
+                one.worker.is_failing(),
+                one.profile.role() == Some(Role::Prefill),
+                one.worker.health() != Health::Up,
+            )
         };
         let ranked = Vec::from_iter(candidates.iter().map(|one| (rank(one), one)));
         let (best, first) = ranked.iter().min_by_key(|(rank, _)| rank)?;

@@ -4,9 +4,12 @@
 
 mod attempt;
 mod discovery;
+mod events;
 mod exchange;
 mod fleet;
+mod handover;
 mod metrics;
+mod relay;
 mod request;
 mod routes;
 mod worker;

@@ -140,7 +140,7 @@ mod tests {
     fn token_ids_are_hashed_by_their_values() {
         let (ids, mut hasher) = (Vec::from_iter((0..40).map(|index| index * 3001)), PromptHasher::new(""));
         hasher.push_tokens(ids.iter().copied());
-        assert_eq!(prompt(format!(r#"{{"prompt": [{ids:#?}]}}"#)), hasher.finish());
+        assert_eq!(prompt(format!(r#"{{"prompt": [{ids:?}]}}"#)), hasher.finish());
     }
 
     #[test]

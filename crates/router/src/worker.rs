@@ -1,11 +1,11 @@
 //! One worker, and the probes that tell how it is.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
+use axum::http::HeaderValue;
 use axum::http::header::AUTHORIZATION;
-use axum::http::{HeaderValue, StatusCode};
 use flowrig_routing::WorkerId;
 use flowrig_server::cluster::{CARD_HEADER, Card, RELAY_VERSION, Role};
 use flowrig_server::upstream::cause;
@@ -21,7 +21,10 @@ const PROBE_PERIOD: Duration = Duration::from_millis(500);
 /// However many requests ask for a probe.
 const MIN_PROBE_GAP: Duration = Duration::from_millis(20);
 /// A worker that takes longer gets new requests only if no other can.
-pub(crate) const PROMPT_ANSWER: Duration = Duration::from_secs(1);
+const PROMPT_ANSWER: Duration = Duration::from_secs(1);
+/// A worker that fails this many requests in a row gets others only if no other can, until its penalty is over.
+const MAX_FAILURES: u32 = 3;
+const PENALTY: Duration = Duration::from_secs(10);
 /// Other servers can load adapters, which they list as models.
 const MODELS_PERIOD: Duration = Duration::from_secs(10);
 
@@ -53,6 +56,12 @@ impl Health {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Status {
+    pub health: Health,
+    pub since: Instant,
+}
+
 /// What a worker has said of itself.
 pub(crate) struct Profile {
     pub id: WorkerId,
@@ -72,6 +81,11 @@ impl Profile {
         self.names().any(|name| name == model)
     }
 
+    /// A worker that does not say is taken to have no limit.
+    pub fn context(&self) -> u64 {
+        self.models[0]["max_model_len"].as_u64().unwrap_or(u64::MAX)
+    }
+
     pub fn role(&self) -> Option<Role> {
         self.card.as_ref()?.role
     }
@@ -88,7 +102,9 @@ pub(crate) struct Prober {
 
 pub(crate) struct Worker {
     pub url: String,
-    pub health: watch::Sender<Health>,
+    pub status: watch::Sender<Status>,
+    /// How many requests in a row it has failed, and when the last.
+    failures: Mutex<Option<(u32, Instant)>>,
     profile: watch::Sender<Option<Arc<Profile>>>,
     is_listed: AtomicBool,
     /// When the last probe that has ended began.
@@ -99,15 +115,16 @@ pub(crate) struct Worker {
 impl Worker {
     /// It is probed for as long as the fleet or a request holds it.
     pub fn start(url: String, fleet: &Arc<Fleet>) -> Arc<Self> {
-        let (profile, probed_at, wake) = Default::default();
-        let health = watch::Sender::new(Health::Closed);
-        let worker = Arc::new(Self { url, health, profile, is_listed: AtomicBool::new(true), probed_at, wake });
+        let (profile, probed_at, wake, failures) = Default::default();
+        let status = watch::Sender::new(Status { health: Health::Closed, since: Instant::now() });
+        let worker =
+            Arc::new(Self { url, status, failures, profile, is_listed: AtomicBool::new(true), probed_at, wake });
         tokio::spawn(watch_over(Arc::downgrade(&worker), Arc::clone(fleet)));
         worker
     }
 
     pub fn health(&self) -> Health {
-        *self.health.borrow()
+        self.status.borrow().health
     }
 
     pub fn profile(&self) -> Option<Arc<Profile>> {
@@ -121,15 +138,39 @@ impl Worker {
 
     /// Returns whether it has changed.
     fn set_health(&self, health: Health) -> bool {
-        self.health.send_if_modified(|current| {
+        self.status.send_if_modified(|current| {
             let is_barred = health.takes_requests() && !self.is_listed.load(Ordering::Relaxed);
             let health = if is_barred { Health::Closed } else { health };
-            std::mem::replace(current, health) != health
+            let has_changed = current.health != health;
+            if has_changed {
+                *current = Status { health, since: Instant::now() };
+            }
+            has_changed
         })
     }
 
     pub fn doubt(&self) {
         self.wake.notify_one();
+    }
+
+    fn failures(&self) -> MutexGuard<'_, Option<(u32, Instant)>> {
+        self.failures.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// It has failed a request.
+    pub fn blame(&self) {
+        let mut failures = self.failures();
+        *failures = Some((failures.map_or(1, |(count, _)| count.saturating_add(1)), Instant::now()));
+        self.doubt();
+    }
+
+    pub fn forgive(&self) {
+        *self.failures() = None;
+    }
+
+    /// Such a worker may pass its probes, and always looks idle.
+    pub fn is_failing(&self) -> bool {
+        self.failures().is_some_and(|(count, last)| count >= MAX_FAILURES && last.elapsed() < PENALTY)
     }
 
     /// Its health by a probe that begins after this call.
@@ -141,9 +182,13 @@ impl Worker {
     }
 
     async fn ask(&self, prober: &Prober) -> Result<Arc<Profile>, String> {
-        let get = |path| prober.client.get(format!("{}{path}", self.url));
+        let get = |path| {
+            let request = prober.client.get(format!("{}{path}", self.url));
+            prober.credential.iter().fold(request, |request, key| request.header(AUTHORIZATION, key))
+        };
         let response = get("/health").send().await.map_err(|error| cause(&error))?;
-        if !response.status().is_success() && response.status() != StatusCode::NOT_FOUND {
+        // Not every server has that route.
+        if response.status().is_server_error() && response.status() != 501 {
             return Err(format!("/health answers {}", response.status()));
         }
         let card = response.headers().get(CARD_HEADER).and_then(|card| serde_json::from_slice(card.as_bytes()).ok());
@@ -154,9 +199,7 @@ impl Worker {
         if let Some(known) = known.clone().filter(|known| card.is_some() || known.read_at.elapsed() < MODELS_PERIOD) {
             return Ok(known);
         }
-        let request =
-            prober.credential.iter().fold(get("/v1/models"), |request, key| request.header(AUTHORIZATION, key));
-        let response = request.send().await.map_err(|error| cause(&error))?;
+        let response = get("/v1/models").send().await.map_err(|error| cause(&error))?;
         if matches!(response.status().as_u16(), 401 | 403) {
             return Err("it needs an API key; give the router the same --api-key, or --worker-api-key".into());
         }
@@ -194,6 +237,10 @@ impl Worker {
 
     fn adopt(&self, profile: Arc<Profile>, fleet: &Fleet) {
         let old = self.profile.send_replace(Some(Arc::clone(&profile)));
+        // Probes account for what it has failed while it was away.
+        if !self.health().takes_requests() {
+            self.forgive();
+        }
         if old.as_ref().is_none_or(|old| !Arc::ptr_eq(old, &profile)) {
             fleet.learn(&profile, old.map(|old| old.id).filter(|&old| old != profile.id));
         }

@@ -11,6 +11,10 @@ use crate::prefixes::{Prefix, Prefixes};
 const WINDOW_PER_WORKER: f64 = 64.0;
 /// With fewer, a prefix's share says little.
 const HOT_BRANCHES: u8 = 8;
+/// A conversation has one request at a time, so this many on its worker show that there are others.
+const CROWD: usize = 2;
+/// An idle worker keeps even a hot prefix if another would need this part of the target to compute it.
+const DEAR_PREFIX: f64 = 0.1;
 /// Differences below these do not override the hash, so that routers which see different traffic mostly agree.
 const LOAD_SLACK: Slack = Slack { factor: 1.25, requests: 0.5 };
 const SHARE_SLACK: Slack = Slack { factor: 1.1, requests: 2.0 };
@@ -110,8 +114,8 @@ impl Balancer {
         };
 
         let queued_tokens = choice.uncached_tokens(worker);
-        self.prefixes.record(prompt, &known, worker.life, self.requests, window);
         let load = self.loads.get_mut(&worker.life)?;
+        self.prefixes.record(prompt, &known, load.requests >= CROWD, worker.life, self.requests, window);
         load.requests += 1;
         load.queued_tokens += queued_tokens;
         load.recent += 1.0;
@@ -168,6 +172,9 @@ impl Choice<'_> {
     }
 
     fn dual_map(&self, target: f64, fair_share: f64) -> Option<WorkerId> {
+        if let Some(holder) = self.idle_holder(DEAR_PREFIX * target) {
+            return Some(holder);
+        }
         // The first block that is not hot is the key, so the prompts behind a hot prefix spread over all workers.
         let Some(key) = self.prompt.blocks.get(self.hot) else {
             return self.least_loaded(self.workers.iter().copied());
@@ -192,6 +199,17 @@ impl Choice<'_> {
             .filter(meets_target)
             .or_else(|| self.soonest(self.workers.iter().copied()).filter(meets_target))
             .or(nearest)
+    }
+
+    /// One that has all that is known of the prompt, if that would take `seconds` to compute.
+    fn idle_holder(&self, seconds: f64) -> Option<WorkerId> {
+        let (prefix, block) = self.known.iter().zip(&self.prompt.blocks).next_back()?;
+        self.workers.iter().copied().find(|&worker| {
+            let load = self.load(worker);
+            prefix.holders.contains(&Some(worker.life))
+                && load.requests == 0
+                && load.seconds_to_first_token(block.end) > seconds
+        })
     }
 
     /// The worker with the longest prefix. It is one of the two candidates unless the fleet or the key has changed.

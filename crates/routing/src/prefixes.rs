@@ -11,9 +11,9 @@ const GENERATION_BLOCKS: usize = 400_000;
 pub(crate) struct Prefix {
     /// The lives of the last two workers that got it.
     pub holders: [Option<u32>; 2],
-    /// How many prompts had just this much in common with earlier ones. Each turn of a conversation goes beyond the
-    /// last, so only a prefix that is truly shared has several.
+    /// How many prompts have parted from the others here. The turns of one conversation never do.
     pub branches: u8,
+    has_sequel: bool,
     passes: f32,
     last_request: u32,
 }
@@ -42,8 +42,16 @@ impl Prefixes {
             .collect()
     }
 
-    /// `known` is what `find` has given.
-    pub fn record(&mut self, prompt: &Prompt, known: &[Prefix], holder: u32, request: u32, window: f64) {
+    /// `known` is what `find` has given. A prompt with no new block may be a short turn, or one of a crowd of like ones.
+    pub fn record(
+        &mut self,
+        prompt: &Prompt,
+        known: &[Prefix],
+        is_in_crowd: bool,
+        holder: u32,
+        request: u32,
+        window: f64,
+    ) {
         if self.young.len() >= GENERATION_BLOCKS {
             std::mem::swap(&mut self.young, &mut self.old);
             self.young.clear();
@@ -51,9 +59,12 @@ impl Prefixes {
         for (index, block) in prompt.blocks.iter().enumerate() {
             let prefix = known.get(index).copied().unwrap_or_default();
             let other = prefix.holders.into_iter().flatten().find(|&other| other != holder);
+            let goes_on = index + 1 < prompt.blocks.len();
+            let branches = index + 1 == known.len() && if goes_on { prefix.has_sequel } else { is_in_crowd };
             let prefix = Prefix {
+                has_sequel: prefix.has_sequel || goes_on,
                 holders: [Some(holder), other],
-                branches: prefix.branches.saturating_add(u8::from(index + 1 == known.len())),
+                branches: prefix.branches.saturating_add(u8::from(branches)),
                 passes: prefix.passes(request, window) as f32 + 1.0,
                 last_request: request,
             };

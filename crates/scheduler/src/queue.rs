@@ -48,10 +48,11 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub fn ticket(&mut self, id: RequestId, Claim { client, priority, sibling }: Claim) -> Ticket {
+    /// A request that has begun elsewhere has had its wait, and goes first.
+    pub fn ticket(&mut self, id: RequestId, Claim { client, priority, sibling }: Claim, has_begun: bool) -> Ticket {
         self.arrivals += 1;
         let round = self.client(client).round + 1 + u64::from(sibling / SIBLINGS_PER_ROUND);
-        Ticket { priority, round, arrival: self.arrivals, client, id }
+        Ticket { priority, round: if has_begun { 0 } else { round }, arrival: self.arrivals, client, id }
     }
 
     fn client(&mut self, client: u32) -> &mut Client {

@@ -59,8 +59,8 @@ fn unrelated_prompts_and_those_behind_a_hot_prefix_reach_all_workers_alike() {
     let kinds: [fn(u32) -> Vec<u32>; 3] = [|own| vec![own], |own| vec![0, 1, 2, own + 3], |_| vec![0, 1, 2]];
     for (workers, blocks) in [2, 8].into_iter().flat_map(|workers| kinds.map(|kind| (workers, kind))) {
         let arrivals = Vec::from_iter((0..100 * workers).map(|index| arrival(index, blocks(index as u32))));
-        // Also a fleet that is idle whenever a request comes, so that its load tells nothing.
-        for output_tokens in [0, 200] {
+        // Also a fleet that is idle whenever a request comes, so that its load tells nothing. One prompt may then stay.
+        for output_tokens in [0, 200].into_iter().filter(|&output| output > 0 || blocks(0) != blocks(1)) {
             let arrivals = Vec::from_iter(arrivals.iter().map(|one| Arrival {
                 output_tokens,
                 blocks: one.blocks.clone(),
@@ -79,6 +79,19 @@ fn a_lone_conversation_stays_where_it_is_though_it_is_all_the_traffic() {
     for turns in 2..20 {
         assert_eq!(visit(&mut balancer, &prompt(&Vec::from_iter(0..turns)), &workers), first);
     }
+}
+
+#[test]
+fn one_user_with_a_long_prompt_keeps_one_worker_through_short_turns_and_edits() {
+    let (mut balancer, workers) = (Balancer::new(DUAL_MAP), ids(8));
+    let mut visit_with = |tail: Vec<u32>| {
+        let mut hasher = PromptHasher::new("");
+        hasher.push_tokens((0..16_000).chain(tail));
+        visit(&mut balancer, &hasher.finish(), &workers)
+    };
+    let first = visit_with(Vec::new());
+    assert!((1..60).all(|turn| visit_with(vec![0; 50 * turn]) == first));
+    assert!((1..60).all(|edit| visit_with(vec![edit; 2000]) == first));
 }
 
 #[test]

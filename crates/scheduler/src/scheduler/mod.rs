@@ -59,6 +59,8 @@ pub struct Scheduler {
     running: Vec<Ticket>,
     /// Without those that are paused.
     waiting: Queue,
+    /// They would import KV, and wait outside the queue until fewer others do.
+    deferred: Vec<Ticket>,
     events: Vec<(RequestId, Event)>,
     preemptions: u64,
     guesses: GuessCounts,
@@ -68,9 +70,9 @@ impl Scheduler {
     pub fn new(config: Config, capacity: Capacity) -> Self {
         assert!(config.max_running > 0 && capacity.max_step_tokens > 0 && capacity.block_size > 0);
         assert!(!capacity.windows.is_empty() && !capacity.windows.contains(&Some(0)));
-        let (sequences, running, waiting, events, guesses) = Default::default();
+        let (sequences, running, waiting, deferred, events, guesses) = Default::default();
         let pool = BlockPool::new(capacity.blocks);
-        Self { config, capacity, pool, sequences, running, waiting, events, preemptions: 0, guesses }
+        Self { config, capacity, pool, sequences, running, waiting, deferred, events, preemptions: 0, guesses }
     }
 
     pub fn limits(&self) -> Limits {
@@ -83,7 +85,7 @@ impl Scheduler {
 
     pub fn load(&self) -> Load {
         Load {
-            waiting: self.sequences.len() - self.running.len(),
+            waiting: self.sequences.len() - self.running.len() - self.deferred.len(),
             running: self.running.len(),
             held_blocks: self.pool.held(),
             preemptions: self.preemptions,
@@ -94,7 +96,7 @@ impl Scheduler {
     /// Queues a request, unless it could never finish. An id must never be used twice.
     pub fn add(&mut self, id: RequestId, request: Request) -> Result<(), Refusal> {
         self.limits().check(&request)?;
-        let ticket = self.waiting.ticket(id, request.claim);
+        let ticket = self.waiting.ticket(id, request.claim, !request.generated.is_empty());
         let sequence = Sequence::new(request, ticket, &self.capacity, self.config.prefix_caching);
         if sequence.has_delivered_all().unwrap_or(sequence.ends_before(1)) {
             self.events.push((id, Event::Finished(Finish::Length)));
@@ -115,6 +117,7 @@ impl Scheduler {
     pub fn set_pause(&mut self, id: RequestId, pause: Option<Pause>) {
         let Some(sequence) = self.sequences.get_mut(&id).filter(|sequence| sequence.pause != pause) else { return };
         sequence.pause = pause;
+        self.deferred.retain(|deferred| deferred.id != id);
         if pause.is_some() {
             self.waiting.remove(&sequence.ticket);
         } else if !self.running.contains(&sequence.ticket) {
@@ -137,12 +140,13 @@ impl Scheduler {
     }
 
     pub fn schedule_at_most(&mut self, tokens: usize, times: &StepTimes) -> Option<Step> {
-        self.even_out_places();
         self.give_up_imports();
+        self.recall_deferred();
+        self.even_out_places();
         let mut importable_rows = self.rows_per_step();
         let (mut step, mut budget) = (Step::default(), self.budget(tokens.min(self.capacity.max_step_tokens), times));
         // Those before `next` are in the step, unless they are paused or in flight.
-        let (mut next, mut first_waiting) = (0, self.waiting.first());
+        let (mut next, mut first_waiting) = (0, self.first_waiting());
         while budget.has_tokens() {
             let goes_next = |first: &Ticket| self.running.get(next).is_none_or(|running| first.outranks(running));
             let newcomer = first_waiting.take_if(|first| goes_next(first));
@@ -170,7 +174,7 @@ impl Scheduler {
             }
             next += 1;
             if has_admitted {
-                first_waiting = self.waiting.first();
+                first_waiting = self.first_waiting();
             }
         }
         (!step.is_empty()).then_some(step)
@@ -199,7 +203,7 @@ impl Scheduler {
 
     /// A client whose turn it is does not wait for the end of another's long requests, if that one has more running.
     fn even_out_places(&mut self) {
-        let Some(first) = self.waiting.first() else { return };
+        let Some(first) = self.first_waiting() else { return };
         while let Some(victim) = self.waiting.overserved(&first, &self.running)
             && self.prefix_if_fits(first).is_none()
         {
@@ -308,6 +312,7 @@ impl Scheduler {
             sequence.release(&mut self.pool);
             self.running.retain(|running| running.id != id);
             self.waiting.remove(&sequence.ticket);
+            self.deferred.retain(|deferred| deferred.id != id);
         }
         self.events.push((id, event));
     }
@@ -321,14 +326,24 @@ impl Scheduler {
     pub fn audit(&self) -> Result<(), String> {
         for Sequence { ticket, pause, .. } in self.sequences.values() {
             let is_running = self.running.contains(ticket);
-            if self.waiting.tickets().any(|waiting| waiting == ticket) == (is_running || pause.is_some()) {
+            let is_deferred = self.deferred.contains(ticket);
+            let is_set_aside = is_running || pause.is_some();
+            if is_deferred && is_set_aside
+                || self.waiting.tickets().any(|waiting| waiting == ticket) == (is_set_aside || is_deferred)
+            {
                 return Err("a request is not exactly one of running, waiting and set aside".into());
             }
             if !is_running && self.sequences[&ticket.id].blocks().next().is_some() {
                 return Err("a request that is not running holds blocks".into());
             }
         }
-        if self.running.iter().chain(self.waiting.tickets()).any(|ticket| !self.sequences.contains_key(&ticket.id)) {
+        if self
+            .running
+            .iter()
+            .chain(self.waiting.tickets())
+            .chain(&self.deferred)
+            .any(|ticket| !self.sequences.contains_key(&ticket.id))
+        {
             return Err("a request is queued after its end".into());
         }
         self.pool.audit(self.sequences.values().flat_map(Sequence::blocks))

@@ -22,6 +22,34 @@ impl Scheduler {
         self.capacity.max_step_tokens.div_ceil(self.capacity.block_size)
     }
 
+    /// Imports last as long as the prefill worker's queue, so they get only half of the places and of the cache.
+    fn has_room_to_import(&self, ticket: &Ticket) -> bool {
+        let importing =
+            self.running.iter().map(|running| &self.sequences[&running.id]).filter(|other| other.is_importing());
+        let (count, tokens) =
+            importing.fold((0, 0), |(count, tokens), other| (count + 1, tokens + other.known().tokens.len()));
+        let tokens = tokens + self.sequences[&ticket.id].known().tokens.len();
+        count == 0 || count < self.config.max_running / 2 && tokens <= self.capacity.max_tokens() / 2
+    }
+
+    pub(super) fn first_waiting(&mut self) -> Option<Ticket> {
+        loop {
+            let first = self.waiting.first()?;
+            let lacks_room = self.sequences[&first.id].may_import() && !self.has_room_to_import(&first);
+            if !lacks_room || !sequence(&mut self.sequences, first.id).would_import(&self.pool) {
+                return Some(first);
+            }
+            self.waiting.remove(&first);
+            self.deferred.push(first);
+        }
+    }
+
+    pub(super) fn recall_deferred(&mut self) {
+        if self.deferred.first().is_some_and(|first| self.has_room_to_import(first)) {
+            self.deferred.drain(..).for_each(|ticket| self.waiting.insert(ticket));
+        }
+    }
+
     /// A request that must compute its prompt after all goes behind the streams that have started meanwhile.
     pub(super) fn give_up_imports(&mut self) {
         let gives_up = |ticket: &mut Ticket| sequence(&mut self.sequences, ticket.id).gives_up_import();

@@ -49,14 +49,28 @@ impl Sequence {
         (self.computed / self.hashes.block_size).min(self.movable_rows())
     }
 
+    pub fn may_import(&self) -> bool {
+        matches!(self.moving, Moving::MayImport { .. })
+    }
+
+    fn imports_from(&self, start: usize) -> bool {
+        let Moving::MayImport { min_tokens } = self.moving else { return false };
+        let lacks_rows = start / self.hashes.block_size < self.movable_rows();
+        lacks_rows && self.tokens.len() - start >= min_tokens && self.prompt_logprobs.is_none()
+    }
+
+    /// If it were started now.
+    pub fn would_import(&mut self, pool: &BlockPool) -> bool {
+        let start = self.cached_prefix(pool).len;
+        self.imports_from(start)
+    }
+
     /// Follows its start. Returns whether it now waits for the rows from `computed` on.
     pub fn begin_import(&mut self) -> bool {
-        if let Moving::MayImport { min_tokens } = self.moving {
-            let lacks_rows = self.computed_rows() < self.movable_rows() && self.uncomputed() >= min_tokens;
-            self.moving = match lacks_rows && self.prompt_logprobs.is_none() {
-                true => Moving::Importing { arrived: VecDeque::new(), is_over: false },
-                false => Moving::Nothing,
-            };
+        if self.imports_from(self.computed) {
+            self.moving = Moving::Importing { arrived: VecDeque::new(), is_over: false };
+        } else if self.may_import() {
+            self.moving = Moving::Nothing;
         }
         self.is_importing()
     }

@@ -5,4 +5,5 @@ mod order;
 mod policy;
 mod random_runs;
 mod target;
+mod transfers;
 mod windows;

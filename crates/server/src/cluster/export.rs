@@ -24,6 +24,8 @@ use crate::http::Bodies;
 use crate::{ApiError, Service};
 
 pub(crate) const PREFILL_ROUTE: &str = "/cluster/prefill";
+/// The body's hash, so that the proof can be checked before the body is read.
+pub(super) const ORDER_HEADER: &str = "flowrig-order";
 pub(super) const PROOF_HEADER: &str = "flowrig-proof";
 /// A piece is whole rows, so one row may be more.
 pub(super) const PIECE_BYTES: usize = 8 << 20;
@@ -41,8 +43,8 @@ pub(super) struct Order {
 }
 
 impl Secret {
-    pub(super) fn prove_membership(&self) -> Hash {
-        self.prove(&[b"prefill"])
+    pub(super) fn prove_order(&self, order: &Hash) -> Hash {
+        self.prove(&[b"order", order.as_bytes()])
     }
 
     /// It binds the rows to the model, its formats, the tokens, and their place among these.
@@ -58,14 +60,19 @@ pub(crate) async fn export(
     headers: &HeaderMap,
     body: Body,
 ) -> Result<Body, ApiError> {
-    let proof = headers.get(PROOF_HEADER).and_then(|proof| Hash::from_hex(proof.as_bytes()).ok());
-    let Some(split) = split.filter(|split| proof == Some(split.options.secret.prove_membership())) else {
+    let [order, proof] = [ORDER_HEADER, PROOF_HEADER].map(|name| Hash::from_hex(headers.get(name)?.as_bytes()).ok());
+    let Some((split, order)) =
+        split.zip(order).filter(|(split, order)| proof == Some(split.options.secret.prove_order(order)))
+    else {
         return Err(ApiError::new(StatusCode::FORBIDDEN, "This route needs the worker's cluster secret."));
     };
     if split.options.role != Role::Prefill {
         return Err(ApiError::new(StatusCode::CONFLICT, "This worker was not started with --role prefill."));
     }
     let body = bodies.read(body).await?;
+    if blake3::hash(&body.bytes) != order {
+        return Err(ApiError::new(StatusCode::FORBIDDEN, "The proof is for another order."));
+    }
     let Order { kv_terms, tokens, start, cache_salt, client, priority } = postcard::from_bytes(&body.bytes)
         .map_err(|_| ApiError::bad_request("The order cannot be read. It may be from another version of flowrig."))?;
     check_terms(&split.options.kv_terms, &kv_terms)?;
@@ -75,7 +82,7 @@ pub(crate) async fn export(
         Request { prompt: tokens, cache_salt, claim, transfer: Transfer::Export { start }, ..Request::default() };
     let generation = service.engine.submit(vec![request], None)?;
     let (outbox, mut frames) = mpsc::channel(2);
-    let mut sender = Sender { service, split, outbox, order: blake3::hash(&body.bytes), pieces: 0 };
+    let mut sender = Sender { service, split, outbox, order, pieces: 0 };
     // A task of its own, since nothing polls the body of a reader that has stalled.
     tokio::spawn(async move {
         if sender.send_all(generation, len).await.is_none() {

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
-use super::export::{Order, PIECE_BYTES, PREFILL_ROUTE, PROOF_HEADER};
+use super::export::{ORDER_HEADER, Order, PIECE_BYTES, PREFILL_ROUTE, PROOF_HEADER};
 use super::frames::Frames;
 use super::{Split, encode};
 use crate::api::off_thread;
@@ -74,9 +74,9 @@ impl Source {
     }
 
     async fn ask(&self, order: Vec<u8>) -> Result<reqwest::Response, String> {
-        let proof = self.split.options.secret.prove_membership().to_hex();
-        let request =
-            self.split.client.post(format!("{}{PREFILL_ROUTE}", self.url)).header(PROOF_HEADER, proof.as_str());
+        let (hash, request) = (blake3::hash(&order), self.split.client.post(format!("{}{PREFILL_ROUTE}", self.url)));
+        let proof = self.split.options.secret.prove_order(&hash);
+        let request = request.header(ORDER_HEADER, hash.to_string()).header(PROOF_HEADER, proof.to_string());
         let response = request.body(order).send().await.map_err(|error| cause(&error))?;
         match response.status() {
             status if status.is_success() => Ok(response),

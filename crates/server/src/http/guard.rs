@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::header::{AUTHORIZATION, CONNECTION, RETRY_AFTER, WWW_AUTHENTICATE};
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
@@ -78,6 +78,8 @@ pub(super) async fn guard(State(gate): State<Arc<Gate>>, mut request: Request, n
         _ if is_draining => Some((CONNECTION, "close")),
         StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Bearer")),
         StatusCode::SERVICE_UNAVAILABLE => Some((RETRY_AFTER, "1")),
+        // A request that may be killing workers. The clients of OpenAI and Anthropic heed this.
+        StatusCode::BAD_GATEWAY => Some((HeaderName::from_static("x-should-retry"), "false")),
         _ => None,
     };
     response.headers_mut().extend(header.map(|(name, value)| (name, HeaderValue::from_static(value))));

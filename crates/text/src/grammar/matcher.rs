@@ -8,6 +8,8 @@ use llguidance::toktrie::{SimpleVob, TokEnv};
 const MAX_DIGITS: usize = 24;
 
 const DEAD_END: &str = "no token can follow";
+/// Only a mask renews the lexer's budget, which a long reply that is replayed at once would use up.
+const TOKENS_PER_MASK: usize = 16;
 
 pub(super) struct Digits {
     tokens: TokEnv,
@@ -59,7 +61,10 @@ impl Matcher {
 
     /// Takes in `tokens`, and returns one bit for each token that may follow, lowest first.
     pub fn advance(&mut self, tokens: &[u32]) -> Result<Arc<[u32]>, String> {
-        if !tokens.is_empty() {
+        for (index, tokens) in tokens.chunks(TOKENS_PER_MASK).enumerate() {
+            if index > 0 {
+                self.inner.compute_mask_or_eos().map_err(explain)?;
+            }
             self.inner.consume_tokens(tokens).map_err(explain)?;
         }
         let mut mask = self.inner.compute_mask_or_eos().map_err(explain)?;

@@ -155,17 +155,45 @@ fn a_request_that_loses_every_worker_is_given_up_before_it_has_had_them_all() {
     let body = json!({"messages": hello(), "input": "Hi", "max_tokens": 50, "ignore_eos": true});
     let router = router(&wires.each_ref().map(String::as_str), &["--max-retries", "2"]);
     network.log().faults = [Fault::Cut(0); 9].into();
-    assert_refused(router.send(CHAT, body.to_string()), 503, "--max-retries");
+    let refusal = router.send(CHAT, body.to_string());
+    assert_eq!(refusal.headers()["x-should-retry"], "false");
+    assert_refused(refusal, 502, "--max-retries");
     assert_eq!(network.log().posts, 3);
     for (route, pointer) in [(CHAT, "/error/message"), (MESSAGES, "/error/message"), (RESPONSES, "/message")] {
         network.log().faults = [Fault::Cut(900); 9].into();
         assert!(joined(router.stream(route, &body).last(), pointer).contains("--max-retries"), "{route}");
     }
+}
 
-    let router = super::router(&[&wires[0]], &["--failover-timeout", "0.5"]);
-    *network.log() = super::wire::Log { faults: [Fault::Cut(0); 9].into(), ..Default::default() };
-    assert_refused(router.send(CHAT, body.to_string()), 503, "No worker");
-    assert_eq!(network.log().posts, 2, "a suspect does not get the last worker");
+#[test]
+fn a_long_reply_under_a_costly_grammar_is_continued() {
+    let (model, network) = (long_model(), Network::default());
+    let worker = worker(&model, &[]);
+    let router = router(&[&network.wire(&worker)], &[]);
+    let bias = Value::from_iter([(worker.tokenize("!")[0].to_string(), -100)]);
+    let body = json!({"prompt": "a", "max_tokens": 4200, "seed": 1, "logit_bias": bias});
+    let body = with(&body, json!({"structured_outputs": {"regex": "[a-z ]*e[a-z ]{0,200}!"}}));
+    let expected = reply(&router, COMPLETIONS, &body, true);
+    let end = network.log().bytes * 98 / 100;
+    network.log().faults = [Fault::Cut(end)].into();
+    assert_eq!(items(&reply(&router, COMPLETIONS, &body, true)).last(), items(&expected).last());
+    assert_eq!(router.metric(LOSSES), 1.0);
+}
+
+#[test]
+fn a_draining_worker_keeps_a_reply_until_another_has_a_place_for_it() {
+    let model = long_model();
+    let [mut draining, full] = [(); 2].map(|()| worker(&model, &["--max-num-seqs", "1"]));
+    let router = router(&[&draining.url, &full.url], &[]);
+    let mut streams = [(); 2].map(|()| Stream::open(&router));
+    streams.iter_mut().for_each(|stream| drop(stream.texts(1)));
+    draining.terminate();
+    wait_until(|| full.metric("num_requests_waiting") == 1.0);
+    let drawn = draining.metric("generation_tokens_total");
+    wait_until(|| draining.metric("generation_tokens_total") > drawn + 50.0);
+    assert_eq!(router.metric("flowrig_router_handovers_total"), 0.0);
+    drop(streams);
+    draining.join();
 }
 
 #[test]

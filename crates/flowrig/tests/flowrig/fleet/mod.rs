@@ -2,6 +2,7 @@
 
 mod chaos;
 mod failover;
+mod others;
 mod routing;
 mod split;
 mod wire;

@@ -119,6 +119,20 @@ fn a_full_worker_is_passed_over_and_a_stopped_router_ends_its_streams() {
 }
 
 #[test]
+fn a_request_finds_the_worker_with_the_longer_context_or_its_key() {
+    let short = worker(fixture("chat-bf16"), &["--max-model-len", "64", "--api-key", "one", "two"]);
+    let long = worker(fixture("chat-bf16"), &["--api-key", "one"]);
+    let router = router(&[&short.url, &long.url], &["--api-key", "one", "two", "--policy", "round-robin"]);
+    let send = |key, len| {
+        router.request("POST", COMPLETIONS).bearer_auth(key).json(&json!({"prompt": tokens(1, len)})).send().unwrap()
+    };
+    for _ in 0..3 {
+        assert_eq!([send("one", 100).status(), send("two", 10).status()], [200; 2]);
+        assert_refused(send("one", 600), 400, "is 512 tokens");
+    }
+}
+
+#[test]
 fn bad_flags_are_named() {
     for (flags, words) in [
         (&[][..], "--worker <URL>"),

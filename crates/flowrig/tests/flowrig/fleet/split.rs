@@ -166,7 +166,10 @@ fn only_the_secret_lets_a_worker_connect_or_export() {
 
     for worker in [&pair.prefill, &pair.alone] {
         assert_refused(worker.send("/cluster/prefill", "x"), 403, "cluster secret");
-        let guessing = worker.request("POST", "/cluster/prefill").header("flowrig-proof", "0".repeat(64));
+        let guessing = worker
+            .request("POST", "/cluster/prefill")
+            .header("flowrig-proof", "0".repeat(64))
+            .header("flowrig-order", "0".repeat(64));
         assert_refused(guessing.send().unwrap(), 403, "cluster secret");
     }
     let error = |flags: &[&str]| Server::start(&mut worker_command(fixture("chat-bf16"), flags)).err().unwrap();
