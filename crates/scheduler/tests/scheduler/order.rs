@@ -102,5 +102,6 @@ fn stop_tokens_are_banned_up_to_the_minimum_and_runs_at_their_last_token() {
         Want::Sample(draw) => draw.banned.clone(),
         Want::Score(_) => unreachable!(),
     });
-    assert_eq!(banned.collect::<Vec<_>>(), [vec![7], vec![8, 7], vec![8, 9]]);
+    // Those that have begun elsewhere go first.
+    assert_eq!(banned.collect::<Vec<_>>(), [vec![8, 7], vec![8, 9], vec![7]]);
 }
