@@ -1,0 +1,56 @@
+//! What the user says where a file does not.
+
+use std::str::FromStr;
+
+use crate::error::quote;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub time_column: Option<String>,
+    pub input_column: Option<String>,
+    pub output_column: Option<String>,
+    /// Of times that are numbers.
+    pub time_unit: Option<TimeUnit>,
+    /// Of dates that end with the year.
+    pub date_order: Option<DateOrder>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TimeUnit {
+    Seconds,
+    Milliseconds,
+    Microseconds,
+    Nanoseconds,
+}
+
+impl FromStr for TimeUnit {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "s" => Ok(Self::Seconds),
+            "ms" => Ok(Self::Milliseconds),
+            "us" => Ok(Self::Microseconds),
+            "ns" => Ok(Self::Nanoseconds),
+            _ => Err(format!("{} is not one of s, ms, us and ns", quote(text))),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DateOrder {
+    DayFirst,
+    MonthFirst,
+}
+
+impl FromStr for DateOrder {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "dmy" => Ok(Self::DayFirst),
+            "mdy" => Ok(Self::MonthFirst),
+            _ => Err(format!("{} is neither dmy nor mdy", quote(text))),
+        }
+    }
+}
