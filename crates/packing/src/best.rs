@@ -1,0 +1,46 @@
+//! The best solution so far, and what another must cost to beat it.
+
+use crate::assignment::Assignment;
+use crate::problem::Solution;
+use crate::program::Program;
+
+/// A saving of less than this part of the cost is too small for the bounds to show.
+const PRECISION: f64 = 1e-7;
+
+pub struct Best {
+    pub solution: Option<Solution>,
+    /// The most that a better solution can cost.
+    pub cutoff: f64,
+    cost_step: f64,
+}
+
+impl Best {
+    pub fn new(program: &Program) -> Self {
+        Self { solution: None, cutoff: f64::MAX, cost_step: cost_step(program) }
+    }
+
+    /// Keeps the assignment if it is better, and says so.
+    pub fn offer(&mut self, assignment: &Assignment) -> bool {
+        let cost = assignment.cost();
+        let Some(solution) = (cost <= self.cutoff).then(|| assignment.solution()).flatten() else { return false };
+        self.cutoff = (cost - (0.99 * self.cost_step).max(PRECISION * cost)).next_down();
+        self.solution = Some(solution);
+        true
+    }
+}
+
+/// The largest amount that every cost is a multiple of, or 0 if they have more than six decimals.
+fn cost_step(program: &Program) -> f64 {
+    let mut step = 0;
+    for kind in &program.problem.kinds {
+        let millionths = kind.cost * 1e6;
+        if (millionths - millionths.round()).abs() > 1e-14 * millionths || millionths > 1e13 {
+            return 0.0;
+        }
+        let mut rest = millionths.round() as u64;
+        while rest > 0 {
+            (step, rest) = (rest, step % rest);
+        }
+    }
+    step as f64 / 1e6
+}

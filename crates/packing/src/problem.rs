@@ -1,0 +1,70 @@
+//! What is asked, and what is answered.
+
+use crate::program::Program;
+use crate::search;
+
+/// An effort of about 20 ms in a release build.
+pub const QUICK: u64 = THOROUGH / 75;
+/// An effort of about 1.5 s in a release build.
+pub const THOROUGH: u64 = 230_000_000;
+
+/// More instances than one bucket may fill. Past this, rounding errors would be worth whole instances.
+pub(crate) const MAX_LOAD: f64 = 1e9;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kind {
+    /// Of one instance.
+    pub cost: f64,
+    /// For each bucket, the instances that the whole bucket would fill, or `None` if this kind cannot serve it.
+    ///
+    /// A load that is not from 0 to 10^9 counts as `None`. A load of 0 still needs an instance to run on.
+    pub loads: Vec<Option<f64>>,
+    /// An index into [`Problem::supplies`], and the units of it that one instance takes.
+    pub takes: Option<(usize, u64)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Problem {
+    pub kinds: Vec<Kind>,
+    /// The equal slices that each bucket is cut into.
+    pub slices: u32,
+    /// The units there are of each supply. Several kinds may draw on one.
+    pub supplies: Vec<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Solution {
+    /// The instances of each kind: its summed load rounded up, forgiving an excess of one part in 10^11.
+    pub counts: Vec<u64>,
+    /// `[bucket][kind]`
+    pub slices: Vec<Vec<u32>>,
+    pub cost: f64,
+    /// No solution is cheaper than this. It equals `cost` if optimality was proved, to one part in 10^7.
+    pub lower_bound: f64,
+}
+
+impl Problem {
+    /// The cheapest solution found within `effort`, which counts steps of work: see [`QUICK`] and [`THOROUGH`].
+    ///
+    /// `None` if there is none, or none was found, which can only happen when supplies are tight. Also `None` for a
+    /// malformed problem: no slices, a negative or infinite cost, an unknown supply, or `loads` of unequal lengths.
+    pub fn solve(&self, effort: u64) -> Option<Solution> {
+        if !self.is_well_formed() {
+            return None;
+        }
+        search::cheapest(&Program::new(self)?, effort)
+    }
+
+    pub(crate) fn buckets(&self) -> usize {
+        self.kinds.first().map_or(0, |kind| kind.loads.len())
+    }
+
+    fn is_well_formed(&self) -> bool {
+        self.slices > 0
+            && self.kinds.iter().all(|kind| {
+                (0.0..f64::INFINITY).contains(&kind.cost)
+                    && kind.loads.len() == self.buckets()
+                    && kind.takes.is_none_or(|(supply, _)| supply < self.supplies.len())
+            })
+    }
+}

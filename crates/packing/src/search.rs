@@ -1,0 +1,129 @@
+//! Branch and bound: takes the open part with the lowest bound, and dives from it.
+
+use std::collections::BTreeMap;
+
+use rand::SeedableRng;
+use rand::rngs::Xoshiro256PlusPlus;
+
+use crate::assignment::Assignment;
+use crate::basis::Basis;
+use crate::best::Best;
+use crate::branching::{self, Branch};
+use crate::descent::{self, Descent};
+use crate::problem::Solution;
+use crate::program::{Bounds, Program};
+use crate::relaxation::Relaxation;
+
+/// Easy problems are solved within this much work, and do not pay for descents.
+const WORK_BEFORE_DESCENTS: u64 = 200_000;
+
+/// An index into [`Search::tree`], or `None` for the whole problem.
+type Part = Option<usize>;
+
+struct Search<'a> {
+    program: &'a Program<'a>,
+    effort: u64,
+    relaxation: Relaxation<'a>,
+    best: Best,
+    /// Each part's parent, and the branch that leads from there.
+    tree: Vec<(Part, Branch)>,
+    /// By the bits of their bound, which sort as it does because it is not negative, and then by age.
+    open: BTreeMap<(u64, Part), Basis>,
+    descent: Option<Descent<'a>>,
+    next_descent: u64,
+    random: Xoshiro256PlusPlus,
+}
+
+pub fn cheapest(program: &Program, effort: u64) -> Option<Solution> {
+    let mut search = Search {
+        program,
+        effort,
+        relaxation: Relaxation::new(program),
+        best: Best::new(program),
+        tree: Vec::new(),
+        open: BTreeMap::new(),
+        descent: None,
+        next_descent: WORK_BEFORE_DESCENTS,
+        random: Xoshiro256PlusPlus::seed_from_u64(0),
+    };
+    search.dive(None, 0.0);
+    let lower_bound = loop {
+        let Some(((bound, part), basis)) = search.open.pop_first() else { break f64::INFINITY };
+        let bound = f64::from_bits(bound);
+        if bound > search.best.cutoff {
+            break f64::INFINITY;
+        } else if search.relaxation.work > effort {
+            break bound;
+        }
+        search.relaxation.basis = basis;
+        search.dive(part, bound);
+    };
+    search.best.solution.map(|solution| Solution { lower_bound: lower_bound.min(solution.cost), ..solution })
+}
+
+impl Search<'_> {
+    /// Follows the nearer side of each split until it can hold nothing better, and leaves the other sides open.
+    fn dive(&mut self, mut part: Part, mut bound: f64) {
+        let mut bounds = self.bounds_of(part);
+        loop {
+            self.program.tighten(&mut bounds, self.best.cutoff);
+            self.relaxation.work += 3 * bounds.len() as u64 + 100;
+            let relaxed = self.relaxation.solve(&bounds, self.best.cutoff, self.effort);
+            if relaxed > bound {
+                bound = relaxed;
+            }
+            if bound <= self.best.cutoff {
+                self.round();
+            }
+            if bound > self.best.cutoff {
+                return;
+            }
+            let Some([near, far]) = branching::split(self.program, &bounds, &self.relaxation.values) else { return };
+            let [near_part, far_part] = [near, far].map(|branch| {
+                self.tree.push((part, branch));
+                Some(self.tree.len() - 1)
+            });
+            self.leave_open(far_part, bound);
+            if self.relaxation.work > self.effort {
+                return self.leave_open(near_part, bound);
+            }
+            bounds[near.variable] = near.bounds;
+            part = near_part;
+        }
+    }
+
+    fn leave_open(&mut self, part: Part, bound: f64) {
+        self.open.insert((bound.to_bits(), part), self.relaxation.basis.clone());
+    }
+
+    fn bounds_of(&mut self, mut part: Part) -> Vec<Bounds> {
+        let mut bounds = self.program.bounds.clone();
+        while let Some((parent, branch)) = part.map(|index| self.tree[index]) {
+            let Bounds { low, high } = bounds[branch.variable];
+            bounds[branch.variable] = Bounds { low: low.max(branch.bounds.low), high: high.min(branch.bounds.high) };
+            part = parent;
+            self.relaxation.work += 1;
+        }
+        bounds
+    }
+
+    /// Tries the assignment nearest to the relaxation, and spends a third of all work on descents from there.
+    fn round(&mut self) {
+        let mut assignment = Assignment::round(self.program, &self.relaxation.values);
+        self.offer(&assignment);
+        if self.relaxation.work >= self.next_descent {
+            let descent = self.descent.get_or_insert_with(|| Descent::new(self.program, self.best.cutoff));
+            descent.improve(&mut assignment, &mut self.random);
+            self.offer(&assignment);
+            let work = descent::WORK + self.program.routes.len() as u64;
+            self.next_descent = self.relaxation.work + 3 * work;
+            self.relaxation.work += work;
+        }
+    }
+
+    fn offer(&mut self, assignment: &Assignment) {
+        if self.best.offer(assignment) {
+            self.descent = None;
+        }
+    }
+}
