@@ -326,6 +326,22 @@ def check_split_serving(releases: Releases) -> None:
         assert decode.metric("generation_tokens_total") > prefill.metric("generation_tokens_total")
 
 
+def check_size_routes(releases: Releases) -> None:
+    release = Release(releases.tiny.plane, releases.tiny.binary, "sized")
+    release.install(TINY)
+    pools = {"default": None, "small": TINY["pools"]["default"], "large": TINY["pools"]["default"]}
+    release.helm("upgrade", TINY | {"pools": pools, "router": {"sizeRoutes": ["0:small", "20:large"]}})
+    assert release.get("service", "flowrig-pool-large")["spec"]["selector"]["flowrig/pool"] == "large"
+    with ExitStack() as stack:
+        small, large = release.worker(stack, "small"), release.worker(stack, "large")
+        release.publish(small, service="flowrig-pool-small")
+        release.publish(large, service="flowrig-pool-large")
+        router = release.router(stack)
+        await_workers(router, 2)
+        assert [ask(router) for _ in range(4)] == [200] * 4
+        assert large.metric("prompt_tokens_total") > small.metric("prompt_tokens_total") == 0
+
+
 def check_discovery(releases: Releases) -> None:
     release = releases.tiny
     with ExitStack() as stack:
@@ -370,7 +386,8 @@ def main() -> None:
     with control_plane() as plane:
         releases = Releases(*(Release(plane, os.path.abspath(binary), name) for name in ("plain", "split", "tiny")))
         run_checks(releases, check_install, check_pools, check_upgrade, check_bad_values)
-        run_checks(releases, check_pod_security, check_permissions, check_split_serving, check_discovery)
+        run_checks(releases, check_pod_security, check_permissions, check_split_serving, check_size_routes)
+        run_checks(releases, check_discovery)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,8 @@ poolDefaults:
 router:
   # More flags for `flowrig route`.
   args: []
+  # Which pools get which prompts, as for --size-route: ["0:small", "2048:small=1,large=3"].
+  sizeRoutes: []
   replicas: 2
   resources:
     requests:

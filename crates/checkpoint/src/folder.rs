@@ -162,6 +162,23 @@ impl Folder {
     }
 }
 
+/// The config of a folder or a hub id, or such a file itself. Nothing else is downloaded.
+pub fn read_config(model: &str, revision: Option<&str>) -> Result<Value, Error> {
+    const REMEDY: &str = "pass a config.json, its folder, or a hub id such as OWNER/NAME";
+    let path = Path::new(model);
+    if Gguf::starts(path) {
+        Err(Error::new(model, "a GGUF file has no config", REMEDY))
+    } else if path.is_dir() {
+        Folder::local(path.into()).json(files::CONFIG)
+    } else if path.exists() {
+        Folder::local(PathBuf::new()).json(model)
+    } else if hub::is_id(model) && !model.ends_with(".json") {
+        Folder::local(hub::locate_config(model, revision.unwrap_or("main"))?).json(files::CONFIG)
+    } else {
+        Err(Error::new(model, "no such file or folder", REMEDY))
+    }
+}
+
 /// Reads UTF-8, or whatever a byte order mark announces.
 pub fn read_text(path: &Path) -> Result<String, Error> {
     let unreadable = |error| Error::unreadable(path, &error);

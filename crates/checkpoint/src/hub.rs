@@ -49,6 +49,27 @@ pub(crate) fn locate(id: &str, revision: &str) -> Result<Folder, Error> {
     })
 }
 
+/// Downloads only the config, and returns its folder.
+pub(crate) fn locate_config(id: &str, revision: &str) -> Result<PathBuf, Error> {
+    let has_config = |path: &PathBuf| path.join(files::CONFIG).exists();
+    let cached = |path| Some(path).filter(has_config);
+    fetch(id, revision, cached, |snapshot| snapshot.download(files::CONFIG).map(|()| snapshot.path())).or_else(
+        |error| {
+            // No branch points to a commit whose weights are not there.
+            let commits =
+                cache_of(id).join("snapshots").read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+            let latest =
+                commits.filter(has_config).max_by_key(|path| path.metadata().and_then(|data| data.modified()).ok());
+            let latest = latest.filter(|_| revision == "main");
+            latest.inspect(|_| tracing::info!("using a cached config of {id}")).ok_or(error)
+        },
+    )
+}
+
+fn cache_of(id: &str) -> PathBuf {
+    hf_hub::resolve_cache_dir().join(format!("models--{}", id.replace('/', "--")))
+}
+
 /// Downloads all parts of the GGUF file whose name ends in `wanted`, and returns the first.
 pub(crate) fn locate_gguf(id: &str, wanted: &str, revision: &str) -> Result<PathBuf, Error> {
     let cached = |path: PathBuf| {
@@ -88,7 +109,7 @@ fn fetch<T>(
     if !revision.split('/').all(is_name) {
         return Err(Error::new(id, format!("{revision:?} is not a revision"), "give a branch, a tag or a commit"));
     }
-    let cache = hf_hub::resolve_cache_dir().join(format!("models--{}", id.replace('/', "--")));
+    let cache = cache_of(id);
     let cached = std::fs::read_to_string(cache.join("refs").join(revision))
         .ok()
         .or_else(|| is_commit(revision).then(|| revision.into()))

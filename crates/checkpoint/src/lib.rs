@@ -11,7 +11,7 @@ mod tensors;
 
 use std::fmt::Display;
 
-pub use folder::{Folder, files, read_text};
+pub use folder::{Folder, files, read_config, read_text};
 pub use gguf::{Gguf, Header, HeaderError};
 pub use safetensors::Dtype;
 pub use tensors::{Bytes, Tensor, Tensors};

@@ -1,5 +1,6 @@
 //! Numbers with units, in flags and in the log.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// As in vLLM, a lower-case letter is a power of 1000 and a capital one a power of 1024.
@@ -24,6 +25,13 @@ pub fn parse_size(text: &str) -> Result<usize, String> {
 pub fn count_up_to(max: usize) -> impl Fn(&str) -> Result<usize, String> + Clone {
     move |text| {
         parse_size(text).and_then(|count| if count <= max { Ok(count) } else { Err(format!("the most is {max}")) })
+    }
+}
+
+pub fn number_within(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {
+    move |text| {
+        let number = text.trim().parse().ok().filter(|number| range.contains(number));
+        number.ok_or_else(|| format!("expected a number from {} to {}", range.start(), range.end()))
     }
 }
 

@@ -8,7 +8,6 @@ mod decoder;
 mod describe;
 mod device;
 mod find;
-mod groups;
 mod layer;
 mod linear;
 mod load;

@@ -9,10 +9,9 @@ use std::io;
 use flowrig_checkpoint::Tensor;
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::Capacity;
-use flowrig_spec::{LayerSpec, Layout, ModelSpec, Shard};
+use flowrig_spec::{Groups, LayerSpec, Layout, ModelSpec, Shard};
 
 use crate::decoder::Tables;
-use crate::groups::Groups;
 use crate::layer::{Addition, Buffers, FeedForward, Heads, Layer};
 use crate::rotary::Rotary;
 use crate::weights::LayerWeights;

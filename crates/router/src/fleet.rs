@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use axum::http::{HeaderValue, StatusCode};
-use flowrig_routing::{Balancer, Policy, Prompt, Ticket, WorkerId};
+use flowrig_routing::{Balancer, Policy, Prompt, SizeRouter, Ticket, WorkerId};
 use flowrig_server::ApiError;
 use flowrig_server::cluster::{self, Role};
 use tokio::sync::watch;
@@ -14,8 +14,8 @@ use tracing::info;
 use crate::Options;
 use crate::worker::{Health, Prober, Profile, Worker};
 
-/// A model's first name, and whether its workers are asked only for prompts.
-type Pool = (String, bool);
+/// A model's first name, whether its workers are asked only for prompts, and their pool if requests go by size.
+type Team = (String, bool, Option<String>);
 
 pub(crate) struct Fleet {
     pub prober: Prober,
@@ -23,17 +23,20 @@ pub(crate) struct Fleet {
     /// A worker's health has changed.
     pub changes: watch::Sender<()>,
     policy: Policy,
+    /// For each source.
+    pools: Vec<Option<String>>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The flags' URLs, and each Service's.
+    /// Each of the flags' URLs, and each Service's.
     sources: HashMap<usize, BTreeSet<String>>,
     workers: BTreeMap<String, Arc<Worker>>,
     /// Every name that a worker has had, so that a model whose workers are restarting is not called unknown.
     models: BTreeSet<String>,
-    balancers: HashMap<Pool, Balancer>,
+    balancers: HashMap<Team, Balancer>,
+    sizes: SizeRouter,
 }
 
 #[derive(Clone)]
@@ -53,7 +56,7 @@ pub(crate) struct Lease {
     pub worker: Arc<Worker>,
     pub profile: Arc<Profile>,
     pub fleet: Arc<Fleet>,
-    pool: Pool,
+    team: Team,
     ticket: Option<Ticket>,
     /// `None` once the prompt is done.
     queued_at: Option<Instant>,
@@ -70,7 +73,8 @@ impl Fleet {
             failover_timeout: options.failover_timeout,
             changes: Default::default(),
             policy: options.policy,
-            state: Mutex::default(),
+            pools: options.pools().cloned().collect(),
+            state: Mutex::new(State { sizes: SizeRouter::new(&options.size_routes), ..State::default() }),
         }))
     }
 
@@ -138,29 +142,44 @@ impl Fleet {
         known
     }
 
-    /// The policy's choice among those `candidates` that have the least `drawback`.
+    /// `None` if any pool may have it.
+    pub fn pool_for(&self, prompt: &Prompt) -> Option<String> {
+        self.state().sizes.choose(prompt.tokens()).map(String::from)
+    }
+
+    fn members(&self, pool: &str) -> BTreeSet<String> {
+        let state = self.state();
+        let sources = state.sources.iter().filter(|&(&source, _)| self.pools[source].as_deref() == Some(pool));
+        sources.flat_map(|(_, urls)| urls).cloned().collect()
+    }
+
+    /// The policy's choice among those `candidates` that have the least `drawback`, in `pool` if it has one that is well.
     pub fn lease<Drawback: Ord>(
         self: &Arc<Self>,
         prompt: &Prompt,
+        pool: Option<&str>,
         candidates: &[Candidate],
         drawback: impl Fn(&Candidate) -> Drawback,
     ) -> Option<Lease> {
+        let members = pool.map(|pool| self.members(pool)).unwrap_or_default();
         let rank = |one: &Candidate| {
             (
                 drawback(one),
                 one.worker.is_failing(),
                 one.profile.role() == Some(Role::Prefill),
                 one.worker.health() != Health::Up,
+                !members.contains(&one.worker.url),
             )
         };
         let ranked = Vec::from_iter(candidates.iter().map(|one| (rank(one), one)));
         let (best, first) = ranked.iter().min_by_key(|(rank, _)| rank)?;
         let ids = Vec::from_iter(ranked.iter().filter(|(rank, _)| rank == best).map(|(_, one)| one.profile.id));
-        let pool = (first.profile.names().next()?.to_owned(), first.profile.role() == Some(Role::Prefill));
+        let pool = pool.filter(|_| members.contains(&first.worker.url)).map(String::from);
+        let team = (first.profile.names().next()?.to_owned(), first.profile.role() == Some(Role::Prefill), pool);
         let ticket = self
             .state()
             .balancers
-            .entry(pool.clone())
+            .entry(team.clone())
             .or_insert_with(|| Balancer::new(self.policy))
             .choose(prompt, &ids)?;
         let Candidate { worker, profile } = candidates.iter().find(|one| one.profile.id == ticket.worker)?.clone();
@@ -168,7 +187,7 @@ impl Fleet {
             worker,
             profile,
             fleet: Arc::clone(self),
-            pool,
+            team,
             ticket: Some(ticket),
             queued_at: Some(Instant::now()),
         })
@@ -179,7 +198,7 @@ impl Lease {
     /// The prompt no longer counts as waiting. Only the first call counts.
     pub fn start(&mut self, is_first_token: bool) {
         let Some((queued_at, ticket)) = self.queued_at.take().zip(self.ticket.as_mut()) else { return };
-        if let Some(balancer) = self.fleet.state().balancers.get_mut(&self.pool) {
+        if let Some(balancer) = self.fleet.state().balancers.get_mut(&self.team) {
             balancer.start(ticket, is_first_token.then(|| queued_at.elapsed()));
         }
     }
@@ -187,7 +206,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some((balancer, ticket)) = self.fleet.state().balancers.get_mut(&self.pool).zip(self.ticket.take()) {
+        if let Some((balancer, ticket)) = self.fleet.state().balancers.get_mut(&self.team).zip(self.ticket.take()) {
             balancer.end(ticket);
         }
     }

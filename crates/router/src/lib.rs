@@ -12,6 +12,7 @@ mod metrics;
 mod relay;
 mod request;
 mod routes;
+mod source;
 mod worker;
 
 use std::sync::Arc;
@@ -19,12 +20,13 @@ use std::time::Duration;
 
 use axum::http::HeaderValue;
 pub use discovery::ServiceName;
-use flowrig_routing::Policy;
+use flowrig_routing::{Policy, SizeRoute};
 use flowrig_server::admission::{Admission, Usage};
 use flowrig_server::cluster::Secret;
 use flowrig_server::http::{self, Bodies, Stopped, Work};
 use futures_util::Stream;
 use futures_util::future::join_all;
+pub use source::Source;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 pub use worker::parse_url;
@@ -37,8 +39,9 @@ const START_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Options {
     /// As `parse_url` gives them.
-    pub workers: Vec<String>,
-    pub services: Vec<ServiceName>,
+    pub workers: Vec<Source<String>>,
+    pub services: Vec<Source<ServiceName>>,
+    pub size_routes: Vec<SizeRoute>,
     pub policy: Policy,
     /// What workers get for each of the router's own keys. The last serves for the rest.
     pub worker_keys: Vec<String>,
@@ -50,6 +53,29 @@ pub struct Options {
     pub worker_timeout: Duration,
     /// How long a request that has lost its worker waits for another.
     pub failover_timeout: Duration,
+}
+
+impl Options {
+    /// Those of the workers, and then those of the Services.
+    fn pools(&self) -> impl Iterator<Item = &Option<String>> {
+        self.workers.iter().map(|worker| &worker.pool).chain(self.services.iter().map(|service| &service.pool))
+    }
+
+    fn check_size_routes(&self) -> Result<(), String> {
+        for (index, route) in self.size_routes.iter().enumerate() {
+            if self.size_routes[..index].iter().any(|other| other.min_tokens == route.min_tokens) {
+                return Err(format!("two of --size-route start at {}; list both pools in one", route.min_tokens));
+            }
+            if let Some((name, _)) =
+                route.pools.iter().find(|(name, _)| self.pools().all(|pool| pool.as_ref() != Some(name)))
+            {
+                return Err(format!(
+                    "--size-route {route} names no pool of workers; give it some with --worker {name}=URL"
+                ));
+            }
+        }
+        Ok(())
+    }
 }
 
 pub struct Router {
@@ -65,15 +91,21 @@ pub struct Router {
 impl Router {
     /// Returns once the workers that answer at once are known. The others join when they do.
     pub async fn start(options: Options) -> Result<Self, String> {
+        options.check_size_routes()?;
         let bearer = |key: &String| HeaderValue::try_from(format!("Bearer {key}"));
         let credentials: Vec<_> = (options.worker_keys.iter().map(bearer).collect::<Result<_, _>>())
             .map_err(|_| "an API key has a character that no header can hold")?;
         let fleet = Fleet::new(&options, credentials.first().cloned())?;
-        fleet.list(0, options.workers.iter().cloned().collect());
+        for (source, worker) in options.workers.iter().enumerate() {
+            fleet.list(source, [worker.place.clone()].into());
+        }
         if !options.services.is_empty() {
             let client = discovery::connect().await?;
-            let follow = |(source, name): (_, &ServiceName)| discovery::follow(&client, name.clone(), &fleet, source);
-            tokio::time::timeout(START_PATIENCE, join_all((1..).zip(&options.services).map(follow))).await.ok();
+            let follow = |(source, service): (_, &Source<ServiceName>)| {
+                discovery::follow(&client, service.place.clone(), &fleet, source)
+            };
+            let lists = (options.workers.len()..).zip(&options.services).map(follow);
+            tokio::time::timeout(START_PATIENCE, join_all(lists)).await.ok();
         }
         tokio::time::timeout(START_PATIENCE, join_all(fleet.workers().iter().map(|worker| worker.probe_now())))
             .await

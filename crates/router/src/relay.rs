@@ -40,6 +40,8 @@ pub(crate) struct Relay {
     /// The last one that has answered.
     pub worker: Option<Arc<Worker>>,
     model: Option<String>,
+    /// By its size.
+    pool: Option<String>,
     handover: Handover,
     /// That of the marks.
     vocabulary: Option<u64>,
@@ -70,6 +72,7 @@ impl Relay {
         let (id, seed) = rand::random();
         Self {
             model: request.model.clone(),
+            pool: request.route.and_then(|_| router.fleet.pool_for(&request.prompt)),
             request: Arc::new(request),
             sent: Sent::Nothing,
             lost: Vec::new(),
@@ -237,7 +240,7 @@ impl Relay {
     fn choose(&self, is_wanted: impl Fn(&Candidate) -> bool) -> Option<Lease> {
         let mut candidates = self.candidates();
         candidates.retain(|one| is_wanted(one) && (self.sent != Sent::Events || self.can_continue(one)));
-        self.router.fleet.lease(&self.request.prompt, &candidates, |one| one.is_among(&self.lost))
+        self.router.fleet.lease(&self.request.prompt, self.pool.as_deref(), &candidates, |one| one.is_among(&self.lost))
     }
 
     /// A call that goes on from the present marks, while the reply still has its worker.
@@ -251,7 +254,7 @@ impl Relay {
         let (secret, mut candidates) = (self.router.options.secret.as_ref()?, self.candidates());
         candidates.retain(|one| one.profile.role() == Some(Role::Prefill) && one.worker.health() == Health::Up);
         let differs = |one: &Candidate| one.profile.card.as_ref().map(|other| other.kv) != Some(card.kv);
-        let lease = self.router.fleet.lease(&self.request.prompt, &candidates, differs)?;
+        let lease = self.router.fleet.lease(&self.request.prompt, self.pool.as_deref(), &candidates, differs)?;
         let referral = Referral::new(&lease.worker.url, secret);
         Some((lease, referral))
     }

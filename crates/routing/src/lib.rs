@@ -6,6 +6,8 @@ mod balancer;
 mod load;
 mod prefixes;
 mod prompt;
+mod sizes;
 
 pub use balancer::{Balancer, Policy, Ticket, WorkerId};
 pub use prompt::{Prompt, PromptHasher};
+pub use sizes::{SizeRoute, SizeRouter, is_pool_name};

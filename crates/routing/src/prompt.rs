@@ -20,6 +20,18 @@ pub(crate) struct Block {
     pub end: usize,
 }
 
+impl Prompt {
+    /// It begins as no prompt with another `key` does.
+    pub fn unique(key: u64, tokens: usize) -> Self {
+        let first = Block { hash: key, end: FIRST_BLOCK_BYTES / BYTES_PER_TOKEN };
+        Self { tokens, blocks: Vec::from_iter((first.end <= tokens).then_some(first)) }
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+}
+
 pub struct PromptHasher {
     chain: [u8; 32],
     open_block: Vec<u8>,

@@ -15,10 +15,10 @@ impl BlockHash {
     }
 
     pub fn child(self, tokens: &[u32]) -> Self {
+        // Blocks are of one size, so zeros at the end tell nothing. A simulator's prompts have little else.
+        let tokens = &tokens[..tokens.iter().rposition(|&token| token != 0).map_or(0, |last| last + 1)];
         let mut hasher = blake3::Hasher::new_keyed(&self.0);
-        for token in tokens {
-            hasher.update(&token.to_le_bytes());
-        }
+        hasher.update(Vec::from_iter(tokens.iter().map(|token| token.to_le_bytes())).as_flattened());
         Self(hasher.finalize().into())
     }
 }

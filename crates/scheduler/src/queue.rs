@@ -76,6 +76,10 @@ impl Queue {
         heads.min_by_key(|&(head, served)| (head.courtesy(), served, head.arrival)).map(|(&head, _)| head)
     }
 
+    pub fn has_several_clients(&self) -> bool {
+        self.clients.len() > 1
+    }
+
     /// The index of the last request of the client with the most running, if that has at least two more than
     /// `waiting`'s client, has been served more, and has no better claim.
     pub fn overserved(&self, waiting: &Ticket, running: &[Ticket]) -> Option<usize> {

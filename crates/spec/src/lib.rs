@@ -7,10 +7,12 @@ mod config;
 mod families;
 mod features;
 mod gguf;
+mod groups;
 mod names;
 mod quantization;
 mod read;
 mod rope;
+mod shape;
 pub mod shard;
 #[cfg(test)]
 mod tests;
@@ -18,9 +20,11 @@ mod tests;
 pub use config::ConfigError;
 pub use flowrig_quant::Gate;
 pub use gguf::GgufTensors;
+pub use groups::Groups;
 pub use names::{ExpertNames, Root, STORED as STORED_NAMES, TensorNames};
 pub use quantization::{Method, Quantization, stored_config};
 pub use rope::{Rope, RopeScaling};
+pub use shape::{Experts, Latent, Shape, Stored};
 pub use shard::{ExpertCounts, LayerCut, Layout, Shard};
 
 /// Sizes, and the choices of each layer.

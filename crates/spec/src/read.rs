@@ -9,7 +9,7 @@ use crate::{
     AttentionSpec, FeedForwardSpec, Gate, LayerSpec, Method, ModelSpec, Quantization, Rope, STORED_NAMES, quantization,
 };
 
-const MAX_LAYERS: usize = 4096;
+pub(crate) const MAX_LAYERS: usize = 4096;
 
 /// Fields that change what any family computes, each with its harmless value and what is supported instead.
 const REFUSED: [(&str, Value, &str); 4] = [

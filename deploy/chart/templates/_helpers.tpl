@@ -3,6 +3,12 @@
 {{ contains "flowrig" .Release.Name | ternary .Release.Name (print .Release.Name "-flowrig") | trunc 55 }}
 {{- end }}
 
+{{/* Of the Service of one pool, in at most 63 characters. Takes root, pool. */}}
+{{- define "flowrig.poolService" -}}
+{{- $name := print (include "flowrig.name" .root) "-pool-" .pool -}}
+{{ gt (len $name) 63 | ternary (print (trunc 54 $name) "-" (sha256sum $name | trunc 8)) $name }}
+{{- end }}
+
 {{/* The labels of the release, and with a component and a pool those of fewer pods. Takes root, component, pool. */}}
 {{- define "flowrig.labels" -}}
 app.kubernetes.io/name: flowrig

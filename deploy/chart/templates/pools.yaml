@@ -55,6 +55,20 @@ spec:
           emptyDir: {}
 ---
 {{ include "flowrig.budget" $this }}
+{{- if $.Values.router.sizeRoutes }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "flowrig.poolService" $this | quote }}
+  namespace: {{ quote $.Release.Namespace }}
+  labels: {{- include "flowrig.labels" $this | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{- include "flowrig.labels" $this | nindent 4 }}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+{{- end }}
 {{- with $pool.autoscaling }}
 {{- if .enabled }}
 {{- if gt (int .minReplicas) (int .maxReplicas) }}

@@ -1,5 +1,17 @@
 {{- $name := include "flowrig.name" . -}}
 {{- $args := list "route" "--service" (print .Release.Namespace "/" $name "-workers:http") -}}
+{{- if .Values.router.sizeRoutes }}
+{{- $args = list "route" }}
+{{- range $pool, $given := .Values.pools }}
+{{- if kindIs "map" $given }}
+{{- $service := include "flowrig.poolService" (dict "root" $ "pool" $pool) }}
+{{- $args = concat $args (list "--service" (print $pool "=" $.Release.Namespace "/" $service ":http")) }}
+{{- end }}
+{{- end }}
+{{- range .Values.router.sizeRoutes }}
+{{- $args = concat $args (list "--size-route" .) }}
+{{- end }}
+{{- end }}
 {{- $this := dict "root" . "component" "router" "suffix" "-router" "values" .Values.router "args" $args -}}
 apiVersion: apps/v1
 kind: Deployment

@@ -2,10 +2,24 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Command, Id, ValueEnum};
+use clap::{Arg, ArgMatches, Args, Command, ValueEnum, parser::ValueSource};
+use flowrig_planner::Engine;
 
 use super::ModelOptions;
-use crate::sizes::count_up_to;
+use crate::sizes::{count_up_to, number_within};
+
+/// With `--url` and `--catalog`, these say how that server was started.
+const DESCRIBING_FLAGS: [&str; 9] = [
+    "enable_expert_parallel",
+    "kv_cache_dtype",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "no_enable_prefix_caching",
+    "pipeline_parallel_size",
+    "quantization",
+    "revision",
+    "tensor_parallel_size",
+];
 
 #[derive(Args)]
 #[command(mut_arg("positional_model", |model| model.required_unless_present("url")))]
@@ -17,7 +31,7 @@ pub struct BenchOptions {
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 16))]
     pub requests: Option<usize>,
     /// Drive this OpenAI-compatible server instead of loading the model
-    #[arg(long, conflicts_with_all = flags_of_a_server())]
+    #[arg(long)]
     pub url: Option<String>,
     /// The server's key
     #[arg(long, value_name = "KEY", env = "VLLM_API_KEY", hide_env_values = true)]
@@ -29,14 +43,39 @@ pub struct BenchOptions {
     #[arg(long, value_name = "FILE")]
     pub trace_out: Option<PathBuf>,
     #[command(flatten)]
+    pub calibration: CalibrationOptions,
+    #[command(flatten)]
     pub model: ModelOptions,
 }
 
-/// With `--url` they would be lost, which falsifies a comparison.
-fn flags_of_a_server() -> Vec<Id> {
-    let model = ModelOptions::augment_args(Command::new("model"));
-    let flags = model.get_arguments().filter(|flag| flag.get_env().is_none()).map(|flag| flag.get_id().clone());
-    flags.filter(|id| id != "model" && id != "positional_model").collect()
+#[derive(Args)]
+#[command(next_help_heading = "For the planner")]
+pub struct CalibrationOptions {
+    /// Fit the cost model to these runs, and keep the result in this TOML file; with --url, repeat the server's flags
+    /// for quantization, ranks and batch limits
+    #[arg(long, value_name = "FILE")]
+    pub catalog: Option<PathBuf>,
+    /// The device's name in the catalog [default for this machine's CPU: this-machine]
+    #[arg(long, value_name = "NAME", requires = "catalog")]
+    pub gpu: Option<String>,
+    /// What the server at --url is: vllm, sglang, trtllm or flowrig
+    #[arg(long, requires_all = ["catalog", "url"])]
+    pub engine: Option<Engine>,
+    /// The device's price
+    #[arg(long, value_name = "USD", requires = "catalog", value_parser = number_within(0.000001..=1e6))]
+    pub usd_per_hour: Option<f64>,
+    /// The hub id, folder or config.json of the server's model [default: MODEL, or the server's name for it]
+    #[arg(long, value_name = "MODEL", requires = "catalog")]
+    pub model_config: Option<String>,
+}
+
+/// A flag of a server that `--url` would lose, which falsifies a comparison.
+pub(super) fn lost_flag(given: &ArgMatches) -> Option<String> {
+    let is_given = |id: &str| given.value_source(id) == Some(ValueSource::CommandLine);
+    let is_kept =
+        |id: &str| ["model", "positional_model"].contains(&id) || is_given("catalog") && DESCRIBING_FLAGS.contains(&id);
+    let is_lost = |flag: &&Arg| is_given("url") && is_given(flag.get_id().as_str()) && !is_kept(flag.get_id().as_str());
+    ModelOptions::augment_args(Command::new("model")).get_arguments().find(is_lost)?.get_long().map(String::from)
 }
 
 #[derive(Clone, Copy, ValueEnum)]

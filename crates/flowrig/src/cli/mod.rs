@@ -6,6 +6,7 @@ mod ignored;
 mod listen;
 mod model;
 mod perplexity;
+mod planner;
 mod quantize;
 mod ranks;
 mod route;
@@ -17,10 +18,12 @@ use std::ffi::OsString;
 
 pub use batch::BatchOptions;
 pub use bench::{BenchOptions, WorkloadName};
-use clap::{Args, Parser};
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, FromArgMatches, Parser};
 pub use listen::ListenOptions;
 pub use model::{CachePrecision, DeviceKind, ModelOptions, Quantization};
 pub use perplexity::PerplexityOptions;
+pub use planner::{CommonOptions, PlanOptions, SimulateOptions, TrafficOptions};
 pub use quantize::QuantizeOptions;
 pub use ranks::RankOptions;
 pub use route::{RouteOptions, RoutingPolicy};
@@ -41,6 +44,10 @@ pub enum Command {
     Chat(ChatOptions),
     /// Measure a model's speed against this machine's limits, or that of any server
     Bench(BenchOptions),
+    /// Predict how a deployment would serve your traffic, on hardware that you do not have
+    Simulate(SimulateOptions),
+    /// Find the cheapest deployment that meets a latency target
+    Plan(PlanOptions),
     /// Write a model with smaller weights, calibrated to keep its quality
     Quantize(QuantizeOptions),
     /// Score a text, to judge a format or to compare two models
@@ -59,7 +66,16 @@ pub struct ChatOptions {
 }
 
 pub fn parse() -> Command {
-    Command::parse_from(std::env::args_os().map(as_clap_spells_it))
+    let mut command = Command::command();
+    let given = command
+        .try_get_matches_from_mut(std::env::args_os().map(as_clap_spells_it))
+        .unwrap_or_else(|error| error.exit());
+    if let Some((flag, bench)) =
+        given.subcommand_matches("bench").and_then(bench::lost_flag).zip(command.find_subcommand_mut("bench"))
+    {
+        bench.error(ErrorKind::ArgumentConflict, format!("the argument '--url' cannot be used with '--{flag}'")).exit();
+    }
+    Command::from_arg_matches(&given).unwrap_or_else(|error| error.exit())
 }
 
 /// vLLM takes `--max_model_len` for `--max-model-len`, and some long flags with one hyphen.

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, ValueEnum};
-use flowrig_router::{ServiceName, parse_url};
+use flowrig_router::{ServiceName, Source, parse_url};
+use flowrig_routing::{Policy, SizeRoute};
 
 use super::ListenOptions;
 use crate::sizes::{parse_milliseconds, parse_seconds, parse_timeout};
@@ -12,11 +13,16 @@ use crate::sizes::{parse_milliseconds, parse_seconds, parse_timeout};
 #[command(group = ArgGroup::new("fleet").required(true).multiple(true))]
 pub struct RouteOptions {
     /// A flowrig server, or any other with OpenAI's API; repeat it for each
-    #[arg(long, value_name = "URL", group = "fleet", num_args = 1.., value_parser = parse_url)]
-    pub worker: Vec<String>,
+    #[arg(long, value_name = "[POOL=]URL", group = "fleet", num_args = 1..)]
+    #[arg(value_parser = |text: &str| Source::parse(text, parse_url))]
+    pub worker: Vec<Source<String>>,
     /// A Kubernetes Service whose ready endpoints are workers; PORT defaults to its only one, or that named http
-    #[arg(long, value_name = "[NAMESPACE/]NAME[:PORT]", group = "fleet")]
-    pub service: Vec<ServiceName>,
+    #[arg(long, value_name = "[POOL=][NAMESPACE/]NAME[:PORT]", group = "fleet")]
+    #[arg(value_parser = |text: &str| Source::parse(text, str::parse::<ServiceName>))]
+    pub service: Vec<Source<ServiceName>>,
+    /// Prompts from this size up to the next route's go to these pools, in these shares; repeat it for each size
+    #[arg(long, value_name = "TOKENS:POOL[=SHARE],...")]
+    pub size_route: Vec<SizeRoute>,
     /// How a worker is chosen
     #[arg(long, default_value = "dualmap")]
     pub policy: RoutingPolicy,
@@ -48,4 +54,14 @@ pub enum RoutingPolicy {
     RoundRobin,
     /// The one with the least work
     LeastLoaded,
+}
+
+impl RoutingPolicy {
+    pub fn with_target(self, first_token_target: Duration) -> Policy {
+        match self {
+            Self::Dualmap => Policy::DualMap { first_token_target },
+            Self::RoundRobin => Policy::RoundRobin,
+            Self::LeastLoaded => Policy::LeastLoaded,
+        }
+    }
 }

@@ -6,7 +6,9 @@ mod chat;
 mod listen;
 mod log;
 mod perplexity;
+mod planner;
 mod quantize;
+mod replace;
 mod route;
 mod serve;
 
@@ -61,6 +63,8 @@ fn run(command: Command, launch: &mut Launch) -> Result<()> {
         }
         Command::Chat(options) => launch.run(&options.model, STEP_TIMEOUT, false, |launch| chat::run(&options, launch)),
         Command::Bench(options) => bench::run(&options),
+        Command::Simulate(options) => planner::simulate::run(&options),
+        Command::Plan(options) => planner::plan::run(&options),
         Command::Quantize(options) => quantize::run(&options),
         Command::Perplexity(options) => perplexity::run(&options),
         Command::Completions { shell } => {

@@ -2,12 +2,11 @@
 
 use anyhow::Result;
 use flowrig_router::{Options, Router};
-use flowrig_routing::Policy;
 use flowrig_server::admission::Usage;
 use tracing::warn;
 
 use super::listen::{MAX_QUEUED_BYTES, Port, stop_signals};
-use crate::cli::{RouteOptions, RoutingPolicy};
+use crate::cli::RouteOptions;
 
 pub fn run(options: &RouteOptions) -> Result<()> {
     let (port, listen) = (Port::bind(&options.listen)?, &options.listen);
@@ -15,11 +14,8 @@ pub fn run(options: &RouteOptions) -> Result<()> {
     let routing = Options {
         workers: options.worker.clone(),
         services: options.service.clone(),
-        policy: match options.policy {
-            RoutingPolicy::Dualmap => Policy::DualMap { first_token_target: options.target_ttft_ms },
-            RoutingPolicy::RoundRobin => Policy::RoundRobin,
-            RoutingPolicy::LeastLoaded => Policy::LeastLoaded,
-        },
+        size_routes: options.size_route.clone(),
+        policy: options.policy.with_target(options.target_ttft_ms),
         worker_keys: worker_key.map_or_else(|| listen.keys(), |key| vec![key]),
         secret: listen.secret()?,
         max_queued: Usage { choices: listen.max_num_queued_reqs, bytes: MAX_QUEUED_BYTES },

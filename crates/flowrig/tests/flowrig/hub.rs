@@ -183,3 +183,19 @@ fn an_unknown_or_gated_model_gets_a_remedy() {
         assert!(error.contains("owner/") && error.contains("HF_TOKEN"), "{error}");
     }
 }
+
+#[test]
+fn a_simulation_downloads_only_the_config_and_then_needs_no_hub() {
+    let hub = Hub::start();
+    for is_down in [false, true] {
+        hub.state.lock().unwrap().is_down = is_down;
+        let mut command = Command::new(env!("CARGO_BIN_EXE_flowrig"));
+        command.env_clear().env("HF_ENDPOINT", &hub.url).env("HF_HOME", hub.home.path()).env("HF_TOKEN", "secret");
+        let output = command
+            .args(["simulate", ID, "--gpu=L4", "--input-len=9", "--output-len=9", "--concurrency=1"])
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        assert_eq!(hub.state.lock().unwrap().downloads, ["config.json"]);
+    }
+}

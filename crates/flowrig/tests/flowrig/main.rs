@@ -15,6 +15,7 @@ mod hub;
 mod library;
 mod operations;
 mod perplexity;
+mod planner;
 mod quantize;
 mod quantized;
 mod ranks;

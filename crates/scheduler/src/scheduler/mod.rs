@@ -1,12 +1,13 @@
 //! The policy: each step spends a token budget on the gaps between what is known and what is computed, in rank order.
 
 mod guesses;
+mod steady;
 mod transfers;
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 pub use guesses::{GuessCounts, Known};
+use rustc_hash::FxHashMap;
 
 use crate::blocks::BlockPool;
 use crate::budget::{Budget, Portion};
@@ -54,7 +55,7 @@ pub struct Scheduler {
     config: Config,
     capacity: Capacity,
     pool: BlockPool,
-    sequences: HashMap<RequestId, Sequence>,
+    sequences: FxHashMap<RequestId, Sequence>,
     /// By priority, then age. A request starts only when all before it have no prefill left, so decodes come first too.
     running: Vec<Ticket>,
     /// Without those that are paused.
@@ -203,7 +204,7 @@ impl Scheduler {
 
     /// A client whose turn it is does not wait for the end of another's long requests, if that one has more running.
     fn even_out_places(&mut self) {
-        let Some(first) = self.first_waiting() else { return };
+        let Some(first) = self.first_waiting().filter(|_| self.waiting.has_several_clients()) else { return };
         while let Some(victim) = self.waiting.overserved(&first, &self.running)
             && self.prefix_if_fits(first).is_none()
         {
@@ -350,6 +351,6 @@ impl Scheduler {
     }
 }
 
-fn sequence(sequences: &mut HashMap<RequestId, Sequence>, id: RequestId) -> &mut Sequence {
+fn sequence(sequences: &mut FxHashMap<RequestId, Sequence>, id: RequestId) -> &mut Sequence {
     sequences.get_mut(&id).expect("every queued request has a sequence")
 }

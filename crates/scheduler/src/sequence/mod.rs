@@ -175,6 +175,19 @@ impl Sequence {
         self.span(start..end, queries)
     }
 
+    pub fn tokens_left(&self) -> usize {
+        self.max_len - self.tokens.len()
+    }
+
+    /// As if a stream had been in `steps` steps, and had drawn `token` in each.
+    pub fn skip(&mut self, steps: usize, token: u32, pool: &mut BlockPool) {
+        let end = self.computed + steps;
+        self.slide_windows(pool);
+        self.tokens.resize(end + 1, token);
+        self.tables.take_missing(self.computed, end, pool);
+        self.count_as_computed(end, pool);
+    }
+
     fn count_as_computed(&mut self, end: usize, pool: &mut BlockPool) {
         let block_size = self.hashes.block_size;
         for block in (self.computed / block_size..end / block_size).filter(|_| self.shares_blocks) {

@@ -79,6 +79,12 @@ impl Sequence {
         matches!(self.moving, Moving::Importing { .. })
     }
 
+    /// Whether it can do nothing until more rows arrive.
+    pub fn awaits_rows(&self) -> bool {
+        let is_starved = matches!(&self.moving, Moving::Importing { arrived, is_over: false } if arrived.is_empty());
+        is_starved && self.missing_blocks() == 0
+    }
+
     /// `None` says that no more rows will come.
     pub fn receive(&mut self, rows: Option<impl Iterator<Item = Bytes>>) {
         if let Moving::Importing { arrived, is_over } = &mut self.moving {

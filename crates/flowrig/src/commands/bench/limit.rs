@@ -94,7 +94,7 @@ fn pairs_before(len: usize, layer: &AttentionSpec) -> f64 {
     ((len as f64).powi(2) - (beyond as f64).powi(2)) / 2.0
 }
 
-fn rate(peaks: &Peaks, format: WeightFormat) -> f64 {
+pub fn rate(peaks: &Peaks, format: WeightFormat) -> f64 {
     match format {
         WeightFormat::Float(FloatFormat::F16 | FloatFormat::F32) => peaks.f32_operations,
         WeightFormat::Float(FloatFormat::Bf16) | WeightFormat::Mxfp4 => {

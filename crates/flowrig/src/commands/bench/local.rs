@@ -24,6 +24,8 @@ pub struct Machine {
     cpu: Cpu,
     pub kernels: &'static str,
     pub threads: usize,
+    /// Before the model was loaded.
+    pub memory_bytes: usize,
     pub costs: Costs,
 }
 
@@ -44,7 +46,8 @@ pub fn serve(options: &ModelOptions, runtime: &Runtime) -> Result<(Upstream, Opt
             let weights = Weights::find(&files.spec, &tensors)?;
             let (format, cache) = hardware.formats(options, &Part::served(options, &weights, &files.model));
             let costs = Costs::new(&weights, format, cache);
-            Some(Machine { cpu: Cpu::new(isa, threads)?, kernels: isa.name(), threads, costs })
+            let memory_bytes = machine::available_memory();
+            Some(Machine { cpu: Cpu::new(isa, threads)?, kernels: isa.name(), threads, memory_bytes, costs })
         }
         Hardware::Gpu(_) => None,
     };

@@ -1,17 +1,19 @@
 //! `flowrig bench`
 
+mod calibration;
 mod drive;
 mod figures;
 mod limit;
 mod local;
 mod tables;
 mod timeline;
-mod workloads;
+pub(super) mod workloads;
 
 use std::io::Write;
 use std::ops::Range;
 
 use anyhow::{Context, Error, Result, ensure};
+use calibration::Calibrator;
 use flowrig_cpu::Peaks;
 use flowrig_server::upstream::Upstream;
 use local::Machine;
@@ -24,38 +26,43 @@ use workloads::Workload;
 
 use crate::cli::BenchOptions;
 
-struct Bench<'a> {
+struct Bench<'a, 'b> {
     options: &'a BenchOptions,
-    runtime: &'a Runtime,
+    runtime: &'b Runtime,
     server: Upstream,
     machine: Option<Machine>,
     /// Measured before the first workload and after each, since a machine's speed may drift.
     peaks: Vec<Peaks>,
     ids: Range<u32>,
     random: StdRng,
+    calibrator: Option<Calibrator<'a>>,
 }
 
 pub fn run(options: &BenchOptions) -> Result<()> {
     let in_trace = || format!("--trace-out {:?}", options.trace_out.clone().unwrap_or_default());
     let runtime = super::network_runtime()?;
-    let report = Bench::start(options, &runtime).and_then(|bench| {
+    let report = Bench::start(options, &runtime).and_then(|mut bench| {
         let mut timeline = options.trace_out.as_deref().map(Timeline::create).transpose().with_context(in_trace)?;
         let report = bench.run(timeline.as_mut());
         timeline.map(Timeline::finish).transpose().with_context(in_trace)?;
-        report
+        Ok((report?, bench.catalog_entry(), bench.calibrator))
     });
     runtime.shutdown_background();
-    let report = report?;
+    let (report, machine, calibrator) = report?;
     if options.json {
         writeln!(std::io::stdout(), "{report:#}")?;
     }
     let has_run = |figures: &Value| figures["skipped"].is_null();
     ensure!(report["workloads"].as_array().is_some_and(|all| all.iter().any(has_run)), "no workload fits the context");
-    Ok(())
+    calibrator.map_or(Ok(()), |calibrator| calibrator.finish(machine)).with_context(|| in_catalog(options))
 }
 
-impl<'a> Bench<'a> {
-    fn start(options: &'a BenchOptions, runtime: &'a Runtime) -> Result<Self> {
+fn in_catalog(options: &BenchOptions) -> String {
+    format!("--catalog {:?}", options.calibration.catalog.clone().unwrap_or_default())
+}
+
+impl<'a, 'b> Bench<'a, 'b> {
+    fn start(options: &'a BenchOptions, runtime: &'b Runtime) -> Result<Self> {
         let model = &options.model;
         let (server, machine) = match &options.url {
             Some(url) => {
@@ -69,13 +76,16 @@ impl<'a> Bench<'a> {
                 "replies to random prompts tend to loop, so guesses do better than on real text, and may beat the limit"
             );
         }
+        let calibrator =
+            options.calibration.catalog.as_deref().map(|path| Calibrator::new(options, path, server.model()));
+        let calibrator = calibrator.transpose().with_context(|| in_catalog(options))?;
         let ids = runtime.block_on(drive::warm_up(&server)).map_err(Error::msg)?;
         // New ids for each run, since a server would find repeated prompts in its cache.
         let random = StdRng::seed_from_u64(model.seed().unwrap_or_else(rand::random));
-        Ok(Self { options, runtime, server, machine, peaks: Vec::new(), ids, random })
+        Ok(Self { options, runtime, server, machine, peaks: Vec::new(), ids, random, calibrator })
     }
 
-    fn run(mut self, mut timeline: Option<&mut Timeline>) -> Result<Value> {
+    fn run(&mut self, mut timeline: Option<&mut Timeline>) -> Result<Value> {
         let (mut out, mut all, is_for_people) = (std::io::stdout(), Vec::new(), !self.options.json);
         self.peaks.extend(self.machine.as_mut().map(Machine::measure).transpose()?);
         if let Some(machine) = self.machine_figures().filter(|_| is_for_people) {
@@ -100,6 +110,11 @@ impl<'a> Bench<'a> {
         Ok(json!({"flowrig": version, "model": model, "machine": self.machine_figures(), "workloads": all}))
     }
 
+    fn catalog_entry(&self) -> Option<flowrig_planner::Machine> {
+        let Machine { threads, memory_bytes, .. } = *self.machine.as_ref()?;
+        Some(calibration::machine_with(memory_bytes, threads, &figures::mean_peaks(&self.peaks)))
+    }
+
     fn machine_figures(&self) -> Option<Value> {
         let Machine { kernels, threads, .. } = self.machine.as_ref()?;
         let mut figures = figures::of_peaks(&figures::mean_peaks(&self.peaks));
@@ -119,6 +134,7 @@ impl<'a> Bench<'a> {
             warn!("{}: replies have other lengths than were asked for, so the server did other work", workload.name);
         }
         let mut figures = figures::of_run(workload, &run);
+        self.calibrator.iter_mut().for_each(|calibrator| calibrator.add(workload, &figures));
         if let Some(machine) = &mut self.machine {
             self.peaks.push(machine.measure()?);
             let limit = machine.costs.limit(workload, &figures::mean_peaks(&self.peaks[self.peaks.len() - 2..]));

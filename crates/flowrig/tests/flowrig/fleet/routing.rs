@@ -147,3 +147,29 @@ fn bad_flags_are_named() {
         assert!(!output.status.success() && log.contains(words), "{log}");
     }
 }
+
+#[test]
+fn prompts_go_to_the_pools_for_their_size_while_those_are_up() {
+    let [small, large] = [(); 2].map(|()| worker(fixture("chat-bf16"), &[]));
+    let urls = [format!("small={}", small.url), format!("large={}", large.url)];
+    let router = router(&[&urls[0], &urls[1]], &["--size-route", "100:small=1,large=3", "--size-route", "0:small"]);
+    let send = |len| {
+        (0..8).for_each(|seed| drop(router.post(COMPLETIONS, &json!({"prompt": tokens(seed, len), "max_tokens": 1}))))
+    };
+    let served = |worker: &Server| worker.metric("request_success_total");
+    send(99);
+    assert_eq!([served(&small), served(&large)], [8.0, 0.0]);
+    send(100);
+    assert_eq!([served(&small), served(&large)], [10.0, 6.0]);
+    small.signal("KILL");
+    send(99);
+    assert_eq!(served(&large), 14.0);
+
+    for (route, words) in
+        [("0:other", "--worker other=URL"), ("small", "expected TOKENS:POOL"), ("5:small", "start at 5")]
+    {
+        let flags = ["--worker", &urls[0], "--size-route", "5:small", "--size-route", route];
+        let log = Server::start(&mut router_command(&flags)).err().unwrap();
+        assert!(log.contains(words), "{log}");
+    }
+}

@@ -7,7 +7,7 @@
 const MAX_WASTE: usize = 8;
 
 #[derive(Debug, PartialEq)]
-pub(crate) struct Groups {
+pub struct Groups {
     pub windows: Vec<Option<usize>>,
     pub of_layer: Vec<usize>,
 }

@@ -1,0 +1,93 @@
+//! `flowrig plan`
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use flowrig_packing::melange;
+use flowrig_planner::plan::Question;
+use flowrig_planner::present::Answer;
+use flowrig_planner::{Catalog, Device, Target, Workload};
+use tracing::warn;
+
+use super::inputs::{read_catalog, read_model, read_small_file, read_workload};
+use crate::cli::PlanOptions;
+use crate::commands::replace::Replacement;
+
+const MAX_PROBLEM_BYTES: u64 = 16 << 20;
+
+pub fn run(options: &PlanOptions) -> Result<()> {
+    let (Some(model), Some(ttft), Some(tpot)) = (&options.model, options.ttft_ms, options.tpot_ms) else {
+        let path = options.melange.as_deref().expect("clap requires it");
+        return solve(path, options.common.json).with_context(|| format!("--melange {path:?}"));
+    };
+    let in_report = || format!("--report {:?}", options.report.clone().unwrap_or_default());
+    let report = options.report.as_deref().map(Replacement::prepare).transpose().with_context(in_report)?;
+    let (devices, shape) = (devices(&read_catalog(&options.common)?, options)?, read_model(model, &options.common)?);
+    let workload = within_context(read_workload(&options.traffic, None, shape.max_positions)?, shape.max_positions)?;
+    let target = Target { ttft: ttft.as_secs_f64(), tpot: tpot.as_secs_f64(), share: options.percentile / 100.0 };
+    let question = Question {
+        shape: &shape,
+        workload: &workload,
+        devices,
+        engine: options.engine,
+        lower_precisions: options.allow_quantization.clone(),
+        allows_split: !options.no_split,
+        target,
+        spare: options.spare,
+        policy: options.common.policy.with_target(ttft),
+        wants_frontier: report.is_some(),
+    };
+    let (plan, revision) = (question.answer(), options.common.revision.as_deref());
+    let answer = Answer { model: as_served(model), revision, shape: &shape, target, spare: options.spare, plan: &plan };
+    match options.common.json {
+        true => writeln!(std::io::stdout(), "{:#}", answer.to_json())?,
+        false => write!(std::io::stdout(), "{}", answer.to_text())?,
+    }
+    report.map(|report| report.write(&answer.to_page())).transpose().with_context(in_report)?;
+    ensure!(!plan.ranking.is_empty(), "no deployment meets the target; {}", answer.nearest_obstacle());
+    Ok(())
+}
+
+/// A server takes the folder of a config.
+fn as_served(model: &str) -> &str {
+    let folder = Path::new(model).parent().and_then(Path::to_str).filter(|_| Path::new(model).is_file());
+    folder.map_or(model, |folder| if folder.is_empty() { "." } else { folder })
+}
+
+fn devices(catalog: &Catalog, options: &PlanOptions) -> Result<Vec<Arc<Device>>> {
+    let mut devices: Vec<Arc<Device>> = Vec::new();
+    for (name, supply) in &options.gpu {
+        let device = catalog.device(name)?;
+        ensure!(devices.iter().all(|other| other.name != device.name), "--gpu names {} twice", device.name);
+        devices.push(Arc::new(Device { supply: supply.or(device.supply), ..Device::clone(device) }));
+    }
+    Ok(if devices.is_empty() { catalog.devices.clone() } else { devices })
+}
+
+/// No deployment could serve the others.
+fn within_context(workload: Workload, context: Option<usize>) -> Result<Workload> {
+    let (mut calls, context) = (workload.calls, context.unwrap_or(usize::MAX));
+    let left_out = calls.extract_if(.., |call| call.input as usize + call.output as usize > context).count();
+    let limit = format!("longer than the model's context of {context} tokens; --max-model-len changes that");
+    ensure!(!calls.is_empty(), "every request is {limit}");
+    if left_out > 0 {
+        warn!("{left_out} requests are left out, since they are {limit}");
+    }
+    Ok(Workload::new(calls, None))
+}
+
+fn solve(path: &Path, wants_json: bool) -> Result<()> {
+    let (answer, mut out) = (melange::answer(&read_small_file(path, MAX_PROBLEM_BYTES)?)?, std::io::stdout());
+    if answer.lower_bound < answer.cost * (1.0 - 1e-9) {
+        warn!("this is the cheapest that was found; nothing costs less than {:.2}", answer.lower_bound);
+    }
+    if wants_json {
+        return Ok(writeln!(out, "{}", answer.to_json())?);
+    }
+    for (name, count) in answer.counts.iter().filter(|(_, count)| *count > 0) {
+        writeln!(out, "{count} x {}", crate::commands::printable(name))?;
+    }
+    Ok(writeln!(out, "Cost: {}", answer.to_json()["cost"])?)
+}

@@ -1,0 +1,156 @@
+//! How far a prediction can be trusted.
+
+use flowrig_spec::Shape;
+use serde_json::{Value, json};
+
+use crate::cost::active_weights;
+use crate::fitted::{Errors, Evidence, FITTED, Range};
+use crate::{Calibration, Deployment, Run, Setup, Usage, Workload};
+
+/// A size counts as measured within this factor of one that was.
+const NEAR: f64 = 2.0;
+/// From here on, a small error in the speed is a large one in the queue.
+const SATURATED_WAIT: f64 = 20.0;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Confidence {
+    pub errors: Errors,
+    /// The ways in which the prediction is outside what was measured.
+    pub outside: Vec<String>,
+}
+
+/// What a group of replicas is asked to do.
+struct Use<'a> {
+    shape: &'a Shape,
+    setup: &'a Setup,
+    clients: f64,
+    input: f64,
+    output: f64,
+}
+
+fn is_near(value: f64, [least, most]: Range) -> bool {
+    (least as f64 / NEAR..=most as f64 * NEAR).contains(&value)
+}
+
+impl Confidence {
+    pub fn of(shape: &Shape, deployment: &Deployment, workload: &Workload, run: &Run) -> Self {
+        let errors = if shape.experts.is_some() { FITTED.experts } else { FITTED.dense };
+        let mut confidence = Self { errors, outside: Vec::new() };
+        for (group, &Usage { requests, input_tokens, output_tokens, peak_running, .. }) in
+            deployment.groups().zip(&run.usage)
+        {
+            let [input, output] = [input_tokens, output_tokens].map(|tokens| tokens as f64 / requests.max(1) as f64);
+            let setup = &group.replica.setup;
+            let asked = Use { shape, setup, clients: peak_running as f64, input, output };
+            let is_its =
+                |evidence: &&Evidence| (evidence.engine, &evidence.device) == (setup.engine, &setup.device.name);
+            match (setup.device.calibrated.get(&setup.engine), FITTED.evidence.iter().find(is_its)) {
+                (Some(calibration), _) => confidence.weigh_calibration(&asked, calibration),
+                (None, Some(evidence)) => confidence.weigh_evidence(&asked, evidence),
+                (None, None) => {
+                    confidence.doubt(format!("{} has not been measured on {}", setup.engine, setup.device.name))
+                }
+            }
+            if setup.tensor_parallel > setup.device.per_node {
+                confidence.doubt("tensor parallelism across nodes has not been measured".into());
+            }
+        }
+        if deployment.pools.iter().any(|pool| pool.prefill.is_some()) {
+            confidence.doubt("split prefill and decode have not been measured".into());
+        }
+        let waits = run.timings.iter().filter_map(|timing| timing.ttft());
+        if workload.clients.is_none() && waits.fold(0.0, f64::max) > SATURATED_WAIT && workload.seconds() > 0.0 {
+            confidence
+                .note("requests queue for a long time, so a small error in speed is a large one in their wait".into());
+        }
+        confidence
+    }
+
+    fn note(&mut self, text: String) {
+        if !self.outside.contains(&text) {
+            self.outside.push(text);
+        }
+    }
+
+    fn widen(&mut self, Errors { tpot, ttft }: Errors) {
+        let wider = |one: [f64; 2], other: [f64; 2]| [one[0].max(other[0]), one[1].max(other[1])];
+        self.errors = Errors { tpot: wider(self.errors.tpot, tpot), ttft: wider(self.errors.ttft, ttft) };
+    }
+
+    /// For what no measurement comes near.
+    fn doubt(&mut self, text: String) {
+        self.widen(FITTED.new_generation);
+        self.note(text);
+    }
+
+    fn weigh_calibration(&mut self, asked: &Use, calibration: &Calibration) {
+        let (name, weights) = (&asked.setup.device.name, calibration.active_weights as usize);
+        self.widen(Errors { tpot: [calibration.residual; 2], ttft: [calibration.residual; 2] });
+        if !is_near(active_weights(asked.shape), [weights; 2])
+            || asked.shape.experts.is_some() != calibration.has_experts
+        {
+            self.doubt(format!(
+                "{name} was calibrated with a model of another size or kind, {:.80?}",
+                calibration.model
+            ));
+        }
+        if asked.setup.weights != calibration.precision {
+            self.doubt(format!("{name} was calibrated with {} weights", calibration.precision));
+        }
+        if asked.setup.devices() != calibration.devices {
+            self.doubt(format!("{name} was calibrated with {} of them in a replica", calibration.devices));
+        }
+        if !is_near(asked.clients, [0, calibration.max_clients]) {
+            self.note(format!("{name} was calibrated with at most {} requests at once", calibration.max_clients));
+        }
+        if !is_near(asked.input + asked.output, [0, calibration.max_sequence_len]) {
+            self.note(format!(
+                "{name} was calibrated with at most {} tokens in a request",
+                calibration.max_sequence_len
+            ));
+        }
+    }
+
+    fn weigh_evidence(&mut self, asked: &Use, evidence: &Evidence) {
+        let (Use { shape, setup, .. }, place) = (asked, format!("{} on {}", evidence.engine, evidence.device));
+        if !evidence.is_served {
+            evidence.batch_error.into_iter().for_each(|error| self.widen(Errors { tpot: error, ttft: error }));
+            self.doubt(format!("{place} was measured only in whole batches, and in an older release"));
+        }
+        if setup.pipeline_parallel > evidence.pipeline_parallel {
+            self.doubt(format!("{place} was not measured with {} stages", setup.pipeline_parallel));
+        }
+        let kinds = [
+            (shape.experts.is_none() && !evidence.has_dense, "a dense model".into()),
+            (shape.experts.is_some() && !evidence.has_experts, "a mixture of experts".into()),
+            (shape.latent.is_some() && !evidence.has_latent, "latent attention".into()),
+            (!evidence.precisions.contains(&setup.weights), format!("{} weights", setup.weights)),
+            (setup.tensor_parallel > evidence.tensor_parallel, format!("{} ranks in a stage", setup.tensor_parallel)),
+        ];
+        let sizes = [
+            (active_weights(shape), evidence.active_weights, 1e9, "billion active weights"),
+            (asked.clients, [0, evidence.clients[1]], 1.0, "requests at once"),
+            (asked.input, evidence.input, 1.0, "tokens in a prompt"),
+            (asked.output, evidence.output, 1.0, "tokens in a reply"),
+        ];
+        let sizes = sizes.map(|(value, range, unit, name)| {
+            let size = if value < 10.0 * unit && unit > 1.0 {
+                format!("{:.1}", value / unit)
+            } else {
+                format!("{:.0}", value / unit)
+            };
+            (value > 0.0 && !is_near(value, range), format!("{size} {name}"))
+        });
+        let lacking = Vec::from_iter(kinds.into_iter().chain(sizes).filter_map(|(lacks, what)| lacks.then_some(what)));
+        if !lacking.is_empty() {
+            self.note(format!("{place} was not measured with {}", lacking.join(", or ")));
+        }
+    }
+
+    pub(crate) fn write(&self, figures: &mut Value) {
+        let Errors { tpot, ttft } = self.errors;
+        figures["expected_error"] =
+            json!({"median_tpot": tpot[0], "p90_tpot": tpot[1], "median_ttft": ttft[0], "p90_ttft": ttft[1]});
+        figures["outside_measurements"] = json!(self.outside);
+    }
+}

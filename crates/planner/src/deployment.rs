@@ -1,0 +1,104 @@
+//! Replicas behind a router.
+
+use std::fmt;
+
+use flowrig_routing::{Policy, SizeRoute};
+
+use crate::{Device, Replica};
+
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub replica: Replica,
+    pub count: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pool {
+    pub name: String,
+    pub workers: Group,
+    /// They compute the prompts of `workers`.
+    pub prefill: Option<Group>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Deployment {
+    /// Not empty.
+    pub pools: Vec<Pool>,
+    /// A prompt without one goes to the first pool.
+    pub routes: Vec<SizeRoute>,
+    pub policy: Policy,
+}
+
+impl Group {
+    pub fn devices(&self) -> usize {
+        self.count * self.replica.setup.devices()
+    }
+}
+
+impl Pool {
+    pub fn groups(&self) -> impl Iterator<Item = &Group> {
+        std::iter::once(&self.workers).chain(&self.prefill)
+    }
+
+    /// Its groups, each with its part in split serving.
+    pub fn roles(&self) -> impl Iterator<Item = (Option<&'static str>, &Group)> {
+        ["decode", "prefill"].into_iter().map(|role| self.prefill.as_ref().map(|_| role)).zip(self.groups())
+    }
+}
+
+impl Deployment {
+    pub fn of_one_pool(workers: Group, prefill: Option<Group>, policy: Policy) -> Self {
+        Self { pools: vec![Pool { name: "default".into(), workers, prefill }], routes: Vec::new(), policy }
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = &Group> {
+        self.pools.iter().flat_map(Pool::groups)
+    }
+
+    /// `None` for a mix of types.
+    pub fn sole_device(&self) -> Option<&Device> {
+        let first = &self.pools[0].workers.replica.setup.device;
+        self.groups().all(|group| group.replica.setup.device.name == first.name).then_some(first)
+    }
+
+    /// With no pipeline and no split.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.pools.iter().all(|pool| pool.prefill.is_none() && pool.workers.replica.setup.pipeline_parallel == 1)
+    }
+
+    pub(crate) fn with_counts(&self, counts: &[usize]) -> Self {
+        let mut deployment = self.clone();
+        let groups =
+            deployment.pools.iter_mut().flat_map(|pool| std::iter::once(&mut pool.workers).chain(&mut pool.prefill));
+        groups.zip(counts).for_each(|(group, &count)| group.count = count);
+        deployment
+    }
+
+    pub(crate) fn counts(&self) -> Vec<usize> {
+        self.groups().map(|group| group.count).collect()
+    }
+
+    pub(crate) fn is_within_supply(&self) -> bool {
+        self.groups().all(|group| {
+            let alike =
+                self.groups().filter(|other| other.replica.setup.device.name == group.replica.setup.device.name);
+            group.replica.setup.device.supply.is_none_or(|supply| alike.map(Group::devices).sum::<usize>() <= supply)
+        })
+    }
+
+    /// `None` if a device has no price.
+    pub fn usd_per_hour(&self) -> Option<f64> {
+        self.groups().map(|group| Some(group.replica.usd_per_hour()? * group.count as f64)).sum()
+    }
+}
+
+impl fmt::Display for Deployment {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let group = |group: &Group| format!("{} x {}", group.count, group.replica.setup);
+        let pool = |pool: &Pool| match &pool.prefill {
+            Some(prefill) => format!("{} for prefill + {} for decode", group(prefill), group(&pool.workers)),
+            None => group(&pool.workers),
+        };
+        formatter.write_str(&Vec::from_iter(self.pools.iter().map(pool)).join(" + "))
+    }
+}

@@ -1,0 +1,83 @@
+//! Fits the constants of one engine on one device to the workloads that `flowrig bench` has run there.
+
+use flowrig_routing::Policy;
+use flowrig_spec::Shape;
+
+use super::{Factor, Figure, Observation, Probe, Problem, constants_with};
+use crate::{Calibration, Constant, Constants, Deployment, Group, Replica, Setup, Simulation, Unfit, Workload, fitted};
+
+/// The first fit may change which steps run.
+const ROUNDS: usize = 3;
+/// A workload's figures are means of many requests, and count as so many single observations.
+const DURATION_WEIGHT: f64 = 20.0;
+const LATENCY_WEIGHT: f64 = 2.0;
+const SPREAD: f64 = 0.8;
+const RATIOS: [Constant; 3] = [Constant::RoutingShare, Constant::LaunchFactor, Constant::RequestSteps];
+
+/// In seconds.
+pub struct Measured {
+    pub workload: Workload,
+    pub duration: f64,
+    pub mean_ttft: f64,
+    pub mean_tpot: f64,
+}
+
+fn probes(replica: &Replica, measured: &Measured) -> Vec<(Probe, f64, f64)> {
+    let Measured { workload, duration, mean_ttft, mean_tpot } = measured;
+    let deployment = Deployment::of_one_pool(Group { replica: replica.clone(), count: 1 }, None, Policy::RoundRobin);
+    let run = Simulation { logs_steps: true, ..Simulation::new(&deployment, workload) }.run();
+    let figures = [
+        (Figure::Duration, *duration, DURATION_WEIGHT),
+        (Figure::MeanTtft, *mean_ttft, LATENCY_WEIGHT),
+        (Figure::MeanTpot, *mean_tpot, LATENCY_WEIGHT),
+    ];
+    let probe = |(figure, seconds, weight)| Some((Probe::new(figure, &run, workload, replica)?, seconds, weight));
+    figures.into_iter().filter(|&(_, seconds, _)| seconds > 0.0).filter_map(probe).collect()
+}
+
+/// All times made longer alike, so that a server far from the guess is not taken for a set of outliers.
+fn slowed(mut constants: Constants, factor: f64) -> Constants {
+    for name in Constant::ALL.into_iter().filter(|name| !RATIOS.contains(name)) {
+        constants[name] = if name.is_share() { (constants[name] / factor).min(0.97) } else { constants[name] * factor };
+    }
+    constants
+}
+
+pub fn calibrate(model: &str, shape: &Shape, setup: &Setup, runs: &[Measured]) -> Result<Calibration, Unfit> {
+    let generation = setup.device.generation;
+    let guess = fitted::constants(setup.engine, generation).unwrap_or(if setup.device.is_cpu() {
+        Constants::CPU_GUESS
+    } else {
+        Constants::GPU_GUESS
+    });
+    let mut replica = Replica::with_constants(shape, setup.clone(), guess)?;
+    let ratios = |replica: &Replica| {
+        let ratio =
+            |run| probes(replica, run).first().map(|(probe, seconds, _)| seconds / probe.seconds(&replica.constants));
+        Vec::from_iter(runs.iter().filter_map(ratio))
+    };
+    let guess = slowed(guess, (ratios(&replica).iter().map(|ratio| ratio.ln()).sum::<f64>() / runs.len() as f64).exp());
+    replica.constants = guess;
+    for _ in 0..ROUNDS {
+        let probes = Vec::from_iter(runs.iter().flat_map(|run| probes(&replica, run)));
+        let observe = |(probe, seconds, weight)| Observation { probe, seconds, weight, factors: &[0] };
+        let observations =
+            Vec::from_iter(probes.iter().map(|(probe, seconds, weight)| observe((probe, *seconds, *weight))));
+        let spreads: [Factor; 1] = [[SPREAD; super::COUNT]];
+        let factors = Problem { guess, spreads: &spreads, observations: &observations }.solve();
+        replica.constants = constants_with(&guess, factors.into_iter()).rounded();
+    }
+    let calls = || runs.iter().flat_map(|run| &run.workload.calls);
+    let residual = ratios(&replica).iter().map(|ratio| (ratio - 1.0).abs()).fold(0.0, f64::max);
+    Ok(Calibration {
+        model: model.into(),
+        precision: setup.weights,
+        active_weights: crate::cost::active_weights(shape) as u64,
+        has_experts: shape.experts.is_some(),
+        devices: setup.devices(),
+        max_clients: runs.iter().filter_map(|run| run.workload.clients).max().unwrap_or(1),
+        max_sequence_len: calls().map(|call| (call.input + call.output) as usize).max().unwrap_or(0),
+        residual: (residual * 1e3).round() / 1e3,
+        constants: replica.constants,
+    })
+}

@@ -1,0 +1,113 @@
+//! Fits constants to measurements. For `flowrig bench`, and for the tool that writes the built-in ones.
+
+mod calibrate;
+mod probe;
+
+pub use calibrate::{Measured, calibrate};
+use faer::linalg::solvers::Solve;
+use faer::{Mat, Side};
+pub use probe::{Figure, Probe};
+
+use crate::Constants;
+pub use crate::constants::COUNT;
+pub use crate::cost::active_weights;
+pub use crate::fitted::{Errors, Evidence, Fitted, Range};
+
+/// A relative error counts by its square up to about this, and less and less beyond, since measurements have outliers.
+const TYPICAL_ERROR: f64 = 0.08;
+const DIFFERENCE: f64 = 1e-4;
+const MAX_ROUNDS: usize = 40;
+const ENOUGH_GAIN: f64 = 2e-4;
+
+pub struct Observation<'a> {
+    pub probe: &'a Probe,
+    pub seconds: f64,
+    pub weight: f64,
+    /// The constants are the guess, moved by each of these factors.
+    pub factors: &'a [usize],
+}
+
+/// A move of all constants, on their free scale.
+pub type Factor = [f64; COUNT];
+
+pub fn constants_with(guess: &Constants, factors: impl Iterator<Item = Factor>) -> Constants {
+    Constants::from_free(factors.fold(guess.to_free(), |sum, factor| std::array::from_fn(|at| sum[at] + factor[at])))
+}
+
+pub struct Problem<'a> {
+    pub guess: Constants,
+    /// For each factor, how far it is expected to move each constant. Zero holds it still.
+    pub spreads: &'a [Factor],
+    pub observations: &'a [Observation<'a>],
+}
+
+impl Observation<'_> {
+    fn error(&self, constants: &Constants) -> f64 {
+        (self.probe.seconds(constants) / self.seconds).ln() / TYPICAL_ERROR
+    }
+}
+
+impl Problem<'_> {
+    /// `moves` are in units of the spreads.
+    fn factors(&self, moves: &[f64]) -> Vec<Factor> {
+        let factor = |(spreads, moves): (&Factor, &[f64])| std::array::from_fn(|at| spreads[at] * moves[at]);
+        self.spreads.iter().zip(moves.chunks(COUNT)).map(factor).collect()
+    }
+
+    fn constants(&self, observation: &Observation, factors: &[Factor]) -> Constants {
+        constants_with(&self.guess, observation.factors.iter().map(|&factor| factors[factor]))
+    }
+
+    /// Cauchy's loss of the errors, and a normal prior of the moves.
+    fn loss(&self, moves: &[f64]) -> f64 {
+        let factors = self.factors(moves);
+        let loss = |one: &Observation| one.weight * one.error(&self.constants(one, &factors)).powi(2).ln_1p();
+        self.observations.iter().map(loss).sum::<f64>() + moves.iter().map(|step| step * step).sum::<f64>()
+    }
+
+    /// Of Gauss and Newton, with the weights that make squares stand in for the loss.
+    fn normal_equations(&self, moves: &[f64]) -> (Mat<f64>, Mat<f64>) {
+        let factors = self.factors(moves);
+        let (mut curvature, mut slope) =
+            (Mat::identity(moves.len(), moves.len()), Mat::from_fn(moves.len(), 1, |at, _| moves[at]));
+        for observation in self.observations {
+            let constants = self.constants(observation, &factors);
+            let (error, free) = (observation.error(&constants), constants.to_free());
+            let gradient: Factor = std::array::from_fn(|at| {
+                let (mut moved, mut nudged) = (constants, free);
+                nudged[at] += DIFFERENCE;
+                moved[crate::Constant::ALL[at]] = Constants::from_free(nudged)[crate::Constant::ALL[at]];
+                (observation.error(&moved) - error) / DIFFERENCE
+            });
+            let terms = observation.factors.iter().flat_map(|&factor| {
+                (0..COUNT).map(move |at| (factor * COUNT + at, gradient[at] * self.spreads[factor][at]))
+            });
+            let terms = Vec::from_iter(terms.filter(|&(_, term)| term != 0.0));
+            let weight = observation.weight / (1.0 + error * error);
+            for &(column, term) in &terms {
+                slope[(column, 0)] += weight * term * error;
+                terms.iter().for_each(|&(row, other)| curvature[(row, column)] += weight * term * other);
+            }
+        }
+        (curvature, slope)
+    }
+
+    pub fn solve(&self) -> Vec<Factor> {
+        let mut moves = vec![0.0; self.spreads.len() * COUNT];
+        let mut loss = self.loss(&moves);
+        for _ in 0..MAX_ROUNDS {
+            let (curvature, slope) = self.normal_equations(&moves);
+            let Ok(triangles) = curvature.llt(Side::Lower) else { break };
+            let step = triangles.solve(&slope);
+            // The weights make a step too short, and the bends of the model may make it too long.
+            let tries = [2.0, 1.0, 0.3, 0.05].into_iter().map(|length| {
+                let next = Vec::from_iter(moves.iter().enumerate().map(|(at, was)| was - length * step[(at, 0)]));
+                (self.loss(&next), next)
+            });
+            let best = tries.min_by(|one, other| one.0.total_cmp(&other.0));
+            let Some((next_loss, next)) = best.filter(|(next, _)| *next < loss * (1.0 - ENOUGH_GAIN)) else { break };
+            (loss, moves) = (next_loss, next);
+        }
+        self.factors(&moves)
+    }
+}

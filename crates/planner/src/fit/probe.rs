@@ -1,0 +1,124 @@
+//! A simulated figure as a function of the constants, quick enough to fit them with.
+//!
+//! With clients that wait for their replies, which steps run hardly depends on how long they take. So one run tells how
+//! much each kind of step adds to the figure, and other constants only stretch those parts.
+
+use std::collections::BTreeMap;
+
+use crate::batch::Batch;
+use crate::cost::CostModel;
+use crate::{Constant, Constants, Replica, Run, Workload};
+
+/// Kinds of step that add less to a figure are left out.
+const LEAST_SHARE: f64 = 0.004;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Figure {
+    MeanTtft,
+    MeanTpot,
+    Duration,
+}
+
+impl Figure {
+    /// Stretches of time, each with its weight in the figure.
+    fn parts(self, run: &Run, workload: &Workload) -> Vec<(f64, f64, f64)> {
+        let served =
+            run.timings.iter().zip(&workload.calls).filter_map(|(timing, call)| Some((timing.first?, timing, call)));
+        let parts = match self {
+            Self::Duration => vec![(0.0, run.seconds(), 1.0)],
+            Self::MeanTtft => Vec::from_iter(served.map(|(first, timing, _)| (timing.received, first, 1.0))),
+            Self::MeanTpot => Vec::from_iter(
+                served
+                    .filter(|(.., call)| call.output > 1)
+                    .map(|(first, timing, call)| (first, timing.last, f64::from(call.output - 1).recip())),
+            ),
+        };
+        parts.iter().map(|&(start, end, weight)| (start, end, weight / parts.len() as f64)).collect()
+    }
+}
+
+/// How much of a figure has accrued by some time.
+struct Accrual(Vec<(f64, f64, f64)>);
+
+impl Accrual {
+    fn new(parts: &[(f64, f64, f64)]) -> Self {
+        let mut changes =
+            Vec::from_iter(parts.iter().flat_map(|&(start, end, weight)| [(start, weight), (end, -weight)]));
+        changes.sort_by(|one, other| one.0.total_cmp(&other.0));
+        let next = |(since, total, rate): &mut (f64, f64, f64), (time, change): (f64, f64)| {
+            (*total, *since, *rate) = (*total + *rate * (time - *since), time, *rate + change);
+            Some((time, *total, *rate))
+        };
+        Self(changes.into_iter().scan((0.0, 0.0, 0.0), next).collect())
+    }
+
+    fn by(&self, time: f64) -> f64 {
+        let last = self.0[..self.0.partition_point(|&(since, ..)| since <= time)].last();
+        last.map_or(0.0, |&(since, total, rate)| total + rate * (time - since))
+    }
+}
+
+/// Kinds of step, each with how many of them some time is made of.
+#[derive(Clone, Debug, Default)]
+struct Steps(Vec<(Batch, f64)>);
+
+impl Steps {
+    fn of(figure: Figure, run: &Run, workload: &Workload, replica: &Replica) -> Self {
+        let accrual = Accrual::new(&figure.parts(run, workload));
+        let mut kinds = BTreeMap::<_, (Batch, f64)>::new();
+        for stretch in run.steps.iter().filter(|stretch| stretch.batch.rows > 0.0) {
+            let Batch { rows, prompt_rows, logit_rows, .. } = stretch.batch;
+            let kind = kinds.entry((prompt_rows > 0.0, (1.5 * rows.log2()) as u8, (logit_rows + 1.0).log2() as u8 / 2));
+            let (kind, seconds) = (kind.or_default(), accrual.by(stretch.end) - accrual.by(stretch.start));
+            let count = seconds.max(0.0) / replica.seconds(&stretch.batch);
+            *kind = (kind.0 + stretch.batch * count, kind.1 + count);
+        }
+        let kinds = kinds.into_values().filter(|(_, count)| *count > 0.0);
+        let mut steps = Self(kinds.map(|(sum, count)| (sum * count.recip(), count)).collect());
+        let all = steps.seconds(&replica.cost, &replica.constants);
+        steps.0.retain(|(batch, count)| count * replica.seconds(batch) >= LEAST_SHARE * all);
+        steps.lasting(accrual.by(run.seconds()), replica)
+    }
+
+    fn lasting(mut self, seconds: f64, replica: &Replica) -> Self {
+        let scale = seconds / self.seconds(&replica.cost, &replica.constants);
+        self.0.iter_mut().for_each(|(_, count)| *count *= scale);
+        self
+    }
+
+    fn seconds(&self, cost: &CostModel, constants: &Constants) -> f64 {
+        self.0.iter().map(|(batch, count)| count * cost.seconds(constants, batch)).sum()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Probe {
+    cost: CostModel,
+    steps: Steps,
+    /// If the figure holds a request's delay: the mean prompt, and the mean step that requests have come upon.
+    delay: Option<(f64, Steps)>,
+}
+
+impl Probe {
+    /// `run` has logged its steps on `replica` alone. `None` if it has no such figure.
+    pub fn new(figure: Figure, run: &Run, workload: &Workload, replica: &Replica) -> Option<Self> {
+        let (steps, count) = (Steps::of(figure, run, workload, replica), workload.calls.len() as f64);
+        let delay = (figure == Figure::MeanTtft).then(|| {
+            let input = workload.calls.iter().map(|call| f64::from(call.input)).sum::<f64>() / count;
+            let delay = run.timings.iter().map(|timing| timing.received - timing.sent).sum::<f64>() / count;
+            let pace =
+                (delay - Replica::delay(&replica.constants, input, 0.0)) / replica.constants[Constant::RequestSteps];
+            let mut streams = Steps::of(Figure::MeanTpot, run, workload, replica);
+            streams.0.retain(|(batch, _)| batch.prompt_rows == 0.0);
+            (input, streams.lasting(pace.max(0.0), replica))
+        });
+        (!steps.0.is_empty()).then(|| Self { cost: replica.cost.clone(), steps, delay })
+    }
+
+    /// With the run's own constants, this is its figure.
+    pub fn seconds(&self, constants: &Constants) -> f64 {
+        let delay =
+            |(input, pace): &(f64, Steps)| Replica::delay(constants, *input, pace.seconds(&self.cost, constants));
+        self.steps.seconds(&self.cost, constants) + self.delay.as_ref().map_or(0.0, delay)
+    }
+}

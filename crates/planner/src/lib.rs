@@ -1,0 +1,33 @@
+//! Predicts how a deployment would serve some traffic, and finds the cheapest that meets a target. Internal to flowrig:
+//! nothing here is a stable API.
+//!
+//! This crate knows nothing of kernels, files or real clocks, so the same question always gets the same answer.
+
+mod batch;
+mod catalog;
+mod confidence;
+mod constants;
+mod cost;
+mod deployment;
+pub mod fit;
+mod fitted;
+pub mod plan;
+mod prediction;
+pub mod present;
+mod replica;
+mod setup;
+mod simulator;
+mod spread;
+mod workload;
+
+pub use catalog::{
+    Calibration, Catalog, CatalogError, Device, Generation, Machine, with_calibration, with_machine, with_price,
+};
+pub use confidence::Confidence;
+pub use constants::{Constant, Constants};
+pub use deployment::{Deployment, Group, Pool};
+pub use prediction::Prediction;
+pub use replica::{Replica, Unfit};
+pub use setup::{Engine, Precision, Setup};
+pub use simulator::{Miss, Run, Simulation, Target, Timing, Usage};
+pub use workload::{Synthetic, Workload};

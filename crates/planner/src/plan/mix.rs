@@ -1,0 +1,167 @@
+//! Mélange: slices of the traffic are packed onto several kinds of replica.
+//!
+//! A router knows a prompt's length and not its reply's, so the buckets are by prompt, each with the replies that it has.
+
+use flowrig_packing::{Kind, Problem, QUICK, Solution};
+use flowrig_routing::SizeRoute;
+
+use super::Question;
+use super::estimate::Duty;
+use super::single::Search;
+use super::sizing::{Sketch, Trial, cost};
+use super::traffic::{Lengths, Traffic};
+use crate::{Deployment, Group, Pool, Replica};
+
+const SLICES: u32 = 8;
+const MAX_KINDS: usize = 10;
+const KINDS_PER_DEVICE: usize = 3;
+/// The program knows no bursts, so it is solved for ever higher rates, until an answer passes.
+const FIRST_RATE: f64 = 0.8;
+const RATE_STEP: f64 = 1.12;
+const RATES: i32 = 28;
+
+struct Bucket {
+    min_tokens: usize,
+    lengths: Lengths,
+}
+
+/// A replica, with how many of it each bucket keeps busy at one request a second in all.
+#[derive(Clone)]
+struct Column<'a> {
+    search: usize,
+    replica: &'a Replica,
+    loads: Vec<Option<f64>>,
+}
+
+impl Column<'_> {
+    fn price(&self) -> f64 {
+        self.replica.usd_per_hour().unwrap_or_default()
+    }
+
+    fn cost(&self, bucket: usize) -> f64 {
+        self.loads[bucket].map_or(f64::INFINITY, |load| load * self.price())
+    }
+}
+
+/// From one power of two to the next.
+fn buckets(traffic: &Traffic) -> Vec<Bucket> {
+    let mut sizes = traffic.sizes.clone();
+    sizes.sort_by_key(|size| size.input);
+    let class = |input: usize| input.max(64).ilog2();
+    let bucket = |sizes: &[super::traffic::Size]| {
+        Some(Bucket { min_tokens: 1 << class(sizes[0].input), lengths: traffic.lengths(sizes.to_vec())? })
+    };
+    sizes.chunk_by(|one, other| class(one.input) == class(other.input)).filter_map(bucket).collect()
+}
+
+/// For each device: what has passed alone, what suits each bucket best, and its smallest replica, which fills gaps.
+fn columns<'a>(question: &Question, traffic: &Traffic, searches: &'a [Search], buckets: &[Bucket]) -> Vec<Column<'a>> {
+    let mut columns = Vec::new();
+    for (index, search) in searches.iter().enumerate() {
+        let column = |replica: &'a Replica| {
+            let load = |Bucket { lengths, .. }: &Bucket| {
+                let share = lengths.requests as f64 / traffic.all.requests as f64;
+                Some(share / replica.sustains(lengths, &question.target, Duty::Both).ok()?)
+            };
+            Column { search: index, replica, loads: buckets.iter().map(load).collect() }
+        };
+        let passed = search.passed.iter().rev().map(|(_, deployment)| &deployment.pools[0]);
+        let passed = passed.filter(|pool| pool.prefill.is_none()).map(|pool| column(&pool.workers.replica)).next();
+        // Of a layout's batch limits, the first that serves a bucket is the smoothest.
+        let layouts = search.replicas.chunk_by(|one, other| one.setup.to_string() == other.setup.to_string());
+        let all = Vec::from_iter(layouts.flat_map(|limits| {
+            let mut limits = Vec::from_iter(limits.iter().map(column));
+            limits.dedup_by_key(|column| column.loads.iter().flatten().count());
+            limits
+        }));
+        let able = || all.iter().filter(|column| column.loads.iter().any(Option::is_some));
+        let best = |bucket: usize| able().min_by(|one, other| one.cost(bucket).total_cmp(&other.cost(bucket)));
+        let smallest = able().min_by_key(|column| column.replica.setup.devices());
+        let others = smallest.into_iter().chain((0..buckets.len()).rev().filter_map(best)).cloned();
+        let mut own: Vec<Column> = Vec::new();
+        for column in passed.into_iter().chain(others) {
+            if own.len() < KINDS_PER_DEVICE
+                && own.iter().all(|known| known.replica.setup.to_string() != column.replica.setup.to_string())
+            {
+                own.push(column);
+            }
+        }
+        columns.extend(own);
+    }
+    let least = Vec::from_iter(
+        (0..buckets.len()).map(|bucket| columns.iter().map(|column| column.cost(bucket)).fold(f64::MAX, f64::min)),
+    );
+    let excess =
+        |column: &Column| (0..buckets.len()).map(|bucket| column.cost(bucket) / least[bucket]).fold(f64::MAX, f64::min);
+    columns.sort_by(|one, other| excess(one).total_cmp(&excess(other)));
+    // What is scarce takes no place from what can stand in for it.
+    let mut plentiful = 0;
+    columns.retain(|column| {
+        plentiful += usize::from(column.replica.setup.device.supply.is_none());
+        plentiful <= MAX_KINDS
+    });
+    columns.truncate(2 * MAX_KINDS);
+    columns
+}
+
+fn sketch(question: &Question, buckets: &[Bucket], columns: &[Column], solution: &Solution) -> Sketch {
+    let used = Vec::from_iter((0..columns.len()).filter(|&kind| solution.slices.iter().any(|slices| slices[kind] > 0)));
+    let mut pools: Vec<Pool> = Vec::new();
+    for &kind in &used {
+        let replica = columns[kind].replica.clone();
+        let device =
+            replica.setup.device.name.to_lowercase().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
+        let device = format!("{device:.12}").trim_end_matches('-').to_owned();
+        let mut names = (1..).map(|number| if number == 1 { device.clone() } else { format!("{device}-{number}") });
+        let name = names.find(|name| pools.iter().all(|pool| pool.name != *name)).unwrap_or_default();
+        pools.push(Pool { name, workers: Group { replica, count: solution.counts[kind] as usize }, prefill: None });
+    }
+    let route = |(index, (bucket, slices)): (usize, (&Bucket, &Vec<u32>))| {
+        let shares = used.iter().zip(&pools).map(|(&kind, pool)| (pool.name.clone(), slices[kind]));
+        SizeRoute {
+            min_tokens: if index == 0 { 0 } else { bucket.min_tokens },
+            pools: shares.filter(|&(_, share)| share > 0).collect(),
+        }
+    };
+    let mut routes = Vec::from_iter(buckets.iter().zip(&solution.slices).enumerate().map(route));
+    routes.dedup_by(|next, last| next.pools == last.pools);
+    let load = |&kind: &usize| {
+        let parts = columns[kind].loads.iter().zip(&solution.slices);
+        parts.map(|(load, slices)| load.unwrap_or_default() * f64::from(slices[kind]) / f64::from(SLICES)).sum()
+    };
+    Sketch { deployment: Deployment { pools, routes, policy: question.policy }, loads: used.iter().map(load).collect() }
+}
+
+/// The cheapest mix that passes and costs less than `bound`.
+pub(super) fn search(
+    question: &Question,
+    traffic: &Traffic,
+    searches: &[Search],
+    trial: &Trial,
+    mut bound: f64,
+) -> Option<Deployment> {
+    let buckets = buckets(traffic);
+    let columns = columns(question, traffic, searches, &buckets);
+    let supplies = Vec::from_iter(searches.iter().map(|search| search.device.supply.unwrap_or(0) as u64));
+    let (mut best, mut tried) = (None, Vec::new());
+    for rate in (0..RATES).map(|step| FIRST_RATE * RATE_STEP.powi(step) * trial.peak_rate()) {
+        let kind = |column: &Column| Kind {
+            cost: column.price(),
+            loads: column.loads.iter().map(|load| Some((*load)? * rate)).collect(),
+            takes: column.replica.setup.device.supply.map(|_| (column.search, column.replica.setup.devices() as u64)),
+        };
+        let problem = Problem { kinds: columns.iter().map(kind).collect(), slices: SLICES, supplies: supplies.clone() };
+        let Some(solution) = problem.solve(QUICK).filter(|solution| solution.cost < bound) else { break };
+        let sketch = sketch(question, &buckets, &columns, &solution);
+        let name = (sketch.deployment.to_string(), sketch.deployment.routes.clone());
+        if sketch.loads.len() < 2 || tried.contains(&name) {
+            continue;
+        }
+        tried.push(name);
+        let found = trial.on_sample().size(&sketch, bound.min(1.3 * solution.cost), bound.min(1.5 * solution.cost));
+        if let Some(found) = found.and_then(|found| trial.size(&sketch, cost(&found), bound)) {
+            (bound, best) = (cost(&found), Some(found));
+        }
+    }
+    best
+}

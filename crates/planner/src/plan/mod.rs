@@ -1,0 +1,234 @@
+//! The search for the cheapest deployment that meets a target.
+//!
+//! An estimate ranks the setups of each device. The best are sized on the busiest part of the workload, and then on all
+//! of it. Mixes of them must beat the cheapest. Nothing is offered that has not passed the whole workload.
+
+mod candidates;
+mod estimate;
+pub mod map;
+mod mix;
+mod single;
+mod sizing;
+mod traffic;
+
+use std::sync::Arc;
+
+use estimate::Shortfall;
+use flowrig_routing::Policy;
+use flowrig_spec::Shape;
+use rayon::prelude::*;
+use single::{Obstacle, Search};
+use sizing::{Sketch, Trial, cost, is_cheaper};
+use traffic::Traffic;
+
+use crate::{Deployment, Device, Engine, Precision, Prediction, Simulation, Target, Unfit, Workload};
+
+/// So many kinds of device get a deployment, if they can.
+const FINALISTS: usize = 4;
+/// So many sketches that the sample has rejected get a run on the whole workload.
+const SECOND_CHANCES: usize = 6;
+const FRONTIER_SCALES: [f64; 4] = [0.7, 0.85, 1.4, 2.0];
+
+pub struct Question<'a> {
+    pub shape: &'a Shape,
+    /// With arrival times, and no request that is longer than the model allows.
+    pub workload: &'a Workload,
+    pub devices: Vec<Arc<Device>>,
+    /// On GPUs.
+    pub engine: Engine,
+    /// Besides the model's own.
+    pub lower_precisions: Vec<Precision>,
+    pub allows_split: bool,
+    pub target: Target,
+    /// The target must also hold with this much more traffic.
+    pub spare: f64,
+    pub policy: Policy,
+    pub wants_frontier: bool,
+}
+
+pub struct Plan {
+    /// All meet the target, and the cheapest is first.
+    pub ranking: Vec<Prediction>,
+    /// The devices that give no deployment by themselves, each with the reason, the nearest miss first.
+    pub obstacles: Vec<(String, String)>,
+    /// Larger and smaller deployments, whether or not they meet the target.
+    pub neighbours: Vec<Prediction>,
+    pub cells: Vec<map::Cell>,
+}
+
+impl Plan {
+    pub fn best_single_type(&self) -> Option<&Prediction> {
+        self.ranking.iter().find(|prediction| prediction.deployment.sole_device().is_some())
+    }
+
+    /// As a share of the best single type's cost.
+    pub fn saving(&self) -> Option<f64> {
+        Some(1.0 - cost(&self.ranking.first()?.deployment) / cost(&self.best_single_type()?.deployment))
+    }
+}
+
+impl Question<'_> {
+    pub fn answer(&self) -> Plan {
+        let window = self.shape.windows.iter().flatten().copied().max().unwrap_or(usize::MAX);
+        let traffic = Traffic::new(self.workload, window, self.target);
+        let trial = Trial::whole(self, &traffic);
+        let mut searches: Vec<_> = self.devices.par_iter().map(|device| Search::new(self, &traffic, device)).collect();
+        searches.sort_by(|one, other| one.least_cost(&trial).total_cmp(&other.least_cost(&trial)));
+        screen(&mut searches, &trial);
+
+        let (mut found, mut failed) = (Vec::new(), Vec::new());
+        let mut waiting = &searches[..];
+        while let Some(batch) =
+            waiting.split_off(..(FINALISTS - found.len()).min(waiting.len())).filter(|batch| !batch.is_empty())
+        {
+            let confirmed: Vec<_> = batch.par_iter().map(|search| search.confirm(&trial).ok_or(search)).collect();
+            confirmed
+                .into_iter()
+                .for_each(|result| result.map_or_else(|search| failed.push(search), |one| found.push(one)));
+        }
+        failed.extend(waiting.iter().filter(|search| search.obstacle.is_some()));
+        let bound = |found: &[Deployment]| found.iter().map(cost).fold(f64::INFINITY, f64::min);
+        let (overlooked, mixed) = rayon::join(
+            || second_chances(&searches, &found, &trial, bound(&found)),
+            || mix::search(self, &traffic, &searches, &trial, bound(&found)),
+        );
+        found.extend(overlooked.into_iter().chain(mixed));
+        found.sort_by(|one, other| cost(one).total_cmp(&cost(other)));
+
+        let mut ranking: Vec<_> =
+            found.par_iter().filter_map(|deployment| self.at_its_own_rate(deployment, &trial)).collect();
+        ranking.sort_by(|one, other| cost(&one.deployment).total_cmp(&cost(&other.deployment)));
+        let is_offered = |search: &Search| found.iter().any(|one| one.sole_device() == Some(&search.device));
+        failed.retain(|search| !is_offered(search));
+        let mut failed = Vec::from_iter(failed.iter().map(|search| (search.explain(&trial), &search.device)));
+        failed.sort_by(|(one, _), (other, _)| one.distance().total_cmp(&other.distance()));
+        let explain =
+            |(obstacle, device): (_, &Arc<Device>)| (device.name.clone(), self.describe(obstacle, &traffic, device));
+        Plan {
+            obstacles: failed.into_iter().map(explain).collect(),
+            neighbours: if self.wants_frontier { self.neighbours(&ranking) } else { Vec::new() },
+            cells: map::cells(self, &traffic, &searches),
+            ranking,
+        }
+    }
+
+    fn predict(&self, deployment: &Deployment) -> Prediction {
+        Prediction::new(self.shape, deployment, self.workload, &Simulation::new(deployment, self.workload).run())
+    }
+
+    /// Less traffic hardly ever makes a deployment miss, but nothing may be offered that does.
+    fn at_its_own_rate(&self, deployment: &Deployment, trial: &Trial) -> Option<Prediction> {
+        let prediction = self.predict(deployment);
+        if prediction.meets(&self.target) {
+            return Some(prediction);
+        }
+        let loads = deployment.counts().iter().map(|&count| count as f64 / trial.least_rate()).collect();
+        let sketch = Sketch { deployment: deployment.clone(), loads };
+        let mut larger = trial
+            .ladder(&sketch, 2.0 * cost(deployment) + 1e-6)
+            .into_iter()
+            .map(|counts| deployment.with_counts(&counts));
+        larger
+            .find(|larger| trial.without_spare().passes(larger) && trial.passes(larger))
+            .map(|larger| self.predict(&larger))
+    }
+
+    fn neighbours(&self, ranking: &[Prediction]) -> Vec<Prediction> {
+        let mut all = Vec::new();
+        for Prediction { deployment, .. } in ranking.iter().take(FINALISTS) {
+            let scaled = |scale: f64| {
+                let round = if scale < 1.0 { f64::floor } else { f64::ceil };
+                Vec::from_iter(deployment.counts().iter().map(|&count| (round(count as f64 * scale) as usize).max(1)))
+            };
+            let mut sizes =
+                Vec::from_iter(FRONTIER_SCALES.map(scaled).into_iter().filter(|counts| *counts != deployment.counts()));
+            sizes.dedup();
+            all.extend(sizes.iter().map(|counts| deployment.with_counts(counts)).filter(Deployment::is_within_supply));
+        }
+        all.par_iter().map(|deployment| self.predict(deployment)).collect()
+    }
+
+    fn describe(&self, obstacle: Obstacle, traffic: &Traffic, device: &Device) -> String {
+        let Target { ttft, tpot, share } = self.target;
+        match obstacle {
+            Obstacle::NoPrice => {
+                "it has no price; give it `usd_per_hour`, or `purchase_usd` and `watts`, in the catalog".into()
+            }
+            Obstacle::Unfit(Unfit::Memory { setup, .. }) => {
+                format!(
+                    "the weights do not fit into its memory, even as {setup}; --allow-quantization makes them smaller"
+                )
+            }
+            Obstacle::Unfit(unfit) => unfit.to_string(),
+            Obstacle::Short(Shortfall::CacheTokens(tokens), setup) => {
+                format!(
+                    "the longest request has {} tokens, and the KV cache of {setup} holds {tokens}",
+                    traffic.all.longest
+                )
+            }
+            Obstacle::Short(Shortfall::Tpot(least), setup) => {
+                format!(
+                    "a token takes {:.1} ms even for a lone request ({setup}), and --tpot-ms is {}",
+                    1e3 * least,
+                    milliseconds(tpot)
+                )
+            }
+            Obstacle::Short(Shortfall::Ttft(least), setup) => format!(
+                "a prompt of {} tokens (p{}) takes {:.0} ms even alone ({setup}), and --ttft-ms is {}",
+                traffic.all.long_prompt_tokens,
+                milliseconds(share / 10.0),
+                1e3 * least,
+                milliseconds(ttft)
+            ),
+            Obstacle::Supply(needed) => match device.supply {
+                Some(supply) => format!("the traffic needs at least {needed} of them, and the supply is {supply}"),
+                None => format!(
+                    "the traffic needs {needed} of them, and at most {} replicas are planned",
+                    sizing::MAX_REPLICAS
+                ),
+            },
+            Obstacle::Bursts(largest) => {
+                let limit = device.supply.map_or(String::new(), |supply| format!(", and the supply is {supply}"));
+                format!("bursts and long prompts make even {largest} miss the target{limit}")
+            }
+        }
+    }
+}
+
+/// Without the dust of a conversion.
+pub(crate) fn milliseconds(seconds: f64) -> f64 {
+    (seconds * 1e9).round() / 1e6
+}
+
+/// The most promising devices go first, and the others only have to beat the last of those. Leaves the best in front.
+fn screen(searches: &mut [Search], trial: &Trial) {
+    let (first, rest) = searches.split_at_mut(FINALISTS.min(searches.len()));
+    first.par_iter_mut().with_max_len(1).for_each(|search| search.screen(trial, f64::INFINITY));
+    let ceiling = first.iter().map(Search::best_cost).fold(0.0, f64::max);
+    rest.par_iter_mut().with_max_len(1).for_each(|search| search.screen(trial, ceiling));
+    searches.sort_by(|one, other| one.best_cost().total_cmp(&other.best_cost()));
+}
+
+/// The busiest part of a workload is harder than the whole, so it may have rejected what is cheaper than `bound`.
+fn second_chances(searches: &[Search], found: &[Deployment], trial: &Trial, mut bound: f64) -> Option<Deployment> {
+    let is_new = |sketch: &&Sketch| {
+        let setups =
+            |deployment: &Deployment| Vec::from_iter(deployment.groups().map(|group| group.replica.setup.clone()));
+        found.iter().all(|known| setups(known) != setups(&sketch.deployment))
+    };
+    // How much room its largest cheaper size has.
+    let room = |sketch: &Sketch, bound| {
+        let counts = trial.ladder(sketch, bound).pop()?;
+        counts.iter().zip(&sketch.loads).map(|(&count, load)| count as f64 / load).min_by(f64::total_cmp)
+    };
+    let sketches = searches.iter().flat_map(|search| &search.sketches).filter(is_new);
+    let mut hopeful = Vec::from_iter(sketches.filter_map(|sketch| Some((room(sketch, bound)?, sketch))));
+    hopeful.sort_by(|one, other| other.0.total_cmp(&one.0));
+    let mut best = None;
+    for (_, sketch) in hopeful.into_iter().take(SECOND_CHANCES) {
+        if let Some(cheaper) = trial.size(sketch, bound, bound).filter(|found| is_cheaper(found, bound)) {
+            (bound, best) = (cost(&cheaper), Some(cheaper));
+        }
+    }
+    best
+}

@@ -1,0 +1,152 @@
+//! How many replicas a deployment needs, by simulation.
+
+use super::Question;
+use super::traffic::Traffic;
+use crate::{Deployment, Simulation, Target, Workload};
+
+/// Neighbouring sizes differ by one replica, or by this share.
+const RUNG: f64 = 0.02;
+/// Of the estimate at the mean rate, which is seldom too high.
+const LEAST_SHARE: f64 = 0.7;
+/// Of the estimate at the peak rate. Who fails with more than this has another problem.
+const MOST_TIMES: f64 = 30.0;
+const MOST_EXTRA: f64 = 8.0;
+pub(super) const MAX_REPLICAS: usize = 4096;
+
+/// A deployment whose size is open.
+#[derive(Clone)]
+pub(super) struct Sketch {
+    pub deployment: Deployment,
+    /// For each group: the replicas that one request a second keeps busy.
+    pub loads: Vec<f64>,
+}
+
+pub(super) fn cost(deployment: &Deployment) -> f64 {
+    deployment.usd_per_hour().expect("only devices with a price are tried")
+}
+
+/// Equal sums of prices may differ in their last bits.
+pub(super) fn is_cheaper(deployment: &Deployment, than: f64) -> bool {
+    cost(deployment) < than * (1.0 - 1e-9)
+}
+
+impl Sketch {
+    fn counts_at(&self, rate: f64) -> Vec<usize> {
+        self.loads.iter().map(|load| ((load * rate).ceil() as usize).clamp(1, MAX_REPLICAS + 1)).collect()
+    }
+
+    pub fn at(&self, rate: f64) -> Deployment {
+        self.deployment.with_counts(&self.counts_at(rate))
+    }
+
+    /// With no rounding.
+    pub fn cost_at(&self, rate: f64) -> f64 {
+        let prices = self.deployment.groups().map(|group| group.replica.usd_per_hour().unwrap_or_default());
+        prices.zip(&self.loads).map(|(price, load)| price * load * rate).sum()
+    }
+}
+
+/// A workload that deployments must pass.
+#[derive(Clone, Copy)]
+pub(super) struct Trial<'a> {
+    workload: &'a Workload,
+    target: Target,
+    speed: f64,
+    traffic: &'a Traffic,
+}
+
+impl<'a> Trial<'a> {
+    pub fn whole(question: &Question<'a>, traffic: &'a Traffic) -> Self {
+        Self { workload: question.workload, target: question.target, speed: 1.0 + question.spare, traffic }
+    }
+
+    pub fn on_sample(self) -> Self {
+        self.traffic.sample.as_ref().map_or(self, |(workload, target)| Self { workload, target: *target, ..self })
+    }
+
+    pub fn without_spare(self) -> Self {
+        Self { speed: 1.0, ..self }
+    }
+
+    pub fn peak_rate(&self) -> f64 {
+        self.traffic.peak_rate * self.speed
+    }
+
+    pub fn least_rate(&self) -> f64 {
+        LEAST_SHARE * self.traffic.mean_rate * self.speed
+    }
+
+    pub fn passes(&self, deployment: &Deployment) -> bool {
+        let (speed, target) = (self.speed, Some(self.target));
+        let run = Simulation { speed, target, ..Simulation::new(deployment, self.workload) }.run();
+        run.miss.is_none()
+    }
+
+    /// Ever larger sizes, each of which adds to the busiest group, as far as they can be had for less than `bound`.
+    pub fn ladder(&self, sketch: &Sketch, bound: f64) -> Vec<Vec<usize>> {
+        let (mut counts, mut rungs) = (sketch.counts_at(self.least_rate()), Vec::new());
+        let most = (sketch.loads.iter().sum::<f64>() * self.peak_rate() * MOST_TIMES + MOST_EXTRA) as usize;
+        loop {
+            let deployment = sketch.deployment.with_counts(&counts);
+            let is_too_large = counts.iter().sum::<usize>() > most.min(MAX_REPLICAS);
+            if is_too_large || !is_cheaper(&deployment, bound) || !deployment.is_within_supply() {
+                return rungs;
+            }
+            rungs.push(counts.clone());
+            let strain = |group: usize| sketch.loads[group] / counts[group] as f64;
+            let busiest = (0..counts.len()).max_by(|&one, &other| strain(one).total_cmp(&strain(other))).unwrap_or(0);
+            counts[busiest] += ((counts[busiest] as f64 * RUNG) as usize).max(1);
+        }
+    }
+
+    /// The smallest size that passes and costs less than `bound`. The search starts at a cost of about `guess`.
+    pub fn size(&self, sketch: &Sketch, guess: f64, bound: f64) -> Option<Deployment> {
+        let rungs =
+            Vec::from_iter(self.ladder(sketch, bound).iter().map(|counts| sketch.deployment.with_counts(counts)));
+        let start = rungs.partition_point(|rung| is_cheaper(rung, guess)).min(rungs.len().checked_sub(1)?);
+        let mut found = rungs.get(first_passing(rungs.len(), start, |rung| self.passes(&rungs[rung])))?.clone();
+        // The estimate of the groups' ratio may be off.
+        for group in (0..sketch.loads.len()).filter(|_| sketch.loads.len() > 1) {
+            let mut counts = found.counts();
+            let fewer = counts[group] - 1;
+            let mut with = |count| {
+                counts[group] = count;
+                sketch.deployment.with_counts(&counts)
+            };
+            let least = first_passing(fewer, fewer.saturating_sub(1), |index| self.passes(&with(index + 1)));
+            found = with(least + 1);
+        }
+        Some(found)
+    }
+}
+
+/// Below `len`, or else `len`. It takes ever longer strides from `start`, and then halves what is left.
+fn first_passing(len: usize, start: usize, mut passes: impl FnMut(usize) -> bool) -> usize {
+    let (mut low, mut high, mut next, mut stride) = (0, len, start, 1);
+    while low < high {
+        if passes(next) {
+            high = next;
+        } else {
+            low = next + 1;
+        }
+        next = match (low, len - high) {
+            (0, _) => high.saturating_sub(stride),
+            (_, 0) => (low + stride - 1).min(len - 1),
+            _ => (low + high) / 2,
+        };
+        stride *= 2;
+    }
+    high
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_first_that_passes_is_found_from_any_start() {
+        for len in 0..20_usize {
+            for (first, start) in (0..=len).flat_map(|first| (0..len.max(1)).map(move |start| (first, start))) {
+                assert_eq!(super::first_passing(len, start, |index| (first..len).contains(&index)), first);
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! What the search needs to know of a workload.
+
+use std::collections::HashSet;
+
+use flowrig_trace::{BLOCK_TOKENS, Call};
+
+use crate::batch::Batch;
+use crate::spread::rank;
+use crate::{Target, Workload};
+
+/// Setups are first tried on the busiest part of the workload, which is one in this many, or at least so many requests.
+const SAMPLE_PART: usize = 12;
+const LEAST_SAMPLE: usize = 1500;
+/// The busiest part may have this many times its share of the misses.
+const SAMPLE_LENIENCE: f64 = 3.0;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Size {
+    pub input: usize,
+    /// If nothing were ever evicted.
+    cached: usize,
+    pub output: usize,
+}
+
+/// The means of some requests.
+#[derive(Clone, Debug)]
+pub(super) struct Lengths {
+    pub requests: usize,
+    pub prompt: Batch,
+    /// After the first token.
+    pub steps: f64,
+    pub stream: Batch,
+    /// The prompt that the target must still hold for.
+    pub long_prompt: Batch,
+    pub long_prompt_tokens: usize,
+    pub longest: usize,
+}
+
+impl Lengths {
+    /// `None` if there are no requests.
+    pub fn of(mut sizes: Vec<Size>, window: usize, share: f64) -> Option<Self> {
+        sizes.sort_unstable_by_key(|size| (size.input - size.cached, size.input));
+        let (long, count) = (*sizes.get(rank(share, sizes.len()))?, sizes.len() as f64);
+        let prompt = |size: &Size| Batch::of_span(size.cached..size.input, 1, window);
+        let steps = sizes.iter().map(|size| (size.output - 1) as f64).sum::<f64>();
+        let stream = |size: &Size| Batch::of_stream(size.input + size.output / 2, window) * (size.output - 1) as f64;
+        Some(Self {
+            requests: sizes.len(),
+            prompt: sizes.iter().map(prompt).sum::<Batch>() * count.recip(),
+            steps: steps / count,
+            stream: sizes.iter().map(stream).sum::<Batch>() * steps.max(1.0).recip(),
+            long_prompt: prompt(&long),
+            long_prompt_tokens: long.input,
+            longest: sizes.iter().map(|size| size.input + size.output).max()?,
+        })
+    }
+}
+
+pub(super) struct Traffic {
+    pub sizes: Vec<Size>,
+    window: usize,
+    share: f64,
+    pub all: Lengths,
+    /// `None` if the workload is too short to have a part.
+    pub sample: Option<(Workload, Target)>,
+    /// Requests a second.
+    pub mean_rate: f64,
+    pub peak_rate: f64,
+}
+
+impl Traffic {
+    pub fn new(workload: &Workload, window: usize, target: Target) -> Self {
+        let mut seen = HashSet::new();
+        let size = |call: &Call| {
+            let known = call.blocks.iter().take_while(|&block| seen.contains(block)).count();
+            seen.extend(call.blocks.iter().copied());
+            let input = call.input as usize;
+            Size { input, cached: (known * BLOCK_TOKENS).min(input - 1), output: call.output as usize }
+        };
+        let sizes = Vec::from_iter(workload.calls.iter().map(size));
+        let all = Lengths::of(sizes.clone(), window, target.share).expect("a workload is not empty");
+        let mean_rate = sizes.len() as f64 / (workload.seconds() + target.ttft);
+        let (busiest, peak_rate) = busiest(&workload.calls, target.ttft);
+        let share = (1.0 - SAMPLE_LENIENCE * (1.0 - target.share)).max(target.share / 2.0);
+        let sample = (2 * busiest.len() <= sizes.len())
+            .then(|| (Workload::new(busiest.to_vec(), None), Target { share, ..target }));
+        Self { sizes, window, share: target.share, all, sample, mean_rate, peak_rate: peak_rate.max(mean_rate) }
+    }
+
+    pub fn lengths(&self, sizes: Vec<Size>) -> Option<Lengths> {
+        Lengths::of(sizes, self.window, self.share)
+    }
+}
+
+/// The consecutive calls with the most work a second, and the rate at which average ones would bring as much.
+fn busiest(calls: &[Call], grace: f64) -> (&[Call], f64) {
+    let len = (calls.len() / SAMPLE_PART).max(LEAST_SAMPLE).min(calls.len());
+    let mean =
+        |part: fn(&Call) -> u32| calls.iter().map(|call| f64::from(part(call))).sum::<f64>() / calls.len() as f64;
+    let (input, output) = (mean(|call| call.input), mean(|call| call.output));
+    let add = |sum: &mut f64, call: &Call| {
+        *sum += (f64::from(call.input) / input + f64::from(call.output) / output) / 2.0;
+        Some(*sum)
+    };
+    let before = Vec::from_iter(std::iter::once(0.0).chain(calls.iter().scan(0.0, add)));
+    let rate = |start: usize| {
+        (before[start + len] - before[start]) / (calls[start + len - 1].arrival - calls[start].arrival + grace)
+    };
+    let start = (0..=calls.len() - len).max_by(|&one, &other| rate(one).total_cmp(&rate(other))).unwrap_or(0);
+    (&calls[start..start + len], rate(start))
+}

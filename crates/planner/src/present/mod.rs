@@ -1,0 +1,91 @@
+//! Predictions and plans for people: as text, as a page, and as the commands that deploy them.
+
+mod commands;
+mod helm;
+mod page;
+mod text;
+
+use flowrig_spec::Shape;
+use serde_json::{Value, json};
+pub use text::prediction_text;
+
+use crate::plan::{Plan, milliseconds};
+use crate::{Prediction, Target};
+
+/// A plan, with what it was made for.
+pub struct Answer<'a> {
+    /// As a server would be given it.
+    pub model: &'a str,
+    pub revision: Option<&'a str>,
+    pub shape: &'a Shape,
+    pub target: Target,
+    pub spare: f64,
+    pub plan: &'a Plan,
+}
+
+/// With about three digits, and never fewer than its whole part has.
+fn figure(value: f64) -> String {
+    let decimals = if value.is_normal() { (2.0 - value.abs().log10().floor()).clamp(0.0, 6.0) } else { 0.0 };
+    format!("{value:.*}", decimals as usize)
+}
+
+fn dollars(value: f64) -> String {
+    if value >= 1.0 { format!("${value:.2}") } else { format!("${}", figure(value)) }
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}
+
+impl Answer<'_> {
+    /// Such as `p99`.
+    fn percentile(&self) -> String {
+        format!("p{}", milliseconds(self.target.share / 10.0))
+    }
+
+    fn describe_target(&self) -> String {
+        let (ttft, tpot) = (milliseconds(self.target.ttft), milliseconds(self.target.tpot));
+        let spare =
+            if self.spare > 0.0 { format!(", also with {} more traffic", percent(self.spare)) } else { String::new() };
+        format!("a {} of {ttft} ms to the first token and {tpot} ms for each further one{spare}", self.percentile())
+    }
+
+    /// The cells of a table that compares deployments.
+    fn comparison(&self, prediction: &Prediction) -> [String; 6] {
+        let (usd, share) = (prediction.deployment.usd_per_hour().unwrap_or_default(), self.target.share);
+        let mark = if prediction.confidence.outside.is_empty() { "" } else { " *" };
+        [
+            prediction.deployment.to_string(),
+            dollars(usd),
+            dollars(prediction.per_million(usd, prediction.all_tokens())),
+            figure(1e3 * prediction.ttft.at(share)),
+            figure(1e3 * prediction.tpot.at(share)),
+            format!("{}{mark}", percent(prediction.confidence.errors.tpot[0])),
+        ]
+    }
+
+    fn comparison_head(&self) -> [String; 6] {
+        let [ttft, tpot] = ["TTFT", "TPOT"].map(|name| format!("{} {name}, ms", self.percentile()));
+        ["Deployment".into(), "An hour".into(), "1M tokens".into(), ttft, tpot, "TPOT error".into()]
+    }
+
+    /// The winner's figures are at the top, as `flowrig simulate` has them.
+    pub fn to_json(&self) -> Value {
+        let (plan, Target { ttft, tpot, share }) = (self.plan, self.target);
+        let mut answer = plan.ranking.first().map_or(json!({}), Prediction::to_json);
+        let obstacles = plan.obstacles.iter().map(|(device, reason)| json!({"gpu": device, "reason": reason}));
+        let more = json!({
+            "model_id": self.model, "meets_target": !plan.ranking.is_empty(),
+            "target": {
+                "ttft_ms": milliseconds(ttft), "tpot_ms": milliseconds(tpot), "percentile": milliseconds(share / 10.0),
+                "spare": self.spare,
+            },
+            "saving_over_best_single_type": plan.saving(),
+            "best_single_type": plan.best_single_type().map(Prediction::to_json),
+            "runners_up": Vec::from_iter(plan.ranking.iter().skip(1).map(Prediction::to_json)),
+            "obstacles": Vec::from_iter(obstacles), "commands": self.commands(), "helm_values": self.helm_values(),
+        });
+        more.as_object().into_iter().flatten().for_each(|(key, value)| answer[key] = value.clone());
+        answer
+    }
+}

@@ -1,0 +1,158 @@
+//! A model on some devices: whether it fits, and what its scheduler gets.
+
+use flowrig_scheduler::{Capacity, Config, Scheduler};
+use flowrig_spec::{Groups, Shape};
+
+use crate::batch::Batch;
+use crate::cost::CostModel;
+use crate::{Constant, Constants, Engine, Setup, fitted};
+
+const GIB: f64 = (1u64 << 30) as f64;
+/// What a GPU needs for its context, graphs and activations.
+const WORKSPACE_BYTES: f64 = 2.0 * GIB;
+/// A cache with room for fewer serves nobody.
+const LEAST_CACHE_TOKENS: f64 = 256.0;
+pub(crate) const LEAST_BLOCK_TOKENS: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Unfit {
+    #[error(
+        "flowrig has not been measured on {device}; calibrate it with `flowrig bench MODEL --gpu {device} --catalog FILE` \
+         and either `--device gpu` or `--url URL`, or choose another --engine"
+    )]
+    NotCalibrated { device: String },
+    #[error(
+        "{engine} has not been measured on {device}; use --engine flowrig, or calibrate it with `flowrig bench --url`"
+    )]
+    NotOnCpus { engine: Engine, device: String },
+    #[error("--tensor-parallel-size {ranks} does not divide the model's {heads} attention heads")]
+    Heads { ranks: usize, heads: usize },
+    #[error("--pipeline-parallel-size {stages} is more than the model's {layers} layers")]
+    Stages { stages: usize, layers: usize },
+    #[error("--enable-expert-parallel needs a model with an expert for each rank")]
+    Experts,
+    #[error(
+        "the model does not fit into the memory of {setup}: its weights take {:.1} GiB on each device, and {:.1} GiB are \
+         there for them and the KV cache; raise --tensor-parallel-size, or use --quantization",
+        weights / GIB, usable / GIB
+    )]
+    Memory { setup: String, weights: f64, usable: f64 },
+}
+
+#[derive(Clone, Debug)]
+pub struct Replica {
+    pub setup: Setup,
+    pub constants: Constants,
+    pub(crate) cost: CostModel,
+    /// On one rank of each stage together.
+    pub(crate) cache_bytes: f64,
+    /// Of a token, in all layers and ranks.
+    pub(crate) transfer_bytes: f64,
+    pub max_model_len: usize,
+    windows: Vec<Option<usize>>,
+    layers_per_table: usize,
+}
+
+impl Replica {
+    /// With the catalog's calibration, or else the constants of the device's generation.
+    pub fn new(shape: &Shape, setup: Setup) -> Result<Self, Unfit> {
+        let (device, engine) = (&setup.device, setup.engine);
+        let calibrated = device.calibrated.get(&engine).map(|calibration| calibration.constants);
+        let constants = calibrated.or_else(|| fitted::constants(engine, device.generation));
+        let constants = constants.ok_or_else(|| match engine {
+            Engine::Flowrig => Unfit::NotCalibrated { device: device.name.clone() },
+            _ => Unfit::NotOnCpus { engine, device: device.name.clone() },
+        })?;
+        Self::with_constants(shape, setup, constants)
+    }
+
+    pub fn with_constants(shape: &Shape, setup: Setup, constants: Constants) -> Result<Self, Unfit> {
+        let (ranks, stages, layers) = (setup.tensor_parallel, setup.pipeline_parallel, shape.layers());
+        // flowrig's ranks may have unequal parts.
+        if ranks > shape.heads || setup.engine != Engine::Flowrig && !shape.heads.is_multiple_of(ranks) {
+            return Err(Unfit::Heads { ranks, heads: shape.heads });
+        }
+        if stages > layers {
+            return Err(Unfit::Stages { stages, layers });
+        }
+        if setup.expert_parallel && shape.experts.is_none_or(|experts| experts.count < ranks) {
+            return Err(Unfit::Experts);
+        }
+        let (cost, memory) = (CostModel::new(shape, &setup), setup.device.memory_gib * GIB);
+        // The stage with the most layers sets the limit.
+        let part = layers.div_ceil(stages) as f64 / layers as f64;
+        let weights = cost.weight_bytes() * part;
+        let (usable, cache_share) =
+            if setup.device.is_cpu() { (memory, 0.5) } else { (memory * setup.memory_share - WORKSPACE_BYTES, 1.0) };
+        let cache_bytes = (usable - weights) * cache_share / part;
+        if cache_bytes < cost.sequence_bytes(LEAST_CACHE_TOKENS) {
+            return Err(Unfit::Memory { setup: setup.to_string(), weights, usable: usable.max(0.0) });
+        }
+        let Groups { windows, of_layer } = Groups::new(&shape.windows);
+        let copies = if shape.latent.is_some() { 1 } else { ranks.min(shape.kv_heads) };
+        Ok(Self {
+            max_model_len: shape.max_positions.unwrap_or(usize::MAX),
+            transfer_bytes: cost.cache_bytes * (layers * copies) as f64,
+            layers_per_table: largest_group(&of_layer),
+            setup,
+            constants,
+            cost,
+            cache_bytes,
+            windows,
+        })
+    }
+
+    pub(crate) fn seconds(&self, batch: &Batch) -> f64 {
+        self.cost.seconds(&self.constants, batch)
+    }
+
+    /// Before the scheduler has the request. `pace` is the time of a step without prompts, or zero if the replica is idle.
+    pub(crate) fn delay(constants: &Constants, prompt_tokens: f64, pace: f64) -> f64 {
+        let own = constants.seconds(Constant::RequestUs) + prompt_tokens * constants.seconds(Constant::PromptTokenUs);
+        own + pace * constants[Constant::RequestSteps]
+    }
+
+    /// A block's bytes are only counted, so it has one.
+    pub(crate) fn capacity(&self, block_size: usize) -> Capacity {
+        let block_bytes = self.cost.cache_bytes * (block_size * self.layers_per_table) as f64;
+        Capacity {
+            blocks: ((self.cache_bytes / block_bytes) as usize).min(1 << 31),
+            block_size,
+            block_bytes: 1,
+            windows: self.windows.clone(),
+            vocab_size: usize::MAX,
+            max_step_tokens: self.setup.scheduled_tokens(),
+            steps_in_flight: self.setup.steps_in_flight(),
+        }
+    }
+
+    /// The most tokens that a request's prompt and output may have.
+    pub fn max_sequence_len(&self) -> usize {
+        self.max_model_len.min(self.capacity(LEAST_BLOCK_TOKENS).max_tokens())
+    }
+
+    /// If no window slid.
+    pub fn cache_tokens(&self) -> usize {
+        self.capacity(1).blocks / self.windows.len()
+    }
+
+    pub(crate) fn scheduler(&self, block_size: usize, has_shared_prefixes: bool) -> Scheduler {
+        let config = Config {
+            max_model_len: self.max_model_len,
+            max_running: self.setup.max_running,
+            prefix_caching: has_shared_prefixes && self.setup.prefix_caching,
+            target_gap: None,
+        };
+        Scheduler::new(config, self.capacity(block_size))
+    }
+
+    pub fn usd_per_hour(&self) -> Option<f64> {
+        Some(self.setup.device.usd_per_hour? * self.setup.devices() as f64)
+    }
+}
+
+fn largest_group(of_layer: &[usize]) -> usize {
+    let mut groups = of_layer.to_vec();
+    groups.sort_unstable();
+    groups.chunk_by(PartialEq::eq).map(<[_]>::len).max().unwrap_or(1)
+}

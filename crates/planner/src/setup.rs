@@ -1,0 +1,170 @@
+//! How one replica of a model is run.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use flowrig_spec::{Shape, Stored};
+use serde::{Deserialize, Serialize};
+
+use crate::Device;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Engine {
+    Vllm,
+    Sglang,
+    Trtllm,
+    Flowrig,
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(["vllm", "sglang", "trtllm", "flowrig"][*self as usize])
+    }
+}
+
+impl FromStr for Engine {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match &*text.to_lowercase() {
+            "vllm" => Ok(Self::Vllm),
+            "sglang" => Ok(Self::Sglang),
+            "trtllm" | "tensorrt-llm" | "trt-llm" => Ok(Self::Trtllm),
+            "flowrig" => Ok(Self::Flowrig),
+            _ => Err("expected vllm, sglang, trtllm or flowrig"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    Bf16,
+    Fp8,
+    Int8,
+    Fp4,
+    Int4,
+}
+
+impl Precision {
+    pub fn stored(shape: &Shape) -> Self {
+        match shape.stored {
+            Some(Stored { bits: ..=4, is_float }) => [Self::Int4, Self::Fp4][usize::from(is_float)],
+            Some(Stored { bits: ..=8, is_float }) => [Self::Int8, Self::Fp8][usize::from(is_float)],
+            _ => Self::Bf16,
+        }
+    }
+
+    /// With its share of the scales.
+    pub fn bytes(self) -> f64 {
+        match self {
+            Self::Bf16 => 2.0,
+            Self::Fp8 | Self::Int8 => 1.0,
+            Self::Fp4 | Self::Int4 => 4.4 / 8.0,
+        }
+    }
+
+    /// flowrig takes vLLM's name for eight bits.
+    pub fn on(self, engine: Engine) -> Self {
+        if (self, engine) == (Self::Fp8, Engine::Flowrig) { Self::Int8 } else { self }
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(["bf16", "fp8", "int8", "fp4", "int4"][*self as usize])
+    }
+}
+
+impl FromStr for Precision {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match &*text.to_lowercase() {
+            "bf16" | "bfloat16" | "fp16" | "f16" | "float16" | "half" => Ok(Self::Bf16),
+            "fp8" | "fp8_e4m3" | "fp8_e5m2" | "fbgemm_fp8" | "modelopt" => Ok(Self::Fp8),
+            "int8" => Ok(Self::Int8),
+            "fp4" | "nvfp4" | "mxfp4" | "modelopt_fp4" => Ok(Self::Fp4),
+            "int4" | "awq" | "awq_marlin" | "gptq" | "gptq_marlin" => Ok(Self::Int4),
+            _ => Err("expected bf16, fp8, int8, fp4 or int4"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Setup {
+    pub device: Arc<Device>,
+    pub engine: Engine,
+    pub tensor_parallel: usize,
+    pub pipeline_parallel: usize,
+    /// Each rank of a stage has whole experts.
+    pub expert_parallel: bool,
+    pub weights: Precision,
+    pub cache: Precision,
+    pub max_running: usize,
+    pub step_tokens: usize,
+    pub prefix_caching: bool,
+    /// Of a GPU's memory.
+    pub memory_share: f64,
+}
+
+impl Setup {
+    /// One device, with about the engine's own defaults.
+    pub fn new(device: &Arc<Device>, engine: Engine, weights: Precision) -> Self {
+        let weights = weights.on(engine);
+        let is_large = device.memory_gib >= 70.0 && device.fp8_tflops.is_some();
+        let (max_running, step_tokens) = match engine {
+            Engine::Flowrig if device.is_cpu() => (256, 512),
+            Engine::Trtllm => (2048, 8192),
+            Engine::Vllm | Engine::Sglang if is_large => (1024, 8192),
+            _ => (256, 2048),
+        };
+        // Most who serve such weights also halve the cache, as in the measurements.
+        let has_small_cache = matches!(weights, Precision::Fp8 | Precision::Fp4) && device.fp8_tflops.is_some();
+        Self {
+            device: Arc::clone(device),
+            engine,
+            tensor_parallel: 1,
+            pipeline_parallel: 1,
+            expert_parallel: false,
+            weights,
+            cache: if has_small_cache && engine != Engine::Flowrig { Precision::Fp8 } else { Precision::Bf16 },
+            max_running,
+            step_tokens,
+            prefix_caching: true,
+            memory_share: 0.9,
+        }
+    }
+
+    /// flowrig makes a pipeline's steps alike. For the other engines, which do not, one step of the scheduler stands for
+    /// a round of theirs.
+    pub(crate) fn steps_in_flight(&self) -> usize {
+        if self.engine == Engine::Flowrig { self.pipeline_parallel } else { 1 }
+    }
+
+    pub(crate) fn steps_in_round(&self) -> usize {
+        self.pipeline_parallel / self.steps_in_flight()
+    }
+
+    pub(crate) fn scheduled_tokens(&self) -> usize {
+        self.step_tokens * self.steps_in_round()
+    }
+
+    pub fn devices(&self) -> usize {
+        self.tensor_parallel * self.pipeline_parallel
+    }
+}
+
+impl fmt::Display for Setup {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}", self.device.name)?;
+        for (name, size) in [("tp", self.tensor_parallel), ("pp", self.pipeline_parallel)] {
+            if size > 1 {
+                write!(formatter, " {name}{size}")?;
+            }
+        }
+        write!(formatter, "{} {}", if self.expert_parallel { " ep" } else { "" }, self.weights)
+    }
+}

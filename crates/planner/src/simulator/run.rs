@@ -1,0 +1,140 @@
+//! What a simulation has seen.
+
+use super::Stretch;
+use crate::Workload;
+use crate::spread::{Spread, rank};
+
+/// Latencies that this share of the requests must keep to, each by itself.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Target {
+    pub ttft: f64,
+    pub tpot: f64,
+    pub share: f64,
+}
+
+impl Target {
+    fn allowed_misses(&self, requests: usize) -> usize {
+        requests - 1 - rank(self.share, requests)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Miss {
+    FirstToken,
+    PerToken,
+    /// A request does not fit.
+    Refusal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Timing {
+    pub sent: f64,
+    /// By the scheduler.
+    pub received: f64,
+    /// `None` if the request was refused.
+    pub first: Option<f64>,
+    pub last: f64,
+}
+
+impl Timing {
+    pub fn ttft(&self) -> Option<f64> {
+        Some(self.first? - self.sent)
+    }
+
+    /// A reply of one token has none.
+    pub fn tpot(&self, output: u32) -> Option<f64> {
+        self.first.filter(|_| output > 1).map(|first| (self.last - first) / f64::from(output - 1))
+    }
+}
+
+/// Of one group of replicas.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    /// Summed over the replicas.
+    pub busy_seconds: f64,
+    pub requests: usize,
+    pub input_tokens: usize,
+    pub output_tokens: usize,
+    pub peak_running: usize,
+}
+
+impl Usage {
+    pub(super) fn count(&mut self, input: u32, output: u32) {
+        self.requests += 1;
+        self.input_tokens += input as usize;
+        self.output_tokens += output as usize;
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Run {
+    /// For each call.
+    pub timings: Vec<Timing>,
+    /// For each of the deployment's groups.
+    pub usage: Vec<Usage>,
+    pub cached_tokens: usize,
+    pub preemptions: u64,
+    /// Why it has ended early.
+    pub miss: Option<Miss>,
+    pub(crate) gaps: Spread,
+    pub(crate) steps: Vec<Stretch>,
+    late_starts: usize,
+    slow_replies: usize,
+}
+
+impl Run {
+    pub(super) fn new(groups: usize) -> Self {
+        Self { usage: vec![Usage::default(); groups], ..Self::default() }
+    }
+
+    /// From the first request to the last token.
+    pub fn seconds(&self) -> f64 {
+        self.timings.iter().map(|timing| timing.last).fold(0.0, f64::max)
+    }
+
+    /// Returns the wait for it.
+    pub(super) fn note_first_token(
+        &mut self,
+        call: usize,
+        now: f64,
+        target: Option<Target>,
+        workload: &Workload,
+    ) -> f64 {
+        let timing = &mut self.timings[call];
+        (timing.first, timing.last) = (Some(now), now);
+        if let Some(target) = target.filter(|target| now - timing.sent > target.ttft) {
+            self.late_starts += 1;
+            if self.late_starts > target.allowed_misses(workload.calls.len()) {
+                self.miss = Some(Miss::FirstToken);
+            }
+        }
+        now - timing.sent
+    }
+
+    pub(super) fn note_token(&mut self, call: usize, now: f64) {
+        self.gaps.add(now - std::mem::replace(&mut self.timings[call].last, now), 1);
+    }
+
+    /// Each call has had `steps` tokens, from `first` to `last`.
+    pub(super) fn note_tokens(&mut self, calls: impl Iterator<Item = usize>, first: f64, last: f64, steps: usize) {
+        let mut count = 0;
+        for call in calls {
+            self.note_token(call, first);
+            (self.timings[call].last, count) = (last, count + 1);
+        }
+        if steps > 1 {
+            self.gaps.add((last - first) / (steps - 1) as f64, count * (steps - 1));
+        }
+    }
+
+    pub(super) fn note_end(&mut self, call: usize, group: usize, target: Option<Target>, workload: &Workload) {
+        self.usage[group].count(workload.calls[call].input, workload.calls[call].output);
+        let tpot = self.timings[call].tpot(workload.calls[call].output);
+        if let Some(target) = target.filter(|target| tpot.is_some_and(|tpot| tpot > target.tpot)) {
+            self.slow_replies += 1;
+            if self.slow_replies > target.allowed_misses(workload.streams) {
+                self.miss = Some(Miss::PerToken);
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The requests of a simulation, and when they are sent.
+
+use std::sync::OnceLock;
+
+use flowrig_routing::{Prompt, PromptHasher};
+use flowrig_trace::{BLOCK_TOKENS, Call};
+use rand::prelude::*;
+
+use crate::replica::LEAST_BLOCK_TOKENS;
+
+/// Larger blocks are quicker to simulate. With this many in a prompt, they waste about 1% of the cache.
+const BLOCKS_PER_PROMPT: usize = 32;
+
+pub struct Workload {
+    /// In order of arrival, and not empty.
+    pub calls: Vec<Call>,
+    /// Each sends its next call when its last has ended, and arrivals do not count.
+    pub clients: Option<usize>,
+    pub(crate) has_shared_prefixes: bool,
+    pub(crate) block_size: usize,
+    /// How many calls have more than one token of output.
+    pub(crate) streams: usize,
+    prompts: OnceLock<Vec<Prompt>>,
+}
+
+/// Requests of like lengths.
+#[derive(Clone, Copy, Debug)]
+pub struct Synthetic {
+    pub requests: usize,
+    pub input: u32,
+    pub output: u32,
+    /// How far a reply's length may be from `output`, relative to it. Equal ones would keep clients in lockstep.
+    pub output_spread: f64,
+    /// Requests a second, at random times.
+    pub rate: Option<f64>,
+    pub clients: Option<usize>,
+    pub seed: u64,
+}
+
+impl Synthetic {
+    pub const DEFAULT_SPREAD: f64 = 0.1;
+    pub const REQUESTS_PER_CLIENT: usize = 10;
+
+    /// The mean reply has exactly `output` tokens, and no request has more than `max_len`.
+    pub fn workload(&self, max_len: usize) -> Workload {
+        let room = max_len.saturating_sub(self.input as usize + self.output as usize) as f64;
+        let reach = (self.output_spread * f64::from(self.output)).min(room).min(f64::from(self.output - 1)) as i32;
+        let (mut random, mut arrival, mut offset) = (StdRng::seed_from_u64(self.seed), 0.0, 0);
+        let call = |index: usize| {
+            offset = match index % 2 {
+                1 => -offset,
+                _ if index + 1 == self.requests => 0,
+                _ => random.random_range(-reach..=reach),
+            };
+            let output = self.output.saturating_add_signed(offset);
+            let call = Call { arrival, input: self.input, output, blocks: Vec::new() };
+            arrival += self.rate.map_or(0.0, |rate| -(1.0 - random.random::<f64>()).ln() / rate);
+            call
+        };
+        Workload::new((0..self.requests).map(call).collect(), self.clients)
+    }
+}
+
+impl Workload {
+    pub fn new(calls: Vec<Call>, clients: Option<usize>) -> Self {
+        let mean_input = calls.iter().map(|call| call.input as usize).sum::<usize>() / calls.len();
+        Self {
+            has_shared_prefixes: calls.iter().any(|call| !call.blocks.is_empty()),
+            block_size: 1 << (mean_input / BLOCKS_PER_PROMPT).clamp(LEAST_BLOCK_TOKENS, BLOCK_TOKENS).ilog2(),
+            streams: calls.iter().filter(|call| call.output > 1).count(),
+            calls,
+            clients,
+            prompts: OnceLock::new(),
+        }
+    }
+
+    /// From the first arrival to the last.
+    pub fn seconds(&self) -> f64 {
+        self.calls[self.calls.len() - 1].arrival - self.calls[0].arrival
+    }
+
+    /// Two calls have the same tokens where the trace gives them the same blocks.
+    pub(crate) fn tokens(&self, index: usize) -> Vec<u32> {
+        let Call { input, blocks, .. } = &self.calls[index];
+        let mut tokens = vec![0; *input as usize];
+        if self.has_shared_prefixes {
+            for (place, block) in tokens.chunks_mut(BLOCK_TOKENS).enumerate() {
+                let mark = blocks.get(place).map_or([index as u32, 0, 1], |&id| [id as u32, (id >> 32) as u32, 0]);
+                block.iter_mut().zip(mark).for_each(|(token, part)| *token = part);
+            }
+        }
+        tokens
+    }
+
+    /// As a router sees it.
+    pub(crate) fn prompt(&self, index: usize) -> &Prompt {
+        let prompt = |(index, call): (usize, &Call)| {
+            if call.blocks.is_empty() {
+                return Prompt::unique(index as u64, call.input as usize);
+            }
+            let mut hasher = PromptHasher::new("");
+            hasher.push_tokens(self.tokens(index).into_iter());
+            hasher.finish()
+        };
+        &self.prompts.get_or_init(|| self.calls.iter().enumerate().map(prompt).collect())[index]
+    }
+}

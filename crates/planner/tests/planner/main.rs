@@ -1,0 +1,70 @@
+//! The cost model, the simulator and the search, against physics and against each other.
+
+mod calibration;
+mod catalog;
+mod cost;
+mod plans;
+mod simulation;
+
+use std::time::Duration;
+
+use flowrig_planner::*;
+use flowrig_routing::Policy;
+use flowrig_spec::Shape;
+use flowrig_trace::Call;
+use rand::prelude::*;
+use serde_json::{Value, json};
+
+const POLICY: Policy = Policy::DualMap { first_token_target: Duration::from_secs(2) };
+
+/// Llama 3's of eight billion weights, unless `changes` say otherwise.
+fn shape(changes: Value) -> Shape {
+    let mut config = json!({
+        "model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8,
+        "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128_256, "max_position_embeddings": 131_072,
+    });
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    Shape::from_config(&config).unwrap()
+}
+
+fn llama() -> Shape {
+    shape(json!({}))
+}
+
+fn setup(device: &str) -> Setup {
+    Setup::new(Catalog::new("").unwrap().device(device).unwrap(), Engine::Vllm, Precision::Bf16)
+}
+
+fn group(shape: &Shape, setup: Setup, count: usize) -> Group {
+    Group { replica: Replica::new(shape, setup).unwrap(), count }
+}
+
+fn alone(shape: &Shape, setup: Setup) -> Deployment {
+    Deployment::of_one_pool(group(shape, setup, 1), None, POLICY)
+}
+
+fn clients(clients: usize, input: u32, output: u32) -> Workload {
+    let (requests, output_spread) = (3 * clients, Synthetic::DEFAULT_SPREAD);
+    Synthetic { requests, input, output, output_spread, rate: None, clients: Some(clients), seed: 0 }
+        .workload(usize::MAX)
+}
+
+/// At random times, with lengths from a sixteenth of the most up.
+fn traffic(requests: usize, rate: f64, most: [f64; 2]) -> Workload {
+    let (mut random, mut arrival) = (StdRng::seed_from_u64(1), 0.0);
+    let call = |_| {
+        arrival -= random.random::<f64>().ln() / rate;
+        let [input, output] = most.map(|most| (most / 16f64.powf(random.random())) as u32 + 1);
+        Call { arrival, input, output, blocks: Vec::new() }
+    };
+    Workload::new((0..requests).map(call).collect(), None)
+}
+
+fn predict(shape: &Shape, deployment: &Deployment, workload: &Workload) -> Prediction {
+    Prediction::new(shape, deployment, workload, &Simulation::new(deployment, workload).run())
+}
+
+#[track_caller]
+fn assert_within(value: f64, range: std::ops::Range<f64>) {
+    assert!(range.contains(&value), "{value} is not in {range:?}");
+}
