@@ -197,8 +197,9 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
     }
 }
 
+/// `start` may be just the first eight bytes.
 pub(crate) fn is_lfs_pointer(start: &[u8]) -> bool {
-    start.starts_with(b"version ")
+    start == b"version " || start.starts_with(b"version https://")
 }
 
 pub(crate) fn lfs_pointer_error(path: &Path) -> Error {

@@ -121,6 +121,16 @@ fn what_cannot_be_answered_is_refused_with_the_reason() {
 }
 
 #[test]
+fn a_released_catalog_gives_a_prediction() {
+    let folder = folder();
+    std::fs::copy(fixture("stored/catalog-1.toml"), folder.path().join("old.toml")).unwrap();
+    let words = "simulate . -q int8 --catalog old.toml --gpu this-machine --workload single";
+    let figures = figures(folder.path(), words);
+    // Eight billion bytes at 77% of 26.69 GB/s.
+    assert!((360.0..400.0).contains(&figures["mean_tpot_ms"].as_f64().unwrap()), "{figures:#}");
+}
+
+#[test]
 fn bench_puts_this_machine_and_other_servers_into_the_catalog() {
     let (folder, model) = (folder(), fixture("chat-bf16"));
     let (path, model) = (folder.path(), model.to_str().unwrap());
