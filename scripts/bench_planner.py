@@ -42,7 +42,8 @@ def main() -> None:
                 own = f", {simulated / fitted[name] - 1:+.1%} from the fitted run" if model == options.model else ""
                 error = simulated / statistics.median(measured) - 1
                 shown = ", ".join(f"{rate:.1f}" for rate in measured)
-                print(f"{model} {name}: {simulated:.1f} tokens/s, {error:+.1%} from the median of {shown}{own}", flush=True)
+                line = f"{model} {name}: {simulated:.1f} tokens/s, {error:+.1%} from the median of {shown}{own}"
+                print(line, flush=True)
 
 
 if __name__ == "__main__":

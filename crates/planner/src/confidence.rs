@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::cost::active_weights;
 use crate::fitted::{Errors, Evidence, FITTED, Range};
-use crate::{Calibration, Deployment, Run, Setup, Usage, Workload};
+use crate::{Calibration, Deployment, Engine, Run, Setup, Unfit, Usage, Workload};
 
 /// A size counts as measured within this factor of one that was.
 const NEAR: f64 = 2.0;
@@ -50,6 +50,9 @@ impl Confidence {
                 (None, None) => {
                     confidence.doubt(format!("{} has not been measured on {}", setup.engine, setup.device.name))
                 }
+            }
+            if setup.engine == Engine::Flowrig && !shape.is_supported {
+                confidence.doubt(Unfit::Unsupported.to_string());
             }
             if setup.tensor_parallel > setup.device.per_node {
                 confidence.doubt("tensor parallelism across nodes has not been measured".into());

@@ -18,6 +18,8 @@ pub struct Prediction {
     pub itl: Sorted,
     pub e2el: Sorted,
     pub seconds: f64,
+    /// In traffic that goes on, the last replies share their time with later requests.
+    paid_seconds: f64,
     pub completed: usize,
     pub refused: usize,
     pub input_tokens: usize,
@@ -31,6 +33,8 @@ pub struct Prediction {
 impl Prediction {
     pub fn new(shape: &Shape, deployment: &Deployment, workload: &Workload, run: &Run) -> Self {
         let served = || run.timings.iter().zip(&workload.calls).filter(|(timing, _)| timing.first.is_some());
+        let last_start = served().filter_map(|(timing, _)| timing.first).fold(0.0, f64::max);
+        let steady_seconds = workload.steady_rate.map(|rate| last_start.max(workload.calls.len() as f64 / rate));
         Self {
             deployment: deployment.clone(),
             confidence: Confidence::of(shape, deployment, workload, run),
@@ -39,6 +43,7 @@ impl Prediction {
             itl: run.gaps.sorted(),
             e2el: Sorted::of(served().map(|(timing, _)| timing.last - timing.sent)),
             seconds: run.seconds(),
+            paid_seconds: steady_seconds.unwrap_or(run.seconds()),
             completed: served().count(),
             refused: run.timings.len() - served().count(),
             input_tokens: served().map(|(_, call)| call.input as usize).sum(),
@@ -64,7 +69,7 @@ impl Prediction {
 
     /// From an amount for each hour, to that for a million of so many tokens.
     pub fn per_million(&self, hourly: f64, tokens: usize) -> f64 {
-        hourly * self.seconds / 3600.0 / tokens as f64 * 1e6
+        hourly * self.paid_seconds / 3600.0 / tokens as f64 * 1e6
     }
 
     pub fn meets(&self, target: &Target) -> bool {

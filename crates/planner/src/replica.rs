@@ -25,6 +25,8 @@ pub enum Unfit {
         "{engine} has not been measured on {device}; use --engine flowrig, or calibrate it with `flowrig bench --url`"
     )]
     NotOnCpus { engine: Engine, device: String },
+    #[error("flowrig cannot run this model yet")]
+    Unsupported,
     #[error("--tensor-parallel-size {ranks} does not divide the model's {heads} attention heads")]
     Heads { ranks: usize, heads: usize },
     #[error("--pipeline-parallel-size {stages} is more than the model's {layers} layers")]

@@ -138,6 +138,11 @@ impl Setup {
         }
     }
 
+    pub(crate) fn with_default_limits(&self) -> Self {
+        let Self { max_running, step_tokens, .. } = Self::new(&self.device, self.engine, self.weights);
+        Self { max_running, step_tokens, ..self.clone() }
+    }
+
     /// flowrig makes a pipeline's steps alike. For the other engines, which do not, one step of the scheduler stands for
     /// a round of theirs.
     pub(crate) fn steps_in_flight(&self) -> usize {

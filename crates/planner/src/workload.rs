@@ -16,6 +16,8 @@ pub struct Workload {
     pub calls: Vec<Call>,
     /// Each sends its next call when its last has ended, and arrivals do not count.
     pub clients: Option<usize>,
+    /// If the calls stand for traffic that goes on at so many requests a second.
+    pub(crate) steady_rate: Option<f64>,
     pub(crate) has_shared_prefixes: bool,
     pub(crate) block_size: usize,
     /// How many calls have more than one token of output.
@@ -40,6 +42,8 @@ pub struct Synthetic {
 impl Synthetic {
     pub const DEFAULT_SPREAD: f64 = 0.1;
     pub const REQUESTS_PER_CLIENT: usize = 10;
+    /// In a run that is not so many times as long as a request, a deployment that falls behind may not show it.
+    pub const LIFETIMES: f64 = 10.0;
 
     /// The mean reply has exactly `output` tokens, and no request has more than `max_len`.
     pub fn workload(&self, max_len: usize) -> Workload {
@@ -57,7 +61,8 @@ impl Synthetic {
             arrival += self.rate.map_or(0.0, |rate| -(1.0 - random.random::<f64>()).ln() / rate);
             call
         };
-        Workload::new((0..self.requests).map(call).collect(), self.clients)
+        let steady_rate = self.rate.filter(|_| self.clients.is_none());
+        Workload { steady_rate, ..Workload::new((0..self.requests).map(call).collect(), self.clients) }
     }
 }
 
@@ -70,6 +75,7 @@ impl Workload {
             streams: calls.iter().filter(|call| call.output > 1).count(),
             calls,
             clients,
+            steady_rate: None,
             prompts: OnceLock::new(),
         }
     }

@@ -8,8 +8,9 @@ use crate::{LayerSpec, ModelSpec};
 
 /// These families have two matrices in a feed-forward layer, and may leave its size out.
 const UNGATED: [&str; 9] = ["bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "opt", "phi", "starcoder2"];
-/// Fields of layers that keep a state instead of keys and values, or see only some positions by a rule of their own.
-const UNCOUNTED: [&str; 7] = [
+/// Fields of encoders, and of layers that keep a state instead of keys and values, or see only some positions by a rule
+/// of their own.
+const UNCOUNTED: [&str; 8] = [
     "hybrid_override_pattern",
     "index_topk",
     "is_encoder_decoder",
@@ -17,6 +18,7 @@ const UNCOUNTED: [&str; 7] = [
     "linear_num_key_heads",
     "mamba_d_state",
     "state_size",
+    "type_vocab_size",
 ];
 const LAYER_TYPES: [&str; 3] = ["full_attention", "sliding_attention", "chunked_attention"];
 
@@ -39,6 +41,8 @@ pub struct Shape {
     pub max_positions: Option<usize>,
     /// `None` if the weights are floats of 16 bits or more.
     pub stored: Option<Stored>,
+    /// Whether flowrig's own engine can run it.
+    pub is_supported: bool,
 }
 
 /// DeepSeek's attention, which caches one compressed vector for all heads. `head_size` is then that of a value.
@@ -78,6 +82,7 @@ impl Shape {
             .max_positions
             .take_if(|_| ["max_position_embeddings", "n_positions"].map(|name| text.get(name)) == [None; 2]);
         shape.stored = stored(&root)?.or(stored(&text)?);
+        shape.is_supported = ModelSpec::from_config(config).is_ok();
         Ok(shape)
     }
 
@@ -103,6 +108,7 @@ impl Shape {
             tied_embeddings: spec.tied_embeddings,
             max_positions: Some(spec.max_positions),
             stored: None,
+            is_supported: true,
         }
     }
 
@@ -166,6 +172,7 @@ fn by_common_names(config: &Fields) -> Result<Shape, ConfigError> {
         tied_embeddings: config.flag("tie_word_embeddings")?.unwrap_or(false),
         max_positions: first_size(config, &["max_position_embeddings", "n_positions"])?,
         stored: None,
+        is_supported: false,
     })
 }
 

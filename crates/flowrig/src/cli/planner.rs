@@ -76,13 +76,17 @@ pub struct ServerOptions {
     /// For those [default: as the others]
     #[arg(long, value_name = "N", requires = "prefill_replicas", value_parser = count_up_to(1024))]
     pub prefill_tensor_parallel_size: Option<usize>,
+    /// The same for their stages
+    #[arg(long, value_name = "N", requires = "prefill_replicas", value_parser = count_up_to(256))]
+    pub prefill_pipeline_parallel_size: Option<usize>,
     /// The router's, for dualmap
     #[arg(long, value_name = "MS", default_value = "5000", value_parser = parse_milliseconds)]
     pub target_ttft_ms: Duration,
 }
 
 fn parse_cache_precision(text: &str) -> Result<Precision, &'static str> {
-    if text == "auto" { Ok(Precision::Bf16) } else { text.parse() }
+    let precision = if text == "auto" { Ok(Precision::Bf16) } else { text.parse() };
+    precision.ok().filter(|&precision| precision != Precision::Int4).ok_or("expected auto, bf16, fp8, int8 or fp4")
 }
 
 #[derive(Args)]
@@ -160,7 +164,8 @@ pub struct TrafficOptions {
     #[arg(long, value_name = "FILE", group = "requests")]
     pub trace: Option<PathBuf>,
     /// Replay the trace this many times as fast
-    #[arg(long, value_name = "FACTOR", requires = "trace", value_parser = number_within(0.001..=1e6))]
+    #[arg(long, value_name = "FACTOR", requires = "trace", conflicts_with = "input_len")]
+    #[arg(value_parser = number_within(0.001..=1e6))]
     pub speed_up: Option<f64>,
     /// The trace's column of times, if it is not recognised
     #[arg(long, value_name = "NAME", requires = "trace")]
@@ -193,7 +198,7 @@ pub struct TrafficOptions {
     #[arg(long, value_name = "PER_SECOND", alias = "request-rate", requires = "input_len", conflicts_with = "trace")]
     #[arg(value_parser = number_within(0.0001..=1e6))]
     pub rate: Option<f64>,
-    /// How many requests [default: all of a trace, ten for each client, or two minutes at the rate and at least 1,000]
+    /// How many requests [default: all of a trace, ten for each client, or enough for a rate to settle]
     #[arg(long, value_name = "N", alias = "requests", value_parser = count_up_to(10_000_000))]
     pub num_prompts: Option<usize>,
     /// For the times and lengths that are drawn

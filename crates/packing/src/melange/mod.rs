@@ -14,7 +14,7 @@ use crate::THOROUGH;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("it is not valid JSON: {0}")]
+    #[error("it is not valid JSON")]
     Json(#[from] serde_json::Error),
     #[error("it must hold a JSON object with `gpu_info`, `workload_distribution` and `total_request_rate`")]
     NotAnObject,

@@ -94,6 +94,7 @@ fn shape(sizes: &Value) -> Shape {
         tied_embeddings: false,
         max_positions: None,
         stored: None,
+        is_supported: false,
     }
 }
 

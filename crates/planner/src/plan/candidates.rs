@@ -7,9 +7,12 @@ use super::estimate::{Duty, largest};
 use super::traffic::Lengths;
 use crate::{Device, Engine, Precision, Replica, Setup, Unfit};
 
-const SIZES: [usize; 5] = [1, 2, 4, 8, 16];
+const RANKS: [usize; 5] = [1, 2, 4, 8, 16];
+const MAX_STAGES: usize = 16;
+/// So many of the shortest pipelines that fit are tried, and of the longer ones the powers of two.
+const SHORT_PIPELINES: usize = 2;
 const MAX_REPLICA_DEVICES: usize = 32;
-const STEP_TOKENS: [usize; 9] = [32, 64, 128, 256, 512, 1024, 2048, 4096, 8192];
+pub(super) const STEP_TOKENS: [usize; 9] = [32, 64, 128, 256, 512, 1024, 2048, 4096, 8192];
 
 impl Question<'_> {
     pub(super) fn engine_on(&self, device: &Device) -> Engine {
@@ -19,6 +22,9 @@ impl Question<'_> {
     /// Each layout and precision that fits, or else why the largest does not.
     pub(super) fn layouts(&self, device: &Arc<Device>) -> Result<Vec<Replica>, Unfit> {
         let engine = self.engine_on(device);
+        if engine == Engine::Flowrig && !self.shape.is_supported {
+            return Err(Unfit::Unsupported);
+        }
         let mut precisions = Vec::from_iter(self.lower_precisions.iter().map(|precision| precision.on(engine)));
         let stored = Precision::stored(self.shape);
         precisions
@@ -26,20 +32,20 @@ impl Question<'_> {
         precisions.insert(0, stored);
         // flowrig's ranks run only on CPUs.
         let most = if engine == Engine::Flowrig && !device.is_cpu() { 1 } else { MAX_REPLICA_DEVICES };
-        let most = most.min(device.supply.unwrap_or(most));
         let (mut replicas, mut problem) = (Vec::new(), None);
         for weights in precisions {
-            for (tensor_parallel, pipeline_parallel) in SIZES.into_iter().flat_map(|tp| SIZES.map(|pp| (tp, pp))) {
-                if tensor_parallel > device.per_node || tensor_parallel * pipeline_parallel > most {
+            let cuts = RANKS.into_iter().flat_map(|ranks| [(ranks, false), (ranks, true)]);
+            for (tensor_parallel, expert_parallel) in cuts {
+                if tensor_parallel > device.per_node || expert_parallel && tensor_parallel == 1 {
                     continue;
                 }
-                let has_choice = self.shape.experts.is_some() && tensor_parallel > 1;
-                for expert_parallel in [false, true].into_iter().take(1 + usize::from(has_choice)) {
-                    let plain = Setup::new(device, engine, weights);
-                    match Replica::new(
-                        self.shape,
-                        Setup { tensor_parallel, pipeline_parallel, expert_parallel, ..plain },
-                    ) {
+                let (plain, before) = (Setup::new(device, engine, weights), replicas.len());
+                for pipeline_parallel in 1..=MAX_STAGES.min(most / tensor_parallel) {
+                    if replicas.len() - before >= SHORT_PIPELINES && !pipeline_parallel.is_power_of_two() {
+                        continue;
+                    }
+                    let setup = Setup { tensor_parallel, pipeline_parallel, expert_parallel, ..plain.clone() };
+                    match Replica::new(self.shape, setup) {
                         Ok(replica) => replicas.push(replica),
                         Err(Unfit::Heads { .. } | Unfit::Stages { .. } | Unfit::Experts) => {}
                         Err(unfit) => problem = Some(unfit),
@@ -52,8 +58,7 @@ impl Question<'_> {
 
     /// With batch limits that are worth a try, the likeliest first.
     pub(super) fn with_limits(&self, replica: &Replica, lengths: &Lengths, duty: Duty) -> Vec<Replica> {
-        let (setup, tpot) = (&replica.setup, self.target.tpot);
-        let streams = largest(setup.max_running as f64, |streams| replica.step_seconds(lengths, streams, 0.0) <= tpot);
+        let (setup, tpot, streams) = (&replica.setup, self.target.tpot, self.streams(replica, lengths));
         let full_step =
             |tokens: usize| replica.step_seconds(lengths, (streams / 4.0).min(tokens as f64 / 8.0), tokens as f64);
         // If even a full step keeps the target, no prompt can make a stream miss it.
@@ -64,12 +69,27 @@ impl Question<'_> {
         };
         choices.retain(|&tokens| tokens <= setup.step_tokens.max(smooth));
         choices.dedup();
-        let limited = |step_tokens: usize| {
-            let most = (streams.ceil() as usize * setup.steps_in_flight()).next_multiple_of(8);
-            let most = if duty == Duty::Prefill { setup.max_running } else { most.min(setup.max_running) };
-            let setup = Setup { step_tokens, max_running: most.min(step_tokens * 3 / 4), ..setup.clone() };
-            Replica::with_constants(self.shape, setup, replica.constants).ok()
-        };
-        choices.into_iter().filter_map(limited).collect()
+        choices.into_iter().filter_map(|tokens| self.with_step_tokens(replica, lengths, duty, tokens)).collect()
+    }
+
+    /// How many streams a step may have.
+    fn streams(&self, replica: &Replica, lengths: &Lengths) -> f64 {
+        let most = replica.setup.with_default_limits().max_running as f64;
+        largest(most, |streams| replica.step_seconds(lengths, streams, 0.0) <= self.target.tpot)
+    }
+
+    /// And with no more requests at once than keep the target.
+    pub(super) fn with_step_tokens(
+        &self,
+        replica: &Replica,
+        lengths: &Lengths,
+        duty: Duty,
+        step_tokens: usize,
+    ) -> Option<Replica> {
+        let setup = replica.setup.with_default_limits();
+        let most = (self.streams(replica, lengths).ceil() as usize * setup.steps_in_flight()).next_multiple_of(8);
+        let most = if duty == Duty::Prefill { setup.max_running } else { most.min(setup.max_running) };
+        let setup = Setup { step_tokens, max_running: most.min(step_tokens * 3 / 4), ..setup };
+        Replica::with_constants(self.shape, setup, replica.constants).ok()
     }
 }

@@ -8,17 +8,21 @@ use flowrig_routing::SizeRoute;
 use super::Question;
 use super::estimate::Duty;
 use super::single::Search;
-use super::sizing::{Sketch, Trial, cost};
+use super::sizing::{Sketch, Trial, cost, is_cheaper};
 use super::traffic::{Lengths, Traffic};
 use crate::{Deployment, Group, Pool, Replica};
 
-const SLICES: u32 = 8;
+/// Of all buckets together, and of each.
+const ALL_SLICES: u32 = 64;
+const LEAST_SLICES: u32 = 8;
 const MAX_KINDS: usize = 10;
 const KINDS_PER_DEVICE: usize = 3;
-/// The program knows no bursts, so it is solved for ever higher rates, until an answer passes.
+/// Of the peak rate.
 const FIRST_RATE: f64 = 0.8;
 const RATE_STEP: f64 = 1.12;
 const RATES: i32 = 28;
+const REBALANCING_STEP: f64 = 1.03;
+const REBALANCINGS: usize = 80;
 
 struct Bucket {
     min_tokens: usize,
@@ -104,64 +108,138 @@ fn columns<'a>(question: &Question, traffic: &Traffic, searches: &'a [Search], b
     columns
 }
 
-fn sketch(question: &Question, buckets: &[Bucket], columns: &[Column], solution: &Solution) -> Sketch {
-    let used = Vec::from_iter((0..columns.len()).filter(|&kind| solution.slices.iter().any(|slices| slices[kind] > 0)));
-    let mut pools: Vec<Pool> = Vec::new();
-    for &kind in &used {
-        let replica = columns[kind].replica.clone();
-        let device =
-            replica.setup.device.name.to_lowercase().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
-        let device = format!("{device:.12}").trim_end_matches('-').to_owned();
-        let mut names = (1..).map(|number| if number == 1 { device.clone() } else { format!("{device}-{number}") });
-        let name = names.find(|name| pools.iter().all(|pool| pool.name != *name)).unwrap_or_default();
-        pools.push(Pool { name, workers: Group { replica, count: solution.counts[kind] as usize }, prefill: None });
-    }
-    let route = |(index, (bucket, slices)): (usize, (&Bucket, &Vec<u32>))| {
-        let shares = used.iter().zip(&pools).map(|(&kind, pool)| (pool.name.clone(), slices[kind]));
-        SizeRoute {
-            min_tokens: if index == 0 { 0 } else { bucket.min_tokens },
-            pools: shares.filter(|&(_, share)| share > 0).collect(),
-        }
-    };
-    let mut routes = Vec::from_iter(buckets.iter().zip(&solution.slices).enumerate().map(route));
-    routes.dedup_by(|next, last| next.pools == last.pools);
-    let load = |&kind: &usize| {
-        let parts = columns[kind].loads.iter().zip(&solution.slices);
-        parts.map(|(load, slices)| load.unwrap_or_default() * f64::from(slices[kind]) / f64::from(SLICES)).sum()
-    };
-    Sketch { deployment: Deployment { pools, routes, policy: question.policy }, loads: used.iter().map(load).collect() }
+struct Program<'a> {
+    question: &'a Question<'a>,
+    buckets: Vec<Bucket>,
+    columns: Vec<Column<'a>>,
+    supplies: Vec<u64>,
+    slices: u32,
 }
 
-/// The cheapest mix that passes and costs less than `bound`.
+/// An answer of the program.
+struct Mix {
+    sketch: Sketch,
+    /// For each pool.
+    columns: Vec<usize>,
+}
+
+impl Mix {
+    fn name(&self) -> (String, Vec<SizeRoute>) {
+        (self.sketch.deployment.to_string(), self.sketch.deployment.routes.clone())
+    }
+}
+
+impl Program<'_> {
+    /// With each column sized for a rate of its own. `None` if nothing costs less than `bound`.
+    fn solve(&self, rates: &[f64], bound: f64) -> Option<Mix> {
+        let kind = |(column, rate): (&Column, &f64)| Kind {
+            cost: column.price(),
+            loads: column.loads.iter().map(|load| Some((*load)? * rate)).collect(),
+            takes: column.replica.setup.device.supply.map(|_| (column.search, column.replica.setup.devices() as u64)),
+        };
+        let kinds = self.columns.iter().zip(rates).map(kind).collect();
+        let solution = Problem { kinds, slices: self.slices, supplies: self.supplies.clone() }.solve(QUICK)?;
+        Some(self.mix(&solution)).filter(|mix| is_cheaper(&mix.sketch.deployment, bound))
+    }
+
+    fn mix(&self, solution: &Solution) -> Mix {
+        let Self { question, buckets, columns, .. } = self;
+        let used =
+            Vec::from_iter((0..columns.len()).filter(|&kind| solution.slices.iter().any(|slices| slices[kind] > 0)));
+        let mut pools: Vec<Pool> = Vec::new();
+        for &kind in &used {
+            let replica = columns[kind].replica.clone();
+            let device =
+                replica.setup.device.name.to_lowercase().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
+            let device = format!("{device:.12}").trim_end_matches('-').to_owned();
+            let mut names = (1..).map(|number| if number == 1 { device.clone() } else { format!("{device}-{number}") });
+            let name = names.find(|name| pools.iter().all(|pool| pool.name != *name)).unwrap_or_default();
+            pools.push(Pool { name, workers: Group { replica, count: solution.counts[kind] as usize }, prefill: None });
+        }
+        let route = |(index, (bucket, slices)): (usize, (&Bucket, &Vec<u32>))| {
+            let shares = used.iter().zip(&pools).map(|(&kind, pool)| (pool.name.clone(), slices[kind]));
+            SizeRoute {
+                min_tokens: if index == 0 { 0 } else { bucket.min_tokens },
+                pools: shares.filter(|&(_, share)| share > 0).collect(),
+            }
+        };
+        let mut routes = Vec::from_iter(buckets.iter().zip(&solution.slices).enumerate().map(route));
+        routes.dedup_by(|next, last| next.pools == last.pools);
+        let load = |&kind: &usize| {
+            let parts = columns[kind].loads.iter().zip(&solution.slices);
+            parts
+                .map(|(load, slices)| load.unwrap_or_default() * f64::from(slices[kind]) / f64::from(self.slices))
+                .sum()
+        };
+
+        let (deployment, loads) =
+            (Deployment { pools, routes, policy: question.policy }, used.iter().map(load).collect());
+        Mix { sketch: Sketch { deployment, loads }, columns: used }
+    }
+
+    /// The program knows no bursts, so it is solved for ever higher rates, and each answer is grown until it passes.
+    fn grow(&self, trial: &Trial, mut bound: f64) -> Option<Deployment> {
+        let (mut best, mut tried) = (None, Vec::new());
+        for rate in (0..RATES).map(|step| FIRST_RATE * RATE_STEP.powi(step) * trial.peak_rate()) {
+            let Some(mix) = self.solve(&vec![rate; self.columns.len()], bound) else { break };
+            if mix.columns.len() < 2 || tried.contains(&mix.name()) {
+                continue;
+            }
+            tried.push(mix.name());
+            let least = cost(&mix.sketch.deployment);
+            let found = trial.on_sample().size(&mix.sketch, bound.min(1.3 * least), bound.min(1.5 * least));
+            if let Some(found) = found.and_then(|found| trial.size(&mix.sketch, cost(&found), bound)) {
+                (bound, best) = (cost(&found), Some(found));
+            }
+        }
+        best
+    }
+
+    /// A scarce device cannot grow. So only the pool with the most misses gets a higher rate, which moves traffic off it.
+    fn rebalance(&self, trial: &Trial, bound: f64) -> Option<Deployment> {
+        let (mut rates, mut culprits) = (vec![FIRST_RATE * trial.peak_rate(); self.columns.len()], Vec::new());
+        for _ in 0..REBALANCINGS {
+            let mix = self.solve(&rates, bound)?;
+            let (deployment, known) = (&mix.sketch.deployment, culprits.iter().find(|(name, _)| *name == mix.name()));
+            let culprit = match known {
+                Some(&(_, culprit)) => culprit,
+                // One type alone has had its search.
+                None if mix.columns.len() == 1 => mix.columns[0],
+                None => match trial.on_sample().culprit(deployment).or_else(|| trial.culprit(deployment)) {
+                    Some(pool) => mix.columns[pool],
+                    None => return Some(mix.sketch.deployment),
+                },
+            };
+            culprits.push((mix.name(), culprit));
+            // A device's other layouts would miss as well.
+            let alike = self.columns.iter().map(|column| column.search == self.columns[culprit].search);
+            rates
+                .iter_mut()
+                .zip(alike)
+                .filter(|(_, is_alike)| *is_alike)
+                .for_each(|(rate, _)| *rate *= REBALANCING_STEP);
+        }
+        None
+    }
+}
+
+/// The cheapest mix that is found for less than `bound`.
 pub(super) fn search(
     question: &Question,
     traffic: &Traffic,
     searches: &[Search],
     trial: &Trial,
-    mut bound: f64,
+    bound: f64,
 ) -> Option<Deployment> {
     let buckets = buckets(traffic);
-    let columns = columns(question, traffic, searches, &buckets);
-    let supplies = Vec::from_iter(searches.iter().map(|search| search.device.supply.unwrap_or(0) as u64));
-    let (mut best, mut tried) = (None, Vec::new());
-    for rate in (0..RATES).map(|step| FIRST_RATE * RATE_STEP.powi(step) * trial.peak_rate()) {
-        let kind = |column: &Column| Kind {
-            cost: column.price(),
-            loads: column.loads.iter().map(|load| Some((*load)? * rate)).collect(),
-            takes: column.replica.setup.device.supply.map(|_| (column.search, column.replica.setup.devices() as u64)),
-        };
-        let problem = Problem { kinds: columns.iter().map(kind).collect(), slices: SLICES, supplies: supplies.clone() };
-        let Some(solution) = problem.solve(QUICK).filter(|solution| solution.cost < bound) else { break };
-        let sketch = sketch(question, &buckets, &columns, &solution);
-        let name = (sketch.deployment.to_string(), sketch.deployment.routes.clone());
-        if sketch.loads.len() < 2 || tried.contains(&name) {
-            continue;
-        }
-        tried.push(name);
-        let found = trial.on_sample().size(&sketch, bound.min(1.3 * solution.cost), bound.min(1.5 * solution.cost));
-        if let Some(found) = found.and_then(|found| trial.size(&sketch, cost(&found), bound)) {
-            (bound, best) = (cost(&found), Some(found));
-        }
-    }
-    best
+    let program = Program {
+        question,
+        columns: columns(question, traffic, searches, &buckets),
+        supplies: searches.iter().map(|search| search.device.supply.unwrap_or(0) as u64).collect(),
+        slices: (ALL_SLICES / buckets.len() as u32).max(LEAST_SLICES),
+        buckets,
+    };
+    let grown = program.grow(trial, bound);
+    let is_scarce = program.columns.iter().any(|column| column.replica.setup.device.supply.is_some());
+    is_scarce.then(|| program.rebalance(trial, grown.as_ref().map_or(bound, cost))).flatten().or(grown)
 }

@@ -7,6 +7,7 @@ mod candidates;
 mod estimate;
 pub mod map;
 mod mix;
+mod refine;
 mod single;
 mod sizing;
 mod traffic;
@@ -18,15 +19,13 @@ use flowrig_routing::Policy;
 use flowrig_spec::Shape;
 use rayon::prelude::*;
 use single::{Obstacle, Search};
-use sizing::{Sketch, Trial, cost, is_cheaper};
+use sizing::{Sketch, Trial, cost};
 use traffic::Traffic;
 
 use crate::{Deployment, Device, Engine, Precision, Prediction, Simulation, Target, Unfit, Workload};
 
 /// So many kinds of device get a deployment, if they can.
 const FINALISTS: usize = 4;
-/// So many sketches that the sample has rejected get a run on the whole workload.
-const SECOND_CHANCES: usize = 6;
 const FRONTIER_SCALES: [f64; 4] = [0.7, 0.85, 1.4, 2.0];
 
 pub struct Question<'a> {
@@ -89,7 +88,7 @@ impl Question<'_> {
         failed.extend(waiting.iter().filter(|search| search.obstacle.is_some()));
         let bound = |found: &[Deployment]| found.iter().map(cost).fold(f64::INFINITY, f64::min);
         let (overlooked, mixed) = rayon::join(
-            || second_chances(&searches, &found, &trial, bound(&found)),
+            || refine::search(self, &traffic, &searches, &trial, bound(&found)),
             || mix::search(self, &traffic, &searches, &trial, bound(&found)),
         );
         found.extend(overlooked.into_iter().chain(mixed));
@@ -104,8 +103,11 @@ impl Question<'_> {
         failed.sort_by(|(one, _), (other, _)| one.distance().total_cmp(&other.distance()));
         let explain =
             |(obstacle, device): (_, &Arc<Device>)| (device.name.clone(), self.describe(obstacle, &traffic, device));
+        let scarce = failed.iter().filter(|(obstacle, _)| matches!(obstacle, Obstacle::Supply(_))).count();
+        let together = (ranking.is_empty() && scarce > 1)
+            .then(|| ("all together".into(), "no mix within the supply was found to meet the target".into()));
         Plan {
-            obstacles: failed.into_iter().map(explain).collect(),
+            obstacles: together.into_iter().chain(failed.into_iter().map(explain)).collect(),
             neighbours: if self.wants_frontier { self.neighbours(&ranking) } else { Vec::new() },
             cells: map::cells(self, &traffic, &searches),
             ranking,
@@ -181,7 +183,7 @@ impl Question<'_> {
                 milliseconds(ttft)
             ),
             Obstacle::Supply(needed) => match device.supply {
-                Some(supply) => format!("the traffic needs at least {needed} of them, and the supply is {supply}"),
+                Some(supply) => format!("it takes at least {needed} of them, and the supply is {supply}"),
                 None => format!(
                     "the traffic needs {needed} of them, and at most {} replicas are planned",
                     sizing::MAX_REPLICAS
@@ -207,28 +209,4 @@ fn screen(searches: &mut [Search], trial: &Trial) {
     let ceiling = first.iter().map(Search::best_cost).fold(0.0, f64::max);
     rest.par_iter_mut().with_max_len(1).for_each(|search| search.screen(trial, ceiling));
     searches.sort_by(|one, other| one.best_cost().total_cmp(&other.best_cost()));
-}
-
-/// The busiest part of a workload is harder than the whole, so it may have rejected what is cheaper than `bound`.
-fn second_chances(searches: &[Search], found: &[Deployment], trial: &Trial, mut bound: f64) -> Option<Deployment> {
-    let is_new = |sketch: &&Sketch| {
-        let setups =
-            |deployment: &Deployment| Vec::from_iter(deployment.groups().map(|group| group.replica.setup.clone()));
-        found.iter().all(|known| setups(known) != setups(&sketch.deployment))
-    };
-    // How much room its largest cheaper size has.
-    let room = |sketch: &Sketch, bound| {
-        let counts = trial.ladder(sketch, bound).pop()?;
-        counts.iter().zip(&sketch.loads).map(|(&count, load)| count as f64 / load).min_by(f64::total_cmp)
-    };
-    let sketches = searches.iter().flat_map(|search| &search.sketches).filter(is_new);
-    let mut hopeful = Vec::from_iter(sketches.filter_map(|sketch| Some((room(sketch, bound)?, sketch))));
-    hopeful.sort_by(|one, other| other.0.total_cmp(&one.0));
-    let mut best = None;
-    for (_, sketch) in hopeful.into_iter().take(SECOND_CHANCES) {
-        if let Some(cheaper) = trial.size(sketch, bound, bound).filter(|found| is_cheaper(found, bound)) {
-            (bound, best) = (cost(&cheaper), Some(cheaper));
-        }
-    }
-    best
 }

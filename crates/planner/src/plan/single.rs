@@ -14,8 +14,6 @@ const TRIED: usize = 14;
 const SPLIT_CHOICES: usize = 2;
 /// A sketch whose estimate does not beat the best deployment by this factor is not worth a run.
 const OPTIMISM: f64 = 1.05;
-/// Pipelines and splits are harder to run and less measured, so plain replicas go first, and win at an equal cost.
-const INTRICACY: f64 = 1.1;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Obstacle {
@@ -66,7 +64,10 @@ impl Search {
 
     fn sketch(&mut self, question: &Question, traffic: &Traffic) -> Result<(), Obstacle> {
         self.device.usd_per_hour.ok_or(Obstacle::NoPrice)?;
-        let layouts = question.layouts(&self.device).map_err(Obstacle::Unfit)?;
+        let mut layouts = question.layouts(&self.device).map_err(Obstacle::Unfit)?;
+        let too_large =
+            layouts.extract_if(.., |layout| self.device.supply.is_some_and(|all| layout.setup.devices() > all));
+        let next_size = too_large.map(|layout| layout.setup.devices()).min();
         let limited = |duty| layouts.iter().flat_map(move |layout| question.with_limits(layout, &traffic.all, duty));
         let load = |replica: &Replica, duty| replica.sustains(&traffic.all, &question.target, duty).map(f64::recip);
         let group = |replica: &Replica| Group { replica: replica.clone(), count: 1 };
@@ -102,12 +103,10 @@ impl Search {
             }
         }
         // Between the cost with and without rounding, since bursts will ask for some more.
-        let promise = |sketch: &Sketch| {
-            (cost(&sketch.at(rate)) + sketch.cost_at(rate)) * if sketch.deployment.is_plain() { 1.0 } else { INTRICACY }
-        };
+        let promise = |sketch: &Sketch| (cost(&sketch.at(rate)) + sketch.cost_at(rate)) * sketch.handicap();
         self.sketches.sort_by(|one, other| promise(one).total_cmp(&promise(other)));
         let closest = shortfalls.into_iter().min_by(|one, other| one.distance().total_cmp(&other.distance()));
-        if self.sketches.is_empty() { Err(closest.unwrap_or(Obstacle::Supply(1))) } else { Ok(()) }
+        if self.sketches.is_empty() { Err(closest.unwrap_or(Obstacle::Supply(next_size.unwrap_or(1)))) } else { Ok(()) }
     }
 
     /// No deployment of this device costs much less.

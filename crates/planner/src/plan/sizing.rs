@@ -2,15 +2,14 @@
 
 use super::Question;
 use super::traffic::Traffic;
-use crate::{Deployment, Simulation, Target, Workload};
+use crate::{Deployment, Run, Simulation, Target, Workload};
 
 /// Neighbouring sizes differ by one replica, or by this share.
 const RUNG: f64 = 0.02;
-/// Of the estimate at the mean rate, which is seldom too high.
-const LEAST_SHARE: f64 = 0.7;
 /// Of the estimate at the peak rate. Who fails with more than this has another problem.
 const MOST_TIMES: f64 = 30.0;
 const MOST_EXTRA: f64 = 8.0;
+const INTRICACY: f64 = 1.1;
 pub(super) const MAX_REPLICAS: usize = 4096;
 
 /// A deployment whose size is open.
@@ -37,6 +36,16 @@ impl Sketch {
 
     pub fn at(&self, rate: f64) -> Deployment {
         self.deployment.with_counts(&self.counts_at(rate))
+    }
+
+    /// Pipelines and splits are harder to run and less measured, so plain replicas go first, and win at an equal cost.
+    pub fn handicap(&self) -> f64 {
+        if self.deployment.is_plain() { 1.0 } else { INTRICACY }
+    }
+
+    /// The rate that a size sustains, by the estimate.
+    pub fn rate_of(&self, counts: &[usize]) -> f64 {
+        counts.iter().zip(&self.loads).map(|(&count, load)| count as f64 / load).fold(f64::INFINITY, f64::min)
     }
 
     /// With no rounding.
@@ -73,13 +82,26 @@ impl<'a> Trial<'a> {
     }
 
     pub fn least_rate(&self) -> f64 {
-        LEAST_SHARE * self.traffic.mean_rate * self.speed
+        self.traffic.least_rate * self.speed
+    }
+
+    pub fn mean_rate(&self) -> f64 {
+        self.traffic.mean_rate * self.speed
+    }
+
+    pub fn run(&self, deployment: &Deployment) -> Run {
+        let (speed, target) = (self.speed, Some(self.target));
+        Simulation { speed, target, ..Simulation::new(deployment, self.workload) }.run()
     }
 
     pub fn passes(&self, deployment: &Deployment) -> bool {
-        let (speed, target) = (self.speed, Some(self.target));
-        let run = Simulation { speed, target, ..Simulation::new(deployment, self.workload) }.run();
-        run.miss.is_none()
+        self.run(deployment).miss.is_none()
+    }
+
+    /// The group with the most misses, unless the deployment passes.
+    pub fn culprit(&self, deployment: &Deployment) -> Option<usize> {
+        let Run { miss, usage, .. } = self.run(deployment);
+        miss.and((0..usage.len()).max_by_key(|&group| usage[group].misses))
     }
 
     /// Ever larger sizes, each of which adds to the busiest group, as far as they can be had for less than `bound`.

@@ -6,11 +6,15 @@ use flowrig_trace::{BLOCK_TOKENS, Call};
 
 use crate::batch::Batch;
 use crate::spread::rank;
-use crate::{Target, Workload};
+use crate::{Synthetic, Target, Workload};
 
 /// Setups are first tried on the busiest part of the workload, which is one in this many, or at least so many requests.
 const SAMPLE_PART: usize = 12;
 const LEAST_SAMPLE: usize = 1500;
+/// It also lasts about so many times as long as a request, so that the replicas fill up.
+const SAMPLE_LIFETIMES: f64 = 4.0;
+/// Of the estimate at the mean rate, which is seldom too high.
+const LEAST_SHARE: f64 = 0.7;
 /// The busiest part may have this many times its share of the misses.
 const SAMPLE_LENIENCE: f64 = 3.0;
 
@@ -66,6 +70,8 @@ pub(super) struct Traffic {
     /// Requests a second.
     pub mean_rate: f64,
     pub peak_rate: f64,
+    /// No size is tried whose estimate is below this.
+    pub least_rate: f64,
 }
 
 impl Traffic {
@@ -80,11 +86,17 @@ impl Traffic {
         let sizes = Vec::from_iter(workload.calls.iter().map(size));
         let all = Lengths::of(sizes.clone(), window, target.share).expect("a workload is not empty");
         let mean_rate = sizes.len() as f64 / (workload.seconds() + target.ttft);
-        let (busiest, peak_rate) = busiest(&workload.calls, target.ttft);
+        let lifetime = target.lifetime(all.steps);
+        let least_len = LEAST_SAMPLE.max((SAMPLE_LIFETIMES * lifetime * mean_rate) as usize);
+        let (busiest, peak_rate) = busiest(&workload.calls, least_len, target.ttft);
+        // A short run cannot show that a deployment keeps up, so there the estimate must.
+        let is_short = |rate: &f64| (sizes.len() + 1) as f64 / rate < Synthetic::LIFETIMES * lifetime;
+        let least_rate = workload.steady_rate.filter(is_short).unwrap_or(LEAST_SHARE * mean_rate);
+        let peak_rate = peak_rate.max(mean_rate).max(least_rate);
         let share = (1.0 - SAMPLE_LENIENCE * (1.0 - target.share)).max(target.share / 2.0);
         let sample = (2 * busiest.len() <= sizes.len())
             .then(|| (Workload::new(busiest.to_vec(), None), Target { share, ..target }));
-        Self { sizes, window, share: target.share, all, sample, mean_rate, peak_rate: peak_rate.max(mean_rate) }
+        Self { sizes, window, share: target.share, all, sample, mean_rate, peak_rate, least_rate }
     }
 
     pub fn lengths(&self, sizes: Vec<Size>) -> Option<Lengths> {
@@ -93,8 +105,8 @@ impl Traffic {
 }
 
 /// The consecutive calls with the most work a second, and the rate at which average ones would bring as much.
-fn busiest(calls: &[Call], grace: f64) -> (&[Call], f64) {
-    let len = (calls.len() / SAMPLE_PART).max(LEAST_SAMPLE).min(calls.len());
+fn busiest(calls: &[Call], least_len: usize, grace: f64) -> (&[Call], f64) {
+    let len = (calls.len() / SAMPLE_PART).max(least_len).min(calls.len());
     let mean =
         |part: fn(&Call) -> u32| calls.iter().map(|call| f64::from(part(call))).sum::<f64>() / calls.len() as f64;
     let (input, output) = (mean(|call| call.input), mean(|call| call.output));

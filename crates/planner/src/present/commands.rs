@@ -103,10 +103,8 @@ impl Answer<'_> {
         flags.set(dialect.running, Some(setup.max_running));
         flags.set(dialect.step_tokens, Some(setup.step_tokens));
         // Engines refuse to start with a context that their cache cannot hold.
-        flags.set(
-            dialect.context,
-            Some(replica.max_sequence_len()).filter(|&len| len < replica.max_model_len && len < 1 << 20),
-        );
+        let held = Some(replica.max_sequence_len()).filter(|&len| len < replica.max_model_len && len < 1 << 20);
+        flags.set(dialect.context, held.or(self.max_model_len));
         let (has_fp8_cache, expert_ranks) =
             (setup.cache == Precision::Fp8, setup.expert_parallel.then_some(setup.tensor_parallel));
         match setup.engine {
@@ -149,7 +147,7 @@ impl Answer<'_> {
             }
             Engine::Flowrig => command.words("flowrig serve"),
         }
-        command.0.push(self.model.into());
+        command.0.push(self.served_as.into());
         command.0.extend(self.worker_flags(&group.replica).0);
         match setup.engine {
             Engine::Vllm => command.set("--kv-transfer-config", role.map(|_| NIXL)),
@@ -205,6 +203,9 @@ impl Answer<'_> {
         };
         if !is_alone {
             lines.extend((!front.starts_with('#')).then(|| "# In front of them:".into()).into_iter().chain([front]));
+        }
+        if matches!(split_engine, Some(Engine::Vllm | Engine::Trtllm)) {
+            lines.push("# With --no-split, the plan is one that `flowrig route` can serve.".into());
         }
         lines
     }

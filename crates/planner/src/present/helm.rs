@@ -24,7 +24,7 @@ impl Answer<'_> {
                 lines.extend([
                     format!("  # Give it a nodeSelector for {}.", setup.device.name),
                     format!("  {}:", json!(stem(deployment, pool, role))),
-                    format!("    model: {}", json!(self.model)),
+                    format!("    model: {}", json!(self.served_as)),
                     format!("    role: {}", role.unwrap_or("none")),
                     format!("    replicas: {}", group.count),
                     format!("    args: {}", json!(self.worker_flags(&group.replica).0)),

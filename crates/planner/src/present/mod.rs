@@ -14,9 +14,12 @@ use crate::{Prediction, Target};
 
 /// A plan, with what it was made for.
 pub struct Answer<'a> {
-    /// As a server would be given it.
     pub model: &'a str,
+    /// What a server would be given for it.
+    pub served_as: &'a str,
     pub revision: Option<&'a str>,
+    /// If the user has set one.
+    pub max_model_len: Option<usize>,
     pub shape: &'a Shape,
     pub target: Target,
     pub spare: f64,

@@ -2,7 +2,7 @@
 
 use super::{Answer, dollars, figure, percent};
 use crate::spread::PERCENTILES;
-use crate::{Confidence, Prediction};
+use crate::{Confidence, Group, Pool, Prediction};
 
 /// The first column is flush left, and the others flush right.
 fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> Vec<String> {
@@ -33,17 +33,18 @@ pub(super) fn cost_lines(prediction: &Prediction) -> Vec<String> {
 }
 
 pub(super) fn group_lines(prediction: &Prediction) -> Vec<String> {
-    let line = |(group, usage): (&crate::Group, _)| {
+    let line = |((role, group), usage): ((Option<&str>, &Group), _)| {
         let (setup, busy) = (&group.replica.setup, percent(prediction.busy_share(group, usage)));
         let price =
             setup.device.usd_per_hour.map(|usd| format!("; {} a device ({})", dollars(usd), setup.device.price_note));
         let (tokens, price) = (group.replica.cache_tokens(), price.unwrap_or_default());
+        let role = role.map(|role| format!(" for {role}")).unwrap_or_default();
         format!(
-            "{setup} with {}: busy {busy} of the time; {tokens} tokens of {} KV cache{price}",
+            "{setup} with {}{role}: busy {busy} of the time; {tokens} tokens of {} KV cache{price}",
             setup.engine, setup.cache
         )
     };
-    prediction.deployment.groups().zip(&prediction.usage).map(line).collect()
+    prediction.deployment.pools.iter().flat_map(Pool::roles).zip(&prediction.usage).map(line).collect()
 }
 
 pub(super) fn confidence_lines(Confidence { errors, outside }: &Confidence) -> Vec<String> {
@@ -60,7 +61,8 @@ pub fn prediction_text(prediction: &Prediction) -> String {
     let [requests, all, output] =
         [completed, prediction.all_tokens(), prediction.output_tokens].map(|count| figure(count as f64 / seconds));
     let mut lines = cost_lines(prediction);
-    lines.push(format!("{completed} requests in {} s{refused}", figure(seconds)));
+    let plural = if completed == 1 { "" } else { "s" };
+    lines.push(format!("{completed} request{plural} in {} s{refused}", figure(seconds)));
     lines.push(format!("{requests} requests/s; {all} tokens/s, of which {output} are output"));
     let [median, p90, p99] = PERCENTILES.map(|(name, _)| name.into());
     let mut rows = vec![["Milliseconds".into(), "mean".into(), median, p90, p99]];

@@ -169,6 +169,7 @@ impl<'a> World<'a> {
         let transfer = if is_split { Transfer::Import { min_tokens: SPLIT_MIN_TOKENS } } else { Transfer::None };
         if !self.add(worker, call, self.simulation.workload.calls[call].output as usize, transfer, now) {
             self.run.miss = self.simulation.target.map(|_| Miss::Refusal);
+            self.run.usage[self.workers[worker].team].misses += 1;
             self.end(call, now);
         }
     }
@@ -219,7 +220,7 @@ impl<'a> World<'a> {
             Event::Importing { start } => self.ask_for_rows(team, call, start, now),
             Event::Sampled(..) if self.run.timings[call].first.is_some() => self.run.note_token(call, now),
             Event::Sampled(..) => {
-                let wait = self.run.note_first_token(call, now, self.simulation.target, self.simulation.workload);
+                let wait = self.run.note_first_token(call, team, now, self.simulation.target, self.simulation.workload);
                 let ticket = self.flights[call].ticket.as_mut().expect("it has not ended");
                 self.teams[team].balancer.start(ticket, Duration::try_from_secs_f64(wait).ok());
             }

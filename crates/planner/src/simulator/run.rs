@@ -13,6 +13,11 @@ pub struct Target {
 }
 
 impl Target {
+    /// How long a request may take.
+    pub fn lifetime(&self, output_tokens: f64) -> f64 {
+        self.ttft + output_tokens * self.tpot
+    }
+
     fn allowed_misses(&self, requests: usize) -> usize {
         requests - 1 - rank(self.share, requests)
     }
@@ -56,6 +61,8 @@ pub struct Usage {
     pub input_tokens: usize,
     pub output_tokens: usize,
     pub peak_running: usize,
+    /// Of the run's target.
+    pub misses: usize,
 }
 
 impl Usage {
@@ -96,6 +103,7 @@ impl Run {
     pub(super) fn note_first_token(
         &mut self,
         call: usize,
+        group: usize,
         now: f64,
         target: Option<Target>,
         workload: &Workload,
@@ -104,6 +112,7 @@ impl Run {
         (timing.first, timing.last) = (Some(now), now);
         if let Some(target) = target.filter(|target| now - timing.sent > target.ttft) {
             self.late_starts += 1;
+            self.usage[group].misses += 1;
             if self.late_starts > target.allowed_misses(workload.calls.len()) {
                 self.miss = Some(Miss::FirstToken);
             }
@@ -132,6 +141,7 @@ impl Run {
         let tpot = self.timings[call].tpot(workload.calls[call].output);
         if let Some(target) = target.filter(|target| tpot.is_some_and(|tpot| tpot > target.tpot)) {
             self.slow_replies += 1;
+            self.usage[group].misses += 1;
             if self.slow_replies > target.allowed_misses(workload.streams) {
                 self.miss = Some(Miss::PerToken);
             }

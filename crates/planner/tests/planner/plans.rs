@@ -28,7 +28,8 @@ fn cost(plan: &Plan) -> f64 {
 }
 
 fn answer<'a>(model: &'a str, question: &Question<'a>, plan: &'a Plan) -> Answer<'a> {
-    Answer { model, revision: None, shape: question.shape, target: question.target, spare: question.spare, plan }
+    let Question { shape, target, spare, .. } = *question;
+    Answer { model, served_as: model, revision: None, max_model_len: None, shape, target, spare, plan }
 }
 
 #[test]
@@ -156,4 +157,24 @@ fn names_stay_text_in_the_page_and_in_the_commands() {
     assert!(
         answer.to_json()["commands"][1].as_str().unwrap().starts_with("vllm serve '<script>a</script>; $(b) c' --")
     );
+}
+
+#[test]
+fn a_plan_for_a_rate_keeps_up_for_longer_than_its_run() {
+    let steady = |requests| {
+        Synthetic { requests, input: 500, output: 1000, output_spread: 0.1, rate: Some(10.0), clients: None, seed: 0 }
+            .workload(usize::MAX)
+    };
+    let (shape, short, target) = (llama(), steady(400), Target { ttft: 30.0, tpot: 0.1, ..TARGET });
+    let plan = Question { target, allows_split: false, ..question(&shape, &short, "", &["A100-40GB"]) }.answer();
+    assert!(predict(&shape, &plan.ranking[0].deployment, &steady(6000)).meets(&target));
+}
+
+#[test]
+fn a_pipeline_may_have_three_stages() {
+    let (shape, workload) = (shape(json!({"num_hidden_layers": 400})), traffic(30, 0.2, [500.0, 20.0]));
+    let target = Target { ttft: 10.0, tpot: 0.5, ..TARGET };
+    let plan = |catalog| Question { target, ..question(&shape, &workload, catalog, &["H100"]) }.answer();
+    assert_eq!(plan("devices.H100.supply = 3").ranking[0].deployment.to_string(), "1 x H100 pp3 bf16");
+    assert_eq!(plan("devices.H100.supply = 2").obstacles[0].1, "it takes at least 3 of them, and the supply is 2");
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use flowrig_checkpoint::{read_config, read_text};
-use flowrig_planner::{Catalog, Synthetic, Workload};
+use flowrig_planner::{Catalog, Synthetic, Target, Workload};
 use flowrig_spec::Shape;
 use flowrig_trace::{BLOCK_TOKENS, Call};
 use tracing::info;
@@ -15,7 +15,7 @@ use crate::commands::bench::workloads;
 const MAX_CATALOG_BYTES: u64 = 1 << 20;
 /// Of prompts and replies. More would take hours to simulate.
 const MAX_TOKENS: f64 = 5e10;
-const DEFAULT_SECONDS: f64 = 120.0;
+const LEAST_SECONDS: f64 = 120.0;
 const DEFAULT_REQUESTS: std::ops::RangeInclusive<usize> = 1000..=100_000;
 
 pub fn read_shape(model: &str, revision: Option<&str>) -> Result<Shape> {
@@ -61,8 +61,9 @@ pub(super) fn read_workload(
     options: &TrafficOptions,
     clients: Option<usize>,
     max_len: Option<usize>,
+    target: Target,
 ) -> Result<Workload> {
-    let Some(path) = &options.trace else { return synthetic(options, clients, max_len.unwrap_or(usize::MAX)) };
+    let Some(path) = &options.trace else { return synthetic(options, clients, max_len.unwrap_or(usize::MAX), target) };
     let reading = flowrig_trace::Options {
         time_column: options.time_column.clone(),
         input_column: options.input_column.clone(),
@@ -81,7 +82,7 @@ pub(super) fn read_workload(
     Ok(Workload::new(calls, clients))
 }
 
-fn synthetic(options: &TrafficOptions, clients: Option<usize>, max_len: usize) -> Result<Workload> {
+fn synthetic(options: &TrafficOptions, clients: Option<usize>, max_len: usize, target: Target) -> Result<Workload> {
     let (input, output) =
         options.input_len.zip(options.output_len).context("--input-len and --output-len are missing")?;
     ensure!(
@@ -91,7 +92,8 @@ fn synthetic(options: &TrafficOptions, clients: Option<usize>, max_len: usize) -
     );
     let requests = match (options.rate, clients) {
         (Some(rate), _) => {
-            ((rate * DEFAULT_SECONDS) as usize).clamp(*DEFAULT_REQUESTS.start(), *DEFAULT_REQUESTS.end())
+            let seconds = LEAST_SECONDS.max(Synthetic::LIFETIMES * target.lifetime(output as f64));
+            ((rate * seconds) as usize).clamp(*DEFAULT_REQUESTS.start(), *DEFAULT_REQUESTS.end())
         }
         (None, Some(clients)) => clients * Synthetic::REQUESTS_PER_CLIENT,
         (None, None) => bail!("--input-len needs --rate, or for `simulate` --concurrency"),

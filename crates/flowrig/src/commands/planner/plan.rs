@@ -25,8 +25,9 @@ pub fn run(options: &PlanOptions) -> Result<()> {
     let in_report = || format!("--report {:?}", options.report.clone().unwrap_or_default());
     let report = options.report.as_deref().map(Replacement::prepare).transpose().with_context(in_report)?;
     let (devices, shape) = (devices(&read_catalog(&options.common)?, options)?, read_model(model, &options.common)?);
-    let workload = within_context(read_workload(&options.traffic, None, shape.max_positions)?, shape.max_positions)?;
     let target = Target { ttft: ttft.as_secs_f64(), tpot: tpot.as_secs_f64(), share: options.percentile / 100.0 };
+    let workload = read_workload(&options.traffic, None, shape.max_positions, target)?;
+    let workload = within_context(workload, shape.max_positions)?;
     let question = Question {
         shape: &shape,
         workload: &workload,
@@ -39,8 +40,17 @@ pub fn run(options: &PlanOptions) -> Result<()> {
         policy: options.common.policy.with_target(ttft),
         wants_frontier: report.is_some(),
     };
-    let (plan, revision) = (question.answer(), options.common.revision.as_deref());
-    let answer = Answer { model: as_served(model), revision, shape: &shape, target, spare: options.spare, plan: &plan };
+    let plan = question.answer();
+    let answer = Answer {
+        model,
+        served_as: as_served(model),
+        revision: options.common.revision.as_deref(),
+        max_model_len: options.common.max_model_len,
+        shape: &shape,
+        target,
+        spare: options.spare,
+        plan: &plan,
+    };
     match options.common.json {
         true => writeln!(std::io::stdout(), "{:#}", answer.to_json())?,
         false => write!(std::io::stdout(), "{}", answer.to_text())?,
@@ -50,10 +60,15 @@ pub fn run(options: &PlanOptions) -> Result<()> {
     Ok(())
 }
 
-/// A server takes the folder of a config.
+/// A server takes the folder of a config, and a config by another name does not say where the weights are.
 fn as_served(model: &str) -> &str {
-    let folder = Path::new(model).parent().and_then(Path::to_str).filter(|_| Path::new(model).is_file());
-    folder.map_or(model, |folder| if folder.is_empty() { "." } else { folder })
+    let path = Path::new(model);
+    match path.parent().and_then(Path::to_str).filter(|_| path.is_file()) {
+        None => model,
+        Some(_) if !path.ends_with("config.json") => "MODEL",
+        Some("") => ".",
+        Some(folder) => folder,
+    }
 }
 
 fn devices(catalog: &Catalog, options: &PlanOptions) -> Result<Vec<Arc<Device>>> {
@@ -68,13 +83,14 @@ fn devices(catalog: &Catalog, options: &PlanOptions) -> Result<Vec<Arc<Device>>>
 
 /// No deployment could serve the others.
 fn within_context(workload: Workload, context: Option<usize>) -> Result<Workload> {
-    let (mut calls, context) = (workload.calls, context.unwrap_or(usize::MAX));
+    let (mut calls, context) = (workload.calls.clone(), context.unwrap_or(usize::MAX));
     let left_out = calls.extract_if(.., |call| call.input as usize + call.output as usize > context).count();
     let limit = format!("longer than the model's context of {context} tokens; --max-model-len changes that");
     ensure!(!calls.is_empty(), "every request is {limit}");
-    if left_out > 0 {
-        warn!("{left_out} requests are left out, since they are {limit}");
+    if left_out == 0 {
+        return Ok(workload);
     }
+    warn!("{left_out} requests are left out, since they are {limit}");
     Ok(Workload::new(calls, None))
 }
 

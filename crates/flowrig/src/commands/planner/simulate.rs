@@ -4,12 +4,15 @@ use std::io::Write;
 
 use anyhow::{Result, ensure};
 use flowrig_planner::present::prediction_text;
-use flowrig_planner::{Deployment, Engine, Group, Precision, Prediction, Replica, Setup, Simulation};
+use flowrig_planner::{Deployment, Engine, Group, Precision, Prediction, Replica, Setup, Simulation, Target};
 use tracing::warn;
 
 use super::inputs::{read_catalog, read_model, read_workload, standard_workload};
 use crate::cli::SimulateOptions;
 use crate::commands::bench::workloads::Workload;
+
+/// It only sets how long a run at a rate is.
+const USUAL_TARGET: Target = Target { ttft: 1.0, tpot: 0.05, share: 1.0 };
 
 pub fn run(options: &SimulateOptions) -> Result<()> {
     let (catalog, server) = (read_catalog(&options.common)?, &options.server);
@@ -27,16 +30,18 @@ pub fn run(options: &SimulateOptions) -> Result<()> {
         memory_share: server.gpu_memory_utilization,
         ..plain
     };
-    let group = |count, tensor_parallel| {
-        Replica::new(&shape, Setup { tensor_parallel, ..setup.clone() }).map(|replica| Group { replica, count })
+    let group = |count, setup| Replica::new(&shape, setup).map(|replica| Group { replica, count });
+    let prefill_setup = Setup {
+        tensor_parallel: server.prefill_tensor_parallel_size.unwrap_or(setup.tensor_parallel),
+        pipeline_parallel: server.prefill_pipeline_parallel_size.unwrap_or(setup.pipeline_parallel),
+        ..setup.clone()
     };
-    let prefill_ranks = server.prefill_tensor_parallel_size.unwrap_or(setup.tensor_parallel);
-    let prefill = server.prefill_replicas.map(|count| group(count, prefill_ranks)).transpose()?;
+    let prefill = server.prefill_replicas.map(|count| group(count, prefill_setup)).transpose()?;
     let policy = options.common.policy.with_target(server.target_ttft_ms);
-    let deployment = Deployment::of_one_pool(group(server.replicas, setup.tensor_parallel)?, prefill, policy);
+    let deployment = Deployment::of_one_pool(group(server.replicas, setup)?, prefill, policy);
     let workload = match options.workload {
         Some(name) => standard_workload(&Workload::new(name, options.traffic.num_prompts)),
-        None => read_workload(&options.traffic, options.concurrency, shape.max_positions)?,
+        None => read_workload(&options.traffic, options.concurrency, shape.max_positions, USUAL_TARGET)?,
     };
 
     let prediction = Prediction::new(&shape, &deployment, &workload, &Simulation::new(&deployment, &workload).run());

@@ -71,7 +71,7 @@ impl Answer<'_> {
         outside.dedup();
         let notes = String::from_iter(outside.iter().map(|note| format!(r#"<p class="note">* {}</p>"#, escape(note))));
         format!(
-            r#"<h2>Runners-up</h2><div class="scroll"><table class="ranking">{}{rows}</table></div>{notes}"#,
+            r#"<h2>The plan and its runners-up</h2><div class="scroll"><table class="ranking">{}{rows}</table></div>{notes}"#,
             row("th", self.comparison_head())
         )
     }
@@ -112,7 +112,8 @@ impl Answer<'_> {
         body += &format!(
             r#"<h2>The traffic</h2><p class="note">Requests, by their tokens.</p>{}
             <h2>Where each device is cheapest</h2><p class="note">The cost of a million tokens on a replica that gets only such
-            requests, evenly and as many as meet the target. Point at a cell for the other devices.</p>{}"#,
+            requests, evenly and as many as meet the target. Point at a cell for the other devices. The plan may choose
+            otherwise, since it pays for whole replicas and for bursts.</p>{}"#,
             maps::heat(cells),
             maps::regions(cells, colour)
         );
