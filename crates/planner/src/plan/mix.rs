@@ -22,7 +22,8 @@ const FIRST_RATE: f64 = 0.8;
 const RATE_STEP: f64 = 1.12;
 const RATES: i32 = 28;
 const REBALANCING_STEP: f64 = 1.03;
-const REBALANCINGS: usize = 80;
+/// So many answers may miss the target.
+const REBALANCINGS: usize = 60;
 
 struct Bucket {
     min_tokens: usize,
@@ -69,8 +70,6 @@ fn columns<'a>(question: &Question, traffic: &Traffic, searches: &'a [Search], b
             };
             Column { search: index, replica, loads: buckets.iter().map(load).collect() }
         };
-        let passed = search.passed.iter().rev().map(|(_, deployment)| &deployment.pools[0]);
-        let passed = passed.filter(|pool| pool.prefill.is_none()).map(|pool| column(&pool.workers.replica)).next();
         // Of a layout's batch limits, the first that serves a bucket is the smoothest.
         let layouts = search.replicas.chunk_by(|one, other| one.setup.to_string() == other.setup.to_string());
         let all = Vec::from_iter(layouts.flat_map(|limits| {
@@ -83,7 +82,7 @@ fn columns<'a>(question: &Question, traffic: &Traffic, searches: &'a [Search], b
         let smallest = able().min_by_key(|column| column.replica.setup.devices());
         let others = smallest.into_iter().chain((0..buckets.len()).rev().filter_map(best)).cloned();
         let mut own: Vec<Column> = Vec::new();
-        for column in passed.into_iter().chain(others) {
+        for column in search.proven.iter().map(column).chain(others) {
             if own.len() < KINDS_PER_DEVICE
                 && own.iter().all(|known| known.replica.setup.to_string() != column.replica.setup.to_string())
             {
@@ -198,26 +197,19 @@ impl Program<'_> {
     /// A scarce device cannot grow. So only the pool with the most misses gets a higher rate, which moves traffic off it.
     fn rebalance(&self, trial: &Trial, bound: f64) -> Option<Deployment> {
         let (mut rates, mut culprits) = (vec![FIRST_RATE * trial.peak_rate(); self.columns.len()], Vec::new());
-        for _ in 0..REBALANCINGS {
+        while culprits.len() < REBALANCINGS {
             let mix = self.solve(&rates, bound)?;
-            let (deployment, known) = (&mix.sketch.deployment, culprits.iter().find(|(name, _)| *name == mix.name()));
-            let culprit = match known {
-                Some(&(_, culprit)) => culprit,
-                // One type alone has had its search.
-                None if mix.columns.len() == 1 => mix.columns[0],
-                None => match trial.on_sample().culprit(deployment).or_else(|| trial.culprit(deployment)) {
-                    Some(pool) => mix.columns[pool],
-                    None => return Some(mix.sketch.deployment),
-                },
-            };
-            culprits.push((mix.name(), culprit));
-            // A device's other layouts would miss as well.
-            let alike = self.columns.iter().map(|column| column.search == self.columns[culprit].search);
-            rates
-                .iter_mut()
-                .zip(alike)
-                .filter(|(_, is_alike)| *is_alike)
-                .for_each(|(rate, _)| *rate *= REBALANCING_STEP);
+            let (deployment, name) = (&mix.sketch.deployment, mix.name());
+            if culprits.iter().all(|(known, _)| *known != name) {
+                // One kind alone has had its search.
+                let pool = match mix.columns.len() {
+                    1 => Some(0),
+                    _ => trial.on_sample().culprit(deployment).or_else(|| trial.culprit(deployment)),
+                };
+                let Some(pool) = pool else { return Some(mix.sketch.deployment) };
+                culprits.push((name.clone(), mix.columns[pool]));
+            }
+            rates[culprits.iter().find(|(known, _)| *known == name)?.1] *= REBALANCING_STEP;
         }
         None
     }

@@ -51,13 +51,15 @@ pub(super) struct Search {
     pub sketches: Vec<Sketch>,
     /// What has passed the sample, the cheapest last.
     pub passed: Vec<(Sketch, Deployment)>,
+    /// The replica of the cheapest of those that is not split, or of what would be if there were more of the device.
+    pub proven: Option<Replica>,
     pub obstacle: Option<Obstacle>,
 }
 
 impl Search {
     pub fn new(question: &Question, traffic: &Traffic, device: &Arc<Device>) -> Self {
         let (replicas, sketches, passed) = Default::default();
-        let mut search = Self { device: Arc::clone(device), replicas, sketches, passed, obstacle: None };
+        let mut search = Self { device: Arc::clone(device), replicas, sketches, passed, proven: None, obstacle: None };
         search.obstacle = search.sketch(question, traffic).err();
         search
     }
@@ -118,18 +120,29 @@ impl Search {
         self.passed.last().map_or(f64::INFINITY, |(_, deployment)| cost(deployment))
     }
 
-    /// Each sketch only has to beat the best before it, which most fail to do in one short run.
     pub fn screen(&mut self, trial: &Trial, ceiling: f64) {
-        let (rate, mut tried) = (trial.peak_rate(), 0);
+        let unsplit = |passed: &[(Sketch, Deployment)]| {
+            let mut pools = passed.iter().map(|(_, deployment)| &deployment.pools[0]);
+            pools.rfind(|pool| pool.prefill.is_none()).map(|pool| pool.workers.replica.clone())
+        };
+        self.passed = self.passing(trial, ceiling);
+        self.proven = unsplit(&self.passed)
+            .or_else(|| self.device.supply.and_then(|_| unsplit(&self.passing(&trial.with_any_supply(), ceiling))));
+    }
+
+    /// Each sketch only has to beat the best before it, which most fail to do in one short run.
+    fn passing(&self, trial: &Trial, ceiling: f64) -> Vec<(Sketch, Deployment)> {
+        let (rate, mut tried, mut passed) = (trial.peak_rate(), 0, Vec::new());
         for sketch in &self.sketches {
-            let bound = self.best_cost().min(ceiling);
+            let bound = passed.last().map_or(ceiling, |(_, best)| cost(best));
             if tried == TRIED || sketch.cost_at(rate) > OPTIMISM * bound || trial.ladder(sketch, bound).is_empty() {
                 continue;
             }
             tried += 1;
             let guess = if bound.is_finite() { bound } else { cost(&sketch.at(1.2 * rate)) };
-            self.passed.extend(trial.on_sample().size(sketch, guess, bound).map(|found| (sketch.clone(), found)));
+            passed.extend(trial.on_sample().size(sketch, guess, bound).map(|found| (sketch.clone(), found)));
         }
+        passed
     }
 
     /// On the whole workload.

@@ -61,12 +61,19 @@ pub(super) struct Trial<'a> {
     workload: &'a Workload,
     target: Target,
     speed: f64,
+    minds_supply: bool,
     traffic: &'a Traffic,
 }
 
 impl<'a> Trial<'a> {
     pub fn whole(question: &Question<'a>, traffic: &'a Traffic) -> Self {
-        Self { workload: question.workload, target: question.target, speed: 1.0 + question.spare, traffic }
+        Self {
+            workload: question.workload,
+            target: question.target,
+            speed: 1.0 + question.spare,
+            minds_supply: true,
+            traffic,
+        }
     }
 
     pub fn on_sample(self) -> Self {
@@ -75,6 +82,10 @@ impl<'a> Trial<'a> {
 
     pub fn without_spare(self) -> Self {
         Self { speed: 1.0, ..self }
+    }
+
+    pub fn with_any_supply(self) -> Self {
+        Self { minds_supply: false, ..self }
     }
 
     pub fn peak_rate(&self) -> f64 {
@@ -111,7 +122,7 @@ impl<'a> Trial<'a> {
         loop {
             let deployment = sketch.deployment.with_counts(&counts);
             let is_too_large = counts.iter().sum::<usize>() > most.min(MAX_REPLICAS);
-            if is_too_large || !is_cheaper(&deployment, bound) || !deployment.is_within_supply() {
+            if is_too_large || !is_cheaper(&deployment, bound) || self.minds_supply && !deployment.is_within_supply() {
                 return rungs;
             }
             rungs.push(counts.clone());
