@@ -135,10 +135,11 @@ fn a_request_finds_the_worker_with_the_longer_context_or_its_key() {
 #[test]
 fn bad_flags_are_named() {
     for (flags, words) in [
-        (&[][..], "--worker <URL>"),
+        (&[][..], "--worker <[POOL=]URL>"),
         (&["--worker", "localhost:8001"], "expected a URL"),
         (&["--worker", "http://user:key@localhost"], "--worker-api-key"),
         (&["--service", "A/b"], "expected [NAMESPACE/]NAME"),
+        (&["--worker", "http://localhost", "--size-route", "small"], "expected TOKENS:POOL"),
         (&["--service", "workers"], "KUBECONFIG"),
         (&["--worker", "http://localhost", "--cluster-secret", "short"], "at least 16 characters"),
     ] {
@@ -165,9 +166,7 @@ fn prompts_go_to_the_pools_for_their_size_while_those_are_up() {
     send(99);
     assert_eq!(served(&large), 14.0);
 
-    for (route, words) in
-        [("0:other", "--worker other=URL"), ("small", "expected TOKENS:POOL"), ("5:small", "start at 5")]
-    {
+    for (route, words) in [("0:other", "--worker other=URL"), ("5:small", "start at 5")] {
         let flags = ["--worker", &urls[0], "--size-route", "5:small", "--size-route", route];
         let log = Server::start(&mut router_command(&flags)).err().unwrap();
         assert!(log.contains(words), "{log}");
