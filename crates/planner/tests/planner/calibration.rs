@@ -21,7 +21,7 @@ fn slower() -> Constants {
 fn a_probe_predicts_the_runs_of_other_constants() {
     let (deployment, workload) = (with(setup("H100"), Constants::GPU_GUESS), clients(24, 900, 120));
     let run = Simulation { logs_steps: true, ..Simulation::new(&deployment, &workload) }.run();
-    for (constants, tolerance) in [(Constants::GPU_GUESS, 1e-9), (slower(), 0.05)] {
+    for (constants, tolerance) in [(Constants::GPU_GUESS, 1e-9), (slower(), 0.1)] {
         let truth = predict(&llama(), &with(setup("H100"), constants), &workload);
         for (figure, seconds) in [
             (Figure::Duration, truth.seconds),

@@ -77,10 +77,10 @@ fn bursts_and_spare_capacity_cost_more_and_lower_precision_less() {
 
 #[test]
 fn a_mix_sends_only_the_long_prompts_to_the_dear_device() {
-    let mut calls = traffic(600, 60.0, [600.0, 30.0]).calls;
-    calls.iter_mut().step_by(50).for_each(|call| call.input = 40_000);
+    let mut calls = traffic(1000, 120.0, [2400.0, 30.0]).calls;
+    calls.iter_mut().step_by(400).for_each(|call| call.input = 40_000);
     let (shape, workload) = (llama(), Workload::new(calls, None));
-    let catalog = "devices.RTX4090 = {usd_per_hour = 0.2, per_node = 1, memory_gib = 19.5, supply = 1}\ndevices.small = {like = 'RTX4090', supply = 40}";
+    let catalog = "devices.small = {like = 'RTX4090', usd_per_hour = 0.2, per_node = 1, network_gb_s = 0.05}";
     let target = Target { ttft: 2.5, share: 1.0, ..TARGET };
     let question = Question {
         target,
