@@ -59,16 +59,15 @@ fn a_simulation_has_the_keys_of_vllm_and_states_its_error() {
 #[test]
 fn a_plan_is_what_its_own_flags_simulate() {
     let (folder, both) = (folder(), ". --trace trace.csv --gpu L40S --max-model-len 10000");
-    let plan =
-        figures(folder.path(), &format!("plan {both} --ttft-ms 1500 --tpot-ms 50 --no-split --report plan.html"));
+    let plan = figures(folder.path(), &format!("plan {both} --ttft-ms 900 --tpot-ms 50 --no-split --report plan.html"));
     assert!(
-        plan["p99_ttft_ms"].as_f64().unwrap() <= 1500.0 && plan["p99_tpot_ms"].as_f64().unwrap() <= 50.0,
+        plan["p99_ttft_ms"].as_f64().unwrap() <= 900.0 && plan["p99_tpot_ms"].as_f64().unwrap() <= 50.0,
         "{plan:#}"
     );
     let names =
         ["replicas", "tensor_parallel_size", "pipeline_parallel_size", "max_num_seqs", "max_num_batched_tokens"];
     let flags = String::from_iter(names.map(|name| format!(" --{name} {}", plan["groups"][0][name])));
-    let simulated = figures(folder.path(), &format!("simulate {both} --target-ttft-ms 1500{flags}"));
+    let simulated = figures(folder.path(), &format!("simulate {both} --target-ttft-ms 900{flags}"));
     for key in ["p99_ttft_ms", "p99_tpot_ms", "usd_per_hour"] {
         assert!(
             (simulated[key].as_f64().unwrap() / plan[key].as_f64().unwrap() - 1.0).abs() < 0.01,
@@ -76,7 +75,8 @@ fn a_plan_is_what_its_own_flags_simulate() {
         );
     }
     let page = std::fs::read_to_string(folder.path().join("plan.html")).unwrap();
-    assert!(page.contains("<svg") && page.contains("--max-model-len 10000") && !page.contains("src="), "{page}");
+    assert!(page.contains("<svg") && page.contains("vllm serve") && !page.contains("src="), "{page}");
+    assert!(page.contains("--max-model-len 10000"), "{page}");
 }
 
 #[test]
@@ -110,7 +110,7 @@ fn what_cannot_be_answered_is_refused_with_the_reason() {
         ("simulate . --gpu H100 --trace bad.csv".into(), "line 3"),
         (format!("plan . {target} 0.5"), "even for a lone request"),
         (format!("plan . {target} 50 --report absent/plan.html"), "--report"),
-        ("plan --melange config.json".into(), "is missing"),
+        ("plan --melange config.json".into(), "`total_request_rate` is missing"),
     ] {
         let error = run(folder.path(), &words).unwrap_err();
         assert!(error.contains(reason), "{words}: {error}");
