@@ -200,16 +200,20 @@ impl Program<'_> {
         while culprits.len() < REBALANCINGS {
             let mix = self.solve(&rates, bound)?;
             let (deployment, name) = (&mix.sketch.deployment, mix.name());
-            if culprits.iter().all(|(known, _)| *known != name) {
-                // One kind alone has had its search.
-                let pool = match mix.columns.len() {
-                    1 => Some(0),
-                    _ => trial.on_sample().culprit(deployment).or_else(|| trial.culprit(deployment)),
-                };
-                let Some(pool) = pool else { return Some(mix.sketch.deployment) };
-                culprits.push((name.clone(), mix.columns[pool]));
-            }
-            rates[culprits.iter().find(|(known, _)| *known == name)?.1] *= REBALANCING_STEP;
+            let culprit = match culprits.iter().find(|(known, _)| *known == name) {
+                Some(&(_, culprit)) => culprit,
+                None => {
+                    // One kind alone has had its search.
+                    let pool = match mix.columns.len() {
+                        1 => Some(0),
+                        _ => trial.on_sample().culprit(deployment).or_else(|| trial.culprit(deployment)),
+                    };
+                    let Some(pool) = pool else { return Some(mix.sketch.deployment) };
+                    culprits.push((name, mix.columns[pool]));
+                    mix.columns[pool]
+                }
+            };
+            rates[culprit] *= REBALANCING_STEP;
         }
         None
     }

@@ -82,8 +82,8 @@ fn devices(catalog: &Catalog, options: &PlanOptions) -> Result<Vec<Arc<Device>>>
 }
 
 /// No deployment could serve the others.
-fn within_context(workload: Workload, context: Option<usize>) -> Result<Workload> {
-    let (mut calls, context) = (workload.calls.clone(), context.unwrap_or(usize::MAX));
+fn within_context(mut workload: Workload, context: Option<usize>) -> Result<Workload> {
+    let (calls, context) = (&mut workload.calls, context.unwrap_or(usize::MAX));
     let left_out = calls.extract_if(.., |call| call.input as usize + call.output as usize > context).count();
     let limit = format!("longer than the model's context of {context} tokens; --max-model-len changes that");
     ensure!(!calls.is_empty(), "every request is {limit}");
@@ -91,7 +91,7 @@ fn within_context(workload: Workload, context: Option<usize>) -> Result<Workload
         return Ok(workload);
     }
     warn!("{left_out} requests are left out, since they are {limit}");
-    Ok(Workload::new(calls, None))
+    Ok(Workload::new(workload.calls, None))
 }
 
 fn solve(path: &Path, wants_json: bool) -> Result<()> {
