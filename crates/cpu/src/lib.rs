@@ -54,25 +54,35 @@ impl Experts {
     }
 }
 
-pub struct Cpu(pub Kernels);
+type Answers = Vec<Result<Token, NotFinite>>;
+
+pub struct Cpu {
+    pub kernels: Kernels,
+    /// Of the step so far.
+    answers: Answers,
+}
 
 impl Cpu {
+    fn with(kernels: Kernels) -> Self {
+        Self { kernels, answers: Vec::new() }
+    }
+
     pub fn new(isa: Isa, threads: usize) -> io::Result<Self> {
-        Kernels::new(isa, threads).map(Self)
+        Kernels::new(isa, threads).map(Self::with)
     }
 
     pub fn on_share(isa: Isa, threads: usize, share: CoreShare) -> io::Result<Self> {
-        Kernels::on_share(isa, threads, share).map(Self)
+        Kernels::on_share(isa, threads, share).map(Self::with)
     }
 
     /// For a second model, which takes turns on the same threads.
     pub fn sibling(&self) -> Self {
-        Self(self.0.sibling())
+        Self::with(self.kernels.sibling())
     }
 
     /// Takes about a second. It reads `bytes`, which should be far more than the caches hold.
     pub fn measure_peaks(&mut self, bytes: usize) -> io::Result<Peaks> {
-        self.0.measure_peaks(bytes)
+        self.kernels.measure_peaks(bytes)
     }
 }
 
@@ -83,8 +93,11 @@ impl Device for Cpu {
     type Experts = Experts;
     type Cache = KvCache;
     type Batch = AttentionPlan;
+    type Ended = Answers;
 
-    fn check(&self, spec: &ModelSpec) -> io::Result<()> {
+    const RUNS_AHEAD: bool = false;
+
+    fn prepare(&mut self, spec: &ModelSpec, _: usize) -> io::Result<()> {
         match spec.layers.iter().map(|layer| layer.attention.head_size).find(|&size| size > MAX_HEAD_SIZE) {
             Some(size) => {
                 Err(io::Error::other(format!("`head_dim` is {size}; use a model with at most {MAX_HEAD_SIZE}")))
@@ -94,14 +107,16 @@ impl Device for Cpu {
     }
 
     fn buffer(&mut self, rows: usize, columns: usize) -> io::Result<Matrix> {
-        self.0.matrix(rows, columns)
+        self.kernels.matrix(rows, columns)
     }
 
     fn linear(&mut self, weights: &LinearWeights, format: WeightFormat) -> io::Result<Linear> {
         match weights.rows(format)? {
-            Rows::Floats(read) => with_source(weights, &read, |source| self.0.pack(source, format)),
-            Rows::Groups(scheme, read) => with_source(weights, &read, |source| self.0.pack_groups(source, &scheme)),
-            Rows::Mxfp4(read) => with_source(weights, &read, |source| self.0.pack_mxfp4(source)),
+            Rows::Floats(read) => with_source(weights, &read, |source| self.kernels.pack(source, format)),
+            Rows::Groups(scheme, read) => {
+                with_source(weights, &read, |source| self.kernels.pack_groups(source, &scheme))
+            }
+            Rows::Mxfp4(read) => with_source(weights, &read, |source| self.kernels.pack_mxfp4(source)),
         }
     }
 
@@ -128,7 +143,7 @@ impl Device for Cpu {
         let layout = KvLayout::new(settings.format, settings.block_size, shapes);
         let block_bytes = layout.block_bytes();
         let blocks = (settings.max_bytes / block_bytes).min(settings.max_blocks);
-        Ok((self.0.kv_cache(layout, blocks)?, blocks, block_bytes))
+        Ok((self.kernels.kv_cache(layout, blocks)?, blocks, block_bytes))
     }
 
     fn read_blocks(&mut self, cache: &KvCache, blocks: &[BlockId]) -> io::Result<Vec<u8>> {
@@ -150,7 +165,7 @@ impl Device for Cpu {
             blocks: &span.tables[table].blocks,
             first_block: span.tables[table].first,
         });
-        AttentionPlan::new(block_size, first_row, self.0.threads(), sequences)
+        AttentionPlan::new(block_size, first_row, self.kernels.threads(), sequences)
     }
 
     fn write(&mut self, values: &[f32], output: &mut Matrix, rows: Range<usize>) {
@@ -168,19 +183,19 @@ impl Device for Cpu {
     }
 
     fn embed(&mut self, table: &Linear, tokens: &[u32], scale: f32, output: &mut Matrix, first_row: usize) {
-        self.0.look_up(table, tokens, scale, output, first_row);
+        self.kernels.look_up(table, tokens, scale, output, first_row);
     }
 
     fn project(&mut self, by: &Projection<Self>, input: &Matrix, output: &mut Matrix, rows: Range<usize>) {
-        self.0.project(input, rows, by.norm.as_ref(), &by.linear, output, Store::Overwrite);
+        self.kernels.project(input, rows, by.norm.as_ref(), &by.linear, output, Store::Overwrite);
     }
 
     fn project_add(&mut self, by: &Projection<Self>, input: &Matrix, output: &mut Matrix, rows: Range<usize>) {
-        self.0.project(input, rows, by.norm.as_ref(), &by.linear, output, Store::Add);
+        self.kernels.project(input, rows, by.norm.as_ref(), &by.linear, output, Store::Add);
     }
 
     fn add_normalised(&mut self, norm: &Norm, input: &Matrix, output: &mut Matrix, rows: Range<usize>) {
-        self.0.add_normalised(input, rows, norm, output);
+        self.kernels.add_normalised(input, rows, norm, output);
     }
 
     fn add_experts(
@@ -192,8 +207,8 @@ impl Device for Cpu {
         mixed: Mixed<Matrix>,
         rows: Range<usize>,
     ) {
-        let picks = self.0.pick(scores, rows.clone(), Choice { count: chosen, normalises });
-        experts.mix(&mut self.0, rows, &picks, inner, mixed);
+        let picks = self.kernels.pick(scores, rows.clone(), Choice { count: chosen, normalises });
+        experts.mix(&mut self.kernels, rows, &picks, inner, mixed);
     }
 
     fn attend(
@@ -213,24 +228,23 @@ impl Device for Cpu {
             window: spec.window,
             sinks: sinks.as_deref(),
         };
-        self.0.attend(batch, cache, scoring, qkv, rotations, output);
+        self.kernels.attend(batch, cache, scoring, qkv, rotations, output);
     }
 
-    fn answer(
-        &mut self,
-        logits: &mut Matrix,
-        queries: &[&Query],
-        drawable: usize,
-    ) -> io::Result<Vec<Result<Token, NotFinite>>> {
-        let math = HostMath(self.0.isa());
+    fn answer(&mut self, logits: &mut Matrix, queries: &[&Query], drawable: usize) {
+        let math = HostMath(self.kernels.isa());
         let mut tasks: Vec<_> =
             logits.rows_mut().zip(queries).map(|(row, query)| (row, query, Err(NotFinite))).collect();
-        self.0.for_each(&mut tasks, |(row, query, token)| *token = sampling::answer(&math, row, query, drawable));
-        Ok(tasks.into_iter().map(|(_, _, token)| token).collect())
+        self.kernels.for_each(&mut tasks, |(row, query, token)| *token = sampling::answer(&math, row, query, drawable));
+        self.answers.extend(tasks.into_iter().map(|(_, _, token)| token));
     }
 
-    fn end_step(&mut self) -> io::Result<()> {
-        Ok(())
+    fn end_step(&mut self) -> io::Result<Answers> {
+        Ok(std::mem::take(&mut self.answers))
+    }
+
+    fn wait(&mut self, answers: Answers) -> io::Result<Answers> {
+        Ok(answers)
     }
 }
 
@@ -241,7 +255,7 @@ impl Readable for Cpu {
 }
 
 /// Shows `pack` a checkpoint's weights in the form that packing reads.
-pub fn with_source<E, T>(
+fn with_source<E, T>(
     weights: &LinearWeights,
     read_rows: &ReadRows<E>,
     pack: impl FnOnce(&LinearSource<E>) -> io::Result<T>,

@@ -4,7 +4,7 @@ use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshK
 
 use crate::Isa;
 
-const ISA_VARIABLE: &str = "FLOWRIG_ISA";
+pub const ISA_VARIABLE: &str = "FLOWRIG_ISA";
 
 #[derive(Debug, thiserror::Error)]
 #[error("{ISA_VARIABLE} is {asked:?}, which this CPU does not offer; unset it, or use one of: {offered}")]

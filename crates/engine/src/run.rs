@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use flowrig_profile::Operation;
 use flowrig_scheduler::{
-    Event, Executor, ExecutorError, Masks, Request, RequestId, Scheduler, Step, StepTimes, Transfer, Work,
+    Capacity, Event, Executor, ExecutorError, Masks, Request, RequestId, Scheduler, Step, StepTimes, Transfer, Work,
 };
 use flowrig_speculation::{Bounds, Speculator};
 use tokio::sync::watch;
@@ -41,6 +41,7 @@ pub(crate) enum Command {
 
 struct InFlight {
     drawing: Vec<RequestId>,
+    is_guided: bool,
     work: Work,
     submitted_at: Instant,
 }
@@ -72,21 +73,19 @@ impl Loop {
     }
 
     pub fn run(&mut self, mut executor: Box<dyn Executor>) -> Result<(), ExecutorError> {
-        let (mut in_flight, max_in_flight) = (VecDeque::new(), executor.capacity().steps_in_flight);
+        let (mut in_flight, capacity) = (VecDeque::new(), executor.capacity());
         let mut last_end = Instant::now();
         while !self.is_stopping {
             let mut turn = Operation::Step.span();
             while let Ok(command) = self.commands.try_recv() {
                 self.obey(command)?;
             }
-            while in_flight.len() < max_in_flight
-                && let Some(step) = self.plan_step()?
-            {
-                let submitted_at = Instant::now();
-                in_flight.push_back(InFlight { drawing: step.drawing().collect(), work: step.work(), submitted_at });
+            while let Some(step) = self.plan_step(&in_flight, &capacity)? {
+                let (drawing, submitted_at) = (step.drawing().collect(), Instant::now());
+                in_flight.push_back(InFlight { drawing, is_guided: step.is_guided, work: step.work(), submitted_at });
                 executor.submit(step)?;
             }
-            if let Some(InFlight { drawing, work, submitted_at }) = in_flight.pop_front() {
+            if let Some(InFlight { drawing, work, submitted_at, .. }) = in_flight.pop_front() {
                 turn.rows = work.rows;
                 self.finish_step(&mut *executor, &drawing)?;
                 self.publish(true);
@@ -102,8 +101,19 @@ impl Loop {
         Ok(())
     }
 
-    fn plan_step(&mut self) -> Result<Option<Step>, ExecutorError> {
-        let Some(mut step) = Operation::Scheduling.time(|| self.scheduler.schedule(&self.times)) else {
+    fn plan_step(
+        &mut self,
+        in_flight: &VecDeque<InFlight>,
+        capacity: &Capacity,
+    ) -> Result<Option<Step>, ExecutorError> {
+        // Guesses, like masks, depend on the last token.
+        let may_run_ahead = capacity.runs_ahead && self.speculator.is_none();
+        let schedule = match in_flight.len() {
+            steps if steps < capacity.steps_in_flight => Scheduler::schedule,
+            1 if may_run_ahead && !in_flight[0].is_guided => Scheduler::schedule_ahead,
+            _ => return Ok(None),
+        };
+        let Some(mut step) = Operation::Scheduling.time(|| schedule(&mut self.scheduler, &self.times)) else {
             return Ok(None);
         };
         self.publish(true);
@@ -114,6 +124,7 @@ impl Loop {
         for span in &step.spans {
             if let Some((guesses, entry)) = span.guesses().zip(self.entries.get_mut(&span.request)) {
                 entry.ask_for_masks(span.request, guesses, &self.workers);
+                step.is_guided |= !matches!(entry.guidance, Guidance::Free);
             }
         }
         Ok(Some(step))

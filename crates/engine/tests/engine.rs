@@ -26,6 +26,7 @@ fn capacity() -> Capacity {
         vocab_size: 10,
         max_step_tokens: 4,
         steps_in_flight: 1,
+        runs_ahead: false,
     }
 }
 

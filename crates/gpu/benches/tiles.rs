@@ -1,13 +1,13 @@
 //! Times the product with each tile, and attention, on the best adapter.
 //!
-//! `cargo bench --bench tiles -- [ROWS,COLUMNS,DEPTH,THREADS,UNIT_ROWS,UNIT_COLUMNS]...` tries further tiles.
+//! `cargo bench --bench tiles -- [ROWS,COLUMNS,DEPTH,THREADS,UNIT_ROWS,UNIT_COLUMNS]...` tries further tiles. Three
+//! numbers make one that streams.
 
 use std::error::Error;
 use std::time::Instant;
 
-use flowrig_gpu::{Adapter, Gpu, Matrix, Tile};
-use flowrig_kernels::LinearSource;
-use flowrig_model::{Attention, CacheSettings, Device, Projection};
+use flowrig_gpu::{Adapter, Gpu, Matrix, Source, Tile};
+use flowrig_model::{Attention, CacheSettings, Device, Projection, Rows};
 use flowrig_quant::{Activation, CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::{BlockTable, RequestId, Span};
 use flowrig_spec::{AttentionSpec, ModelSpec};
@@ -28,14 +28,17 @@ const CACHE: CacheSettings = CacheSettings {
 };
 
 fn main() -> Result<()> {
-    let adapter = Adapter::best()?;
-    let mut tiles = Tile::all(adapter.cooperative);
+    let adapter = Adapter::all()?.remove(0);
+    let mut tiles = Tile::all(adapter.features);
     for argument in std::env::args().skip(1).filter(|argument| argument.contains(',')) {
         let numbers: Vec<usize> = argument.split(',').map(str::parse).collect::<std::result::Result<_, _>>()?;
-        let [rows, columns, depth, threads, unit_rows, unit_columns] = numbers[..] else {
-            Err("a tile has six numbers")?
-        };
-        tiles.push(Tile::new([rows, columns, depth], threads, [unit_rows, unit_columns]));
+        tiles.push(match numbers[..] {
+            [rows, columns, depth] => Tile::streaming([rows, columns, depth]),
+            [rows, columns, depth, threads, unit_rows, unit_columns] => {
+                Tile::new([rows, columns, depth], threads, [unit_rows, unit_columns])
+            }
+            _ => Err("a tile has three numbers, or six")?,
+        });
     }
     println!("{adapter}");
     tiles.iter().enumerate().for_each(|(index, tile)| println!("{index}: {tile:?}"));
@@ -48,8 +51,8 @@ fn main() -> Result<()> {
         ..ModelSpec::from_config(&config)?.layers.remove(0).attention
     };
     attention(&mut gpu, &spec)?;
-    for format in [WeightFormat::Float(FloatFormat::F16), WeightFormat::Int8] {
-        LAYERS.into_iter().try_for_each(|layer| products(&mut gpu, &spec, &tiles, format, layer))?;
+    for format in [WeightFormat::Float(FloatFormat::F16), WeightFormat::Int8, WeightFormat::Int4] {
+        LAYERS.into_iter().try_for_each(|layer| products(&mut gpu, &tiles, format, layer))?;
     }
     Ok(())
 }
@@ -78,27 +81,21 @@ fn time(
     Ok(best)
 }
 
-fn products(
-    gpu: &mut Gpu,
-    spec: &AttentionSpec,
-    tiles: &[Tile],
-    format: WeightFormat,
-    (inputs, outputs): (usize, usize),
-) -> Result<()> {
+fn products(gpu: &mut Gpu, tiles: &[Tile], format: WeightFormat, (inputs, outputs): (usize, usize)) -> Result<()> {
     let read_rows = |_, values: &mut [f32]| {
         let mut random = rand::rng();
         values.fill_with(|| random.random_range(-1.0..1.0));
         Ok(())
     };
+    let open = Box::new(|_| Ok((Rows::Floats(Box::new(read_rows)), None)));
     let (source, bytes) = (
-        LinearSource { inputs, outputs, activation: Activation::None, read_rows: &read_rows, bias: None },
+        Source { inputs, outputs, activation: Activation::None, format, experts: 1, schemes: Vec::new(), open },
         format.bytes(inputs * outputs).expect("the format needs no scheme"),
     );
-    let copies = (0..WORKING_SET_BYTES.div_ceil(bytes))
-        .map(|_| Ok(Projection { norm: None, linear: gpu.pack(&source, format)? }));
+    let copies =
+        (0..WORKING_SET_BYTES.div_ceil(bytes)).map(|_| Ok(Projection { norm: None, linear: gpu.pack(&source)? }));
     let copies = copies.collect::<Result<Vec<_>>>()?;
     let (input, mut output) = (random_matrix(gpu, 2048, inputs)?, gpu.buffer(2048, outputs)?);
-    gpu.cache(&[&Attention::plain(spec.clone(), 0, 0)], CacheSettings { max_blocks: 1, ..CACHE })?;
     println!("{format}, {inputs} to {outputs}: microseconds for each tile, then the best rates");
     for rows in ROWS {
         let mut best = f64::INFINITY;

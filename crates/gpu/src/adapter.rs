@@ -2,96 +2,153 @@
 
 use std::io::{self, Write};
 
-use wgpu::{Backend, Backends, CooperativeScalarType, DeviceType, Features};
+use wgpu::{Backend, Backends, DeviceType};
 
-use crate::Cooperative;
+use crate::features::{UnknownFeature, VARIABLE};
+use crate::{Cooperative, Features};
 
-/// The largest tile of cooperative matrices needs this much workgroup memory, and the other kernels that much.
-const COOPERATIVE_WORKGROUP_BYTES_PER_SIDE: usize = 3 << 10;
-const PLAIN_WORKGROUP_BYTES: u32 = 32 << 10;
+/// What the kernels need without cooperative matrices.
+const WORKGROUP_BYTES: u32 = 32 << 10;
+const BINDINGS: u32 = 8;
 /// Allocations fail beyond this share of the GPU's memory, instead of spilling into the host's.
 const MEMORY_PERCENT: u8 = 90;
 
 #[derive(Clone, Debug)]
 pub struct Adapter {
     inner: wgpu::Adapter,
-    /// May be set to `None`.
-    pub cooperative: Option<Cooperative>,
+    /// May be fewer than it has.
+    pub features: Features,
     /// May be lowered.
     pub max_buffer_bytes: usize,
 }
 
+/// Best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    /// Its memory is its own, and not the host's.
+    Discrete,
+    Apple,
+    Integrated,
+    Virtual,
+    Software,
+}
+
 #[derive(Debug, thiserror::Error)]
-#[error("no GPU was found that Vulkan, Metal or DirectX 12 can use; install its driver, or use --device cpu")]
-pub struct NoAdapter;
+pub enum NoAdapter {
+    #[error(
+        "no GPU was found that Vulkan, Metal or DirectX 12 can use; install its driver, and on Linux the Vulkan loader \
+         (libvulkan1), or use --device cpu"
+    )]
+    NoDriver,
+    #[error(transparent)]
+    Features(#[from] UnknownFeature),
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Discrete => "discrete",
+            Self::Apple => "Apple",
+            Self::Integrated => "integrated",
+            Self::Virtual => "virtual",
+            Self::Software => "software",
+        }
+    }
+}
 
 impl Adapter {
-    /// Best first.
-    pub fn all() -> Vec<Self> {
+    /// Best first, and at least one.
+    pub fn all() -> Result<Vec<Self>, NoAdapter> {
         let mut settings = wgpu::InstanceDescriptor::new_without_display_handle();
-        settings.flags = wgpu::InstanceFlags::empty().with_env();
+        (settings.flags, settings.backends) = (wgpu::InstanceFlags::empty().with_env(), Backends::PRIMARY);
         settings.memory_budget_thresholds.for_resource_creation = Some(MEMORY_PERCENT);
         let found = pollster::block_on(wgpu::Instance::new(settings).enumerate_adapters(Backends::PRIMARY));
         let is_able = |adapter: &wgpu::Adapter| {
-            adapter.features().contains(Features::IMMEDIATES)
-                && adapter.limits().max_compute_workgroup_storage_size >= PLAIN_WORKGROUP_BYTES
+            adapter.features().contains(wgpu::Features::IMMEDIATES)
+                && adapter.limits().max_compute_workgroup_storage_size >= WORKGROUP_BYTES
+                && adapter.limits().max_storage_buffers_per_shader_stage >= BINDINGS
         };
-        let mut all: Vec<_> = found.into_iter().filter(is_able).map(Self::new).collect();
-        let order = [
-            DeviceType::DiscreteGpu,
-            DeviceType::IntegratedGpu,
-            DeviceType::VirtualGpu,
-            DeviceType::Other,
-            DeviceType::Cpu,
-        ];
+        let mut all = found.into_iter().filter(is_able).map(Self::new).collect::<Result<Vec<_>, _>>()?;
         all.sort_by_key(|adapter| {
-            (order.iter().position(|&kind| kind == adapter.inner.get_info().device_type), adapter.cooperative.is_none())
+            (adapter.kind(), Features::of(&adapter.inner).cooperative.is_none(), adapter.api() == "Dx12")
         });
-        all
+        if all.is_empty() { Err(NoAdapter::NoDriver) } else { Ok(all) }
     }
 
-    pub fn best() -> Result<Self, NoAdapter> {
-        Self::all().into_iter().next().ok_or(NoAdapter)
+    /// Costs no time, where loading the drivers would.
+    pub fn may_be_installed() -> bool {
+        let has_entry = |folder: &str, start: &str| {
+            let mut entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+            entries.any(|entry| entry.file_name().to_string_lossy().starts_with(start))
+        };
+        let nodes = [("/dev", "nvidia"), ("/dev", "dxg"), ("/dev/dri", "renderD")];
+        !cfg!(target_os = "linux") || nodes.into_iter().any(|(folder, start)| has_entry(folder, start))
     }
 
-    /// The best adapter with and without its optional features. With none, a test is skipped, except in CI.
+    /// The best adapter with and without each optional feature. With none, a test is skipped, except in CI.
     #[doc(hidden)]
     pub fn for_tests() -> Vec<Self> {
-        let Ok(best) = Self::best() else {
+        let Ok(best) = Self::all().map(|mut all| all.remove(0)) else {
             assert!(std::env::var_os("CI").is_none(), "CI needs a Vulkan driver");
+            let test = std::thread::current().name().unwrap_or("a test").to_owned();
             // Straight to the stream, which the test harness does not capture.
-            writeln!(
-                io::stderr(),
-                "skipped the GPU in {}: there is no adapter",
-                std::thread::current().name().unwrap_or("a test")
-            )
-            .ok();
+            writeln!(io::stderr(), "skipped the GPU in {test}: there is no adapter").ok();
             return Vec::new();
         };
-        let plain = best.cooperative.map(|_| Self { cooperative: None, ..best.clone() });
-        [best].into_iter().chain(plain).collect()
+        let fewer =
+            ["subgroups,integer-dot", "f16", "none"].map(|list| best.features.within(list).expect("they are known"));
+        // As on Apple's GPUs, and on those whose subgroups may be narrower than their widest.
+        let unlike = |own: Cooperative| Cooperative {
+            subgroup_size: (2 * own.subgroup_size).min(64),
+            needs_scalars: true,
+            ..own
+        };
+        let unlike = Features { cooperative: best.features.cooperative.map(unlike), ..best.features };
+        let mut all = Vec::from_iter([best.features, unlike].into_iter().chain(fewer));
+        all.dedup();
+        all.into_iter().map(|features| Self { features, ..best.clone() }).collect()
     }
 
-    fn new(inner: wgpu::Adapter) -> Self {
-        let limits = inner.limits();
+    fn new(inner: wgpu::Adapter) -> Result<Self, UnknownFeature> {
+        let (limits, offered) = (inner.limits(), Features::of(&inner));
         let max_buffer_bytes =
             limits.max_buffer_size.min(limits.max_storage_buffer_binding_size).min(u32::MAX.into()) as usize;
-        Self { cooperative: cooperative(&inner), max_buffer_bytes, inner }
+        let list = std::env::var_os(VARIABLE).filter(|list| !list.is_empty());
+        let features = list.map_or(Ok(offered), |list| offered.within(&list.to_string_lossy()))?;
+        Ok(Self { features, max_buffer_bytes, inner })
     }
 
-    /// Whether its memory is its own, and not the host's.
-    pub fn is_discrete(&self) -> bool {
-        self.inner.get_info().device_type == DeviceType::DiscreteGpu
+    pub fn kind(&self) -> Kind {
+        let info = self.inner.get_info();
+        match info.device_type {
+            _ if info.backend == Backend::Metal && info.name.starts_with("Apple M") => Kind::Apple,
+            DeviceType::DiscreteGpu => Kind::Discrete,
+            DeviceType::IntegratedGpu => Kind::Integrated,
+            DeviceType::VirtualGpu | DeviceType::Other => Kind::Virtual,
+            DeviceType::Cpu => Kind::Software,
+        }
+    }
+
+    pub fn name(&self) -> String {
+        self.inner.get_info().name
+    }
+
+    pub fn api(&self) -> String {
+        format!("{:?}", self.inner.get_info().backend)
+    }
+
+    pub fn driver(&self) -> String {
+        let info = self.inner.get_info();
+        format!("{} {}", info.driver, info.driver_info).trim().into()
     }
 
     pub(crate) fn open(&self) -> io::Result<(wgpu::Device, wgpu::Queue)> {
         let mut settings = wgpu::DeviceDescriptor {
-            required_features: Features::IMMEDIATES,
+            required_features: self.features.required() | (self.inner.features() & wgpu::Features::TIMESTAMP_QUERY),
             required_limits: self.inner.limits(),
             ..Default::default()
         };
-        if self.cooperative.is_some() {
-            settings.required_features |= COOPERATIVE_FEATURES;
+        if self.features.cooperative.is_some() {
             // SAFETY: the one experimental feature is used only by this crate's own shaders, in a shape that the
             // adapter lists.
             #[allow(unsafe_code)]
@@ -103,32 +160,8 @@ impl Adapter {
     }
 }
 
-const COOPERATIVE_FEATURES: Features =
-    Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
-
-/// The kernels count strides in vectors, as only Vulkan does, and must know the size of a subgroup.
-fn cooperative(adapter: &wgpu::Adapter) -> Option<Cooperative> {
-    let (info, workgroup_bytes) = (adapter.get_info(), adapter.limits().max_compute_workgroup_storage_size as usize);
-    let is_usable = info.backend == Backend::Vulkan
-        && adapter.features().contains(COOPERATIVE_FEATURES)
-        && info.subgroup_min_size == info.subgroup_max_size;
-    let shapes = adapter.cooperative_matrix_properties().into_iter().filter(|shape| {
-        (shape.ab_type, shape.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
-            && [shape.n_size, shape.k_size] == [shape.m_size; 2]
-            && !shape.saturating_accumulation
-    });
-    let side = shapes
-        .map(|shape| shape.m_size as usize)
-        .filter(|side| side * COOPERATIVE_WORKGROUP_BYTES_PER_SIDE <= workgroup_bytes)
-        .max()?;
-    is_usable.then_some(Cooperative { side, subgroup_size: info.subgroup_min_size as usize })
-}
-
 impl std::fmt::Display for Adapter {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let info = self.inner.get_info();
-        write!(f, "{} through {:?}", info.name, info.backend)?;
-        self.cooperative
-            .map_or(Ok(()), |Cooperative { side, .. }| write!(f, ", with {side}x{side} cooperative matrices"))
+        write!(f, "{} through {}, with {}", self.name(), self.api(), self.features)
     }
 }

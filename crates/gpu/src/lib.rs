@@ -1,58 +1,87 @@
 //! A GPU as a [`Device`], through wgpu. Internal to flowrig: nothing here is a stable API.
 //!
-//! This crate knows nothing of scheduling. Operations are recorded as they come, and only answers wait for the GPU.
+//! This crate knows nothing of scheduling. Operations are recorded as they come, and a step's end submits them.
 
 mod adapter;
 mod answer;
 mod attention;
+mod cache;
+mod experts;
+mod features;
+mod format;
+mod kernel;
 mod linear;
 mod matrix;
-mod shaders;
+mod pack;
+mod peaks;
+mod scratch;
 mod stream;
-mod support;
 mod tiles;
 mod weights;
 
-use std::convert::Infallible;
+use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
-pub use adapter::{Adapter, NoAdapter};
-use attention::Heads;
-use flowrig_model::{Attention, CacheSettings, Device, GatedWeights, LinearWeights, Mixed, Projection, Rows, Tally};
+pub use adapter::{Adapter, Kind, NoAdapter};
+pub use features::{Cooperative, Features, Unit};
+use flowrig_model::{Attention, CacheSettings, Device, GatedWeights, LinearWeights, Mixed, Projection, Tally};
 use flowrig_quant::WeightFormat;
 use flowrig_scheduler::{BlockId, NotFinite, Query, Span, Token};
 use flowrig_spec::{ModelSpec, Routing};
+use kernel::Kernel;
 pub use matrix::Matrix;
 use matrix::padded;
-pub use shaders::Cooperative;
-use shaders::Kernel;
+pub use peaks::Peaks;
+pub use stream::{Counts, timing};
 pub use tiles::Tile;
-pub use weights::Linear;
+pub use weights::{Linear, Source};
+
+const MAX_LOGIT_ROWS: usize = 256;
 
 pub struct Gpu {
     stream: stream::Stream,
     /// Smallest first.
     pub tiles: Vec<Tile>,
-    max_rows: usize,
-    max_inputs: usize,
-    /// Made with the cache, which comes last, for the largest buffer and layer before it.
-    scratch: Option<Scratch>,
-}
-
-/// What one kernel of an operation leaves for the next.
-struct Scratch {
-    encoded: wgpu::Buffer,
-    row_scales: wgpu::Buffer,
-    partials: wgpu::Buffer,
-    tokens: wgpu::Buffer,
+    scratch: HashMap<scratch::Purpose, wgpu::Buffer>,
+    /// In this step so far.
+    asked: Vec<answer::Asked>,
+    /// `None` unless the experts' tallies are kept.
+    counted: Option<Vec<experts::Counted>>,
 }
 
 impl Gpu {
     pub fn new(adapter: &Adapter) -> io::Result<Self> {
-        let mut stream = stream::Stream::new(adapter)?;
-        [Kernel::Select, Kernel::Draw].into_iter().for_each(|kernel| stream.prepare(kernel));
-        Ok(Self { stream, tiles: Tile::all(adapter.cooperative), max_rows: 0, max_inputs: 0, scratch: None })
+        let (stream, tiles) = (stream::Stream::new(adapter)?, Tile::all(adapter.features));
+        Ok(Self { stream, tiles, scratch: HashMap::new(), asked: Vec::new(), counted: None })
+    }
+
+    /// Keeping tallies makes each step wait for the GPU.
+    pub fn with_tallies(self, keeps_tallies: bool) -> Self {
+        Self { counted: keeps_tallies.then(Vec::new), ..self }
+    }
+
+    pub fn counts(&self) -> Arc<Counts> {
+        Arc::clone(&self.stream.counts)
+    }
+
+    /// Drivers do not say how much memory is free, so this takes it, and gives it back.
+    pub fn has_room_for(&mut self, bytes: usize) -> io::Result<bool> {
+        let piece = self.stream.max_buffer_bytes.min(1 << 30);
+        let pieces = (0..bytes).step_by(piece).map(|start| self.stream.buffer(piece.min(bytes - start)));
+        let has_room = match pieces.collect::<io::Result<Vec<_>>>() {
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => false,
+            held => held.map(|_| true)?,
+        };
+        self.stream.read(&[]).map(|_| has_room)
+    }
+
+    /// Returns a function that ends the device, as a reset of its driver would.
+    #[doc(hidden)]
+    pub fn plug(&self) -> impl FnOnce() + use<> {
+        let device = self.stream.device.clone();
+        move || device.destroy()
     }
 }
 
@@ -60,12 +89,18 @@ impl Device for Gpu {
     type Buffer = Matrix;
     type Linear = Linear;
     type Norm = linear::Norm;
-    type Experts = Infallible;
-    type Cache = attention::Cache;
+    type Experts = experts::Experts;
+    type Cache = cache::Cache;
     type Batch = attention::Batch;
+    type Ended = answer::Ended;
 
-    fn check(&self, spec: &ModelSpec) -> io::Result<()> {
-        support::check(spec)
+    const RUNS_AHEAD: bool = true;
+
+    fn prepare(&mut self, spec: &ModelSpec, rows: usize) -> io::Result<()> {
+        self.reserve(spec, rows, rows.min(self.max_logit_rows(spec.vocab_size)))?;
+        let kernels = [Kernel::Select, Kernel::Normalise, Kernel::Edit, Kernel::Draw, Kernel::Score];
+        kernels.into_iter().for_each(|kernel| self.stream.prepare(kernel));
+        self.stream.check()
     }
 
     fn buffer(&mut self, rows: usize, columns: usize) -> io::Result<Matrix> {
@@ -73,20 +108,29 @@ impl Device for Gpu {
     }
 
     fn linear(&mut self, weights: &LinearWeights, format: WeightFormat) -> io::Result<Linear> {
-        let (WeightFormat::Float(_) | WeightFormat::Int8, Rows::Floats(read)) = (format, weights.rows(format)?) else {
-            return Err(io::Error::other(format!("a GPU cannot run {format} weights; use --device cpu")));
-        };
-        flowrig_cpu::with_source(weights, &read, |source| self.pack(source, format))
+        let linear = self.pack(&Source::of(vec![weights], format))?;
+        self.prepare_products(&linear, false);
+        if weights.is_table {
+            self.stream.prepare(Kernel::Embed(linear.format));
+        }
+        Ok(linear)
     }
 
     fn norm(&mut self, mut gains: Vec<f32>, epsilon: f32) -> io::Result<Self::Norm> {
         let len = gains.len();
         gains.resize(padded(len), 0.0);
-        Ok(linear::Norm { gains: self.stream.upload(bytemuck::cast_slice(&gains))?, len, epsilon })
+        Ok(linear::Norm { gains: self.stream.buffer_of(&gains)?, len, epsilon })
     }
 
-    fn experts(&mut self, _: Self::Norm, _: Tally, _: &[GatedWeights], _: [WeightFormat; 2]) -> io::Result<Infallible> {
-        Err(io::ErrorKind::Unsupported.into())
+    fn experts(
+        &mut self,
+        norm: Self::Norm,
+        tally: Tally,
+        weights: &[GatedWeights],
+        formats: [WeightFormat; 2],
+    ) -> io::Result<Self::Experts> {
+        let (gate_ups, downs) = weights.iter().map(|expert| (&expert.gate_up, &expert.down)).unzip();
+        self.pack_experts(norm, tally, [Source::of(gate_ups, formats[0]), Source::of(downs, formats[1])])
     }
 
     /// The cache holds f16, whatever the settings' format.
@@ -95,15 +139,7 @@ impl Device for Gpu {
         layers: &[&Attention<Self>],
         settings: CacheSettings,
     ) -> io::Result<(Self::Cache, usize, usize)> {
-        let shapes: Vec<_> = layers.iter().map(|layer| Heads::of(&layer.spec)).collect();
-        let for_each_row = |bytes: usize| self.stream.buffer(self.max_rows * bytes);
-        self.scratch = Some(Scratch {
-            encoded: for_each_row(2 * padded(self.max_inputs))?,
-            row_scales: for_each_row(4)?,
-            partials: for_each_row(shapes.iter().map(|shape| shape.partial_bytes_per_row()).max().unwrap_or(0))?,
-            tokens: for_each_row(4)?,
-        });
-        self.kv_cache(&shapes, settings)
+        self.kv_cache(layers, settings)
     }
 
     fn read_blocks(&mut self, cache: &Self::Cache, blocks: &[BlockId]) -> io::Result<Vec<u8>> {
@@ -122,7 +158,7 @@ impl Device for Gpu {
     }
 
     fn max_logit_rows(&self, vocab_size: usize) -> usize {
-        (self.stream.max_buffer_bytes / (4 * padded(vocab_size))).clamp(1, 256)
+        (self.stream.max_buffer_bytes / (4 * padded(vocab_size))).clamp(1, MAX_LOGIT_ROWS)
     }
 
     fn batch(&mut self, block_size: usize, first_row: usize, spans: &[Span], table: usize) -> Self::Batch {
@@ -146,27 +182,27 @@ impl Device for Gpu {
     }
 
     fn project(&mut self, by: &Projection<Self>, input: &Matrix, output: &mut Matrix, rows: Range<usize>) {
-        self.multiply(by, input, output, rows, false);
+        self.project_rows(by, input, output, rows, false);
     }
 
     fn project_add(&mut self, by: &Projection<Self>, input: &Matrix, output: &mut Matrix, rows: Range<usize>) {
-        self.multiply(by, input, output, rows, true);
+        self.project_rows(by, input, output, rows, true);
     }
 
-    fn add_normalised(&mut self, _: &Self::Norm, _: &Matrix, _: &mut Matrix, _: Range<usize>) {
-        unreachable!("`check` refuses a model with such norms");
+    fn add_normalised(&mut self, norm: &Self::Norm, input: &Matrix, output: &mut Matrix, rows: Range<usize>) {
+        self.normalise(norm, input, output, rows);
     }
 
     fn add_experts(
         &mut self,
-        experts: &Infallible,
-        _: &Routing,
-        _: &Matrix,
-        _: &mut Matrix,
-        _: Mixed<Matrix>,
-        _: Range<usize>,
+        experts: &Self::Experts,
+        routing: &Routing,
+        scores: &Matrix,
+        inner: &mut Matrix,
+        mixed: Mixed<Matrix>,
+        rows: Range<usize>,
     ) {
-        match *experts {}
+        self.mix(experts, routing, scores, inner, mixed, rows);
     }
 
     fn attend(
@@ -181,16 +217,15 @@ impl Device for Gpu {
         self.attention(batch, cache, layer, qkv, rotations, output);
     }
 
-    fn answer(
-        &mut self,
-        logits: &mut Matrix,
-        queries: &[&Query],
-        drawable: usize,
-    ) -> io::Result<Vec<Result<Token, NotFinite>>> {
-        self.tokens(logits, queries, drawable)
+    fn answer(&mut self, logits: &mut Matrix, queries: &[&Query], drawable: usize) {
+        self.ask(logits, queries, drawable);
     }
 
-    fn end_step(&mut self) -> io::Result<()> {
-        self.stream.end_step()
+    fn end_step(&mut self) -> io::Result<Self::Ended> {
+        self.end()
+    }
+
+    fn wait(&mut self, step: Self::Ended) -> io::Result<Vec<Result<Token, NotFinite>>> {
+        self.answers(step)
     }
 }

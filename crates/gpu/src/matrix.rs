@@ -4,7 +4,8 @@ use std::io;
 use std::ops::Range;
 
 use crate::Gpu;
-use crate::shaders::Kernel;
+use crate::kernel::Kernel;
+use crate::stream::Cost;
 
 /// Kernels take one workgroup for each row, and every API allows this many along one axis.
 pub(crate) const MAX_WORKGROUPS: usize = 65_535;
@@ -24,20 +25,15 @@ impl Matrix {
     pub(crate) fn stride(&self) -> usize {
         padded(self.columns)
     }
-
-    pub(crate) fn row(&self, row: usize) -> (&wgpu::Buffer, Range<usize>) {
-        (&self.buffer, row * self.stride()..row * self.stride() + self.columns)
-    }
 }
 
 impl Gpu {
     pub(crate) fn matrix(&mut self, rows: usize, columns: usize) -> io::Result<Matrix> {
         if rows > MAX_WORKGROUPS {
             return Err(io::Error::other(format!(
-                "a GPU takes at most {MAX_WORKGROUPS} rows; lower --max-num-batched-tokens"
+                "a GPU takes at most {MAX_WORKGROUPS} rows in a step, counting each of a token's experts, not {rows}; lower --max-num-batched-tokens"
             )));
         }
-        self.max_rows = self.max_rows.max(rows);
         Ok(Matrix { buffer: self.stream.buffer(4 * rows * padded(columns))?, rows, columns })
     }
 
@@ -52,7 +48,10 @@ impl Gpu {
 
     /// Waits for all kernels, and returns the rows one after the other.
     pub(crate) fn read_rows(&mut self, matrix: &Matrix, rows: Range<usize>) -> io::Result<Vec<f32>> {
-        self.stream.read(&rows.map(|row| matrix.row(row)).collect::<Vec<_>>())
+        assert!(rows.end <= matrix.rows);
+        let padded = self.stream.read(&[(&matrix.buffer, rows.start * matrix.stride()..rows.end * matrix.stride())])?;
+        Ok(Vec::from_iter(padded.chunks(matrix.stride()).map(|row| bytemuck::cast_slice(&row[..matrix.columns])))
+            .concat())
     }
 
     pub(crate) fn select_rows(&mut self, input: &Matrix, rows: &[usize], output: &Matrix) {
@@ -60,11 +59,13 @@ impl Gpu {
             input.columns == output.columns && rows.len() <= output.rows && rows.iter().all(|&row| row < input.rows)
         );
         let arguments = [self.stream.table(rows.iter().copied()), input.stride() / 4];
+        let buffers = [&self.stream.tables(), &input.buffer, &output.buffer];
         self.stream.dispatch(
             Kernel::Select,
-            &[&self.stream.tables(), &input.buffer, &output.buffer],
+            &buffers,
             &arguments,
             [rows.len(), 1, 1],
+            Cost::moving(8 * rows.len() * input.columns),
         );
     }
 }

@@ -2,7 +2,9 @@
 
 use serde::Serialize;
 
-use crate::Cooperative;
+use crate::{Cooperative, Features};
+
+pub(crate) const MAX_SUBGROUPS: usize = 8;
 
 /// One workgroup's share of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -15,6 +17,8 @@ pub struct Tile {
     pub threads: usize,
     pub unit_rows: usize,
     pub unit_columns: usize,
+    /// Whether the weights go straight from memory to the threads that multiply, which suits few rows.
+    pub streams: bool,
 }
 
 /// A tile is too large if it leaves fewer workgroups than a large GPU has multiprocessors.
@@ -26,16 +30,22 @@ impl Tile {
         threads: usize,
         [unit_rows, unit_columns]: [usize; 2],
     ) -> Self {
-        Self { rows, columns, depth, threads, unit_rows, unit_columns }
+        Self { rows, columns, depth, threads, unit_rows, unit_columns, streams: false }
+    }
+
+    /// Each thread takes 32 inputs of two columns. It has no use for cooperative matrices, whose bits differ.
+    pub const fn streaming([rows, columns, depth]: [usize; 3]) -> Self {
+        Self { streams: true, ..Self::new([rows, columns, depth], columns / 2 * depth / 32, [0, 0]) }
     }
 
     /// Smallest first.
-    pub fn all(cooperative: Option<Cooperative>) -> Vec<Self> {
-        let Some(Cooperative { side, subgroup_size }) = cooperative else {
+    pub fn all(features: Features) -> Vec<Self> {
+        let Some(Cooperative { side, subgroup_size, .. }) = features.cooperative else {
             return vec![
-                Self::new([8, 16, 256], 128, [8, 8]),
+                Self::streaming([1, 16, 1024]),
+                Self::streaming([8, 16, 1024]),
                 Self::new([32, 32, 64], 128, [8, 16]),
-                Self::new([64, 64, 32], 256, [16, 16]),
+                Self::new([64, 64, if features.f16 { 64 } else { 32 }], 256, [16, 16]),
             ];
         };
         // In matrices and subgroups.
@@ -44,9 +54,9 @@ impl Tile {
         };
         vec![
             tile([1, 1, 16], 4, [1, 1]),
-            tile([2, 2, 16], 8, [2, 2]),
-            tile([4, 4, 8], 8, [2, 4]),
-            tile([8, 8, 4], 8, [2, 4]),
+            tile([2, 2, 16], MAX_SUBGROUPS, [2, 2]),
+            tile([4, 4, 8], MAX_SUBGROUPS, [2, 4]),
+            tile([8, 8, 4], MAX_SUBGROUPS, [2, 4]),
         ]
     }
 
@@ -56,7 +66,9 @@ impl Tile {
 
     pub(crate) fn choose(tiles: &[Self], rows: usize, columns: usize) -> Self {
         let suits = |tile: &&Self| {
-            2 * rows > tile.rows && tile.workgroups(rows, columns).iter().product::<usize>() >= ENOUGH_WORKGROUPS
+            // One that streams does no work for the rows that it lacks.
+            let is_filled = if tile.streams { rows > 1 } else { 2 * rows > tile.rows };
+            is_filled && tile.workgroups(rows, columns).iter().product::<usize>() >= ENOUGH_WORKGROUPS
         };
         *tiles.iter().rfind(suits).unwrap_or(&tiles[0])
     }

@@ -1,113 +1,229 @@
-//! Packs a linear layer's weights, and puts them on the GPU.
+//! Puts a linear layer's weights on the GPU, or those of the same layer of several experts.
 //!
-//! Each output's weights are one row of f16 or int8 with a scale. In a gated layer each gate lies next to its value.
+//! In a gated layer each gate's line lies next to that of its value. A line is a column of the product.
 
 use std::io;
+use std::ops::Range;
 
-use flowrig_kernels::LinearSource;
-use flowrig_quant::{Activation, Gate, WeightFormat, int8};
+use flowrig_model::{LinearWeights, Rows};
+use flowrig_quant::groups::{BLOCK, Row, Scheme};
+use flowrig_quant::{Activation, WeightFormat, int4};
 use half::f16;
-use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
 use crate::Gpu;
+use crate::format::{Format, VECTOR_BYTES};
 use crate::matrix::{MAX_WORKGROUPS, padded};
-use crate::shaders::Kernel;
+use crate::pack::{self, GroupPacker};
 
 /// Bounds the host memory that loading needs.
-const MAX_PART_BYTES: usize = 1 << 30;
-const ROWS_PER_TASK: usize = 64;
+const CHUNK_BYTES: usize = 64 << 20;
+const LINES_PER_TASK: usize = 16;
+
+/// One expert's rows, and their biases.
+pub type Contents<'a> = (Rows<'a>, Option<Vec<f32>>);
+
+pub struct Source<'a> {
+    pub inputs: usize,
+    pub outputs: usize,
+    pub activation: Activation,
+    /// Every float format is served as f16.
+    pub format: WeightFormat,
+    /// One for a dense layer.
+    pub experts: usize,
+    /// For each expert, if the rows come in groups.
+    pub schemes: Vec<Scheme>,
+    pub open: Box<dyn Fn(usize) -> io::Result<Contents<'a>> + 'a>,
+}
+
+impl<'a> Source<'a> {
+    pub(crate) fn of(all: Vec<&'a LinearWeights>, format: WeightFormat) -> Self {
+        let format = if format == WeightFormat::Mxfp4 { WeightFormat::Groups("mxfp4") } else { format };
+        let (&LinearWeights { inputs, outputs, activation, .. }, experts) = (all[0], all.len());
+        let schemes =
+            all.iter().filter(|_| matches!(format, WeightFormat::Groups(_))).map(|weights| weights.scheme()).collect();
+        let open = Box::new(move |expert: usize| Ok((all[expert].rows(format)?, all[expert].bias()?)));
+        Self { inputs, outputs, activation, format, experts, schemes, open }
+    }
+}
 
 pub struct Linear {
     pub(crate) inputs: usize,
     pub(crate) outputs: usize,
-    pub(crate) is_gated: bool,
-    pub(crate) int8: bool,
+    pub(crate) activation: Activation,
+    pub(crate) format: Format,
+    pub(crate) experts: usize,
+    pub(crate) line_vectors: usize,
+    /// The input that each place of a line is for, unless they are in their own order.
+    pub(crate) order: Option<wgpu::Buffer>,
+    /// If the format is mixed, for each expert and block: twice its first vector in a line, and one more if it is wide.
+    block_places: wgpu::Buffer,
     pub(crate) parts: Vec<Part>,
 }
 
-/// As many packed rows as one binding holds. Their number is even.
+/// As many lines of every expert as one binding holds. Their number is even.
 pub(crate) struct Part {
-    pub first: usize,
-    pub len: usize,
-    pub weights: wgpu::Buffer,
-    pub scales_and_biases: wgpu::Buffer,
+    pub lines: Range<usize>,
+    codes: wgpu::Buffer,
+    scales_and_biases: wgpu::Buffer,
+    group_scales: wgpu::Buffer,
+}
+
+impl Linear {
+    /// In the order in which kernels bind them.
+    pub(crate) fn buffers<'a>(&'a self, part: &'a Part) -> [&'a wgpu::Buffer; 4] {
+        [&part.codes, &part.scales_and_biases, &part.group_scales, &self.block_places]
+    }
+
+    pub(crate) fn line_bytes(&self) -> usize {
+        self.line_vectors * VECTOR_BYTES + 2 * self.line_halves()
+    }
+
+    fn line_halves(&self) -> usize {
+        self.format.group_halves(padded(self.inputs))
+    }
+}
+
+/// Where each block starts, and after those the length of the line.
+fn block_starts(format: Format, wide_blocks: &[bool]) -> Vec<usize> {
+    let mut starts = vec![0];
+    for (block, &is_wide) in wide_blocks.iter().enumerate() {
+        starts.push(starts[block] + BLOCK * if is_wide { 8 } else { format.bits } / 8 / VECTOR_BYTES);
+    }
+    starts
 }
 
 impl Gpu {
-    /// Every float format is served as f16.
-    pub fn pack(&mut self, source: &LinearSource, format: WeightFormat) -> io::Result<Linear> {
-        let (int8, is_gated) = (format == WeightFormat::Int8, source.activation == Activation::Gated(Gate::Silu));
-        assert!(is_gated || source.activation == Activation::None);
-        let row_bytes = padded(source.inputs) * if int8 { 1 } else { 2 };
-        let rows = if is_gated { 2 * source.outputs } else { source.outputs.next_multiple_of(2) };
-        let part_rows =
-            (self.stream.max_buffer_bytes.min(MAX_PART_BYTES) / row_bytes).clamp(2, 8 * MAX_WORKGROUPS) / 2 * 2;
-        let mut parts = Vec::new();
-        for first in (0..rows).step_by(part_rows) {
-            let len = part_rows.min(rows - first);
-            let (mut weights, mut scales) = (vec![0u32; len * row_bytes / 4], vec![[0.0; 2]; len]);
-            let tasks = weights.par_chunks_mut(ROWS_PER_TASK * row_bytes / 4).zip(scales.par_chunks_mut(ROWS_PER_TASK));
-            (tasks.enumerate()).try_for_each(|(task, (weights, scales))| {
-                pack_rows(source, int8, first + task * ROWS_PER_TASK, weights, scales)
-            })?;
-            let weights = self.stream.upload(bytemuck::cast_slice(&weights))?;
-            parts.push(Part {
-                first,
-                len,
-                weights,
-                scales_and_biases: self.stream.upload(bytemuck::cast_slice(&scales))?,
-            });
+    pub fn pack(&mut self, source: &Source) -> io::Result<Linear> {
+        let &Source { inputs, outputs, activation, experts, .. } = source;
+        let uniform = |format| (format, vec![vec![false; inputs.div_ceil(BLOCK)]; experts]);
+        let (format, wide_blocks) = match source.format {
+            WeightFormat::Float(_) => uniform(Format::F16),
+            WeightFormat::Int8 => uniform(Format::INT8),
+            WeightFormat::Int4 => Format::covering(&vec![int4::scheme(1, inputs); experts]),
+            WeightFormat::Mxfp4 | WeightFormat::Groups(_) => Format::covering(&source.schemes),
+        };
+        let starts = Vec::from_iter(wide_blocks.iter().map(|wide| block_starts(format, wide)));
+        let places = starts.iter().zip(&wide_blocks).flat_map(|(starts, wide)| starts.iter().zip(wide));
+        let places = places.filter(|_| format.is_mixed).map(|(start, &is_wide)| 2 * *start as u32 + u32::from(is_wide));
+        let order = source.schemes.first().and_then(|scheme| scheme.order.as_ref());
+        let order =
+            order.map(|order| Vec::from_iter(order.iter().copied().chain(inputs as u32..padded(inputs) as u32)));
+        let mut linear = Linear {
+            inputs,
+            outputs,
+            activation,
+            format,
+            experts,
+            line_vectors: starts.iter().filter_map(|starts| starts.last().copied()).max().unwrap_or(0),
+            order: order.map(|order| self.stream.buffer_of(&order)).transpose()?,
+            block_places: self.stream.buffer_of(&Vec::from_iter(places))?,
+            parts: Vec::new(),
+        };
+        linear.parts = self.empty_parts(&linear)?;
+
+        let chunk_lines = (CHUNK_BYTES / linear.line_bytes()).max(1).next_multiple_of(LINES_PER_TASK);
+        for (expert, wide_blocks) in wide_blocks.iter().enumerate() {
+            let ((rows, bias), groups) = ((source.open)(expert)?, GroupPacker::new(format, wide_blocks));
+            let packer = Packer { linear: &linear, rows, bias, groups };
+            for part in &linear.parts {
+                for first in part.lines.clone().step_by(chunk_lines) {
+                    let Lines { words, scales_and_biases, halves } =
+                        packer.pack(first..part.lines.end.min(first + chunk_lines))?;
+                    let line = expert * part.lines.len() + first - part.lines.start;
+                    self.stream.upload(&part.codes, line * linear.line_vectors * VECTOR_BYTES, &words)?;
+                    self.stream.upload(&part.scales_and_biases, 8 * line, &scales_and_biases)?;
+                    self.stream.upload(&part.group_scales, 2 * line * linear.line_halves(), &halves)?;
+                }
+            }
         }
-        self.max_inputs = self.max_inputs.max(source.inputs);
-        let others =
-            [Kernel::Embed { int8 }, Kernel::Encode { int8, norm: false }, Kernel::Encode { int8, norm: true }];
-        self.tiles
-            .iter()
-            .map(|&tile| Kernel::Product { int8, tile })
-            .chain(others)
-            .for_each(|kernel| self.stream.prepare(kernel));
-        Ok(Linear { inputs: source.inputs, outputs: source.outputs, is_gated, int8, parts })
+        Ok(linear)
+    }
+
+    fn empty_parts(&mut self, linear: &Linear) -> io::Result<Vec<Part>> {
+        let lines = (linear.outputs * linear.activation.rows_per_output()).next_multiple_of(2);
+        let vector_bytes = linear.experts * linear.line_vectors * VECTOR_BYTES;
+        let part_lines = (self.stream.max_buffer_bytes / vector_bytes).clamp(2, 8 * MAX_WORKGROUPS) / 2 * 2;
+        let part = |first: usize| {
+            let lines = first..lines.min(first + part_lines);
+            Ok(Part {
+                codes: self.stream.buffer(lines.len() * vector_bytes)?,
+                scales_and_biases: self.stream.buffer(linear.experts * lines.len() * 8)?,
+                group_scales: self.stream.buffer(linear.experts * lines.len() * 2 * linear.line_halves())?,
+                lines,
+            })
+        };
+        (0..lines).step_by(part_lines).map(part).collect()
     }
 }
 
-fn pack_rows(
-    source: &LinearSource,
-    int8: bool,
-    first: usize,
-    words: &mut [u32],
-    scales: &mut [[f32; 2]],
-) -> io::Result<()> {
-    let (halves, row_words) = (source.activation.rows_per_output(), words.len() / scales.len());
-    let outputs = first / halves..((first + scales.len()) / halves).min(source.outputs);
-    let mut values = vec![0.0; outputs.len() * source.inputs];
-    for half in 0..halves {
-        let first_row = half * source.outputs + outputs.start;
-        (source.read_rows)(first_row..first_row + outputs.len(), &mut values)?;
-        for (index, row) in values.chunks_exact_mut(source.inputs).enumerate() {
-            let words = &mut words[(index * halves + half) * row_words..][..row_words];
-            let scale = if int8 { pack_int8(row, words) } else { pack_f16(row, words) };
-            scales[index * halves + half] = [scale, source.bias.map_or(0.0, |bias| bias[first_row + index])];
+struct Packer<'a> {
+    linear: &'a Linear,
+    rows: Rows<'a>,
+    bias: Option<Vec<f32>>,
+    groups: GroupPacker<'a>,
+}
+
+struct Lines {
+    words: Vec<u32>,
+    scales_and_biases: Vec<[f32; 2]>,
+    halves: Vec<f16>,
+}
+
+impl Packer<'_> {
+    fn pack(&self, lines: Range<usize>) -> io::Result<Lines> {
+        let (line_words, line_halves) = (self.linear.line_vectors * VECTOR_BYTES / 4, self.linear.line_halves());
+        let (mut words, mut halves) =
+            (vec![0; lines.len() * line_words], vec![f16::ZERO; lines.len() * line_halves.max(1)]);
+        let mut scales_and_biases = vec![[0.0; 2]; lines.len()];
+        let tasks = (words.par_chunks_mut(LINES_PER_TASK * line_words))
+            .zip(halves.par_chunks_mut(LINES_PER_TASK * line_halves.max(1)))
+            .zip(scales_and_biases.par_chunks_mut(LINES_PER_TASK));
+        tasks.enumerate().try_for_each(|(task, ((words, halves), scales_and_biases))| {
+            let (per_output, first) = (self.linear.activation.rows_per_output(), lines.start + task * LINES_PER_TASK);
+            let outputs = first / per_output..((first + scales_and_biases.len()) / per_output).min(self.linear.outputs);
+            for half in 0..per_output {
+                let first_row = half * self.linear.outputs + outputs.start;
+                self.read(first_row..first_row + outputs.len(), |index, pack| {
+                    let line = index * per_output + half;
+                    let scale = pack(
+                        &mut words[line * line_words..][..line_words],
+                        &mut halves[line * line_halves..][..line_halves],
+                    );
+                    scales_and_biases[line] = [scale, self.bias.as_ref().map_or(0.0, |bias| bias[first_row + index])];
+                })?;
+            }
+            io::Result::Ok(())
+        })?;
+        halves.truncate(lines.len() * line_halves);
+        Ok(Lines { words, scales_and_biases, halves })
+    }
+
+    /// Gives `take` the index of each of `rows`, and a function that packs it.
+    fn read(
+        &self,
+        rows: Range<usize>,
+        mut take: impl FnMut(usize, &mut dyn FnMut(&mut [u32], &mut [f16]) -> f32),
+    ) -> io::Result<()> {
+        let (Linear { inputs, format, .. }, mut grouped) = (self.linear, vec![Row::default(); rows.len()]);
+        match &self.rows {
+            Rows::Groups(_, read) => read(rows, &mut grouped)?,
+            Rows::Mxfp4(_) => unreachable!("MXFP4 is asked for in groups"),
+            Rows::Floats(read) => {
+                let mut values = vec![0.0; rows.len() * inputs];
+                read(rows, &mut values)?;
+                for (index, values) in values.chunks_exact_mut(*inputs).enumerate() {
+                    match format.bits {
+                        16 => take(index, &mut |words, _| pack::halves(values, words)),
+                        8 => take(index, &mut |words, _| pack::bytes(values, words)),
+                        _ => int4::encode(values, &mut grouped[index]),
+                    }
+                }
+            }
         }
+        for (index, row) in grouped.iter().enumerate().filter(|_| format.group > 0) {
+            take(index, &mut |words, halves| self.groups.pack(row, words, halves));
+        }
+        Ok(())
     }
-    Ok(())
-}
-
-/// See `quad_from_codes` in the shaders.
-fn pack_int8(row: &[f32], words: &mut [u32]) -> f32 {
-    let int8::Row { codes, scale } = int8::Row::encode(row);
-    for (word, &[a, b, c, d]) in words.iter_mut().zip(codes.as_chunks().0) {
-        *word = u32::from_le_bytes([a, c, b, d].map(i8::cast_unsigned)) ^ 0x8080_8080;
-    }
-    scale
-}
-
-/// A power of two moves the row to the top of f16's range, so bf16 weights down to 2^-31 of the largest stay exact.
-fn pack_f16(row: &mut [f32], words: &mut [u32]) -> f32 {
-    let exponent = row.iter().map(|value| value.abs().to_bits() >> 23).max().unwrap_or(0).clamp(20, 254);
-    let scale = f32::from_bits((exponent - 14) << 23);
-    let factor = scale.recip();
-    row.iter_mut().for_each(|value| *value *= factor);
-    bytemuck::cast_slice_mut::<_, f16>(words)[..row.len()].convert_from_f32_slice(row);
-    scale
 }

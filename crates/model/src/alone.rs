@@ -26,7 +26,8 @@ impl<D: Device> Alone for Decoder<D> {
         let step = self.capacity.max_step_tokens;
         for (start, tokens) in (start..).step_by(step).zip(tokens.chunks(step)) {
             self.forward(&[self.span(start, tokens)])?;
-            self.conclude(&[], &mut |_, _, _| Ok(()))?;
+            let ended = self.conclude(&[], &mut |_, _, _| Ok(()))?;
+            self.device.wait(ended)?;
         }
         Ok(())
     }

@@ -6,9 +6,10 @@ use std::io;
 use std::ops::Range;
 
 use flowrig_profile::Operation;
-use flowrig_scheduler::{Capacity, Executor, ExecutorError, Export, Import, Masks, Outcome, Pick, Query, Span, Step};
+use flowrig_scheduler::{Capacity, Span};
 use flowrig_spec::Layout;
 
+use crate::executor::Submitted;
 use crate::layer::{Buffers, Heads, Layer};
 use crate::pass::Pass;
 use crate::rotary::Rotary;
@@ -40,8 +41,7 @@ pub struct Decoder<D: Device> {
     pub(crate) logit_rows: usize,
     pub(crate) drawable: usize,
     pub(crate) capacity: Capacity,
-    /// Each with what it has exported.
-    pub(crate) submitted: VecDeque<(Step, Outcome)>,
+    pub(crate) submitted: VecDeque<Submitted<D>>,
 }
 
 /// Rows that go through the layers together, with a batch for each block table.
@@ -88,7 +88,7 @@ impl<D: Device> Decoder<D> {
         let Self { device, layout, peers, all_rows, .. } = self;
         self.rotaries.iter_mut().for_each(|rotary| rotary.update(device, spans, 0..rows));
         if let (None, Some(peers)) = (&self.tables, &mut *peers) {
-            peers.receive_stream(&mut all_rows.hidden)?;
+            peers.receive_stream(device, &mut all_rows.hidden, rows)?;
         }
         let mut pass = Pass::new(device, all_rows, partners(peers, *layout));
         if let Some(Tables { embeddings, embedding_scale, output, first_token, .. }) = &self.tables {
@@ -115,19 +115,23 @@ impl<D: Device> Decoder<D> {
         }
         lanes.iter().try_for_each(|lane| pass.settle(&lane.rows))?;
         match peers {
-            Some(peers) if layout.pipeline > 1 => peers.send_stream(device, &mut all_rows.hidden, rows),
+            Some(peers) if layout.pipeline > 1 => {
+                peers.send_stream(device, &mut all_rows.hidden, rows)?;
+                // Later stages conclude nothing.
+                device.end_step().map(drop)
+            }
             _ => Ok(()),
         }
     }
 
     /// On the first stage, ends the oldest step that `forward` began, with the logits of `rows`. Only rank 0 gets them.
-    pub fn conclude(&mut self, rows: &[usize], take: &mut TakeLogits<D>) -> io::Result<()> {
+    pub fn conclude(&mut self, rows: &[usize], take: &mut TakeLogits<D>) -> io::Result<D::Ended> {
         let Self { device, layout, peers, all_rows, queried_rows, .. } = self;
         let Tables { output, logits, .. } = self.tables.as_mut().expect("this is the first stage");
         if let Some(peers) = peers {
             peers.announce_logits(rows)?;
             if layout.pipeline > 1 {
-                peers.receive_stream(&mut all_rows.hidden)?;
+                peers.receive_stream(device, &mut all_rows.hidden, rows.iter().max().map_or(0, |last| last + 1))?;
             }
         }
         let group = rows.len().div_ceil(rows.len().div_ceil(self.logit_rows).max(1)).max(1);
@@ -144,34 +148,13 @@ impl<D: Device> Decoder<D> {
             }
             device.project(output, &queried_rows.hidden, logits, own);
             let all = match partners(peers, *layout) {
-                Some(peers) => peers.gather_logits(logits, rows.len())?,
+                Some(peers) => peers.gather_logits(device, logits, rows.len())?,
                 None => Some(&mut *logits),
             };
             drop(span);
             all.map_or(Ok(()), |logits| take(device, logits, start..start + rows.len()))?;
         }
         device.end_step()
-    }
-
-    fn answer_queries(&mut self, spans: &[Span]) -> io::Result<Vec<Pick>> {
-        let (mut requests, mut queries, mut rows, mut first_row) = (Vec::new(), Vec::<&Query>::new(), Vec::new(), 0);
-        for span in spans {
-            for query in &span.queries {
-                requests.push(span.request);
-                queries.push(query);
-                rows.push(first_row + query.position - 1 - span.start);
-            }
-            first_row += span.tokens.len();
-        }
-
-        let (mut tokens, drawable) = (Vec::with_capacity(rows.len()), self.drawable);
-        self.conclude(&rows, &mut |device, logits, asked| {
-            tokens.extend(Operation::Sampling.time(|| device.answer(logits, &queries[asked], drawable))?);
-            Ok(())
-        })?;
-        let answers = requests.into_iter().zip(queries).zip(tokens);
-        let pick = |((request, query), token): ((_, &Query), _)| Pick { request, position: query.position, token };
-        Ok(answers.map(pick).collect())
     }
 }
 
@@ -180,40 +163,5 @@ fn partners<D: Device>(peers: &mut Option<Box<dyn Peers<D>>>, layout: Layout) ->
     match peers {
         Some(peers) if layout.tensor > 1 => Some(peers.as_mut()),
         _ => None,
-    }
-}
-
-impl<D: Device> Executor for Decoder<D> {
-    fn capacity(&self) -> Capacity {
-        self.capacity.clone()
-    }
-
-    fn submit(&mut self, step: Step) -> Result<(), ExecutorError> {
-        if self.submitted.len() == self.capacity.steps_in_flight {
-            return Err("too many steps are in flight".into());
-        }
-        if self.peers.is_some() && !(step.imports.is_empty() && step.exports.is_empty()) {
-            return Err("ranks cannot import or export KV".into());
-        }
-        step.imports.iter().for_each(|Import { block, bytes }| self.device.write_block(&mut self.cache, *block, bytes));
-        if !step.spans.is_empty() {
-            self.forward(&step.spans)?;
-        }
-        // Now, since the next step may reuse these blocks.
-        let read =
-            |Export { request, blocks }: &_| Ok((*request, self.device.read_blocks(&self.cache, blocks)?.into()));
-        let exports = step.exports.iter().map(read).collect::<io::Result<_>>()?;
-        self.submitted.push_back((step, Outcome { exports, ..Outcome::default() }));
-        Ok(())
-    }
-
-    fn wait(&mut self, masks: Masks) -> Result<Outcome, ExecutorError> {
-        let (mut step, mut outcome) = self.submitted.pop_front().ok_or("no step is in flight")?;
-        step.constrain(masks);
-        match step.spans.is_empty() {
-            true => self.device.end_step()?,
-            false => outcome.picks = self.answer_queries(&step.spans)?,
-        }
-        Ok(outcome)
     }
 }

@@ -9,6 +9,9 @@ use flowrig_spec::{AttentionSpec, ModelSpec, Routing};
 
 use crate::{GatedWeights, LinearWeights, Tally};
 
+/// To a device that runs ahead, this and the ids after it stand for the answers of the last step, in their order.
+pub const FIRST_ANSWER: u32 = 1 << 31;
+
 #[derive(Clone, Copy, Debug)]
 pub struct CacheSettings {
     pub format: CacheFormat,
@@ -62,9 +65,15 @@ pub trait Device: Sized {
     type Cache;
     /// The positions and one block table of some rows, prepared once for all layers that use it.
     type Batch;
+    /// A step that has ended, and may still be running.
+    type Ended: Send;
 
-    /// Refuses, by name, what this device cannot compute. No other method is asked for any of that.
-    fn check(&self, spec: &ModelSpec) -> io::Result<()>;
+    /// Whether it computes while the host records the next step.
+    const RUNS_AHEAD: bool;
+
+    /// Comes first, for steps of at most `rows`. It refuses, by name, what this device cannot compute, and no other
+    /// method is asked for any of that.
+    fn prepare(&mut self, spec: &ModelSpec, rows: usize) -> io::Result<()>;
 
     fn buffer(&mut self, rows: usize, columns: usize) -> io::Result<Self::Buffer>;
 
@@ -136,7 +145,7 @@ pub trait Device: Sized {
     );
 
     /// Routes `rows` by their `scores`, and adds up the weighted outputs of those of their experts that are among
-    /// `experts`, in the experts' order. `inner` has `routing.chosen` rows for each row of the inputs.
+    /// `experts`. `inner` has `routing.chosen` rows for each row of the inputs.
     fn add_experts(
         &mut self,
         experts: &Self::Experts,
@@ -161,13 +170,11 @@ pub trait Device: Sized {
     );
 
     /// Answers each query from its row of `logits`, which may be overwritten. Only ids below `drawable` are drawn.
-    fn answer(
-        &mut self,
-        logits: &mut Self::Buffer,
-        queries: &[&Query],
-        drawable: usize,
-    ) -> io::Result<Vec<Result<Token, NotFinite>>>;
+    fn answer(&mut self, logits: &mut Self::Buffer, queries: &[&Query], drawable: usize);
 
-    /// Follows a step's last operation. A device that only records operations reports their failure here at the latest.
-    fn end_step(&mut self) -> io::Result<()>;
+    /// Follows a step's last operation.
+    fn end_step(&mut self) -> io::Result<Self::Ended>;
+
+    /// All of a step's answers. A device that only records operations reports their failure here at the latest.
+    fn wait(&mut self, step: Self::Ended) -> io::Result<Vec<Result<Token, NotFinite>>>;
 }

@@ -43,7 +43,7 @@ pub struct LinearWeights<'a> {
     /// In the order of the stored rows.
     pub(crate) biases: Vec<Tensor<'a>>,
     /// Whether it has a row for each token.
-    pub(crate) is_table: bool,
+    pub is_table: bool,
 }
 
 impl<'a> LinearWeights<'a> {
@@ -94,7 +94,7 @@ impl<'a> LinearWeights<'a> {
     }
 
     /// Of weights that the checkpoint has quantized.
-    pub(crate) fn scheme(&self) -> Scheme {
+    pub fn scheme(&self) -> Scheme {
         match &self.storage {
             Storage::Stacked(matrices) => stacked::scheme(matrices, self.inputs),
             Storage::Stored(stored) => stored.scheme().expect("int8 has a size of its own"),

@@ -182,7 +182,7 @@ impl<'a, D: Device> Loader<'a, D> {
     }
 
     fn load(mut self, weights: &Weights, mut peers: Option<Box<dyn Peers<D>>>) -> Result<Decoder<D>, LoadError> {
-        self.device.check(self.spec)?;
+        self.device.prepare(self.spec, self.settings.max_step_tokens)?;
         let (spec, Settings { max_step_tokens: rows, cache: mut cache_settings, .. }) = (self.spec, self.settings);
         let (layout, first_layer, windows) = match self.shard {
             Some(shard) => (shard.layout, shard.layers.start, shard.windows.clone()),
@@ -212,6 +212,8 @@ impl<'a, D: Device> Loader<'a, D> {
             vocab_size: spec.vocab_size,
             max_step_tokens: rows,
             steps_in_flight: layout.pipeline,
+            // Other ranks would need the tokens too.
+            runs_ahead: D::RUNS_AHEAD && peers.is_none(),
         };
         Ok(Decoder {
             device: self.device,

@@ -38,7 +38,8 @@ pub trait Peers<D: Device>: Send {
     /// Passes the first `rows` of the residual stream to the next stage, or from the last to the first. That leaves
     /// nothing of use in `hidden`.
     fn send_stream(&mut self, device: &mut D, hidden: &mut D::Buffer, rows: usize) -> io::Result<()>;
-    fn receive_stream(&mut self, hidden: &mut D::Buffer) -> io::Result<()>;
+    /// Only the first `rows` are needed of those that come.
+    fn receive_stream(&mut self, device: &mut D, hidden: &mut D::Buffer, rows: usize) -> io::Result<()>;
 
     /// Whether a step of so many rows is faster in two halves, of which one computes while the other is summed.
     fn overlaps(&self, rows: usize) -> bool;
@@ -62,5 +63,10 @@ pub trait Peers<D: Device>: Send {
     ) -> io::Result<()>;
 
     /// From the logits of this rank's tokens, gives rank 0 those of all.
-    fn gather_logits<'a>(&'a mut self, own: &'a mut D::Buffer, rows: usize) -> io::Result<Option<&'a mut D::Buffer>>;
+    fn gather_logits<'a>(
+        &'a mut self,
+        device: &mut D,
+        own: &'a mut D::Buffer,
+        rows: usize,
+    ) -> io::Result<Option<&'a mut D::Buffer>>;
 }

@@ -34,9 +34,9 @@ pub struct Walk<'a, D: Readable> {
 
 impl<'a, D: Readable> Walk<'a, D> {
     /// No text may be empty.
-    pub fn new(device: D, weights: &'a Weights<'a>, texts: Vec<Vec<u32>>) -> io::Result<Self> {
+    pub fn new(mut device: D, weights: &'a Weights<'a>, texts: Vec<Vec<u32>>) -> io::Result<Self> {
         let (spec, rows) = (weights.spec, texts.iter().map(Vec::len).max().unwrap_or(1));
-        device.check(spec)?;
+        device.prepare(spec, rows)?;
         let (format, max_blocks) = (FloatFormat::Bf16.into(), rows.div_ceil(BLOCK_SIZE));
         let cache = CacheSettings { format, block_size: BLOCK_SIZE, max_bytes: usize::MAX, max_blocks };
         let settings =

@@ -7,8 +7,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use flowrig_cpu::{CoreShare, Cpu, machine};
-use flowrig_model::Decoder;
+use flowrig_cpu::{CoreShare, machine};
+use flowrig_model::{Decoder, Device};
 use flowrig_scheduler::Span;
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
@@ -43,6 +43,9 @@ pub struct Group {
     drains: bool,
     /// Among the ranks of its host that may use the same cores.
     pub cores: CoreShare,
+    /// How many ranks its host has, and which of them it is.
+    pub host_ranks: usize,
+    pub host_rank: usize,
     /// Its part of what the host had free before any rank loaded.
     pub memory: usize,
     difference: Option<String>,
@@ -75,9 +78,12 @@ impl Group {
         let own = &all[world.rank];
         let sharers =
             |ranks: &[Hello]| ranks.iter().filter(|other| (&other.host, &other.cpus) == (&own.host, &own.cpus)).count();
+        let neighbours = |ranks: &[Hello]| ranks.iter().filter(|other| other.host == own.host).count();
         Ok(Self {
+            host_ranks: neighbours(&all),
+            host_rank: neighbours(&all[..world.rank]),
             cores: CoreShare { index: sharers(&all[..world.rank]), count: sharers(&all) },
-            memory: memory / all.iter().filter(|other| other.host == own.host).count(),
+            memory: memory / neighbours(&all),
             difference: difference(&all),
             world,
             watch,
@@ -128,7 +134,7 @@ impl Group {
     }
 
     /// Does as rank 0 does, until that stops.
-    pub fn follow(&self, mut decoder: Decoder<Cpu>, load: &Load) -> io::Result<()> {
+    pub fn follow(&self, mut decoder: Decoder<impl Device>, load: &Load) -> io::Result<()> {
         if load.wants_counts {
             self.watch.tallies.get_or_init(|| decoder.tallies().to_vec());
         }
@@ -138,7 +144,7 @@ impl Group {
         loop {
             match message::receive(&self.world, 0, Tag::Command)? {
                 Command::Forward(rows) => decoder.forward(&Vec::from_iter(rows.into_iter().map(Span::from)))?,
-                Command::Logits(rows) => decoder.conclude(&rows, &mut |_, _, _| Ok(()))?,
+                Command::Logits(rows) => drop(decoder.conclude(&rows, &mut |_, _, _| Ok(()))?),
                 Command::Load(_) | Command::Stop => return Ok(()),
             }
         }

@@ -5,6 +5,7 @@
 
 mod group;
 mod launcher;
+mod mediated;
 mod message;
 mod mpi;
 mod shuffle;
@@ -15,6 +16,7 @@ mod watch;
 
 pub use group::{Group, Terms};
 pub use launcher::launched_ranks;
+pub use mediated::Mediated;
 pub use message::{Count, Load};
 pub use mpi::World;
 pub use shuffle::{Mix, Shuffle};

@@ -43,6 +43,16 @@ pub struct Team {
 
 impl Team {
     pub fn new(group: &Group, cpu: &mut Cpu, shard: &Shard, max_rows: usize) -> io::Result<Self> {
+        let logit_rows = cpu.max_logit_rows(shard.spec.vocab_size);
+        Self::with_logit_rows(group, cpu, shard, [max_rows, logit_rows])
+    }
+
+    pub(crate) fn with_logit_rows(
+        group: &Group,
+        cpu: &mut Cpu,
+        shard: &Shard,
+        [max_rows, logit_rows]: [usize; 2],
+    ) -> io::Result<Self> {
         let (world, layout, vocab_size, life) = (&group.world, shard.layout, shard.spec.vocab_size, Arc::new(()));
         group.team.get_or_init(|| Arc::downgrade(&life));
         let gathers_logits = world.rank == 0 && layout.tensor > 1;
@@ -54,7 +64,7 @@ impl Team {
             sums: VecDeque::new(),
             streams: VecDeque::new(),
             streams_away: 0,
-            logits: gathers_logits.then(|| cpu.buffer(cpu.max_logit_rows(vocab_size), vocab_size)).transpose()?,
+            logits: gathers_logits.then(|| cpu.buffer(logit_rows, vocab_size)).transpose()?,
             cores: Some(group.cores),
             is_loading: Arc::clone(&group.is_loading),
             _life: life,
@@ -131,7 +141,7 @@ impl Peers<Cpu> for Team {
         Ok(())
     }
 
-    fn receive_stream(&mut self, hidden: &mut Matrix) -> io::Result<()> {
+    fn receive_stream(&mut self, _: &mut Cpu, hidden: &mut Matrix, _: usize) -> io::Result<()> {
         self.streams_away -= usize::from(self.is_first_stage());
         let (span, mut stream) =
             (hidden.span(0..hidden.rows()), Transfer::new(&self.stage.world, Tag::Stream, hidden.take()));
@@ -144,17 +154,17 @@ impl Peers<Cpu> for Team {
     }
 
     fn term(&mut self, cpu: &mut Cpu) -> io::Result<Matrix> {
-        self.stage.spare(&mut cpu.0)
+        self.stage.spare(&mut cpu.kernels)
     }
 
     fn start_sum(&mut self, cpu: &mut Cpu, term: Matrix, rows: Range<usize>, reach: Reach) -> io::Result<()> {
-        Sum::start(&mut self.stage, &mut cpu.0, term, rows, reach).map(|sum| self.sums.push_back(sum))
+        Sum::start(&mut self.stage, &mut cpu.kernels, term, rows, reach).map(|sum| self.sums.push_back(sum))
     }
 
     fn finish_sum(&mut self, cpu: &mut Cpu, output: &mut Matrix, adds: bool) -> io::Result<()> {
         let (sum, store) =
             (self.sums.pop_front().expect("it was started"), if adds { Store::Add } else { Store::Overwrite });
-        sum.finish(&mut self.stage, &mut cpu.0, output, store)
+        sum.finish(&mut self.stage, &mut cpu.kernels, output, store)
     }
 
     fn share(&self, rows: usize) -> Range<usize> {
@@ -171,10 +181,10 @@ impl Peers<Cpu> for Team {
         let Mixture { layer, experts, routing: &Routing { chosen, normalises, .. }, scores, inner } = mixture;
         let (own, owners) = (self.share(rows), self.owners[layer].as_deref().expect("its experts are spread"));
         let overlaps = own.len() * chosen >= owners.len() * ARITHMETIC_ROWS;
-        let picks = &cpu.0.pick(scores, own, Choice { count: chosen, normalises });
+        let picks = &cpu.kernels.pick(scores, own, Choice { count: chosen, normalises });
         Shuffle { rows, picks, chosen, owners, overlaps }.run(
             &mut self.stage,
-            &mut cpu.0,
+            &mut cpu.kernels,
             hidden,
             &mut |kernels, rows, picks, input, output| {
                 experts.mix(kernels, rows, picks, inner, Mixed::Into(input, output));
@@ -183,7 +193,12 @@ impl Peers<Cpu> for Team {
         self.stage.gather_shares(hidden, &(0..rows))
     }
 
-    fn gather_logits<'a>(&'a mut self, own: &'a mut Matrix, rows: usize) -> io::Result<Option<&'a mut Matrix>> {
+    fn gather_logits<'a>(
+        &'a mut self,
+        _: &mut Cpu,
+        own: &'a mut Matrix,
+        rows: usize,
+    ) -> io::Result<Option<&'a mut Matrix>> {
         let segments = |matrix: &Matrix, columns: Range<usize>| {
             let starts = (0..rows).map(|row| matrix.span(row..row).start);
             Vec::from_iter(

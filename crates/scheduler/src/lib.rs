@@ -20,8 +20,8 @@ pub use mask::{Mask, Masks};
 pub use request::{Claim, Event, Finish, Logprobs, Request, RequestId, Sampling, Token, Transfer};
 pub use scheduler::{Config, GuessCounts, Known, Load, Pause, Scheduler};
 pub use step::{
-    BlockId, BlockTable, Capacity, Draw, Executor, ExecutorError, Export, History, Import, NotFinite, Outcome, Pick,
-    Query, Span, Step, Want,
+    AWAITED, BlockId, BlockTable, Capacity, Draw, Executor, ExecutorError, Export, History, Import, NotFinite, Outcome,
+    Pick, Query, Span, Step, Want,
 };
 pub use times::StepTimes;
 pub use work::Work;

@@ -9,6 +9,9 @@ use crate::{Mask, Masks, RequestId, Sampling, Token};
 
 pub type BlockId = u32;
 
+/// Stands in a span for the token that the step before, which is still in flight, draws for the same request.
+pub const AWAITED: u32 = u32::MAX;
+
 /// One forward pass. In each layer, all spans write their keys and values before any reads them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Step {
@@ -18,6 +21,8 @@ pub struct Step {
     pub spans: Vec<Span>,
     /// Read after the pass.
     pub exports: Vec<Export>,
+    /// Whether masks may come for its draws, which then cannot be made before it is waited for.
+    pub is_guided: bool,
 }
 
 /// A block's contents, as an executor with the same cache layout has exported them.
@@ -189,6 +194,8 @@ pub struct Capacity {
     pub max_step_tokens: usize,
     /// How many steps may be submitted before the first is waited for.
     pub steps_in_flight: usize,
+    /// Whether one more may follow a step that is not guided, with [`AWAITED`] for the tokens that this draws.
+    pub runs_ahead: bool,
 }
 
 impl Capacity {

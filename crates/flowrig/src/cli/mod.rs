@@ -52,6 +52,12 @@ pub enum Command {
     Quantize(QuantizeOptions),
     /// Score a text, to judge a format or to compare two models
     Perplexity(PerplexityOptions),
+    /// List the CPU and the GPUs that --device can name
+    Devices {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use clap::{Args, Command, FromArgMatches, ValueEnum};
+use flowrig_cpu::machine::ISA_VARIABLE;
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 
 use super::ignored::IgnoredOptions;
@@ -44,8 +45,8 @@ pub struct ModelOptions {
     /// The precision of the KV cache
     #[arg(long, default_value = "auto")]
     pub kv_cache_dtype: CachePrecision,
-    /// Where the model runs
-    #[arg(long, default_value = "cpu")]
+    /// Where the model runs: auto, cpu, gpu, or gpu:N for one that `flowrig devices` lists
+    #[arg(long, default_value = "auto", value_parser = DeviceKind::parse)]
     pub device: DeviceKind,
     /// CPU threads [default: the physical cores within the CPU quota]
     #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
@@ -120,8 +121,21 @@ impl ModelOptions {
 
     pub fn cache_bytes(&self) -> Option<usize> {
         // vLLM reads zero as its default.
-        let on_cpu = self.cpu_kvcache_space.filter(|&bytes| bytes > 0 && matches!(self.device, DeviceKind::Cpu));
+        let on_cpu = self.cpu_kvcache_space.filter(|&bytes| bytes > 0 && !matches!(self.device, DeviceKind::Gpu(_)));
         self.kv_cache_memory_bytes.or(on_cpu)
+    }
+
+    /// A setting that a GPU would not honour, if there is one.
+    pub fn setting_for_cpu(&self) -> Option<&'static str> {
+        let is_sixteen_bits = |format| matches!(format, CacheFormat::Float(FloatFormat::F16 | FloatFormat::Bf16));
+        let settings = [
+            ("--threads", self.threads.is_some()),
+            ("--dtype", matches!(self.dtype, Precision::Float32)),
+            ("--kv-cache-dtype", !self.kv_cache_dtype.format().is_none_or(is_sixteen_bits)),
+            ("VLLM_CPU_KVCACHE_SPACE", self.cpu_kvcache_space.is_some_and(|bytes| bytes > 0)),
+            (ISA_VARIABLE, std::env::var_os(ISA_VARIABLE).is_some_and(|name| !name.is_empty())),
+        ];
+        settings.into_iter().find_map(|(name, is_set)| is_set.then_some(name))
     }
 }
 
@@ -198,9 +212,23 @@ impl CachePrecision {
     }
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum DeviceKind {
+    Auto,
     Cpu,
-    /// The best adapter of Vulkan, Metal or DirectX 12, a software one included
-    Gpu,
+    /// With its place in the list of adapters, unless it is the best.
+    Gpu(Option<usize>),
+}
+
+impl DeviceKind {
+    fn parse(text: &str) -> Result<Self, String> {
+        let kind = match text.split_once(':').map_or((text, None), |(name, index)| (name, Some(index))) {
+            ("auto", None) => Some(Self::Auto),
+            ("cpu", None) => Some(Self::Cpu),
+            // vLLM's name.
+            ("gpu" | "cuda", index) => index.map(str::parse).transpose().ok().map(Self::Gpu),
+            _ => None,
+        };
+        kind.ok_or_else(|| "expected auto, cpu, gpu, or gpu:N with a number that `flowrig devices` lists".into())
+    }
 }

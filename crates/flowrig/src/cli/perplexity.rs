@@ -43,6 +43,9 @@ impl PerplexityOptions {
         let Some(name) = &self.reference else { return Ok(None) };
         let shared = [("threads", self.model.threads), ("max-model-len", self.model.max_model_len)];
         let flags = shared.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
-        ModelOptions::from_flags(flags.chain([format!("--model={name}")]).map(OsString::from).collect()).map(Some)
+        ModelOptions::from_flags(
+            flags.chain(["--device=cpu".into(), format!("--model={name}")]).map(OsString::from).collect(),
+        )
+        .map(Some)
     }
 }

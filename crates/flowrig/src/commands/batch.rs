@@ -46,12 +46,10 @@ pub fn run(options: &BatchOptions, launch: Option<&Launch>) -> Result<()> {
     let worker = match source {
         Source::Server(remote) => Some(Worker::Remote(remote)),
         Source::Files(_) if batch.remaining == 0 => None,
-        Source::Files(files) => Some(Worker::Local(files.start(
-            &choose_hardware(model, launch)?,
-            model,
-            launch,
-            ServiceOptions::default(),
-        )?)),
+        Source::Files(files) => {
+            let hardware = files.prefer_gpu(choose_hardware(model, launch)?, model)?;
+            Some(Worker::Local(files.start(&hardware, model, launch, ServiceOptions::default())?))
+        }
     };
     // The extra requests are tokenized and ready when a place comes free.
     let concurrency = options.max_concurrency.unwrap_or(model.max_num_seqs + model.max_num_seqs.div_ceil(4));

@@ -3,6 +3,7 @@
 mod batch;
 mod bench;
 mod chat;
+mod devices;
 mod listen;
 mod log;
 mod perplexity;
@@ -67,6 +68,7 @@ fn run(command: Command, launch: &mut Launch) -> Result<()> {
         Command::Plan(options) => planner::plan::run(&options),
         Command::Quantize(options) => quantize::run(&options),
         Command::Perplexity(options) => perplexity::run(&options),
+        Command::Devices { json } => devices::run(json),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "flowrig", &mut script);

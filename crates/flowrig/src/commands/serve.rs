@@ -11,7 +11,7 @@ use tracing::{info, warn};
 
 use super::listen::{MAX_QUEUED_BYTES, Port, stop_signals};
 use crate::cli::{Policy, Role, ServeOptions};
-use crate::load::{Hardware, Launch, SmallFiles, choose_hardware};
+use crate::load::{Hardware, Launch, SmallFiles, open};
 
 const RANK_POLL: Duration = Duration::from_millis(200);
 const NEEDS_SECRET: &str =
@@ -37,7 +37,7 @@ pub fn run(options: &ServeOptions, launch: &Launch) -> Result<()> {
         step_timeout: options.step_timeout,
         ..ServiceOptions::default()
     };
-    let (hardware, files) = (choose_hardware(&options.model, Some(launch))?, SmallFiles::read(&options.model)?);
+    let (hardware, files) = open(&options.model, Some(launch))?;
     let split = options.role.map(|role| split(role, options, &hardware, &files)).transpose()?;
     let service = files.start(&hardware, &options.model, Some(launch), service)?;
     describe_chat(&service.model);

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use flowrig_cpu::{Cpu, machine};
-use flowrig_gpu::{Adapter, Gpu};
+use flowrig_cpu::machine;
+use flowrig_gpu::Kind;
 use flowrig_model::{Alone, CacheSettings, Decoder, Device, Settings, Tally, Weights};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
-use flowrig_ranks::Group;
+use flowrig_ranks::{Group, Load};
 use flowrig_scheduler::Executor;
 use flowrig_server::ServedModel;
 use tracing::{info, warn};
 
+use super::card::Card;
 use super::cores::Cores;
 use crate::cli::{DeviceKind, ModelOptions, Quantization};
 use crate::sizes::show_bytes;
@@ -20,11 +21,13 @@ use crate::sizes::show_bytes;
 const CPU_STEP_TOKENS: usize = 512;
 const GPU_STEP_TOKENS: usize = 2048;
 /// A GPU tells how much memory it has only by refusing more, and the served model takes all that is left.
-const DRAFT_GPU_CACHE_BYTES: usize = 2 << 30;
+pub(super) const DRAFT_GPU_CACHE_BYTES: usize = 2 << 30;
+/// A GPU takes all its cache at once, and one in software is too slow to fill much.
+const SOFTWARE_CACHE_BYTES: usize = 1 << 30;
 
 pub enum Hardware {
     Cpu(Cores),
-    Gpu(Adapter),
+    Gpu(Card),
 }
 
 /// A model to load.
@@ -71,13 +74,11 @@ where
 }
 
 impl Hardware {
+    /// An automatic choice starts with the CPU.
     pub fn choose(options: &ModelOptions, group: Option<&Arc<Group>>) -> Result<Self> {
         Ok(match options.device {
-            DeviceKind::Cpu => Self::Cpu(Cores::choose(options.threads, group)?),
-            DeviceKind::Gpu => match options.kv_cache_dtype.format() {
-                None | Some(CacheFormat::Float(_)) => Self::Gpu(Adapter::best()?),
-                Some(format) => bail!("a GPU has no {format} KV cache; drop --kv-cache-dtype, or use --device cpu"),
-            },
+            DeviceKind::Auto | DeviceKind::Cpu => Self::Cpu(Cores::choose(options.threads, group)?),
+            DeviceKind::Gpu(index) => Self::Gpu(Card::choose(options, index, group)?),
         })
     }
 
@@ -109,38 +110,45 @@ impl Hardware {
                     .map(|(part, settings)| Ok(Box::new(cores.load(cpu.sibling(), part.weights, settings)?) as _))
                     .collect()
             }
-            Self::Gpu(adapter) => {
-                info!("GPU: {adapter}");
-                let asked = [options.dtype.format().map(CacheFormat::Float), options.kv_cache_dtype.format()];
-                if asked.into_iter().flatten().any(|format| format != FloatFormat::F16.into()) {
-                    warn!("--dtype and --kv-cache-dtype have no effect on a GPU, which uses f16");
-                }
+            Self::Gpu(card) => {
+                card.announce(options);
+                let keeps_tallies = options.ranks.record_expert_counts.is_some();
                 parts
                     .map(|(part, settings)| {
-                        Ok(Box::new(Decoder::load(Gpu::new(adapter)?, part.weights, settings)?) as _)
+                        Ok(Box::new(card.load(options, part.weights, settings, keeps_tallies)?) as _)
                     })
                     .collect()
             }
         }
     }
 
-    pub(super) fn load_follower(&self, options: &ModelOptions, part: Part) -> Result<Decoder<Cpu>> {
-        let Self::Cpu(cores) = self else { bail!("ranks run only on CPUs") };
+    /// Loads a rank's shard, and does as rank 0 does until that stops.
+    pub(super) fn follow(&self, options: &ModelOptions, part: Part, group: &Group, load: &Load) -> Result<()> {
         let (weights, settings) = (part.weights, self.plan(options, &[part], options.max_num_seqs)?[0]);
-        cores.load(cores.start()?, weights, settings)
+        Ok(match self {
+            Self::Cpu(cores) => group.follow(cores.load(cores.start()?, weights, settings)?, load),
+            Self::Gpu(card) => {
+                card.announce(options);
+                group.follow(card.load(options, weights, settings, load.wants_counts)?, load)
+            }
+        }?)
     }
 
     /// Shares out the memory.
     fn plan(&self, options: &ModelOptions, parts: &[Part], sequences: usize) -> Result<Vec<Settings>> {
         let weight_bytes = parts.iter().map(|part| self.describe(options, part)).sum::<Result<usize>>()?;
-        let (available, step_tokens) = match self {
-            Self::Cpu(Cores { group: Some(group), .. }) => (group.memory, CPU_STEP_TOKENS),
-            Self::Cpu(_) => (machine::available_memory(), CPU_STEP_TOKENS),
-            Self::Gpu(_) => (machine::available_memory(), GPU_STEP_TOKENS),
-        };
-        let cache_bytes = match (self, parts) {
-            (Self::Gpu(adapter), _) if adapter.is_discrete() => options.cache_bytes(),
-            (_, [.., served]) => Some(host_cache_bytes(options, served.weights, weight_bytes, available)?),
+        let (Self::Cpu(Cores { group, .. }) | Self::Gpu(Card { group, .. })) = self;
+        let available = group.as_ref().map_or_else(machine::available_memory, |group| group.memory);
+        let kind = if let Self::Gpu(card) = self { Some(card.adapter.kind()) } else { None };
+        let step_tokens =
+            if kind.is_none_or(|kind| kind == Kind::Software) { CPU_STEP_TOKENS } else { GPU_STEP_TOKENS };
+        let cache_bytes = match (kind, parts) {
+            (Some(Kind::Discrete), _) => options.cache_bytes(),
+            (_, [.., served]) => {
+                let is_limited = kind == Some(Kind::Software) && options.cache_bytes().is_none();
+                let bytes = host_cache_bytes(options, served.weights, weight_bytes, available)?;
+                Some(if is_limited { bytes.min(SOFTWARE_CACHE_BYTES) } else { bytes })
+            }
             (_, []) => None,
         };
         let block_size = options.block_tokens();
@@ -195,12 +203,7 @@ impl Hardware {
 /// The cache takes its pages only as it fills, so too large a one would get the process killed hours later.
 fn host_cache_bytes(options: &ModelOptions, weights: &Weights, weight_bytes: usize, available: usize) -> Result<usize> {
     let Some(left) = available.checked_sub(weight_bytes) else {
-        let remedy = match options.quantization.and_then(Quantization::format) {
-            _ if weights.is_quantized() => "a smaller model",
-            None => "--quantization int8 or a smaller model",
-            Some(WeightFormat::Int8) => "--quantization int4 or a smaller model",
-            Some(_) => "a smaller model",
-        };
+        let remedy = smaller_weights(options, weights);
         bail!(
             "the weights need {}, but only {} of memory is available; use {remedy}",
             show_bytes(weight_bytes),
@@ -216,5 +219,14 @@ fn host_cache_bytes(options: &ModelOptions, weights: &Weights, weight_bytes: usi
             )
         }
         bytes => Ok(bytes.unwrap_or(left / 2)),
+    }
+}
+
+pub(super) fn smaller_weights(options: &ModelOptions, weights: &Weights) -> &'static str {
+    match options.quantization.and_then(Quantization::format) {
+        _ if weights.is_quantized() => "a smaller model",
+        None => "--quantization int8 or a smaller model",
+        Some(WeightFormat::Int8) => "--quantization int4 or a smaller model",
+        Some(_) => "a smaller model",
     }
 }

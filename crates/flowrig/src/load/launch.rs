@@ -13,7 +13,7 @@ use flowrig_spec::{Layout, ModelSpec, Shard};
 use tracing::{info, warn};
 
 use super::counts::{self, Record, Recorder};
-use super::{Hardware, Part, SmallFiles};
+use super::{Hardware, Part, SmallFiles, card};
 use crate::cli::{DeviceKind, ModelOptions};
 
 /// It outlives the command's engine.
@@ -45,7 +45,6 @@ impl Launch {
             "{}, so start flowrig with `mpiexec -n {wanted} flowrig ...`; `pip install mpich` installs that",
             asking_for(wanted)
         );
-        ensure!(matches!(options.device, DeviceKind::Cpu), "ranks run only on CPUs; drop --device gpu");
         let (settings, max_silence) = (settings(options)?, options.ranks.distributed_timeout_seconds);
         let group = Arc::new(Group::join(Terms { settings, max_silence, step_timeout, drains })?);
         self.group = Some(Arc::clone(&group));
@@ -114,7 +113,11 @@ fn settings(options: &ModelOptions) -> Result<Vec<(String, String)>> {
     }
     let (number, ranks) = (|number: usize| Some(number.to_string()), &options.ranks);
     let is_cut = ranks.tensor_size(launched_ranks().unwrap_or(1)) > 1;
+    let gpu = if let DeviceKind::Gpu(index) = options.device { Some(card::adapters(index)?.remove(0)) } else { None };
     let settings = [
+        ("--device", Some(if gpu.is_some() { "gpu" } else { "cpu" }.into())),
+        // Each rank of a stage routes every row.
+        ("the GPU", gpu.filter(|_| is_cut).map(|adapter| format!("{adapter}, driver {}", adapter.driver()))),
         ("--tensor-parallel-size", ranks.tensor_parallel_size.and_then(number)),
         ("--pipeline-parallel-size", number(ranks.pipeline_parallel_size)),
         ("--enable-expert-parallel", ranks.enable_expert_parallel.then(|| "set".into())),
@@ -144,6 +147,5 @@ fn follow(group: &Arc<Group>, options: &ModelOptions) -> Result<()> {
     let weights = &Weights::find(&spec, &tensors)?.cut(&shard);
     let (name, quantization, max_len) = (options.name(), options.quantization, load.max_len);
     let part = Part { role: "model", name, weights, quantization, max_len, tokenizer_len: 0 };
-    let decoder = Hardware::choose(options, Some(group))?.load_follower(options, part)?;
-    Ok(group.follow(decoder, &load)?)
+    Hardware::choose(options, Some(group))?.follow(options, part, group, &load)
 }

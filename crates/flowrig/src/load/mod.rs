@@ -1,6 +1,8 @@
 //! From a model's name to a running engine.
 
 mod alone;
+mod auto;
+mod card;
 mod cores;
 mod counts;
 mod draft;
@@ -10,10 +12,12 @@ mod hardware;
 mod launch;
 mod terms;
 mod text;
+mod trial;
 
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
+pub use auto::is_automatic;
 use counts::Record;
 pub use engine::start as start_engine;
 use flowrig_checkpoint::{Folder, files};
@@ -28,8 +32,14 @@ use tracing::{info, warn};
 use crate::cli::{CachePrecision, ModelOptions};
 
 pub fn load(options: &ModelOptions, launch: Option<&Launch>, service: ServiceOptions) -> Result<Arc<Service>> {
-    let hardware = choose_hardware(options, launch)?;
-    SmallFiles::read(options)?.start(&hardware, options, launch, service)
+    let (hardware, files) = open(options, launch)?;
+    files.start(&hardware, options, launch, service)
+}
+
+/// Bad flags and a missing driver are refused before anything is downloaded.
+pub fn open(options: &ModelOptions, launch: Option<&Launch>) -> Result<(Hardware, SmallFiles)> {
+    let (hardware, files) = (choose_hardware(options, launch)?, SmallFiles::read(options)?);
+    Ok((files.prefer_gpu(hardware, options)?, files))
 }
 
 pub fn choose_hardware(options: &ModelOptions, launch: Option<&Launch>) -> Result<Hardware> {

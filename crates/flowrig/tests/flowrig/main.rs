@@ -11,6 +11,7 @@ mod families;
 mod flags;
 mod fleet;
 mod gguf;
+mod gpu;
 mod hub;
 mod library;
 mod operations;

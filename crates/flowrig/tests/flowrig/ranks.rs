@@ -72,6 +72,25 @@ fn each_layout_agrees_with_transformers_and_keeps_its_bits() {
 }
 
 #[test]
+fn ranks_on_gpus_do_so_too() {
+    let Some((mpiexec, variables)) = mpiexec().zip(gpu_variables()) else { return };
+    for (name, ranks, flags) in
+        [("gemma2", "-n 4", "-tp 2 -pp 2"), ("qwen3_moe-partly-dense", "-n 2", "--enable-expert-parallel")]
+    {
+        let (model, expected) = family(name);
+        let mut command =
+            launch(&mpiexec, ranks, "serve .", &model, &format!("{flags} --device gpu --kv-cache-memory-bytes 4M"));
+        let mut server = Server::start(command.envs(variables.clone())).unwrap();
+        let all = differences(&server, &expected["tokens"], &expected["logprobs"]);
+        let mean = all.iter().sum::<f64>() / all.len() as f64;
+        assert!(mean < 0.005 && server.log.contains("rank 0: GPU"), "{name} with {flags} differs by {mean}");
+        assert_same_bits(&server, items(&expected["tokens"]));
+        server.terminate();
+        server.join();
+    }
+}
+
+#[test]
 fn grammars_and_guesses_work_in_a_pipeline() {
     let Some(mpiexec) = mpiexec() else { return };
     let model = copy_of("chat-bf16");

@@ -1,3 +1,4 @@
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStderr, Command, Stdio};
@@ -65,6 +66,14 @@ pub fn flowrig(subcommand: &str, model: impl AsRef<Path>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_flowrig"));
     command.env_clear().env("HF_HUB_OFFLINE", "1").arg(subcommand).arg(model.as_ref()).args(["--threads", "1"]);
     command
+}
+
+/// The variables by which a GPU's driver is found. `None` if there is none, and the test is skipped.
+pub fn gpu_variables() -> Option<Vec<(OsString, OsString)>> {
+    let is_of_driver =
+        |name: &OsString| ["VK_", "LD_", "HOME", "XDG_"].iter().any(|start| name.to_string_lossy().starts_with(start));
+    (!flowrig_gpu::Adapter::for_tests().is_empty())
+        .then(|| std::env::vars_os().filter(|(name, _)| is_of_driver(name)).collect())
 }
 
 pub struct Server {

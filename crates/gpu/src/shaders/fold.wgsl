@@ -1,35 +1,50 @@
-{% include "quads" %}
+{% include "parts/quads" %}
 // One workgroup folds one split of the context into a running softmax, for up to 16 queries of one KV head.
-{% include "heads" %}
-{% include "rope" %}
-@group(0) @binding(3) var<storage> cache: array<StoredQuad>;
-@group(0) @binding(4) var<storage, read_write> partials: array<vec4f>;
+{% from "parts/arrays" import get, matrix, put, quads %}
+{% include "parts/faults" %}
+{% include "parts/heads" %}
+@group(0) @binding(1) var<storage> all_queries: array<vec2u>;
+@group(0) @binding(2) var<storage> cache: {{ quads("f16") if cooperative else "array<vec2u>" }};
+@group(0) @binding(3) var<storage, read_write> partials: array<vec4f>;
 
-const GROUP = HEADS / KV_HEADS;
-const QUERIES = 16u;
-const TILE = 64u;
+const QUERIES = {{ task_queries }}u;
+const TILE = {{ tile_positions }}u;
 // The threads of one query. Each has eight of its scores, and every eighth quad of its channels.
 const LANES = 8u;
 const THREADS = QUERIES * LANES;
 const QUERY_STRIDE = HEAD_QUADS + 2u;
 const WEIGHT_STRIDE = TILE / 4u + 2u;
+const NO_SCORE = -1e30;
 const SUM_STRIDE = max(TILE / 4u, HEAD_QUADS) + 1u;
 {% set own_quads = (head_quads + 7) // 8 %}
 
-var<workgroup> queries: array<Quad, QUERIES * QUERY_STRIDE>;
-var<workgroup> weights: array<Quad, QUERIES * WEIGHT_STRIDE>;
+var<workgroup> queries: {{ quads("f16", "QUERIES * QUERY_STRIDE") if cooperative else "array<vec2u, QUERIES * QUERY_STRIDE>" }};
+var<workgroup> weights: {{ quads("Channel", "QUERIES * WEIGHT_STRIDE") }};
 // The result of either product: the tile's scores, and then its weighted values.
-var<workgroup> sums: array<vec4f, QUERIES * SUM_STRIDE>;
+var<workgroup> sums: {{ quads("f32", "QUERIES * SUM_STRIDE") }};
 var<workgroup> lane_values: array<f32, THREADS>;
 var<private> slabs: array<u32, TILE / SLAB>;
 
-// Slabs past the end get no weight, so any valid one will do.
-fn tile_slabs(block_table: u32, start: u32, last_position: u32, kv_head: u32) -> array<u32, TILE / SLAB> {
-    return array({% for slab in range(4) %}slab_start(block_table, min(start + {{ slab }}u * SLAB, last_position), kv_head),{% endfor %});
+// Slabs that no query sees get no weight, so any valid one will do.
+fn tile_slabs(block_table: u32, start: u32, seen: vec2u, bound_head: u32) -> array<u32, TILE / SLAB> {
+    return array({% for slab in range(4) %}slab_start(block_table, clamp(start + {{ slab }}u * SLAB, seen.x, seen.y), bound_head),{% endfor %});
+}
+
+fn sum_at(at: u32) -> vec4f {
+    return {{ get("sums", "at") }};
+}
+
+fn score_at(at: u32) -> vec4f {
+    let scores = sum_at(at);
+    if arguments.score_cap == 0.0 {
+        return scores;
+    }
+    return vec4({% for lane in "xyzw" %}soft_cap(scores.{{ lane }}, LOG2_E * arguments.score_cap), {% endfor %});
 }
 
 {% if cooperative %}
-const SUBGROUPS = THREADS / SUBGROUP_SIZE;
+// Narrower subgroups are more, and the further ones are idle.
+const SUBGROUPS = THREADS / {{ cooperative.subgroup_size }}u;
 const HIGH = QUERIES / SIDE;
 
 fn in_tile(position: u32, quad: u32) -> u32 {
@@ -39,21 +54,21 @@ fn in_tile(position: u32, quad: u32) -> u32 {
 }
 
 fn score(subgroup: u32, count: u32) {
-    for (var fragment = subgroup; fragment < HIGH * TILE / SIDE; fragment += SUBGROUPS) {
+    for (var fragment = subgroup; subgroup < SUBGROUPS && fragment < HIGH * TILE / SIDE; fragment += SUBGROUPS) {
         let query = fragment % HIGH * SIDE;
         let position = fragment / HIGH * SIDE;
         {% for quad in range(0, head_quads, cooperative.side // 4) %}
-        let keys_{{ quad }} = coopLoad<Right>(&cache[in_tile(position, {{ quad }}u)], LINE);
+        let keys_{{ quad }} = coopLoad<Right>({{ matrix("cache", "in_tile(position, " ~ quad ~ "u)", "LINE") }});
         {% endfor %}
         var sum = Sums();
         {% for quad in range(0, head_quads, cooperative.side // 4) %}
         sum = coopMultiplyAdd(
-            coopLoadT<Left>(&queries[query * QUERY_STRIDE + {{ quad }}u], QUERY_STRIDE),
+            coopLoadT<Left>({{ matrix("queries", "query * QUERY_STRIDE + " ~ quad ~ "u", "QUERY_STRIDE") }}),
             keys_{{ quad }},
             sum,
         );
         {% endfor %}
-        coopStoreT(sum, &sums[query * SUM_STRIDE + position / 4u], SUM_STRIDE);
+        coopStoreT(sum, {{ matrix("sums", "query * SUM_STRIDE + position / 4u", "SUM_STRIDE") }});
     }
 }
 
@@ -65,7 +80,7 @@ fn score(thread: u32, count: u32) {
         let keys = slabs[position / SLAB];
         var sum = vec4f();
         for (var quad = 0u; quad < HEAD_QUADS; quad++) {
-            let left = queries[query * QUERY_STRIDE + quad];
+            let left = quad_from_halves(queries[query * QUERY_STRIDE + quad]);
             {% for lane in range(4) %}
             sum[{{ lane }}] = add_dot(sum[{{ lane }}], left, quad_from_halves(cache[keys + in_slab(position + {{ lane }}u, quad)]));
             {% endfor %}
@@ -79,10 +94,10 @@ fn mix(thread: u32, count: u32) {
         let query = index / HEAD_QUADS;
         var sum = vec4f();
         for (var position = 0u; position < TILE; position += 4u) {
-            let left = weights[query * WEIGHT_STRIDE + position / 4u];
+            let left = vec4f(weights[query * WEIGHT_STRIDE + position / 4u]);
             let values = slabs[position / SLAB] + SLAB * HEAD_QUADS + in_slab(position, index % HEAD_QUADS);
             {% for lane in range(4) %}
-            sum = fma(vec4(left[{{ lane }}]), quad_from_halves(cache[values + {{ lane }}u * LINE]), sum);
+            sum = fma(vec4(left[{{ lane }}]), vec4f(quad_from_halves(cache[values + {{ lane }}u * LINE])), sum);
             {% endfor %}
         }
         sums[query * SUM_STRIDE + index % HEAD_QUADS] = sum;
@@ -105,30 +120,30 @@ fn main(
     // Queries are numbered by row, and within a row by their place in the KV head's group.
     let first_query = tables[arguments.tasks + 3u * task];
     let count = tables[arguments.tasks + 3u * task + 1u];
-    let split = tables[arguments.tasks + 3u * task + 2u];
-    let last_position = position_of((first_query + count - 1u) / GROUP);
+    let first_start = tables[arguments.tasks + 3u * task + 2u];
+    let seen = vec2(first_seen_from(position_of(first_query / GROUP)), position_of((first_query + count - 1u) / GROUP));
 
     let query = thread / LANES;
     let lane = thread % LANES;
     let row = (first_query + min(query, count - 1u)) / GROUP;
-    let head = group.y * GROUP + (first_query + query) % GROUP;
+    let head = (arguments.first_kv_head + group.y) * GROUP + (first_query + query) % GROUP;
     let position = position_of(row);
     let block_table = block_table_of(row);
     for (var quad = lane; quad < HEAD_QUADS; quad += LANES) {
-        queries[query * QUERY_STRIDE + quad] = Quad(head_quad(row, head, quad) * (1.442695041 * arguments.score_scale));
+        let halves = all_queries[(row * HEADS + head) * HEAD_QUADS + quad];
+        {{ put("queries", "query * QUERY_STRIDE + quad", "quad_from_halves(halves)" if cooperative else "halves") }}
     }
 
-    const NO_SCORE = -1e30;
     var peak = NO_SCORE;
     var weight_sum = 0.0;
     {% for own in range(own_quads) %}
     var weighted_{{ own }} = vec4f();
     {% endfor %}
-    var next_slabs = tile_slabs(block_table, split * STRIPE, last_position, group.y);
-    for (var start = split * STRIPE; start <= last_position;) {
+    var next_slabs = tile_slabs(block_table, first_start, seen, group.y);
+    for (var start = first_start; start <= seen.y;) {
         let next = start + TILE + select(0u, (SPLITS - 1u) * STRIPE, (start + TILE) % STRIPE == 0u);
         slabs = next_slabs;
-        next_slabs = tile_slabs(block_table, next, last_position, group.y);
+        next_slabs = tile_slabs(block_table, next, seen, group.y);
         {% if cooperative %}
         {% set value_fragments = 16 // cooperative.side * head_quads * 4 // cooperative.side %}
         {% set turns = (value_fragments * cooperative.subgroup_size + 127) // 128 %}
@@ -136,16 +151,18 @@ fn main(
         {% for turn in range(turns) %}
         let fragment_{{ turn }} = min(unit + {{ turn }}u * SUBGROUPS, {{ value_fragments - 1 }}u);
         {% for position in range(0, 64, cooperative.side) %}
-        let values_{{ turn }}_{{ position }} = coopLoadT<Right>(&cache[SLAB * HEAD_QUADS + in_tile({{ position }}u, fragment_{{ turn }} / HIGH * SIDE / 4u)], LINE);
+        let values_{{ turn }}_{{ position }} = coopLoadT<Right>({{ matrix("cache", "SLAB * HEAD_QUADS + in_tile(" ~ position ~ "u, fragment_" ~ turn ~ " / HIGH * SIDE / 4u)", "LINE") }});
         {% endfor %}{% endfor %}{% endif %}
         workgroupBarrier();
         score(unit, count);
         workgroupBarrier();
 
-        let first = vec4(0u, 1u, 2u, 3u) + start + 8u * lane;
-        let is_seen = array(first <= vec4(position), first + 4u <= vec4(position));
-        let low = select(vec4(NO_SCORE), sums[query * SUM_STRIDE + 2u * lane], is_seen[0]);
-        let high = select(vec4(NO_SCORE), sums[query * SUM_STRIDE + 2u * lane + 1u], is_seen[1]);
+        // Positions before the window wrap round to large numbers.
+        let into_window = vec4(0u, 1u, 2u, 3u) + start + 8u * lane - first_seen_from(position);
+        let last_in_window = vec4(position - first_seen_from(position));
+        let is_seen = array(into_window <= last_in_window, into_window + 4u <= last_in_window);
+        let low = select(vec4(NO_SCORE), score_at(query * SUM_STRIDE + 2u * lane), is_seen[0]);
+        let high = select(vec4(NO_SCORE), score_at(query * SUM_STRIDE + 2u * lane + 1u), is_seen[1]);
         let larger = max(low, high);
         lane_values[thread] = max(max(larger.x, larger.y), max(larger.z, larger.w));
         workgroupBarrier();
@@ -157,23 +174,23 @@ fn main(
         let shrink = select(exp2(earlier_peak - peak), 1.0, earlier_peak == peak);
         let low_weights = Quad(select(vec4f(), exp2(low - peak), is_seen[0]));
         let high_weights = Quad(select(vec4f(), exp2(high - peak), is_seen[1]));
-        weights[query * WEIGHT_STRIDE + 2u * lane] = low_weights;
-        weights[query * WEIGHT_STRIDE + 2u * lane + 1u] = high_weights;
+        {{ put("weights", "query * WEIGHT_STRIDE + 2u * lane", "low_weights") }}
+        {{ put("weights", "query * WEIGHT_STRIDE + 2u * lane + 1u", "high_weights") }}
         let both = vec4f(low_weights) + vec4f(high_weights);
         weight_sum = fma(weight_sum, shrink, (both.x + both.y) + (both.z + both.w));
         workgroupBarrier();
         {% if cooperative %}{% for turn in range(turns) %}
-        if fragment_{{ turn }} == unit + {{ turn }}u * SUBGROUPS {
+        if unit < SUBGROUPS && fragment_{{ turn }} == unit + {{ turn }}u * SUBGROUPS {
             let first_line = fragment_{{ turn }} % HIGH * SIDE;
             var sum = Sums();
             {% for position in range(0, 64, cooperative.side) %}
             sum = coopMultiplyAdd(
-                coopLoadT<Left>(&weights[first_line * WEIGHT_STRIDE + {{ position // 4 }}u], WEIGHT_STRIDE),
+                coopLoadT<Left>({{ matrix("weights", "first_line * WEIGHT_STRIDE + " ~ (position // 4) ~ "u", "WEIGHT_STRIDE") }}),
                 values_{{ turn }}_{{ position }},
                 sum,
             );
             {% endfor %}
-            coopStoreT(sum, &sums[first_line * SUM_STRIDE + fragment_{{ turn }} / HIGH * SIDE / 4u], SUM_STRIDE);
+            coopStoreT(sum, {{ matrix("sums", "first_line * SUM_STRIDE + fragment_" ~ turn ~ " / HIGH * SIDE / 4u", "SUM_STRIDE") }});
         }
         {% endfor %}{% else %}
         mix(unit, count);
@@ -181,7 +198,7 @@ fn main(
         workgroupBarrier();
 
         {% for own in range(own_quads) %}
-        weighted_{{ own }} = fma(weighted_{{ own }}, vec4(shrink), sums[query * SUM_STRIDE + min(lane + {{ own }}u * LANES, HEAD_QUADS - 1u)]);
+        weighted_{{ own }} = fma(weighted_{{ own }}, vec4(shrink), sum_at(query * SUM_STRIDE + min(lane + {{ own }}u * LANES, HEAD_QUADS - 1u)));
         {% endfor %}
         start = next;
     }
@@ -189,7 +206,7 @@ fn main(
     lane_values[thread] = weight_sum;
     workgroupBarrier();
     if query < count {
-        let at = partial_start(row, head, split);
+        let at = partial_start(row, head, first_start / STRIPE % SPLITS);
         {% for own in range(own_quads) %}
         if lane + {{ own }}u * LANES < HEAD_QUADS {
             partials[at + lane + {{ own }}u * LANES] = weighted_{{ own }};

@@ -1,7 +1,8 @@
-// One thread joins the splits of four channels of one head, in order.
-{% include "heads" %}
+// One thread joins the splits of four channels of one head, in order. A sink is a score without a value.
+{% include "parts/heads" %}
 @group(0) @binding(1) var<storage> partials: array<vec4f>;
-@group(0) @binding(2) var<storage, read_write> output: array<f32>;
+@group(0) @binding(2) var<storage> sinks: array<f32>;
+@group(0) @binding(3) var<storage, read_write> output: array<f32>;
 
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -11,15 +12,20 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     if head >= HEADS {
         return;
     }
-    let splits = min(position_of(row) / STRIPE + 1u, SPLITS);
-    var peak = partials[partial_start(row, head, 0u) + HEAD_QUADS].x;
-    for (var split = 1u; split < splits; split++) {
-        peak = max(peak, partials[partial_start(row, head, split) + HEAD_QUADS].x);
+    let first_stripe = first_seen_from(position_of(row)) / STRIPE;
+    let end_stripe = min(position_of(row) / STRIPE + 1u, first_stripe + SPLITS);
+    var sink = -1e30;
+    if arguments.has_sinks == 1u {
+        sink = LOG2_E * sinks[head];
+    }
+    var peak = sink;
+    for (var stripe = first_stripe; stripe < end_stripe; stripe++) {
+        peak = max(peak, partials[partial_start(row, head, stripe % SPLITS) + HEAD_QUADS].x);
     }
     var weighted = vec4f();
-    var weight_sum = 0.0;
-    for (var split = 0u; split < splits; split++) {
-        let at = partial_start(row, head, split);
+    var weight_sum = exp2(sink - peak);
+    for (var stripe = first_stripe; stripe < end_stripe; stripe++) {
+        let at = partial_start(row, head, stripe % SPLITS);
         let shrink = exp2(partials[at + HEAD_QUADS].x - peak);
         weighted = fma(partials[at + quad], vec4(shrink), weighted);
         weight_sum = fma(partials[at + HEAD_QUADS].y, shrink, weight_sum);

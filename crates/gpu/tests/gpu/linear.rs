@@ -1,150 +1,146 @@
-use flowrig_gpu::{Adapter, Gpu, Linear, Tile};
-use flowrig_kernels::LinearSource;
-use flowrig_model::{Attention, Device, Projection};
-use flowrig_quant::{Activation, FloatFormat, Gate, WeightFormat, int8};
+use flowrig_gpu::{Adapter, Gpu, Tile};
+use flowrig_model::{Device, Projection};
+use flowrig_quant::{Activation, Gate};
 use rand::prelude::*;
 
-use crate::{NO_CACHE, assert_close, bits, matrix, values};
-
-const FORMATS: [WeightFormat; 2] = [WeightFormat::Float(FloatFormat::Bf16), WeightFormat::Int8];
+use crate::layers::{KINDS, Kind, Layer};
+use crate::{EPSILON, adapters_by, assert_close, bits, matrix, normalised, values};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
     rows: usize,
     inputs: usize,
     outputs: usize,
-    /// With a gate, a norm and a bias. Otherwise the result is added to the output.
-    fused: bool,
+    /// With one come a norm and a bias. Otherwise the result is added to the output.
+    activation: Activation,
     /// Of the inputs, which f16 could not hold unscaled.
     size: f32,
 }
 
-const CASES: [Case; 6] = [
-    Case { rows: 1, inputs: 1, outputs: 1, fused: false, size: 1.0 },
-    Case { rows: 7, inputs: 63, outputs: 15, fused: true, size: 1e6 },
-    Case { rows: 16, inputs: 64, outputs: 64, fused: false, size: 1e9 },
-    Case { rows: 17, inputs: 513, outputs: 33, fused: true, size: 1.0 },
-    Case { rows: 33, inputs: 1100, outputs: 17, fused: false, size: 1e-9 },
-    Case { rows: 131, inputs: 130, outputs: 129, fused: true, size: 1.0 },
+const CASES: [Case; 7] = [
+    Case { rows: 1, inputs: 1, outputs: 1, activation: Activation::None, size: 1.0 },
+    Case { rows: 7, inputs: 63, outputs: 15, activation: Activation::Gated(Gate::GeluTanh), size: 1e6 },
+    Case { rows: 16, inputs: 64, outputs: 64, activation: Activation::None, size: 1e9 },
+    Case {
+        rows: 17,
+        inputs: 513,
+        outputs: 33,
+        activation: Activation::Gated(Gate::Clamped { slope: 1.7, limit: 12.0 }),
+        size: 1.0,
+    },
+    Case { rows: 33, inputs: 1100, outputs: 17, activation: Activation::None, size: 1e-9 },
+    Case { rows: 9, inputs: 200, outputs: 5, activation: Activation::Capped(6.0), size: 1.0 },
+    Case { rows: 131, inputs: 130, outputs: 65, activation: Activation::Gated(Gate::Silu), size: 1.0 },
 ];
-
-/// The layer, and its weights as the format holds them.
-fn pack(
-    gpu: &mut Gpu,
-    weights: &[f32],
-    inputs: usize,
-    bias: Option<&[f32]>,
-    format: WeightFormat,
-) -> (Linear, Vec<f32>) {
-    let weights: Vec<f32> = weights.iter().map(|&weight| FloatFormat::Bf16.round(weight)).collect();
-    let (gated, rows) = (bias.is_some(), weights.len() / inputs);
-    let read_rows = |rows: std::ops::Range<usize>, values: &mut [f32]| {
-        values.copy_from_slice(&weights[rows.start * inputs..rows.end * inputs]);
-        Ok(())
-    };
-    let source = LinearSource {
-        inputs,
-        outputs: if gated { rows / 2 } else { rows },
-        activation: if gated { Activation::Gated(Gate::Silu) } else { Activation::None },
-        read_rows: &read_rows,
-        bias,
-    };
-    let linear = gpu.pack(&source, format).unwrap();
-    let quantized = weights.chunks(inputs).flat_map(|row| int8::Row::encode(row).decode().into_iter().take(inputs));
-    (linear, if format == WeightFormat::Int8 { quantized.collect() } else { weights.clone() })
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
-}
 
 fn check(
     gpu: &mut Gpu,
+    adapter: &Adapter,
     tiles: &[Tile],
-    case @ Case { rows, inputs, outputs, fused, size }: Case,
-    format: WeightFormat,
+    case @ Case { rows, inputs, outputs, activation, size }: Case,
+    kind: Kind,
 ) {
-    let random = &mut StdRng::seed_from_u64(1);
-    let (gains, bias) = (values(random, inputs), values(random, 2 * outputs));
-    let weights = values(random, inputs * outputs * if fused { 2 } else { 1 });
-    let (linear, weights) = pack(gpu, &weights, inputs, fused.then_some(&bias[..]), format);
-    let by = Projection { norm: fused.then(|| gpu.norm(gains.clone(), 1e-5).unwrap()), linear };
-    // One row before and one after must stay as they are.
+    let (random, fused) = (&mut StdRng::seed_from_u64(1), activation != Activation::None);
+    let (layer, gains) = (Layer::new(random, kind, [inputs, outputs], activation), values(random, inputs));
+    let linear = gpu.pack(&Layer::source(vec![&layer])).unwrap();
+    let by = Projection { norm: fused.then(|| gpu.norm(gains.clone(), EPSILON).unwrap()), linear };
+    // One row before and one after must stay as they are. The row before that has a fault, which must show.
     let sized = |values: Vec<f32>| values.into_iter().map(|value| value * size).collect::<Vec<_>>();
-    let input = sized(values(random, (rows + 2) * inputs));
-    let before = if fused { vec![f32::NAN; (rows + 2) * outputs] } else { sized(values(random, (rows + 2) * outputs)) };
+    let mut input = sized(values(random, (rows + 3) * inputs));
+    input[(rows + 2) * inputs - 1] = f32::NAN;
+    let before = sized(values(random, (rows + 3) * outputs));
 
-    let mut expected = before[outputs..][..rows * outputs].to_vec();
-    for (input, expected) in input.chunks(inputs).skip(1).zip(expected.chunks_mut(outputs)) {
-        let factor = (dot(input, input) / inputs as f32 + 1e-5).sqrt().recip();
-        let normed: Vec<f32> = input.iter().zip(&gains).map(|(value, gain)| value * factor * gain).collect();
-        let product = |input: &[f32], row: usize| dot(input, &weights[row * inputs..][..inputs]);
-        for (column, expected) in expected.iter_mut().enumerate() {
-            if fused {
-                let [gate, value] = [column, outputs + column].map(|row| product(&normed, row) + bias[row]);
-                *expected = gate / (1.0 + (-gate).exp()) * value;
-            } else {
-                *expected += product(input, column);
-            }
-        }
-    }
+    let row = |(input, before): (&[f32], &[f32])| match fused {
+        true => layer.apply(&normalised(input, &gains)),
+        false => layer.apply(input).iter().zip(before).map(|(sum, before)| sum + before).collect(),
+    };
+    let expected = Vec::from_iter(input.chunks(inputs).zip(before.chunks(outputs)).skip(1).take(rows).flat_map(row));
+    // A gate multiplies two errors.
+    let tolerance = kind.tolerance(adapter.features) * activation.rows_per_output() as f32;
 
-    let (input, mut output) = (matrix(gpu, inputs, &input), matrix(gpu, outputs, &before));
-    let attention = flowrig_spec::AttentionSpec { heads: 1, kv_heads: 1, head_size: 16, ..crate::attention::spec() };
-    gpu.cache(&[&Attention::plain(attention, 0, 0)], NO_CACHE).unwrap();
-    let mut first_bits = None;
+    let (input, mut output, mut first_bits) = (matrix(gpu, inputs, &input), matrix(gpu, outputs, &before), None);
     for &tile in tiles {
         gpu.tiles = vec![tile];
-        gpu.write(&before, &mut output, 0..rows + 2);
-        if fused {
-            gpu.project(&by, &input, &mut output, 1..rows + 1)
-        } else {
-            gpu.project_add(&by, &input, &mut output, 1..rows + 1)
+        gpu.write(&before, &mut output, 0..rows + 3);
+        (if fused { Gpu::project } else { Gpu::project_add })(gpu, &by, &input, &mut output, 1..rows + 2);
+        let (all, place) = (gpu.read(&output, 0..rows + 3).unwrap(), (case, kind, tile, adapter.features));
+        let actual = &all[outputs..][..rows * outputs];
+        assert_close(actual, &expected, tolerance, place);
+        assert!(all[(rows + 1) * outputs..][..outputs].iter().all(|value| value.is_nan()), "{place:?}");
+        for row in [0, rows + 2] {
+            assert_eq!(bits(&all[row * outputs..][..outputs]), bits(&before[row * outputs..][..outputs]));
         }
-        let actual = gpu.read(&output, 0..rows + 2).unwrap();
-        assert_close(&actual[outputs..][..rows * outputs], &expected, 3e-3, (case, format, tile));
-        for row in [0, rows + 1] {
-            assert_eq!(bits(&actual[row * outputs..][..outputs]), bits(&before[row * outputs..][..outputs]));
+        assert!(*first_bits.get_or_insert_with(|| bits(actual)) == bits(actual), "other bits with {place:?}");
+    }
+}
+
+fn check_every_tile(kinds: &[Kind]) {
+    for adapter in Adapter::for_tests() {
+        let mut gpu = Gpu::new(&adapter).unwrap();
+        for (&kind, case) in kinds.iter().flat_map(|kind| CASES.map(|case| (kind, case))) {
+            check(&mut gpu, &adapter, &Tile::all(adapter.features), case, kind);
         }
-        assert!(
-            *first_bits.get_or_insert_with(|| bits(&actual)) == bits(&actual),
-            "{tile:?} changes the bits of {case:?}"
-        );
     }
 }
 
 #[test]
 fn every_tile_gives_the_reference_product_in_the_same_bits() {
-    for adapter in Adapter::for_tests() {
+    check_every_tile(&KINDS[..3]);
+}
+
+#[test]
+fn so_it_does_with_quantized_checkpoints() {
+    check_every_tile(&KINDS[3..]);
+}
+
+#[test]
+fn weights_larger_than_a_binding_are_split() {
+    for mut adapter in adapters_by(|features| (features.f16, features.cooperative.is_some())) {
+        adapter.max_buffer_bytes = 1 << 18;
         let mut gpu = Gpu::new(&adapter).unwrap();
-        for (case, format) in CASES.into_iter().flat_map(|case| FORMATS.map(|format| (case, format))) {
-            check(&mut gpu, &Tile::all(adapter.cooperative), case, format);
+        for (kind, case) in [(Kind::F16, CASES[0]), (Kind::Calibrated, CASES[6])] {
+            check(
+                &mut gpu,
+                &adapter,
+                &Tile::all(adapter.features)[..1],
+                Case { rows: 2, inputs: 1100, outputs: 301, ..case },
+                kind,
+            );
+        }
+        // A table is in its own order.
+        for kind in KINDS.into_iter().filter(|&kind| kind != Kind::Calibrated) {
+            let layer = Layer::new(&mut StdRng::seed_from_u64(2), kind, [1100, 501], Activation::None);
+            let table = gpu.pack(&Layer::source(vec![&layer])).unwrap();
+            let (mut rows, mut chosen) = (matrix(&mut gpu, 1100, &[f32::NAN; 5500]), gpu.buffer(4, 1100).unwrap());
+            gpu.embed(&table, &[500, 0, 118, 501], 3.0, &mut rows, 1);
+            gpu.select(&rows, &[2, 3, 1, 4], &mut chosen);
+            let scaled = [0, 118, 500].into_iter().flat_map(|token| &layer.weights[token]).map(|weight| 3.0 * weight);
+            let tolerance = if matches!(kind, Kind::F16 | Kind::Int8) { 1e-6 } else { 2e-3 };
+            assert_close(
+                &gpu.read(&chosen, 0..4).unwrap(),
+                &Vec::from_iter(scaled.chain([0.0; 1100])),
+                tolerance,
+                kind,
+            );
         }
     }
 }
 
 #[test]
-fn weights_larger_than_a_binding_are_split() {
-    for mut adapter in Adapter::for_tests() {
-        adapter.max_buffer_bytes = 21_000;
-        let mut gpu = Gpu::new(&adapter).unwrap();
-        for format in FORMATS {
-            for fused in [false, true] {
-                check(
-                    &mut gpu,
-                    &Tile::all(adapter.cooperative)[..1],
-                    Case { rows: 2, inputs: 1100, outputs: 45, fused, size: 1.0 },
-                    format,
-                );
-            }
-            let (table, weights) =
-                pack(&mut gpu, &values(&mut StdRng::seed_from_u64(2), 45 * 1100), 1100, None, format);
-            let (mut rows, mut chosen) = (matrix(&mut gpu, 1100, &[f32::NAN; 4400]), gpu.buffer(3, 1100).unwrap());
-            gpu.embed(&table, &[44, 0, 18], 3.0, &mut rows, 1);
-            gpu.select(&rows, &[2, 3, 1], &mut chosen);
-            let expected = [0, 18, 44].map(|token| &weights[token * 1100..][..1100]).concat();
-            let expected: Vec<f32> = expected.into_iter().map(|weight| 3.0 * weight).collect();
-            assert_close(&gpu.read(&chosen, 0..3).unwrap(), &expected, 1e-6, format);
+fn a_normalised_row_is_added() {
+    for adapter in adapters_by(|features| features.subgroups) {
+        let (mut gpu, random) = (Gpu::new(&adapter).unwrap(), &mut StdRng::seed_from_u64(5));
+        for columns in [1, 63, 1024, 1100] {
+            let [gains, input, before] = [1, 3, 3].map(|rows| values(random, rows * columns));
+            let (norm, mut output) = (gpu.norm(gains.clone(), EPSILON).unwrap(), matrix(&mut gpu, columns, &before));
+            let buffer = matrix(&mut gpu, columns, &input);
+            gpu.add_normalised(&norm, &buffer, &mut output, 1..2);
+            let mut expected = before.clone();
+            expected[columns..]
+                .iter_mut()
+                .zip(normalised(&input[columns..][..columns], &gains))
+                .for_each(|(sum, term)| *sum += term);
+            assert_close(&gpu.read(&output, 0..3).unwrap(), &expected, 1e-5, columns);
         }
     }
 }

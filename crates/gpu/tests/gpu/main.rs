@@ -1,16 +1,14 @@
-//! Each operation against its plain reference, with and without cooperative matrices.
+//! Each kernel against its plain reference, with and without each optional feature.
 
 mod attention;
 mod draws;
+mod experts;
+mod layers;
 mod linear;
 
-use flowrig_gpu::{Adapter, Gpu, Matrix};
-use flowrig_model::{CacheSettings, Device};
-use flowrig_quant::{CacheFormat, FloatFormat};
+use flowrig_gpu::{Adapter, Features, Gpu, Matrix, Unit};
+use flowrig_model::Device;
 use rand::prelude::*;
-
-const NO_CACHE: CacheSettings =
-    CacheSettings { format: CacheFormat::Float(FloatFormat::F16), block_size: 16, max_bytes: 1 << 30, max_blocks: 1 };
 
 fn values(random: &mut StdRng, len: usize) -> Vec<f32> {
     (0..len).map(|_| random.random_range(-1.0..1.0)).collect()
@@ -26,10 +24,21 @@ fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
 }
 
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
+}
+
+const EPSILON: f32 = 1e-5;
+
+fn normalised(values: &[f32], gains: &[f32]) -> Vec<f32> {
+    let factor = (dot(values, values) / values.len() as f32 + EPSILON).sqrt().recip();
+    values.iter().zip(gains).map(|(value, gain)| value * factor * gain).collect()
+}
+
 #[track_caller]
 fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32, case: impl std::fmt::Debug) {
     assert_eq!(actual.len(), expected.len());
-    let size = (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt();
+    let size = (dot(expected, expected) / expected.len() as f32).sqrt();
     for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
         assert!(
             (actual - expected).abs() <= tolerance * (size + expected.abs()),
@@ -38,11 +47,37 @@ fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32, case: impl std
     }
 }
 
+/// For kernels that only some features change: one adapter for each value of `key`.
+fn adapters_by<K: PartialEq>(key: impl Fn(Features) -> K) -> Vec<Adapter> {
+    let mut distinct = Vec::<Adapter>::new();
+    for adapter in Adapter::for_tests() {
+        if distinct.iter().all(|other| key(other.features) != key(adapter.features)) {
+            distinct.push(adapter);
+        }
+    }
+    distinct
+}
+
 #[test]
-fn a_buffer_past_the_binding_limit_is_refused_with_a_remedy() {
-    for mut adapter in Adapter::for_tests() {
+fn what_does_not_fit_is_refused_with_a_remedy() {
+    for mut adapter in adapters_by(|_| ()) {
+        let mut spec = attention::model();
+        spec.layers[0].attention.head_size = 272;
+        let error = Gpu::new(&adapter).unwrap().prepare(&spec, 1).unwrap_err().to_string();
+        assert!(error.contains("`head_dim` is 272") && error.contains("--device cpu"), "{error}");
         adapter.max_buffer_bytes = 1000;
         let error = Gpu::new(&adapter).unwrap().buffer(4, 64).err().unwrap();
         assert!(error.to_string().contains("--max-num-batched-tokens"), "{error}");
+    }
+}
+
+#[test]
+fn each_unit_has_a_peak() {
+    for adapter in adapters_by(|_| ()) {
+        let peaks = Gpu::new(&adapter).unwrap().measure_peaks().unwrap();
+        assert_eq!(peaks.f16_matrix_operations.is_some(), adapter.features.cooperative.is_some());
+        for unit in [Unit::Memory, Unit::Floats, Unit::Integers, Unit::Matrices] {
+            assert!(peaks.rate(unit).is_normal(), "{peaks:?}");
+        }
     }
 }

@@ -6,10 +6,12 @@
 mod filter;
 mod masks;
 mod penalties;
+mod recipe;
 #[cfg(test)]
 mod tests;
 
 use flowrig_scheduler::{Draw, Logprobs, NotFinite, Query, Sampling, Token, Want};
+pub use recipe::{Edit, Recipe};
 
 /// The passes over a whole vocabulary, which a device runs on its vector units.
 pub trait VectorMath {
@@ -41,28 +43,6 @@ pub fn answer(math: &impl VectorMath, logits: &mut [f32], query: &Query, drawabl
         Want::Sample(wish) => draw(math, logits, drawable, wish, query.position)?,
     };
     Ok(Token { id, logprobs: raw.map(|raw| raw.finish(logits, id)) })
-}
-
-/// A query that a device can answer by itself: the first id at which the running sum of weights passes its share.
-pub struct PlainDraw {
-    /// Zero takes the likeliest token.
-    pub inverse_temperature: f32,
-    pub uniform: f32,
-}
-
-impl PlainDraw {
-    pub fn of(query: &Query) -> Option<Self> {
-        let Want::Sample(draw @ Draw { sampling, .. }) = &query.want else { return None };
-        let is_filtered = sampling.top_k > 0 || sampling.top_p < 1.0 || sampling.min_p > 0.0;
-        (query.logprobs.is_none() && !changes_logits(draw) && (is_greedy(sampling) || !is_filtered)).then(|| Self {
-            inverse_temperature: if is_greedy(sampling) {
-                0.0
-            } else {
-                sampling.temperature.recip().max(f32::MIN_POSITIVE)
-            },
-            uniform: uniform(sampling, query.position) as f32,
-        })
-    }
 }
 
 fn changes_logits(Draw { sampling, banned, mask, .. }: &Draw) -> bool {

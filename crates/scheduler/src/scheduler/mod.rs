@@ -1,5 +1,6 @@
 //! The policy: each step spends a token budget on the gaps between what is known and what is computed, in rank order.
 
+mod ahead;
 mod guesses;
 mod steady;
 mod transfers;
@@ -299,7 +300,7 @@ impl Scheduler {
                     }
                 }
                 Ok(token) => {
-                    let finish = sequence.push(token.id);
+                    let finish = sequence.take_drawn(token.id, &mut self.pool);
                     self.report(id, Event::Sampled(token, finish));
                 }
             }

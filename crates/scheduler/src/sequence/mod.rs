@@ -1,5 +1,6 @@
 //! One request's progress: how many of its tokens are known, and how many computed.
 
+mod ahead;
 mod transfer;
 
 use std::collections::VecDeque;
@@ -189,11 +190,16 @@ impl Sequence {
     }
 
     fn count_as_computed(&mut self, end: usize, pool: &mut BlockPool) {
+        self.name_blocks(self.computed..end.min(self.tokens.len() - usize::from(self.is_awaiting())), pool);
+        (self.computed, self.next_query) = (end, self.next_query.max(end + 1));
+    }
+
+    /// Those that these positions complete.
+    fn name_blocks(&mut self, positions: Range<usize>, pool: &mut BlockPool) {
         let block_size = self.hashes.block_size;
-        for block in (self.computed / block_size..end / block_size).filter(|_| self.shares_blocks) {
+        for block in (positions.start / block_size..positions.end / block_size).filter(|_| self.shares_blocks) {
             self.tables.name(block, self.hashes.of(&self.tokens, block), pool);
         }
-        (self.computed, self.next_query) = (end, self.next_query.max(end + 1));
     }
 
     fn span(&self, positions: Range<usize>, queries: Vec<Query>) -> Span {

@@ -34,7 +34,10 @@ impl Record {
     }
 
     fn seen_by(&self, span: &Span) -> Vec<u32> {
-        [&self.context(), span.guesses().unwrap_or_default()].concat()
+        // A request that was cancelled is not told the token that its last row awaited.
+        let mut seen = self.context();
+        seen.extend(span.tokens.get(seen.len().saturating_sub(span.start)..).unwrap_or_default());
+        seen
     }
 
     /// The output and the finish of this request on a machine of its own.
@@ -89,6 +92,7 @@ pub fn capacity(blocks: usize, block_size: usize, max_step_tokens: usize) -> Cap
         vocab_size: 2,
         max_step_tokens,
         steps_in_flight: 1,
+        runs_ahead: false,
     }
 }
 
@@ -168,11 +172,20 @@ impl Harness {
 
     /// Submits steps while there is room, then completes one. Returns false if there was nothing to do.
     pub fn turn(&mut self) -> bool {
-        while self.in_flight.len() < self.capacity.steps_in_flight {
-            let step = self.scheduler.schedule(&self.times);
+        loop {
+            let step = match self.in_flight.back() {
+                _ if self.in_flight.len() < self.capacity.steps_in_flight => self.scheduler.schedule(&self.times),
+                Some(last) if self.capacity.runs_ahead && self.in_flight.len() == 1 && !last.is_guided => {
+                    self.scheduler.schedule_ahead(&self.times)
+                }
+                _ => None,
+            };
             self.check();
             let Some(mut step) = step else { break };
-            self.add_guesses(&mut step);
+            step.is_guided = !self.capacity.runs_ahead || step.drawing().any(|id| self.late == Some(id));
+            if !self.capacity.runs_ahead {
+                self.add_guesses(&mut step);
+            }
             assert!(step.token_count() <= self.capacity.max_step_tokens);
             self.steps.push(step.clone());
             self.in_flight.push_back(step);
@@ -182,8 +195,14 @@ impl Harness {
         if self.has_target {
             self.times.observe(step.work(), time_of(step.work()));
         }
-        if let Some(id) = self.late.take_if(|late| step.drawing().any(|id| id == *late)) {
+        if let Some(id) = self.late.take_if(|late| step.is_guided && step.drawing().any(|id| id == *late)) {
             self.scheduler.retract(id, &mut outcome);
+        }
+        for span in self.in_flight.iter_mut().flat_map(|step| &mut step.spans) {
+            if let Some(awaited) = span.tokens.last_mut().filter(|token| **token == AWAITED) {
+                let drawn = outcome.picks.iter().rfind(|pick| pick.request == span.request).unwrap();
+                *awaited = drawn.token.as_ref().unwrap().id;
+            }
         }
         self.scheduler.apply(outcome);
         self.check();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use flowrig_scheduler::{Capacity, Claim, Finish, Load, Pause, Request, RequestId, Transfer};
+use flowrig_scheduler::{AWAITED, Capacity, Claim, Finish, Load, Pause, Request, RequestId, Transfer};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -32,6 +32,7 @@ fn random_request(rng: &mut StdRng) -> Request {
     }
 }
 
+/// The last third of the seeds plan their steps ahead.
 fn random_run(seed: u64) -> Harness {
     let mut rng = StdRng::seed_from_u64(seed);
     let tables = rng.random_range(1..4);
@@ -41,6 +42,7 @@ fn random_run(seed: u64) -> Harness {
         steps_in_flight: rng.random_range(1..5),
         ..capacity(rng.random_range(3 * tables..14 * tables), rng.random_range(1..5), max_step_tokens)
     };
+    let pool = if seed >= 1000 { Capacity { steps_in_flight: 1, runs_ahead: true, ..pool } } else { pool };
     let target = rng.random_bool(0.3).then(|| Duration::from_millis(rng.random_range(1..12)));
     let mut harness = Harness::with_target(pool.clone(), rng.random_range(1..7), target);
     let mut added = 0u64;
@@ -71,9 +73,10 @@ fn random_run(seed: u64) -> Harness {
 #[test]
 fn every_request_gets_the_output_that_it_would_get_alone() {
     let (mut preemptions, mut cached_tokens, mut cancelled, mut accepted, mut rejected) = (0, 0, 0, 0, 0);
-    let (mut imported, mut exported) = (0, 0);
-    for seed in 0..1000 {
+    let (mut imported, mut exported, mut awaited) = (0, 0, 0);
+    for seed in 0..1500 {
         let harness = random_run(seed);
+        awaited += harness.steps.iter().flat_map(|step| &step.spans).filter(|span| span.tokens == [AWAITED]).count();
         imported += harness.steps.iter().map(|step| step.imports.len()).sum::<usize>();
         let Load { preemptions: more, guesses, .. } = harness.scheduler.load();
         preemptions += more;
@@ -101,6 +104,7 @@ fn every_request_gets_the_output_that_it_would_get_alone() {
     }
     assert!(preemptions > 100 && cached_tokens > 1000 && cancelled > 100, "the runs must reach the hard cases");
     assert!(accepted > 1000 && rejected > 1000 && imported > 1000 && exported > 1000, "{imported}, {exported}");
+    assert!(awaited > 1000, "{awaited}");
 }
 
 #[test]

@@ -50,7 +50,7 @@ impl<'a> Calibrator<'a> {
     /// Finds now what would otherwise waste the runs.
     pub fn new(options: &'a BenchOptions, path: &'a Path, served_name: &str) -> Result<Self> {
         let (catalog, is_local) = (&options.calibration, options.url.is_none());
-        let is_this_cpu = is_local && matches!(options.model.device, DeviceKind::Cpu);
+        let is_this_cpu = is_local && !matches!(options.model.device, DeviceKind::Gpu(_));
         let name = catalog.gpu.as_deref().or(is_this_cpu.then_some(THIS_MACHINE));
         let name = name.context("--gpu must name the device that the server runs on")?;
         let engine = catalog.engine.or(is_local.then_some(Engine::Flowrig));

@@ -65,8 +65,14 @@ pub fn mean_peaks(all: &[Peaks]) -> Peaks {
     }
 }
 
-/// Adds the share of the limit, and each operation's time, the greatest loss first.
-pub fn add_limit(figures: &mut Value, run: &Run, records: &[Record], limit: &Limit) {
+pub fn add_limit(figures: &mut Value, run: &Run, limit: &Limit) {
+    figures["bound_by"] = limit.bound_by.into();
+    figures["limit_seconds"] = limit.total().into();
+    figures["share_of_limit"] = (limit.total() / (run.end - run.start).as_secs_f64()).into();
+}
+
+/// Adds each operation's time, the greatest loss first.
+pub fn add_operations(figures: &mut Value, run: &Run, records: &[Record], limit: &Limit) {
     let (seconds, mut spent) = ((run.end - run.start).as_secs_f64(), own_seconds(records));
     let loop_seconds = spent.remove(&Operation::Step).unwrap_or_default();
     *spent.entry(Operation::Scheduling).or_default() += loop_seconds;
@@ -74,9 +80,6 @@ pub fn add_limit(figures: &mut Value, run: &Run, records: &[Record], limit: &Lim
     let mut rows = Vec::from_iter(spent.iter().map(|(operation, &time)| (operation.name(), time, least(operation))));
     rows.push((IDLE, (seconds - spent.values().sum::<f64>()).max(0.0), 0.0));
     rows.sort_by(|a, b| (b.1 - b.2).total_cmp(&(a.1 - a.2)));
-    figures["bound_by"] = limit.bound_by.into();
-    figures["limit_seconds"] = limit.total().into();
-    figures["share_of_limit"] = (limit.total() / seconds).into();
     let row = |(name, time, least)| json!({"name": name, "seconds": time, "limit_seconds": least});
     figures["operations"] = rows.into_iter().map(row).collect();
 }

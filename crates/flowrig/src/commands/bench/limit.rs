@@ -62,7 +62,7 @@ impl Costs {
 
     /// The longer of the time for the arithmetic, with a shared prefix counted once, and that for reading the weights
     /// once for each round of the clients.
-    pub fn limit(&self, workload: &Workload, peaks: &Peaks) -> Limit {
+    pub fn limit(&self, workload: &Workload, read_bytes: f64, rate: impl Fn(WeightFormat) -> f64) -> Limit {
         let shared = workload.shared_prefix;
         let own = workload.lengths().map(|(prompt, output)| shared..prompt + output);
         let spans = Vec::from_iter(own.chain(std::iter::once(0..shared)));
@@ -73,16 +73,15 @@ impl Costs {
         let mut memory = Limit { bound_by: "memory", seconds: BTreeMap::new() };
         for &Product { operation, weights, bytes, format } in &self.products {
             let rows = if operation == Operation::Logits { outputs } else { tokens };
-            *arithmetic.seconds.entry(operation).or_default() += 2.0 * weights * rows / rate(peaks, format);
-            *memory.seconds.entry(operation).or_default() +=
-                bytes * outputs / workload.clients as f64 / peaks.read_bytes;
+            *arithmetic.seconds.entry(operation).or_default() += 2.0 * weights * rows / rate(format);
+            *memory.seconds.entry(operation).or_default() += bytes * outputs / workload.clients as f64 / read_bytes;
         }
         let operations = |layer: &AttentionSpec| {
             let pairs = spans.iter().map(|span| pairs_before(span.end, layer) - pairs_before(span.start, layer));
             4.0 * layer.query_size() as f64 * pairs.sum::<f64>()
         };
         let format = if let CacheFormat::Float(format) = self.cache { format } else { FloatFormat::Bf16 };
-        let attention = self.attention.iter().map(operations).sum::<f64>() / rate(peaks, WeightFormat::Float(format));
+        let attention = self.attention.iter().map(operations).sum::<f64>() / rate(WeightFormat::Float(format));
         arithmetic.seconds.insert(Operation::Attention, attention);
         if memory.total() > arithmetic.total() { memory } else { arithmetic }
     }

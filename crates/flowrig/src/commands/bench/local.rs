@@ -12,8 +12,9 @@ use flowrig_server::upstream::Upstream;
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 
+use super::gpu::MeasuredGpu;
 use super::limit::Costs;
-use crate::cli::ModelOptions;
+use crate::cli::BenchOptions;
 use crate::load::{Hardware, Part, SmallFiles, choose_hardware};
 
 /// Far more than the caches that a thread can use.
@@ -36,20 +37,26 @@ impl Machine {
     }
 }
 
-/// There is no machine to measure if the model runs on a GPU.
-pub fn serve(options: &ModelOptions, runtime: &Runtime) -> Result<(Upstream, Option<Machine>)> {
-    let (hardware, files) = (choose_hardware(options, None)?, SmallFiles::read(options)?);
-    let machine = match &hardware {
+/// With the CPU that it runs on, or else the GPU.
+pub fn serve(bench: &BenchOptions, runtime: &Runtime) -> Result<(Upstream, Option<Machine>, Option<MeasuredGpu>)> {
+    let options = &bench.model;
+    let (mut hardware, files) = (choose_hardware(options, None)?, SmallFiles::read(options)?);
+    // A catalog's entry must be of the device that the flags name.
+    if bench.calibration.catalog.is_none() {
+        hardware = files.prefer_gpu(hardware, options)?;
+    }
+    let costs = {
+        let tensors = files.folder.tensors()?;
+        let weights = Weights::find(&files.spec, &tensors)?;
+        let (format, cache) = hardware.formats(options, &Part::served(options, &weights, &files.model));
+        Costs::new(&weights, format, cache)
+    };
+    let (machine, gpu) = match &hardware {
         Hardware::Cpu(cores) => {
-            let (isa, threads) = (cores.isa, cores.threads);
-            let tensors = files.folder.tensors()?;
-            let weights = Weights::find(&files.spec, &tensors)?;
-            let (format, cache) = hardware.formats(options, &Part::served(options, &weights, &files.model));
-            let costs = Costs::new(&weights, format, cache);
-            let memory_bytes = machine::available_memory();
-            Some(Machine { cpu: Cpu::new(isa, threads)?, kernels: isa.name(), threads, memory_bytes, costs })
+            let (isa, threads, memory_bytes) = (cores.isa, cores.threads, machine::available_memory());
+            (Some(Machine { cpu: Cpu::new(isa, threads)?, kernels: isa.name(), threads, memory_bytes, costs }), None)
         }
-        Hardware::Gpu(_) => None,
+        Hardware::Gpu(card) => (None, Some(MeasuredGpu::new(&card.adapter, costs)?)),
     };
     let service = files.start(&hardware, options, None, ServiceOptions::default())?;
     let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?;
@@ -57,5 +64,5 @@ pub fn serve(options: &ModelOptions, runtime: &Runtime) -> Result<(Upstream, Opt
     let (url, key) = (format!("http://{}", listener.local_addr()?), format!("{:x}", rand::random::<u128>()));
     let http = http::Options { keys: Keys::new(std::slice::from_ref(&key)), cors: None, drain_timeout: Duration::ZERO };
     runtime.spawn(http::serve(listener, service, None, http, futures_util::stream::pending()));
-    Ok((runtime.block_on(Upstream::connect(&url, Some(&key), None)).map_err(anyhow::Error::msg)?, machine))
+    Ok((runtime.block_on(Upstream::connect(&url, Some(&key), None)).map_err(anyhow::Error::msg)?, machine, gpu))
 }

@@ -3,6 +3,7 @@
 mod calibration;
 mod drive;
 mod figures;
+mod gpu;
 mod limit;
 mod local;
 mod tables;
@@ -16,6 +17,7 @@ use anyhow::{Context, Error, Result, ensure};
 use calibration::Calibrator;
 use flowrig_cpu::Peaks;
 use flowrig_server::upstream::Upstream;
+use gpu::MeasuredGpu;
 use local::Machine;
 use rand::prelude::*;
 use serde_json::{Value, json};
@@ -31,6 +33,7 @@ struct Bench<'a, 'b> {
     runtime: &'b Runtime,
     server: Upstream,
     machine: Option<Machine>,
+    gpu: Option<MeasuredGpu>,
     /// Measured before the first workload and after each, since a machine's speed may drift.
     peaks: Vec<Peaks>,
     ids: Range<u32>,
@@ -64,12 +67,12 @@ fn in_catalog(options: &BenchOptions) -> String {
 impl<'a, 'b> Bench<'a, 'b> {
     fn start(options: &'a BenchOptions, runtime: &'b Runtime) -> Result<Self> {
         let model = &options.model;
-        let (server, machine) = match &options.url {
+        let (server, machine, gpu) = match &options.url {
             Some(url) => {
                 let connecting = Upstream::connect(url, options.api_key.as_deref(), model.given_name());
-                (runtime.block_on(connecting).map_err(Error::msg)?, None)
+                (runtime.block_on(connecting).map_err(Error::msg)?, None, None)
             }
-            None => local::serve(model, runtime)?,
+            None => local::serve(options, runtime)?,
         };
         if model.speculative_config.is_some() {
             warn!(
@@ -82,7 +85,7 @@ impl<'a, 'b> Bench<'a, 'b> {
         let ids = runtime.block_on(drive::warm_up(&server)).map_err(Error::msg)?;
         // New ids for each run, since a server would find repeated prompts in its cache.
         let random = StdRng::seed_from_u64(model.seed().unwrap_or_else(rand::random));
-        Ok(Self { options, runtime, server, machine, peaks: Vec::new(), ids, random, calibrator })
+        Ok(Self { options, runtime, server, machine, gpu, peaks: Vec::new(), ids, random, calibrator })
     }
 
     fn run(&mut self, mut timeline: Option<&mut Timeline>) -> Result<Value> {
@@ -116,7 +119,9 @@ impl<'a, 'b> Bench<'a, 'b> {
     }
 
     fn machine_figures(&self) -> Option<Value> {
-        let Machine { kernels, threads, .. } = self.machine.as_ref()?;
+        let Some(Machine { kernels, threads, .. }) = &self.machine else {
+            return self.gpu.as_ref().map(MeasuredGpu::figures);
+        };
         let mut figures = figures::of_peaks(&figures::mean_peaks(&self.peaks));
         (figures["kernels"], figures["threads"]) = (json!(kernels), json!(threads));
         Some(figures)
@@ -127,8 +132,11 @@ impl<'a, 'b> Bench<'a, 'b> {
             info!("running {}", workload.name);
         }
         flowrig_profile::start();
-        let calls = workload.calls(self.ids.clone(), &mut self.random);
-        let run = self.runtime.block_on(drive::run(&self.server, calls, workload.clients)).map_err(Error::msg)?;
+        let mut drive = || {
+            let calls = workload.calls(self.ids.clone(), &mut self.random);
+            self.runtime.block_on(drive::run(&self.server, calls, workload.clients)).map_err(Error::msg)
+        };
+        let run = drive()?;
         let records = flowrig_profile::stop();
         if run.replies.iter().any(|reply| reply.output_tokens != reply.asked_tokens) {
             warn!("{}: replies have other lengths than were asked for, so the server did other work", workload.name);
@@ -137,8 +145,14 @@ impl<'a, 'b> Bench<'a, 'b> {
         self.calibrator.iter_mut().for_each(|calibrator| calibrator.add(workload, &figures));
         if let Some(machine) = &mut self.machine {
             self.peaks.push(machine.measure()?);
-            let limit = machine.costs.limit(workload, &figures::mean_peaks(&self.peaks[self.peaks.len() - 2..]));
-            figures::add_limit(&mut figures, &run, &records, &limit);
+            let peaks = figures::mean_peaks(&self.peaks[self.peaks.len() - 2..]);
+            let limit = machine.costs.limit(workload, peaks.read_bytes, |format| limit::rate(&peaks, format));
+            figures::add_limit(&mut figures, &run, &limit);
+            figures::add_operations(&mut figures, &run, &records, &limit);
+        }
+        if let Some(gpu) = &self.gpu {
+            figures::add_limit(&mut figures, &run, &gpu.limit(workload));
+            figures["kernels"] = gpu.time_kernels(drive)?;
         }
         timeline.map(|timeline| timeline.add(workload.name, &run, &records)).transpose().context("--trace-out")?;
         Ok(figures)

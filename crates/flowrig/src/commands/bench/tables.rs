@@ -10,12 +10,15 @@ use super::figures::PERCENTILES;
 const LEAST_SHOWN: f64 = 0.002;
 
 pub fn machine(out: &mut impl Write, machine: &Value) -> Result<()> {
-    let rates =
-        ["int8", "bf16", "f32"].map(|name| Some(format!("{:.0} {name}", machine[format!("{name}_gops")].as_f64()?)));
+    let rates = ["int8", "f16", "bf16", "f32"]
+        .map(|name| Some(format!("{:.0} {name}", machine[format!("{name}_gops")].as_f64()?)));
+    let subject = match ["name", "api", "driver"].map(|key| machine["gpu"][key].as_str()) {
+        [Some(name), Some(api), Some(driver)] => format!("{name}, through {api} and {driver}"),
+        _ => format!("This machine, with {} threads", machine["threads"]),
+    };
     writeln!(
         out,
-        "This machine, with {} threads: GOP/s of {}; {:.1} GB/s from memory",
-        machine["threads"],
+        "{subject}: GOP/s of {}; {:.1} GB/s from memory",
         Vec::from_iter(rates.into_iter().flatten()).join(", "),
         number(machine, "read_gb_s")
     )
@@ -39,6 +42,7 @@ pub fn workload(out: &mut impl Write, figures: &Value) -> Result<()> {
             |(name, _)| figures[format!("{name}_{key}_ms")].as_f64().map_or("-".into(), |time| format!("{time:.1}"));
         row(out, &format!("  {label}"), PERCENTILES.map(cell))?;
     }
+    figures["kernels"].as_array().map_or(Ok(()), |all| kernels(out, all))?;
     let Some(operations) = figures["operations"].as_array() else { return Ok(()) };
     row(out, "Share of the time", ["spent", "at limit", "lost"].map(String::from))?;
     for operation in operations {
@@ -47,6 +51,25 @@ pub fn workload(out: &mut impl Write, figures: &Value) -> Result<()> {
             let label = format!("  {}", operation["name"].as_str().unwrap_or_default());
             row(out, &label, [spent, least, spent - least].map(|share| format!("{:.1}%", 100.0 * share)))?;
         }
+    }
+    Ok(())
+}
+
+fn kernels(out: &mut impl Write, all: &[Value]) -> Result<()> {
+    if all.is_empty() {
+        return writeln!(out, "  This GPU has no clock to time its kernels with");
+    }
+    let mut line = |label: &str, cells: [String; 5]| {
+        writeln!(out, "  {label:<46}{}", cells.map(|cell| format!("{cell:>10}")).concat())
+    };
+    line("Kernels, in a second run", ["of time", "of limit", "us a call", "GB/s", "GOP/s"].map(String::from))?;
+    let total: f64 = all.iter().map(|kernel| number(kernel, "seconds")).sum();
+    for kernel in all.iter().filter(|kernel| number(kernel, "seconds") >= LEAST_SHOWN * total) {
+        let [seconds, calls, share, gb_s, gops] =
+            ["seconds", "calls", "share_of_limit", "gb_s", "gops"].map(|key| number(kernel, key));
+        let [of_time, of_limit] = [seconds / total, share].map(|share| format!("{:.1}%", 100.0 * share));
+        let [micros, gb_s, gops] = [1e6 * seconds / calls, gb_s, gops].map(|figure| format!("{figure:.1}"));
+        line(&format!("  {}", kernel["name"].as_str().unwrap_or_default()), [of_time, of_limit, micros, gb_s, gops])?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use tracing::info;
 
 use super::read_prose;
 use crate::cli::PerplexityOptions;
-use crate::load::{SmallFiles, choose_hardware};
+use crate::load::open;
 
 /// The models take turns after this many tokens, which bounds the logits in memory.
 const TURN_TOKENS: usize = 64;
@@ -25,7 +25,7 @@ pub fn run(options: &PerplexityOptions) -> Result<()> {
     // All that can be refused is refused before any weights are read.
     let (mut sources, mut chunks) = (Vec::new(), Vec::new());
     for model in [&options.model].into_iter().chain(&reference) {
-        let (name, hardware, files) = (model.name(), choose_hardware(model, None)?, SmallFiles::read(model)?);
+        let (name, (hardware, files)) = (model.name(), open(model, None)?);
         let limit = files.model.limits.max_model_len;
         ensure!(len <= limit, "--chunk-tokens is {len}, but {name} has a context of {limit}; use at most that");
         let own = cut(&text, &files.model.tokenizer, options)?;

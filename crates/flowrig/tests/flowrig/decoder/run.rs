@@ -1,6 +1,8 @@
+use std::sync::Arc;
+
 use flowrig_checkpoint::Folder;
 use flowrig_cpu::{Cpu, Isa};
-use flowrig_gpu::{Adapter, Gpu};
+use flowrig_gpu::{Adapter, Counts, Gpu};
 use flowrig_model::{CacheSettings, Decoder, Settings, Weights, read_spec};
 use flowrig_quant::{CacheFormat, WeightFormat};
 use flowrig_scheduler::{Capacity, Config, Event, Executor, Masks, Request, RequestId, Scheduler, StepTimes, Token};
@@ -80,11 +82,14 @@ pub struct Schedule {
 pub const ALONE: Schedule = Schedule { threads: 1, step_tokens: 512, block_size: 16, tight_for: None, max_running: 1 };
 
 pub struct Run {
-    decoder: Box<dyn Executor>,
+    pub decoder: Box<dyn Executor>,
     pub scheduler: Scheduler,
     /// The scored and then the sampled tokens of each request.
     pub tokens: Vec<Vec<Token>>,
     pub cached_tokens: usize,
+    /// Of a GPU: what it has done, and a way to end it.
+    pub counts: Arc<Counts>,
+    pub plug: Option<Box<dyn FnOnce()>>,
 }
 
 impl Run {
@@ -104,11 +109,16 @@ impl Run {
             max_step_tokens: schedule.step_tokens,
             tokenizer_len: TOKENIZER_LEN,
         };
+        let (mut counts, mut plug) = Default::default();
         let decoder: Box<dyn Executor> = match arithmetic.hardware {
             Hardware::Cpu(isa) => {
                 Box::new(Decoder::load(Cpu::new(*isa, schedule.threads).unwrap(), &weights, settings).unwrap())
             }
-            Hardware::Gpu(adapter) => Box::new(Decoder::load(Gpu::new(adapter).unwrap(), &weights, settings).unwrap()),
+            Hardware::Gpu(adapter) => {
+                let gpu = Gpu::new(adapter).unwrap();
+                (counts, plug) = (gpu.counts(), Some(Box::new(gpu.plug()) as _));
+                Box::new(Decoder::load(gpu, &weights, settings).unwrap())
+            }
         };
         let config = Config {
             max_model_len: spec.max_positions,
@@ -121,7 +131,14 @@ impl Run {
             let holds = |&blocks: &usize| Capacity { blocks, ..capacity.clone() }.max_tokens() >= len;
             capacity.blocks = (1..=capacity.blocks).find(holds).unwrap();
         }
-        Self { scheduler: Scheduler::new(config, capacity), decoder, tokens: Vec::new(), cached_tokens: 0 }
+        Self {
+            scheduler: Scheduler::new(config, capacity),
+            decoder,
+            tokens: Vec::new(),
+            cached_tokens: 0,
+            counts,
+            plug,
+        }
     }
 
     pub fn add(&mut self, request: Request) {
@@ -147,6 +164,28 @@ impl Run {
             }
         }
         self.decoder.submit(step).unwrap();
+        self.finish_step();
+        true
+    }
+
+    /// Plans each step while the one before it runs, as far as it can. Returns how many were planned so.
+    pub fn run_ahead(&mut self, mut after_step: impl FnMut(&mut Self)) -> usize {
+        let (times, mut ahead) = (StepTimes::default(), 0);
+        while let Some(first) = self.scheduler.schedule(&times) {
+            self.decoder.submit(first).unwrap();
+            let mut is_in_flight = true;
+            while is_in_flight {
+                is_in_flight =
+                    self.scheduler.schedule_ahead(&times).map(|next| self.decoder.submit(next).unwrap()).is_some();
+                ahead += usize::from(is_in_flight);
+                self.finish_step();
+                after_step(self);
+            }
+        }
+        ahead
+    }
+
+    fn finish_step(&mut self) {
         self.scheduler.apply(self.decoder.wait(Masks::new()).unwrap());
         self.scheduler.audit().unwrap();
         for (id, event) in self.scheduler.take_events() {
@@ -156,7 +195,6 @@ impl Run {
                 Event::Finished(_) | Event::Importing { .. } | Event::Exported(_) => {}
             }
         }
-        true
     }
 
     pub fn complete(&mut self, request: Request) -> Vec<Token> {

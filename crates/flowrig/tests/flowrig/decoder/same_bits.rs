@@ -151,7 +151,35 @@ fn in_every_family_with_an_integer_cache() {
 /// Fewer rounds, since a software adapter is slow.
 #[test]
 fn on_a_gpu() {
-    check(&Hardware::gpus(), 3..5, None, None, &MODELS[1..2]);
+    let gpus = Hardware::gpus();
+    check(&gpus[..gpus.len().min(1)], 3..5, None, None, &MODELS[1..2]);
+}
+
+/// A window, sinks and experts, with the products that stream.
+#[test]
+fn on_a_gpu_without_matrices() {
+    let mut gpus = Hardware::gpus();
+    gpus.retain(|gpu| matches!(gpu, Hardware::Gpu(adapter) if adapter.features.cooperative.is_none()));
+    check(&gpus[..gpus.len().min(1)], 3..4, Some(WeightFormat::Int4), None, &["families/transformers-5/gpt_oss"]);
+}
+
+#[test]
+fn on_a_gpu_that_runs_ahead() {
+    let Some(hardware) = &Hardware::gpus().into_iter().next() else { return };
+    let arithmetic = Arithmetic { model: MODELS[1], hardware, weights: None, cache: None };
+    // Some end at a stop token, when their next row is already under way.
+    let mut requests = requests(&mut StdRng::seed_from_u64(9), MODELS[1]);
+    requests.retain(|request| !request.sampling.has_penalties());
+    requests.iter_mut().step_by(2).for_each(|request| request.stop_tokens = (0..20).collect());
+    let (mut lonely, mut run) = (
+        Run::new(arithmetic, ALONE),
+        Run::new(arithmetic, Schedule { step_tokens: 33, tight_for: Some(MAX_LEN), max_running: 4, ..ALONE }),
+    );
+    requests.iter().for_each(|request| run.add(request.clone()));
+    assert!(run.run_ahead(|_| ()) > 50 && run.scheduler.load().preemptions > 0);
+    for (request, tokens) in requests.into_iter().zip(&run.tokens) {
+        assert!(bits(tokens) == bits(&lonely.complete(request)));
+    }
 }
 
 #[test]

@@ -1,12 +1,10 @@
 //! Against float32 Transformers.
 
-use flowrig_gpu::Gpu;
-use flowrig_model::Device;
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::Request;
 use serde_json::from_value;
 
-use super::run::{ALONE, Arithmetic, Hardware, MODELS, Run, families, folder, gguf_files, quantized_checkpoints, spec};
+use super::run::{ALONE, Arithmetic, Hardware, MODELS, Run, families, folder, gguf_files, quantized_checkpoints};
 
 const FLOAT32: Option<WeightFormat> = Some(WeightFormat::Float(FloatFormat::F32));
 
@@ -104,17 +102,24 @@ fn a_gpu_stays_close() {
     check(&Hardware::gpus(), &MODELS, Some(WeightFormat::Int8), None, |_| 0.09);
 }
 
-#[test]
-fn a_gpu_runs_a_family_correctly_or_refuses_it() {
-    for hardware in Hardware::gpus() {
-        let Hardware::Gpu(adapter) = &hardware else { unreachable!() };
-        let gpu = Gpu::new(adapter).unwrap();
-        let mut supported = families(4);
-        supported.retain(|model| gpu.check(&spec(model)).is_ok());
-        let refusal = gpu.check(&spec("families/transformers-4/mistral")).unwrap_err().to_string();
-        assert!(refusal.contains("--max-model-len 20"), "{refusal}");
-        assert!(gpu.check(&spec("families/transformers-4/mistral").up_to(20)).is_ok());
-        assert_eq!(supported.len(), 3, "{supported:?}");
-        check(&[hardware], &supported, None, None, |_| 0.005);
+/// The models take the sets of features in turn, since the kernels' own tests cover each on all.
+fn check_on_gpus(models: &[String], weights: Option<WeightFormat>, tolerance: impl Fn(&str) -> f32) {
+    for (model, hardware) in models.iter().zip(Hardware::gpus().into_iter().cycle()) {
+        check(&[hardware], &[model], weights, None, &tolerance);
     }
+}
+
+#[test]
+fn every_family_agrees_on_a_gpu() {
+    check_on_gpus(&all_families(), None, |_| 0.005);
+}
+
+#[test]
+fn every_family_stays_close_on_a_gpu_in_int8() {
+    check_on_gpus(&families(4), Some(WeightFormat::Int8), |_| 0.12);
+}
+
+#[test]
+fn a_quantized_checkpoint_agrees_on_a_gpu() {
+    check_on_gpus(&quantized_checkpoints(), None, |model| if model.ends_with("fp8") { 0.12 } else { 0.06 });
 }

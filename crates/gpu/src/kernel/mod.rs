@@ -1,0 +1,150 @@
+//! The kernels, as WGSL templates. Templates unroll what must stay in registers, whatever the driver's compiler does.
+
+use flowrig_model::FIRST_ANSWER;
+use minijinja::value::{Serde, merge_maps};
+use minijinja::{Environment, UndefinedBehavior, Value, context};
+
+use crate::attention::{HEAD_LANES, HEAD_THREADS, Heads, SPLITS, STRIPE, TASK_QUERIES, TILE_POSITIONS};
+use crate::cache::SLAB;
+use crate::experts::{FIRST_LIST, FIRST_TASK, MAX_EXPERTS};
+use crate::format::{Format, VECTOR_BYTES};
+use crate::matrix::{MAX_WORKGROUPS, padded};
+use crate::{Features, Tile, Unit, peaks};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kernel {
+    Select,
+    Embed(Format),
+    Encode { integers: bool, has_norm: bool, is_rotated: bool, is_reordered: bool },
+    Product { format: Format, tile: Tile, is_routed: bool },
+    Normalise,
+    Pick,
+    Combine,
+    Prepare(Heads),
+    Fold(Heads),
+    Merge(Heads),
+    Edit,
+    Draw,
+    Score,
+    Peak(Unit),
+}
+
+/// A float among a kernel's arguments.
+pub(crate) fn word(value: f32) -> usize {
+    value.to_bits() as usize
+}
+
+macro_rules! templates {
+    ($($name:literal),*) => { &[$(($name, include_str!(concat!("../shaders/", $name, ".wgsl")))),*] };
+}
+
+#[rustfmt::skip]
+const TEMPLATES: &[(&str, &str)] = templates!(
+    "combine", "draw", "edit", "embed", "encode", "fold", "merge", "normalise", "peak", "pick", "prepare", "product",
+    "score", "select", "stream", "parts/arrays", "parts/faults", "parts/float_tiles", "parts/heads",
+    "parts/integer_tiles", "parts/products", "parts/quads", "parts/ranking", "parts/reduce", "parts/rotation",
+    "parts/routes", "parts/scan", "parts/weights"
+);
+
+impl Kernel {
+    /// Its template, how many buffers it reads, and how many after those it writes.
+    fn signature(self) -> (&'static str, u32, u32) {
+        match self {
+            Self::Select => ("select", 2, 1),
+            Self::Embed(_) => ("embed", 6, 1),
+            Self::Encode { .. } => ("encode", 3, 2),
+            Self::Product { tile, .. } => (if tile.streams { "stream" } else { "product" }, 7, 1),
+            Self::Normalise => ("normalise", 2, 1),
+            Self::Pick => ("pick", 2, 3),
+            Self::Combine => ("combine", 2, 2),
+            Self::Prepare(_) => ("prepare", 5, 2),
+            Self::Fold(_) => ("fold", 3, 1),
+            Self::Merge(_) => ("merge", 3, 1),
+            Self::Edit => ("edit", 2, 1),
+            Self::Draw => ("draw", 2, 1),
+            Self::Score => ("score", 2, 2),
+            Self::Peak(_) => ("peak", 1, 1),
+        }
+    }
+
+    pub fn bindings(self) -> (u32, u32) {
+        let (_, reads, writes) = self.signature();
+        (reads, writes)
+    }
+
+    /// What does its arithmetic.
+    pub fn unit(self, features: Features) -> Unit {
+        match self {
+            Self::Product { format, .. } => features.unit(format.is_quantized()),
+            Self::Fold(_) => features.unit(false),
+            Self::Peak(unit) => unit,
+            _ => Unit::Floats,
+        }
+    }
+
+    pub fn name(self) -> String {
+        let name = self.signature().0;
+        match self {
+            Self::Product { format, tile, is_routed } => {
+                format!("{name} {}x{} {format}{}", tile.rows, tile.columns, if is_routed { " experts" } else { "" })
+            }
+            Self::Prepare(_) | Self::Fold(_) | Self::Merge(_) => format!("attention {name}"),
+            _ => name.into(),
+        }
+    }
+
+    fn variables(self, unit: Unit) -> Value {
+        let weights = |format: Format| {
+            let level_words =
+                format.levels.as_chunks().0.iter().map(|quad| u32::from_le_bytes(quad.map(i8::cast_unsigned)));
+            context! {
+                format => Serde(format),
+                fetch_quads => 2 * VECTOR_BYTES / format.bits,
+                has_table => format.has_table(),
+                level_words => Vec::from_iter(level_words),
+            }
+        };
+        let routes = context! { first_task => FIRST_TASK, first_list => FIRST_LIST, max_experts => MAX_EXPERTS };
+        match self {
+            Self::Embed(format) => {
+                context! { first_answer => FIRST_ANSWER, max_answers => MAX_WORKGROUPS, ..weights(format) }
+            }
+            Self::Encode { integers, has_norm, is_rotated, is_reordered } => {
+                context! { integers, has_norm, is_rotated, is_reordered }
+            }
+            Self::Product { format, tile, is_routed } => {
+                let own = context! { tile => Serde(tile), is_routed, integers => unit == Unit::Integers };
+                merge_maps([own, weights(format), routes])
+            }
+            Self::Pick | Self::Combine => routes,
+            Self::Prepare(shape) | Self::Fold(shape) | Self::Merge(shape) => context! {
+                shape => Serde(shape),
+                head_quads => shape.head_quads(),
+                qkv_stride => padded((shape.heads + 2 * shape.kv_heads) * shape.head_size),
+                output_stride => padded(shape.heads * shape.head_size),
+                slab => SLAB,
+                stripe => STRIPE,
+                splits => SPLITS,
+                task_queries => TASK_QUERIES,
+                tile_positions => TILE_POSITIONS,
+                head_threads => HEAD_THREADS,
+                head_lanes => HEAD_LANES,
+            },
+            Self::Peak(unit) => context! { unit => Serde(unit), threads => peaks::THREADS, chains => peaks::CHAINS },
+            Self::Select | Self::Normalise | Self::Edit | Self::Draw | Self::Score => context! {},
+        }
+    }
+
+    pub fn source(self, features: Features) -> String {
+        let (mut environment, unit) = (Environment::new(), self.unit(features));
+        environment.set_undefined_behavior(UndefinedBehavior::Strict);
+        environment.add_global("features", Serde(features));
+        environment.add_global("cooperative", Serde(features.cooperative.filter(|_| unit == Unit::Matrices)));
+        (TEMPLATES.iter().try_for_each(|&(name, source)| environment.add_template(name, source)))
+            .and_then(|()| environment.get_template(self.signature().0)?.render(self.variables(unit)))
+            .unwrap_or_else(|error| panic!("the template of {self:?} is not valid: {error:#}"))
+    }
+}
+
+#[cfg(test)]
+mod tests;

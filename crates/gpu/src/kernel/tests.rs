@@ -1,0 +1,98 @@
+use flowrig_quant::groups::Codes;
+use flowrig_quant::int4;
+use naga::back::{hlsl, msl, spv};
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+
+use super::*;
+use crate::Cooperative;
+use crate::attention::MAX_HEAD_SIZE;
+
+const PLAIN: Features = Features { f16: true, subgroups: true, integer_dot: true, cooperative: None };
+
+fn kernels(features: Features) -> Vec<Kernel> {
+    let mut kernels = vec![
+        Kernel::Select,
+        Kernel::Normalise,
+        Kernel::Pick,
+        Kernel::Combine,
+        Kernel::Edit,
+        Kernel::Draw,
+        Kernel::Score,
+    ];
+    kernels.extend([Unit::Memory, Unit::Integers, features.unit(false)].map(Kernel::Peak));
+    for head_size in [40, MAX_HEAD_SIZE] {
+        let shape = Heads { heads: 6, kv_heads: 2, head_size };
+        kernels.extend([Kernel::Prepare(shape), Kernel::Fold(shape), Kernel::Merge(shape)]);
+    }
+    for (integers, is_fused) in [(false, false), (false, true), (true, false), (true, true)] {
+        kernels.push(Kernel::Encode { integers, has_norm: is_fused, is_rotated: is_fused, is_reordered: is_fused });
+    }
+    let Codes::Four(linear) = Codes::linear(-8) else { unreachable!() };
+    let mixed = Format { bits: 4, levels: int4::LEVELS, is_mixed: true, group: 64, ..Format::INT8 };
+    let with_minima = Format { bits: 4, levels: linear, group: 16, has_minima: true, ..Format::F16 };
+    for (format, is_routed) in [(Format::F16, false), (Format::INT8, true), (mixed, true), (with_minima, false)] {
+        kernels.push(Kernel::Embed(format));
+        kernels.extend(Tile::all(features).into_iter().map(|tile| Kernel::Product { format, tile, is_routed }));
+    }
+    kernels
+}
+
+/// Checks each kernel and its need of workgroup memory, and gives it to `write`.
+fn translate(
+    features: Features,
+    workgroup_bytes: u32,
+    write: impl Fn(&naga::Module, &naga::valid::ModuleInfo) -> bool,
+) {
+    for kernel in kernels(features) {
+        let source = kernel.source(features);
+        let module = naga::front::wgsl::parse_str(&source)
+            .unwrap_or_else(|error| panic!("{kernel:?}: {}", error.emit_to_string(&source)));
+        let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
+        let info = info.unwrap_or_else(|error| panic!("{kernel:?}: {}", error.emit_to_string(&source)));
+        let used = module.global_variables.iter().filter(|(handle, variable)| {
+            variable.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(0)[*handle].is_empty()
+        });
+        let bytes: u32 =
+            used.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx()).next_multiple_of(16)).sum();
+        assert!(bytes <= workgroup_bytes, "{kernel:?} takes {bytes} bytes");
+        assert!(write(&module, &info), "{kernel:?}");
+    }
+}
+
+#[test]
+fn every_kernel_translates_for_vulkan() {
+    let with = |subgroup_size| Features {
+        cooperative: Some(Cooperative { side: 16, subgroup_size, needs_scalars: false }),
+        ..PLAIN
+    };
+    for (features, workgroup_bytes) in [(Features::default(), 32 << 10), (with(32), 48 << 10), (with(64), 48 << 10)] {
+        translate(features, workgroup_bytes, |module, info| {
+            !spv::write_vec(module, info, &spv::Options { lang_version: (1, 6), ..Default::default() }, None)
+                .unwrap()
+                .is_empty()
+        });
+    }
+}
+
+#[test]
+fn every_kernel_translates_for_metal() {
+    let cooperative = Some(Cooperative { side: 8, subgroup_size: 32, needs_scalars: true });
+    for features in [Features { integer_dot: false, ..PLAIN }, Features { cooperative, ..PLAIN }] {
+        translate(features, 32 << 10, |module, info| {
+            let options = msl::Options { lang_version: (2, 4), ..Default::default() };
+            msl::write_string(module, info, &options, &Default::default()).unwrap().1.entry_point_names[0].is_ok()
+        });
+    }
+}
+
+#[test]
+fn every_kernel_translates_for_directx() {
+    for (features, shader_model) in [(Features::default(), hlsl::ShaderModel::V5_1), (PLAIN, hlsl::ShaderModel::V6_6)] {
+        translate(features, 32 << 10, |module, info| {
+            let options =
+                hlsl::Options { shader_model, immediates_target: Some(Default::default()), ..Default::default() };
+            let written = hlsl::Writer::new(String::new(), &options, &Default::default()).write(module, info, None);
+            written.unwrap().entry_point_names[0].is_ok()
+        });
+    }
+}

@@ -1,0 +1,111 @@
+//! What one kernel of an operation leaves for the next. A model reserves all that it needs before its cache takes the rest.
+
+use std::io;
+
+use flowrig_spec::ModelSpec;
+
+use crate::Gpu;
+use crate::attention::{Heads, MAX_HEAD_SIZE};
+use crate::experts::{FIRST_LIST, MAX_EXPERTS};
+use crate::matrix::{MAX_WORKGROUPS, padded};
+
+/// More could overflow the sums of sampling.
+const MAX_VOCABULARY: usize = (1 << 19) - 1;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Purpose {
+    Encoded,
+    InputScales,
+    Queries,
+    Partials,
+    Routes,
+    Picks,
+    ExpertOutputs,
+    Edited,
+    Tokens,
+    Scores,
+}
+
+/// So many bytes for one purpose.
+#[derive(Clone, Copy)]
+pub(crate) struct Use(Purpose, usize);
+
+impl Use {
+    /// It never grows, since the next step reads it.
+    pub const TOKENS: Self = Self(Purpose::Tokens, 4 * MAX_WORKGROUPS);
+
+    pub fn encoding(rows: usize, inputs: usize) -> [Self; 2] {
+        [Self(Purpose::Encoded, 2 * rows * padded(inputs)), Self(Purpose::InputScales, rows * padded(inputs) / 4)]
+    }
+
+    pub fn attention(rows: usize, shape: Heads) -> [Self; 2] {
+        [
+            Self(Purpose::Queries, rows * shape.heads * shape.head_quads() * 8),
+            Self(Purpose::Partials, rows * shape.partial_bytes_per_row()),
+        ]
+    }
+
+    pub fn routes(rows: usize, experts: usize) -> Self {
+        Self(Purpose::Routes, 4 * (FIRST_LIST + rows * experts))
+    }
+
+    pub fn pairs(pairs: usize, outputs: usize) -> [Self; 2] {
+        [Self(Purpose::Picks, 8 * pairs), Self(Purpose::ExpertOutputs, 4 * pairs * padded(outputs))]
+    }
+
+    pub fn edited(rows: usize, vocab_size: usize) -> Self {
+        Self(Purpose::Edited, 4 * rows * padded(vocab_size))
+    }
+
+    pub fn scores(words: usize) -> Self {
+        Self(Purpose::Scores, 4 * words)
+    }
+}
+
+impl Gpu {
+    pub(crate) fn reserve(&mut self, spec: &ModelSpec, rows: usize, logit_rows: usize) -> io::Result<()> {
+        let largest = |size: fn(&flowrig_spec::LayerSpec) -> usize| spec.layers.iter().map(size).max().unwrap_or(0);
+        let limits = [
+            ("`head_dim`", largest(|layer| layer.attention.head_size), MAX_HEAD_SIZE),
+            (
+                "number of experts",
+                largest(|layer| layer.feed_forward.routing.map_or(0, |routing| routing.experts)),
+                MAX_EXPERTS,
+            ),
+            ("`vocab_size`", spec.vocab_size, MAX_VOCABULARY),
+        ];
+        if let Some((name, size, limit)) = limits.into_iter().find(|(_, size, limit)| size > limit) {
+            return Err(io::Error::other(format!(
+                "the model's {name} is {size}, and a GPU takes at most {limit}; use --device cpu"
+            )));
+        }
+        // Enough for the longest lists of logprobs that the server offers.
+        let mut needs = vec![Use::TOKENS, Use::edited(logit_rows, spec.vocab_size), Use::scores(64 * logit_rows)];
+        for layer in &spec.layers {
+            let (attention, routing) = (&layer.attention, layer.feed_forward.routing);
+            let pairs = rows * routing.map_or(1, |routing| routing.chosen);
+            needs.extend(Use::encoding(rows, spec.hidden_size.max(attention.query_size())));
+            needs.extend(Use::encoding(pairs, layer.feed_forward.size));
+            needs.extend(Use::attention(rows, Heads::of(attention)));
+            needs.extend(routing.map(|routing| Use::routes(rows, routing.experts)));
+            needs.extend(routing.into_iter().flat_map(|_| Use::pairs(pairs, spec.hidden_size)));
+        }
+        needs.sort_by_key(|&Use(_, bytes)| std::cmp::Reverse(bytes));
+        needs.into_iter().try_for_each(|need| self.try_scratch(need).map(drop))
+    }
+
+    fn try_scratch(&mut self, Use(purpose, bytes): Use) -> io::Result<wgpu::Buffer> {
+        if self.scratch.get(&purpose).is_none_or(|buffer| buffer.size() < bytes as u64) {
+            self.scratch.insert(purpose, self.stream.buffer(bytes)?);
+        }
+        Ok(self.scratch[&purpose].clone())
+    }
+
+    /// If it was not reserved and cannot be had, the stream has failed, and runs nothing more.
+    pub(crate) fn scratch(&mut self, need: Use) -> wgpu::Buffer {
+        self.try_scratch(need).unwrap_or_else(|error| {
+            self.stream.fail(error.to_string());
+            self.stream.nothing()
+        })
+    }
+}

@@ -1,0 +1,85 @@
+// One workgroup normalises and rotates some heads of one row. Keys and values go to the cache, and queries are scaled.
+{% include "parts/heads" %}
+@group(0) @binding(1) var<storage> qkv: array<f32>;
+@group(0) @binding(2) var<storage> rotations: array<f32>;
+@group(0) @binding(3) var<storage> query_gains: array<f32>;
+@group(0) @binding(4) var<storage> key_gains: array<f32>;
+@group(0) @binding(5) var<storage, read_write> cache: array<vec2u>;
+@group(0) @binding(6) var<storage, read_write> queries: array<vec2u>;
+
+// The threads of one head.
+const LANES = {{ head_lanes }}u;
+const THREADS = {{ head_threads }}u;
+// The members of a KV head are its queries, and then these.
+const KEY = GROUP;
+const VALUE = GROUP + 1u;
+
+var<workgroup> squares: array<f32, THREADS>;
+
+// The cache must stay finite: a later owner of the block multiplies what is left there by zero.
+fn saturated(values: vec4f) -> vec4f {
+    let bits = bitcast<vec4u>(values);
+    return bitcast<vec4f>((bits & vec4(0x80000000u)) | min(bits & vec4(0x7FFFFFFFu), vec4(0x477FE000u)));
+}
+
+fn halves(values: vec4f) -> vec2u {
+    return vec2(pack2x16float(values.xy), pack2x16float(values.zw));
+}
+
+fn gained(start: u32, member: u32, channel: u32) -> f32 {
+    if arguments.has_norms == 0u || member == VALUE {
+        return qkv[start + channel];
+    }
+    return qkv[start + channel] * select(query_gains[channel], key_gains[channel], member == KEY);
+}
+
+fn rotated(row: u32, start: u32, member: u32, channel: u32) -> f32 {
+    if channel >= HEAD_SIZE {
+        return 0.0;
+    }
+    if channel >= arguments.rotary_size || member == VALUE {
+        return gained(start, member, channel);
+    }
+    let angles = (arguments.first_row + row) * arguments.rotation_stride;
+    let half = arguments.rotary_size / 2u;
+    let is_low = channel < half;
+    let pair = select(channel - half, channel, is_low);
+    let partner = gained(start, member, select(pair, pair + half, is_low)) * select(1.0, -1.0, is_low);
+    return fma(gained(start, member, channel), rotations[angles + pair], partner * rotations[angles + half + pair]);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let row = group.x;
+    let lane = thread % LANES;
+    let index = (group.y * THREADS + thread) / LANES;
+    let bound_head = index / (VALUE + 1u);
+    let member = index % (VALUE + 1u);
+    let kv_head = arguments.first_kv_head + min(bound_head, arguments.kv_head_count - 1u);
+    let head = select(HEADS + (member - KEY) * KV_HEADS + kv_head, kv_head * GROUP + member, member < KEY);
+    let start = (arguments.first_row + row) * QKV_STRIDE + head * HEAD_SIZE;
+
+    var factor = select(1.0, LOG2_E * arguments.score_scale, member < KEY);
+    if arguments.has_norms == 1u {
+        var sum = 0.0;
+        for (var channel = lane; channel < HEAD_SIZE; channel += LANES) {
+            sum = fma(qkv[start + channel], qkv[start + channel], sum);
+        }
+        squares[thread] = sum;
+        workgroupBarrier();
+        sum = 0.0;
+        for (var other = 0u; other < LANES; other++) {
+            sum += squares[thread - lane + other];
+        }
+        factor /= select(sqrt(sum / f32(HEAD_SIZE) + arguments.epsilon), 1.0, member == VALUE);
+    }
+    for (var quad = lane; bound_head < arguments.kv_head_count && quad < HEAD_QUADS; quad += LANES) {
+        let values = factor * vec4({% for lane in range(4) %}rotated(row, start, member, 4u * quad + {{ lane }}u), {% endfor %});
+        if member < KEY {
+            queries[(row * HEADS + head) * HEAD_QUADS + quad] = halves(values);
+        } else {
+            let slab = slab_start(block_table_of(row), position_of(row), bound_head) + (member - KEY) * SLAB * HEAD_QUADS;
+            cache[slab + in_slab(position_of(row), quad)] = halves(saturated(values));
+        }
+    }
+}

@@ -1,0 +1,58 @@
+// One workgroup finds what one token's log-probabilities need: its logit, the largest, the sum of all weights, how many
+// logits are above its own, and then the likeliest ids with their logits, in no order.
+{% from "parts/scan" import scan %}
+{% include "parts/ranking" %}
+@group(0) @binding(3) var<storage, read_write> scores: array<u32>;
+
+const DRAWN = 0xFFFFFFFFu;
+const ANY = vec2(1u, 0u);
+
+var<workgroup> listed: atomic<u32>;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let task = arguments.tasks + 5u * group.x;
+    row_start = tables[task] * arguments.quads;
+    let slot = tables[task + 1u];
+    let given = tables[task + 2u];
+    let top = tables[task + 3u];
+    let start = tables[task + 4u];
+
+    let id = select(given, tokens[slot], given == DRAWN);
+    let seen = survey(thread);
+    let own = logits[row_start + min(id, arguments.limit - 1u) / 4u][id % 4u];
+    let all = mass(thread, ANY, seen.peak, 1.0);
+    var edge = vec2(0xFFFFFFFFu);
+    if top > 0u {
+        edge = narrow_to_count(thread, ANY, seen, top);
+    }
+    if thread == 0u {
+        atomicStore(&listed, 0u);
+    }
+    storageBarrier();
+    workgroupBarrier();
+
+    var above = 0u;
+    {% call scan(4) %}
+    let keys = keys_of(bits, quad);
+    above += dot(vec4u(keys > all_keys(vec4(own))), vec4(1u));
+    let is_top = reach(keys, quad, edge);
+    for (var lane = 0u; any(is_top) && lane < 4u; lane++) {
+        if is_top[lane] {
+            let place = atomicAdd(&listed, 1u);
+            if place < top {
+                scores[start + 4u + 2u * place] = 4u * quad + lane;
+                scores[start + 5u + 2u * place] = bits[lane];
+            }
+        }
+    }
+    {% endcall %}
+    above = total(thread, above);
+    if thread == 0u {
+        tokens[slot] = select(id, NOT_FINITE, seen.likeliest == NOT_FINITE);
+        scores[start] = own;
+        scores[start + 1u] = bitcast<u32>(seen.peak);
+        scores[start + 2u] = bitcast<u32>(all);
+        scores[start + 3u] = above;
+    }
+}

@@ -1,0 +1,60 @@
+{% include "parts/quads" %}
+// The product of few rows, whose speed is that of reading the weights. Each thread takes one piece of two columns
+// straight from memory, so a workgroup has a long run of each column under way at once.
+{% include "parts/products" %}
+const PAIRS = COLUMNS / 2u;
+// Padded, so that the threads that add them up use different banks.
+const STRIDE = PIECES + 1u;
+{% set fetches = 8 // fetch_quads %}
+
+var<workgroup> terms: array<vec2f, ROWS * PAIRS * STRIDE>;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let task = task_at(group.x);
+    if task.count == 0u {
+        return;
+    }
+    prepare_weights(thread);
+    let pieces = arguments.quads / 8u;
+    let column = min(group.y * COLUMNS + thread / PIECES * 2u, arguments.columns - 2u);
+    var sums = vec2f();
+    for (var first = 0u; first < pieces; first += PIECES) {
+        let piece = first + thread % PIECES;
+        if piece < pieces {
+            {% for c in range(2) %}{% for f in range(fetches) %}
+            let fetched_{{ c }}_{{ f }} = fetch_weights(task.expert, column + {{ c }}u, 8u * piece + {{ f }}u * FETCH_QUADS);
+            {% endfor %}{% endfor %}
+            {% for c in range(2) %}{% if integers %}
+            {% set low = "fetched_" ~ c ~ "_0, 0u" %}
+            {% set high = "fetched_" ~ c ~ ("_1, 0u" if fetches == 2 else "_0, 4u") %}
+            let right_{{ c }} = WeightPiece(weight_unit({{ low }}), weight_unit({{ high }}), vec4(weight_factors({{ low }}), weight_factors({{ high }})).xzyw);
+            {% else %}{% for quad in range(8) %}
+            let right_{{ c }}_{{ quad }} = weight_quad(fetched_{{ c }}_{{ quad // fetch_quads }}, {{ quad % fetch_quads }}u);
+            {% endfor %}{% endif %}{% endfor %}
+            for (var line = 0u; line < task.count; line++) {
+                let at = input_row(task, line) * pieces + piece;
+                {% if integers %}
+                let left = InputPiece(inputs[2u * at], inputs[2u * at + 1u], input_scales[at]);
+                let term = vec2(integer_term(left, right_0), integer_term(left, right_1));
+                {% else %}
+                var term = vec2(opaque(0.0));
+                {% for quad in range(8) %}
+                {% if quad is even %}let halves_{{ quad // 2 }} = inputs[4u * at + {{ quad // 2 }}u];{% endif %}
+                let left_{{ quad }} = quad_from_halves(halves_{{ quad // 2 }}.{{ "xy" if quad is even else "zw" }});
+                term = vec2(add_dot(term.x, left_{{ quad }}, right_0_{{ quad }}), add_dot(term.y, left_{{ quad }}, right_1_{{ quad }}));
+                {% endfor %}{% endif %}
+                terms[(line * PAIRS + thread / PIECES) * STRIDE + thread % PIECES] = term;
+            }
+        }
+        workgroupBarrier();
+        if thread < task.count * PAIRS {
+            for (var lane = 0u; lane < min(PIECES, pieces - first); lane++) {
+                let term = terms[thread * STRIDE + lane];
+                sums = vec2(add_term(sums.x, term.x), add_term(sums.y, term.y));
+            }
+        }
+        workgroupBarrier();
+    }
+    finish(task, thread / PAIRS, group.y * COLUMNS + thread % PAIRS * 2u, sums);
+}

@@ -1,0 +1,163 @@
+//! Random linear layers in every kind of format, with the weights that they stand for.
+
+use std::ops::Range;
+
+use flowrig_gpu::{Features, Source, Unit};
+use flowrig_model::Rows;
+use flowrig_quant::groups::{BLOCK, Codes, Layout, Part, Row, Scheme};
+use flowrig_quant::{Activation, FloatFormat, WeightFormat, int4, int8, mxfp4};
+use rand::prelude::*;
+
+use crate::{dot, values};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    F16,
+    Int8,
+    Int4,
+    /// Reordered and rotated, with blocks of four, six and eight bits.
+    Calibrated,
+    /// The layouts of the first and the second half of the rows.
+    Groups(Layout, Layout),
+}
+
+const fn layout(codes: Codes, group: usize, has_minima: bool) -> Layout {
+    Layout { codes, group, has_minima }
+}
+
+pub const KINDS: [Kind; 7] = [
+    Kind::F16,
+    Kind::Int8,
+    Kind::Int4,
+    Kind::Calibrated,
+    Kind::Groups(mxfp4::LAYOUT, mxfp4::LAYOUT),
+    Kind::Groups(layout(Codes::Two, 16, true), layout(Codes::linear(0), 32, true)),
+    Kind::Groups(layout(Codes::linear(-8), 32, false), layout(Codes::Six, 16, false)),
+];
+
+impl Kind {
+    /// Activations are rounded to f16, or to int8.
+    pub fn tolerance(self, features: Features) -> f32 {
+        if features.unit(self != Self::F16) == Unit::Integers { 3e-2 } else { 3e-3 }
+    }
+
+    fn scheme(self, random: &mut StdRng, rows: usize, inputs: usize) -> Option<Scheme> {
+        let mut codes = || *[int4::LAYOUT.codes, int4::LAYOUT.codes, Codes::Six, Codes::Eight].choose(random).unwrap();
+        match self {
+            Self::Calibrated => {
+                let layouts = (0..inputs.div_ceil(BLOCK)).map(|_| layout(codes(), BLOCK, false)).collect();
+                let mut order = Vec::from_iter(0..inputs as u32);
+                order.shuffle(&mut StdRng::seed_from_u64(0));
+                Some(Scheme { is_rotated: true, order: Some(order), parts: vec![Part { rows, layouts }] })
+            }
+            Self::Groups(first, second) => {
+                let parts =
+                    vec![Part::uniform(rows / 2, inputs, first), Part::uniform(rows - rows / 2, inputs, second)];
+                Some(Scheme { is_rotated: false, order: None, parts })
+            }
+            _ => None,
+        }
+    }
+}
+
+fn random_row(random: &mut StdRng, inputs: usize, layouts: &[Layout]) -> Row {
+    let mut row = Row::default();
+    row.reset(inputs);
+    for (block, &Layout { codes, group, has_minima }) in layouts.iter().enumerate() {
+        let levels = codes.levels();
+        row.levels[block * BLOCK..][..BLOCK].fill_with(|| *levels.choose(random).unwrap());
+        for start in (block * BLOCK..(block + 1) * BLOCK).step_by(group) {
+            let [scale, minimum] = [(); 2].map(|()| random.random_range(-16..=16) as f32 / 16.0);
+            row.set_group(start, group, scale / levels.len() as f32, if has_minima { minimum / 4.0 } else { 0.0 });
+        }
+    }
+    row
+}
+
+pub struct Layer {
+    kind: Kind,
+    inputs: usize,
+    outputs: usize,
+    activation: Activation,
+    floats: Vec<f32>,
+    groups: Option<(Scheme, Vec<Row>)>,
+    bias: Option<Vec<f32>>,
+    /// As the format holds them.
+    pub weights: Vec<Vec<f32>>,
+}
+
+impl Layer {
+    /// It has biases if it has an activation.
+    pub fn new(random: &mut StdRng, kind: Kind, [inputs, outputs]: [usize; 2], activation: Activation) -> Self {
+        let rows = outputs * activation.rows_per_output();
+        let floats =
+            Vec::from_iter(values(random, rows * inputs).into_iter().map(|weight| FloatFormat::Bf16.round(weight)));
+        let groups = kind.scheme(random, rows, inputs).map(|scheme| {
+            let layouts = scheme.parts.iter().flat_map(|part| std::iter::repeat_n(&part.layouts, part.rows));
+            let rows = Vec::from_iter(layouts.map(|layouts| random_row(random, inputs, layouts)));
+            (scheme, rows)
+        });
+        let restored = |row: &Row, scheme: &Scheme| {
+            let mut values = row.values();
+            if scheme.is_rotated {
+                int8::rotate(&mut values);
+            }
+            let mut own = values.clone();
+            scheme.order.iter().flatten().zip(values).for_each(|(&input, value)| own[input as usize] = value);
+            own
+        };
+        let held = |(index, floats): (usize, &[f32])| match (kind, &groups) {
+            (_, Some((scheme, rows))) => restored(&rows[index], scheme),
+            (Kind::Int8, _) => int8::Row::encode(floats).decode(),
+            (Kind::Int4, _) => {
+                let mut row = Row::default();
+                int4::encode(floats, &mut row);
+                restored(&row, &int4::scheme(1, inputs))
+            }
+            _ => floats.to_vec(),
+        };
+        let weights = floats.chunks(inputs).enumerate().map(|row| held(row)[..inputs].to_vec()).collect();
+        let bias = (activation != Activation::None).then(|| values(random, rows));
+        Self { kind, inputs, outputs, activation, floats, groups, bias, weights }
+    }
+
+    pub fn apply(&self, input: &[f32]) -> Vec<f32> {
+        let sum = |row: usize| dot(input, &self.weights[row]) + self.bias.as_ref().map_or(0.0, |bias| bias[row]);
+        let output = |column| match self.activation {
+            Activation::None => sum(column),
+            Activation::Capped(cap) => cap * (sum(column) / cap).tanh(),
+            Activation::Gated(gate) => gate.apply(sum(column), sum(self.outputs + column)),
+        };
+        (0..self.outputs).map(output).collect()
+    }
+
+    fn rows(&self) -> Rows<'_> {
+        match &self.groups {
+            Some((scheme, own)) => Rows::Groups(
+                scheme.clone(),
+                Box::new(|range: Range<usize>, rows: &mut [Row]| {
+                    rows.clone_from_slice(&own[range]);
+                    Ok(())
+                }),
+            ),
+            None => Rows::Floats(Box::new(|range: Range<usize>, values: &mut [f32]| {
+                values.copy_from_slice(&self.floats[range.start * self.inputs..range.end * self.inputs]);
+                Ok(())
+            })),
+        }
+    }
+
+    pub fn source(experts: Vec<&Self>) -> Source<'_> {
+        let Self { kind, inputs, outputs, activation, .. } = *experts[0];
+        let format = match kind {
+            Kind::F16 => WeightFormat::Float(FloatFormat::Bf16),
+            Kind::Int8 => WeightFormat::Int8,
+            Kind::Int4 => WeightFormat::Int4,
+            _ => WeightFormat::Groups("test"),
+        };
+        let schemes = experts.iter().filter_map(|layer| Some(layer.groups.as_ref()?.0.clone())).collect();
+        let count = experts.len();
+        let open = Box::new(move |expert: usize| Ok((experts[expert].rows(), experts[expert].bias.clone())));
+        Source { inputs, outputs, activation, format, experts: count, schemes, open }
+    }
+}
