@@ -28,7 +28,7 @@ const CACHE: CacheSettings = CacheSettings {
 };
 
 fn main() -> Result<()> {
-    let adapter = Adapter::all()?.remove(0);
+    let adapter = Adapter::all(None)?.remove(0);
     let mut tiles = Tile::all(adapter.features);
     for argument in std::env::args().skip(1).filter(|argument| argument.contains(',')) {
         let numbers: Vec<usize> = argument.split(',').map(str::parse).collect::<std::result::Result<_, _>>()?;

@@ -10,8 +10,7 @@ use crate::{Cooperative, Features};
 /// What the kernels need without cooperative matrices.
 const WORKGROUP_BYTES: u32 = 32 << 10;
 const BINDINGS: u32 = 8;
-/// Allocations fail beyond this share of the GPU's memory, instead of spilling into the host's.
-const MEMORY_PERCENT: u8 = 90;
+const DEFAULT_MEMORY_SHARE: f64 = 0.9;
 
 #[derive(Clone, Debug)]
 pub struct Adapter {
@@ -57,11 +56,13 @@ impl Kind {
 }
 
 impl Adapter {
-    /// Best first, and at least one.
-    pub fn all() -> Result<Vec<Self>, NoAdapter> {
+    /// Best first, and at least one. Beyond a share of the memory that is free, allocations fail instead of spilling into
+    /// the host's.
+    pub fn all(memory_share: Option<f64>) -> Result<Vec<Self>, NoAdapter> {
         let mut settings = wgpu::InstanceDescriptor::new_without_display_handle();
         (settings.flags, settings.backends) = (wgpu::InstanceFlags::empty().with_env(), Backends::PRIMARY);
-        settings.memory_budget_thresholds.for_resource_creation = Some(MEMORY_PERCENT);
+        settings.memory_budget_thresholds.for_resource_creation =
+            Some((100.0 * memory_share.unwrap_or(DEFAULT_MEMORY_SHARE)).round() as u8);
         let found = pollster::block_on(wgpu::Instance::new(settings).enumerate_adapters(Backends::PRIMARY));
         let is_able = |adapter: &wgpu::Adapter| {
             adapter.features().contains(wgpu::Features::IMMEDIATES)
@@ -88,7 +89,7 @@ impl Adapter {
     /// The best adapter with and without each optional feature. With none, a test is skipped, except in CI.
     #[doc(hidden)]
     pub fn for_tests() -> Vec<Self> {
-        let Ok(best) = Self::all().map(|mut all| all.remove(0)) else {
+        let Ok(best) = Self::all(None).map(|mut all| all.remove(0)) else {
             assert!(std::env::var_os("CI").is_none(), "CI needs a Vulkan driver");
             let test = std::thread::current().name().unwrap_or("a test").to_owned();
             // Straight to the stream, which the test harness does not capture.

@@ -36,7 +36,6 @@ const FLAGS: &[(&str, &str, Kind)] = &[
     ("enable-prompt-tokens-details", "", Kind::Switch),
     ("enable-tokenizer-info-endpoint", "", Kind::Switch),
     ("enforce-eager", "", Kind::Switch),
-    ("gpu-memory-utilization", "", Kind::Value),
     ("guided-decoding-backend", "", Kind::Value),
     ("language-model-only", "", Kind::Switch),
     ("limit-mm-per-prompt", "", Kind::Value),

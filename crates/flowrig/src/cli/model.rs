@@ -48,6 +48,9 @@ pub struct ModelOptions {
     /// Where the model runs: auto, cpu, gpu, or gpu:N for one that `flowrig devices` lists
     #[arg(long, default_value = "auto", value_parser = DeviceKind::parse)]
     pub device: DeviceKind,
+    /// The share of a discrete GPU's free memory that the model and its cache take [default: 0.9]
+    #[arg(long, value_name = "SHARE")]
+    pub gpu_memory_utilization: Option<f64>,
     /// CPU threads [default: the physical cores within the CPU quota]
     #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
     pub threads: Option<usize>,
@@ -123,6 +126,16 @@ impl ModelOptions {
         // vLLM reads zero as its default.
         let on_cpu = self.cpu_kvcache_space.filter(|&bytes| bytes > 0 && !matches!(self.device, DeviceKind::Gpu(_)));
         self.kv_cache_memory_bytes.or(on_cpu)
+    }
+
+    /// Checked only where it has an effect.
+    pub fn gpu_memory_share(&self) -> anyhow::Result<Option<f64>> {
+        let share = self.gpu_memory_utilization;
+        anyhow::ensure!(
+            share.is_none_or(|share| (0.01..=1.0).contains(&share)),
+            "--gpu-memory-utilization must be from 0.01 to 1"
+        );
+        Ok(share)
     }
 
     /// A setting that a GPU would not honour, if there is one.

@@ -18,7 +18,7 @@ pub fn describe(adapter: &Adapter) -> Value {
 }
 
 pub fn run(is_json: bool) -> Result<()> {
-    let adapters = match Adapter::all() {
+    let adapters = match Adapter::all(None) {
         Err(NoAdapter::NoDriver) => Vec::new(),
         found => found?,
     };

@@ -33,7 +33,7 @@ impl SmallFiles {
             _ if !Adapter::may_be_installed() => "there is no GPU".into(),
             _ if cores.group.is_some() => "ranks take GPUs only with --device gpu".into(),
             Some(setting) => format!("a GPU would not honour {setting}"),
-            None => match Adapter::all() {
+            None => match Adapter::all(options.gpu_memory_share()?) {
                 Err(NoAdapter::NoDriver) => "no GPU has a driver; `flowrig devices` says more".into(),
                 found => match self.first_sound(found?.into_iter().filter(is_automatic), &hardware, options)? {
                     Some(card) => return Ok(card),

@@ -20,8 +20,8 @@ pub struct Card {
 }
 
 /// The one with this index, or else those that are like the best. A GPU may be listed once for each API.
-pub(super) fn adapters(index: Option<usize>) -> Result<Vec<Adapter>> {
-    let mut all = Adapter::all()?;
+pub(super) fn adapters(options: &ModelOptions, index: Option<usize>) -> Result<Vec<Adapter>> {
+    let mut all = Adapter::all(options.gpu_memory_share()?)?;
     let (count, best) = (all.len(), all[0].to_string());
     let Some(index) = index else {
         all.retain(|adapter| adapter.to_string() == best);
@@ -38,7 +38,7 @@ impl Card {
             bail!("a GPU has no {format} KV cache; drop --kv-cache-dtype, or use --device cpu");
         }
         let (mut alike, (rank, ranks)) =
-            (adapters(index)?, group.map_or((0, 1), |group| (group.host_rank, group.host_ranks)));
+            (adapters(options, index)?, group.map_or((0, 1), |group| (group.host_rank, group.host_ranks)));
         ensure!(
             index.is_some()
                 || ranks <= alike.len()

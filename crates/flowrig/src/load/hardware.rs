@@ -105,6 +105,9 @@ impl Hardware {
         let parts = parts.iter().zip(self.plan(options, parts, sequences)?);
         match self {
             Self::Cpu(cores) => {
+                if options.gpu_memory_utilization.is_some() {
+                    info!("--gpu-memory-utilization has no effect on a CPU");
+                }
                 let cpu = cores.start()?;
                 parts
                     .map(|(part, settings)| Ok(Box::new(cores.load(cpu.sibling(), part.weights, settings)?) as _))

@@ -113,7 +113,11 @@ fn settings(options: &ModelOptions) -> Result<Vec<(String, String)>> {
     }
     let (number, ranks) = (|number: usize| Some(number.to_string()), &options.ranks);
     let is_cut = ranks.tensor_size(launched_ranks().unwrap_or(1)) > 1;
-    let gpu = if let DeviceKind::Gpu(index) = options.device { Some(card::adapters(index)?.remove(0)) } else { None };
+    let gpu = if let DeviceKind::Gpu(index) = options.device {
+        Some(card::adapters(options, index)?.remove(0))
+    } else {
+        None
+    };
     let settings = [
         ("--device", Some(if gpu.is_some() { "gpu" } else { "cpu" }.into())),
         // Each rank of a stage routes every row.

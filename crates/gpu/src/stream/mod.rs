@@ -9,6 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 pub(crate) use memory::Readback;
 use pipelines::ARGUMENT_WORDS;
@@ -21,6 +22,7 @@ use crate::{Adapter, Features};
 /// A GPU with nothing to do gets a step in parts, so that it starts while the driver translates the rest. Without that, a
 /// small model that could not run ahead was 1.6 times slower.
 const KERNELS_PER_PART: usize = 48;
+const LOSS_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Since the start.
 #[derive(Debug, Default)]
@@ -53,6 +55,7 @@ pub(crate) struct Stream {
     pub counts: Arc<Counts>,
     /// The first error of the device. After it, nothing runs, and nothing that comes back is trusted.
     failure: Arc<OnceLock<String>>,
+    loss: Arc<OnceLock<String>>,
     pipelines: pipelines::Pipelines,
     memory: memory::Memory,
     clock: Option<timing::Clock>,
@@ -93,17 +96,20 @@ impl Dispatch {
 
 impl Stream {
     pub fn new(adapter: &Adapter) -> io::Result<Self> {
-        let ((device, queue), failure) = (adapter.open()?, Arc::<OnceLock<String>>::default());
-        let (on_error, on_loss) = (Arc::clone(&failure), Arc::clone(&failure));
+        let ((device, queue), [failure, loss]) =
+            (adapter.open()?, [(); 2].map(|()| Arc::<OnceLock<String>>::default()));
+        let (on_error, on_loss) = (Arc::clone(&failure), [&loss, &failure].map(Arc::clone));
         device.on_uncaptured_error(Arc::new(move |error| _ = on_error.set(error.to_string())));
         device.set_device_lost_callback(move |reason, message| {
-            on_loss.set(format!("the device was lost ({})", format!("{reason:?} {message}").trim())).ok();
+            let text = format!("the device was lost ({})", format!("{reason:?} {message}").trim());
+            on_loss.iter().for_each(|cell| _ = cell.set(text.clone()));
         });
         Ok(Self {
             features: adapter.features,
             max_buffer_bytes: adapter.max_buffer_bytes,
             counts: Arc::default(),
             failure,
+            loss,
             pipelines: Default::default(),
             memory: memory::Memory::new(&device),
             clock: None,
@@ -120,10 +126,17 @@ impl Stream {
     }
 
     pub fn check(&self) -> io::Result<()> {
-        let remedy = "if it does so again, check its driver's log, or use --device cpu";
-        self.failure
-            .get()
-            .map_or(Ok(()), |failure| Err(io::Error::other(format!("the GPU has failed: {failure}; {remedy}"))))
+        let Some(failure) = self.failure.get() else { return Ok(()) };
+        // A loss is reported only by a poll, and may be the cause of an earlier error.
+        self.poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(LOSS_PATIENCE) }).ok();
+        let (cause, remedy) = (self.loss.get().unwrap_or(failure), "check its driver's log, or use --device cpu");
+        Err(io::Error::other(format!("the GPU has failed: {cause}; {remedy}")))
+    }
+
+    /// wgpu panics if the device is lost meanwhile.
+    fn poll(&self, kind: wgpu::PollType) -> Result<(), String> {
+        let polled = catch_unwind(AssertUnwindSafe(|| self.device.poll(kind))).map_err(|_| "the device was lost")?;
+        polled.map(drop).map_err(|error| error.to_string())
     }
 
     /// Arguments that are not given are zero.
@@ -194,11 +207,9 @@ impl Stream {
         }
         self.check()?;
         let wait = wgpu::PollType::Wait { submission_index: submission.index.clone(), timeout: None };
-        // wgpu panics if the device is lost meanwhile.
-        match catch_unwind(AssertUnwindSafe(|| self.device.poll(wait))) {
-            Ok(Ok(_)) => self.finished_steps = self.finished_steps.max(submission.steps),
-            Ok(Err(error)) => self.fail(error.to_string()),
-            Err(_) => self.fail("the device was lost".into()),
+        match self.poll(wait) {
+            Ok(()) => self.finished_steps = self.finished_steps.max(submission.steps),
+            Err(reason) => self.fail(reason),
         }
         self.check()
     }

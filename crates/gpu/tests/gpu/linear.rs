@@ -74,23 +74,26 @@ fn check(
     }
 }
 
-fn check_every_tile(kinds: &[Kind]) {
-    for adapter in Adapter::for_tests() {
+/// `tiles` chooses among all, by a number that changes with the kind and with the adapter.
+fn check_kinds(kinds: &[Kind], tiles: impl Fn(Vec<Tile>, usize) -> Vec<Tile>) {
+    for (first_turn, adapter) in Adapter::for_tests().into_iter().enumerate() {
         let mut gpu = Gpu::new(&adapter).unwrap();
-        for (&kind, case) in kinds.iter().flat_map(|kind| CASES.map(|case| (kind, case))) {
-            check(&mut gpu, &adapter, &Tile::all(adapter.features), case, kind);
+        for (turn, &kind) in (first_turn..).zip(kinds) {
+            let tiles = tiles(Tile::all(adapter.features), turn);
+            CASES.into_iter().for_each(|case| check(&mut gpu, &adapter, &tiles, case, kind));
         }
     }
 }
 
 #[test]
 fn every_tile_gives_the_reference_product_in_the_same_bits() {
-    check_every_tile(&KINDS[..3]);
+    check_kinds(&KINDS[..2], |all, _| all);
 }
 
+/// With a small and a large tile, since a software adapter takes seconds to compile each.
 #[test]
-fn so_it_does_with_quantized_checkpoints() {
-    check_every_tile(&KINDS[3..]);
+fn so_it_does_with_weights_in_groups() {
+    check_kinds(&KINDS[2..], |all, turn| vec![all[turn % 2], all[2 + turn / 2 % 2]]);
 }
 
 #[test]

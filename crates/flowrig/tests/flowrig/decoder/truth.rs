@@ -109,9 +109,10 @@ fn check_on_gpus(models: &[String], weights: Option<WeightFormat>, tolerance: im
     }
 }
 
+/// An f16 cache sends one token of gpt-oss to another expert, on a CPU too, so that has the bound of 16 bits there.
 #[test]
 fn every_family_agrees_on_a_gpu() {
-    check_on_gpus(&all_families(), None, |_| 0.005);
+    check_on_gpus(&all_families(), None, |model| if model.ends_with("gpt_oss") { 0.04 } else { 0.005 });
 }
 
 #[test]
@@ -119,7 +120,9 @@ fn every_family_stays_close_on_a_gpu_in_int8() {
     check_on_gpus(&families(4), Some(WeightFormat::Int8), |_| 0.12);
 }
 
+/// FP8 is rounded to int8, and so is the tensor that the GGUF file has in floats.
 #[test]
 fn a_quantized_checkpoint_agrees_on_a_gpu() {
-    check_on_gpus(&quantized_checkpoints(), None, |model| if model.ends_with("fp8") { 0.12 } else { 0.06 });
+    let is_rounded = |model: &str| model.ends_with("fp8") || model.ends_with("gguf");
+    check_on_gpus(&quantized_checkpoints(), None, |model| if is_rounded(model) { 0.12 } else { 0.06 });
 }
