@@ -30,7 +30,7 @@ impl Question<'_> {
         precisions
             .retain(|lower| lower.bytes() < stored.bytes() && (engine != Engine::Flowrig || *lower != Precision::Fp4));
         precisions.insert(0, stored);
-        // flowrig's ranks run only on CPUs.
+        // flowrig's GPUs exchange rows through the host, which the cost model does not know.
         let most = if engine == Engine::Flowrig && !device.is_cpu() { 1 } else { MAX_REPLICA_DEVICES };
         let (mut replicas, mut problem) = (Vec::new(), None);
         for weights in precisions {
