@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use wgpu::{Backend, Backends, DeviceType};
 
 use crate::features::{UnknownFeature, VARIABLE};
-use crate::{Cooperative, Features};
+use crate::{Cooperative, Features, visible};
 
 /// What the kernels need without cooperative matrices.
 const WORKGROUP_BYTES: u32 = 32 << 10;
@@ -39,6 +39,8 @@ pub enum NoAdapter {
          (libvulkan1), or use --device cpu"
     )]
     NoDriver,
+    #[error("{0} names no GPU of this machine; give it their numbers, or use --device cpu")]
+    Hidden(&'static str),
     #[error(transparent)]
     Features(#[from] UnknownFeature),
 }
@@ -69,11 +71,12 @@ impl Adapter {
                 && adapter.limits().max_compute_workgroup_storage_size >= WORKGROUP_BYTES
                 && adapter.limits().max_storage_buffers_per_shader_stage >= BINDINGS
         };
+        let (found, hider) = visible::filter(found);
         let mut all = found.into_iter().filter(is_able).map(Self::new).collect::<Result<Vec<_>, _>>()?;
         all.sort_by_key(|adapter| {
             (adapter.kind(), Features::of(&adapter.inner).cooperative.is_none(), adapter.api() == "Dx12")
         });
-        if all.is_empty() { Err(NoAdapter::NoDriver) } else { Ok(all) }
+        if all.is_empty() { Err(hider.map_or(NoAdapter::NoDriver, NoAdapter::Hidden)) } else { Ok(all) }
     }
 
     /// Costs no time, where loading the drivers would.
@@ -147,6 +150,8 @@ impl Adapter {
         let mut settings = wgpu::DeviceDescriptor {
             required_features: self.features.required() | (self.inner.features() & wgpu::Features::TIMESTAMP_QUERY),
             required_limits: self.inner.limits(),
+            // Smaller blocks leave less unused.
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
         if self.features.cooperative.is_some() {

@@ -16,7 +16,7 @@ use crate::kernel::Kernel;
 /// The positions whose keys, and then values, lie together for one KV head.
 pub(crate) const SLAB: usize = 16;
 /// Left free for the driver, and for the buffers that results come back in.
-const SPARE_BYTES: usize = 512 << 20;
+pub(crate) const SPARE_BYTES: usize = 512 << 20;
 
 /// Some KV heads of the layers that share it. Within a block, they lie one after the other.
 pub(crate) struct Bank {

@@ -17,6 +17,7 @@ mod peaks;
 mod scratch;
 mod stream;
 mod tiles;
+mod visible;
 mod weights;
 
 use std::collections::HashMap;
@@ -36,9 +37,7 @@ use matrix::padded;
 pub use peaks::Peaks;
 pub use stream::{Counts, timing};
 pub use tiles::Tile;
-pub use weights::{Linear, Source};
-
-const MAX_LOGIT_ROWS: usize = 256;
+pub use weights::{Linear, Source, weight_bytes};
 
 pub struct Gpu {
     stream: stream::Stream,
@@ -97,7 +96,7 @@ impl Device for Gpu {
     const RUNS_AHEAD: bool = true;
 
     fn prepare(&mut self, spec: &ModelSpec, rows: usize) -> io::Result<()> {
-        self.reserve(spec, rows, rows.min(self.max_logit_rows(spec.vocab_size)))?;
+        self.reserve(spec, rows)?;
         let kernels = [Kernel::Select, Kernel::Normalise, Kernel::Edit, Kernel::Draw, Kernel::Score];
         kernels.into_iter().for_each(|kernel| self.stream.prepare(kernel));
         self.stream.check()
@@ -158,7 +157,7 @@ impl Device for Gpu {
     }
 
     fn max_logit_rows(&self, vocab_size: usize) -> usize {
-        (self.stream.max_buffer_bytes / (4 * padded(vocab_size))).clamp(1, MAX_LOGIT_ROWS)
+        scratch::logit_rows(self.stream.max_buffer_bytes, vocab_size)
     }
 
     fn batch(&mut self, block_size: usize, first_row: usize, spans: &[Span], table: usize) -> Self::Batch {

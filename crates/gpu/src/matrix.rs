@@ -43,7 +43,7 @@ impl Gpu {
         for (padded, values) in padded.chunks_exact_mut(output.stride()).zip(values.chunks_exact(output.columns)) {
             padded[..values.len()].copy_from_slice(values);
         }
-        self.stream.write(&output.buffer, 4 * rows.start * output.stride(), bytemuck::cast_slice(&padded));
+        self.stream.write(&output.buffer, 4 * rows.start * output.stride(), &padded);
     }
 
     /// Waits for all kernels, and returns the rows one after the other.

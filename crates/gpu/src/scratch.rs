@@ -2,17 +2,19 @@
 
 use std::io;
 
-use flowrig_spec::ModelSpec;
+use flowrig_spec::{LayerSpec, ModelSpec};
 
-use crate::Gpu;
 use crate::attention::{Heads, MAX_HEAD_SIZE};
+use crate::cache::SPARE_BYTES;
 use crate::experts::{FIRST_LIST, MAX_EXPERTS};
 use crate::matrix::{MAX_WORKGROUPS, padded};
+use crate::{Adapter, Gpu};
 
 /// More could overflow the sums of sampling.
 const MAX_VOCABULARY: usize = (1 << 19) - 1;
+const MAX_LOGIT_ROWS: usize = 256;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Purpose {
     Encoded,
     InputScales,
@@ -62,9 +64,59 @@ impl Use {
     }
 }
 
+pub(crate) fn logit_rows(max_buffer_bytes: usize, vocab_size: usize) -> usize {
+    (max_buffer_bytes / (4 * padded(vocab_size))).clamp(1, MAX_LOGIT_ROWS)
+}
+
+/// The most for each purpose, in steps of `rows`.
+fn needs(spec: &ModelSpec, rows: usize, max_buffer_bytes: usize) -> Vec<Use> {
+    let logit_rows = rows.min(logit_rows(max_buffer_bytes, spec.vocab_size));
+    // Enough for the longest lists of logprobs that the server offers.
+    let mut needs = vec![Use::TOKENS, Use::edited(logit_rows, spec.vocab_size), Use::scores(64 * logit_rows)];
+    for layer in &spec.layers {
+        let (attention, routing) = (&layer.attention, layer.feed_forward.routing);
+        let pairs = rows * routing.map_or(1, |routing| routing.chosen);
+        needs.extend(Use::encoding(rows, spec.hidden_size.max(attention.query_size())));
+        needs.extend(Use::encoding(pairs, layer.feed_forward.size));
+        needs.extend(Use::attention(rows, Heads::of(attention)));
+        needs.extend(routing.map(|routing| Use::routes(rows, routing.experts)));
+        needs.extend(routing.into_iter().flat_map(|_| Use::pairs(pairs, spec.hidden_size)));
+    }
+    needs.sort_by_key(|&Use(purpose, bytes)| (purpose, std::cmp::Reverse(bytes)));
+    needs.dedup_by_key(|need| need.0);
+    needs
+}
+
+impl Adapter {
+    /// What a model takes beside its weights and its cache, in steps of `rows`. `None` if they are too large.
+    pub fn working_bytes(&self, spec: &ModelSpec, rows: usize) -> Option<usize> {
+        let logit_rows = rows.min(logit_rows(self.max_buffer_bytes, spec.vocab_size));
+        let largest = |size: &dyn Fn(&LayerSpec) -> usize| spec.layers.iter().map(size).max().unwrap_or(0);
+        let chosen = |layer: &LayerSpec| layer.feed_forward.routing.map_or(1, |routing| routing.chosen);
+        let widths = [
+            padded(spec.hidden_size),
+            padded(spec.hidden_size),
+            largest(&|layer| padded(layer.attention.query_size() + 2 * layer.attention.kv_size())),
+            largest(&|layer| padded(layer.attention.query_size())),
+            largest(&|layer| chosen(layer) * padded(layer.feed_forward.size)),
+        ];
+        let matrices = widths.into_iter().flat_map(|width| [rows, logit_rows].map(|rows| 4 * rows * width));
+        let scratch = needs(spec, rows, self.max_buffer_bytes).into_iter().map(|Use(_, bytes)| bytes);
+        let all = Vec::from_iter(matrices.chain(scratch).chain([4 * logit_rows * padded(spec.vocab_size)]));
+        let fits = rows * largest(&chosen) <= MAX_WORKGROUPS && all.iter().all(|&bytes| bytes <= self.max_buffer_bytes);
+        fits.then(|| all.iter().sum::<usize>() + SPARE_BYTES)
+    }
+
+    /// The most rows in a step, up to `wanted`.
+    pub fn step_rows(&self, spec: &ModelSpec, wanted: usize) -> usize {
+        let all = Vec::from_iter(1..=wanted.min(MAX_WORKGROUPS));
+        all.partition_point(|&rows| self.working_bytes(spec, rows).is_some()).max(1)
+    }
+}
+
 impl Gpu {
-    pub(crate) fn reserve(&mut self, spec: &ModelSpec, rows: usize, logit_rows: usize) -> io::Result<()> {
-        let largest = |size: fn(&flowrig_spec::LayerSpec) -> usize| spec.layers.iter().map(size).max().unwrap_or(0);
+    pub(crate) fn reserve(&mut self, spec: &ModelSpec, rows: usize) -> io::Result<()> {
+        let largest = |size: fn(&LayerSpec) -> usize| spec.layers.iter().map(size).max().unwrap_or(0);
         let limits = [
             ("`head_dim`", largest(|layer| layer.attention.head_size), MAX_HEAD_SIZE),
             (
@@ -79,19 +131,9 @@ impl Gpu {
                 "the model's {name} is {size}, and a GPU takes at most {limit}; use --device cpu"
             )));
         }
-        // Enough for the longest lists of logprobs that the server offers.
-        let mut needs = vec![Use::TOKENS, Use::edited(logit_rows, spec.vocab_size), Use::scores(64 * logit_rows)];
-        for layer in &spec.layers {
-            let (attention, routing) = (&layer.attention, layer.feed_forward.routing);
-            let pairs = rows * routing.map_or(1, |routing| routing.chosen);
-            needs.extend(Use::encoding(rows, spec.hidden_size.max(attention.query_size())));
-            needs.extend(Use::encoding(pairs, layer.feed_forward.size));
-            needs.extend(Use::attention(rows, Heads::of(attention)));
-            needs.extend(routing.map(|routing| Use::routes(rows, routing.experts)));
-            needs.extend(routing.into_iter().flat_map(|_| Use::pairs(pairs, spec.hidden_size)));
-        }
-        needs.sort_by_key(|&Use(_, bytes)| std::cmp::Reverse(bytes));
-        needs.into_iter().try_for_each(|need| self.try_scratch(need).map(drop))
+        needs(spec, rows, self.stream.max_buffer_bytes)
+            .into_iter()
+            .try_for_each(|need| self.try_scratch(need).map(drop))
     }
 
     fn try_scratch(&mut self, Use(purpose, bytes): Use) -> io::Result<wgpu::Buffer> {

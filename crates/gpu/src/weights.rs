@@ -5,7 +5,7 @@
 use std::io;
 use std::ops::Range;
 
-use flowrig_model::{LinearWeights, Rows};
+use flowrig_model::{LinearWeights, Rows, Weights};
 use flowrig_quant::groups::{BLOCK, Row, Scheme};
 use flowrig_quant::{Activation, WeightFormat, int4};
 use half::f16;
@@ -45,6 +45,27 @@ impl<'a> Source<'a> {
         let open = Box::new(move |expert: usize| Ok((all[expert].rows(format)?, all[expert].bias()?)));
         Self { inputs, outputs, activation, format, experts, schemes, open }
     }
+
+    /// With each expert's blocks that take eight bits.
+    fn layout(&self) -> (Format, Vec<Vec<bool>>) {
+        let uniform = |format| (format, vec![vec![false; self.inputs.div_ceil(BLOCK)]; self.experts]);
+        match self.format {
+            WeightFormat::Float(_) => uniform(Format::F16),
+            WeightFormat::Int8 => uniform(Format::INT8),
+            WeightFormat::Int4 => Format::covering(&vec![int4::scheme(1, self.inputs); self.experts]),
+            WeightFormat::Mxfp4 | WeightFormat::Groups(_) => Format::covering(&self.schemes),
+        }
+    }
+}
+
+/// As [`Weights::bytes`], but a GPU widens some codes.
+pub fn weight_bytes(weights: &Weights, wanted: Option<WeightFormat>) -> usize {
+    let bytes = |linear: &LinearWeights| {
+        let (format, wide_blocks) = Source::of(vec![linear], linear.format(wanted)).layout();
+        let vectors = block_starts(format, &wide_blocks[0]).pop().unwrap_or_default();
+        linear.row_count() * (vectors * VECTOR_BYTES + 2 * format.group_halves(padded(linear.inputs)))
+    };
+    weights.linears().map(bytes).sum()
 }
 
 pub struct Linear {
@@ -96,13 +117,7 @@ fn block_starts(format: Format, wide_blocks: &[bool]) -> Vec<usize> {
 impl Gpu {
     pub fn pack(&mut self, source: &Source) -> io::Result<Linear> {
         let &Source { inputs, outputs, activation, experts, .. } = source;
-        let uniform = |format| (format, vec![vec![false; inputs.div_ceil(BLOCK)]; experts]);
-        let (format, wide_blocks) = match source.format {
-            WeightFormat::Float(_) => uniform(Format::F16),
-            WeightFormat::Int8 => uniform(Format::INT8),
-            WeightFormat::Int4 => Format::covering(&vec![int4::scheme(1, inputs); experts]),
-            WeightFormat::Mxfp4 | WeightFormat::Groups(_) => Format::covering(&source.schemes),
-        };
+        let (format, wide_blocks) = source.layout();
         let starts = Vec::from_iter(wide_blocks.iter().map(|wide| block_starts(format, wide)));
         let places = starts.iter().zip(&wide_blocks).flat_map(|(starts, wide)| starts.iter().zip(wide));
         let places = places.filter(|_| format.is_mixed).map(|(start, &is_wide)| 2 * *start as u32 + u32::from(is_wide));
@@ -131,13 +146,13 @@ impl Gpu {
                     let Lines { words, scales_and_biases, halves } =
                         packer.pack(first..part.lines.end.min(first + chunk_lines))?;
                     let line = expert * part.lines.len() + first - part.lines.start;
-                    self.stream.upload(&part.codes, line * linear.line_vectors * VECTOR_BYTES, &words)?;
-                    self.stream.upload(&part.scales_and_biases, 8 * line, &scales_and_biases)?;
-                    self.stream.upload(&part.group_scales, 2 * line * linear.line_halves(), &halves)?;
+                    self.stream.write(&part.codes, line * linear.line_vectors * VECTOR_BYTES, &words);
+                    self.stream.write(&part.scales_and_biases, 8 * line, &scales_and_biases);
+                    self.stream.write(&part.group_scales, 2 * line * linear.line_halves(), &halves);
                 }
             }
         }
-        Ok(linear)
+        self.stream.check().map(|()| linear)
     }
 
     fn empty_parts(&mut self, linear: &Linear) -> io::Result<Vec<Part>> {

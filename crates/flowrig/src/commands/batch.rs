@@ -47,7 +47,7 @@ pub fn run(options: &BatchOptions, launch: Option<&Launch>) -> Result<()> {
         Source::Server(remote) => Some(Worker::Remote(remote)),
         Source::Files(_) if batch.remaining == 0 => None,
         Source::Files(files) => {
-            let hardware = files.prefer_gpu(choose_hardware(model, launch)?, model)?;
+            let hardware = files.settle(choose_hardware(model, launch)?, model)?;
             Some(Worker::Local(files.start(&hardware, model, launch, ServiceOptions::default())?))
         }
     };

@@ -18,9 +18,9 @@ pub fn describe(adapter: &Adapter) -> Value {
 }
 
 pub fn run(is_json: bool) -> Result<()> {
-    let adapters = match Adapter::all(None) {
-        Err(NoAdapter::NoDriver) => Vec::new(),
-        found => found?,
+    let (adapters, reason) = match Adapter::all(None) {
+        Err(reason @ (NoAdapter::NoDriver | NoAdapter::Hidden(_))) => (Vec::new(), Some(reason)),
+        found => (found?, None),
     };
     let (kernels, threads, memory, mut out) =
         (machine::isa()?.name(), machine::threads(), machine::available_memory(), std::io::stdout());
@@ -35,8 +35,8 @@ pub fn run(is_json: bool) -> Result<()> {
         let (kind, driver, binding) = (adapter.kind().name(), adapter.driver(), show_bytes(adapter.max_buffer_bytes));
         writeln!(out, "       {kind}, so --device auto {taken}; driver {driver}; bindings of up to {binding}")?;
     }
-    if adapters.is_empty() {
-        writeln!(out, "gpu    {}", NoAdapter::NoDriver)?;
+    if let Some(reason) = reason {
+        writeln!(out, "gpu    {reason}")?;
     }
     Ok(())
 }

@@ -2,12 +2,13 @@
 
 use anyhow::{Result, ensure};
 use flowrig_cpu::machine;
-use flowrig_gpu::{Adapter, Features, Gpu, Kind, NoAdapter};
+use flowrig_gpu::{Adapter, Features, Gpu, Kind, NoAdapter, weight_bytes};
 use flowrig_model::Weights;
 use flowrig_quant::FloatFormat;
 use tracing::{info, warn};
 
 use super::card::Card;
+use super::cores::Cores;
 use super::draft::DraftFiles;
 use super::hardware::DRAFT_GPU_CACHE_BYTES;
 use super::trial::Trial;
@@ -17,8 +18,6 @@ use crate::sizes::show_bytes;
 
 /// A model fits if its cache holds so many tokens, or else its whole context.
 const LEAST_CACHE_TOKENS: usize = 8192;
-/// For a step's activations, and what the cache leaves to the driver.
-const WORKING_BYTES: usize = 3 << 29;
 
 /// Another kind may well be slower than the CPU.
 pub fn is_automatic(adapter: &Adapter) -> bool {
@@ -26,78 +25,92 @@ pub fn is_automatic(adapter: &Adapter) -> bool {
 }
 
 impl SmallFiles {
-    /// Gives back `hardware`, unless the flags leave the choice open and a GPU wins it.
-    pub fn prefer_gpu(&self, hardware: Hardware, options: &ModelOptions) -> Result<Hardware> {
-        let (DeviceKind::Auto, Hardware::Cpu(cores)) = (options.device, &hardware) else { return Ok(hardware) };
-        let reason = match options.setting_for_cpu() {
-            _ if !Adapter::may_be_installed() => "there is no GPU".into(),
-            _ if cores.group.is_some() => "ranks take GPUs only with --device gpu".into(),
-            Some(setting) => format!("a GPU would not honour {setting}"),
-            None => match Adapter::all(options.gpu_memory_share()?) {
-                Err(NoAdapter::NoDriver) => "no GPU has a driver; `flowrig devices` says more".into(),
-                found => match self.first_sound(found?.into_iter().filter(is_automatic), &hardware, options)? {
-                    Some(card) => return Ok(card),
-                    None => "no discrete or Apple GPU can run this model".to_owned(),
-                },
+    /// Makes an automatic choice, for which `hardware` is the CPU, or checks a GPU that the flags name.
+    pub fn settle(&self, hardware: Hardware, options: &ModelOptions) -> Result<Hardware> {
+        match &hardware {
+            Hardware::Cpu(cores) if options.device == DeviceKind::Auto => match self.choose_gpu(cores, options)? {
+                Ok(adapter) => {
+                    info!(
+                        "--device auto takes {}: the model fits, and its first layer agrees with the CPU",
+                        adapter.name()
+                    );
+                    return Ok(alone_on(adapter));
+                }
+                Err(reason) => info!("--device auto takes the CPU, since {reason}"),
             },
-        };
-        info!("--device auto takes the CPU, since {reason}");
+            // Software would take long, and is what the tests run on.
+            Hardware::Gpu(Card { adapter, group: None }) if adapter.kind() != Kind::Software => {
+                match with_sound_features(adapter, &Trial::new(self, options)?) {
+                    Some(adapter) => return Ok(alone_on(adapter)),
+                    None => warn!("this GPU may give wrong tokens; --device cpu is safe"),
+                }
+            }
+            _ => {}
+        }
         Ok(hardware)
     }
 
-    fn first_sound(
-        &self,
-        adapters: impl Iterator<Item = Adapter>,
-        cpu: &Hardware,
-        options: &ModelOptions,
-    ) -> Result<Option<Hardware>> {
-        let mut trial = None;
-        for mut adapter in adapters {
-            let card = |adapter: &Adapter| Hardware::Gpu(Card { adapter: adapter.clone(), group: None });
-            if let Err(reason) = check_room(&adapter, self.gpu_bytes(&card(&adapter), options)?) {
+    /// Or else the reason why not.
+    fn choose_gpu(&self, cores: &Cores, options: &ModelOptions) -> Result<Result<Adapter, String>> {
+        Ok(match options.setting_for_cpu() {
+            _ if !Adapter::may_be_installed() => Err("there is no GPU".into()),
+            _ if cores.group.is_some() => Err("ranks take GPUs only with --device gpu".into()),
+            Some(setting) => Err(format!("a GPU would not honour {setting}")),
+            None => match Adapter::all(options.gpu_memory_share()?) {
+                Err(NoAdapter::NoDriver) => Err("no GPU has a driver; `flowrig devices` says more".into()),
+                Err(NoAdapter::Hidden(variable)) => Err(format!("{variable} names no GPU")),
+                found => (self.first_sound(found?.into_iter().filter(is_automatic), options)?)
+                    .ok_or_else(|| "no discrete or Apple GPU can run this model".into()),
+            },
+        })
+    }
+
+    fn first_sound(&self, adapters: impl Iterator<Item = Adapter>, options: &ModelOptions) -> Result<Option<Adapter>> {
+        for adapter in adapters {
+            if let Err(reason) = check_room(&adapter, self.gpu_bytes(&adapter, options)?) {
                 warn!("--device auto leaves out {}: {reason:#}", adapter.name());
-                continue;
-            }
-            let trial = match &mut trial {
-                Some(trial) => trial,
-                none => none.insert(Trial::new(self, cpu, options)?),
-            };
-            // A driver's fault is most likely in an optional feature.
-            let mut ladder =
-                vec![adapter.features, Features { cooperative: None, ..adapter.features }, Features::default()];
-            ladder.dedup();
-            for features in ladder {
-                adapter.features = features;
-                match trial.run(&card(&adapter)) {
-                    Ok(()) => {
-                        info!(
-                            "--device auto takes {}: the model fits, and its first layer agrees with the CPU",
-                            adapter.name()
-                        );
-                        return Ok(Some(card(&adapter)));
-                    }
-                    Err(reason) => warn!("--device auto leaves out {adapter}: {reason:#}"),
-                }
+            } else if let Some(adapter) = with_sound_features(&adapter, &Trial::new(self, options)?) {
+                return Ok(Some(adapter));
             }
         }
         Ok(None)
     }
 
-    fn gpu_bytes(&self, gpu: &Hardware, options: &ModelOptions) -> Result<usize> {
-        let tensors = self.folder.tensors()?;
+    fn gpu_bytes(&self, adapter: &Adapter, options: &ModelOptions) -> Result<usize> {
+        let (gpu, tensors) = (alone_on(adapter.clone()), self.folder.tensors()?);
         let weights = Weights::find(&self.spec, &tensors)?;
         let served = Part::served(options, &weights, &self.model);
-        let weight_bytes = |part: &Part| part.weights.bytes(gpu.formats(options, part).0);
+        let without_cache = |part: &Part| {
+            let working = adapter.working_bytes(part.weights.spec, gpu.step_tokens(options, part.weights.spec));
+            weight_bytes(part.weights, gpu.formats(options, part).0) + working.unwrap_or_default()
+        };
         let token_bytes = self.spec.kv_size() * FloatFormat::F16.bytes();
         let cache_bytes = options.cache_bytes().unwrap_or(token_bytes * served.max_len.min(LEAST_CACHE_TOKENS));
-        let mut bytes = weight_bytes(&served) + WORKING_BYTES;
+        let mut bytes = without_cache(&served);
         if let Some(Speculation { method: Method::Draft(draft), .. }) = &options.speculative_config {
             let files = DraftFiles::read(draft, &served, &self.model.tokenizer)?;
             let tensors = files.folder.tensors()?;
-            bytes += weight_bytes(&files.part(&served, &Weights::find(&files.spec, &tensors)?)) + DRAFT_GPU_CACHE_BYTES;
+            bytes +=
+                without_cache(&files.part(&served, &Weights::find(&files.spec, &tensors)?)) + DRAFT_GPU_CACHE_BYTES;
         }
         Ok(bytes.saturating_add(cache_bytes))
     }
+}
+
+fn alone_on(adapter: Adapter) -> Hardware {
+    Hardware::Gpu(Card { adapter, group: None })
+}
+
+/// A driver's fault is most likely in an optional feature.
+fn with_sound_features(adapter: &Adapter, trial: &Trial) -> Option<Adapter> {
+    let (mut adapter, all) = (adapter.clone(), adapter.features);
+    let mut ladder = vec![all, Features { cooperative: None, ..all }, Features::default()];
+    ladder.dedup();
+    ladder.into_iter().find_map(|features| {
+        adapter.features = features;
+        let checked = trial.run(&alone_on(adapter.clone()));
+        checked.inspect_err(|reason| warn!("{adapter} fails its check: {reason:#}")).ok().map(|()| adapter.clone())
+    })
 }
 
 fn check_room(adapter: &Adapter, bytes: usize) -> Result<()> {
@@ -113,17 +126,13 @@ fn check_room(adapter: &Adapter, bytes: usize) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::load::choose_hardware;
 
     /// The features that the choice ends up with, if it takes the adapter.
     fn choice(adapter: &Adapter, flags: &[&str]) -> Option<Features> {
         let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/chat-bf16");
         let options = ModelOptions::from_flags([model].iter().chain(flags).map(Into::into).collect()).unwrap();
-        let (cpu, files) = (choose_hardware(&options, None).unwrap(), SmallFiles::read(&options).unwrap());
-        match files.first_sound([adapter.clone()].into_iter(), &cpu, &options).unwrap()? {
-            Hardware::Gpu(card) => Some(card.adapter.features),
-            Hardware::Cpu(_) => None,
-        }
+        let taken = SmallFiles::read(&options).unwrap().first_sound([adapter.clone()].into_iter(), &options).unwrap();
+        taken.map(|adapter| adapter.features)
     }
 
     #[test]

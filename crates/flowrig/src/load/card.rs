@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use flowrig_gpu::{Adapter, Gpu, Kind};
+use flowrig_gpu::{Adapter, Gpu, Kind, weight_bytes};
 use flowrig_model::{Decoder, LoadError, Settings, Weights};
 use flowrig_quant::{CacheFormat, FloatFormat};
 use flowrig_ranks::{Group, Mediated};
@@ -78,7 +78,7 @@ impl Card {
             LoadError::Device(error) if error.kind() == ErrorKind::OutOfMemory => anyhow!(
                 "the model does not fit into the free memory of {}: its weights alone need {}; use {}, more ranks, or --device cpu",
                 self.adapter.name(),
-                show_bytes(weights.bytes(settings.weight_format)),
+                show_bytes(weight_bytes(weights, settings.weight_format)),
                 smaller_weights(options, weights)
             ),
             error => error.into(),

@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use flowrig_cpu::machine;
-use flowrig_gpu::Kind;
+use flowrig_gpu::{Kind, weight_bytes};
 use flowrig_model::{Alone, CacheSettings, Decoder, Device, Settings, Tally, Weights};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_ranks::{Group, Load};
 use flowrig_scheduler::Executor;
 use flowrig_server::ServedModel;
+use flowrig_spec::ModelSpec;
 use tracing::{info, warn};
 
 use super::card::Card;
 use super::cores::Cores;
+use super::is_automatic;
 use crate::cli::{DeviceKind, ModelOptions, Quantization};
 use crate::sizes::show_bytes;
 
@@ -137,19 +139,30 @@ impl Hardware {
         }?)
     }
 
+    pub(super) fn step_tokens(&self, options: &ModelOptions, spec: &ModelSpec) -> usize {
+        let Self::Gpu(Card { adapter, group }) = self else {
+            return options.max_num_batched_tokens.unwrap_or(CPU_STEP_TOKENS);
+        };
+        let wanted = options.max_num_batched_tokens.unwrap_or(if is_automatic(adapter) {
+            GPU_STEP_TOKENS
+        } else {
+            CPU_STEP_TOKENS
+        });
+        // Ranks must agree on it, and their shards differ.
+        if group.is_some() { wanted } else { adapter.step_rows(spec, wanted) }
+    }
+
     /// Shares out the memory.
     fn plan(&self, options: &ModelOptions, parts: &[Part], sequences: usize) -> Result<Vec<Settings>> {
-        let weight_bytes = parts.iter().map(|part| self.describe(options, part)).sum::<Result<usize>>()?;
+        let all_weights = parts.iter().map(|part| self.describe(options, part)).sum::<Result<usize>>()?;
         let (Self::Cpu(Cores { group, .. }) | Self::Gpu(Card { group, .. })) = self;
         let available = group.as_ref().map_or_else(machine::available_memory, |group| group.memory);
         let kind = if let Self::Gpu(card) = self { Some(card.adapter.kind()) } else { None };
-        let step_tokens =
-            if kind.is_none_or(|kind| kind == Kind::Software) { CPU_STEP_TOKENS } else { GPU_STEP_TOKENS };
         let cache_bytes = match (kind, parts) {
             (Some(Kind::Discrete), _) => options.cache_bytes(),
             (_, [.., served]) => {
                 let is_limited = kind == Some(Kind::Software) && options.cache_bytes().is_none();
-                let bytes = host_cache_bytes(options, served.weights, weight_bytes, available)?;
+                let bytes = host_cache_bytes(options, served.weights, all_weights, available)?;
                 Some(if is_limited { bytes.min(SOFTWARE_CACHE_BYTES) } else { bytes })
             }
             (_, []) => None,
@@ -171,7 +184,7 @@ impl Hardware {
             Settings {
                 weight_format,
                 cache: CacheSettings { format, block_size, max_bytes, max_blocks },
-                max_step_tokens: options.max_num_batched_tokens.unwrap_or(step_tokens),
+                max_step_tokens: self.step_tokens(options, part.weights.spec),
                 tokenizer_len: part.tokenizer_len,
             }
         };
@@ -188,7 +201,13 @@ impl Hardware {
             }
             _ => {}
         }
-        let (bytes, formats) = (weights.bytes(format), weights.formats(format));
+        let bytes = if let Self::Gpu(_) = self { weight_bytes(weights, format) } else { weights.bytes(format) };
+        let (formats, step_tokens) = (weights.formats(format), self.step_tokens(options, weights.spec));
+        if options.max_num_batched_tokens.is_some_and(|asked| asked > step_tokens) {
+            info!(
+                "--max-num-batched-tokens is lowered to {step_tokens} for the {role}, which is the most that this GPU takes"
+            );
+        }
         let names = Vec::from_iter(formats.iter().map(ToString::to_string)).join(" and ");
         match weights.shard {
             Some(shard) => info!("{shard}, {} of {names} weights", show_bytes(bytes)),

@@ -39,7 +39,7 @@ pub fn load(options: &ModelOptions, launch: Option<&Launch>, service: ServiceOpt
 /// Bad flags and a missing driver are refused before anything is downloaded.
 pub fn open(options: &ModelOptions, launch: Option<&Launch>) -> Result<(Hardware, SmallFiles)> {
     let (hardware, files) = (choose_hardware(options, launch)?, SmallFiles::read(options)?);
-    Ok((files.prefer_gpu(hardware, options)?, files))
+    Ok((files.settle(hardware, options)?, files))
 }
 
 pub fn choose_hardware(options: &ModelOptions, launch: Option<&Launch>) -> Result<Hardware> {

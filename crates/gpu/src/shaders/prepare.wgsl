@@ -1,4 +1,5 @@
 // One workgroup normalises and rotates some heads of one row. Keys and values go to the cache, and queries are scaled.
+{% include "parts/faults" %}
 {% include "parts/heads" %}
 @group(0) @binding(1) var<storage> qkv: array<f32>;
 @group(0) @binding(2) var<storage> rotations: array<f32>;
@@ -16,7 +17,7 @@ const VALUE = GROUP + 1u;
 
 var<workgroup> squares: array<f32, THREADS>;
 
-// The cache must stay finite: a later owner of the block multiplies what is left there by zero.
+// Values must stay finite: a later owner of the block multiplies what is left there by zero.
 fn saturated(values: vec4f) -> vec4f {
     let bits = bitcast<vec4u>(values);
     return bitcast<vec4f>((bits & vec4(0x80000000u)) | min(bits & vec4(0x7FFFFFFFu), vec4(0x477FE000u)));
@@ -79,7 +80,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             queries[(row * HEADS + head) * HEAD_QUADS + quad] = halves(values);
         } else {
             let slab = slab_start(block_table_of(row), position_of(row), bound_head) + (member - KEY) * SLAB * HEAD_QUADS;
-            cache[slab + in_slab(position_of(row), quad)] = halves(saturated(values));
+            // So the key carries a fault of either. A score that is not seen is dropped, whatever it is.
+            var is_sound = true;
+            for (var channel = 4u * quad; member == KEY && channel < min(4u * quad + 4u, HEAD_SIZE); channel++) {
+                is_sound &= is_finite(qkv[start + channel]) && is_finite(qkv[start + KV_HEADS * HEAD_SIZE + channel]);
+            }
+            cache[slab + in_slab(position_of(row), quad)] = select(vec2(0x7E007E00u), halves(saturated(values)), is_sound);
         }
     }
 }

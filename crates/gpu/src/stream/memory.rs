@@ -11,12 +11,13 @@ use super::{Command, Counts, Stream};
 
 const STORAGE: BufferUsages = BufferUsages::STORAGE.union(BufferUsages::COPY_DST).union(BufferUsages::COPY_SRC);
 const READBACK: BufferUsages = BufferUsages::MAP_READ.union(BufferUsages::COPY_DST);
-const STAGING_BYTES: u64 = 4 << 20;
+/// All writes go through these chunks. The memory that both sides can reach may be only 256 MiB, and running out of it
+/// loses the device.
+const CHUNK_BYTES: usize = 4 << 20;
+const CHUNKS: usize = 8;
 /// Enough for a step with a mask for each of 256 draws.
 const TABLE_BYTES: usize = 16 << 20;
 const LEAST_READBACK_BYTES: usize = 64 << 10;
-/// Loading waits for the GPU after this much, so that the staging memory is freed.
-const MAX_UPLOADING_BYTES: usize = 128 << 20;
 
 pub(super) struct Memory {
     /// For a binding that a kernel does not use.
@@ -26,7 +27,9 @@ pub(super) struct Memory {
     table_words: Vec<u32>,
     sent_words: usize,
     belt: StagingBelt,
-    uploading_bytes: usize,
+    /// Since the start: the chunks that were begun, and those of them that the GPU is done with.
+    pub begun_chunks: usize,
+    pub returned_chunks: usize,
     idle_readbacks: Vec<Buffer>,
     /// Those that the recorded commands fill.
     filling_readbacks: Vec<Buffer>,
@@ -43,6 +46,10 @@ pub(super) fn create_buffer(device: &wgpu::Device, bytes: usize, usage: BufferUs
     device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
 }
 
+fn size(bytes: usize) -> BufferSize {
+    BufferSize::new(bytes as u64).expect("it is not empty")
+}
+
 impl Memory {
     pub fn new(device: &wgpu::Device) -> Self {
         Self {
@@ -50,8 +57,9 @@ impl Memory {
             tables: create_buffer(device, TABLE_BYTES, STORAGE),
             table_words: Vec::new(),
             sent_words: 0,
-            belt: StagingBelt::new(device.clone(), STAGING_BYTES),
-            uploading_bytes: 0,
+            belt: StagingBelt::new(device.clone(), CHUNK_BYTES as u64),
+            begun_chunks: 0,
+            returned_chunks: 0,
             idle_readbacks: Vec::new(),
             filling_readbacks: Vec::new(),
         }
@@ -72,6 +80,12 @@ impl Memory {
 }
 
 impl Stream {
+    /// Makes all the chunks, while there is memory for them.
+    pub(super) fn fill_belt(&mut self) -> io::Result<()> {
+        (0..CHUNKS).for_each(|_| _ = self.memory.belt.allocate(size(CHUNK_BYTES), BufferSize::MIN));
+        self.read(&[]).map(drop)
+    }
+
     /// Filled with zeros.
     pub fn buffer(&self, bytes: usize) -> io::Result<Buffer> {
         if bytes > self.max_buffer_bytes {
@@ -91,7 +105,8 @@ impl Stream {
 
     pub fn buffer_of(&mut self, values: &[impl Pod]) -> io::Result<Buffer> {
         let buffer = self.buffer(size_of_val(values))?;
-        self.upload(&buffer, 0, values).map(|()| buffer)
+        self.write(&buffer, 0, values);
+        self.check().map(|()| buffer)
     }
 
     pub fn nothing(&self) -> Buffer {
@@ -102,30 +117,21 @@ impl Stream {
         self.recorded.push(Command::Clear(buffer.clone()));
     }
 
-    /// For loading. It comes before all that is recorded.
-    pub fn upload(&mut self, buffer: &Buffer, offset: usize, values: &[impl Pod]) -> io::Result<()> {
-        self.queue.write_buffer(buffer, offset as u64, bytemuck::cast_slice(values));
-        self.memory.uploading_bytes += size_of_val(values);
-        if self.memory.uploading_bytes < MAX_UPLOADING_BYTES {
-            return self.check();
+    /// Comes after what is recorded so far. It waits for the GPU only if all chunks are in use.
+    pub fn write(&mut self, buffer: &Buffer, offset: usize, values: &[impl Pod]) {
+        for (offset, bytes) in (offset..).step_by(CHUNK_BYTES).zip(bytemuck::cast_slice(values).chunks(CHUNK_BYTES)) {
+            let is_full = self.memory.begun_chunks - self.memory.returned_chunks == CHUNKS;
+            if self.failure.get().is_some() || is_full && self.read(&[]).is_err() {
+                return;
+            }
+            let staged = self.memory.belt.allocate(size(bytes.len()), BufferSize::MIN);
+            let (from, to) = ((staged.buffer().clone(), staged.offset()), (buffer.clone(), offset as u64));
+            self.memory.begun_chunks += usize::from(staged.offset() == 0);
+            match staged.get_mapped_range_mut().map(|mut view| view.copy_from_slice(bytes)) {
+                Ok(()) => self.recorded.push(Command::Copy { from, to, bytes: bytes.len() as u64 }),
+                Err(error) => self.fail(error.to_string()),
+            }
         }
-        self.memory.uploading_bytes = 0;
-        self.read(&[]).map(drop)
-    }
-
-    fn stage(&mut self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Option<Command> {
-        let staged = self.memory.belt.allocate(BufferSize::new(bytes.len() as u64)?, BufferSize::MIN);
-        let from = (staged.buffer().clone(), staged.offset());
-        if let Err(error) = staged.get_mapped_range_mut().map(|mut view| view.copy_from_slice(bytes)) {
-            self.fail(error.to_string());
-        }
-        Some(Command::Copy { from, to: (buffer.clone(), offset as u64), bytes: bytes.len() as u64 })
-    }
-
-    /// Comes after what is recorded so far.
-    pub fn write(&mut self, buffer: &Buffer, offset: usize, bytes: &[u8]) {
-        let copy = self.stage(buffer, offset, bytes);
-        self.recorded.extend(copy);
     }
 
     /// Appends to the tables, and returns the index of the first word. They last until the step ends.
@@ -133,8 +139,6 @@ impl Stream {
         let (start, words) = (self.memory.table_words.len(), Vec::from_iter(words.into_iter().map(|word| word as u32)));
         let bytes = 4 * (start + words.len());
         if bytes as u64 > self.memory.tables.size() {
-            // What is recorded reads the old buffer.
-            self.submit();
             match self.buffer((2 * bytes).min(self.max_buffer_bytes).max(bytes)) {
                 Ok(larger) => (self.memory.tables, self.memory.sent_words) = (larger, 0),
                 Err(error) => self.fail(error.to_string()),
@@ -149,12 +153,11 @@ impl Stream {
         self.memory.tables.clone()
     }
 
-    pub(super) fn unsent_tables(&mut self) -> Option<Command> {
+    pub(super) fn send_tables(&mut self) {
         let words = std::mem::take(&mut self.memory.table_words);
         let start = std::mem::replace(&mut self.memory.sent_words, words.len());
-        let copy = self.stage(&self.tables(), 4 * start, bytemuck::cast_slice(&words[start..]));
+        self.write(&self.tables(), 4 * start, &words[start..]);
         self.memory.table_words = words;
-        copy
     }
 
     /// Asks for these words, one after the other, as they are after what is recorded so far.

@@ -22,6 +22,8 @@ use crate::{Adapter, Features};
 /// A GPU with nothing to do gets a step in parts, so that it starts while the driver translates the rest. Without that, a
 /// small model that could not run ahead was 1.6 times slower.
 const KERNELS_PER_PART: usize = 48;
+/// A driver may reset a GPU whose submission takes two seconds, as a long prompt's step could on a slow one.
+const OPERATIONS_PER_PART: usize = 1 << 40;
 const LOSS_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Since the start.
@@ -43,8 +45,9 @@ impl Counts {
 pub(crate) struct Submission {
     /// `None` if the device refused it.
     index: Option<wgpu::SubmissionIndex>,
-    /// How many steps had ended with it.
+    /// How many steps had ended with it, and how many chunks had been begun.
     steps: usize,
+    chunks: usize,
 }
 
 pub(crate) struct Stream {
@@ -60,6 +63,7 @@ pub(crate) struct Stream {
     memory: memory::Memory,
     clock: Option<timing::Clock>,
     recorded: Vec<Command>,
+    recorded_operations: usize,
     ended_steps: usize,
     finished_steps: usize,
 }
@@ -104,7 +108,7 @@ impl Stream {
             let text = format!("the device was lost ({})", format!("{reason:?} {message}").trim());
             on_loss.iter().for_each(|cell| _ = cell.set(text.clone()));
         });
-        Ok(Self {
+        let mut stream = Self {
             features: adapter.features,
             max_buffer_bytes: adapter.max_buffer_bytes,
             counts: Arc::default(),
@@ -114,11 +118,13 @@ impl Stream {
             memory: memory::Memory::new(&device),
             clock: None,
             recorded: Vec::new(),
+            recorded_operations: 0,
             ended_steps: 0,
             finished_steps: 0,
             device,
             queue,
-        })
+        };
+        stream.fill_belt().map(|()| stream)
     }
 
     pub fn fail(&self, reason: String) {
@@ -148,19 +154,22 @@ impl Stream {
         workgroups: [usize; 3],
         cost: Cost,
     ) {
+        self.send_tables();
+        self.recorded_operations += cost.operations;
         let (pipeline, buffers) = self.bind(kernel, buffers);
         let arguments = std::array::from_fn(|index| words.get(index).map_or(0, |&word| word as u32));
         let workgroups = workgroups.map(|count| count as u32);
         self.recorded.push(Command::Dispatch(Dispatch { kernel, cost, pipeline, buffers, arguments, workgroups }));
         let is_idle = self.finished_steps == self.ended_steps;
-        if self.recorded.len() >= KERNELS_PER_PART && (is_idle || timing::is_on()) {
+        let has_part = self.recorded.len() >= KERNELS_PER_PART && (is_idle || timing::is_on());
+        if has_part || self.recorded_operations >= OPERATIONS_PER_PART {
             self.submit();
         }
     }
 
     fn submit(&mut self) -> Submission {
-        let upload = self.unsent_tables();
-        let mut commands = Vec::from_iter(upload.into_iter().chain(self.recorded.drain(..)));
+        let mut commands = Vec::from_iter(self.recorded.drain(..));
+        self.recorded_operations = 0;
         if self.failure.get().is_some() {
             commands.clear();
         }
@@ -189,7 +198,7 @@ impl Stream {
         let index = self.queue.submit([encoder.finish()]);
         Counts::add(&self.counts.submissions, 1);
         stamps.into_iter().for_each(|stamps| self.note_times(&stamps, &dispatches));
-        Submission { index, steps: self.ended_steps }
+        Submission { index, steps: self.ended_steps, chunks: self.memory.begun_chunks }
     }
 
     /// Hands over what is left of a step, without waiting for it.
@@ -208,7 +217,10 @@ impl Stream {
         self.check()?;
         let wait = wgpu::PollType::Wait { submission_index: submission.index.clone(), timeout: None };
         match self.poll(wait) {
-            Ok(()) => self.finished_steps = self.finished_steps.max(submission.steps),
+            Ok(()) => {
+                self.finished_steps = self.finished_steps.max(submission.steps);
+                self.memory.returned_chunks = self.memory.returned_chunks.max(submission.chunks);
+            }
             Err(reason) => self.fail(reason),
         }
         self.check()

@@ -106,6 +106,9 @@ fn check(gpu: &mut Gpu, case @ Case { block_size, len, .. }: Case, cache_blocks:
     let random = &mut StdRng::seed_from_u64(3);
     let inputs @ Inputs { spec, qkv, rotations, gains, sinks } = &Inputs::new(random, case);
     let [qkv_buffer, rotation_buffer] = [qkv, rotations].map(|rows| matrix(gpu, rows[0].len(), &rows.concat()));
+    let mut faulty = qkv.clone();
+    faulty[1][spec.query_size() + spec.kv_size()..].fill(f32::NAN);
+    let faulty = matrix(gpu, qkv[0].len(), &faulty.concat());
     let (poison, mut output) =
         (matrix(gpu, qkv[0].len(), &vec![f32::NAN; len * qkv[0].len()]), gpu.buffer(len, spec.query_size()).unwrap());
     let head_norms = gains.clone().map(|gains| gains.map(|gains| gpu.norm(gains, EPSILON).unwrap()));
@@ -129,6 +132,11 @@ fn check(gpu: &mut Gpu, case @ Case { block_size, len, .. }: Case, cache_blocks:
         (gpu.read(&output, 0..len).unwrap(), gpu.read_blocks(&cache, &blocks[..1]).unwrap())
     };
     let (whole, block) = run(&qkv_buffer, &[0, len]);
+    // A fault in the second row's values shows in just the rows that see them.
+    for (position, row) in run(&faulty, &[0, 30]).0.chunks(spec.query_size()).enumerate().take(30) {
+        let sees_it = (inputs.first_seen(position)..=position).contains(&1);
+        assert!(row.iter().all(|value| value.is_nan() == sees_it), "at {position} of {case:?}");
+    }
     // What an earlier owner left in the blocks must not matter.
     assert!(run(&poison, &[0, len]).0.iter().all(|value| value.is_nan()), "a fault must show in {case:?}");
     let edges = [0, 1, 15, 16, 17, 63, 64, 255, 256, 257, 275, 276, 2047, 2048, 2049, 2254, 2255, 2256];

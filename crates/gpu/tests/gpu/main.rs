@@ -72,6 +72,26 @@ fn what_does_not_fit_is_refused_with_a_remedy() {
 }
 
 #[test]
+fn a_step_is_cut_to_what_a_binding_holds() {
+    for mut adapter in adapters_by(|_| ()) {
+        adapter.max_buffer_bytes = 1 << 20;
+        let (spec, mut gpu) = (attention::model(), Gpu::new(&adapter).unwrap());
+        let rows = adapter.step_rows(&spec, 1 << 20);
+        assert!(gpu.prepare(&spec, rows).is_ok() && gpu.prepare(&spec, rows + 1).is_err(), "{rows}");
+        assert_eq!(adapter.step_rows(&spec, 7), 7);
+    }
+}
+
+#[test]
+fn writes_larger_than_the_staging_memory_arrive_whole() {
+    for adapter in adapters_by(|_| ()) {
+        let (mut gpu, all) = (Gpu::new(&adapter).unwrap(), Vec::from_iter((0..2500 * 4096).map(|index| index as f32)));
+        let buffer = matrix(&mut gpu, 4096, &all);
+        assert!(gpu.read(&buffer, 0..2500).unwrap() == all);
+    }
+}
+
+#[test]
 fn each_unit_has_a_peak() {
     for adapter in adapters_by(|_| ()) {
         let peaks = Gpu::new(&adapter).unwrap().measure_peaks().unwrap();

@@ -14,7 +14,7 @@ use tokio::runtime::Runtime;
 
 use super::gpu::MeasuredGpu;
 use super::limit::Costs;
-use crate::cli::BenchOptions;
+use crate::cli::{BenchOptions, DeviceKind};
 use crate::load::{Hardware, Part, SmallFiles, choose_hardware};
 
 /// Far more than the caches that a thread can use.
@@ -42,8 +42,8 @@ pub fn serve(bench: &BenchOptions, runtime: &Runtime) -> Result<(Upstream, Optio
     let options = &bench.model;
     let (mut hardware, files) = (choose_hardware(options, None)?, SmallFiles::read(options)?);
     // A catalog's entry must be of the device that the flags name.
-    if bench.calibration.catalog.is_none() {
-        hardware = files.prefer_gpu(hardware, options)?;
+    if bench.calibration.catalog.is_none() || options.device != DeviceKind::Auto {
+        hardware = files.settle(hardware, options)?;
     }
     let costs = {
         let tensors = files.folder.tensors()?;
