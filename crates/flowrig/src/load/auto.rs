@@ -141,9 +141,10 @@ mod tests {
         assert_eq!(choice(&adapter, &[]), Some(adapter.features));
         assert_eq!(choice(&adapter, &["-q", "int4"]), Some(adapter.features));
         assert_eq!(choice(&adapter, &["--kv-cache-memory-bytes", "4000G"]), None);
-        // As if the driver were wrong about its subgroups, which leaves half of each tile undone.
-        if let Some(matrices) = &mut adapter.features.cooperative {
-            matrices.subgroup_size /= 2;
+        // As if the driver were wrong about its subgroups, which leaves a tile too few threads. That could hang a real GPU.
+        let is_software = adapter.kind() == Kind::Software;
+        if let Some(matrices) = adapter.features.cooperative.as_mut().filter(|_| is_software) {
+            matrices.subgroup_size = 1;
             assert_eq!(choice(&adapter, &[]), Some(Features { cooperative: None, ..adapter.features }));
         }
     }

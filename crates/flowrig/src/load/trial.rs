@@ -15,7 +15,7 @@ use super::{Hardware, Part, SmallFiles};
 use crate::cli::ModelOptions;
 
 /// Steps of these lengths take different tiles.
-const STEPS: [usize; 4] = [1, 5, 22, 68];
+const STEPS: [usize; 5] = [1, 5, 22, 28, 40];
 const ROWS: usize = 96;
 /// They follow so many positions, which puts them into two of attention's splits.
 const START: usize = 224;
