@@ -1,6 +1,7 @@
 //! Finds GPUs, and opens one.
 
 use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use wgpu::{Backend, Backends, DeviceType};
 
@@ -161,7 +162,11 @@ impl Adapter {
             let token = unsafe { wgpu::ExperimentalFeatures::enabled() };
             settings.experimental_features = token;
         }
-        pollster::block_on(self.inner.request_device(&settings))
+        // wgpu panics if a driver lacks a feature that it has listed.
+        let opened = catch_unwind(AssertUnwindSafe(|| pollster::block_on(self.inner.request_device(&settings))));
+        let lacking = format!("its driver refused a feature; {VARIABLE} can leave some out");
+        opened
+            .map_or(Err(lacking), |opened| opened.map_err(|error| error.to_string()))
             .map_err(|error| io::Error::other(format!("{self} could not be opened ({error}); use --device cpu")))
     }
 }
