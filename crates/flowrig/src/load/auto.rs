@@ -128,9 +128,9 @@ mod tests {
     use super::*;
 
     /// The features that the choice ends up with, if it takes the adapter.
-    fn choice(adapter: &Adapter, flags: &[&str]) -> Option<Features> {
-        let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/chat-bf16");
-        let options = ModelOptions::from_flags([model].iter().chain(flags).map(Into::into).collect()).unwrap();
+    fn choice(adapter: &Adapter, model: &str, flags: &[&str]) -> Option<Features> {
+        let model = format!("{}/../../fixtures/{model}", env!("CARGO_MANIFEST_DIR"));
+        let options = ModelOptions::from_flags([&*model].iter().chain(flags).map(Into::into).collect()).unwrap();
         let taken = SmallFiles::read(&options).unwrap().first_sound([adapter.clone()].into_iter(), &options).unwrap();
         taken.map(|adapter| adapter.features)
     }
@@ -138,14 +138,15 @@ mod tests {
     #[test]
     fn a_gpu_is_taken_with_the_features_that_work_if_the_model_fits() {
         let Some(mut adapter) = Adapter::for_tests().into_iter().next() else { return };
-        assert_eq!(choice(&adapter, &[]), Some(adapter.features));
-        assert_eq!(choice(&adapter, &["-q", "int4"]), Some(adapter.features));
-        assert_eq!(choice(&adapter, &["--kv-cache-memory-bytes", "4000G"]), None);
+        for model in ["chat-bf16", "stored/int4-v1", "gguf/mixtral-quantized-00001-of-00002.gguf"] {
+            assert_eq!(choice(&adapter, model, &[]), Some(adapter.features), "{model}");
+        }
+        assert_eq!(choice(&adapter, "chat-bf16", &["--kv-cache-memory-bytes", "4000G"]), None);
         // As if the driver were wrong about its subgroups, which leaves a tile too few threads. That could hang a real GPU.
         let is_software = adapter.kind() == Kind::Software;
         if let Some(matrices) = adapter.features.cooperative.as_mut().filter(|_| is_software) {
             matrices.subgroup_size = 1;
-            assert_eq!(choice(&adapter, &[]), Some(Features { cooperative: None, ..adapter.features }));
+            assert_eq!(choice(&adapter, "chat-bf16", &[]), Some(Features { cooperative: None, ..adapter.features }));
         }
     }
 }

@@ -49,8 +49,10 @@ impl<'a> Trial<'a> {
 
     fn load(&self, hardware: &Hardware) -> Result<Box<dyn Loaded>> {
         let SmallFiles { folder, spec, model } = self.files;
-        let (spec, tensors) = (ModelSpec { layers: spec.layers[..1].to_vec(), ..spec.clone() }, folder.tensors()?);
-        let weights = Weights::find(&spec, &tensors)?;
+        let (short, tensors) = (ModelSpec { layers: spec.layers[..1].to_vec(), ..spec.clone() }, folder.tensors()?);
+        let mut weights = Weights::find(spec, &tensors)?;
+        weights.spec = &short;
+        weights.layers.truncate(1);
         let (weight_format, format) = hardware.formats(self.options, &Part::served(self.options, &weights, model));
         let cache = CacheSettings { format, block_size: BLOCK_SIZE, max_bytes: usize::MAX, max_blocks: BLOCKS };
         let settings = Settings { weight_format, cache, max_step_tokens: ROWS, tokenizer_len: spec.vocab_size };
