@@ -34,9 +34,11 @@ impl Record {
     }
 
     fn seen_by(&self, span: &Span) -> Vec<u32> {
+        let mut seen = [&self.context(), span.guesses().unwrap_or_default()].concat();
         // A request that was cancelled is not told the token that its last row awaited.
-        let mut seen = self.context();
-        seen.extend(span.tokens.get(seen.len().saturating_sub(span.start)..).unwrap_or_default());
+        if self.finish == Some(Finish::Cancelled) && seen.len() < span.positions().end {
+            seen.extend(span.tokens.last());
+        }
         seen
     }
 

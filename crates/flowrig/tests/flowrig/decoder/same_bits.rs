@@ -151,15 +151,20 @@ fn in_every_family_with_an_integer_cache() {
 /// Fewer rounds, since a software adapter is slow.
 #[test]
 fn on_a_gpu() {
-    let gpus = Hardware::gpus();
-    check(&gpus[..gpus.len().min(1)], 3..5, None, None, &MODELS[1..2]);
+    let mut gpus = Hardware::gpus();
+    gpus.dedup_by_key(|gpu| has_matrices(gpu));
+    check(&gpus, 3..5, None, None, &MODELS[1..2]);
+}
+
+fn has_matrices(gpu: &Hardware) -> bool {
+    matches!(gpu, Hardware::Gpu(adapter) if adapter.features.cooperative.is_some())
 }
 
 /// A window, sinks and experts, with the products that stream.
 #[test]
 fn on_a_gpu_without_matrices() {
     let mut gpus = Hardware::gpus();
-    gpus.retain(|gpu| matches!(gpu, Hardware::Gpu(adapter) if adapter.features.cooperative.is_none()));
+    gpus.retain(|gpu| !has_matrices(gpu));
     check(&gpus[..gpus.len().min(1)], 3..4, Some(WeightFormat::Int4), None, &["families/transformers-5/gpt_oss"]);
 }
 
