@@ -147,6 +147,11 @@ impl Adapter {
         format!("{} {}", info.driver, info.driver_info).trim().into()
     }
 
+    /// All that its bits depend on.
+    pub fn identity(&self) -> String {
+        format!("{self}, driver {}", self.driver())
+    }
+
     pub(crate) fn open(&self) -> io::Result<(wgpu::Device, wgpu::Queue)> {
         let mut settings = wgpu::DeviceDescriptor {
             required_features: self.features.required() | (self.inner.features() & wgpu::Features::TIMESTAMP_QUERY),

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use flowrig_model::sampling::{Edit, Recipe};
+use flowrig_model::sampling::{Edit, RawLogprobs, Recipe};
 use flowrig_scheduler::{Logprobs, NotFinite, Query, Token, Want};
 
 use crate::kernel::{Kernel, word};
@@ -140,14 +140,7 @@ impl Gpu {
 
 /// From what the shader `score` has found.
 fn logprobs(words: &[u32]) -> Logprobs {
-    let [own, peak, sum] = [0, 1, 2].map(|index| f32::from_bits(words[index]));
-    let mut top =
-        Vec::from_iter(words[SCORE_HEAD_WORDS..].as_chunks().0.iter().map(|&[id, bits]| (id, f32::from_bits(bits))));
-    top.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
-    let logprob = |logit: f32| (logit - peak) - sum.ln();
-    Logprobs {
-        own: logprob(own),
-        rank: words[3].saturating_add(1),
-        top: top.into_iter().map(|(id, logit)| (id, logprob(logit))).collect(),
-    }
+    let [own, max, sum] = [0, 1, 2].map(|index| f32::from_bits(words[index]));
+    let top = words[SCORE_HEAD_WORDS..].as_chunks().0.iter().map(|&[id, bits]| (id, f32::from_bits(bits))).collect();
+    RawLogprobs { max, sum, top }.of_token(own, words[3])
 }

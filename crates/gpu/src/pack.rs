@@ -1,17 +1,11 @@
 //! Turns one output's weights into a line of a [`Format`]. Each function returns the line's scale.
 
-use flowrig_quant::groups::{BLOCK, Row, UNIT};
-use flowrig_quant::int8;
+use flowrig_quant::groups::{BLOCK, Codes, Row, UNIT};
+use flowrig_quant::{int8, power_for};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::format::Format;
-
-/// The power of two that brings the largest of `values` just below `2^top`.
-fn power_for<'a>(values: impl Iterator<Item = &'a f32>, top: u32) -> f32 {
-    let exponent = values.map(|value| value.abs().to_bits() >> 23).max().unwrap_or(0).clamp(20, 254);
-    f32::from_bits((exponent + 1 - top) << 23)
-}
 
 /// At the top of f16's range, bf16 weights down to 2^-31 of the largest stay exact.
 pub(crate) fn halves(values: &mut [f32], words: &mut [u32]) -> f32 {
@@ -40,22 +34,21 @@ pub(crate) fn bytes(values: &[f32], words: &mut [u32]) -> f32 {
 pub(crate) struct GroupPacker<'a> {
     format: Format,
     wide_blocks: &'a [bool],
-    /// By the level's byte. A level that the table lacks can only be padding, which meets inputs of zero.
-    codes: [u32; 256],
+    codes: [u8; 256],
 }
 
 impl<'a> GroupPacker<'a> {
     pub fn new(format: Format, wide_blocks: &'a [bool]) -> Self {
-        let mut codes = [0; 256];
-        (0..).zip(format.levels).for_each(|(code, level)| codes[usize::from(level.cast_unsigned())] = code);
-        Self { format, wide_blocks, codes }
+        Self { format, wide_blocks, codes: Codes::Four(format.levels).code_of_each_level() }
     }
 
     pub fn pack(&self, row: &Row, mut words: &mut [u32], halves: &mut [f16]) -> f32 {
         // A word has two quads. For a look-up each takes half of it, and otherwise half of each byte.
         let (quad_shift, lane_shift) = if self.format.has_table() { (16, 4) } else { (4, 8) };
         let nibbles = |quad: &[i8; 4]| {
-            shuffled(*quad).into_iter().rfold(0, |word, level| word << lane_shift | self.codes[usize::from(level)])
+            shuffled(*quad)
+                .into_iter()
+                .rfold(0, |word, level| word << lane_shift | u32::from(self.codes[usize::from(level)]))
         };
         for (levels, &is_wide) in row.levels.chunks_exact(BLOCK).zip(self.wide_blocks) {
             let own = words.split_off_mut(..BLOCK / if is_wide { 4 } else { 8 }).expect("the line holds its blocks");

@@ -68,6 +68,14 @@ pub(crate) fn logit_rows(max_buffer_bytes: usize, vocab_size: usize) -> usize {
     (max_buffer_bytes / (4 * padded(vocab_size))).clamp(1, MAX_LOGIT_ROWS)
 }
 
+fn largest(spec: &ModelSpec, size: impl Fn(&LayerSpec) -> usize) -> usize {
+    spec.layers.iter().map(size).max().unwrap_or(0)
+}
+
+fn chosen(layer: &LayerSpec) -> usize {
+    layer.feed_forward.routing.map_or(1, |routing| routing.chosen)
+}
+
 /// The most for each purpose, in steps of `rows`.
 fn needs(spec: &ModelSpec, rows: usize, max_buffer_bytes: usize) -> Vec<Use> {
     let logit_rows = rows.min(logit_rows(max_buffer_bytes, spec.vocab_size));
@@ -75,7 +83,7 @@ fn needs(spec: &ModelSpec, rows: usize, max_buffer_bytes: usize) -> Vec<Use> {
     let mut needs = vec![Use::TOKENS, Use::edited(logit_rows, spec.vocab_size), Use::scores(64 * logit_rows)];
     for layer in &spec.layers {
         let (attention, routing) = (&layer.attention, layer.feed_forward.routing);
-        let pairs = rows * routing.map_or(1, |routing| routing.chosen);
+        let pairs = rows * chosen(layer);
         needs.extend(Use::encoding(rows, spec.hidden_size.max(attention.query_size())));
         needs.extend(Use::encoding(pairs, layer.feed_forward.size));
         needs.extend(Use::attention(rows, Heads::of(attention)));
@@ -91,19 +99,18 @@ impl Adapter {
     /// What a model takes beside its weights and its cache, in steps of `rows`. `None` if they are too large.
     pub fn working_bytes(&self, spec: &ModelSpec, rows: usize) -> Option<usize> {
         let logit_rows = rows.min(logit_rows(self.max_buffer_bytes, spec.vocab_size));
-        let largest = |size: &dyn Fn(&LayerSpec) -> usize| spec.layers.iter().map(size).max().unwrap_or(0);
-        let chosen = |layer: &LayerSpec| layer.feed_forward.routing.map_or(1, |routing| routing.chosen);
         let widths = [
             padded(spec.hidden_size),
             padded(spec.hidden_size),
-            largest(&|layer| padded(layer.attention.query_size() + 2 * layer.attention.kv_size())),
-            largest(&|layer| padded(layer.attention.query_size())),
-            largest(&|layer| chosen(layer) * padded(layer.feed_forward.size)),
+            largest(spec, |layer| padded(layer.attention.query_size() + 2 * layer.attention.kv_size())),
+            largest(spec, |layer| padded(layer.attention.query_size())),
+            largest(spec, |layer| chosen(layer) * padded(layer.feed_forward.size)),
         ];
         let matrices = widths.into_iter().flat_map(|width| [rows, logit_rows].map(|rows| 4 * rows * width));
         let scratch = needs(spec, rows, self.max_buffer_bytes).into_iter().map(|Use(_, bytes)| bytes);
         let all = Vec::from_iter(matrices.chain(scratch).chain([4 * logit_rows * padded(spec.vocab_size)]));
-        let fits = rows * largest(&chosen) <= MAX_WORKGROUPS && all.iter().all(|&bytes| bytes <= self.max_buffer_bytes);
+        let fits =
+            rows * largest(spec, chosen) <= MAX_WORKGROUPS && all.iter().all(|&bytes| bytes <= self.max_buffer_bytes);
         fits.then(|| all.iter().sum::<usize>() + SPARE_BYTES)
     }
 
@@ -116,12 +123,11 @@ impl Adapter {
 
 impl Gpu {
     pub(crate) fn reserve(&mut self, spec: &ModelSpec, rows: usize) -> io::Result<()> {
-        let largest = |size: fn(&LayerSpec) -> usize| spec.layers.iter().map(size).max().unwrap_or(0);
         let limits = [
-            ("`head_dim`", largest(|layer| layer.attention.head_size), MAX_HEAD_SIZE),
+            ("`head_dim`", largest(spec, |layer| layer.attention.head_size), MAX_HEAD_SIZE),
             (
                 "number of experts",
-                largest(|layer| layer.feed_forward.routing.map_or(0, |routing| routing.experts)),
+                largest(spec, |layer| layer.feed_forward.routing.map_or(0, |routing| routing.experts)),
                 MAX_EXPERTS,
             ),
             ("`vocab_size`", spec.vocab_size, MAX_VOCABULARY),

@@ -60,6 +60,12 @@ impl std::fmt::Display for FloatFormat {
     }
 }
 
+/// The power of two that, as a divisor, brings the largest of `values` just below `2^top`. For f16, `top` is at most 15.
+pub fn power_for<'a>(values: impl Iterator<Item = &'a f32>, top: u32) -> f32 {
+    let exponent = values.map(|value| value.abs().to_bits() >> 23).max().unwrap_or(0).clamp(20, 254);
+    f32::from_bits((exponent + 1 - top) << 23)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -50,6 +50,15 @@ impl Codes {
             Self::Eight => (i8::MIN..=i8::MAX).collect(),
         }
     }
+
+    /// By the level's byte. A level that it lacks can only be padding, which meets inputs of zero.
+    pub fn code_of_each_level(self) -> [u8; 256] {
+        let mut codes = [0; 256];
+        for (code, level) in self.levels().into_iter().enumerate() {
+            codes[usize::from(level.cast_unsigned())] = code as u8;
+        }
+        codes
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,7 +15,7 @@ pub mod stored;
 
 pub use activation::{Activation, Gate};
 pub use cache::CacheFormat;
-pub use float::FloatFormat;
+pub use float::{FloatFormat, power_for};
 
 /// How the weights of a linear layer are held in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -66,10 +66,17 @@ impl SmallFiles {
     }
 
     fn first_sound(&self, adapters: impl Iterator<Item = Adapter>, options: &ModelOptions) -> Result<Option<Adapter>> {
+        let mut trial = None;
         for adapter in adapters {
             if let Err(reason) = check_room(&adapter, self.gpu_bytes(&adapter, options)?) {
                 warn!("--device auto leaves out {}: {reason:#}", adapter.name());
-            } else if let Some(adapter) = with_sound_features(&adapter, &Trial::new(self, options)?) {
+                continue;
+            }
+            let trial = match &trial {
+                Some(trial) => trial,
+                None => trial.insert(Trial::new(self, options)?),
+            };
+            if let Some(adapter) = with_sound_features(&adapter, trial) {
                 return Ok(Some(adapter));
             }
         }

@@ -11,6 +11,7 @@ use flowrig_ranks::{Group, Mediated};
 use tracing::{info, warn};
 
 use super::hardware::smaller_weights;
+use super::launch::rank_prefix;
 use crate::cli::ModelOptions;
 use crate::sizes::show_bytes;
 
@@ -51,7 +52,7 @@ impl Card {
     }
 
     pub fn announce(&self, options: &ModelOptions) {
-        let rank = self.group.as_ref().map(|group| format!("rank {}: ", group.rank())).unwrap_or_default();
+        let rank = rank_prefix(self.group.as_deref());
         info!("{rank}GPU: {}", self.adapter);
         let asked = [options.dtype.format().map(CacheFormat::Float), options.kv_cache_dtype.format()];
         if asked.into_iter().flatten().any(|format| format != FloatFormat::F16.into()) {

@@ -8,6 +8,8 @@ use flowrig_model::{Decoder, Settings, Weights};
 use flowrig_ranks::{Group, Team};
 use tracing::info;
 
+use super::launch::rank_prefix;
+
 pub struct Cores {
     pub isa: Isa,
     pub threads: usize,
@@ -23,7 +25,7 @@ impl Cores {
     }
 
     pub fn start(&self) -> Result<Cpu> {
-        let rank = self.group.as_ref().map(|group| format!("rank {}: ", group.rank())).unwrap_or_default();
+        let rank = rank_prefix(self.group.as_deref());
         info!("{rank}kernels: {}, threads: {}", self.isa.name(), self.threads);
         Ok(Cpu::on_share(self.isa, self.threads, self.share)?)
     }

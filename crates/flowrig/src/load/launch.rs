@@ -93,6 +93,11 @@ impl Launch {
     }
 }
 
+/// What a line of the log starts with.
+pub(super) fn rank_prefix(group: Option<&Group>) -> String {
+    group.map(|group| format!("rank {}: ", group.rank())).unwrap_or_default()
+}
+
 fn asking_for(ranks: usize) -> String {
     format!("--tensor-parallel-size, or its default, times --pipeline-parallel-size asks for {ranks} ranks")
 }
@@ -121,7 +126,7 @@ fn settings(options: &ModelOptions) -> Result<Vec<(String, String)>> {
     let settings = [
         ("--device", Some(if gpu.is_some() { "gpu" } else { "cpu" }.into())),
         // Each rank of a stage routes every row.
-        ("the GPU", gpu.filter(|_| is_cut).map(|adapter| format!("{adapter}, driver {}", adapter.driver()))),
+        ("the GPU", gpu.filter(|_| is_cut).map(|adapter| adapter.identity())),
         ("--tensor-parallel-size", ranks.tensor_parallel_size.and_then(number)),
         ("--pipeline-parallel-size", number(ranks.pipeline_parallel_size)),
         ("--enable-expert-parallel", ranks.enable_expert_parallel.then(|| "set".into())),

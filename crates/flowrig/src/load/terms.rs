@@ -14,7 +14,7 @@ impl SmallFiles {
         let weight_formats = Vec::from_iter(weights.formats(weight_format).iter().map(ToString::to_string));
         let kernels = match hardware {
             Hardware::Cpu(cores) => cores.isa.name().into(),
-            Hardware::Gpu(card) => format!("{}, driver {}", card.adapter, card.adapter.driver()),
+            Hardware::Gpu(card) => card.adapter.identity(),
         };
         let terms = [
             ("flowrig's version", env!("CARGO_PKG_VERSION").into()),

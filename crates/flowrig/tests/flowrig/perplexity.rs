@@ -69,10 +69,10 @@ fn the_flags_change_the_model_but_not_its_reference() {
 
 #[test]
 fn a_gpu_is_close_to_its_reference_on_the_cpu() {
-    if !flowrig_gpu::Adapter::for_tests().is_empty() {
+    if let Some(variables) = gpu_variables() {
         let (model, text) = (fixture("base-f16"), fixture("../LICENSE"));
         let mut command = flowrig("perplexity", &model);
-        command.envs(std::env::vars_os()).args(["--device", "gpu", "--json", "--chunks", "2", "--text"]).arg(text);
+        command.envs(variables).args(["--device", "gpu", "--json", "--chunks", "2", "--text"]).arg(text);
         let output = command.arg("--reference").arg(model).output().unwrap();
         let figures: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
         assert!((1e-12..1e-3).contains(&figures["kl_divergence"].as_f64().unwrap()), "{figures}");

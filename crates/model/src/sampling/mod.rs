@@ -55,25 +55,32 @@ fn is_greedy(sampling: &Sampling) -> bool {
 }
 
 /// The log-softmax of all output rows, before any penalty or temperature.
-struct RawLogprobs {
-    max: f32,
-    log_sum: f32,
-    top: Vec<(u32, f32)>,
+pub struct RawLogprobs {
+    pub max: f32,
+    /// Of `exp(logit - max)`.
+    pub sum: f32,
+    /// The likeliest ids with their logits, in no order.
+    pub top: Vec<(u32, f32)>,
 }
 
 impl RawLogprobs {
     fn new(math: &impl VectorMath, logits: &[f32], max: f32, top: usize) -> Self {
-        let log_sum = math.exponentiate(logits, max, 1.0, &mut vec![0.0; logits.len()]).ln();
-        let mut top = filter::largest(logits, top, f32::NEG_INFINITY);
-        top.sort_unstable_by(filter::likeliest_first);
-        Self { max, log_sum, top }
+        let sum = math.exponentiate(logits, max, 1.0, &mut vec![0.0; logits.len()]);
+        Self { max, sum, top: filter::largest(logits, top, f32::NEG_INFINITY) }
     }
 
     fn finish(self, logits: &[f32], id: u32) -> Logprobs {
         let own = logits[id as usize];
-        let rank = 1 + logits.iter().map(|&logit| u32::from(logit > own)).sum::<u32>();
-        let logprob = |logit: f32| (logit - self.max) - self.log_sum;
-        Logprobs { own: logprob(own), rank, top: self.top.iter().map(|&(id, logit)| (id, logprob(logit))).collect() }
+        self.of_token(own, logits.iter().map(|&logit| u32::from(logit > own)).sum())
+    }
+
+    /// Of a token with the logit `own`, which so many others exceed.
+    pub fn of_token(mut self, own: f32, likelier: u32) -> Logprobs {
+        self.top.sort_unstable_by(filter::likeliest_first);
+        let log_sum = self.sum.ln();
+        let logprob = |logit: f32| (logit - self.max) - log_sum;
+        let top = self.top.iter().map(|&(id, logit)| (id, logprob(logit))).collect();
+        Logprobs { own: logprob(own), rank: likelier.saturating_add(1), top }
     }
 }
 

@@ -31,11 +31,11 @@ impl Sequence {
 
     /// As [`push`](Self::push), but a token that was awaited takes its place, and may complete a block.
     pub fn take_drawn(&mut self, token: u32, pool: &mut BlockPool) -> Option<Finish> {
-        if self.tokens.pop_if(|last| *last == AWAITED).is_none() {
-            return self.push(token);
-        }
+        let was_awaited = self.tokens.pop_if(|last| *last == AWAITED).is_some();
         let finish = self.push(token);
-        self.name_blocks(self.computed - 1..self.computed, pool);
+        if was_awaited {
+            self.name_blocks(self.computed - 1..self.computed, pool);
+        }
         finish
     }
 }

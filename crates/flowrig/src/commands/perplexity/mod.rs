@@ -12,7 +12,7 @@ use tracing::info;
 
 use super::read_prose;
 use crate::cli::PerplexityOptions;
-use crate::load::open;
+use crate::load::{SmallFiles, choose_hardware};
 
 /// The models take turns after this many tokens, which bounds the logits in memory.
 const TURN_TOKENS: usize = 64;
@@ -23,9 +23,9 @@ pub fn run(options: &PerplexityOptions) -> Result<()> {
     let (text, reference) = (read_prose(&options.text)?, options.reference().map_err(Error::msg)?);
 
     // All that can be refused is refused before any weights are read.
-    let (mut sources, mut chunks) = (Vec::new(), Vec::new());
+    let (mut sources, mut devices, mut chunks) = (Vec::new(), Vec::new(), Vec::new());
     for model in [&options.model].into_iter().chain(&reference) {
-        let (name, (hardware, files)) = (model.name(), open(model, None)?);
+        let (name, hardware, files) = (model.name(), choose_hardware(model, None)?, SmallFiles::read(model)?);
         let limit = files.model.limits.max_model_len;
         ensure!(len <= limit, "--chunk-tokens is {len}, but {name} has a context of {limit}; use at most that");
         let own = cut(&text, &files.model.tokenizer, options)?;
@@ -36,9 +36,13 @@ pub fn run(options: &PerplexityOptions) -> Result<()> {
         );
         files.model.limits.check_tokens(&own.concat()).map_err(|error| anyhow!("{name}: {error}"))?;
         chunks = own;
-        sources.push((model, hardware, files));
+        sources.push((model, files));
+        devices.push(hardware);
     }
-    let loaded = sources.iter().map(|(model, hardware, files)| files.load_alone(hardware, model, len));
+    let loaded = sources
+        .iter()
+        .zip(devices)
+        .map(|((model, files), hardware)| files.load_alone(&files.settle(hardware, model)?, model, len));
     let mut models = loaded.collect::<Result<Vec<_>>>()?;
 
     let (isa, mut scores) = (machine::isa()?, Scores::default());
@@ -48,7 +52,7 @@ pub fn run(options: &PerplexityOptions) -> Result<()> {
             let tokens = &chunk[start..(len - 1).min(start + TURN_TOKENS)];
             let logits = models.iter_mut().map(|model| model.predict(start, tokens)).collect::<Result<Vec<_>, _>>()?;
             for row in 0..tokens.len() {
-                let predictions = logits.iter().zip(&sources).map(|(logits, (model, _, files))| {
+                let predictions = logits.iter().zip(&sources).map(|(logits, (model, files))| {
                     let (name, width) = (model.name(), files.model.limits.vocab_size);
                     Prediction::new(isa, &logits[row * width..][..width])
                         .ok_or_else(|| anyhow!("{name}: its logits hold NaN or infinity in chunk {number}"))

@@ -24,8 +24,8 @@ impl Pair {
     fn start(model: impl AsRef<Path>, flags: &[&str], prefill_flags: &[&str], decode_flags: &[&str]) -> Self {
         let start = |own: &[&str]| {
             let mut command = worker_command(&model, &[&SECRET, &["--kv-transfer-timeout", "60"], flags, own].concat());
-            // A GPU's driver is found by the environment.
-            Server::start(command.envs(std::env::vars_os().filter(|_| flags.contains(&"gpu")))).unwrap()
+            let variables = flags.contains(&"gpu").then(gpu_variables).flatten();
+            Server::start(command.envs(variables.unwrap_or_default())).unwrap()
         };
         let prefill = start(&[&["--role", "prefill"], prefill_flags].concat());
         let decode = start(&[&["--role", "decode", "--split-min-tokens", "32"], decode_flags].concat());
@@ -86,7 +86,7 @@ fn it_works_with_windows_and_with_every_kind_of_cache() {
         (&chat, vec!["-q", "int8", "--kv-cache-dtype", "int4", "--block-size", "32"]),
         (&chat, vec!["--no-enable-prefix-caching", "--speculative-config", &draft]),
     ];
-    setups.extend((!flowrig_gpu::Adapter::for_tests().is_empty()).then(|| (&*chat, vec!["--device", "gpu"])));
+    setups.extend(gpu_variables().map(|_| (&*chat, vec!["--device", "gpu"])));
     for (model, flags) in setups {
         let pair = Pair::start(model, &flags, &[], &[]);
         assert_eq!(pair.ask(&tokens(1, 130), json!({})), 128, "{flags:?}");

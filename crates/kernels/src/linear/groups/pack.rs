@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use flowrig_quant::groups::{Layout, Row, Scheme, UNIT, input_group};
-use flowrig_quant::{int4, int8};
+use flowrig_quant::{int4, int8, power_for};
 use half::f16;
 
 use super::{Groups, LANE_BYTES, Panel, Run, UNIT_STEPS};
@@ -27,7 +27,7 @@ impl Kernels {
         let panels = panel_runs.iter().map(|(len, runs)| (rest.split_off_mut(..*len).expect("it was counted"), runs));
         let mut tasks: Vec<_> = panels.zip(linear.scales.chunks_exact_mut(width)).collect();
         self.pool.try_for_each(&mut tasks, |index, ((panel, runs), scales)| {
-            let codes: Vec<_> = runs.iter().map(code_of_each_level).collect();
+            let codes: Vec<_> = runs.iter().map(|run| run.layout.codes.code_of_each_level()).collect();
             source.read_panel(width, index, 1, &mut vec![Row::default(); width], |column, rows| {
                 scales[column] = write_column(&rows[0], runs.iter().zip(&codes), panel, width, column);
             })
@@ -79,15 +79,6 @@ fn plan(source: &LinearSource<Row>, scheme: &Scheme, width: usize) -> Groups {
     }
 }
 
-/// By the level's byte. A level that the run lacks can only be padding, which meets inputs of zero.
-fn code_of_each_level(run: &Run) -> [u8; 256] {
-    let mut codes = [0; 256];
-    for (code, level) in run.layout.codes.levels().into_iter().enumerate() {
-        codes[usize::from(level.cast_unsigned())] = code as u8;
-    }
-    codes
-}
-
 /// Returns the power of two that moves the row's scales to the top of f16's range.
 fn write_column<'a>(
     row: &Row,
@@ -96,8 +87,7 @@ fn write_column<'a>(
     width: usize,
     column: usize,
 ) -> f32 {
-    let exponents = row.scales.iter().chain(&row.minima).map(|value| value.abs().to_bits() >> 23);
-    let power = f32::from_bits((exponents.max().unwrap_or(0).clamp(20, 254) - 14) << 23);
+    let power = power_for(row.scales.iter().chain(&row.minima), 15);
     let mut put = |bytes: &[u8]| {
         let all = panel.split_off_mut(..width * bytes.len()).expect("the panel holds its runs");
         all[column * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
