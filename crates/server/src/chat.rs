@@ -27,6 +27,8 @@ pub struct Chat {
     /// The field to name if the messages are at fault, where that is not `messages`.
     pub(crate) field: Option<&'static str>,
     pub(crate) tool_choice: ToolChoice,
+    /// The names of the tools that may be called. The prompt still shows all, so that it stays in the cache.
+    pub(crate) allowed_tools: Option<Vec<String>>,
     pub(crate) is_single_call: bool,
     pub(crate) encoding: Encoding,
 }
@@ -38,14 +40,15 @@ impl Chat {
 
     /// Takes time in proportion to the messages.
     pub fn into_job(self, model: &ServedModel) -> Result<Job, ApiError> {
-        let Self { mut conversation, field, tool_choice, is_single_call, encoding } = self;
+        let Self { mut conversation, field, tool_choice, allowed_tools, is_single_call, encoding } = self;
         let field = field.unwrap_or("messages");
         let dialect = model.dialect.as_ref().map_err(|reason| {
             ApiError::bad_request(format!("This model cannot chat: {reason}. Use /v1/completions instead."))
         })?;
         normalise(&mut conversation.messages).map_err(|problem| ApiError::bad_field(field, problem))?;
         let tools = read_tools(&conversation.tools).map_err(|problem| ApiError::bad_field("tools", problem))?;
-        let tools = choose(tools, &tool_choice).map_err(|problem| ApiError::bad_field("tool_choice", problem))?;
+        let tools = keep_allowed(tools, allowed_tools.as_deref()).and_then(|tools| choose(tools, &tool_choice));
+        let tools = tools.map_err(|problem| ApiError::bad_field("tool_choice", problem))?;
         if let Some(tool) = tools.iter().find(|tool| !dialect.tool_format.can_name(&tool.name)) {
             return Err(ApiError::bad_field(
                 "tools",
@@ -100,6 +103,15 @@ fn read_tools(tools: &[Value]) -> Result<Vec<Tool>, String> {
         })
     };
     tools.iter().enumerate().map(read).collect()
+}
+
+fn keep_allowed(mut tools: Vec<Tool>, allowed: Option<&[String]>) -> Result<Vec<Tool>, String> {
+    let Some(allowed) = allowed else { return Ok(tools) };
+    if let Some(name) = allowed.iter().find(|name| tools.iter().all(|tool| tool.name != **name)) {
+        return Err(format!("allows {name:?}, which is not in `tools`"));
+    }
+    tools.retain(|tool| allowed.contains(&tool.name));
+    Ok(tools)
 }
 
 /// The tools that may be called.

@@ -14,6 +14,8 @@ pub struct ServedModel {
     pub names: Vec<String>,
     /// Where it was loaded from.
     pub root: String,
+    /// The `system_fingerprint` of its replies. It is empty until the weights are loaded.
+    pub fingerprint: String,
     pub tokenizer: Tokenizer,
     /// Such as `bos_token`.
     pub special_tokens: Map<String, Value>,

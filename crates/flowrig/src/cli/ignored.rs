@@ -20,7 +20,6 @@ const NO_LORA: Kind = Kind::Refused("LoRA adapters are not supported; merge the 
 const FLAGS: &[(&str, &str, Kind)] = &[
     ("async-scheduling", "", Kind::Switch),
     ("attention-backend", "", Kind::Value),
-    ("chat-template-content-format", "", Kind::Only(&["auto", "string"], "templates get content as a string")),
     ("compilation-config", "cc", Kind::Value),
     ("config", "", Kind::Refused("a file of flags is not read; put them on the command line")),
     ("data-parallel-size", "dp", Kind::Only(&["1"], "a server runs one copy of its model")),
@@ -45,7 +44,6 @@ const FLAGS: &[(&str, &str, Kind)] = &[
         Kind::Only(&["auto", "safetensors", "gguf"], "weights are read from safetensors or GGUF files"),
     ),
     ("lora-modules", "", NO_LORA),
-    ("max-logprobs", "", Kind::Value),
     ("moe-backend", "", Kind::Value),
     ("runner", "task", ONLY_GENERATION),
     ("swap-space", "", Kind::Value),

@@ -2,6 +2,7 @@
 
 mod batch;
 mod bench;
+mod generation;
 mod ignored;
 mod listen;
 mod model;
@@ -20,6 +21,7 @@ pub use batch::BatchOptions;
 pub use bench::{BenchOptions, WorkloadName};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser};
+pub use generation::GenerationOptions;
 pub use listen::ListenOptions;
 pub use model::{CachePrecision, DeviceKind, ModelOptions, Quantization};
 pub use perplexity::PerplexityOptions;

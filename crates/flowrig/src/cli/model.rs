@@ -91,6 +91,8 @@ pub struct ModelOptions {
     #[command(flatten)]
     pub text: TextOptions,
     #[command(flatten)]
+    pub generation: super::GenerationOptions,
+    #[command(flatten)]
     pub ranks: RankOptions,
     #[command(flatten)]
     pub ignored: IgnoredOptions,

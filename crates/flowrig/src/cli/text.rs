@@ -1,4 +1,4 @@
-//! The flags for prompts, defaults and parsers.
+//! The flags for prompts and parsers.
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
@@ -14,12 +14,6 @@ pub struct TextOptions {
     /// Variables for the chat template, unless a request sets them
     #[arg(long, value_name = "JSON", value_parser = parse_object)]
     pub default_chat_template_kwargs: Option<Map<String, Value>>,
-    /// Where sampling defaults come from: auto (the model), vllm (none), or a folder with a generation_config.json
-    #[arg(long, value_name = "SOURCE", default_value = "auto")]
-    pub generation_config: String,
-    /// Sampling defaults that replace those, such as {"temperature": 0.5}
-    #[arg(long, value_name = "JSON", value_parser = parse_object)]
-    pub override_generation_config: Option<Map<String, Value>>,
     /// How the model writes tool calls [default: detected from the chat template]
     #[arg(long, value_name = "FORMAT")]
     pub tool_call_parser: Option<ToolParser>,

@@ -69,8 +69,8 @@ fn settings(options: &ModelOptions, source: &Source) -> Result<String> {
     fn name(value: Option<impl ValueEnum>) -> Option<String> {
         Some(value?.to_possible_value()?.get_name().to_owned()).filter(|name| name != "auto")
     }
-    let text = &options.text;
-    let generation_config = match text.generation_config.as_str() {
+    let (text, generation) = (&options.text, &options.generation);
+    let generation_config = match generation.generation_config.as_str() {
         "auto" => None,
         "vllm" => Some(json!({})),
         folder => Some(Folder::local(folder.into()).json(files::GENERATION_CONFIG)?),
@@ -82,7 +82,7 @@ fn settings(options: &ModelOptions, source: &Source) -> Result<String> {
         "chat_template": text.given_template()?,
         "default_chat_template_kwargs": text.default_chat_template_kwargs,
         "generation_config": generation_config,
-        "override_generation_config": text.override_generation_config,
+        "override_generation_config": generation.override_generation_config,
         "tool_call_parser": name(text.tool_call_parser),
         "reasoning_parser": name(text.reasoning_parser),
     });

@@ -7,6 +7,7 @@ mod cores;
 mod counts;
 mod draft;
 mod engine;
+mod generation;
 mod gguf;
 mod hardware;
 mod launch;

@@ -1,11 +1,11 @@
-//! Reads a model's tokenizer, chat template and generation config.
+//! Reads a model's tokenizer and chat template.
 
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
 use flowrig_checkpoint::{Error, Folder, files, read_text};
 use flowrig_scheduler::Limits;
-use flowrig_server::{GenerationDefaults, ServedModel};
+use flowrig_server::ServedModel;
 use flowrig_text::{Dialect, Tokenizer, special_tokens, template_in_config};
 use serde_json::{Map, Value, json};
 
@@ -22,7 +22,7 @@ pub fn read(folder: &Folder, options: &ModelOptions, limits: Limits) -> Result<S
     let mut tokens = special_tokens(&optional_json(folder, files::SPECIAL_TOKENS)?);
     tokens.extend(special_tokens(&tokenizer_config));
 
-    let mut defaults = read_defaults(folder, &optional_json(folder, files::CONFIG)?, &options.text)?;
+    let mut defaults = super::generation::read(folder, &optional_json(folder, files::CONFIG)?, &options.generation)?;
     // Fine-tuned models often change the end token only here.
     defaults.end_tokens.extend(tokens.get("eos_token").and_then(|token| tokenizer.id(token.as_str()?)));
     let (template_source, dialect) = read_dialect(folder, &tokenizer_config, &tokens, &tokenizer, &options.text)?;
@@ -36,6 +36,7 @@ pub fn read(folder: &Folder, options: &ModelOptions, limits: Limits) -> Result<S
         special_tokens: tokens,
         template_variables: options.text.default_chat_template_kwargs.clone().unwrap_or_default(),
         grammars: Default::default(),
+        fingerprint: String::new(),
         tokenizer,
         template_source,
         dialect,
@@ -44,37 +45,8 @@ pub fn read(folder: &Folder, options: &ModelOptions, limits: Limits) -> Result<S
     })
 }
 
-fn optional_json(folder: &Folder, name: &str) -> Result<Value, Error> {
+pub(super) fn optional_json(folder: &Folder, name: &str) -> Result<Value, Error> {
     if folder.has(name) { folder.json(name) } else { Ok(json!({})) }
-}
-
-fn read_defaults(folder: &Folder, config: &Value, options: &TextOptions) -> Result<GenerationDefaults> {
-    let parse = |subject: &Path, config: &Value| {
-        GenerationDefaults::from_config(config).map_err(|error| {
-            Error::new(subject.display(), error.to_string().trim_end_matches('.'), "correct or remove that field")
-        })
-    };
-    let own = optional_json(folder, files::GENERATION_CONFIG)?;
-    let (path, mut chosen) = match options.generation_config.as_str() {
-        "auto" => (folder.path(files::GENERATION_CONFIG), own.clone()),
-        "vllm" => (folder.path(files::GENERATION_CONFIG), json!({})),
-        path if Path::new(path).is_dir() => {
-            let other = Folder::local(path.into());
-            (other.path(files::GENERATION_CONFIG), other.json(files::GENERATION_CONFIG)?)
-        }
-        other => {
-            bail!("--generation-config is {other:?}; use auto, vllm, or a folder with {}", files::GENERATION_CONFIG)
-        }
-    };
-    parse(&path, &chosen)?;
-    options.override_generation_config.iter().flatten().for_each(|(name, value)| chosen[name] = value.clone());
-    let mut defaults = parse(Path::new("--override-generation-config"), &chosen)?;
-    for (name, file) in [(files::GENERATION_CONFIG, &own), (files::CONFIG, config)] {
-        if defaults.end_tokens.is_empty() {
-            defaults.end_tokens = parse(&folder.path(name), &json!({"eos_token_id": file["eos_token_id"]}))?.end_tokens;
-        }
-    }
-    Ok(defaults)
 }
 
 /// A model's own template that is missing or cannot be compiled takes away only chat.

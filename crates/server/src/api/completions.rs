@@ -6,7 +6,8 @@ use serde_json::{Map, Value};
 
 use super::Reading;
 use super::choices::{self, Lazy, Style};
-use super::settings::{MAX_CHOICES, MAX_LOGPROBS, read_encoding};
+use super::encoding::read_encoding;
+use super::settings::{MAX_CHOICES, MAX_LOGPROBS};
 use crate::fields::{Fields, count_values};
 use crate::model::Prompt;
 use crate::{ApiError, Delta, Job, Output, ServedModel};

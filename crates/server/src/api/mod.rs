@@ -4,6 +4,7 @@ mod blocks;
 mod chat;
 mod choices;
 mod completions;
+mod encoding;
 mod messages;
 mod relayed;
 mod responses;

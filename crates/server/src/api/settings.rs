@@ -9,7 +9,6 @@ use serde_json::Number;
 
 use crate::defaults::read_sampling;
 use crate::fields::Fields;
-use crate::model::Encoding;
 use crate::{ApiError, Job, ServedModel};
 
 pub(super) const MAX_LOGPROBS: usize = 20;
@@ -42,22 +41,6 @@ pub(super) fn check_model(model: &ServedModel, fields: &Fields) -> Result<(), Ap
         model.check_name(&name)?;
     }
     fields.refuse(UNSUPPORTED, "is not supported")
-}
-
-pub(super) fn read_encoding(model: &ServedModel, fields: &Fields, adds_by_default: bool) -> Result<Encoding, ApiError> {
-    let limit = model.limits.max_model_len;
-    let keep_last = if fields.raw("truncate_prompt_tokens") == Some("-1") {
-        let output =
-            fields.count("max_completion_tokens", 0..=usize::MAX)?.or(fields.count("max_tokens", 0..=usize::MAX)?);
-        Some(model.limits.max_sequence_len().saturating_sub(output.unwrap_or(1)).max(1))
-    } else {
-        fields.count("truncate_prompt_tokens", 1..=limit)?
-    };
-    Ok(Encoding {
-        add_special_tokens: fields.flag("add_special_tokens", adds_by_default)?,
-        keep_last,
-        only_counts: false,
-    })
 }
 
 /// `stop_field` is the API's name for its stop strings.

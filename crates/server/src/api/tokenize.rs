@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::settings::{check_model, read_encoding};
+use super::encoding::read_encoding;
+use super::settings::check_model;
 use super::{chat, messages};
 use crate::fields::Fields;
 use crate::model::Encoding;

@@ -27,6 +27,7 @@ fn model(format: ToolFormat) -> ServedModel {
         defaults: GenerationDefaults { end_tokens: vec![2], ..GenerationDefaults::default() },
         limits: Limits { max_model_len: CONTEXT, cache_tokens: CONTEXT, vocab_size: 448 },
         grammars: Default::default(),
+        fingerprint: String::new(),
     }
 }
 
