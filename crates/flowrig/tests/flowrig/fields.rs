@@ -1,0 +1,1 @@
+//! Request fields and the limits that an operator sets on them.

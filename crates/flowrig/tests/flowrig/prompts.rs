@@ -1,0 +1,1 @@
+//! From a conversation to its token ids.

@@ -1,0 +1,1 @@
+//! The Responses API as coding agents and SDKs use it.
