@@ -6,10 +6,9 @@ use serde_json::{Map, Value};
 
 use super::Reading;
 use super::choices::{self, Lazy, Style};
-use super::encoding::read_encoding;
-use super::settings::{MAX_CHOICES, MAX_LOGPROBS};
-use crate::fields::{Fields, count_values};
-use crate::model::Prompt;
+use super::encoding::read_prompts;
+use super::settings::MAX_LOGPROBS;
+use crate::fields::Fields;
 use crate::{ApiError, Delta, Job, Output, ServedModel};
 
 /// OpenAI's, and vLLM's.
@@ -26,27 +25,6 @@ pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiE
         ..Job::new(model, read_prompts(model, fields)?)
     };
     choices::read(model, fields, job, Completion::default())
-}
-
-/// A text, a list of token ids, or a list of either.
-fn read_prompts(model: &ServedModel, fields: &Fields) -> Result<Vec<Prompt>, ApiError> {
-    let raw = fields.raw("prompt").ok_or_else(|| ApiError::bad_field("prompt", "is required"))?;
-    let too_many = || ApiError::bad_field("prompt", format!("takes at most {MAX_CHOICES} prompts"));
-    let first_item = raw.strip_prefix('[').and_then(|items| items.trim_start().chars().next());
-    let (texts, token_lists): (Vec<String>, Vec<Vec<u32>>) = match first_item {
-        Some('"') if count_values(raw) > MAX_CHOICES => return Err(too_many()),
-        Some('[') if raw.matches('[').count() > MAX_CHOICES + 1 => return Err(too_many()),
-        None | Some('"') => (fields.list("prompt")?, Vec::new()),
-        Some('[') => (Vec::new(), fields.required("prompt")?),
-        Some(_) => (Vec::new(), vec![fields.required("prompt")?]),
-    };
-    let encoding = read_encoding(model, fields, true)?;
-    let from_tokens = |tokens| Ok(Prompt { tokens, text: None }.keeping_last(encoding.keep_last));
-    texts
-        .into_iter()
-        .map(|text| model.text_prompt(text, encoding))
-        .chain(token_lists.into_iter().map(from_tokens))
-        .collect()
 }
 
 #[derive(Clone, Default)]

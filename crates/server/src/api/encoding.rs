@@ -1,7 +1,8 @@
 //! The fields that say how a prompt becomes tokens.
 
-use crate::fields::Fields;
-use crate::model::Encoding;
+use super::settings::MAX_CHOICES;
+use crate::fields::{Fields, count_values};
+use crate::model::{Encoding, Prompt};
 use crate::{ApiError, ServedModel};
 
 pub(super) fn read_encoding(model: &ServedModel, fields: &Fields, adds_by_default: bool) -> Result<Encoding, ApiError> {
@@ -18,4 +19,25 @@ pub(super) fn read_encoding(model: &ServedModel, fields: &Fields, adds_by_defaul
         keep_last,
         only_counts: false,
     })
+}
+
+/// A text, a list of token ids, or a list of either.
+pub(super) fn read_prompts(model: &ServedModel, fields: &Fields) -> Result<Vec<Prompt>, ApiError> {
+    let raw = fields.raw("prompt").ok_or_else(|| ApiError::bad_field("prompt", "is required"))?;
+    let too_many = || ApiError::bad_field("prompt", format!("takes at most {MAX_CHOICES} prompts"));
+    let first_item = raw.strip_prefix('[').and_then(|items| items.trim_start().chars().next());
+    let (texts, token_lists): (Vec<String>, Vec<Vec<u32>>) = match first_item {
+        Some('"') if count_values(raw) > MAX_CHOICES => return Err(too_many()),
+        Some('[') if raw.matches('[').count() > MAX_CHOICES + 1 => return Err(too_many()),
+        None | Some('"') => (fields.list("prompt")?, Vec::new()),
+        Some('[') => (Vec::new(), fields.required("prompt")?),
+        Some(_) => (Vec::new(), vec![fields.required("prompt")?]),
+    };
+    let encoding = read_encoding(model, fields, true)?;
+    let from_tokens = |tokens| Ok(Prompt { tokens, text: None }.keeping_last(encoding.keep_last));
+    texts
+        .into_iter()
+        .map(|text| model.text_prompt(text, encoding))
+        .chain(token_lists.into_iter().map(from_tokens))
+        .collect()
 }
