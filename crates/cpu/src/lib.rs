@@ -201,13 +201,13 @@ impl Device for Cpu {
     fn add_experts(
         &mut self,
         experts: &Experts,
-        &Routing { chosen, normalises, .. }: &Routing,
+        routing: &Routing,
         scores: &Matrix,
         inner: &mut Matrix,
         mixed: Mixed<Matrix>,
         rows: Range<usize>,
     ) {
-        let picks = self.kernels.pick(scores, rows.clone(), Choice { count: chosen, normalises });
+        let picks = self.kernels.pick(scores, rows.clone(), choice(routing));
         experts.mix(&mut self.kernels, rows, &picks, inner, mixed);
     }
 
@@ -252,6 +252,15 @@ impl Readable for Cpu {
     fn row(buffer: &Matrix, row: usize) -> &[f32] {
         buffer.row(row)
     }
+
+    fn chosen_experts(&mut self, routing: &Routing, scores: &Matrix, rows: Range<usize>) -> Vec<(usize, f32)> {
+        let picks = self.kernels.pick(scores, rows, choice(routing));
+        picks.into_iter().map(|pick| (pick.expert as usize, pick.weight)).collect()
+    }
+}
+
+fn choice(&Routing { chosen, normalises, .. }: &Routing) -> Choice {
+    Choice { count: chosen, normalises }
 }
 
 /// Shows `pack` a checkpoint's weights in the form that packing reads.

@@ -3,10 +3,11 @@
 //! It holds one layer's weights, and the residual stream of every token.
 
 use std::io;
+use std::ops::Range;
 
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::{BlockTable, RequestId, Span};
-use flowrig_spec::AttentionSpec;
+use flowrig_spec::{AttentionSpec, Routing};
 
 use crate::layer::{Buffers, FeedForward, Heads, Layer};
 use crate::load::Loader;
@@ -17,6 +18,9 @@ const BLOCK_SIZE: usize = 16;
 /// A device whose buffers the host can read.
 pub trait Readable: Device {
     fn row(buffer: &Self::Buffer, row: usize) -> &[f32];
+
+    /// Returns the experts and weights that [`Device::add_experts`] uses, `routing.chosen` of them for each of `rows`.
+    fn chosen_experts(&mut self, routing: &Routing, scores: &Self::Buffer, rows: Range<usize>) -> Vec<(usize, f32)>;
 }
 
 pub struct Walk<'a, D: Readable> {
@@ -92,14 +96,18 @@ impl<'a, D: Readable> Walk<'a, D> {
             let rows = 0..stream.len() / spec.hidden_size;
             device.write(stream, &mut buffers.hidden, rows.clone());
             normalise(device, first.norm.as_ref(), &buffers.hidden, normalised, stream.len(), rows.end);
-            if routing.is_some() {
-                device.project(first, &buffers.hidden, &mut buffers.router_scores, rows.clone());
-            }
-            for (token, row) in (step * settings.max_step_tokens..).zip(rows) {
-                show(D::row(normalised, row));
-                let picks =
-                    routing.map_or(vec![(0, 1.0)], |routing| pick(D::row(&buffers.router_scores, row), routing.chosen));
-                picks.into_iter().for_each(|(expert, weight)| routes[expert].push((token, weight)));
+            rows.clone().for_each(|row| show(D::row(normalised, row)));
+            // A dense layer counts as one expert that takes every token.
+            let picks = match routing {
+                Some(routing) => {
+                    device.project(first, &buffers.hidden, &mut buffers.router_scores, rows.clone());
+                    device.chosen_experts(routing, &buffers.router_scores, rows)
+                }
+                None => vec![(0, 1.0); rows.len()],
+            };
+            let picks_per_token = routing.map_or(1, |routing| routing.chosen);
+            for (token, picks) in (step * settings.max_step_tokens..).zip(picks.chunks(picks_per_token)) {
+                picks.iter().for_each(|&(expert, weight)| routes[expert].push((token, weight)));
             }
         }
         routes
@@ -152,7 +160,7 @@ impl<'a, D: Readable> Walk<'a, D> {
 
     /// After the last layer, shows each token's input to the output layer.
     pub fn finish(&mut self, mut show: impl FnMut(&[f32])) -> io::Result<()> {
-        let norm = self.loader.residual_norm(&self.weights.final_norm, 1.0)?;
+        let norm = self.loader.residual_norm(&self.weights.final_norm, self.weights.spec.logit_scale)?;
         let Self { loader: Loader { device, spec, settings, .. }, buffers, normalised, .. } = self;
         for stream in self.stream.chunks(settings.max_step_tokens * spec.hidden_size) {
             let rows = 0..stream.len() / spec.hidden_size;
@@ -178,13 +186,4 @@ fn normalise<D: Device>(
 
 fn read<D: Readable>(buffer: &D::Buffer, values: &mut [f32], width: usize) {
     values.chunks_exact_mut(width).enumerate().for_each(|(row, values)| values.copy_from_slice(D::row(buffer, row)));
-}
-
-/// The best experts, with a softmax over them.
-fn pick(scores: &[f32], count: usize) -> Vec<(usize, f32)> {
-    let mut picks = Vec::from_iter(scores.iter().copied().enumerate());
-    picks.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let weight = |&(_, score): &(usize, f32)| (score - picks[0].1).exp();
-    let total: f32 = picks[..count].iter().map(weight).sum();
-    picks[..count].iter().map(|pick| (pick.0, weight(pick) / total)).collect()
 }
