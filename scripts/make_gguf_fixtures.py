@@ -18,7 +18,7 @@ import torch
 from conversion import get_model_class
 from transformers import AutoModelForCausalLM
 
-from make_family_fixtures import CASES, GEMMA3, SCORED_TOKENS, SIZES, YARN, make_config, randomise, score
+from make_family_fixtures import CASES, GEMMA3, GRANITE, SCORED_TOKENS, SIZES, YARN, make_config, randomise, score
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 FOLDER = FIXTURES / "gguf"
@@ -30,7 +30,8 @@ CONVERTED = ["qwen3", "phi3", "phi3-longrope", "granite", "granitemoe", "gpt_oss
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # The others have values there that GGUF has no key for.
 MADE: dict[str, dict[str, Any]] = {
-    "llama-yarn": {"rope_scaling": {**YARN, "beta_fast": 4.0, "attention_factor": 1.3}, "head_dim": 6},
+    # The converter writes a key for `attn_factor`, which neither Transformers nor llama.cpp reads.
+    "llama-yarn": {"rope_scaling": {**YARN, "beta_fast": 4.0, "attn_factor": 1.3}, "head_dim": 6},
     "llama-llama3": {"rope_scaling": LLAMA3},
     "mixtral": {**CASES["mixtral"], "sliding_window": None},
     "qwen2": {"rope_scaling": YARN},
@@ -45,6 +46,25 @@ MADE: dict[str, dict[str, Any]] = {
         "intermediate_size": 8,
         "final_logit_softcapping": 4.0,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    # Without any window, and with the other fields that become keys and change nothing.
+    "gemma3_text-unwindowed": {
+        **GEMMA3,
+        "sliding_window_pattern": 1,
+        "query_pre_attn_scalar": 12,
+        "rope_scaling": {**YARN, "extrapolation_factor": 1.0},
+        "layer_norm_eps": 0.1,
+        "no_rope_layers": [1, 1, 1],
+    },
+    # The converter writes a Granite 4 that has only attention as `granite`.
+    "granitemoehybrid": {
+        **GRANITE,
+        "layer_types": ["attention", "attention"],
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 24,
+        "mamba_n_heads": 2,
     },
     "mixtral-quantized": {**CASES["mixtral"], "sliding_window": None, "vocab_size": 400, "intermediate_size": 32},
 }
@@ -81,7 +101,11 @@ def convert(name: str, folder: Path) -> None:
     """In bf16, which the checkpoints have too."""
     for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copy(CHAT / file, folder)
-    architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
+    config = json.loads((folder / "config.json").read_text())
+    if layer_types := MADE.get(name, {}).get("layer_types"):
+        # Transformers 5 renames the types that published checkpoints have, and the converter knows only those.
+        (folder / "config.json").write_text(json.dumps({**config, "layer_types": layer_types}))
+    architecture = config["architectures"][0]
     options = {"eager": True, "model_name": name, "split_max_tensors": 14 if name == QUANTIZED else 0}
     converter = get_model_class(architecture)(
         folder, gguf.LlamaFileType.MOSTLY_BF16, FOLDER / f"{name}.gguf", **options

@@ -70,7 +70,7 @@ impl Chat {
         let text = dialect.render(conversation).map_err(|problem| {
             ApiError::bad_field(field, format!("could not be rendered by the chat template: {problem}"))
         })?;
-        let prompt = model.text_prompt(text, encoding)?;
+        let prompt = model.text_prompt(text, Encoding { bos: model.chat_bos, ..encoding })?;
         let is_named = matches!(tool_choice, ToolChoice::Named(_));
         let syntax = Syntax {
             thought: dialect.thought(&model.tokenizer, &prompt.tokens, &quoted),

@@ -19,6 +19,8 @@ pub struct ServedModel {
     pub tokenizer: Tokenizer,
     /// Such as `bos_token`.
     pub special_tokens: Map<String, Value>,
+    /// The BOS token that every chat prompt must begin with, even if the template does not write it.
+    pub chat_bos: Option<u32>,
     pub template_source: Option<String>,
     /// For the template, unless a request sets them.
     pub template_variables: Map<String, Value>,
@@ -39,6 +41,8 @@ pub(crate) struct Prompt {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Encoding {
     pub add_special_tokens: bool,
+    /// This token is put first, unless the text already begins with it.
+    pub bos: Option<u32>,
     pub keep_last: Option<usize>,
     /// The tokens will not be run, so they may exceed the context.
     pub only_counts: bool,
@@ -84,7 +88,8 @@ impl ServedModel {
                 self.tokenizer.encode(&text, encoding.add_special_tokens)
             }
         };
-        let prompt = Prompt { tokens: tokens.map_err(failed)?, text: Some(text) }.keeping_last(encoding.keep_last);
+        let tokens = self.tokenizer.with_bos(tokens.map_err(failed)?, encoding.bos);
+        let prompt = Prompt { tokens, text: Some(text) }.keeping_last(encoding.keep_last);
         if prompt.tokens.len() > limit && !encoding.only_counts {
             return Err(Refusal::PromptLength { prompt: prompt.tokens.len(), limit }.into());
         }

@@ -107,6 +107,15 @@ impl Tokenizer {
         Ok(encoding.get_ids()[usize::from(is_doubled)..].to_vec())
     }
 
+    /// Puts `bos` before `tokens`, unless they begin with it. Some templates write white space before their BOS.
+    pub fn with_bos(&self, mut tokens: Vec<u32>, bos: Option<u32>) -> Vec<u32> {
+        let first = tokens.iter().copied().find(|&id| !self.bytes(id).trim_ascii().is_empty());
+        if let Some(bos) = bos.filter(|&bos| first != Some(bos)) {
+            tokens.insert(0, bos);
+        }
+        tokens
+    }
+
     /// What a token adds to a text. An id that the tokenizer lacks adds nothing.
     pub fn bytes(&self, id: u32) -> &[u8] {
         self.pieces.get(id as usize).map_or(&[], |piece| &piece.bytes)

@@ -2,7 +2,9 @@
 
 use anyhow::{Result, anyhow};
 use flowrig_checkpoint::{Folder, files};
+use flowrig_text::Tokenizer;
 use flowrig_text::gguf::TextFiles;
+use serde_json::{Map, Value};
 
 /// After this, the tokenizer, the template and the defaults are read as those of any folder.
 pub fn derive_text_files(folder: &mut Folder) -> Result<()> {
@@ -12,4 +14,12 @@ pub fn derive_text_files(folder: &mut Folder) -> Result<()> {
     folder.derive(files::TOKENIZER_CONFIG, text.tokenizer_config.to_string());
     folder.derive(files::GENERATION_CONFIG, text.generation_config.to_string());
     Ok(())
+}
+
+/// The BOS token of a GGUF file whose tokenizer adds one. llama.cpp adds it to chat prompts too, so the templates in
+/// such files often leave it out. In a folder only the template decides, as in Transformers.
+pub fn chat_bos(folder: &Folder, tokenizer: &Tokenizer, special_tokens: &Map<String, Value>) -> Option<u32> {
+    folder.gguf()?;
+    let bos = tokenizer.id(special_tokens.get("bos_token")?.as_str()?)?;
+    tokenizer.encode("a", true).ok()?.starts_with(&[bos]).then_some(bos)
 }

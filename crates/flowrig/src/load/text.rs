@@ -33,6 +33,7 @@ pub fn read(folder: &Folder, options: &ModelOptions, limits: Limits) -> Result<S
     Ok(ServedModel {
         names: if names.is_empty() { vec![options.name().into()] } else { names.clone() },
         root: options.name().into(),
+        chat_bos: super::gguf::chat_bos(folder, &tokenizer, &tokens),
         special_tokens: tokens,
         template_variables: options.text.default_chat_template_kwargs.clone().unwrap_or_default(),
         grammars: Default::default(),

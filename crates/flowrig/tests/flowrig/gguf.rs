@@ -7,7 +7,7 @@ use flowrig_checkpoint::Folder;
 use flowrig_model::{Weights, read_spec};
 use flowrig_quant::ggml;
 use rand::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -15,6 +15,94 @@ pub const PARTS: [&str; 2] = ["mixtral-quantized-00001-of-00002.gguf", "mixtral-
 
 fn refusal(model: &Path) -> String {
     Server::start(&mut flowrig("serve", model)).err().expect("the start fails")
+}
+
+/// A value's type and bytes in a GGUF header.
+fn encoded(value: &Value) -> (u32, Vec<u8>) {
+    match value {
+        Value::Bool(flag) => (7, vec![u8::from(*flag)]),
+        Value::Number(number) if number.is_u64() => (10, number.as_u64().unwrap().to_le_bytes().into()),
+        Value::Number(number) => (12, number.as_f64().unwrap().to_le_bytes().into()),
+        Value::String(text) => (8, [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()),
+        Value::Array(items) => {
+            let head = [&encoded(&items[0]).0.to_le_bytes()[..], &(items.len() as u64).to_le_bytes()].concat();
+            (9, head.into_iter().chain(items.iter().flat_map(|item| encoded(item).1)).collect())
+        }
+        _ => panic!("GGUF has no type for {value}"),
+    }
+}
+
+/// Copies the fixtures, and sets `keys` in the header of the file `name`.
+fn with_keys(name: &str, keys: Value) -> tempfile::TempDir {
+    const KEY_COUNT: usize = 16;
+    const FIRST_KEY: usize = 24;
+    const ALIGNMENT: usize = 32;
+    let entry = |key: &str, value: &Value| {
+        let (kind, bytes) = encoded(value);
+        [encoded(&key.into()).1, kind.to_le_bytes().into(), bytes].concat()
+    };
+    let folder = copy_of("gguf");
+    let mut bytes = fs::read(folder.path().join(name)).unwrap();
+    let mut added = Vec::new();
+    for (key, value) in keys.as_object().unwrap() {
+        // An entry that is already there gets a name that nothing reads.
+        let written = encoded(&key.as_str().into()).1;
+        if let Some(start) = bytes.windows(written.len()).position(|window| window == written) {
+            bytes[start + size_of::<u64>()] = b'_';
+        }
+        added.extend(entry(key, value));
+    }
+    // The tensors must stay aligned.
+    let unpadded = added.len() + entry("padding", &"".into()).len();
+    added.extend(entry("padding", &" ".repeat(unpadded.next_multiple_of(ALIGNMENT) - unpadded).into()));
+    bytes[KEY_COUNT] += keys.as_object().unwrap().len() as u8 + 1;
+    bytes.splice(FIRST_KEY..FIRST_KEY, added);
+    fs::write(folder.path().join(name), bytes).unwrap();
+    folder
+}
+
+#[test]
+fn chat_begins_with_exactly_one_bos_if_the_file_adds_one() {
+    let bos = Server::of(fixture("chat-bf16"), &[]).tokenize("<|im_start|>")[0].take();
+    for (adds_bos, opening, expected_places) in [
+        (true, "", vec![0]),
+        (true, "{{ bos_token }}", vec![0]),
+        (true, "{{ '\\n' + bos_token }}", vec![1]),
+        (false, "", vec![]),
+    ] {
+        let template = format!("{opening}{{% for message in messages %}}[{{{{ message.content }}}}]{{% endfor %}}");
+        let keys = json!({"tokenizer.ggml.add_bos_token": adds_bos, "tokenizer.chat_template": template});
+        let folder = with_keys(PARTS[0], keys);
+        let server = Server::of(folder.path().join(PARTS[0]), &[]);
+        let tokens = server.post("/tokenize", &json!({"messages": hello()}))["tokens"].take();
+        let places = Vec::from_iter((0..items(&tokens).len()).filter(|&place| tokens[place] == bos));
+        assert_eq!(places, expected_places, "{template}");
+
+        let body = json!({"model": server.get("/v1/models").json::<Value>().unwrap()["data"][0]["id"]});
+        for (route, fields, count) in [
+            (CHAT, json!({"messages": hello(), "max_tokens": 1}), "prompt_tokens"),
+            (RESPONSES, json!({"input": "Hi", "max_output_tokens": 16}), "input_tokens"),
+        ] {
+            assert_eq!(server.post(route, &with(&body, fields))["usage"][count], items(&tokens).len(), "{route}");
+        }
+    }
+}
+
+#[test]
+fn a_key_that_would_change_the_arithmetic_is_refused_by_name() {
+    for (key, value) in [
+        ("prism.hadamard.version", json!(1)),
+        ("qwen2.attention.rope_pattern", json!([true, false])),
+        ("qwen2.attention.head_count_kv", json!([2, 0])),
+        ("qwen2.attention.causal", json!(false)),
+        ("qwen2.attention.temperature_scale", json!(0.1)),
+        ("qwen2.rope.dimension_sections", json!([1, 1, 2, 0])),
+        ("qwen2.rope.scaling.yarn_log_multiplier", json!(1.0)),
+        ("qwen2.rope.scaling.attn_factor", json!(1.3)),
+    ] {
+        let error = refusal(&with_keys("qwen2.gguf", json!({key: value})).path().join("qwen2.gguf"));
+        assert!(error.contains(key), "{error}");
+    }
 }
 
 #[test]

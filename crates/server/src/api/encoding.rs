@@ -16,6 +16,7 @@ pub(super) fn read_encoding(model: &ServedModel, fields: &Fields, adds_by_defaul
     };
     Ok(Encoding {
         add_special_tokens: fields.flag("add_special_tokens", adds_by_default)?,
+        bos: None,
         keep_last,
         only_counts: false,
     })

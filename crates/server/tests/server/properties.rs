@@ -21,6 +21,7 @@ fn model(format: ToolFormat) -> ServedModel {
         root: "m".into(),
         tokenizer,
         special_tokens: Default::default(),
+        chat_bos: None,
         template_source: Some(template.into()),
         template_variables: Default::default(),
         dialect: Ok(dialect),

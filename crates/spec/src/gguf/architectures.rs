@@ -32,12 +32,12 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     architecture("qwen2", "qwen2", &names::PLAIN, &[]),
     architecture("qwen3", "qwen3", &names::PLAIN, &[]),
     architecture("qwen3moe", "qwen3_moe", &names::PLAIN, &[experts, qwen_experts]),
-    architecture("gemma2", "gemma2", &names::PLAIN, &[window, gemma::<46>, score_cap]),
-    architecture("gemma3", "gemma3_text", &names::PLAIN, &[window, gemma::<62>, local_rope]),
+    architecture("gemma2", "gemma2", &names::PLAIN, &[alternating_windows, gemma::<46>, score_cap]),
+    architecture("gemma3", "gemma3_text", &names::PLAIN, &[gemma3_windows, gemma::<62>]),
     architecture("phi3", "phi3", &names::PHI, &[window_unless_zero]),
-    architecture("granite", "granite", &names::LLAMA, &[multipliers]),
+    architecture("granite", "granite", &names::LLAMA, &[multipliers, granite_4]),
     architecture("granitemoe", "granitemoe", &names::LLAMA, &[multipliers, experts]),
-    architecture("gpt-oss", "gpt_oss", &names::GPT_OSS, &[window, experts, gpt_oss]),
+    architecture("gpt-oss", "gpt_oss", &names::GPT_OSS, &[alternating_windows, experts, gpt_oss]),
 ];
 
 /// What all architectures have. Biases and a tied table show only in the tensors.
@@ -78,7 +78,7 @@ pub(super) fn rope(file: &mut Translation) -> Applied {
         _ if is_long => return Err(file.unsupported(TYPE, "longrope, since it has the factors of that")),
         None | Some("none") => Value::Null,
         Some("linear") => scaling(file, "linear", &[FACTOR])?,
-        Some("yarn") => scaling(file, "yarn", &YARN)?,
+        Some("yarn") => yarn(file)?,
         Some(_) => return Err(file.unsupported(TYPE, "linear or yarn scaling, or the factors of longrope")),
     };
     Ok(())
@@ -88,13 +88,21 @@ pub(super) fn rope(file: &mut Translation) -> Applied {
 type ScalingKey = (Kind, &'static str, &'static str);
 
 const FACTOR: ScalingKey = (Positive, "factor", "factor");
-const YARN: [ScalingKey; 5] = [
-    FACTOR,
-    (Positive, "yarn_beta_fast", "beta_fast"),
-    (Positive, "yarn_beta_slow", "beta_slow"),
-    (Positive, "yarn_attn_factor", "attention_factor"),
-    (Flag, "yarn_truncate", "truncate"),
-];
+
+fn yarn(file: &mut Translation) -> Result<Value, ConfigError> {
+    // The converter writes these two keys, but llama.cpp reads neither for our architectures. The first may come from a
+    // config's `attn_factor`, which is no magnitude and which Transformers ignores too. So YaRN keeps its own magnitude.
+    file.ignore("rope.scaling.yarn_attn_factor");
+    file.ignore("rope.scaling.yarn_ext_factor");
+    file.expect("rope.scaling.yarn_log_multiplier", 0.0.into())?;
+    let keys = [
+        FACTOR,
+        (Positive, "yarn_beta_fast", "beta_fast"),
+        (Positive, "yarn_beta_slow", "beta_slow"),
+        (Flag, "yarn_truncate", "truncate"),
+    ];
+    scaling(file, "yarn", &keys)
+}
 
 fn scaling(file: &mut Translation, rope_type: &str, keys: &[ScalingKey]) -> Result<Value, ConfigError> {
     let mut scaling = json!({"rope_type": rope_type});
@@ -115,6 +123,19 @@ fn long_rope(file: &mut Translation) -> Result<Value, ConfigError> {
 
 fn window(file: &mut Translation) -> Applied {
     file.require(Size, "attention.sliding_window", "sliding_window")
+}
+
+fn alternating_windows(file: &mut Translation) -> Applied {
+    file.expect("attention.sliding_window_pattern", 2.into())?;
+    window(file)
+}
+
+/// Five of six layers have a window and a RoPE of their own. The converter writes no window if no layer has one.
+fn gemma3_windows(file: &mut Translation) -> Applied {
+    let period = if file.copy(Size, "attention.sliding_window", "sliding_window")? { 6 } else { 1 };
+    file.config["sliding_window_pattern"] = period.into();
+    file.expect("attention.sliding_window_pattern", period.into())?;
+    file.copy(Positive, "rope.freq_base_swa", "rope_local_base_freq").map(drop)
 }
 
 /// Early files have no such key.
@@ -154,11 +175,6 @@ fn score_cap(file: &mut Translation) -> Applied {
     file.copy(Positive, "attn_logit_softcapping", "attn_logit_softcapping").map(drop)
 }
 
-fn local_rope(file: &mut Translation) -> Applied {
-    file.expect("attention.sliding_window_pattern", 6.into())?;
-    file.copy(Positive, "rope.freq_base_swa", "rope_local_base_freq").map(drop)
-}
-
 fn multipliers(file: &mut Translation) -> Applied {
     // Here this key says whether there is a RoPE at all.
     file.expect("rope.scaling.finetuned", true.into())?;
@@ -166,6 +182,22 @@ fn multipliers(file: &mut Translation) -> Applied {
     file.copy(Positive, "residual_scale", "residual_multiplier")?;
     file.require(Positive, "logit_scale", "logits_scaling")?;
     file.require(Positive, "attention.scale", "attention_multiplier")
+}
+
+/// The converter writes a Granite 4 model that has only attention and no experts as `granite`, with its hybrid
+/// relatives' keys. A file that did have Mamba layers or a shared expert would be refused by its tensors.
+fn granite_4(file: &mut Translation) -> Applied {
+    for key in ["conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank"] {
+        file.ignore(&format!("ssm.{key}"));
+    }
+    // Its one "shared expert" is the feed-forward layer.
+    const SHARED_SIZE: &str = "expert_shared_feed_forward_length";
+    if file.get(SHARED_SIZE).is_some_and(|size| size != 0) {
+        file.require(Size, SHARED_SIZE, "intermediate_size")?;
+    }
+    // This key only says which layers receive an image's features.
+    file.ignore("deepstack_mapping");
+    Ok(())
 }
 
 fn gpt_oss(file: &mut Translation) -> Applied {

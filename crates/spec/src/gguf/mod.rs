@@ -14,6 +14,9 @@ use crate::config::{ConfigError, Fields};
 use crate::{LayerSpec, ModelSpec, RopeScaling};
 
 const ARCHITECTURE: &str = "general.architecture";
+/// Keys with this prefix say that the weights need a Hadamard transform of their inputs. They are the only keys outside
+/// an architecture's own that change its arithmetic.
+const ROTATED_WEIGHTS: &str = "prism.hadamard.";
 
 /// A GGUF file leaves part of a config to its tensors.
 pub trait GgufTensors {
@@ -32,7 +35,11 @@ pub(crate) fn model(keys: &Map<String, Value>, tensors: &dyn GgufTensors) -> Res
         let names = Vec::from_iter(ARCHITECTURES.iter().map(|architecture| architecture.name));
         fields.unsupported(ARCHITECTURE, format!("one of the architectures {}", names.join(", ")))
     })?;
-    let mut file = Translation::new(keys, tensors, name, architecture.model_type);
+    if let Some(key) = keys.keys().find(|key| key.starts_with(ROTATED_WEIGHTS)) {
+        return Err(fields.unsupported(key, "weights that are not rotated"));
+    }
+    let keys = with_uniform_lists_as_values(keys, name);
+    let mut file = Translation::new(&keys, tensors, name, architecture.model_type);
     architectures::decoder(&mut file)?;
     architectures::rope(&mut file)?;
     architecture.steps.iter().try_for_each(|step| step(&mut file))?;
@@ -48,11 +55,25 @@ pub(crate) fn model(keys: &Map<String, Value>, tensors: &dyn GgufTensors) -> Res
     Ok(spec)
 }
 
+/// Returns the keys of `architecture`. A key may list a value for each layer, and if all layers have the same value,
+/// that value replaces the list. Any other list is later refused by its key's name.
+fn with_uniform_lists_as_values(keys: &Map<String, Value>, architecture: &str) -> Map<String, Value> {
+    let uniform = |value: &Value| match value.as_array().map(Vec::as_slice) {
+        Some([first, rest @ ..]) if rest.iter().all(|other| other == first) => first.clone(),
+        _ => value.clone(),
+    };
+    let prefix = format!("{architecture}.");
+    keys.iter().filter(|(key, _)| key.starts_with(&prefix)).map(|(key, value)| (key.clone(), uniform(value))).collect()
+}
+
 /// Converters write some keys even where they change nothing.
 fn accept_harmless_keys(file: &mut Translation) -> Result<(), ConfigError> {
     const SOFTMAX: u32 = 1;
     file.ignore("rope.scaling.finetuned");
+    // The converter copies this from any config that has it, but all our architectures use RMS norms.
+    file.ignore("attention.layer_norm_epsilon");
     let harmless = [
+        ("attention.rope_pattern", json!(true)),
         ("attention.causal", json!(true)),
         ("attention.sliding_window", json!(0)),
         ("pooling_type", json!(0)),

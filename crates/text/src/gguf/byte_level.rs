@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::keys::{KeyError, Keys, invalid};
+use super::keys::{KeyError, Keys, PREPEND_SCHEME, invalid};
 use super::vocabulary::Vocabulary;
 
 const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
@@ -117,6 +117,9 @@ pub(super) fn tokenizer(keys: Keys, vocabulary: &Vocabulary) -> Result<Value, Ke
     })?;
     if keys.flag("add_space_prefix", false)? {
         return Err(keys.unsupported("add_space_prefix", "no space before a byte-level text"));
+    }
+    if keys.get(PREPEND_SCHEME).is_some_and(|scheme| scheme != "never") {
+        return Err(keys.unsupported(PREPEND_SCHEME, "no space before a byte-level text"));
     }
     const MERGES: &str = "a list of pairs of tokens that make a token";
     let merges = keys.list("merges", MERGES, |merge| merge.as_str()?.split_once(' '))?;

@@ -3,6 +3,8 @@
 use serde_json::{Map, Value};
 
 pub(super) const PREFIX: &str = "tokenizer.ggml.";
+/// The converter copies this key from the `Metaspace` pre-tokenizer of a `tokenizer.json`.
+pub(super) const PREPEND_SCHEME: &str = "metaspace.prepend_scheme";
 
 #[derive(Debug, thiserror::Error)]
 pub enum KeyError {

@@ -6,12 +6,12 @@ mod sentencepiece;
 mod vocabulary;
 
 pub use keys::KeyError;
-use keys::{Keys, PREFIX};
+use keys::{Keys, PREFIX, PREPEND_SCHEME};
 use serde_json::{Map, Value, json};
 use vocabulary::{Role, Vocabulary};
 
 /// Besides the ids of special tokens. The last three do not change the ids of a text.
-const KNOWN_KEYS: [&str; 13] = [
+const KNOWN_KEYS: [&str; 14] = [
     "model",
     "pre",
     "tokens",
@@ -21,6 +21,7 @@ const KNOWN_KEYS: [&str; 13] = [
     "add_bos_token",
     "add_eos_token",
     "add_space_prefix",
+    PREPEND_SCHEME,
     "normalizer.nfc",
     "token_type_count",
     "add_sep_token",

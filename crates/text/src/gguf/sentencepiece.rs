@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::keys::{KeyError, Keys, invalid};
+use super::keys::{KeyError, Keys, PREPEND_SCHEME, invalid};
 use super::vocabulary::{Role, Vocabulary};
 
 /// Every cut of every token is tried and may be kept. This is many times what the largest vocabularies need.
@@ -28,6 +28,27 @@ fn merges<'a>(keys: Keys, vocabulary: &Vocabulary<'a>) -> Result<Vec<(&'a str, &
     Ok(learned.into_iter().flat_map(cuts).filter(|&(left, right)| is_token(left) && is_token(right)).collect())
 }
 
+/// Where the tokenizer adds a space that the text does not have.
+enum SpacePrefix<'a> {
+    None,
+    /// At the start and after each special token, even before another space. SentencePiece's older conversions and
+    /// llama.cpp do this, so it holds for a file that names no scheme.
+    Legacy,
+    /// Only where no space follows: with `first` at the start, and with `always` after each special token too.
+    Metaspace(&'a str),
+}
+
+fn space_prefix(keys: Keys<'_>) -> Result<SpacePrefix<'_>, KeyError> {
+    let prefix = match keys.get(PREPEND_SCHEME).map(Value::as_str) {
+        None => SpacePrefix::Legacy,
+        Some(Some("never")) => SpacePrefix::None,
+        Some(Some(scheme @ ("first" | "always"))) => SpacePrefix::Metaspace(scheme),
+        Some(_) => return Err(keys.unsupported(PREPEND_SCHEME, "the scheme first, always or never")),
+    };
+    // This key overrides the scheme, as `add_prefix_space` does in Transformers.
+    Ok(if keys.flag("add_space_prefix", true)? { prefix } else { SpacePrefix::None })
+}
+
 pub(super) fn tokenizer(keys: Keys, vocabulary: &Vocabulary) -> Result<Value, KeyError> {
     if keys.get("pre").is_some_and(|name| name != "default") {
         return Err(keys.unsupported("pre", "the pre-tokenizer default for SentencePiece"));
@@ -36,8 +57,16 @@ pub(super) fn tokenizer(keys: Keys, vocabulary: &Vocabulary) -> Result<Value, Ke
     let mut normalizers = Vec::from_iter(keys.flag("normalizer.nfc", false)?.then(|| json!({"type": "NFC"})));
     let mut decoders = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
     normalizers.push(replace(" ", "▁"));
-    if keys.flag("add_space_prefix", true)? {
-        normalizers.push(json!({"type": "Prepend", "prepend": "▁"}));
+    let prefix = space_prefix(keys)?;
+    let mut pre_tokenizer = Value::Null;
+    match prefix {
+        SpacePrefix::None => {}
+        SpacePrefix::Legacy => normalizers.push(json!({"type": "Prepend", "prepend": "▁"})),
+        SpacePrefix::Metaspace(scheme) => {
+            pre_tokenizer = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+        }
+    }
+    if !matches!(prefix, SpacePrefix::None) {
         decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
     let is_phi3 = vocabulary.ids.contains_key(PHI3_TOKEN);
@@ -45,6 +74,7 @@ pub(super) fn tokenizer(keys: Keys, vocabulary: &Vocabulary) -> Result<Value, Ke
     let mut tokenizer = json!({
         "added_tokens": vocabulary.added_tokens(|token| is_phi3 && !PHI3_KEEPS_SPACE.contains(&token)),
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": pre_tokenizer,
         "post_processor": vocabulary.post_processor(true)?,
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {

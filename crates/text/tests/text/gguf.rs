@@ -1,5 +1,7 @@
 //! Tokenizers that are rebuilt from a GGUF file's keys, against those that the keys came from.
 
+use std::collections::HashSet;
+
 use flowrig_text::Tokenizer;
 use flowrig_text::gguf::TextFiles;
 use serde_json::{Value, json};
@@ -41,6 +43,31 @@ fn sentencepiece_scores_give_the_ids_that_merges_do() {
     }
 }
 
+/// The converter writes the key for a `tokenizer.json` in which a `Metaspace` pre-tokenizer adds the space.
+#[test]
+fn a_prepend_scheme_gives_the_ids_of_the_tokenizer_that_it_came_from() {
+    const TEXTS: [&str; 5] = ["the Work", " the  Work ", "<s>the</s> Work</s>of", "\nthe", ""];
+    let ids = |tokenizer: &Tokenizer| TEXTS.map(|text| tokenizer.encode(text, true).unwrap());
+    let rebuilt = |scheme: &str, adds_space: bool| {
+        let mut keys = sentencepiece_keys();
+        keys["tokenizer.ggml.metaspace.prepend_scheme"] = scheme.into();
+        keys["tokenizer.ggml.add_space_prefix"] = adds_space.into();
+        Tokenizer::from_json(&TextFiles::new(keys.as_object().unwrap()).unwrap().tokenizer).unwrap()
+    };
+    let mut distinct = HashSet::from([ids(&tokenizer("base-f16"))]);
+    for scheme in ["first", "always", "never"] {
+        let mut file: Value = fixture("base-f16/tokenizer.json").parse().unwrap();
+        file["normalizer"] = Value::Null;
+        file["pre_tokenizer"] =
+            json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+        let (original, own) = (Tokenizer::from_json(&file.to_string()).unwrap(), rebuilt(scheme, true));
+        assert_eq!(ids(&own), ids(&original), "{scheme}");
+        assert_eq!(own.decode(&own.encode(TEXTS[0], false).unwrap()), TEXTS[0]);
+        assert!(distinct.insert(ids(&own)), "the texts do not tell {scheme} from the others");
+    }
+    assert_eq!(ids(&rebuilt("first", false)), ids(&rebuilt("never", true)));
+}
+
 #[test]
 fn granite_leaves_the_last_of_several_spaces_to_a_number() {
     for (architecture, ids) in [("llama", &[2, 1][..]), ("granitemoe", &[0, 0, 1])] {
@@ -59,7 +86,14 @@ fn granite_leaves_the_last_of_several_spaces_to_a_number() {
 
 #[test]
 fn a_key_that_would_change_the_ids_is_refused_by_name() {
-    for (key, value) in [("model", json!("t5")), ("pre", json!("new")), ("remove_extra_whitespaces", json!(true))] {
+    for (key, value) in [
+        ("model", json!("t5")),
+        ("pre", json!("new")),
+        ("remove_extra_whitespaces", json!(true)),
+        ("metaspace.prepend_scheme", json!("last")),
+        ("normalizer.lowercase", json!(true)),
+        ("suppress_tokens", json!([3])),
+    ] {
         let (mut keys, key) = (sentencepiece_keys(), format!("tokenizer.ggml.{key}"));
         keys[&key] = value;
         let error = TextFiles::new(keys.as_object().unwrap()).err().expect("it is refused").to_string();
