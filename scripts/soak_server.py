@@ -66,7 +66,7 @@ class Soak:
             return await self.refused(json.dumps({"prompt": [5] * 450}).encode(), "KV cache holds")
         if kind < 0.12:
             _, writer = await asyncio.open_connection(*self.server.url.removeprefix("http://").split(":"))
-            writer.write(b'POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{"prompt"')
+            writer.write(b'POST /v1/completions HTTP/1.1\r\nHost: [::1]\r\nContent-Length: 99\r\n\r\n{"prompt"')
             writer.close()
             return "left while sending"
         patience = aiohttp.ClientTimeout(total=rng.uniform(0.01, 3) if kind < 0.2 else 900)

@@ -2,6 +2,7 @@
 //!
 //! This crate knows nothing of devices or model families.
 
+mod digest;
 mod fingerprint;
 mod folder;
 mod gguf;

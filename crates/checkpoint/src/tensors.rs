@@ -136,7 +136,7 @@ impl Tensors {
         self.places.contains_key(name)
     }
 
-    fn entry(&self, name: &str) -> Option<(&Shard, &Entry)> {
+    pub(crate) fn entry(&self, name: &str) -> Option<(&Shard, &Entry)> {
         self.places.get(name).map(|&(shard, entry)| (&self.shards[shard], &self.shards[shard].entries[entry].1))
     }
 

@@ -15,7 +15,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use crate::events::{Events, tells_its_end};
-use crate::fleet::Lease;
+use crate::fleet::{Candidate, Lease};
 use crate::request::Request;
 use crate::worker::{Health, Status};
 
@@ -75,7 +75,8 @@ pub(crate) enum Opened {
 }
 
 enum Source {
-    Frames(Frames),
+    /// These come with the digest of the worker's model.
+    Frames(Frames, u64),
     Events(Events),
 }
 
@@ -84,7 +85,6 @@ pub(crate) struct Call {
     pub request: Arc<Request>,
     /// With one, the request is relayed.
     pub handover: Option<Handover>,
-    pub vocabulary: Option<u64>,
     pub lease: Lease,
     pub prefill: Option<Lease>,
 }
@@ -98,15 +98,30 @@ pub(crate) struct Attempt {
     heard_at: Instant,
 }
 
+/// Where a reply could go on if it lost its worker.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fallback {
+    /// The client has nothing of the reply, so any worker can start it again.
+    AnyWorker,
+    /// Only a worker with this model digest can continue the stream.
+    SameModel(u64),
+    Nowhere,
+}
+
 /// Runs `work` until it ends, or the worker is given up. A request that can go elsewhere is less patient.
 async fn watched<T>(
     lease: &Lease,
     heard_at: Instant,
-    can_move: bool,
+    fallback: Fallback,
     work: impl Future<Output = T>,
 ) -> Result<T, String> {
     let (fleet, mut status) = (&lease.fleet, lease.worker.status.subscribe());
-    let has_peer = || lease.profile.names().any(|model| !fleet.open(model).is_empty());
+    let can_move = fallback != Fallback::Nowhere;
+    let is_peer = |one: Candidate| match fallback {
+        Fallback::SameModel(digest) => one.profile.model_digest() == Some(digest),
+        Fallback::AnyWorker | Fallback::Nowhere => true,
+    };
+    let has_peer = || lease.profile.names().flat_map(|model| fleet.open(model)).any(is_peer);
     let trouble = async {
         loop {
             status.wait_for(|status| !status.health.takes_requests()).await.ok();
@@ -132,7 +147,7 @@ async fn watched<T>(
 
 impl Call {
     pub async fn open(self) -> Result<Opened, Miss> {
-        let Self { request, handover, mut lease, prefill, .. } = self;
+        let Self { request, handover, mut lease, prefill } = self;
         let url = format!("{}{}", lease.worker.url, request.path);
         let call = lease.fleet.prober.client.request(request.method.clone(), url).headers(request.headers.clone());
         let call = match handover.map(|handover| serde_json::to_vec(&handover).expect("all keys are strings")) {
@@ -142,10 +157,11 @@ impl Call {
                     // Its first token will not show, and it must not count as waiting until its last.
                     lease.start(false);
                 }
-                call.header(CONTENT_TYPE, "application/json").body(request.body.clone())
+                call.header(CONTENT_TYPE, "application/json").body(request.plain_body())
             }
         };
-        match watched(&lease, Instant::now(), true, send(call, request.wants_stream)).await.map_err(Miss::Lost)?? {
+        let sending = send(call, request.wants_stream);
+        match watched(&lease, Instant::now(), Fallback::AnyWorker, sending).await.map_err(Miss::Lost)?? {
             Ok(source) => {
                 Ok(Opened::Reply(Box::new(Attempt { lease, prefill, source: Some(source), heard_at: Instant::now() })))
             }
@@ -160,10 +176,11 @@ async fn send(call: reqwest::RequestBuilder, wants_stream: bool) -> Result<Resul
     let response = call.send().await.map_err(miss)?;
     let (status, headers) = (response.status(), response.headers());
     let is_stream = headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
+    let model_digest = headers.get(RELAY_HEADER).and_then(|digest| digest.to_str().ok()?.parse().ok());
+    if let Some(digest) = model_digest.filter(|_| status == StatusCode::OK) {
+        return Ok(Ok(Source::Frames(Frames::new(response, MAX_FRAME_BYTES), digest)));
+    }
     match status {
-        StatusCode::OK if headers.contains_key(RELAY_HEADER) => {
-            Ok(Ok(Source::Frames(Frames::new(response, MAX_FRAME_BYTES))))
-        }
         StatusCode::OK if is_stream && wants_stream => Ok(Ok(Source::Events(Events::new(response)))),
         StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => Err(Miss::Lost(format!("it answers {status}"))),
         _ => {
@@ -184,7 +201,7 @@ async fn send(call: reqwest::RequestBuilder, wants_stream: bool) -> Result<Resul
 impl Source {
     async fn next(&mut self) -> Result<Part, String> {
         Ok(match self {
-            Self::Frames(frames) => match Frame::parse(&frames.next().await?)? {
+            Self::Frames(frames, _) => match Frame::parse(&frames.next().await?)? {
                 Frame::Delta(mark, text) => Part::More(Some(mark), text.into()),
                 Frame::End { status: 503, .. } => return Err("its engine has stopped".into()),
                 Frame::End { status, text } => Part::End(Answer::new(
@@ -201,15 +218,16 @@ impl Source {
 }
 
 impl Attempt {
-    pub fn is_relayed(&self) -> bool {
-        matches!(self.source, Some(Source::Frames(_)))
+    /// The digest of the model that writes the reply, if that is relayed.
+    pub fn model_digest(&self) -> Option<u64> {
+        if let Some(Source::Frames(_, digest)) = self.source { Some(digest) } else { None }
     }
 
     /// The error says how the worker was lost. Dropping the future loses nothing.
-    pub async fn next(&mut self, can_move: bool) -> Result<Part, String> {
+    pub async fn next(&mut self, fallback: Fallback) -> Result<Part, String> {
         let source = self.source.as_mut().ok_or("its reply has ended")?;
-        let part = watched(&self.lease, self.heard_at, can_move, source.next()).await??;
-        if let Some(Source::Frames(frames)) = self.source.take_if(|_| matches!(part, Part::End(_))) {
+        let part = watched(&self.lease, self.heard_at, fallback, source.next()).await??;
+        if let Some(Source::Frames(frames, _)) = self.source.take_if(|_| matches!(part, Part::End(_))) {
             frames.finish();
         }
         self.heard_at = Instant::now();

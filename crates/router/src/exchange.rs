@@ -13,7 +13,7 @@ use futures_util::stream;
 use tracing::info;
 
 use crate::Router;
-use crate::attempt::{Answer, Attempt, Opened, Part};
+use crate::attempt::{Answer, Attempt, Fallback, Opened, Part};
 use crate::handover::Move;
 use crate::metrics::Timeline;
 use crate::relay::{Relay, Sent};
@@ -115,19 +115,22 @@ impl Exchange {
                     None => continue,
                 }
             };
-            let (worker, is_relayed) = (Arc::clone(&attempt.lease.worker), attempt.is_relayed());
-            let can_move = is_relayed || self.relay.sent != Sent::Events;
+            let (worker, is_relayed) = (Arc::clone(&attempt.lease.worker), attempt.model_digest().is_some());
+            let fallback = match self.relay.sent {
+                Sent::Events => attempt.model_digest().map_or(Fallback::Nowhere, Fallback::SameModel),
+                Sent::Nothing | Sent::StreamHead => Fallback::AnyWorker,
+            };
             let prepared = tokio::select! {
                 biased;
                 prepared = moving.prepare(&self.relay, &worker), if is_relayed => prepared,
-                part = attempt.next(can_move) => {
+                part = attempt.next(fallback) => {
                     let problem = match part {
                         Ok(part) => return Ok(part),
                         Err(problem) => problem,
                     };
                     self.current = None;
                     self.relay.lose(&worker, &problem);
-                    if can_move {
+                    if fallback != Fallback::Nowhere {
                         continue;
                     }
                     return Err(ApiError::unavailable("The worker was lost, and it is not one whose replies can be continued."));

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until};
 
-use crate::attempt::{Attempt, Call, Miss, Opened, Part};
+use crate::attempt::{Attempt, Call, Fallback, Miss, Opened, Part};
 use crate::relay::{RETRY_PAUSE, Relay};
 use crate::worker::{Health, Worker};
 
@@ -34,7 +34,7 @@ pub(crate) struct Move {
 /// `None` if the worker refuses.
 async fn first_part(call: Call) -> Result<Option<Started>, Miss> {
     let Opened::Reply(mut attempt) = call.open().await? else { return Ok(None) };
-    let part = attempt.next(true).await.map_err(Miss::Lost)?;
+    let part = attempt.next(Fallback::AnyWorker).await.map_err(Miss::Lost)?;
     Ok(Some((attempt, part)).filter(|(_, part)| !matches!(part, Part::End(answer) if !answer.status.is_success())))
 }
 

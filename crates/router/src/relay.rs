@@ -43,8 +43,6 @@ pub(crate) struct Relay {
     /// By its size.
     pool: Option<String>,
     handover: Handover,
-    /// That of the marks.
-    vocabulary: Option<u64>,
     tokens_since_loss: usize,
     is_suspect: bool,
 }
@@ -73,12 +71,19 @@ impl Relay {
         Self {
             model: request.model.clone(),
             pool: request.route.and_then(|_| router.fleet.pool_for(&request.prompt)),
+            handover: Handover {
+                id,
+                seed,
+                created: unix_time(),
+                tenant: request.tenant,
+                marks: Vec::new(),
+                model_digest: None,
+                prefill: None,
+            },
             request: Arc::new(request),
             sent: Sent::Nothing,
             lost: Vec::new(),
             worker: None,
-            handover: Handover { id, seed, created: unix_time(), marks: Vec::new(), prefill: None },
-            vocabulary: None,
             tokens_since_loss: 0,
             is_suspect: false,
             router,
@@ -144,7 +149,7 @@ impl Relay {
                 continue;
             }
             let (context, call) = (lease.profile.context(), self.call(lease));
-            let vocabulary = call.vocabulary;
+            let continues = call.handover.as_ref().is_some_and(|handover| handover.model_digest.is_some());
             match call.open().await {
                 Ok(Opened::Whole(answer)) if !answer.status.is_success() || self.sent != Sent::Nothing => {
                     if let Some(answer) = self.weigh(answer, &worker, context, &mut search) {
@@ -153,9 +158,12 @@ impl Relay {
                     }
                 }
                 Ok(opened) => {
-                    // A reply that is not streamed has started again if its tokens would mean something else.
-                    if std::mem::replace(&mut self.vocabulary, vocabulary) != vocabulary {
+                    // Another model has started from the prompt, which it may while the client has nothing of the reply.
+                    if !continues {
                         self.handover.marks.clear();
+                    }
+                    if let Opened::Reply(attempt) = &opened {
+                        self.handover.model_digest = attempt.model_digest();
                     }
                     self.worker = Some(worker);
                     return Ok(opened);
@@ -210,6 +218,12 @@ impl Relay {
             Some(answer) => {
                 ApiError::unavailable(format!("No worker can continue the request. One says: {}", answer.message()))
             }
+            None if self.sent == Sent::Events && !self.candidates().iter().any(|one| self.can_continue(one)) => {
+                ApiError::unavailable(
+                    "The reply has lost its worker. No worker with the same weights, number formats and chat template \
+                     is up to continue it.",
+                )
+            }
             None if self.is_suspect && !self.candidates().is_empty() => {
                 let message =
                     format!("The request has lost {} workers, so it is not given to the last one.", self.lost.len());
@@ -234,13 +248,14 @@ impl Relay {
     }
 
     fn can_continue(&self, one: &Candidate) -> bool {
-        one.profile.card.as_ref().is_some_and(|card| Some(card.vocabulary) == self.vocabulary)
+        self.handover.model_digest.is_some() && one.profile.model_digest() == self.handover.model_digest
     }
 
     fn choose(&self, is_wanted: impl Fn(&Candidate) -> bool) -> Option<Lease> {
         let mut candidates = self.candidates();
         candidates.retain(|one| is_wanted(one) && (self.sent != Sent::Events || self.can_continue(one)));
-        self.router.fleet.lease(&self.request.prompt, self.pool.as_deref(), &candidates, |one| one.is_among(&self.lost))
+        let drawback = |one: &Candidate| (one.is_among(&self.lost), self.marks() > 0 && !self.can_continue(one));
+        self.router.fleet.lease(&self.request.prompt, self.pool.as_deref(), &candidates, drawback)
     }
 
     /// A call that goes on from the present marks, while the reply still has its worker.
@@ -260,10 +275,11 @@ impl Relay {
     }
 
     fn call(&self, lease: Lease) -> Call {
-        let vocabulary = self.request.route.and(lease.profile.card.as_ref()).map(|card| card.vocabulary);
-        let (prefill, referral) = vocabulary.and_then(|_| self.choose_prefill(&lease)).unzip();
-        let marks = if vocabulary == self.vocabulary { self.handover.marks.clone() } else { Vec::new() };
-        let handover = vocabulary.map(|_| Handover { marks, prefill: referral, ..self.handover });
-        Call { request: Arc::clone(&self.request), handover, vocabulary, lease, prefill }
+        let worker_digest = self.request.route.and(lease.profile.model_digest());
+        let (prefill, referral) = worker_digest.and_then(|_| self.choose_prefill(&lease)).unzip();
+        let model_digest = self.handover.model_digest.filter(|&begun| Some(begun) == worker_digest);
+        let marks = if model_digest.is_some() { self.handover.marks.clone() } else { Vec::new() };
+        let handover = worker_digest.map(|_| Handover { marks, model_digest, prefill: referral, ..self.handover });
+        Call { request: Arc::clone(&self.request), handover, lease, prefill }
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use axum::http::{HeaderMap, Method};
 use bytes::Bytes;
 use flowrig_routing::{Prompt, PromptHasher};
-use flowrig_server::{ApiError, Fields, Route};
+use flowrig_server::{ApiError, Fields, Route, Tenant};
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 /// In the order in which templates write them.
@@ -29,14 +29,25 @@ pub(crate) struct Request {
     pub wants_stream: bool,
     pub choices: usize,
     pub prompt: Prompt,
+    pub tenant: Tenant,
+    /// The `cache_salt` of the client, combined with its key.
+    salt: String,
 }
 
 impl Request {
     /// Takes time in proportion to the body.
-    pub fn read(method: Method, path: &'static str, given: &HeaderMap, body: Bytes) -> Result<Self, ApiError> {
+    pub fn read(
+        method: Method,
+        path: &'static str,
+        given: &HeaderMap,
+        body: Bytes,
+        tenant: Tenant,
+    ) -> Result<Self, ApiError> {
         let route = Route::ALL.into_iter().find(|route| route.path() == path);
         let fields = Fields::parse(if method == Method::POST { &body } else { b"{}" })?;
-        let mut hasher = PromptHasher::new(fields.raw("cache_salt").unwrap_or_default());
+        let cache_salt = if route.is_some() { fields.get::<String>("cache_salt")? } else { None };
+        let salt = tenant.salt(&cache_salt.unwrap_or_default());
+        let mut hasher = PromptHasher::new(&salt);
         for json in PROMPT_FIELDS.into_iter().filter_map(|name| fields.raw(name)).filter(|_| route.is_some()) {
             if json.contains('"') {
                 // What cannot be read is only routed less well.
@@ -56,7 +67,18 @@ impl Request {
             path,
             route,
             body,
+            tenant,
+            salt,
         })
+    }
+
+    /// The body for a worker that takes no handover. Only `cache_salt` can keep keys apart in such a worker's cache.
+    pub fn plain_body(&self) -> Bytes {
+        if self.route.is_none() || self.tenant == Tenant::default() {
+            return self.body.clone();
+        }
+        let fields = Fields::parse(&self.body).expect("the body has been parsed before");
+        fields.to_json_with(&[("cache_salt", self.salt.as_str().into())]).into()
     }
 }
 
@@ -133,12 +155,15 @@ mod tests {
     use super::*;
 
     fn prompt(body: String) -> Prompt {
-        Request::read(Method::POST, Route::Messages.path(), &HeaderMap::new(), body.into()).unwrap().prompt
+        Request::read(Method::POST, Route::Messages.path(), &HeaderMap::new(), body.into(), Tenant::default())
+            .unwrap()
+            .prompt
     }
 
     #[test]
     fn token_ids_are_hashed_by_their_values() {
-        let (ids, mut hasher) = (Vec::from_iter((0..40).map(|index| index * 3001)), PromptHasher::new(""));
+        let (ids, mut hasher) =
+            (Vec::from_iter((0..40).map(|index| index * 3001)), PromptHasher::new(&Tenant::default().salt("")));
         hasher.push_tokens(ids.iter().copied());
         assert_eq!(prompt(format!(r#"{{"prompt": [{ids:?}]}}"#)), hasher.finish());
     }

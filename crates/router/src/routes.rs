@@ -53,7 +53,7 @@ async fn forward(
     let body = router.bodies.read(body).await?;
     router.admission.check(caller.client)?;
     let is_small = body.bytes.len() <= INLINE_BODY_BYTES;
-    let read = move || Request::read(method, path, &headers, body.into_bytes().into());
+    let read = move || Request::read(method, path, &headers, body.into_bytes().into(), caller.tenant);
     let mut request = if is_small { read() } else { off_thread(read).await }?;
     if let Some(credential) = router.credentials.get(caller.client as usize).or(router.credentials.last()) {
         request.headers.insert(AUTHORIZATION, credential.clone());

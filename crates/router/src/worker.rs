@@ -86,6 +86,10 @@ impl Profile {
         self.models[0]["max_model_len"].as_u64().unwrap_or(u64::MAX)
     }
 
+    pub fn model_digest(&self) -> Option<u64> {
+        self.card.as_ref().map(|card| card.model_digest)
+    }
+
     pub fn role(&self) -> Option<Role> {
         self.card.as_ref()?.role
     }
@@ -200,10 +204,15 @@ impl Worker {
             return Ok(known);
         }
         let response = get("/v1/models").send().await.map_err(|error| cause(&error))?;
-        if matches!(response.status().as_u16(), 401 | 403) {
-            return Err("it needs an API key; give the router the same --api-key, or --worker-api-key".into());
-        }
+        let status = response.status().as_u16();
         let listing = response.json::<Value>().await.unwrap_or_default();
+        match (status, listing["error"]["message"].as_str()) {
+            (403, Some(message)) => return Err(format!("it answers 403: {message}")),
+            (401 | 403, _) => {
+                return Err("it needs an API key; give the router the same --api-key, or --worker-api-key".into());
+            }
+            _ => {}
+        }
         let models = listing["data"].as_array().into_iter().flatten().filter(|model| model["id"].is_string());
         let models = Some(Vec::from_iter(models.cloned())).filter(|models| !models.is_empty());
         let new_life = || WorkerId::new(&self.url, prober.lives.fetch_add(1, Ordering::Relaxed));

@@ -16,6 +16,7 @@ pub mod metrics;
 mod model;
 mod output;
 mod service;
+mod tenant;
 pub mod upstream;
 
 pub use api::{Route, off_thread};
@@ -27,6 +28,7 @@ pub use job::Job;
 pub use model::ServedModel;
 pub use output::{Delta, Ending, Output, unix_time};
 pub use service::{Caller, Service, ServiceOptions};
+pub use tenant::Tenant;
 
 /// The log's target for its one line about each request.
 pub const REQUEST_LOG: &str = "flowrig::requests";

@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use crate::admission::{Admission, Usage};
 use crate::job::Plan;
 use crate::metrics::Metrics;
-use crate::{ApiError, Job, Output, ServedModel};
+use crate::{ApiError, Job, Output, ServedModel, Tenant};
 
 #[derive(Clone, Copy)]
 pub struct ServiceOptions {
@@ -46,6 +46,7 @@ impl Default for ServiceOptions {
 pub struct Caller {
     /// The index of its API key.
     pub client: u32,
+    pub tenant: Tenant,
     pub arrived: Instant,
     /// For a job that has none.
     pub(crate) seed: Option<u64>,
@@ -53,7 +54,7 @@ pub struct Caller {
 
 impl Caller {
     pub fn now() -> Self {
-        Self { client: 0, arrived: Instant::now(), seed: None }
+        Self { client: 0, tenant: Tenant::default(), arrived: Instant::now(), seed: None }
     }
 }
 
@@ -82,7 +83,8 @@ impl Service {
     }
 
     /// Takes as long as the job's grammar takes to compile.
-    pub fn start(self: &Arc<Self>, job: Job, caller: Caller) -> Result<Output, ApiError> {
+    pub fn start(self: &Arc<Self>, mut job: Job, caller: Caller) -> Result<Output, ApiError> {
+        job.cache_salt = caller.tenant.salt(&job.cache_salt);
         let seed = caller.seed.unwrap_or_else(|| self.seeds.lock().unwrap_or_else(PoisonError::into_inner).random());
         let Plan { requests, guide, bytes } = job.plan(&self.model, seed, self.claim(&job, caller))?;
         let permit = self.admission.admit(caller.client, Usage { choices: requests.len(), bytes })?;

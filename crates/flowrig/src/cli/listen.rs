@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use anyhow::ensure;
 use clap::Args;
-use clap::builder::NonEmptyStringValueParser;
 use flowrig_server::cluster::Secret;
 
 use crate::sizes::{count_up_to, parse_seconds};
@@ -20,14 +20,20 @@ pub struct ListenOptions {
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
     /// Keys, of which a request needs one; keys that wait get equal shares of the server [env: VLLM_API_KEY]
-    #[arg(long, value_name = "KEY", num_args = 1.., value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "KEY", num_args = 1..)]
     api_key: Vec<String>,
+    /// Let all keys use one prefix cache; a key can then find out whether another has sent a certain prompt
+    #[arg(long)]
+    pub share_prefix_cache: bool,
     /// The most requests that run or wait; more get a 503
     #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = count_up_to(1 << 30))]
     pub max_num_queued_reqs: usize,
     /// How long requests in progress may go on after SIGTERM or Ctrl-C
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = parse_seconds)]
     pub shutdown_timeout: Duration,
+    /// More names in `Host` that a server on loopback without a key answers to, such as a proxy's, or '*'
+    #[arg(long, value_name = "LIST", value_parser = parse_list)]
+    pub allowed_hosts: Option<List>,
     /// The sites whose pages may call the server, such as '["https://example.com"]' or '*' [default: none]
     #[arg(long, value_name = "LIST", value_parser = parse_list)]
     pub allowed_origins: Option<List>,
@@ -46,10 +52,17 @@ pub struct ListenOptions {
 }
 
 impl ListenOptions {
-    /// As in vLLM, an empty variable sets no key.
-    pub fn keys(&self) -> Vec<String> {
-        let variable = std::env::var_os("VLLM_API_KEY").filter(|key| !key.is_empty() && self.api_key.is_empty());
-        self.api_key.iter().cloned().chain(variable.map(|key| key.to_string_lossy().into())).collect()
+    /// An empty key is an error, since it mostly comes from a secret that was meant to close the server and is missing.
+    pub fn keys(&self) -> anyhow::Result<Vec<String>> {
+        let (source, keys) = match std::env::var_os("VLLM_API_KEY") {
+            Some(key) if self.api_key.is_empty() => ("VLLM_API_KEY", vec![key.to_string_lossy().into_owned()]),
+            _ => ("--api-key", self.api_key.clone()),
+        };
+        ensure!(
+            keys.iter().all(|key| !key.trim().is_empty()),
+            "{source} is empty; give it a key, or leave it out for a server that needs none"
+        );
+        Ok(keys)
     }
 
     /// Not checked by clap, whose errors quote the value.

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
-use flowrig_server::http::{self, Cors, Keys};
+use flowrig_server::http::{self, Cors, Keys, Sites};
 use futures_util::{Stream, stream};
 use tokio::net::{TcpListener, TcpSocket};
 use tracing::{info, warn};
@@ -20,6 +20,8 @@ pub const MAX_QUEUED_BYTES: usize = 2 << 30;
 pub struct Port<'a> {
     options: &'a ListenOptions,
     socket: TcpSocket,
+    keys: Vec<String>,
+    sites: Sites,
     cors: Option<Cors>,
     start: Instant,
 }
@@ -31,18 +33,25 @@ impl<'a> Port<'a> {
             Cors::new(origins, &options.allowed_methods, &options.allowed_headers, options.allow_credentials)
         };
         let cors = options.allowed_origins.as_ref().map(cors).transpose().map_err(anyhow::Error::msg)?;
-        Ok(Self { options, socket, cors, start })
+        let origins = options.allowed_origins.as_deref().unwrap_or_default();
+        let hosts = options.allowed_hosts.as_deref().unwrap_or_default();
+        let sites = Sites::new(origins, hosts).map_err(anyhow::Error::msg)?;
+        Ok(Self { options, socket, keys: options.keys()?, sites, cors, start })
     }
 
     pub fn listen(self) -> Result<(TcpListener, http::Options)> {
-        let Self { options, socket, cors, start } = self;
+        let Self { options, socket, keys, mut sites, cors, start } = self;
         let listener = socket.listen(BACKLOG).map_err(|error| cannot_listen(&options.host, options.port, &error))?;
-        let (keys, address) = (options.keys(), listener.local_addr()?);
-        if keys.is_empty() && !address.ip().is_loopback() {
+        let address = listener.local_addr()?;
+        let is_loopback = address.ip().to_canonical().is_loopback();
+        // A page has no key, and a server on the network cannot know the names that lead to it.
+        sites.allow_host(if keys.is_empty() && is_loopback { &options.host } else { "*" });
+        if keys.is_empty() && !is_loopback {
             warn!("anyone who can reach this machine can use the model; --api-key limits that");
         }
         info!("ready in {:.2} s at http://{address}", start.elapsed().as_secs_f64());
-        Ok((listener, http::Options { keys: Keys::new(&keys), cors, drain_timeout: options.shutdown_timeout }))
+        let keys = Keys::new(&keys, options.share_prefix_cache);
+        Ok((listener, http::Options { keys, sites, cors, drain_timeout: options.shutdown_timeout }))
     }
 }
 

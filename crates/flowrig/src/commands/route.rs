@@ -16,7 +16,7 @@ pub fn run(options: &RouteOptions) -> Result<()> {
         services: options.service.clone(),
         size_routes: options.size_route.clone(),
         policy: options.policy.with_target(options.target_ttft_ms),
-        worker_keys: worker_key.map_or_else(|| listen.keys(), |key| vec![key]),
+        worker_keys: worker_key.map_or_else(|| listen.keys(), |key| Ok(vec![key]))?,
         secret: listen.secret()?,
         max_queued: Usage { choices: listen.max_num_queued_reqs, bytes: MAX_QUEUED_BYTES },
         max_retries: options.max_retries.into(),

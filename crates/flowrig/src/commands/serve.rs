@@ -19,6 +19,7 @@ const NEEDS_SECRET: &str =
 
 /// What can be refused before ranks meet or anything is downloaded.
 pub fn check(options: &ServeOptions) -> Result<()> {
+    options.listen.keys()?;
     if options.role.is_some() {
         options.listen.secret()?.context(NEEDS_SECRET)?;
         let ranks = options.model.ranks.count(flowrig_ranks::launched_ranks().unwrap_or(1));

@@ -107,6 +107,7 @@ impl SmallFiles {
         }
         let record =
             options.ranks.record_expert_counts.as_ref().map(|path| Record::open(path, &self.spec)).transpose()?;
+        let formats = self.formats(hardware, options, &weights);
         let shard = launch.map(|launch| launch.spread(&self, options)).transpose()?.flatten();
         let weights = shard.iter().fold(weights, Weights::cut);
         let (engine, tallies) =
@@ -114,7 +115,9 @@ impl SmallFiles {
         if let Some((launch, record)) = launch.zip(record) {
             launch.record(record, tallies);
         }
-        let model = ServedModel { limits: engine.limits(), ..self.model };
+        // By now the weights are in the page cache, so sampling them costs little.
+        let fingerprint = self.system_fingerprint(&tensors, &formats)?;
+        let model = ServedModel { limits: engine.limits(), fingerprint, ..self.model };
         Ok(Service::new(model, engine, ServiceOptions { seed: options.seed(), ..service }))
     }
 }

@@ -15,9 +15,7 @@ fn a_command_line_written_for_vllm_starts_and_names_what_has_no_effect() {
         --gpu_memory_utilization 0.9 --served-model-name first org/second --dtype half --kv-cache-dtype float32 \
         --max-model-len -1 --block-size 32 --no-enable-prefix-caching --revision main --enable-expert-parallel --speculative-config {}";
     let mut command = flowrig("serve", fixture("chat-bf16"));
-    let server =
-        Server::start(command.args(line.split(' ')).env("VLLM_API_KEY", "").env("VLLM_CPU_KVCACHE_SPACE", "0.001"))
-            .unwrap();
+    let server = Server::start(command.args(line.split(' ')).env("VLLM_CPU_KVCACHE_SPACE", "0.001")).unwrap();
     for words in
         ["--enforce-eager has no effect", "--compilation-config has", "of f16 weights", "1376 tokens in 1.0 MiB of f32"]
     {

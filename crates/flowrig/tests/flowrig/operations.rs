@@ -74,7 +74,7 @@ fn a_reader_that_stalls_has_its_work_paused_while_others_go_on() {
     let server = Server::of(fixture("chat-bf16"), &["--max-num-seqs", "64"]);
     let body = json!({"messages": hello(), "n": 400, "max_tokens": 400, "ignore_eos": true, "stream": true, "logprobs": true, "top_logprobs": 20});
     let (body, mut stalled) = (body.to_string(), std::net::TcpStream::connect(&server.url["http://".len()..]).unwrap());
-    write!(stalled, "POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+    write!(stalled, "POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
     wait_until(|| server.metric("generation_tokens_total") > 0.0);
     // Behind all 400 choices in the queue, this runs only once each has given up its place.
     assert_eq!(server.complete(&with(&short(), json!({"priority": 1})))["finish_reason"], "length");

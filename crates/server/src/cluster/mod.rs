@@ -22,9 +22,7 @@ use crate::ServedModel;
 /// On a worker's answer to `/health`, with its [`Card`] as JSON.
 pub const CARD_HEADER: &str = "flowrig-worker";
 /// A router treats a worker of another version as any OpenAI-compatible server.
-pub const RELAY_VERSION: u32 = 1;
-/// Formats of one model may differ in the padding at the end of its vocabulary.
-const COMPARED_TOKENS: usize = 1 << 14;
+pub const RELAY_VERSION: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -38,8 +36,9 @@ pub struct Card {
     pub version: u32,
     /// New with each start.
     pub instance: u64,
-    /// Workers with the same one can continue each other's replies.
-    pub vocabulary: u64,
+    /// A hash of the weights, their number formats and the chat template. Only workers with the same one continue each
+    /// other's replies.
+    pub model_digest: u64,
     pub role: Option<Role>,
     /// Workers with the same one can exchange KV.
     pub kv: Option<u64>,
@@ -47,12 +46,10 @@ pub struct Card {
 
 impl Card {
     pub(crate) fn new(model: &ServedModel, split: Option<&Split>) -> Self {
-        let ids =
-            (0..model.tokenizer.id_count().min(COMPARED_TOKENS) as u32).filter(|&id| !model.tokenizer.is_special(id));
         Self {
             version: RELAY_VERSION,
             instance: rand::random(),
-            vocabulary: digest(&Vec::from_iter(ids.map(|id| (id, model.tokenizer.bytes(id))))),
+            model_digest: digest(&(&model.fingerprint, &model.template_source)),
             role: split.map(|split| split.options.role),
             kv: split.map(|split| digest(&split.options.kv_terms)),
         }

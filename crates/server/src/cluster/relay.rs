@@ -9,9 +9,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Role, Secret, Source, Split, encode, frames};
-use crate::ApiError;
+use crate::{ApiError, Tenant};
 
-/// Its value is the length of the [`Handover`], which stands as JSON before the client's body.
+/// In a request, its value is the length of the [`Handover`], which stands as JSON before the client's body. In the
+/// answer, it is the model digest of the worker that writes the reply.
 pub const RELAY_HEADER: &str = "flowrig-relay";
 
 /// All that would otherwise differ between two workers' replies, and how far the reply has come.
@@ -21,7 +22,12 @@ pub struct Handover {
     pub created: u64,
     /// For a request that has none.
     pub seed: u64,
+    /// The cache of the router's client. The key that the worker gets may be the same for all clients.
+    #[serde(default)]
+    pub tenant: Tenant,
     pub marks: Vec<Mark>,
+    /// The digest of the model that has begun the reply. A worker with another one refuses to go on.
+    pub model_digest: Option<u64>,
     pub prefill: Option<Referral>,
 }
 

@@ -47,8 +47,8 @@ pub async fn listen(
     options: Options,
     mut signals: impl Stream<Item = ()> + Unpin,
 ) -> Result<(), Stopped> {
-    let Options { keys, cors, drain_timeout } = options;
-    let gate = Arc::new(Gate { keys, is_draining: watch::Sender::new(false) });
+    let Options { keys, sites, cors, drain_timeout } = options;
+    let gate = Arc::new(Gate { keys, sites, is_draining: watch::Sender::new(false) });
     let mut router = common::complete(routes, Arc::clone(&gate));
     if let Some(cors) = cors {
         router = router.layer(cors.0);

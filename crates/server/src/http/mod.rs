@@ -7,6 +7,7 @@ mod guard;
 mod listener;
 mod page;
 mod routes;
+mod sites;
 
 use std::time::Duration;
 
@@ -18,10 +19,12 @@ pub use flowrig_engine::Stopped;
 pub use guard::Keys;
 pub use listener::{Work, listen};
 pub use routes::serve;
+pub use sites::Sites;
 use tokio::sync::watch;
 
 pub struct Options {
     pub keys: Keys,
+    pub sites: Sites,
     pub cors: Option<Cors>,
     /// How long requests in progress may go on once the server has been told to stop.
     pub drain_timeout: Duration,
@@ -30,5 +33,6 @@ pub struct Options {
 /// Decides who is let in.
 struct Gate {
     keys: Keys,
+    sites: Sites,
     is_draining: watch::Sender<bool>,
 }

@@ -33,6 +33,8 @@ struct Server {
     bodies: Bodies,
     started: u64,
     card: HeaderValue,
+    /// The same as in the card.
+    model_digest: u64,
 }
 
 impl Work for Engine {
@@ -53,9 +55,11 @@ pub async fn serve(
     options: Options,
     signals: impl Stream<Item = ()> + Unpin,
 ) -> Result<(), Stopped> {
-    let card = json!(Card::new(&service.model, split.as_ref())).to_string().try_into().expect("it is plain text");
+    let card = Card::new(&service.model, split.as_ref());
+    let model_digest = card.model_digest;
+    let card = json!(card).to_string().try_into().expect("it is plain text");
     let (split, bodies) = (split.map(Arc::new), Bodies::default());
-    let server = Server { service: Arc::clone(&service), split, bodies, started: unix_time(), card };
+    let server = Server { service: Arc::clone(&service), split, bodies, started: unix_time(), card, model_digest };
     listen(listener, router(Arc::new(server)), &service.engine, options, signals).await
 }
 
@@ -115,11 +119,15 @@ async fn relay(
     let body = server.bodies.read_at_most(body, len + MAX_BODY_BYTES).await?;
     server.service.admission.check(caller.client)?;
     let handover = Handover::parse(body.bytes.get(..len).ok_or_else(bad_len)?)?;
-    let (caller, origin) =
-        (Caller { seed: Some(handover.seed), ..caller }, handover.into_origin(server.split.as_ref()));
+    // The router's view may be out of date, since this worker may have started at the address of another model's.
+    if handover.model_digest.is_some_and(|digest| digest != server.model_digest) {
+        return Err(ApiError::unavailable("The reply was begun by other weights, or in other number formats."));
+    }
+    let caller = Caller { seed: Some(handover.seed), tenant: caller.tenant.relaying_for(handover.tenant), ..caller };
+    let origin = handover.into_origin(server.split.as_ref());
     let reply = route.start(Arc::clone(&server.service), Rest(body, len), caller, origin).await?;
     let frames = Body::from_stream(Relayed::resume(route, reply).await?.into_frames());
-    Ok(([(RELAY_HEADER, "frames"), ("x-accel-buffering", "no")], frames).into_response())
+    Ok(([(RELAY_HEADER, server.model_digest.to_string())], [("x-accel-buffering", "no")], frames).into_response())
 }
 
 async fn prefill(server: Shared, headers: HeaderMap, body: Body) -> Result<Body, ApiError> {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::wire::{Fault, Network};
 use super::*;
 
-const LOSSES: &str = "flowrig_router_lost_workers_total";
+pub(super) const LOSSES: &str = "flowrig_router_lost_workers_total";
 
 fn requests() -> Vec<(&'static str, Value)> {
     let text = json!({"prompt": "Once", "max_tokens": 24, "seed": 3, "stream_options": {"include_usage": true}});
@@ -72,18 +72,18 @@ fn the_next_worker_draws_only_what_is_missing_and_with_the_same_seed() {
     assert!(workers[1].metric("generation_tokens_total") < 300.0);
 }
 
-struct Stream(Lines<BufReader<Response>>);
+pub(super) struct Stream(Lines<BufReader<Response>>);
 
 impl Stream {
-    fn open(server: &Server) -> Self {
+    pub fn open(server: &Server) -> Self {
         Self(BufReader::new(server.open(COMPLETIONS, &endless())).lines())
     }
 
-    fn events(&mut self) -> impl Iterator<Item = Value> {
+    pub fn events(&mut self) -> impl Iterator<Item = Value> {
         (&mut self.0).filter_map(|line| line.unwrap().strip_prefix("data: ")?.parse().ok())
     }
 
-    fn texts(&mut self, count: usize) -> Vec<String> {
+    pub fn texts(&mut self, count: usize) -> Vec<String> {
         self.events().take(count).map(|event| event["choices"][0]["text"].as_str().unwrap().into()).collect()
     }
 }
@@ -124,28 +124,6 @@ fn a_reply_stays_on_the_last_worker_while_that_drains_and_ends_with_an_error_whe
     assert!(stream.events().last().unwrap()["error"]["message"].as_str().unwrap().contains("No worker"));
     assert_refused(router.get("/health"), 503, "No worker");
     assert_refused(router.send(COMPLETIONS, endless().to_string()), 503, "No worker");
-}
-
-#[test]
-fn a_reply_goes_on_in_another_format_but_not_in_another_vocabulary() {
-    let (network, other) = (Network::default(), copy_of("chat-bf16"));
-    let path = other.path().join("tokenizer.json");
-    let mut tokenizer: Value = std::fs::read_to_string(&path).unwrap().parse().unwrap();
-    let vocabulary = &mut tokenizer["model"]["vocab"];
-    (vocabulary["a"], vocabulary["b"]) = (vocabulary["b"].clone(), vocabulary["a"].clone());
-    std::fs::write(path, tokenizer.to_string()).unwrap();
-    let workers =
-        [worker(fixture("chat-bf16"), &[]), worker(fixture("chat-bf16"), &["-q", "int8"]), worker(&other, &[])];
-    let wire = network.wire(&workers[0]);
-    for (second, takes_over) in [(&workers[1], true), (&workers[2], false)] {
-        let router = router(&[&wire, &second.url], &["--policy", "round-robin"]);
-        network.log().faults = [Fault::Cut(3000)].into();
-        for _ in 0..2 {
-            assert_eq!(router.stream(COMPLETIONS, &with(&endless(), json!({"max_tokens": 40}))).len(), 40);
-        }
-        assert_eq!(router.metric(LOSSES), 1.0);
-        assert_eq!(second.metric("generation_tokens_total") % 40.0 > 0.0, takes_over);
-    }
 }
 
 #[test]

@@ -1,10 +1,12 @@
 //! Routers and workers as real processes.
 
+mod access;
 mod chaos;
 mod failover;
 mod others;
 mod routing;
 mod split;
+mod updates;
 mod wire;
 
 use std::path::Path;
@@ -45,6 +47,23 @@ fn workers_up(router: &Server) -> usize {
 /// Token ids that differ from those of every other `seed` from the start.
 fn tokens(seed: usize, len: usize) -> Vec<usize> {
     (0..len).map(|index| 10 + [seed, seed / 400, index * 7 + seed][index.min(2)] % 400).collect()
+}
+
+/// The chat model with one weight changed, as by the smallest of fine-tunes.
+fn fine_tuned(base: tempfile::TempDir) -> tempfile::TempDir {
+    let path = base.path().join("model.safetensors");
+    let mut bytes = std::fs::read(&path).unwrap();
+    let place = bytes.len() - 70_001;
+    bytes[place] ^= 1;
+    std::fs::write(path, bytes).unwrap();
+    base
+}
+
+/// How many tokens of a prompt of 100 were cached.
+fn cached_tokens(server: &Server, key: &str, changes: Value) -> u64 {
+    let body = with(&json!({"prompt": tokens(1, 100), "max_tokens": 1}), changes);
+    let reply: Value = server.request("POST", COMPLETIONS).bearer_auth(key).json(&body).send().unwrap().json().unwrap();
+    reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or_else(|| panic!("{reply}"))
 }
 
 fn endless() -> Value {

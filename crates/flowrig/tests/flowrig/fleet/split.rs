@@ -152,6 +152,26 @@ fn workers_that_differ_exchange_nothing_and_say_why() {
 }
 
 #[test]
+fn the_kv_of_a_fine_tune_is_not_imported() {
+    let tuned = fine_tuned(copy_of("chat-bf16"));
+    let prefill = worker(&tuned, &[&SECRET[..], &["--role", "prefill"]].concat());
+    let decode = worker(fixture("chat-bf16"), &[&SECRET[..], &["--role", "decode"]].concat());
+    router(&[&prefill.url, &decode.url], &SECRET).complete(&json!({"prompt": tokens(1, 200), "max_tokens": 1}));
+    assert_eq!([decode.metric(IMPORTED), decode.metric(FAILED)], [0.0, 1.0]);
+}
+
+#[test]
+fn keys_share_no_cache_on_either_worker() {
+    let pair = Pair::start(fixture("chat-bf16"), &[], &[], &[]);
+    let router = router(&[&pair.prefill.url, &pair.decode.url], &[&SECRET[..], &["--api-key", "a", "b"]].concat());
+    for key in ["a", "b"] {
+        cached_tokens(&router, key, json!({}));
+    }
+    assert_eq!([pair.decode.metric(IMPORTED), pair.prefill.metric("prefix_cache_hits_total")], [2.0 * 96.0, 0.0]);
+    assert_eq!((cached_tokens(&router, "a", json!({})), pair.decode.metric(IMPORTED)), (96, 2.0 * 96.0));
+}
+
+#[test]
 fn only_the_secret_lets_a_worker_connect_or_export() {
     let pair = Pair::start(fixture("chat-bf16"), &[], &[], &[]);
     let bait = TcpListener::bind("127.0.0.1:0").unwrap();
