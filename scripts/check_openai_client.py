@@ -109,7 +109,21 @@ def check_responses(client: openai.OpenAI) -> None:
     [call] = last.response.output
     Weather.model_validate_json(call.arguments)
     result: Any = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}
-    assert client.responses.create(**settings, input=[*QUESTION, call, result]).output
+    written = client.responses.create(**settings, input=[*QUESTION, call, result])
+    chained = client.responses.create(**settings, input=[result], previous_response_id=last.response.id)
+    assert written.output and chained.output_text == written.output_text
+    assert client.responses.retrieve(chained.id) == chained
+    client.responses.delete(chained.id)
+
+    digits = {"type": "grammar", "syntax": "regex", "definition": "[0-9]{3}"}
+    dial = {"type": "custom", "name": "dial", "format": digits}
+    settings["tools"] = [{"type": "namespace", "name": "phone", "description": "A phone", "tools": [dial]}]
+    named = {"type": "custom", "name": "dial"}
+    *events, last = client.responses.create(**settings, input=QUESTION, tool_choice=named, stream=True)
+    for event in [*events, last]:
+        type(event).model_validate(event.model_dump())
+    [call] = last.response.output
+    assert (call.type, call.namespace, call.name) == ("custom_tool_call", "phone", "dial") and call.input.isdigit()
 
 
 def check_conversation_is_cached(client: openai.OpenAI) -> None:

@@ -53,7 +53,7 @@ router:
   resources:
     requests:
       cpu: 250m
-      memory: 256Mi
+      memory: 512Mi
   env: []
   nodeSelector: {}
   tolerations: []
@@ -64,6 +64,8 @@ router:
 service:
   type: ClusterIP
   port: 8000
+  # ClientIP keeps a client at the router that has its stored responses. None spreads its connections.
+  sessionAffinity: ClientIP
   annotations: {}
 
 # Secrets that exist in the release's namespace.

@@ -1,6 +1,6 @@
 //! The proxy in front of a fleet. Internal to flowrig: nothing here is a stable API.
 //!
-//! This crate knows nothing of tensors or tokenizers. It keeps nothing that a second router would need.
+//! This crate knows nothing of tensors or tokenizers. Stored responses are all that one router has and a second lacks.
 
 mod attempt;
 mod discovery;

@@ -76,6 +76,7 @@ impl Relay {
                 seed,
                 created: unix_time(),
                 tenant: request.tenant,
+                lineage: request.lineage.clone(),
                 marks: Vec::new(),
                 model_digest: None,
                 prefill: None,
@@ -279,7 +280,9 @@ impl Relay {
         let (prefill, referral) = worker_digest.and_then(|_| self.choose_prefill(&lease)).unzip();
         let model_digest = self.handover.model_digest.filter(|&begun| Some(begun) == worker_digest);
         let marks = if model_digest.is_some() { self.handover.marks.clone() } else { Vec::new() };
-        let handover = worker_digest.map(|_| Handover { marks, model_digest, prefill: referral, ..self.handover });
+        let lineage = self.handover.lineage.clone();
+        let handover =
+            worker_digest.map(|_| Handover { marks, model_digest, lineage, prefill: referral, ..self.handover });
         Call { request: Arc::clone(&self.request), handover, lease, prefill }
     }
 }

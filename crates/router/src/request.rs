@@ -5,7 +5,7 @@ use std::fmt;
 use axum::http::{HeaderMap, Method};
 use bytes::Bytes;
 use flowrig_routing::{Prompt, PromptHasher};
-use flowrig_server::{ApiError, Fields, Route, Tenant};
+use flowrig_server::{ApiError, Fields, Lineage, Route, Tenant};
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 /// In the order in which templates write them.
@@ -30,6 +30,7 @@ pub(crate) struct Request {
     pub choices: usize,
     pub prompt: Prompt,
     pub tenant: Tenant,
+    pub lineage: Lineage,
     /// The `cache_salt` of the client, combined with its key.
     salt: String,
 }
@@ -68,6 +69,7 @@ impl Request {
             route,
             body,
             tenant,
+            lineage: Lineage::default(),
             salt,
         })
     }

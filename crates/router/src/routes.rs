@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Json};
 use flowrig_server::admission::Usage;
-use flowrig_server::{ApiError, Caller, Route, off_thread};
+use flowrig_server::{ApiError, Caller, Lineage, Route, off_thread};
 use prometheus_client::encoding::prometheus_text;
 use serde_json::{Value, json};
 
@@ -27,8 +27,11 @@ const INLINE_BODY_BYTES: usize = 64 << 10;
 type Shared = State<Arc<Router>>;
 
 pub(crate) fn all(router: Arc<Router>) -> axum::Router {
-    let to_worker =
-        |path| move |router, caller, method, headers, body| forward(path, router, caller, method, headers, body);
+    let to_worker = |path| {
+        move |router, caller, lineage, method, headers, body| {
+            forward(path, router, caller, lineage, method, headers, body)
+        }
+    };
     let mut routes = axum::Router::new()
         .route("/health", get(health))
         .route("/ping", get(health).post(health))
@@ -46,6 +49,7 @@ async fn forward(
     path: &'static str,
     State(router): Shared,
     Extension(caller): Extension<Caller>,
+    lineage: Option<Extension<Lineage>>,
     method: Method,
     headers: HeaderMap,
     body: Body,
@@ -55,6 +59,7 @@ async fn forward(
     let is_small = body.bytes.len() <= INLINE_BODY_BYTES;
     let read = move || Request::read(method, path, &headers, body.into_bytes().into(), caller.tenant);
     let mut request = if is_small { read() } else { off_thread(read).await }?;
+    request.lineage = lineage.unwrap_or_default().0;
     if let Some(credential) = router.credentials.get(caller.client as usize).or(router.credentials.last()) {
         request.headers.insert(AUTHORIZATION, credential.clone());
     }

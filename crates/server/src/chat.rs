@@ -9,7 +9,7 @@ use crate::fields::{MAX_TREE_VALUES, count_values};
 use crate::model::Encoding;
 use crate::{ApiError, Job, ServedModel};
 
-const MAX_TOOLS: usize = 1024;
+pub(crate) const MAX_TOOLS: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) enum ToolChoice {

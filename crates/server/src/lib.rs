@@ -19,6 +19,7 @@ mod service;
 mod tenant;
 pub mod upstream;
 
+pub use api::responses::history::Lineage;
 pub use api::{Route, off_thread};
 pub use chat::Chat;
 pub use defaults::GenerationDefaults;

@@ -54,6 +54,8 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
+  # Each router has its own store of responses, so a client's next turn must reach the same one.
+  sessionAffinity: {{ .Values.service.sessionAffinity | default "ClientIP" }}
   selector: {{- include "flowrig.labels" $this | nindent 4 }}
   ports:
     - {name: http, port: {{ int .Values.service.port }}, targetPort: http}

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use clap::Args;
 use flowrig_server::cluster::Secret;
 
-use crate::sizes::{count_up_to, parse_seconds};
+use crate::sizes::{count_up_to, parse_seconds, parse_size};
 
 /// Written so that clap takes it as one value.
 type List = std::vec::Vec<String>;
@@ -28,6 +28,9 @@ pub struct ListenOptions {
     /// The most requests that run or wait; more get a 503
     #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = count_up_to(1 << 30))]
     pub max_num_queued_reqs: usize,
+    /// The memory for stored responses, which `previous_response_id` and `item_reference` need; 0 stores none
+    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = parse_size_or_zero)]
+    pub response_store_bytes: usize,
     /// How long requests in progress may go on after SIGTERM or Ctrl-C
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = parse_seconds)]
     pub shutdown_timeout: Duration,
@@ -49,6 +52,10 @@ pub struct ListenOptions {
     /// The secret that routers and workers share for split serving
     #[arg(long, value_name = "SECRET", env = "FLOWRIG_CLUSTER_SECRET", hide_env_values = true)]
     cluster_secret: Option<String>,
+}
+
+fn parse_size_or_zero(text: &str) -> Result<usize, String> {
+    if text == "0" { Ok(0) } else { parse_size(text) }
 }
 
 impl ListenOptions {

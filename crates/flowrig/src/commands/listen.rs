@@ -51,7 +51,8 @@ impl<'a> Port<'a> {
         }
         info!("ready in {:.2} s at http://{address}", start.elapsed().as_secs_f64());
         let keys = Keys::new(&keys, options.share_prefix_cache);
-        Ok((listener, http::Options { keys, sites, cors, drain_timeout: options.shutdown_timeout }))
+        let (response_store_bytes, drain_timeout) = (options.response_store_bytes, options.shutdown_timeout);
+        Ok((listener, http::Options { keys, sites, cors, response_store_bytes, drain_timeout }))
     }
 }
 

@@ -31,7 +31,7 @@ fn a_bad_value_gets_a_400_that_names_its_field() {
         with(&limits, json!({"messages": [[], [{"role": "tool"}], image], "max_tokens": [null, 0], "system": [1]}));
     let response = with(
         &limits,
-        json!({"input": [null, [], [1], image], "previous_response_id": ["a"], "max_output_tokens": [0]}),
+        json!({"input": [null, [], [1], image], "previous_response_id": ["a"], "max_output_tokens": [0], "tools": [[{"type": "other"}]]}),
     );
     for (route, cases) in [
         (COMPLETIONS, with(&common, completion)),

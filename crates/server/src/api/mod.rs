@@ -7,7 +7,7 @@ mod completions;
 mod encoding;
 mod messages;
 mod relayed;
-mod responses;
+pub(crate) mod responses;
 mod settings;
 mod structured;
 pub(crate) mod tokenize;

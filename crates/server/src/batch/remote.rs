@@ -45,7 +45,7 @@ impl Remote {
 
     /// `seed` applies if the body has none.
     pub(super) async fn send(&self, route: Route, body: &str, seed: Option<u64>) -> Result<Answer, Error> {
-        let body = match Fields::parse(body.as_bytes()).and_then(|fields| self.prepare(&fields, seed)) {
+        let body = match Fields::parse(body.as_bytes()).and_then(|fields| self.prepare(route, &fields, seed)) {
             Ok(body) => body,
             Err(error) => return Ok(error.into()),
         };
@@ -87,12 +87,14 @@ impl Remote {
         }
     }
 
-    fn prepare(&self, fields: &Fields, seed: Option<u64>) -> Result<String, ApiError> {
+    fn prepare(&self, route: Route, fields: &Fields, seed: Option<u64>) -> Result<String, ApiError> {
         let priority = fields.get::<i64>("priority")?.unwrap_or(0).saturating_add(BACKGROUND_PRIORITY);
         let mut changes =
             vec![("priority", json!(priority)), ("stream", json!(false)), ("stream_options", Value::Null)];
         // Some servers take only signed seeds.
-        let defaults = [("model", json!(self.model())), ("seed", json!(seed.map(u64::cast_signed)))];
+        let mut defaults = vec![("model", json!(self.model())), ("seed", json!(seed.map(u64::cast_signed)))];
+        // A batch would push the conversations of the same key out of the server's store.
+        defaults.extend((route == Route::Responses).then_some(("store", json!(false))));
         changes.extend(defaults.into_iter().filter(|(name, _)| fields.raw(name).is_none()));
         Ok(fields.to_json_with(&changes))
     }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Role, Secret, Source, Split, encode, frames};
-use crate::{ApiError, Tenant};
+use crate::{ApiError, Lineage, Tenant};
 
 /// In a request, its value is the length of the [`Handover`], which stands as JSON before the client's body. In the
 /// answer, it is the model digest of the worker that writes the reply.
@@ -25,6 +25,8 @@ pub struct Handover {
     /// The cache of the router's client. The key that the worker gets may be the same for all clients.
     #[serde(default)]
     pub tenant: Tenant,
+    #[serde(default)]
+    pub lineage: Lineage,
     pub marks: Vec<Mark>,
     /// The digest of the model that has begun the reply. A worker with another one refuses to go on.
     pub model_digest: Option<u64>,
@@ -89,13 +91,14 @@ impl Frame {
     }
 }
 
-/// What a job brings from a router.
+/// What a job brings from a router, or from the store of responses.
 #[derive(Default)]
 pub(crate) struct Origin {
     /// The reply's id and time.
     pub name: Option<(u128, u64)>,
     pub marks: Vec<Mark>,
     pub source: Option<Source>,
+    pub lineage: Lineage,
 }
 
 impl Handover {
@@ -107,6 +110,6 @@ impl Handover {
     pub(crate) fn into_origin(self, split: Option<&Arc<Split>>) -> Origin {
         let split = split.filter(|split| split.options.role == Role::Decode);
         let source = self.prefill.zip(split).and_then(|(referral, split)| referral.verify(split));
-        Origin { name: Some((self.id, self.created)), marks: self.marks, source }
+        Origin { name: Some((self.id, self.created)), marks: self.marks, source, lineage: self.lineage }
     }
 }

@@ -47,9 +47,9 @@ pub async fn listen(
     options: Options,
     mut signals: impl Stream<Item = ()> + Unpin,
 ) -> Result<(), Stopped> {
-    let Options { keys, sites, cors, drain_timeout } = options;
+    let Options { keys, sites, cors, response_store_bytes, drain_timeout } = options;
     let gate = Arc::new(Gate { keys, sites, is_draining: watch::Sender::new(false) });
-    let mut router = common::complete(routes, Arc::clone(&gate));
+    let mut router = common::complete(super::stored::with_store(routes, response_store_bytes), Arc::clone(&gate));
     if let Some(cors) = cors {
         router = router.layer(cors.0);
     }

@@ -8,6 +8,7 @@ mod listener;
 mod page;
 mod routes;
 mod sites;
+mod stored;
 
 use std::time::Duration;
 
@@ -26,6 +27,8 @@ pub struct Options {
     pub keys: Keys,
     pub sites: Sites,
     pub cors: Option<Cors>,
+    /// The most memory for stored responses. With 0, none is stored.
+    pub response_store_bytes: usize,
     /// How long requests in progress may go on once the server has been told to stop.
     pub drain_timeout: Duration,
 }

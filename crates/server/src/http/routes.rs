@@ -22,7 +22,7 @@ use crate::api::{Relayed, off_thread, tokenize};
 use crate::cluster::{self, CARD_HEADER, Card, Handover, Origin, PREFILL_ROUTE, RELAY_HEADER, Split};
 use crate::fields::Fields;
 use crate::output::unix_time;
-use crate::{ApiError, Caller, Route, ServedModel, Service};
+use crate::{ApiError, Caller, Lineage, Route, ServedModel, Service};
 
 type Shared = State<Arc<Server>>;
 type TextRoute = fn(&ServedModel, &Fields) -> Result<Value, ApiError>;
@@ -79,7 +79,8 @@ fn router(server: Arc<Server>) -> Router {
         .route("/v1/embeddings", unsupported("Embeddings"))
         .route(PREFILL_ROUTE, post(prefill));
     for route in Route::ALL {
-        let handler = move |server, caller, headers, body| generate(route, server, caller, headers, body);
+        let handler =
+            move |server, caller, lineage, headers, body| generate(route, server, caller, lineage, headers, body);
         router = router.route(route.path(), post(handler));
     }
     router.with_state(server)
@@ -90,6 +91,7 @@ async fn generate(
     route: Route,
     State(server): Shared,
     Extension(caller): Extension<Caller>,
+    lineage: Option<Extension<Lineage>>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, ApiError> {
@@ -98,7 +100,8 @@ async fn generate(
     }
     let body = Rest(server.bodies.read(body).await?, 0);
     server.service.admission.check(caller.client)?;
-    let reply = route.start(Arc::clone(&server.service), body, caller, Origin::default()).await?;
+    let origin = Origin { lineage: lineage.unwrap_or_default().0, ..Origin::default() };
+    let reply = route.start(Arc::clone(&server.service), body, caller, origin).await?;
     Ok(if reply.wants_stream {
         event_stream(Body::from_stream(reply.into_events()))
     } else {

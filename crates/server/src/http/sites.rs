@@ -13,6 +13,7 @@ use reqwest::Url;
 use crate::ApiError;
 
 /// The values of `Origin` and `Host` that a server accepts besides its own. A `*` in a list allows anything.
+#[derive(Default)]
 pub struct Sites {
     origins: Vec<String>,
     hosts: Vec<String>,

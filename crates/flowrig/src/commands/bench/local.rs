@@ -62,7 +62,13 @@ pub fn serve(bench: &BenchOptions, runtime: &Runtime) -> Result<(Upstream, Optio
     let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?;
     // Others on this machine can reach the port.
     let (url, key) = (format!("http://{}", listener.local_addr()?), format!("{:x}", rand::random::<u128>()));
-    let http = http::Options { keys: Keys::new(std::slice::from_ref(&key)), cors: None, drain_timeout: Duration::ZERO };
+    let http = http::Options {
+        keys: Keys::new(std::slice::from_ref(&key), false),
+        sites: http::Sites::default(),
+        cors: None,
+        response_store_bytes: 0,
+        drain_timeout: Duration::ZERO,
+    };
     runtime.spawn(http::serve(listener, service, None, http, futures_util::stream::pending()));
     Ok((runtime.block_on(Upstream::connect(&url, Some(&key), None)).map_err(anyhow::Error::msg)?, machine, gpu))
 }

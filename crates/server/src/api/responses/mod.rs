@@ -1,111 +1,120 @@
-//! OpenAI's `/v1/responses`, without stored state.
+//! OpenAI's `/v1/responses`. Stored responses have been [put into the request](history) before it is read here.
 
+mod custom;
+pub(crate) mod history;
+mod input;
+mod lark;
+mod output;
 mod reply;
+pub(crate) mod store;
+mod tools;
 
 use serde_json::{Value, json};
 
-use super::{Reading, chat, invalid_at, settings, structured};
-use crate::chat::text_of;
+use super::{Reading, chat, settings, structured};
 use crate::fields::Fields;
-use crate::{ApiError, Job, ServedModel};
+use crate::{ApiError, Chat, Job, ServedModel};
+use tools::Tools;
 
-const STATEFUL: &[(&str, &[&str])] =
-    &[("previous_response_id", &[]), ("conversation", &[]), ("prompt", &[]), ("background", &["false"])];
+/// These would change the result. Each comes with the values that would not.
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("background", &["false"]),
+    ("context_management", &["[]"]),
+    ("conversation", &[]),
+    ("enable_response_messages", &["false"]),
+    ("moderation", &[]),
+    ("previous_input_messages", &["[]"]),
+    ("prompt", &[]),
+];
+/// These have no effect here, and a response only repeats them. `max_tool_calls` counts the calls of hosted tools.
+const REPEATED: [&str; 5] =
+    ["max_tool_calls", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "user"];
+const NEEDS_STORE: &str = "refers to a stored response, and only a server or router stores any";
 
 pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
-    fields.refuse(STATEFUL, "is not supported, since no response is stored; send the whole conversation in `input`")?;
-    fields.refuse(&[("top_logprobs", &["0"]), ("n", &["1"])], "is supported only by the completions routes")?;
-    if fields.list::<String>("include")?.iter().any(|item| item.ends_with("logprobs")) {
-        return Err(ApiError::bad_field("include", "asks for logprobs, which only the completions routes give"));
-    }
+    refuse_unsupported(fields)?;
     let instructions: Option<String> = fields.get("instructions")?;
-    let mut messages = Vec::from_iter(instructions.iter().map(|text| json!({"role": "system", "content": text})));
-    match fields.value("input")? {
-        Value::String(text) => messages.push(json!({"role": "user", "content": text})),
-        Value::Array(items) if !items.is_empty() => {
-            for (index, item) in items.iter().enumerate() {
-                translate(item, &mut messages).map_err(invalid_at("input", index))?;
-            }
-        }
-        _ => return Err(ApiError::bad_field("input", "must be a string or a list of at least one item")),
-    }
-    let mut chat = chat::read_options(model, fields, messages)?;
-    chat.field = Some("input");
-    let tools: Vec<Value> = fields.tree("tools")?.unwrap_or_default();
-    chat.conversation.tools = tools.iter().map(function).collect();
-    chat::read_tool_choice(fields, &mut chat)?;
     let (reasoning, text) = (fields.value("reasoning")?, fields.value("text")?);
-    chat::set_effort(&mut chat, reasoning["effort"].as_str().map(String::from));
+    let declared: Vec<Value> = fields.tree("tools")?.unwrap_or_default();
+    let mut tools = Tools::read(&declared)?;
+    let input = input::read(fields, &mut tools)?;
+    let system = instructions.iter().map(|text| json!({"role": "system", "content": text}));
+    let mut chat = chat::read_options(model, fields, system.chain(input.messages).collect())?;
+    chat.field = Some("input");
+    chat.conversation.continues = input.continues;
+    chat.is_single_call = !fields.flag("parallel_tool_calls", true)?;
+    tools.offer(&fields.value("tool_choice")?, &mut chat)?;
+    read_reasoning(&reasoning, &mut chat)?;
+    if let Some(verbosity) = text["verbosity"].as_str() {
+        chat.conversation.variables.entry("verbosity").or_insert(verbosity.into());
+    }
+    let max_tokens = fields.count("max_output_tokens", 1..=usize::MAX)?;
+    let is_mode = |mode: &String| ["auto", "disabled"].contains(&mode.as_str());
+    let truncation = fields.checked("truncation", "`auto` or `disabled`", is_mode)?.unwrap_or("disabled".into());
+    if truncation == "auto" {
+        let room = model.limits.max_sequence_len().saturating_sub(max_tokens.unwrap_or(1)).max(1);
+        chat.encoding.keep_last.get_or_insert(room);
+    }
     let is_parallel = !chat.is_single_call;
 
-    let max_tokens = fields.count("max_output_tokens", 1..=usize::MAX)?;
     let mut job = Job { max_tokens, ..chat.into_job(model)? };
+    tools.enforce_formats(&mut job);
     settings::read(model, fields, "stop", &mut job)?;
     job.constraint = structured::read(fields, ("text", &text["format"]))?;
     let or = |value: Value, default| if value.is_null() { default } else { value };
-    let repeated = json!({
+    let mut repeated = json!({
+        "background": false,
         "instructions": instructions,
         "max_output_tokens": max_tokens,
         "metadata": or(fields.value("metadata")?, json!({})),
         "parallel_tool_calls": is_parallel,
-        "previous_response_id": null,
         "reasoning": reasoning,
-        "store": false,
         "temperature": or(fields.value("temperature")?, json!(job.sampling.temperature)),
         "text": or(text, json!({"format": {"type": "text"}})),
         "tool_choice": or(fields.value("tool_choice")?, json!("auto")),
-        "tools": tools,
+        "tools": declared,
         "top_p": or(fields.value("top_p")?, json!(job.sampling.top_p)),
-        "truncation": "disabled",
+        "truncation": truncation,
     });
-    Ok((job, Box::new(reply::Response::new(repeated))))
+    for name in REPEATED {
+        repeated[name] = fields.value(name)?;
+    }
+    let has_reasoning = fields.flag("include_reasoning", true)?;
+    Ok((job, Box::new(reply::Response::new(repeated, tools.into_targets(), has_reasoning))))
 }
 
-/// Here a function's fields stand beside its type.
-fn function(tool: &Value) -> Value {
-    let fields = tool.as_object().into_iter().flatten().filter(|&(name, value)| name != "type" && !value.is_null());
-    json!({"type": tool["type"], "function": Value::from_iter(fields.map(|(name, value)| (name, value.clone())))})
-}
-
-/// The items of one reply, its thought, text and calls, become one message.
-fn translate(item: &Value, messages: &mut Vec<Value>) -> Result<(), String> {
-    match item["type"].as_str().unwrap_or("message") {
-        "message" if item["role"] == "assistant" => {
-            open_turn(messages, &["content"])["content"] = text_of(&item["content"])?.into();
-        }
-        "message" => {
-            let role = item["role"].as_str().ok_or("a message needs a `role`")?;
-            messages.push(json!({"role": role, "content": text_of(&item["content"])?}));
-        }
-        "reasoning" if item["content"].is_null() => {}
-        "reasoning" => {
-            open_turn(messages, &["reasoning", "content", "tool_calls"])["reasoning"] =
-                text_of(&item["content"])?.into();
-        }
-        "function_call" => {
-            let function = json!({"name": item["name"], "arguments": item["arguments"]});
-            let call = json!({"id": item["call_id"], "type": "function", "function": function});
-            match &mut open_turn(messages, &[])["tool_calls"] {
-                Value::Array(calls) => calls.push(call),
-                none => *none = json!([call]),
-            }
-        }
-        "function_call_output" => {
-            messages
-                .push(json!({"role": "tool", "tool_call_id": item["call_id"], "content": text_of(&item["output"])?}));
-        }
-        kind => return Err(format!("items of type `{kind}` are not supported")),
+fn refuse_unsupported(fields: &Fields) -> Result<(), ApiError> {
+    fields.refuse(UNSUPPORTED, "is not supported")?;
+    fields.refuse(&[("previous_response_id", &[])], NEEDS_STORE)?;
+    fields.refuse(&[("top_logprobs", &["0"]), ("n", &["1"])], "is supported only by the completions routes")?;
+    if fields.list::<String>("include")?.iter().any(|item| item.ends_with("logprobs")) {
+        return Err(ApiError::bad_field("include", "asks for logprobs, which only the completions routes give"));
+    }
+    if fields.value("prompt_cache_options")?["prewarm"] == true {
+        return Err(ApiError::bad_field("prompt_cache_options", "has `prewarm`, which is not supported"));
     }
     Ok(())
 }
 
-/// The assistant's last message if it has none of these fields yet, and else a new one.
-fn open_turn<'a>(messages: &'a mut Vec<Value>, fields: &[&str]) -> &'a mut Value {
-    if !messages
-        .last()
-        .is_some_and(|last| last["role"] == "assistant" && fields.iter().all(|&name| last[name].is_null()))
-    {
-        messages.push(json!({"role": "assistant"}));
+/// `summary` needs nothing, since a response has the whole thought.
+fn read_reasoning(reasoning: &Value, chat: &mut Chat) -> Result<(), ApiError> {
+    let unsupported = |name| Err(ApiError::bad_field("reasoning", format!("has a `{name}` that is not supported")));
+    if !reasoning["mode"].is_null() && reasoning["mode"] != "standard" {
+        return unsupported("mode");
     }
-    messages.last_mut().expect("there is one by now")
+    if !reasoning["experimental"]["persistent"].is_null() {
+        return unsupported("experimental.persistent");
+    }
+    chat::set_effort(chat, reasoning["effort"].as_str().map(String::from));
+    let conversation = &mut chat.conversation;
+    match reasoning["context"].as_str().unwrap_or("auto") {
+        "auto" => {}
+        "all_turns" => _ = conversation.variables.entry("preserve_thinking").or_insert(true.into()),
+        "current_turn" => {
+            let earlier = conversation.messages.iter_mut().rev().skip_while(|message| message["role"] != "user");
+            earlier.filter_map(Value::as_object_mut).for_each(|message| _ = message.shift_remove("reasoning"));
+        }
+        _ => return unsupported("context"),
+    }
+    Ok(())
 }
