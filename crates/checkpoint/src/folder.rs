@@ -39,7 +39,7 @@ impl Folder {
     /// Finds a local folder, a GGUF file or a hub id. Of a folder on the hub, only the small files are downloaded, so
     /// a model can be refused cheaply.
     pub fn locate(model: &str, revision: Option<&str>) -> Result<Self, Error> {
-        let (path, revision) = (Path::new(model), revision.unwrap_or("main"));
+        let (path, revision) = (Path::new(model), revision.unwrap_or(hub::DEFAULT_REVISION));
         let is_gguf = path.extension().is_some_and(|extension| extension == "gguf") || Gguf::starts(path);
         if path.is_dir() {
             let entries = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
@@ -173,7 +173,7 @@ pub fn read_config(model: &str, revision: Option<&str>) -> Result<Value, Error> 
     } else if path.exists() {
         Folder::local(PathBuf::new()).json(model)
     } else if hub::is_id(model) && !model.ends_with(".json") {
-        Folder::local(hub::locate_config(model, revision.unwrap_or("main"))?).json(files::CONFIG)
+        Folder::local(hub::locate_config(model, revision.unwrap_or(hub::DEFAULT_REVISION))?).json(files::CONFIG)
     } else {
         Err(Error::new(model, "no such file or folder", REMEDY))
     }

@@ -7,7 +7,6 @@ mod fingerprint;
 mod folder;
 mod gguf;
 mod hub;
-mod progress;
 mod tensors;
 
 use std::fmt::Display;

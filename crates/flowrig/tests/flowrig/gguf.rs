@@ -88,6 +88,19 @@ fn chat_begins_with_exactly_one_bos_if_the_file_adds_one() {
     }
 }
 
+/// A result's id covers the file's fingerprint, and a stored output is resumed only if its ids are the same.
+#[test]
+fn a_batch_result_has_the_id_that_the_first_release_gave_it() {
+    const LINE: &str =
+        r#"{"custom_id":"a","method":"POST","url":"/v1/completions","body":{"prompt":"Hi","max_tokens":1}}"#;
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("in.jsonl"), format!("{LINE}\n")).unwrap();
+    let mut command = flowrig("run-batch", fixture("gguf").join(PARTS[0]));
+    let output = command.current_dir(&folder).args(["-i", "in.jsonl", "-o", "-"]).output().unwrap();
+    let result: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    assert_eq!(result["id"], "batch_req_181346d37d35c6925bdabd58f61fe4a4");
+}
+
 #[test]
 fn a_key_that_would_change_the_arithmetic_is_refused_by_name() {
     for (key, value) in [

@@ -1,0 +1,127 @@
+//! Downloads from the Hugging Face hub into its standard cache.
+//!
+//! All of a model's files come from one commit. A file enters the cache only after its hash has been checked, the weights
+//! enter after the small files, and a branch's name points to a commit only once its weights are there. So a snapshot
+//! that has its weights is whole.
+
+mod cache;
+mod checksum;
+mod client;
+mod download;
+mod environment;
+mod retry;
+mod snapshot;
+
+use std::path::PathBuf;
+
+use cache::{Cache, files_under};
+pub(crate) use snapshot::Snapshot;
+use tracing::{info, warn};
+
+use crate::gguf::names;
+use crate::{Error, Folder, files};
+
+pub(crate) const DEFAULT_REVISION: &str = "main";
+
+fn is_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+        && name.chars().all(|next| next.is_ascii_alphanumeric() || "_-.".contains(next))
+}
+
+pub(crate) fn is_id(model: &str) -> bool {
+    model.split('/').count() <= 2 && model.split('/').all(is_name)
+}
+
+fn is_commit(name: &str) -> bool {
+    name.len() == 40 && name.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+pub(crate) fn locate(id: &str, revision: &str) -> Result<Folder, Error> {
+    let whole = |path| Some(Folder::local(path)).filter(Folder::is_complete);
+    fetch(id, revision, cached_commits(id, revision)?, whole, |snapshot, has_copy| {
+        if !snapshot.has(files::CONFIG) && snapshot.listing.files.iter().any(|name| name.ends_with(".gguf")) {
+            return Err(Error::new(id, "it holds GGUF files", format!("choose one, as in {id}:Q4_K_M")));
+        }
+        snapshot.download(files::SMALL.into_iter().filter(|name| snapshot.has(name)))?;
+        let folder = Folder::downloading(snapshot.path(), snapshot);
+        // Once the caller has read this commit's config, it is too late to go back to the cached commit's weights.
+        if has_copy {
+            folder.weight_paths()?;
+        }
+        Ok(folder)
+    })
+}
+
+/// Downloads only the config, and returns its folder.
+pub(crate) fn locate_config(id: &str, revision: &str) -> Result<PathBuf, Error> {
+    let mut commits = cached_commits(id, revision)?;
+    // A config alone does not make a branch point to its commit.
+    if commits.is_empty() && revision == DEFAULT_REVISION {
+        commits = Cache::of(id).detached_commits();
+    }
+    let whole = |path: PathBuf| path.join(files::CONFIG).exists().then_some(path);
+    fetch(id, revision, commits, whole, |snapshot, _| snapshot.download([files::CONFIG]).map(|()| snapshot.path()))
+}
+
+/// Downloads all parts of the GGUF file whose name ends in `wanted`, and returns the first.
+pub(crate) fn locate_gguf(id: &str, wanted: &str, revision: &str) -> Result<PathBuf, Error> {
+    let whole = |path: PathBuf| {
+        let files = files_under(&path);
+        let first = names::choose(files.iter().map(String::as_str), wanted).ok()?;
+        names::parts(first).iter().all(|name| path.join(name).exists()).then(|| path.join(first))
+    };
+    fetch(id, revision, cached_commits(id, revision)?, whole, |snapshot, _| {
+        let first = names::choose(snapshot.listing.files.iter().map(String::as_str), wanted)
+            .map_err(|problem| Error::new(id, problem, "put the end of one GGUF file's name after the colon"))?;
+        snapshot.complete(&names::parts(first).into_iter().collect())?;
+        Ok(snapshot.path().join(first))
+    })
+}
+
+/// Returns the commits in the cache that may stand for `revision`, with the best one first.
+fn cached_commits(id: &str, revision: &str) -> Result<Vec<String>, Error> {
+    if !revision.split('/').all(is_name) {
+        return Err(Error::new(id, format!("{revision:?} is not a revision"), "give a branch, a tag or a commit"));
+    }
+    let cache = Cache::of(id);
+    let mut commits = Vec::from_iter(cache.commit_of(revision));
+    // Python moves a branch as soon as it fetches any file of a newer commit, which leaves the whole copy detached.
+    if !commits.is_empty() && revision == DEFAULT_REVISION {
+        commits.extend(cache.detached_commits());
+    }
+    Ok(commits)
+}
+
+/// Returns what `download` makes of the latest commit. If that fails, it returns the first copy that `whole` finds in the
+/// folders of `commits`. `download` is told whether there is such a copy to go back to.
+fn fetch<T>(
+    id: &str,
+    revision: &str,
+    commits: Vec<String>,
+    whole: impl Fn(PathBuf) -> Option<T>,
+    download: impl FnOnce(Snapshot, bool) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let cache = Cache::of(id);
+    let mut copies = Vec::from_iter(commits.iter().filter_map(|commit| Some((commit, whole(cache.snapshot(commit))?))));
+    if environment::is_offline() {
+        let problem = "no such folder, and the cache has no whole copy";
+        let missing = || Error::new(id, problem, "unset HF_HUB_OFFLINE to download it");
+        let (commit, copy) = copies.into_iter().next().ok_or_else(missing)?;
+        info!("using the cached commit {commit} of {id}");
+        return Ok(copy);
+    }
+    let snapshot = Snapshot::latest(id, revision, cache, !copies.is_empty()).map_err(|failure| {
+        let problem = format!("it is not a folder here, and {}", failure.problem);
+        if copies.is_empty() { Error::new(id, problem, failure.remedy) } else { failure.about(id) }
+    });
+    let latest = snapshot.and_then(|snapshot| {
+        // If the latest commit fails to download, its own folder is known to lack a file.
+        copies.retain(|(commit, _)| **commit != snapshot.listing.commit);
+        download(snapshot, !copies.is_empty())
+    });
+    latest.or_else(|error| {
+        let Some((commit, copy)) = copies.into_iter().next() else { return Err(error) };
+        warn!("{}: {}; using the cached commit {commit}", error.subject, error.problem);
+        Ok(copy)
+    })
+}
