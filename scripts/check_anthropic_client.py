@@ -44,6 +44,30 @@ def check_tools(client: anthropic.Anthropic) -> None:
     assert answer.content and answer.usage.cache_read_input_tokens >= whole.usage.input_tokens, answer
 
 
+def check_what_an_agent_sends(client: anthropic.Anthropic) -> None:
+    tools: Any = [
+        {"type": "web_search_20250305", "name": "web_search"},
+        {"name": "find", "description": "Finds a tool.", "input_schema": {"type": "object"}},
+        {"name": "weather", "description": "Gives the weather in a city.", "input_schema": CITY, "defer_loading": True},
+    ]
+    reference = {"type": "tool_reference", "tool_name": "weather"}
+    messages: Any = [
+        *QUESTION,
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "toolu_1", "name": "find", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "toolu_1", "content": [reference]}]},
+    ]
+    reply = client.beta.messages.create(
+        **SETTINGS,
+        messages=messages,
+        tools=tools,
+        tool_choice={"type": "tool", "name": "weather"},
+        thinking={"type": "adaptive"},
+        output_config={"effort": "high"},
+        context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+    )
+    assert reply.content[-1].name == "weather", reply
+
+
 def check_errors(client: anthropic.Anthropic) -> None:
     cases: list[tuple[anthropic.Anthropic, dict[str, Any], str]] = [
         (client, {"max_tokens": 9000}, "invalid_request_error"),
@@ -63,7 +87,7 @@ def main() -> None:
     binary, *flags = arguments(__doc__)
     with serve(binary, MODEL, "--api-key", "key", *flags) as server:
         client = anthropic.Anthropic(base_url=server.url, api_key="key", max_retries=0)
-        run_checks(client, check_text, check_tools, check_errors)
+        run_checks(client, check_text, check_tools, check_what_an_agent_sends, check_errors)
 
 
 if __name__ == "__main__":

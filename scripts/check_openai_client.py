@@ -92,6 +92,16 @@ def check_streamed_calls(client: openai.OpenAI) -> None:
     assert isinstance(call.function.parsed_arguments, Weather) and choice.finish_reason == "tool_calls"
 
 
+def check_allowed_tools(client: openai.OpenAI) -> None:
+    tools = [openai.pydantic_function_tool(Weather, name=name) for name in ["today", "tomorrow"]]
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "tomorrow"}}]}
+    choice: Any = {"type": "allowed_tools", "allowed_tools": allowed}
+    reply = client.chat.completions.create(
+        model=MODEL, messages=QUESTION, tools=tools, tool_choice=choice, parallel_tool_calls=False, temperature=0
+    )
+    assert reply.choices[0].message.tool_calls[0].function.name == "tomorrow" and reply.system_fingerprint, reply
+
+
 def check_responses(client: openai.OpenAI) -> None:
     settings: dict[str, Any] = {"model": MODEL, "temperature": 0, "max_output_tokens": 200}
     whole = client.responses.create(**settings, input=QUESTION[0]["content"])
@@ -152,6 +162,7 @@ def main() -> None:
     with serve(binary, MODEL, "--api-key", "key", *flags) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="key", max_retries=0)
         run_checks(client, check_models, check_chat, check_scoring, check_same_bits, check_errors)
+        run_checks(client, check_allowed_tools)
         run_checks(client, check_structured_output, check_streamed_calls, check_responses, check_conversation_is_cached)
 
 

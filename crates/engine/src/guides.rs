@@ -20,6 +20,11 @@ pub trait Guide: Send + Sync {
 
     /// Takes in the output since the last call.
     fn advance(&mut self, tokens: &[u32]) -> Result<Mask, String>;
+
+    /// Whether every further token is allowed. The engine then drops the guide, so that a GPU can run ahead again.
+    fn has_ended(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) enum Source {

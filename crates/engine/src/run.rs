@@ -165,7 +165,7 @@ impl Loop {
                 ids.for_each(|id| self.change(RequestId(id), |entry| entry.is_reader_behind = false));
             }
             Command::Masked(Masked { id, asked_at, result: Ok((guide, masks)) }) => self.change(id, |entry| {
-                entry.guidance = Guidance::Ready(guide, masks);
+                entry.guidance = if guide.has_ended() { Guidance::Free } else { Guidance::Ready(guide, masks) };
                 entry.has_slow_masks &= asked_at.elapsed() > MASK_GRACE;
             }),
             Command::Masked(Masked { id, result: Err(reason), .. }) => {

@@ -14,11 +14,30 @@ use crate::{Gpu, Matrix};
 /// In place of a token: on the way back that the row has a fault, and on the way there that it is drawn.
 const NO_TOKEN: u32 = u32::MAX;
 const SCORE_HEAD_WORDS: usize = 4;
+/// Rows are scored in groups of at most this many words, since whole vocabularies of logprobs would not fit a buffer.
+const MAX_SCORE_WORDS: usize = 1 << 20;
 
-/// The queries of one matrix of logits.
+/// How many pairs of an id and a logit come back for one query.
+#[derive(Clone, Copy)]
+struct Lengths {
+    top: usize,
+    named: usize,
+}
+
+impl Lengths {
+    /// Returns `None` if the query asks for no logprobs.
+    fn of(query: &Query, vocab_size: usize) -> Option<Self> {
+        query.logprobs.map(|top| Self { top: top.min(vocab_size), named: query.logprob_ids().len() })
+    }
+
+    fn words(self) -> usize {
+        SCORE_HEAD_WORDS + 2 * (self.top + self.named)
+    }
+}
+
+/// The queries of some rows of logits.
 pub(crate) struct Asked {
-    /// For each: how many alternatives come back with its logprobs, if it has any.
-    tops: Vec<Option<usize>>,
+    lengths: Vec<Option<Lengths>>,
     /// The tokens, and then the scores.
     words: Readback,
 }
@@ -30,16 +49,29 @@ pub struct Ended {
 
 impl Gpu {
     pub(crate) fn ask(&mut self, logits: &Matrix, queries: &[&Query], drawable: usize) {
-        let first_slot: usize = self.asked.iter().map(|asked| asked.tops.len()).sum();
-        assert!(
-            queries.len() <= logits.rows && first_slot + queries.len() <= MAX_WORKGROUPS && drawable <= logits.columns
-        );
-        let tops = Vec::from_iter(queries.iter().map(|query| query.logprobs.map(|top| top.min(logits.columns))));
+        let mut first_row = 0;
+        let mut words = 0;
+        for (row, query) in queries.iter().enumerate() {
+            let own = Lengths::of(query, logits.columns).map_or(0, Lengths::words);
+            if words > 0 && words + own > MAX_SCORE_WORDS {
+                self.ask_rows(logits, first_row, &queries[first_row..row], drawable);
+                (first_row, words) = (row, 0);
+            }
+            words += own;
+        }
+        self.ask_rows(logits, first_row, &queries[first_row..], drawable);
+    }
+
+    fn ask_rows(&mut self, logits: &Matrix, first_row: usize, queries: &[&Query], drawable: usize) {
+        let first_slot: usize = self.asked.iter().map(|asked| asked.lengths.len()).sum();
+        let end_row = first_row + queries.len();
+        assert!(end_row <= logits.rows && first_slot + queries.len() <= MAX_WORKGROUPS && drawable <= logits.columns);
+        let lengths = Vec::from_iter(queries.iter().map(|query| Lengths::of(query, logits.columns)));
         let (mut edits, mut plain_draws, mut edited_draws, mut scores) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let (mut score_words, mut unasked) = (0, Vec::new());
-        for (row, (query, top)) in queries.iter().zip(&tops).enumerate() {
-            let (slot, mut given) = (first_slot + row, NO_TOKEN);
+        for (index, (query, lengths)) in queries.iter().zip(&lengths).enumerate() {
+            let (row, slot, mut given) = (first_row + index, first_slot + index, NO_TOKEN);
             match &query.want {
                 Want::Score(id) => given = *id,
                 Want::Sample(draw) => {
@@ -59,19 +91,20 @@ impl Gpu {
                     edits.extend(edit);
                 }
             }
-            if let Some(top) = *top {
-                scores.push([row, slot, given as usize, top, score_words]);
-                score_words += SCORE_HEAD_WORDS + 2 * top;
+            if let Some(lengths) = lengths {
+                let named_ids = self.stream.table(query.logprob_ids().iter().map(|&id| id as usize));
+                scores.push([row, slot, given as usize, lengths.top, score_words, named_ids, lengths.named]);
+                score_words += lengths.words();
             } else if given != NO_TOKEN {
                 unasked.push([row, slot, given as usize]);
             }
         }
         // A known token is still checked for a fault. Those scores land behind the ones that come back.
-        scores.extend(unasked.into_iter().map(|[row, slot, given]| [row, slot, given, 0, score_words]));
+        scores.extend(unasked.into_iter().map(|[row, slot, given]| [row, slot, given, 0, score_words, 0, 0]));
 
         let (quads, raw) = (logits.stride() / 4, &logits.buffer);
         let [tokens, edited, scored] =
-            [Use::TOKENS, Use::edited(queries.len(), logits.columns), Use::scores(score_words + SCORE_HEAD_WORDS)]
+            [Use::TOKENS, Use::edited(end_row, logits.columns), Use::scores(score_words + SCORE_HEAD_WORDS)]
                 .map(|need| self.scratch(need));
         self.run_tasks(Kernel::Edit, &edits, &[raw, &edited], [4 * quads, 0], logits);
         self.run_tasks(Kernel::Draw, &plain_draws, &[raw, &tokens], [quads, drawable], logits);
@@ -79,7 +112,7 @@ impl Gpu {
         self.run_tasks(Kernel::Score, &scores, &[raw, &tokens, &scored], [quads, logits.columns], logits);
         let words =
             self.stream.request(&[(&tokens, first_slot..first_slot + queries.len()), (&scored, 0..score_words)]);
-        self.asked.push(Asked { tops, words });
+        self.asked.push(Asked { lengths, words });
     }
 
     /// `None` if the draw takes the logits as they are.
@@ -126,12 +159,12 @@ impl Gpu {
     pub(crate) fn answers(&mut self, Ended { asked, submission }: Ended) -> io::Result<Vec<Result<Token, NotFinite>>> {
         self.stream.wait(&submission)?;
         let mut answers = Vec::new();
-        for Asked { tops, words } in asked {
+        for Asked { lengths, words } in asked {
             let words = self.stream.take(words)?;
-            let (ids, mut scores) = words.split_at(tops.len());
-            answers.extend(ids.iter().zip(tops).map(|(&id, top)| {
-                let own = top.and_then(|top| scores.split_off(..SCORE_HEAD_WORDS + 2 * top));
-                if id == NO_TOKEN { Err(NotFinite) } else { Ok(Token { id, logprobs: own.map(logprobs) }) }
+            let (ids, mut scores) = words.split_at(lengths.len());
+            answers.extend(ids.iter().zip(lengths).map(|(&id, lengths)| {
+                let own = lengths.and_then(|lengths| Some(logprobs(scores.split_off(..lengths.words())?, lengths.top)));
+                if id == NO_TOKEN { Err(NotFinite) } else { Ok(Token { id, logprobs: own }) }
             }));
         }
         Ok(answers)
@@ -139,8 +172,9 @@ impl Gpu {
 }
 
 /// From what the shader `score` has found.
-fn logprobs(words: &[u32]) -> Logprobs {
+fn logprobs(words: &[u32], top: usize) -> Logprobs {
     let [own, max, sum] = [0, 1, 2].map(|index| f32::from_bits(words[index]));
-    let top = words[SCORE_HEAD_WORDS..].as_chunks().0.iter().map(|&[id, bits]| (id, f32::from_bits(bits))).collect();
-    RawLogprobs { max, sum, top }.of_token(own, words[3])
+    let pairs = |words: &[u32]| words.as_chunks().0.iter().map(|&[id, bits]| (id, f32::from_bits(bits))).collect();
+    let (top, named) = words[SCORE_HEAD_WORDS..].split_at(2 * top);
+    RawLogprobs { max, sum, top: pairs(top), named: pairs(named) }.of_token(own, words[3])
 }

@@ -79,7 +79,7 @@ fn chosen(layer: &LayerSpec) -> usize {
 /// The most for each purpose, in steps of `rows`.
 fn needs(spec: &ModelSpec, rows: usize, max_buffer_bytes: usize) -> Vec<Use> {
     let logit_rows = rows.min(logit_rows(max_buffer_bytes, spec.vocab_size));
-    // Enough for the longest lists of logprobs that the server offers.
+    // The scores have room for the default `--max-logprobs`, and grow if longer lists are asked for.
     let mut needs = vec![Use::TOKENS, Use::edited(logit_rows, spec.vocab_size), Use::scores(64 * logit_rows)];
     for layer in &spec.layers {
         let (attention, routing) = (&layer.attention, layer.feed_forward.routing);

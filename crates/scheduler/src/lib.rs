@@ -2,6 +2,7 @@
 //!
 //! This crate knows nothing of tensors, text, threads, clocks or I/O, so the same calls always give the same steps.
 
+mod bans;
 mod blocks;
 mod budget;
 mod limits;
@@ -15,6 +16,7 @@ mod tables;
 mod times;
 mod work;
 
+pub use bans::BannedRuns;
 pub use limits::{Limits, Refusal};
 pub use mask::{Mask, Masks};
 pub use request::{Claim, Event, Finish, Logprobs, Request, RequestId, Sampling, Token, Transfer};

@@ -49,6 +49,7 @@ impl Limits {
             return Err(Refusal::CacheSize { prompt, output, limit: self.cache_tokens });
         }
         self.check_tokens(&request.prompt)?;
+        self.check_tokens(&request.logprob_ids)?;
         self.check_tokens(&request.generated)
     }
 

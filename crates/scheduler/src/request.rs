@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::Mask;
+use crate::{BannedRuns, Mask};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub u64);
@@ -20,12 +20,13 @@ pub struct Request {
     pub stop_tokens: Vec<u32>,
     /// No stop token is drawn before the output has this many tokens.
     pub min_tokens: usize,
-    /// Runs of tokens that the output must not contain.
-    pub banned_runs: Arc<[Vec<u32>]>,
+    pub banned_runs: Arc<BannedRuns>,
     pub sampling: Arc<Sampling>,
     /// Asks for each output token's log-probability, with this many of the likeliest alternatives.
     pub logprobs: Option<usize>,
-    /// The same for each prompt token after the first.
+    /// With `logprobs`, each output token also gets the log-probabilities of these tokens.
+    pub logprob_ids: Arc<[u32]>,
+    /// Asks for the log-probability of each prompt token after the first, with this many alternatives.
     pub prompt_logprobs: Option<usize>,
     /// Requests share cached blocks only if their salts are equal.
     pub cache_salt: String,
@@ -111,7 +112,7 @@ pub struct Logprobs {
     pub own: f32,
     /// One more than the number of likelier tokens.
     pub rank: u32,
-    /// Likeliest first.
+    /// The likeliest tokens, likeliest first, and then the draw's `logprob_ids` in their own order.
     pub top: Vec<(u32, f32)>,
 }
 

@@ -139,6 +139,16 @@ pub struct Query {
     pub logprobs: Option<usize>,
 }
 
+impl Query {
+    /// Returns the tokens whose log-probabilities are wanted whatever their rank.
+    pub fn logprob_ids(&self) -> &[u32] {
+        match &self.want {
+            Want::Sample(draw) if self.logprobs.is_some() => &draw.logprob_ids,
+            Want::Sample(_) | Want::Score(_) => &[],
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Want {
     /// The token is known.
@@ -155,9 +165,11 @@ pub struct Draw {
     pub banned: Vec<u32>,
     /// A grammar's, which arrives after the step.
     pub mask: Option<Mask>,
+    /// If the query asks for log-probabilities, those of these tokens come with them.
+    pub logprob_ids: Arc<[u32]>,
 }
 
-/// The tokens so far. It travels with the step, so that an executor keeps no state but its cache.
+/// The tokens so far, without the prompt unless a penalty counts it. It travels with the step, so that an executor keeps no state but its cache.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct History {
     pub tokens: Vec<u32>,

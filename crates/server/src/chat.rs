@@ -1,5 +1,6 @@
 //! From a conversation, as any of the chat APIs has read it, to a job.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use flowrig_text::{Conversation, Syntax, Tool, ToolFormat};
@@ -29,6 +30,8 @@ pub struct Chat {
     pub(crate) tool_choice: ToolChoice,
     /// The names of the tools that may be called. The prompt still shows all, so that it stays in the cache.
     pub(crate) allowed_tools: Option<Vec<String>>,
+    /// Tools that may be called but are not in the prompt's list, because a message defines them.
+    pub(crate) unlisted_tools: Vec<Value>,
     pub(crate) is_single_call: bool,
     pub(crate) encoding: Encoding,
 }
@@ -40,13 +43,16 @@ impl Chat {
 
     /// Takes time in proportion to the messages.
     pub fn into_job(self, model: &ServedModel) -> Result<Job, ApiError> {
-        let Self { mut conversation, field, tool_choice, allowed_tools, is_single_call, encoding } = self;
+        let Self { mut conversation, field, tool_choice, allowed_tools, unlisted_tools, is_single_call, encoding } =
+            self;
         let field = field.unwrap_or("messages");
         let dialect = model.dialect.as_ref().map_err(|reason| {
             ApiError::bad_request(format!("This model cannot chat: {reason}. Use /v1/completions instead."))
         })?;
         normalise(&mut conversation.messages).map_err(|problem| ApiError::bad_field(field, problem))?;
-        let tools = read_tools(&conversation.tools).map_err(|problem| ApiError::bad_field("tools", problem))?;
+        let tools = read_tools(&Vec::from_iter(conversation.tools.iter().chain(&unlisted_tools)));
+        let tools = tools.map_err(|problem| ApiError::bad_field("tools", problem))?;
+        let tool_count = tools.len();
         let tools = keep_allowed(tools, allowed_tools.as_deref()).and_then(|tools| choose(tools, &tool_choice));
         let tools = tools.map_err(|problem| ApiError::bad_field("tool_choice", problem))?;
         if let Some(tool) = tools.iter().find(|tool| !dialect.tool_format.can_name(&tool.name)) {
@@ -59,9 +65,8 @@ impl Chat {
             conversation.tools.clear();
         }
         // In other formats a call that is not wanted stays text. In this one it would be left without its name.
-        let must_answer = tool_choice == ToolChoice::None
-            && !conversation.tools.is_empty()
-            && dialect.tool_format == ToolFormat::Harmony;
+        let must_answer =
+            tools.is_empty() && !conversation.tools.is_empty() && dialect.tool_format == ToolFormat::Harmony;
         for (name, value) in &model.template_variables {
             conversation.variables.entry(name).or_insert_with(|| value.clone());
         }
@@ -72,6 +77,7 @@ impl Chat {
         })?;
         let prompt = model.text_prompt(text, Encoding { bos: model.chat_bos, ..encoding })?;
         let is_named = matches!(tool_choice, ToolChoice::Named(_));
+        let has_forbidden_tools = tools.len() < tool_count;
         let syntax = Syntax {
             thought: dialect.thought(&model.tokenizer, &prompt.tokens, &quoted),
             format: dialect.tool_format,
@@ -79,11 +85,17 @@ impl Chat {
             max_calls: if is_single_call || is_named { 1 } else { usize::MAX },
         };
         let must_call = is_named || tool_choice == ToolChoice::Required;
-        Ok(Job { syntax: Arc::new(syntax), must_call, must_answer, ..Job::new(model, vec![prompt]) })
+        Ok(Job {
+            syntax: Arc::new(syntax),
+            must_call,
+            must_answer,
+            has_forbidden_tools,
+            ..Job::new(model, vec![prompt])
+        })
     }
 }
 
-fn read_tools(tools: &[Value]) -> Result<Vec<Tool>, String> {
+fn read_tools(tools: &[&Value]) -> Result<Vec<Tool>, String> {
     if tools.len() > MAX_TOOLS {
         return Err(format!("takes at most {MAX_TOOLS} tools"));
     }
@@ -102,14 +114,16 @@ fn read_tools(tools: &[Value]) -> Result<Vec<Tool>, String> {
             is_strict: function["strict"] == true,
         })
     };
-    tools.iter().enumerate().map(read).collect()
+    tools.iter().copied().enumerate().map(read).collect()
 }
 
 fn keep_allowed(mut tools: Vec<Tool>, allowed: Option<&[String]>) -> Result<Vec<Tool>, String> {
     let Some(allowed) = allowed else { return Ok(tools) };
-    if let Some(name) = allowed.iter().find(|name| tools.iter().all(|tool| tool.name != **name)) {
+    let names = HashSet::<&String>::from_iter(tools.iter().map(|tool| &tool.name));
+    if let Some(name) = allowed.iter().find(|name| !names.contains(name)) {
         return Err(format!("allows {name:?}, which is not in `tools`"));
     }
+    let allowed = HashSet::<&String>::from_iter(allowed);
     tools.retain(|tool| allowed.contains(&tool.name));
     Ok(tools)
 }

@@ -6,15 +6,37 @@ use serde_json::Value;
 use crate::ApiError;
 use crate::fields::Fields;
 
-/// What applies where a request is silent.
-#[derive(Clone, Debug, Default)]
+/// What applies where a request is silent, and the most that it may ask for.
+#[derive(Clone, Debug)]
 pub struct GenerationDefaults {
     pub sampling: Sampling,
     pub max_tokens: Option<usize>,
+    /// No reply is longer than this, whatever its request asks for.
+    pub max_tokens_cap: Option<usize>,
     pub end_tokens: Vec<u32>,
+    /// The most alternatives that a request may ask for beside each token.
+    pub max_logprobs: usize,
+    /// Whether logprobs spell their tokens as `token_id:N`.
+    pub returns_tokens_as_ids: bool,
+}
+
+impl Default for GenerationDefaults {
+    fn default() -> Self {
+        Self {
+            sampling: Sampling::default(),
+            max_tokens: None,
+            max_tokens_cap: None,
+            end_tokens: Vec::new(),
+            max_logprobs: Self::MAX_LOGPROBS,
+            returns_tokens_as_ids: false,
+        }
+    }
 }
 
 impl GenerationDefaults {
+    /// The default of `max_logprobs` is the limit of OpenAI's API.
+    pub const MAX_LOGPROBS: usize = 20;
+
     pub fn from_config(config: &Value) -> Result<Self, ApiError> {
         let json = config.to_string();
         let fields = Fields::parse(json.as_bytes())?;
@@ -22,6 +44,7 @@ impl GenerationDefaults {
             sampling: read_sampling(&fields, &Sampling::default())?,
             max_tokens: fields.count("max_new_tokens", 1..=usize::MAX)?,
             end_tokens: fields.list("eos_token_id")?,
+            ..Self::default()
         })
     }
 }

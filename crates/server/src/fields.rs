@@ -1,21 +1,52 @@
 //! Reads a JSON object field by field, so that every error names its field.
 
 use std::collections::HashMap;
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
+use std::sync::OnceLock;
 
-use serde::de::DeserializeOwned;
+use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error, MapAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::ApiError;
 
-/// A parsed value takes about a hundred times the bytes of its shortest text.
+/// No API has a tenth as many. A table of the millions that fit in a body would take hundreds of megabytes.
+const MAX_FIELDS: usize = 1024;
+/// The limit is over all the fields of a body, since a parsed value takes about a hundred times the bytes of its text.
 pub(crate) const MAX_TREE_VALUES: usize = 200_000;
 const VALUE_BYTES: usize = 200;
 
 /// Unknown fields are never parsed, and `null` counts as absent.
-pub struct Fields<'a>(HashMap<String, &'a RawValue>);
+pub struct Fields<'a>(HashMap<String, Field<'a>>);
+
+struct Field<'a> {
+    json: &'a str,
+    /// How many values it holds, once it has been read as a tree.
+    values: OnceLock<usize>,
+}
+
+impl<'a> Deserialize<'a> for Fields<'a> {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(HashMap::new()))
+    }
+}
+
+impl<'a> Visitor<'a> for Fields<'a> {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a map")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        for _ in 0..=MAX_FIELDS {
+            let Some((name, json)) = entries.next_entry::<String, &RawValue>()? else { return Ok(self) };
+            self.0.insert(name, Field { json: json.get(), values: OnceLock::new() });
+        }
+        Err(A::Error::custom(format_args!("it has more than {MAX_FIELDS} fields")))
+    }
+}
 
 impl<'a> Fields<'a> {
     pub fn parse(json: &'a [u8]) -> Result<Self, ApiError> {
@@ -23,11 +54,11 @@ impl<'a> Fields<'a> {
     }
 
     pub fn try_parse(json: &'a [u8]) -> serde_json::Result<Self> {
-        serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)).map(Self)
+        serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
     }
 
     pub fn raw(&self, name: &str) -> Option<&'a str> {
-        self.0.get(name).map(|value| value.get()).filter(|&value| value != "null")
+        self.0.get(name).map(|field| field.json).filter(|&value| value != "null")
     }
 
     pub fn get<T: DeserializeOwned>(&self, name: &'static str) -> Result<Option<T>, ApiError> {
@@ -47,8 +78,13 @@ impl<'a> Fields<'a> {
 
     /// For types that keep arbitrary JSON.
     pub fn tree<T: DeserializeOwned>(&self, name: &'static str) -> Result<Option<T>, ApiError> {
-        if count_values(self.raw(name).unwrap_or_default()) > MAX_TREE_VALUES {
-            return Err(ApiError::bad_field(name, format!("has more than {MAX_TREE_VALUES} JSON values")));
+        let Some(field) = self.0.get(name) else { return Ok(None) };
+        field.values.get_or_init(|| count_values(field.json));
+        if self.0.values().filter_map(|field| field.values.get()).sum::<usize>() > MAX_TREE_VALUES {
+            return Err(ApiError::bad_field(
+                name,
+                format!("brings the body to more than {MAX_TREE_VALUES} JSON values"),
+            ));
         }
         self.get(name)
     }
@@ -60,7 +96,9 @@ impl<'a> Fields<'a> {
     /// For fields that would change the result and are not implemented, each with the values that would not.
     pub fn refuse(&self, unsupported: &[(&'static str, &[&str])], problem: &str) -> Result<(), ApiError> {
         for &(name, neutral) in unsupported {
-            if self.tree::<Value>(name)?.is_some_and(|value| !neutral.contains(&value.to_string().as_str())) {
+            // Some clients write every number with a fraction.
+            let is_neutral = |value: Value| neutral.contains(&value.to_string().trim_end_matches(".0"));
+            if !self.tree(name)?.is_none_or(is_neutral) {
                 return Err(ApiError::bad_field(name, problem));
             }
         }
@@ -69,14 +107,14 @@ impl<'a> Fields<'a> {
 
     /// About what all fields but these take once they are parsed.
     pub fn parsed_bytes_without(&self, names: &[&str]) -> usize {
-        let others = self.0.iter().filter(|(name, _)| !names.contains(&name.as_str())).map(|(_, value)| value.get());
+        let others = self.0.iter().filter(|(name, _)| !names.contains(&name.as_str())).map(|(_, field)| field.json);
         others.map(|json| json.len() + VALUE_BYTES * count_values(json).min(MAX_TREE_VALUES)).sum()
     }
 
     /// The same object, with `changes` made. A null removes its field.
     pub fn to_json_with(&self, changes: &[(&str, Value)]) -> String {
         let kept = self.0.iter().filter(|(name, _)| changes.iter().all(|(changed, _)| changed != name));
-        let kept = kept.map(|(name, value)| format!("{}:{value}", Value::from(name.as_str())));
+        let kept = kept.map(|(name, field)| format!("{}:{}", Value::from(name.as_str()), field.json));
         let changed = changes
             .iter()
             .filter(|(_, value)| !value.is_null())

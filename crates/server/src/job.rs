@@ -3,16 +3,20 @@
 use std::sync::Arc;
 
 use flowrig_engine::Guide;
-use flowrig_scheduler::{Claim, Mask, Request, Sampling, Transfer};
+use flowrig_scheduler::{BannedRuns, Claim, Mask, Request, Sampling, Transfer};
 use flowrig_text::{Calls, Constraint, Matcher, Shape, Stops, Syntax};
 
 use crate::cluster::{Mark, Origin};
 use crate::model::Prompt;
+use crate::repetition::Repetition;
+use crate::thinking::{self, Budget};
 use crate::{ApiError, ServedModel};
 
 /// Over all choices of one job. They bound the memory that one request can take.
 const MAX_PROMPT_TOKENS: usize = 1 << 23;
 const MAX_LOGPROB_ENTRIES: usize = 1 << 22;
+/// Every step adds each of these to its logit, and a GPU is sent them all.
+const MAX_BIAS_ENTRIES: usize = 1 << 18;
 const MAX_GRAMMAR_BYTES: usize = 512 << 20;
 
 #[derive(Default)]
@@ -26,12 +30,16 @@ pub struct Job {
     /// Applies otherwise, as far as there is room.
     pub(crate) default_max_tokens: usize,
     pub(crate) min_tokens: usize,
-    pub(crate) banned_runs: Arc<[Vec<u32>]>,
+    pub(crate) banned_runs: Arc<BannedRuns>,
     pub(crate) stops: Arc<Stops>,
     pub(crate) stop_tokens: Vec<u32>,
+    pub(crate) repetition: Option<Repetition>,
+    pub(crate) thinking_budget: Option<Budget>,
     pub(crate) ignore_end_tokens: bool,
     pub(crate) skip_special_tokens: bool,
     pub(crate) logprobs: Option<usize>,
+    /// If there are any, output tokens get these as their alternatives instead of the likeliest.
+    pub(crate) logprob_ids: Arc<[u32]>,
     pub(crate) prompt_logprobs: Option<usize>,
     /// Whether each choice begins with its prompt.
     pub(crate) echo: bool,
@@ -41,6 +49,8 @@ pub struct Job {
     pub(crate) must_call: bool,
     /// Whether a grammar has to keep the model from calling.
     pub(crate) must_answer: bool,
+    /// Whether the prompt shows tools that a grammar has to keep the model from calling.
+    pub(crate) has_forbidden_tools: bool,
     /// With the field that asked for it.
     pub(crate) constraint: Option<(&'static str, Constraint)>,
     /// About what its tools and settings take, here and in the reply's writer.
@@ -85,6 +95,10 @@ impl Job {
             let problem = format!("times the prompt tokens is above {MAX_PROMPT_TOKENS}; split the request");
             return Err(ApiError::bad_field("n", problem));
         }
+        if self.prompts.len() * self.choices_per_prompt * self.sampling.logit_bias.len() > MAX_BIAS_ENTRIES {
+            let problem = format!("has over {MAX_BIAS_ENTRIES} entries over all choices; split the request");
+            return Err(ApiError::bad_field("logit_bias", problem));
+        }
         let shape = self.shape();
         // After its end token, a grammar allows nothing.
         let end_tokens = if self.ignore_end_tokens && shape.is_none() { &[][..] } else { &model.defaults.end_tokens };
@@ -92,15 +106,17 @@ impl Job {
         let (mut requests, mut entries) = (Vec::new(), 0);
         for prompt in &self.prompts {
             let room = model.limits.max_sequence_len().saturating_sub(prompt.tokens.len()).max(1);
+            let max_tokens = self.max_tokens.unwrap_or(self.default_max_tokens.min(room));
             let request = Request {
                 prompt: prompt.tokens.clone(),
                 generated: Vec::new(),
-                max_tokens: self.max_tokens.unwrap_or(self.default_max_tokens.min(room)),
+                max_tokens: max_tokens.min(model.defaults.max_tokens_cap.unwrap_or(usize::MAX)),
                 stop_tokens: [end_tokens, &self.stop_tokens].concat(),
                 min_tokens: self.min_tokens,
                 banned_runs: Arc::clone(&self.banned_runs),
                 sampling: Arc::default(),
-                logprobs: self.logprobs,
+                logprobs: self.logprobs.map(|top| if self.logprob_ids.is_empty() { top } else { 0 }),
+                logprob_ids: Arc::clone(&self.logprob_ids),
                 prompt_logprobs,
                 cache_salt: self.cache_salt.clone(),
                 claim,
@@ -112,7 +128,8 @@ impl Job {
                 return Err(ApiError::bad_field("min_tokens", problem));
             }
             let count = |tokens: usize, top: Option<usize>| tokens * top.map_or(0, |top| top + 1);
-            entries += count(request.max_tokens, self.logprobs) + count(prompt.tokens.len(), prompt_logprobs);
+            entries += count(request.max_tokens, request.logprobs.map(|top| top + self.logprob_ids.len()));
+            entries += count(prompt.tokens.len(), prompt_logprobs);
             if self.choices_per_prompt * entries > MAX_LOGPROB_ENTRIES {
                 let problem = format!("could have over {MAX_LOGPROB_ENTRIES} entries; lower it, `max_tokens` or `n`");
                 return Err(ApiError::bad_field("logprobs", problem));
@@ -138,7 +155,8 @@ impl Job {
             + texts
             + size_of_val(&self.origin.marks[..])
             + (self.choices_per_prompt + 1) * size_of::<u32>() * self.prompt_tokens();
-        Ok(Plan { requests, guide: matcher.map(|matcher| Arc::new(Grammar(matcher)) as _), bytes })
+        let grammar = matcher.map(|matcher| Arc::new(Grammar(matcher)) as _);
+        Ok(Plan { guide: thinking::limit(model, self, &requests, grammar)?, requests, bytes })
     }
 
     /// Has each request go on from where another worker has left it, and take its KV from the prefill worker.
@@ -173,7 +191,8 @@ impl Job {
         // A JSON answer is what the caller wants once the calls are over. Any other constraint is on the whole reply.
         let has_calls = match answer {
             Some(answer) => matches!(answer, Constraint::Json(_)) && !tools.is_empty(),
-            None => self.must_call || tools.iter().any(|tool| tool.is_strict),
+            None if tools.is_empty() => false,
+            None => self.must_call || self.has_forbidden_tools || tools.iter().any(|tool| tool.is_strict),
         };
         let calls = has_calls.then_some(Calls { tools, max_calls, are_required: self.must_call });
         (has_calls || answer.is_some() || self.must_answer).then_some(Shape { thought, format, answer, calls })

@@ -15,8 +15,10 @@ mod job;
 pub mod metrics;
 mod model;
 mod output;
+mod repetition;
 mod service;
 mod tenant;
+mod thinking;
 pub mod upstream;
 
 pub use api::responses::history::Lineage;

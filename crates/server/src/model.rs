@@ -1,6 +1,6 @@
 //! What turns text into a model's prompts. It needs no weights.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
 use flowrig_scheduler::{Limits, Refusal};
@@ -16,7 +16,7 @@ pub struct ServedModel {
     pub root: String,
     /// The `system_fingerprint` of its replies. It is empty until the weights are loaded.
     pub fingerprint: String,
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Arc<Tokenizer>,
     /// Such as `bos_token`.
     pub special_tokens: Map<String, Value>,
     /// The BOS token that every chat prompt must begin with, even if the template does not write it.

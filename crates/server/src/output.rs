@@ -14,6 +14,7 @@ use crate::admission::Permit;
 use crate::cluster::{Halt, Mark};
 use crate::metrics::Timeline;
 use crate::model::Prompt;
+use crate::repetition::Detector;
 use crate::{ApiError, Caller, Job, REQUEST_LOG, ServedModel, Service};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +26,15 @@ pub enum Ending {
     StopToken(u32),
     StopString(String),
     Length,
+    /// The request's `repetition_detection` has found a pattern.
+    Repetition,
+}
+
+impl Ending {
+    /// Whether the reply was ended by a limit, and not by anything that it says.
+    fn is_cut(&self) -> bool {
+        matches!(self, Self::Length | Self::Repetition)
+    }
 }
 
 /// What one choice has gained. A whole choice is the sum of its deltas.
@@ -42,6 +52,14 @@ pub struct Delta {
     pub(crate) mark: Mark,
 }
 
+impl Delta {
+    pub(crate) fn append(&mut self, next: Self) {
+        self.parts.append(next.parts);
+        self.tokens.extend(next.tokens);
+        self.ending = next.ending;
+    }
+}
+
 /// The sum of each choice's deltas.
 #[derive(Default)]
 pub(crate) struct Gathered(BTreeMap<usize, Delta>);
@@ -50,12 +68,7 @@ impl Gathered {
     pub fn add(&mut self, delta: Delta) {
         match self.0.entry(delta.choice) {
             Entry::Vacant(entry) => drop(entry.insert(delta)),
-            Entry::Occupied(entry) => {
-                let whole = entry.into_mut();
-                whole.parts.append(delta.parts);
-                whole.tokens.extend(delta.tokens);
-                whole.ending = delta.ending;
-            }
+            Entry::Occupied(entry) => entry.into_mut().append(delta),
         }
     }
 
@@ -76,6 +89,7 @@ pub(crate) struct Usage {
 struct Choice {
     text: OutputText,
     parser: ReplyParser,
+    repetition: Option<Detector>,
     scored: Vec<Token>,
     timeline: Timeline,
     has_begun: bool,
@@ -107,6 +121,7 @@ impl Output {
         let choice = |index: usize| Choice {
             text: OutputText::new(Arc::clone(&job.stops), job.min_tokens),
             parser: ReplyParser::new(Arc::clone(&job.syntax)),
+            repetition: job.repetition.map(|rule| Detector::new(rule, job.min_tokens)),
             scored: Vec::new(),
             timeline: Timeline::new(caller.arrived, job.prompts[index / job.choices_per_prompt].tokens.len()),
             has_begun: false,
@@ -221,7 +236,7 @@ impl Output {
             timeline.add_token(metrics, at);
         }
         if let Some(ending) = &delta.ending {
-            timeline.end(metrics, if *ending == Ending::Length { "length" } else { "stop" }, at);
+            timeline.end(metrics, if ending.is_cut() { "length" } else { "stop" }, at);
         }
         delta
     }
@@ -252,13 +267,13 @@ impl Output {
     fn write(&mut self, index: usize, id: Option<u32>, finish: Option<Finish>, parts: &mut Parts) -> Option<Ending> {
         let (job, tokenizer, choice) = (&self.job, &self.service.model.tokenizer, &mut self.choices[index]);
         let stop_token = id.filter(|_| finish == Some(Finish::StopToken));
-        let is_skipped =
-            |id: u32| job.skip_special_tokens && tokenizer.is_special(id) && !job.syntax.is_marker(tokenizer.bytes(id));
-        let shown = id.filter(|&id| (stop_token.is_none() || job.stops.keep) && !is_skipped(id));
-        let bytes = shown.map_or(&[][..], |id| tokenizer.bytes(id));
+        let shown = id.filter(|_| stop_token.is_none() || job.stops.keep);
+        let bytes = shown.map_or(&[][..], |id| job.syntax.shown(tokenizer, id, job.skip_special_tokens));
+        let is_repeating = choice.repetition.as_mut().zip(id).is_some_and(|(detector, id)| detector.push(id));
+        let is_last = finish.is_some() || is_repeating;
         let (text, stop) = match choice.parser.hides_from(&job.stops, bytes) {
-            true => (choice.text.pass(bytes, finish.is_some()), None),
-            false => choice.text.push(bytes, finish.is_some()),
+            true => (choice.text.pass(bytes, is_last), None),
+            false => choice.text.push(bytes, is_last),
         };
         choice.parser.push(&text, parts);
         let ending = match (stop, stop_token) {
@@ -266,9 +281,10 @@ impl Output {
             (Some(stop), _) => Ending::StopString(stop.into()),
             (None, Some(id)) if job.stop_tokens.contains(&id) => Ending::StopToken(id),
             (None, Some(_)) => Ending::EndToken,
-            (None, None) => finish.map(|_| Ending::Length)?,
+            (None, None) if finish.is_some() => Ending::Length,
+            (None, None) => is_repeating.then_some(Ending::Repetition)?,
         };
-        let is_cut = ending == Ending::Length || ending != Ending::EndToken && choice.parser.is_inside_call();
+        let is_cut = ending.is_cut() || ending != Ending::EndToken && choice.parser.is_inside_call();
         choice.parser.finish(is_cut, parts);
         Some(if choice.parser.has_calls() && !is_cut { Ending::Calls } else { ending })
     }

@@ -171,7 +171,7 @@ impl ReasoningFormat {
 }
 
 impl Thought {
-    pub(crate) fn format(self) -> Option<ReasoningFormat> {
+    pub fn format(self) -> Option<ReasoningFormat> {
         match self {
             Self::Possible(format) | Self::Open(format) => Some(format),
             Self::Answering | Self::None => None,

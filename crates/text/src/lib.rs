@@ -18,6 +18,6 @@ pub use conversation::{Conversation, Dialect};
 pub use formats::{ReasoningFormat, Thought, Tool, ToolFormat};
 pub use grammar::{Calls, Constraint, Grammars, Matcher, Shape};
 pub use output::{OutputText, Stops};
-pub use reply::{Part, Parts, ReplyParser, Syntax};
+pub use reply::{Part, Parts, ReplyParser, Syntax, ThinkingBudget};
 pub use template::{ChatTemplate, TemplateError, special_tokens, template_in_config};
 pub use tokenizer::{Tokenizer, TokenizerError};

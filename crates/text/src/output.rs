@@ -55,13 +55,14 @@ impl OutputText {
     fn find_stop(&mut self, old_len: usize, is_last: bool) -> (String, Option<&str>) {
         let stops = if self.unstoppable_pieces > 0 { &[][..] } else { &self.stops.strings };
         self.unstoppable_pieces = self.unstoppable_pieces.saturating_sub(1);
-        let ends_in_new_text = |stop: &String| {
-            let from = self.held.ceil_char_boundary((old_len + 1).saturating_sub(stop.len()).min(self.held.len()));
-            Some(from + self.held[from..].find(stop)?)
-        };
-        // The first to end wins, since a later one might not have arrived yet.
-        let found = stops.iter().filter_map(|stop| Some((ends_in_new_text(stop)?, stop)));
-        if let Some((start, stop)) = found.min_by_key(|&(start, stop)| (start + stop.len(), start)) {
+        // The first to end wins, since a later one might not have arrived yet. Comparing at each new end is much cheaper
+        // than a search, which would prepare each long stop string anew for every token.
+        let mut ends = (old_len + 1..=self.held.len()).filter(|&end| self.held.is_char_boundary(end));
+        let found = ends.find_map(|end| {
+            let stop = stops.iter().filter(|stop| self.held[..end].ends_with(*stop)).max_by_key(|stop| stop.len())?;
+            Some((end - stop.len(), stop))
+        });
+        if let Some((start, stop)) = found {
             self.held.truncate(if self.stops.keep { start + stop.len() } else { start });
             return (std::mem::take(&mut self.held), Some(stop));
         }

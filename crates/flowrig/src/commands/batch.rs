@@ -83,6 +83,7 @@ fn settings(options: &ModelOptions, source: &Source) -> Result<String> {
         "default_chat_template_kwargs": text.default_chat_template_kwargs,
         "generation_config": generation_config,
         "override_generation_config": generation.override_generation_config,
+        "return_tokens_as_token_ids": generation.return_tokens_as_token_ids.then_some(true),
         "tool_call_parser": name(text.tool_call_parser),
         "reasoning_parser": name(text.reasoning_parser),
     });

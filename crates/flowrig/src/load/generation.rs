@@ -31,6 +31,12 @@ pub fn read(folder: &Folder, config: &Value, options: &GenerationOptions) -> Res
     parse(&path, &chosen)?;
     options.override_generation_config.iter().flatten().for_each(|(name, value)| chosen[name] = value.clone());
     let mut defaults = parse(Path::new("--override-generation-config"), &chosen)?;
+    // As in vLLM, a length that the operator has chosen is a cap, and the model's own is only a default.
+    let is_capped = options.generation_config != "auto"
+        || options.override_generation_config.as_ref().is_some_and(|given| given.contains_key("max_new_tokens"));
+    defaults.max_tokens_cap = defaults.max_tokens.filter(|_| is_capped);
+    defaults.max_logprobs = usize::try_from(options.max_logprobs).unwrap_or(usize::MAX);
+    defaults.returns_tokens_as_ids = options.return_tokens_as_token_ids;
     for (name, file) in [(files::GENERATION_CONFIG, &own), (files::CONFIG, config)] {
         if defaults.end_tokens.is_empty() {
             defaults.end_tokens = parse(&folder.path(name), &json!({"eos_token_id": file["eos_token_id"]}))?.end_tokens;

@@ -38,7 +38,7 @@ pub fn read(folder: &Folder, options: &ModelOptions, limits: Limits) -> Result<S
         template_variables: options.text.default_chat_template_kwargs.clone().unwrap_or_default(),
         grammars: Default::default(),
         fingerprint: String::new(),
-        tokenizer,
+        tokenizer: tokenizer.into(),
         template_source,
         dialect,
         defaults,

@@ -50,6 +50,12 @@ fn assert_same_bits(server: &Server, tokens: &[Value]) {
     }
 }
 
+fn assert_named_logprob_is_that_of_the_whole_list(server: &Server) {
+    let body = json!({"prompt": [9], "max_tokens": 1, "logprobs": 0, "return_tokens_as_token_ids": true});
+    let first = |changes| server.complete(&with(&body, changes))["logprobs"]["top_logprobs"][0]["token_id:5"].as_f64();
+    assert_eq!(first(json!({"logprob_token_ids": [5]})).unwrap(), first(json!({"logprobs": -1})).unwrap());
+}
+
 #[test]
 fn each_layout_agrees_with_transformers_and_keeps_its_bits() {
     let Some(mpiexec) = mpiexec() else { return };
@@ -62,10 +68,11 @@ fn each_layout_agrees_with_transformers_and_keeps_its_bits() {
         ("gpt_oss", "-n 4", "-tp 4 --enable-expert-parallel"),
     ] {
         let (model, expected) = family(name);
-        let mut server = serve(&mpiexec, ranks, &model, &format!("{flags} --dtype float32"));
+        let mut server = serve(&mpiexec, ranks, &model, &format!("{flags} --dtype float32 --max-logprobs -1"));
         let largest = differences(&server, &expected["tokens"], &expected["logprobs"]).into_iter().fold(0.0, f64::max);
         assert!(largest < 1e-4, "{name} with {flags} differs by {largest}");
         assert_same_bits(&server, items(&expected["tokens"]));
+        assert_named_logprob_is_that_of_the_whole_list(&server);
         server.terminate();
         server.join();
     }

@@ -14,6 +14,7 @@ fn requests() -> Vec<Value> {
         json!({"structured_outputs": {"regex": "(ab ){6}[0-9]{3}(cd ){6}"}, "ignore_eos": false}),
         json!({"structured_outputs": {"regex": "(ab ){9}c(ab ){9}"}, "ignore_eos": false, "stop": "cab ab a"}),
         json!({"temperature": 0, "logit_bias": {"40": 100}, "stop_token_ids": [40], "min_tokens": 21}),
+        json!({"prompt": "<think>one", "temperature": 0, "logit_bias": {"40": 100}, "thinking_token_budget": 20}),
     ];
     changes.into_iter().map(|changes| with(&plain, changes)).collect()
 }
@@ -24,9 +25,13 @@ fn reply(server: &Server, request: &Value) -> [Value; 2] {
 }
 
 fn check(config: Value, flags: &[&str]) {
-    let plain = Server::of(fixture("chat-bf16"), &[]);
+    let thinking = ["--reasoning-parser", "qwen3"];
+    let plain = Server::of(fixture("chat-bf16"), &thinking);
     let expected = Vec::from_iter(requests().iter().map(|request| reply(&plain, request)));
-    let server = Server::of(fixture("chat-bf16"), &[&["--speculative-config", &config.to_string()], flags].concat());
+    let server = Server::of(
+        fixture("chat-bf16"),
+        &[&["--speculative-config", &config.to_string()], &thinking[..], flags].concat(),
+    );
     wait_until(|| {
         requests().iter().zip(&expected).for_each(|(request, expected)| assert_eq!(&reply(&server, request), expected));
         server.metric("spec_decode_num_accepted_tokens_total") > 0.0

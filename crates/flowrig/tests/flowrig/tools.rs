@@ -174,7 +174,7 @@ fn the_other_apis_give_thoughts_and_calls_and_take_them_back_as_chat_does() {
 }
 
 /// The chat model with harmony's markers as special tokens, from id 400 on. None is among its end tokens.
-fn harmony_model() -> TempDir {
+pub fn harmony_model() -> TempDir {
     let model = long_model();
     let path = model.path().join("tokenizer.json");
     let mut tokens = std::fs::read_to_string(&path).unwrap().parse::<Value>().unwrap()["added_tokens"].take();

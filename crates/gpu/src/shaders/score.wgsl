@@ -1,5 +1,5 @@
 // One workgroup finds what one token's log-probabilities need: its logit, the largest, the sum of all weights, how many
-// logits are above its own, and then the likeliest ids with their logits, in no order.
+// logits are above its own, the likeliest ids with their logits, in no order, and then the named ids with theirs.
 {% from "parts/scan" import scan %}
 {% include "parts/ranking" %}
 @group(0) @binding(3) var<storage, read_write> scores: array<u32>;
@@ -11,12 +11,20 @@ var<workgroup> listed: atomic<u32>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let task = arguments.tasks + 5u * group.x;
+    let task = arguments.tasks + 7u * group.x;
     row_start = tables[task] * arguments.quads;
     let slot = tables[task + 1u];
     let given = tables[task + 2u];
     let top = tables[task + 3u];
     let start = tables[task + 4u];
+    let named_ids = tables[task + 5u];
+    let named_count = tables[task + 6u];
+
+    for (var index = thread; index < named_count; index += THREADS) {
+        let named_id = tables[named_ids + index];
+        scores[start + 4u + 2u * (top + index)] = named_id;
+        scores[start + 5u + 2u * (top + index)] = logits[row_start + named_id / 4u][named_id % 4u];
+    }
 
     let id = select(given, tokens[slot], given == DRAWN);
     let seen = survey(thread);

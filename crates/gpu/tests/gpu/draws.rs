@@ -17,6 +17,7 @@ fn query(random: &mut StdRng, vocab_size: usize) -> Query {
     };
     let (biased, allowed, masked, banned, seen) =
         (ids(0.2, 9), ids(0.1, vocab_size), ids(0.2, vocab_size), ids(0.2, 5), ids(0.3, 400));
+    let logprob_ids = ids(0.3, 300).into();
     let mask = |ids: Vec<u32>| (!ids.is_empty()).then(|| Mask::allowing(&ids));
     let sampling = Sampling {
         temperature: *[0.0, 1.0, 0.01, 0.7, 3.0].choose(random).unwrap(),
@@ -32,9 +33,9 @@ fn query(random: &mut StdRng, vocab_size: usize) -> Query {
         choice: 0,
     };
     let history = History { prompt_len: seen.len() / 2, tokens: seen };
-    let draw = Want::Sample(Draw { sampling: Arc::new(sampling), history, banned, mask: mask(masked) });
+    let draw = Want::Sample(Draw { sampling: Arc::new(sampling), history, banned, mask: mask(masked), logprob_ids });
     let want = if random.random_bool(0.1) { Want::Score(random.random_range(0..vocab_size as u32)) } else { draw };
-    Query { position: 5, want, logprobs: *[None, None, Some(0), Some(1), Some(20)].choose(random).unwrap() }
+    Query { position: 5, want, logprobs: *[None, None, Some(0), Some(1), Some(20), Some(700)].choose(random).unwrap() }
 }
 
 /// What must be equal, and what may differ by rounding.
@@ -43,6 +44,28 @@ fn split(answer: Result<Token, NotFinite>) -> (Option<Vec<u32>>, Vec<f32>) {
     let all = logprobs.into_iter().flat_map(|own| [(own.rank, own.own)].into_iter().chain(own.top));
     let (ids, logprobs): (Vec<_>, _) = [(id, -1.0)].into_iter().chain(all).unzip();
     (Some(ids), logprobs)
+}
+
+#[test]
+fn whole_vocabularies_of_logprobs_come_back_for_more_rows_than_one_buffer_of_scores_holds() {
+    const VOCAB_SIZE: usize = 60_000;
+    for adapter in adapters_by(|features| features.subgroups) {
+        let (mut gpu, random) = (Gpu::new(&adapter).unwrap(), &mut StdRng::seed_from_u64(5));
+        let mut logits = values(random, 10 * VOCAB_SIZE);
+        let sampling = Arc::new(Sampling { temperature: 0.0, logit_bias: [(7, 0.1)].into(), ..Sampling::default() });
+        let want = Want::Sample(Draw { sampling, ..Draw::default() });
+        let query = Query { position: 5, want, logprobs: Some(VOCAB_SIZE) };
+        let mut buffer = matrix(&mut gpu, VOCAB_SIZE, &logits);
+        gpu.answer(&mut buffer, &[&query; 10], VOCAB_SIZE);
+        let answers = gpu.end_step().and_then(|step| gpu.wait(step)).unwrap();
+        assert_eq!(answers.len(), 10);
+        for (row, answer) in logits.chunks_mut(VOCAB_SIZE).zip(answers) {
+            let expected = sampling::answer(&HostMath(Isa::available()[0]), row, &query, VOCAB_SIZE);
+            let ((ids, logprobs), (expected_ids, expected_logprobs)) = (split(answer), split(expected));
+            assert!(ids == expected_ids && logprobs.len() == VOCAB_SIZE + 2);
+            assert_close(&logprobs, &expected_logprobs, 1e-5, "all logprobs");
+        }
+    }
 }
 
 #[test]

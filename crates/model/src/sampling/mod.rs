@@ -33,7 +33,7 @@ pub fn answer(math: &impl VectorMath, logits: &mut [f32], query: &Query, drawabl
     if !max.is_finite() {
         return Err(NotFinite);
     }
-    let raw = query.logprobs.map(|top| RawLogprobs::new(math, logits, max, top));
+    let raw = query.logprobs.map(|top| RawLogprobs::new(math, logits, max, top, query.logprob_ids()));
     let id = match &query.want {
         Want::Score(id) => *id,
         // The logprobs need the model's own logit.
@@ -61,12 +61,15 @@ pub struct RawLogprobs {
     pub sum: f32,
     /// The likeliest ids with their logits, in no order.
     pub top: Vec<(u32, f32)>,
+    /// The ids that the query has named, with their logits.
+    pub named: Vec<(u32, f32)>,
 }
 
 impl RawLogprobs {
-    fn new(math: &impl VectorMath, logits: &[f32], max: f32, top: usize) -> Self {
+    fn new(math: &impl VectorMath, logits: &[f32], max: f32, top: usize, named: &[u32]) -> Self {
         let sum = math.exponentiate(logits, max, 1.0, &mut vec![0.0; logits.len()]);
-        Self { max, sum, top: filter::largest(logits, top, f32::NEG_INFINITY) }
+        let named = named.iter().map(|&id| (id, logits[id as usize])).collect();
+        Self { max, sum, top: filter::largest(logits, top, f32::NEG_INFINITY), named }
     }
 
     fn finish(self, logits: &[f32], id: u32) -> Logprobs {
@@ -79,7 +82,7 @@ impl RawLogprobs {
         self.top.sort_unstable_by(filter::likeliest_first);
         let log_sum = self.sum.ln();
         let logprob = |logit: f32| (logit - self.max) - log_sum;
-        let top = self.top.iter().map(|&(id, logit)| (id, logprob(logit))).collect();
+        let top = self.top.iter().chain(&self.named).map(|&(id, logit)| (id, logprob(logit))).collect();
         Logprobs { own: logprob(own), rank: likelier.saturating_add(1), top }
     }
 }
@@ -88,7 +91,7 @@ fn draw(
     math: &impl VectorMath,
     row: &mut [f32],
     drawable: usize,
-    Draw { sampling, history, banned, mask }: &Draw,
+    Draw { sampling, history, banned, mask, .. }: &Draw,
     position: usize,
 ) -> Result<u32, NotFinite> {
     sampling.logit_bias.iter().for_each(|&(id, bias)| row[id as usize] += bias);

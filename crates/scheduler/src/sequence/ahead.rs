@@ -12,7 +12,7 @@ impl Sequence {
 
     /// Whether the host needs a token to say how the next is drawn.
     pub fn draws_by_its_last_token(&self) -> bool {
-        self.sampling.has_penalties() || self.banned_runs.iter().any(|run| run.len() > 1)
+        self.sampling.has_penalties() || self.banned_runs.has_long_runs()
     }
 
     pub fn await_token(&mut self) {

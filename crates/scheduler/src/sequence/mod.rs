@@ -12,7 +12,9 @@ use transfer::Moving;
 use crate::blocks::{BlockHash, BlockPool};
 use crate::queue::Ticket;
 use crate::tables::{Prefix, Tables};
-use crate::{BlockId, Capacity, Draw, Finish, History, Known, Pause, Query, Request, Sampling, Span, Want, Work};
+use crate::{
+    BannedRuns, BlockId, Capacity, Draw, Finish, History, Known, Pause, Query, Request, Sampling, Span, Want, Work,
+};
 
 pub(crate) struct Sequence {
     tokens: Vec<u32>,
@@ -20,9 +22,10 @@ pub(crate) struct Sequence {
     min_len: usize,
     max_len: usize,
     stop_tokens: Vec<u32>,
-    banned_runs: Arc<[Vec<u32>]>,
+    banned_runs: Arc<BannedRuns>,
     sampling: Arc<Sampling>,
     logprobs: Option<usize>,
+    logprob_ids: Arc<[u32]>,
     prompt_logprobs: Option<usize>,
     cache_salt: String,
     shares_blocks: bool,
@@ -70,6 +73,7 @@ impl Sequence {
             banned_runs: request.banned_runs,
             sampling: request.sampling,
             logprobs: request.logprobs,
+            logprob_ids: request.logprob_ids,
             prompt_logprobs: request.prompt_logprobs,
             computed: 0,
             guesses: VecDeque::new(),
@@ -249,21 +253,29 @@ impl Sequence {
             return Some(Query { position, want: Want::Score(self.tokens[position]), logprobs: self.prompt_logprobs });
         }
         (position == self.tokens.len() && position < self.max_len).then(|| {
-            let history = if self.sampling.has_penalties() {
-                History { tokens: self.tokens.clone(), prompt_len: self.prompt_len }
-            } else {
-                History::default()
+            let draw = Draw {
+                sampling: Arc::clone(&self.sampling),
+                history: self.history(),
+                banned: self.banned(),
+                mask: None,
+                logprob_ids: Arc::clone(&self.logprob_ids),
             };
-            let draw = Draw { sampling: Arc::clone(&self.sampling), history, banned: self.banned(), mask: None };
             Query { position, want: Want::Sample(draw), logprobs: self.logprobs }
         })
     }
 
+    fn history(&self) -> History {
+        if !self.sampling.has_penalties() {
+            return History::default();
+        }
+        let start = if self.sampling.repetition_penalty == 1.0 { self.prompt_len } else { 0 };
+        History { tokens: self.tokens[start..].to_vec(), prompt_len: self.prompt_len - start }
+    }
+
     fn banned(&self) -> Vec<u32> {
-        let output = &self.tokens[self.prompt_len..];
-        let runs = self.banned_runs.iter().filter_map(|run| run.split_last());
-        let completing = runs.filter(|(_, start)| output.ends_with(start)).map(|(last, _)| last);
-        completing.chain(self.stop_tokens.iter().filter(|_| self.tokens.len() < self.min_len)).copied().collect()
+        let mut banned = self.banned_runs.after(&self.tokens[self.prompt_len..]);
+        banned.extend(self.stop_tokens.iter().filter(|_| self.tokens.len() < self.min_len));
+        banned
     }
 
     /// Forgets that the next token has been asked for. Its row gives the same keys and values when it runs again.

@@ -92,7 +92,7 @@ fn a_paused_request_gives_up_its_place_only_when_another_needs_it() {
 #[test]
 fn stop_tokens_are_banned_up_to_the_minimum_and_runs_at_their_last_token() {
     let mut harness = Harness::new(capacity(100, 4, 64), 8);
-    let banned_runs = [vec![0, 8], vec![1, 0, 9]].into();
+    let banned_runs = std::sync::Arc::new([vec![0, 8], vec![1, 0, 9]].into_iter().collect());
     let base = Request { prompt: vec![1], max_tokens: 5, min_tokens: 2, stop_tokens: vec![7], ..Request::default() };
     for generated in [vec![], vec![0], vec![1, 0]] {
         harness.add(Request { generated, banned_runs: Clone::clone(&banned_runs), ..base.clone() }).unwrap();

@@ -1,6 +1,7 @@
 //! OpenAI's `/v1/chat/completions`
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use flowrig_scheduler::Token;
 use flowrig_text::Part;
@@ -11,22 +12,29 @@ use super::Reading;
 use super::blocks::call_id;
 use super::choices::{self, Lazy, Style};
 use super::encoding::read_encoding;
-use super::settings::MAX_LOGPROBS;
-use crate::chat::ToolChoice;
+use super::logprobs::{self, Spelling};
+use crate::chat::{ToolChoice, text_of};
 use crate::fields::Fields;
 use crate::{ApiError, Chat, Delta, Job, Output, ServedModel};
 
 pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
-    fields.refuse(&[("echo", &["false"])], "is supported only by /v1/completions")?;
-    let (has_logprobs, top) =
-        (fields.flag("logprobs", false)?, fields.count("top_logprobs", 0..=MAX_LOGPROBS)?.unwrap_or(0));
+    let has_logprobs = fields.flag("logprobs", false)?;
+    let top = logprobs::read_count(model, fields, "top_logprobs")?.unwrap_or(0);
     if top > 0 && !has_logprobs {
         return Err(ApiError::bad_field("top_logprobs", "needs `logprobs` to be true"));
     }
     let max_tokens =
         fields.count("max_completion_tokens", 1..=usize::MAX)?.or(fields.count("max_tokens", 1..=usize::MAX)?);
-    let job = Job { max_tokens, logprobs: has_logprobs.then_some(top), ..read_chat(model, fields)?.into_job(model)? };
-    choices::read(model, fields, job, Message { calls: 0, has_reasoning: fields.flag("include_reasoning", true)? })
+    let chat = read_chat(model, fields)?;
+    let echoes = fields.flag("echo", false)?;
+    let echoed = chat.conversation.messages.last().filter(|last| echoes && last["role"] == "assistant");
+    let style = Message {
+        calls: 0,
+        has_reasoning: fields.flag("include_reasoning", true)?,
+        echo: echoed.and_then(|message| text_of(&message["content"]).ok()).unwrap_or_default().into(),
+    };
+    let job = Job { max_tokens, logprobs: has_logprobs.then_some(top), ..chat.into_job(model)? };
+    choices::read(model, fields, job, style)
 }
 
 pub(super) fn read_chat(model: &ServedModel, fields: &Fields) -> Result<Chat, ApiError> {
@@ -59,16 +67,34 @@ pub(super) fn read_options(model: &ServedModel, fields: &Fields, messages: Vec<V
 
 pub(super) fn read_tool_choice(fields: &Fields, chat: &mut Chat) -> Result<(), ApiError> {
     let choice = fields.value("tool_choice")?;
+    let invalid = |problem| ApiError::bad_field("tool_choice", problem);
     chat.is_single_call = !fields.flag("parallel_tool_calls", true)?;
-    chat.tool_choice = match (choice.as_str(), choice.get("function").unwrap_or(&choice)["name"].as_str()) {
+    chat.tool_choice = match (choice.as_str(), tool_name(&choice)) {
         _ if choice.is_null() => ToolChoice::Auto,
+        _ if choice["type"] == "allowed_tools" => {
+            // The Responses API has the mode and the tools beside the type.
+            let allowed = choice.get("allowed_tools").unwrap_or(&choice);
+            let names = allowed["tools"]
+                .as_array()
+                .and_then(|tools| tools.iter().map(|tool| tool_name(tool).map(String::from)).collect());
+            chat.allowed_tools = Some(names.ok_or_else(|| invalid("needs `tools` to be a list of named functions"))?);
+            match allowed["mode"].as_str() {
+                None | Some("auto") => ToolChoice::Auto,
+                Some("required") => ToolChoice::Required,
+                Some(_) => return Err(invalid("needs the `mode` to be `auto` or `required`")),
+            }
+        }
         (Some("auto"), _) => ToolChoice::Auto,
         (Some("none"), _) => ToolChoice::None,
         (Some("required"), _) => ToolChoice::Required,
         (None, Some(name)) => ToolChoice::Named(name.into()),
-        _ => return Err(ApiError::bad_field("tool_choice", "must be `none`, `auto`, `required` or a named function")),
+        _ => return Err(invalid("must be `none`, `auto`, `required`, a named function or `allowed_tools`")),
     };
     Ok(())
+}
+
+fn tool_name(tool: &Value) -> Option<&str> {
+    tool.get("function").unwrap_or(tool)["name"].as_str()
 }
 
 /// Templates know either an effort or a switch.
@@ -83,6 +109,8 @@ pub(super) fn set_effort(chat: &mut Chat, effort: Option<String>) {
 struct Message {
     calls: usize,
     has_reasoning: bool,
+    /// The content begins with this text of the assistant's last message.
+    echo: Arc<str>,
 }
 
 impl Message {
@@ -116,8 +144,8 @@ impl Style for Message {
 
     fn text(&mut self, output: &Output, delta: &Delta, is_streamed: bool) -> (&'static str, Value) {
         let mut message = if delta.is_first { json!({"role": "assistant"}) } else { json!({}) };
-        let (text, reasoning, calls) =
-            (delta.parts.text(), delta.parts.reasoning(), self.calls(output, delta, is_streamed));
+        let text = [if delta.is_first { &self.echo } else { "" }, &delta.parts.text()].concat();
+        let (reasoning, calls) = (delta.parts.reasoning(), self.calls(output, delta, is_streamed));
         message["content"] = Some(text).filter(|text| !text.is_empty() || delta.parts.0.is_empty()).into();
         if self.has_reasoning && !reasoning.is_empty() {
             (message["reasoning"], message["reasoning_content"]) = (reasoning.clone().into(), reasoning.into());
@@ -128,15 +156,19 @@ impl Style for Message {
         (if is_streamed { "delta" } else { "message" }, message)
     }
 
-    fn logprobs(&mut self, output: &Output, delta: &Delta) -> impl Serialize {
-        let entry = |id, logprob: f32| {
+    fn echo_bytes(&self, _: &ServedModel, _: &Job) -> usize {
+        self.echo.len()
+    }
+
+    fn logprobs(&mut self, output: &Output, delta: &Delta, spelling: Spelling) -> impl Serialize {
+        let entry = move |id, logprob: f32| {
             let bytes = output.model().tokenizer.bytes(id);
-            json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
+            json!({"token": spelling.of(output, id), "logprob": logprob, "bytes": bytes})
         };
         let with_alternatives = move |token: &Token| {
-            let logprobs = token.logprobs.as_ref()?;
-            let mut own = entry(token.id, logprobs.own);
-            own["top_logprobs"] = logprobs.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect();
+            let mut own = entry(token.id, token.logprobs.as_ref()?.own);
+            own["top_logprobs"] =
+                logprobs::alternatives(&output.job, token).map(|(id, logprob)| entry(id, logprob)).collect();
             Some(own)
         };
         BTreeMap::from([("content", Lazy(delta.tokens.iter().filter_map(with_alternatives)))])

@@ -3,17 +3,20 @@
 use std::collections::BTreeMap;
 
 use flowrig_scheduler::Token;
-use flowrig_text::Tokenizer;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
-use super::settings::{self, MAX_CHOICES, MAX_LOGPROBS};
+use super::logprobs::{self, Spelling};
+use super::settings::{self, MAX_CHOICES};
 use super::{Reading, Route, Writer, event, structured};
 use crate::fields::Fields;
+use crate::repetition::Repetition;
 use crate::{ApiError, Delta, Ending, Job, Output, ServedModel};
 
 pub(super) const DONE: &str = "data: [DONE]\n\n";
+/// The limit is over all choices. A token's text can be a hundred times as long as its id.
+const MAX_ECHO_BYTES: usize = 32 << 20;
 
 /// What differs between the two routes. A value holds the state of one choice.
 pub(super) trait Style: Clone + Send + 'static {
@@ -26,7 +29,10 @@ pub(super) trait Style: Clone + Send + 'static {
     /// The name and value of the field that holds a choice's text.
     fn text(&mut self, output: &Output, delta: &Delta, is_streamed: bool) -> (&'static str, Value);
 
-    fn logprobs(&mut self, output: &Output, delta: &Delta) -> impl Serialize;
+    fn logprobs(&mut self, output: &Output, delta: &Delta, spelling: Spelling) -> impl Serialize;
+
+    /// Returns how much text one choice of each prompt repeats from the request, in all.
+    fn echo_bytes(&self, model: &ServedModel, job: &Job) -> usize;
 }
 
 /// A list whose items are made as they are written. As one tree, a long reply's logprobs would take gigabytes.
@@ -54,6 +60,13 @@ struct Object {
     written: BTreeMap<&'static str, Box<RawValue>>,
 }
 
+#[derive(Serialize)]
+struct Envelope {
+    #[serde(flatten)]
+    head: Object,
+    choices: Vec<Object>,
+}
+
 fn written(value: &impl Serialize) -> Box<RawValue> {
     to_raw_value(value).expect("all keys are strings")
 }
@@ -61,19 +74,42 @@ fn written(value: &impl Serialize) -> Box<RawValue> {
 struct Choices<S> {
     styles: Vec<S>,
     options: StreamOptions,
+    /// The client's own id for the reply.
+    request_id: Option<String>,
+    spelling: Spelling,
     has_token_ids: bool,
+    has_prompt_text: bool,
+    /// How many tokens a chunk holds, unless it is a choice's first or last.
+    stream_interval: usize,
+    /// For each choice, the tokens that wait for their chunk to fill.
+    unsent: BTreeMap<usize, Delta>,
 }
 
 /// Reads the fields that both routes have.
 pub(super) fn read(model: &ServedModel, fields: &Fields, mut job: Job, style: impl Style) -> Result<Reading, ApiError> {
     settings::read(model, fields, "stop", &mut job)?;
     job.choices_per_prompt = fields.count("n", 1..=MAX_CHOICES / job.prompts.len())?.unwrap_or(1);
-    job.prompt_logprobs = fields.count("prompt_logprobs", 0..=MAX_LOGPROBS)?;
+    if job.choices_per_prompt * style.echo_bytes(model, &job) > MAX_ECHO_BYTES {
+        let problem = format!("would repeat over {} MiB of text; split the request", MAX_ECHO_BYTES >> 20);
+        return Err(ApiError::bad_field("echo", problem));
+    }
+    job.prompt_logprobs = logprobs::read_count(model, fields, "prompt_logprobs")?;
+    job.logprob_ids = logprobs::read_ids(model, fields, &job)?;
+    job.repetition = Repetition::read(fields)?;
     job.constraint = structured::read(fields, ("response_format", &fields.value("response_format")?))?;
     let writer = Choices {
         styles: vec![style; job.prompts.len() * job.choices_per_prompt],
         options: fields.get("stream_options")?.unwrap_or_default(),
+        request_id: settings::read_string(fields, "request_id")?,
+        spelling: Spelling::read(model, fields)?,
         has_token_ids: fields.flag("return_token_ids", false)?,
+        has_prompt_text: fields.flag("return_prompt_text", false)?,
+        // A worker that continues a reply would not have the logprobs of the tokens that were held back.
+        stream_interval: fields
+            .count("stream_interval", 1..=usize::MAX)?
+            .filter(|_| job.logprobs.is_none())
+            .unwrap_or(1),
+        unsent: BTreeMap::new(),
     };
     Ok((job, Box::new(writer)))
 }
@@ -83,7 +119,15 @@ impl<S: Style> Writer for Choices<S> {
         serde_json::to_string(&self.message(output, &choices, false, true)).expect("all keys are strings")
     }
 
-    fn delta(&mut self, output: &Output, delta: Delta) -> String {
+    fn delta(&mut self, output: &Output, mut delta: Delta) -> String {
+        if let Some(mut earlier) = self.unsent.remove(&delta.choice) {
+            earlier.append(delta);
+            delta = earlier;
+        }
+        if !delta.is_first && delta.ending.is_none() && delta.tokens.len() < self.stream_interval {
+            self.unsent.insert(delta.choice, delta);
+            return String::new();
+        }
         event(&self.message(output, &[delta], true, self.options.continuous_usage_stats == Some(true)))
     }
 
@@ -98,15 +142,16 @@ impl<S: Style> Writer for Choices<S> {
 }
 
 impl<S: Style> Choices<S> {
-    fn message(&mut self, output: &Output, deltas: &[Delta], is_streamed: bool, has_usage: bool) -> Object {
+    fn message(&mut self, output: &Output, deltas: &[Delta], is_streamed: bool, has_usage: bool) -> Envelope {
         let fields = json!({
-            "id": format!("{}-{}", S::ID_PREFIX, output.id),
+            "id": format!("{}-{}", S::ID_PREFIX, self.request_id.as_ref().unwrap_or(&output.id)),
             "object": if is_streamed { S::STREAMED_OBJECT } else { S::OBJECT },
             "created": output.created,
             "model": output.model().name(),
+            "system_fingerprint": output.model().fingerprint,
         });
         let choices: Vec<_> = deltas.iter().map(|delta| self.choice(output, delta, is_streamed)).collect();
-        let mut message = Object { fields, written: [("choices", written(&choices))].into() };
+        let mut message = Object { fields, written: BTreeMap::new() };
         if has_usage {
             let usage = output.usage;
             message.fields["usage"] = json!({
@@ -115,17 +160,24 @@ impl<S: Style> Choices<S> {
                 "total_tokens": usage.prompt + usage.output,
                 "prompt_tokens_details": {"cached_tokens": usage.cached},
             });
+            if output.job.syntax.thought.format().is_some() {
+                message.fields["usage"]["completion_tokens_details"] = json!({"reasoning_tokens": usage.reasoning});
+            }
         }
         if let Some(delta) = deltas.first().filter(|_| S::HAS_ONE_PROMPT) {
             self.add_prompt(output, delta, &mut message);
+            if self.has_prompt_text && delta.is_first && delta.choice == 0 {
+                message.fields["prompt_text"] = output.echo(0).into();
+            }
         }
-        message
+        Envelope { head: message, choices }
     }
 
     fn choice(&mut self, output: &Output, delta: &Delta, is_streamed: bool) -> Object {
         let (finish_reason, stop_reason) = match &delta.ending {
             None => (None, Value::Null),
             Some(Ending::Length) => (Some("length"), Value::Null),
+            Some(Ending::Repetition) => (Some("repetition"), "repetition_detected".into()),
             Some(Ending::EndToken) => (Some("stop"), Value::Null),
             Some(Ending::Calls) => (Some("tool_calls"), Value::Null),
             Some(Ending::StopToken(id)) => (Some("stop"), json!(id)),
@@ -139,7 +191,7 @@ impl<S: Style> Choices<S> {
         if self.has_token_ids {
             fields["token_ids"] = delta.tokens.iter().map(|token| token.id).collect();
         }
-        let logprobs = written(&output.job.logprobs.map(|_| style.logprobs(output, delta)));
+        let logprobs = written(&output.job.logprobs.map(|_| style.logprobs(output, delta, self.spelling)));
         let mut choice = Object { fields, written: [("logprobs", logprobs)].into() };
         self.add_prompt(output, delta, &mut choice);
         choice
@@ -150,18 +202,18 @@ impl<S: Style> Choices<S> {
             object.written.insert("prompt_token_ids", written(&output.prompt(delta.choice).tokens));
         }
         if let Some(top) = output.job.prompt_logprobs.filter(|_| delta.is_first) {
-            let tokens = delta.prompt.iter().map(|token| ranked(&output.model().tokenizer, token, top));
+            let tokens = delta.prompt.iter().map(|token| ranked(output, token, top));
             object.written.insert("prompt_logprobs", written(&Lazy(tokens)));
         }
     }
 }
 
 /// A token and its `top` alternatives, by id.
-fn ranked(tokenizer: &Tokenizer, token: &Token, top: usize) -> Option<Map<String, Value>> {
+fn ranked(output: &Output, token: &Token, top: usize) -> Option<Map<String, Value>> {
     let logprobs = token.logprobs.as_ref()?;
     let others = (1..).zip(logprobs.top.iter().copied().take(top));
     let entry = |(rank, (id, logprob)): (u32, (u32, f32))| {
-        let text = String::from_utf8_lossy(tokenizer.bytes(id));
+        let text = Spelling::Text.of(output, id);
         (id.to_string(), json!({"logprob": logprob, "rank": rank, "decoded_token": text}))
     };
     Some([(logprobs.rank, (token.id, logprobs.own))].into_iter().chain(others).map(entry).collect())

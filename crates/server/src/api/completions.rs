@@ -1,18 +1,23 @@
 //! OpenAI's `/v1/completions`
 
+use std::sync::Arc;
+
 use flowrig_scheduler::Token;
+use flowrig_text::{Syntax, Thought};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::Reading;
 use super::choices::{self, Lazy, Style};
 use super::encoding::read_prompts;
-use super::settings::MAX_LOGPROBS;
+use super::logprobs::{self, Spelling};
 use crate::fields::Fields;
 use crate::{ApiError, Delta, Job, Output, ServedModel};
 
 /// OpenAI's, and vLLM's.
 const DEFAULT_MAX_TOKENS: usize = 16;
+/// This many of the last tokens, shared among the prompts, are decoded to find an open thought.
+const THOUGHT_SEARCH_TOKENS: usize = 1 << 19;
 
 pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
     fields.refuse(&[("tools", &["[]"])], "needs a chat route")?;
@@ -21,10 +26,23 @@ pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiE
         echo,
         max_tokens: fields.count("max_tokens", usize::from(!echo)..=usize::MAX)?,
         default_max_tokens: DEFAULT_MAX_TOKENS,
-        logprobs: fields.count("logprobs", 0..=MAX_LOGPROBS)?,
+        logprobs: logprobs::read_count(model, fields, "logprobs")?,
         ..Job::new(model, read_prompts(model, fields)?)
     };
-    choices::read(model, fields, job, Completion::default())
+    let (mut job, writer) = choices::read(model, fields, job, Completion::default())?;
+    if let (Some(budget), Ok(dialect)) = (&mut job.thinking_budget, &model.dialect) {
+        let mut thoughts = job.prompts.iter().map(|prompt| {
+            let end = &prompt.tokens[prompt.tokens.len().saturating_sub(THOUGHT_SEARCH_TOKENS / job.prompts.len())..];
+            dialect.thought(&model.tokenizer, end, "")
+        });
+        let thought = thoughts.next().unwrap_or(Thought::None);
+        if thoughts.any(|other| other != thought) {
+            let problem = "needs all prompts to end alike: before, inside or after a thought; split the request";
+            return Err(ApiError::bad_field(budget.field, problem));
+        }
+        budget.syntax = Arc::new(Syntax { thought, format: dialect.tool_format, ..Syntax::default() });
+    }
+    Ok((job, writer))
 }
 
 #[derive(Clone, Default)]
@@ -54,9 +72,14 @@ impl Style for Completion {
         ("text", delta.parts.text().into())
     }
 
-    fn logprobs(&mut self, output: &Output, delta: &Delta) -> impl Serialize {
-        let (tokenizer, top) = (&output.model().tokenizer, output.job.logprobs.unwrap_or(0));
-        let text = |id| String::from_utf8_lossy(tokenizer.bytes(id));
+    fn echo_bytes(&self, model: &ServedModel, job: &Job) -> usize {
+        let echoed = job.prompts.iter().filter(|_| job.echo).flat_map(|prompt| &prompt.tokens);
+        echoed.map(|&id| model.tokenizer.bytes(id).len()).sum()
+    }
+
+    fn logprobs(&mut self, output: &Output, delta: &Delta, spelling: Spelling) -> impl Serialize {
+        let tokenizer = &output.model().tokenizer;
+        let text = move |id| spelling.of(output, id);
         let echoed = if output.job.echo { &delta.prompt[..] } else { &[] };
         let tokens = || echoed.iter().chain(&delta.tokens);
         let characters = |token: &Token| tokenizer.bytes(token.id).iter().filter(|byte| **byte >> 6 != 0b10).count();
@@ -68,7 +91,9 @@ impl Style for Completion {
             let end = self.characters + characters(token);
             std::mem::replace(&mut self.characters, end).saturating_sub(self.unechoed)
         };
-        let alternatives = move |token: &Token| {
+        let alternatives = move |(index, token): (usize, &Token)| {
+            // An echoed token may have more alternatives, which `prompt_logprobs` has asked for.
+            let top = output.job.logprobs.filter(|_| index < echoed.len()).unwrap_or(usize::MAX);
             let (logprobs, mut by_text) = (token.logprobs.as_ref()?, Map::new());
             // Parts of characters all read as U+FFFD. The likeliest keeps that key.
             for &(id, logprob) in logprobs.top.iter().take(top).chain([&(token.id, logprobs.own)]) {
@@ -79,7 +104,7 @@ impl Style for Completion {
         Logprobs {
             tokens: tokens().map(|token| text(token.id).into_owned()).collect(),
             token_logprobs: tokens().map(|token| token.logprobs.as_ref().map(|logprobs| logprobs.own.into())).collect(),
-            top_logprobs: Lazy(tokens().map(alternatives)),
+            top_logprobs: Lazy(tokens().enumerate().map(alternatives)),
             text_offset: tokens().map(offset).collect(),
         }
     }

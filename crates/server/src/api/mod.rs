@@ -5,6 +5,7 @@ mod chat;
 mod choices;
 mod completions;
 mod encoding;
+mod logprobs;
 mod messages;
 mod relayed;
 pub(crate) mod responses;

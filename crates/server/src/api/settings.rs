@@ -3,37 +3,47 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use flowrig_scheduler::Mask;
+use flowrig_scheduler::{BannedRuns, Mask};
 use flowrig_text::Stops;
 use serde_json::Number;
 
 use crate::defaults::read_sampling;
 use crate::fields::Fields;
+use crate::thinking::Budget;
 use crate::{ApiError, Job, ServedModel};
 
-pub(super) const MAX_LOGPROBS: usize = 20;
 /// Over all prompts of one request.
 pub(super) const MAX_CHOICES: usize = 1024;
 const MAX_STOPS: usize = 64;
 const MAX_BAD_WORDS: usize = 1024;
+/// The limit is over all bad words, each of which is tokenized twice.
+const MAX_BAD_WORD_BYTES: usize = 64 << 10;
 const MAX_STRING_BYTES: usize = 1024;
 const MAX_BIAS: f32 = 100.0;
 
+/// These would change the result, unless they have one of the values beside them.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("audio", &[]),
     ("best_of", &["1"]),
     ("chat_template", &[]),
+    ("ec_transfer_params", &["{}"]),
     ("function_call", &[r#""none""#, r#""auto""#]),
     ("functions", &["[]"]),
     ("guided_whitespace_pattern", &[]),
+    ("kv_transfer_params", &["{}"]),
     ("logits_processors", &["[]"]),
     ("lora_request", &[]),
     ("modalities", &[r#"["text"]"#]),
+    ("moderation", &[]),
     ("prompt_embeds", &[]),
+    ("return_weight_versions", &["false"]),
     ("structural_tag", &[]),
     ("suffix", &[r#""""#]),
-    ("thinking_token_budget", &[]),
     ("use_beam_search", &["false"]),
+    ("verbosity", &[r#""medium""#]),
+    ("vllm_xargs", &["{}"]),
+    ("watermarking", &["false"]),
+    ("web_search_options", &[]),
 ];
 
 pub(super) fn check_model(model: &ServedModel, fields: &Fields) -> Result<(), ApiError> {
@@ -70,11 +80,23 @@ pub(super) fn read(
     job.skip_special_tokens = fields.flag("skip_special_tokens", true)?;
     let priority = fields.checked("priority", "a whole number", |priority: &f64| priority.fract() == 0.0)?;
     job.priority = priority.unwrap_or(0.0) as i64;
-    job.cache_salt = fields.get("cache_salt")?.unwrap_or_default();
-    if job.cache_salt.len() > MAX_STRING_BYTES {
-        return Err(ApiError::bad_field("cache_salt", format!("must have at most {MAX_STRING_BYTES} bytes")));
+    job.cache_salt = read_string(fields, "cache_salt")?.unwrap_or_default();
+    let field = "thinking_token_budget";
+    if fields.raw(field) != Some("-1")
+        && let Some(tokens) = fields.count(field, 0..=usize::MAX)?
+    {
+        job.thinking_budget = Some(Budget { field, tokens, syntax: Arc::clone(&job.syntax) });
     }
     Ok(())
+}
+
+pub(super) fn read_string(fields: &Fields, name: &'static str) -> Result<Option<String>, ApiError> {
+    match fields.get::<String>(name)? {
+        Some(string) if string.len() > MAX_STRING_BYTES => {
+            Err(ApiError::bad_field(name, format!("must have at most {MAX_STRING_BYTES} bytes")))
+        }
+        string => Ok(string),
+    }
 }
 
 fn read_strings(fields: &Fields, name: &'static str, most: usize) -> Result<Vec<String>, ApiError> {
@@ -98,7 +120,8 @@ fn read_bias(model: &ServedModel, fields: &Fields) -> Result<Arc<[(u32, f32)]>, 
             Err(ApiError::bad_field("logit_bias", format!("{rule}, not {key:?} to {bias}")))
         }
     };
-    biases.into_iter().map(read).collect()
+    // Keys such as "1" and "01" name one token, and a GPU's draws need the ids in order.
+    Ok(biases.into_iter().map(read).collect::<Result<BTreeMap<_, _>, _>>()?.into_iter().collect())
 }
 
 fn read_allowed(model: &ServedModel, fields: &Fields) -> Result<Option<Mask>, ApiError> {
@@ -111,8 +134,11 @@ fn read_allowed(model: &ServedModel, fields: &Fields) -> Result<Option<Mask>, Ap
 }
 
 /// A word is spelled differently after a space.
-fn read_bad_words(model: &ServedModel, fields: &Fields) -> Result<Vec<Vec<u32>>, ApiError> {
+fn read_bad_words(model: &ServedModel, fields: &Fields) -> Result<BannedRuns, ApiError> {
     let words = read_strings(fields, "bad_words", MAX_BAD_WORDS)?;
+    if words.iter().map(String::len).sum::<usize>() > MAX_BAD_WORD_BYTES {
+        return Err(ApiError::bad_field("bad_words", format!("takes at most {MAX_BAD_WORD_BYTES} bytes in all")));
+    }
     let spellings = words.iter().flat_map(|word| [word.trim_start().into(), format!(" {}", word.trim_start())]);
     let runs = spellings.filter(|text| text != " ").map(|text| model.tokenizer.encode(&text, false));
     runs.collect::<Result<_, _>>().map_err(|error| ApiError::bad_field("bad_words", format!("has no tokens: {error}")))

@@ -19,7 +19,7 @@ fn model(format: ToolFormat) -> ServedModel {
     ServedModel {
         names: vec!["m".into()],
         root: "m".into(),
-        tokenizer,
+        tokenizer: tokenizer.into(),
         special_tokens: Default::default(),
         chat_bos: None,
         template_source: Some(template.into()),

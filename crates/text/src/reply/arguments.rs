@@ -8,7 +8,7 @@ use super::{Part, Parts};
 /// It cannot be part of a valid string, so it ends a call whose quotes do not match.
 const LINE_THAT_CLOSES: &str = "\n</tool_call>";
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Arguments {
     scanner: JsonScanner,
     seeker: Seeker,

@@ -16,6 +16,7 @@ pub(super) enum Progress {
     Unexpected,
 }
 
+#[derive(Clone)]
 enum Place {
     /// With the start of a marker, or of a name in Mistral's newer format.
     Gap(String),
@@ -25,6 +26,7 @@ enum Place {
     Arguments(Arguments),
 }
 
+#[derive(Clone)]
 pub(super) struct Calls {
     place: Place,
     /// What has been read since the last call, and is text after all unless it leads to another.

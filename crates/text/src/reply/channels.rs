@@ -16,6 +16,7 @@ enum Body {
     Text,
 }
 
+#[derive(Clone)]
 enum Place {
     /// With its markers.
     Header(String),
@@ -25,6 +26,7 @@ enum Place {
     AfterArguments,
 }
 
+#[derive(Clone)]
 pub(super) struct Channels {
     place: Place,
     seeker: Seeker,
@@ -46,6 +48,10 @@ impl Channels {
 
     pub fn is_thinking(&self) -> bool {
         matches!(self.place, Place::Body(Body::Thought))
+    }
+
+    pub fn is_in_header(&self) -> bool {
+        matches!(self.place, Place::Header(_))
     }
 
     pub fn is_inside_call(&self) -> bool {

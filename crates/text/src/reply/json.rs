@@ -18,7 +18,7 @@ enum Place {
     AfterValue,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct JsonCall {
     place: Place,
     scanner: JsonScanner,

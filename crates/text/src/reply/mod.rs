@@ -3,6 +3,7 @@
 //! Every parser here takes one character at a time, so the result cannot depend on how the text was cut.
 
 mod arguments;
+mod budget;
 mod calls;
 mod channels;
 mod json;
@@ -11,12 +12,13 @@ mod xml;
 
 use std::sync::Arc;
 
+pub use budget::ThinkingBudget;
 use calls::Calls;
 use channels::Channels;
 use scan::Seeker;
 
 use crate::formats::{ARGS, CALL_END, FUNCTION};
-use crate::{Stops, Thought, Tool, ToolFormat, harmony};
+use crate::{Stops, Thought, Tokenizer, Tool, ToolFormat, harmony};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Part {
@@ -84,6 +86,12 @@ impl Syntax {
         thought.chain(calls).any(|marker| marker.as_bytes() == token)
     }
 
+    /// Returns what a token adds to the text that the parser reads.
+    pub fn shown<'a>(&self, tokenizer: &'a Tokenizer, id: u32, skips_special: bool) -> &'a [u8] {
+        let bytes = tokenizer.bytes(id);
+        if skips_special && tokenizer.is_special(id) && !self.is_marker(bytes) { &[] } else { bytes }
+    }
+
     /// Models often leave out the marker before a call. A grammar would not notice such a call, so a strict tool needs it.
     fn may_lack_marker(&self, format: ToolFormat) -> bool {
         self.format == format && !self.tools.iter().any(|tool| tool.is_strict)
@@ -94,6 +102,7 @@ impl Syntax {
     }
 }
 
+#[derive(Clone)]
 enum State {
     /// With the text so far, which may still open a thought.
     Opening(String),
@@ -108,6 +117,7 @@ enum State {
     Done,
 }
 
+#[derive(Clone)]
 pub struct ReplyParser {
     syntax: Arc<Syntax>,
     state: State,

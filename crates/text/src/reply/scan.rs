@@ -3,7 +3,7 @@
 use super::MAX_PADDING;
 
 /// Holds back the text that may turn out to begin a marker.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Seeker(String);
 
 impl Seeker {
@@ -33,7 +33,7 @@ pub(super) enum Scanned {
 }
 
 /// Follows strings and brackets, and checks nothing else.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct JsonScanner {
     depth: usize,
     pub in_string: bool,

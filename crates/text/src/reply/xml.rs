@@ -36,7 +36,7 @@ enum Place {
     Json,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct XmlCall {
     place: Place,
     name: String,

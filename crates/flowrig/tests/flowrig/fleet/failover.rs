@@ -25,6 +25,7 @@ fn requests() -> Vec<(&'static str, Value)> {
         (COMPLETIONS, with(&text, json!({"prompt": ["Once", "Twice"], "n": 2, "echo": true, "logprobs": 1}))),
         (COMPLETIONS, with(&text, stopping)),
         (COMPLETIONS, with(&text, json!({"allowed_token_ids": [40, 41, 42], "stop_token_ids": [40], "n": 4}))),
+        (COMPLETIONS, with(&text, json!({"prompt": "<think>", "thinking_token_budget": 9, "stream_interval": 3}))),
         (CHAT, with(&chat, json!({"tools": tools, "tool_choice": "required", "parallel_tool_calls": false}))),
         (CHAT, with(&calling, json!({"tools": tools, "logprobs": true, "prompt_logprobs": 0}))),
         (MESSAGES, with(&calling, json!({"tools": [{"name": "weather", "input_schema": schema}]}))),
@@ -41,7 +42,7 @@ fn requests() -> Vec<(&'static str, Value)> {
 #[test]
 fn a_reply_that_is_cut_anywhere_goes_on_as_if_it_were_not() {
     let (model, network) = (long_model(), Network::default());
-    let workers = [(); 2].map(|()| worker(&model, &["--tool-call-parser", "hermes"]));
+    let workers = [(); 2].map(|()| worker(&model, &["--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]));
     let router = router(&[&network.wire(&workers[0]), &network.wire(&workers[1])], &[]);
     for ((route, body), is_streamed) in requests().iter().flat_map(|request| [(request, true), (request, false)]) {
         let expected = reply(&workers[0], route, body, is_streamed);

@@ -1,41 +1,86 @@
 //! Anthropic's `/v1/messages`
 
+mod history;
 mod reply;
+mod tools;
 
-use serde_json::{Value, json};
+use std::sync::Arc;
 
-use super::{Reading, chat, invalid_at, settings, structured};
-use crate::chat::{ToolChoice, text_of};
+use history::History;
+use serde::Deserialize;
+use tools::Tools;
+
+use super::{Reading, chat, settings, structured};
+use crate::chat::ToolChoice;
 use crate::fields::Fields;
+use crate::thinking::Budget;
 use crate::{ApiError, Chat, Job, ServedModel};
 
+/// These would change the result, unless they have one of the values beside them.
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("compaction", &[]),
+    ("container", &[]),
+    ("mcp_servers", &["[]"]),
+    ("n", &["1"]),
+    ("resumption", &[r#"{"type":"disabled"}"#]),
+    ("thread", &[]),
+];
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct Thinking {
+    #[serde(rename = "type")]
+    mode: ThinkingMode,
+    budget_tokens: Option<usize>,
+    display: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum ThinkingMode {
+    Enabled,
+    Adaptive,
+    Disabled,
+    /// No template has such a mode, so it counts as disabled, as in vLLM.
+    BetweenTools,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct OutputConfig {
+    effort: Option<String>,
+}
+
 pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
-    fields.refuse(&[("container", &[]), ("mcp_servers", &["[]"]), ("n", &["1"])], "is not supported")?;
+    fields.refuse(UNSUPPORTED, "is not supported")?;
+    let config = fields.value("output_config")?;
+    if !config["task_budget"].is_null() {
+        return Err(ApiError::bad_field("output_config", "has a `task_budget`, which is not supported"));
+    }
     let max_tokens = fields.count("max_tokens", 1..=usize::MAX)?;
     let max_tokens = Some(max_tokens.ok_or_else(|| ApiError::bad_field("max_tokens", "is required"))?);
     let mut job = Job { max_tokens, ..read_chat(model, fields)?.into_job(model)? };
     settings::read(model, fields, "stop_sequences", &mut job)?;
-    job.constraint = match fields.value("output_config")?.get("format") {
+    job.constraint = match config.get("format").filter(|format| !format.is_null()) {
         Some(format) => structured::read(fields, ("output_config", format))?,
         None => structured::read(fields, ("output_format", &fields.value("output_format")?))?,
     };
+    let thinking: Option<Thinking> = fields.get("thinking")?;
+    if let Some(tokens) = thinking.as_ref().and_then(|thinking| thinking.budget_tokens) {
+        job.thinking_budget = Some(Budget { field: "thinking", tokens, syntax: Arc::clone(&job.syntax) });
+    }
+    let omits_thoughts = thinking.is_some_and(|thinking| thinking.display.as_deref() == Some("omitted"));
     let is_marked = |name| fields.raw(name).is_some_and(|json| json.contains(r#""cache_control":"#));
     let asks_for_caching =
         fields.raw("cache_control").is_some() || ["system", "messages", "tools"].into_iter().any(is_marked);
-    Ok((job, Box::new(reply::Message::new(asks_for_caching))))
+    Ok((job, Box::new(reply::Message::new(asks_for_caching, omits_thoughts))))
 }
 
 pub(super) fn read_chat(model: &ServedModel, fields: &Fields) -> Result<Chat, ApiError> {
-    let given: Vec<Value> = fields.tree("messages")?.unwrap_or_default();
-    let continues =
-        given.last().ok_or_else(|| ApiError::bad_field("messages", "needs a message"))?["role"] == "assistant";
-    let mut messages = Vec::from_iter(read_system(fields)?);
-    for (index, message) in given.iter().enumerate() {
-        translate(message, &mut messages).map_err(invalid_at("messages", index))?;
-    }
+    let mut tools = Tools::read(fields)?;
+    let History { messages, continues, effort } = History::read(fields, &mut tools)?;
     let mut chat = chat::read_options(model, fields, messages)?;
     chat.conversation.continues = continues;
-    chat.conversation.tools = fields.tree::<Vec<Value>>("tools")?.iter().flatten().map(function).collect();
     let choice = fields.value("tool_choice")?;
     chat.is_single_call = choice["disable_parallel_tool_use"] == true;
     chat.tool_choice = match (choice["type"].as_str(), choice["name"].as_str()) {
@@ -46,60 +91,16 @@ pub(super) fn read_chat(model: &ServedModel, fields: &Fields) -> Result<Chat, Ap
         (Some("tool"), Some(name)) => ToolChoice::Named(name.into()),
         _ => return Err(ApiError::bad_field("tool_choice", "must be `auto`, `any`, `none`, or `tool` with a `name`")),
     };
-    if let Some(kind) = fields.value("thinking")?["type"].as_str() {
-        chat.conversation.variables.entry("enable_thinking").or_insert((kind != "disabled").into());
+    tools.offer(&mut chat)?;
+
+    let thinks = fields
+        .get::<Thinking>("thinking")?
+        .map(|thinking| matches!(thinking.mode, ThinkingMode::Enabled | ThinkingMode::Adaptive));
+    if let Some(thinks) = thinks {
+        chat.conversation.variables.entry("enable_thinking").or_insert(thinks.into());
     }
+    let effort = effort.or(fields.get::<OutputConfig>("output_config")?.and_then(|config| config.effort));
+    // Templates take an effort to be that of the thought, so it must not turn on a thought that is disabled.
+    chat::set_effort(&mut chat, effort.filter(|_| thinks != Some(false)));
     Ok(chat)
-}
-
-fn read_system(fields: &Fields) -> Result<Option<Value>, ApiError> {
-    let Some(mut system) = fields.tree::<Value>("system")? else { return Ok(None) };
-    // Claude Code opens with a line that changes with every request, which would defeat the prefix cache.
-    if let Some(blocks) = system.as_array_mut() {
-        blocks
-            .retain(|block| !block["text"].as_str().is_some_and(|text| text.starts_with("x-anthropic-billing-header")));
-    }
-    let text = text_of(&system).map_err(|problem| ApiError::bad_field("system", format!("is not valid: {problem}")))?;
-    Ok((!text.is_empty()).then(|| json!({"role": "system", "content": text})))
-}
-
-fn function(tool: &Value) -> Value {
-    let names =
-        [("name", "name"), ("description", "description"), ("parameters", "input_schema"), ("strict", "strict")];
-    let function =
-        Value::from_iter(names.into_iter().filter_map(|(ours, theirs)| Some((ours, tool.get(theirs)?.clone()))));
-    let is_function = tool["type"].is_null() || tool["type"] == "custom";
-    json!({"type": if is_function { "function".into() } else { tool["type"].clone() }, "function": function})
-}
-
-/// Each result of a tool becomes a message of its own.
-fn translate(message: &Value, messages: &mut Vec<Value>) -> Result<(), String> {
-    let role = message["role"].as_str().filter(|role| ["user", "assistant", "system"].contains(role));
-    let mut turn = json!({"role": role.ok_or("`role` must be `user` or `assistant`")?});
-    let Some(blocks) = message["content"].as_array() else {
-        turn["content"] = text_of(&message["content"])?.into();
-        messages.push(turn);
-        return Ok(());
-    };
-    let (mut texts, mut calls, start) = (Vec::new(), Vec::new(), messages.len());
-    for block in blocks {
-        match block["type"].as_str() {
-            Some("thinking") => turn["reasoning"] = block["thinking"].clone(),
-            Some("redacted_thinking") => {}
-            Some("tool_use") => {
-                let function = json!({"name": block["name"], "arguments": block["input"]});
-                calls.push(json!({"id": block["id"], "type": "function", "function": function}));
-            }
-            Some("tool_result") => {
-                let content = if block["content"].is_null() { String::new() } else { text_of(&block["content"])? };
-                messages.push(json!({"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}));
-            }
-            _ => texts.push(block.clone()),
-        }
-    }
-    if !texts.is_empty() || !calls.is_empty() || messages.len() == start {
-        (turn["content"], turn["tool_calls"]) = (text_of(&texts.into())?.into(), calls.into());
-        messages.push(turn);
-    }
-    Ok(())
 }

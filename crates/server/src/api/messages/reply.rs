@@ -6,16 +6,21 @@ use crate::api::blocks::{Block, Blocks, Change, Kind};
 use crate::api::{Writer, named_event};
 use crate::{ApiError, Delta, Ending, Output};
 
+/// With `display: omitted`, a thought follows this in its block's signature, which clients send back but do not show.
+/// The next turn's prompt then has the thought, as the cache does.
+pub(super) const OMITTED_THOUGHT: &str = "omitted:";
+
 pub(super) struct Message {
     blocks: Blocks,
     ending: Option<Ending>,
     /// As at Anthropic, cached tokens are counted apart only for a request that mentions the cache.
     counts_cache: bool,
+    omits_thoughts: bool,
 }
 
 impl Message {
-    pub fn new(counts_cache: bool) -> Self {
-        Self { blocks: Blocks::new("toolu"), ending: None, counts_cache }
+    pub fn new(counts_cache: bool, omits_thoughts: bool) -> Self {
+        Self { blocks: Blocks::new("toolu"), ending: None, counts_cache, omits_thoughts }
     }
 
     fn usage(&self, output: &Output) -> Value {
@@ -34,7 +39,7 @@ impl Message {
             Some(Ending::EndToken | Ending::StopToken(_)) => (Some("end_turn"), None),
             Some(Ending::Calls) => (Some("tool_use"), None),
             Some(Ending::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
-            Some(Ending::Length) => (Some("max_tokens"), None),
+            Some(Ending::Length | Ending::Repetition) => (Some("max_tokens"), None),
         }
     }
 
@@ -44,7 +49,8 @@ impl Message {
             "type": "message",
             "role": "assistant",
             "model": output.model().name(),
-            "content": Value::from_iter(self.blocks.all.iter().map(content)),
+            "system_fingerprint": output.model().fingerprint,
+            "content": Value::from_iter(self.blocks.all.iter().map(|block| content(block, self.omits_thoughts))),
             "stop_reason": self.stop().0,
             "stop_sequence": self.stop().1,
             "usage": self.usage(output),
@@ -56,8 +62,13 @@ fn object(json: &str) -> Option<Value> {
     json.parse().ok().filter(Value::is_object)
 }
 
-fn content(Block { kind, text }: &Block) -> Value {
+fn signature(thought: &str) -> String {
+    if thought.is_empty() { String::new() } else { format!("{OMITTED_THOUGHT}{thought}") }
+}
+
+fn content(Block { kind, text }: &Block, omits_thoughts: bool) -> Value {
     match kind {
+        Kind::Reasoning if omits_thoughts => json!({"type": "thinking", "thinking": "", "signature": signature(text)}),
         Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
         Kind::Text => json!({"type": "text", "text": text}),
         Kind::Call { id, name } => {
@@ -91,8 +102,16 @@ impl Writer for Message {
         let mut events =
             Vec::from_iter(delta.is_first.then(|| json!({"type": "message_start", "message": self.message(output)})));
         self.blocks.push(output, delta.parts, delta.ending.is_some(), |change, index, block| {
+            let is_omitted = self.omits_thoughts && block.kind == Kind::Reasoning;
+            if is_omitted && matches!(change, Change::Close) {
+                let delta = json!({"type": "signature_delta", "signature": signature(&block.text)});
+                events.push(json!({"type": "content_block_delta", "index": index, "delta": delta}));
+            }
             events.push(match change {
-                Change::Open => json!({"type": "content_block_start", "index": index, "content_block": content(block)}),
+                Change::Open => {
+                    json!({"type": "content_block_start", "index": index, "content_block": content(block, is_omitted)})
+                }
+                Change::Grow(_) if is_omitted => return,
                 Change::Grow(more) => {
                     let delta = match block.kind {
                         Kind::Reasoning => json!({"type": "thinking_delta", "thinking": more}),

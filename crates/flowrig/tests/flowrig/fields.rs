@@ -1,1 +1,0 @@
-//! Request fields and the limits that an operator sets on them.
