@@ -123,11 +123,16 @@ impl Confidence {
         if setup.pipeline_parallel > evidence.pipeline_parallel {
             self.doubt(format!("{place} was not measured with {} stages", setup.pipeline_parallel));
         }
+        // The evidence has a precision only in its usual format.
+        let is_weight_only = setup.checkpoint(shape).is_some_and(|stored| stored.main.is_weight_only());
+        let weights =
+            format!("{} weights{}", setup.weights, if is_weight_only { " and 16-bit activations" } else { "" });
+        let is_unusual = is_weight_only && !setup.weights.usual_format().is_weight_only();
         let kinds = [
             (shape.experts.is_none() && !evidence.has_dense, "a dense model".into()),
             (shape.experts.is_some() && !evidence.has_experts, "a mixture of experts".into()),
             (shape.latent.is_some() && !evidence.has_latent, "latent attention".into()),
-            (!evidence.precisions.contains(&setup.weights), format!("{} weights", setup.weights)),
+            (is_unusual || !evidence.precisions.contains(&setup.weights), weights),
             (setup.tensor_parallel > evidence.tensor_parallel, format!("{} ranks in a stage", setup.tensor_parallel)),
         ];
         let sizes = [

@@ -1,6 +1,6 @@
 //! How long a step takes: operations, bytes, experts touched and collectives, on one rank of each stage.
 
-use flowrig_spec::{Experts, Latent, Shape};
+use flowrig_spec::{Experts, Format, Latent, Part, Shape};
 
 use crate::Constant::*;
 use crate::batch::{Batch, Sight};
@@ -66,6 +66,16 @@ fn overlap(one: f64, other: f64) -> f64 {
     (one * one + other * other).sqrt()
 }
 
+impl std::iter::Sum for Product {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |one, other| Self {
+            bytes: one.bytes + other.bytes,
+            read_seconds: one.read_seconds + other.read_seconds,
+            row_seconds: one.row_seconds + other.row_seconds,
+        })
+    }
+}
+
 impl Product {
     fn seconds(&self, reads: f64, rows: f64, read_share: f64, arithmetic_share: f64) -> f64 {
         overlap(reads * self.read_seconds / read_share, rows * self.row_seconds / arithmetic_share)
@@ -99,20 +109,39 @@ fn matrices(shape: &Shape) -> f64 {
     if shape.is_gated { 3.0 } else { 2.0 }
 }
 
+/// Returns the formats of one part of the model, each with its share of that part's weights.
+fn formats(shape: &Shape, setup: &Setup, part: Part) -> Vec<(Format, f64)> {
+    if let Some(stored) = setup.checkpoint(shape) {
+        return stored.shares(part).collect();
+    }
+    // No config describes these weights, so they are taken to be like published ones. Those keep the tables in 16 bits,
+    // and with four-bit experts also the attention.
+    let is_unquantized = match part {
+        Part::Output | Part::Embeddings => setup.engine != Engine::Flowrig,
+        Part::Attention | Part::KeysAndValues => setup.weights == Precision::Fp4 && shape.experts.is_some(),
+        Part::FeedForward | Part::Experts => false,
+    };
+    vec![(if is_unquantized { Format::UNQUANTIZED } else { setup.weights.usual_format() }, 1.0)]
+}
+
 impl CostModel {
     pub fn new(shape: &Shape, setup: &Setup) -> Self {
-        let (device, ranks, is_flowrig) =
-            (&setup.device, setup.tensor_parallel as f64, setup.engine == Engine::Flowrig);
+        let (device, ranks) = (&setup.device, setup.tensor_parallel as f64);
         let (bandwidth, hidden, layers) =
             (device.bandwidth_gb_s * 1e9, shape.hidden_size as f64, shape.layers() as f64);
-        let product = |weights: f64, precision: Precision| Product {
-            bytes: weights * precision.bytes(),
-            read_seconds: weights * precision.bytes() / bandwidth,
-            row_seconds: 2.0 * weights / device.operations(precision, setup.engine),
+        let product = |weights: f64, part: Part| -> Product {
+            let of_format = |(format, share): (Format, f64)| Product {
+                bytes: share * weights * format.bytes(),
+                read_seconds: share * weights * format.bytes() / bandwidth,
+                row_seconds: 2.0 * share * weights / device.operations(format, setup.engine),
+            };
+            formats(shape, setup, part).into_iter().map(of_format).sum()
         };
-        // Published checkpoints keep the tables in 16 bits, and with four-bit experts also the attention.
-        let table_precision = if is_flowrig { setup.weights } else { Precision::Bf16 };
-        let keeps_attention = setup.weights == Precision::Fp4 && shape.experts.is_some();
+        let has_fp8_activations = |(format, _): &(Format, f64)| {
+            Precision::of(*format).on(setup.engine) == Precision::Fp8 && !format.is_weight_only()
+        };
+        let expert_formats = formats(shape, setup, Part::Experts).into_iter();
+        let fp8_share: f64 = expert_formats.filter(has_fp8_activations).map(|(_, share)| share).sum();
         let kv_heads = shape.kv_heads.div_ceil(setup.tensor_parallel) as f64;
         let (cut, whole) = projection_weights(shape, kv_heads);
         let none = Experts { layers: 0, count: 0, chosen: 0, size: 0, shared_size: 0 };
@@ -121,7 +150,7 @@ impl CostModel {
         let owners = if setup.expert_parallel { ranks } else { 1.0 };
         let routed = shape.experts.map(|_| Routed {
             layers: experts.layers as f64,
-            expert: product(matrices * hidden * experts.size as f64 * owners / ranks, setup.weights),
+            expert: product(matrices * hidden * experts.size as f64 * owners / ranks, Part::Experts),
             count: experts.count as f64,
             chosen: experts.chosen as f64,
             owners,
@@ -139,7 +168,10 @@ impl CostModel {
         };
         let pair_seconds = |size| 2.0 * (size * shape.heads) as f64 / ranks / (device.fp16_tflops * 1e12);
         let windowed = shape.windows.iter().flatten().count() as f64;
-        let logits = product(hidden * shape.vocab_size as f64 / ranks, table_precision);
+        let table = hidden * shape.vocab_size as f64 / ranks;
+        let routers = (experts.layers * experts.count) as f64 * hidden;
+        let projections =
+            [product(layers * cut / ranks + routers, Part::Attention), product(layers * whole, Part::KeysAndValues)];
         let link = |devices| 1e9 * if devices <= device.per_node { device.link_gb_s } else { device.network_gb_s };
         Self {
             layers,
@@ -147,18 +179,15 @@ impl CostModel {
                 (LayerUs, layers),
                 (ExpertLayerUs, experts.layers as f64),
                 (LatentLayerUs, shape.latent.map_or(0.0, |_| layers)),
-                (BlockScaleLayerUs, if setup.weights == Precision::Fp8 { experts.layers as f64 } else { 0.0 }),
+                (BlockScaleLayerUs, fp8_share * experts.layers as f64),
             ],
             layers_by_sight: [layers - windowed, windowed],
             window: shape.windows.iter().flatten().copied().max().unwrap_or(usize::MAX),
-            projections: product(
-                layers * (cut / ranks + whole) + (experts.layers * experts.count) as f64 * hidden,
-                if keeps_attention { Precision::Bf16 } else { setup.weights },
-            ),
-            feed_forward: product(matrices * hidden * dense as f64 / ranks, setup.weights),
-            logits,
+            projections: projections.into_iter().sum(),
+            feed_forward: product(matrices * hidden * dense as f64 / ranks, Part::FeedForward),
+            logits: product(table, Part::Output),
             routed,
-            embedding_bytes: if shape.tied_embeddings { 0.0 } else { logits.bytes },
+            embedding_bytes: if shape.tied_embeddings { 0.0 } else { product(table, Part::Embeddings).bytes },
             cache_bytes: cached as f64 * setup.cache.bytes(),
             stream_pair_seconds: pair_seconds(stream_size),
             prompt_pair_seconds: pair_seconds(prompt_size),

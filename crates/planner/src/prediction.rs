@@ -110,6 +110,7 @@ impl Prediction {
                 "pipeline_parallel_size": setup.pipeline_parallel, "enable_expert_parallel": setup.expert_parallel,
                 "quantization": setup.weights, "kv_cache_dtype": setup.cache, "max_num_seqs": setup.max_running,
                 "max_num_batched_tokens": setup.step_tokens, "kv_cache_tokens": group.replica.cache_tokens(),
+                "weight_bytes_per_device": group.replica.weight_bytes as u64,
                 "usd_per_device_hour": setup.device.usd_per_hour, "price": setup.device.price_note,
                 "requests": usage.requests, "busy_share": self.busy_share(group, usage), "peak_running": usage.peak_running,
             })

@@ -7,7 +7,7 @@ use crate::batch::Batch;
 use crate::cost::CostModel;
 use crate::{Constant, Constants, Engine, Setup, fitted};
 
-const GIB: f64 = (1u64 << 30) as f64;
+pub(crate) const GIB: f64 = (1u64 << 30) as f64;
 /// What a GPU needs for its context, graphs and activations.
 const WORKSPACE_BYTES: f64 = 2.0 * GIB;
 /// A cache with room for fewer serves nobody.
@@ -48,6 +48,8 @@ pub struct Replica {
     pub(crate) cost: CostModel,
     /// On one rank of each stage together.
     pub(crate) cache_bytes: f64,
+    /// The weights on the device that has the most.
+    pub weight_bytes: f64,
     /// Of a token, in all layers and ranks.
     pub(crate) transfer_bytes: f64,
     pub max_model_len: usize,
@@ -83,7 +85,9 @@ impl Replica {
         let (cost, memory) = (CostModel::new(shape, &setup), setup.device.memory_gib * GIB);
         // The stage with the most layers sets the limit.
         let part = layers.div_ceil(stages) as f64 / layers as f64;
-        let weights = cost.weight_bytes() * part;
+        // Unquantized layers may all be in one stage.
+        let heaviest = setup.checkpoint(shape).map_or(0.0, |stored| heaviest_share(&stored.layer_bytes, stages));
+        let weights = cost.weight_bytes() * part.max(heaviest);
         let (usable, cache_share) =
             if setup.device.is_cpu() { (memory, 0.5) } else { (memory * setup.memory_share - WORKSPACE_BYTES, 1.0) };
         let cache_bytes = (usable - weights) * cache_share / part;
@@ -95,6 +99,7 @@ impl Replica {
         Ok(Self {
             max_model_len: shape.max_positions.unwrap_or(usize::MAX),
             transfer_bytes: cost.cache_bytes * (layers * copies) as f64,
+            weight_bytes: weights,
             layers_per_table: largest_group(&of_layer),
             setup,
             constants,
@@ -152,6 +157,12 @@ impl Replica {
     pub fn usd_per_hour(&self) -> Option<f64> {
         Some(self.setup.device.usd_per_hour? * self.setup.devices() as f64)
     }
+}
+
+/// The share of all layers' bytes that the heaviest stage holds.
+fn heaviest_share(layer_bytes: &[f64], stages: usize) -> f64 {
+    let stages = layer_bytes.chunks(layer_bytes.len().div_ceil(stages));
+    stages.map(|stage| stage.iter().sum()).fold(0.0, f64::max) / layer_bytes.iter().sum::<f64>()
 }
 
 fn largest_group(of_layer: &[usize]) -> usize {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use flowrig_spec::{Shape, Stored};
+use flowrig_spec::{Format, Shape, Stored};
 use serde::{Deserialize, Serialize};
 
 use crate::Device;
@@ -49,21 +49,33 @@ pub enum Precision {
 }
 
 impl Precision {
+    /// The precision that most of a checkpoint's quantized weights have.
     pub fn stored(shape: &Shape) -> Self {
-        match shape.stored {
-            Some(Stored { bits: ..=4, is_float }) => [Self::Int4, Self::Fp4][usize::from(is_float)],
-            Some(Stored { bits: ..=8, is_float }) => [Self::Int8, Self::Fp8][usize::from(is_float)],
+        shape.stored.as_ref().map_or(Self::Bf16, |stored| Self::of(stored.main))
+    }
+
+    pub(crate) fn of(format: Format) -> Self {
+        match format.bits {
+            ..=4 => [Self::Int4, Self::Fp4][usize::from(format.is_float)],
+            5..=8 => [Self::Int8, Self::Fp8][usize::from(format.is_float)],
             _ => Self::Bf16,
         }
     }
 
-    /// With its share of the scales.
-    pub fn bytes(self) -> f64 {
+    /// The format that published checkpoints of this precision usually have.
+    pub(crate) fn usual_format(self) -> Format {
         match self {
-            Self::Bf16 => 2.0,
-            Self::Fp8 | Self::Int8 => 1.0,
-            Self::Fp4 | Self::Int4 => 4.4 / 8.0,
+            Self::Bf16 => Format::UNQUANTIZED,
+            Self::Fp8 => Format::new(8, true, 8),
+            Self::Int8 => Format::new(8, false, 8),
+            Self::Fp4 => Format::new(4, true, 4),
+            Self::Int4 => Format::new(4, false, 16),
         }
+    }
+
+    /// The size of one number, with its share of the scales.
+    pub fn bytes(self) -> f64 {
+        self.usual_format().bytes()
     }
 
     /// flowrig takes vLLM's name for eight bits.
@@ -136,6 +148,24 @@ impl Setup {
             prefix_caching: true,
             memory_share: 0.9,
         }
+    }
+
+    /// Like [`Self::new`], with the KV cache that suits the model's own checkpoint if `weights` is its precision.
+    pub fn for_model(shape: &Shape, device: &Arc<Device>, engine: Engine, weights: Precision) -> Self {
+        let plain = Self::new(device, engine, weights);
+        let cache = match plain.checkpoint(shape) {
+            Some(stored) if stored.has_8_bit_cache && engine != Engine::Flowrig && device.fp8_tflops.is_some() => {
+                Precision::Fp8
+            }
+            Some(stored) if stored.main.is_weight_only() => Precision::Bf16,
+            _ => plain.cache,
+        };
+        Self { cache, ..plain }
+    }
+
+    /// The formats of the model's own checkpoint, unless `weights` asks for one of another precision.
+    pub(crate) fn checkpoint<'a>(&self, shape: &'a Shape) -> Option<&'a Stored> {
+        shape.stored.as_ref().filter(|stored| Precision::of(stored.main).on(self.engine) == self.weights)
     }
 
     pub(crate) fn with_default_limits(&self) -> Self {

@@ -24,7 +24,7 @@ pub use groups::Groups;
 pub use names::{ExpertNames, Root, STORED as STORED_NAMES, TensorNames};
 pub use quantization::{Method, Quantization, stored_config};
 pub use rope::{Rope, RopeScaling};
-pub use shape::{Experts, Latent, Shape, Stored};
+pub use shape::{Experts, Format, Latent, Part, Shape, ShapeError, Stored};
 pub use shard::{ExpertCounts, LayerCut, Layout, Shard};
 
 /// Sizes, and the choices of each layer.

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::{ConfigError, Experts, ModelSpec, RopeScaling, Shape, Stored};
+use crate::{ConfigError, ModelSpec, RopeScaling};
 
 fn spec_with(changes: Value) -> Result<ModelSpec, ConfigError> {
     let mut config = json!({
@@ -138,35 +138,5 @@ fn a_bad_or_unsupported_value_is_refused_by_name() {
     for (changes, expected) in cases {
         let message = spec_with(changes).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
-    }
-}
-
-#[test]
-fn a_shape_is_read_from_families_that_cannot_run() {
-    let shape = |config: Value| Shape::from_config(&config);
-    let old =
-        shape(json!({"model_type": "gptj", "n_layer": 28, "n_embd": 4096, "n_head": 16, "vocab_size": 50400})).unwrap();
-    assert_eq!((old.layers(), old.head_size, old.feed_forward_size, old.is_gated), (28, 256, 16384, false));
-    let sizes = json!({
-        "model_type": "new", "num_hidden_layers": 4, "hidden_size": 64, "num_attention_heads": 4, "vocab_size": 99,
-        "intermediate_size": 256, "moe_intermediate_size": 32, "n_routed_experts": 16, "num_experts_per_tok": 2,
-        "n_shared_experts": 2, "first_k_dense_replace": 1, "sliding_window": 8,
-        "layer_types": ["sliding_attention", "full_attention", "full_attention", "sliding_attention"],
-    });
-    let new = shape(
-        json!({"text_config": sizes, "quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}),
-    )
-    .unwrap();
-    assert_eq!(new.experts, Some(Experts { layers: 3, count: 16, chosen: 2, size: 32, shared_size: 64 }));
-    assert_eq!(
-        (new.windows, new.stored),
-        (vec![Some(8), None, None, Some(8)], Some(Stored { bits: 4, is_float: true }))
-    );
-    for (name, value) in
-        [("layer_types", json!(["linear_attention"])), ("mamba_d_state", json!(16)), ("hidden_size", json!("a"))]
-    {
-        let mut config = sizes.clone();
-        config[name] = value;
-        assert!(shape(config).unwrap_err().to_string().contains(name));
     }
 }

@@ -93,6 +93,7 @@ pub(crate) fn key(name: &str) -> String {
 
 pub(crate) fn unit_word(word: &str) -> Option<TimeUnit> {
     match word {
+        "days" => Some(TimeUnit::Days),
         "s" | "sec" | "secs" | "second" | "seconds" => Some(TimeUnit::Seconds),
         "ms" | "msec" | "milli" | "millis" | "milliseconds" => Some(TimeUnit::Milliseconds),
         "us" | "\u{b5}s" | "\u{3bc}s" | "usec" | "micro" | "micros" | "microseconds" => Some(TimeUnit::Microseconds),

@@ -17,6 +17,8 @@ pub struct Options {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TimeUnit {
+    /// Spreadsheets store a date as a number of days.
+    Days,
     Seconds,
     Milliseconds,
     Microseconds,
@@ -28,11 +30,12 @@ impl FromStr for TimeUnit {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.to_ascii_lowercase().as_str() {
+            "d" => Ok(Self::Days),
             "s" => Ok(Self::Seconds),
             "ms" => Ok(Self::Milliseconds),
             "us" => Ok(Self::Microseconds),
             "ns" => Ok(Self::Nanoseconds),
-            _ => Err(format!("{} is not one of s, ms, us and ns", quote(text))),
+            _ => Err(format!("{} is not one of d, s, ms, us and ns", quote(text))),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::TimeUnit::{self, Microseconds, Milliseconds, Nanoseconds, Seconds};
+use crate::TimeUnit::{self, Days, Microseconds, Milliseconds, Nanoseconds, Seconds};
 use crate::columns::Columns;
 use crate::error::{Fault, quote};
 use crate::limits::SPAN_DAYS;
@@ -16,6 +16,9 @@ use crate::{Call, Options, Trace};
 const DAY: i128 = 86_400 * ONE;
 /// The years 2001 to 2096, in nanoseconds.
 const EPOCHS: Range<i128> = 1_000_000_000 * ONE..4_000_000_000 * ONE;
+/// The years 2000 to 2049 as spreadsheets count them, in billionths of a day.
+const SERIAL_DATES: Range<i128> = 36_526 * ONE..54_789 * ONE;
+const THOUSANDTH: i128 = ONE / 1000;
 
 pub(crate) fn arrange(text: &str, rows: Rows, columns: &Columns, options: &Options) -> Result<Trace, Fault> {
     let mut notes = rows.notes(text);
@@ -79,12 +82,22 @@ fn infer_unit(rows: &[Row], columns: &Columns) -> Result<(TimeUnit, Option<&'sta
     if let Some(unit) = units.into_iter().find(|&unit| EPOCHS.contains(&nanoseconds(earliest.time, unit))) {
         return Ok((unit, Some("since its values have the size of Unix times in that unit")));
     }
-    match [&columns.time, &columns.input].map(|column| Name::new(&column.name).leaf).each_ref().map(String::as_str) {
+    let names = [&columns.time, &columns.input].map(|column| Name::new(&column.name).leaf);
+    let known_format = match names.each_ref().map(String::as_str) {
         ["timestamp", "inputlength"] => {
             let is_mooncake = rows.iter().any(|row| !row.blocks.is_empty());
-            Ok((Milliseconds, (!is_mooncake).then_some("since the columns are named as Mooncake's are")))
+            Some((Milliseconds, (!is_mooncake).then_some("since the columns are named as Mooncake's are")))
         }
-        ["timestamp", "requesttokens"] => Ok((Seconds, None)),
+        ["timestamp", "requesttokens"] => Some((Seconds, None)),
+        _ => None,
+    };
+    // The known formats have whole numbers, which a slice of such a trace may have at any size.
+    let is_as_published = known_format.is_some() && rows.iter().all(|row| row.time % ONE == 0);
+    if !is_as_published && are_serial_dates(rows, earliest, &columns.time.name)? {
+        return Ok((Days, Some("since its values are the serial dates of a spreadsheet")));
+    }
+    match known_format {
+        Some(known) => Ok(known),
         _ if earliest.time < EPOCHS.end => Ok((Seconds, Some("since nothing gives its unit"))),
         _ => {
             let message = format!("{} is too large for seconds and is no Unix time", earliest.time / ONE);
@@ -93,8 +106,30 @@ fn infer_unit(rows: &[Row], columns: &Columns) -> Result<(TimeUnit, Option<&'sta
     }
 }
 
+/// A serial date such as 45322.375 could also be seconds since midnight or since a machine started. The column's name or
+/// the span of its values may decide, and otherwise the user must.
+fn are_serial_dates(rows: &[Row], earliest: &Row, column: &str) -> Result<bool, Fault> {
+    let span = rows.iter().map(|row| row.time - earliest.time).max().unwrap_or(0);
+    if !SERIAL_DATES.contains(&earliest.time) || span == 0 || span > SPAN_DAYS * ONE {
+        return Ok(false);
+    }
+    // As seconds, the whole trace would be over within one. A time of day also needs more than three decimals.
+    let is_too_brief = span < ONE && rows.iter().any(|row| row.time % THOUSANDTH != 0);
+    if is_too_brief || Name::new(column).leaf.starts_with("date") {
+        return Ok(true);
+    }
+    let [first, span] = [earliest.time, span].map(|number| number as f64 / ONE as f64);
+    let message = format!(
+        "{first} could be a spreadsheet's serial date or a count of seconds, so the trace lasts {span} days or {span} \
+         seconds; give --time-unit d or --time-unit s"
+    );
+    Err(Fault::at(earliest.at, message).in_column(column))
+}
+
 fn nanoseconds(billionths: i128, unit: TimeUnit) -> i128 {
     let per_second = match unit {
+        // Spreadsheets keep milliseconds, so the digits beyond them are only rounding.
+        Days => return (billionths * 86_400 + THOUSANDTH / 2).div_euclid(THOUSANDTH) * THOUSANDTH,
         Seconds => 1,
         Milliseconds => 1_000,
         Microseconds => 1_000_000,

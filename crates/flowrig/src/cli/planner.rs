@@ -14,7 +14,7 @@ const MAX_TOKENS: usize = 1 << 24;
 
 #[derive(Args)]
 pub struct SimulateOptions {
-    /// A hub id, a folder or a config.json; nothing but that file is read
+    /// A hub id, a folder or a config.json; no weights are read
     pub model: String,
     /// A device of the catalog, such as H100
     #[arg(long, value_name = "NAME", alias = "device")]
@@ -51,7 +51,8 @@ pub struct ServerOptions {
     /// Of the weights: bf16, fp8, int8, fp4 or int4 [default: as the config has them]
     #[arg(long, short, value_name = "PRECISION")]
     pub quantization: Option<Precision>,
-    /// Of the KV cache; auto is 16 bits [default: fp8 with fp8 or fp4 weights on a GPU that has it, else 16 bits]
+    /// Of the KV cache; auto is 16 bits [default: fp8 if the checkpoint asks for it or has fp8 or fp4 activations and the
+    /// GPU has it, else 16 bits]
     #[arg(long, value_name = "PRECISION", value_parser = parse_cache_precision)]
     pub kv_cache_dtype: Option<Precision>,
     /// The most requests that run at once [default: about the engine's own]
@@ -92,7 +93,7 @@ fn parse_cache_precision(text: &str) -> Result<Precision, &'static str> {
 #[derive(Args)]
 #[command(mut_group("requests", |group| group.arg("melange")))]
 pub struct PlanOptions {
-    /// A hub id, a folder or a config.json; nothing but that file is read
+    /// A hub id, a folder or a config.json; no weights are read
     #[arg(required_unless_present = "melange")]
     pub model: Option<String>,
     /// The longest wait for a first token
@@ -176,7 +177,7 @@ pub struct TrafficOptions {
     /// The same for output tokens
     #[arg(long, value_name = "NAME", requires = "trace")]
     pub output_column: Option<String>,
-    /// Of times that are plain numbers: s, ms, us or ns
+    /// Of times that are plain numbers: s, ms, us, ns, or d for days, as in the serial dates of spreadsheets
     #[arg(long, value_name = "UNIT", requires = "trace")]
     pub time_unit: Option<TimeUnit>,
     /// Of dates such as 01/02/2025: dmy or mdy

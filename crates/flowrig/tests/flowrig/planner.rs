@@ -80,6 +80,24 @@ fn a_plan_is_what_its_own_flags_simulate() {
 }
 
 #[test]
+fn every_form_of_a_report_counts_the_requests_that_were_too_long() {
+    let (folder, sentence) = (folder(), "Left out as too long: 1 of 201 requests");
+    let plan = "plan . --trace trace.csv --gpu L40S --no-split --ttft-ms 900 --report plan.html --tpot-ms";
+    // No deployment meets the second target.
+    for tpot in [50, 1] {
+        let output = |flags: &str| {
+            let mut command = Command::new(env!("CARGO_BIN_EXE_flowrig"));
+            command.env_clear().current_dir(&folder).args(format!("{plan} {tpot} {flags}").split_whitespace());
+            String::from_utf8(command.output().unwrap().stdout).unwrap()
+        };
+        assert!(output("").contains(sentence));
+        assert_eq!(output("--json").parse::<Value>().unwrap()["left_out_as_too_long"], 1);
+        assert!(std::fs::read_to_string(folder.path().join("plan.html")).unwrap().contains(sentence));
+    }
+    assert_eq!(figures(folder.path(), "simulate . --gpu L40S --trace trace.csv")["left_out_as_too_long"], 1);
+}
+
+#[test]
 fn a_problem_of_melange_is_answered_in_its_format() {
     let folder = folder();
     let problem = json!({

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use flowrig_spec::Format;
 use serde::{Deserialize, Serialize};
 
 use crate::{Constants, Engine, Precision};
@@ -190,14 +191,19 @@ impl Device {
         self.generation == Generation::Cpu
     }
 
-    /// A second, in products with such weights. Without instructions for them, they are widened to 16 bits.
-    pub(crate) fn operations(&self, precision: Precision, engine: Engine) -> f64 {
-        let rate = match precision {
-            Precision::Int4 if engine != Engine::Flowrig => None,
+    /// The operations a second in products with such weights. A product runs at the rate of its wider operand, so a
+    /// weight-only format gains nothing here, and weights that the device has no instructions for are widened to 16 bits.
+    pub(crate) fn operations(&self, format: Format, engine: Engine) -> f64 {
+        let int8_tops = self.int8_tops.or(self.fp8_tflops);
+        let rate = match Precision::of(format).on(engine) {
             Precision::Bf16 => None,
+            // flowrig quantizes the activations itself, whatever the checkpoint says.
+            Precision::Int8 | Precision::Int4 if engine == Engine::Flowrig => int8_tops,
+            _ if format.activation_bits > 8 => None,
+            Precision::Int8 | Precision::Int4 => int8_tops,
             Precision::Fp8 => self.fp8_tflops,
+            Precision::Fp4 if format.activation_bits > 4 => self.fp4_tflops.and(self.fp8_tflops),
             Precision::Fp4 => self.fp4_tflops,
-            Precision::Int8 | Precision::Int4 => self.int8_tops.or(self.fp8_tflops),
         };
         rate.unwrap_or(self.fp16_tflops) * 1e12
     }

@@ -39,7 +39,7 @@ impl Question<'_> {
                 if tensor_parallel > device.per_node || expert_parallel && tensor_parallel == 1 {
                     continue;
                 }
-                let (plain, before) = (Setup::new(device, engine, weights), replicas.len());
+                let (plain, before) = (Setup::for_model(self.shape, device, engine, weights), replicas.len());
                 for pipeline_parallel in 1..=MAX_STAGES.min(most / tensor_parallel) {
                     if replicas.len() - before >= SHORT_PIPELINES && !pipeline_parallel.is_power_of_two() {
                         continue;

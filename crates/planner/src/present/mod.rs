@@ -21,6 +21,8 @@ pub struct Answer<'a> {
     /// If the user has set one.
     pub max_model_len: Option<usize>,
     pub shape: &'a Shape,
+    /// How many requests were longer than the model's context. The plan is for the others.
+    pub left_out: usize,
     pub target: Target,
     pub spare: f64,
     pub plan: &'a Plan,
@@ -53,6 +55,17 @@ impl Answer<'_> {
         format!("a {} of {ttft} ms to the first token and {tpot} ms for each further one{spare}", self.percentile())
     }
 
+    /// `None` if the plan is for all of the traffic.
+    fn describe_left_out(&self) -> Option<String> {
+        let context = self.shape.max_positions.filter(|_| self.left_out > 0)?;
+        let all = self.left_out + self.plan.cells.iter().map(|cell| cell.requests).sum::<usize>();
+        Some(format!(
+            "Left out as too long: {} of {all} requests, which exceed the context of {context} tokens. The figures are \
+             for the others; --max-model-len changes the limit.",
+            self.left_out
+        ))
+    }
+
     /// The cells of a table that compares deployments.
     fn comparison(&self, prediction: &Prediction) -> [String; 6] {
         let (usd, share) = (prediction.deployment.usd_per_hour().unwrap_or_default(), self.target.share);
@@ -79,6 +92,7 @@ impl Answer<'_> {
         let obstacles = plan.obstacles.iter().map(|(device, reason)| json!({"gpu": device, "reason": reason}));
         let more = json!({
             "model_id": self.model, "meets_target": !plan.ranking.is_empty(),
+            "left_out_as_too_long": self.left_out,
             "target": {
                 "ttft_ms": milliseconds(ttft), "tpot_ms": milliseconds(tpot), "percentile": milliseconds(share / 10.0),
                 "spare": self.spare,

@@ -1,6 +1,7 @@
 //! For a terminal.
 
 use super::{Answer, dollars, figure, percent};
+use crate::replica::GIB;
 use crate::spread::PERCENTILES;
 use crate::{Confidence, Group, Pool, Prediction};
 
@@ -40,8 +41,11 @@ pub(super) fn group_lines(prediction: &Prediction) -> Vec<String> {
         let (tokens, price) = (group.replica.cache_tokens(), price.unwrap_or_default());
         let role = role.map(|role| format!(" for {role}")).unwrap_or_default();
         format!(
-            "{setup} with {}{role}: busy {busy} of the time; {tokens} tokens of {} KV cache{price}",
-            setup.engine, setup.cache
+            "{setup} with {}{role}: busy {busy} of the time; {} GiB of weights on a device; {tokens} tokens of {} \
+             KV cache{price}",
+            setup.engine,
+            figure(group.replica.weight_bytes / GIB),
+            setup.cache
         )
     };
     prediction.deployment.pools.iter().flat_map(Pool::roles).zip(&prediction.usage).map(line).collect()
@@ -102,14 +106,15 @@ impl Answer<'_> {
 
     pub fn to_text(&self) -> String {
         let obstacles = indented(self.plan.obstacles.iter().map(|(device, reason)| format!("{device}: {reason}")));
+        let left_out = self.describe_left_out().map(|sentence| format!("{sentence}\n"));
         let Some((best, others)) = self.plan.ranking.split_first() else {
-            return format!("Nothing meets {}. What stands in the way:\n{obstacles}", self.describe_target());
+            let refusal = format!("Nothing meets {}. What stands in the way:\n{obstacles}", self.describe_target());
+            return Vec::from_iter([refusal].into_iter().chain(left_out)).join("\n");
         };
-        let mut parts = vec![
-            format!("The cheapest deployment found for {}:\n", self.describe_target()),
-            prediction_text(best),
-            format!("{}\n", self.describe_saving()),
-        ];
+        let mut parts =
+            vec![format!("The cheapest deployment found for {}:\n", self.describe_target()), prediction_text(best)];
+        parts.extend(left_out);
+        parts.push(format!("{}\n", self.describe_saving()));
         if !others.is_empty() {
             let rows = Vec::from_iter(
                 std::iter::once(self.comparison_head()).chain(others.iter().map(|other| self.comparison(other))),

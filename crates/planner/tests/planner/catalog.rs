@@ -18,6 +18,13 @@ fn a_file_changes_only_what_it_names() {
 }
 
 #[test]
+fn nodes_have_the_network_of_their_generation() {
+    let catalog = Catalog::new(VERSION_1).unwrap();
+    let network = ["A100-80GB", "H100", "H200", "B200"].map(|name| catalog.device(name).unwrap().network_gb_s);
+    assert_eq!(network, [25.0, 50.0, 50.0, 100.0]);
+}
+
+#[test]
 fn a_mistake_is_named_with_its_place() {
     for (text, words) in [
         ("[devices.H100]\nusd_per_huor = 2", "line 2, column 1 (usd_per_huor = 2): unknown field"),

@@ -4,6 +4,7 @@ mod calibration;
 mod catalog;
 mod cost;
 mod plans;
+mod quantized;
 mod simulation;
 
 use std::time::Duration;

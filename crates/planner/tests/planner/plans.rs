@@ -29,7 +29,7 @@ fn cost(plan: &Plan) -> f64 {
 
 fn answer<'a>(model: &'a str, question: &Question<'a>, plan: &'a Plan) -> Answer<'a> {
     let Question { shape, target, spare, .. } = *question;
-    Answer { model, served_as: model, revision: None, max_model_len: None, shape, target, spare, plan }
+    Answer { model, served_as: model, revision: None, max_model_len: None, shape, left_out: 0, target, spare, plan }
 }
 
 #[test]

@@ -89,7 +89,7 @@ fn split_serving_steadies_the_streams_and_waits_for_the_network() {
     let [slow, fast] = [prefill, workers(1)].map(|prefill| {
         predict(&llama(), &Deployment::of_one_pool(workers(1), Some(prefill), POLICY), &clients(1, 4097, 2)).ttft.mean()
     });
-    assert_within((slow - fast) / (4096.0 * 131_072.0 * (1.0 - 1.0 / 25.0) / 1e9), 0.99..1.01);
+    assert_within((slow - fast) / (4096.0 * 131_072.0 * (1.0 - 1.0 / 50.0) / 1e9), 0.99..1.01);
 }
 
 #[test]

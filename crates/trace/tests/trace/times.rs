@@ -110,3 +110,39 @@ fn seconds_are_assumed_aloud_and_the_option_wins() {
     assert_eq!((arrivals(&trace), trace.notes.len()), (vec![0.0, 0.5], 0));
     assert!("h".parse::<TimeUnit>().unwrap_err().contains("s, ms, us and ns"));
 }
+
+#[test]
+fn serial_dates_of_spreadsheets_are_dates() {
+    let written = ["2024-01-31 23:59:58.250", "2024-02-01 00:00:00", "2024-02-01 00:10:00.004"];
+    let expected = arrivals(&read(timed("timestamp", &written)));
+    assert_eq!(expected, [0.0, 1.75, 601.754]);
+    for serial in [["45322.9999797454", "45323", "45323.0069444907"], ["45322,9999797454", "45323", "45323,0069444907"]]
+    {
+        let table = timed("timestamp", &serial);
+        for table in [table.replace("isl", "input_length"), table.replace("isl", "Request tokens"), table] {
+            let trace = read(&table);
+            assert_eq!(arrivals(&trace), expected, "{table}");
+            assert!(trace.notes[0].contains("serial dates"));
+        }
+    }
+    assert_eq!(arrivals(&read(timed("Date/Time", &["45322.5", "45324.75"]))), [0.0, 194_400.0]);
+}
+
+#[test]
+fn numbers_that_could_be_serial_dates_or_seconds_need_the_option() {
+    for times in [["45322.5", "45324.75"], ["45322", "45323"], ["45322.1", "45322.3"]] {
+        assert_refused(timed("time", &times), &[r#"line 2, column "time": 45322"#, "serial date", "--time-unit d"]);
+    }
+    for (unit, expected) in [("d", 194_400.0), ("s", 2.25)] {
+        let options = Options { time_unit: Some(unit.parse().unwrap()), ..Options::default() };
+        assert_eq!(arrivals(&read_with(timed("time", &["45322.5", "45324.75"]), &options).unwrap()), [0.0, expected]);
+    }
+    let burst_gpt = timed("Timestamp", &["45322", "45330"]).replace("isl", "Request tokens");
+    for (table, expected) in [
+        (burst_gpt, 8.0),
+        (timed("time_s", &["45322.5", "45323"]), 0.5),
+        (timed("time", &["45322.5", "48922.5"]), 3600.0),
+    ] {
+        assert_eq!(arrivals(&read(table)), [0.0, expected]);
+    }
+}

@@ -27,7 +27,7 @@ pub fn run(options: &PlanOptions) -> Result<()> {
     let (devices, shape) = (devices(&read_catalog(&options.common)?, options)?, read_model(model, &options.common)?);
     let target = Target { ttft: ttft.as_secs_f64(), tpot: tpot.as_secs_f64(), share: options.percentile / 100.0 };
     let workload = read_workload(&options.traffic, None, shape.max_positions, target)?;
-    let workload = within_context(workload, shape.max_positions)?;
+    let (workload, left_out) = within_context(workload, shape.max_positions)?;
     let question = Question {
         shape: &shape,
         workload: &workload,
@@ -47,6 +47,7 @@ pub fn run(options: &PlanOptions) -> Result<()> {
         revision: options.common.revision.as_deref(),
         max_model_len: options.common.max_model_len,
         shape: &shape,
+        left_out,
         target,
         spare: options.spare,
         plan: &plan,
@@ -81,17 +82,17 @@ fn devices(catalog: &Catalog, options: &PlanOptions) -> Result<Vec<Arc<Device>>>
     Ok(if devices.is_empty() { catalog.devices.clone() } else { devices })
 }
 
-/// No deployment could serve the others.
-fn within_context(mut workload: Workload, context: Option<usize>) -> Result<Workload> {
+/// Leaves out the requests that no deployment could serve, and returns how many those are.
+fn within_context(mut workload: Workload, context: Option<usize>) -> Result<(Workload, usize)> {
     let (calls, context) = (&mut workload.calls, context.unwrap_or(usize::MAX));
     let left_out = calls.extract_if(.., |call| call.input as usize + call.output as usize > context).count();
     let limit = format!("longer than the model's context of {context} tokens; --max-model-len changes that");
     ensure!(!calls.is_empty(), "every request is {limit}");
     if left_out == 0 {
-        return Ok(workload);
+        return Ok((workload, 0));
     }
     warn!("{left_out} requests are left out, since they are {limit}");
-    Ok(Workload::new(workload.calls, None))
+    Ok((Workload::new(workload.calls, None), left_out))
 }
 
 fn solve(path: &Path, wants_json: bool) -> Result<()> {

@@ -18,7 +18,7 @@ pub fn run(options: &SimulateOptions) -> Result<()> {
     let (catalog, server) = (read_catalog(&options.common)?, &options.server);
     let (device, shape) = (catalog.device(&options.gpu)?, read_model(&options.model, &options.common)?);
     let engine = options.engine.unwrap_or(if device.is_cpu() { Engine::Flowrig } else { Engine::Vllm });
-    let plain = Setup::new(device, engine, server.quantization.unwrap_or(Precision::stored(&shape)));
+    let plain = Setup::for_model(&shape, device, engine, server.quantization.unwrap_or(Precision::stored(&shape)));
     let setup = Setup {
         tensor_parallel: server.tensor_parallel_size,
         pipeline_parallel: server.pipeline_parallel_size,
@@ -60,6 +60,7 @@ pub fn run(options: &SimulateOptions) -> Result<()> {
     if options.common.json {
         let mut figures = prediction.to_json();
         (figures["model_id"], figures["max_concurrency"]) = (options.model.clone().into(), workload.clients.into());
+        figures["left_out_as_too_long"] = prediction.refused.into();
         figures["request_rate"] = options.traffic.rate.into();
         return Ok(writeln!(std::io::stdout(), "{figures:#}")?);
     }

@@ -86,6 +86,7 @@ impl Answer<'_> {
             |name: &str| COLOURS[names.iter().take_while(|&&known| known != name).count().min(COLOURS.len() - 1)];
         let (model, cells) = (escape(self.model), &self.plan.cells);
         let mut body = format!(r#"<h1>A plan for {model}</h1><p class="note">For {}.</p>"#, self.describe_target());
+        body.extend(self.describe_left_out().map(|sentence| format!("<p><strong>{sentence}</strong></p>")));
         match self.plan.ranking.first() {
             Some(best) => {
                 let lines = [
