@@ -202,9 +202,10 @@ impl<'a> Reader<'a> {
         let named = named.into_iter().flatten().find_map(Format::named);
         // Some methods quantize the experts in a way of their own.
         let (format, experts) = match method {
-            // The config is weight-only, but GPUs with FP4 units run these experts on MXFP8 activations.
+            // The config names no activations, but engines quantize them on GPUs with FP4 units. The cost model's
+            // constants were fitted to gpt-oss at the rate of those units.
             "mxfp4" | "gpt_oss_mxfp4" if shape.experts.is_some() => {
-                (Format::UNQUANTIZED, Some(Format::new(4, true, 8)))
+                (Format::UNQUANTIZED, Some(Format::new(4, true, 4)))
             }
             "mxfp4" => (Format::new(4, true, 16), None),
             "experts_int8" => (Format::UNQUANTIZED, Some(Format::new(8, false, 16))),
