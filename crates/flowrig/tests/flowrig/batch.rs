@@ -317,3 +317,15 @@ fn a_line_that_a_server_never_answers_becomes_an_error_and_every_line_gives_way_
     drop(interactive);
     assert_eq!(run(&["--retry-failed"]), Value::Null);
 }
+
+#[test]
+fn only_a_server_has_stored_responses_and_a_batch_does_not_fill_its_store() {
+    let server = Server::of(fixture("chat-bf16"), &[]);
+    let short = json!({"input": "Hi", "max_output_tokens": 1});
+    let chained = with(&short, json!({"previous_response_id": server.post(RESPONSES, &short)["id"]}));
+    let input = [&short, &chained].map(|body| format!("{}\n", json!({"custom_id": 1, "url": RESPONSES, "body": body})));
+    let (local, remote) = (Job::new(input.concat()).run(&[]), Job::new(input.concat()).run(&["--url", &server.url]));
+    assert!(joined([&local[1]], "/error/message").contains("only a server or router stores"));
+    assert_eq!(remote[1]["response"]["body"]["previous_response_id"], chained["previous_response_id"]);
+    assert_eq!([&local[0], &remote[0]].map(|result| &result["response"]["body"]["store"]), [false; 2]);
+}

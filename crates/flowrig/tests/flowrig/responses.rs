@@ -264,6 +264,7 @@ fn what_would_change_the_result_is_refused_by_name() {
         (json!({"moderation": {"model": "m"}}), "`moderation`"),
         (json!({"prompt_cache_options": {"prewarm": true}}), "`prewarm`"),
         (json!({"reasoning": {"mode": "pro"}}), "`mode`"),
+        (json!({"metadata": {"a": "b".repeat(200_000)}}), "`metadata`"),
         (json!({"truncation": "left"}), "`truncation`"),
         (json!({"input": [{"type": "compaction"}]}), "`compaction`"),
         (json!({"tools": [{"type": "fuction", "name": "a"}]}), "`fuction`"),

@@ -9,6 +9,10 @@ fn model_digest(worker: &Server) -> u64 {
     card["model_digest"].as_u64().unwrap()
 }
 
+fn fingerprint(worker: &Server) -> Value {
+    worker.post(RESPONSES, &json!({"input": "Hi", "max_output_tokens": 1}))["system_fingerprint"].take()
+}
+
 #[test]
 fn a_stream_moves_to_a_copy_but_to_no_other_weights_or_formats() {
     let (base, copy, tuned) = (fixture("chat-bf16"), copy_of("chat-bf16"), fine_tuned(copy_of("chat-bf16")));
@@ -20,13 +24,14 @@ fn a_stream_moves_to_a_copy_but_to_no_other_weights_or_formats() {
         (worker(&base, &["-q", "int8"]), false),
         (worker(&base, &["--kv-cache-dtype", "int8"]), false),
     ] {
+        assert_eq!(fingerprint(&second) == fingerprint(&first), takes_over);
         let router = router(&[&wire, &second.url], &["--policy", "round-robin"]);
         network.log().faults = [Fault::Cut(3000)].into();
         for _ in 0..2 {
             assert_eq!(router.stream(COMPLETIONS, &with(&endless(), json!({"max_tokens": 40}))).len(), 40);
         }
         assert_eq!(router.metric(LOSSES), 1.0);
-        assert_eq!(second.metric("generation_tokens_total") % 40.0 > 0.0, takes_over, "{}", second.log);
+        assert_eq!((second.metric("generation_tokens_total") - 1.0) % 40.0 > 0.0, takes_over, "{}", second.log);
     }
 }
 

@@ -29,6 +29,9 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
 /// These have no effect here, and a response only repeats them. `max_tool_calls` counts the calls of hosted tools.
 const REPEATED: [&str; 5] =
     ["max_tool_calls", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "user"];
+/// A stream repeats these three times, so they may not be as large as a body.
+const SHORT: [&str; 3] = ["metadata", "reasoning", "tool_choice"];
+const MAX_SHORT_BYTES: usize = 128 << 10;
 const NEEDS_STORE: &str = "refers to a stored response, and only a server or router stores any";
 
 pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
@@ -72,10 +75,10 @@ pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiE
         "temperature": or(fields.value("temperature")?, json!(job.sampling.temperature)),
         "text": or(text, json!({"format": {"type": "text"}})),
         "tool_choice": or(fields.value("tool_choice")?, json!("auto")),
-        "tools": declared,
         "top_p": or(fields.value("top_p")?, json!(job.sampling.top_p)),
         "truncation": truncation,
     });
+    repeated["tools"] = declared.into();
     for name in REPEATED {
         repeated[name] = fields.value(name)?;
     }
@@ -84,6 +87,10 @@ pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiE
 }
 
 fn refuse_unsupported(fields: &Fields) -> Result<(), ApiError> {
+    let is_long = |name: &&str| fields.raw(name).is_some_and(|json| json.len() > MAX_SHORT_BYTES);
+    if let Some(name) = SHORT.into_iter().chain(REPEATED).find(is_long) {
+        return Err(ApiError::bad_field(name, format!("must have at most {} KiB", MAX_SHORT_BYTES >> 10)));
+    }
     fields.refuse(UNSUPPORTED, "is not supported")?;
     fields.refuse(&[("previous_response_id", &[])], NEEDS_STORE)?;
     fields.refuse(&[("top_logprobs", &["0"]), ("n", &["1"])], "is supported only by the completions routes")?;

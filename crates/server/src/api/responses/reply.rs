@@ -49,6 +49,7 @@ impl Response {
             "object": "response",
             "created_at": output.created,
             "model": output.model().name(),
+            "system_fingerprint": output.model().fingerprint,
             "status": self.status,
             "error": null,
             "incomplete_details": (self.status == INCOMPLETE).then(|| json!({"reason": "max_output_tokens"})),
@@ -73,8 +74,13 @@ impl Response {
 
     fn opening(&self, output: &Output) -> Vec<Event> {
         let kinds = if self.events_sent == 0 { &["created", IN_PROGRESS][..] } else { &[] };
-        kinds.iter().map(|&kind| (kind.into(), json!({"response": self.response(output)}))).collect()
+        kinds.iter().map(|&kind| announcement(kind, self.response(output))).collect()
     }
+}
+
+/// `json!` would copy the response, with all its tools.
+fn announcement(kind: &str, response: Value) -> Event {
+    (kind.into(), Value::from_iter([("response", response)]))
 }
 
 fn status_after(ending: Option<&Ending>) -> &'static str {
@@ -106,7 +112,7 @@ impl Writer for Response {
     }
 
     fn end(&mut self, output: &Output) -> String {
-        self.send(vec![(self.status.into(), json!({"response": self.response(output)}))])
+        self.send(vec![announcement(self.status, self.response(output))])
     }
 
     fn fail(&mut self, output: &Output, error: &ApiError) -> String {
@@ -114,7 +120,7 @@ impl Writer for Response {
         self.status = "failed";
         let code = if error.status.is_client_error() { "invalid_prompt" } else { "server_error" };
         let response = with(self.response(output), json!({"error": {"code": code, "message": error.to_string()}}));
-        all.push((self.status.into(), json!({"response": response})));
+        all.push(announcement(self.status, response));
         self.send(all)
     }
 }
