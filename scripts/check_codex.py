@@ -35,7 +35,6 @@ analytics.enabled = false
 feedback.enabled = false
 features.apps = false
 features.plugins = false
-agents.enabled = false
 
 [model_providers.flowrig]
 name = "flowrig"
@@ -78,7 +77,9 @@ def main() -> None:
         cached = server.metric("prefix_cache_hits_total")
     items = [event["item"] for event in events if event["type"] == "item.completed"]
     commands = [item for item in items if item["type"] == "command_execution"]
-    assert any(item["exit_code"] == 0 and NOTE in item["aggregated_output"] for item in commands), "no call read the note"
+    assert any(item["exit_code"] == 0 and NOTE in item["aggregated_output"] for item in commands), (
+        "no call read the note"
+    )
     assert items[-1]["type"] == "agent_message" and events[-1]["type"] == "turn.completed", "the turn has no answer"
     assert cached > 0, "the request with the tool's output found nothing in the prefix cache"
     print("check_codex: ok")
