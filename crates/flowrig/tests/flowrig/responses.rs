@@ -144,7 +144,10 @@ fn a_clients_search_loads_deferred_tools() {
     assert_eq!(json!([asked["type"], asked["arguments"]]), json!(["tool_search_call", {"query": "a"}]));
     let found = json!({"type": "tool_search_output", "call_id": asked["call_id"], "tools": [late]});
     let next = json!({"previous_response_id": first["id"], "input": [found], "tool_choice": late});
-    assert_eq!(server.post(RESPONSES, &next)["output"][0]["name"], "late");
+    let second = server.post(RESPONSES, &next);
+    assert_eq!(second["output"][0]["name"], "late");
+    let earlier = first["usage"]["input_tokens"].as_u64().unwrap();
+    assert!(second["usage"]["input_tokens_details"]["cached_tokens"].as_u64().unwrap() >= earlier / 16 * 16);
 }
 
 /// Each way to refer to an earlier reply must give the prompt of the conversation written out.

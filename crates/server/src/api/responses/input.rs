@@ -59,12 +59,9 @@ fn translate(item: &Value, messages: &mut Vec<Value>, tools: &mut Tools) -> Resu
             add_call(messages, item, &name()?, json!({INPUT: input}));
         }
         "function_call_output" | "custom_tool_call_output" => messages.push(result(item, text_of(&item["output"])?)),
-        "additional_tools" => tools.add_all(&item["tools"], false).map(drop)?,
+        "additional_tools" => tools.declare(&item["tools"])?,
         "tool_search_call" => add_call(messages, item, SEARCH, item["arguments"].clone()),
-        "tool_search_output" => {
-            let loaded = tools.add_all(&item["tools"], true)?;
-            messages.push(result(item, json!({"loaded_tools": loaded}).to_string()));
-        }
+        "tool_search_output" => messages.push(result(item, tools.load(&item["tools"])?)),
         // These only record what another provider's hosted tools did. The messages after them have what came of it.
         "web_search_call" | "file_search_call" | "mcp_list_tools" => {}
         "item_reference" => return Err(format!("an `item_reference` {NEEDS_STORE}")),

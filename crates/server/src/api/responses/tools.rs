@@ -52,8 +52,10 @@ pub(super) type Targets = HashMap<String, Target>;
 
 #[derive(Default)]
 pub(super) struct Tools {
-    /// These have the form of the chat API.
-    functions: Vec<Value>,
+    /// The prompt lists these. They have the form of the chat API.
+    listed: Vec<Value>,
+    /// The output of a search defines these, so that the start of the prompt stays in the cache.
+    loaded: Vec<Value>,
     targets: Targets,
     /// For each custom tool with a grammar, by its function's name, the regex that its input must match.
     patterns: HashMap<String, String>,
@@ -85,8 +87,20 @@ impl Tools {
         Ok(tools)
     }
 
-    /// Adds the tools of an input item, and returns their functions' names. `are_loaded` says that a search found them.
-    pub fn add_all(&mut self, tools: &Value, are_loaded: bool) -> Result<Vec<String>, String> {
+    pub fn declare(&mut self, tools: &Value) -> Result<(), String> {
+        self.add_all(tools, false).map(drop)
+    }
+
+    /// Adds the tools that a search has found, and returns the text that tells the model of them.
+    pub fn load(&mut self, tools: &Value) -> Result<String, String> {
+        let known = self.loaded.len();
+        let names = self.add_all(tools, true)?;
+        let definitions = Vec::from_iter(self.loaded[known..].iter().map(|tool| &tool["function"]));
+        Ok(json!({"found": names, "definitions": definitions}).to_string())
+    }
+
+    /// Returns the names of their functions.
+    fn add_all(&mut self, tools: &Value, are_loaded: bool) -> Result<Vec<String>, String> {
         let tools = tools.as_array().ok_or("`tools` must be a list")?;
         self.has_search |= tools.iter().any(is_search);
         Ok(tools.iter().map(|tool| self.add(tool, are_loaded)).collect::<Result<Vec<_>, _>>()?.concat())
@@ -108,10 +122,16 @@ impl Tools {
         let hides_deferred = self.has_search && !is_loaded;
         let offered = members.iter().filter(|member| !(hides_deferred && member["defer_loading"] == true));
         // The model reads a namespace's description once, in that of its first tool.
-        offered.map(|member| self.add_function(member, namespace, preface.take())).collect()
+        offered.map(|member| self.add_function(member, namespace, preface.take(), is_loaded)).collect()
     }
 
-    fn add_function(&mut self, tool: &Value, namespace: Option<&str>, preface: Option<&str>) -> Result<String, String> {
+    fn add_function(
+        &mut self,
+        tool: &Value,
+        namespace: Option<&str>,
+        preface: Option<&str>,
+        is_loaded: bool,
+    ) -> Result<String, String> {
         let (kind, name) = match tool["type"].as_str() {
             None | Some("function") => (Kind::Function, tool["name"].as_str()),
             Some("custom") => (Kind::Custom, tool["name"].as_str()),
@@ -147,7 +167,8 @@ impl Tools {
             function["description"] = Vec::from_iter(paragraphs.into_iter().flatten()).join("\n\n").into();
         }
         self.patterns.extend(format.map(|format| (flat.clone(), format.pattern)));
-        self.functions.push(json!({"type": "function", "function": function}));
+        let functions = if is_loaded { &mut self.loaded } else { &mut self.listed };
+        functions.push(json!({"type": "function", "function": function}));
         self.targets.insert(flat.clone(), target);
         Ok(flat)
     }
@@ -157,7 +178,8 @@ impl Tools {
         if !self.left_out.is_empty() {
             tracing::info!(types = ?self.left_out, "hosted tools were left out of a request, since nothing here runs them");
         }
-        chat.conversation.tools = std::mem::take(&mut self.functions);
+        chat.conversation.tools = std::mem::take(&mut self.listed);
+        chat.unlisted_tools = std::mem::take(&mut self.loaded);
         self.choose(choice, chat).map_err(|problem| ApiError::bad_field("tool_choice", problem))
     }
 
