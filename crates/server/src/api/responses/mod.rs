@@ -22,7 +22,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("context_management", &["[]"]),
     ("conversation", &[]),
     ("enable_response_messages", &["false"]),
-    ("moderation", &[]),
     ("previous_input_messages", &["[]"]),
     ("prompt", &[]),
 ];
