@@ -1,5 +1,7 @@
 //! What a client is told when its request fails.
 
+use std::fmt::{self, Display, Write};
+
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
@@ -10,6 +12,22 @@ use serde_json::{Value, json};
 /// Messages may quote the request, which may be huge.
 const MAX_MESSAGE_BYTES: usize = 1000;
 
+/// Returns the start of `message`, and never formats the rest. An escaped quotation can be six times the body's size.
+pub(crate) fn clipped(message: impl Display) -> String {
+    struct Start(String);
+
+    impl Write for Start {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            let end = text.floor_char_boundary(MAX_MESSAGE_BYTES - self.0.len());
+            self.0 += &text[..end];
+            if end < text.len() { Err(fmt::Error) } else { Ok(()) }
+        }
+    }
+
+    let mut start = Start(String::new());
+    if write!(start, "{message}").is_err() { start.0 + "…" } else { start.0 }
+}
+
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
@@ -19,33 +37,29 @@ pub struct ApiError {
 }
 
 impl ApiError {
-    pub fn new(status: StatusCode, message: impl ToString) -> Self {
-        let mut message = message.to_string();
-        if message.len() > MAX_MESSAGE_BYTES {
-            message.replace_range(message.floor_char_boundary(MAX_MESSAGE_BYTES).., "…");
-        }
-        Self { status, message, field: None }
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        Self { status, message: clipped(message), field: None }
     }
 
-    pub(crate) fn bad_request(message: impl ToString) -> Self {
+    pub(crate) fn bad_request(message: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
     /// `problem` continues a sentence that begins with the field's name.
-    pub fn bad_field(field: &'static str, problem: impl std::fmt::Display) -> Self {
-        Self { field: Some(field), ..Self::bad_request(format!("`{field}` {problem}.")) }
+    pub fn bad_field(field: &'static str, problem: impl Display) -> Self {
+        Self { field: Some(field), ..Self::bad_request(format_args!("`{field}` {problem}.")) }
     }
 
     pub(crate) fn bad_marks() -> Self {
         Self::bad_request("The reply to be continued does not fit this request.")
     }
 
-    pub(crate) fn internal(message: impl ToString) -> Self {
+    pub(crate) fn internal(message: impl Display) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
     /// The same request may succeed later, or at another server.
-    pub fn unavailable(message: impl ToString) -> Self {
+    pub fn unavailable(message: impl Display) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 

@@ -10,6 +10,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::ApiError;
+use crate::error::clipped;
 
 /// No API has a tenth as many. A table of the millions that fit in a body would take hundreds of megabytes.
 const MAX_FIELDS: usize = 1024;
@@ -66,7 +67,7 @@ impl<'a> Fields<'a> {
         serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(raw)).map_err(|error| {
             let place = if error.path().iter().len() > 0 { format!(" at {}", error.path()) } else { String::new() };
             // The line and column would count from the start of this field.
-            let problem = error.inner().to_string();
+            let problem = clipped(error.inner());
             let problem = problem.rsplit_once(" at line ").map_or(problem.as_str(), |(problem, _)| problem);
             let plain = [("expected f32", "a number"), ("expected f64", "a number"), ("expected u32", "a token id")];
             let problem = plain
@@ -138,7 +139,9 @@ impl<'a> Fields<'a> {
         is_valid: impl Fn(&T) -> bool,
     ) -> Result<Option<T>, ApiError> {
         match self.get(name)? {
-            Some(value) if !is_valid(&value) => Err(ApiError::bad_field(name, format!("must be {rule}, not {value}"))),
+            Some(value) if !is_valid(&value) => {
+                Err(ApiError::bad_field(name, format_args!("must be {rule}, not {value}")))
+            }
             value => Ok(value),
         }
     }
@@ -168,16 +171,20 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// About how many values a JSON text holds.
+/// Returns about how many values a JSON text holds. An inner list counts twice and an object three times, since even
+/// the smallest take that much more memory when they are parsed.
 pub(crate) fn count_values(json: &str) -> usize {
-    let (mut values, mut in_string, mut bytes) = (0, false, json.bytes());
+    let (mut values, mut in_string, mut bytes) = (0_usize, false, json.bytes());
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => _ = bytes.next(),
             b'"' => in_string = !in_string,
-            b',' | b'[' | b'{' if !in_string => values += 1,
+            _ if in_string => {}
+            b',' => values += 1,
+            b'[' => values += 2,
+            b'{' => values += 3,
             _ => {}
         }
     }
-    values
+    values.saturating_sub(1)
 }

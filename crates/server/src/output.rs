@@ -53,6 +53,12 @@ pub struct Delta {
 }
 
 impl Delta {
+    /// Whether writing its logprobs on a thread that serves HTTP would hold up other streams.
+    pub(crate) fn is_large(&self) -> bool {
+        let logprobs = self.prompt.iter().chain(&self.tokens).filter_map(|token| token.logprobs.as_ref());
+        logprobs.map(|logprobs| 1 + logprobs.top.len()).sum::<usize>() > 1000
+    }
+
     pub(crate) fn append(&mut self, next: Self) {
         self.parts.append(next.parts);
         self.tokens.extend(next.tokens);

@@ -142,6 +142,14 @@ impl Server {
         self.labelled_metric(name, if name.starts_with("flowrig_router_") { "" } else { "model_name=" })
     }
 
+    /// Returns the most memory that it has held so far, in bytes.
+    #[cfg(target_os = "linux")]
+    pub fn peak_memory(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        kilobytes.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+    }
+
     pub fn terminate(&self) {
         self.signal("TERM");
     }

@@ -135,6 +135,10 @@ impl Reply {
         stream::unfold(Some(self), async |reply| {
             let mut reply = reply?;
             let (text, has_more) = match reply.output.next().await {
+                Ok(Some(delta)) if delta.is_large() => {
+                    let write = move || Ok((Ok(reply.writer.delta(&reply.output, delta)), Some(reply)));
+                    return off_thread(write).await.ok();
+                }
                 Ok(Some(delta)) => (reply.writer.delta(&reply.output, delta), true),
                 Ok(None) => (reply.writer.end(&reply.output), false),
                 Err(error) => (reply.writer.fail(&reply.output, &error), false),
@@ -164,5 +168,5 @@ fn named_event(data: &Value) -> String {
 }
 
 fn invalid_at(field: &'static str, index: usize) -> impl Fn(String) -> ApiError {
-    move |problem| ApiError::bad_field(field, format!("is not valid at [{index}]: {problem}"))
+    move |problem| ApiError::bad_field(field, format_args!("is not valid at [{index}]: {problem}"))
 }

@@ -55,7 +55,10 @@ impl Relayed {
                     Ok(Some(delta)) => delta,
                     ending => return Some((Ok(relayed.end(ending.err()).await.to_bytes()), None)),
                 };
-                let frame = Frame::Delta(delta.mark, relayed.write(delta));
+                let is_large = delta.is_large();
+                let write = move || (Frame::Delta(delta.mark, relayed.write(delta)), relayed);
+                let frame;
+                (frame, relayed) = if is_large { off_thread(|| Ok(write())).await.ok()? } else { write() };
                 if relayed.is_resumable() {
                     return Some((Ok(frame.to_bytes()), Some(relayed)));
                 }

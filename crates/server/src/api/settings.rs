@@ -117,7 +117,7 @@ fn read_bias(model: &ServedModel, fields: &Fields) -> Result<Arc<[(u32, f32)]>, 
         _ => {
             let rule =
                 format!("must map ids below {} to numbers from -{MAX_BIAS} to {MAX_BIAS}", model.limits.vocab_size);
-            Err(ApiError::bad_field("logit_bias", format!("{rule}, not {key:?} to {bias}")))
+            Err(ApiError::bad_field("logit_bias", format_args!("{rule}, not {key:?} to {bias}")))
         }
     };
     // Keys such as "1" and "01" name one token, and a GPU's draws need the ids in order.

@@ -64,6 +64,10 @@ fn named_tokens_get_the_logprobs_that_they_have_in_the_whole_vocabulary() {
         assert!(keys(named).iter().all(|key| named[key] == all[key]));
     }
 
+    // A chunk with this many entries is written on another thread.
+    let scoring = with(&body, json!({"prompt": [9, 10, 11, 12], "echo": true, "max_tokens": 1}));
+    assert_eq!(server.stream(COMPLETIONS, &scoring)[0]["choices"][0], server.complete(&scoring));
+
     // The tokens of an echoed prompt keep their likeliest alternatives.
     let echoed = |body: &Value| {
         let changes = json!({"prompt": [9, 10], "echo": true, "logprobs": 2});

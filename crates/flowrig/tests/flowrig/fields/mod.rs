@@ -1,5 +1,6 @@
 //! Request fields and the limits that an operator sets on them.
 
+mod costs;
 mod logprobs;
 mod messages;
 mod thinking;
@@ -153,23 +154,4 @@ fn only_allowed_tools_are_called_although_the_prompt_shows_all() {
     let body = json!({"messages": hello(), "max_tokens": 40, "seed": 1, "logit_bias": {"400": 100}});
     let reply = Server::of(&model, &[]).post(CHAT, &with(&body, allowing("auto", &["tide"])));
     assert_eq!(reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"], "tide", "{reply}");
-}
-
-#[test]
-fn input_that_would_take_much_time_or_memory_is_refused_by_name() {
-    let model = long_model();
-    let server = Server::of(&model, &[]);
-    let half = || json!({"a": vec![0; 110_000]});
-    refused(
-        &server,
-        CHAT,
-        json!({"tool_choice": with(&half(), json!({"name": "f"})), "chat_template_kwargs": half()}),
-        "200000 JSON values",
-    );
-    refused(&server, CHAT, Value::from_iter((0..1024).map(|index| (index.to_string(), 0))), "more than 1024 fields");
-    refused(&server, CHAT, json!({"bad_words": vec!["a".repeat(1000); 70]}), "`bad_words`");
-    let bias = Value::from_iter((0..300).map(|id| (id.to_string(), 1)));
-    refused(&server, CHAT, json!({"logit_bias": bias, "n": 1024}), "`logit_bias`");
-    // Each of these tokens is `<|im_start|>`.
-    refused(&server, COMPLETIONS, json!({"prompt": vec![1; 8000], "n": 1024, "echo": true}), "`echo`");
 }

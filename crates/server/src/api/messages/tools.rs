@@ -117,7 +117,7 @@ impl Tools {
     pub fn offer(mut self, chat: &mut Chat) -> Result<(), ApiError> {
         if let ToolChoice::Named(name) = &chat.tool_choice {
             if self.hosted_names.contains(name) {
-                let problem = format!("names {name:?}, a hosted tool that this server cannot run");
+                let problem = format_args!("names {name:?}, a hosted tool that this server cannot run");
                 return Err(ApiError::bad_field("tool_choice", problem));
             }
             if let Some(tool) = self.find(name).filter(|tool| tool.visibility == Visibility::Deferred) {
