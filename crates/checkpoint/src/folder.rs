@@ -12,6 +12,7 @@ use crate::{Error, Gguf, Tensors};
 pub mod files {
     pub const CONFIG: &str = "config.json";
     pub const GENERATION_CONFIG: &str = "generation_config.json";
+    pub const MODELOPT_CONFIG: &str = "hf_quant_config.json";
     pub const TOKENIZER: &str = "tokenizer.json";
     pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
     pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
@@ -162,21 +163,39 @@ impl Folder {
     }
 }
 
-/// The config of a folder or a hub id, or such a file itself. Nothing else is downloaded.
+/// The config of a folder or a hub id, or such a file itself. No weights are downloaded.
 pub fn read_config(model: &str, revision: Option<&str>) -> Result<Value, Error> {
     const REMEDY: &str = "pass a config.json, its folder, or a hub id such as OWNER/NAME";
     let path = Path::new(model);
     if Gguf::starts(path) {
         Err(Error::new(model, "a GGUF file has no config", REMEDY))
     } else if path.is_dir() {
-        Folder::local(path.into()).json(files::CONFIG)
+        whole_config(path.into())
+    } else if let Some(folder) = path.parent().filter(|_| path.ends_with(files::CONFIG) && path.exists()) {
+        whole_config(folder.into())
     } else if path.exists() {
         Folder::local(PathBuf::new()).json(model)
     } else if hub::is_id(model) && !model.ends_with(".json") {
-        Folder::local(hub::locate_config(model, revision.unwrap_or(hub::DEFAULT_REVISION))?).json(files::CONFIG)
+        whole_config(hub::locate_config(model, revision.unwrap_or(hub::DEFAULT_REVISION))?)
     } else {
         Err(Error::new(model, "no such file or folder", REMEDY))
     }
+}
+
+/// ModelOpt describes its quantization in a file of its own, of which the config may repeat some or nothing. This adds
+/// the rest to `quantization_config`, unless that is another method's.
+fn whole_config(path: PathBuf) -> Result<Value, Error> {
+    let folder = Folder::local(path);
+    let mut config = folder.json(files::CONFIG)?;
+    let stated = &config["quantization_config"];
+    let is_modelopt = stated["quant_method"].as_str().is_none_or(|method| method.starts_with("modelopt"));
+    if is_modelopt && folder.has(files::MODELOPT_CONFIG) {
+        let file = folder.json(files::MODELOPT_CONFIG)?;
+        let sources = [file.get("quantization").unwrap_or(&file), stated];
+        config["quantization_config"] =
+            sources.into_iter().filter_map(Value::as_object).flat_map(Clone::clone).collect();
+    }
+    Ok(config)
 }
 
 /// Reads UTF-8, or whatever a byte order mark announces.

@@ -52,7 +52,7 @@ pub(crate) fn locate(id: &str, revision: &str) -> Result<Folder, Error> {
     })
 }
 
-/// Downloads only the config, and returns its folder.
+/// Downloads only the config and ModelOpt's addition to it, and returns their folder.
 pub(crate) fn locate_config(id: &str, revision: &str) -> Result<PathBuf, Error> {
     let mut commits = cached_commits(id, revision)?;
     // A config alone does not make a branch point to its commit.
@@ -60,7 +60,11 @@ pub(crate) fn locate_config(id: &str, revision: &str) -> Result<PathBuf, Error> 
         commits = Cache::of(id).detached_commits();
     }
     let whole = |path: PathBuf| path.join(files::CONFIG).exists().then_some(path);
-    fetch(id, revision, commits, whole, |snapshot, _| snapshot.download([files::CONFIG]).map(|()| snapshot.path()))
+    fetch(id, revision, commits, whole, |snapshot, _| {
+        // The config comes last, since a cached one stands for both.
+        snapshot.download(Some(files::MODELOPT_CONFIG).filter(|name| snapshot.has(name)))?;
+        snapshot.download([files::CONFIG]).map(|()| snapshot.path())
+    })
 }
 
 /// Downloads all parts of the GGUF file whose name ends in `wanted`, and returns the first.

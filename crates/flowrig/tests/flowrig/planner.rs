@@ -98,6 +98,20 @@ fn every_form_of_a_report_counts_the_requests_that_were_too_long() {
 }
 
 #[test]
+fn the_quantization_of_modelopt_is_read_from_beside_the_config() {
+    let folder = folder();
+    let quantization = json!({"quantization": {"quant_algo": "FP8", "exclude_modules": ["*self_attn*"]}});
+    std::fs::write(folder.path().join("hf_quant_config.json"), quantization.to_string()).unwrap();
+    let (attention, feed_forward, tables) = (32 * 4096 * 10_240, 32 * 4096 * 3 * 14_336, 2 * 4096 * 128_256_u64);
+    for model in [".", "config.json"] {
+        let words = format!("simulate {model} --gpu H100 --input-len 9 --output-len 9 --concurrency 1");
+        let group = figures(folder.path(), &words)["groups"][0].take();
+        assert_eq!(group["quantization"], "fp8");
+        assert_eq!(group["weight_bytes_per_device"], 2 * (attention + tables) + feed_forward);
+    }
+}
+
+#[test]
 fn a_problem_of_melange_is_answered_in_its_format() {
     let folder = folder();
     let problem = json!({

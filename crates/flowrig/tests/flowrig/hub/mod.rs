@@ -147,6 +147,19 @@ fn a_simulation_downloads_only_the_config_and_then_needs_no_hub() {
 }
 
 #[test]
+fn a_simulation_also_downloads_the_config_of_modelopt() {
+    let setup = Setup::new();
+    let quantization = json!({"quantization": {"quant_algo": "FP8"}});
+    setup.hub.state().files.insert("hf_quant_config.json".into(), quantization.to_string().into());
+    let output = setup
+        .connect(&mut Command::new(env!("CARGO_BIN_EXE_flowrig")))
+        .args(["simulate", ID, "--gpu=L4", "--input-len=9", "--output-len=9", "--concurrency=1"])
+        .output()
+        .unwrap();
+    assert!(output.stdout.starts_with(b"1 x L4 fp8"), "{output:?}");
+}
+
+#[test]
 fn an_unknown_or_gated_model_gets_the_status_and_a_remedy() {
     let setup = Setup::new();
     assert_fails(&mut setup.command("owner/other"), &["owner/other", "HTTP 401", "Invalid username", "HF_TOKEN"]);
