@@ -24,6 +24,8 @@ pub enum ToolFormat {
     MistralList,
     /// `[TOOL_CALLS]f[ARGS]{}`
     MistralNamed,
+    /// `[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{}`
+    MistralWithId,
     /// `<|tool_call|>[{"name": "f", "arguments": {}}]`
     Granite,
     /// `<tool_call><function=f><parameter=key>value</parameter></function></tool_call>`
@@ -36,13 +38,17 @@ pub(crate) const MAX_NAME_BYTES: usize = 256;
 pub(crate) const CALL_END: &str = "</tool_call>";
 pub(crate) const FUNCTION: &str = "<function=";
 pub(crate) const ARGS: &str = "[ARGS]";
+pub(crate) const CALL_ID: &str = "[CALL_ID]";
+/// Mistral's models know only call ids of this many letters and digits.
+pub(crate) const MISTRAL_ID_CHARACTERS: usize = 9;
 
 impl ToolFormat {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Hermes,
         Self::Llama3Json,
         Self::MistralList,
         Self::MistralNamed,
+        Self::MistralWithId,
         Self::Granite,
         Self::Qwen3Coder,
         Self::Harmony,
@@ -51,9 +57,10 @@ impl ToolFormat {
     /// A template that knows no tools gets Hermes', which models pick up best from a description.
     pub fn detect(template: &str) -> Self {
         let has = |words: &[&str]| words.iter().all(|word| template.contains(word));
-        let signs: [(&[&str], _); 8] = [
+        let signs: [(&[&str], _); 9] = [
             (&[CHANNEL, MESSAGE], Self::Harmony),
             (&[FUNCTION, "<parameter="], Self::Qwen3Coder),
+            (&["[TOOL_CALLS]", CALL_ID, ARGS], Self::MistralWithId),
             (&["[TOOL_CALLS]", ARGS], Self::MistralNamed),
             (&["[TOOL_CALLS]"], Self::MistralList),
             (&["<|tool_call|>"], Self::Granite),
@@ -65,13 +72,13 @@ impl ToolFormat {
     }
 
     pub fn is_mistral(self) -> bool {
-        matches!(self, Self::MistralList | Self::MistralNamed)
+        matches!(self, Self::MistralList | Self::MistralNamed | Self::MistralWithId)
     }
 
     /// Whether a call with this name can be told from the text around it.
     pub fn can_name(self, name: &str) -> bool {
         let separators: &[char] = match self {
-            Self::MistralNamed => &[' ', '\t', '\r', '\n', '[', '{'],
+            Self::MistralNamed | Self::MistralWithId => &[' ', '\t', '\r', '\n', '[', '{'],
             Self::Qwen3Coder => &['\n', '>'],
             Self::Harmony => &[' ', '\t', '\r', '\n', '<', '>'],
             _ => &[],
@@ -84,7 +91,7 @@ impl ToolFormat {
         match self {
             Self::Hermes | Self::Qwen3Coder => &["<tool_call>"],
             Self::Llama3Json => &["<|python_tag|>"],
-            Self::MistralList | Self::MistralNamed => &["[TOOL_CALLS]"],
+            Self::MistralList | Self::MistralNamed | Self::MistralWithId => &["[TOOL_CALLS]"],
             // Granite 3.1 writes the second, although its template asks for the first.
             Self::Granite => &["<|tool_call|>", "<tool_call>"],
             Self::Harmony => &[CHANNEL],
@@ -107,6 +114,12 @@ impl ToolFormat {
             Self::Llama3Json => join(&object, "; "),
             Self::MistralList | Self::Granite => format!("{opener}[{}]", join(&object, ", ")),
             Self::MistralNamed => join(&|(name, arguments)| format!("{opener}{name}{ARGS}{}", dumps(arguments)), ""),
+            Self::MistralWithId => {
+                let call = |(id, (name, arguments)): (usize, &(&str, &Value))| {
+                    format!("{opener}{name}{CALL_ID}{id:0MISTRAL_ID_CHARACTERS$}{ARGS}{}", dumps(arguments))
+                };
+                calls.iter().enumerate().map(call).collect()
+            }
             Self::Qwen3Coder => {
                 let parameter = |(key, value): (&String, &Value)| {
                     let value = value.as_str().map_or_else(|| dumps(value), String::from);

@@ -76,7 +76,7 @@ impl ToolParser {
         match self {
             Self::Hermes => ToolFormat::Hermes,
             Self::Llama3Json => ToolFormat::Llama3Json,
-            // One name covers both of Mistral's formats.
+            // One name covers all of Mistral's formats.
             Self::Mistral if detected.is_mistral() => detected,
             Self::Mistral => ToolFormat::MistralList,
             Self::Granite => ToolFormat::Granite,

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Calls;
 use super::schema::Spacing;
 use super::source::{ANY_TEXT, Source, literal};
-use crate::formats::{ARGS, CALL_END, FUNCTION, is_bare_text};
+use crate::formats::{ARGS, CALL_END, CALL_ID, FUNCTION, MISTRAL_ID_CHARACTERS, is_bare_text};
 use crate::{Tool, ToolFormat};
 
 /// A model that must call could otherwise repeat itself for ever.
@@ -42,7 +42,7 @@ pub(super) fn rule(
         ToolFormat::Llama3Json => call.clone(),
         ToolFormat::Harmony => unreachable!("{OWN_GRAMMAR}"),
         ToolFormat::Hermes | ToolFormat::Qwen3Coder => format!("{call} {}", more(&format!(r#""\n" {opener}"#))),
-        ToolFormat::MistralNamed => format!("{call} {}", more(&opener)),
+        ToolFormat::MistralNamed | ToolFormat::MistralWithId => format!("{call} {}", more(&opener)),
         ToolFormat::MistralList | ToolFormat::Granite => format!(r#"" "? "[" {call} {} "]""#, more(r#"", ""#)),
     };
     let calls = match source.special_token(format.openers()[0]) {
@@ -100,6 +100,10 @@ fn call(source: &mut Source, format: ToolFormat, name: &str, schema: &Value) -> 
             format!(r#"{start} {arguments} "}}""#)
         }
         ToolFormat::MistralNamed => format!("{} {} {arguments}", literal(name), source.marker(ARGS)),
+        ToolFormat::MistralWithId => {
+            let id = format!("{} /[a-zA-Z0-9]{{{MISTRAL_ID_CHARACTERS}}}/", source.marker(CALL_ID));
+            format!("{} {id} {} {arguments}", literal(name), source.marker(ARGS))
+        }
         ToolFormat::Qwen3Coder => {
             format!(r#"{} {arguments} "</function>\n" {end}"#, literal(&format!("\n{FUNCTION}{name}>\n")))
         }

@@ -6,7 +6,7 @@ use super::scan::Scanned;
 use super::xml::XmlCall;
 use super::{Part, Parts, SPACES, Syntax};
 use crate::ToolFormat;
-use crate::formats::{ARGS, CALL_END, FUNCTION, MAX_NAME_BYTES};
+use crate::formats::{ARGS, CALL_END, CALL_ID, FUNCTION, MAX_NAME_BYTES};
 
 /// What a character did to a call.
 pub(super) enum Progress {
@@ -110,7 +110,11 @@ impl Calls {
         held.push(character);
         if self.expects_call && format.is_mistral() {
             let (name, rest) = held.split_at(held.find(['[', '{']).unwrap_or(held.len()));
-            let is_name = name.len() <= MAX_NAME_BYTES && !name.contains(SPACES);
+            // The model's own id is dropped, since a call's id follows from that of its reply.
+            let after_id = rest.strip_prefix(CALL_ID).map(|id| id.trim_start_matches(is_id_character));
+            let is_name = name.len() <= MAX_NAME_BYTES && rest.len() <= MAX_NAME_BYTES && !name.contains(SPACES);
+            let may_begin_id = after_id.is_none() && CALL_ID.starts_with(rest);
+            let rest = after_id.unwrap_or(rest);
             if is_name && rest.strip_prefix(ARGS).unwrap_or(rest).trim_start_matches(' ') == "{" {
                 found.push(Part::Call(name.into()));
                 let mut arguments = Arguments::default();
@@ -118,7 +122,7 @@ impl Calls {
                 self.place = Place::Arguments(arguments);
                 return Progress::More;
             }
-            let may_go_on = is_name && (ARGS.starts_with(rest) || rest.strip_suffix(' ') == Some(ARGS));
+            let may_go_on = is_name && (may_begin_id || ARGS.starts_with(rest) || rest.strip_suffix(' ') == Some(ARGS));
             return if may_go_on { Progress::More } else { Progress::Unexpected };
         }
         let after_a_call = format.openers().iter().copied().chain([CALL_END]).filter(|_| !self.expects_call);
@@ -140,4 +144,8 @@ impl Calls {
             _ => parts.push(Part::Text(self.tentative)),
         }
     }
+}
+
+fn is_id_character(character: char) -> bool {
+    character.is_ascii_alphanumeric() || ['_', '-'].contains(&character)
 }

@@ -17,7 +17,7 @@ use calls::Calls;
 use channels::Channels;
 use scan::Seeker;
 
-use crate::formats::{ARGS, CALL_END, FUNCTION};
+use crate::formats::{ARGS, CALL_END, CALL_ID, FUNCTION};
 use crate::{Stops, Thought, Tokenizer, Tool, ToolFormat, harmony};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,7 +82,8 @@ impl Syntax {
             return harmony::MARKERS.iter().any(|marker| marker.as_bytes() == token);
         }
         let thought = self.thought.format().into_iter().flat_map(|format| [format.open, format.close]);
-        let calls = self.format.openers().iter().copied().chain([CALL_END, ARGS]).filter(|_| !self.tools.is_empty());
+        let calls =
+            self.format.openers().iter().copied().chain([CALL_END, CALL_ID, ARGS]).filter(|_| !self.tools.is_empty());
         thought.chain(calls).any(|marker| marker.as_bytes() == token)
     }
 

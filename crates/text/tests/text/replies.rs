@@ -34,6 +34,9 @@ fn calls_are_read_as_models_really_write_them() {
         (Llama3Json, r#" {"name": "f", "arguments": {"n": 1}}"#),
         (MistralList, r#"[TOOL_CALLS] [{"name": "f", "arguments": {"n": 1}, "id": "abcdefghi"}]"#),
         (MistralList, r#"[TOOL_CALLS]f{"n": 1}"#),
+        (MistralWithId, r#"[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{"n": 1}"#),
+        (MistralWithId, r#"[TOOL_CALLS]f[ARGS]{"n": 1}"#),
+        (MistralNamed, r#"[TOOL_CALLS]f[CALL_ID]call_1[ARGS]{"n": 1}"#),
         (Granite, r#"[{"name": "f", "arguments": {"n": 1}}]"#),
         (Granite, r#"<tool_call>[{"arguments": {"n": 1}, "name": "f"}]"#),
         (Qwen3Coder, "<function=f><parameter=n>1</parameter></function>"),
@@ -68,6 +71,7 @@ fn what_only_looks_like_a_call_stays_text() {
         (Granite, " [1, 2]"),
         (Harmony, " "),
         (MistralNamed, "[TOOL_CALLS]is a marker"),
+        (MistralWithId, "[TOOL_CALLS]f[CALL_ID]is a marker"),
         (Qwen3Coder, "<function=\nf>"),
         (Qwen3Coder, "Use <function=other> to call."),
     ] {
