@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use flowrig_text::{Conversation, Syntax, Tool, ToolFormat};
+use flowrig_text::{Conversation, Syntax, Tool, ToolFormat, message_text};
 use serde_json::{Map, Value, json};
 
 use crate::fields::{MAX_TREE_VALUES, count_values};
@@ -67,15 +67,13 @@ impl Chat {
         // In other formats a call that is not wanted stays text. In this one it would be left without its name.
         let must_answer =
             tools.is_empty() && !conversation.tools.is_empty() && dialect.tool_format == ToolFormat::Harmony;
-        for (name, value) in &model.template_variables {
-            conversation.variables.entry(name).or_insert_with(|| value.clone());
-        }
         let last = conversation.messages.last().filter(|_| !conversation.continues);
-        let quoted = last.and_then(|message| message["content"].as_str()).unwrap_or_default().to_owned();
-        let text = dialect.render(conversation).map_err(|problem| {
+        let quoted = last.map(message_text).unwrap_or_default().into_owned();
+        let text = dialect.prompt(conversation, &model.template_variables).map_err(|problem| {
             ApiError::bad_field(field, format!("could not be rendered by the chat template: {problem}"))
         })?;
-        let prompt = model.text_prompt(text, Encoding { bos: model.chat_bos, ..encoding })?;
+        let prompt =
+            model.text_prompt(text, Encoding { bos: model.chat_bos, ..encoding }, &mut model.tokenizer_budget())?;
         let is_named = matches!(tool_choice, ToolChoice::Named(_));
         let has_forbidden_tools = tools.len() < tool_count;
         let syntax = Syntax {
@@ -161,9 +159,10 @@ fn normalise_message(message: &mut Map<String, Value>, argument_values: &mut usi
         .retain(|name, value| name == "content" || !(value.is_null() || name == "tool_calls" && *value == json!([])));
     let role = message.get("role").and_then(Value::as_str).filter(|role| !role.is_empty());
     let may_be_silent = ["assistant", "tool"].contains(&role.ok_or("`role` must be a name")?);
-    let content = message.entry("content").or_insert(Value::Null);
-    if !content.is_string() {
-        *content = if content.is_null() && may_be_silent { "".into() } else { text_of(content)?.into() };
+    match message.entry("content").or_insert(Value::Null) {
+        Value::String(_) => {}
+        Value::Array(parts) if !parts.is_empty() => parts.iter_mut().try_for_each(normalise_part)?,
+        content => *content = if content.is_null() && may_be_silent { "".into() } else { text_of(content)?.into() },
     }
     if let Some(reasoning) = message.get("reasoning").or(message.get("reasoning_content")).cloned() {
         message.extend(["reasoning", "reasoning_content"].map(|name| (name.into(), reasoning.clone())));
@@ -185,19 +184,30 @@ fn normalise_message(message: &mut Map<String, Value>, argument_values: &mut usi
     Ok(())
 }
 
+/// A part keeps its other fields, which some templates read.
+fn normalise_part(part: &mut Value) -> Result<(), String> {
+    let text = part_text(part)?.into();
+    if !part.is_object() {
+        *part = json!({});
+    }
+    (part["type"], part["text"]) = ("text".into(), text);
+    Ok(())
+}
+
+fn part_text(part: &Value) -> Result<&str, String> {
+    let text = match part["type"].as_str() {
+        None | Some("text" | "input_text" | "output_text" | "reasoning_text") => part.get("text").unwrap_or(part),
+        Some("refusal") => &part["refusal"],
+        Some(kind) => return Err(format!("parts of type `{kind}` are not supported; send only text")),
+    };
+    text.as_str().ok_or("a part needs a `text` string".into())
+}
+
 /// A string, or a list of text parts as any of the APIs writes them.
 pub(crate) fn text_of(content: &Value) -> Result<String, String> {
-    fn of_part(part: &Value) -> Result<&str, String> {
-        let text = match part["type"].as_str() {
-            None | Some("text" | "input_text" | "output_text" | "reasoning_text") => part.get("text").unwrap_or(part),
-            Some("refusal") => &part["refusal"],
-            Some(kind) => return Err(format!("parts of type `{kind}` are not supported; send only text")),
-        };
-        text.as_str().ok_or("a part needs a `text` string".into())
-    }
     match content {
         Value::String(text) => Ok(text.clone()),
-        Value::Array(parts) => Ok(parts.iter().map(of_part).collect::<Result<Vec<_>, _>>()?.join("\n")),
+        Value::Array(parts) => Ok(parts.iter().map(part_text).collect::<Result<Vec<_>, _>>()?.join("\n")),
         _ => Err("`content` must be a string or a list of parts".into()),
     }
 }

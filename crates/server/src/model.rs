@@ -4,7 +4,8 @@ use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
 use flowrig_scheduler::{Limits, Refusal};
-use flowrig_text::{Dialect, Grammars, Tokenizer};
+use flowrig_text::{Dialect, Grammars, PromptText, Tokenizer, TokenizerBudget};
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::{ApiError, GenerationDefaults};
@@ -43,21 +44,34 @@ pub(crate) struct Encoding {
     pub add_special_tokens: bool,
     /// This token is put first, unless the text already begins with it.
     pub bos: Option<u32>,
-    pub keep_last: Option<usize>,
+    /// A longer prompt is truncated to this many tokens.
+    pub truncate_to: Option<usize>,
+    /// The side that loses tokens, if the request names one. It is the left otherwise.
+    pub truncation_side: Option<Side>,
     /// The tokens will not be run, so they may exceed the context.
     pub only_counts: bool,
 }
 
-/// Tokenizing takes hundreds of times a text's size in memory.
-const MAX_COUNTED_TOKENS: usize = 1 << 18;
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Side {
+    Left,
+    Right,
+}
 
-impl Prompt {
-    pub fn keeping_last(mut self, count: Option<usize>) -> Self {
-        if let Some(excess @ 1..) = count.map(|count| self.tokens.len().saturating_sub(count)) {
-            self.tokens.drain(..excess);
-            self.text = None;
+impl Encoding {
+    /// Joins a prompt's tokens and the special tokens around them, and truncates the whole. As in vLLM, a request that
+    /// names a side keeps those special tokens.
+    pub fn truncated(self, before: &[u32], tokens: &[u32], after: &[u32]) -> Vec<u32> {
+        let keep = |tokens: &[u32], count: usize| match self.truncation_side {
+            Some(Side::Right) => tokens[..count.min(tokens.len())].to_vec(),
+            Some(Side::Left) | None => tokens[tokens.len().saturating_sub(count)..].to_vec(),
+        };
+        let count = self.truncate_to.unwrap_or(usize::MAX);
+        match count.checked_sub(before.len() + after.len()).filter(|_| self.truncation_side.is_some()) {
+            Some(room) => [before, &keep(tokens, room), after].concat(),
+            None => keep(&[before, tokens, after].concat(), count),
         }
-        self
     }
 }
 
@@ -74,26 +88,34 @@ impl ServedModel {
         Err(ApiError::new(StatusCode::NOT_FOUND, message))
     }
 
-    /// Takes time in proportion to the text.
-    pub(crate) fn text_prompt(&self, text: String, encoding: Encoding) -> Result<Prompt, ApiError> {
-        let failed = |error| ApiError::bad_request(format!("The prompt could not be tokenized: {error}."));
-        let limit = self.limits.max_model_len;
-        let tokens = match encoding.keep_last {
-            Some(count) => self.tokenizer.encode_end(&text, encoding.add_special_tokens, count),
-            None => {
-                let most = if encoding.only_counts { MAX_COUNTED_TOKENS.max(2 * limit) } else { limit };
-                if let Some(prompt) = self.tokenizer.far_exceeds(&text, most).map_err(failed)? {
-                    return Err(Refusal::PromptLength { prompt, limit }.into());
-                }
-                self.tokenizer.encode(&text, encoding.add_special_tokens)
-            }
+    /// Returns what one request may spend on all its prompts.
+    pub(crate) fn tokenizer_budget(&self) -> TokenizerBudget {
+        TokenizerBudget::for_context(self.limits.max_model_len)
+    }
+
+    /// Tokenizes only as much of a text as the prompt keeps, or as shows that it is too long.
+    pub(crate) fn text_prompt(
+        &self,
+        text: PromptText,
+        encoding: Encoding,
+        budget: &mut TokenizerBudget,
+    ) -> Result<Prompt, ApiError> {
+        let limit = if encoding.only_counts { usize::MAX } else { self.limits.max_model_len };
+        let own = match (encoding.truncate_to, encoding.truncation_side) {
+            (Some(count), Some(Side::Left) | None) => self.tokenizer.encode_end(&text, count, budget),
+            (count, _) => self.tokenizer.encode_start(&text, count.unwrap_or(limit), budget),
         };
-        let tokens = self.tokenizer.with_bos(tokens.map_err(failed)?, encoding.bos);
-        let prompt = Prompt { tokens, text: Some(text) }.keeping_last(encoding.keep_last);
-        if prompt.tokens.len() > limit && !encoding.only_counts {
-            return Err(Refusal::PromptLength { prompt: prompt.tokens.len(), limit }.into());
+        let own = own.map_err(|error| ApiError::bad_request(format!("The prompt could not be tokenized: {error}.")))?;
+        let (before, after) =
+            if encoding.add_special_tokens { self.tokenizer.special_tokens_around(&own) } else { Default::default() };
+        let bos = encoding.bos.filter(|&bos| before.is_empty() && !self.tokenizer.begins_with(&own, bos));
+        let before = if bos.is_some() { bos.as_slice() } else { before };
+        let tokens = encoding.truncated(before, &own, after);
+        if tokens.len() > limit {
+            return Err(Refusal::PromptLength { prompt: tokens.len(), limit }.into());
         }
-        Ok(prompt)
+        let is_whole = tokens.len() == before.len() + own.len() + after.len();
+        Ok(Prompt { tokens, text: is_whole.then(|| text.into()) })
     }
 
     pub(crate) fn grammars(&self) -> Result<&Grammars, String> {

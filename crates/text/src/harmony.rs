@@ -1,6 +1,8 @@
 //! gpt-oss's format, in which a reply is a run of messages: `<|start|>` a header `<|message|>` a body `<|end|>`.
 //! The prompt has written the first one's `<|start|>assistant`.
 
+use serde_json::{Map, Value};
+
 use crate::{ReasoningFormat, Thought, Tokenizer};
 
 pub(crate) const START: &str = "<|start|>";
@@ -28,6 +30,17 @@ pub(crate) fn fit_end_tokens(tokenizer: &Tokenizer, end_tokens: &mut Vec<u32>) {
     }
 }
 
+/// The model knows the efforts `low`, `medium` and `high`, and always thinks.
+pub(crate) fn fit_effort(variables: &mut Map<String, Value>) {
+    let effort = match variables.get("reasoning_effort").and_then(Value::as_str) {
+        Some("none" | "minimal") => "low",
+        Some("xhigh" | "max") => "high",
+        None if variables.get("enable_thinking") == Some(&false.into()) => "low",
+        _ => return,
+    };
+    variables.insert("reasoning_effort".into(), effort.into());
+}
+
 pub(crate) fn is_analysis(header: &str) -> bool {
     header.split_once(CHANNEL).is_some_and(|(_, channel)| channel.trim_start().starts_with("analysis"))
 }
@@ -39,11 +52,15 @@ pub(crate) fn recipient(header: &str) -> Option<&str> {
 
 /// Where `prompt` leaves the reply. Without a `format`, an analysis is text like any other.
 pub(crate) fn thought(tokenizer: &Tokenizer, prompt: &[u32], format: Option<ReasoningFormat>) -> Thought {
-    let start = tokenizer.id(START).and_then(|start| prompt.iter().rposition(|&id| id == start));
-    let last = tokenizer.decode(&prompt[start.unwrap_or(prompt.len())..]);
-    let open = last.split_once(MESSAGE).filter(|(_, body)| !MARKERS.iter().any(|marker| body.contains(marker)));
+    // Markers are sought by their ids, since a message may quote them as text.
+    let markers = Vec::from_iter(MARKERS.iter().filter_map(|marker| tokenizer.id(marker)));
+    let last_marker = prompt.iter().rposition(|id| markers.contains(id));
+    let open = last_marker.filter(|&end| Some(prompt[end]) == tokenizer.id(MESSAGE)).and_then(|end| {
+        let start = prompt[..end].iter().rposition(|&id| Some(id) == tokenizer.id(START))?;
+        Some(tokenizer.decode(&prompt[start..end]))
+    });
     match open {
-        Some((header, _)) => format.filter(|_| is_analysis(header)).map_or(Thought::Answering, Thought::Open),
+        Some(header) => format.filter(|_| is_analysis(&header)).map_or(Thought::Answering, Thought::Open),
         None => format.map_or(Thought::None, Thought::Possible),
     }
 }

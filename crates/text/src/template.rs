@@ -2,20 +2,34 @@
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind};
+use minijinja::{Environment, Error, ErrorKind, escape_formatter};
 use serde_json::{Map, Value};
 
 const NAME: &str = "chat template";
-/// Instructions for one rendering: enough for thousands of messages, and under a second.
+/// One rendering may run this many instructions, which is enough for thousands of messages. Bytes that are copied or
+/// searched count too.
 const FUEL: u64 = 10_000_000;
+/// Output stays in memory, so it costs more than the engine charges for it. That bounds what macros can gather.
+const OUTPUT_BYTES_PER_FUEL: usize = 8;
+/// A prompt, or any piece of one, is no longer than a request's body may be.
+pub(crate) const MAX_PROMPT_BYTES: usize = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct TemplateError(#[from] Error);
+pub enum TemplateError {
+    #[error("the conversation is too large for it; send fewer or shorter messages and tools")]
+    TooCostly,
+    #[error("{0}")]
+    Failed(Error),
+}
+
+impl From<Error> for TemplateError {
+    fn from(error: Error) -> Self {
+        if error.kind() == ErrorKind::OutOfFuel { Self::TooCostly } else { Self::Failed(error) }
+    }
+}
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
-    knows_developer_role: bool,
 }
 
 impl ChatTemplate {
@@ -24,6 +38,12 @@ impl ChatTemplate {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_fuel(Some(FUEL));
+        environment.set_formatter(|output, state, value| {
+            state.consume_fuel((value.as_str().map_or(0, str::len) / OUTPUT_BYTES_PER_FUEL) as u64)?;
+            escape_formatter(output, state, value)
+        });
+        // In debug mode, an error holds on to a copy of the variables that the template refers to.
+        environment.set_debug(false);
         crate::python::imitate(&mut environment);
         environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
@@ -38,22 +58,18 @@ impl ChatTemplate {
         // Jinja reads every line ending as a line feed.
         environment
             .add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n")))?;
-        Ok(Self { environment, knows_developer_role: source.contains("developer") })
+        Ok(Self { environment })
     }
 
     /// `variables` holds `add_generation_prompt`, and whatever else the template should see.
-    pub fn render(&self, mut messages: Vec<Value>, mut variables: Map<String, Value>) -> Result<String, TemplateError> {
-        // OpenAI's newer name for the system role.
-        for role in messages.iter_mut().filter_map(|message| message.get_mut("role")) {
-            if *role == "developer" && !self.knows_developer_role {
-                *role = "system".into();
-            }
-        }
+    pub fn render(&self, messages: Vec<Value>, mut variables: Map<String, Value>) -> Result<String, TemplateError> {
         variables.insert("messages".into(), messages.into());
         for name in ["tools", "documents"] {
             variables.entry(name).or_insert(Value::Null);
         }
-        Ok(self.environment.get_template(NAME)?.render(Serde(&variables))?)
+        let context = minijinja::Value::from(Serde(variables));
+        let text = self.environment.get_template(NAME)?.render(context)?;
+        if text.len() > MAX_PROMPT_BYTES { Err(TemplateError::TooCostly) } else { Ok(text) }
     }
 }
 

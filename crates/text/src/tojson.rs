@@ -1,14 +1,21 @@
 //! The `tojson` filter of Transformers, which is Python's `json.dumps`. Models were trained on its exact bytes.
 
-use std::fmt::Write;
+use std::io::{self, Write};
 
 use minijinja::value::Kwargs;
-use minijinja::{Error, ErrorKind};
+use minijinja::{Error, ErrorKind, State};
+use serde::Serialize;
 use serde_json::Value;
+use serde_json::ser::{Formatter, Serializer};
+
+use crate::masked::is_reserved;
+use crate::template::MAX_PROMPT_BYTES;
 
 const MAX_INDENT: usize = 64;
+/// Writing this many bytes of JSON takes about as long as one of a template's instructions.
+const BYTES_PER_FUEL: usize = 4;
 
-pub(crate) fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
+pub(crate) fn tojson(state: &State, value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(MAX_INDENT));
     let separators = options.get::<Option<Vec<String>>>("separators")?;
     let (comma, colon) = match separators.as_deref() {
@@ -17,80 +24,131 @@ pub(crate) fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String
         None => (if indent.is_some() { "," } else { ", " }, ": "),
     };
     let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
-    let mut value =
-        serde_json::to_value(value).map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
-    if options.get::<Option<bool>>("sort_keys")?.unwrap_or(false) {
-        value.sort_all_objects();
-    }
+    let sorts_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     options.assert_all_used()?;
-    let mut writer = Writer { text: String::new(), indent, comma, colon, ensure_ascii };
-    writer.value(&value, 0);
-    Ok(writer.text)
+    let style = PythonStyle { indent, comma, colon, ensure_ascii, ..PythonStyle::DEFAULT };
+    let text = if sorts_keys {
+        serde_json::to_value(value).and_then(|mut value| {
+            value.sort_all_objects();
+            style.write(&value, MAX_PROMPT_BYTES)
+        })
+    } else {
+        style.write(value, MAX_PROMPT_BYTES)
+    };
+    let text = text.map_err(|error| {
+        Error::new(if error.is_io() { ErrorKind::OutOfFuel } else { ErrorKind::InvalidOperation }, error.to_string())
+    })?;
+    state.consume_fuel((text.len() / BYTES_PER_FUEL) as u64)?;
+    Ok(text)
 }
 
 /// With the filter's defaults.
 pub(crate) fn dumps(value: &Value) -> String {
-    let mut writer = Writer { text: String::new(), indent: None, comma: ", ", colon: ": ", ensure_ascii: false };
-    writer.value(value, 0);
-    writer.text
+    PythonStyle::DEFAULT.write(value, usize::MAX).expect("a JSON value can be written")
 }
 
-struct Writer<'a> {
-    text: String,
+/// Indentation can make JSON a hundred times as long as it was in the request, so the output has a limit.
+struct LimitedOutput {
+    bytes: Vec<u8>,
+    limit: usize,
+}
+
+impl Write for LimitedOutput {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.bytes.len() + bytes.len() > self.limit {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        self.bytes.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+struct PythonStyle<'a> {
     indent: Option<usize>,
     comma: &'a str,
     colon: &'a str,
     ensure_ascii: bool,
+    depth: usize,
+    /// Whether the innermost open list or object has no item yet.
+    is_empty: bool,
 }
 
-impl Writer<'_> {
-    fn value(&mut self, value: &Value, depth: usize) {
-        match value {
-            Value::String(string) => self.string(string),
-            Value::Array(items) => self.container(['[', ']'], items.iter().map(|item| (None, item)), depth),
-            Value::Object(map) => self.container(['{', '}'], map.iter().map(|(key, item)| (Some(key), item)), depth),
-            Value::Number(number) if number.is_f64() => self.text += &python_float(number.as_f64().unwrap_or_default()),
-            _ => self.text += &value.to_string(),
-        }
+impl PythonStyle<'_> {
+    const DEFAULT: Self =
+        Self { indent: None, comma: ", ", colon: ": ", ensure_ascii: false, depth: 0, is_empty: true };
+
+    fn write(self, value: &impl Serialize, limit: usize) -> serde_json::Result<String> {
+        let mut output = LimitedOutput { bytes: Vec::new(), limit };
+        value.serialize(&mut Serializer::with_formatter(&mut output, self))?;
+        Ok(String::from_utf8(output.bytes).expect("only whole strings were written"))
     }
 
-    fn container<'v>(
-        &mut self,
-        [open, close]: [char; 2],
-        items: impl ExactSizeIterator<Item = (Option<&'v String>, &'v Value)>,
-        depth: usize,
-    ) {
-        self.text.push(open);
-        let len = items.len();
-        for (index, (key, item)) in items.enumerate() {
-            self.new_line(depth + 1);
-            if let Some(key) = key {
-                self.string(key);
-                self.text += self.colon;
-            }
-            self.value(item, depth + 1);
-            if index + 1 < len { self.text += self.comma } else { self.new_line(depth) }
-        }
-        self.text.push(close);
+    fn open<W: ?Sized + Write>(&mut self, output: &mut W, bracket: &[u8]) -> io::Result<()> {
+        (self.depth, self.is_empty) = (self.depth + 1, true);
+        output.write_all(bracket)
     }
 
-    fn new_line(&mut self, depth: usize) {
-        if let Some(indent) = self.indent {
-            self.text.push('\n');
-            self.text.extend(std::iter::repeat_n(' ', indent * depth));
+    fn close<W: ?Sized + Write>(&mut self, output: &mut W, bracket: &[u8]) -> io::Result<()> {
+        self.depth -= 1;
+        if !std::mem::take(&mut self.is_empty) {
+            self.new_line(output)?;
         }
+        output.write_all(bracket)
     }
 
-    fn string(&mut self, string: &str) {
-        for character in Value::from(string).to_string().chars() {
-            if self.ensure_ascii && character > '~' {
-                for unit in character.encode_utf16(&mut [0; 2]) {
-                    write!(self.text, "\\u{unit:04x}").expect("a string takes any text");
-                }
-            } else {
-                self.text.push(character);
-            }
+    fn new_line<W: ?Sized + Write>(&self, output: &mut W) -> io::Result<()> {
+        self.indent.map_or(Ok(()), |indent| write!(output, "\n{}", " ".repeat(indent * self.depth)))
+    }
+}
+
+impl Formatter for PythonStyle<'_> {
+    fn begin_array<W: ?Sized + Write>(&mut self, output: &mut W) -> io::Result<()> {
+        self.open(output, b"[")
+    }
+
+    fn end_array<W: ?Sized + Write>(&mut self, output: &mut W) -> io::Result<()> {
+        self.close(output, b"]")
+    }
+
+    fn begin_object<W: ?Sized + Write>(&mut self, output: &mut W) -> io::Result<()> {
+        self.open(output, b"{")
+    }
+
+    fn end_object<W: ?Sized + Write>(&mut self, output: &mut W) -> io::Result<()> {
+        self.close(output, b"}")
+    }
+
+    fn begin_array_value<W: ?Sized + Write>(&mut self, output: &mut W, is_first: bool) -> io::Result<()> {
+        self.is_empty = false;
+        output.write_all(if is_first { "" } else { self.comma }.as_bytes())?;
+        self.new_line(output)
+    }
+
+    fn begin_object_key<W: ?Sized + Write>(&mut self, output: &mut W, is_first: bool) -> io::Result<()> {
+        self.begin_array_value(output, is_first)
+    }
+
+    fn begin_object_value<W: ?Sized + Write>(&mut self, output: &mut W) -> io::Result<()> {
+        output.write_all(self.colon.as_bytes())
+    }
+
+    fn write_f64<W: ?Sized + Write>(&mut self, output: &mut W, number: f64) -> io::Result<()> {
+        output.write_all(python_float(number).as_bytes())
+    }
+
+    fn write_string_fragment<W: ?Sized + Write>(&mut self, output: &mut W, mut text: &str) -> io::Result<()> {
+        // A mask stands for an ASCII bracket, and must reach the tokenizer as it is.
+        let needs_escape = |&(_, character): &(usize, char)| character > '~' && !is_reserved(character);
+        while let Some((start, character)) = self.ensure_ascii.then(|| text.char_indices().find(needs_escape)).flatten()
+        {
+            output.write_all(&text.as_bytes()[..start])?;
+            character.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(output, "\\u{unit:04x}"))?;
+            text = &text[start + character.len_utf8()..];
         }
+        output.write_all(text.as_bytes())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
-use flowrig_text::{Dialect, ReasoningFormat, ToolFormat};
+use flowrig_text::{ContentFormat, Dialect, ReasoningFormat, ToolFormat};
 use serde_json::{Map, Value};
 
 #[derive(Args)]
@@ -14,6 +14,12 @@ pub struct TextOptions {
     /// Variables for the chat template, unless a request sets them
     #[arg(long, value_name = "JSON", value_parser = parse_object)]
     pub default_chat_template_kwargs: Option<Map<String, Value>>,
+    /// Whether the chat template gets content as strings or as lists of parts
+    #[arg(long, value_name = "FORMAT", default_value = "auto")]
+    pub chat_template_content_format: ContentFormatName,
+    /// Let the text of messages, tools and documents write control tokens, so that it can forge turns
+    #[arg(long)]
+    pub allow_control_tokens: bool,
     /// How the model writes tool calls [default: detected from the chat template]
     #[arg(long, value_name = "FORMAT")]
     pub tool_call_parser: Option<ToolParser>,
@@ -26,9 +32,19 @@ pub struct TextOptions {
 }
 
 impl TextOptions {
+    pub fn apply_to(&self, dialect: &mut Dialect) -> Result<()> {
+        dialect.content_format = match self.chat_template_content_format {
+            ContentFormatName::Auto => None,
+            ContentFormatName::String => Some(ContentFormat::String),
+            ContentFormatName::Openai => Some(ContentFormat::Parts),
+        };
+        dialect.allows_control_tokens = self.allow_control_tokens;
+        self.override_formats(dialect)
+    }
+
     /// Puts the flags' formats in place of the detected ones. Harmony frames the whole reply, so one flag turns it on
     /// or off for both calls and thoughts.
-    pub fn override_formats(&self, dialect: &mut Dialect) -> Result<()> {
+    fn override_formats(&self, dialect: &mut Dialect) -> Result<()> {
         let calls = self.tool_call_parser.map(|parser| parser.format(dialect.tool_format));
         let thoughts = self.reasoning_parser.map(ReasoningParser::format);
         let is_harmony = [
@@ -54,6 +70,15 @@ impl TextOptions {
 
 pub(super) fn parse_object(text: &str) -> Result<Map<String, Value>, String> {
     serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum ContentFormatName {
+    /// The form that the template reads
+    Auto,
+    String,
+    /// Lists of parts, as in OpenAI's API
+    Openai,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

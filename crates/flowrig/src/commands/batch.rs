@@ -80,6 +80,8 @@ fn settings(options: &ModelOptions, source: &Source) -> Result<String> {
         "dtype": name(Some(options.dtype)),
         "kv_cache_dtype": name(Some(options.kv_cache_dtype)),
         "chat_template": text.given_template()?,
+        "chat_template_content_format": name(Some(text.chat_template_content_format)),
+        "allow_control_tokens": text.allow_control_tokens.then_some(true),
         "default_chat_template_kwargs": text.default_chat_template_kwargs,
         "generation_config": generation_config,
         "override_generation_config": generation.override_generation_config,

@@ -78,7 +78,7 @@ fn read_dialect(
     match &mut dialect {
         Err(reason) if options.chat_template.is_some() => return Err(anyhow!("{reason}; correct it")),
         Err(_) => {}
-        Ok(dialect) => options.override_formats(dialect)?,
+        Ok(dialect) => options.apply_to(dialect)?,
     }
     Ok((Some(source), dialect))
 }

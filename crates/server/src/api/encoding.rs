@@ -7,7 +7,7 @@ use crate::{ApiError, ServedModel};
 
 pub(super) fn read_encoding(model: &ServedModel, fields: &Fields, adds_by_default: bool) -> Result<Encoding, ApiError> {
     let limit = model.limits.max_model_len;
-    let keep_last = if fields.raw("truncate_prompt_tokens") == Some("-1") {
+    let truncate_to = if fields.raw("truncate_prompt_tokens") == Some("-1") {
         let output =
             fields.count("max_completion_tokens", 0..=usize::MAX)?.or(fields.count("max_tokens", 0..=usize::MAX)?);
         Some(model.limits.max_sequence_len().saturating_sub(output.unwrap_or(1)).max(1))
@@ -17,7 +17,8 @@ pub(super) fn read_encoding(model: &ServedModel, fields: &Fields, adds_by_defaul
     Ok(Encoding {
         add_special_tokens: fields.flag("add_special_tokens", adds_by_default)?,
         bos: None,
-        keep_last,
+        truncate_to,
+        truncation_side: fields.get("truncation_side")?,
         only_counts: false,
     })
 }
@@ -35,10 +36,11 @@ pub(super) fn read_prompts(model: &ServedModel, fields: &Fields) -> Result<Vec<P
         Some(_) => (Vec::new(), vec![fields.required("prompt")?]),
     };
     let encoding = read_encoding(model, fields, true)?;
-    let from_tokens = |tokens| Ok(Prompt { tokens, text: None }.keeping_last(encoding.keep_last));
+    let mut budget = model.tokenizer_budget();
+    let from_tokens = |tokens: Vec<u32>| Ok(Prompt { tokens: encoding.truncated(&[], &tokens, &[]), text: None });
     texts
         .into_iter()
-        .map(|text| model.text_prompt(text, encoding))
+        .map(|text| model.text_prompt(text.into(), encoding, &mut budget))
         .chain(token_lists.into_iter().map(from_tokens))
         .collect()
 }

@@ -25,7 +25,7 @@ use crate::output::unix_time;
 use crate::{ApiError, Caller, Lineage, Route, ServedModel, Service};
 
 type Shared = State<Arc<Server>>;
-type TextRoute = fn(&ServedModel, &Fields) -> Result<Value, ApiError>;
+type TextRoute = fn(&ServedModel, &Fields) -> tokenize::Answer;
 
 struct Server {
     service: Arc<Service>,

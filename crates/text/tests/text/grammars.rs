@@ -163,7 +163,8 @@ pub fn tools() -> Vec<Tool> {
 }
 
 fn marked_models() -> [Model; 2] {
-    let markers = ["<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"];
+    let markers =
+        ["<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"];
     [Model::new(&[]), Model::new(&[&markers[..], &["<|channel|>", "<|constrain|>", "<|message|>"]].concat())]
 }
 

@@ -36,9 +36,10 @@ const TEMPLATE: &str = "{{ reasoning_effort }}\
     {% endfor %}{% set last = namespace() %}{% for m in messages %}\
     {% if m.tool_calls %}{% if m.content and m.thinking %}{{ raise_exception('Not both') }}{% endif %}\
     {% set last.name = m.tool_calls[0].function.name %}({{ m.thinking or m.content }}|{{ last.name }})\
-    {% elif m.role == 'tool' %}({{ last.name }}={{ m.content }})\
+    {% elif m.role == 'tool' %}({{ last.name or raise_exception('No call') }}={{ m.content }})\
     {% elif m.role == 'user' %}({{ m.content }})\
-    {% elif m.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>{% endif %}\
+    {% elif m.role == 'assistant' %}{% set last.name = none %}\
+    <|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>{% endif %}\
     {% endfor %}";
 
 fn syntax(thought: Thought) -> Syntax {
@@ -219,8 +220,9 @@ fn the_template_is_given_all_of_a_conversation_in_the_form_that_it_takes() {
     let calls = ["f", "g"].map(|name| json!({"id": name, "function": {"name": name, "arguments": {}}}));
     let messages = json!([
         {"role": "system", "content": "A"},
-        {"role": "user", "content": "Q"},
         {"role": "developer", "content": "B"},
+        {"role": "user", "content": "Q"},
+        {"role": "developer", "content": "C"},
         {"role": "assistant", "reasoning": "Hm", "content": "Wait.", "tool_calls": calls},
         {"role": "tool", "tool_call_id": "g", "content": "2"},
         {"role": "tool", "tool_call_id": "f", "content": "1"},
@@ -232,7 +234,7 @@ fn the_template_is_given_all_of_a_conversation_in_the_form_that_it_takes() {
     let tools = json!([{"function": {"name": "f", "parameters": {"properties": {"n": {"enum": [1], "default": 1}}}}}]);
     assert_eq!(
         render(messages, tools, json!({})),
-        "[A\n\nB][f:=1](Q)(Hm\nWait.|f)(f=1)(|g)(g=2)(So\nNow.|f)(f=3)(|g)(g=4)"
+        "[A\n\nB][f:=1](Q\n\nC)(Hm\nWait.|f)(f=1)(|g)(g=2)(So\nNow.|f)(f=3)(|g)(g=4)"
     );
 }
 

@@ -1,9 +1,12 @@
 //! Tokenizers, templates, grammars and reply parsers, on the fixtures' vocabularies.
 
+mod control_tokens;
 mod conversations;
+mod fitting;
 mod gguf;
 mod grammars;
 mod harmony;
+mod long_texts;
 mod replies;
 mod transformers;
 mod vocabularies;

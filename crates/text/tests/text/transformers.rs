@@ -40,14 +40,6 @@ fn a_text_has_one_start_token_whether_or_not_it_writes_it() {
 }
 
 #[test]
-fn only_a_text_over_the_limit_is_refused_early() {
-    let (tokenizer, text) = (tokenizer("chat-bf16"), "You may copy the Wörk. ".repeat(7000));
-    let len = tokenizer.encode(&text, false).unwrap().len();
-    assert_eq!(tokenizer.far_exceeds(&text, len).unwrap(), None);
-    assert!(tokenizer.far_exceeds(&text, 100).unwrap().is_some_and(|count| count < len / 2));
-}
-
-#[test]
 fn a_saved_truncation_does_not_cut_prompts() {
     let mut file: Value = fixture("chat-bf16/tokenizer.json").parse().unwrap();
     file["truncation"] = json!({"max_length": 2, "strategy": "LongestFirst", "stride": 0, "direction": "Right"});
@@ -70,7 +62,7 @@ fn templates_give_the_same_bytes() {
 fn a_template_that_refuses_or_never_ends_is_an_error() {
     let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
     for (source, words) in
-        [("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"), (endless, "fuel")]
+        [("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"), (endless, "too large")]
     {
         let error = ChatTemplate::new(source, &Map::new()).unwrap().render(Vec::new(), Map::new()).unwrap_err();
         assert!(error.to_string().contains(words), "{error}");

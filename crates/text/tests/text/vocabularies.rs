@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use crate::{fixture, tokenizer_with};
 
 /// Of a fixture, with other parts, and with more tokens after the vocabulary: each its text and the flags that it sets.
-fn file(model: &str, parts: Value, added: &[(&str, &str)]) -> String {
+pub fn file(model: &str, parts: Value, added: &[(&str, &str)]) -> String {
     let mut file: Value = fixture(&format!("{model}/tokenizer.json")).parse().unwrap();
     parts.as_object().unwrap().iter().for_each(|(name, part)| file[name] = part.clone());
     for (id, (content, flags)) in (400..).zip(added) {
@@ -29,7 +29,7 @@ fn gemma() -> String {
     file("base-f16", parts, &["▁▁", "▁▁▁", "\n", "\n\n", "<start_of_turn>"].map(|token| (token, "")))
 }
 
-fn shapes() -> [(&'static str, String); 6] {
+pub fn shapes() -> [(&'static str, String); 6] {
     let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});
     let mistral = json!({"normalizer": null, "pre_tokenizer": metaspace});
     let only_metaspace = json!({"normalizer": null, "pre_tokenizer": metaspace, "decoder": metaspace});

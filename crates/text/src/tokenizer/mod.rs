@@ -1,8 +1,11 @@
 //! A model's `tokenizer.json`, and the bytes that each of its tokens stands for.
 
+mod encode;
+
 use std::str::FromStr;
 
-use tokenizers::{Decoder, DecoderWrapper};
+pub use encode::{EncodeError, TokenizerBudget};
+use tokenizers::{Decoder, DecoderWrapper, Encoding, Token};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -20,14 +23,13 @@ pub struct Tokenizer {
     pieces: Vec<Piece>,
     /// SentencePiece puts a space before a text, and takes it away again when it decodes.
     adds_leading_space: bool,
+    /// These are the special tokens that the tokenizer adds to a text when it is asked to.
+    before_text: Vec<u32>,
+    after_text: Vec<u32>,
 }
 
 /// Far above any real vocabulary, so that one stray id cannot fill the memory.
 const MAX_TOKENS: usize = 1 << 24;
-
-const PIECE_BYTES: usize = 64 << 10;
-/// A generous bound.
-const TOKENS_ADDED_BY_A_CUT: usize = 64;
 
 impl Tokenizer {
     pub fn from_json(json: &str) -> Result<Self, TokenizerError> {
@@ -55,7 +57,11 @@ impl Tokenizer {
             }
         }
         let adds_leading_space = spelling.decode(vec!["▁a".into()])? == "a";
-        Ok(Self { inner, pieces, adds_leading_space })
+        let sample = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
+        let sample = inner.post_process(sample, None, true)?;
+        let mut around = sample.get_ids().split(|&id| id == u32::MAX).map(<[u32]>::to_vec);
+        let (before_text, after_text) = (around.next().unwrap_or_default(), around.next().unwrap_or_default());
+        Ok(Self { inner, pieces, adds_leading_space, before_text, after_text })
     }
 
     /// One more than the largest id.
@@ -72,48 +78,25 @@ impl Tokenizer {
         self.inner.id_to_token(id)
     }
 
-    /// If a text has far more than `limit` tokens, a number that it has at least. Tokenizing all of it would take
-    /// hundreds of times its size in memory.
-    pub fn far_exceeds(&self, mut text: &str, limit: usize) -> Result<Option<usize>, TokenizerError> {
-        let mut count = 0;
-        while text.len() > PIECE_BYTES && count <= limit && count + text.len() > limit {
-            let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
-            count += self.inner.encode_fast(piece, false)?.len().saturating_sub(TOKENS_ADDED_BY_A_CUT);
-            text = rest;
-        }
-        Ok(Some(count).filter(|&count| count > limit))
-    }
-
-    /// At least the last `count` tokens of a text, without tokenizing all of a long one.
-    pub fn encode_end(&self, text: &str, add_special_tokens: bool, count: usize) -> Result<Vec<u32>, TokenizerError> {
-        let mut bytes = PIECE_BYTES;
-        loop {
-            let start = text.floor_char_boundary(text.len().saturating_sub(bytes));
-            let tokens = self.encode(&text[start..], add_special_tokens)?;
-            if start == 0 || tokens.len() >= count + TOKENS_ADDED_BY_A_CUT {
-                return Ok(tokens);
-            }
-            bytes *= 2;
-        }
-    }
-
-    /// A start token is not added to a text that already begins with it.
+    /// Tokenizes a trusted text all at once, at any cost.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, TokenizerError> {
-        let encoding = self.inner.encode_fast(text, add_special_tokens)?;
-        let is_doubled = matches!(
-            (encoding.get_ids(), encoding.get_special_tokens_mask()),
-            ([added, written, ..], [1, 0, ..]) if added == written
-        );
-        Ok(encoding.get_ids()[usize::from(is_doubled)..].to_vec())
+        let tokens = self.encode_chunk(text, false)?;
+        if !add_special_tokens {
+            return Ok(tokens);
+        }
+        let (before, after) = self.special_tokens_around(&tokens);
+        Ok([before, &tokens, after].concat())
     }
 
-    /// Puts `bos` before `tokens`, unless they begin with it. Some templates write white space before their BOS.
-    pub fn with_bos(&self, mut tokens: Vec<u32>, bos: Option<u32>) -> Vec<u32> {
-        let first = tokens.iter().copied().find(|&id| !self.bytes(id).trim_ascii().is_empty());
-        if let Some(bos) = bos.filter(|&bos| first != Some(bos)) {
-            tokens.insert(0, bos);
-        }
-        tokens
+    /// Returns the special tokens that go before and after a text. A start token that it already has is not doubled.
+    pub fn special_tokens_around(&self, tokens: &[u32]) -> (&[u32], &[u32]) {
+        let is_written = self.before_text.len() == 1 && tokens.starts_with(&self.before_text);
+        (if is_written { &[] } else { &self.before_text }, &self.after_text)
+    }
+
+    /// Whether `bos` is the first of `tokens`, apart from the white space that some templates write before it.
+    pub fn begins_with(&self, tokens: &[u32], bos: u32) -> bool {
+        tokens.iter().find(|&&id| !self.bytes(id).trim_ascii().is_empty()) == Some(&bos)
     }
 
     /// What a token adds to a text. An id that the tokenizer lacks adds nothing.
@@ -128,6 +111,13 @@ impl Tokenizer {
     /// Whether it is one of the tokens that were added to the learned ones, as those between turns are.
     pub(crate) fn is_added(&self, id: u32) -> bool {
         self.pieces.get(id as usize).is_some_and(|piece| piece.is_added)
+    }
+
+    /// Lists the added tokens as a text spells them, each with whether it is special.
+    pub(crate) fn added_tokens(&self) -> impl Iterator<Item = (String, bool)> {
+        let tokens = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
+        // Code Llama's `▁<PRE>` is found after a space.
+        tokens.map(|token| (token.content.trim_start_matches('▁').to_owned(), token.special))
     }
 
     /// The text of a whole prompt, with its special tokens.

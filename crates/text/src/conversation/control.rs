@@ -1,0 +1,169 @@
+//! Finds what in a conversation could pass for a token that only the template may write, and masks it.
+
+use std::collections::{BTreeSet, HashSet};
+use std::ops::Bound;
+
+use aho_corasick::{AhoCorasick, MatchKind, PatternID};
+use serde_json::Value;
+
+use super::Conversation;
+use crate::Tokenizer;
+use crate::masked::{BRACKETS, ESCAPE, is_reserved, push_masked};
+
+/// The roles, field names and efforts that the fitting of a conversation compares with, even if a template does not.
+const API_WORDS: &str = "system developer user assistant tool ipython observation model role content type text name id \
+    tool_calls tool_call_id function arguments reasoning reasoning_content thinking description parameters properties \
+    enum oneOf default none minimal xhigh max";
+
+/// The kinds of added token, from those that any string may hold to those that only the template may write.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Kind {
+    /// Such as Gemma's `<table>`.
+    Ordinary,
+    /// A call or thought marker that is not a special token, such as Qwen's `<tool_call>`.
+    Marker,
+    /// A thought marker that is a special token, such as Mistral's `[THINK]`.
+    SpecialMarker,
+    Control,
+}
+
+pub(super) struct ControlTokens {
+    finder: AhoCorasick,
+    /// The kind of each of the finder's patterns.
+    kinds: Vec<Kind>,
+    /// Every suffix of every token that is not ordinary, in lower case. A piece of a token is a prefix of one of these.
+    suffixes: BTreeSet<String>,
+    /// The control tokens that the masking of brackets does not break up.
+    without_brackets: Vec<String>,
+    /// The strings that the template may compare with, which must reach it unchanged.
+    words: HashSet<String>,
+}
+
+impl ControlTokens {
+    /// `plain_chat` is what the template makes of a few turns without tools. Some tokenizers, such as DeepSeek's, do
+    /// not list the tokens between turns as special, so those are told by it.
+    pub fn new(tokenizer: &Tokenizer, source: &str, plain_chat: &str) -> Self {
+        let classify = |(token, is_special): (String, bool)| {
+            let name = token.to_lowercase();
+            let kind = match is_special {
+                _ if token.trim().is_empty() => return None,
+                true if name.contains("think") => Kind::SpecialMarker,
+                true => Kind::Control,
+                false if !token.contains(BRACKETS) => return None,
+                false if name.contains("think") || name.contains("tool") => Kind::Marker,
+                false if plain_chat.contains(&token) => Kind::Control,
+                false if source.contains(&token) => Kind::Marker,
+                false => Kind::Ordinary,
+            };
+            Some((token, kind))
+        };
+        let (tokens, kinds): (Vec<_>, Vec<_>) = tokenizer.added_tokens().filter_map(classify).unzip();
+        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&tokens);
+        let finder = finder.expect("the tokenizer has built such an automaton of the same tokens");
+        let guarded = || tokens.iter().zip(&kinds).filter(|(_, kind)| **kind != Kind::Ordinary).map(|(token, _)| token);
+        let suffixes = guarded().flat_map(|token| token.char_indices().map(|(start, _)| token[start..].to_lowercase()));
+        let words = finder.replace_all(source, &vec![" "; tokens.len()]) + " " + API_WORDS;
+        Self {
+            suffixes: suffixes.collect(),
+            without_brackets: guarded().filter(|token| !token.contains(BRACKETS)).cloned().collect(),
+            words: words.split(|next: char| !next.is_alphanumeric() && next != '_').map(String::from).collect(),
+            finder,
+            kinds,
+        }
+    }
+
+    /// Lists the control tokens and markers that the tokenizer would find in a text.
+    pub fn find(&self, text: &str) -> impl Iterator<Item = PatternID> {
+        self.finder.find_iter(text).map(|found| found.pattern()).filter(|&id| self.kinds[id] != Kind::Ordinary)
+    }
+
+    /// Returns a masked copy of a conversation, or `None` if nothing in it could be part of a control token.
+    pub fn mask(&self, conversation: &Conversation) -> Option<Conversation> {
+        let mut masker = Masker { tokens: self, has_masked: false };
+        let Conversation { messages, tools, variables, continues } = conversation;
+        let masked = Conversation {
+            messages: messages.iter().map(|message| masker.message(message)).collect(),
+            tools: tools.iter().map(|tool| masker.value(tool, Kind::Marker)).collect(),
+            variables: variables
+                .iter()
+                .map(|(name, value)| (name.clone(), masker.value(value, Kind::Marker)))
+                .collect(),
+            continues: *continues,
+        };
+        masker.has_masked.then_some(masked)
+    }
+
+    /// Whether the text around a string could complete a token that has none of the string's brackets in it. A template
+    /// may write `<|` and `|>` around a name, for example.
+    fn is_piece(&self, text: &str) -> bool {
+        let ends_token =
+            |token: &String| token.char_indices().skip(1).any(|(start, _)| text.starts_with(&token[start..]));
+        let is_within_token = || {
+            let text = text.to_lowercase();
+            let mut later = self.suffixes.range::<str, _>((Bound::Included(text.as_str()), Bound::Unbounded));
+            later.next().is_some_and(|suffix| suffix.starts_with(&text))
+        };
+        let is_short = text.len() <= self.finder.max_pattern_len();
+        !text.is_empty()
+            && (is_short && is_within_token() || self.without_brackets.iter().any(ends_token))
+            && !self.words.contains(text)
+    }
+}
+
+struct Masker<'a> {
+    tokens: &'a ControlTokens,
+    has_masked: bool,
+}
+
+impl Masker<'_> {
+    /// Instructions may teach the markers, and earlier replies hold them. What a user or a tool says may not.
+    fn message(&mut self, message: &Value) -> Value {
+        let Some(fields) = message.as_object() else { return self.value(message, Kind::Ordinary) };
+        let may_mark = ["system", "developer", "assistant"].iter().any(|role| message["role"] == *role);
+        let field = |(name, value): (&String, &Value)| {
+            let allowed = match name.as_str() {
+                _ if !may_mark => Kind::Ordinary,
+                "content" | "reasoning" | "reasoning_content" | "thinking" => Kind::SpecialMarker,
+                _ => Kind::Marker,
+            };
+            (self.string(name, Kind::Ordinary), self.value(value, allowed))
+        };
+        fields.iter().map(field).collect()
+    }
+
+    /// Whole tokens of the kinds up to `allowed` are left as they are.
+    fn value(&mut self, value: &Value, allowed: Kind) -> Value {
+        match value {
+            Value::String(text) => self.string(text, allowed).into(),
+            Value::Array(items) => items.iter().map(|item| self.value(item, allowed)).collect(),
+            Value::Object(map) => {
+                map.iter().map(|(key, item)| (self.string(key, allowed), self.value(item, allowed))).collect()
+            }
+            _ => value.clone(),
+        }
+    }
+
+    fn string(&mut self, text: &str, allowed: Kind) -> String {
+        let (space, text) = text.split_at(text.len() - text.trim_start().len());
+        let mut masked = String::with_capacity(space.len() + text.len()) + space;
+        if self.tokens.is_piece(text.trim_end()) && !text.starts_with(BRACKETS) && !text.starts_with(is_reserved) {
+            masked.push(ESCAPE);
+        }
+        let mut done = 0;
+        for found in self.tokens.finder.find_iter(text) {
+            let token = &text[found.range()];
+            push_masked(&mut masked, &text[done..found.start()]);
+            done = found.end();
+            if self.tokens.kinds[found.pattern()] <= allowed {
+                masked += token;
+            } else if token.contains(BRACKETS) {
+                push_masked(&mut masked, token);
+            } else {
+                masked.extend(token.chars().flat_map(|character| [ESCAPE, character]));
+            }
+        }
+        push_masked(&mut masked, &text[done..]);
+        self.has_masked |= masked.len() != space.len() + text.len();
+        masked
+    }
+}
