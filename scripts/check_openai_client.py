@@ -99,7 +99,8 @@ def check_allowed_tools(client: openai.OpenAI) -> None:
     reply = client.chat.completions.create(
         model=MODEL, messages=QUESTION, tools=tools, tool_choice=choice, parallel_tool_calls=False, temperature=0
     )
-    assert reply.choices[0].message.tool_calls[0].function.name == "tomorrow" and reply.system_fingerprint, reply
+    [call] = reply.choices[0].message.tool_calls or []
+    assert call.type == "function" and call.function.name == "tomorrow" and reply.system_fingerprint, reply
 
 
 def check_responses(client: openai.OpenAI) -> None:

@@ -65,15 +65,14 @@ pub(super) fn read_options(model: &ServedModel, fields: &Fields, messages: Vec<V
     Ok(chat)
 }
 
-pub(super) fn read_tool_choice(fields: &Fields, chat: &mut Chat) -> Result<(), ApiError> {
+fn read_tool_choice(fields: &Fields, chat: &mut Chat) -> Result<(), ApiError> {
     let choice = fields.value("tool_choice")?;
     let invalid = |problem| ApiError::bad_field("tool_choice", problem);
     chat.is_single_call = !fields.flag("parallel_tool_calls", true)?;
     chat.tool_choice = match (choice.as_str(), tool_name(&choice)) {
         _ if choice.is_null() => ToolChoice::Auto,
         _ if choice["type"] == "allowed_tools" => {
-            // The Responses API has the mode and the tools beside the type.
-            let allowed = choice.get("allowed_tools").unwrap_or(&choice);
+            let allowed = &choice["allowed_tools"];
             let names = allowed["tools"]
                 .as_array()
                 .and_then(|tools| tools.iter().map(|tool| tool_name(tool).map(String::from)).collect());
@@ -154,6 +153,10 @@ impl Style for Message {
             message["tool_calls"] = calls.into();
         }
         (if is_streamed { "delta" } else { "message" }, message)
+    }
+
+    fn skip(&mut self, _: &Output, delta: &Delta) {
+        self.calls += delta.parts.0.iter().filter(|part| matches!(part, Part::Call(_))).count();
     }
 
     fn echo_bytes(&self, _: &ServedModel, _: &Job) -> usize {

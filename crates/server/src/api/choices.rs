@@ -31,6 +31,9 @@ pub(super) trait Style: Clone + Send + 'static {
 
     fn logprobs(&mut self, output: &Output, delta: &Delta, spelling: Spelling) -> impl Serialize;
 
+    /// Moves on as if `delta` had been written.
+    fn skip(&mut self, output: &Output, delta: &Delta);
+
     /// Returns how much text one choice of each prompt repeats from the request, in all.
     fn echo_bytes(&self, model: &ServedModel, job: &Job) -> usize;
 }
@@ -119,16 +122,16 @@ impl<S: Style> Writer for Choices<S> {
         serde_json::to_string(&self.message(output, &choices, false, true)).expect("all keys are strings")
     }
 
-    fn delta(&mut self, output: &Output, mut delta: Delta) -> String {
-        if let Some(mut earlier) = self.unsent.remove(&delta.choice) {
-            earlier.append(delta);
-            delta = earlier;
+    fn delta(&mut self, output: &Output, delta: Delta) -> String {
+        let Some(chunk) = self.fill_chunk(delta) else { return String::new() };
+        event(&self.message(output, &[chunk], true, self.options.continuous_usage_stats == Some(true)))
+    }
+
+    /// Only the style's state is needed. Writing the events of a million tokens would take many seconds.
+    fn replay(&mut self, output: &Output, delta: Delta) {
+        if let Some(chunk) = self.fill_chunk(delta) {
+            self.styles[chunk.choice].skip(output, &chunk);
         }
-        if !delta.is_first && delta.ending.is_none() && delta.tokens.len() < self.stream_interval {
-            self.unsent.insert(delta.choice, delta);
-            return String::new();
-        }
-        event(&self.message(output, &[delta], true, self.options.continuous_usage_stats == Some(true)))
     }
 
     fn end(&mut self, output: &Output) -> String {
@@ -142,6 +145,19 @@ impl<S: Style> Writer for Choices<S> {
 }
 
 impl<S: Style> Choices<S> {
+    /// Adds `delta` to its choice's next chunk, and returns that if it is due.
+    fn fill_chunk(&mut self, mut delta: Delta) -> Option<Delta> {
+        if let Some(mut earlier) = self.unsent.remove(&delta.choice) {
+            earlier.append(delta);
+            delta = earlier;
+        }
+        if delta.is_first || delta.ending.is_some() || delta.tokens.len() >= self.stream_interval {
+            return Some(delta);
+        }
+        self.unsent.insert(delta.choice, delta);
+        None
+    }
+
     fn message(&mut self, output: &Output, deltas: &[Delta], is_streamed: bool, has_usage: bool) -> Envelope {
         let fields = json!({
             "id": format!("{}-{}", S::ID_PREFIX, self.request_id.as_ref().unwrap_or(&output.id)),

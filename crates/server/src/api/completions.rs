@@ -72,6 +72,12 @@ impl Style for Completion {
         ("text", delta.parts.text().into())
     }
 
+    fn skip(&mut self, output: &Output, delta: &Delta) {
+        if output.job.logprobs.is_some() {
+            self.logprobs(output, delta, Spelling::Text);
+        }
+    }
+
     fn echo_bytes(&self, model: &ServedModel, job: &Job) -> usize {
         let echoed = job.prompts.iter().filter(|_| job.echo).flat_map(|prompt| &prompt.tokens);
         echoed.map(|&id| model.tokenizer.bytes(id).len()).sum()

@@ -41,6 +41,11 @@ trait Writer: Send {
 
     fn delta(&mut self, output: &Output, delta: Delta) -> String;
 
+    /// Takes in a delta whose text another worker has already sent.
+    fn replay(&mut self, output: &Output, delta: Delta) {
+        self.delta(output, delta);
+    }
+
     fn end(&mut self, output: &Output) -> String;
 
     fn fail(&mut self, output: &Output, error: &ApiError) -> String;

@@ -26,7 +26,10 @@ impl Relayed {
         off_thread(move || {
             for index in 0..relayed.reply.output.job.origin.marks.len() {
                 let delta = relayed.reply.output.replay(index)?;
-                relayed.write(delta);
+                match relayed.reply.wants_stream {
+                    true => relayed.reply.writer.replay(&relayed.reply.output, delta),
+                    false => relayed.gathered.add(delta),
+                }
             }
             Ok(relayed)
         })
