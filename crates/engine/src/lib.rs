@@ -3,6 +3,7 @@
 //! This crate knows nothing of policy or wire formats. One thread owns every sequence; all others talk to it through
 //! channels, and it never waits for a reader.
 
+mod background;
 mod entry;
 mod generation;
 mod guides;
@@ -12,6 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+pub use background::lower_priority;
 use flowrig_scheduler::{Capacity, Config, Executor, Limits, Load, Refusal, Request, Scheduler};
 use flowrig_speculation::{Bounds, Speculator};
 pub use generation::{Failure, Generation, Importer, Report};

@@ -1,6 +1,7 @@
 //! The one internal request. Nothing here knows a wire format.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use flowrig_engine::Guide;
 use flowrig_scheduler::{BannedRuns, Claim, Mask, Request, Sampling, Transfer};
@@ -85,12 +86,18 @@ impl Job {
 
     /// Checks all that starting it would. Returns its prompt tokens, and the most output tokens that it could have.
     pub fn check(&self, model: &ServedModel) -> Result<(usize, usize), ApiError> {
-        let requests = self.plan(model, 0, Claim::default())?.requests;
+        let requests = self.plan(model, 0, Claim::default(), &AtomicBool::new(false))?.requests;
         Ok((self.prompt_tokens(), requests.iter().map(|request| request.max_tokens).sum()))
     }
 
     /// Checks the limits and compiles the grammar. `seed` applies unless the job has its own.
-    pub(crate) fn plan(&self, model: &ServedModel, seed: u64, claim: Claim) -> Result<Plan, ApiError> {
+    pub(crate) fn plan(
+        &self,
+        model: &ServedModel,
+        seed: u64,
+        claim: Claim,
+        is_cancelled: &AtomicBool,
+    ) -> Result<Plan, ApiError> {
         if self.choices_per_prompt * self.prompt_tokens() > MAX_PROMPT_TOKENS {
             let problem = format!("times the prompt tokens is above {MAX_PROMPT_TOKENS}; split the request");
             return Err(ApiError::bad_field("n", problem));
@@ -144,7 +151,7 @@ impl Job {
             }
         }
         self.apply_origin(model, &mut requests)?;
-        let matcher = shape.map(|shape| self.compile(model, shape)).transpose()?;
+        let matcher = shape.map(|shape| self.compile(model, shape, is_cancelled)).transpose()?;
         let grammar_bytes = matcher.as_ref().map_or(0, |matcher| requests.len() * matcher.memory_bytes());
         if grammar_bytes > MAX_GRAMMAR_BYTES {
             return Err(ApiError::bad_field("n", "is too large for a grammar of this size; split the request"));
@@ -198,12 +205,12 @@ impl Job {
         (has_calls || answer.is_some() || self.must_answer).then_some(Shape { thought, format, answer, calls })
     }
 
-    fn compile(&self, model: &ServedModel, shape: Shape) -> Result<Matcher, ApiError> {
+    fn compile(&self, model: &ServedModel, shape: Shape, is_cancelled: &AtomicBool) -> Result<Matcher, ApiError> {
         let field = self.constraint.as_ref().filter(|_| shape.answer.is_some()).map_or("tools", |(field, _)| field);
         if self.sampling.allowed.is_some() {
             return Err(ApiError::bad_field("allowed_token_ids", format!("cannot be combined with `{field}`")));
         }
-        let matcher = model.grammars().and_then(|grammars| grammars.compile(&model.tokenizer, shape));
+        let matcher = model.grammars().and_then(|grammars| grammars.compile(&model.tokenizer, shape, is_cancelled));
         matcher.map_err(|reason| ApiError::bad_field(field, format!("cannot be enforced: {reason}")))
     }
 }

@@ -4,6 +4,7 @@
 
 pub mod admission;
 mod api;
+mod background;
 pub mod batch;
 mod chat;
 pub mod cluster;

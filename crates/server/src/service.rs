@@ -1,5 +1,6 @@
 //! A model with its running engine.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,7 @@ use rand::prelude::*;
 use tokio::sync::Semaphore;
 
 use crate::admission::{Admission, Usage};
+use crate::background::Background;
 use crate::job::Plan;
 use crate::metrics::Metrics;
 use crate::{ApiError, Job, Output, ServedModel, Tenant};
@@ -22,7 +24,7 @@ pub struct ServiceOptions {
     pub honours_priority: bool,
     /// Of the seeds for requests that have none.
     pub seed: Option<u64>,
-    /// How many grammars are compiled at once.
+    /// How many grammars and large bodies are worked on at once for one API key.
     pub compilers: usize,
     /// A step that takes longer counts as hung.
     pub step_timeout: Duration,
@@ -63,8 +65,7 @@ pub struct Service {
     pub(crate) engine: Engine,
     pub(crate) metrics: Metrics,
     pub(crate) admission: Arc<Admission>,
-    /// Grammars may be slow to compile, and must leave threads for the requests that have none.
-    pub(crate) compilers: Arc<Semaphore>,
+    pub(crate) background: Background,
     options: ServiceOptions,
     seeds: Mutex<StdRng>,
 }
@@ -74,7 +75,7 @@ impl Service {
         Arc::new(Self {
             metrics: Metrics::new(model.name(), engine.capacity()),
             admission: Admission::new(Usage { choices: options.max_queued, bytes: options.max_queued_bytes }),
-            compilers: Arc::new(Semaphore::new(options.compilers)),
+            background: Background::new(options.compilers),
             seeds: Mutex::new(StdRng::seed_from_u64(options.seed.unwrap_or_else(rand::random))),
             model,
             engine,
@@ -83,10 +84,20 @@ impl Service {
     }
 
     /// Takes as long as the job's grammar takes to compile.
-    pub fn start(self: &Arc<Self>, mut job: Job, caller: Caller) -> Result<Output, ApiError> {
+    pub fn start(self: &Arc<Self>, job: Job, caller: Caller) -> Result<Output, ApiError> {
+        self.start_unless(job, caller, &AtomicBool::new(false))
+    }
+
+    /// Gives up compiling the job's grammar once `is_cancelled` is set.
+    pub(crate) fn start_unless(
+        self: &Arc<Self>,
+        mut job: Job,
+        caller: Caller,
+        is_cancelled: &AtomicBool,
+    ) -> Result<Output, ApiError> {
         job.cache_salt = caller.tenant.salt(&job.cache_salt);
         let seed = caller.seed.unwrap_or_else(|| self.seeds.lock().unwrap_or_else(PoisonError::into_inner).random());
-        let Plan { requests, guide, bytes } = job.plan(&self.model, seed, self.claim(&job, caller))?;
+        let Plan { requests, guide, bytes } = job.plan(&self.model, seed, self.claim(&job, caller), is_cancelled)?;
         let permit = self.admission.admit(caller.client, Usage { choices: requests.len(), bytes })?;
         let generation = self.engine.submit(requests, guide)?;
         Ok(Output::new(Arc::clone(self), job, caller, generation, permit))

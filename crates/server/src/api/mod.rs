@@ -16,6 +16,7 @@ pub(crate) mod tokenize;
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use futures_util::{Stream, stream};
 pub(crate) use relayed::Relayed;
@@ -102,7 +103,7 @@ impl Route {
         caller: Caller,
         origin: Origin,
     ) -> Result<Reply, ApiError> {
-        let reader = Arc::clone(&service);
+        let (reader, body_bytes) = (Arc::clone(&service), body.as_ref().len());
         // The body is kept, so that it goes on counting as memory in use while its job waits for a compiler.
         let read = move || {
             let fields = Fields::parse(body.as_ref())?;
@@ -110,15 +111,20 @@ impl Route {
             job.settings_bytes = fields.parsed_bytes_without(&["prompt", "messages", "input"]);
             job.origin = origin;
             let has_grammar = job.has_grammar();
-            let start = move || Ok(Reply { output: reader.start(job, caller)?, writer, wants_stream });
-            Ok(if has_grammar { ControlFlow::Continue((start, body)) } else { ControlFlow::Break(start()?) })
+            let start = move |is_cancelled: &AtomicBool| {
+                Ok(Reply { output: reader.start_unless(job, caller, is_cancelled)?, writer, wants_stream })
+            };
+            Ok(if has_grammar {
+                ControlFlow::Continue((start, body))
+            } else {
+                ControlFlow::Break(start(&AtomicBool::new(false))?)
+            })
         };
-        let (start, _body) = match off_thread(read).await? {
+        let (start, _body) = match service.background.read(caller.client, body_bytes, read).await? {
             ControlFlow::Break(reply) => return Ok(reply),
             ControlFlow::Continue(rest) => rest,
         };
-        let compiler = Arc::clone(&service.compilers).acquire_owned().await;
-        off_thread(move || start().inspect(|_| drop(compiler))).await
+        service.background.run(caller.client, start).await
     }
 }
 
@@ -153,7 +159,7 @@ impl Reply {
     }
 }
 
-/// For parsing, templates, tokenizing and grammars, which would hold up the streams of other requests.
+/// Runs parsing, templates and tokenizing away from the runtime's threads, where they would hold up the streams of other requests.
 pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {

@@ -33,7 +33,13 @@ fn from_format(format: &Value) -> Result<Option<Constraint>, String> {
     match format["type"].as_str() {
         _ if format.is_null() => Ok(None),
         Some("text") => Ok(None),
-        Some("json_object") => from_kind("json_object", true.into()),
+        // llama.cpp's clients and others put a schema beside this type.
+        Some("json_object") => {
+            match [&format["schema"], &format["json_schema"]["schema"]].into_iter().find(|schema| !schema.is_null()) {
+                Some(schema) => from_kind("json", schema.clone()),
+                None => from_kind("json_object", true.into()),
+            }
+        }
         Some("json_schema") => {
             let schema = format.get("json_schema").unwrap_or(format)["schema"].clone();
             from_kind("json", schema)?.map(Some).ok_or("needs a `schema`".into())
@@ -44,6 +50,7 @@ fn from_format(format: &Value) -> Result<Option<Constraint>, String> {
 
 fn from_kind(kind: &str, value: Value) -> Result<Option<Constraint>, String> {
     Ok(Some(match (kind, value) {
+        ("json", Value::Bool(false)) => Constraint::Json(false.into()),
         (_, Value::Null | Value::Bool(false)) | ("disable_fallback", _) => return Ok(None),
         ("json_object", Value::Bool(true)) => Constraint::Json(json!({"type": "object"})),
         ("json", Value::String(text)) if count_values(&text) > MAX_TREE_VALUES => {

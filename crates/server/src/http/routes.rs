@@ -18,7 +18,7 @@ use tokio::net::TcpListener;
 use super::body::{MAX_BODY_BYTES, Rest};
 use super::common::{event_stream, unsupported};
 use super::{Bodies, Options, Work, listen};
-use crate::api::{Relayed, off_thread, tokenize};
+use crate::api::{Relayed, tokenize};
 use crate::cluster::{self, CARD_HEADER, Card, Handover, Origin, PREFILL_ROUTE, RELAY_HEADER, Split};
 use crate::fields::Fields;
 use crate::output::unix_time;
@@ -65,7 +65,7 @@ pub async fn serve(
 
 fn router(server: Arc<Server>) -> Router {
     let health = async |server: Shared| server.service.health().map(|()| [(CARD_HEADER, server.card.clone())]);
-    let text = |route: TextRoute| post(move |server, body| answer(route, server, body));
+    let text = |route: TextRoute| post(move |server, caller, body| answer(route, server, caller, body));
     let mut router = Router::new()
         .route("/health", get(health))
         .route("/ping", get(health).post(health))
@@ -137,9 +137,16 @@ async fn prefill(server: Shared, headers: HeaderMap, body: Body) -> Result<Body,
     cluster::export(Arc::clone(&server.service), server.split.clone(), &server.bodies, &headers, body).await
 }
 
-async fn answer(route: TextRoute, State(server): Shared, body: Body) -> Result<Response, ApiError> {
+async fn answer(
+    route: TextRoute,
+    State(server): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Body,
+) -> Result<Response, ApiError> {
     let body = server.bodies.read(body).await?;
-    off_thread(move || Ok(Json(route(&server.service.model, &Fields::parse(&body.bytes)?)?).into_response())).await
+    let (service, body_bytes) = (Arc::clone(&server.service), body.bytes.len());
+    let work = move || Ok(Json(route(&service.model, &Fields::parse(&body.bytes)?)?).into_response());
+    server.service.background.read(caller.client, body_bytes, work).await
 }
 
 async fn metrics(server: Shared) -> Result<Response, ApiError> {

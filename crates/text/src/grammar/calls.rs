@@ -1,5 +1,7 @@
 //! The grammar of tool calls, in the format that the model was trained on.
 
+use std::rc::Rc;
+
 use serde_json::{Value, json};
 
 use super::Calls;
@@ -13,22 +15,21 @@ const MAX_CALLS: usize = 32;
 const OWN_GRAMMAR: &str = "harmony's calls are part of the grammar of its channels";
 
 /// `answer` is the rule for a reply without calls, if that is constrained too.
-pub(super) fn rule(
-    source: &mut Source,
+pub(super) fn rule<'a>(
+    source: &mut Source<'a>,
     format: ToolFormat,
-    calls: Calls,
+    calls: Calls<'a>,
     answer: Option<String>,
 ) -> Result<String, String> {
     let Calls { tools, max_calls, are_required } = calls;
     let is_bare = format == ToolFormat::Llama3Json;
-    let call = |tool: &Tool| {
+    let call = |tool: &'a Tool| {
         let schema = arguments_schema(tool, are_required);
-        let rule = match answer {
+        match answer {
             // Both begin with a brace, and llguidance keeps both open only if both are JSON with the same spacing.
-            Some(_) if is_bare => source.json(&call_schema(format, &tool.name, schema), Spacing::Free),
-            _ => call(source, format, &tool.name, &schema),
-        };
-        rule.map_err(|reason| format!("{reason}, in the tool `{}`", tool.name))
+            Some(_) if is_bare => source.json(call_schema(format, &tool.name, schema), Spacing::Free, Some(&tool.name)),
+            _ => call(source, format, &tool.name, schema),
+        }
     };
     let options = tools.iter().map(call).collect::<Result<Vec<_>, _>>()?;
     let call = source.define("call", "", &options.join(" | "));
@@ -82,15 +83,15 @@ pub(super) fn arguments_schema(tool: &Tool, is_required: bool) -> Value {
 
 fn call_schema(format: ToolFormat, name: &str, mut arguments: Value) -> Value {
     // Its references stay relative to itself.
-    arguments["$id"] = "urn:arguments".into();
+    arguments["$id"] = "arguments".into();
     let key = format.arguments_key();
     json!({"type": "object", "properties": {"name": {"const": name}, key: arguments}, "required": ["name", key]})
 }
 
-fn call(source: &mut Source, format: ToolFormat, name: &str, schema: &Value) -> Result<String, String> {
+fn call<'a>(source: &mut Source<'a>, format: ToolFormat, name: &'a str, schema: Value) -> Result<String, String> {
     let arguments = match format {
-        ToolFormat::Qwen3Coder => tagged_arguments(source, schema)?,
-        _ => source.json(schema, Spacing::AsInTemplates)?,
+        ToolFormat::Qwen3Coder => tagged_arguments(source, name, schema)?,
+        _ => source.json(schema, Spacing::AsInTemplates, Some(name))?,
     };
     let start = literal(&format!(r#"{{"name": {}, "{}": "#, Value::from(name), format.arguments_key()));
     let end = source.marker(CALL_END);
@@ -112,7 +113,7 @@ fn call(source: &mut Source, format: ToolFormat, name: &str, schema: &Value) -> 
 }
 
 /// Parameter by parameter where the schema is a plain list of them, and else as one JSON object.
-fn tagged_arguments(source: &mut Source, schema: &Value) -> Result<String, String> {
+fn tagged_arguments<'a>(source: &mut Source<'a>, tool: &'a str, schema: Value) -> Result<String, String> {
     const PLAIN: [&str; 9] = [
         "type",
         "properties",
@@ -124,31 +125,26 @@ fn tagged_arguments(source: &mut Source, schema: &Value) -> Result<String, Strin
         "title",
         "description",
     ];
+    let schema = Rc::new(schema);
     let properties = || schema["properties"].as_object().into_iter().flatten();
     let required = schema["required"].as_array().map_or(&[][..], Vec::as_slice);
-    let text = schema.to_string();
-    let refers_only_to_definitions = text
-        .split(r#""$ref":""#)
-        .skip(1)
-        .all(|rest| rest.starts_with("#/$defs/") || rest.starts_with("#/definitions/"));
     let is_plain = schema.as_object().into_iter().flatten().all(|(keyword, _)| PLAIN.contains(&keyword.as_str()))
         && (properties().next().is_some() || schema["additionalProperties"] == false)
         && properties().all(|(key, schema)| schema.is_object() && !key.contains(['>', '\n']) && key.len() < 200)
         && required.iter().all(|name| name.as_str().is_some_and(|name| schema["properties"].get(name).is_some()));
-    if !is_plain || !refers_only_to_definitions {
-        return Ok(format!(r#"{} "\n""#, source.json(schema, Spacing::AsInTemplates)?));
+    if !is_plain {
+        return Ok(format!(
+            r#"{} "\n""#,
+            source.json(Rc::unwrap_or_clone(schema), Spacing::AsInTemplates, Some(tool))?
+        ));
     }
-    source.count(text.len())?;
+    source.count(schema.to_string().len())?;
     let mut rule = String::new();
     for (key, property) in properties() {
         let value = if is_bare_text(property) {
             source.define("VALUE", "", &format!(r#"({}) "\n</parameter>\n""#, bare_text(property)))
         } else {
-            let mut property = property.clone();
-            for name in ["$defs", "definitions"].into_iter().filter(|name| schema.get(name).is_some()) {
-                property[name] = schema[name].clone();
-            }
-            format!(r#"{} "\n</parameter>\n""#, source.json(&property, Spacing::AsInTemplates)?)
+            format!(r#"{} "\n</parameter>\n""#, source.property(&schema, key, tool))
         };
         let optional = if required.iter().any(|name| name == key) { "" } else { "?" };
         rule += &format!("({} {value}){optional} ", literal(&format!("<parameter={key}>\n")));

@@ -8,7 +8,7 @@ use crate::Thought;
 use crate::harmony::{CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START, TO};
 
 /// It stops short of the last message's `<|return|>` or `<|call|>`, which are end tokens.
-pub(super) fn rule(source: &mut Source, shape: Shape, answer: Option<String>) -> Result<String, String> {
+pub(super) fn rule<'a>(source: &mut Source<'a>, shape: Shape<'a>, answer: Option<String>) -> Result<String, String> {
     let [start, channel, message, end] = [START, CHANNEL, MESSAGE, END].map(|marker| source.marker(marker));
     let header = |name: &str| format!(r#"{channel} "{name}" {message}"#);
     let next = format!(r#"{start} "assistant""#);
@@ -37,13 +37,12 @@ pub(super) fn rule(source: &mut Source, shape: Shape, answer: Option<String>) ->
 }
 
 /// The template puts the recipient before the channel and spaces the JSON. The model mostly does neither.
-fn call(source: &mut Source, calls: Calls) -> Result<String, String> {
+fn call<'a>(source: &mut Source<'a>, calls: Calls<'a>) -> Result<String, String> {
     let [channel, constrain, message] = [CHANNEL, CONSTRAIN, MESSAGE].map(|marker| source.marker(marker));
     let kind = source.define("kind", "", &format!(r#"(" json" | " "? {constrain} "json")? {message}"#));
     let mut options = Vec::new();
     for tool in calls.tools {
-        let arguments = source.json(&arguments_schema(tool, calls.are_required), Spacing::Free);
-        let arguments = arguments.map_err(|reason| format!("{reason}, in the tool `{}`", tool.name))?;
+        let arguments = source.json(arguments_schema(tool, calls.are_required), Spacing::Free, Some(&tool.name))?;
         let recipient = format!(" {TO}{FUNCTIONS}{}", tool.name);
         let (before, after) = (literal(&recipient), literal(&format!("commentary{recipient}")));
         options.push(format!(r#"({before} {channel} "commentary" | {channel} {after}) {kind} {arguments}"#));

@@ -1,18 +1,33 @@
-//! Holds a reply to a shape, through llguidance.
+//! Holds a reply to a shape.
+//!
+//! llguidance matches tokens against a grammar, and reads Lark. [`source`] writes the frame of thought, calls and answer
+//! in Lark. Schemas, GBNF, regular expressions and choices are compiled here, within a [`budget`], and linked into it.
 
+mod budget;
 mod calls;
 mod channels;
+mod distinct;
+mod foreign;
 mod gbnf;
 mod matcher;
+mod parts;
+mod pattern;
+mod regexes;
+mod rules;
 mod schema;
 mod source;
+mod watchdog;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
+use budget::Budget;
+use distinct::Candidates;
 use llguidance::ParserFactory;
+use llguidance::api::GrammarInit;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use matcher::Digits;
 pub use matcher::Matcher;
+use matcher::explain;
 use serde_json::Value;
 
 use crate::{Thought, Tokenizer, Tool, ToolFormat};
@@ -50,7 +65,7 @@ pub struct Shape<'a> {
 /// What the grammars for one tokenizer share.
 pub struct Grammars {
     factory: ParserFactory,
-    digits: Arc<Digits>,
+    candidates: Arc<Candidates>,
 }
 
 impl Grammars {
@@ -75,17 +90,28 @@ impl Grammars {
         let limits = factory.quiet().limits_mut();
         // A verbose error quotes the grammar and the output.
         limits.verbose_errors = false;
-        // Each optional property takes four items, and the default would fail in mid-reply at 500 of them.
+        // Each optional property takes two items, and the default would fail in mid-reply at 1,000 of them.
         (limits.max_items_in_row, limits.step_max_items) = (10 * limits.max_items_in_row, 4 * limits.step_max_items);
-        Ok(Self { factory, digits: Arc::new(Digits::new(tokens)) })
+        // A pattern with look-aheads and a limit on its length needs many new states for one mask.
+        limits.step_lexer_fuel *= 10;
+        limits.initial_lexer_fuel *= 3;
+        // This would walk the vocabulary once for each large lexeme, with no limit on their number.
+        limits.precompute_large_lexemes = false;
+        Ok(Self { factory, candidates: Arc::new(Candidates::new(tokens.tok_trie())) })
     }
 
-    pub fn compile(&self, tokenizer: &Tokenizer, shape: Shape) -> Result<Matcher, String> {
+    /// Ends early, with an error, once `is_cancelled` is set.
+    pub fn compile(&self, tokenizer: &Tokenizer, shape: Shape, is_cancelled: &AtomicBool) -> Result<Matcher, String> {
         let compile = || {
-            let (grammar, source_bytes) = source::grammar(tokenizer, shape)?;
-            let parser = self.factory.create_parser(grammar);
-            let has_numbers = shape.answer.is_none_or(|answer| matches!(answer, Constraint::Json(_)));
-            Matcher::new(llguidance::Matcher::new(parser), has_numbers.then(|| Arc::clone(&self.digits)), source_bytes)
+            let budget = Budget::new(is_cancelled);
+            let (frame, parts) = source::grammar(tokenizer, shape, &budget)?;
+            let (vocabulary, limits) = (Arc::clone(self.factory.tok_env()), self.factory.limits().clone());
+            let (mut grammar, mut lexer) =
+                GrammarInit::Serialized(frame).to_internal(Some(vocabulary), limits).map_err(explain)?;
+            let has_sets = parts::link(&parts, &mut grammar, &mut lexer, &budget)?;
+            let parser =
+                self.factory.create_parser_from_init_default(GrammarInit::Internal(grammar, lexer)).map_err(explain)?;
+            Matcher::new(parser, has_sets.then(|| Arc::clone(&self.candidates)))
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);

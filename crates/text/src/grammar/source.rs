@@ -1,27 +1,49 @@
-//! Writes a shape as a Lark grammar, with each schema or caller's grammar as a named part.
+//! Writes a shape as a Lark grammar, in which a rule stands for each schema and for the caller's own constraint.
+
+use std::collections::HashMap;
+use std::rc::Rc;
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
-use llguidance::regex_to_lark;
 use serde_json::Value;
 
-use super::schema::{self, Spacing};
-use super::{Constraint, Shape, calls, channels, gbnf};
+use super::budget::Budget;
+use super::parts::{self, Part};
+use super::schema::Spacing;
+use super::{Constraint, Shape, calls, channels, foreign, gbnf};
 use crate::{Thought, Tokenizer, ToolFormat, harmony};
 
-/// Of all the schemas and grammars in one shape.
+/// The limit holds for all the schemas and grammars in one shape together.
 const MAX_BYTES: usize = 512 << 10;
+/// llguidance builds a lexer for Lark anew for each grammar that it reads.
+const SUBGRAMMAR_STEPS: usize = 200_000;
 pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 
 pub(super) struct Source<'a> {
     tokenizer: &'a Tokenizer,
+    budget: &'a Budget<'a>,
     rules: String,
-    parts: Vec<GrammarWithLexer>,
+    subgrammars: Vec<GrammarWithLexer>,
+    parts: Vec<Part<'a>>,
+    /// Tools that have the same schema share its rule.
+    schemas: HashMap<(String, Spacing), String>,
     bytes: usize,
 }
 
-/// With the size of what the caller gave.
-pub(super) fn grammar(tokenizer: &Tokenizer, shape: Shape) -> Result<(TopLevelGrammar, usize), String> {
-    let mut source = Source { tokenizer, rules: String::new(), parts: Vec::new(), bytes: 0 };
+/// Returns the grammar, and the parts that have yet to be linked into it.
+pub(super) fn grammar<'a>(
+    tokenizer: &'a Tokenizer,
+    shape: Shape<'a>,
+    budget: &'a Budget,
+) -> Result<(TopLevelGrammar, Vec<Part<'a>>), String> {
+    let mut source = Source {
+        tokenizer,
+        budget,
+        rules: String::new(),
+        subgrammars: Vec::new(),
+        parts: Vec::new(),
+        schemas: HashMap::new(),
+        bytes: 0,
+    };
     let answer = shape.answer.map(|answer| source.answer(answer)).transpose()?;
     let start = match shape.format {
         ToolFormat::Harmony if names(shape, harmony::MESSAGE) => answer.unwrap_or_default(),
@@ -29,7 +51,7 @@ pub(super) fn grammar(tokenizer: &Tokenizer, shape: Shape) -> Result<(TopLevelGr
         _ => thought_and_body(&mut source, shape, answer)?,
     };
     let main = GrammarWithLexer::from_lark(format!("start: {start}\n{}", source.rules));
-    Ok((TopLevelGrammar { grammars: [vec![main], source.parts].concat(), max_tokens: None }, source.bytes))
+    Ok((TopLevelGrammar { grammars: [vec![main], source.subgrammars].concat(), max_tokens: None }, source.parts))
 }
 
 /// A constraint that names the marker before the answer describes the whole reply.
@@ -41,7 +63,7 @@ fn names(shape: Shape, marker: &str) -> bool {
     }
 }
 
-fn thought_and_body(source: &mut Source, shape: Shape, answer: Option<String>) -> Result<String, String> {
+fn thought_and_body<'a>(source: &mut Source<'a>, shape: Shape<'a>, answer: Option<String>) -> Result<String, String> {
     let body = match (shape.calls, answer) {
         (Some(calls), answer) => calls::rule(source, shape.format, calls, answer)?,
         (None, answer) => answer.unwrap_or(ANY_TEXT.into()),
@@ -63,7 +85,7 @@ pub(super) fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', "\\u007f")
 }
 
-impl Source<'_> {
+impl<'a> Source<'a> {
     /// `kind` is the start of the name, whose case tells a rule from a terminal. Returns the name.
     pub fn define(&mut self, kind: &str, attributes: &str, body: &str) -> String {
         let name = format!("{kind}_{}", self.rules.len());
@@ -92,29 +114,59 @@ impl Source<'_> {
         if self.bytes > MAX_BYTES { Err(format!("it is larger than {} KiB", MAX_BYTES >> 10)) } else { Ok(()) }
     }
 
-    fn part(&mut self, part: GrammarWithLexer) -> String {
+    /// Returns the name of the rule that stands for the part.
+    fn part(&mut self, part: Part<'a>) -> String {
         let name = format!("part_{}", self.parts.len());
-        self.parts.push(GrammarWithLexer { name: Some(name.clone()), ..part });
-        format!("@{name}")
+        self.rules += &parts::placeholder(&name, self.parts.len());
+        self.parts.push(part);
+        name
     }
 
-    pub fn json(&mut self, schema: &Value, spacing: Spacing) -> Result<String, String> {
-        self.count(schema.to_string().len())?;
-        Ok(self.part(GrammarWithLexer::from_json_schema(schema::prepare(schema, spacing)?)))
+    /// `tool` is the name that an error gives.
+    pub fn json(&mut self, schema: Value, spacing: Spacing, tool: Option<&'a str>) -> Result<String, String> {
+        let key = (schema.to_string(), spacing);
+        self.count(key.0.len()).map_err(|reason| parts::in_tool(tool, reason))?;
+        if !self.schemas.contains_key(&key) {
+            let name = self.part(Part::Json { schema: Rc::new(schema), property: None, spacing, tool });
+            self.schemas.insert(key.clone(), name);
+        }
+        Ok(self.schemas[&key].clone())
     }
 
-    fn answer(&mut self, constraint: &Constraint) -> Result<String, String> {
-        let lark = match constraint {
-            Constraint::Json(schema) => return self.json(schema, Spacing::Free),
-            Constraint::Choice(texts) => {
-                format!("start: CHOICE\nCHOICE: {}", Vec::from_iter(texts.iter().map(|text| literal(text))).join(" | "))
-            }
-            // Classes such as `\d` mean ASCII.
-            Constraint::Regex(regex) => format!("start: /{}/", regex_to_lark(regex, "dws")),
-            Constraint::Grammar(grammar) => grammar.clone(),
+    /// Returns the rule for one property of a tool's schema, whose size the caller has counted.
+    pub fn property(&mut self, schema: &Rc<Value>, key: &str, tool: &'a str) -> String {
+        let (schema, property) = (Rc::clone(schema), Some(key.into()));
+        self.part(Part::Json { schema, property, spacing: Spacing::AsInTemplates, tool: Some(tool) })
+    }
+
+    fn answer(&mut self, constraint: &'a Constraint) -> Result<String, String> {
+        let (part, bytes) = match constraint {
+            Constraint::Json(schema) => return self.json(schema.clone(), Spacing::Free, None),
+            Constraint::Choice(texts) => (Part::Choice(texts), texts.iter().map(|text| text.len() + 1).sum()),
+            Constraint::Regex(regex) => (Part::Regex(regex), regex.len()),
+            Constraint::Grammar(grammar) if gbnf::is_gbnf(grammar) => (Part::Gbnf(grammar), grammar.len()),
+            Constraint::Grammar(grammar) => return self.lark(grammar),
         };
-        self.count(lark.len())?;
-        let is_gbnf = matches!(constraint, Constraint::Grammar(_)) && gbnf::is_gbnf(&lark);
-        Ok(self.part(GrammarWithLexer::from_lark(if is_gbnf { gbnf::to_lark(&lark)? } else { lark })))
+        self.count(bytes)?;
+        Ok(self.part(part))
+    }
+
+    /// A caller's Lark grammar is one of its own, so that its names and its `%ignore` stay within it. So is each schema in it.
+    fn lark(&mut self, grammar: &str) -> Result<String, String> {
+        self.count(grammar.len())?;
+        let budget = self.budget;
+        let grammar = foreign::prepare_lark(grammar, budget, |schema| {
+            budget.spend(SUBGRAMMAR_STEPS)?;
+            let lark = format!("start: json\n{}", parts::placeholder("json", self.parts.len()));
+            self.parts.push(Part::Json { schema: Rc::new(schema), property: None, spacing: Spacing::Free, tool: None });
+            Ok(self.subgrammar(lark))
+        })?;
+        Ok(self.subgrammar(grammar))
+    }
+
+    fn subgrammar(&mut self, lark: String) -> String {
+        let name = format!("grammar_{}", self.subgrammars.len());
+        self.subgrammars.push(GrammarWithLexer { name: Some(name.clone()), ..GrammarWithLexer::from_lark(lark) });
+        format!("@{name}")
     }
 }

@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use flowrig_text::Constraint::{Choice, Grammar, Json, Regex};
@@ -19,12 +20,25 @@ impl Model {
         Self(tokenizer, grammars)
     }
 
-    fn compile(&self, shape: Shape) -> Result<Matcher, String> {
-        self.1.compile(&self.0, shape)
+    pub fn compile(&self, shape: Shape) -> Result<Matcher, String> {
+        self.1.compile(&self.0, shape, &false.into())
     }
 
     pub fn accepts(&self, shape: Shape, text: &str) -> bool {
-        let (mut matcher, mut last) = (self.compile(shape).unwrap(), None);
+        self.matches(self.compile(shape).unwrap(), text)
+    }
+
+    /// Asserts that the constraint takes the `good` texts and none of the `bad` ones.
+    pub fn sorts(&self, constraint: &Constraint, good: &[&str], bad: &[&str]) {
+        let matcher = self.compile(answer(constraint)).unwrap_or_else(|error| panic!("{constraint:?}: {error}"));
+        for (text, is_good) in good.iter().map(|text| (text, true)).chain(bad.iter().map(|text| (text, false))) {
+            assert_eq!(self.matches(matcher.fork(), text), is_good, "{text:?} under {constraint:?}");
+        }
+    }
+
+    /// Panics at a dead end, since no mask may lead into one.
+    fn matches(&self, mut matcher: Matcher, text: &str) -> bool {
+        let mut last = None;
         self.0.encode(text, false).unwrap().into_iter().chain([END]).all(|id| {
             let mask = matcher.advance(last.replace(id).as_slice()).unwrap();
             mask[id as usize / 32] >> (id % 32) & 1 == 1
@@ -47,7 +61,7 @@ impl Model {
     }
 }
 
-fn answer(constraint: &Constraint) -> Shape<'_> {
+pub fn answer(constraint: &Constraint) -> Shape<'_> {
     Shape { thought: Thought::None, format: ToolFormat::Hermes, answer: Some(constraint), calls: None }
 }
 
@@ -68,9 +82,7 @@ fn each_kind_of_constraint_takes_its_texts_and_no_others() {
         (Json(json!({"properties": {"a": {"maxLength": 50_000}}})), &[r#"{"a":"text"}"#], &[r#"{"b":1}"#]),
     ];
     for (constraint, good, bad) in cases {
-        for (text, is_good) in good.iter().map(|text| (text, true)).chain(bad.iter().map(|text| (text, false))) {
-            assert_eq!(model.accepts(answer(&constraint), text), is_good, "{text:?} under {constraint:?}");
-        }
+        model.sorts(&constraint, good, bad);
     }
 }
 
@@ -123,7 +135,25 @@ fn what_cannot_be_compiled_is_refused_with_its_cause() {
     let chain: String = (0..20_000).map(|index| format!("r{index} ::= r{}\n", index + 1)).collect();
     for (constraint, words) in [
         (Json(deep), "64 levels"),
-        (Json(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
+        (
+            Json(json!({"properties": {"a/b": {"pattern": r"(a)\1"}}})),
+            "`#/properties/a~1b/pattern` in the schema is a pattern that has a back-reference",
+        ),
+        (Json(json!({"items": {"enum": [1, 1e30]}})), "`#/items/enum/1` in the schema is a number beyond 64 bits"),
+        (Json(json!({"items": {"type": "text"}})), "`#/items/type`"),
+        (Json(json!({"allOf": [{"$ref": "#"}]})), "applies to itself"),
+        (
+            Json(
+                json!({"type": "object", "properties": {"a": false, "b": {"type": "string", "pattern": "^a$", "minLength": 2}}, "required": ["b"]}),
+            ),
+            "`#/properties/b` in the schema is unsatisfiable",
+        ),
+        (Json(json!({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]})), "nsatisfiable"),
+        (
+            Json(json!({"type": "array", "items": {"type": "boolean"}, "uniqueItems": true, "minItems": 3})),
+            "nsatisfiable",
+        ),
+        (Grammar(r#"root ::= "a" root"#.into()), "nsatisfiable"),
         (Json(json!({"type": "integer", "minimum": 2, "maximum": 1})), "nsatisfiable"),
         (Json(json!({"$ref": "file:///schema.json"})), "schema.json"),
         (Regex("(".into()), "regex"),
@@ -134,6 +164,112 @@ fn what_cannot_be_compiled_is_refused_with_its_cause() {
         let error = model.compile(answer(&constraint)).err().unwrap();
         assert!(error.contains(words), "{words} is not in {error}");
     }
+}
+
+#[test]
+fn a_grammar_that_would_be_costly_is_refused() {
+    let model = Model::new(&[]);
+    let doubling = |rule: fn(usize) -> String| (0..60).map(rule).collect::<String>();
+    let look_aheads: String = (0..200).map(|index| format!("(?=.*{index})")).collect();
+    for (constraint, words) in [
+        (Grammar(format!("root ::= {}", r#""a"? "#.repeat(40_000))), "too many optional parts"),
+        (Grammar(format!("start: A\nA: {}", r#""a"? "#.repeat(2000))), "too many optional parts"),
+        (Regex(format!("(?i){}", r"\p{Any}".repeat(70_000))), "too complex"),
+        (Grammar(format!("start: /{}/i", r"\p{Any}".repeat(1000))), "too complex"),
+        (
+            Grammar(format!("root ::= r0\nr60 ::= \"ab\"\n{}", doubling(|i| format!("r{i} ::= r{0} r{0}\n", i + 1)))),
+            "too complex",
+        ),
+        (
+            Grammar(format!("start: T0\nT60: \"ab\"\n{}", doubling(|i| format!("T{i}: T{0} T{0}\n", i + 1)))),
+            "too complex",
+        ),
+        (Json(json!({"type": "string", "pattern": format!("^{look_aheads}"), "maxLength": 300})), "too complex"),
+    ] {
+        let error = model.compile(answer(&constraint)).err().unwrap();
+        assert!(error.contains(words), "{words} is not in {error}");
+    }
+}
+
+#[test]
+fn compiling_ends_once_it_is_cancelled() {
+    let (Model(tokenizer, grammars), schema) = (Model::new(&[]), Json(json!({"type": "object"})));
+    assert_eq!(grammars.compile(&tokenizer, answer(&schema), &true.into()).err().unwrap(), "the client has gone");
+}
+
+#[test]
+fn a_reply_ends_with_an_error_once_its_masks_become_too_costly() {
+    let (model, grammar) = (Model::new(&[]), Grammar("start: e\ne: e e | e e e | /[a-z ]/".into()));
+    let (mut matcher, letter) = (model.compile(answer(&grammar)).unwrap(), model.0.id("a").unwrap());
+    let error = matcher.advance(&[letter; 2000]).unwrap_err();
+    assert!(error.contains("took more than"), "{error}");
+}
+
+#[test]
+fn gbnf_takes_every_text_that_it_describes_however_its_parts_overlap() {
+    let model = Model::new(&[]);
+    let cases: [(&str, &[&str], &[&str]); 5] = [
+        (r#"root ::= [a-z]+ "x" root?"#, &["ax", "xx", "axbx"], &["x", "axb"]),
+        (r#"root ::= "(" root ")" | [a-z)]* "end""#, &["(end)", "()end)", "endend"], &["(end", "en"]),
+        (r#"root ::= "a" "bc" root | "ab" "d" | "abce""#, &["abd", "abcabd", "abce"], &["abc", "abe"]),
+        (r#"root ::= [0-9]{1,3} [0-9] "." root?"#, &["12.", "1234.12."], &["1.", "12345."]),
+        (r#"root ::= "é" ("éa" | "è") root? | "éè" "!""#, &["éè", "éè!", "ééaéè"], &["éé", "é!"]),
+    ];
+    for (grammar, good, bad) in cases {
+        model.sorts(&Grammar(grammar.into()), good, bad);
+    }
+}
+
+#[test]
+fn random_gbnf_takes_the_same_texts_as_its_rules_derive() {
+    const MAX_LEN: usize = 5;
+    let (model, mut random) = (Model::new(&[]), StdRng::seed_from_u64(0));
+    let atoms: [(&str, &[&str]); 6] = [
+        (r#""a""#, &["a"]),
+        (r#""ab""#, &["ab"]),
+        (r#""bab""#, &["bab"]),
+        ("[ab]", &["a", "b"]),
+        (r#""a"*"#, &["", "a", "aa", "aaa", "aaaa", "aaaaa"]),
+        (r#"("b" | "ba"){0,2}"#, &["", "b", "ba", "bb", "bba", "bab", "baba"]),
+    ];
+    for _ in 0..25 {
+        // An index past the atoms stands for the root. The first option has none, so the language is not empty.
+        let mut option =
+            |choices| Vec::from_iter((0..random.random_range(1..4)).map(|_| random.random_range(0..choices)));
+        let options = [option(atoms.len()), option(atoms.len() + 3), option(atoms.len() + 3)];
+        let mut texts = HashSet::<String>::new();
+        for option in options.iter().cycle().take(3 * (MAX_LEN + 2)) {
+            let derived = option.iter().fold(HashSet::from([String::new()]), |starts, &part| {
+                let ends =
+                    atoms.get(part).map_or_else(|| texts.iter().map(String::as_str).collect(), |atom| atom.1.to_vec());
+                let joined = starts.iter().flat_map(|start| ends.iter().map(move |end| format!("{start}{end}")));
+                joined.filter(|text| text.len() <= MAX_LEN).collect()
+            });
+            texts.extend(derived);
+        }
+        let spell = |option: Vec<usize>| {
+            Vec::from_iter(option.iter().map(|&part| atoms.get(part).map_or("root", |atom| atom.0))).join(" ")
+        };
+        let all = Vec::from_iter(
+            (1u32..2 << MAX_LEN).map(|bits| format!("{bits:b}")[1..].replace('0', "a").replace('1', "b")),
+        );
+        let (good, bad): (Vec<_>, Vec<_>) = all.iter().map(String::as_str).partition(|text| texts.contains(*text));
+        model.sorts(&Grammar(format!("root ::= {}", options.map(spell).join(" | "))), &good, &bad);
+    }
+}
+
+#[test]
+fn lark_keeps_its_operators_and_its_schemas_are_compiled_like_any_other() {
+    let model = Model::new(&[]);
+    let words = "start: (WORD \",\")+\nWORD: /[a-z]+/ & ~(\"no\" | \"&\") & (/.{2,3}/) | \"0\" // a & b\n%ignore \" \"";
+    model.sorts(&Grammar(words.into()), &["ab, abc,0,"], &["no,", "a,", "abcd,"]);
+    let sets = r#"start: "[a]" %json {"items": {"enum": [9007199254740993, 2]}, "type": "array", "uniqueItems": true} "."
+%ignore /_/"#;
+    model.sorts(
+        &Grammar(sets.into()),
+        &["[a][9007199254740993, 2]_."],
+        &["[a][2,2].", "[a][9007199254740992].", "[a][_2]."],
+    );
 }
 
 #[test]

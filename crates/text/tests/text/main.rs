@@ -8,6 +8,7 @@ mod grammars;
 mod harmony;
 mod long_texts;
 mod replies;
+mod schemas;
 mod transformers;
 mod vocabularies;
 

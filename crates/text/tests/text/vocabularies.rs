@@ -88,6 +88,6 @@ fn a_grammar_knows_only_the_tokens_that_the_model_has() {
     let shape = Shape { thought: Thought::None, format: ToolFormat::Hermes, answer: Some(&answer), calls: None };
     for (vocab_size, is_possible) in [(400, false), (401, true), (448, true)] {
         let grammars = Grammars::new(&tokenizer, vocab_size, &[2]).unwrap();
-        assert_eq!(grammars.compile(&tokenizer, shape).is_ok(), is_possible);
+        assert_eq!(grammars.compile(&tokenizer, shape, &false.into()).is_ok(), is_possible);
     }
 }

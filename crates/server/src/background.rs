@@ -1,0 +1,97 @@
+//! Runs the work for a request that may be costly: reading a large body, and compiling a grammar.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::{ApiError, off_thread};
+
+/// A smaller body is read within milliseconds, so it does not wait for a turn.
+const LARGE_BODY_BYTES: usize = 64 << 10;
+
+/// The work runs at a low priority, so that it hardly slows the forward pass. One API key can take only half of the threads.
+pub(crate) struct Background {
+    all: Arc<Semaphore>,
+    by_client: Mutex<HashMap<u32, Arc<Semaphore>>>,
+    threads_per_client: usize,
+}
+
+/// Tells the work that nobody waits for it any more.
+struct CancelOnDrop(Arc<AtomicBool>);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Background {
+    pub fn new(threads_per_client: usize) -> Self {
+        let all = Arc::new(Semaphore::new(threads_per_client.saturating_mul(2).min(Semaphore::MAX_PERMITS)));
+        Self { all, by_client: Mutex::default(), threads_per_client }
+    }
+
+    /// Dropping the future, as happens when the client goes, gives up its turn or sets the flag that `work` is handed.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        client: u32,
+        work: impl FnOnce(&AtomicBool) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let share = {
+            let mut by_client = self.by_client.lock().unwrap_or_else(PoisonError::into_inner);
+            Arc::clone(by_client.entry(client).or_insert_with(|| Arc::new(Semaphore::new(self.threads_per_client))))
+        };
+        let permits = (share.acquire_owned().await, Arc::clone(&self.all).acquire_owned().await);
+        let (waiting, (sender, receiver)) = (CancelOnDrop(Arc::default()), oneshot::channel());
+        let is_cancelled = Arc::clone(&waiting.0);
+        // A thread cannot regain its priority, so it is not one of the runtime's.
+        let run = move || {
+            flowrig_engine::lower_priority();
+            sender.send(work(&is_cancelled)).ok();
+            drop(permits);
+        };
+        let started = std::thread::Builder::new().name("flowrig-request".into()).spawn(run);
+        started
+            .map_err(|error| ApiError::unavailable(format!("No thread could be started for the request: {error}.")))?;
+        receiver.await.map_err(|_| ApiError::internal("The request ran into an internal error."))?
+    }
+
+    /// Runs `work`, whose cost grows with the size of a request's body.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        client: u32,
+        body_bytes: usize,
+        work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        if body_bytes < LARGE_BODY_BYTES { off_thread(work).await } else { self.run(client, |_| work()).await }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_key_takes_only_its_share_and_its_work_ends_when_it_leaves() {
+        let (background, (started, has_started)) = (Background::new(1), oneshot::channel());
+        let mut endless = Box::pin(background.run(0, |is_cancelled| {
+            started.send(()).unwrap();
+            while !is_cancelled.load(Ordering::Relaxed) {
+                std::thread::yield_now();
+            }
+            Ok(())
+        }));
+        assert!(endless.as_mut().now_or_never().is_none());
+        has_started.await.unwrap();
+        let mut second = Box::pin(background.run(0, |_| Ok("second")));
+        assert!(second.as_mut().now_or_never().is_none());
+        assert_eq!(background.run(1, |_| Ok("other")).await.ok(), Some("other"));
+        assert!(second.as_mut().now_or_never().is_none());
+        drop(endless);
+        assert_eq!(second.await.ok(), Some("second"));
+    }
+}

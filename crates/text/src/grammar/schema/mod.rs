@@ -1,0 +1,268 @@
+//! Compiles a JSON schema to rules.
+//!
+//! What a value has to meet is a list of [`Term`]s. A list is expanded into [`Variant`]s, each of which is of one JSON
+//! type and has no combinators left, and each variant is written as rules. The values inside an array or an object get
+//! lists of their own, which are expanded once and only when they are reached, so a schema may refer to itself anywhere.
+//!
+//! Every step keeps or narrows what the schema allows, so whatever the rules match is valid.
+
+mod arrays;
+mod decimal;
+mod document;
+mod expand;
+mod formats;
+mod negate;
+mod numbers;
+mod objects;
+mod strings;
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+pub(super) use document::Node;
+use document::References;
+use expand::Kind;
+use llguidance::derivre::RegexAst;
+use strings::Patterns;
+
+use super::distinct::PROBE;
+use super::rules::{Pruned, Rules, Symbol};
+
+/// The limit counts levels of JSON.
+const MAX_DEPTH: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Spacing {
+    /// A space, or a line break with its indentation, may stand wherever JSON allows one.
+    Free,
+    /// The spacing is a chat template's, so that the next turn finds the call in the cache.
+    AsInTemplates,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Term<'a> {
+    Fits(Node<'a>),
+    Fails(Node<'a>),
+    /// The node is a constant and not a schema.
+    Is(Node<'a>),
+    IsNot(Node<'a>),
+    Never,
+}
+
+type Terms<'a> = Vec<Term<'a>>;
+
+/// A range for the length of a string, an array or an object.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct Count {
+    min: u32,
+    max: Option<u32>,
+}
+
+impl Count {
+    fn at_least(&mut self, min: usize) {
+        self.min = self.min.max(min.min(i32::MAX as usize) as u32);
+    }
+
+    fn at_most(&mut self, max: usize) {
+        let max = max.min(i32::MAX as usize) as u32;
+        self.max = Some(self.max.map_or(max, |old| old.min(max)));
+    }
+
+    fn contains(self, count: usize) -> bool {
+        count >= self.min as usize && self.max.is_none_or(|max| count <= max as usize)
+    }
+
+    fn has_room_after(self, count: usize) -> bool {
+        self.max.is_none_or(|max| count < max as usize)
+    }
+
+    fn is_empty(self) -> bool {
+        !self.contains(self.min as usize)
+    }
+}
+
+pub(super) struct Compiled<'a> {
+    pub start: Symbol,
+    /// Whether a reply needs the check in [`super::distinct`].
+    pub has_sets: bool,
+    root: Node<'a>,
+    origins: HashMap<Symbol, Node<'a>>,
+}
+
+impl Compiled<'_> {
+    /// Fails, and names the innermost cause, if no value fits the schema.
+    pub fn check(&self, rules: &Pruned) -> Result<(), String> {
+        let dead_ends = rules.dead_ends(self.start);
+        if dead_ends.is_empty() {
+            return Ok(());
+        }
+        let cause = dead_ends.iter().rev().find_map(|symbol| self.origins.get(symbol)).unwrap_or(&self.root);
+        Err(refusal(self.root, *cause, "is unsatisfiable: it allows no value that can be written"))
+    }
+}
+
+fn refusal(root: Node, node: Node, problem: &str) -> String {
+    format!("`#{}` in the schema {problem}", root.path_to(node).unwrap_or_default())
+}
+
+/// Compiles `schema`, which is `root` or a part of it.
+pub(super) fn compile<'a>(
+    rules: &mut Rules,
+    root: Node<'a>,
+    schema: Node<'a>,
+    spacing: Spacing,
+) -> Result<Compiled<'a>, String> {
+    if schema.depth() > MAX_DEPTH {
+        return Err(format!("the schema is nested more than {MAX_DEPTH} levels deep"));
+    }
+    let mut compiler = Compiler {
+        rules,
+        root,
+        spacing,
+        references: None,
+        simplified: HashMap::new(),
+        expanded: HashMap::new(),
+        patterns: Patterns::default(),
+        nesting: 0,
+        symbols: HashMap::new(),
+        unwritten: Vec::new(),
+        containers: HashMap::new(),
+        origins: HashMap::new(),
+        has_sets: false,
+    };
+    let start = compiler.value(&[Term::Fits(schema)], false)?;
+    while let Some((symbol, terms, is_in_set)) = compiler.unwritten.pop() {
+        compiler.write(symbol, &terms, is_in_set)?;
+    }
+    Ok(Compiled { start, has_sets: compiler.has_sets, root, origins: compiler.origins })
+}
+
+struct Compiler<'a, 'r, 'b> {
+    rules: &'r mut Rules<'b>,
+    root: Node<'a>,
+    spacing: Spacing,
+    references: Option<References<'a>>,
+    /// What each schema comes to without its annotations and plain references. `None` stands for a schema that demands nothing.
+    simplified: HashMap<Node<'a>, Option<Node<'a>>>,
+    /// An entry is `None` while its expansion is under way.
+    expanded: HashMap<Terms<'a>, Option<Rc<[Kind<'a>]>>>,
+    patterns: Patterns<'a>,
+    nesting: usize,
+    /// The flag in these three says whether the value lies within an item of a set.
+    symbols: HashMap<(Terms<'a>, bool), Symbol>,
+    unwritten: Vec<(Symbol, Terms<'a>, bool)>,
+    containers: HashMap<(Kind<'a>, bool), Symbol>,
+    origins: HashMap<Symbol, Node<'a>>,
+    has_sets: bool,
+}
+
+struct Punctuation {
+    open: Symbol,
+    comma: Symbol,
+    colon: Symbol,
+    close: Symbol,
+}
+
+impl<'a> Compiler<'a, '_, '_> {
+    fn spend(&self, steps: usize) -> Result<(), String> {
+        self.rules.regexes.budget.spend(steps)
+    }
+
+    fn refuse(&self, node: Node<'a>, problem: &str) -> String {
+        refusal(self.root, node, problem)
+    }
+
+    /// Returns the symbol for the values that meet `terms`. Its rules are written later.
+    fn value(&mut self, terms: &[Term<'a>], is_in_set: bool) -> Result<Symbol, String> {
+        let key = (self.normalise(terms)?, is_in_set);
+        if let Some(&symbol) = self.symbols.get(&key) {
+            return Ok(symbol);
+        }
+        let symbol = self.rules.symbol();
+        if let Some(&Term::Fits(origin)) = key.0.iter().find(|term| matches!(term, Term::Fits(_))) {
+            self.origins.insert(symbol, origin);
+        }
+        self.unwritten.push((symbol, key.0.clone(), is_in_set));
+        self.symbols.insert(key, symbol);
+        Ok(symbol)
+    }
+
+    fn write(&mut self, symbol: Symbol, terms: &[Term<'a>], is_in_set: bool) -> Result<(), String> {
+        // Constants share one lexeme, so that a choice among thousands stays cheap.
+        let mut constants = Vec::new();
+        for kind in self.expand(terms)?.expect("no expansion is under way").iter() {
+            let option = match kind {
+                Kind::Null => Err(self.rules.regexes.literal("null")),
+                Kind::Bool(value) => Err(self.rules.regexes.literal(&value.to_string())),
+                Kind::Number(numbers) => {
+                    let regex = numbers.regex(&mut self.rules.regexes, is_in_set);
+                    if numbers.members.is_some() { Err(regex) } else { Ok(self.rules.lexeme(regex)) }
+                }
+                Kind::String(strings) => {
+                    let regex = self.strings_regex(strings)?;
+                    if strings.members.is_some() { Err(regex) } else { Ok(self.rules.lexeme(regex)) }
+                }
+                Kind::Array(_) | Kind::Object(_) => Ok(self.container(kind, is_in_set)?),
+            };
+            match option {
+                Ok(option) => self.rules.add(symbol, &[option]),
+                Err(constant) => constants.push(constant),
+            }
+        }
+        let constants = self.rules.regexes.or(&constants);
+        let constants = self.rules.lexeme(constants);
+        self.rules.add(symbol, &[constants]);
+        Ok(())
+    }
+
+    fn container(&mut self, kind: &Kind<'a>, is_in_set: bool) -> Result<Symbol, String> {
+        let key = (kind.clone(), is_in_set);
+        if let Some(&symbol) = self.containers.get(&key) {
+            return Ok(symbol);
+        }
+        let symbol = match kind {
+            Kind::Array(arrays) => self.write_arrays(arrays, is_in_set)?,
+            Kind::Object(objects) => self.write_objects(objects, is_in_set)?,
+            _ => unreachable!("other kinds are lexemes"),
+        };
+        self.containers.insert(key, symbol);
+        Ok(symbol)
+    }
+
+    /// White space is part of the punctuation's lexemes. In a set, so is the probe that tells it from other containers.
+    fn punctuation(&mut self, [open, close]: [&str; 2], is_set: bool) -> Punctuation {
+        self.has_sets |= is_set;
+        let regexes = &mut self.rules.regexes;
+        let free = regexes.parse(r"( |\n[ \t]{0,32})?");
+        let [gap, space] = match self.spacing {
+            Spacing::Free => [free, free],
+            Spacing::AsInTemplates => ["", " "].map(|text| regexes.literal(text)),
+        };
+        let probe = regexes.build(if is_set { RegexAst::Byte(PROBE) } else { RegexAst::NoMatch });
+        let [open, comma, colon, close] = [open, ",", ":", close].map(|text| regexes.literal(text));
+        let [after_open, after_comma] = [gap, space].map(|blank| regexes.or(&[blank, probe]));
+        let all = [&[open, after_open][..], &[gap, comma, after_comma], &[gap, colon, space], &[gap, close]];
+        let [open, comma, colon, close] = all.map(|parts| regexes.concat(parts)).map(|regex| self.rules.lexeme(regex));
+        Punctuation { open, comma, colon, close }
+    }
+}
+
+/// The states of an automaton that is being written as rules, each with its symbol.
+struct States<S> {
+    symbols: HashMap<S, Symbol>,
+    unwritten: Vec<(S, Symbol)>,
+}
+
+impl<S: Clone + Eq + std::hash::Hash> States<S> {
+    fn new() -> Self {
+        Self { symbols: HashMap::new(), unwritten: Vec::new() }
+    }
+
+    fn symbol(&mut self, rules: &mut Rules, state: S) -> Symbol {
+        *self.symbols.entry(state).or_insert_with_key(|state| {
+            let symbol = rules.symbol();
+            self.unwritten.push((state.clone(), symbol));
+            symbol
+        })
+    }
+}

@@ -1,0 +1,91 @@
+//! Ends a mask that takes too long.
+//!
+//! llguidance limits how many parser items a mask adds, but not what an item costs, and in an ambiguous grammar that grows
+//! with the square of the reply's length. So a thread watches the CPU time of each mask, which load does not inflate.
+
+use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError};
+use std::thread::ThreadId;
+use std::time::Duration;
+
+use llguidance::CancellationHandle;
+
+/// Unoptimised code is over ten times slower.
+pub(super) const MAX_CPU_TIME: Duration = Duration::from_millis(if cfg!(debug_assertions) { 3000 } else { 250 });
+const INTERVAL: Duration = Duration::from_millis(20);
+/// The thread stays awake for this many idle intervals, so that a stream of masks does not have to wake it each time.
+const LINGER: usize = 50;
+
+struct Watched {
+    thread: ThreadId,
+    clock: Clock,
+    deadline: Duration,
+    handle: CancellationHandle,
+}
+
+static WATCHED: Mutex<Vec<Watched>> = Mutex::new(Vec::new());
+static HAS_WORK: Condvar = Condvar::new();
+
+fn watched() -> MutexGuard<'static, Vec<Watched>> {
+    WATCHED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// While this lives, the calling thread's work is cancelled through the handle once it has taken [`MAX_CPU_TIME`].
+pub(super) struct Watch(ThreadId);
+
+impl Watch {
+    pub fn start(handle: CancellationHandle) -> Self {
+        static STARTED: Once = Once::new();
+        STARTED.call_once(|| {
+            std::thread::Builder::new().name("flowrig-watchdog".into()).spawn(run).expect("a thread can be started");
+        });
+        let (thread, clock) = (std::thread::current().id(), Clock::of_this_thread());
+        watched().push(Watched { thread, clock, deadline: clock.read() + MAX_CPU_TIME, handle });
+        HAS_WORK.notify_one();
+        Self(thread)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        watched().retain(|watched| watched.thread != self.0);
+    }
+}
+
+fn run() {
+    loop {
+        drop(HAS_WORK.wait_while(watched(), |watched| watched.is_empty()));
+        for _ in 0..LINGER {
+            std::thread::sleep(INTERVAL);
+            watched()
+                .iter()
+                .filter(|watched| watched.clock.read() > watched.deadline)
+                .for_each(|watched| watched.handle.cancel());
+        }
+    }
+}
+
+/// The CPU time of one thread. A system that does not let other threads read that gets the wall clock.
+#[derive(Clone, Copy)]
+struct Clock(libc::clockid_t);
+
+#[allow(unsafe_code, reason = "the standard library has no clock for a thread's CPU time")]
+impl Clock {
+    fn of_this_thread() -> Self {
+        #[cfg(target_os = "linux")]
+        {
+            let mut clock = libc::CLOCK_MONOTONIC;
+            // SAFETY: The calling thread is alive, and the pointer is valid for a write.
+            unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) };
+            Self(clock)
+        }
+        #[cfg(not(target_os = "linux"))]
+        Self(libc::CLOCK_MONOTONIC)
+    }
+
+    fn read(self) -> Duration {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: The pointer is valid for a write, and the call only fails if the clock is not valid.
+        unsafe { libc::clock_gettime(self.0, &mut time) };
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    }
+}
