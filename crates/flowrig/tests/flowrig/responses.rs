@@ -224,7 +224,7 @@ fn the_store_is_bounded_and_holds_nothing_unwanted() {
 
     let server = Server::of(fixture("chat-bf16"), &[]);
     let item = server.post(RESPONSES, &saying(&json!({"input": "Hi"}), &"a".repeat(200)))["output"][0].take();
-    let body = json!({"input": vec![json!({"id": item["id"]}); 90_000]});
+    let body = json!({"input": vec![json!({"id": item["id"]}); 60_000]});
     assert_refused(server.send(RESPONSES, body.to_string()), 400, "16 MiB");
 }
 
