@@ -19,6 +19,8 @@ const MAX_BAD_WORDS: usize = 1024;
 /// The limit is over all bad words, each of which is tokenized twice.
 const MAX_BAD_WORD_BYTES: usize = 64 << 10;
 const MAX_STRING_BYTES: usize = 1024;
+/// This is about a million tokens. Tools are copied for the template, the parser and the grammar.
+const MAX_TOOLS_BYTES: usize = 4 << 20;
 const MAX_BIAS: f32 = 100.0;
 
 /// These would change the result, unless they have one of the values beside them.
@@ -49,6 +51,9 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
 pub(super) fn check_model(model: &ServedModel, fields: &Fields) -> Result<(), ApiError> {
     if let Some(name) = fields.get::<String>("model")?.filter(|name| !name.is_empty()) {
         model.check_name(&name)?;
+    }
+    if fields.raw("tools").is_some_and(|tools| tools.len() > MAX_TOOLS_BYTES) {
+        return Err(ApiError::bad_field("tools", format!("takes at most {} MiB", MAX_TOOLS_BYTES >> 20)));
     }
     fields.refuse(UNSUPPORTED, "is not supported")
 }

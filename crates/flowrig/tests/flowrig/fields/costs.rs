@@ -18,6 +18,7 @@ fn input_that_would_take_much_time_or_memory_is_refused_by_name() {
     );
     refused(&server, CHAT, Value::from_iter((0..1024).map(|index| (index.to_string(), 0))), "more than 1024 fields");
     refused(&server, CHAT, json!({"bad_words": vec!["a".repeat(1000); 70]}), "`bad_words`");
+    refused(&server, MESSAGES, json!({"tools": [{"name": "f", "description": "a".repeat(4 << 20)}]}), "4 MiB");
     let bias = Value::from_iter((0..300).map(|id| (id.to_string(), 1)));
     refused(&server, CHAT, json!({"logit_bias": bias, "n": 1024}), "`logit_bias`");
     // Each of these tokens is `<|im_start|>`.
