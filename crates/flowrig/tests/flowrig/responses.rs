@@ -223,8 +223,8 @@ fn the_store_is_bounded_and_holds_nothing_unwanted() {
     }
 
     let server = Server::of(fixture("chat-bf16"), &[]);
-    let item = server.post(RESPONSES, &saying(&json!({"input": "Hi"}), &"a".repeat(200)))["output"][0].take();
-    let body = json!({"input": vec![json!({"id": item["id"]}); 60_000]});
+    let item = server.post(RESPONSES, &saying(&json!({"input": "Hi"}), &"a".repeat(400)))["output"][0].take();
+    let body = json!({"input": vec![json!({"id": item["id"]}); 40_000]});
     assert_refused(server.send(RESPONSES, body.to_string()), 400, "16 MiB");
 }
 
