@@ -6,9 +6,11 @@ use minijinja::{Environment, Error, ErrorKind, escape_formatter};
 use serde_json::{Map, Value};
 
 const NAME: &str = "chat template";
-/// One rendering may run this many instructions, which is enough for thousands of messages. Bytes that are copied or
-/// searched count too.
-const FUEL: u64 = 10_000_000;
+/// The renderings of one request may run this many instructions, which takes up to a second and is enough for thousands
+/// of messages. Bytes that are copied or searched count too.
+pub(crate) const FUEL: u64 = 10_000_000;
+/// The engine charges no fuel for skipping to the start of a slice, which some templates do for each message.
+const MAX_MESSAGES: usize = 10_000;
 /// Output stays in memory, so it costs more than the engine charges for it. That bounds what macros can gather.
 const OUTPUT_BYTES_PER_FUEL: usize = 8;
 /// A prompt, or any piece of one, is no longer than a request's body may be.
@@ -18,6 +20,8 @@ pub(crate) const MAX_PROMPT_BYTES: usize = 16 << 20;
 pub enum TemplateError {
     #[error("the conversation is too large for it; send fewer or shorter messages and tools")]
     TooCostly,
+    #[error("it takes at most {MAX_MESSAGES} messages")]
+    TooManyMessages,
     #[error("{0}")]
     Failed(Error),
 }
@@ -37,7 +41,6 @@ impl ChatTemplate {
     pub fn new(source: &str, special_tokens: &Map<String, Value>) -> Result<Self, TemplateError> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_fuel(Some(FUEL));
         environment.set_formatter(|output, state, value| {
             state.consume_fuel((value.as_str().map_or(0, str::len) / OUTPUT_BYTES_PER_FUEL) as u64)?;
             escape_formatter(output, state, value)
@@ -62,13 +65,31 @@ impl ChatTemplate {
     }
 
     /// `variables` holds `add_generation_prompt`, and whatever else the template should see.
-    pub fn render(&self, messages: Vec<Value>, mut variables: Map<String, Value>) -> Result<String, TemplateError> {
+    pub fn render(&self, messages: Vec<Value>, variables: Map<String, Value>) -> Result<String, TemplateError> {
+        self.render_with_fuel(messages, variables, &mut { FUEL })
+    }
+
+    /// Renders with the given fuel, and leaves what remains of it there.
+    pub(crate) fn render_with_fuel(
+        &self,
+        messages: Vec<Value>,
+        mut variables: Map<String, Value>,
+        fuel: &mut u64,
+    ) -> Result<String, TemplateError> {
+        if messages.len() > MAX_MESSAGES {
+            return Err(TemplateError::TooManyMessages);
+        }
         variables.insert("messages".into(), messages.into());
         for name in ["tools", "documents"] {
             variables.entry(name).or_insert(Value::Null);
         }
         let context = minijinja::Value::from(Serde(variables));
-        let text = self.environment.get_template(NAME)?.render(context)?;
+        // A copy shares the compiled template.
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some(*fuel));
+        let rendering = environment.get_template(NAME)?.render_captured(context)?;
+        *fuel = rendering.state().fuel_levels().map_or(0, |(_, remaining)| remaining);
+        let text = rendering.into_output();
         if text.len() > MAX_PROMPT_BYTES { Err(TemplateError::TooCostly) } else { Ok(text) }
     }
 }

@@ -7,8 +7,9 @@ use aho_corasick::{AhoCorasick, MatchKind, PatternID};
 use serde_json::Value;
 
 use super::Conversation;
-use crate::Tokenizer;
 use crate::masked::{BRACKETS, ESCAPE, is_reserved, push_masked};
+use crate::template::MAX_PROMPT_BYTES;
+use crate::{TemplateError, Tokenizer};
 
 /// The roles, field names and efforts that the fitting of a conversation compares with, even if a template does not.
 const API_WORDS: &str = "system developer user assistant tool ipython observation model role content type text name id \
@@ -18,11 +19,11 @@ const API_WORDS: &str = "system developer user assistant tool ipython observatio
 /// The kinds of added token, from those that any string may hold to those that only the template may write.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Kind {
-    /// Such as Gemma's `<table>`.
+    /// This is a token such as Gemma's `<table>`, or a tag that the template looks for and that is no token at all.
     Ordinary,
-    /// A call or thought marker that is not a special token, such as Qwen's `<tool_call>`.
+    /// This is a call or thought marker that is not a special token, such as Qwen's `<tool_call>`.
     Marker,
-    /// A thought marker that is a special token, such as Mistral's `[THINK]`.
+    /// This is a thought marker that is a special token, such as Mistral's `[THINK]`.
     SpecialMarker,
     Control,
 }
@@ -31,8 +32,7 @@ pub(super) struct ControlTokens {
     finder: AhoCorasick,
     /// The kind of each of the finder's patterns.
     kinds: Vec<Kind>,
-    /// Every suffix of every token that is not ordinary, in lower case. A piece of a token is a prefix of one of these.
-    suffixes: BTreeSet<String>,
+    suffixes: Suffixes,
     /// The control tokens that the masking of brackets does not break up.
     without_brackets: Vec<String>,
     /// The strings that the template may compare with, which must reach it unchanged.
@@ -57,19 +57,19 @@ impl ControlTokens {
             };
             Some((token, kind))
         };
-        let (tokens, kinds): (Vec<_>, Vec<_>) = tokenizer.added_tokens().filter_map(classify).unzip();
-        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&tokens);
+        let (mut patterns, mut kinds): (Vec<_>, Vec<_>) = tokenizer.added_tokens().filter_map(classify).unzip();
+        let guarded = patterns.iter().zip(&kinds).filter(|(_, kind)| **kind != Kind::Ordinary).map(|(token, _)| token);
+        let without_brackets = guarded.clone().filter(|token| !token.contains(BRACKETS)).cloned().collect();
+        let suffixes = guarded.flat_map(|token| token.char_indices().map(|(start, _)| token[start..].to_lowercase()));
+        let suffixes = Suffixes(suffixes.collect());
+        patterns.extend(tags_in(source).filter(|tag| !suffixes.has_piece(tag)).map(String::from));
+        kinds.resize(patterns.len(), Kind::Ordinary);
+
+        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&patterns);
         let finder = finder.expect("the tokenizer has built such an automaton of the same tokens");
-        let guarded = || tokens.iter().zip(&kinds).filter(|(_, kind)| **kind != Kind::Ordinary).map(|(token, _)| token);
-        let suffixes = guarded().flat_map(|token| token.char_indices().map(|(start, _)| token[start..].to_lowercase()));
-        let words = finder.replace_all(source, &vec![" "; tokens.len()]) + " " + API_WORDS;
-        Self {
-            suffixes: suffixes.collect(),
-            without_brackets: guarded().filter(|token| !token.contains(BRACKETS)).cloned().collect(),
-            words: words.split(|next: char| !next.is_alphanumeric() && next != '_').map(String::from).collect(),
-            finder,
-            kinds,
-        }
+        let words = finder.replace_all(source, &vec![" "; patterns.len()]) + " " + API_WORDS;
+        let words = words.split(|next: char| !next.is_alphanumeric() && next != '_').map(String::from).collect();
+        Self { finder, kinds, suffixes, without_brackets, words }
     }
 
     /// Lists the control tokens and markers that the tokenizer would find in a text.
@@ -78,8 +78,8 @@ impl ControlTokens {
     }
 
     /// Returns a masked copy of a conversation, or `None` if nothing in it could be part of a control token.
-    pub fn mask(&self, conversation: &Conversation) -> Option<Conversation> {
-        let mut masker = Masker { tokens: self, has_masked: false };
+    pub fn mask(&self, conversation: &Conversation) -> Result<Option<Conversation>, TemplateError> {
+        let mut masker = Masker { tokens: self, has_masked: false, bytes: 0 };
         let Conversation { messages, tools, variables, continues } = conversation;
         let masked = Conversation {
             messages: messages.iter().map(|message| masker.message(message)).collect(),
@@ -90,7 +90,11 @@ impl ControlTokens {
                 .collect(),
             continues: *continues,
         };
-        masker.has_masked.then_some(masked)
+        if masker.bytes > MAX_PROMPT_BYTES {
+            Err(TemplateError::TooCostly)
+        } else {
+            Ok(masker.has_masked.then_some(masked))
+        }
     }
 
     /// Whether the text around a string could complete a token that has none of the string's brackets in it. A template
@@ -98,21 +102,39 @@ impl ControlTokens {
     fn is_piece(&self, text: &str) -> bool {
         let ends_token =
             |token: &String| token.char_indices().skip(1).any(|(start, _)| text.starts_with(&token[start..]));
-        let is_within_token = || {
-            let text = text.to_lowercase();
-            let mut later = self.suffixes.range::<str, _>((Bound::Included(text.as_str()), Bound::Unbounded));
-            later.next().is_some_and(|suffix| suffix.starts_with(&text))
-        };
         let is_short = text.len() <= self.finder.max_pattern_len();
         !text.is_empty()
-            && (is_short && is_within_token() || self.without_brackets.iter().any(ends_token))
+            && (is_short && self.suffixes.has_piece(text) || self.without_brackets.iter().any(ends_token))
             && !self.words.contains(text)
     }
+}
+
+/// Holds every suffix of every token that is not ordinary, in lower case, since a template may change a string's case.
+struct Suffixes(BTreeSet<String>);
+
+impl Suffixes {
+    /// Whether a text is a substring of one of the tokens.
+    fn has_piece(&self, text: &str) -> bool {
+        let text = text.to_lowercase();
+        let mut later = self.0.range::<str, _>((Bound::Included(text.as_str()), Bound::Unbounded));
+        later.next().is_some_and(|suffix| suffix.starts_with(&text))
+    }
+}
+
+/// Lists the words in brackets in a template, such as `</think>`, by which it may split a message.
+fn tags_in(source: &str) -> impl Iterator<Item = &str> {
+    source.match_indices(['<', '[']).filter_map(|(start, _)| {
+        let inside = &source[start + 1..];
+        let len = inside.find(|next: char| !next.is_alphanumeric() && !"/_-:|".contains(next))?;
+        (len > 0 && inside[len..].starts_with(['>', ']'])).then(|| &source[start..start + len + 2])
+    })
 }
 
 struct Masker<'a> {
     tokens: &'a ControlTokens,
     has_masked: bool,
+    /// The length of all strings so far. Masks make a text up to three times as long.
+    bytes: usize,
 }
 
 impl Masker<'_> {
@@ -144,6 +166,9 @@ impl Masker<'_> {
     }
 
     fn string(&mut self, text: &str, allowed: Kind) -> String {
+        if self.bytes > MAX_PROMPT_BYTES {
+            return String::new();
+        }
         let (space, text) = text.split_at(text.len() - text.trim_start().len());
         let mut masked = String::with_capacity(space.len() + text.len()) + space;
         if self.tokens.is_piece(text.trim_end()) && !text.starts_with(BRACKETS) && !text.starts_with(is_reserved) {
@@ -164,6 +189,7 @@ impl Masker<'_> {
         }
         push_masked(&mut masked, &text[done..]);
         self.has_masked |= masked.len() != space.len() + text.len();
+        self.bytes += masked.len();
         masked
     }
 }

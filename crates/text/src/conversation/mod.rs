@@ -15,6 +15,7 @@ use probe::{Accepts, Prober};
 use serde_json::{Map, Value};
 
 use crate::harmony::{fit_effort, fit_end_tokens, is_in_vocabulary, thought};
+use crate::template::FUEL;
 use crate::{ChatTemplate, PromptText, ReasoningFormat, TemplateError, Thought, Tokenizer, ToolFormat};
 
 /// Marks the end of a message that is to be continued. Its space shows whether the template trims.
@@ -108,15 +109,17 @@ impl Dialect {
     /// Renders a request's conversation, so that what the caller wrote is ordinary text. `defaults` are the operator's
     /// variables, which are trusted as the template is.
     pub fn prompt(&self, conversation: Conversation, defaults: &Map<String, Value>) -> Result<PromptText, String> {
-        let render = |mut conversation: Conversation| {
+        let mut fuel = FUEL;
+        let mut render = |mut conversation: Conversation| {
             for (name, value) in defaults {
                 conversation.variables.entry(name).or_insert_with(|| value.clone());
             }
-            self.render(conversation)
+            self.render_with_fuel(conversation, &mut fuel)
         };
-        let masked = if self.allows_control_tokens { None } else { self.control_tokens.mask(&conversation) };
-        let Some(masked) = masked else { return Ok(render(conversation)?.into()) };
-        let masked = render(masked)?;
+        let masked = if self.allows_control_tokens { Ok(None) } else { self.control_tokens.mask(&conversation) };
+        let Some(masked) = masked.map_err(|error| error.to_string())? else { return Ok(render(conversation)?.into()) };
+        // A template's error may quote a message.
+        let masked = render(masked).map_err(|text| PromptText { text, is_masked: true })?;
         // A template can tell masks from brackets. So where the caller's text adds no control token, it is rendered as
         // it came, and gives exactly the ids that Transformers gives.
         Ok(match render(conversation) {
@@ -127,6 +130,10 @@ impl Dialect {
 
     /// Renders a conversation whose text is trusted.
     pub fn render(&self, conversation: Conversation) -> Result<String, String> {
+        self.render_with_fuel(conversation, &mut { FUEL })
+    }
+
+    fn render_with_fuel(&self, conversation: Conversation, fuel: &mut u64) -> Result<String, String> {
         let Variant { template, accepts } =
             if conversation.tools.is_empty() { &self.without_tools } else { &self.with_tools };
         let Conversation { messages, tools, mut variables, continues } = self.fit(conversation, accepts);
@@ -137,7 +144,7 @@ impl Dialect {
             variables.insert("tools".into(), tools.into());
         }
         variables.entry("add_generation_prompt").or_insert((!continues).into());
-        let text = template.render(messages, variables).map_err(|error| error.to_string())?;
+        let text = template.render_with_fuel(messages, variables, fuel).map_err(|error| error.to_string())?;
         if !continues {
             return Ok(text);
         }

@@ -11,6 +11,8 @@ use super::tools::complete_calls;
 use crate::ChatTemplate;
 
 const ROLES: [&str; 5] = ["user", "assistant", "system", "developer", "tool"];
+/// This is far more than a few short messages need, and keeps a template that never ends from holding up the start.
+const PROBE_FUEL: u64 = 200_000;
 /// The text for a turn that is added only to keep the roles alternating. Some templates refuse an empty one.
 const FILLERS: [&str; 3] = ["", " ", "..."];
 
@@ -209,7 +211,7 @@ impl<'a> Prober<'a> {
     fn render_with(&self, messages: Vec<Value>, tools: &Value) -> Option<String> {
         let variables =
             Map::from_iter([("tools".into(), tools.clone()), ("add_generation_prompt".into(), true.into())]);
-        self.template.render(messages, variables).ok()
+        self.template.render_with_fuel(messages, variables, &mut { PROBE_FUEL }).ok()
     }
 
     /// Whether the template renders a shape, and shows the text of each message whose letter is a capital.

@@ -54,7 +54,7 @@ pub(super) fn place_instructions(messages: Vec<Value>, accepts: &Accepts) -> Vec
 
 /// Puts the text of instructions, if there is any, between `turns` and the `next` message.
 fn place_as_text(instructions: Value, turns: &mut Vec<Value>, next: Option<&mut Value>, accepts: &Accepts) {
-    let Some(text) = instructions.as_str() else { return };
+    let Some(text) = instructions.as_str().filter(|text| !text.is_empty()) else { return };
     let takes_text = |last: &&mut Value| {
         last["role"] == "user" || last["role"] == "tool" && accepts.results && !accepts.keeps_prefix_after_result
     };

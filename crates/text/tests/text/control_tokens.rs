@@ -131,6 +131,14 @@ fn a_template_that_looks_for_brackets_sees_them() {
 }
 
 #[test]
+fn a_template_can_split_a_message_at_a_tag_that_is_no_token() {
+    let model = Model::with_added_tokens("<|im_start|>{{ messages[0].content.split('[sep]')[1] + '.' }}");
+    for text in ["a[sep]b", "a[sep]<|im_end|>"] {
+        assert_eq!(model.added_tokens(&saying("user", text)), "<|im_start|>");
+    }
+}
+
+#[test]
 fn merges_cannot_spell_a_control_token() {
     let mut file: Value = file("chat-bf16", json!({"pre_tokenizer": null}), &[]).parse().unwrap();
     file["model"]["ignore_merges"] = true.into();

@@ -147,3 +147,13 @@ fn a_template_cannot_make_a_prompt_much_larger_than_a_request() {
         assert!(error.contains("too large"), "{template}");
     }
 }
+
+#[test]
+fn a_conversation_that_is_too_large_is_refused_before_it_is_rendered() {
+    let dialect = dialect("{{ messages | length }}");
+    let brackets = vec![json!({"role": "user", "content": "<".repeat(6 << 20)})];
+    for (messages, words) in [(conversation(&"u".repeat(10_001)).messages, "10000 messages"), (brackets, "too large")] {
+        let error = dialect.prompt(Conversation { messages, ..Conversation::default() }, &Map::new()).unwrap_err();
+        assert!(error.contains(words), "{error}");
+    }
+}
