@@ -11,6 +11,8 @@ use crate::model::Encoding;
 use crate::{ApiError, Job, ServedModel};
 
 pub(crate) const MAX_TOOLS: usize = 1024;
+/// Arguments arrive as strings, so their values come on top of those that the body may hold.
+const MAX_ARGUMENT_VALUES: usize = MAX_TREE_VALUES / 2;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) enum ToolChoice {
@@ -173,8 +175,8 @@ fn normalise_message(message: &mut Map<String, Value>, argument_values: &mut usi
         let arguments = &mut function.ok_or("a call needs a `function` with a `name`")?["arguments"];
         let text = if arguments.is_null() { Some("") } else { arguments.as_str() };
         *argument_values += text.map_or(0, count_values);
-        if *argument_values > MAX_TREE_VALUES {
-            return Err(format!("the calls have more than {MAX_TREE_VALUES} JSON values"));
+        if *argument_values > MAX_ARGUMENT_VALUES {
+            return Err(format!("the calls have more than {MAX_ARGUMENT_VALUES} JSON values"));
         }
         // What a model wrote that is not JSON stays as it is, so that the conversation can go on.
         if let Some(parsed) = text.and_then(|text| if text.trim().is_empty() { "{}" } else { text }.parse().ok()) {
