@@ -161,3 +161,11 @@ proptest! {
         }
     }
 }
+
+/// A special token that is no marker is skipped, which would glue the id to the name.
+#[test]
+fn mistrals_call_id_reaches_the_parser_as_a_special_token() {
+    for format in ToolFormat::ALL.into_iter().filter(|format| format.is_mistral()) {
+        assert!(syntax(format, Thought::None).is_marker(b"[CALL_ID]"));
+    }
+}
