@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import jsonschema
+
 from costly_constraints import costly_constraints
 from random_schemas import random_schema
 
@@ -42,7 +43,7 @@ def distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def fault(schema: Any, text: str) -> str | None:
     kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
-    validator = jsonschema.validators.extend(kind, {"multipleOf": exact_multiple_of})
+    validator = jsonschema.validators.extend(kind, {"multipleOf": exact_multiple_of})  # type: ignore[no-untyped-call]
     try:
         value = json.loads(text, object_pairs_hook=distinct_keys)
         validator(schema, format_checker=kind.FORMAT_CHECKER).validate(value)

@@ -32,8 +32,8 @@ def _schema(random: Random, depth: int) -> Schema:
     kind = random.choice(["number", "integer", "string", "constant"] + ["array", "object", "object"] * (depth > 0))
     if kind == "constant":
         return random.choice([{"enum": random.sample(CONSTANTS, 4)}, {"const": random.choice(CONSTANTS)}])
-    types = random.choices([{"type": kind}, {"type": [kind, "null"]}, {}], weights=[8, 1, 1])[0]
-    return types | _demands(random, kind, depth)
+    types: list[Schema] = [{"type": kind}, {"type": [kind, "null"]}, {}]
+    return random.choices(types, weights=[8, 1, 1])[0] | _demands(random, kind, depth)
 
 
 def _demands(random: Random, kind: str, depth: int) -> Schema:
@@ -54,7 +54,7 @@ def _demands(random: Random, kind: str, depth: int) -> Schema:
         "exclusiveMaximum": lambda: random.choice(NUMBERS[3:]),
         "multipleOf": lambda: random.choice([0.01, 0.25, 1.5, 2, 7, 100, 65536]),
     }
-    makers: dict[str, Any] = {
+    makers: dict[str, dict[str, Any]] = {
         "number": numeric,
         "integer": numeric,
         "string": {
@@ -84,8 +84,8 @@ def _demands(random: Random, kind: str, depth: int) -> Schema:
             "dependentRequired": lambda: {random.choice(KEYS): [random.choice(KEYS)]},
             "unevaluatedProperties": lambda: random.choice([False, value()]),
         },
-    }[kind]
-    demands = {keyword: make() for keyword, make in makers.items() if random.random() < 0.27}
+    }
+    demands = {keyword: make() for keyword, make in makers[kind].items() if random.random() < 0.27}
     if depth > 0 and random.random() < 0.5:
         keyword = random.choice(["allOf", "anyOf", "oneOf", "not", "if", "dependentSchemas", "excluded"])
         if keyword == "if":

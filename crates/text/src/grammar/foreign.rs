@@ -165,7 +165,8 @@ pub(super) fn prepare_lark(
         }
         match first {
             ':' if token == ":" => defined = last_name,
-            '/' if let Some((regex, flags)) = token[1..].rsplit_once('/') => {
+            '/' => {
+                let (regex, flags) = token[1..].rsplit_once('/').unwrap_or_default();
                 let flags: String = flags.chars().filter(|flag| "ix".contains(*flag)).collect();
                 charge_regex(&format!("(?s{flags}){regex}"), budget)?;
             }

@@ -11,6 +11,7 @@ mod decimal;
 mod document;
 mod expand;
 mod formats;
+mod keywords;
 mod negate;
 mod numbers;
 mod objects;

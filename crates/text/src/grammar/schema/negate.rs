@@ -9,7 +9,8 @@ use serde_json::Value;
 
 use super::decimal::Decimal;
 use super::document::Node;
-use super::expand::{Admitted, Kind, Later, Variant, Variants, members};
+use super::expand::{Kind, Later, Variant, Variants};
+use super::keywords::{Admitted, members};
 use super::{Compiler, Term};
 
 /// The ways to fail multiply with each negation, so only this many are kept for an array or an object.
@@ -286,7 +287,7 @@ impl<'a> Compiler<'a, '_, '_> {
             (Kind::String(strings), "pattern") => strings.patterns.push((self.pattern(value)?, false)),
             (kind, _) => match (kind.count_for(keyword), &variant.kind) {
                 (Some(count), _) if keyword.starts_with("max") => count.at_least(self.count(value)?.saturating_add(1)),
-                (Some(count), _) if let Some(fewer) = self.count(value)?.checked_sub(1) => count.at_most(fewer),
+                (Some(count), _) if self.count(value)? > 0 => count.at_most(self.count(value)? - 1),
                 (None, Kind::Array(arrays)) => {
                     let ways = self.break_array_keyword(arrays, schema, keyword, value)?;
                     return self.first_viable(variant, ways.into_iter().map(Kind::Array));
