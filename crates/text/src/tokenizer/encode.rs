@@ -18,27 +18,34 @@ const OVERLAP_BYTES: usize = 256;
 /// At most this many tokens beside an unchecked cut can differ from those of the whole text.
 const TOKENS_NEAR_A_CUT: usize = 64;
 
+/// Any request may have this many bytes and tokens tokenized, whatever the context.
+const MIN_BUDGET_BYTES: usize = 7 << 18;
+const MIN_BUDGET_TOKENS: usize = 1 << 19;
+/// A token of English has about four bytes, but one of Hindi or Thai can have ten.
+const MAX_BYTES_PER_TOKEN: usize = 12;
+
 /// What one request may still spend on tokenizing. A byte costs about 0.5 µs, and a token 1.2 µs more.
 #[derive(Clone, Copy, Debug)]
 pub struct TokenizerBudget {
-    max_bytes: usize,
-    max_tokens: usize,
+    context: usize,
     bytes: usize,
     tokens: usize,
 }
 
 impl TokenizerBudget {
-    /// The budget grows with very long contexts, so that it always covers a prompt that fills one.
     pub fn for_context(max_model_len: usize) -> Self {
-        let context = max_model_len.max(1 << 18);
-        Self { max_bytes: context.saturating_mul(7), max_tokens: context.saturating_mul(2), bytes: 0, tokens: 0 }
+        Self { context: max_model_len, bytes: 0, tokens: 0 }
     }
 
+    /// Each token that fits the context earns more bytes. So a text in any script can fill a long context, while one
+    /// that gives few tokens, such as runs of spaces, is stopped as early as with a short context.
     fn spend(&mut self, bytes: usize, tokens: usize) -> Result<(), EncodeError> {
         self.bytes += bytes;
         self.tokens += tokens;
-        if self.bytes > self.max_bytes || self.tokens > self.max_tokens {
-            return Err(EncodeError::OverBudget { bytes: self.max_bytes, tokens: self.max_tokens });
+        let max_bytes = MIN_BUDGET_BYTES.max(self.tokens.min(self.context) * MAX_BYTES_PER_TOKEN);
+        let max_tokens = MIN_BUDGET_TOKENS.max(self.context.saturating_mul(2));
+        if self.bytes > max_bytes || self.tokens > max_tokens {
+            return Err(EncodeError::OverBudget { bytes: max_bytes, tokens: max_tokens });
         }
         Ok(())
     }

@@ -2,9 +2,10 @@
 
 use flowrig_text::{EncodeError, PromptText, Tokenizer, TokenizerBudget};
 use rand::prelude::*;
+use serde_json::json;
 
 use crate::tokenizer;
-use crate::vocabularies::shapes;
+use crate::vocabularies::{file, shapes};
 
 fn budget() -> TokenizerBudget {
     TokenizerBudget::for_context(512)
@@ -47,4 +48,16 @@ fn the_texts_of_a_request_share_one_budget() {
     let results = Vec::from_iter((0..9).map(|_| tokenizer.encode_start(&dense, usize::MAX, &mut budget)));
     assert!(results[..8].iter().all(|tokens| tokens.as_ref().is_ok_and(|tokens| tokens.len() == 1 << 16)));
     assert!(matches!(results[8], Err(EncodeError::OverBudget { tokens: 524_288, .. })));
+}
+
+#[test]
+fn a_script_with_long_tokens_can_fill_a_long_context_and_padding_cannot() {
+    const CONTEXT: usize = 1 << 18;
+    let (word, padding) = (" कमल", format!("{}a", " ".repeat(99)));
+    let tokenizer = Tokenizer::from_json(&file("chat-bf16", json!({}), &[(word, ""), (&padding, "")])).unwrap();
+    let encode = |piece: &str, count: usize| {
+        tokenizer.encode_start(&text(&piece.repeat(count)), CONTEXT, &mut TokenizerBudget::for_context(CONTEXT))
+    };
+    assert_eq!(encode(word, CONTEXT).unwrap().len(), CONTEXT);
+    assert!(matches!(encode(&padding, CONTEXT / 10), Err(EncodeError::OverBudget { .. })));
 }
