@@ -1,8 +1,6 @@
 //! gpt-oss's format, in which a reply is a run of messages: `<|start|>` a header `<|message|>` a body `<|end|>`.
 //! The prompt has written the first one's `<|start|>assistant`.
 
-use serde_json::{Map, Value};
-
 use crate::{ReasoningFormat, Thought, Tokenizer};
 
 pub(crate) const START: &str = "<|start|>";
@@ -28,17 +26,6 @@ pub(crate) fn fit_end_tokens(tokenizer: &Tokenizer, end_tokens: &mut Vec<u32>) {
         end_tokens.retain(|&id| Some(id) != tokenizer.id(END) && !ends.contains(&id));
         end_tokens.extend(ends);
     }
-}
-
-/// The model knows the efforts `low`, `medium` and `high`, and always thinks.
-pub(crate) fn fit_effort(variables: &mut Map<String, Value>) {
-    let effort = match variables.get("reasoning_effort").and_then(Value::as_str) {
-        Some("none" | "minimal") => "low",
-        Some("xhigh" | "max") => "high",
-        None if variables.get("enable_thinking") == Some(&false.into()) => "low",
-        _ => return,
-    };
-    variables.insert("reasoning_effort".into(), effort.into());
 }
 
 pub(crate) fn is_analysis(header: &str) -> bool {

@@ -1,5 +1,6 @@
 //! Finds what in a conversation could pass for a token that only the template may write, and masks it.
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
 use std::ops::Bound;
 
@@ -37,6 +38,10 @@ pub(super) struct ControlTokens {
     without_brackets: Vec<String>,
     /// The strings that the template may compare with, which must reach it unchanged.
     words: HashSet<String>,
+    /// Whether the tokenizer's normalizer can make a token of a text in which the finder sees none.
+    folds: bool,
+    /// The characters that such a normalizer turns into brackets, each with what it becomes.
+    bracket_forms: Vec<(char, &'static str)>,
 }
 
 impl ControlTokens {
@@ -65,15 +70,25 @@ impl ControlTokens {
         patterns.extend(tags_in(source).filter(|tag| !suffixes.has_piece(tag)).map(String::from));
         kinds.resize(patterns.len(), Kind::Ordinary);
 
-        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&patterns);
+        let folds = tokenizer.folds_into_added_tokens();
+        let bracket_forms = if folds { tokenizer.bracket_forms() } else { Vec::new() };
+        let finder = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .ascii_case_insensitive(folds)
+            .build(&patterns);
         let finder = finder.expect("the tokenizer has built such an automaton of the same tokens");
         let words = finder.replace_all(source, &vec![" "; patterns.len()]) + " " + API_WORDS;
         let words = words.split(|next: char| !next.is_alphanumeric() && next != '_').map(String::from).collect();
-        Self { finder, kinds, suffixes, without_brackets, words }
+        Self { finder, kinds, suffixes, without_brackets, words, folds, bracket_forms }
+    }
+
+    /// Whether a conversation's `plain` rendering is known to have just the control tokens of its `masked` one.
+    pub fn are_same(&self, plain: &str, masked: &str) -> bool {
+        !self.folds && self.find(plain).eq(self.find(masked))
     }
 
     /// Lists the control tokens and markers that the tokenizer would find in a text.
-    pub fn find(&self, text: &str) -> impl Iterator<Item = PatternID> {
+    fn find(&self, text: &str) -> impl Iterator<Item = PatternID> {
         self.finder.find_iter(text).map(|found| found.pattern()).filter(|&id| self.kinds[id] != Kind::Ordinary)
     }
 
@@ -103,8 +118,9 @@ impl ControlTokens {
         let ends_token =
             |token: &String| token.char_indices().skip(1).any(|(start, _)| text.starts_with(&token[start..]));
         let is_short = text.len() <= self.finder.max_pattern_len();
+        let may_fold = self.folds && !text.is_ascii();
         !text.is_empty()
-            && (is_short && self.suffixes.has_piece(text) || self.without_brackets.iter().any(ends_token))
+            && (is_short && self.suffixes.has_piece(text) || may_fold || self.without_brackets.iter().any(ends_token))
             && !self.words.contains(text)
     }
 }
@@ -168,6 +184,13 @@ impl Masker<'_> {
     fn string(&mut self, text: &str, allowed: Kind) -> String {
         if self.bytes > MAX_PROMPT_BYTES {
             return String::new();
+        }
+        // The normalizer would make these brackets only after the masks have done their work.
+        let mut text = Cow::from(text);
+        for &(form, bracket) in &self.tokens.bracket_forms {
+            if text.contains(form) {
+                text = text.replace(form, bracket).into();
+            }
         }
         let (space, text) = text.split_at(text.len() - text.trim_start().len());
         let mut masked = String::with_capacity(space.len() + text.len()) + space;

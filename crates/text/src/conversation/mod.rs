@@ -5,6 +5,7 @@
 
 mod content;
 mod control;
+mod effort;
 mod probe;
 mod tools;
 mod turns;
@@ -14,7 +15,7 @@ use control::ControlTokens;
 use probe::{Accepts, Prober};
 use serde_json::{Map, Value};
 
-use crate::harmony::{fit_effort, fit_end_tokens, is_in_vocabulary, thought};
+use crate::harmony::{fit_end_tokens, is_in_vocabulary, thought};
 use crate::template::FUEL;
 use crate::{ChatTemplate, PromptText, ReasoningFormat, TemplateError, Thought, Tokenizer, ToolFormat};
 
@@ -34,6 +35,7 @@ pub struct Conversation {
 
 /// A template and what it accepts. Both can depend on whether a conversation has tools.
 struct Variant {
+    source: String,
     template: ChatTemplate,
     accepts: Accepts,
 }
@@ -78,8 +80,9 @@ impl Dialect {
             _ => (detected, ReasoningFormat::detect(source)),
         };
         Ok(Self {
-            without_tools: Variant { accepts: prober.accepts(source), template },
+            without_tools: Variant { source: source.into(), accepts: prober.accepts(source), template },
             with_tools: Variant {
+                source: tool_source.into(),
                 accepts: Prober::new(&tool_template, true).accepts(tool_source),
                 template: tool_template,
             },
@@ -91,6 +94,13 @@ impl Dialect {
             is_harmony: detected == ToolFormat::Harmony,
             turn_end: turn_end.filter(|&id| tokenizer.is_special(id)),
         })
+    }
+
+    /// Spells out the templates and every setting, so that two dialects of one tokenizer can be compared.
+    pub fn settings(&self) -> String {
+        let Self { tool_format, reasoning_format, content_format, allows_control_tokens, .. } = self;
+        let templates = [&self.without_tools, &self.with_tools].map(|variant| &variant.source);
+        format!("{:?}", (templates, tool_format, reasoning_format, content_format, allows_control_tokens))
     }
 
     pub fn shows_tools(&self) -> bool {
@@ -123,7 +133,7 @@ impl Dialect {
         // A template can tell masks from brackets. So where the caller's text adds no control token, it is rendered as
         // it came, and gives exactly the ids that Transformers gives.
         Ok(match render(conversation) {
-            Ok(text) if self.control_tokens.find(&text).eq(self.control_tokens.find(&masked)) => text.into(),
+            Ok(text) if self.control_tokens.are_same(&text, &masked) => text.into(),
             _ => PromptText { text: masked, is_masked: true },
         })
     }
@@ -134,11 +144,13 @@ impl Dialect {
     }
 
     fn render_with_fuel(&self, conversation: Conversation, fuel: &mut u64) -> Result<String, String> {
-        let Variant { template, accepts } =
+        let Variant { template, accepts, .. } =
             if conversation.tools.is_empty() { &self.without_tools } else { &self.with_tools };
         let Conversation { messages, tools, mut variables, continues } = self.fit(conversation, accepts);
         if self.is_harmony {
-            fit_effort(&mut variables);
+            effort::fit_harmony(&mut variables);
+        } else {
+            effort::fit(&mut variables, &accepts.efforts);
         }
         if !tools.is_empty() {
             variables.insert("tools".into(), tools.into());

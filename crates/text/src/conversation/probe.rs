@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use serde_json::{Map, Value, json};
 
 use super::content::ContentFormat;
+use super::effort::EFFORTS;
 use super::tools::complete_calls;
 use crate::ChatTemplate;
 
@@ -40,6 +41,8 @@ impl MessageForm {
 pub(super) struct Accepts {
     pub form: MessageForm,
     pub filler: &'static str,
+    /// The values of `reasoning_effort` that the template does not refuse, from the least to the most.
+    pub efforts: Vec<&'static str>,
 
     pub system: bool,
     /// Mistral Nemo's template shows the system message only if the last message is the user's.
@@ -148,6 +151,7 @@ impl<'a> Prober<'a> {
         Accepts {
             form: self.form,
             filler,
+            efforts: EFFORTS.into_iter().filter(|effort| self.renders_effort(effort)).collect(),
             system: all(&["SU", "SUAU"]),
             system_without_last_user,
             second_system: all(&["SSU"]),
@@ -209,8 +213,11 @@ impl<'a> Prober<'a> {
     }
 
     fn render_with(&self, messages: Vec<Value>, tools: &Value) -> Option<String> {
-        let variables =
-            Map::from_iter([("tools".into(), tools.clone()), ("add_generation_prompt".into(), true.into())]);
+        self.render_with_variables(messages, Map::from_iter([("tools".into(), tools.clone())]))
+    }
+
+    fn render_with_variables(&self, messages: Vec<Value>, mut variables: Map<String, Value>) -> Option<String> {
+        variables.insert("add_generation_prompt".into(), true.into());
         self.template.render_with_fuel(messages, variables, &mut { PROBE_FUEL }).ok()
     }
 
@@ -246,6 +253,15 @@ impl<'a> Prober<'a> {
         let mut twice = messages("Uct");
         twice[1]["tool_calls"] = json!([twice[1]["tool_calls"][0], call("otherid00", "f", "b")]);
         self.render(twice).is_some_and(|rendered| Some(rendered) != self.render_shape("Uct"))
+    }
+
+    fn renders_effort(&self, effort: &str) -> bool {
+        let variables = Map::from_iter([
+            ("tools".into(), self.tools.clone()),
+            ("reasoning_effort".into(), effort.into()),
+            ("enable_thinking".into(), (effort != "none").into()),
+        ]);
+        self.render_with_variables(self.formatted(messages("U")), variables).is_some()
     }
 
     fn renders_any_call_id(&self) -> bool {

@@ -1,6 +1,7 @@
 //! A model's `tokenizer.json`, and the bytes that each of its tokens stands for.
 
 mod encode;
+mod folding;
 
 use std::str::FromStr;
 

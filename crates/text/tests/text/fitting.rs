@@ -157,3 +157,20 @@ fn a_conversation_that_is_too_large_is_refused_before_it_is_rendered() {
         assert!(error.contains(words), "{error}");
     }
 }
+
+#[test]
+fn an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes() {
+    let template = "{{ raise_exception('Bad effort') if reasoning_effort | default('low') not in ['low', 'high'] }}\
+        {{ reasoning_effort }}{% for m in messages %}{{ m.content }}{% endfor %}";
+    let dialect = Dialect::new(template, None, &Map::new(), &tokenizer("chat-bf16")).unwrap();
+    let render = |effort: &str| {
+        dialect.render(Conversation {
+            messages: vec![json!({"role": "user", "content": "!"})],
+            variables: Map::from_iter([("reasoning_effort".into(), effort.into())]),
+            ..Conversation::default()
+        })
+    };
+    let fitted = ["minimal", "low", "medium", "high", "max"].map(|effort| render(effort).unwrap());
+    assert_eq!(fitted, ["low!", "low!", "high!", "high!", "high!"]);
+    assert!(render("utmost").unwrap_err().contains("Bad effort"));
+}

@@ -1,0 +1,28 @@
+//! Fits a request's reasoning effort to those that a template knows. Coding agents send one by default.
+
+use serde_json::{Map, Value};
+
+/// These are the efforts of OpenAI's and Anthropic's APIs, from the least to the most.
+pub(super) const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+/// gpt-oss's template prints any effort, but the model was trained on only these.
+const HARMONY_EFFORTS: [&str; 3] = ["low", "medium", "high"];
+
+/// Replaces an effort that is not `accepted` with the nearest that is. Of two that are equally near, the higher wins.
+pub(super) fn fit(variables: &mut Map<String, Value>, accepted: &[&str]) {
+    let level = |effort: &str| EFFORTS.iter().position(|&known| known == effort);
+    let Some(effort) = variables.get_mut("reasoning_effort") else { return };
+    let Some(wanted) = effort.as_str().and_then(level) else { return };
+    let levels = accepted.iter().rev().filter_map(|effort| level(effort));
+    if let Some(nearest) = levels.min_by_key(|level| level.abs_diff(wanted)) {
+        *effort = EFFORTS[nearest].into();
+    }
+}
+
+/// gpt-oss always thinks, so a request not to gets the least effort.
+pub(super) fn fit_harmony(variables: &mut Map<String, Value>) {
+    let has_effort = variables.get("reasoning_effort").is_some_and(Value::is_string);
+    if !has_effort && variables.get("enable_thinking") == Some(&false.into()) {
+        variables.insert("reasoning_effort".into(), "none".into());
+    }
+    fit(variables, &HARMONY_EFFORTS);
+}
