@@ -88,6 +88,12 @@ impl ServedModel {
         Err(ApiError::new(StatusCode::NOT_FOUND, message))
     }
 
+    /// Returns how many tokens of a prompt fit beside the reply that a request with this `max_tokens` can get.
+    pub(crate) fn room_for_prompt(&self, max_tokens: Option<usize>) -> usize {
+        let reply = max_tokens.unwrap_or(1).min(self.defaults.max_tokens_cap.unwrap_or(usize::MAX));
+        self.limits.max_sequence_len().saturating_sub(reply).max(1)
+    }
+
     /// Returns what one request may spend on all its prompts.
     pub(crate) fn tokenizer_budget(&self) -> TokenizerBudget {
         TokenizerBudget::for_context(self.limits.max_model_len)

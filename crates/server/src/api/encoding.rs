@@ -10,7 +10,7 @@ pub(super) fn read_encoding(model: &ServedModel, fields: &Fields, adds_by_defaul
     let truncate_to = if fields.raw("truncate_prompt_tokens") == Some("-1") {
         let output =
             fields.count("max_completion_tokens", 0..=usize::MAX)?.or(fields.count("max_tokens", 0..=usize::MAX)?);
-        Some(model.limits.max_sequence_len().saturating_sub(output.unwrap_or(1)).max(1))
+        Some(model.room_for_prompt(output))
     } else {
         fields.count("truncate_prompt_tokens", 1..=limit)?
     };

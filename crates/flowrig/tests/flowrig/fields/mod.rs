@@ -64,6 +64,8 @@ fn the_operators_max_new_tokens_is_a_cap_and_the_models_own_is_a_default() {
         if most < 50 {
             // The cap also decides whether the request fits the context.
             assert_eq!(output(CHAT, json!({"max_tokens": 100_000})), most);
+            let body = json!({"prompt": [40, 41, 42], "max_tokens": 100_000, "truncate_prompt_tokens": -1});
+            assert_eq!(server.post(COMPLETIONS, &body)["usage"]["prompt_tokens"], 3);
         }
     }
 }

@@ -54,8 +54,7 @@ pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiE
     let is_mode = |mode: &String| ["auto", "disabled"].contains(&mode.as_str());
     let truncation = fields.checked("truncation", "`auto` or `disabled`", is_mode)?.unwrap_or("disabled".into());
     if truncation == "auto" {
-        let room = model.limits.max_sequence_len().saturating_sub(max_tokens.unwrap_or(1)).max(1);
-        chat.encoding.truncate_to.get_or_insert(room);
+        chat.encoding.truncate_to.get_or_insert(model.room_for_prompt(max_tokens));
     }
     let is_parallel = !chat.is_single_call;
 
