@@ -2,19 +2,18 @@
 
 use std::os::unix::fs::FileExt;
 
+use rayon::prelude::*;
+
 use crate::{Error, Folder, Tensors, files};
 
-/// This much of the weights is read. A smaller model is read whole.
-const BUDGET_BYTES: usize = 32 << 20;
-const MIN_SAMPLE_BYTES: usize = 4096;
-const MAX_SAMPLES_PER_TENSOR: usize = 16;
+/// A block stays in the CPU's cache between being read and being summed.
+const BLOCK_BYTES: usize = 256 << 10;
 
 impl Folder {
-    /// A hash of the config, the tokenizer and samples of every tensor, so a fine-tune of only a few tensors shows too.
-    /// It also covers the caller's `settings`. Unlike [`Folder::fingerprint`], nothing that users store depends on it.
-    pub fn digest(&self, tensors: &Tensors, settings: &[&str]) -> Result<String, Error> {
+    /// Returns a hash of the config, the tokenizer and every byte of every tensor. Unlike [`Folder::fingerprint`],
+    /// nothing that users store depends on it.
+    pub fn digest(&self, tensors: &Tensors) -> Result<String, Error> {
         let mut hasher = blake3::Hasher::new();
-        serde_json::to_writer(&mut hasher, settings).expect("a hasher takes any bytes");
         match self.gguf() {
             Some(gguf) => serde_json::to_writer(&mut hasher, &gguf.keys).expect("a hasher takes any bytes"),
             None => {
@@ -24,42 +23,61 @@ impl Folder {
             }
         }
         let mut entries = Vec::from_iter(tensors.names().filter_map(|name| Some((name, tensors.entry(name)?))));
-        // Small tensors come first, so that the larger ones get what those leave of their shares.
-        entries.sort_by_key(|&(name, (_, entry))| (entry.len, name));
-        let mut budget = BUDGET_BYTES;
-        let mut buffer = Vec::new();
-        for (index, (name, (shard, entry))) in entries.iter().enumerate() {
+        entries.sort_by_key(|&(name, _)| name);
+        let mut blocks = Vec::new();
+        for (name, (shard, entry)) in entries {
             hasher.update(format!("{name:?} {} {:?}", entry.kind, entry.shape).as_bytes());
-            let share = (budget / (entries.len() - index)).max(MIN_SAMPLE_BYTES);
-            for (offset, len) in samples(entry.len, share) {
-                buffer.resize(len, 0);
-                let read = shard.file.read_exact_at(&mut buffer, entry.start + offset as u64);
-                read.map_err(|error| Error::unreadable(&shard.path, &error))?;
-                hasher.update(&buffer);
-                budget = budget.saturating_sub(len);
-            }
+            let offsets = (0..entry.len).step_by(BLOCK_BYTES);
+            blocks.extend(
+                offsets.map(|offset| (shard, entry.start + offset as u64, BLOCK_BYTES.min(entry.len - offset))),
+            );
         }
+        // The operator's own files need no cryptographic hash, and a CRC keeps up with reads from the page cache.
+        let checksums = blocks.into_par_iter().map_init(
+            || vec![0; BLOCK_BYTES],
+            |buffer, (shard, start, len)| {
+                let read = shard.file.read_exact_at(&mut buffer[..len], start);
+                read.map_err(|error| Error::unreadable(&shard.path, &error))?;
+                Ok(crc32fast::hash(&buffer[..len]).to_le_bytes())
+            },
+        );
+        // Unlike the global pool's threads, these end when the work is done.
+        let threads = rayon::ThreadPoolBuilder::new().build();
+        let threads =
+            threads.map_err(|error| Error::new(tensors.path().display(), error, "allow the process more threads"))?;
+        hasher.update(threads.install(|| checksums.collect::<Result<Vec<_>, Error>>())?.as_flattened());
         Ok(hasher.finalize().to_string())
     }
 }
 
-/// The offsets and lengths of evenly spread samples that add up to at most `share`. The last one ends with the tensor,
-/// since that is where an embedding table has the tokens that a fine-tune adds.
-fn samples(tensor_len: usize, share: usize) -> impl Iterator<Item = (usize, usize)> {
-    let count = if tensor_len <= share { 1 } else { (share / MIN_SAMPLE_BYTES).min(MAX_SAMPLES_PER_TENSOR) };
-    let len = tensor_len.min(share / count);
-    let stride = (tensor_len - len) / (count - 1).max(1);
-    (0..count).map(move |index| (tensor_len - len - index * stride, len))
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs::{self, File};
+
     use super::*;
 
     #[test]
-    fn samples_cover_a_small_tensor_and_reach_both_ends_of_a_large_one() {
-        assert_eq!(Vec::from_iter(samples(5000, 8192)), [(0, 5000)]);
-        assert_eq!(Vec::from_iter(samples(1 << 30, 4096)), [((1 << 30) - 4096, 4096)]);
-        assert_eq!(Vec::from_iter(samples(104_096, 3 * 4096)), [(100_000, 4096), (50_000, 4096), (0, 4096)]);
+    fn one_changed_byte_anywhere_in_a_large_tensor_changes_the_digest() {
+        const LEN: u64 = (40 << 20) + 2;
+        let directory = tempfile::tempdir().unwrap();
+        for name in [files::CONFIG, files::TOKENIZER] {
+            fs::write(directory.path().join(name), "{}").unwrap();
+        }
+        let header = format!(r#"{{"w":{{"dtype":"U8","shape":[{LEN}],"data_offsets":[0,{LEN}]}}}}"#);
+        let header = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+        let file = File::create(directory.path().join("model.safetensors")).unwrap();
+        file.write_all_at(&header, 0).unwrap();
+        file.set_len(header.len() as u64 + LEN).unwrap();
+
+        let folder = Folder::local(directory.path().into());
+        let digest = || folder.digest(&folder.tensors().unwrap()).unwrap();
+        let mut earlier = digest();
+        assert_eq!(earlier, digest());
+        for offset in [0, 2_300_001, LEN - 1] {
+            file.write_all_at(&[1], header.len() as u64 + offset).unwrap();
+            let changed = digest();
+            assert_ne!(changed, earlier, "{offset}");
+            earlier = changed;
+        }
     }
 }

@@ -221,8 +221,8 @@ impl Relay {
             }
             None if self.sent == Sent::Events && !self.candidates().iter().any(|one| self.can_continue(one)) => {
                 ApiError::unavailable(
-                    "The reply has lost its worker. No worker with the same weights, number formats and chat template \
-                     is up to continue it.",
+                    "The reply has lost its worker. No worker with the same weights, number formats, chat template \
+                     and defaults is up to continue it.",
                 )
             }
             None if self.is_suspect && !self.candidates().is_empty() => {

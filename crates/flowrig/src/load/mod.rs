@@ -15,7 +15,7 @@ mod terms;
 mod text;
 mod trial;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, bail, ensure};
 pub use auto::is_automatic;
@@ -66,6 +66,8 @@ pub struct SmallFiles {
     pub spec: ModelSpec,
     /// Enough to check requests, as if the cache were large enough for any.
     pub model: ServedModel,
+    /// The hash of the checkpoint, once something has needed it.
+    digest: OnceLock<String>,
 }
 
 impl SmallFiles {
@@ -82,7 +84,7 @@ impl SmallFiles {
         }
         let limits = Limits { max_model_len, cache_tokens: max_model_len, vocab_size: spec.vocab_size };
         let model = text::read(&folder, options, limits)?;
-        Ok(Self { folder, spec: spec.up_to(max_model_len), model })
+        Ok(Self { folder, spec: spec.up_to(max_model_len), model, digest: OnceLock::new() })
     }
 
     /// The one way in which `--max-model-len` changes results.
@@ -115,7 +117,7 @@ impl SmallFiles {
         if let Some((launch, record)) = launch.zip(record) {
             launch.record(record, tallies);
         }
-        // By now the weights are in the page cache, so sampling them costs little.
+        // By now the weights are in the page cache, so hashing them costs little.
         let fingerprint = self.system_fingerprint(&tensors, &formats)?;
         let model = ServedModel { limits: engine.limits(), fingerprint, ..self.model };
         Ok(Service::new(model, engine, ServiceOptions { seed: options.seed(), ..service }))

@@ -28,7 +28,17 @@ impl SmallFiles {
     /// Names the weights and their formats. It does not depend on the model's name or path, or on the machine.
     pub(super) fn system_fingerprint(&self, tensors: &Tensors, formats: &[Term]) -> Result<String> {
         let formats = Vec::from_iter(formats.iter().map(|(_, value)| value.as_str()));
-        Ok(format!("fp_{}", &self.folder.digest(tensors, &formats)?[..FINGERPRINT_DIGITS]))
+        let hash = blake3::hash(format!("{} {formats:?}", self.digest(tensors)?).as_bytes());
+        Ok(format!("fp_{}", &hash.to_hex()[..FINGERPRINT_DIGITS]))
+    }
+
+    /// Reads all the weights on the first call.
+    fn digest(&self, tensors: &Tensors) -> Result<&str> {
+        if let Some(digest) = self.digest.get() {
+            return Ok(digest);
+        }
+        let digest = self.folder.digest(tensors)?;
+        Ok(self.digest.get_or_init(|| digest))
     }
 
     /// All that the bits of the KV depend on.
@@ -41,7 +51,7 @@ impl SmallFiles {
         };
         let terms = [
             ("flowrig's version", env!("CARGO_PKG_VERSION").into()),
-            ("the model's files", self.folder.digest(&tensors, &[])?),
+            ("the model's files", self.digest(&tensors)?.into()),
             ("the device or instruction set", kernels),
             ("--block-size", options.block_tokens().to_string()),
         ];

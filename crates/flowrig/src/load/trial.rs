@@ -48,7 +48,7 @@ impl<'a> Trial<'a> {
     }
 
     fn load(&self, hardware: &Hardware) -> Result<Box<dyn Loaded>> {
-        let SmallFiles { folder, spec, model } = self.files;
+        let SmallFiles { folder, spec, model, .. } = self.files;
         let (short, tensors) = (ModelSpec { layers: spec.layers[..1].to_vec(), ..spec.clone() }, folder.tensors()?);
         let mut weights = Weights::find(spec, &tensors)?;
         weights.spec = &short;

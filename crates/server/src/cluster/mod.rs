@@ -10,14 +10,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use export::{PREFILL_ROUTE, export};
+use flowrig_text::Dialect;
 pub(crate) use import::Source;
 pub use relay::{Frame, Handover, Mark, RELAY_HEADER, Referral};
 pub(crate) use relay::{Halt, Origin};
 pub use secret::Secret;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use tokio::sync::Semaphore;
 
-use crate::ServedModel;
+use crate::{GenerationDefaults, ServedModel};
 
 /// On a worker's answer to `/health`, with its [`Card`] as JSON.
 pub const CARD_HEADER: &str = "flowrig-worker";
@@ -36,8 +38,8 @@ pub struct Card {
     pub version: u32,
     /// New with each start.
     pub instance: u64,
-    /// A hash of the weights, their number formats and the chat template. Only workers with the same one continue each
-    /// other's replies.
+    /// A hash of the weights, their number formats, and the settings that turn a request into a reply. Only workers
+    /// with the same one continue each other's replies.
     pub model_digest: u64,
     pub role: Option<Role>,
     /// Workers with the same one can exchange KV.
@@ -49,11 +51,22 @@ impl Card {
         Self {
             version: RELAY_VERSION,
             instance: rand::random(),
-            model_digest: digest(&(&model.fingerprint, &model.template_source)),
+            model_digest: model_digest(model),
             role: split.map(|split| split.options.role),
             kv: split.map(|split| digest(&split.options.kv_terms)),
         }
     }
+}
+
+/// A worker makes the prompt of a moved reply anew, and replays its tokens through the parsers, so both must agree.
+fn model_digest(model: &ServedModel) -> u64 {
+    let ServedModel { fingerprint, special_tokens, chat_bos, template_variables, dialect, defaults, .. } = model;
+    // This only decides which requests are refused.
+    let defaults = GenerationDefaults { max_logprobs: 0, ..defaults.clone() };
+    let mut variables = json!([special_tokens, template_variables]);
+    variables.sort_all_objects();
+    let dialect = dialect.as_ref().ok().map(Dialect::settings);
+    digest(&(fingerprint, chat_bos, variables.to_string(), dialect, format!("{defaults:?}")))
 }
 
 fn encode(value: &impl Serialize) -> Vec<u8> {

@@ -78,3 +78,22 @@ fn a_worker_itself_refuses_the_tokens_of_another_model() {
     assert_eq!(send(model_digest(&worker)).status(), 200);
     assert_refused(send(model_digest(&worker) ^ 1), 503, "other weights");
 }
+
+#[test]
+fn a_reply_moves_only_between_workers_that_make_the_same_prompt_and_reply_of_a_request() {
+    let digest = |flags: &[&str]| model_digest(&worker(fixture("chat-bf16"), flags));
+    let plain = digest(&[]);
+    assert_eq!(digest(&["--max-logprobs", "5", "--chat-template-content-format", "auto"]), plain);
+    for flags in [
+        &["--allow-control-tokens"][..],
+        &["--chat-template", "{{ messages[0].content }}"],
+        &["--chat-template-content-format", "openai"],
+        &["--default-chat-template-kwargs", r#"{"enable_thinking": false}"#],
+        &["--tool-call-parser", "granite"],
+        &["--reasoning-parser", "seed_oss"],
+        &["--override-generation-config", r#"{"temperature": 0.123}"#],
+        &["--return-tokens-as-token-ids"],
+    ] {
+        assert_ne!(digest(flags), plain, "{flags:?}");
+    }
+}
