@@ -124,7 +124,7 @@ async fn relay(
     let handover = Handover::parse(body.bytes.get(..len).ok_or_else(bad_len)?)?;
     // The router's view may be out of date, since this worker may have started at the address of another model's.
     if handover.model_digest.is_some_and(|digest| digest != server.model_digest) {
-        return Err(ApiError::unavailable("The reply was begun by other weights, or in other number formats."));
+        return Err(ApiError::unavailable("The reply was begun by other weights, number formats or settings."));
     }
     let caller = Caller { seed: Some(handover.seed), tenant: caller.tenant.relaying_for(handover.tenant), ..caller };
     let origin = handover.into_origin(server.split.as_ref());
