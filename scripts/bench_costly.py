@@ -13,9 +13,7 @@ import statistics
 import time
 import urllib.error
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import Event
 from typing import Any
 
 from costly_constraints import costly_constraints
@@ -84,6 +82,13 @@ def latencies(server: Server) -> list[float]:
 
     rounds = [[seconds(body) for body in bodies] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def flood(server: Server, route: str, body: bytes) -> None:
+    # These clients stand for other machines, so their own work must not count against the server.
+    os.nice(19)
+    while True:
+        post(server, "costly", route, body)
 
 
 def measure(server: Server, route: str, body: bytes) -> str:
