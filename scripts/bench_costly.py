@@ -96,21 +96,16 @@ def measure(server: Server, route: str, body: bytes) -> str:
     seconds, megabytes = cpu_seconds(server), memory_mb(server.pid)
     status, _ = post(server, "costly", route, body)
     seconds, megabytes = cpu_seconds(server) - seconds, memory_mb(server.pid, "VmHWM") - megabytes
-    is_over = Event()
-
-    def flood() -> None:
-        while not is_over.is_set():
-            post(server, "costly", route, body)
-
-    with ThreadPoolExecutor(CLIENTS) as clients:
-        floods = [clients.submit(flood) for _ in range(CLIENTS)]
-        try:
-            time.sleep(1)
-            plain, constrained = (busy / quiet for busy, quiet in zip(latencies(server), idle, strict=True))
-        finally:
-            is_over.set()
-    for finished in floods:
-        finished.result()
+    clients = [Process(target=flood, args=(server, route, body)) for _ in range(CLIENTS)]
+    for client in clients:
+        client.start()
+    try:
+        time.sleep(1)
+        plain, constrained = (busy / quiet for busy, quiet in zip(latencies(server), idle, strict=True))
+        assert all(client.is_alive() for client in clients)
+    finally:
+        for client in clients:
+            client.kill()
     return (
         f"{status} {seconds:5.2f} s {megabytes:4.0f} MB, latency x{plain:.2f} plain, x{constrained:.2f} with a schema"
     )
