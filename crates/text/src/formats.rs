@@ -196,7 +196,12 @@ impl Thought {
 pub(crate) fn is_bare_text(schema: &Value) -> bool {
     const KNOWN: [&str; 8] = ["type", "enum", "minLength", "maxLength", "description", "title", "default", "examples"];
     let is_plain = schema.as_object().is_some_and(|keywords| keywords.keys().all(|key| KNOWN.contains(&key.as_str())));
-    is_plain && schema["type"] == "string"
+    let bound = |keyword, default| schema.get(keyword).map_or(Some(default), Value::as_u64);
+    let (Some(min), Some(max)) = (bound("minLength", 0), bound("maxLength", u32::MAX.into())) else { return false };
+    let fits = |text: &str| (min..=max).contains(&(text.chars().count() as u64)) && !text.contains("</parameter>");
+    let members = || schema["enum"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let members_fit = schema.get("enum").is_none() || members().next().is_some() && members().all(fits);
+    is_plain && schema["type"] == "string" && min <= max && members_fit
 }
 
 /// What a schema's `$ref` points to, if that is within `root`.

@@ -11,6 +11,13 @@ use super::budget::Budget;
 const UNICODE_CLASS_STEPS: usize = 15_000;
 /// Case folding visits each character of a class.
 const ALL_CHARACTERS: usize = char::MAX as usize;
+/// A sequence is a chain of links, which is copied into each sequence around it. A link holds one class or many literal bytes.
+const LINK_STEPS: usize = 100;
+const LITERAL_BYTE_STEPS: usize = 10;
+/// No terminal that can be imported costs more to copy.
+const IMPORTED_STEPS: usize = 20 * LINK_STEPS;
+/// llguidance numbers in one byte the grammars that need a lexer class of their own.
+const MAX_NESTED_GRAMMARS: usize = 250;
 /// The parser's first row can hold an item for each, and every item is compared with those before it.
 const MAX_RULE_PARTS: usize = 40_000;
 
@@ -22,6 +29,10 @@ struct Price {
     steps: usize,
     folding_steps: usize,
     ignores_case: bool,
+    /// This counts the sequences around the current node.
+    sequences: usize,
+    literals: usize,
+    links: usize,
     /// Each open bracket has the number of its members, and of the characters in them.
     brackets: Vec<(usize, usize)>,
 }
@@ -37,11 +48,14 @@ impl Price {
 }
 
 impl Visitor for Price {
-    type Output = usize;
+    /// The output is the steps for parsing the expression, and for each copy of it.
+    type Output = (usize, usize);
     type Err = std::convert::Infallible;
 
-    fn finish(self) -> Result<usize, Self::Err> {
-        Ok(self.steps + if self.ignores_case { self.folding_steps } else { 0 })
+    fn finish(self) -> Result<Self::Output, Self::Err> {
+        let (folding, literal) =
+            if self.ignores_case { (self.folding_steps, LINK_STEPS) } else { (0, LITERAL_BYTE_STEPS) };
+        Ok((self.steps + folding, self.links * LINK_STEPS + self.literals * literal))
     }
 
     fn visit_pre(&mut self, node: &Ast) -> Result<(), Self::Err> {
@@ -53,7 +67,17 @@ impl Visitor for Price {
         self.ignores_case |= flags.is_some_and(|flags| flags.flag_state(Flag::CaseInsensitive) == Some(true));
         self.steps += if let Ast::Literal(_) = node { 20 } else { 200 };
         self.folding_steps += 200;
+        let copies = self.sequences.saturating_sub(1);
+        if let Ast::Literal(_) = node {
+            self.literals += 1;
+            self.steps += copies * LITERAL_BYTE_STEPS;
+            self.folding_steps += copies * LINK_STEPS;
+        } else {
+            self.links += 1;
+            self.steps += copies * LINK_STEPS;
+        }
         match node {
+            Ast::Concat(_) => self.sequences += 1,
             Ast::ClassBracketed(_) => self.brackets.push((0, 0)),
             Ast::ClassPerl(_) => self.steps += UNICODE_CLASS_STEPS,
             Ast::ClassUnicode(_) => {
@@ -66,6 +90,7 @@ impl Visitor for Price {
     }
 
     fn visit_post(&mut self, node: &Ast) -> Result<(), Self::Err> {
+        self.sequences -= usize::from(matches!(node, Ast::Concat(_)));
         if let Ast::ClassBracketed(class) = node {
             self.close_bracket(class.negated);
         }
@@ -104,14 +129,27 @@ impl Visitor for Price {
     }
 }
 
-/// Charges what parsing an expression in the syntax of Rust's `regex` will cost.
-pub(super) fn charge_regex(regex: &str, budget: &Budget) -> Result<(), String> {
+/// Charges what parsing an expression in the syntax of Rust's `regex` will cost, and returns what a copy of it will.
+pub(super) fn charge_regex(regex: &str, budget: &Budget) -> Result<usize, String> {
     budget.spend(100 * regex.len())?;
     let ast = ast::parse::Parser::new().parse(regex).map_err(|error| {
         format!("the regex is not valid at character {}: {}", error.span().start.column, error.kind())
     })?;
-    let Ok(steps) = ast::visit(&ast, Price::default());
-    budget.spend(steps)
+    let Ok((steps, copy_steps)) = ast::visit(&ast, Price::default());
+    budget.spend(steps).map(|()| copy_steps)
+}
+
+/// A name comes with the number of its grammar, since each `%lark` has names of its own.
+type Name<'a> = (usize, &'a str);
+
+#[derive(Default)]
+struct Definition<'a> {
+    /// This is what a copy of it costs, without the terminals that it uses.
+    own_steps: usize,
+    /// Each terminal that it uses comes with the number of brackets around it.
+    terminals: Vec<(Name<'a>, usize)>,
+    /// Terminals are joined into one expression in a terminal, in `%ignore`, after a `~` and in a rule with attributes.
+    is_joined: bool,
 }
 
 /// Charges what reading a Lark grammar will cost, and returns it with each `%json` replaced by what `link` makes of it.
@@ -121,15 +159,21 @@ pub(super) fn prepare_lark(
     mut link: impl FnMut(Value) -> Result<String, String>,
 ) -> Result<String, String> {
     let grammar = format!("{grammar}\n");
-    let (mut rest, mut prepared, mut depth, mut open_operands) = (grammar.as_str(), String::new(), 0, Vec::new());
-    // Each definition has its own length, and the names that it uses.
-    let mut definitions: HashMap<&str, (usize, Vec<&str>)> = HashMap::new();
-    let (mut defined, mut last_name, mut atoms, mut rule_parts) = ("", "", HashSet::new(), 0);
+    let (mut rest, mut prepared, mut open_operands) = (grammar.as_str(), String::new(), Vec::new());
+    let mut definitions: HashMap<Name, Definition> = HashMap::new();
+    let (mut defined, mut last_name, mut previous, mut atoms, mut rule_parts) = ((0, ""), "", "", HashSet::new(), 0);
+    // Each open bracket has the definition and the name that came before it.
+    let (mut brackets, mut nested_grammars, mut needs_classes) = (Vec::new(), 0, false);
     while let Some(first) = rest.chars().next() {
         let (token, after) = rest.split_at(token_len(rest));
         rest = after;
         budget.spend(50 + 10 * token.len())?;
-        if token == "%json" || token == "%regex" {
+        nested_grammars += usize::from(["%json", "%lark"].contains(&token));
+        needs_classes |= ["%lark", "max_tokens", "temperature"].contains(&token);
+        if needs_classes && nested_grammars > MAX_NESTED_GRAMMARS {
+            return Err(format!("it has more than {MAX_NESTED_GRAMMARS} nested grammars"));
+        }
+        if ["%json", "%regex", "%llguidance"].contains(&token) {
             let mut values = serde_json::Deserializer::from_str(rest).into_iter::<Value>();
             let value = values
                 .next()
@@ -147,15 +191,15 @@ pub(super) fn prepare_lark(
         }
         let ends_operand =
             "&|)]}#".contains(first) || token.starts_with("//") || first.is_whitespace() && token.contains('\n');
-        if ends_operand && open_operands.pop_if(|at| *at == depth).is_some() {
+        if ends_operand && open_operands.pop_if(|at| *at == brackets.len()).is_some() {
             prepared += OPERAND[1];
         }
         prepared += token;
         match first {
-            '(' | '[' | '{' => depth += 1,
-            ')' | ']' | '}' => depth -= 1,
+            '(' | '[' | '{' => brackets.push((defined, last_name)),
+            ')' | ']' | '}' => (defined, last_name) = brackets.pop().unwrap_or((defined, last_name)),
             '&' => {
-                open_operands.push(depth);
+                open_operands.push(brackets.len());
                 prepared += OPERAND[0];
             }
             _ => {}
@@ -163,28 +207,42 @@ pub(super) fn prepare_lark(
         if first.is_whitespace() || first == '#' || token.starts_with("//") {
             continue;
         }
+        let mut copy_steps = LITERAL_BYTE_STEPS * token.len();
         match first {
-            ':' if token == ":" => defined = last_name,
+            ':' if token == ":" => defined.1 = last_name,
+            '%' if token == "%ignore" => defined.1 = token,
+            '{' if previous == "%lark" => defined = (nested_grammars, ""),
             '/' => {
                 let (regex, flags) = token[1..].rsplit_once('/').unwrap_or_default();
                 let flags: String = flags.chars().filter(|flag| "ix".contains(*flag)).collect();
-                charge_regex(&format!("(?s{flags}){regex}"), budget)?;
+                copy_steps = charge_regex(&format!("(?s{flags}){regex}"), budget)?;
             }
-            '"' if token.ends_with('i') => budget.spend(300 * token.len())?,
+            '"' if token.ends_with('i') => {
+                copy_steps = LINK_STEPS * token.len();
+                budget.spend(3 * copy_steps)?;
+            }
+            '.' | '*' | '+' | '?' | '~' | '{' | '[' | '|' => copy_steps = LINK_STEPS,
             // llguidance spells out a rule's count in further rules.
-            '0'..='9' if !is_terminal(defined) => budget.spend(token.len().saturating_pow(3).saturating_mul(1000))?,
+            '0'..='9' if !is_terminal(defined.1) => budget.spend(token.len().saturating_pow(3).saturating_mul(1000))?,
             '%' if token == "%lark" => budget.spend(100_000)?,
             '_' | 'A'..='Z' | 'a'..='z' => last_name = token,
             _ => {}
         }
-        if "\"/<".contains(first) || is_terminal(token) && !is_terminal(defined) {
+        if "\"/<".contains(first) || is_terminal(token) && !is_terminal(defined.1) {
             atoms.insert(token);
         }
-        let (len, names) = definitions.entry(defined).or_default();
-        *len += token.len();
+        budget.spend(copy_steps.saturating_mul(brackets.len()))?;
+        let definition = definitions.entry(defined).or_default();
+        definition.own_steps += copy_steps;
+        definition.is_joined |= is_terminal(defined.1)
+            || token == "%ignore"
+            || [("]", ":"), ("~", "("), ("~", "[")].contains(&(previous, token));
         // A name just before a colon is the next definition's own.
-        names.extend(Some(token).filter(|token| is_terminal(token) && !rest.trim_start().starts_with(':')));
-        rule_parts += usize::from(!is_terminal(defined));
+        if is_terminal(token) && !rest.trim_start().starts_with(':') {
+            definition.terminals.push(((defined.0, token), brackets.len()));
+        }
+        previous = token;
+        rule_parts += usize::from(!is_terminal(defined.1));
         if rule_parts > MAX_RULE_PARTS {
             return Err(format!(
                 "its rules have more than {MAX_RULE_PARTS} parts; put long lists of options into a terminal"
@@ -194,9 +252,10 @@ pub(super) fn prepare_lark(
     // llguidance compares each lexeme with all others, and may pass over all rules once for each that is nullable.
     budget.spend(atoms.len().pow(2) / 4 + definitions.len() * rule_parts / 2)?;
     // A terminal is copied into each terminal that uses it, so a few lines can stand for gigabytes.
-    let mut lengths = HashMap::new();
-    for name in definitions.keys().filter(|name| is_terminal(name)) {
-        budget.spend(written_out_len(name, &definitions, &mut lengths).saturating_mul(10))?;
+    let mut known = HashMap::new();
+    let joined = definitions.values().filter(|definition| definition.is_joined);
+    for &(name, brackets) in joined.flat_map(|definition| &definition.terminals) {
+        budget.spend(written_out_steps(name, &definitions, &mut known).saturating_mul(1 + brackets))?;
     }
     Ok(prepared)
 }
@@ -205,20 +264,22 @@ fn is_terminal(name: &str) -> bool {
     name.trim_start_matches('_').starts_with(|first: char| first.is_ascii_uppercase())
 }
 
-fn written_out_len<'a>(
-    name: &'a str,
-    definitions: &HashMap<&'a str, (usize, Vec<&'a str>)>,
-    lengths: &mut HashMap<&'a str, usize>,
+/// Returns what a copy of a terminal costs, with all the terminals within it written out.
+fn written_out_steps<'a>(
+    name: Name<'a>,
+    definitions: &HashMap<Name<'a>, Definition<'a>>,
+    known: &mut HashMap<Name<'a>, usize>,
 ) -> usize {
-    if let Some(&known) = lengths.get(name) {
-        return known;
+    if let Some(&steps) = known.get(&name) {
+        return steps;
     }
+    let Some(Definition { own_steps, terminals, .. }) = definitions.get(&name) else { return IMPORTED_STEPS };
     // llguidance refuses a terminal that refers to itself.
-    lengths.insert(name, 0);
-    let (own, names) = definitions.get(name).map_or((0, &[][..]), |(own, names)| (*own, names));
-    let len = names.iter().fold(own, |len, name| len.saturating_add(written_out_len(name, definitions, lengths)));
-    lengths.insert(name, len);
-    len
+    known.insert(name, 0);
+    let inner = terminals.iter().map(|&(name, _)| written_out_steps(name, definitions, known));
+    let steps = inner.fold(*own_steps, usize::saturating_add);
+    known.insert(name, steps);
+    steps
 }
 
 /// Returns the length of the first token of a text that is not empty, as llguidance's Lark syntax splits it.
@@ -243,7 +304,7 @@ fn token_len(text: &str) -> usize {
         '/' => run(closed('/'), |next| "imslux".contains(next)),
         '<' => text.len().min(run(1, |next| next != '>' && next != '<' && !next.is_whitespace())),
         ':' if text.starts_with("::") => 2,
-        '%' => ["%json", "%regex", "%lark"]
+        '%' => ["%json", "%regex", "%lark", "%llguidance", "%ignore"]
             .iter()
             .find(|name| text.starts_with(*name))
             .map_or(run(1, |next| next.is_ascii_lowercase()), |name| name.len()),

@@ -6,17 +6,20 @@ use llguidance::TokenParser;
 use llguidance::toktrie::SimpleVob;
 
 use super::distinct::{Candidates, Scanner};
+use super::growth::Growth;
 use super::watchdog::{MAX_CPU_TIME, Watch};
 
 const DEAD_END: &str = "no token can follow";
 /// Only a mask renews the lexer's budget, which a long reply that is replayed at once would use up.
 const TOKENS_PER_MASK: usize = 16;
+const BYTES_PER_ITEM: usize = 16;
 
 pub struct Matcher {
     parser: TokenParser,
     /// This is set if the grammar has sets or open objects.
     distinct: Option<(Arc<Candidates>, Scanner)>,
     memory_bytes: usize,
+    growth: Growth,
 }
 
 impl Matcher {
@@ -24,11 +27,16 @@ impl Matcher {
     pub(super) fn new(mut parser: TokenParser, candidates: Option<Arc<Candidates>>) -> Result<Self, String> {
         parser.start_without_prompt();
         let distinct = candidates.map(|candidates| (candidates, Scanner::default()));
-        let mut matcher = Self { parser, distinct, memory_bytes: 0 };
+        let mut matcher = Self { parser, distinct, memory_bytes: 0, growth: Growth::default() };
         matcher.advance(&[])?;
         // The lexer holds its expressions twice.
-        matcher.memory_bytes = (100 << 10) + 2 * matcher.parser.parser.lexer_stats().num_bytes;
+        matcher.memory_bytes = (100 << 10) + 2 * matcher.lexer_bytes();
+        matcher.growth = Growth::default();
         Ok(matcher)
+    }
+
+    fn lexer_bytes(&self) -> usize {
+        self.parser.parser.lexer_stats().num_bytes
     }
 
     /// Returns about what each copy takes at the start of a reply.
@@ -36,9 +44,9 @@ impl Matcher {
         self.memory_bytes
     }
 
-    /// Returns a copy that shares nothing, so that one reply cannot use up another's limits.
+    /// Returns a copy with a lexer of its own, so that one reply cannot use up another's states.
     pub fn fork(&self) -> Self {
-        Self { parser: self.parser.deep_clone(), distinct: self.distinct.clone(), ..*self }
+        Self { parser: self.parser.deep_clone(), distinct: self.distinct.clone(), growth: self.growth.clone(), ..*self }
     }
 
     /// Takes in `tokens`, and returns one bit for each token that may follow, lowest first.
@@ -52,7 +60,7 @@ impl Matcher {
 
     fn watched_step(&mut self, tokens: &[u32]) -> Result<SimpleVob, String> {
         let handle = self.parser.enable_cancellation();
-        let watch = Watch::start(handle.clone());
+        let (watch, lexer_bytes) = (Watch::start(handle.clone()), self.lexer_bytes());
         let mask = self.step(tokens);
         drop(watch);
         if handle.is_cancelled() {
@@ -61,6 +69,7 @@ impl Matcher {
                 MAX_CPU_TIME.as_millis()
             ));
         }
+        self.growth.add(self.lexer_bytes().saturating_sub(lexer_bytes))?;
         mask
     }
 
@@ -71,9 +80,11 @@ impl Matcher {
             if let Some((_, scanner)) = &mut self.distinct {
                 self.parser.parser.with_recognizer(|parser| scanner.advance(parser, trie, token));
             }
+            let items = self.parser.parser.stats().all_items;
             if self.parser.consume_token(token).map_err(explain)? > 0 {
                 return Err("it would have to take back a token".into());
             }
+            self.growth.add(BYTES_PER_ITEM * self.parser.parser.stats().all_items.saturating_sub(items))?;
         }
         if self.parser.stopped() || !tokens.is_empty() && self.parser.check_stop().map_err(explain)? {
             return Ok(trie.eos_token_set());

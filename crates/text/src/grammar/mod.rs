@@ -9,6 +9,7 @@ mod channels;
 mod distinct;
 mod foreign;
 mod gbnf;
+mod growth;
 mod matcher;
 mod parts;
 mod pattern;

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use llguidance::derivre::raw::RelevanceCache;
-use llguidance::derivre::{ExprRef, Regex, RegexAst, RegexBuilder};
+use llguidance::derivre::raw::{DerivCache, ExprSet, RelevanceCache};
+use llguidance::derivre::{ExprRef, RegexAst, RegexBuilder};
 use regex_syntax::hir::{Class, ClassUnicode, Hir};
 
 use super::budget::Budget;
 
 /// What one unit of the library's own count of work costs.
-pub(super) const STEPS_PER_FUEL: usize = 15;
+const STEPS_PER_FUEL: usize = 15;
 /// A derivative of `a?b?c?...` has a term for each part, and so has the derivative of each of its tails. This limit on
 /// the sum lets a run have about 700 optional parts.
 const MAX_OPTIONAL_TERMS: usize = 250_000;
@@ -174,9 +174,9 @@ impl<'a> Regexes<'a> {
         regexes.iter().map(search).collect()
     }
 
-    pub fn into_automaton(self, regex: ExprRef) -> Result<Regex, String> {
-        self.match_anything(&[regex])?;
-        Ok(self.builder.into_regex(regex))
+    pub fn into_automaton(self, regex: ExprRef) -> Result<Automaton, String> {
+        self.check_derivatives()?;
+        Ok(Automaton { set: self.builder.into_exprset(), derivatives: DerivCache::new(), start: regex })
     }
 
     /// Refuses expressions of which a single derivative is too costly, because the lexer checks its limits only between two.
@@ -205,6 +205,26 @@ impl<'a> Regexes<'a> {
             }
         }
         Ok(())
+    }
+}
+
+/// Matches texts against one expression. The library's own automaton searches from each new state for an end, without a limit.
+pub(super) struct Automaton {
+    set: ExprSet,
+    derivatives: DerivCache,
+    start: ExprRef,
+}
+
+impl Automaton {
+    pub fn matches(&mut self, text: &str, budget: &Budget) -> Result<bool, String> {
+        let mut rest = self.start;
+        for byte in text.bytes() {
+            let before = (self.set.cost(), self.derivatives.num_bytes());
+            rest = self.derivatives.derivative(&mut self.set, rest, byte);
+            let grown = self.derivatives.num_bytes().saturating_sub(before.1);
+            budget.spend(5 + (self.set.cost() - before.0) as usize * STEPS_PER_FUEL + grown)?;
+        }
+        Ok(self.set.is_nullable(rest))
     }
 }
 

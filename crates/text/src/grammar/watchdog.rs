@@ -66,11 +66,11 @@ fn run() {
 
 /// The CPU time of one thread. A system that does not let other threads read that gets the wall clock.
 #[derive(Clone, Copy)]
-struct Clock(libc::clockid_t);
+pub(super) struct Clock(libc::clockid_t);
 
 #[allow(unsafe_code, reason = "the standard library has no clock for a thread's CPU time")]
 impl Clock {
-    fn of_this_thread() -> Self {
+    pub fn of_this_thread() -> Self {
         #[cfg(target_os = "linux")]
         {
             let mut clock = libc::CLOCK_MONOTONIC;
@@ -82,7 +82,7 @@ impl Clock {
         Self(libc::CLOCK_MONOTONIC)
     }
 
-    fn read(self) -> Duration {
+    pub fn read(self) -> Duration {
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: The pointer is valid for a write, and the call only fails if the clock is not valid.
         unsafe { libc::clock_gettime(self.0, &mut time) };

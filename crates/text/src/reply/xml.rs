@@ -181,11 +181,14 @@ fn allows(root: &Value, schema: &Value, json: &str, depth: usize) -> bool {
         b'{' => &["object"],
         _ => &["number", "integer"],
     };
-    let is_of = |kind: &Value| kinds.iter().any(|ours| kind == ours);
+    let is_of = |kind: &Value| kind == "any" || kinds.iter().any(|ours| kind == ours);
     let inner = |schema| depth >= MAX_SCHEMA_DEPTH || allows(root, schema, json, depth + 1);
     match (&schema["type"], schema["anyOf"].as_array().or(schema["oneOf"].as_array()), schema["enum"].as_array()) {
         (Value::Null, Some(options), _) => options.iter().any(inner),
-        (Value::Null, None, Some(values)) => json.parse().is_ok_and(|value| values.contains(&value)),
+        (Value::Null, None, Some(values)) => json.parse().is_ok_and(|value: Value| {
+            // A grammar writes 1.0 as 1.
+            values.iter().any(|member| *member == value || member.is_f64() && member.as_f64() == value.as_f64())
+        }),
         (Value::Null, None, None) => referred(root, schema).is_none_or(inner),
         (Value::Array(kinds), ..) => kinds.iter().any(is_of),
         (kind, ..) => is_of(kind),

@@ -170,6 +170,7 @@ fn what_cannot_be_compiled_is_refused_with_its_cause() {
 fn a_grammar_that_would_be_costly_is_refused() {
     let model = Model::new(&[]);
     let doubling = |rule: fn(usize) -> String| (0..60).map(rule).collect::<String>();
+    let (long, copies) = (format!("B: /{}/\n", "[ab]".repeat(2000)), "B ".repeat(2000));
     let look_aheads: String = (0..200).map(|index| format!("(?=.*{index})")).collect();
     for (constraint, words) in [
         (Grammar(format!("root ::= {}", r#""a"? "#.repeat(40_000))), "too many optional parts"),
@@ -184,6 +185,12 @@ fn a_grammar_that_would_be_costly_is_refused() {
             Grammar(format!("start: T0\nT60: \"ab\"\n{}", doubling(|i| format!("T{i}: T{0} T{0}\n", i + 1)))),
             "too complex",
         ),
+        (Regex(format!("{}{}{}", "(".repeat(100), "[ab]".repeat(20_000), ")x".repeat(100))), "too complex"),
+        (Grammar(format!("{long}start: a\na[lazy]: {copies}")), "too complex"),
+        (Grammar(format!("{long}start: a\na[suffix=B]: {copies}")), "too complex"),
+        (Grammar(format!("{long}start: ~({copies})")), "too complex"),
+        (Grammar(format!("{long}start: \"a\"\n%ignore {copies}")), "too complex"),
+        (Grammar(format!("start: {}", "%lark {\nstart: \"a\"\n} ".repeat(300))), "250 nested grammars"),
         (Json(json!({"type": "string", "pattern": format!("^{look_aheads}"), "maxLength": 300})), "too complex"),
     ] {
         let error = model.compile(answer(&constraint)).err().unwrap();
@@ -221,6 +228,20 @@ fn gbnf_takes_every_text_that_it_describes_however_its_parts_overlap() {
 }
 
 #[test]
+fn a_long_text_in_a_recursive_loop_stays_within_the_limits_of_a_mask() {
+    let (model, text) = (Model::new(&[]), "a long text ".repeat(100));
+    for grammar in [
+        r#"root ::= ([^<]+ | "<a>" root "</a>")*"#,
+        "root ::= item+\nitem ::= text | \"<a>\" root \"</a>\"\ntext ::= [^<]+",
+        r#"root ::= [^<]+ root | "<a>" root "</a>" root | """#,
+        r#"root ::= ([^<]+ | "<a>" root "</a>") root?"#,
+        r#"root ::= root [^<]+ | root "<a>" root "</a>" | """#,
+    ] {
+        model.sorts(&Grammar(grammar.into()), &[&format!("{text}<a>b<a>{text}</a></a>c")], &["<a>b", "a</a>"]);
+    }
+}
+
+#[test]
 fn random_gbnf_takes_the_same_texts_as_its_rules_derive() {
     const MAX_LEN: usize = 5;
     let (model, mut random) = (Model::new(&[]), StdRng::seed_from_u64(0));
@@ -232,12 +253,12 @@ fn random_gbnf_takes_the_same_texts_as_its_rules_derive() {
         (r#""a"*"#, &["", "a", "aa", "aaa", "aaaa", "aaaaa"]),
         (r#"("b" | "ba"){0,2}"#, &["", "b", "ba", "bb", "bba", "bab", "baba"]),
     ];
-    for _ in 0..25 {
+    for [open, close] in [["", ""], ["(", ")+"], ["(", ")*"]].repeat(20) {
         // An index past the atoms stands for the root. The first option has none, so the language is not empty.
         let mut option =
             |choices| Vec::from_iter((0..random.random_range(1..4)).map(|_| random.random_range(0..choices)));
         let options = [option(atoms.len()), option(atoms.len() + 3), option(atoms.len() + 3)];
-        let mut texts = HashSet::<String>::new();
+        let mut texts: HashSet<String> = HashSet::from_iter((close == ")*").then(String::new));
         for option in options.iter().cycle().take(3 * (MAX_LEN + 2)) {
             let derived = option.iter().fold(HashSet::from([String::new()]), |starts, &part| {
                 let ends =
@@ -246,6 +267,10 @@ fn random_gbnf_takes_the_same_texts_as_its_rules_derive() {
                 joined.filter(|text| text.len() <= MAX_LEN).collect()
             });
             texts.extend(derived);
+            if !close.is_empty() {
+                let pairs = texts.iter().flat_map(|one| texts.iter().map(move |other| format!("{one}{other}")));
+                texts.extend(Vec::from_iter(pairs.filter(|text| text.len() <= MAX_LEN)));
+            }
         }
         let spell = |option: Vec<usize>| {
             Vec::from_iter(option.iter().map(|&part| atoms.get(part).map_or("root", |atom| atom.0))).join(" ")
@@ -254,7 +279,7 @@ fn random_gbnf_takes_the_same_texts_as_its_rules_derive() {
             (1u32..2 << MAX_LEN).map(|bits| format!("{bits:b}")[1..].replace('0', "a").replace('1', "b")),
         );
         let (good, bad): (Vec<_>, Vec<_>) = all.iter().map(String::as_str).partition(|text| texts.contains(*text));
-        model.sorts(&Grammar(format!("root ::= {}", options.map(spell).join(" | "))), &good, &bad);
+        model.sorts(&Grammar(format!("root ::= {open}{}{close}", options.map(spell).join(" | "))), &good, &bad);
     }
 }
 
@@ -329,6 +354,32 @@ fn whatever_a_model_writes_under_required_is_calls_that_fit_their_schema() {
         }
     }
     assert!(weather_calls > 20);
+}
+
+#[test]
+fn a_forced_parameter_in_tags_is_read_back_as_the_value_that_its_schema_allows() {
+    let (model, format) = (Model::new(&[]), ToolFormat::Qwen3Coder);
+    let tags = "\"a\"\n</parameter>\n</parameter><parameter=b></function></tool_call>\\";
+    for (property, value) in [
+        (json!({"type": "string", "pattern": "^12$"}), json!("12")),
+        (json!({"type": "string", "pattern": "^None$"}), json!("None")),
+        (json!({"type": "string", "pattern": format!("^{tags}\\$")}), json!(tags)),
+        (json!({"type": "string", "format": "date", "pattern": "^2024-02-29"}), json!("2024-02-29")),
+        (json!({"anyOf": [{"type": "string", "pattern": "^null$"}]}), json!("null")),
+        (json!({"type": "string", "enum": ["a", "bb", "ccc"], "maxLength": 1}), json!("a")),
+        (json!({"enum": [2.0]}), json!(2)),
+        (json!({"type": "any", "const": [1]}), json!([1])),
+    ] {
+        let tools = vec![tool("f", json!({"properties": {"a": property}, "required": ["a"]}))];
+        let calls = Some(Calls { tools: &tools, max_calls: 1, are_required: true });
+        let syntax = Arc::new(Syntax { format, tools: tools.clone(), ..Syntax::default() });
+        for seed in 0..3 {
+            let text = model.walk(Shape { thought: Thought::None, format, answer: None, calls }, seed, |_| false);
+            let parts = parse(&syntax, [text.as_str()]).0;
+            let [Part::Call(_), Part::Arguments(json)] = &parts[..] else { panic!("{text} gives {parts:?}") };
+            assert_eq!(json.parse::<Value>().unwrap(), json!({"a": value}), "{text}");
+        }
+    }
 }
 
 #[test]

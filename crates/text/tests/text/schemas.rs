@@ -61,9 +61,16 @@ fn patterns_have_the_syntax_and_the_assertions_of_ecma() {
         (r"(?i)^(?<name>\p{Lu}k)$", "'ÉK'  'ék'", "'1k'"),
         // Validators disagree on whether this is a digit, so neither class offers it.
         (r"^\d\D$", "'1é'", "'٣a'  '1٣'"),
+        (r"^([\uD800-\uDBFF][\uDC00-\uDFFF]|[\uDC00-\uE001]|\a)$", "'\u{e000}'", "'\u{d7ff}\u{d7ff}'  '\u{d7ff}'"),
         (r"^[\w\W]$", "'é'", "''"),
     ];
     check(&cases.map(|(pattern, good, bad)| (json!({"type": "string", "pattern": pattern}), good, bad)));
+}
+
+#[test]
+fn a_constant_is_matched_against_a_pattern_without_a_search_of_its_states() {
+    let pattern = "^(x|b(?=[ab]*a[ab]{28}$)(?![ab]*a[ab]{27}[abc]$)[ab]*$)";
+    check(&[(json!({"enum": ["ba", "x"], "pattern": pattern}), "'x'", "'ba'")]);
 }
 
 #[test]

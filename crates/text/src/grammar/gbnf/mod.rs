@@ -4,6 +4,7 @@
 //! without recursion starts as one lexeme, and is split into its own parts if the greedy lexer could then lose a parse.
 
 mod conflicts;
+mod loops;
 mod reader;
 
 use llguidance::derivre::ExprRef;
@@ -23,6 +24,8 @@ pub(super) fn compile(rules: &mut Rules, source: &str) -> Result<Symbol, String>
     let nodes = reader::read(source)?;
     rules.regexes.budget.spend(100 * nodes.len())?;
     let mut grammar = Grammar { lexemes: vec![None; nodes.len()], nodes };
+    grammar.recursion_to_loops();
+    grammar.join_runs(rules.regexes.budget)?;
     // A part comes before its whole unless it is recursive, and then neither gets an expression.
     for node in grammar.parts_first() {
         grammar.lexemes[node] = grammar.regex(&mut rules.regexes, node);
@@ -32,7 +35,7 @@ pub(super) fn compile(rules: &mut Rules, source: &str) -> Result<Symbol, String>
         if greedy.is_empty() {
             return Ok(grammar.write(rules));
         }
-        greedy.into_iter().for_each(|node| grammar.split(&mut rules.regexes, node));
+        greedy.into_iter().try_for_each(|node| grammar.split(&mut rules.regexes, node))?;
     }
 }
 
@@ -64,14 +67,20 @@ impl Grammar {
         })
     }
 
-    fn split(&mut self, regexes: &mut Regexes, node: usize) {
+    fn split(&mut self, regexes: &mut Regexes, node: usize) -> Result<(), String> {
         self.lexemes[node] = None;
+        if let Some((options, least)) = self.loop_options(node, regexes.budget)? {
+            let options = self.add(Node::Options(options));
+            self.lexemes[options] = self.regex(regexes, options);
+            self.nodes[node] = Node::Repeat(options, least, None);
+        }
         if let Node::Text(text) = &self.nodes[node] {
             let characters = Vec::from_iter(text.chars().map(String::from));
             self.nodes[node] = Node::Sequence(Vec::from_iter(self.nodes.len()..self.nodes.len() + characters.len()));
             self.lexemes.extend(characters.iter().map(|character| Some(regexes.literal(character))));
             self.nodes.extend(characters.into_iter().map(Node::Text));
         }
+        Ok(())
     }
 
     fn write(&self, rules: &mut Rules) -> Symbol {

@@ -11,6 +11,7 @@ use reader::{Characters, Node};
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 use serde_json::Value;
 
+use super::budget::Budget;
 use super::regexes::Regexes;
 
 /// A repetition that holds an assertion is written out, and is offered at most this often unless it demands more.
@@ -41,7 +42,7 @@ fn character(regexes: &mut Regexes, mut class: ClassUnicode) -> ExprRef {
 pub(super) fn translate(regexes: &mut Regexes, pattern: &str, is_sure: bool) -> Result<ExprRef, String> {
     let node = reader::read(pattern, regexes.budget)?;
     let mut contexts = vec![Characters::any().class(true)];
-    split_contexts(&node, &mut contexts)?;
+    split_contexts(&node, &mut contexts, regexes.budget)?;
     let any = any_character(regexes);
     let any_text = regexes.repeat(any, 0, None);
     let mut translator = Translator { regexes, contexts, any_text };
@@ -55,12 +56,14 @@ pub(super) fn translate(regexes: &mut Regexes, pattern: &str, is_sure: bool) -> 
 }
 
 /// Splits the characters into classes within which every look-behind of one character gives the same answer.
-fn split_contexts(node: &Node, contexts: &mut Vec<ClassUnicode>) -> Result<(), String> {
+fn split_contexts(node: &Node, contexts: &mut Vec<ClassUnicode>, budget: &Budget) -> Result<(), String> {
     match node {
         Node::Behind(_, inner) => {
             for class in
                 inner.as_character().iter().flat_map(|characters| [true, false].map(|sure| characters.class(sure)))
             {
+                budget
+                    .spend(contexts.iter().map(|context| 10 + context.ranges().len() + class.ranges().len()).sum())?;
                 let halves = |context: &ClassUnicode| {
                     let [mut inside, mut outside] = [context.clone(), context.clone()];
                     inside.intersect(&class);
@@ -72,9 +75,9 @@ fn split_contexts(node: &Node, contexts: &mut Vec<ClassUnicode>) -> Result<(), S
             if contexts.len() > MAX_CONTEXTS { Err("has too many different look-behinds".into()) } else { Ok(()) }
         }
         Node::Sequence(nodes) | Node::Options(nodes) => {
-            nodes.iter().try_for_each(|node| split_contexts(node, contexts))
+            nodes.iter().try_for_each(|node| split_contexts(node, contexts, budget))
         }
-        Node::Repeat(inner, ..) | Node::Ahead(_, inner) => split_contexts(inner, contexts),
+        Node::Repeat(inner, ..) | Node::Ahead(_, inner) => split_contexts(inner, contexts, budget),
         Node::Character(_) | Node::Start | Node::End => Ok(()),
     }
 }

@@ -98,8 +98,15 @@ struct Flags {
 }
 
 enum Escape {
-    Character(char),
+    /// The code may be that of a lone surrogate, which is no character but can bound a range.
+    Code(u32),
     Class(Characters),
+}
+
+/// Returns the range of the characters between two codes, if there are any.
+fn between(first: u32, last: u32) -> Option<ClassUnicodeRange> {
+    let (first, last) = (char::from_u32(first).unwrap_or('\u{e000}'), char::from_u32(last).unwrap_or('\u{d7ff}'));
+    (first <= last).then(|| ClassUnicodeRange::new(first, last))
 }
 
 struct Reader<'a> {
@@ -211,7 +218,7 @@ impl<'a> Reader<'a> {
             '\\' if self.eat("b") => return self.word_boundary(true),
             '\\' if self.eat("B") => return self.word_boundary(false),
             '\\' => match self.escape()? {
-                Escape::Character(character) => self.folded(Characters::range(character, character))?,
+                Escape::Code(code) => self.folded(Characters::new(ClassUnicode::new(between(code, code))))?,
                 Escape::Class(class) => class,
             },
             '[' => self.class()?,
@@ -275,19 +282,19 @@ impl<'a> Reader<'a> {
         while !self.eat("]") {
             match self.class_member()? {
                 Escape::Class(class) => classes.push(class),
-                Escape::Character(first) if !self.rest.starts_with("-]") && self.eat("-") => {
-                    match self.class_member()? {
-                        Escape::Character(last) if last < first => {
-                            return Err(format!("has the empty range `{first}-{last}`"));
-                        }
-                        Escape::Character(last) => ranges.push(ClassUnicodeRange::new(first, last)),
-                        Escape::Class(class) => {
-                            ranges.extend([first, '-'].map(|member| ClassUnicodeRange::new(member, member)));
-                            classes.push(class);
-                        }
+                Escape::Code(first) if !self.rest.starts_with("-]") && self.eat("-") => match self.class_member()? {
+                    Escape::Code(last) if last < first => {
+                        let [first, last] =
+                            [first, last].map(|code| char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER));
+                        return Err(format!("has the empty range `{first}-{last}`"));
                     }
-                }
-                Escape::Character(member) => ranges.push(ClassUnicodeRange::new(member, member)),
+                    Escape::Code(last) => ranges.extend(between(first, last)),
+                    Escape::Class(class) => {
+                        ranges.extend([first, '-'.into()].into_iter().filter_map(|code| between(code, code)));
+                        classes.push(class);
+                    }
+                },
+                Escape::Code(code) => ranges.extend(between(code, code)),
             }
         }
         let mut all = self.folded(Characters::new(ClassUnicode::new(ranges)))?;
@@ -308,9 +315,9 @@ impl<'a> Reader<'a> {
             return self.named_class(&class, false);
         }
         match self.next()? {
-            '\\' if self.eat("b") => Ok(Escape::Character('\x08')),
+            '\\' if self.eat("b") => Ok(Escape::Code(0x08)),
             '\\' => self.escape(),
-            character => Ok(Escape::Character(character)),
+            character => Ok(Escape::Code(character.into())),
         }
     }
 
@@ -321,7 +328,7 @@ impl<'a> Reader<'a> {
     }
 
     fn escape(&mut self) -> Result<Escape, String> {
-        Ok(Escape::Character(match self.next()? {
+        let character = match self.next()? {
             letter @ ('d' | 'D' | 'w' | 'W' | 's' | 'S') => {
                 let class = shorthand(letter);
                 self.budget.spend(20 * class.unicode.ranges().len())?;
@@ -331,6 +338,7 @@ impl<'a> Reader<'a> {
                 let name = if self.eat("{") { self.until("}")?.into() } else { self.next()?.to_string() };
                 return self.named_class(&format!(r"\p{{{name}}}"), letter == 'P');
             }
+            'a' => '\x07',
             'n' => '\n',
             'r' => '\r',
             't' => '\t',
@@ -340,17 +348,17 @@ impl<'a> Reader<'a> {
             'c' if self.rest.starts_with(|next: char| next.is_ascii_alphabetic()) => {
                 char::from(self.next()? as u8 % 32)
             }
-            'x' => self.code(2)?,
-            'u' => self.code(4)?,
-            'U' => self.code(8)?,
+            'x' => return self.code(2),
+            'u' => return self.code(4),
+            'U' => return self.code(8),
             '0'..='9' | 'k' => return Err("has a back-reference, which no grammar can express".into()),
             letter if letter.is_ascii_alphabetic() => return Err(format!("has the unknown escape `\\{letter}`")),
             character => character,
-        }))
+        };
+        Ok(Escape::Code(character.into()))
     }
 
-    /// A lone surrogate is no character. It bounds a range in practice, so it stands for the last character before them.
-    fn code(&mut self, digits: usize) -> Result<char, String> {
+    fn code(&mut self, digits: usize) -> Result<Escape, String> {
         let number = |text: Option<&str>| u32::from_str_radix(text?, 16).ok();
         let mut code = if self.eat("{") {
             number(Some(self.until("}")?))
@@ -363,8 +371,7 @@ impl<'a> Reader<'a> {
             self.rest = &self.rest[6..];
             code = Some(0x10000 + ((high - 0xd800) << 10) + (low - 0xdc00));
         }
-        let code = code.map(|code| if (0xd800..0xe000).contains(&code) { 0xd7ff } else { code });
-        code.and_then(char::from_u32).ok_or("has an invalid character code".into())
+        code.filter(|&code| code <= char::MAX.into()).map(Escape::Code).ok_or("has an invalid character code".into())
     }
 
     fn folded(&self, mut characters: Characters) -> Result<Characters, String> {

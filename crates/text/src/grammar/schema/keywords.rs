@@ -35,6 +35,7 @@ impl<'a> Compiler<'a, '_, '_> {
             Kind::Array(_) => "array",
             Kind::Object(_) => "object",
         };
+        self.spend(members("enum", types).len())?;
         members("enum", types).iter().try_fold(Admitted::None, |most, listed| {
             Ok(most.max(match listed.as_str() {
                 Some(listed) if listed == name || listed == "any" => Admitted::All,

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use llguidance::derivre::{ExprRef, Regex, RegexBuilder};
+use llguidance::derivre::{ExprRef, RegexBuilder};
 
 use super::document::Node;
 use super::{Compiler, Count, formats};
 use crate::grammar::pattern::{self, spell};
-use crate::grammar::regexes::{Regexes, STEPS_PER_FUEL};
+use crate::grammar::regexes::{Automaton, Regexes};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Pattern<'a> {
@@ -31,7 +31,7 @@ pub(super) struct Strings<'a> {
 #[derive(Default)]
 pub(super) struct Patterns<'a> {
     regexes: HashMap<(PatternText<'a>, bool), ExprRef>,
-    automata: HashMap<(PatternText<'a>, bool), Regex>,
+    automata: HashMap<(PatternText<'a>, bool), Automaton>,
 }
 
 /// The flag tells a format's name from a regular expression.
@@ -73,15 +73,7 @@ impl<'a> Compiler<'a, '_, '_> {
             let regex = pattern.translate(&mut regexes, is_sure).map_err(|problem| self.blame(pattern, problem))?;
             self.patterns.automata.insert(key, regexes.into_automaton(regex)?);
         }
-        let automaton = self.patterns.automata.get_mut(&key).expect("it has just been added");
-        let mut state = automaton.initial_state();
-        for byte in spell(text).bytes() {
-            let before = (automaton.cost(), automaton.num_bytes());
-            state = automaton.transition(state, byte);
-            let grown = automaton.num_bytes().saturating_sub(before.1);
-            budget.spend(3 + (automaton.cost() - before.0) as usize * STEPS_PER_FUEL + grown)?;
-        }
-        Ok(automaton.is_accepting(state))
+        self.patterns.automata.get_mut(&key).expect("it has just been added").matches(&spell(text), budget)
     }
 
     pub(super) fn admits(&mut self, strings: &Strings<'a>, text: &str) -> Result<bool, String> {
