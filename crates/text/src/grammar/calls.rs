@@ -139,6 +139,7 @@ fn tagged_arguments<'a>(source: &mut Source<'a>, tool: &'a str, schema: Value) -
         ));
     }
     source.count(schema.to_string().len())?;
+    source.charge_parameters(properties().count())?;
     let mut rule = String::new();
     for (key, property) in properties() {
         let value = if is_bare_text(property) {

@@ -16,6 +16,8 @@ use crate::{Thought, Tokenizer, ToolFormat, harmony};
 const MAX_BYTES: usize = 512 << 10;
 /// llguidance builds a lexer for Lark anew for each grammar that it reads.
 const SUBGRAMMAR_STEPS: usize = 200_000;
+/// llguidance reads the rules for each parameter in tags, and cannot be interrupted while it does.
+const PARAMETER_STEPS: usize = 22_000;
 pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 
 pub(super) struct Source<'a> {
@@ -112,6 +114,10 @@ impl<'a> Source<'a> {
     pub fn count(&mut self, bytes: usize) -> Result<(), String> {
         self.bytes += bytes;
         if self.bytes > MAX_BYTES { Err(format!("it is larger than {} KiB", MAX_BYTES >> 10)) } else { Ok(()) }
+    }
+
+    pub fn charge_parameters(&self, count: usize) -> Result<(), String> {
+        self.budget.spend(count * PARAMETER_STEPS)
     }
 
     /// Returns the name of the rule that stands for the part.

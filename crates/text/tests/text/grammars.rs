@@ -199,6 +199,15 @@ fn a_grammar_that_would_be_costly_is_refused() {
 }
 
 #[test]
+fn too_many_parameters_in_tags_are_refused() {
+    let properties = Value::from_iter((0..40_000).map(|index| (format!("{index}"), json!({}))));
+    let tools = [tool("f", json!({"properties": properties}))];
+    let calls = Some(Calls { tools: &tools, max_calls: 1, are_required: true });
+    let shape = Shape { thought: Thought::None, format: ToolFormat::Qwen3Coder, answer: None, calls };
+    assert!(Model::new(&[]).compile(shape).err().unwrap().contains("too complex"));
+}
+
+#[test]
 fn compiling_ends_once_it_is_cancelled() {
     let (Model(tokenizer, grammars), schema) = (Model::new(&[]), Json(json!({"type": "object"})));
     assert_eq!(grammars.compile(&tokenizer, answer(&schema), &true.into()).err().unwrap(), "the client has gone");
