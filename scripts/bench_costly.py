@@ -13,6 +13,7 @@ import statistics
 import time
 import urllib.error
 import urllib.request
+from multiprocessing import Process
 from pathlib import Path
 from typing import Any
 
