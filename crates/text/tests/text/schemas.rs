@@ -49,6 +49,7 @@ fn patterns_have_the_syntax_and_the_assertions_of_ecma() {
         ("^[a-z[]{2}$", "'a['", "'a]'"),
         (r"^\u0041\cJ[\w-.]\/x{[^]$", r"'A\n-/x{é'", r"'A\n+/x{é'"),
         ("b+", "'abbc'", "'ac'"),
+        ("^b{2}{3}$", "'bbbbbb'", "'bbbb'"),
         ("^a|b$", "'ax'  'xb'", "'xa'  'bx'"),
         ("^(?!0)[0-9]{3}$", "'100'", "'012'"),
         (r"^(?=.*\d)(?=.*[A-Z]).{3,}$", "'aB1'  '1xxZ'", "'ab1'  'B1'"),

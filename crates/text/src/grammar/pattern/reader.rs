@@ -148,8 +148,11 @@ impl<'a> Reader<'a> {
             } else {
                 let mut item = self.item(nesting)?;
                 self.skip_comments();
-                if let Some((min, max)) = self.count()? {
-                    item = Node::Repeat(Box::new(item), min, max);
+                // In Rust's syntax a second count, as in `a{2}{3}`, repeats the first.
+                for _ in 0..2 {
+                    if let Some((min, max)) = self.count()? {
+                        item = Node::Repeat(Box::new(item), min, max);
+                    }
                 }
                 match item {
                     Node::Sequence(inner) => items.extend(inner),
