@@ -24,13 +24,17 @@ pub struct Matcher {
 
 impl Matcher {
     /// Fails if no reply can begin.
-    pub(super) fn new(mut parser: TokenParser, candidates: Option<Arc<Candidates>>) -> Result<Self, String> {
+    pub(super) fn new(
+        mut parser: TokenParser,
+        candidates: Option<Arc<Candidates>>,
+        source_bytes: usize,
+    ) -> Result<Self, String> {
         parser.start_without_prompt();
         let distinct = candidates.map(|candidates| (candidates, Scanner::default()));
         let mut matcher = Self { parser, distinct, memory_bytes: 0, growth: Growth::default() };
         matcher.advance(&[])?;
-        // The lexer holds its expressions twice.
-        matcher.memory_bytes = (100 << 10) + 2 * matcher.lexer_bytes();
+        // The lexer holds its expressions twice, and a reply that spells out long literals adds states for them.
+        matcher.memory_bytes = (100 << 10) + (2 * matcher.lexer_bytes()).max(20 * source_bytes);
         matcher.growth = Growth::default();
         Ok(matcher)
     }

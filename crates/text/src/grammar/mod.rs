@@ -105,14 +105,14 @@ impl Grammars {
     pub fn compile(&self, tokenizer: &Tokenizer, shape: Shape, is_cancelled: &AtomicBool) -> Result<Matcher, String> {
         let compile = || {
             let budget = Budget::new(is_cancelled);
-            let (frame, parts) = source::grammar(tokenizer, shape, &budget)?;
+            let (frame, parts, source_bytes) = source::grammar(tokenizer, shape, &budget)?;
             let (vocabulary, limits) = (Arc::clone(self.factory.tok_env()), self.factory.limits().clone());
             let (mut grammar, mut lexer) =
                 GrammarInit::Serialized(frame).to_internal(Some(vocabulary), limits).map_err(explain)?;
             let has_sets = parts::link(&parts, &mut grammar, &mut lexer, &budget)?;
             let parser =
                 self.factory.create_parser_from_init_default(GrammarInit::Internal(grammar, lexer)).map_err(explain)?;
-            Matcher::new(parser, has_sets.then(|| Arc::clone(&self.candidates)))
+            Matcher::new(parser, has_sets.then(|| Arc::clone(&self.candidates)), source_bytes)
         };
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);

@@ -31,12 +31,12 @@ pub(super) struct Source<'a> {
     bytes: usize,
 }
 
-/// Returns the grammar, and the parts that have yet to be linked into it.
+/// Returns the grammar, the parts that have yet to be linked into it, and the size of what the caller gave.
 pub(super) fn grammar<'a>(
     tokenizer: &'a Tokenizer,
     shape: Shape<'a>,
     budget: &'a Budget,
-) -> Result<(TopLevelGrammar, Vec<Part<'a>>), String> {
+) -> Result<(TopLevelGrammar, Vec<Part<'a>>, usize), String> {
     let mut source = Source {
         tokenizer,
         budget,
@@ -53,7 +53,11 @@ pub(super) fn grammar<'a>(
         _ => thought_and_body(&mut source, shape, answer)?,
     };
     let main = GrammarWithLexer::from_lark(format!("start: {start}\n{}", source.rules));
-    Ok((TopLevelGrammar { grammars: [vec![main], source.subgrammars].concat(), max_tokens: None }, source.parts))
+    Ok((
+        TopLevelGrammar { grammars: [vec![main], source.subgrammars].concat(), max_tokens: None },
+        source.parts,
+        source.bytes,
+    ))
 }
 
 /// A constraint that names the marker before the answer describes the whole reply.

@@ -32,8 +32,9 @@ fn the_bodies_that_grow_most_when_they_are_read_take_under_256_megabytes() {
     let nested = Value::from(vec![(0..100).fold(json!(0), |inner, _| json!({"a": inner})); 650]);
     let quoted = "\x7f".repeat(15 << 20);
     let function = json!({"type": "function", "name": "f", "parameters": {"a": nested}});
-    let call =
-        json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": nested.to_string()}}]});
+    // Earlier calls may have half as many values as a body.
+    let arguments = Value::from(&nested.as_array().unwrap()[..325]).to_string();
+    let call = json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]});
     let model = long_model();
     for (route, changes, words) in [
         (CHAT, json!({"tools": [{"function": function}], "messages": [call]}), "context length"),
