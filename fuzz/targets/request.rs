@@ -3,7 +3,7 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../../crates/server/tests/server/properties.rs"]
+#[path = "../../crates/serve/server/tests/server/properties.rs"]
 mod properties;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

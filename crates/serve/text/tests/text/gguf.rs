@@ -36,7 +36,7 @@ fn sentencepiece_keys() -> Value {
 fn sentencepiece_scores_give_the_ids_that_merges_do() {
     let files = TextFiles::new(sentencepiece_keys().as_object().unwrap()).unwrap();
     let (rebuilt, original) = (Tokenizer::from_json(&files.tokenizer).unwrap(), tokenizer("base-f16"));
-    for text in [include_str!("../../../../LICENSE"), "  é 😀語\n\nthe</s> Work", ""] {
+    for text in [include_str!("../../../../../LICENSE"), "  é 😀語\n\nthe</s> Work", ""] {
         let ids = original.encode(text, true).unwrap();
         assert_eq!(rebuilt.encode(text, true).unwrap(), ids);
         assert_eq!(rebuilt.decode(&ids), original.decode(&ids));

@@ -18,7 +18,7 @@ use flowrig_text::{Parts, ReplyParser, Syntax, Tokenizer, Tool};
 use serde_json::{Value, json};
 
 fn fixture(name: &str) -> String {
-    std::fs::read_to_string(format!("{}/../../fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    std::fs::read_to_string(format!("{}/../../../fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
 fn tokenizer(model: &str) -> Tokenizer {

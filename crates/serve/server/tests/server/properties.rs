@@ -12,8 +12,8 @@ const CONTEXT: usize = 2000;
 static MODELS: LazyLock<[ServedModel; ToolFormat::ALL.len()]> = LazyLock::new(|| ToolFormat::ALL.map(model));
 
 fn model(format: ToolFormat) -> ServedModel {
-    let template = include_str!("../../../../fixtures/chat-bf16/chat_template.jinja");
-    let tokenizer = Tokenizer::from_json(include_str!("../../../../fixtures/chat-bf16/tokenizer.json")).unwrap();
+    let template = include_str!("../../../../../fixtures/chat-bf16/chat_template.jinja");
+    let tokenizer = Tokenizer::from_json(include_str!("../../../../../fixtures/chat-bf16/tokenizer.json")).unwrap();
     let mut dialect = Dialect::new(template, None, &Default::default(), &tokenizer).unwrap();
     (dialect.tool_format, dialect.reasoning_format) = (format, Some(ReasoningFormat::THINK));
     ServedModel {

@@ -3,7 +3,7 @@
 use super::*;
 
 /// As the first release wrote it. It must open in every later one.
-const VERSION_1: &str = include_str!("../../../../fixtures/stored/catalog-1.toml");
+const VERSION_1: &str = include_str!("../../../../../fixtures/stored/catalog-1.toml");
 
 #[test]
 fn a_file_changes_only_what_it_names() {

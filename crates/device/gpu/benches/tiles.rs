@@ -43,7 +43,7 @@ fn main() -> Result<()> {
     println!("{adapter}");
     tiles.iter().enumerate().for_each(|(index, tile)| println!("{index}: {tile:?}"));
     let mut gpu = Gpu::new(&adapter)?;
-    let config = include_str!("../../../fixtures/chat-bf16/config.json").parse()?;
+    let config = include_str!("../../../../fixtures/chat-bf16/config.json").parse()?;
     let spec = AttentionSpec {
         heads: 32,
         kv_heads: 8,

@@ -10,7 +10,7 @@ use rand::prelude::*;
 use crate::{EPSILON, adapters_by, assert_close, bits, dot, matrix, normalised, values};
 
 pub fn model() -> ModelSpec {
-    ModelSpec::from_config(&include_str!("../../../../fixtures/chat-bf16/config.json").parse().unwrap()).unwrap()
+    ModelSpec::from_config(&include_str!("../../../../../fixtures/chat-bf16/config.json").parse().unwrap()).unwrap()
 }
 
 #[derive(Clone, Copy, Debug)]
