@@ -4,10 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{BannedRuns, Mask};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct RequestId(pub u64);
+use crate::{BannedRuns, Sampling, Token};
 
 /// One sequence to generate.
 #[derive(Clone, Debug, Default)]
@@ -54,66 +51,6 @@ pub struct Claim {
     pub priority: i64,
     /// Its index among the requests that were submitted together.
     pub sibling: u32,
-}
-
-/// How a token is drawn. The default is the model's own distribution.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Sampling {
-    /// Zero takes the likeliest token.
-    pub temperature: f32,
-    /// Zero keeps all.
-    pub top_k: usize,
-    pub top_p: f32,
-    pub min_p: f32,
-    pub repetition_penalty: f32,
-    pub presence_penalty: f32,
-    pub frequency_penalty: f32,
-    /// Added to these tokens' logits.
-    pub logit_bias: Arc<[(u32, f32)]>,
-    pub allowed: Option<Mask>,
-    pub seed: u64,
-    /// Separates the random streams of one prompt's choices.
-    pub choice: u32,
-}
-
-impl Default for Sampling {
-    fn default() -> Self {
-        Self {
-            temperature: 1.0,
-            top_k: 0,
-            top_p: 1.0,
-            min_p: 0.0,
-            repetition_penalty: 1.0,
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
-            logit_bias: Arc::default(),
-            allowed: None,
-            seed: 0,
-            choice: 0,
-        }
-    }
-}
-
-impl Sampling {
-    pub fn has_penalties(&self) -> bool {
-        self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Token {
-    pub id: u32,
-    pub logprobs: Option<Logprobs>,
-}
-
-/// The model's own log-probabilities, before any penalty or temperature.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Logprobs {
-    pub own: f32,
-    /// One more than the number of likelier tokens.
-    pub rank: u32,
-    /// The likeliest tokens, likeliest first, and then the draw's `logprob_ids` in their own order.
-    pub top: Vec<(u32, f32)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -5,9 +5,21 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{Mask, Masks, RequestId, Sampling, Token};
+use crate::{Mask, Masks, Sampling, Token};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RequestId(pub u64);
 
 pub type BlockId = u32;
+/// A slot in the pool of states. One slot holds the states of all of a model's recurrent layers for one sequence.
+pub type StateId = u32;
+
+/// The unit in which cache contents are imported and exported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheEntry {
+    Block(BlockId),
+    State(StateId),
+}
 
 /// Stands in a span for the token that the step before, which is still in flight, draws for the same request.
 pub const AWAITED: u32 = u32::MAX;
@@ -28,14 +40,14 @@ pub struct Step {
 /// A block's contents, as an executor with the same cache layout has exported them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Import {
-    pub block: BlockId,
+    pub entry: CacheEntry,
     pub bytes: Bytes,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Export {
     pub request: RequestId,
-    pub blocks: Vec<BlockId>,
+    pub entries: Vec<CacheEntry>,
 }
 
 impl Step {
@@ -75,8 +87,28 @@ pub struct Span {
     pub tokens: Vec<u32>,
     /// One for each of `Capacity::windows`. Each covers the span's positions, and all that these see.
     pub tables: Vec<BlockTable>,
+    /// The state slots that the span reads and writes. It is empty if the model has no recurrent layers.
+    pub state: StateView,
     /// In order of position.
     pub queries: Vec<Query>,
+}
+
+/// A state is overwritten as a sequence grows, so a span names the slot that it starts from and the slots that it leaves
+/// its state in. A span may overwrite the slot that it reads, but no span reads a slot that another span of the same
+/// step writes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StateView {
+    /// The slot with the state after the tokens before the span. It is `None` at the start of a sequence.
+    pub read: Option<StateId>,
+    /// The states to keep, in rising order of their `end`. If there is none, the state after the span is discarded.
+    pub writes: Vec<StateWrite>,
+}
+
+/// Asks that `slot` receive the state after the sequence's first `end` tokens, the last of which lies in the span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateWrite {
+    pub end: usize,
+    pub slot: StateId,
 }
 
 impl Span {
@@ -90,28 +122,12 @@ impl Span {
         Some(&self.tokens[first.position - self.start..])
     }
 
-    /// The first `rows` rows of `spans` and the rest, without their queries. They can run as two steps, since a span
-    /// reads no block that a later one writes.
-    pub fn split_rows(spans: &[Self], mut rows: usize) -> [Vec<Self>; 2] {
-        let mut halves = [Vec::new(), Vec::new()];
-        for Self { request, start, tokens, tables, .. } in spans {
-            let (first, second) = tokens.split_at(rows.min(tokens.len()));
-            rows -= first.len();
-            for (half, (start, tokens)) in halves.iter_mut().zip([(*start, first), (start + first.len(), second)]) {
-                if !tokens.is_empty() {
-                    let (tokens, tables) = (tokens.to_vec(), tables.clone());
-                    half.push(Self { request: *request, start, tokens, tables, queries: Vec::new() });
-                }
-            }
-        }
-        halves
-    }
-
     /// `next` starts where this ends.
     pub fn append(&mut self, next: Span) {
         debug_assert_eq!((self.request, self.positions().end), (next.request, next.start));
         self.tokens.extend(next.tokens);
         self.queries.extend(next.queries);
+        self.state.writes.extend(next.state.writes);
         self.tables = next.tables;
     }
 }
@@ -169,7 +185,9 @@ pub struct Draw {
     pub logprob_ids: Arc<[u32]>,
 }
 
-/// The tokens so far, without the prompt unless a penalty counts it. It travels with the step, so that an executor keeps no state but its cache.
+/// The tokens so far, without the prompt unless a penalty counts it. It travels with the step, so that an executor keeps
+/// nothing but its caches. In a step that runs ahead, the last token may be [`AWAITED`], and counts as the token that it
+/// stands for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct History {
     pub tokens: Vec<u32>,
@@ -202,6 +220,9 @@ pub struct Capacity {
     pub block_bytes: usize,
     /// For each of a sequence's block tables: how many positions its layers see, if not all.
     pub windows: Vec<Option<usize>>,
+    /// The number of state slots, and the size of each. Both are zero if the model has no recurrent layers.
+    pub states: usize,
+    pub state_bytes: usize,
     pub vocab_size: usize,
     pub max_step_tokens: usize,
     /// How many steps may be submitted before the first is waited for.

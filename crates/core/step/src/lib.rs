@@ -1,0 +1,15 @@
+//! The boundary between a scheduler and whatever computes: steps go in, and outcomes come out. Internal to flowrig:
+//! nothing here is a stable API.
+//!
+//! This crate knows nothing of scheduling policy or of tensors, so both sides can depend on it.
+
+mod mask;
+mod sampling;
+mod step;
+
+pub use mask::{Mask, Masks};
+pub use sampling::{Logprobs, Sampling, Token};
+pub use step::{
+    AWAITED, BlockId, BlockTable, CacheEntry, Capacity, Draw, Executor, ExecutorError, Export, History, Import,
+    NotFinite, Outcome, Pick, Query, RequestId, Span, StateId, StateView, StateWrite, Step, Want,
+};
