@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, ValueEnum};
+use flowrig_router::routing::{Policy, SizeRoute};
 use flowrig_router::{ServiceName, Source, parse_url};
-use flowrig_routing::{Policy, SizeRoute};
 
 use super::ListenOptions;
 use crate::sizes::{parse_milliseconds, parse_seconds, parse_timeout};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use flowrig_routing::{Policy, SizeRoute};
+use flowrig_router::routing::{Policy, SizeRoute};
 
 use crate::{Device, Replica};
 

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use flowrig_routing::{Prompt, PromptHasher};
+use flowrig_router::routing::{Prompt, PromptHasher};
 use flowrig_trace::{BLOCK_TOKENS, Call};
 use rand::prelude::*;
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::routing::{Balancer, Policy, Prompt, SizeRouter, Ticket, WorkerId};
 use axum::http::{HeaderValue, StatusCode};
-use flowrig_routing::{Balancer, Policy, Prompt, SizeRouter, Ticket, WorkerId};
 use flowrig_server::ApiError;
 use flowrig_server::cluster::{self, Role};
 use tokio::sync::watch;

@@ -12,15 +12,16 @@ mod metrics;
 mod relay;
 mod request;
 mod routes;
+pub mod routing;
 mod source;
 mod worker;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::routing::{Policy, SizeRoute};
 use axum::http::HeaderValue;
 pub use discovery::ServiceName;
-use flowrig_routing::{Policy, SizeRoute};
 use flowrig_server::admission::{Admission, Usage};
 use flowrig_server::cluster::Secret;
 use flowrig_server::http::{self, Bodies, Stopped, Work};

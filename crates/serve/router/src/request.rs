@@ -2,9 +2,9 @@
 
 use std::fmt;
 
+use crate::routing::{Prompt, PromptHasher};
 use axum::http::{HeaderMap, Method};
 use bytes::Bytes;
-use flowrig_routing::{Prompt, PromptHasher};
 use flowrig_server::{ApiError, Fields, Lineage, Route, Tenant};
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 

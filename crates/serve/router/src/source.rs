@@ -1,6 +1,6 @@
 //! Where a router learns of workers, and which pool they are in.
 
-use flowrig_routing::is_pool_name;
+use crate::routing::is_pool_name;
 
 /// `[POOL=]PLACE`
 #[derive(Clone, Debug, PartialEq, Eq)]

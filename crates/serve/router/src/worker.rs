@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
+use crate::routing::WorkerId;
 use axum::http::HeaderValue;
 use axum::http::header::AUTHORIZATION;
-use flowrig_routing::WorkerId;
 use flowrig_server::cluster::{CARD_HEADER, Card, RELAY_VERSION, Role};
 use flowrig_server::upstream::cause;
 use reqwest::{Client, Url};

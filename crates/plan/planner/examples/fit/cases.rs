@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use flowrig_planner::fit::Figure;
 use flowrig_planner::*;
-use flowrig_routing::Policy;
+use flowrig_router::routing::Policy;
 use flowrig_spec::{Experts, Latent, Shape};
 use serde::Deserialize;
 use serde_json::Value;

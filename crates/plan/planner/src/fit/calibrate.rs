@@ -1,6 +1,6 @@
 //! Fits the constants of one engine on one device to the workloads that `flowrig bench` has run there.
 
-use flowrig_routing::Policy;
+use flowrig_router::routing::Policy;
 use flowrig_spec::Shape;
 
 use super::{Factor, Figure, Observation, Probe, Problem, constants_with};

@@ -3,7 +3,7 @@
 //! A router knows a prompt's length and not its reply's, so the buckets are by prompt, each with the replies that it has.
 
 use flowrig_packing::{Kind, Problem, QUICK, Solution};
-use flowrig_routing::SizeRoute;
+use flowrig_router::routing::SizeRoute;
 
 use super::Question;
 use super::estimate::Duty;

@@ -15,7 +15,7 @@ mod traffic;
 use std::sync::Arc;
 
 use estimate::Shortfall;
-use flowrig_routing::Policy;
+use flowrig_router::routing::Policy;
 use flowrig_spec::Shape;
 use rayon::prelude::*;
 use single::{Obstacle, Search};

@@ -1,6 +1,6 @@
 //! The commands that start a deployment, for bash.
 
-use flowrig_routing::Policy;
+use flowrig_router::routing::Policy;
 use serde_json::json;
 
 use super::Answer;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use agenda::{Agenda, Key};
 use bytes::Bytes;
-use flowrig_routing::{Balancer, SizeRouter, Ticket, WorkerId};
+use flowrig_router::routing::{Balancer, SizeRouter, Ticket, WorkerId};
 use flowrig_scheduler::{Event, RequestId, Transfer};
 pub use run::{Miss, Run, Target, Timing, Usage};
 pub(crate) use worker::Stretch;

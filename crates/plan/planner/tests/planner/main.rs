@@ -10,7 +10,7 @@ mod simulation;
 use std::time::Duration;
 
 use flowrig_planner::*;
-use flowrig_routing::Policy;
+use flowrig_router::routing::Policy;
 use flowrig_spec::Shape;
 use flowrig_trace::Call;
 use rand::prelude::*;

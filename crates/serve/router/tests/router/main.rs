@@ -5,7 +5,7 @@ mod fleet;
 use std::time::Duration;
 
 use fleet::{Arrival, BLOCK_TOKENS, Fleet, ids};
-use flowrig_routing::{Balancer, Policy, Prompt, PromptHasher, WorkerId};
+use flowrig_router::routing::{Balancer, Policy, Prompt, PromptHasher, WorkerId};
 use rand::prelude::*;
 
 const DUAL_MAP: Policy = Policy::DualMap { first_token_target: Duration::from_secs(5) };

@@ -1,13 +1,13 @@
-//! Compares the policies on a Mooncake trace: `cargo run --release -p flowrig-routing --example mooncake TRACE`
+//! Compares the policies on a Mooncake trace: `cargo run --release -p flowrig-router --example mooncake TRACE`
 
-#[path = "../tests/routing/fleet.rs"]
+#[path = "../tests/router/fleet.rs"]
 mod fleet;
 
 use std::error::Error;
 use std::time::Duration;
 
 use fleet::{Arrival, Figures, Fleet};
-use flowrig_routing::Policy;
+use flowrig_router::routing::Policy;
 use serde_json::Value;
 
 /// The part of the time that workers would compute prompts if nothing were cached.

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::Prompt;
-use crate::load::Load;
-use crate::prefixes::{Prefix, Prefixes};
+use super::Prompt;
+use super::load::Load;
+use super::prefixes::{Prefix, Prefixes};
 
 /// Shares of the traffic are taken over about this many requests for each worker.
 const WINDOW_PER_WORKER: f64 = 64.0;

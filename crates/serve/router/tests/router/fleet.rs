@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use flowrig_routing::{Balancer, Policy, Prompt, PromptHasher, Ticket, WorkerId};
+use flowrig_router::routing::{Balancer, Policy, Prompt, PromptHasher, Ticket, WorkerId};
 
 pub const BLOCK_TOKENS: usize = 512;
 const SECONDS_PER_OUTPUT_TOKEN: f64 = 0.03;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::Prompt;
+use super::Prompt;
 
 /// The table keeps two generations of this many blocks, which is about 25 MB.
 const GENERATION_BLOCKS: usize = 400_000;
