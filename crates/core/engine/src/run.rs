@@ -7,7 +7,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use flowrig_profile::Operation;
+use flowrig_profile::Phase;
 use flowrig_scheduler::{
     Capacity, Event, Executor, ExecutorError, Masks, Request, RequestId, Scheduler, Step, StepTimes, Transfer, Work,
 };
@@ -76,7 +76,7 @@ impl Loop {
         let (mut in_flight, capacity) = (VecDeque::new(), executor.capacity());
         let mut last_end = Instant::now();
         while !self.is_stopping {
-            let mut turn = Operation::Step.span();
+            let mut turn = Phase::Step.span();
             while let Ok(command) = self.commands.try_recv() {
                 self.obey(command)?;
             }
@@ -113,12 +113,12 @@ impl Loop {
             1 if may_run_ahead && !in_flight[0].is_guided => Scheduler::schedule_ahead,
             _ => return Ok(None),
         };
-        let Some(mut step) = Operation::Scheduling.time(|| schedule(&mut self.scheduler, &self.times)) else {
+        let Some(mut step) = Phase::Scheduling.time(|| schedule(&mut self.scheduler, &self.times)) else {
             return Ok(None);
         };
         self.publish(true);
         if let Some(speculator) = self.speculator.as_mut().filter(|_| !step.spans.is_empty()) {
-            let (_span, may_guess) = (Operation::Guessing.span(), |id| self.entries[&id].may_guess());
+            let (_span, may_guess) = (Phase::Drafting.span(), |id| self.entries[&id].may_guess());
             speculator.extend(&mut step, &mut self.scheduler, &self.times, self.bounds, may_guess)?;
         }
         for span in &step.spans {
@@ -152,7 +152,7 @@ impl Loop {
             self.scheduler.retract(id, &mut outcome);
             self.change(id, |entry| entry.has_slow_masks = true);
         }
-        Operation::Scheduling.time(|| self.scheduler.apply(outcome));
+        Phase::Scheduling.time(|| self.scheduler.apply(outcome));
         Ok(())
     }
 
@@ -224,7 +224,7 @@ impl Loop {
     /// Returns whether that has let requests go on.
     fn publish(&mut self, is_busy: bool) -> bool {
         let mut has_released = false;
-        let (_span, at) = (Operation::Scheduling.span(), Instant::now());
+        let (_span, at) = (Phase::Scheduling.span(), Instant::now());
         self.status.send_replace(Status { load: self.scheduler.load(), busy_since: is_busy.then_some(at) });
         let mut events = Vec::from_iter(self.scheduler.take_events()).into_iter().peekable();
         while let Some((id, event)) = events.next() {

@@ -23,6 +23,8 @@ fn capacity() -> Capacity {
         block_size: 2,
         block_bytes: 1,
         windows: vec![None],
+        states: 0,
+        state_bytes: 0,
         vocab_size: 10,
         max_step_tokens: 4,
         steps_in_flight: 1,

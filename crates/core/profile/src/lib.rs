@@ -12,11 +12,11 @@ static IS_RECORDING: AtomicBool = AtomicBool::new(false);
 static RECORDS: Mutex<Vec<Record>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Operation {
+pub enum Phase {
     /// All of one turn of the engine's loop.
     Step,
     Scheduling,
-    Guessing,
+    Drafting,
     Embedding,
     Qkv,
     CacheWrite,
@@ -29,12 +29,12 @@ pub enum Operation {
     Barrier,
 }
 
-impl Operation {
+impl Phase {
     pub fn name(self) -> &'static str {
         match self {
             Self::Step => "step",
             Self::Scheduling => "scheduling",
-            Self::Guessing => "guessing tokens",
+            Self::Drafting => "guessing tokens",
             Self::Embedding => "embedding",
             Self::Qkv => "QKV product",
             Self::CacheWrite => "RoPE and KV write",
@@ -50,7 +50,7 @@ impl Operation {
 
     /// Lasts until it is dropped.
     pub fn span(self) -> Span {
-        Span { operation: self, start: IS_RECORDING.load(Relaxed).then(Instant::now), rows: 0 }
+        Span { phase: self, start: IS_RECORDING.load(Relaxed).then(Instant::now), rows: 0 }
     }
 
     pub fn time<R>(self, work: impl FnOnce() -> R) -> R {
@@ -61,7 +61,7 @@ impl Operation {
 
 #[must_use]
 pub struct Span {
-    operation: Operation,
+    phase: Phase,
     start: Option<Instant>,
     /// Of a step.
     pub rows: usize,
@@ -69,7 +69,7 @@ pub struct Span {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Record {
-    pub operation: Operation,
+    pub phase: Phase,
     pub start: Instant,
     pub end: Instant,
     pub rows: usize,
@@ -77,8 +77,8 @@ pub struct Record {
 
 impl Drop for Span {
     fn drop(&mut self) {
-        if let Self { operation, start: Some(start), rows } = *self {
-            records().push(Record { operation, start, end: Instant::now(), rows });
+        if let Self { phase, start: Some(start), rows } = *self {
+            records().push(Record { phase, start, end: Instant::now(), rows });
         }
     }
 }

@@ -12,12 +12,10 @@ mod scheduler;
 mod sequence;
 mod tables;
 mod times;
-mod work;
 
 pub use bans::BannedRuns;
-pub use limits::{Limits, Refusal};
 pub use flowrig_step::*;
+pub use limits::{Limits, Refusal};
 pub use request::{Claim, Event, Finish, Request, Transfer};
 pub use scheduler::{Config, GuessCounts, Known, Load, Pause, Scheduler};
 pub use times::StepTimes;
-pub use work::Work;

@@ -17,10 +17,8 @@ struct Reach {
 
 impl Reach {
     fn of_each_table(capacity: &Capacity) -> impl Iterator<Item = Self> {
-        let &Capacity { block_size, max_step_tokens, .. } = capacity;
-        // The positions of a step, and those before them that it sees, may start anywhere in a block.
-        let max_blocks = move |window: usize| (window - 1 + max_step_tokens).div_ceil(block_size) + 1;
-        let reach = move |&window| Self { window, block_size, max_blocks: window.map_or(usize::MAX, max_blocks) };
+        let block_size = capacity.block_size;
+        let reach = move |&window| Self { window, block_size, max_blocks: capacity.max_table_len(window) };
         capacity.windows.iter().map(reach)
     }
 
@@ -28,23 +26,6 @@ impl Reach {
     fn blocks(self, computed: usize, len: usize) -> Range<usize> {
         let first = self.window.map_or(0, |window| (computed + 1).saturating_sub(window) / self.block_size);
         first..len.div_ceil(self.block_size).min(first.saturating_add(self.max_blocks))
-    }
-}
-
-impl Capacity {
-    /// The longest sequence that the cache can hold. With a window in every layer, there may be no limit.
-    pub fn max_tokens(&self) -> usize {
-        let mut limits: Vec<_> = Reach::of_each_table(self).map(|reach| reach.max_blocks).collect();
-        limits.sort_unstable();
-        let mut left = self.blocks;
-        for (index, &limit) in limits.iter().enumerate() {
-            let share = left / (limits.len() - index);
-            if share < limit {
-                return share * self.block_size;
-            }
-            left -= limit;
-        }
-        usize::MAX
     }
 }
 

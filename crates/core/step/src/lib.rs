@@ -6,6 +6,7 @@
 mod mask;
 mod sampling;
 mod step;
+mod work;
 
 pub use mask::{Mask, Masks};
 pub use sampling::{Logprobs, Sampling, Token};
@@ -13,3 +14,4 @@ pub use step::{
     AWAITED, BlockId, BlockTable, CacheEntry, Capacity, Draw, Executor, ExecutorError, Export, History, Import,
     NotFinite, Outcome, Pick, Query, RequestId, Span, StateId, StateView, StateWrite, Step, Want,
 };
+pub use work::Work;

@@ -63,4 +63,3 @@ pub struct Logprobs {
     /// The likeliest tokens, likeliest first, and then the draw's `logprob_ids` in their own order.
     pub top: Vec<(u32, f32)>,
 }
-

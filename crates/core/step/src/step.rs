@@ -232,6 +232,27 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// Returns the most blocks that a table with this window holds at once.
+    pub fn max_table_len(&self, window: Option<usize>) -> usize {
+        // The positions of a step, and those before them that it sees, may start anywhere in a block.
+        window.map_or(usize::MAX, |window| (window - 1 + self.max_step_tokens).div_ceil(self.block_size) + 1)
+    }
+
+    /// Returns the longest sequence that the cache can hold. With a window in every layer, there may be no limit.
+    pub fn max_tokens(&self) -> usize {
+        let mut limits = Vec::from_iter(self.windows.iter().map(|&window| self.max_table_len(window)));
+        limits.sort_unstable();
+        let mut left = self.blocks;
+        for (index, &limit) in limits.iter().enumerate() {
+            let share = left / (limits.len() - index);
+            if share < limit {
+                return share * self.block_size;
+            }
+            left -= limit;
+        }
+        usize::MAX
+    }
+
     /// Of one block for each table, which is the unit in which KV moves.
     pub fn row_bytes(&self) -> usize {
         self.windows.len() * self.block_bytes

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use flowrig_profile::Operation;
+use flowrig_profile::Phase;
 
 use crate::isa::with_simd;
 use crate::matrix::padded;
@@ -46,7 +46,7 @@ impl Kernels {
     pub fn add_normalised(&mut self, input: &Matrix, rows: Range<usize>, norm: &Norm, output: &mut Matrix) {
         assert!(input.columns() == norm.len && output.columns() == norm.len);
         let (isa, output) = (self.isa, output.share());
-        let _span = Operation::Encoding.span();
+        let _span = Phase::Encoding.span();
         self.pool.run_rows(rows, &|rows| {
             for row in rows {
                 // SAFETY: each row belongs to one task.

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use flowrig_profile::Operation;
+use flowrig_profile::Phase;
 
 use crate::memory::SharedSlice;
 use crate::topology::{self, Core};
@@ -209,7 +209,7 @@ impl Pool {
         shared.run_shares(0, job);
 
         shared.state.0.fetch_and(!OPEN, AcqRel);
-        let (mut spins, _span) = (0, Operation::Barrier.span());
+        let (mut spins, _span) = (0, Phase::Barrier.span());
         while shared.state.0.load(Acquire) & INSIDE != 0 {
             if spins < SPINS_BEFORE_YIELD {
                 spins += 1;

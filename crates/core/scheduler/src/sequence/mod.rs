@@ -208,7 +208,14 @@ impl Sequence {
 
     fn span(&self, positions: Range<usize>, queries: Vec<Query>) -> Span {
         let (start, tables) = (positions.start, self.tables.before(positions.end));
-        Span { request: self.ticket.id, start, tokens: self.tokens[positions].to_vec(), tables, queries }
+        Span {
+            request: self.ticket.id,
+            start,
+            tokens: self.tokens[positions].to_vec(),
+            tables,
+            state: Default::default(),
+            queries,
+        }
     }
 
     /// Plans a row and a draw for each of `guesses`, as far as they could be of use and `spare` blocks stay available.

@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::Sequence;
 use crate::blocks::BlockPool;
-use crate::{Export, Import, Transfer};
+use crate::{CacheEntry, Export, Import, Transfer};
 
 pub(super) enum Moving {
     Nothing,
@@ -110,7 +110,11 @@ impl Sequence {
         let count = most.min(arrived.len()).min(end - first);
         for (row, mut bytes) in (first..).zip(arrived.drain(..count)) {
             let len = bytes.len() / self.tables.row(row).count();
-            imports.extend(self.tables.row(row).map(|block| Import { block, bytes: bytes.split_to(len) }));
+            imports.extend(
+                self.tables
+                    .row(row)
+                    .map(|block| Import { entry: CacheEntry::Block(block), bytes: bytes.split_to(len) }),
+            );
         }
         self.count_as_computed((first + count) * self.hashes.block_size, pool);
         if first + count == end {
@@ -142,7 +146,10 @@ impl Sequence {
         let rows = planned..self.computed_rows().min(planned + most);
         (!rows.is_empty()).then(|| {
             self.moving = Moving::Exporting { planned: rows.end, delivered };
-            Export { request: self.ticket.id, blocks: rows.flat_map(|row| self.tables.row(row)).collect() }
+            Export {
+                request: self.ticket.id,
+                entries: rows.flat_map(|row| self.tables.row(row)).map(CacheEntry::Block).collect(),
+            }
         })
     }
 

@@ -14,7 +14,7 @@ mod tiles;
 
 pub use cache::{HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS};
 use codes::Codes;
-use flowrig_profile::Operation;
+use flowrig_profile::Phase;
 use flowrig_quant::CacheFormat;
 use operand::CacheOperand;
 pub use plan::{AttentionPlan, SequenceRows};
@@ -93,7 +93,7 @@ fn attend<S: Simd>(simd: S, pool: &mut Pool, attention: &Attention, cache: &mut 
         output: &mut Matrix,
     ) {
         // Two jobs, because a sequence may read a shared block that another writes in the same step.
-        Operation::CacheWrite.time(|| store::run::<S, F>(simd, pool, attention, cache));
+        Phase::CacheWrite.time(|| store::run::<S, F>(simd, pool, attention, cache));
         fold::run::<S, F>(simd, pool, attention, cache, output);
     }
     match cache.layout.format() {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use flowrig_profile::Operation;
+use flowrig_profile::Phase;
 
 use super::product::TileRow;
 use super::quantize::{RowScale, quantize};
@@ -91,7 +91,7 @@ impl EncodedRows {
         self.scales.resize(rows.len(), RowScale::default());
         let words = self.words.floats(rows.len() * stride);
         let (shared_words, scales) = (SharedSlice::new(words), SharedSlice::new(&mut self.scales));
-        let _span = Operation::Encoding.span();
+        let _span = Phase::Encoding.span();
         pool.run_rows(0..rows.len(), &|indices| {
             with_scratch(3 * len, |scratch| {
                 let (normalised, scratch) = scratch.split_at_mut(len);

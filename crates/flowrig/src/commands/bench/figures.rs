@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use flowrig_cpu::Peaks;
-use flowrig_profile::{Operation, Record};
+use flowrig_profile::{Phase, Record};
 use serde_json::{Value, json};
 
 use super::drive::{Reply, Run};
@@ -71,13 +71,13 @@ pub fn add_limit(figures: &mut Value, run: &Run, limit: &Limit) {
     figures["share_of_limit"] = (limit.total() / (run.end - run.start).as_secs_f64()).into();
 }
 
-/// Adds each operation's time, the greatest loss first.
+/// Adds each phase's time, the greatest loss first.
 pub fn add_operations(figures: &mut Value, run: &Run, records: &[Record], limit: &Limit) {
     let (seconds, mut spent) = ((run.end - run.start).as_secs_f64(), own_seconds(records));
-    let loop_seconds = spent.remove(&Operation::Step).unwrap_or_default();
-    *spent.entry(Operation::Scheduling).or_default() += loop_seconds;
-    let least = |operation| limit.seconds.get(operation).copied().unwrap_or_default();
-    let mut rows = Vec::from_iter(spent.iter().map(|(operation, &time)| (operation.name(), time, least(operation))));
+    let loop_seconds = spent.remove(&Phase::Step).unwrap_or_default();
+    *spent.entry(Phase::Scheduling).or_default() += loop_seconds;
+    let least = |phase| limit.seconds.get(phase).copied().unwrap_or_default();
+    let mut rows = Vec::from_iter(spent.iter().map(|(phase, &time)| (phase.name(), time, least(phase))));
     rows.push((IDLE, (seconds - spent.values().sum::<f64>()).max(0.0), 0.0));
     rows.sort_by(|a, b| (b.1 - b.2).total_cmp(&(a.1 - a.2)));
     let row = |(name, time, least)| json!({"name": name, "seconds": time, "limit_seconds": least});
@@ -85,13 +85,12 @@ pub fn add_operations(figures: &mut Value, run: &Run, records: &[Record], limit:
 }
 
 /// Without the time of the spans within. Records come in the order of their ends.
-fn own_seconds(records: &[Record]) -> BTreeMap<Operation, f64> {
+fn own_seconds(records: &[Record]) -> BTreeMap<Phase, f64> {
     let (mut seconds, mut outermost) = (BTreeMap::new(), Vec::<&Record>::new());
     for record in records {
         let first_within = outermost.partition_point(|earlier| earlier.start < record.start);
         let within: Duration = outermost.drain(first_within..).map(|inner| inner.end - inner.start).sum();
-        *seconds.entry(record.operation).or_default() +=
-            (record.end - record.start).saturating_sub(within).as_secs_f64();
+        *seconds.entry(record.phase).or_default() += (record.end - record.start).saturating_sub(within).as_secs_f64();
         outermost.push(record);
     }
     seconds
@@ -105,11 +104,9 @@ mod tests {
     fn an_operation_is_not_charged_for_those_within_it() {
         let zero = std::time::Instant::now();
         let at = |second| zero + Duration::from_secs(second);
-        let spans =
-            [(Operation::Barrier, 2, 3), (Operation::Qkv, 1, 5), (Operation::Qkv, 6, 8), (Operation::Step, 0, 10)];
-        let records =
-            spans.map(|(operation, start, end)| Record { operation, start: at(start), end: at(end), rows: 0 });
-        let expected = [(Operation::Step, 4.0), (Operation::Qkv, 5.0), (Operation::Barrier, 1.0)];
+        let spans = [(Phase::Barrier, 2, 3), (Phase::Qkv, 1, 5), (Phase::Qkv, 6, 8), (Phase::Step, 0, 10)];
+        let records = spans.map(|(phase, start, end)| Record { phase, start: at(start), end: at(end), rows: 0 });
+        let expected = [(Phase::Step, 4.0), (Phase::Qkv, 5.0), (Phase::Barrier, 1.0)];
         assert_eq!(own_seconds(&records), expected.into());
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use flowrig_cpu::Peaks;
 use flowrig_model::{LinearWeights, Weights};
-use flowrig_profile::Operation;
+use flowrig_profile::Phase;
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_spec::AttentionSpec;
 
@@ -15,7 +15,7 @@ const INT8_STAND_IN: f64 = 2.0;
 
 /// What a token takes of one linear layer.
 struct Product {
-    operation: Operation,
+    phase: Phase,
     weights: f64,
     bytes: f64,
     format: WeightFormat,
@@ -29,7 +29,7 @@ pub struct Costs {
 
 pub struct Limit {
     pub bound_by: &'static str,
-    pub seconds: BTreeMap<Operation, f64>,
+    pub seconds: BTreeMap<Phase, f64>,
 }
 
 impl Limit {
@@ -40,21 +40,21 @@ impl Limit {
 
 impl Costs {
     pub fn new(weights: &Weights, format: Option<WeightFormat>, cache: CacheFormat) -> Self {
-        let product = |operation, linear: &LinearWeights, count: usize| Product {
-            operation,
+        let product = |phase, linear: &LinearWeights, count: usize| Product {
+            phase,
             weights: (count * linear.weight_count()) as f64,
             bytes: (count * linear.bytes(format)) as f64,
             format: linear.format(format),
         };
-        let mut products = vec![product(Operation::Logits, &weights.output, 1)];
+        let mut products = vec![product(Phase::Logits, &weights.output, 1)];
         for (layer, spec) in weights.layers.iter().zip(&weights.spec.layers) {
             let (expert, chosen) =
                 (&layer.feed_forwards[0], spec.feed_forward.routing.map_or(1, |routing| routing.chosen));
             products.extend([
-                product(Operation::Qkv, &layer.qkv, 1),
-                product(Operation::AttentionOutput, &layer.attention_output, 1),
-                product(Operation::FeedForward, &expert.gate_up, chosen),
-                product(Operation::FeedForward, &expert.down, chosen),
+                product(Phase::Qkv, &layer.qkv, 1),
+                product(Phase::AttentionOutput, &layer.attention_output, 1),
+                product(Phase::FeedForward, &expert.gate_up, chosen),
+                product(Phase::FeedForward, &expert.down, chosen),
             ]);
         }
         Self { products, attention: weights.spec.layers.iter().map(|layer| layer.attention.clone()).collect(), cache }
@@ -71,10 +71,10 @@ impl Costs {
 
         let mut arithmetic = Limit { bound_by: "arithmetic", seconds: BTreeMap::new() };
         let mut memory = Limit { bound_by: "memory", seconds: BTreeMap::new() };
-        for &Product { operation, weights, bytes, format } in &self.products {
-            let rows = if operation == Operation::Logits { outputs } else { tokens };
-            *arithmetic.seconds.entry(operation).or_default() += 2.0 * weights * rows / rate(format);
-            *memory.seconds.entry(operation).or_default() += bytes * outputs / workload.clients as f64 / read_bytes;
+        for &Product { phase, weights, bytes, format } in &self.products {
+            let rows = if phase == Phase::Logits { outputs } else { tokens };
+            *arithmetic.seconds.entry(phase).or_default() += 2.0 * weights * rows / rate(format);
+            *memory.seconds.entry(phase).or_default() += bytes * outputs / workload.clients as f64 / read_bytes;
         }
         let operations = |layer: &AttentionSpec| {
             let pairs = spans.iter().map(|span| pairs_before(span.end, layer) - pairs_before(span.start, layer));
@@ -82,7 +82,7 @@ impl Costs {
         };
         let format = if let CacheFormat::Float(format) = self.cache { format } else { FloatFormat::Bf16 };
         let attention = self.attention.iter().map(operations).sum::<f64>() / rate(WeightFormat::Float(format));
-        arithmetic.seconds.insert(Operation::Attention, attention);
+        arithmetic.seconds.insert(Phase::Attention, attention);
         if memory.total() > arithmetic.total() { memory } else { arithmetic }
     }
 }

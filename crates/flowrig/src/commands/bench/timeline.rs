@@ -5,7 +5,7 @@ use std::io::{BufWriter, Result, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use flowrig_profile::{Operation, Record};
+use flowrig_profile::{Phase, Record};
 use serde_json::{Value, json};
 
 use super::drive::Run;
@@ -34,10 +34,9 @@ impl Timeline {
 
     pub fn add(&mut self, name: &str, run: &Run, records: &[Record]) -> Result<()> {
         self.span(WORKLOAD_TRACK, name, run.start, run.end, None)?;
-        for &Record { operation, start, end, rows } in records.iter().filter(|span| span.end - span.start >= LEAST_SPAN)
-        {
-            let details = (operation == Operation::Step).then(|| json!({"tokens": rows}));
-            self.span(ENGINE_TRACK, operation.name(), start, end, details)?;
+        for &Record { phase, start, end, rows } in records.iter().filter(|span| span.end - span.start >= LEAST_SPAN) {
+            let details = (phase == Phase::Step).then(|| json!({"tokens": rows}));
+            self.span(ENGINE_TRACK, phase.name(), start, end, details)?;
         }
         let (mut replies, mut busy_until) = (Vec::from_iter(&run.replies), Vec::new());
         replies.sort_by_key(|reply| reply.sent);
