@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Component, Path, PathBuf};
 
+use flowrig_textfile::{Undecodable, decode};
 use serde_json::Value;
 
 use crate::hub::{self, Snapshot};
@@ -208,12 +209,7 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
     if is_lfs_pointer(&bytes) {
         return Err(lfs_pointer_error(path));
     }
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) => Ok(text.into_owned()),
-        (_, encoding, true) => {
-            Err(Error::new(path.display(), format!("it is not valid {}", encoding.name()), "save it as UTF-8"))
-        }
-    }
+    Ok(decode(&bytes).map_err(|cause| Error::new(path.display(), cause, Undecodable::REMEDY))?.into_owned())
 }
 
 /// `start` may be just the first eight bytes.

@@ -55,8 +55,9 @@ pub struct Trace {
 
 /// The path is read once, so it may be a pipe.
 pub fn read(path: &Path, options: &Options) -> Result<Trace, Error> {
-    let bytes = text::load(path).map_err(|error| Fault::of_file(error).locate(path, ""))?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let unreadable = |error: std::io::Error| Fault::of_file(error).locate(path, "");
+    let bytes = text::load(path).map_err(unreadable)?;
+    let text = flowrig_textfile::decode(&bytes).map_err(|cause| unreadable(cause.into()))?;
     parse(&text, options).map_err(|fault| fault.locate(path, &text))
 }
 

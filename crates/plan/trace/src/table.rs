@@ -91,7 +91,7 @@ fn cell<'a>(row: &'a StringRecord, column: &'a Column, at: usize) -> Cell<'a> {
     Cell { text: clean(row.get(column.index).unwrap_or_default()).into(), column: &column.name, at }
 }
 
-/// A quote stays in a value when a space comes before it, and joined files have byte order marks inside.
+/// A quote stays in a value when a space comes before it.
 fn clean(value: &str) -> &str {
-    value.trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\u{feff}')
+    value.trim_matches(|c: char| c.is_whitespace() || c == '"')
 }

@@ -25,9 +25,6 @@ pub(crate) fn load(path: &Path) -> io::Result<Vec<u8>> {
         [b'P', b'K', 3, 4] | [b'P', b'A', b'R', b'1'] => {
             return Err(io::Error::other("it is a spreadsheet, an archive or Parquet; save the table as CSV"));
         }
-        [0, ..] | [_, 0, ..] | [0xff, 0xfe, 0, 0] => {
-            return Err(io::Error::other("it is not UTF-8 text; save it as CSV or JSONL in UTF-8"));
-        }
         _ => {}
     }
     bytes.try_reserve_exact(size as usize)?;

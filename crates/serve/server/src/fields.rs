@@ -1,5 +1,6 @@
 //! Reads a JSON object field by field, so that every error names its field.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
@@ -55,7 +56,11 @@ impl<'a> Fields<'a> {
     }
 
     pub fn try_parse(json: &'a [u8]) -> serde_json::Result<Self> {
-        serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
+        // A body may be a file that a client has posted as it is. Only UTF-8 will do, since the fields borrow from it.
+        match flowrig_textfile::decode(json) {
+            Ok(Cow::Borrowed(text)) => serde_json::from_str(text),
+            _ => serde_json::from_slice(json),
+        }
     }
 
     pub fn raw(&self, name: &str) -> Option<&'a str> {

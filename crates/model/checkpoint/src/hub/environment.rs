@@ -50,7 +50,8 @@ pub(super) fn token() -> Option<String> {
         return None;
     }
     let files = path("HF_TOKEN_PATH").into_iter().chain([hf_home().join("token")]);
-    let mut stored = files.filter_map(|file| trimmed(std::fs::read_to_string(file).ok()?));
+    let mut stored =
+        files.filter_map(|file| trimmed(flowrig_textfile::decode(&std::fs::read(file).ok()?).ok()?.into()));
     variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).or_else(|| stored.next())
 }
 

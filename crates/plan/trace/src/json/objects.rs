@@ -95,7 +95,7 @@ impl<'a> Iterator for Objects<'a> {
 
     fn next(&mut self) -> Option<Self::Item> {
         loop {
-            self.rest = self.rest.trim_start_matches(|c: char| c.is_whitespace() || c == ',' || c == '\u{feff}');
+            self.rest = self.rest.trim_start_matches(|c: char| c.is_whitespace() || c == ',');
             let at = offset(self.text, self.rest);
             let skipped = match (self.rest.as_bytes(), self.open_array) {
                 ([], _) => {

@@ -123,6 +123,8 @@ fn broken_files_are_refused_at_their_line() {
     assert_refused(format!("[{object},\n"), &["line 1", "never closed"]);
     assert_refused("[{\n\"ts\": 1,\n\"isl\": true,\n\"osl\": 3}]", &[r#"line 3, column "isl": "true""#]);
     assert_refused([0x1f, 0x8b, 8, 0], &["compressed"]);
+    assert_refused(Vec::from_iter(PLAIN.encode_utf16().flat_map(u16::to_le_bytes)), &["without a byte order mark"]);
+    assert_refused([b"Caf\xe9\n", PLAIN.as_bytes()].concat(), &["not valid UTF-8"]);
 }
 
 #[cfg(unix)]

@@ -1,11 +1,12 @@
 //! Reads a batch file line by line, however an editor has saved it.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
+use flowrig_textfile::{Utf8Stream, decode};
 
 use super::{Error, Line};
 use crate::http::MAX_BODY_BYTES;
@@ -59,7 +60,7 @@ impl Input {
 
 /// The lines that are not blank, in UTF-8.
 pub struct Lines<R> {
-    reader: BufReader<DecodeReaderBytes<BufReader<R>, Vec<u8>>>,
+    reader: BufReader<Utf8Stream<BufReader<R>>>,
     number: u64,
     ordinal: u64,
     follows_return: bool,
@@ -68,21 +69,17 @@ pub struct Lines<R> {
 impl<R: Read> Lines<R> {
     pub fn new(reader: R) -> io::Result<Self> {
         let mut reader = BufReader::new(reader);
-        // JSON begins with ASCII, which tells UTF-16 even without a byte order mark.
-        let unmarked = match reader.fill_buf()? {
+        match reader.fill_buf()? {
             [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => {
                 return Err(io::Error::other("it is compressed; unpack it first"));
             }
             [b'[', b'\n' | b'\r', ..] => {
                 return Err(io::Error::other("it is a JSON list; write one request on each line"));
             }
-            [0xff, 0xfe, 0, 0, ..] | [0, 0, ..] => return Err(io::Error::other("it is neither UTF-8 nor UTF-16")),
-            [_, 0, ..] => Some(encoding_rs::UTF_16LE),
-            [0, _, ..] => Some(encoding_rs::UTF_16BE),
-            _ => None,
-        };
-        let decoder = DecodeReaderBytesBuilder::new().encoding(unmarked).utf8_passthru(true).build(reader);
-        Ok(Self { reader: BufReader::with_capacity(1 << 16, decoder), number: 0, ordinal: 0, follows_return: false })
+            _ => {}
+        }
+        let reader = BufReader::with_capacity(1 << 16, Utf8Stream::new(reader)?);
+        Ok(Self { reader, number: 0, ordinal: 0, follows_return: false })
     }
 
     /// Keeps one byte more than a line may have, and passes over the rest.
@@ -116,10 +113,11 @@ impl<R: Read> Iterator for Lines<R> {
                 Err(error) => return Some(Err(error)),
             };
             self.number += 1;
-            // Files that were joined have marks in the middle, and some Windows tools end with Ctrl-Z.
-            let is_padding = |character: char| character.is_whitespace() || "\u{feff}\u{1a}".contains(character);
-            let bytes = match std::str::from_utf8(&line) {
-                Ok(text) if line.len() <= MAX_BODY_BYTES => text.trim_matches(is_padding).into(),
+            // Some Windows tools end a file with Ctrl-Z.
+            let is_padding = |character: char| character.is_whitespace() || character == '\u{1a}';
+            // In a file that was joined from several, any line can be the start of one.
+            let bytes = match decode(&line) {
+                Ok(Cow::Borrowed(text)) if line.len() <= MAX_BODY_BYTES => text.trim_matches(is_padding).into(),
                 _ => line,
             };
             if !bytes.is_empty() {

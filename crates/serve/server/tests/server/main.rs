@@ -45,6 +45,13 @@ fn the_unchanged_bodies_are_accepted() {
     assert!((0..28).all(|variant| request_is_accepted(variant, bodies()[variant % 4].to_string().as_bytes())));
 }
 
+/// The bytes decide a result's id, so they must stay the same for old outputs to resume.
+#[test]
+fn a_joined_file_loses_its_inner_marks_and_a_bad_byte_spoils_only_its_line() {
+    let lines = batch_lines(b"\xef\xbb\xbf{}\n\xef\xbb\xbf{}\ncaf\xe9 \n{}\x1a").unwrap();
+    assert_eq!(Vec::from_iter(lines.iter().map(|line| &line.bytes[..])), [&b"{}"[..], b"{}", b"caf\xe9 ", b"{}"]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 800, failure_persistence: None, ..ProptestConfig::default() })]
 
@@ -82,7 +89,12 @@ proptest! {
             1 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             _ => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         };
-        let (read, mut number) = (batch_lines(&file).unwrap(), 0);
+        if mark.is_empty() && encoding > 0 {
+            prop_assert!(batch_lines(&file).is_none());
+            return Ok(());
+        }
+        let read = batch_lines(&file).unwrap();
+        let mut number = 0;
         prop_assert_eq!(read.len(), lines.len());
         for (line, (value, blanks)) in read.iter().zip(&lines) {
             number += 1 + *blanks as u64;

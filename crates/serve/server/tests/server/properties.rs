@@ -49,7 +49,7 @@ pub fn request_is_accepted(variant: usize, body: &[u8]) -> bool {
 
 /// A file is refused whole, or gives numbered lines, each with a request or an error.
 pub fn batch_lines(file: &[u8]) -> Option<Vec<Line>> {
-    let lines: Vec<Line> = Lines::new(file).ok()?.map(Result::unwrap).collect();
+    let lines: Vec<Line> = Lines::new(file).ok()?.collect::<Result<_, _>>().ok()?;
     assert!(lines.is_sorted_by(|a, b| a.number < b.number && a.ordinal + 1 == b.ordinal));
     for line in &lines {
         assert!(!line.bytes.is_empty() && !line.bytes.contains(&b'\n') && !line.bytes.contains(&b'\r'));
