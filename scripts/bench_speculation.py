@@ -36,7 +36,7 @@ def spec_bench_prompts(path: Path, count: int) -> dict[str, list[str]]:
 
 
 def answer(server: Server, prompt: str, max_tokens: int) -> tuple[str, int, float]:
-    """The text, and the tokens and seconds after its first token."""
+    """Returns the reply's text, and the number of tokens and of seconds after its first token."""
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens, "temperature": 0}
     text, start, tokens = "", 0.0, 0
     for event in stream(server, "/v1/chat/completions", {**body, "stream_options": {"include_usage": True}}):

@@ -24,7 +24,7 @@ PERSON = {
     "motto": {"type": "string"},
     "tags": {"type": "array", "items": {"type": "string"}, "maxItems": 3},
 }
-# Too long to end within the tokens.
+# No reply can finish this schema within the token limit, so all replies are equally long.
 SCHEMA = {"type": "array", "minItems": 50, "items": {"type": "object", "properties": PERSON, "required": list(PERSON)}}
 
 

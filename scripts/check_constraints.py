@@ -30,7 +30,7 @@ MAX_MEGABYTES = 256
 
 
 def exact_multiple_of(validator: Any, divisor: float, value: Any, _: Any) -> Iterator[jsonschema.ValidationError]:
-    """The package divides doubles, and so denies that 0.07 is a multiple of 0.01."""
+    """Replaces the package's `multipleOf`, which divides doubles and so denies that 0.07 is a multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(divisor)):
         yield jsonschema.ValidationError(f"{value} is not a multiple of {divisor}")
 

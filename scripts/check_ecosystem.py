@@ -30,7 +30,7 @@ ENDING_WORDS = 6
 
 
 def write_task(folder: Path) -> None:
-    """Passages of the licence, each with its true ending and two wrong ones."""
+    """Writes an lm-eval task of passages from the licence, each with its true ending and two wrong ones."""
     words = (Path(__file__).resolve().parent.parent / "LICENSE").read_text().split()
     with (folder / "data.jsonl").open("w") as file:
         for cut in range(60, 1260, 30):
@@ -40,7 +40,7 @@ def write_task(folder: Path) -> None:
 
 
 def score(folder: Path, backend: str, settings: str) -> list[tuple[float, str]]:
-    """Each ending's log-likelihood, and whether it is the greedy one."""
+    """Runs lm-eval, and returns each ending's log-likelihood and whether it is the greedy one."""
     command = ["lm_eval", "--model", backend, "--model_args", settings, "--tasks", "continuations", "--device", "cpu"]
     command += ["--include_path", str(folder), "--batch_size", "8", "--log_samples"]
     subprocess.run([*command, "--output_path", folder / backend], check=True)
@@ -75,7 +75,7 @@ def check_guidellm(server: Server) -> None:
 
 
 def check_promtool(server: Server) -> None:
-    """Its one objection is to the colon in `vllm:`, which dashboards depend on."""
+    """Lints the metrics. promtool may object only to the colon in `vllm:`, which dashboards depend on."""
     metrics = server.metrics()
     linted = subprocess.run(["promtool", "check", "metrics"], input=metrics, text=True, capture_output=True)
     problems = (linted.stdout + linted.stderr).splitlines()

@@ -56,7 +56,7 @@ SPLIT: dict[str, Any] = {
 }
 TINY: dict[str, Any] = {
     "pools": {"default": {"model": TINY_MODEL, "args": ["--threads", 1]}},
-    # So that a few requests reach every worker that the router knows.
+    # With this policy, a few requests reach every worker that the router knows.
     "router": {"args": ["--policy", "round-robin"]},
     "secrets": {"apiKey": {"name": "keys"}, "cluster": {"name": "keys"}},
     "cache": {"existingClaim": "models"},
@@ -64,7 +64,7 @@ TINY: dict[str, Any] = {
 
 
 def own_address() -> str:
-    """The API server refuses loopback and link-local addresses in EndpointSlices."""
+    """Returns this machine's address, since the API server refuses loopback and link-local ones in EndpointSlices."""
     with socket.socket() as any_socket:
         for _, name in socket.if_nameindex():
             with suppress(OSError):
@@ -87,7 +87,7 @@ def refused(words: str) -> Iterator[None]:
 
 @dataclass
 class Release:
-    """The chart, as `flowrig` in a namespace of its own."""
+    """The Helm chart, installed as the release `flowrig` in a namespace of its own."""
 
     plane: ControlPlane
     binary: str
@@ -132,7 +132,7 @@ class Release:
 
     @contextmanager
     def pod(self, deployment: str, host: str, **more: str) -> Iterator[Server]:
-        """Does the kubelet's part, without a container."""
+        """Runs a deployment's command line as the kubelet would, but without a container."""
         [container] = self.get("deployment", deployment)["spec"]["template"]["spec"]["containers"]
         env = {
             entry["name"]: entry["value"] if "value" in entry else self.secret(**entry["valueFrom"]["secretKeyRef"])
@@ -151,7 +151,7 @@ class Release:
         return stack.enter_context(self.pod(f"flowrig-worker-{pool}", own_address(), HF_HUB_OFFLINE="1"))
 
     def publish(self, worker: Server, ready: bool = True, service: str = "flowrig-workers") -> None:
-        """Does the EndpointSlice controller's part. A slice has one port, so each worker gets its own."""
+        """Lists a worker as the EndpointSlice controller would. A slice has one port, so each worker gets its own."""
         host, port = worker.url.removeprefix("http://").split(":")
         [declared] = self.get("service", service)["spec"]["ports"]
         endpoints = {
@@ -368,7 +368,7 @@ def check_discovery(releases: Releases) -> None:
         assert_served(router, by=[first, third], not_by=[second])
 
         release.plane.kill("kube-apiserver")
-        # Long enough for the router to have failed to list the slices again.
+        # This is long enough for the router to have failed to list the slices again.
         deadline = time.monotonic() + 4
         while time.monotonic() < deadline:
             assert_served(router, by=[first, third], not_by=[second])

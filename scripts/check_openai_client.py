@@ -138,7 +138,7 @@ def check_responses(client: openai.OpenAI) -> None:
 
 
 def check_conversation_is_cached(client: openai.OpenAI) -> None:
-    """Twenty turns, each a question, a call, its result and an answer."""
+    """Checks prefix hits over twenty turns, each of a question, a call, its result and an answer."""
     tools = [openai.pydantic_function_tool(Weather)]
     messages: list[Any] = []
     earlier, shares = 0, []

@@ -96,7 +96,7 @@ class ControlPlane:
             "bind-address": "127.0.0.1",
             "secure-port": self.port,
             "advertise-address": "127.0.0.1",
-            # The usual one refuses to advertise loopback.
+            # The default reconciler refuses to advertise loopback.
             "endpoint-reconciler-type": "none",
             "cert-dir": self.folder,
             "token-auth-file": "tokens.csv",

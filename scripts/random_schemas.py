@@ -37,7 +37,7 @@ def _schema(random: Random, depth: int) -> Schema:
 
 
 def _demands(random: Random, kind: str, depth: int) -> Schema:
-    """The combinators' parts are about the same kind of value, or else they would seldom matter."""
+    """Returns random keywords for one kind of value. Combinators keep to that kind, or they would seldom matter."""
 
     def value() -> Any:
         if depth > 1 and random.random() < 0.2:

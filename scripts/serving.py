@@ -34,7 +34,7 @@ class Server:
 
 
 def stream(server: Server, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Each event of a streamed reply, as it arrives."""
+    """Yields each event of a streamed reply as it arrives."""
     with urllib.request.urlopen(server.url + route, json.dumps({**body, "stream": True}).encode()) as response:
         for line in response:
             if line.startswith(b"data: {"):
@@ -44,7 +44,7 @@ def stream(server: Server, route: str, body: dict[str, Any]) -> Iterator[dict[st
 
 
 def memory_mb(pid: int, field: str = "VmRSS") -> float:
-    """Zero for a process that has ended."""
+    """Returns a field of a process's memory in MB, or zero if the process has ended."""
     found = re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     return int(found[1]) / 1024 if found else 0.0
 
@@ -80,7 +80,7 @@ def run_checks(subject: T, *checks: Callable[[T], None]) -> None:
 
 
 def arguments(usage: str | None) -> list[str]:
-    """The binary, and then flags for it."""
+    """Returns the script's arguments, which are the binary and then flags for it, or exits with the usage."""
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(usage)
     return sys.argv[1:]

@@ -19,7 +19,7 @@ from pathlib import Path
 
 HOSTS = {"10.77.0.1": "flowrig-a", "10.77.0.2": "flowrig-b"}
 LINK = "ranks0"
-# Stands in for ssh, which gets its flags, the host and then a shell's command.
+# This script stands in for ssh, which gets its flags, the host and then a shell's command.
 REMOTE_SHELL = f"""#!/bin/sh
 while [ "${{1#-}}" != "$1" ]; do shift; done
 case $1 in {" ".join(f"{address}) space={space};;" for address, space in HOSTS.items())} esac
@@ -33,7 +33,7 @@ def run(line: str) -> None:
 
 
 def await_link(space: str) -> None:
-    """The kernel marks a new link as up with a delay, and until then MPI passes it over."""
+    """Waits until the kernel marks a new link as up, because until then MPI passes it over."""
     for _ in range(100):
         if " UP " in subprocess.check_output(["ip", "-n", space, "-brief", "link", "show", LINK], text=True):
             return

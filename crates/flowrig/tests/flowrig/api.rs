@@ -1,3 +1,5 @@
+//! Checks the OpenAI-compatible routes over HTTP: whole and streamed replies, stop strings and cancellation.
+
 use std::io::Read;
 use std::time::Duration;
 
@@ -30,7 +32,7 @@ fn it_says_what_it_serves_and_listens_on_loopback() {
     assert_eq!(reply["usage"]["total_tokens"], 100, "without max_tokens, a chat fills the context");
 }
 
-/// A random model writes cut characters all the time.
+/// A model with random weights often splits a UTF-8 character between tokens, so this tests that too.
 #[test]
 fn a_stream_adds_up_to_the_whole_reply() {
     let server = Server::of(fixture("chat-bf16"), &[]);
@@ -78,7 +80,7 @@ fn a_stop_string_that_spans_tokens_ends_the_text_before_it() {
     let choice = &reply["choices"][0];
     assert_eq!([&choice["text"], &choice["finish_reason"], &choice["stop_reason"]], [before, "stop", &stop]);
     assert_eq!(reply["usage"]["completion_tokens"], index + 2);
-    // The engine runs ahead of the search for stop strings, and what it drew after the stop must not show.
+    // The engine runs ahead of the search for stop strings, and what it sampled after the stop must not show.
     let scored = server.complete(&with(&seeded(), json!({"stop": stop, "logprobs": 0})));
     assert_eq!(items(&scored["token_ids"]), &items(&free["token_ids"])[..index + 2]);
     assert_eq!(items(&scored["logprobs"]["tokens"]), &tokens[..index + 2]);

@@ -1,3 +1,5 @@
+//! Checks that a damaged or unsupported model folder is refused with an error that names the cause.
+
 use std::fs;
 use std::path::Path;
 

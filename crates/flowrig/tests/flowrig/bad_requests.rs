@@ -1,3 +1,5 @@
+//! Checks that a malformed request gets an error that names the cause, and leaves the server working.
+
 use serde_json::{Value, json};
 
 use crate::support::*;

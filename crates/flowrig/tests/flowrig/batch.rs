@@ -1,4 +1,4 @@
-//! `flowrig run-batch`
+//! Checks `flowrig run-batch`: its outputs, its errors, and how it resumes an interrupted batch.
 
 use std::fs;
 use std::path::PathBuf;
@@ -18,7 +18,7 @@ fn line(index: usize, body: Value) -> String {
     format!("{}\n", json!({"custom_id": format!("r{index}"), "method": "POST", "url": url, "body": body}))
 }
 
-/// Of different lengths, so that they end out of order.
+/// Returns request lines whose replies have different lengths, so that they end out of order.
 fn lines(count: usize) -> String {
     let body = |index: usize| json!({"prompt": format!("é {index}"), "max_tokens": 1 + index * 7 % 12, "seed": index});
     (0..count).map(|index| line(index, body(index))).collect()

@@ -1,4 +1,4 @@
-//! What `flowrig bench` reports, whatever the speed.
+//! Checks what `flowrig bench` reports. Nothing here depends on how fast the machine is.
 
 use std::process::Command;
 

@@ -1,3 +1,5 @@
+//! Checks `flowrig chat`, the conversation in a terminal.
+
 use std::io::Write;
 use std::process::Stdio;
 

@@ -1,3 +1,5 @@
+//! Checks that the flags of `flowrig serve` take effect, and that bad ones are refused.
+
 use std::process::Command;
 
 use serde_json::{Value, json};

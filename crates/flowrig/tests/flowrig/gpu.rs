@@ -1,4 +1,4 @@
-//! What users see of GPUs. `decoder` checks their arithmetic.
+//! Checks what users see of GPUs, such as their listing and their errors. The `decoder` tests check the arithmetic.
 
 use std::process::Command;
 

@@ -1,3 +1,5 @@
+//! Checks the public Rust library, `flowrig::Model`.
+
 use flowrig::{ErrorKind, Finish, Generation, Model, Request};
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! The binary, as its users meet it.
+//! End-to-end tests, most of which run the `flowrig` binary on the tiny models in `fixtures/` as a user would.
 
 mod api;
 mod bad_models;

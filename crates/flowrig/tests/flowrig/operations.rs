@@ -1,4 +1,4 @@
-//! Keys, limits, metrics, logs and shutdown.
+//! Checks what an operator relies on: API keys, limits, metrics, logs and shutdown.
 
 use std::io::{Read, Write};
 
@@ -10,7 +10,7 @@ fn short() -> Value {
     json!({"prompt": "Hi", "messages": hello(), "max_tokens": 3, "ignore_eos": true})
 }
 
-/// It does not end within a test.
+/// Returns a request that does not end within a test.
 fn endless() -> Value {
     with(&short(), json!({"max_tokens": 99_000}))
 }

@@ -1,3 +1,5 @@
+//! Checks `flowrig perplexity`: the scores that it prints, and the inputs that it refuses.
+
 use std::path::Path;
 
 use serde_json::{Value, from_value, json};
@@ -6,7 +8,7 @@ use crate::support::*;
 
 const TEXT: &str = include_str!("../../../../LICENSE");
 
-/// What it prints, or the last line of its log.
+/// Runs the command, and returns what it prints, or on failure the last line of its log.
 fn run(model: &Path, text: &[u8], flags: &[&str]) -> Result<String, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
@@ -23,7 +25,7 @@ fn figures(model: &Path, flags: &[&str]) -> Value {
 
 #[test]
 fn it_agrees_with_the_servers_logprobs_for_the_second_half_of_each_chunk() {
-    // The last has layers with and without a window, and so two block tables.
+    // The last model has layers with and without a sliding window, and so two block tables.
     let windowed = copy_of("base-f32");
     let changes = json!({
         "model_type": "ministral",

@@ -1,4 +1,4 @@
-//! `flowrig simulate` and `flowrig plan`, and what `flowrig bench` gives them.
+//! Checks `flowrig simulate` and `flowrig plan`, and the calibration that `flowrig bench` gives them.
 
 use std::path::Path;
 use std::process::Command;
@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
-/// With Llama 3's config of eight billion weights, and a trace.
+/// Returns a folder with the config of Llama 3 8B and a trace.
 fn folder() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let config = json!({
@@ -25,7 +25,7 @@ fn folder() -> TempDir {
     folder
 }
 
-/// The output, or the error.
+/// Runs a command in `folder`, and returns its output or its error.
 fn run(folder: &Path, words: &str) -> Result<String, String> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_flowrig"));
     let output =
@@ -155,7 +155,7 @@ fn a_released_catalog_gives_a_prediction() {
     std::fs::copy(fixture("stored/catalog-1.toml"), folder.path().join("old.toml")).unwrap();
     let words = "simulate . -q int8 --catalog old.toml --gpu this-machine --workload single";
     let figures = figures(folder.path(), words);
-    // Eight billion bytes at 77% of 26.69 GB/s.
+    // A decode step reads eight billion bytes at 77% of 26.69 GB/s.
     assert!((360.0..400.0).contains(&figures["mean_tpot_ms"].as_f64().unwrap()), "{figures:#}");
 }
 

@@ -1,4 +1,4 @@
-//! From a request's text to its prompt's tokens, on every route.
+//! Checks how a request's text becomes its prompt's tokens, on every route.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! `flowrig quantize`, and the folders that it writes.
+//! Checks `flowrig quantize`, and the folders that it writes.
 
 use std::fs;
 use std::path::Path;
@@ -11,7 +11,7 @@ use crate::support::*;
 const TEXT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../LICENSE");
 const LAYER_FILE: &str = "model-00001-of-00004.safetensors";
 
-/// The error is the last line of the log.
+/// Runs the command. On failure it returns the last line of the log.
 fn quantize(model: &Path, output: &Path, flags: &[&str]) -> Result<(), String> {
     let mut command = flowrig("quantize", model);
     let run = command.arg("-o").arg(output).args(["--calibration-tokens", "1024"]).args(flags).output().unwrap();

@@ -1,4 +1,4 @@
-//! One model on real MPI ranks.
+//! Checks one model that is split over real MPI ranks.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ fn mpiexec() -> Option<PathBuf> {
     let found = std::env::split_paths(&path).map(|folder| folder.join("mpiexec")).find(|program| program.exists());
     if found.is_none() {
         assert!(std::env::var_os("CI").is_none(), "there is no mpiexec on the path");
-        // Not through `eprintln`, which the harness hides.
+        // This does not use `eprintln`, whose output the test harness hides.
         std::io::Write::write_all(&mut std::io::stderr(), b"skipped: no mpiexec; `pip install mpich` has one\n")
             .unwrap();
     }
@@ -40,7 +40,7 @@ fn signal(model: &TempDir, rank: usize, name: &str) {
     assert!(Command::new("sh").current_dir(model).args(["-c", &kill]).status().unwrap().success());
 }
 
-/// Each prompt alone, and then all at once, in steps that are long enough to be cut in halves.
+/// Sends each prompt alone and then all at once, in steps that are long enough to be cut in halves, and compares.
 fn assert_same_bits(server: &Server, tokens: &[Value]) {
     let prompts = Vec::from_iter([140, 1, 75, 130, 18].map(|len| &tokens[len % 7..][..len]));
     let body = json!({"max_tokens": 6, "ignore_eos": true, "seed": 3, "logprobs": 2, "top_p": 0.9});

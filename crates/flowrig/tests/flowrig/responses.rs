@@ -1,4 +1,4 @@
-//! The Responses API as coding agents and SDKs use it. A `choice` of one text makes the model write exactly that.
+//! Checks the Responses API as coding agents and SDKs use it. A `choice` of one text makes the model write just that.
 
 use serde_json::{Value, json};
 
@@ -12,14 +12,14 @@ fn call(name: &str, arguments: Value) -> String {
     format!("<tool_call>{}</tool_call>", json!({"name": name, "arguments": arguments}))
 }
 
-/// Stands for a request's prompt, since the drawn tokens depend on all of it.
+/// Returns a stand-in for a request's prompt: its seeded reply, whose tokens depend on all of the prompt.
 fn prompt_of(server: &Server, body: &Value) -> Value {
     let settings = json!({"max_output_tokens": 12, "seed": 1, "ignore_eos": true, "structured_outputs": null});
     let reply = server.post(RESPONSES, &with(body, settings));
     json!([reply["usage"]["input_tokens"], reply["output"][0]["content"]])
 }
 
-/// The output of a stream, after checking that its events announce each item, add up to it and repeat it.
+/// Returns the output of a stream, after checking that its events announce each item, add up to it and repeat it.
 fn streamed_output(server: &Server, body: &Value) -> Vec<Value> {
     let events = server.stream(RESPONSES, body);
     let output = items(&events.last().unwrap()["response"]["output"]);
@@ -191,7 +191,7 @@ fn assert_unknown(server: &Server, key: &str, response: &Value) {
     }
 }
 
-/// The server must have the keys `a` and `b`.
+/// Checks that one API key cannot reach the other's stored responses. The server must have the keys `a` and `b`.
 pub fn check_keys_apart(server: &Server) {
     let create = |body: Value| server.request("POST", RESPONSES).bearer_auth("a").json(&body).send().unwrap();
     let response: Value = create(json!({"input": "Hi", "max_output_tokens": 1})).json().unwrap();

@@ -1,4 +1,4 @@
-//! The fields that steer a draw, or report on it.
+//! Checks the request fields that steer sampling, or report on it.
 
 use serde_json::{Value, json};
 

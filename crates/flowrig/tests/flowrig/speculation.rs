@@ -1,4 +1,5 @@
-//! Speculation changes no reply. Whether a server guesses depends on its timing, so requests repeat until it has.
+//! Checks that speculation changes no reply. Whether a server drafts depends on timing, so requests repeat until it
+//! has.
 
 use serde_json::{Value, json};
 

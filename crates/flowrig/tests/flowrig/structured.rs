@@ -1,4 +1,4 @@
-//! A model with random weights fits a constraint only if it is held to it.
+//! Checks structured output over HTTP. A model with random weights fits a constraint only if it is held to it.
 
 use serde_json::{Value, json};
 

@@ -1,3 +1,5 @@
+//! Helpers for the end-to-end tests: fixtures, commands, and a [`Server`] that runs as a child process.
+
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -44,7 +46,7 @@ pub fn copy_of(name: &str) -> TempDir {
     folder
 }
 
-/// `object`, with the fields of `changes` set.
+/// Returns a copy of `object` with the fields of `changes` set.
 pub fn with(object: &Value, changes: Value) -> Value {
     let fields = [object, &changes].map(|object| object.as_object().unwrap().clone());
     Value::Object(fields.into_iter().flatten().collect())
@@ -54,21 +56,21 @@ pub fn edit_json(path: &Path, changes: Value) {
     std::fs::write(path, with(&std::fs::read_to_string(path).unwrap().parse().unwrap(), changes).to_string()).unwrap();
 }
 
-/// The chat model, with room for long prompts and for replies that do not end within a test.
+/// Copies the chat model, with a context for long prompts and for replies that do not end within a test.
 pub fn long_model() -> TempDir {
     let model = copy_of("chat-bf16");
     edit_json(&model.path().join("config.json"), json!({"max_position_embeddings": 100_000}));
     model
 }
 
-/// With no settings from the environment, and no way to the real hub.
+/// Returns a command that takes no settings from the environment, and has no way to the real hub.
 pub fn flowrig(subcommand: &str, model: impl AsRef<Path>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_flowrig"));
     command.env_clear().env("HF_HUB_OFFLINE", "1").arg(subcommand).arg(model.as_ref()).args(["--threads", "1"]);
     command
 }
 
-/// The variables by which a GPU's driver is found. `None` if there is none, and the test is skipped.
+/// Returns the environment variables by which a GPU's driver is found, or `None` if the test has to be skipped.
 pub fn gpu_variables() -> Option<Vec<(OsString, OsString)>> {
     let is_of_driver =
         |name: &OsString| ["VK_", "LD_", "HOME", "XDG_"].iter().any(|start| name.to_string_lossy().starts_with(start));
@@ -78,11 +80,11 @@ pub fn gpu_variables() -> Option<Vec<(OsString, OsString)>> {
 
 pub struct Server {
     process: Child,
-    /// Nobody reads it while the server runs, which must not stall it.
+    /// The rest of the log. Nobody reads it while the server runs, which must not stall the server.
     later_log: BufReader<ChildStderr>,
     client: Client,
     pub url: String,
-    /// Up to the line that says that it is ready.
+    /// The log up to the line that says that the server is ready.
     pub log: String,
 }
 
@@ -91,7 +93,7 @@ impl Server {
         Self::start(flowrig("serve", &model).args(flags)).unwrap()
     }
 
-    /// The error is the last line of the log.
+    /// Starts the server on a free port. On failure it returns the last line of the log.
     pub fn start(command: &mut Command) -> Result<Self, String> {
         Self::start_on("0", command)
     }
@@ -129,7 +131,7 @@ impl Server {
         self.request("POST", route).body(body.into()).send().unwrap()
     }
 
-    /// The sum of the samples that have `name`, with or without `vllm:` before it, and `label`.
+    /// Returns the sum of the samples that have `label` and `name`, with or without `vllm:` before it.
     pub fn labelled_metric(&self, name: &str, label: &str) -> f64 {
         let text = self.get("/metrics").text().unwrap();
         let is_named = |line: &str| line.trim_start_matches("vllm:").split(['{', ' ']).next() == Some(name);
@@ -166,7 +168,7 @@ impl Server {
         log
     }
 
-    /// The same with any exit, and whether that was a success.
+    /// Waits for the server to exit, and returns whether it succeeded and the rest of its log.
     pub fn wait(&mut self) -> (bool, String) {
         let mut log = String::new();
         self.later_log.read_to_string(&mut log).unwrap();
@@ -183,12 +185,12 @@ impl Server {
         response.json().unwrap()
     }
 
-    /// The first choice of a completion.
+    /// Requests a completion, and returns its first choice.
     pub fn complete(&self, body: &Value) -> Value {
         self.post(COMPLETIONS, body)["choices"][0].take()
     }
 
-    /// Returns once the stream's head has come.
+    /// Requests a stream, and returns once the response's headers have come.
     pub fn open(&self, route: &str, body: &Value) -> Response {
         let response = self.send(route, with(body, json!({"stream": true})).to_string());
         assert_eq!(response.status(), 200, "{}", response.text().unwrap());
@@ -201,7 +203,7 @@ impl Server {
     }
 }
 
-/// Those before `[DONE]`, or those that are named after their type.
+/// Returns a stream's events. They must end with `[DONE]`, or else each be named after its type.
 pub fn events(response: Response) -> Vec<Value> {
     let text = String::from_utf8(response.bytes().unwrap().into()).unwrap();
     let is_named = text.starts_with("event: ");
@@ -218,7 +220,7 @@ pub fn events(response: Response) -> Vec<Value> {
         .collect()
 }
 
-/// The strings at `pointer` in each of `values`, joined.
+/// Joins the strings at `pointer` in each of `values`.
 pub fn joined<'a>(values: impl IntoIterator<Item = &'a Value>, pointer: &str) -> String {
     values.into_iter().filter_map(|value| value.pointer(pointer)?.as_str()).collect()
 }

@@ -1,4 +1,4 @@
-//! Tool calls and thoughts over HTTP. A `choice` of one text makes the model write exactly that.
+//! Checks tool calls and reasoning over HTTP. A `choice` of one text makes the model write exactly that.
 
 use flowrig_text::ToolFormat;
 use serde_json::{Value, json};
@@ -21,7 +21,7 @@ fn saying(body: &Value, text: &str) -> Value {
     with(body, json!({"structured_outputs": {"choice": [text]}}))
 }
 
-/// The one choice, after checking that its stream adds up to it.
+/// Returns the one choice of a chat reply, after checking that its stream adds up to it.
 fn chat(server: &Server, body: &Value) -> Value {
     let (choice, events) = (server.post(CHAT, body)["choices"][0].take(), server.stream(CHAT, body));
     let deltas = || events.iter().map(|event| &event["choices"][0]["delta"]);
@@ -173,7 +173,7 @@ fn the_other_apis_give_thoughts_and_calls_and_take_them_back_as_chat_does() {
     assert_eq!(server.post(RESPONSES, &next)["usage"]["input_tokens"], prompt_tokens(&call["call_id"]));
 }
 
-/// The chat model with harmony's markers as special tokens, from id 400 on. None is among its end tokens.
+/// Copies the chat model, with harmony's markers as special tokens from id 400 on. None is among its end tokens.
 pub fn harmony_model() -> TempDir {
     let model = long_model();
     let path = model.path().join("tokenizer.json");

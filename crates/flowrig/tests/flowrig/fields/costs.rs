@@ -1,4 +1,4 @@
-//! What one request may cost before it runs or is refused.
+//! Checks the limits on what one request may cost the server before it runs or is refused.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! Which alternatives a token's logprobs list, and how they are spelled.
+//! Checks which alternatives a token's logprobs list, and how they are spelled.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! What Anthropic's fields, tools and blocks put into the prompt.
+//! Checks what the fields, tools and content blocks of Anthropic's Messages API put into the prompt.
 
 use serde_json::{Value, json};
 
@@ -23,7 +23,7 @@ impl Fixture {
         }
     }
 
-    /// Checks that a request to Messages has the prompt of a request to chat. Each is given as its changes.
+    /// Checks that a Messages request gets the same prompt as a chat request. Each is given as changes to a default.
     #[track_caller]
     fn assert_prompt(&self, anthropic: Value, chat: Value) {
         let salt = json!({"cache_salt": anthropic.to_string().len().to_string(), "temperature": 0});

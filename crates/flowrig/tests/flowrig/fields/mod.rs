@@ -1,4 +1,4 @@
-//! Request fields and the limits that an operator sets on them.
+//! Checks individual request fields, and the limits that an operator sets on them.
 
 mod costs;
 mod logprobs;
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// It is a valid body for every route.
+/// Returns a body that is valid on every route.
 fn plain() -> Value {
     json!({"prompt": "Hi", "messages": hello(), "max_tokens": 6, "ignore_eos": true, "seed": 1})
 }

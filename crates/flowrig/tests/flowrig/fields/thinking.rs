@@ -1,4 +1,4 @@
-//! The thinking budget. The tiny model never closes a thought by itself.
+//! Checks the thinking budget. The tiny model never ends its reasoning by itself, so only the budget can.
 
 use flowrig_text::ReasoningFormat;
 use serde_json::{Value, json};
@@ -7,7 +7,7 @@ use super::{plain, refused};
 use crate::support::*;
 use crate::tools::harmony_model;
 
-/// A request's `start` is the beginning of its reply.
+/// This template writes a request's variable `start` as the beginning of its reply.
 const TEMPLATE: &str = "{{ messages[0].content }}<|im_start|>{{ start }}";
 
 fn server(parser: &str) -> Server {

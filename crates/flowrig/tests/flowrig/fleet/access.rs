@@ -1,4 +1,4 @@
-//! What keeps web pages out and keys apart, at a server and at a router.
+//! Checks that a server and a router keep foreign web pages out, and keep the data of different API keys apart.
 
 use super::failover::LOSSES;
 use super::wire::{Fault, Network};
@@ -12,7 +12,7 @@ fn post_with(server: &Server, headers: &[(&str, &str)]) -> reqwest::blocking::Re
     headers.iter().fold(request, |request, &(name, value)| request.header(name, value)).send().unwrap()
 }
 
-/// A server with these flags, and a router with them.
+/// Starts a worker with these flags, and a router with the same flags in front of `backend`.
 fn both(backend: &Server, flags: &[&str]) -> [Server; 2] {
     [worker(fixture("chat-bf16"), flags), router(&[&backend.url], flags)]
 }
@@ -65,7 +65,7 @@ fn an_empty_key_stops_the_start() {
     }
 }
 
-/// Sends one prompt with the keys a, b and a. Only whether the second hits depends on the setup.
+/// Sends one prompt with the keys a, b and a, and returns whether b hit the prefix that a had cached.
 fn is_shared(server: &Server) -> bool {
     let [first, other, again] = ["a", "b", "a"].map(|key| cached_tokens(server, key, json!({})));
     assert_eq!([first, again], [0, 96]);

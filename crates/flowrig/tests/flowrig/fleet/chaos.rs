@@ -1,4 +1,4 @@
-//! Steady load, while workers are killed, frozen, drained and restarted.
+//! Keeps a steady load on a router while its workers are killed, frozen, drained and restarted.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 

@@ -1,4 +1,4 @@
-//! Replies that lose their worker.
+//! Checks that a router continues a reply on another worker when its own is lost.
 
 use std::io::{BufRead, BufReader, Lines};
 
@@ -63,7 +63,7 @@ fn the_next_worker_draws_only_what_is_missing_and_with_the_same_seed() {
     let (model, network) = (long_model(), Network::default());
     let workers = [(); 2].map(|()| worker(&model, &[]));
     let router = router(&[&network.wire(&workers[0]), &network.wire(&workers[1])], &["--policy", "round-robin"]);
-    // With one seed, the draws of a choice are a function of their position, so equal prompts give equal replies.
+    // With a seed, a choice's random numbers depend only on the position, so equal prompts give equal replies.
     let body = json!({"prompt": ["Once", "Once"], "max_tokens": 200, "ignore_eos": true});
     network.log().faults = [Fault::Cut(60_000)].into();
     let events = router.stream(COMPLETIONS, &body);

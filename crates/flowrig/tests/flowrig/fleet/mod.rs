@@ -1,4 +1,4 @@
-//! Routers and workers as real processes.
+//! Tests routers and workers as real processes. This file has the helpers that start them and compare replies.
 
 mod access;
 mod chaos;
@@ -34,7 +34,7 @@ fn router_command(flags: &[&str]) -> Command {
     command
 }
 
-/// Returns once all workers are up.
+/// Starts a router, and returns once it sees all its workers as up.
 fn router(urls: &[&str], flags: &[&str]) -> Server {
     let router = Server::start(router_command(flags).arg("--worker").args(urls)).unwrap();
     wait_until(|| workers_up(&router) == urls.len());
@@ -45,12 +45,12 @@ fn workers_up(router: &Server) -> usize {
     router.labelled_metric("flowrig_router_workers", r#"state="up""#) as usize
 }
 
-/// Token ids that differ from those of every other `seed` from the start.
+/// Returns `len` token ids that share no cacheable prefix with those of another `seed`.
 fn tokens(seed: usize, len: usize) -> Vec<usize> {
     (0..len).map(|index| 10 + [seed, seed / 400, index * 7 + seed][index.min(2)] % 400).collect()
 }
 
-/// The chat model with one weight changed, as by the smallest of fine-tunes.
+/// Changes one weight of a model, as the smallest of fine-tunes would.
 fn fine_tuned(base: tempfile::TempDir) -> tempfile::TempDir {
     let path = base.path().join("model.safetensors");
     let mut bytes = std::fs::read(&path).unwrap();
@@ -60,7 +60,7 @@ fn fine_tuned(base: tempfile::TempDir) -> tempfile::TempDir {
     base
 }
 
-/// How many tokens of a prompt of 100 were cached.
+/// Sends a fixed prompt of 100 tokens, and returns how many of them were cached.
 fn cached_tokens(server: &Server, key: &str, changes: Value) -> u64 {
     let body = with(&json!({"prompt": tokens(1, 100), "max_tokens": 1}), changes);
     let reply: Value = server.request("POST", COMPLETIONS).bearer_auth(key).json(&body).send().unwrap().json().unwrap();
@@ -71,7 +71,7 @@ fn endless() -> Value {
     json!({"prompt": "Hi", "max_tokens": 90_000, "ignore_eos": true, "seed": 1})
 }
 
-/// Without times and cache counts, and with each id replaced by the order of its first use.
+/// Removes a reply's times and cache counts, and replaces each id by the order of its first use.
 fn comparable(mut reply: Value) -> Value {
     fn visit(value: &mut Value, ids: &mut Vec<Value>) {
         match value {
@@ -96,7 +96,7 @@ fn comparable(mut reply: Value) -> Value {
     reply
 }
 
-/// The body, or each choice's events in turn.
+/// Returns a reply in comparable form: its body, or if it is streamed each choice's events in turn.
 fn reply(server: &Server, route: &str, body: &Value, is_streamed: bool) -> Value {
     if !is_streamed {
         return comparable(server.post(route, body));

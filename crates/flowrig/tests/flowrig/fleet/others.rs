@@ -1,4 +1,4 @@
-//! Workers that are not flowrig, and misbehave.
+//! Checks a router in front of workers that are not flowrig, and that misbehave.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -15,10 +15,10 @@ const STREAM: &str = "200 OK\r\nContent-Type: text/event-stream\r\n\r\n";
 
 #[derive(Clone, Copy)]
 enum Habit {
-    /// What follows `HTTP/1.0`. Closing the connection ends it.
+    /// The worker answers with what follows `HTTP/1.0`, and ends the answer by closing the connection.
     Answers(&'static str, &'static str),
     AnswersProbesSlowly,
-    /// From its first request on.
+    /// The worker is gone from its first request on.
     Dies,
     Hangs,
 }

@@ -1,4 +1,4 @@
-//! Stored responses behind a router, which keeps them itself.
+//! Checks stored responses (the Responses API) behind a router, which keeps them itself.
 
 use super::failover::LOSSES;
 use super::wire::{Fault, Network};

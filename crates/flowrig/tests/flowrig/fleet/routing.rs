@@ -1,4 +1,4 @@
-//! The router as a server.
+//! Checks the router as a server: how it relays requests, and which worker it picks.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! Prefill on one worker, and decode on another.
+//! Checks disaggregated serving, in which one worker does the prefill and another the decode.
 
 use std::net::TcpListener;
 
@@ -16,7 +16,7 @@ struct Pair {
     prefill: Server,
     decode: Server,
     router: Server,
-    /// It leads to the prefill worker.
+    /// The network that leads to the prefill worker.
     network: Network,
 }
 
@@ -34,7 +34,7 @@ impl Pair {
         Self { alone: start(&[]), prefill, decode, router, network }
     }
 
-    /// Checks the bits, and returns how many tokens were imported.
+    /// Checks that a split request gets the same bits as an unsplit one, and returns how many tokens were imported.
     fn ask(&self, prompt: &[usize], changes: Value) -> usize {
         let body = with(&json!({"prompt": prompt, "max_tokens": 6, "seed": 1, "logprobs": 2}), changes);
         let before = self.decode.metric(IMPORTED);
@@ -128,7 +128,7 @@ fn both_pools_get_their_blocks_back_when_a_client_leaves_or_a_receiver_stalls() 
     pair.await_empty_pools();
     wait_until(|| pair.prefill.metric(FAILED) == 1.0);
 
-    // More than sockets hold, and then nobody closes them.
+    // The transfer is larger than the sockets' buffers, and stalls without either side closing it.
     pair.network.log().faults = [Fault::Stall(1000)].into();
     let _stream = pair.router.open(COMPLETIONS, &body);
     wait_until(|| pair.prefill.metric(FAILED) == 2.0 && pair.prefill.metric("kv_cache_usage_perc") == 0.0);

@@ -1,4 +1,4 @@
-//! Rolling updates, in which different models have one served name.
+//! Checks rolling updates, during which different models have one served name.
 
 use super::failover::{LOSSES, Stream};
 use super::wire::{Fault, Network};

@@ -1,4 +1,4 @@
-//! A network between two processes, which can break replies at a chosen byte.
+//! A TCP proxy between two processes, which can break a reply at a chosen byte.
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::support::Server;
 
-/// Each has the number of bytes that pass before it.
+/// How a reply breaks. Each variant has the number of bytes that pass first.
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     Cut(usize),
@@ -18,16 +18,16 @@ pub enum Fault {
 
 #[derive(Default)]
 pub struct Log {
-    /// One for each of the next POST requests.
+    /// Each of the next POST requests takes one of these faults.
     pub faults: VecDeque<Fault>,
     pub posts: usize,
-    /// Of the replies to these.
+    /// The number of bytes in the replies to those requests.
     pub bytes: usize,
-    /// The worker then looks like any other server.
+    /// Whether to hide a worker's card, so that it looks like any other server to a router.
     pub hides_cards: bool,
 }
 
-/// Its wires share their faults.
+/// A set of proxies, the *wires*, which share one queue of faults.
 #[derive(Clone, Default)]
 pub struct Network(Arc<Mutex<Log>>);
 
@@ -43,7 +43,7 @@ impl Network {
         self.0.lock().unwrap()
     }
 
-    /// The URL by which `server` is reached through this network.
+    /// Starts a proxy to `server`, and returns its URL.
     pub fn wire(&self, server: &Server) -> String {
         let (listener, network) = (TcpListener::bind("127.0.0.1:0").unwrap(), self.clone());
         let (url, target) = (format!("http://{}", listener.local_addr().unwrap()), server.url.replace("http://", ""));

@@ -1,4 +1,4 @@
-//! A first download from a hub that cuts, stalls, corrupts and refuses.
+//! Checks a first download from a hub that cuts, stalls, corrupts and refuses its answers.
 
 use std::process::Stdio;
 use std::time::Duration;

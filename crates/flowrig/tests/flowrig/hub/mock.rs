@@ -1,5 +1,5 @@
-//! A hub on loopback that cuts, stalls, corrupts and refuses on demand. Like the real one, it redirects the requests for
-//! weights to a storage server.
+//! A mock hub on loopback that cuts, stalls, corrupts and refuses on demand. Like the real one, it redirects the
+//! requests for weights to a storage server.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::{self, BufRead, BufReader, Read, Write};

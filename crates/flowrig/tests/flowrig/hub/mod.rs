@@ -1,4 +1,4 @@
-//! Downloads, from a mock of the hub on loopback.
+//! Checks downloads from a mock of the Hugging Face hub on loopback.
 
 mod faults;
 mod mock;

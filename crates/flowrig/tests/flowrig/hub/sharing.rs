@@ -1,4 +1,4 @@
-//! A cache that several processes share, and that outlives a model's commits.
+//! Checks a download cache that several processes share, and that outlives a model's commits.
 
 use std::fs::File;
 use std::sync::{Arc, Barrier};
