@@ -1,96 +1,113 @@
-//! The decoder as the scheduler sees it: steps go in, and outcomes come out.
+//! A runner as the scheduler sees it: steps go in, and outcomes come out.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 
-use flowrig_profile::Operation;
-use flowrig_scheduler::{
+use flowrig_device::{FIRST_ANSWER, Submission};
+use flowrig_profile::Phase;
+use flowrig_step::{
     AWAITED, Capacity, Executor, ExecutorError, Export, Import, Masks, Outcome, Pick, Query, RequestId, Span, Step,
+    Want,
 };
 
-use crate::{Decoder, Device, FIRST_ANSWER};
+use crate::runner::Runner;
 
-pub(crate) struct Submitted<D: Device> {
+pub struct StepExecutor {
+    runner: Runner,
+    in_flight: VecDeque<InFlight>,
+}
+
+/// A step whose forward section has gone to the device.
+struct InFlight {
     step: Step,
-    /// With what it has exported.
+    /// So far, the outcome has only what the step exported.
     outcome: Outcome,
-    /// `None` until its queries have gone to the device.
-    ended: Option<D::Ended>,
+    /// This is `None` while the step's head is held back, so that masks can still come for its queries.
+    submission: Option<Submission>,
 }
 
 fn queries(spans: &[Span]) -> impl Iterator<Item = (RequestId, &Query)> {
     spans.iter().flat_map(|span| span.queries.iter().map(|query| (span.request, query)))
 }
 
-/// Makes each token that `next` awaits name its answer in `last`.
-fn name_awaited(next: &mut Step, last: &Step) -> Result<(), ExecutorError> {
+/// Replaces each `AWAITED` token in `next` by the id that tells the device which answer of `last` to take.
+fn resolve_awaited(next: &mut Step, last: &Step) -> Result<(), ExecutorError> {
     let answers: HashMap<_, _> = queries(&last.spans).map(|(request, _)| request).zip(FIRST_ANSWER..).collect();
-    for Span { request, tokens, .. } in &mut next.spans {
-        if let Some(token @ &mut AWAITED) = tokens.last_mut() {
-            *token = *answers.get(request).ok_or("a step awaits a token that is not being drawn")?;
+    for Span { request, tokens, queries, .. } in &mut next.spans {
+        let histories = queries.iter_mut().filter_map(|query| match &mut query.want {
+            Want::Sample(draw) => draw.history.tokens.last_mut(),
+            Want::Score(_) => None,
+        });
+        for token in histories.chain(tokens.last_mut()).filter(|token| **token == AWAITED) {
+            *token = *answers.get(request).ok_or("a step awaits a token that is not being sampled")?;
         }
     }
     Ok(())
 }
 
-impl<D: Device> Decoder<D> {
-    fn ask(&mut self, spans: &[Span]) -> io::Result<D::Ended> {
+impl StepExecutor {
+    pub fn new(runner: Runner) -> Self {
+        Self { runner, in_flight: VecDeque::new() }
+    }
+
+    /// Runs the head on the rows that have queries, and has the device answer those.
+    fn sample(&mut self, spans: &[Span]) -> io::Result<Submission> {
         if spans.is_empty() {
-            return self.device.end_step();
+            return self.runner.executable.submit();
         }
-        let (mut rows, mut first_row) = (Vec::new(), 0);
+        let mut rows = Vec::new();
+        let mut first_row = 0;
         for span in spans {
             rows.extend(span.queries.iter().map(|query| first_row + query.position - 1 - span.start));
             first_row += span.tokens.len();
         }
-        let (queries, drawable) = (Vec::from_iter(queries(spans).map(|(_, query)| query)), self.drawable);
-        self.conclude(&rows, &mut |device, logits, asked| {
-            Operation::Sampling.time(|| device.answer(logits, &queries[asked], drawable));
+        let queries = Vec::from_iter(queries(spans).map(|(_, query)| query));
+        let tokenizer_len = self.runner.tokenizer_len;
+        self.runner.head(&rows, &mut |executable, logits, asked| {
+            Phase::Sampling.time(|| executable.sample(logits, &queries[asked], tokenizer_len));
             Ok(())
         })
     }
 }
 
-impl<D: Device> Executor for Decoder<D> {
+impl Executor for StepExecutor {
     fn capacity(&self) -> Capacity {
-        self.capacity.clone()
+        self.runner.capacity.clone()
     }
 
     fn submit(&mut self, mut step: Step) -> Result<(), ExecutorError> {
-        match self.submitted.back() {
-            _ if self.submitted.len() < self.capacity.steps_in_flight => {}
-            Some(Submitted { step: last, ended: Some(_), .. }) if self.submitted.len() == 1 => {
-                name_awaited(&mut step, last)?;
+        match self.in_flight.back() {
+            _ if self.in_flight.len() < self.runner.capacity.steps_in_flight => {}
+            Some(InFlight { step: last, submission: Some(_), .. }) if self.in_flight.len() == 1 => {
+                resolve_awaited(&mut step, last)?;
             }
             _ => return Err("too many steps are in flight".into()),
         }
-        if self.peers.is_some() && !(step.imports.is_empty() && step.exports.is_empty()) {
-            return Err("ranks cannot import or export KV".into());
-        }
-        step.imports.iter().for_each(|Import { block, bytes }| self.device.write_block(&mut self.cache, *block, bytes));
+        step.imports.iter().try_for_each(|Import { entry, bytes }| self.runner.write_cache(*entry, bytes))?;
         if !step.spans.is_empty() {
-            self.forward(&step.spans)?;
+            self.runner.forward(&step.spans)?;
         }
-        // Now, since the next step may reuse these blocks.
-        let read =
-            |Export { request, blocks }: &_| Ok((*request, self.device.read_blocks(&self.cache, blocks)?.into()));
-        let exports = step.exports.iter().map(read).collect::<io::Result<_>>()?;
-        let ended = (self.capacity.runs_ahead && !step.is_guided).then(|| self.ask(&step.spans)).transpose()?;
-        self.submitted.push_back(Submitted { step, outcome: Outcome { exports, ..Outcome::default() }, ended });
+        // Exports are read now, since the next step may reuse their blocks and slots.
+        let read = |Export { request, entries }: &_| Ok((*request, self.runner.read_cache(entries)?.into()));
+        let outcome = Outcome { exports: step.exports.iter().map(read).collect::<io::Result<_>>()?, picks: Vec::new() };
+        let samples_now = self.runner.capacity.runs_ahead && !step.is_guided;
+        let submission = samples_now.then(|| self.sample(&step.spans)).transpose()?;
+        self.in_flight.push_back(InFlight { step, outcome, submission });
         Ok(())
     }
 
     fn wait(&mut self, masks: Masks) -> Result<Outcome, ExecutorError> {
-        let Submitted { mut step, outcome, ended } = self.submitted.pop_front().ok_or("no step is in flight")?;
-        let ended = match ended {
+        let InFlight { mut step, outcome, submission } = self.in_flight.pop_front().ok_or("no step is in flight")?;
+        let submission = match submission {
             Some(_) if !masks.is_empty() => return Err("masks came for a step that was not guided".into()),
-            Some(ended) => ended,
+            Some(submission) => submission,
             None => {
                 step.constrain(masks);
-                self.ask(&step.spans)?
+                self.sample(&step.spans)?
             }
         };
+        let answers = self.runner.executable.wait(submission)?;
         let pick = |((request, query), token): ((_, &Query), _)| Pick { request, position: query.position, token };
-        Ok(Outcome { picks: queries(&step.spans).zip(self.device.wait(ended)?).map(pick).collect(), ..outcome })
+        Ok(Outcome { picks: queries(&step.spans).zip(answers).map(pick).collect(), ..outcome })
     }
 }

@@ -1,36 +1,15 @@
-//! The one decoder, and sampling, over a [`Device`]. Internal to flowrig: nothing here is a stable API.
+//! Runs a scheduler's steps as a program on a device. Internal to flowrig: nothing here is a stable API.
 //!
-//! This crate knows nothing of family names or instruction sets.
+//! The [`Runner`] is what vLLM calls the model runner. It walks through the program, gives the device its operations and
+//! the other ranks its exchanges, and knows nothing of what the operations compute or of which device runs them.
 
-mod alone;
-mod cut;
-mod decoder;
-mod describe;
-mod device;
 mod executor;
-mod find;
-mod layer;
-mod linear;
-mod load;
-mod pass;
+mod microbatch;
 mod peers;
-mod rotary;
-pub mod sampling;
-mod scaled;
-mod shard;
-mod stacked;
-mod stored;
-mod tally;
-mod walk;
-mod weights;
+mod runner;
+mod sequence;
 
-pub use alone::Alone;
-pub use decoder::Decoder;
-pub use describe::{SpecError, read_spec};
-pub use device::{Attention, CacheSettings, Device, FIRST_ANSWER, Mixed, Projection};
-pub use linear::{LinearWeights, Rows};
-pub use load::{LoadError, Settings};
-pub use peers::{Mixture, Peers, Reach};
-pub use tally::Tally;
-pub use walk::{Readable, Walk};
-pub use weights::{GatedWeights, LayerWeights, Weights};
+pub use executor::StepExecutor;
+pub use peers::{Call, Peers};
+pub use runner::{LoadError, Runner};
+pub use sequence::SingleSequence;

@@ -1,72 +1,43 @@
-//! What a decoder that holds one shard needs of the ranks that hold the others.
+//! What a runner that holds one shard needs from the ranks that hold the others.
 
 use std::io;
 use std::ops::Range;
 
-use flowrig_scheduler::Span;
-use flowrig_spec::Routing;
+use flowrig_device::{BatchId, CacheSize, Executable};
+use flowrig_program::Exchange;
+use flowrig_step::{CacheEntry, Span};
 
-use crate::Device;
-
-/// Which ranks of a stage get which rows of a sum.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
-    All,
-    /// Each gets its [`Peers::share`].
-    Shares,
+/// A call of rank 0's runner that other ranks have to repeat on theirs.
+pub enum Call<'a> {
+    Forward(&'a [Span]),
+    /// Only the ranks of the first stage run the head, on these rows of the step.
+    Head(&'a [usize]),
 }
 
-/// The experts that a rank holds of one of its layers, with what they need.
-pub struct Mixture<'a, D: Device> {
-    pub layer: usize,
-    pub experts: &'a D::Experts,
-    pub routing: &'a Routing,
-    pub scores: &'a D::Buffer,
-    pub inner: &'a mut D::Buffer,
-}
+/// The other ranks. As on a device, each result for a row must be the same bits whatever other rows there are.
+pub trait Peers: Send {
+    /// Waits until all ranks have loaded, and returns the size of the cache that they form together: the fewest blocks and
+    /// states that any has, each with the bytes of all ranks.
+    fn join_caches(&mut self, own: CacheSize) -> io::Result<CacheSize>;
 
-/// Every rank makes the same calls in the same order, except that only the first stage computes logits. As on a
-/// device, each result for a row must be the same bits whatever other rows there are.
-pub trait Peers<D: Device>: Send {
-    /// Waits until all have loaded, and returns the fewest blocks that any has.
-    fn agree_on_blocks(&mut self, blocks: usize) -> io::Result<usize>;
+    /// On rank 0, this makes the other ranks repeat the call. On those, it does nothing.
+    fn announce(&mut self, call: Call) -> io::Result<()>;
 
-    /// On rank 0, these two make the other ranks do the same.
-    fn announce_forward(&mut self, spans: &[Span]) -> io::Result<()>;
-    fn announce_logits(&mut self, rows: &[usize]) -> io::Result<()>;
-
-    /// Passes the first `rows` of the residual stream to the next stage, or from the last to the first. That leaves
-    /// nothing of use in `hidden`.
-    fn send_stream(&mut self, device: &mut D, hidden: &mut D::Buffer, rows: usize) -> io::Result<()>;
-    /// Only the first `rows` are needed of those that come.
-    fn receive_stream(&mut self, device: &mut D, hidden: &mut D::Buffer, rows: usize) -> io::Result<()>;
-
-    /// Whether a step of so many rows is faster in two halves, of which one computes while the other is summed.
+    /// Says whether a step of so many rows is faster as two microbatches, of which one computes while the other is summed.
     fn overlaps(&self, rows: usize) -> bool;
 
-    /// A buffer like the residual stream, for this rank's term of a sum.
-    fn term(&mut self, device: &mut D) -> io::Result<D::Buffer>;
-    fn start_sum(&mut self, device: &mut D, term: D::Buffer, rows: Range<usize>, reach: Reach) -> io::Result<()>;
-    /// Sums the terms of the oldest open sum in the order of their ranks. The result replaces its rows of `output`,
-    /// unless it `adds` to them.
-    fn finish_sum(&mut self, device: &mut D, output: &mut D::Buffer, adds: bool) -> io::Result<()>;
-
-    /// The rows that this rank routes, of the first `rows`.
-    fn share(&self, rows: usize) -> Range<usize>;
-    /// Takes its share of `hidden` with their scores, and leaves all `rows` there with their experts' outputs added.
-    fn add_experts(
+    /// Carries out an exchange for the `rows` of a prepared batch.
+    fn exchange(
         &mut self,
-        device: &mut D,
-        mixture: Mixture<D>,
-        hidden: &mut D::Buffer,
-        rows: usize,
+        exchange: &Exchange,
+        executable: &mut dyn Executable,
+        batch: BatchId,
+        rows: Range<usize>,
     ) -> io::Result<()>;
 
-    /// From the logits of this rank's tokens, gives rank 0 those of all.
-    fn gather_logits<'a>(
-        &'a mut self,
-        device: &mut D,
-        own: &'a mut D::Buffer,
-        rows: usize,
-    ) -> io::Result<Option<&'a mut D::Buffer>>;
+    /// On rank 0, this reads the entries on all ranks, after all steps so far. An entry's bytes are in the order of the ranks.
+    fn read_cache(&mut self, executable: &mut dyn Executable, entries: &[CacheEntry]) -> io::Result<Vec<u8>>;
+
+    /// On rank 0, this gives each rank its part of an entry that ranks with the same layout have read.
+    fn write_cache(&mut self, executable: &mut dyn Executable, entry: CacheEntry, bytes: &[u8]) -> io::Result<()>;
 }

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use crate::config::{ConfigError, Fields, as_index};
 use crate::rope::RopeFields;
-use crate::{FeedForwardSpec, Gate, LayerSpec, ModelSpec, Routing};
+use crate::{AttentionSpec, Body, FeedForwardSpec, Gate, ModelSpec, Routing};
 
 type Applied = Result<(), ConfigError>;
 pub(crate) type Feature = fn(&Fields, &mut ModelSpec) -> Applied;
@@ -13,11 +13,21 @@ const FULL: &str = "full_attention";
 const SLIDING: &str = "sliding_attention";
 /// The kernels' error grows with a cap, and published ones are at most 50.
 const CAPS: RangeInclusive<f32> = 1e-3..=1e3;
-/// Their squares and quotients must stay far within `f32`.
+/// The squares and quotients of Granite's multipliers must stay far within `f32`.
 const MULTIPLIERS: RangeInclusive<f32> = 1e-6..=1e6;
 
-fn in_each_layer(spec: &mut ModelSpec, change: impl FnMut(&mut LayerSpec)) -> Applied {
-    spec.layers.iter_mut().for_each(change);
+fn in_each_attention(spec: &mut ModelSpec, mut change: impl FnMut(&mut AttentionSpec)) -> Applied {
+    spec.attentions_mut().for_each(|(_, attention)| change(attention));
+    Ok(())
+}
+
+/// Replaces each dense feed-forward body by what `replace` makes of it and of its layer's number.
+fn replace_feed_forwards(spec: &mut ModelSpec, replace: impl Fn(usize, FeedForwardSpec) -> Body) -> Applied {
+    for sublayer in &mut spec.sublayers {
+        if let Body::FeedForward(dense) = sublayer.body {
+            sublayer.body = replace(sublayer.layer, dense);
+        }
+    }
     Ok(())
 }
 
@@ -32,7 +42,7 @@ fn gate(config: &Fields, spec: &mut ModelSpec, name: &str, default: Gate) -> App
         Some("gelu_pytorch_tanh" | "gelu_new") => Gate::GeluTanh,
         Some(_) => return Err(config.unsupported(name, "the activation silu or gelu_pytorch_tanh")),
     };
-    in_each_layer(spec, |layer| layer.feed_forward.gate = gate)
+    replace_feed_forwards(spec, |_, dense| Body::FeedForward(FeedForwardSpec { gate, ..dense }))
 }
 
 pub(crate) fn hidden_act(config: &Fields, spec: &mut ModelSpec) -> Applied {
@@ -41,29 +51,29 @@ pub(crate) fn hidden_act(config: &Fields, spec: &mut ModelSpec) -> Applied {
 
 pub(crate) fn attention_bias(config: &Fields, spec: &mut ModelSpec) -> Applied {
     let bias = is_set(config, "attention_bias")?;
-    in_each_layer(spec, |layer| (layer.attention.qkv_bias, layer.attention.output_bias) = (bias, bias))
+    in_each_attention(spec, |attention| (attention.qkv_bias, attention.output_bias) = (bias, bias))
 }
 
 pub(crate) fn qkv_bias(_: &Fields, spec: &mut ModelSpec) -> Applied {
-    in_each_layer(spec, |layer| layer.attention.qkv_bias = true)
+    in_each_attention(spec, |attention| attention.qkv_bias = true)
 }
 
 pub(crate) fn mlp_bias(config: &Fields, spec: &mut ModelSpec) -> Applied {
     let bias = is_set(config, "mlp_bias")?;
-    in_each_layer(spec, |layer| layer.feed_forward.bias = bias)
+    replace_feed_forwards(spec, |_, dense| Body::FeedForward(FeedForwardSpec { bias, ..dense }))
 }
 
 pub(crate) fn head_norms(_: &Fields, spec: &mut ModelSpec) -> Applied {
-    in_each_layer(spec, |layer| layer.attention.head_norms = true)
+    in_each_attention(spec, |attention| attention.head_norms = true)
 }
 
 pub(crate) fn sinks(_: &Fields, spec: &mut ModelSpec) -> Applied {
-    in_each_layer(spec, |layer| layer.attention.sinks = true)
+    in_each_attention(spec, |attention| attention.sinks = true)
 }
 
 pub(crate) fn score_cap(config: &Fields, spec: &mut ModelSpec) -> Applied {
     let cap = config.within("attn_logit_softcapping", CAPS)?;
-    in_each_layer(spec, |layer| layer.attention.score_cap = cap)
+    in_each_attention(spec, |attention| attention.score_cap = cap)
 }
 
 pub(crate) fn logit_cap(config: &Fields, spec: &mut ModelSpec) -> Applied {
@@ -78,12 +88,15 @@ pub(crate) fn outer_output_layer(config: &Fields, spec: &mut ModelSpec) -> Appli
     Ok(())
 }
 
-/// Four norms a layer, gains stored less one, scaled embeddings, and fields of its own for the gate and the scores.
+/// Gemma normalises each sublayer's output, stores its gains less one, scales its embeddings, and has fields of its own
+/// for the gate and for the scale of attention scores.
 pub(crate) fn gemma(config: &Fields, spec: &mut ModelSpec) -> Applied {
     gate(config, spec, "hidden_activation", Gate::GeluTanh)?;
-    (spec.norm_offset, spec.embedding_scale) = (1.0, (spec.hidden_size as f32).sqrt());
+    spec.norm_offset = 1.0;
+    spec.embedding_scale = (spec.hidden_size as f32).sqrt();
     let scale = config.required_positive("query_pre_attn_scalar")?.sqrt().recip();
-    in_each_layer(spec, |layer| (layer.output_norms, layer.attention.score_scale) = (true, scale))
+    spec.sublayers.iter_mut().for_each(|sublayer| sublayer.has_output_norm = true);
+    in_each_attention(spec, |attention| attention.score_scale = scale)
 }
 
 pub(crate) fn multipliers(config: &Fields, spec: &mut ModelSpec) -> Applied {
@@ -92,14 +105,14 @@ pub(crate) fn multipliers(config: &Fields, spec: &mut ModelSpec) -> Applied {
     spec.residual_scale = multiplier("residual_multiplier")?;
     spec.logit_scale = multiplier("logits_scaling")?.recip();
     let scale = multiplier("attention_multiplier")?;
-    in_each_layer(spec, |layer| layer.attention.score_scale = scale)
+    in_each_attention(spec, |attention| attention.score_scale = scale)
 }
 
-/// For each layer, whether `layer_types` gives it a window.
+/// Returns for each layer whether `layer_types` gives it a window, or `None` if the config has no such list.
 pub(crate) fn listed_windows(config: &Fields, spec: &ModelSpec) -> Result<Option<Vec<bool>>, ConfigError> {
     let Some(types) = config.list("layer_types", "names", |name| name.as_str())? else { return Ok(None) };
-    if types.len() != spec.layers.len() {
-        return Err(config.invalid("layer_types", format!("a list of {} names, one a layer", spec.layers.len())));
+    if types.len() != spec.layer_count() {
+        return Err(config.invalid("layer_types", format!("a list of {} names, one a layer", spec.layer_count())));
     }
     if let Some(other) = types.iter().find(|name| ![FULL, SLIDING].contains(name)) {
         return Err(config.unsupported("layer_types", format!("{FULL} and {SLIDING} layers, not {other:.40?}")));
@@ -109,10 +122,11 @@ pub(crate) fn listed_windows(config: &Fields, spec: &ModelSpec) -> Result<Option
 
 /// Gives a window to the layers that `layer_types` says, or without it to those that `has_window` says.
 fn windows(config: &Fields, spec: &mut ModelSpec, has_window: impl Fn(usize) -> bool) -> Applied {
-    let (window, listed) = (config.size("sliding_window")?, listed_windows(config, spec)?);
-    for (index, layer) in spec.layers.iter_mut().enumerate() {
-        let has_window = listed.as_ref().map_or_else(|| has_window(index), |listed| listed[index]);
-        layer.attention.window = window.filter(|_| has_window);
+    let window = config.size("sliding_window")?;
+    let listed = listed_windows(config, spec)?;
+    for (layer, attention) in spec.attentions_mut() {
+        let has_window = listed.as_ref().map_or_else(|| has_window(layer), |listed| listed[layer]);
+        attention.window = window.filter(|_| has_window);
     }
     Ok(())
 }
@@ -145,17 +159,18 @@ pub(crate) fn windows_in_late_layers_if_used(config: &Fields, spec: &mut ModelSp
 
 pub(crate) fn windows_everywhere(config: &Fields, spec: &mut ModelSpec) -> Applied {
     let window = config.size("sliding_window")?;
-    in_each_layer(spec, |layer| layer.attention.window = window)
+    in_each_attention(spec, |attention| attention.window = window)
 }
 
 pub(crate) fn windows_everywhere_if_used(config: &Fields, spec: &mut ModelSpec) -> Applied {
     if is_set(config, "use_sliding_window")? { windows_everywhere(config, spec) } else { Ok(()) }
 }
 
-fn set_rope(spec: &mut ModelSpec, fields: &RopeFields, applies: impl Fn(&LayerSpec) -> bool) -> Applied {
-    let rope = fields.read(spec.layers[0].attention.head_size, spec.max_positions)?;
+fn set_rope(spec: &mut ModelSpec, fields: &RopeFields, applies: impl Fn(&AttentionSpec) -> bool) -> Applied {
+    let head_size = spec.attentions().next().map_or(0, |(_, attention)| attention.head_size);
+    let rope = fields.read(head_size, spec.max_positions)?;
     spec.max_positions = spec.max_positions.max(rope.extended_len().unwrap_or(0));
-    spec.layers.iter_mut().filter(|layer| applies(layer)).for_each(|layer| layer.attention.rope = rope.clone());
+    spec.attentions_mut().filter(|(_, own)| applies(own)).for_each(|(_, attention)| attention.rope = rope.clone());
     Ok(())
 }
 
@@ -189,7 +204,7 @@ pub(crate) fn rope_by_layer_type(config: &Fields, spec: &mut ModelSpec) -> Appli
     {
         let parameters = by_type.as_ref().map_or(Ok(None), |fields| fields.object(kind))?;
         let fields = RopeFields { config, theta, parameters, scaling, is_phi: false };
-        set_rope(spec, &fields, |layer| layer.attention.window.is_some() == (kind == SLIDING))?;
+        set_rope(spec, &fields, |attention| attention.window.is_some() == (kind == SLIDING))?;
     }
     Ok(())
 }
@@ -204,28 +219,26 @@ fn routing(config: &Fields) -> Result<Routing, ConfigError> {
 }
 
 pub(crate) fn experts(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let routing = Some(routing(config)?);
-    in_each_layer(spec, |layer| layer.feed_forward.routing = routing)
+    let routing = routing(config)?;
+    replace_feed_forwards(spec, |_, expert| Body::Experts(expert, routing))
 }
 
+/// Qwen's experts have a size of their own, and some layers may stay dense.
 pub(crate) fn experts_in_some_layers(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let routing = Some(Routing { normalises: is_set(config, "norm_topk_prob")?, ..routing(config)? });
-    let (size, period) = (config.required_size("moe_intermediate_size")?, config.size("decoder_sparse_step")?);
-    let dense = config.list("mlp_only_layers", "layer numbers", as_index)?.unwrap_or_default();
-    for (index, LayerSpec { feed_forward, .. }) in spec.layers.iter_mut().enumerate() {
-        if !dense.contains(&index) && (index + 1).is_multiple_of(period.unwrap_or(1)) {
-            (feed_forward.size, feed_forward.routing) = (size, routing);
-        }
-    }
-    Ok(())
+    let routing = Routing { normalises: is_set(config, "norm_topk_prob")?, ..routing(config)? };
+    let size = config.required_size("moe_intermediate_size")?;
+    let period = config.size("decoder_sparse_step")?.unwrap_or(1);
+    let dense_layers = config.list("mlp_only_layers", "layer numbers", as_index)?.unwrap_or_default();
+    replace_feed_forwards(spec, |layer, dense| match (layer + 1).is_multiple_of(period) {
+        true if !dense_layers.contains(&layer) => Body::Experts(FeedForwardSpec { size, ..dense }, routing),
+        _ => Body::FeedForward(dense),
+    })
 }
 
-/// Experts and their router with biases, and a clamped gate.
+/// The experts of gpt-oss and their router have biases, and their gate is clamped.
 pub(crate) fn clamped_experts(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let routing = Some(Routing { bias: true, ..routing(config)? });
-    let (slope, limit) = (config.required_positive("swiglu_alpha")?, config.required_positive("swiglu_limit")?);
-    let gate = Gate::Clamped { slope, limit };
-    in_each_layer(spec, |LayerSpec { feed_forward, .. }| {
-        *feed_forward = FeedForwardSpec { size: feed_forward.size, bias: true, gate, routing };
-    })
+    let routing = Routing { bias: true, ..routing(config)? };
+    let slope = config.required_positive("swiglu_alpha")?;
+    let gate = Gate::Clamped { slope, limit: config.required_positive("swiglu_limit")? };
+    replace_feed_forwards(spec, |_, dense| Body::Experts(FeedForwardSpec { bias: true, gate, ..dense }, routing))
 }

@@ -1,38 +1,62 @@
-//! Where a checkpoint keeps its tensors. Where a field lists choices, the first that the checkpoint has is taken.
+//! Where a checkpoint keeps its tensors. Where a field lists alternatives, the first that the checkpoint has is taken.
 
-/// The modules of a checkpoint, without `.weight` or `.bias`. Those from `attention_norm` on lie under `layers.N`.
+use Role::*;
+
+/// What a parameter is for. A program asks for its parameters by role and layer, and [`TensorNames`] says where they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Embeddings,
+    FinalNorm,
+    Output,
+    AttentionNorm,
+    Qkv,
+    QueryNorm,
+    KeyNorm,
+    Sinks,
+    AttentionOutput,
+    AttentionOutputNorm,
+    FeedForwardNorm,
+    Router,
+    GateUp,
+    Down,
+    FeedForwardOutputNorm,
+}
+
+/// Each role has one name, or several if a linear layer stacks several modules. A linear layer is named by its module,
+/// without `.weight` or `.bias`, and any other parameter by its tensor.
+pub(crate) type NameTable = &'static [(Role, &'static [&'static str])];
+
+/// The names of one kind of checkpoint. The parameters of a layer lie under `{root.decoder}{layers}.N.`.
 #[derive(Debug, PartialEq)]
 pub struct TensorNames {
+    /// The alternatives for where the model lies within the checkpoint.
     pub roots: &'static [Root],
     /// Tensors with one of these in their names belong to something else, such as an image encoder.
     pub foreign: &'static [&'static str],
-    /// Whether a tensor that is left over is a feature that is not supported, since nothing else would announce it.
+    /// Whether a tensor that is left over stops the start, since nothing else would announce an unsupported feature.
     pub is_exhaustive: bool,
-    pub embeddings: &'static str,
-    pub final_norm: &'static str,
     pub layers: &'static str,
-    pub attention_norm: &'static str,
-    /// The queries, keys and values, or one module that stacks them.
-    pub qkv: &'static [&'static str],
+    pub(crate) usual: NameTable,
+    /// These take precedence over the usual names.
+    pub(crate) own: NameTable,
     /// Whether the channels of queries and keys that rotate together are neighbours, and not half a head apart.
     pub has_paired_heads: bool,
-    pub head_norms: [&'static str; 2],
-    /// A tensor, not a module.
-    pub sinks: &'static str,
-    pub attention_output: &'static str,
-    pub feed_forward_norm: &'static str,
-    /// The gates and the values that they scale, or one module that stacks them.
-    pub gate_up: &'static [&'static str],
-    pub down: &'static str,
-    /// Of attention, and of the feed-forward layer.
-    pub output_norms: [&'static str; 2],
+    /// The alternatives for the router's module, and for the layout of the experts.
     pub routers: &'static [&'static str],
     pub experts: &'static [ExpertNames],
 }
 
+impl TensorNames {
+    /// Returns the names of a role other than the router and the output layer, which have alternatives.
+    pub fn of(&self, role: Role) -> &'static [&'static str] {
+        let entry = self.own.iter().chain(self.usual).find(|(listed, _)| *listed == role);
+        entry.expect("a family's names cover the roles of its sublayers").1
+    }
+}
+
 #[derive(Debug, PartialEq)]
 pub struct Root {
-    /// What all names but the output layer's start with.
+    /// All names but the output layer's start with this.
     pub decoder: &'static str,
     pub output: &'static str,
 }
@@ -55,25 +79,30 @@ pub(crate) const LLAMA: TensorNames = TensorNames {
     // Old checkpoints store RoPE's frequencies, which follow from the config.
     foreign: &[".inv_freq"],
     is_exhaustive: false,
-    embeddings: "embed_tokens",
-    final_norm: "norm",
     layers: "layers",
-    attention_norm: "input_layernorm",
-    qkv: &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    usual: &[
+        (Embeddings, &["embed_tokens"]),
+        (FinalNorm, &["norm.weight"]),
+        (AttentionNorm, &["input_layernorm.weight"]),
+        (Qkv, &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
+        (QueryNorm, &["self_attn.q_norm.weight"]),
+        (KeyNorm, &["self_attn.k_norm.weight"]),
+        (Sinks, &["self_attn.sinks"]),
+        (AttentionOutput, &["self_attn.o_proj"]),
+        (AttentionOutputNorm, &["post_attention_layernorm.weight"]),
+        (FeedForwardNorm, &["post_attention_layernorm.weight"]),
+        (GateUp, &["mlp.gate_proj", "mlp.up_proj"]),
+        (Down, &["mlp.down_proj"]),
+        (FeedForwardOutputNorm, &["post_feedforward_layernorm.weight"]),
+    ],
+    own: &[],
     has_paired_heads: false,
-    head_norms: ["self_attn.q_norm", "self_attn.k_norm"],
-    sinks: "self_attn.sinks",
-    attention_output: "self_attn.o_proj",
-    feed_forward_norm: "post_attention_layernorm",
-    gate_up: &["mlp.gate_proj", "mlp.up_proj"],
-    down: "mlp.down_proj",
-    output_norms: ["post_attention_layernorm", "post_feedforward_layernorm"],
     routers: &[],
     experts: &[],
 };
 
 pub(crate) const PHI: TensorNames =
-    TensorNames { qkv: &["self_attn.qkv_proj"], gate_up: &["mlp.gate_up_proj"], ..LLAMA };
+    TensorNames { own: &[(Qkv, &["self_attn.qkv_proj"]), (GateUp, &["mlp.gate_up_proj"])], ..LLAMA };
 
 pub(crate) const GEMMA: TensorNames = TensorNames {
     roots: &[
@@ -82,11 +111,11 @@ pub(crate) const GEMMA: TensorNames = TensorNames {
         Root { decoder: "model.language_model.", output: "lm_head" },
     ],
     foreign: &["vision_tower.", "multi_modal_projector."],
-    feed_forward_norm: "pre_feedforward_layernorm",
+    own: &[(FeedForwardNorm, &["pre_feedforward_layernorm.weight"])],
     ..LLAMA
 };
 
-/// How Transformers 5 holds experts, and saves them if told not to convert them back.
+/// Transformers 5 holds experts like this, and saves them so if it is told not to convert them back.
 const STACKED: ExpertNames =
     ExpertNames::Stacked { gate_up: "mlp.experts.gate_up_proj", down: "mlp.experts.down_proj" };
 
@@ -130,24 +159,29 @@ pub(crate) const GPT_OSS: TensorNames = TensorNames {
     ..LLAMA
 };
 
-/// Of the models that `flowrig quantize` writes, in every family. Users keep those, so these names never change.
+/// `flowrig quantize` writes these names for every family. Users keep those folders, so the names never change.
 pub const STORED: TensorNames = TensorNames {
     roots: &[Root { decoder: "model.", output: "output" }],
     foreign: &[],
     is_exhaustive: true,
-    embeddings: "embeddings",
-    final_norm: "norm",
     layers: "layers",
-    attention_norm: "attention_norm",
-    qkv: &["qkv"],
+    usual: &[
+        (Embeddings, &["embeddings"]),
+        (FinalNorm, &["norm.weight"]),
+        (AttentionNorm, &["attention_norm.weight"]),
+        (Qkv, &["qkv"]),
+        (QueryNorm, &["query_norm.weight"]),
+        (KeyNorm, &["key_norm.weight"]),
+        (Sinks, &["sinks"]),
+        (AttentionOutput, &["attention_output"]),
+        (AttentionOutputNorm, &["attention_output_norm.weight"]),
+        (FeedForwardNorm, &["feed_forward_norm.weight"]),
+        (GateUp, &["gate_up"]),
+        (Down, &["down"]),
+        (FeedForwardOutputNorm, &["feed_forward_output_norm.weight"]),
+    ],
+    own: &[],
     has_paired_heads: false,
-    head_norms: ["query_norm", "key_norm"],
-    sinks: "sinks",
-    attention_output: "attention_output",
-    feed_forward_norm: "feed_forward_norm",
-    gate_up: &["gate_up"],
-    down: "down",
-    output_norms: ["attention_output_norm", "feed_forward_output_norm"],
     routers: &["router"],
     experts: &[ExpertNames::Separate { experts: "experts", gate_up: &["gate_up"], down: "down" }],
 };

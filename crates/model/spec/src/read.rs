@@ -6,12 +6,13 @@ use crate::config::{ConfigError, Fields};
 use crate::families::{FAMILIES, Family, MULTIMODAL};
 use crate::features::listed_windows;
 use crate::{
-    AttentionSpec, FeedForwardSpec, Gate, LayerSpec, Method, ModelSpec, Quantization, Rope, STORED_NAMES, quantization,
+    AttentionSpec, Body, FeedForwardSpec, Gate, Method, ModelSpec, Quantization, Rope, STORED_NAMES, Sublayer,
+    quantization,
 };
 
 pub(crate) const MAX_LAYERS: usize = 4096;
 
-/// Fields that change what any family computes, each with its harmless value and what is supported instead.
+/// These fields would change what any family computes. Each is listed with its harmless value and with what is supported.
 const REFUSED: [(&str, Value, &str); 4] = [
     ("is_causal", Value::Bool(true), "causal attention"),
     ("use_bidirectional_attention", Value::Bool(false), "causal attention"),
@@ -19,7 +20,13 @@ const REFUSED: [(&str, Value, &str); 4] = [
     ("per_layer_config", Value::Null, "layers of one shape"),
 ];
 
-pub(crate) fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
+impl ModelSpec {
+    pub fn from_config(config: &Value) -> Result<Self, ConfigError> {
+        model(&Fields::root(config)?)
+    }
+}
+
+fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
     let model_type = root.text("model_type")?.ok_or_else(|| root.missing("model_type"))?;
     let multimodal = MULTIMODAL.iter().find(|multimodal| multimodal.model_type == model_type);
     let text_type = multimodal.map_or(model_type, |multimodal| multimodal.text_type);
@@ -49,14 +56,15 @@ pub(crate) fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
         spec.names = &STORED_NAMES;
     }
     spec.quantization = quantization;
-    let has_window = spec.layers.iter().map(|layer| layer.attention.window.is_some());
-    if listed_windows(&config, &spec)?.is_some_and(|listed| !has_window.eq(listed)) {
+    let differs = |listed: Vec<bool>| spec.attentions().any(|(layer, own)| own.window.is_some() != listed[layer]);
+    if listed_windows(&config, &spec)?.is_some_and(differs) {
         return Err(config.unsupported("layer_types", "the layer types that its family and `sliding_window` imply"));
     }
     Ok(spec)
 }
 
-/// The same type also covers classifiers and reward models. Early checkpoints vary in case.
+/// A `model_type` also covers classifiers and reward models, so the architecture must be one that generates text. Early
+/// checkpoints spell it in other cases.
 fn check_architecture(config: &Fields, known: &[&str]) -> Result<(), ConfigError> {
     let is_known = |name: &&str| known.iter().any(|known| known.eq_ignore_ascii_case(name));
     match config.list("architectures", "names", Value::as_str)? {
@@ -74,7 +82,8 @@ fn check_support(config: &Fields) -> Result<(), ConfigError> {
     }
 }
 
-/// What is neither given nor among the family's defaults is as in Transformers' `LlamaConfig`.
+/// Reads a Llama-like model, with attention and a feed-forward network in each layer. A field that is neither given nor
+/// among the family's defaults has the default of Transformers' `LlamaConfig`.
 fn plain_decoder(config: &Fields, family: &Family) -> Result<ModelSpec, ConfigError> {
     let (hidden_size, heads) = (config.required_size("hidden_size")?, config.required_size("num_attention_heads")?);
     let kv_heads = config.size("num_key_value_heads")?.unwrap_or(heads);
@@ -94,6 +103,7 @@ fn plain_decoder(config: &Fields, family: &Family) -> Result<ModelSpec, ConfigEr
         heads,
         kv_heads,
         head_size,
+        value_head_size: head_size,
         rope: Rope::plain(head_size),
         qkv_bias: false,
         output_bias: false,
@@ -104,7 +114,9 @@ fn plain_decoder(config: &Fields, family: &Family) -> Result<ModelSpec, ConfigEr
         sinks: false,
     };
     let size = config.required_size("intermediate_size")?;
-    let feed_forward = FeedForwardSpec { size, bias: false, gate: Gate::Silu, routing: None };
+    let feed_forward = FeedForwardSpec { size, bias: false, gate: Gate::Silu };
+    let bodies = [Body::Attention(attention), Body::FeedForward(feed_forward)];
+    let sublayers_of = |layer| bodies.clone().map(|body| Sublayer { layer, body, has_output_norm: false });
     Ok(ModelSpec {
         vocab_size: config.required_size("vocab_size")?,
         hidden_size,
@@ -116,7 +128,7 @@ fn plain_decoder(config: &Fields, family: &Family) -> Result<ModelSpec, ConfigEr
         residual_scale: 1.0,
         logit_scale: 1.0,
         logit_cap: None,
-        layers: vec![LayerSpec { attention, feed_forward, output_norms: false }; layer_count],
+        sublayers: (0..layer_count).flat_map(sublayers_of).collect(),
         names: family.names,
         quantization: Quantization::default(),
     })

@@ -1,26 +1,29 @@
 //! Which part of a model each rank of a group holds.
+//!
+//! Pipeline parallelism gives each stage a run of layers. Tensor parallelism then gives each of a stage's ranks one part
+//! of every sublayer: some heads, some channels, or some whole experts.
 
 use std::fmt;
 use std::ops::Range;
 
 use flowrig_quant::groups::BLOCK;
 
-use crate::{AttentionSpec, LayerSpec, ModelSpec};
+use crate::{AttentionSpec, Body, ModelSpec, Sublayer};
 
-/// Prompts want logits for hardly any row, and replies for all.
+/// Prefill needs logits for hardly any row, and decode for all, so the output layer is costed at half of the rows.
 const ROWS_PER_LOGIT_ROW: usize = 2;
 
-/// Rank `stage * tensor + part` holds that part of that stage.
+/// The numbers of ranks in tensor and in pipeline parallelism. Rank `stage * tensor + part` holds that part of that stage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub tensor: usize,
     pub pipeline: usize,
-    /// Whether a stage's ranks hold some experts whole, and not a part of each.
+    /// Whether a stage's ranks each hold some experts whole (expert parallelism), and not a part of every expert.
     pub spreads_experts: bool,
 }
 
 impl Layout {
-    pub const ALONE: Self = Self { tensor: 1, pipeline: 1, spreads_experts: false };
+    pub const SINGLE: Self = Self { tensor: 1, pipeline: 1, spreads_experts: false };
 
     pub fn ranks(self) -> usize {
         self.tensor * self.pipeline
@@ -36,23 +39,34 @@ pub struct TooManyRanks {
     things: &'static str,
 }
 
-/// For each layer and each of its experts, how many rows have gone there.
+/// The number of rows that have gone to each expert of each layer.
 pub type ExpertCounts = Vec<Vec<u64>>;
 
+/// What one rank holds of a model.
 #[derive(Clone, Debug)]
 pub struct Shard {
     pub layout: Layout,
     pub stage: usize,
     pub part: usize,
-    /// Of its own layers, with its own numbers of heads and channels.
-    pub spec: ModelSpec,
     pub layers: Range<usize>,
-    /// Of all the model's layers.
-    pub windows: Vec<Option<usize>>,
-    /// The first stage has both the embeddings and the output layer, so a tied table is held once.
+    /// The rank's rows of the two tables. The first stage has both of them, so that a tied table is held once.
     pub vocabulary: Range<usize>,
-    /// One for each of its layers.
-    pub cuts: Vec<LayerCut>,
+    /// The rank's share of each sublayer of its layers, with the sublayer's index in the model.
+    pub shares: Vec<(usize, Share)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Share {
+    Heads {
+        heads: Range<usize>,
+        kv_heads: Range<usize>,
+    },
+    /// The rank has these channels of the body, or of each of its experts.
+    Channels(Range<usize>),
+    /// Experts are held whole, and this lists the part that holds each.
+    Experts {
+        owners: Vec<usize>,
+    },
 }
 
 impl Shard {
@@ -63,138 +77,136 @@ impl Shard {
 
 impl fmt::Display for Shard {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (Range { start, end }, heads) = (&self.layers, self.cuts.iter().map(|cut| cut.heads.len()).sum::<usize>());
-        let mean_heads = (10.0 * heads as f64 / self.cuts.len() as f64).round() / 10.0;
-        write!(f, "rank {}: layers {start} to {}, {mean_heads} heads a layer", self.rank(), end - 1)?;
-        match self.cuts.iter().find_map(|cut| cut.owners.as_ref()) {
-            Some(owners) => {
-                write!(f, ", {} of {} experts", owners.iter().filter(|&&part| part == self.part).count(), owners.len())
+        let (mut all_heads, mut experts) = (0, String::new());
+        for (_, share) in self.shares.iter().rev() {
+            match share {
+                Share::Heads { heads, .. } => all_heads += heads.len(),
+                Share::Channels(_) => {}
+                Share::Experts { owners } => {
+                    let held = owners.iter().filter(|&&part| part == self.part).count();
+                    experts = format!(", {held} of {} experts", owners.len());
+                }
             }
-            None => Ok(()),
         }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct LayerCut {
-    pub heads: Range<usize>,
-    pub kv_heads: Range<usize>,
-    pub channels: Range<usize>,
-    /// The part that holds each expert, if they are spread.
-    pub owners: Option<Vec<usize>>,
-}
-
-impl LayerCut {
-    pub fn holds(&self, part: usize, expert: usize) -> bool {
-        self.owners.as_ref().is_none_or(|owners| owners[expert] == part)
+        let mean_heads = (10.0 * all_heads as f64 / self.layers.len() as f64).round() / 10.0;
+        let Range { start, end } = self.layers;
+        write!(f, "rank {}: layers {start} to {}, {mean_heads} heads a layer{experts}", self.rank(), end - 1)
     }
 }
 
 impl ModelSpec {
-    /// Without `counts`, each rank gets a run of experts.
+    /// Returns the shard of a rank. Spread experts are balanced by their `counts`, or else dealt out in runs.
     pub fn shard(&self, layout: Layout, rank: usize, counts: Option<&ExpertCounts>) -> Result<Shard, TooManyRanks> {
-        self.check(layout)?;
-        let (stage, part, parts) = (rank / layout.tensor, rank % layout.tensor, layout.tensor);
-        let (layers, mut spec) = (self.stages(layout.pipeline).swap_remove(stage), self.clone());
-        spec.layers = self.layers[layers.clone()].to_vec();
-        let cut = |(index, LayerSpec { attention, feed_forward, .. }): (usize, &mut LayerSpec)| {
-            // Parts take turns at the spare heads, which evens out their KV. In two lanes it evens out their time too.
-            let (heads, kv_heads) = cut_heads(attention, (part + index) % parts, parts);
-            let owners = feed_forward.routing.filter(|_| layout.spreads_experts).map(|routing| match counts {
-                Some(counts) => place(&counts[index], parts),
-                None => {
-                    (0..parts).flat_map(|part| even_part(routing.experts, part, parts).map(move |_| part)).collect()
-                }
-            });
-            let channels = if owners.is_some() { 0..feed_forward.size } else { blocks(feed_forward.size, part, parts) };
-            (attention.heads, attention.kv_heads, feed_forward.size) = (heads.len(), kv_heads.len(), channels.len());
-            LayerCut { heads, kv_heads, channels, owners }
-        };
-        let cuts = layers.clone().zip(&mut spec.layers).map(cut).collect();
-        let vocabulary = if stage == 0 { blocks(self.vocab_size, part, parts) } else { 0..0 };
-        Ok(Shard { layout, stage, part, spec, layers, windows: self.windows(), vocabulary, cuts })
-    }
-
-    pub fn windows(&self) -> Vec<Option<usize>> {
-        self.layers.iter().map(|layer| layer.attention.window).collect()
-    }
-
-    /// Zeros.
-    pub fn expert_counts(&self) -> ExpertCounts {
-        let experts = |layer: &LayerSpec| layer.feed_forward.routing.map_or(0, |routing| routing.experts);
-        self.layers.iter().map(|layer| vec![0; experts(layer)]).collect()
-    }
-
-    fn check(&self, Layout { tensor, pipeline, spreads_experts }: Layout) -> Result<(), TooManyRanks> {
+        let parts = layout.tensor;
+        let (stage, part) = (rank / parts, rank % parts);
         let require = |flag, asked, limit, things| match asked <= limit {
             true => Ok(()),
             false => Err(TooManyRanks { flag, asked, limit, things }),
         };
-        let require_parts = |limit, things| require("--tensor-parallel-size", tensor, limit, things);
-        require("--pipeline-parallel-size", pipeline, self.layers.len(), "layers")?;
-        for LayerSpec { attention, feed_forward, .. } in &self.layers {
-            require_parts(attention.heads, "attention heads")?;
-            match feed_forward.routing.filter(|_| spreads_experts) {
-                Some(routing) => require_parts(routing.experts, "experts")?,
-                None => require_parts(feed_forward.size, "channels in a feed-forward layer")?,
-            }
+        let require_parts = |limit, things| require("--tensor-parallel-size", parts, limit, things);
+        require("--pipeline-parallel-size", layout.pipeline, self.layer_count(), "layers")?;
+        let layers = self.stages(layout.pipeline).swap_remove(stage);
+        let mut shares = Vec::new();
+        // Every rank checks all sublayers, so that all give the same refusal.
+        for (index, &Sublayer { layer, ref body, .. }) in self.sublayers.iter().enumerate() {
+            let share = match body {
+                Body::Attention(attention) => {
+                    require_parts(attention.heads, "attention heads")?;
+                    // Parts take turns at the spare heads, which evens out their KV and their time.
+                    share_of_heads(attention, (part + layer) % parts, parts)
+                }
+                Body::Experts(_, routing) if layout.spreads_experts => {
+                    require_parts(routing.experts, "experts")?;
+                    let run = |part| even_part(routing.experts, part, parts).map(move |_| part);
+                    let in_runs = || (0..parts).flat_map(run).collect();
+                    Share::Experts { owners: counts.map_or_else(in_runs, |counts| place(&counts[layer], parts)) }
+                }
+                Body::FeedForward(network) | Body::Experts(network, _) => {
+                    require_parts(network.size, "channels in a feed-forward layer")?;
+                    Share::Channels(aligned_part(network.size, part, parts))
+                }
+            };
+            shares.extend(layers.contains(&layer).then_some((index, share)));
         }
-        require_parts(self.vocab_size, "tokens")
+        require_parts(self.vocab_size, "tokens")?;
+        let vocabulary = if stage == 0 { aligned_part(self.vocab_size, part, parts) } else { 0..0 };
+        Ok(Shard { layout, stage, part, layers, vocabulary, shares })
     }
 
-    /// Of about equal cost, and none empty.
-    fn stages(&self, count: usize) -> Vec<Range<usize>> {
-        let mut before = vec![self.vocab_size / ROWS_PER_LOGIT_ROW];
-        for LayerSpec { attention, feed_forward, .. } in &self.layers {
-            let chosen = feed_forward.routing.map_or(1, |routing| routing.chosen);
-            let cost = 2 * (attention.query_size() + attention.kv_size()) + 3 * feed_forward.size * chosen;
-            before.push(before[before.len() - 1] + cost);
+    /// Returns the shard of a single rank, which holds everything.
+    pub fn whole(&self) -> Shard {
+        self.shard(Layout::SINGLE, 0, None).expect("one rank is never too many")
+    }
+
+    /// Returns a count of zero for each expert of each layer.
+    pub fn expert_counts(&self) -> ExpertCounts {
+        let mut counts = vec![Vec::new(); self.layer_count()];
+        for sublayer in &self.sublayers {
+            if let Body::Experts(_, routing) = sublayer.body {
+                counts[sublayer.layer] = vec![0; routing.experts];
+            }
         }
-        let (layers, mut start) = (self.layers.len(), 0);
-        let stage = |left: usize| {
-            let spent = if start == 0 { 0 } else { before[start] };
-            let goal = spent + (before[layers] - spent) / left;
-            let end = (start + 1..=layers + 1 - left).min_by_key(|&end| before[end].abs_diff(goal));
+        counts
+    }
+
+    /// Cuts the layers into `count` runs of about equal cost, none of which is empty. A cost is the number of weights that
+    /// a row meets, divided by the hidden size. The first stage also pays for the output layer.
+    fn stages(&self, count: usize) -> Vec<Range<usize>> {
+        let layers = self.layer_count();
+        let mut cost_before = vec![self.vocab_size / ROWS_PER_LOGIT_ROW; layers + 1];
+        for sublayer in &self.sublayers {
+            let cost = match &sublayer.body {
+                Body::Attention(attention) => attention.qkv_sizes().iter().sum::<usize>() + attention.output_size(),
+                Body::FeedForward(network) => 3 * network.size,
+                Body::Experts(expert, routing) => 3 * expert.size * routing.chosen,
+            };
+            cost_before[sublayer.layer + 1..].iter_mut().for_each(|before| *before += cost);
+        }
+        let mut start = 0;
+        let next_stage = |stages_left: usize| {
+            let spent = if start == 0 { 0 } else { cost_before[start] };
+            let goal = spent + (cost_before[layers] - spent) / stages_left;
+            let end = (start + 1..=layers + 1 - stages_left).min_by_key(|&end| cost_before[end].abs_diff(goal));
             let end = end.expect("there are as many layers as stages");
             std::mem::replace(&mut start, end)..end
         };
-        (1..=count).rev().map(stage).collect()
+        (1..=count).rev().map(next_stage).collect()
     }
 }
 
-/// The first part is never the longer one, since rank 0 also serves and samples.
+/// Cuts `0..len` into nearly equal parts and returns one. The first is never the longer one, since
+/// rank 0 also serves and samples.
 pub fn even_part(len: usize, part: usize, parts: usize) -> Range<usize> {
     len * part / parts..len * (part + 1) / parts
 }
 
-/// Whole rotation blocks, if each part can have one.
-pub fn blocks(len: usize, part: usize, parts: usize) -> Range<usize> {
+/// As [`even_part`], but cuts between rotation blocks if each part can have one, so that quantized weights keep their codes.
+pub fn aligned_part(len: usize, part: usize, parts: usize) -> Range<usize> {
     let unit = if len.div_ceil(BLOCK) >= parts { BLOCK } else { 1 };
     let units = even_part(len.div_ceil(unit), part, parts);
     units.start * unit..len.min(units.end * unit)
 }
 
-/// Query heads and KV heads. Ranks that outnumber the KV heads repeat them, and share out their queries.
-fn cut_heads(
-    &AttentionSpec { heads, kv_heads, .. }: &AttentionSpec,
-    part: usize,
-    parts: usize,
-) -> (Range<usize>, Range<usize>) {
+/// Ranks that outnumber the KV heads repeat them, and share out the query heads of each.
+fn share_of_heads(&AttentionSpec { heads, kv_heads, .. }: &AttentionSpec, part: usize, parts: usize) -> Share {
     let group = heads / kv_heads;
     if parts <= kv_heads {
         let own = even_part(kv_heads, part, parts);
-        return (own.start * group..own.end * group, own);
+        return Share::Heads { heads: own.start * group..own.end * group, kv_heads: own };
     }
     let holders = |kv_head| (kv_head, even_part(parts, kv_head, kv_heads));
     let (kv_head, holders) = (0..kv_heads).map(holders).find(|(_, all)| all.contains(&part)).expect("they cover all");
     let own = even_part(group, part - holders.start, holders.len());
-    (kv_head * group + own.start..kv_head * group + own.end, kv_head..kv_head + 1)
+    Share::Heads { heads: kv_head * group + own.start..kv_head * group + own.end, kv_heads: kv_head..kv_head + 1 }
 }
 
-/// The busiest expert first, each to the least busy part that has room. Parts get equal numbers, so equal memory.
+/// Returns the part that holds each expert. The busiest expert is placed first, each on the least busy part that has room.
+/// Parts get equal numbers of experts, and so need equal memory.
 fn place(counts: &[u64], parts: usize) -> Vec<usize> {
     let mut room = Vec::from_iter((0..parts).map(|part| even_part(counts.len(), part, parts).len()));
-    let (mut owners, mut loads, mut order) = (vec![0; counts.len()], vec![0; parts], Vec::from_iter(0..counts.len()));
+    let mut owners = vec![0; counts.len()];
+    let mut loads = vec![0; parts];
+    let mut order = Vec::from_iter(0..counts.len());
     order.sort_by_key(|&expert| std::cmp::Reverse(counts[expert]));
     for expert in order {
         let part = (0..parts).filter(|&part| room[part] > 0).min_by_key(|&part| loads[part]).expect("all fit");
@@ -223,10 +235,13 @@ mod tests {
     #[test]
     fn each_head_channel_and_token_is_held_once_for_any_number_of_parts() {
         for tensor in 1..=15 {
-            let shards = (0..tensor).map(|rank| model().shard(Layout { tensor, ..Layout::ALONE }, rank, None).unwrap());
+            let shards =
+                (0..tensor).map(|rank| model().shard(Layout { tensor, ..Layout::SINGLE }, rank, None).unwrap());
             let mut ends = [0; 3];
-            for Shard { cuts, vocabulary, .. } in shards {
-                let LayerCut { heads, kv_heads, channels, .. } = &cuts[0];
+            for Shard { shares, vocabulary, .. } in shards {
+                let [(0, Share::Heads { heads, kv_heads }), (1, Share::Channels(channels)), ..] = &shares[..] else {
+                    panic!("{shares:?}")
+                };
                 assert_eq!(*kv_heads, heads.start / 3..heads.end.div_ceil(3));
                 assert!(heads.len().is_multiple_of(kv_heads.len()) && channels.start.is_multiple_of(BLOCK));
                 for (end, range) in ends.iter_mut().zip([heads, channels, &vocabulary]) {
@@ -236,14 +251,14 @@ mod tests {
             }
             assert_eq!(ends, [15, 2560, 49152]);
         }
-        let error = model().shard(Layout { tensor: 16, ..Layout::ALONE }, 0, None).unwrap_err();
+        let error = model().shard(Layout { tensor: 16, ..Layout::SINGLE }, 0, None).unwrap_err();
         assert!(error.to_string().contains("attention heads is 15"), "{error}");
     }
 
     #[test]
     fn parts_take_turns_at_a_spare_kv_head() {
-        let shard = |rank| model().shard(Layout { tensor: 2, ..Layout::ALONE }, rank, None).unwrap();
-        assert_eq!([0, 1].map(|rank| shard(rank).spec.kv_size()), [model().kv_size() / 2; 2]);
+        let shard = |rank| model().shard(Layout { tensor: 2, ..Layout::SINGLE }, rank, None).unwrap();
+        assert_eq!(shard(0).to_string(), "rank 0: layers 0 to 31, 7.5 heads a layer");
         assert_eq!(shard(1).to_string(), "rank 1: layers 0 to 31, 7.5 heads a layer");
     }
 

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::{ConfigError, ModelSpec, RopeScaling};
+use crate::{AttentionSpec, ConfigError, ModelSpec, RopeScaling};
 
 fn spec_with(changes: Value) -> Result<ModelSpec, ConfigError> {
     let mut config = json!({
@@ -11,19 +11,12 @@ fn spec_with(changes: Value) -> Result<ModelSpec, ConfigError> {
     ModelSpec::from_config(&config)
 }
 
-fn windows(spec: &ModelSpec) -> Vec<usize> {
-    spec.layers.iter().map(|layer| layer.attention.window.unwrap_or(0)).collect()
+fn attention(spec: &ModelSpec, layer: usize) -> &AttentionSpec {
+    spec.attentions().nth(layer).unwrap().1
 }
 
-#[test]
-fn weights_are_counted_as_published() {
-    let (smol_lm2_gains, granite_gains) = (65 * 960, 49 * 1024);
-    assert_eq!(spec_with(json!({})).unwrap().weight_count() + smol_lm2_gains, 361_821_120);
-    let granite = json!({
-        "model_type": "granitemoe", "hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8,
-        "intermediate_size": 512, "num_hidden_layers": 24, "vocab_size": 49155, "num_local_experts": 32,
-    });
-    assert_eq!(spec_with(granite).unwrap().weight_count() + granite_gains, 1_334_628_352);
+fn windows(spec: &ModelSpec) -> Vec<usize> {
+    spec.attentions().map(|(_, attention)| attention.window.unwrap_or(0)).collect()
 }
 
 #[test]
@@ -31,7 +24,7 @@ fn both_layouts_of_the_rope_fields_mean_the_same() {
     let old = spec_with(json!({"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 4}})).unwrap();
     let new = spec_with(json!({"rope_parameters": {"rope_theta": 5e5, "rope_type": "linear", "factor": 4.0}}));
     assert_eq!(old, new.unwrap());
-    let rope = &old.layers[0].attention.rope;
+    let rope = &attention(&old, 0).rope;
     assert_eq!((rope.theta, rope.frequencies()[0]), (5e5, 0.25));
 }
 
@@ -42,7 +35,7 @@ fn a_multimodal_config_takes_the_defaults_that_it_leaves_out() {
         "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
     });
     let spec = ModelSpec::from_config(&json!({"model_type": "gemma3", "text_config": text})).unwrap();
-    let (local, global) = (&spec.layers[4].attention, &spec.layers[5].attention);
+    let (local, global) = (attention(&spec, 4), attention(&spec, 5));
     assert_eq!((spec.vocab_size, spec.max_positions, spec.tied_embeddings), (262_208, 131_072, true));
     assert_eq!((local.heads, local.kv_heads, local.head_size, local.score_scale), (8, 4, 256, 0.0625));
     assert_eq!((local.window, local.rope.theta, &local.rope.scaling), (Some(1024), 1e4, &RopeScaling::None));
@@ -90,7 +83,7 @@ fn a_default_scaling_holds_until_a_config_says_otherwise() {
     ] {
         changes["model_type"] = "gpt_oss".into();
         let spec = spec_with(changes.clone()).unwrap();
-        assert_eq!(spec.layers[0].attention.rope.scaling != RopeScaling::None, is_scaled, "{changes}");
+        assert_eq!(attention(&spec, 0).rope.scaling != RopeScaling::None, is_scaled, "{changes}");
     }
 }
 

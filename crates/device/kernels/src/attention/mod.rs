@@ -34,7 +34,7 @@ const TILE_TOKENS: usize = TILE_SLABS * SLAB_TOKENS;
 pub struct Scoring<'a> {
     pub layer: usize,
     /// Of each query head and of each key head, before they are rotated.
-    pub head_norms: Option<&'a [Norm; 2]>,
+    pub head_norms: Option<[&'a Norm; 2]>,
     pub scale: f32,
     /// Scaled scores become `cap * tanh(score / cap)`.
     pub cap: Option<f32>,

@@ -121,7 +121,7 @@ impl Sequence {
         let (qkv, rotations) = (matrix_of(kernels, &self.qkv), matrix_of(kernels, &self.rotations));
         let mut output = nan_matrix(kernels, TOKENS, self.shape.heads * self.shape.head_size);
         let norms = self.gains.clone().map(|gains| gains.map(|gains| Norm::new(gains, 0.1)));
-        let scoring = Scoring { head_norms: norms.as_ref(), ..self.scoring };
+        let scoring = Scoring { head_norms: norms.as_ref().map(|norms| norms.each_ref()), ..self.scoring };
         for start in (0..TOKENS).step_by(chunk) {
             let first_block = (start + 1).saturating_sub(scoring.window.unwrap_or(TOKENS)) / block_size;
             let rows = SequenceRows {

@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use translation::{Translation, unfit_factors};
 
 use crate::config::{ConfigError, Fields};
-use crate::{LayerSpec, ModelSpec, RopeScaling};
+use crate::{ModelSpec, RopeScaling};
 
 const ARCHITECTURE: &str = "general.architecture";
 /// Keys with this prefix say that the weights need a Hadamard transform of their inputs. They are the only keys outside
@@ -25,7 +25,13 @@ pub trait GgufTensors {
     fn vector(&self, name: &str) -> Option<Vec<f32>>;
 }
 
-pub(crate) fn model(keys: &Map<String, Value>, tensors: &dyn GgufTensors) -> Result<ModelSpec, ConfigError> {
+impl ModelSpec {
+    pub fn from_gguf(keys: &Map<String, Value>, tensors: &dyn GgufTensors) -> Result<Self, ConfigError> {
+        model(keys, tensors)
+    }
+}
+
+fn model(keys: &Map<String, Value>, tensors: &dyn GgufTensors) -> Result<ModelSpec, ConfigError> {
     let fields = Fields::of(keys);
     if fields.text("general.type")?.is_some_and(|kind| kind != "model") {
         return Err(fields.unsupported("general.type", "all its weights in the file"));
@@ -93,7 +99,7 @@ fn accept_harmless_keys(file: &mut Translation) -> Result<(), ConfigError> {
 
 /// Llama 3's scaling is stored as its result.
 fn slow_each_pair(spec: &mut ModelSpec, factors: Arc<[f32]>) -> Result<(), ConfigError> {
-    for LayerSpec { attention, .. } in &mut spec.layers {
+    for (_, attention) in spec.attentions_mut() {
         if attention.rope.scaling != RopeScaling::None || 2 * factors.len() != attention.rope.size {
             return Err(unfit_factors(names::ROPE_FACTORS));
         }

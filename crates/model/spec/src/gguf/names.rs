@@ -1,5 +1,6 @@
 //! Where a GGUF file keeps its tensors.
 
+use crate::Role::*;
 use crate::{ExpertNames, Root, TensorNames};
 
 pub(super) const ROPE_FACTORS: &str = "rope_freqs.weight";
@@ -11,23 +12,29 @@ pub(super) const PLAIN: TensorNames = TensorNames {
     // These are read into the spec.
     foreign: &[ROPE_FACTORS, LONG_ROPE_FACTORS, SHORT_ROPE_FACTORS],
     is_exhaustive: true,
-    embeddings: "token_embd",
-    final_norm: "output_norm",
     layers: "blk",
-    attention_norm: "attn_norm",
-    qkv: &["attn_q", "attn_k", "attn_v"],
+    usual: &[
+        (Embeddings, &["token_embd"]),
+        (FinalNorm, &["output_norm.weight"]),
+        (AttentionNorm, &["attn_norm.weight"]),
+        (Qkv, &["attn_q", "attn_k", "attn_v"]),
+        (QueryNorm, &["attn_q_norm.weight"]),
+        (KeyNorm, &["attn_k_norm.weight"]),
+        (Sinks, &["attn_sinks.weight"]),
+        (AttentionOutput, &["attn_output"]),
+        (AttentionOutputNorm, &["post_attention_norm.weight"]),
+        (FeedForwardNorm, &["ffn_norm.weight"]),
+        (GateUp, &["ffn_gate", "ffn_up"]),
+        (Down, &["ffn_down"]),
+        (FeedForwardOutputNorm, &["post_ffw_norm.weight"]),
+    ],
+    own: &[],
     has_paired_heads: false,
-    head_norms: ["attn_q_norm", "attn_k_norm"],
-    sinks: "attn_sinks.weight",
-    attention_output: "attn_output",
-    feed_forward_norm: "ffn_norm",
-    gate_up: &["ffn_gate", "ffn_up"],
-    down: "ffn_down",
-    output_norms: ["post_attention_norm", "post_ffw_norm"],
     routers: &["ffn_gate_inp"],
     experts: &[ExpertNames::StackedModules { gate_up: ["ffn_gate_exps", "ffn_up_exps"], down: "ffn_down_exps" }],
 };
 
 pub(super) const LLAMA: TensorNames = TensorNames { has_paired_heads: true, ..PLAIN };
-pub(super) const PHI: TensorNames = TensorNames { qkv: &["attn_qkv"], gate_up: &["ffn_up"], ..PLAIN };
-pub(super) const GPT_OSS: TensorNames = TensorNames { feed_forward_norm: "post_attention_norm", ..PLAIN };
+pub(super) const PHI: TensorNames = TensorNames { own: &[(Qkv, &["attn_qkv"]), (GateUp, &["ffn_up"])], ..PLAIN };
+pub(super) const GPT_OSS: TensorNames =
+    TensorNames { own: &[(FeedForwardNorm, &["post_attention_norm.weight"])], ..PLAIN };

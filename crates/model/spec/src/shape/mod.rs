@@ -16,7 +16,7 @@ use serde_json::Value;
 pub use stored::Stored;
 
 use crate::config::{ConfigError, Fields};
-use crate::{LayerSpec, ModelSpec};
+use crate::{Body, FeedForwardSpec, ModelSpec, Routing};
 
 /// A multimodal config keeps its language model under one of these names.
 const TEXT_CONFIGS: [&str; 3] = ["text_config", "llm_config", "language_config"];
@@ -117,30 +117,36 @@ impl Shape {
 
 impl Unquantized {
     fn of(spec: &ModelSpec) -> Self {
-        let attention = &spec.layers[0].attention;
-        let has_experts = |layer: &LayerSpec| layer.feed_forward.routing.is_some();
-        let (routed, dense): (Vec<_>, Vec<_>) = spec.layers.iter().partition(|layer| has_experts(layer));
-        let experts = |LayerSpec { feed_forward, .. }: &_| {
-            let (routing, size) = (feed_forward.routing?, feed_forward.size);
-            Some(Experts { layers: routed.len(), count: routing.experts, chosen: routing.chosen, size, shared_size: 0 })
-        };
+        let (_, attention) = spec.attentions().next().expect("a model has attention");
+        let layer_has_experts = Vec::from_iter(spec.expert_counts().iter().map(|counts| !counts.is_empty()));
+        let layers = layer_has_experts.iter().filter(|&&has| has).count();
+        let (mut dense_size, mut experts) = (0, None);
+        for sublayer in &spec.sublayers {
+            match sublayer.body {
+                Body::FeedForward(dense) => dense_size = dense.size,
+                Body::Experts(FeedForwardSpec { size, .. }, Routing { experts: count, chosen, .. }) => {
+                    experts = Some(Experts { layers, count, chosen, size, shared_size: 0 });
+                }
+                _ => {}
+            }
+        }
         let shape = Shape {
-            windows: spec.layers.iter().map(|layer| layer.attention.window).collect(),
+            windows: spec.attentions().map(|(_, attention)| attention.window).collect(),
             hidden_size: spec.hidden_size,
             heads: attention.heads,
             kv_heads: attention.kv_heads,
             head_size: attention.head_size,
             latent: None,
-            feed_forward_size: dense.first().map_or(0, |layer| layer.feed_forward.size),
+            feed_forward_size: dense_size,
             is_gated: true,
-            experts: routed.first().copied().and_then(experts),
+            experts,
             vocab_size: spec.vocab_size,
             tied_embeddings: spec.tied_embeddings,
             max_positions: Some(spec.max_positions),
             stored: None,
             is_supported: true,
         };
-        Self { shape, layer_has_experts: spec.layers.iter().map(has_experts).collect() }
+        Self { shape, layer_has_experts }
     }
 }
 

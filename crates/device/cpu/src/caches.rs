@@ -1,0 +1,66 @@
+//! The two kinds of cache in the host's memory. Their pages become resident only as they are first used.
+
+use std::io;
+
+use flowrig_device::{CacheSettings, CacheSize};
+use flowrig_kernels::{HeadShape, Kernels, KvCache, KvLayout, MAX_HEAD_SIZE, Matrix};
+use flowrig_program::{Operation, PagedCache, Program};
+use flowrig_step::CacheEntry;
+
+pub(crate) struct Caches {
+    pub size: CacheSize,
+    pub block_size: usize,
+    pub paged: KvCache,
+    /// Each state slot is one row of this matrix.
+    pub states: Matrix,
+}
+
+impl Caches {
+    /// Lays out a block. This comes before any weight is loaded, so that heads which the kernels cannot take are refused early.
+    pub fn layout(program: &Program, settings: &CacheSettings) -> io::Result<KvLayout> {
+        let mut shapes = Vec::new();
+        for operation in program.device_operations() {
+            let Operation::Attend(attend) = operation else { continue };
+            let PagedCache { table, kv_heads, key_head_size: head_size, .. } = program.paged_caches[attend.cache];
+            if head_size > MAX_HEAD_SIZE {
+                return Err(io::Error::other(format!(
+                    "`head_dim` is {head_size}; use a model with at most {MAX_HEAD_SIZE}"
+                )));
+            }
+            shapes.push((HeadShape { heads: attend.heads, kv_heads, head_size }, table));
+        }
+        Ok(KvLayout::new(settings.format, settings.block_size, shapes))
+    }
+
+    pub fn allocate(
+        kernels: &mut Kernels,
+        program: &Program,
+        layout: KvLayout,
+        settings: &CacheSettings,
+    ) -> io::Result<Self> {
+        let size = settings.divide(program, layout.block_bytes());
+        Ok(Self {
+            size,
+            block_size: settings.block_size,
+            paged: kernels.kv_cache(layout, size.blocks)?,
+            states: kernels.matrix(size.states, program.state_len())?,
+        })
+    }
+
+    pub fn entry(&self, entry: CacheEntry) -> &[u8] {
+        match entry {
+            CacheEntry::Block(block) => self.paged.block(block as usize),
+            // A stage of a pipeline may have no recurrent layer, although the model has some.
+            CacheEntry::State(_) if self.size.state_bytes == 0 => &[],
+            CacheEntry::State(slot) => bytemuck::cast_slice(self.states.row(slot as usize)),
+        }
+    }
+
+    pub fn entry_mut(&mut self, entry: CacheEntry) -> &mut [u8] {
+        match entry {
+            CacheEntry::Block(block) => self.paged.block_mut(block as usize),
+            CacheEntry::State(_) if self.size.state_bytes == 0 => &mut [],
+            CacheEntry::State(slot) => bytemuck::cast_slice_mut(self.states.row_mut(slot as usize)),
+        }
+    }
+}

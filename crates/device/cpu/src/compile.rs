@@ -1,0 +1,63 @@
+//! Starts the CPU's threads, and loads programs onto them.
+
+use std::io;
+use std::sync::Arc;
+
+use flowrig_device::{Device, Executable, ExpertCounter, Settings};
+use flowrig_kernels::{CoreShare, Isa, Kernels, Peaks};
+use flowrig_program::{Buffer, Section};
+use flowrig_weights::Weights;
+
+use crate::caches::Caches;
+use crate::executable::CpuExecutable;
+use crate::parameters::Parameters;
+
+/// The head runs on this many rows at a time, which is enough to be bound by arithmetic and keeps the logits small.
+const HEAD_ROWS: usize = 64;
+
+/// A pool of threads with an instruction set. The programs that are compiled on it take turns on those threads.
+pub struct Cpu {
+    kernels: Kernels,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa, threads: usize) -> io::Result<Self> {
+        Self::on_share(isa, threads, CoreShare::ALL)
+    }
+
+    /// Uses only a share of the cores, for a rank whose host has other ranks.
+    pub fn on_share(isa: Isa, threads: usize, share: CoreShare) -> io::Result<Self> {
+        Kernels::on_share(isa, threads, share).map(|kernels| Self { kernels })
+    }
+
+    /// Measures arithmetic and bandwidth in about a second. It reads `bytes`, which should be far more than the caches hold.
+    pub fn measure_peaks(&mut self, bytes: usize) -> io::Result<Peaks> {
+        self.kernels.measure_peaks(bytes)
+    }
+}
+
+impl Device for Cpu {
+    fn compile(&self, weights: &Weights, settings: &Settings) -> io::Result<Box<dyn Executable>> {
+        let program = Arc::clone(&weights.program);
+        let mut kernels = self.kernels.sibling();
+        let layout = Caches::layout(&program, &settings.cache)?;
+        let parameters = Parameters::load(&mut kernels, weights, settings.weight_format)?;
+        let head_rows = HEAD_ROWS.min(settings.max_step_tokens);
+        let allocate = |&Buffer { section, columns, rows_per_token }| {
+            let tokens = if section == Section::Head { head_rows } else { settings.max_step_tokens };
+            kernels.matrix(tokens * rows_per_token, columns)
+        };
+        let buffers = program.buffers.iter().map(allocate).collect::<io::Result<_>>()?;
+        Ok(Box::new(CpuExecutable {
+            caches: Caches::allocate(&mut kernels, &program, layout, &settings.cache)?,
+            counters: ExpertCounter::for_mixtures(&program),
+            kernels,
+            buffers,
+            program,
+            parameters,
+            head_rows,
+            batches: Vec::new(),
+            answers: Vec::new(),
+        }))
+    }
+}

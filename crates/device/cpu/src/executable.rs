@@ -1,0 +1,226 @@
+//! Runs a program's operations on the kernels. Each is finished when its call returns.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use flowrig_device::sampling::{self, VectorMath};
+use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Submission};
+use flowrig_kernels::{
+    self as kernels, AttentionPlan, Choice, Isa, Kernels, Matrix, Pick, Routes, Scoring, SequenceRows,
+};
+use flowrig_profile::Phase;
+use flowrig_program::{Attend, BufferId, Embed, Experts, Normalise, Operation, Program, Project, Store};
+use flowrig_spec::Role;
+use flowrig_step::{CacheEntry, NotFinite, Query, Span};
+
+use crate::caches::Caches;
+use crate::parameters::Parameters;
+
+/// A program on the CPU. Its kernels and buffers are public, so that ranks can send and sum rows without copying them.
+pub struct CpuExecutable {
+    pub kernels: Kernels,
+    pub buffers: Vec<Matrix>,
+    pub(crate) program: Arc<Program>,
+    pub(crate) parameters: Parameters,
+    pub(crate) caches: Caches,
+    pub(crate) counters: Vec<ExpertCounter>,
+    pub(crate) head_rows: usize,
+    /// The batches and the answers of the step so far.
+    pub(crate) batches: Vec<Prepared>,
+    pub(crate) answers: Vec<Answer>,
+}
+
+pub(crate) struct Prepared {
+    rows: Range<usize>,
+    tokens: Vec<u32>,
+    selected: Vec<usize>,
+    /// There is a plan for each block table, which all the layers of that table share.
+    attention: Vec<AttentionPlan>,
+}
+
+const DISTINCT: &str = "an operation's buffers are distinct";
+
+impl CpuExecutable {
+    fn run_one(&mut self, operation: &Operation, batch: BatchId) {
+        let Self { kernels, buffers, parameters, caches, .. } = self;
+        let Prepared { rows, tokens, selected, attention } = &self.batches[batch];
+        let rows = rows.clone();
+        match *operation {
+            Operation::Embed(Embed { table, first_token, scale, output }) => {
+                let _span = Phase::Embedding.span();
+                let tokens = Vec::from_iter(tokens.iter().map(|token| token.wrapping_sub(first_token)));
+                kernels.look_up(parameters.linear(table), &tokens, scale, &mut buffers[output], rows.start);
+            }
+            Operation::Project(Project { input, norm, linear, output, store }) => {
+                let _span = phase_of(self.program.linears[linear].name.role).span();
+                let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
+                let norm = norm.map(|norm| &parameters.norms[norm]);
+                kernels.project(input, rows, norm, parameters.linear(linear), output, kernel_store(store));
+            }
+            Operation::Normalise(Normalise { input, norm, output }) => {
+                let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
+                kernels.add_normalised(input, rows, &parameters.norms[norm], output);
+            }
+            Operation::Attend(ref attend @ Attend { qkv, rotations, cache, output, .. }) => {
+                let _span = Phase::Attention.span();
+                let [qkv, rotations, output] = buffers.get_disjoint_mut([qkv, rotations, output]).expect(DISTINCT);
+                let scoring = Scoring {
+                    layer: cache,
+                    head_norms: attend.head_norms.map(|norms| norms.map(|norm| &parameters.norms[norm])),
+                    scale: attend.score_scale,
+                    cap: attend.score_cap,
+                    window: attend.window,
+                    sinks: attend.sinks.map(|sinks| &parameters.vectors[sinks][..]),
+                };
+                let plan = &attention[self.program.paged_caches[cache].table];
+                kernels.attend(plan, &mut caches.paged, scoring, qkv, rotations, output);
+            }
+            Operation::Experts(ref experts) => {
+                let _span = Phase::FeedForward.span();
+                let picks = self.pick_experts(experts, rows.clone());
+                let mut output = self.buffers[experts.output].take();
+                let input = (experts.store == Store::Overwrite).then(|| self.buffers[experts.input].take());
+                self.mix_experts(experts, rows, &picks, input.as_ref(), &mut output);
+                input.into_iter().for_each(|input| self.buffers[experts.input] = input);
+                self.buffers[experts.output] = output;
+            }
+            Operation::Select { input, output } => {
+                let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
+                rows.zip(selected).for_each(|(row, &from)| output.copy_row(row, input, from));
+            }
+            Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
+        }
+    }
+
+    /// Returns the experts that each of `rows` chooses by its scores, with their weights.
+    pub fn pick_experts(&mut self, experts: &Experts, rows: Range<usize>) -> Vec<Pick> {
+        let routing = self.program.mixtures[experts.mixture].routing;
+        let choice = Choice { count: routing.chosen, normalises: routing.normalises };
+        self.kernels.pick(&self.buffers[experts.scores], rows, choice)
+    }
+
+    /// Runs those of the `picks` of `rows` that this rank holds. Their sum replaces the rows of `output`. Without an
+    /// `input`, the rows of `output` are the input, and the sum is added to them.
+    pub fn mix_experts(
+        &mut self,
+        experts: &Experts,
+        rows: Range<usize>,
+        picks: &[Pick],
+        input: Option<&Matrix>,
+        output: &mut Matrix,
+    ) {
+        let layers = &self.parameters.mixtures[experts.mixture];
+        let inner = &mut self.buffers[experts.inner];
+        let counter = &self.counters[experts.mixture];
+        let routes = Routes::new(rows.clone(), picks, &counter.experts);
+        counter.add(routes.row_counts());
+        self.kernels.gate_experts(
+            &routes,
+            &self.parameters.norms[experts.norm],
+            layers,
+            input.unwrap_or(output),
+            inner,
+        );
+        if input.is_some() {
+            self.kernels.sum_rows(output, rows, kernels::Store::Overwrite, &|_, _| {});
+        }
+        self.kernels.add_experts(&routes, layers, inner, output);
+    }
+}
+
+impl Executable for CpuExecutable {
+    fn limits(&self) -> Limits {
+        Limits { cache: self.caches.size, head_rows: self.head_rows, runs_ahead: false }
+    }
+
+    fn expert_counters(&self) -> Vec<ExpertCounter> {
+        self.counters.clone()
+    }
+
+    fn prepare(&mut self, Batch { rows, spans, selected }: &Batch) -> BatchId {
+        let plan = |table: usize| {
+            let sequences = spans.iter().map(|span: &Span| SequenceRows {
+                positions: span.positions(),
+                blocks: &span.tables[table].blocks,
+                first_block: span.tables[table].first,
+            });
+            AttentionPlan::new(self.caches.block_size, rows.start, self.kernels.threads(), sequences)
+        };
+        let attention = (0..spans.first().map_or(0, |span| span.tables.len())).map(plan).collect();
+        let tokens = spans.iter().flat_map(|span| span.tokens.iter().copied()).collect();
+        self.batches.push(Prepared { rows: rows.clone(), tokens, selected: selected.to_vec(), attention });
+        self.batches.len() - 1
+    }
+
+    fn run(&mut self, operations: &[Operation], batch: BatchId) -> io::Result<()> {
+        operations.iter().for_each(|operation| self.run_one(operation, batch));
+        Ok(())
+    }
+
+    fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize) {
+        let math = HostMath(self.kernels.isa());
+        let rows = self.buffers[logits].rows_mut().zip(queries);
+        let mut tasks = Vec::from_iter(rows.map(|(row, query)| (row, query, Err(NotFinite))));
+        self.kernels
+            .for_each(&mut tasks, |(row, query, answer)| *answer = sampling::answer(&math, row, query, tokenizer_len));
+        self.answers.extend(tasks.into_iter().map(|(_, _, answer)| answer));
+    }
+
+    fn submit(&mut self) -> io::Result<Submission> {
+        self.batches.clear();
+        Ok(Box::new(std::mem::take(&mut self.answers)))
+    }
+
+    fn wait(&mut self, step: Submission) -> io::Result<Vec<Answer>> {
+        Ok(*step.downcast().expect("the step was submitted here"))
+    }
+
+    fn read_rows(&mut self, buffer: BufferId, rows: Range<usize>) -> io::Result<Vec<f32>> {
+        Ok(Vec::from_iter(rows.map(|row| self.buffers[buffer].row(row))).concat())
+    }
+
+    fn write_rows(&mut self, buffer: BufferId, rows: Range<usize>, values: &[f32]) {
+        let buffer = &mut self.buffers[buffer];
+        rows.zip(values.chunks_exact(buffer.columns()))
+            .for_each(|(row, values)| buffer.row_mut(row).copy_from_slice(values));
+    }
+
+    fn read_cache(&mut self, entries: &[CacheEntry]) -> io::Result<Vec<u8>> {
+        Ok(Vec::from_iter(entries.iter().map(|&entry| self.caches.entry(entry))).concat())
+    }
+
+    fn write_cache(&mut self, entry: CacheEntry, bytes: &[u8]) {
+        self.caches.entry_mut(entry).copy_from_slice(bytes);
+    }
+}
+
+pub fn kernel_store(store: Store) -> kernels::Store {
+    match store {
+        Store::Overwrite => kernels::Store::Overwrite,
+        Store::Add => kernels::Store::Add,
+    }
+}
+
+/// Returns the phase that `flowrig bench` counts a linear layer's time under.
+fn phase_of(role: Role) -> Phase {
+    match role {
+        Role::Router | Role::GateUp | Role::Down => Phase::FeedForward,
+        Role::Output => Phase::Logits,
+        Role::AttentionOutput => Phase::AttentionOutput,
+        _ => Phase::Qkv,
+    }
+}
+
+/// Does sampling's passes over a vocabulary with the CPU's vector instructions.
+pub struct HostMath(pub Isa);
+
+impl VectorMath for HostMath {
+    fn max(&self, logits: &[f32]) -> f32 {
+        self.0.max(logits)
+    }
+
+    fn exponentiate(&self, logits: &[f32], max: f32, scale: f32, weights: &mut [f32]) -> f32 {
+        self.0.exponentiate(logits, max, scale, weights)
+    }
+}

@@ -1,0 +1,59 @@
+//! A program's parameters, packed into the layouts that the kernels read.
+
+use std::io;
+
+use flowrig_kernels::{Expert, Kernels, Linear, LinearSource, Norm, ReadRows};
+use flowrig_program::Mixture;
+use flowrig_quant::WeightFormat;
+use flowrig_weights::{LinearWeights, Rows, Weights};
+
+/// Each list is in the order of the program's list of the same name.
+pub(crate) struct Parameters {
+    /// The layers of a mixture are `None` here, since `mixtures` has them.
+    linears: Vec<Option<Linear>>,
+    pub mixtures: Vec<Vec<Expert>>,
+    pub norms: Vec<Norm>,
+    pub vectors: Vec<Vec<f32>>,
+}
+
+impl Parameters {
+    pub fn load(kernels: &mut Kernels, weights: &Weights, wanted: Option<WeightFormat>) -> io::Result<Self> {
+        let program = &weights.program;
+        let mut pack = |id, linear| pack(kernels, linear, weights.served_format(id, wanted));
+        let mut mixtures = Vec::new();
+        for &Mixture { gate_up, down, .. } in &program.mixtures {
+            let expert = |(first, second)| Ok(Expert { gate_up: pack(gate_up, first)?, down: pack(down, second)? });
+            mixtures.push(weights.experts(gate_up).zip(weights.experts(down)).map(expert).collect::<io::Result<_>>()?);
+        }
+        let is_dense = |id| program.mixtures.iter().all(|mixture| id != mixture.gate_up && id != mixture.down);
+        let linear = |id| is_dense(id).then(|| pack(id, weights.linear(id))).transpose();
+        let norm = |id| Ok(Norm::new(weights.gains(id)?, program.norms[id].epsilon));
+        Ok(Self {
+            linears: (0..program.linears.len()).map(linear).collect::<io::Result<_>>()?,
+            mixtures,
+            norms: (0..program.norms.len()).map(norm).collect::<io::Result<_>>()?,
+            vectors: (0..program.vectors.len()).map(|id| weights.vector(id)).collect::<io::Result<_>>()?,
+        })
+    }
+
+    pub fn linear(&self, id: usize) -> &Linear {
+        self.linears[id].as_ref().expect("only the experts' operation uses the layers of a mixture")
+    }
+}
+
+fn pack(kernels: &mut Kernels, weights: &LinearWeights, format: WeightFormat) -> io::Result<Linear> {
+    fn source<'a, E>(
+        weights: &LinearWeights,
+        read_rows: &'a ReadRows<'a, E>,
+        bias: Option<&'a [f32]>,
+    ) -> LinearSource<'a, E> {
+        let &LinearWeights { inputs, outputs, activation, .. } = weights;
+        LinearSource { inputs, outputs, activation, read_rows, bias }
+    }
+    let bias = weights.bias()?;
+    match weights.rows(format)? {
+        Rows::Floats(read) => kernels.pack(&source(weights, &read, bias.as_deref()), format),
+        Rows::Groups(scheme, read) => kernels.pack_groups(&source(weights, &read, bias.as_deref()), &scheme),
+        Rows::Mxfp4(read) => kernels.pack_mxfp4(&source(weights, &read, bias.as_deref())),
+    }
+}

@@ -1,0 +1,93 @@
+//! What running a program needs from hardware.
+
+use std::any::Any;
+use std::io;
+use std::ops::Range;
+
+use flowrig_program::{BufferId, Operation};
+use flowrig_step::{CacheEntry, NotFinite, Query, Span, Token};
+use flowrig_weights::Weights;
+
+use crate::expert_counter::ExpertCounter;
+use crate::settings::{CacheSize, Settings};
+
+/// To a device that runs ahead, token id `FIRST_ANSWER + n` stands for the token that the `n`-th query of the step before
+/// samples. Such an id may be the last token of a span, or of the history that a query's penalties count.
+pub const FIRST_ANSWER: u32 = 1 << 31;
+
+/// Hardware that has been opened, and holds no model yet.
+pub trait Device {
+    /// Loads `weights`, and makes the buffers and the caches of their program. It refuses, by name, whatever in the
+    /// program it cannot compute. The caches are made last, so that they can take the memory that is left.
+    fn compile(&self, weights: &Weights, settings: &Settings) -> io::Result<Box<dyn Executable>>;
+}
+
+/// The rows that some operations work on.
+#[derive(Clone, Debug, Default)]
+pub struct Batch<'a> {
+    pub rows: Range<usize>,
+    /// In the forward section, these are the spans whose tokens the rows hold, one after the other. Only operations that
+    /// embed tokens or use a cache need them.
+    pub spans: &'a [Span],
+    /// In the head, this lists the row of the forward section that each of the rows is selected from.
+    pub selected: &'a [usize],
+}
+
+impl<'a> Batch<'a> {
+    pub fn of_spans(first_row: usize, spans: &'a [Span]) -> Self {
+        let tokens: usize = spans.iter().map(|span| span.tokens.len()).sum();
+        Self { rows: first_row..first_row + tokens, spans, selected: &[] }
+    }
+}
+
+/// Refers to a prepared batch until its step is submitted.
+pub type BatchId = usize;
+/// A step that may still be running. Only the executable that made it knows its type. It may be dropped unread.
+pub type Submission = Box<dyn Any + Send>;
+pub type Answer = Result<Token, NotFinite>;
+
+/// What a device decided when it compiled a program.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub cache: CacheSize,
+    /// The number of rows in the buffers of the program's head. It depends only on the kind of device, the settings and
+    /// the size of the vocabulary, so all the ranks of a stage have the same.
+    pub head_rows: usize,
+    /// Whether the device computes a step while the host records the next one.
+    pub runs_ahead: bool,
+}
+
+/// A program on a device, with its weights, buffers and caches. Calls take effect in the order in which they are made,
+/// though a device may only record them until the step is submitted or something is read.
+pub trait Executable: Any + Send {
+    fn limits(&self) -> Limits;
+
+    /// Returns a counter for each of the program's mixtures.
+    fn expert_counters(&self) -> Vec<ExpertCounter>;
+
+    /// Works out once what all operations on a batch share, such as the plan of its attention.
+    fn prepare(&mut self, batch: &Batch) -> BatchId;
+
+    /// Runs some of the program's operations, none of which is an exchange.
+    fn run(&mut self, operations: &[Operation], batch: BatchId) -> io::Result<()>;
+
+    /// Answers each query from its row of `logits`, which may be overwritten. Only ids below `tokenizer_len` are sampled.
+    fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize);
+
+    /// Ends a step.
+    fn submit(&mut self) -> io::Result<Submission>;
+
+    /// Returns the answers to all of a step's queries. A recorded operation that has failed is reported here at the latest.
+    fn wait(&mut self, step: Submission) -> io::Result<Vec<Answer>>;
+
+    /// Returns the values of `rows`, one row after the other.
+    fn read_rows(&mut self, buffer: BufferId, rows: Range<usize>) -> io::Result<Vec<f32>>;
+
+    fn write_rows(&mut self, buffer: BufferId, rows: Range<usize>, values: &[f32]);
+
+    /// Returns the bytes of `entries`, one after the other.
+    fn read_cache(&mut self, entries: &[CacheEntry]) -> io::Result<Vec<u8>>;
+
+    /// Takes an entry's bytes as an executable with the same kind of device, program and settings has given them.
+    fn write_cache(&mut self, entry: CacheEntry, bytes: &[u8]);
+}

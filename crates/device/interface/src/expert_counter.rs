@@ -1,0 +1,38 @@
+//! Counts the rows that go to each expert, for `--record-expert-counts`.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use flowrig_program::Program;
+
+/// The counts of the experts that a device holds of one mixture. Clones share their counts, which any thread may read.
+#[derive(Clone, Debug)]
+pub struct ExpertCounter {
+    pub layer: usize,
+    /// The experts that are held, in rising order.
+    pub experts: Arc<[usize]>,
+    rows: Arc<[AtomicU64]>,
+}
+
+impl ExpertCounter {
+    pub fn new(layer: usize, experts: Arc<[usize]>) -> Self {
+        Self { layer, rows: experts.iter().map(|_| AtomicU64::new(0)).collect(), experts }
+    }
+
+    /// Makes a counter for each of the program's mixtures.
+    pub fn for_mixtures(program: &Program) -> Vec<Self> {
+        let held = |linear: usize| program.linears[linear].experts.as_deref().unwrap_or_default().into();
+        program.mixtures.iter().map(|mixture| Self::new(mixture.layer, held(mixture.gate_up))).collect()
+    }
+
+    /// Takes one number of rows for each of the experts.
+    pub fn add(&self, rows: impl Iterator<Item = usize>) {
+        self.rows.iter().zip(rows).for_each(|(count, rows)| _ = count.fetch_add(rows as u64, Relaxed));
+    }
+
+    /// Returns each expert with the number of its rows since the start.
+    pub fn read(&self) -> impl Iterator<Item = (usize, u64)> {
+        self.experts.iter().copied().zip(self.rows.iter().map(|count| count.load(Relaxed)))
+    }
+}

@@ -1,0 +1,17 @@
+//! The interface that every device implements. Internal to flowrig: nothing here is a stable API.
+//!
+//! A [`Device`] compiles a program and its weights into an [`Executable`], which runs operations on batches of rows,
+//! samples tokens and copies cache contents. Devices know nothing of the scheduler or of model families.
+
+mod executable;
+mod expert_counter;
+mod rotations;
+pub mod sampling;
+mod settings;
+mod single_span;
+
+pub use executable::{Answer, Batch, BatchId, Device, Executable, FIRST_ANSWER, Limits, Submission};
+pub use expert_counter::ExpertCounter;
+pub use rotations::Rotations;
+pub use settings::{CacheSettings, CacheSize, Settings};
+pub use single_span::single_span;

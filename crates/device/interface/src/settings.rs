@@ -1,0 +1,72 @@
+//! The choices that a program is compiled with, and how they divide the cache's memory between its two kinds.
+
+use flowrig_program::Program;
+use flowrig_quant::{CacheFormat, WeightFormat};
+use flowrig_step::CacheEntry;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// `None` keeps the checkpoint's precision.
+    pub weight_format: Option<WeightFormat>,
+    pub cache: CacheSettings,
+    /// The number of rows in the buffers of the program's forward section.
+    pub max_step_tokens: usize,
+    /// How many tokens the tokenizer has. The output layer may have more, which are never sampled.
+    pub tokenizer_len: usize,
+    /// Whether the experts' counters are read. A device on which counting costs time keeps them only then.
+    pub counts_experts: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CacheSettings {
+    /// The format of keys and values. States are always in `f32`.
+    pub format: CacheFormat,
+    pub block_size: usize,
+    /// Blocks and states together take at most this much memory.
+    pub max_bytes: usize,
+    /// More blocks than this for each block table could never be used.
+    pub max_blocks: usize,
+    /// The most sequences that run at once, which the pool of states is sized for.
+    pub max_sequences: usize,
+}
+
+/// The numbers and sizes of the blocks and of the state slots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheSize {
+    pub blocks: usize,
+    pub block_bytes: usize,
+    pub states: usize,
+    pub state_bytes: usize,
+}
+
+impl CacheSize {
+    /// A sequence needs a slot for its running state, and one for the snapshot that it starts from or leaves behind.
+    pub const MIN_STATES: usize = 2;
+
+    pub fn bytes(&self) -> usize {
+        self.blocks * self.block_bytes + self.states * self.state_bytes
+    }
+
+    pub fn bytes_of(&self, entry: CacheEntry) -> usize {
+        match entry {
+            CacheEntry::Block(_) => self.block_bytes,
+            CacheEntry::State(_) => self.state_bytes,
+        }
+    }
+}
+
+/// Beyond the states of the running sequences, the pool holds the snapshots that later prompts start from.
+const STATES_PER_SEQUENCE: usize = 8;
+
+impl CacheSettings {
+    /// Divides the memory between the states of `program`, which get up to half, and blocks of the device's own size.
+    pub fn divide(&self, program: &Program, block_bytes: usize) -> CacheSize {
+        let state_bytes = program.state_len() * size_of::<f32>();
+        let wanted = self.max_sequences.saturating_mul(STATES_PER_SEQUENCE);
+        let states = (self.max_bytes / 2).checked_div(state_bytes).map_or(0, |fitting| fitting.min(wanted));
+        // A stage of a pipeline may have no attention, and then sets no limit on the number of blocks.
+        let fitting = (self.max_bytes - states * state_bytes).checked_div(block_bytes).unwrap_or(usize::MAX);
+        let blocks = fitting.min(self.max_blocks.saturating_mul(program.windows.len()));
+        CacheSize { blocks, block_bytes, states, state_bytes }
+    }
+}

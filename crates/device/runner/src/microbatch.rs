@@ -1,0 +1,68 @@
+//! Splits a step into two microbatches, so that one can compute while the ranks sum the other.
+
+use flowrig_step::{Span, StateView, StateWrite};
+
+/// Returns about the first `rows` rows of `spans`, and the rest, without their queries. The two can run one after the
+/// other, since a span reads no block that a later span writes.
+pub(crate) fn split(spans: &[Span], mut rows: usize, has_states: bool) -> [Vec<Span>; 2] {
+    let mut halves = [Vec::new(), Vec::new()];
+    for span in spans {
+        let piece = |from: usize, to: usize, state| Span {
+            request: span.request,
+            start: span.start + from,
+            tokens: span.tokens[from..to].to_vec(),
+            tables: span.tables.clone(),
+            state,
+            queries: Vec::new(),
+        };
+        let len = span.tokens.len();
+        let states = if has_states { split_state(&span.state, span.start + rows) } else { Some(Default::default()) };
+        match states.filter(|_| (1..len).contains(&rows)) {
+            Some([first, second]) => {
+                halves[0].push(piece(0, rows, first));
+                halves[1].push(piece(rows, len, second));
+            }
+            None => halves[usize::from(rows == 0)].push(piece(0, len, span.state.clone())),
+        }
+        rows = rows.saturating_sub(len);
+    }
+    halves
+}
+
+/// Passes a span's state from one piece to the next through a slot that the second piece overwrites anyway. Returns `None`
+/// if there is no such slot, and the span has to stay whole.
+fn split_state(state: &StateView, cut: usize) -> Option<[StateView; 2]> {
+    let (before, after) = state.writes.split_at(state.writes.partition_point(|write| write.end <= cut));
+    let slot = after.last()?.slot;
+    let writes = before.iter().copied().chain([StateWrite { end: cut, slot }]).collect();
+    Some([StateView { read: state.read, writes }, StateView { read: Some(slot), writes: after.to_vec() }])
+}
+
+#[cfg(test)]
+mod tests {
+    use flowrig_step::RequestId;
+
+    use super::*;
+
+    fn span(start: usize, len: u32, read: Option<u32>, writes: &[(usize, u32)]) -> Span {
+        let writes = writes.iter().map(|&(end, slot)| StateWrite { end, slot }).collect();
+        let (tokens, state) = ((0..len).collect(), StateView { read, writes });
+        Span { request: RequestId(0), start, tokens, tables: Vec::new(), state, queries: Vec::new() }
+    }
+
+    #[test]
+    fn a_state_crosses_the_cut_in_a_slot_that_is_written_later() {
+        let [first, second] = split(&[span(10, 8, Some(1), &[(12, 2), (18, 3)])], 4, true);
+        assert_eq!(first[0].state, span(0, 0, Some(1), &[(12, 2), (14, 3)]).state);
+        assert_eq!((second[0].start, &second[0].state), (14, &span(0, 0, Some(3), &[(18, 3)]).state));
+    }
+
+    #[test]
+    fn a_span_that_keeps_no_later_state_is_only_cut_if_the_model_has_none() {
+        let spans = [span(0, 8, None, &[]), span(5, 1, Some(0), &[(6, 0)])];
+        let lens = |has_states| {
+            split(&spans, 4, has_states).map(|half| half.iter().map(|span| span.tokens.len()).sum::<usize>())
+        };
+        assert_eq!((lens(true), lens(false)), ([8, 1], [4, 5]));
+    }
+}

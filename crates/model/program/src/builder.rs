@@ -1,0 +1,153 @@
+//! The bookkeeping of lowering: it numbers buffers and parameters, and appends operations to the current section.
+
+use std::collections::HashMap;
+
+use flowrig_quant::Activation;
+use flowrig_spec::{Body, ModelSpec, Role, Rope, Shard};
+
+use crate::block_tables::BlockTables;
+use crate::ids::{BufferId, LinearId, NormId, VectorId};
+use crate::operation::Operation;
+use crate::parameter::{Cut, Linear, Name, Norm, Vector};
+use crate::program::{Buffer, Program, Section};
+
+/// Sublayers share a buffer if they need one of the same shape for the same purpose.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Purpose {
+    Residual,
+    /// The input and the output of an operation that mixes positions, such as attention.
+    MixerInput,
+    MixerOutput,
+    /// The activations between the two layers of a feed-forward network or of experts.
+    Inner,
+    Scores,
+    /// A sublayer's output before its norm.
+    Unnormalised,
+    /// This rank's term of a sum over the ranks.
+    Term,
+    Logits,
+    /// What the calibration pass reads, where a fused operation would keep it to itself.
+    Tap,
+}
+
+pub(crate) struct Builder<'a> {
+    pub spec: &'a ModelSpec,
+    pub shard: &'a Shard,
+    pub program: Program,
+    pub section: Section,
+    /// The layer whose parameters are being declared.
+    pub layer: Option<usize>,
+    /// The block table of each attention sublayer, by its index in the model.
+    pub tables: HashMap<usize, usize>,
+    shared: HashMap<(Purpose, Section, usize, usize), BufferId>,
+}
+
+/// Appends `item` and returns its index.
+pub(crate) fn declare<T>(list: &mut Vec<T>, item: T) -> usize {
+    list.push(item);
+    list.len() - 1
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(spec: &'a ModelSpec, shard: &'a Shard) -> Self {
+        // Tables follow from the whole model, so that one block table serves all ranks.
+        let (mut indices, mut caches) = (Vec::new(), Vec::new());
+        for (index, sublayer) in spec.sublayers.iter().enumerate() {
+            if let Body::Attention(attention) = &sublayer.body {
+                let [_, keys, values] = attention.qkv_sizes();
+                indices.push(index);
+                caches.push((attention.window, keys + values));
+            }
+        }
+        let BlockTables { windows, of_cache } = BlockTables::new(&caches);
+        let program = Program {
+            forward: Vec::new(),
+            head: Vec::new(),
+            logits: None,
+            buffers: Vec::new(),
+            rotations: Vec::new(),
+            linears: Vec::new(),
+            norms: Vec::new(),
+            vectors: Vec::new(),
+            mixtures: Vec::new(),
+            paged_caches: Vec::new(),
+            state_caches: Vec::new(),
+            windows,
+            vocab_size: spec.vocab_size,
+            layout: shard.layout,
+        };
+        let tables = indices.into_iter().zip(of_cache).collect();
+        Self { spec, shard, program, section: Section::Forward, layer: None, tables, shared: HashMap::new() }
+    }
+
+    pub fn emit(&mut self, operation: Operation) {
+        match self.section {
+            Section::Forward => self.program.forward.push(operation),
+            Section::Head => self.program.head.push(operation),
+        }
+    }
+
+    pub fn buffer(&mut self, purpose: Purpose, columns: usize) -> BufferId {
+        self.buffer_with_rows(purpose, columns, 1)
+    }
+
+    pub fn buffer_with_rows(&mut self, purpose: Purpose, columns: usize, rows_per_token: usize) -> BufferId {
+        let section = self.section;
+        let shared = self.shared.entry((purpose, section, columns, rows_per_token));
+        *shared.or_insert_with(|| declare(&mut self.program.buffers, Buffer { section, columns, rows_per_token }))
+    }
+
+    /// Returns a buffer as wide as the residual stream.
+    pub fn hidden(&mut self, purpose: Purpose) -> BufferId {
+        self.buffer(purpose, self.spec.hidden_size)
+    }
+
+    pub fn rotations(&mut self, rope: &Rope) -> BufferId {
+        if let Some(&(_, buffer)) = self.program.rotations.iter().find(|(known, _)| known == rope) {
+            return buffer;
+        }
+        let shape = Buffer { section: Section::Forward, columns: rope.size, rows_per_token: 1 };
+        let buffer = declare(&mut self.program.buffers, shape);
+        self.program.rotations.push((rope.clone(), buffer));
+        buffer
+    }
+
+    fn name(&self, role: Role) -> Name {
+        Name { layer: self.layer, role }
+    }
+
+    /// Describes a whole linear layer without an activation. Callers change what differs, and pass it to `linear`.
+    pub fn plain(&self, role: Role, whole_inputs: usize, modules: &[usize], has_bias: bool) -> Linear {
+        let (name, modules) = (self.name(role), modules.to_vec());
+        Linear { name, whole_inputs, modules, activation: Activation::None, has_bias, experts: None, cut: Cut::Whole }
+    }
+
+    pub fn linear(&mut self, mut linear: Linear) -> LinearId {
+        if linear.inputs() == linear.whole_inputs && linear.outputs() == linear.whole_outputs() {
+            linear.cut = Cut::Whole;
+        }
+        declare(&mut self.program.linears, linear)
+    }
+
+    pub fn norm(&mut self, role: Role, len: usize) -> NormId {
+        let ModelSpec { norm_offset: offset, norm_epsilon: epsilon, .. } = *self.spec;
+        let norm = Norm { name: self.name(role), len, offset, scale: 1.0, epsilon };
+        declare(&mut self.program.norms, norm)
+    }
+
+    /// Declares a norm of the residual stream. The stream is held divided by `residual_scale`, so that sublayers can add
+    /// to it unscaled. Only its norms could notice that, and only through their epsilon.
+    pub fn residual_norm(&mut self, role: Role) -> NormId {
+        let norm = self.norm(role, self.spec.hidden_size);
+        self.program.norms[norm].epsilon /= self.spec.residual_scale.powi(2);
+        norm
+    }
+
+    /// Declares a small tensor, of whose first dimension this rank keeps the range `kept`.
+    pub fn vector(&mut self, role: Role, shape: &[usize], kept: std::ops::Range<usize>) -> VectorId {
+        let stride: usize = shape[1..].iter().product();
+        let vector =
+            Vector { name: self.name(role), shape: shape.into(), kept: kept.start * stride..kept.end * stride };
+        declare(&mut self.program.vectors, vector)
+    }
+}

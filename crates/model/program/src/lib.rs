@@ -1,0 +1,24 @@
+//! A model as a program: a flat list of coarse operations over numbered buffers. Internal to flowrig: nothing here is a
+//! stable API.
+//!
+//! [`Program::lower`] is the only place where the forward pass is written. Devices run its operations, the checkpoint is
+//! searched for its parameters, ranks carry out its exchanges, the calibration pass reads its buffers, and the planner
+//! adds up its costs. This crate knows nothing of weights, devices or family names.
+
+mod block_tables;
+mod builder;
+mod calibration;
+mod ids;
+mod lower;
+mod operation;
+mod parameter;
+mod program;
+#[cfg(test)]
+mod tests;
+
+pub use block_tables::BlockTables;
+pub use calibration::{Piece, Taps};
+pub use ids::*;
+pub use operation::{Attend, Embed, Exchange, Experts, Normalise, Operation, Project, Store};
+pub use parameter::{Cut, Linear, Mixture, Name, Norm, Vector};
+pub use program::{Buffer, PagedCache, Program, Section, StateCache};

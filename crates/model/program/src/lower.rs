@@ -1,0 +1,271 @@
+//! The forward pass, written once for all families, devices and shards.
+
+use std::ops::Range;
+
+use flowrig_quant::Activation;
+use flowrig_spec::{AttentionSpec, Body, FeedForwardSpec, ModelSpec, Role, Routing, Shard, Share};
+
+use crate::builder::{Builder, Purpose, declare};
+use crate::ids::{BufferId, LinearId, NormId};
+use crate::operation::{Attend, Embed, Exchange, Experts, Normalise, Operation, Project, Store};
+use crate::parameter::{Cut, Linear, Mixture};
+use crate::program::{PagedCache, Program, Section};
+
+impl Program {
+    /// Returns the program of the rank that holds `shard`. [`ModelSpec::whole`] gives the shard of a single rank.
+    ///
+    /// A pipeline is a ring: the last stage returns its rows to the first, which has both tables. So a tied table is held
+    /// once, and a grammar's late mask holds up no other stage.
+    pub fn lower(spec: &ModelSpec, shard: &Shard) -> Self {
+        let mut builder = Builder::new(spec, shard);
+        let is_pipeline = shard.layout.pipeline > 1;
+        let residual = builder.hidden(Purpose::Residual);
+        let output_layer = (shard.stage == 0).then(|| builder.embed());
+        if output_layer.is_none() {
+            builder.emit(Operation::Exchange(Exchange::Receive(residual)));
+        }
+
+        // After the last sublayer that writes a cache, only the rows whose logits are wanted have to go on.
+        let writes_cache =
+            |index: usize| !matches!(spec.sublayers[index].body, Body::FeedForward(_) | Body::Experts(..));
+        let last_of_forward = shard.shares.iter().rposition(|(index, _)| writes_cache(*index)).filter(|_| !is_pipeline);
+        for (place, (index, share)) in shard.shares.iter().enumerate() {
+            let Some(mut closing) = builder.open(*index, share) else { continue };
+            if last_of_forward == Some(place) {
+                builder.start_head(residual);
+                let selected = builder.buffer(Purpose::MixerOutput, builder.program.buffers[closing.input].columns);
+                builder.emit(Operation::Select { input: closing.input, output: selected });
+                closing.input = selected;
+            }
+            let scatters = matches!(shard.shares.get(place + 1), Some((_, Share::Experts { .. })));
+            builder.close(closing, scatters);
+        }
+
+        if is_pipeline {
+            builder.emit(Operation::Exchange(Exchange::Send(residual)));
+        }
+        if let Some(output_layer) = output_layer {
+            if is_pipeline {
+                builder.program.head.push(Operation::Exchange(Exchange::Receive(residual)));
+            }
+            if builder.section == Section::Forward {
+                builder.start_head(residual);
+            }
+            builder.logits(output_layer);
+        }
+        builder.program
+    }
+}
+
+/// What is left to do of a sublayer: its last linear layer, and perhaps a norm, before the residual add.
+pub(crate) struct Closing {
+    pub input: BufferId,
+    pub linear: LinearId,
+    pub norm: Option<NormId>,
+}
+
+impl Builder<'_> {
+    fn is_cut(&self) -> bool {
+        self.shard.layout.tensor > 1
+    }
+
+    /// Projects the normalised residual stream into a buffer, as every sublayer does first.
+    fn project_residual(&mut self, norm: NormId, linear: LinearId, purpose: Purpose) -> BufferId {
+        let input = self.hidden(Purpose::Residual);
+        let output = self.buffer(purpose, self.program.linears[linear].outputs());
+        self.emit(Operation::Project(Project { input, norm: Some(norm), linear, output, store: Store::Overwrite }));
+        output
+    }
+
+    /// Lets `compute` store a result in `output`. With tensor parallelism, it computes a term of that result instead, and
+    /// the terms are summed over the ranks.
+    fn summed(
+        &mut self,
+        output: BufferId,
+        store: Store,
+        scatters: bool,
+        compute: impl Fn(BufferId, Store) -> Operation,
+    ) {
+        if !self.is_cut() {
+            return self.emit(compute(output, store));
+        }
+        let term = self.hidden(Purpose::Term);
+        self.emit(compute(term, Store::Overwrite));
+        self.emit(Operation::Exchange(Exchange::StartSum { term, scatters }));
+        self.emit(Operation::Exchange(Exchange::FinishSum { output, store }));
+    }
+
+    /// Starts the residual stream, and returns the output layer, which may be the embedding table too.
+    pub(crate) fn embed(&mut self) -> LinearId {
+        let (spec, vocabulary) = (self.spec, &self.shard.vocabulary);
+        let mut declare_table = |role, activation| {
+            let whole = self.plain(role, spec.hidden_size, &[spec.vocab_size], false);
+            self.linear(Linear { activation, cut: Cut::Outputs(vec![vocabulary.clone()]), ..whole })
+        };
+        let embeddings = (!spec.tied_embeddings).then(|| declare_table(Role::Embeddings, Activation::None));
+        let output_layer = declare_table(Role::Output, spec.logit_cap.map_or(Activation::None, Activation::Capped));
+        let table = embeddings.unwrap_or(output_layer);
+        let first_token = vocabulary.start as u32;
+        let scale = spec.embedding_scale / spec.residual_scale;
+        let residual = self.hidden(Purpose::Residual);
+        let embed = |output, _| Operation::Embed(Embed { table, first_token, scale, output });
+        self.summed(residual, Store::Overwrite, false, embed);
+        output_layer
+    }
+
+    fn start_head(&mut self, residual: BufferId) {
+        self.section = Section::Head;
+        let output = self.hidden(Purpose::Residual);
+        self.emit(Operation::Select { input: residual, output });
+    }
+
+    /// The logits' scale costs nothing when the model runs, since it goes into this norm's gains.
+    pub(crate) fn final_norm(&mut self) -> NormId {
+        self.layer = None;
+        let norm = self.residual_norm(Role::FinalNorm);
+        self.program.norms[norm].scale = self.spec.logit_scale;
+        norm
+    }
+
+    fn logits(&mut self, output_layer: LinearId) {
+        let norm = self.final_norm();
+        let own = self.project_residual(norm, output_layer, Purpose::Logits);
+        self.program.logits = (self.shard.part == 0).then(|| self.buffer(Purpose::Logits, self.spec.vocab_size));
+        if self.is_cut() {
+            self.emit(Operation::Exchange(Exchange::GatherLogits { own, all: self.program.logits }));
+        }
+    }
+
+    /// Lowers a sublayer up to its last linear layer, and returns what is left. Experts leave nothing.
+    pub(crate) fn open(&mut self, index: usize, share: &Share) -> Option<Closing> {
+        let sublayer = &self.spec.sublayers[index];
+        self.layer = Some(sublayer.layer);
+        let ((input, linear), output_norm) = match (&sublayer.body, share) {
+            (Body::Attention(attention), Share::Heads { heads, kv_heads }) => {
+                (self.attention(attention, self.tables[&index], heads, kv_heads), Role::AttentionOutputNorm)
+            }
+            (Body::FeedForward(network), Share::Channels(channels)) => {
+                (self.feed_forward(network, channels, None), Role::FeedForwardOutputNorm)
+            }
+            (Body::Experts(expert, routing), share) => {
+                assert!(!sublayer.has_output_norm, "experts add straight to the residual stream");
+                self.experts(expert, *routing, share);
+                return None;
+            }
+            _ => unreachable!("a shard's shares fit their bodies"),
+        };
+        let norm = sublayer.has_output_norm.then(|| self.norm(output_norm, self.spec.hidden_size));
+        Some(Closing { input, linear, norm })
+    }
+
+    pub(crate) fn close(&mut self, Closing { input, linear, norm }: Closing, scatters: bool) {
+        let residual = self.hidden(Purpose::Residual);
+        let project = |output, store| Operation::Project(Project { input, norm: None, linear, output, store });
+        let Some(norm) = norm else { return self.summed(residual, Store::Add, scatters, project) };
+        let unnormalised = self.hidden(Purpose::Unnormalised);
+        self.summed(unnormalised, Store::Overwrite, scatters, project);
+        self.emit(Operation::Normalise(Normalise { input: unnormalised, norm, output: residual }));
+    }
+
+    /// Describes a sublayer's last linear layer, of whose inputs this rank has those that are `kept`.
+    fn closing_linear(&self, role: Role, whole_inputs: usize, kept: Range<usize>, has_bias: bool) -> Linear {
+        let cut = Cut::Inputs { kept, keeps_bias: self.shard.part == 0 };
+        Linear { cut, ..self.plain(role, whole_inputs, &[self.spec.hidden_size], has_bias) }
+    }
+
+    fn attention(
+        &mut self,
+        spec: &AttentionSpec,
+        table: usize,
+        heads: &Range<usize>,
+        kv_heads: &Range<usize>,
+    ) -> (BufferId, LinearId) {
+        let AttentionSpec { head_size, value_head_size, .. } = *spec;
+        let modules @ [queries, keys, _] = spec.qkv_sizes();
+        let channels =
+            |first: usize, heads: &Range<usize>, size: usize| first + heads.start * size..first + heads.end * size;
+        let cut = Cut::Outputs(vec![
+            channels(0, heads, head_size),
+            channels(queries, kv_heads, head_size),
+            channels(queries + keys, kv_heads, value_head_size),
+        ]);
+        let norm = self.residual_norm(Role::AttentionNorm);
+        let qkv = self.linear(Linear { cut, ..self.plain(Role::Qkv, self.spec.hidden_size, &modules, spec.qkv_bias) });
+        let cache = PagedCache { table, kv_heads: kv_heads.len(), key_head_size: head_size, value_head_size };
+        let attend = Attend {
+            qkv: self.project_residual(norm, qkv, Purpose::MixerInput),
+            rotations: self.rotations(&spec.rope),
+            cache: declare(&mut self.program.paged_caches, cache),
+            heads: heads.len(),
+            head_norms: spec
+                .head_norms
+                .then(|| [Role::QueryNorm, Role::KeyNorm].map(|role| self.norm(role, head_size))),
+            score_scale: spec.score_scale,
+            score_cap: spec.score_cap,
+            window: spec.window,
+            sinks: spec.sinks.then(|| self.vector(Role::Sinks, &[spec.heads], heads.clone())),
+            output: self.buffer(Purpose::MixerOutput, heads.len() * value_head_size),
+        };
+        self.emit(Operation::Attend(attend));
+        let kept = channels(0, heads, value_head_size);
+        let closing = self.closing_linear(Role::AttentionOutput, spec.output_size(), kept, spec.output_bias);
+        (attend.output, self.linear(closing))
+    }
+
+    /// Declares the two layers of a feed-forward network, or of these `experts`.
+    fn gated(&mut self, spec: &FeedForwardSpec, kept: &Range<usize>, experts: Option<Vec<usize>>) -> [LinearId; 2] {
+        let gate_up = Linear {
+            activation: Activation::Gated(spec.gate),
+            experts: experts.clone(),
+            cut: Cut::Feeds { next: self.program.linears.len() + 1, kept: kept.clone() },
+            ..self.plain(Role::GateUp, self.spec.hidden_size, &[spec.size; 2], spec.bias)
+        };
+        let down = Linear { experts, ..self.closing_linear(Role::Down, spec.size, kept.clone(), spec.bias) };
+        [self.linear(gate_up), self.linear(down)]
+    }
+
+    /// The calibration pass names an `expert`, to run that one as if it were a dense network.
+    pub(crate) fn feed_forward(
+        &mut self,
+        spec: &FeedForwardSpec,
+        channels: &Range<usize>,
+        expert: Option<usize>,
+    ) -> (BufferId, LinearId) {
+        let norm = self.residual_norm(Role::FeedForwardNorm);
+        let [gate_up, down] = self.gated(spec, channels, expert.map(|expert| vec![expert]));
+        (self.project_residual(norm, gate_up, Purpose::Inner), down)
+    }
+
+    fn experts(&mut self, spec: &FeedForwardSpec, routing: Routing, share: &Share) {
+        let part = self.shard.part;
+        let (channels, owners) = match share {
+            Share::Experts { owners } => (0..spec.size, Some(owners)),
+            Share::Channels(channels) => (channels.clone(), None),
+            Share::Heads { .. } => unreachable!("a shard's shares fit their bodies"),
+        };
+        let held = (0..routing.experts).filter(|&expert| owners.is_none_or(|owners| owners[expert] == part)).collect();
+        let norm = self.residual_norm(Role::FeedForwardNorm);
+        let router = self.linear(self.plain(Role::Router, self.spec.hidden_size, &[routing.experts], routing.bias));
+        let [gate_up, down] = self.gated(spec, &channels, Some(held));
+        let layer = self.layer.expect("a sublayer has a layer");
+        let mixture = Mixture { layer, routing, gate_up, down, is_counted: owners.is_some() || part == 0 };
+        let mixture = declare(&mut self.program.mixtures, mixture);
+
+        let input = self.hidden(Purpose::Residual);
+        let scores = self.buffer(Purpose::Scores, routing.experts);
+        let inner = self.buffer_with_rows(Purpose::Inner, channels.len(), routing.chosen);
+        let route = Project { input, norm: Some(norm), linear: router, output: scores, store: Store::Overwrite };
+        let mix = |output, store| Operation::Experts(Experts { input, norm, scores, mixture, inner, output, store });
+        match owners {
+            Some(owners) => {
+                let operations =
+                    Box::new([Operation::Project(route), mix(self.hidden(Purpose::Term), Store::Overwrite)]);
+                self.emit(Operation::Exchange(Exchange::SpreadExperts { operations, owners: owners.clone() }));
+            }
+            None => {
+                self.emit(Operation::Project(route));
+                self.summed(input, Store::Add, false, mix);
+            }
+        }
+    }
+}

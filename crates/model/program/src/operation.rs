@@ -1,0 +1,124 @@
+//! The operations that programs are made of. They are coarse and fused, so that a device needs no optimising compiler.
+//!
+//! An operation works on the rows of a batch, and leaves all other rows of its output as they are. Its input and its
+//! output are different buffers unless it says otherwise. Each result for a row must be the same bits whatever other rows
+//! there are.
+
+use crate::ids::{BufferId, LinearId, MixtureId, NormId, PagedCacheId, VectorId};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Operation {
+    Embed(Embed),
+    Project(Project),
+    Normalise(Normalise),
+    Attend(Attend),
+    Experts(Experts),
+    /// Copies the batch's selected rows of `input`, which belongs to the forward section, to the batch's rows of `output`.
+    Select {
+        input: BufferId,
+        output: BufferId,
+    },
+    /// The ranks carry this out, so it is never passed to a device.
+    Exchange(Exchange),
+}
+
+/// Says whether a result replaces the rows of its output or is added to them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Store {
+    Overwrite,
+    Add,
+}
+
+/// Copies each token's weight row of `table`, times `scale`, to `output`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Embed {
+    pub table: LinearId,
+    /// The token of the table's first weight row. A token that another rank holds gives zeros.
+    pub first_token: u32,
+    pub scale: f32,
+    pub output: BufferId,
+}
+
+/// Normalises `input` if there is a norm, and applies a linear layer with its bias and its activation.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Project {
+    pub input: BufferId,
+    pub norm: Option<NormId>,
+    pub linear: LinearId,
+    pub output: BufferId,
+    pub store: Store,
+}
+
+/// Normalises `input`, and adds it to `output`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Normalise {
+    pub input: BufferId,
+    pub norm: NormId,
+    pub output: BufferId,
+}
+
+/// Rotates the queries and keys, stores the keys and values in the cache, and computes causal attention. All rows of the
+/// batch are stored before any is attended to, so a span can read a block that another span of the batch writes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Attend {
+    /// A row holds the queries, the keys and the values, each head after head.
+    pub qkv: BufferId,
+    /// One of `Program::rotations`. With `2n` columns, it turns channels `i` and `i + n` of each head, for `i` below `n`.
+    pub rotations: BufferId,
+    pub cache: PagedCacheId,
+    /// The number of query heads. The cache gives the number of KV heads and the sizes of all heads.
+    pub heads: usize,
+    /// The norms of each query head and of each key head, which come before the rotation.
+    pub head_norms: Option<[NormId; 2]>,
+    pub score_scale: f32,
+    /// With a cap, scaled scores become `cap * tanh(score / cap)`.
+    pub score_cap: Option<f32>,
+    /// How many positions a query sees, its own included.
+    pub window: Option<usize>,
+    /// One more score for each head's softmax, which has no value.
+    pub sinks: Option<VectorId>,
+    pub output: BufferId,
+}
+
+/// Routes each row by its `scores`, and sums the weighted outputs of those of its experts that this rank holds.
+///
+/// The sum is either added to the input, which is then also the output, or it overwrites another buffer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Experts {
+    pub input: BufferId,
+    pub norm: NormId,
+    pub scores: BufferId,
+    pub mixture: MixtureId,
+    /// The device may keep the activations between the experts' two layers here, in any order.
+    pub inner: BufferId,
+    pub output: BufferId,
+    pub store: Store,
+}
+
+/// A point at which ranks pass rows to each other. All the ranks of a stage reach the same exchanges in the same order.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Exchange {
+    /// Starts to sum `term` over the ranks of the stage, after which that buffer holds nothing of use.
+    StartSum {
+        term: BufferId,
+        /// Whether each rank needs the sum only for its own share of the rows (a reduce-scatter), and not for all.
+        scatters: bool,
+    },
+    /// Waits for the oldest sum that was started, adds its terms in the order of their ranks, and stores the result.
+    FinishSum { output: BufferId, store: Store },
+    /// Adds the outputs of experts that are spread over the stage's ranks to their input.
+    SpreadExperts {
+        /// The router's [`Project`], and the [`Experts`] that give this rank's term of the sum. Ranks may run them on all
+        /// rows and sum the terms, or route a share of the rows each and send those to their experts.
+        operations: Box<[Operation; 2]>,
+        /// The part of the stage that holds each expert.
+        owners: Vec<usize>,
+    },
+    /// Passes all rows of the step to the next stage, or from the last stage back to the first. The buffer holds nothing
+    /// of use afterwards.
+    Send(BufferId),
+    /// Receives the rows that the stage before has sent.
+    Receive(BufferId),
+    /// Joins the logits of each rank's tokens into `all`, which only rank 0 has.
+    GatherLogits { own: BufferId, all: Option<BufferId> },
+}

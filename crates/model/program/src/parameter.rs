@@ -1,0 +1,106 @@
+//! The parameters that a program declares: what each is called, its shape in the checkpoint, and what a rank keeps of it.
+
+use std::ops::Range;
+
+use flowrig_quant::Activation;
+use flowrig_spec::{Role, Routing};
+
+use crate::ids::LinearId;
+
+/// Identifies a parameter within a model, whatever the checkpoint calls it and whichever rank holds it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Name {
+    /// This is `None` for the tables and the final norm.
+    pub layer: Option<usize>,
+    pub role: Role,
+}
+
+/// A linear layer or an embedding table, or the same layer of several experts.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Linear {
+    pub name: Name,
+    /// The number of inputs in the checkpoint.
+    pub whole_inputs: usize,
+    /// The number of weight rows of each module that the checkpoint's layer stacks, such as queries, keys and values.
+    pub modules: Vec<usize>,
+    pub activation: Activation,
+    pub has_bias: bool,
+    /// In a mixture, these are the experts that this rank holds, in rising order.
+    pub experts: Option<Vec<usize>>,
+    pub cut: Cut,
+}
+
+/// What a rank keeps of a linear layer. As in Megatron-LM, a sublayer's first linear layer is cut by its outputs and its
+/// second by its inputs, so that the sublayer ends in one sum over the ranks.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cut {
+    Whole,
+    Outputs(Vec<Range<usize>>),
+    /// Only the first of the ranks whose products are summed keeps the bias.
+    Inputs {
+        kept: Range<usize>,
+        keeps_bias: bool,
+    },
+    /// The rank keeps the outputs that go to the `kept` inputs of the next layer, and to nothing else. If that layer
+    /// stores its inputs in an order of its own, the two are cut in that order, so that it keeps its quantized codes.
+    Feeds {
+        next: LinearId,
+        kept: Range<usize>,
+    },
+}
+
+impl Linear {
+    pub fn whole_outputs(&self) -> usize {
+        self.modules.iter().sum::<usize>() / self.activation.rows_per_output()
+    }
+
+    /// Returns the number of inputs on this rank.
+    pub fn inputs(&self) -> usize {
+        if let Cut::Inputs { kept, .. } = &self.cut { kept.len() } else { self.whole_inputs }
+    }
+
+    /// Returns the number of outputs on this rank.
+    pub fn outputs(&self) -> usize {
+        match &self.cut {
+            Cut::Whole | Cut::Inputs { .. } => self.whole_outputs(),
+            Cut::Outputs(kept) => kept.iter().map(Range::len).sum(),
+            Cut::Feeds { kept, .. } => kept.len(),
+        }
+    }
+
+    /// Returns the number of weights on this rank, for one expert if there are several.
+    pub fn weights_each(&self) -> usize {
+        self.inputs() * self.outputs() * self.activation.rows_per_output()
+    }
+}
+
+/// A root-mean-square norm over `len` channels. Its gains are `(stored + offset) * scale`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Norm {
+    pub name: Name,
+    pub len: usize,
+    pub offset: f32,
+    pub scale: f32,
+    pub epsilon: f32,
+}
+
+/// Any other small tensor, which is served in `f32`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Vector {
+    pub name: Name,
+    pub shape: Vec<usize>,
+    /// The values that this rank keeps, counted through the whole tensor.
+    pub kept: Range<usize>,
+}
+
+/// The experts of one sublayer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mixture {
+    pub layer: usize,
+    pub routing: Routing,
+    pub gate_up: LinearId,
+    pub down: LinearId,
+    /// Whether this rank reports how many rows its experts get. Ranks that hold parts of the same expert all see the
+    /// same rows, so only the first of them does.
+    pub is_counted: bool,
+}

@@ -1,0 +1,102 @@
+//! The program itself, with the buffers and caches that it declares.
+
+use flowrig_spec::{Layout, Rope};
+
+use crate::ids::BufferId;
+use crate::operation::{Exchange, Operation};
+use crate::parameter::{Linear, Mixture, Norm, Vector};
+
+/// What one rank computes in a step, and everything that it needs for that.
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// These operations run on every row of a step.
+    pub forward: Vec<Operation>,
+    /// These run afterwards, on the rows whose logits are wanted, a bounded number of rows at a time. Only the first
+    /// stage of a pipeline has any.
+    pub head: Vec<Operation>,
+    /// The buffer in which `head` leaves the logits of the whole vocabulary. Only rank 0 has one.
+    pub logits: Option<BufferId>,
+    pub buffers: Vec<Buffer>,
+    /// The host fills these buffers before `forward` runs: each row gets the cosines and then the sines of its position.
+    pub rotations: Vec<(Rope, BufferId)>,
+    pub linears: Vec<Linear>,
+    pub norms: Vec<Norm>,
+    pub vectors: Vec<Vector>,
+    pub mixtures: Vec<Mixture>,
+    pub paged_caches: Vec<PagedCache>,
+    pub state_caches: Vec<StateCache>,
+    /// The sliding window, if any, of each block table that a sequence has. All ranks have the same list.
+    pub windows: Vec<Option<usize>>,
+    /// The size of the whole model's vocabulary, also in a shard.
+    pub vocab_size: usize,
+    pub layout: Layout,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Section {
+    Forward,
+    Head,
+}
+
+/// A matrix of activations in `f32`. A device gives it rows for the most tokens that its section runs at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Buffer {
+    pub section: Section,
+    pub columns: usize,
+    /// This is one, except between the two layers of experts, where a token has a row for each expert that it chose.
+    pub rows_per_token: usize,
+}
+
+/// The keys and values of one attention sublayer, which grow with the sequence and are kept in blocks.
+///
+/// A block holds its positions for all the caches that name the same block table. Any block can serve any table, so
+/// blocks have the size of the largest table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PagedCache {
+    /// An index into `Program::windows`, and into the block tables of a span.
+    pub table: usize,
+    pub kv_heads: usize,
+    pub key_head_size: usize,
+    pub value_head_size: usize,
+}
+
+impl PagedCache {
+    pub fn values_per_token(&self) -> usize {
+        self.kv_heads * (self.key_head_size + self.value_head_size)
+    }
+}
+
+/// The state of one recurrent sublayer: `len` values in `f32`, which start as zeros and are overwritten by every token. A
+/// state slot holds those of all the program's state caches, one after the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateCache {
+    /// Where these values start within a slot.
+    pub offset: usize,
+    pub len: usize,
+}
+
+impl Program {
+    /// Returns every operation that a device may be asked to run, including those that an exchange runs for itself.
+    pub fn device_operations(&self) -> impl Iterator<Item = &Operation> {
+        self.forward.iter().chain(&self.head).flat_map(|operation| match operation {
+            Operation::Exchange(Exchange::SpreadExperts { operations, .. }) => &operations[..],
+            Operation::Exchange(_) => &[],
+            _ => std::slice::from_ref(operation),
+        })
+    }
+
+    /// Returns the number of weights in all linear layers and tables.
+    pub fn weight_count(&self) -> usize {
+        self.linears.iter().map(|linear| linear.weights_each() * linear.experts.as_ref().map_or(1, Vec::len)).sum()
+    }
+
+    /// Returns the number of keys and values that are cached for one token, over all layers.
+    pub fn kv_values_per_token(&self) -> usize {
+        self.paged_caches.iter().map(PagedCache::values_per_token).sum()
+    }
+
+    /// Returns the number of values in a state slot, which is zero if no sublayer is recurrent.
+    pub fn state_len(&self) -> usize {
+        self.state_caches.last().map_or(0, |last| last.offset + last.len)
+    }
+}

@@ -1,0 +1,139 @@
+//! The description of a model that all families are read into: a list of sublayers between two tables.
+
+use flowrig_quant::Gate;
+
+use crate::names::TensorNames;
+use crate::quantization::Quantization;
+use crate::rope::Rope;
+
+/// Everything about a model but its weights.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ModelSpec {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub max_positions: usize,
+    pub norm_epsilon: f32,
+    /// This is added to the stored gains of every norm, since Gemma stores them less one.
+    pub norm_offset: f32,
+    /// Whether the output layer is also the embedding table.
+    pub tied_embeddings: bool,
+    pub embedding_scale: f32,
+    /// This scales what each sublayer adds to the residual stream.
+    pub residual_scale: f32,
+    pub logit_scale: f32,
+    /// With a cap, logits become `cap * tanh(logit / cap)`.
+    pub logit_cap: Option<f32>,
+    /// The sublayers in the order in which they run. Nothing may assume that their bodies alternate or share a width.
+    pub sublayers: Vec<Sublayer>,
+    pub names: &'static TensorNames,
+    pub quantization: Quantization,
+}
+
+/// A sublayer normalises the residual stream, runs its body on the result, and adds the body's output to the stream.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sublayer {
+    /// The number of the checkpoint's layer that holds its tensors.
+    pub layer: usize,
+    pub body: Body,
+    /// Whether the body's output is normalised before it is added.
+    pub has_output_norm: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Body {
+    Attention(AttentionSpec),
+    FeedForward(FeedForwardSpec),
+    /// A mixture of experts, each of which is such a feed-forward network.
+    Experts(FeedForwardSpec, Routing),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AttentionSpec {
+    pub heads: usize,
+    pub kv_heads: usize,
+    /// The number of channels in a head of the queries or the keys.
+    pub head_size: usize,
+    /// The number of channels in a head of the values, and so of the output.
+    pub value_head_size: usize,
+    pub rope: Rope,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    /// Whether each head of the queries and keys is normalised before it is rotated.
+    pub head_norms: bool,
+    pub score_scale: f32,
+    /// With a cap, scaled scores become `cap * tanh(score / cap)`.
+    pub score_cap: Option<f32>,
+    /// The sliding window: how many positions a query sees, its own included.
+    pub window: Option<usize>,
+    /// Whether each head has an attention sink: one more score in its softmax, which is learned and has no value.
+    pub sinks: bool,
+}
+
+impl AttentionSpec {
+    /// Returns the widths of a token's queries, keys and values.
+    pub fn qkv_sizes(&self) -> [usize; 3] {
+        [self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.value_head_size]
+    }
+
+    pub fn output_size(&self) -> usize {
+        self.heads * self.value_head_size
+    }
+}
+
+/// A gated feed-forward network with `size` channels between its two linear layers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FeedForwardSpec {
+    pub size: usize,
+    pub bias: bool,
+    pub gate: Gate,
+}
+
+/// A token goes to the `chosen` experts with the highest scores, whose outputs are weighted by a softmax of the scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Routing {
+    pub experts: usize,
+    pub chosen: usize,
+    /// Whether the softmax is over the chosen experts alone, and not over all.
+    pub normalises: bool,
+    pub bias: bool,
+}
+
+impl ModelSpec {
+    pub fn layer_count(&self) -> usize {
+        self.sublayers.last().map_or(0, |last| last.layer + 1)
+    }
+
+    /// Returns each attention body with the number of its layer.
+    pub fn attentions(&self) -> impl Iterator<Item = (usize, &AttentionSpec)> {
+        self.sublayers.iter().filter_map(|sublayer| match &sublayer.body {
+            Body::Attention(attention) => Some((sublayer.layer, attention)),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn attentions_mut(&mut self) -> impl Iterator<Item = (usize, &mut AttentionSpec)> {
+        self.sublayers.iter_mut().filter_map(|sublayer| match &mut sublayer.body {
+            Body::Attention(attention) => Some((sublayer.layer, attention)),
+            _ => None,
+        })
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.sublayers.iter().any(|sublayer| matches!(sublayer.body, Body::Experts(..)))
+    }
+
+    /// Specialises the model for sequences of at most `len` tokens. It gets the RoPE for that length, and loses any
+    /// window that such sequences never fill.
+    pub fn up_to(mut self, len: usize) -> Self {
+        for (_, attention) in self.attentions_mut() {
+            attention.window.take_if(|window| *window >= len);
+            attention.rope.limit_to(len);
+        }
+        self
+    }
+
+    /// With LongRoPE, returns the longest context that gets the short factors.
+    pub fn short_len(&self) -> Option<usize> {
+        self.attentions().find_map(|(_, attention)| attention.rope.short_len())
+    }
+}

@@ -1,0 +1,32 @@
+//! Reads a checkpoint's spec from its config or from the keys and tensors of its GGUF file.
+
+use flowrig_checkpoint::{Folder, Tensors, files};
+use flowrig_spec::{ConfigError, GgufTensors, ModelSpec};
+
+#[derive(Debug, thiserror::Error)]
+pub enum SpecError {
+    #[error(transparent)]
+    File(#[from] flowrig_checkpoint::Error),
+    #[error("{}: {error}", path.display())]
+    Config { path: std::path::PathBuf, error: ConfigError },
+}
+
+pub fn read_spec(folder: &Folder) -> Result<ModelSpec, SpecError> {
+    let spec = match folder.gguf() {
+        Some(gguf) => ModelSpec::from_gguf(&gguf.keys, &InFile(&gguf.tensors)),
+        None => ModelSpec::from_config(&folder.json(files::CONFIG)?),
+    };
+    spec.map_err(|error| SpecError::Config { path: folder.path(files::CONFIG), error })
+}
+
+struct InFile<'a>(&'a Tensors);
+
+impl GgufTensors for InFile<'_> {
+    fn rows(&self, name: &str) -> Option<usize> {
+        self.0.shape(name)?.first().copied()
+    }
+
+    fn vector(&self, name: &str) -> Option<Vec<f32>> {
+        self.0.get(name, &[self.rows(name)?]).ok()?.to_vec().ok()
+    }
+}

@@ -1,0 +1,22 @@
+//! Finds a program's parameters in a checkpoint, and cuts them for a rank. Internal to flowrig: nothing here is a stable
+//! API.
+//!
+//! Everything is found and checked before any weight is read. Devices then read a few weight rows at a time, in the form
+//! that they ask for. This crate knows nothing of devices or of family names.
+
+mod cut;
+mod describe;
+mod experts;
+mod find;
+mod linear;
+mod lookup;
+mod rows;
+mod scaled;
+mod stacked;
+mod stored;
+mod weights;
+
+pub use describe::{SpecError, read_spec};
+pub use linear::LinearWeights;
+pub use rows::Rows;
+pub use weights::Weights;

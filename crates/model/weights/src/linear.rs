@@ -1,0 +1,181 @@
+//! One linear layer's weights, in any of the ways that checkpoints store them.
+
+use std::io;
+use std::ops::Range;
+
+use flowrig_checkpoint::{Bytes, Tensor};
+use flowrig_program::Linear;
+use flowrig_quant::groups::{Part, Row, Scheme};
+use flowrig_quant::{Activation, FloatFormat, WeightFormat, mxfp4};
+
+use crate::cut::Slice;
+use crate::rows::Rows;
+use crate::stacked::{self, Matrix};
+use crate::stored::Stored;
+
+pub(crate) enum Storage<'a> {
+    /// The weight rows of these matrices follow each other.
+    Stacked(Vec<Matrix<'a>>),
+    /// The tensor has a row for each input. The columns of gates and values alternate.
+    Transposed(Tensor<'a>),
+    /// The weight rows of gates and values alternate.
+    Mxfp4 { codes: Bytes<'a>, exponents: Bytes<'a> },
+    /// The layer comes from a folder that `flowrig quantize` wrote.
+    Stored(Stored<'a>),
+    /// The part of another layer that a rank holds.
+    Slice(Box<Slice<'a>>),
+}
+
+/// The weights of one linear layer, which are read only when a device asks for their [`rows`](Self::rows).
+pub struct LinearWeights<'a> {
+    pub inputs: usize,
+    pub outputs: usize,
+    pub activation: Activation,
+    pub(crate) storage: Storage<'a>,
+    /// The biases follow each other in the order of the stored weight rows.
+    pub(crate) biases: Vec<Tensor<'a>>,
+    /// Whether it has a weight row for each token, as the embeddings and the output layer do.
+    pub is_table: bool,
+}
+
+impl<'a> LinearWeights<'a> {
+    pub(crate) fn new(linear: &Linear, storage: Storage<'a>, biases: Vec<Tensor<'a>>) -> Self {
+        let Linear { whole_inputs: inputs, activation, name, .. } = *linear;
+        Self { inputs, outputs: linear.whole_outputs(), activation, storage, biases, is_table: name.layer.is_none() }
+    }
+
+    /// GGUF files of some families make neighbours of the query and key channels that rotate together. This undoes it.
+    pub(crate) fn unpair_heads(&mut self, head_size: usize) {
+        let Storage::Stacked(matrices) = &mut self.storage else { return };
+        let rotated = matrices.iter_mut().filter_map(Matrix::tensor_mut).take(2).chain(self.biases.iter_mut().take(2));
+        rotated.for_each(|tensor| *tensor = tensor.with_paired_heads(head_size));
+    }
+
+    pub fn row_count(&self) -> usize {
+        self.outputs * self.activation.rows_per_output()
+    }
+
+    pub fn weight_count(&self) -> usize {
+        self.row_count() * self.inputs
+    }
+
+    /// Returns where the checkpoint has a weight row, given its number with all gates first.
+    fn stored_row(&self, row: usize) -> usize {
+        match self.storage {
+            Storage::Stacked(_) | Storage::Stored(_) => row,
+            _ => row % self.outputs * self.activation.rows_per_output() + row / self.outputs,
+        }
+    }
+
+    /// Returns the float format that loses nothing of the checkpoint's weights, or `None` if those are quantized.
+    pub(crate) fn float_format(&self) -> Option<FloatFormat> {
+        match &self.storage {
+            Storage::Stacked(matrices) => stacked::float_format(matrices).ok(),
+            Storage::Transposed(tensor) => Some(tensor.format),
+            Storage::Mxfp4 { .. } | Storage::Stored(_) => None,
+            Storage::Slice(slice) => slice.whole.float_format(),
+        }
+    }
+
+    /// Returns the format to serve the layer in. Floats become `wanted`, if any. What the checkpoint has quantized stays so.
+    pub fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
+        match &self.storage {
+            Storage::Stored(stored) => return stored.format(),
+            Storage::Slice(slice) => return slice.format(wanted),
+            Storage::Stacked(matrices) => {
+                if let Err(name) = stacked::float_format(matrices) {
+                    return WeightFormat::Groups(name);
+                }
+            }
+            _ => {}
+        }
+        match (self.float_format(), wanted) {
+            // No later layer averages out a table's errors.
+            (Some(_), Some(WeightFormat::Int4)) if self.is_table => WeightFormat::Int8,
+            (Some(own), _) => wanted.unwrap_or(WeightFormat::Float(own)),
+            (None, Some(WeightFormat::Int8 | WeightFormat::Int4)) => WeightFormat::Groups("mxfp4"),
+            (None, _) => WeightFormat::Mxfp4,
+        }
+    }
+
+    /// Returns how the groups are laid out in weights that the checkpoint has quantized.
+    pub fn scheme(&self) -> Scheme {
+        match &self.storage {
+            Storage::Stacked(matrices) => stacked::scheme(matrices, self.inputs),
+            Storage::Stored(stored) => stored.scheme().expect("int8 has a size of its own"),
+            Storage::Slice(slice) => slice.scheme(),
+            _ => {
+                let parts = vec![Part::uniform(self.row_count(), self.inputs, mxfp4::LAYOUT)];
+                Scheme { is_rotated: false, order: None, parts }
+            }
+        }
+    }
+
+    pub(crate) fn matrices(&mut self) -> &mut [Matrix<'a>] {
+        if let Storage::Stacked(matrices) = &mut self.storage { matrices } else { &mut [] }
+    }
+
+    pub fn bytes(&self, wanted: Option<WeightFormat>) -> usize {
+        self.format(wanted).bytes(self.weight_count()).unwrap_or_else(|| self.scheme().bytes())
+    }
+
+    /// Returns a reader of the weight rows for a layer that is served in `format`. A layer that is not stored by rows is
+    /// read whole here. Only experts are stored so, and each is small.
+    pub fn rows(&self, format: WeightFormat) -> io::Result<Rows<'_>> {
+        Ok(match &self.storage {
+            Storage::Stacked(matrices) => {
+                stacked::rows(matrices, self.inputs, matches!(format, WeightFormat::Groups(_)))?
+            }
+            Storage::Stored(stored) => stored.rows()?,
+            Storage::Slice(slice) => slice.rows(format)?,
+            Storage::Transposed(tensor) => {
+                let stored = tensor.to_vec()?;
+                Rows::Floats(Box::new(move |rows, values| {
+                    let columns: Vec<_> = rows.map(|row| self.stored_row(row)).collect();
+                    for (input, stored) in stored.chunks_exact(tensor.columns).enumerate() {
+                        let rows = values.chunks_exact_mut(self.inputs).zip(&columns);
+                        rows.for_each(|(row, &column)| row[input] = stored[column]);
+                    }
+                    Ok(())
+                }))
+            }
+            Storage::Mxfp4 { codes, exponents } => {
+                let (codes, exponents, row_blocks) =
+                    (codes.to_vec()?, exponents.to_vec()?, self.inputs / mxfp4::BLOCK_LEN);
+                let read = move |rows: Range<usize>, bytes: &mut [u8]| {
+                    let stored = rows.flat_map(|row| (self.stored_row(row) * row_blocks..).take(row_blocks));
+                    for (block, index) in bytes.chunks_exact_mut(mxfp4::BLOCK_BYTES).zip(stored) {
+                        block[0] = exponents[index];
+                        block[1..].copy_from_slice(&codes[index * mxfp4::CODE_BYTES..][..mxfp4::CODE_BYTES]);
+                    }
+                };
+                match format {
+                    WeightFormat::Mxfp4 => Rows::Mxfp4(Box::new(move |rows, bytes| {
+                        read(rows, bytes);
+                        Ok(())
+                    })),
+                    _ => Rows::Groups(
+                        self.scheme(),
+                        Box::new(move |range, rows| {
+                            let mut blocks = vec![0; row_blocks * mxfp4::BLOCK_BYTES];
+                            for (index, row) in range.zip(rows) {
+                                read(index..index + 1, &mut blocks);
+                                mxfp4::to_row(&blocks, row);
+                            }
+                            Ok(())
+                        }),
+                    ),
+                }
+            }
+        })
+    }
+
+    /// Reads the bias, which has a value for each weight row.
+    pub fn bias(&self) -> io::Result<Option<Vec<f32>>> {
+        if let Storage::Slice(slice) = &self.storage {
+            return slice.bias();
+        }
+        let stored = self.biases.iter().map(Tensor::to_vec).collect::<io::Result<Vec<_>>>()?.concat();
+        Ok((!stored.is_empty()).then(|| (0..self.row_count()).map(|row| stored[self.stored_row(row)]).collect()))
+    }
+}

@@ -1,0 +1,159 @@
+//! Finds the tensors in which GPTQ, AWQ, FP8 and compressed-tensors keep a module's codes, scales and zero points.
+
+use flowrig_checkpoint::{Dtype, Error};
+use flowrig_quant::packed::{Format, Packing};
+use flowrig_spec::Method;
+
+use super::{IntegerTensor, Scaled};
+use crate::lookup::Lookup;
+
+/// These tensors serve other ways of quantizing activations and the cache, or repeat the config.
+const NEEDLESS: [&str; 5] = ["weight_shape", "input_scale", "input_zero_point", "output_scale", "input_scale_ub"];
+
+struct Names {
+    format: [&'static str; 2],
+    codes: &'static str,
+    scales: &'static str,
+    zeros: &'static str,
+    groups: &'static str,
+}
+
+const GPTQ: Names =
+    Names { format: ["gptq", "gptq as int8"], codes: "qweight", scales: "scales", zeros: "qzeros", groups: "g_idx" };
+const AWQ: Names = Names { format: ["awq", "awq as int8"], ..GPTQ };
+const PACKED: Names = Names {
+    format: ["compressed-tensors", "compressed-tensors as int8"],
+    codes: "weight_packed",
+    scales: "weight_scale",
+    zeros: "weight_zero_point",
+    groups: "weight_g_idx",
+};
+const BYTES: Names = Names { codes: "weight", ..PACKED };
+const FP8: Names = Names { format: ["fp8", "fp8 as int8"], ..BYTES };
+const FP8_BLOCKS: Names = Names { scales: "weight_scale_inv", ..FP8 };
+
+fn unfit(tensor: &str, problem: &str) -> Error {
+    Error::new(
+        format!("the tensor `{tensor}`"),
+        problem,
+        "check that config.json and the weights come from the same model",
+    )
+}
+
+impl<'a> Lookup<'a> {
+    fn scaled_names(&self, module: &str) -> Option<(Names, Packing)> {
+        let dtype = |tensor| self.tensors.dtype(&format!("{module}.{tensor}"));
+        let has = |tensor| self.tensors.has(&format!("{module}.{tensor}"));
+        Some(match (self.spec.quantization.method, dtype(BYTES.codes)) {
+            (Method::Gptq { .. }, _) if has(GPTQ.codes) => (GPTQ, Packing::AlongRows),
+            (Method::Awq, _) if has(AWQ.codes) => (AWQ, Packing::Awq),
+            (Method::CompressedTensors, _) if has(PACKED.codes) => (PACKED, Packing::AlongRows),
+            (Method::CompressedTensors, Some(Dtype::I8)) => (BYTES, Packing::SignedBytes),
+            (Method::CompressedTensors | Method::Fp8, Some(Dtype::F8_E4M3)) => {
+                (if has(FP8_BLOCKS.scales) { FP8_BLOCKS } else { FP8 }, Packing::SignedBytes)
+            }
+            _ => return None,
+        })
+    }
+
+    pub(crate) fn is_scaled(&self, module: &str) -> bool {
+        self.scaled_names(module).is_some()
+    }
+
+    /// `None` if the module is not held so.
+    pub(crate) fn scaled(&mut self, module: &str, rows: usize, inputs: usize) -> Result<Option<Scaled<'a>>, Error> {
+        let Some((names, packing)) = self.scaled_names(module) else { return Ok(None) };
+        let (name, method) = (|tensor| format!("{module}.{tensor}"), self.spec.quantization.method);
+        let is_transposed = names.codes == GPTQ.codes;
+        let shape = |tensor: &str| self.tensors.shape(tensor).unwrap_or_default();
+        let (codes_name, scales_name) = (name(names.codes), name(names.scales));
+        let (codes_shape, scales_shape) = (shape(&codes_name), shape(&scales_name));
+
+        let with_bits = |bits| Format { rows, columns: inputs, bits, packing, is_transposed, is_lowered: false };
+        let bits = match packing {
+            Packing::SignedBytes => 8,
+            Packing::AlongRows => (2..=8).find(|&bits| with_bits(bits).tensor_shape() == codes_shape).unwrap_or(4),
+            _ => 4,
+        };
+        let is_fp8 = names.format == FP8.format;
+        let codes = self.integers(codes_name, with_bits(bits), is_fp8)?;
+        let scales = self.tensor(scales_name.clone(), scales_shape)?;
+        let counts = match *scales_shape {
+            [] => [1, 1],
+            [rows] => [rows, 1],
+            [groups, rows] if is_transposed => [rows, groups],
+            [rows, groups] => [rows, groups],
+            _ => [0, 0],
+        };
+        let mut blocks = [[1, inputs], [rows, inputs]].into_iter().chain(self.spec.quantization.blocks.iter().copied());
+        let block =
+            (blocks.find(|block| [rows.div_ceil(block[0]), inputs.div_ceil(block[1])] == counts)).ok_or_else(|| {
+                unfit(&scales_name, &format!("its shape {scales_shape:?} fits no group size of the config"))
+            })?;
+
+        let zeros_name = name(names.zeros);
+        let zeros = Format {
+            rows: counts[0],
+            columns: counts[1],
+            packing: match packing {
+                _ if self.tensors.dtype(&zeros_name) == Some(Dtype::I8) => Packing::SignedBytes,
+                Packing::AlongRows => Packing::AlongColumns,
+                other => other,
+            },
+            is_lowered: method == Method::Gptq { lowers_zeros: true },
+            ..codes.format
+        };
+        let has_zeros = is_transposed || self.tensors.has(&zeros_name);
+        let zeros = if has_zeros { self.zero_points(zeros_name, zeros, is_fp8)? } else { None };
+        let groups = self.group_indices(name(names.groups), inputs, block[1])?;
+        NEEDLESS.into_iter().for_each(|tensor| self.pass_over(name(tensor)));
+        // AutoGPTQ gives every module a bias, of zeros where the model has none.
+        let bias = self.tensors.get(&name("bias"), &[rows]).ok().and_then(|bias| bias.to_vec().ok());
+        if bias.is_some_and(|bias| bias.iter().all(|&value| value == 0.0)) {
+            self.pass_over(name("bias"));
+        }
+        let matrix = Scaled { names: names.format, codes, is_fp8, zeros, scales, block, groups, run: None };
+        Ok(Some(Scaled { run: matrix.longest_run(), ..matrix }))
+    }
+
+    fn integers(&mut self, name: String, format: Format, is_fp8: bool) -> Result<IntegerTensor<'a>, Error> {
+        let dtype = match format.packing {
+            _ if is_fp8 => Dtype::F8_E4M3,
+            Packing::SignedBytes => Dtype::I8,
+            _ => Dtype::I32,
+        };
+        // One zero point for a whole tensor is a scalar or a vector.
+        let is_single = |shape: &&[usize]| [format.rows, format.columns].iter().chain(*shape).all(|&size| size == 1);
+        let own = format.tensor_shape();
+        let shape = self.tensors.shape(&name).filter(is_single).unwrap_or(&own);
+        Ok(IntegerTensor { bytes: self.raw(name, dtype, shape)?, format })
+    }
+
+    /// `None` if all are in the middle of the range, which needs no minima in memory.
+    fn zero_points(&mut self, name: String, format: Format, is_fp8: bool) -> Result<Option<IntegerTensor<'a>>, Error> {
+        let tensor = self.integers(name.clone(), format, is_fp8)?;
+        let zeros = tensor.read().map_err(|error| unfit(&name, &error.to_string()))?;
+        match (0..format.rows).all(|row| zeros.row(row).iter().all(|&zero| zero == 0)) {
+            false if is_fp8 => Err(unfit(&name, "zero points are not supported for FP8")),
+            is_symmetric => Ok((!is_symmetric).then_some(tensor)),
+        }
+    }
+
+    /// `None` if each input is in the group of its place.
+    fn group_indices(&mut self, name: String, inputs: usize, len: usize) -> Result<Option<Vec<u32>>, Error> {
+        if !self.tensors.has(&name) {
+            return Ok(None);
+        }
+        let bytes = self.raw(name.clone(), Dtype::I32, &[inputs])?.to_vec();
+        let bytes = bytes.map_err(|error| unfit(&name, &error.to_string()))?;
+        let groups = Vec::from_iter(bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes));
+        // compressed-tensors writes -1 for none.
+        let is_unset = groups.iter().all(|&group| group == u32::MAX);
+        if is_unset || groups.iter().enumerate().all(|(input, &group)| group as usize == input / len) {
+            return Ok(None);
+        } else if groups.iter().any(|&group| group as usize >= inputs.div_ceil(len)) {
+            return Err(unfit(&name, "it names a group that has no scales"));
+        }
+        Ok(Some(groups))
+    }
+}

@@ -1,0 +1,151 @@
+//! A program together with its parameters, which are still in their files.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use flowrig_checkpoint::Tensor;
+use flowrig_program::{Cut, Linear, LinearId, Name, NormId, Piece, Program, Taps, VectorId};
+use flowrig_quant::{FloatFormat, WeightFormat};
+use flowrig_spec::{ModelSpec, Role, Shard};
+
+use crate::linear::LinearWeights;
+
+/// A slight error in a router's scores can send a token to another expert, so routers are never quantized.
+const ROUTER_FORMAT: WeightFormat = WeightFormat::Float(FloatFormat::F32);
+
+/// The weights of one linear layer, or of that layer in each of some experts.
+pub(crate) type Layers<'a> = Vec<Arc<LinearWeights<'a>>>;
+
+/// All that was found in a checkpoint, before any cut.
+pub(crate) struct Found<'a> {
+    /// The spec with `tied_embeddings` as the checkpoint has it, which is not always what its config says.
+    pub spec: ModelSpec,
+    pub linears: HashMap<Name, Layers<'a>>,
+    pub tensors: HashMap<Name, Tensor<'a>>,
+    pub unused: Vec<&'a str>,
+}
+
+/// A program with its parameters. [`Weights::find`] gives those of a whole model.
+pub struct Weights<'a> {
+    /// The spec of the whole model.
+    pub spec: &'a ModelSpec,
+    /// This is `None` unless the weights were cut for a rank.
+    pub shard: Option<&'a Shard>,
+    pub program: Arc<Program>,
+    /// These are the weights of the program's linear layers, in the same order.
+    linears: Vec<Layers<'a>>,
+    found: Arc<Found<'a>>,
+}
+
+impl<'a> Weights<'a> {
+    /// Gives `program` its share of what was found. Nothing is read here.
+    pub(crate) fn bind(spec: &'a ModelSpec, found: Arc<Found<'a>>, program: Program) -> Self {
+        let whole = |linear: &Linear| {
+            let all = &found.linears[&linear.name];
+            linear
+                .experts
+                .as_ref()
+                .map_or_else(|| all.clone(), |held| held.iter().map(|&one| all[one].clone()).collect())
+        };
+        let mut linears = Vec::from_iter(program.linears.iter().map(whole));
+        let is_fed =
+            |id| program.linears.iter().any(|first| matches!(first.cut, Cut::Feeds { next, .. } if next == id));
+        for (id, linear) in program.linears.iter().enumerate() {
+            for expert in 0..linears[id].len() {
+                let whole = Arc::clone(&linears[id][expert]);
+                linears[id][expert] = Arc::new(match &linear.cut {
+                    Cut::Whole => continue,
+                    Cut::Outputs(kept) => whole.keep_outputs(kept.iter().cloned().flatten()),
+                    Cut::Feeds { next, kept } => whole.keep_outputs(linears[*next][expert].stored_inputs(kept.clone())),
+                    Cut::Inputs { kept, keeps_bias } if is_fed(id) => {
+                        whole.keep_stored_inputs(kept.clone(), *keeps_bias)
+                    }
+                    Cut::Inputs { kept, keeps_bias } => whole.keep_inputs(kept.clone(), *keeps_bias),
+                });
+            }
+        }
+        Self { spec, shard: None, program: program.into(), linears, found }
+    }
+
+    /// Returns the program and the weights of the rank that holds `shard`.
+    pub fn cut(self, shard: &'a Shard) -> Self {
+        let program = Program::lower(&self.found.spec, shard);
+        Self { shard: Some(shard), ..Self::bind(self.spec, self.found, program) }
+    }
+
+    /// Returns the program and the weights of one piece of the model, for the calibration pass.
+    pub fn piece(&self, piece: Piece) -> (Self, Taps) {
+        let (program, taps) = Program::lower_piece(&self.found.spec, piece);
+        (Self::bind(self.spec, Arc::clone(&self.found), program), taps)
+    }
+
+    /// Returns the weights of a linear layer of the program, or those of the first of its experts.
+    pub fn linear(&self, id: LinearId) -> &LinearWeights<'a> {
+        &self.linears[id][0]
+    }
+
+    /// Returns the weights of a linear layer for each expert that is held, or just once if it belongs to no mixture.
+    pub fn experts(&self, id: LinearId) -> impl ExactSizeIterator<Item = &LinearWeights<'a>> + Clone {
+        self.linears[id].iter().map(Arc::as_ref)
+    }
+
+    /// Returns the format that a linear layer is served in, if the settings ask for `wanted`.
+    pub fn served_format(&self, id: LinearId, wanted: Option<WeightFormat>) -> WeightFormat {
+        if self.program.linears[id].name.role == Role::Router { ROUTER_FORMAT } else { self.linear(id).format(wanted) }
+    }
+
+    /// Reads the values of a norm or of another small tensor as the checkpoint has them.
+    pub fn stored_values(&self, name: Name) -> io::Result<Vec<f32>> {
+        self.found.tensors[&name].to_vec()
+    }
+
+    pub fn gains(&self, id: NormId) -> io::Result<Vec<f32>> {
+        let norm = &self.program.norms[id];
+        Ok(self.stored_values(norm.name)?.into_iter().map(|gain| (gain + norm.offset) * norm.scale).collect())
+    }
+
+    pub fn vector(&self, id: VectorId) -> io::Result<Vec<f32>> {
+        let vector = &self.program.vectors[id];
+        Ok(self.stored_values(vector.name)?[vector.kept.clone()].to_vec())
+    }
+
+    /// Returns the tensors of the checkpoint that the config has no use for.
+    pub fn unused(&self) -> &[&str] {
+        &self.found.unused
+    }
+
+    /// Returns the float format of the first layer. If that is quantized, sixteen bits lose nothing that it has kept.
+    pub fn format(&self) -> FloatFormat {
+        self.linears().next().and_then(LinearWeights::float_format).unwrap_or(FloatFormat::Bf16)
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.linears().any(|linear| linear.float_format().is_none())
+    }
+
+    /// Returns all linear layers but the routers, which are tiny. Feed-forward networks follow the other sublayers, and
+    /// the tables come last. A model's fingerprint lists its formats in this order.
+    pub fn linears(&self) -> impl Iterator<Item = &LinearWeights<'a>> {
+        let name = |id: LinearId| self.program.linears[id].name;
+        let mut ids = Vec::from_iter((0..self.linears.len()).filter(|&id| name(id).role != Role::Router));
+        ids.sort_by_key(|&id| (name(id).layer.is_none(), matches!(name(id).role, Role::GateUp | Role::Down)));
+        ids.into_iter().flat_map(|id| self.experts(id))
+    }
+
+    /// Returns the size of the weights as they are served, in the `wanted` format or else in the checkpoint's own.
+    pub fn bytes(&self, wanted: Option<WeightFormat>) -> usize {
+        self.linears().map(|linear| linear.bytes(wanted)).sum()
+    }
+
+    /// Returns each format that some of the weights are then served in.
+    pub fn formats(&self, wanted: Option<WeightFormat>) -> Vec<WeightFormat> {
+        let mut formats = Vec::new();
+        for format in self.linears().map(|linear| linear.format(wanted)) {
+            if !formats.contains(&format) {
+                formats.push(format);
+            }
+        }
+        formats
+    }
+}
