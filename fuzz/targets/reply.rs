@@ -7,7 +7,8 @@ use std::sync::Arc;
 use flowrig_text::{Part, Parts, ReasoningFormat, ReplyParser, Syntax, Thought, Tool, ToolFormat};
 
 fn parse(syntax: &Arc<Syntax>, text: &[char], piece: usize) -> Parts {
-    let (mut parser, mut parts) = (ReplyParser::new(Arc::clone(syntax)), Parts::default());
+    let mut parser = ReplyParser::new(Arc::clone(syntax));
+    let mut parts = Parts::default();
     text.chunks(piece).for_each(|piece| parser.push(&String::from_iter(piece), &mut parts));
     parser.finish(false, &mut parts);
     parts
@@ -15,8 +16,10 @@ fn parse(syntax: &Arc<Syntax>, text: &[char], piece: usize) -> Parts {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let &[variant, piece, ref text @ ..] = input else { return };
-    let (variant, text) = (usize::from(variant), Vec::from_iter(String::from_utf8_lossy(text).chars()));
-    let (format, variant) = (ToolFormat::ALL[variant % ToolFormat::ALL.len()], variant / ToolFormat::ALL.len());
+    let variant = usize::from(variant);
+    let text = Vec::from_iter(String::from_utf8_lossy(text).chars());
+    let format = ToolFormat::ALL[variant % ToolFormat::ALL.len()];
+    let variant = variant / ToolFormat::ALL.len();
     let think = ReasoningFormat::THINK;
     let thought = [Thought::None, Thought::Open(think), Thought::Possible(think), Thought::Answering][variant % 4];
     let parameters = serde_json::json!({"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}});

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::Args;
-use flowrig_server::cluster::Secret;
+use flowrig_protocol::cluster::Secret;
 
 use crate::sizes::{count_up_to, parse_seconds, parse_size};
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, ValueEnum};
 use flowrig_router::routing::{Policy, SizeRoute};
-use flowrig_router::{ServiceName, Source, parse_url};
+use flowrig_router::{Pooled, ServiceName, parse_url};
 
 use super::ListenOptions;
 use crate::sizes::{parse_milliseconds, parse_seconds, parse_timeout};
@@ -14,12 +14,12 @@ use crate::sizes::{parse_milliseconds, parse_seconds, parse_timeout};
 pub struct RouteOptions {
     /// A flowrig server, or any other with OpenAI's API; repeat it for each
     #[arg(long, value_name = "[POOL=]URL", group = "fleet", num_args = 1..)]
-    #[arg(value_parser = |text: &str| Source::parse(text, parse_url))]
-    pub worker: Vec<Source<String>>,
+    #[arg(value_parser = |text: &str| Pooled::parse(text, parse_url))]
+    pub worker: Vec<Pooled<String>>,
     /// A Kubernetes Service whose ready endpoints are workers; PORT defaults to its only one, or that named http
     #[arg(long, value_name = "[POOL=][NAMESPACE/]NAME[:PORT]", group = "fleet")]
-    #[arg(value_parser = |text: &str| Source::parse(text, str::parse::<ServiceName>))]
-    pub service: Vec<Source<ServiceName>>,
+    #[arg(value_parser = |text: &str| Pooled::parse(text, str::parse::<ServiceName>))]
+    pub service: Vec<Pooled<ServiceName>>,
     /// Prompts from this size up to the next route's go to these pools, in these shares; repeat it for each size
     #[arg(long, value_name = "TOKENS:POOL[=SHARE],...")]
     pub size_route: Vec<SizeRoute>,

@@ -55,7 +55,7 @@ fn message(role: &str, content: &str) -> Value {
 }
 
 fn start(service: &Arc<Service>, messages: Vec<Value>) -> Result<Output> {
-    Ok(service.start(Chat::of(messages).into_job(&service.model)?, Caller::now())?)
+    Ok(Output::start(service, Chat::of(messages).into_job(&service.model)?, Caller::now())?)
 }
 
 /// Prints a reply until it ends or the user stops it, and returns it. Its thought goes to standard error.

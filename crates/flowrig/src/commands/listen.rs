@@ -5,7 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
-use flowrig_server::http::{self, Cors, Keys, Sites};
+use flowrig_protocol::http::{self, Cors, Keys, Sites};
 use futures_util::{Stream, stream};
 use tokio::net::{TcpListener, TcpSocket};
 use tracing::{info, warn};

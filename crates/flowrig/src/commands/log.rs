@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 
 use anyhow::{Result, anyhow, bail};
-use flowrig_server::REQUEST_LOG;
+use flowrig_protocol::REQUEST_LOG;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;

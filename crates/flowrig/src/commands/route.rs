@@ -1,8 +1,8 @@
 //! `flowrig route`
 
 use anyhow::Result;
+use flowrig_protocol::admission::Usage;
 use flowrig_router::{Options, Router};
-use flowrig_server::admission::Usage;
 use tracing::warn;
 
 use super::listen::{MAX_QUEUED_BYTES, Port, stop_signals};
@@ -31,7 +31,8 @@ pub fn run(options: &RouteOptions) -> Result<()> {
         }
         let signals = stop_signals()?;
         let (listener, http) = port.listen()?;
-        Ok(router.serve(listener, http, signals).await?)
+        flowrig_router::serve(listener, router, http, signals).await;
+        Ok(())
     });
     runtime.shutdown_background();
     result

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use flowrig_server::cluster::{self, Split, SplitOptions};
-use flowrig_server::{Chat, ServedModel, ServiceOptions, http};
+use flowrig_protocol::cluster;
+use flowrig_server::{Chat, ServedModel, ServiceOptions, Split, SplitOptions};
 use futures_util::{Stream, StreamExt, stream};
 use serde_json::json;
 use tracing::{info, warn};
@@ -46,7 +46,7 @@ pub fn run(options: &ServeOptions, launch: &Launch) -> Result<()> {
     let result = runtime.block_on(async {
         let signals = with_those_of_ranks(stop_signals()?, launch);
         let (listener, http) = port.listen()?;
-        Ok(http::serve(listener, service, split, http, signals).await?)
+        Ok(flowrig_server::serve(listener, service, split, http, signals).await?)
     });
     runtime.shutdown_background();
     result

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use error::{Error, ErrorKind};
-use flowrig_server::{Caller, Service, ServiceOptions};
+use flowrig_server::{Caller, Output, Service, ServiceOptions, read_job};
 pub use generation::{Chunk, Finish, Generation};
 pub use request::{Message, Request};
 
@@ -61,8 +61,8 @@ impl Model {
     /// Starts a generation, which runs in the background. This blocks while the prompt is tokenized and any schema is
     /// compiled.
     pub fn generate(&self, request: &Request) -> Result<Generation, Error> {
-        let job = request.route.job(&self.0.model, request.body.to_string().as_bytes());
-        job.and_then(|job| self.0.start(job, Caller::now()))
+        let job = read_job(request.route, &self.0.model, request.body.to_string().as_bytes());
+        job.and_then(|job| Output::start(&self.0, job, Caller::now()))
             .map(|output| Generation(Some(output)))
             .map_err(Error::generating)
     }

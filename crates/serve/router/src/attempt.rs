@@ -1,29 +1,31 @@
-//! A request at one worker.
+//! One attempt to get a request's reply, or the rest of it, from one worker.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use flowrig_server::cluster::frames::Frames;
-use flowrig_server::cluster::{Frame, Handover, Mark, RELAY_HEADER};
-use flowrig_server::upstream::cause;
+use flowrig_protocol::client::cause;
+use flowrig_protocol::cluster::frames::FrameReader;
+use flowrig_protocol::cluster::{Frame, Handover, Mark, RELAY_HEADER};
+use flowrig_protocol::events::is_event_stream;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use crate::events::{Events, tells_its_end};
+use crate::events::{EventReader, has_framing};
 use crate::fleet::{Candidate, Lease};
 use crate::request::Request;
 use crate::worker::{Health, Status};
 
 const MAX_FRAME_BYTES: usize = 1 << 30;
-/// While a worker takes no requests, those that it has check this often whether to give it up.
-const RECHECK: Duration = Duration::from_millis(100);
+/// While a worker takes no new requests, the attempts on it check this often whether to give it up.
+const RECHECK_PERIOD: Duration = Duration::from_millis(100);
 
-/// A reply that is not streamed, or the last events of one that is.
+/// A whole reply, a refusal, or the last events of a stream.
 pub(crate) struct Answer {
     pub status: StatusCode,
     headers: HeaderMap,
@@ -32,11 +34,8 @@ pub(crate) struct Answer {
 
 impl Answer {
     fn new(status: StatusCode, body: Bytes) -> Self {
-        Self {
-            status,
-            headers: HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]),
-            body,
-        }
+        let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+        Self { status, headers, body }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -55,35 +54,37 @@ impl IntoResponse for Answer {
     }
 }
 
+/// The next piece of a reply.
 pub(crate) enum Part {
-    /// Whole events, with the mark from which another flowrig worker could go on.
+    /// These are whole events. A flowrig worker adds the mark from which another could go on.
     More(Option<Mark>, Bytes),
     End(Answer),
 }
 
 /// Why a worker gives no answer.
-pub(crate) enum Miss {
-    /// The request has not reached it.
+pub(crate) enum NoAnswer {
+    /// The request has not reached the worker.
     Unreached,
-    /// The request may have been the cause.
+    /// The worker has failed after it got the request, which may have been the cause.
     Lost(String),
 }
 
+/// The start of a worker's answer: a reply that is still to be read, or all of it.
 pub(crate) enum Opened {
     Reply(Box<Attempt>),
     Whole(Answer),
 }
 
-enum Source {
-    /// These come with the digest of the worker's model.
-    Frames(Frames, u64),
-    Events(Events),
+enum ReplyReader {
+    /// A flowrig worker sends frames. The number is the digest of its model.
+    Frames(FrameReader, u64),
+    Events(EventReader),
 }
 
-/// An attempt that is still to be made.
-pub(crate) struct Call {
+/// An attempt whose worker has been chosen, and whose request is still to be sent.
+pub(crate) struct PendingAttempt {
     pub request: Arc<Request>,
-    /// With one, the request is relayed.
+    /// A foreign worker gets no handover, and neither does a request that generates nothing.
     pub handover: Option<Handover>,
     pub lease: Lease,
     pub prefill: Option<Lease>,
@@ -91,10 +92,10 @@ pub(crate) struct Call {
 
 pub(crate) struct Attempt {
     pub lease: Lease,
-    /// Until the first token.
+    /// In split serving, the prompt counts as load on the prefill worker until the first token.
     prefill: Option<Lease>,
-    /// `None` after its end.
-    source: Option<Source>,
+    /// This is `None` once the reply has ended.
+    reader: Option<ReplyReader>,
     heard_at: Instant,
 }
 
@@ -108,31 +109,33 @@ pub(crate) enum Fallback {
     Nowhere,
 }
 
-/// Runs `work` until it ends, or the worker is given up. A request that can go elsewhere is less patient.
-async fn watched<T>(
+/// Runs `work` until it ends, or the worker is given up. That happens sooner if the request can go elsewhere.
+async fn unless_lost<T>(
     lease: &Lease,
     heard_at: Instant,
     fallback: Fallback,
     work: impl Future<Output = T>,
 ) -> Result<T, String> {
-    let (fleet, mut status) = (&lease.fleet, lease.worker.status.subscribe());
+    let fleet = &lease.fleet;
+    let mut status = lease.worker.status.subscribe();
     let can_move = fallback != Fallback::Nowhere;
     let is_peer = |one: Candidate| match fallback {
         Fallback::SameModel(digest) => one.profile.model_digest() == Some(digest),
         Fallback::AnyWorker | Fallback::Nowhere => true,
     };
-    let has_peer = || lease.profile.names().flat_map(|model| fleet.open(model)).any(is_peer);
-    let trouble = async {
+    let has_peer = || lease.profile.names().flat_map(|model| fleet.available(model)).any(is_peer);
+    let loss = async {
         loop {
             status.wait_for(|status| !status.health.takes_requests()).await.ok();
-            sleep(RECHECK).await;
+            sleep(RECHECK_PERIOD).await;
             let Status { health, since } = *status.borrow();
             let has_waited_long = heard_at.max(since).elapsed() >= fleet.failover_timeout;
             match health {
                 Health::Silent if has_waited_long || can_move && heard_at.elapsed() >= fleet.prober.timeout => {
                     return "it does not answer";
                 }
-                // It may only be draining, so the last worker gets all the time it needs.
+                // A closed worker may only be draining, so it gets all the time that it needs if no other could take
+                // over.
                 Health::Closed if has_waited_long && has_peer() => return "it is not healthy, and sends nothing",
                 _ => {}
             }
@@ -141,64 +144,63 @@ async fn watched<T>(
     tokio::select! {
         biased;
         outcome = work => Ok(outcome),
-        problem = trouble => Err(problem.into()),
+        problem = loss => Err(problem.into()),
     }
 }
 
-impl Call {
-    pub async fn open(self) -> Result<Opened, Miss> {
+impl PendingAttempt {
+    pub async fn open(self) -> Result<Opened, NoAnswer> {
         let Self { request, handover, mut lease, prefill } = self;
         let url = format!("{}{}", lease.worker.url, request.path);
         let call = lease.fleet.prober.client.request(request.method.clone(), url).headers(request.headers.clone());
         let call = match handover.map(|handover| serde_json::to_vec(&handover).expect("all keys are strings")) {
-            Some(first) => call.header(RELAY_HEADER, first.len()).body([&first[..], &request.body].concat()),
+            Some(json) => call.header(RELAY_HEADER, json.len()).body([&json[..], &request.body].concat()),
             None => {
                 if !request.wants_stream {
-                    // Its first token will not show, and it must not count as waiting until its last.
-                    lease.start(false);
+                    // The first token will not be seen, and the prompt must not count as queued until the last.
+                    lease.end_prefill(false);
                 }
                 call.header(CONTENT_TYPE, "application/json").body(request.plain_body())
             }
         };
         let sending = send(call, request.wants_stream);
-        match watched(&lease, Instant::now(), Fallback::AnyWorker, sending).await.map_err(Miss::Lost)?? {
-            Ok(source) => {
-                Ok(Opened::Reply(Box::new(Attempt { lease, prefill, source: Some(source), heard_at: Instant::now() })))
-            }
-            Err(answer) => Ok(Opened::Whole(answer)),
-        }
+        let reader =
+            match unless_lost(&lease, Instant::now(), Fallback::AnyWorker, sending).await.map_err(NoAnswer::Lost)?? {
+                Continue(reader) => Some(reader),
+                Break(answer) => return Ok(Opened::Whole(answer)),
+            };
+        Ok(Opened::Reply(Box::new(Attempt { lease, prefill, reader, heard_at: Instant::now() })))
     }
 }
 
-/// What the reply can be read from, or all of it.
-async fn send(call: reqwest::RequestBuilder, wants_stream: bool) -> Result<Result<Source, Answer>, Miss> {
-    let miss = |error: reqwest::Error| if error.is_connect() { Miss::Unreached } else { Miss::Lost(cause(&error)) };
-    let response = call.send().await.map_err(miss)?;
-    let (status, headers) = (response.status(), response.headers());
-    let is_stream = headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
-    let model_digest = headers.get(RELAY_HEADER).and_then(|digest| digest.to_str().ok()?.parse().ok());
+/// Sends the request. It returns a reader if the reply comes in parts, and else the whole answer.
+async fn send(call: reqwest::RequestBuilder, wants_stream: bool) -> Result<ControlFlow<Answer, ReplyReader>, NoAnswer> {
+    let no_answer =
+        |error: reqwest::Error| if error.is_connect() { NoAnswer::Unreached } else { NoAnswer::Lost(cause(&error)) };
+    let response = call.send().await.map_err(no_answer)?;
+    let status = response.status();
+    let is_stream = is_event_stream(response.headers());
+    let model_digest = response.headers().get(RELAY_HEADER).and_then(|digest| digest.to_str().ok()?.parse().ok());
     if let Some(digest) = model_digest.filter(|_| status == StatusCode::OK) {
-        return Ok(Ok(Source::Frames(Frames::new(response, MAX_FRAME_BYTES), digest)));
+        return Ok(Continue(ReplyReader::Frames(FrameReader::new(response, MAX_FRAME_BYTES), digest)));
     }
     match status {
-        StatusCode::OK if is_stream && wants_stream => Ok(Ok(Source::Events(Events::new(response)))),
-        StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => Err(Miss::Lost(format!("it answers {status}"))),
+        StatusCode::OK if is_stream && wants_stream => Ok(Continue(ReplyReader::Events(EventReader::new(response)))),
+        StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => Err(NoAnswer::Lost(format!("it answers {status}"))),
         _ => {
-            let kept = [CONTENT_TYPE, RETRY_AFTER]
-                .into_iter()
-                .filter_map(|name| Some((name.clone(), headers.get(name)?.clone())));
-            let (headers, may_be_cut) =
-                (kept.collect(), status.is_success() && !is_stream && !tells_its_end(&response));
-            let body = response.bytes().await.map_err(miss)?;
+            let header = |name: HeaderName| Some((name.clone(), response.headers().get(name)?.clone()));
+            let headers = [CONTENT_TYPE, RETRY_AFTER].into_iter().filter_map(header).collect();
+            let may_be_cut = status.is_success() && !is_stream && !has_framing(&response);
+            let body = response.bytes().await.map_err(no_answer)?;
             if may_be_cut && serde_json::from_slice::<IgnoredAny>(&body).is_err() {
-                return Err(Miss::Lost("its reply ended early".into()));
+                return Err(NoAnswer::Lost("its reply ended early".into()));
             }
-            Ok(Err(Answer { status, headers, body }))
+            Ok(Break(Answer { status, headers, body }))
         }
     }
 }
 
-impl Source {
+impl ReplyReader {
     async fn next(&mut self) -> Result<Part, String> {
         Ok(match self {
             Self::Frames(frames, _) => match Frame::parse(&frames.next().await?)? {
@@ -218,21 +220,21 @@ impl Source {
 }
 
 impl Attempt {
-    /// The digest of the model that writes the reply, if that is relayed.
+    /// Returns the digest of the model that writes the reply, unless the worker is a foreign one.
     pub fn model_digest(&self) -> Option<u64> {
-        if let Some(Source::Frames(_, digest)) = self.source { Some(digest) } else { None }
+        if let Some(ReplyReader::Frames(_, digest)) = self.reader { Some(digest) } else { None }
     }
 
-    /// The error says how the worker was lost. Dropping the future loses nothing.
+    /// Returns the next part of the reply, or how the worker was lost. This is cancel safe.
     pub async fn next(&mut self, fallback: Fallback) -> Result<Part, String> {
-        let source = self.source.as_mut().ok_or("its reply has ended")?;
-        let part = watched(&self.lease, self.heard_at, fallback, source.next()).await??;
-        if let Some(Source::Frames(frames, _)) = self.source.take_if(|_| matches!(part, Part::End(_))) {
+        let reader = self.reader.as_mut().ok_or("its reply has ended")?;
+        let part = unless_lost(&self.lease, self.heard_at, fallback, reader.next()).await??;
+        if let Some(ReplyReader::Frames(frames, _)) = self.reader.take_if(|_| matches!(part, Part::End(_))) {
             frames.finish();
         }
         self.heard_at = Instant::now();
-        self.lease.start(true);
-        self.prefill.take().into_iter().for_each(|mut prefill| prefill.start(true));
+        self.lease.end_prefill(true);
+        self.prefill.take().into_iter().for_each(|mut prefill| prefill.end_prefill(true));
         Ok(part)
     }
 }

@@ -1,12 +1,11 @@
-//! Follows the EndpointSlices of a Kubernetes Service.
+//! Finds workers by following the EndpointSlices of a Kubernetes Service.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
-use std::sync::Arc;
 use std::time::Duration;
 
-use flowrig_server::upstream::cause;
+use flowrig_protocol::client::cause;
 use futures_util::StreamExt;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::runtime::reflector::{self, reflector};
@@ -15,14 +14,12 @@ use kube::{Api, Client};
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
-use crate::fleet::Fleet;
-
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// A watch is renewed this often, which is also how a connection that has died silently is noticed.
 const WATCH_SECONDS: u32 = 30;
 const DEFAULT_PORT: &str = "http";
 
-/// `[NAMESPACE/]NAME[:PORT]`
+/// A Service, which a flag writes as `[NAMESPACE/]NAME[:PORT]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServiceName {
     namespace: Option<String>,
@@ -39,17 +36,15 @@ impl FromStr for ServiceName {
         let is_label = |part: &str| {
             (1..64).contains(&part.len()) && part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
         };
-        match namespace.into_iter().chain([name]).chain(port).all(is_label) {
-            true => {
-                Ok(Self { namespace: namespace.map(String::from), name: name.into(), port: port.map(String::from) })
-            }
-            false => Err("expected [NAMESPACE/]NAME[:PORT], each of lower-case letters, digits and hyphens"),
+        if !namespace.into_iter().chain([name]).chain(port).all(is_label) {
+            return Err("expected [NAMESPACE/]NAME[:PORT], each of lower-case letters, digits and hyphens");
         }
+        Ok(Self { namespace: namespace.map(String::from), name: name.into(), port: port.map(String::from) })
     }
 }
 
 impl ServiceName {
-    /// By its name or the pods' number.
+    /// Finds the port in a slice by its name, or by the number on which the pods listen.
     fn port(&self, slice: &EndpointSlice) -> Option<u16> {
         let ports = slice.ports.as_deref()?;
         let wanted = self.port.as_deref().unwrap_or(DEFAULT_PORT);
@@ -62,7 +57,7 @@ impl ServiceName {
         port.port?.try_into().ok()
     }
 
-    /// Of the endpoints that are ready. A pod with two kinds of address counts once, by IPv4.
+    /// Returns the URLs of the endpoints that are ready. A pod with two kinds of address counts once, by IPv4.
     fn urls<'a>(&self, slices: impl IntoIterator<Item = &'a EndpointSlice>) -> BTreeSet<String> {
         let mut pods = BTreeMap::<_, SocketAddr>::new();
         for slice in slices {
@@ -72,10 +67,8 @@ impl ServiceName {
                     break;
                 };
                 // As the API defines it, an endpoint that does not say is ready.
-                let is_ready = endpoint
-                    .conditions
-                    .as_ref()
-                    .is_none_or(|is| is.ready != Some(false) && is.terminating != Some(true));
+                let conditions = endpoint.conditions.as_ref();
+                let is_ready = conditions.is_none_or(|is| is.ready != Some(false) && is.terminating != Some(true));
                 let ip = endpoint.addresses.first().and_then(|ip| ip.parse::<IpAddr>().ok()).filter(|_| is_ready);
                 let Some(address) = ip.map(|ip| SocketAddr::new(ip, port)) else { continue };
                 let pod =
@@ -92,22 +85,23 @@ pub(crate) async fn connect() -> Result<Client, String> {
     Client::try_default().await.map_err(failed)
 }
 
-/// Keeps `source` of the fleet up to date for good. The future only tells when the first list has come.
+/// Calls `on_list` with the Service's URLs whenever they may have changed. The returned future tells when the first
+/// list has come, and dropping it stops nothing.
 pub(crate) fn follow(
     client: &Client,
     service: ServiceName,
-    fleet: &Arc<Fleet>,
-    source: usize,
+    on_list: impl Fn(BTreeSet<String>) + Send + 'static,
 ) -> oneshot::Receiver<()> {
-    let api: Api<EndpointSlice> =
-        Api::namespaced(client.clone(), service.namespace.as_deref().unwrap_or(client.default_namespace()));
+    let namespace = service.namespace.as_deref().unwrap_or(client.default_namespace());
+    let api = Api::<EndpointSlice>::namespaced(client.clone(), namespace);
     let selector = format!("kubernetes.io/service-name={}", service.name);
     let (slices, writer) = reflector::store();
-    let mut events =
-        Box::pin(reflector(writer, watcher(api, watcher::Config::default().labels(&selector).timeout(WATCH_SECONDS))));
-    let ((listed, first_list), fleet) = (oneshot::channel(), Arc::clone(fleet));
+    let config = watcher::Config::default().labels(&selector).timeout(WATCH_SECONDS);
+    let mut events = Box::pin(reflector(writer, watcher(api, config)));
+    let (listed, first_list) = oneshot::channel();
     tokio::spawn(async move {
-        let (mut listed, mut reported) = (Some(listed), None);
+        let mut listed = Some(listed);
+        let mut reported = None;
         while let Some(event) = events.next().await {
             match event {
                 // A new list replaces the old one only when it is whole.
@@ -117,7 +111,7 @@ pub(crate) fn follow(
                     if reported.take().is_some() || matches!(event, Event::InitDone) {
                         info!(service = service.name, ready = urls.len(), "following a Service");
                     }
-                    fleet.list(source, urls);
+                    on_list(urls);
                     listed.take().map(|listed| listed.send(()));
                 }
                 Err(error) => {
@@ -148,7 +142,8 @@ mod tests {
 
     #[test]
     fn each_ready_pod_is_listed_once() {
-        let (port, pod) = (json!([{"port": 80}]), json!({"uid": "a"}));
+        let port = json!([{"port": 80}]);
+        let pod = json!({"uid": "a"});
         let six = json!([{"addresses": ["fd00::1"], "targetRef": pod}, {"addresses": ["fd00::2"]}]);
         let four = json!([
             {"addresses": ["10.0.0.1"], "targetRef": pod, "conditions": {"ready": true}},

@@ -1,11 +1,12 @@
-//! The event stream of a worker that is not flowrig's. Only whole events go on, so that an error can follow any of them.
+//! Reads the event stream of a foreign worker, such as vLLM. Only whole events are passed on, so that an error event
+//! can follow any of them.
 
 use axum::http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use bytes::{Bytes, BytesMut};
-use flowrig_server::upstream::cause;
+use flowrig_protocol::client::cause;
 
-/// The last event of each API has one of these.
-const LAST_WORDS: [&str; 6] = [
+/// The last event of each API contains one of these.
+const END_MARKERS: [&str; 6] = [
     "[DONE]",
     "\"message_stop\"",
     "\"response.completed\"",
@@ -14,25 +15,26 @@ const LAST_WORDS: [&str; 6] = [
     "\"error\"",
 ];
 
-/// Otherwise its end looks just like a worker's death.
-pub(crate) fn tells_its_end(response: &reqwest::Response) -> bool {
+/// Returns whether HTTP itself marks the end of the body. Otherwise that end looks just like the worker's death.
+pub(crate) fn has_framing(response: &reqwest::Response) -> bool {
     [CONTENT_LENGTH, TRANSFER_ENCODING].iter().any(|name| response.headers().contains_key(name))
 }
 
-pub(crate) struct Events {
+pub(crate) struct EventReader {
     response: reqwest::Response,
-    unfinished: BytesMut,
+    partial_event: BytesMut,
+    /// These are the latest events that were passed on.
     last: Bytes,
 }
 
-impl Events {
+impl EventReader {
     pub fn new(response: reqwest::Response) -> Self {
-        Self { response, unfinished: BytesMut::new(), last: Bytes::new() }
+        Self { response, partial_event: BytesMut::new(), last: Bytes::new() }
     }
 
-    /// The next events, and whether more follow. Dropping the future loses nothing.
+    /// Returns the next events, and whether more follow. This is cancel safe.
     pub async fn next(&mut self) -> Result<(Bytes, bool), String> {
-        let received = &mut self.unfinished;
+        let received = &mut self.partial_event;
         while let Some(chunk) = self.response.chunk().await.map_err(|error| cause(&error))? {
             let old = received.len();
             received.extend_from_slice(&chunk);
@@ -43,7 +45,7 @@ impl Events {
             }
         }
         let last = String::from_utf8_lossy(if received.trim_ascii().is_empty() { &self.last } else { received });
-        if !last.is_empty() && (tells_its_end(&self.response) || LAST_WORDS.iter().any(|word| last.contains(word))) {
+        if !last.is_empty() && (has_framing(&self.response) || END_MARKERS.iter().any(|word| last.contains(word))) {
             return Ok((received.split().freeze(), false));
         }
         Err("its reply ended early".into())

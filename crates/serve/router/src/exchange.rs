@@ -6,26 +6,27 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use flowrig_server::admission::Permit;
-use flowrig_server::http::event_stream;
-use flowrig_server::{ApiError, Caller, REQUEST_LOG, Route};
+use flowrig_protocol::admission::Permit;
+use flowrig_protocol::events::event_stream;
+use flowrig_protocol::{ApiError, Caller, REQUEST_LOG, Route};
 use futures_util::stream;
 use tracing::info;
 
 use crate::Router;
 use crate::attempt::{Answer, Attempt, Fallback, Opened, Part};
-use crate::handover::Move;
 use crate::metrics::Timeline;
+use crate::migration::Migration;
 use crate::relay::{Relay, Sent};
 use crate::request::Request;
 
-/// Dropping it closes the connection to the worker, which cancels the work.
+/// Dropping an exchange closes its connection to the worker, which cancels the work there.
 pub(crate) struct Exchange {
     relay: Relay,
-    /// `None` between workers.
-    current: Option<(Box<Attempt>, Move)>,
+    /// This is `None` while the request has no worker.
+    current: Option<(Box<Attempt>, Migration)>,
     caller: Caller,
     timeline: Timeline,
+    /// The log and the metrics get this when the exchange is dropped.
     outcome: &'static str,
     _permit: Permit,
 }
@@ -33,14 +34,8 @@ pub(crate) struct Exchange {
 impl Exchange {
     pub fn new(router: Arc<Router>, request: Request, caller: Caller, permit: Permit) -> Self {
         let timeline = Timeline::new(&router.metrics, caller.arrived);
-        Self {
-            relay: Relay::new(router, request),
-            current: None,
-            caller,
-            timeline,
-            outcome: "abandoned",
-            _permit: permit,
-        }
+        let relay = Relay::new(router, request);
+        Self { relay, current: None, caller, timeline, outcome: "abandoned", _permit: permit }
     }
 
     pub async fn answer(mut self) -> Result<Response, ApiError> {
@@ -70,11 +65,11 @@ impl Exchange {
         })))
     }
 
-    /// Returns the worker's answer if that is whole at once.
+    /// Finds a worker for the request, and returns its answer if that is whole at once.
     async fn open(&mut self) -> Result<Option<Answer>, ApiError> {
         match Box::pin(self.relay.open()).await? {
             Opened::Whole(answer) => return Ok(Some(answer)),
-            Opened::Reply(attempt) => self.current = Some((attempt, Move::default())),
+            Opened::Reply(attempt) => self.current = Some((attempt, Migration::default())),
         }
         Ok(None)
     }
@@ -82,8 +77,8 @@ impl Exchange {
     fn end(&mut self, answer: Answer) -> Answer {
         self.outcome = if answer.status.is_success() { "done" } else { "failed" };
         match &self.relay.worker {
-            Some(worker) if answer.status.is_success() => worker.forgive(),
-            Some(worker) if answer.status.is_server_error() && self.current.is_some() => worker.blame(),
+            Some(worker) if answer.status.is_success() => worker.reset_failures(),
+            Some(worker) if answer.status.is_server_error() && self.current.is_some() => worker.record_failure(),
             _ => {}
         }
         answer
@@ -106,40 +101,41 @@ impl Exchange {
         }
     }
 
-    /// The next part, from whichever worker.
+    /// Returns the next part of the reply. It fails over if the worker is lost, and migrates if the worker drains.
     async fn receive(&mut self) -> Result<Part, ApiError> {
         loop {
-            let Some((attempt, moving)) = &mut self.current else {
+            let Some((attempt, migration)) = &mut self.current else {
                 match self.open().await? {
                     Some(answer) => return Ok(Part::End(answer)),
                     None => continue,
                 }
             };
-            let (worker, is_relayed) = (Arc::clone(&attempt.lease.worker), attempt.model_digest().is_some());
+            let worker = Arc::clone(&attempt.lease.worker);
+            let is_relayed = attempt.model_digest().is_some();
             let fallback = match self.relay.sent {
                 Sent::Events => attempt.model_digest().map_or(Fallback::Nowhere, Fallback::SameModel),
                 Sent::Nothing | Sent::StreamHead => Fallback::AnyWorker,
             };
             let prepared = tokio::select! {
                 biased;
-                prepared = moving.prepare(&self.relay, &worker), if is_relayed => prepared,
+                prepared = migration.prepare(&self.relay, &worker), if is_relayed => prepared,
                 part = attempt.next(fallback) => {
                     let problem = match part {
                         Ok(part) => return Ok(part),
                         Err(problem) => problem,
                     };
                     self.current = None;
-                    self.relay.lose(&worker, &problem);
+                    self.relay.record_loss(&worker, &problem);
                     if fallback != Fallback::Nowhere {
                         continue;
                     }
                     return Err(ApiError::unavailable("The worker was lost, and it is not one whose replies can be continued."));
                 }
             };
-            if let Some((successor, part)) = Box::pin(Move::complete(&self.relay, prepared)).await {
-                self.relay.router.metrics.handovers.inc();
+            if let Some((successor, part)) = Box::pin(Migration::complete(&self.relay, prepared)).await {
+                self.relay.router.metrics.migrations.inc();
                 self.relay.worker = Some(Arc::clone(&successor.lease.worker));
-                self.current = Some((successor, Move::default()));
+                self.current = Some((successor, Migration::default()));
                 if let Some(part) = part {
                     return Ok(part);
                 }

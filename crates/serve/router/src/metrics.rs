@@ -2,13 +2,13 @@
 
 use std::time::Instant;
 
-use flowrig_server::metrics::{FIRST_TOKEN_SECONDS, TOKEN_SECONDS};
-use prometheus_client::encoding::prometheus_text;
+use axum::response::Response;
+use flowrig_protocol::metrics::{Registrar, scrape};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
-use prometheus_client::registry::{Metric, Registry};
+use prometheus_client::registry::Registry;
 
 type Label = [(&'static str, &'static str); 1];
 
@@ -22,57 +22,43 @@ pub(crate) struct Metrics {
     first_token_time: Histogram,
     token_gap: Histogram,
     pub losses: Counter,
-    pub handovers: Counter,
-}
-
-fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-    registry.register(name, help, metric.clone());
-    metric
+    pub migrations: Counter,
 }
 
 impl Default for Metrics {
     fn default() -> Self {
-        let (mut registry, ended) = (Registry::with_prefix("flowrig_router"), Family::<Label, Counter>::default());
+        let mut registry = Registry::default();
+        let mut own = Registrar { registry: &mut registry, prefix: "flowrig_router_" };
+        let ended = Family::<Label, Counter>::default();
+        // A series that appears only at its first event loses that event from its rate.
         ["done", "failed", "abandoned"].iter().for_each(|&outcome| _ = ended.get_or_create(&[("outcome", outcome)]));
-        let (all, histogram) = (&mut registry, |bounds: &[f64]| Histogram::new(bounds.iter().copied()));
         Self {
-            workers: register(all, "workers", "Listed workers, by whether they take requests", Family::default()),
-            ended: register(all, "requests", "Requests that have ended", ended),
-            waiting: register(all, "num_requests_waiting", "Requests that have no token yet", Gauge::default()),
-            running: register(all, "num_requests_running", "Requests that have one", Gauge::default()),
-            tokens: register(all, "generation_tokens", "Output tokens that the router has seen", Counter::default()),
-            first_token_time: register(
-                all,
-                "time_to_first_token_seconds",
-                "From arrival",
-                histogram(FIRST_TOKEN_SECONDS),
-            ),
-            token_gap: register(
-                all,
-                "inter_token_latency_seconds",
-                "From one token to the next",
-                histogram(TOKEN_SECONDS),
-            ),
-            losses: register(all, "lost_workers", "Times that a request has lost its worker", Counter::default()),
-            handovers: register(all, "handovers", "Replies that were moved off a draining worker", Counter::default()),
+            workers: own.add("workers", "Listed workers, by whether they take requests"),
+            ended: own.register("requests", "Requests that have ended", ended),
+            waiting: own.add("num_requests_waiting", "Requests that have no token yet"),
+            running: own.add("num_requests_running", "Requests that have one"),
+            tokens: own.add("generation_tokens", "Output tokens that the router has seen"),
+            first_token_time: own.time_to_first_token(),
+            token_gap: own.inter_token_latency(),
+            losses: own.add("lost_workers", "Times that a request has lost its worker"),
+            migrations: own.add("handovers", "Replies that were moved off a draining worker"),
             registry,
         }
     }
 }
 
 impl Metrics {
-    pub fn render(&self, up: usize, down: usize) -> String {
+    pub fn render(&self, up: usize, down: usize) -> Response {
         for (state, count) in [("up", up), ("down", down)] {
             self.workers.get_or_create(&[("state", state)]).set(count as i64);
         }
-        let mut text = String::new();
-        prometheus_text::encode(&mut text, &self.registry).expect("a string takes any text");
-        text
+        scrape(&self.registry)
     }
 }
 
-/// One request's way through the router.
+/// Records one request's latencies as its tokens pass through the router.
 pub(crate) struct Timeline {
+    /// This is when the latest token came, or else the request.
     last: Instant,
     has_token: bool,
 }

@@ -4,27 +4,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use flowrig_server::cluster::{Handover, Mark, Referral, Role};
-use flowrig_server::{ApiError, unix_time};
+use flowrig_protocol::cluster::{Handover, Mark, Referral, Role};
+use flowrig_protocol::{ApiError, unix_time};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
 use crate::Router;
-use crate::attempt::{Answer, Call, Miss, Opened};
+use crate::attempt::{Answer, NoAnswer, Opened, PendingAttempt};
 use crate::fleet::{Candidate, Lease};
 use crate::request::Request;
 use crate::worker::{Health, Worker};
 
-/// How soon workers that have had no room are asked again.
+/// Workers that have had no room are asked again after this pause.
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(250);
-/// A request that has lost this many workers may be their killer, and is not given to the last one.
+/// A request that has lost this many workers may be what kills them, so it is not given to the last one.
 const SUSPICIOUS_LOSSES: usize = 2;
-/// The latest loss is not held against a request that has got this many tokens there.
-const REASSURING_TOKENS: usize = 16;
+/// The latest loss is not held against a request if that worker had given it this many tokens.
+const EXCUSING_TOKENS: usize = 16;
 
-/// What the client has.
+/// How much of the reply the client has got, which decides where the request can still go.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Sent {
     Nothing,
@@ -36,11 +36,12 @@ pub(crate) struct Relay {
     pub router: Arc<Router>,
     pub request: Arc<Request>,
     pub sent: Sent,
+    /// These workers have failed while they had the request.
     pub lost: Vec<Arc<Worker>>,
-    /// The last one that has answered.
+    /// This is the last worker that has answered.
     pub worker: Option<Arc<Worker>>,
     model: Option<String>,
-    /// By its size.
+    /// The size of the prompt has chosen this pool.
     pool: Option<String>,
     handover: Handover,
     tokens_since_loss: usize,
@@ -50,30 +51,31 @@ pub(crate) struct Relay {
 /// What the workers have said in one search.
 #[derive(Default)]
 struct Search {
-    /// They are asked again after a pause.
+    /// These workers are asked again after a pause.
     busy: Vec<Arc<Worker>>,
+    /// These workers have refused for good.
     unfit: Vec<Arc<Worker>>,
-    /// The context of a worker that has called the request bad.
-    refused_context: Option<u64>,
+    /// A worker with this `max_model_len` has called the request bad, so only those with a longer one are tried.
+    refused_len: Option<u64>,
+    /// This counts the refusals that were the worker's fault.
     faults: usize,
     refusal: Option<Answer>,
 }
 
 impl Search {
     fn allows(&self, one: &Candidate) -> bool {
-        !one.is_among(&self.busy) && !one.is_among(&self.unfit) && Some(one.profile.context()) > self.refused_context
+        !one.is_among(&self.busy) && !one.is_among(&self.unfit) && Some(one.profile.max_model_len()) > self.refused_len
     }
 }
 
 impl Relay {
     pub fn new(router: Arc<Router>, request: Request) -> Self {
-        let (id, seed) = rand::random();
         Self {
             model: request.model.clone(),
             pool: request.route.and_then(|_| router.fleet.pool_for(&request.prompt)),
             handover: Handover {
-                id,
-                seed,
+                id: rand::random(),
+                seed: rand::random(),
                 created: unix_time(),
                 tenant: request.tenant,
                 lineage: request.lineage.clone(),
@@ -95,10 +97,11 @@ impl Relay {
         format!("{:032x}", self.handover.id)
     }
 
-    pub fn marks(&self) -> usize {
+    pub fn mark_count(&self) -> usize {
         self.handover.marks.len()
     }
 
+    /// Records a part of the reply that goes to the client.
     pub fn advance(&mut self, mark: Option<Mark>) {
         self.handover.marks.extend(mark);
         self.tokens_since_loss += 1;
@@ -107,16 +110,16 @@ impl Relay {
         }
     }
 
-    pub fn lose(&mut self, worker: &Arc<Worker>, problem: &str) {
+    pub fn record_loss(&mut self, worker: &Arc<Worker>, problem: &str) {
         warn!(id = self.id(), worker = worker.url, problem, "a request has lost its worker");
-        worker.blame();
+        worker.record_failure();
         self.router.metrics.losses.inc();
         self.lost.push(Arc::clone(worker));
-        let is_excused = std::mem::take(&mut self.tokens_since_loss) >= REASSURING_TOKENS;
+        let is_excused = std::mem::take(&mut self.tokens_since_loss) >= EXCUSING_TOKENS;
         self.is_suspect = self.lost.len() - usize::from(is_excused) >= SUSPICIOUS_LOSSES;
     }
 
-    /// Whether a worker's refusal is still the answer to the client's own request.
+    /// Returns whether the reply has not begun, so that a worker's refusal can be passed to the client as it is.
     fn is_untouched(&self) -> bool {
         self.sent == Sent::Nothing && self.handover.marks.is_empty()
     }
@@ -124,21 +127,21 @@ impl Relay {
     /// Tries the workers in the policy's order, and waits for a while if there is none.
     pub async fn open(&mut self) -> Result<Opened, ApiError> {
         let router = Arc::clone(&self.router);
-        let (mut changes, mut search, mut start) =
-            (router.fleet.changes.subscribe(), Search::default(), Instant::now());
+        let mut changes = router.fleet.changes.subscribe();
+        let mut search = Search::default();
+        let mut start = Instant::now();
         while self.lost.len() <= router.options.max_retries {
             self.model = router.fleet.resolve(self.model.as_deref())?.or(self.model.take());
             let Some(lease) = self.choose(|one| search.allows(one)) else {
                 let is_new = self.lost.is_empty();
-                if let Some(answer) =
-                    search.refusal.take_if(|answer| self.is_untouched() && (is_new || !answer.is_busy()))
-                {
+                // A request that has lost a worker waits for a busy one. A new request leaves that to its client.
+                let is_final = |answer: &mut Answer| self.is_untouched() && (is_new || !answer.is_busy());
+                if let Some(answer) = search.refusal.take_if(is_final) {
                     return Ok(Opened::Whole(answer));
                 }
-                if start.elapsed()
-                    >= if is_new { router.options.worker_timeout } else { router.options.failover_timeout }
-                {
-                    return Err(self.dead_end(search.refusal));
+                let limit = if is_new { router.options.worker_timeout } else { router.options.failover_timeout };
+                if start.elapsed() >= limit {
+                    return Err(self.no_worker_error(search.refusal));
                 }
                 timeout(RETRY_PAUSE, changes.changed()).await.ok();
                 search.busy.clear();
@@ -149,17 +152,19 @@ impl Relay {
             if !self.lost.is_empty() && !self.may_retry_at(&worker).await {
                 continue;
             }
-            let (context, call) = (lease.profile.context(), self.call(lease));
-            let continues = call.handover.as_ref().is_some_and(|handover| handover.model_digest.is_some());
-            match call.open().await {
+            let max_model_len = lease.profile.max_model_len();
+            let pending = self.attempt_at(lease);
+            let continues = pending.handover.as_ref().is_some_and(|handover| handover.model_digest.is_some());
+            match pending.open().await {
                 Ok(Opened::Whole(answer)) if !answer.status.is_success() || self.sent != Sent::Nothing => {
-                    if let Some(answer) = self.weigh(answer, &worker, context, &mut search) {
+                    if let Some(answer) = self.judge_refusal(answer, &worker, max_model_len, &mut search) {
                         self.worker = Some(worker);
                         return Ok(Opened::Whole(answer));
                     }
                 }
                 Ok(opened) => {
-                    // Another model has started from the prompt, which it may while the client has nothing of the reply.
+                    // The worker has started from the prompt, which it may do while the client has nothing of the
+                    // reply.
                     if !continues {
                         self.handover.marks.clear();
                     }
@@ -169,9 +174,9 @@ impl Relay {
                     self.worker = Some(worker);
                     return Ok(opened);
                 }
-                Err(Miss::Unreached) => worker.doubt(),
-                Err(Miss::Lost(problem)) => {
-                    self.lose(&worker, &problem);
+                Err(NoAnswer::Unreached) => worker.probe_soon(),
+                Err(NoAnswer::Lost(problem)) => {
+                    self.record_loss(&worker, &problem);
                     start = Instant::now();
                 }
             }
@@ -181,16 +186,22 @@ impl Relay {
         Err(ApiError::new(StatusCode::BAD_GATEWAY, message))
     }
 
-    /// Returns a refusal if no other worker would do better.
-    fn weigh(&self, answer: Answer, worker: &Arc<Worker>, context: u64, search: &mut Search) -> Option<Answer> {
+    /// Returns a refusal if no other worker would do better, and otherwise notes it in `search`.
+    fn judge_refusal(
+        &self,
+        answer: Answer,
+        worker: &Arc<Worker>,
+        max_model_len: u64,
+        search: &mut Search,
+    ) -> Option<Answer> {
         let is_final = match answer.status.as_u16() {
             _ if answer.is_busy() => false,
             400 => {
-                search.refused_context = Some(context).filter(|_| self.is_untouched());
+                search.refused_len = Some(max_model_len).filter(|_| self.is_untouched());
                 false
             }
             401 | 403 | 500.. => {
-                worker.blame();
+                worker.record_failure();
                 search.faults += 1;
                 search.faults > 1
             }
@@ -201,20 +212,16 @@ impl Relay {
         }
         if !answer.is_busy() {
             search.unfit.push(Arc::clone(worker));
-            if search.refused_context.is_none() {
-                warn!(
-                    id = self.id(),
-                    worker = worker.url,
-                    status = answer.status.as_u16(),
-                    "a worker has refused a request"
-                );
+            if search.refused_len.is_none() {
+                let status = answer.status.as_u16();
+                warn!(id = self.id(), worker = worker.url, status, "a worker has refused a request");
             }
         }
         search.refusal = Some(answer);
         None
     }
 
-    fn dead_end(&self, refusal: Option<Answer>) -> ApiError {
+    fn no_worker_error(&self, refusal: Option<Answer>) -> ApiError {
         match refusal {
             Some(answer) => {
                 ApiError::unavailable(format!("No worker can continue the request. One says: {}", answer.message()))
@@ -234,7 +241,7 @@ impl Relay {
         }
     }
 
-    /// Retries are few, so none is spent on a worker that has just failed too.
+    /// Probes a worker first, since retries are few. A suspect request also needs another worker that would survive it.
     async fn may_retry_at(&self, worker: &Arc<Worker>) -> bool {
         let answers = async |worker: Arc<Worker>| worker.probe_now().await.takes_requests();
         if !answers(Arc::clone(worker)).await {
@@ -245,7 +252,7 @@ impl Relay {
     }
 
     fn candidates(&self) -> Vec<Candidate> {
-        self.model.as_deref().map(|model| self.router.fleet.open(model)).unwrap_or_default()
+        self.model.as_deref().map(|model| self.router.fleet.available(model)).unwrap_or_default()
     }
 
     fn can_continue(&self, one: &Candidate) -> bool {
@@ -255,34 +262,40 @@ impl Relay {
     fn choose(&self, is_wanted: impl Fn(&Candidate) -> bool) -> Option<Lease> {
         let mut candidates = self.candidates();
         candidates.retain(|one| is_wanted(one) && (self.sent != Sent::Events || self.can_continue(one)));
-        let drawback = |one: &Candidate| (one.is_among(&self.lost), self.marks() > 0 && !self.can_continue(one));
+        let drawback = |one: &Candidate| (one.is_among(&self.lost), self.mark_count() > 0 && !self.can_continue(one));
         self.router.fleet.lease(&self.request.prompt, self.pool.as_deref(), &candidates, drawback)
     }
 
-    /// A call that goes on from the present marks, while the reply still has its worker.
-    pub fn move_to(&self, is_wanted: impl Fn(&Candidate) -> bool) -> Option<Call> {
-        Some(self.call(self.choose(|one| is_wanted(one) && self.can_continue(one))?))
+    /// Prepares an attempt that goes on from the present marks, while the reply still has its worker.
+    pub fn move_to(&self, is_wanted: impl Fn(&Candidate) -> bool) -> Option<PendingAttempt> {
+        Some(self.attempt_at(self.choose(|one| is_wanted(one) && self.can_continue(one))?))
     }
 
-    /// One with other formats is named only for want of any other. The decode worker then logs what differs.
+    /// Chooses a prefill worker for a decode worker. One whose KV differs is named only if there is no other, so that
+    /// the decode worker logs what differs.
     fn choose_prefill(&self, decode: &Lease) -> Option<(Lease, Referral)> {
         let card = decode.profile.card.as_ref().filter(|card| card.role == Some(Role::Decode))?;
-        let (secret, mut candidates) = (self.router.options.secret.as_ref()?, self.candidates());
+        let secret = self.router.options.secret.as_ref()?;
+        let mut candidates = self.candidates();
         candidates.retain(|one| one.profile.role() == Some(Role::Prefill) && one.worker.health() == Health::Up);
-        let differs = |one: &Candidate| one.profile.card.as_ref().map(|other| other.kv) != Some(card.kv);
+        let differs = |one: &Candidate| one.profile.card.as_ref().map(|other| other.kv_digest) != Some(card.kv_digest);
         let lease = self.router.fleet.lease(&self.request.prompt, self.pool.as_deref(), &candidates, differs)?;
         let referral = Referral::new(&lease.worker.url, secret);
         Some((lease, referral))
     }
 
-    fn call(&self, lease: Lease) -> Call {
+    fn attempt_at(&self, lease: Lease) -> PendingAttempt {
         let worker_digest = self.request.route.and(lease.profile.model_digest());
         let (prefill, referral) = worker_digest.and_then(|_| self.choose_prefill(&lease)).unzip();
-        let model_digest = self.handover.model_digest.filter(|&begun| Some(begun) == worker_digest);
+        let model_digest = self.handover.model_digest.filter(|&digest| Some(digest) == worker_digest);
         let marks = if model_digest.is_some() { self.handover.marks.clone() } else { Vec::new() };
         let lineage = self.handover.lineage.clone();
-        let handover =
-            worker_digest.map(|_| Handover { marks, model_digest, lineage, prefill: referral, ..self.handover });
-        Call { request: Arc::clone(&self.request), handover, lease, prefill }
+        let handover = Handover { marks, model_digest, lineage, prefill: referral, ..self.handover };
+        PendingAttempt {
+            request: Arc::clone(&self.request),
+            handover: worker_digest.and(Some(handover)),
+            lease,
+            prefill,
+        }
     }
 }

@@ -2,15 +2,16 @@
 
 use std::fmt;
 
-use crate::routing::{Prompt, PromptHasher};
 use axum::http::{HeaderMap, Method};
 use bytes::Bytes;
-use flowrig_server::{ApiError, Fields, Lineage, Route, Tenant};
+use flowrig_protocol::{ApiError, Fields, Lineage, Route, Tenant};
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-/// In the order in which templates write them.
+use crate::routing::{Prompt, PromptHasher};
+
+/// These fields make up the prompt. They are in the order in which chat templates write them.
 const PROMPT_FIELDS: [&str; 6] = ["tools", "system", "instructions", "messages", "input", "prompt"];
-/// Clients change these from turn to turn, and no model sees them.
+/// Clients change these keys, and a text that begins like this, from turn to turn. No model sees them.
 const UNSEEN_KEYS: [&str; 2] = ["type", "cache_control"];
 const UNSEEN_TEXT: &str = "x-anthropic-billing-header";
 /// No other header of a client reaches a worker.
@@ -21,7 +22,7 @@ const MAX_CHOICES: usize = 1024;
 pub(crate) struct Request {
     pub method: Method,
     pub path: &'static str,
-    /// `None` if it generates nothing.
+    /// This is `None` for a request that generates nothing, such as `/tokenize`.
     pub route: Option<Route>,
     pub headers: HeaderMap,
     pub body: Bytes,
@@ -31,12 +32,12 @@ pub(crate) struct Request {
     pub prompt: Prompt,
     pub tenant: Tenant,
     pub lineage: Lineage,
-    /// The `cache_salt` of the client, combined with its key.
+    /// This is the client's `cache_salt`, combined with its tenant.
     salt: String,
 }
 
 impl Request {
-    /// Takes time in proportion to the body.
+    /// Hashes the prompt, which takes time in proportion to the body.
     pub fn read(
         method: Method,
         path: &'static str,
@@ -51,8 +52,8 @@ impl Request {
         let mut hasher = PromptHasher::new(&salt);
         for json in PROMPT_FIELDS.into_iter().filter_map(|name| fields.raw(name)).filter(|_| route.is_some()) {
             if json.contains('"') {
-                // What cannot be read is only routed less well.
-                Leaves(&mut hasher).deserialize(&mut serde_json::Deserializer::from_str(json)).ok();
+                // A field that cannot be read only makes the routing worse. The worker will refuse it.
+                TextHasher(&mut hasher).deserialize(&mut serde_json::Deserializer::from_str(json)).ok();
             } else {
                 hasher.push_tokens(token_ids(json));
             }
@@ -74,7 +75,7 @@ impl Request {
         })
     }
 
-    /// The body for a worker that takes no handover. Only `cache_salt` can keep keys apart in such a worker's cache.
+    /// Returns the body for a foreign worker. Only `cache_salt` can keep API keys apart in such a worker's cache.
     pub fn plain_body(&self) -> Bytes {
         if self.route.is_none() || self.tenant == Tenant::default() {
             return self.body.clone();
@@ -84,7 +85,7 @@ impl Request {
     }
 }
 
-/// Of a JSON value that has no texts. A parser takes several times as long.
+/// Returns the numbers in a JSON value that has no strings. A JSON parser takes several times as long.
 fn token_ids(json: &str) -> impl Iterator<Item = u32> {
     let numbers = json.as_bytes().split(|byte| !byte.is_ascii_digit()).filter(|digits| !digits.is_empty());
     numbers
@@ -92,9 +93,9 @@ fn token_ids(json: &str) -> impl Iterator<Item = u32> {
 }
 
 /// Hashes the texts in a JSON value, so that neither its spacing nor its escapes count.
-struct Leaves<'a>(&'a mut PromptHasher);
+struct TextHasher<'a>(&'a mut PromptHasher);
 
-impl<'de> DeserializeSeed<'de> for Leaves<'_> {
+impl<'de> DeserializeSeed<'de> for TextHasher<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -102,7 +103,7 @@ impl<'de> DeserializeSeed<'de> for Leaves<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Leaves<'_> {
+impl<'de> Visitor<'de> for TextHasher<'_> {
     type Value = ();
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -121,7 +122,7 @@ impl<'de> Visitor<'de> for Leaves<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        while items.next_element_seed(Leaves(self.0))?.is_some() {}
+        while items.next_element_seed(TextHasher(self.0))?.is_some() {}
         Ok(())
     }
 
@@ -129,7 +130,7 @@ impl<'de> Visitor<'de> for Leaves<'_> {
         while let Some(key) = entries.next_key::<String>()? {
             match UNSEEN_KEYS.contains(&key.as_str()) {
                 true => entries.next_value::<IgnoredAny>().map(drop)?,
-                false => entries.next_value_seed(Leaves(self.0))?,
+                false => entries.next_value_seed(TextHasher(self.0))?,
             }
         }
         Ok(())
@@ -164,8 +165,8 @@ mod tests {
 
     #[test]
     fn token_ids_are_hashed_by_their_values() {
-        let (ids, mut hasher) =
-            (Vec::from_iter((0..40).map(|index| index * 3001)), PromptHasher::new(&Tenant::default().salt("")));
+        let ids = Vec::from_iter((0..40).map(|index| index * 3001));
+        let mut hasher = PromptHasher::new(&Tenant::default().salt(""));
         hasher.push_tokens(ids.iter().copied());
         assert_eq!(prompt(format!(r#"{{"prompt": [{ids:?}]}}"#)), hasher.finish());
     }

@@ -1,32 +1,44 @@
-//! Which paths go to a worker, and which the router answers itself.
+//! A router's HTTP routes: those that it forwards to a worker, and those that it answers itself.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, Method};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Json};
-use flowrig_server::admission::Usage;
-use flowrig_server::{ApiError, Caller, Lineage, Route, off_thread};
-use prometheus_client::encoding::prometheus_text;
+use flowrig_protocol::admission::Usage;
+use flowrig_protocol::{ApiError, Caller, Lineage, Route, http, off_thread};
+use futures_util::Stream;
 use serde_json::{Value, json};
+use tokio::net::TcpListener;
 
 use crate::Router;
 use crate::exchange::Exchange;
 use crate::request::Request;
 
-/// Besides those that generate.
+/// These routes go to a worker too, besides those that generate.
 const FORWARDED: [&str; 4] = ["/tokenize", "/detokenize", "/v1/messages/count_tokens", "/v1/embeddings"];
 /// Reading a smaller body takes less time than handing it to another thread.
 const INLINE_BODY_BYTES: usize = 64 << 10;
 
 type Shared = State<Arc<Router>>;
 
-pub(crate) fn all(router: Arc<Router>) -> axum::Router {
+/// Serves until `signals` yields, and then lets the requests in progress end.
+pub async fn serve(
+    listener: TcpListener,
+    router: Router,
+    options: http::Options,
+    signals: impl Stream<Item = ()> + Unpin,
+) {
+    let router = Arc::new(router);
+    let Ok(()) = http::listen(listener, routes(Arc::clone(&router)), &*router, options, signals).await;
+}
+
+fn routes(router: Arc<Router>) -> axum::Router {
     let to_worker = |path| {
         move |router, caller, lineage, method, headers, body| {
             forward(path, router, caller, lineage, method, headers, body)
@@ -36,7 +48,7 @@ pub(crate) fn all(router: Arc<Router>) -> axum::Router {
         .route("/health", get(health))
         .route("/ping", get(health).post(health))
         .route("/metrics", get(metrics))
-        .route("/v1/models", get(async |router: Shared| Json(json!({"object": "list", "data": cards(&router)}))))
+        .route("/v1/models", get(async |router: Shared| Json(json!({"object": "list", "data": models(&router)}))))
         .route("/v1/models/{*name}", get(model))
         .route("/tokenizer_info", get(to_worker("/tokenizer_info")));
     for path in Route::ALL.map(Route::path).into_iter().chain(FORWARDED) {
@@ -63,8 +75,8 @@ async fn forward(
     if let Some(credential) = router.credentials.get(caller.client as usize).or(router.credentials.last()) {
         request.headers.insert(AUTHORIZATION, credential.clone());
     }
-    let permit =
-        router.admission.admit(caller.client, Usage { choices: request.choices, bytes: request.body.len() })?;
+    let usage = Usage { choices: request.choices, bytes: request.body.len() };
+    let permit = router.admission.admit(caller.client, usage)?;
     Exchange::new(router, request, caller, permit).answer().await
 }
 
@@ -76,18 +88,24 @@ async fn health(router: Shared) -> Result<(), ApiError> {
     (router.open_workers() > 0).then_some(()).ok_or_else(no_worker)
 }
 
-async fn metrics(router: Shared) -> impl IntoResponse {
-    let (listed, up) = (router.fleet.workers().len(), router.open_workers());
-    ([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], router.metrics.render(up, listed.saturating_sub(up)))
+async fn metrics(router: Shared) -> Response {
+    let up = router.open_workers();
+    router.metrics.render(up, router.fleet.workers().len().saturating_sub(up))
 }
 
-/// Each model once, as the first of its workers lists it.
-fn cards(router: &Router) -> Vec<Value> {
-    let (known, mut names) = (router.fleet.known(), HashSet::new());
-    known.iter().flat_map(|one| &one.profile.models).filter(|card| names.insert(card["id"].as_str())).cloned().collect()
+/// Returns each model once, as the first of its workers lists it.
+fn models(router: &Router) -> Vec<Value> {
+    let known = router.fleet.known();
+    let mut names = HashSet::new();
+    known
+        .iter()
+        .flat_map(|one| &one.profile.models)
+        .filter(|model| names.insert(model["id"].as_str()))
+        .cloned()
+        .collect()
 }
 
 async fn model(router: Shared, Path(name): Path<String>) -> Result<Json<Value>, ApiError> {
     router.fleet.resolve(Some(&name))?;
-    cards(&router).into_iter().find(|card| card["id"] == name).map(Json).ok_or_else(no_worker)
+    models(&router).into_iter().find(|model| model["id"] == name).map(Json).ok_or_else(no_worker)
 }

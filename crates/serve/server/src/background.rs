@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use flowrig_protocol::{ApiError, off_thread};
 use tokio::sync::{Semaphore, oneshot};
-
-use crate::{ApiError, off_thread};
 
 /// A smaller body is read within milliseconds, so it does not wait for a turn.
 const LARGE_BODY_BYTES: usize = 64 << 10;
 
-/// The work runs at a low priority, so that it hardly slows the forward pass. One API key can take only half of the threads.
+/// Runs work at a low priority, so that it hardly slows the forward pass. One API key can take only half of the
+/// threads.
 pub(crate) struct Background {
     all: Arc<Semaphore>,
     by_client: Mutex<HashMap<u32, Arc<Semaphore>>>,
@@ -33,7 +33,8 @@ impl Background {
         Self { all, by_client: Mutex::default(), threads_per_client }
     }
 
-    /// Dropping the future, as happens when the client goes, gives up its turn or sets the flag that `work` is handed.
+    /// Waits for a turn and runs `work`. Dropping the future, as happens when the client leaves, gives up the turn or
+    /// sets the flag that `work` is handed.
     pub async fn run<T: Send + 'static>(
         &self,
         client: u32,
@@ -44,21 +45,21 @@ impl Background {
             Arc::clone(by_client.entry(client).or_insert_with(|| Arc::new(Semaphore::new(self.threads_per_client))))
         };
         let permits = (share.acquire_owned().await, Arc::clone(&self.all).acquire_owned().await);
-        let (waiting, (sender, receiver)) = (CancelOnDrop(Arc::default()), oneshot::channel());
+        let waiting = CancelOnDrop(Arc::default());
+        let (sender, receiver) = oneshot::channel();
         let is_cancelled = Arc::clone(&waiting.0);
-        // A thread cannot regain its priority, so it is not one of the runtime's.
+        // A thread cannot regain its priority, so the work gets a new one instead of one from the runtime's pool.
         let run = move || {
             flowrig_engine::lower_priority();
             sender.send(work(&is_cancelled)).ok();
             drop(permits);
         };
-        let started = std::thread::Builder::new().name("flowrig-request".into()).spawn(run);
-        started
-            .map_err(|error| ApiError::unavailable(format!("No thread could be started for the request: {error}.")))?;
-        receiver.await.map_err(|_| ApiError::internal("The request ran into an internal error."))?
+        let no_thread = |error| ApiError::unavailable(format!("No thread could be started for the request: {error}."));
+        std::thread::Builder::new().name("flowrig-request".into()).spawn(run).map_err(no_thread)?;
+        receiver.await.map_err(|_| ApiError::panicked())?
     }
 
-    /// Runs `work`, whose cost grows with the size of a request's body.
+    /// Runs `work`, whose cost grows with the size of a request's body. Only a large body waits for a turn.
     pub async fn read<T: Send + 'static>(
         &self,
         client: u32,
@@ -77,7 +78,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_key_takes_only_its_share_and_its_work_ends_when_it_leaves() {
-        let (background, (started, has_started)) = (Background::new(1), oneshot::channel());
+        let background = Background::new(1);
+        let (started, has_started) = oneshot::channel();
         let mut endless = Box::pin(background.run(0, |is_cancelled| {
             started.send(()).unwrap();
             while !is_cancelled.load(Ordering::Relaxed) {

@@ -1,14 +1,15 @@
-//! From a conversation, as any of the chat APIs has read it, to a job.
+//! Turns a conversation, as any of the chat APIs has read it, into a job.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use flowrig_protocol::ApiError;
+use flowrig_protocol::fields::{MAX_TREE_VALUES, count_values};
 use flowrig_text::{Conversation, Syntax, Tool, ToolFormat, message_text};
 use serde_json::{Map, Value, json};
 
-use crate::fields::{MAX_TREE_VALUES, count_values};
 use crate::model::Encoding;
-use crate::{ApiError, Job, ServedModel};
+use crate::{Job, ServedModel};
 
 pub(crate) const MAX_TOOLS: usize = 1024;
 /// Arguments arrive as strings, so their values come on top of those that the body may hold.
@@ -23,16 +24,16 @@ pub(crate) enum ToolChoice {
     Named(String),
 }
 
-/// Messages and tools are in the form of OpenAI's chat API.
+/// A conversation with its tools. Both are in the form of OpenAI's chat API, whichever API they came from.
 #[derive(Default)]
 pub struct Chat {
     pub(crate) conversation: Conversation,
-    /// The field to name if the messages are at fault, where that is not `messages`.
+    /// Errors in the messages name this field, where the API does not call it `messages`.
     pub(crate) field: Option<&'static str>,
     pub(crate) tool_choice: ToolChoice,
-    /// The names of the tools that may be called. The prompt still shows all, so that it stays in the cache.
+    /// Only the tools with these names may be called. The prompt still shows all, so that it stays in the cache.
     pub(crate) allowed_tools: Option<Vec<String>>,
-    /// Tools that may be called but are not in the prompt's list, because a message defines them.
+    /// These tools may be called, but are not in the prompt's list, because a message defines them.
     pub(crate) unlisted_tools: Vec<Value>,
     pub(crate) is_single_call: bool,
     pub(crate) encoding: Encoding,
@@ -43,7 +44,7 @@ impl Chat {
         Self { conversation: Conversation { messages, ..Conversation::default() }, ..Self::default() }
     }
 
-    /// Takes time in proportion to the messages.
+    /// Renders and tokenizes the conversation, which takes time in proportion to its length.
     pub fn into_job(self, model: &ServedModel) -> Result<Job, ApiError> {
         let Self { mut conversation, field, tool_choice, allowed_tools, unlisted_tools, is_single_call, encoding } =
             self;
@@ -55,18 +56,16 @@ impl Chat {
         let tools = read_tools(&Vec::from_iter(conversation.tools.iter().chain(&unlisted_tools)));
         let tools = tools.map_err(|problem| ApiError::bad_field("tools", problem))?;
         let tool_count = tools.len();
-        let tools = keep_allowed(tools, allowed_tools.as_deref()).and_then(|tools| choose(tools, &tool_choice));
+        let tools = keep_allowed(tools, allowed_tools.as_deref()).and_then(|tools| callable_tools(tools, &tool_choice));
         let tools = tools.map_err(|problem| ApiError::bad_field("tool_choice", problem))?;
         if let Some(tool) = tools.iter().find(|tool| !dialect.tool_format.can_name(&tool.name)) {
-            return Err(ApiError::bad_field(
-                "tools",
-                format!("has a name that this model cannot write: {:?}", tool.name),
-            ));
+            let problem = format!("has a name that this model cannot write: {:?}", tool.name);
+            return Err(ApiError::bad_field("tools", problem));
         }
         if tool_choice == ToolChoice::None && !dialect.shows_tools() {
             conversation.tools.clear();
         }
-        // In other formats a call that is not wanted stays text. In this one it would be left without its name.
+        // In other formats, an unwanted call just stays text. Harmony puts its name in a header, which would be lost.
         let must_answer =
             tools.is_empty() && !conversation.tools.is_empty() && dialect.tool_format == ToolFormat::Harmony;
         let last = conversation.messages.last().filter(|_| !conversation.continues);
@@ -85,13 +84,8 @@ impl Chat {
             max_calls: if is_single_call || is_named { 1 } else { usize::MAX },
         };
         let must_call = is_named || tool_choice == ToolChoice::Required;
-        Ok(Job {
-            syntax: Arc::new(syntax),
-            must_call,
-            must_answer,
-            has_forbidden_tools,
-            ..Job::new(model, vec![prompt])
-        })
+        let job = Job::new(model, vec![prompt]);
+        Ok(Job { syntax: Arc::new(syntax), must_call, must_answer, has_forbidden_tools, ..job })
     }
 }
 
@@ -100,7 +94,8 @@ fn read_tools(tools: &[&Value]) -> Result<Vec<Tool>, String> {
         return Err(format!("takes at most {MAX_TOOLS} tools"));
     }
     let read = |(index, tool): (usize, &Value)| {
-        let (function, invalid) = (&tool["function"], |problem: &str| format!("is not valid at [{index}]: {problem}"));
+        let function = &tool["function"];
+        let invalid = |problem: &str| format!("is not valid at [{index}]: {problem}");
         if !tool["type"].is_null() && tool["type"] != "function" {
             return Err(invalid(&format!("tools of type {} are not supported; send only functions", tool["type"])));
         }
@@ -108,11 +103,8 @@ fn read_tools(tools: &[&Value]) -> Result<Vec<Tool>, String> {
         if !matches!(function["parameters"], Value::Null | Value::Object(_)) {
             return Err(invalid("its parameters must be a JSON schema"));
         }
-        Ok(Tool {
-            name: name.into(),
-            parameters: function["parameters"].clone(),
-            is_strict: function["strict"] == true,
-        })
+        let is_strict = function["strict"] == true;
+        Ok(Tool { name: name.into(), parameters: function["parameters"].clone(), is_strict })
     };
     tools.iter().copied().enumerate().map(read).collect()
 }
@@ -128,8 +120,7 @@ fn keep_allowed(mut tools: Vec<Tool>, allowed: Option<&[String]>) -> Result<Vec<
     Ok(tools)
 }
 
-/// The tools that may be called.
-fn choose(tools: Vec<Tool>, choice: &ToolChoice) -> Result<Vec<Tool>, String> {
+fn callable_tools(tools: Vec<Tool>, choice: &ToolChoice) -> Result<Vec<Tool>, String> {
     match choice {
         ToolChoice::None => Ok(Vec::new()),
         ToolChoice::Required if tools.is_empty() => Err("needs `tools`".into()),
@@ -141,7 +132,7 @@ fn choose(tools: Vec<Tool>, choice: &ToolChoice) -> Result<Vec<Tool>, String> {
     }
 }
 
-/// Each message keeps its fields for the template, in the form that templates expect.
+/// Brings the messages into the form that chat templates expect. Unknown fields stay, since a template may read them.
 fn normalise(messages: &mut [Value]) -> Result<(), String> {
     if messages.is_empty() {
         return Err("must be a list of at least one message".into());
@@ -160,11 +151,11 @@ fn normalise_message(message: &mut Map<String, Value>, argument_values: &mut usi
     message
         .retain(|name, value| name == "content" || !(value.is_null() || name == "tool_calls" && *value == json!([])));
     let role = message.get("role").and_then(Value::as_str).filter(|role| !role.is_empty());
-    let may_be_silent = ["assistant", "tool"].contains(&role.ok_or("`role` must be a name")?);
+    let may_be_empty = ["assistant", "tool"].contains(&role.ok_or("`role` must be a name")?);
     match message.entry("content").or_insert(Value::Null) {
         Value::String(_) => {}
         Value::Array(parts) if !parts.is_empty() => parts.iter_mut().try_for_each(normalise_part)?,
-        content => *content = if content.is_null() && may_be_silent { "".into() } else { text_of(content)?.into() },
+        content => *content = if content.is_null() && may_be_empty { "".into() } else { text_of(content)?.into() },
     }
     if let Some(reasoning) = message.get("reasoning").or(message.get("reasoning_content")).cloned() {
         message.extend(["reasoning", "reasoning_content"].map(|name| (name.into(), reasoning.clone())));
@@ -205,7 +196,7 @@ fn part_text(part: &Value) -> Result<&str, String> {
     text.as_str().ok_or("a part needs a `text` string".into())
 }
 
-/// A string, or a list of text parts as any of the APIs writes them.
+/// Returns the text of a string, or of a list of text parts as any of the APIs writes them.
 pub(crate) fn text_of(content: &Value) -> Result<String, String> {
     match content {
         Value::String(text) => Ok(text.clone()),

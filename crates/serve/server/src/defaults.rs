@@ -1,12 +1,11 @@
-//! Sampling settings, which a request and a model's `generation_config.json` write alike.
+//! A model's default sampling settings. A request and `generation_config.json` name these alike, so one reader serves
+//! both.
 
+use flowrig_protocol::{ApiError, Fields};
 use flowrig_scheduler::Sampling;
 use serde_json::Value;
 
-use crate::ApiError;
-use crate::fields::Fields;
-
-/// What applies where a request is silent, and the most that it may ask for.
+/// The settings for the fields that a request leaves out, and the most that it may ask for.
 #[derive(Clone, Debug)]
 pub struct GenerationDefaults {
     pub sampling: Sampling,
@@ -14,9 +13,9 @@ pub struct GenerationDefaults {
     /// No reply is longer than this, whatever its request asks for.
     pub max_tokens_cap: Option<usize>,
     pub end_tokens: Vec<u32>,
-    /// The most alternatives that a request may ask for beside each token.
+    /// A request may ask for this many alternatives beside each token.
     pub max_logprobs: usize,
-    /// Whether logprobs spell their tokens as `token_id:N`.
+    /// If this is set, logprobs spell their tokens as `token_id:N`.
     pub returns_tokens_as_ids: bool,
 }
 

@@ -1,17 +1,20 @@
-//! The one internal request. Nothing here knows a wire format.
+//! The one internal request, which every API's body is read into, and its translation into the engine's requests.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use flowrig_engine::Guide;
+use flowrig_protocol::cluster::Mark;
+use flowrig_protocol::{ApiError, Lineage};
 use flowrig_scheduler::{BannedRuns, Claim, Mask, Request, Sampling, Transfer};
 use flowrig_text::{Calls, Constraint, Matcher, Shape, Stops, Syntax};
 
-use crate::cluster::{Mark, Origin};
+use crate::ServedModel;
+use crate::error::{bad_marks, from_refusal};
 use crate::model::Prompt;
 use crate::repetition::Repetition;
-use crate::thinking::{self, Budget};
-use crate::{ApiError, ServedModel};
+use crate::split::import::PrefillPeer;
+use crate::thinking::Budget;
 
 /// Over all choices of one job. They bound the memory that one request can take.
 const MAX_PROMPT_TOKENS: usize = 1 << 23;
@@ -26,11 +29,12 @@ pub struct Job {
     pub(crate) choices_per_prompt: usize,
     pub(crate) sampling: Sampling,
     pub(crate) seed: Option<u64>,
-    /// The caller's own number, which must fit.
+    /// This is the request's own limit, which must fit in the context.
     pub(crate) max_tokens: Option<usize>,
-    /// Applies otherwise, as far as there is room.
+    /// This applies to a request without `max_tokens`, as far as the context has room.
     pub(crate) default_max_tokens: usize,
     pub(crate) min_tokens: usize,
+    /// These are the tokens of the request's `bad_words`.
     pub(crate) banned_runs: Arc<BannedRuns>,
     pub(crate) stops: Arc<Stops>,
     pub(crate) stop_tokens: Vec<u32>,
@@ -38,37 +42,51 @@ pub struct Job {
     pub(crate) thinking_budget: Option<Budget>,
     pub(crate) ignore_end_tokens: bool,
     pub(crate) skip_special_tokens: bool,
+    /// Each output token gets its logprob and this many alternatives.
     pub(crate) logprobs: Option<usize>,
     /// If there are any, output tokens get these as their alternatives instead of the likeliest.
     pub(crate) logprob_ids: Arc<[u32]>,
     pub(crate) prompt_logprobs: Option<usize>,
-    /// Whether each choice begins with its prompt.
+    /// If this is set, each choice begins with its prompt.
     pub(crate) echo: bool,
     pub(crate) cache_salt: String,
     pub(crate) priority: i64,
+    /// This says how the model writes thoughts and calls, and which tools it may call.
     pub(crate) syntax: Arc<Syntax>,
+    /// If this is set, a grammar forces a tool call.
     pub(crate) must_call: bool,
-    /// Whether a grammar has to keep the model from calling.
+    /// If this is set, a grammar keeps the model from calling any tool.
     pub(crate) must_answer: bool,
-    /// Whether the prompt shows tools that a grammar has to keep the model from calling.
+    /// If this is set, the prompt shows some tools that a grammar must keep the model from calling.
     pub(crate) has_forbidden_tools: bool,
-    /// With the field that asked for it.
+    /// This is the structured output that was asked for, with the name of the field that did so.
     pub(crate) constraint: Option<(&'static str, Constraint)>,
-    /// About what its tools and settings take, here and in the reply's writer.
+    /// This estimates the memory of the job's tools and settings, here and in the reply's writer.
     pub(crate) settings_bytes: usize,
     pub(crate) origin: Origin,
 }
 
-/// What the engine is given.
-pub(crate) struct Plan {
+/// The parts of a job that come from a router or from the store of responses, and not from the request's body.
+#[derive(Default)]
+pub(crate) struct Origin {
+    /// A router fixes the reply's id and time, so that they are the same on every worker.
+    pub id_and_created: Option<(u128, u64)>,
+    /// These hold the tokens that other workers have already given to the reply.
+    pub marks: Vec<Mark>,
+    pub prefill_peer: Option<PrefillPeer>,
+    pub lineage: Lineage,
+}
+
+/// A job as the engine takes it: one request for each choice, and the guide that masks their tokens.
+pub(crate) struct Submission {
     pub requests: Vec<Request>,
     pub guide: Option<Arc<dyn Guide>>,
-    /// About what the job holds at most, apart from its output.
+    /// This estimates the most memory that the job holds, apart from its output.
     pub bytes: usize,
 }
 
 impl Job {
-    /// With the model's own settings.
+    /// Returns a job with the model's default settings.
     pub(crate) fn new(model: &ServedModel, prompts: Vec<Prompt>) -> Self {
         Self {
             prompts,
@@ -84,20 +102,21 @@ impl Job {
         self.prompts.iter().map(|prompt| prompt.tokens.len()).sum()
     }
 
-    /// Checks all that starting it would. Returns its prompt tokens, and the most output tokens that it could have.
+    /// Checks all that starting the job would. Returns its prompt tokens, and the most output tokens that it could
+    /// have.
     pub fn check(&self, model: &ServedModel) -> Result<(usize, usize), ApiError> {
-        let requests = self.plan(model, 0, Claim::default(), &AtomicBool::new(false))?.requests;
+        let requests = self.prepare(model, 0, Claim::default(), &AtomicBool::new(false))?.requests;
         Ok((self.prompt_tokens(), requests.iter().map(|request| request.max_tokens).sum()))
     }
 
     /// Checks the limits and compiles the grammar. `seed` applies unless the job has its own.
-    pub(crate) fn plan(
+    pub(crate) fn prepare(
         &self,
         model: &ServedModel,
         seed: u64,
         claim: Claim,
         is_cancelled: &AtomicBool,
-    ) -> Result<Plan, ApiError> {
+    ) -> Result<Submission, ApiError> {
         if self.choices_per_prompt * self.prompt_tokens() > MAX_PROMPT_TOKENS {
             let problem = format!("times the prompt tokens is above {MAX_PROMPT_TOKENS}; split the request");
             return Err(ApiError::bad_field("n", problem));
@@ -107,10 +126,11 @@ impl Job {
             return Err(ApiError::bad_field("logit_bias", problem));
         }
         let shape = self.shape();
-        // After its end token, a grammar allows nothing.
+        // A grammar allows nothing after its end token, so `ignore_eos` does not apply with one.
         let end_tokens = if self.ignore_end_tokens && shape.is_none() { &[][..] } else { &model.defaults.end_tokens };
         let prompt_logprobs = self.prompt_logprobs.max(self.logprobs.filter(|_| self.echo));
-        let (mut requests, mut entries) = (Vec::new(), 0);
+        let mut requests = Vec::new();
+        let mut entries = 0;
         for prompt in &self.prompts {
             let room = model.limits.max_sequence_len().saturating_sub(prompt.tokens.len()).max(1);
             let max_tokens = self.max_tokens.unwrap_or(self.default_max_tokens.min(room));
@@ -129,7 +149,7 @@ impl Job {
                 claim,
                 transfer: Transfer::None,
             };
-            model.limits.check(&request)?;
+            model.limits.check(&request).map_err(from_refusal)?;
             if self.min_tokens > request.max_tokens {
                 let problem = format!("must be at most `max_tokens`, which is {}", request.max_tokens);
                 return Err(ApiError::bad_field("min_tokens", problem));
@@ -143,11 +163,8 @@ impl Job {
             }
             for (choice, request) in (0..).zip(std::iter::repeat_n(request, self.choices_per_prompt)) {
                 let sampling = Arc::new(Sampling { seed: self.seed.unwrap_or(seed), choice, ..self.sampling.clone() });
-                requests.push(Request {
-                    sampling,
-                    claim: Claim { sibling: requests.len() as u32, ..claim },
-                    ..request
-                });
+                let claim = Claim { sibling: requests.len() as u32, ..claim };
+                requests.push(Request { sampling, claim, ..request });
             }
         }
         self.apply_origin(model, &mut requests)?;
@@ -163,15 +180,20 @@ impl Job {
             + size_of_val(&self.origin.marks[..])
             + (self.choices_per_prompt + 1) * size_of::<u32>() * self.prompt_tokens();
         let grammar = matcher.map(|matcher| Arc::new(Grammar(matcher)) as _);
-        Ok(Plan { guide: thinking::limit(model, self, &requests, grammar)?, requests, bytes })
+        let can_run_out = |budget: &&Budget| requests.iter().any(|request| request.max_tokens > budget.tokens);
+        let guide = match self.thinking_budget.as_ref().filter(can_run_out) {
+            Some(budget) => budget.enforce(model, &self.sampling, self.skip_special_tokens, grammar)?,
+            None => grammar,
+        };
+        Ok(Submission { requests, guide, bytes })
     }
 
-    /// Has each request go on from where another worker has left it, and take its KV from the prefill worker.
+    /// Makes each request go on from where another worker has left it, and take its KV from the prefill worker.
     fn apply_origin(&self, model: &ServedModel, requests: &mut [Request]) -> Result<(), ApiError> {
         for &Mark(choice, token, halt) in &self.origin.marks {
-            let request = requests.get_mut(choice as usize).ok_or_else(ApiError::bad_marks)?;
+            let request = requests.get_mut(choice as usize).ok_or_else(bad_marks)?;
             request.generated.extend(token);
-            // Scores have gone out with a choice's first delta.
+            // The prompt's logprobs have already gone out with the choice's first delta.
             request.prompt_logprobs = None;
             if halt.is_some() {
                 request.max_tokens = 0;
@@ -179,10 +201,10 @@ impl Job {
         }
         for request in requests {
             if !request.generated.is_empty() {
-                model.limits.check(request)?;
+                model.limits.check(request).map_err(from_refusal)?;
             }
-            if let Some(source) = &self.origin.source {
-                request.transfer = source.transfer(request.prompt.len() + request.generated.len());
+            if let Some(peer) = &self.origin.prefill_peer {
+                request.transfer = peer.transfer(request.prompt.len() + request.generated.len());
             }
         }
         Ok(())
@@ -192,6 +214,7 @@ impl Job {
         self.shape().is_some()
     }
 
+    /// Returns what a grammar must enforce on the reply, or `None` if the model may write anything.
     fn shape(&self) -> Option<Shape<'_>> {
         let Syntax { thought, format, ref tools, max_calls } = *self.syntax;
         let answer = self.constraint.as_ref().map(|(_, constraint)| constraint).filter(|_| !self.must_call);
@@ -215,6 +238,7 @@ impl Job {
     }
 }
 
+/// Lets the engine take its masks from a compiled grammar.
 struct Grammar(Matcher);
 
 impl Guide for Grammar {

@@ -1,23 +1,20 @@
-//! Prometheus metrics, under the names that vLLM's dashboards and autoscalers read.
+//! A worker's Prometheus metrics, under the names that vLLM's dashboards and autoscalers read.
+//!
+//! They are kept here and not in the engine, because only here is it known where a stop string ends a reply.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use axum::response::Response;
+use flowrig_protocol::metrics::{Registrar, scrape};
 use flowrig_scheduler::{Capacity, Load};
-use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
-use prometheus_client::registry::{Metric, Registry};
+use prometheus_client::registry::Registry;
 
-// vLLM's bounds, so that histograms from both kinds of server can be summed.
-pub const FIRST_TOKEN_SECONDS: &[f64] = &[
-    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0,
-    160.0, 640.0, 2560.0,
-];
-pub const TOKEN_SECONDS: &[f64] =
-    &[0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0];
+// These are vLLM's bucket bounds, so that histograms from both kinds of server can be summed.
 const REQUEST_SECONDS: &[f64] = &[
     0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 50.0, 60.0, 120.0, 240.0, 480.0, 960.0,
     1920.0, 7680.0,
@@ -51,56 +48,46 @@ pub(crate) struct Metrics {
     pub failed_transfers: Counter,
 }
 
-fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-    registry.register(format!("vllm:{name}"), help, metric.clone());
-    metric
-}
-
 impl Metrics {
     pub fn new(model: &str, &Capacity { blocks, block_size, .. }: &Capacity) -> Self {
         let mut registry = Registry::with_labels([("model_name".into(), model.to_owned().into())].into_iter());
-        let all = &mut registry;
+        let mut vllm = Registrar { registry: &mut registry, prefix: "vllm:" };
         let cache = Family::<[(&str, usize); 2], Gauge>::default();
         cache.get_or_create(&[("block_size", block_size), ("num_gpu_blocks", blocks)]).set(1);
-        register(all, "cache_config_info", "The KV cache's block size and number of blocks", cache);
+        vllm.register("cache_config_info", "The KV cache's block size and number of blocks", cache);
         let ended = Family::<_, Counter>::default();
         // A series that appears only at its first event loses that event from its rate.
-        ["stop", "length", "abort", "error"]
-            .iter()
-            .for_each(|&reason| _ = ended.get_or_create(&[("finished_reason", reason)]));
-        let prompt_tokens = register(all, "prompt_tokens", "Prompt tokens, cached ones included", Counter::default());
-        register(all, "prefix_cache_queries", "Prompt tokens looked for in the cache", prompt_tokens.clone());
-        let counter = |all: &mut Registry, name, help| register(all, name, help, Counter::default());
-        let histogram = |all: &mut Registry, name, help, bounds: &[f64]| {
-            register(all, name, help, Histogram::new(bounds.iter().copied()))
-        };
-        let own = |all: &mut Registry, name, help| {
-            let counter = Counter::default();
-            all.register(format!("flowrig_{name}"), help, counter.clone());
-            counter
-        };
+        for reason in ["stop", "length", "abort", "error"] {
+            _ = ended.get_or_create(&[("finished_reason", reason)]);
+        }
+        let prompt_tokens: Counter = vllm.add("prompt_tokens", "Prompt tokens, cached ones included");
+        vllm.register("prefix_cache_queries", "Prompt tokens looked for in the cache", prompt_tokens.clone());
+        let mut own = Registrar { registry: vllm.registry, prefix: "flowrig_" };
+        let imported_tokens = own.add("kv_imported_tokens", "Tokens whose KV has come from a prefill worker");
+        let exported_tokens = own.add("kv_exported_tokens", "Tokens whose KV was sent to a decode worker");
+        let failed_transfers = own.add("kv_failed_transfers", "Transfers of KV that did not reach their end");
         Self {
-            imported_tokens: own(all, "kv_imported_tokens", "Tokens whose KV has come from a prefill worker"),
-            exported_tokens: own(all, "kv_exported_tokens", "Tokens whose KV was sent to a decode worker"),
-            failed_transfers: own(all, "kv_failed_transfers", "Transfers of KV that did not reach their end"),
-            waiting: register(all, "num_requests_waiting", "Requests in the queue", Gauge::default()),
-            running: register(all, "num_requests_running", "Requests that hold KV blocks", Gauge::default()),
-            cache_usage: register(all, "kv_cache_usage_perc", "KV blocks held by requests, 0 to 1", Gauge::default()),
-            preemptions: counter(all, "num_preemptions", "Requests that gave up their blocks"),
-            guess_rounds: counter(all, "spec_decode_num_drafts", "Steps of a request that had guessed tokens"),
-            guesses: counter(all, "spec_decode_num_draft_tokens", "Guessed tokens that were checked"),
-            accepted_guesses: counter(all, "spec_decode_num_accepted_tokens", "Guessed tokens that were right"),
-            output_tokens: counter(all, "generation_tokens", "Output tokens"),
-            cache_hits: counter(all, "prefix_cache_hits", "Prompt tokens found in the cache"),
-            ended: register(all, "request_success", "Requests that have ended, by reason", ended),
-            queue_time: histogram(all, "request_queue_time_seconds", "From arrival to start", REQUEST_SECONDS),
-            first_token_time: histogram(all, "time_to_first_token_seconds", "From arrival", FIRST_TOKEN_SECONDS),
-            token_gap: histogram(all, "inter_token_latency_seconds", "From one token to the next", TOKEN_SECONDS),
-            prefill_time: histogram(all, "request_prefill_time_seconds", "From start to first token", REQUEST_SECONDS),
-            decode_time: histogram(all, "request_decode_time_seconds", "From first token to last", REQUEST_SECONDS),
-            total_time: histogram(all, "e2e_request_latency_seconds", "From arrival to last token", REQUEST_SECONDS),
-            prompt_sizes: histogram(all, "request_prompt_tokens", "Tokens in a request's prompt", TOKENS),
-            output_sizes: histogram(all, "request_generation_tokens", "Tokens in a request's output", TOKENS),
+            imported_tokens,
+            exported_tokens,
+            failed_transfers,
+            waiting: vllm.add("num_requests_waiting", "Requests in the queue"),
+            running: vllm.add("num_requests_running", "Requests that hold KV blocks"),
+            cache_usage: vllm.add("kv_cache_usage_perc", "KV blocks held by requests, 0 to 1"),
+            preemptions: vllm.add("num_preemptions", "Requests that gave up their blocks"),
+            guess_rounds: vllm.add("spec_decode_num_drafts", "Steps of a request that had guessed tokens"),
+            guesses: vllm.add("spec_decode_num_draft_tokens", "Guessed tokens that were checked"),
+            accepted_guesses: vllm.add("spec_decode_num_accepted_tokens", "Guessed tokens that were right"),
+            output_tokens: vllm.add("generation_tokens", "Output tokens"),
+            cache_hits: vllm.add("prefix_cache_hits", "Prompt tokens found in the cache"),
+            ended: vllm.register("request_success", "Requests that have ended, by reason", ended),
+            queue_time: vllm.histogram("request_queue_time_seconds", "From arrival to start", REQUEST_SECONDS),
+            first_token_time: vllm.time_to_first_token(),
+            token_gap: vllm.inter_token_latency(),
+            prefill_time: vllm.histogram("request_prefill_time_seconds", "From start to first token", REQUEST_SECONDS),
+            decode_time: vllm.histogram("request_decode_time_seconds", "From first token to last", REQUEST_SECONDS),
+            total_time: vllm.histogram("e2e_request_latency_seconds", "From arrival to last token", REQUEST_SECONDS),
+            prompt_sizes: vllm.histogram("request_prompt_tokens", "Tokens in a request's prompt", TOKENS),
+            output_sizes: vllm.histogram("request_generation_tokens", "Tokens in a request's output", TOKENS),
             prompt_tokens,
             blocks,
             registry,
@@ -112,7 +99,7 @@ impl Metrics {
         self.cache_hits.inc_by(cached as u64);
     }
 
-    pub fn render(&self, load: Load) -> String {
+    pub fn render(&self, load: Load) -> Response {
         self.waiting.set(load.waiting as i64);
         self.running.set(load.running as i64);
         self.cache_usage.set(load.held_blocks as f64 / self.blocks as f64);
@@ -124,13 +111,11 @@ impl Metrics {
         ] {
             counter.inner().fetch_max(count, Ordering::Relaxed);
         }
-        let mut text = String::new();
-        prometheus_text::encode(&mut text, &self.registry).expect("a string takes any text");
-        text
+        scrape(&self.registry)
     }
 }
 
-/// One choice's way through the engine, by the engine's clock, so that a slow reader does not distort it.
+/// Records one choice's latencies. The times are the engine's, so that a slow reader does not distort them.
 pub(crate) struct Timeline {
     arrived: Instant,
     started: Instant,
@@ -143,12 +128,19 @@ pub(crate) struct Timeline {
 
 impl Timeline {
     pub fn new(arrived: Instant, prompt_tokens: usize) -> Self {
-        let (started, last_token) = (arrived, arrived);
-        Self { arrived, started, first_token: None, last_token, prompt_tokens, tokens: 0, has_ended: false }
+        Self {
+            arrived,
+            started: arrived,
+            first_token: None,
+            last_token: arrived,
+            prompt_tokens,
+            tokens: 0,
+            has_ended: false,
+        }
     }
 
-    /// For a choice that has ended on another worker, and was counted there.
-    pub fn disown(&mut self) {
+    /// Leaves out a choice that has ended on another worker, since it was counted there.
+    pub fn skip_metrics(&mut self) {
         self.has_ended = true;
     }
 
@@ -165,10 +157,12 @@ impl Timeline {
         let histogram = if self.tokens == 0 { &metrics.first_token_time } else { &metrics.token_gap };
         histogram.observe((at - self.last_token).as_secs_f64());
         metrics.output_tokens.inc();
-        (self.first_token, self.last_token, self.tokens) = (self.first_token.or(Some(at)), at, self.tokens + 1);
+        self.first_token.get_or_insert(at);
+        self.last_token = at;
+        self.tokens += 1;
     }
 
-    /// Only the first call counts.
+    /// Records the end of the choice. Only the first call counts.
     pub fn end(&mut self, metrics: &Metrics, reason: &'static str, at: Instant) {
         if std::mem::replace(&mut self.has_ended, true) {
             return;

@@ -1,44 +1,47 @@
-//! What turns text into a model's prompts. It needs no weights.
+//! The text side of a served model: its names, tokenizer, chat template and limits. It needs no weights.
 
 use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
+use flowrig_protocol::ApiError;
 use flowrig_scheduler::{Limits, Refusal};
 use flowrig_text::{Dialect, Grammars, PromptText, Tokenizer, TokenizerBudget};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{ApiError, GenerationDefaults};
+use crate::GenerationDefaults;
+use crate::error::from_refusal;
 
 pub struct ServedModel {
-    /// Requests may use any, and replies use the first.
+    /// A request may use any of these names, and replies use the first.
     pub names: Vec<String>,
-    /// Where it was loaded from.
+    /// This is the hub id or path that the model was loaded from.
     pub root: String,
-    /// The `system_fingerprint` of its replies. It is empty until the weights are loaded.
+    /// This is the `system_fingerprint` of its replies. It is empty until the weights are loaded.
     pub fingerprint: String,
     pub tokenizer: Arc<Tokenizer>,
-    /// Such as `bos_token`.
+    /// These are the named tokens of the tokenizer's config, such as `bos_token`.
     pub special_tokens: Map<String, Value>,
-    /// The BOS token that every chat prompt must begin with, even if the template does not write it.
+    /// Every chat prompt begins with this BOS token, even if the template does not write it.
     pub chat_bos: Option<u32>,
     pub template_source: Option<String>,
-    /// For the template, unless a request sets them.
+    /// The chat template gets these variables, unless a request sets them.
     pub template_variables: Map<String, Value>,
-    /// Or why there is none.
+    /// This says how the model chats, or why it cannot.
     pub dialect: Result<Dialect, String>,
     pub defaults: GenerationDefaults,
     pub limits: Limits,
-    /// Built on first use, since that takes longer than the rest of a start.
+    /// The grammar compiler is built on first use, since that takes longer than the rest of a start.
     pub grammars: OnceLock<Result<Grammars, String>>,
 }
 
 pub(crate) struct Prompt {
     pub tokens: Vec<u32>,
-    /// `None` if the caller sent tokens.
+    /// This is `None` if the caller sent token ids, or the prompt was truncated.
     pub text: Option<String>,
 }
 
+/// How a prompt's text becomes tokens.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Encoding {
     pub add_special_tokens: bool,
@@ -46,9 +49,9 @@ pub(crate) struct Encoding {
     pub bos: Option<u32>,
     /// A longer prompt is truncated to this many tokens.
     pub truncate_to: Option<usize>,
-    /// The side that loses tokens, if the request names one. It is the left otherwise.
+    /// This side loses tokens. It is the left one unless the request names a side.
     pub truncation_side: Option<Side>,
-    /// The tokens will not be run, so they may exceed the context.
+    /// If this is set, the tokens will not be run, so they may exceed the context.
     pub only_counts: bool,
 }
 
@@ -94,7 +97,7 @@ impl ServedModel {
         self.limits.max_sequence_len().saturating_sub(reply).max(1)
     }
 
-    /// Returns what one request may spend on all its prompts.
+    /// Returns how much work the tokenizer may do for all the prompts of one request.
     pub(crate) fn tokenizer_budget(&self) -> TokenizerBudget {
         TokenizerBudget::for_context(self.limits.max_model_len)
     }
@@ -107,20 +110,24 @@ impl ServedModel {
         budget: &mut TokenizerBudget,
     ) -> Result<Prompt, ApiError> {
         let limit = if encoding.only_counts { usize::MAX } else { self.limits.max_model_len };
-        let own = match (encoding.truncate_to, encoding.truncation_side) {
+        let text_tokens = match (encoding.truncate_to, encoding.truncation_side) {
             (Some(count), Some(Side::Left) | None) => self.tokenizer.encode_end(&text, count, budget),
             (count, _) => self.tokenizer.encode_start(&text, count.unwrap_or(limit), budget),
         };
-        let own = own.map_err(|error| ApiError::bad_request(format!("The prompt could not be tokenized: {error}.")))?;
-        let (before, after) =
-            if encoding.add_special_tokens { self.tokenizer.special_tokens_around(&own) } else { Default::default() };
-        let bos = encoding.bos.filter(|&bos| before.is_empty() && !self.tokenizer.begins_with(&own, bos));
+        let text_tokens = text_tokens
+            .map_err(|error| ApiError::bad_request(format!("The prompt could not be tokenized: {error}.")))?;
+        let (before, after) = if encoding.add_special_tokens {
+            self.tokenizer.special_tokens_around(&text_tokens)
+        } else {
+            Default::default()
+        };
+        let bos = encoding.bos.filter(|&bos| before.is_empty() && !self.tokenizer.begins_with(&text_tokens, bos));
         let before = if bos.is_some() { bos.as_slice() } else { before };
-        let tokens = encoding.truncated(before, &own, after);
+        let tokens = encoding.truncated(before, &text_tokens, after);
         if tokens.len() > limit {
-            return Err(Refusal::PromptLength { prompt: tokens.len(), limit }.into());
+            return Err(from_refusal(Refusal::PromptLength { prompt: tokens.len(), limit }));
         }
-        let is_whole = tokens.len() == before.len() + own.len() + after.len();
+        let is_whole = tokens.len() == before.len() + text_tokens.len() + after.len();
         Ok(Prompt { tokens, text: is_whole.then(|| text.into()) })
     }
 

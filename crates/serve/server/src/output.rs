@@ -1,27 +1,33 @@
-//! A running job's output as text. Nothing here knows a wire format.
+//! Starts a job, and turns the tokens that the engine reports into text, thoughts and tool calls. Nothing here knows a
+//! wire format.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::sync::atomic::AtomicBool;
+use std::time::Instant;
 
 use flowrig_engine::{Generation, Report};
+use flowrig_protocol::admission::{Permit, Usage};
+use flowrig_protocol::cluster::{Halt, Mark};
+use flowrig_protocol::{ApiError, Caller, REQUEST_LOG, unix_time};
 use flowrig_scheduler::{Event, Finish, Token};
 use flowrig_text::{OutputText, Part, Parts, ReplyParser};
 use tokio::task::JoinSet;
 
-use crate::admission::Permit;
-use crate::cluster::{Halt, Mark};
+use crate::error::{bad_marks, from_failure};
+use crate::job::Submission;
 use crate::metrics::Timeline;
 use crate::model::Prompt;
 use crate::repetition::Detector;
-use crate::{ApiError, Caller, Job, REQUEST_LOG, ServedModel, Service};
+use crate::{Job, ServedModel, Service};
 
+/// Why a choice has ended.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Ending {
-    /// One of the model's own end tokens.
+    /// The model has written one of its own end tokens.
     EndToken,
-    /// Any kind of stop after a call.
+    /// The choice has stopped, in whichever way, after a complete tool call.
     Calls,
     StopToken(u32),
     StopString(String),
@@ -31,29 +37,29 @@ pub enum Ending {
 }
 
 impl Ending {
-    /// Whether the reply was ended by a limit, and not by anything that it says.
+    /// Returns whether the reply was ended by a limit, and not by anything that it says.
     fn is_cut(&self) -> bool {
         matches!(self, Self::Length | Self::Repetition)
     }
 }
 
-/// What one choice has gained. A whole choice is the sum of its deltas.
+/// What one token adds to one choice. A reply that is not streamed is the sum of the same deltas.
 #[derive(Debug, Default)]
 pub struct Delta {
     pub parts: Parts,
-    /// Set in a choice's last delta.
+    /// This is set in a choice's last delta.
     pub ending: Option<Ending>,
     pub(crate) choice: usize,
     pub(crate) is_first: bool,
-    /// In the first delta of a job that echoes or scores its prompt.
+    /// The first delta of a job that echoes or scores its prompt has the prompt's tokens.
     pub(crate) prompt: Vec<Token>,
     pub(crate) tokens: Vec<Token>,
-    /// What another worker needs to make this delta again.
+    /// This lets another worker make the same delta again.
     pub(crate) mark: Mark,
 }
 
 impl Delta {
-    /// Whether writing its logprobs on a thread that serves HTTP would hold up other streams.
+    /// Returns whether writing its logprobs on a thread that serves HTTP would hold up other streams.
     pub(crate) fn is_large(&self) -> bool {
         let logprobs = self.prompt.iter().chain(&self.tokens).filter_map(|token| token.logprobs.as_ref());
         logprobs.map(|logprobs| 1 + logprobs.top.len()).sum::<usize>() > 1000
@@ -66,7 +72,7 @@ impl Delta {
     }
 }
 
-/// The sum of each choice's deltas.
+/// Sums the deltas of each choice.
 #[derive(Default)]
 pub(crate) struct Gathered(BTreeMap<usize, Delta>);
 
@@ -84,11 +90,11 @@ impl Gathered {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Usage {
+pub(crate) struct TokenCounts {
     pub prompt: usize,
     pub cached: usize,
     pub output: usize,
-    /// Of the output.
+    /// This many of the output tokens were part of a thought.
     pub reasoning: usize,
 }
 
@@ -96,6 +102,7 @@ struct Choice {
     text: OutputText,
     parser: ReplyParser,
     repetition: Option<Detector>,
+    /// These are the prompt's tokens with their logprobs, which wait for the first delta.
     scored: Vec<Token>,
     timeline: Timeline,
     has_begun: bool,
@@ -108,22 +115,36 @@ pub struct Output {
     generation: Generation,
     choices: Vec<Choice>,
     caller: Caller,
-    /// For the log.
+    /// The log gets this when the output is dropped.
     outcome: &'static str,
     _permit: Permit,
+    /// These tasks fetch KV from a prefill worker, and are aborted with the job.
     imports: JoinSet<()>,
     pub(crate) job: Job,
-    pub(crate) usage: Usage,
+    pub(crate) usage: TokenCounts,
     pub(crate) id: String,
     pub(crate) created: u64,
 }
 
-pub fn unix_time() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
-}
-
 impl Output {
-    pub(crate) fn new(service: Arc<Service>, job: Job, caller: Caller, generation: Generation, permit: Permit) -> Self {
+    /// Submits a job to the engine. This blocks for as long as the job's grammar takes to compile.
+    pub fn start(service: &Arc<Service>, job: Job, caller: Caller) -> Result<Self, ApiError> {
+        Self::start_unless(service, job, caller, &AtomicBool::new(false))
+    }
+
+    /// Works as `start` does, but gives up compiling the grammar once `is_cancelled` is set.
+    pub(crate) fn start_unless(
+        service: &Arc<Service>,
+        mut job: Job,
+        caller: Caller,
+        is_cancelled: &AtomicBool,
+    ) -> Result<Self, ApiError> {
+        job.cache_salt = caller.tenant.salt(&job.cache_salt);
+        let seed = caller.seed.unwrap_or_else(|| service.next_seed());
+        let claim = service.claim(caller, job.priority);
+        let Submission { requests, guide, bytes } = job.prepare(&service.model, seed, claim, is_cancelled)?;
+        let permit = service.admission.admit(caller.client, Usage { choices: requests.len(), bytes })?;
+        let generation = service.engine.submit(requests, guide).map_err(ApiError::unavailable)?;
         let choice = |index: usize| Choice {
             text: OutputText::new(Arc::clone(&job.stops), job.min_tokens),
             parser: ReplyParser::new(Arc::clone(&job.syntax)),
@@ -133,20 +154,20 @@ impl Output {
             has_begun: false,
             has_ended: false,
         };
-        let (id, created) = job.origin.name.unwrap_or_else(|| (rand::random(), unix_time()));
-        Self {
+        let (id, created) = job.origin.id_and_created.unwrap_or_else(|| (rand::random(), unix_time()));
+        Ok(Self {
             choices: (0..job.prompts.len() * job.choices_per_prompt).map(choice).collect(),
-            usage: Usage { prompt: job.prompt_tokens(), ..Usage::default() },
+            usage: TokenCounts { prompt: job.prompt_tokens(), ..TokenCounts::default() },
             id: format!("{id:032x}"),
             created,
             imports: JoinSet::new(),
             outcome: "abandoned",
             _permit: permit,
-            service,
+            service: Arc::clone(service),
             job,
             generation,
             caller,
-        }
+        })
     }
 
     pub(crate) fn model(&self) -> &ServedModel {
@@ -157,12 +178,13 @@ impl Output {
         &self.job.prompts[choice / self.job.choices_per_prompt]
     }
 
+    /// Returns the text of a choice's prompt.
     pub(crate) fn echo(&self, choice: usize) -> String {
         let Prompt { tokens, text } = self.prompt(choice);
         text.clone().unwrap_or_else(|| self.model().tokenizer.decode(tokens))
     }
 
-    /// One delta for each output token. `None` when every choice has ended.
+    /// Returns one delta for each output token, and `None` when every choice has ended.
     pub async fn next(&mut self) -> Result<Option<Delta>, ApiError> {
         let next = self.receive().await;
         match next {
@@ -174,7 +196,7 @@ impl Output {
     }
 
     async fn receive(&mut self) -> Result<Option<Delta>, ApiError> {
-        while let Some(Report { index, event, at }) = self.generation.next().await? {
+        while let Some(Report { index, event, at }) = self.generation.next().await.map_err(from_failure)? {
             match event {
                 Event::Started { cached_tokens } => {
                     self.choices[index].timeline.start(&self.service.metrics, at);
@@ -188,31 +210,33 @@ impl Output {
                 Event::Importing { start } => self.import(index, start),
                 Event::Exported(_) => {}
                 Event::Scored(token) => self.choices[index].scored.push(token),
-                Event::Sampled(token, finish) => return Ok(Some(self.timed_delta(index, Some(token), finish, at))),
+                Event::Sampled(token, finish) => return Ok(Some(self.measured_delta(index, Some(token), finish, at))),
                 Event::Finished(Finish::NotFinite) => {
                     return Err(ApiError::internal("The model's output is not finite. Its weights may be damaged."));
                 }
-                Event::Finished(finish) => return Ok(Some(self.timed_delta(index, None, Some(finish), at))),
+                Event::Finished(finish) => return Ok(Some(self.measured_delta(index, None, Some(finish), at))),
             }
         }
         Ok(None)
     }
 
+    /// Starts to fetch the KV of a choice's tokens from position `start` on, for which the scheduler now waits.
     fn import(&mut self, index: usize, start: usize) {
-        let (job, Some(source)) = (&self.job, &self.job.origin.source) else { return };
-        let generated = job.origin.marks.iter().filter(|mark| mark.0 as usize == index).filter_map(|mark| mark.1);
+        let Job { origin, cache_salt, priority, .. } = &self.job;
+        let Some(peer) = origin.prefill_peer.clone() else { return };
+        let generated =
+            origin.marks.iter().filter_map(|&Mark(choice, token, _)| token.filter(|_| choice as usize == index));
         let tokens = self.prompt(index).tokens.iter().copied().chain(generated).collect();
-        let (service, claim) = (Arc::clone(&self.service), self.service.claim(job, self.caller));
-        let importer = self.generation.importer(index);
-        self.imports.spawn(source.import(service, importer, (tokens, start), job.cache_salt.clone(), claim));
+        let order = peer.order(tokens, start, cache_salt.clone(), self.service.claim(self.caller, *priority));
+        self.imports.spawn(peer.import(Arc::clone(&self.service), self.generation.importer(index), order));
     }
 
-    /// The delta of one of the origin's marks. All of them come before `next`, in order.
+    /// Makes the delta of the origin's mark at `index` again. All marks must be replayed in order, before `next`.
     pub(crate) fn replay(&mut self, index: usize) -> Result<Delta, ApiError> {
         let Mark(choice, token, halt) = self.job.origin.marks[index];
         let choice = choice as usize;
         if self.choices[choice].has_ended {
-            return Err(ApiError::bad_marks());
+            return Err(bad_marks());
         }
         let finish = match halt {
             Some(Halt::StopToken) => Some(Finish::StopToken),
@@ -221,12 +245,12 @@ impl Output {
         };
         let delta = self.delta(choice, token.map(|id| Token { id, logprobs: None }), finish);
         if delta.ending.is_some() {
-            self.choices[choice].timeline.disown();
+            self.choices[choice].timeline.skip_metrics();
         }
         Ok(delta)
     }
 
-    /// Each choice whole, in order.
+    /// Waits for the end, and returns one delta for each choice, in order.
     pub(crate) async fn collect(&mut self) -> Result<Vec<Delta>, ApiError> {
         let mut gathered = Gathered::default();
         while let Some(delta) = self.next().await? {
@@ -235,10 +259,11 @@ impl Output {
         Ok(gathered.into_choices())
     }
 
-    fn timed_delta(&mut self, index: usize, token: Option<Token>, finish: Option<Finish>, at: Instant) -> Delta {
+    fn measured_delta(&mut self, index: usize, token: Option<Token>, finish: Option<Finish>, at: Instant) -> Delta {
         let delta = self.delta(index, token, finish);
-        let (timeline, metrics) = (&mut self.choices[index].timeline, &self.service.metrics);
-        if delta.mark.has_token() {
+        let timeline = &mut self.choices[index].timeline;
+        let metrics = &self.service.metrics;
+        if !delta.tokens.is_empty() {
             timeline.add_token(metrics, at);
         }
         if let Some(ending) = &delta.ending {
@@ -270,8 +295,12 @@ impl Output {
         delta
     }
 
+    /// Passes a token through the stop strings and the reply's parser into `parts`, and returns the ending if it is
+    /// one.
     fn write(&mut self, index: usize, id: Option<u32>, finish: Option<Finish>, parts: &mut Parts) -> Option<Ending> {
-        let (job, tokenizer, choice) = (&self.job, &self.service.model.tokenizer, &mut self.choices[index]);
+        let job = &self.job;
+        let tokenizer = &self.service.model.tokenizer;
+        let choice = &mut self.choices[index];
         let stop_token = id.filter(|_| finish == Some(Finish::StopToken));
         let shown = id.filter(|_| stop_token.is_none() || job.stops.keep);
         let bytes = shown.map_or(&[][..], |id| job.syntax.shown(tokenizer, id, job.skip_special_tokens));
@@ -290,6 +319,7 @@ impl Output {
             (None, None) if finish.is_some() => Ending::Length,
             (None, None) => is_repeating.then_some(Ending::Repetition)?,
         };
+        // A stop string or stop token in the middle of a call leaves it as incomplete as a limit does.
         let is_cut = ending.is_cut() || ending != Ending::EndToken && choice.parser.is_inside_call();
         choice.parser.finish(is_cut, parts);
         Some(if choice.parser.has_calls() && !is_cut { Ending::Calls } else { ending })
@@ -310,7 +340,8 @@ impl Output {
 
 impl Drop for Output {
     fn drop(&mut self) {
-        let (now, reason) = (Instant::now(), if self.outcome == "failed" { "error" } else { "abort" });
+        let now = Instant::now();
+        let reason = if self.outcome == "failed" { "error" } else { "abort" };
         self.choices.iter_mut().for_each(|choice| choice.timeline.end(&self.service.metrics, reason, now));
         let first_token = self.choices.iter().filter_map(|choice| choice.timeline.time_to_first_token()).min();
         tracing::info!(

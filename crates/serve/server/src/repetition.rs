@@ -2,13 +2,11 @@
 
 use std::collections::VecDeque;
 
+use flowrig_protocol::{ApiError, Fields};
 use serde::Deserialize;
 
-use crate::ApiError;
-use crate::fields::Fields;
-
 const FIELD: &str = "repetition_detection";
-/// Each token costs one comparison for each size.
+/// The limit bounds the time for each token, which is one comparison for each pattern size.
 const MAX_PATTERN_SIZE: usize = 1024;
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -37,11 +35,12 @@ impl Repetition {
 /// Watches one choice's tokens.
 pub(crate) struct Detector {
     rule: Repetition,
-    /// The last `max_pattern_size` tokens, latest first.
+    /// These are the last `max_pattern_size` tokens, latest first.
     recent: VecDeque<u32>,
-    /// For each pattern size from one: how many tokens in a row have equalled the token that far before them.
+    /// For each pattern size from one, this counts the tokens in a row that have equalled the token that far before
+    /// them.
     matches: Vec<usize>,
-    /// How many more tokens are needed to reach `min_tokens`.
+    /// This many more tokens are needed to reach `min_tokens`.
     tokens_owed: usize,
 }
 
@@ -76,7 +75,8 @@ mod tests {
     fn it_fires_exactly_when_the_output_ends_with_enough_copies_of_a_pattern() {
         let mut random = StdRng::seed_from_u64(1);
         for _ in 0..300 {
-            let (min_pattern_size, min_count) = (random.random_range(0..4), random.random_range(2..4));
+            let min_pattern_size = random.random_range(0..4);
+            let min_count = random.random_range(2..4);
             let rule = Repetition { min_pattern_size, max_pattern_size: 4, min_count };
             let mut detector = Detector::new(rule, 5);
             let tokens = Vec::from_iter((0..40).map(|_| random.random_range(0..2)));

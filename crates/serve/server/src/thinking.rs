@@ -3,49 +3,51 @@
 use std::sync::Arc;
 
 use flowrig_engine::Guide;
-use flowrig_scheduler::{Mask, Request};
+use flowrig_protocol::ApiError;
+use flowrig_scheduler::{Mask, Sampling};
 use flowrig_text::{Syntax, ThinkingBudget};
 
-use crate::{ApiError, Job, ServedModel};
+use crate::ServedModel;
 
 /// The most tokens that a reply may think for.
 pub(crate) struct Budget {
-    /// The field that asked for it, which errors name.
+    /// Errors name this field, which asked for the budget.
     pub field: &'static str,
     pub tokens: usize,
-    /// It says how thoughts are written. A completion's differs from the job's, since its thought stays in the text.
+    /// This says how thoughts are written. For a text completion it differs from the job's, whose thought stays in the
+    /// text.
     pub syntax: Arc<Syntax>,
 }
 
-/// Returns the guide of `requests`: `grammar`, within the job's budget if a reply could exceed that.
-pub(crate) fn limit(
-    model: &ServedModel,
-    job: &Job,
-    requests: &[Request],
-    grammar: Option<Arc<dyn Guide>>,
-) -> Result<Option<Arc<dyn Guide>>, ApiError> {
-    let can_run_out = |budget: &&Budget| requests.iter().any(|request| request.max_tokens > budget.tokens);
-    let Some(Budget { field, tokens, syntax }) = job.thinking_budget.as_ref().filter(can_run_out) else {
-        return Ok(grammar);
-    };
-    let refusal = |reason: String| ApiError::bad_field(field, format!("cannot be enforced: {reason}"));
-    let budget = ThinkingBudget::new(&model.tokenizer, syntax, job.skip_special_tokens, *tokens).map_err(refusal)?;
-    let Some(budget) = budget else { return Ok(grammar) };
-    let closing = budget.closing_tokens();
-    if model.limits.check_tokens(&closing).is_err() {
-        return Err(refusal("the model cannot draw the tokens that end a thought".into()));
+impl Budget {
+    /// Wraps `grammar` in a guide that also keeps to this budget. A reply that cannot think needs none.
+    pub fn enforce(
+        &self,
+        model: &ServedModel,
+        sampling: &Sampling,
+        skips_special_tokens: bool,
+        grammar: Option<Arc<dyn Guide>>,
+    ) -> Result<Option<Arc<dyn Guide>>, ApiError> {
+        let refusal = |reason: String| ApiError::bad_field(self.field, format!("cannot be enforced: {reason}"));
+        let budget = ThinkingBudget::new(&model.tokenizer, &self.syntax, skips_special_tokens, self.tokens);
+        let Some(budget) = budget.map_err(refusal)? else { return Ok(grammar) };
+        let closing = budget.closing_tokens();
+        if model.limits.check_tokens(&closing).is_err() {
+            return Err(refusal("the model cannot draw the tokens that end a thought".into()));
+        }
+        if sampling.allowed.as_ref().is_some_and(|allowed| !closing.iter().all(|&id| allowed.allows(id))) {
+            return Err(refusal("`allowed_token_ids` lacks the tokens that end a thought".into()));
+        }
+        let anything = Mask(vec![u32::MAX; model.limits.vocab_size.div_ceil(32)].into());
+        let grammar = grammar.map(|grammar| grammar.fork());
+        Ok(Some(Arc::new(BudgetGuide { budget, grammar, anything })))
     }
-    if job.sampling.allowed.as_ref().is_some_and(|allowed| !closing.iter().all(|&id| allowed.allows(id))) {
-        return Err(refusal("`allowed_token_ids` lacks the tokens that end a thought".into()));
-    }
-    let anything = Mask(vec![u32::MAX; model.limits.vocab_size.div_ceil(32)].into());
-    let grammar = grammar.map(|grammar| grammar.fork());
-    Ok(Some(Arc::new(BudgetGuide { budget, grammar, anything })))
 }
 
 struct BudgetGuide {
     budget: ThinkingBudget,
     grammar: Option<Box<dyn Guide>>,
+    /// This mask allows every token.
     anything: Mask,
 }
 

@@ -1,7 +1,8 @@
-//! Another OpenAI-compatible server, as its client sees it.
+//! A client for another OpenAI-compatible server, which `run-batch --url` and `bench` send their requests to.
 
 use std::time::Duration;
 
+use flowrig_protocol::client::cause;
 use reqwest::{Client, Method, RequestBuilder, StatusCode, Url};
 use serde_json::Value;
 
@@ -24,24 +25,25 @@ impl Upstream {
         if url.host_str() == Some("127.0.0.1") {
             client = client.no_proxy();
         }
-        let (client, key) = (client.build().map_err(|error| cause(&error))?, key.filter(|key| !key.is_empty()));
+        let client = client.build().map_err(|error| cause(&error))?;
+        let key = key.filter(|key| !key.is_empty());
         let mut server = Self { client, url, key: key.map(String::from), model: String::new(), max_model_len: None };
 
-        let cards = server.cards().await.map_err(|problem| server.describe(&problem))?;
-        let names = names(&cards);
+        let models = server.models().await.map_err(|problem| server.describe(&problem))?;
+        let names = names(&models);
         server.model = match (model, names.first()) {
             (Some(model), _) if names.is_empty() || names.contains(&model) => model.into(),
             (Some(model), _) => return Err(server.describe(&format!("it serves {names:?}, not {model:?}"))),
             (None, Some(&first)) => first.into(),
             (None, None) => return Err(server.describe("it lists no models; check --url, or pass --model")),
         };
-        let card = cards.iter().find(|card| card["id"] == *server.model);
-        server.max_model_len = card.and_then(|card| Some(card["max_model_len"].as_u64()? as usize));
+        let entry = models.iter().find(|entry| entry["id"] == *server.model);
+        server.max_model_len = entry.and_then(|entry| Some(entry["max_model_len"].as_u64()? as usize));
         Ok(server)
     }
 
-    /// Empty for a server that has no such list.
-    async fn cards(&self) -> Result<Vec<Value>, String> {
+    /// Returns the entries of `/v1/models`, or none if the server has no such list.
+    async fn models(&self) -> Result<Vec<Value>, String> {
         let listing = read(self.request(Method::GET, "/v1/models").timeout(CONNECT_TIMEOUT)).await;
         match listing.map_err(|error| format!("{}; check --url", cause(&error)))? {
             (status, _) if matches!(status.as_u16(), 401 | 403) => {
@@ -54,10 +56,11 @@ impl Upstream {
         }
     }
 
-    /// Tells a failure of the server from one of a request.
+    /// Fails if the server is down or no longer has the model. This tells a failure of the server from one of a
+    /// request.
     pub async fn check(&self) -> Result<(), String> {
-        let cards = self.cards().await?;
-        match names(&cards) {
+        let models = self.models().await?;
+        match names(&models) {
             names if names.is_empty() || names.contains(&&*self.model) => Ok(()),
             names => Err(format!("it now serves only {names:?}")),
         }
@@ -67,12 +70,12 @@ impl Upstream {
         &self.model
     }
 
-    /// `None` if the server does not say.
+    /// Returns `None` if the server does not say.
     pub fn max_model_len(&self) -> Option<usize> {
         self.max_model_len
     }
 
-    /// Names the server, without the secrets that its URL may hold.
+    /// Puts the server's name before `problem`, without the secrets that its URL may hold.
     pub fn describe(&self, problem: &str) -> String {
         format!("{}: {problem}", self.url.origin().ascii_serialization())
     }
@@ -84,16 +87,11 @@ impl Upstream {
     }
 }
 
-fn names(cards: &[Value]) -> Vec<&str> {
-    cards.iter().filter_map(|card| card["id"].as_str()).collect()
+fn names(models: &[Value]) -> Vec<&str> {
+    models.iter().filter_map(|entry| entry["id"].as_str()).collect()
 }
 
 pub(crate) async fn read(request: RequestBuilder) -> reqwest::Result<(StatusCode, String)> {
     let response = request.send().await?;
     Ok((response.status(), response.text().await?))
-}
-
-/// The innermost reason.
-pub fn cause(error: &(dyn std::error::Error + 'static)) -> String {
-    error.source().map_or_else(|| error.to_string(), cause)
 }

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use flowrig_server::upstream::{Upstream, cause};
+use flowrig_protocol::client::cause;
+use flowrig_server::upstream::Upstream;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::{Method, Response};
 use serde_json::{Value, json};

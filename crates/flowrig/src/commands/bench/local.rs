@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::Result;
 use flowrig_cpu::{Cpu, Peaks, machine};
 use flowrig_model::Weights;
+use flowrig_protocol::http::{self, Keys};
 use flowrig_server::ServiceOptions;
-use flowrig_server::http::{self, Keys};
 use flowrig_server::upstream::Upstream;
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
@@ -69,6 +69,6 @@ pub fn serve(bench: &BenchOptions, runtime: &Runtime) -> Result<(Upstream, Optio
         response_store_bytes: 0,
         drain_timeout: Duration::ZERO,
     };
-    runtime.spawn(http::serve(listener, service, None, http, futures_util::stream::pending()));
+    runtime.spawn(flowrig_server::serve(listener, service, None, http, futures_util::stream::pending()));
     Ok((runtime.block_on(Upstream::connect(&url, Some(&key), None)).map_err(anyhow::Error::msg)?, machine, gpu))
 }

@@ -1,20 +1,20 @@
-//! What a balancer has sent to a worker, and how fast that has turned out to be.
+//! The load that a balancer has sent to one worker, and how fast the worker has turned out to compute prompts.
 
 use std::time::Duration;
 
-/// A request that is under way weighs as much as this many prompt tokens that wait.
+/// A request in progress weighs as much as this many queued prompt tokens.
 const TOKENS_PER_REQUEST: usize = 256;
-/// Until first tokens show otherwise. It is as if one such prompt had been seen.
+/// A new worker is assumed to have computed this many tokens in this time, until measurements show otherwise.
 const ASSUMED_TOKENS: f64 = 256.0;
 const ASSUMED_SECONDS: f64 = 0.25;
-/// The pace is that of about this many requests.
-const PACE_MEMORY: f64 = 16.0;
+/// The speed is a moving average over about this many requests.
+const AVERAGED_REQUESTS: f64 = 16.0;
 
 pub(crate) struct Load {
     pub requests: usize,
-    /// Uncached prompt tokens of the requests that have no token yet.
+    /// These are the uncached prompt tokens of the requests that have no output token yet.
     pub queued_tokens: usize,
-    /// Its part of the latest requests.
+    /// This counts the worker's part of the recent requests, with older ones decayed.
     pub recent: f64,
     waited_tokens: f64,
     waited_seconds: f64,
@@ -25,7 +25,7 @@ impl Load {
         Self { requests: 0, queued_tokens: 0, recent, waited_tokens: ASSUMED_TOKENS, waited_seconds: ASSUMED_SECONDS }
     }
 
-    /// In requests.
+    /// Returns the load as a number of requests.
     pub fn weight(&self) -> f64 {
         self.requests as f64 + self.queued_tokens as f64 / TOKENS_PER_REQUEST as f64
     }
@@ -34,9 +34,9 @@ impl Load {
         (self.queued_tokens + uncached_tokens) as f64 * self.waited_seconds / self.waited_tokens
     }
 
-    /// The time includes what other routers' requests have taken, so these slow the pace.
+    /// Records that `tokens` took `time`. The time includes the work that other routers have sent, which so counts too.
     pub fn observe(&mut self, tokens: usize, time: Duration) {
-        self.waited_tokens += (tokens.max(1) as f64 - self.waited_tokens) / PACE_MEMORY;
-        self.waited_seconds += (time.as_secs_f64() - self.waited_seconds) / PACE_MEMORY;
+        self.waited_tokens += (tokens.max(1) as f64 - self.waited_tokens) / AVERAGED_REQUESTS;
+        self.waited_seconds += (time.as_secs_f64() - self.waited_seconds) / AVERAGED_REQUESTS;
     }
 }

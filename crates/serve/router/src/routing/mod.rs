@@ -1,6 +1,7 @@
-//! Chooses a worker for each request. Internal to flowrig: nothing here is a stable API.
+//! The policies that choose a worker for each request.
 //!
-//! This crate knows nothing of HTTP, threads or clocks, so the same calls always give the same choices.
+//! They know nothing of HTTP, threads or clocks. So the same calls always give the same choices, and the planner's
+//! simulator can run them.
 
 mod balancer;
 mod load;

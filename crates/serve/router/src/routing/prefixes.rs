@@ -4,24 +4,27 @@ use std::collections::HashMap;
 
 use super::Prompt;
 
-/// The table keeps two generations of this many blocks, which is about 25 MB.
+/// The table keeps two generations of this many blocks, about 25 MB in all, and forgets the older when the younger is
+/// full.
 const GENERATION_BLOCKS: usize = 400_000;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Prefix {
-    /// The lives of the last two workers that got it.
+    /// These are the incarnations of the last two workers that got the prefix.
     pub holders: [Option<u32>; 2],
-    /// How many prompts have parted from the others here. The turns of one conversation never do.
+    /// This counts the prompts that have parted from the others here. The turns of one conversation never do.
     pub branches: u8,
-    has_sequel: bool,
-    passes: f32,
+    /// This is set once a prompt has gone on beyond the prefix.
+    has_continuation: bool,
+    recent_uses: f32,
     last_request: u32,
 }
 
 impl Prefix {
-    /// How many of about the last `window` requests began with it.
-    pub fn passes(&self, request: u32, window: f64) -> f64 {
-        f64::from(self.passes) * (-f64::from(request.wrapping_sub(self.last_request)) / window).exp()
+    /// Returns how many of about the last `window` requests began with the prefix. `request` is the present one's
+    /// number.
+    pub fn recent_uses(&self, request: u32, window: f64) -> f64 {
+        f64::from(self.recent_uses) * (-f64::from(request.wrapping_sub(self.last_request)) / window).exp()
     }
 }
 
@@ -32,17 +35,14 @@ pub(crate) struct Prefixes {
 }
 
 impl Prefixes {
-    /// One for each of the prompt's first blocks, as far as they are known.
+    /// Returns a record for each of the prompt's first blocks, as far as they are known.
     pub fn find(&self, prompt: &Prompt) -> Vec<Prefix> {
-        prompt
-            .blocks
-            .iter()
-            .map_while(|block| self.young.get(&block.hash).or(self.old.get(&block.hash)))
-            .copied()
-            .collect()
+        let record = |hash| self.young.get(hash).or(self.old.get(hash)).copied();
+        prompt.blocks.iter().map_while(|block| record(&block.hash)).collect()
     }
 
-    /// `known` is what `find` has given. A prompt with no new block may be a short turn, or one of a crowd of like ones.
+    /// Notes that `holder` has got the prompt. `known` is what `find` has returned for it. A prompt with no new block
+    /// may be a short turn of one conversation, so it counts as a branch only if its worker has other requests.
     pub fn record(
         &mut self,
         prompt: &Prompt,
@@ -60,12 +60,12 @@ impl Prefixes {
             let prefix = known.get(index).copied().unwrap_or_default();
             let other = prefix.holders.into_iter().flatten().find(|&other| other != holder);
             let goes_on = index + 1 < prompt.blocks.len();
-            let branches = index + 1 == known.len() && if goes_on { prefix.has_sequel } else { is_in_crowd };
+            let branches = index + 1 == known.len() && if goes_on { prefix.has_continuation } else { is_in_crowd };
             let prefix = Prefix {
-                has_sequel: prefix.has_sequel || goes_on,
+                has_continuation: prefix.has_continuation || goes_on,
                 holders: [Some(holder), other],
                 branches: prefix.branches.saturating_add(u8::from(branches)),
-                passes: prefix.passes(request, window) as f32 + 1.0,
+                recent_uses: prefix.recent_uses(request, window) as f32 + 1.0,
                 last_request: request,
             };
             self.young.insert(block.hash, prefix);

@@ -1,6 +1,6 @@
-//! A prompt as a chain of hashes. It needs no tokenizer, since texts that begin alike have tokens that do.
+//! A prompt as a chain of hashes. This needs no tokenizer, since texts that begin alike have tokens that begin alike.
 
-/// That of English text, roughly, and that of an id exactly.
+/// A token is about four bytes of English text, and exactly four as an id.
 const BYTES_PER_TOKEN: usize = size_of::<u32>();
 const FIRST_BLOCK_BYTES: usize = 16 * BYTES_PER_TOKEN;
 /// Blocks double in size after this many, so a long prompt has few, and a prefix is known to within a few percent.
@@ -14,14 +14,14 @@ pub struct Prompt {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Block {
-    /// Of all up to its end.
+    /// This is the hash of the whole prompt up to the end of the block.
     pub hash: u64,
-    /// In tokens.
+    /// The block ends at this token.
     pub end: usize,
 }
 
 impl Prompt {
-    /// It begins as no prompt with another `key` does.
+    /// Returns a prompt that shares no prefix with any prompt made from another `key`.
     pub fn unique(key: u64, tokens: usize) -> Self {
         let first = Block { hash: key, end: FIRST_BLOCK_BYTES / BYTES_PER_TOKEN };
         Self { tokens, blocks: Vec::from_iter((first.end <= tokens).then_some(first)) }
@@ -50,7 +50,8 @@ impl PromptHasher {
             let size = FIRST_BLOCK_BYTES << (self.blocks.len() / BLOCKS_PER_SIZE);
             let (taken, rest) = text.split_at(text.len().min(size - self.open_block.len()));
             self.open_block.extend_from_slice(taken);
-            (self.bytes, text) = (self.bytes + taken.len(), rest);
+            self.bytes += taken.len();
+            text = rest;
             if self.open_block.len() == size {
                 self.chain = blake3::keyed_hash(&self.chain, &self.open_block).into();
                 let hash = u64::from_le_bytes(*self.chain.first_chunk().expect("a hash is longer"));

@@ -6,11 +6,11 @@ use std::str::FromStr;
 const MAX_WEIGHT: u32 = 1_000_000;
 const MAX_NAME_BYTES: usize = 63;
 
-/// `TOKENS:POOL[=WEIGHT],...`: prompts of this length and more, up to the next route's, go to these pools.
+/// Prompts from `min_tokens` up to the next route's go to these pools. A flag writes it as `TOKENS:POOL[=WEIGHT],...`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SizeRoute {
     pub min_tokens: usize,
-    /// Not empty, and no weight is zero.
+    /// Each pool has its name and its weight. There is at least one, and no weight is zero.
     pub pools: Vec<(String, u32)>,
 }
 
@@ -47,7 +47,7 @@ impl fmt::Display for SizeRoute {
 
 #[derive(Default)]
 pub struct SizeRouter {
-    /// By length, each with what its pools are owed.
+    /// The routes are sorted by length. Each has the credit of its pools, for a smooth weighted round robin.
     routes: Vec<(SizeRoute, Vec<i64>)>,
 }
 
@@ -58,13 +58,13 @@ impl SizeRouter {
         Self { routes }
     }
 
-    /// Pools take turns as evenly as their weights allow. `None` if no route starts this low.
+    /// Returns the pool whose turn it is, or `None` if no route starts this low.
     pub fn choose(&mut self, tokens: usize) -> Option<&str> {
-        let (route, owed) = self.routes.iter_mut().rfind(|(route, _)| route.min_tokens <= tokens)?;
+        let (route, credits) = self.routes.iter_mut().rfind(|(route, _)| route.min_tokens <= tokens)?;
         let weights = route.pools.iter().map(|&(_, weight)| i64::from(weight));
-        owed.iter_mut().zip(weights.clone()).for_each(|(owed, weight)| *owed += weight);
-        let next = (0..owed.len()).rev().max_by_key(|&pool| owed[pool])?;
-        owed[next] -= weights.sum::<i64>();
+        credits.iter_mut().zip(weights.clone()).for_each(|(credit, weight)| *credit += weight);
+        let next = (0..credits.len()).rev().max_by_key(|&pool| credits[pool])?;
+        credits[next] -= weights.sum::<i64>();
         Some(&route.pools[next].0)
     }
 }

@@ -1,4 +1,4 @@
-//! A fleet on a virtual clock. Each worker computes prompts in turn, and evicts the blocks that it has used least lately.
+//! A simulated fleet on a virtual clock. Each worker computes its prompts in turn, and has an LRU cache of blocks.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -10,7 +10,7 @@ const SECONDS_PER_OUTPUT_TOKEN: f64 = 0.03;
 
 pub struct Arrival {
     pub seconds: f64,
-    /// Equal ids are equal tokens after equal prefixes.
+    /// Equal ids stand for equal tokens after equal prefixes.
     pub blocks: Vec<u32>,
     pub tokens: usize,
     pub output_tokens: usize,
@@ -29,7 +29,7 @@ impl Arrival {
 #[derive(Clone, Copy)]
 pub struct Fleet {
     pub workers: usize,
-    /// They take requests in turn, and know nothing of each other.
+    /// The routers take requests in turn, and know nothing of each other.
     pub routers: usize,
     pub cache_blocks: usize,
     pub tokens_per_second: f64,
@@ -38,7 +38,7 @@ pub struct Fleet {
 #[derive(Debug)]
 pub struct Figures {
     pub hit_rate: f64,
-    /// The busiest worker's requests, computed prompt tokens and output tokens, each over the mean.
+    /// These are the busiest worker's requests, computed prompt tokens and output tokens, each divided by the mean.
     pub peak_loads: [f64; 3],
     pub p90_first_token_seconds: f64,
 }
@@ -53,7 +53,7 @@ struct Worker {
 }
 
 impl Worker {
-    /// Returns how many of the first blocks were there.
+    /// Adds a prompt's blocks to the cache, and returns how many of the first ones were there already.
     fn cache(&mut self, blocks: &[u32], capacity: usize) -> usize {
         let hits = blocks.iter().take_while(|block| self.last_uses.contains_key(block)).count();
         for &block in blocks.iter().rev() {
@@ -74,15 +74,18 @@ pub fn ids(workers: usize) -> Vec<WorkerId> {
 
 impl Fleet {
     pub fn run(self, policy: Policy, arrivals: &[Arrival]) -> Figures {
-        let (ids, time) = (ids(self.workers), Duration::from_secs_f64);
+        let ids = ids(self.workers);
+        let time = Duration::from_secs_f64;
         let mut workers = Vec::from_iter(ids.iter().map(|_| Worker::default()));
         let mut routers = Vec::from_iter((0..self.routers).map(|_| Balancer::new(policy)));
-        let (mut pending, mut waits) = (BTreeMap::<(Duration, usize), (Ticket, bool)>::new(), Vec::new());
+        // Each request waits here for its first token and then for its end, by that time and its index.
+        let mut pending = BTreeMap::<(Duration, usize), (Ticket, bool)>::new();
+        let mut waits = Vec::new();
         for (index, arrival) in arrivals.iter().enumerate() {
             while let Some(due) = pending.first_entry().filter(|due| due.key().0 <= time(arrival.seconds)) {
                 let ((at, index), (mut ticket, has_started)) = due.remove_entry();
-                let (router, Arrival { seconds, output_tokens, .. }) =
-                    (&mut routers[index % self.routers], &arrivals[index]);
+                let router = &mut routers[index % self.routers];
+                let Arrival { seconds, output_tokens, .. } = &arrivals[index];
                 if has_started {
                     router.end(ticket);
                 } else {

@@ -1,4 +1,4 @@
-//! The policies, request by request and on simulated fleets.
+//! Tests of the routing policies, request by request and on simulated fleets.
 
 mod fleet;
 
@@ -19,7 +19,7 @@ fn prompt(blocks: &[u32]) -> Prompt {
     arrival(0, blocks.into()).prompt()
 }
 
-/// A request that has ended before the next one comes.
+/// Routes a request that ends before the next one comes, and returns its worker.
 fn visit(balancer: &mut Balancer, prompt: &Prompt, workers: &[WorkerId]) -> WorkerId {
     let ticket = balancer.choose(prompt, workers).unwrap();
     let worker = ticket.worker;
@@ -27,9 +27,10 @@ fn visit(balancer: &mut Balancer, prompt: &Prompt, workers: &[WorkerId]) -> Work
     worker
 }
 
-/// Each begins with one of some system prompts, and has about `turns` turns.
+/// Returns interleaved conversations. Each begins with one of the system prompts, and has about `turns` turns.
 fn conversations(system_prompts: u32, turns: u32) -> Vec<Arrival> {
-    let (mut rng, mut open) = (StdRng::seed_from_u64(1), vec![Vec::new(); 150]);
+    let mut rng = StdRng::seed_from_u64(1);
+    let mut open = vec![Vec::new(); 150];
     let next = |index: usize| {
         let blocks: &mut Vec<u32> = open.choose_mut(&mut rng).unwrap();
         if blocks.is_empty() || rng.random_ratio(1, turns) {
@@ -44,8 +45,10 @@ fn conversations(system_prompts: u32, turns: u32) -> Vec<Arrival> {
 #[test]
 fn conversations_keep_their_cache_and_all_workers_have_a_like_load() {
     for (system_prompts, routers) in [(1, 1), (3, 1), (40, 1), (1, 2)] {
-        let (arrivals, fleet) = (conversations(system_prompts, 3), Fleet { routers, ..FLEET });
-        let (blind, aware) = (fleet.run(Policy::RoundRobin, &arrivals), fleet.run(DUAL_MAP, &arrivals));
+        let arrivals = conversations(system_prompts, 3);
+        let fleet = Fleet { routers, ..FLEET };
+        let blind = fleet.run(Policy::RoundRobin, &arrivals);
+        let aware = fleet.run(DUAL_MAP, &arrivals);
         let best = Fleet { workers: 1, cache_blocks: usize::MAX, ..FLEET }.run(Policy::RoundRobin, &arrivals).hit_rate;
         let gained = (aware.hit_rate - blind.hit_rate) / (best - blind.hit_rate);
         assert!(gained > if routers == 1 { 0.85 } else { 0.6 }, "{system_prompts}: {aware:?}, {blind:?}, {best}");
@@ -59,7 +62,8 @@ fn unrelated_prompts_and_those_behind_a_hot_prefix_reach_all_workers_alike() {
     let kinds: [fn(u32) -> Vec<u32>; 3] = [|own| vec![own], |own| vec![0, 1, 2, own + 3], |_| vec![0, 1, 2]];
     for (workers, blocks) in [2, 8].into_iter().flat_map(|workers| kinds.map(|kind| (workers, kind))) {
         let arrivals = Vec::from_iter((0..100 * workers).map(|index| arrival(index, blocks(index as u32))));
-        // Also a fleet that is idle whenever a request comes, so that its load tells nothing. One prompt may then stay.
+        // Without output, the fleet is idle whenever a request comes, so its load tells nothing. One repeated prompt
+        // may then stay on its worker.
         for output_tokens in [0, 200].into_iter().filter(|&output| output > 0 || blocks(0) != blocks(1)) {
             let arrivals = Vec::from_iter(arrivals.iter().map(|one| Arrival {
                 output_tokens,
@@ -74,7 +78,8 @@ fn unrelated_prompts_and_those_behind_a_hot_prefix_reach_all_workers_alike() {
 
 #[test]
 fn a_lone_conversation_stays_where_it_is_though_it_is_all_the_traffic() {
-    let (mut balancer, workers) = (Balancer::new(DUAL_MAP), ids(8));
+    let mut balancer = Balancer::new(DUAL_MAP);
+    let workers = ids(8);
     let first = visit(&mut balancer, &prompt(&[0]), &workers);
     for turns in 2..20 {
         assert_eq!(visit(&mut balancer, &prompt(&Vec::from_iter(0..turns)), &workers), first);
@@ -83,7 +88,8 @@ fn a_lone_conversation_stays_where_it_is_though_it_is_all_the_traffic() {
 
 #[test]
 fn one_user_with_a_long_prompt_keeps_one_worker_through_short_turns_and_edits() {
-    let (mut balancer, workers) = (Balancer::new(DUAL_MAP), ids(8));
+    let mut balancer = Balancer::new(DUAL_MAP);
+    let workers = ids(8);
     let mut visit_with = |tail: Vec<u32>| {
         let mut hasher = PromptHasher::new("");
         hasher.push_tokens((0..16_000).chain(tail));
@@ -97,7 +103,8 @@ fn one_user_with_a_long_prompt_keeps_one_worker_through_short_turns_and_edits() 
 #[test]
 fn the_cached_worker_is_left_only_when_it_would_miss_the_target() {
     for (backlog_blocks, stays) in [(4, true), (40, false)] {
-        let (mut balancer, workers) = (Balancer::new(DUAL_MAP), ids(2));
+        let mut balancer = Balancer::new(DUAL_MAP);
+        let workers = ids(2);
         let mut ticket = balancer.choose(&prompt(&[1, 2]), &workers).unwrap();
         let cached = ticket.worker;
         balancer.start(&mut ticket, Some(Duration::from_secs(1)));
@@ -108,10 +115,12 @@ fn the_cached_worker_is_left_only_when_it_would_miss_the_target() {
 
 #[test]
 fn a_worker_that_comes_or_goes_moves_only_its_own_prefixes() {
-    let (workers, mut moved) = (ids(9), 0);
+    let workers = ids(9);
+    let mut moved = 0;
     for key in 0..900 {
         let fresh_router = |workers| visit(&mut Balancer::new(DUAL_MAP), &prompt(&[key]), workers);
-        let (before, after) = (fresh_router(&workers[..8]), fresh_router(&workers));
+        let before = fresh_router(&workers[..8]);
+        let after = fresh_router(&workers);
         assert!(after == before || after == workers[8]);
         moved += usize::from(after != before);
     }
@@ -120,7 +129,8 @@ fn a_worker_that_comes_or_goes_moves_only_its_own_prefixes() {
 
 #[test]
 fn a_new_worker_gets_its_share_and_no_more() {
-    let (mut balancer, workers) = (Balancer::new(DUAL_MAP), ids(4));
+    let mut balancer = Balancer::new(DUAL_MAP);
+    let workers = ids(4);
     (0..600).for_each(|key| _ = visit(&mut balancer, &prompt(&[key]), &workers[..3]));
     let share = (600..700).filter(|&key| visit(&mut balancer, &prompt(&[key]), &workers) == workers[3]).count();
     assert!((15..40).contains(&share), "{share}");
@@ -128,7 +138,8 @@ fn a_new_worker_gets_its_share_and_no_more() {
 
 #[test]
 fn a_restarted_worker_has_no_cache_and_no_load() {
-    let (mut balancer, [old, other]) = (Balancer::new(DUAL_MAP), ids(2).try_into().unwrap());
+    let mut balancer = Balancer::new(DUAL_MAP);
+    let [old, other] = ids(2).try_into().unwrap();
     visit(&mut balancer, &prompt(&[1]), &[other]);
     let ticket = balancer.choose(&prompt(&[1, 2]), &[old]).unwrap();
     balancer.retire(old);
@@ -139,7 +150,8 @@ fn a_restarted_worker_has_no_cache_and_no_load() {
 
 #[test]
 fn the_plain_policies_take_turns_and_avoid_the_busy() {
-    let (workers, same) = (ids(3), prompt(&[1]));
+    let workers = ids(3);
+    let same = prompt(&[1]);
     let mut balancer = Balancer::new(Policy::RoundRobin);
     assert_eq!([(); 4].map(|()| visit(&mut balancer, &same, &workers)), [0, 1, 2, 0].map(|index| workers[index]));
     let mut balancer = Balancer::new(Policy::LeastLoaded);
@@ -149,11 +161,12 @@ fn the_plain_policies_take_turns_and_avoid_the_busy() {
 
 #[test]
 fn a_prompt_depends_on_its_salt_and_not_on_how_its_text_is_cut() {
-    let (text, hash) = (Vec::from_iter((0..9000).map(|byte| byte as u8)), |salt, text: &[u8], cut| {
+    let text = Vec::from_iter((0..9000).map(|byte| byte as u8));
+    let hash = |salt, text: &[u8], cut| {
         let mut hasher = PromptHasher::new(salt);
         text.chunks(cut).for_each(|part| hasher.push_text(part));
         hasher.finish()
-    });
+    };
     assert_eq!(hash("", &text, 7), hash("", &text, 9000));
     assert_ne!(hash("", &text, 7), hash("tenant", &text, 7));
 }

@@ -1,4 +1,5 @@
-//! A reply as a list of blocks that open, grow and close, which is how the Responses and Messages APIs see it.
+//! A reply as a list of content blocks that open, grow and close, which is how the Responses and Messages APIs see it.
+//! They have nothing to do with the blocks of the KV cache.
 
 use flowrig_text::{Part, Parts};
 use rand::SeedableRng;
@@ -16,7 +17,7 @@ pub(super) enum Kind {
 
 pub(super) struct Block {
     pub kind: Kind,
-    /// A call's is its arguments.
+    /// For a call, this holds its arguments.
     pub text: String,
 }
 
@@ -26,7 +27,8 @@ pub(super) enum Change<'a> {
     Close,
 }
 
-/// It follows from the reply's id and the call's place, so a worker that continues the reply gives the same.
+/// Returns the id of a call. It follows from the reply's id and the call's place, so a worker that continues the reply
+/// gives the same one.
 pub(super) fn call_id(output: &Output, prefix: &str, choice: usize, index: usize) -> String {
     let seed = blake3::hash(format!("{} {choice} {index}", output.id).as_bytes());
     let random = |len| Alphanumeric.sample_string(&mut Xoshiro256PlusPlus::from_seed(seed.into()), len);
@@ -44,8 +46,15 @@ impl Blocks {
         Self { all: Vec::new(), call_prefix }
     }
 
-    /// Tells `watch` of each change, with the block's index. A reply that ends without any block gets an empty text.
-    pub fn push(&mut self, output: &Output, parts: Parts, is_last: bool, mut watch: impl FnMut(Change, usize, &Block)) {
+    /// Adds `parts`, and calls `on_change` with each change and its block's index. A reply that ends without any block
+    /// gets an empty text.
+    pub fn push(
+        &mut self,
+        output: &Output,
+        parts: Parts,
+        is_last: bool,
+        mut on_change: impl FnMut(Change, usize, &Block),
+    ) {
         let empty = (is_last && self.all.is_empty() && parts.0.is_empty()).then(|| Part::Text(String::new()));
         for part in parts.0.into_iter().chain(empty) {
             let (kind, text) = match part {
@@ -57,23 +66,23 @@ impl Blocks {
                 Part::Arguments(text) => (None, text),
             };
             if let Some(kind) = kind.filter(|kind| self.all.last().is_none_or(|last| last.kind != *kind)) {
-                self.tell(Change::Close, &mut watch);
+                self.notify(Change::Close, &mut on_change);
                 self.all.push(Block { kind, text: String::new() });
-                self.tell(Change::Open, &mut watch);
+                self.notify(Change::Open, &mut on_change);
             }
             if let Some(last) = self.all.last_mut().filter(|_| !text.is_empty()) {
                 last.text += &text;
-                self.tell(Change::Grow(&text), &mut watch);
+                self.notify(Change::Grow(&text), &mut on_change);
             }
         }
         if is_last {
-            self.tell(Change::Close, &mut watch);
+            self.notify(Change::Close, &mut on_change);
         }
     }
 
-    fn tell(&self, change: Change, watch: &mut impl FnMut(Change, usize, &Block)) {
+    fn notify(&self, change: Change, on_change: &mut impl FnMut(Change, usize, &Block)) {
         if let Some(last) = self.all.last() {
-            watch(change, self.all.len() - 1, last);
+            on_change(change, self.all.len() - 1, last);
         }
     }
 }

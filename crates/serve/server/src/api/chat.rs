@@ -1,23 +1,23 @@
-//! OpenAI's `/v1/chat/completions`
+//! Reads and writes OpenAI's `/v1/chat/completions`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use flowrig_protocol::{ApiError, Fields};
 use flowrig_scheduler::Token;
 use flowrig_text::Part;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Reading;
 use super::blocks::call_id;
-use super::choices::{self, Lazy, Style};
+use super::choices::{self, ChoiceFormat, Lazy};
 use super::encoding::read_encoding;
 use super::logprobs::{self, Spelling};
+use super::writer::ParsedRequest;
 use crate::chat::{ToolChoice, text_of};
-use crate::fields::Fields;
-use crate::{ApiError, Chat, Delta, Job, Output, ServedModel};
+use crate::{Chat, Delta, Job, Output, ServedModel};
 
-pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
+pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<ParsedRequest, ApiError> {
     let has_logprobs = fields.flag("logprobs", false)?;
     let top = logprobs::read_count(model, fields, "top_logprobs")?.unwrap_or(0);
     if top > 0 && !has_logprobs {
@@ -28,13 +28,13 @@ pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiE
     let chat = read_chat(model, fields)?;
     let echoes = fields.flag("echo", false)?;
     let echoed = chat.conversation.messages.last().filter(|last| echoes && last["role"] == "assistant");
-    let style = Message {
+    let format = Message {
         calls: 0,
         has_reasoning: fields.flag("include_reasoning", true)?,
         echo: echoed.and_then(|message| text_of(&message["content"]).ok()).unwrap_or_default().into(),
     };
     let job = Job { max_tokens, logprobs: has_logprobs.then_some(top), ..chat.into_job(model)? };
-    choices::read(model, fields, job, style)
+    choices::read(model, fields, job, format)
 }
 
 pub(super) fn read_chat(model: &ServedModel, fields: &Fields) -> Result<Chat, ApiError> {
@@ -58,7 +58,7 @@ pub(super) fn read_chat(model: &ServedModel, fields: &Fields) -> Result<Chat, Ap
     Ok(chat)
 }
 
-/// vLLM's additions, which every chat route takes.
+/// Reads vLLM's additions to the API, which every chat route takes.
 pub(super) fn read_options(model: &ServedModel, fields: &Fields, messages: Vec<Value>) -> Result<Chat, ApiError> {
     let mut chat = Chat { encoding: read_encoding(model, fields, false)?, ..Chat::of(messages) };
     chat.conversation.variables = fields.tree("chat_template_kwargs")?.unwrap_or_default();
@@ -96,7 +96,7 @@ fn tool_name(tool: &Value) -> Option<&str> {
     tool.get("function").unwrap_or(tool)["name"].as_str()
 }
 
-/// Templates know either an effort or a switch.
+/// Sets both variables, since a template knows either an effort or only whether to think.
 pub(super) fn set_effort(chat: &mut Chat, effort: Option<String>) {
     if let Some(effort) = effort {
         chat.conversation.variables.entry("enable_thinking").or_insert((effort != "none").into());
@@ -106,6 +106,7 @@ pub(super) fn set_effort(chat: &mut Chat, effort: Option<String>) {
 
 #[derive(Clone)]
 struct Message {
+    /// This counts the choice's calls so far.
     calls: usize,
     has_reasoning: bool,
     /// The content begins with this text of the assistant's last message.
@@ -135,7 +136,7 @@ impl Message {
     }
 }
 
-impl Style for Message {
+impl ChoiceFormat for Message {
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECT: &str = "chat.completion";
     const STREAMED_OBJECT: &str = "chat.completion.chunk";
@@ -144,7 +145,8 @@ impl Style for Message {
     fn text(&mut self, output: &Output, delta: &Delta, is_streamed: bool) -> (&'static str, Value) {
         let mut message = if delta.is_first { json!({"role": "assistant"}) } else { json!({}) };
         let text = [if delta.is_first { &self.echo } else { "" }, &delta.parts.text()].concat();
-        let (reasoning, calls) = (delta.parts.reasoning(), self.calls(output, delta, is_streamed));
+        let reasoning = delta.parts.reasoning();
+        let calls = self.calls(output, delta, is_streamed);
         message["content"] = Some(text).filter(|text| !text.is_empty() || delta.parts.0.is_empty()).into();
         if self.has_reasoning && !reasoning.is_empty() {
             (message["reasoning"], message["reasoning_content"]) = (reasoning.clone().into(), reasoning.into());

@@ -1,7 +1,9 @@
-//! The envelope that chat and text completions share: a list of choices, and the usage.
+//! Reads and writes what chat and text completions have in common: a list of choices, and the usage.
 
 use std::collections::BTreeMap;
 
+use flowrig_protocol::events::{DONE, event};
+use flowrig_protocol::{ApiError, Fields, Route};
 use flowrig_scheduler::Token;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::{RawValue, to_raw_value};
@@ -9,24 +11,23 @@ use serde_json::{Map, Value, json};
 
 use super::logprobs::{self, Spelling};
 use super::settings::{self, MAX_CHOICES};
-use super::{Reading, Route, Writer, event, structured};
-use crate::fields::Fields;
+use super::structured;
+use super::writer::{ParsedRequest, Writer};
 use crate::repetition::Repetition;
-use crate::{ApiError, Delta, Ending, Job, Output, ServedModel};
+use crate::{Delta, Ending, Job, Output, ServedModel};
 
-pub(super) const DONE: &str = "data: [DONE]\n\n";
 /// The limit is over all choices. A token's text can be a hundred times as long as its id.
 const MAX_ECHO_BYTES: usize = 32 << 20;
 
-/// What differs between the two routes. A value holds the state of one choice.
-pub(super) trait Style: Clone + Send + 'static {
+/// The part of a choice that differs between the two routes. A value holds the state of one choice.
+pub(super) trait ChoiceFormat: Clone + Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const STREAMED_OBJECT: &str;
-    /// Whether what concerns the prompt stands beside the choices too, where vLLM's chat API has it.
+    /// If this is set, the fields about the prompt also stand beside the choices, where vLLM's chat API has them.
     const HAS_ONE_PROMPT: bool;
 
-    /// The name and value of the field that holds a choice's text.
+    /// Returns the name and value of the field that holds a choice's text.
     fn text(&mut self, output: &Output, delta: &Delta, is_streamed: bool) -> (&'static str, Value);
 
     fn logprobs(&mut self, output: &Output, delta: &Delta, spelling: Spelling) -> impl Serialize;
@@ -54,7 +55,7 @@ struct StreamOptions {
     continuous_usage_stats: Option<bool>,
 }
 
-/// Small fields, and large ones that are already written.
+/// A JSON object. Its large fields are written beforehand, so that they never exist as a tree.
 #[derive(Serialize)]
 struct Object {
     #[serde(flatten)]
@@ -74,25 +75,31 @@ fn written(value: &impl Serialize) -> Box<RawValue> {
     to_raw_value(value).expect("all keys are strings")
 }
 
+/// The writer of both routes.
 struct Choices<S> {
-    styles: Vec<S>,
+    formats: Vec<S>,
     options: StreamOptions,
-    /// The client's own id for the reply.
+    /// This is the client's own id for the reply.
     request_id: Option<String>,
     spelling: Spelling,
     has_token_ids: bool,
     has_prompt_text: bool,
-    /// How many tokens a chunk holds, unless it is a choice's first or last.
+    /// A chunk holds this many tokens, unless it is a choice's first or last.
     stream_interval: usize,
-    /// For each choice, the tokens that wait for their chunk to fill.
+    /// For each choice, these tokens wait for their chunk to fill.
     unsent: BTreeMap<usize, Delta>,
 }
 
 /// Reads the fields that both routes have.
-pub(super) fn read(model: &ServedModel, fields: &Fields, mut job: Job, style: impl Style) -> Result<Reading, ApiError> {
+pub(super) fn read(
+    model: &ServedModel,
+    fields: &Fields,
+    mut job: Job,
+    format: impl ChoiceFormat,
+) -> Result<ParsedRequest, ApiError> {
     settings::read(model, fields, "stop", &mut job)?;
     job.choices_per_prompt = fields.count("n", 1..=MAX_CHOICES / job.prompts.len())?.unwrap_or(1);
-    if job.choices_per_prompt * style.echo_bytes(model, &job) > MAX_ECHO_BYTES {
+    if job.choices_per_prompt * format.echo_bytes(model, &job) > MAX_ECHO_BYTES {
         let problem = format!("would repeat over {} MiB of text; split the request", MAX_ECHO_BYTES >> 20);
         return Err(ApiError::bad_field("echo", problem));
     }
@@ -101,7 +108,7 @@ pub(super) fn read(model: &ServedModel, fields: &Fields, mut job: Job, style: im
     job.repetition = Repetition::read(fields)?;
     job.constraint = structured::read(fields, ("response_format", &fields.value("response_format")?))?;
     let writer = Choices {
-        styles: vec![style; job.prompts.len() * job.choices_per_prompt],
+        formats: vec![format; job.prompts.len() * job.choices_per_prompt],
         options: fields.get("stream_options")?.unwrap_or_default(),
         request_id: settings::read_string(fields, "request_id")?,
         spelling: Spelling::read(model, fields)?,
@@ -117,7 +124,7 @@ pub(super) fn read(model: &ServedModel, fields: &Fields, mut job: Job, style: im
     Ok((job, Box::new(writer)))
 }
 
-impl<S: Style> Writer for Choices<S> {
+impl<S: ChoiceFormat> Writer for Choices<S> {
     fn whole(&mut self, output: &Output, choices: Vec<Delta>) -> String {
         serde_json::to_string(&self.message(output, &choices, false, true)).expect("all keys are strings")
     }
@@ -127,10 +134,10 @@ impl<S: Style> Writer for Choices<S> {
         event(&self.message(output, &[chunk], true, self.options.continuous_usage_stats == Some(true)))
     }
 
-    /// Only the style's state is needed. Writing the events of a million tokens would take many seconds.
+    /// Only the format's state is advanced. Writing the events of a million tokens would take many seconds.
     fn replay(&mut self, output: &Output, delta: Delta) {
         if let Some(chunk) = self.fill_chunk(delta) {
-            self.styles[chunk.choice].skip(output, &chunk);
+            self.formats[chunk.choice].skip(output, &chunk);
         }
     }
 
@@ -144,7 +151,7 @@ impl<S: Style> Writer for Choices<S> {
     }
 }
 
-impl<S: Style> Choices<S> {
+impl<S: ChoiceFormat> Choices<S> {
     /// Adds `delta` to its choice's next chunk, and returns that if it is due.
     fn fill_chunk(&mut self, mut delta: Delta) -> Option<Delta> {
         if let Some(mut earlier) = self.unsent.remove(&delta.choice) {
@@ -199,15 +206,15 @@ impl<S: Style> Choices<S> {
             Some(Ending::StopToken(id)) => (Some("stop"), json!(id)),
             Some(Ending::StopString(stop)) => (Some("stop"), json!(stop)),
         };
-        let style = &mut self.styles[delta.choice];
-        let (name, text) = style.text(output, delta, is_streamed);
+        let format = &mut self.formats[delta.choice];
+        let (name, text) = format.text(output, delta, is_streamed);
         let mut fields =
             json!({"index": delta.choice, name: null, "finish_reason": finish_reason, "stop_reason": stop_reason});
         fields[name] = text;
         if self.has_token_ids {
             fields["token_ids"] = delta.tokens.iter().map(|token| token.id).collect();
         }
-        let logprobs = written(&output.job.logprobs.map(|_| style.logprobs(output, delta, self.spelling)));
+        let logprobs = written(&output.job.logprobs.map(|_| format.logprobs(output, delta, self.spelling)));
         let mut choice = Object { fields, written: [("logprobs", logprobs)].into() };
         self.add_prompt(output, delta, &mut choice);
         choice
@@ -224,7 +231,7 @@ impl<S: Style> Choices<S> {
     }
 }
 
-/// A token and its `top` alternatives, by id.
+/// Returns a prompt token and its `top` alternatives by their ids, as an entry of `prompt_logprobs`.
 fn ranked(output: &Output, token: &Token, top: usize) -> Option<Map<String, Value>> {
     let logprobs = token.logprobs.as_ref()?;
     let others = (1..).zip(logprobs.top.iter().copied().take(top));

@@ -1,25 +1,25 @@
-//! OpenAI's `/v1/completions`
+//! Reads and writes OpenAI's `/v1/completions`.
 
 use std::sync::Arc;
 
+use flowrig_protocol::{ApiError, Fields};
 use flowrig_scheduler::Token;
 use flowrig_text::{Syntax, Thought};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::Reading;
-use super::choices::{self, Lazy, Style};
+use super::choices::{self, ChoiceFormat, Lazy};
 use super::encoding::read_prompts;
 use super::logprobs::{self, Spelling};
-use crate::fields::Fields;
-use crate::{ApiError, Delta, Job, Output, ServedModel};
+use super::writer::ParsedRequest;
+use crate::{Delta, Job, Output, ServedModel};
 
-/// OpenAI's, and vLLM's.
+/// OpenAI and vLLM have this default too.
 const DEFAULT_MAX_TOKENS: usize = 16;
 /// This many of the last tokens, shared among the prompts, are decoded to find an open thought.
 const THOUGHT_SEARCH_TOKENS: usize = 1 << 19;
 
-pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
+pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<ParsedRequest, ApiError> {
     fields.refuse(&[("tools", &["[]"])], "needs a chat route")?;
     let echo = fields.flag("echo", false)?;
     let job = Job {
@@ -47,22 +47,22 @@ pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiE
 
 #[derive(Clone, Default)]
 struct Completion {
-    /// In the tokens of this choice so far.
+    /// This counts the characters in the choice's tokens so far, for `text_offset`.
     characters: usize,
-    /// How many of those an echoed prompt lacks, such as a start token and a space that the tokenizer has added.
-    unechoed: usize,
+    /// An echoed prompt lacks this many of those, such as a start token and a space that the tokenizer has added.
+    hidden_characters: usize,
 }
 
 #[derive(Serialize)]
 struct Logprobs<Top> {
     tokens: Vec<String>,
-    /// As wide as the alternatives, with which clients compare them.
+    /// These are `f64` like the alternatives, since clients compare the two.
     token_logprobs: Vec<Option<f64>>,
     top_logprobs: Top,
     text_offset: Vec<usize>,
 }
 
-impl Style for Completion {
+impl ChoiceFormat for Completion {
     const ID_PREFIX: &str = "cmpl";
     const OBJECT: &str = "text_completion";
     const STREAMED_OBJECT: &str = "text_completion";
@@ -91,16 +91,17 @@ impl Style for Completion {
         let characters = |token: &Token| tokenizer.bytes(token.id).iter().filter(|byte| **byte >> 6 != 0b10).count();
         if !echoed.is_empty() {
             let shown = output.echo(delta.choice).chars().count();
-            self.unechoed = echoed.iter().map(characters).sum::<usize>().saturating_sub(shown);
+            self.hidden_characters = echoed.iter().map(characters).sum::<usize>().saturating_sub(shown);
         }
         let offset = |token: &Token| {
             let end = self.characters + characters(token);
-            std::mem::replace(&mut self.characters, end).saturating_sub(self.unechoed)
+            std::mem::replace(&mut self.characters, end).saturating_sub(self.hidden_characters)
         };
         let alternatives = move |(index, token): (usize, &Token)| {
             // An echoed token may have more alternatives, which `prompt_logprobs` has asked for.
             let top = output.job.logprobs.filter(|_| index < echoed.len()).unwrap_or(usize::MAX);
-            let (logprobs, mut by_text) = (token.logprobs.as_ref()?, Map::new());
+            let logprobs = token.logprobs.as_ref()?;
+            let mut by_text = Map::new();
             // Parts of characters all read as U+FFFD. The likeliest keeps that key.
             for &(id, logprob) in logprobs.top.iter().take(top).chain([&(token.id, logprobs.own)]) {
                 by_text.entry(text(id)).or_insert(logprob.into());

@@ -1,9 +1,11 @@
-//! The fields that say how a prompt becomes tokens.
+//! Reads prompts, and the fields that say how they become tokens.
+
+use flowrig_protocol::fields::count_values;
+use flowrig_protocol::{ApiError, Fields};
 
 use super::settings::MAX_CHOICES;
-use crate::fields::{Fields, count_values};
+use crate::ServedModel;
 use crate::model::{Encoding, Prompt};
-use crate::{ApiError, ServedModel};
 
 pub(super) fn read_encoding(model: &ServedModel, fields: &Fields, adds_by_default: bool) -> Result<Encoding, ApiError> {
     let limit = model.limits.max_model_len;
@@ -23,7 +25,7 @@ pub(super) fn read_encoding(model: &ServedModel, fields: &Fields, adds_by_defaul
     })
 }
 
-/// A text, a list of token ids, or a list of either.
+/// Reads `prompt`, which is a text, a list of token ids, or a list of either.
 pub(super) fn read_prompts(model: &ServedModel, fields: &Fields) -> Result<Vec<Prompt>, ApiError> {
     let raw = fields.raw("prompt").ok_or_else(|| ApiError::bad_field("prompt", "is required"))?;
     let too_many = || ApiError::bad_field("prompt", format!("takes at most {MAX_CHOICES} prompts"));

@@ -1,13 +1,13 @@
-//! The fields that ask for log-probabilities, and how their tokens are spelled.
+//! Reads the fields that ask for logprobs, and spells the tokens that these list.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use flowrig_protocol::{ApiError, Fields};
 use flowrig_scheduler::Token;
 
-use crate::fields::Fields;
-use crate::{ApiError, Job, Output, ServedModel};
+use crate::{Job, Output, ServedModel};
 
 /// vLLM has the same limit.
 const MAX_LOGPROB_IDS: usize = 256;
@@ -46,7 +46,7 @@ pub(super) fn read_ids(model: &ServedModel, fields: &Fields, job: &Job) -> Resul
 #[derive(Clone, Copy)]
 pub(super) enum Spelling {
     Text,
-    /// `token_id:N`, which tells apart tokens that are only parts of characters.
+    /// A token is spelled `token_id:N`, which tells apart those that are only parts of characters.
     Id,
 }
 

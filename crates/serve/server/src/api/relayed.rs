@@ -1,23 +1,25 @@
-//! A reply as the frames that a router reads.
+//! Writes a reply as the frames that a router reads, and continues one that another worker has begun.
 
 use std::convert::Infallible;
 
 use bytes::Bytes;
+use flowrig_protocol::cluster::Frame;
+use flowrig_protocol::{ApiError, Route, off_thread};
 use futures_util::{Stream, stream};
 
-use super::{Reply, Route, off_thread};
-use crate::cluster::Frame;
+use super::reply::Reply;
+use crate::Delta;
 use crate::output::Gathered;
-use crate::{ApiError, Delta};
 
-pub(crate) struct Relayed {
+pub(crate) struct RelayedReply {
     route: Route,
     reply: Reply,
+    /// The deltas of a reply that is not streamed wait here for its end.
     gathered: Gathered,
 }
 
-impl Relayed {
-    /// Brings the writer to where the last worker's was.
+impl RelayedReply {
+    /// Replays the job's marks, which brings the writer to where the last worker's was.
     pub async fn resume(route: Route, reply: Reply) -> Result<Self, ApiError> {
         let mut relayed = Self { route, gathered: Gathered::default(), reply };
         if relayed.reply.output.job.origin.marks.is_empty() {
@@ -44,7 +46,8 @@ impl Relayed {
         String::new()
     }
 
-    /// Tokens alone would not restore the log-probabilities of a body that is still to be written.
+    /// Marks hold no logprobs, so a reply that has some and is not streamed sends no marks, and starts again if it is
+    /// lost.
     fn is_resumable(&self) -> bool {
         let job = &self.reply.output.job;
         self.reply.wants_stream || job.logprobs.is_none() && job.prompt_logprobs.is_none()

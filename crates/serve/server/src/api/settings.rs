@@ -1,18 +1,18 @@
-//! The fields that all routes have in common.
+//! Reads the fields that all routes have in common: sampling, stops, the seed and the priority.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use flowrig_protocol::{ApiError, Fields};
 use flowrig_scheduler::{BannedRuns, Mask};
 use flowrig_text::Stops;
 use serde_json::Number;
 
 use crate::defaults::read_sampling;
-use crate::fields::Fields;
 use crate::thinking::Budget;
-use crate::{ApiError, Job, ServedModel};
+use crate::{Job, ServedModel};
 
-/// Over all prompts of one request.
+/// The limit is over all prompts of one request.
 pub(super) const MAX_CHOICES: usize = 1024;
 const MAX_STOPS: usize = 64;
 const MAX_BAD_WORDS: usize = 1024;
@@ -23,7 +23,7 @@ const MAX_STRING_BYTES: usize = 1024;
 const MAX_TOOLS_BYTES: usize = 4 << 20;
 const MAX_BIAS: f32 = 100.0;
 
-/// These would change the result, unless they have one of the values beside them.
+/// These fields are refused because they would change the result, unless they have one of the values beside them.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("audio", &[]),
     ("best_of", &["1"]),
@@ -48,6 +48,7 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("web_search_options", &[]),
 ];
 
+/// Makes the checks that come before any route reads its body: the model's name, and the fields that none supports.
 pub(super) fn check_model(model: &ServedModel, fields: &Fields) -> Result<(), ApiError> {
     if let Some(name) = fields.get::<String>("model")?.filter(|name| !name.is_empty()) {
         model.check_name(&name)?;
@@ -107,10 +108,8 @@ pub(super) fn read_string(fields: &Fields, name: &'static str) -> Result<Option<
 fn read_strings(fields: &Fields, name: &'static str, most: usize) -> Result<Vec<String>, ApiError> {
     let strings: Vec<String> = fields.list(name)?;
     if strings.len() > most || strings.iter().any(|string| !(1..=MAX_STRING_BYTES).contains(&string.len())) {
-        return Err(ApiError::bad_field(
-            name,
-            format!("takes at most {most} strings of 1 to {MAX_STRING_BYTES} bytes"),
-        ));
+        let problem = format!("takes at most {most} strings of 1 to {MAX_STRING_BYTES} bytes");
+        return Err(ApiError::bad_field(name, problem));
     }
     Ok(strings)
 }
@@ -125,20 +124,20 @@ fn read_bias(model: &ServedModel, fields: &Fields) -> Result<Arc<[(u32, f32)]>, 
             Err(ApiError::bad_field("logit_bias", format_args!("{rule}, not {key:?} to {bias}")))
         }
     };
-    // Keys such as "1" and "01" name one token, and a GPU's draws need the ids in order.
+    // Keys such as "1" and "01" name one token, and a GPU's sampler needs the ids in order.
     Ok(biases.into_iter().map(read).collect::<Result<BTreeMap<_, _>, _>>()?.into_iter().collect())
 }
 
 fn read_allowed(model: &ServedModel, fields: &Fields) -> Result<Option<Mask>, ApiError> {
     let Some(ids) = fields.get::<Vec<u32>>("allowed_token_ids")? else { return Ok(None) };
-    let drawable = model.limits.vocab_size.min(model.tokenizer.id_count());
-    if ids.is_empty() || ids.iter().any(|&id| id as usize >= drawable) {
-        return Err(ApiError::bad_field("allowed_token_ids", format!("must be a list of ids below {drawable}")));
+    let id_limit = model.limits.vocab_size.min(model.tokenizer.id_count());
+    if ids.is_empty() || ids.iter().any(|&id| id as usize >= id_limit) {
+        return Err(ApiError::bad_field("allowed_token_ids", format!("must be a list of ids below {id_limit}")));
     }
     Ok(Some(Mask::allowing(&ids)))
 }
 
-/// A word is spelled differently after a space.
+/// Bans each word both with and without a space before it, since those are different tokens.
 fn read_bad_words(model: &ServedModel, fields: &Fields) -> Result<BannedRuns, ApiError> {
     let words = read_strings(fields, "bad_words", MAX_BAD_WORDS)?;
     if words.iter().map(String::len).sum::<usize>() > MAX_BAD_WORD_BYTES {

@@ -1,12 +1,12 @@
-//! The fields that ask for structured output.
+//! Reads the fields that ask for structured output.
 
+use flowrig_protocol::fields::{MAX_TREE_VALUES, count_values};
+use flowrig_protocol::{ApiError, Fields};
 use flowrig_text::Constraint;
 use serde_json::{Map, Value, from_value, json};
 
-use crate::ApiError;
-use crate::fields::{Fields, MAX_TREE_VALUES, count_values};
-
-/// `format` is the API's own field, and its value.
+/// Returns the one constraint that a request asks for, with the name of its field. `format` is the name and value of
+/// the API's own field for this, which comes beside vLLM's.
 pub(super) fn read(
     fields: &Fields,
     format: (&'static str, &Value),

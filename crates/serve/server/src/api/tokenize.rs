@@ -1,5 +1,6 @@
-//! The routes that answer from the tokenizer alone.
+//! The routes that need only the tokenizer and the chat template, such as `/tokenize`.
 
+use flowrig_protocol::{ApiError, Fields};
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
@@ -7,9 +8,8 @@ use serde_json::{Value, json};
 use super::encoding::read_encoding;
 use super::settings::check_model;
 use super::{chat, messages};
-use crate::fields::Fields;
 use crate::model::Encoding;
-use crate::{ApiError, Chat, ServedModel};
+use crate::{Chat, ServedModel};
 
 const MAX_DECODED_TOKENS: usize = 1 << 21;
 /// A token's text can be a hundred times as long as its id.
@@ -61,14 +61,13 @@ pub(crate) fn detokenize(model: &ServedModel, fields: &Fields) -> Answer {
         return Err(ApiError::bad_field("tokens", problem));
     }
     if tokens.iter().map(|&id| model.tokenizer.bytes(id).len()).sum::<usize>() > MAX_DECODED_BYTES {
-        return Err(ApiError::bad_field(
-            "tokens",
-            format!("stands for more than {} MiB of text", MAX_DECODED_BYTES >> 20),
-        ));
+        let problem = format!("stands for more than {} MiB of text", MAX_DECODED_BYTES >> 20);
+        return Err(ApiError::bad_field("tokens", problem));
     }
     answer(&json!({"prompt": model.tokenizer.decode(&tokens)}))
 }
 
+/// Returns the answer to `/tokenizer_info`.
 pub(crate) fn info(model: &ServedModel) -> Value {
     let mut info =
         json!({"bos_token": null, "eos_token": null, "pad_token": null, "chat_template": model.template_source});

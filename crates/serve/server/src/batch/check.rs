@@ -1,9 +1,10 @@
 //! Checks a batch file and counts its tokens, without running it.
 
+use flowrig_protocol::ApiError;
 use rayon::prelude::*;
 
 use super::{Error, Input, Line};
-use crate::{ApiError, ServedModel};
+use crate::{ServedModel, read_job};
 
 const CHUNK_BYTES: usize = 4 << 20;
 
@@ -12,15 +13,17 @@ pub struct Checked {
     pub requests: u64,
     pub bad: u64,
     pub prompt_tokens: u64,
-    /// If every choice runs to its limit.
+    /// The output has this many tokens if every choice runs to its limit.
     pub max_output_tokens: u64,
 }
 
-/// Tells `report` of each bad line, by its number.
+/// Checks every line on all cores, and calls `report` with the number and the error of each bad one.
 pub fn check(input: &Input, model: &ServedModel, mut report: impl FnMut(u64, &ApiError)) -> Result<Checked, Error> {
-    let (mut lines, mut checked) = (input.lines()?.peekable(), Checked::default());
+    let mut lines = input.lines()?.peekable();
+    let mut checked = Checked::default();
     while lines.peek().is_some() {
-        let (mut chunk, mut bytes) = (Vec::new(), 0);
+        let mut chunk = Vec::new();
+        let mut bytes = 0;
         while bytes < CHUNK_BYTES
             && let Some(line) = lines.next().transpose()?
         {
@@ -46,5 +49,5 @@ pub fn check(input: &Input, model: &ServedModel, mut report: impl FnMut(u64, &Ap
 
 fn count(line: &Line, model: &ServedModel) -> Result<(usize, usize), ApiError> {
     let (route, body) = line.entry().request?;
-    route.job(model, body.as_bytes())?.check(model)
+    read_job(route, model, body.as_bytes())?.check(model)
 }

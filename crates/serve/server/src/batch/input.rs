@@ -6,12 +6,12 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use flowrig_protocol::body::MAX_BODY_BYTES;
 use flowrig_textfile::{Utf8Stream, decode};
 
 use super::{Error, Line};
-use crate::http::MAX_BODY_BYTES;
 
-/// Of `count` parts, the one with every `count`th request, starting at the one numbered `number`.
+/// One of `count` parts of a batch. It has every `count`th request, starting at the one numbered `number`.
 #[derive(Clone, Copy, Debug)]
 pub struct Shard {
     number: u64,
@@ -25,10 +25,8 @@ impl FromStr for Shard {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let numbers =
             text.split_once('/').and_then(|(number, count)| Some((number.parse().ok()?, count.parse().ok()?)));
-        let shard = numbers
-            .filter(|&(number, count)| count > 0 && number <= count)
-            .map(|(number, count)| Self { number, count });
-        shard.ok_or("expected I/N, such as 2/8, with I at most N")
+        let valid = numbers.filter(|&(number, count)| count > 0 && number <= count);
+        valid.map(|(number, count)| Self { number, count }).ok_or("expected I/N, such as 2/8, with I at most N")
     }
 }
 
@@ -38,6 +36,7 @@ pub struct Input {
 }
 
 impl Input {
+    /// Fails if the file cannot be opened as a batch, so that this shows before a model is loaded.
     pub fn check(&self) -> Result<(), Error> {
         self.lines().map(drop)
     }
@@ -58,7 +57,7 @@ impl Input {
     }
 }
 
-/// The lines that are not blank, in UTF-8.
+/// Iterates over the lines that are not blank, in UTF-8. A line may end with LF, CRLF or CR.
 pub struct Lines<R> {
     reader: BufReader<Utf8Stream<BufReader<R>>>,
     number: u64,
@@ -82,7 +81,7 @@ impl<R: Read> Lines<R> {
         Ok(Self { reader, number: 0, ordinal: 0, follows_return: false })
     }
 
-    /// Keeps one byte more than a line may have, and passes over the rest.
+    /// Reads the next line. Of one that is too long, it keeps one byte more than the limit and skips the rest.
     fn read_line(&mut self) -> io::Result<Option<Vec<u8>>> {
         let mut line = Vec::new();
         loop {

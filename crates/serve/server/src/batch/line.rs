@@ -1,27 +1,26 @@
-//! One line of a batch file.
+//! One line of a batch file, and the request that it holds.
 
 use axum::http::StatusCode;
+use flowrig_protocol::body::MAX_BODY_BYTES;
+use flowrig_protocol::{ApiError, Fields, Route};
 use serde_json::value::RawValue;
 
-use crate::fields::Fields;
-use crate::http::MAX_BODY_BYTES;
-use crate::{ApiError, Route};
-
-/// Longer prefixes are too rare to be worth their memory.
+/// Lines are grouped by at most this much of their prompts. Longer shared prefixes are too rare to be worth the memory.
 const MAX_KEY_BYTES: usize = 64 << 10;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Line {
-    /// As an editor shows it.
+    /// This is the line number that an editor shows.
     pub number: u64,
-    /// Among the lines that are not blank, from 1.
+    /// This counts only the lines that are not blank, from 1.
     pub ordinal: u64,
     pub bytes: Vec<u8>,
 }
 
 pub struct Entry<'a> {
-    /// As JSON. It is read even from a line that is otherwise bad.
+    /// This is the id as JSON. It is read even from a line that is otherwise bad.
     pub custom_id: &'a RawValue,
+    /// This is the route and the body, or what is wrong with the line.
     pub request: Result<(Route, &'a str), ApiError>,
 }
 
@@ -36,17 +35,15 @@ impl Line {
                 Err(ApiError::bad_request(format!("It is not UTF-8 from byte {} on.", error.valid_up_to() + 1)))
             }
             Ok(_) => Fields::try_parse(&self.bytes).map_err(|error| {
-                ApiError::bad_request(format!(
-                    "It is not a JSON object: {}.",
-                    error.to_string().replace(" line 1 ", " ")
-                ))
+                let problem = error.to_string().replace(" line 1 ", " ");
+                ApiError::bad_request(format!("It is not a JSON object: {problem}."))
             }),
         };
         let custom_id = fields.as_ref().ok().and_then(|fields| serde_json::from_str(fields.raw("custom_id")?).ok());
         Entry { custom_id: custom_id.unwrap_or(RawValue::NULL), request: fields.and_then(|fields| request(&fields)) }
     }
 
-    /// Lines whose keys begin alike have prompts that begin alike.
+    /// Returns a key by which to sort lines, such that keys which begin alike belong to prompts which begin alike.
     pub(super) fn prefix_key(&self) -> Vec<u8> {
         let Ok(Ok(body)) = self.entry().request.map(|(_, body)| Fields::try_parse(body.as_bytes())) else {
             return Vec::new();

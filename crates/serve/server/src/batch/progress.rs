@@ -12,7 +12,7 @@ pub(super) struct Progress {
     started: Instant,
     last_line: Instant,
     last_result: Instant,
-    /// By this run, and so a measure of its speed.
+    /// This counts only the lines of this run, so that it measures the speed.
     finished: u64,
     failed: u64,
 }
@@ -23,29 +23,25 @@ impl Progress {
             ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {msg}").expect("the template is valid");
         let bar =
             ProgressBar::new(requests).with_style(style).with_position(done).with_finish(ProgressFinish::AndClear);
-        Self {
-            bar,
-            started: Instant::now(),
-            last_line: Instant::now(),
-            last_result: Instant::now(),
-            finished: 0,
-            failed: 0,
-        }
+        let now = Instant::now();
+        Self { bar, started: now, last_line: now, last_result: now, finished: 0, failed: 0 }
     }
 
-    /// For results from an earlier run.
+    /// Counts a result from an earlier run.
     pub fn skip(&self) {
         self.bar.inc(1);
     }
 
     pub fn finish_line(&mut self, is_error: bool) {
         self.last_result = Instant::now();
-        (self.finished, self.failed) = (self.finished + 1, self.failed + u64::from(is_error));
+        self.finished += 1;
+        self.failed += u64::from(is_error);
         self.bar.inc(1);
     }
 
     pub fn show(&mut self) {
-        let (done, all) = (self.bar.position(), self.bar.length().unwrap_or(0));
+        let done = self.bar.position();
+        let all = self.bar.length().unwrap_or(0);
         // Lines end in bursts, so the mean since the start predicts better than a recent rate.
         let rate = self.finished as f64 / self.started.elapsed().as_secs_f64();
         let left = Duration::try_from_secs_f64(all.saturating_sub(done) as f64 / rate).map(HumanDuration);

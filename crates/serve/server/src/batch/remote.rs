@@ -3,6 +3,8 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use flowrig_protocol::client::cause;
+use flowrig_protocol::{ApiError, Fields, Route};
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
@@ -10,16 +12,14 @@ use serde_json::{Value, json};
 
 use super::Error;
 use super::result::Answer;
-use crate::fields::Fields;
-use crate::upstream::{Upstream, cause, read};
-use crate::{ApiError, Route};
+use crate::upstream::{Upstream, read};
 
-/// Added to each line's own, so that interactive requests go first.
+/// This is added to each line's own priority, so that interactive requests go first.
 const BACKGROUND_PRIORITY: i64 = 100;
-/// A server that gives no result for this long, only failures that may pass, ends the job.
-const PATIENCE: Duration = Duration::from_secs(600);
+/// The job ends if the server is down or busy, and gives no result, for this long.
+const MAX_OUTAGE: Duration = Duration::from_secs(600);
 const MAX_PAUSE: Duration = Duration::from_secs(10);
-/// Of a line that fails while its server is up.
+/// A line that fails while its server is up is tried this often.
 const MAX_TRIES: u32 = 5;
 
 pub struct Remote {
@@ -34,7 +34,7 @@ impl Remote {
         Self { server, timeout, last_result: Instant::now().into(), last_warning: None.into() }
     }
 
-    /// For lines that name none.
+    /// Returns the model for the lines that name none.
     pub fn model(&self) -> &str {
         self.server.model()
     }
@@ -43,13 +43,15 @@ impl Remote {
         Error(self.server.describe(problem))
     }
 
-    /// `seed` applies if the body has none.
+    /// Sends one line, and retries for as long as its failure may pass. `seed` applies if the body has none.
     pub(super) async fn send(&self, route: Route, body: &str, seed: Option<u64>) -> Result<Answer, Error> {
         let body = match Fields::parse(body.as_bytes()).and_then(|fields| self.prepare(route, &fields, seed)) {
             Ok(body) => body,
             Err(error) => return Ok(error.into()),
         };
-        let (mut first_failure, mut pause, mut tries) = (None, Duration::from_millis(200), 0);
+        let mut first_failure = None;
+        let mut pause = Duration::from_millis(200);
+        let mut tries = 0;
         loop {
             let request = self.server.request(Method::POST, route.path()).header(CONTENT_TYPE, "application/json");
             let answer = match read(request.timeout(self.timeout).body(body.clone())).await {
@@ -66,6 +68,7 @@ impl Remote {
             let is_final = match answer.status {
                 429 | 503 | 529 => false,
                 401 | 403 | 404 | 408 | 500.. => {
+                    // A failure counts as a try only if the server is up.
                     tries += u32::from(self.server.check().await.map_err(|found| problem = found).is_ok());
                     tries >= if answer.status < 408 { 2 } else { MAX_TRIES }
                 }
@@ -77,7 +80,7 @@ impl Remote {
             }
             let is_down = tries == tries_before;
             let last_result = *self.last_result.lock().unwrap_or_else(PoisonError::into_inner);
-            if is_down && last_result.max(*first_failure.get_or_insert_with(Instant::now)).elapsed() > PATIENCE {
+            if is_down && last_result.max(*first_failure.get_or_insert_with(Instant::now)).elapsed() > MAX_OUTAGE {
                 return Err(self.error(&format!("{problem}; when it is back, run the same command again to resume")));
             }
             self.warn(&problem);

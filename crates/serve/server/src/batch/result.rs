@@ -1,13 +1,14 @@
-//! Result lines. Their ids say which job and line they answer, so an output file is its own record of progress.
+//! The lines of a batch's output, which are a stored format. Their ids say which job and which line they answer, so an
+//! output file is its own record of progress.
 
 use std::io::{self, BufRead, Read};
 
+use flowrig_protocol::ApiError;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::Line;
-use crate::ApiError;
 
 /// The digit is the version of how ids are derived.
 const ID_PREFIX: &str = "batch_req_1";
@@ -16,7 +17,7 @@ const JOB_DIGITS: usize = 11;
 const LINE_DIGITS: usize = 20;
 pub(super) const ID_BYTES: usize = ID_PREFIX.len() + JOB_DIGITS + LINE_DIGITS;
 
-/// The start of every id of one job.
+/// The start that all ids of one job have in common.
 pub(super) struct JobId(String);
 
 impl JobId {
@@ -28,13 +29,13 @@ impl JobId {
         id.starts_with(self.0.as_bytes())
     }
 
-    pub fn of(&self, line: &Line) -> String {
+    pub fn result_id(&self, line: &Line) -> String {
         let hash = blake3::Hasher::new().update(&line.ordinal.to_le_bytes()).update(&line.bytes).finalize();
         format!("{}{}", self.0, &hash.to_hex()[..LINE_DIGITS])
     }
 }
 
-/// What a request got. The body is JSON on one line.
+/// The response to one request. The body is JSON on one line.
 pub(super) struct Answer {
     pub status: u16,
     pub body: String,
@@ -42,12 +43,12 @@ pub(super) struct Answer {
 
 impl From<ApiError> for Answer {
     fn from(error: ApiError) -> Self {
-        Self { status: error.status.as_u16(), body: error.body().to_string() }
+        Self { status: error.status.as_u16(), body: error.openai_body().to_string() }
     }
 }
 
 pub(super) struct ResultLine {
-    /// With its line feed.
+    /// These include the line feed.
     pub bytes: Vec<u8>,
     pub is_error: bool,
 }
@@ -61,14 +62,16 @@ impl ResultLine {
             let message = format!("The request on line {} failed: {message}", line.number);
             json!({"message": message, "type": error["type"], "param": error["param"], "code": status})
         });
-        let (custom_id, is_error, error) = (line.entry().custom_id, error.is_some(), Value::from(error));
+        let custom_id = line.entry().custom_id;
+        let is_error = error.is_some();
+        let error = Value::from(error);
         let response = format!(r#"{{"status_code":{status},"request_id":"{id}","body":{body}}}"#);
         let text =
             format!("{LINE_START}{id}\",\"custom_id\":{custom_id},\"response\":{response},\"error\":{error}}}\n");
         Self { bytes: text.into_bytes(), is_error }
     }
 
-    /// `None` if it is not a whole result.
+    /// Returns `None` if the bytes are not a whole result.
     pub fn parse(bytes: Vec<u8>) -> Option<Self> {
         #[derive(Deserialize)]
         struct Fields {
@@ -83,19 +86,22 @@ impl ResultLine {
     }
 }
 
+/// What an output file holds in the place of one line's result.
 pub(super) enum Found {
     Result(ResultLine),
-    /// An error from before either the line or the settings were changed.
+    /// This is an error from before either the line or the settings were changed.
     Outdated(ResultLine),
-    /// The file's end, or what a crash has left of a result.
+    /// The file ends here, perhaps with the part of a result that a crash has left.
     Nothing,
+    /// This is the same line's result in a job with other settings.
     OtherSettings,
     Foreign,
 }
 
 /// Reads the result with this `id`, if it comes next.
 pub(super) fn read(reader: &mut impl BufRead, id: &str, is_first: bool) -> io::Result<Found> {
-    let (expected, mut bytes) = ([LINE_START, id].concat().into_bytes(), Vec::new());
+    let expected = [LINE_START, id].concat().into_bytes();
+    let mut bytes = Vec::new();
     reader.take(expected.len() as u64).read_until(b'\n', &mut bytes)?;
     // A machine that loses power may leave zeros in place of the last writes.
     let written = bytes.iter().position(|&byte| byte == 0 && !is_first).unwrap_or(bytes.len());

@@ -1,4 +1,4 @@
-//! Runs a job from where its output ends.
+//! Runs a batch from where its output ends.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 use tokio::runtime::Handle;
 
 use super::journal::Journal;
+use super::output::{OutputFile, Scan};
 use super::progress::Progress;
 use super::result::{JobId, ResultLine};
-use super::store::{Scan, Store};
 use super::window::{Finished, MAX_LINES, Window};
 use super::{Error, Input, Line, Worker};
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(10);
 const INPUT_CHANGED: &str = "the input has changed while the job ran; restore it and run the same command again";
 
-/// Of the whole output, earlier runs included.
+/// The counts of the whole output, earlier runs included.
 pub struct Summary {
     pub requests: u64,
     pub failed: u64,
@@ -26,40 +26,44 @@ pub struct Summary {
 pub struct Batch {
     input: Input,
     job: JobId,
-    store: Store,
+    output: OutputFile,
     scan: Scan,
-    /// While errors are redone, the output stays as it is, and `store` is the file that will replace it.
-    original: Option<Store>,
-    /// What the journal of an earlier run holds, by id.
+    /// While errors are redone, the original output stays as it is, and `output` is the file that will replace it.
+    original: Option<OutputFile>,
+    /// These are the results in an earlier run's journal, by their ids.
     saved: HashMap<Vec<u8>, ResultLine>,
-    /// The requests that still have to run.
+    /// This many requests still have to run.
     pub remaining: u64,
 }
 
 impl Batch {
-    /// `settings` names all that decides the results, apart from the lines. Only the same job's output is continued.
-    pub fn open(input: Input, output: &Path, settings: &str, retries_failed: bool) -> Result<Self, Error> {
-        let (job, store) = (JobId::new(settings), Store::open(output)?);
-        let (retry_path, pending) = (store.companion("retry"), store.companion("pending"));
+    /// Finds out how much is left to do. `settings` names all that decides the results apart from the lines, and an
+    /// output with other settings is refused.
+    pub fn open(input: Input, path: &Path, settings: &str, retries_failed: bool) -> Result<Self, Error> {
+        let job = JobId::new(settings);
+        let output = OutputFile::open(path)?;
+        let retry_path = output.companion("retry");
+        let pending = output.companion("pending");
         let mut batch =
-            Self { input, job, store, scan: Scan::default(), original: None, saved: HashMap::new(), remaining: 0 };
-        if batch.store.is_new {
+            Self { input, job, output, scan: Scan::default(), original: None, saved: HashMap::new(), remaining: 0 };
+        if batch.output.is_new {
             // Whoever deletes an output wants to start again.
             [&retry_path, &pending].iter().for_each(|path| drop(std::fs::remove_file(path)));
         }
-        let old = batch.store.scan(&batch.job, &batch.input, retries_failed, 0)?;
+        let old = batch.output.scan(&batch.job, &batch.input, retries_failed, 0)?;
         batch.saved = Journal::read(&pending);
         if batch.saved.keys().any(|id| !batch.job.owns(id)) {
             return Err(Error::at(&pending, "it holds results of another job with this output; choose another output"));
         }
-        (batch.scan, batch.remaining) = (old, old.requests - old.done);
+        batch.scan = old;
+        batch.remaining = old.requests - old.done;
         if retries_failed && old.failed > 0 {
-            let retry = Store::open(&retry_path)?;
+            let retry = OutputFile::open(&retry_path)?;
             // A draft that no longer fits, since lines were corrected again, holds nothing that cannot be redone.
             batch.scan = retry.scan(&batch.job, &batch.input, false, 0).unwrap_or(Scan::empty(old.requests));
-            let old = batch.store.scan(&batch.job, &batch.input, true, batch.scan.done)?;
+            let old = batch.output.scan(&batch.job, &batch.input, true, batch.scan.done)?;
             batch.remaining = old.later_failed + old.requests - old.done.max(batch.scan.done);
-            batch.original = Some(std::mem::replace(&mut batch.store, retry));
+            batch.original = Some(std::mem::replace(&mut batch.output, retry));
         }
         Ok(batch)
     }
@@ -68,7 +72,7 @@ impl Batch {
         self.scan.requests
     }
 
-    /// `worker` may be `None` if nothing remains. `seed` is for the lines that have none.
+    /// Runs the remaining lines. `worker` may be `None` if there are none. `seed` is for the lines that have no seed.
     pub fn run(
         mut self,
         worker: Option<Worker>,
@@ -76,26 +80,27 @@ impl Batch {
         concurrency: usize,
         seed: Option<u64>,
     ) -> Result<Summary, Error> {
-        let journal_path = self.original.as_ref().unwrap_or(&self.store).companion("pending");
-        self.store.trim(self.scan)?;
+        let journal_path = self.original.as_ref().unwrap_or(&self.output).companion("pending");
+        self.output.trim(self.scan)?;
         let worker = worker.map(Arc::new);
         let (sender, finished) = mpsc::channel();
         let start = |job: &JobId, index: usize, line: Line| {
             let worker = Arc::clone(worker.as_ref().ok_or(Error(INPUT_CHANGED.into()))?);
-            let (id, sender) = (job.of(&line), sender.clone());
+            let id = job.result_id(&line);
+            let sender = sender.clone();
             runtime.spawn(async move {
                 let answer = worker.answer(&line, seed).await;
                 sender.send(answer.map(|answer| (index, ResultLine::new(&id, &line, answer)))).ok();
             });
             Ok(())
         };
-        let summary = self.pump(&journal_path, concurrency, start, &finished)?;
-        self.store.sync()?;
-        self.store.is_new = false;
+        let summary = self.run_lines(&journal_path, concurrency, start, &finished)?;
+        self.output.sync()?;
+        self.output.is_new = false;
         if let Some(original) = &self.original {
             let replace = || {
-                std::fs::set_permissions(&self.store.path, original.path.metadata()?.permissions())?;
-                std::fs::rename(&self.store.path, &original.path)
+                std::fs::set_permissions(&self.output.path, original.path.metadata()?.permissions())?;
+                std::fs::rename(&self.output.path, &original.path)
             };
             replace().map_err(|error| Error::writing(&original.path, error))?;
         }
@@ -103,30 +108,35 @@ impl Batch {
         Ok(summary)
     }
 
-    fn pump(
+    /// Reads lines into the window, starts them with `start`, and writes their results in order as they come from
+    /// `finished`.
+    fn run_lines(
         &mut self,
         journal_path: &Path,
         concurrency: usize,
         start: impl Fn(&JobId, usize, Line) -> Result<(), Error>,
         finished: &mpsc::Receiver<Result<(usize, ResultLine), Error>>,
     ) -> Result<Summary, Error> {
-        let Self { input, job, store, scan, original, saved, remaining } = self;
+        let Self { input, job, output, scan, original, saved, remaining } = self;
         let mut summary = Summary { requests: scan.done, failed: scan.failed };
         let mut progress = Progress::new(scan.requests, scan.requests - *remaining);
-        let (mut lines, mut old) = (input.lines()?.fuse(), original.as_ref().map(Store::results).transpose()?);
-        // Where a line's earlier result is, if that stays.
+        let mut lines = input.lines()?.fuse();
+        let mut old = original.as_ref().map(OutputFile::results).transpose()?;
+        // This finds a line's result in the original output, if that is a success and so stays.
         let mut kept = |line: &Line| old.as_mut().map_or(Ok(None), |old| old.next_success(job, line));
         lines.by_ref().take(scan.done as usize).try_for_each(|line| kept(&line?).map(drop))?;
 
         let mut journal = None::<Journal>;
-        let (mut window, mut running, mut synced) = (Window::default(), 0, Instant::now());
+        let mut window = Window::default();
+        let mut running = 0;
+        let mut synced = Instant::now();
         loop {
             while window.has_room()
                 && let Some(line) = lines.next().transpose()?
             {
                 if let Some(place) = kept(&line)? {
                     window.add_finished(Finished::Kept(place));
-                } else if let Some(result) = saved.remove(job.of(&line).as_bytes()) {
+                } else if let Some(result) = saved.remove(job.result_id(&line).as_bytes()) {
                     progress.skip();
                     window.add_finished(Finished::New(result));
                 } else {
@@ -136,12 +146,12 @@ impl Batch {
             if window.is_empty() {
                 return if summary.requests < scan.requests { Err(Error(INPUT_CHANGED.into())) } else { Ok(summary) };
             }
-            // What is left by then had already been written.
+            // A journal covers one window, so any saved result that is left by now had already been written.
             if summary.requests > scan.done + MAX_LINES as u64 {
                 *saved = HashMap::new();
             }
-            if store.can_resume && journal.as_ref().is_none_or(|journal| journal.is_bloated(window.result_bytes)) {
-                store.sync()?;
+            if output.can_resume && journal.as_ref().is_none_or(|journal| journal.is_bloated(window.result_bytes)) {
+                output.sync()?;
                 journal = Some(Journal::create(journal_path.into(), window.results().chain(saved.values()))?);
             }
             while running < concurrency
@@ -165,14 +175,14 @@ impl Batch {
                     Finished::New(result) => result,
                     Finished::Kept(place) => original.as_ref().expect("only a retry keeps results").read(place)?,
                 };
-                store.append(&result)?;
-                (summary.requests, summary.failed) =
-                    (summary.requests + 1, summary.failed + u64::from(result.is_error));
+                output.append(&result)?;
+                summary.requests += 1;
+                summary.failed += u64::from(result.is_error);
             }
-            store.flush()?;
+            output.flush()?;
             journal.iter_mut().try_for_each(Journal::flush)?;
             if synced.elapsed() > SYNC_INTERVAL {
-                store.sync()?;
+                output.sync()?;
                 synced = Instant::now();
             }
             progress.show();
@@ -182,6 +192,6 @@ impl Batch {
 
 impl Drop for Batch {
     fn drop(&mut self) {
-        self.store.remove_if_unused();
+        self.output.remove_if_unused();
     }
 }

@@ -1,4 +1,4 @@
-//! The lines between the last that was written and the last that was read, and which of them runs next.
+//! The lines between the last that was written and the last that was read, and the choice of which runs next.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
@@ -11,18 +11,19 @@ pub(super) const MAX_LINES: usize = 16_384;
 /// No more is read once the requests, or the results that wait for earlier ones, take this much. At twice as much in
 /// results, no more lines start either.
 const MAX_BYTES: usize = 128 << 20;
-/// About one block of the cache. Sharing less is no reason to leave the file's order.
+/// This is about one block of the KV cache. Sharing less is no reason to leave the file's order.
 const MIN_GAIN_BYTES: usize = 64;
 
 pub(super) enum Finished {
     New(ResultLine),
-    /// By its place in the output that is being replaced.
+    /// An earlier run's result stays. These are its bytes in the output that is being replaced.
     Kept(Range<u64>),
 }
 
 enum Slot {
+    /// The line has not started. It comes with its prefix key.
     Waiting(Line, Rc<[u8]>),
-    /// With the size of its line.
+    /// The line is in progress, and has this many bytes.
     Running(usize),
     Done(Finished),
 }
@@ -30,10 +31,11 @@ enum Slot {
 #[derive(Default)]
 pub(super) struct Window {
     slots: VecDeque<Slot>,
-    /// The index of the first slot.
+    /// This is the index of the first slot among all the lines of this run.
     first: usize,
     /// No line before this index waits.
     oldest_waiting: usize,
+    /// This sorts the waiting lines by their prefix keys.
     by_key: BTreeSet<(Rc<[u8]>, usize)>,
     last_key: Rc<[u8]>,
     request_bytes: usize,
@@ -71,7 +73,8 @@ impl Window {
         self.slots.push_back(Slot::Done(finished));
     }
 
-    /// The oldest line that waits, unless another shares more of its prompt with the last, which is in the cache.
+    /// Takes the oldest waiting line, unless another shares more of its prompt with the last one started, which is
+    /// cached.
     pub fn start_next(&mut self) -> Option<(usize, Line)> {
         self.oldest_waiting = self.oldest_waiting.max(self.first);
         let oldest_key = loop {
@@ -81,7 +84,7 @@ impl Window {
             }
         };
         let index = if self.result_bytes >= 2 * MAX_BYTES {
-            // Only the line that the results wait for.
+            // So many results wait that only the line which holds them up may start.
             Some(self.oldest_waiting).filter(|&index| index == self.first)?
         } else {
             let last = (Rc::clone(&self.last_key), 0);
@@ -111,14 +114,13 @@ impl Window {
 
     pub fn finish(&mut self, index: usize, result: ResultLine) {
         self.result_bytes += result.bytes.len();
-        if let Slot::Running(bytes) =
-            std::mem::replace(&mut self.slots[index - self.first], Slot::Done(Finished::New(result)))
-        {
+        let slot = std::mem::replace(&mut self.slots[index - self.first], Slot::Done(Finished::New(result)));
+        if let Slot::Running(bytes) = slot {
             self.request_bytes -= bytes;
         }
     }
 
-    /// The next result in the file's order, if it is there.
+    /// Takes the next result in the file's order, if it is there.
     pub fn take_first(&mut self) -> Option<Finished> {
         let Slot::Done(result) = self.slots.pop_front_if(|slot| matches!(slot, Slot::Done(_)))? else { return None };
         self.first += 1;
@@ -127,8 +129,7 @@ impl Window {
     }
 
     pub fn results(&self) -> impl Iterator<Item = &ResultLine> {
-        self.slots
-            .iter()
-            .filter_map(|slot| if let Slot::Done(Finished::New(result)) = slot { Some(result) } else { None })
+        let slots = self.slots.iter();
+        slots.filter_map(|slot| if let Slot::Done(Finished::New(result)) = slot { Some(result) } else { None })
     }
 }

@@ -1,12 +1,14 @@
-//! Where a batch's lines run.
+//! Runs one line of a batch, in this process or on a server.
 
 use std::sync::Arc;
 
 use axum::http::StatusCode;
+use flowrig_protocol::{Caller, Route};
 
 use super::result::Answer;
 use super::{Error, Line, Remote};
-use crate::{Caller, Route, Service};
+use crate::Service;
+use crate::api::reply::Reply;
 
 pub enum Worker {
     Local(Arc<Service>),
@@ -15,7 +17,7 @@ pub enum Worker {
 
 impl Worker {
     pub(super) async fn answer(&self, line: &Line, seed: Option<u64>) -> Result<Answer, Error> {
-        // By the line's place, so that neither resuming nor sharding changes its tokens.
+        // The seed depends on the line's place, so that neither resuming nor sharding changes its tokens.
         let seed = seed.map(|seed| seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ line.ordinal);
         match (line.entry().request, self) {
             (Err(error), _) => Ok(error.into()),
@@ -26,7 +28,7 @@ impl Worker {
 }
 
 async fn run_here(service: Arc<Service>, route: Route, body: String, seed: Option<u64>) -> Result<Answer, Error> {
-    let reply = route.start(service, body, Caller { seed, ..Caller::now() }, Default::default());
+    let reply = Reply::start(route, service, body, Caller { seed, ..Caller::now() }, Default::default());
     match async { reply.await?.into_json().await }.await {
         Ok(body) => Ok(Answer { status: 200, body }),
         Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => Err(Error(error.to_string())),

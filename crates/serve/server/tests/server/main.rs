@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use serde_json::{Value, json};
 
-/// A valid body for each route, with most of its fields. They are the fuzzer's seeds too.
+/// Returns a valid body for each route, with most of its fields. They are the fuzzer's seeds too.
 fn bodies() -> Vec<Value> {
     include_str!("requests.jsonl").lines().map(|line| line.parse().unwrap()).collect()
 }
@@ -31,6 +31,7 @@ fn any_json() -> impl Strategy<Value = Value> {
     })
 }
 
+/// Adds the JSON pointer of every value inside `value` to `all`.
 fn pointers(value: &Value, path: &str, all: &mut Vec<String>) {
     let fields = value.as_object().into_iter().flatten().map(|(name, value)| (name.clone(), value));
     let items = value.as_array().into_iter().flatten().enumerate().map(|(index, value)| (index.to_string(), value));
@@ -57,7 +58,8 @@ proptest! {
 
     #[test]
     fn a_body_with_any_value_in_any_place_is_a_job_or_an_error(variant in 0..28usize, place: Index, value in any_json()) {
-        let (mut body, mut places) = (bodies().swap_remove(variant % 4), Vec::new());
+        let mut body = bodies().swap_remove(variant % 4);
+let mut places = Vec::new();
         pointers(&body, "", &mut places);
         *body.pointer_mut(place.get::<String>(&places)).unwrap() = value;
         request_is_accepted(variant, body.to_string().as_bytes());

@@ -1,10 +1,10 @@
-//! What must hold for any input. The fuzz targets check the same.
+//! The properties that must hold for any input. The fuzz targets check the same ones.
 
 use std::sync::LazyLock;
 
 use flowrig_scheduler::Limits;
 use flowrig_server::batch::{Line, Lines};
-use flowrig_server::{GenerationDefaults, Route, ServedModel};
+use flowrig_server::{GenerationDefaults, Route, ServedModel, read_job};
 use flowrig_text::{Dialect, ReasoningFormat, Tokenizer, ToolFormat};
 
 const CONTEXT: usize = 2000;
@@ -34,8 +34,9 @@ fn model(format: ToolFormat) -> ServedModel {
 
 /// A body becomes a job within the limits, or is the client's error. `variant` picks the route and the tool format.
 pub fn request_is_accepted(variant: usize, body: &[u8]) -> bool {
-    let (route, model) = (Route::ALL[variant % 4], &MODELS[variant / 4 % MODELS.len()]);
-    match route.job(model, body).and_then(|job| job.check(model)) {
+    let route = Route::ALL[variant % 4];
+    let model = &MODELS[variant / 4 % MODELS.len()];
+    match read_job(route, model, body).and_then(|job| job.check(model)) {
         Ok((prompt, output)) => assert!(prompt > 0 && prompt + output <= 1024 * CONTEXT),
         Err(error) => {
             let message = error.to_string();

@@ -1,13 +1,12 @@
-//! Anthropic's messages and their blocks, as the messages of a chat.
+//! Translates Anthropic's messages and their content blocks into the messages of a chat.
 
+use flowrig_protocol::{ApiError, Fields};
 use serde_json::{Value, json};
 
 use super::reply::OMITTED_THOUGHT;
 use super::tools::Tools;
-use crate::ApiError;
-use crate::api::invalid_at;
 use crate::chat::text_of;
-use crate::fields::Fields;
+use crate::error::invalid_at;
 
 /// Claude Code sends a line that begins like this and changes with every request, which would defeat the prefix cache.
 const BILLING_LINE: &str = "x-anthropic-billing-header";
@@ -15,9 +14,9 @@ const BILLING_LINE: &str = "x-anthropic-billing-header";
 #[derive(Default)]
 pub(super) struct History {
     pub messages: Vec<Value>,
-    /// Whether the last message is the assistant's, which the reply then continues.
+    /// This is set if the last message is the assistant's, which the reply then continues.
     pub continues: bool,
-    /// The effort that a system message has set for this turn.
+    /// A system message has set this effort for the present turn.
     pub effort: Option<String>,
 }
 
@@ -64,7 +63,7 @@ impl History {
         Ok(())
     }
 
-    /// Each result of a tool becomes a message of its own.
+    /// Adds a message of the user or the assistant. Each tool result in it becomes a message of its own.
     fn add_turn(&mut self, role: &str, content: Value, tools: &mut Tools) -> Result<(), String> {
         let Value::Array(blocks) = content else {
             self.messages.push(json!({"role": role, "content": text_of(&content)?}));

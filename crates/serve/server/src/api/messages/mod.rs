@@ -1,4 +1,4 @@
-//! Anthropic's `/v1/messages`
+//! Reads a request to Anthropic's `/v1/messages`.
 
 mod history;
 mod reply;
@@ -6,17 +6,18 @@ mod tools;
 
 use std::sync::Arc;
 
+use flowrig_protocol::{ApiError, Fields};
 use history::History;
 use serde::Deserialize;
 use tools::Tools;
 
-use super::{Reading, chat, settings, structured};
+use super::{chat, settings, structured};
+use crate::api::writer::ParsedRequest;
 use crate::chat::ToolChoice;
-use crate::fields::Fields;
 use crate::thinking::Budget;
-use crate::{ApiError, Chat, Job, ServedModel};
+use crate::{Chat, Job, ServedModel};
 
-/// These would change the result, unless they have one of the values beside them.
+/// These fields are refused because they would change the result, unless they have one of the values beside them.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("compaction", &[]),
     ("container", &[]),
@@ -51,7 +52,7 @@ struct OutputConfig {
     effort: Option<String>,
 }
 
-pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
+pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<ParsedRequest, ApiError> {
     fields.refuse(UNSUPPORTED, "is not supported")?;
     let config = fields.value("output_config")?;
     if !config["task_budget"].is_null() {

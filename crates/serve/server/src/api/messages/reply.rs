@@ -1,10 +1,12 @@
 //! Writes a reply as one of Anthropic's messages.
 
+use flowrig_protocol::ApiError;
+use flowrig_protocol::events::named_event;
 use serde_json::{Value, json};
 
 use crate::api::blocks::{Block, Blocks, Change, Kind};
-use crate::api::{Writer, named_event};
-use crate::{ApiError, Delta, Ending, Output};
+use crate::api::writer::Writer;
+use crate::{Delta, Ending, Output};
 
 /// With `display: omitted`, a thought follows this in its block's signature, which clients send back but do not show.
 /// The next turn's prompt then has the thought, as the cache does.
@@ -33,6 +35,7 @@ impl Message {
         })
     }
 
+    /// Returns the `stop_reason` and the `stop_sequence`.
     fn stop(&self) -> (Option<&str>, Option<&str>) {
         match &self.ending {
             None => (None, None),

@@ -1,16 +1,16 @@
-//! Anthropic's tools as chat's functions, and which of them the model has been shown.
+//! Translates Anthropic's tools into a chat's functions, and tracks which of them the model has been shown.
 //!
 //! A deferred tool is left out of the prompt's list of tools. Its definition is written where the conversation first
 //! refers to it, so that loading a tool leaves all the turns before that in the prefix cache.
 
 use std::collections::{BTreeSet, HashMap};
 
+use flowrig_protocol::{ApiError, Fields};
 use serde_json::{Value, json};
 
-use crate::api::invalid_at;
+use crate::Chat;
 use crate::chat::ToolChoice;
-use crate::fields::Fields;
-use crate::{ApiError, Chat};
+use crate::error::invalid_at;
 
 const TOOL_SEARCH: &str = "tool_search_tool_";
 /// The types of the tools that Anthropic's own servers run begin with these.
@@ -18,10 +18,10 @@ const HOSTED: [&str; 6] = ["advisor_", "code_execution_", TOOL_SEARCH, "wait_", 
 
 #[derive(Clone, Copy, PartialEq)]
 enum Visibility {
-    /// It is in the prompt's list of tools.
+    /// The tool is in the prompt's list of tools.
     Listed,
     Deferred,
-    /// Its definition stands in a message.
+    /// The tool's definition stands in a message.
     Loaded,
 }
 
@@ -36,7 +36,7 @@ struct Tool {
 pub(super) struct Tools {
     all: Vec<Tool>,
     indices: HashMap<String, usize>,
-    /// The entries of [`HOSTED`] that the request has tools of.
+    /// The request has tools of these entries of [`HOSTED`].
     hosted_kinds: BTreeSet<&'static str>,
     hosted_names: Vec<String>,
 }
@@ -151,7 +151,7 @@ fn referred_name(change: &Value) -> Result<&str, String> {
     name.ok_or_else(|| "a change of tools needs a `tool_reference` with a `name`, or a `tool_definition`".into())
 }
 
-/// Chat templates know no `input_examples`, so those go into the description.
+/// Returns a tool as a chat's function. Chat templates know no `input_examples`, so those go into the description.
 fn function(mut tool: Value) -> Value {
     if tool["input_examples"].as_array().is_some_and(|examples| !examples.is_empty()) {
         let description = tool["description"].as_str().unwrap_or_default();

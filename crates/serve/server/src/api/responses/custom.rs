@@ -4,14 +4,14 @@ use serde_json::Value;
 
 use super::lark::{self, Budget};
 
-/// The name of that argument.
+/// That argument has this name.
 pub(super) const INPUT: &str = "input";
 
 /// The grammar of a custom tool's input.
 pub(super) struct Format {
-    /// This tells the model of it.
+    /// This tells the model of the grammar, in the tool's description.
     pub hint: String,
-    /// This enforces it, as the `pattern` of a JSON schema.
+    /// This enforces the grammar, as the `pattern` of a JSON schema.
     pub pattern: String,
 }
 
@@ -33,17 +33,17 @@ pub(super) fn read_format(format: &Value, budget: &mut Budget) -> Result<Option<
 /// Takes the input out of a call's arguments while those are being written.
 #[derive(Default)]
 pub(super) struct InputReader {
-    /// How many bytes of the string have been read.
+    /// This many bytes of the string have been read.
     offset: usize,
 }
 
 impl InputReader {
-    /// The input of a call that has ended, or has been cut.
+    /// Returns the input of a call that has ended, or has been cut off.
     pub fn whole(arguments: &str) -> String {
         Self::default().read(arguments, true)
     }
 
-    /// Returns what `arguments`, which are all so far, add to the input.
+    /// Takes all of the call's arguments so far, and returns the part of the input that is new.
     pub fn read(&mut self, arguments: &str, is_last: bool) -> String {
         let key = format!("\"{INPUT}\"");
         let opening = ["{", &key, ":", "\""];

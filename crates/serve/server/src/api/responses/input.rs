@@ -1,14 +1,14 @@
 //! Translates the items of `input` into chat messages.
 
+use flowrig_protocol::{ApiError, Fields};
 use serde_json::{Value, json};
 
-use super::NEEDS_STORE;
 use super::custom::INPUT;
 use super::tools::{SEARCH, Tools, flat_name};
-use crate::ApiError;
-use crate::api::invalid_at;
 use crate::chat::text_of;
-use crate::fields::Fields;
+use crate::error::invalid_at;
+
+pub(super) const NEEDS_STORE: &str = "refers to a stored response, and only a server or router stores any";
 
 pub(super) struct Input {
     pub messages: Vec<Value>,
@@ -16,7 +16,7 @@ pub(super) struct Input {
     pub continues: bool,
 }
 
-/// Items that declare or load tools add them to `tools`.
+/// Reads `input`. Items that declare or load tools add them to `tools`.
 pub(super) fn read(fields: &Fields, tools: &mut Tools) -> Result<Input, ApiError> {
     let items = match fields.value("input")? {
         Value::String(text) => vec![json!({"role": "user", "content": text})],
@@ -32,7 +32,7 @@ pub(super) fn read(fields: &Fields, tools: &mut Tools) -> Result<Input, ApiError
     Ok(Input { messages, continues })
 }
 
-/// The items of one reply, its thought, text and calls, become one message.
+/// Adds one item to `messages`. The items of one reply, which are its thought, text and calls, become one message.
 fn translate(item: &Value, messages: &mut Vec<Value>, tools: &mut Tools) -> Result<(), String> {
     let name = || {
         let name = item["name"].as_str().ok_or("a call needs a `name`")?;
@@ -70,7 +70,8 @@ fn translate(item: &Value, messages: &mut Vec<Value>, tools: &mut Tools) -> Resu
     Ok(())
 }
 
-/// What another agent has written. For providers other than OpenAI, Codex puts plain text into `encrypted_content`.
+/// Returns what another agent has written. For providers other than OpenAI, Codex puts plain text into
+/// `encrypted_content`.
 fn agent_text(content: &Value) -> Result<String, String> {
     let Value::Array(parts) = content else { return text_of(content) };
     text_of(&parts.iter().map(|part| part.get("encrypted_content").unwrap_or(part).clone()).collect())
@@ -88,12 +89,10 @@ fn result(item: &Value, text: String) -> Value {
     json!({"role": "tool", "tool_call_id": item["call_id"], "content": text})
 }
 
-/// The assistant's last message if it has none of these fields yet, and else a new one.
+/// Returns the assistant's last message if it has none of these fields yet, and else a new one.
 fn open_turn<'a>(messages: &'a mut Vec<Value>, fields: &[&str]) -> &'a mut Value {
-    if !messages
-        .last()
-        .is_some_and(|last| last["role"] == "assistant" && fields.iter().all(|&name| last[name].is_null()))
-    {
+    let is_open = |last: &Value| last["role"] == "assistant" && fields.iter().all(|&name| last[name].is_null());
+    if !messages.last().is_some_and(is_open) {
         messages.push(json!({"role": "assistant"}));
     }
     messages.last_mut().expect("there is one by now")

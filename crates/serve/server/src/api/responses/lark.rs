@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-/// The bytes of grammars and of the regexes of their rules, over all tools of a request. A rule that uses another twice
+/// This limits the grammars and the regexes of their rules, over all tools of a request. A rule that uses another twice
 /// doubles the regex, so the grammar's size alone bounds nothing.
 const MAX_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 64;
@@ -59,7 +59,8 @@ use Token::{Mark, Name, Pattern, Repeat};
 pub(super) fn to_regex(grammar: &str, budget: &mut Budget) -> Result<String, String> {
     budget.spend(grammar.len())?;
     let tokens = tokenize(grammar)?;
-    let (mut rules, mut ignored) = (HashMap::new(), Vec::new());
+    let mut rules = HashMap::new();
+    let mut ignored = Vec::new();
     for statement in tokens.split(|token| *token == Mark("\n")) {
         // A `?` or `!` before a rule's name only shapes the parse tree.
         match &statement[usize::from(matches!(statement, [Repeat(_) | Mark("!"), ..]))..] {
@@ -85,9 +86,9 @@ pub(super) fn to_regex(grammar: &str, budget: &mut Budget) -> Result<String, Str
 
 struct Expander<'a> {
     rules: HashMap<&'a str, &'a [Token<'a>]>,
-    /// The rules that are being expanded.
+    /// These rules are being expanded, so a use of one of them is recursion.
     open: Vec<&'a str>,
-    /// What `%ignore` allows before each terminal of a rule.
+    /// This regex matches what `%ignore` allows before each terminal of a rule.
     gap: String,
     budget: &'a mut Budget,
 }
@@ -126,7 +127,8 @@ impl<'a> Expander<'a> {
         if depth > MAX_DEPTH {
             return Err(format!("its rules and brackets are nested more than {MAX_DEPTH} deep"));
         }
-        let (mut regex, mut can_repeat) = (String::new(), false);
+        let mut regex = String::new();
+        let mut can_repeat = false;
         while let Some(token) = tokens.split_off_first() {
             let is_gapped =
                 has_gaps && (matches!(token, Pattern(_)) || matches!(token, Name(name) if is_terminal(name)));
@@ -156,9 +158,10 @@ impl<'a> Expander<'a> {
     }
 }
 
-/// A line break that ends a statement becomes a mark.
+/// Splits a grammar into tokens. A line break is kept, as a `Mark`, only where it ends a statement.
 fn tokenize(mut text: &str) -> Result<Vec<Token<'_>>, String> {
-    let (mut tokens, mut brackets) = (Vec::new(), 0usize);
+    let mut tokens = Vec::new();
+    let mut brackets = 0usize;
     let is_in_name = |character: char| character.is_ascii_alphanumeric() || character == '_';
     while let Some(first) = text.chars().next() {
         let token = match first {

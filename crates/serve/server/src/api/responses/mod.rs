@@ -1,22 +1,24 @@
-//! OpenAI's `/v1/responses`. Stored responses have been [put into the request](history) before it is read here.
+//! Reads a request to OpenAI's `/v1/responses`. Any stored items that it refers to have been written into it by now.
 
 mod custom;
-pub(crate) mod history;
+
 mod input;
 mod lark;
 mod output;
 mod reply;
-pub(crate) mod store;
+
 mod tools;
 
+use flowrig_protocol::{ApiError, Fields};
+use input::NEEDS_STORE;
 use serde_json::{Value, json};
-
-use super::{Reading, chat, settings, structured};
-use crate::fields::Fields;
-use crate::{ApiError, Chat, Job, ServedModel};
 use tools::Tools;
 
-/// These would change the result. Each comes with the values that would not.
+use super::{chat, settings, structured};
+use crate::api::writer::ParsedRequest;
+use crate::{Chat, Job, ServedModel};
+
+/// These fields are refused because they would change the result, unless they have one of the values beside them.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("background", &["false"]),
     ("context_management", &["[]"]),
@@ -25,18 +27,19 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("previous_input_messages", &["[]"]),
     ("prompt", &[]),
 ];
-/// These have no effect here, and a response only repeats them. `max_tool_calls` counts the calls of hosted tools.
+/// These fields have no effect here, and a response only repeats them. `max_tool_calls` counts the calls of hosted
+/// tools.
 const REPEATED: [&str; 5] =
     ["max_tool_calls", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "user"];
-/// A stream repeats these three times, so they may not be as large as a body.
+/// A stream repeats these fields three times, so they may not be as large as a body.
 const SHORT: [&str; 3] = ["metadata", "reasoning", "tool_choice"];
 const MAX_SHORT_BYTES: usize = 128 << 10;
-const NEEDS_STORE: &str = "refers to a stored response, and only a server or router stores any";
 
-pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Reading, ApiError> {
+pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<ParsedRequest, ApiError> {
     refuse_unsupported(fields)?;
     let instructions: Option<String> = fields.get("instructions")?;
-    let (reasoning, text) = (fields.value("reasoning")?, fields.value("text")?);
+    let reasoning = fields.value("reasoning")?;
+    let text = fields.value("text")?;
     let declared: Vec<Value> = fields.tree("tools")?.unwrap_or_default();
     let mut tools = Tools::read(&declared)?;
     let input = input::read(fields, &mut tools)?;
@@ -101,7 +104,7 @@ fn refuse_unsupported(fields: &Fields) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// `summary` needs nothing, since a response has the whole thought.
+/// Applies the `reasoning` field. Its `summary` needs nothing, since a response has the whole thought.
 fn read_reasoning(reasoning: &Value, chat: &mut Chat) -> Result<(), ApiError> {
     let unsupported = |name| Err(ApiError::bad_field("reasoning", format!("has a `{name}` that is not supported")));
     if !reasoning["mode"].is_null() && reasoning["mode"] != "standard" {

@@ -25,7 +25,7 @@ pub(super) struct Items {
     input: InputReader,
 }
 
-/// `object`, with the fields of `more` added.
+/// Returns `object` with the fields of `more` added.
 pub(super) fn with(mut object: Value, more: Value) -> Value {
     if let (Value::Object(fields), Value::Object(more)) = (&mut object, more) {
         fields.extend(more);
@@ -58,7 +58,8 @@ impl Items {
         Self { targets, input: InputReader::default() }
     }
 
-    /// A call of a name that the model has made up is a function's, so that the client can tell the model.
+    /// A call to a name that the model has made up counts as a function's, so that the client can tell the model of its
+    /// mistake.
     fn type_of(&self, block: &Block) -> ItemType {
         match &block.kind {
             Kind::Reasoning => ItemType::Reasoning,
@@ -70,7 +71,8 @@ impl Items {
     }
 
     pub fn item(&self, output: &Output, index: usize, block: &Block, status: &str) -> Value {
-        let (item_type, text) = (self.type_of(block), &block.text);
+        let item_type = self.type_of(block);
+        let text = &block.text;
         let content = || if status == IN_PROGRESS { json!([]) } else { json!([part(block)]) };
         let mut fields = match item_type {
             ItemType::Reasoning => json!({"type": "reasoning", "summary": [], "content": content()}),
@@ -97,7 +99,7 @@ impl Items {
         with(json!({"id": item_type.id(output, index), "status": status}), fields)
     }
 
-    /// `status` is the item's, if this change closes it.
+    /// Returns the events for one change of a block. `status` is the item's, if this change closes it.
     pub fn events(&mut self, output: &Output, change: Change, index: usize, block: &Block, status: &str) -> Vec<Event> {
         let item_type = self.type_of(block);
         let has_part = !matches!(item_type, ItemType::Call(_));
@@ -128,7 +130,8 @@ impl Items {
         events.into_iter().flatten().collect()
     }
 
-    /// The delta event for `more` text. Without any the block has ended, and a custom tool's input may have a rest.
+    /// Returns the delta event for `more` text. `None` ends the block, when a custom tool's input may still have a
+    /// rest.
     fn growth(&mut self, item_type: ItemType, block: &Block, more: Option<&str>) -> Option<Event> {
         let (kind, fields) = match item_type {
             ItemType::Reasoning => ("reasoning_text.delta", json!({"delta": more?})),
@@ -144,7 +147,7 @@ impl Items {
     }
 }
 
-/// The event that repeats all that the deltas of a finished item have said.
+/// Returns the event that repeats all that the deltas of a finished item have said.
 fn ending(item_type: ItemType, item: &Value) -> Option<Event> {
     let (kind, fields) = match item_type {
         ItemType::Reasoning => ("reasoning_text.done", json!({"text": item["content"][0]["text"]})),

@@ -1,19 +1,21 @@
 //! Writes a reply as one of OpenAI's responses.
 
+use flowrig_protocol::ApiError;
+use flowrig_protocol::events::named_event;
 use flowrig_text::Part;
 use serde_json::{Value, json};
 
 use super::output::{Event, IN_PROGRESS, Items, with};
 use super::tools::Targets;
 use crate::api::blocks::{Block, Blocks, Change};
-use crate::api::{Writer, named_event};
-use crate::{ApiError, Delta, Ending, Output};
+use crate::api::writer::Writer;
+use crate::{Delta, Ending, Output};
 
 const COMPLETED: &str = "completed";
 const INCOMPLETE: &str = "incomplete";
 
 pub(super) struct Response {
-    /// The request's settings, which every response object repeats.
+    /// These are the request's settings, which every response object repeats.
     settings: Value,
     blocks: Blocks,
     items: Items,
@@ -24,7 +26,8 @@ pub(super) struct Response {
 
 impl Response {
     pub fn new(settings: Value, targets: Targets, has_reasoning: bool) -> Self {
-        let (blocks, items) = (Blocks::new("call"), Items::new(targets));
+        let blocks = Blocks::new("call");
+        let items = Items::new(targets);
         Self { settings, blocks, items, has_reasoning, status: IN_PROGRESS, events_sent: 0 }
     }
 
@@ -33,7 +36,8 @@ impl Response {
     }
 
     fn response(&self, output: &Output) -> Value {
-        let (usage, blocks) = (output.usage, &self.blocks.all);
+        let usage = output.usage;
+        let blocks = &self.blocks.all;
         let status = |index| if index + 1 < blocks.len() || self.status == COMPLETED { COMPLETED } else { INCOMPLETE };
         let items =
             blocks.iter().enumerate().map(|(index, block)| self.items.item(output, index, block, status(index)));
@@ -64,10 +68,8 @@ impl Response {
     fn send(&mut self, events: Vec<Event>) -> String {
         let write = |(kind, fields): Event| {
             self.events_sent += 1;
-            named_event(&with(
-                json!({"type": format!("response.{kind}"), "sequence_number": self.events_sent - 1}),
-                fields,
-            ))
+            let head = json!({"type": format!("response.{kind}"), "sequence_number": self.events_sent - 1});
+            named_event(&with(head, fields))
         };
         events.into_iter().map(write).collect()
     }
@@ -78,7 +80,7 @@ impl Response {
     }
 }
 
-/// `json!` would copy the response, with all its tools.
+/// Returns an event that holds the whole response. `json!` would copy that, with all its tools.
 fn announcement(kind: &str, response: Value) -> Event {
     (kind.into(), Value::from_iter([("response", response)]))
 }
@@ -105,7 +107,8 @@ impl Writer for Response {
         };
         self.blocks.push(output, delta.parts, false, |change, index, block| watch(COMPLETED, change, index, block));
         self.status = status_after(delta.ending.as_ref());
-        let (is_last, status) = (delta.ending.is_some(), self.status);
+        let is_last = delta.ending.is_some();
+        let status = self.status;
         self.blocks
             .push(output, Default::default(), is_last, |change, index, block| watch(status, change, index, block));
         self.send(all)

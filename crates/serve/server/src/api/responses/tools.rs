@@ -3,17 +3,18 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use flowrig_protocol::ApiError;
 use serde_json::{Value, json};
 
 use super::custom::{self, INPUT};
 use super::lark::Budget;
-use crate::api::invalid_at;
 use crate::chat::{MAX_TOOLS, ToolChoice};
-use crate::{ApiError, Chat, Job};
+use crate::error::invalid_at;
+use crate::{Chat, Job};
 
-/// The type of the tool by which a client loads further tools, and the name of its function.
+/// A client loads further tools by a tool of this type, whose function has the same name.
 pub(super) const SEARCH: &str = "tool_search";
-/// The types of tool that OpenAI runs, or that only its models know. A type may go on with a version.
+/// OpenAI runs the tools of these types, or only its models know them. A type may end with a version.
 const HOSTED: [&str; 13] = [
     "apply_patch",
     "clock",
@@ -29,7 +30,7 @@ const HOSTED: [&str; 13] = [
     "video_read",
     "web_search",
 ];
-/// Each of a namespace's tools repeats its name.
+/// The name of a namespace is limited because each of its tools repeats it.
 const MAX_NAMESPACE_BYTES: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -52,12 +53,12 @@ pub(super) type Targets = HashMap<String, Target>;
 
 #[derive(Default)]
 pub(super) struct Tools {
-    /// The prompt lists these. They have the form of the chat API.
+    /// The prompt lists these functions. They have the form of the chat API.
     listed: Vec<Value>,
-    /// The output of a search defines these, so that the start of the prompt stays in the cache.
+    /// The output of a search defines these functions, so that the start of the prompt stays in the cache.
     loaded: Vec<Value>,
     targets: Targets,
-    /// For each custom tool with a grammar, by its function's name, the regex that its input must match.
+    /// This maps the function of each custom tool with a grammar to the regex that its input must match.
     patterns: HashMap<String, String>,
     budget: Budget,
     /// Without a search that could load them later, deferred tools are offered at once.
@@ -65,7 +66,7 @@ pub(super) struct Tools {
     left_out: BTreeSet<&'static str>,
 }
 
-/// The name of the function for a tool. It is the same as in vLLM.
+/// Returns the name of the function for a tool, which is the same as in vLLM.
 pub(super) fn flat_name(namespace: Option<&str>, name: &str) -> String {
     namespace.filter(|namespace| !namespace.is_empty()).map_or(name.into(), |namespace| format!("{namespace}__{name}"))
 }
@@ -99,7 +100,7 @@ impl Tools {
         Ok(json!({"found": names, "definitions": definitions}).to_string())
     }
 
-    /// Returns the names of their functions.
+    /// Adds a list of tools, and returns the names of their functions.
     fn add_all(&mut self, tools: &Value, are_loaded: bool) -> Result<Vec<String>, String> {
         let tools = tools.as_array().ok_or("`tools` must be a list")?;
         self.has_search |= tools.iter().any(is_search);
@@ -208,7 +209,8 @@ impl Tools {
         Ok(())
     }
 
-    /// The functions that an entry of `tool_choice` stands for. A hosted tool has none, and a namespace has several.
+    /// Returns the functions that an entry of `tool_choice` stands for. A hosted tool has none, and a namespace has
+    /// several.
     fn named_by(&self, tool: &Value) -> Result<Vec<&str>, String> {
         let matching = |is_meant: &dyn Fn(&Target) -> bool| {
             Vec::from_iter(self.targets.iter().filter(|(_, target)| is_meant(target)).map(|(flat, _)| flat.as_str()))
@@ -217,7 +219,8 @@ impl Tools {
             return Ok(matching(&|target| hosted == SEARCH && target.kind == Kind::Search));
         }
         let name = tool.get("function").unwrap_or(tool)["name"].as_str().ok_or("has a tool without a `name`")?;
-        let (namespace, is_namespace) = (tool["namespace"].as_str(), tool["type"] == "namespace");
+        let namespace = tool["namespace"].as_str();
+        let is_namespace = tool["type"] == "namespace";
         let found = match self.targets.get_key_value(&flat_name(namespace, name)) {
             _ if is_namespace => matching(&|target| target.namespace.as_deref() == Some(name)),
             Some((flat, _)) => vec![flat.as_str()],
@@ -246,7 +249,7 @@ impl Tools {
     }
 }
 
-/// The parameters of a function that takes one string.
+/// Returns the parameters of a function that takes one string.
 fn one_string(name: &str) -> Value {
     json!({"type": "object", "properties": {name: {"type": "string"}}, "required": [name], "additionalProperties": false})
 }

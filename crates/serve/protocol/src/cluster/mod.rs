@@ -1,0 +1,15 @@
+//! What routers and workers say to each other.
+//!
+//! Releases are mixed during an update, so the serialized form of these types changes only with [`RELAY_VERSION`].
+
+mod card;
+pub mod frames;
+mod relay;
+mod secret;
+
+pub use card::{CARD_HEADER, Card, RELAY_VERSION, Role};
+pub use relay::{Frame, Halt, Handover, Mark, RELAY_HEADER, Referral};
+pub use secret::Secret;
+
+/// A decode worker fetches a prompt's KV from this route of a prefill worker.
+pub const PREFILL_ROUTE: &str = "/cluster/prefill";

@@ -1,0 +1,84 @@
+//! Moves a reply off a worker that is draining, with as short a pause as possible.
+//!
+//! The reply goes on where it is, while another worker queues a copy of the request as a warm-up. Once the copy has a
+//! token, that worker has room and has the prompt cached. The reply then starts there from where it has got to by then.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio::time::{Instant, sleep_until};
+
+use crate::attempt::{Attempt, Fallback, NoAnswer, Opened, Part, PendingAttempt};
+use crate::relay::{RETRY_PAUSE, Relay};
+use crate::worker::{Health, Worker};
+
+/// The attempt that now has the reply, and the part that it has already given if that is the reply's next.
+pub(crate) type Successor = (Box<Attempt>, Option<Part>);
+
+type Started = (Box<Attempt>, Part);
+
+struct WarmUp {
+    worker: Arc<Worker>,
+    /// The reply had this many marks when it was copied.
+    marks: usize,
+    first_part: BoxFuture<'static, Result<Option<Started>, NoAnswer>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Migration {
+    warm_up: Option<WarmUp>,
+    not_before: Option<Instant>,
+    /// The copy may be what has killed a worker, so no other is made and the reply stays where it is.
+    has_lost_a_worker: bool,
+}
+
+/// Runs an attempt up to its first part. It returns `None` if the worker refuses.
+async fn first_part(pending: PendingAttempt) -> Result<Option<Started>, NoAnswer> {
+    let Opened::Reply(mut attempt) = pending.open().await? else { return Ok(None) };
+    let part = attempt.next(Fallback::AnyWorker).await.map_err(NoAnswer::Lost)?;
+    Ok(Some((attempt, part)).filter(|(_, part)| !matches!(part, Part::End(answer) if !answer.status.is_success())))
+}
+
+impl Migration {
+    /// Waits until `current` is closed and a warm-up on another worker has given a part. This is cancel safe.
+    pub async fn prepare(&mut self, relay: &Relay, current: &Worker) -> (usize, Box<Attempt>, Part) {
+        loop {
+            if let Some(warm_up) = &mut self.warm_up {
+                let outcome = (&mut warm_up.first_part).await;
+                let WarmUp { worker, marks, .. } = self.warm_up.take().expect("it has just ended");
+                match outcome {
+                    Ok(Some((attempt, part))) => return (marks, attempt, part),
+                    Ok(None) | Err(NoAnswer::Unreached) => {}
+                    Err(NoAnswer::Lost(_)) => {
+                        worker.record_failure();
+                        self.has_lost_a_worker = true;
+                    }
+                }
+            }
+            if self.has_lost_a_worker {
+                return std::future::pending().await;
+            }
+            if let Some(time) = self.not_before {
+                sleep_until(time).await;
+            }
+            current.status.subscribe().wait_for(|status| status.health == Health::Closed).await.ok();
+            self.not_before = Some(Instant::now() + RETRY_PAUSE);
+            self.warm_up = relay.move_to(|_| true).map(|pending| WarmUp {
+                worker: Arc::clone(&pending.lease.worker),
+                marks: relay.mark_count(),
+                first_part: Box::pin(first_part(pending)),
+            });
+        }
+    }
+
+    /// Moves the reply to the worker that `prepare` has found. The reply must not advance meanwhile.
+    pub async fn complete(relay: &Relay, (marks, attempt, part): (usize, Box<Attempt>, Part)) -> Option<Successor> {
+        if marks == relay.mark_count() {
+            return Some((attempt, Some(part)));
+        }
+        let pending = relay.move_to(|one| Arc::ptr_eq(&one.worker, &attempt.lease.worker))?;
+        // The copy holds its place on the worker until the reply is in the queue there, where it goes first.
+        let Ok(Opened::Reply(successor)) = pending.open().await else { return None };
+        Some((successor, None))
+    }
+}

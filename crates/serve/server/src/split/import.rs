@@ -1,0 +1,125 @@
+//! The decode worker's side of a transfer. It orders the KV that a request lacks, and checks each piece.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use flowrig_engine::Importer;
+use flowrig_protocol::client::cause;
+use flowrig_protocol::cluster::frames::FrameReader;
+use flowrig_protocol::cluster::{PREFILL_ROUTE, Referral, Role};
+use flowrig_protocol::{ApiError, off_thread};
+use flowrig_scheduler::{Claim, Transfer};
+use serde_json::Value;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
+
+use super::order::{ORDER_HEADER, Order, PIECE_BYTES, PROOF_HEADER, prove_order, prove_piece};
+use crate::{Service, Split};
+
+/// A prefill worker that a router has named.
+#[derive(Clone)]
+pub(crate) struct PrefillPeer {
+    url: String,
+    split: Arc<Split>,
+}
+
+/// A piece of KV, which holds its permit until the engine has written all of it to the cache.
+struct Piece {
+    rows: Bytes,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Piece {
+    fn as_ref(&self) -> &[u8] {
+        &self.rows
+    }
+}
+
+impl PrefillPeer {
+    /// Returns `None` unless this is a decode worker, and the referral was made with its secret.
+    pub fn verify(referral: Referral, split: &Arc<Split>) -> Option<Self> {
+        if split.options.role != Role::Decode {
+            return None;
+        }
+        let url = referral.verify(&split.options.secret);
+        if url.is_none() {
+            tracing::warn!("a request names a prefill worker without this worker's cluster secret, so it is not split");
+        }
+        Some(Self { url: url?, split: Arc::clone(split) })
+    }
+
+    /// Returns whether the scheduler should wait for the KV of a request with this many tokens.
+    pub fn transfer(&self, known_tokens: usize) -> Transfer {
+        match self.split.options.min_tokens {
+            min_tokens if known_tokens >= min_tokens => Transfer::Import { min_tokens },
+            _ => Transfer::None,
+        }
+    }
+
+    pub fn order(&self, tokens: Vec<u32>, start: usize, cache_salt: String, claim: Claim) -> Order {
+        let kv_terms = self.split.options.kv_terms.clone();
+        Order { kv_terms, tokens, start, cache_salt, client: claim.client, priority: claim.priority }
+    }
+
+    /// Feeds the ordered KV to `importer`. Whatever goes wrong, that is dropped, and the engine computes the rest.
+    pub async fn import(self, service: Arc<Service>, importer: Importer, order: Order) {
+        if let Err(problem) = self.receive(&service, &importer, order).await {
+            service.metrics.failed_transfers.inc();
+            tracing::warn!(worker = self.url, problem, "a transfer of KV has failed, so the prompt is computed here");
+        }
+    }
+
+    async fn with_timeout<T>(&self, work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
+        let limit = self.split.options.timeout;
+        timeout(limit, work).await.map_err(|_| format!("it made no progress for {limit:?}"))?
+    }
+
+    async fn post(&self, order: Vec<u8>) -> Result<reqwest::Response, String> {
+        let hash = blake3::hash(&order);
+        let proof = prove_order(&self.split.options.secret, &hash);
+        let request = self.split.client.post(format!("{}{PREFILL_ROUTE}", self.url));
+        let request = request.header(ORDER_HEADER, hash.to_string()).header(PROOF_HEADER, proof.to_string());
+        let response = request.body(order).send().await.map_err(|error| cause(&error))?;
+        match response.status() {
+            status if status.is_success() => Ok(response),
+            status => {
+                let body = response.json::<Value>().await.unwrap_or_default();
+                Err(format!("it answers {status}. {}", body["error"]["message"].as_str().unwrap_or_default()))
+            }
+        }
+    }
+
+    async fn receive(&self, service: &Service, importer: &Importer, order: Order) -> Result<(), String> {
+        let (row_bytes, block_size) = (service.engine.capacity().row_bytes(), service.engine.capacity().block_size);
+        let mut rows_left = (order.tokens.len() - 1) / block_size - order.start / block_size;
+        let order = postcard::to_stdvec(&order).expect("its lengths are known");
+        let (order_hash, max_len) = (blake3::hash(&order), blake3::OUT_LEN + PIECE_BYTES.max(row_bytes));
+        let (mut frames, mut index) = (FrameReader::new(self.with_timeout(self.post(order)).await?, max_len), 0);
+        while rows_left > 0 {
+            let frame = self.with_timeout(frames.next()).await?;
+            if frame.is_empty() {
+                continue;
+            }
+            let split = Arc::clone(&self.split);
+            let verify = move || -> Result<_, ApiError> {
+                let is_genuine = |(proof, rows): (&[u8; 32], _)| {
+                    prove_piece(&split.options.secret, &order_hash, index, rows) == *proof
+                };
+                Ok(frame.split_first_chunk().is_some_and(is_genuine).then(|| frame.slice(blake3::OUT_LEN..)))
+            };
+            let rows = off_thread(verify).await.ok().flatten().ok_or("a piece is damaged")?;
+            let count = rows.len() / row_bytes;
+            if rows.len() != count * row_bytes || count > rows_left {
+                return Err("a piece does not fit this worker's cache".into());
+            }
+            let permit =
+                async { Arc::clone(&self.split.pieces).acquire_owned().await.map_err(|error| error.to_string()) };
+            let piece = Piece { rows, _permit: self.with_timeout(permit).await? };
+            service.metrics.imported_tokens.inc_by((count * block_size) as u64);
+            importer.push(Bytes::from_owner(piece));
+            (rows_left, index) = (rows_left - count, index + 1);
+        }
+        frames.finish();
+        Ok(())
+    }
+}

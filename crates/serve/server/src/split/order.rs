@@ -1,0 +1,33 @@
+//! The messages of a transfer of KV. The decode worker posts an [`Order`], and the prefill worker answers in frames.
+//!
+//! An empty frame is a heartbeat. Any other holds the proof of one piece of the KV, and then that piece.
+
+use blake3::Hash;
+use flowrig_protocol::cluster::Secret;
+use serde::{Deserialize, Serialize};
+
+/// This header holds the hash of the body, so that the proof can be checked before the body is read.
+pub(super) const ORDER_HEADER: &str = "flowrig-order";
+pub(super) const PROOF_HEADER: &str = "flowrig-proof";
+/// A piece holds whole blocks, so it is larger than this if one block is.
+pub(super) const PIECE_BYTES: usize = 8 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Order {
+    pub kv_terms: Vec<(String, String)>,
+    pub tokens: Vec<u32>,
+    /// The decode worker already has the KV of the tokens before this position.
+    pub start: usize,
+    pub cache_salt: String,
+    pub client: u32,
+    pub priority: i64,
+}
+
+pub(super) fn prove_order(secret: &Secret, order: &Hash) -> Hash {
+    secret.prove(&[b"order", order.as_bytes()])
+}
+
+/// Through the order's hash, the proof binds a piece to the model, its number formats and the tokens.
+pub(super) fn prove_piece(secret: &Secret, order: &Hash, index: u64, piece: &[u8]) -> Hash {
+    secret.prove(&[b"piece", order.as_bytes(), &index.to_le_bytes(), piece])
+}
