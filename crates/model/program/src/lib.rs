@@ -8,6 +8,7 @@
 mod block_tables;
 mod builder;
 mod calibration;
+mod cost;
 mod ids;
 mod lower;
 mod operation;
@@ -18,6 +19,7 @@ mod tests;
 
 pub use block_tables::BlockTables;
 pub use calibration::{Piece, Taps};
+pub use cost::{AttentionCost, Cost, LinearCost};
 pub use ids::*;
 pub use operation::{Attend, Embed, Exchange, Experts, Normalise, Operation, Project, Store};
 pub use parameter::{Cut, Linear, Mixture, Name, Norm, Vector};

@@ -64,3 +64,16 @@ fn only_queried_rows_run_what_follows_the_last_attention() {
     assert!(matches!(program.forward.last(), Some(Operation::Attend(_))));
     assert_eq!(program.head.iter().filter(|operation| matches!(operation, Operation::Project(_))).count(), 4);
 }
+
+#[test]
+fn a_token_meets_its_chosen_experts_and_a_tied_table_once() {
+    let program = programs(&granite(), Layout::SINGLE).remove(0);
+    let cost = program.cost();
+    let held: f64 = cost.linears.iter().map(|linear| linear.weights * linear.held as f64).sum();
+    let met: f64 = cost.linears.iter().map(|linear| linear.weights * linear.met as f64).sum();
+    assert_eq!(held, program.weight_count() as f64);
+    // A token goes to 2 of the 32 experts in each of 24 layers.
+    assert_eq!(held - met, 24.0 * 30.0 * 3.0 * 1024.0 * 512.0);
+    assert_eq!((cost.attention.len(), cost.residual_adds, cost.state_bytes), (24, 48, 0));
+    assert_eq!(cost.attention[0].pair_operations, 4.0 * 1024.0);
+}

@@ -1,0 +1,90 @@
+//! What a program costs, counted from its operations. The planner and `flowrig bench` turn these counts into times.
+//!
+//! Sizes are counts of values, since their formats are chosen later. Norms and biases are too small to count.
+
+use flowrig_spec::Role;
+
+use crate::ids::LinearId;
+use crate::operation::{Operation, Store};
+use crate::program::Program;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Cost {
+    /// There is one entry for each of the program's linear layers and tables, in their order.
+    pub linears: Vec<LinearCost>,
+    pub attention: Vec<AttentionCost>,
+    /// The size of one sequence's state, which each of its spans reads and writes.
+    pub state_bytes: usize,
+    /// The arithmetic of all recurrent operations for one token, where a multiply-add counts as two.
+    pub recurrent_operations: f64,
+    /// How often a single rank adds to the residual stream. With tensor parallelism, each time takes a sum over the ranks.
+    pub residual_adds: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LinearCost {
+    pub linear: LinearId,
+    pub role: Role,
+    /// The number of weights in one matrix. A float can hold it whatever sizes a config states.
+    pub weights: f64,
+    /// How many such matrices are held: one, or one for each expert.
+    pub held: usize,
+    /// How many of them a token is multiplied with: one, one for each chosen expert, or none for an embedding table.
+    pub met: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AttentionCost {
+    pub window: Option<usize>,
+    /// The block table of its cache.
+    pub table: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    /// The number of values that one KV head caches for a token.
+    pub cached_per_head: usize,
+    /// The arithmetic of all heads for one query and one position that it sees, where a multiply-add counts as two.
+    pub pair_operations: f64,
+}
+
+impl Program {
+    pub fn cost(&self) -> Cost {
+        let linears = self.linears.iter().enumerate().map(|(id, linear)| LinearCost {
+            linear: id,
+            role: linear.name.role,
+            weights: linear.inputs() as f64 * (linear.outputs() * linear.activation.rows_per_output()) as f64,
+            held: linear.experts.as_ref().map_or(1, Vec::len),
+            met: 0,
+        });
+        let state_bytes = self.state_len() * size_of::<f32>();
+        let mut cost = Cost { linears: linears.collect(), state_bytes, ..Cost::default() };
+        for operation in self.device_operations() {
+            match operation {
+                Operation::Project(project) => {
+                    cost.linears[project.linear].met += 1;
+                    cost.residual_adds += usize::from(project.store == Store::Add);
+                }
+                Operation::Experts(experts) => {
+                    let mixture = &self.mixtures[experts.mixture];
+                    cost.linears[mixture.gate_up].met += mixture.routing.chosen;
+                    cost.linears[mixture.down].met += mixture.routing.chosen;
+                    cost.residual_adds += usize::from(experts.store == Store::Add);
+                }
+                Operation::Attend(attend) => {
+                    let cache = self.paged_caches[attend.cache];
+                    let cached_per_head = cache.key_head_size + cache.value_head_size;
+                    cost.attention.push(AttentionCost {
+                        window: attend.window,
+                        table: cache.table,
+                        heads: attend.heads,
+                        kv_heads: cache.kv_heads,
+                        cached_per_head,
+                        pair_operations: 2.0 * (attend.heads * cached_per_head) as f64,
+                    });
+                }
+                Operation::Normalise(_) => cost.residual_adds += 1,
+                Operation::Embed(_) | Operation::Select { .. } | Operation::Exchange(_) => {}
+            }
+        }
+        cost
+    }
+}
