@@ -64,7 +64,6 @@ impl CpuExecutable {
             }
             Operation::Attend(ref attend @ Attend { qkv, rotations, cache, output, .. }) => {
                 let _span = Phase::Attention.span();
-                let [qkv, rotations, output] = buffers.get_disjoint_mut([qkv, rotations, output]).expect(DISTINCT);
                 let scoring = Scoring {
                     layer: cache,
                     head_norms: attend.head_norms.map(|norms| norms.map(|norm| &parameters.norms[norm])),
@@ -74,7 +73,10 @@ impl CpuExecutable {
                     sinks: attend.sinks.map(|sinks| &parameters.vectors[sinks][..]),
                 };
                 let plan = &attention[self.program.paged_caches[cache].table];
-                kernels.attend(plan, &mut caches.paged, scoring, qkv, rotations, output);
+                let mut attended = buffers[output].take();
+                let rotations = rotations.map(|buffer| &buffers[buffer]);
+                kernels.attend(plan, &mut caches.paged, scoring, &buffers[qkv], rotations, &mut attended);
+                buffers[output] = attended;
             }
             Operation::Experts(ref experts) => {
                 let _span = Phase::FeedForward.span();

@@ -34,7 +34,7 @@ fn main() -> Result<()> {
         let rows = tables.iter().map(|blocks| SequenceRows { positions: positions.clone(), blocks, first_block: 0 });
         let scoring = Scoring { layer, head_norms: None, scale: 1.0, cap: None, window: None, sinks: None };
         let (plan, start) = (AttentionPlan::new(BLOCK_SIZE, 0, threads, rows), Instant::now());
-        kernels.attend(&plan, &mut cache, scoring, &qkv, &rotations, &mut output);
+        kernels.attend(&plan, &mut cache, scoring, &qkv, [&rotations; 2], &mut output);
         start.elapsed().as_secs_f64()
     };
     // Pages that were never written would all be the same one.

@@ -63,8 +63,9 @@ pub struct Normalise {
 pub struct Attend {
     /// A row holds the queries, the keys and the values, each head after head.
     pub qkv: BufferId,
-    /// One of `Program::rotations`. With `2n` columns, it turns channels `i` and `i + n` of each head, for `i` below `n`.
-    pub rotations: BufferId,
+    /// The rotations of the queries and of the keys. They are equally wide, and in most models the same buffer of
+    /// `Program::rotations`. With `2n` columns, each turns channels `i` and `i + n` of a head, for `i` below `n`.
+    pub rotations: [BufferId; 2],
     pub cache: PagedCacheId,
     /// The number of query heads. The cache gives the number of KV heads and the sizes of all heads.
     pub heads: usize,

@@ -156,7 +156,7 @@ impl<'a, S: Simd, F: CacheOperand> Fold<'a, S, F> {
         let rows = self.queries.chunks_exact_mut(len / F::Input::GROUP).zip(self.query_sums.iter_mut());
         for ((row, column), (words, query_sum)) in places.zip(rows) {
             let query = &attention.qkv.row(row)[column..][..head_size];
-            prepare_head(simd, query, norm, attention.rotations.row(row), (rotated, self.spare));
+            prepare_head(simd, query, norm, attention.rotations[0].row(row), (rotated, self.spare));
             F::rotate(simd, rotated);
             let mut sum = simd.zero();
             for (index, values) in rotated.chunks_exact(S::LANES).enumerate() {

@@ -56,7 +56,7 @@ struct Attention<'a> {
     plan: &'a AttentionPlan,
     scoring: Scoring<'a>,
     qkv: &'a Matrix,
-    rotations: &'a Matrix,
+    rotations: [&'a Matrix; 2],
 }
 
 impl Kernels {
@@ -70,12 +70,13 @@ impl Kernels {
         cache: &mut KvCache,
         scoring: Scoring,
         qkv: &Matrix,
-        rotations: &Matrix,
+        rotations: [&Matrix; 2],
         output: &mut Matrix,
     ) {
         let HeadShape { heads, kv_heads, head_size } = cache.layout.shape(scoring.layer);
         assert_eq!((qkv.columns(), output.columns()), ((heads + 2 * kv_heads) * head_size, heads * head_size));
-        assert!(rotations.columns() <= head_size && plan.block_size == cache.layout.block_size());
+        assert!(rotations.iter().all(|rotations| rotations.columns() <= head_size));
+        assert!(plan.block_size == cache.layout.block_size());
         assert!(
             scoring.head_norms.into_iter().flatten().all(|norm| norm.len == head_size) && scoring.window != Some(0)
         );

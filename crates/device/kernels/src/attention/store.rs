@@ -32,7 +32,7 @@ pub(super) fn run<S: Simd, F: CacheOperand>(simd: S, pool: &mut Pool, attention:
                     let key = &qkv[(heads + kv_head) * head_size..][..head_size];
                     // The rotation spreads into the padding.
                     head[head_size..].fill(0.0);
-                    prepare_head(simd, key, norm, attention.rotations.row(row), (head, spare));
+                    prepare_head(simd, key, norm, attention.rotations[1].row(row), (head, spare));
                     F::rotate(simd, head);
                     F::write_key(simd, head, spare, slot, keys);
                     head[head_size..].fill(0.0);

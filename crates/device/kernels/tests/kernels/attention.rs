@@ -112,7 +112,7 @@ impl Sequence {
             1,
             [SequenceRows { positions: 0..tokens, blocks: &BLOCKS, first_block: 0 }],
         );
-        kernels.attend(&plan, &mut cache, Scoring { window: Some(1), ..PLAIN }, &qkv, &rotations, &mut output);
+        kernels.attend(&plan, &mut cache, Scoring { window: Some(1), ..PLAIN }, &qkv, [&rotations; 2], &mut output);
         cache
     }
 
@@ -130,7 +130,7 @@ impl Sequence {
                 first_block,
             };
             let plan = AttentionPlan::new(block_size, start, kernels.threads(), [rows]);
-            kernels.attend(&plan, &mut cache, scoring, &qkv, &rotations, &mut output);
+            kernels.attend(&plan, &mut cache, scoring, &qkv, [&rotations; 2], &mut output);
         }
         output.rows_mut().map(|row| row.to_vec()).collect()
     }
@@ -244,7 +244,7 @@ fn sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone() {
                     &mut cache,
                     scoring,
                     &qkv,
-                    &rotations,
+                    [&rotations; 2],
                     &mut output,
                 );
                 Vec::from_iter(output.rows_mut().map(|row| bits(row)))
