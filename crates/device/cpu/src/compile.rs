@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use flowrig_device::{Device, Executable, ExpertCounter, Settings};
+use flowrig_device::{Device, Executable, Settings};
 use flowrig_kernels::{CoreShare, Isa, Kernels, Peaks};
 use flowrig_program::{Buffer, Section};
 use flowrig_weights::Weights;
@@ -50,7 +50,6 @@ impl Device for Cpu {
         let buffers = program.buffers.iter().map(allocate).collect::<io::Result<_>>()?;
         Ok(Box::new(CpuExecutable {
             caches: Caches::allocate(&mut kernels, &program, layout, &settings.cache)?,
-            counters: ExpertCounter::for_mixtures(&program),
             kernels,
             buffers,
             program,

@@ -6,25 +6,22 @@ use std::sync::Arc;
 
 use flowrig_device::sampling::{self, VectorMath};
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Submission};
-use flowrig_kernels::{
-    self as kernels, AttentionPlan, Choice, Isa, Kernels, Matrix, Pick, Routes, Scoring, SequenceRows,
-};
+use flowrig_kernels::{self as kernels, AttentionPlan, Isa, Kernels, Matrix, Scoring, SequenceRows};
 use flowrig_profile::Phase;
-use flowrig_program::{Attend, BufferId, Embed, Experts, Normalise, Operation, Program, Project, Store};
+use flowrig_program::{Attend, BufferId, Embed, Normalise, Operation, Program, Project, Store};
 use flowrig_spec::Role;
 use flowrig_step::{CacheEntry, NotFinite, Query, Span};
 
 use crate::caches::Caches;
 use crate::parameters::Parameters;
 
-/// A program on the CPU. Its kernels and buffers are public, so that ranks can send and sum rows without copying them.
+/// A program on the CPU. Some of it is public, so that ranks can send, sum and route rows without copying them.
 pub struct CpuExecutable {
     pub kernels: Kernels,
     pub buffers: Vec<Matrix>,
     pub(crate) program: Arc<Program>,
-    pub(crate) parameters: Parameters,
+    pub parameters: Parameters,
     pub(crate) caches: Caches,
-    pub(crate) counters: Vec<ExpertCounter>,
     pub(crate) head_rows: usize,
     /// The batches and the answers of the step so far.
     pub(crate) batches: Vec<Prepared>,
@@ -80,12 +77,16 @@ impl CpuExecutable {
             }
             Operation::Experts(ref experts) => {
                 let _span = Phase::FeedForward.span();
-                let picks = self.pick_experts(experts, rows.clone());
-                let mut output = self.buffers[experts.output].take();
-                let input = (experts.store == Store::Overwrite).then(|| self.buffers[experts.input].take());
-                self.mix_experts(experts, rows, &picks, input.as_ref(), &mut output);
-                input.into_iter().for_each(|input| self.buffers[experts.input] = input);
-                self.buffers[experts.output] = output;
+                let mixture = parameters.mixture(experts);
+                let picks = mixture.pick(kernels, &buffers[experts.scores], rows.clone());
+                if experts.store == Store::Add {
+                    let [inner, output] = buffers.get_disjoint_mut([experts.inner, experts.output]).expect(DISTINCT);
+                    mixture.run(kernels, rows, &picks, None, inner, output);
+                } else {
+                    let all = [experts.input, experts.inner, experts.output];
+                    let [input, inner, output] = buffers.get_disjoint_mut(all).expect(DISTINCT);
+                    mixture.run(kernels, rows, &picks, Some(input), inner, output);
+                }
             }
             Operation::Select { input, output } => {
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
@@ -93,41 +94,6 @@ impl CpuExecutable {
             }
             Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
         }
-    }
-
-    /// Returns the experts that each of `rows` chooses by its scores, with their weights.
-    pub fn pick_experts(&mut self, experts: &Experts, rows: Range<usize>) -> Vec<Pick> {
-        let routing = self.program.mixtures[experts.mixture].routing;
-        let choice = Choice { count: routing.chosen, normalises: routing.normalises };
-        self.kernels.pick(&self.buffers[experts.scores], rows, choice)
-    }
-
-    /// Runs those of the `picks` of `rows` that this rank holds. Their sum replaces the rows of `output`. Without an
-    /// `input`, the rows of `output` are the input, and the sum is added to them.
-    pub fn mix_experts(
-        &mut self,
-        experts: &Experts,
-        rows: Range<usize>,
-        picks: &[Pick],
-        input: Option<&Matrix>,
-        output: &mut Matrix,
-    ) {
-        let layers = &self.parameters.mixtures[experts.mixture];
-        let inner = &mut self.buffers[experts.inner];
-        let counter = &self.counters[experts.mixture];
-        let routes = Routes::new(rows.clone(), picks, &counter.experts);
-        counter.add(routes.row_counts());
-        self.kernels.gate_experts(
-            &routes,
-            &self.parameters.norms[experts.norm],
-            layers,
-            input.unwrap_or(output),
-            inner,
-        );
-        if input.is_some() {
-            self.kernels.sum_rows(output, rows, kernels::Store::Overwrite, &|_, _| {});
-        }
-        self.kernels.add_experts(&routes, layers, inner, output);
     }
 }
 
@@ -137,7 +103,7 @@ impl Executable for CpuExecutable {
     }
 
     fn expert_counters(&self) -> Vec<ExpertCounter> {
-        self.counters.clone()
+        self.parameters.counters.clone()
     }
 
     fn prepare(&mut self, Batch { rows, spans, selected }: &Batch) -> BatchId {

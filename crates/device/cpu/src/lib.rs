@@ -6,6 +6,7 @@ mod caches;
 mod compile;
 mod executable;
 pub mod machine;
+mod mixture;
 mod parameters;
 
 pub use compile::Cpu;

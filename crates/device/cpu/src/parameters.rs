@@ -2,28 +2,33 @@
 
 use std::io;
 
-use flowrig_kernels::{Expert, Kernels, Linear, LinearSource, Norm, ReadRows};
-use flowrig_program::Mixture;
+use flowrig_device::ExpertCounter;
+use flowrig_kernels::{Choice, Expert, Kernels, Linear, LinearSource, Norm, ReadRows};
+use flowrig_program::{Experts, Mixture};
 use flowrig_quant::WeightFormat;
 use flowrig_weights::{LinearWeights, Rows, Weights};
 
+use crate::mixture::CpuMixture;
+
 /// Each list is in the order of the program's list of the same name.
-pub(crate) struct Parameters {
+pub struct Parameters {
     /// The layers of a mixture are `None` here, since `mixtures` has them.
     linears: Vec<Option<Linear>>,
-    pub mixtures: Vec<Vec<Expert>>,
-    pub norms: Vec<Norm>,
-    pub vectors: Vec<Vec<f32>>,
+    mixtures: Vec<(Choice, Vec<Expert>)>,
+    pub(crate) counters: Vec<ExpertCounter>,
+    pub(crate) norms: Vec<Norm>,
+    pub(crate) vectors: Vec<Vec<f32>>,
 }
 
 impl Parameters {
-    pub fn load(kernels: &mut Kernels, weights: &Weights, wanted: Option<WeightFormat>) -> io::Result<Self> {
+    pub(crate) fn load(kernels: &mut Kernels, weights: &Weights, wanted: Option<WeightFormat>) -> io::Result<Self> {
         let program = &weights.program;
         let mut pack = |id, linear| pack(kernels, linear, weights.served_format(id, wanted));
         let mut mixtures = Vec::new();
-        for &Mixture { gate_up, down, .. } in &program.mixtures {
+        for &Mixture { gate_up, down, routing, .. } in &program.mixtures {
             let expert = |(first, second)| Ok(Expert { gate_up: pack(gate_up, first)?, down: pack(down, second)? });
-            mixtures.push(weights.experts(gate_up).zip(weights.experts(down)).map(expert).collect::<io::Result<_>>()?);
+            let experts = weights.experts(gate_up).zip(weights.experts(down)).map(expert).collect::<io::Result<_>>()?;
+            mixtures.push((Choice { count: routing.chosen, normalises: routing.normalises }, experts));
         }
         let is_dense = |id| program.mixtures.iter().all(|mixture| id != mixture.gate_up && id != mixture.down);
         let linear = |id| is_dense(id).then(|| pack(id, weights.linear(id))).transpose();
@@ -31,12 +36,23 @@ impl Parameters {
         Ok(Self {
             linears: (0..program.linears.len()).map(linear).collect::<io::Result<_>>()?,
             mixtures,
+            counters: ExpertCounter::for_mixtures(program),
             norms: (0..program.norms.len()).map(norm).collect::<io::Result<_>>()?,
             vectors: (0..program.vectors.len()).map(|id| weights.vector(id)).collect::<io::Result<_>>()?,
         })
     }
 
-    pub fn linear(&self, id: usize) -> &Linear {
+    pub fn mixture(&self, operation: &Experts) -> CpuMixture<'_> {
+        let (choice, experts) = &self.mixtures[operation.mixture];
+        CpuMixture {
+            choice: *choice,
+            experts,
+            norm: &self.norms[operation.norm],
+            counter: &self.counters[operation.mixture],
+        }
+    }
+
+    pub(crate) fn linear(&self, id: usize) -> &Linear {
         self.linears[id].as_ref().expect("only the experts' operation uses the layers of a mixture")
     }
 }

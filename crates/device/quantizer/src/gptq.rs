@@ -1,4 +1,4 @@
-//! Rounds weights one input after the other, each time making up for the errors so far.
+//! GPTQ: rounds weights one input after the other, each time making up for the errors so far.
 //!
 //! With the inputs' moments as `R * R^T` for an upper triangular `R`, a row's errors `e` cost the squared length of
 //! `e * R`. Its element `j` is least if weight `j` is rounded towards `w[j] + sum(e[i] * R[i, j] / R[j, j] for i < j)`.
@@ -6,19 +6,40 @@
 use faer::linalg::matmul::matmul;
 use faer::{Accum, Mat, MatMut, MatRef, get_global_parallelism};
 use flowrig_quant::groups::{BLOCK, Codes, Row};
-use flowrig_quant::int8;
+use flowrig_quant::{int4, int8};
 use half::bf16;
 use rayon::prelude::*;
 
+use crate::floats::Floats;
 use crate::moments::Hessian;
 use crate::plan::Plan;
-use crate::{Floats, Techniques};
 
-/// The scales that are tried, side by side.
+/// The parts of the method. Each can be left out, to see what it buys.
+#[derive(Clone, Copy, Debug)]
+pub struct Techniques {
+    pub table: bool,
+    pub clipping: bool,
+    pub reordering: bool,
+    pub outliers: bool,
+    pub gptq: bool,
+}
+
+impl Techniques {
+    pub const ALL: Self = Self { table: true, clipping: true, reordering: true, outliers: true, gptq: true };
+
+    /// Returns the values that four-bit codes stand for.
+    pub(crate) fn levels(self) -> [i8; 16] {
+        const EVEN: [i8; 16] = [-15, -13, -11, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 11, 13, 15];
+        if self.table { int4::LEVELS } else { EVEN }
+    }
+}
+
+/// This many scales are tried for each block, side by side.
 const TRIALS: usize = 8;
 
+/// The levels that a block's codes can stand for.
 struct Grid {
-    /// For each half step from -128 on.
+    /// The nearest level to each half step from -128 on.
     nearest: [f32; 512],
     largest: f32,
     is_narrow: bool,
@@ -39,7 +60,8 @@ impl Grid {
         self.nearest[((2.0 * value + 256.0) as usize).min(511)]
     }
 
-    /// As they are stored. The smaller ones clip the largest weights, and resolve the others more finely.
+    /// Returns the scales to try, rounded as they are stored. The smaller ones clip
+    /// the largest weights, and resolve the others more finely.
     fn scales(&self, targets: &[f32], clips: bool) -> [f32; TRIALS] {
         let peak = targets.iter().fold(0.0, |peak: f32, target| peak.max(target.abs()));
         let spread = (targets.iter().map(|target| target * target).sum::<f32>() / BLOCK as f32).sqrt();
@@ -82,7 +104,7 @@ impl Feedback {
     }
 }
 
-/// `None` if the weights or the moments are not finite.
+/// Returns the quantized weight rows, or `None` if the weights or the moments are not finite.
 pub(crate) fn quantize(weights: &Floats, hessian: &Hessian, plan: &Plan, techniques: Techniques) -> Option<Vec<Row>> {
     // Wide blocks go last, where they take up the others' errors. Otherwise the costliest go first.
     let mut turns = Vec::from_iter(0..plan.bits.len());

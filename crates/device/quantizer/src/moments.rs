@@ -10,16 +10,16 @@ use rayon::prelude::*;
 
 /// Rows are summed in batches of this many, for the speed of the product.
 const BATCH_ROWS: usize = 1024;
-/// GPTQ's. It is relative to each channel's own energy, since one outlier can outweigh all others together.
+/// This is GPTQ's damping. It is relative to each channel's own energy, since one outlier can outweigh all others together.
 const DAMPING: f64 = 0.01;
 /// With few samples, as a rarely routed expert has, correlations are mostly chance. This much damping is added when there
 /// are as many samples as channels.
 const SCARCE_DAMPING: f64 = 0.3;
-/// Of the mean energy, for channels that the samples hardly use.
+/// Every channel gets this share of the mean energy, for the sake of those that the samples hardly use.
 const FLOOR: f64 = 1e-6;
 
 pub(crate) struct Moments {
-    /// Only the lower triangle.
+    /// The sums of the products of each two channels. Only the lower triangle is kept.
     sums: Mat<f32>,
     batch: Vec<f32>,
     samples: usize,
@@ -57,6 +57,7 @@ impl Moments {
     }
 }
 
+/// Finished moments, which are the Hessian of a layer's squared error with respect to one weight row.
 pub(crate) struct Hessian {
     sums: Mat<f32>,
     damping: f64,
@@ -77,8 +78,8 @@ impl Hessian {
         }
     }
 
-    /// For inputs that are taken from `channels`, where `None` is padding, and then rotated: the upper triangular `R`
-    /// with `R * R^T` equal to the damped moments. There is none if they are not finite.
+    /// Returns the upper triangular `R` with `R * R^T` equal to the damped moments, or `None` if those are not finite. The
+    /// inputs are taken from `channels`, where `None` is padding, and then rotated.
     pub fn factor(&self, channels: &[Option<usize>]) -> Option<Mat<f32>> {
         let len = channels.len();
         // The rotation keeps tiles apart, so each is done in the cache. Those below the diagonal are never read.

@@ -1,22 +1,24 @@
-//! The order of a layer's inputs, and the bits of each block of them.
+//! Decides the order in which a layer's inputs are stored, and how many bits each rotation block of them gets.
+//!
+//! As in Atom, outlier channels are gathered in a few blocks, and those are kept more precisely.
 
 use flowrig_quant::groups::BLOCK;
 
-use crate::Floats;
+use crate::floats::Floats;
 use crate::moments::Hessian;
 
 /// Inputs are reordered only within this many slices at most, which ranks can then hold apart.
 const MAX_SLICES: usize = 8;
-/// For each width after the first: the bits, and the share of a block's variance that the error then falls by.
+/// A block can be widened to these numbers of bits. Each step lowers the error by this share of the block's variance.
 const WIDENINGS: [(u8, f64); 2] = [(6, 0.0066), (8, 0.00056)];
 
-/// The longest slices that make at most `MAX_SLICES`, each of whole blocks and whole `units`.
+/// Returns the length of the most slices that `inputs` can be cut into, each of whole rotation blocks and whole `unit`s.
 pub(crate) fn slice_len(inputs: usize, unit: usize) -> usize {
     let fits = |len: &usize| len.is_multiple_of(BLOCK) && len.is_multiple_of(unit) && inputs.is_multiple_of(*len);
     (1..=MAX_SLICES).rev().map(|slices| inputs / slices).filter(|&len| len > 0).find(fits).unwrap_or(inputs)
 }
 
-/// By rising energy within each slice, so that the outliers share its last block.
+/// Sorts the inputs of each slice by rising energy, so that its outliers share its last block.
 pub(crate) fn order(hessian: &Hessian, inputs: usize, slice_len: usize) -> Vec<usize> {
     let mut order = Vec::from_iter(0..inputs);
     for slice in order.chunks_mut(slice_len) {
@@ -26,16 +28,17 @@ pub(crate) fn order(hessian: &Hessian, inputs: usize, slice_len: usize) -> Vec<u
 }
 
 pub(crate) struct Plan {
-    /// The input at each place.
+    /// The input that each stored column belongs to.
     pub order: Vec<usize>,
+    /// The bits of each block's codes.
     pub bits: Vec<u8>,
-    /// What an error of a block's whole variance would cost.
+    /// For each block, this is what an error as large as its whole variance would cost.
     pub stakes: Vec<f64>,
     rows: usize,
 }
 
 impl Plan {
-    /// The stakes add up to `sensitivity`, which is what a relative error in the outputs costs.
+    /// Starts with four bits everywhere. The stakes add up to `sensitivity`, which is what a relative error in the outputs costs.
     pub fn new(weights: &Floats, hessian: &Hessian, order: Vec<usize>, sensitivity: f64) -> Self {
         let mut squares = vec![0.0; weights.inputs];
         for row in weights.values.chunks_exact(weights.inputs) {
@@ -56,7 +59,7 @@ impl Plan {
     }
 }
 
-/// Widens the blocks that gain most for their size, and takes that from `spare_bits`. What is left is for the next.
+/// Widens the blocks that gain most for their size, as far as `spare_bits` pay for it, and lowers those.
 pub(crate) fn widen(plans: &mut [&mut Plan], spare_bits: &mut f64) {
     let mut options = Vec::new();
     for (index, plan) in plans.iter().enumerate() {

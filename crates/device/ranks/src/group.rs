@@ -8,28 +8,29 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use flowrig_cpu::{CoreShare, machine};
-use flowrig_model::{Decoder, Device};
-use flowrig_scheduler::Span;
+use flowrig_runner::Runner;
+use flowrig_step::Span;
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
 
-use crate::message::{self, Command, Outbox, VERSION};
-use crate::mpi::Tag;
+use crate::message::{self, Command, ExpertCount, Load, Outbox, VERSION, WireEntry};
+use crate::mpi::{Tag, Transfer, World};
 use crate::watch::{self, Watch};
-use crate::{Count, Load, World};
 
-/// Launchers take long to reach many hosts.
+/// Ranks may take this many times `max_silence` to join, since launchers take long to reach many hosts.
 const START_TIMEOUTS: u32 = 10;
 
-pub struct Terms {
-    /// What all ranks must have alike, by name.
+pub struct GroupSettings {
+    /// All ranks must have the same value for each of these names.
     pub settings: Vec<(String, String)>,
+    /// A rank that has sent no heartbeat for this long counts as dead.
     pub max_silence: Duration,
     pub step_timeout: Duration,
     /// Whether rank 0 finishes its requests after a stop signal, for which it needs the others.
     pub drains: bool,
 }
 
+/// Each rank introduces itself to all others with this.
 #[derive(Serialize, Deserialize)]
 struct Hello {
     host: String,
@@ -37,30 +38,31 @@ struct Hello {
     settings: Vec<(String, String)>,
 }
 
+/// This process as one of the ranks of an MPI job.
 pub struct Group {
     pub(crate) world: Arc<World>,
     watch: Arc<Watch>,
     drains: bool,
-    /// Among the ranks of its host that may use the same cores.
+    /// This rank's place among the ranks of its host that may use the same cores.
     pub cores: CoreShare,
-    /// How many ranks its host has, and which of them it is.
+    /// How many ranks this host has, and which of them this one is.
     pub host_ranks: usize,
     pub host_rank: usize,
-    /// Its part of what the host had free before any rank loaded.
+    /// This rank's part of the memory that its host had free before any rank loaded.
     pub memory: usize,
     difference: Option<String>,
-    /// The ranks are waiting for each other's shards, and hear no command.
+    /// While this is set, the ranks are waiting for each other's shards, and hear no command.
     pub(crate) is_loading: Arc<AtomicBool>,
-    /// Lives as long as this rank's decoder.
-    pub(crate) team: OnceLock<Weak<()>>,
+    /// This can be upgraded for as long as this rank's runner lives.
+    pub(crate) peers_alive: OnceLock<Weak<()>>,
 }
 
 impl Group {
-    pub fn join(Terms { settings, max_silence, step_timeout, drains }: Terms) -> io::Result<Self> {
+    pub fn join(GroupSettings { settings, max_silence, step_timeout, drains }: GroupSettings) -> io::Result<Self> {
         let memory = machine::available_memory();
         let world = exiting_after(max_silence.saturating_mul(START_TIMEOUTS), || {
             let world = World::start(step_timeout)?;
-            // Before any message that another version might read otherwise.
+            // Versions are compared before any message that another version might read otherwise.
             match message::share(&world, VERSION.to_owned())?.iter().enumerate().find(|(_, own)| *own != VERSION) {
                 Some((rank, other)) => Err(io::Error::other(format!(
                     "rank {rank} is flowrig {other}, but rank {} is {VERSION}; use one version on all hosts",
@@ -70,7 +72,7 @@ impl Group {
             }
         })?;
         let watch = Watch::start(&world, max_silence)?;
-        // MPICH's launcher sends it, unless it kills all ranks itself.
+        // MPICH's launcher sends this signal when a rank has died, unless it kills all ranks itself.
         signal_hook::flag::register(SIGUSR1, Arc::clone(&watch.has_lost_a_rank))?;
 
         let host = sysinfo::System::host_name().unwrap_or_default();
@@ -89,7 +91,7 @@ impl Group {
             watch,
             drains,
             is_loading: Arc::default(),
-            team: OnceLock::new(),
+            peers_alive: OnceLock::new(),
         })
     }
 
@@ -101,7 +103,7 @@ impl Group {
         self.world.size
     }
 
-    /// The first setting that two ranks do not have alike.
+    /// Describes the first setting in which two ranks differ, if there is one.
     pub fn difference(&self) -> Option<&str> {
         self.difference.as_deref()
     }
@@ -111,8 +113,8 @@ impl Group {
         self.watch.is_asked_to_stop.load(Relaxed)
     }
 
-    /// Of the other ranks' experts.
-    pub fn counts(&self) -> Vec<Count> {
+    /// Returns the counts of the other ranks' experts, as of their last heartbeat.
+    pub fn counts(&self) -> Vec<ExpertCount> {
         self.watch.counts().concat()
     }
 
@@ -122,40 +124,48 @@ impl Group {
         outbox.flush()
     }
 
-    /// On rank 0, before it loads its own shard.
+    /// Makes the other ranks load their shards. Rank 0 calls this before it loads its own.
     pub fn order_load(&self, load: Load) -> io::Result<()> {
         self.is_loading.store(true, Relaxed);
         self.order(&Command::Load(load))
     }
 
-    /// On the others. `None` if rank 0 has no use for the model after all.
+    /// Waits for rank 0's order to load. Returns `None` if rank 0 has no use for the model after all.
     pub fn await_load(&self) -> io::Result<Option<Load>> {
         Ok(if let Command::Load(load) = message::receive(&self.world, 0, Tag::Command)? { Some(load) } else { None })
     }
 
-    /// Does as rank 0 does, until that stops.
-    pub fn follow(&self, mut decoder: Decoder<impl Device>, load: &Load) -> io::Result<()> {
+    /// Repeats the calls of rank 0's runner on this rank's, until rank 0 stops.
+    pub fn follow(&self, mut runner: Runner, load: &Load) -> io::Result<()> {
         if load.wants_counts {
-            self.watch.tallies.get_or_init(|| decoder.tallies().to_vec());
+            self.watch.counters.get_or_init(|| runner.expert_counters());
         }
         for signal in [SIGTERM, SIGINT].into_iter().filter(|_| self.drains) {
             signal_hook::flag::register(signal, Arc::clone(&self.watch.has_stop_signal))?;
         }
         loop {
             match message::receive(&self.world, 0, Tag::Command)? {
-                Command::Forward(rows) => decoder.forward(&Vec::from_iter(rows.into_iter().map(Span::from)))?,
-                Command::Logits(rows) => drop(decoder.conclude(&rows, &mut |_, _, _| Ok(()))?),
+                Command::Forward(spans) => runner.forward(&Vec::from_iter(spans.into_iter().map(Span::from)))?,
+                Command::Head(rows) => drop(runner.head(&rows, &mut |_, _, _| Ok(()))?),
+                Command::ReadCache(entries) => {
+                    let bytes = runner.executable().read_cache(&Vec::from_iter(entries.iter().map(|entry| entry.0)))?;
+                    let all = 0..bytes.len();
+                    let mut transfer = Transfer::new(&self.world, Tag::Cache, bytes);
+                    transfer.send(0, [all])?;
+                    transfer.finish()?;
+                }
+                Command::WriteCache(WireEntry(entry), bytes) => runner.executable().write_cache(entry, &bytes),
                 Command::Load(_) | Command::Stop => return Ok(()),
             }
         }
     }
 
-    /// Rank 0 hears of it, and ends the group.
+    /// Reports a failure of this rank. Rank 0 hears of it with the next heartbeat, and ends the group.
     pub fn fail(&self, reason: String) {
         self.world.fail(reason);
     }
 
-    /// On rank 0, the engine must be stopping. Unless all ranks are well, this ends them and does not return.
+    /// Ends MPI. On rank 0, the engine must be stopping. Unless all ranks are well, this ends them and does not return.
     pub fn leave(&self) {
         if self.close().is_ok() {
             return self.world.finalize();
@@ -171,7 +181,7 @@ impl Group {
         if self.is_loading.load(Relaxed) || self.world.failure().is_some() {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
-        self.world.wait(|_| Ok(self.team.get().is_none_or(|team| team.strong_count() == 0).then_some(())))?;
+        self.world.wait(|_| Ok(self.peers_alive.get().is_none_or(|alive| alive.strong_count() == 0).then_some(())))?;
         if self.rank() == 0 {
             self.order(&Command::Stop)?;
         }
@@ -187,7 +197,7 @@ fn difference(all: &[Hello]) -> Option<String> {
     })
 }
 
-/// MPI's start waits without end for a rank that never calls it.
+/// Exits the process if `start` takes too long, since MPI's start waits without end for a rank that never calls it.
 fn exiting_after<T>(timeout: Duration, start: impl FnOnce() -> T) -> T {
     let (_until_done, done) = mpsc::channel::<()>();
     std::thread::spawn(move || {

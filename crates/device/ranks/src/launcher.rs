@@ -1,4 +1,4 @@
-//! The program that has started this rank, and the MPI library that belongs to it.
+//! Finds the program that has started this rank, and the MPI library that belongs to it.
 
 use std::env;
 use std::path::PathBuf;
@@ -10,14 +10,14 @@ pub(crate) const LIBRARY: &str = if cfg!(target_os = "macos") { "libmpi_abi.1.dy
 /// There may be scripts between a launcher and its rank.
 const MAX_ANCESTORS: usize = 8;
 
-/// By the variables of MPICH, Open MPI and Slurm. `None` if no launcher has started this process.
+/// Returns the number of ranks that MPICH, Open MPI or Slurm has started, or `None` if no launcher started this process.
 pub fn launched_ranks() -> Option<usize> {
     let names = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
     names.into_iter().find_map(|name| env::var(name).ok()?.parse().ok())
 }
 
-/// A library must speak its launcher's protocol, so the one beside that comes first. The bare name, which leaves the
-/// search to the system, comes last.
+/// Returns the MPI library to load. It must speak its launcher's protocol, so one beside the launcher comes first. The
+/// bare name, which leaves the search to the system, comes last.
 pub(crate) fn library() -> PathBuf {
     if let Some(path) = env::var_os(LIBRARY_VARIABLE).filter(|path| !path.is_empty()) {
         return path.into();

@@ -1,24 +1,24 @@
 //! One model on the ranks of an MPI job. Internal to flowrig: nothing here is a stable API.
 //!
-//! This crate knows nothing of HTTP or text. Every rank runs the same decoder on its shard. Rank 0's is the engine's
-//! executor, and tells the others what it is about to do.
+//! Every rank runs the program of its own shard, and this crate carries out the exchanges in it. Rank 0's runner is the
+//! engine's executor. It announces each call to the others, and is the only one that sees sampling settings and masks.
+//! This crate knows nothing of HTTP or text.
 
+mod exchanges;
 mod group;
 mod launcher;
-mod mediated;
 mod message;
 mod mpi;
+mod peers;
 mod shuffle;
 mod stage;
+mod staged;
 mod sums;
-mod team;
 mod watch;
 
-pub use group::{Group, Terms};
+pub use group::{Group, GroupSettings};
 pub use launcher::launched_ranks;
-pub use mediated::Mediated;
-pub use message::{Count, Load};
+pub use message::{ExpertCount, Load};
 pub use mpi::World;
 pub use shuffle::{Mix, Shuffle};
 pub use stage::Stage;
-pub use team::Team;

@@ -3,68 +3,92 @@
 use std::io;
 use std::sync::Arc;
 
-use flowrig_scheduler::{BlockTable, RequestId, Span};
+use flowrig_device::ExpertCounter;
 use flowrig_spec::ExpertCounts;
+use flowrig_step::{BlockTable, CacheEntry, RequestId, Span, StateView, StateWrite};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::World;
-use crate::mpi::{Tag, Transfer};
+use crate::mpi::{Tag, Transfer, World};
 
-/// Its number changes with any message, and with the order or the contents of transfers.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
+/// Ranks refuse to work with another version. The protocol's number changes with any message, and with the order or the
+/// contents of transfers.
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
 
-/// From rank 0.
+/// What rank 0 tells the other ranks to do.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {
     Load(Load),
-    Forward(Vec<Rows>),
-    Logits(Vec<usize>),
+    Forward(Vec<WireSpan>),
+    Head(Vec<usize>),
+    /// The rank sends back its bytes of these entries.
+    ReadCache(Vec<WireEntry>),
+    WriteCache(WireEntry, Vec<u8>),
     Stop,
 }
 
-/// What a rank needs beyond its own flags.
+/// What a rank needs for loading its shard, beyond its own flags.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Load {
-    /// Of the model's files.
+    /// This identifies the model's files, so that a rank with other files can refuse.
     pub fingerprint: String,
     pub max_len: usize,
-    /// What experts are placed by.
+    /// Spread experts are placed by these counts.
     pub counts: Option<ExpertCounts>,
     pub wants_counts: bool,
 }
 
 /// A span without its queries, which only rank 0 answers.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Rows {
+pub(crate) struct WireSpan {
     start: usize,
     tokens: Vec<u32>,
     tables: Vec<(usize, Vec<u32>)>,
+    state_read: Option<u32>,
+    state_writes: Vec<(usize, u32)>,
 }
 
-impl From<&Span> for Rows {
-    fn from(Span { start, tokens, tables, .. }: &Span) -> Self {
+impl From<&Span> for WireSpan {
+    fn from(Span { start, tokens, tables, state, .. }: &Span) -> Self {
         let tables = tables.iter().map(|table| (table.first, table.blocks.clone())).collect();
-        Self { start: *start, tokens: tokens.clone(), tables }
+        let state_writes = state.writes.iter().map(|write| (write.end, write.slot)).collect();
+        Self { start: *start, tokens: tokens.clone(), tables, state_read: state.read, state_writes }
     }
 }
 
-impl From<Rows> for Span {
-    fn from(Rows { start, tokens, tables }: Rows) -> Self {
+impl From<WireSpan> for Span {
+    fn from(WireSpan { start, tokens, tables, state_read: read, state_writes }: WireSpan) -> Self {
         let tables = tables.into_iter().map(|(first, blocks)| BlockTable { first, blocks }).collect();
-        Self { request: RequestId(0), start, tokens, tables, queries: Vec::new() }
+        let writes = state_writes.into_iter().map(|(end, slot)| StateWrite { end, slot }).collect();
+        Self { request: RequestId(0), start, tokens, tables, state: StateView { read, writes }, queries: Vec::new() }
     }
 }
 
-/// The rows that have gone to one expert.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "CacheEntry")]
+enum CacheEntryFields {
+    Block(u32),
+    State(u32),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct WireEntry(#[serde(with = "CacheEntryFields")] pub CacheEntry);
+
+/// The number of rows that have gone to one expert.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Count {
+pub struct ExpertCount {
     pub layer: usize,
     pub expert: usize,
     pub rows: u64,
 }
 
-/// Sends without waiting for those who are busy.
+impl ExpertCount {
+    pub fn of(counter: &ExpertCounter) -> impl Iterator<Item = Self> {
+        counter.read().map(|(expert, rows)| Self { layer: counter.layer, expert, rows })
+    }
+}
+
+/// Sends messages without waiting for ranks that are busy.
 pub(crate) struct Outbox {
     world: Arc<World>,
     tag: Tag,
@@ -77,7 +101,7 @@ impl Outbox {
     }
 
     pub fn send(&mut self, ranks: impl IntoIterator<Item = usize>, message: &impl Serialize) -> io::Result<()> {
-        // An error has failed the world, and so comes back.
+        // An error here has failed the world, so the next wait reports it.
         self.open.retain_mut(|transfer| !transfer.is_done().unwrap_or(false));
         let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
         let (len, mut transfer) = (bytes.len(), Transfer::new(&self.world, self.tag, bytes));
@@ -91,7 +115,7 @@ impl Outbox {
     }
 }
 
-/// With its sender.
+/// Returns a message with its sender, if one has arrived.
 pub(crate) fn try_receive<T: DeserializeOwned>(
     world: &Arc<World>,
     from: Option<usize>,
@@ -103,7 +127,7 @@ pub(crate) fn try_receive<T: DeserializeOwned>(
     Ok(Some((from, postcard::from_bytes(&transfer.finish()?).map_err(io::Error::other)?)))
 }
 
-/// Waits for as long as the sender lives.
+/// Waits for a message for as long as its sender lives.
 pub(crate) fn receive<T: DeserializeOwned>(world: &Arc<World>, from: usize, tag: Tag) -> io::Result<T> {
     Ok(world.wait(|_| try_receive(world, Some(from), tag))?.1)
 }

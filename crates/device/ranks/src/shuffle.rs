@@ -8,16 +8,17 @@ use std::ops::Range;
 
 use flowrig_kernels::{Kernels, Matrix, Pick, Store};
 
-use crate::Stage;
 use crate::mpi::{Tag, Transfer};
+use crate::stage::Stage;
 
-/// Replaces some rows of the second matrix by what the rank's experts make of those of the first, with these picks.
+/// Runs this rank's experts on some rows of the first matrix, given their picks, and writes their sums to the second.
 pub type Mix<'a> = dyn FnMut(&mut Kernels, Range<usize>, &[Pick], &Matrix, &mut Matrix) + 'a;
 
+/// One exchange for expert parallelism. Each rank of the stage (a part) has routed its own share of the rows.
 pub struct Shuffle<'a> {
-    /// Of all parts together.
+    /// The number of rows of all parts together.
     pub rows: usize,
-    /// `chosen` for each row of this part's share.
+    /// There are `chosen` picks for each row of this part's share.
     pub picks: &'a [Pick],
     pub chosen: usize,
     /// The part that holds each expert.
@@ -26,23 +27,25 @@ pub struct Shuffle<'a> {
     pub overlaps: bool,
 }
 
-/// Rows that others have sent, one part's after the other's.
+/// The rows that the other parts have sent here, one part's after the other's.
 struct Arrivals {
     rows: Transfer<Matrix>,
     picks: Vec<Pick>,
-    /// Each sender's rank and rows.
+    /// Each sender's rank, and where its rows lie.
     runs: Vec<(usize, Range<usize>)>,
 }
 
 impl Shuffle<'_> {
-    /// Adds to this part's share of `hidden` the sums of the parts, in their order. So it makes no difference to a row
-    /// in whose share it is.
+    /// Adds the experts' outputs to this part's share of `hidden`. The parts' sums are added in rank order, so a row gets
+    /// the same bits in whichever share it lies.
     pub fn run(&self, stage: &mut Stage, kernels: &mut Kernels, hidden: &mut Matrix, mix: &mut Mix) -> io::Result<()> {
         let own = stage.share(stage.part, &(0..self.rows));
         let bound = Vec::from_iter((0..stage.parts).map(|part| self.bound_for(part, &own)));
         let (picks_out, rows_out) = self.dispatch(stage, hidden.take(), &bound, &own)?;
         let Arrivals { rows: arriving, mut picks, runs } = self.expect(stage, kernels)?;
-        let (input, arrived, mut output) = (rows_out.memory(), picks.len() / self.chosen, stage.spare(kernels)?);
+        let input = rows_out.memory();
+        let arrived = picks.len() / self.chosen;
+        let mut output = stage.spare(kernels)?;
 
         let early = self.overlaps.then(|| stage.spare(kernels)).transpose()?.map(|mut early| {
             mix(kernels, own.clone(), self.picks, input, &mut early);
@@ -82,11 +85,13 @@ impl Shuffle<'_> {
         &self.picks[(row - own.start) * self.chosen..][..self.chosen]
     }
 
+    /// Returns the rows of this part's share that have picked an expert of `part`.
     fn bound_for(&self, part: usize, own: &Range<usize>) -> Vec<usize> {
         let is_there = |pick: &Pick| self.owners[pick.expert as usize] == part;
         own.clone().filter(|&row| self.picks_of(row, own).iter().any(is_there)).collect()
     }
 
+    /// Starts to send each other part the rows that are bound for it, and their picks.
     fn dispatch(
         &self,
         stage: &Stage,
@@ -106,7 +111,7 @@ impl Shuffle<'_> {
         Ok((picks, rows))
     }
 
-    /// The picks come first, and tell how many rows follow.
+    /// Receives the other parts' picks, which tell how many rows follow, and starts to receive those rows.
     fn expect(&self, stage: &mut Stage, kernels: &mut Kernels) -> io::Result<Arrivals> {
         let (all, row_bytes) = (0..self.rows, self.chosen * size_of::<Pick>());
         let mut listing = Transfer::new(&stage.world, Tag::Picks, vec![Pick::default(); self.rows * self.chosen]);
@@ -127,7 +132,7 @@ impl Shuffle<'_> {
         Ok(Arrivals { rows, picks, runs })
     }
 
-    /// The sums of the other parts, and the row that each one's start at.
+    /// Receives the other parts' sums for this part's rows. It also returns the row at which each part's sums start.
     fn collect(stage: &Stage, spare: Matrix, bound: &[Vec<usize>]) -> io::Result<(Matrix, Vec<usize>)> {
         let (row_bytes, mut starts, mut end) = (spare.span(0..1).len(), vec![0; stage.parts], 0);
         let mut returning = Transfer::new(&stage.world, Tag::Combine, spare);

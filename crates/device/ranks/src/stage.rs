@@ -1,4 +1,4 @@
-//! The ranks that hold parts of the same layers, and the buffers that they exchange rows in.
+//! One stage of a pipeline: the ranks that hold parts of the same layers, and the spare matrices that they exchange rows in.
 
 use std::io;
 use std::ops::Range;
@@ -7,13 +7,14 @@ use std::sync::Arc;
 use flowrig_kernels::{Kernels, Matrix};
 use flowrig_spec::shard::even_part;
 
-use crate::World;
-use crate::mpi::{Tag, Transfer};
+use crate::mpi::{Tag, Transfer, World};
 
 pub struct Stage {
     pub(crate) world: Arc<World>,
+    /// This rank's number within its stage, and the number of ranks there.
     pub(crate) part: usize,
     pub(crate) parts: usize,
+    /// The rows and columns of each spare matrix.
     shape: (usize, usize),
     spares: Vec<Matrix>,
 }
@@ -25,12 +26,13 @@ impl Stage {
         Self { world: Arc::clone(world), part: world.rank % parts, parts, shape, spares: Vec::new() }
     }
 
-    /// Each other part, with its rank.
+    /// Returns each other part of the stage, with its rank.
     pub(crate) fn others(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
         let (own, first) = (self.part, self.world.rank - self.part);
         (0..self.parts).filter(move |&part| part != own).map(move |part| (part, first + part))
     }
 
+    /// Returns the rows that a part is responsible for when the stage divides `rows` among its ranks.
     pub fn share(&self, part: usize, rows: &Range<usize>) -> Range<usize> {
         let share = even_part(rows.len(), part, self.parts);
         rows.start + share.start..rows.start + share.end
@@ -41,7 +43,10 @@ impl Stage {
     }
 
     pub(crate) fn give_back(&mut self, spare: Matrix) {
-        self.spares.push(spare);
+        // The first term of a sum comes in one of the program's own buffers, which is too small to serve as a spare.
+        if spare.rows() == self.shape.0 {
+            self.spares.push(spare);
+        }
     }
 
     /// Gives each part the others' shares of `rows`.

@@ -1,6 +1,7 @@
 //! Notices a rank that has died, frozen or failed, and then ends the group.
 //!
-//! Rank 0 and each other rank exchange beats on threads of their own, so a long step or a slow download is no silence.
+//! Rank 0 and each other rank exchange heartbeats on threads of their own, so neither a long step nor a slow download
+//! counts as silence.
 
 use std::io::{self, Write};
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,16 +10,15 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use flowrig_model::Tally;
+use flowrig_device::ExpertCounter;
 use serde::{Deserialize, Serialize};
 
-use crate::message::{Outbox, try_receive};
-use crate::mpi::Tag;
-use crate::{Count, World};
+use crate::message::{ExpertCount, Outbox, try_receive};
+use crate::mpi::{Tag, World};
 
 const BEAT: Duration = Duration::from_millis(500);
 const TICK: Duration = Duration::from_millis(100);
-/// For rank 0 to end its requests with an error. The others wait twice as long for it to end the group.
+/// After a failure, rank 0 has this long to end its requests with an error. The others wait twice as long for it.
 const FAREWELL: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
@@ -26,69 +26,70 @@ struct Beat {
     is_last: bool,
     wants_stop: bool,
     failure: Option<String>,
-    counts: Vec<Count>,
+    counts: Vec<ExpertCount>,
 }
 
 pub(crate) struct Watch {
     world: Arc<World>,
-    /// Ticks since each rank's last beat. Unlike a clock, they stand still while this process does.
+    /// These count the ticks since each rank's last heartbeat. Unlike a clock, they stand still while this process does.
     silences: Vec<AtomicU32>,
     pub is_closing: AtomicBool,
     pub is_closed: AtomicBool,
     /// Signal handlers set these.
     pub has_lost_a_rank: Arc<AtomicBool>,
     pub has_stop_signal: Arc<AtomicBool>,
-    /// On rank 0: another has had a stop signal.
+    /// On rank 0, this says that another rank has had a stop signal.
     pub is_asked_to_stop: AtomicBool,
-    pub tallies: OnceLock<Vec<Tally>>,
-    counts: Mutex<Vec<Vec<Count>>>,
+    pub counters: OnceLock<Vec<ExpertCounter>>,
+    counts: Mutex<Vec<Vec<ExpertCount>>>,
 }
 
 impl Watch {
     pub fn start(world: &Arc<World>, max_silence: Duration) -> io::Result<Arc<Self>> {
-        let (is_closing, is_closed, has_lost_a_rank, has_stop_signal, is_asked_to_stop, tallies) = Default::default();
         let watch = Arc::new(Self {
             world: Arc::clone(world),
             silences: (0..world.size).map(|_| AtomicU32::new(0)).collect(),
             counts: Mutex::new(vec![Vec::new(); world.size]),
-            is_closing,
-            is_closed,
-            has_lost_a_rank,
-            has_stop_signal,
-            is_asked_to_stop,
-            tallies,
+            is_closing: Default::default(),
+            is_closed: Default::default(),
+            has_lost_a_rank: Default::default(),
+            has_stop_signal: Default::default(),
+            is_asked_to_stop: Default::default(),
+            counters: Default::default(),
         });
         let (beating, judging) = (Arc::clone(&watch), Arc::clone(&watch));
         thread::Builder::new().name("flowrig-beats".into()).spawn(move || match beating.beat() {
             Ok(()) => beating.is_closed.store(true, Relaxed),
             Err(error) => drop(beating.world.fail(error.to_string())),
         })?;
-        // This one stays out of MPI, where a call to a frozen rank may never return.
+        // This thread stays out of MPI, where a call to a frozen rank may never return.
         thread::Builder::new().name("flowrig-watch".into()).spawn(move || judging.judge(max_silence))?;
         Ok(watch)
     }
 
+    /// Rank 0 exchanges heartbeats with every other rank, and those only with rank 0.
     fn partners(&self) -> impl Iterator<Item = usize> {
         self.world.others().filter(|&rank| rank == 0 || self.world.rank == 0)
     }
 
-    /// What each other rank has last told.
-    pub fn counts(&self) -> MutexGuard<'_, Vec<Vec<Count>>> {
+    /// Returns the expert counts that each other rank has last reported.
+    pub fn counts(&self) -> MutexGuard<'_, Vec<Vec<ExpertCount>>> {
         self.counts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Sends and receives heartbeats until both sides have sent their last.
     fn beat(&self) -> io::Result<()> {
         let (world, mut outbox, mut open) = (&self.world, Outbox::new(&self.world, Tag::Beat), self.partners().count());
         let (mut due, mut is_last, mut wants_stop) = (Instant::now(), false, false);
         while open > 0 || !is_last {
             if !is_last && (Instant::now() >= due || self.is_closing.load(Relaxed)) {
                 (due, is_last) = (Instant::now() + BEAT, self.is_closing.load(Relaxed));
-                let counts = self.tallies.get().into_iter().flatten().flat_map(Count::of).collect();
+                let counts = self.counters.get().into_iter().flatten().flat_map(ExpertCount::of).collect();
                 outbox.send(
                     self.partners(),
                     &Beat { is_last, wants_stop, failure: world.failure().map(Into::into), counts },
                 )?;
-                // A beat later, so that rank 0 gets a signal that is for all ranks first.
+                // This is sent one heartbeat later, so that rank 0 first gets its own copy of a signal for all ranks.
                 wants_stop = self.has_stop_signal.load(Relaxed);
             }
             while let Some((rank, beat)) = try_receive::<Beat>(world, None, Tag::Beat)? {
@@ -103,6 +104,7 @@ impl Watch {
         outbox.flush()
     }
 
+    /// Waits for a failure, which may be a rank's silence, and then ends all ranks.
     fn judge(&self, max_silence: Duration) {
         while self.world.failure().is_none() {
             sleep(TICK);
@@ -132,10 +134,4 @@ pub(crate) fn abort(world: &Arc<World>) -> ! {
     thread::spawn(move || world.abort());
     sleep(Duration::from_secs(1));
     std::process::exit(1)
-}
-
-impl Count {
-    pub fn of(tally: &Tally) -> impl Iterator<Item = Self> {
-        tally.read().map(|(expert, rows)| Self { layer: tally.layer, expert, rows })
-    }
 }

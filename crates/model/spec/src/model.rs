@@ -98,6 +98,23 @@ pub struct Routing {
     pub bias: bool,
 }
 
+impl Routing {
+    /// Returns the experts that a token with these `scores` chooses, best first, with their weights. Of equal scores, the
+    /// first wins. This is the plain definition, which devices implement in their own ways.
+    pub fn choose(&self, scores: &[f32]) -> Vec<(usize, f32)> {
+        let mut best = Vec::from_iter(scores.iter().copied().enumerate());
+        best.sort_by(|a, b| b.1.total_cmp(&a.1));
+        best.truncate(self.chosen);
+        let top = best[0].1;
+        let weight = |score: f32| (score - top).exp();
+        let total: f32 = match self.normalises {
+            true => best.iter().map(|&(_, score)| weight(score)).sum(),
+            false => scores.iter().copied().map(weight).sum(),
+        };
+        best.into_iter().map(|(expert, score)| (expert, weight(score) / total)).collect()
+    }
+}
+
 impl ModelSpec {
     pub fn layer_count(&self) -> usize {
         self.sublayers.last().map_or(0, |last| last.layer + 1)

@@ -1,6 +1,7 @@
 //! MPI behind safe functions.
 //!
-//! A rank waits by polling, never inside the library. So it can sleep while idle, and give up on a rank that has died.
+//! A rank waits by polling, never inside the library. So it can sleep while idle, and give up on a rank that has died. The
+//! thread that computes also moves the messages: a second thread gained nothing over TCP, and cost 3% in shared memory.
 
 #![allow(unsafe_code)]
 
@@ -20,7 +21,7 @@ pub(crate) use transfer::Transfer;
 
 use crate::launcher;
 
-/// Longer than most gaps between steps.
+/// A waiting rank spins for this long, which is more than most gaps between steps.
 const SPIN: Duration = Duration::from_millis(2);
 /// After spinning, a rank sleeps for this part of the time that it has waited.
 const WAIT_PER_SLEEP: u32 = 32;
@@ -39,22 +40,23 @@ pub(crate) enum Tag {
     Dispatch,
     Combine,
     Logits,
+    Cache,
 }
 
 /// All ranks of the job.
 pub struct World {
-    /// One thread calls at a time. `None` once it is finalized.
+    /// Only one thread may call MPI at a time. This is `None` once MPI is finalized.
     calls: Mutex<Option<Calls>>,
     pub rank: usize,
     pub size: usize,
-    /// The longest wait within a step.
+    /// A rank that waits longer than this within a step fails the job.
     step_timeout: Duration,
     failure: OnceLock<String>,
     sent_bytes: AtomicU64,
 }
 
 impl World {
-    /// At most once in a process. It returns when all ranks have called it.
+    /// Initialises MPI, which a process can do only once. It returns when all ranks have called it.
     pub fn start(step_timeout: Duration) -> io::Result<Arc<Self>> {
         let calls = Calls::load(&launcher::library()).map_err(|error| {
             io::Error::other(format!(
@@ -64,8 +66,8 @@ impl World {
                 launcher::LIBRARY
             ))
         })?;
-        let (failure, sent_bytes) = Default::default();
-        let world = Self { calls: Some(calls).into(), rank: 0, size: 0, step_timeout, failure, sent_bytes };
+        let calls = Some(calls).into();
+        let world = Self { calls, rank: 0, size: 0, step_timeout, failure: OnceLock::new(), sent_bytes: 0.into() };
         let (mut level, mut rank, mut size) = (0, 0, 0);
         // SAFETY: the first two arguments may be null.
         world.call(|mpi| unsafe { (mpi.init_thread)(null_mut(), null_mut(), abi::THREAD_SERIALIZED, &mut level) })?;
@@ -103,7 +105,7 @@ impl World {
         self.failure.get().map(String::as_str)
     }
 
-    /// Since the start.
+    /// Returns how many bytes this rank has sent since the start.
     pub fn sent_bytes(&self) -> u64 {
         self.sent_bytes.load(Relaxed)
     }
@@ -137,7 +139,7 @@ impl World {
         }
     }
 
-    /// The sender and the length of a message that has arrived. This also moves all other transfers on.
+    /// Returns the sender and the length of a message that has arrived. This also moves all other transfers on.
     pub(crate) fn probe(&self, from: Option<usize>, tag: Tag) -> io::Result<Option<(usize, usize)>> {
         let (from, mut status, mut is_there) =
             (from.map_or(abi::ANY_SOURCE, |rank| rank as c_int), Status::default(), 0);
@@ -153,7 +155,8 @@ impl World {
         Ok(len as usize)
     }
 
-    /// `MPI_Alltoallv`, which the shuffle is measured against. Each buffer comes with its bytes for each rank in turn.
+    /// Calls `MPI_Alltoallv`, which the shuffle is measured against.
+    /// Each buffer comes with its bytes for each rank in turn.
     pub fn all_to_all(
         &self,
         (sent, sent_lens): (&[u8], &[usize]),
@@ -176,7 +179,7 @@ impl World {
         })
     }
 
-    /// Waits for all other ranks to do the same.
+    /// Ends MPI, which waits for all other ranks to do the same.
     pub fn finalize(&self) {
         if let Some(mpi) = self.calls.lock().unwrap_or_else(PoisonError::into_inner).take() {
             // SAFETY: no call can follow.

@@ -43,14 +43,15 @@ struct Request {
     is_receive: bool,
 }
 
-/// Owns its memory while MPI may use it, which is for good if it is dropped unfinished.
+/// Some sends and receives on one piece of memory. It owns the memory while MPI may use it, and so leaks it if it is
+/// dropped unfinished.
 pub(crate) struct Transfer<M: Memory> {
     world: Arc<World>,
     tag: Tag,
     memory: Option<M>,
     addresses: Range<usize>,
     open: VecDeque<Request>,
-    /// Of the messages that have arrived.
+    /// The lengths of the messages that have arrived.
     lens: Vec<usize>,
 }
 
@@ -61,12 +62,12 @@ impl<M: Memory> Transfer<M> {
         Self { world, tag, memory: Some(memory), addresses, open: VecDeque::new(), lens: Vec::new() }
     }
 
-    /// One message, which MPI gathers from these ranges of bytes.
+    /// Starts to send one message, which MPI gathers from these ranges of bytes.
     pub fn send(&mut self, to: usize, segments: impl IntoIterator<Item = Range<usize>>) -> io::Result<()> {
         self.start(to, false, segments)
     }
 
-    /// One message, which may be shorter than the ranges that it is scattered to.
+    /// Starts to receive one message, which may be shorter than the ranges that it is scattered to.
     pub fn receive(&mut self, from: usize, segments: impl IntoIterator<Item = Range<usize>>) -> io::Result<()> {
         self.start(from, true, segments)
     }
@@ -123,7 +124,7 @@ impl<M: Memory> Transfer<M> {
         Ok(())
     }
 
-    /// What is being sent.
+    /// Gives read access to memory that is only being sent.
     pub fn memory(&self) -> &M {
         assert!(self.open.iter().all(|request| !request.is_receive));
         self.memory.as_ref().expect("only finishing takes it")
@@ -148,7 +149,7 @@ impl<M: Memory> Transfer<M> {
         Ok(self.finish_with_lens()?.0)
     }
 
-    /// With the bytes of each received message.
+    /// Waits for all messages, and returns the memory with the length of each message that was received.
     pub fn finish_with_lens(mut self) -> io::Result<(M, Vec<usize>)> {
         let world = Arc::clone(&self.world);
         world.wait_spinning(TRANSFER_SPIN, |waited| match self.is_done()? {

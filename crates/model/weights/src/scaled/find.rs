@@ -10,6 +10,7 @@ use crate::lookup::Lookup;
 /// These tensors serve other ways of quantizing activations and the cache, or repeat the config.
 const NEEDLESS: [&str; 5] = ["weight_shape", "input_scale", "input_zero_point", "output_scale", "input_scale_ub"];
 
+/// What a method calls a module's tensors, and what the log calls its format as it is and after rounding to int8.
 struct Names {
     format: [&'static str; 2],
     codes: &'static str,
@@ -60,7 +61,7 @@ impl<'a> Lookup<'a> {
         self.scaled_names(module).is_some()
     }
 
-    /// `None` if the module is not held so.
+    /// Returns `None` if the module is not quantized by one of these methods.
     pub(crate) fn scaled(&mut self, module: &str, rows: usize, inputs: usize) -> Result<Option<Scaled<'a>>, Error> {
         let Some((names, packing)) = self.scaled_names(module) else { return Ok(None) };
         let (name, method) = (|tensor| format!("{module}.{tensor}"), self.spec.quantization.method);
@@ -129,7 +130,7 @@ impl<'a> Lookup<'a> {
         Ok(IntegerTensor { bytes: self.raw(name, dtype, shape)?, format })
     }
 
-    /// `None` if all are in the middle of the range, which needs no minima in memory.
+    /// Returns `None` if all zero points are in the middle of the range, which needs no minima in memory.
     fn zero_points(&mut self, name: String, format: Format, is_fp8: bool) -> Result<Option<IntegerTensor<'a>>, Error> {
         let tensor = self.integers(name.clone(), format, is_fp8)?;
         let zeros = tensor.read().map_err(|error| unfit(&name, &error.to_string()))?;
@@ -139,7 +140,7 @@ impl<'a> Lookup<'a> {
         }
     }
 
-    /// `None` if each input is in the group of its place.
+    /// Reads GPTQ's `g_idx`. Returns `None` if the groups are just runs of `len` inputs.
     fn group_indices(&mut self, name: String, inputs: usize, len: usize) -> Result<Option<Vec<u32>>, Error> {
         if !self.tensors.has(&name) {
             return Ok(None);

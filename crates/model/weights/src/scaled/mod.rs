@@ -21,19 +21,19 @@ impl IntegerTensor<'_> {
 }
 
 pub(crate) struct Scaled<'a> {
-    /// Of the format as it is, and as it is after rounding to eight bits.
+    /// The name of the format as it is, and its name if the codes have to be rounded to eight bits.
     names: [&'static str; 2],
     /// FP8's bytes are read as signed ones.
     codes: IntegerTensor<'a>,
     is_fp8: bool,
-    /// `None` if all are zero.
+    /// The zero points, unless all are zero.
     zeros: Option<IntegerTensor<'a>>,
     scales: Tensor<'a>,
-    /// The rows and the inputs that share a scale.
+    /// The numbers of weight rows and of inputs that share a scale.
     block: [usize; 2],
-    /// Each input's group, where that is not its block's.
+    /// With GPTQ's activation order, this lists the group of each input.
     groups: Option<Vec<u32>>,
-    /// The inputs that share a scale in memory. `None` if the codes fit no layout, and are rounded to eight bits.
+    /// How many inputs share a scale in memory. It is `None` if the codes fit no layout, and are rounded to eight bits.
     run: Option<usize>,
 }
 
@@ -54,7 +54,7 @@ impl Scaled<'_> {
         self.groups.as_ref().map_or_else(|| input / self.block[1], |groups| groups[input] as usize)
     }
 
-    /// The inputs, group by group.
+    /// Returns the inputs sorted by their group, which is the order in which they are held in memory.
     fn sorted_inputs(&self) -> Vec<u32> {
         let mut order = Vec::from_iter(0..self.inputs() as u32);
         order.sort_by_key(|&input| self.group_of(input as usize));
@@ -67,7 +67,7 @@ impl Scaled<'_> {
         [input_group(false), UNIT].into_iter().find(fits)
     }
 
-    /// The input at each place in memory, unless they are in their own order.
+    /// Returns the input of each column in memory, unless the inputs are in their own order.
     pub fn order(&self) -> Option<Vec<u32>> {
         self.run.and(self.groups.as_ref()).map(|_| self.sorted_inputs()).filter(|order| !order.is_sorted())
     }
@@ -76,7 +76,7 @@ impl Scaled<'_> {
         self.run = self.run.filter(|_| self.order().is_none());
     }
 
-    /// `None` if it is rounded as floats are.
+    /// Returns how the codes are held in memory, or `None` if they are decoded and rounded again as floats are.
     pub fn layout(&self) -> Option<Layout> {
         let codes = match self.codes.format.bits {
             2 => Codes::Two,
@@ -97,6 +97,7 @@ impl Scaled<'_> {
     }
 }
 
+/// A matrix whose tensors have been read into memory.
 pub(crate) struct Contents<'a> {
     matrix: &'a Scaled<'a>,
     codes: Integers,
@@ -106,7 +107,7 @@ pub(crate) struct Contents<'a> {
 }
 
 impl Contents<'_> {
-    /// The scale and the zero point of each of a row's groups.
+    /// Returns the scale and the zero point of each group of a weight row.
     fn grids(&self, row: usize) -> Vec<(f32, f32)> {
         let (block, count) = (row / self.matrix.block[0], self.matrix.inputs().div_ceil(self.matrix.block[1]));
         let zeros = self.zeros.as_ref().map_or_else(|| vec![0; count], |zeros| zeros.row(block));

@@ -1,32 +1,44 @@
-//! The tensors of one file of a quantized model, in the layout of [`flowrig_quant::stored`].
+//! Collects the tensors of one file of a quantized model, in the layout of [`flowrig_quant::stored`].
 
 use std::io;
 use std::path::Path;
 
-use flowrig_checkpoint::Tensor;
+use flowrig_program::Name;
 use flowrig_quant::groups::{BLOCK, Row, UNIT};
 use flowrig_quant::{int8, stored};
+use flowrig_spec::{ExpertNames, Role, STORED_NAMES};
 use half::bf16;
 use rayon::prelude::*;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use crate::Floats;
+use crate::floats::{Floats, not_finite};
 
+/// Returns what a quantized folder calls a parameter, or its module if it is a linear layer, perhaps of an `expert`.
+pub(crate) fn stored_name(Name { layer, role }: Name, expert: Option<usize>) -> String {
+    let [root] = STORED_NAMES.roots else { unreachable!("the stored names have no alternatives") };
+    let [ExpertNames::Separate { experts, .. }] = STORED_NAMES.experts else { unreachable!("nor have their experts") };
+    let own = match role {
+        Role::Output => return root.output.into(),
+        Role::Router => STORED_NAMES.routers[0],
+        _ => STORED_NAMES.of(role)[0],
+    };
+    let layer = layer.map_or(String::new(), |layer| format!("{}.{layer}.", STORED_NAMES.layers));
+    let expert = expert.map_or(String::new(), |expert| format!("{experts}.{expert}."));
+    format!("{}{layer}{expert}{own}", root.decoder)
+}
+
+/// Each tensor comes with its name, type and shape.
 #[derive(Default)]
-pub(crate) struct Shard(Vec<(String, Dtype, Vec<usize>, Vec<u8>)>);
+pub(crate) struct TensorFile(Vec<(String, Dtype, Vec<usize>, Vec<u8>)>);
 
-impl Shard {
+impl TensorFile {
     pub fn add_bytes(&mut self, name: String, shape: &[usize], bytes: Vec<u8>) {
         self.0.push((name, Dtype::U8, shape.into(), bytes));
     }
 
     pub fn add_floats(&mut self, name: String, shape: &[usize], values: &[f32]) {
         self.0.push((name, Dtype::F32, shape.into(), values.iter().flat_map(|value| value.to_le_bytes()).collect()));
-    }
-
-    pub fn copy_vector(&mut self, name: String, tensor: &Tensor) -> io::Result<()> {
-        tensor.to_vec().map(|values| self.add_floats(name, &[values.len()], &values))
     }
 
     pub fn add_bias(&mut self, module: &str, bias: Option<Vec<f32>>) {
@@ -44,7 +56,7 @@ impl Shard {
             }
         }
         if !scales.iter().all(|scale| scale.is_finite()) {
-            return Err(crate::not_finite(module));
+            return Err(not_finite(module));
         }
         self.add_bytes(format!("{module}.{}", stored::CODES), &[scales.len(), codes.len() / scales.len()], codes);
         self.add_floats(format!("{module}.{}", stored::ROW_SCALES), &[scales.len()], &scales);
@@ -61,6 +73,7 @@ impl Shard {
         self.0.push((format!("{module}.{}", stored::SCALES), Dtype::BF16, vec![rows.len(), bits.len()], scales));
     }
 
+    /// Stores the order of a layer's inputs, unless it is their own.
     pub fn add_order(&mut self, module: &str, order: &[usize]) {
         if !order.is_sorted() {
             let bytes = order.iter().flat_map(|&input| (input as u32).to_le_bytes()).collect();
@@ -68,7 +81,7 @@ impl Shard {
         }
     }
 
-    /// Returns the tensors' names.
+    /// Writes a safetensors file, and returns the names of its tensors.
     pub fn write(self, path: &Path) -> io::Result<Vec<String>> {
         let views = self.0.iter().map(|(name, dtype, shape, bytes)| {
             (name, TensorView::new(*dtype, shape.clone(), bytes).expect("each shape is that of its bytes"))

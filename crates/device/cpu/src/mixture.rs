@@ -1,0 +1,47 @@
+//! Runs a mixture of experts in two parts, so that ranks can move rows between choosing experts and applying them.
+
+use std::ops::Range;
+
+use flowrig_device::ExpertCounter;
+use flowrig_kernels::{Choice, Expert, Kernels, Matrix, Norm, Pick, Routes, Store};
+
+/// The experts that this rank holds of one sublayer, with the norm before them.
+pub struct CpuMixture<'a> {
+    pub(crate) choice: Choice,
+    pub(crate) experts: &'a [Expert],
+    pub(crate) norm: &'a Norm,
+    pub(crate) counter: &'a ExpertCounter,
+}
+
+impl CpuMixture<'_> {
+    /// Returns how many experts each row chooses.
+    pub fn chosen(&self) -> usize {
+        self.choice.count
+    }
+
+    /// Returns the experts that each of `rows` chooses by its scores, with their weights.
+    pub fn pick(&self, kernels: &mut Kernels, scores: &Matrix, rows: Range<usize>) -> Vec<Pick> {
+        kernels.pick(scores, rows, self.choice)
+    }
+
+    /// Runs those of the `picks` of `rows` that this rank holds. Their sum replaces the rows of `output`. Without an
+    /// `input`, the rows of `output` are the input, and the sum is added to them.
+    pub fn run(
+        &self,
+        kernels: &mut Kernels,
+        rows: Range<usize>,
+        picks: &[Pick],
+        input: Option<&Matrix>,
+        inner: &mut Matrix,
+        output: &mut Matrix,
+    ) {
+        let routes = Routes::new(rows.clone(), picks, &self.counter.experts);
+        self.counter.add(routes.row_counts());
+        kernels.gate_experts(&routes, self.norm, self.experts, input.unwrap_or(output), inner);
+        if input.is_some() {
+            // A sum of no terms clears the rows.
+            kernels.sum_rows(output, rows, Store::Overwrite, &|_, _| {});
+        }
+        kernels.add_experts(&routes, self.experts, inner, output);
+    }
+}
