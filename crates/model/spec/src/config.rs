@@ -21,7 +21,7 @@ pub enum ConfigError {
 
 /// An object of the config. A field that is `null` has no value, and does not take its default.
 #[derive(Clone)]
-pub(crate) struct Fields<'a> {
+pub struct Fields<'a> {
     object: &'a Map<String, Value>,
     defaults: &'a Value,
     path: String,
@@ -150,6 +150,6 @@ pub(crate) fn as_positive(value: &Value) -> Option<f32> {
     as_number(value).filter(|number| *number > 0.0)
 }
 
-pub(crate) fn as_index(value: &Value) -> Option<usize> {
+pub fn as_index(value: &Value) -> Option<usize> {
     value.as_u64()?.try_into().ok()
 }

@@ -12,17 +12,16 @@ mod names;
 mod quantization;
 mod read;
 mod rope;
-mod shape;
 pub mod shard;
 #[cfg(test)]
 mod tests;
 
-pub use config::ConfigError;
+pub use config::{ConfigError, Fields, as_index};
 pub use flowrig_quant::Gate;
 pub use gguf::GgufTensors;
 pub use model::{AttentionSpec, Body, FeedForwardSpec, ModelSpec, Routing, Sublayer};
 pub use names::{ExpertNames, Role, Root, STORED as STORED_NAMES, TensorNames};
-pub use quantization::{Method, Quantization, stored_config};
+pub use quantization::{Method, OWN_METHOD, Quantization, stored_config};
+pub use read::MAX_LAYERS;
 pub use rope::{Rope, RopeScaling};
-pub use shape::{Experts, Format, Latent, Part, Shape, ShapeError, Stored};
 pub use shard::{ExpertCounts, Layout, Shard, Share};

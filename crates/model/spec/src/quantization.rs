@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::config::{ConfigError, Fields};
 
 const FIELD: &str = "quantization_config";
-pub(crate) const OWN_METHOD: &str = "flowrig";
+pub const OWN_METHOD: &str = "flowrig";
 const OWN_VERSION: usize = 1;
 const COMPRESSED_FORMATS: [&str; 6] =
     ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"];

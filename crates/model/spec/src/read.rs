@@ -10,7 +10,7 @@ use crate::{
     quantization,
 };
 
-pub(crate) const MAX_LAYERS: usize = 4096;
+pub const MAX_LAYERS: usize = 4096;
 
 /// These fields would change what any family computes. Each is listed with its harmless value and with what is supported.
 const REFUSED: [(&str, Value, &str); 4] = [

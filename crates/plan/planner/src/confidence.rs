@@ -1,11 +1,9 @@
 //! How far a prediction can be trusted.
 
-use flowrig_spec::Shape;
 use serde_json::{Value, json};
 
-use crate::cost::active_weights;
 use crate::fitted::{Errors, Evidence, FITTED, Range};
-use crate::{Calibration, Deployment, Engine, Run, Setup, Unfit, Usage, Workload};
+use crate::{Calibration, Deployment, Engine, Run, Setup, Shape, Unfit, Usage, Workload};
 
 /// A size counts as measured within this factor of one that was.
 const NEAR: f64 = 2.0;
@@ -34,7 +32,7 @@ fn is_near(value: f64, [least, most]: Range) -> bool {
 
 impl Confidence {
     pub fn of(shape: &Shape, deployment: &Deployment, workload: &Workload, run: &Run) -> Self {
-        let errors = if shape.experts.is_some() { FITTED.experts } else { FITTED.dense };
+        let errors = if shape.has_experts() { FITTED.experts } else { FITTED.dense };
         let mut confidence = Self { errors, outside: Vec::new() };
         for (group, &Usage { requests, input_tokens, output_tokens, peak_running, .. }) in
             deployment.groups().zip(&run.usage)
@@ -89,8 +87,7 @@ impl Confidence {
     fn weigh_calibration(&mut self, asked: &Use, calibration: &Calibration) {
         let (name, weights) = (&asked.setup.device.name, calibration.active_weights as usize);
         self.widen(Errors { tpot: [calibration.residual; 2], ttft: [calibration.residual; 2] });
-        if !is_near(active_weights(asked.shape), [weights; 2])
-            || asked.shape.experts.is_some() != calibration.has_experts
+        if !is_near(asked.shape.active_weights(), [weights; 2]) || asked.shape.has_experts() != calibration.has_experts
         {
             self.doubt(format!(
                 "{name} was calibrated with a model of another size or kind, {:.80?}",
@@ -129,14 +126,14 @@ impl Confidence {
             format!("{} weights{}", setup.weights, if is_weight_only { " and 16-bit activations" } else { "" });
         let is_unusual = is_weight_only && !setup.weights.usual_format().is_weight_only();
         let kinds = [
-            (shape.experts.is_none() && !evidence.has_dense, "a dense model".into()),
-            (shape.experts.is_some() && !evidence.has_experts, "a mixture of experts".into()),
-            (shape.latent.is_some() && !evidence.has_latent, "latent attention".into()),
+            (!shape.has_experts() && !evidence.has_dense, "a dense model".into()),
+            (shape.has_experts() && !evidence.has_experts, "a mixture of experts".into()),
+            (shape.has_latent_attention() && !evidence.has_latent, "latent attention".into()),
             (is_unusual || !evidence.precisions.contains(&setup.weights), weights),
             (setup.tensor_parallel > evidence.tensor_parallel, format!("{} ranks in a stage", setup.tensor_parallel)),
         ];
         let sizes = [
-            (active_weights(shape), evidence.active_weights, 1e9, "billion active weights"),
+            (shape.active_weights(), evidence.active_weights, 1e9, "billion active weights"),
             (asked.clients, [0, evidence.clients[1]], 1.0, "requests at once"),
             (asked.input, evidence.input, 1.0, "tokens in a prompt"),
             (asked.output, evidence.output, 1.0, "tokens in a reply"),

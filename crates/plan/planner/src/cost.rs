@@ -1,16 +1,17 @@
-//! How long a step takes: operations, bytes, experts touched and collectives, on one rank of each stage.
+//! The cost model: how long a step takes on one rank of each stage, from the model's counts and the device's data sheet.
 
-use flowrig_spec::{Experts, Format, Latent, Part, Shape};
+use flowrig_program::AttentionCost;
 
 use crate::Constant::*;
-use crate::batch::{Batch, Sight};
-use crate::{Constant, Constants, Engine, Precision, Setup};
+use crate::batch::{AttentionWork, Batch};
+use crate::shape::{Format, Mixture, Part};
+use crate::{Constant, Constants, Engine, Precision, Setup, Shape};
 
 const ACTIVATION_BYTES: f64 = 2.0;
-/// Rows and columns. On average, half a tile is wasted at an expert's edge.
+/// The rows and columns of a GPU's tile. On average, half a tile is wasted at each edge of an expert's product.
 const GPU_TILE: [f64; 2] = [16.0, 256.0];
 
-/// Weights that each row goes through, with the times at the device's peaks.
+/// Some weights that rows are multiplied with, and the times to read them and to multiply one row at the device's peaks.
 #[derive(Clone, Copy, Debug, Default)]
 struct Product {
     bytes: f64,
@@ -18,41 +19,51 @@ struct Product {
     row_seconds: f64,
 }
 
+/// Some layers whose routed experts are alike.
 #[derive(Clone, Copy, Debug)]
-struct Routed {
+struct ExpertLayers {
     layers: f64,
-    /// One expert, or the rank's part of it.
+    /// The weights of one expert, or the rank's part of them.
     expert: Product,
     count: f64,
     chosen: f64,
-    /// Among which whole experts are dealt out.
+    /// The number of ranks among which whole experts are dealt out. It is one without expert parallelism.
     owners: f64,
-    /// What tiles add to an expert's rows, and in proportion to its columns.
+    /// Tiles add this many rows to each expert, and this share to its columns.
     padding: [f64; 2],
+}
+
+/// The layers with full attention, or those with a sliding window. Sizes and times are the means for one layer.
+#[derive(Clone, Copy, Debug)]
+struct AttentionLayers {
+    layers: f64,
+    position_bytes: f64,
+    decode_pair_seconds: f64,
+    prefill_pair_seconds: f64,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct CostModel {
     layers: f64,
-    /// The layers that have each fixed cost.
+    /// Each fixed cost of a layer, with the number of layers that have it.
     kernels: [(Constant, f64); 4],
-    /// Without and with the window.
-    layers_by_sight: [f64; 2],
+    /// These are in the order of [`Batch::attention`].
+    attention: [AttentionLayers; 2],
     pub window: usize,
-    /// Of all layers.
+    /// Each product sums the weights of its kind in all layers.
     projections: Product,
     feed_forward: Product,
     logits: Product,
-    routed: Option<Routed>,
+    experts: Vec<ExpertLayers>,
     embedding_bytes: f64,
-    /// For one position in one layer.
-    pub cache_bytes: f64,
-    stream_pair_seconds: f64,
-    prompt_pair_seconds: f64,
+    /// The rank's part of one sequence's state.
+    pub state_bytes: f64,
+    recurrent_row_seconds: f64,
     bandwidth: f64,
     row_bytes: f64,
-    /// What the gates of all layers move for a row.
+    /// The bytes that the gates of all layers move for one row.
     gate_bytes: f64,
+    all_reduces: f64,
     ranks: f64,
     stages: f64,
     steps_in_round: f64,
@@ -61,7 +72,7 @@ pub(crate) struct CostModel {
     stage_link: f64,
 }
 
-/// Of two things that go on at once, but not wholly so where they take about as long.
+/// Returns the time of two things that go on at once. The longer hides the shorter, unless they are about as long.
 fn overlap(one: f64, other: f64) -> f64 {
     (one * one + other * other).sqrt()
 }
@@ -82,33 +93,6 @@ impl Product {
     }
 }
 
-/// Those of a layer that are cut among the ranks, and those that each has whole.
-fn projection_weights(shape: &Shape, kv_heads_per_rank: f64) -> (f64, f64) {
-    let [hidden, heads, head_size] = [shape.hidden_size, shape.heads, shape.head_size].map(|size| size as f64);
-    let Some(Latent { kv_rank, query_rank, plain_size, rope_size }) = shape.latent else {
-        return (2.0 * hidden * heads * head_size, 2.0 * hidden * kv_heads_per_rank * head_size);
-    };
-    let queries = query_rank.map_or(hidden, |rank| rank as f64) * (plain_size + rope_size) as f64;
-    let expansion = kv_rank as f64 * (plain_size as f64 + head_size);
-    (
-        heads * (queries + expansion + head_size * hidden),
-        hidden * (query_rank.unwrap_or(0) + kv_rank + rope_size) as f64,
-    )
-}
-
-/// Those that one token is multiplied with.
-pub fn active_weights(shape: &Shape) -> f64 {
-    let (cut, whole) = projection_weights(shape, shape.kv_heads as f64);
-    let routed = shape.experts.map_or(0, |all| all.layers * (all.chosen * all.size + all.shared_size));
-    let dense = (shape.layers() - shape.experts.map_or(0, |all| all.layers)) * shape.feed_forward_size;
-    let columns = matrices(shape) * (routed + dense) as f64 + shape.vocab_size as f64;
-    shape.layers() as f64 * (cut + whole) + columns * shape.hidden_size as f64
-}
-
-fn matrices(shape: &Shape) -> f64 {
-    if shape.is_gated { 3.0 } else { 2.0 }
-}
-
 /// Returns the formats of one part of the model, each with its share of that part's weights.
 fn formats(shape: &Shape, setup: &Setup, part: Part) -> Vec<(Format, f64)> {
     if let Some(stored) = setup.checkpoint(shape) {
@@ -118,17 +102,38 @@ fn formats(shape: &Shape, setup: &Setup, part: Part) -> Vec<(Format, f64)> {
     // and with four-bit experts also the attention.
     let is_unquantized = match part {
         Part::Output | Part::Embeddings => setup.engine != Engine::Flowrig,
-        Part::Attention | Part::KeysAndValues => setup.weights == Precision::Fp4 && shape.experts.is_some(),
+        Part::Attention | Part::KeysAndValues => setup.weights == Precision::Fp4 && shape.has_experts(),
         Part::FeedForward | Part::Experts => false,
     };
     vec![(if is_unquantized { Format::UNQUANTIZED } else { setup.weights.usual_format() }, 1.0)]
 }
 
+/// Returns the number of values that a rank caches for a token in one layer. Ranks that outnumber the KV heads repeat them.
+pub(crate) fn cached_values(layer: &AttentionCost, ranks: usize) -> f64 {
+    (layer.kv_heads.div_ceil(ranks) * layer.cached_per_head) as f64
+}
+
+impl AttentionLayers {
+    fn new(shape: &Shape, setup: &Setup, has_window: bool) -> Self {
+        let layers = || shape.attention.iter().filter(|layer| layer.window.is_some() == has_window);
+        let count = layers().count() as f64;
+        let cached: f64 = layers().map(|layer| cached_values(layer, setup.tensor_parallel)).sum();
+        let operations = layers().map(|layer| layer.pair_operations).sum::<f64>() / count.max(1.0);
+        let seconds = |operations: f64| operations / setup.tensor_parallel as f64 / (setup.device.fp16_tflops * 1e12);
+        Self {
+            layers: count,
+            position_bytes: cached / count.max(1.0) * setup.cache.bytes(),
+            decode_pair_seconds: seconds(shape.latent_pair_operations.unwrap_or(operations)),
+            prefill_pair_seconds: seconds(operations),
+        }
+    }
+}
+
 impl CostModel {
     pub fn new(shape: &Shape, setup: &Setup) -> Self {
-        let (device, ranks) = (&setup.device, setup.tensor_parallel as f64);
-        let (bandwidth, hidden, layers) =
-            (device.bandwidth_gb_s * 1e9, shape.hidden_size as f64, shape.layers() as f64);
+        let device = &setup.device;
+        let ranks = setup.tensor_parallel as f64;
+        let bandwidth = device.bandwidth_gb_s * 1e9;
         let product = |weights: f64, part: Part| -> Product {
             let of_format = |(format, share): (Format, f64)| Product {
                 bytes: share * weights * format.bytes(),
@@ -137,64 +142,54 @@ impl CostModel {
             };
             formats(shape, setup, part).into_iter().map(of_format).sum()
         };
+        let cut_among_ranks = |part| product(shape.weights(part) / ranks, part);
+
+        let owners = if setup.expert_parallel { ranks } else { 1.0 };
+        let experts = shape.mixtures.chunk_by(PartialEq::eq).map(|alike| {
+            let Mixture { count, chosen, expert_size, expert_weights } = alike[0];
+            let columns = expert_size as f64 * owners / ranks;
+            ExpertLayers {
+                layers: alike.len() as f64,
+                expert: product(expert_weights * owners / ranks, Part::Experts),
+                count: count as f64,
+                chosen: chosen as f64,
+                owners,
+                padding: if device.is_cpu() { [0.0; 2] } else { [GPU_TILE[0] / 2.0, GPU_TILE[1] / 2.0 / columns] },
+            }
+        });
         let has_fp8_activations = |(format, _): &(Format, f64)| {
             Precision::of(*format).on(setup.engine) == Precision::Fp8 && !format.is_weight_only()
         };
         let expert_formats = formats(shape, setup, Part::Experts).into_iter();
         let fp8_share: f64 = expert_formats.filter(has_fp8_activations).map(|(_, share)| share).sum();
-        let kv_heads = shape.kv_heads.div_ceil(setup.tensor_parallel) as f64;
-        let (cut, whole) = projection_weights(shape, kv_heads);
-        let none = Experts { layers: 0, count: 0, chosen: 0, size: 0, shared_size: 0 };
-        let (experts, matrices) = (shape.experts.unwrap_or(none), matrices(shape));
-        let dense = (shape.layers() - experts.layers) * shape.feed_forward_size + experts.layers * experts.shared_size;
-        let owners = if setup.expert_parallel { ranks } else { 1.0 };
-        let routed = shape.experts.map(|_| Routed {
-            layers: experts.layers as f64,
-            expert: product(matrices * hidden * experts.size as f64 * owners / ranks, Part::Experts),
-            count: experts.count as f64,
-            chosen: experts.chosen as f64,
-            owners,
-            padding: match device.is_cpu() {
-                true => [0.0; 2],
-                false => [GPU_TILE[0] / 2.0, GPU_TILE[1] / 2.0 / (experts.size as f64 * owners / ranks)],
-            },
-        });
-        // Streams attend to the compressed vector itself, and prompts to keys and values that are made from it.
-        let (cached, stream_size, prompt_size) = match shape.latent {
-            Some(Latent { kv_rank, rope_size, plain_size, .. }) => {
-                (kv_rank + rope_size, 2 * kv_rank + rope_size, plain_size + rope_size + shape.head_size)
-            }
-            None => (2 * shape.head_size * kv_heads as usize, 2 * shape.head_size, 2 * shape.head_size),
-        };
-        let pair_seconds = |size| 2.0 * (size * shape.heads) as f64 / ranks / (device.fp16_tflops * 1e12);
-        let windowed = shape.windows.iter().flatten().count() as f64;
-        let table = hidden * shape.vocab_size as f64 / ranks;
-        let routers = (experts.layers * experts.count) as f64 * hidden;
-        let projections =
-            [product(layers * cut / ranks + routers, Part::Attention), product(layers * whole, Part::KeysAndValues)];
+
+        // A rank has the projections to the keys and values that it caches, and all of each router.
+        let cached = |ranks| shape.attention.iter().map(|layer| cached_values(layer, ranks)).sum::<f64>();
+        let kv_weights = shape.weights(Part::KeysAndValues) * cached(setup.tensor_parallel) / cached(1).max(1.0);
+        let other_weights = shape.weights(Part::Attention) / ranks + shape.router_weights;
+        let projections = [product(other_weights, Part::Attention), product(kv_weights, Part::KeysAndValues)];
         let link = |devices| 1e9 * if devices <= device.per_node { device.link_gb_s } else { device.network_gb_s };
         Self {
-            layers,
+            layers: shape.layers as f64,
             kernels: [
-                (LayerUs, layers),
-                (ExpertLayerUs, experts.layers as f64),
-                (LatentLayerUs, shape.latent.map_or(0.0, |_| layers)),
-                (BlockScaleLayerUs, fp8_share * experts.layers as f64),
+                (LayerUs, shape.layers as f64),
+                (ExpertLayerUs, shape.mixtures.len() as f64),
+                (LatentLayerUs, if shape.has_latent_attention() { shape.attention.len() as f64 } else { 0.0 }),
+                (BlockScaleLayerUs, fp8_share * shape.mixtures.len() as f64),
             ],
-            layers_by_sight: [layers - windowed, windowed],
-            window: shape.windows.iter().flatten().copied().max().unwrap_or(usize::MAX),
+            attention: [false, true].map(|has_window| AttentionLayers::new(shape, setup, has_window)),
+            window: shape.window(),
             projections: projections.into_iter().sum(),
-            feed_forward: product(matrices * hidden * dense as f64 / ranks, Part::FeedForward),
-            logits: product(table, Part::Output),
-            routed,
-            embedding_bytes: if shape.tied_embeddings { 0.0 } else { product(table, Part::Embeddings).bytes },
-            cache_bytes: cached as f64 * setup.cache.bytes(),
-            stream_pair_seconds: pair_seconds(stream_size),
-            prompt_pair_seconds: pair_seconds(prompt_size),
+            feed_forward: cut_among_ranks(Part::FeedForward),
+            logits: cut_among_ranks(Part::Output),
+            experts: experts.collect(),
+            embedding_bytes: cut_among_ranks(Part::Embeddings).bytes,
+            state_bytes: shape.state_bytes as f64 / ranks,
+            recurrent_row_seconds: shape.recurrent_operations / ranks / (device.fp16_tflops * 1e12),
             bandwidth,
-            row_bytes: hidden * ACTIVATION_BYTES,
-            gate_bytes: matrices * ACTIVATION_BYTES / ranks
-                * (dense as f64 + (experts.layers * experts.chosen) as f64 * experts.size as f64),
+            row_bytes: shape.hidden_size as f64 * ACTIVATION_BYTES,
+            gate_bytes: shape.active_feed_forward_weights() / shape.hidden_size as f64 * ACTIVATION_BYTES / ranks,
+            all_reduces: shape.residual_adds as f64,
             ranks,
             stages: setup.pipeline_parallel as f64,
             steps_in_round: setup.steps_in_round() as f64,
@@ -204,18 +199,20 @@ impl CostModel {
         }
     }
 
-    /// On one rank of each stage together.
+    /// Returns the size of the weights on one rank of each stage together.
     pub fn weight_bytes(&self) -> f64 {
-        let experts = self.routed.map_or(0.0, |all| all.layers * all.expert.bytes * (all.count / all.owners).ceil());
+        let held = |alike: &ExpertLayers| alike.layers * alike.expert.bytes * (alike.count / alike.owners).ceil();
+        let experts: f64 = self.experts.iter().map(held).sum();
         self.projections.bytes + self.feed_forward.bytes + self.logits.bytes + self.embedding_bytes + experts
     }
 
-    /// What the cache of one rank of each stage holds for a sequence.
+    /// Returns the size of the keys and values of a sequence of `len` tokens, on one rank of each stage together.
     pub fn sequence_bytes(&self, len: f64) -> f64 {
-        self.cache_bytes * (self.layers_by_sight[0] * len + self.layers_by_sight[1] * len.min(self.window as f64))
+        let [full, sliding] = self.attention.map(|kind| kind.position_bytes * kind.layers);
+        full * len + sliding * len.min(self.window as f64)
     }
 
-    /// From the start of the first stage to the end of the last.
+    /// Returns the time of a step, from the start of the first stage to the end of the last.
     pub fn seconds(&self, constants: &Constants, batch: &Batch) -> f64 {
         if batch.rows == 0.0 {
             return 0.0;
@@ -225,46 +222,53 @@ impl CostModel {
             &if self.steps_in_round > 1.0 { batch.largest_part(self.steps_in_round, self.step_tokens) } else { *batch };
         let product =
             |product: &Product, rows| product.seconds(1.0, rows, constants[WeightReadShare], constants[ProductShare]);
-        let moved = batch.rows * (self.layers * constants[RowPasses] * self.row_bytes + self.gate_bytes);
+        let moved_rows = batch.rows * (self.layers * constants[RowPasses] * self.row_bytes + self.gate_bytes);
+        // Each decode row reads and writes a state. A prefill chunk does so only once, which is too little to count.
+        let moved_states = 2.0 * (batch.rows - batch.prefill_rows) * self.state_bytes;
         let kernels: f64 = self.kernels.iter().map(|&(constant, layers)| layers * constants.seconds(constant)).sum();
         let layers = product(&self.projections, batch.rows)
             + product(&self.feed_forward, batch.rows)
-            + self.routed.map_or(0.0, |routed| routed.seconds(constants, batch.rows))
+            + self.experts.iter().map(|alike| alike.seconds(constants, batch.rows)).sum::<f64>()
             + self.attention(constants, batch)
-            + moved / self.bandwidth
+            + batch.rows * self.recurrent_row_seconds / constants[AttentionShare]
+            + (moved_rows + moved_states) / self.bandwidth
             + self.collectives(constants, batch.rows)
             + kernels;
-        let launches = if batch.prompt_rows > 0.0 { kernels * constants[LaunchFactor] } else { 0.0 };
+        let launches = if batch.prefill_rows > 0.0 { kernels * constants[LaunchFactor] } else { 0.0 };
         let logits = if batch.logit_rows > 0.0 { product(&self.logits, batch.logit_rows) } else { 0.0 };
         overlap(layers, launches) + logits + constants.seconds(StepUs) + batch.logit_rows * constants.seconds(TokenUs)
     }
 
     fn attention(&self, constants: &Constants, batch: &Batch) -> f64 {
-        let layer = |(sight, layers): (&Sight, f64)| {
-            let reading = sight.reads * self.cache_bytes / self.bandwidth / constants[CacheReadShare];
-            let streams = sight.stream_pairs * self.stream_pair_seconds / constants[AttentionShare];
-            let prompts = sight.prompt_pairs * self.prompt_pair_seconds / constants[AttentionShare];
-            layers * (overlap(reading, streams) + prompts)
+        let of_kind = |(work, kind): (&AttentionWork, &AttentionLayers)| {
+            let reading = work.reads * kind.position_bytes / self.bandwidth / constants[CacheReadShare];
+            let decode = work.decode_pairs * kind.decode_pair_seconds / constants[AttentionShare];
+            let prefill = work.prefill_pairs * kind.prefill_pair_seconds / constants[AttentionShare];
+            kind.layers * (overlap(reading, decode) + prefill)
         };
-        batch.sights.iter().zip(self.layers_by_sight).map(layer).sum()
+        batch.attention.iter().zip(&self.attention).map(of_kind).sum()
     }
 
-    /// Two ring all-reduces in each layer, and a message between stages.
+    /// Returns the time of a ring all-reduce after each sublayer, and of a message from each stage to the next.
     fn collectives(&self, constants: &Constants, rows: f64) -> f64 {
-        let (bytes, latency) = (rows * self.row_bytes / constants[LinkShare], constants.seconds(AllReduceUs));
+        let bytes = rows * self.row_bytes / constants[LinkShare];
+        let latency = constants.seconds(AllReduceUs);
         let all_reduce = self.ranks.log2() * latency + 2.0 * (1.0 - self.ranks.recip()) * bytes / self.rank_link;
-        2.0 * self.layers * all_reduce + (self.stages - 1.0) * (latency + bytes / self.stage_link)
+        self.all_reduces * all_reduce + (self.stages - 1.0) * (latency + bytes / self.stage_link)
     }
 }
 
-impl Routed {
+impl ExpertLayers {
+    /// A step reads only the experts that its rows are expected to touch.
     fn seconds(&self, constants: &Constants, rows: f64) -> f64 {
         let independent_rows = 1.0 + (rows - 1.0).max(0.0) * constants[RoutingShare];
         let missed = (1.0 - self.chosen / self.count).powf(independent_rows);
-        let (touched, visits) = (self.count * (1.0 - missed) / self.owners, rows * self.chosen / self.owners);
-        // All wait for the rank with the most, which is about this many deviations above the mean.
+        let mean_touched = self.count * (1.0 - missed) / self.owners;
+        let mean_visits = rows * self.chosen / self.owners;
+        // All ranks wait for the busiest, which is about this many standard deviations above the mean.
         let unevenness = self.owners.ln().sqrt() / 2.0;
-        let (touched, visits) = (touched + unevenness * (touched * missed).sqrt(), visits + unevenness * visits.sqrt());
+        let touched = mean_touched + unevenness * (mean_touched * missed).sqrt();
+        let visits = mean_visits + unevenness * mean_visits.sqrt();
         let rows = (visits + self.padding[0] * touched) * (1.0 + self.padding[1]);
         self.layers * self.expert.seconds(touched, rows, constants[WeightReadShare], constants[ExpertShare])
     }

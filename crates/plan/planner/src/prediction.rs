@@ -1,10 +1,9 @@
 //! A simulation's results, as users get them.
 
-use flowrig_spec::Shape;
 use serde_json::{Value, json};
 
 use crate::spread::Sorted;
-use crate::{Confidence, Deployment, Group, Run, Target, Usage, Workload};
+use crate::{Confidence, Deployment, Group, Run, Shape, Target, Usage, Workload};
 
 /// Of its rated power, which a busy device is taken to draw.
 const IDLE_POWER_SHARE: f64 = 0.2;

@@ -1,11 +1,10 @@
 //! A model on some devices: whether it fits, and what its scheduler gets.
 
 use flowrig_scheduler::{Capacity, Config, Scheduler};
-use flowrig_spec::{Groups, Shape};
 
 use crate::batch::Batch;
-use crate::cost::CostModel;
-use crate::{Constant, Constants, Engine, Setup, fitted};
+use crate::cost::{CostModel, cached_values};
+use crate::{Constant, Constants, Engine, Setup, Shape, fitted};
 
 pub(crate) const GIB: f64 = (1u64 << 30) as f64;
 /// What a GPU needs for its context, graphs and activations.
@@ -13,6 +12,8 @@ const WORKSPACE_BYTES: f64 = 2.0 * GIB;
 /// A cache with room for fewer serves nobody.
 const LEAST_CACHE_TOKENS: f64 = 256.0;
 pub(crate) const LEAST_BLOCK_TOKENS: usize = 16;
+/// A running sequence has one state slot for itself, and one for a snapshot.
+const SLOTS_PER_SEQUENCE: usize = 2;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Unfit {
@@ -54,7 +55,9 @@ pub struct Replica {
     pub(crate) transfer_bytes: f64,
     pub max_model_len: usize,
     windows: Vec<Option<usize>>,
-    layers_per_table: usize,
+    /// The size of one position in a block, which is that of the largest block table.
+    position_bytes: f64,
+    state_slots: usize,
 }
 
 impl Replica {
@@ -71,41 +74,53 @@ impl Replica {
     }
 
     pub fn with_constants(shape: &Shape, setup: Setup, constants: Constants) -> Result<Self, Unfit> {
-        let (ranks, stages, layers) = (setup.tensor_parallel, setup.pipeline_parallel, shape.layers());
-        // flowrig's ranks may have unequal parts.
-        if ranks > shape.heads || setup.engine != Engine::Flowrig && !shape.heads.is_multiple_of(ranks) {
-            return Err(Unfit::Heads { ranks, heads: shape.heads });
+        let Setup { tensor_parallel: ranks, pipeline_parallel: stages, .. } = setup;
+        let layers = shape.layers;
+        // Only flowrig's ranks may have unequal numbers of heads.
+        let cannot_cut =
+            |heads: &usize| ranks > *heads || setup.engine != Engine::Flowrig && !heads.is_multiple_of(ranks);
+        if let Some(heads) = shape.attention.iter().map(|layer| layer.heads).find(cannot_cut) {
+            return Err(Unfit::Heads { ranks, heads });
         }
         if stages > layers {
             return Err(Unfit::Stages { stages, layers });
         }
-        if setup.expert_parallel && shape.experts.is_none_or(|experts| experts.count < ranks) {
+        let fewest_experts = shape.mixtures.iter().map(|mixture| mixture.count).min();
+        if setup.expert_parallel && fewest_experts.is_none_or(|count| count < ranks) {
             return Err(Unfit::Experts);
         }
-        let (cost, memory) = (CostModel::new(shape, &setup), setup.device.memory_gib * GIB);
-        // The stage with the most layers sets the limit.
+        let cost = CostModel::new(shape, &setup);
+        // The stage with the most layers sets the limit, unless another has more of the layers that are not quantized.
         let part = layers.div_ceil(stages) as f64 / layers as f64;
-        // Unquantized layers may all be in one stage.
         let heaviest = setup.checkpoint(shape).map_or(0.0, |stored| heaviest_share(&stored.layer_bytes, stages));
         let weights = cost.weight_bytes() * part.max(heaviest);
+        let memory = setup.device.memory_gib * GIB;
         let (usable, cache_share) =
             if setup.device.is_cpu() { (memory, 0.5) } else { (memory * setup.memory_share - WORKSPACE_BYTES, 1.0) };
-        let cache_bytes = (usable - weights) * cache_share / part;
+        let free_bytes = (usable - weights) * cache_share / part;
+        let state_slots = state_slots(cost.state_bytes, free_bytes, setup.max_running);
+        let cache_bytes = free_bytes - state_slots as f64 * cost.state_bytes;
         if cache_bytes < cost.sequence_bytes(LEAST_CACHE_TOKENS) {
             return Err(Unfit::Memory { setup: setup.to_string(), weights, usable: usable.max(0.0) });
         }
-        let Groups { windows, of_layer } = Groups::new(&shape.windows);
-        let copies = if shape.latent.is_some() { 1 } else { ranks.min(shape.kv_heads) };
+        let mut table_bytes = vec![0.0; shape.windows.len()];
+        let mut transfer_bytes = 0.0;
+        for layer in &shape.attention {
+            let bytes = cached_values(layer, ranks) * setup.cache.bytes();
+            table_bytes[layer.table] += bytes;
+            transfer_bytes += bytes * ranks.min(layer.kv_heads) as f64;
+        }
         Ok(Self {
             max_model_len: shape.max_positions.unwrap_or(usize::MAX),
-            transfer_bytes: cost.cache_bytes * (layers * copies) as f64,
+            transfer_bytes,
             weight_bytes: weights,
-            layers_per_table: largest_group(&of_layer),
+            position_bytes: table_bytes.into_iter().fold(0.0, f64::max),
+            windows: shape.windows.clone(),
+            state_slots,
             setup,
             constants,
             cost,
             cache_bytes,
-            windows,
         })
     }
 
@@ -121,12 +136,14 @@ impl Replica {
 
     /// A block's bytes are only counted, so it has one.
     pub(crate) fn capacity(&self, block_size: usize) -> Capacity {
-        let block_bytes = self.cost.cache_bytes * (block_size * self.layers_per_table) as f64;
+        let block_bytes = self.position_bytes * block_size as f64;
         Capacity {
             blocks: ((self.cache_bytes / block_bytes) as usize).min(1 << 31),
             block_size,
             block_bytes: 1,
             windows: self.windows.clone(),
+            states: self.state_slots,
+            state_bytes: usize::from(self.state_slots > 0),
             vocab_size: usize::MAX,
             max_step_tokens: self.setup.scheduled_tokens(),
             steps_in_flight: self.setup.steps_in_flight(),
@@ -141,7 +158,7 @@ impl Replica {
 
     /// If no window slid.
     pub fn cache_tokens(&self) -> usize {
-        self.capacity(1).blocks / self.windows.len()
+        self.capacity(1).blocks / self.windows.len().max(1)
     }
 
     pub(crate) fn scheduler(&self, block_size: usize, has_shared_prefixes: bool) -> Scheduler {
@@ -165,8 +182,8 @@ fn heaviest_share(layer_bytes: &[f64], stages: usize) -> f64 {
     stages.map(|stage| stage.iter().sum()).fold(0.0, f64::max) / layer_bytes.iter().sum::<f64>()
 }
 
-fn largest_group(of_layer: &[usize]) -> usize {
-    let mut groups = of_layer.to_vec();
-    groups.sort_unstable();
-    groups.chunk_by(PartialEq::eq).map(<[_]>::len).max().unwrap_or(1)
+/// Returns the number of state slots. They take at most half of the memory that the weights leave.
+fn state_slots(state_bytes: f64, free_bytes: f64, max_running: usize) -> usize {
+    let affordable = (free_bytes / 2.0 / state_bytes) as usize;
+    if state_bytes > 0.0 { SLOTS_PER_SEQUENCE * (affordable / SLOTS_PER_SEQUENCE).clamp(1, max_running) } else { 0 }
 }

@@ -4,10 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use flowrig_spec::{Format, Shape, Stored};
 use serde::{Deserialize, Serialize};
 
-use crate::Device;
+use crate::shape::{Format, Stored};
+use crate::{Device, Shape};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -9,7 +9,7 @@ use flowrig_planner::{
     Catalog, Constants, Engine, Machine, Precision, Replica, Setup, with_calibration, with_machine, with_price,
 };
 use flowrig_quant::{CacheFormat, WeightFormat};
-use flowrig_spec::Shape;
+use flowrig_planner::Shape;
 use serde_json::Value;
 use tracing::info;
 

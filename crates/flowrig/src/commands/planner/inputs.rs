@@ -4,8 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use flowrig_checkpoint::{read_config, read_text};
-use flowrig_planner::{Catalog, Synthetic, Target, Workload};
-use flowrig_spec::Shape;
+use flowrig_planner::{Catalog, Shape, Synthetic, Target, Workload};
 use flowrig_trace::{BLOCK_TOKENS, Call};
 use tracing::info;
 
@@ -24,8 +23,9 @@ pub fn read_shape(model: &str, revision: Option<&str>) -> Result<Shape> {
 
 /// With the limit of the flags.
 pub(super) fn read_model(model: &str, options: &CommonOptions) -> Result<Shape> {
-    let shape = read_shape(model, options.revision.as_deref())?;
-    Ok(Shape { max_positions: options.max_model_len.or(shape.max_positions), ..shape })
+    let mut shape = read_shape(model, options.revision.as_deref())?;
+    shape.max_positions = options.max_model_len.or(shape.max_positions);
+    Ok(shape)
 }
 
 pub(super) fn read_small_file(path: &Path, max_bytes: u64) -> Result<String> {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use flowrig_packing::melange;
+use flowrig_planner::packing::melange;
 use flowrig_planner::plan::Question;
 use flowrig_planner::present::Answer;
 use flowrig_planner::{Catalog, Device, Target, Workload};

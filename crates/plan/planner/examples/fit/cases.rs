@@ -7,7 +7,6 @@ use anyhow::{Context, Result, bail};
 use flowrig_planner::fit::Figure;
 use flowrig_planner::*;
 use flowrig_router::routing::Policy;
-use flowrig_spec::{Experts, Latent, Shape};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -69,7 +68,7 @@ fn shape(sizes: &Value) -> Shape {
     let size = |value: &Value| value.as_u64().unwrap_or(0) as usize;
     let (layers, mla, has_experts) = (size(&sizes["layers"]), &sizes["mla"], size(&sizes["experts"]) > 0);
     let window = |layer| (layer < size(&sizes["sliding_layers"])).then(|| size(&sizes["sliding_window"]));
-    Shape {
+    let sizes = Sizes {
         windows: (0..layers).map(window).collect(),
         hidden_size: size(&sizes["hidden"]),
         heads: size(&sizes["heads"]),
@@ -84,7 +83,7 @@ fn shape(sizes: &Value) -> Shape {
         feed_forward_size: size(&sizes[if has_experts { "dense_ffn" } else { "ffn" }]),
         is_gated: sizes["gated_ffn"] == true,
         experts: has_experts.then(|| Experts {
-            layers: layers - size(&sizes["dense_layers"]),
+            layers: (size(&sizes["dense_layers"])..layers).collect(),
             count: size(&sizes["experts"]),
             chosen: size(&sizes["experts_per_token"]),
             size: size(&sizes["ffn"]),
@@ -93,9 +92,8 @@ fn shape(sizes: &Value) -> Shape {
         vocab_size: size(&sizes["vocab"]),
         tied_embeddings: false,
         max_positions: None,
-        stored: None,
-        is_supported: false,
-    }
+    };
+    sizes.shape()
 }
 
 /// `None` if no simulation gives this figure.

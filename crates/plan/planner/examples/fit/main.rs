@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use cases::{Case, Software};
-use flowrig_planner::fit::{Errors, Evidence, Figure, Fitted, Range, active_weights};
+use flowrig_planner::fit::{Errors, Evidence, Figure, Fitted, Range};
 use flowrig_planner::{Engine, Generation};
 use toml_edit::{DocumentMut, Item, Table};
 use training::Training;
@@ -55,11 +55,11 @@ fn evidence(((engine, device), mut misses): ((Engine, &String), Vec<&Miss>)) -> 
         device: device.clone(),
         is_served,
         batch_error: (!is_served).then(|| sizes(misses.iter().copied(), |_| 1.0)),
-        has_dense: cases().any(|case| case.shape.experts.is_none()),
-        has_experts: cases().any(|case| case.shape.experts.is_some()),
-        has_latent: cases().any(|case| case.shape.latent.is_some()),
+        has_dense: cases().any(|case| !case.shape.has_experts()),
+        has_experts: cases().any(|case| case.shape.has_experts()),
+        has_latent: cases().any(|case| case.shape.has_latent_attention()),
         precisions: precisions.into_iter().collect(),
-        active_weights: range(|case| active_weights(&case.shape) as usize),
+        active_weights: range(|case| case.shape.active_weights() as usize),
         clients: range(|case| case.requests.clients.unwrap_or(case.requests.requests).min(case.setup.max_running)),
         input: range(|case| case.requests.input as usize),
         output: range(|case| case.requests.output as usize),
@@ -78,9 +78,8 @@ fn print_tables(misses: &[Miss]) {
     };
     println!("| Left out of the fit | Runs | TPOT error | Its bias | TTFT error |\n|---|---|---|---|---|");
     for (has_experts, name) in [(false, "**Dense models**"), (true, "**Mixtures of experts**")] {
-        let pairs = grouped(misses, |case| {
-            (case.is_served() && case.shape.experts.is_some() == has_experts).then(|| case.pair())
-        });
+        let pairs =
+            grouped(misses, |case| (case.is_served() && case.shape.has_experts() == has_experts).then(|| case.pair()));
         pairs.iter().for_each(|((model, gpu), misses)| row(&format!("{model} on {gpu}"), misses));
         row(name, &pairs.into_values().flatten().collect::<Vec<_>>());
     }
@@ -116,7 +115,7 @@ fn main() -> Result<()> {
     let training = Training::new(&cases);
     eprintln!("{} of {} setups fit into memory and are used", training.cases.len(), cases.len());
     let (fit, misses) = (training.fit(|_| true), validation::by_pair(&training));
-    let classes = grouped(&misses, |case| case.is_served().then_some(case.shape.experts.is_some()));
+    let classes = grouped(&misses, |case| case.is_served().then_some(case.shape.has_experts()));
     let [dense, experts] = [false, true].map(|class| classes.get(&class).map(|misses| errors(misses)));
     let constants = |engine| {
         (

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use flowrig_spec::Format;
 use serde::{Deserialize, Serialize};
 
+use crate::shape::Format;
 use crate::{Constants, Engine, Precision};
 
 const HOURS_PER_YEAR: f64 = 8766.0;

@@ -1,10 +1,11 @@
 //! Fits the constants of one engine on one device to the workloads that `flowrig bench` has run there.
 
 use flowrig_router::routing::Policy;
-use flowrig_spec::Shape;
 
 use super::{Factor, Figure, Observation, Probe, Problem, constants_with};
-use crate::{Calibration, Constant, Constants, Deployment, Group, Replica, Setup, Simulation, Unfit, Workload, fitted};
+use crate::{
+    Calibration, Constant, Constants, Deployment, Group, Replica, Setup, Shape, Simulation, Unfit, Workload, fitted,
+};
 
 /// The first fit may change which steps run.
 const ROUNDS: usize = 3;
@@ -72,8 +73,8 @@ pub fn calibrate(model: &str, shape: &Shape, setup: &Setup, runs: &[Measured]) -
     Ok(Calibration {
         model: model.into(),
         precision: setup.weights,
-        active_weights: crate::cost::active_weights(shape) as u64,
-        has_experts: shape.experts.is_some(),
+        active_weights: shape.active_weights() as u64,
+        has_experts: shape.has_experts(),
         devices: setup.devices(),
         max_clients: runs.iter().filter_map(|run| run.workload.clients).max().unwrap_or(1),
         max_sequence_len: calls().map(|call| (call.input + call.output) as usize).max().unwrap_or(0),

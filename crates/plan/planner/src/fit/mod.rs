@@ -10,7 +10,6 @@ pub use probe::{Figure, Probe};
 
 use crate::Constants;
 pub use crate::constants::COUNT;
-pub use crate::cost::active_weights;
 pub use crate::fitted::{Errors, Evidence, Fitted, Range};
 
 /// A relative error counts by its square up to about this, and less and less beyond, since measurements have outliers.

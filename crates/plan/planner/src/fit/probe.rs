@@ -67,8 +67,9 @@ impl Steps {
         let accrual = Accrual::new(&figure.parts(run, workload));
         let mut kinds = BTreeMap::<_, (Batch, f64)>::new();
         for stretch in run.steps.iter().filter(|stretch| stretch.batch.rows > 0.0) {
-            let Batch { rows, prompt_rows, logit_rows, .. } = stretch.batch;
-            let kind = kinds.entry((prompt_rows > 0.0, (1.5 * rows.log2()) as u8, (logit_rows + 1.0).log2() as u8 / 2));
+            let Batch { rows, prefill_rows, logit_rows, .. } = stretch.batch;
+            let kind =
+                kinds.entry((prefill_rows > 0.0, (1.5 * rows.log2()) as u8, (logit_rows + 1.0).log2() as u8 / 2));
             let (kind, seconds) = (kind.or_default(), accrual.by(stretch.end) - accrual.by(stretch.start));
             let count = seconds.max(0.0) / replica.seconds(&stretch.batch);
             *kind = (kind.0 + stretch.batch * count, kind.1 + count);
@@ -109,7 +110,7 @@ impl Probe {
             let pace =
                 (delay - Replica::delay(&replica.constants, input, 0.0)) / replica.constants[Constant::RequestSteps];
             let mut streams = Steps::of(Figure::MeanTpot, run, workload, replica);
-            streams.0.retain(|(batch, _)| batch.prompt_rows == 0.0);
+            streams.0.retain(|(batch, _)| batch.prefill_rows == 0.0);
             (input, streams.lasting(pace.max(0.0), replica))
         });
         (!steps.0.is_empty()).then(|| Self { cost: replica.cost.clone(), steps, delay })

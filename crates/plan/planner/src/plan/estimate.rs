@@ -32,8 +32,8 @@ pub(super) fn largest(most: f64, passes: impl Fn(f64) -> bool) -> f64 {
 
 impl Replica {
     /// Of a step with so many streams and rows of prompts.
-    pub(super) fn step_seconds(&self, lengths: &Lengths, streams: f64, prompt_rows: f64) -> f64 {
-        self.seconds(&(lengths.stream * streams + part_of(&lengths.prompt, prompt_rows)))
+    pub(super) fn step_seconds(&self, lengths: &Lengths, streams: f64, prefill_rows: f64) -> f64 {
+        self.seconds(&(lengths.stream * streams + part_of(&lengths.prompt, prefill_rows)))
     }
 
     fn lone_ttft(&self, lengths: &Lengths) -> f64 {
@@ -49,7 +49,7 @@ impl Replica {
     pub(super) fn sustains(&self, lengths: &Lengths, target: &Target, duty: Duty) -> Result<f64, Shortfall> {
         let (stages, step_tokens) = (self.setup.steps_in_flight() as f64, self.setup.scheduled_tokens() as f64);
         let steps = if duty == Duty::Prefill { 0.0 } else { lengths.steps };
-        let prompt_rows = if duty == Duty::Decode { 1.0 } else { lengths.prompt.rows };
+        let prefill_rows = if duty == Duty::Decode { 1.0 } else { lengths.prompt.rows };
         if self.max_sequence_len() < lengths.longest {
             return Err(Shortfall::CacheTokens(self.max_sequence_len()));
         }
@@ -62,14 +62,14 @@ impl Replica {
         // Prompts come whole, so only some steps have rows of one.
         let mean_step = |requests: f64| {
             let streams = (requests * steps).max(steps.min(1.0));
-            let with_prompts = (requests * (prompt_rows / step_tokens).max(1.0)).min(1.0);
-            with_prompts * self.step_seconds(lengths, streams, requests * prompt_rows / with_prompts)
+            let with_prompts = (requests * (prefill_rows / step_tokens).max(1.0)).min(1.0);
+            with_prompts * self.step_seconds(lengths, streams, requests * prefill_rows / with_prompts)
                 + (1.0 - with_prompts) * self.step_seconds(lengths, streams, 0.0)
         };
-        let held = self.cache_bytes / self.cost.sequence_bytes(lengths.stream.sights[0].reads.max(1.0));
+        let held = self.cache_bytes / self.cost.sequence_bytes(lengths.stream.attention[0].reads.max(1.0));
         let places = held.max(1.0).min(self.setup.max_running as f64) / stages;
         let requests_per_step =
-            largest((step_tokens / (prompt_rows + steps)).min(places / steps.max(1.0)), |requests| {
+            largest((step_tokens / (prefill_rows + steps)).min(places / steps.max(1.0)), |requests| {
                 mean_step(requests) <= if steps > 0.0 { target.tpot } else { target.ttft }
             });
         Ok(stages * requests_per_step / mean_step(requests_per_step))

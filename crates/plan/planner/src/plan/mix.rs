@@ -2,7 +2,6 @@
 //!
 //! A router knows a prompt's length and not its reply's, so the buckets are by prompt, each with the replies that it has.
 
-use flowrig_packing::{Kind, Problem, QUICK, Solution};
 use flowrig_router::routing::SizeRoute;
 
 use super::Question;
@@ -10,6 +9,7 @@ use super::estimate::Duty;
 use super::single::Search;
 use super::sizing::{Sketch, Trial, cost, is_cheaper};
 use super::traffic::{Lengths, Traffic};
+use crate::packing::{Kind, Problem, QUICK, Solution};
 use crate::{Deployment, Group, Pool, Replica};
 
 /// Of all buckets together, and of each.

@@ -16,13 +16,12 @@ use std::sync::Arc;
 
 use estimate::Shortfall;
 use flowrig_router::routing::Policy;
-use flowrig_spec::Shape;
 use rayon::prelude::*;
 use single::{Obstacle, Search};
 use sizing::{Sketch, Trial, cost};
 use traffic::Traffic;
 
-use crate::{Deployment, Device, Engine, Precision, Prediction, Simulation, Target, Unfit, Workload};
+use crate::{Deployment, Device, Engine, Precision, Prediction, Shape, Simulation, Target, Unfit, Workload};
 
 /// So many kinds of device get a deployment, if they can.
 const FINALISTS: usize = 4;
@@ -68,8 +67,7 @@ impl Plan {
 
 impl Question<'_> {
     pub fn answer(&self) -> Plan {
-        let window = self.shape.windows.iter().flatten().copied().max().unwrap_or(usize::MAX);
-        let traffic = Traffic::new(self.workload, window, self.target);
+        let traffic = Traffic::new(self.workload, self.shape.window(), self.target);
         let trial = Trial::whole(self, &traffic);
         let mut searches: Vec<_> = self.devices.par_iter().map(|device| Search::new(self, &traffic, device)).collect();
         searches.sort_by(|one, other| one.least_cost(&trial).total_cmp(&other.least_cost(&trial)));

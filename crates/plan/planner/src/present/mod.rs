@@ -5,12 +5,11 @@ mod helm;
 mod page;
 mod text;
 
-use flowrig_spec::Shape;
 use serde_json::{Value, json};
 pub use text::prediction_text;
 
 use crate::plan::{Plan, milliseconds};
-use crate::{Prediction, Target};
+use crate::{Prediction, Shape, Target};
 
 /// A plan, with what it was made for.
 pub struct Answer<'a> {

@@ -145,7 +145,7 @@ impl<'a> Worker<'a> {
     fn share_reads(&self, mut batch: Batch, more_tokens: f64) -> Batch {
         if self.replica.setup.engine == Engine::Flowrig {
             let held = (self.scheduler.load().held_blocks * self.workload.block_size) as f64;
-            batch.sights[0].reads = batch.sights[0].reads.min(held + more_tokens);
+            batch.attention[0].reads = batch.attention[0].reads.min(held + more_tokens);
         }
         batch
     }
@@ -154,7 +154,7 @@ impl<'a> Worker<'a> {
         let (window, later) = (self.replica.cost.window, steps - 1);
         let (mut first, mut last) = (Batch::default(), Batch::default());
         for (_, len) in self.scheduler.streams() {
-            (first, last) = (first + Batch::of_stream(len, window), last + Batch::of_stream(len + later, window));
+            (first, last) = (first + Batch::of_decode(len, window), last + Batch::of_decode(len + later, window));
         }
         let (first, last) = (self.share_reads(first, 0.0), self.share_reads(last, last.rows * later as f64));
         let (first_seconds, per_step) = (self.replica.seconds(&first), (later.max(1) as f64).recip());
@@ -167,7 +167,7 @@ impl<'a> Worker<'a> {
         let batch = step.spans.iter().map(|span| Batch::of_span(span.positions(), span.queries.len(), window)).sum();
         let batch = self.share_reads(batch, 0.0);
         let seconds = self.replica.seconds(&batch);
-        if batch.prompt_rows == 0.0 && batch.rows > 0.0 {
+        if batch.prefill_rows == 0.0 && batch.rows > 0.0 {
             self.pace = seconds;
         }
         let stage_seconds = seconds / self.stages_free_at.len() as f64;
@@ -184,7 +184,8 @@ impl<'a> Worker<'a> {
                 token: token(),
             }));
         }
-        let exports = step.exports.iter().map(|export| (export.request, vec![0; export.blocks.len()].into())).collect();
+        let exports =
+            step.exports.iter().map(|export| (export.request, vec![0; export.entries.len()].into())).collect();
         self.in_flight.push_back((Outcome { picks, exports }, Stretch { start: now, end, batch }));
     }
 

@@ -57,7 +57,7 @@ fn a_step_reads_only_the_experts_that_it_touches() {
 
 #[test]
 fn weights_and_caches_take_their_published_sizes() {
-    assert_within(fit::active_weights(&deepseek()), 36e9..38e9);
+    assert_within(deepseek().active_weights(), 36e9..38e9);
     let on = |device, tensor_parallel| {
         Replica::new(&deepseek(), Setup { tensor_parallel, weights: Precision::Fp8, ..setup(device) })
     };

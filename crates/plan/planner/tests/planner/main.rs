@@ -3,6 +3,7 @@
 mod calibration;
 mod catalog;
 mod cost;
+mod packing;
 mod plans;
 mod quantized;
 mod simulation;
@@ -11,7 +12,6 @@ use std::time::Duration;
 
 use flowrig_planner::*;
 use flowrig_router::routing::Policy;
-use flowrig_spec::Shape;
 use flowrig_trace::Call;
 use rand::prelude::*;
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! What a right solution is, worked out without the solver.
 
-use flowrig_packing::{Problem, Solution};
+use flowrig_planner::packing::{Problem, Solution};
 
 /// The instances that `slices[bucket][kind]` need, if the kinds can serve them and the supplies suffice.
 fn counts(problem: &Problem, slices: &[Vec<u32>]) -> Option<Vec<u64>> {

@@ -3,8 +3,8 @@
 //! Every variable has two bounds, so any basis will do to start from, and any prices give a true lower bound. A solve
 //! that stalls or is cut short therefore only gives a weaker bound.
 
-use crate::basis::{Basis, Prices};
-use crate::program::{Bounds, Program};
+use super::basis::{Basis, Prices};
+use super::program::{Bounds, Program};
 
 /// How far outside its bounds a variable may be.
 const TOLERANCE: f64 = 1e-9;

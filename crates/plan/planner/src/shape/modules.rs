@@ -3,12 +3,10 @@
 //! A config does not say what its modules are called, and families differ: `mlp` in one is `block_sparse_moe` or
 //! `feed_forward` in another. So each pattern is tried on names that are written with the words it uses itself.
 
-use super::{Latent, Shape};
-
 /// The groups of weights that a cost model treats differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
-    /// The projections of attention that tensor parallelism cuts by query heads.
+    /// The projections that tensor parallelism cuts evenly: those of queries and outputs, or of a recurrent sublayer.
     Attention,
     /// The projections to keys and values, or the first ones of latent attention, of which ranks may hold copies.
     KeysAndValues,
@@ -20,8 +18,8 @@ pub enum Part {
 }
 
 /// A piece of a module's name that families spell differently.
-#[derive(Clone, Copy, PartialEq)]
-enum Piece {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Piece {
     Root,
     Layers,
     Attention,
@@ -126,80 +124,50 @@ impl Spelling {
     pub fn name(&self, module: &Module) -> String {
         let word = |piece: Piece| self.words[piece as usize];
         let root = word(Piece::Root);
-        let Some((layer, holder, matrix)) = module.place else {
-            return match module.part {
-                Part::Embeddings => format!("{root}.embed_tokens"),
-                _ if root.starts_with("language_model") => "language_model.lm_head".into(),
-                _ => "lm_head".into(),
-            };
+        let feed_forward = word(Piece::FeedForward);
+        let inner = match module.name {
+            Name::Table if module.part == Part::Embeddings => return format!("{root}.embed_tokens"),
+            Name::Table if root.starts_with("language_model") => return "language_model.lm_head".into(),
+            Name::Table => return "lm_head".into(),
+            Name::Own(name) => name.into(),
+            Name::Usual(_, matrix) if module.part == Part::Experts => match self.experts {
+                // Engines fuse the experts of a layer, so all have the format of the first.
+                ExpertStyle::Numbered => format!("{feed_forward}.experts.0.{}", word(matrix)),
+                ExpertStyle::Stacked => format!("{feed_forward}.experts.{}", word(matrix)),
+                ExpertStyle::Whole => format!("{feed_forward}.experts"),
+            },
+            Name::Usual(holder @ Piece::SharedExperts, matrix) => {
+                format!("{feed_forward}.{}.{}", word(holder), word(matrix))
+            }
+            Name::Usual(holder, matrix) => format!("{}.{}", word(holder), word(matrix)),
         };
-        let (feed_forward, matrix) = (word(Piece::FeedForward), word(matrix));
-        let inner = match (module.part, self.experts) {
-            // Engines fuse the experts of a layer, so all have the format of the first.
-            (Part::Experts, ExpertStyle::Numbered) => format!("{feed_forward}.experts.0.{matrix}"),
-            (Part::Experts, ExpertStyle::Stacked) => format!("{feed_forward}.experts.{matrix}"),
-            (Part::Experts, ExpertStyle::Whole) => format!("{feed_forward}.experts"),
-            _ if holder == Piece::SharedExperts => format!("{feed_forward}.{}.{matrix}", word(holder)),
-            _ => format!("{}.{matrix}", word(holder)),
-        };
+        let layer = module.layer.expect("only tables have no layer");
         format!("{root}.{}.{layer}.{inner}", word(Piece::Layers))
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Name {
+    /// The embedding table or the output layer.
+    Table,
+    /// The piece that holds the matrix within its layer, and the piece of the matrix itself.
+    Usual(Piece, Piece),
+    /// A name within the layer that has only the one spelling of its family.
+    Own(&'static str),
+}
+
 /// One matrix, or the matching matrices of all of a layer's experts.
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Module {
     pub part: Part,
+    /// This is `None` for the two tables.
+    pub layer: Option<usize>,
+    pub name: Name,
     pub weights: f64,
-    /// The layer, the module within it that holds the matrix, and the matrix. The two tables have no such place.
-    place: Option<(usize, Piece, Piece)>,
 }
 
 impl Module {
-    pub fn layer(&self) -> Option<usize> {
-        self.place.map(|(layer, ..)| layer)
-    }
-
-    pub fn table(shape: &Shape, part: Part) -> Self {
-        Self { part, weights: shape.vocab_size as f64 * shape.hidden_size as f64, place: None }
-    }
-
-    pub fn of_layer(shape: &Shape, layer: usize, has_experts: bool) -> Vec<Self> {
-        let (hidden, mut modules) = (shape.hidden_size, Vec::new());
-        let mut add = |part, holder, matrix, sizes: [usize; 3]| {
-            let weights = sizes.iter().map(|&size| size as f64).product();
-            modules.push(Self { part, weights, place: Some((layer, holder, matrix)) });
-        };
-        let mut attention = |part, matrix, sizes| add(part, Piece::Attention, matrix, sizes);
-        attention(Part::Attention, Piece::AttentionOutput, [shape.heads, shape.head_size, hidden]);
-        match shape.latent {
-            None => {
-                attention(Part::Attention, Piece::Query, [hidden, shape.heads, shape.head_size]);
-                attention(Part::KeysAndValues, Piece::Key, [hidden, shape.kv_heads, shape.head_size]);
-                attention(Part::KeysAndValues, Piece::Value, [hidden, shape.kv_heads, shape.head_size]);
-            }
-            Some(Latent { kv_rank, query_rank, plain_size, rope_size }) => {
-                let query = if query_rank.is_some() { Piece::QueryUp } else { Piece::Query };
-                attention(Part::KeysAndValues, Piece::QueryDown, [hidden, query_rank.unwrap_or(0), 1]);
-                attention(Part::Attention, query, [query_rank.unwrap_or(hidden), shape.heads, plain_size + rope_size]);
-                attention(Part::KeysAndValues, Piece::KvDown, [hidden, kv_rank + rope_size, 1]);
-                attention(Part::Attention, Piece::KvUp, [kv_rank, shape.heads, plain_size + shape.head_size]);
-            }
-        }
-        let matrices: &[Piece] = if shape.is_gated {
-            &[Piece::Gate, Piece::Up, Piece::Down]
-        } else {
-            &[Piece::UngatedUp, Piece::UngatedDown]
-        };
-        for &matrix in matrices {
-            match shape.experts.filter(|_| has_experts) {
-                None => add(Part::FeedForward, Piece::FeedForward, matrix, [hidden, shape.feed_forward_size, 1]),
-                Some(experts) => {
-                    add(Part::Experts, Piece::FeedForward, matrix, [hidden, experts.size, experts.count]);
-                    add(Part::FeedForward, Piece::SharedExperts, matrix, [hidden, experts.shared_size, 1]);
-                }
-            }
-        }
-        modules.retain(|module| module.weights > 0.0);
-        modules
+    pub fn table(part: Part, weights: f64) -> Self {
+        Self { part, layer: None, name: Name::Table, weights }
     }
 }

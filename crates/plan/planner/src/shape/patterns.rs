@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use onig::{MatchParam, Regex, RegexOptions, SearchOptions, Syntax};
 
 use super::modules::{Module, Spelling};
-use crate::config::ConfigError;
+use flowrig_spec::ConfigError;
 
 /// Every regular expression is tried on every module. Real lists have a few hundred at most.
 const MAX_REGEXES: usize = 4096;

@@ -1,6 +1,6 @@
 //! Chooses where to split a part of the search.
 
-use crate::program::{Bounds, Program};
+use super::program::{Bounds, Program};
 
 /// One side of a split.
 #[derive(Clone, Copy)]

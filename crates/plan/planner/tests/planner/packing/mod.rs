@@ -3,7 +3,7 @@
 mod melange;
 mod oracle;
 
-use flowrig_packing::{Kind, Problem, QUICK, THOROUGH};
+use flowrig_planner::packing::{Kind, Problem, QUICK, THOROUGH};
 use oracle::{assert_valid, least_cost};
 use rand::prelude::*;
 

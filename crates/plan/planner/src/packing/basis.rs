@@ -4,7 +4,7 @@
 //! equations (Dantzig and Van Slyke's generalised upper bounding), and the matrix that remains, with a row for each
 //! kind and supply, is small enough to invert afresh at every step.
 
-use crate::program::{Bounds, Program};
+use super::program::{Bounds, Program};
 
 #[derive(Clone)]
 pub struct Basis {

@@ -1,10 +1,10 @@
-//! Reads the shape of a family that cannot run here, by the names that configs commonly give its sizes.
+//! Reads the sizes of a family that the engine cannot run, by the names that configs usually give them.
 
 use serde_json::Value;
 
-use super::{Experts, Latent, Shape, Unquantized};
-use crate::config::{ConfigError, Fields, as_index};
-use crate::read::MAX_LAYERS;
+use super::{Experts, Latent, Sizes};
+use flowrig_spec::MAX_LAYERS;
+use flowrig_spec::{ConfigError, Fields, as_index};
 
 /// The spellings of one field. Errors use the first.
 type Names = &'static [&'static str];
@@ -62,7 +62,7 @@ fn required(config: &Fields, names: &[&str]) -> Result<usize, ConfigError> {
     size(config, names)?.ok_or_else(|| config.missing(names[0]))
 }
 
-pub(super) fn read(config: &Fields) -> Result<Unquantized, ConfigError> {
+pub(super) fn read(config: &Fields) -> Result<Sizes, ConfigError> {
     let layers = required(config, LAYERS)?;
     if layers > MAX_LAYERS {
         return Err(config.invalid(LAYERS[0], format!("at most {MAX_LAYERS}")));
@@ -81,29 +81,26 @@ pub(super) fn read(config: &Fields) -> Result<Unquantized, ConfigError> {
     let is_gated = is_gated(config)?;
     let feed_forward_size = size(config, FEED_FORWARD_SIZE)?.or((!is_gated).then_some(4 * hidden_size));
     let expert_count = size(config, EXPERTS)?.filter(|&count| count > 1);
-    let layer_has_experts = if expert_count.is_some() { expert_layers(config, layers)? } else { vec![false; layers] };
-    let expert_layers = layer_has_experts.iter().filter(|&&has_experts| has_experts).count();
-    let experts = expert_count.filter(|_| expert_layers > 0).map(|count| experts(config, count, expert_layers));
-    let shape = Shape {
+    let expert_layers = if expert_count.is_some() { expert_layers(config, layers)? } else { Vec::new() };
+    let has_dense_layers = expert_layers.len() < layers;
+    let experts = expert_count.filter(|_| !expert_layers.is_empty()).map(|count| experts(config, count, expert_layers));
+    Ok(Sizes {
         windows: windows(config, layers)?,
         hidden_size,
         heads,
         kv_heads,
         head_size: head_size.unwrap_or(hidden_size.div_ceil(heads)),
         latent,
-        feed_forward_size: match expert_layers == layers {
-            true => 0,
-            false => feed_forward_size.ok_or_else(|| config.missing(FEED_FORWARD_SIZE[0]))?,
+        feed_forward_size: match has_dense_layers {
+            false => 0,
+            true => feed_forward_size.ok_or_else(|| config.missing(FEED_FORWARD_SIZE[0]))?,
         },
         is_gated,
         experts: experts.transpose()?,
         vocab_size: config.required_size("vocab_size")?,
         tied_embeddings: config.flag("tie_word_embeddings")?.unwrap_or(false),
         max_positions: size(config, MAX_POSITIONS)?,
-        stored: None,
-        is_supported: false,
-    };
-    Ok(Unquantized { shape, layer_has_experts })
+    })
 }
 
 /// No field says whether there is a gate, so an unknown family with an activation such as `relu2` could have either form.
@@ -167,10 +164,10 @@ fn latent(config: &Fields) -> Result<Option<Latent>, ConfigError> {
     }))
 }
 
-/// Says for each layer whether it has experts.
-fn expert_layers(config: &Fields, layers: usize) -> Result<Vec<bool>, ConfigError> {
+/// Returns the layers that have experts.
+fn expert_layers(config: &Fields, layers: usize) -> Result<Vec<usize>, ConfigError> {
     if let Some(listed) = layer_kinds(config, "mlp_layer_types", ["dense".into(), "sparse".into()], layers)? {
-        return Ok(listed);
+        return Ok((0..layers).filter(|&layer| listed[layer]).collect());
     }
     // DeepSeek's number counts from the first layer, unlike the other periods, and others give a list in its place.
     let by_frequency = match config.get("moe_layer_freq") {
@@ -195,10 +192,10 @@ fn expert_layers(config: &Fields, layers: usize) -> Result<Vec<bool>, ConfigErro
             && (layer + 1).is_multiple_of(period)
             && !dense.contains(&layer)
     };
-    Ok((0..layers).map(has_experts).collect())
+    Ok((0..layers).filter(|&layer| has_experts(layer)).collect())
 }
 
-fn experts(config: &Fields, count: usize, layers: usize) -> Result<Experts, ConfigError> {
+fn experts(config: &Fields, count: usize, layers: Vec<usize>) -> Result<Experts, ConfigError> {
     let chosen = required(config, CHOSEN)?;
     if chosen > count {
         return Err(config.invalid(CHOSEN[0], format!("at most the {count} experts")));

@@ -1,6 +1,6 @@
 //! The paper's file format.
 
-use flowrig_packing::melange::answer;
+use flowrig_planner::packing::melange::answer;
 use serde_json::{Value, json};
 
 fn input() -> Value {

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 
-use crate::assignment::Assignment;
-use crate::basis::Basis;
-use crate::best::Best;
-use crate::branching::{self, Branch};
-use crate::descent::{self, Descent};
-use crate::problem::Solution;
-use crate::program::{Bounds, Program};
-use crate::relaxation::Relaxation;
+use super::assignment::Assignment;
+use super::basis::Basis;
+use super::best::Best;
+use super::branching::{self, Branch};
+use super::descent::{self, Descent};
+use super::problem::Solution;
+use super::program::{Bounds, Program};
+use super::relaxation::Relaxation;
 
 /// Easy problems are solved within this much work, and do not pay for descents.
 const WORK_BEFORE_DESCENTS: u64 = 200_000;

@@ -1,7 +1,7 @@
 //! What is asked, and what is answered.
 
-use crate::program::Program;
-use crate::search;
+use super::program::Program;
+use super::search;
 
 /// An effort of about 20 ms in a release build.
 pub const QUICK: u64 = THOROUGH / 75;

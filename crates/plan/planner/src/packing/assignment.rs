@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::problem::Solution;
-use crate::program::Program;
+use super::problem::Solution;
+use super::program::Program;
 
 /// A relaxation's value that is this near a whole number stands for it.
 const NEARLY: f64 = 1e-6;

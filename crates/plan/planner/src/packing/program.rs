@@ -2,11 +2,11 @@
 //!
 //! - For each kind, a row: the load of its slices - its count + its idle capacity = 0.
 //! - For each supply, a row: the units taken + the units left = the supply.
-//! - For each bucket: its slices on all kinds = all its slices. These get no row; see [`crate::basis`].
+//! - For each bucket: its slices on all kinds = all its slices. These get no row; see [`super::basis`].
 
 use std::ops::Range;
 
-use crate::problem::{MAX_LOAD, Problem};
+use super::problem::{MAX_LOAD, Problem};
 
 /// Loads shrink by this, so that slices which add up to 3 on paper never add up to more than 3 in floats.
 const FORGIVENESS: f64 = 1.0 - 1e-11;

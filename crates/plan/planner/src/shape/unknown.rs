@@ -7,8 +7,8 @@
 use serde_json::Value;
 
 use super::ShapeError;
-use super::sizes::UNDERSTOOD;
-use crate::config::Fields;
+use super::usual_names::UNDERSTOOD;
+use flowrig_spec::Fields;
 
 /// A message names at most this many fields.
 const LISTED: usize = 16;

@@ -10,7 +10,7 @@ mod input;
 
 use serde_json::{Map, Value};
 
-use crate::THOROUGH;
+use crate::packing::THOROUGH;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

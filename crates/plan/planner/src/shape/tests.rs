@@ -1,6 +1,10 @@
+//! Checks of what is read from configs.
+
 use serde_json::{Value, json};
 
-use super::{Experts, Format, Part, Shape};
+use flowrig_spec::Fields;
+
+use super::{Experts, Format, Part, Shape, Sizes, usual_names};
 
 /// A family that cannot run here, with four layers. The first is dense, and the others have experts.
 fn config_with(changes: Value) -> Value {
@@ -17,6 +21,10 @@ fn shape_with(changes: Value) -> Result<Shape, String> {
     Shape::from_config(&config_with(changes)).map_err(|error| error.to_string())
 }
 
+fn sizes(config: &Value) -> Sizes {
+    usual_names::read(&Fields::root(config).unwrap()).unwrap()
+}
+
 /// Returns the mean bits of attention's queries and outputs, its keys and values, the feed-forward layers, the experts
 /// and the output layer. Half of the feed-forward weights are in shared experts.
 fn mean_bits(quantization: Value) -> [f64; 5] {
@@ -30,10 +38,33 @@ fn mean_bits(quantization: Value) -> [f64; 5] {
 #[test]
 fn a_shape_is_read_from_families_that_cannot_run() {
     let old = json!({"model_type": "gptj", "n_layer": 28, "n_embd": 4096, "n_head": 16, "vocab_size": 50400});
-    let old = Shape::from_config(&old).unwrap();
-    assert_eq!((old.layers(), old.head_size, old.feed_forward_size, old.is_gated), (28, 256, 16384, false));
+    assert_eq!(Shape::from_config(&old).unwrap().layers, 28);
+    let old = sizes(&old);
+    assert_eq!((old.head_size, old.feed_forward_size, old.is_gated), (256, 16384, false));
     let new = Shape::from_config(&json!({"text_config": config_with(json!({}))})).unwrap();
-    assert_eq!(new.experts, Some(Experts { layers: 3, count: 16, chosen: 2, size: 32, shared_size: 64 }));
+    let stated = sizes(&config_with(json!({})));
+    assert_eq!(new, stated.shape());
+    assert_eq!(
+        stated.experts,
+        Some(Experts { layers: vec![1, 2, 3], count: 16, chosen: 2, size: 32, shared_size: 64 })
+    );
+}
+
+#[test]
+fn a_program_and_the_usual_names_give_the_same_counts() {
+    let config = config_with(json!({
+        "model_type": "qwen3_moe", "num_key_value_heads": 2, "num_experts": 16, "mlp_only_layers": [0],
+        "n_shared_experts": 0, "use_sliding_window": true, "sliding_window": 8,
+    }));
+    let counts = |shape: Shape| {
+        let parts =
+            [Part::Attention, Part::KeysAndValues, Part::FeedForward, Part::Experts, Part::Output, Part::Embeddings];
+        let weights = parts.map(|part| shape.weights(part));
+        (weights, shape.router_weights, shape.mixtures, shape.attention, shape.windows, shape.residual_adds)
+    };
+    let lowered = Shape::from_config(&config).unwrap();
+    assert!(lowered.is_supported);
+    assert_eq!(counts(lowered), counts(sizes(&config).shape()));
 }
 
 #[test]
@@ -47,7 +78,7 @@ fn windows_and_experts_are_in_the_layers_that_the_fields_say() {
         (json!({"use_sliding_window": true, "max_window_layers": 3}), [0, 0, 0, 8]),
     ] {
         changes["sliding_window"] = 8.into();
-        assert_eq!(shape_with(changes).unwrap().windows, expected.map(|size| Some(size).filter(|&size| size > 0)));
+        assert_eq!(sizes(&config_with(changes)).windows, expected.map(|size| Some(size).filter(|&size| size > 0)));
     }
     for (changes, expected) in [
         (json!({"moe_layer_freq": 2}), 1),
@@ -55,7 +86,7 @@ fn windows_and_experts_are_in_the_layers_that_the_fields_say() {
         (json!({"moe_layer_end_index": 2}), 2),
         (json!({"mlp_layer_types": ["dense", "dense", "dense", "sparse"]}), 1),
     ] {
-        assert_eq!(shape_with(changes).unwrap().experts.unwrap().layers, expected);
+        assert_eq!(shape_with(changes).unwrap().mixtures.len(), expected);
     }
 }
 
@@ -164,7 +195,7 @@ fn modules_may_have_formats_of_their_own() {
         ),
         (json!({"quant_method": "mxfp4"}), [16.0, 16.0, 16.0, 4.0, 16.0]),
         (json!({"quant_method": "fp8", "store_dtype": "mxfp4"}), [8.0, 8.0, 8.0, 4.0, 16.0]),
-        (crate::stored_config("int8"), [8.0; 5]),
+        (flowrig_spec::stored_config("int8"), [8.0; 5]),
     ] {
         assert_eq!(mean_bits(quantization.clone()), expected, "{quantization}");
     }

@@ -4,9 +4,9 @@ use serde_json::Value;
 
 use super::modules::{Module, Part};
 use super::patterns::{Dialect, Patterns};
-use super::{Format, QUANTIZATION_CONFIGS, Shape, ShapeError, unknown};
-use crate::config::{ConfigError, Fields};
-use crate::quantization::OWN_METHOD;
+use super::{Format, QUANTIZATION_CONFIGS, ShapeError, unknown};
+use flowrig_spec::OWN_METHOD;
+use flowrig_spec::{ConfigError, Fields};
 
 /// The names that methods give their list of unquantized modules.
 const UNQUANTIZED_LISTS: [&str; 8] = [
@@ -46,8 +46,8 @@ impl Rules {
             let is_selected = match selector {
                 // Engines keep the embeddings in 16 bits, whatever a pattern happens to match.
                 Selector::Listed(patterns) => module.part != Part::Embeddings && patterns.contain(module)?,
-                Selector::Unlisted(patterns) => module.layer().is_some() && !patterns.contain(module)?,
-                Selector::Layers => module.layer().is_some(),
+                Selector::Unlisted(patterns) => module.layer.is_some() && !patterns.contain(module)?,
+                Selector::Layers => module.layer.is_some(),
                 Selector::Part(part) => module.part == *part,
             };
             if is_selected {
@@ -73,7 +73,7 @@ struct Reader<'a> {
 }
 
 /// Returns `None` if `config` has no quantization config.
-pub(super) fn read(config: &Fields, shape: &Shape, family: &str) -> Result<Option<Rules>, ShapeError> {
+pub(super) fn read(config: &Fields, has_experts: bool, family: &str) -> Result<Option<Rules>, ShapeError> {
     let field = config.either(QUANTIZATION_CONFIGS[0], QUANTIZATION_CONFIGS[1]);
     let Some(outer) = config.object(field)? else { return Ok(None) };
     // Early releases of ModelOpt nest their settings.
@@ -86,7 +86,7 @@ pub(super) fn read(config: &Fields, shape: &Shape, family: &str) -> Result<Optio
     let mut reader = Reader { fields, family, rules: Vec::new() };
     reader.read_unquantized(&method)?;
     if !reader.read_schemes(&method)? {
-        let format = reader.read_one_format(&method, shape)?;
+        let format = reader.read_one_format(&method, has_experts)?;
         format.ok_or_else(|| config.unsupported(field, "a method that states its bits"))?;
     }
     Ok(Some(Rules { rules: reader.rules, has_8_bit_cache }))
@@ -196,7 +196,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads a config that has one format and perhaps exceptions to it. Returns `None` if it does not state that format.
-    fn read_one_format(&mut self, method: &str, shape: &Shape) -> Result<Option<Format>, ConfigError> {
+    fn read_one_format(&mut self, method: &str, has_experts: bool) -> Result<Option<Format>, ConfigError> {
         let fields = self.fields.clone();
         let named = [fields.text("quant_algo")?, Some(method), fields.text("format")?];
         let named = named.into_iter().flatten().find_map(Format::named);
@@ -204,9 +204,7 @@ impl<'a> Reader<'a> {
         let (format, experts) = match method {
             // The config names no activations, but engines quantize them on GPUs with FP4 units. The cost model's
             // constants were fitted to gpt-oss at the rate of those units.
-            "mxfp4" | "gpt_oss_mxfp4" if shape.experts.is_some() => {
-                (Format::UNQUANTIZED, Some(Format::new(4, true, 4)))
-            }
+            "mxfp4" | "gpt_oss_mxfp4" if has_experts => (Format::UNQUANTIZED, Some(Format::new(4, true, 4))),
             "mxfp4" => (Format::new(4, true, 16), None),
             "experts_int8" => (Format::UNQUANTIZED, Some(Format::new(8, false, 16))),
             "w4afp8" => (Format::new(8, true, 8), Some(Format::new(4, false, 8))),

@@ -1,8 +1,8 @@
 //! The best solution so far, and what another must cost to beat it.
 
-use crate::assignment::Assignment;
-use crate::problem::Solution;
-use crate::program::Program;
+use super::assignment::Assignment;
+use super::problem::Solution;
+use super::program::Program;
 
 /// A saving of less than this part of the cost is too small for the bounds to show.
 const PRECISION: f64 = 1e-7;

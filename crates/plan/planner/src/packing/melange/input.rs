@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::Error;
 use super::field::Field;
-use crate::problem::{Kind, MAX_LOAD, Problem};
+use crate::packing::problem::{Kind, MAX_LOAD, Problem};
 
 const MAX_GPUS: usize = 64;
 const MAX_BUCKETS: usize = 1024;

@@ -1,9 +1,9 @@
 //! How much of a quantized checkpoint is in each format.
 
+use super::Format;
 use super::modules::{Module, Part};
 use super::rules::Rules;
-use super::{Format, Unquantized};
-use crate::config::ConfigError;
+use flowrig_spec::ConfigError;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stored {
@@ -19,22 +19,20 @@ pub struct Stored {
 
 impl Stored {
     /// Returns `None` if the rules leave every weight unquantized.
-    pub(super) fn new(model: &Unquantized, rules: &Rules) -> Result<Option<Self>, ConfigError> {
-        let Unquantized { shape, layer_has_experts } = model;
-        let layers = layer_has_experts.iter().enumerate();
-        let in_layers = layers.flat_map(|(layer, &has_experts)| Module::of_layer(shape, layer, has_experts));
+    pub(super) fn new(modules: &[Module], layers: usize, rules: &Rules) -> Result<Option<Self>, ConfigError> {
+        let is_tied = modules.iter().all(|module| module.part != Part::Embeddings);
         let mut weights: Vec<(Part, Format, f64)> = Vec::new();
-        let mut layer_bytes = vec![0.0; shape.layers()];
-        for module in in_layers.chain([Part::Output, Part::Embeddings].map(|part| Module::table(shape, part))) {
+        let mut layer_bytes = vec![0.0; layers];
+        for module in modules {
             let format = match module.part {
-                Part::Output if shape.tied_embeddings => rules.format_of(&Module::table(shape, Part::Embeddings))?,
-                _ => rules.format_of(&module)?,
+                Part::Output if is_tied => rules.format_of(&Module::table(Part::Embeddings, module.weights))?,
+                _ => rules.format_of(module)?,
             };
             match weights.iter_mut().find(|(part, known, _)| (*part, *known) == (module.part, format)) {
                 Some((.., count)) => *count += module.weights,
                 None => weights.push((module.part, format, module.weights)),
             }
-            if let Some(layer) = module.layer() {
+            if let Some(layer) = module.layer {
                 layer_bytes[layer] += module.weights * format.bytes();
             }
         }

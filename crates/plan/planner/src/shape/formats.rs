@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::config::{ConfigError, Fields, as_index};
+use flowrig_spec::{ConfigError, Fields, as_index};
 
 /// Scales take about this many bits for each weight of under eight bits, where the size of a group is not stated.
 const USUAL_SCALE_BITS: f64 = 0.4;

@@ -5,8 +5,8 @@
 
 use rand::prelude::*;
 
-use crate::assignment::Assignment;
-use crate::program::Program;
+use super::assignment::Assignment;
+use super::program::Program;
 
 const TRIES: u64 = 3000;
 /// The steps of work in a descent's tries.

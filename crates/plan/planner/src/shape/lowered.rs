@@ -1,0 +1,66 @@
+//! Takes the shape of a family that the engine runs from the program of a single rank.
+
+use flowrig_program::{LinearCost, Program};
+use flowrig_spec::{ModelSpec, Role};
+
+use super::modules::{Module, Name, Part, Piece};
+use super::{Mixture, Shape};
+
+pub(super) fn shape(spec: &ModelSpec) -> Shape {
+    let program = Program::lower(spec, &spec.whole());
+    let cost = program.cost();
+    let is_router = |linear: &&LinearCost| linear.role == Role::Router;
+    let mut modules = Vec::new();
+    for counted in cost.linears.iter().filter(|linear| !is_router(linear)) {
+        // A linear layer may stack several of the checkpoint's modules, and each can have a format of its own.
+        let linear = &program.linears[counted.linear];
+        let weights_per_row = counted.weights / linear.modules.iter().sum::<usize>() as f64 * counted.held as f64;
+        for (index, &rows) in linear.modules.iter().enumerate() {
+            let (part, name) = classify(spec, counted.role, index);
+            let part = if linear.experts.is_some() { Part::Experts } else { part };
+            modules.push(Module { part, layer: linear.name.layer, name, weights: weights_per_row * rows as f64 });
+        }
+    }
+    let mixtures = program.mixtures.iter().map(|mixture| Mixture {
+        count: mixture.routing.experts,
+        chosen: mixture.routing.chosen,
+        expert_size: program.linears[mixture.down].inputs(),
+        expert_weights: cost.linears[mixture.gate_up].weights + cost.linears[mixture.down].weights,
+    });
+    Shape {
+        layers: spec.layer_count(),
+        hidden_size: spec.hidden_size,
+        modules,
+        router_weights: cost.linears.iter().filter(is_router).map(|router| router.weights).sum(),
+        mixtures: mixtures.collect(),
+        attention: cost.attention,
+        windows: program.windows,
+        state_bytes: cost.state_bytes,
+        recurrent_operations: cost.recurrent_operations,
+        residual_adds: cost.residual_adds,
+        max_positions: Some(spec.max_positions),
+        ..Shape::default()
+    }
+}
+
+/// Returns the part and the name of module number `index` of a linear layer.
+fn classify(spec: &ModelSpec, role: Role, index: usize) -> (Part, Name) {
+    let in_attention = |part, matrix| (part, Name::Usual(Piece::Attention, matrix));
+    let in_feed_forward = |matrix| (Part::FeedForward, Name::Usual(Piece::FeedForward, matrix));
+    match (role, index) {
+        (Role::Embeddings, _) => (Part::Embeddings, Name::Table),
+        (Role::Output, _) => (Part::Output, Name::Table),
+        (Role::Qkv, 0) => in_attention(Part::Attention, Piece::Query),
+        (Role::Qkv, 1) => in_attention(Part::KeysAndValues, Piece::Key),
+        (Role::Qkv, _) => in_attention(Part::KeysAndValues, Piece::Value),
+        (Role::AttentionOutput, _) => in_attention(Part::Attention, Piece::AttentionOutput),
+        (Role::GateUp, 0) => in_feed_forward(Piece::Gate),
+        (Role::GateUp, _) => in_feed_forward(Piece::Up),
+        (Role::Down, _) => in_feed_forward(Piece::Down),
+        // Any other projection belongs to a sublayer that stands in for attention, such as a convolution.
+        _ => {
+            let names = spec.names.of(role);
+            (Part::Attention, Name::Own(names.get(index).unwrap_or(&names[0])))
+        }
+    }
+}
