@@ -1,0 +1,107 @@
+//! The steps that the conformance check runs, and where their sequences lie in the caches.
+
+use flowrig_program::Program;
+use flowrig_step::{BlockId, BlockTable, CacheEntry, RequestId, Span, StateId, StateView, StateWrite};
+use rand::prelude::*;
+
+pub(super) const BLOCK_SIZE: usize = 16;
+pub(super) const SEQUENCES: usize = 3;
+/// The buffers have more rows than any step, so that a write past the batch shows.
+pub(super) const BUFFER_ROWS: usize = 72;
+
+/// Each step has a first row, as the second microbatch of a rank has, and a number of tokens for each sequence. The numbers
+/// of rows lie below, on and above the edges of tiles. The first sequence grows past two tiles of attention.
+pub(super) const STEPS: [(usize, [usize; SEQUENCES]); 12] = [
+    (0, [65, 0, 0]),
+    (0, [1, 0, 0]),
+    (0, [1, 1, 1]),
+    (3, [0, 14, 1]),
+    (0, [13, 1, 2]),
+    (5, [47, 16, 0]),
+    (0, [1, 3, 4]),
+    (1, [1, 1, 15]),
+    (0, [2, 29, 33]),
+    (7, [0, 1, 1]),
+    (0, [5, 0, 0]),
+    (0, [10, 20, 3]),
+];
+const BLOCKS_PER_SEQUENCE: usize = 10;
+pub(super) const BLOCKS_PER_TABLE: usize = SEQUENCES * BLOCKS_PER_SEQUENCE;
+
+/// The last sequence starts as after a prefix hit, with this many of the first one's tokens. It shares their blocks, and
+/// starts from the snapshot that the first left in a spare slot.
+const SHARED_TOKENS: usize = 2 * BLOCK_SIZE;
+const SNAPSHOT: usize = SEQUENCES;
+
+pub(super) struct Sequences<'a> {
+    program: &'a Program,
+    lens: [usize; SEQUENCES],
+    /// The blocks of each table of each sequence, and the slot of each sequence and of the snapshot.
+    blocks: Vec<BlockId>,
+    slots: Vec<StateId>,
+}
+
+impl<'a> Sequences<'a> {
+    pub fn new(program: &'a Program) -> Self {
+        let slots = if program.state_len() == 0 { 0 } else { SEQUENCES + 1 };
+        Self {
+            program,
+            lens: [0, 0, SHARED_TOKENS],
+            blocks: (0..(program.windows.len() * BLOCKS_PER_TABLE) as BlockId).collect(),
+            slots: (0..slots as StateId).collect(),
+        }
+    }
+
+    /// Returns all blocks and slots, always in the order of what they are used for.
+    pub fn entries(&self) -> Vec<CacheEntry> {
+        let blocks = self.blocks.iter().copied().map(CacheEntry::Block);
+        blocks.chain(self.slots.iter().copied().map(CacheEntry::State)).collect()
+    }
+
+    /// Gives everything another place in the caches. The caller moves the contents.
+    pub fn shuffle(&mut self, random: &mut StdRng) {
+        self.blocks.shuffle(random);
+        self.slots.shuffle(random);
+    }
+
+    /// Appends so many random tokens to each sequence.
+    pub fn advance(&mut self, counts: [usize; SEQUENCES], random: &mut StdRng) -> Vec<Span> {
+        let mut spans = Vec::new();
+        for (sequence, count) in counts.into_iter().enumerate().filter(|&(_, count)| count > 0) {
+            let start = self.lens[sequence];
+            let end = start + count;
+            self.lens[sequence] = end;
+            spans.push(Span {
+                request: RequestId(sequence as u64),
+                start,
+                tokens: (0..count).map(|_| random.random_range(0..self.program.vocab_size as u32)).collect(),
+                tables: (0..self.program.windows.len()).map(|table| self.table(sequence, table, start, end)).collect(),
+                state: self.state(sequence, start, end),
+                queries: Vec::new(),
+            });
+        }
+        spans
+    }
+
+    /// As the scheduler does, this leaves out the blocks that lie behind the table's window.
+    fn table(&self, sequence: usize, table: usize, start: usize, end: usize) -> BlockTable {
+        let first = self.program.windows[table].map_or(0, |window| (start + 1).saturating_sub(window) / BLOCK_SIZE);
+        let block = |index: usize| {
+            let is_shared = sequence == SEQUENCES - 1 && index < SHARED_TOKENS / BLOCK_SIZE;
+            let owner = if is_shared { 0 } else { sequence };
+            self.blocks[table * BLOCKS_PER_TABLE + owner * BLOCKS_PER_SEQUENCE + index]
+        };
+        BlockTable { first, blocks: (first..end.div_ceil(BLOCK_SIZE)).map(block).collect() }
+    }
+
+    fn state(&self, sequence: usize, start: usize, end: usize) -> StateView {
+        if self.slots.is_empty() {
+            return StateView::default();
+        }
+        let resumes = sequence == SEQUENCES - 1 && start == SHARED_TOKENS;
+        let read = (start > 0).then_some(self.slots[if resumes { SNAPSHOT } else { sequence }]);
+        let snapshot = StateWrite { end: SHARED_TOKENS, slot: self.slots[SNAPSHOT] };
+        let snapshot = (sequence == 0 && (start + 1..end).contains(&SHARED_TOKENS)).then_some(snapshot);
+        StateView { read, writes: snapshot.into_iter().chain([StateWrite { end, slot: self.slots[sequence] }]).collect() }
+    }
+}

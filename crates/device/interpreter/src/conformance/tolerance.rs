@@ -1,0 +1,113 @@
+//! How far a device's results may be from the interpreter's, which follows from the formats that the device rounds to.
+//!
+//! A *unit* is the most that rounding changes an operand by, relative to the operand's size. The errors of a sum's terms are
+//! independent, so the sum is typically off by less than a unit of its own typical size, however many terms it has.
+
+use flowrig_program::{LinearId, Operation};
+use flowrig_quant::{Activation, CacheFormat, FloatFormat, WeightFormat};
+use flowrig_weights::Weights;
+
+/// The root mean square of an operation's errors may be this many units of that of its results.
+const TYPICAL_UNITS: f64 = 1.0;
+/// One value may be off by this many units of the typical result and its own together.
+const WORST_UNITS: f64 = 6.0;
+
+/// An eight-bit code is off by at most 1/254 of the largest value of its group, which is up to four times a typical one.
+const INT8_UNIT: f64 = 4.0 / 254.0;
+
+/// The formats of one run of the conformance check.
+#[derive(Clone, Copy, Debug)]
+pub struct Formats {
+    /// `None` keeps the checkpoint's precision.
+    pub weights: Option<WeightFormat>,
+    pub cache: CacheFormat,
+    /// The floats that the device rounds the operands of any product to: `F32` on a CPU, and `F16` on wgpu.
+    pub operands: FloatFormat,
+}
+
+fn float_unit(format: FloatFormat) -> f64 {
+    match format {
+        FloatFormat::Bf16 => 2f64.powi(-8),
+        FloatFormat::F16 => 2f64.powi(-11),
+        // This format keeps 24 bits, but the sums are in it too, and a kernel's `exp` and `tanh` are approximations.
+        FloatFormat::F32 => 2f64.powi(-20),
+    }
+}
+
+impl Formats {
+    /// Returns the unit of an operation's results.
+    pub(super) fn unit(&self, operation: &Operation, weights: &Weights) -> f64 {
+        let operands = float_unit(self.operands);
+        // The interpreter rounds the weights too, so what differs is that a device rounds the inputs to match them.
+        let linear = |id: LinearId| {
+            let inputs = match weights.served_format(id, self.weights) {
+                WeightFormat::Float(format) => float_unit(format),
+                _ => INT8_UNIT,
+            };
+            // A gate multiplies two sums, whose relative errors add.
+            let sums = if matches!(weights.program.linears[id].activation, Activation::Gated(_)) { 2.0 } else { 1.0 };
+            sums * inputs.max(operands)
+        };
+        match operation {
+            Operation::Embed(embed) => match weights.served_format(embed.table, self.weights) {
+                // Devices keep the scales of groups in f16.
+                WeightFormat::Groups(_) => 2.0 * float_unit(FloatFormat::F16),
+                _ => operands,
+            },
+            Operation::Project(project) => linear(project.linear),
+            Operation::Experts(experts) => {
+                let mixture = &weights.program.mixtures[experts.mixture];
+                linear(mixture.gate_up) + linear(mixture.down)
+            }
+            Operation::Attend(_) => {
+                // The interpreter quantizes the cache too, but a value near the middle of two codes may go to the other.
+                let cache = if let CacheFormat::Float(format) = self.cache { float_unit(format) } else { INT8_UNIT };
+                // There are two products, and the softmax turns a score's absolute error into a relative one.
+                2.0 * cache.max(operands)
+            }
+            Operation::Normalise(_) => float_unit(FloatFormat::F32),
+            Operation::Select { .. } | Operation::Exchange(_) => 0.0,
+        }
+    }
+}
+
+/// One value that an operation has computed on both sides.
+pub(super) struct Value {
+    pub step: usize,
+    pub row: usize,
+    pub column: usize,
+    pub actual: f32,
+    pub expected: f32,
+    /// What the output held before, if the result is added to it, and else zero.
+    pub addend: f32,
+}
+
+impl Value {
+    fn result(&self) -> f64 {
+        f64::from(self.expected) - f64::from(self.addend)
+    }
+
+    /// Leaves out what the addition to the output has rounded away.
+    fn error(&self) -> f64 {
+        let addition = float_unit(FloatFormat::F32) * f64::from(self.addend.abs());
+        let error = f64::from((self.actual - self.expected).abs());
+        if error.is_nan() { f64::INFINITY } else { (error - addition).max(0.0) }
+    }
+}
+
+/// Judges all the values of one operation, and says what is wrong with them.
+pub(super) fn judge(values: &[Value], unit: f64) -> Result<(), String> {
+    let rms = |of: fn(&Value) -> f64| (values.iter().map(|value| of(value).powi(2)).sum::<f64>() / values.len() as f64).sqrt();
+    let typical_result = rms(Value::result);
+    for value @ Value { step, row, column, actual, expected, .. } in values {
+        let bound = WORST_UNITS * unit * (typical_result + value.result().abs());
+        if value.error() > bound || bound.is_nan() {
+            return Err(format!("step {step}, row {row}, column {column} has {actual}, not {expected} ± {bound:.1e}"));
+        }
+    }
+    let (typical_error, bound) = (rms(Value::error), TYPICAL_UNITS * unit * typical_result);
+    if typical_error > bound {
+        return Err(format!("the root mean square of its errors is {typical_error:.1e}, and may be {bound:.1e}"));
+    }
+    Ok(())
+}

@@ -1,0 +1,14 @@
+//! A plain interpreter of programs, which every device is tested against. Only tests depend on this crate.
+//!
+//! The [`Interpreter`] is a device whose scalar code reads like the definition of each operation. It holds weights, keys
+//! and values as their formats round them, but it rounds no activation and it sums in `f64`. It uses no kernel, so it
+//! shares no fault with any device. [`conformance`] compares a device with it, one operation at a time.
+
+mod caches;
+pub mod conformance;
+mod executable;
+mod matrix;
+mod operations;
+mod parameters;
+
+pub use executable::Interpreter;

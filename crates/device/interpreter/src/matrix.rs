@@ -1,0 +1,36 @@
+//! A matrix without padding or packing, for both weights and activations.
+
+use std::ops::Range;
+
+pub(crate) struct Matrix {
+    pub columns: usize,
+    /// The rows follow each other.
+    pub values: Vec<f32>,
+}
+
+impl Matrix {
+    pub fn filled(rows: usize, columns: usize, value: f32) -> Self {
+        Self { columns, values: vec![value; rows * columns] }
+    }
+
+    pub fn rows(&self, rows: Range<usize>) -> &[f32] {
+        &self.values[rows.start * self.columns..rows.end * self.columns]
+    }
+
+    pub fn rows_mut(&mut self, rows: Range<usize>) -> &mut [f32] {
+        &mut self.values[rows.start * self.columns..rows.end * self.columns]
+    }
+
+    pub fn row(&self, row: usize) -> &[f32] {
+        self.rows(row..row + 1)
+    }
+
+    pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        self.rows_mut(row..row + 1)
+    }
+}
+
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}

@@ -1,0 +1,182 @@
+//! What each operation computes, one row at a time.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use flowrig_device::ExpertCounter;
+use flowrig_program::{
+    Attend, BufferId, Embed, Experts, NormId, Normalise, Operation, PagedCache, Program, Project, Store,
+};
+use flowrig_spec::Routing;
+use flowrig_step::Span;
+
+use crate::caches::Caches;
+use crate::matrix::{Matrix, dot};
+use crate::parameters::Parameters;
+
+/// Everything that operations read and write.
+pub(crate) struct Machine {
+    pub program: Arc<Program>,
+    pub parameters: Parameters,
+    pub buffers: Vec<Matrix>,
+    pub caches: Caches,
+    pub counters: Vec<ExpertCounter>,
+}
+
+/// A [`flowrig_device::Batch`] that owns its lists.
+pub(crate) struct OwnedBatch {
+    pub rows: Range<usize>,
+    pub spans: Vec<Span>,
+    pub selected: Vec<usize>,
+}
+
+impl OwnedBatch {
+    /// Returns each row with its span, and with its position in that span's sequence.
+    fn positions(&self) -> impl Iterator<Item = (usize, &Span, usize)> {
+        let positions = self.spans.iter().flat_map(|span| span.positions().map(move |position| (span, position)));
+        self.rows.clone().zip(positions).map(|(row, (span, position))| (row, span, position))
+    }
+}
+
+impl Machine {
+    pub fn run(&mut self, operation: &Operation, batch: &OwnedBatch) {
+        let rows = batch.rows.clone();
+        match operation {
+            Operation::Embed(embed) => self.embed(embed, batch),
+            Operation::Project(project) => rows.for_each(|row| self.project(project, row)),
+            Operation::Normalise(Normalise { input, norm, output }) => {
+                rows.for_each(|row| self.store(*output, row, Store::Add, self.read(*input, row, Some(*norm))));
+            }
+            Operation::Attend(attend) => {
+                batch.positions().for_each(|(row, span, position)| self.cache_row(attend, row, span, position));
+                batch.positions().for_each(|(row, span, position)| self.attend(attend, row, span, position));
+            }
+            Operation::Experts(experts) => rows.for_each(|row| self.experts(experts, row)),
+            Operation::Select { input, output } => {
+                for (row, &selected) in rows.zip(&batch.selected) {
+                    self.store(*output, row, Store::Overwrite, self.read(*input, selected, None));
+                }
+            }
+            Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
+        }
+    }
+
+    fn read(&self, buffer: BufferId, row: usize, norm: Option<NormId>) -> Vec<f32> {
+        self.normalise(self.buffers[buffer].row(row), norm)
+    }
+
+    fn normalise(&self, values: &[f32], norm: Option<NormId>) -> Vec<f32> {
+        norm.map_or_else(|| values.to_vec(), |norm| self.parameters.norms[norm].apply(values))
+    }
+
+    fn store(&mut self, buffer: BufferId, row: usize, store: Store, result: Vec<f32>) {
+        let output = self.buffers[buffer].row_mut(row);
+        match store {
+            Store::Overwrite => output.copy_from_slice(&result),
+            Store::Add => add_scaled(output, 1.0, &result),
+        }
+    }
+
+    fn embed(&mut self, embed: &Embed, batch: &OwnedBatch) {
+        let held = embed.first_token as usize..embed.first_token as usize + self.program.linears[embed.table].outputs();
+        for (row, span, position) in batch.positions() {
+            let token = span.tokens[position - span.start] as usize;
+            let table = &self.parameters.linears[embed.table][0].weights;
+            let mut embedding = vec![0.0; table.columns];
+            if held.contains(&token) {
+                add_scaled(&mut embedding, embed.scale, table.row(token - held.start));
+            }
+            self.store(embed.output, row, Store::Overwrite, embedding);
+        }
+    }
+
+    fn project(&mut self, project: &Project, row: usize) {
+        let input = self.read(project.input, row, project.norm);
+        let result = self.parameters.linears[project.linear][0].apply(&input);
+        self.store(project.output, row, project.store, result);
+    }
+
+    /// Returns a head of a query or a key as it enters the scores: normalised if there is a norm, and then rotated.
+    fn rotated_head(&self, attend: &Attend, row: usize, head: &[f32], norm: Option<NormId>) -> Vec<f32> {
+        let mut head = self.normalise(head, norm);
+        let rotations = self.buffers[attend.rotations].row(row);
+        let (cosines, sines) = rotations.split_at(rotations.len() / 2);
+        for (first, (cos, sin)) in cosines.iter().zip(sines).enumerate() {
+            let second = first + cosines.len();
+            (head[first], head[second]) =
+                (head[first] * cos - head[second] * sin, head[second] * cos + head[first] * sin);
+        }
+        head
+    }
+
+    /// Stores the keys and values of a row in the cache.
+    fn cache_row(&mut self, attend: &Attend, row: usize, span: &Span, position: usize) {
+        let PagedCache { kv_heads, key_head_size, value_head_size, .. } = self.program.paged_caches[attend.cache];
+        let after_queries = &self.buffers[attend.qkv].row(row)[attend.heads * key_head_size..];
+        let (keys, values) = after_queries.split_at(kv_heads * key_head_size);
+        let key_norm = attend.head_norms.map(|[_, keys]| keys);
+        let keys = keys.chunks(key_head_size).map(|key| self.rotated_head(attend, row, key, key_norm));
+        let values = values.chunks(value_head_size).map(<[f32]>::to_vec);
+        let rounded = Vec::from_iter(keys.chain(values).flat_map(|head| self.caches.round(&head)));
+        self.caches.position_mut(attend.cache, span, position).copy_from_slice(&rounded);
+    }
+
+    fn attend(&mut self, attend: &Attend, row: usize, span: &Span, position: usize) {
+        let PagedCache { kv_heads, key_head_size, value_head_size, .. } = self.program.paged_caches[attend.cache];
+        let first_seen = attend.window.map_or(0, |window| (position + 1).saturating_sub(window));
+        let seen = (first_seen..=position).map(|past| self.caches.position(attend.cache, span, past));
+        let seen = Vec::from_iter(seen.map(|cached| cached.split_at(kv_heads * key_head_size)));
+        let queries = self.buffers[attend.qkv].row(row).chunks(key_head_size).take(attend.heads);
+        let mut output = vec![0.0; attend.heads * value_head_size];
+        for (head, (query, output)) in queries.zip(output.chunks_mut(value_head_size)).enumerate() {
+            let kv_head = head / (attend.heads / kv_heads);
+            let query = self.rotated_head(attend, row, query, attend.head_norms.map(|[queries, _]| queries));
+            let score = |keys: &[f32]| {
+                let score = dot(&query, &keys[kv_head * key_head_size..][..key_head_size]) as f32 * attend.score_scale;
+                attend.score_cap.map_or(score, |cap| cap * (score / cap).tanh())
+            };
+            let sink = attend.sinks.map(|sinks| self.parameters.vectors[sinks][head]);
+            let scores = Vec::from_iter(seen.iter().map(|(keys, _)| score(keys)).chain(sink));
+            // The sink's weight comes last, and meets no value.
+            for (weight, (_, values)) in softmax(&scores).into_iter().zip(&seen) {
+                add_scaled(output, weight, &values[kv_head * value_head_size..][..value_head_size]);
+            }
+        }
+        self.store(attend.output, row, Store::Overwrite, output);
+    }
+
+    fn experts(&mut self, experts: &Experts, row: usize) {
+        let mixture = &self.program.mixtures[experts.mixture];
+        let counter = &self.counters[experts.mixture];
+        let input = self.read(experts.input, row, Some(experts.norm));
+        let mut sum = vec![0.0; input.len()];
+        for (expert, weight) in route(self.buffers[experts.scores].row(row), mixture.routing) {
+            let Some(place) = counter.experts.iter().position(|&held| held == expert) else { continue };
+            let inner = self.parameters.linears[mixture.gate_up][place].apply(&input);
+            add_scaled(&mut sum, weight, &self.parameters.linears[mixture.down][place].apply(&inner));
+            counter.add(counter.experts.iter().map(|&held| usize::from(held == expert)));
+        }
+        self.store(experts.output, row, experts.store, sum);
+    }
+}
+
+/// Returns the experts with the highest scores, and the weight of each. Of equal scores, the first is chosen.
+fn route(scores: &[f32], routing: Routing) -> Vec<(usize, f32)> {
+    let mut ranked = Vec::from_iter(softmax(scores).into_iter().enumerate());
+    ranked.sort_by(|&(a, _), &(b, _)| scores[b].total_cmp(&scores[a]));
+    ranked.truncate(routing.chosen);
+    let total = if routing.normalises { ranked.iter().map(|(_, weight)| weight).sum() } else { 1.0 };
+    ranked.into_iter().map(|(expert, weight)| (expert, weight / total)).collect()
+}
+
+fn softmax(scores: &[f32]) -> Vec<f32> {
+    let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let weights = Vec::from_iter(scores.iter().map(|&score| f64::from(score - max).exp()));
+    let total: f64 = weights.iter().sum();
+    weights.iter().map(|weight| (weight / total) as f32).collect()
+}
+
+fn add_scaled(sums: &mut [f32], scale: f32, terms: &[f32]) {
+    assert_eq!(sums.len(), terms.len());
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += scale * term);
+}

@@ -1,0 +1,115 @@
+//! A program's parameters as plain floats. Each weight has the value that it has in the format that it is served in.
+
+use std::io;
+
+use flowrig_quant::groups::{Row, Scheme};
+use flowrig_quant::{Activation, WeightFormat, int4, int8, mxfp4};
+use flowrig_weights::{LinearWeights, Rows, Weights};
+
+use crate::matrix::{Matrix, dot};
+
+/// Each list is in the order of the program's list of the same name.
+pub(crate) struct Parameters {
+    /// A linear layer of a mixture has an entry for each expert that is held, and any other has one.
+    pub linears: Vec<Vec<Linear>>,
+    pub norms: Vec<Norm>,
+    pub vectors: Vec<Vec<f32>>,
+}
+
+impl Parameters {
+    pub fn load(weights: &Weights, wanted: Option<WeightFormat>) -> io::Result<Self> {
+        let program = &weights.program;
+        let linear = |id| weights.experts(id).map(|own| Linear::load(own, weights.served_format(id, wanted))).collect();
+        let norm = |id| Ok(Norm { gains: weights.gains(id)?, epsilon: program.norms[id].epsilon });
+        Ok(Self {
+            linears: (0..program.linears.len()).map(linear).collect::<io::Result<_>>()?,
+            norms: (0..program.norms.len()).map(norm).collect::<io::Result<_>>()?,
+            vectors: (0..program.vectors.len()).map(|id| weights.vector(id)).collect::<io::Result<_>>()?,
+        })
+    }
+}
+
+pub(crate) struct Norm {
+    gains: Vec<f32>,
+    epsilon: f32,
+}
+
+impl Norm {
+    pub fn apply(&self, input: &[f32]) -> Vec<f32> {
+        assert_eq!(input.len(), self.gains.len());
+        let mean_square = dot(input, input) as f32 / input.len() as f32;
+        let divisor = (mean_square + self.epsilon).sqrt();
+        input.iter().zip(&self.gains).map(|(value, gain)| value / divisor * gain).collect()
+    }
+}
+
+pub(crate) struct Linear {
+    pub weights: Matrix,
+    /// There is a bias for each weight row, which is zero if the checkpoint has none.
+    bias: Vec<f32>,
+    activation: Activation,
+}
+
+impl Linear {
+    pub fn apply(&self, input: &[f32]) -> Vec<f32> {
+        let sum = |(row, bias): (usize, &f32)| dot(self.weights.row(row), input) as f32 + bias;
+        let sums = Vec::from_iter(self.bias.iter().enumerate().map(sum));
+        match self.activation {
+            Activation::None => sums,
+            Activation::Capped(cap) => sums.iter().map(|sum| cap * (sum / cap).tanh()).collect(),
+            Activation::Gated(function) => {
+                let (gates, values) = sums.split_at(sums.len() / 2);
+                gates.iter().zip(values).map(|(&gate, &value)| function.apply(gate, value)).collect()
+            }
+        }
+    }
+
+    fn load(linear: &LinearWeights, format: WeightFormat) -> io::Result<Self> {
+        let (rows, inputs) = (linear.row_count(), linear.inputs);
+        let values = match linear.rows(format)? {
+            Rows::Floats(read) => {
+                let mut floats = vec![0.0; rows * inputs];
+                read(0..rows, &mut floats)?;
+                floats.chunks(inputs).flat_map(|row| round(row, format)).collect()
+            }
+            Rows::Mxfp4(read) => {
+                let mut blocks = vec![0; rows * inputs / mxfp4::BLOCK_LEN * mxfp4::BLOCK_BYTES];
+                read(0..rows, &mut blocks)?;
+                mxfp4::decode(&blocks)
+            }
+            Rows::Groups(scheme, read) => {
+                let mut codes = vec![Row::default(); rows];
+                read(0..rows, &mut codes)?;
+                codes.iter().flat_map(|row| dequantize(row, &scheme, inputs)).collect()
+            }
+        };
+        let bias = linear.bias()?.unwrap_or_else(|| vec![0.0; rows]);
+        Ok(Self { weights: Matrix { columns: inputs, values }, bias, activation: linear.activation })
+    }
+}
+
+/// Returns what is left of a weight row in floats after it has been put in `format`.
+fn round(row: &[f32], format: WeightFormat) -> Vec<f32> {
+    match format {
+        WeightFormat::Float(format) => row.iter().map(|&weight| format.round(weight)).collect(),
+        WeightFormat::Int8 => int8::Row::encode(row).decode()[..row.len()].to_vec(),
+        WeightFormat::Int4 => {
+            let mut codes = Row::default();
+            int4::encode(row, &mut codes);
+            dequantize(&codes, &int4::scheme(1, row.len()), row.len())
+        }
+        WeightFormat::Mxfp4 | WeightFormat::Groups(_) => unreachable!("only a checkpoint's own codes are in {format}"),
+    }
+}
+
+/// Returns the weight of each input, by undoing the scheme's rotation, its padding and its order.
+fn dequantize(row: &Row, scheme: &Scheme, inputs: usize) -> Vec<f32> {
+    let mut stored = row.values();
+    if scheme.is_rotated {
+        int8::rotate(&mut stored);
+    }
+    let Some(order) = &scheme.order else { return stored[..inputs].to_vec() };
+    let mut weights = vec![0.0; inputs];
+    order.iter().zip(stored).for_each(|(&input, weight)| weights[input as usize] += weight);
+    weights
+}
