@@ -2,13 +2,24 @@
 //!
 //! The [`Interpreter`] is a device whose scalar code reads like the definition of each operation. It holds weights, keys
 //! and values as their formats round them, but it rounds no activation and it sums in `f64`. It uses no kernel, so it
-//! shares no fault with any device. [`conformance`] compares a device with it, one operation at a time.
+//! shares no fault with any device.
+//!
+//! [`conformance`] compares a device with the interpreter, one operation at a time. [`agreement`] compares the logprobs of
+//! a whole model with those of Transformers.
 
+pub mod agreement;
 mod caches;
 pub mod conformance;
 mod executable;
+mod formats;
+mod intercept;
 mod matrix;
 mod operations;
 mod parameters;
 
 pub use executable::Interpreter;
+pub use formats::Formats;
+pub use intercept::{Call, Intercepted};
+
+/// Says where a check has found a difference, or why it could not run.
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;

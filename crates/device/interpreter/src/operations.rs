@@ -14,6 +14,10 @@ use crate::caches::Caches;
 use crate::matrix::{Matrix, dot};
 use crate::parameters::Parameters;
 
+/// These index the norms and the rotations of [`Attend`].
+const QUERIES: usize = 0;
+const KEYS: usize = 1;
+
 /// Everything that operations read and write.
 pub(crate) struct Machine {
     pub program: Arc<Program>,
@@ -97,9 +101,9 @@ impl Machine {
     }
 
     /// Returns a head of a query or a key as it enters the scores: normalised if there is a norm, and then rotated.
-    fn rotated_head(&self, attend: &Attend, row: usize, head: &[f32], norm: Option<NormId>) -> Vec<f32> {
-        let mut head = self.normalise(head, norm);
-        let rotations = self.buffers[attend.rotations].row(row);
+    fn rotated_head(&self, attend: &Attend, row: usize, head: &[f32], side: usize) -> Vec<f32> {
+        let mut head = self.normalise(head, attend.head_norms.map(|norms| norms[side]));
+        let rotations = self.buffers[attend.rotations[side]].row(row);
         let (cosines, sines) = rotations.split_at(rotations.len() / 2);
         for (first, (cos, sin)) in cosines.iter().zip(sines).enumerate() {
             let second = first + cosines.len();
@@ -114,8 +118,7 @@ impl Machine {
         let PagedCache { kv_heads, key_head_size, value_head_size, .. } = self.program.paged_caches[attend.cache];
         let after_queries = &self.buffers[attend.qkv].row(row)[attend.heads * key_head_size..];
         let (keys, values) = after_queries.split_at(kv_heads * key_head_size);
-        let key_norm = attend.head_norms.map(|[_, keys]| keys);
-        let keys = keys.chunks(key_head_size).map(|key| self.rotated_head(attend, row, key, key_norm));
+        let keys = keys.chunks(key_head_size).map(|key| self.rotated_head(attend, row, key, KEYS));
         let values = values.chunks(value_head_size).map(<[f32]>::to_vec);
         let rounded = Vec::from_iter(keys.chain(values).flat_map(|head| self.caches.round(&head)));
         self.caches.position_mut(attend.cache, span, position).copy_from_slice(&rounded);
@@ -130,7 +133,7 @@ impl Machine {
         let mut output = vec![0.0; attend.heads * value_head_size];
         for (head, (query, output)) in queries.zip(output.chunks_mut(value_head_size)).enumerate() {
             let kv_head = head / (attend.heads / kv_heads);
-            let query = self.rotated_head(attend, row, query, attend.head_norms.map(|[queries, _]| queries));
+            let query = self.rotated_head(attend, row, query, QUERIES);
             let score = |keys: &[f32]| {
                 let score = dot(&query, &keys[kv_head * key_head_size..][..key_head_size]) as f32 * attend.score_scale;
                 attend.score_cap.map_or(score, |cap| cap * (score / cap).tanh())

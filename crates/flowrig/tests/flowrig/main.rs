@@ -6,7 +6,6 @@ mod bad_requests;
 mod batch;
 mod bench;
 mod chat;
-mod decoder;
 mod families;
 mod fields;
 mod flags;

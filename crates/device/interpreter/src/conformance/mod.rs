@@ -7,23 +7,20 @@
 mod steps;
 mod tolerance;
 
-use std::error::Error;
 use std::ops::Range;
 use std::sync::Arc;
 
-use flowrig_device::{Answer, Batch, BatchId, CacheSettings, Device, Executable, Rotations, Settings, single_span};
+use flowrig_device::{Answer, Batch, BatchId, Device, Executable, Rotations, Settings, single_span};
 use flowrig_program::{BufferId, Operation, Program, Section, Store};
+use flowrig_quant::FloatFormat;
 use flowrig_step::{Draw, History, Query, Sampling, Want};
 use flowrig_weights::Weights;
 use rand::prelude::*;
-use steps::{BLOCK_SIZE, BLOCKS_PER_TABLE, BUFFER_ROWS, SEQUENCES, STEPS, Sequences};
-pub use tolerance::Formats;
+use steps::{BLOCKS_PER_TABLE, BUFFER_ROWS, STEPS, Sequences};
 use tolerance::{Value, judge};
 
-use crate::Interpreter;
-
-/// Says where a device differs from the interpreter, or why it could not run.
-pub type Failure = Box<dyn Error>;
+use crate::formats::BLOCK_SIZE;
+use crate::{Failure, Formats, Interpreter};
 
 /// Logprobs come from the same logits, so only a sum in `f32` over the vocabulary lies between the two sides.
 const LOGPROB_TOLERANCE: f32 = 1e-4;
@@ -31,7 +28,8 @@ const LOGPROB_TOLERANCE: f32 = 1e-4;
 /// Runs the program of `weights` on `device` and on the interpreter, through several steps of several sequences.
 ///
 /// The program may be a shard's. Its exchanges are skipped, and the buffers that they would fill keep random values.
-pub fn check(device: &dyn Device, weights: &Weights, formats: Formats) -> Result<(), Failure> {
+/// `operands` is the format that the device rounds the operands of any product to: `F32` on a CPU, and `F16` on wgpu.
+pub fn check(device: &dyn Device, operands: FloatFormat, weights: &Weights, formats: Formats) -> Result<(), Failure> {
     let program = &*weights.program;
     let mut random = StdRng::seed_from_u64(0);
     let mut sequences = Sequences::new(program);
@@ -56,7 +54,7 @@ pub fn check(device: &dyn Device, weights: &Weights, formats: Formats) -> Result
     }
 
     for (operation, values) in program.device_operations().zip(&pair.values) {
-        judge(values, formats.unit(operation, weights)).map_err(|problem| blame(program, operation, &problem))?;
+        judge(values, formats.unit(operation, weights, operands)).map_err(|problem| blame(program, operation, &problem))?;
     }
     let [actual, expected] = pair.sides.map(|side| {
         Vec::from_iter(side.expert_counters().iter().map(|counter| Vec::from_iter(counter.read())))
@@ -114,20 +112,7 @@ struct Pair<'a> {
 impl<'a> Pair<'a> {
     fn compile(device: &dyn Device, weights: &'a Weights, formats: Formats) -> Result<Self, Failure> {
         let program = &*weights.program;
-        let cache = CacheSettings {
-            format: formats.cache,
-            block_size: BLOCK_SIZE,
-            max_bytes: usize::MAX,
-            max_blocks: BLOCKS_PER_TABLE,
-            max_sequences: SEQUENCES,
-        };
-        let settings = Settings {
-            weight_format: formats.weights,
-            cache,
-            max_step_tokens: BUFFER_ROWS,
-            tokenizer_len: program.vocab_size,
-            counts_experts: true,
-        };
+        let settings = Settings { counts_experts: true, ..formats.settings(program, BUFFER_ROWS, BLOCKS_PER_TABLE) };
         let sides = [device.compile(weights, &settings)?, Interpreter.compile(weights, &settings)?];
         Ok(Self { program, sides, values: program.device_operations().map(|_| Vec::new()).collect() })
     }

@@ -4,8 +4,9 @@ use flowrig_program::Program;
 use flowrig_step::{BlockId, BlockTable, CacheEntry, RequestId, Span, StateId, StateView, StateWrite};
 use rand::prelude::*;
 
-pub(super) const BLOCK_SIZE: usize = 16;
-pub(super) const SEQUENCES: usize = 3;
+use crate::formats::BLOCK_SIZE;
+
+const SEQUENCES: usize = 3;
 /// The buffers have more rows than any step, so that a write past the batch shows.
 pub(super) const BUFFER_ROWS: usize = 72;
 

@@ -7,6 +7,8 @@ use flowrig_program::{LinearId, Operation};
 use flowrig_quant::{Activation, CacheFormat, FloatFormat, WeightFormat};
 use flowrig_weights::Weights;
 
+use crate::Formats;
+
 /// The root mean square of an operation's errors may be this many units of that of its results.
 const TYPICAL_UNITS: f64 = 1.0;
 /// One value may be off by this many units of the typical result and its own together.
@@ -14,16 +16,6 @@ const WORST_UNITS: f64 = 6.0;
 
 /// An eight-bit code is off by at most 1/254 of the largest value of its group, which is up to four times a typical one.
 const INT8_UNIT: f64 = 4.0 / 254.0;
-
-/// The formats of one run of the conformance check.
-#[derive(Clone, Copy, Debug)]
-pub struct Formats {
-    /// `None` keeps the checkpoint's precision.
-    pub weights: Option<WeightFormat>,
-    pub cache: CacheFormat,
-    /// The floats that the device rounds the operands of any product to: `F32` on a CPU, and `F16` on wgpu.
-    pub operands: FloatFormat,
-}
 
 fn float_unit(format: FloatFormat) -> f64 {
     match format {
@@ -35,9 +27,9 @@ fn float_unit(format: FloatFormat) -> f64 {
 }
 
 impl Formats {
-    /// Returns the unit of an operation's results.
-    pub(super) fn unit(&self, operation: &Operation, weights: &Weights) -> f64 {
-        let operands = float_unit(self.operands);
+    /// Returns the unit of an operation's results, on a device that rounds all `operands` of products to that format.
+    pub(super) fn unit(&self, operation: &Operation, weights: &Weights, operands: FloatFormat) -> f64 {
+        let operands = float_unit(operands);
         // The interpreter rounds the weights too, so what differs is that a device rounds the inputs to match them.
         let linear = |id: LinearId| {
             let inputs = match weights.served_format(id, self.weights) {

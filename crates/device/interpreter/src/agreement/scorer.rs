@@ -1,0 +1,78 @@
+//! Scores a text with a whole model. It can record or replay the routing of experts, and scale attention wrongly.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use flowrig_device::{Device, single_span};
+use flowrig_program::{Operation, Program};
+use flowrig_runner::{Runner, StepExecutor};
+use flowrig_step::{Executor, Masks, Pick, Query, Step, Want};
+use flowrig_weights::Weights;
+
+use crate::formats::BLOCK_SIZE;
+use crate::{Call, Failure, Formats, Intercepted};
+
+/// For each of a program's mixtures, this has the router's scores of one token after the other.
+pub(super) type RouterScores = Vec<VecDeque<f32>>;
+
+/// How one run differs from serving.
+#[derive(Default)]
+pub(super) struct Changes {
+    /// The experts get these scores, and not the router's own.
+    pub replayed: Option<RouterScores>,
+    /// The experts' scores are appended to these.
+    pub recorded: Option<RouterScores>,
+    /// The scale of attention's scores is multiplied by this.
+    pub score_factor: Option<f32>,
+}
+
+impl Changes {
+    fn run(&mut self, program: &Program, mut call: Call) -> io::Result<()> {
+        match call.operation {
+            Operation::Experts(experts) => {
+                if let Some(replayed) = &mut self.replayed {
+                    let count = call.rows.len() * program.buffers[experts.scores].columns;
+                    let scores = Vec::from_iter(replayed[experts.mixture].drain(..count));
+                    call.executable.write_rows(experts.scores, call.rows.clone(), &scores);
+                }
+                if let Some(recorded) = &mut self.recorded {
+                    recorded[experts.mixture].extend(call.executable.read_rows(experts.scores, call.rows.clone())?);
+                }
+            }
+            Operation::Attend(ref mut attend) => attend.score_scale *= self.score_factor.unwrap_or(1.0),
+            _ => {}
+        }
+        call.run()
+    }
+}
+
+pub(super) struct Scorer {
+    program: Arc<Program>,
+    executor: StepExecutor,
+    changes: Arc<Mutex<Changes>>,
+}
+
+impl Scorer {
+    /// Loads a model for texts of up to `len` tokens.
+    pub fn load(device: &dyn Device, weights: &Weights, formats: Formats, len: usize) -> Result<Self, Failure> {
+        let changes = Arc::new(Mutex::new(Changes::default()));
+        let (shared, program) = (Arc::clone(&changes), Arc::clone(&weights.program));
+        let device = Intercepted::new(device, move |call| shared.lock().unwrap().run(&program, call));
+        let settings = formats.settings(&weights.program, len, len.div_ceil(BLOCK_SIZE));
+        let executor = StepExecutor::new(Runner::load(&device, weights, &settings, None)?);
+        Ok(Self { program: Arc::clone(&weights.program), executor, changes })
+    }
+
+    /// Returns the logprob of each of `targets`, given the `inputs` up to the same index, and what is left of `changes`.
+    pub fn score(&mut self, inputs: &[u32], targets: &[u32], changes: Changes) -> Result<(Vec<f32>, Changes), Failure> {
+        *self.changes.lock().unwrap() = changes;
+        let mut span = single_span(&self.program, BLOCK_SIZE, 0, inputs);
+        let query = |(position, &target)| Query { position, want: Want::Score(target), logprobs: Some(0) };
+        span.queries = (1..).zip(targets).map(query).collect();
+        self.executor.submit(Step { spans: vec![span], ..Step::default() })?;
+        let logprob = |pick: Pick| pick.token.ok().and_then(|token| token.logprobs).map_or(f32::NAN, |all| all.own);
+        let logprobs = self.executor.wait(Masks::new())?.picks.into_iter().map(logprob).collect();
+        Ok((logprobs, std::mem::take(&mut self.changes.lock().unwrap())))
+    }
+}

@@ -1,0 +1,12 @@
+//! Runs the tiny checkpoints of `fixtures/` on every device at hand, without the server around them.
+
+mod calibration;
+mod conformance;
+mod fixtures;
+mod generated;
+mod gpu_steps;
+mod hardware;
+mod run;
+mod same_bits;
+mod shards;
+mod transformers;

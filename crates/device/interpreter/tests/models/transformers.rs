@@ -1,0 +1,190 @@
+//! Whole models against float32 Transformers. Each use of a bound also shows that it fails for a planted fault; see
+//! [`flowrig_interpreter::agreement`].
+
+use flowrig_interpreter::agreement::{Bound, Distance, Reference};
+use flowrig_interpreter::{Formats, Interpreter};
+use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
+use flowrig_scheduler::Request;
+use flowrig_spec::{AttentionSpec, Body, ModelSpec};
+
+use crate::fixtures::{LLAMAS, Model, STORED, families, folder, gguf_files, quantized_checkpoints, written_by};
+use crate::hardware::Hardware;
+use crate::run::{ALONE, Arithmetic, Run};
+
+const FLOAT32: Option<WeightFormat> = Some(WeightFormat::Float(FloatFormat::F32));
+const FLOAT32_CACHE: Option<CacheFormat> = Some(CacheFormat::Float(FloatFormat::F32));
+const INT8: Option<WeightFormat> = Some(WeightFormat::Int8);
+
+fn all_families() -> Vec<String> {
+    [written_by(4), written_by(5)].concat()
+}
+
+fn with_llamas(names: Vec<String>) -> Vec<String> {
+    LLAMAS.map(String::from).into_iter().chain(names).collect()
+}
+
+fn check(
+    all: &[Hardware],
+    names: &[impl AsRef<str>],
+    wanted: Option<WeightFormat>,
+    cache: Option<CacheFormat>,
+    bound: impl Fn(&str) -> Bound,
+) {
+    for model in names.iter().map(Model::open) {
+        let weights = model.weights();
+        let (tokens, logprobs) = model.expected();
+        let reference = Reference::new(&weights, tokens, logprobs).unwrap();
+        for hardware in all {
+            let formats = hardware.formats(&weights, wanted, cache);
+            eprint!("{} {formats:?} ", model.name);
+            let result = reference.check(hardware.open(1).as_ref(), &weights, formats, bound(&model.name));
+            result.unwrap_or_else(|failure| panic!("{} in {formats:?} on {hardware:?}: {failure}", model.name));
+        }
+    }
+}
+
+#[test]
+fn every_family_has_a_checkpoint() {
+    let refusal = ModelSpec::from_config(&serde_json::json!({"model_type": "?"})).unwrap_err().to_string();
+    for model_type in refusal.split_once("one of the types ").unwrap().1.split(", ") {
+        let is_of_type = |name: &String| folder(name).json("config.json").unwrap()["model_type"] == model_type;
+        // Transformers 4 names fields and tensors differently, so it has to write every family that it knows.
+        let is_new = ["ministral3"].contains(&model_type);
+        assert!(written_by(5).iter().any(is_of_type), "{model_type}");
+        assert!(is_new || written_by(4).iter().any(is_of_type), "{model_type} in Transformers 4");
+    }
+}
+
+/// This also vouches for the routing that the other tests replay. In `f32`, even a quantized checkpoint is exact.
+#[test]
+fn the_interpreter_agrees_to_rounding() {
+    let names = [with_llamas(all_families()), gguf_files(), quantized_checkpoints(), STORED.map(String::from).into()];
+    for model in names.concat().iter().map(Model::open) {
+        let (tokens, expected) = model.expected();
+        let actual = Reference::interpreted(&model.weights(), Formats::F32, tokens).unwrap().logprobs;
+        eprintln!("{} MEASURE {:?}", model.name, Distance::between(&actual, &expected));
+        if std::env::var_os("MEASURE").is_some() { continue; }
+        Bound::F32.judge(&actual, &expected).unwrap_or_else(|failure| panic!("{}: {failure}", model.name));
+    }
+}
+
+/// Returns the logprobs of the model's text as it is served in `f32`: through the scheduler, and with its own routing.
+fn served(model: &Model, hardware: &Hardware) -> Vec<f32> {
+    let arithmetic = Arithmetic { model, hardware, weights: FLOAT32, cache: FLOAT32_CACHE };
+    let request = Request { prompt: model.expected().0, prompt_logprobs: Some(0), ..Request::default() };
+    Run::new(arithmetic, ALONE).complete(request).into_iter().map(|token| token.logprobs.unwrap().own).collect()
+}
+
+#[test]
+fn every_family_is_served_in_float32_to_rounding() {
+    for model in with_llamas(all_families()).iter().map(Model::open) {
+        for hardware in &Hardware::cpus() {
+            let result = Bound::F32.judge(&served(&model, hardware), &model.expected().1);
+            result.unwrap_or_else(|failure| panic!("{} on {hardware:?}: {failure}", model.name));
+        }
+    }
+}
+
+/// Each of these is a slight misreading of a config. Both halves of the bound must catch it in every family.
+#[test]
+fn a_slightly_wrong_spec_fails_the_bound_of_float32() {
+    let faults: [(&str, fn(&mut AttentionSpec)); 3] = [
+        ("a window that is off by one", |attention| attention.window = Some(attention.window.unwrap_or(100) + 1)),
+        ("a base of RoPE that is off by 1%", |attention| attention.rope.theta *= 1.01),
+        ("a scale that is off by 0.1%", |attention| attention.score_scale *= 1.001),
+    ];
+    for (name, (description, fault)) in families(5).iter().flat_map(|name| faults.map(|fault| (name, fault))) {
+        let mut model = Model::open(name);
+        for sublayer in &mut model.spec.sublayers {
+            if let Body::Attention(attention) = &mut sublayer.body {
+                fault(attention);
+            }
+        }
+        let Distance { mean, worst } = Distance::between(&served(&model, &Hardware::fastest_cpu()), &model.expected().1);
+        assert!(mean > Bound::F32.mean && worst > Bound::F32.worst, "{name} gets away with {description}");
+    }
+}
+
+#[test]
+fn the_checkpoints_precision_stays_close() {
+    check(&Hardware::cpus(), &LLAMAS[1..2], None, None, |_| Bound { mean: 0.002, ..Bound::F16 });
+    check(&Hardware::cpus(), &LLAMAS[2..], None, None, |_| Bound::F32);
+    check(&Hardware::cpus(), &LLAMAS[..1], None, None, |_| Bound { mean: 0.03, ..Bound::BF16 });
+    check(&Hardware::cpus(), &families(4), None, None, |_| Bound::BF16);
+}
+
+#[test]
+fn int8_stays_close() {
+    check(&Hardware::cpus(), &with_llamas(families(4)), INT8, Some(FloatFormat::Bf16.into()), |_| Bound::INT8);
+}
+
+#[test]
+fn a_gguf_file_agrees_with_the_checkpoint_that_it_was_converted_from() {
+    let bound = |name: &str| if name.contains("mxfp4") { Bound { mean: 0.03, ..Bound::BF16 } } else { Bound::F32 };
+    check(&[Hardware::fastest_cpu()], &gguf_files(), FLOAT32, FLOAT32_CACHE, bound);
+}
+
+/// What remains is the rounding of activations, and of FP8 weights, to int8.
+#[test]
+fn a_quantized_checkpoint_agrees_with_its_own_weights_in_floats() {
+    let bound = |name: &str| if name.ends_with("fp8") { Bound::INT8 } else { Bound::INT8_ACTIVATIONS };
+    let names = [quantized_checkpoints(), STORED.map(String::from).into()].concat();
+    check(&Hardware::cpus(), &names, FLOAT32, FLOAT32_CACHE, bound);
+}
+
+#[test]
+fn an_int8_cache_stays_close() {
+    check(&Hardware::cpus(), &with_llamas(families(4)), FLOAT32, Some(CacheFormat::Int8), |_| Bound::BF16);
+}
+
+/// Four bits move the logprobs of these tiny heads almost as far as most faults do, so a bound on the distance from
+/// Transformers would show little. The reference is the interpreter with the same cache instead.
+#[test]
+fn an_int4_cache_loses_only_what_its_format_does() {
+    let formats = Formats { cache: CacheFormat::Int4, ..Formats::F32 };
+    for model in with_llamas(families(4)).iter().map(Model::open) {
+        let weights = model.weights();
+        let (tokens, logprobs) = model.expected();
+        let reference = Reference::interpreted(&weights, formats, tokens.clone()).unwrap();
+        for hardware in &Hardware::cpus() {
+            eprint!("{} int4cache ", model.name);
+            let result = reference.check(hardware.open(1).as_ref(), &weights, formats, Bound::BF16);
+            result.unwrap_or_else(|failure| panic!("{} on {hardware:?}: {failure}", model.name));
+        }
+        let transformers = Reference::new(&weights, tokens, logprobs).unwrap();
+        let [four, eight] = [CacheFormat::Int4, CacheFormat::Int8]
+            .map(|cache| transformers.distance(&Interpreter, &weights, Formats { cache, ..formats }).unwrap().mean);
+        eprintln!("RATIO {} {four} {eight} {}", model.name, four / eight);
+    }
+}
+
+#[test]
+fn a_gpu_stays_close() {
+    check(&Hardware::gpus(), &LLAMAS, None, None, |_| Bound::F16);
+    check(&Hardware::gpus(), &LLAMAS, INT8, None, |_| Bound { mean: 0.09, ..Bound::INT8 });
+}
+
+/// The models take the sets of features in turn, since the kernels' own tests cover each on all.
+fn check_on_gpus(names: &[String], wanted: Option<WeightFormat>, bound: impl Fn(&str) -> Bound) {
+    for (name, hardware) in names.iter().zip(Hardware::gpus().into_iter().cycle()) {
+        check(&[hardware], &[name], wanted, None, &bound);
+    }
+}
+
+#[test]
+fn every_family_agrees_on_a_gpu() {
+    check_on_gpus(&all_families(), None, |_| Bound::F16);
+}
+
+#[test]
+fn every_family_stays_close_on_a_gpu_in_int8() {
+    check_on_gpus(&families(4), INT8, |_| Bound::INT8);
+}
+
+/// FP8 is rounded to int8, and so is the tensor that the GGUF file has in floats.
+#[test]
+fn a_quantized_checkpoint_agrees_on_a_gpu() {
+    let is_rounded = |name: &str| name.ends_with("fp8") || name.ends_with("gguf");
+    let bound = |name: &str| if is_rounded(name) { Bound::INT8 } else { Bound::INT8_ACTIVATIONS };
+    check_on_gpus(&quantized_checkpoints(), None, bound);
+}
