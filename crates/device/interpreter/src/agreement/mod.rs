@@ -110,8 +110,15 @@ impl Reference {
 
         let scaled = self.replay(&mut scorer, self.inputs(), Some(bound.noticed_factor))?;
         let with_bad_token = self.replay(&mut scorer, &self.with_bad_token(), None)?;
-        eprintln!("MEASURE {:?} {:?} {:?}", Distance::between(&clean, &self.logprobs), Distance::between(&scaled, &self.logprobs).mean, Distance::between(&with_bad_token, &self.logprobs));
-        if std::env::var_os("MEASURE").is_some() { return Ok(()); }
+        eprintln!(
+            "MEASURE {:?} {:?} {:?}",
+            Distance::between(&clean, &self.logprobs),
+            Distance::between(&scaled, &self.logprobs).mean,
+            Distance::between(&with_bad_token, &self.logprobs)
+        );
+        if std::env::var_os("MEASURE").is_some() {
+            return Ok(());
+        }
         bound.judge(&clean, &self.logprobs)?;
         if Distance::between(&scaled, &self.logprobs).mean < bound.mean {
             return Err(format!("the mean of {bound:?} misses a wrong scale of attention").into());

@@ -54,11 +54,12 @@ pub fn check(device: &dyn Device, operands: FloatFormat, weights: &Weights, form
     }
 
     for (operation, values) in program.device_operations().zip(&pair.values) {
-        judge(values, formats.unit(operation, weights, operands)).map_err(|problem| blame(program, operation, &problem))?;
+        judge(values, formats.unit(operation, weights, operands))
+            .map_err(|problem| blame(program, operation, &problem))?;
     }
-    let [actual, expected] = pair.sides.map(|side| {
-        Vec::from_iter(side.expert_counters().iter().map(|counter| Vec::from_iter(counter.read())))
-    });
+    let [actual, expected] = pair
+        .sides
+        .map(|side| Vec::from_iter(side.expert_counters().iter().map(|counter| Vec::from_iter(counter.read()))));
     if actual != expected {
         return Err(format!("the experts' rows are counted as {actual:?}, not {expected:?}").into());
     }
@@ -80,7 +81,9 @@ fn output_of(operation: &Operation) -> (BufferId, Store) {
 
 fn blame(program: &Program, operation: &Operation, problem: &str) -> Failure {
     match operation {
-        Operation::Project(project) => format!("{operation:?} of {:?}: {problem}", program.linears[project.linear].name),
+        Operation::Project(project) => {
+            format!("{operation:?} of {:?}: {problem}", program.linears[project.linear].name)
+        }
         _ => format!("{operation:?}: {problem}"),
     }
     .into()
@@ -91,9 +94,13 @@ fn query(row: usize, vocab_size: u32, random: &mut StdRng) -> Query {
     let mut token = || random.random_range(0..vocab_size);
     let want = match row % 3 {
         0 => Want::Score(token()),
-        1 => Want::Sample(Draw { sampling: Arc::new(Sampling { temperature: 0.0, ..Sampling::default() }), ..Draw::default() }),
+        1 => Want::Sample(Draw {
+            sampling: Arc::new(Sampling { temperature: 0.0, ..Sampling::default() }),
+            ..Draw::default()
+        }),
         _ => {
-            let sampling = Sampling { top_k: 20, repetition_penalty: 1.5, frequency_penalty: 0.5, ..Sampling::default() };
+            let sampling =
+                Sampling { top_k: 20, repetition_penalty: 1.5, frequency_penalty: 0.5, ..Sampling::default() };
             let history = History { tokens: (0..30).map(|_| token()).collect(), prompt_len: 10 };
             Want::Sample(Draw { sampling: Arc::new(sampling), history, ..Draw::default() })
         }
@@ -135,7 +142,10 @@ impl<'a> Pair<'a> {
         }
         for side in &mut self.sides {
             let size = side.limits().cache;
-            sequences.entries().into_iter().for_each(|entry| side.write_cache(entry, &vec![0xFF; size.bytes_of(entry)]));
+            sequences
+                .entries()
+                .into_iter()
+                .for_each(|entry| side.write_cache(entry, &vec![0xFF; size.bytes_of(entry)]));
         }
     }
 
@@ -148,7 +158,10 @@ impl<'a> Pair<'a> {
             let bytes = side.read_cache(&before)?;
             let mut rest = &bytes[..];
             for entry in sequences.entries() {
-                side.write_cache(entry, rest.split_off(..size.bytes_of(entry)).ok_or("too little of the cache was read")?);
+                side.write_cache(
+                    entry,
+                    rest.split_off(..size.bytes_of(entry)).ok_or("too little of the cache was read")?,
+                );
             }
         }
         Ok(())
@@ -214,7 +227,8 @@ impl<'a> Pair<'a> {
         let (actual, expected) = (actual?, expected?);
         logits.zip(kept).inspect(|(logits, kept)| self.write(*logits, all_rows, kept));
 
-        let outline = |answer: &Answer| answer.as_ref().ok().and_then(|token| Some((token.id, token.logprobs.as_ref()?.own)));
+        let outline =
+            |answer: &Answer| answer.as_ref().ok().and_then(|token| Some((token.id, token.logprobs.as_ref()?.own)));
         let agree = |(actual, expected): &(&Answer, &Answer)| {
             let both = outline(actual).zip(outline(expected));
             both.is_some_and(|(own, other)| own.0 == other.0 && (own.1 - other.1).abs() < LOGPROB_TOLERANCE)

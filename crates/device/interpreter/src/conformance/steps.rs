@@ -103,6 +103,9 @@ impl<'a> Sequences<'a> {
         let read = (start > 0).then_some(self.slots[if resumes { SNAPSHOT } else { sequence }]);
         let snapshot = StateWrite { end: SHARED_TOKENS, slot: self.slots[SNAPSHOT] };
         let snapshot = (sequence == 0 && (start + 1..end).contains(&SHARED_TOKENS)).then_some(snapshot);
-        StateView { read, writes: snapshot.into_iter().chain([StateWrite { end, slot: self.slots[sequence] }]).collect() }
+        StateView {
+            read,
+            writes: snapshot.into_iter().chain([StateWrite { end, slot: self.slots[sequence] }]).collect(),
+        }
     }
 }

@@ -89,7 +89,9 @@ impl Value {
 
 /// Judges all the values of one operation, and says what is wrong with them.
 pub(super) fn judge(values: &[Value], unit: f64) -> Result<(), String> {
-    let rms = |of: fn(&Value) -> f64| (values.iter().map(|value| of(value).powi(2)).sum::<f64>() / values.len() as f64).sqrt();
+    let rms = |of: fn(&Value) -> f64| {
+        (values.iter().map(|value| of(value).powi(2)).sum::<f64>() / values.len() as f64).sqrt()
+    };
     let typical_result = rms(Value::result);
     for value @ Value { step, row, column, actual, expected, .. } in values {
         let bound = WORST_UNITS * unit * (typical_result + value.result().abs());

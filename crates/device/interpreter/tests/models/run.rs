@@ -99,7 +99,15 @@ impl Run {
             target_gap: None,
         };
         let scheduler = Scheduler::new(config, capacity);
-        Self { executor, scheduler, tokens: Vec::new(), cached_tokens: 0, computed_tokens: 0, transfers: Vec::new(), gpu }
+        Self {
+            executor,
+            scheduler,
+            tokens: Vec::new(),
+            cached_tokens: 0,
+            computed_tokens: 0,
+            transfers: Vec::new(),
+            gpu,
+        }
     }
 
     pub fn add(&mut self, request: Request) -> RequestId {

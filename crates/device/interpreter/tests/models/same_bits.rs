@@ -60,7 +60,11 @@ fn check(
     let mut random = StdRng::seed_from_u64(7);
     // Each model and each instruction set is taken at least once. The kernels' own tests cover all shapes on all of them.
     for (name, hardware) in names.iter().cycle().zip(all.iter().cycle()).take(names.len().max(all.len())) {
-        check_schedules(Arithmetic { model: &Model::open(name), hardware, weights, cache }, rounds.clone(), &mut random);
+        check_schedules(
+            Arithmetic { model: &Model::open(name), hardware, weights, cache },
+            rounds.clone(),
+            &mut random,
+        );
     }
 }
 
@@ -106,7 +110,10 @@ fn check_schedules(arithmetic: Arithmetic, rounds: Range<usize>, random: &mut St
         cached_tokens += run.cached_tokens;
         accepted_drafts += run.scheduler.load().drafts.accepted;
     }
-    assert!(preemptions > 0 && cached_tokens > 0 && accepted_drafts > 0, "the schedules must exercise each in {arithmetic}");
+    assert!(
+        preemptions > 0 && cached_tokens > 0 && accepted_drafts > 0,
+        "the schedules must exercise each in {arithmetic}"
+    );
 }
 
 #[test]
@@ -209,7 +216,8 @@ fn on_a_gpu_that_runs_ahead() {
 
 /// Computes a prompt in one run, and moves its blocks and its state to another that has other settings and generates.
 fn check_transfer(arithmetic: Arithmetic) {
-    let request = requests(&mut StdRng::seed_from_u64(10), arithmetic.model).into_iter().max_by_key(|own| own.prompt.len());
+    let request =
+        requests(&mut StdRng::seed_from_u64(10), arithmetic.model).into_iter().max_by_key(|own| own.prompt.len());
     let request = Request { prompt_logprobs: None, logprobs: Some(1), max_tokens: 10, ..request.unwrap() };
     let mut prefill = Run::new(arithmetic, Schedule { step_tokens: 33, ..ALONE });
     let mut decode = Run::new(arithmetic, Schedule { step_tokens: 50, threads: 2, max_running: 2, ..ALONE });
@@ -217,8 +225,14 @@ fn check_transfer(arithmetic: Arithmetic) {
     let importer = decode.add(Request { transfer: Transfer::Import { min_tokens: 1 }, ..request.clone() });
     while decode.step() {}
     decode.take_events();
-    let [(_, Event::Importing { start })] = decode.transfers[..] else { panic!("{arithmetic}: {:?}", decode.transfers) };
-    prefill.complete(Request { prompt: request.prompt.clone(), transfer: Transfer::Export { start }, ..Request::default() });
+    let [(_, Event::Importing { start })] = decode.transfers[..] else {
+        panic!("{arithmetic}: {:?}", decode.transfers)
+    };
+    prefill.complete(Request {
+        prompt: request.prompt.clone(),
+        transfer: Transfer::Export { start },
+        ..Request::default()
+    });
     for (_, event) in prefill.transfers.drain(..) {
         let Event::Exported(bytes) = event else { panic!("{arithmetic}: {event:?}") };
         decode.scheduler.import(importer, Some(bytes));

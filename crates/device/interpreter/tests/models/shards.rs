@@ -30,8 +30,12 @@ fn outputs(weights: &Weights) -> (Vec<Vec<f32>>, Vec<f32>) {
         let batch = executable.prepare(&if section == Section::Head { head } else { Batch::of_spans(0, &spans) });
         for operation in operations {
             match operation {
-                Operation::Exchange(Exchange::StartSum { term, .. }) => terms.push(executable.read_rows(*term, 0..1).unwrap()),
-                Operation::Exchange(Exchange::GatherLogits { own, .. }) => logits = executable.read_rows(*own, 0..1).unwrap(),
+                Operation::Exchange(Exchange::StartSum { term, .. }) => {
+                    terms.push(executable.read_rows(*term, 0..1).unwrap())
+                }
+                Operation::Exchange(Exchange::GatherLogits { own, .. }) => {
+                    logits = executable.read_rows(*own, 0..1).unwrap()
+                }
                 Operation::Exchange(_) => {}
                 _ => {
                     // A projection with a norm is one that reads the residual stream.

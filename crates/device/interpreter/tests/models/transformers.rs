@@ -63,7 +63,9 @@ fn the_interpreter_agrees_to_rounding() {
         let (tokens, expected) = model.expected();
         let actual = Reference::interpreted(&model.weights(), Formats::F32, tokens).unwrap().logprobs;
         eprintln!("{} MEASURE {:?}", model.name, Distance::between(&actual, &expected));
-        if std::env::var_os("MEASURE").is_some() { continue; }
+        if std::env::var_os("MEASURE").is_some() {
+            continue;
+        }
         Bound::F32.judge(&actual, &expected).unwrap_or_else(|failure| panic!("{}: {failure}", model.name));
     }
 }
@@ -100,7 +102,8 @@ fn a_slightly_wrong_spec_fails_the_bound_of_float32() {
                 fault(attention);
             }
         }
-        let Distance { mean, worst } = Distance::between(&served(&model, &Hardware::fastest_cpu()), &model.expected().1);
+        let Distance { mean, worst } =
+            Distance::between(&served(&model, &Hardware::fastest_cpu()), &model.expected().1);
         assert!(mean > Bound::F32.mean && worst > Bound::F32.worst, "{name} gets away with {description}");
     }
 }
