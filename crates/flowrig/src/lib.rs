@@ -10,8 +10,6 @@
 mod cli;
 mod commands;
 mod library;
-mod load;
-mod sizes;
 
 #[doc(hidden)]
 pub use commands::run_command;

@@ -2,6 +2,7 @@
 //!
 //! This crate maps a program's operations to the kernels, and knows nothing of scheduling or of model families.
 
+mod backend;
 mod caches;
 mod compile;
 mod executable;
@@ -9,6 +10,7 @@ pub mod machine;
 mod mixture;
 mod parameters;
 
+pub use backend::CpuBackend;
 pub use compile::Cpu;
 pub use executable::{CpuExecutable, HostMath, kernel_store};
 pub use flowrig_kernels::{CoreShare, Isa, Peaks};

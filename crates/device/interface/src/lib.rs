@@ -3,6 +3,7 @@
 //! A [`Device`] compiles a program and its weights into an [`Executable`], which runs operations on batches of rows,
 //! samples tokens and copies cache contents. Devices know nothing of the scheduler or of model families.
 
+pub mod backend;
 mod executable;
 mod expert_counter;
 mod rotations;

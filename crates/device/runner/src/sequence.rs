@@ -2,7 +2,8 @@
 
 use std::io;
 
-use flowrig_device::single_span;
+use flowrig_device::{Answer, single_span};
+use flowrig_step::Query;
 
 use crate::runner::Runner;
 
@@ -43,6 +44,18 @@ impl SingleSequence {
             })?;
         }
         Ok(logits)
+    }
+
+    /// Appends `tokens` in one step, and has the device answer `queries` about them.
+    pub fn sample(&mut self, tokens: &[u32], queries: &[Query]) -> io::Result<Vec<Answer>> {
+        let rows = Vec::from_iter(queries.iter().map(|query| query.position - 1 - self.len));
+        let tokenizer_len = self.runner.tokenizer_len;
+        self.forward(tokens)?;
+        let submission = self.runner.head(&rows, &mut |executable, logits, asked| {
+            executable.sample(logits, &Vec::from_iter(&queries[asked]), tokenizer_len);
+            Ok(())
+        })?;
+        self.runner.executable.wait(submission)
     }
 
     fn forward(&mut self, tokens: &[u32]) -> io::Result<()> {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use clap::Args;
 use flowrig_server::batch::Shard;
 
-use super::ModelOptions;
-use crate::sizes::{count_up_to, parse_seconds};
+use super::model::ModelOptions;
+use super::values::{count_up_to, parse_seconds};
 
 #[derive(Args)]
 #[command(mut_arg("positional_model", |model| model.required_unless_present("url")))]

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{Arg, ArgMatches, Args, Command, ValueEnum, parser::ValueSource};
 use flowrig_planner::Engine;
 
-use super::ModelOptions;
-use crate::sizes::{count_up_to, number_within};
+use super::model::ModelOptions;
+use super::values::{count_up_to, number_within};
 
 /// With `--url` and `--catalog`, these say how that server was started.
 const DESCRIBING_FLAGS: [&str; 9] = [
@@ -69,13 +69,14 @@ pub struct CalibrationOptions {
     pub model_config: Option<String>,
 }
 
-/// A flag of a server that `--url` would lose, which falsifies a comparison.
-pub(super) fn lost_flag(given: &ArgMatches) -> Option<String> {
+/// Returns a model's flag that was given with `--url`. The server would not get it, which would falsify a comparison.
+pub(super) fn flag_ignored_with_url(given: &ArgMatches) -> Option<String> {
     let is_given = |id: &str| given.value_source(id) == Some(ValueSource::CommandLine);
     let is_kept =
         |id: &str| ["model", "positional_model"].contains(&id) || is_given("catalog") && DESCRIBING_FLAGS.contains(&id);
-    let is_lost = |flag: &&Arg| is_given("url") && is_given(flag.get_id().as_str()) && !is_kept(flag.get_id().as_str());
-    ModelOptions::augment_args(Command::new("model")).get_arguments().find(is_lost)?.get_long().map(String::from)
+    let is_ignored =
+        |flag: &&Arg| is_given("url") && is_given(flag.get_id().as_str()) && !is_kept(flag.get_id().as_str());
+    ModelOptions::augment_args(Command::new("model")).get_arguments().find(is_ignored)?.get_long().map(String::from)
 }
 
 #[derive(Clone, Copy, ValueEnum)]

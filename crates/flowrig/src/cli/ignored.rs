@@ -5,18 +5,20 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 #[derive(Clone, Copy)]
 enum Kind {
-    /// It also has a form that begins with `no-`.
+    /// The flag takes no value and is ignored. It also has a form that begins with `no-`.
     Switch,
+    /// The flag takes any value and is ignored.
     Value,
     /// Only these values are accepted, for this reason.
     Only(&'static [&'static str], &'static str),
+    /// The flag is an error, for this reason.
     Refused(&'static str),
 }
 
 const ONLY_GENERATION: Kind = Kind::Only(&["auto", "generate"], "embeddings and pooling are not supported");
 const NO_LORA: Kind = Kind::Refused("LoRA adapters are not supported; merge the adapter into the model");
 
-/// Each with its other name, if any.
+/// Each entry has a flag's name, its alias or an empty string, and what is done with it.
 const FLAGS: &[(&str, &str, Kind)] = &[
     ("async-scheduling", "", Kind::Switch),
     ("attention-backend", "", Kind::Value),
@@ -57,6 +59,7 @@ const FLAGS: &[(&str, &str, Kind)] = &[
 pub struct IgnoredOptions(Vec<(&'static str, Kind, String)>);
 
 impl IgnoredOptions {
+    /// Logs each flag that has no effect, and fails at the first that is refused.
     pub fn check(&self) -> Result<()> {
         for (name, kind, value) in &self.0 {
             match kind {

@@ -6,9 +6,9 @@ use anyhow::ensure;
 use clap::Args;
 use flowrig_protocol::cluster::Secret;
 
-use crate::sizes::{count_up_to, parse_seconds, parse_size};
+use super::values::{count_up_to, parse_seconds, parse_size};
 
-/// Written so that clap takes it as one value.
+/// clap would treat a field of type `Vec` as a repeated flag, but here one value holds the whole list.
 type List = std::vec::Vec<String>;
 
 #[derive(Args)]
@@ -59,27 +59,28 @@ fn parse_size_or_zero(text: &str) -> Result<usize, String> {
 }
 
 impl ListenOptions {
-    /// An empty key is an error, since it mostly comes from a secret that was meant to close the server and is missing.
+    /// Returns the API keys. An empty one is an error, since it mostly comes from a secret that was meant to close the
+    /// server and is missing.
     pub fn keys(&self) -> anyhow::Result<Vec<String>> {
-        let (source, keys) = match std::env::var_os("VLLM_API_KEY") {
+        let (origin, keys) = match std::env::var_os("VLLM_API_KEY") {
             Some(key) if self.api_key.is_empty() => ("VLLM_API_KEY", vec![key.to_string_lossy().into_owned()]),
             _ => ("--api-key", self.api_key.clone()),
         };
         ensure!(
             keys.iter().all(|key| !key.trim().is_empty()),
-            "{source} is empty; give it a key, or leave it out for a server that needs none"
+            "{origin} is empty; give it a key, or leave it out for a server that needs none"
         );
         Ok(keys)
     }
 
-    /// Not checked by clap, whose errors quote the value.
+    /// Returns the cluster secret. clap does not check it, since its errors would quote the value.
     pub fn secret(&self) -> anyhow::Result<Option<Secret>> {
         let given = self.cluster_secret.as_deref().filter(|text| !text.is_empty());
         given.map(Secret::parse).transpose().map_err(anyhow::Error::msg)
     }
 }
 
-/// In JSON, as vLLM wants it, or with commas.
+/// Takes a list in JSON, as vLLM does, or separated by commas.
 fn parse_list(text: &str) -> Result<List, String> {
     if text.trim_start().starts_with('[') {
         serde_json::from_str(text).map_err(|error| format!("expected a JSON list of strings ({error})"))

@@ -1,7 +1,10 @@
-//! The command line.
+//! The command line: every flag with its help, and the conversion of the model's flags into the runtime's settings.
+//!
+//! clap prints the doc comments of fields and variants as `--help`, so editing one changes what users see.
 
 mod batch;
 mod bench;
+mod formats;
 mod generation;
 mod ignored;
 mod listen;
@@ -14,24 +17,19 @@ mod route;
 mod serve;
 mod speculation;
 mod text;
-
-use std::ffi::OsString;
+mod values;
 
 pub use batch::BatchOptions;
 pub use bench::{BenchOptions, WorkloadName};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser};
-pub use generation::GenerationOptions;
 pub use listen::ListenOptions;
-pub use model::{CachePrecision, DeviceKind, ModelOptions, Quantization};
+pub use model::ModelOptions;
 pub use perplexity::PerplexityOptions;
 pub use planner::{CommonOptions, PlanOptions, SimulateOptions, TrafficOptions};
 pub use quantize::QuantizeOptions;
-pub use ranks::RankOptions;
 pub use route::{RouteOptions, RoutingPolicy};
 pub use serve::{Policy, Role, ServeOptions};
-pub use speculation::{DraftOptions, Method, Speculation};
-pub use text::TextOptions;
 
 #[derive(Parser)]
 #[command(name = "flowrig", version, about, args_override_self = true)]
@@ -73,26 +71,15 @@ pub struct ChatOptions {
     pub model: ModelOptions,
 }
 
+/// Reads the process's arguments. After a mistake, or after printing help, it exits.
 pub fn parse() -> Command {
     let mut command = Command::command();
     let given = command
-        .try_get_matches_from_mut(std::env::args_os().map(as_clap_spells_it))
+        .try_get_matches_from_mut(std::env::args_os().map(values::respell_for_clap))
         .unwrap_or_else(|error| error.exit());
-    if let Some((flag, bench)) =
-        given.subcommand_matches("bench").and_then(bench::lost_flag).zip(command.find_subcommand_mut("bench"))
-    {
+    if let Some(flag) = given.subcommand_matches("bench").and_then(bench::flag_ignored_with_url) {
+        let bench = command.find_subcommand_mut("bench").expect("it has just been matched");
         bench.error(ErrorKind::ArgumentConflict, format!("the argument '--url' cannot be used with '--{flag}'")).exit();
     }
     Command::from_arg_matches(&given).unwrap_or_else(|error| error.exit())
-}
-
-/// vLLM takes `--max_model_len` for `--max-model-len`, and some long flags with one hyphen.
-fn as_clap_spells_it(argument: OsString) -> OsString {
-    let Some(flag) = argument.to_str() else { return argument };
-    let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
-    match name {
-        "-tp" | "-pp" | "-dp" | "-ep" | "-cc" | "-sc" => format!("-{flag}").into(),
-        _ if name.starts_with("--") => (name.replace('_', "-") + value).into(),
-        _ => argument,
-    }
 }

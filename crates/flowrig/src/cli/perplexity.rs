@@ -1,12 +1,13 @@
 //! The flags of `flowrig perplexity`.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Args;
+use flowrig_runtime::ModelSettings;
+use flowrig_runtime::backends::DeviceChoice;
 
-use super::ModelOptions;
-use crate::sizes::{count_up_to, parse_size};
+use super::model::ModelOptions;
+use super::values::{count_up_to, parse_size};
 
 /// The first token of a chunk's second half is not scored, so a shorter chunk would score nothing.
 const MIN_CHUNK_TOKENS: usize = 3;
@@ -38,14 +39,14 @@ pub struct PerplexityOptions {
 }
 
 impl PerplexityOptions {
-    /// The reference shares the threads, and the length that chooses LongRoPE's factors.
-    pub fn reference(&self) -> Result<Option<ModelOptions>, String> {
-        let Some(name) = &self.reference else { return Ok(None) };
-        let shared = [("threads", self.model.threads), ("max-model-len", self.model.max_model_len)];
-        let flags = shared.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
-        ModelOptions::from_flags(
-            flags.chain(["--device=cpu".into(), format!("--model={name}")]).map(OsString::from).collect(),
-        )
-        .map(Some)
+    /// Returns the settings of the reference. It shares the threads, and the length that chooses LongRoPE's factors.
+    pub fn reference(&self, model: &ModelSettings) -> Option<ModelSettings> {
+        self.reference.as_ref().map(|name| ModelSettings {
+            device: DeviceChoice::Cpu,
+            threads: model.threads,
+            max_model_len: model.max_model_len,
+            cpu_kv_cache_bytes: model.cpu_kv_cache_bytes,
+            ..ModelSettings::new(name)
+        })
     }
 }

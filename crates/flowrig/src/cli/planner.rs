@@ -7,8 +7,9 @@ use clap::{ArgGroup, Args};
 use flowrig_planner::{Engine, Precision, Synthetic};
 use flowrig_trace::{DateOrder, TimeUnit};
 
-use super::{RoutingPolicy, WorkloadName};
-use crate::sizes::{count_up_to, number_within, parse_milliseconds};
+use super::bench::WorkloadName;
+use super::route::RoutingPolicy;
+use super::values::{count_up_to, number_within, parse_milliseconds};
 
 const MAX_TOKENS: usize = 1 << 24;
 

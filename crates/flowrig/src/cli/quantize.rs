@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 use flowrig_quant::WeightFormat;
 use flowrig_quantizer::Techniques;
 
-use crate::sizes::count_up_to;
+use super::values::count_up_to;
 
 #[derive(Args)]
 pub struct QuantizeOptions {

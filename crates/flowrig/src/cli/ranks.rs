@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use flowrig_runtime::settings::RankSettings;
 
-use crate::sizes::{count_up_to, parse_seconds};
+use super::values::{count_up_to, parse_seconds};
 
-/// Two beats.
+/// A shorter timeout would be less than two of the heartbeats that ranks send each other.
 const MIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
@@ -19,35 +20,36 @@ fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
 pub struct RankOptions {
     /// Cut each layer into this many parts [default: 1, or with --enable-expert-parallel all ranks of a stage]
     #[arg(long, value_name = "N", alias = "tp", value_parser = count_up_to(1 << 16))]
-    pub tensor_parallel_size: Option<usize>,
+    tensor_parallel_size: Option<usize>,
     /// Cut the layers into this many stages
     #[arg(long, value_name = "N", alias = "pp", default_value_t = 1, value_parser = count_up_to(1 << 16))]
-    pub pipeline_parallel_size: usize,
+    pipeline_parallel_size: usize,
     /// Give each rank of a stage whole experts, and send tokens to them
     #[arg(long, alias = "ep", overrides_with = "no_enable_expert_parallel")]
-    pub enable_expert_parallel: bool,
+    enable_expert_parallel: bool,
     #[arg(long, hide = true, overrides_with = "enable_expert_parallel")]
     no_enable_expert_parallel: bool,
     /// Keep this file up to date with how many tokens each expert has had
     #[arg(long, value_name = "FILE")]
-    pub record_expert_counts: Option<PathBuf>,
+    record_expert_counts: Option<PathBuf>,
     /// Place experts by such a file, so that the ranks are equally busy
     #[arg(long, value_name = "FILE", requires = "enable_expert_parallel")]
-    pub expert_counts: Option<PathBuf>,
+    expert_counts: Option<PathBuf>,
     /// A rank that is silent for this long has died
-    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = parse_timeout)]
-    pub distributed_timeout_seconds: Duration,
+    #[arg(long, value_name = "SECONDS", value_parser = parse_timeout)]
+    #[arg(default_value = RankSettings::default().timeout.as_secs().to_string())]
+    distributed_timeout_seconds: Duration,
 }
 
 impl RankOptions {
-    /// Of a job with so many ranks.
-    pub fn tensor_size(&self, ranks: usize) -> usize {
-        let filling = if self.enable_expert_parallel { ranks / self.pipeline_parallel_size } else { 1 };
-        self.tensor_parallel_size.unwrap_or(filling.max(1))
-    }
-
-    /// How many ranks the flags ask for, if a launcher has started so many.
-    pub fn count(&self, ranks: usize) -> usize {
-        self.tensor_size(ranks) * self.pipeline_parallel_size
+    pub fn settings(&self) -> RankSettings {
+        RankSettings {
+            tensor_parallel_size: self.tensor_parallel_size,
+            pipeline_parallel_size: self.pipeline_parallel_size,
+            expert_parallel: self.enable_expert_parallel,
+            record_expert_counts: self.record_expert_counts.clone(),
+            expert_counts: self.expert_counts.clone(),
+            timeout: self.distributed_timeout_seconds,
+        }
     }
 }

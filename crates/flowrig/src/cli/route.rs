@@ -6,8 +6,8 @@ use clap::{ArgGroup, Args, ValueEnum};
 use flowrig_router::routing::{Policy, SizeRoute};
 use flowrig_router::{Pooled, ServiceName, parse_url};
 
-use super::ListenOptions;
-use crate::sizes::{parse_milliseconds, parse_seconds, parse_timeout};
+use super::listen::ListenOptions;
+use super::values::{parse_milliseconds, parse_seconds, parse_timeout};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("fleet").required(true).multiple(true))]

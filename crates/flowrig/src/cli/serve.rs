@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::{ListenOptions, ModelOptions};
-use crate::sizes::{count_up_to, parse_seconds, parse_timeout};
+use super::listen::ListenOptions;
+use super::model::ModelOptions;
+use super::values::{count_up_to, parse_seconds, parse_timeout};
 
 #[derive(Args)]
 pub struct ServeOptions {

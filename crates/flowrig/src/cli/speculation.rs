@@ -1,40 +1,20 @@
-//! The value of `--speculative-config`, with vLLM's keys.
+//! Parses the value of `--speculative-config`, which is a JSON object with vLLM's keys.
 
 use clap::ValueEnum;
+use flowrig_runtime::settings::{DraftMethod, DraftSettings, Speculation};
 use flowrig_speculation::Ngram;
 use serde_json::{Map, Value};
 
-use super::Quantization;
-use super::text::parse_object;
+use super::formats::QuantizationName;
+use super::values::parse_object;
 
-const DEFAULT_GUESSES: usize = 5;
-const MAX_GUESSES: usize = 64;
+const DEFAULT_DRAFT_TOKENS: usize = 5;
+const MAX_DRAFT_TOKENS: usize = 64;
 const MAX_MATCH_LEN: usize = 1024;
 /// vLLM takes a `model` with one of these in its name for a head that was trained onto the large model.
 const HEAD_METHODS: [&str; 4] = ["eagle", "medusa", "mtp", "speculator"];
 
-#[derive(Clone)]
-pub struct Speculation {
-    pub method: Method,
-    pub max_guesses: usize,
-    pub unused_keys: Vec<String>,
-}
-
-#[derive(Clone)]
-pub enum Method {
-    Ngram(Ngram),
-    Draft(DraftOptions),
-    /// The output is the same without it, so the server still starts.
-    Unsupported(String),
-}
-
-#[derive(Clone)]
-pub struct DraftOptions {
-    pub model: String,
-    pub revision: Option<String>,
-    pub quantization: Option<Quantization>,
-}
-
+/// The keys that have not been read yet.
 struct Keys(Map<String, Value>);
 
 impl Keys {
@@ -64,36 +44,38 @@ impl Keys {
         Ok(Ngram { lengths: min..=max })
     }
 
-    fn draft(&mut self, model: Option<String>) -> Result<DraftOptions, String> {
+    fn draft(&mut self, model: Option<String>) -> Result<DraftSettings, String> {
         let model = model.ok_or("`model` must name the draft model")?;
         let format = |name: String| {
-            Quantization::from_str(&name, true).map_err(|_| format!("`quantization` is {name:?}; use int8 or int4"))
+            QuantizationName::from_str(&name, true).map_err(|_| format!("`quantization` is {name:?}; use int8 or int4"))
         };
-        let quantization = self.text("quantization")?.map(format).transpose()?;
-        Ok(DraftOptions { model, revision: self.text("revision")?, quantization })
+        let quantization = self.text("quantization")?.map(format).transpose()?.map(Into::into);
+        Ok(DraftSettings { model, revision: self.text("revision")?, quantization })
     }
 }
 
-impl Speculation {
-    pub fn parse(text: &str) -> Result<Self, String> {
-        let mut keys = Keys(parse_object(text)?);
-        let (method, model) = (keys.text("method")?, keys.text("model")?);
-        let implied = model.as_ref().map(|model| {
-            let name = model.trim_end_matches('/').rsplit('/').next().unwrap_or(model).to_lowercase();
-            let head =
-                HEAD_METHODS.into_iter().find(|head| name.split(['-', '_', '.']).any(|word| word.starts_with(head)));
-            if ["ngram", "[ngram]"].contains(&model.as_str()) { "ngram" } else { head.unwrap_or("draft_model") }
-        });
-        let method = match method.as_deref().or(implied) {
-            Some("ngram" | "ngram_gpu") => {
-                keys.0.extend(model.filter(|_| implied != Some("ngram")).map(|model| ("model".into(), model.into())));
-                Method::Ngram(keys.ngram()?)
-            }
-            Some("draft_model" | "draft") => Method::Draft(keys.draft(model)?),
-            Some(other) => Method::Unsupported(format!("the method {other:?} is not supported")),
-            None => Method::Unsupported("it has no `method` or `model`".into()),
-        };
-        let max_guesses = keys.count("num_speculative_tokens", MAX_GUESSES)?.unwrap_or(DEFAULT_GUESSES);
-        Ok(Self { method, max_guesses, unused_keys: keys.0.into_iter().map(|(key, _)| key).collect() })
-    }
+/// Returns the method that vLLM infers from a `model` that comes without one.
+fn implied_method(model: &str) -> &'static str {
+    let name = model.trim_end_matches('/').rsplit('/').next().unwrap_or(model).to_lowercase();
+    let head = HEAD_METHODS.into_iter().find(|head| name.split(['-', '_', '.']).any(|word| word.starts_with(head)));
+    if ["ngram", "[ngram]"].contains(&model) { "ngram" } else { head.unwrap_or("draft_model") }
+}
+
+pub fn parse_speculation(text: &str) -> Result<Speculation, String> {
+    let mut keys = Keys(parse_object(text)?);
+    let method = keys.text("method")?;
+    let model = keys.text("model")?;
+    let implied = model.as_deref().map(implied_method);
+    let method = match method.as_deref().or(implied) {
+        Some("ngram" | "ngram_gpu") => {
+            // The name of a real model goes back among the unused keys, so that the log mentions it.
+            keys.0.extend(model.filter(|_| implied != Some("ngram")).map(|model| ("model".into(), model.into())));
+            DraftMethod::Ngram(keys.ngram()?)
+        }
+        Some("draft_model" | "draft") => DraftMethod::Model(keys.draft(model)?),
+        Some(other) => DraftMethod::Unsupported(format!("the method {other:?} is not supported")),
+        None => DraftMethod::Unsupported("it has no `method` or `model`".into()),
+    };
+    let max_draft_tokens = keys.count("num_speculative_tokens", MAX_DRAFT_TOKENS)?.unwrap_or(DEFAULT_DRAFT_TOKENS);
+    Ok(Speculation { method, max_draft_tokens, unused_keys: keys.0.into_iter().map(|(key, _)| key).collect() })
 }

@@ -1,9 +1,11 @@
-//! The flags for prompts and parsers.
+//! The flags for the chat template, and for the parsers of tool calls and thoughts.
 
-use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
-use flowrig_text::{ContentFormat, Dialect, ReasoningFormat, ToolFormat};
+use flowrig_runtime::settings::ChatSettings;
+use flowrig_text::{ContentFormat, ReasoningFormat, ToolFormat};
 use serde_json::{Map, Value};
+
+use super::values::parse_object;
 
 #[derive(Args)]
 #[command(next_help_heading = "Chat")]
@@ -32,44 +34,20 @@ pub struct TextOptions {
 }
 
 impl TextOptions {
-    pub fn apply_to(&self, dialect: &mut Dialect) -> Result<()> {
-        dialect.content_format = match self.chat_template_content_format {
-            ContentFormatName::Auto => None,
-            ContentFormatName::String => Some(ContentFormat::String),
-            ContentFormatName::Openai => Some(ContentFormat::Parts),
-        };
-        dialect.allows_control_tokens = self.allow_control_tokens;
-        self.override_formats(dialect)
+    pub fn settings(&self) -> ChatSettings {
+        ChatSettings {
+            template: self.chat_template.clone(),
+            template_variables: self.default_chat_template_kwargs.clone().unwrap_or_default(),
+            content_format: match self.chat_template_content_format {
+                ContentFormatName::Auto => None,
+                ContentFormatName::String => Some(ContentFormat::String),
+                ContentFormatName::Openai => Some(ContentFormat::Parts),
+            },
+            allows_control_tokens: self.allow_control_tokens,
+            tool_format: self.tool_call_parser.map(ToolParser::format),
+            reasoning_format: self.reasoning_parser.map(ReasoningParser::format),
+        }
     }
-
-    /// Puts the flags' formats in place of the detected ones. Harmony frames the whole reply, so one flag turns it on
-    /// or off for both calls and thoughts.
-    fn override_formats(&self, dialect: &mut Dialect) -> Result<()> {
-        let calls = self.tool_call_parser.map(|parser| parser.format(dialect.tool_format));
-        let thoughts = self.reasoning_parser.map(ReasoningParser::format);
-        let is_harmony = [
-            calls.map(|format| format == ToolFormat::Harmony),
-            thoughts.flatten().map(|format| format == ReasoningFormat::HARMONY),
-        ];
-        let (default_calls, default_thoughts) = match is_harmony {
-            [Some(calls), Some(thoughts)] if calls != thoughts => bail!(
-                "--tool-call-parser openai and --reasoning-parser openai_gptoss are one format, which cannot be mixed \
-                 with another; give both, or only one flag"
-            ),
-            [Some(true), _] | [_, Some(true)] => (ToolFormat::Harmony, Some(ReasoningFormat::HARMONY)),
-            [Some(false), _] | [_, Some(false)] if dialect.tool_format == ToolFormat::Harmony => {
-                (ToolFormat::Hermes, None)
-            }
-            _ => (dialect.tool_format, dialect.reasoning_format),
-        };
-        dialect.tool_format = calls.unwrap_or(default_calls);
-        dialect.reasoning_format = thoughts.unwrap_or(default_thoughts);
-        Ok(())
-    }
-}
-
-pub(super) fn parse_object(text: &str) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -97,12 +75,10 @@ pub enum ToolParser {
 }
 
 impl ToolParser {
-    fn format(self, detected: ToolFormat) -> ToolFormat {
+    fn format(self) -> ToolFormat {
         match self {
             Self::Hermes => ToolFormat::Hermes,
             Self::Llama3Json => ToolFormat::Llama3Json,
-            // One name covers all of Mistral's formats.
-            Self::Mistral if detected.is_mistral() => detected,
             Self::Mistral => ToolFormat::MistralList,
             Self::Granite => ToolFormat::Granite,
             Self::Qwen3Coder => ToolFormat::Qwen3Coder,

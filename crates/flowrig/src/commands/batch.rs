@@ -1,10 +1,12 @@
-//! `flowrig run-batch`
+//! `flowrig run-batch` runs a file of requests on a local model or on a server, and resumes after an interruption.
 
 use std::io::Write;
 
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use flowrig_checkpoint::{Folder, files};
+use flowrig_runtime::settings::GenerationConfig;
+use flowrig_runtime::{Launch, ModelFiles, ModelSettings, choose_hardware, start_service};
 use flowrig_server::ServiceOptions;
 use flowrig_server::batch::{self, Batch, Checked, Input, Remote, Summary, Worker};
 use flowrig_server::upstream::Upstream;
@@ -12,48 +14,50 @@ use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use crate::cli::{BatchOptions, ModelOptions};
-use crate::load::{Launch, SmallFiles, check_without_launch, choose_hardware};
 
-/// A dry run counts the rest.
+/// A dry run prints the errors of so many lines, and only counts the rest.
 const MAX_LISTED_LINES: usize = 100;
 
-/// What will answer the lines.
-enum Source {
-    Files(Box<SmallFiles>),
+/// What will answer the requests. A local model's weights are loaded only if any request is left to run.
+enum Answerer {
+    Local(Box<ModelFiles>),
     Server(Box<Remote>),
 }
 
-/// It has no launch if it loads no model.
+/// There is no `launch` if the command loads no model.
 pub fn run(options: &BatchOptions, launch: Option<&Launch>) -> Result<()> {
-    let (input, model) = (Input { path: options.input_file.clone(), shard: options.shard }, &options.model);
+    let input = Input { path: options.input_file.clone(), shard: options.shard };
+    let model = options.model.settings();
     let Some(output) = options.output_file.as_ref().filter(|_| !options.dry_run) else {
-        return dry_run(&input, model);
+        ensure!(options.model.name().is_some(), "--dry-run needs --model, for its tokenizer");
+        return dry_run(&input, &model);
     };
     input.check()?;
     let runtime = super::network_runtime()?;
-    let source = match &options.url {
+    let answerer = match &options.url {
         Some(url) => {
-            let connecting = Upstream::connect(url, options.api_key.as_deref(), model.given_name());
+            let connecting = Upstream::connect(url, options.api_key.as_deref(), options.model.name());
             let server = runtime.block_on(connecting).map_err(anyhow::Error::msg)?;
-            Source::Server(Box::new(Remote::new(server, options.request_timeout)))
+            Answerer::Server(Box::new(Remote::new(server, options.request_timeout)))
         }
-        None => Source::Files(Box::new(SmallFiles::read(model)?)),
+        None => Answerer::Local(Box::new(ModelFiles::read(&model)?)),
     };
-    let batch = Batch::open(input, output, &settings(model, &source)?, options.retry_failed)?;
+    let batch = Batch::open(input, output, &pinned_settings(&options.model, &answerer)?, options.retry_failed)?;
     if batch.remaining < batch.requests() {
         info!("resuming: {} of {} requests are left", batch.remaining, batch.requests());
     }
-    let worker = match source {
-        Source::Server(remote) => Some(Worker::Remote(remote)),
-        Source::Files(_) if batch.remaining == 0 => None,
-        Source::Files(files) => {
-            let hardware = files.settle(choose_hardware(model, launch)?, model)?;
-            Some(Worker::Local(files.start(&hardware, model, launch, ServiceOptions::default())?))
+    let worker = match answerer {
+        Answerer::Server(remote) => Some(Worker::Remote(remote)),
+        Answerer::Local(_) if batch.remaining == 0 => None,
+        Answerer::Local(files) => {
+            options.model.check()?;
+            let loader = choose_hardware(&model, launch)?.settle(&files)?;
+            Some(Worker::Local(start_service(&loader, *files, launch, ServiceOptions::default())?))
         }
     };
     // The extra requests are tokenized and ready when a place comes free.
     let concurrency = options.max_concurrency.unwrap_or(model.max_num_seqs + model.max_num_seqs.div_ceil(4));
-    let summary = batch.run(worker, runtime.handle(), concurrency, model.seed());
+    let summary = batch.run(worker, runtime.handle(), concurrency, model.seed);
     runtime.shutdown_background();
     match summary? {
         Summary { requests, failed: 0 } => info!("done: {requests} results in {output:?}"),
@@ -64,22 +68,23 @@ pub fn run(options: &BatchOptions, launch: Option<&Launch>) -> Result<()> {
     Ok(())
 }
 
-/// What makes a job another job. Outputs that users keep depend on this text, so a default adds nothing to it.
-fn settings(options: &ModelOptions, source: &Source) -> Result<String> {
+/// Returns the settings that an output file is pinned to, so that a job resumes only with the same ones. Files that users
+/// keep depend on this text, so it spells values as their flags do, and a default must add nothing to it.
+fn pinned_settings(options: &ModelOptions, answerer: &Answerer) -> Result<String> {
     fn name(value: Option<impl ValueEnum>) -> Option<String> {
         Some(value?.to_possible_value()?.get_name().to_owned()).filter(|name| name != "auto")
     }
-    let (text, generation) = (&options.text, &options.generation);
-    let generation_config = match generation.generation_config.as_str() {
-        "auto" => None,
-        "vllm" => Some(json!({})),
-        folder => Some(Folder::local(folder.into()).json(files::GENERATION_CONFIG)?),
+    let ModelOptions { text, generation, .. } = options;
+    let generation_config = match generation.settings().config {
+        GenerationConfig::OfModel => None,
+        GenerationConfig::Ignored => Some(json!({})),
+        GenerationConfig::InFolder(folder) => Some(Folder::local(folder).json(files::GENERATION_CONFIG)?),
     };
     let mut settings = json!({
         "quantization": name(options.quantization),
         "dtype": name(Some(options.dtype)),
         "kv_cache_dtype": name(Some(options.kv_cache_dtype)),
-        "chat_template": text.given_template()?,
+        "chat_template": text.settings().given_template()?,
         "chat_template_content_format": name(Some(text.chat_template_content_format)),
         "allow_control_tokens": text.allow_control_tokens.then_some(true),
         "default_chat_template_kwargs": text.default_chat_template_kwargs,
@@ -89,15 +94,16 @@ fn settings(options: &ModelOptions, source: &Source) -> Result<String> {
         "tool_call_parser": name(text.tool_call_parser),
         "reasoning_parser": name(text.reasoning_parser),
     });
-    match source {
-        Source::Server(remote) => {
-            check_without_launch(options)?;
+    match answerer {
+        Answerer::Server(remote) => {
+            options.ranks.settings().require_single()?;
+            options.check()?;
             if let Some((name, _)) = settings.as_object().into_iter().flatten().find(|(_, value)| !value.is_null()) {
                 bail!("--{} has no effect with --url; give it to the server instead", name.replace('_', "-"));
             }
             settings["model"] = remote.model().into();
         }
-        Source::Files(files) => {
+        Answerer::Local(files) => {
             settings["files"] = files.folder.fingerprint()?.into();
             settings["short_rope"] = files.has_short_rope().then_some(true).into();
         }
@@ -108,9 +114,10 @@ fn settings(options: &ModelOptions, source: &Source) -> Result<String> {
     Ok(Value::from_iter(given.map(|(name, value)| (name, value.clone()))).to_string())
 }
 
-fn dry_run(input: &Input, options: &ModelOptions) -> Result<()> {
-    ensure!(options.given_name().is_some(), "--dry-run needs --model, for its tokenizer");
-    let (model, mut stdout, mut listed) = (SmallFiles::read(options)?.model, std::io::stdout(), 0);
+fn dry_run(input: &Input, settings: &ModelSettings) -> Result<()> {
+    let model = ModelFiles::read(settings)?.model;
+    let mut stdout = std::io::stdout();
+    let mut listed = 0;
     let Checked { requests, bad, prompt_tokens, max_output_tokens } = batch::check(input, &model, |number, error| {
         listed += 1;
         if listed <= MAX_LISTED_LINES {

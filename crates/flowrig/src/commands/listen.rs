@@ -12,11 +12,12 @@ use tracing::{info, warn};
 
 use crate::cli::ListenOptions;
 
-/// Connections that may wait to be accepted. The usual 128 would make a burst of clients retry for seconds.
+/// So many connections may wait to be accepted. The usual 128 would make a burst of clients retry for seconds.
 const BACKLOG: u32 = 4096;
+/// The requests that run or wait may hold this much memory together.
 pub const MAX_QUEUED_BYTES: usize = 2 << 30;
 
-/// Bound before anything slow, so that a taken port fails at once. Connections are refused until it listens.
+/// A port is bound before anything slow, so that a taken port fails at once. Connections are refused until it listens.
 pub struct Port<'a> {
     options: &'a ListenOptions,
     socket: TcpSocket,
@@ -28,7 +29,8 @@ pub struct Port<'a> {
 
 impl<'a> Port<'a> {
     pub fn bind(options: &'a ListenOptions) -> Result<Self> {
-        let (start, socket) = (Instant::now(), bind(&options.host, options.port)?);
+        let start = Instant::now();
+        let socket = bind(&options.host, options.port)?;
         let cors = |origins: &Vec<_>| {
             Cors::new(origins, &options.allowed_methods, &options.allowed_headers, options.allow_credentials)
         };
@@ -39,27 +41,33 @@ impl<'a> Port<'a> {
         Ok(Self { options, socket, keys: options.keys()?, sites, cors, start })
     }
 
+    /// Starts to accept connections, and logs that the server is ready.
     pub fn listen(self) -> Result<(TcpListener, http::Options)> {
         let Self { options, socket, keys, mut sites, cors, start } = self;
         let listener = socket.listen(BACKLOG).map_err(|error| cannot_listen(&options.host, options.port, &error))?;
         let address = listener.local_addr()?;
         let is_loopback = address.ip().to_canonical().is_loopback();
-        // A page has no key, and a server on the network cannot know the names that lead to it.
+        // Checking `Host` keeps web pages away from a local server without a key. A key does that by itself, and a server
+        // on the network cannot know the names that lead to it.
         sites.allow_host(if keys.is_empty() && is_loopback { &options.host } else { "*" });
         if keys.is_empty() && !is_loopback {
             warn!("anyone who can reach this machine can use the model; --api-key limits that");
         }
         info!("ready in {:.2} s at http://{address}", start.elapsed().as_secs_f64());
         let keys = Keys::new(&keys, options.share_prefix_cache);
-        let (response_store_bytes, drain_timeout) = (options.response_store_bytes, options.shutdown_timeout);
-        Ok((listener, http::Options { keys, sites, cors, response_store_bytes, drain_timeout }))
+        let response_store_bytes = options.response_store_bytes;
+        Ok((
+            listener,
+            http::Options { keys, sites, cors, response_store_bytes, drain_timeout: options.shutdown_timeout },
+        ))
     }
 }
 
 #[cfg(unix)]
 pub fn stop_signals() -> Result<impl Stream<Item = ()> + Unpin> {
     use tokio::signal::unix::{SignalKind, signal};
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(stream::select(
         stream::poll_fn(move |context| terminate.poll_recv(context)),
         stream::poll_fn(move |context| interrupt.poll_recv(context)),

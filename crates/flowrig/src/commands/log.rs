@@ -1,4 +1,4 @@
-//! The log, on standard error.
+//! Sets up the log, which goes to standard error, from the environment variables that choose its level and format.
 
 use std::io::IsTerminal;
 
@@ -8,10 +8,10 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-/// Beyond these, lines are dropped, so that a log that nobody reads cannot stall the server.
+/// Lines beyond this many are dropped, so that a log that nobody reads cannot stall the server.
 const BUFFERED_LINES: usize = 8192;
 
-/// Dropping the guard writes what is left.
+/// Starts the log. Dropping the guard writes the lines that are still buffered.
 pub fn start(default: LevelFilter, logs_requests: bool) -> Result<WorkerGuard> {
     let level = match std::env::var("FLOWRIG_LOG").unwrap_or_default().as_str() {
         "" => default,

@@ -1,4 +1,4 @@
-//! The subcommands.
+//! Starts the log, runs the subcommand that the command line names, and turns its result into an exit status.
 
 mod batch;
 mod bench;
@@ -22,18 +22,19 @@ use anyhow::Result;
 use clap::CommandFactory;
 use flowrig_checkpoint::read_text;
 use flowrig_cpu::machine;
+use flowrig_runtime::{Launch, LaunchOptions};
 use tokio::runtime::Runtime;
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::cli::{self, Command};
-use crate::load::Launch;
 
 /// The compute threads use every core, so each thread for I/O takes time from them.
 const CORES_PER_IO_THREAD: usize = 8;
-/// How long ranks wait for each other, in commands that have no flag for it.
-const STEP_TIMEOUT: Duration = Duration::from_secs(3600);
+/// Commands other than `serve` run their ranks like this.
+const OFFLINE: LaunchOptions =
+    LaunchOptions { step_timeout: Duration::from_secs(3600), drains: false, transfers_kv: false };
 
-/// The whole `flowrig` command. It is not part of the library's API.
+/// Runs the whole `flowrig` command. It is not part of the library's API.
 pub fn run_command() -> ExitCode {
     let mut launch = Launch::default();
     let result = run(cli::parse(), &mut launch);
@@ -44,7 +45,7 @@ pub fn run_command() -> ExitCode {
     if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// A text for a model to read, whose tokens must not depend on the system that saved it.
+/// Reads a text for a model. Line ends are unified, so that its tokens do not depend on the system that saved it.
 fn read_prose(path: &Path) -> Result<String> {
     Ok(read_text(path)?.replace("\r\n", "\n").replace('\r', "\n"))
 }
@@ -53,16 +54,13 @@ fn run(command: Command, launch: &mut Launch) -> Result<()> {
     let level = if matches!(command, Command::Chat(_)) { LevelFilter::WARN } else { LevelFilter::INFO };
     let _log = log::start(level, matches!(command, Command::Serve(_) | Command::Route(_)))?;
     match command {
-        Command::Serve(options) => {
-            serve::check(&options)?;
-            launch.run(&options.model, options.step_timeout, true, |launch| serve::run(&options, launch))
-        }
+        Command::Serve(options) => serve::run(&options, launch),
         Command::Route(options) => route::run(&options),
         Command::RunBatch(options) if options.dry_run || options.url.is_some() => batch::run(&options, None),
         Command::RunBatch(options) => {
-            launch.run(&options.model, STEP_TIMEOUT, false, |launch| batch::run(&options, Some(launch)))
+            launch.run(&options.model.settings(), OFFLINE, |launch| batch::run(&options, Some(launch)))
         }
-        Command::Chat(options) => launch.run(&options.model, STEP_TIMEOUT, false, |launch| chat::run(&options, launch)),
+        Command::Chat(options) => launch.run(&options.model.settings(), OFFLINE, |launch| chat::run(&options, launch)),
         Command::Bench(options) => bench::run(&options),
         Command::Simulate(options) => planner::simulate::run(&options),
         Command::Plan(options) => planner::plan::run(&options),
@@ -77,16 +75,17 @@ fn run(command: Command, launch: &mut Launch) -> Result<()> {
     }
 }
 
-/// A damaged file may put anything into a message.
+/// Blanks out control characters, since a damaged file may put anything into a message.
 fn printable(message: &str) -> String {
     message.replace(char::is_control, " ")
 }
 
-/// Half of the threads that parse and tokenize.
-fn compilers() -> usize {
+/// Returns how many grammars and large bodies one API key may have in work. That is half of the blocking threads.
+fn compilers_per_key() -> usize {
     machine::threads().max(2)
 }
 
+/// Starts Tokio for a process whose cores are busy with a model.
 fn network_runtime() -> Result<Runtime> {
     runtime_with(machine::threads().div_ceil(CORES_PER_IO_THREAD))
 }
@@ -96,7 +95,7 @@ fn runtime_with(threads: usize) -> Result<Runtime> {
     rlimit::increase_nofile_limit(1 << 20).ok();
     Ok(tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)
-        .max_blocking_threads(2 * compilers())
+        .max_blocking_threads(2 * compilers_per_key())
         .enable_all()
         .build()?)
 }

@@ -1,4 +1,4 @@
-//! A file that is written whole or not at all.
+//! Replaces a file whole or not at all, by writing a temporary one and renaming it.
 
 use std::path::{Path, PathBuf};
 
@@ -10,10 +10,10 @@ pub struct Replacement {
 }
 
 impl Replacement {
-    /// Fails now if it could not be written later.
+    /// Checks that the file can be written, so that a command fails before its work and not after.
     pub fn prepare(path: &Path) -> Result<Self> {
         ensure!(!path.exists() || path.is_file(), "it is not a regular file");
-        // A link stays one.
+        // This replaces a symbolic link's target, and keeps the link.
         let path = path.canonicalize().unwrap_or(path.into());
         let temporary = path.with_added_extension(format!("{}.part", std::process::id()));
         std::fs::File::create_new(&temporary)?;

@@ -1,4 +1,4 @@
-//! `flowrig route`
+//! `flowrig route` passes requests on to a fleet of workers.
 
 use anyhow::Result;
 use flowrig_protocol::admission::Usage;
@@ -9,7 +9,8 @@ use super::listen::{MAX_QUEUED_BYTES, Port, stop_signals};
 use crate::cli::RouteOptions;
 
 pub fn run(options: &RouteOptions) -> Result<()> {
-    let (port, listen) = (Port::bind(&options.listen)?, &options.listen);
+    let listen = &options.listen;
+    let port = Port::bind(listen)?;
     let worker_key = options.worker_api_key.clone().filter(|key| !key.is_empty());
     let routing = Options {
         workers: options.worker.clone(),

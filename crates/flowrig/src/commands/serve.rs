@@ -1,9 +1,10 @@
-//! `flowrig serve`
+//! `flowrig serve` loads a model and answers HTTP requests until it is told to stop.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use flowrig_protocol::cluster;
+use flowrig_runtime::{Launch, LaunchOptions, ModelSettings};
 use flowrig_server::{Chat, ServedModel, ServiceOptions, Split, SplitOptions};
 use futures_util::{Stream, StreamExt, stream};
 use serde_json::json;
@@ -11,40 +12,41 @@ use tracing::{info, warn};
 
 use super::listen::{MAX_QUEUED_BYTES, Port, stop_signals};
 use crate::cli::{Policy, Role, ServeOptions};
-use crate::load::{Hardware, Launch, SmallFiles, open};
 
 const RANK_POLL: Duration = Duration::from_millis(200);
 const NEEDS_SECRET: &str =
     "--role needs --cluster-secret, or FLOWRIG_CLUSTER_SECRET, the same on all workers and routers";
 
-/// What can be refused before ranks meet or anything is downloaded.
-pub fn check(options: &ServeOptions) -> Result<()> {
+pub fn run(options: &ServeOptions, launch: &mut Launch) -> Result<()> {
+    // These mistakes are refused before the ranks meet or anything is downloaded.
     options.listen.keys()?;
     if options.role.is_some() {
         options.listen.secret()?.context(NEEDS_SECRET)?;
-        let ranks = options.model.ranks.count(flowrig_ranks::launched_ranks().unwrap_or(1));
-        ensure!(ranks == 1, "--role needs a model in one process; KV cannot move between groups of ranks");
     }
-    Ok(())
+    let settings = options.model.settings();
+    let ranks =
+        LaunchOptions { step_timeout: options.step_timeout, drains: true, transfers_kv: options.role.is_some() };
+    launch.run(&settings, ranks, |launch| serve(options, &settings, launch))
 }
 
-pub fn run(options: &ServeOptions, launch: &Launch) -> Result<()> {
+fn serve(options: &ServeOptions, settings: &ModelSettings, launch: &Launch) -> Result<()> {
     let port = Port::bind(&options.listen)?;
     let service = ServiceOptions {
         max_queued: options.listen.max_num_queued_reqs,
         max_queued_bytes: MAX_QUEUED_BYTES,
-        compilers: super::compilers(),
+        compilers: super::compilers_per_key(),
         honours_priority: options.scheduling_policy == Policy::Priority,
         step_timeout: options.step_timeout,
         ..ServiceOptions::default()
     };
-    let (hardware, files) = open(&options.model, Some(launch))?;
-    let split = options.role.map(|role| split(role, options, &hardware, &files)).transpose()?;
-    let service = files.start(&hardware, &options.model, Some(launch), service)?;
-    describe_chat(&service.model);
+    options.model.check()?;
+    let (loader, files) = flowrig_runtime::open(settings, Some(launch))?;
+    let split = options.role.map(|role| split(role, options, loader.kv_terms(&files)?)).transpose()?;
+    let service = flowrig_runtime::start_service(&loader, files, Some(launch), service)?;
+    log_chat_formats(&service.model);
     let runtime = super::network_runtime()?;
     let result = runtime.block_on(async {
-        let signals = with_those_of_ranks(stop_signals()?, launch);
+        let signals = with_signals_of_ranks(stop_signals()?, launch);
         let (listener, http) = port.listen()?;
         Ok(flowrig_server::serve(listener, service, split, http, signals).await?)
     });
@@ -52,21 +54,21 @@ pub fn run(options: &ServeOptions, launch: &Launch) -> Result<()> {
     result
 }
 
-fn split(role: Role, options: &ServeOptions, hardware: &Hardware, files: &SmallFiles) -> Result<Split> {
+fn split(role: Role, options: &ServeOptions, kv_terms: Vec<(String, String)>) -> Result<Split> {
     let options = SplitOptions {
         role: match role {
             Role::Prefill => cluster::Role::Prefill,
             Role::Decode => cluster::Role::Decode,
         },
         secret: options.listen.secret()?.context(NEEDS_SECRET)?,
-        kv_terms: files.kv_terms(hardware, &options.model)?,
+        kv_terms,
         min_tokens: options.split_min_tokens,
         timeout: options.kv_transfer_timeout,
     };
     Split::new(options).map_err(anyhow::Error::msg)
 }
 
-fn describe_chat(model: &ServedModel) {
+fn log_chat_formats(model: &ServedModel) {
     if let Err(error) = Chat::of(vec![json!({"role": "user", "content": "Hi"})]).into_job(model) {
         warn!("a plain chat request fails: {}", error.to_string().escape_debug());
     }
@@ -78,11 +80,11 @@ fn describe_chat(model: &ServedModel) {
     }
 }
 
-/// A launcher passes one signal to all ranks, so those of the others can only be the first.
-fn with_those_of_ranks(mut own: impl Stream<Item = ()> + Unpin, launch: &Launch) -> impl Stream<Item = ()> + Unpin {
+/// Lets another rank's stop signal start the drain. A launcher passes one signal to all ranks, so theirs never count as
+/// the second signal, which would cut the drain short.
+fn with_signals_of_ranks(mut own: impl Stream<Item = ()> + Unpin, launch: &Launch) -> impl Stream<Item = ()> + Unpin {
     let first = async move {
-        let is_quiet = || !launch.group.as_ref().is_some_and(|group| group.is_asked_to_stop());
-        while is_quiet() && tokio::time::timeout(RANK_POLL, own.next()).await.is_err() {}
+        while !launch.is_asked_to_stop() && tokio::time::timeout(RANK_POLL, own.next()).await.is_err() {}
         stream::iter([()]).chain(own)
     };
     Box::pin(stream::once(first).flatten())

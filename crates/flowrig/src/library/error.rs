@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! The library's one error type.
 
 use std::fmt;
 

@@ -1,4 +1,4 @@
-//! A reply, as it is written.
+//! The library's stream of a reply, which can be read with or without blocking.
 
 use std::fmt;
 

@@ -1,4 +1,4 @@
-//! What the library exports. All of it is promised for every later release.
+//! The public library, a thin layer over the runtime. All that it exports is promised for every later release.
 
 mod error;
 mod generation;
@@ -8,38 +8,50 @@ use std::ffi::OsString;
 use std::fmt;
 use std::sync::Arc;
 
+use anyhow::anyhow;
 pub use error::{Error, ErrorKind};
+use flowrig_runtime::ModelSettings;
 use flowrig_server::{Caller, Output, Service, ServiceOptions, read_job};
 pub use generation::{Chunk, Finish, Generation};
 pub use request::{Message, Request};
 
 use crate::cli::ModelOptions;
-use crate::load::load;
 
 /// Loads a model with other settings than the defaults.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Loader(Vec<OsString>);
+pub struct Loader {
+    model: OsString,
+    flags: Vec<OsString>,
+}
 
 impl Loader {
     /// Sets one of the flags that `flowrig serve` has for its model, such as `flag("quantization", "int8")`.
     pub fn flag(mut self, name: &str, value: impl fmt::Display) -> Self {
-        self.0.push(format!("--{}={value}", name.trim_start_matches('-')).into());
+        self.flags.push(format!("--{}={value}", name.trim_start_matches('-')).into());
         self
     }
 
     /// Sets a flag that takes no value, such as `no-enable-prefix-caching`.
     pub fn switch(mut self, name: &str) -> Self {
-        self.0.push(format!("--{}", name.trim_start_matches('-')).into());
+        self.flags.push(format!("--{}", name.trim_start_matches('-')).into());
         self
     }
 
     /// Blocks until the model is downloaded and ready.
     pub fn load(self) -> Result<Model, Error> {
-        let options = ModelOptions::from_flags(self.0).map_err(Error::loading)?;
+        let settings = self.into_settings().map_err(Error::loading)?;
         // The hub's client blocks on a runtime, which it may not do on a thread of the caller's own runtime.
-        let loading = std::thread::spawn(move || load(&options, None, ServiceOptions::default()));
+        let loading = std::thread::spawn(move || flowrig_runtime::load(&settings, None, ServiceOptions::default()));
         loading.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(Model).map_err(Error::loading)
+    }
+
+    /// Flags are given as text and are defined as those of `flowrig serve`, so its parser gives them their types.
+    fn into_settings(self) -> anyhow::Result<ModelSettings> {
+        let model = self.model.into_string().map_err(|name| anyhow!("the model's name {name:?} is not UTF-8"))?;
+        let flags = ModelOptions::from_flags(self.flags)?;
+        flags.check()?;
+        Ok(ModelSettings { model: flags.name().map_or(model, String::from), ..flags.settings() })
     }
 }
 
@@ -53,9 +65,9 @@ impl Model {
         Self::loader(model).load()
     }
 
-    /// The same, with flags.
+    /// Returns a loader for the same models, which takes flags.
     pub fn loader(model: impl Into<OsString>) -> Loader {
-        Loader(vec![OsString::from_iter(["--model=".into(), model.into()])])
+        Loader { model: model.into(), flags: Vec::new() }
     }
 
     /// Starts a generation, which runs in the background. This blocks while the prompt is tokenized and any schema is

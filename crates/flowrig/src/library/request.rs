@@ -1,4 +1,4 @@
-//! What to generate.
+//! The library's requests. They are built as the JSON bodies of the HTTP API, so both are checked by the same code.
 
 use flowrig_server::Route;
 use serde_json::{Value, json};
@@ -54,7 +54,7 @@ impl Request {
         self.with("temperature", number(temperature))
     }
 
-    /// Draws only from the likeliest tokens that together have this probability.
+    /// Samples only from the likeliest tokens that together have this probability.
     pub fn top_p(self, probability: f64) -> Self {
         self.with("top_p", number(probability))
     }

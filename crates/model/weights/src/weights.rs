@@ -80,6 +80,13 @@ impl<'a> Weights<'a> {
         (Self::bind(self.spec, Arc::clone(&self.found), program), taps)
     }
 
+    /// Returns the program and the weights of a model that ends after so many layers, for a quick check of a device.
+    pub fn first_layers(&self, count: usize) -> Self {
+        let mut spec = self.found.spec.clone();
+        spec.sublayers.retain(|sublayer| sublayer.layer < count);
+        Self::bind(self.spec, Arc::clone(&self.found), Program::lower(&spec, &spec.whole()))
+    }
+
     /// Returns the weights of a linear layer of the program, or those of the first of its experts.
     pub fn linear(&self, id: LinearId) -> &LinearWeights<'a> {
         &self.linears[id][0]

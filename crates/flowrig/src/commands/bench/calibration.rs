@@ -1,21 +1,20 @@
-//! `--catalog`: fits the planner's constants to what the workloads have shown, and keeps them.
+//! `flowrig bench --catalog` fits the planner's constants to what the workloads have shown, and keeps them.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use flowrig_cpu::Peaks;
 use flowrig_planner::fit::{Measured, calibrate};
 use flowrig_planner::{
-    Catalog, Constants, Engine, Machine, Precision, Replica, Setup, with_calibration, with_machine, with_price,
+    Catalog, Constants, Engine, Machine, Precision, Replica, Setup, Shape, with_calibration, with_machine, with_price,
 };
-use flowrig_quant::{CacheFormat, WeightFormat};
-use flowrig_planner::Shape;
+use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
+use flowrig_runtime::settings::Quantization;
 use serde_json::Value;
 use tracing::info;
 
-use super::limit::rate;
+use super::local::Local;
 use super::workloads::Workload;
-use crate::cli::{BenchOptions, DeviceKind, Quantization};
+use crate::cli::BenchOptions;
 use crate::commands::planner::{read_catalog_text, read_shape, standard_workload};
 use crate::commands::replace::Replacement;
 
@@ -36,21 +35,23 @@ fn read(path: &Path) -> Result<String> {
     if path.exists() { read_catalog_text(path) } else { Ok(String::new()) }
 }
 
-pub fn machine_with(memory_bytes: usize, threads: usize, peaks: &Peaks) -> Machine {
-    Machine {
-        fp16_tflops: peaks.bf16_operations.unwrap_or(peaks.f32_operations) / 1e12,
-        int8_tops: rate(peaks, WeightFormat::Int8) / 1e12,
-        memory_gib: memory_bytes as f64 / f64::from(1 << 30),
-        bandwidth_gb_s: peaks.read_bytes / 1e9,
-        threads,
-    }
+/// Returns the catalog's entry for this machine, from all the measurements, if the model has run on its CPU.
+pub fn catalog_entry(Local { meter, memory_bytes, .. }: &Local) -> Option<Machine> {
+    Some(Machine {
+        threads: meter.cpu_threads()?,
+        fp16_tflops: meter.arithmetic_rate(WeightFormat::Float(FloatFormat::Bf16), usize::MAX) / 1e12,
+        int8_tops: meter.arithmetic_rate(WeightFormat::Int8, usize::MAX) / 1e12,
+        memory_gib: *memory_bytes as f64 / f64::from(1 << 30),
+        bandwidth_gb_s: meter.read_rate(usize::MAX) / 1e9,
+    })
 }
 
 impl<'a> Calibrator<'a> {
-    /// Finds now what would otherwise waste the runs.
+    /// Checks everything that could otherwise fail only after the runs.
     pub fn new(options: &'a BenchOptions, path: &'a Path, served_name: &str) -> Result<Self> {
-        let (catalog, is_local) = (&options.calibration, options.url.is_none());
-        let is_this_cpu = is_local && !matches!(options.model.device, DeviceKind::Gpu(_));
+        let catalog = &options.calibration;
+        let is_local = options.url.is_none();
+        let is_this_cpu = is_local && !options.model.device.is_accelerator();
         let name = catalog.gpu.as_deref().or(is_this_cpu.then_some(THIS_MACHINE));
         let name = name.context("--gpu must name the device that the server runs on")?;
         let engine = catalog.engine.or(is_local.then_some(Engine::Flowrig));
@@ -59,11 +60,11 @@ impl<'a> Calibrator<'a> {
             options.model.speculative_config.is_none(),
             "the planner knows no speculation; drop --speculative-config"
         );
-        let model = catalog.model_config.as_deref().or(options.model.given_name()).unwrap_or(served_name);
+        let model = catalog.model_config.as_deref().or(options.model.name()).unwrap_or(served_name);
         let shape = read_shape(model, options.model.revision.as_deref())
             .context("--model-config can name the model's config")?;
-        let (file, model) = (Replacement::prepare(path)?, model.into());
-        let calibrator = Self { options, path, file, model, shape, name, engine, runs: Vec::new() };
+        let file = Replacement::prepare(path)?;
+        let calibrator = Self { options, path, file, model: model.into(), shape, name, engine, runs: Vec::new() };
 
         let mut text = read(path)?;
         if is_this_cpu {
@@ -80,8 +81,9 @@ impl<'a> Calibrator<'a> {
         Ok(calibrator)
     }
 
+    /// Describes the server to the planner, as the flags say that it was started.
     fn setup(&self, catalog: &str) -> Result<Setup> {
-        let (model, ranks) = (&self.options.model, &self.options.model.ranks);
+        let model = self.options.model.settings();
         let weights = match model.quantization {
             Some(Quantization::Int8) => Precision::Int8,
             Some(Quantization::Fp8) => Precision::Fp8,
@@ -90,17 +92,17 @@ impl<'a> Calibrator<'a> {
         };
         let plain = Setup::new(Catalog::new(catalog)?.device(self.name)?, self.engine, weights);
         Ok(Setup {
-            tensor_parallel: ranks.tensor_size(1),
-            pipeline_parallel: ranks.pipeline_parallel_size,
-            expert_parallel: ranks.enable_expert_parallel,
-            cache: match model.kv_cache_dtype.format() {
+            tensor_parallel: model.ranks.layout(1).tensor,
+            pipeline_parallel: model.ranks.pipeline_parallel_size,
+            expert_parallel: model.ranks.expert_parallel,
+            cache: match model.kv_cache_dtype {
                 Some(CacheFormat::Int8) => Precision::Fp8.on(self.engine),
                 Some(CacheFormat::Int4) => Precision::Int4,
                 Some(CacheFormat::Float(_)) | None => Precision::Bf16,
             },
             max_running: model.max_num_seqs,
             step_tokens: model.max_num_batched_tokens.unwrap_or(plain.step_tokens),
-            prefix_caching: !model.no_enable_prefix_caching,
+            prefix_caching: model.prefix_caching,
             ..plain
         })
     }
@@ -116,7 +118,7 @@ impl<'a> Calibrator<'a> {
         });
     }
 
-    /// The file is read again, since the runs have taken minutes.
+    /// Fits the constants and writes the catalog. The file is read again first, since the runs have taken minutes.
     pub fn finish(self, machine: Option<Machine>) -> Result<()> {
         let mut text = read(self.path)?;
         if let Some(machine) = machine {
@@ -127,7 +129,8 @@ impl<'a> Calibrator<'a> {
         }
         let calibration = calibrate(&self.model, &self.shape, &self.setup(&text)?, &self.runs)?;
         self.file.write(&with_calibration(&text, self.name, self.engine, &calibration)?)?;
-        let (engine, name, path, residual) = (self.engine, self.name, self.path, 100.0 * calibration.residual);
+        let Self { engine, name, path, .. } = self;
+        let residual = 100.0 * calibration.residual;
         info!(
             "{path:?} now has {engine} on {name}; simulations of these runs are within {residual:.1}% of their throughput"
         );

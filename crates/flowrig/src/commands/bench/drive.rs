@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 use super::workloads::Call;
 
-/// Past the special tokens of most vocabularies, and then for the tiny ones of tests.
+/// Prompts use the first of these ranges that the model has. It lies past the special tokens of most vocabularies, and
+/// the second suits the tiny ones of tests.
 const ID_RANGES: [Range<u32>; 2] = [1000..20_000, 16..256];
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3600);
 const MAX_EVENT_BYTES: usize = 1 << 20;
@@ -19,7 +20,7 @@ const SHOWN_CHARACTERS: usize = 300;
 
 pub struct Reply {
     pub sent: Instant,
-    /// Of each event with a choice. Not empty.
+    /// These are the times of the events that had a choice. There is at least one.
     pub arrivals: Vec<Instant>,
     pub prompt_tokens: usize,
     pub asked_tokens: usize,
@@ -32,7 +33,13 @@ pub struct Run {
     pub replies: Vec<Reply>,
 }
 
-/// Returns ids that the model has.
+impl Run {
+    pub fn seconds(&self) -> f64 {
+        (self.end - self.start).as_secs_f64()
+    }
+}
+
+/// Sends a short request, and returns a range of token ids that the model has.
 pub async fn warm_up(server: &Upstream) -> Result<Range<u32>, String> {
     let mut problem = String::new();
     for ids in ID_RANGES {
@@ -56,13 +63,16 @@ async fn complete(server: &Upstream, Call { prompt, max_tokens }: Call) -> Resul
         "model": server.model(), "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": true,
         "stream": true, "stream_options": {"include_usage": true},
     });
-    let (request, sent) = (server.request(Method::POST, "/v1/completions").json(&body), Instant::now());
+    let request = server.request(Method::POST, "/v1/completions").json(&body);
+    let sent = Instant::now();
     let mut response = request.timeout(REPLY_TIMEOUT).send().await.map_err(|error| cause(&error))?;
     if !response.status().is_success() {
         let text = response.chunk().await.ok().flatten().unwrap_or_default();
         return Err(format!("/v1/completions answers {}: {}", response.status(), shortened(&text)));
     }
-    let (mut arrivals, mut counted, mut has_ended) = (Vec::new(), None, false);
+    let mut arrivals = Vec::new();
+    let mut counted = None;
+    let mut has_ended = false;
     read_events(response, |event| {
         if let Some(choice) = event["choices"].get(0) {
             arrivals.push(Instant::now());
@@ -78,13 +88,14 @@ async fn complete(server: &Upstream, Call { prompt, max_tokens }: Call) -> Resul
     Ok(Reply { sent, arrivals, prompt_tokens: prompt.len(), asked_tokens: max_tokens, output_tokens })
 }
 
+/// Calls `take` for each server-sent event as it arrives.
 async fn read_events(mut response: Response, mut take: impl FnMut(&Value)) -> Result<(), String> {
     let mut unread = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(|error| format!("a reply broke off: {}", cause(&error)))? {
         unread.extend_from_slice(&chunk);
         let whole = unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
         for data in unread[..whole].split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data:")) {
-            // `[DONE]` is no JSON.
+            // The final `[DONE]` is not JSON, and becomes null.
             let event: Value = serde_json::from_slice(data).unwrap_or_default();
             if !event["error"].is_null() {
                 return Err(format!("a reply failed: {}", shortened(data)));

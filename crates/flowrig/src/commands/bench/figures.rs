@@ -1,9 +1,8 @@
-//! From a run to its figures, under the names that `vllm bench serve` gives them.
+//! Turns a run into its figures, under the names that `vllm bench serve` gives them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use flowrig_cpu::Peaks;
 use flowrig_profile::{Phase, Record};
 use serde_json::{Value, json};
 
@@ -12,11 +11,12 @@ use super::limit::Limit;
 use super::workloads::Workload;
 
 pub const PERCENTILES: [(&str, f64); 3] = [("median", 0.5), ("p90", 0.9), ("p99", 0.99)];
-/// The time between the engine's steps.
+/// This labels the time between the engine's steps.
 const IDLE: &str = "waiting for requests";
 
 pub fn of_run(workload: &Workload, run: &Run) -> Value {
-    let (seconds, replies) = ((run.end - run.start).as_secs_f64(), &run.replies);
+    let seconds = run.seconds();
+    let replies = &run.replies;
     let input: usize = replies.iter().map(|reply| reply.prompt_tokens).sum();
     let output: usize = replies.iter().map(|reply| reply.output_tokens).sum();
     let mut figures = json!({
@@ -46,47 +46,29 @@ pub fn of_run(workload: &Workload, run: &Run) -> Value {
     figures
 }
 
-pub fn of_peaks(peaks: &Peaks) -> Value {
-    json!({
-        "int8_gops": peaks.int8_operations.map(|rate| rate / 1e9),
-        "bf16_gops": peaks.bf16_operations.map(|rate| rate / 1e9),
-        "f32_gops": peaks.f32_operations / 1e9,
-        "read_gb_s": peaks.read_bytes / 1e9,
-    })
-}
-
-pub fn mean_peaks(all: &[Peaks]) -> Peaks {
-    let mean = |rate: fn(&Peaks) -> Option<f64>| Some(all.iter().map(rate).sum::<Option<f64>>()? / all.len() as f64);
-    Peaks {
-        int8_operations: mean(|peaks| peaks.int8_operations),
-        bf16_operations: mean(|peaks| peaks.bf16_operations),
-        f32_operations: mean(|peaks| Some(peaks.f32_operations)).unwrap_or_default(),
-        read_bytes: mean(|peaks| Some(peaks.read_bytes)).unwrap_or_default(),
-    }
-}
-
 pub fn add_limit(figures: &mut Value, run: &Run, limit: &Limit) {
     figures["bound_by"] = limit.bound_by.into();
     figures["limit_seconds"] = limit.total().into();
-    figures["share_of_limit"] = (limit.total() / (run.end - run.start).as_secs_f64()).into();
+    figures["share_of_limit"] = (limit.total() / run.seconds()).into();
 }
 
-/// Adds each phase's time, the greatest loss first.
-pub fn add_operations(figures: &mut Value, run: &Run, records: &[Record], limit: &Limit) {
-    let (seconds, mut spent) = ((run.end - run.start).as_secs_f64(), own_seconds(records));
+/// Adds the time of each phase. The one that loses the most against its limit comes first.
+pub fn add_phases(figures: &mut Value, run: &Run, records: &[Record], limit: &Limit) {
+    let mut spent = own_seconds(records);
     let loop_seconds = spent.remove(&Phase::Step).unwrap_or_default();
     *spent.entry(Phase::Scheduling).or_default() += loop_seconds;
     let least = |phase| limit.seconds.get(phase).copied().unwrap_or_default();
-    let mut rows = Vec::from_iter(spent.iter().map(|(phase, &time)| (phase.name(), time, least(phase))));
-    rows.push((IDLE, (seconds - spent.values().sum::<f64>()).max(0.0), 0.0));
-    rows.sort_by(|a, b| (b.1 - b.2).total_cmp(&(a.1 - a.2)));
-    let row = |(name, time, least)| json!({"name": name, "seconds": time, "limit_seconds": least});
-    figures["operations"] = rows.into_iter().map(row).collect();
+    let mut phases = Vec::from_iter(spent.iter().map(|(phase, &time)| (phase.name(), time, least(phase))));
+    phases.push((IDLE, (run.seconds() - spent.values().sum::<f64>()).max(0.0), 0.0));
+    phases.sort_by(|a, b| (b.1 - b.2).total_cmp(&(a.1 - a.2)));
+    let entry = |(name, time, least)| json!({"name": name, "seconds": time, "limit_seconds": least});
+    figures["operations"] = phases.into_iter().map(entry).collect();
 }
 
-/// Without the time of the spans within. Records come in the order of their ends.
+/// Returns the time of each phase, without that of the phases nested in it. Records come in the order of their ends.
 fn own_seconds(records: &[Record]) -> BTreeMap<Phase, f64> {
-    let (mut seconds, mut outermost) = (BTreeMap::new(), Vec::<&Record>::new());
+    let mut seconds = BTreeMap::new();
+    let mut outermost: Vec<&Record> = Vec::new();
     for record in records {
         let first_within = outermost.partition_point(|earlier| earlier.start < record.start);
         let within: Duration = outermost.drain(first_within..).map(|inner| inner.end - inner.start).sum();
@@ -101,11 +83,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_operation_is_not_charged_for_those_within_it() {
+    fn a_phase_is_not_charged_for_those_within_it() {
         let zero = std::time::Instant::now();
         let at = |second| zero + Duration::from_secs(second);
-        let spans = [(Phase::Barrier, 2, 3), (Phase::Qkv, 1, 5), (Phase::Qkv, 6, 8), (Phase::Step, 0, 10)];
-        let records = spans.map(|(phase, start, end)| Record { phase, start: at(start), end: at(end), rows: 0 });
+        let timed = [(Phase::Barrier, 2, 3), (Phase::Qkv, 1, 5), (Phase::Qkv, 6, 8), (Phase::Step, 0, 10)];
+        let records = timed.map(|(phase, start, end)| Record { phase, start: at(start), end: at(end), rows: 0 });
         let expected = [(Phase::Step, 4.0), (Phase::Qkv, 5.0), (Phase::Barrier, 1.0)];
         assert_eq!(own_seconds(&records), expected.into());
     }

@@ -1,33 +1,36 @@
-//! The least time that a workload can take on this machine.
+//! The least time that a workload can take on some hardware, from the operations and bytes of the model's program.
 
 use std::collections::BTreeMap;
 
-use flowrig_cpu::Peaks;
-use flowrig_model::{LinearWeights, Weights};
+use flowrig_device::backend::Meter;
 use flowrig_profile::Phase;
+use flowrig_program::{AttentionCost, LinearCost};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
-use flowrig_spec::AttentionSpec;
+use flowrig_spec::Role;
+use flowrig_weights::Weights;
 
 use super::workloads::Workload;
 
-/// Without an instruction for int8 products, the best that a CPU does is about this many times its f32 rate.
-const INT8_STAND_IN: f64 = 2.0;
+/// A workload's limit uses the mean of so many measurements: the one just before it, and the one just after.
+const MEASUREMENTS: usize = 2;
 
-/// What a token takes of one linear layer.
+/// What one token costs in one linear layer, or in the experts that it chooses.
 struct Product {
     phase: Phase,
-    weights: f64,
+    operations: f64,
     bytes: f64,
     format: WeightFormat,
 }
 
 pub struct Costs {
     products: Vec<Product>,
-    attention: Vec<AttentionSpec>,
-    cache: CacheFormat,
+    attention: Vec<AttentionCost>,
+    /// Attention multiplies at the rate of weights in this format.
+    attention_format: WeightFormat,
 }
 
 pub struct Limit {
+    /// This is "arithmetic" or "memory".
     pub bound_by: &'static str,
     pub seconds: BTreeMap<Phase, f64>,
 }
@@ -39,68 +42,55 @@ impl Limit {
 }
 
 impl Costs {
-    pub fn new(weights: &Weights, format: Option<WeightFormat>, cache: CacheFormat) -> Self {
-        let product = |phase, linear: &LinearWeights, count: usize| Product {
-            phase,
-            weights: (count * linear.weight_count()) as f64,
-            bytes: (count * linear.bytes(format)) as f64,
-            format: linear.format(format),
+    pub fn new(weights: &Weights, wanted: Option<WeightFormat>, cache: CacheFormat) -> Self {
+        let cost = weights.program.cost();
+        let product = |&LinearCost { linear, role, weights: count, met, .. }: &LinearCost| Product {
+            phase: match role {
+                Role::Output => Phase::Logits,
+                Role::AttentionOutput => Phase::AttentionOutput,
+                Role::GateUp | Role::Down => Phase::FeedForward,
+                _ => Phase::Qkv,
+            },
+            operations: 2.0 * count * met as f64,
+            bytes: (met * weights.linear(linear).bytes(wanted)) as f64,
+            format: weights.served_format(linear, wanted),
         };
-        let mut products = vec![product(Phase::Logits, &weights.output, 1)];
-        for (layer, spec) in weights.layers.iter().zip(&weights.spec.layers) {
-            let (expert, chosen) =
-                (&layer.feed_forwards[0], spec.feed_forward.routing.map_or(1, |routing| routing.chosen));
-            products.extend([
-                product(Phase::Qkv, &layer.qkv, 1),
-                product(Phase::AttentionOutput, &layer.attention_output, 1),
-                product(Phase::FeedForward, &expert.gate_up, chosen),
-                product(Phase::FeedForward, &expert.down, chosen),
-            ]);
-        }
-        Self { products, attention: weights.spec.layers.iter().map(|layer| layer.attention.clone()).collect(), cache }
+        // Routers are too small to count.
+        let products = cost.linears.iter().filter(|linear| linear.role != Role::Router).map(product).collect();
+        let float = if let CacheFormat::Float(format) = cache { format } else { FloatFormat::Bf16 };
+        Self { products, attention: cost.attention, attention_format: WeightFormat::Float(float) }
     }
 
-    /// The longer of the time for the arithmetic, with a shared prefix counted once, and that for reading the weights
-    /// once for each round of the clients.
-    pub fn limit(&self, workload: &Workload, read_bytes: f64, rate: impl Fn(WeightFormat) -> f64) -> Limit {
+    /// Returns the longer of two times: that for the arithmetic, with a shared prefix counted once, and that for reading
+    /// the weights once for each token that all the clients get.
+    pub fn limit(&self, workload: &Workload, meter: &dyn Meter) -> Limit {
         let shared = workload.shared_prefix;
         let own = workload.lengths().map(|(prompt, output)| shared..prompt + output);
         let spans = Vec::from_iter(own.chain(std::iter::once(0..shared)));
         let tokens = spans.iter().map(|span| span.len()).sum::<usize>() as f64;
         let outputs = workload.lengths().map(|(_, output)| output).sum::<usize>() as f64;
+        let decode_steps = outputs / workload.clients as f64;
+        let rate = |format| meter.arithmetic_rate(format, MEASUREMENTS);
 
         let mut arithmetic = Limit { bound_by: "arithmetic", seconds: BTreeMap::new() };
         let mut memory = Limit { bound_by: "memory", seconds: BTreeMap::new() };
-        for &Product { phase, weights, bytes, format } in &self.products {
+        for &Product { phase, operations, bytes, format } in &self.products {
             let rows = if phase == Phase::Logits { outputs } else { tokens };
-            *arithmetic.seconds.entry(phase).or_default() += 2.0 * weights * rows / rate(format);
-            *memory.seconds.entry(phase).or_default() += bytes * outputs / workload.clients as f64 / read_bytes;
+            *arithmetic.seconds.entry(phase).or_default() += operations * rows / rate(format);
+            *memory.seconds.entry(phase).or_default() += bytes * decode_steps / meter.read_rate(MEASUREMENTS);
         }
-        let operations = |layer: &AttentionSpec| {
-            let pairs = spans.iter().map(|span| pairs_before(span.end, layer) - pairs_before(span.start, layer));
-            4.0 * layer.query_size() as f64 * pairs.sum::<f64>()
+        let operations = |&AttentionCost { window, pair_operations, .. }: &AttentionCost| {
+            let pairs = spans.iter().map(|span| pairs_before(span.end, window) - pairs_before(span.start, window));
+            pair_operations * pairs.sum::<f64>()
         };
-        let format = if let CacheFormat::Float(format) = self.cache { format } else { FloatFormat::Bf16 };
-        let attention = self.attention.iter().map(operations).sum::<f64>() / rate(WeightFormat::Float(format));
+        let attention = self.attention.iter().map(operations).sum::<f64>() / rate(self.attention_format);
         arithmetic.seconds.insert(Phase::Attention, attention);
         if memory.total() > arithmetic.total() { memory } else { arithmetic }
     }
 }
 
-/// Of a query and a key that it sees, among the first `len` positions.
-fn pairs_before(len: usize, layer: &AttentionSpec) -> f64 {
-    let beyond = len.saturating_sub(layer.window.unwrap_or(usize::MAX));
+/// Returns the number of pairs of a query and a key that it sees, among the first `len` positions.
+fn pairs_before(len: usize, window: Option<usize>) -> f64 {
+    let beyond = len.saturating_sub(window.unwrap_or(usize::MAX));
     ((len as f64).powi(2) - (beyond as f64).powi(2)) / 2.0
-}
-
-pub fn rate(peaks: &Peaks, format: WeightFormat) -> f64 {
-    match format {
-        WeightFormat::Float(FloatFormat::F16 | FloatFormat::F32) => peaks.f32_operations,
-        WeightFormat::Float(FloatFormat::Bf16) | WeightFormat::Mxfp4 => {
-            peaks.bf16_operations.unwrap_or(peaks.f32_operations)
-        }
-        WeightFormat::Int8 | WeightFormat::Int4 | WeightFormat::Groups(_) => {
-            peaks.int8_operations.unwrap_or(INT8_STAND_IN * peaks.f32_operations)
-        }
-    }
 }

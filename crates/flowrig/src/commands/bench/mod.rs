@@ -1,9 +1,8 @@
-//! `flowrig bench`
+//! `flowrig bench` runs the standard workloads on a server, and compares a local one with the limits of its hardware.
 
 mod calibration;
 mod drive;
 mod figures;
-mod gpu;
 mod limit;
 mod local;
 mod tables;
@@ -15,10 +14,8 @@ use std::ops::Range;
 
 use anyhow::{Context, Error, Result, ensure};
 use calibration::Calibrator;
-use flowrig_cpu::Peaks;
 use flowrig_server::upstream::Upstream;
-use gpu::MeasuredGpu;
-use local::Machine;
+use local::Local;
 use rand::prelude::*;
 use serde_json::{Value, json};
 use timeline::Timeline;
@@ -32,10 +29,9 @@ struct Bench<'a, 'b> {
     options: &'a BenchOptions,
     runtime: &'b Runtime,
     server: Upstream,
-    machine: Option<Machine>,
-    gpu: Option<MeasuredGpu>,
-    /// Measured before the first workload and after each, since a machine's speed may drift.
-    peaks: Vec<Peaks>,
+    /// This is `None` with `--url`.
+    local: Option<Local>,
+    /// Prompts are made of these token ids.
     ids: Range<u32>,
     random: StdRng,
     calibrator: Option<Calibrator<'a>>,
@@ -48,7 +44,7 @@ pub fn run(options: &BenchOptions) -> Result<()> {
         let mut timeline = options.trace_out.as_deref().map(Timeline::create).transpose().with_context(in_trace)?;
         let report = bench.run(timeline.as_mut());
         timeline.map(Timeline::finish).transpose().with_context(in_trace)?;
-        Ok((report?, bench.catalog_entry(), bench.calibrator))
+        Ok((report?, bench.local.as_ref().and_then(calibration::catalog_entry), bench.calibrator))
     });
     runtime.shutdown_background();
     let (report, machine, calibrator) = report?;
@@ -67,12 +63,12 @@ fn in_catalog(options: &BenchOptions) -> String {
 impl<'a, 'b> Bench<'a, 'b> {
     fn start(options: &'a BenchOptions, runtime: &'b Runtime) -> Result<Self> {
         let model = &options.model;
-        let (server, machine, gpu) = match &options.url {
+        let (server, local) = match &options.url {
             Some(url) => {
-                let connecting = Upstream::connect(url, options.api_key.as_deref(), model.given_name());
-                (runtime.block_on(connecting).map_err(Error::msg)?, None, None)
+                let connecting = Upstream::connect(url, options.api_key.as_deref(), model.name());
+                (runtime.block_on(connecting).map_err(Error::msg)?, None)
             }
-            None => local::serve(options, runtime)?,
+            None => local::serve(options, runtime).map(|(server, local)| (server, Some(local)))?,
         };
         if model.speculative_config.is_some() {
             warn!(
@@ -83,15 +79,18 @@ impl<'a, 'b> Bench<'a, 'b> {
             options.calibration.catalog.as_deref().map(|path| Calibrator::new(options, path, server.model()));
         let calibrator = calibrator.transpose().with_context(|| in_catalog(options))?;
         let ids = runtime.block_on(drive::warm_up(&server)).map_err(Error::msg)?;
-        // New ids for each run, since a server would find repeated prompts in its cache.
+        // Each run has new prompts, since a server would find repeated prompts in its cache.
         let random = StdRng::seed_from_u64(model.seed().unwrap_or_else(rand::random));
-        Ok(Self { options, runtime, server, machine, gpu, peaks: Vec::new(), ids, random, calibrator })
+        Ok(Self { options, runtime, server, local, ids, random, calibrator })
     }
 
+    /// Runs all workloads, and returns the report in JSON.
     fn run(&mut self, mut timeline: Option<&mut Timeline>) -> Result<Value> {
-        let (mut out, mut all, is_for_people) = (std::io::stdout(), Vec::new(), !self.options.json);
-        self.peaks.extend(self.machine.as_mut().map(Machine::measure).transpose()?);
-        if let Some(machine) = self.machine_figures().filter(|_| is_for_people) {
+        let prints_tables = !self.options.json;
+        let mut out = std::io::stdout();
+        let mut all = Vec::new();
+        self.local.iter_mut().try_for_each(|local| local.meter.measure())?;
+        if let Some(machine) = self.machine_figures().filter(|_| prints_tables) {
             tables::machine(&mut out, &machine)?;
         }
         for &name in &self.options.workload {
@@ -104,29 +103,22 @@ impl<'a, 'b> Bench<'a, 'b> {
                 }
                 None => self.measure(&workload, timeline.as_deref_mut()).context(workload.name)?,
             };
-            if is_for_people {
+            if prints_tables {
                 tables::workload(&mut out, &figures)?;
             }
             all.push(figures);
         }
-        let (version, model) = (env!("CARGO_PKG_VERSION"), self.server.model());
-        Ok(json!({"flowrig": version, "model": model, "machine": self.machine_figures(), "workloads": all}))
-    }
-
-    fn catalog_entry(&self) -> Option<flowrig_planner::Machine> {
-        let Machine { threads, memory_bytes, .. } = *self.machine.as_ref()?;
-        Some(calibration::machine_with(memory_bytes, threads, &figures::mean_peaks(&self.peaks)))
+        let version = env!("CARGO_PKG_VERSION");
+        Ok(
+            json!({"flowrig": version, "model": self.server.model(), "machine": self.machine_figures(), "workloads": all}),
+        )
     }
 
     fn machine_figures(&self) -> Option<Value> {
-        let Some(Machine { kernels, threads, .. }) = &self.machine else {
-            return self.gpu.as_ref().map(MeasuredGpu::figures);
-        };
-        let mut figures = figures::of_peaks(&figures::mean_peaks(&self.peaks));
-        (figures["kernels"], figures["threads"]) = (json!(kernels), json!(threads));
-        Some(figures)
+        self.local.as_ref().map(|local| local.meter.figures())
     }
 
+    /// Runs one workload, and returns its figures.
     fn measure(&mut self, workload: &Workload, timeline: Option<&mut Timeline>) -> Result<Value> {
         if self.options.json {
             info!("running {}", workload.name);
@@ -143,16 +135,17 @@ impl<'a, 'b> Bench<'a, 'b> {
         }
         let mut figures = figures::of_run(workload, &run);
         self.calibrator.iter_mut().for_each(|calibrator| calibrator.add(workload, &figures));
-        if let Some(machine) = &mut self.machine {
-            self.peaks.push(machine.measure()?);
-            let peaks = figures::mean_peaks(&self.peaks[self.peaks.len() - 2..]);
-            let limit = machine.costs.limit(workload, peaks.read_bytes, |format| limit::rate(&peaks, format));
+        if let Some(Local { meter, costs, .. }) = &mut self.local {
+            meter.measure()?;
+            let limit = costs.limit(workload, &**meter);
             figures::add_limit(&mut figures, &run, &limit);
-            figures::add_operations(&mut figures, &run, &records, &limit);
-        }
-        if let Some(gpu) = &self.gpu {
-            figures::add_limit(&mut figures, &run, &gpu.limit(workload));
-            figures["kernels"] = gpu.time_kernels(drive)?;
+            // Kernels are timed in a second run, since that slows the steps. On a CPU, the profile has the same detail.
+            let mut second_run = Ok(());
+            match meter.time_kernels(&mut || second_run = drive().map(drop)) {
+                Some(kernels) => figures["kernels"] = kernels,
+                None => figures::add_phases(&mut figures, &run, &records, &limit),
+            }
+            second_run?;
         }
         timeline.map(|timeline| timeline.add(workload.name, &run, &records)).transpose().context("--trace-out")?;
         Ok(figures)

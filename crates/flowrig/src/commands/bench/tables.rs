@@ -1,4 +1,4 @@
-//! The report for people, made from the one in JSON.
+//! Prints the report as tables. They are made from the report in JSON, so the two cannot disagree.
 
 use std::io::{Result, Write};
 
@@ -6,8 +6,8 @@ use serde_json::Value;
 
 use super::figures::PERCENTILES;
 
-/// Operations that take less of the time are left out.
-const LEAST_SHOWN: f64 = 0.002;
+/// Phases and kernels that take a smaller share of the time are left out.
+const MIN_SHOWN_SHARE: f64 = 0.002;
 
 pub fn machine(out: &mut impl Write, machine: &Value) -> Result<()> {
     let rates = ["int8", "f16", "bf16", "f32"]
@@ -25,13 +25,14 @@ pub fn machine(out: &mut impl Write, machine: &Value) -> Result<()> {
 }
 
 pub fn workload(out: &mut impl Write, figures: &Value) -> Result<()> {
-    let (name, seconds) = (figures["name"].as_str().unwrap_or_default(), number(figures, "duration"));
+    let name = figures["name"].as_str().unwrap_or_default();
+    let seconds = number(figures, "duration");
     if let Some(reason) = figures["skipped"].as_str() {
         return writeln!(out, "\n{name}: skipped, since {reason}");
     }
-    let (requests, clients) = (&figures["completed"], &figures["max_concurrency"]);
+    let [requests, clients] = ["completed", "max_concurrency"].map(|key| &figures[key]);
     writeln!(out, "\n{name}: {requests} requests, {clients} at a time, in {seconds:.2} s")?;
-    let (total, output) = (number(figures, "total_token_throughput"), number(figures, "output_throughput"));
+    let [total, output] = ["total_token_throughput", "output_throughput"].map(|key| number(figures, key));
     writeln!(out, "  {total:.1} tokens/s, of which {output:.1} are output")?;
     if let Some(bound) = figures["bound_by"].as_str() {
         writeln!(out, "  {:.0}% of the limit that {bound} sets", 100.0 * number(figures, "share_of_limit"))?;
@@ -46,8 +47,8 @@ pub fn workload(out: &mut impl Write, figures: &Value) -> Result<()> {
     let Some(operations) = figures["operations"].as_array() else { return Ok(()) };
     row(out, "Share of the time", ["spent", "at limit", "lost"].map(String::from))?;
     for operation in operations {
-        let (spent, least) = (number(operation, "seconds") / seconds, number(operation, "limit_seconds") / seconds);
-        if spent >= LEAST_SHOWN {
+        let [spent, least] = ["seconds", "limit_seconds"].map(|key| number(operation, key) / seconds);
+        if spent >= MIN_SHOWN_SHARE {
             let label = format!("  {}", operation["name"].as_str().unwrap_or_default());
             row(out, &label, [spent, least, spent - least].map(|share| format!("{:.1}%", 100.0 * share)))?;
         }
@@ -64,7 +65,7 @@ fn kernels(out: &mut impl Write, all: &[Value]) -> Result<()> {
     };
     line("Kernels, in a second run", ["of time", "of limit", "us a call", "GB/s", "GOP/s"].map(String::from))?;
     let total: f64 = all.iter().map(|kernel| number(kernel, "seconds")).sum();
-    for kernel in all.iter().filter(|kernel| number(kernel, "seconds") >= LEAST_SHOWN * total) {
+    for kernel in all.iter().filter(|kernel| number(kernel, "seconds") >= MIN_SHOWN_SHARE * total) {
         let [seconds, calls, share, gb_s, gops] =
             ["seconds", "calls", "share_of_limit", "gb_s", "gops"].map(|key| number(kernel, key));
         let [of_time, of_limit] = [seconds / total, share].map(|share| format!("{:.1}%", 100.0 * share));

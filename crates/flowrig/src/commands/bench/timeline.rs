@@ -1,4 +1,4 @@
-//! A timeline in the Trace Event Format, which Perfetto and Chrome open.
+//! Writes `--trace-out`, a timeline in the Trace Event Format, which Perfetto and Chrome open.
 
 use std::fs::File;
 use std::io::{BufWriter, Result, Write};
@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::drive::Run;
 
-/// Shorter spans are most of all, and would make the file too large to open.
-const LEAST_SPAN: Duration = Duration::from_micros(10);
+/// Shorter phases are left out. They are the great majority, and would make the file too large to open.
+const MIN_DURATION: Duration = Duration::from_micros(10);
 const WORKLOAD_TRACK: usize = 1;
 const ENGINE_TRACK: usize = 2;
 const FIRST_CLIENT_TRACK: usize = 3;
@@ -33,15 +33,18 @@ impl Timeline {
     }
 
     pub fn add(&mut self, name: &str, run: &Run, records: &[Record]) -> Result<()> {
-        self.span(WORKLOAD_TRACK, name, run.start, run.end, None)?;
-        for &Record { phase, start, end, rows } in records.iter().filter(|span| span.end - span.start >= LEAST_SPAN) {
+        self.slice(WORKLOAD_TRACK, name, run.start, run.end, None)?;
+        for &Record { phase, start, end, rows } in records.iter().filter(|one| one.end - one.start >= MIN_DURATION) {
             let details = (phase == Phase::Step).then(|| json!({"tokens": rows}));
-            self.span(ENGINE_TRACK, phase.name(), start, end, details)?;
+            self.slice(ENGINE_TRACK, phase.name(), start, end, details)?;
         }
-        let (mut replies, mut busy_until) = (Vec::from_iter(&run.replies), Vec::new());
+        // Each reply goes onto the first track that is free, which stands for a client.
+        let mut busy_until = Vec::new();
+        let mut replies = Vec::from_iter(&run.replies);
         replies.sort_by_key(|reply| reply.sent);
         for reply in replies {
-            let (first, last) = (reply.arrivals[0], reply.arrivals[reply.arrivals.len() - 1]);
+            let first = reply.arrivals[0];
+            let last = reply.arrivals[reply.arrivals.len() - 1];
             let client = busy_until.iter().position(|&end| end <= reply.sent).unwrap_or(busy_until.len());
             busy_until.resize(busy_until.len().max(client + 1), last);
             busy_until[client] = last;
@@ -50,8 +53,8 @@ impl Timeline {
                 self.name_track(FIRST_CLIENT_TRACK + client, &format!("client {}", self.clients))?;
             }
             let track = FIRST_CLIENT_TRACK + client;
-            self.span(track, "prompt", reply.sent, first, Some(json!({"tokens": reply.prompt_tokens})))?;
-            self.span(track, "output", first, last, Some(json!({"tokens": reply.output_tokens})))?;
+            self.slice(track, "prompt", reply.sent, first, Some(json!({"tokens": reply.prompt_tokens})))?;
+            self.slice(track, "output", first, last, Some(json!({"tokens": reply.output_tokens})))?;
         }
         Ok(())
     }
@@ -66,8 +69,8 @@ impl Timeline {
         write!(self.file, ",\n{event}")
     }
 
-    fn span(&mut self, track: usize, name: &str, start: Instant, end: Instant, details: Option<Value>) -> Result<()> {
-        // Whole microseconds, so that rounding cannot push a span out of its parent.
+    fn slice(&mut self, track: usize, name: &str, start: Instant, end: Instant, details: Option<Value>) -> Result<()> {
+        // Times are cut to whole microseconds, so that rounding cannot push a slice out of its parent.
         let [start, end] = [start, end].map(|time| (time - self.zero).as_micros() as u64);
         let mut event = json!({"name": name, "ph": "X", "pid": 1, "tid": track, "ts": start, "dur": end - start});
         if let Some(details) = details {

@@ -32,11 +32,13 @@ impl Workload {
         Self { name, requests, clients: requests.min(clients), shared_prefix, prompt, output }
     }
 
+    /// Returns the context that the workload needs.
     pub fn longest(&self) -> usize {
         self.shared_prefix + self.prompt.end() + self.output.end()
     }
 
-    /// Of each prompt, its shared prefix included, and of each output. Irrational strides spread them evenly.
+    /// Returns the lengths of each request's prompt, with the shared prefix, and of its output. Irrational strides spread
+    /// them evenly over their ranges.
     pub fn lengths(&self) -> impl Iterator<Item = (usize, usize)> {
         let spread = |range: &RangeInclusive<usize>, index: usize, stride: f64| {
             range.start() + ((0.5 + index as f64 * stride).fract() * range.clone().count() as f64) as usize

@@ -9,22 +9,24 @@ use serde_json::{Value, json};
 pub struct Prediction<'a> {
     logits: &'a [f32],
     max: f32,
-    /// In proportion to the probabilities.
+    /// These are the probabilities before they are divided by their total.
     weights: Vec<f32>,
     total_weight: f64,
 }
 
 impl<'a> Prediction<'a> {
-    /// `None` if the logits are not finite.
+    /// Returns `None` if the logits are not finite.
     pub fn new(isa: Isa, logits: &'a [f32]) -> Option<Self> {
-        let (max, mut weights) = (Some(isa.max(logits)).filter(|max| max.is_finite())?, vec![0.0; logits.len()]);
+        let max = Some(isa.max(logits)).filter(|max| max.is_finite())?;
+        let mut weights = vec![0.0; logits.len()];
         isa.exponentiate(logits, max, 1.0, &mut weights);
         // A sum in `f32` would be off by more than the divergence of a good format.
         let total_weight = weights.iter().copied().map(f64::from).sum();
         Some(Self { logits, max, weights, total_weight })
     }
 
-    fn surprise(&self, token: u32) -> f64 {
+    /// Returns the negative log-probability of `token`.
+    fn loss(&self, token: u32) -> f64 {
         self.total_weight.ln() - f64::from(self.logits[token as usize] - self.max)
     }
 
@@ -32,9 +34,10 @@ impl<'a> Prediction<'a> {
         self.logits.iter().position(|&logit| logit == self.max)
     }
 
-    /// Over the ids that both have, since output layers are padded to different sizes.
+    /// Returns the KL divergence over the ids that both have, since output layers are padded to different sizes.
     fn divergence_from(&self, reference: &Self) -> f64 {
-        let (mut sum, log_ratio) = (0.0, (self.total_weight / reference.total_weight).ln());
+        let log_ratio = (self.total_weight / reference.total_weight).ln();
+        let mut sum = 0.0;
         for ((&weight, &expected), &actual) in reference.weights.iter().zip(reference.logits).zip(self.logits) {
             if weight > 0.0 {
                 sum += f64::from(weight) * (f64::from((expected - reference.max) - (actual - self.max)) + log_ratio);
@@ -48,13 +51,13 @@ impl<'a> Prediction<'a> {
 #[derive(Default)]
 pub struct Scores {
     tokens: usize,
-    surprise: f64,
+    loss: f64,
     comparison: Option<Comparison>,
 }
 
 #[derive(Default)]
 struct Comparison {
-    reference_surprise: f64,
+    reference_loss: f64,
     divergence: f64,
     agreements: usize,
 }
@@ -62,23 +65,24 @@ struct Comparison {
 impl Scores {
     pub fn add(&mut self, token: u32, prediction: &Prediction, reference: Option<&Prediction>) {
         self.tokens += 1;
-        self.surprise += prediction.surprise(token);
+        self.loss += prediction.loss(token);
         if let Some(reference) = reference {
             let comparison = self.comparison.get_or_insert_default();
-            comparison.reference_surprise += reference.surprise(token);
+            comparison.reference_loss += reference.loss(token);
             comparison.divergence += prediction.divergence_from(reference);
             comparison.agreements += usize::from(prediction.top_token() == reference.top_token());
         }
     }
 
     pub fn perplexity(&self) -> f64 {
-        (self.surprise / self.tokens as f64).exp()
+        (self.loss / self.tokens as f64).exp()
     }
 
-    /// The reference's perplexity, the mean divergence, and the share of top tokens that agree.
+    /// Returns the reference's perplexity, the mean divergence, and the share of top tokens that agree.
     fn means(&self) -> Option<[f64; 3]> {
-        let (sums, tokens) = (self.comparison.as_ref()?, self.tokens as f64);
-        Some([(sums.reference_surprise / tokens).exp(), sums.divergence / tokens, sums.agreements as f64 / tokens])
+        let sums = self.comparison.as_ref()?;
+        let tokens = self.tokens as f64;
+        Some([(sums.reference_loss / tokens).exp(), sums.divergence / tokens, sums.agreements as f64 / tokens])
     }
 
     pub fn to_json(&self) -> Value {

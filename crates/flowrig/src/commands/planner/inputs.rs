@@ -1,4 +1,4 @@
-//! The model's shape, the catalog and the traffic.
+//! Reads what the planner works from: the model's shape, the catalog of devices, and the traffic.
 
 use std::path::Path;
 
@@ -12,16 +12,17 @@ use crate::cli::{CommonOptions, TrafficOptions};
 use crate::commands::bench::workloads;
 
 const MAX_CATALOG_BYTES: u64 = 1 << 20;
-/// Of prompts and replies. More would take hours to simulate.
+/// Traffic with more tokens than this, in prompts and replies, would take hours to simulate.
 const MAX_TOKENS: f64 = 5e10;
-const LEAST_SECONDS: f64 = 120.0;
+/// Synthetic traffic at a rate lasts at least this long.
+const MIN_SECONDS: f64 = 120.0;
 const DEFAULT_REQUESTS: std::ops::RangeInclusive<usize> = 1000..=100_000;
 
 pub fn read_shape(model: &str, revision: Option<&str>) -> Result<Shape> {
     Shape::from_config(&read_config(model, revision)?).with_context(|| format!("the config of {model}"))
 }
 
-/// With the limit of the flags.
+/// Reads the model's shape, with the context that `--max-model-len` sets.
 pub(super) fn read_model(model: &str, options: &CommonOptions) -> Result<Shape> {
     let mut shape = read_shape(model, options.revision.as_deref())?;
     shape.max_positions = options.max_model_len.or(shape.max_positions);
@@ -42,6 +43,7 @@ pub(super) fn read_catalog(options: &CommonOptions) -> Result<Catalog> {
     read_catalog_text(path).and_then(|text| Ok(Catalog::new(&text)?)).with_context(|| format!("--catalog {path:?}"))
 }
 
+/// Converts one of the workloads of `flowrig bench` for the simulator.
 pub fn standard_workload(workload: &workloads::Workload) -> Workload {
     let blocks = Vec::from_iter(0..(workload.shared_prefix / BLOCK_TOKENS) as u64);
     let call =
@@ -92,16 +94,16 @@ fn synthetic(options: &TrafficOptions, clients: Option<usize>, max_len: usize, t
     );
     let requests = match (options.rate, clients) {
         (Some(rate), _) => {
-            let seconds = LEAST_SECONDS.max(Synthetic::LIFETIMES * target.lifetime(output as f64));
+            let seconds = MIN_SECONDS.max(Synthetic::LIFETIMES * target.lifetime(output as f64));
             ((rate * seconds) as usize).clamp(*DEFAULT_REQUESTS.start(), *DEFAULT_REQUESTS.end())
         }
         (None, Some(clients)) => clients * Synthetic::REQUESTS_PER_CLIENT,
         (None, None) => bail!("--input-len needs --rate, or for `simulate` --concurrency"),
     };
-    let (requests, TrafficOptions { output_spread, rate, seed, .. }) =
-        (options.num_prompts.unwrap_or(requests), options);
+    let requests = options.num_prompts.unwrap_or(requests);
     check_size(requests as f64 * (input + output) as f64)?;
-    let (input, output) = (input as u32, output as u32);
-    Ok(Synthetic { requests, input, output, output_spread: *output_spread, rate: *rate, clients, seed: *seed }
-        .workload(max_len))
+    let &TrafficOptions { output_spread, rate, seed, .. } = options;
+    let traffic =
+        Synthetic { requests, input: input as u32, output: output as u32, output_spread, rate, clients, seed };
+    Ok(traffic.workload(max_len))
 }

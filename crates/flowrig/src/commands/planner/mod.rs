@@ -1,4 +1,4 @@
-//! `flowrig simulate` and `flowrig plan`
+//! The two commands of the planner, `flowrig simulate` and `flowrig plan`, and the inputs that they share.
 
 mod inputs;
 pub mod plan;

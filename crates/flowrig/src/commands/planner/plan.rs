@@ -1,4 +1,4 @@
-//! `flowrig plan`
+//! `flowrig plan` finds the cheapest deployment that meets a latency target.
 
 use std::io::Write;
 use std::path::Path;
@@ -20,11 +20,12 @@ const MAX_PROBLEM_BYTES: u64 = 16 << 20;
 pub fn run(options: &PlanOptions) -> Result<()> {
     let (Some(model), Some(ttft), Some(tpot)) = (&options.model, options.ttft_ms, options.tpot_ms) else {
         let path = options.melange.as_deref().expect("clap requires it");
-        return solve(path, options.common.json).with_context(|| format!("--melange {path:?}"));
+        return solve_melange(path, options.common.json).with_context(|| format!("--melange {path:?}"));
     };
     let in_report = || format!("--report {:?}", options.report.clone().unwrap_or_default());
     let report = options.report.as_deref().map(Replacement::prepare).transpose().with_context(in_report)?;
-    let (devices, shape) = (devices(&read_catalog(&options.common)?, options)?, read_model(model, &options.common)?);
+    let devices = devices(&read_catalog(&options.common)?, options)?;
+    let shape = read_model(model, &options.common)?;
     let target = Target { ttft: ttft.as_secs_f64(), tpot: tpot.as_secs_f64(), share: options.percentile / 100.0 };
     let workload = read_workload(&options.traffic, None, shape.max_positions, target)?;
     let (workload, left_out) = within_context(workload, shape.max_positions)?;
@@ -61,7 +62,8 @@ pub fn run(options: &PlanOptions) -> Result<()> {
     Ok(())
 }
 
-/// A server takes the folder of a config, and a config by another name does not say where the weights are.
+/// Returns the model's name for the commands in the plan. A server takes the folder of a `config.json`, and a config by
+/// another name does not say where the weights are.
 fn as_served(model: &str) -> &str {
     let path = Path::new(model);
     match path.parent().and_then(Path::to_str).filter(|_| path.is_file()) {
@@ -72,6 +74,7 @@ fn as_served(model: &str) -> &str {
     }
 }
 
+/// Returns the devices that `--gpu` names, with its counts, or else all of the catalog.
 fn devices(catalog: &Catalog, options: &PlanOptions) -> Result<Vec<Arc<Device>>> {
     let mut devices: Vec<Arc<Device>> = Vec::new();
     for (name, supply) in &options.gpu {
@@ -84,7 +87,8 @@ fn devices(catalog: &Catalog, options: &PlanOptions) -> Result<Vec<Arc<Device>>>
 
 /// Leaves out the requests that no deployment could serve, and returns how many those are.
 fn within_context(mut workload: Workload, context: Option<usize>) -> Result<(Workload, usize)> {
-    let (calls, context) = (&mut workload.calls, context.unwrap_or(usize::MAX));
+    let calls = &mut workload.calls;
+    let context = context.unwrap_or(usize::MAX);
     let left_out = calls.extract_if(.., |call| call.input as usize + call.output as usize > context).count();
     let limit = format!("longer than the model's context of {context} tokens; --max-model-len changes that");
     ensure!(!calls.is_empty(), "every request is {limit}");
@@ -95,8 +99,10 @@ fn within_context(mut workload: Workload, context: Option<usize>) -> Result<(Wor
     Ok((Workload::new(workload.calls, None), left_out))
 }
 
-fn solve(path: &Path, wants_json: bool) -> Result<()> {
-    let (answer, mut out) = (melange::answer(&read_small_file(path, MAX_PROBLEM_BYTES)?)?, std::io::stdout());
+/// Answers `--melange`.
+fn solve_melange(path: &Path, wants_json: bool) -> Result<()> {
+    let answer = melange::answer(&read_small_file(path, MAX_PROBLEM_BYTES)?)?;
+    let mut out = std::io::stdout();
     if answer.lower_bound < answer.cost * (1.0 - 1e-9) {
         warn!("this is the cheapest that was found; nothing costs less than {:.2}", answer.lower_bound);
     }

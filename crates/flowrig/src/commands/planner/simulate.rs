@@ -1,4 +1,4 @@
-//! `flowrig simulate`
+//! `flowrig simulate` predicts how one deployment would serve some traffic.
 
 use std::io::Write;
 
@@ -11,12 +11,14 @@ use super::inputs::{read_catalog, read_model, read_workload, standard_workload};
 use crate::cli::SimulateOptions;
 use crate::commands::bench::workloads::Workload;
 
-/// It only sets how long a run at a rate is.
+/// A simulation has no target of its own. This one only decides how long synthetic traffic at a rate lasts.
 const USUAL_TARGET: Target = Target { ttft: 1.0, tpot: 0.05, share: 1.0 };
 
 pub fn run(options: &SimulateOptions) -> Result<()> {
-    let (catalog, server) = (read_catalog(&options.common)?, &options.server);
-    let (device, shape) = (catalog.device(&options.gpu)?, read_model(&options.model, &options.common)?);
+    let server = &options.server;
+    let catalog = read_catalog(&options.common)?;
+    let device = catalog.device(&options.gpu)?;
+    let shape = read_model(&options.model, &options.common)?;
     let engine = options.engine.unwrap_or(if device.is_cpu() { Engine::Flowrig } else { Engine::Vllm });
     let plain = Setup::for_model(&shape, device, engine, server.quantization.unwrap_or(Precision::stored(&shape)));
     let setup = Setup {
@@ -59,7 +61,8 @@ pub fn run(options: &SimulateOptions) -> Result<()> {
     }
     if options.common.json {
         let mut figures = prediction.to_json();
-        (figures["model_id"], figures["max_concurrency"]) = (options.model.clone().into(), workload.clients.into());
+        figures["model_id"] = options.model.clone().into();
+        figures["max_concurrency"] = workload.clients.into();
         figures["left_out_as_too_long"] = prediction.refused.into();
         figures["request_rate"] = options.traffic.rate.into();
         return Ok(writeln!(std::io::stdout(), "{figures:#}")?);

@@ -1,19 +1,21 @@
-//! A folder that appears whole or not at all.
+//! The folder that a quantized model is written to, which appears whole or not at all.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub struct Output {
+pub struct OutputFolder {
     target: PathBuf,
-    /// Beside the target, so that a rename moves it. A later run empties one that a killed run has left.
+    /// The files are written here, beside the target, so that a rename moves them. A later run empties the folder if a
+    /// killed run has left it.
     partial: PathBuf,
+    /// This handle of the partial folder holds the lock that keeps a second run out.
     folder: File,
     is_complete: bool,
 }
 
-impl Output {
+impl OutputFolder {
     pub fn begin(target: &Path) -> Result<Self> {
         let unwritable = || format!("{target:?} cannot be written; choose another --output");
         let is_empty = target.read_dir().is_ok_and(|mut entries| entries.next().is_none());
@@ -42,9 +44,10 @@ impl Output {
         Ok(output)
     }
 
-    /// A mount point cannot be replaced, and only an attempt to move it tells one for certain.
+    /// Checks that an empty target can be replaced. A mount point cannot, and only trying to move it tells for certain.
     fn prepare_to_replace(&self) -> Result<()> {
-        let (target, aside) = (&self.target, self.partial.join("aside"));
+        let target = &self.target;
+        let aside = self.partial.join("aside");
         fs::rename(target, &aside)
             .and_then(|()| fs::rename(&aside, target))
             .with_context(|| format!("{target:?} cannot be replaced; give --output a new folder in it"))?;
@@ -55,7 +58,7 @@ impl Output {
         &self.partial
     }
 
-    /// Returns the size of its files.
+    /// Moves the folder into place, and returns the size of its files.
     pub fn finish(mut self) -> Result<usize> {
         let mut bytes = 0;
         for entry in self.partial.read_dir()? {
@@ -72,7 +75,7 @@ impl Output {
     }
 }
 
-impl Drop for Output {
+impl Drop for OutputFolder {
     fn drop(&mut self) {
         if !self.is_complete {
             fs::remove_dir_all(&self.partial).ok();
@@ -87,7 +90,7 @@ mod tests {
     #[test]
     fn a_finished_model_that_cannot_be_moved_is_kept() {
         let parent = tempfile::tempdir().unwrap();
-        let output = Output::begin(&parent.path().join("out")).unwrap();
+        let output = OutputFolder::begin(&parent.path().join("out")).unwrap();
         let weights = output.path().join("weights");
         fs::write(&weights, "1").unwrap();
         fs::create_dir_all(parent.path().join("out/other")).unwrap();
@@ -100,6 +103,6 @@ mod tests {
         let (parent, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         fs::write(other.path().join("notes"), "1").unwrap();
         std::os::unix::fs::symlink(&other, parent.path().join("out.flowrig-partial")).unwrap();
-        assert!(Output::begin(&parent.path().join("out")).is_err() && other.path().join("notes").exists());
+        assert!(OutputFolder::begin(&parent.path().join("out")).is_err() && other.path().join("notes").exists());
     }
 }

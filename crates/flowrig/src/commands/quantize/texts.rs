@@ -1,34 +1,34 @@
-//! The texts that a model is calibrated on.
+//! The texts that a model is calibrated on, which come from a file or from the model itself.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use flowrig_model::Weights;
+use flowrig_runtime::{ModelSettings, ModelToLoad, choose_hardware};
 use flowrig_scheduler::{Event, Finish, Request, Sampling};
 use flowrig_server::ServedModel;
 use flowrig_text::Conversation;
+use flowrig_weights::Weights;
 use serde_json::json;
 use tracing::warn;
 
-use super::Progress;
-use crate::cli::ModelOptions;
+use super::progress::Progress;
 use crate::commands::read_prose;
-use crate::load::{Part, choose_hardware, start_engine};
 
 const TEXT_TOKENS: usize = 512;
-/// Few tokens are this long, so a piece of a file with this many bytes for each fills its text.
+/// Few tokens have more bytes than this, so a piece of a file with this many bytes for each token fills a text.
 const BYTES_PER_TOKEN: usize = 8;
-/// Every so many sampled texts is a conversation.
+/// One in so many sampled texts is a conversation.
 const CHAT_PERIOD: usize = 3;
 
 fn text_len(model: &ServedModel, tokens: usize) -> usize {
     TEXT_TOKENS.min(model.limits.max_model_len).min(tokens)
 }
 
-/// From a longer file than is needed, pieces are taken evenly.
+/// Cuts texts with so many `tokens` in all out of a file. If it is longer than needed, they are spread evenly over it.
 pub fn read(path: &Path, model: &ServedModel, tokens: usize) -> Result<Vec<Vec<u32>>> {
-    let (text, len) = (read_prose(path)?, text_len(model, tokens));
+    let text = read_prose(path)?;
+    let len = text_len(model, tokens);
     ensure!(!text.trim().is_empty(), "{path:?} has no text; give --calibration another file, or leave it out");
     let count = tokens.div_ceil(len);
     let texts: Vec<Vec<u32>> = if text.len() > tokens * BYTES_PER_TOKEN {
@@ -39,7 +39,8 @@ pub fn read(path: &Path, model: &ServedModel, tokens: usize) -> Result<Vec<Vec<u
         };
         (0..count).map(piece).collect::<Result<_>>()?
     } else {
-        let (start, ids) = (model.tokenizer.encode("", true)?, model.tokenizer.encode(&text, false)?);
+        let start = model.tokenizer.encode("", true)?;
+        let ids = model.tokenizer.encode(&text, false)?;
         let pieces = Vec::from_iter(ids.chunks(len.saturating_sub(start.len()).max(1)));
         let taken = count.min(pieces.len());
         (0..taken).map(|index| [&start, pieces[index * pieces.len() / taken]].concat()).collect()
@@ -53,10 +54,18 @@ pub fn read(path: &Path, model: &ServedModel, tokens: usize) -> Result<Vec<Vec<u
     Ok(texts.into_iter().filter(|text| !text.is_empty()).collect())
 }
 
-/// Each text starts with another word, by itself or as a user's message. The same model gives the same texts.
-pub fn sample(options: &ModelOptions, weights: &Weights, model: &ServedModel, tokens: usize) -> Result<Vec<Vec<u32>>> {
-    let (tokenizer, len) = (&model.tokenizer, text_len(model, tokens));
-    let (count, ids) = (tokens.div_ceil(len), 0..tokenizer.id_count().min(model.limits.vocab_size) as u32);
+/// Has the model write texts with so many `tokens` in all. Each starts with another word, by itself or as a user's
+/// message. The same model gives the same texts.
+pub fn sample(
+    settings: &ModelSettings,
+    weights: &Weights,
+    model: &ServedModel,
+    tokens: usize,
+) -> Result<Vec<Vec<u32>>> {
+    let tokenizer = &model.tokenizer;
+    let len = text_len(model, tokens);
+    let count = tokens.div_ceil(len);
+    let ids = 0..tokenizer.id_count().min(model.limits.vocab_size) as u32;
     let is_word = |word: &String| word.starts_with(char::is_uppercase) && word.chars().all(char::is_alphabetic);
     // A vocabulary lists its common words first.
     let names = ids.filter(|&id| !tokenizer.is_special(id)).map(|id| tokenizer.decode(&[id]).trim().to_owned());
@@ -86,8 +95,8 @@ pub fn sample(options: &ModelOptions, weights: &Weights, model: &ServedModel, to
         ..Request::default()
     };
     let requests = Vec::from_iter((0..).zip(&texts).map(request));
-    let part = Part { max_len: len, ..Part::served(options, weights, model) };
-    let engine = start_engine(&choose_hardware(options, None)?, options, part, tokenizer)?.0;
+    let served = ModelToLoad { max_len: len, ..ModelToLoad::served(settings, weights, model) };
+    let (engine, _) = choose_hardware(settings, None)?.start_engine(served, tokenizer)?;
     let mut progress = Progress::new("tokens sampled", requests.iter().map(|request| request.max_tokens).sum());
     let mut generation = engine.submit(requests, None)?;
     while let Some(report) = pollster::block_on(generation.next())? {

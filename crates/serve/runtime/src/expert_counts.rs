@@ -1,4 +1,4 @@
-//! The file that says how many tokens each expert has had.
+//! Reads and keeps the file that says how many tokens each expert has had, which expert parallelism places experts by.
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -7,16 +7,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use flowrig_checkpoint::read_text;
-use flowrig_ranks::Count;
+use flowrig_ranks::ExpertCount;
 use flowrig_spec::{ExpertCounts, ModelSpec};
 use serde_json::{Value, json};
 use tracing::warn;
 
 const VERSION: u64 = 1;
-const INTERVAL: Duration = Duration::from_secs(5);
+const WRITE_INTERVAL: Duration = Duration::from_secs(5);
 
-pub fn read(path: &Path, spec: &ModelSpec) -> Result<ExpertCounts> {
-    let (name, remedy) = (path.display(), "record them with --record-expert-counts");
+/// Reads the counts, and checks that they have the shape of the model.
+pub(crate) fn read(path: &Path, spec: &ModelSpec) -> Result<ExpertCounts> {
+    let name = path.display();
+    let remedy = "record them with --record-expert-counts";
     ensure!(path.exists(), "{name}: not found; {remedy}");
     let file: Value =
         read_text(path)?.parse().map_err(|error| anyhow!("{name}: it is not JSON ({error}); {remedy}"))?;
@@ -33,20 +35,19 @@ pub fn read(path: &Path, spec: &ModelSpec) -> Result<ExpertCounts> {
         counts.len(),
         wanted.len()
     );
-    if let Some(layer) = (0..counts.len()).find(|&layer| counts[layer].len() != wanted[layer].len()) {
-        let (own, wanted) = (counts[layer].len(), wanted[layer].len());
-        bail!("{name}: its layer {layer} has {own} experts, but the model's has {wanted}; {remedy}");
+    for (layer, (own, wanted)) in counts.iter().map(Vec::len).zip(wanted.iter().map(Vec::len)).enumerate() {
+        ensure!(own == wanted, "{name}: its layer {layer} has {own} experts, but the model's has {wanted}; {remedy}");
     }
     Ok(counts)
 }
 
-/// The counts that a run adds to.
-pub struct Record {
+/// The file of `--record-expert-counts`, with the counts of earlier runs, which this run adds to.
+pub(crate) struct CountsFile {
     path: PathBuf,
     earlier: ExpertCounts,
 }
 
-impl Record {
+impl CountsFile {
     /// Refuses a file that holds anything else, or that cannot be written.
     pub fn open(path: &Path, spec: &ModelSpec) -> Result<Self> {
         let zeros = spec.expert_counts();
@@ -54,8 +55,8 @@ impl Record {
         let is_new = path.metadata().map_or(true, |file| file.is_file() && file.len() == 0);
         let earlier =
             if is_new { zeros } else { read(path, spec).context("--record-expert-counts adds to its file")? };
-        let record = Self { path: path.canonicalize().unwrap_or_else(|_| path.into()), earlier };
-        record.write(&record.earlier).map(|()| record)
+        let file = Self { path: path.canonicalize().unwrap_or_else(|_| path.into()), earlier };
+        file.write(&file.earlier).map(|()| file)
     }
 
     fn write(&self, counts: &ExpertCounts) -> Result<()> {
@@ -66,15 +67,16 @@ impl Record {
             .with_context(|| format!("{}: the expert counts cannot be written", self.path.display()))
     }
 
-    /// `read` gives the counts of this run so far.
-    pub fn keep(self, read: impl Fn() -> Vec<Count> + Send + 'static) -> Recorder {
+    /// Starts a thread that rewrites the file whenever `read`, which gives the counts of this run so far, has news.
+    pub fn keep_updated(self, read: impl Fn() -> Vec<ExpertCount> + Send + 'static) -> Recorder {
         let (until_dropped, dropped) = mpsc::channel();
         let thread = std::thread::spawn(move || {
-            let (mut written, mut is_last) = (self.earlier.clone(), false);
+            let mut written = self.earlier.clone();
+            let mut is_last = false;
             while !is_last {
-                is_last = dropped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout);
+                is_last = dropped.recv_timeout(WRITE_INTERVAL) != Err(RecvTimeoutError::Timeout);
                 let mut counts = self.earlier.clone();
-                for Count { layer, expert, rows } in read() {
+                for ExpertCount { layer, expert, rows } in read() {
                     counts[layer][expert] = counts[layer][expert].saturating_add(rows);
                 }
                 if counts != written {
@@ -86,8 +88,8 @@ impl Record {
     }
 }
 
-/// Writes once more when it is dropped.
-pub struct Recorder(Option<(Sender<()>, JoinHandle<()>)>);
+/// Dropping this makes the thread write the file a last time, and waits for that.
+pub(crate) struct Recorder(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Drop for Recorder {
     fn drop(&mut self) {

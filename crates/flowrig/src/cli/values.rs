@@ -1,7 +1,21 @@
-//! Numbers with units, in flags and in the log.
+//! Parses the values of flags, such as numbers with units or limits, and accepts vLLM's spellings of their names.
 
+use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::time::Duration;
+
+use serde_json::{Map, Value};
+
+/// vLLM takes `--max_model_len` for `--max-model-len`, and some long flags with one hyphen.
+pub fn respell_for_clap(argument: OsString) -> OsString {
+    let Some(flag) = argument.to_str() else { return argument };
+    let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+    match name {
+        "-tp" | "-pp" | "-dp" | "-ep" | "-cc" | "-sc" => format!("-{flag}").into(),
+        _ if name.starts_with("--") => (name.replace('_', "-") + value).into(),
+        _ => argument,
+    }
+}
 
 /// As in vLLM, a lower-case letter is a power of 1000 and a capital one a power of 1024.
 pub fn parse_size(text: &str) -> Result<usize, String> {
@@ -57,9 +71,8 @@ pub fn parse_milliseconds(text: &str) -> Result<Duration, &'static str> {
     time.filter(|time| !time.is_zero()).ok_or("expected a number of milliseconds above 0")
 }
 
-pub fn show_bytes(bytes: usize) -> String {
-    let power = (bytes.max(1).ilog2() as usize / 10).clamp(1, 3);
-    format!("{:.1} {}", bytes as f64 / (1u64 << (10 * power)) as f64, ["KiB", "MiB", "GiB"][power - 1])
+pub fn parse_object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text).map_err(|error| format!("expected a JSON object ({error})"))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Gives a GGUF file the small files of a folder.
+//! Derives the tokenizer, the chat template and the generation config that a GGUF file has in its keys.
 
 use anyhow::{Result, anyhow};
 use flowrig_checkpoint::{Folder, files};
@@ -7,7 +7,7 @@ use flowrig_text::gguf::TextFiles;
 use serde_json::{Map, Value};
 
 /// After this, the tokenizer, the template and the defaults are read as those of any folder.
-pub fn derive_text_files(folder: &mut Folder) -> Result<()> {
+pub(crate) fn derive_text_files(folder: &mut Folder) -> Result<()> {
     let Some(gguf) = folder.gguf() else { return Ok(()) };
     let text = TextFiles::new(&gguf.keys).map_err(|error| anyhow!("{}: {error}", gguf.tensors.path().display()))?;
     folder.derive(files::TOKENIZER, text.tokenizer);
@@ -16,9 +16,9 @@ pub fn derive_text_files(folder: &mut Folder) -> Result<()> {
     Ok(())
 }
 
-/// The BOS token of a GGUF file whose tokenizer adds one. llama.cpp adds it to chat prompts too, so the templates in
+/// Returns the BOS token of a GGUF file whose tokenizer adds one. llama.cpp adds it to chat prompts too, so templates in
 /// such files often leave it out. In a folder only the template decides, as in Transformers.
-pub fn chat_bos(folder: &Folder, tokenizer: &Tokenizer, special_tokens: &Map<String, Value>) -> Option<u32> {
+pub(crate) fn chat_bos(folder: &Folder, tokenizer: &Tokenizer, special_tokens: &Map<String, Value>) -> Option<u32> {
     folder.gguf()?;
     let bos = tokenizer.id(special_tokens.get("bos_token")?.as_str()?)?;
     tokenizer.encode("a", true).ok()?.starts_with(&[bos]).then_some(bos)

@@ -1,0 +1,53 @@
+//! Finds a model, and reads all of it but the weights.
+
+use std::sync::OnceLock;
+
+use anyhow::{Result, ensure};
+use flowrig_checkpoint::{Folder, Tensors};
+use flowrig_scheduler::Limits;
+use flowrig_server::ServedModel;
+use flowrig_spec::ModelSpec;
+use flowrig_weights::read_spec;
+
+use crate::settings::ModelSettings;
+use crate::{gguf, text};
+
+/// A model's config, tokenizer, chat template and sampling defaults, and the folder that has its weights.
+pub struct ModelFiles {
+    pub folder: Folder,
+    pub spec: ModelSpec,
+    /// This is enough to check requests. Its limits assume a cache that is large enough for any.
+    pub model: ServedModel,
+    digest: OnceLock<String>,
+}
+
+impl ModelFiles {
+    pub fn read(settings: &ModelSettings) -> Result<Self> {
+        let mut folder = Folder::locate(&settings.model, settings.revision.as_deref())?;
+        let spec = read_spec(&folder)?;
+        gguf::derive_text_files(&mut folder)?;
+        let max_model_len = settings.max_model_len.unwrap_or(spec.max_positions);
+        ensure!(
+            max_model_len <= spec.max_positions,
+            "--max-model-len is {max_model_len}, but `max_position_embeddings` and RoPE allow {}; use at most that",
+            spec.max_positions
+        );
+        let limits = Limits { max_model_len, cache_tokens: max_model_len, vocab_size: spec.vocab_size };
+        let model = text::read(&folder, settings, limits)?;
+        Ok(Self { folder, spec: spec.up_to(max_model_len), model, digest: OnceLock::new() })
+    }
+
+    /// Says whether LongRoPE takes its short factors, which is the only way in which `--max-model-len` changes results.
+    pub fn has_short_rope(&self) -> bool {
+        self.spec.short_len().is_some_and(|len| self.model.limits.max_model_len <= len)
+    }
+
+    /// Returns the hash of the checkpoint. The first call reads all the weights.
+    pub(crate) fn digest(&self, tensors: &Tensors) -> Result<&str> {
+        if let Some(digest) = self.digest.get() {
+            return Ok(digest);
+        }
+        let digest = self.folder.digest(tensors)?;
+        Ok(self.digest.get_or_init(|| digest))
+    }
+}

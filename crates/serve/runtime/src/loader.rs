@@ -1,0 +1,116 @@
+//! Loads models onto the hardware that their settings choose.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, ensure};
+use flowrig_cpu::machine;
+use flowrig_device::backend::{DeviceOptions, Hardware, Memory, Placement, show_bytes};
+use flowrig_device::{CacheSettings, Settings};
+use flowrig_ranks::Group;
+use flowrig_runner::{LoadError, Runner, SingleSequence};
+use flowrig_weights::Weights;
+
+use crate::budget::Budget;
+use crate::files::ModelFiles;
+use crate::model::ModelToLoad;
+use crate::settings::ModelSettings;
+
+/// A model's settings together with the hardware that it will run on.
+pub struct ModelLoader<'a> {
+    pub settings: &'a ModelSettings,
+    pub hardware: Box<dyn Hardware>,
+    pub(crate) group: Option<Arc<Group>>,
+}
+
+/// Picks out the settings that backends see.
+pub(crate) fn device_options(settings: &ModelSettings, group: Option<&Group>) -> DeviceOptions {
+    let has_isa = std::env::var_os(machine::ISA_VARIABLE).is_some_and(|name| !name.is_empty());
+    let cache_variable = settings.cpu_kv_cache_bytes.map(|_| "VLLM_CPU_KVCACHE_SPACE");
+    DeviceOptions {
+        threads: settings.threads,
+        float_format: settings.dtype,
+        cache_format: settings.kv_cache_dtype,
+        cache_bytes: settings.cache_bytes(),
+        memory_share: settings.gpu_memory_utilization,
+        cpu_variable: cache_variable.or(has_isa.then_some(machine::ISA_VARIABLE)),
+        placement: group.map(|group| Placement {
+            rank: group.rank(),
+            on_host: (group.host_rank, group.host_ranks),
+            on_cores: (group.cores.index, group.cores.count),
+        }),
+    }
+}
+
+impl<'a> ModelLoader<'a> {
+    pub(crate) fn new(settings: &'a ModelSettings, group: Option<Arc<Group>>) -> Result<Self> {
+        let (backend, index) = settings.device.backend();
+        let hardware = backend.choose(index, &device_options(settings, group.as_deref()))?;
+        Ok(Self { settings, hardware, group })
+    }
+
+    /// Loads the model without an engine, for one sequence of at most `len` tokens.
+    pub fn load_single_sequence(&self, files: &ModelFiles, len: usize) -> Result<SingleSequence> {
+        let tensors = files.folder.tensors()?;
+        let weights = Weights::find(&files.spec, &tensors)?;
+        let model = ModelToLoad { max_len: len, ..ModelToLoad::served(self.settings, &weights, &files.model) };
+        let sequence = SingleSequence::new(self.load(&[model], 1, false)?.remove(0));
+        let held = sequence.max_len();
+        ensure!(len <= held, "the KV cache holds {held} tokens, but {len} are needed; raise --kv-cache-memory-bytes");
+        Ok(sequence)
+    }
+
+    /// Loads models that take turns on the hardware, each for so many `sequences` at once. The served one comes last.
+    pub(crate) fn load(&self, models: &[ModelToLoad], sequences: usize, counts_experts: bool) -> Result<Vec<Runner>> {
+        let hardware = &*self.hardware;
+        let cache_sizes = self.divide_memory(models)?;
+        hardware.announce();
+        let device = hardware.open().map_err(LoadError::Device)?;
+        let load = |(model, max_bytes): (&ModelToLoad, usize)| {
+            let block_size = self.settings.rounded_block_size();
+            // Unless its size is set, the cache is no larger than the running sequences can fill.
+            let max_blocks = match self.settings.cache_bytes() {
+                Some(_) => usize::MAX,
+                None => sequences * (model.max_len.div_ceil(block_size) + 1),
+            };
+            let format = model.cache_format(hardware);
+            let settings = Settings {
+                weight_format: model.weight_format(hardware),
+                cache: CacheSettings { format, block_size, max_bytes, max_blocks, max_sequences: sequences },
+                max_step_tokens: model.step_tokens(hardware, self.settings),
+                tokenizer_len: model.tokenizer_len,
+                counts_experts,
+            };
+            let peers = self.group.as_ref().map(|group| group.peers(model.weights, &settings));
+            Runner::load(&*device, model.weights, &settings, peers).map_err(|error| self.explain(error, model))
+        };
+        models.iter().zip(cache_sizes).map(load).collect()
+    }
+
+    /// Logs the models, and returns the most memory for the cache of each.
+    fn divide_memory(&self, models: &[ModelToLoad]) -> Result<Vec<usize>> {
+        let sizes = models.iter().map(|model| model.announce(&*self.hardware, self.settings));
+        let budget = Budget {
+            weight_bytes: sizes.sum::<Result<usize>>()?,
+            memory: self.hardware.memory(),
+            host_bytes: self.group.as_ref().map_or_else(machine::available_memory, |group| group.memory),
+            cache_bytes: self.settings.cache_bytes(),
+        };
+        let values_per_token = Vec::from_iter(models.iter().map(|model| model.weights.program.kv_values_per_token()));
+        budget.divide(&values_per_token, models[models.len() - 1].smaller_weights())
+    }
+
+    /// Adds advice to the error of an accelerator that has run out of memory.
+    fn explain(&self, error: LoadError, model: &ModelToLoad) -> anyhow::Error {
+        let is_out_of_memory = matches!(&error, LoadError::Device(error) if error.kind() == ErrorKind::OutOfMemory);
+        if !is_out_of_memory || self.hardware.memory() == Memory::Host {
+            return error.into();
+        }
+        anyhow!(
+            "the model does not fit into the free memory of {}: its weights alone need {}; use {}, more ranks, or --device cpu",
+            self.hardware.name(),
+            show_bytes(model.weight_bytes(&*self.hardware)),
+            model.smaller_weights()
+        )
+    }
+}

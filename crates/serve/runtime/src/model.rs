@@ -1,0 +1,111 @@
+//! A model whose weights have been found, and the formats and sizes that it gets on some hardware.
+
+use anyhow::{Result, bail};
+use flowrig_device::backend::{Hardware, show_bytes};
+use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
+use flowrig_server::ServedModel;
+use flowrig_weights::Weights;
+use tracing::{info, warn};
+
+use crate::settings::{ModelSettings, Quantization};
+
+/// The served model, a draft model, or a rank's shard. None of its weights has been read yet.
+pub struct ModelToLoad<'a> {
+    /// The log calls it "model" or "draft model".
+    pub role: &'static str,
+    pub name: &'a str,
+    pub weights: &'a Weights<'a>,
+    pub quantization: Option<Quantization>,
+    /// No sequence is longer than this.
+    pub max_len: usize,
+    pub tokenizer_len: usize,
+}
+
+impl<'a> ModelToLoad<'a> {
+    pub fn served(settings: &'a ModelSettings, weights: &'a Weights<'a>, model: &ServedModel) -> Self {
+        Self {
+            role: "model",
+            name: &settings.model,
+            weights,
+            quantization: settings.quantization,
+            max_len: model.limits.max_model_len,
+            tokenizer_len: model.tokenizer.id_count(),
+        }
+    }
+
+    fn quantized_format(&self) -> Option<WeightFormat> {
+        self.quantization.and_then(Quantization::format)
+    }
+
+    /// Returns the format of the weights, where `None` keeps each tensor's own.
+    pub fn weight_format(&self, hardware: &dyn Hardware) -> Option<WeightFormat> {
+        self.quantized_format().or(hardware.formats().0.map(WeightFormat::Float))
+    }
+
+    pub fn cache_format(&self, hardware: &dyn Hardware) -> CacheFormat {
+        let (float, cache) = hardware.formats();
+        cache.unwrap_or_else(|| match self.quantized_format() {
+            // Sixteen bits lose nothing that eight-bit activations have kept.
+            Some(_) => FloatFormat::Bf16.into(),
+            None => float.unwrap_or(self.weights.format()).into(),
+        })
+    }
+
+    pub(crate) fn weight_bytes(&self, hardware: &dyn Hardware) -> usize {
+        hardware.weight_bytes(self.weights, self.weight_format(hardware))
+    }
+
+    /// Lists the formats that the weights are served in, as the log and the fingerprint have them.
+    pub(crate) fn format_names(&self, hardware: &dyn Hardware) -> String {
+        let formats = self.weights.formats(self.weight_format(hardware));
+        Vec::from_iter(formats.iter().map(ToString::to_string)).join(" and ")
+    }
+
+    /// Returns the most tokens in a step.
+    pub(crate) fn step_tokens(&self, hardware: &dyn Hardware, settings: &ModelSettings) -> usize {
+        let wanted = settings.max_num_batched_tokens.unwrap_or(hardware.default_step_tokens());
+        // Ranks must agree on the number, so it cannot depend on their shards.
+        if self.weights.shard.is_some() { wanted } else { hardware.max_step_tokens(&self.weights.program, wanted) }
+    }
+
+    /// Returns the advice for a model that does not fit.
+    pub(crate) fn smaller_weights(&self) -> &'static str {
+        match self.quantized_format() {
+            _ if self.weights.is_quantized() => "a smaller model",
+            None => "--quantization int8 or a smaller model",
+            Some(WeightFormat::Int8) => "--quantization int4 or a smaller model",
+            Some(_) => "a smaller model",
+        }
+    }
+
+    /// Logs what is about to be loaded, and returns the size of its weights.
+    pub(crate) fn announce(&self, hardware: &dyn Hardware, settings: &ModelSettings) -> Result<usize> {
+        let Self { role, name, weights, max_len, .. } = self;
+        match self.quantization {
+            Some(Quantization::Fp8) => info!("--quantization fp8 selects eight bits, which are int8"),
+            Some(Quantization::Stored) if !weights.is_quantized() => {
+                bail!("the {role} {name:?} is in floats, but its quantization names a kind of file; use int8 or int4")
+            }
+            _ => {}
+        }
+        let step_tokens = self.step_tokens(hardware, settings);
+        if settings.max_num_batched_tokens.is_some_and(|asked| asked > step_tokens) {
+            info!(
+                "--max-num-batched-tokens is lowered to {step_tokens} for the {role}, which is the most that this GPU takes"
+            );
+        }
+        let bytes = self.weight_bytes(hardware);
+        let size = format!("{} of {} weights", show_bytes(bytes), self.format_names(hardware));
+        match weights.shard {
+            Some(shard) => info!("{shard}, {size}"),
+            None => info!("{role}: {name:?}, {size}, context of {max_len} tokens"),
+        }
+        let has_int4 = weights.formats(self.weight_format(hardware)).contains(&WeightFormat::Int4);
+        if has_int4 && weights.shard.is_none_or(|shard| shard.rank() == 0) {
+            warn!(
+                "int4 is not calibrated; from safetensors, `flowrig quantize MODEL -q int4 -o FOLDER` does far better"
+            );
+        }
+        Ok(bytes)
+    }
+}

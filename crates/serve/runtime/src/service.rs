@@ -1,0 +1,70 @@
+//! Puts the stages of loading together, up to the service that the HTTP API, batch files and the library all call.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use flowrig_checkpoint::files::CONFIG;
+use flowrig_server::{ServedModel, Service, ServiceOptions};
+use flowrig_weights::Weights;
+use tracing::{info, warn};
+
+use crate::expert_counts::CountsFile;
+use crate::files::ModelFiles;
+use crate::launch::Launch;
+use crate::loader::ModelLoader;
+use crate::model::ModelToLoad;
+use crate::settings::ModelSettings;
+use crate::terms;
+
+/// Goes through all the stages. Only a caller with a `launch` can spread the model over ranks.
+pub fn load(settings: &ModelSettings, launch: Option<&Launch>, options: ServiceOptions) -> Result<Arc<Service>> {
+    let (loader, files) = open(settings, launch)?;
+    start_service(&loader, files, launch, options)
+}
+
+/// Goes through the stages that come before the model is loaded.
+pub fn open<'a>(settings: &'a ModelSettings, launch: Option<&Launch>) -> Result<(ModelLoader<'a>, ModelFiles)> {
+    let loader = choose_hardware(settings, launch)?;
+    let files = ModelFiles::read(settings)?;
+    Ok((loader.settle(&files)?, files))
+}
+
+/// Finds the hardware that the settings name. For `--device auto`, that is the CPU until the loader is settled.
+pub fn choose_hardware<'a>(settings: &'a ModelSettings, launch: Option<&Launch>) -> Result<ModelLoader<'a>> {
+    if launch.is_none() {
+        settings.ranks.require_single()?;
+    }
+    ModelLoader::new(settings, launch.and_then(|launch| launch.group.clone()))
+}
+
+/// Loads the weights, on all ranks if there are several, and starts the engine.
+pub fn start_service(
+    loader: &ModelLoader,
+    files: ModelFiles,
+    launch: Option<&Launch>,
+    options: ServiceOptions,
+) -> Result<Arc<Service>> {
+    let settings = loader.settings;
+    if let Some(len) = files.spec.short_len().filter(|_| !files.has_short_rope()) {
+        info!("LongRoPE: all requests get the long factors; --max-model-len {len} takes those for short ones");
+    }
+    let tensors = files.folder.tensors()?;
+    let weights = Weights::find(&files.spec, &tensors)?;
+    if let [first, ..] = weights.unused() {
+        warn!("{CONFIG} has no use for {} tensors, such as {first:?}", weights.unused().len());
+    }
+    let counts_path = settings.ranks.record_expert_counts.as_ref();
+    let counts_file = counts_path.map(|path| CountsFile::open(path, &files.spec)).transpose()?;
+    let formats = terms::formats(loader, &files, &weights);
+    let shard = launch.map(|launch| launch.spread(&files, settings)).transpose()?.flatten();
+    let weights = shard.iter().fold(weights, Weights::cut);
+    let served = ModelToLoad::served(settings, &weights, &files.model);
+    let (engine, counters) = loader.start_engine(served, &files.model.tokenizer)?;
+    if let Some((launch, file)) = launch.zip(counts_file) {
+        launch.record_expert_counts(file, counters);
+    }
+    // By now the weights are in the page cache, so hashing them costs little.
+    let fingerprint = terms::system_fingerprint(files.digest(&tensors)?, &formats);
+    let model = ServedModel { limits: engine.limits(), fingerprint, ..files.model };
+    Ok(Service::new(model, engine, ServiceOptions { seed: settings.seed, ..options }))
+}

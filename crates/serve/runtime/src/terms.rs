@@ -1,0 +1,103 @@
+//! What two processes must have in common to be ranks of one model, to continue each other's replies, or to use each
+//! other's KV. A term is a setting, under a name that users know, with its value, so that an error can name what differs.
+
+use anyhow::Result;
+use flowrig_quant::{CacheFormat, FloatFormat};
+use flowrig_weights::Weights;
+
+use crate::backends::HOST;
+use crate::expert_counts;
+use crate::files::ModelFiles;
+use crate::loader::{ModelLoader, device_options};
+use crate::model::ModelToLoad;
+use crate::settings::ModelSettings;
+
+type Term = (&'static str, String);
+
+const FINGERPRINT_HEX_DIGITS: usize = 16;
+
+/// Returns the settings that make one checkpoint compute differently on any machine. `weights` are the whole model's.
+pub(crate) fn formats(loader: &ModelLoader, files: &ModelFiles, weights: &Weights) -> [Term; 3] {
+    let model = ModelToLoad::served(loader.settings, weights, &files.model);
+    [
+        ("the weights' format", model.format_names(&*loader.hardware)),
+        ("--kv-cache-dtype", model.cache_format(&*loader.hardware).to_string()),
+        ("whether --max-model-len selects LongRoPE's short factors", files.has_short_rope().to_string()),
+    ]
+}
+
+/// Hashes a checkpoint's digest and its formats. The result does not depend on the model's name or on the machine.
+pub(crate) fn system_fingerprint(digest: &str, formats: &[Term]) -> String {
+    let formats = Vec::from_iter(formats.iter().map(|(_, value)| value.as_str()));
+    let hash = blake3::hash(format!("{digest} {formats:?}").as_bytes());
+    format!("fp_{}", &hash.to_hex()[..FINGERPRINT_HEX_DIGITS])
+}
+
+impl ModelLoader<'_> {
+    /// Returns all that the bytes of the KV depend on, for split serving.
+    pub fn kv_terms(&self, files: &ModelFiles) -> Result<Vec<(String, String)>> {
+        let tensors = files.folder.tensors()?;
+        let formats = formats(self, files, &Weights::find(&files.spec, &tensors)?);
+        let terms = [
+            ("flowrig's version", env!("CARGO_PKG_VERSION").into()),
+            ("the model's files", files.digest(&tensors)?.into()),
+            ("the device or instruction set", self.hardware.identity() + &self.describe_ranks(files)?),
+            ("--block-size", self.settings.rounded_block_size().to_string()),
+        ];
+        Ok(terms.into_iter().chain(formats).map(|(name, value)| (name.into(), value)).collect())
+    }
+
+    /// A cache entry holds the parts of all ranks in their order, and each layout and each placement of experts rounds
+    /// its sums differently. So a group of ranks counts as a device of its own.
+    fn describe_ranks(&self, files: &ModelFiles) -> Result<String> {
+        let Some(group) = &self.group else { return Ok(String::new()) };
+        let layout = self.settings.ranks.layout(group.size());
+        let mut text = format!(" on ranks with -tp {} -pp {}", layout.tensor, layout.pipeline);
+        if layout.spreads_experts && files.spec.has_experts() {
+            text += " -ep";
+            if let Some(path) = &self.settings.ranks.expert_counts {
+                let counts = format!("{:?}", expert_counts::read(path, &files.spec)?);
+                text += &format!(" and --expert-counts of hash {:.8}", blake3::hash(counts.as_bytes()).to_hex());
+            }
+        }
+        Ok(text)
+    }
+}
+
+/// Returns what decides a rank's shard or its arithmetic. Threads, memory and the model's path may differ between hosts.
+/// Only if the ranks need `alike_hardware` is that compared too.
+pub(crate) fn of_ranks(settings: &ModelSettings, alike_hardware: bool) -> Result<Vec<(String, String)>> {
+    let number = |number: usize| Some(number.to_string());
+    let options = device_options(settings, None);
+    let hardware = |(name, value): Term| (name, alike_hardware.then_some(value));
+    let (backend, index) = settings.device.backend();
+    let mut terms = vec![("--device", Some(backend.names()[0].into()))];
+    if settings.device.is_accelerator() {
+        terms.push(hardware(backend.rank_term(index, &options)?));
+    }
+    terms.extend([
+        ("--tensor-parallel-size", settings.ranks.tensor_parallel_size.and_then(number)),
+        ("--pipeline-parallel-size", number(settings.ranks.pipeline_parallel_size)),
+        ("--enable-expert-parallel", settings.ranks.expert_parallel.then(|| "set".into())),
+        ("--quantization", settings.quantization.map(|quantization| format!("{quantization:?}").to_lowercase())),
+        ("--dtype", Some(dtype_name(settings.dtype.map(CacheFormat::Float)).into())),
+        ("--kv-cache-dtype", Some(dtype_name(settings.kv_cache_dtype).into())),
+        ("--max-model-len", settings.max_model_len.and_then(number)),
+        ("--max-num-seqs", number(settings.max_num_seqs)),
+        ("--max-num-batched-tokens", settings.max_num_batched_tokens.and_then(number)),
+        ("--block-size", number(settings.block_size)),
+        hardware(HOST.rank_term(None, &options)?),
+    ]);
+    Ok(terms.into_iter().map(|(name, value)| (name.into(), value.unwrap_or_else(|| "not set".into()))).collect())
+}
+
+fn dtype_name(format: Option<CacheFormat>) -> &'static str {
+    match format {
+        None => "auto",
+        Some(CacheFormat::Float(FloatFormat::Bf16)) => "bfloat16",
+        Some(CacheFormat::Float(FloatFormat::F16)) => "float16",
+        Some(CacheFormat::Float(FloatFormat::F32)) => "float32",
+        Some(CacheFormat::Int8) => "int8",
+        Some(CacheFormat::Int4) => "int4",
+    }
+}

@@ -1,0 +1,122 @@
+//! Reads a model's tokenizer and chat template, and applies the chat settings to them.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use flowrig_checkpoint::{Error, Folder, files, read_text};
+use flowrig_scheduler::Limits;
+use flowrig_server::ServedModel;
+use flowrig_text::{Dialect, ReasoningFormat, Tokenizer, ToolFormat, special_tokens, template_in_config};
+use serde_json::{Map, Value};
+
+use crate::generation::{self, optional_json};
+use crate::gguf;
+use crate::settings::{ChatSettings, ModelSettings};
+
+pub(crate) fn read_tokenizer(folder: &Folder) -> Result<Tokenizer, Error> {
+    Tokenizer::from_json(&folder.text(files::TOKENIZER)?)
+        .map_err(|error| Error::damaged(&folder.path(files::TOKENIZER), format!("it is not a tokenizer ({error})")))
+}
+
+pub(crate) fn read(folder: &Folder, settings: &ModelSettings, limits: Limits) -> Result<ServedModel> {
+    let tokenizer = read_tokenizer(folder)?;
+    let tokenizer_config = optional_json(folder, files::TOKENIZER_CONFIG)?;
+    let mut tokens = special_tokens(&optional_json(folder, files::SPECIAL_TOKENS)?);
+    tokens.extend(special_tokens(&tokenizer_config));
+
+    let mut defaults = generation::read(folder, &settings.generation)?;
+    // Fine-tuned models often change the end token only in the tokenizer's config.
+    defaults.end_tokens.extend(tokens.get("eos_token").and_then(|token| tokenizer.id(token.as_str()?)));
+    let (template_source, dialect) = read_dialect(folder, &tokenizer_config, &tokens, &tokenizer, &settings.chat)?;
+    if let Ok(dialect) = &dialect {
+        dialect.fit_end_tokens(&tokenizer, &mut defaults.end_tokens);
+    }
+    let names = &settings.served_names;
+    Ok(ServedModel {
+        names: if names.is_empty() { vec![settings.model.clone()] } else { names.clone() },
+        root: settings.model.clone(),
+        chat_bos: gguf::chat_bos(folder, &tokenizer, &tokens),
+        special_tokens: tokens,
+        template_variables: settings.chat.template_variables.clone(),
+        grammars: Default::default(),
+        fingerprint: String::new(),
+        tokenizer: tokenizer.into(),
+        template_source,
+        dialect,
+        defaults,
+        limits,
+    })
+}
+
+/// Returns the chat template's text, and its dialect or the reason why there is none. If the model's own template is
+/// missing or cannot be compiled, the model still serves completions.
+fn read_dialect(
+    folder: &Folder,
+    tokenizer_config: &Value,
+    tokens: &Map<String, Value>,
+    tokenizer: &Tokenizer,
+    settings: &ChatSettings,
+) -> Result<(Option<String>, Result<Dialect, String>)> {
+    let (origin, template, tool_template) = match settings.given_template()? {
+        Some(template) if template.trim().is_empty() => bail!("--chat-template is empty; give a Jinja template"),
+        Some(template) => ("--chat-template", Some(template), None),
+        None if folder.has(files::CHAT_TEMPLATE) => {
+            (files::CHAT_TEMPLATE, Some(folder.text(files::CHAT_TEMPLATE)?), None)
+        }
+        None => {
+            let template = template_in_config(tokenizer_config, "default").map(String::from);
+            (files::TOKENIZER_CONFIG, template, template_in_config(tokenizer_config, "tool_use"))
+        }
+    };
+    let Some(template) = template.filter(|template| !template.trim().is_empty()) else {
+        let files = format!("{} or {}", files::CHAT_TEMPLATE, files::TOKENIZER_CONFIG);
+        return Ok((None, Err(format!("it has no chat template in {files}, and --chat-template gives none"))));
+    };
+    let mut dialect = Dialect::new(&template, tool_template, tokens, tokenizer)
+        .map_err(|error| format!("the chat template in {origin} has a {error}"));
+    match &mut dialect {
+        Err(reason) if settings.template.is_some() => bail!("{reason}; correct it"),
+        Err(_) => {}
+        Ok(dialect) => settings.apply_to(dialect)?,
+    }
+    Ok((Some(template), dialect))
+}
+
+impl ChatSettings {
+    /// Returns the text of the template that replaces the model's, if there is one.
+    pub fn given_template(&self) -> Result<Option<String>> {
+        Ok(match &self.template {
+            Some(path) if Path::new(path).exists() => Some(read_text(Path::new(path))?),
+            Some(path) if !path.contains('{') => {
+                bail!("--chat-template is {path:?}, which is neither a file nor a template")
+            }
+            template => template.clone(),
+        })
+    }
+
+    /// Puts the formats that are set in place of the detected ones. Harmony frames the whole reply, so either parser
+    /// turns it on or off for both tool calls and thoughts.
+    fn apply_to(&self, dialect: &mut Dialect) -> Result<()> {
+        dialect.content_format = self.content_format;
+        dialect.allows_control_tokens = self.allows_control_tokens;
+        let detected = dialect.tool_format;
+        let calls =
+            self.tool_format.map(|given| if given.is_mistral() && detected.is_mistral() { detected } else { given });
+        let is_harmony = [
+            calls.map(|format| format == ToolFormat::Harmony),
+            self.reasoning_format.flatten().map(|format| format == ReasoningFormat::HARMONY),
+        ];
+        let (default_calls, default_thoughts) = match is_harmony {
+            [Some(calls), Some(thoughts)] if calls != thoughts => bail!(
+                "--tool-call-parser openai and --reasoning-parser openai_gptoss are one format, which cannot be mixed \
+                 with another; give both, or only one flag"
+            ),
+            [Some(true), _] | [_, Some(true)] => (ToolFormat::Harmony, Some(ReasoningFormat::HARMONY)),
+            [Some(false), _] | [_, Some(false)] if detected == ToolFormat::Harmony => (ToolFormat::Hermes, None),
+            _ => (detected, dialect.reasoning_format),
+        };
+        dialect.tool_format = calls.unwrap_or(default_calls);
+        dialect.reasoning_format = self.reasoning_format.unwrap_or(default_thoughts);
+        Ok(())
+    }
+}
