@@ -4,73 +4,82 @@ use std::sync::Arc;
 
 use flowrig_scheduler::{Event, Mask, Pause, RequestId};
 
-use crate::Guide;
-use crate::generation::Outbox;
-use crate::guides::{Source, Workers};
+use crate::command::Outbox;
+use crate::guides::{Guide, GuideHandle, MaskThreads};
 
 pub(crate) enum Guidance {
-    Free,
-    /// With the output so far. A copy of a guide can be large, so a request gets its own only when it starts.
-    Waiting(Arc<dyn Guide>, Vec<u32>),
-    /// With the output that it has not seen. It is asked once the guesses for the next step are known.
+    /// The request has no guide, or its guide has ended.
+    Unguided,
+    /// The request has not started, and has this output from elsewhere. A copy of a guide can be large, so the request
+    /// gets its own only when it starts.
+    NotStarted(Arc<dyn Guide>, Vec<u32>),
+    /// The guide has not seen this output. It is asked for masks once the next step's draft tokens are known.
     Behind(Box<dyn Guide>, Vec<u32>),
+    /// A mask thread has the guide.
     Computing,
     Ready(Box<dyn Guide>, Vec<Mask>),
 }
 
 pub(crate) struct Entry {
+    /// The request's index among those that were submitted together.
     pub index: usize,
     pub outbox: Outbox,
     pub guidance: Guidance,
     pub is_reader_behind: bool,
-    /// Such a request joins a step only once its mask is there, so that others do not wait for it.
+    /// A request with slow masks joins a step only once its mask is there, so that others do not wait for it.
     pub has_slow_masks: bool,
-    /// It waits for an earlier request to import the prompt that they share.
+    /// Whether the request waits for an earlier one to import the prompt that they share.
     pub is_follower: bool,
-    /// How many of the next requests wait for this one.
+    /// The number of following requests that wait for this one's import.
     pub followers: u64,
 }
 
 impl Entry {
-    pub fn is_computing(&self) -> bool {
+    pub fn awaits_masks(&self) -> bool {
         matches!(self.guidance, Guidance::Computing)
     }
 
-    /// Whether guesses would get their masks.
-    pub fn may_guess(&self) -> bool {
-        matches!(self.guidance, Guidance::Free | Guidance::Behind(..))
+    /// Returns whether draft tokens would get any masks that they need.
+    pub fn may_draft(&self) -> bool {
+        matches!(self.guidance, Guidance::Unguided | Guidance::Behind(..))
     }
 
     pub fn pause(&self) -> Option<Pause> {
-        let awaits_mask = self.has_slow_masks && self.is_computing();
-        (self.is_reader_behind || self.is_follower).then_some(Pause::Indefinite).or(awaits_mask.then_some(Pause::Brief))
+        if self.is_reader_behind || self.is_follower {
+            Some(Pause::Indefinite)
+        } else {
+            (self.has_slow_masks && self.awaits_masks()).then_some(Pause::Brief)
+        }
     }
 
-    pub fn note(&mut self, id: RequestId, event: &Event, workers: &Workers) {
+    /// Moves the guidance on after one of the request's events.
+    pub fn observe(&mut self, id: RequestId, event: &Event, threads: &MaskThreads) {
         self.guidance = match (event, std::mem::replace(&mut self.guidance, Guidance::Computing)) {
-            (Event::Started { .. }, Guidance::Waiting(guide, tokens)) => {
-                return workers.ask(id, self.generation(id), Source::Shared(guide), tokens, Vec::new());
+            (Event::Started { .. }, Guidance::NotStarted(guide, tokens)) => {
+                return threads.ask(id, self.generation(id), GuideHandle::Shared(guide), tokens, Vec::new());
             }
             (Event::Sampled(token, None), Guidance::Ready(guide, _)) => Guidance::Behind(guide, vec![token.id]),
             (Event::Sampled(token, None), Guidance::Behind(guide, mut tokens)) => {
                 tokens.push(token.id);
                 Guidance::Behind(guide, tokens)
             }
-            (Event::Finished(_), Guidance::Computing) => return workers.cancel(id),
+            (Event::Finished(_), Guidance::Computing) => return threads.cancel(id),
             (_, unchanged) => unchanged,
         };
     }
 
-    /// Does nothing unless the guide is behind.
-    pub fn ask_for_masks(&mut self, id: RequestId, guesses: &[u32], workers: &Workers) {
+    /// Asks for the masks of the next token and of those after each draft token. Does nothing unless the guide is
+    /// behind.
+    pub fn ask_for_masks(&mut self, id: RequestId, drafts: &[u32], threads: &MaskThreads) {
         match std::mem::replace(&mut self.guidance, Guidance::Computing) {
             Guidance::Behind(guide, tokens) => {
-                workers.ask(id, self.generation(id), Source::Own(guide), tokens, guesses.to_vec());
+                threads.ask(id, self.generation(id), GuideHandle::Own(guide), tokens, drafts.to_vec());
             }
             unchanged => self.guidance = unchanged,
         }
     }
 
+    /// Returns the first id of the requests that were submitted together with this one.
     fn generation(&self, id: RequestId) -> u64 {
         id.0 - self.index as u64
     }

@@ -1,57 +1,59 @@
-//! The threads that compute masks while the forward pass runs.
+//! Guides, such as grammars, and the threads that compute their masks while the forward pass runs.
 
 use std::collections::{HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, mpsc};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use flowrig_profile::ThreadClock;
 use flowrig_scheduler::{Mask, RequestId};
 
-use crate::Command;
-use crate::background::{cpu_time, lower_priority};
+use crate::priority::lower_priority;
 
-const CORES_PER_WORKER: usize = 4;
+const CORES_PER_THREAD: usize = 4;
 /// A mask for a real schema takes about a millisecond, and a few times that for a pattern.
 const ALLOWANCE_PER_MASK: Duration = Duration::from_millis(10);
+/// A generation whose masks have gone this far beyond their allowance counts as costly.
 const MAX_DEBT: Duration = Duration::from_millis(100);
-/// Nothing tells the workers that a generation has ended, so its debt is forgotten after this.
+/// Nothing tells the threads that a generation has ended, so its debt is forgotten after this.
 const DEBT_LIFETIME: Duration = Duration::from_secs(60);
 /// Grammars come from users, and are walked by recursion. Only the pages that are touched take memory.
 const STACK_BYTES: usize = 256 << 20;
 
 /// Says which tokens may come next.
 pub trait Guide: Send + Sync {
-    /// An independent guide in the same state.
+    /// Returns an independent guide in the same state.
     fn fork(&self) -> Box<dyn Guide>;
 
-    /// Takes in the output since the last call.
+    /// Takes in the output since the last call, and returns the mask for the next token.
     fn advance(&mut self, tokens: &[u32]) -> Result<Mask, String>;
 
-    /// Whether every further token is allowed. The engine then drops the guide, so that a GPU can run ahead again.
+    /// Returns whether every further token is allowed. The engine then drops the guide, so that a GPU can run ahead
+    /// again.
     fn has_ended(&self) -> bool {
         false
     }
 }
 
-pub(crate) enum Source {
-    /// Forked by a worker, since that takes time.
+pub(crate) enum GuideHandle {
+    /// The guide of a whole generation. Forking it takes time, so the mask thread does that.
     Shared(Arc<dyn Guide>),
     Own(Box<dyn Guide>),
 }
 
-pub(crate) struct Masked {
+pub(crate) struct MaskResult {
     pub id: RequestId,
     pub asked_at: Instant,
-    /// The next token's mask, and one more for each guess as far as they are allowed.
+    /// The guide, the next token's mask, and one more mask for each draft token as far as the guide allows them.
     pub result: Result<(Box<dyn Guide>, Vec<Mask>), String>,
 }
 
 struct Task {
     id: RequestId,
     asked_at: Instant,
-    source: Source,
+    guide: GuideHandle,
     tokens: Vec<u32>,
-    guesses: Vec<u32>,
+    drafts: Vec<u32>,
 }
 
 #[derive(Default)]
@@ -62,12 +64,12 @@ struct Backlog {
 }
 
 #[derive(Default)]
-struct Shared {
+struct TaskQueue {
     backlog: Mutex<Backlog>,
     has_changed: Condvar,
 }
 
-impl Shared {
+impl TaskQueue {
     fn backlog(&self) -> MutexGuard<'_, Backlog> {
         self.backlog.lock().expect("nothing panics while it holds the lock")
     }
@@ -107,43 +109,47 @@ impl Debts {
     }
 }
 
-/// Generations with costly masks have workers of their own at a low priority, so that they hold up neither the masks of
+/// Generations with costly masks have threads of their own at a low priority, so that they hold up neither the masks of
 /// others nor the forward pass.
-pub(crate) struct Workers {
-    ordinary: Arc<Shared>,
-    costly: Arc<Shared>,
+pub(crate) struct MaskThreads {
+    ordinary: Arc<TaskQueue>,
+    costly: Arc<TaskQueue>,
     debts: Arc<Debts>,
 }
 
-impl Workers {
-    pub fn start(engine: &mpsc::Sender<Command>) -> std::io::Result<Self> {
-        let workers = Self { ordinary: Arc::default(), costly: Arc::default(), debts: Arc::default() };
+impl MaskThreads {
+    /// Starts the threads, which pass each result to `deliver` and end when that returns false.
+    pub fn start(deliver: impl Fn(MaskResult) -> bool + Clone + Send + 'static) -> std::io::Result<Self> {
+        let threads = Self { ordinary: Arc::default(), costly: Arc::default(), debts: Arc::default() };
         // There are at least two, so that one slow mask does not hold up the rest.
-        for _ in 0..(std::thread::available_parallelism().map_or(1, usize::from) / CORES_PER_WORKER).max(2) {
-            for (shared, is_costly) in [(&workers.ordinary, false), (&workers.costly, true)] {
-                let (shared, debts, engine) = (Arc::clone(shared), Arc::clone(&workers.debts), engine.clone());
+        for _ in 0..(std::thread::available_parallelism().map_or(1, usize::from) / CORES_PER_THREAD).max(2) {
+            for (queue, is_costly) in [(&threads.ordinary, false), (&threads.costly, true)] {
+                let queue = Arc::clone(queue);
+                let debts = Arc::clone(&threads.debts);
+                let deliver = deliver.clone();
                 let work = move || {
                     if is_costly {
                         lower_priority();
                     }
-                    std::iter::from_fn(|| shared.next()).try_for_each(|(generation, task)| {
-                        let (before, masks) = (cpu_time(), 1 + task.guesses.len() as u32);
-                        let masked = task.run();
-                        debts.charge(generation, cpu_time() - before, masks);
-                        engine.send(masked).ok()
+                    std::iter::from_fn(|| queue.next()).all(|(generation, task)| {
+                        let before = ThreadClock::OWN.read();
+                        let masks = 1 + task.drafts.len() as u32;
+                        let result = task.run();
+                        debts.charge(generation, ThreadClock::OWN.read() - before, masks);
+                        deliver(result)
                     })
                 };
                 std::thread::Builder::new().name("flowrig-masks".into()).stack_size(STACK_BYTES).spawn(work)?;
             }
         }
-        Ok(workers)
+        Ok(threads)
     }
 
-    /// The answer is a [`Command::Masked`].
-    pub fn ask(&self, id: RequestId, generation: u64, source: Source, tokens: Vec<u32>, guesses: Vec<u32>) {
-        let mut tasks = VecDeque::from([Task { id, asked_at: Instant::now(), source, tokens, guesses }]);
-        let shared = if self.debts.is_too_high(generation) {
-            // Its other choices may still wait among the ordinary tasks.
+    /// Asks for the masks that follow `tokens` and each of `drafts`.
+    pub fn ask(&self, id: RequestId, generation: u64, guide: GuideHandle, tokens: Vec<u32>, drafts: Vec<u32>) {
+        let mut tasks = VecDeque::from([Task { id, asked_at: Instant::now(), guide, tokens, drafts }]);
+        let queue = if self.debts.is_too_high(generation) {
+            // The generation's other choices may still wait among the ordinary tasks, and move along.
             self.ordinary.backlog().turns.retain_mut(|(other, waiting)| {
                 tasks.extend(waiting.drain(..if *other == generation { waiting.len() } else { 0 }));
                 !waiting.is_empty()
@@ -152,18 +158,18 @@ impl Workers {
         } else {
             &self.ordinary
         };
-        let mut backlog = shared.backlog();
+        let mut backlog = queue.backlog();
         match backlog.turns.iter_mut().rfind(|(other, _)| *other == generation) {
             Some((_, waiting)) => waiting.extend(tasks),
             None => backlog.turns.push_back((generation, tasks)),
         }
         drop(backlog);
-        shared.has_changed.notify_one();
+        queue.has_changed.notify_one();
     }
 
     pub fn cancel(&self, id: RequestId) {
-        for shared in [&self.ordinary, &self.costly] {
-            shared.backlog().turns.retain_mut(|(_, tasks)| {
+        for queue in [&self.ordinary, &self.costly] {
+            queue.backlog().turns.retain_mut(|(_, tasks)| {
                 tasks.retain(|task| task.id != id);
                 !tasks.is_empty()
             });
@@ -171,40 +177,42 @@ impl Workers {
     }
 }
 
-impl Drop for Workers {
+impl Drop for MaskThreads {
     fn drop(&mut self) {
-        for shared in [&self.ordinary, &self.costly] {
-            shared.backlog().is_closed = true;
-            shared.has_changed.notify_all();
+        for queue in [&self.ordinary, &self.costly] {
+            queue.backlog().is_closed = true;
+            queue.has_changed.notify_all();
         }
     }
 }
 
 impl Task {
-    fn run(self) -> Command {
+    fn run(self) -> MaskResult {
         let advance = AssertUnwindSafe(|| {
-            let mut guide = match self.source {
-                Source::Shared(guide) => guide.fork(),
-                Source::Own(guide) => guide,
+            let mut guide = match self.guide {
+                GuideHandle::Shared(guide) => guide.fork(),
+                GuideHandle::Own(guide) => guide,
             };
             let next = guide.advance(&self.tokens)?;
-            let masks = look_ahead(&*guide, next, &self.guesses);
+            let masks = look_ahead(&*guide, next, &self.drafts);
             Ok((guide, masks))
         });
         let result = catch_unwind(advance).unwrap_or_else(|_| Err("it ran into an internal error".into()));
-        Command::Masked(Masked { id: self.id, asked_at: self.asked_at, result })
+        MaskResult { id: self.id, asked_at: self.asked_at, result }
     }
 }
 
-/// On a fork, since a wrong guess must not use up the limits of the guide itself.
-fn look_ahead(guide: &dyn Guide, next: Mask, guesses: &[u32]) -> Vec<Mask> {
-    let (mut masks, mut ahead) = (vec![next], None);
-    for &guess in guesses {
-        if !masks.last().is_some_and(|mask| mask.allows(guess)) {
+/// Returns `next` and the mask after each draft token. It works on a fork, since a rejected draft token must not use up
+/// the limits of the guide itself.
+fn look_ahead(guide: &dyn Guide, next: Mask, drafts: &[u32]) -> Vec<Mask> {
+    let mut masks = vec![next];
+    let mut fork = None;
+    for &draft in drafts {
+        if !masks.last().is_some_and(|mask| mask.allows(draft)) {
             break;
         }
-        // If the guess is drawn, the guide itself meets the same error.
-        let Ok(mask) = ahead.get_or_insert_with(|| guide.fork()).advance(&[guess]) else { break };
+        // If the draft token is sampled, the guide itself meets the same error.
+        let Ok(mask) = fork.get_or_insert_with(|| guide.fork()).advance(&[draft]) else { break };
         masks.push(mask);
     }
     masks

@@ -3,59 +3,31 @@
 //! This crate knows nothing of policy or wire formats. One thread owns every sequence; all others talk to it through
 //! channels, and it never waits for a reader.
 
-mod background;
+mod command;
 mod entry;
+mod event_loop;
 mod generation;
 mod guides;
-mod run;
+mod priority;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-pub use background::lower_priority;
-use flowrig_scheduler::{Capacity, Config, Executor, Limits, Load, Refusal, Request, Scheduler};
-use flowrig_speculation::{Bounds, Speculator};
-pub use generation::{Failure, Generation, Importer, Report};
+use command::{Command, Remote};
+pub use command::{Failure, Report, Stopped};
+use event_loop::EventLoop;
+pub use event_loop::Status;
+use flowrig_scheduler::{Capacity, Config, Executor, Limits, Refusal, Request, Scheduler};
+use flowrig_speculation::Speculator;
+pub use generation::{Generation, Importer};
 pub use guides::Guide;
-use run::Command;
+use guides::MaskThreads;
+pub use priority::lower_priority;
 use tokio::sync::watch;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("The engine has stopped. The log gives the cause.")]
-pub struct Stopped;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Status {
-    pub load: Load,
-    /// When the engine last got on with its work. `None` while it has nothing to do.
-    busy_since: Option<Instant>,
-}
-
-impl Status {
-    /// How long the current step has taken so far.
-    pub fn step_time(&self) -> Duration {
-        self.busy_since.map_or(Duration::ZERO, |start| start.elapsed())
-    }
-}
-
-/// Stops the engine's thread when it is dropped.
-struct Remote(mpsc::Sender<Command>);
-
-impl Remote {
-    /// An engine that has stopped drops the command, and with it any channel that a reader waits on.
-    fn send(&self, command: Command) {
-        self.0.send(command).ok();
-    }
-}
-
-impl Drop for Remote {
-    fn drop(&mut self) {
-        self.send(Command::Stop);
-    }
-}
-
-/// The engine's thread ends when this and the last [`Generation`] are dropped.
+/// The handle through which other threads use the engine. The engine's thread ends when this and the last
+/// [`Generation`] are dropped.
 pub struct Engine {
     remote: Arc<Remote>,
     status: watch::Receiver<Status>,
@@ -71,14 +43,17 @@ impl Engine {
         speculator: Option<Speculator>,
     ) -> std::io::Result<Self> {
         let capacity = executor.capacity();
-        let bounds = Bounds { tokens: capacity.max_step_tokens, time: config.step_target(&capacity) };
+        let step_target = config.step_target(&capacity);
         let scheduler = Scheduler::new(config, capacity.clone());
-        let ((commands, inbox), (status_sender, status)) = (mpsc::channel(), watch::channel(Status::default()));
-        let (limits, workers) = (scheduler.limits(), guides::Workers::start(&commands)?);
+        let limits = scheduler.limits();
+        let (commands, inbox) = mpsc::channel();
+        let (status_sender, status) = watch::channel(Status::default());
+        let sender = commands.clone();
+        let mask_threads = MaskThreads::start(move |masks| sender.send(Command::Masks(masks)).is_ok())?;
         std::thread::Builder::new().name("flowrig-engine".into()).spawn(move || {
-            // Its end wakes those who may end the process, so the cause is logged first.
-            let mut steps = run::Loop::new(scheduler, speculator, bounds, inbox, status_sender, workers);
-            if let Err(error) = steps.run(executor) {
+            // Dropping the loop wakes those who may end the process, so the cause is logged first.
+            let mut event_loop = EventLoop::new(scheduler, speculator, step_target, inbox, status_sender, mask_threads);
+            if let Err(error) = event_loop.run(executor) {
                 tracing::error!("the engine has stopped: {error}");
             }
         })?;
@@ -102,6 +77,7 @@ impl Engine {
         self.remote.send(Command::Stop);
     }
 
+    /// Waits until the engine's thread has ended.
     pub async fn stopped(&self) -> Stopped {
         // Polling keeps each step from waking a thread.
         while self.status().is_ok() {

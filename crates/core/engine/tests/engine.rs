@@ -12,7 +12,7 @@ const CONFIG: Config = Config { max_model_len: 10_000, max_running: 2, prefix_ca
 
 /// Hands each step to the test, and fails when the test has left. Every token is its position modulo ten,
 /// or else the first that its mask allows.
-struct Shown {
+struct HeldExecutor {
     steps: SyncSender<Step>,
     in_flight: VecDeque<Step>,
 }
@@ -44,7 +44,7 @@ fn outcome(step: &Step) -> Outcome {
     Outcome { picks: queries.map(pick).collect(), ..Outcome::default() }
 }
 
-impl Executor for Shown {
+impl Executor for HeldExecutor {
     fn capacity(&self) -> Capacity {
         capacity()
     }
@@ -63,7 +63,7 @@ impl Executor for Shown {
 
 fn start(buffered_steps: usize) -> (Engine, Receiver<Step>) {
     let (steps, receiver) = sync_channel(buffered_steps);
-    (Engine::start(Box::new(Shown { steps, in_flight: VecDeque::new() }), CONFIG, None).unwrap(), receiver)
+    (Engine::start(Box::new(HeldExecutor { steps, in_flight: VecDeque::new() }), CONFIG, None).unwrap(), receiver)
 }
 
 fn request(prompt_len: usize, max_tokens: usize) -> Request {

@@ -1,19 +1,24 @@
 //! A timeline of where the engine's time goes. Internal to flowrig: nothing here is a stable API.
 //!
-//! Only the engine's thread opens spans, so they nest. Unlike those of `tracing`, they are cheap enough to record
-//! around operations of a few microseconds.
+//! Only the engine's thread starts timers, so their records nest. Unlike the spans of `tracing`, they are cheap enough
+//! to put around work of a few microseconds.
+
+mod clock;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
+pub use clock::ThreadClock;
+
 static IS_RECORDING: AtomicBool = AtomicBool::new(false);
 static RECORDS: Mutex<Vec<Record>> = Mutex::new(Vec::new());
 
+/// A kind of work that `flowrig bench` reports the time of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
-    /// All of one turn of the engine's loop.
+    /// One whole turn of the engine's loop.
     Step,
     Scheduling,
     Drafting,
@@ -48,22 +53,22 @@ impl Phase {
         }
     }
 
-    /// Lasts until it is dropped.
-    pub fn span(self) -> Span {
-        Span { phase: self, start: IS_RECORDING.load(Relaxed).then(Instant::now), rows: 0 }
+    /// Starts a timer for this phase, which runs until it is dropped.
+    pub fn span(self) -> Timer {
+        Timer { phase: self, start: IS_RECORDING.load(Relaxed).then(Instant::now), rows: 0 }
     }
 
     pub fn time<R>(self, work: impl FnOnce() -> R) -> R {
-        let _span = self.span();
+        let _timer = self.span();
         work()
     }
 }
 
 #[must_use]
-pub struct Span {
+pub struct Timer {
     phase: Phase,
     start: Option<Instant>,
-    /// Of a step.
+    /// The number of rows, if the phase is a step.
     pub rows: usize,
 }
 
@@ -75,7 +80,7 @@ pub struct Record {
     pub rows: usize,
 }
 
-impl Drop for Span {
+impl Drop for Timer {
     fn drop(&mut self) {
         if let Self { phase, start: Some(start), rows } = *self {
             records().push(Record { phase, start, end: Instant::now(), rows });
@@ -87,12 +92,13 @@ fn records() -> MutexGuard<'static, Vec<Record>> {
     RECORDS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Starts recording, and drops any earlier records.
 pub fn start() {
     records().clear();
     IS_RECORDING.store(true, Relaxed);
 }
 
-/// The spans since [`start`], in the order of their ends.
+/// Stops recording, and returns the records since [`start`] in the order of their ends.
 pub fn stop() -> Vec<Record> {
     IS_RECORDING.store(false, Relaxed);
     std::mem::take(&mut records())

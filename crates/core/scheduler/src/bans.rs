@@ -1,12 +1,11 @@
-//! Runs of tokens that an output must not contain.
+//! Runs of tokens that an output must not contain, which is what `bad_words` become.
 
-/// The runs are sorted so that a draw finds its banned tokens by binary search. Comparing each run with each sequence
+/// The runs are sorted so that a sample finds its banned tokens by binary search. Comparing each run with each sequence
 /// would let one request with many long runs slow down every step.
 #[derive(Debug, Default)]
 pub struct BannedRuns {
     /// Each entry is a run's last token and the tokens before it, latest first. The order is by the latter.
     runs: Vec<(u32, Vec<u32>)>,
-    has_long_runs: bool,
 }
 
 impl FromIterator<Vec<u32>> for BannedRuns {
@@ -15,18 +14,18 @@ impl FromIterator<Vec<u32>> for BannedRuns {
         let mut runs: Vec<(u32, Vec<u32>)> = runs.into_iter().filter_map(split).collect();
         runs.sort_unstable_by(|a, b| (&a.1, a.0).cmp(&(&b.1, b.0)));
         runs.dedup();
-        Self { has_long_runs: runs.iter().any(|(_, before)| !before.is_empty()), runs }
+        Self { runs }
     }
 }
 
 impl BannedRuns {
-    /// Whether the banned tokens depend on the output so far.
-    pub(crate) fn has_long_runs(&self) -> bool {
-        self.has_long_runs
+    /// Returns whether `output` ends in a way that bans more than the tokens that are always banned.
+    pub(crate) fn depend_on_end_of(&self, output: &[u32]) -> bool {
+        self.after(output.iter()).len() > self.runs.partition_point(|(_, before)| before.is_empty())
     }
 
     /// Returns the tokens that would complete a run if they followed `output`.
-    pub(crate) fn after(&self, output: &[u32]) -> Vec<u32> {
+    pub(crate) fn after<'a>(&self, mut output: impl DoubleEndedIterator<Item = &'a u32>) -> Vec<u32> {
         let mut banned = Vec::new();
         // These runs agree with the last `depth` tokens of the output.
         let mut runs = &self.runs[..];
@@ -34,7 +33,7 @@ impl BannedRuns {
         loop {
             let (complete, longer) = runs.split_at(runs.partition_point(|(_, before)| before.len() == depth));
             banned.extend(complete.iter().map(|&(last, _)| last));
-            let Some(&token) = output.iter().nth_back(depth).filter(|_| !longer.is_empty()) else { return banned };
+            let Some(&token) = output.next_back().filter(|_| !longer.is_empty()) else { return banned };
             let start = longer.partition_point(|(_, before)| before[depth] < token);
             runs = &longer[start..longer.partition_point(|(_, before)| before[depth] <= token)];
             depth += 1;
@@ -59,7 +58,7 @@ mod tests {
             let output = tokens();
             let completed = runs.iter().filter_map(|run| run.split_last()).filter(|(_, rest)| output.ends_with(rest));
             let expected = BTreeSet::from_iter(completed.map(|(&last, _)| last));
-            assert_eq!(BTreeSet::from_iter(BannedRuns::from_iter(runs).after(&output)), expected);
+            assert_eq!(BTreeSet::from_iter(BannedRuns::from_iter(runs).after(output.iter())), expected);
         }
     }
 }

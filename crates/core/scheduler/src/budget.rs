@@ -1,107 +1,120 @@
-//! What is left of a step: tokens, and with a latency target also time.
+//! What is left of a step while it is planned: tokens, and with a latency target also time.
 //!
-//! The next tokens of interactive streams always run. Prompts, and requests of low priority, share what they leave.
+//! The decodes of interactive requests always run. Prefills and requests of low priority share what they leave.
 
 use std::time::Duration;
 
 use crate::sequence::Sequence;
 use crate::{StepTimes, Work};
 
-/// A target that the machine cannot meet still lets other work take this much, relative to one stream's step.
+/// Even if the machine cannot meet the target, a step may take this much longer than one decode, so that others
+/// progress.
 const LEAST_STRETCH: f64 = 1.25;
-/// Streams that fill the target still leave interactive prompts one row for this many of theirs, so none waits for ever.
-const STREAMS_PER_OWED_ROW: usize = 8;
+/// Even if decodes fill the target, interactive prefills get one row for this many decodes, so that none waits for
+/// ever.
+const DECODES_PER_OWED_ROW: usize = 8;
 
 /// In a pipeline, a prompt is spread over about this many rounds of the steps in flight.
 const ROUNDS_PER_PROMPT: usize = 4;
-/// Fewer rows would not be worth reading the weights for.
-const LEAST_PROMPT_ROWS: usize = 32;
+/// A prefill of fewer rows would not be worth reading the weights for.
+const LEAST_PREFILL_ROWS: usize = 32;
 
-/// A stage waits whenever a step is longer than its neighbours, so a pipeline's steps each get a like part of the work.
+/// The part of the waiting work that one step may take. A stage of a pipeline idles whenever a step is longer than its
+/// neighbours, so the steps in flight get like parts, as in gLLM.
 #[derive(Clone, Copy)]
 pub(crate) struct Portion {
-    pub streams: usize,
-    prompt_rows: usize,
+    pub decodes: usize,
+    prefill_rows: usize,
 }
 
 impl Portion {
-    pub const ALL: Self = Self { streams: usize::MAX, prompt_rows: usize::MAX };
-
-    /// Of the work that `sequences` have left, for one of `steps` in flight.
+    /// Divides the work that `sequences` have left among `steps` steps in flight.
     pub fn of<'a>(sequences: impl Iterator<Item = &'a Sequence>, steps: usize) -> Self {
-        let (mut streams, mut prompt_rows) = (0_usize, 0);
-        for sequence in sequences.filter(|sequence| sequence.pause.is_none()) {
-            match sequence.uncomputed() {
-                0 | 1 if sequence.has_output() => streams += 1,
-                rows => prompt_rows += rows,
+        if steps == 1 {
+            return Self { decodes: usize::MAX, prefill_rows: usize::MAX };
+        }
+        let mut decodes = 0_usize;
+        let mut prefill_rows = 0;
+        for sequence in sequences.filter(|sequence| sequence.status.pause().is_none()) {
+            if sequence.is_decoding() || sequence.has_output() && sequence.uncomputed() == 0 {
+                decodes += 1;
+            } else {
+                prefill_rows += sequence.uncomputed();
             }
         }
-        let prompt_rows = prompt_rows.div_ceil(steps * ROUNDS_PER_PROMPT).max(LEAST_PROMPT_ROWS);
-        Self { streams: streams.div_ceil(steps).max(1), prompt_rows }
+        let prefill_rows = prefill_rows.div_ceil(steps * ROUNDS_PER_PROMPT).max(LEAST_PREFILL_ROWS);
+        Self { decodes: decodes.div_ceil(steps).max(1), prefill_rows }
     }
 }
 
 pub(crate) struct Budget<'a> {
     tokens: usize,
     portion: Portion,
-    pace: Option<Pace<'a>>,
+    time: Option<TimeBudget<'a>>,
 }
 
-struct Pace<'a> {
+struct TimeBudget<'a> {
     times: &'a StepTimes,
-    seconds: f64,
-    /// With the interactive streams that the step has not yet reached.
+    max_seconds: f64,
+    /// The work planned so far, and that of all interactive decodes, also those whose turn has not come yet.
     work: Work,
-    unreached_streams: usize,
+    unplanned_decodes: usize,
+    /// The rows that interactive prefills get even beyond the target.
     owed_rows: usize,
-    has_streams: bool,
-    /// Someone got less than they wanted, so nobody behind them gets anything.
+    has_decodes: bool,
+    /// Whether a sequence has got less than it wanted, in which case those behind it get nothing.
     is_spent: bool,
 }
 
 impl<'a> Budget<'a> {
     pub fn new(tokens: usize, portion: Portion) -> Self {
-        Self { tokens, portion, pace: None }
+        Self { tokens, portion, time: None }
     }
 
-    /// `streams` are the interactive requests that only need their next token.
-    pub fn with_target(self, times: &'a StepTimes, target: Duration, streams: &[Work]) -> Self {
-        let lone = streams.iter().map(|&work| times.seconds(work)).fold(0.0, f64::max);
-        let least = if times.has_seen_a_small_step() { LEAST_STRETCH * lone } else { 0.0 };
-        let pace = Pace {
+    /// Adds a latency target. `decodes` is the work of each interactive request that is decoding.
+    pub fn with_target(self, times: &'a StepTimes, target: Duration, decodes: &[Work]) -> Self {
+        let longest_decode = decodes.iter().map(|&work| times.seconds(work)).fold(0.0, f64::max);
+        let least = if times.has_seen_a_small_step() { LEAST_STRETCH * longest_decode } else { 0.0 };
+        let time = TimeBudget {
             times,
-            seconds: times.safely_within(target).max(least),
-            work: streams.iter().copied().sum(),
-            unreached_streams: streams.len(),
-            owed_rows: streams.len().div_ceil(STREAMS_PER_OWED_ROW),
-            has_streams: !streams.is_empty(),
+            max_seconds: times.safely_within(target).max(least),
+            work: decodes.iter().copied().sum(),
+            unplanned_decodes: decodes.len(),
+            owed_rows: decodes.len().div_ceil(DECODES_PER_OWED_ROW),
+            has_decodes: !decodes.is_empty(),
             is_spent: false,
         };
-        Self { pace: Some(pace), ..self }
+        Self { time: Some(time), ..self }
     }
 
     pub fn has_tokens(&self) -> bool {
         self.tokens > 0
     }
 
-    /// How many tokens `sequence` may compute.
+    /// Returns how many tokens `sequence` may compute.
     pub fn offer(&self, sequence: &Sequence) -> usize {
-        let portion = if sequence.is_stream() { self.portion.streams } else { self.portion.prompt_rows };
+        let portion = match sequence.is_decoding() {
+            true if self.portion.decodes == 0 => 0,
+            true => usize::MAX,
+            false => self.portion.prefill_rows,
+        };
         let wanted = sequence.uncomputed().min(self.tokens).min(portion);
-        let Some(pace) = &self.pace else { return wanted };
-        if sequence.is_interactive_stream() || sequence.ticket.is_interactive() && !pace.has_streams {
+        let Some(time) = &self.time else { return wanted };
+        if sequence.is_interactive_decode() || sequence.ticket.is_interactive() && !time.has_decodes {
             return wanted;
         }
-        if pace.is_spent {
+        if time.is_spent {
             return 0;
         }
-        let known = pace.times.max_known_rows().saturating_sub(pace.work.rows);
-        let wanted = wanted.min(self.tokens.saturating_sub(pace.unreached_streams));
-        let owed = if sequence.ticket.is_interactive() { pace.owed_rows } else { 0 };
-        let (mut fitting, mut most) = (wanted.min(owed), wanted.min(known));
+        let predictable = time.times.max_predictable_rows().saturating_sub(time.work.rows);
+        let wanted = wanted.min(self.tokens.saturating_sub(time.unplanned_decodes));
+        let owed = if sequence.ticket.is_interactive() { time.owed_rows } else { 0 };
+        // A binary search finds the most tokens that keep the step within the target.
+        let mut fitting = wanted.min(owed);
+        let mut most = wanted.min(predictable);
         while fitting < most {
             let middle = (fitting + most).div_ceil(2);
-            if pace.times.seconds(pace.work + sequence.work(middle)) <= pace.seconds {
+            if time.times.seconds(time.work + sequence.work(middle)) <= time.max_seconds {
                 fitting = middle;
             } else {
                 most = middle - 1;
@@ -110,19 +123,23 @@ impl<'a> Budget<'a> {
         fitting
     }
 
-    /// Comes before `sequence` advances by the `tokens` that were offered.
+    /// Charges the `tokens` that were offered to `sequence`, before it advances by them.
     pub fn spend(&mut self, sequence: &Sequence, tokens: usize) {
         self.tokens -= tokens;
-        *if sequence.is_stream() { &mut self.portion.streams } else { &mut self.portion.prompt_rows } -= tokens;
-        match &mut self.pace {
-            Some(pace) if sequence.is_interactive_stream() => {
-                pace.unreached_streams = pace.unreached_streams.saturating_sub(1);
+        if sequence.is_decoding() {
+            self.portion.decodes -= tokens.min(1);
+        } else {
+            self.portion.prefill_rows -= tokens;
+        }
+        match &mut self.time {
+            Some(time) if sequence.is_interactive_decode() => {
+                time.unplanned_decodes = time.unplanned_decodes.saturating_sub(1);
             }
-            Some(pace) => {
-                pace.is_spent |= tokens < sequence.uncomputed();
-                pace.owed_rows = pace.owed_rows.saturating_sub(tokens);
+            Some(time) => {
+                time.is_spent |= tokens < sequence.uncomputed();
+                time.owed_rows = time.owed_rows.saturating_sub(tokens);
                 if tokens > 0 {
-                    pace.work = pace.work + sequence.work(tokens);
+                    time.work = time.work + sequence.work(tokens);
                 }
             }
             None => {}

@@ -1,4 +1,4 @@
-//! Which requests can ever run.
+//! The limits beyond which a request could never finish, and is refused on arrival.
 
 use crate::Request;
 
@@ -32,7 +32,7 @@ pub enum Refusal {
 }
 
 impl Limits {
-    /// The most tokens that a prompt and its output may have together.
+    /// Returns the most tokens that a prompt and its output may have together.
     pub fn max_sequence_len(&self) -> usize {
         self.max_model_len.min(self.cache_tokens)
     }

@@ -1,4 +1,5 @@
-//! Who starts next. Clients take turns by the tokens computed for them, and each one's requests by priority and age.
+//! The queue of waiting requests. The client with the fewest tokens computed for it goes next, and each client's own
+//! requests go by priority and age.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,10 +8,11 @@ use crate::{Claim, RequestId};
 /// Of the requests that were submitted together, this many start before later arrivals have their turn.
 const SIBLINGS_PER_ROUND: u32 = 16;
 
-/// A request's place, which it keeps when it is preempted.
+/// A request's place in its client's queue, which it keeps when it is preempted. Lower tickets go first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Ticket {
     priority: i64,
+    /// Later siblings get later rounds, so that a request with many choices does not hold up those after it.
     round: u64,
     arrival: u64,
     client: u32,
@@ -18,17 +20,23 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
-    /// What counts between clients: each may give way to the others, but none can jump ahead of them.
-    fn courtesy(&self) -> i64 {
+    /// Returns the priority that counts between clients. A client may give way to others, but cannot jump ahead of
+    /// them.
+    fn shared_priority(&self) -> i64 {
         self.priority.max(0)
     }
 
+    /// Returns whether the latency target applies. It does not to requests that give way to others.
     pub fn is_interactive(&self) -> bool {
-        self.courtesy() == 0
+        self.shared_priority() == 0
     }
 
     pub fn outranks(&self, other: &Self) -> bool {
-        if self.client == other.client { self.priority < other.priority } else { self.courtesy() < other.courtesy() }
+        if self.client == other.client {
+            self.priority < other.priority
+        } else {
+            self.shared_priority() < other.shared_priority()
+        }
     }
 }
 
@@ -36,19 +44,21 @@ impl Ticket {
 struct Client {
     waiting: BTreeSet<Ticket>,
     served_tokens: u64,
+    /// The highest round of a request that has started.
     round: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct Queue {
     clients: BTreeMap<u32, Client>,
-    /// The count of the client that started last. One that was idle begins here, so it cannot save up turns.
+    /// The served tokens of the client that last started a request. An idle client is raised to this, so that it cannot
+    /// save up turns.
     served_floor: u64,
     arrivals: u64,
 }
 
 impl Queue {
-    /// A request that has begun elsewhere has had its wait, and goes first.
+    /// Makes a new request's ticket. A request that has begun on another worker has had its wait, and goes first.
     pub fn ticket(&mut self, id: RequestId, Claim { client, priority, sibling }: Claim, has_begun: bool) -> Ticket {
         self.arrivals += 1;
         let round = self.client(client).round + 1 + u64::from(sibling / SIBLINGS_PER_ROUND);
@@ -60,7 +70,8 @@ impl Queue {
     }
 
     pub fn insert(&mut self, ticket: Ticket) {
-        let (floor, client) = (self.served_floor, self.client(ticket.client));
+        let floor = self.served_floor;
+        let client = self.client(ticket.client);
         if client.waiting.is_empty() {
             client.served_tokens = client.served_tokens.max(floor);
         }
@@ -73,17 +84,19 @@ impl Queue {
 
     pub fn first(&self) -> Option<Ticket> {
         let heads = self.clients.values().filter_map(|client| Some((client.waiting.first()?, client.served_tokens)));
-        heads.min_by_key(|&(head, served)| (head.courtesy(), served, head.arrival)).map(|(&head, _)| head)
+        heads.min_by_key(|&(head, served)| (head.shared_priority(), served, head.arrival)).map(|(&head, _)| head)
     }
 
     pub fn has_several_clients(&self) -> bool {
         self.clients.len() > 1
     }
 
-    /// The index of the last request of the client with the most running, if that has at least two more than
-    /// `waiting`'s client, has been served more, and has no better claim.
+    /// Returns the index of a running request that should make way for `waiting`. It is the last of the client with the
+    /// most running, if that client has at least two more than `waiting`'s, has been served more, and does not outrank
+    /// it.
     pub fn overserved(&self, waiting: &Ticket, running: &[Ticket]) -> Option<usize> {
-        let (served, mut counts) = (|client| self.clients[&client].served_tokens, BTreeMap::<u32, usize>::new());
+        let served = |client| self.clients[&client].served_tokens;
+        let mut counts = BTreeMap::<u32, usize>::new();
         running.iter().for_each(|ticket| *counts.entry(ticket.client).or_default() += 1);
         let least = counts.get(&waiting.client).unwrap_or(&0) + 2;
         let may_yield = |(_, ticket): &(usize, &Ticket)| {
@@ -99,8 +112,7 @@ impl Queue {
             .map(|(index, _)| index)
     }
 
-    pub fn start(&mut self, ticket: &Ticket) {
-        self.remove(ticket);
+    pub fn note_start(&mut self, ticket: &Ticket) {
         let client = self.client(ticket.client);
         client.round = client.round.max(ticket.round);
         self.served_floor = client.served_tokens;

@@ -12,10 +12,10 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// Tokens that this request has already produced elsewhere. They count as output, and are not reported again.
     pub generated: Vec<u32>,
-    /// Zero only scores the prompt.
+    /// With zero, the request only scores or exports its prompt.
     pub max_tokens: usize,
     pub stop_tokens: Vec<u32>,
-    /// No stop token is drawn before the output has this many tokens.
+    /// No stop token is sampled before the output has this many tokens.
     pub min_tokens: usize,
     pub banned_runs: Arc<BannedRuns>,
     pub sampling: Arc<Sampling>,
@@ -25,7 +25,7 @@ pub struct Request {
     pub logprob_ids: Arc<[u32]>,
     /// Asks for the log-probability of each prompt token after the first, with this many alternatives.
     pub prompt_logprobs: Option<usize>,
-    /// Requests share cached blocks only if their salts are equal.
+    /// Requests share cached prefixes only if their salts are equal.
     pub cache_salt: String,
     pub claim: Claim,
     pub transfer: Transfer,
@@ -36,9 +36,11 @@ pub struct Request {
 pub enum Transfer {
     #[default]
     None,
-    /// If at least this many of its known tokens are not cached when it starts, it waits for their KV.
+    /// If at least this many of its known tokens are not cached when it starts, it waits for another worker to send
+    /// them.
     Import { min_tokens: usize },
-    /// It reports the KV of its prompt from the block that holds this position. It must not ask for tokens or scores.
+    /// The request reports its prompt's cache contents, from the block that holds `start`. It must not ask for tokens
+    /// or scores.
     Export { start: usize },
 }
 
@@ -47,9 +49,9 @@ pub enum Transfer {
 pub struct Claim {
     /// Clients that wait get equal shares.
     pub client: u32,
-    /// Lower runs first.
+    /// A lower number runs first.
     pub priority: i64,
-    /// Its index among the requests that were submitted together.
+    /// The request's index among the requests that were submitted together.
     pub sibling: u32,
 }
 
@@ -57,9 +59,9 @@ pub struct Claim {
 pub enum Event {
     /// The request has left the queue for the first time.
     Started { cached_tokens: usize },
-    /// The request waits for the KV from this position on, until the import is over.
+    /// The request waits for the cache contents from this position on, until they have come or the import is ended.
     Importing { start: usize },
-    /// The next rows of KV.
+    /// The next bytes of the request's export.
     Exported(Bytes),
     /// The next prompt token with its log-probabilities, starting from the second.
     Scored(Token),
@@ -70,7 +72,7 @@ pub enum Event {
 }
 
 impl Event {
-    /// Each request gets exactly one event for which this is `Some`, and none after it.
+    /// Returns why the request has ended, if it has. Each request gets exactly one such event, and none after it.
     pub fn finish(&self) -> Option<Finish> {
         match *self {
             Self::Sampled(_, finish) => finish,

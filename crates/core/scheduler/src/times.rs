@@ -1,7 +1,7 @@
-//! A model of how long a step takes, fitted to the steps that have run.
+//! A model of how long a step takes, fitted to the steps that have run. The latency target and speculation both use it.
 //!
 //! It is a sum of terms with weights that are not negative, so more work never takes less time. Steps of like shape
-//! share one sample, so that a thousand decodes do not erase what one prefill has shown.
+//! share one data point, so that a thousand decodes do not erase what one prefill has shown.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,24 +14,24 @@ const ROWS_TERM: usize = 4;
 const TERMS: usize = ROWS_TERM + ROW_KNEES.len();
 /// This many positions of attention cost roughly what a row does, which puts all terms on one scale.
 const POSITIONS_PER_UNIT: f64 = 1024.0;
-/// What no step has shown lately counts as free, so it gets tried.
+/// Weights are pulled toward zero, so that work that no step has shown lately looks cheap and gets tried.
 const PULL_TO_ZERO: f64 = 1e-3;
-/// The age, in steps, at which a sample has a quarter of its weight.
+/// The age, in steps, at which a data point has a quarter of its weight.
 const FADING_STEPS: f64 = 64.0;
-/// A sample is the mean of about this many steps.
-const STEPS_PER_SAMPLE: f64 = 8.0;
-/// A step that the system has interrupted says little about the next.
+/// A data point is the mean of about this many steps.
+const STEPS_PER_POINT: f64 = 8.0;
+/// A step counts as at most this much slower than expected, since one that was interrupted says little about the next.
 const MAX_SURPRISE: f64 = 1.5;
 /// The margin rises with each step that overruns it and sinks with each other, until this share of steps overrun it.
 const OVERRUN_SHARE: f64 = 0.015;
 const MARGIN_RISE: f64 = 0.04;
-/// For each step, of the rows that the model is trusted with.
+/// Each step multiplies the number of rows for which the model is trusted by this.
 const TRUST_KEPT: f64 = 0.99;
 
 type Terms = [f64; TERMS];
 
 #[derive(Default)]
-struct Sample {
+struct DataPoint {
     terms: Terms,
     seconds: f64,
     count: f64,
@@ -41,9 +41,9 @@ struct Sample {
 #[derive(Default)]
 pub struct StepTimes {
     weights: Terms,
-    samples: BTreeMap<[u32; 3], Sample>,
+    points: BTreeMap<[u32; 3], DataPoint>,
     steps: u64,
-    /// Relative to a prediction.
+    /// The share by which steps may overrun their predictions.
     margin: f64,
     trusted_rows: f64,
 }
@@ -57,56 +57,57 @@ fn terms(work: Work) -> Terms {
 }
 
 impl StepTimes {
-    /// Zero until a step has been observed.
+    /// Predicts the time of a step. The prediction is zero until a step has been observed.
     pub fn seconds(&self, work: Work) -> f64 {
         terms(work).iter().zip(&self.weights).map(|(term, weight)| term * weight).sum()
     }
 
-    /// The prediction up to which a step seldom takes longer than `limit`.
+    /// Returns the prediction up to which a step seldom takes longer than `limit`.
     pub fn safely_within(&self, limit: Duration) -> f64 {
         limit.as_secs_f64() / (1.0 + self.margin)
     }
 
-    /// Until then, it cannot tell the cost of a step from the cost of its rows.
+    /// Until it has seen a small step, the model cannot tell the fixed cost of a step from the cost of its rows.
     pub(crate) fn has_seen_a_small_step(&self) -> bool {
-        self.samples.values().any(|sample| sample.terms[ROWS_TERM] <= ROW_KNEES[2] as f64)
+        self.points.values().any(|point| point.terms[ROWS_TERM] <= ROW_KNEES[2] as f64)
     }
 
-    /// Beyond this, a prediction is too far from what was seen lately.
-    pub(crate) fn max_known_rows(&self) -> usize {
+    /// Returns the number of rows beyond which a step is too unlike the recent ones to be predicted.
+    pub(crate) fn max_predictable_rows(&self) -> usize {
         2 * self.trusted_rows as usize + ROW_KNEES[2]
     }
 
     pub fn observe(&mut self, work: Work, time: Duration) {
-        let (predicted, mut seconds) = (self.seconds(work), time.max(Duration::from_nanos(1)).as_secs_f64());
+        let predicted = self.seconds(work);
+        let mut seconds = time.max(Duration::from_nanos(1)).as_secs_f64();
         let shape = [work.rows.pow(2), work.logit_rows, work.reads / 256].map(|count| (count + 1).ilog2());
         self.steps += 1;
-        let sample = self.samples.entry(shape).or_default();
-        // An old sample gives way to the machine's present speed.
-        sample.count = (sample.count * fading(self.steps - sample.last_step) + 1.0).min(STEPS_PER_SAMPLE);
-        if sample.count > 2.0 {
+        let point = self.points.entry(shape).or_default();
+        // An old data point gives way to the machine's present speed.
+        point.count = (point.count * fading(self.steps - point.last_step) + 1.0).min(STEPS_PER_POINT);
+        if point.count > 2.0 {
             let overruns = f64::from(u8::from(seconds > predicted * (1.0 + self.margin)));
             self.margin = (self.margin + MARGIN_RISE * (overruns - OVERRUN_SHARE)).clamp(0.0, MAX_SURPRISE - 1.0);
-            seconds = seconds.min(MAX_SURPRISE * predicted.max(sample.seconds));
+            seconds = seconds.min(MAX_SURPRISE * predicted.max(point.seconds));
         }
-        sample.terms.iter_mut().zip(terms(work)).for_each(|(mean, term)| *mean += (term - *mean) / sample.count);
-        sample.seconds += (seconds - sample.seconds) / sample.count;
-        sample.last_step = self.steps;
+        point.terms.iter_mut().zip(terms(work)).for_each(|(mean, term)| *mean += (term - *mean) / point.count);
+        point.seconds += (seconds - point.seconds) / point.count;
+        point.last_step = self.steps;
         self.trusted_rows = (self.trusted_rows * TRUST_KEPT).max(work.rows as f64);
         self.fit();
     }
 
-    /// Least squares of the relative errors.
+    /// Fits the weights by least squares of the relative errors.
     fn fit(&mut self) {
         let mut equations = [[0.0; TERMS + 1]; TERMS];
-        for Sample { terms, seconds, count, last_step } in self.samples.values() {
+        for DataPoint { terms, seconds, count, last_step } in self.points.values() {
             let weight = count.sqrt() * fading(self.steps - last_step) / seconds.powi(2);
             for (equation, term) in equations.iter_mut().zip(terms) {
                 let others = terms.iter().chain([seconds]);
                 equation.iter_mut().zip(others).for_each(|(sum, other)| *sum += weight * term * other);
             }
         }
-        let shortest = self.samples.values().map(|sample| sample.seconds).fold(f64::MAX, f64::min);
+        let shortest = self.points.values().map(|point| point.seconds).fold(f64::MAX, f64::min);
         (1..TERMS).for_each(|term| equations[term][term] += PULL_TO_ZERO / shortest.powi(2));
         self.weights = solve_without_negatives(equations);
     }

@@ -1,97 +1,90 @@
-//! Guesses the next tokens, and adds to a step those guesses that are worth their rows. Internal to flowrig: nothing
-//! here is a stable API.
+//! Speculative decoding: makes draft tokens, and adds to a step those that are worth their rows. Internal to flowrig:
+//! nothing here is a stable API.
 //!
-//! This crate decides only speed. The scheduler makes sure that no guess changes an output.
+//! This crate decides only speed. The scheduler makes sure that no draft token changes an output.
 
-mod draft;
+mod acceptance;
+mod draft_model;
 mod ngram;
-mod odds;
-mod worth;
+mod payoff;
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-pub use draft::Draft;
-use flowrig_scheduler::{ExecutorError, Known, RequestId, Scheduler, Step, StepTimes};
+use acceptance::{AcceptanceRates, DraftToken};
+pub use draft_model::DraftModel;
+use flowrig_scheduler::{ExecutorError, RequestId, Scheduler, Step, StepTimes};
 pub use ngram::Ngram;
-use odds::{Guess, Odds};
-use worth::{Candidate, Worth};
+use payoff::Payoff;
 
-pub enum Guesser {
+/// What makes the draft tokens.
+pub enum Drafter {
     Ngram(Ngram),
-    Draft(Box<Draft>),
+    Model(Box<DraftModel>),
 }
 
 pub struct Speculator {
-    guesser: Guesser,
-    max_guesses: usize,
-    odds: Odds,
-    /// Each request's last guesses, with the position of the first. Those that got no row teach as much as the rest.
-    pending: HashMap<RequestId, (usize, Vec<Guess>)>,
-}
-
-/// What a step with guesses must stay within.
-#[derive(Clone, Copy)]
-pub struct Bounds {
-    pub tokens: usize,
-    pub time: Option<Duration>,
+    drafter: Drafter,
+    max_drafts: usize,
+    rates: AcceptanceRates,
+    /// Each request's last draft tokens, with the position of the first. Those that got no row count for the rates too.
+    pending: HashMap<RequestId, (usize, Vec<DraftToken>)>,
 }
 
 impl Speculator {
-    pub fn new(guesser: Guesser, max_guesses: usize) -> Self {
-        Self { guesser, max_guesses, odds: Odds::default(), pending: HashMap::new() }
+    pub fn new(drafter: Drafter, max_drafts: usize) -> Self {
+        Self { drafter, max_drafts, rates: AcceptanceRates::default(), pending: HashMap::new() }
     }
 
-    /// Adds guesses to the step that `scheduler` has just planned, for the requests that `may_guess` names.
+    /// Adds draft tokens to the step that `scheduler` has just planned, for the requests that `may_draft` allows, as
+    /// far as the step stays within `step_target`.
     pub fn extend(
         &mut self,
         step: &mut Step,
         scheduler: &mut Scheduler,
         times: &StepTimes,
-        bounds: Bounds,
-        may_guess: impl Fn(RequestId) -> bool,
+        step_target: Option<Duration>,
+        may_draft: impl Fn(RequestId) -> bool,
     ) -> Result<(), ExecutorError> {
-        let (start, mut requests) =
-            (Instant::now(), Vec::from_iter(step.drawing().filter_map(|id| scheduler.known(id))));
-        let mut worth = Worth::new(step.work(), &requests, times, bounds);
-        requests.iter().for_each(|known| self.learn(known));
-        requests.retain(|known| known.room() > 0 && may_guess(known.id));
-        let all = match &mut self.guesser {
-            Guesser::Ngram(ngram) => {
-                requests.iter().map(|known| ngram.guess(known.tokens, self.max_guesses.min(known.room()))).collect()
+        let start = Instant::now();
+        let mut sequences = Vec::from_iter(step.sampling_requests().filter_map(|id| scheduler.view(id)));
+        let mut payoff = Payoff::new(step.work(), &sequences, times, scheduler.capacity(), step_target);
+        for sequence in &sequences {
+            if let Some((position, drafts)) = self.pending.remove(&sequence.id) {
+                self.rates.learn(&drafts, &sequence.tokens[position..]);
             }
-            Guesser::Draft(draft) => {
-                let all = draft.guess(&requests, self.max_guesses, &self.odds, &worth)?;
-                worth.spend(start.elapsed().as_secs_f64());
-                all
+        }
+        sequences.retain(|sequence| sequence.max_drafts() > 0 && may_draft(sequence.id));
+        let drafts = match &mut self.drafter {
+            Drafter::Ngram(ngram) => Vec::from_iter(
+                sequences
+                    .iter()
+                    .map(|sequence| ngram.draft(sequence.tokens, self.max_drafts.min(sequence.max_drafts()))),
+            ),
+            Drafter::Model(model) => {
+                let drafts = model.draft(&sequences, self.max_drafts, &self.rates, &payoff)?;
+                payoff.spend(start.elapsed().as_secs_f64());
+                drafts
             }
         };
-        let mut candidates = Vec::new();
-        for (known, guesses) in requests.iter().zip(all) {
-            let positions = (known.tokens.len()..).zip(self.odds.chances(&guesses));
-            candidates.extend(positions.map(|(position, chance)| Candidate { id: known.id, position, chance }));
-            self.pending.insert(known.id, (known.tokens.len(), guesses));
+        let counts = payoff.choose(payoff::candidates(&sequences, &drafts, &self.rates));
+        for (sequence, drafts) in sequences.iter().zip(drafts) {
+            self.pending.insert(sequence.id, (sequence.tokens.len(), drafts));
         }
-        let counts = worth.choose(candidates);
         for span in &mut step.spans {
             let Some(&count) = counts.get(&span.request) else { continue };
-            let guesses = Vec::from_iter(self.pending[&span.request].1[..count].iter().map(|guess| guess.token));
-            scheduler.guess(span.request, &guesses).into_iter().for_each(|rows| span.append(rows));
+            let (_, drafts) = &self.pending[&span.request];
+            let drafts = Vec::from_iter(drafts[..count].iter().map(|draft| draft.id));
+            scheduler.add_drafts(span.request, &drafts).into_iter().for_each(|rows| span.append(rows));
         }
         Ok(())
     }
 
-    fn learn(&mut self, known: &Known) {
-        if let Some((position, guesses)) = self.pending.remove(&known.id) {
-            self.odds.learn(&guesses, &known.tokens[position..]);
-        }
-    }
-
-    /// The request has ended.
+    /// Drops what is kept for a request that has ended.
     pub fn forget(&mut self, id: RequestId) {
         self.pending.remove(&id);
-        if let Guesser::Draft(draft) = &mut self.guesser {
-            draft.forget(id);
+        if let Drafter::Model(model) = &mut self.drafter {
+            model.forget(id);
         }
     }
 }

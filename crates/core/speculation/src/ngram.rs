@@ -1,27 +1,29 @@
-//! Prompt lookup: a sequence is guessed to go on as it did the last time that it ended this way.
+//! Prompt lookup: the draft tokens are those that followed the last time that the sequence's last tokens occurred in
+//! it.
 
 use std::ops::RangeInclusive;
 
-use crate::odds::{Guess, LEVELS};
+use crate::acceptance::{CONFIDENCE_LEVELS, DraftToken};
 
 #[derive(Clone)]
 pub struct Ngram {
-    /// Of a match. One of the greatest length ends the search.
+    /// The lengths that a match may have. A match of the greatest length ends the search.
     pub lengths: RangeInclusive<usize>,
 }
 
 impl Ngram {
-    /// A longer match makes a guess hardly any surer.
-    pub const USEFUL_LEN: usize = LEVELS;
+    /// A longer match makes a draft token hardly any likelier.
+    pub const USEFUL_LEN: usize = CONFIDENCE_LEVELS;
 
-    pub(crate) fn guess(&self, tokens: &[u32], count: usize) -> Vec<Guess> {
+    /// Returns `count` draft tokens or none. The longer the match before a token, the higher its confidence.
+    pub(crate) fn draft(&self, tokens: &[u32], count: usize) -> Vec<DraftToken> {
         let Some((end, len)) = self.longest_match(tokens) else { return Vec::new() };
         // A match that runs into the sequence's end is a loop, and goes on as one.
         let following = tokens[end..].iter().cycle().take(count);
-        (len..).zip(following).map(|(len, &token)| Guess { token, level: len.min(LEVELS) - 1 }).collect()
+        (len..).zip(following).map(|(len, &id)| DraftToken { id, confidence: len.min(CONFIDENCE_LEVELS) - 1 }).collect()
     }
 
-    /// The end and the length of the latest such match.
+    /// Returns the end and the length of the longest earlier match of the last tokens, and of the latest among equals.
     fn longest_match(&self, tokens: &[u32]) -> Option<(usize, usize)> {
         let (last, mut unsearched) = tokens.split_last()?;
         let mut best = (0, 0);
@@ -43,22 +45,22 @@ impl Ngram {
 mod tests {
     use super::*;
 
-    fn guessed(lengths: RangeInclusive<usize>, tokens: &[u32]) -> Vec<u32> {
-        Ngram { lengths }.guess(tokens, 3).iter().map(|guess| guess.token).collect()
+    fn drafted(lengths: RangeInclusive<usize>, tokens: &[u32]) -> Vec<u32> {
+        Ngram { lengths }.draft(tokens, 3).iter().map(|draft| draft.id).collect()
     }
 
     #[test]
     fn the_longest_match_wins_and_then_the_latest() {
         let tokens = [1, 2, 3, 4, 5, 9, 2, 6, 7, 8, 1, 2];
-        assert_eq!(guessed(1..=8, &tokens), [3, 4, 5]);
-        assert_eq!(guessed(1..=1, &tokens), [6, 7, 8]);
-        assert_eq!(guessed(3..=8, &tokens), []);
+        assert_eq!(drafted(1..=8, &tokens), [3, 4, 5]);
+        assert_eq!(drafted(1..=1, &tokens), [6, 7, 8]);
+        assert_eq!(drafted(3..=8, &tokens), []);
     }
 
     #[test]
-    fn a_loop_goes_on_and_a_new_token_has_no_guess() {
-        assert_eq!(guessed(1..=8, &[7, 1, 2, 1, 2]), [1, 2, 1]);
-        assert_eq!(guessed(1..=8, &[1, 2, 3]), []);
-        assert_eq!(guessed(1..=8, &[1]), []);
+    fn a_loop_goes_on_and_a_new_token_has_no_draft() {
+        assert_eq!(drafted(1..=8, &[7, 1, 2, 1, 2]), [1, 2, 1]);
+        assert_eq!(drafted(1..=8, &[1, 2, 3]), []);
+        assert_eq!(drafted(1..=8, &[1]), []);
     }
 }

@@ -1,15 +1,15 @@
-//! Sets of tokens that may be drawn.
+//! Sets of tokens that may be sampled.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::RequestId;
 
-/// One bit for each token id, lowest first. Ids beyond the last word are not allowed.
+/// A set of tokens as one bit for each id, lowest first. Ids beyond the last word are not allowed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mask(pub Arc<[u32]>);
 
-/// For a step's draws, in order of position. They may be computed while its forward pass runs.
+/// The grammar masks for a step: each request's, in order of position. They are computed while the forward pass runs.
 pub type Masks = HashMap<RequestId, Vec<Mask>>;
 
 impl Mask {

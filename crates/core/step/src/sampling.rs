@@ -4,23 +4,23 @@ use std::sync::Arc;
 
 use crate::Mask;
 
-/// How a token is drawn. The default is the model's own distribution.
+/// How a token is sampled. The default is the model's own distribution.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
-    /// Zero takes the likeliest token.
+    /// A temperature of zero takes the likeliest token.
     pub temperature: f32,
-    /// Zero keeps all.
+    /// Only this many of the likeliest tokens are kept. Zero keeps all.
     pub top_k: usize,
     pub top_p: f32,
     pub min_p: f32,
     pub repetition_penalty: f32,
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
-    /// Added to these tokens' logits.
+    /// Each entry is a token and a number that is added to its logit.
     pub logit_bias: Arc<[(u32, f32)]>,
     pub allowed: Option<Mask>,
     pub seed: u64,
-    /// Separates the random streams of one prompt's choices.
+    /// The index among one prompt's choices, which gives each its own random numbers from the same seed.
     pub choice: u32,
 }
 
@@ -57,9 +57,10 @@ pub struct Token {
 /// The model's own log-probabilities, before any penalty or temperature.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
+    /// The log-probability of the token itself.
     pub own: f32,
-    /// One more than the number of likelier tokens.
+    /// The token's rank is one more than the number of likelier tokens.
     pub rank: u32,
-    /// The likeliest tokens, likeliest first, and then the draw's `logprob_ids` in their own order.
+    /// The likeliest tokens, likeliest first, and then the query's `logprob_ids` in their own order.
     pub top: Vec<(u32, f32)>,
 }

@@ -1,4 +1,4 @@
-//! The boundary between the scheduler and whatever computes.
+//! A step, its outcome, and the executor that turns one into the other.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use crate::{Mask, Masks, Sampling, Token};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub u64);
 
+/// A block of the paged KV cache. All block tables take their blocks from one pool.
 pub type BlockId = u32;
 /// A slot in the pool of states. One slot holds the states of all of a model's recurrent layers for one sequence.
 pub type StateId = u32;
@@ -21,29 +22,32 @@ pub enum CacheEntry {
     State(StateId),
 }
 
-/// Stands in a span for the token that the step before, which is still in flight, draws for the same request.
+/// In a step that runs ahead, this stands for the token that the step before it, which is still in flight, samples for
+/// the same request. The device fills it in, so that it never waits for the host (as in NanoFlow).
 pub const AWAITED: u32 = u32::MAX;
 
-/// One forward pass. In each layer, all spans write their keys and values before any reads them.
+/// One forward pass. In each layer, all spans write their keys and values before any reads them, so a span may attend
+/// to blocks that another span of the same step fills.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Step {
-    /// Written before the pass.
+    /// These are written into the caches before the pass.
     pub imports: Vec<Import>,
-    /// May be empty, if the step only moves KV.
+    /// There may be no spans, if the step only imports or exports.
     pub spans: Vec<Span>,
-    /// Read after the pass.
+    /// These are read from the caches after the pass.
     pub exports: Vec<Export>,
-    /// Whether masks may come for its draws, which then cannot be made before it is waited for.
+    /// Whether grammar masks may come for this step. If so, it cannot sample until [`Executor::wait`] brings them.
     pub is_guided: bool,
 }
 
-/// A block's contents, as an executor with the same cache layout has exported them.
+/// The contents of a block or a state, as an executor with the same cache layout has exported them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Import {
     pub entry: CacheEntry,
     pub bytes: Bytes,
 }
 
+/// Asks for the contents of some cache entries on behalf of a request.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Export {
     pub request: RequestId,
@@ -59,12 +63,13 @@ impl Step {
         self.spans.iter().map(|span| span.tokens.len()).sum()
     }
 
-    /// The requests that draw a token in this step.
-    pub fn drawing(&self) -> impl Iterator<Item = RequestId> {
-        self.spans.iter().filter(|span| span.guesses().is_some()).map(|span| span.request)
+    /// Returns the requests that sample a token in this step.
+    pub fn sampling_requests(&self) -> impl Iterator<Item = RequestId> {
+        self.spans.iter().filter(|span| span.draft_tokens().is_some()).map(|span| span.request)
     }
 
-    /// A request that has masks draws only as many tokens as it has masks.
+    /// Attaches grammar masks to the step's samples. A request that has masks samples only as many tokens as it has
+    /// masks, since the grammar has ruled out the draft tokens after those.
     pub fn constrain(&mut self, mut masks: Masks) {
         for span in &mut self.spans {
             let Some(mut masks) = masks.remove(&span.request).map(Vec::into_iter) else { continue };
@@ -79,28 +84,30 @@ impl Step {
     }
 }
 
-/// Consecutive tokens of one sequence. Prefill, decode, resumption and guesses differ only in start and length.
+/// Consecutive tokens of one sequence. Prefill, decode, resuming after a preemption and verifying draft tokens differ
+/// only in the span's start and length.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Span {
     pub request: RequestId,
     pub start: usize,
     pub tokens: Vec<u32>,
-    /// One for each of `Capacity::windows`. Each covers the span's positions, and all that these see.
+    /// There is one table for each of [`Capacity::windows`]. Each covers the span's positions and all that they attend
+    /// to.
     pub tables: Vec<BlockTable>,
     /// The state slots that the span reads and writes. It is empty if the model has no recurrent layers.
     pub state: StateView,
-    /// In order of position.
+    /// What the span wants back, in order of position.
     pub queries: Vec<Query>,
 }
 
-/// A state is overwritten as a sequence grows, so a span names the slot that it starts from and the slots that it leaves
-/// its state in. A span may overwrite the slot that it reads, but no span reads a slot that another span of the same
-/// step writes.
+/// A state is overwritten as a sequence grows, so a span names the slot that it starts from and the slots that it
+/// leaves its state in. A span may overwrite the slot that it reads, but no span reads a slot that another span of the
+/// same step writes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct StateView {
     /// The slot with the state after the tokens before the span. It is `None` at the start of a sequence.
     pub read: Option<StateId>,
-    /// The states to keep, in rising order of their `end`. If there is none, the state after the span is discarded.
+    /// The states to keep, in strictly rising order of their `end`. Any other state is discarded, even the last.
     pub writes: Vec<StateWrite>,
 }
 
@@ -116,13 +123,13 @@ impl Span {
         self.start..self.start + self.tokens.len()
     }
 
-    /// The tokens from its first draw on. `None` if it draws nothing.
-    pub fn guesses(&self) -> Option<&[u32]> {
+    /// Returns the draft tokens, which are those from the first sampled position on, or `None` if nothing is sampled.
+    pub fn draft_tokens(&self) -> Option<&[u32]> {
         let first = self.queries.iter().rev().take_while(|query| matches!(query.want, Want::Sample(_))).last()?;
         Some(&self.tokens[first.position - self.start..])
     }
 
-    /// `next` starts where this ends.
+    /// Extends this span by `next`, which must start where this one ends.
     pub fn append(&mut self, next: Span) {
         debug_assert_eq!((self.request, self.positions().end), (next.request, next.start));
         self.tokens.extend(next.tokens);
@@ -132,15 +139,16 @@ impl Span {
     }
 }
 
-/// Where the keys and values of some layers are.
+/// The blocks that hold one sequence's keys and values for a group of layers with the same attention window.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BlockTable {
-    /// How many of the sequence's blocks come before these.
+    /// The index within the sequence of the first block. It is above zero once a sliding window has moved on.
     pub first: usize,
     pub blocks: Vec<BlockId>,
 }
 
 impl BlockTable {
+    /// Returns the index within the sequence of the block that would come next.
     pub fn end(&self) -> usize {
         self.first + self.blocks.len()
     }
@@ -167,27 +175,28 @@ impl Query {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Want {
-    /// The token is known.
+    /// The token is known, and only its log-probabilities are wanted.
     Score(u32),
     Sample(Draw),
 }
 
+/// All that is needed to sample one token.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Draw {
     pub sampling: Arc<Sampling>,
-    /// Empty unless the settings have penalties.
+    /// The history is empty unless the settings have penalties.
     pub history: History,
-    /// Drawn only if the masks leave nothing else.
+    /// These tokens are sampled only if the masks allow no others.
     pub banned: Vec<u32>,
-    /// A grammar's, which arrives after the step.
+    /// The grammar's mask arrives after the step is submitted, and [`Step::constrain`] puts it here.
     pub mask: Option<Mask>,
     /// If the query asks for log-probabilities, those of these tokens come with them.
     pub logprob_ids: Arc<[u32]>,
 }
 
-/// The tokens so far, without the prompt unless a penalty counts it. It travels with the step, so that an executor keeps
-/// nothing but its caches. In a step that runs ahead, the last token may be [`AWAITED`], and counts as the token that it
-/// stands for.
+/// The tokens so far, without the prompt unless a penalty counts it. It travels with the step, so that an executor
+/// keeps nothing but its caches. In a step that runs ahead, the last token may be [`AWAITED`], and counts as the token
+/// that it stands for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct History {
     pub tokens: Vec<u32>,
@@ -198,10 +207,11 @@ pub struct History {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Outcome {
     pub picks: Vec<Pick>,
-    /// The blocks of each of its exports, one after the other.
+    /// For each of the step's exports, the contents of its entries, one after the other.
     pub exports: Vec<(RequestId, Bytes)>,
 }
 
+/// The answer to one query.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pick {
     pub request: RequestId,
@@ -213,28 +223,32 @@ pub struct Pick {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NotFinite;
 
+/// The sizes and abilities of an executor, which are all that a scheduler knows of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Capacity {
     pub blocks: usize,
+    /// The number of positions in a block.
     pub block_size: usize,
     pub block_bytes: usize,
-    /// For each of a sequence's block tables: how many positions its layers see, if not all.
+    /// A sequence has one block table for each entry, and at least one. An entry is the sliding window of that table's
+    /// layers, or `None` for full attention.
     pub windows: Vec<Option<usize>>,
-    /// The number of state slots, and the size of each. Both are zero if the model has no recurrent layers.
+    /// The number of state slots, and the size of each. Both are zero if the model has no recurrent layers. Otherwise
+    /// there are at least two slots.
     pub states: usize,
     pub state_bytes: usize,
     pub vocab_size: usize,
     pub max_step_tokens: usize,
     /// How many steps may be submitted before the first is waited for.
     pub steps_in_flight: usize,
-    /// Whether one more may follow a step that is not guided, with [`AWAITED`] for the tokens that this draws.
+    /// Whether a step that is not guided may be followed by one more, with [`AWAITED`] for the tokens that it samples.
     pub runs_ahead: bool,
 }
 
 impl Capacity {
     /// Returns the most blocks that a table with this window holds at once.
     pub fn max_table_len(&self, window: Option<usize>) -> usize {
-        // The positions of a step, and those before them that it sees, may start anywhere in a block.
+        // The positions of a step, and those before them that it attends to, may start anywhere in a block.
         window.map_or(usize::MAX, |window| (window - 1 + self.max_step_tokens).div_ceil(self.block_size) + 1)
     }
 
@@ -253,13 +267,13 @@ impl Capacity {
         usize::MAX
     }
 
-    /// Of one block for each table, which is the unit in which KV moves.
-    pub fn row_bytes(&self) -> usize {
+    /// Returns the size of a stripe, which is the block with the same index in each of a sequence's tables.
+    pub fn stripe_bytes(&self) -> usize {
         self.windows.len() * self.block_bytes
     }
 }
 
-/// The executor cannot go on.
+/// A failure after which the executor cannot go on.
 pub type ExecutorError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Runs steps in the order of submission.
@@ -268,6 +282,7 @@ pub trait Executor {
 
     fn submit(&mut self, step: Step) -> Result<(), ExecutorError>;
 
-    /// The outcome of the oldest step that has not been waited for.
+    /// Returns the outcome of the oldest step that has not been waited for. `masks` are the grammar masks for that
+    /// step.
     fn wait(&mut self, masks: Masks) -> Result<Outcome, ExecutorError>;
 }

@@ -1,4 +1,4 @@
-//! What decides how long a step takes.
+//! The amounts of work that decide how long a step takes.
 
 use std::ops::{Add, Range};
 
@@ -6,11 +6,13 @@ use crate::{Span, Step};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Work {
+    /// The tokens that pass through the layers.
     pub rows: usize,
+    /// The rows whose logits are computed.
     pub logit_rows: usize,
-    /// Positions of the cache that are read, once for each span.
+    /// The positions of the KV cache that are read, counted once for each span.
     pub reads: usize,
-    /// Of a row and a position that it sees.
+    /// The pairs of a row and a position that it attends to.
     pub pairs: usize,
 }
 
@@ -20,13 +22,13 @@ impl Work {
         Self { rows: positions.len(), logit_rows, reads: positions.end, pairs }
     }
 
-    /// The row that draws the next of `len` known tokens.
+    /// Returns the work of sampling the token that follows `len` known tokens.
     pub fn of_decode(len: usize) -> Self {
         Self::of_span(len - 1..len, 1)
     }
 
-    /// One more row in a span, which shares its reads.
-    pub fn of_guess(position: usize) -> Self {
+    /// Returns the work that a draft token adds to a span, whose reads of the cache it shares.
+    pub fn of_draft(position: usize) -> Self {
         Self { reads: 1, ..Self::of_decode(position + 1) }
     }
 }

@@ -105,9 +105,9 @@ impl Metrics {
         self.cache_usage.set(load.held_blocks as f64 / self.blocks as f64);
         for (counter, count) in [
             (&self.preemptions, load.preemptions),
-            (&self.guess_rounds, load.guesses.rounds),
-            (&self.guesses, load.guesses.tried),
-            (&self.accepted_guesses, load.guesses.accepted),
+            (&self.guess_rounds, load.drafts.rounds),
+            (&self.guesses, load.drafts.tried),
+            (&self.accepted_guesses, load.drafts.accepted),
         ] {
             counter.inner().fetch_max(count, Ordering::Relaxed);
         }

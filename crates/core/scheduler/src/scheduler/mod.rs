@@ -1,33 +1,34 @@
-//! The policy: each step spends a token budget on the gaps between what is known and what is computed, in rank order.
+//! The scheduling policy: each step spends a token budget on the running sequences in order of priority and age, admits
+//! waiting ones while they fit, and preempts from the end when blocks run out.
 
-mod ahead;
-mod guesses;
+mod drafts;
 mod steady;
 mod transfers;
 
 use std::time::Duration;
 
-pub use guesses::{GuessCounts, Known};
+pub use drafts::DraftCounts;
 use rustc_hash::FxHashMap;
 
-use crate::blocks::BlockPool;
 use crate::budget::{Budget, Portion};
+use crate::pool::Pool;
 use crate::queue::{Queue, Ticket};
-use crate::sequence::Sequence;
-use crate::tables::Prefix;
-use crate::{Capacity, Event, Finish, Limits, Outcome, Pick, Refusal, Request, RequestId, Step, StepTimes};
+use crate::sequence::{Caches, Prefix, Sequence};
+use crate::states::{self, StatePool};
+use crate::status::{Transition, Wait};
+use crate::{Capacity, Event, Finish, Limits, Outcome, Pause, Pick, Refusal, Request, RequestId, Step, StepTimes};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
     pub max_model_len: usize,
     pub max_running: usize,
     pub prefix_caching: bool,
-    /// The longest gap between the tokens of an interactive stream.
+    /// The longest gap between the output tokens of an interactive request.
     pub target_gap: Option<Duration>,
 }
 
 impl Config {
-    /// A token waits for all the steps in flight.
+    /// Returns how long one step may take, given that a token waits for all the steps in flight.
     pub fn step_target(&self, capacity: &Capacity) -> Option<Duration> {
         self.target_gap.map(|gap| gap / capacity.steps_in_flight as u32)
     }
@@ -38,43 +39,51 @@ pub struct Load {
     pub waiting: usize,
     pub running: usize,
     pub held_blocks: usize,
-    /// Since the start.
+    pub held_states: usize,
+    /// The preemptions since the scheduler was made.
     pub preemptions: u64,
-    pub guesses: GuessCounts,
-}
-
-/// A paused request is left out of steps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pause {
-    /// It keeps its place and blocks.
-    Brief,
-    /// It keeps them only until another needs them.
-    Indefinite,
+    pub drafts: DraftCounts,
 }
 
 pub struct Scheduler {
     config: Config,
     capacity: Capacity,
-    pool: BlockPool,
+    caches: Caches,
     sequences: FxHashMap<RequestId, Sequence>,
-    /// By priority, then age. A request starts only when all before it have no prefill left, so decodes come first too.
+    /// The running sequences by priority, then age. A request starts only when all before it have no prefill left, so
+    /// decodes come first too.
     running: Vec<Ticket>,
-    /// Without those that are paused.
-    waiting: Queue,
-    /// They would import KV, and wait outside the queue until fewer others do.
+    /// These two list the sequences whose status is [`Wait::Queued`] and [`Wait::Deferred`].
+    queue: Queue,
     deferred: Vec<Ticket>,
     events: Vec<(RequestId, Event)>,
     preemptions: u64,
-    guesses: GuessCounts,
+    drafts: DraftCounts,
 }
 
 impl Scheduler {
-    pub fn new(config: Config, capacity: Capacity) -> Self {
+    pub fn new(mut config: Config, capacity: Capacity) -> Self {
         assert!(config.max_running > 0 && capacity.max_step_tokens > 0 && capacity.block_size > 0);
         assert!(!capacity.windows.is_empty() && !capacity.windows.contains(&Some(0)));
-        let (sequences, running, waiting, deferred, events, guesses) = Default::default();
-        let pool = BlockPool::new(capacity.blocks);
-        Self { config, capacity, pool, sequences, running, waiting, deferred, events, preemptions: 0, guesses }
+        if capacity.states > 0 {
+            config.max_running = config.max_running.min(states::max_running(capacity.states, config.prefix_caching));
+        }
+        Self {
+            config,
+            caches: Caches { blocks: Pool::new(capacity.blocks), states: StatePool::new(capacity.states) },
+            capacity,
+            sequences: FxHashMap::default(),
+            running: Vec::new(),
+            queue: Queue::default(),
+            deferred: Vec::new(),
+            events: Vec::new(),
+            preemptions: 0,
+            drafts: DraftCounts::default(),
+        }
+    }
+
+    pub fn capacity(&self) -> &Capacity {
+        &self.capacity
     }
 
     pub fn limits(&self) -> Limits {
@@ -89,22 +98,24 @@ impl Scheduler {
         Load {
             waiting: self.sequences.len() - self.running.len() - self.deferred.len(),
             running: self.running.len(),
-            held_blocks: self.pool.held(),
+            held_blocks: self.caches.blocks.held(),
+            held_states: self.caches.states.slots.held(),
             preemptions: self.preemptions,
-            guesses: self.guesses,
+            drafts: self.drafts,
         }
     }
 
     /// Queues a request, unless it could never finish. An id must never be used twice.
     pub fn add(&mut self, id: RequestId, request: Request) -> Result<(), Refusal> {
         self.limits().check(&request)?;
-        let ticket = self.waiting.ticket(id, request.claim, !request.generated.is_empty());
-        let sequence = Sequence::new(request, ticket, &self.capacity, self.config.prefix_caching);
+        let ticket = self.queue.ticket(id, request.claim, !request.generated.is_empty());
+        let mut sequence = Sequence::new(request, ticket, &self.capacity, self.config.prefix_caching);
         if sequence.has_delivered_all().unwrap_or(sequence.ends_before(1)) {
             self.events.push((id, Event::Finished(Finish::Length)));
         } else {
+            sequence.announce_demand(&mut self.caches.states);
             assert!(self.sequences.insert(id, sequence).is_none(), "{id:?} is in use");
-            self.waiting.insert(ticket);
+            self.queue.insert(ticket);
         }
         Ok(())
     }
@@ -116,104 +127,145 @@ impl Scheduler {
         }
     }
 
+    /// Pauses a request, or resumes it if `pause` is `None`. Does nothing if the request has ended.
     pub fn set_pause(&mut self, id: RequestId, pause: Option<Pause>) {
-        let Some(sequence) = self.sequences.get_mut(&id).filter(|sequence| sequence.pause != pause) else { return };
-        sequence.pause = pause;
-        self.deferred.retain(|deferred| deferred.id != id);
-        if pause.is_some() {
-            self.waiting.remove(&sequence.ticket);
-        } else if !self.running.contains(&sequence.ticket) {
-            self.waiting.insert(sequence.ticket);
+        if self.sequences.get(&id).is_some_and(|sequence| sequence.status.pause() != pause) {
+            self.change(id, Transition::SetPause(pause));
         }
     }
 
-    /// Takes a request's draw out of an outcome, so that a later step draws that token again.
-    pub fn retract(&mut self, id: RequestId, outcome: &mut Outcome) {
-        if let Some(sequence) = self.sequences.get_mut(&id) {
-            outcome.picks.retain(|pick| pick.request != id || sequence.is_in_prompt(pick.position));
-            sequence.retract_draw();
+    /// Makes a transition, and moves the sequence to the waiting list for its new status. The order of `running` is a
+    /// matter of policy, so the caller edits that.
+    fn change(&mut self, id: RequestId, transition: Transition) {
+        let Sequence { status, ticket, .. } = sequence(&mut self.sequences, id);
+        let ticket = *ticket;
+        let before = status.wait();
+        status.change(transition);
+        let after = status.wait();
+        self.unlist(ticket, before);
+        match after {
+            Some(Wait::Queued) => self.queue.insert(ticket),
+            Some(Wait::Deferred) => self.deferred.push(ticket),
+            Some(Wait::Paused) | None => {}
         }
+    }
+
+    fn unlist(&mut self, ticket: Ticket, wait: Option<Wait>) {
+        match wait {
+            Some(Wait::Queued) => self.queue.remove(&ticket),
+            Some(Wait::Deferred) => self.deferred.retain(|&deferred| deferred != ticket),
+            Some(Wait::Paused) | None => {}
+        }
+    }
+
+    fn running_sequences(&self) -> impl Iterator<Item = &Sequence> {
+        self.running.iter().map(|ticket| &self.sequences[&ticket.id])
     }
 
     /// Plans the next step, which must then be run. `None` means that nothing can run until a request or an outcome
-    /// arrives, or one is resumed.
+    /// arrives, or a request is resumed.
     pub fn schedule(&mut self, times: &StepTimes) -> Option<Step> {
         self.schedule_at_most(self.capacity.max_step_tokens, times)
     }
 
+    /// Plans a step behind one in flight that has neither draft tokens nor masks, so that a device never waits for the
+    /// host. Each sequence that samples in that step gets a row for [`AWAITED`](crate::AWAITED). If its reply turns out
+    /// to have ended, that row is wasted.
+    pub fn schedule_ahead(&mut self, times: &StepTimes) -> Option<Step> {
+        for ticket in &self.running {
+            let sequence = sequence(&mut self.sequences, ticket.id);
+            if sequence.status.is_sampling() && sequence.status.pause().is_none() && sequence.tokens_left() > 1 {
+                sequence.status.change(Transition::RunAhead);
+            }
+        }
+        let step = self.schedule(times);
+        for ticket in &self.running {
+            let sequence = sequence(&mut self.sequences, ticket.id);
+            if sequence.status.is_ahead() && sequence.uncomputed() > 0 {
+                sequence.status.change(Transition::FallBack);
+            }
+        }
+        step
+    }
+
+    /// Plans a step of at most `tokens` tokens.
     pub fn schedule_at_most(&mut self, tokens: usize, times: &StepTimes) -> Option<Step> {
-        self.give_up_imports();
+        self.end_failed_imports();
         self.recall_deferred();
         self.even_out_places();
-        let mut importable_rows = self.rows_per_step();
-        let (mut step, mut budget) = (Step::default(), self.budget(tokens.min(self.capacity.max_step_tokens), times));
-        // Those before `next` are in the step, unless they are paused or in flight.
-        let (mut next, mut first_waiting) = (0, self.first_waiting());
+        self.caches.states.begin_step(self.sequences.len().min(self.config.max_running));
+        let mut step = Step::default();
+        let mut budget = self.budget(tokens.min(self.capacity.max_step_tokens), times);
+        let mut importable_stripes = self.stripes_per_step();
+        let mut first_waiting = self.first_waiting();
+        // The running sequences before this index have had their turn.
+        let mut next = 0;
         while budget.has_tokens() {
             let goes_next = |first: &Ticket| self.running.get(next).is_none_or(|running| first.outranks(running));
             let newcomer = first_waiting.take_if(|first| goes_next(first));
             let newcomer = newcomer.filter(|newcomer| budget.offer(&self.sequences[&newcomer.id]) > 0);
             let has_admitted = newcomer.is_some_and(|newcomer| self.admit(newcomer, &mut next));
             let Some(&ticket) = self.running.get(next) else { break };
-            let current = &self.sequences[&ticket.id];
-            if current.pause.is_none() {
+            let current = sequence(&mut self.sequences, ticket.id);
+            if current.status.pause().is_none() {
+                // A sequence that shares a snapshot from this very step takes its blocks now, and computes from the
+                // next.
+                let awaits_snapshot = has_admitted && current.awaits_snapshot(&self.caches.states);
                 let mut tokens = 0;
-                if current.may_compute() {
+                if current.may_compute() && !awaits_snapshot {
                     tokens = budget.offer(current);
                     budget.spend(current, tokens);
                 }
-                if tokens > 0 || current.is_importing() {
-                    sequence(&mut self.sequences, ticket.id).slide_windows(&mut self.pool);
-                    if !self.make_room(ticket, &mut next) {
-                        break;
-                    }
+                if (tokens > 0 || awaits_snapshot || current.is_importing()) && !self.take_blocks(ticket, &mut next) {
+                    break;
                 }
                 if tokens > 0 {
-                    self.waiting.charge(&ticket, tokens);
-                    step.spans.push(sequence(&mut self.sequences, ticket.id).advance(tokens, &mut self.pool));
+                    self.queue.charge(&ticket, tokens);
+                    step.spans.push(sequence(&mut self.sequences, ticket.id).advance(tokens, &mut self.caches));
                 }
-                self.plan_transfer(ticket, &mut importable_rows, &mut step);
+                self.plan_transfer(ticket, &mut importable_stripes, &mut step);
             }
             next += 1;
             if has_admitted {
                 first_waiting = self.first_waiting();
             }
         }
+        self.caches.states.end_step();
         (!step.is_empty()).then_some(step)
     }
 
-    /// The target holds while there is an interactive request that is not stalled by its reader.
+    /// The latency target holds while there is an interactive request that is not stalled by its reader.
     fn budget<'a>(&self, tokens: usize, times: &'a StepTimes) -> Budget<'a> {
-        let running = || self.running.iter().map(|ticket| &self.sequences[&ticket.id]);
-        let (steps, places) = (self.capacity.steps_in_flight, self.config.max_running - self.running.len());
-        let next = self.waiting.tickets().take(places).map(|ticket| &self.sequences[&ticket.id]);
-        let portion = if steps > 1 { Portion::of(running().chain(next), steps) } else { Portion::ALL };
+        let free_places = self.config.max_running - self.running.len();
+        let starting = self.queue.tickets().take(free_places).map(|ticket| &self.sequences[&ticket.id]);
+        let portion = Portion::of(self.running_sequences().chain(starting), self.capacity.steps_in_flight);
         let budget = Budget::new(tokens, portion);
         let Some(target) = self.config.step_target(&self.capacity) else { return budget };
-        let is_awaited =
-            |sequence: &Sequence| sequence.ticket.is_interactive() && sequence.pause != Some(Pause::Indefinite);
-        if !running().any(is_awaited) && !self.waiting.first().is_some_and(|first| first.is_interactive()) {
+        let has_reader = |sequence: &Sequence| {
+            sequence.ticket.is_interactive() && sequence.status.pause() != Some(Pause::Indefinite)
+        };
+        if !self.running_sequences().any(has_reader) && !self.queue.first().is_some_and(|first| first.is_interactive())
+        {
             return budget;
         }
-        let streams = running().filter(|sequence| sequence.is_interactive_stream() && sequence.pause.is_none());
-        budget.with_target(
-            times,
-            target,
-            &Vec::from_iter(streams.take(portion.streams).map(|sequence| sequence.work(1))),
-        )
+        let decodes = self
+            .running_sequences()
+            .filter(|sequence| sequence.is_interactive_decode() && sequence.status.pause().is_none())
+            .map(|sequence| sequence.work(sequence.uncomputed()));
+        budget.with_target(times, target, &Vec::from_iter(decodes.take(portion.decodes)))
     }
 
-    /// A client whose turn it is does not wait for the end of another's long requests, if that one has more running.
+    /// Preempts for a client whose turn it is, so that it need not wait for the long requests of one with more running.
     fn even_out_places(&mut self) {
-        let Some(first) = self.first_waiting().filter(|_| self.waiting.has_several_clients()) else { return };
-        while let Some(victim) = self.waiting.overserved(&first, &self.running)
+        let Some(first) = self.first_waiting().filter(|_| self.queue.has_several_clients()) else { return };
+        while let Some(victim) = self.queue.overserved(&first, &self.running)
             && self.prefix_if_fits(first).is_none()
         {
             self.preempt(self.last_paused().unwrap_or(victim), &mut 0);
         }
     }
 
-    /// Starts a request at `next`, if it fits once those that are paused or that it outranks are gone.
+    /// Starts a request at index `next`, if it fits once those that are paused or that it outranks are preempted.
     fn admit(&mut self, newcomer: Ticket, next: &mut usize) -> bool {
         loop {
             if let Some(prefix) = self.prefix_if_fits(newcomer) {
@@ -226,69 +278,86 @@ impl Scheduler {
         }
     }
 
-    /// Its cached blocks, if there is a place for it and room for all its known tokens.
+    /// Returns a request's cached prefix, if there is a place for the request and room for all its known tokens.
     fn prefix_if_fits(&mut self, ticket: Ticket) -> Option<Prefix> {
         if self.running.len() >= self.config.max_running {
             return None;
         }
         let sequence = sequence(&mut self.sequences, ticket.id);
-        let prefix = sequence.cached_prefix(&self.pool);
+        let prefix = sequence.cached_prefix(&self.caches);
         // A spare block for each running table keeps a newcomer from being preempted right after its prefill.
         let spare = self.running.len() * self.capacity.windows.len();
-        (sequence.blocks_needed_from(&prefix, &self.pool) + spare <= self.pool.available()).then_some(prefix)
+        let blocks = &self.caches.blocks;
+        (sequence.blocks_needed_from(&prefix, blocks) + spare <= blocks.available()).then_some(prefix)
     }
 
     fn start(&mut self, ticket: Ticket, prefix: Prefix, index: usize) {
+        self.change(ticket.id, Transition::Start);
+        self.queue.note_start(&ticket);
+        self.running.insert(index, ticket);
         let sequence = sequence(&mut self.sequences, ticket.id);
-        sequence.start_from(prefix, &mut self.pool);
-        if !std::mem::replace(&mut sequence.has_started, true) {
+        sequence.start_from(prefix, &mut self.caches);
+        if !sequence.has_started {
             self.events.push((ticket.id, Event::Started { cached_tokens: sequence.computed() }));
         }
-        if sequence.begin_import() {
+        if sequence.begin_import(&self.capacity) {
             self.events.push((ticket.id, Event::Importing { start: sequence.computed() }));
         }
-        self.waiting.start(&ticket);
-        self.running.insert(index, ticket);
+        sequence.has_started = true;
     }
 
-    /// Preempts from the end until the request at `next` can have its blocks. Returns false if that took itself.
-    ///
-    /// The first request is never preempted here, since it fits alone, so there is always progress.
-    fn make_room(&mut self, ticket: Ticket, next: &mut usize) -> bool {
-        while self.sequences[&ticket.id].missing_blocks() > self.pool.available() {
+    /// Gives the request at `next` its blocks, preempting from the end as needed. Returns false if that reached the
+    /// request itself. The first request fits alone, so it is never preempted here and there is always progress.
+    fn take_blocks(&mut self, ticket: Ticket, next: &mut usize) -> bool {
+        loop {
+            let sequence = sequence(&mut self.sequences, ticket.id);
+            sequence.slide_windows(&mut self.caches.blocks);
+            if sequence.missing_blocks() <= self.caches.blocks.available() {
+                sequence.take_missing_blocks(&mut self.caches.blocks);
+                return true;
+            }
             if self.preempt(self.last_paused().unwrap_or(self.running.len() - 1), next) == ticket {
                 return false;
             }
         }
-        true
     }
 
+    /// Returns the index of the last running request that would give way to any other.
     fn last_paused(&self) -> Option<usize> {
-        self.running.iter().rposition(|ticket| self.sequences[&ticket.id].pause == Some(Pause::Indefinite))
+        self.running.iter().rposition(|ticket| self.sequences[&ticket.id].status.pause() == Some(Pause::Indefinite))
     }
 
+    /// Preempts the running request at `index`, and keeps `next` pointing at the same request.
     fn preempt(&mut self, index: usize, next: &mut usize) -> Ticket {
         let ticket = self.running.remove(index);
         *next -= usize::from(index < *next);
-        let sequence = sequence(&mut self.sequences, ticket.id);
-        sequence.release(&mut self.pool);
-        if sequence.pause.is_none() {
-            self.waiting.insert(ticket);
-        }
+        self.evict(ticket);
         self.preemptions += 1;
         ticket
     }
 
+    /// Makes a request that has been taken out of `running` wait again.
+    fn evict(&mut self, ticket: Ticket) {
+        sequence(&mut self.sequences, ticket.id).release(&mut self.caches);
+        self.change(ticket.id, Transition::Evict);
+    }
+
+    /// Takes a request's samples out of an outcome before it is applied, so that a later step samples that token again.
+    pub fn retract(&mut self, id: RequestId, outcome: &mut Outcome) {
+        if let Some(sequence) = self.sequences.get_mut(&id) {
+            outcome.picks.retain(|pick| pick.request != id || sequence.is_in_prompt(pick.position));
+            sequence.retract_sample(&mut self.caches);
+        }
+    }
+
     /// Takes in the outcome of the oldest step in flight.
     pub fn apply(&mut self, outcome: Outcome) {
-        outcome.exports.into_iter().for_each(|(id, rows)| self.deliver(id, rows));
-        for Pick { request: id, position, token } in outcome.picks {
+        outcome.exports.into_iter().for_each(|(id, bytes)| self.deliver(id, bytes));
+        let mut picks = outcome.picks.into_iter().peekable();
+        while let Some(Pick { request: id, position, token }) = picks.next() {
             let Some(sequence) = self.sequences.get_mut(&id) else { continue };
-            if !sequence.has_asked_for(position) {
-                if !sequence.confirm_guess(&mut self.pool) {
-                    continue;
-                }
-                self.guesses.accepted += 1;
+            if !sequence.accepts_answer(position) {
+                continue;
             }
             match token {
                 Err(_) => self.report(id, Event::Finished(Finish::NotFinite)),
@@ -299,59 +368,69 @@ impl Scheduler {
                         self.report(id, Event::Finished(Finish::Length));
                     }
                 }
+                // A grammar may have taken away the sample after a draft token, which then saves nothing.
+                Ok(token) if sequence.has_drafted(token.id) && picks.peek().is_some_and(|next| next.request == id) => {
+                    sequence.accept_draft(token.id, &mut self.caches.blocks);
+                    self.drafts.accepted += 1;
+                    self.report(id, Event::Sampled(token, None));
+                }
                 Ok(token) => {
-                    let finish = sequence.take_drawn(token.id, &mut self.pool);
+                    let finish = sequence.push(token.id, &mut self.caches);
                     self.report(id, Event::Sampled(token, finish));
                 }
             }
         }
     }
 
+    /// Records an event, and ends the request if the event is its last.
     fn report(&mut self, id: RequestId, event: Event) {
         if event.finish().is_some()
             && let Some(mut sequence) = self.sequences.remove(&id)
         {
-            sequence.release(&mut self.pool);
+            sequence.release(&mut self.caches);
             self.running.retain(|running| running.id != id);
-            self.waiting.remove(&sequence.ticket);
-            self.deferred.retain(|deferred| deferred.id != id);
+            self.unlist(sequence.ticket, sequence.status.wait());
         }
         self.events.push((id, event));
     }
 
-    /// What has happened since the last call, in order.
+    /// Returns what has happened since the last call, in order.
     pub fn take_events(&mut self) -> impl Iterator<Item = (RequestId, Event)> {
         self.events.drain(..)
     }
 
-    /// Checks that each block is empty, cached or held, and that the counts match the block tables.
+    /// Checks that the lists agree with each sequence's status, and both pools with what the sequences hold.
     pub fn audit(&self) -> Result<(), String> {
-        for Sequence { ticket, pause, .. } in self.sequences.values() {
-            let is_running = self.running.contains(ticket);
-            let is_deferred = self.deferred.contains(ticket);
-            let is_set_aside = is_running || pause.is_some();
-            if is_deferred && is_set_aside
-                || self.waiting.tickets().any(|waiting| waiting == ticket) == (is_set_aside || is_deferred)
-            {
-                return Err("a request is not exactly one of running, waiting and set aside".into());
+        let running = self.running.iter().map(|ticket| (ticket.id, None));
+        let queued = self.queue.tickets().map(|ticket| (ticket.id, Some(Wait::Queued)));
+        let deferred = self.deferred.iter().map(|ticket| (ticket.id, Some(Wait::Deferred)));
+        let mut listed = Vec::from_iter(running.chain(queued).chain(deferred));
+        listed.sort_by_key(|&(id, _)| id);
+        let statuses = self.sequences.iter().map(|(&id, sequence)| (id, sequence.status.wait()));
+        let mut expected = Vec::from_iter(statuses.filter(|&(_, wait)| wait != Some(Wait::Paused)));
+        expected.sort_by_key(|&(id, _)| id);
+        if listed != expected {
+            return Err(format!("the lists have {listed:?}, but the statuses are {expected:?}"));
+        }
+        for (id, sequence) in &self.sequences {
+            if sequence.status.wait().is_some() && sequence.held_blocks().chain(sequence.held_states()).count() > 0 {
+                return Err(format!("{id:?} holds cache entries while it waits"));
             }
-            if !is_running && self.sequences[&ticket.id].blocks().next().is_some() {
-                return Err("a request that is not running holds blocks".into());
+            if sequence.lacks_state() && !sequence.is_importing() {
+                return Err(format!("the state of {id:?} is not at the end of its computed tokens"));
             }
         }
-        if self
-            .running
-            .iter()
-            .chain(self.waiting.tickets())
-            .chain(&self.deferred)
-            .any(|ticket| !self.sequences.contains_key(&ticket.id))
-        {
-            return Err("a request is queued after its end".into());
+        if self.caches.states.total_demand() != self.sequences.values().map(Sequence::demanded_blocks).sum::<usize>() {
+            return Err("the demand for snapshots is not that of the waiting requests".into());
         }
-        self.pool.audit(self.sequences.values().flat_map(Sequence::blocks))
+        let blocks = self.caches.blocks.audit(self.sequences.values().flat_map(Sequence::held_blocks));
+        blocks.map_err(|error| format!("blocks: {error}"))?;
+        let states = self.caches.states.slots.audit(self.sequences.values().flat_map(Sequence::held_states));
+        states.map_err(|error| format!("states: {error}"))
     }
 }
 
+/// Borrows one sequence without borrowing the rest of the scheduler.
 fn sequence(sequences: &mut FxHashMap<RequestId, Sequence>, id: RequestId) -> &mut Sequence {
-    sequences.get_mut(&id).expect("every queued request has a sequence")
+    sequences.get_mut(&id).expect("every listed request has a sequence")
 }

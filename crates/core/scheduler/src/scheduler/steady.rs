@@ -1,26 +1,32 @@
-//! For the simulator: runs of steps that only give each stream its next token can be taken at once.
+//! Lets the simulator take a run of steps at once when they only give each decoding sequence its next token. A
+//! simulation then costs by its requests and not by its tokens.
 
 use super::{Scheduler, sequence};
 use crate::{Event, Finish, RequestId};
 
 impl Scheduler {
-    /// How many of the next steps would have one row for each of [`streams`](Self::streams) and nothing else, if no
-    /// request came and no stop token were drawn. It may say fewer.
+    /// Returns how many of the next steps would have one row for each of [`streams`](Self::streams) and nothing else,
+    /// if no request arrived and no stop token were sampled. It may return fewer.
     pub fn steady_steps(&mut self) -> usize {
-        let (capacity, running) = (&self.capacity, self.running.len());
-        if capacity.steps_in_flight > 1 || self.config.target_gap.is_some() || running >= capacity.max_step_tokens {
+        let capacity = &self.capacity;
+        let fills_step = self.running.len() >= capacity.max_step_tokens;
+        if capacity.steps_in_flight > 1 || self.config.target_gap.is_some() || fills_step {
             return 0;
         }
-        // A window's table holds the rows of one step.
-        let (mut steps, mut streams) = (capacity.max_step_tokens, 0);
-        for sequence in self.running.iter().map(|ticket| &self.sequences[&ticket.id]) {
-            if sequence.pause.is_none() && sequence.is_stream() {
-                (steps, streams) = (steps.min(sequence.tokens_left()), streams + 1);
-            } else if !sequence.awaits_rows() {
+        // The table of a sliding window has room for the rows of one full step.
+        let mut steps = capacity.max_step_tokens;
+        let mut decodes = 0;
+        for sequence in self.running_sequences() {
+            if sequence.status.pause().is_none() && sequence.is_decoding() {
+                steps = steps.min(sequence.tokens_left());
+                decodes += 1;
+            } else if !sequence.awaits_import() {
                 return 0;
             }
         }
-        let Some(blocks) = self.pool.available().checked_div(streams * capacity.windows.len()) else { return 0 };
+        let Some(blocks) = self.caches.blocks.available().checked_div(decodes * capacity.windows.len()) else {
+            return 0;
+        };
         let steps = steps.min(blocks * capacity.block_size);
         if self.might_admit() { 0 } else { steps }
     }
@@ -34,26 +40,29 @@ impl Scheduler {
             || self.prefix_if_fits(first).is_some()
             || self.last_paused().is_some()
             || self.running.iter().any(|running| first.outranks(running))
-            || self.waiting.has_several_clients()
+            || self.queue.has_several_clients()
     }
 
-    /// The requests that only need their next token, with the number of tokens that each has.
+    /// Returns the requests that are decoding, with the number of tokens that each has.
     pub fn streams(&self) -> impl Iterator<Item = (RequestId, usize)> {
-        let running = self.running.iter().map(|ticket| &self.sequences[&ticket.id]);
-        running.filter(|sequence| sequence.is_stream()).map(|sequence| (sequence.ticket.id, sequence.computed() + 1))
+        let decoding = self.running_sequences().filter(|sequence| sequence.is_decoding());
+        decoding.map(|sequence| (sequence.ticket.id, sequence.len()))
     }
 
-    /// Takes `steps` that were steady, in which all draw `token`. Of their events, only the ends are reported.
+    /// Takes `steps` steady steps, in which every sequence samples `token`. Of their events, only the ends are
+    /// reported.
     pub fn skip(&mut self, steps: usize, token: u32) {
         let mut ended = Vec::new();
+        self.caches.states.begin_step(self.running.len());
         for ticket in &self.running {
             let sequence = sequence(&mut self.sequences, ticket.id);
-            if sequence.is_stream() {
-                sequence.skip(steps, token, &mut self.pool);
-                self.waiting.charge(ticket, steps);
+            if sequence.is_decoding() {
+                sequence.skip(steps, token, &mut self.caches);
+                self.queue.charge(ticket, steps);
                 ended.extend((sequence.tokens_left() == 0).then_some(ticket.id));
             }
         }
+        self.caches.states.end_step();
         ended.into_iter().for_each(|id| self.report(id, Event::Finished(Finish::Length)));
     }
 }

@@ -1,79 +1,91 @@
-//! Split serving: KV that a step writes into the cache or reads out of it.
+//! Split serving: steps that write a prompt's cache contents into the caches, or read them out.
+//!
+//! An import is one more way to close the gap between known and computed tokens. The decode worker admits the request
+//! as usual, so it knows what is cached and holds the blocks before it asks, and a failed transfer is just a gap that
+//! remains.
 
 use bytes::Bytes;
 
 use super::{Scheduler, sequence};
 use crate::queue::Ticket;
+use crate::status::Transition;
 use crate::{Event, Finish, RequestId, Step};
 
 impl Scheduler {
-    /// Takes the next whole rows for a request that has reported [`Event::Importing`], or `None` if no more will come.
-    /// Does nothing if the request no longer waits for them.
-    pub fn import(&mut self, id: RequestId, rows: Option<Bytes>) {
-        let len = self.capacity.row_bytes();
-        let split = |rows: Bytes| (0..rows.len() / len).map(move |row| rows.slice(row * len..(row + 1) * len));
-        if let Some(sequence) = self.sequences.get_mut(&id) {
-            sequence.receive(rows.map(split));
+    /// Takes the next piece of the transfer for a request that has reported [`Event::Importing`], or `None` if no more
+    /// will come. Does nothing if the request no longer waits for it.
+    pub fn import(&mut self, id: RequestId, piece: Option<Bytes>) {
+        let Some(inbox) = self.sequences.get_mut(&id).and_then(|sequence| sequence.status.inbox_mut()) else { return };
+        match piece {
+            Some(piece) => inbox.receive(piece),
+            None => inbox.is_closed = true,
         }
     }
 
-    /// As many as a step computes at most. That keeps streams smooth, and is what a window's table holds.
-    pub(super) fn rows_per_step(&self) -> usize {
+    /// A step moves at most as many tokens as it could compute. That keeps decodes smooth, and fits a window's table.
+    pub(super) fn stripes_per_step(&self) -> usize {
         self.capacity.max_step_tokens.div_ceil(self.capacity.block_size)
     }
 
     /// Imports last as long as the prefill worker's queue, so they get only half of the places and of the cache.
     fn has_room_to_import(&self, ticket: &Ticket) -> bool {
-        let importing =
-            self.running.iter().map(|running| &self.sequences[&running.id]).filter(|other| other.is_importing());
-        let (count, tokens) =
-            importing.fold((0, 0), |(count, tokens), other| (count + 1, tokens + other.known().tokens.len()));
-        let tokens = tokens + self.sequences[&ticket.id].known().tokens.len();
+        let importing = self.running_sequences().filter(|other| other.is_importing());
+        let (count, tokens) = importing.fold((0, 0), |(count, tokens), other| (count + 1, tokens + other.len()));
+        let tokens = tokens + self.sequences[&ticket.id].len();
         count == 0 || count < self.config.max_running / 2 && tokens <= self.capacity.max_tokens() / 2
     }
 
+    /// Returns the request that starts next, after deferring those before it that have no room to import.
     pub(super) fn first_waiting(&mut self) -> Option<Ticket> {
         loop {
-            let first = self.waiting.first()?;
+            let first = self.queue.first()?;
             let lacks_room = self.sequences[&first.id].may_import() && !self.has_room_to_import(&first);
-            if !lacks_room || !sequence(&mut self.sequences, first.id).would_import(&self.pool) {
+            if !lacks_room || !sequence(&mut self.sequences, first.id).would_import(&self.caches) {
                 return Some(first);
             }
-            self.waiting.remove(&first);
-            self.deferred.push(first);
+            self.change(first.id, Transition::Defer);
         }
     }
 
     pub(super) fn recall_deferred(&mut self) {
         if self.deferred.first().is_some_and(|first| self.has_room_to_import(first)) {
-            self.deferred.drain(..).for_each(|ticket| self.waiting.insert(ticket));
+            std::mem::take(&mut self.deferred)
+                .into_iter()
+                .for_each(|ticket| self.change(ticket.id, Transition::Recall));
         }
     }
 
-    /// A request that must compute its prompt after all goes behind the streams that have started meanwhile.
-    pub(super) fn give_up_imports(&mut self) {
-        let gives_up = |ticket: &mut Ticket| sequence(&mut self.sequences, ticket.id).gives_up_import();
-        for ticket in Vec::from_iter(self.running.extract_if(.., gives_up)) {
-            let place = self.running.iter().position(|other| ticket.outranks(other));
-            self.running.insert(place.unwrap_or(self.running.len()), ticket);
+    /// A request that must compute its prompt after all goes behind the decodes that have started meanwhile. Blocks are
+    /// of no use without the state at their end, so a request that lacks it starts again from whatever is cached.
+    pub(super) fn end_failed_imports(&mut self) {
+        let has_failed = |ticket: &mut Ticket| self.sequences[&ticket.id].has_failed_import();
+        for ticket in Vec::from_iter(self.running.extract_if(.., has_failed)) {
+            if self.sequences[&ticket.id].lacks_state() {
+                self.evict(ticket);
+            } else {
+                self.change(ticket.id, Transition::EndImport);
+                let place = self.running.iter().position(|other| ticket.outranks(other));
+                self.running.insert(place.unwrap_or(self.running.len()), ticket);
+            }
         }
     }
 
-    pub(super) fn plan_transfer(&mut self, ticket: Ticket, importable_rows: &mut usize, step: &mut Step) {
-        let (most, sequence) = (self.rows_per_step(), sequence(&mut self.sequences, ticket.id));
+    pub(super) fn plan_transfer(&mut self, ticket: Ticket, importable_stripes: &mut usize, step: &mut Step) {
+        let max_stripes = self.stripes_per_step();
+        let sequence = sequence(&mut self.sequences, ticket.id);
         if sequence.is_importing() {
-            let rows = sequence.import(*importable_rows, &mut self.pool, &mut step.imports);
-            *importable_rows -= rows;
-            self.waiting.charge(&ticket, rows * self.capacity.block_size);
+            let stripes = sequence.import(*importable_stripes, &mut self.caches, &mut step.imports);
+            *importable_stripes -= stripes;
+            self.queue.charge(&ticket, stripes * self.capacity.block_size);
         }
-        step.exports.extend(sequence.export(most));
+        step.exports.extend(sequence.export(max_stripes));
     }
 
-    pub(super) fn deliver(&mut self, id: RequestId, rows: Bytes) {
+    pub(super) fn deliver(&mut self, id: RequestId, bytes: Bytes) {
         let Some(sequence) = self.sequences.get_mut(&id) else { return };
-        sequence.deliver(rows.len() / self.capacity.row_bytes());
+        sequence.count_delivered(bytes.len());
         let is_done = sequence.has_delivered_all() == Some(true);
-        self.report(id, Event::Exported(rows));
+        self.report(id, Event::Exported(bytes));
         if is_done {
             self.report(id, Event::Finished(Finish::Length));
         }

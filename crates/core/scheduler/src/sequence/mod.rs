@@ -1,95 +1,155 @@
-//! One request's progress: how many of its tokens are known, and how many computed.
+//! One request's progress: how many of its tokens are known, how many are computed, and which cache entries hold them.
 
-mod ahead;
+mod sampling;
+mod snapshots;
 mod transfer;
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use transfer::Moving;
+use snapshots::SnapshotPoints;
+use transfer::Outbound;
 
-use crate::blocks::{BlockHash, BlockPool};
+use crate::pool::{Pool, PrefixHash};
 use crate::queue::Ticket;
-use crate::tables::{Prefix, Tables};
-use crate::{
-    BannedRuns, BlockId, Capacity, Draw, Finish, History, Known, Pause, Query, Request, Sampling, Span, Want, Work,
-};
+use crate::states::{StatePool, States};
+use crate::status::{Status, Transition, Wait};
+use crate::tables::{CachedBlocks, Tables};
+use crate::{BlockId, Capacity, Query, Request, RequestId, Sampling, Span, StateId, StateView, StateWrite, Work};
 
-pub(crate) struct Sequence {
-    tokens: Vec<u32>,
-    prompt_len: usize,
-    min_len: usize,
-    max_len: usize,
-    stop_tokens: Vec<u32>,
-    banned_runs: Arc<BannedRuns>,
-    sampling: Arc<Sampling>,
-    logprobs: Option<usize>,
-    logprob_ids: Arc<[u32]>,
-    prompt_logprobs: Option<usize>,
-    cache_salt: String,
-    shares_blocks: bool,
-
-    /// Positions that are in the cache, or will be when the steps in flight have run.
-    computed: usize,
-    /// The first position that has not been asked about. Recomputing after a preemption asks nothing twice.
-    next_query: usize,
-    /// Tokens that may follow the known ones. Their rows are in the cache too, but count only once they prove right.
-    guesses: VecDeque<u32>,
-    tables: Tables,
-    hashes: Hashes,
-    moving: Moving,
-    pub ticket: Ticket,
-    pub has_started: bool,
-    pub pause: Option<Pause>,
+/// The pools from which sequences take their cache entries.
+pub(crate) struct Caches {
+    pub blocks: Pool,
+    pub states: StatePool,
 }
 
+/// The longest prefix of a sequence that the caches hold.
+pub(crate) struct Prefix {
+    blocks: CachedBlocks,
+    snapshot: Option<StateWrite>,
+    /// How far the blocks alone would reach. Beyond the snapshot, that is where this prompt branches off an earlier
+    /// one.
+    blocks_end: usize,
+}
+
+/// What a drafter may read of a sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct SequenceView<'a> {
+    pub id: RequestId,
+    pub tokens: &'a [u32],
+    pub prompt_len: usize,
+    pub max_len: usize,
+    pub computed: usize,
+    pub sampling: &'a Arc<Sampling>,
+    pub cache_salt: &'a str,
+}
+
+impl SequenceView<'_> {
+    /// Returns how many draft tokens could save a step before the sequence reaches its length limit.
+    pub fn max_drafts(&self) -> usize {
+        self.max_len.saturating_sub(self.tokens.len() + 1)
+    }
+}
+
+pub(crate) struct Sequence {
+    pub status: Status,
+    pub ticket: Ticket,
+    /// Whether the sequence has ever run. Only its first start is reported, and only that may import.
+    pub has_started: bool,
+    /// The request's settings. Its tokens have been moved to `tokens`.
+    request: Request,
+    /// The prompt and the confirmed output.
+    tokens: Vec<u32>,
+    prompt_len: usize,
+    max_len: usize,
+
+    /// The number of positions that are in the cache, or will be when the steps in flight have run.
+    computed: usize,
+    /// The first position that has not been asked about, so that recomputing after a preemption asks nothing twice.
+    next_query: usize,
+    /// The end of the accepted draft tokens. A model with states computes them again in its next decode.
+    accepted_end: usize,
+    /// Whether the next sample to arrive was retracted while it was in flight.
+    drops_next_sample: bool,
+
+    prefix_caching: bool,
+    hashes: Hashes,
+    tables: Tables,
+    /// The recurrent states, if the model has any.
+    states: Option<States>,
+    snapshot_points: SnapshotPoints,
+    outbound: Option<Outbound>,
+}
+
+/// The hashes of a sequence's prefixes, which are computed when they are first needed.
 struct Hashes {
-    /// The root, and then the hash of each full block as far as they have been needed.
-    chain: Vec<BlockHash>,
+    chain: Vec<PrefixHash>,
     block_size: usize,
 }
 
 impl Hashes {
-    fn of(&mut self, tokens: &[u32], block: usize) -> BlockHash {
-        for next in self.chain.len() - 1..=block {
-            self.chain.push(self.chain[next].child(&tokens[next * self.block_size..][..self.block_size]));
+    /// Returns the hash of the first `blocks` blocks of `tokens`.
+    fn of(&mut self, tokens: &[u32], blocks: usize) -> PrefixHash {
+        for block in self.chain.len() - 1..blocks {
+            self.chain.push(self.chain[block].child(&tokens[block * self.block_size..][..self.block_size]));
         }
-        self.chain[block + 1]
+        self.chain[blocks]
     }
 }
 
 impl Sequence {
-    pub fn new(request: Request, ticket: Ticket, capacity: &Capacity, shares_blocks: bool) -> Self {
-        let (prompt_len, mut tokens) = (request.prompt.len(), request.prompt);
-        tokens.extend(request.generated);
+    pub fn new(mut request: Request, ticket: Ticket, capacity: &Capacity, prefix_caching: bool) -> Self {
+        let mut tokens = std::mem::take(&mut request.prompt);
+        let prompt_len = tokens.len();
+        tokens.append(&mut request.generated);
         Self {
-            next_query: if request.prompt_logprobs.is_some() { 1 } else { tokens.len() },
-            tokens,
-            prompt_len,
-            min_len: prompt_len.saturating_add(request.min_tokens),
-            max_len: prompt_len + request.max_tokens,
-            stop_tokens: request.stop_tokens,
-            banned_runs: request.banned_runs,
-            sampling: request.sampling,
-            logprobs: request.logprobs,
-            logprob_ids: request.logprob_ids,
-            prompt_logprobs: request.prompt_logprobs,
-            computed: 0,
-            guesses: VecDeque::new(),
-            tables: Tables::new(capacity),
-            hashes: Hashes { chain: vec![BlockHash::root(&request.cache_salt)], block_size: capacity.block_size },
-            moving: Moving::new(request.transfer, capacity.block_size),
-            cache_salt: request.cache_salt,
-            shares_blocks,
+            status: Status::Waiting(Wait::Queued),
             ticket,
             has_started: false,
-            pause: None,
+            prompt_len,
+            max_len: prompt_len + request.max_tokens,
+            computed: 0,
+            next_query: if request.prompt_logprobs.is_some() { 1 } else { tokens.len() },
+            accepted_end: 0,
+            drops_next_sample: false,
+            prefix_caching,
+            hashes: Hashes { chain: vec![PrefixHash::root(&request.cache_salt)], block_size: capacity.block_size },
+            tables: Tables::new(capacity),
+            states: (capacity.states > 0).then(States::default),
+            snapshot_points: SnapshotPoints::default(),
+            outbound: Outbound::new(request.transfer, tokens.len(), capacity),
+            request,
+            tokens,
         }
     }
 
-    pub fn blocks(&self) -> impl Iterator<Item = BlockId> {
+    pub fn view(&self) -> SequenceView<'_> {
+        SequenceView {
+            id: self.ticket.id,
+            tokens: &self.tokens,
+            prompt_len: self.prompt_len,
+            max_len: self.max_len,
+            computed: self.computed,
+            sampling: &self.request.sampling,
+            cache_salt: &self.request.cache_salt,
+        }
+    }
+
+    pub fn held_blocks(&self) -> impl Iterator<Item = BlockId> {
         self.tables.held()
+    }
+
+    pub fn held_states(&self) -> impl Iterator<Item = StateId> {
+        self.states.iter().flat_map(States::held)
+    }
+
+    fn block_size(&self) -> usize {
+        self.hashes.block_size
+    }
+
+    /// Returns the number of tokens that can be planned, which includes one that is awaited while running ahead.
+    pub fn len(&self) -> usize {
+        self.tokens.len() + usize::from(self.status.is_ahead())
     }
 
     pub fn computed(&self) -> usize {
@@ -97,207 +157,159 @@ impl Sequence {
     }
 
     pub fn uncomputed(&self) -> usize {
-        self.tokens.len() - self.computed
+        // An exporter's state must stay at the end of the last block that it sends.
+        let last_exported =
+            self.outbound.as_ref().filter(|_| self.states.is_some()).map(|outbound| outbound.blocks.end);
+        last_exported.map_or(self.len(), |blocks| blocks * self.block_size()) - self.computed
     }
 
-    /// Whether it only needs its next token.
-    pub fn is_stream(&self) -> bool {
-        self.uncomputed() == 1 && self.has_output()
+    /// Returns how many more tokens the sequence may sample.
+    pub fn tokens_left(&self) -> usize {
+        self.max_len.saturating_sub(self.tokens.len())
     }
 
     pub fn has_output(&self) -> bool {
-        self.tokens.len() > self.prompt_len
+        self.len() > self.prompt_len
     }
 
-    pub fn is_interactive_stream(&self) -> bool {
-        self.ticket.is_interactive() && self.is_stream()
+    /// Returns whether the sequence's next span is a decode: its last output token, after any accepted draft tokens.
+    pub fn is_decoding(&self) -> bool {
+        self.has_output() && self.computed.max(self.accepted_end) + 1 == self.len()
     }
 
-    /// Of computing the next `tokens`.
-    pub fn work(&self, tokens: usize) -> Work {
-        let end = self.computed + tokens;
-        Work::of_span(self.computed..end, (end + 1).saturating_sub(self.next_query))
-    }
-
-    pub fn known(&self) -> Known<'_> {
-        let Self { tokens, sampling, cache_salt, .. } = self;
-        let (prompt_len, max_len, computed) = (self.prompt_len, self.max_len, self.computed);
-        Known { id: self.ticket.id, tokens, prompt_len, max_len, computed, sampling, cache_salt }
-    }
-
-    /// How many more blocks the known tokens need, as far as their windows hold them at once.
-    pub fn missing_blocks(&self) -> usize {
-        self.tables.missing(self.computed, self.tokens.len())
+    pub fn is_interactive_decode(&self) -> bool {
+        self.ticket.is_interactive() && self.is_decoding()
     }
 
     pub fn is_in_prompt(&self, position: usize) -> bool {
         position < self.prompt_len
     }
 
-    /// Whether nothing is left to report once every position before `position` has been.
+    /// Returns whether nothing is left to report once every position before `position` has been reported.
     pub fn ends_before(&self, position: usize) -> bool {
-        self.tokens.len() >= self.max_len && !(self.prompt_logprobs.is_some() && self.is_in_prompt(position))
+        self.tokens_left() == 0 && !(self.request.prompt_logprobs.is_some() && self.is_in_prompt(position))
     }
 
-    /// The longest prefix in the pool, short of the first position whose logits are needed.
-    pub fn cached_prefix(&mut self, pool: &BlockPool) -> Prefix {
-        let reusable = (self.next_query.min(self.tokens.len()) - 1) / self.hashes.block_size;
-        let reusable = reusable.min(self.reusable_rows());
-        self.tables.find_prefix(pool, reusable, |block| self.hashes.of(&self.tokens, block))
+    /// Returns the work of computing the next `tokens`.
+    pub fn work(&self, tokens: usize) -> Work {
+        let end = self.computed + tokens;
+        Work::of_span(self.computed..end, (end + 1).saturating_sub(self.next_query))
     }
 
-    pub fn blocks_needed_from(&self, prefix: &Prefix, pool: &BlockPool) -> usize {
-        self.tables.needed_from(prefix, self.tokens.len(), pool)
+    /// Returns how many blocks may come from the cache. They end before the first position whose logits are needed.
+    fn reusable_blocks(&self) -> usize {
+        let blocks = (self.next_query.min(self.tokens.len()) - 1) / self.block_size();
+        // Behind a sliding window a cached prefix has gaps, so blocks that are still to be exported must be computed.
+        let outbound = self.outbound.as_ref().filter(|_| self.tables.has_sliding_window());
+        outbound.map_or(blocks, |outbound| blocks.min(outbound.blocks.start))
     }
 
-    pub fn start_from(&mut self, prefix: Prefix, pool: &mut BlockPool) {
-        self.computed = prefix.len;
-        self.tables.start_from(prefix, pool);
+    pub fn cached_prefix(&mut self, caches: &Caches) -> Prefix {
+        let mut snapshot = None;
+        let mut blocks_end = 0;
+        let may_start_at = |end, hash| {
+            blocks_end = end;
+            let found = self.states.as_ref().and_then(|_| caches.states.find(hash));
+            snapshot = found.map(|slot| StateWrite { end, slot }).or(snapshot);
+            found.is_some() || self.states.is_none()
+        };
+        let reusable = self.reusable_blocks();
+        let hash = |blocks| self.hashes.of(&self.tokens, blocks);
+        let blocks = self.tables.find_prefix(&caches.blocks, reusable, hash, may_start_at);
+        Prefix { blocks, snapshot, blocks_end }
     }
 
-    pub fn release(&mut self, pool: &mut BlockPool) {
-        self.tables.release(pool);
-        self.computed = 0;
-        // The rows on their way might no longer follow on from what the cache keeps.
-        if self.is_importing() {
-            self.moving = Moving::Nothing;
+    pub fn blocks_needed_from(&self, prefix: &Prefix, pool: &Pool) -> usize {
+        self.tables.needed_from(&prefix.blocks, self.len(), pool)
+    }
+
+    pub fn start_from(&mut self, prefix: Prefix, caches: &mut Caches) {
+        self.withdraw_demand(&mut caches.states);
+        self.computed = prefix.blocks.len;
+        self.tables.start_from(prefix.blocks, &mut caches.blocks);
+        self.snapshot_points.branch = prefix.blocks_end;
+        if let Some((states, snapshot)) = self.states.as_mut().zip(prefix.snapshot) {
+            states.start_from(snapshot, &mut caches.states);
         }
-        self.guesses.clear();
     }
 
-    pub fn slide_windows(&mut self, pool: &mut BlockPool) {
+    /// Lets go of all cache entries. Those with names stay cached, so a preempted sequence may find them again.
+    pub fn release(&mut self, caches: &mut Caches) {
+        self.withdraw_demand(&mut caches.states);
+        self.tables.release(&mut caches.blocks);
+        self.states.iter_mut().for_each(|states| states.release(&mut caches.states));
+        self.computed = 0;
+        self.accepted_end = 0;
+    }
+
+    pub fn slide_windows(&mut self, pool: &mut Pool) {
         self.tables.slide(self.computed, pool);
     }
 
-    /// Takes the missing blocks, and plans the next `tokens`.
-    pub fn advance(&mut self, tokens: usize, pool: &mut BlockPool) -> Span {
-        self.guesses.clear();
-        self.tables.take_missing(self.computed, self.tokens.len(), pool);
-        let (start, end) = (self.computed, self.computed + tokens);
-        let queries = (self.next_query..=end).filter_map(|position| self.query(position)).collect();
-        // Naming blocks before they are computed lets requests that arrive together share them within one step.
-        self.count_as_computed(end, pool);
-        self.span(start..end, queries)
+    /// Returns how many more blocks the known tokens need, as far as their windows hold them at once.
+    pub fn missing_blocks(&self) -> usize {
+        self.tables.missing(self.computed, self.len())
     }
 
-    pub fn tokens_left(&self) -> usize {
-        self.max_len - self.tokens.len()
+    pub fn take_missing_blocks(&mut self, pool: &mut Pool) {
+        self.tables.take_missing(self.computed, self.len(), pool);
     }
 
-    /// As if a stream had been in `steps` steps, and had drawn `token` in each.
-    pub fn skip(&mut self, steps: usize, token: u32, pool: &mut BlockPool) {
+    /// Plans a span of the next `tokens`, whose blocks have been taken.
+    pub fn advance(&mut self, tokens: usize, caches: &mut Caches) -> Span {
+        let positions = self.computed..self.computed + tokens;
+        let queries = (self.next_query..=positions.end).filter_map(|position| self.query(position)).collect();
+        let state = self.plan_states(positions.clone(), &mut caches.states);
+        self.mark_computed(positions.end, &mut caches.blocks);
+        if positions.end == self.len() && positions.end < self.max_len {
+            self.status.change(Transition::PlanSample);
+        }
+        self.span(positions, state, queries)
+    }
+
+    /// Does what `steps` decode steps would do if each sampled `token`.
+    pub fn skip(&mut self, steps: usize, token: u32, caches: &mut Caches) {
         let end = self.computed + steps;
-        self.slide_windows(pool);
+        self.slide_windows(&mut caches.blocks);
         self.tokens.resize(end + 1, token);
-        self.tables.take_missing(self.computed, end, pool);
-        self.count_as_computed(end, pool);
+        self.tables.take_missing(self.computed, end, &mut caches.blocks);
+        self.plan_states(self.computed..end, &mut caches.states);
+        self.mark_computed(end, &mut caches.blocks);
     }
 
-    fn count_as_computed(&mut self, end: usize, pool: &mut BlockPool) {
-        self.name_blocks(self.computed..end.min(self.tokens.len() - usize::from(self.is_awaiting())), pool);
-        (self.computed, self.next_query) = (end, self.next_query.max(end + 1));
+    /// Counts the positions before `end` as computed. Their blocks are named at once, before the step has run, so that
+    /// requests that arrive together share a prefix within one step.
+    fn mark_computed(&mut self, end: usize, pool: &mut Pool) {
+        self.name_blocks(self.computed..end.min(self.tokens.len()), pool);
+        self.computed = end;
+        self.next_query = self.next_query.max(end + 1);
     }
 
-    /// Those that these positions complete.
-    fn name_blocks(&mut self, positions: Range<usize>, pool: &mut BlockPool) {
-        let block_size = self.hashes.block_size;
-        for block in (positions.start / block_size..positions.end / block_size).filter(|_| self.shares_blocks) {
-            self.tables.name(block, self.hashes.of(&self.tokens, block), pool);
+    /// Names the blocks whose last position is among `positions`.
+    fn name_blocks(&mut self, positions: Range<usize>, pool: &mut Pool) {
+        if self.prefix_caching {
+            for block in positions.start / self.block_size()..positions.end / self.block_size() {
+                self.tables.name(block, self.hashes.of(&self.tokens, block + 1), pool);
+            }
         }
     }
 
-    fn span(&self, positions: Range<usize>, queries: Vec<Query>) -> Span {
-        let (start, tables) = (positions.start, self.tables.before(positions.end));
+    /// Returns the tokens at `positions`, which may reach beyond the confirmed ones.
+    fn tokens_at(&self, Range { start, end }: Range<usize>) -> Vec<u32> {
+        let len = self.tokens.len();
+        let unconfirmed = &self.status.unconfirmed()[start.saturating_sub(len)..end.saturating_sub(len)];
+        [&self.tokens[start.min(len)..end.min(len)], unconfirmed].concat()
+    }
+
+    fn span(&self, positions: Range<usize>, state: StateView, queries: Vec<Query>) -> Span {
+        let tables = self.tables.before(positions.end);
         Span {
             request: self.ticket.id,
-            start,
-            tokens: self.tokens[positions].to_vec(),
+            start: positions.start,
+            tokens: self.tokens_at(positions),
             tables,
-            state: Default::default(),
+            state,
             queries,
-        }
-    }
-
-    /// Plans a row and a draw for each of `guesses`, as far as they could be of use and `spare` blocks stay available.
-    pub fn guess(&mut self, guesses: impl Iterator<Item = u32>, spare: usize, pool: &mut BlockPool) -> Option<Span> {
-        let (known, mut queries) = (self.tokens.len(), Vec::new());
-        // Each draw has the penalties and bans that it would have if the guesses before it were output.
-        self.tokens.extend(&self.guesses);
-        let start = self.tokens.len();
-        for guess in guesses {
-            let len = self.tokens.len() + 1;
-            let is_last = len >= self.max_len || self.stop_tokens.contains(&guess);
-            if is_last || !self.tables.try_cover(len, pool.available().saturating_sub(spare), pool) {
-                break;
-            }
-            self.tokens.push(guess);
-            self.guesses.push_back(guess);
-            queries.extend(self.query(len));
-        }
-        let span = (!queries.is_empty()).then(|| self.span(start..self.tokens.len(), queries));
-        self.tokens.truncate(known);
-        span
-    }
-
-    /// Whether the draw for `position` has seen only true tokens.
-    pub fn has_asked_for(&self, position: usize) -> bool {
-        position < self.next_query
-    }
-
-    /// Keeps the row of the first guess, if it is the last token. Otherwise all guesses are void.
-    pub fn confirm_guess(&mut self, pool: &mut BlockPool) -> bool {
-        let is_right = self.guesses.pop_front().is_some_and(|guess| self.tokens.last() == Some(&guess));
-        if is_right {
-            self.count_as_computed(self.tokens.len(), pool);
-        } else {
-            self.guesses.clear();
-        }
-        is_right
-    }
-
-    fn query(&self, position: usize) -> Option<Query> {
-        if self.is_in_prompt(position) {
-            return Some(Query { position, want: Want::Score(self.tokens[position]), logprobs: self.prompt_logprobs });
-        }
-        (position == self.tokens.len() && position < self.max_len).then(|| {
-            let draw = Draw {
-                sampling: Arc::clone(&self.sampling),
-                history: self.history(),
-                banned: self.banned(),
-                mask: None,
-                logprob_ids: Arc::clone(&self.logprob_ids),
-            };
-            Query { position, want: Want::Sample(draw), logprobs: self.logprobs }
-        })
-    }
-
-    fn history(&self) -> History {
-        if !self.sampling.has_penalties() {
-            return History::default();
-        }
-        let start = if self.sampling.repetition_penalty == 1.0 { self.prompt_len } else { 0 };
-        History { tokens: self.tokens[start..].to_vec(), prompt_len: self.prompt_len - start }
-    }
-
-    fn banned(&self) -> Vec<u32> {
-        let mut banned = self.banned_runs.after(&self.tokens[self.prompt_len..]);
-        banned.extend(self.stop_tokens.iter().filter(|_| self.tokens.len() < self.min_len));
-        banned
-    }
-
-    /// Forgets that the next token has been asked for. Its row gives the same keys and values when it runs again.
-    pub fn retract_draw(&mut self) {
-        (self.computed, self.next_query) = (self.computed.min(self.tokens.len() - 1), self.tokens.len());
-        self.guesses.clear();
-    }
-
-    /// Appends a sampled token, and says whether it is the last.
-    pub fn push(&mut self, token: u32) -> Option<Finish> {
-        self.tokens.push(token);
-        if self.stop_tokens.contains(&token) {
-            Some(Finish::StopToken)
-        } else {
-            (self.tokens.len() >= self.max_len).then_some(Finish::Length)
         }
     }
 }

@@ -1,167 +1,129 @@
-//! A sequence whose KV comes from another worker, or is meant for one.
-//!
-//! KV moves in rows: a row is the same full block of every table. The tokens after the last row, of which there is at
-//! least one, are computed where the reply is drawn.
+//! A sequence whose cache contents come from another worker, or are meant for one.
 
-use std::collections::VecDeque;
+use std::ops::Range;
 
-use bytes::Bytes;
+use super::{Caches, Sequence};
+use crate::status::Transition;
+use crate::transfer::{Inbox, TransferMeter, transferred_blocks};
+use crate::{CacheEntry, Capacity, Export, Import, Transfer};
 
-use super::Sequence;
-use crate::blocks::BlockPool;
-use crate::{CacheEntry, Export, Import, Transfer};
-
-pub(super) enum Moving {
-    Nothing,
-    /// It has not started, so what the cache lacks is not yet known.
-    MayImport {
-        min_tokens: usize,
-    },
-    Importing {
-        arrived: VecDeque<Bytes>,
-        is_over: bool,
-    },
-    /// Rows from the start of the sequence.
-    Exporting {
-        planned: usize,
-        delivered: usize,
-    },
+/// The progress of an export, which outlasts a preemption.
+pub(super) struct Outbound {
+    /// The indices of the blocks that no step has been asked to read yet.
+    pub blocks: Range<usize>,
+    delivered: TransferMeter,
 }
 
-impl Moving {
-    pub fn new(transfer: Transfer, block_size: usize) -> Self {
-        match transfer {
-            Transfer::None => Self::Nothing,
-            Transfer::Import { min_tokens } => Self::MayImport { min_tokens },
-            Transfer::Export { start } => {
-                Self::Exporting { planned: start / block_size, delivered: start / block_size }
-            }
-        }
+impl Outbound {
+    pub fn new(transfer: Transfer, len: usize, capacity: &Capacity) -> Option<Self> {
+        let Transfer::Export { start } = transfer else { return None };
+        let blocks = transferred_blocks(capacity.block_size, start, len);
+        Some(Self { blocks, delivered: TransferMeter::new(capacity, start, len) })
     }
 }
 
 impl Sequence {
-    fn movable_rows(&self) -> usize {
-        (self.tokens.len() - 1) / self.hashes.block_size
+    /// Returns the blocks to import if the first `cached` tokens are in the cache, or `None` if it computes them
+    /// itself.
+    fn blocks_to_import(&self, cached: usize) -> Option<Range<usize>> {
+        let Transfer::Import { min_tokens } = self.request.transfer else { return None };
+        let blocks = transferred_blocks(self.block_size(), cached, self.tokens.len());
+        let is_worth_it = !blocks.is_empty() && self.tokens.len() - cached >= min_tokens;
+        (is_worth_it && !self.has_started && self.request.prompt_logprobs.is_none()).then_some(blocks)
     }
 
-    fn computed_rows(&self) -> usize {
-        (self.computed / self.hashes.block_size).min(self.movable_rows())
-    }
-
+    /// Returns whether the sequence would import if nothing were cached.
     pub fn may_import(&self) -> bool {
-        matches!(self.moving, Moving::MayImport { .. })
+        self.blocks_to_import(0).is_some()
     }
 
-    fn imports_from(&self, start: usize) -> bool {
-        let Moving::MayImport { min_tokens } = self.moving else { return false };
-        let lacks_rows = start / self.hashes.block_size < self.movable_rows();
-        lacks_rows && self.tokens.len() - start >= min_tokens && self.prompt_logprobs.is_none()
+    /// Returns whether the sequence would import if it started now.
+    pub fn would_import(&mut self, caches: &Caches) -> bool {
+        let cached = self.cached_prefix(caches).blocks.len;
+        self.blocks_to_import(cached).is_some()
     }
 
-    /// If it were started now.
-    pub fn would_import(&mut self, pool: &BlockPool) -> bool {
-        let start = self.cached_prefix(pool).len;
-        self.imports_from(start)
-    }
-
-    /// Follows its start. Returns whether it now waits for the rows from `computed` on.
-    pub fn begin_import(&mut self) -> bool {
-        if self.imports_from(self.computed) {
-            self.moving = Moving::Importing { arrived: VecDeque::new(), is_over: false };
-        } else if self.may_import() {
-            self.moving = Moving::Nothing;
-        }
-        self.is_importing()
+    /// Follows the sequence's start. Returns whether it now waits for the cache contents from `computed` on.
+    pub fn begin_import(&mut self, capacity: &Capacity) -> bool {
+        let Some(blocks) = self.blocks_to_import(self.computed) else { return false };
+        self.status.change(Transition::BeginImport(Inbox::new(capacity, blocks.len()).into()));
+        true
     }
 
     pub fn is_importing(&self) -> bool {
-        matches!(self.moving, Moving::Importing { .. })
+        self.status.inbox().is_some()
     }
 
-    /// Whether it can do nothing until more rows arrive.
-    pub fn awaits_rows(&self) -> bool {
-        let is_starved = matches!(&self.moving, Moving::Importing { arrived, is_over: false } if arrived.is_empty());
-        is_starved && self.missing_blocks() == 0
+    /// Returns whether the sequence can do nothing until more of its import arrives.
+    pub fn awaits_import(&self) -> bool {
+        self.status.inbox().is_some_and(|inbox| inbox.parts.is_empty() && !inbox.is_closed)
+            && self.missing_blocks() == 0
     }
 
-    /// `None` says that no more rows will come.
-    pub fn receive(&mut self, rows: Option<impl Iterator<Item = Bytes>>) {
-        if let Moving::Importing { arrived, is_over } = &mut self.moving {
-            *is_over |= rows.is_none();
-            arrived.extend(rows.into_iter().flatten());
+    /// Returns whether the rest of the sequence's import will never come.
+    pub fn has_failed_import(&self) -> bool {
+        self.status.inbox().is_some_and(|inbox| inbox.parts.is_empty() && inbox.is_closed)
+    }
+
+    /// Returns whether blocks have been imported, but not the state that belongs to their end.
+    pub fn lacks_state(&self) -> bool {
+        self.states.as_ref().is_some_and(|states| states.end() != self.computed)
+    }
+
+    /// Plans the writing of at most `max_stripes` stripes, and of the state after the last. Returns how many there are.
+    pub fn import(&mut self, max_stripes: usize, caches: &mut Caches, imports: &mut Vec<Import>) -> usize {
+        let missing = transferred_blocks(self.block_size(), self.computed, self.tokens.len());
+        let Some(inbox) = self.status.inbox_mut() else { return 0 };
+        let count = max_stripes.min(inbox.parts.len()).min(missing.len());
+        for (index, mut stripe) in missing.clone().zip(inbox.parts.drain(..count)) {
+            let block_bytes = stripe.len() / self.tables.stripe(index).count();
+            let import = |block| Import { entry: CacheEntry::Block(block), bytes: stripe.split_to(block_bytes) };
+            imports.extend(self.tables.stripe(index).map(import));
         }
-    }
-
-    /// Whether the rows that it still lacks will never come. It then computes them itself.
-    pub fn gives_up_import(&mut self) -> bool {
-        let gives_up = matches!(&self.moving, Moving::Importing { arrived, is_over: true } if arrived.is_empty());
-        if gives_up {
-            self.moving = Moving::Nothing;
+        let state = if count == missing.len() { inbox.parts.pop_front() } else { None };
+        self.mark_computed((missing.start + count) * self.block_size(), &mut caches.blocks);
+        if let Some((bytes, states)) = state.zip(self.states.as_mut()) {
+            // The state is a snapshot too, so that the other choices of this prompt need not import it again.
+            let snapshot = self.prefix_caching.then(|| (self.computed, self.hashes.of(&self.tokens, missing.end)));
+            states.release(&mut caches.states);
+            let slot = states.advance(self.computed, snapshot.as_slice(), &mut caches.states).writes[0].slot;
+            imports.push(Import { entry: CacheEntry::State(slot), bytes });
         }
-        gives_up
-    }
-
-    /// Takes the missing blocks, and plans the writing of at most `most` rows. Returns how many those are.
-    pub fn import(&mut self, most: usize, pool: &mut BlockPool, imports: &mut Vec<Import>) -> usize {
-        self.tables.take_missing(self.computed, self.tokens.len(), pool);
-        let (first, end) = (self.computed_rows(), self.movable_rows());
-        let Moving::Importing { arrived, .. } = &mut self.moving else { return 0 };
-        let count = most.min(arrived.len()).min(end - first);
-        for (row, mut bytes) in (first..).zip(arrived.drain(..count)) {
-            let len = bytes.len() / self.tables.row(row).count();
-            imports.extend(
-                self.tables
-                    .row(row)
-                    .map(|block| Import { entry: CacheEntry::Block(block), bytes: bytes.split_to(len) }),
-            );
-        }
-        self.count_as_computed((first + count) * self.hashes.block_size, pool);
-        if first + count == end {
-            self.moving = Moving::Nothing;
+        if count == missing.len() && !self.lacks_state() {
+            self.status.change(Transition::EndImport);
         }
         count
     }
 
-    /// An exporter first hands over what it has, since a window would let go of that.
+    /// Returns whether the sequence has tokens to compute now. An exporter first hands over the blocks that it has,
+    /// since a sliding window would let go of them.
     pub fn may_compute(&self) -> bool {
-        match self.moving {
-            Moving::Importing { .. } => false,
-            Moving::Exporting { planned, .. } => (self.computed_rows()..self.movable_rows()).contains(&planned),
-            Moving::Nothing | Moving::MayImport { .. } => self.uncomputed() > 0,
+        match &self.outbound {
+            Some(Outbound { blocks, .. }) => !blocks.is_empty() && self.computed / self.block_size() <= blocks.start,
+            None => self.uncomputed() > 0 && !self.is_importing(),
         }
     }
 
-    /// Behind a window, a cached prefix has gaps, so the rows that are still to be exported must be computed.
-    pub(super) fn reusable_rows(&self) -> usize {
-        match self.moving {
-            Moving::Exporting { planned, .. } if self.tables.has_window() => planned,
-            _ => usize::MAX,
+    /// Plans the reading of at most `max_stripes` of the stripes that exist after this step, and of the state after the
+    /// last.
+    pub fn export(&mut self, max_stripes: usize) -> Option<Export> {
+        let left = &mut self.outbound.as_mut()?.blocks;
+        let blocks = left.start..left.end.min(self.computed / self.hashes.block_size).min(left.start + max_stripes);
+        if blocks.is_empty() {
+            return None;
         }
+        left.start = blocks.end;
+        let state = self.states.as_ref().and_then(|states| states.latest()).filter(|_| blocks.end == left.end);
+        let blocks = blocks.flat_map(|index| self.tables.stripe(index)).map(CacheEntry::Block);
+        Some(Export { request: self.ticket.id, entries: blocks.chain(state.map(CacheEntry::State)).collect() })
     }
 
-    /// Plans the reading of at most `most` of the rows that will be there after this step.
-    pub fn export(&mut self, most: usize) -> Option<Export> {
-        let Moving::Exporting { planned, delivered } = self.moving else { return None };
-        let rows = planned..self.computed_rows().min(planned + most);
-        (!rows.is_empty()).then(|| {
-            self.moving = Moving::Exporting { planned: rows.end, delivered };
-            Export {
-                request: self.ticket.id,
-                entries: rows.flat_map(|row| self.tables.row(row)).map(CacheEntry::Block).collect(),
-            }
-        })
+    pub fn count_delivered(&mut self, bytes: usize) {
+        self.outbound.iter_mut().for_each(|outbound| _ = outbound.delivered.count(bytes));
     }
 
-    pub fn deliver(&mut self, rows: usize) {
-        if let Moving::Exporting { delivered, .. } = &mut self.moving {
-            *delivered += rows;
-        }
-    }
-
-    /// `None` unless it exports.
+    /// Returns whether the export is complete, or `None` if the sequence does not export.
     pub fn has_delivered_all(&self) -> Option<bool> {
-        let Moving::Exporting { delivered, .. } = self.moving else { return None };
-        Some(delivered >= self.movable_rows())
+        self.outbound.as_ref().map(|outbound| outbound.delivered.bytes_left() == 0)
     }
 }

@@ -1,31 +1,29 @@
+//! Drives a scheduler as the engine does, over the fake executor, and audits it after every call.
+
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use flowrig_scheduler::*;
 
-/// The fake model: a function of the whole context, so that one wrong entry in the cache shows in the output.
-pub fn next_token(context: &[u32]) -> u32 {
-    let mixed =
-        context.iter().fold(7u64, |state, &token| (state ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    (mixed >> 63) as u32
-}
+use crate::executor::*;
 
-/// The fake machine: reading the weights takes 8 ms, behind which the first rows hide.
-pub fn time_of(Work { rows, logit_rows, reads, pairs }: Work) -> Duration {
-    Duration::from_micros(((400 * rows).max(8000) + 50 * logit_rows + reads + pairs / 5) as u64)
-}
+const BAD_WORD: [u32; 3] = [1, 0, 1];
 
+/// A request and all that has been reported for it.
 #[derive(Debug, Default)]
 pub struct Record {
     pub request: Request,
+    has_bad_word: bool,
     pub cached_tokens: Option<usize>,
     pub scored: Vec<u32>,
     pub output: Vec<u32>,
     pub finish: Option<Finish>,
-    /// The block that its import needs next.
-    pub next_row: Option<usize>,
-    pub exported: Vec<Vec<Option<Entry>>>,
+    /// What has not been sent yet of the import that the request has asked for.
+    unsent: Option<Bytes>,
+    pub exported: Vec<u8>,
 }
 
 impl Record {
@@ -33,21 +31,29 @@ impl Record {
         [&self.request.prompt[..], &self.request.generated, &self.output].concat()
     }
 
-    fn seen_by(&self, span: &Span) -> Vec<u32> {
-        let mut seen = [&self.context(), span.guesses().unwrap_or_default()].concat();
+    fn truth(&self, span: &Span) -> Truth<'_> {
+        let mut tokens = [&self.context(), span.draft_tokens().unwrap_or_default()].concat();
         // A request that was cancelled is not told the token that its last row awaited.
-        if self.finish == Some(Finish::Cancelled) && seen.len() < span.positions().end {
-            seen.extend(span.tokens.last());
+        if self.finish == Some(Finish::Cancelled) && tokens.len() < span.positions().end {
+            tokens.extend(span.tokens.last());
         }
-        seen
+        Truth { request: &self.request, tokens }
     }
 
-    /// The output and the finish of this request on a machine of its own.
+    /// Returns the token that follows `context` for this request.
+    fn next_token(&self, context: &[u32]) -> u32 {
+        let token = next_token(context);
+        let output = [&context[self.request.prompt.len()..], &[token]].concat();
+        token ^ u32::from(self.has_bad_word && output.ends_with(&BAD_WORD))
+    }
+
+    /// Returns the output and the finish that this request would have on a machine of its own.
     pub fn expected(&self) -> (Vec<u32>, Finish) {
         let Request { prompt, generated, max_tokens, stop_tokens, .. } = &self.request;
-        let (mut context, mut finish) = ([&prompt[..], generated].concat(), Finish::Length);
+        let mut context = [&prompt[..], generated].concat();
+        let mut finish = Finish::Length;
         while context.len() < prompt.len() + max_tokens && finish == Finish::Length {
-            context.push(next_token(&context));
+            context.push(self.next_token(&context));
             if stop_tokens.contains(&context[context.len() - 1]) {
                 finish = Finish::StopToken;
             }
@@ -56,46 +62,43 @@ impl Record {
     }
 }
 
-/// All that real keys and values depend on.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
-    context: Vec<u32>,
-    salt: String,
-    table: usize,
-}
-
-/// Drives a scheduler, and checks the invariants after every call.
 pub struct Harness {
     pub scheduler: Scheduler,
     pub records: HashMap<RequestId, Record>,
+    /// Every step that has been planned, as it was submitted.
     pub steps: Vec<Step>,
     pub capacity: Capacity,
     config: Config,
-    cache: Vec<Option<Entry>>,
-    /// The blocks outside the cache. As bytes, each is its index.
-    moved: Vec<Vec<Option<Entry>>>,
+    executor: FakeExecutor,
     in_flight: VecDeque<Step>,
     next_id: u64,
-    /// Its next draw is taken back, as if its mask were late.
+    times: StepTimes,
+    /// This request's next sample is retracted, as if its mask were late.
     pub late: Option<RequestId>,
-    /// For each of the next draws' guesses, whether it is right.
-    pub guesses: Vec<bool>,
-    pub times: StepTimes,
-    has_target: bool,
+    pub retractions: usize,
+    /// Each sampling span gets a draft token for each entry, which says whether that token is right.
+    pub drafts: Vec<bool>,
+    /// Each sampling span of a guided step gets this many masks, and so loses any further samples.
+    pub masks: usize,
 }
 
 pub fn capacity(blocks: usize, block_size: usize, max_step_tokens: usize) -> Capacity {
-    let block_bytes = size_of::<usize>();
     Capacity {
         blocks,
         block_size,
-        block_bytes,
+        block_bytes: BLOCK_BYTES,
         windows: vec![None],
+        states: 0,
+        state_bytes: 0,
         vocab_size: 2,
         max_step_tokens,
         steps_in_flight: 1,
         runs_ahead: false,
     }
+}
+
+pub fn with_states(states: usize, capacity: Capacity) -> Capacity {
+    Capacity { states, state_bytes: STATE_BYTES, ..capacity }
 }
 
 impl Harness {
@@ -104,23 +107,24 @@ impl Harness {
     }
 
     pub fn with_target(capacity: Capacity, max_running: usize, target_gap: Option<Duration>) -> Self {
-        let config = Config { max_model_len: 1000, max_running, prefix_caching: true, target_gap };
-        let (records, steps, in_flight, guesses, times) = Default::default();
-        let cache = vec![None; capacity.blocks * capacity.block_size];
+        Self::with_config(capacity, Config { max_model_len: 1000, max_running, prefix_caching: true, target_gap })
+    }
+
+    pub fn with_config(capacity: Capacity, config: Config) -> Self {
         Self {
             scheduler: Scheduler::new(config, capacity.clone()),
-            records,
-            steps,
+            records: HashMap::new(),
+            steps: Vec::new(),
+            executor: FakeExecutor::new(capacity.clone()),
             capacity,
             config,
-            cache,
-            moved: Vec::new(),
-            in_flight,
+            in_flight: VecDeque::new(),
             next_id: 0,
+            times: StepTimes::default(),
             late: None,
-            guesses,
-            times,
-            has_target: target_gap.is_some(),
+            retractions: 0,
+            drafts: Vec::new(),
+            masks: usize::MAX,
         }
     }
 
@@ -130,6 +134,12 @@ impl Harness {
         self.scheduler.add(id, request.clone())?;
         self.records.insert(id, Record { request, ..Record::default() });
         self.check();
+        Ok(id)
+    }
+
+    pub fn add_with_bad_word(&mut self, request: Request) -> Result<RequestId, Refusal> {
+        let id = self.add(Request { banned_runs: Arc::new(BannedRuns::from_iter([BAD_WORD.into()])), ..request })?;
+        self.records.get_mut(&id).unwrap().has_bad_word = true;
         Ok(id)
     }
 
@@ -143,82 +153,109 @@ impl Harness {
         self.check();
     }
 
-    /// What a sequence has in one block of each table.
-    pub fn row(&self, id: RequestId, row: usize) -> Vec<Vec<Option<Entry>>> {
-        let (record, size) = (&self.records[&id], self.capacity.block_size);
-        let entry = |table, end| {
-            Some(Entry { context: record.context()[..=end].into(), salt: record.request.cache_salt.clone(), table })
-        };
-        let block = |table| (row * size..(row + 1) * size).map(|position| entry(table, position)).collect();
-        (0..self.capacity.windows.len()).map(block).collect()
+    /// Returns the blocks and the bytes of the state that a transfer of a request's tokens from `start` on consists of.
+    fn transfer(&self, id: RequestId, start: usize) -> (Vec<Block>, Vec<u8>) {
+        let Capacity { block_size, ref windows, states, .. } = self.capacity;
+        let record = &self.records[&id];
+        let context = record.context();
+        let salt = &record.request.cache_salt;
+        let indices = start / block_size..(context.len() - 1) / block_size;
+        let kv = |table, position| Some(Kv { context: context[..=position].into(), salt: salt.clone(), table });
+        let block = |table, positions: Range<usize>| positions.map(|position| kv(table, position)).collect();
+        let stripe =
+            |index| (0..windows.len()).map(move |table| block(table, index * block_size..(index + 1) * block_size));
+        let state = state_to_bytes(state_after(salt, &context[..indices.end * block_size]));
+        (indices.clone().flat_map(stripe).collect(), if states > 0 && !indices.is_empty() { state } else { Vec::new() })
     }
 
-    /// Sends at most `rows` more rows to a request that has asked for them, as another worker would. Zero gives up.
-    pub fn import(&mut self, id: RequestId, rows: usize) {
-        let Some((record, first)) = self.records.get(&id).and_then(|record| Some((record, record.next_row?))) else {
-            return;
-        };
-        let end = (first + rows).min((record.context().len() - record.output.len() - 1) / self.capacity.block_size);
-        let blocks = Vec::from_iter((first..end).flat_map(|row| self.row(id, row)));
-        let bytes = self.move_out(blocks);
-        self.records.get_mut(&id).unwrap().next_row = (rows > 0).then_some(end);
-        self.scheduler.import(id, (rows > 0).then_some(bytes));
+    /// Checks that a request has exported its prompt from `start` on, or a beginning of that if it was cancelled.
+    pub fn check_export(&self, id: RequestId, start: usize) {
+        let (blocks, state) = self.transfer(id, start);
+        let Record { exported, finish, .. } = &self.records[&id];
+        let (indices, exported_state) = exported.split_at(exported.len().min(blocks.len() * BLOCK_BYTES));
+        let moved = |&index| self.executor.moved[usize::from_le_bytes(index)].clone();
+        let exported_blocks = Vec::from_iter(indices.as_chunks().0.iter().map(moved));
+        let is_cut = *finish == Some(Finish::Cancelled) && blocks.starts_with(&exported_blocks);
+        assert!(is_cut || exported_blocks == blocks && exported_state == state);
+    }
+
+    /// Sends at most `bytes` more of an import that a request has asked for, as another worker would. Zero gives up.
+    pub fn import(&mut self, id: RequestId, bytes: usize) {
+        let Some(record) = self.records.get_mut(&id) else { return };
+        let Some(mut unsent) = record.unsent.take() else { return };
+        self.scheduler.import(id, (bytes > 0).then(|| unsent.split_to(bytes.min(unsent.len()))));
+        record.unsent = (bytes > 0).then_some(unsent);
         self.check();
-    }
-
-    fn move_out(&mut self, blocks: Vec<Vec<Option<Entry>>>) -> Bytes {
-        let first = self.moved.len();
-        self.moved.extend(blocks);
-        (first..self.moved.len()).flat_map(usize::to_le_bytes).collect()
     }
 
     /// Submits steps while there is room, then completes one. Returns false if there was nothing to do.
     pub fn turn(&mut self) -> bool {
-        loop {
-            let step = match self.in_flight.back() {
-                _ if self.in_flight.len() < self.capacity.steps_in_flight => self.scheduler.schedule(&self.times),
-                Some(last) if self.capacity.runs_ahead && self.in_flight.len() == 1 && !last.is_guided => {
-                    self.scheduler.schedule_ahead(&self.times)
-                }
-                _ => None,
-            };
-            self.check();
-            let Some(mut step) = step else { break };
-            step.is_guided = !self.capacity.runs_ahead || step.drawing().any(|id| self.late == Some(id));
+        while let Some(mut step) = self.plan_step() {
+            step.is_guided = !self.capacity.runs_ahead || step.sampling_requests().any(|id| self.late == Some(id));
             if !self.capacity.runs_ahead {
-                self.add_guesses(&mut step);
+                self.add_drafts(&mut step);
             }
             assert!(step.token_count() <= self.capacity.max_step_tokens);
             self.steps.push(step.clone());
             self.in_flight.push_back(step);
         }
-        let Some(step) = self.in_flight.pop_front() else { return false };
-        let mut outcome = self.execute(&step);
-        if self.has_target {
+        let Some(mut step) = self.in_flight.pop_front() else { return false };
+        let truths = Vec::from_iter(step.spans.iter().map(|span| self.records[&span.request].truth(span)));
+        let mut outcome = self.executor.run(&step, &truths);
+        if step.is_guided && self.masks < usize::MAX {
+            let masks = vec![Mask::allowing(&[0, 1]); self.masks];
+            step.constrain(step.sampling_requests().map(|id| (id, masks.clone())).collect());
+            let queries =
+                step.spans.iter().flat_map(|span| span.queries.iter().map(|query| (span.request, query.position)));
+            let queries = Vec::from_iter(queries);
+            outcome.picks.retain(|pick| queries.contains(&(pick.request, pick.position)));
+        }
+        if self.config.target_gap.is_some() {
             self.times.observe(step.work(), time_of(step.work()));
         }
-        if let Some(id) = self.late.take_if(|late| step.is_guided && step.drawing().any(|id| id == *late)) {
+        if let Some(id) = self.late.take_if(|late| step.is_guided && step.sampling_requests().any(|id| id == *late)) {
             self.scheduler.retract(id, &mut outcome);
+            self.retractions += 1;
         }
-        for span in self.in_flight.iter_mut().flat_map(|step| &mut step.spans) {
-            if let Some(awaited) = span.tokens.last_mut().filter(|token| **token == AWAITED) {
-                let drawn = outcome.picks.iter().rfind(|pick| pick.request == span.request).unwrap();
-                *awaited = drawn.token.as_ref().unwrap().id;
-            }
-        }
+        self.fill_in_awaited_tokens(&outcome);
         self.scheduler.apply(outcome);
         self.check();
         true
     }
 
-    fn add_guesses(&mut self, step: &mut Step) {
-        let mut room = self.capacity.max_step_tokens - step.token_count();
-        for span in step.spans.iter_mut().filter(|span| span.guesses().is_some()) {
-            let mut tokens = self.records[&span.request].context();
-            for &is_right in self.guesses.iter().take(room) {
-                tokens.push(next_token(&tokens) ^ u32::from(!is_right));
+    fn plan_step(&mut self) -> Option<Step> {
+        let step = match self.in_flight.len() {
+            steps if steps < self.capacity.steps_in_flight => self.scheduler.schedule(&self.times),
+            1 if self.capacity.runs_ahead && !self.in_flight[0].is_guided => self.scheduler.schedule_ahead(&self.times),
+            _ => None,
+        };
+        self.check();
+        step
+    }
+
+    /// Does what a device does for a step that runs ahead.
+    fn fill_in_awaited_tokens(&mut self, outcome: &Outcome) {
+        for span in self.in_flight.iter_mut().flat_map(|step| &mut step.spans) {
+            let histories = span.queries.iter_mut().filter_map(|query| match &mut query.want {
+                Want::Sample(draw) => draw.history.tokens.last_mut(),
+                Want::Score(_) => None,
+            });
+            for awaited in histories.chain(span.tokens.last_mut()).filter(|token| **token == AWAITED) {
+                let sampled = outcome.picks.iter().rfind(|pick| pick.request == span.request).unwrap();
+                *awaited = sampled.token.as_ref().unwrap().id;
             }
-            if let Some(rows) = self.scheduler.guess(span.request, &tokens[span.positions().end..]) {
+        }
+    }
+
+    fn add_drafts(&mut self, step: &mut Step) {
+        let mut room = self.capacity.max_step_tokens - step.token_count();
+        for span in step.spans.iter_mut().filter(|span| span.draft_tokens().is_some()) {
+            let record = &self.records[&span.request];
+            let mut tokens = record.context();
+            for &is_right in self.drafts.iter().take(room) {
+                tokens.push(record.next_token(&tokens) ^ u32::from(!is_right));
+            }
+            if let Some(rows) = self.scheduler.add_drafts(span.request, &tokens[span.positions().end..]) {
                 room -= rows.tokens.len();
                 span.append(rows);
             }
@@ -226,84 +263,46 @@ impl Harness {
         self.check();
     }
 
+    /// Runs until all requests have ended. Imports that are still open are given up.
     pub fn run_to_end(&mut self) {
         let is_idle = |_| {
             let has_run = self.turn();
-            let importing =
-                self.records.iter().filter(|(_, record)| record.next_row.is_some()).map(|(&id, _)| id).min();
+            let importing = self.records.iter().filter(|(_, record)| record.unsent.is_some()).map(|(&id, _)| id).min();
             importing.inspect(|&id| self.import(id, 0)).is_none() && !has_run
         };
         assert!((0..10_000).any(is_idle), "no progress");
         assert!(self.records.values().all(|record| record.finish.is_some()));
-        assert_eq!(self.scheduler.load().held_blocks, 0);
+        let Load { held_blocks, held_states, .. } = self.scheduler.load();
+        assert_eq!(held_blocks + held_states, 0);
+    }
+
+    /// Runs one request to its end, and returns its record.
+    pub fn complete(&mut self, request: Request) -> &Record {
+        let id = self.add(request).unwrap();
+        self.run_to_end();
+        &self.records[&id]
     }
 
     pub fn tokens_computed(&self) -> usize {
         self.steps.iter().map(Step::token_count).sum()
     }
 
-    fn execute(&mut self, step: &Step) -> Outcome {
-        let Capacity { block_size, ref windows, .. } = self.capacity;
-        let slot = |span: &Span, table: usize, position: usize| {
-            let BlockTable { first, blocks } = &span.tables[table];
-            blocks[position / block_size - first] as usize * block_size + position % block_size
-        };
-        let entry = |span: &Span, table: usize, position: usize| {
-            let record = &self.records[&span.request];
-            let (context, salt) = (record.seen_by(span)[..=position].to_vec(), record.request.cache_salt.clone());
-            Some(Entry { context, salt, table })
-        };
-        let tables = || step.spans.iter().flat_map(|span| (0..windows.len()).map(move |table| (span, table)));
-        let slots = |block: BlockId| block as usize * block_size..(block as usize + 1) * block_size;
-        for Import { block, bytes } in &step.imports {
-            self.cache[slots(*block)]
-                .clone_from_slice(&self.moved[usize::from_le_bytes(bytes[..].try_into().unwrap())]);
-        }
-        for (span, table) in tables() {
-            span.positions()
-                .for_each(|position| self.cache[slot(span, table, position)] = entry(span, table, position));
-        }
-        for (span, table) in tables() {
-            let first_seen = windows[table].map_or(0, |window| (span.start + 1).saturating_sub(window));
-            assert_eq!(span.tables[table].first, first_seen / block_size, "blocks behind the window are let go");
-            for position in first_seen..span.positions().end {
-                assert_eq!(self.cache[slot(span, table, position)], entry(span, table, position));
-            }
-        }
-        let mut outcome = Outcome::default();
-        for Export { request, blocks } in &step.exports {
-            let blocks = blocks.iter().map(|&block| self.cache[slots(block)].to_vec()).collect();
-            outcome.exports.push((*request, self.move_out(blocks)));
-        }
-        for span in &step.spans {
-            let (seen, end) = (self.records[&span.request].seen_by(span), span.positions().end);
-            assert_eq!(span.tokens, seen[span.positions()]);
-            for &Query { position, ref want, .. } in &span.queries {
-                assert!((span.start + 1..=end).contains(&position));
-                let id = match want {
-                    Want::Score(token) => *token,
-                    Want::Sample(..) => next_token(&seen[..position]),
-                };
-                outcome.picks.push(Pick { request: span.request, position, token: Ok(Token { id, logprobs: None }) });
-            }
-        }
-        outcome
-    }
-
     fn check(&mut self) {
         self.scheduler.audit().unwrap();
-        assert!(self.scheduler.load().running <= self.config.max_running);
-        for (id, event) in self.scheduler.take_events() {
+        let Load { running, held_states, .. } = self.scheduler.load();
+        assert!(running <= self.config.max_running && held_states <= 2 * running);
+        for (id, event) in Vec::from_iter(self.scheduler.take_events()) {
             let record = self.records.get_mut(&id).unwrap();
             assert_eq!(record.finish, None, "nothing follows the end");
             record.finish = event.finish();
             match event {
                 Event::Started { cached_tokens } => assert!(record.cached_tokens.replace(cached_tokens).is_none()),
-                Event::Importing { start } => record.next_row = Some(start / self.capacity.block_size),
-                Event::Exported(bytes) => {
-                    let indices = bytes.as_chunks().0.iter().map(|&index| usize::from_le_bytes(index));
-                    record.exported.extend(indices.map(|index| self.moved[index].clone()));
+                Event::Importing { start } => {
+                    let (blocks, state) = self.transfer(id, start);
+                    let bytes = blocks.into_iter().flat_map(|block| self.executor.block_to_bytes(block)).chain(state);
+                    self.records.get_mut(&id).unwrap().unsent = Some(bytes.collect());
                 }
+                Event::Exported(bytes) => record.exported.extend(bytes),
                 Event::Scored(token) => record.scored.push(token.id),
                 Event::Sampled(token, _) => record.output.push(token.id),
                 Event::Finished(_) => {}

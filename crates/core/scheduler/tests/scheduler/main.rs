@@ -1,9 +1,11 @@
-//! The scheduler against an executor that stores token ids as its keys and values.
+//! The scheduler against a fake executor that checks every read of its caches.
 
+mod executor;
 mod harness;
 mod order;
 mod policy;
 mod random_runs;
+mod states;
 mod target;
 mod transfers;
 mod windows;

@@ -1,3 +1,5 @@
+//! The order in which requests start: priorities, fairness between clients, and pauses.
+
 use flowrig_scheduler::{Claim, Pause, Request, RequestId, Want};
 
 use crate::harness::{Harness, capacity};

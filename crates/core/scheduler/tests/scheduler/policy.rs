@@ -1,3 +1,5 @@
+//! Prefix caching, chunked prefill, preemption and refusals.
+
 use flowrig_scheduler::{Capacity, Event, Finish, NotFinite, Outcome, Pick, Refusal, Request, Step};
 
 use crate::harness::{Harness, capacity};
@@ -57,11 +59,7 @@ fn two_requests_that_cannot_both_fit_need_one_preemption() {
 #[test]
 fn the_least_recently_used_prefix_is_evicted_from_its_end() {
     let mut harness = Harness::new(capacity(6, 4, 64), 8);
-    let mut cached_tokens = |prompt: Vec<u32>| {
-        let id = harness.add(request(prompt, 1)).unwrap();
-        harness.run_to_end();
-        harness.records[&id].cached_tokens.unwrap()
-    };
+    let mut cached_tokens = |prompt| harness.complete(request(prompt, 1)).cached_tokens.unwrap();
     assert_eq!([vec![0; 9], vec![1; 9], [0, 1, 1].repeat(3)].map(&mut cached_tokens), [0, 0, 0]);
     assert_eq!([vec![1; 9], vec![0; 9]].map(&mut cached_tokens), [8, 4]);
 }

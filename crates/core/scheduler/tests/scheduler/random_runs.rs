@@ -1,29 +1,40 @@
-//! A two-token vocabulary and a tiny pool force sharing, eviction and preemption.
+//! Seeded random runs, in which a two-token vocabulary and tiny pools force sharing, eviction and preemption.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use flowrig_scheduler::{AWAITED, Capacity, Claim, Finish, Load, Pause, Request, RequestId, Transfer};
+use flowrig_scheduler::*;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::harness::{Harness, capacity};
+use crate::harness::{Harness, capacity, with_states};
+
+const SEEDS: u64 = 1500;
 
 fn random_request(rng: &mut StdRng) -> Request {
     let mut tokens = |lengths: std::ops::Range<usize>| -> Vec<u32> {
         (0..rng.random_range(lengths)).map(|_| u32::from(rng.random_bool(0.2))).collect()
     };
-    let (prompt, generated) = (tokens(0..16), tokens(0..3));
+    let prompt = tokens(0..16);
+    let generated = tokens(0..3);
     let cache_salt = if rng.random_bool(0.2) { "other".into() } else { String::new() };
     let claim = Claim { client: rng.random_range(0..3), priority: rng.random_range(-1..2), sibling: 0 };
     if rng.random_bool(0.15) {
         let transfer = Transfer::Export { start: rng.random_range(0..8) };
         return Request { prompt, cache_salt, claim, transfer, ..Request::default() };
     }
+    let sampling = match rng.random_range(0..6) {
+        0 => Sampling { repetition_penalty: 1.1, ..Sampling::default() },
+        1 => Sampling { presence_penalty: 0.5, ..Sampling::default() },
+        _ => Sampling::default(),
+    };
     Request {
         prompt,
         generated: if rng.random_bool(0.2) { generated } else { Vec::new() },
         max_tokens: rng.random_range(0..14),
         stop_tokens: if rng.random_bool(0.2) { vec![1] } else { Vec::new() },
+        sampling: Arc::new(sampling),
         prompt_logprobs: rng.random_bool(0.2).then_some(0),
         transfer: if rng.random_bool(0.3) { Transfer::Import { min_tokens: 3 } } else { Transfer::None },
         cache_salt,
@@ -32,19 +43,30 @@ fn random_request(rng: &mut StdRng) -> Request {
     }
 }
 
-/// The last third of the seeds plan their steps ahead.
-fn random_run(seed: u64) -> Harness {
-    let mut rng = StdRng::seed_from_u64(seed);
+/// A third of the seeds run ahead. The others have draft tokens, and up to four steps in flight.
+fn random_capacity(seed: u64, has_states: bool, rng: &mut StdRng) -> Capacity {
     let tables = rng.random_range(1..4);
     let max_step_tokens = [rng.random_range(1..5), rng.random_range(1..24)][rng.random_range(0..2)];
-    let pool = Capacity {
+    let runs_ahead = seed % 3 == 2;
+    let capacity = Capacity {
         windows: (0..tables).map(|_| rng.random_bool(0.6).then(|| rng.random_range(1..9))).collect(),
-        steps_in_flight: rng.random_range(1..5),
+        steps_in_flight: if runs_ahead { 1 } else { rng.random_range(1..5) },
+        runs_ahead,
         ..capacity(rng.random_range(3 * tables..14 * tables), rng.random_range(1..5), max_step_tokens)
     };
-    let pool = if seed >= 1000 { Capacity { steps_in_flight: 1, runs_ahead: true, ..pool } } else { pool };
-    let target = rng.random_bool(0.3).then(|| Duration::from_millis(rng.random_range(1..12)));
-    let mut harness = Harness::with_target(pool.clone(), rng.random_range(1..7), target);
+    if has_states { with_states(rng.random_range(2..20), capacity) } else { capacity }
+}
+
+fn random_run(seed: u64, has_states: bool) -> Harness {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let capacity = random_capacity(seed, has_states, &mut rng);
+    let config = Config {
+        max_model_len: 1000,
+        max_running: rng.random_range(1..7),
+        prefix_caching: rng.random_bool(0.95),
+        target_gap: rng.random_bool(0.3).then(|| Duration::from_millis(rng.random_range(1..12))),
+    };
+    let mut harness = Harness::with_config(capacity.clone(), config);
     let mut added = 0u64;
     for _ in 0..200 {
         let recent = RequestId(added - rng.random_range(0..=added.min(5)));
@@ -52,16 +74,27 @@ fn random_run(seed: u64) -> Harness {
             0..3 => {
                 let request = random_request(&mut rng);
                 let len = request.prompt.len() + request.max_tokens.max(request.generated.len());
-                let can_run = !request.prompt.is_empty() && len <= pool.max_tokens();
-                assert_eq!(harness.add(request).is_ok(), can_run);
-                added += 1;
+                let can_run = !request.prompt.is_empty() && len <= capacity.max_tokens();
+                let add = if rng.random_bool(0.2) { Harness::add_with_bad_word } else { Harness::add };
+                for _ in 0..if rng.random_bool(0.1) { 3 } else { 1 } {
+                    assert_eq!(add(&mut harness, request.clone()).is_ok(), can_run);
+                    added += 1;
+                }
             }
             3 => harness.cancel(RequestId(rng.random_range(0..=added))),
             4 | 5 => harness
                 .set_pause(recent, [None, None, Some(Pause::Brief), Some(Pause::Indefinite)][rng.random_range(0..4)]),
             6 => harness.late = Some(recent),
-            7 => harness.guesses = (0..rng.random_range(0..6)).map(|_| rng.random_bool(0.7)).collect(),
-            8 => (0..=added).for_each(|id| harness.import(RequestId(id), rng.random_range(0..5))),
+            7 => {
+                harness.drafts = (0..rng.random_range(0..6)).map(|_| rng.random_bool(0.7)).collect();
+                harness.masks = if rng.random_bool(0.2) { rng.random_range(1..3) } else { usize::MAX };
+            }
+            8 => {
+                for id in 0..=added {
+                    let bytes = rng.random_range(1..6 * capacity.stripe_bytes());
+                    harness.import(RequestId(id), if rng.random_bool(0.2) { 0 } else { bytes });
+                }
+            }
             _ => drop(harness.turn()),
         }
     }
@@ -70,46 +103,86 @@ fn random_run(seed: u64) -> Harness {
     harness
 }
 
-#[test]
-fn every_request_gets_the_output_that_it_would_get_alone() {
-    let (mut preemptions, mut cached_tokens, mut cancelled, mut accepted, mut rejected) = (0, 0, 0, 0, 0);
-    let (mut imported, mut exported, mut awaited) = (0, 0, 0);
-    for seed in 0..1500 {
-        let harness = random_run(seed);
-        awaited += harness.steps.iter().flat_map(|step| &step.spans).filter(|span| span.tokens == [AWAITED]).count();
-        imported += harness.steps.iter().map(|step| step.imports.len()).sum::<usize>();
-        let Load { preemptions: more, guesses, .. } = harness.scheduler.load();
-        preemptions += more;
-        (accepted, rejected) = (accepted + guesses.accepted, rejected + guesses.tried - guesses.accepted);
-        for (&id, record) in &harness.records {
-            if let Transfer::Export { start } = record.request.transfer {
-                let size = harness.capacity.block_size;
-                let rows = start / size..(record.request.prompt.len() - 1) / size;
-                let blocks = Vec::from_iter(rows.flat_map(|row| harness.row(id, row)));
-                let is_cut = record.finish == Some(Finish::Cancelled) && blocks.starts_with(&record.exported);
-                assert!(is_cut || record.exported == blocks, "seed {seed}");
-                exported += record.exported.len();
-            }
-            let (output, finish) = record.expected();
-            let scored = if record.request.prompt_logprobs.is_some() { &record.request.prompt[1..] } else { &[] };
-            cached_tokens += record.cached_tokens.unwrap_or(0);
-            if record.finish == Some(Finish::Cancelled) {
-                cancelled += 1;
-                assert!(output.starts_with(&record.output) && scored.starts_with(&record.scored), "seed {seed}");
-            } else {
-                assert_eq!((&record.output, record.finish), (&output, Some(finish)), "seed {seed}");
-                assert_eq!(record.scored, scored, "seed {seed}");
-            }
+fn check_outputs(harness: &Harness, seed: u64) {
+    for (&id, record) in &harness.records {
+        if let Transfer::Export { start } = record.request.transfer {
+            harness.check_export(id, start);
+        }
+        let (output, finish) = record.expected();
+        let scored = if record.request.prompt_logprobs.is_some() { &record.request.prompt[1..] } else { &[] };
+        if record.finish == Some(Finish::Cancelled) {
+            assert!(output.starts_with(&record.output) && scored.starts_with(&record.scored), "seed {seed}");
+        } else {
+            assert_eq!((&record.output, record.finish), (&output, Some(finish)), "seed {seed}");
+            assert_eq!(record.scored, scored, "seed {seed}");
         }
     }
-    assert!(preemptions > 100 && cached_tokens > 1000 && cancelled > 100, "the runs must reach the hard cases");
-    assert!(accepted > 1000 && rejected > 1000 && imported > 1000 && exported > 1000, "{imported}, {exported}");
-    assert!(awaited > 1000, "{awaited}");
+}
+
+/// Returns how often a run has taken each of the paths that are hard to get right.
+fn count_paths(harness: &Harness) -> Vec<(&'static str, usize)> {
+    let Load { preemptions, drafts, .. } = harness.scheduler.load();
+    let records = || harness.records.values();
+    let spans = || harness.steps.iter().flat_map(|step| &step.spans);
+    let ahead = || spans().filter(|span| span.tokens == [AWAITED]);
+    let has_penalties = |span: &&Span| harness.records[&span.request].request.sampling.has_penalties();
+    let is_repeated = |step: &Step, span: &Span| {
+        let repeats = |next: &Span| next.request == span.request && next.positions().end == span.positions().end;
+        span.tokens == [AWAITED] && step.spans.iter().any(repeats)
+    };
+    let repeated = harness
+        .steps
+        .windows(2)
+        .filter(|pair| !pair[0].is_guided && pair[0].spans.iter().any(|span| is_repeated(&pair[1], span)));
+    let imports = || harness.steps.iter().flat_map(|step| &step.imports).map(|import| import.entry);
+    let exports = || harness.steps.iter().flat_map(|step| &step.exports).flat_map(|export| export.entries.clone());
+    let is_state = |entry: &CacheEntry| matches!(entry, CacheEntry::State(_));
+    let mut counts = vec![
+        ("prefix hits", records().filter(|record| record.cached_tokens > Some(0)).count()),
+        ("cancellations", records().filter(|record| record.finish == Some(Finish::Cancelled)).count()),
+        ("preemptions", preemptions as usize),
+        ("accepted draft tokens", drafts.accepted as usize),
+        ("rejected draft tokens", (drafts.tried - drafts.accepted) as usize),
+        ("retracted samples", harness.retractions),
+        ("imported entries", imports().count()),
+        ("exported entries", exports().count()),
+        ("rows run ahead", ahead().count()),
+        ("rows run ahead with penalties", ahead().filter(has_penalties).count()),
+        ("rows run ahead and repeated for a bad word", repeated.count()),
+    ];
+    if harness.capacity.states > 0 {
+        counts.push(("imported states", imports().filter(is_state).count()));
+        counts.push(("exported states", exports().filter(is_state).count()));
+        counts.push(("snapshots within a span", spans().filter(|span| span.state.writes.len() > 1).count()));
+    }
+    counts
+}
+
+fn check_random_runs(has_states: bool) {
+    let mut totals = BTreeMap::<_, usize>::new();
+    for seed in 0..SEEDS {
+        let harness = random_run(seed, has_states);
+        check_outputs(&harness, seed);
+        count_paths(&harness).into_iter().for_each(|(path, count)| *totals.entry(path).or_default() += count);
+    }
+    println!("{totals:#?}");
+    assert!(totals.values().all(|&count| count > 500), "the runs must reach the hard cases: {totals:#?}");
+}
+
+#[test]
+fn every_request_gets_the_output_that_it_would_get_alone() {
+    check_random_runs(false);
+}
+
+#[test]
+fn every_request_gets_the_output_that_it_would_get_alone_from_a_model_with_states() {
+    check_random_runs(true);
 }
 
 #[test]
 fn the_same_events_give_the_same_steps() {
     for seed in 0..50 {
-        assert!(random_run(seed).steps == random_run(seed).steps, "seed {seed}");
+        let has_states = seed % 2 == 1;
+        assert!(random_run(seed, has_states).steps == random_run(seed, has_states).steps, "seed {seed}");
     }
 }

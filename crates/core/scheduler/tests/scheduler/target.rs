@@ -1,10 +1,11 @@
-//! The latency target, on the harness's fake machine.
+//! The latency target, on the fake machine.
 
 use std::time::Duration;
 
 use flowrig_scheduler::{Claim, Request, Step, StepTimes, Work};
 
-use crate::harness::{Harness, capacity, time_of};
+use crate::executor::time_of;
+use crate::harness::{Harness, capacity};
 
 const TARGET: Duration = Duration::from_millis(24);
 
@@ -13,7 +14,7 @@ fn request(salt: usize, prompt_len: usize, max_tokens: usize, priority: i64) -> 
     Request { prompt: vec![0; prompt_len], max_tokens, cache_salt: salt.to_string(), claim, ..Request::default() }
 }
 
-/// The steps of one stream, from its second token on, while other requests arrive.
+/// Returns the steps of one streaming request, from its second token on, while other requests arrive.
 fn steps_of_a_stream(target: Option<Duration>, others: impl Iterator<Item = Request>) -> Vec<Step> {
     let mut harness = Harness::with_target(capacity(500, 16, 256), 8, target);
     let stream = harness.add(request(0, 5, 40, 0)).unwrap();

@@ -1,3 +1,5 @@
+//! Block tables with sliding windows.
+
 use flowrig_scheduler::{Capacity, Refusal, Request};
 
 use crate::harness::{Harness, capacity};
@@ -33,11 +35,7 @@ fn a_prefix_is_reused_although_its_first_window_blocks_are_gone() {
     // The pool holds 20 full blocks, and only half as many for the window.
     let mut harness = Harness::new(with_windows(32, &[None, Some(6)]), 1);
     let prompt = |len: u32| (0..len).map(|index| index % 3 % 2).collect();
-    let mut cached_tokens = |prompt| {
-        let id = harness.add(request(prompt, 1)).unwrap();
-        harness.run_to_end();
-        harness.records[&id].cached_tokens.unwrap()
-    };
+    let mut cached_tokens = |prompt| harness.complete(request(prompt, 1)).cached_tokens.unwrap();
     assert_eq!(cached_tokens(prompt(40)), 0);
     assert_eq!(cached_tokens(prompt(43)), 40);
     assert_eq!(cached_tokens(prompt(9)), 0, "the window's blocks at that place were evicted");
@@ -47,10 +45,7 @@ fn a_prefix_is_reused_although_its_first_window_blocks_are_gone() {
 fn what_a_long_prompts_windows_pass_does_not_push_out_other_prefixes() {
     // The long prompt fills 160 blocks, but holds only about 60 at its end.
     let mut harness = Harness::new(with_windows(100, &[None, Some(6), Some(6), Some(6)]), 1);
-    let cached_tokens = [vec![0; 11], vec![1; 80], vec![0; 11]].map(|prompt| {
-        let id = harness.add(request(prompt, 1)).unwrap();
-        harness.run_to_end();
-        harness.records[&id].cached_tokens.unwrap()
-    });
+    let cached_tokens = [vec![0; 11], vec![1; 80], vec![0; 11]]
+        .map(|prompt| harness.complete(request(prompt, 1)).cached_tokens.unwrap());
     assert_eq!(cached_tokens, [0, 0, 10]);
 }

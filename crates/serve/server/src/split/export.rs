@@ -13,7 +13,7 @@ use flowrig_protocol::admission::Usage;
 use flowrig_protocol::body::Bodies;
 use flowrig_protocol::cluster::{Role, frames};
 use flowrig_protocol::{ApiError, off_thread};
-use flowrig_scheduler::{Claim, Event, Request, Transfer};
+use flowrig_scheduler::{Claim, Event, Request, Transfer, TransferMeter};
 use futures_util::stream;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -54,7 +54,8 @@ pub(crate) async fn export(
         Request { prompt: tokens, cache_salt, claim, transfer: Transfer::Export { start }, ..Request::default() };
     let generation = service.engine.submit(vec![request], None).map_err(ApiError::unavailable)?;
     let (outbox, mut frames) = mpsc::channel(2);
-    let mut sender = Sender { service, split, outbox, order, pieces: 0 };
+    let meter = TransferMeter::new(service.engine.capacity(), start, len);
+    let mut sender = Sender { service, split, outbox, order, meter, pieces: 0 };
     // Sending is a task of its own. Nothing polls the body of a stalled reader, so the body could not time itself out.
     tokio::spawn(async move {
         if sender.send_all(generation, len).await.is_none() {
@@ -83,6 +84,7 @@ struct Sender {
     split: Arc<Split>,
     outbox: mpsc::Sender<Bytes>,
     order: Hash,
+    meter: TransferMeter,
     pieces: u64,
 }
 
@@ -103,25 +105,25 @@ impl Sender {
             };
             match report.ok()?.map(|report| report.event) {
                 Some(Event::Started { cached_tokens }) => self.service.metrics.count_prompt(tokens, cached_tokens),
-                Some(Event::Exported(rows)) => self.send_rows(rows).await?,
+                Some(Event::Exported(bytes)) => self.send_pieces(bytes).await?,
                 Some(_) => {}
                 None => return Some(()),
             }
         }
     }
 
-    async fn send_rows(&mut self, mut rows: Bytes) -> Option<()> {
-        let capacity = self.service.engine.capacity();
-        let (row_bytes, block_size) = (capacity.row_bytes(), capacity.block_size);
-        while !rows.is_empty() {
-            let piece = rows.split_to(rows.len().min((PIECE_BYTES / row_bytes).max(1) * row_bytes));
-            let (split, order, index, len) = (Arc::clone(&self.split), self.order, self.pieces, piece.len());
+    async fn send_pieces(&mut self, mut bytes: Bytes) -> Option<()> {
+        while !bytes.is_empty() {
+            let len = bytes.len().min(self.meter.piece_bytes(PIECE_BYTES));
+            let piece = bytes.split_to(len);
+            let split = Arc::clone(&self.split);
+            let Self { order, pieces: index, .. } = *self;
             let prove = move || Ok((prove_piece(&split.options.secret, &order, index, &piece), piece));
             let (proof, piece) = off_thread(prove).await.ok()?;
             self.send([&frames::head(blake3::OUT_LEN + len)[..], proof.as_bytes()].concat().into()).await?;
             self.send(piece).await?;
             self.pieces += 1;
-            self.service.metrics.exported_tokens.inc_by((len / row_bytes * block_size) as u64);
+            self.service.metrics.exported_tokens.inc_by(self.meter.count(len) as u64);
         }
         Some(())
     }

@@ -8,7 +8,7 @@ use flowrig_protocol::client::cause;
 use flowrig_protocol::cluster::frames::FrameReader;
 use flowrig_protocol::cluster::{PREFILL_ROUTE, Referral, Role};
 use flowrig_protocol::{ApiError, off_thread};
-use flowrig_scheduler::{Claim, Transfer};
+use flowrig_scheduler::{Claim, Transfer, TransferMeter};
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
@@ -25,13 +25,13 @@ pub(crate) struct PrefillPeer {
 
 /// A piece of KV, which holds its permit until the engine has written all of it to the cache.
 struct Piece {
-    rows: Bytes,
+    bytes: Bytes,
     _permit: OwnedSemaphorePermit,
 }
 
 impl AsRef<[u8]> for Piece {
     fn as_ref(&self) -> &[u8] {
-        &self.rows
+        &self.bytes
     }
 }
 
@@ -90,34 +90,34 @@ impl PrefillPeer {
     }
 
     async fn receive(&self, service: &Service, importer: &Importer, order: Order) -> Result<(), String> {
-        let (row_bytes, block_size) = (service.engine.capacity().row_bytes(), service.engine.capacity().block_size);
-        let mut rows_left = (order.tokens.len() - 1) / block_size - order.start / block_size;
+        let mut meter = TransferMeter::new(service.engine.capacity(), order.start, order.tokens.len());
         let order = postcard::to_stdvec(&order).expect("its lengths are known");
-        let (order_hash, max_len) = (blake3::hash(&order), blake3::OUT_LEN + PIECE_BYTES.max(row_bytes));
-        let (mut frames, mut index) = (FrameReader::new(self.with_timeout(self.post(order)).await?, max_len), 0);
-        while rows_left > 0 {
+        let order_hash = blake3::hash(&order);
+        let max_len = blake3::OUT_LEN + meter.piece_bytes(PIECE_BYTES);
+        let mut frames = FrameReader::new(self.with_timeout(self.post(order)).await?, max_len);
+        let mut index = 0;
+        while meter.bytes_left() > 0 {
             let frame = self.with_timeout(frames.next()).await?;
             if frame.is_empty() {
                 continue;
             }
             let split = Arc::clone(&self.split);
             let verify = move || -> Result<_, ApiError> {
-                let is_genuine = |(proof, rows): (&[u8; 32], _)| {
-                    prove_piece(&split.options.secret, &order_hash, index, rows) == *proof
+                let is_genuine = |(proof, bytes): (&[u8; 32], _)| {
+                    prove_piece(&split.options.secret, &order_hash, index, bytes) == *proof
                 };
                 Ok(frame.split_first_chunk().is_some_and(is_genuine).then(|| frame.slice(blake3::OUT_LEN..)))
             };
-            let rows = off_thread(verify).await.ok().flatten().ok_or("a piece is damaged")?;
-            let count = rows.len() / row_bytes;
-            if rows.len() != count * row_bytes || count > rows_left {
+            let bytes = off_thread(verify).await.ok().flatten().ok_or("a piece is damaged")?;
+            if bytes.len() > meter.bytes_left() {
                 return Err("a piece does not fit this worker's cache".into());
             }
             let permit =
                 async { Arc::clone(&self.split.pieces).acquire_owned().await.map_err(|error| error.to_string()) };
-            let piece = Piece { rows, _permit: self.with_timeout(permit).await? };
-            service.metrics.imported_tokens.inc_by((count * block_size) as u64);
+            let piece = Piece { bytes, _permit: self.with_timeout(permit).await? };
+            service.metrics.imported_tokens.inc_by(meter.count(piece.bytes.len()) as u64);
             importer.push(Bytes::from_owner(piece));
-            (rows_left, index) = (rows_left - count, index + 1);
+            index += 1;
         }
         frames.finish();
         Ok(())

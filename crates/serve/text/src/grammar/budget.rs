@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use super::watchdog::Clock;
+use flowrig_profile::ThreadClock;
 
 /// A step stands for about 10 ns of CPU time and at most one byte of memory.
 const MAX_STEPS: usize = 100_000_000;
@@ -19,7 +19,7 @@ const CALLS_PER_READING: usize = 64;
 pub(super) struct Budget<'a> {
     spent: Cell<usize>,
     calls: Cell<usize>,
-    clock: Clock,
+    clock: ThreadClock,
     deadline: Duration,
     is_cancelled: &'a AtomicBool,
 }
@@ -27,7 +27,7 @@ pub(super) struct Budget<'a> {
 impl<'a> Budget<'a> {
     /// The work must be done on the calling thread.
     pub fn new(is_cancelled: &'a AtomicBool) -> Self {
-        let clock = Clock::of_this_thread();
+        let clock = ThreadClock::of_this_thread();
         Self { spent: Cell::new(0), calls: Cell::new(0), clock, deadline: clock.read() + MAX_CPU_TIME, is_cancelled }
     }
 

@@ -7,6 +7,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError};
 use std::thread::ThreadId;
 use std::time::Duration;
 
+use flowrig_profile::ThreadClock;
 use llguidance::CancellationHandle;
 
 /// Unoptimised code is over ten times slower.
@@ -17,7 +18,7 @@ const LINGER: usize = 50;
 
 struct Watched {
     thread: ThreadId,
-    clock: Clock,
+    clock: ThreadClock,
     deadline: Duration,
     handle: CancellationHandle,
 }
@@ -38,7 +39,7 @@ impl Watch {
         STARTED.call_once(|| {
             std::thread::Builder::new().name("flowrig-watchdog".into()).spawn(run).expect("a thread can be started");
         });
-        let (thread, clock) = (std::thread::current().id(), Clock::of_this_thread());
+        let (thread, clock) = (std::thread::current().id(), ThreadClock::of_this_thread());
         watched().push(Watched { thread, clock, deadline: clock.read() + MAX_CPU_TIME, handle });
         HAS_WORK.notify_one();
         Self(thread)
@@ -61,31 +62,5 @@ fn run() {
                 .filter(|watched| watched.clock.read() > watched.deadline)
                 .for_each(|watched| watched.handle.cancel());
         }
-    }
-}
-
-/// The CPU time of one thread. A system that does not let other threads read that gets the wall clock.
-#[derive(Clone, Copy)]
-pub(super) struct Clock(libc::clockid_t);
-
-#[allow(unsafe_code, reason = "the standard library has no clock for a thread's CPU time")]
-impl Clock {
-    pub fn of_this_thread() -> Self {
-        #[cfg(target_os = "linux")]
-        {
-            let mut clock = libc::CLOCK_MONOTONIC;
-            // SAFETY: The calling thread is alive, and the pointer is valid for a write.
-            unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) };
-            Self(clock)
-        }
-        #[cfg(not(target_os = "linux"))]
-        Self(libc::CLOCK_MONOTONIC)
-    }
-
-    pub fn read(self) -> Duration {
-        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        // SAFETY: The pointer is valid for a write, and the call only fails if the clock is not valid.
-        unsafe { libc::clock_gettime(self.0, &mut time) };
-        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
     }
 }

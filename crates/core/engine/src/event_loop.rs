@@ -1,112 +1,109 @@
-//! The engine's thread: take in commands, keep the executor busy, hand out events.
+//! The engine's thread, which takes in commands, keeps the executor busy and hands out events.
 
 use std::collections::{HashMap, VecDeque};
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use flowrig_profile::Phase;
 use flowrig_scheduler::{
-    Capacity, Event, Executor, ExecutorError, Masks, Request, RequestId, Scheduler, Step, StepTimes, Transfer, Work,
+    Event, Executor, ExecutorError, Load, Masks, Request, RequestId, Scheduler, Step, StepTimes, Transfer, Work,
 };
-use flowrig_speculation::{Bounds, Speculator};
+use flowrig_speculation::Speculator;
 use tokio::sync::watch;
 
+use crate::command::{Command, Failure, Outbox, Report};
 use crate::entry::{Entry, Guidance};
-use crate::generation::Outbox;
-use crate::guides::{Masked, Workers};
-use crate::{Failure, Guide, Report, Status};
+use crate::guides::{Guide, MaskResult, MaskThreads};
 
-/// How long a finished forward pass waits for masks. A request whose mask is later draws again in another step.
+/// How long a finished forward pass waits for masks. The sample of a request whose mask comes later is retracted and
+/// repeated in another step, so that other requests do not wait for a slow grammar.
 const MASK_GRACE: Duration = Duration::from_millis(10);
 
-pub(crate) enum Command {
-    /// The requests take consecutive ids.
-    Add {
-        first_id: u64,
-        requests: Vec<Request>,
-        guide: Option<Arc<dyn Guide>>,
-        outbox: Outbox,
-    },
-    Cancel(RequestId),
-    /// The reader of these ids has caught up.
-    Resume(Range<u64>),
-    Masked(Masked),
-    /// `None` ends the import.
-    Import(RequestId, Option<Bytes>),
-    Stop,
+/// What the engine's thread publishes for health checks and metrics.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Status {
+    pub load: Load,
+    /// When the engine last made progress, or `None` while it has nothing to do.
+    busy_since: Option<Instant>,
 }
 
+impl Status {
+    /// Returns how long the current step has taken so far.
+    pub fn step_time(&self) -> Duration {
+        self.busy_since.map_or(Duration::ZERO, |start| start.elapsed())
+    }
+}
+
+/// What the loop remembers of a step that it has submitted.
 struct InFlight {
-    drawing: Vec<RequestId>,
+    sampling: Vec<RequestId>,
     is_guided: bool,
     work: Work,
     submitted_at: Instant,
 }
 
-pub(crate) struct Loop {
-    // First, so that the engine counts as stopped before any reader learns of it.
+pub(crate) struct EventLoop {
+    // This field is dropped first, so that the engine counts as stopped before any reader learns of it.
     status: watch::Sender<Status>,
     scheduler: Scheduler,
     speculator: Option<Speculator>,
-    bounds: Bounds,
+    step_target: Option<Duration>,
     times: StepTimes,
     commands: Receiver<Command>,
     entries: HashMap<RequestId, Entry>,
-    workers: Workers,
+    mask_threads: MaskThreads,
     is_stopping: bool,
 }
 
-impl Loop {
+impl EventLoop {
     pub fn new(
         scheduler: Scheduler,
         speculator: Option<Speculator>,
-        bounds: Bounds,
+        step_target: Option<Duration>,
         commands: Receiver<Command>,
         status: watch::Sender<Status>,
-        workers: Workers,
+        mask_threads: MaskThreads,
     ) -> Self {
-        let (times, entries) = Default::default();
-        Self { status, scheduler, speculator, bounds, times, commands, entries, workers, is_stopping: false }
+        let times = StepTimes::default();
+        let entries = HashMap::new();
+        Self { status, scheduler, speculator, step_target, times, commands, entries, mask_threads, is_stopping: false }
     }
 
     pub fn run(&mut self, mut executor: Box<dyn Executor>) -> Result<(), ExecutorError> {
-        let (mut in_flight, capacity) = (VecDeque::new(), executor.capacity());
+        let mut in_flight = VecDeque::new();
         let mut last_end = Instant::now();
         while !self.is_stopping {
             let mut turn = Phase::Step.span();
             while let Ok(command) = self.commands.try_recv() {
-                self.obey(command)?;
+                self.handle(command)?;
             }
-            while let Some(step) = self.plan_step(&in_flight, &capacity)? {
-                let (drawing, submitted_at) = (step.drawing().collect(), Instant::now());
-                in_flight.push_back(InFlight { drawing, is_guided: step.is_guided, work: step.work(), submitted_at });
+            while let Some(step) = self.plan_step(&in_flight)? {
+                let sampling = step.sampling_requests().collect();
+                let submitted_at = Instant::now();
+                in_flight.push_back(InFlight { sampling, is_guided: step.is_guided, work: step.work(), submitted_at });
                 executor.submit(step)?;
             }
-            if let Some(InFlight { drawing, work, submitted_at, .. }) = in_flight.pop_front() {
+            if let Some(InFlight { sampling, work, submitted_at, .. }) = in_flight.pop_front() {
                 turn.rows = work.rows;
-                self.finish_step(&mut *executor, &drawing)?;
+                self.finish_step(&mut *executor, &sampling)?;
                 self.publish(true);
                 let start = submitted_at.max(std::mem::replace(&mut last_end, Instant::now()));
-                if work.rows > 0 && (self.speculator.is_some() || self.bounds.time.is_some()) {
+                if work.rows > 0 && (self.speculator.is_some() || self.step_target.is_some()) {
                     self.times.observe(work, last_end - start);
                 }
             } else if !self.is_stopping && !self.publish(false) {
                 drop(turn);
-                self.obey(self.commands.recv()?)?;
+                self.handle(self.commands.recv()?)?;
             }
         }
         Ok(())
     }
 
-    fn plan_step(
-        &mut self,
-        in_flight: &VecDeque<InFlight>,
-        capacity: &Capacity,
-    ) -> Result<Option<Step>, ExecutorError> {
-        // Guesses, like masks, depend on the last token.
+    /// Plans a step with its draft tokens and asks for its masks, if the executor has room for one more.
+    fn plan_step(&mut self, in_flight: &VecDeque<InFlight>) -> Result<Option<Step>, ExecutorError> {
+        let capacity = self.scheduler.capacity();
+        // Draft tokens depend on the last token, and a guided step samples only when it is waited for.
         let may_run_ahead = capacity.runs_ahead && self.speculator.is_none();
         let schedule = match in_flight.len() {
             steps if steps < capacity.steps_in_flight => Scheduler::schedule,
@@ -118,33 +115,36 @@ impl Loop {
         };
         self.publish(true);
         if let Some(speculator) = self.speculator.as_mut().filter(|_| !step.spans.is_empty()) {
-            let (_span, may_guess) = (Phase::Drafting.span(), |id| self.entries[&id].may_guess());
-            speculator.extend(&mut step, &mut self.scheduler, &self.times, self.bounds, may_guess)?;
+            let _timer = Phase::Drafting.span();
+            let may_draft = |id| self.entries[&id].may_draft();
+            speculator.extend(&mut step, &mut self.scheduler, &self.times, self.step_target, may_draft)?;
         }
         for span in &step.spans {
-            if let Some((guesses, entry)) = span.guesses().zip(self.entries.get_mut(&span.request)) {
-                entry.ask_for_masks(span.request, guesses, &self.workers);
-                step.is_guided |= !matches!(entry.guidance, Guidance::Free);
+            if let Some((drafts, entry)) = span.draft_tokens().zip(self.entries.get_mut(&span.request)) {
+                entry.ask_for_masks(span.request, drafts, &self.mask_threads);
+                step.is_guided |= !matches!(entry.guidance, Guidance::Unguided);
             }
         }
         Ok(Some(step))
     }
 
-    fn finish_step(&mut self, executor: &mut dyn Executor, drawing: &[RequestId]) -> Result<(), ExecutorError> {
+    /// Waits for the oldest step's masks and outcome, and applies the outcome.
+    fn finish_step(&mut self, executor: &mut dyn Executor, sampling: &[RequestId]) -> Result<(), ExecutorError> {
         let deadline = Instant::now() + MASK_GRACE;
-        for id in drawing {
-            while self.entries.get(id).is_some_and(Entry::is_computing)
+        for id in sampling {
+            while self.entries.get(id).is_some_and(Entry::awaits_masks)
                 && let Ok(command) = self.commands.recv_timeout(deadline.saturating_duration_since(Instant::now()))
             {
-                self.obey(command)?;
+                self.handle(command)?;
             }
         }
-        let (mut masks, mut late) = (Masks::new(), Vec::new());
-        for &id in drawing {
+        let mut masks = Masks::new();
+        let mut late = Vec::new();
+        for &id in sampling {
             match self.entries.get(&id).map(|entry| &entry.guidance) {
                 Some(Guidance::Ready(_, ready)) => drop(masks.insert(id, ready.clone())),
-                Some(Guidance::Computing | Guidance::Waiting(..) | Guidance::Behind(..)) => late.push(id),
-                Some(Guidance::Free) | None => {}
+                Some(Guidance::Computing | Guidance::NotStarted(..) | Guidance::Behind(..)) => late.push(id),
+                Some(Guidance::Unguided) | None => {}
             }
         }
         let mut outcome = executor.wait(masks)?;
@@ -156,22 +156,22 @@ impl Loop {
         Ok(())
     }
 
-    fn obey(&mut self, command: Command) -> Result<(), ExecutorError> {
+    fn handle(&mut self, command: Command) -> Result<(), ExecutorError> {
         match command {
             Command::Add { first_id, requests, guide, outbox } => self.add(first_id, requests, guide, &outbox)?,
-            Command::Import(id, rows) => self.scheduler.import(id, rows),
+            Command::Import(id, piece) => self.scheduler.import(id, piece),
             Command::Cancel(id) => self.scheduler.cancel(id),
             Command::Resume(ids) => {
                 ids.for_each(|id| self.change(RequestId(id), |entry| entry.is_reader_behind = false));
             }
-            Command::Masked(Masked { id, asked_at, result: Ok((guide, masks)) }) => self.change(id, |entry| {
-                entry.guidance = if guide.has_ended() { Guidance::Free } else { Guidance::Ready(guide, masks) };
+            Command::Masks(MaskResult { id, asked_at, result: Ok((guide, masks)) }) => self.change(id, |entry| {
+                entry.guidance = if guide.has_ended() { Guidance::Unguided } else { Guidance::Ready(guide, masks) };
                 entry.has_slow_masks &= asked_at.elapsed() > MASK_GRACE;
             }),
-            Command::Masked(Masked { id, result: Err(reason), .. }) => {
+            Command::Masks(MaskResult { id, result: Err(reason), .. }) => {
                 self.change(id, |entry| {
                     entry.outbox.send(Err(Failure::Guide(reason)));
-                    entry.guidance = Guidance::Free;
+                    entry.guidance = Guidance::Unguided;
                 });
                 self.scheduler.cancel(id);
             }
@@ -187,6 +187,7 @@ impl Loop {
         guide: Option<Arc<dyn Guide>>,
         outbox: &Outbox,
     ) -> Result<(), ExecutorError> {
+        // Of consecutive requests with one prompt, only the first imports it. The others then find it in the cache.
         let shares_import = |first: &Request, next: &Request| {
             matches!(first.transfer, Transfer::Import { .. }) && first.prompt == next.prompt
         };
@@ -199,7 +200,7 @@ impl Loop {
                 outbox: outbox.clone(),
                 guidance: guide
                     .clone()
-                    .map_or(Guidance::Free, |guide| Guidance::Waiting(guide, request.generated.clone())),
+                    .map_or(Guidance::Unguided, |guide| Guidance::NotStarted(guide, request.generated.clone())),
                 is_reader_behind: false,
                 has_slow_masks: false,
                 is_follower: place > 0,
@@ -213,7 +214,7 @@ impl Loop {
         Ok(())
     }
 
-    /// Does nothing if the request has ended.
+    /// Changes a request's entry, and pauses or resumes it accordingly. Does nothing if the request has ended.
     fn change(&mut self, id: RequestId, change: impl FnOnce(&mut Entry)) {
         if let Some(entry) = self.entries.get_mut(&id) {
             change(entry);
@@ -221,17 +222,18 @@ impl Loop {
         }
     }
 
-    /// Returns whether that has let requests go on.
+    /// Publishes the status and sends out the scheduler's events. Returns whether that has resumed any followers.
     fn publish(&mut self, is_busy: bool) -> bool {
-        let mut has_released = false;
-        let (_span, at) = (Phase::Scheduling.span(), Instant::now());
+        let mut has_resumed = false;
+        let _timer = Phase::Scheduling.span();
+        let at = Instant::now();
         self.status.send_replace(Status { load: self.scheduler.load(), busy_since: is_busy.then_some(at) });
         let mut events = Vec::from_iter(self.scheduler.take_events()).into_iter().peekable();
         while let Some((id, event)) = events.next() {
             let entry = self.entries.get_mut(&id).expect("nothing follows a request's end");
-            entry.note(id, &event, &self.workers);
+            entry.observe(id, &event, &self.mask_threads);
             if entry.has_slow_masks && events.peek().is_none_or(|(next, _)| *next != id) {
-                entry.ask_for_masks(id, &[], &self.workers);
+                entry.ask_for_masks(id, &[], &self.mask_threads);
             }
             let is_last = event.finish().is_some();
             let has_its_prompt = matches!(event, Event::Sampled(..) | Event::Finished(_));
@@ -244,8 +246,8 @@ impl Loop {
                 self.scheduler.set_pause(id, entry.pause());
             }
             (1..=followers).for_each(|offset| self.change(RequestId(id.0 + offset), |entry| entry.is_follower = false));
-            has_released |= followers > 0;
+            has_resumed |= followers > 0;
         }
-        has_released
+        has_resumed
     }
 }

@@ -1,0 +1,123 @@
+//! Where a sequence leaves snapshots of its recurrent state.
+//!
+//! A state is far larger than a block, so there cannot be a snapshot at the end of each block. They are taken where a
+//! later prompt is likely to continue or branch off:
+//!
+//! - where the first message ends, which is usually a system prompt;
+//! - where this prompt branches off an earlier one that is cached, or off one that is waiting;
+//! - shortly before the prompt ends, since the next turn's template may rewrite the last tokens and drop the reply's
+//!   thoughts;
+//! - at the last full block of the reply, which also serves the sequence itself after a preemption.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashSet;
+
+use super::Sequence;
+use crate::StateView;
+use crate::pool::PrefixHash;
+use crate::states::StatePool;
+
+/// A chat template ends a prompt with up to this many tokens, such as an opened thought, that the next turn may not
+/// repeat.
+const REWRITTEN_TOKENS: usize = 8;
+
+#[derive(Default)]
+pub(super) struct SnapshotPoints {
+    first_message_end: usize,
+    /// The end of the cached blocks when the sequence started.
+    pub branch: usize,
+    /// The number of blocks for which the sequence counts in [`StatePool::demand`].
+    demanded_blocks: usize,
+    /// The latest snapshot within the reply, which is evicted when the next replaces it.
+    in_reply: Option<PrefixHash>,
+}
+
+impl Sequence {
+    fn takes_snapshots(&self) -> bool {
+        self.states.is_some() && self.prefix_caching
+    }
+
+    /// Follows the sequence's arrival. It tells the sequences that start before this one where this one could join
+    /// them.
+    pub fn announce_demand(&mut self, pool: &mut StatePool) {
+        if !self.takes_snapshots() {
+            return;
+        }
+        self.snapshot_points.demanded_blocks = self.reusable_blocks();
+        (1..=self.reusable_blocks()).for_each(|blocks| pool.add_demand(self.hashes.of(&self.tokens, blocks)));
+        // Chat templates end each message with the token that also ends a reply. Some begin with that token too.
+        let stop_tokens = FxHashSet::from_iter(&self.request.stop_tokens);
+        let first_stop = (self.block_size()..self.prompt_len).find(|&index| stop_tokens.contains(&self.tokens[index]));
+        self.snapshot_points.first_message_end = first_stop.map_or(0, |index| index + 1);
+    }
+
+    pub(super) fn withdraw_demand(&mut self, pool: &mut StatePool) {
+        let demanded = std::mem::take(&mut self.snapshot_points.demanded_blocks);
+        (1..=demanded).for_each(|blocks| pool.remove_demand(self.hashes.of(&self.tokens, blocks)));
+    }
+
+    pub fn demanded_blocks(&self) -> usize {
+        self.snapshot_points.demanded_blocks
+    }
+
+    /// Returns whether the sequence has started from a snapshot that the step being planned has yet to compute.
+    pub fn awaits_snapshot(&self, pool: &StatePool) -> bool {
+        self.states.as_ref().is_some_and(|states| states.awaits_snapshot(pool))
+    }
+
+    /// Plans the states of a span of known tokens. A snapshot that would include an awaited token is left out for now.
+    pub(super) fn plan_states(&mut self, positions: Range<usize>, pool: &mut StatePool) -> StateView {
+        let mut snapshots = Vec::new();
+        if self.takes_snapshots() {
+            let size = self.block_size();
+            for blocks in positions.start / size + 1..=positions.end.min(self.tokens.len()) / size {
+                if self.is_last_block_of_reply(blocks) || self.may_be_shared_up_to(blocks, pool) {
+                    snapshots.push((blocks * size, self.hashes.of(&self.tokens, blocks)));
+                }
+            }
+        }
+        let Some(states) = &mut self.states else { return StateView::default() };
+        let view = states.advance(positions.end, &snapshots, pool);
+        if let Some(&(end, hash)) = snapshots.last()
+            && self.is_last_block_of_reply(end / self.block_size())
+            && pool.find(hash).is_some()
+        {
+            self.replace_reply_snapshot(hash, pool);
+        }
+        view
+    }
+
+    /// Names the latest state, if the token that was awaited has completed a block.
+    pub(super) fn name_state_after_awaited_token(&mut self, pool: &mut StatePool) {
+        let slot = self.states.as_ref().and_then(|states| states.latest());
+        if let Some(slot) = slot.filter(|_| self.prefix_caching && self.computed.is_multiple_of(self.block_size())) {
+            let hash = self.hashes.of(&self.tokens, self.computed / self.hashes.block_size);
+            pool.slots.name(slot, (hash, 0));
+            self.replace_reply_snapshot(hash, pool);
+        }
+    }
+
+    /// Nobody knows where a reply will end, so each of its blocks gets a snapshot that replaces the one before.
+    fn replace_reply_snapshot(&mut self, hash: PrefixHash, pool: &mut StatePool) {
+        if let Some(older) = self.snapshot_points.in_reply.replace(hash).filter(|&older| older != hash) {
+            pool.slots.evict((older, 0));
+        }
+    }
+
+    fn is_last_block_of_reply(&self, blocks: usize) -> bool {
+        blocks == self.tokens.len() / self.block_size() && blocks * self.block_size() > self.prompt_len
+    }
+
+    /// Returns whether another prompt is known or likely to share exactly this many blocks with this one.
+    fn may_be_shared_up_to(&mut self, blocks: usize, pool: &StatePool) -> bool {
+        let size = self.block_size();
+        let SnapshotPoints { first_message_end, branch, .. } = self.snapshot_points;
+        let points = [first_message_end, branch, self.prompt_len.saturating_sub(REWRITTEN_TOKENS)];
+        let mut demand = |blocks: usize| match blocks * size <= self.tokens.len() {
+            true => pool.demand(self.hashes.of(&self.tokens, blocks)),
+            false => 0,
+        };
+        points.iter().any(|point| point / size == blocks) || demand(blocks) > demand(blocks + 1)
+    }
+}
