@@ -114,9 +114,11 @@ fn most_draft_tokens_are_accepted_and_none_changes_the_output() {
             }
         }
         assert_eq!(Vec::from_iter(sequences.iter().map(Vec::len)), [63, 130, 80, 130]);
+        // Two slots let the draft model serve only one sequence at a time.
+        let least = if draft_states == 2 { 50 } else { 100 };
         let DraftCounts { tried, accepted, .. } = scheduler.load().drafts;
         assert!(
-            accepted > 100 && accepted < tried,
+            accepted > least && accepted < tried,
             "{accepted} of {tried} with {target_states} and {draft_states} states"
         );
     }
