@@ -53,22 +53,33 @@ def serve(binary: str, model: str, *flags: str, launcher: Iterable[str] = ()) ->
     return launch([*launcher, binary, "serve", model, "--port", "0", *flags])
 
 
+class NotStarted(SystemExit):
+    """Ends the script, unless that catches it to read the log."""
+
+    def __init__(self, log: str) -> None:
+        super().__init__("the server did not start")
+        self.log = log
+
+
 @contextmanager
-def launch(command: list[str], env: dict[str, str] | None = None) -> Iterator[Server]:
+def launch(command: list[str], env: dict[str, str] | None = None, quiet: bool = False) -> Iterator[Server]:
     with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
         log: Iterable[str] = process.stderr or []
 
         def show_problems() -> None:
-            sys.stderr.writelines(line for line in log if " INFO " not in line)
+            sys.stderr.writelines(line for line in log if " INFO " not in line and not quiet)
 
         try:
+            start_log = ""
             for line in log:
-                print(line, end="")
+                start_log += line
+                if not quiet:
+                    print(line, end="")
                 if ready := re.search(r"ready in .* at (\S+)", line):
                     threading.Thread(target=show_problems, daemon=True).start()
                     yield Server(ready[1], process.pid)
                     return
-            sys.exit("the server did not start")
+            raise NotStarted(start_log)
         finally:
             process.kill()
 

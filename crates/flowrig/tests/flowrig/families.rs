@@ -1,13 +1,15 @@
-//! What users see of windows, LongRoPE and quantized experts. `decoder` checks each family's arithmetic.
+//! Checks what users see of windows, LongRoPE and quantized experts. The tests of `flowrig-interpreter` check each
+//! family's arithmetic.
 
 use std::fs;
 
-use serde_json::{Value, json};
+use flowrig_interpreter::agreement::{Bound, Distance};
+use serde_json::{Value, from_value, json};
 use tempfile::TempDir;
 
 use crate::support::*;
 
-/// A checkpoint with a tokenizer, and what Transformers computes from it.
+/// Returns a copy of a family's checkpoint with a tokenizer, and what Transformers computes from it.
 pub fn family(name: &str) -> (TempDir, Value) {
     let model = copy_of(&format!("families/transformers-5/{name}"));
     fs::copy(fixture("chat-bf16/tokenizer.json"), model.path().join("tokenizer.json")).unwrap();
@@ -15,29 +17,44 @@ pub fn family(name: &str) -> (TempDir, Value) {
     (model, expected)
 }
 
-/// From the `expected` log-probabilities of the first `tokens`.
-pub fn differences(server: &Server, tokens: &Value, expected: &Value) -> Vec<f64> {
+/// Returns the server's logprobs for as many of `tokens` as there are `expected` ones, and those expected ones.
+fn scored(server: &Server, tokens: &Value, expected: &Value) -> [Vec<f32>; 2] {
     let prompt = &items(tokens)[..=items(expected).len()];
     let choice = server.complete(&json!({"prompt": prompt, "echo": true, "max_tokens": 0, "logprobs": 0}));
-    let scored = &items(&choice["logprobs"]["token_logprobs"])[1..];
-    assert_eq!(scored.len(), items(expected).len());
-    scored.iter().zip(items(expected)).map(|(a, b)| (a.as_f64().unwrap() - b.as_f64().unwrap()).abs()).collect()
+    [&items(&choice["logprobs"]["token_logprobs"])[1..], items(expected)].map(|list| from_value(list.into()).unwrap())
 }
 
-fn difference(server: &Server, tokens: &Value, expected: &Value) -> f64 {
-    differences(server, tokens, expected).into_iter().fold(0.0, f64::max)
+#[track_caller]
+pub fn assert_agrees(server: &Server, tokens: &Value, expected: &Value, bound: Bound) {
+    let [actual, expected] = scored(server, tokens, expected);
+    if let Err(failure) = bound.judge(&actual, &expected) {
+        panic!("{failure}, from the server with this log:\n{}", server.log);
+    }
+}
+
+/// The tests of `flowrig-interpreter` plant slighter faults for each bound. This shows that they bite through HTTP too.
+#[test]
+fn a_window_that_is_off_by_one_fails_every_bound_that_servers_are_held_to() {
+    let (model, expected) = family("mistral");
+    edit_json(&model.path().join("config.json"), json!({"sliding_window": 21}));
+    let server = Server::of(&model, &["--dtype", "float32"]);
+    let [actual, expected] = scored(&server, &expected["tokens"], &expected["logprobs"]);
+    let distance = Distance::between(&actual, &expected);
+    for bound in [Bound::F32, Bound::F16, Bound::INT8_ACTIVATIONS] {
+        assert!(distance.mean > bound.mean && distance.worst > bound.worst, "{distance:?} is within {bound:?}");
+    }
 }
 
 #[test]
 fn long_rope_takes_one_set_of_factors_from_the_context() {
     let (model, expected) = family("phi3-longrope");
     let short = Server::of(&model, &["--dtype", "float32", "--max-model-len", "64"]);
-    assert!(difference(&short, &expected["tokens"], &expected["short_logprobs"]) < 1e-4);
+    assert_agrees(&short, &expected["tokens"], &expected["short_logprobs"], Bound::F32);
 
     let long = Server::of(&model, &["--dtype", "float32", "--max-model-len", "200"]);
     assert!(long.log.contains("--max-model-len 64") && !short.log.contains("LongRoPE"), "{}", long.log);
     for len in [20, 149] {
-        assert!(difference(&long, &expected["tokens"], &items(&expected["logprobs"])[..len].into()) < 1e-4);
+        assert_agrees(&long, &expected["tokens"], &items(&expected["logprobs"])[..len].into(), Bound::F32);
     }
 }
 
@@ -60,7 +77,8 @@ fn a_window_frees_old_blocks_and_keeps_the_prefix_cache() {
     let (model, expected) = family("mistral");
     let body = json!({"prompt": expected["tokens"], "max_tokens": 40, "ignore_eos": true, "seed": 1, "logprobs": 0});
     let roomy = Server::of(&model, &[]);
-    let (first, again) = (roomy.post(COMPLETIONS, &body), roomy.post(COMPLETIONS, &body));
+    let first = roomy.post(COMPLETIONS, &body);
+    let again = roomy.post(COMPLETIONS, &body);
     assert_eq!(again["usage"]["prompt_tokens_details"]["cached_tokens"], 144);
     assert_eq!(again["choices"], first["choices"]);
 

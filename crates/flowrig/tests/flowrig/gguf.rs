@@ -1,10 +1,10 @@
-//! What users see of GGUF files. `decoder` checks each architecture's arithmetic.
+//! Checks what users see of GGUF files. The tests of `flowrig-interpreter` check each architecture's arithmetic.
 
 use std::fs;
 use std::path::Path;
 
 use flowrig_checkpoint::Folder;
-use flowrig_model::{Weights, read_spec};
+use flowrig_weights::{Weights, read_spec};
 use flowrig_quant::ggml;
 use rand::prelude::*;
 use serde_json::{Value, json};
@@ -17,7 +17,7 @@ fn refusal(model: &Path) -> String {
     Server::start(&mut flowrig("serve", model)).err().expect("the start fails")
 }
 
-/// A value's type and bytes in a GGUF header.
+/// Returns the number of a value's type, and its bytes, as a GGUF header has them.
 fn encoded(value: &Value) -> (u32, Vec<u8>) {
     match value {
         Value::Bool(flag) => (7, vec![u8::from(*flag)]),
@@ -123,9 +123,14 @@ fn every_type_has_the_values_that_llama_cpp_gives_it_in_little_more_memory() {
     let tensors = Folder::locate(fixture("gguf/blocks.gguf").to_str().unwrap(), None).unwrap().tensors().unwrap();
     for blocks in &ggml::TYPES {
         let values = |name: &str| tensors.get(name, &[2, 2 * blocks.len]).unwrap().to_vec().unwrap();
-        let (own, expected) = (values(blocks.name), values(&format!("{}.values", blocks.name)));
+        let expected = values(&format!("{}.values", blocks.name));
         let peak = expected.iter().fold(0.0, |peak: f32, value| peak.max(value.abs()));
-        assert!(own.iter().zip(expected).all(|(a, b)| (a - b).abs() <= 1e-6 * peak), "{}", blocks.name);
+        let agrees = |own: &[f32]| own.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-6 * peak);
+        let mut own = values(blocks.name);
+        assert!(agrees(&own), "{}", blocks.name);
+        // The bound must notice if the two halves of one group's codes are read in the wrong order.
+        own[..blocks.layout.group].rotate_left(blocks.layout.group / 2);
+        assert!(!agrees(&own), "{}", blocks.name);
 
         let growth = (blocks.len / blocks.layout.group * blocks.layout.group_bytes()) as f32 / blocks.bytes as f32;
         assert!(growth <= if blocks.name.contains(['2', '3', '5']) { 1.7 } else { 1.3 }, "{}", blocks.name);
@@ -162,7 +167,8 @@ fn a_missing_part_a_cut_file_and_an_unsupported_type_are_named() {
     assert!(refusal(&first).contains(PARTS[1]));
 
     const IQ2_XXS: u8 = 16;
-    let (path, name) = (folder.path().join("qwen2.gguf"), b"token_embd.weight");
+    let path = folder.path().join("qwen2.gguf");
+    let name = b"token_embd.weight";
     let mut bytes = fs::read(&path).unwrap();
     let shape = bytes.windows(name.len()).position(|window| window == name).unwrap() + name.len();
     bytes[shape + 4 + 2 * 8] = IQ2_XXS;
@@ -170,13 +176,16 @@ fn a_missing_part_a_cut_file_and_an_unsupported_type_are_named() {
     assert!(refusal(&path).contains("IQ2_XXS"));
 }
 
-/// `fuzz/run` goes much further.
+/// This is a short form of what `fuzz/run` does: no header may make the reader panic.
 #[test]
 fn a_damaged_header_is_an_error_or_another_model() {
-    let (original, folder) = (fs::read(fixture("gguf/gpt_oss-mxfp4.gguf")).unwrap(), tempfile::tempdir().unwrap());
-    let (path, random) = (folder.path().join("a.gguf"), &mut StdRng::seed_from_u64(1));
+    let original = fs::read(fixture("gguf/gpt_oss-mxfp4.gguf")).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.gguf");
+    let random = &mut StdRng::seed_from_u64(1);
     let is_accepted = |_: &usize| {
-        let (mut bytes, len) = (original.clone(), *[1, 4, 8].choose(random).unwrap());
+        let mut bytes = original.clone();
+        let len = *[1, 4, 8].choose(random).unwrap();
         bytes[random.random_range(0..3000)..][..len].fill(*[0, 1, 0x7F, 0xFF].choose(random).unwrap());
         fs::write(&path, bytes).unwrap();
         let Ok(folder) = Folder::locate(path.to_str().unwrap(), None) else { return false };

@@ -1,4 +1,5 @@
-//! Checks what users see of GPUs, such as their listing and their errors. The `decoder` tests check the arithmetic.
+//! Checks what users see of GPUs, such as their listing and their errors. The tests of
+//! `flowrig-interpreter` check the arithmetic.
 
 use std::process::Command;
 

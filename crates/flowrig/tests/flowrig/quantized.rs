@@ -1,14 +1,16 @@
-//! What users see of GPTQ, AWQ, FP8 and compressed-tensors checkpoints. `decoder` checks their arithmetic.
+//! Checks what users see of GPTQ, AWQ, FP8 and compressed-tensors checkpoints. The tests of `flowrig-interpreter` check
+//! their arithmetic.
 
 use std::fs;
 
 use flowrig_checkpoint::Folder;
-use flowrig_model::{Weights, read_spec};
+use flowrig_weights::{Weights, read_spec};
 use serde_json::json;
 use tempfile::TempDir;
 
 use crate::support::*;
 
+/// Returns a copy of a quantized checkpoint with a tokenizer.
 fn checkpoint(name: &str) -> TempDir {
     let model = copy_of(&format!("quantized/{name}"));
     fs::copy(fixture("chat-bf16/tokenizer.json"), model.path().join("tokenizer.json")).unwrap();
@@ -25,7 +27,8 @@ fn codes_are_kept_where_a_layout_holds_them() {
         ("qwen3-fp8", "fp8 as int8"),
     ] {
         let folder = Folder::local(fixture(&format!("quantized/{name}")));
-        let (spec, tensors) = (read_spec(&folder).unwrap(), folder.tensors().unwrap());
+        let spec = read_spec(&folder).unwrap();
+        let tensors = folder.tensors().unwrap();
         let formats =
             Vec::from_iter(Weights::find(&spec, &tensors).unwrap().formats(None).iter().map(ToString::to_string));
         assert_eq!(formats.join(", "), format!("{expected}, bf16"));

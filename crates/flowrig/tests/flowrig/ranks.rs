@@ -4,10 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use flowrig_interpreter::agreement::Bound;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::families::{differences, family};
+use crate::families::{assert_agrees, family};
 use crate::support::*;
 
 fn mpiexec() -> Option<PathBuf> {
@@ -69,8 +70,7 @@ fn each_layout_agrees_with_transformers_and_keeps_its_bits() {
     ] {
         let (model, expected) = family(name);
         let mut server = serve(&mpiexec, ranks, &model, &format!("{flags} --dtype float32 --max-logprobs -1"));
-        let largest = differences(&server, &expected["tokens"], &expected["logprobs"]).into_iter().fold(0.0, f64::max);
-        assert!(largest < 1e-4, "{name} with {flags} differs by {largest}");
+        assert_agrees(&server, &expected["tokens"], &expected["logprobs"], Bound::F32);
         assert_same_bits(&server, items(&expected["tokens"]));
         assert_named_logprob_is_that_of_the_whole_list(&server);
         server.terminate();
@@ -88,9 +88,8 @@ fn ranks_on_gpus_do_so_too() {
         let mut command =
             launch(&mpiexec, ranks, "serve .", &model, &format!("{flags} --device gpu --kv-cache-memory-bytes 4M"));
         let mut server = Server::start(command.envs(variables.clone())).unwrap();
-        let all = differences(&server, &expected["tokens"], &expected["logprobs"]);
-        let mean = all.iter().sum::<f64>() / all.len() as f64;
-        assert!(mean < 0.005 && server.log.contains("rank 0: GPU"), "{name} with {flags} differs by {mean}");
+        assert!(server.log.contains("rank 0: GPU"), "{}", server.log);
+        assert_agrees(&server, &expected["tokens"], &expected["logprobs"], Bound::F16);
         assert_same_bits(&server, items(&expected["tokens"]));
         server.terminate();
         server.join();
