@@ -68,6 +68,7 @@ class Case:
     name: str
     model: str
     is_fixture: bool
+    # A case with no ranks runs `flowrig quantize` in place of a server.
     ranks: int
     flags: list[str]
 
@@ -124,8 +125,8 @@ def cases(name: str, model: str, is_fixture: bool) -> Iterator[Case]:
             memory = "8M" if is_fixture else "256M"
             all_flags = f"{flags} {format_flags} {SETTINGS} --kv-cache-memory-bytes {memory}".split()
             yield Case(f"{name} {place} {format_name}", model, is_fixture, ranks, all_flags)
-    for format_name, format_flags in QUANTIZATIONS.items():
-        yield Case(f"{name} quantize {format_name}", model, is_fixture, 0, format_flags)
+    for format_name, arguments in QUANTIZATIONS.items():
+        yield Case(f"{name} quantize {format_name}", model, is_fixture, 0, arguments)
 
 
 def complete(server: Server, body: dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use flowrig_device::sampling::{self, VectorMath};
 use flowrig_device::{Answer, Batch, BatchId, Device, Executable, ExpertCounter, Limits, Settings, Submission};
-use flowrig_program::{Buffer, BufferId, Operation};
+use flowrig_program::{Buffer, BufferId, Operation, Program};
 use flowrig_step::{CacheEntry, Query};
 use flowrig_weights::Weights;
 
@@ -20,17 +20,23 @@ pub struct Interpreter;
 
 impl Device for Interpreter {
     fn compile(&self, weights: &Weights, settings: &Settings) -> io::Result<Box<dyn Executable>> {
-        let program = &weights.program;
+        Ok(Self::with_parameters(&weights.program, Parameters::load(weights, settings.weight_format)?, settings))
+    }
+}
+
+impl Interpreter {
+    /// Compiles a program that a test has built by hand, and that has no checkpoint.
+    pub fn with_parameters(program: &Arc<Program>, parameters: Parameters, settings: &Settings) -> Box<dyn Executable> {
         let rows = settings.max_step_tokens;
         let allocate = |buffer: &Buffer| Matrix::filled(rows * buffer.rows_per_token, buffer.columns, f32::NAN);
         let machine = Machine {
             program: Arc::clone(program),
-            parameters: Parameters::load(weights, settings.weight_format)?,
+            parameters,
             buffers: program.buffers.iter().map(allocate).collect(),
             caches: Caches::new(program, &settings.cache),
             counters: ExpertCounter::for_mixtures(program),
         };
-        Ok(Box::new(Interpreted { machine, head_rows: rows, batches: Vec::new(), answers: Vec::new() }))
+        Box::new(Interpreted { machine, head_rows: rows, batches: Vec::new(), answers: Vec::new() })
     }
 }
 

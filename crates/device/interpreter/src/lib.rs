@@ -20,6 +20,7 @@ mod parameters;
 pub use executable::Interpreter;
 pub use formats::Formats;
 pub use intercept::{Call, Intercepted};
+pub use parameters::{Linear, Norm, Parameters};
 
 /// Says where a check has found a difference, or why it could not run.
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;

@@ -9,7 +9,7 @@ use flowrig_weights::{LinearWeights, Rows, Weights};
 use crate::matrix::{Matrix, dot};
 
 /// Each list is in the order of the program's list of the same name.
-pub(crate) struct Parameters {
+pub struct Parameters {
     /// A linear layer of a mixture has an entry for each expert that is held, and any other has one.
     pub linears: Vec<Vec<Linear>>,
     pub norms: Vec<Norm>,
@@ -29,9 +29,10 @@ impl Parameters {
     }
 }
 
-pub(crate) struct Norm {
-    gains: Vec<f32>,
-    epsilon: f32,
+/// A root-mean-square norm.
+pub struct Norm {
+    pub gains: Vec<f32>,
+    pub epsilon: f32,
 }
 
 impl Norm {
@@ -43,14 +44,21 @@ impl Norm {
     }
 }
 
-pub(crate) struct Linear {
-    pub weights: Matrix,
+/// A linear layer with its bias and its activation.
+pub struct Linear {
+    pub(crate) weights: Matrix,
     /// There is a bias for each weight row, which is zero if the checkpoint has none.
     bias: Vec<f32>,
     activation: Activation,
 }
 
 impl Linear {
+    /// Takes the weight rows one after the other, each with `inputs` values. In a gated layer, all gates come first.
+    pub fn new(inputs: usize, values: Vec<f32>, bias: Option<Vec<f32>>, activation: Activation) -> Self {
+        let bias = bias.unwrap_or_else(|| vec![0.0; values.len() / inputs]);
+        Self { weights: Matrix { columns: inputs, values }, bias, activation }
+    }
+
     pub fn apply(&self, input: &[f32]) -> Vec<f32> {
         let sum = |(row, bias): (usize, &f32)| dot(self.weights.row(row), input) as f32 + bias;
         let sums = Vec::from_iter(self.bias.iter().enumerate().map(sum));
@@ -65,7 +73,8 @@ impl Linear {
     }
 
     fn load(linear: &LinearWeights, format: WeightFormat) -> io::Result<Self> {
-        let (rows, inputs) = (linear.row_count(), linear.inputs);
+        let rows = linear.row_count();
+        let inputs = linear.inputs;
         let values = match linear.rows(format)? {
             Rows::Floats(read) => {
                 let mut floats = vec![0.0; rows * inputs];
@@ -83,8 +92,7 @@ impl Linear {
                 codes.iter().flat_map(|row| dequantize(row, &scheme, inputs)).collect()
             }
         };
-        let bias = linear.bias()?.unwrap_or_else(|| vec![0.0; rows]);
-        Ok(Self { weights: Matrix { columns: inputs, values }, bias, activation: linear.activation })
+        Ok(Self::new(inputs, values, linear.bias()?, linear.activation))
     }
 }
 
