@@ -1,24 +1,26 @@
-//! The memory of the KV cache.
+//! The memory of the paged KV cache, and where a key or value lies in it.
 //!
-//! A block is contiguous across the layers of one block table, so memory becomes resident only as blocks are first
-//! used. Within it, each KV head has slabs of 16 positions, keys and then values, each laid out as the stationary
-//! operand of its product: keys with positions across the lanes, and values with channels across the lanes.
+//! A block is contiguous across the layers of one block table, so memory becomes resident only as blocks are first used.
+//! Within a block, each layer and KV head has one *slab* for every 16 positions. A slab holds the keys and then the
+//! values, each in the order in which its product loads them: a vector of keys has one channel of several positions, and
+//! a vector of values has several channels of one position.
 
 use std::ops::Range;
 
 use flowrig_quant::CacheFormat;
 use flowrig_quant::cache::HEAD_MULTIPLE;
 
-use super::plan::Table;
+use super::plan::BlockTable;
 use crate::memory::{Arena, Region};
 use crate::simd::MAX_LANES;
 use crate::{Isa, Kernels};
 
-/// Block sizes are multiples of this.
+/// The number of positions in a slab. Block sizes must be multiples of it.
 pub const SLAB_TOKENS: usize = MAX_LANES;
 pub const MAX_HEAD_SIZE: usize = 512;
 const _: () = assert!(HEAD_MULTIPLE.is_multiple_of(MAX_LANES));
 
+/// The heads of one attention layer. Each KV head serves an equal group of the query heads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HeadShape {
     pub heads: usize,
@@ -27,16 +29,22 @@ pub struct HeadShape {
 }
 
 impl HeadShape {
+    /// Returns the number of query heads for each KV head.
+    pub(super) fn group(self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    /// Heads are padded with zeros to whole vectors, so that no loop needs a tail.
     pub(super) fn padded_head_size(self) -> usize {
         self.head_size.next_multiple_of(HEAD_MULTIPLE)
     }
 }
 
-/// Where everything lies within a block.
+/// Says where the slabs of each layer lie within a block.
 #[derive(Clone, Debug)]
 pub struct KvLayout {
-    format: CacheFormat,
-    block_size: usize,
+    pub(super) format: CacheFormat,
+    pub(super) block_size: usize,
     layers: Vec<Layer>,
     block_bytes: usize,
 }
@@ -49,39 +57,39 @@ struct Layer {
 }
 
 impl KvLayout {
-    /// Takes each layer's shape, and the index of its block table. Any block can serve any table.
+    /// Takes the shape of each layer, and the index of its block table. Any block can serve any table, so blocks have
+    /// the size of the largest table.
     pub fn new(format: CacheFormat, block_size: usize, shapes: impl IntoIterator<Item = (HeadShape, usize)>) -> Self {
         assert!(block_size > 0 && block_size.is_multiple_of(SLAB_TOKENS));
-        let (mut layers, mut lens) = (Vec::new(), Vec::new());
+        let mut layers = Vec::new();
+        let mut table_bytes = Vec::new();
         for (shape, table) in shapes {
             assert!(shape.head_size <= MAX_HEAD_SIZE && shape.heads.is_multiple_of(shape.kv_heads));
-            lens.resize(lens.len().max(table + 1), 0);
+            table_bytes.resize(table_bytes.len().max(table + 1), 0);
             let slab_bytes = 2 * SLAB_TOKENS * format.head_bytes(shape.head_size);
-            layers.push(Layer { shape, first_byte: lens[table], slab_bytes });
-            lens[table] += shape.kv_heads * block_size / SLAB_TOKENS * slab_bytes;
+            layers.push(Layer { shape, first_byte: table_bytes[table], slab_bytes });
+            table_bytes[table] += shape.kv_heads * block_size / SLAB_TOKENS * slab_bytes;
         }
-        Self { format, block_size, layers, block_bytes: lens.into_iter().max().unwrap_or(0) }
+        Self { format, block_size, layers, block_bytes: table_bytes.into_iter().max().unwrap_or(0) }
     }
 
     pub fn block_bytes(&self) -> usize {
         self.block_bytes
     }
 
-    pub fn block_size(&self) -> usize {
-        self.block_size
-    }
-
-    pub(super) fn format(&self) -> CacheFormat {
-        self.format
-    }
-
     pub(super) fn shape(&self, layer: usize) -> HeadShape {
         self.layers[layer].shape
     }
 
-    /// The elements of the slab that holds `position` of the sequence that has `table`.
+    /// Returns the range of the cache's elements that is the slab with `position` of a sequence.
     #[inline(always)]
-    pub(super) fn slab<Element>(&self, layer: usize, kv_head: usize, table: Table, position: usize) -> Range<usize> {
+    pub(super) fn slab<Element>(
+        &self,
+        layer: usize,
+        kv_head: usize,
+        table: BlockTable,
+        position: usize,
+    ) -> Range<usize> {
         let Layer { first_byte, slab_bytes, .. } = self.layers[layer];
         let slab_in_layer = (kv_head * self.block_size + position % self.block_size) / SLAB_TOKENS;
         let block = table.blocks[position / self.block_size - table.first] as usize;
@@ -90,6 +98,7 @@ impl KvLayout {
     }
 }
 
+/// The blocks of all layers. The order within a slab depends on the instruction set.
 pub struct KvCache {
     pub(super) isa: Isa,
     pub(super) layout: KvLayout,

@@ -1,14 +1,17 @@
-//! Causal attention over a paged cache, with the heads' norms and RoPE fused in.
+//! Causal attention over a paged KV cache, with the heads' norms and RoPE fused in.
 //!
-//! Prefill and decode are one computation. All keys and values, this step's too, are read back from the cache, in tiles
-//! at fixed absolute positions that are folded left to right. So a row's result is the same bits however its sequence
-//! was cut into steps or blocks.
+//! A step's rows are first cut into tasks (`plan`). Each layer then writes the new keys and values to the cache (`store`),
+//! and computes an online softmax over the cache, as FlashAttention does (`softmax`).
+//!
+//! Prefill and decode are the same computation. All keys and values, including this step's, are read back from the cache,
+//! from left to right, in tiles that start at fixed positions of the sequence. So a row's result is the same bits however
+//! its sequence was cut into steps or blocks.
 
 mod cache;
 mod codes;
-mod fold;
 mod operand;
 mod plan;
+mod softmax;
 mod store;
 mod tiles;
 
@@ -26,27 +29,29 @@ use crate::simd::Simd;
 use crate::{Kernels, Matrix, Norm};
 
 const TILE_SLABS: usize = 4;
-/// Part of the arithmetic: another tile length gives other bits.
+/// The softmax advances by this many positions at a time. Another length would round differently, and give other bits.
 const TILE_TOKENS: usize = TILE_SLABS * SLAB_TOKENS;
 
-/// One layer of the cache, and how its queries meet its keys.
+/// Selects a layer of the cache, and says how that layer turns queries and keys into scores.
 #[derive(Clone, Copy)]
 pub struct Scoring<'a> {
+    /// An index into the layers that the cache's [`KvLayout`] was made from.
     pub layer: usize,
-    /// Of each query head and of each key head, before they are rotated.
+    /// The norms of each query head and of each key head, which come before the rotation.
     pub head_norms: Option<[&'a Norm; 2]>,
     pub scale: f32,
-    /// Scaled scores become `cap * tanh(score / cap)`.
+    /// With a cap, scaled scores become `cap * tanh(score / cap)`.
     pub cap: Option<f32>,
-    /// How many positions a query sees, its own included.
+    /// The sliding window: how many positions a query sees, its own included.
     pub window: Option<usize>,
-    /// For each query head, one more score, which has no value.
+    /// The attention sink of each query head: one more score in its softmax, which has no value.
     pub sinks: Option<&'a [f32]>,
 }
 
 impl Scoring<'_> {
+    /// Returns the first position that the query at `position` attends to.
     #[inline(always)]
-    fn first_seen(&self, position: usize) -> usize {
+    fn first_visible(&self, position: usize) -> usize {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
 }
@@ -56,14 +61,16 @@ struct Attention<'a> {
     plan: &'a AttentionPlan,
     scoring: Scoring<'a>,
     qkv: &'a Matrix,
-    rotations: [&'a Matrix; 2],
+    query_rotations: &'a Matrix,
+    key_rotations: &'a Matrix,
 }
 
 impl Kernels {
-    /// Stores the keys and values of the plan's rows in the cache, then attends from their queries.
+    /// Stores the keys and values of the plan's rows in the cache, and then computes attention for their queries.
     ///
-    /// A row of `qkv` holds all query heads, then the keys, then the values. A row of `rotations` holds the cosines and
-    /// then the sines of its position; channel `i` of a head pairs with channel `i + rotations.columns() / 2`.
+    /// A row of `qkv` holds all query heads, then the keys, then the values. `rotations` are those of the queries and of
+    /// the keys. A row of either holds the `n` cosines and then the `n` sines of its position, and turns channel `i` of a
+    /// head together with channel `i + n`.
     pub fn attend(
         &mut self,
         plan: &AttentionPlan,
@@ -76,15 +83,15 @@ impl Kernels {
         let HeadShape { heads, kv_heads, head_size } = cache.layout.shape(scoring.layer);
         assert_eq!((qkv.columns(), output.columns()), ((heads + 2 * kv_heads) * head_size, heads * head_size));
         assert!(rotations.iter().all(|rotations| rotations.columns() <= head_size));
-        assert!(plan.block_size == cache.layout.block_size());
-        assert!(
-            scoring.head_norms.into_iter().flatten().all(|norm| norm.len == head_size) && scoring.window != Some(0)
-        );
-        let attention = Attention { plan, scoring, qkv, rotations };
+        assert!(plan.block_size == cache.layout.block_size && scoring.window != Some(0));
+        assert!(scoring.head_norms.into_iter().flatten().all(|norm| norm.len == head_size));
+        let [query_rotations, key_rotations] = rotations;
+        let attention = Attention { plan, scoring, qkv, query_rotations, key_rotations };
         with_simd!(cache.isa, |simd| attend(simd, &mut self.pool, &attention, cache, output));
     }
 }
 
+/// Picks the loops that were compiled for the cache's format.
 fn attend<S: Simd>(simd: S, pool: &mut Pool, attention: &Attention, cache: &mut KvCache, output: &mut Matrix) {
     fn run<S: Simd, F: CacheOperand>(
         simd: S,
@@ -93,27 +100,28 @@ fn attend<S: Simd>(simd: S, pool: &mut Pool, attention: &Attention, cache: &mut 
         cache: &mut KvCache,
         output: &mut Matrix,
     ) {
-        // Two jobs, because a sequence may read a shared block that another writes in the same step.
+        // All writes finish before any read, since a sequence may read a shared block that another writes in this step.
         Phase::CacheWrite.time(|| store::run::<S, F>(simd, pool, attention, cache));
-        fold::run::<S, F>(simd, pool, attention, cache, output);
+        softmax::run::<S, F>(simd, pool, attention, cache, output);
     }
-    match cache.layout.format() {
+    match cache.layout.format {
         CacheFormat::Float(format) => with_float_operand!(format, run::<S, _>(simd, pool, attention, cache, output)),
         CacheFormat::Int8 => run::<S, Codes<8>>(simd, pool, attention, cache, output),
         CacheFormat::Int4 => run::<S, Codes<4>>(simd, pool, attention, cache, output),
     }
 }
 
-/// Copies `head` to the start of `rotated`, normalised if there is a norm, and turned by the angles of `rotation`.
+/// Applies the norm, if there is one, and RoPE to `head`, and leaves the result at the start of `rotated`.
 ///
-/// `rotated` and `spare` are as long as a padded head, and the padding of `rotated` is zero.
+/// Both `rotated` and `spare` must be as long as a padded head, and the padding of `rotated` must be zero.
 #[inline(always)]
-fn prepare_head<S: Simd>(
+fn norm_and_rope<S: Simd>(
     simd: S,
     head: &[f32],
     norm: Option<&Norm>,
     rotation: &[f32],
-    (rotated, spare): (&mut [f32], &mut [f32]),
+    rotated: &mut [f32],
+    spare: &mut [f32],
 ) {
     let Some(norm) = norm else { return apply_rope(head, rotation, rotated) };
     rotated[..head.len()].copy_from_slice(head);
@@ -126,8 +134,12 @@ fn prepare_head<S: Simd>(
 #[inline(always)]
 fn apply_rope(head: &[f32], rotation: &[f32], rotated: &mut [f32]) {
     let half = rotation.len() / 2;
-    let (cosines, sines) = (&rotation[..half], &rotation[half..][..half]);
-    let (low, high, rest) = (&head[..half], &head[half..][..half], &head[2 * half..]);
+    // The slices are cut to one length, so that the loop needs no bounds checks.
+    let cosines = &rotation[..half];
+    let sines = &rotation[half..][..half];
+    let low = &head[..half];
+    let high = &head[half..][..half];
+    let rest = &head[2 * half..];
     let (rotated_low, rotated) = rotated.split_at_mut(half);
     let (rotated_high, rotated_rest) = rotated.split_at_mut(half);
     for index in 0..half {

@@ -1,4 +1,4 @@
-//! What attention needs from a format of the cache, and the float formats.
+//! What attention needs from a number format of the KV cache, and how the float formats provide it.
 
 use bytemuck::{Zeroable, cast_slice_mut};
 
@@ -6,25 +6,27 @@ use super::SLAB_TOKENS;
 use crate::format::{FloatOperand, Operand};
 use crate::simd::Simd;
 
-/// The heads given to these functions are padded, and `spare` is as long.
+/// A format of the cache. The heads that its functions take are padded, and `spare` is scratch space of the same length.
+/// A `token` is the index of a position within its slab.
 pub(super) trait CacheOperand: Operand {
-    /// The format of the queries and weights that it is multiplied with.
+    /// The format of the queries and of the softmax weights, which the keys and values are multiplied with.
     type Input: FloatOperand;
-    /// The channels of a key, or the positions of values, that one step of a product takes.
+    /// One step of a product takes this many channels of a key, or this many positions of the values.
     const STEP: usize = Self::Input::GROUP * Self::INPUT_WORDS;
-    /// Whether elements are codes, which stand for `minimum + code * scale`.
+    /// Whether elements are integer codes, which stand for `minimum + code * scale`. Those two numbers are a head's grid.
     const HAS_GRIDS: bool = false;
 
-    /// Into the basis of the cache, or back.
+    /// Integer formats spread outliers over a head with a Hadamard transform, which is its own inverse and changes no
+    /// dot product. Float formats need none.
     #[inline(always)]
-    fn rotate<S: Simd>(_: S, _head: &mut [f32]) {}
+    fn hadamard<S: Simd>(_: S, _head: &mut [f32]) {}
 
-    fn write_key<S: Simd>(simd: S, key: &[f32], spare: &mut [f32], slot: usize, keys: &mut [Self::Element]);
-    fn write_value<S: Simd>(simd: S, value: &[f32], spare: &mut [f32], slot: usize, values: &mut [Self::Element]);
+    fn write_key<S: Simd>(simd: S, key: &[f32], spare: &mut [f32], token: usize, keys: &mut [Self::Element]);
+    fn write_value<S: Simd>(simd: S, value: &[f32], spare: &mut [f32], token: usize, values: &mut [Self::Element]);
 
-    /// The scales and minima of a slab's keys or values, for one vector of positions from `slot` on.
+    /// Returns the scales and the minima of a slab's keys or of its values, for one vector of positions from `token` on.
     #[inline(always)]
-    fn grids<S: Simd>(simd: S, _half_slab: &[Self::Element], _slot: usize) -> [S::Vector; 2] {
+    fn grids<S: Simd>(simd: S, _slab_part: &[Self::Element], _token: usize) -> [S::Vector; 2] {
         [simd.splat(1.0), simd.zero()]
     }
 }
@@ -33,29 +35,30 @@ impl<F: FloatOperand> CacheOperand for F {
     type Input = <F as FloatOperand>::Input;
 
     #[inline(always)]
-    fn write_key<S: Simd>(simd: S, key: &[f32], spare: &mut [f32], slot: usize, keys: &mut [F::Element]) {
+    fn write_key<S: Simd>(simd: S, key: &[f32], spare: &mut [f32], token: usize, keys: &mut [F::Element]) {
         let narrowed = &mut cast_slice_mut(spare)[..key.len()];
         F::narrow(simd, key, narrowed);
         for (step, lane) in keys.chunks_exact_mut(SLAB_TOKENS * F::GROUP).zip(narrowed.chunks_exact(F::GROUP)) {
-            step[slot * F::GROUP..][..F::GROUP].copy_from_slice(lane);
+            step[token * F::GROUP..][..F::GROUP].copy_from_slice(lane);
         }
     }
 
     #[inline(always)]
-    fn write_value<S: Simd>(simd: S, value: &[f32], spare: &mut [f32], slot: usize, values: &mut [F::Element]) {
+    fn write_value<S: Simd>(simd: S, value: &[f32], spare: &mut [f32], token: usize, values: &mut [F::Element]) {
         let narrowed = &mut cast_slice_mut(spare)[..value.len()];
         F::narrow(simd, value, narrowed);
         let step_len = value.len() * F::GROUP;
-        let lanes = values[slot / F::GROUP * step_len..][..step_len].chunks_exact_mut(F::GROUP);
-        if slot.is_multiple_of(F::GROUP) {
-            // The rest of the lane is multiplied too, with weight zero. An earlier owner's NaN there would spread.
+        let lanes = values[token / F::GROUP * step_len..][..step_len].chunks_exact_mut(F::GROUP);
+        if token.is_multiple_of(F::GROUP) {
+            // A lane holds several positions, and products multiply those that are not written yet by zero. They are
+            // cleared, since a NaN from the block's earlier owner would survive that.
             for (lane, &element) in lanes.zip(&*narrowed) {
                 lane.fill(F::Element::zeroed());
                 lane[0] = element;
             }
         } else {
             for (lane, &element) in lanes.zip(&*narrowed) {
-                lane[slot % F::GROUP] = element;
+                lane[token % F::GROUP] = element;
             }
         }
     }

@@ -1,48 +1,53 @@
-//! Cuts a step's rows into tasks, once for all layers of a block table.
+//! Cuts a step's rows into tasks, once for all the layers of a block table.
 //!
-//! Sequences whose tables begin with the same blocks are bundled, as in Hydragen: their queries meet each shared tile
-//! as one matrix, and then each goes on with its own tiles. Every row still folds the same tiles in the same order.
+//! The rows are cut into *segments*, each of which lies in one slab. Short segments whose block tables begin with the same
+//! blocks form a *bundle*, as in cascade attention or Hydragen: their queries are multiplied with each shared tile as one
+//! matrix, and then each segment goes on with its own tiles. A row still reads the same tiles in the same order as it
+//! would alone, so bundles change no bits. A task is one KV head of one bundle.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
 use super::{SLAB_TOKENS, TILE_TOKENS};
 
-/// Consecutive positions of one sequence.
+/// The consecutive positions that one sequence computes in a step.
 pub struct SequenceRows<'a> {
     pub positions: Range<usize>,
-    /// The sequence's block table from `first_block` on, which covers `positions` and all that they see.
+    /// The sequence's block table from `first_block` on, which covers `positions` and all that they attend to.
     pub blocks: &'a [u32],
     pub first_block: usize,
 }
 
+/// A sequence's blocks from the `first` on. Any before that have left its sliding window.
 #[derive(Clone, Copy)]
-pub(super) struct Table<'a> {
+pub(super) struct BlockTable<'a> {
     pub first: usize,
     pub blocks: &'a [u32],
 }
 
 /// The new positions of one sequence that lie in one slab.
-pub(super) struct Piece {
+pub(super) struct Segment {
     pub first_row: usize,
     pub positions: Range<usize>,
-    /// How many positions the pieces before it in its bundle have.
+    /// The number of positions in the earlier segments of its bundle.
     pub offset: usize,
+    /// Where its block table lies in `AttentionPlan::blocks`.
     blocks: Range<usize>,
     first_block: usize,
 }
 
-/// Tiles that are the same for some neighbouring pieces.
-pub(super) struct Stretch {
-    pub pieces: Range<usize>,
+/// The tiles at `positions`, which are the same for all of some neighbouring `segments`.
+pub(super) struct TileRun {
+    pub segments: Range<usize>,
     pub positions: Range<usize>,
 }
 
+/// The tasks of a step's attention.
 pub struct AttentionPlan {
     pub(super) block_size: usize,
-    pub(super) pieces: Vec<Piece>,
-    /// For each bundle. The first stretch has all its pieces, and a piece's stretches follow each other by position.
-    bundles: Vec<Vec<Stretch>>,
+    pub(super) segments: Vec<Segment>,
+    /// The runs of each bundle. The first has all the bundle's segments, and a segment's runs are in order of position.
+    bundles: Vec<Vec<TileRun>>,
     blocks: Vec<u32>,
 }
 
@@ -58,8 +63,10 @@ impl AttentionPlan {
         threads: usize,
         sequences: impl IntoIterator<Item = SequenceRows<'a>>,
     ) -> Self {
-        let (mut pieces, mut all_blocks) = (Vec::new(), Vec::new());
-        let (mut row, mut written) = (first_row, HashSet::new());
+        let mut segments = Vec::new();
+        let mut all_blocks = Vec::new();
+        let mut written = HashSet::new();
+        let mut row = first_row;
         for SequenceRows { positions, blocks, first_block } in sequences {
             let table = all_blocks.len()..all_blocks.len() + blocks.len();
             all_blocks.extend_from_slice(blocks);
@@ -68,7 +75,7 @@ impl AttentionPlan {
                 let end = (start + 1).next_multiple_of(SLAB_TOKENS).min(positions.end);
                 let slab = (blocks[start / block_size - first_block], start % block_size / SLAB_TOKENS);
                 assert!(written.insert(slab), "two sequences write block {}", slab.0);
-                pieces.push(Piece {
+                segments.push(Segment {
                     first_row: row,
                     positions: start..end,
                     offset: 0,
@@ -79,53 +86,58 @@ impl AttentionPlan {
                 start = end;
             }
         }
-        // Those that share the most become neighbours. Pieces that fill a bundle must not come between them.
+        // Sorting by block table makes neighbours of the segments that share the most. Those that fill a bundle by
+        // themselves go first, so that they do not come between.
         let max_positions = (row - first_row).div_ceil(threads).min(SLAB_TOKENS);
-        pieces.sort_by_key(|piece| (piece.positions.len() < max_positions).then(|| &all_blocks[piece.blocks.clone()]));
-        let mut plan = Self { block_size, pieces, bundles: Vec::new(), blocks: all_blocks };
+        segments.sort_by_key(|segment| {
+            (segment.positions.len() < max_positions).then(|| &all_blocks[segment.blocks.clone()])
+        });
+        let mut plan = Self { block_size, segments, bundles: Vec::new(), blocks: all_blocks };
         plan.bundle(max_positions);
         plan
     }
 
+    /// Groups neighbouring segments that share tiles into bundles of at most `max_positions`.
     fn bundle(&mut self, max_positions: usize) {
         let mut first = 0;
-        while first < self.pieces.len() {
-            // With each piece's next neighbour.
-            let (mut shared, mut positions) = (Vec::new(), self.pieces[first].positions.len());
-            for next in first + 1..self.pieces.len() {
-                let total = positions + self.pieces[next].positions.len();
-                let len = if total <= max_positions {
-                    self.shared_len(&self.pieces[next - 1], &self.pieces[next])
-                } else {
-                    0
-                };
+        while first < self.segments.len() {
+            // This lists how many positions each segment shares with the next.
+            let mut shared = Vec::new();
+            let mut positions = self.segments[first].positions.len();
+            for next in first + 1..self.segments.len() {
+                let total = positions + self.segments[next].positions.len();
+                let len = if total <= max_positions { self.shared_with_previous(next) } else { 0 };
                 if len == 0 {
                     break;
                 }
-                (self.pieces[next].offset, positions) = (positions, total);
+                self.segments[next].offset = positions;
+                positions = total;
                 shared.push(len);
             }
-            let mut stretches = Vec::new();
-            self.add_stretches(first, &shared, 0, &mut stretches);
-            self.bundles.push(stretches);
+            let mut runs = Vec::new();
+            self.add_runs(first, &shared, 0, &mut runs);
+            self.bundles.push(runs);
             first += shared.len() + 1;
         }
     }
 
-    /// In whole tiles, which lie before both.
-    fn shared_len(&self, a: &Piece, b: &Piece) -> usize {
-        let (blocks, has_slid) =
-            (self.table(a).blocks.iter().zip(self.table(b).blocks), a.first_block + b.first_block > 0);
-        let same = blocks.take_while(|(a, b)| a == b && !has_slid).count();
+    /// Returns how many positions a segment and the one before both read from the same blocks, in whole tiles that lie
+    /// before the new positions of both. Tables that have lost blocks to a sliding window share nothing.
+    fn shared_with_previous(&self, segment: usize) -> usize {
+        let [a, b] = [segment - 1, segment].map(|index| &self.segments[index]);
+        let has_slid = a.first_block + b.first_block > 0;
+        let same =
+            self.table(a).blocks.iter().zip(self.table(b).blocks).take_while(|(a, b)| a == b && !has_slid).count();
         (same * self.block_size).min(a.positions.start).min(b.positions.start) / TILE_TOKENS * TILE_TOKENS
     }
 
-    /// Walks the tree of the prefixes of the pieces from `first` on, which have come as far as `start`.
-    fn add_stretches(&self, mut first: usize, shared: &[usize], start: usize, stretches: &mut Vec<Stretch>) {
-        let end = shared.iter().copied().min().unwrap_or(self.pieces[first].positions.end);
-        stretches.push(Stretch { pieces: first..first + shared.len() + 1, positions: start..end });
+    /// Adds the runs from position `start` on, for the segments from `first` on, of which each has `shared` positions in
+    /// common with the next. Their prefixes form a tree, and this walks it depth first.
+    fn add_runs(&self, mut first: usize, shared: &[usize], start: usize, runs: &mut Vec<TileRun>) {
+        let end = shared.iter().copied().min().unwrap_or(self.segments[first].positions.end);
+        runs.push(TileRun { segments: first..first + shared.len() + 1, positions: start..end });
         for branch in shared.split(|&len| len == end).filter(|_| !shared.is_empty()) {
-            self.add_stretches(first, branch, end, stretches);
+            self.add_runs(first, branch, end, runs);
             first += branch.len() + 1;
         }
     }
@@ -134,15 +146,15 @@ impl AttentionPlan {
         kv_heads * self.bundles.len()
     }
 
-    /// A task's KV head and bundle. Neighbouring tasks share a head, whose keys then stay in the cache.
+    /// Returns a task's KV head and bundle. Neighbouring tasks have the same head, whose keys then stay in the CPU's cache.
     #[inline(always)]
-    pub(super) fn task(&self, index: usize) -> (usize, &[Stretch]) {
+    pub(super) fn task(&self, index: usize) -> (usize, &[TileRun]) {
         (index / self.bundles.len(), &self.bundles[index % self.bundles.len()])
     }
 
     #[inline(always)]
-    pub(super) fn table(&self, piece: &Piece) -> Table<'_> {
-        Table { first: piece.first_block, blocks: &self.blocks[piece.blocks.clone()] }
+    pub(super) fn table(&self, segment: &Segment) -> BlockTable<'_> {
+        BlockTable { first: segment.first_block, blocks: &self.blocks[segment.blocks.clone()] }
     }
 }
 
@@ -158,8 +170,8 @@ mod tests {
             SequenceRows { positions: position..position + 1, blocks, first_block: 0 }
         };
         let plan = AttentionPlan::new(TILE_TOKENS, 0, 1, tables.map(decode));
-        let describe = |Stretch { pieces, positions }: &Stretch| {
-            let rows = Vec::from_iter(plan.pieces[pieces.clone()].iter().map(|piece| piece.first_row));
+        let describe = |TileRun { segments, positions }: &TileRun| {
+            let rows = Vec::from_iter(plan.segments[segments.clone()].iter().map(|segment| segment.first_row));
             format!("{rows:?} {positions:?}")
         };
         let bundles = Vec::from_iter(plan.bundles.iter().map(|bundle| Vec::from_iter(bundle.iter().map(describe))));

@@ -1,44 +1,48 @@
-//! Writes a step's keys and values into the cache.
+//! Writes a step's keys and values into the cache. A task writes one KV head of one segment, and so touches one slab.
 
 use super::operand::CacheOperand;
-use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, prepare_head};
+use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, norm_and_rope};
 use crate::memory::{CACHE_LINE, SharedSlice, with_scratch};
 use crate::pool::Pool;
 use crate::simd::{Simd, vectorized};
 
 pub(super) fn run<S: Simd, F: CacheOperand>(simd: S, pool: &mut Pool, attention: &Attention, cache: &mut KvCache) {
-    let (layout, memory) = (&cache.layout, SharedSlice::new(cache.memory.as_mut_slice::<F::Element>()));
-    let shape = layout.shape(attention.scoring.layer);
-    let (HeadShape { heads, kv_heads, head_size }, len) = (shape, shape.padded_head_size());
-    let norm = attention.scoring.head_norms.map(|[_, keys]| keys);
-    let pieces = &attention.plan.pieces;
-    let place = |task: usize| {
-        let (kv_head, piece) = (task / pieces.len() % kv_heads, &pieces[task % pieces.len()]);
-        let table = attention.plan.table(piece);
-        (kv_head, piece, layout.slab::<F::Element>(attention.scoring.layer, kv_head, table, piece.positions.start))
+    let &Attention { plan, scoring, qkv, key_rotations, .. } = attention;
+    let layout = &cache.layout;
+    let memory = SharedSlice::new(cache.memory.as_mut_slice::<F::Element>());
+    let shape @ HeadShape { heads, kv_heads, head_size } = layout.shape(scoring.layer);
+    let len = shape.padded_head_size();
+    let norm = scoring.head_norms.map(|[_, keys]| keys);
+    let locate = |task: usize| {
+        let kv_head = task / plan.segments.len() % kv_heads;
+        let segment = &plan.segments[task % plan.segments.len()];
+        let slab = layout.slab::<F::Element>(scoring.layer, kv_head, plan.table(segment), segment.positions.start);
+        (kv_head, segment, slab)
     };
-    pool.run(kv_heads * pieces.len(), &|task| {
-        let ((kv_head, piece, slab), (.., next_slab)) = (place(task), place(task + 1));
-        // One key is spread over all lines of the keys, and the rest is about to be read.
+    pool.run(kv_heads * plan.segments.len(), &|task| {
+        let (kv_head, segment, slab) = locate(task);
+        // The next task's slab is prefetched whole: a key touches all its keys' cache lines, and attention reads the rest.
+        let (.., next_slab) = locate(task + 1);
         next_slab.step_by(CACHE_LINE / size_of::<F::Element>()).for_each(|index| memory.prefetch(index));
-        // SAFETY: the plan gives each slab to one piece, and each of its heads to one task.
+        // SAFETY: the plan gives each slab to one segment, and each of its heads belongs to one task.
         let slab = unsafe { memory.part(slab.start, slab.len()) };
         let (keys, values) = slab.split_at_mut(slab.len() / 2);
         with_scratch(2 * len, |scratch| {
             vectorized!(simd, {
                 let (head, spare) = scratch.split_at_mut(len);
-                for (row, position) in (piece.first_row..).zip(piece.positions.clone()) {
-                    let (qkv, slot) = (attention.qkv.row(row), position % SLAB_TOKENS);
+                for (row, position) in (segment.first_row..).zip(segment.positions.clone()) {
+                    let qkv = qkv.row(row);
+                    let token = position % SLAB_TOKENS;
                     let key = &qkv[(heads + kv_head) * head_size..][..head_size];
-                    // The rotation spreads into the padding.
+                    // The padding is cleared each time, since a Hadamard transform spreads values into it.
                     head[head_size..].fill(0.0);
-                    prepare_head(simd, key, norm, attention.rotations[1].row(row), (head, spare));
-                    F::rotate(simd, head);
-                    F::write_key(simd, head, spare, slot, keys);
+                    norm_and_rope(simd, key, norm, key_rotations.row(row), head, spare);
+                    F::hadamard(simd, head);
+                    F::write_key(simd, head, spare, token, keys);
                     head[head_size..].fill(0.0);
                     head[..head_size].copy_from_slice(&qkv[(heads + kv_heads + kv_head) * head_size..][..head_size]);
-                    F::rotate(simd, head);
-                    F::write_value(simd, head, spare, slot, values);
+                    F::hadamard(simd, head);
+                    F::write_value(simd, head, spare, token, values);
                 }
             });
         });

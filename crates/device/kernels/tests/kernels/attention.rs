@@ -1,3 +1,5 @@
+//! The attention kernel against a plain softmax, and against itself when its rows are cut or batched differently.
+
 use std::iter::repeat;
 use std::ops::Range;
 
@@ -11,7 +13,8 @@ const TOKENS: usize = 140;
 const BLOCKS: [u32; 9] = [7, 2, 5, 0, 8, 1, 6, 3, 4];
 const PLAIN: Scoring = Scoring { layer: 2, head_norms: None, scale: 1.0, cap: None, window: None, sinks: None };
 const SINKS: [f32; 4] = [-30.0, 0.5, 3.0, 12.0];
-/// Each with its tolerance. That of integers is for their grids, which the order of a sum may round the other way.
+/// The formats of the cache, each with its tolerance. The reference quantizes as the integer formats do, so theirs only
+/// covers a scale or minimum that another order of summation rounds the other way.
 const FORMATS: [(CacheFormat, f32); 5] = [
     (CacheFormat::Float(FloatFormat::Bf16), 1e-2),
     (CacheFormat::Float(FloatFormat::F16), 1e-3),
@@ -20,7 +23,7 @@ const FORMATS: [(CacheFormat, f32); 5] = [
     (CacheFormat::Int4, 1e-3),
 ];
 
-/// What a key or value becomes in the cache, apart from the rounding of floats.
+/// Returns what a key or value becomes in the cache, apart from the rounding of floats.
 fn stored(head: &[f32], format: CacheFormat) -> Vec<f32> {
     let bits = match format {
         CacheFormat::Float(_) => return head.to_vec(),
@@ -30,12 +33,13 @@ fn stored(head: &[f32], format: CacheFormat) -> Vec<f32> {
     Head::encode(head, bits).decode()[..head.len()].to_vec()
 }
 
+/// The inputs of attention for one sequence.
 struct Sequence {
     shape: HeadShape,
     qkv: Vec<Vec<f32>>,
     rotations: Vec<Vec<f32>>,
     scoring: Scoring<'static>,
-    /// Of the queries and of the keys.
+    /// The gains of the norms of the queries and of the keys.
     gains: Option<[Vec<f32>; 2]>,
 }
 
@@ -46,8 +50,8 @@ impl Sequence {
             angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect()
         };
         let qkv = random_rows(1, TOKENS, (heads + 2 * kv_heads) * head_size);
-        let (shape, scoring) =
-            (HeadShape { heads, kv_heads, head_size }, Scoring { scale: (head_size as f32).sqrt().recip(), ..PLAIN });
+        let shape = HeadShape { heads, kv_heads, head_size };
+        let scoring = Scoring { scale: (head_size as f32).sqrt().recip(), ..PLAIN };
         Self { shape, qkv, rotations: (0..TOKENS).map(rotation).collect(), scoring, gains: None }
     }
 
@@ -56,7 +60,8 @@ impl Sequence {
     }
 
     fn rotated_head(&self, position: usize, head: usize) -> Vec<f32> {
-        let (mut values, half) = (self.head(position, head).to_vec(), self.rotations[0].len() / 2);
+        let mut values = self.head(position, head).to_vec();
+        let half = self.rotations[0].len() / 2;
         if let Some(gains) = &self.gains {
             values = normalised(&values, &gains[usize::from(head >= self.shape.heads)], 0.1);
         }
@@ -85,7 +90,8 @@ impl Sequence {
                 let weights =
                     Vec::from_iter(keys[seen.clone()].iter().map(|key| capped(dot(&query, key) * scale).exp()));
                 let sink = sinks.map_or(0.0, |sinks| f64::from(sinks[head]).exp());
-                let (total, mut mixed) = (sink + weights.iter().sum::<f64>(), vec![0.0; head_size]);
+                let total = sink + weights.iter().sum::<f64>();
+                let mut mixed = vec![0.0; head_size];
                 for (past, weight) in seen.zip(&weights) {
                     for (sum, value) in mixed.iter_mut().zip(&values[past]) {
                         *sum += (weight / total) as f32 * value;
@@ -97,7 +103,7 @@ impl Sequence {
         rows
     }
 
-    /// A cache in which an earlier owner has left NaN everywhere.
+    /// Returns a cache in which an earlier owner has left NaN everywhere.
     fn used_cache(&self, kernels: &mut Kernels, format: CacheFormat, block_size: usize) -> KvCache {
         let mut cache = kernels
             .kv_cache(KvLayout::new(format, block_size, [1, 0, 1].map(|table| (self.shape, table))), BLOCKS.len())
@@ -136,11 +142,13 @@ impl Sequence {
     }
 }
 
-/// Windows around the edges of slabs and tiles, each with some of the other options.
+/// Returns sequences with windows around the edges of slabs and tiles, each with some of the other options.
 fn sequences_with_options() -> impl Iterator<Item = Sequence> {
     [1, 2, 16, 17, 50, 64, 65, 139].into_iter().enumerate().map(|(index, window)| {
-        let (plain, has) = (Sequence::new(4, 2, 20, 12), |bit: usize| index & bit != 0);
-        let (cap, sinks) = (has(1).then_some(0.8), has(2).then_some(&SINKS[..]));
+        let plain = Sequence::new(4, 2, 20, 12);
+        let has = |bit: usize| index & bit != 0;
+        let cap = has(1).then_some(0.8);
+        let sinks = has(2).then_some(&SINKS[..]);
         let gains = has(4).then(|| [2, 3].map(|seed| random_rows(seed, 1, 20).remove(0)));
         Sequence { scoring: Scoring { window: Some(window), scale: 0.4, cap, sinks, ..PLAIN }, gains, ..plain }
     })
@@ -153,7 +161,7 @@ fn attention_matches_the_reference_for_every_shape_and_option() {
     for sequence in plain.into_iter().chain(sequences_with_options()) {
         for (format, tolerance) in FORMATS {
             let expected = sequence.reference(format);
-            // Undoing the rotation gathers the error of a minimum from all channels into the first.
+            // Undoing the Hadamard transform gathers the error of a minimum from all channels into the first.
             let gain = if let CacheFormat::Float(_) = format { 1.0 } else { (sequence.shape.head_size as f32).sqrt() };
             for mut kernels in kernels_for_each_isa(2) {
                 let case = format!("{} {format} {:?}", kernels.isa().name(), sequence.shape);
@@ -164,7 +172,7 @@ fn attention_matches_the_reference_for_every_shape_and_option() {
     }
 }
 
-/// Keys that grow along the sequence, so that later tiles overtake the running reference.
+/// Returns a sequence whose keys grow, so that later tiles overtake the running maximum.
 fn sequence_with_rising_scores() -> Sequence {
     let mut sequence = Sequence::new(3, 1, 32, 32);
     for (position, row) in sequence.qkv.iter_mut().enumerate() {
@@ -217,7 +225,8 @@ fn check_bits(sequence: Sequence) {
 
 #[test]
 fn sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone() {
-    // Each is the same sequence, in the first blocks of the first and then in its own. They share two tiles, one, or none.
+    // All branches hold the same tokens. Each has so many blocks in common with the others, which makes two tiles, one or
+    // none, and computes these positions.
     let branches = [(8, 139..140), (8, 130..133), (5, 100..101), (8, 128..129), (4, 64..69), (2, 70..71)];
     let table = |index: usize, shared: usize| {
         (0..9).map(move |block| (block + 9 * (index + 1) * usize::from(block >= shared)) as u32)
