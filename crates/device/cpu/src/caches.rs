@@ -21,13 +21,15 @@ impl Caches {
         let mut shapes = Vec::new();
         for operation in program.device_operations() {
             let Operation::Attend(attend) = operation else { continue };
-            let PagedCache { table, kv_heads, key_head_size: head_size, .. } = program.paged_caches[attend.cache];
-            if head_size > MAX_HEAD_SIZE {
+            let PagedCache { table, kv_heads, key_head_size, value_head_size } = program.paged_caches[attend.cache];
+            let size = key_head_size.max(value_head_size);
+            if size > MAX_HEAD_SIZE {
                 return Err(io::Error::other(format!(
-                    "`head_dim` is {head_size}; use a model with at most {MAX_HEAD_SIZE}"
+                    "`head_dim` is {size}; use a model with at most {MAX_HEAD_SIZE}"
                 )));
             }
-            shapes.push((HeadShape { heads: attend.heads, kv_heads, head_size }, table));
+            shapes
+                .push((HeadShape { heads: attend.heads, kv_heads, head_size: key_head_size, value_head_size }, table));
         }
         Ok(KvLayout::new(settings.format, settings.block_size, shapes))
     }

@@ -8,7 +8,7 @@ use flowrig_kernels::{AttentionPlan, HeadShape, Isa, Kernels, KvLayout, Scoring,
 use flowrig_quant::{CacheFormat, FloatFormat};
 
 // SmolLM2-360M's.
-const SHAPE: HeadShape = HeadShape { heads: 15, kv_heads: 5, head_size: 64 };
+const SHAPE: HeadShape = HeadShape { heads: 15, kv_heads: 5, head_size: 64, value_head_size: 64 };
 const LAYERS: usize = 32;
 const BLOCK_SIZE: usize = 16;
 const BLOCKS: usize = 768;
@@ -27,7 +27,7 @@ fn main() -> Result<()> {
     let threads = std::thread::available_parallelism()?.get();
     let kernels = &mut Kernels::new(Isa::available()[0], threads)?;
     let layout = KvLayout::new(CacheFormat::Float(FloatFormat::Bf16), BLOCK_SIZE, [(SHAPE, 0); LAYERS]);
-    let (mut cache, HeadShape { heads, kv_heads, head_size }) = (kernels.kv_cache(layout, BLOCKS)?, SHAPE);
+    let (mut cache, HeadShape { heads, kv_heads, head_size, .. }) = (kernels.kv_cache(layout, BLOCKS)?, SHAPE);
     let qkv = kernels.matrix(MAX_ROWS, (heads + 2 * kv_heads) * head_size)?;
     let (rotations, mut output) = (kernels.matrix(MAX_ROWS, head_size)?, kernels.matrix(MAX_ROWS, heads * head_size)?);
     let mut attend = |tables: &[Vec<u32>], positions: &Range<usize>, layer| {

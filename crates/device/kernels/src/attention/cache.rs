@@ -25,7 +25,10 @@ const _: () = assert!(HEAD_MULTIPLE.is_multiple_of(MAX_LANES));
 pub struct HeadShape {
     pub heads: usize,
     pub kv_heads: usize,
+    /// The number of channels in a head of the queries or the keys.
     pub head_size: usize,
+    /// The number of channels in a head of the values, and so of the output.
+    pub value_head_size: usize,
 }
 
 impl HeadShape {
@@ -37,6 +40,10 @@ impl HeadShape {
     /// Heads are padded with zeros to whole vectors, so that no loop needs a tail.
     pub(super) fn padded_head_size(self) -> usize {
         self.head_size.next_multiple_of(HEAD_MULTIPLE)
+    }
+
+    pub(super) fn padded_value_size(self) -> usize {
+        self.value_head_size.next_multiple_of(HEAD_MULTIPLE)
     }
 }
 
@@ -53,6 +60,7 @@ pub struct KvLayout {
 struct Layer {
     shape: HeadShape,
     first_byte: usize,
+    key_bytes: usize,
     slab_bytes: usize,
 }
 
@@ -64,10 +72,12 @@ impl KvLayout {
         let mut layers = Vec::new();
         let mut table_bytes = Vec::new();
         for (shape, table) in shapes {
-            assert!(shape.head_size <= MAX_HEAD_SIZE && shape.heads.is_multiple_of(shape.kv_heads));
+            assert!(shape.head_size.max(shape.value_head_size) <= MAX_HEAD_SIZE);
+            assert!(shape.heads.is_multiple_of(shape.kv_heads));
             table_bytes.resize(table_bytes.len().max(table + 1), 0);
-            let slab_bytes = 2 * SLAB_TOKENS * format.head_bytes(shape.head_size);
-            layers.push(Layer { shape, first_byte: table_bytes[table], slab_bytes });
+            let key_bytes = SLAB_TOKENS * format.head_bytes(shape.head_size);
+            let slab_bytes = key_bytes + SLAB_TOKENS * format.head_bytes(shape.value_head_size);
+            layers.push(Layer { shape, first_byte: table_bytes[table], key_bytes, slab_bytes });
             table_bytes[table] += shape.kv_heads * block_size / SLAB_TOKENS * slab_bytes;
         }
         Self { format, block_size, layers, block_bytes: table_bytes.into_iter().max().unwrap_or(0) }
@@ -79,6 +89,12 @@ impl KvLayout {
 
     pub(super) fn shape(&self, layer: usize) -> HeadShape {
         self.layers[layer].shape
+    }
+
+    /// Returns the number of elements in a slab's keys, after which its values start.
+    #[inline(always)]
+    pub(super) fn keys_len<Element>(&self, layer: usize) -> usize {
+        self.layers[layer].key_bytes / size_of::<Element>()
     }
 
     /// Returns the range of the cache's elements that is the slab with `position` of a sequence.

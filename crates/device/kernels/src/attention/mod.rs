@@ -80,8 +80,9 @@ impl Kernels {
         rotations: [&Matrix; 2],
         output: &mut Matrix,
     ) {
-        let HeadShape { heads, kv_heads, head_size } = cache.layout.shape(scoring.layer);
-        assert_eq!((qkv.columns(), output.columns()), ((heads + 2 * kv_heads) * head_size, heads * head_size));
+        let HeadShape { heads, kv_heads, head_size, value_head_size } = cache.layout.shape(scoring.layer);
+        assert_eq!(qkv.columns(), (heads + kv_heads) * head_size + kv_heads * value_head_size);
+        assert_eq!(output.columns(), heads * value_head_size);
         assert!(rotations.iter().all(|rotations| rotations.columns() <= head_size));
         assert!(plan.block_size == cache.layout.block_size && scoring.window != Some(0));
         assert!(scoring.head_norms.into_iter().flatten().all(|norm| norm.len == head_size));

@@ -6,7 +6,7 @@ use super::SLAB_TOKENS;
 use crate::format::{FloatOperand, Operand};
 use crate::simd::Simd;
 
-/// A format of the cache. The heads that its functions take are padded, and `spare` is scratch space of the same length.
+/// A format of the cache. The heads that its functions take are padded, and `spare` is scratch space at least as long.
 /// A `token` is the index of a position within its slab.
 pub(super) trait CacheOperand: Operand {
     /// The format of the queries and of the softmax weights, which the keys and values are multiplied with.

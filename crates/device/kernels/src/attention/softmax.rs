@@ -84,7 +84,7 @@ struct OnlineSoftmax<'a, S, F> {
     query_sums: &'a mut [f32],
     /// The minima of the values are likewise weighted apart from the codes, in one vector for each query.
     weighted_minima: &'a mut [f32],
-    /// Scratch space for one head.
+    /// Scratch space for two padded heads.
     spare: &'a mut [f32],
     operand: PhantomData<F>,
 }
@@ -92,7 +92,8 @@ struct OnlineSoftmax<'a, S, F> {
 impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
     fn scratch_len(shape: HeadShape, segments: &[Segment]) -> usize {
         let len = shape.padded_head_size();
-        queries_of(shape, segments).len() * (2 * len + TILE_TOKENS + 2 * MAX_LANES + 2) + len
+        queries_of(shape, segments).len() * (len + shape.padded_value_size() + TILE_TOKENS + 2 * MAX_LANES + 2)
+            + 2 * len
     }
 
     fn new(
@@ -113,10 +114,10 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
             kv_head,
             segments,
             scores: take(count * TILE_TOKENS),
-            weighted_values: take(count * len),
+            weighted_values: take(count * shape.padded_value_size()),
             weight_sums: take(count * S::LANES),
             weighted_minima: take(count * S::LANES),
-            spare: take(len),
+            spare: take(2 * len),
             queries: take(count * len / F::Input::GROUP),
             maxima: take(count),
             query_sums: take(count),
@@ -155,12 +156,12 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
         let scale = simd.splat(LOG2_E * self.scoring.scale);
         let norm = self.scoring.head_norms.map(|[queries, _]| queries);
         let locations = self.locations();
-        // This borrows the first query's numerators, which are zero before and after.
-        let rotated = &mut self.weighted_values[..len];
+        let (rotated, spare) = self.spare.split_at_mut(len);
+        rotated[head_size..].fill(0.0);
         let queries = self.queries.chunks_exact_mut(len / F::Input::GROUP).zip(self.query_sums.iter_mut());
         for ((row, head), (words, query_sum)) in locations.zip(queries) {
             let query = &attention.qkv.row(row)[head * head_size..][..head_size];
-            norm_and_rope(simd, query, norm, attention.query_rotations.row(row), rotated, self.spare);
+            norm_and_rope(simd, query, norm, attention.query_rotations.row(row), rotated, spare);
             F::hadamard(simd, rotated);
             let mut sum = simd.zero();
             for (index, values) in rotated.chunks_exact(S::LANES).enumerate() {
@@ -173,7 +174,6 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
                 rotated[head_size..].fill(0.0);
             }
         }
-        rotated.fill(0.0);
     }
 
     /// Adds `tile` to the softmax, and meanwhile prefetches `next`.
@@ -277,7 +277,7 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
     #[inline(always)]
     fn exponentiate_scores(&mut self, tile: &KvTile<F>) {
         let simd = self.simd;
-        let len = self.shape.padded_head_size();
+        let len = self.shape.padded_value_size();
         for segment in tile.segments {
             self.mask(tile, segment);
         }
@@ -325,7 +325,7 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
     /// Adds the tile's values, times their weights, to the numerators of some queries.
     #[inline(always)]
     fn add_values<const QUERIES: usize>(&mut self, first_query: usize, tile: &KvTile<F>, prefetcher: &mut Prefetcher) {
-        let len = self.shape.padded_head_size();
+        let len = self.shape.padded_value_size();
         let mut channel = 0;
         while channel + S::TILE_COLUMNS <= len {
             self.add_channels::<QUERIES>(first_query, tile, channel, S::TILE_VECTORS, prefetcher);
@@ -348,7 +348,7 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
         prefetcher: &mut Prefetcher,
     ) {
         let simd = self.simd;
-        let len = self.shape.padded_head_size();
+        let len = self.shape.padded_value_size();
         let weighted = &mut self.weighted_values[first_query * len + channel..];
         let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; QUERIES];
         for query in 0..QUERIES {
@@ -387,7 +387,7 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
     #[inline(always)]
     fn write(&mut self, output: &SharedMatrix) {
         let simd = self.simd;
-        let len = self.shape.padded_head_size();
+        let len = self.shape.padded_value_size();
         if F::HAS_GRIDS {
             for (weighted, minima) in
                 self.weighted_values.chunks_exact_mut(len).zip(self.weighted_minima.chunks_exact(S::LANES))
@@ -403,7 +403,7 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
         for ((row, head), (weighted, weight_sum)) in self.locations().zip(sums) {
             let factor = math::sum_lanes(simd, simd.load(weight_sum)).recip();
             // SAFETY: each head of each row belongs to one task.
-            let head = unsafe { output.part(row, head * self.shape.head_size, self.shape.head_size) };
+            let head = unsafe { output.part(row, head * self.shape.value_head_size, self.shape.value_head_size) };
             for (value, weighted) in head.iter_mut().zip(weighted) {
                 *value = weighted * factor;
             }

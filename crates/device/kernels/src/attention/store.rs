@@ -10,8 +10,8 @@ pub(super) fn run<S: Simd, F: CacheOperand>(simd: S, pool: &mut Pool, attention:
     let &Attention { plan, scoring, qkv, key_rotations, .. } = attention;
     let layout = &cache.layout;
     let memory = SharedSlice::new(cache.memory.as_mut_slice::<F::Element>());
-    let shape @ HeadShape { heads, kv_heads, head_size } = layout.shape(scoring.layer);
-    let len = shape.padded_head_size();
+    let shape @ HeadShape { heads, kv_heads, head_size, value_head_size } = layout.shape(scoring.layer);
+    let len = shape.padded_head_size().max(shape.padded_value_size());
     let norm = scoring.head_norms.map(|[_, keys]| keys);
     let locate = |task: usize| {
         let kv_head = task / plan.segments.len() % kv_heads;
@@ -26,21 +26,24 @@ pub(super) fn run<S: Simd, F: CacheOperand>(simd: S, pool: &mut Pool, attention:
         next_slab.step_by(CACHE_LINE / size_of::<F::Element>()).for_each(|index| memory.prefetch(index));
         // SAFETY: the plan gives each slab to one segment, and each of its heads belongs to one task.
         let slab = unsafe { memory.part(slab.start, slab.len()) };
-        let (keys, values) = slab.split_at_mut(slab.len() / 2);
+        let (keys, values) = slab.split_at_mut(layout.keys_len::<F::Element>(scoring.layer));
         with_scratch(2 * len, |scratch| {
             vectorized!(simd, {
-                let (head, spare) = scratch.split_at_mut(len);
+                let (padded, spare) = scratch.split_at_mut(len);
                 for (row, position) in (segment.first_row..).zip(segment.positions.clone()) {
-                    let qkv = qkv.row(row);
+                    let (queries_and_keys, row_values) = qkv.row(row).split_at((heads + kv_heads) * head_size);
                     let token = position % SLAB_TOKENS;
-                    let key = &qkv[(heads + kv_head) * head_size..][..head_size];
+                    let key = &queries_and_keys[(heads + kv_head) * head_size..][..head_size];
+                    let head = &mut padded[..shape.padded_head_size()];
                     // The padding is cleared each time, since a Hadamard transform spreads values into it.
                     head[head_size..].fill(0.0);
                     norm_and_rope(simd, key, norm, key_rotations.row(row), head, spare);
                     F::hadamard(simd, head);
                     F::write_key(simd, head, spare, token, keys);
-                    head[head_size..].fill(0.0);
-                    head[..head_size].copy_from_slice(&qkv[(heads + kv_heads + kv_head) * head_size..][..head_size]);
+                    let head = &mut padded[..shape.padded_value_size()];
+                    head[value_head_size..].fill(0.0);
+                    head[..value_head_size]
+                        .copy_from_slice(&row_values[kv_head * value_head_size..][..value_head_size]);
                     F::hadamard(simd, head);
                     F::write_value(simd, head, spare, token, values);
                 }

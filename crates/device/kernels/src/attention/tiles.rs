@@ -56,6 +56,7 @@ pub(super) fn of_task<'a, F: CacheOperand>(
     task: usize,
 ) -> impl Iterator<Item = KvTile<'a, F>> {
     let (kv_head, runs) = plan.task(task);
+    let keys_len = cache.layout.keys_len::<F::Element>(scoring.layer);
     let memory = cache.memory.as_slice();
     runs.iter().flat_map(move |run| {
         let segments = &plan.segments[run.segments.clone()];
@@ -70,7 +71,7 @@ pub(super) fn of_task<'a, F: CacheOperand>(
                 // A hidden slab may have no block. Its scores are masked, so a visible one can stand in for it.
                 let position = start + if visible.contains(&slab) { slab } else { visible.start } * SLAB_TOKENS;
                 let slab = &memory[cache.layout.slab::<F::Element>(scoring.layer, kv_head, table, position)];
-                slab.split_at(slab.len() / 2)
+                slab.split_at(keys_len)
             });
             KvTile { segments, start, len, visible, keys: slabs.map(|slab| slab.0), values: slabs.map(|slab| slab.1) }
         })

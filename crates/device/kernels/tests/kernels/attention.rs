@@ -45,22 +45,27 @@ struct Sequence {
 
 impl Sequence {
     fn new(heads: usize, kv_heads: usize, head_size: usize, rotated: usize) -> Self {
+        Self::of_shape(HeadShape { heads, kv_heads, head_size, value_head_size: head_size }, rotated)
+    }
+
+    fn of_shape(shape: HeadShape, rotated: usize) -> Self {
+        let HeadShape { heads, kv_heads, head_size, value_head_size } = shape;
         let rotation = |position: usize| {
             let angles = (0..rotated / 2).map(move |pair| position as f32 * 0.7f32.powi(pair as i32));
             angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect()
         };
-        let qkv = random_rows(1, TOKENS, (heads + 2 * kv_heads) * head_size);
-        let shape = HeadShape { heads, kv_heads, head_size };
+        let qkv = random_rows(1, TOKENS, (heads + kv_heads) * head_size + kv_heads * value_head_size);
         let scoring = Scoring { scale: (head_size as f32).sqrt().recip(), ..PLAIN };
         Self { shape, qkv, rotations: (0..TOKENS).map(rotation).collect(), scoring, gains: None }
     }
 
-    fn head(&self, position: usize, head: usize) -> &[f32] {
-        &self.qkv[position][head * self.shape.head_size..][..self.shape.head_size]
+    fn value(&self, position: usize, kv_head: usize) -> &[f32] {
+        let HeadShape { heads, kv_heads, head_size, value_head_size } = self.shape;
+        &self.qkv[position][(heads + kv_heads) * head_size + kv_head * value_head_size..][..value_head_size]
     }
 
     fn rotated_head(&self, position: usize, head: usize) -> Vec<f32> {
-        let mut values = self.head(position, head).to_vec();
+        let mut values = self.qkv[position][head * self.shape.head_size..][..self.shape.head_size].to_vec();
         let half = self.rotations[0].len() / 2;
         if let Some(gains) = &self.gains {
             values = normalised(&values, &gains[usize::from(head >= self.shape.heads)], 0.1);
@@ -74,14 +79,13 @@ impl Sequence {
     }
 
     fn reference(&self, format: CacheFormat) -> Vec<Vec<f32>> {
-        let HeadShape { heads, kv_heads, head_size } = self.shape;
+        let HeadShape { heads, kv_heads, value_head_size, .. } = self.shape;
         let mut rows = vec![Vec::new(); TOKENS];
         for head in 0..heads {
             let kv_head = head / (heads / kv_heads);
             let keys =
                 Vec::from_iter((0..TOKENS).map(|past| stored(&self.rotated_head(past, heads + kv_head), format)));
-            let values =
-                Vec::from_iter((0..TOKENS).map(|past| stored(self.head(past, heads + kv_heads + kv_head), format)));
+            let values = Vec::from_iter((0..TOKENS).map(|past| stored(self.value(past, kv_head), format)));
             for (position, row) in rows.iter_mut().enumerate() {
                 let query = self.rotated_head(position, head);
                 let Scoring { scale, cap, window, sinks, .. } = self.scoring;
@@ -91,7 +95,7 @@ impl Sequence {
                     Vec::from_iter(keys[seen.clone()].iter().map(|key| capped(dot(&query, key) * scale).exp()));
                 let sink = sinks.map_or(0.0, |sinks| f64::from(sinks[head]).exp());
                 let total = sink + weights.iter().sum::<f64>();
-                let mut mixed = vec![0.0; head_size];
+                let mut mixed = vec![0.0; value_head_size];
                 for (past, weight) in seen.zip(&weights) {
                     for (sum, value) in mixed.iter_mut().zip(&values[past]) {
                         *sum += (weight / total) as f32 * value;
@@ -111,7 +115,7 @@ impl Sequence {
         let tokens = BLOCKS.len() * block_size;
         let qkv = nan_matrix(kernels, tokens, self.qkv[0].len());
         let rotations = nan_matrix(kernels, tokens, 2);
-        let mut output = kernels.matrix(tokens, self.shape.heads * self.shape.head_size).unwrap();
+        let mut output = kernels.matrix(tokens, self.shape.heads * self.shape.value_head_size).unwrap();
         let plan = AttentionPlan::new(
             block_size,
             0,
@@ -125,7 +129,7 @@ impl Sequence {
     fn attend(&self, kernels: &mut Kernels, format: CacheFormat, block_size: usize, chunk: usize) -> Vec<Vec<f32>> {
         let mut cache = self.used_cache(kernels, format, block_size);
         let (qkv, rotations) = (matrix_of(kernels, &self.qkv), matrix_of(kernels, &self.rotations));
-        let mut output = nan_matrix(kernels, TOKENS, self.shape.heads * self.shape.head_size);
+        let mut output = nan_matrix(kernels, TOKENS, self.shape.heads * self.shape.value_head_size);
         let norms = self.gains.clone().map(|gains| gains.map(|gains| Norm::new(gains, 0.1)));
         let scoring = Scoring { head_norms: norms.as_ref().map(|norms| norms.each_ref()), ..self.scoring };
         for start in (0..TOKENS).step_by(chunk) {
@@ -158,16 +162,32 @@ fn sequences_with_options() -> impl Iterator<Item = Sequence> {
 fn attention_matches_the_reference_for_every_shape_and_option() {
     let shapes = [(6, 2, 64, 64), (2, 2, 6, 6), (7, 1, 16, 8), (2, 1, 100, 100), (1, 1, 96, 32), (1, 1, 512, 64)];
     let plain = shapes.map(|(heads, kv_heads, head_size, rotated)| Sequence::new(heads, kv_heads, head_size, rotated));
-    for sequence in plain.into_iter().chain(sequences_with_options()) {
-        for (format, tolerance) in FORMATS {
-            let expected = sequence.reference(format);
-            // Undoing the Hadamard transform gathers the error of a minimum from all channels into the first.
-            let gain = if let CacheFormat::Float(_) = format { 1.0 } else { (sequence.shape.head_size as f32).sqrt() };
-            for mut kernels in kernels_for_each_isa(2) {
-                let case = format!("{} {format} {:?}", kernels.isa().name(), sequence.shape);
-                let actual = sequence.attend(&mut kernels, format, 16, 37);
-                assert_close(&actual.concat(), &expected.concat(), gain * tolerance, &case);
-            }
+    plain.iter().for_each(check_against_reference);
+    sequences_with_options().for_each(|sequence| check_against_reference(&sequence));
+}
+
+/// The sizes lie below, on and above the width of a vector, and of the register tile of the widest instruction set.
+#[test]
+fn values_may_be_wider_or_narrower_than_keys() {
+    for (head_size, value_head_size) in [(16, 15), (16, 17), (66, 16), (6, 63), (96, 64), (32, 65)] {
+        let sequence = Sequence::of_shape(HeadShape { heads: 2, kv_heads: 2, head_size, value_head_size }, 6);
+        check_against_reference(&sequence);
+        check_bits(sequence);
+    }
+    let shape = HeadShape { heads: 4, kv_heads: 2, head_size: 192, value_head_size: 128 };
+    assert_eq!(KvLayout::new(FloatFormat::Bf16.into(), 16, [(shape, 0)]).block_bytes(), 16 * 2 * (192 + 128) * 2);
+}
+
+fn check_against_reference(sequence: &Sequence) {
+    for (format, tolerance) in FORMATS {
+        let expected = sequence.reference(format);
+        // Undoing the Hadamard transform gathers the error of a minimum from all channels into the first.
+        let gain =
+            if let CacheFormat::Float(_) = format { 1.0 } else { (sequence.shape.value_head_size as f32).sqrt() };
+        for mut kernels in kernels_for_each_isa(2) {
+            let case = format!("{} {format} {:?}", kernels.isa().name(), sequence.shape);
+            let actual = sequence.attend(&mut kernels, format, 16, 37);
+            assert_close(&actual.concat(), &expected.concat(), gain * tolerance, &case);
         }
     }
 }
@@ -245,7 +265,7 @@ fn sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone() {
                     |all: &[Vec<f32>]| Vec::from_iter(spans.iter().flat_map(|span| all[span.1.clone()].to_vec()));
                 let (qkv, rotations) =
                     (matrix_of(kernels, &rows(&sequence.qkv)), matrix_of(kernels, &rows(&sequence.rotations)));
-                let mut output = nan_matrix(kernels, qkv.rows(), sequence.shape.heads * sequence.shape.head_size);
+                let mut output = nan_matrix(kernels, qkv.rows(), sequence.shape.heads * sequence.shape.value_head_size);
                 let spans =
                     spans.iter().cloned().map(|(blocks, positions)| SequenceRows { positions, blocks, first_block: 0 });
                 kernels.attend(
