@@ -1,10 +1,10 @@
-//! Typed access to a config's fields, with errors that name them.
+//! Reads the fields of a JSON config as typed values. Each error names the field, its value and a remedy.
 
 use std::ops::RangeInclusive;
 
 use serde_json::{Map, Value};
 
-/// Above any real model's sizes, and small enough that no product of them overflows.
+/// This is above any real model's sizes, and small enough that a product of two cannot overflow.
 const MAX_SIZE: u64 = 1 << 24;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,11 +19,13 @@ pub enum ConfigError {
     Unsupported { field: String, value: String, supported: String },
 }
 
-/// An object of the config. A field that is `null` has no value, and does not take its default.
+/// One JSON object of the config. Its readers return `None` for a field that is absent and has no default, and also for
+/// one that is `null`, which switches a default off.
 #[derive(Clone)]
 pub struct Fields<'a> {
     object: &'a Map<String, Value>,
     defaults: &'a Value,
+    /// The keys that lead to this object, such as `text_config.`, which errors put before a field's name.
     path: String,
 }
 
@@ -52,6 +54,7 @@ impl<'a> Fields<'a> {
         self.object.keys().map(String::as_str)
     }
 
+    /// Returns a field's full name, and the start of its value.
     fn describe(&self, name: &str) -> (String, String) {
         let mut value = self.get(name).unwrap_or(&Value::Null).to_string();
         if let Some((cut, _)) = value.char_indices().nth(80) {
@@ -83,6 +86,7 @@ impl<'a> Fields<'a> {
         self.get(name).map(|value| cast(value).ok_or_else(|| self.invalid(name, expected))).transpose()
     }
 
+    /// Reads a count that is at least one.
     pub fn size(&self, name: &str) -> Result<Option<usize>, ConfigError> {
         let expected = format!("a whole number from 1 to {MAX_SIZE}");
         self.read(name, &expected, |value| Some(value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size))? as usize))
@@ -96,6 +100,10 @@ impl<'a> Fields<'a> {
         self.read(name, "a positive number", as_positive)
     }
 
+    pub fn required_positive(&self, name: &str) -> Result<f32, ConfigError> {
+        self.positive(name)?.ok_or_else(|| self.missing(name))
+    }
+
     pub fn within(&self, name: &str, range: RangeInclusive<f32>) -> Result<Option<f32>, ConfigError> {
         let expected = format!("a number from {} to {}", range.start(), range.end());
         self.read(name, &expected, |value| as_number(value).filter(|number| range.contains(number)))
@@ -105,6 +113,7 @@ impl<'a> Fields<'a> {
         self.read(name, "a number", as_number)
     }
 
+    /// Reads a whole number that may be zero.
     pub fn index(&self, name: &str) -> Result<Option<usize>, ConfigError> {
         self.read(name, "a whole number", as_index)
     }
@@ -118,14 +127,10 @@ impl<'a> Fields<'a> {
         self.read(name, &format!("a list of {expected}"), |value| value.as_array()?.iter().map(&cast).collect())
     }
 
-    /// The first of two names for one field that the object itself has, or else the first.
+    /// Chooses between two names of one field. It returns `other` only if the object has that and lacks `name`.
     pub fn either(&self, name: &'static str, other: &'static str) -> &'static str {
         let has = |name| self.object.get(name).is_some_and(|value| !value.is_null());
         if !has(name) && has(other) { other } else { name }
-    }
-
-    pub fn required_positive(&self, name: &str) -> Result<f32, ConfigError> {
-        self.positive(name)?.ok_or_else(|| self.missing(name))
     }
 
     pub fn flag(&self, name: &str) -> Result<Option<bool>, ConfigError> {

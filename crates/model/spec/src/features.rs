@@ -51,7 +51,8 @@ pub(crate) fn hidden_act(config: &Fields, spec: &mut ModelSpec) -> Applied {
 
 pub(crate) fn attention_bias(config: &Fields, spec: &mut ModelSpec) -> Applied {
     let bias = is_set(config, "attention_bias")?;
-    in_each_attention(spec, |attention| (attention.qkv_bias, attention.output_bias) = (bias, bias))
+    in_each_attention(spec, |attention| attention.qkv_bias = bias)?;
+    in_each_attention(spec, |attention| attention.output_bias = bias)
 }
 
 pub(crate) fn qkv_bias(_: &Fields, spec: &mut ModelSpec) -> Applied {

@@ -1,4 +1,5 @@
-//! What a config says of its weights' quantization. The tensors say the rest.
+//! Reads a config's `quantization_config`, and refuses the variants that flowrig cannot load. Whatever the tensors show
+//! by their names, types and shapes, such as the number of bits, is taken from them instead.
 
 use serde_json::{Value, json};
 
@@ -12,12 +13,13 @@ const COMPRESSED_FORMATS: [&str; 6] =
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Method {
-    /// Floats, or tensors whose type or name says how they are held.
+    /// The weights are floats, or each tensor's type or name says how it is stored, as in GGUF files and MXFP4.
     #[default]
     None,
-    /// Written by `flowrig quantize`.
+    /// The folder was written by `flowrig quantize`.
     Own,
     Gptq {
+        /// Whether zero points are stored less one, as in the first version of GPTQ's format.
         lowers_zeros: bool,
     },
     Awq,
@@ -28,16 +30,17 @@ pub enum Method {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Quantization {
     pub method: Method,
-    /// The rows and the inputs that may share a scale, unless all do. The last of a tensor may have fewer.
+    /// The shapes, in weight rows and inputs, of the groups that the config lets share a scale. A tensor's last group may
+    /// be smaller. One scale for a whole weight row or a whole tensor is always allowed, and is not listed.
     pub blocks: Vec<[usize; 2]>,
 }
 
-/// The value of `quantization_config`. Only people read `format`, since each tensor says how it is held.
+/// Returns the `quantization_config` that `flowrig quantize` writes. Its `format` is only for people to read.
 pub fn stored_config(format: &str) -> Value {
     json!({"quant_method": OWN_METHOD, "format_version": OWN_VERSION, "format": format})
 }
 
-/// `native` is a method that only this family has.
+/// Returns `None` if the config has no such field. `native` is a further method that only this model's family has.
 pub(crate) fn read(config: &Fields, native: Option<&str>) -> Result<Option<Quantization>, ConfigError> {
     const METHODS: &str = "weights in floats, or one of the methods gptq, awq, fp8 and compressed-tensors";
     let field = config.either(FIELD, "compression_config");
@@ -57,6 +60,7 @@ pub(crate) fn read(config: &Fields, native: Option<&str>) -> Result<Option<Quant
     }))
 }
 
+/// Refuses any value of a field but the `known` ones, in upper or lower case.
 fn one_of(fields: &Fields, name: &str, known: &[&str]) -> Result<(), ConfigError> {
     match fields.text(name)? {
         Some(value) if !known.contains(&&*value.to_lowercase()) => Err(fields.unsupported(name, known.join(" or "))),
@@ -64,6 +68,7 @@ fn one_of(fields: &Fields, name: &str, known: &[&str]) -> Result<(), ConfigError
     }
 }
 
+/// Refuses a setting unless it is absent, false or empty.
 fn unset(fields: &Fields, name: &str) -> Result<(), ConfigError> {
     match fields.get(name) {
         Some(value) if *value != false && *value != json!({}) => Err(fields.unsupported(name, "no such setting")),
@@ -71,7 +76,7 @@ fn unset(fields: &Fields, name: &str) -> Result<(), ConfigError> {
     }
 }
 
-/// A size of -1 means whole rows.
+/// Reads the shape of a group within a weight row. A `group_size` of -1 means whole weight rows.
 fn group(fields: &Fields) -> Result<Option<[usize; 2]>, ConfigError> {
     match fields.get("group_size") {
         Some(size) if *size == -1 => Ok(None),
@@ -84,7 +89,7 @@ fn block(fields: &Fields, name: &str) -> Result<Option<[usize; 2]>, ConfigError>
     sizes.map(|sizes| sizes.try_into().map_err(|_| fields.invalid(name, "a list of two sizes"))).transpose()
 }
 
-/// `dynamic` has other settings for some modules.
+/// Reads all shapes of groups, including those that the rules under `dynamic` give to some modules.
 fn groups(fields: &Fields) -> Result<Vec<[usize; 2]>, ConfigError> {
     let others = fields.get("dynamic").and_then(Value::as_object).into_iter().flat_map(|rules| rules.values());
     let others = others.filter_map(Value::as_object).map(|rule| group(&Fields::of(rule)));
@@ -110,7 +115,7 @@ fn awq(fields: &Fields) -> Result<Quantization, ConfigError> {
 
 fn fp8(fields: &Fields) -> Result<Quantization, ConfigError> {
     one_of(fields, "fmt", &["e4m3"])?;
-    // GPTQModel's tensors have the same names, but its scales divide.
+    // GPTQModel writes this field. Its tensors have the same names, but weights are divided by their scales.
     unset(fields, "weight_scale_semantics")?;
     Ok(Quantization { method: Method::Fp8, blocks: block(fields, "weight_block_size")?.into_iter().collect() })
 }

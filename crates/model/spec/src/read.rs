@@ -85,7 +85,8 @@ fn check_support(config: &Fields) -> Result<(), ConfigError> {
 /// Reads a Llama-like model, with attention and a feed-forward network in each layer. A field that is neither given nor
 /// among the family's defaults has the default of Transformers' `LlamaConfig`.
 fn plain_decoder(config: &Fields, family: &Family) -> Result<ModelSpec, ConfigError> {
-    let (hidden_size, heads) = (config.required_size("hidden_size")?, config.required_size("num_attention_heads")?);
+    let hidden_size = config.required_size("hidden_size")?;
+    let heads = config.required_size("num_attention_heads")?;
     let kv_heads = config.size("num_key_value_heads")?.unwrap_or(heads);
     if !heads.is_multiple_of(kv_heads) {
         return Err(config.invalid("num_key_value_heads", format!("a divisor of the {heads} attention heads")));

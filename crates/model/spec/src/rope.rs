@@ -1,4 +1,4 @@
-//! Rotary position embeddings.
+//! Rotary position embeddings (RoPE): the frequencies of each kind of scaling, and how a config describes them.
 
 use std::f32::consts::TAU;
 use std::sync::Arc;
@@ -8,23 +8,25 @@ use crate::config::{ConfigError, Fields, as_positive};
 const DEFAULT_THETA: f32 = 10_000.0;
 const ORIGINAL_LEN: &str = "original_max_position_embeddings";
 
+/// RoPE turns each pair of channels of a query or key by an angle that grows with the token's position.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
-    /// The leading channels of each head that are rotated.
+    /// The number of channels that are rotated, from the start of each head.
     pub size: usize,
     pub theta: f32,
     pub scaling: RopeScaling,
-    /// Scales the rotated channels.
+    /// This multiplies the cosines and sines. Transformers calls it the attention factor.
     pub magnitude: f32,
 }
 
+/// A scaling divides some frequencies by a factor, so that the model works beyond the length that it was trained for.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RopeScaling {
     None,
     Linear {
         factor: f32,
     },
-    /// Slows the channels that turn fewer than `low_turns` times within the original length, keeps those that turn
+    /// Llama 3 slows the pairs that turn fewer than `low_turns` times within the original length, keeps those that turn
     /// more than `high_turns` times, and blends between.
     Llama3 {
         factor: f32,
@@ -32,16 +34,16 @@ pub enum RopeScaling {
         high_turns: f32,
         original_len: usize,
     },
-    /// Keeps the pairs of channels up to `last_kept`, slows those from `first_slowed` on, and blends between.
+    /// YaRN keeps the pairs up to `last_kept`, slows those from `first_slowed` on, and blends between.
     Yarn {
         factor: f32,
         last_kept: f32,
         first_slowed: f32,
         original_len: usize,
     },
-    /// Slows each pair by a factor of its own.
+    /// Each pair is slowed by a factor of its own.
     Factors(Arc<[f32]>),
-    /// The same, with `short` ones for a context within the original length.
+    /// LongRoPE has a factor for each pair too, and `short` ones for a context within the original length.
     Long {
         factors: Arc<[f32]>,
         short: Arc<[f32]>,
@@ -58,7 +60,8 @@ impl Rope {
         if let RopeScaling::Long { original_len, .. } = self.scaling { Some(original_len) } else { None }
     }
 
-    /// One set of factors serves all sequences, since a change midway would spoil every key in the cache.
+    /// Chooses LongRoPE's factors for sequences of at most `len` tokens. One set has to serve all sequences, since a
+    /// change midway would invalidate every key in the cache.
     pub(crate) fn limit_to(&mut self, len: usize) {
         if let RopeScaling::Long { factors, short, original_len } = &mut self.scaling
             && len <= *original_len
@@ -67,13 +70,13 @@ impl Rope {
         }
     }
 
-    /// The context that the scaling is for. Those who add YaRN to a config often leave its other lengths as they were.
+    /// Returns the context length that YaRN is set up for. Users who add it to a config often leave the other lengths alone.
     pub(crate) fn extended_len(&self) -> Option<usize> {
         let RopeScaling::Yarn { factor, original_len, .. } = self.scaling else { return None };
         Some((original_len as f32 * factor).min(16_777_216.0) as usize)
     }
 
-    /// The angle per position of each pair of channels. It is computed in `f32`, as the models were trained.
+    /// Returns each pair's angle per position. It is computed in `f32`, as it was when the models were trained.
     pub fn frequencies(&self) -> Vec<f32> {
         let frequency = |pair: usize| {
             let unscaled = self.theta.powf((2 * pair) as f32 / self.size as f32).recip();
@@ -94,13 +97,14 @@ impl Rope {
     }
 }
 
-/// Zero up to `start`, and one from `end` on.
+/// Rises linearly from zero at `start` to one at `end`.
 fn ramp(value: f32, start: f32, end: f32) -> f32 {
     let width = if start == end { 0.001 } else { end - start };
     ((value - start) / width).clamp(0.0, 1.0)
 }
 
-/// Where a config describes a RoPE. Transformers 4 writes a `theta` and a `scaling`, and 5 puts both into `parameters`.
+/// The places where a config may describe a RoPE. Transformers 4 writes the base into the top-level field that `theta`
+/// names, and a `scaling` beside it. Transformers 5 puts both into `parameters`.
 pub(crate) struct RopeFields<'a> {
     pub config: &'a Fields<'a>,
     pub theta: &'static str,
@@ -113,6 +117,7 @@ pub(crate) struct RopeFields<'a> {
 impl RopeFields<'_> {
     pub fn read(&self, head_size: usize, max_len: usize) -> Result<Rope, ConfigError> {
         let mut rope = Rope::plain(head_size);
+        // A later place overrides an earlier one.
         let inner = [&self.parameters, &self.scaling].into_iter().flatten().map(|fields| (fields, "rope_theta"));
         for (fields, theta) in [(self.config, self.theta)].into_iter().chain(inner) {
             rope.theta = fields.positive(theta)?.unwrap_or(rope.theta);
@@ -127,6 +132,7 @@ impl RopeFields<'_> {
         }
     }
 
+    /// Returns how many channels are rotated, if `fields` says. It multiplies in `f64`, to round down as Python does.
     fn rotated_size(&self, fields: &Fields, head_size: usize) -> Result<Option<usize>, ConfigError> {
         const NAME: &str = "partial_rotary_factor";
         let Some(share) = fields.positive(NAME)?.and(fields.get(NAME)).and_then(|share| share.as_f64()) else {
@@ -171,6 +177,7 @@ fn llama3(fields: &Fields, original_len: usize) -> Result<RopeScaling, ConfigErr
     })
 }
 
+/// Returns YaRN's scaling and its magnitude, as Transformers computes them.
 fn yarn(rope: &Rope, fields: &Fields, factor: f32, original_len: usize) -> Result<(RopeScaling, f32), ConfigError> {
     let pair_that_turns = |turns: f32| {
         let wavelength = original_len as f64 / f64::from(turns);
@@ -179,9 +186,11 @@ fn yarn(rope: &Rope, fields: &Fields, factor: f32, original_len: usize) -> Resul
     let mut low = pair_that_turns(fields.positive("beta_fast")?.unwrap_or(32.0));
     let mut high = pair_that_turns(fields.positive("beta_slow")?.unwrap_or(1.0));
     if fields.flag("truncate")?.unwrap_or(true) {
-        (low, high) = (low.floor(), high.ceil());
+        low = low.floor();
+        high = high.ceil();
     }
-    let (last_kept, first_slowed) = (low.max(0.0) as f32, high.min((rope.size - 1) as f64) as f32);
+    let last_kept = low.max(0.0) as f32;
+    let first_slowed = high.min((rope.size - 1) as f64) as f32;
     let growth = |rate: f32| 1.0 + 0.1 * rate * factor.max(1.0).ln();
     let rate = |name| Ok(fields.number(name)?.filter(|rate| *rate != 0.0));
     let magnitude = rate("mscale")?.zip(rate("mscale_all_dim")?).map_or(growth(1.0), |(a, b)| growth(a) / growth(b));
@@ -189,6 +198,7 @@ fn yarn(rope: &Rope, fields: &Fields, factor: f32, original_len: usize) -> Resul
     Ok((scaling, fields.positive("attention_factor")?.unwrap_or(magnitude)))
 }
 
+/// Returns LongRoPE's scaling and its magnitude.
 fn long_rope(
     rope: &Rope,
     fields: &Fields,

@@ -1,3 +1,5 @@
+//! Checks of how configs are read. The arithmetic of each family is checked end to end, against Transformers.
+
 use serde_json::{Value, json};
 
 use crate::{AttentionSpec, ConfigError, ModelSpec, RopeScaling};

@@ -1,4 +1,4 @@
-//! The architectures of GGUF files, each as the family that it is and the keys that it adds.
+//! The table of GGUF architectures. Each names the family that it belongs to, and the steps that translate its own keys.
 
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ pub(super) struct Architecture {
     pub name: &'static str,
     pub model_type: &'static str,
     pub names: &'static TensorNames,
-    /// Applied in this order, after [`decoder`] and [`rope`].
+    /// These are applied in order, after [`decoder`] and [`rope`].
     pub steps: &'static [Step],
 }
 
@@ -40,7 +40,7 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     architecture("gpt-oss", "gpt_oss", &names::GPT_OSS, &[alternating_windows, experts, gpt_oss]),
 ];
 
-/// What all architectures have. Biases and a tied table show only in the tensors.
+/// Translates the keys that all architectures have. Biases and tied embeddings show only in the tensors.
 pub(super) fn decoder(file: &mut Translation) -> Applied {
     file.require(Size, "block_count", "num_hidden_layers")?;
     file.require(Size, "context_length", "max_position_embeddings")?;
@@ -52,7 +52,7 @@ pub(super) fn decoder(file: &mut Translation) -> Applied {
         file.config["num_key_value_heads"] = Value::Null;
     }
     if !file.copy(Size, "attention.key_length", "head_dim")? {
-        file.config["head_dim"] = file.even_share().into();
+        file.config["head_dim"] = file.default_head_size().into();
     }
     file.expect("attention.value_length", file.config["head_dim"].clone())?;
     let table = "token_embd.weight";
@@ -67,7 +67,7 @@ pub(super) fn decoder(file: &mut Translation) -> Applied {
 pub(super) fn rope(file: &mut Translation) -> Applied {
     file.copy(Positive, "rope.freq_base", "rope_theta")?;
     if let Some(size) = file.read(Size, "rope.dimension_count")?.and_then(Value::as_f64) {
-        // The product is rounded down.
+        // The factor times the head size is later rounded down, so half a channel is added to make that exact.
         file.config["partial_rotary_factor"] = ((size + 0.5) / file.size("head_dim").max(1) as f64).into();
     }
     file.copy(Size, "rope.scaling.original_context_length", "original_max_position_embeddings")?;
@@ -84,7 +84,7 @@ pub(super) fn rope(file: &mut Translation) -> Applied {
     Ok(())
 }
 
-/// A key under `rope.scaling`, and its field.
+/// The type and name of a key under `rope.scaling`, and the field of `rope_scaling` that it is copied to.
 type ScalingKey = (Kind, &'static str, &'static str);
 
 const FACTOR: ScalingKey = (Positive, "factor", "factor");
@@ -138,7 +138,7 @@ fn gemma3_windows(file: &mut Translation) -> Applied {
     file.copy(Positive, "rope.freq_base_swa", "rope_local_base_freq").map(drop)
 }
 
-/// Early files have no such key.
+/// Phi-3's files give a window of zero for none, and early ones lack the key.
 fn window_unless_zero(file: &mut Translation) -> Applied {
     if file.get("attention.sliding_window").is_some_and(|size| size != 0) { window(file) } else { Ok(()) }
 }
@@ -148,6 +148,7 @@ fn experts(file: &mut Translation) -> Applied {
     file.require(Size, "expert_used_count", "num_experts_per_tok")
 }
 
+/// GGUF files of Mixtral have Llama's architecture, with experts.
 fn mixtral_if_routed(file: &mut Translation) -> Applied {
     if file.get("expert_count").is_none_or(|count| count == 0) {
         return Ok(());
@@ -164,10 +165,11 @@ fn qwen_experts(file: &mut Translation) -> Applied {
     file.require(Size, "expert_feed_forward_length", "moe_intermediate_size")
 }
 
-/// No key holds the scale of the scores. Only the 27B models have one of their own, and their depth gives them away.
+/// No key holds the scale of attention scores. It follows from the head size in all but the 27B models, which are
+/// recognised by their number of layers, as llama.cpp does.
 fn gemma<const LAYERS_OF_27B: u64>(file: &mut Translation) -> Applied {
     let is_27b = file.size("num_hidden_layers") == LAYERS_OF_27B;
-    file.config["query_pre_attn_scalar"] = if is_27b { file.even_share() } else { file.size("head_dim") }.into();
+    file.config["query_pre_attn_scalar"] = if is_27b { file.default_head_size() } else { file.size("head_dim") }.into();
     file.copy(Positive, "final_logit_softcapping", "final_logit_softcapping").map(drop)
 }
 
@@ -176,7 +178,7 @@ fn score_cap(file: &mut Translation) -> Applied {
 }
 
 fn multipliers(file: &mut Translation) -> Applied {
-    // Here this key says whether there is a RoPE at all.
+    // In Granite's files, this key says whether there is a RoPE at all.
     file.expect("rope.scaling.finetuned", true.into())?;
     file.copy(Positive, "embedding_scale", "embedding_multiplier")?;
     file.copy(Positive, "residual_scale", "residual_multiplier")?;

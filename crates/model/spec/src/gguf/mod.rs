@@ -1,4 +1,5 @@
-//! Turns a GGUF file's keys into the config that they were converted from, and reads that as any other.
+//! Translates a GGUF file's keys back into the `config.json` that they were converted from, and reads that like any
+//! other, so that each family is defined only once. A key that is not understood is refused, since it might change the maths.
 
 mod architectures;
 mod names;
@@ -18,47 +19,45 @@ const ARCHITECTURE: &str = "general.architecture";
 /// an architecture's own that change its arithmetic.
 const ROTATED_WEIGHTS: &str = "prism.hadamard.";
 
-/// A GGUF file leaves part of a config to its tensors.
+/// Gives access to a GGUF file's tensors, since only they show some parts of the config, such as biases.
 pub trait GgufTensors {
-    /// The first size of its shape, if there is such a tensor.
+    /// Returns the first size of a tensor's shape, or `None` if the file has no such tensor.
     fn rows(&self, name: &str) -> Option<usize>;
+    /// Reads a tensor of one dimension.
     fn vector(&self, name: &str) -> Option<Vec<f32>>;
 }
 
 impl ModelSpec {
     pub fn from_gguf(keys: &Map<String, Value>, tensors: &dyn GgufTensors) -> Result<Self, ConfigError> {
-        model(keys, tensors)
-    }
-}
+        let fields = Fields::of(keys);
+        if fields.text("general.type")?.is_some_and(|kind| kind != "model") {
+            return Err(fields.unsupported("general.type", "all its weights in the file"));
+        }
+        let name = fields.text(ARCHITECTURE)?.ok_or_else(|| fields.missing(ARCHITECTURE))?;
+        let architecture = ARCHITECTURES.iter().find(|architecture| architecture.name == name).ok_or_else(|| {
+            let names = Vec::from_iter(ARCHITECTURES.iter().map(|architecture| architecture.name));
+            fields.unsupported(ARCHITECTURE, format!("one of the architectures {}", names.join(", ")))
+        })?;
+        if let Some(key) = keys.keys().find(|key| key.starts_with(ROTATED_WEIGHTS)) {
+            return Err(fields.unsupported(key, "weights that are not rotated"));
+        }
+        let keys = with_uniform_lists_as_values(keys, name);
+        let mut file = Translation::new(&keys, tensors, name, architecture.model_type);
+        architectures::decoder(&mut file)?;
+        architectures::rope(&mut file)?;
+        architecture.steps.iter().try_for_each(|step| step(&mut file))?;
+        accept_harmless_keys(&mut file)?;
+        file.refuse_the_rest()?;
 
-fn model(keys: &Map<String, Value>, tensors: &dyn GgufTensors) -> Result<ModelSpec, ConfigError> {
-    let fields = Fields::of(keys);
-    if fields.text("general.type")?.is_some_and(|kind| kind != "model") {
-        return Err(fields.unsupported("general.type", "all its weights in the file"));
+        let mut spec = Self::from_config(&file.config)?;
+        spec.names = architecture.names;
+        // llama.cpp's converter has already added Gemma's offset to the gains.
+        spec.norm_offset = 0.0;
+        if file.has_tensor(names::ROPE_FACTORS) {
+            slow_each_pair(&mut spec, file.factors(names::ROPE_FACTORS)?.into())?;
+        }
+        Ok(spec)
     }
-    let name = fields.text(ARCHITECTURE)?.ok_or_else(|| fields.missing(ARCHITECTURE))?;
-    let architecture = ARCHITECTURES.iter().find(|architecture| architecture.name == name).ok_or_else(|| {
-        let names = Vec::from_iter(ARCHITECTURES.iter().map(|architecture| architecture.name));
-        fields.unsupported(ARCHITECTURE, format!("one of the architectures {}", names.join(", ")))
-    })?;
-    if let Some(key) = keys.keys().find(|key| key.starts_with(ROTATED_WEIGHTS)) {
-        return Err(fields.unsupported(key, "weights that are not rotated"));
-    }
-    let keys = with_uniform_lists_as_values(keys, name);
-    let mut file = Translation::new(&keys, tensors, name, architecture.model_type);
-    architectures::decoder(&mut file)?;
-    architectures::rope(&mut file)?;
-    architecture.steps.iter().try_for_each(|step| step(&mut file))?;
-    accept_harmless_keys(&mut file)?;
-    file.refuse_the_rest()?;
-
-    let mut spec = ModelSpec::from_config(&file.config)?;
-    // The converter has added the offset to the gains.
-    (spec.names, spec.norm_offset) = (architecture.names, 0.0);
-    if file.has_tensor(names::ROPE_FACTORS) {
-        slow_each_pair(&mut spec, file.factors(names::ROPE_FACTORS)?.into())?;
-    }
-    Ok(spec)
 }
 
 /// Returns the keys of `architecture`. A key may list a value for each layer, and if all layers have the same value,
@@ -72,7 +71,7 @@ fn with_uniform_lists_as_values(keys: &Map<String, Value>, architecture: &str) -
     keys.iter().filter(|(key, _)| key.starts_with(&prefix)).map(|(key, value)| (key.clone(), uniform(value))).collect()
 }
 
-/// Converters write some keys even where they change nothing.
+/// Accepts the keys that converters write even where they change nothing, if they have their neutral values.
 fn accept_harmless_keys(file: &mut Translation) -> Result<(), ConfigError> {
     const SOFTMAX: u32 = 1;
     file.ignore("rope.scaling.finetuned");
@@ -97,7 +96,7 @@ fn accept_harmless_keys(file: &mut Translation) -> Result<(), ConfigError> {
     harmless.into_iter().try_for_each(|(key, value)| file.expect(key, value))
 }
 
-/// Llama 3's scaling is stored as its result.
+/// Applies a tensor of RoPE factors. That is how GGUF files store Llama 3's scaling.
 fn slow_each_pair(spec: &mut ModelSpec, factors: Arc<[f32]>) -> Result<(), ConfigError> {
     for (_, attention) in spec.attentions_mut() {
         if attention.rope.scaling != RopeScaling::None || 2 * factors.len() != attention.rope.size {

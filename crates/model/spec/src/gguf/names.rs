@@ -1,4 +1,4 @@
-//! Where a GGUF file keeps its tensors.
+//! The names of the tensors in a GGUF file, which are nearly the same for all architectures.
 
 use crate::Role::*;
 use crate::{ExpertNames, Root, TensorNames};
@@ -9,7 +9,7 @@ pub(super) const SHORT_ROPE_FACTORS: &str = "rope_factors_short.weight";
 
 pub(super) const PLAIN: TensorNames = TensorNames {
     roots: &[Root { decoder: "", output: "output" }],
-    // These are read into the spec.
+    // These tensors are read into the spec, and so are no parameters of the program.
     foreign: &[ROPE_FACTORS, LONG_ROPE_FACTORS, SHORT_ROPE_FACTORS],
     is_exhaustive: true,
     layers: "blk",

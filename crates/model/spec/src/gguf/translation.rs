@@ -1,4 +1,4 @@
-//! Copies a GGUF file's keys into a config, and remembers which it has read, so that none is passed over.
+//! Copies a GGUF file's keys into a config, and remembers which it has read, so that the rest can be refused.
 
 use std::collections::HashSet;
 
@@ -7,6 +7,7 @@ use serde_json::{Map, Value, json};
 use super::GgufTensors;
 use crate::config::{ConfigError, Fields};
 
+/// The type of value that a key must have.
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
     Size,
@@ -15,7 +16,7 @@ pub(super) enum Kind {
     Text,
 }
 
-/// Keys are named without the architecture that they start with.
+/// A config in the making. Its methods take keys without their prefix, so `block_count` means `llama.block_count`.
 pub(super) struct Translation<'a> {
     keys: &'a Map<String, Value>,
     prefix: String,
@@ -31,8 +32,8 @@ impl<'a> Translation<'a> {
         architecture: &str,
         model_type: &str,
     ) -> Self {
-        let (prefix, config) = (format!("{architecture}."), json!({"model_type": model_type}));
-        Self { keys, prefix, used: HashSet::new(), tensors, config }
+        let config = json!({"model_type": model_type});
+        Self { keys, prefix: format!("{architecture}."), used: HashSet::new(), tensors, config }
     }
 
     fn full(&self, key: &str) -> String {
@@ -55,9 +56,10 @@ impl<'a> Translation<'a> {
         self.used.insert(key.into());
     }
 
-    /// It is checked here, so that an error has the key's name and not the field's.
+    /// Returns a key's value. Its type is checked here, so that an error names the key and not the config's field.
     pub fn read(&mut self, kind: Kind, key: &str) -> Result<Option<&'a Value>, ConfigError> {
-        let (fields, name) = (Fields::of(self.keys), self.full(key));
+        let fields = Fields::of(self.keys);
+        let name = self.full(key);
         match kind {
             Kind::Size => drop(fields.size(&name)?),
             Kind::Positive => drop(fields.positive(&name)?),
@@ -68,7 +70,7 @@ impl<'a> Translation<'a> {
         Ok(self.get(key))
     }
 
-    /// Returns whether the key is there.
+    /// Copies a key's value to a field of the config, and returns whether the file has the key.
     pub fn copy(&mut self, kind: Kind, key: &str, field: &str) -> Result<bool, ConfigError> {
         Ok(self.read(kind, key)?.map(|value| self.config[field] = value.clone()).is_some())
     }
@@ -77,7 +79,7 @@ impl<'a> Translation<'a> {
         if self.copy(kind, key, field)? { Ok(()) } else { Err(self.missing(key)) }
     }
 
-    /// Unless it has been read, the key must be absent or have this value.
+    /// Refuses a key that has not been read yet, unless it is absent or has this value.
     pub fn expect(&mut self, key: &str, value: Value) -> Result<(), ConfigError> {
         match self.get(key) {
             Some(own) if self.used.insert(key.into()) && *own != value => {
@@ -87,6 +89,7 @@ impl<'a> Translation<'a> {
         }
     }
 
+    /// Refuses any key that has not been read, except those of an image encoder.
     pub fn refuse_the_rest(&self) -> Result<(), ConfigError> {
         let mut own = self.keys.keys().filter_map(|key| key.strip_prefix(&self.prefix));
         let is_of_images = |key: &str| ["vision.", "mm."].iter().any(|start| key.starts_with(start));
@@ -94,13 +97,13 @@ impl<'a> Translation<'a> {
             .map_or(Ok(()), |key| Err(self.unsupported(key, "no such key")))
     }
 
-    /// Of a field that has been copied.
+    /// Returns a size that has already been copied into the config.
     pub fn size(&self, field: &str) -> u64 {
         self.config[field].as_u64().expect("it was required")
     }
 
-    /// Of the hidden channels, for each head.
-    pub fn even_share(&self) -> u64 {
+    /// Returns the hidden size divided by the number of heads.
+    pub fn default_head_size(&self) -> u64 {
         self.size("hidden_size") / self.size("num_attention_heads")
     }
 
@@ -108,6 +111,7 @@ impl<'a> Translation<'a> {
         self.tensors.rows(name).is_some()
     }
 
+    /// Reads a tensor with a RoPE factor for each pair of channels. Its length is checked before anything is read.
     pub fn factors(&self, tensor: &str) -> Result<Vec<f32>, ConfigError> {
         let is_short = self.tensors.rows(tensor).is_some_and(|len| len as u64 <= self.size("head_dim"));
         let factors = is_short.then(|| self.tensors.vector(tensor)).flatten();
