@@ -3,6 +3,7 @@
 
 Needs torch, transformers and accelerate. Run it once with Transformers 4 and once with 5: each writes its own folder in
 fixtures/families/, with its own config fields and tensor names. Names as arguments limit it to those cases.
+Transformers 4 skips the families that it does not have.
 """
 
 import json
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 MAJOR = transformers.__version__.partition(".")[0]
 FOLDER = Path(__file__).resolve().parent.parent / "fixtures" / "families" / f"transformers-{MAJOR}"
@@ -50,7 +51,7 @@ VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num
 GPT_OSS = {**EXPERTS, "head_dim": 12, "sliding_window": 24, "rope_scaling": {**YARN, "truncate": False}}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.7], "long_factor": [1.5, 3.0, 7.0]}
 
-# Each case's name starts with its model type.
+# Each case's name starts with its model type. With an `outer` config, its other fields go into `text_config`.
 CASES: dict[str, dict[str, Any]] = {
     "llama-yarn": {"rope_scaling": {**YARN, "beta_fast": 4.0, "mscale": 1.5, "mscale_all_dim": 0.5}, "head_dim": 16},
     "mistral": {"sliding_window": 20, "head_dim": 6},
@@ -69,6 +70,7 @@ CASES: dict[str, dict[str, Any]] = {
     "gemma3_text": {**GEMMA3, "final_logit_softcapping": 4.0},
     # The multimodal class ignores this cap, and in Transformers 5 this flag too.
     "gemma3": {
+        "outer": {"vision_config": {**VISION, "image_size": 4}, "mm_tokens_per_image": 4},
         **GEMMA3,
         "final_logit_softcapping": 4.0,
         "tie_word_embeddings": False,
@@ -90,9 +92,13 @@ CASES: dict[str, dict[str, Any]] = {
 def make_config(model_type: str, fields: dict[str, Any]) -> Any:
     # A copy, since config classes change what they are given.
     fields = json.loads(json.dumps({**SIZES, **fields}))
-    if model_type == "gemma3":
-        fields = {"text_config": fields, "vision_config": {**VISION, "image_size": 4}, "mm_tokens_per_image": 4}
+    if outer := fields.pop("outer", None):
+        fields = {"text_config": fields, **outer}
     return AutoConfig.for_model(model_type, **fields)
+
+
+def model_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
 def randomise(model: Any) -> None:
@@ -124,10 +130,14 @@ def score(model: Any, tokens: Any) -> list[float]:
 
 
 def write_case(name: str) -> None:
+    types = {name.partition("-")[0], CASES[name].get("model_type", "llama")}
+    if MAJOR == "4" and not all(model_type in transformers.CONFIG_MAPPING for model_type in types):
+        return
     torch.manual_seed(0)
     folder = FOLDER / name
     shutil.rmtree(folder, ignore_errors=True)
-    model = AutoModelForCausalLM.from_config(make_config(name.partition("-")[0], CASES[name]))
+    config = make_config(name.partition("-")[0], CASES[name])
+    model = model_class(config).from_config(config)
     randomise(model)
     # Unless told otherwise, Transformers 5 converts its tensors back to the layout of 4.
     model.to(torch.bfloat16).save_pretrained(folder, **({} if MAJOR == "4" else {"save_original_format": False}))
@@ -140,7 +150,7 @@ def write_case(name: str) -> None:
         replace_experts_with_mxfp4(folder)
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
 
-    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options).float()
+    reference = model_class(config).from_pretrained(folder, dtype=torch.float32, **options).float()
     tokens = torch.randint(3, SIZES["vocab_size"], (SCORED_TOKENS,))
     expected = {"tokens": tokens.tolist(), "logprobs": score(reference, tokens)}
     if name.endswith("longrope"):

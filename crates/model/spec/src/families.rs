@@ -1,17 +1,22 @@
-//! The model families, each as its differences from a plain decoder.
+//! The family table: each row says how the checkpoints of one `model_type` differ from a plain decoder like Llama.
+//!
+//! A family that combines existing features needs only a row here. `docs/models.md` has the steps.
 
+use crate::ExpertNames::{Interleaved, Separate, Stacked};
+use crate::Role::*;
+use crate::TensorNames;
 use crate::features::*;
-use crate::{TensorNames, names};
+use crate::names::{BESIDE_IMAGE_ENCODER, STACKED_EXPERTS, USUAL};
 
 pub(crate) struct Family {
     pub model_type: &'static str,
     pub architectures: &'static [&'static str],
-    /// JSON with what Transformers' config class assumes for fields that a file leaves out.
+    /// This JSON has what Transformers' config class assumes for fields that a file leaves out.
     pub defaults: &'static str,
-    pub names: &'static TensorNames,
-    /// The `quant_method` of checkpoints that can be read, besides those of floats.
+    pub names: TensorNames,
+    /// A `quant_method` that this family's checkpoints may have, besides those that all may.
     pub quantization: Option<&'static str>,
-    /// Applied in this order.
+    /// Each feature reads some fields and changes the spec. They are applied in this order.
     pub features: &'static [Feature],
 }
 
@@ -19,7 +24,7 @@ const LLAMA: Family = Family {
     model_type: "llama",
     architectures: &["LlamaForCausalLM"],
     defaults: "{}",
-    names: &names::LLAMA,
+    names: USUAL,
     quantization: None,
     features: &[hidden_act, attention_bias, mlp_bias, rope],
 };
@@ -32,6 +37,9 @@ const MISTRAL: Family = Family {
     ..LLAMA
 };
 
+const GEMMA_NAMES: TensorNames =
+    TensorNames { own: &[(FeedForwardNorm, &["pre_feedforward_layernorm.weight"])], ..BESIDE_IMAGE_ENCODER };
+
 pub(crate) const FAMILIES: &[Family] = &[
     LLAMA,
     MISTRAL,
@@ -42,7 +50,15 @@ pub(crate) const FAMILIES: &[Family] = &[
         architectures: &["MixtralForCausalLM"],
         defaults: r#"{"num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
             "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2}"#,
-        names: &names::MIXTRAL,
+        names: TensorNames {
+            routers: &["block_sparse_moe.gate", "mlp.gate"],
+            experts: &[
+                Separate { experts: "block_sparse_moe.experts", gate_up: &["w1", "w3"], down: "w2" },
+                Separate { experts: "mlp.experts", gate_up: &["w1", "w3"], down: "w2" },
+                STACKED_EXPERTS,
+            ],
+            ..USUAL
+        },
         features: &[hidden_act, windows_everywhere, rope, experts],
         ..LLAMA
     },
@@ -67,7 +83,14 @@ pub(crate) const FAMILIES: &[Family] = &[
         architectures: &["Qwen3MoeForCausalLM"],
         defaults: r#"{"num_key_value_heads": 4, "max_position_embeddings": 32768, "sliding_window": 4096,
             "num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}"#,
-        names: &names::QWEN_MOE,
+        names: TensorNames {
+            routers: &["mlp.gate"],
+            experts: &[
+                Separate { experts: "mlp.experts", gate_up: &["gate_proj", "up_proj"], down: "down_proj" },
+                STACKED_EXPERTS,
+            ],
+            ..USUAL
+        },
         features: &[hidden_act, attention_bias, head_norms, windows_everywhere_if_used, rope, experts_in_some_layers],
         ..LLAMA
     },
@@ -77,7 +100,7 @@ pub(crate) const FAMILIES: &[Family] = &[
         defaults: r#"{"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 8192,
             "tie_word_embeddings": true, "query_pre_attn_scalar": 256, "sliding_window": 4096,
             "attn_logit_softcapping": 50, "final_logit_softcapping": 30}"#,
-        names: &names::GEMMA,
+        names: GEMMA_NAMES,
         features: &[gemma, attention_bias, score_cap, logit_cap, windows_in_even_layers, rope],
         ..LLAMA
     },
@@ -89,7 +112,7 @@ pub(crate) const FAMILIES: &[Family] = &[
             "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072,
             "tie_word_embeddings": true, "query_pre_attn_scalar": 256, "sliding_window": 4096,
             "sliding_window_pattern": 6, "rope_theta": 1e6}"#,
-        names: &names::GEMMA,
+        names: GEMMA_NAMES,
         features: &[gemma, attention_bias, head_norms, logit_cap, windows_by_pattern, rope_by_layer_type],
         ..LLAMA
     },
@@ -98,7 +121,7 @@ pub(crate) const FAMILIES: &[Family] = &[
         architectures: &["Phi3ForCausalLM"],
         defaults: r#"{"max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
             "rms_norm_eps": 1e-5}"#,
-        names: &names::PHI,
+        names: TensorNames { own: &[(Qkv, &["self_attn.qkv_proj"]), (GateUp, &["mlp.gate_up_proj"])], ..USUAL },
         features: &[hidden_act, windows_everywhere, partial_rope],
         ..LLAMA
     },
@@ -112,7 +135,20 @@ pub(crate) const FAMILIES: &[Family] = &[
         model_type: "granitemoe",
         architectures: &["GraniteMoeForCausalLM"],
         defaults: r#"{"num_local_experts": 8, "num_experts_per_tok": 2}"#,
-        names: &names::GRANITE_MOE,
+        names: TensorNames {
+            routers: &["block_sparse_moe.router.layer", "block_sparse_moe.router"],
+            experts: &[
+                Stacked {
+                    gate_up: "block_sparse_moe.input_linear.weight",
+                    down: "block_sparse_moe.output_linear.weight",
+                },
+                Stacked {
+                    gate_up: "block_sparse_moe.experts.gate_up_proj",
+                    down: "block_sparse_moe.experts.down_proj",
+                },
+            ],
+            ..USUAL
+        },
         features: &[hidden_act, attention_bias, multipliers, rope, experts],
         ..LLAMA
     },
@@ -124,7 +160,11 @@ pub(crate) const FAMILIES: &[Family] = &[
             "num_experts_per_tok": 4, "swiglu_alpha": 1.702, "swiglu_limit": 7, "rope_theta": 150000,
             "rope_scaling": {"rope_type": "yarn", "factor": 32, "truncate": false,
                 "original_max_position_embeddings": 4096}}"#,
-        names: &names::GPT_OSS,
+        names: TensorNames {
+            routers: &["mlp.router"],
+            experts: &[Interleaved { gate_up: "mlp.experts.gate_up_proj", down: "mlp.experts.down_proj" }],
+            ..USUAL
+        },
         quantization: Some("mxfp4"),
         features: &[attention_bias, sinks, windows_in_even_layers, rope, clamped_experts],
     },
@@ -134,14 +174,18 @@ pub(crate) const FAMILIES: &[Family] = &[
 pub(crate) struct Multimodal {
     pub model_type: &'static str,
     pub architectures: &'static [&'static str],
-    pub text_type: &'static str,
-    /// Applied after the family's, to the outer config.
+    /// The families that the text part may belong to. It has the first unless it says otherwise.
+    pub text_types: &'static [&'static str],
+    /// These replace the family's names.
+    pub names: TensorNames,
+    /// These read the outer config, after the family's features have read `text_config`.
     pub features: &'static [Feature],
 }
 
 pub(crate) const MULTIMODAL: &[Multimodal] = &[Multimodal {
     model_type: "gemma3",
     architectures: &["Gemma3ForConditionalGeneration"],
-    text_type: "gemma3_text",
+    text_types: &["gemma3_text"],
+    names: GEMMA_NAMES,
     features: &[outer_output_layer],
 }];

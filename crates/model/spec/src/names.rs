@@ -74,7 +74,8 @@ pub enum ExpertNames {
     Interleaved { gate_up: &'static str, down: &'static str },
 }
 
-pub(crate) const LLAMA: TensorNames = TensorNames {
+/// Most families use Llama's names. The family table lists where each differs.
+pub(crate) const USUAL: TensorNames = TensorNames {
     roots: &[Root { decoder: "model.", output: "lm_head" }],
     // Old checkpoints store RoPE's frequencies, which follow from the config.
     foreign: &[".inv_freq"],
@@ -101,63 +102,20 @@ pub(crate) const LLAMA: TensorNames = TensorNames {
     experts: &[],
 };
 
-pub(crate) const PHI: TensorNames =
-    TensorNames { own: &[(Qkv, &["self_attn.qkv_proj"]), (GateUp, &["mlp.gate_up_proj"])], ..LLAMA };
-
-pub(crate) const GEMMA: TensorNames = TensorNames {
+/// Multimodal checkpoints put the usual names under one of several prefixes, beside an image encoder.
+pub(crate) const BESIDE_IMAGE_ENCODER: TensorNames = TensorNames {
     roots: &[
         Root { decoder: "model.", output: "lm_head" },
         Root { decoder: "language_model.model.", output: "language_model.lm_head" },
         Root { decoder: "model.language_model.", output: "lm_head" },
     ],
     foreign: &["vision_tower.", "multi_modal_projector."],
-    own: &[(FeedForwardNorm, &["pre_feedforward_layernorm.weight"])],
-    ..LLAMA
+    ..USUAL
 };
 
 /// Transformers 5 holds experts like this, and saves them so if it is told not to convert them back.
-const STACKED: ExpertNames =
+pub(crate) const STACKED_EXPERTS: ExpertNames =
     ExpertNames::Stacked { gate_up: "mlp.experts.gate_up_proj", down: "mlp.experts.down_proj" };
-
-pub(crate) const MIXTRAL: TensorNames = TensorNames {
-    routers: &["block_sparse_moe.gate", "mlp.gate"],
-    experts: &[
-        ExpertNames::Separate { experts: "block_sparse_moe.experts", gate_up: &["w1", "w3"], down: "w2" },
-        ExpertNames::Separate { experts: "mlp.experts", gate_up: &["w1", "w3"], down: "w2" },
-        STACKED,
-    ],
-    ..LLAMA
-};
-
-pub(crate) const QWEN_MOE: TensorNames = TensorNames {
-    routers: &["mlp.gate"],
-    experts: &[
-        ExpertNames::Separate { experts: "mlp.experts", gate_up: &["gate_proj", "up_proj"], down: "down_proj" },
-        STACKED,
-    ],
-    ..LLAMA
-};
-
-pub(crate) const GRANITE_MOE: TensorNames = TensorNames {
-    routers: &["block_sparse_moe.router.layer", "block_sparse_moe.router"],
-    experts: &[
-        ExpertNames::Stacked {
-            gate_up: "block_sparse_moe.input_linear.weight",
-            down: "block_sparse_moe.output_linear.weight",
-        },
-        ExpertNames::Stacked {
-            gate_up: "block_sparse_moe.experts.gate_up_proj",
-            down: "block_sparse_moe.experts.down_proj",
-        },
-    ],
-    ..LLAMA
-};
-
-pub(crate) const GPT_OSS: TensorNames = TensorNames {
-    routers: &["mlp.router"],
-    experts: &[ExpertNames::Interleaved { gate_up: "mlp.experts.gate_up_proj", down: "mlp.experts.down_proj" }],
-    ..LLAMA
-};
 
 /// `flowrig quantize` writes these names for every family. Users keep those folders, so the names never change.
 pub const STORED: TensorNames = TensorNames {

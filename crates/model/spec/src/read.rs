@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::config::{ConfigError, Fields};
-use crate::families::{FAMILIES, Family, MULTIMODAL};
+use crate::families::{FAMILIES, Family, MULTIMODAL, Multimodal};
 use crate::features::listed_windows;
 use crate::{
     AttentionSpec, Body, FeedForwardSpec, Gate, Method, ModelSpec, Quantization, Rope, STORED_NAMES, Sublayer,
@@ -29,20 +29,14 @@ impl ModelSpec {
 fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
     let model_type = root.text("model_type")?.ok_or_else(|| root.missing("model_type"))?;
     let multimodal = MULTIMODAL.iter().find(|multimodal| multimodal.model_type == model_type);
-    let text_type = multimodal.map_or(model_type, |multimodal| multimodal.text_type);
-    let family = FAMILIES.iter().find(|family| family.model_type == text_type).ok_or_else(|| {
-        let types = FAMILIES.iter().map(|family| family.model_type);
-        let types: Vec<_> = types.chain(MULTIMODAL.iter().map(|multimodal| multimodal.model_type)).collect();
-        root.unsupported("model_type", format!("one of the types {}", types.join(", ")))
-    })?;
-    check_architecture(root, multimodal.map_or(family.architectures, |multimodal| multimodal.architectures))?;
-    let config = match multimodal {
-        Some(_) => root.object("text_config")?.ok_or_else(|| root.missing("text_config"))?,
-        None => root.clone(),
+    let (config, family) = match multimodal {
+        Some(multimodal) => text_part(root, multimodal)?,
+        None => {
+            let family = family_of(model_type).ok_or_else(|| unknown_type(root))?;
+            check_architecture(root, family.architectures)?;
+            (root.clone(), family)
+        }
     };
-    if config.text("model_type")?.is_some_and(|given| given != text_type) {
-        return Err(config.unsupported("model_type", format!("the type {text_type} there")));
-    }
     [root, &config].into_iter().try_for_each(check_support)?;
     let [outer, inner] = [root, &config].map(|fields| quantization::read(fields, family.quantization));
     let quantization = outer?.or(inner?).unwrap_or_default();
@@ -51,7 +45,10 @@ fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
     let config = config.with_defaults(&defaults);
     let mut spec = plain_decoder(&config, family)?;
     family.features.iter().try_for_each(|feature| feature(&config, &mut spec))?;
-    multimodal.iter().flat_map(|outer| outer.features).try_for_each(|feature| feature(root, &mut spec))?;
+    if let Some(multimodal) = multimodal {
+        spec.names = &multimodal.names;
+        multimodal.features.iter().try_for_each(|feature| feature(root, &mut spec))?;
+    }
     if quantization.method == Method::Own {
         spec.names = &STORED_NAMES;
     }
@@ -61,6 +58,26 @@ fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
         return Err(config.unsupported("layer_types", "the layer types that its family and `sliding_window` imply"));
     }
     Ok(spec)
+}
+
+fn family_of(model_type: &str) -> Option<&'static Family> {
+    FAMILIES.iter().find(|family| family.model_type == model_type)
+}
+
+fn unknown_type(root: &Fields) -> ConfigError {
+    let types = FAMILIES.iter().map(|family| family.model_type).chain(MULTIMODAL.iter().map(|outer| outer.model_type));
+    root.unsupported("model_type", format!("one of the types {}", Vec::from_iter(types).join(", ")))
+}
+
+/// Returns the config and the family of a multimodal checkpoint's language model.
+fn text_part<'a>(root: &Fields<'a>, outer: &Multimodal) -> Result<(Fields<'a>, &'static Family), ConfigError> {
+    check_architecture(root, outer.architectures)?;
+    let config = root.object("text_config")?.ok_or_else(|| root.missing("text_config"))?;
+    let model_type = config.text("model_type")?.unwrap_or(outer.text_types[0]);
+    match family_of(model_type).filter(|_| outer.text_types.contains(&model_type)) {
+        Some(family) => Ok((config, family)),
+        None => Err(config.unsupported("model_type", format!("the type {} there", outer.text_types.join(" or ")))),
+    }
 }
 
 /// A `model_type` also covers classifiers and reward models, so the architecture must be one that generates text. Early
@@ -84,7 +101,7 @@ fn check_support(config: &Fields) -> Result<(), ConfigError> {
 
 /// Reads a Llama-like model, with attention and a feed-forward network in each layer. A field that is neither given nor
 /// among the family's defaults has the default of Transformers' `LlamaConfig`.
-fn plain_decoder(config: &Fields, family: &Family) -> Result<ModelSpec, ConfigError> {
+fn plain_decoder(config: &Fields, family: &'static Family) -> Result<ModelSpec, ConfigError> {
     let hidden_size = config.required_size("hidden_size")?;
     let heads = config.required_size("num_attention_heads")?;
     let kv_heads = config.size("num_key_value_heads")?.unwrap_or(heads);
@@ -130,7 +147,7 @@ fn plain_decoder(config: &Fields, family: &Family) -> Result<ModelSpec, ConfigEr
         logit_scale: 1.0,
         logit_cap: None,
         sublayers: (0..layer_count).flat_map(sublayers_of).collect(),
-        names: family.names,
+        names: &family.names,
         quantization: Quantization::default(),
     })
 }
