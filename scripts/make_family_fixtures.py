@@ -48,6 +48,7 @@ GRANITE = {
 GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 7, "sliding_window": 21}
 GEMMA3 = {**GEMMA, "num_hidden_layers": 3, "sliding_window_pattern": 3, "rope_local_base_freq": 300.0}
 VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 2}
+PIXTRAL = {"vision_config": {**VISION, "model_type": "pixtral", "image_size": 4}}
 GPT_OSS = {**EXPERTS, "head_dim": 12, "sliding_window": 24, "rope_scaling": {**YARN, "truncate": False}}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.7], "long_factor": [1.5, 3.0, 7.0]}
 
@@ -56,6 +57,7 @@ CASES: dict[str, dict[str, Any]] = {
     "llama-yarn": {"rope_scaling": {**YARN, "beta_fast": 4.0, "mscale": 1.5, "mscale_all_dim": 0.5}, "head_dim": 16},
     "mistral": {"sliding_window": 20, "head_dim": 6},
     "ministral": {"sliding_window": 70, "head_dim": 8, "layer_types": ["full_attention", "sliding_attention"]},
+    "mistral3": {"outer": {**PIXTRAL, "tie_word_embeddings": False}, "sliding_window": None, "head_dim": 6},
     "mixtral": {**EXPERTS, "sliding_window": 33},
     "qwen2": {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1, "rope_scaling": YARN},
     "qwen3": {"head_dim": 20, "attention_bias": True, "tie_word_embeddings": True},

@@ -182,10 +182,19 @@ pub(crate) struct Multimodal {
     pub features: &'static [Feature],
 }
 
-pub(crate) const MULTIMODAL: &[Multimodal] = &[Multimodal {
-    model_type: "gemma3",
-    architectures: &["Gemma3ForConditionalGeneration"],
-    text_types: &["gemma3_text"],
-    names: GEMMA_NAMES,
-    features: &[outer_output_layer],
-}];
+pub(crate) const MULTIMODAL: &[Multimodal] = &[
+    Multimodal {
+        model_type: "gemma3",
+        architectures: &["Gemma3ForConditionalGeneration"],
+        text_types: &["gemma3_text"],
+        names: GEMMA_NAMES,
+        features: &[outer_output_layer],
+    },
+    Multimodal {
+        model_type: "mistral3",
+        architectures: &["Mistral3ForConditionalGeneration"],
+        text_types: &["mistral"],
+        names: BESIDE_IMAGE_ENCODER,
+        features: &[outer_output_layer],
+    },
+];
