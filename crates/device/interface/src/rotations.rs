@@ -24,7 +24,8 @@ impl Rotations {
                 for position in missing {
                     let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
                     let values = angles.clone().map(f32::cos).chain(angles.map(f32::sin));
-                    table.extend(values.map(|value| value * rope.magnitude));
+                    let magnitude = rope.magnitude_at(position);
+                    table.extend(values.map(|value| value * magnitude));
                 }
             }
             let of_span = |span: &Span| &table[span.start * rope.size..span.positions().end * rope.size];

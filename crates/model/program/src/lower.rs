@@ -194,7 +194,7 @@ impl Builder<'_> {
         let cache = PagedCache { table, kv_heads: kv_heads.len(), key_head_size: head_size, value_head_size };
         let attend = Attend {
             qkv: self.project_residual(norm, qkv, Purpose::MixerInput),
-            rotations: [self.rotations(&spec.rope); 2],
+            rotations: spec.rope.of_queries_and_keys().map(|rope| self.rotations(&rope)),
             cache: declare(&mut self.program.paged_caches, cache),
             heads: heads.len(),
             head_norms: spec

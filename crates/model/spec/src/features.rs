@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use crate::config::{ConfigError, Fields, as_index};
-use crate::rope::RopeFields;
+use crate::rope::{Dialect, RopeFields};
 use crate::{AttentionSpec, Body, FeedForwardSpec, Gate, ModelSpec, Routing};
 
 type Applied = Result<(), ConfigError>;
@@ -175,7 +175,7 @@ fn set_rope(spec: &mut ModelSpec, fields: &RopeFields, applies: impl Fn(&Attenti
     Ok(())
 }
 
-fn shared_rope(config: &Fields, spec: &mut ModelSpec, is_phi: bool) -> Applied {
+fn shared_rope(config: &Fields, spec: &mut ModelSpec, dialect: Dialect) -> Applied {
     let parameters = config.object("rope_parameters")?;
     // A family's default scaling gives way to either field.
     let scaled = if parameters.is_some() { &config.without_defaults() } else { config };
@@ -183,15 +183,19 @@ fn shared_rope(config: &Fields, spec: &mut ModelSpec, is_phi: bool) -> Applied {
     if parameters.as_ref().is_some_and(|fields| fields.get(FULL).or(fields.get(SLIDING)).is_some()) {
         return Err(config.unsupported("rope_parameters", "the same RoPE in all layers"));
     }
-    set_rope(spec, &RopeFields { config, theta: "rope_theta", parameters, scaling, is_phi }, |_| true)
+    set_rope(spec, &RopeFields { config, theta: "rope_theta", parameters, scaling, dialect }, |_| true)
 }
 
 pub(crate) fn rope(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    shared_rope(config, spec, false)
+    shared_rope(config, spec, Dialect::Usual)
 }
 
 pub(crate) fn partial_rope(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    shared_rope(config, spec, true)
+    shared_rope(config, spec, Dialect::Phi)
+}
+
+pub(crate) fn rope_with_query_scale(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    shared_rope(config, spec, Dialect::Ministral3)
 }
 
 /// Layers with a window have a base of their own, and `rope_scaling` is not for them.
@@ -204,7 +208,7 @@ pub(crate) fn rope_by_layer_type(config: &Fields, spec: &mut ModelSpec) -> Appli
         [(FULL, "rope_theta", config.object("rope_scaling")?), (SLIDING, "rope_local_base_freq", None)]
     {
         let parameters = by_type.as_ref().map_or(Ok(None), |fields| fields.object(kind))?;
-        let fields = RopeFields { config, theta, parameters, scaling, is_phi: false };
+        let fields = RopeFields { config, theta, parameters, scaling, dialect: Dialect::Usual };
         set_rope(spec, &fields, |attention| attention.window.is_some() == (kind == SLIDING))?;
     }
     Ok(())

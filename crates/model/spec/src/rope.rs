@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::config::{ConfigError, Fields, as_positive};
 
 const DEFAULT_THETA: f32 = 10_000.0;
+const QUERY_BETA: &str = "llama_4_scaling_beta";
 const ORIGINAL_LEN: &str = "original_max_position_embeddings";
 
 /// RoPE turns each pair of channels of a query or key by an angle that grows with the token's position.
@@ -17,6 +18,15 @@ pub struct Rope {
     pub scaling: RopeScaling,
     /// This multiplies the cosines and sines. Transformers calls it the attention factor.
     pub magnitude: f32,
+    pub query_scale: Option<QueryScale>,
+}
+
+/// Queries, but not keys, are multiplied by `1 + beta * ln(1 + floor(position / period))`, which keeps attention sharp in
+/// long contexts. The factor goes into their cosines and sines, so devices need not know of it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryScale {
+    beta: f32,
+    period: usize,
 }
 
 /// A scaling divides some frequencies by a factor, so that the model works beyond the length that it was trained for.
@@ -53,7 +63,18 @@ pub enum RopeScaling {
 
 impl Rope {
     pub(crate) fn plain(size: usize) -> Self {
-        Self { size, theta: DEFAULT_THETA, scaling: RopeScaling::None, magnitude: 1.0 }
+        Self { size, theta: DEFAULT_THETA, scaling: RopeScaling::None, magnitude: 1.0, query_scale: None }
+    }
+
+    /// Returns the RoPE of the queries and that of the keys.
+    pub fn of_queries_and_keys(&self) -> [Self; 2] {
+        [self.clone(), Self { query_scale: None, ..self.clone() }]
+    }
+
+    /// Returns what the cosines and sines of a position are multiplied by.
+    pub fn magnitude_at(&self, position: usize) -> f32 {
+        let growth = |QueryScale { beta, period }| beta * ((1 + position / period) as f32).ln();
+        self.magnitude * (1.0 + self.query_scale.map_or(0.0, growth))
     }
 
     pub(crate) fn short_len(&self) -> Option<usize> {
@@ -110,8 +131,17 @@ pub(crate) struct RopeFields<'a> {
     pub theta: &'static str,
     pub parameters: Option<Fields<'a>>,
     pub scaling: Option<Fields<'a>>,
-    /// Only Phi rotates part of a head, and its early configs have other names for LongRoPE.
-    pub is_phi: bool,
+    pub dialect: Dialect,
+}
+
+/// Some fields mean something in only one family. In the others, they are refused.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Dialect {
+    Usual,
+    /// Phi rotates only part of a head, and its early configs have other names for LongRoPE.
+    Phi,
+    /// Ministral 3 has a [`QueryScale`].
+    Ministral3,
 }
 
 impl RopeFields<'_> {
@@ -140,18 +170,21 @@ impl RopeFields<'_> {
         };
         match (head_size as f64 * share) as usize {
             size if size == head_size => Ok(Some(size)),
-            _ if !self.is_phi => Err(fields.unsupported(NAME, "whole heads rotated")),
+            _ if self.dialect != Dialect::Phi => Err(fields.unsupported(NAME, "whole heads rotated")),
             size if (2..head_size).contains(&size) && size.is_multiple_of(2) => Ok(Some(size)),
             _ => Err(fields.invalid(NAME, format!("a share that gives an even number of the {head_size} channels"))),
         }
     }
 
-    fn scale(&self, rope: Rope, fields: &Fields, max_len: usize) -> Result<Rope, ConfigError> {
-        let unknown = ["llama_4_scaling_beta", "short_mscale", "long_mscale", "mrope_section"];
-        if let Some(name) = unknown.into_iter().find(|name| fields.get(name).is_some()) {
+    fn scale(&self, mut rope: Rope, fields: &Fields, max_len: usize) -> Result<Rope, ConfigError> {
+        let unknown = ["short_mscale", "long_mscale", "mrope_section"].into_iter();
+        let mut unknown = (self.dialect != Dialect::Ministral3).then_some(QUERY_BETA).into_iter().chain(unknown);
+        if let Some(name) = unknown.find(|name| fields.get(name).is_some()) {
             return Err(fields.unsupported(name, "a RoPE without it"));
         }
         let original_len = self.config.size(ORIGINAL_LEN)?.or(fields.size(ORIGINAL_LEN)?).unwrap_or(max_len);
+        let beta = fields.within(QUERY_BETA, 0.0..=10.0)?.filter(|beta| *beta > 0.0);
+        rope.query_scale = beta.map(|beta| QueryScale { beta, period: original_len });
         let stretch = || Ok(fields.positive("factor")?.unwrap_or(max_len as f32 / original_len as f32));
         let key = fields.either("rope_type", "type");
         let (scaling, magnitude) = match fields.text(key)? {
@@ -160,7 +193,7 @@ impl RopeFields<'_> {
             Some("linear") => (RopeScaling::Linear { factor: fields.required_positive("factor")? }, 1.0),
             Some("llama3") => (llama3(fields, original_len)?, 1.0),
             Some("longrope") => long_rope(&rope, fields, stretch()?, original_len)?,
-            Some("su" | "yarn") if self.is_phi => long_rope(&rope, fields, stretch()?, original_len)?,
+            Some("su" | "yarn") if self.dialect == Dialect::Phi => long_rope(&rope, fields, stretch()?, original_len)?,
             Some("yarn") => yarn(&rope, fields, stretch()?, original_len)?,
             Some(_) => return Err(fields.unsupported(key, "default, linear, llama3, yarn or longrope scaling")),
         };
