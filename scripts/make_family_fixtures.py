@@ -49,6 +49,8 @@ GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 7, "sliding_window": 21}
 GEMMA3 = {**GEMMA, "num_hidden_layers": 3, "sliding_window_pattern": 3, "rope_local_base_freq": 300.0}
 VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 2}
 PIXTRAL = {"vision_config": {**VISION, "model_type": "pixtral", "image_size": 4}}
+QUERY_SCALE = {**YARN, "rope_theta": 3e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
+MINISTRAL3 = {"rope_parameters": QUERY_SCALE, "head_dim": 12}
 GPT_OSS = {**EXPERTS, "head_dim": 12, "sliding_window": 24, "rope_scaling": {**YARN, "truncate": False}}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.7], "long_factor": [1.5, 3.0, 7.0]}
 
@@ -58,6 +60,8 @@ CASES: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 20, "head_dim": 6},
     "ministral": {"sliding_window": 70, "head_dim": 8, "layer_types": ["full_attention", "sliding_attention"]},
     "mistral3": {"outer": {**PIXTRAL, "tie_word_embeddings": False}, "sliding_window": None, "head_dim": 6},
+    "ministral3": {**MINISTRAL3, "sliding_window": 40},
+    "mistral3-ministral3": {"outer": PIXTRAL, "model_type": "ministral3", **MINISTRAL3},
     "mixtral": {**EXPERTS, "sliding_window": 33},
     "qwen2": {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1, "rope_scaling": YARN},
     "qwen3": {"head_dim": 20, "attention_bias": True, "tie_word_embeddings": True},

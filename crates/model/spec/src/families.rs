@@ -46,6 +46,15 @@ pub(crate) const FAMILIES: &[Family] = &[
     // Transformers changes the type of a Mistral config that has `layer_types`, and leaves its architecture.
     Family { model_type: "ministral", architectures: &["MinistralForCausalLM", "MistralForCausalLM"], ..MISTRAL },
     Family {
+        model_type: "ministral3",
+        architectures: &["Ministral3ForCausalLM"],
+        defaults: r#"{"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 262144, "rms_norm_eps": 1e-5,
+            "rope_scaling": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1, "mscale_all_dim": 1,
+                "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}}"#,
+        features: &[hidden_act, windows_everywhere, rope_with_query_scale],
+        ..LLAMA
+    },
+    Family {
         model_type: "mixtral",
         architectures: &["MixtralForCausalLM"],
         defaults: r#"{"num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
@@ -193,7 +202,7 @@ pub(crate) const MULTIMODAL: &[Multimodal] = &[
     Multimodal {
         model_type: "mistral3",
         architectures: &["Mistral3ForConditionalGeneration"],
-        text_types: &["mistral"],
+        text_types: &["mistral", "ministral3"],
         names: BESIDE_IMAGE_ENCODER,
         features: &[outer_output_layer],
     },
