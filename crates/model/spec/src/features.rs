@@ -15,6 +15,8 @@ const SLIDING: &str = "sliding_attention";
 const CAPS: RangeInclusive<f32> = 1e-3..=1e3;
 /// The squares and quotients of Granite's multipliers must stay far within `f32`.
 const MULTIPLIERS: RangeInclusive<f32> = 1e-6..=1e6;
+/// A program lists every expert of every layer, so their total is bounded. Published models have under 50,000.
+const MAX_EXPERTS: usize = 1 << 20;
 
 fn in_each_attention(spec: &mut ModelSpec, mut change: impl FnMut(&mut AttentionSpec)) -> Applied {
     spec.attentions_mut().for_each(|(_, attention)| change(attention));
@@ -214,8 +216,12 @@ pub(crate) fn rope_by_layer_type(config: &Fields, spec: &mut ModelSpec) -> Appli
     Ok(())
 }
 
-fn routing(config: &Fields) -> Result<Routing, ConfigError> {
-    let experts = config.required_size(config.either("num_local_experts", "num_experts"))?;
+fn routing(config: &Fields, spec: &ModelSpec) -> Result<Routing, ConfigError> {
+    let field = config.either("num_local_experts", "num_experts");
+    let experts = config.required_size(field)?;
+    if experts * spec.layer_count() > MAX_EXPERTS {
+        return Err(config.invalid(field, format!("at most {}", MAX_EXPERTS / spec.layer_count())));
+    }
     let chosen = config.required_size("num_experts_per_tok")?;
     if chosen > experts {
         return Err(config.invalid("num_experts_per_tok", format!("at most the {experts} experts")));
@@ -224,13 +230,13 @@ fn routing(config: &Fields) -> Result<Routing, ConfigError> {
 }
 
 pub(crate) fn experts(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let routing = routing(config)?;
+    let routing = routing(config, spec)?;
     replace_feed_forwards(spec, |_, expert| Body::Experts(expert, routing))
 }
 
 /// Qwen's experts have a size of their own, and some layers may stay dense.
 pub(crate) fn experts_in_some_layers(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let routing = Routing { normalises: is_set(config, "norm_topk_prob")?, ..routing(config)? };
+    let routing = Routing { normalises: is_set(config, "norm_topk_prob")?, ..routing(config, spec)? };
     let size = config.required_size("moe_intermediate_size")?;
     let period = config.size("decoder_sparse_step")?.unwrap_or(1);
     let dense_layers = config.list("mlp_only_layers", "layer numbers", as_index)?.unwrap_or_default();
@@ -242,7 +248,7 @@ pub(crate) fn experts_in_some_layers(config: &Fields, spec: &mut ModelSpec) -> A
 
 /// The experts of gpt-oss and their router have biases, and their gate is clamped.
 pub(crate) fn clamped_experts(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let routing = Routing { bias: true, ..routing(config)? };
+    let routing = Routing { bias: true, ..routing(config, spec)? };
     let slope = config.required_positive("swiglu_alpha")?;
     let gate = Gate::Clamped { slope, limit: config.required_positive("swiglu_limit")? };
     replace_feed_forwards(spec, |_, dense| Body::Experts(FeedForwardSpec { bias: true, gate, ..dense }, routing))

@@ -122,6 +122,7 @@ fn a_bad_or_unsupported_value_is_refused_by_name() {
         (json!({"model_type": "phi3", "partial_rotary_factor": 0.05}), "`partial_rotary_factor`"),
         (json!({"model_type": "phi3", "rope_scaling": long_rope}), "`rope_scaling.short_factor`"),
         (json!({"model_type": "mixtral", "num_experts_per_tok": 9}), "`num_experts_per_tok`"),
+        (json!({"model_type": "mixtral", "num_local_experts": 1 << 24}), "`num_local_experts`"),
         (json!({"model_type": "gemma2", "hidden_activation": "relu"}), "`hidden_activation`"),
         (json!({"model_type": "gemma3_text", "use_bidirectional_attention": true}), "`use_bidirectional_attention`"),
         (json!({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 1e4}}), "`rope_parameters`"),
