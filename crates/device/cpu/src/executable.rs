@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use flowrig_device::sampling::{self, VectorMath};
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Submission};
-use flowrig_kernels::{self as kernels, AttentionPlan, Isa, Kernels, Matrix, Scoring, SequenceRows};
+use flowrig_kernels::{
+    self as kernels, AttentionPlan, Convolution, Isa, Kernels, Matrix, Scoring, SequenceRows, StateRows,
+};
 use flowrig_profile::Phase;
-use flowrig_program::{Attend, BufferId, Embed, Normalise, Operation, Program, Project, Store};
+use flowrig_program::{Attend, BufferId, Convolve, Embed, Normalise, Operation, Program, Project, Store};
 use flowrig_spec::Role;
 use flowrig_step::{CacheEntry, NotFinite, Query, Span};
 
@@ -34,6 +36,8 @@ pub(crate) struct Prepared {
     selected: Vec<usize>,
     /// There is a plan for each block table, which all the layers of that table share.
     attention: Vec<AttentionPlan>,
+    /// This has an entry for each span, unless the program has no state.
+    states: Vec<StateRows>,
 }
 
 const DISTINCT: &str = "an operation's buffers are distinct";
@@ -41,7 +45,7 @@ const DISTINCT: &str = "an operation's buffers are distinct";
 impl CpuExecutable {
     fn run_one(&mut self, operation: &Operation, batch: BatchId) {
         let Self { kernels, buffers, parameters, caches, .. } = self;
-        let Prepared { rows, tokens, selected, attention } = &self.batches[batch];
+        let Prepared { rows, tokens, selected, attention, states } = &self.batches[batch];
         let rows = rows.clone();
         match *operation {
             Operation::Embed(Embed { table, first_token, scale, output }) => {
@@ -74,6 +78,17 @@ impl CpuExecutable {
                 let rotations = rotations.map(|buffer| &buffers[buffer]);
                 kernels.attend(plan, &mut caches.paged, scoring, &buffers[qkv], rotations, &mut attended);
                 buffers[output] = attended;
+            }
+            Operation::Convolve(Convolve { input, filters, bias, width, state, output }) => {
+                let _span = Phase::Attention.span();
+                let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
+                let layer = Convolution {
+                    width,
+                    filters: &parameters.vectors[filters],
+                    bias: bias.map(|bias| &parameters.vectors[bias][..]),
+                    state_offset: self.program.state_caches[state].offset,
+                };
+                kernels.convolve(states, &mut caches.states, layer, input, output);
             }
             Operation::Experts(ref experts) => {
                 let _span = Phase::FeedForward.span();
@@ -117,7 +132,8 @@ impl Executable for CpuExecutable {
         };
         let attention = (0..spans.first().map_or(0, |span| span.tables.len())).map(plan).collect();
         let tokens = spans.iter().flat_map(|span| span.tokens.iter().copied()).collect();
-        self.batches.push(Prepared { rows: rows.clone(), tokens, selected: selected.to_vec(), attention });
+        let states = if self.program.state_caches.is_empty() { Vec::new() } else { state_rows(rows.start, spans) };
+        self.batches.push(Prepared { rows: rows.clone(), tokens, selected: selected.to_vec(), attention, states });
         self.batches.len() - 1
     }
 
@@ -163,6 +179,18 @@ impl Executable for CpuExecutable {
     }
 }
 
+/// Translates the positions of each span's state writes to the rows of its batch.
+fn state_rows(mut next_row: usize, spans: &[Span]) -> Vec<StateRows> {
+    let translate = |span: &Span| {
+        let rows = next_row..next_row + span.tokens.len();
+        next_row = rows.end;
+        let writes =
+            span.state.writes.iter().map(|write| (rows.start + write.end - 1 - span.start, write.slot as usize));
+        StateRows { read: span.state.read.map(|slot| slot as usize), writes: writes.collect(), rows }
+    };
+    spans.iter().map(translate).collect()
+}
+
 pub fn kernel_store(store: Store) -> kernels::Store {
     match store {
         Store::Overwrite => kernels::Store::Overwrite,
@@ -175,7 +203,7 @@ fn phase_of(role: Role) -> Phase {
     match role {
         Role::Router | Role::GateUp | Role::Down => Phase::FeedForward,
         Role::Output => Phase::Logits,
-        Role::AttentionOutput => Phase::AttentionOutput,
+        Role::AttentionOutput | Role::ConvolutionOutput => Phase::AttentionOutput,
         _ => Phase::Qkv,
     }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use flowrig_device::ExpertCounter;
 use flowrig_program::{
-    Attend, BufferId, Embed, Experts, NormId, Normalise, Operation, PagedCache, Program, Project, Store,
+    Attend, BufferId, Convolve, Embed, Experts, NormId, Normalise, Operation, PagedCache, Program, Project, StateCache,
+    Store,
 };
 use flowrig_spec::Routing;
 use flowrig_step::Span;
@@ -55,6 +56,7 @@ impl Machine {
                 batch.positions().for_each(|(row, span, position)| self.cache_row(attend, row, span, position));
                 batch.positions().for_each(|(row, span, position)| self.attend(attend, row, span, position));
             }
+            Operation::Convolve(convolve) => self.convolve(convolve, batch),
             Operation::Experts(experts) => rows.for_each(|row| self.experts(experts, row)),
             Operation::Select { input, output } => {
                 for (row, &selected) in rows.zip(&batch.selected) {
@@ -146,6 +148,33 @@ impl Machine {
             }
         }
         self.store(attend.output, row, Store::Overwrite, output);
+    }
+
+    fn convolve(&mut self, convolve: &Convolve, batch: &OwnedBatch) {
+        let StateCache { offset, len } = self.program.state_caches[convolve.state];
+        let channels = self.program.buffers[convolve.output].columns;
+        // This holds the filters' inputs, one position after the other. Between two rows, it is the state.
+        let mut history = Vec::new();
+        for (row, span, position) in batch.positions() {
+            if position == span.start {
+                let stored = |slot| self.caches.states.row(slot as usize)[offset..][..len].to_vec();
+                history = span.state.read.map_or(vec![0.0; len], stored);
+            }
+            let input = self.buffers[convolve.input].row(row);
+            let [input_gates, output_gates, values] = [0, 1, 2].map(|part| &input[part * channels..][..channels]);
+            history.extend(input_gates.iter().zip(values).map(|(gate, value)| gate * value));
+            let filters = self.parameters.vectors[convolve.filters].chunks(convolve.width);
+            let output = Vec::from_iter(filters.enumerate().map(|(channel, filter)| {
+                let inputs = Vec::from_iter(history[channel..].iter().step_by(channels).copied());
+                let bias = convolve.bias.map_or(0.0, |bias| self.parameters.vectors[bias][channel]);
+                output_gates[channel] * (bias + dot(filter, &inputs) as f32)
+            }));
+            self.store(convolve.output, row, Store::Overwrite, output);
+            history.drain(..channels);
+            for write in span.state.writes.iter().filter(|write| write.end == position + 1) {
+                self.caches.states.row_mut(write.slot as usize)[offset..][..len].copy_from_slice(&history);
+            }
+        }
     }
 
     fn experts(&mut self, experts: &Experts, row: usize) {

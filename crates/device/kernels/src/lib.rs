@@ -8,6 +8,7 @@
 #![allow(clippy::needless_range_loop)]
 
 mod attention;
+mod convolution;
 mod format;
 mod integer;
 mod isa;
@@ -26,6 +27,7 @@ mod tile;
 mod topology;
 
 pub use attention::{AttentionPlan, HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS, Scoring, SequenceRows};
+pub use convolution::{Convolution, StateRows};
 pub use isa::Isa;
 pub use linear::{Choice, Expert, Linear, LinearSource, Pick, ReadRows, Routes, Store};
 pub use matrix::Matrix;

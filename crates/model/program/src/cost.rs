@@ -81,6 +81,11 @@ impl Program {
                         pair_operations: 2.0 * (attend.heads * cached_per_head) as f64,
                     });
                 }
+                Operation::Convolve(convolve) => {
+                    // Each channel has a multiply-add for each position of its filter, and two gates.
+                    cost.recurrent_operations +=
+                        (self.buffers[convolve.output].columns * (2 * convolve.width + 2)) as f64;
+                }
                 Operation::Normalise(_) => cost.residual_adds += 1,
                 Operation::Embed(_) | Operation::Select { .. } | Operation::Exchange(_) => {}
             }

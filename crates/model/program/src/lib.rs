@@ -21,6 +21,6 @@ pub use block_tables::BlockTables;
 pub use calibration::{Piece, Taps};
 pub use cost::{AttentionCost, Cost, LinearCost};
 pub use ids::*;
-pub use operation::{Attend, Embed, Exchange, Experts, Normalise, Operation, Project, Store};
+pub use operation::{Attend, Convolve, Embed, Exchange, Experts, Normalise, Operation, Project, Store};
 pub use parameter::{Cut, Linear, Mixture, Name, Norm, Vector};
 pub use program::{Buffer, PagedCache, Program, Section, StateCache};

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use flowrig_quant::Activation;
-use flowrig_spec::{AttentionSpec, Body, FeedForwardSpec, ModelSpec, Role, Routing, Shard, Share};
+use flowrig_spec::{AttentionSpec, Body, ConvolutionSpec, FeedForwardSpec, ModelSpec, Role, Routing, Shard, Share};
 
 use crate::builder::{Builder, Purpose, declare};
 use crate::ids::{BufferId, LinearId, NormId};
-use crate::operation::{Attend, Embed, Exchange, Experts, Normalise, Operation, Project, Store};
+use crate::operation::{Attend, Convolve, Embed, Exchange, Experts, Normalise, Operation, Project, Store};
 use crate::parameter::{Cut, Linear, Mixture};
-use crate::program::{PagedCache, Program, Section};
+use crate::program::{PagedCache, Program, Section, StateCache};
 
 impl Program {
     /// Returns the program of the rank that holds `shard`. [`ModelSpec::whole`] gives the shard of a single rank.
@@ -144,6 +144,10 @@ impl Builder<'_> {
             (Body::Attention(attention), Share::Heads { heads, kv_heads }) => {
                 (self.attention(attention, self.tables[&index], heads, kv_heads), Role::AttentionOutputNorm)
             }
+            (Body::Convolution(convolution), Share::Channels(channels)) => {
+                assert!(!sublayer.has_output_norm, "no role names a norm after a convolution");
+                return Some(self.convolution(convolution, channels));
+            }
             (Body::FeedForward(network), Share::Channels(channels)) => {
                 (self.feed_forward(network, channels, None), Role::FeedForwardOutputNorm)
             }
@@ -210,6 +214,27 @@ impl Builder<'_> {
         let kept = channels(0, heads, value_head_size);
         let closing = self.closing_linear(Role::AttentionOutput, spec.output_size(), kept, spec.output_bias);
         (attend.output, self.linear(closing))
+    }
+
+    /// A channel's filter and gates involve no other channel, so a rank needs only the `kept` ones, and only their state.
+    fn convolution(&mut self, spec: &ConvolutionSpec, kept: &Range<usize>) -> Closing {
+        let ConvolutionSpec { channels, width, bias } = *spec;
+        let cut = Cut::Outputs((0..3).map(|part| part * channels + kept.start..part * channels + kept.end).collect());
+        let norm = self.residual_norm(Role::ConvolutionNorm);
+        let whole = self.plain(Role::ConvolutionInput, self.spec.hidden_size, &[3 * channels], bias);
+        let opening = self.linear(Linear { cut, ..whole });
+        let state = StateCache { offset: self.program.state_len(), len: (width - 1) * kept.len() };
+        let convolve = Convolve {
+            input: self.project_residual(norm, opening, Purpose::MixerInput),
+            filters: self.vector(Role::Filters, &[channels, 1, width], kept.clone()),
+            bias: bias.then(|| self.vector(Role::FilterBias, &[channels], kept.clone())),
+            width,
+            state: declare(&mut self.program.state_caches, state),
+            output: self.buffer(Purpose::MixerOutput, kept.len()),
+        };
+        self.emit(Operation::Convolve(convolve));
+        let linear = self.linear(self.closing_linear(Role::ConvolutionOutput, channels, kept.clone(), bias));
+        Closing { input: convolve.output, linear, norm: None }
     }
 
     /// Declares the two layers of a feed-forward network, or of these `experts`.

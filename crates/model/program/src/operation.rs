@@ -4,7 +4,7 @@
 //! output are different buffers unless it says otherwise. Each result for a row must be the same bits whatever other rows
 //! there are.
 
-use crate::ids::{BufferId, LinearId, MixtureId, NormId, PagedCacheId, VectorId};
+use crate::ids::{BufferId, LinearId, MixtureId, NormId, PagedCacheId, StateCacheId, VectorId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Operation {
@@ -12,6 +12,7 @@ pub enum Operation {
     Project(Project),
     Normalise(Normalise),
     Attend(Attend),
+    Convolve(Convolve),
     Experts(Experts),
     /// Copies the batch's selected rows of `input`, which belongs to the forward section, to the batch's rows of `output`.
     Select {
@@ -78,6 +79,22 @@ pub struct Attend {
     pub window: Option<usize>,
     /// One more score for each head's softmax, which has no value.
     pub sinks: Option<VectorId>,
+    pub output: BufferId,
+}
+
+/// Computes a gated short convolution: each channel becomes `output_gate * (bias + filter(input_gate * value))`, where the
+/// filter is a weighted sum over the last `width` positions. It reads and writes the state slots that each span names.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Convolve {
+    /// A row holds the input gates, the output gates and the values, each as wide as `output`.
+    pub input: BufferId,
+    /// These are `width` weights for each channel, with that of the oldest position first.
+    pub filters: VectorId,
+    pub bias: Option<VectorId>,
+    /// The number of positions in a filter, which is at least two.
+    pub width: usize,
+    /// The state is `input_gate * value` at the last `width - 1` positions: all channels of the oldest, then of the next.
+    pub state: StateCacheId,
     pub output: BufferId,
 }
 

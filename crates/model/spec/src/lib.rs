@@ -19,7 +19,7 @@ mod tests;
 pub use config::{ConfigError, Fields, as_index};
 pub use flowrig_quant::Gate;
 pub use gguf::GgufTensors;
-pub use model::{AttentionSpec, Body, FeedForwardSpec, ModelSpec, Routing, Sublayer};
+pub use model::{AttentionSpec, Body, ConvolutionSpec, FeedForwardSpec, ModelSpec, Routing, Sublayer};
 pub use names::{ExpertNames, Role, Root, STORED as STORED_NAMES, TensorNames};
 pub use quantization::{Method, OWN_METHOD, Quantization, stored_config};
 pub use read::MAX_LAYERS;

@@ -42,6 +42,7 @@ pub struct Sublayer {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Body {
     Attention(AttentionSpec),
+    Convolution(ConvolutionSpec),
     FeedForward(FeedForwardSpec),
     /// A mixture of experts, each of which is such a feed-forward network.
     Experts(FeedForwardSpec, Routing),
@@ -78,6 +79,16 @@ impl AttentionSpec {
     pub fn output_size(&self) -> usize {
         self.heads * self.value_head_size
     }
+}
+
+/// A gated short convolution, which mixes positions in place of attention. Each of its `channels` is gated, passed
+/// through a causal filter over `width` positions, and gated again. Its state is the filters' last inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ConvolutionSpec {
+    pub channels: usize,
+    pub width: usize,
+    /// Whether the filters and both linear layers have biases.
+    pub bias: bool,
 }
 
 /// A gated feed-forward network with `size` channels between its two linear layers.

@@ -77,10 +77,11 @@ impl Shard {
 
 impl fmt::Display for Shard {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (mut all_heads, mut experts) = (0, String::new());
+        let mut heads_by_layer = Vec::new();
+        let mut experts = String::new();
         for (_, share) in self.shares.iter().rev() {
             match share {
-                Share::Heads { heads, .. } => all_heads += heads.len(),
+                Share::Heads { heads, .. } => heads_by_layer.push(heads.len()),
                 Share::Channels(_) => {}
                 Share::Experts { owners } => {
                     let held = owners.iter().filter(|&&part| part == self.part).count();
@@ -88,7 +89,8 @@ impl fmt::Display for Shard {
                 }
             }
         }
-        let mean_heads = (10.0 * all_heads as f64 / self.layers.len() as f64).round() / 10.0;
+        let mean_heads =
+            (10.0 * heads_by_layer.iter().sum::<usize>() as f64 / heads_by_layer.len().max(1) as f64).round() / 10.0;
         let Range { start, end } = self.layers;
         write!(f, "rank {}: layers {start} to {}, {mean_heads} heads a layer{experts}", self.rank(), end - 1)
     }
@@ -114,6 +116,10 @@ impl ModelSpec {
                     require_parts(attention.heads, "attention heads")?;
                     // Parts take turns at the spare heads, which evens out their KV and their time.
                     share_of_heads(attention, (part + layer) % parts, parts)
+                }
+                Body::Convolution(convolution) => {
+                    require_parts(convolution.channels, "channels in a convolution")?;
+                    Share::Channels(aligned_part(convolution.channels, part, parts))
                 }
                 Body::Experts(_, routing) if layout.spreads_experts => {
                     require_parts(routing.experts, "experts")?;
@@ -157,6 +163,7 @@ impl ModelSpec {
         for sublayer in &self.sublayers {
             let cost = match &sublayer.body {
                 Body::Attention(attention) => attention.qkv_sizes().iter().sum::<usize>() + attention.output_size(),
+                Body::Convolution(convolution) => 4 * convolution.channels,
                 Body::FeedForward(network) => 3 * network.size,
                 Body::Experts(expert, routing) => 3 * expert.size * routing.chosen,
             };

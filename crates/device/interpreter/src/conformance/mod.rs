@@ -73,6 +73,7 @@ fn output_of(operation: &Operation) -> (BufferId, Store) {
         Operation::Project(project) => (project.output, project.store),
         Operation::Normalise(normalise) => (normalise.output, Store::Add),
         Operation::Attend(attend) => (attend.output, Store::Overwrite),
+        Operation::Convolve(convolve) => (convolve.output, Store::Overwrite),
         Operation::Experts(experts) => (experts.output, experts.store),
         Operation::Select { output, .. } => (output, Store::Overwrite),
         Operation::Exchange(_) => unreachable!("devices run no exchange"),

@@ -57,7 +57,7 @@ impl Formats {
                 // There are two products, and the softmax turns a score's absolute error into a relative one.
                 2.0 * cache.max(operands)
             }
-            Operation::Normalise(_) => float_unit(FloatFormat::F32),
+            Operation::Normalise(_) | Operation::Convolve(_) => float_unit(FloatFormat::F32),
             Operation::Select { .. } | Operation::Exchange(_) => 0.0,
         }
     }

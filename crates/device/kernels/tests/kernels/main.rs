@@ -1,6 +1,7 @@
 //! Every kernel against a plain reference, on every instruction set of this CPU.
 
 mod attention;
+mod convolution;
 mod experts;
 mod groups;
 mod linear;
