@@ -52,6 +52,7 @@ PIXTRAL = {"vision_config": {**VISION, "model_type": "pixtral", "image_size": 4}
 QUERY_SCALE = {**YARN, "rope_theta": 3e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
 MINISTRAL3 = {"rope_parameters": QUERY_SCALE, "head_dim": 12}
 GPT_OSS = {**EXPERTS, "head_dim": 12, "sliding_window": 24, "rope_scaling": {**YARN, "truncate": False}}
+LFM2 = {"norm_eps": 0.05, "block_multiple_of": 5}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.7], "long_factor": [1.5, 3.0, 7.0]}
 
 # Each case's name starts with its model type. With an `outer` config, its other fields go into `text_config`.
@@ -92,6 +93,21 @@ CASES: dict[str, dict[str, Any]] = {
     "granitemoe": {**GRANITE, **EXPERTS, "tie_word_embeddings": True},
     "gpt_oss": GPT_OSS,
     "gpt_oss-mxfp4": {**GPT_OSS, "intermediate_size": 96},
+    "lfm2": {
+        **LFM2,
+        "num_hidden_layers": 4,
+        "full_attn_idxs": [2],
+        "block_ff_dim": 40,
+        "block_ffn_dim_multiplier": 0.7,
+    },
+    "lfm2-biased": {
+        **LFM2,
+        "layer_types": ["full_attention", "conv"],
+        "conv_L_cache": 4,
+        "conv_bias": True,
+        "block_auto_adjust_ff_dim": False,
+        "tie_word_embeddings": False,
+    },
 }
 
 

@@ -177,6 +177,33 @@ pub(crate) const FAMILIES: &[Family] = &[
         quantization: Some("mxfp4"),
         features: &[attention_bias, sinks, windows_in_even_layers, rope, clamped_experts],
     },
+    Family {
+        model_type: "lfm2",
+        architectures: &["Lfm2ForCausalLM"],
+        defaults: r#"{"intermediate_size": 12288, "num_key_value_heads": 8, "max_position_embeddings": 128000,
+            "norm_eps": 1e-5, "tie_word_embeddings": true, "rope_theta": 1e6, "conv_L_cache": 3,
+            "block_auto_adjust_ff_dim": true, "block_ffn_dim_multiplier": 1, "block_multiple_of": 256}"#,
+        names: TensorNames {
+            own: &[
+                (FinalNorm, &["embedding_norm.weight"]),
+                (AttentionNorm, &["operator_norm.weight"]),
+                (QueryNorm, &["self_attn.q_layernorm.weight"]),
+                (KeyNorm, &["self_attn.k_layernorm.weight"]),
+                (AttentionOutput, &["self_attn.out_proj"]),
+                (ConvolutionNorm, &["operator_norm.weight"]),
+                (ConvolutionInput, &["conv.in_proj"]),
+                (Filters, &["conv.conv.weight"]),
+                (FilterBias, &["conv.conv.bias"]),
+                (ConvolutionOutput, &["conv.out_proj"]),
+                (FeedForwardNorm, &["ffn_norm.weight"]),
+                (GateUp, &["feed_forward.w1", "feed_forward.w3"]),
+                (Down, &["feed_forward.w2"]),
+            ],
+            ..USUAL
+        },
+        features: &[head_norms, rope, lfm2_fields, convolutions],
+        ..LLAMA
+    },
 ];
 
 /// A checkpoint whose `text_config` describes a model of one of the families. Its other parts are left out.

@@ -2,15 +2,18 @@
 
 use std::ops::RangeInclusive;
 
+use serde_json::Value;
+
 use crate::config::{ConfigError, Fields, as_index};
 use crate::rope::{Dialect, RopeFields};
-use crate::{AttentionSpec, Body, FeedForwardSpec, Gate, ModelSpec, Routing};
+use crate::{AttentionSpec, Body, ConvolutionSpec, FeedForwardSpec, Gate, ModelSpec, Routing};
 
 type Applied = Result<(), ConfigError>;
 pub(crate) type Feature = fn(&Fields, &mut ModelSpec) -> Applied;
 
 const FULL: &str = "full_attention";
 const SLIDING: &str = "sliding_attention";
+const CONVOLUTION: &str = "conv";
 /// The kernels' error grows with a cap, and published ones are at most 50.
 const CAPS: RangeInclusive<f32> = 1e-3..=1e3;
 /// The squares and quotients of Granite's multipliers must stay far within `f32`.
@@ -111,13 +114,19 @@ pub(crate) fn multipliers(config: &Fields, spec: &mut ModelSpec) -> Applied {
     in_each_attention(spec, |attention| attention.score_scale = scale)
 }
 
-/// Returns for each layer whether `layer_types` gives it a window, or `None` if the config has no such list.
-pub(crate) fn listed_windows(config: &Fields, spec: &ModelSpec) -> Result<Option<Vec<bool>>, ConfigError> {
-    let Some(types) = config.list("layer_types", "names", |name| name.as_str())? else { return Ok(None) };
-    if types.len() != spec.layer_count() {
+fn layer_types<'a>(config: &Fields<'a>, spec: &ModelSpec) -> Result<Option<Vec<&'a str>>, ConfigError> {
+    let types = config.list("layer_types", "names", |name| name.as_str())?;
+    if types.as_ref().is_some_and(|types| types.len() != spec.layer_count()) {
         return Err(config.invalid("layer_types", format!("a list of {} names, one a layer", spec.layer_count())));
     }
-    if let Some(other) = types.iter().find(|name| ![FULL, SLIDING].contains(name)) {
+    Ok(types)
+}
+
+/// Returns for each layer whether `layer_types` gives it a window, or `None` if the config has no such list. It refuses
+/// any other type of layer, unless a feature has already replaced that layer's attention.
+pub(crate) fn listed_windows(config: &Fields, spec: &ModelSpec) -> Result<Option<Vec<bool>>, ConfigError> {
+    let Some(types) = layer_types(config, spec)? else { return Ok(None) };
+    if let Some(other) = spec.attentions().map(|(layer, _)| types[layer]).find(|name| ![FULL, SLIDING].contains(name)) {
         return Err(config.unsupported("layer_types", format!("{FULL} and {SLIDING} layers, not {other:.40?}")));
     }
     Ok(Some(types.into_iter().map(|name| name == SLIDING).collect()))
@@ -252,4 +261,63 @@ pub(crate) fn clamped_experts(config: &Fields, spec: &mut ModelSpec) -> Applied 
     let slope = config.required_positive("swiglu_alpha")?;
     let gate = Gate::Clamped { slope, limit: config.required_positive("swiglu_limit")? };
     replace_feed_forwards(spec, |_, dense| Body::Experts(FeedForwardSpec { bias: true, gate, ..dense }, routing))
+}
+
+/// LFM2 has names of its own for several fields, and may derive its feed-forward size as Meta's code for Llama does.
+pub(crate) fn lfm2_fields(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    // Transformers does not read these two, and computes as if they were true.
+    for (name, supported) in [("block_use_swiglu", "a gated feed-forward layer"), ("use_pos_enc", "a RoPE")] {
+        if config.flag(name)? == Some(false) {
+            return Err(config.unsupported(name, supported));
+        }
+    }
+    // Transformers 4 takes this for the RoPE's base, and Transformers 5 does not.
+    if let Some(theta) = config.positive("theta")?
+        && spec.attentions().any(|(_, attention)| attention.rope.theta != theta)
+    {
+        return Err(config.unsupported("theta", "the same value in `rope_theta`"));
+    }
+    spec.norm_epsilon = config.required_positive("norm_eps")?;
+    spec.tied_embeddings = config.flag("tie_embedding")?.unwrap_or(spec.tied_embeddings);
+    let field = if config.get("block_ff_dim").is_some() { "block_ff_dim" } else { "intermediate_size" };
+    let mut size = config.required_size(field)?;
+    if is_set(config, "block_auto_adjust_ff_dim")? {
+        size = 2 * size / 3;
+        // The product is rounded down, so it takes the multiplier in `f64`, as Python does.
+        const MULTIPLIER: &str = "block_ffn_dim_multiplier";
+        if let Some(multiplier) =
+            config.within(MULTIPLIER, 0.01..=100.0)?.and(config.get(MULTIPLIER)).and_then(Value::as_f64)
+        {
+            size = ((multiplier * size as f64) as usize).next_multiple_of(config.required_size("block_multiple_of")?);
+        }
+    }
+    if size == 0 {
+        return Err(config.invalid(field, "large enough to leave a channel after `block_auto_adjust_ff_dim`"));
+    }
+    replace_feed_forwards(spec, |_, dense| Body::FeedForward(FeedForwardSpec { size, ..dense }))
+}
+
+/// Puts a convolution in the place of attention where `layer_types` says so, or without it outside `full_attn_idxs`.
+pub(crate) fn convolutions(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let width = config.required_size("conv_L_cache")?;
+    if width < 2 {
+        return Err(config.unsupported("conv_L_cache", "filters over at least two positions"));
+    }
+    let convolution = ConvolutionSpec { channels: spec.hidden_size, width, bias: is_set(config, "conv_bias")? };
+    let types = layer_types(config, spec)?;
+    let attending = config.list("full_attn_idxs", "layer numbers", as_index)?;
+    for sublayer in spec.sublayers.iter_mut().filter(|sublayer| matches!(sublayer.body, Body::Attention(_))) {
+        let convolves = match &types {
+            Some(types) => types[sublayer.layer] == CONVOLUTION,
+            None => attending.as_ref().is_some_and(|layers| !layers.contains(&sublayer.layer)),
+        };
+        if convolves {
+            sublayer.body = Body::Convolution(convolution);
+        }
+    }
+    // The scheduler finds a cached prefix by its blocks, so a model needs some.
+    if spec.attentions().next().is_none() {
+        return Err(config.unsupported(config.either("layer_types", "full_attn_idxs"), "at least one attention layer"));
+    }
+    Ok(())
 }
