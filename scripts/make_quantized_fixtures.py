@@ -1,12 +1,14 @@
 #!/usr/bin/env python3
-"""Writes fixtures/quantized/: tiny models packed by AutoGPTQ, AutoAWQ and compressed-tensors, and one in FP8 blocks.
+"""Writes fixtures/quantized/: tiny models packed by AutoGPTQ, AutoAWQ and compressed-tensors, and two in FP8.
 
 Needs torch, Transformers 5, autoawq, compressed-tensors, and AutoGPTQ's folder `nn_modules/qlinear` in PYTHONPATH:
 that package builds only with CUDA. Beside each model lies what float32 Transformers computes from its rounded weights.
+Names as arguments limit it to those cases.
 """
 
 import json
 import shutil
+import sys
 import tempfile
 import zlib
 from collections.abc import Callable
@@ -21,14 +23,25 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
 from qlinear_cuda import QuantLinear
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
-from make_family_fixtures import EXPERTS, QWEN_EXPERTS, SCORED_TOKENS, SIZES, make_config, randomise, score
+from make_family_fixtures import (
+    EXPERTS,
+    MINISTRAL3,
+    PIXTRAL,
+    QWEN_EXPERTS,
+    SCORED_TOKENS,
+    SIZES,
+    make_config,
+    model_class,
+    randomise,
+    score,
+)
 
 FOLDER = Path(__file__).resolve().parent.parent / "fixtures" / "quantized"
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "head_dim": 16}
 FEW_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 64}
 FAMILIES: dict[str, dict[str, Any]] = {
+    "mistral3": {"outer": PIXTRAL, "model_type": "ministral3", **MINISTRAL3, "head_dim": 16},
     "mixtral": {**EXPERTS, **FEW_EXPERTS, "num_local_experts": 3},
     "qwen3_moe": {**QWEN_EXPERTS, **FEW_EXPERTS, "num_experts": 3, "moe_intermediate_size": 32, "head_dim": 16},
 }
@@ -75,6 +88,13 @@ def pack_fp8(_: str, weight: Any) -> tuple[Tensors, Any]:
     return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
 
 
+def pack_static_fp8(_: str, weight: Any) -> tuple[Tensors, Any]:
+    """Mistral's checkpoints have one scale for each tensor, and one for its inputs."""
+    scale = (weight.abs().max() / 448).bfloat16()
+    codes = (weight / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scale, "activation_scale": scale * 2}, codes.float() * scale.float()
+
+
 def pack_compressed(kind: str, arguments: Any, module: str, weight: Any) -> tuple[Tensors, Any]:
     # One of the fused tensors stays in floats.
     if module.endswith("k_proj"):
@@ -111,6 +131,10 @@ CASES: dict[str, tuple[dict[str, Any], Packer]] = {
     "mixtral-gptq4-reordered": gptq(4, 32, sym=True, desc_act=True),
     "qwen3_moe-awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, pack_awq),
     "qwen3-fp8": ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [24, 40]}, pack_fp8),
+    "mistral3-fp8": (
+        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        pack_static_fp8,
+    ),
     "llama-packed4": compressed("pack-quantized", num_bits=4, strategy="group", group_size=32, symmetric=False),
     "mistral-int8": compressed("int-quantized", num_bits=8, strategy="channel"),
     "granite-fp8": compressed("float-quantized", num_bits=8, type="float", strategy="tensor"),
@@ -120,20 +144,21 @@ CASES: dict[str, tuple[dict[str, Any], Packer]] = {
 def write_case(name: str, temporary: Path) -> None:
     torch.manual_seed(0)
     (quantization, pack), family, folder = CASES[name], name.partition("-")[0], FOLDER / name
-    model = AutoModelForCausalLM.from_config(make_config(family, {**SHAPE, **FAMILIES.get(family, {})}))
+    source = make_config(family, {**SHAPE, **FAMILIES.get(family, {})})
+    model = model_class(source).from_config(source)
     randomise(model)
     model.to(torch.bfloat16).save_pretrained(temporary)
     floats = load_file(temporary / "model.safetensors")
     tensors = dict(floats)
     for tensor in sorted(floats):
-        if ".layers." in tensor and floats[tensor].dim() == 2 and not tensor.endswith(".gate.weight"):
+        if "model.layers." in tensor and floats[tensor].dim() == 2 and not tensor.endswith(".gate.weight"):
             module = tensor.removesuffix(".weight")
             packed, floats[tensor] = pack(module, tensors.pop(tensor).float())
             tensors.update({f"{module}.{part}": values.contiguous() for part, values in packed.items()})
     save_file({tensor: values.float() for tensor, values in floats.items()}, temporary / "rounded")
     (temporary / "rounded").replace(temporary / "model.safetensors")
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    reference = AutoModelForCausalLM.from_pretrained(temporary, dtype=torch.float32, **options)
+    reference = model_class(source).from_pretrained(temporary, dtype=torch.float32, **options)
     tokens = torch.randint(3, SIZES["vocab_size"], (SCORED_TOKENS,))
 
     shutil.rmtree(folder, ignore_errors=True)
@@ -146,6 +171,6 @@ def write_case(name: str, temporary: Path) -> None:
 
 
 if __name__ == "__main__":
-    for case in CASES:
+    for case in sys.argv[1:] or CASES:
         with tempfile.TemporaryDirectory() as directory:
             write_case(case, Path(directory))

@@ -8,7 +8,8 @@ use super::{IntegerTensor, Scaled};
 use crate::lookup::Lookup;
 
 /// These tensors serve other ways of quantizing activations and the cache, or repeat the config.
-const NEEDLESS: [&str; 5] = ["weight_shape", "input_scale", "input_zero_point", "output_scale", "input_scale_ub"];
+const NEEDLESS: [&str; 6] =
+    ["weight_shape", "activation_scale", "input_scale", "input_zero_point", "output_scale", "input_scale_ub"];
 
 /// What a method calls a module's tensors, and what the log calls its format as it is and after rounding to int8.
 struct Names {
