@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{AttentionSpec, ConfigError, ModelSpec, RopeScaling};
+use crate::{AttentionSpec, Body, ConfigError, ModelSpec, RopeScaling};
 
 fn spec_with(changes: Value) -> Result<ModelSpec, ConfigError> {
     let mut config = json!({
@@ -90,6 +90,27 @@ fn a_default_scaling_holds_until_a_config_says_otherwise() {
 }
 
 #[test]
+fn lfm2_is_read_from_the_fields_of_its_first_release() {
+    let spec = spec_with(json!({
+        "model_type": "lfm2", "num_hidden_layers": 16, "full_attn_idxs": [2, 5, 8, 10, 12, 14], "block_ff_dim": 6656,
+        "tie_embedding": false,
+    }));
+    let spec = spec.unwrap();
+    assert_eq!(Vec::from_iter(spec.attentions().map(|(layer, _)| layer)), [2, 5, 8, 10, 12, 14]);
+    assert!(matches!(spec.sublayers[0].body, Body::Convolution(convolution) if convolution.width == 3));
+    assert!(matches!(spec.sublayers[1].body, Body::FeedForward(network) if network.size == 4608));
+    assert_eq!((spec.tied_embeddings, spec.norm_epsilon, attention(&spec, 0).rope.theta), (false, 1e-5, 1e6));
+}
+
+#[test]
+fn ministral3_scales_only_its_queries_and_only_beyond_its_original_context() {
+    let spec = spec_with(json!({"model_type": "ministral3"})).unwrap();
+    let [queries, keys] = attention(&spec, 0).rope.of_queries_and_keys();
+    assert_eq!([0, 16_383, 16_384].map(|position| queries.magnitude_at(position)), [1.0, 1.0, 1.0 + 0.1 * 2f32.ln()]);
+    assert_eq!((keys.magnitude_at(100_000), keys.theta, spec.max_positions), (1.0, 1e6, 262_144));
+}
+
+#[test]
 fn a_bad_or_unsupported_value_is_refused_by_name() {
     let long_rope = json!({"type": "longrope", "short_factor": [1.0], "long_factor": [2.0]});
     let cases = [
@@ -128,6 +149,16 @@ fn a_bad_or_unsupported_value_is_refused_by_name() {
         (json!({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 1e4}}), "`rope_parameters`"),
         (json!({"model_type": "gemma2", "final_logit_softcapping": 1e6}), "`final_logit_softcapping`"),
         (json!({"model_type": "granite", "residual_multiplier": 1e-30}), "`residual_multiplier`"),
+        (json!({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}), "`text_config.model_type`"),
+        (json!({"model_type": "ministral3", "rope_parameters": {"llama_4_scaling_beta": -1}}), "llama_4_scaling_beta"),
+        (json!({"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}), "conv"),
+        (json!({"model_type": "lfm2", "full_attn_idxs": []}), "`full_attn_idxs` is []"),
+        (json!({"model_type": "lfm2", "num_hidden_layers": 1, "layer_types": ["conv"]}), "one attention layer"),
+        (json!({"model_type": "lfm2", "num_hidden_layers": 1, "layer_types": ["sliding_attention"]}), "`layer_types`"),
+        (json!({"model_type": "lfm2", "conv_L_cache": 1}), "`conv_L_cache`"),
+        (json!({"model_type": "lfm2", "block_use_swiglu": false}), "`block_use_swiglu`"),
+        (json!({"model_type": "lfm2", "block_ff_dim": 1}), "`block_ff_dim`"),
+        (json!({"model_type": "lfm2", "theta": 1e4}), "`theta`"),
         (json!({"model_type": "gemma3"}), "`text_config` is missing"),
         (json!({"model_type": "gemma3", "text_config": {"head_dim": -1}}), "`text_config.head_dim`"),
     ];
