@@ -13,6 +13,12 @@ use serde_json::value::RawValue;
 use crate::ApiError;
 use crate::error::clipped;
 
+/// These fields make up a prompt, whichever the API. They are in the order in which chat templates write them.
+pub const PROMPT_FIELDS: [&str; 6] = ["tools", "system", "instructions", "messages", "input", "prompt"];
+/// Claude Code sends a line that begins like this and changes with every request. It is left out of the prompt.
+pub const BILLING_LINE: &str = "x-anthropic-billing-header";
+/// The limit is over all prompts of one request.
+pub const MAX_CHOICES: usize = 1024;
 /// No API has a tenth as many fields. A map of the millions that fit in a body would take hundreds of megabytes.
 const MAX_FIELDS: usize = 1024;
 /// The limit is over all the fields of a body, since a parsed value takes about a hundred times the bytes of its text.

@@ -26,6 +26,10 @@ impl Route {
         }
     }
 
+    pub fn from_path(path: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|route| route.path() == path)
+    }
+
     pub fn error_body(self, error: &ApiError) -> Value {
         if self == Self::Messages { error.anthropic_body() } else { error.openai_body() }
     }

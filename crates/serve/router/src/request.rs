@@ -4,20 +4,18 @@ use std::fmt;
 
 use axum::http::{HeaderMap, Method};
 use bytes::Bytes;
+use flowrig_protocol::fields::{BILLING_LINE, MAX_CHOICES, PROMPT_FIELDS};
 use flowrig_protocol::{ApiError, Fields, Lineage, Route, Tenant};
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use crate::routing::{Prompt, PromptHasher};
 
-/// These fields make up the prompt. They are in the order in which chat templates write them.
-const PROMPT_FIELDS: [&str; 6] = ["tools", "system", "instructions", "messages", "input", "prompt"];
-/// Clients change these keys, and a text that begins like this, from turn to turn. No model sees them.
+/// Clients change these keys from turn to turn, and no model sees them.
 const UNSEEN_KEYS: [&str; 2] = ["type", "cache_control"];
-const UNSEEN_TEXT: &str = "x-anthropic-billing-header";
+
 /// No other header of a client reaches a worker.
 const FORWARDED_HEADERS: [&str; 5] =
     ["anthropic-beta", "anthropic-version", "traceparent", "tracestate", "x-request-id"];
-const MAX_CHOICES: usize = 1024;
 
 pub(crate) struct Request {
     pub method: Method,
@@ -45,7 +43,7 @@ impl Request {
         body: Bytes,
         tenant: Tenant,
     ) -> Result<Self, ApiError> {
-        let route = Route::ALL.into_iter().find(|route| route.path() == path);
+        let route = Route::from_path(path);
         let fields = Fields::parse(if method == Method::POST { &body } else { b"{}" })?;
         let cache_salt = if route.is_some() { fields.get::<String>("cache_salt")? } else { None };
         let salt = tenant.salt(&cache_salt.unwrap_or_default());
@@ -111,7 +109,7 @@ impl<'de> Visitor<'de> for TextHasher<'_> {
     }
 
     fn visit_str<E>(self, text: &str) -> Result<(), E> {
-        if !text.starts_with(UNSEEN_TEXT) {
+        if !text.starts_with(BILLING_LINE) {
             self.0.push_text(text.as_bytes());
         }
         Ok(())
@@ -177,7 +175,7 @@ mod tests {
         let plain = format!(r#"{{"messages":[{{"role":"user","content":"{text}"}}]}}"#);
         let dressed = format!(
             r#"{{"max_tokens": 5, "messages": [{{"role": "user", "name": null, "content": [{{"type": "text", "text": "{}",
-            "cache_control": {{"ttl": "1h"}}}}]}}], "system": [{{"text": "{UNSEEN_TEXT}: 12"}}]}}"#,
+            "cache_control": {{"ttl": "1h"}}}}]}}], "system": [{{"text": "{BILLING_LINE}: 12"}}]}}"#,
             text.replace('é', "\\u00e9")
         );
         assert_eq!(prompt(plain.clone()), prompt(dressed));

@@ -183,7 +183,8 @@ fn normalise_part(part: &mut Value) -> Result<(), String> {
     if !part.is_object() {
         *part = json!({});
     }
-    (part["type"], part["text"]) = ("text".into(), text);
+    part["type"] = "text".into();
+    part["text"] = text;
     Ok(())
 }
 

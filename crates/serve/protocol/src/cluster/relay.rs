@@ -34,7 +34,7 @@ pub struct Handover {
 
 /// One step of a reply: the index of the choice, its next token, and why the choice ends there, if it does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mark(pub u32, pub(crate) Option<u32>, pub(crate) Option<Halt>);
+pub struct Mark(pub u32, pub Option<u32>, pub Option<Halt>);
 
 /// The reason why a choice ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

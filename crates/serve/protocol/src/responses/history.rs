@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::store::{Item, Store, Stored};
+use super::store::{Item, Store, StoredResponse};
 use crate::ApiError;
 use crate::body::MAX_BODY_BYTES;
 use crate::fields::{Fields, MAX_TREE_VALUES, count_values};
@@ -111,7 +111,7 @@ impl Turn {
             items.push(Item::new(item.get()));
         }
         items.shrink_to_fit();
-        store.insert(self.client, &id, Stored { body: response.to_vec().into(), items, outputs });
+        store.insert(self.client, &id, StoredResponse { body: response.to_vec().into(), items, outputs });
         Some(())
     }
 }

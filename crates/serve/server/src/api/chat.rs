@@ -149,7 +149,8 @@ impl ChoiceFormat for Message {
         let calls = self.calls(output, delta, is_streamed);
         message["content"] = Some(text).filter(|text| !text.is_empty() || delta.parts.0.is_empty()).into();
         if self.has_reasoning && !reasoning.is_empty() {
-            (message["reasoning"], message["reasoning_content"]) = (reasoning.clone().into(), reasoning.into());
+            message["reasoning"] = reasoning.clone().into();
+            message["reasoning_content"] = reasoning.into();
         }
         if !calls.is_empty() {
             message["tool_calls"] = calls.into();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use flowrig_protocol::events::{DONE, event};
+use flowrig_protocol::fields::MAX_CHOICES;
 use flowrig_protocol::{ApiError, Fields, Route};
 use flowrig_scheduler::Token;
 use serde::{Deserialize, Serialize, Serializer};
@@ -10,9 +11,8 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
 use super::logprobs::{self, Spelling};
-use super::settings::{self, MAX_CHOICES};
-use super::structured;
 use super::writer::{ParsedRequest, Writer};
+use super::{settings, structured};
 use crate::repetition::Repetition;
 use crate::{Delta, Ending, Job, Output, ServedModel};
 

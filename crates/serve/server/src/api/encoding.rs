@@ -1,9 +1,8 @@
 //! Reads prompts, and the fields that say how they become tokens.
 
-use flowrig_protocol::fields::count_values;
+use flowrig_protocol::fields::{MAX_CHOICES, count_values};
 use flowrig_protocol::{ApiError, Fields};
 
-use super::settings::MAX_CHOICES;
 use crate::ServedModel;
 use crate::model::{Encoding, Prompt};
 

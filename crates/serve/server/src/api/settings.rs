@@ -12,8 +12,6 @@ use crate::defaults::read_sampling;
 use crate::thinking::Budget;
 use crate::{Job, ServedModel};
 
-/// The limit is over all prompts of one request.
-pub(super) const MAX_CHOICES: usize = 1024;
 const MAX_STOPS: usize = 64;
 const MAX_BAD_WORDS: usize = 1024;
 /// The limit is over all bad words, each of which is tokenized twice.

@@ -2,6 +2,7 @@
 
 use axum::http::StatusCode;
 use flowrig_protocol::body::MAX_BODY_BYTES;
+use flowrig_protocol::fields::PROMPT_FIELDS;
 use flowrig_protocol::{ApiError, Fields, Route};
 use serde_json::value::RawValue;
 
@@ -48,8 +49,8 @@ impl Line {
         let Ok(Ok(body)) = self.entry().request.map(|(_, body)| Fields::try_parse(body.as_bytes())) else {
             return Vec::new();
         };
-        let in_prompt_order = ["cache_salt", "tools", "system", "instructions", "messages", "input", "prompt"];
-        in_prompt_order.into_iter().filter_map(|name| body.raw(name)).flat_map(str::bytes).take(MAX_KEY_BYTES).collect()
+        let names = ["cache_salt"].into_iter().chain(PROMPT_FIELDS);
+        names.filter_map(|name| body.raw(name)).flat_map(str::bytes).take(MAX_KEY_BYTES).collect()
     }
 }
 
@@ -59,7 +60,7 @@ fn request<'a>(fields: &Fields<'a>) -> Result<(Route, &'a str), ApiError> {
     }
     fields.checked("method", "POST", |method: &String| method.eq_ignore_ascii_case("POST"))?;
     let url: String = fields.required("url")?;
-    let route = Route::ALL.into_iter().find(|route| route.path() == url).ok_or_else(|| {
+    let route = Route::from_path(&url).ok_or_else(|| {
         ApiError::bad_field("url", format!("must be one of {}, not {url:?}", Route::ALL.map(Route::path).join(", ")))
     })?;
     let body = fields.raw("body").filter(|body| body.starts_with('{'));

@@ -65,7 +65,8 @@ impl OutputFile {
 
     /// Reads the successful result that has these bytes of the file.
     pub fn read(&self, place: Range<u64>) -> Result<ResultLine, Error> {
-        let (mut file, mut bytes) = (self.writer.get_ref(), vec![0; (place.end - place.start) as usize]);
+        let mut file = self.writer.get_ref();
+        let mut bytes = vec![0; (place.end - place.start) as usize];
         let read = file.seek(SeekFrom::Start(place.start)).and_then(|_| file.read_exact(&mut bytes));
         read.map(|()| ResultLine { bytes, is_error: false }).map_err(|error| Error::at(&self.path, error))
     }
@@ -77,7 +78,8 @@ impl OutputFile {
         for line in input.lines()? {
             scan.requests += 1;
             if let Some(result) = results.next(job, &line?, may_be_outdated)? {
-                (scan.done, scan.bytes) = (scan.done + 1, scan.bytes + result.bytes.len() as u64);
+                scan.done += 1;
+                scan.bytes += result.bytes.len() as u64;
                 scan.failed += u64::from(result.is_error);
                 scan.later_failed += u64::from(result.is_error && scan.done > skipped);
             }

@@ -15,7 +15,8 @@ fn model(format: ToolFormat) -> ServedModel {
     let template = include_str!("../../../../../fixtures/chat-bf16/chat_template.jinja");
     let tokenizer = Tokenizer::from_json(include_str!("../../../../../fixtures/chat-bf16/tokenizer.json")).unwrap();
     let mut dialect = Dialect::new(template, None, &Default::default(), &tokenizer).unwrap();
-    (dialect.tool_format, dialect.reasoning_format) = (format, Some(ReasoningFormat::THINK));
+    dialect.tool_format = format;
+    dialect.reasoning_format = Some(ReasoningFormat::THINK);
     ServedModel {
         names: vec!["m".into()],
         root: "m".into(),

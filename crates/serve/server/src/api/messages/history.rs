@@ -1,5 +1,6 @@
 //! Translates Anthropic's messages and their content blocks into the messages of a chat.
 
+use flowrig_protocol::fields::BILLING_LINE;
 use flowrig_protocol::{ApiError, Fields};
 use serde_json::{Value, json};
 
@@ -7,9 +8,6 @@ use super::reply::OMITTED_THOUGHT;
 use super::tools::Tools;
 use crate::chat::text_of;
 use crate::error::invalid_at;
-
-/// Claude Code sends a line that begins like this and changes with every request, which would defeat the prefix cache.
-const BILLING_LINE: &str = "x-anthropic-billing-header";
 
 #[derive(Default)]
 pub(super) struct History {
@@ -100,7 +98,8 @@ impl History {
             if !thoughts.is_empty() {
                 turn["reasoning"] = thoughts.join("\n").into();
             }
-            (turn["content"], turn["tool_calls"]) = (texts.join("\n").into(), calls.into());
+            turn["content"] = texts.join("\n").into();
+            turn["tool_calls"] = calls.into();
             self.messages.push(turn);
         }
         Ok(())
