@@ -1,15 +1,15 @@
-//! What a step holds, as far as its time depends on it.
+//! The counts that decide how long a step takes. They are floats, so that steps can be averaged and scaled.
 
 use std::ops::{Add, Mul, Range};
 
-/// Attention in one kind of layer.
+/// The work of one attention layer in a step.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct AttentionWork {
-    /// Positions of the cache that are read.
+    /// The number of positions that are read from the cache.
     pub reads: f64,
-    /// Of a row and a position that it sees, for spans of one row.
+    /// The number of pairs of a query and a position that it sees, in spans of one token.
     pub decode_pairs: f64,
-    /// The same for longer spans.
+    /// The number of such pairs in longer spans.
     pub prefill_pairs: f64,
 }
 
@@ -18,14 +18,16 @@ pub(crate) struct Batch {
     pub rows: f64,
     pub prefill_rows: f64,
     pub logit_rows: f64,
-    /// In layers without and with the window.
+    /// The work of a layer with full attention, and that of a layer with the sliding window.
     pub attention: [AttentionWork; 2],
 }
 
 impl Batch {
     pub fn of_span(positions: Range<usize>, logit_rows: usize, window: usize) -> Self {
-        let (start, end, rows) = (positions.start as f64, positions.end as f64, positions.len() as f64);
-        let sight = |window: f64| {
+        let start = positions.start as f64;
+        let end = positions.end as f64;
+        let rows = positions.len() as f64;
+        let work = |window: f64| {
             let reads = end.min(window + rows - 1.0);
             if positions.len() == 1 {
                 return AttentionWork { reads, decode_pairs: reads, prefill_pairs: 0.0 };
@@ -35,32 +37,35 @@ impl Batch {
             AttentionWork { reads, decode_pairs: 0.0, prefill_pairs: pairs_before(end) - pairs_before(start) }
         };
         let prefill_rows = if positions.len() > 1 { rows } else { 0.0 };
-        Self { rows, prefill_rows, logit_rows: logit_rows as f64, attention: [end, window as f64].map(sight) }
+        Self { rows, prefill_rows, logit_rows: logit_rows as f64, attention: [end, window as f64].map(work) }
     }
 
-    /// The row that draws the next of `len` known tokens.
+    /// Returns the batch that samples the token after `len` known ones.
     pub fn of_decode(len: usize, window: usize) -> Self {
         Self::of_span(len - 1..len, 1, window)
     }
 
-    /// If it is dealt out to so many steps: streams evenly, and prompts in pieces as large as a step takes.
+    /// Returns the largest of `steps` steps that share this batch. Decodes are dealt out evenly, and prefill goes in
+    /// pieces as large as a step takes.
     pub fn largest_part(&self, steps: f64, step_tokens: f64) -> Self {
-        let streams = self.rows - self.prefill_rows;
-        let of_streams = steps.min(streams).max(1.0).recip();
-        let of_prompts = ((step_tokens - streams * of_streams) / self.prefill_rows.max(1.0)).clamp(steps.recip(), 1.0);
-        let sight = |AttentionWork { reads, decode_pairs, prefill_pairs }| AttentionWork {
-            reads: decode_pairs * of_streams + (reads - decode_pairs) * of_prompts,
-            decode_pairs: decode_pairs * of_streams,
-            prefill_pairs: prefill_pairs * of_prompts,
+        let decodes = self.rows - self.prefill_rows;
+        let decode_share = steps.min(decodes).max(1.0).recip();
+        let prefill_share = ((step_tokens - decodes * decode_share) / self.prefill_rows.max(1.0)).clamp(steps.recip(), 1.0);
+        let work = |AttentionWork { reads, decode_pairs, prefill_pairs }| AttentionWork {
+            reads: decode_pairs * decode_share + (reads - decode_pairs) * prefill_share,
+            decode_pairs: decode_pairs * decode_share,
+            prefill_pairs: prefill_pairs * prefill_share,
         };
-        let prefill_rows = self.prefill_rows * of_prompts;
-        let (rows, logit_rows) = (streams * of_streams + prefill_rows, self.logit_rows * of_streams);
-        Self { rows, prefill_rows, logit_rows, attention: self.attention.map(sight) }
+        let prefill_rows = self.prefill_rows * prefill_share;
+        let rows = decodes * decode_share + prefill_rows;
+        let logit_rows = self.logit_rows * decode_share;
+        Self { rows, prefill_rows, logit_rows, attention: self.attention.map(work) }
     }
 
     fn combine(self, other: Self, operation: impl Fn(f64, f64) -> f64) -> Self {
-        let sight = |kind: usize| {
-            let (one, other) = (self.attention[kind], other.attention[kind]);
+        let work = |kind: usize| {
+            let one = self.attention[kind];
+            let other = other.attention[kind];
             AttentionWork {
                 reads: operation(one.reads, other.reads),
                 decode_pairs: operation(one.decode_pairs, other.decode_pairs),
@@ -71,7 +76,7 @@ impl Batch {
             rows: operation(self.rows, other.rows),
             prefill_rows: operation(self.prefill_rows, other.prefill_rows),
             logit_rows: operation(self.logit_rows, other.logit_rows),
-            attention: [sight(0), sight(1)],
+            attention: [work(0), work(1)],
         }
     }
 }

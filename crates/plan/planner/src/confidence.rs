@@ -1,4 +1,4 @@
-//! How far a prediction can be trusted.
+//! Says how far a prediction can be trusted, by comparing what was simulated with what the constants were fitted to.
 
 use serde_json::{Value, json};
 
@@ -7,7 +7,7 @@ use crate::{Calibration, Deployment, Engine, Run, Setup, Shape, Unfit, Usage, Wo
 
 /// A size counts as measured within this factor of one that was.
 const NEAR: f64 = 2.0;
-/// From here on, a small error in the speed is a large one in the queue.
+/// With waits of this many seconds the replicas are saturated, and a small error in speed is a large one in the queue.
 const SATURATED_WAIT: f64 = 20.0;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,8 +17,8 @@ pub struct Confidence {
     pub outside: Vec<String>,
 }
 
-/// What a group of replicas is asked to do.
-struct Use<'a> {
+/// The model and the mean request that one group of replicas has served.
+struct Demand<'a> {
     shape: &'a Shape,
     setup: &'a Setup,
     clients: f64,
@@ -39,7 +39,7 @@ impl Confidence {
         {
             let [input, output] = [input_tokens, output_tokens].map(|tokens| tokens as f64 / requests.max(1) as f64);
             let setup = &group.replica.setup;
-            let asked = Use { shape, setup, clients: peak_running as f64, input, output };
+            let asked = Demand { shape, setup, clients: peak_running as f64, input, output };
             let is_its =
                 |evidence: &&Evidence| (evidence.engine, &evidence.device) == (setup.engine, &setup.device.name);
             match (setup.device.calibrated.get(&setup.engine), FITTED.evidence.iter().find(is_its)) {
@@ -78,14 +78,15 @@ impl Confidence {
         self.errors = Errors { tpot: wider(self.errors.tpot, tpot), ttft: wider(self.errors.ttft, ttft) };
     }
 
-    /// For what no measurement comes near.
+    /// Notes something that no measurement comes near, and widens the errors to those of an unknown GPU generation.
     fn doubt(&mut self, text: String) {
         self.widen(FITTED.new_generation);
         self.note(text);
     }
 
-    fn weigh_calibration(&mut self, asked: &Use, calibration: &Calibration) {
-        let (name, weights) = (&asked.setup.device.name, calibration.active_weights as usize);
+    fn weigh_calibration(&mut self, asked: &Demand, calibration: &Calibration) {
+        let name = &asked.setup.device.name;
+        let weights = calibration.active_weights as usize;
         self.widen(Errors { tpot: [calibration.residual; 2], ttft: [calibration.residual; 2] });
         if !is_near(asked.shape.active_weights(), [weights; 2]) || asked.shape.has_experts() != calibration.has_experts
         {
@@ -111,8 +112,9 @@ impl Confidence {
         }
     }
 
-    fn weigh_evidence(&mut self, asked: &Use, evidence: &Evidence) {
-        let (Use { shape, setup, .. }, place) = (asked, format!("{} on {}", evidence.engine, evidence.device));
+    fn weigh_evidence(&mut self, asked: &Demand, evidence: &Evidence) {
+        let Demand { shape, setup, .. } = asked;
+        let place = format!("{} on {}", evidence.engine, evidence.device);
         if !evidence.is_served {
             evidence.batch_error.into_iter().for_each(|error| self.widen(Errors { tpot: error, ttft: error }));
             self.doubt(format!("{place} was measured only in whole batches, and in an older release"));

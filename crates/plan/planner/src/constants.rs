@@ -1,4 +1,5 @@
-//! The few numbers of the cost model that no data sheet gives.
+//! The numbers of the cost model that no data sheet gives. Catalogs store them by name, and `Us` stands for
+//! microseconds.
 
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
@@ -8,43 +9,43 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Constant {
-    /// Of the memory's bandwidth, in reading weights.
+    /// The share of the memory's bandwidth that reading weights reaches.
     WeightReadShare,
-    /// The same for the KV cache.
+    /// The share of that bandwidth that reading the KV cache reaches.
     CacheReadShare,
-    /// Of the peak operations, in products with weights.
+    /// The share of the peak arithmetic that products with weights reach.
     ProductShare,
-    /// The same for experts, whose rows are scattered.
+    /// The share of that peak that experts reach, whose rows are scattered.
     ExpertShare,
-    /// The same for attention, at 16 bits.
+    /// The share of the 16-bit peak that attention reaches.
     AttentionShare,
-    /// Of the link's bandwidth, in an all-reduce.
+    /// The share of a link's bandwidth that an all-reduce reaches.
     LinkShare,
     /// Rows pick experts as if only this share of them were independent.
     RoutingShare,
     /// How often a layer's norms, sums and conversions move a row of the residual stream.
     RowPasses,
-    /// What a layer's kernels take however little they do.
+    /// The fixed time of a layer's kernels, however few rows they have.
     LayerUs,
-    /// What routing adds to that.
+    /// The fixed time that routing adds to a layer.
     ExpertLayerUs,
-    /// What the projections of latent attention add.
+    /// The fixed time that the projections of latent attention add.
     LatentLayerUs,
-    /// What it adds to quantize activations in blocks, as mixtures of experts in fp8 do.
+    /// The fixed time that quantizing activations in groups adds, as mixtures of experts in fp8 do.
     BlockScaleLayerUs,
     /// The latency of an all-reduce, for each doubling of the ranks.
     AllReduceUs,
-    /// The host takes this many times those four to launch the kernels of a step with prompts, which is in no graph.
+    /// Steps with prefill run in no CUDA graph. The host takes this many times those four fixed times to launch one.
     LaunchFactor,
     /// The host's time between steps.
     StepUs,
-    /// Drawing and handing out one token.
+    /// The time to sample and hand out one token.
     TokenUs,
-    /// A request's way in, and its first token's way out.
+    /// The time for a request to reach the scheduler, and for its first token to get out.
     RequestUs,
-    /// What each token of the prompt adds to that.
+    /// The time that each token of the prompt adds to that.
     PromptTokenUs,
-    /// How many steps without prompts it adds on a busy engine, since steps are planned ahead and their tokens are handed out later.
+    /// The decode steps that a busy engine adds to that, since it plans steps ahead and hands out their tokens later.
     RequestSteps,
 }
 
@@ -73,7 +74,7 @@ impl Constant {
         Self::RequestSteps,
     ];
 
-    /// No fit can then make a device faster than its data sheet.
+    /// A share of a peak is at most 1, so that no fit can make a device faster than its data sheet.
     pub fn is_share(self) -> bool {
         self <= Self::RoutingShare
     }
@@ -84,16 +85,16 @@ impl Constant {
 pub struct Constants([f64; COUNT]);
 
 impl Constants {
-    /// Where fits start, and what they keep of a constant that no measurement shows.
+    /// A fit for a GPU starts from these values, and keeps those that no measurement bears on.
     pub const GPU_GUESS: Self = Self([
         0.85, 0.8, 0.7, 0.5, 0.5, 0.75, 0.7, 15.0, 40.0, 20.0, 20.0, 10.0, 4.0, 5.0, 300.0, 10.0, 20_000.0, 2.0, 1.5,
     ]);
-    /// The same for flowrig on a CPU.
+    /// A fit for flowrig on a CPU starts from these.
     pub const CPU_GUESS: Self = Self([
         0.9, 0.8, 0.75, 0.6, 0.6, 0.75, 0.9, 15.0, 20.0, 10.0, 1.0, 1.0, 20.0, 0.1, 100.0, 50.0, 1000.0, 0.5, 0.01,
     ]);
 
-    /// On a scale where each may take any value: the logarithm, or for a share that of its odds.
+    /// Maps the constants to a scale without bounds, on which they are fitted: the logarithm, or the logit for a share.
     pub fn to_free(self) -> [f64; COUNT] {
         Constant::ALL.map(|name| (self[name] / if name.is_share() { (1.0 - self[name]).max(1e-3) } else { 1.0 }).ln())
     }
@@ -105,7 +106,7 @@ impl Constants {
         }))
     }
 
-    /// To three digits, which is more than any fit knows.
+    /// Rounds to three digits, which is more than any fit knows.
     pub fn rounded(self) -> Self {
         Self(self.0.map(|value| format!("{value:.2e}").parse().unwrap_or(value)))
     }

@@ -1,4 +1,4 @@
-//! Replicas behind a router.
+//! A deployment is one or more pools of replicas behind a router.
 
 use std::fmt;
 
@@ -16,15 +16,15 @@ pub struct Group {
 pub struct Pool {
     pub name: String,
     pub workers: Group,
-    /// They compute the prompts of `workers`.
+    /// In split serving, these replicas compute the prompts of `workers`.
     pub prefill: Option<Group>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Deployment {
-    /// Not empty.
+    /// There is at least one pool.
     pub pools: Vec<Pool>,
-    /// A prompt without one goes to the first pool.
+    /// These send prompts to pools by their length. A prompt that none covers goes to the first pool.
     pub routes: Vec<SizeRoute>,
     pub policy: Policy,
 }
@@ -40,7 +40,7 @@ impl Pool {
         std::iter::once(&self.workers).chain(&self.prefill)
     }
 
-    /// Its groups, each with its part in split serving.
+    /// Returns the pool's groups, each with its role if the pool is split.
     pub fn roles(&self) -> impl Iterator<Item = (Option<&'static str>, &Group)> {
         ["decode", "prefill"].into_iter().map(|role| self.prefill.as_ref().map(|_| role)).zip(self.groups())
     }
@@ -55,13 +55,13 @@ impl Deployment {
         self.pools.iter().flat_map(Pool::groups)
     }
 
-    /// `None` for a mix of types.
+    /// Returns the type of device that all groups use, or `None` for a mix.
     pub fn sole_device(&self) -> Option<&Device> {
         let first = &self.pools[0].workers.replica.setup.device;
         self.groups().all(|group| group.replica.setup.device.name == first.name).then_some(first)
     }
 
-    /// With no pipeline and no split.
+    /// Returns whether it has neither a pipeline nor split serving.
     pub(crate) fn is_plain(&self) -> bool {
         self.pools.iter().all(|pool| pool.prefill.is_none() && pool.workers.replica.setup.pipeline_parallel == 1)
     }
@@ -86,7 +86,7 @@ impl Deployment {
         })
     }
 
-    /// `None` if a device has no price.
+    /// Returns `None` if a device has no price.
     pub fn usd_per_hour(&self) -> Option<f64> {
         self.groups().map(|group| Some(group.replica.usd_per_hour()? * group.count as f64)).sum()
     }

@@ -1,4 +1,5 @@
-//! The constants that the `fit` example has found, and what it has found them from.
+//! The built-in constants, which the `fit` example writes to `fitted.toml`, and a summary of the measurements behind
+//! them.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -10,24 +11,25 @@ use crate::{Constants, Engine, Generation, Precision};
 pub(crate) static FITTED: LazyLock<Fitted> =
     LazyLock::new(|| toml_edit::de::from_str(include_str!("fitted.toml")).expect("the tool has written it"));
 
-/// Relative errors on what was left out of a fit: the median, and the one that nine in ten stay below.
+/// The relative errors on measurements that were left out of a fit, each as its median and its 90th percentile.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Errors {
     pub tpot: [f64; 2],
     pub ttft: [f64; 2],
 }
 
-/// The least and the most.
+/// The smallest and the largest value that was measured.
 pub type Range = [usize; 2];
 
-/// What has been measured of one engine on one device.
+/// Summarises what has been measured of one engine on one device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Evidence {
     pub engine: Engine,
     pub device: String,
-    /// Otherwise there are only the times of whole batches, on an older release. The rest describes the better kind.
+    /// Whether clients of a server timed its tokens. If not, there are only times of whole batches, on an older
+    /// release.
     pub is_served: bool,
-    /// Of those times, as in [`Errors`].
+    /// The errors in those times of whole batches, as in [`Errors`].
     pub batch_error: Option<[f64; 2]>,
     pub has_dense: bool,
     pub has_experts: bool,
@@ -45,7 +47,7 @@ pub struct Evidence {
 pub struct Fitted {
     pub dense: Errors,
     pub experts: Errors,
-    /// With all of a generation left out.
+    /// The errors when all the measurements of a GPU generation are left out.
     pub new_generation: Errors,
     pub evidence: Vec<Evidence>,
     pub constants: BTreeMap<Engine, BTreeMap<Generation, Constants>>,

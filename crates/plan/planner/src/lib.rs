@@ -1,6 +1,8 @@
 //! Predicts how a deployment would serve some traffic, and finds the cheapest that meets a target. Internal to flowrig:
 //! nothing here is a stable API.
 //!
+//! A [`Shape`] holds a model's counts, and a [`Setup`] says how it is run; together they make a [`Replica`] with a cost
+//! model. A [`Simulation`] sends a [`Workload`] to a [`Deployment`] of replicas, and [`plan`] searches over deployments.
 //! This crate knows nothing of kernels, files or real clocks, so the same question always gets the same answer.
 
 mod batch;
@@ -19,7 +21,7 @@ mod replica;
 mod setup;
 mod shape;
 mod simulator;
-mod spread;
+mod statistics;
 mod workload;
 
 pub use catalog::{

@@ -1,23 +1,24 @@
-//! A simulation's results, as users get them.
+//! Summarises a simulation as the latencies, throughputs and costs that users see.
 
 use serde_json::{Value, json};
 
-use crate::spread::Sorted;
+use crate::statistics::Latencies;
 use crate::{Confidence, Deployment, Group, Run, Shape, Target, Usage, Workload};
 
-/// Of its rated power, which a busy device is taken to draw.
+/// An idle device is taken to draw this share of its rated power, and a busy one all of it.
 const IDLE_POWER_SHARE: f64 = 0.2;
 
 #[derive(Clone, Debug)]
 pub struct Prediction {
     pub deployment: Deployment,
     pub confidence: Confidence,
-    pub ttft: Sorted,
-    pub tpot: Sorted,
-    pub itl: Sorted,
-    pub e2el: Sorted,
+    pub ttft: Latencies,
+    pub tpot: Latencies,
+    pub itl: Latencies,
+    pub e2el: Latencies,
     pub seconds: f64,
-    /// In traffic that goes on, the last replies share their time with later requests.
+    /// The time that the requests are charged for. In steady traffic, the last replies share theirs with later
+    /// requests.
     paid_seconds: f64,
     pub completed: usize,
     pub refused: usize,
@@ -25,7 +26,7 @@ pub struct Prediction {
     pub output_tokens: usize,
     cached_tokens: usize,
     preemptions: u64,
-    /// For each of the deployment's groups.
+    /// There is one entry for each of the deployment's groups.
     pub usage: Vec<Usage>,
 }
 
@@ -37,10 +38,10 @@ impl Prediction {
         Self {
             deployment: deployment.clone(),
             confidence: Confidence::of(shape, deployment, workload, run),
-            ttft: Sorted::of(served().filter_map(|(timing, _)| timing.ttft())),
-            tpot: Sorted::of(served().filter_map(|(timing, call)| timing.tpot(call.output))),
+            ttft: Latencies::of(served().filter_map(|(timing, _)| timing.ttft())),
+            tpot: Latencies::of(served().filter_map(|(timing, call)| timing.tpot(call.output))),
             itl: run.gaps.sorted(),
-            e2el: Sorted::of(served().map(|(timing, _)| timing.last - timing.sent)),
+            e2el: Latencies::of(served().map(|(timing, _)| timing.last - timing.sent)),
             seconds: run.seconds(),
             paid_seconds: steady_seconds.unwrap_or(run.seconds()),
             completed: served().count(),
@@ -57,7 +58,7 @@ impl Prediction {
         usage.busy_seconds / self.seconds / group.count as f64
     }
 
-    /// The mean of the devices alone, without their hosts and cooling. `None` if one has no rated power.
+    /// Returns the mean power of the devices, without hosts and cooling, or `None` if one has no rated power.
     pub fn watts(&self) -> Option<f64> {
         let watts = |(group, usage): (&Group, &Usage)| {
             let share = IDLE_POWER_SHARE + (1.0 - IDLE_POWER_SHARE) * self.busy_share(group, usage);
@@ -66,7 +67,7 @@ impl Prediction {
         self.deployment.groups().zip(&self.usage).map(watts).sum()
     }
 
-    /// From an amount for each hour, to that for a million of so many tokens.
+    /// Converts an hourly amount into the amount for a million tokens, where the run had `tokens` of them.
     pub fn per_million(&self, hourly: f64, tokens: usize) -> f64 {
         hourly * self.paid_seconds / 3600.0 / tokens as f64 * 1e6
     }

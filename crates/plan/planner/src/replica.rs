@@ -1,4 +1,4 @@
-//! A model on some devices: whether it fits, and what its scheduler gets.
+//! A replica is one copy of a model on some devices. This module checks that it fits, and sizes its scheduler's caches.
 
 use flowrig_scheduler::{Capacity, Config, Scheduler};
 
@@ -7,14 +7,15 @@ use crate::cost::{CostModel, cached_values};
 use crate::{Constant, Constants, Engine, Setup, Shape, fitted};
 
 pub(crate) const GIB: f64 = (1u64 << 30) as f64;
-/// What a GPU needs for its context, graphs and activations.
+/// A GPU needs about this much for its context, graphs and activations.
 const WORKSPACE_BYTES: f64 = 2.0 * GIB;
-/// A cache with room for fewer serves nobody.
+/// A model counts as not fitting if its KV cache would hold fewer tokens than this.
 const LEAST_CACHE_TOKENS: f64 = 256.0;
 pub(crate) const LEAST_BLOCK_TOKENS: usize = 16;
-/// A running sequence has one state slot for itself, and one for a snapshot.
-const SLOTS_PER_SEQUENCE: usize = 2;
+/// A running sequence needs at least three state slots. With eight, there is also room to keep its snapshots.
+const SLOTS_PER_SEQUENCE: [usize; 2] = [3, 8];
 
+/// The reasons why a model cannot run with a setup.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Unfit {
     #[error(
@@ -47,11 +48,11 @@ pub struct Replica {
     pub setup: Setup,
     pub constants: Constants,
     pub(crate) cost: CostModel,
-    /// On one rank of each stage together.
+    /// The size of the KV cache, on one rank of each stage together.
     pub(crate) cache_bytes: f64,
-    /// The weights on the device that has the most.
+    /// The size of the weights on the device that holds the most.
     pub weight_bytes: f64,
-    /// Of a token, in all layers and ranks.
+    /// The bytes that split serving sends for one token, over all layers and ranks.
     pub(crate) transfer_bytes: f64,
     pub max_model_len: usize,
     windows: Vec<Option<usize>>,
@@ -61,9 +62,10 @@ pub struct Replica {
 }
 
 impl Replica {
-    /// With the catalog's calibration, or else the constants of the device's generation.
+    /// Takes the constants from the catalog's calibration, or else those that were fitted for the device's generation.
     pub fn new(shape: &Shape, setup: Setup) -> Result<Self, Unfit> {
-        let (device, engine) = (&setup.device, setup.engine);
+        let device = &setup.device;
+        let engine = setup.engine;
         let calibrated = device.calibrated.get(&engine).map(|calibration| calibration.constants);
         let constants = calibrated.or_else(|| fitted::constants(engine, device.generation));
         let constants = constants.ok_or_else(|| match engine {
@@ -128,13 +130,13 @@ impl Replica {
         self.cost.seconds(&self.constants, batch)
     }
 
-    /// Before the scheduler has the request. `pace` is the time of a step without prompts, or zero if the replica is idle.
-    pub(crate) fn delay(constants: &Constants, prompt_tokens: f64, pace: f64) -> f64 {
+    /// Returns how long a request takes to reach the scheduler. `decode_seconds` is zero if the replica is idle.
+    pub(crate) fn delay(constants: &Constants, prompt_tokens: f64, decode_seconds: f64) -> f64 {
         let own = constants.seconds(Constant::RequestUs) + prompt_tokens * constants.seconds(Constant::PromptTokenUs);
-        own + pace * constants[Constant::RequestSteps]
+        own + decode_seconds * constants[Constant::RequestSteps]
     }
 
-    /// A block's bytes are only counted, so it has one.
+    /// Simulated blocks and states hold nothing, so each is given one byte, by which exports are counted.
     pub(crate) fn capacity(&self, block_size: usize) -> Capacity {
         let block_bytes = self.position_bytes * block_size as f64;
         Capacity {
@@ -151,12 +153,12 @@ impl Replica {
         }
     }
 
-    /// The most tokens that a request's prompt and output may have.
+    /// Returns the most tokens that a request's prompt and output may have.
     pub fn max_sequence_len(&self) -> usize {
         self.max_model_len.min(self.capacity(LEAST_BLOCK_TOKENS).max_tokens())
     }
 
-    /// If no window slid.
+    /// Returns how many tokens the KV cache holds if every layer keeps all of them.
     pub fn cache_tokens(&self) -> usize {
         self.capacity(1).blocks / self.windows.len().max(1)
     }
@@ -176,7 +178,7 @@ impl Replica {
     }
 }
 
-/// The share of all layers' bytes that the heaviest stage holds.
+/// Returns the share of all layers' bytes that the heaviest stage holds.
 fn heaviest_share(layer_bytes: &[f64], stages: usize) -> f64 {
     let stages = layer_bytes.chunks(layer_bytes.len().div_ceil(stages));
     stages.map(|stage| stage.iter().sum()).fold(0.0, f64::max) / layer_bytes.iter().sum::<f64>()
@@ -185,5 +187,6 @@ fn heaviest_share(layer_bytes: &[f64], stages: usize) -> f64 {
 /// Returns the number of state slots. They take at most half of the memory that the weights leave.
 fn state_slots(state_bytes: f64, free_bytes: f64, max_running: usize) -> usize {
     let affordable = (free_bytes / 2.0 / state_bytes) as usize;
-    if state_bytes > 0.0 { SLOTS_PER_SEQUENCE * (affordable / SLOTS_PER_SEQUENCE).clamp(1, max_running) } else { 0 }
+    let [least, enough] = SLOTS_PER_SEQUENCE;
+    if state_bytes > 0.0 { affordable.min(max_running.saturating_mul(enough)).max(least) } else { 0 }
 }

@@ -1,4 +1,4 @@
-//! How one replica of a model is run.
+//! The settings of one replica: its engine, its devices, its number formats and its batch limits.
 
 use std::fmt;
 use std::str::FromStr;
@@ -49,7 +49,7 @@ pub enum Precision {
 }
 
 impl Precision {
-    /// The precision that most of a checkpoint's quantized weights have.
+    /// Returns the precision that most of a checkpoint's quantized weights have.
     pub fn stored(shape: &Shape) -> Self {
         shape.stored.as_ref().map_or(Self::Bf16, |stored| Self::of(stored.main))
     }
@@ -62,7 +62,7 @@ impl Precision {
         }
     }
 
-    /// The format that published checkpoints of this precision usually have.
+    /// Returns the format that published checkpoints of this precision usually have.
     pub(crate) fn usual_format(self) -> Format {
         match self {
             Self::Bf16 => Format::UNQUANTIZED,
@@ -73,12 +73,12 @@ impl Precision {
         }
     }
 
-    /// The size of one number, with its share of the scales.
+    /// Returns the size of one number, with its share of the scales.
     pub fn bytes(self) -> f64 {
         self.usual_format().bytes()
     }
 
-    /// flowrig takes vLLM's name for eight bits.
+    /// Returns what this precision means to an engine. flowrig accepts vLLM's `fp8`, and uses int8 for it.
     pub fn on(self, engine: Engine) -> Self {
         if (self, engine) == (Self::Fp8, Engine::Flowrig) { Self::Int8 } else { self }
     }
@@ -111,19 +111,20 @@ pub struct Setup {
     pub engine: Engine,
     pub tensor_parallel: usize,
     pub pipeline_parallel: usize,
-    /// Each rank of a stage has whole experts.
+    /// Whether each rank of a stage holds some experts whole, and not a part of every expert.
     pub expert_parallel: bool,
     pub weights: Precision,
     pub cache: Precision,
+    /// These two are `--max-num-seqs` and `--max-num-batched-tokens`.
     pub max_running: usize,
     pub step_tokens: usize,
     pub prefix_caching: bool,
-    /// Of a GPU's memory.
+    /// This is `--gpu-memory-utilization`, which CPUs ignore.
     pub memory_share: f64,
 }
 
 impl Setup {
-    /// One device, with about the engine's own defaults.
+    /// Returns a setup on one device, with about the engine's own defaults.
     pub fn new(device: &Arc<Device>, engine: Engine, weights: Precision) -> Self {
         let weights = weights.on(engine);
         let is_large = device.memory_gib >= 70.0 && device.fp8_tflops.is_some();
@@ -133,7 +134,7 @@ impl Setup {
             Engine::Vllm | Engine::Sglang if is_large => (1024, 8192),
             _ => (256, 2048),
         };
-        // Most who serve such weights also halve the cache, as in the measurements.
+        // Such weights are usually served with an fp8 cache, and the constants were fitted on that assumption.
         let has_small_cache = matches!(weights, Precision::Fp8 | Precision::Fp4) && device.fp8_tflops.is_some();
         Self {
             device: Arc::clone(device),
@@ -150,7 +151,8 @@ impl Setup {
         }
     }
 
-    /// Like [`Self::new`], with the KV cache that suits the model's own checkpoint if `weights` is its precision.
+    /// This is like [`Self::new`], but if the model's own checkpoint is served, the KV cache has the format that suits
+    /// it.
     pub fn for_model(shape: &Shape, device: &Arc<Device>, engine: Engine, weights: Precision) -> Self {
         let plain = Self::new(device, engine, weights);
         let cache = match plain.checkpoint(shape) {
@@ -163,7 +165,7 @@ impl Setup {
         Self { cache, ..plain }
     }
 
-    /// The formats of the model's own checkpoint, unless `weights` asks for one of another precision.
+    /// Returns the formats of the model's own checkpoint, unless `weights` asks for another precision.
     pub(crate) fn checkpoint<'a>(&self, shape: &'a Shape) -> Option<&'a Stored> {
         shape.stored.as_ref().filter(|stored| Precision::of(stored.main).on(self.engine) == self.weights)
     }
@@ -173,8 +175,8 @@ impl Setup {
         Self { max_running, step_tokens, ..self.clone() }
     }
 
-    /// flowrig makes a pipeline's steps alike. For the other engines, which do not, one step of the scheduler stands for
-    /// a round of theirs.
+    /// flowrig balances the steps in a pipeline, so each is simulated. Other engines do not, so one step of the
+    /// scheduler stands for a whole round of theirs, with a step for each stage.
     pub(crate) fn steps_in_flight(&self) -> usize {
         if self.engine == Engine::Flowrig { self.pipeline_parallel } else { 1 }
     }

@@ -12,20 +12,20 @@ use crate::replica::LEAST_BLOCK_TOKENS;
 const BLOCKS_PER_PROMPT: usize = 32;
 
 pub struct Workload {
-    /// In order of arrival, and not empty.
+    /// There is at least one call, and they are in order of arrival.
     pub calls: Vec<Call>,
-    /// Each sends its next call when its last has ended, and arrivals do not count.
+    /// With clients, each sends its next call when its last has ended, and the calls' arrival times are ignored.
     pub clients: Option<usize>,
-    /// If the calls stand for traffic that goes on at so many requests a second.
+    /// If the calls are a sample of traffic that goes on, this is its rate in requests a second.
     pub(crate) steady_rate: Option<f64>,
     pub(crate) has_shared_prefixes: bool,
     pub(crate) block_size: usize,
-    /// How many calls have more than one token of output.
+    /// The number of calls with more than one token of output, and so with a time for each further token.
     pub(crate) streams: usize,
     prompts: OnceLock<Vec<Prompt>>,
 }
 
-/// Requests of like lengths.
+/// Describes made-up requests of similar lengths.
 #[derive(Clone, Copy, Debug)]
 pub struct Synthetic {
     pub requests: usize,
@@ -33,7 +33,7 @@ pub struct Synthetic {
     pub output: u32,
     /// How far a reply's length may be from `output`, relative to it. Equal ones would keep clients in lockstep.
     pub output_spread: f64,
-    /// Requests a second, at random times.
+    /// The mean number of requests a second, which arrive as a Poisson process.
     pub rate: Option<f64>,
     pub clients: Option<usize>,
     pub seed: u64,
@@ -42,14 +42,16 @@ pub struct Synthetic {
 impl Synthetic {
     pub const DEFAULT_SPREAD: f64 = 0.1;
     pub const REQUESTS_PER_CLIENT: usize = 10;
-    /// In a run that is not so many times as long as a request, a deployment that falls behind may not show it.
+    /// A run must last this many times as long as a request to show that a deployment falls behind.
     pub const LIFETIMES: f64 = 10.0;
 
     /// The mean reply has exactly `output` tokens, and no request has more than `max_len`.
     pub fn workload(&self, max_len: usize) -> Workload {
         let room = max_len.saturating_sub(self.input as usize + self.output as usize) as f64;
         let reach = (self.output_spread * f64::from(self.output)).min(room).min(f64::from(self.output - 1)) as i32;
-        let (mut random, mut arrival, mut offset) = (StdRng::seed_from_u64(self.seed), 0.0, 0);
+        let mut random = StdRng::seed_from_u64(self.seed);
+        let mut arrival = 0.0;
+        let mut offset = 0;
         let call = |index: usize| {
             offset = match index % 2 {
                 1 => -offset,
@@ -80,12 +82,12 @@ impl Workload {
         }
     }
 
-    /// From the first arrival to the last.
+    /// Returns the time from the first arrival to the last.
     pub fn seconds(&self) -> f64 {
         self.calls[self.calls.len() - 1].arrival - self.calls[0].arrival
     }
 
-    /// Two calls have the same tokens where the trace gives them the same blocks.
+    /// Makes up a call's prompt. Two calls have the same tokens where the trace gives them the same blocks.
     pub(crate) fn tokens(&self, index: usize) -> Vec<u32> {
         let Call { input, blocks, .. } = &self.calls[index];
         let mut tokens = vec![0; *input as usize];
@@ -98,7 +100,7 @@ impl Workload {
         tokens
     }
 
-    /// As a router sees it.
+    /// Returns a call's prompt as the router hashes it.
     pub(crate) fn prompt(&self, index: usize) -> &Prompt {
         let prompt = |(index, call): (usize, &Call)| {
             if call.blocks.is_empty() {

@@ -1,9 +1,9 @@
-//! Which columns hold the times and the lengths.
+//! Finds the columns that hold the arrival times and the lengths.
 
 use crate::Options;
 use crate::error::{Fault, quote};
 use crate::limits::NAME_BYTES;
-use crate::names::{Fit, Name, key};
+use crate::names::{Certainty, Name, key};
 
 const LISTED_NAMES: usize = 12;
 
@@ -21,27 +21,28 @@ pub(crate) struct Columns {
 }
 
 /// Tries rows of names in turn, and remembers the nearest miss for the message.
-pub(crate) struct Search<'a> {
+pub(crate) struct HeaderSearch<'a> {
     options: &'a Options,
     nearest: Option<(usize, Fault)>,
 }
 
-struct Role<'a> {
+struct WantedColumn<'a> {
     meaning: &'static str,
     flag: &'static str,
     chosen: Option<&'a str>,
-    fit: fn(&Name) -> Option<Fit>,
+    fit: fn(&Name) -> Option<Certainty>,
 }
 
-impl<'a> Search<'a> {
+impl<'a> HeaderSearch<'a> {
     pub fn new(options: &'a Options) -> Self {
         Self { options, nearest: None }
     }
 
+    /// Returns the columns if `names` is a header, and fails if two of them fit one purpose equally well.
     pub fn try_names(&mut self, at: usize, names: &[String]) -> Result<Option<Columns>, Fault> {
         let parsed: Vec<_> =
             names.iter().map(|name| Name::new(if name.len() > NAME_BYTES { "" } else { name })).collect();
-        let roles = Role::all(self.options);
+        let roles = WantedColumn::all(self.options);
         let found = roles.each_ref().map(|role| role.best_columns(names, &parsed));
         if let Some(missing) = found.iter().position(Vec::is_empty) {
             // Among rows with no known name, a title has one cell and the header has more.
@@ -51,7 +52,7 @@ impl<'a> Search<'a> {
             }
             return Ok(None);
         }
-        for (Role { meaning, flag, .. }, best) in roles.iter().zip(&found) {
+        for (WantedColumn { meaning, flag, .. }, best) in roles.iter().zip(&found) {
             if let [first, second, ..] = best[..] {
                 let fix =
                     if names[first] == names[second] { "rename one".into() } else { format!("choose with {flag}") };
@@ -71,7 +72,7 @@ impl<'a> Search<'a> {
     }
 }
 
-impl<'a> Role<'a> {
+impl<'a> WantedColumn<'a> {
     fn all(options: &'a Options) -> [Self; 3] {
         let role =
             |meaning, flag, chosen: &'a Option<String>, fit| Self { meaning, flag, chosen: chosen.as_deref(), fit };
@@ -86,10 +87,10 @@ impl<'a> Role<'a> {
         let chosen = self.chosen.map(|chosen| (chosen.trim(), key(chosen)));
         let fit = |(text, name): (&String, &Name)| match &chosen {
             None => (self.fit)(name),
-            Some((chosen, _)) if chosen == text => Some(Fit::Verbatim),
+            Some((chosen, _)) if chosen == text => Some(Certainty::Verbatim),
             Some((_, key)) if key.is_empty() => None,
-            Some((_, key)) if *key == name.whole => Some(Fit::Clear),
-            Some((_, key)) => (*key == name.leaf).then_some(Fit::Vague),
+            Some((_, key)) if *key == name.whole => Some(Certainty::Clear),
+            Some((_, key)) => (*key == name.leaf).then_some(Certainty::Vague),
         };
         let fits: Vec<_> = names.iter().zip(parsed).map(fit).collect();
         let best = fits.iter().flatten().max();

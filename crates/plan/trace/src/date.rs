@@ -1,4 +1,4 @@
-//! Dates and times of day, in the spellings of logs and spreadsheets. No time zone of this computer is used.
+//! Reads dates and times of day in the spellings of logs and spreadsheets. This computer's time zone is never used.
 
 use jiff::SignedDuration;
 use jiff::civil::{Date, Time, date};
@@ -10,7 +10,7 @@ use crate::number::is_digits;
 
 const EPOCH: Date = date(1970, 1, 1);
 
-/// A time of day, in nanoseconds after midnight. With an offset, after midnight in UTC.
+/// A time of day, in nanoseconds after midnight. If it has an offset, that is midnight in UTC.
 pub(crate) struct Clock {
     pub nanoseconds: i128,
     pub has_offset: bool,
@@ -27,7 +27,7 @@ pub(crate) enum Day {
     },
 }
 
-/// Gives the date as text, which is empty if there is none.
+/// Splits a timestamp into the text of its date, which is empty if there is none, and its time of day.
 pub(crate) fn split(text: &str) -> Option<(&str, Clock)> {
     let Some(colon) = text.find(':') else { return split_compact(text) };
     let hour = text[..colon].trim_end_matches(|c: char| c.is_ascii_digit()).len();
@@ -36,7 +36,7 @@ pub(crate) fn split(text: &str) -> Option<(&str, Clock)> {
     Some((day.trim_end_matches([' ', 'T', 't', '_', ':', ',']), parse_clock(clock)?))
 }
 
-/// As in `20240131T120000Z`.
+/// Splits a timestamp without colons, such as `20240131T120000Z`.
 fn split_compact(text: &str) -> Option<(&str, Clock)> {
     let pieces = Pieces::parse(text).ok()?;
     let offset = pieces.to_numeric_offset().map(|offset| offset.seconds());
@@ -63,7 +63,7 @@ fn parse_clock(text: &str) -> Option<Clock> {
     Some(Clock::new(time, offset))
 }
 
-/// In seconds. Abbreviations such as CST name several zones, so only UTC's are read.
+/// Returns a zone's offset in seconds. Abbreviations such as CST name several zones, so only those of UTC are read.
 fn parse_offset(text: &str) -> Option<i32> {
     let offset = ["z", "utc", "gmt"].iter().find_map(|name| strip_word(text, name)).unwrap_or(text);
     let offset = offset.strip_suffix(" UTC").unwrap_or(offset);

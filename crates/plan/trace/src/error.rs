@@ -1,4 +1,4 @@
-//! Messages of one line that say where the fault is.
+//! Errors are messages of one line, which name the file, the line and the column.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -11,7 +11,7 @@ const QUOTED_CHARS: usize = 48;
 #[error("{0}")]
 pub struct Error(String);
 
-/// Places are offsets in the text, so that lines are counted only for a message.
+/// An error that has not been located yet. It holds an offset, so that lines are counted only for a message.
 #[derive(Clone)]
 pub(crate) struct Fault {
     at: Option<usize>,
@@ -44,7 +44,7 @@ impl Fault {
     }
 }
 
-/// Shortened and escaped.
+/// Quotes a value for a message, shortened and escaped.
 pub(crate) fn quote(value: &str) -> String {
     match value.char_indices().nth(QUOTED_CHARS) {
         Some((end, _)) => format!("{:?}...", &value[..end]),

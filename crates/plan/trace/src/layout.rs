@@ -1,7 +1,7 @@
-//! Tells a table from JSON, below any titles.
+//! Detects whether a file holds a table or JSON, which may start below some lines of titles.
 
 use crate::Options;
-use crate::columns::{Columns, Search};
+use crate::columns::{Columns, HeaderSearch};
 use crate::error::Fault;
 use crate::json::Json;
 use crate::limits::{self, PREAMBLE};
@@ -16,7 +16,7 @@ pub(crate) enum Layout {
 
 impl Layout {
     pub fn detect(text: &str, options: &Options) -> Result<Self, Fault> {
-        let mut search = Search::new(options);
+        let mut search = HeaderSearch::new(options);
         for line in text.split(LINE_ENDS).filter(|line| !line.trim().is_empty()).take(PREAMBLE) {
             let at = offset(text, line);
             if Json::begins(&text[at..]) {
@@ -37,7 +37,7 @@ impl Layout {
         }
     }
 
-    /// Those who write decimal commas separate their values with something else.
+    /// JSON has decimal points, and so does a table that is separated by commas.
     pub fn implies_decimal_point(&self) -> bool {
         match self {
             Self::Table(table) => table.separator == b',',

@@ -30,30 +30,30 @@ use layout::Layout;
 use rows::Rows;
 use spelling::Spelling;
 
-/// The tokens that one of `Call::blocks` stands for.
+/// Each id in `Call::blocks` stands for this many tokens, as in Mooncake's traces.
 pub const BLOCK_TOKENS: usize = 512;
 
+/// One request of a trace.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Call {
-    /// Seconds after the first call.
+    /// The time in seconds after the first call.
     pub arrival: f64,
-    /// At least 1.
+    /// The lengths of the prompt and of the reply in tokens, each of which is at least 1.
     pub input: u32,
-    /// At least 1.
     pub output: u32,
-    /// Equal ids mean reusable KV. At most one for each block of the input, and none if the trace has none.
+    /// Prompts share KV where they have equal ids. There is at most one for each block of the prompt, and may be none.
     pub blocks: Vec<u64>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Trace {
-    /// At least one, sorted by arrival and then by the other fields.
+    /// There is at least one call. They are sorted by arrival, and then by their other fields.
     pub calls: Vec<Call>,
-    /// For the user: what was left out, and what was inferred.
+    /// These tell the user what was left out and what was inferred.
     pub notes: Vec<String>,
 }
 
-/// The path is read once, so it may be a pipe.
+/// Reads a trace. The file is read only once, so it may be a pipe.
 pub fn read(path: &Path, options: &Options) -> Result<Trace, Error> {
     let unreadable = |error: std::io::Error| Fault::of_file(error).locate(path, "");
     let bytes = text::load(path).map_err(unreadable)?;

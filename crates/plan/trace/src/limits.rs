@@ -1,4 +1,4 @@
-//! What keeps the time and memory of a reading bounded.
+//! The limits that bound the time and the memory that reading a trace takes.
 
 use crate::error::Fault;
 
@@ -8,7 +8,7 @@ pub(crate) const ROWS: usize = 30_000_000;
 pub(crate) const BLOCKS: usize = 100_000_000;
 pub(crate) const TOKENS: u32 = 1 << 24;
 pub(crate) const SPAN_DAYS: i128 = 1000;
-/// How many lines or objects are searched for the columns' names.
+/// At most this many lines or objects are searched for the columns' names.
 pub(crate) const PREAMBLE: usize = 1000;
 pub(crate) const COLUMNS: usize = 10_000;
 pub(crate) const NAME_BYTES: usize = 256;

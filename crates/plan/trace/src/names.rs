@@ -1,4 +1,4 @@
-//! What a column's name says about it.
+//! Judges from a column's name whether it holds times or lengths, and in which unit.
 
 use crate::TimeUnit;
 
@@ -16,9 +16,9 @@ const OUTPUTS: &[&str] = &["output", "completion", "generated", "generation", "g
 const TOKENS: &[&str] = &["tokens", "token", "toks", "tokencount", "tokenscount", "tokenlength", "tokenlen"];
 const LENGTHS: &[&str] = &["length", "len", "lengths", "lens", "seqlen", "sequencelength"];
 
-/// How sure a name makes its column's meaning.
+/// Says how certain a name makes its column's meaning, from the least to the most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Fit {
+pub(crate) enum Certainty {
     LastResort,
     Vague,
     Clear,
@@ -26,9 +26,9 @@ pub(crate) enum Fit {
 }
 
 pub(crate) struct Name {
-    /// Only its letters and digits, in lower case.
+    /// The name's letters and digits, in lower case.
     pub whole: String,
-    /// The same for what follows the last dot.
+    /// The letters and digits after the name's last dot, which is the innermost key of a JSON path.
     pub leaf: String,
     /// The leaf without a unit of time.
     stem: String,
@@ -49,37 +49,37 @@ impl Name {
         Self { whole: key(name), leaf: key(&leaf), stem, unit }
     }
 
-    pub fn as_time(&self) -> Option<Fit> {
+    pub fn as_time(&self) -> Option<Certainty> {
         match self.stem.as_str() {
-            stem if TIMES.contains(&stem) => Some(Fit::Clear),
-            stem if VAGUE_TIMES.contains(&stem) => Some(Fit::Vague),
-            "date" => Some(Fit::LastResort),
-            "" => self.unit.map(|_| Fit::LastResort),
+            stem if TIMES.contains(&stem) => Some(Certainty::Clear),
+            stem if VAGUE_TIMES.contains(&stem) => Some(Certainty::Vague),
+            "date" => Some(Certainty::LastResort),
+            "" => self.unit.map(|_| Certainty::LastResort),
             _ => None,
         }
     }
 
-    pub fn as_input(&self) -> Option<Fit> {
+    pub fn as_input(&self) -> Option<Certainty> {
         match self.leaf.as_str() {
-            "isl" | "contexttokens" | "requesttokens" => Some(Fit::Clear),
-            "contextlength" | "contextlen" | "promptevalcount" => Some(Fit::Vague),
+            "isl" | "contexttokens" | "requesttokens" => Some(Certainty::Clear),
+            "contextlength" | "contextlen" | "promptevalcount" => Some(Certainty::Vague),
             _ => self.as_length(INPUTS),
         }
     }
 
-    pub fn as_output(&self) -> Option<Fit> {
+    pub fn as_output(&self) -> Option<Certainty> {
         match self.leaf.as_str() {
-            "osl" | "candidatestokencount" => Some(Fit::Clear),
-            "evalcount" => Some(Fit::Vague),
+            "osl" | "candidatestokencount" => Some(Certainty::Clear),
+            "evalcount" => Some(Certainty::Vague),
             _ => self.as_length(OUTPUTS),
         }
     }
 
-    fn as_length(&self, sides: &[&str]) -> Option<Fit> {
+    fn as_length(&self, sides: &[&str]) -> Option<Certainty> {
         let fit = |key: &str, prefix: &str, side: &str| match key.strip_prefix(prefix)?.strip_prefix(side)? {
-            "" if prefix == "tokens" => Some(Fit::Clear),
-            "" => Some(Fit::LastResort),
-            rest if TOKENS.contains(&rest) || LENGTHS.contains(&rest) => Some(Fit::Clear),
+            "" if prefix == "tokens" => Some(Certainty::Clear),
+            "" => Some(Certainty::LastResort),
+            rest if TOKENS.contains(&rest) || LENGTHS.contains(&rest) => Some(Certainty::Clear),
             _ => None,
         };
         let forms = ["", "n", "num", "usage", "tokens"].into_iter().flat_map(|p| sides.iter().map(move |s| (p, s)));
@@ -102,7 +102,7 @@ pub(crate) fn unit_word(word: &str) -> Option<TimeUnit> {
     }
 }
 
-/// As in `timems`. A lone `s` there is a plural.
+/// Splits off a unit that is joined to a name, as in `timems`. A lone `s` there is a plural.
 fn joined_unit(stem: &str) -> Option<(&str, TimeUnit)> {
     TIMES.iter().chain(VAGUE_TIMES).find_map(|&time| {
         let word = stem.strip_prefix(time).filter(|&word| word != "s")?;
@@ -110,7 +110,7 @@ fn joined_unit(stem: &str) -> Option<(&str, TimeUnit)> {
     })
 }
 
-/// As in `enqueuedMs`.
+/// Finds a unit at the end of a name in camel case, as in `enqueuedMs`.
 fn camel_case_unit(name: &str) -> Option<TimeUnit> {
     let (before, word) = name.split_at(name.rfind(char::is_uppercase)?);
     unit_word(&word.to_lowercase()).filter(|_| before.ends_with(char::is_lowercase))

@@ -1,8 +1,8 @@
-//! Decimal numbers, read exactly: a float cannot hold an epoch's nanoseconds.
+//! Reads decimal numbers exactly, since a float cannot hold a Unix time in nanoseconds.
 
 /// Numbers are counted in billionths.
 pub(crate) const ONE: i128 = 1_000_000_000;
-/// Every `u64` fits, and a product with `ONE` does not overflow.
+/// With this many digits every `u64` fits, and a product with `ONE` does not overflow.
 const MAX_DIGITS: i32 = 29;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -11,7 +11,7 @@ pub(crate) enum DecimalMark {
     Comma,
 }
 
-/// The other mark, a space or an apostrophe may group the thousands.
+/// Returns a number in billionths. The other mark, a space or an apostrophe may group its thousands.
 pub(crate) fn parse(text: &str, mark: DecimalMark) -> Option<i128> {
     if let Ok(whole) = text.parse::<u64>() {
         return Some(i128::from(whole) * ONE);

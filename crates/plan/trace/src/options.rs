@@ -1,4 +1,4 @@
-//! What the user says where a file does not.
+//! The options with which a user settles what a file leaves open.
 
 use std::str::FromStr;
 
@@ -9,9 +9,9 @@ pub struct Options {
     pub time_column: Option<String>,
     pub input_column: Option<String>,
     pub output_column: Option<String>,
-    /// Of times that are numbers.
+    /// The unit of times that are written as numbers.
     pub time_unit: Option<TimeUnit>,
-    /// Of dates that end with the year.
+    /// The order of day and month in dates that end with the year.
     pub date_order: Option<DateOrder>,
 }
 

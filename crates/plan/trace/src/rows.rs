@@ -1,4 +1,4 @@
-//! One pass over a file: which rows are kept, and why the others are not.
+//! Makes one pass over a file, keeping the rows that are requests and counting the others by their reason.
 
 use crate::error::Fault;
 use crate::layout::Layout;
@@ -6,12 +6,12 @@ use crate::limits::ROWS;
 use crate::record::Record;
 use crate::spelling::Spelling;
 use crate::text::line_number;
-use crate::values::Values;
+use crate::values::ValueReader;
 use crate::{BLOCK_TOKENS, TimeUnit, names};
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Row {
-    /// Billionths of the file's unit, which is the second for dates.
+    /// The time in billionths of the file's unit, which is the second for dates.
     pub time: i128,
     pub input: u32,
     pub output: u32,
@@ -19,27 +19,27 @@ pub(crate) struct Row {
     pub at: usize,
 }
 
-/// Rows that were left out for one reason.
+/// Counts the rows that were left out for one reason, and remembers the offset of the first.
 #[derive(Default)]
 struct Omitted {
     count: usize,
     first: Option<usize>,
 }
 
+#[derive(Default)]
 pub(crate) struct Rows {
     pub kept: Vec<Row>,
-    pub values: Values,
-    /// From a row of units below the header.
+    pub values: ValueReader,
+    /// The unit of time, if a row of units below the header states it.
     pub stated_unit: Option<TimeUnit>,
     failed: Omitted,
     incomplete: Omitted,
-    wordy: Omitted,
+    without_numbers: Omitted,
 }
 
 impl Rows {
     pub fn read(text: &str, layout: &Layout, spelling: Spelling) -> Result<Self, Fault> {
-        let (kept, failed, incomplete, wordy) = Default::default();
-        let mut rows = Self { kept, values: Values::new(spelling), stated_unit: None, failed, incomplete, wordy };
+        let mut rows = Self { values: ValueReader::new(spelling), ..Self::default() };
         layout.for_each(text, |record| rows.add(record))?;
         if rows.values.smaller_blocks.is_some() {
             rows.kept.iter_mut().for_each(|row| row.blocks = Vec::new());
@@ -51,7 +51,7 @@ impl Rows {
         let omissions = [
             (&self.failed, "with 0 input or output tokens, as failed requests have"),
             (&self.incomplete, "without an input or output length"),
-            (&self.wordy, "with no time and no lengths"),
+            (&self.without_numbers, "with no time and no lengths"),
         ];
         let omissions = omissions.into_iter().filter_map(|(&Omitted { count, first }, reason)| {
             let (rows, place) = if count == 1 { ("row", "line") } else { ("rows", "first on line") };
@@ -66,12 +66,12 @@ impl Rows {
 
     fn add(&mut self, record: &Record) -> Result<(), Fault> {
         let at = record.time.at;
-        if self.kept.len() + self.failed.count + self.incomplete.count + self.wordy.count == ROWS {
+        if self.kept.len() + self.failed.count + self.incomplete.count + self.without_numbers.count == ROWS {
             return Err(Fault::at(at, format!("there are more than {ROWS} rows; use a shorter period")));
         }
         if ![&record.time, &record.input, &record.output].iter().any(|cell| cell.text.contains(char::is_numeric)) {
             self.stated_unit = self.stated_unit.or(names::unit_word(&names::key(&record.time.text)));
-            self.wordy.add(at);
+            self.without_numbers.add(at);
             return Ok(());
         }
         let time = self.values.time(record)?;

@@ -1,8 +1,8 @@
-//! Rows of separated values.
+//! Reads a table of separated values, such as CSV.
 
 use csv::{Reader, ReaderBuilder, StringRecord};
 
-use crate::columns::{Column, Columns, Search};
+use crate::columns::{Column, Columns, HeaderSearch};
 use crate::error::{Fault, quote};
 use crate::limits;
 use crate::record::{Cell, Record};
@@ -14,12 +14,13 @@ pub(crate) struct Table {
     pub columns: Columns,
     pub separator: u8,
     width: usize,
+    /// The offset at which the header ends.
     body: usize,
 }
 
 impl Table {
-    /// `None` if `line` is no header with any separator.
-    pub fn with_header(line: &str, at: usize, search: &mut Search) -> Result<Option<Self>, Fault> {
+    /// Returns `None` if `line` is not a header, with any of the separators.
+    pub fn with_header(line: &str, at: usize, search: &mut HeaderSearch) -> Result<Option<Self>, Fault> {
         for separator in SEPARATORS {
             // The words of a title are not columns.
             let is_prose = || line.starts_with('#') || line.contains([',', ';', '\t', '|', ':']);
@@ -39,7 +40,9 @@ impl Table {
 
     pub fn for_each(&self, text: &str, mut visit: impl FnMut(&Record) -> Result<(), Fault>) -> Result<(), Fault> {
         let body = &text[self.body..];
-        let (mut reader, mut row, mut start) = (reader(body, self.separator), StringRecord::new(), 0);
+        let mut reader = reader(body, self.separator);
+        let mut row = StringRecord::new();
+        let mut start = 0;
         while next_row(&mut reader, self.separator, &mut row).map_err(|error| Fault::at(self.body + start, error))? {
             let end = reader.position().byte() as usize;
             let source = body[start..end].trim_start_matches(LINE_ENDS);
@@ -91,7 +94,7 @@ fn cell<'a>(row: &'a StringRecord, column: &'a Column, at: usize) -> Cell<'a> {
     Cell { text: clean(row.get(column.index).unwrap_or_default()).into(), column: &column.name, at }
 }
 
-/// A quote stays in a value when a space comes before it.
+/// Trims spaces and quotes. The `csv` crate leaves a quote in a value when a space comes before it.
 fn clean(value: &str) -> &str {
     value.trim_matches(|c: char| c.is_whitespace() || c == '"')
 }

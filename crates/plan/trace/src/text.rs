@@ -1,4 +1,4 @@
-//! The file's bytes, and places in its text.
+//! Loads a trace's bytes, and converts between offsets and line numbers in its text.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,7 +8,7 @@ use crate::limits::FILE_BYTES;
 
 pub(crate) const LINE_ENDS: [char; 2] = ['\n', '\r'];
 
-/// All of it, because a late row can decide how an early one is read.
+/// Loads the whole file, because a late row can decide how an early one is read.
 pub(crate) fn load(path: &Path) -> io::Result<Vec<u8>> {
     let too_large = || io::Error::other(format!("it is larger than {} GiB; use a shorter period", FILE_BYTES >> 30));
     let file = File::open(path)?;
@@ -16,7 +16,8 @@ pub(crate) fn load(path: &Path) -> io::Result<Vec<u8>> {
     if size > FILE_BYTES {
         return Err(too_large());
     }
-    let (mut file, mut bytes) = (file.take(FILE_BYTES + 1), Vec::new());
+    let mut file = file.take(FILE_BYTES + 1);
+    let mut bytes = Vec::new();
     file.by_ref().take(4).read_to_end(&mut bytes)?;
     match bytes[..] {
         [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd] | [0xfd, b'7', b'z', b'X'] => {
@@ -39,7 +40,7 @@ pub(crate) fn line_number(text: &str, at: usize) -> usize {
     1 + (0..at.min(bytes.len())).filter(|&index| ends_line(index)).count()
 }
 
-/// `part` is a slice of `text`.
+/// Returns where `part` starts in `text`, of which it must be a slice.
 pub(crate) fn offset(text: &str, part: &str) -> usize {
     part.as_ptr().addr() - text.as_ptr().addr()
 }

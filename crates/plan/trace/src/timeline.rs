@@ -1,4 +1,4 @@
-//! From rows to calls: the unit of time, the order and the origin.
+//! Turns rows into calls: it settles the unit of time, sorts them, and counts time from the first.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use crate::TimeUnit::{self, Days, Microseconds, Milliseconds, Nanoseconds, Secon
 use crate::columns::Columns;
 use crate::error::{Fault, quote};
 use crate::limits::SPAN_DAYS;
-use crate::names::{Fit, Name};
+use crate::names::{Certainty, Name};
 use crate::number::ONE;
 use crate::rows::{Row, Rows};
 use crate::text::line_number;
@@ -26,13 +26,14 @@ pub(crate) fn arrange(text: &str, rows: Rows, columns: &Columns, options: &Optio
         let reasons: String = notes.iter().map(|note| format!("; {note}")).collect();
         return Err(Fault::of_file(format!("it has no request with a time and both lengths{reasons}")));
     }
-    let (column, name) = (quote(&columns.time.name), Name::new(&columns.time.name));
+    let column = quote(&columns.time.name);
+    let name = Name::new(&columns.time.name);
     let is_numeric = rows.values.time_kind == Some(TimeKind::Number);
     // Beside a column of dates, numbers under a name such as "time" may be durations.
     if let Some(date) = &columns.date
         && is_numeric
         && options.time_column.is_none()
-        && name.as_time() < Some(Fit::Clear)
+        && name.as_time() < Some(Certainty::Clear)
     {
         let rivals = format!("columns {column} and {} could both be the arrival time", quote(&date.name));
         return Err(Fault::at(rows.kept[0].at, rivals).and("; choose with --time-column"));
@@ -53,7 +54,8 @@ pub(crate) fn arrange(text: &str, rows: Rows, columns: &Columns, options: &Optio
     }
     kept.sort_unstable();
 
-    let (first, last) = (&kept[0], &kept[kept.len() - 1]);
+    let first = &kept[0];
+    let last = &kept[kept.len() - 1];
     let too_late = |complaint: &str| {
         let message = format!("the time is after that on line {} by {complaint}", line_number(text, first.at));
         Err(Fault::at(last.at, message).in_column(&columns.time.name))
@@ -75,7 +77,7 @@ pub(crate) fn arrange(text: &str, rows: Rows, columns: &Columns, options: &Optio
     Ok(Trace { calls: kept.into_iter().map(call).collect(), notes })
 }
 
-/// With a reason for the user, unless the format is known. `rows` is not empty.
+/// Returns the unit of numeric times, with a reason for the user unless the format is known. `rows` must not be empty.
 fn infer_unit(rows: &[Row], columns: &Columns) -> Result<(TimeUnit, Option<&'static str>), Fault> {
     let earliest = rows.iter().min_by_key(|row| row.time).unwrap_or(&rows[0]);
     let units = [Seconds, Milliseconds, Microseconds, Nanoseconds];

@@ -1,4 +1,4 @@
-//! From cells to times, counts and ids.
+//! Converts cells to times, token counts and block ids.
 
 use crate::error::Fault;
 use crate::limits::{BLOCKS, TOKENS};
@@ -26,17 +26,19 @@ impl TimeKind {
     }
 }
 
-pub(crate) struct Values {
+#[derive(Default)]
+pub(crate) struct ValueReader {
     pub spelling: Spelling,
     pub time_kind: Option<TimeKind>,
-    /// The first row with more ids than blocks of `BLOCK_TOKENS`.
+    /// The offset of the first row with too many ids for blocks of `BLOCK_TOKENS`, which shows that its blocks are
+    /// smaller.
     pub smaller_blocks: Option<usize>,
     blocks: usize,
 }
 
-impl Values {
+impl ValueReader {
     pub fn new(spelling: Spelling) -> Self {
-        Self { spelling, time_kind: None, smaller_blocks: None, blocks: 0 }
+        Self { spelling, ..Self::default() }
     }
 
     pub fn time(&mut self, Record { time: cell, date: date_cell, .. }: &Record) -> Result<i128, Fault> {
@@ -60,7 +62,8 @@ impl Values {
         };
         let first = *self.time_kind.get_or_insert(kind);
         if kind != first {
-            let (kind, first) = (kind.description(), first.description());
+            let kind = kind.description();
+            let first = first.description();
             return Err(cell.fault(format!("is {kind}, but the first time is {first}; write all times alike")));
         }
         Ok(time)

@@ -1,4 +1,4 @@
-//! Published measurements, each as a simulation and the figure of it that was measured.
+//! Reads published measurements, each as a simulation to run and the figure of it that was measured.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -26,7 +26,7 @@ struct Row {
     value: f64,
 }
 
-/// Whose overheads a measurement has had. Old releases tell of the device, but not of today's engines.
+/// The software whose overheads a measurement includes. Old releases tell of the device, but not of today's engines.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Software {
     Current(Engine),
@@ -40,7 +40,7 @@ pub struct Case {
     pub software: Software,
     pub named_engine: Option<Engine>,
     pub requests: Synthetic,
-    /// In seconds. A figure may have been measured several times.
+    /// The measured figures, in seconds. A figure may have been measured several times.
     pub measured: Vec<(Figure, f64)>,
 }
 
@@ -54,7 +54,7 @@ impl Case {
         self.measured[0].0 != Figure::Duration
     }
 
-    /// `None` if the cost model finds no room for it.
+    /// Returns `None` if the model or a request does not fit, according to the cost model.
     pub fn simulate(&self, constants: Constants, logs_steps: bool) -> Option<(Deployment, Workload, Run)> {
         let replica = Replica::with_constants(&self.shape, self.setup.clone(), constants).ok()?;
         let workload = self.requests.workload(usize::MAX);
@@ -66,7 +66,9 @@ impl Case {
 
 fn shape(sizes: &Value) -> Shape {
     let size = |value: &Value| value.as_u64().unwrap_or(0) as usize;
-    let (layers, mla, has_experts) = (size(&sizes["layers"]), &sizes["mla"], size(&sizes["experts"]) > 0);
+    let layers = size(&sizes["layers"]);
+    let mla = &sizes["mla"];
+    let has_experts = size(&sizes["experts"]) > 0;
     let window = |layer| (layer < size(&sizes["sliding_layers"])).then(|| size(&sizes["sliding_window"]));
     let sizes = Sizes {
         windows: (0..layers).map(window).collect(),
@@ -96,12 +98,14 @@ fn shape(sizes: &Value) -> Shape {
     sizes.shape()
 }
 
-/// `None` if no simulation gives this figure.
+/// Returns a row's requests, its figure and that figure's seconds, or `None` if no simulation gives the figure.
 fn requests(row: &Row) -> Result<Option<(Synthetic, Figure, f64)>> {
-    let (clients, input, output) = (row.batch.unwrap_or(0), row.input_tokens, row.output_tokens);
+    let clients = row.batch.unwrap_or(0);
+    let input = row.input_tokens;
+    let output = row.output_tokens;
     let at_once =
         Synthetic { requests: clients, input, output, output_spread: 0.0, rate: None, clients: None, seed: 0 };
-    // As `flowrig simulate --concurrency` has them.
+    // These are the requests that `flowrig simulate --concurrency` makes.
     let served = Synthetic {
         requests: Synthetic::REQUESTS_PER_CLIENT * clients,
         output_spread: Synthetic::DEFAULT_SPREAD,
@@ -129,7 +133,8 @@ fn requests(row: &Row) -> Result<Option<(Synthetic, Figure, f64)>> {
 
 pub fn read(folder: &Path) -> Result<Vec<Case>> {
     let models: Value = serde_json::from_slice(&std::fs::read(folder.join("models.json")).context("models.json")?)?;
-    let (catalog, mut cases) = (Catalog::new("")?, BTreeMap::new());
+    let catalog = Catalog::new("")?;
+    let mut cases = BTreeMap::new();
     for row in csv::Reader::from_path(folder.join("measurements.csv")).context("measurements.csv")?.deserialize() {
         let row: Row = row?;
         let Some((requests, figure, seconds)) = requests(&row)?.filter(|&(.., seconds)| seconds > 0.0) else {

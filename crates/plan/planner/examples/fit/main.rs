@@ -71,8 +71,8 @@ fn evidence(((engine, device), mut misses): ((Engine, &String), Vec<&Miss>)) -> 
 fn print_tables(misses: &[Miss]) {
     let percent = |share: f64| format!("{:.0}%", 100.0 * share);
     let row = |name: &str, misses: &[&Miss]| {
-        let (Errors { tpot, ttft }, runs) =
-            (errors(misses), misses.iter().filter(|miss| miss.figure == Figure::MeanTpot));
+        let Errors { tpot, ttft } = errors(misses);
+        let runs = misses.iter().filter(|miss| miss.figure == Figure::MeanTpot);
         let bias = quantile(runs.clone().map(|miss| (miss.error, 1.0)).collect(), 0.5);
         println!("| {name} | {} | {} | {:+.0}% | {} |", runs.count(), percent(tpot[0]), 100.0 * bias, percent(ttft[0]));
     };
@@ -89,13 +89,13 @@ fn print_tables(misses: &[Miss]) {
     };
     for ((is_old, gpu), misses) in grouped(misses, key) {
         let pairs = std::collections::BTreeSet::from_iter(misses.iter().map(|miss| miss.case.pair())).len();
-        let (release, error) =
-            (if is_old { "Older" } else { "Current" }, percent(sizes(misses.iter().copied(), |_| 1.0)[0]));
+        let release = if is_old { "Older" } else { "Current" };
+        let error = percent(sizes(misses.iter().copied(), |_| 1.0)[0]);
         println!("| {gpu} | {release} | {pairs} | {} | {error} |", misses.len());
     }
 }
 
-/// A table for each set of constants and each piece of evidence, so that a change shows line by line.
+/// Turns inline tables into ordinary ones, so that a new fit shows line by line in a diff.
 fn unfold(table: &mut Table) {
     for (_, item) in table.iter_mut() {
         *item = std::mem::take(item)
@@ -114,7 +114,8 @@ fn main() -> Result<()> {
     let cases = cases::read(folder.as_ref())?;
     let training = Training::new(&cases);
     eprintln!("{} of {} setups fit into memory and are used", training.cases.len(), cases.len());
-    let (fit, misses) = (training.fit(|_| true), validation::by_pair(&training));
+    let fit = training.fit(|_| true);
+    let misses = validation::by_pair(&training);
     let classes = grouped(&misses, |case| case.is_served().then_some(case.shape.has_experts()));
     let [dense, experts] = [false, true].map(|class| classes.get(&class).map(|misses| errors(misses)));
     let constants = |engine| {

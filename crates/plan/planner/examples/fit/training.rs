@@ -51,7 +51,7 @@ fn causes(software: &Software, generation: Generation) -> [Cause; 3] {
 }
 
 pub struct Training<'a> {
-    /// With a probe for each of its measurements.
+    /// Each case has a probe for each of its measurements.
     pub cases: Vec<(&'a Case, Vec<Probe>)>,
 }
 
@@ -68,7 +68,8 @@ impl<'a> Training<'a> {
 
     pub fn fit(&self, is_used: impl Fn(&Case) -> bool) -> Fit {
         let used = Vec::from_iter(self.cases.iter().filter(|(case, _)| is_used(case)));
-        let (mut places, mut counts) = (BTreeMap::new(), BTreeMap::<_, f64>::new());
+        let mut places = BTreeMap::new();
+        let mut counts = BTreeMap::<_, f64>::new();
         let mut place = |cause| {
             let next = places.len();
             *places.entry(cause).or_insert(next)
@@ -95,7 +96,7 @@ impl<'a> Training<'a> {
         causes.sort_by_key(|&(_, place)| place);
         let spreads =
             Vec::from_iter(causes.iter().map(|(cause, _)| Constant::ALL.map(|constant| cause.spread(constant))));
-        let factors = Problem { guess: Constants::GPU_GUESS, spreads: &spreads, observations: &observations }.solve();
+        let factors = Problem { prior: Constants::GPU_GUESS, spreads: &spreads, observations: &observations }.solve();
         Fit(causes.into_iter().map(|(cause, _)| cause).zip(factors).collect())
     }
 }

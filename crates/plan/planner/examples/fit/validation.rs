@@ -1,4 +1,4 @@
-//! The errors of predictions for what a fit has not seen.
+//! Measures the errors of predictions for cases that were left out of the fit.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,11 +12,11 @@ use crate::training::Training;
 pub struct Miss<'a> {
     pub case: &'a Case,
     pub figure: Figure,
-    /// Relative to the measurement, and above zero if the prediction is slower.
+    /// The error relative to the measurement, which is above zero if the prediction is slower.
     pub error: f64,
 }
 
-/// Of `values`, each with its weight.
+/// Returns a quantile of weighted values, rounded to three decimals.
 pub fn quantile(mut values: Vec<(f64, f64)>, share: f64) -> f64 {
     values.sort_by(|one, other| one.0.total_cmp(&other.0));
     let mut left = share * values.iter().map(|(_, weight)| weight).sum::<f64>();
@@ -27,7 +27,7 @@ pub fn quantile(mut values: Vec<(f64, f64)>, share: f64) -> f64 {
     found.map_or(f64::NAN, |(value, _)| (value * 1e3).round() / 1e3)
 }
 
-/// The median size of the errors, and the one that nine in ten stay below.
+/// Returns the median size of the errors, and their 90th percentile.
 pub fn sizes<'a>(misses: impl Iterator<Item = &'a Miss<'a>>, weight: impl Fn(&Miss) -> f64) -> [f64; 2] {
     let values = Vec::from_iter(misses.map(|miss| (miss.error.abs(), weight(miss))));
     [0.5, 0.9].map(|share| quantile(values.clone(), share))
@@ -76,7 +76,8 @@ pub fn by_generation(training: &Training) -> Errors {
     };
     let misses: Vec<_> = generations.into_par_iter().flat_map_iter(left_out).collect();
     let [tpot, ttft] = [Figure::MeanTtft, Figure::MeanTpot].map(|other| {
-        let (counted, mut counts) = (|| misses.iter().filter(|miss| miss.figure != other), BTreeMap::<_, f64>::new());
+        let counted = || misses.iter().filter(|miss| miss.figure != other);
+        let mut counts = BTreeMap::<_, f64>::new();
         counted().for_each(|miss| *counts.entry(of(miss.case)).or_default() += 1.0);
         sizes(counted(), |miss| counts[&of(miss.case)].recip())
     });

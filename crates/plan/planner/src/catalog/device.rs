@@ -23,13 +23,13 @@ pub enum Generation {
     Cpu,
 }
 
-/// What `flowrig bench` has found for one engine on one device.
+/// The constants that `flowrig bench` has fitted for one engine on one device, and what it ran for that.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Calibration {
     pub model: String,
     pub precision: Precision,
-    /// Those of the model that a token goes through.
+    /// The number of the model's weights that one token is multiplied with.
     pub active_weights: u64,
     pub has_experts: bool,
     pub devices: usize,
@@ -40,7 +40,7 @@ pub struct Calibration {
     pub constants: Constants,
 }
 
-/// What one file says of a device.
+/// A device as one file states it. Missing fields come from the entry that it overrides, or from defaults.
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Entry {
@@ -96,24 +96,24 @@ pub struct Device {
     pub int8_tops: Option<f64>,
     pub memory_gib: f64,
     pub bandwidth_gb_s: f64,
-    /// To the others of a node, one way.
+    /// The bandwidth to the other devices of a node, in one direction.
     pub link_gb_s: f64,
-    /// To other nodes, for each device.
+    /// The bandwidth to other nodes, for each device.
     pub network_gb_s: f64,
     pub per_node: usize,
-    /// Of a CPU.
+    /// The number of threads that a CPU was measured with.
     pub threads: Option<usize>,
     pub watts: Option<f64>,
     pub usd_per_hour: Option<f64>,
-    /// Whose price that is, and of when.
+    /// The source and the date of the price.
     pub price_note: String,
-    /// How many there are to be had.
+    /// The number of these devices that can be had, if it is limited.
     pub supply: Option<usize>,
     pub calibrated: BTreeMap<Engine, Calibration>,
 }
 
 impl Entry {
-    /// A price of either kind replaces the other kind too, and what was said of it.
+    /// Fills in this entry from `base`. An hourly or purchase price replaces both kinds, and their source and date.
     pub fn over(self, base: Self) -> Self {
         let has_price = self.usd_per_hour.or(self.purchase_usd).is_some();
         let price = if has_price { Self::default() } else { base.clone() };
@@ -160,7 +160,7 @@ impl Entry {
             Date::Bare(date) => date.to_string(),
         });
         let generation = self.generation.unwrap_or(Generation::Other);
-        // Ethernet of 25 Gbit/s, and PCIe 4.
+        // The default network is Ethernet of 25 Gbit/s, and the default link is PCIe 4.
         let network_gb_s = number(self.network_gb_s).unwrap_or(3.0);
         Ok(Device {
             name: name.into(),
@@ -191,7 +191,7 @@ impl Device {
         self.generation == Generation::Cpu
     }
 
-    /// The operations a second in products with such weights. A product runs at the rate of its wider operand, so a
+    /// Returns the operations a second in products with such weights. A product runs at the rate of its wider operand, so a
     /// weight-only format gains nothing here, and weights that the device has no instructions for are widened to 16 bits.
     pub(crate) fn operations(&self, format: Format, engine: Engine) -> f64 {
         let int8_tops = self.int8_tops.or(self.fp8_tflops);

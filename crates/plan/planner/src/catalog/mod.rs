@@ -1,4 +1,4 @@
-//! Devices and their prices: the built-in list, under a user's file.
+//! The catalog of devices and their prices: the built-in list, which a user's file can change and extend.
 
 mod device;
 mod write;
@@ -35,7 +35,7 @@ pub struct Catalog {
     pub devices: Vec<Arc<Device>>,
 }
 
-/// `A100 80GB` and `a100-80gb` are one name.
+/// Returns the form in which names are compared, so that `A100 80GB` and `a100-80gb` are one device.
 fn key(name: &str) -> String {
     name.chars().filter(char::is_ascii_alphanumeric).map(|letter| letter.to_ascii_lowercase()).collect()
 }
@@ -51,10 +51,12 @@ fn check_name(name: &str) -> Result<(), CatalogError> {
     }
 }
 
+/// Puts the line and column of `place` in front of a message.
 fn explain(text: &str, message: &str, place: Option<std::ops::Range<usize>>) -> CatalogError {
     let before = place.and_then(|place| text.get(..place.start));
     let place = before.map(|before| {
-        let (line, start) = (before.matches('\n').count() + 1, before.rfind('\n').map_or(0, |end| end + 1));
+        let line = before.matches('\n').count() + 1;
+        let start = before.rfind('\n').map_or(0, |end| end + 1);
         let shown = text[start..].lines().next().unwrap_or_default();
         format!("line {line}, column {} ({shown:.60}): ", before[start..].chars().count() + 1)
     });

@@ -5,7 +5,7 @@ use toml_edit::{DocumentMut, Item, Table, value};
 use super::{Calibration, Catalog, CatalogError, VERSION, check_name, key};
 use crate::Engine;
 
-/// The limits of a CPU machine.
+/// The peaks and sizes that `flowrig bench` has measured on a CPU machine.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     pub fp16_tflops: f64,
@@ -15,6 +15,7 @@ pub struct Machine {
     pub threads: usize,
 }
 
+/// Returns the table `name` within `parent`, which is created, or converted from an inline one, if need be.
 fn child<'a>(parent: &'a mut Table, name: &str) -> &'a mut Table {
     let item = parent.entry(name).or_insert(Item::None);
     if !item.is_table() {

@@ -7,15 +7,16 @@ use crate::{
     Calibration, Constant, Constants, Deployment, Group, Replica, Setup, Shape, Simulation, Unfit, Workload, fitted,
 };
 
-/// The first fit may change which steps run.
+/// New constants may change which steps run, so simulating and fitting take turns this many times.
 const ROUNDS: usize = 3;
 /// A workload's figures are means of many requests, and count as so many single observations.
 const DURATION_WEIGHT: f64 = 20.0;
 const LATENCY_WEIGHT: f64 = 2.0;
 const SPREAD: f64 = 0.8;
+/// These constants are neither times nor speeds, so `slowed` leaves them alone.
 const RATIOS: [Constant; 3] = [Constant::RoutingShare, Constant::LaunchFactor, Constant::RequestSteps];
 
-/// In seconds.
+/// The measured times of one workload, in seconds.
 pub struct Measured {
     pub workload: Workload,
     pub duration: f64,
@@ -23,6 +24,7 @@ pub struct Measured {
     pub mean_tpot: f64,
 }
 
+/// Returns a probe for each measured figure, with its seconds and its weight in the fit.
 fn probes(replica: &Replica, measured: &Measured) -> Vec<(Probe, f64, f64)> {
     let Measured { workload, duration, mean_ttft, mean_tpot } = measured;
     let deployment = Deployment::of_one_pool(Group { replica: replica.clone(), count: 1 }, None, Policy::RoundRobin);
@@ -36,7 +38,7 @@ fn probes(replica: &Replica, measured: &Measured) -> Vec<(Probe, f64, f64)> {
     figures.into_iter().filter(|&(_, seconds, _)| seconds > 0.0).filter_map(probe).collect()
 }
 
-/// All times made longer alike, so that a server far from the guess is not taken for a set of outliers.
+/// Stretches all times by one factor, so that a server far from the prior is not taken for a set of outliers.
 fn slowed(mut constants: Constants, factor: f64) -> Constants {
     for name in Constant::ALL.into_iter().filter(|name| !RATIOS.contains(name)) {
         constants[name] = if name.is_share() { (constants[name] / factor).min(0.97) } else { constants[name] * factor };
@@ -46,27 +48,26 @@ fn slowed(mut constants: Constants, factor: f64) -> Constants {
 
 pub fn calibrate(model: &str, shape: &Shape, setup: &Setup, runs: &[Measured]) -> Result<Calibration, Unfit> {
     let generation = setup.device.generation;
-    let guess = fitted::constants(setup.engine, generation).unwrap_or(if setup.device.is_cpu() {
+    let prior = fitted::constants(setup.engine, generation).unwrap_or(if setup.device.is_cpu() {
         Constants::CPU_GUESS
     } else {
         Constants::GPU_GUESS
     });
-    let mut replica = Replica::with_constants(shape, setup.clone(), guess)?;
+    let mut replica = Replica::with_constants(shape, setup.clone(), prior)?;
     let ratios = |replica: &Replica| {
         let ratio =
             |run| probes(replica, run).first().map(|(probe, seconds, _)| seconds / probe.seconds(&replica.constants));
         Vec::from_iter(runs.iter().filter_map(ratio))
     };
-    let guess = slowed(guess, (ratios(&replica).iter().map(|ratio| ratio.ln()).sum::<f64>() / runs.len() as f64).exp());
-    replica.constants = guess;
+    let mean_log_ratio = ratios(&replica).iter().map(|ratio| ratio.ln()).sum::<f64>() / runs.len() as f64;
+    let prior = slowed(prior, mean_log_ratio.exp());
+    replica.constants = prior;
     for _ in 0..ROUNDS {
         let probes = Vec::from_iter(runs.iter().flat_map(|run| probes(&replica, run)));
-        let observe = |(probe, seconds, weight)| Observation { probe, seconds, weight, factors: &[0] };
-        let observations =
-            Vec::from_iter(probes.iter().map(|(probe, seconds, weight)| observe((probe, *seconds, *weight))));
+        let observations = Vec::from_iter(probes.iter().map(|&(ref probe, seconds, weight)| Observation { probe, seconds, weight, factors: &[0] }));
         let spreads: [Factor; 1] = [[SPREAD; super::COUNT]];
-        let factors = Problem { guess, spreads: &spreads, observations: &observations }.solve();
-        replica.constants = constants_with(&guess, factors.into_iter()).rounded();
+        let factors = Problem { prior, spreads: &spreads, observations: &observations }.solve();
+        replica.constants = constants_with(&prior, factors.into_iter()).rounded();
     }
     let calls = || runs.iter().flat_map(|run| &run.workload.calls);
     let residual = ratios(&replica).iter().map(|ratio| (ratio - 1.0).abs()).fold(0.0, f64::max);

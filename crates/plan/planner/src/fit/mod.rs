@@ -1,4 +1,4 @@
-//! Fits constants to measurements. For `flowrig bench`, and for the tool that writes the built-in ones.
+//! Fits the cost model's constants to measurements, for `flowrig bench` and for the tool that writes the built-in ones.
 
 mod calibrate;
 mod probe;
@@ -14,27 +14,29 @@ pub use crate::fitted::{Errors, Evidence, Fitted, Range};
 
 /// A relative error counts by its square up to about this, and less and less beyond, since measurements have outliers.
 const TYPICAL_ERROR: f64 = 0.08;
+/// Gradients are taken by finite differences of this size.
 const DIFFERENCE: f64 = 1e-4;
 const MAX_ROUNDS: usize = 40;
+/// The fit ends when a round lowers the loss by less than this share.
 const ENOUGH_GAIN: f64 = 2e-4;
 
 pub struct Observation<'a> {
     pub probe: &'a Probe,
     pub seconds: f64,
     pub weight: f64,
-    /// The constants are the guess, moved by each of these factors.
+    /// The constants for this observation are the prior ones, moved by each of the factors with these indices.
     pub factors: &'a [usize],
 }
 
-/// A move of all constants, on their free scale.
+/// An offset for every constant, on the scale of [`Constants::to_free`].
 pub type Factor = [f64; COUNT];
 
-pub fn constants_with(guess: &Constants, factors: impl Iterator<Item = Factor>) -> Constants {
-    Constants::from_free(factors.fold(guess.to_free(), |sum, factor| std::array::from_fn(|at| sum[at] + factor[at])))
+pub fn constants_with(prior: &Constants, factors: impl Iterator<Item = Factor>) -> Constants {
+    Constants::from_free(factors.fold(prior.to_free(), |sum, factor| std::array::from_fn(|at| sum[at] + factor[at])))
 }
 
 pub struct Problem<'a> {
-    pub guess: Constants,
+    pub prior: Constants,
     /// For each factor, how far it is expected to move each constant. Zero holds it still.
     pub spreads: &'a [Factor],
     pub observations: &'a [Observation<'a>],
@@ -47,33 +49,35 @@ impl Observation<'_> {
 }
 
 impl Problem<'_> {
-    /// `moves` are in units of the spreads.
+    /// Scales `moves`, which are in units of the spreads, to factors.
     fn factors(&self, moves: &[f64]) -> Vec<Factor> {
         let factor = |(spreads, moves): (&Factor, &[f64])| std::array::from_fn(|at| spreads[at] * moves[at]);
         self.spreads.iter().zip(moves.chunks(COUNT)).map(factor).collect()
     }
 
     fn constants(&self, observation: &Observation, factors: &[Factor]) -> Constants {
-        constants_with(&self.guess, observation.factors.iter().map(|&factor| factors[factor]))
+        constants_with(&self.prior, observation.factors.iter().map(|&factor| factors[factor]))
     }
 
-    /// Cauchy's loss of the errors, and a normal prior of the moves.
+    /// Returns the Cauchy loss of the errors, plus a normal prior on the moves.
     fn loss(&self, moves: &[f64]) -> f64 {
         let factors = self.factors(moves);
         let loss = |one: &Observation| one.weight * one.error(&self.constants(one, &factors)).powi(2).ln_1p();
         self.observations.iter().map(loss).sum::<f64>() + moves.iter().map(|step| step * step).sum::<f64>()
     }
 
-    /// Of Gauss and Newton, with the weights that make squares stand in for the loss.
+    /// Returns the Gauss-Newton matrix and gradient, reweighted so that squared errors stand in for the Cauchy loss.
     fn normal_equations(&self, moves: &[f64]) -> (Mat<f64>, Mat<f64>) {
         let factors = self.factors(moves);
-        let (mut curvature, mut slope) =
-            (Mat::identity(moves.len(), moves.len()), Mat::from_fn(moves.len(), 1, |at, _| moves[at]));
+        let mut curvature = Mat::identity(moves.len(), moves.len());
+        let mut slope = Mat::from_fn(moves.len(), 1, |at, _| moves[at]);
         for observation in self.observations {
             let constants = self.constants(observation, &factors);
-            let (error, free) = (observation.error(&constants), constants.to_free());
+            let error = observation.error(&constants);
+            let free = constants.to_free();
             let gradient: Factor = std::array::from_fn(|at| {
-                let (mut moved, mut nudged) = (constants, free);
+                let mut moved = constants;
+                let mut nudged = free;
                 nudged[at] += DIFFERENCE;
                 moved[crate::Constant::ALL[at]] = Constants::from_free(nudged)[crate::Constant::ALL[at]];
                 (observation.error(&moved) - error) / DIFFERENCE
@@ -98,7 +102,7 @@ impl Problem<'_> {
             let (curvature, slope) = self.normal_equations(&moves);
             let Ok(triangles) = curvature.llt(Side::Lower) else { break };
             let step = triangles.solve(&slope);
-            // The weights make a step too short, and the bends of the model may make it too long.
+            // The weights make a step too short, and the model's curvature may make it too long.
             let tries = [2.0, 1.0, 0.3, 0.05].into_iter().map(|length| {
                 let next = Vec::from_iter(moves.iter().enumerate().map(|(at, was)| was - length * step[(at, 0)]));
                 (self.loss(&next), next)

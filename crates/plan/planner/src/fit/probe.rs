@@ -1,4 +1,4 @@
-//! A simulated figure as a function of the constants, quick enough to fit them with.
+//! A probe gives a simulated figure as a function of the constants, so that a fit needs no simulation in its loop.
 //!
 //! With clients that wait for their replies, which steps run hardly depends on how long they take. So one run tells how
 //! much each kind of step adds to the figure, and other constants only stretch those parts.
@@ -9,7 +9,7 @@ use crate::batch::Batch;
 use crate::cost::CostModel;
 use crate::{Constant, Constants, Replica, Run, Workload};
 
-/// Kinds of step that add less to a figure are left out.
+/// A kind of step that makes up less than this share of a figure is left out.
 const LEAST_SHARE: f64 = 0.004;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,7 +20,7 @@ pub enum Figure {
 }
 
 impl Figure {
-    /// Stretches of time, each with its weight in the figure.
+    /// Returns the intervals of time that the figure sums, each as its start, its end and its weight.
     fn parts(self, run: &Run, workload: &Workload) -> Vec<(f64, f64, f64)> {
         let served =
             run.timings.iter().zip(&workload.calls).filter_map(|(timing, call)| Some((timing.first?, timing, call)));
@@ -37,7 +37,8 @@ impl Figure {
     }
 }
 
-/// How much of a figure has accrued by some time.
+/// Tells how much of a figure has accrued by any time. An entry is a time, the total by then, and the rate from then
+/// on.
 struct Accrual(Vec<(f64, f64, f64)>);
 
 impl Accrual {
@@ -58,7 +59,7 @@ impl Accrual {
     }
 }
 
-/// Kinds of step, each with how many of them some time is made of.
+/// Describes a length of time as typical steps, each with how many of it there are.
 #[derive(Clone, Debug, Default)]
 struct Steps(Vec<(Batch, f64)>);
 
@@ -70,7 +71,8 @@ impl Steps {
             let Batch { rows, prefill_rows, logit_rows, .. } = stretch.batch;
             let kind =
                 kinds.entry((prefill_rows > 0.0, (1.5 * rows.log2()) as u8, (logit_rows + 1.0).log2() as u8 / 2));
-            let (kind, seconds) = (kind.or_default(), accrual.by(stretch.end) - accrual.by(stretch.start));
+            let kind = kind.or_default();
+            let seconds = accrual.by(stretch.end) - accrual.by(stretch.start);
             let count = seconds.max(0.0) / replica.seconds(&stretch.batch);
             *kind = (kind.0 + stretch.batch * count, kind.1 + count);
         }
@@ -96,30 +98,32 @@ impl Steps {
 pub struct Probe {
     cost: CostModel,
     steps: Steps,
-    /// If the figure holds a request's delay: the mean prompt, and the mean step that requests have come upon.
+    /// A time to the first token includes the request's delay, which depends on the mean prompt and the mean decode
+    /// step.
     delay: Option<(f64, Steps)>,
 }
 
 impl Probe {
-    /// `run` has logged its steps on `replica` alone. `None` if it has no such figure.
+    /// `run` must have logged its steps, on `replica` alone. Returns `None` if it has no such figure.
     pub fn new(figure: Figure, run: &Run, workload: &Workload, replica: &Replica) -> Option<Self> {
-        let (steps, count) = (Steps::of(figure, run, workload, replica), workload.calls.len() as f64);
+        let steps = Steps::of(figure, run, workload, replica);
+        let count = workload.calls.len() as f64;
         let delay = (figure == Figure::MeanTtft).then(|| {
             let input = workload.calls.iter().map(|call| f64::from(call.input)).sum::<f64>() / count;
             let delay = run.timings.iter().map(|timing| timing.received - timing.sent).sum::<f64>() / count;
-            let pace =
+            let decode_step =
                 (delay - Replica::delay(&replica.constants, input, 0.0)) / replica.constants[Constant::RequestSteps];
             let mut streams = Steps::of(Figure::MeanTpot, run, workload, replica);
             streams.0.retain(|(batch, _)| batch.prefill_rows == 0.0);
-            (input, streams.lasting(pace.max(0.0), replica))
+            (input, streams.lasting(decode_step.max(0.0), replica))
         });
         (!steps.0.is_empty()).then(|| Self { cost: replica.cost.clone(), steps, delay })
     }
 
-    /// With the run's own constants, this is its figure.
+    /// Returns the figure for these constants. With those of the run, it is the figure that the run had.
     pub fn seconds(&self, constants: &Constants) -> f64 {
         let delay =
-            |(input, pace): &(f64, Steps)| Replica::delay(constants, *input, pace.seconds(&self.cost, constants));
+            |(input, decode_step): &(f64, Steps)| Replica::delay(constants, *input, decode_step.seconds(&self.cost, constants));
         self.steps.seconds(&self.cost, constants) + self.delay.as_ref().map_or(0.0, delay)
     }
 }

@@ -1,24 +1,24 @@
-//! Whole slices on routes, and what they cost.
+//! An assignment puts a whole number of slices on each route. It is made by rounding a relaxation.
 
 use std::ops::Range;
 
 use super::problem::Solution;
-use super::program::Program;
+use super::linear_program::LinearProgram;
 
 /// A relaxation's value that is this near a whole number stands for it.
 const NEARLY: f64 = 1e-6;
 
 pub struct Assignment<'a> {
-    program: &'a Program<'a>,
-    /// On each route.
+    program: &'a LinearProgram<'a>,
+    /// The number of slices on each route.
     pub slices: Vec<u32>,
-    /// On each kind.
+    /// The summed load on each kind, in instances.
     pub loads: Vec<f64>,
 }
 
 impl<'a> Assignment<'a> {
     /// Rounds a relaxation's `values` down, then finds a place for the slices that are left over.
-    pub fn round(program: &'a Program, values: &[f64]) -> Self {
+    pub fn round(program: &'a LinearProgram, values: &[f64]) -> Self {
         let mut assignment = Self { program, slices: vec![0; program.routes.len()], loads: vec![0.0; program.kinds()] };
         let mut left_over = Vec::new();
         for routes in &program.buckets {
@@ -41,7 +41,8 @@ impl<'a> Assignment<'a> {
         let program = self.program;
         let prices = routes.map(|index| {
             let route = program.routes[index];
-            let (count, added) = (program.count(route.kind), route.load * f64::from(slices));
+            let count = program.count(route.kind);
+            let added = route.load * f64::from(slices);
             let paid_for = self.loads[route.kind].max(values[count] - NEARLY).ceil();
             let needed = (self.loads[route.kind] + added).ceil();
             let price = program.cost(route.kind) * ((needed - paid_for).max(0.0) + 1e-3 * added);
@@ -69,7 +70,7 @@ impl<'a> Assignment<'a> {
         self.loads.iter().enumerate().fold(0.0, |cost, (kind, load)| cost + self.program.cost(kind) * load.ceil())
     }
 
-    /// `None` if it takes more of a supply than there is.
+    /// Returns `None` if the assignment takes more of a supply than there is.
     pub fn solution(&self) -> Option<Solution> {
         let problem = self.program.problem;
         let counts: Vec<u64> = self.loads.iter().map(|load| load.ceil() as u64).collect();

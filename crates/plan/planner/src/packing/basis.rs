@@ -4,7 +4,7 @@
 //! equations (Dantzig and Van Slyke's generalised upper bounding), and the matrix that remains, with a row for each
 //! kind and supply, is small enough to invert afresh at every step.
 
-use super::program::{Bounds, Program};
+use super::linear_program::{Bounds, LinearProgram};
 
 #[derive(Clone)]
 pub struct Basis {
@@ -15,8 +15,8 @@ pub struct Basis {
 }
 
 impl Basis {
-    /// Each bucket on the kind that serves it most cheaply, which is optimal while no bound is in the way.
-    pub fn cheapest(program: &Program) -> Self {
+    /// Puts each bucket on the kind that serves it most cheaply, which is optimal while no bound is in the way.
+    pub fn cheapest(program: &LinearProgram) -> Self {
         let others =
             (0..program.rows()).map(|row| if row < program.kinds() { program.count(row) } else { program.slack(row) });
         Self { keys: program.cheapest_routes().collect(), others: others.collect() }
@@ -26,7 +26,7 @@ impl Basis {
         self.keys.iter().chain(&self.others).copied()
     }
 
-    pub fn exchange(&mut self, program: &Program, leaving: usize, entering: usize) {
+    pub fn exchange(&mut self, program: &LinearProgram, leaving: usize, entering: usize) {
         let bucket = program.bucket_of(leaving);
         if let Some(other) = self.others.iter_mut().find(|other| **other == leaving) {
             *other = entering;
@@ -39,8 +39,8 @@ impl Basis {
         }
     }
 
-    /// By Gauss-Jordan elimination. `None` if rounding errors have made the basis singular.
-    pub fn invert<'a>(&'a self, program: &'a Program) -> Option<Inverse<'a>> {
+    /// Inverts the basis by Gauss-Jordan elimination. Returns `None` if rounding errors have made it singular.
+    pub fn invert<'a>(&'a self, program: &'a LinearProgram) -> Option<Inverse<'a>> {
         let size = self.others.len();
         let width = 2 * size;
         let mut matrix = vec![0.0; size * width];
@@ -71,14 +71,14 @@ impl Basis {
 }
 
 pub struct Inverse<'a> {
-    program: &'a Program<'a>,
+    program: &'a LinearProgram<'a>,
     basis: &'a Basis,
     /// The identity, with the inverse to its right.
     matrix: Vec<f64>,
 }
 
 impl Inverse<'_> {
-    /// Each basic variable other than the keys, with its row of the inverse.
+    /// Returns each basic variable other than the keys, with its row of the inverse.
     fn rows(&self) -> impl Iterator<Item = (usize, &[f64])> {
         let size = self.basis.others.len();
         let row = move |index: usize| &self.matrix[(2 * index + 1) * size..][..size];
@@ -104,7 +104,7 @@ impl Inverse<'_> {
         }
     }
 
-    /// The prices at which each basic variable is worth just what it costs.
+    /// Returns the prices at which each basic variable is worth just what it costs.
     pub fn prices(&self, cost: impl Fn(usize) -> f64) -> Prices {
         let Self { program, basis, .. } = *self;
         let mut rows = vec![0.0; program.rows()];
@@ -125,14 +125,14 @@ pub struct Prices {
 
 impl Prices {
     #[inline]
-    pub fn worth(&self, program: &Program, variable: usize) -> f64 {
+    pub fn worth(&self, program: &LinearProgram, variable: usize) -> f64 {
         let mut worth = program.bucket_of(variable).map_or(0.0, |bucket| self.buckets[bucket]);
         program.column(variable, |row, coefficient| worth += self.rows[row] * coefficient);
         worth
     }
 
-    /// The Lagrangian bound: whatever the prices, nothing within `bounds` costs less.
-    pub fn lower_bound(&self, program: &Program, bounds: &[Bounds], cost: impl Fn(usize) -> f64) -> f64 {
+    /// Returns the Lagrangian bound: whatever the prices, nothing within `bounds` costs less.
+    pub fn lower_bound(&self, program: &LinearProgram, bounds: &[Bounds], cost: impl Fn(usize) -> f64) -> f64 {
         let rows = self.rows.iter().enumerate().map(|(row, price)| price * program.right_side(row));
         let buckets = self.buckets.iter().map(|price| price * f64::from(program.problem.slices));
         let variables = bounds.iter().enumerate().map(|(variable, bounds)| {

@@ -1,8 +1,8 @@
-//! The best solution so far, and what another must cost to beat it.
+//! Keeps the best solution so far, and knows what another must cost to beat it.
 
 use super::assignment::Assignment;
 use super::problem::Solution;
-use super::program::Program;
+use super::linear_program::LinearProgram;
 
 /// A saving of less than this part of the cost is too small for the bounds to show.
 const PRECISION: f64 = 1e-7;
@@ -15,11 +15,11 @@ pub struct Best {
 }
 
 impl Best {
-    pub fn new(program: &Program) -> Self {
+    pub fn new(program: &LinearProgram) -> Self {
         Self { solution: None, cutoff: f64::MAX, cost_step: cost_step(program) }
     }
 
-    /// Keeps the assignment if it is better, and says so.
+    /// Keeps the assignment if it is better, and returns whether it was.
     pub fn offer(&mut self, assignment: &Assignment) -> bool {
         let cost = assignment.cost();
         let Some(solution) = (cost <= self.cutoff).then(|| assignment.solution()).flatten() else { return false };
@@ -29,8 +29,8 @@ impl Best {
     }
 }
 
-/// The largest amount that every cost is a multiple of, or 0 if they have more than six decimals.
-fn cost_step(program: &Program) -> f64 {
+/// Returns the largest amount that every cost is a multiple of, or 0 if they have more than six decimals.
+fn cost_step(program: &LinearProgram) -> f64 {
     let mut step = 0;
     for kind in &program.problem.kinds {
         let millionths = kind.cost * 1e6;

@@ -1,6 +1,6 @@
-//! Chooses where to split a part of the search.
+//! Chooses the variable on which a node of the search is split.
 
-use super::program::{Bounds, Program};
+use super::linear_program::{Bounds, LinearProgram};
 
 /// One side of a split.
 #[derive(Clone, Copy)]
@@ -9,11 +9,11 @@ pub struct Branch {
     pub bounds: Bounds,
 }
 
-/// The side nearer to a relaxation's `values`, then the other. `None` if there is nothing left to decide.
+/// Returns the side nearer to a relaxation's `values` and then the other, or `None` if nothing is left to decide.
 ///
-/// Splits the fraction whose unit costs most. That is a count while slices are smaller than instances, and a route
+/// It splits the fraction whose unit costs most. That is a count while slices are smaller than instances, and a route
 /// where one slice fills several, since there a fraction of a slice would make up for any change of count.
-pub fn split(program: &Program, bounds: &[Bounds], values: &[f64]) -> Option<[Branch; 2]> {
+pub fn split(program: &LinearProgram, bounds: &[Bounds], values: &[f64]) -> Option<[Branch; 2]> {
     let urgency = |variable: usize| {
         let fraction = values[variable] - values[variable] as i64 as f64;
         let is_whole = !(1e-7..1.0 - 1e-7).contains(&fraction);

@@ -6,21 +6,21 @@
 use rand::prelude::*;
 
 use super::assignment::Assignment;
-use super::program::Program;
+use super::linear_program::LinearProgram;
 
 const TRIES: u64 = 3000;
 /// The steps of work in a descent's tries.
 pub const WORK: u64 = 7 * TRIES;
 
 pub struct Descent<'a> {
-    program: &'a Program<'a>,
+    program: &'a LinearProgram<'a>,
     /// For each bucket, the routes that are cheap enough to be in a better solution.
     options: Vec<Vec<usize>>,
 }
 
 impl<'a> Descent<'a> {
     /// Looks for solutions that cost at most `cutoff`.
-    pub fn new(program: &'a Program, cutoff: f64) -> Self {
+    pub fn new(program: &'a LinearProgram, cutoff: f64) -> Self {
         let least: Vec<f64> = program.cheapest_routes().map(|route| program.price(route)).collect();
         let spare = cutoff - least.iter().sum::<f64>() * f64::from(program.problem.slices);
         let options = (program.buckets.iter().zip(least))

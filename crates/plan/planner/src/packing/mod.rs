@@ -1,8 +1,9 @@
-//! Finds the cheapest instances that serve a workload. Internal to flowrig: nothing here is a stable API.
+//! Finds the cheapest instances that serve a workload. This module knows nothing of models or latencies.
 //!
 //! The problem is the integer program of Mélange: each bucket of requests is cut into equal slices, each slice goes to
-//! one kind of instance, and a kind needs its summed load, rounded up. It is solved by branch and bound. This crate
-//! knows nothing of threads or clocks, so the same problem and effort always give the same solution.
+//! one kind of instance, and a kind needs its summed load, rounded up. It has a branch and bound of its own, since
+//! `microlp` leaves some such problems far from their optimum. Effort is counted and not timed, so the same problem gives
+//! the same solution on every machine.
 
 mod assignment;
 mod basis;
@@ -11,7 +12,7 @@ mod branching;
 mod descent;
 pub mod melange;
 mod problem;
-mod program;
+mod linear_program;
 mod relaxation;
 mod search;
 

@@ -1,19 +1,19 @@
-//! What is asked, and what is answered.
+//! The packing problem and its solution.
 
-use super::program::Program;
+use super::linear_program::LinearProgram;
 use super::search;
 
-/// An effort of about 20 ms in a release build.
+/// This effort takes about 20 ms in a release build.
 pub const QUICK: u64 = THOROUGH / 75;
-/// An effort of about 1.5 s in a release build.
+/// This effort takes about 1.5 s in a release build.
 pub const THOROUGH: u64 = 230_000_000;
 
-/// More instances than one bucket may fill. Past this, rounding errors would be worth whole instances.
+/// One bucket may fill at most this many instances. Beyond that, rounding errors would be worth whole instances.
 pub(crate) const MAX_LOAD: f64 = 1e9;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kind {
-    /// Of one instance.
+    /// The cost of one instance.
     pub cost: f64,
     /// For each bucket, the instances that the whole bucket would fill, or `None` if this kind cannot serve it.
     ///
@@ -26,7 +26,7 @@ pub struct Kind {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     pub kinds: Vec<Kind>,
-    /// The equal slices that each bucket is cut into.
+    /// The number of equal slices that each bucket is cut into.
     pub slices: u32,
     /// The units there are of each supply. Several kinds may draw on one.
     pub supplies: Vec<u64>,
@@ -36,7 +36,7 @@ pub struct Problem {
 pub struct Solution {
     /// The instances of each kind: its summed load rounded up, forgiving an excess of one part in 10^11.
     pub counts: Vec<u64>,
-    /// `[bucket][kind]`
+    /// `slices[bucket][kind]` is the number of the bucket's slices that go to that kind.
     pub slices: Vec<Vec<u32>>,
     pub cost: f64,
     /// No solution is cheaper than this. It equals `cost` if optimality was proved, to one part in 10^7.
@@ -44,15 +44,15 @@ pub struct Solution {
 }
 
 impl Problem {
-    /// The cheapest solution found within `effort`, which counts steps of work: see [`QUICK`] and [`THOROUGH`].
+    /// Returns the cheapest solution found within `effort`, which counts steps of work: see [`QUICK`] and [`THOROUGH`].
     ///
-    /// `None` if there is none, or none was found, which can only happen when supplies are tight. Also `None` for a
-    /// malformed problem: no slices, a negative or infinite cost, an unknown supply, or `loads` of unequal lengths.
+    /// Returns `None` if it finds none, which can only happen when supplies are tight, or if the problem is
+    /// malformed: no slices, a negative or infinite cost, an unknown supply, or `loads` of unequal lengths.
     pub fn solve(&self, effort: u64) -> Option<Solution> {
         if !self.is_well_formed() {
             return None;
         }
-        search::cheapest(&Program::new(self)?, effort)
+        search::cheapest(&LinearProgram::new(self)?, effort)
     }
 
     pub(crate) fn buckets(&self) -> usize {

@@ -1,10 +1,10 @@
-//! The program with fractions allowed, solved by the dual simplex method.
+//! Solves the linear relaxation, in which counts and slices may be fractions, by the dual simplex method.
 //!
 //! Every variable has two bounds, so any basis will do to start from, and any prices give a true lower bound. A solve
 //! that stalls or is cut short therefore only gives a weaker bound.
 
 use super::basis::{Basis, Prices};
-use super::program::{Bounds, Program};
+use super::linear_program::{Bounds, LinearProgram};
 
 /// How far outside its bounds a variable may be.
 const TOLERANCE: f64 = 1e-9;
@@ -13,25 +13,25 @@ const TOLERANCE: f64 = 1e-9;
 const NUDGE: f64 = 1e-8;
 
 pub struct Relaxation<'a> {
-    program: &'a Program<'a>,
+    program: &'a LinearProgram<'a>,
     costs: Vec<f64>,
     nudged_costs: Vec<f64>,
     pub basis: Basis,
-    /// Of each variable after a solve, within its bounds.
+    /// The value of each variable after a solve, within its bounds.
     pub values: Vec<f64>,
     /// The steps of work so far.
     pub work: u64,
 }
 
 impl<'a> Relaxation<'a> {
-    pub fn new(program: &'a Program) -> Self {
+    pub fn new(program: &'a LinearProgram) -> Self {
         let kinds = &program.problem.kinds;
         let mut costs = vec![0.0; program.bounds.len()];
         kinds.iter().enumerate().for_each(|(index, kind)| costs[program.count(index)] = kind.cost);
         let least_cost = kinds.iter().map(|kind| kind.cost).filter(|&cost| cost > 0.0).reduce(f64::min).unwrap_or(1.0);
         let mut nudged_costs = costs.clone();
         for (index, route) in program.routes.iter().enumerate() {
-            // Kinds that are alike would still tie.
+            // Without a jitter, kinds that are alike would still tie.
             let jitter = 1.0 + 1e-3 * (index as f64).sin();
             nudged_costs[index] = NUDGE * jitter * route.load * kinds[route.kind].cost.max(least_cost);
         }
@@ -39,7 +39,8 @@ impl<'a> Relaxation<'a> {
         Self { program, costs, nudged_costs, basis: Basis::cheapest(program), values, work: 0 }
     }
 
-    /// A cost that nothing within `bounds` is below. Stops early once that passes `cutoff`, or work passes `effort`.
+    /// Returns a lower bound on the cost within `bounds`. It stops early once that passes `cutoff`, or work passes
+    /// `effort`.
     pub fn solve(&mut self, bounds: &[Bounds], cutoff: f64, effort: u64) -> f64 {
         let program = self.program;
         let most_pivots = 10 * (program.rows() + program.buckets.len());
@@ -80,7 +81,7 @@ impl<'a> Relaxation<'a> {
         prices.lower_bound(program, bounds, |variable| self.costs[variable])
     }
 
-    /// Fitted to measured times, so that an effort takes about as long on any shape of problem.
+    /// This formula was fitted to measured times, so that an effort takes about as long on any size of problem.
     fn work_of_pivot(&self) -> u64 {
         let rows = self.program.rows() as u64;
         (self.values.len() + 2 * self.program.buckets.len()) as u64 + 15 * rows + rows.saturating_pow(3) / 16 + 50
@@ -90,10 +91,11 @@ impl<'a> Relaxation<'a> {
         (0..self.program.kinds()).map(|kind| self.program.cost(kind) * self.values[self.program.count(kind)]).sum()
     }
 
-    /// The basic variable that is the most instances outside its bounds.
+    /// Returns the basic variable that is furthest outside its bounds, measured in instances.
     fn furthest_out(&self, bounds: &[Bounds]) -> Option<usize> {
         let outside = self.basis.variables().filter_map(|variable| {
-            let (value, Bounds { low, high }) = (self.values[variable], bounds[variable]);
+            let value = self.values[variable];
+            let Bounds { low, high } = bounds[variable];
             let distance = (low - value).max(value - high);
             (distance > TOLERANCE)
                 .then(|| (variable, distance * self.program.routes.get(variable).map_or(1.0, |route| route.load)))
@@ -101,7 +103,7 @@ impl<'a> Relaxation<'a> {
         outside.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(variable, _)| variable)
     }
 
-    /// The variable that most cheaply brings the leaving one towards its bounds, given each one's `effects` on it.
+    /// Returns the variable that most cheaply brings the leaving one towards its bounds, given their `effects` on it.
     fn entering(&self, prices: &Prices, effects: &Prices, bounds: &[Bounds]) -> Option<usize> {
         let mut best = (None, f64::INFINITY);
         for (variable, (&value, &Bounds { low, high })) in self.values.iter().zip(bounds).enumerate() {

@@ -1,4 +1,4 @@
-//! Branch and bound: takes the open part with the lowest bound, and dives from it.
+//! Branch and bound: it takes the open node with the lowest bound, and dives from there.
 
 use std::collections::BTreeMap;
 
@@ -11,30 +11,31 @@ use super::best::Best;
 use super::branching::{self, Branch};
 use super::descent::{self, Descent};
 use super::problem::Solution;
-use super::program::{Bounds, Program};
+use super::linear_program::{Bounds, LinearProgram};
 use super::relaxation::Relaxation;
 
 /// Easy problems are solved within this much work, and do not pay for descents.
 const WORK_BEFORE_DESCENTS: u64 = 200_000;
 
 /// An index into [`Search::tree`], or `None` for the whole problem.
-type Part = Option<usize>;
+type Node = Option<usize>;
 
 struct Search<'a> {
-    program: &'a Program<'a>,
+    program: &'a LinearProgram<'a>,
     effort: u64,
     relaxation: Relaxation<'a>,
     best: Best,
-    /// Each part's parent, and the branch that leads from there.
-    tree: Vec<(Part, Branch)>,
-    /// By the bits of their bound, which sort as it does because it is not negative, and then by age.
-    open: BTreeMap<(u64, Part), Basis>,
+    /// Each node's parent, and the branch that leads from there.
+    tree: Vec<(Node, Branch)>,
+    /// Open nodes are sorted by the bits of their bound, which order as it does since it is not negative, and then by
+    /// age.
+    open: BTreeMap<(u64, Node), Basis>,
     descent: Option<Descent<'a>>,
     next_descent: u64,
     random: Xoshiro256PlusPlus,
 }
 
-pub fn cheapest(program: &Program, effort: u64) -> Option<Solution> {
+pub fn cheapest(program: &LinearProgram, effort: u64) -> Option<Solution> {
     let mut search = Search {
         program,
         effort,
@@ -48,7 +49,7 @@ pub fn cheapest(program: &Program, effort: u64) -> Option<Solution> {
     };
     search.dive(None, 0.0);
     let lower_bound = loop {
-        let Some(((bound, part), basis)) = search.open.pop_first() else { break f64::INFINITY };
+        let Some(((bound, node), basis)) = search.open.pop_first() else { break f64::INFINITY };
         let bound = f64::from_bits(bound);
         if bound > search.best.cutoff {
             break f64::INFINITY;
@@ -56,15 +57,15 @@ pub fn cheapest(program: &Program, effort: u64) -> Option<Solution> {
             break bound;
         }
         search.relaxation.basis = basis;
-        search.dive(part, bound);
+        search.dive(node, bound);
     };
     search.best.solution.map(|solution| Solution { lower_bound: lower_bound.min(solution.cost), ..solution })
 }
 
 impl Search<'_> {
     /// Follows the nearer side of each split until it can hold nothing better, and leaves the other sides open.
-    fn dive(&mut self, mut part: Part, mut bound: f64) {
-        let mut bounds = self.bounds_of(part);
+    fn dive(&mut self, mut node: Node, mut bound: f64) {
+        let mut bounds = self.bounds_of(node);
         loop {
             self.program.tighten(&mut bounds, self.best.cutoff);
             self.relaxation.work += 3 * bounds.len() as u64 + 100;
@@ -79,29 +80,29 @@ impl Search<'_> {
                 return;
             }
             let Some([near, far]) = branching::split(self.program, &bounds, &self.relaxation.values) else { return };
-            let [near_part, far_part] = [near, far].map(|branch| {
-                self.tree.push((part, branch));
+            let [near_node, far_node] = [near, far].map(|branch| {
+                self.tree.push((node, branch));
                 Some(self.tree.len() - 1)
             });
-            self.leave_open(far_part, bound);
+            self.leave_open(far_node, bound);
             if self.relaxation.work > self.effort {
-                return self.leave_open(near_part, bound);
+                return self.leave_open(near_node, bound);
             }
             bounds[near.variable] = near.bounds;
-            part = near_part;
+            node = near_node;
         }
     }
 
-    fn leave_open(&mut self, part: Part, bound: f64) {
-        self.open.insert((bound.to_bits(), part), self.relaxation.basis.clone());
+    fn leave_open(&mut self, node: Node, bound: f64) {
+        self.open.insert((bound.to_bits(), node), self.relaxation.basis.clone());
     }
 
-    fn bounds_of(&mut self, mut part: Part) -> Vec<Bounds> {
+    fn bounds_of(&mut self, mut node: Node) -> Vec<Bounds> {
         let mut bounds = self.program.bounds.clone();
-        while let Some((parent, branch)) = part.map(|index| self.tree[index]) {
+        while let Some((parent, branch)) = node.map(|index| self.tree[index]) {
             let Bounds { low, high } = bounds[branch.variable];
             bounds[branch.variable] = Bounds { low: low.max(branch.bounds.low), high: high.min(branch.bounds.high) };
-            part = parent;
+            node = parent;
             self.relaxation.work += 1;
         }
         bounds

@@ -1,4 +1,4 @@
-//! Mélange: slices of the traffic are packed onto several kinds of replica.
+//! Searches for a mix of device types as Mélange does: slices of the traffic are packed onto several kinds of replica.
 //!
 //! A router knows a prompt's length and not its reply's, so the buckets are by prompt, each with the replies that it has.
 
@@ -6,31 +6,31 @@ use flowrig_router::routing::SizeRoute;
 
 use super::Question;
 use super::estimate::Duty;
-use super::single::Search;
-use super::sizing::{Sketch, Trial, cost, is_cheaper};
-use super::traffic::{Lengths, Traffic};
+use super::single::DeviceSearch;
+use super::sizing::{Candidate, Trial, cost, is_cheaper};
+use super::traffic::{MeanRequest, Traffic};
 use crate::packing::{Kind, Problem, QUICK, Solution};
 use crate::{Deployment, Group, Pool, Replica};
 
-/// Of all buckets together, and of each.
+/// The buckets share this many slices, but each has at least `LEAST_SLICES`.
 const ALL_SLICES: u32 = 64;
 const LEAST_SLICES: u32 = 8;
 const MAX_KINDS: usize = 10;
 const KINDS_PER_DEVICE: usize = 3;
-/// Of the peak rate.
+/// The problem is first solved for this share of the peak rate, and then for rates that grow by `RATE_STEP`.
 const FIRST_RATE: f64 = 0.8;
 const RATE_STEP: f64 = 1.12;
 const RATES: i32 = 28;
 const REBALANCING_STEP: f64 = 1.03;
-/// So many answers may miss the target.
+/// Rebalancing gives up after this many mixes have missed the target.
 const REBALANCINGS: usize = 60;
 
 struct Bucket {
     min_tokens: usize,
-    lengths: Lengths,
+    mean: MeanRequest,
 }
 
-/// A replica, with how many of it each bucket keeps busy at one request a second in all.
+/// A kind of replica, with how many of it each bucket keeps busy when the whole traffic is one request a second.
 #[derive(Clone)]
 struct Column<'a> {
     search: usize,
@@ -48,25 +48,26 @@ impl Column<'_> {
     }
 }
 
-/// From one power of two to the next.
+/// Sorts the requests into buckets, each of which covers the prompts from one power of two to the next.
 fn buckets(traffic: &Traffic) -> Vec<Bucket> {
     let mut sizes = traffic.sizes.clone();
     sizes.sort_by_key(|size| size.input);
     let class = |input: usize| input.max(64).ilog2();
-    let bucket = |sizes: &[super::traffic::Size]| {
-        Some(Bucket { min_tokens: 1 << class(sizes[0].input), lengths: traffic.lengths(sizes.to_vec())? })
+    let bucket = |sizes: &[super::traffic::RequestSize]| {
+        Some(Bucket { min_tokens: 1 << class(sizes[0].input), mean: traffic.mean_of(sizes.to_vec())? })
     };
     sizes.chunk_by(|one, other| class(one.input) == class(other.input)).filter_map(bucket).collect()
 }
 
-/// For each device: what has passed alone, what suits each bucket best, and its smallest replica, which fills gaps.
-fn columns<'a>(question: &Question, traffic: &Traffic, searches: &'a [Search], buckets: &[Bucket]) -> Vec<Column<'a>> {
+/// Picks each device's replicas: the one that has passed alone, the best for each bucket, and the smallest, to fill
+/// gaps.
+fn columns<'a>(question: &Question, traffic: &Traffic, searches: &'a [DeviceSearch], buckets: &[Bucket]) -> Vec<Column<'a>> {
     let mut columns = Vec::new();
     for (index, search) in searches.iter().enumerate() {
         let column = |replica: &'a Replica| {
-            let load = |Bucket { lengths, .. }: &Bucket| {
-                let share = lengths.requests as f64 / traffic.all.requests as f64;
-                Some(share / replica.sustains(lengths, &question.target, Duty::Both).ok()?)
+            let load = |Bucket { mean, .. }: &Bucket| {
+                let share = mean.requests as f64 / traffic.all.requests as f64;
+                Some(share / replica.sustains(mean, &question.target, Duty::Both).ok()?)
             };
             Column { search: index, replica, loads: buckets.iter().map(load).collect() }
         };
@@ -97,7 +98,7 @@ fn columns<'a>(question: &Question, traffic: &Traffic, searches: &'a [Search], b
     let excess =
         |column: &Column| (0..buckets.len()).map(|bucket| column.cost(bucket) / least[bucket]).fold(f64::MAX, f64::min);
     columns.sort_by(|one, other| excess(one).total_cmp(&excess(other)));
-    // What is scarce takes no place from what can stand in for it.
+    // Scarce devices do not count towards the limit, so that they cannot crowd out those that must stand in for them.
     let mut plentiful = 0;
     columns.retain(|column| {
         plentiful += usize::from(column.replica.setup.device.supply.is_none());
@@ -107,7 +108,7 @@ fn columns<'a>(question: &Question, traffic: &Traffic, searches: &'a [Search], b
     columns
 }
 
-struct Program<'a> {
+struct MixProblem<'a> {
     question: &'a Question<'a>,
     buckets: Vec<Bucket>,
     columns: Vec<Column<'a>>,
@@ -115,21 +116,21 @@ struct Program<'a> {
     slices: u32,
 }
 
-/// An answer of the program.
+/// A solution of the packing problem, as a deployment.
 struct Mix {
-    sketch: Sketch,
-    /// For each pool.
+    candidate: Candidate,
+    /// The index of each pool's column.
     columns: Vec<usize>,
 }
 
 impl Mix {
     fn name(&self) -> (String, Vec<SizeRoute>) {
-        (self.sketch.deployment.to_string(), self.sketch.deployment.routes.clone())
+        (self.candidate.deployment.to_string(), self.candidate.deployment.routes.clone())
     }
 }
 
-impl Program<'_> {
-    /// With each column sized for a rate of its own. `None` if nothing costs less than `bound`.
+impl MixProblem<'_> {
+    /// Solves the problem with each column sized for its own rate. Returns `None` if nothing costs less than `bound`.
     fn solve(&self, rates: &[f64], bound: f64) -> Option<Mix> {
         let kind = |(column, rate): (&Column, &f64)| Kind {
             cost: column.price(),
@@ -138,7 +139,7 @@ impl Program<'_> {
         };
         let kinds = self.columns.iter().zip(rates).map(kind).collect();
         let solution = Problem { kinds, slices: self.slices, supplies: self.supplies.clone() }.solve(QUICK)?;
-        Some(self.mix(&solution)).filter(|mix| is_cheaper(&mix.sketch.deployment, bound))
+        Some(self.mix(&solution)).filter(|mix| is_cheaper(&mix.candidate.deployment, bound))
     }
 
     fn mix(&self, solution: &Solution) -> Mix {
@@ -171,23 +172,24 @@ impl Program<'_> {
                 .sum()
         };
 
-        let (deployment, loads) =
-            (Deployment { pools, routes, policy: question.policy }, used.iter().map(load).collect());
-        Mix { sketch: Sketch { deployment, loads }, columns: used }
+        let deployment = Deployment { pools, routes, policy: question.policy };
+        let loads = used.iter().map(load).collect();
+        Mix { candidate: Candidate { deployment, loads }, columns: used }
     }
 
-    /// The program knows no bursts, so it is solved for ever higher rates, and each answer is grown until it passes.
+    /// The problem knows no bursts, so it is solved for ever higher rates, and each mix is grown until it passes.
     fn grow(&self, trial: &Trial, mut bound: f64) -> Option<Deployment> {
-        let (mut best, mut tried) = (None, Vec::new());
+        let mut best = None;
+        let mut tried = Vec::new();
         for rate in (0..RATES).map(|step| FIRST_RATE * RATE_STEP.powi(step) * trial.peak_rate()) {
             let Some(mix) = self.solve(&vec![rate; self.columns.len()], bound) else { break };
             if mix.columns.len() < 2 || tried.contains(&mix.name()) {
                 continue;
             }
             tried.push(mix.name());
-            let least = cost(&mix.sketch.deployment);
-            let found = trial.on_sample().size(&mix.sketch, bound.min(1.3 * least), bound.min(1.5 * least));
-            if let Some(found) = found.and_then(|found| trial.size(&mix.sketch, cost(&found), bound)) {
+            let least = cost(&mix.candidate.deployment);
+            let found = trial.on_sample().size(&mix.candidate, bound.min(1.3 * least), bound.min(1.5 * least));
+            if let Some(found) = found.and_then(|found| trial.size(&mix.candidate, cost(&found), bound)) {
                 (bound, best) = (cost(&found), Some(found));
             }
         }
@@ -199,16 +201,17 @@ impl Program<'_> {
         let (mut rates, mut culprits) = (vec![FIRST_RATE * trial.peak_rate(); self.columns.len()], Vec::new());
         while culprits.len() < REBALANCINGS {
             let mix = self.solve(&rates, bound)?;
-            let (deployment, name) = (&mix.sketch.deployment, mix.name());
+            let deployment = &mix.candidate.deployment;
+            let name = mix.name();
             let culprit = match culprits.iter().find(|(known, _)| *known == name) {
                 Some(&(_, culprit)) => culprit,
                 None => {
-                    // One kind alone has had its search.
+                    // A single kind has already been searched, so it needs no simulation here.
                     let pool = match mix.columns.len() {
                         1 => Some(0),
                         _ => trial.on_sample().culprit(deployment).or_else(|| trial.culprit(deployment)),
                     };
-                    let Some(pool) = pool else { return Some(mix.sketch.deployment) };
+                    let Some(pool) = pool else { return Some(mix.candidate.deployment) };
                     culprits.push((name, mix.columns[pool]));
                     mix.columns[pool]
                 }
@@ -219,23 +222,23 @@ impl Program<'_> {
     }
 }
 
-/// The cheapest mix that is found for less than `bound`.
+/// Returns the cheapest mix that it finds for less than `bound`.
 pub(super) fn search(
     question: &Question,
     traffic: &Traffic,
-    searches: &[Search],
+    searches: &[DeviceSearch],
     trial: &Trial,
     bound: f64,
 ) -> Option<Deployment> {
     let buckets = buckets(traffic);
-    let program = Program {
+    let problem = MixProblem {
         question,
         columns: columns(question, traffic, searches, &buckets),
         supplies: searches.iter().map(|search| search.device.supply.unwrap_or(0) as u64).collect(),
         slices: (ALL_SLICES / buckets.len() as u32).max(LEAST_SLICES),
         buckets,
     };
-    let grown = program.grow(trial, bound);
-    let is_scarce = program.columns.iter().any(|column| column.replica.setup.device.supply.is_some());
-    is_scarce.then(|| program.rebalance(trial, grown.as_ref().map_or(bound, cost))).flatten().or(grown)
+    let grown = problem.grow(trial, bound);
+    let is_scarce = problem.columns.iter().any(|column| column.replica.setup.device.supply.is_some());
+    is_scarce.then(|| problem.rebalance(trial, grown.as_ref().map_or(bound, cost))).flatten().or(grown)
 }

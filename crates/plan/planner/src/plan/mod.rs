@@ -3,7 +3,7 @@
 //! An estimate ranks the setups of each device. The best are sized on the busiest part of the workload, and then on all
 //! of it. Mixes of them must beat the cheapest. Nothing is offered that has not passed the whole workload.
 
-mod candidates;
+mod setups;
 mod estimate;
 pub mod map;
 mod mix;
@@ -17,24 +17,26 @@ use std::sync::Arc;
 use estimate::Shortfall;
 use flowrig_router::routing::Policy;
 use rayon::prelude::*;
-use single::{Obstacle, Search};
-use sizing::{Sketch, Trial, cost};
+use single::{Obstacle, DeviceSearch};
+use sizing::{Candidate, Trial, cost};
 use traffic::Traffic;
 
 use crate::{Deployment, Device, Engine, Precision, Prediction, Shape, Simulation, Target, Unfit, Workload};
 
-/// So many kinds of device get a deployment, if they can.
+/// The search finds a deployment for this many types of device, if it can.
 const FINALISTS: usize = 4;
+/// The report's chart also shows each finalist with its replicas multiplied by these factors.
 const FRONTIER_SCALES: [f64; 4] = [0.7, 0.85, 1.4, 2.0];
 
+/// Everything that a plan is asked for.
 pub struct Question<'a> {
     pub shape: &'a Shape,
-    /// With arrival times, and no request that is longer than the model allows.
+    /// The workload must have arrival times, and no request that is longer than the model allows.
     pub workload: &'a Workload,
     pub devices: Vec<Arc<Device>>,
-    /// On GPUs.
+    /// The engine on GPUs. A CPU runs flowrig, unless this engine has been calibrated on it.
     pub engine: Engine,
-    /// Besides the model's own.
+    /// These are tried besides the checkpoint's own precision.
     pub lower_precisions: Vec<Precision>,
     pub allows_split: bool,
     pub target: Target,
@@ -45,7 +47,7 @@ pub struct Question<'a> {
 }
 
 pub struct Plan {
-    /// All meet the target, and the cheapest is first.
+    /// These deployments all meet the target, and the cheapest is first.
     pub ranking: Vec<Prediction>,
     /// The devices that give no deployment by themselves, each with the reason, the nearest miss first.
     pub obstacles: Vec<(String, String)>,
@@ -59,7 +61,7 @@ impl Plan {
         self.ranking.iter().find(|prediction| prediction.deployment.sole_device().is_some())
     }
 
-    /// As a share of the best single type's cost.
+    /// Returns what the winner saves, as a share of the cost of the best single type of device.
     pub fn saving(&self) -> Option<f64> {
         Some(1.0 - cost(&self.ranking.first()?.deployment) / cost(&self.best_single_type()?.deployment))
     }
@@ -69,19 +71,20 @@ impl Question<'_> {
     pub fn answer(&self) -> Plan {
         let traffic = Traffic::new(self.workload, self.shape.window(), self.target);
         let trial = Trial::whole(self, &traffic);
-        let mut searches: Vec<_> = self.devices.par_iter().map(|device| Search::new(self, &traffic, device)).collect();
+        let mut searches: Vec<_> = self.devices.par_iter().map(|device| DeviceSearch::new(self, &traffic, device)).collect();
         searches.sort_by(|one, other| one.least_cost(&trial).total_cmp(&other.least_cost(&trial)));
         screen(&mut searches, &trial);
 
-        let (mut found, mut failed) = (Vec::new(), Vec::new());
+        let mut found = Vec::new();
+        let mut failed = Vec::new();
         let mut waiting = &searches[..];
         while let Some(batch) =
             waiting.split_off(..(FINALISTS - found.len()).min(waiting.len())).filter(|batch| !batch.is_empty())
         {
             let confirmed: Vec<_> = batch.par_iter().map(|search| search.confirm(&trial).ok_or(search)).collect();
-            confirmed
-                .into_iter()
-                .for_each(|result| result.map_or_else(|search| failed.push(search), |one| found.push(one)));
+            for result in confirmed {
+                result.map_or_else(|search| failed.push(search), |one| found.push(one));
+            }
         }
         failed.extend(waiting.iter().filter(|search| search.obstacle.is_some()));
         let bound = |found: &[Deployment]| found.iter().map(cost).fold(f64::INFINITY, f64::min);
@@ -95,7 +98,7 @@ impl Question<'_> {
         let mut ranking: Vec<_> =
             found.par_iter().filter_map(|deployment| self.at_its_own_rate(deployment, &trial)).collect();
         ranking.sort_by(|one, other| cost(&one.deployment).total_cmp(&cost(&other.deployment)));
-        let is_offered = |search: &Search| found.iter().any(|one| one.sole_device() == Some(&search.device));
+        let is_offered = |search: &DeviceSearch| found.iter().any(|one| one.sole_device() == Some(&search.device));
         failed.retain(|search| !is_offered(search));
         let mut failed = Vec::from_iter(failed.iter().map(|search| (search.explain(&trial), &search.device)));
         failed.sort_by(|(one, _), (other, _)| one.distance().total_cmp(&other.distance()));
@@ -116,16 +119,17 @@ impl Question<'_> {
         Prediction::new(self.shape, deployment, self.workload, &Simulation::new(deployment, self.workload).run())
     }
 
-    /// Less traffic hardly ever makes a deployment miss, but nothing may be offered that does.
+    /// Simulates a deployment without the spare traffic. If that makes it miss the target, which is rare, it is
+    /// enlarged.
     fn at_its_own_rate(&self, deployment: &Deployment, trial: &Trial) -> Option<Prediction> {
         let prediction = self.predict(deployment);
         if prediction.meets(&self.target) {
             return Some(prediction);
         }
         let loads = deployment.counts().iter().map(|&count| count as f64 / trial.least_rate()).collect();
-        let sketch = Sketch { deployment: deployment.clone(), loads };
+        let candidate = Candidate { deployment: deployment.clone(), loads };
         let mut larger = trial
-            .ladder(&sketch, 2.0 * cost(deployment) + 1e-6)
+            .sizes_below(&candidate, 2.0 * cost(deployment) + 1e-6)
             .into_iter()
             .map(|counts| deployment.with_counts(&counts));
         larger
@@ -195,16 +199,17 @@ impl Question<'_> {
     }
 }
 
-/// Without the dust of a conversion.
+/// Converts seconds to milliseconds, rounding off the error of the multiplication.
 pub(crate) fn milliseconds(seconds: f64) -> f64 {
     (seconds * 1e9).round() / 1e6
 }
 
-/// The most promising devices go first, and the others only have to beat the last of those. Leaves the best in front.
-fn screen(searches: &mut [Search], trial: &Trial) {
+/// Sizes each device on the traffic's sample, and sorts the searches by their cost. The most promising devices go
+/// first, and the others only have to beat the dearest of those.
+fn screen(searches: &mut [DeviceSearch], trial: &Trial) {
     let (first, rest) = searches.split_at_mut(FINALISTS.min(searches.len()));
     first.par_iter_mut().with_max_len(1).for_each(|search| search.screen(trial, f64::INFINITY));
-    let ceiling = first.iter().map(Search::best_cost).fold(0.0, f64::max);
+    let ceiling = first.iter().map(DeviceSearch::best_cost).fold(0.0, f64::max);
     rest.par_iter_mut().with_max_len(1).for_each(|search| search.screen(trial, ceiling));
     searches.sort_by(|one, other| one.best_cost().total_cmp(&other.best_cost()));
 }

@@ -1,22 +1,22 @@
-//! How many replicas a deployment needs, by simulation.
+//! Finds how many replicas a deployment needs, by simulating it in several sizes.
 
 use super::Question;
 use super::traffic::Traffic;
 use crate::{Deployment, Run, Simulation, Target, Workload};
 
-/// Neighbouring sizes differ by one replica, or by this share.
-const RUNG: f64 = 0.02;
-/// Of the estimate at the peak rate. Who fails with more than this has another problem.
-const MOST_TIMES: f64 = 30.0;
-const MOST_EXTRA: f64 = 8.0;
-const INTRICACY: f64 = 1.1;
+/// Neighbouring sizes differ by this share, and by at least one replica.
+const SIZE_STEP: f64 = 0.02;
+/// Sizes go up to this many times the estimate for the peak rate. More replicas would not mend what fails there.
+const MAX_OVERSIZE: f64 = 30.0;
+const MAX_EXTRA_REPLICAS: f64 = 8.0;
+const COMPLEXITY_PENALTY: f64 = 1.1;
 pub(super) const MAX_REPLICAS: usize = 4096;
 
-/// A deployment whose size is open.
+/// A deployment whose numbers of replicas are still open.
 #[derive(Clone)]
-pub(super) struct Sketch {
+pub(super) struct Candidate {
     pub deployment: Deployment,
-    /// For each group: the replicas that one request a second keeps busy.
+    /// For each group, this is the number of replicas that one request a second keeps busy.
     pub loads: Vec<f64>,
 }
 
@@ -29,7 +29,7 @@ pub(super) fn is_cheaper(deployment: &Deployment, than: f64) -> bool {
     cost(deployment) < than * (1.0 - 1e-9)
 }
 
-impl Sketch {
+impl Candidate {
     fn counts_at(&self, rate: f64) -> Vec<usize> {
         self.loads.iter().map(|load| ((load * rate).ceil() as usize).clamp(1, MAX_REPLICAS + 1)).collect()
     }
@@ -40,22 +40,22 @@ impl Sketch {
 
     /// Pipelines and splits are harder to run and less measured, so plain replicas go first, and win at an equal cost.
     pub fn handicap(&self) -> f64 {
-        if self.deployment.is_plain() { 1.0 } else { INTRICACY }
+        if self.deployment.is_plain() { 1.0 } else { COMPLEXITY_PENALTY }
     }
 
-    /// The rate that a size sustains, by the estimate.
+    /// Returns the rate that these numbers of replicas are estimated to sustain.
     pub fn rate_of(&self, counts: &[usize]) -> f64 {
         counts.iter().zip(&self.loads).map(|(&count, load)| count as f64 / load).fold(f64::INFINITY, f64::min)
     }
 
-    /// With no rounding.
+    /// Returns the cost at a rate if there could be fractions of replicas.
     pub fn cost_at(&self, rate: f64) -> f64 {
         let prices = self.deployment.groups().map(|group| group.replica.usd_per_hour().unwrap_or_default());
         prices.zip(&self.loads).map(|(price, load)| price * load * rate).sum()
     }
 }
 
-/// A workload that deployments must pass.
+/// A workload, at some speed, on which deployments must meet a target.
 #[derive(Clone, Copy)]
 pub(super) struct Trial<'a> {
     workload: &'a Workload,
@@ -101,7 +101,8 @@ impl<'a> Trial<'a> {
     }
 
     pub fn run(&self, deployment: &Deployment) -> Run {
-        let (speed, target) = (self.speed, Some(self.target));
+        let speed = self.speed;
+        let target = Some(self.target);
         Simulation { speed, target, ..Simulation::new(deployment, self.workload) }.run()
     }
 
@@ -109,42 +110,43 @@ impl<'a> Trial<'a> {
         self.run(deployment).miss.is_none()
     }
 
-    /// The group with the most misses, unless the deployment passes.
+    /// Returns the group with the most misses, or `None` if the deployment passes.
     pub fn culprit(&self, deployment: &Deployment) -> Option<usize> {
         let Run { miss, usage, .. } = self.run(deployment);
         miss.and((0..usage.len()).max_by_key(|&group| usage[group].misses))
     }
 
-    /// Ever larger sizes, each of which adds to the busiest group, as far as they can be had for less than `bound`.
-    pub fn ladder(&self, sketch: &Sketch, bound: f64) -> Vec<Vec<usize>> {
-        let (mut counts, mut rungs) = (sketch.counts_at(self.least_rate()), Vec::new());
-        let most = (sketch.loads.iter().sum::<f64>() * self.peak_rate() * MOST_TIMES + MOST_EXTRA) as usize;
+    /// Returns the smallest size that passes and costs less than `bound`. The search starts near `start_cost`.
+    pub fn sizes_below(&self, candidate: &Candidate, bound: f64) -> Vec<Vec<usize>> {
+        let mut counts = candidate.counts_at(self.least_rate());
+        let mut sizes = Vec::new();
+        let most = (candidate.loads.iter().sum::<f64>() * self.peak_rate() * MAX_OVERSIZE + MAX_EXTRA_REPLICAS) as usize;
         loop {
-            let deployment = sketch.deployment.with_counts(&counts);
+            let deployment = candidate.deployment.with_counts(&counts);
             let is_too_large = counts.iter().sum::<usize>() > most.min(MAX_REPLICAS);
             if is_too_large || !is_cheaper(&deployment, bound) || self.minds_supply && !deployment.is_within_supply() {
-                return rungs;
+                return sizes;
             }
-            rungs.push(counts.clone());
-            let strain = |group: usize| sketch.loads[group] / counts[group] as f64;
+            sizes.push(counts.clone());
+            let strain = |group: usize| candidate.loads[group] / counts[group] as f64;
             let busiest = (0..counts.len()).max_by(|&one, &other| strain(one).total_cmp(&strain(other))).unwrap_or(0);
-            counts[busiest] += ((counts[busiest] as f64 * RUNG) as usize).max(1);
+            counts[busiest] += ((counts[busiest] as f64 * SIZE_STEP) as usize).max(1);
         }
     }
 
-    /// The smallest size that passes and costs less than `bound`. The search starts at a cost of about `guess`.
-    pub fn size(&self, sketch: &Sketch, guess: f64, bound: f64) -> Option<Deployment> {
-        let rungs =
-            Vec::from_iter(self.ladder(sketch, bound).iter().map(|counts| sketch.deployment.with_counts(counts)));
-        let start = rungs.partition_point(|rung| is_cheaper(rung, guess)).min(rungs.len().checked_sub(1)?);
-        let mut found = rungs.get(first_passing(rungs.len(), start, |rung| self.passes(&rungs[rung])))?.clone();
-        // The estimate of the groups' ratio may be off.
-        for group in (0..sketch.loads.len()).filter(|_| sketch.loads.len() > 1) {
+    /// The smallest size that passes and costs less than `bound`. The search starts at a cost of about `start_cost`.
+    pub fn size(&self, candidate: &Candidate, start_cost: f64, bound: f64) -> Option<Deployment> {
+        let sizes =
+            Vec::from_iter(self.sizes_below(candidate, bound).iter().map(|counts| candidate.deployment.with_counts(counts)));
+        let start = sizes.partition_point(|size| is_cheaper(size, start_cost)).min(sizes.len().checked_sub(1)?);
+        let mut found = sizes.get(first_passing(sizes.len(), start, |size| self.passes(&sizes[size])))?.clone();
+        // The estimated ratio between the groups may be off, so each group is also shrunk by itself.
+        for group in (0..candidate.loads.len()).filter(|_| candidate.loads.len() > 1) {
             let mut counts = found.counts();
             let fewer = counts[group] - 1;
             let mut with = |count| {
                 counts[group] = count;
-                sketch.deployment.with_counts(&counts)
+                candidate.deployment.with_counts(&counts)
             };
             let least = first_passing(fewer, fewer.saturating_sub(1), |index| self.passes(&with(index + 1)));
             found = with(least + 1);
@@ -153,9 +155,12 @@ impl<'a> Trial<'a> {
     }
 }
 
-/// Below `len`, or else `len`. It takes ever longer strides from `start`, and then halves what is left.
+/// Returns the first index that passes, or else `len`. It takes doubling strides from `start`, and then bisects.
 fn first_passing(len: usize, start: usize, mut passes: impl FnMut(usize) -> bool) -> usize {
-    let (mut low, mut high, mut next, mut stride) = (0, len, start, 1);
+    let mut low = 0;
+    let mut high = len;
+    let mut next = start;
+    let mut stride = 1;
     while low < high {
         if passes(next) {
             high = next;

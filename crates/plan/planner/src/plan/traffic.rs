@@ -1,58 +1,59 @@
-//! What the search needs to know of a workload.
+//! Summarises a workload for the search: its mean request, its rates, and a sample that is quick to simulate.
 
 use std::collections::HashSet;
 
 use flowrig_trace::{BLOCK_TOKENS, Call};
 
 use crate::batch::Batch;
-use crate::spread::rank;
+use crate::statistics::rank;
 use crate::{Synthetic, Target, Workload};
 
-/// Setups are first tried on the busiest part of the workload, which is one in this many, or at least so many requests.
+/// The sample is the busiest twelfth of the workload, but has at least `LEAST_SAMPLE` requests.
 const SAMPLE_PART: usize = 12;
 const LEAST_SAMPLE: usize = 1500;
-/// It also lasts about so many times as long as a request, so that the replicas fill up.
+/// The sample also lasts about this many times as long as a request, so that the replicas fill up.
 const SAMPLE_LIFETIMES: f64 = 4.0;
-/// Of the estimate at the mean rate, which is seldom too high.
+/// Sizing starts at this share of the size that is estimated for the mean rate, since that estimate is seldom too high.
 const LEAST_SHARE: f64 = 0.7;
-/// The busiest part may have this many times its share of the misses.
+/// The sample is harder than the whole, so it may have this many times its share of the misses.
 const SAMPLE_LENIENCE: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Size {
+pub(super) struct RequestSize {
     pub input: usize,
-    /// If nothing were ever evicted.
+    /// The tokens of the prompt that would be cached if nothing were ever evicted.
     cached: usize,
     pub output: usize,
 }
 
-/// The means of some requests.
+/// The mean work of some requests, and the extremes that a replica must also cope with.
 #[derive(Clone, Debug)]
-pub(super) struct Lengths {
+pub(super) struct MeanRequest {
     pub requests: usize,
     pub prompt: Batch,
-    /// After the first token.
+    /// The number of decode steps after the first token.
     pub steps: f64,
-    pub stream: Batch,
-    /// The prompt that the target must still hold for.
+    pub decode: Batch,
+    /// The prompt at the target's percentile, which must still get its first token in time.
     pub long_prompt: Batch,
     pub long_prompt_tokens: usize,
     pub longest: usize,
 }
 
-impl Lengths {
-    /// `None` if there are no requests.
-    pub fn of(mut sizes: Vec<Size>, window: usize, share: f64) -> Option<Self> {
+impl MeanRequest {
+    /// Returns `None` if there are no requests.
+    pub fn of(mut sizes: Vec<RequestSize>, window: usize, share: f64) -> Option<Self> {
         sizes.sort_unstable_by_key(|size| (size.input - size.cached, size.input));
-        let (long, count) = (*sizes.get(rank(share, sizes.len()))?, sizes.len() as f64);
-        let prompt = |size: &Size| Batch::of_span(size.cached..size.input, 1, window);
+        let long = *sizes.get(rank(share, sizes.len()))?;
+        let count = sizes.len() as f64;
+        let prompt = |size: &RequestSize| Batch::of_span(size.cached..size.input, 1, window);
         let steps = sizes.iter().map(|size| (size.output - 1) as f64).sum::<f64>();
-        let stream = |size: &Size| Batch::of_decode(size.input + size.output / 2, window) * (size.output - 1) as f64;
+        let decode = |size: &RequestSize| Batch::of_decode(size.input + size.output / 2, window) * (size.output - 1) as f64;
         Some(Self {
             requests: sizes.len(),
             prompt: sizes.iter().map(prompt).sum::<Batch>() * count.recip(),
             steps: steps / count,
-            stream: sizes.iter().map(stream).sum::<Batch>() * steps.max(1.0).recip(),
+            decode: sizes.iter().map(decode).sum::<Batch>() * steps.max(1.0).recip(),
             long_prompt: prompt(&long),
             long_prompt_tokens: long.input,
             longest: sizes.iter().map(|size| size.input + size.output).max()?,
@@ -61,16 +62,16 @@ impl Lengths {
 }
 
 pub(super) struct Traffic {
-    pub sizes: Vec<Size>,
+    pub sizes: Vec<RequestSize>,
     window: usize,
     share: f64,
-    pub all: Lengths,
-    /// `None` if the workload is too short to have a part.
+    pub all: MeanRequest,
+    /// The sample and the target for it. A short workload has none.
     pub sample: Option<(Workload, Target)>,
-    /// Requests a second.
+    /// Rates are in requests a second.
     pub mean_rate: f64,
     pub peak_rate: f64,
-    /// No size is tried whose estimate is below this.
+    /// No size is tried that is estimated to sustain less than this rate.
     pub least_rate: f64,
 }
 
@@ -81,10 +82,10 @@ impl Traffic {
             let known = call.blocks.iter().take_while(|&block| seen.contains(block)).count();
             seen.extend(call.blocks.iter().copied());
             let input = call.input as usize;
-            Size { input, cached: (known * BLOCK_TOKENS).min(input - 1), output: call.output as usize }
+            RequestSize { input, cached: (known * BLOCK_TOKENS).min(input - 1), output: call.output as usize }
         };
         let sizes = Vec::from_iter(workload.calls.iter().map(size));
-        let all = Lengths::of(sizes.clone(), window, target.share).expect("a workload is not empty");
+        let all = MeanRequest::of(sizes.clone(), window, target.share).expect("a workload is not empty");
         let mean_rate = sizes.len() as f64 / (workload.seconds() + target.ttft);
         let lifetime = target.lifetime(all.steps);
         let least_len = LEAST_SAMPLE.max((SAMPLE_LIFETIMES * lifetime * mean_rate) as usize);
@@ -99,17 +100,18 @@ impl Traffic {
         Self { sizes, window, share: target.share, all, sample, mean_rate, peak_rate, least_rate }
     }
 
-    pub fn lengths(&self, sizes: Vec<Size>) -> Option<Lengths> {
-        Lengths::of(sizes, self.window, self.share)
+    pub fn mean_of(&self, sizes: Vec<RequestSize>) -> Option<MeanRequest> {
+        MeanRequest::of(sizes, self.window, self.share)
     }
 }
 
-/// The consecutive calls with the most work a second, and the rate at which average ones would bring as much.
+/// Returns the run of calls with the most work a second, and the rate at which average calls would bring as much.
 fn busiest(calls: &[Call], least_len: usize, grace: f64) -> (&[Call], f64) {
     let len = (calls.len() / SAMPLE_PART).max(least_len).min(calls.len());
     let mean =
         |part: fn(&Call) -> u32| calls.iter().map(|call| f64::from(part(call))).sum::<f64>() / calls.len() as f64;
-    let (input, output) = (mean(|call| call.input), mean(|call| call.output));
+    let input = mean(|call| call.input);
+    let output = mean(|call| call.output);
     let add = |sum: &mut f64, call: &Call| {
         *sum += (f64::from(call.input) / input + f64::from(call.output) / output) / 2.0;
         Some(*sum)

@@ -1,4 +1,4 @@
-//! The commands that start a deployment, for bash.
+//! Writes the bash commands that start a plan's workers and its router.
 
 use flowrig_router::routing::Policy;
 use serde_json::json;
@@ -10,7 +10,7 @@ use crate::{Deployment, Engine, Group, Pool, Precision, Replica};
 const WORKER_PORT: u16 = 8001;
 const NIXL: &str = r#"{"kv_connector":"NixlConnector","kv_role":"kv_both"}"#;
 
-/// A line is safe to paste whatever the model is called.
+/// Quotes the words, so that the line is safe to paste whatever the model is called.
 fn shell(words: &[String]) -> String {
     let quoted = |word: &String| {
         let word = word.replace(char::is_control, " ");
@@ -32,8 +32,7 @@ impl Flags {
     }
 }
 
-/// The names of one engine's flags.
-struct Dialect {
+struct FlagNames {
     tensor: &'static str,
     pipeline: &'static str,
     running: &'static str,
@@ -41,21 +40,21 @@ struct Dialect {
     context: &'static str,
 }
 
-const VLLM: Dialect = Dialect {
+const VLLM: FlagNames = FlagNames {
     tensor: "--tensor-parallel-size",
     pipeline: "--pipeline-parallel-size",
     running: "--max-num-seqs",
     step_tokens: "--max-num-batched-tokens",
     context: "--max-model-len",
 };
-const SGLANG: Dialect = Dialect {
+const SGLANG: FlagNames = FlagNames {
     tensor: "--tp-size",
     pipeline: "--pp-size",
     running: "--max-running-requests",
     step_tokens: "--chunked-prefill-size",
     context: "--context-length",
 };
-const TRTLLM: Dialect = Dialect {
+const TRTLLM: FlagNames = FlagNames {
     tensor: "--tp_size",
     pipeline: "--pp_size",
     running: "--max_batch_size",
@@ -63,7 +62,7 @@ const TRTLLM: Dialect = Dialect {
     context: "--max_seq_len",
 };
 
-/// The stem of its hosts' names.
+/// Returns what the names of a group's hosts start with.
 pub(super) fn stem(deployment: &Deployment, pool: &Pool, role: Option<&str>) -> String {
     role.unwrap_or(if deployment.routes.is_empty() { "worker" } else { &pool.name }).into()
 }
@@ -81,32 +80,36 @@ pub(super) fn router_flags(policy: Policy) -> Flags {
 }
 
 impl Answer<'_> {
-    /// Whether the engine makes such weights from the model's as it loads them.
+    /// Returns whether the engine can quantize the model as it loads it, or `None` if the checkpoint is served as it
+    /// is.
     fn quantizes(&self, replica: &Replica) -> Option<bool> {
-        let (engine, weights, stored) = (replica.setup.engine, replica.setup.weights, Precision::stored(self.shape));
+        let engine = replica.setup.engine;
+        let weights = replica.setup.weights;
+        let stored = Precision::stored(self.shape);
         let can = engine == Engine::Flowrig || engine != Engine::Trtllm && weights == Precision::Fp8;
         (weights != stored).then_some(can && stored == Precision::Bf16)
     }
 
-    /// All but the model, the address and the role.
+    /// Returns a worker's flags, except for the model, the address and the role.
     pub(super) fn worker_flags(&self, replica: &Replica) -> Flags {
-        let (setup, mut flags) = (&replica.setup, Flags::default());
-        let dialect = match setup.engine {
+        let setup = &replica.setup;
+        let mut flags = Flags::default();
+        let names = match setup.engine {
             Engine::Vllm | Engine::Flowrig => VLLM,
             Engine::Sglang => SGLANG,
             Engine::Trtllm => TRTLLM,
         };
         flags.set("--revision", self.revision);
-        flags.set(dialect.tensor, Some(setup.tensor_parallel).filter(|&size| size > 1));
-        flags.set(dialect.pipeline, Some(setup.pipeline_parallel).filter(|&size| size > 1));
+        flags.set(names.tensor, Some(setup.tensor_parallel).filter(|&size| size > 1));
+        flags.set(names.pipeline, Some(setup.pipeline_parallel).filter(|&size| size > 1));
         flags.set("--quantization", Some(setup.weights).filter(|_| self.quantizes(replica) == Some(true)));
-        flags.set(dialect.running, Some(setup.max_running));
-        flags.set(dialect.step_tokens, Some(setup.step_tokens));
+        flags.set(names.running, Some(setup.max_running));
+        flags.set(names.step_tokens, Some(setup.step_tokens));
         // Engines refuse to start with a context that their cache cannot hold.
         let held = Some(replica.max_sequence_len()).filter(|&len| len < replica.max_model_len && len < 1 << 20);
-        flags.set(dialect.context, held.or(self.max_model_len));
-        let (has_fp8_cache, expert_ranks) =
-            (setup.cache == Precision::Fp8, setup.expert_parallel.then_some(setup.tensor_parallel));
+        flags.set(names.context, held.or(self.max_model_len));
+        let has_fp8_cache = setup.cache == Precision::Fp8;
+        let expert_ranks = setup.expert_parallel.then_some(setup.tensor_parallel);
         match setup.engine {
             Engine::Vllm | Engine::Flowrig => {
                 flags.0.extend(expert_ranks.map(|_| "--enable-expert-parallel".into()));
@@ -127,7 +130,8 @@ impl Answer<'_> {
     }
 
     fn worker(&self, group: &Group, role: Option<&str>, stem: &str, is_alone: bool) -> Vec<String> {
-        let (setup, mut command) = (&group.replica.setup, Flags::default());
+        let setup = &group.replica.setup;
+        let mut command = Flags::default();
         let hosts =
             if group.count > 1 { format!("each of {stem}-1 to {stem}-{}", group.count) } else { format!("{stem}-1") };
         let hosts = if is_alone { String::new() } else { format!("{hosts}, with ") };
@@ -168,11 +172,13 @@ impl Answer<'_> {
         lines
     }
 
-    /// Empty if nothing meets the target.
+    /// Returns no lines if nothing meets the target.
     pub(super) fn commands(&self) -> Vec<String> {
         let Some(deployment) = self.plan.ranking.first().map(|best| &best.deployment) else { return Vec::new() };
-        let (is_alone, mut lines) = (deployment.counts() == [1], Vec::new());
-        let (mut router, mut urls) = (router_flags(deployment.policy), Vec::new());
+        let is_alone = deployment.counts() == [1];
+        let mut lines = Vec::new();
+        let mut router = router_flags(deployment.policy);
+        let mut urls = Vec::new();
         let split_engine = deployment.pools[0].prefill.as_ref().map(|group| group.replica.setup.engine);
         if split_engine == Some(Engine::Flowrig) {
             lines.push("# Give all of these the same FLOWRIG_CLUSTER_SECRET.".into());
@@ -190,7 +196,8 @@ impl Answer<'_> {
             });
         }
         deployment.routes.iter().for_each(|route| router.set("--size-route", Some(route)));
-        let (flags, urls) = (router.0.join(" "), urls.join(" "));
+        let flags = router.0.join(" ");
+        let urls = urls.join(" ");
         let front = match split_engine {
             Some(Engine::Vllm) => {
                 "# In front of them: a proxy for vLLM's NixlConnector. `flowrig route` splits only flowrig's.".into()

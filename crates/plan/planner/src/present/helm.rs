@@ -1,4 +1,4 @@
-//! Values for the chart, which runs flowrig with one process in a replica.
+//! Writes a plan as values for the Helm chart, which runs each replica of flowrig as one process.
 
 use serde_json::json;
 
@@ -7,7 +7,7 @@ use super::commands::{router_flags, stem};
 use crate::Engine;
 
 impl Answer<'_> {
-    /// YAML. `None` if the chart cannot run the plan.
+    /// Returns the values as YAML, or `None` if the chart cannot run the plan.
     pub(super) fn helm_values(&self) -> Option<String> {
         let deployment = &self.plan.ranking.first()?.deployment;
         let mut lines = vec!["pools:".into(), "  default: null".into()];
@@ -32,7 +32,7 @@ impl Answer<'_> {
                 ]);
             }
         }
-        // Routers that share the traffic would each see only a part of the load, which the simulation had not.
+        // The simulation had one router, which saw all of the load. Several would each see only a part of it.
         lines.extend([
             "router:".into(),
             "  replicas: 1".into(),

@@ -1,4 +1,4 @@
-//! Predictions and plans for people: as text, as a page, and as the commands that deploy them.
+//! Presents predictions and plans as text, as JSON, as a page, and as the commands that deploy them.
 
 mod commands;
 mod helm;
@@ -11,13 +11,13 @@ pub use text::prediction_text;
 use crate::plan::{Plan, milliseconds};
 use crate::{Prediction, Shape, Target};
 
-/// A plan, with what it was made for.
+/// A plan, together with the model and the target that it was made for.
 pub struct Answer<'a> {
     pub model: &'a str,
-    /// What a server would be given for it.
+    /// The name or path that a server's command line gives for the model.
     pub served_as: &'a str,
     pub revision: Option<&'a str>,
-    /// If the user has set one.
+    /// This is `--max-model-len`, if the user has given it.
     pub max_model_len: Option<usize>,
     pub shape: &'a Shape,
     /// How many requests were longer than the model's context. The plan is for the others.
@@ -27,7 +27,7 @@ pub struct Answer<'a> {
     pub plan: &'a Plan,
 }
 
-/// With about three digits, and never fewer than its whole part has.
+/// Formats a number with about three digits, but never drops any of its whole part.
 fn figure(value: f64) -> String {
     let decimals = if value.is_normal() { (2.0 - value.abs().log10().floor()).clamp(0.0, 6.0) } else { 0.0 };
     format!("{value:.*}", decimals as usize)
@@ -42,19 +42,20 @@ fn percent(share: f64) -> String {
 }
 
 impl Answer<'_> {
-    /// Such as `p99`.
+    /// Returns the name of the target's percentile, such as `p99`.
     fn percentile(&self) -> String {
         format!("p{}", milliseconds(self.target.share / 10.0))
     }
 
     fn describe_target(&self) -> String {
-        let (ttft, tpot) = (milliseconds(self.target.ttft), milliseconds(self.target.tpot));
+        let ttft = milliseconds(self.target.ttft);
+        let tpot = milliseconds(self.target.tpot);
         let spare =
             if self.spare > 0.0 { format!(", also with {} more traffic", percent(self.spare)) } else { String::new() };
         format!("a {} of {ttft} ms to the first token and {tpot} ms for each further one{spare}", self.percentile())
     }
 
-    /// `None` if the plan is for all of the traffic.
+    /// Returns `None` if no request was left out.
     fn describe_left_out(&self) -> Option<String> {
         let context = self.shape.max_positions.filter(|_| self.left_out > 0)?;
         let all = self.left_out + self.plan.cells.iter().map(|cell| cell.requests).sum::<usize>();
@@ -65,9 +66,10 @@ impl Answer<'_> {
         ))
     }
 
-    /// The cells of a table that compares deployments.
+    /// Returns one row of the table that compares deployments.
     fn comparison(&self, prediction: &Prediction) -> [String; 6] {
-        let (usd, share) = (prediction.deployment.usd_per_hour().unwrap_or_default(), self.target.share);
+        let usd = prediction.deployment.usd_per_hour().unwrap_or_default();
+        let share = self.target.share;
         let mark = if prediction.confidence.outside.is_empty() { "" } else { " *" };
         [
             prediction.deployment.to_string(),
@@ -84,9 +86,10 @@ impl Answer<'_> {
         ["Deployment".into(), "An hour".into(), "1M tokens".into(), ttft, tpot, "TPOT error".into()]
     }
 
-    /// The winner's figures are at the top, as `flowrig simulate` has them.
+    /// The winner's figures are at the top level, under the same keys as in `flowrig simulate`.
     pub fn to_json(&self) -> Value {
-        let (plan, Target { ttft, tpot, share }) = (self.plan, self.target);
+        let plan = self.plan;
+        let Target { ttft, tpot, share } = self.target;
         let mut answer = plan.ranking.first().map_or(json!({}), Prediction::to_json);
         let obstacles = plan.obstacles.iter().map(|(device, reason)| json!({"gpu": device, "reason": reason}));
         let more = json!({

@@ -1,11 +1,11 @@
-//! For a terminal.
+//! Writes predictions and plans as text for a terminal.
 
 use super::{Answer, dollars, figure, percent};
 use crate::replica::GIB;
-use crate::spread::PERCENTILES;
+use crate::statistics::PERCENTILES;
 use crate::{Confidence, Group, Pool, Prediction};
 
-/// The first column is flush left, and the others flush right.
+/// Lays out a table whose first column is flush left, and whose others are flush right.
 fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> Vec<String> {
     let widths: [usize; COLUMNS] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
@@ -35,10 +35,12 @@ pub(super) fn cost_lines(prediction: &Prediction) -> Vec<String> {
 
 pub(super) fn group_lines(prediction: &Prediction) -> Vec<String> {
     let line = |((role, group), usage): ((Option<&str>, &Group), _)| {
-        let (setup, busy) = (&group.replica.setup, percent(prediction.busy_share(group, usage)));
+        let setup = &group.replica.setup;
+        let busy = percent(prediction.busy_share(group, usage));
         let price =
             setup.device.usd_per_hour.map(|usd| format!("; {} a device ({})", dollars(usd), setup.device.price_note));
-        let (tokens, price) = (group.replica.cache_tokens(), price.unwrap_or_default());
+        let tokens = group.replica.cache_tokens();
+        let price = price.unwrap_or_default();
         let role = role.map(|role| format!(" for {role}")).unwrap_or_default();
         format!(
             "{setup} with {}{role}: busy {busy} of the time; {} GiB of weights on a device; {tokens} tokens of {} \
@@ -52,7 +54,8 @@ pub(super) fn group_lines(prediction: &Prediction) -> Vec<String> {
 }
 
 pub(super) fn confidence_lines(Confidence { errors, outside }: &Confidence) -> Vec<String> {
-    let ([tpot, most_tpot], [ttft, most_ttft]) = (errors.tpot.map(percent), errors.ttft.map(percent));
+    let [tpot, most_tpot] = errors.tpot.map(percent);
+    let [ttft, most_ttft] = errors.ttft.map(percent);
     let error = format!(
         "Expected error: {tpot} for each token and {ttft} to the first; in one case of ten, over {most_tpot} and {most_ttft}"
     );
@@ -96,7 +99,7 @@ impl Answer<'_> {
         }
     }
 
-    /// That of the most promising device.
+    /// Says what stands in the way on the device that comes closest to the target.
     pub fn nearest_obstacle(&self) -> String {
         self.plan
             .obstacles

@@ -13,7 +13,7 @@ pub struct Format {
     pub is_float: bool,
     /// The bits of the activations that the weights are multiplied with. A weight-only format has 16.
     pub activation_bits: usize,
-    /// What scales and zero points add to each weight.
+    /// The bits that scales and zero points add to each weight.
     scale_bits: f64,
 }
 
@@ -28,7 +28,7 @@ impl Format {
         Self { bits, is_float, activation_bits, scale_bits: if bits < 8 { USUAL_SCALE_BITS } else { 0.0 } }
     }
 
-    /// The size of one weight, with its share of the scales.
+    /// Returns the size of one weight, with its share of the scales.
     pub fn bytes(self) -> f64 {
         (self.bits as f64 + self.scale_bits) / 8.0
     }

@@ -12,7 +12,7 @@ const MAX_REGEXES: usize = 4096;
 /// A sound pattern backtracks a few thousand times on a module's name.
 const MAX_BACKTRACKS: u32 = 100_000;
 
-/// How a list's entries are meant, unless they start with `re:`.
+/// Says how a list's entries are meant, unless they start with `re:`.
 #[derive(Clone, Copy)]
 pub(super) enum Dialect {
     /// An entry is a glob or a run of whole pieces of a name, so that `gate` is not `gate_proj`.
@@ -87,7 +87,7 @@ impl Patterns {
         ConfigError::Invalid { field: self.field.clone(), value: format!("{:?}", format!("{entry:.80}")), expected }
     }
 
-    /// Whether an entry names the module, or a module that holds it.
+    /// Returns whether an entry names the module, or a module that holds it.
     pub fn contain(&self, module: &Module) -> Result<bool, ConfigError> {
         for Group { spelling, names, regexes } in &self.groups {
             let name = spelling.name(module);

@@ -57,7 +57,7 @@ impl Rules {
         Ok(Format::UNQUANTIZED)
     }
 
-    /// Whether the quantized modules are given only by their names.
+    /// Returns whether the quantized modules are given only by their names.
     pub fn depend_on_names(&self) -> bool {
         let mut quantizing = self.rules.iter().filter(|(_, format)| format.is_quantized()).peekable();
         let has_list = self.rules.iter().any(|(selector, _)| matches!(selector, Selector::Unlisted(_)));

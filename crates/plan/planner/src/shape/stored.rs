@@ -1,4 +1,4 @@
-//! How much of a quantized checkpoint is in each format.
+//! Works out how much of a quantized checkpoint is in each format.
 
 use super::Format;
 use super::modules::{Module, Part};
@@ -7,7 +7,7 @@ use flowrig_spec::ConfigError;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stored {
-    /// The quantized format that has the most weights, by which the checkpoint is called.
+    /// The quantized format that has the most weights, after which the checkpoint is named.
     pub main: Format,
     /// Whether the checkpoint asks engines for a KV cache of eight bits.
     pub has_8_bit_cache: bool,

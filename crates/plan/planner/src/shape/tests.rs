@@ -69,7 +69,8 @@ fn a_program_and_the_usual_names_give_the_same_counts() {
 
 #[test]
 fn windows_and_experts_are_in_the_layers_that_the_fields_say() {
-    let (full, sliding) = ("full_attention", "sliding_attention");
+    let full = "full_attention";
+    let sliding = "sliding_attention";
     for (mut changes, expected) in [
         (json!({}), [8, 8, 8, 8]),
         (json!({"use_sliding_window": false}), [0, 0, 0, 0]),

@@ -2,7 +2,7 @@
 
 use super::Stretch;
 use crate::Workload;
-use crate::spread::{Spread, rank};
+use crate::statistics::{Histogram, rank};
 
 /// Latencies that this share of the requests must keep to, each by itself.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,7 +83,7 @@ pub struct Run {
     pub preemptions: u64,
     /// Why it has ended early.
     pub miss: Option<Miss>,
-    pub(crate) gaps: Spread,
+    pub(crate) gaps: Histogram,
     pub(crate) steps: Vec<Stretch>,
     late_starts: usize,
     slow_replies: usize,

@@ -1,4 +1,4 @@
-//! Fitting, on a server whose constants are known.
+//! Calibrates to a simulated server whose constants are known.
 
 use flowrig_planner::fit::{Figure, Measured, Probe, calibrate};
 
@@ -19,7 +19,8 @@ fn slower() -> Constants {
 
 #[test]
 fn a_probe_predicts_the_runs_of_other_constants() {
-    let (deployment, workload) = (with(setup("H100"), Constants::GPU_GUESS), clients(24, 900, 120));
+    let deployment = with(setup("H100"), Constants::GPU_GUESS);
+    let workload = clients(24, 900, 120);
     let run = Simulation { logs_steps: true, ..Simulation::new(&deployment, &workload) }.run();
     for (constants, tolerance) in [(Constants::GPU_GUESS, 1e-9), (slower(), 0.1)] {
         let truth = predict(&llama(), &with(setup("H100"), constants), &workload);

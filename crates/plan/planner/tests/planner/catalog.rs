@@ -1,16 +1,18 @@
-//! Users' files over the built-in devices.
+//! Checks how a user's catalog changes the built-in devices.
 
 use super::*;
 
-/// As the first release wrote it. It must open in every later one.
+/// The first release wrote this catalog, so every later one must open it.
 const VERSION_1: &str = include_str!("../../../../../fixtures/stored/catalog-1.toml");
 
 #[test]
 fn a_file_changes_only_what_it_names() {
     let text = "usd_per_kwh = 0.2\n[devices.h100]\nusd_per_hour = 2\nprice_date = 2026-01-31\n\
         [devices.rack]\nlike = 'H100'\npurchase_usd = 26298\nlifetime_years = 3\nsupply = 16";
-    let (catalog, built_in) = (Catalog::new(text).unwrap(), Catalog::new("").unwrap());
-    let (h100, rack) = (catalog.device("H100").unwrap(), catalog.device("RACK").unwrap());
+    let catalog = Catalog::new(text).unwrap();
+    let built_in = Catalog::new("").unwrap();
+    let h100 = catalog.device("H100").unwrap();
+    let rack = catalog.device("RACK").unwrap();
     assert_eq!((&*h100.name, h100.usd_per_hour, &*h100.price_note), ("H100", Some(2.0), "your catalog, 2026-01-31"));
     assert_eq!((rack.bandwidth_gb_s, rack.generation, rack.supply), (3350.0, Generation::Hopper, Some(16)));
     assert_within(rack.usd_per_hour.unwrap(), 1.1399..1.1401);

@@ -1,4 +1,4 @@
-//! What the data sheets allow, and how sizes must move a prediction.
+//! Checks predictions against what the data sheets allow, and against how sizes must move them.
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! The cost model, the simulator and the search, against physics and against each other.
+//! Checks the cost model, the simulator and the search against physical limits and against each other.
 
 mod calibration;
 mod catalog;
@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 const POLICY: Policy = Policy::DualMap { first_token_target: Duration::from_secs(2) };
 
-/// Llama 3's of eight billion weights, unless `changes` say otherwise.
+/// Returns the shape of Llama 3 8B, with `changes` to its config.
 fn shape(changes: Value) -> Shape {
     let mut config = json!({
         "model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8,
@@ -45,14 +45,16 @@ fn alone(shape: &Shape, setup: Setup) -> Deployment {
 }
 
 fn clients(clients: usize, input: u32, output: u32) -> Workload {
-    let (requests, output_spread) = (3 * clients, Synthetic::DEFAULT_SPREAD);
+    let requests = 3 * clients;
+    let output_spread = Synthetic::DEFAULT_SPREAD;
     Synthetic { requests, input, output, output_spread, rate: None, clients: Some(clients), seed: 0 }
         .workload(usize::MAX)
 }
 
-/// At random times, with lengths from a sixteenth of the most up.
+/// Returns requests at random times, whose lengths go from a sixteenth of `most` up to it.
 fn traffic(requests: usize, rate: f64, most: [f64; 2]) -> Workload {
-    let (mut random, mut arrival) = (StdRng::seed_from_u64(1), 0.0);
+    let mut random = StdRng::seed_from_u64(1);
+    let mut arrival = 0.0;
     let call = |_| {
         arrival -= random.random::<f64>().ln() / rate;
         let [input, output] = most.map(|most| (most / 16f64.powf(random.random())) as u32 + 1);

@@ -1,4 +1,4 @@
-//! The search, against trying everything.
+//! Checks that plans meet their targets, and compares the search with trying everything.
 
 use flowrig_planner::plan::{Plan, Question};
 use flowrig_planner::present::Answer;
@@ -34,7 +34,9 @@ fn answer<'a>(model: &'a str, question: &Question<'a>, plan: &'a Plan) -> Answer
 
 #[test]
 fn the_winner_meets_the_target_and_no_plain_deployment_is_cheaper() {
-    let (shape, workload, devices) = (llama(), traffic(400, 30.0, [4000.0, 60.0]), ["L40S", "A100-40GB", "H100"]);
+    let shape = llama();
+    let workload = traffic(400, 30.0, [4000.0, 60.0]);
+    let devices = ["L40S", "A100-40GB", "H100"];
     let plan = question(&shape, &workload, "", &devices).answer();
     assert!(plan.ranking.len() >= 3 && plan.ranking.is_sorted_by_key(|one| one.deployment.usd_per_hour()));
     assert!(plan.ranking.iter().all(|one| predict(&shape, &one.deployment, &workload).meets(&TARGET)));
@@ -61,12 +63,11 @@ fn the_winner_meets_the_target_and_no_plain_deployment_is_cheaper() {
 
 #[test]
 fn bursts_and_spare_capacity_cost_more_and_lower_precision_less() {
-    let (shape, even) = (llama(), traffic(300, 30.0, [3000.0, 40.0]));
+    let shape = llama();
+    let even = traffic(300, 30.0, [3000.0, 40.0]);
     let plain = || Question { allows_split: false, ..question(&shape, &even, "", &["RTX4090"]) };
-    let (plan, bunched) = (
-        plain().answer(),
-        even.calls.iter().map(|call| Call { arrival: (call.arrival / 3.0).floor() * 3.0, ..call.clone() }),
-    );
+    let plan = plain().answer();
+    let bunched = even.calls.iter().map(|call| Call { arrival: (call.arrival / 3.0).floor() * 3.0, ..call.clone() });
     assert_eq!(plan.ranking[0].deployment.pools[0].workers.replica.setup.weights, Precision::Bf16);
     assert!(
         cost(&Question { workload: &Workload::new(bunched.collect(), None), ..plain() }.answer()) > 1.3 * cost(&plan)
@@ -79,7 +80,8 @@ fn bursts_and_spare_capacity_cost_more_and_lower_precision_less() {
 fn a_mix_sends_only_the_long_prompts_to_the_dear_device() {
     let mut calls = traffic(1000, 120.0, [2400.0, 30.0]).calls;
     calls.iter_mut().step_by(400).for_each(|call| call.input = 40_000);
-    let (shape, workload) = (llama(), Workload::new(calls, None));
+    let shape = llama();
+    let workload = Workload::new(calls, None);
     let catalog = "devices.small = {like = 'RTX4090', usd_per_hour = 0.2, per_node = 1, network_gb_s = 0.05}";
     let target = Target { ttft: 2.5, share: 1.0, ..TARGET };
     let question = Question {
@@ -89,7 +91,8 @@ fn a_mix_sends_only_the_long_prompts_to_the_dear_device() {
         ..question(&shape, &workload, catalog, &["small", "B200"])
     };
     let plan = question.answer();
-    let (best, figures) = (&plan.ranking[0], answer("a/b", &question, &plan).to_json());
+    let best = &plan.ranking[0];
+    let figures = answer("a/b", &question, &plan).to_json();
     assert!(
         best.meets(&target) && best.deployment.sole_device().is_none() && plan.saving().unwrap() > 0.1,
         "{figures:#}"
@@ -102,7 +105,8 @@ fn a_mix_sends_only_the_long_prompts_to_the_dear_device() {
 
 #[test]
 fn a_scarce_device_is_used_up_and_another_takes_the_rest() {
-    let (shape, workload) = (llama(), traffic(400, 40.0, [3000.0, 40.0]));
+    let shape = llama();
+    let workload = traffic(400, 40.0, [3000.0, 40.0]);
     let catalog = "devices.RTX4090 = {supply = 3}\ndevices.dear = {like = 'RTX4090', usd_per_hour = 3, supply = 100}";
     let plan = question(&shape, &workload, catalog, &["RTX4090", "dear"]).answer();
     let cheap = plan.ranking[0].deployment.groups().filter(|group| group.replica.setup.device.name == "RTX4090");
@@ -113,8 +117,9 @@ fn a_scarce_device_is_used_up_and_another_takes_the_rest() {
 
 #[test]
 fn what_stands_in_the_way_is_named() {
-    let (llama, huge, workload) =
-        (llama(), shape(json!({"num_hidden_layers": 4000})), traffic(50, 5.0, [30_000.0, 40.0]));
+    let llama = llama();
+    let huge = shape(json!({"num_hidden_layers": 4000}));
+    let workload = traffic(50, 5.0, [30_000.0, 40.0]);
     let unpriced = "devices.own = {fp16_tflops = 100, memory_gib = 80, bandwidth_gb_s = 1000}";
     let loose = Target { ttft: 100.0, tpot: 1.0, ..TARGET };
     for (question, words) in [
@@ -143,7 +148,8 @@ fn what_stands_in_the_way_is_named() {
 
 #[test]
 fn names_stay_text_in_the_page_and_in_the_commands() {
-    let (shape, workload) = (llama(), traffic(30, 1.0, [500.0, 40.0]));
+    let shape = llama();
+    let workload = traffic(30, 1.0, [500.0, 40.0]);
     let question = question(&shape, &workload, "devices.H100.price_source = '<img src=x>'", &["H100"]);
     let plan = question.answer();
     let answer = answer("<script>a</script>; $(b)\nc", &question, &plan);
@@ -165,14 +171,17 @@ fn a_plan_for_a_rate_keeps_up_for_longer_than_its_run() {
         Synthetic { requests, input: 500, output: 1000, output_spread: 0.1, rate: Some(10.0), clients: None, seed: 0 }
             .workload(usize::MAX)
     };
-    let (shape, short, target) = (llama(), steady(400), Target { ttft: 30.0, tpot: 0.1, ..TARGET });
+    let shape = llama();
+    let short = steady(400);
+    let target = Target { ttft: 30.0, tpot: 0.1, ..TARGET };
     let plan = Question { target, allows_split: false, ..question(&shape, &short, "", &["A100-40GB"]) }.answer();
     assert!(predict(&shape, &plan.ranking[0].deployment, &steady(6000)).meets(&target));
 }
 
 #[test]
 fn a_pipeline_may_have_three_stages() {
-    let (shape, workload) = (shape(json!({"num_hidden_layers": 400})), traffic(30, 0.2, [500.0, 20.0]));
+    let shape = shape(json!({"num_hidden_layers": 400}));
+    let workload = traffic(30, 0.2, [500.0, 20.0]);
     let target = Target { ttft: 10.0, tpot: 0.5, ..TARGET };
     let plan = |catalog| Question { target, ..question(&shape, &workload, catalog, &["H100"]) }.answer();
     assert_eq!(plan("devices.H100.supply = 3").ranking[0].deployment.to_string(), "1 x H100 pp3 bf16");

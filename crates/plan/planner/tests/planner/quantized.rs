@@ -1,4 +1,4 @@
-//! What a checkpoint's own formats cost.
+//! Checks that a quantized checkpoint is priced by its own formats.
 
 use super::*;
 

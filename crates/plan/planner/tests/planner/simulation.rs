@@ -1,4 +1,4 @@
-//! The virtual clock.
+//! Checks the simulator: skipping steady steps, queueing, and deployments of several replicas.
 
 use super::*;
 
@@ -96,17 +96,16 @@ fn split_serving_steadies_the_streams_and_waits_for_the_network() {
 fn prompts_go_to_the_pools_for_their_size() {
     let pool = |name: &str| Pool { name: name.into(), workers: group(&llama(), setup("H100"), 1), prefill: None };
     let routes = ["0:small", "500:small=1,large=3"].map(|route| route.parse().unwrap()).into();
-    let (deployment, workload) = (
-        Deployment { pools: vec![pool("small"), pool("large")], routes, policy: POLICY },
-        traffic(100, 9.0, [2000.0, 9.0]),
-    );
+    let deployment = Deployment { pools: vec![pool("small"), pool("large")], routes, policy: POLICY };
+    let workload = traffic(100, 9.0, [2000.0, 9.0]);
     let long = workload.calls.iter().filter(|call| call.input >= 500).count() as f64;
     assert_within(Simulation::new(&deployment, &workload).run().usage[1].requests as f64 - 0.75 * long, -1.0..1.0);
 }
 
 #[test]
 fn a_run_gives_up_exactly_when_a_percentile_misses() {
-    let (deployment, workload) = (alone(&llama(), setup("H100")), traffic(120, 20.0, [4000.0, 30.0]));
+    let deployment = alone(&llama(), setup("H100"));
+    let workload = traffic(120, 20.0, [4000.0, 30.0]);
     let prediction = predict(&llama(), &deployment, &workload);
     for share in [0.5, 0.9, 0.99, 1.0] {
         let met = Target { ttft: prediction.ttft.at(share), tpot: prediction.tpot.at(share), share };

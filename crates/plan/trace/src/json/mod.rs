@@ -1,11 +1,11 @@
-//! JSON objects as rows, with the paths of their keys as columns.
+//! Reads JSON objects as rows, with the paths of their keys as the columns.
 
 mod objects;
 
 use objects::{Object, Objects, unquote};
 
 use crate::Options;
-use crate::columns::{Column, Columns, Search};
+use crate::columns::{Column, Columns, HeaderSearch};
 use crate::error::Fault;
 use crate::limits::{self, NAME_BYTES, NESTING, PREAMBLE};
 use crate::record::{Cell, Record};
@@ -20,15 +20,15 @@ pub(crate) struct Json {
 }
 
 impl Json {
-    /// A title may begin with a bracket too, so this looks one step further.
+    /// Returns whether JSON starts here. A title may begin with a bracket too, so this checks two characters.
     pub fn begins(text: &str) -> bool {
         let mut signs = text.chars().filter(|c| !c.is_whitespace());
         matches!((signs.next(), signs.next()), (Some('{'), Some('"' | '\'' | '}')) | (Some('['), Some('{' | ']')))
     }
 
-    /// The first objects may be other events, or failed requests that have no lengths.
+    /// Takes the columns from the first object that has them all. Earlier ones may be other events or failed requests.
     pub fn detect(text: &str, start: usize, options: &Options) -> Result<Self, Fault> {
-        let mut search = Search::new(options);
+        let mut search = HeaderSearch::new(options);
         for object in Objects::new(text, start).take(PREAMBLE) {
             let (at, object) = object?;
             let mut paths = Vec::new();

@@ -1,4 +1,4 @@
-//! The objects of a JSON text, one at a time. Values stay text, so that no number is rounded.
+//! Reads the objects of a JSON text one at a time. Values stay text, so that no number is rounded.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -51,7 +51,7 @@ impl<'de> Visitor<'de> for Object<'de> {
     }
 }
 
-/// What a string holds, trimmed. Any other value as it is.
+/// Returns the trimmed contents of a JSON string, and any other value as it is.
 pub(super) fn unquote(value: &str) -> Cow<'_, str> {
     match value.strip_prefix('"').and_then(|value| value.strip_suffix('"')) {
         Some(inner) if !inner.contains('\\') => inner.trim().into(),

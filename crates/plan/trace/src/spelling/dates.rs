@@ -1,4 +1,4 @@
-//! Whether a file's dates begin with the day or with the month.
+//! Decides whether a file's dates begin with the day or with the month.
 
 use super::Evidence;
 use crate::DateOrder::{self, DayFirst, MonthFirst};
@@ -8,12 +8,13 @@ use crate::record::Cell;
 
 pub(crate) struct Dates {
     pub(super) order: Option<DateOrder>,
+    /// The fault to report for the first ambiguous date, if nothing settles it.
     doubt: Option<Fault>,
     evidence: Evidence<DateOrder>,
     /// How far the other order would move the first date. If it moves all alike, the arrivals are the same.
     shift: Option<i128>,
     order_matters: bool,
-    /// Neighbouring rows mostly share their date.
+    /// The latest date and its reading are kept, since neighbouring rows mostly share their date.
     last: Option<(String, i128)>,
 }
 
@@ -22,7 +23,7 @@ impl Dates {
         Self { order, doubt: None, evidence: Evidence::NONE, shift: None, order_matters: false, last: None }
     }
 
-    /// In nanoseconds after 1970. `text` is the date in `cell`.
+    /// Returns the midnight of `text`, which is the date in `cell`, in nanoseconds after 1970.
     pub fn read(&mut self, text: &str, cell: &Cell) -> Result<i128, Fault> {
         if let Some((_, midnight)) = self.last.as_ref().filter(|(last, _)| last == text) {
             return Ok(*midnight);

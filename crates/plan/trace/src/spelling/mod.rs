@@ -1,4 +1,4 @@
-//! Values with two readings, such as 01/02/2024 and 1.234, and the rows that decide between them.
+//! Settles values with two readings, such as 01/02/2024 and 1.234, by the other rows of their file.
 //!
 //! A first pass gathers the evidence. If it met a value whose reading matters, a second pass reads with the verdict.
 
@@ -17,20 +17,27 @@ pub(crate) struct Spelling {
     pub numbers: Numbers,
 }
 
+impl Default for Spelling {
+    fn default() -> Self {
+        Self::new(None)
+    }
+}
+
 impl Spelling {
     pub fn new(order: Option<DateOrder>) -> Self {
         Self { dates: Dates::new(order), numbers: Numbers::new(None) }
     }
 
-    /// `None` if the first pass stands.
+    /// Returns the spelling for a second pass, or `None` if the first pass has read everything rightly.
     pub fn settle(&self, text: &str, implies_decimal_point: bool) -> Result<Option<Self>, Fault> {
-        let (order, mark) = (self.dates.verdict(text)?, self.numbers.verdict(text, implies_decimal_point)?);
+        let order = self.dates.verdict(text)?;
+        let mark = self.numbers.verdict(text, implies_decimal_point)?;
         let settled = Self { dates: Dates::new(order.or(self.dates.order)), numbers: Numbers::new(mark) };
         Ok((order.is_some() || mark.is_some()).then_some(settled))
     }
 }
 
-/// The first places that allow only one of two conventions.
+/// Remembers the first value that allows only one of two conventions, and the first that allows only the other.
 struct Evidence<C> {
     first: Option<(C, usize)>,
     dissent: Option<usize>,

@@ -1,4 +1,4 @@
-//! Whether a file's decimal mark is the point or the comma.
+//! Decides whether a file's decimal mark is the point or the comma.
 
 use super::Evidence;
 use crate::error::Fault;
@@ -11,9 +11,10 @@ const FIX: &str = "write numbers without thousands separators, and decimals as i
 pub(crate) struct Numbers {
     mark: Option<DecimalMark>,
     doubt: Option<Fault>,
-    /// From numbers such as 0,5 and 1.234.567.
+    /// This evidence is from numbers such as 0,5 and 1.234.567, which have only one reading.
     syntax: Evidence<DecimalMark>,
-    /// From counts such as 1.234, which are whole in only one reading. That may be a mistake, so it is weaker.
+    /// This is from counts such as 1.234, which are whole in only one reading. It is weaker, since they may be
+    /// mistakes.
     wholeness: Evidence<DecimalMark>,
 }
 
@@ -22,7 +23,8 @@ impl Numbers {
         Self { mark, doubt: None, syntax: Evidence::NONE, wholeness: Evidence::NONE }
     }
 
-    /// In billionths. A doubtful number is the larger of its readings until the mark is settled, as that is whole.
+    /// Returns a number in billionths. Until the mark is settled, an ambiguous one gets its larger reading, which is
+    /// whole.
     pub fn read(&mut self, cell: &Cell, is_count: bool) -> Option<i128> {
         if !cell.text.contains(['.', ',']) {
             return parse(&cell.text, Point);

@@ -1,4 +1,4 @@
-//! Containers, and the names of columns.
+//! Checks the file formats and the names of columns that are recognised.
 
 use flowrig_trace::{Call, Options};
 

@@ -1,4 +1,4 @@
-//! Files that are too large, and files that are damaged.
+//! Checks that files that are too large or damaged are refused.
 
 use flowrig_trace::{BLOCK_TOKENS, Options};
 use rand::prelude::*;
@@ -35,7 +35,8 @@ fn damaged_files_give_sound_calls_or_a_message() {
     ];
     let splinters: Vec<_> = r#"" , ; : . - / [ ] { } \ é 0 e9 e-32768 99999999999999999999 T"#.split(' ').collect();
     let splinters = [&splinters[..], &["\n", "\r", " ", "", "\u{feff}", "\0"]].concat();
-    let (mut rng, mut accepted) = (StdRng::seed_from_u64(1), 0);
+    let mut rng = StdRng::seed_from_u64(1);
+    let mut accepted = 0;
     for _ in 0..3000 {
         let mut bytes = samples.choose(&mut rng).unwrap().as_bytes().to_vec();
         for _ in 0..rng.random_range(1..4) {

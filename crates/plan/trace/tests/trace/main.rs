@@ -1,4 +1,4 @@
-//! Made-up traces, read through files.
+//! Checks the reader on made-up traces, which are written to files.
 
 mod formats;
 mod limits;
@@ -39,7 +39,7 @@ fn arrivals(trace: &Trace) -> Vec<f64> {
     trace.calls.iter().map(|call| call.arrival).collect()
 }
 
-/// A table with these values under this name, separated by semicolons.
+/// Returns a table with these values under this name, separated by semicolons.
 fn timed(name: &str, times: &[&str]) -> String {
     times.iter().fold(format!("{name};isl;osl\n"), |table, time| format!("{table}{time};10;2\n"))
 }

@@ -1,4 +1,4 @@
-//! Decimal marks and thousands separators.
+//! Checks how decimal marks and thousands separators are read.
 
 use crate::{arrivals, assert_refused, call, read, timed};
 

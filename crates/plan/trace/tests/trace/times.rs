@@ -1,4 +1,4 @@
-//! Dates, and the units of numeric times.
+//! Checks how dates are read, and how the unit of numeric times is found.
 
 use flowrig_trace::{Options, TimeUnit};
 

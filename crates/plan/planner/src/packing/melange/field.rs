@@ -33,7 +33,7 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// The items of a list whose length `fits`.
+    /// Returns the items of a list, whose length must satisfy `fits`.
     pub fn items(&self, fits: impl Fn(usize) -> bool, expected: &str) -> Result<Vec<Self>, Error> {
         let items = self.value.as_array().filter(|items| fits(items.len())).ok_or_else(|| self.invalid(expected))?;
         Ok(items

@@ -11,7 +11,7 @@ const MAX_BUCKETS: usize = 1024;
 const MAX_SLICES: f64 = 1024.0;
 const MAX_COST: f64 = 1e6;
 
-/// The GPUs' names, and a problem with a kind for each and only the buckets that have requests.
+/// Returns the GPUs' names, and a problem with a kind for each GPU and only the buckets that have requests.
 pub fn read(file: &Value) -> Result<(Vec<String>, Problem), Error> {
     let value = file.get("input").filter(|_| file.get("gpu_info").is_none()).unwrap_or(file);
     if !value.is_object() {
@@ -21,8 +21,8 @@ pub fn read(file: &Value) -> Result<(Vec<String>, Problem), Error> {
     let slices = slices(&input)?;
     let total_rate = input.get("total_request_rate")?.amount()?;
     let distribution = input.get("workload_distribution")?;
-    let shape = Shape::of(&distribution)?;
-    let shares = shape.read(&distribution)?;
+    let dimensions = Dimensions::of(&distribution)?;
+    let shares = dimensions.read(&distribution)?;
     let busy: Vec<usize> = (0..shares.len()).filter(|&bucket| total_rate > 0.0 && shares[bucket] > 0.0).collect();
 
     let gpus = input.get("gpu_info")?;
@@ -32,13 +32,13 @@ pub fn read(file: &Value) -> Result<(Vec<String>, Problem), Error> {
         let gpu = gpus.get(name)?;
         let expected = format!("a number from 0 to {MAX_COST}");
         let cost = gpu.get("cost")?.number(|cost| (0.0..=MAX_COST).contains(&cost), &expected)?;
-        let throughputs = shape.read(&gpu.get("tputs")?)?;
+        let throughputs = dimensions.read(&gpu.get("tputs")?)?;
         let load =
             |&bucket: &usize| (throughputs[bucket] > 0.0).then(|| total_rate * shares[bucket] / throughputs[bucket]);
         kinds.push(Kind { cost, loads: busy.iter().map(load).collect(), takes: None });
     }
     for (index, bucket) in busy.iter().enumerate() {
-        let field = format!("{}[{}][{}]", distribution.path, bucket / shape.columns, bucket % shape.columns);
+        let field = format!("{}[{}][{}]", distribution.path, bucket / dimensions.columns, bucket % dimensions.columns);
         match kinds.iter().filter_map(|kind| kind.loads[index]).reduce(f64::min) {
             None => return Err(Error::Unserved { field }),
             Some(load) if load > MAX_LOAD => return Err(Error::Overloaded { field }),
@@ -65,13 +65,13 @@ fn names(gpus: &Field) -> Result<Vec<String>, Error> {
     Ok(entries.keys().cloned().collect())
 }
 
-/// Of every matrix in the input.
-struct Shape {
+/// All matrices in the input have the same dimensions.
+struct Dimensions {
     rows: usize,
     columns: usize,
 }
 
-impl Shape {
+impl Dimensions {
     fn of(distribution: &Field) -> Result<Self, Error> {
         let expected = format!("a list of 1 to {MAX_BUCKETS} rows");
         let rows = distribution.items(|rows| (1..=MAX_BUCKETS).contains(&rows), &expected)?;
@@ -81,7 +81,7 @@ impl Shape {
         Ok(Self { rows: rows.len(), columns: columns.len() })
     }
 
-    /// Row after row.
+    /// Returns a matrix's numbers, row after row.
     fn read(&self, matrix: &Field) -> Result<Vec<f64>, Error> {
         let as_many_rows = format!("a list of {} rows, like `workload_distribution`", self.rows);
         let as_many_columns = format!("a list of {} numbers, like `workload_distribution[0]`", self.columns);

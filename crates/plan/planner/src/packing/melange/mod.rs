@@ -1,4 +1,4 @@
-//! The input and the answer of the Mélange paper's solver.
+//! Reads problems and writes answers in the format of the Mélange paper's solver.
 //!
 //! Shares are used as they are, as that solver does: if they sum to 0.5, half of `total_request_rate` is served. A
 //! bucket with a share of 0 needs nobody, and a GPU with a throughput of 0 cannot serve that bucket. Unknown keys are
@@ -32,7 +32,7 @@ pub enum Error {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Answer {
-    /// Every GPU, in the file's order.
+    /// Every GPU is listed, in the file's order.
     pub counts: Vec<(String, u64)>,
     pub cost: f64,
     /// No answer is cheaper than this. It equals `cost` if optimality was proved.
@@ -40,10 +40,10 @@ pub struct Answer {
 }
 
 impl Answer {
-    /// The solver's flat object: each GPU's count, then `cost`.
+    /// Returns the flat object that the paper's solver prints: each GPU's count, and then `cost`.
     pub fn to_json(&self) -> Value {
         let mut object: Map<_, _> = self.counts.iter().map(|(name, count)| (name.clone(), (*count).into())).collect();
-        object.insert("cost".into(), without_dust(self.cost).into());
+        object.insert("cost".into(), rounded(self.cost).into());
         object.into()
     }
 }
@@ -54,12 +54,12 @@ pub fn answer(text: &str) -> Result<Answer, Error> {
     let solution = problem.solve(THOROUGH).expect("every bucket is served, and no supply can run out");
     Ok(Answer {
         counts: names.into_iter().zip(solution.counts).collect(),
-        cost: without_dust(solution.cost),
-        lower_bound: without_dust(solution.lower_bound),
+        cost: rounded(solution.cost),
+        lower_bound: rounded(solution.lower_bound),
     })
 }
 
 /// Keeps 14 digits, so that 3 × 0.7 is 2.1.
-fn without_dust(cost: f64) -> f64 {
+fn rounded(cost: f64) -> f64 {
     format!("{cost:.13e}").parse().unwrap_or(cost)
 }

@@ -1,10 +1,10 @@
-//! Cost against latency, as SVG.
+//! Draws the chart of cost against latency, as SVG.
 
 use super::escape;
 use crate::present::{dollars, figure};
 
 const SIZE: [f64; 2] = [520.0, 330.0];
-/// Left and right, and bottom and top.
+/// The left and right edges of the plot, and its bottom and top, in pixels.
 const AREA: [[f64; 2]; 2] = [[58.0, 505.0], [288.0, 12.0]];
 
 pub(super) struct Point<'a> {
@@ -16,7 +16,7 @@ pub(super) struct Point<'a> {
     pub is_winner: bool,
 }
 
-/// Logarithmic, since an overloaded deployment is slower by powers of ten.
+/// Axes are logarithmic, since an overloaded deployment is slower by powers of ten.
 struct Axis {
     ends: [f64; 2],
     pixels: [f64; 2],
@@ -56,20 +56,27 @@ pub(super) fn chart(title: &str, mut points: Vec<Point>, target: f64) -> String 
     }
     let across = Axis::new(points.iter().map(|point| point.usd), AREA[0]);
     let up = Axis::new(points.iter().map(|point| point.milliseconds).chain([target]), AREA[1]);
-    let ([[left, right], [bottom, top]], mut svg) = (AREA, String::new());
+    let [[left, right], [bottom, top]] = AREA;
+    let mut svg = String::new();
     for tick in across.ticks() {
-        let (x, y, label) = (across.place(tick), bottom + 17.0, short(tick));
+        let x = across.place(tick);
+        let y = bottom + 17.0;
+        let label = short(tick);
         svg += &format!(
             r#"<path class="grid" d="M{x} {bottom}V{top}"/><text x="{x}" y="{y}" text-anchor="middle">${label}</text>"#
         );
     }
     for tick in up.ticks() {
-        let (x, y, label) = (left - 6.0, up.place(tick), short(tick));
+        let x = left - 6.0;
+        let y = up.place(tick);
+        let label = short(tick);
         svg += &format!(
             r#"<path class="grid" d="M{left} {y}H{right}"/><text x="{x}" y="{y}" dy="4" text-anchor="end">{label}</text>"#
         );
     }
-    let (y, middle, foot) = (up.place(target), (left + right) / 2.0, SIZE[1] - 6.0);
+    let y = up.place(target);
+    let middle = (left + right) / 2.0;
+    let foot = SIZE[1] - 6.0;
     svg += &format!(
         r#"<path class="target" d="M{left} {y}H{right}"/><text x="{right}" y="{y}" dy="-5" text-anchor="end">target</text>"#
     );
@@ -82,13 +89,15 @@ pub(super) fn chart(title: &str, mut points: Vec<Point>, target: f64) -> String 
         }
     });
     let steps = frontier.enumerate().map(|(index, point)| {
-        let (x, y) = (across.place(point.usd), up.place(point.milliseconds));
+        let x = across.place(point.usd);
+        let y = up.place(point.milliseconds);
         if index == 0 { format!("M{x} {y}") } else { format!("H{x}V{y}") }
     });
     svg += &format!(r#"<path class="frontier" d="{}H{right}"/>"#, String::from_iter(steps));
     for &Point { ref label, colour, usd, milliseconds, meets_target, is_winner } in &points {
-        let (x, y, fill) =
-            (across.place(usd), up.place(milliseconds), if meets_target { colour } else { "var(--paper)" });
+        let x = across.place(usd);
+        let y = up.place(milliseconds);
+        let fill = if meets_target { colour } else { "var(--paper)" };
         let tip = escape(&format!("{label}: {} an hour, {} ms", dollars(usd), figure(milliseconds)));
         svg += &format!(
             r#"<circle cx="{x}" cy="{y}" r="5" stroke-width="2" style="stroke:{colour};fill:{fill}"><title>{tip}</title></circle>"#

@@ -1,9 +1,10 @@
-//! The traffic by its lengths, as tables.
+//! Draws the traffic as HTML tables with prompt lengths across and reply lengths up.
 
 use super::escape;
 use crate::plan::map::{Cell, LEAST_INPUT, LEAST_OUTPUT};
 use crate::present::dollars;
 
+/// Returns the label of the row or column that starts at `start` tokens.
 fn span(least: usize, start: usize) -> String {
     let short = |tokens: usize| if tokens >= 1024 { format!("{}K", tokens / 1024) } else { tokens.to_string() };
     if start == least {
@@ -18,7 +19,8 @@ fn map(cells: &[Cell], show: impl Fn(&Cell) -> String) -> String {
         let powers = || cells.iter().map(move |cell| start(cell).ilog2());
         Vec::from_iter((powers().min().unwrap_or(1)..=powers().max().unwrap_or(0)).map(|power| 1 << power))
     };
-    let (inputs, outputs) = (starts(|cell| cell.input), starts(|cell| cell.output));
+    let inputs = starts(|cell| cell.input);
+    let outputs = starts(|cell| cell.output);
     let head = String::from_iter(inputs.iter().map(|&input| format!("<th>{}</th>", span(LEAST_INPUT, input))));
     let row = |&output: &usize| {
         let cell = |&input: &usize| {
@@ -45,8 +47,9 @@ pub(super) fn regions<'a>(cells: &[Cell], colour: impl Fn(&str) -> &'a str) -> S
         };
         let offers =
             cell.offers.iter().map(|offer| format!("{}: {}", offer.setup, dollars(offer.usd_per_million_tokens)));
-        let (tip, name, price) =
-            (escape(&Vec::from_iter(offers).join("\n")), escape(&best.device), dollars(best.usd_per_million_tokens));
+        let tip = escape(&Vec::from_iter(offers).join("\n"));
+        let name = escape(&best.device);
+        let price = dollars(best.usd_per_million_tokens);
         format!(r#"<td style="background:{}66" title="{tip}">{name}<small>{price}</small></td>"#, colour(&best.device))
     })
 }

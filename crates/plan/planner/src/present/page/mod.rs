@@ -1,4 +1,4 @@
-//! The report: one page, with no script and nothing to fetch.
+//! Writes the report of a plan as one HTML page, with no script and nothing to fetch.
 
 mod frontier;
 mod maps;
@@ -9,7 +9,7 @@ use super::Answer;
 use super::text::{confidence_lines, cost_lines, group_lines};
 use crate::{Deployment, Prediction};
 
-/// Okabe and Ito's, which the colour-blind can tell apart, and some more.
+/// The first six are from Okabe and Ito's palette, which colour-blind readers can tell apart.
 const COLOURS: [&str; 10] =
     ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c6d31", "#7b5cd6", "#b5b500", "#808890"];
 const MIXED: &str = "A mix";
@@ -32,7 +32,7 @@ impl Answer<'_> {
     }
 
     fn frontiers<'a>(&self, colour: impl Fn(&str) -> &'a str) -> String {
-        let chart = |name: &str, times: fn(&Prediction) -> &crate::spread::Sorted, target: f64| {
+        let chart = |name: &str, times: fn(&Prediction) -> &crate::statistics::Latencies, target: f64| {
             let point = |(index, prediction): (usize, &Prediction)| Point {
                 label: prediction.deployment.to_string(),
                 colour: colour(kind(&prediction.deployment)),
@@ -84,7 +84,8 @@ impl Answer<'_> {
         }
         let colour =
             |name: &str| COLOURS[names.iter().take_while(|&&known| known != name).count().min(COLOURS.len() - 1)];
-        let (model, cells) = (escape(self.model), &self.plan.cells);
+        let model = escape(self.model);
+        let cells = &self.plan.cells;
         let mut body = format!(r#"<h1>A plan for {model}</h1><p class="note">For {}.</p>"#, self.describe_target());
         body.extend(self.describe_left_out().map(|sentence| format!("<p><strong>{sentence}</strong></p>")));
         match self.plan.ranking.first() {

@@ -1,4 +1,4 @@
-//! The paper's file format.
+//! Checks the file format of the Mélange paper's solver.
 
 use flowrig_planner::packing::melange::answer;
 use serde_json::{Value, json};

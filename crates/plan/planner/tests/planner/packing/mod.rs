@@ -1,4 +1,4 @@
-//! The solver, against brute force and on edge cases.
+//! Checks the packing solver against brute force and on edge cases.
 
 mod melange;
 mod oracle;
@@ -19,7 +19,7 @@ fn counts(problem: &Problem) -> Option<Vec<u64>> {
     problem.solve(QUICK).inspect(|solution| assert_valid(problem, solution)).map(|solution| solution.counts)
 }
 
-/// Has ties, exact fits, free kinds, loads of very different sizes, and tight supplies.
+/// Returns a problem with ties, exact fits, free kinds, loads of very different sizes, and tight supplies.
 fn small_problem(seed: u64) -> Problem {
     let random = &mut StdRng::seed_from_u64(seed);
     let shapes = [(1, 3, 2), (2, 8, 1), (2, 3, 6), (3, 6, 1), (3, 3, 3), (4, 5, 1), (4, 3, 2), (5, 2, 3)];

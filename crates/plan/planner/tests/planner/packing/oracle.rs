@@ -1,8 +1,8 @@
-//! What a right solution is, worked out without the solver.
+//! Works out what a right solution is, without the solver.
 
 use flowrig_planner::packing::{Problem, Solution};
 
-/// The instances that `slices[bucket][kind]` need, if the kinds can serve them and the supplies suffice.
+/// Returns the instances that `slices[bucket][kind]` need, if the kinds can serve them and the supplies suffice.
 fn counts(problem: &Problem, slices: &[Vec<u32>]) -> Option<Vec<u64>> {
     let mut left = problem.supplies.clone();
     let counts = problem.kinds.iter().enumerate().map(|(index, kind)| {

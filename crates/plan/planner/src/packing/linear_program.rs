@@ -1,4 +1,4 @@
-//! The problem as variables and equations.
+//! States the packing problem as the variables and equations of a linear program.
 //!
 //! - For each kind, a row: the load of its slices - its count + its idle capacity = 0.
 //! - For each supply, a row: the units taken + the units left = the supply.
@@ -23,36 +23,37 @@ impl Bounds {
     }
 }
 
-/// How many slices of one bucket go to one kind.
+/// A route is the variable that says how many slices of one bucket go to one kind.
 #[derive(Clone, Copy)]
 pub struct Route {
     pub bucket: usize,
     pub kind: usize,
-    /// Of one slice.
+    /// The instances that one slice fills.
     pub load: f64,
 }
 
 /// The variables are the routes, then each kind's count, then each row's slack.
-pub struct Program<'a> {
+pub struct LinearProgram<'a> {
     pub problem: &'a Problem,
     pub routes: Vec<Route>,
-    /// Where each bucket's routes are.
+    /// The range of each bucket's routes.
     pub buckets: Vec<Range<usize>>,
-    /// Of each variable, before any branching.
+    /// The bounds of each variable, before any branching.
     pub bounds: Vec<Bounds>,
 }
 
-impl<'a> Program<'a> {
-    /// `None` if some bucket has nowhere to go.
+impl<'a> LinearProgram<'a> {
+    /// Returns `None` if no kind can serve some bucket.
     pub fn new(problem: &'a Problem) -> Option<Self> {
         let slices = f64::from(problem.slices);
-        let (mut routes, mut buckets) = (Vec::new(), Vec::new());
+        let mut routes = Vec::new();
+        let mut buckets = Vec::new();
         let mut most_load = vec![0.0; problem.kinds.len()];
         for bucket in 0..problem.buckets() {
             let start = routes.len();
             for (kind, most_load) in most_load.iter_mut().enumerate() {
                 if let Some(load) = problem.kinds[kind].loads[bucket].filter(|load| (0.0..=MAX_LOAD).contains(load)) {
-                    // Never quite 0, so that any slice rounds up to an instance.
+                    // A load is never quite 0, so that any slice rounds up to an instance.
                     let load = (load * FORGIVENESS / slices).max(1e-30);
                     routes.push(Route { bucket, kind, load });
                     *most_load += load * slices;
@@ -80,27 +81,27 @@ impl<'a> Program<'a> {
         self.kinds() + self.problem.supplies.len()
     }
 
-    /// Of one instance.
+    /// Returns the cost of one instance.
     pub fn cost(&self, kind: usize) -> f64 {
         self.problem.kinds[kind].cost
     }
 
-    /// What one slice on a route would cost if instances could be split.
+    /// Returns what one slice on a route would cost if instances could be split.
     pub fn price(&self, route: usize) -> f64 {
         self.routes[route].load * self.cost(self.routes[route].kind)
     }
 
-    /// One for each bucket.
+    /// Returns the cheapest route of each bucket.
     pub fn cheapest_routes(&self) -> impl Iterator<Item = usize> {
         self.buckets.iter().filter_map(|routes| routes.clone().min_by(|&a, &b| self.price(a).total_cmp(&self.price(b))))
     }
 
-    /// The variable that counts a kind's instances.
+    /// Returns the variable that counts a kind's instances.
     pub fn count(&self, kind: usize) -> usize {
         self.routes.len() + kind
     }
 
-    /// The variable that takes up what a row leaves over.
+    /// Returns the variable that takes up what a row leaves over.
     pub fn slack(&self, row: usize) -> usize {
         self.routes.len() + self.kinds() + row
     }

@@ -3,20 +3,21 @@
 use serde_json::Value;
 
 pub(crate) const PERCENTILES: [(&str, f64); 3] = [("median", 0.5), ("p90", 0.9), ("p99", 0.99)];
-/// A bin is as wide as the seventh binary digit, and none lies outside about a microsecond and twelve days.
+/// A latency's bin is its exponent and the first seven bits of its mantissa, which is precise to within 1%.
 const DROPPED_BITS: u32 = f64::MANTISSA_DIGITS - 1 - 7;
+/// Latencies are clamped to about a microsecond and twelve days to find their bins.
 const LIMITS: [f64; 2] = [1.0 / (1 << 20) as f64, (1 << 20) as f64];
 
-/// Of the value that `share` of `count` sorted ones do not exceed.
+/// Returns the index of the quantile `share` among `count` sorted values.
 pub(crate) fn rank(share: f64, count: usize) -> usize {
     (share * count.saturating_sub(1) as f64).round() as usize
 }
 
-/// Seconds, each with how often it has occurred.
+/// Latencies in seconds and in rising order, each with how often it has occurred.
 #[derive(Clone, Debug)]
-pub struct Sorted(Vec<(f64, usize)>);
+pub struct Latencies(Vec<(f64, usize)>);
 
-impl Sorted {
+impl Latencies {
     pub fn of(seconds: impl Iterator<Item = f64>) -> Self {
         let mut all = Vec::from_iter(seconds.map(|seconds| (seconds, 1)));
         all.sort_unstable_by(|one, other| one.0.total_cmp(&other.0));
@@ -27,7 +28,7 @@ impl Sorted {
         self.0.iter().map(|(_, count)| count).sum()
     }
 
-    /// Zero if there are none, as in vLLM.
+    /// The mean of no latencies is zero, as in vLLM.
     fn mean_of(&self, value: impl Fn(f64) -> f64) -> f64 {
         self.0.iter().map(|&(seconds, count)| value(seconds) * count as f64).sum::<f64>() / self.count().max(1) as f64
     }
@@ -37,7 +38,8 @@ impl Sorted {
     }
 
     pub fn at(&self, share: f64) -> f64 {
-        let (wanted, mut passed) = (rank(share, self.count()), 0);
+        let wanted = rank(share, self.count());
+        let mut passed = 0;
         let reaches = |&&(_, count): &&(f64, usize)| {
             passed += count;
             passed > wanted
@@ -54,11 +56,11 @@ impl Sorted {
     }
 }
 
-/// For latencies that are too many to keep. Each bin has their sum and count.
+/// Collects latencies that are too many to keep. Each bin holds their sum and their count.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Spread(Vec<(f64, usize)>);
+pub(crate) struct Histogram(Vec<(f64, usize)>);
 
-impl Spread {
+impl Histogram {
     pub fn add(&mut self, seconds: f64, count: usize) {
         let bin = ((seconds.clamp(LIMITS[0], LIMITS[1]).to_bits() - LIMITS[0].to_bits()) >> DROPPED_BITS) as usize;
         if bin >= self.0.len() {
@@ -67,8 +69,8 @@ impl Spread {
         self.0[bin] = (self.0[bin].0 + seconds * count as f64, self.0[bin].1 + count);
     }
 
-    pub fn sorted(&self) -> Sorted {
+    pub fn sorted(&self) -> Latencies {
         let used = self.0.iter().filter(|(_, count)| *count > 0);
-        Sorted(used.map(|&(sum, count)| (sum / count as f64, count)).collect())
+        Latencies(used.map(|&(sum, count)| (sum / count as f64, count)).collect())
     }
 }
