@@ -50,7 +50,8 @@ impl Batch {
     pub fn largest_part(&self, steps: f64, step_tokens: f64) -> Self {
         let decodes = self.rows - self.prefill_rows;
         let decode_share = steps.min(decodes).max(1.0).recip();
-        let prefill_share = ((step_tokens - decodes * decode_share) / self.prefill_rows.max(1.0)).clamp(steps.recip(), 1.0);
+        let prefill_share =
+            ((step_tokens - decodes * decode_share) / self.prefill_rows.max(1.0)).clamp(steps.recip(), 1.0);
         let work = |AttentionWork { reads, decode_pairs, prefill_pairs }| AttentionWork {
             reads: decode_pairs * decode_share + (reads - decode_pairs) * prefill_share,
             decode_pairs: decode_pairs * decode_share,

@@ -64,7 +64,12 @@ pub fn calibrate(model: &str, shape: &Shape, setup: &Setup, runs: &[Measured]) -
     replica.constants = prior;
     for _ in 0..ROUNDS {
         let probes = Vec::from_iter(runs.iter().flat_map(|run| probes(&replica, run)));
-        let observations = Vec::from_iter(probes.iter().map(|&(ref probe, seconds, weight)| Observation { probe, seconds, weight, factors: &[0] }));
+        let observations = Vec::from_iter(probes.iter().map(|&(ref probe, seconds, weight)| Observation {
+            probe,
+            seconds,
+            weight,
+            factors: &[0],
+        }));
         let spreads: [Factor; 1] = [[SPREAD; super::COUNT]];
         let factors = Problem { prior, spreads: &spreads, observations: &observations }.solve();
         replica.constants = constants_with(&prior, factors.into_iter()).rounded();

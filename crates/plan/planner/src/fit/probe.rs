@@ -67,14 +67,14 @@ impl Steps {
     fn of(figure: Figure, run: &Run, workload: &Workload, replica: &Replica) -> Self {
         let accrual = Accrual::new(&figure.parts(run, workload));
         let mut kinds = BTreeMap::<_, (Batch, f64)>::new();
-        for stretch in run.steps.iter().filter(|stretch| stretch.batch.rows > 0.0) {
-            let Batch { rows, prefill_rows, logit_rows, .. } = stretch.batch;
+        for logged in run.steps.iter().filter(|logged| logged.batch.rows > 0.0) {
+            let Batch { rows, prefill_rows, logit_rows, .. } = logged.batch;
             let kind =
                 kinds.entry((prefill_rows > 0.0, (1.5 * rows.log2()) as u8, (logit_rows + 1.0).log2() as u8 / 2));
             let kind = kind.or_default();
-            let seconds = accrual.by(stretch.end) - accrual.by(stretch.start);
-            let count = seconds.max(0.0) / replica.seconds(&stretch.batch);
-            *kind = (kind.0 + stretch.batch * count, kind.1 + count);
+            let seconds = accrual.by(logged.end) - accrual.by(logged.start);
+            let count = seconds.max(0.0) / replica.seconds(&logged.batch);
+            *kind = (kind.0 + logged.batch * count, kind.1 + count);
         }
         let kinds = kinds.into_values().filter(|(_, count)| *count > 0.0);
         let mut steps = Self(kinds.map(|(sum, count)| (sum * count.recip(), count)).collect());
@@ -122,8 +122,9 @@ impl Probe {
 
     /// Returns the figure for these constants. With those of the run, it is the figure that the run had.
     pub fn seconds(&self, constants: &Constants) -> f64 {
-        let delay =
-            |(input, decode_step): &(f64, Steps)| Replica::delay(constants, *input, decode_step.seconds(&self.cost, constants));
+        let delay = |(input, decode_step): &(f64, Steps)| {
+            Replica::delay(constants, *input, decode_step.seconds(&self.cost, constants))
+        };
         self.steps.seconds(&self.cost, constants) + self.delay.as_ref().map_or(0.0, delay)
     }
 }

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::problem::Solution;
 use super::linear_program::LinearProgram;
+use super::problem::Solution;
 
 /// A relaxation's value that is this near a whole number stands for it.
 const NEARLY: f64 = 1e-6;

@@ -1,8 +1,8 @@
 //! Keeps the best solution so far, and knows what another must cost to beat it.
 
 use super::assignment::Assignment;
-use super::problem::Solution;
 use super::linear_program::LinearProgram;
+use super::problem::Solution;
 
 /// A saving of less than this part of the cost is too small for the bounds to show.
 const PRECISION: f64 = 1e-7;

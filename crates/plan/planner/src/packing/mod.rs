@@ -10,9 +10,9 @@ mod basis;
 mod best;
 mod branching;
 mod descent;
+mod linear_program;
 pub mod melange;
 mod problem;
-mod linear_program;
 mod relaxation;
 mod search;
 

@@ -10,8 +10,8 @@ use super::basis::Basis;
 use super::best::Best;
 use super::branching::{self, Branch};
 use super::descent::{self, Descent};
-use super::problem::Solution;
 use super::linear_program::{Bounds, LinearProgram};
+use super::problem::Solution;
 use super::relaxation::Relaxation;
 
 /// Easy problems are solved within this much work, and do not pay for descents.

@@ -61,7 +61,12 @@ fn buckets(traffic: &Traffic) -> Vec<Bucket> {
 
 /// Picks each device's replicas: the one that has passed alone, the best for each bucket, and the smallest, to fill
 /// gaps.
-fn columns<'a>(question: &Question, traffic: &Traffic, searches: &'a [DeviceSearch], buckets: &[Bucket]) -> Vec<Column<'a>> {
+fn columns<'a>(
+    question: &Question,
+    traffic: &Traffic,
+    searches: &'a [DeviceSearch],
+    buckets: &[Bucket],
+) -> Vec<Column<'a>> {
     let mut columns = Vec::new();
     for (index, search) in searches.iter().enumerate() {
         let column = |replica: &'a Replica| {

@@ -3,11 +3,11 @@
 //! An estimate ranks the setups of each device. The best are sized on the busiest part of the workload, and then on all
 //! of it. Mixes of them must beat the cheapest. Nothing is offered that has not passed the whole workload.
 
-mod setups;
 mod estimate;
 pub mod map;
 mod mix;
 mod refine;
+mod setups;
 mod single;
 mod sizing;
 mod traffic;
@@ -17,7 +17,7 @@ use std::sync::Arc;
 use estimate::Shortfall;
 use flowrig_router::routing::Policy;
 use rayon::prelude::*;
-use single::{Obstacle, DeviceSearch};
+use single::{DeviceSearch, Obstacle};
 use sizing::{Candidate, Trial, cost};
 use traffic::Traffic;
 
@@ -71,7 +71,8 @@ impl Question<'_> {
     pub fn answer(&self) -> Plan {
         let traffic = Traffic::new(self.workload, self.shape.window(), self.target);
         let trial = Trial::whole(self, &traffic);
-        let mut searches: Vec<_> = self.devices.par_iter().map(|device| DeviceSearch::new(self, &traffic, device)).collect();
+        let mut searches: Vec<_> =
+            self.devices.par_iter().map(|device| DeviceSearch::new(self, &traffic, device)).collect();
         searches.sort_by(|one, other| one.least_cost(&trial).total_cmp(&other.least_cost(&trial)));
         screen(&mut searches, &trial);
 

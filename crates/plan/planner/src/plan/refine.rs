@@ -4,8 +4,8 @@
 //! keep both targets may lie between those that were tried.
 
 use super::Question;
-use super::setups::STEP_TOKENS;
 use super::estimate::Duty;
+use super::setups::STEP_TOKENS;
 use super::single::DeviceSearch;
 use super::sizing::{Candidate, Trial, cost};
 use super::traffic::Traffic;
@@ -34,10 +34,12 @@ pub(super) fn search(
             let counts = trial.sizes_below(candidate, bound).pop()?;
             Some((candidate.rate_of(&counts), candidate, candidate.deployment.with_counts(&counts)))
         });
-        let hopeful = cheaper
-            .filter(|(rate, candidate, _)| *rate >= trial.mean_rate() && !failed.contains(&candidate.deployment.to_string()));
+        let hopeful = cheaper.filter(|(rate, candidate, _)| {
+            *rate >= trial.mean_rate() && !failed.contains(&candidate.deployment.to_string())
+        });
         let promise = |(rate, candidate, _): &(f64, &Candidate, _)| rate / candidate.handicap();
-        let Some((_, candidate, deployment)) = hopeful.min_by(|one, other| promise(other).total_cmp(&promise(one))) else {
+        let Some((_, candidate, deployment)) = hopeful.min_by(|one, other| promise(other).total_cmp(&promise(one)))
+        else {
             break;
         };
         let tuned = tune(question, traffic, deployment, |deployment| {

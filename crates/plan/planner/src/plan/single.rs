@@ -60,7 +60,14 @@ pub(super) struct DeviceSearch {
 
 impl DeviceSearch {
     pub fn new(question: &Question, traffic: &Traffic, device: &Arc<Device>) -> Self {
-        let mut search = Self { device: Arc::clone(device), replicas: Vec::new(), candidates: Vec::new(), passed: Vec::new(), proven: None, obstacle: None };
+        let mut search = Self {
+            device: Arc::clone(device),
+            replicas: Vec::new(),
+            candidates: Vec::new(),
+            passed: Vec::new(),
+            proven: None,
+            obstacle: None,
+        };
         search.obstacle = search.find_candidates(question, traffic).err();
         search
     }
@@ -90,7 +97,8 @@ impl DeviceSearch {
             let mut usable =
                 Vec::from_iter(limited(duty).filter_map(|replica| Some((load(&replica, duty).ok()?, replica))));
             // flowrig's ranks split only between equal layouts, and the two roles get their layouts separately here.
-            usable.retain(|(_, replica)| replica.setup.engine != crate::Engine::Flowrig || replica.setup.devices() == 1);
+            usable
+                .retain(|(_, replica)| replica.setup.engine != crate::Engine::Flowrig || replica.setup.devices() == 1);
             let price = |(load, replica): &(f64, Replica)| (load * rate + 0.5) * replica.setup.devices() as f64;
             usable.sort_by(|one, other| price(one).total_cmp(&price(other)));
             usable.truncate(if question.allows_split { SPLIT_CHOICES } else { 0 });
@@ -106,10 +114,15 @@ impl DeviceSearch {
             }
         }
         // The true cost lies between those of whole and of fractional replicas, since bursts need some spare room.
-        let promise = |candidate: &Candidate| (cost(&candidate.at(rate)) + candidate.cost_at(rate)) * candidate.handicap();
+        let promise =
+            |candidate: &Candidate| (cost(&candidate.at(rate)) + candidate.cost_at(rate)) * candidate.handicap();
         self.candidates.sort_by(|one, other| promise(one).total_cmp(&promise(other)));
         let closest = shortfalls.into_iter().min_by(|one, other| one.distance().total_cmp(&other.distance()));
-        if self.candidates.is_empty() { Err(closest.unwrap_or(Obstacle::Supply(next_size.unwrap_or(1)))) } else { Ok(()) }
+        if self.candidates.is_empty() {
+            Err(closest.unwrap_or(Obstacle::Supply(next_size.unwrap_or(1))))
+        } else {
+            Ok(())
+        }
     }
 
     /// Returns an estimate that no deployment on this device is much cheaper than.
@@ -139,7 +152,10 @@ impl DeviceSearch {
         let mut passed = Vec::new();
         for candidate in &self.candidates {
             let bound = passed.last().map_or(ceiling, |(_, best)| cost(best));
-            if tried == TRIED || candidate.cost_at(rate) > OPTIMISM * bound || trial.sizes_below(candidate, bound).is_empty() {
+            if tried == TRIED
+                || candidate.cost_at(rate) > OPTIMISM * bound
+                || trial.sizes_below(candidate, bound).is_empty()
+            {
                 continue;
             }
             tried += 1;
@@ -159,9 +175,11 @@ impl DeviceSearch {
     pub fn explain(&self, trial: &Trial) -> Obstacle {
         self.obstacle.clone().unwrap_or_else(|| {
             let devices = |deployment: Deployment| deployment.groups().map(Group::devices).sum::<usize>();
-            let needed = self.candidates.iter().map(|candidate| devices(candidate.at(trial.peak_rate()))).min().unwrap_or(1);
-            let largest =
-                |candidate: &Candidate| Some(candidate.deployment.with_counts(&trial.sizes_below(candidate, f64::INFINITY).pop()?));
+            let needed =
+                self.candidates.iter().map(|candidate| devices(candidate.at(trial.peak_rate()))).min().unwrap_or(1);
+            let largest = |candidate: &Candidate| {
+                Some(candidate.deployment.with_counts(&trial.sizes_below(candidate, f64::INFINITY).pop()?))
+            };
             match self.candidates.iter().find_map(largest) {
                 Some(largest) if self.device.supply.is_none_or(|supply| needed <= supply) => {
                     Obstacle::Bursts(largest.to_string())

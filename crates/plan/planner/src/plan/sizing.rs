@@ -120,7 +120,8 @@ impl<'a> Trial<'a> {
     pub fn sizes_below(&self, candidate: &Candidate, bound: f64) -> Vec<Vec<usize>> {
         let mut counts = candidate.counts_at(self.least_rate());
         let mut sizes = Vec::new();
-        let most = (candidate.loads.iter().sum::<f64>() * self.peak_rate() * MAX_OVERSIZE + MAX_EXTRA_REPLICAS) as usize;
+        let most =
+            (candidate.loads.iter().sum::<f64>() * self.peak_rate() * MAX_OVERSIZE + MAX_EXTRA_REPLICAS) as usize;
         loop {
             let deployment = candidate.deployment.with_counts(&counts);
             let is_too_large = counts.iter().sum::<usize>() > most.min(MAX_REPLICAS);
@@ -136,8 +137,9 @@ impl<'a> Trial<'a> {
 
     /// The smallest size that passes and costs less than `bound`. The search starts at a cost of about `start_cost`.
     pub fn size(&self, candidate: &Candidate, start_cost: f64, bound: f64) -> Option<Deployment> {
-        let sizes =
-            Vec::from_iter(self.sizes_below(candidate, bound).iter().map(|counts| candidate.deployment.with_counts(counts)));
+        let sizes = Vec::from_iter(
+            self.sizes_below(candidate, bound).iter().map(|counts| candidate.deployment.with_counts(counts)),
+        );
         let start = sizes.partition_point(|size| is_cheaper(size, start_cost)).min(sizes.len().checked_sub(1)?);
         let mut found = sizes.get(first_passing(sizes.len(), start, |size| self.passes(&sizes[size])))?.clone();
         // The estimated ratio between the groups may be off, so each group is also shrunk by itself.

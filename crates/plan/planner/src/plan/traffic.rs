@@ -48,7 +48,8 @@ impl MeanRequest {
         let count = sizes.len() as f64;
         let prompt = |size: &RequestSize| Batch::of_span(size.cached..size.input, 1, window);
         let steps = sizes.iter().map(|size| (size.output - 1) as f64).sum::<f64>();
-        let decode = |size: &RequestSize| Batch::of_decode(size.input + size.output / 2, window) * (size.output - 1) as f64;
+        let decode =
+            |size: &RequestSize| Batch::of_decode(size.input + size.output / 2, window) * (size.output - 1) as f64;
         Some(Self {
             requests: sizes.len(),
             prompt: sizes.iter().map(prompt).sum::<Batch>() * count.recip(),

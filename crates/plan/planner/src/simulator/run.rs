@@ -1,10 +1,10 @@
-//! What a simulation has seen.
+//! The record of a simulation: each request's times, each group's load, and whether the target was missed.
 
-use super::Stretch;
+use super::LoggedSteps;
 use crate::Workload;
 use crate::statistics::{Histogram, rank};
 
-/// Latencies that this share of the requests must keep to, each by itself.
+/// The limits on latencies in seconds. Each must hold for `share` of the requests.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target {
     pub ttft: f64,
@@ -13,7 +13,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// How long a request may take.
+    /// Returns how long a request may take in all.
     pub fn lifetime(&self, output_tokens: f64) -> f64 {
         self.ttft + output_tokens * self.tpot
     }
@@ -34,9 +34,9 @@ pub enum Miss {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Timing {
     pub sent: f64,
-    /// By the scheduler.
+    /// The time at which the request reached a scheduler.
     pub received: f64,
-    /// `None` if the request was refused.
+    /// The time of the first token, or `None` if the request was refused.
     pub first: Option<f64>,
     pub last: f64,
 }
@@ -46,22 +46,22 @@ impl Timing {
         Some(self.first? - self.sent)
     }
 
-    /// A reply of one token has none.
+    /// Returns the mean time for each token after the first, or `None` for a reply of one token.
     pub fn tpot(&self, output: u32) -> Option<f64> {
         self.first.filter(|_| output > 1).map(|first| (self.last - first) / f64::from(output - 1))
     }
 }
 
-/// Of one group of replicas.
+/// The load of one group of replicas.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
-    /// Summed over the replicas.
+    /// This is summed over the replicas.
     pub busy_seconds: f64,
     pub requests: usize,
     pub input_tokens: usize,
     pub output_tokens: usize,
     pub peak_running: usize,
-    /// Of the run's target.
+    /// The number of times that a request has missed the run's target here.
     pub misses: usize,
 }
 
@@ -75,16 +75,16 @@ impl Usage {
 
 #[derive(Clone, Debug, Default)]
 pub struct Run {
-    /// For each call.
+    /// There is one entry for each call that was sent.
     pub timings: Vec<Timing>,
-    /// For each of the deployment's groups.
+    /// There is one entry for each of the deployment's groups.
     pub usage: Vec<Usage>,
     pub cached_tokens: usize,
     pub preemptions: u64,
-    /// Why it has ended early.
+    /// The reason why the run has ended early, if it has.
     pub miss: Option<Miss>,
     pub(crate) gaps: Histogram,
-    pub(crate) steps: Vec<Stretch>,
+    pub(crate) steps: Vec<LoggedSteps>,
     late_starts: usize,
     slow_replies: usize,
 }
@@ -94,12 +94,12 @@ impl Run {
         Self { usage: vec![Usage::default(); groups], ..Self::default() }
     }
 
-    /// From the first request to the last token.
+    /// Returns the time from the first request to the last token.
     pub fn seconds(&self) -> f64 {
         self.timings.iter().map(|timing| timing.last).fold(0.0, f64::max)
     }
 
-    /// Returns the wait for it.
+    /// Records a call's first token, and returns how long the call has waited for it.
     pub(super) fn note_first_token(
         &mut self,
         call: usize,
@@ -124,7 +124,7 @@ impl Run {
         self.gaps.add(now - std::mem::replace(&mut self.timings[call].last, now), 1);
     }
 
-    /// Each call has had `steps` tokens, from `first` to `last`.
+    /// Records that each of the calls got `steps` tokens, at even intervals from `first` to `last`.
     pub(super) fn note_tokens(&mut self, calls: impl Iterator<Item = usize>, first: f64, last: f64, steps: usize) {
         let mut count = 0;
         for call in calls {

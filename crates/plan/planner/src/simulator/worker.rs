@@ -1,4 +1,7 @@
-//! One replica on a virtual clock: the real scheduler, with the cost model as its executor.
+//! A simulated replica is the real scheduler, with the cost model as its executor.
+//!
+//! Steps that would only extend the running streams by a token each are skipped together, so the time that a simulation
+//! takes follows its requests and not its tokens.
 
 use std::collections::VecDeque;
 
@@ -8,18 +11,19 @@ use flowrig_scheduler::{Outcome, Pick, Request, RequestId, Scheduler, Step, Step
 use crate::batch::Batch;
 use crate::{Engine, Replica, Workload};
 
-const DRAWN: u32 = 0;
+const SAMPLED_TOKEN: u32 = 0;
 
-/// Steps that follow each other at once, with their mean batch.
+/// One step, or several that follow each other without a pause, with their mean batch.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Stretch {
+pub(crate) struct LoggedSteps {
     pub start: f64,
     pub end: f64,
     pub batch: Batch,
 }
 
-/// Steady steps, each of which takes a little longer than the last.
-struct Cruise {
+/// Decode steps that are skipped together. The contexts grow, so each takes `growth_seconds` longer than the one
+/// before.
+struct SteadySteps {
     start: f64,
     steps: usize,
     first: Batch,
@@ -28,7 +32,7 @@ struct Cruise {
     growth_seconds: f64,
 }
 
-impl Cruise {
+impl SteadySteps {
     fn end_of(&self, steps: usize) -> f64 {
         self.start + steps as f64 * (self.first_seconds + self.growth_seconds * (steps as f64 - 1.0) / 2.0)
     }
@@ -37,7 +41,7 @@ impl Cruise {
         self.first_seconds + self.growth_seconds * step as f64
     }
 
-    /// Without its last.
+    /// Returns how many of the steps have ended by `now`, not counting the last.
     fn steps_ended_by(&self, now: f64) -> usize {
         let mut steps = (((now - self.start) / self.first_seconds) as usize).min(self.steps - 1);
         while steps > 0 && self.end_of(steps) > now {
@@ -46,9 +50,9 @@ impl Cruise {
         steps
     }
 
-    fn stretch(&self) -> Stretch {
+    fn logged(&self) -> LoggedSteps {
         let batch = self.first + self.growth * ((self.steps as f64 - 1.0) / 2.0);
-        Stretch { start: self.start, end: self.end_of(self.steps), batch }
+        LoggedSteps { start: self.start, end: self.end_of(self.steps), batch }
     }
 }
 
@@ -57,21 +61,22 @@ pub(super) struct Worker<'a> {
     workload: &'a Workload,
     pub scheduler: Scheduler,
     max_sequence_len: usize,
-    /// The end of a long queue, whose prompts would fill the memory. Each has its call, output and part in a transfer.
+    /// The end of a long queue waits here, as call, output length and transfer, since its prompts would fill the
+    /// memory.
     backlog: VecDeque<(usize, usize, Transfer)>,
-    /// No latency target is set, so it stays empty.
+    /// The scheduler has no latency target here, so this stays empty.
     times: StepTimes,
     tables: usize,
-    may_cruise: bool,
-    cruise: Option<Cruise>,
-    in_flight: VecDeque<(Outcome, Stretch)>,
+    skips_steps: bool,
+    steady: Option<SteadySteps>,
+    in_flight: VecDeque<(Outcome, LoggedSteps)>,
     stages_free_at: Vec<f64>,
-    /// The time of the latest step without prompts.
-    pace: f64,
+    /// The time of the latest step without prefill.
+    decode_seconds: f64,
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(replica: &'a Replica, workload: &'a Workload, may_cruise: bool) -> Self {
+    pub fn new(replica: &'a Replica, workload: &'a Workload, skips_steps: bool) -> Self {
         let scheduler = replica.scheduler(workload.block_size, workload.has_shared_prefixes);
         Self {
             replica,
@@ -81,40 +86,42 @@ impl<'a> Worker<'a> {
             backlog: VecDeque::new(),
             times: StepTimes::default(),
             tables: replica.capacity(workload.block_size).windows.len(),
-            may_cruise,
-            cruise: None,
+            skips_steps,
+            steady: None,
             in_flight: VecDeque::new(),
-            pace: 0.0,
+            decode_seconds: 0.0,
             stages_free_at: vec![0.0; replica.setup.steps_in_flight()],
         }
     }
 
-    /// Returns whether it fits.
+    /// Queues a call, unless it could never fit. Returns whether it was queued.
     pub fn add(&mut self, call: usize, max_tokens: usize, transfer: Transfer) -> bool {
         let fits = self.workload.calls[call].input as usize + max_tokens <= self.max_sequence_len;
         self.backlog.extend(fits.then_some((call, max_tokens, transfer)));
         fits
     }
 
-    /// When [`finish`](Self::finish) is due.
+    /// Returns the time at which [`finish`](Self::finish) must be called.
     pub fn due(&self) -> Option<f64> {
-        let step = self.in_flight.front().map(|(_, stretch)| stretch.end);
-        self.cruise.as_ref().map(|cruise| cruise.end_of(cruise.steps)).or(step)
+        let step = self.in_flight.front().map(|(_, logged)| logged.end);
+        self.steady.as_ref().map(|steady| steady.end_of(steady.steps)).or(step)
     }
 
-    /// Of a request that is sent now.
+    /// Returns how long a request that is sent now takes to reach the scheduler.
     pub fn delay(&self, prompt_tokens: u32, now: f64) -> f64 {
-        let pace = self.cruise.as_ref().map_or(self.pace, |cruise| cruise.seconds_of(cruise.steps_ended_by(now)));
-        Replica::delay(&self.replica.constants, prompt_tokens.into(), self.due().map_or(0.0, |_| pace))
+        let decode_seconds =
+            self.steady.as_ref().map_or(self.decode_seconds, |steady| steady.seconds_of(steady.steps_ended_by(now)));
+        Replica::delay(&self.replica.constants, prompt_tokens.into(), self.due().map_or(0.0, |_| decode_seconds))
     }
 
-    /// Of the rows that another worker has exported.
-    pub fn transfer_seconds(&self, rows: &Bytes) -> f64 {
-        let (setup, tokens) = (&self.replica.setup, rows.len() / self.tables * self.workload.block_size);
+    /// Returns the time that exported KV takes on the network. It has one byte for each block.
+    pub fn transfer_seconds(&self, kv: &Bytes) -> f64 {
+        let setup = &self.replica.setup;
+        let tokens = kv.len() / self.tables.max(1) * self.workload.block_size;
         tokens as f64 * self.replica.transfer_bytes / (setup.device.network_gb_s * 1e9 * setup.devices() as f64)
     }
 
-    /// Follows every change to the scheduler, and starts what can start.
+    /// Starts whatever can start. It must be called after every change to the scheduler.
     pub fn wake(&mut self, now: f64) {
         while self.scheduler.load().waiting <= self.replica.setup.max_running
             && let Some((call, max_tokens, transfer)) = self.backlog.pop_front()
@@ -122,15 +129,15 @@ impl<'a> Worker<'a> {
             let request = Request { prompt: self.workload.tokens(call), max_tokens, transfer, ..Request::default() };
             self.scheduler.add(RequestId(call as u64), request).expect("it fits");
         }
-        if let Some(cruise) = &mut self.cruise {
-            // The step that is under way is the last.
-            cruise.steps = cruise.steps_ended_by(now) + 1;
+        if let Some(steady) = &mut self.steady {
+            // Something has changed, so the skipping ends with the step that is under way.
+            steady.steps = steady.steps_ended_by(now) + 1;
             return;
         }
-        if self.may_cruise && self.in_flight.is_empty() {
+        if self.skips_steps && self.in_flight.is_empty() {
             let steps = self.scheduler.steady_steps();
             if steps > 0 {
-                self.cruise = Some(self.plan_cruise(now, steps));
+                self.steady = Some(self.plan_steady_steps(now, steps));
                 return;
             }
         }
@@ -150,16 +157,20 @@ impl<'a> Worker<'a> {
         batch
     }
 
-    fn plan_cruise(&self, start: f64, steps: usize) -> Cruise {
-        let (window, later) = (self.replica.cost.window, steps - 1);
-        let (mut first, mut last) = (Batch::default(), Batch::default());
+    fn plan_steady_steps(&self, start: f64, steps: usize) -> SteadySteps {
+        let window = self.replica.cost.window;
+        let later = steps - 1;
+        let mut first = Batch::default();
+        let mut last = Batch::default();
         for (_, len) in self.scheduler.streams() {
             (first, last) = (first + Batch::of_decode(len, window), last + Batch::of_decode(len + later, window));
         }
-        let (first, last) = (self.share_reads(first, 0.0), self.share_reads(last, last.rows * later as f64));
-        let (first_seconds, per_step) = (self.replica.seconds(&first), (later.max(1) as f64).recip());
+        let first = self.share_reads(first, 0.0);
+        let last = self.share_reads(last, last.rows * later as f64);
+        let first_seconds = self.replica.seconds(&first);
+        let per_step = (later.max(1) as f64).recip();
         let growth_seconds = (self.replica.seconds(&last) - first_seconds) * per_step;
-        Cruise { start, steps, first, growth: (last + first * -1.0) * per_step, first_seconds, growth_seconds }
+        SteadySteps { start, steps, first, growth: (last + first * -1.0) * per_step, first_seconds, growth_seconds }
     }
 
     fn submit(&mut self, step: &Step, now: f64) {
@@ -168,7 +179,7 @@ impl<'a> Worker<'a> {
         let batch = self.share_reads(batch, 0.0);
         let seconds = self.replica.seconds(&batch);
         if batch.prefill_rows == 0.0 && batch.rows > 0.0 {
-            self.pace = seconds;
+            self.decode_seconds = seconds;
         }
         let stage_seconds = seconds / self.stages_free_at.len() as f64;
         let end = self.stages_free_at.iter_mut().fold(now, |ready, free_at| {
@@ -177,7 +188,7 @@ impl<'a> Worker<'a> {
         });
         let mut picks = Vec::with_capacity(step.spans.len());
         for span in &step.spans {
-            let token = || Ok(Token { id: DRAWN, logprobs: None });
+            let token = || Ok(Token { id: SAMPLED_TOKEN, logprobs: None });
             picks.extend(span.queries.iter().map(|query| Pick {
                 request: span.request,
                 position: query.position,
@@ -186,23 +197,23 @@ impl<'a> Worker<'a> {
         }
         let exports =
             step.exports.iter().map(|export| (export.request, vec![0; export.entries.len()].into())).collect();
-        self.in_flight.push_back((Outcome { picks, exports }, Stretch { start: now, end, batch }));
+        self.in_flight.push_back((Outcome { picks, exports }, LoggedSteps { start: now, end, batch }));
     }
 
     /// Hands the scheduler the outcome of what was due.
-    pub fn finish(&mut self) -> Option<Stretch> {
-        if let Some(cruise) = self.cruise.take() {
-            self.scheduler.skip(cruise.steps, DRAWN);
-            self.pace = cruise.seconds_of(cruise.steps - 1);
-            return Some(cruise.stretch());
+    pub fn finish(&mut self) -> Option<LoggedSteps> {
+        if let Some(steady) = self.steady.take() {
+            self.scheduler.skip(steady.steps, SAMPLED_TOKEN);
+            self.decode_seconds = steady.seconds_of(steady.steps - 1);
+            return Some(steady.logged());
         }
-        let (outcome, stretch) = self.in_flight.pop_front()?;
+        let (outcome, logged) = self.in_flight.pop_front()?;
         self.scheduler.apply(outcome);
-        Some(stretch)
+        Some(logged)
     }
 
-    /// If a cruise is due: the end of its first step, and how many steps it has.
-    pub fn cruised(&self) -> Option<(f64, usize)> {
-        self.cruise.as_ref().map(|cruise| (cruise.end_of(1), cruise.steps))
+    /// If steady steps are being skipped, returns the end of the first and their number.
+    pub fn skipped_steps(&self) -> Option<(f64, usize)> {
+        self.steady.as_ref().map(|steady| (steady.end_of(1), steady.steps))
     }
 }

@@ -1,16 +1,17 @@
-//! The virtual clock.
+//! The virtual clock is a queue of events, which it gives out in the order of their times.
 
 use std::collections::BTreeMap;
 
-pub(super) struct Agenda<Event> {
-    /// By the bits of a time that is not negative, which order as it does, and then by the order of entry.
+pub(super) struct Clock<Event> {
+    /// A key is the bits of a time, which order as it does since it is not negative, and then the event's serial
+    /// number.
     events: BTreeMap<Key, Event>,
     entries: u64,
 }
 
 pub(super) type Key = (u64, u64);
 
-impl<Event> Agenda<Event> {
+impl<Event> Clock<Event> {
     pub fn new() -> Self {
         Self { events: BTreeMap::new(), entries: 0 }
     }
