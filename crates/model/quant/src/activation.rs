@@ -1,12 +1,12 @@
-//! The functions that follow a linear layer.
+//! The activation functions that are fused into a linear layer, in their plain reference form.
 
-/// How a gate scales its value.
+/// The function of a gated feed-forward layer, which combines a gate projection with an up projection (the value).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Gate {
     Silu,
     /// GELU in its approximation by `tanh`.
     GeluTanh,
-    /// SiLU with a `slope`, on a gate of at most `limit`, times one more than a value within `±limit`.
+    /// gpt-oss's SwiGLU: `gate * sigmoid(slope * gate) * (value + 1)`, with `gate <= limit` and `|value| <= limit`.
     Clamped {
         slope: f32,
         limit: f32,
@@ -33,9 +33,9 @@ impl Gate {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     None,
-    /// The layer has two rows for each output: first all gates, then all values.
+    /// The layer has two weight rows for each output: first all gates, then all values.
     Gated(Gate),
-    /// Gives `cap * tanh(sum / cap)`.
+    /// Soft-caps each output, which gives `cap * tanh(sum / cap)`.
     Capped(f32),
 }
 

@@ -1,7 +1,7 @@
-//! The formats of the KV cache. Its integers have a scale and a minimum for each head of each token.
+//! The number formats of the KV cache. Integer formats have a scale and a minimum for each head of each token.
 //!
 //! Keys have a few channels that are far larger than the rest, so a head is rotated first, as in [`crate::int8`].
-//! Queries get the same rotation, which leaves scores unchanged, and that of the values is undone on the output.
+//! Queries get the same rotation, which leaves scores unchanged. The values' rotation is undone on attention's output.
 
 use half::f16;
 
@@ -18,7 +18,7 @@ pub enum CacheFormat {
 }
 
 impl CacheFormat {
-    /// Of one key or value.
+    /// Returns the size of one token's key or value in one head, padding included.
     #[inline]
     pub fn head_bytes(self, head_size: usize) -> usize {
         let len = head_size.next_multiple_of(HEAD_MULTIPLE);
@@ -46,13 +46,13 @@ impl std::fmt::Display for CacheFormat {
     }
 }
 
-/// How many channels of a padded head are rotated together: the largest power of two that divides it.
+/// Returns how many channels of a padded head are rotated together: the largest power of two that divides `len`.
 #[inline]
 pub fn rotation_block(len: usize) -> usize {
     1 << len.trailing_zeros()
 }
 
-/// The orthonormal Hadamard transform of each block of a padded head. Doing it twice restores the head.
+/// Applies the orthonormal Hadamard transform to each rotation block of a padded head. It is its own inverse.
 pub fn rotate(head: &mut [f32]) {
     let block = rotation_block(head.len());
     for stage in 0..block.ilog2() {
@@ -64,7 +64,7 @@ pub fn rotate(head: &mut [f32]) {
     head.iter_mut().for_each(|value| *value *= (block as f32).sqrt().recip());
 }
 
-/// From the least to the greatest value of a rotated head, in equal steps. A value's code is its nearest step.
+/// Divides the range of a rotated head into equal steps. A value's code is the number of its nearest step.
 #[derive(Clone, Copy)]
 pub struct Steps {
     pub least: f32,
@@ -72,7 +72,7 @@ pub struct Steps {
     pub per_unit: f32,
 }
 
-/// Means over a head, of each value's place, which is counted in steps, and of its code.
+/// The means over a head that [`Steps::fit`] needs. A value's place is its code before rounding.
 pub struct Means {
     pub place: f32,
     pub code: f32,
@@ -80,7 +80,7 @@ pub struct Means {
     pub place_times_code: f32,
 }
 
-/// A code stands for `minimum + code * scale`.
+/// The scale and minimum that are stored with a head. A code stands for `minimum + code * scale`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Grid {
     pub scale: f16,
@@ -94,10 +94,10 @@ impl Steps {
         Self { least, size, per_unit: if size.is_normal() { size.recip() } else { 0.0 } }
     }
 
-    /// The grid on which the error is at right angles to the head. Queries lean towards the keys that they attend to,
-    /// so an error along a key would change its score the most.
+    /// Returns the grid that makes the rounding error orthogonal to the head. Queries lean towards the keys that they
+    /// attend to, so an error along a key would change its score the most.
     ///
-    /// A head that is not finite gives a grid that is not, so a fault upstream is not quantized away.
+    /// If the head is not finite, neither is the grid, so that quantization does not hide a fault upstream.
     #[inline]
     pub fn fit(self, Means { place, code, place_squared, place_times_code }: Means) -> Grid {
         let (variance, covariance) = (place_squared - place * place, place_times_code - place * code);
@@ -134,7 +134,7 @@ impl Head {
         Self { codes: places.iter().map(|place| place.round_ties_even() as u8).collect(), grid }
     }
 
-    /// The head before rotation, with its padding.
+    /// Returns the approximate original values, with the rotation undone and the padding still there.
     pub fn decode(&self) -> Vec<f32> {
         let (scale, minimum) = (self.grid.scale.to_f32(), self.grid.minimum.to_f32());
         let mut values = Vec::from_iter(self.codes.iter().map(|&code| minimum + f32::from(code) * scale));

@@ -19,12 +19,12 @@ impl FloatFormat {
         }
     }
 
-    /// The narrowest format that holds every value of both.
+    /// Returns the narrowest format that holds every value of both formats exactly.
     pub fn covering(self, other: Self) -> Self {
         if self == other { self } else { Self::F32 }
     }
 
-    /// The nearest value of this format.
+    /// Returns the nearest value that this format can hold.
     pub fn round(self, value: f32) -> f32 {
         match self {
             Self::Bf16 => bf16::from_f32(value).to_f32(),
@@ -33,7 +33,7 @@ impl FloatFormat {
         }
     }
 
-    /// Widens little-endian `bytes`, which need no alignment.
+    /// Converts little-endian `bytes`, which need no alignment, to `f32`.
     pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
         assert_eq!(bytes.len(), values.len() * self.bytes());
         match self {
@@ -60,7 +60,7 @@ impl std::fmt::Display for FloatFormat {
     }
 }
 
-/// The power of two that, as a divisor, brings the largest of `values` just below `2^top`. For f16, `top` is at most 15.
+/// Returns the power of two that divides the largest of `values` to just below `2^top`. For f16, `top` is at most 15.
 pub fn power_for<'a>(values: impl Iterator<Item = &'a f32>, top: u32) -> f32 {
     let exponent = values.map(|value| value.abs().to_bits() >> 23).max().unwrap_or(0).clamp(20, 254);
     f32::from_bits((exponent + 1 - top) << 23)

@@ -1,25 +1,29 @@
-//! The block formats of GGUF files. Each decodes to its own levels, scales and minima, so nothing is quantized twice.
+//! Decodes the quantized tensor types of GGUF files (llama.cpp's `Q4_0`, `Q6_K` and so on) into [`crate::groups`].
+//!
+//! The levels, scales and minima are taken over as they are, so nothing is quantized twice. "Block" here is ggml's term
+//! for the fixed-size record in which a type stores some consecutive weights.
 
 use half::f16;
 
 use crate::groups::{Codes, Layout, Row};
 use crate::mxfp4;
 
-/// The weights of a block that has scales for its scales.
+/// The number of weights in a block of the K-quants, whose groups' scales are themselves quantized.
 const SUPER_BLOCK: usize = 256;
 const NONLINEAR_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
+/// One of ggml's tensor types. Each block holds `len` weights in `bytes` bytes.
 #[derive(Debug)]
 pub struct BlockType {
     pub name: &'static str,
-    /// Its number in a file.
+    /// The `ggml_type` number that identifies this type in a file.
     pub id: u32,
     pub len: usize,
     pub bytes: usize,
     pub layout: Layout,
-    /// Writes the levels of a block.
+    /// Extracts the integer level of each weight from a block.
     levels: fn(&[u8], &mut [i8]),
-    /// The scale and minimum of one of a block's groups.
+    /// Returns the scale and minimum of the block's group with the given index.
     group: fn(&[u8], usize) -> (f32, f32),
 }
 
@@ -44,7 +48,7 @@ fn half(block: &[u8], offset: usize) -> f32 {
     f16::from_le_bytes([block[offset], block[offset + 1]]).to_f32_const()
 }
 
-/// Field `index` of `BITS` bits. Each run of `RUN` bytes holds `RUN` fields in its lowest bits, then `RUN` more above.
+/// Extracts field `index` of `BITS` bits. `RUN` bytes hold `RUN` fields in their lowest bits, then `RUN` more above.
 fn field<const BITS: usize, const RUN: usize>(bytes: &[u8], index: usize) -> i8 {
     let (pass, per_byte) = (index / RUN, 8 / BITS);
     (bytes[pass / per_byte * RUN + index % RUN] >> (pass % per_byte * BITS) & ((1 << BITS) - 1)) as i8
@@ -66,7 +70,8 @@ fn one_scale_and_minimum(block: &[u8], _: usize) -> (f32, f32) {
     (half(block, 0), half(block, 2))
 }
 
-/// Eight pairs in twelve bytes. The last four have their top two bits above the six of the first four.
+/// Unpacks one of the eight pairs in twelve bytes. The last four pairs keep their top two bits in the first eight
+/// bytes.
 fn six_bit_scale_and_minimum(block: &[u8], index: usize) -> (f32, f32) {
     let packed = &block[4..16];
     let (scale, minimum) = match index {

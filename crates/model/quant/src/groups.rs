@@ -1,28 +1,29 @@
-//! Small integers in groups, each with a scale: a weight is `scale * level + minimum`.
+//! Group-quantized weights: small integers whose group shares a scale, so a weight is `scale * level + minimum`.
 //!
-//! flowrig's own four-bit weights and other people's formats all map onto these few layouts. They are multiplied with
-//! activations in int8 that have a scale for each group too.
+//! flowrig's int4, GGUF's types, GPTQ and AWQ all map onto the layouts here, so that one kernel serves them all. A
+//! *code* is the bits that are stored, and a *level* is the signed integer that it stands for. Such weights are
+//! multiplied with int8 activations that also have a scale for each group.
 
 use crate::int8::{self, ROTATION_BLOCK};
 
-/// The shortest group.
+/// The length of the shortest group. Every group is a whole number of these units.
 pub const UNIT: usize = 16;
-/// The longest group. Rows are padded to whole blocks, and a layout holds for whole blocks.
+/// The length of the longest group. Weight rows are padded to a multiple of it, and change layout only at one.
 pub const BLOCK: usize = ROTATION_BLOCK;
 
-/// The levels that a weight can have, by the bits that it takes.
+/// The width of a weight's code, and the levels that its codes stand for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Codes {
-    /// `0..=3`
+    /// The levels are `0..=3`.
     Two,
     Four([i8; 16]),
-    /// `-32..=31`
+    /// The levels are `-32..=31`.
     Six,
     Eight,
 }
 
 impl Codes {
-    /// Four bits for the levels from `first` on.
+    /// Returns four-bit codes for the 16 consecutive levels that start at `first`.
     pub const fn linear(first: i8) -> Self {
         let (mut levels, mut code) = ([first; 16], 0);
         while code < 16 {
@@ -41,7 +42,7 @@ impl Codes {
         }
     }
 
-    /// The level of each code in turn.
+    /// Returns all levels, indexed by their codes.
     pub fn levels(self) -> Vec<i8> {
         match self {
             Self::Two => (0..=3).collect(),
@@ -51,7 +52,7 @@ impl Codes {
         }
     }
 
-    /// By the level's byte. A level that it lacks can only be padding, which meets inputs of zero.
+    /// Inverts [`Self::levels`], indexed by the level's byte. Other levels only pad, and are multiplied by zero.
     pub fn code_of_each_level(self) -> [u8; 256] {
         let mut codes = [0; 256];
         for (code, level) in self.levels().into_iter().enumerate() {
@@ -64,13 +65,13 @@ impl Codes {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub codes: Codes,
-    /// Weights that share a scale: 16 or 32, or twice that if they are rotated.
+    /// The number of weights that share a scale: 16 or 32, or twice that if they are rotated.
     pub group: usize,
     pub has_minima: bool,
 }
 
 impl Layout {
-    /// The smallest that holds the weights of both.
+    /// Returns the smallest layout that can hold the weights of both layouts.
     pub fn covering(self, other: Self) -> Self {
         if self == other {
             return self;
@@ -81,17 +82,17 @@ impl Layout {
         Self { codes, group: self.group.min(other.group), has_minima: self.has_minima || other.has_minima }
     }
 
-    /// Of one row's group in memory, where its scale and minimum are f16.
+    /// Returns the size of one group in memory: its codes, and its scale and any minimum in f16.
     pub fn group_bytes(self) -> usize {
         self.group * self.codes.bits() / 8 + 2 * (1 + usize::from(self.has_minima))
     }
 }
 
-/// Consecutive rows that have the same layouts.
+/// Consecutive weight rows that have the same layouts, such as one of the tensors that are fused into a layer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Part {
     pub rows: usize,
-    /// One for each block of a row.
+    /// The layout of each [`BLOCK`] of columns.
     pub layouts: Vec<Layout>,
 }
 
@@ -101,14 +102,13 @@ impl Part {
     }
 }
 
-/// How a layer's weights are held.
+/// Describes how all the weights of one linear layer are quantized.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Scheme {
-    /// Whether they are for inputs that are rotated as in [`int8`].
+    /// Whether the weights are rotated as in [`int8`], so that the inputs must be too.
     pub is_rotated: bool,
-    /// The input that each place of a row is for, before any rotation, unless they are in their own order.
+    /// If the columns are permuted (GPTQ's act-order), the input that each one multiplies, before any rotation.
     pub order: Option<Vec<u32>>,
-    /// The tensors that are fused into the layer may differ.
     pub parts: Vec<Part>,
 }
 
@@ -119,12 +119,12 @@ impl Scheme {
     }
 }
 
-/// Activations that share a scale. Without a rotation, an outlier should spoil few others.
+/// Returns how many activations share a scale. Unrotated groups are shorter, so that an outlier spoils fewer others.
 pub const fn input_group(is_rotated: bool) -> usize {
     if is_rotated { BLOCK } else { 2 * UNIT }
 }
 
-/// One row in any layout. A group's scale and minimum stand once for each of its units.
+/// One weight row, unpacked from any layout. `scales` and `minima` have an entry for each [`UNIT`] of levels.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Row {
     pub levels: Vec<i8>,
@@ -135,7 +135,7 @@ pub struct Row {
 impl Row {
     pub const LAYOUT_OF_FLOATS: Layout = Layout { codes: Codes::Eight, group: input_group(false), has_minima: false };
 
-    /// Makes it a row of `inputs` zeros, padded to whole blocks.
+    /// Fills the row with `inputs` zeros, padded to a multiple of [`BLOCK`].
     pub fn reset(&mut self, inputs: usize) {
         fn zeros<T: Clone + Default>(values: &mut Vec<T>, len: usize) {
             values.clear();
@@ -153,9 +153,10 @@ impl Row {
         self.minima[start / UNIT..][..len / UNIT].fill(minimum);
     }
 
-    /// Eight bits in groups, for floats that are fused with quantized tensors, and for codes that fit no layout.
+    /// Quantizes to 8-bit groups. This serves floats that are fused with quantized tensors, and codes of no layout.
     pub fn of_floats(values: &[f32]) -> Self {
-        let (mut row, group) = (Self::default(), Self::LAYOUT_OF_FLOATS.group);
+        let group = Self::LAYOUT_OF_FLOATS.group;
+        let mut row = Self::default();
         row.reset(values.len());
         for (start, values) in (0..).step_by(group).zip(values.chunks(group)) {
             let peak = values.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap_or(0.0);
@@ -168,7 +169,7 @@ impl Row {
         row
     }
 
-    /// With its padding, and still rotated if it is.
+    /// Returns the weights as floats, with their padding. A rotation is not undone.
     pub fn values(&self) -> Vec<f32> {
         let value = |(index, &level)| self.scales[index / UNIT] * f32::from(level) + self.minima[index / UNIT];
         self.levels.iter().enumerate().map(value).collect()

@@ -1,18 +1,18 @@
-//! flowrig's four-bit weights: rotated as in [`crate::int8`], with a scale for each block and a table of levels.
+//! flowrig's four-bit weights: rotated as in [`crate::int8`], with a scale for each group of 64 and a table of levels.
 //!
-//! The rotation makes a block's weights nearly normal, so one table suits all blocks.
+//! The rotation makes a group's weights nearly normally distributed, so one table suits all groups.
 
 use crate::groups::{BLOCK, Codes, Layout, Part, Row, Scheme};
 use crate::int8;
 
-/// The positive half of Lloyd and Max's 16 levels for a normal distribution. They span seven bits, in which AVX2's
-/// product of bytes cannot saturate.
+/// The positive half of the 16 Lloyd-Max levels for a normal distribution. They are scaled to span only seven bits, so
+/// that AVX2's product of bytes cannot saturate.
 const MAGNITUDES: [i8; 8] = [3, 9, 15, 22, 29, 37, 48, 63];
-/// The standard deviation that they are for.
+/// The standard deviation of the distribution that [`MAGNITUDES`] are optimal for.
 const SPREAD: f32 = 23.0;
-/// The scales that are tried, relative to that for a block's own spread. Those below one clip more.
+/// The scales that are tried, as multiples of the one that matches a group's standard deviation. Small ones clip more.
 const TRIALS: [f32; 8] = [0.82, 0.87, 0.92, 0.97, 1.02, 1.08, 1.15, 1.25];
-/// Sums run in this many chains, so that they vectorize.
+/// Sums use this many independent accumulators, so that they vectorize.
 const CHAINS: usize = 8;
 
 pub const LEVELS: [i8; 16] = {
@@ -40,14 +40,15 @@ pub fn nearest_level(value: f32) -> f32 {
     level.copysign(value)
 }
 
-/// The scale that leaves the least squared error. It is not finite if a value is not.
+/// Returns the scale that leaves the least squared error in a rotated group. It is not finite if a value is not.
 pub fn best_scale(block: &[f32; BLOCK]) -> f32 {
     let spread = (block.iter().map(|value| value * value).sum::<f32>() / BLOCK as f32).sqrt();
     if !spread.is_normal() {
         return spread;
     }
     let fit = |trial: f32| {
-        let (factor, mut products, mut squares) = (SPREAD / (trial * spread), [0.0; CHAINS], [0.0; CHAINS]);
+        let factor = SPREAD / (trial * spread);
+        let (mut products, mut squares) = ([0.0; CHAINS], [0.0; CHAINS]);
         for values in block.as_chunks::<CHAINS>().0 {
             for chain in 0..CHAINS {
                 let level = nearest_level(values[chain] * factor);
@@ -61,7 +62,7 @@ pub fn best_scale(block: &[f32; BLOCK]) -> f32 {
     TRIALS.map(fit).into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).map_or(0.0, |(_, scale)| scale)
 }
 
-/// Rounds each weight by itself, which needs no calibration.
+/// Quantizes a weight row by rounding each weight to its nearest level, which needs no calibration data.
 pub fn encode(values: &[f32], row: &mut Row) {
     row.reset(values.len());
     for (start, values) in (0..).step_by(BLOCK).zip(values.chunks(BLOCK)) {

@@ -1,24 +1,24 @@
-//! Eight-bit integers with one scale per row, after a block rotation.
+//! Eight-bit weights and activations (W8A8) with one scale per row, after a Hadamard rotation.
 //!
 //! A few channels of a transformer's activations are far larger than the rest, and one scale per row would spend its
-//! range on them. A Hadamard rotation spreads each over its block. Weights and activations get the same rotation, which
-//! is orthogonal, so their product is unchanged and is one plain integer sum.
+//! range on them. The rotation spreads each over 64 channels. Weights and activations get the same rotation, which is
+//! orthogonal, so their product is unchanged. It is one integer sum with one scaling at its end.
 
 use std::ops::{Add, MulAssign, Sub};
 
-/// Channels that are rotated together. Rows are padded with zeros to a multiple of this.
+/// The number of channels that are rotated together. Rows are padded with zeros to a multiple of it.
 pub const ROTATION_BLOCK: usize = 64;
 
 /// Codes lie in `-MAX_CODE..=MAX_CODE`. Leaving out -128 lets a kernel negate any code.
 pub const MAX_CODE: f32 = 127.0;
 
-/// The longest row whose products cannot overflow a 32-bit sum.
+/// Rows up to this length cannot overflow the 32-bit sum of a dot product.
 pub const MAX_ROW_LEN: usize = 1 << 17;
 
-/// Makes the Hadamard transform orthonormal, and so its own inverse.
+/// This factor, `1 / sqrt(ROTATION_BLOCK)`, makes the Hadamard transform orthonormal, and so its own inverse.
 pub const ROTATION_GAIN: f32 = 0.125;
 
-/// Rotates each block of `row` in place. Doing it twice restores the row.
+/// Applies the Hadamard transform to each rotation block of `row` in place. Doing it twice restores the row.
 pub fn rotate<T>(row: &mut [T])
 where
     T: Copy + From<f32> + Add<Output = T> + Sub<Output = T> + MulAssign,
@@ -44,9 +44,8 @@ pub struct Row {
     pub scale: f32,
 }
 
-/// For a rotated row whose largest magnitude is `peak`: its scale, and the factor that turns its values into codes.
-///
-/// A peak that is not finite gives a scale that is not finite, so a fault upstream is not quantized away.
+/// Returns the scale of a row whose largest magnitude is `peak`, and the factor that turns its values into codes. If
+/// the peak is not finite, neither is the scale, so that quantization does not hide a fault upstream.
 #[inline]
 pub fn scale_and_factor(peak: f32) -> (f32, f32) {
     let factor = MAX_CODE / peak;
@@ -63,7 +62,7 @@ impl Row {
         Self { codes: rotated.iter().map(|value| (value * factor).round_ties_even() as i8).collect(), scale }
     }
 
-    /// The row before rotation, with its padding.
+    /// Returns the approximate original values, with the rotation undone and the padding still there.
     pub fn decode(&self) -> Vec<f32> {
         let mut values: Vec<f32> = self.codes.iter().map(|&code| f32::from(code) * self.scale).collect();
         rotate(&mut values);

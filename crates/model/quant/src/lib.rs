@@ -1,6 +1,6 @@
-//! Number formats and activations, in their plain reference forms. Internal to flowrig: nothing here is a stable API.
+//! The number formats of weights and of the KV cache, with a plain scalar encoder or decoder for each.
 //!
-//! This crate knows nothing of SIMD or files. The kernels are tested against it.
+//! The kernels are tested against this crate, which knows nothing of SIMD or files. It is no stable API.
 
 mod activation;
 pub mod cache;
@@ -21,18 +21,16 @@ pub use float::{FloatFormat, power_for};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WeightFormat {
     Float(FloatFormat),
-    /// See [`int8`].
     Int8,
-    /// See [`int4`].
     Int4,
-    /// See [`mxfp4`]. Only for weights that the checkpoint has in it. They are multiplied with floats.
+    /// Used only for weights that the checkpoint already stores as [`mxfp4`]. They are multiplied with floats.
     Mxfp4,
-    /// What the checkpoint has quantized, by its name there, in the layouts of [`groups`].
+    /// Weights that the checkpoint has quantized, held in the layouts of [`groups`]. The string names its format.
     Groups(&'static str),
 }
 
 impl WeightFormat {
-    /// `None` where it depends on a scheme.
+    /// Returns the memory that this many weights take, or `None` if that depends on the layer's [`groups::Scheme`].
     pub fn bytes(self, weights: usize) -> Option<usize> {
         Some(match self {
             Self::Float(format) => weights * format.bytes(),

@@ -1,27 +1,27 @@
-//! The codes of GPTQ, AWQ, FP8 and compressed-tensors checkpoints.
+//! Unpacks the weights and zero points of GPTQ, AWQ, FP8 and compressed-tensors checkpoints.
 
-/// Where a matrix of small integers has its elements. All but the first count up from the lowest level.
+/// How a matrix of small integers is packed. Except in `SignedBytes`, code 0 stands for the lowest level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packing {
     SignedBytes,
     /// Each row is a stream of bits in 32-bit words, lowest first.
     AlongRows,
-    /// Each column is.
+    /// Each column is a stream of bits in 32-bit words, lowest first.
     AlongColumns,
-    /// The same with four bits, but a word has its even rows first.
+    /// Like `AlongColumns` with four bits, but each word holds its eight rows in the order 0, 2, 4, 6, 1, 3, 5, 7.
     Awq,
 }
 
-/// How a tensor holds a matrix of integers.
+/// Describes how a checkpoint's tensor holds a matrix of integers.
 #[derive(Clone, Copy, Debug)]
 pub struct Format {
     pub rows: usize,
     pub columns: usize,
     pub bits: usize,
     pub packing: Packing,
-    /// Of the matrix of words.
+    /// Whether the tensor is the transpose of the matrix of packed words.
     pub is_transposed: bool,
-    /// GPTQ's first version stores each zero point less one.
+    /// Whether each value is stored less one, as the zero points of GPTQ's first version are.
     pub is_lowered: bool,
 }
 
@@ -53,16 +53,17 @@ impl Format {
         Integers { format: self, bytes: Vec::new(), words }
     }
 
-    /// A zero point of zero has then borrowed from its neighbour.
+    /// Whether the ones were subtracted from packed words, in which case a code of zero borrowed from its neighbour.
     fn lowers_whole_words(self) -> bool {
         32_usize.is_multiple_of(self.bits)
     }
 }
 
-/// Of a matrix with rows of `columns` values.
+/// Transposes a row-major matrix that has `columns` columns.
 pub fn transposed<T: Copy + Default>(values: &[T], columns: usize) -> Vec<T> {
     const BAND: usize = 16;
-    let (rows, mut result) = (values.len() / columns, vec![T::default(); values.len()]);
+    let rows = values.len() / columns;
+    let mut result = vec![T::default(); values.len()];
     for (first, band) in (0..).step_by(BAND).zip(values.chunks(BAND * columns)) {
         for (column, own) in result.chunks_exact_mut(rows).enumerate() {
             own[first..].iter_mut().zip(band.chunks_exact(columns)).for_each(|(value, row)| *value = row[column]);
@@ -71,6 +72,7 @@ pub fn transposed<T: Copy + Default>(values: &[T], columns: usize) -> Vec<T> {
     result
 }
 
+/// A packed matrix whose rows can be unpacked one at a time. It uses either `bytes` or `words`.
 pub struct Integers {
     format: Format,
     bytes: Vec<u8>,
@@ -78,7 +80,7 @@ pub struct Integers {
 }
 
 impl Integers {
-    /// With zero in the middle of their range.
+    /// Unpacks one row as signed levels, with zero in the middle of the codes' range.
     pub fn row(&self, row: usize) -> Vec<i8> {
         let Format { columns, bits, packing, is_lowered, .. } = self.format;
         let raise = u64::from(is_lowered && !self.format.lowers_whole_words());
@@ -107,9 +109,9 @@ impl Integers {
     }
 }
 
-/// E4M3 has no infinities, and one NaN of each sign.
+/// Converts an FP8 E4M3 number to `f32`. The format has no infinities, and one NaN of each sign.
 pub fn fp8_value(byte: u8) -> f32 {
-    /// The difference between its exponent bias and that of f16, whose subnormals then line up with its own.
+    /// E4M3's bits are read as an f16, subnormals included. This factor makes up for f16's larger exponent bias.
     const RESCALE: f32 = 256.0;
     let bits = u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7F) << 7;
     if byte & 0x7F == 0x7F { f32::NAN } else { half::f16::from_bits(bits).to_f32_const() * RESCALE }

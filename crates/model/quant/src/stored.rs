@@ -1,22 +1,23 @@
-//! How a quantized model's files hold a linear layer, whatever the instruction set. Users keep such files, so nothing here
-//! may change without a new version; `docs/quantization.md` describes the format.
+//! The encoding of a linear layer in the files that `flowrig quantize` writes, which `docs/format.md` describes. Users
+//! keep such files, so nothing here may change without a new version of the format.
 
 use crate::groups::{BLOCK, Codes, Layout};
 
-/// The last parts of a module's tensor names.
+/// This and the next four constants are the suffixes of the names of a layer's tensors.
 pub const CODES: &str = "codes";
 pub const SCALES: &str = "scales";
 pub const ROW_SCALES: &str = "row_scales";
 pub const BITS: &str = "bits";
 pub const ORDER: &str = "order";
-/// The tensor with the levels of all four-bit codes.
+/// The name of the one tensor that holds the table of levels for all four-bit codes.
 pub const LEVELS: &str = "levels";
 
 pub fn codes(bits: u8, levels: [i8; 16]) -> Option<Codes> {
     [Codes::Four(levels), Codes::Six, Codes::Eight].into_iter().find(|codes| codes.bits() == usize::from(bits))
 }
 
-/// A row is its blocks' codes as one stream of bits, lowest first. A code counts the levels from the lowest.
+/// Packs and unpacks stored weight rows. A row is one stream of codes, lowest bit first, and code 0 is the lowest
+/// level.
 #[derive(Clone)]
 pub struct Codec {
     pub layouts: Vec<Layout>,
@@ -24,7 +25,7 @@ pub struct Codec {
 }
 
 impl Codec {
-    /// `None` if a block has other `bits` than 4, 6 or 8.
+    /// Takes the width of each group's codes and the four-bit table. Returns `None` for a width other than 4, 6 or 8.
     pub fn new(bits: &[u8], table: [i8; 16]) -> Option<Self> {
         let layout = |&bits| Some(Layout { codes: codes(bits, table)?, group: BLOCK, has_minima: false });
         Some(Self { layouts: bits.iter().map(layout).collect::<Option<_>>()?, table })
