@@ -1,4 +1,4 @@
-//! The speed of a feed-forward layer in each layout: `cargo bench -p flowrig-kernels --bench dense`.
+//! Times a feed-forward layer in each weight layout. Run it with `cargo bench -p flowrig-kernels --bench dense`.
 
 use std::io::Result;
 use std::time::Instant;
@@ -7,14 +7,14 @@ use flowrig_kernels::{Isa, Kernels, Linear, LinearSource, Norm, Store};
 use flowrig_quant::groups::{Codes, Layout, Part, Row, Scheme};
 use flowrig_quant::{Activation, Gate, WeightFormat, int4};
 
-// SmolLM2-360M's layer, in enough copies that no cache holds them.
+// These are the sizes of SmolLM2-360M's layer, with enough copies of it that no cache holds them all.
 const HIDDEN: usize = 960;
 const INNER: usize = 2560;
 const LAYERS: usize = 32;
 const MAX_ROWS: usize = 288;
 const ROUNDS: usize = 7;
 
-/// `None` is int8.
+/// The layouts to compare, by name. `None` stands for int8, which has no groups.
 const LAYOUTS: [(&str, Option<Layout>); 5] = [
     ("int8", None),
     ("int4", Some(int4::LAYOUT)),
@@ -42,7 +42,8 @@ fn main() -> Result<()> {
     let kernels = &mut Kernels::new(Isa::available()[0], std::thread::available_parallelism()?.get())?;
     let (mut hidden, mut inner) = (kernels.matrix(MAX_ROWS, HIDDEN)?, kernels.matrix(MAX_ROWS, INNER)?);
     hidden.rows_mut().for_each(|row| row.fill(1.0));
-    let (norm, mut models) = (Norm::new(vec![1.0; HIDDEN], 1e-6), Vec::new());
+    let norm = Norm::new(vec![1.0; HIDDEN], 1e-6);
+    let mut models = Vec::new();
     for (_, layout) in LAYOUTS {
         let layer = |_| {
             Ok((linear(kernels, layout, Activation::Gated(Gate::Silu))?, linear(kernels, layout, Activation::None)?))

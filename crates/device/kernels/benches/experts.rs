@@ -1,4 +1,4 @@
-//! The speed of the expert layer, under even and skewed routing: `cargo bench -p flowrig-kernels --bench experts`.
+//! Times a mixture of experts under even and skewed routing: `cargo bench -p flowrig-kernels --bench experts`.
 
 use std::io::Result;
 use std::time::Instant;
@@ -7,7 +7,7 @@ use flowrig_kernels::{Choice, Expert, Isa, Kernels, Linear, LinearSource, Matrix
 use flowrig_quant::{Activation, FloatFormat, Gate, WeightFormat, mxfp4};
 use rand::prelude::*;
 
-// Granite 3.1 1B's layer, in enough copies that no cache holds them.
+// These are the sizes of Granite 3.1 1B's layer, with enough copies of it that no cache holds them all.
 const HIDDEN: usize = 1024;
 const INNER: usize = 512;
 const EXPERTS: usize = 32;
@@ -47,9 +47,10 @@ fn random_matrix(kernels: &mut Kernels, columns: usize, offset: impl Fn(usize) -
 
 fn main() -> Result<()> {
     let mut kernels = Kernels::new(Isa::available()[0], std::thread::available_parallelism()?.get())?;
-    let (norm, mut hidden) = (Norm::new(vec![1.0; HIDDEN], 1e-6), random_matrix(&mut kernels, HIDDEN, |_| 0.0)?);
+    let norm = Norm::new(vec![1.0; HIDDEN], 1e-6);
+    let mut hidden = random_matrix(&mut kernels, HIDDEN, |_| 0.0)?;
     let mut inner = kernels.matrix(MAX_ROWS * CHOICE.count, INNER)?;
-    // Skewed, every row goes to the first four experts, which all lie in the first thread's share.
+    // With skewed routing every row goes to the first four experts, which all lie in the first thread's share.
     let skewed = random_matrix(&mut kernels, EXPERTS, |expert| f32::from(expert < 4))?;
     let routings = [("even", random_matrix(&mut kernels, EXPERTS, |_| 0.0)?), ("skewed", skewed)];
     for format in [WeightFormat::Int4, WeightFormat::Int8, WeightFormat::Float(FloatFormat::Bf16), WeightFormat::Mxfp4]

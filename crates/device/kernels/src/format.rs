@@ -1,7 +1,8 @@
-//! How operands enter a register tile, and the float formats among them.
+//! The [`Operand`] trait, which tells [`tile::multiply`] how to load and multiply a number format, and its float types.
 //!
-//! A product has a stationary operand (weights, keys or values), whose columns lie across the lanes, and input rows,
-//! which are broadcast one 32-bit word at a time. A lane holds `GROUP` consecutive elements of the inner dimension.
+//! A product has a *stationary* operand (weights, keys or values), whose columns lie across the SIMD lanes, and *input*
+//! rows, which are broadcast to all lanes one 32-bit word at a time. One *step* of the loop advances along the inner
+//! dimension by what one lane holds. The integer formats are in [`crate::integer`].
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
@@ -12,12 +13,13 @@ use crate::tile::{self, Operands, Sums};
 
 pub(crate) trait Operand: Sized {
     type Element: Pod + Send + Sync;
+    /// The number of consecutive elements of the inner dimension that one lane holds.
     const GROUP: usize;
-    /// The words of an input row that one step takes.
+    /// The number of words of an input row that one step consumes.
     const INPUT_WORDS: usize = 1;
-    /// A step that is widened in several parts takes one input word for each.
+    /// The number of `f32` vectors that a loaded vector is widened to. Each part meets one input word.
     const PARTS: usize = 1;
-    /// Whether sums are integers that have yet to be scaled.
+    /// Whether the sums are integers that have yet to be scaled.
     const INTEGER: bool = false;
 
     fn load<S: Simd>(simd: S, elements: &[Self::Element], part: usize) -> S::Vector;
@@ -27,7 +29,7 @@ pub(crate) trait Operand: Sized {
         simd.mul_add(stationary, simd.splat(input[0]), sums)
     }
 
-    /// Over the whole inner dimension of a panel of weights.
+    /// Adds to `sums` the product of the input rows and a whole panel of weights.
     #[inline(always)]
     fn multiply_panel<S: Simd, const ROWS: usize>(
         simd: S,
@@ -39,9 +41,9 @@ pub(crate) trait Operand: Sized {
     }
 }
 
-/// The slices given to these functions are a whole number of vectors long.
+/// A floating-point format. The slices given to these functions are a whole number of vectors long.
 pub(crate) trait FloatOperand: Operand {
-    /// The format of the rows that it is multiplied with.
+    /// The format of the input rows that this operand is multiplied with.
     type Input: FloatOperand;
 
     fn narrow<S: Simd>(simd: S, values: &[f32], elements: &mut [Self::Element]);
@@ -79,7 +81,7 @@ impl FloatOperand for F32 {
     }
 }
 
-/// Stored as f16, and multiplied with `f32` inputs.
+/// The operand is stored as f16, and multiplied with `f32` inputs.
 pub(crate) struct F16;
 
 impl Operand for F16 {
@@ -105,8 +107,8 @@ impl FloatOperand for F16 {
     }
 }
 
-/// Stored as bf16, and multiplied with `f32` inputs: for CPUs with no bf16 product. With two to a lane, widening
-/// takes one instruction.
+/// The operand is stored as bf16 and multiplied with `f32` inputs, for CPUs that cannot multiply bf16. With two
+/// elements in a lane, widening takes one shift or mask.
 pub(crate) struct Bf16Widened;
 
 impl Operand for Bf16Widened {
@@ -136,7 +138,7 @@ impl FloatOperand for Bf16Widened {
     }
 }
 
-/// Both operands in bf16, two to a lane.
+/// Both operands are bf16, two to a lane, for CPUs that have a bf16 dot product.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub(crate) struct Bf16Pairs;
 

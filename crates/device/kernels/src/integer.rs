@@ -1,16 +1,17 @@
-//! How the codes of [`flowrig_quant::int8`] enter a register tile, four to a lane.
+//! The tile operands for [`flowrig_quant::int8`], which hold four codes in each lane.
 //!
-//! An instruction set may sum more than the product, as long as the surplus is one part that depends only on the
-//! weights and one that depends only on the inputs. A tile takes both away at its end. Sums wrap, so the result is exact.
+//! An instruction may sum more than the wanted product, for example because it needs unsigned weights. This *surplus*
+//! must be one term that depends only on the weights and one that depends only on the inputs. A tile subtracts both at
+//! its end. Integer sums wrap, so the result is exact.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::format::Operand;
 use crate::simd::Simd;
 
-/// The slices given to these functions are whole padded rows.
+/// One way to multiply int8. The slices given to these functions are whole padded rows.
 pub(crate) trait Int8Operand: Operand<Element = i8> {
-    /// Added to each stored weight.
+    /// The offset that is added to each weight when it is packed.
     const WEIGHT_OFFSET: u8;
 
     fn row_words(len: usize) -> usize {
@@ -22,7 +23,7 @@ pub(crate) trait Int8Operand: Operand<Element = i8> {
         0
     }
 
-    /// Writes an input row, and returns its surplus.
+    /// Writes an input row in the layout that `dot_i8` reads, and returns the row's surplus.
     fn store_inputs(codes: &[i8], words: &mut [f32]) -> i32;
 }
 
@@ -45,7 +46,7 @@ macro_rules! integer_operand {
     };
 }
 
-/// Bytes times bytes. The offset is 128 where the instruction takes the weights unsigned.
+/// Multiplies bytes by bytes directly. `OFFSET` is 128 if the instruction takes unsigned weights, and else 0.
 pub(crate) struct Int8Bytes<const OFFSET: u8>;
 
 impl<const OFFSET: u8> Operand for Int8Bytes<OFFSET> {
@@ -66,7 +67,7 @@ impl<const OFFSET: u8> Int8Operand for Int8Bytes<OFFSET> {
 ///
 /// `(w0 + x1) * (w1 + x0) = w0 * x0 + w1 * x1 + w0 * w1 + x0 * x1`
 ///
-/// A step's first input word holds its odd codes and the second its even ones, in 16 bits each, less the weights' offset.
+/// A step's first input word holds its odd codes and the second its even ones, in 16 bits, minus the weights' offset.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub(crate) struct Int8Crossed;
 

@@ -1,4 +1,4 @@
-//! Choosing an instruction set at run time.
+//! Detects the CPU's instruction sets at run time, and dispatches generic kernels to the chosen one.
 
 #[cfg(target_arch = "aarch64")]
 use crate::simd::Neon;
@@ -6,7 +6,7 @@ use crate::simd::Neon;
 use crate::simd::{Avx2, Avx512, avx2};
 use crate::simd::{Portable, Simd};
 
-/// An instruction set that this CPU has. Only detection can make one.
+/// An instruction set that this CPU has. Only [`Isa::available`] makes one, so it is always safe to run.
 #[derive(Clone, Copy, Debug)]
 pub struct Isa(pub(crate) Token, &'static str);
 
@@ -30,7 +30,7 @@ pub(crate) enum Token {
 }
 
 impl Isa {
-    /// Every instruction set of this CPU, the fastest first. The last is the portable one.
+    /// Returns every instruction set of this CPU, the fastest first. The last is the portable one.
     pub fn available() -> Vec<Self> {
         let tokens = [
             #[cfg(target_arch = "x86_64")]
@@ -90,7 +90,7 @@ macro_rules! with_whole_simd {
     };
 }
 
-/// The same for work without integer products, for which several instruction sets are one.
+/// Like `with_whole_simd`, for work without integer products. Instruction sets that differ only in those share code.
 macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
         $crate::isa::with_whole_simd!($isa, |whole| {

@@ -1,7 +1,8 @@
-//! SIMD loops and the worker pool, behind safe functions. Internal to flowrig: nothing here is a stable API.
+//! The CPU's SIMD kernels and their thread pool, behind the safe methods of [`Kernels`]. This is no stable API.
 //!
-//! This crate knows nothing of models or requests. Every result depends only on its own row's inputs: no sum is ever
-//! split or reordered by the number of rows or threads.
+//! This crate knows nothing of models or requests. The result for a row depends only on that row's inputs: no sum is
+//! ever split or reordered by the number of rows or threads, so a request gets the same bits in any batch. Norms, RoPE
+//! and activations are fused into the jobs beside them, so that no part of a layer runs on one thread.
 
 #![allow(unsafe_code)]
 // Register tiles are arrays indexed by constants, which the compiler unrolls and keeps in registers.
@@ -46,17 +47,18 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    /// Starts `threads - 1` workers. The calling thread is the last.
+    /// Starts `threads - 1` workers. The thread that calls a kernel works too.
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
         Self::on_share(isa, threads, CoreShare::ALL)
     }
 
+    /// Like [`Self::new`], but the workers keep to a share of the cores, because other ranks use the rest.
     pub fn on_share(isa: Isa, threads: usize, share: CoreShare) -> std::io::Result<Self> {
         let topology::Topology { cores, cache_bytes } = topology::Topology::detect();
         Ok(Self::on(isa, pool::Pool::new(threads, share.of(&cores))?, cache_bytes))
     }
 
-    /// For a second model, which takes turns on the same threads.
+    /// Returns kernels with memory of their own for a second model, which takes turns on the same threads.
     pub fn sibling(&self) -> Self {
         Self::on(self.isa, self.pool.clone(), self.cache_bytes)
     }
@@ -73,12 +75,12 @@ impl Kernels {
         self.isa
     }
 
-    /// A matrix of zeros.
+    /// Allocates a matrix that is filled with zeros.
     pub fn matrix(&mut self, rows: usize, columns: usize) -> std::io::Result<Matrix> {
         Matrix::new(&mut self.arena, rows, columns)
     }
 
-    /// Calls `work` on every item, on all threads.
+    /// Calls `work` on every item, spread over all threads.
     pub fn for_each<T: Send>(&mut self, items: &mut [T], work: impl Fn(&mut T) + Sync) {
         self.pool.for_each(items, |_, item| work(item));
     }

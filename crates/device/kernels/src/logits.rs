@@ -1,4 +1,4 @@
-//! The passes over a whole vocabulary that sampling needs.
+//! The passes over a whole vocabulary of logits that sampling needs: the two halves of a softmax.
 
 use std::f32::consts::LOG2_E;
 
@@ -6,7 +6,7 @@ use crate::isa::{Isa, with_simd};
 use crate::simd::{MAX_LANES, Simd, math, vectorized};
 
 impl Isa {
-    /// The largest of `logits`, or NaN if any is NaN.
+    /// Returns the largest of `logits`, or NaN if any is NaN.
     pub fn max(self, logits: &[f32]) -> f32 {
         with_simd!(self, |simd| vectorized!(simd, max(simd, logits)))
     }
@@ -18,7 +18,7 @@ impl Isa {
     }
 }
 
-/// The logits after the last whole vector, filled up with minus infinity.
+/// Loads the logits after the last whole vector, padded with minus infinity.
 #[inline(always)]
 fn tail<S: Simd>(simd: S, logits: &[f32]) -> S::Vector {
     let (rest, mut lanes) = (logits.chunks_exact(S::LANES).remainder(), [f32::NEG_INFINITY; MAX_LANES]);

@@ -1,4 +1,4 @@
-//! Rows of activations.
+//! The buffer that holds activations, with one padded row of `f32` for each token.
 
 use std::ops::Range;
 
@@ -11,8 +11,8 @@ pub(crate) fn padded(columns: usize) -> usize {
     columns.next_multiple_of(COLUMN_MULTIPLE)
 }
 
-/// The distance between rows of `words` 32-bit words: an odd number of cache lines, so that the same column of
-/// neighbouring rows falls into different cache sets.
+/// Returns the distance between rows of `words` 32-bit words. It is an odd number of cache lines, so that the same
+/// column of neighbouring rows falls into different cache sets.
 pub(crate) fn row_stride(words: usize) -> usize {
     (words.div_ceil(CACHE_LINE / 4) | 1) * (CACHE_LINE / 4)
 }
@@ -31,7 +31,7 @@ impl Matrix {
         Ok(Self { values: arena.allocate(rows.saturating_mul(stride * 4))?, rows, columns, stride })
     }
 
-    /// Moves the rows out, and leaves none.
+    /// Moves the rows into a new matrix, and leaves this one with none.
     pub fn take(&mut self) -> Self {
         Self { values: self.values.take(), rows: std::mem::take(&mut self.rows), ..*self }
     }
@@ -53,24 +53,24 @@ impl Matrix {
         &mut self.values.as_mut_slice()[row * self.stride..][..self.columns]
     }
 
-    /// Padding too, in which sums may have left NaN.
+    /// Copies a row of `source`. The padding is copied too, which clears any NaN that earlier sums left there.
     pub fn copy_row(&mut self, row: usize, source: &Self, source_row: usize) {
         assert_eq!(self.columns, source.columns);
         let values = source.padded_row(source_row);
         self.values.as_mut_slice()[row * self.stride..][..values.len()].copy_from_slice(values);
     }
 
-    /// All rows, with what lies between them.
+    /// Returns the bytes of all rows, including the padding between them.
     pub fn bytes(&self) -> &[u8] {
         self.values.as_slice()
     }
 
-    /// The padding of each row has to stay zero.
+    /// Like [`Self::bytes`], but mutable. The caller has to leave each row's padding zero.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         self.values.as_mut_slice()
     }
 
-    /// Where `rows` lie in [`Self::bytes`].
+    /// Returns where `rows` lie in [`Self::bytes`].
     pub fn span(&self, rows: Range<usize>) -> Range<usize> {
         4 * self.stride * rows.start..4 * self.stride * rows.end
     }
@@ -108,7 +108,7 @@ impl SharedMatrix<'_> {
     #[inline(always)]
     #[allow(clippy::mut_from_ref)]
     pub unsafe fn part(&self, row: usize, column: usize, len: usize) -> &mut [f32] {
-        // SAFETY: passed on to the caller.
+        // SAFETY: This function's caller gives the same guarantee.
         unsafe { self.values.part(row * self.stride + column, len) }
     }
 }

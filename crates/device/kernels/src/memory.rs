@@ -1,4 +1,4 @@
-//! Zeroed, cache-line-aligned memory in huge pages, which costs nothing until it is touched.
+//! Memory for the kernels: an arena in huge pages, scratch space for each thread, shared slices and prefetching.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -13,12 +13,12 @@ const HUGE_PAGE: usize = 2 << 20;
 /// Most tensors are about the size of a huge page, so they have to share mappings to get any.
 const MAPPING_BYTES: usize = 256 << 20;
 
-/// Cuts regions out of large mappings. A mapping is returned to the system with its last region.
+/// Cuts zeroed, aligned regions out of large mappings. A mapping is returned to the system with its last region.
 #[derive(Default)]
 pub(crate) struct Arena {
     mapping: Option<Arc<MmapRaw>>,
     used: usize,
-    /// Pages are dealt out to these, so that no node's memory has to serve all cores.
+    /// Pages are interleaved over these NUMA nodes, so that no node's memory has to serve all cores.
     nodes: Vec<usize>,
 }
 
@@ -49,7 +49,7 @@ impl Arena {
     }
 }
 
-/// Bytes that no other region overlaps.
+/// A range of a mapping that no other region overlaps. It takes no physical memory until it is touched.
 pub(crate) struct Region {
     mapping: Arc<MmapRaw>,
     offset: usize,
@@ -57,12 +57,12 @@ pub(crate) struct Region {
 }
 
 impl Region {
-    /// Leaves an empty region.
+    /// Moves the bytes into a new region, and leaves this one empty.
     pub fn take(&mut self) -> Self {
         Self { mapping: Arc::clone(&self.mapping), offset: self.offset, bytes: std::mem::take(&mut self.bytes) }
     }
 
-    /// Puts equal parts into the memory of each node in turn, if they are large enough to have pages of their own.
+    /// Places an equal part on each NUMA node in turn, if the parts are large enough to have pages of their own.
     pub fn stripe(&self, nodes: &[usize]) {
         if nodes.len() > 1 && self.bytes / nodes.len() >= 2 * HUGE_PAGE {
             let start = self.mapping.as_ptr().addr() + self.offset;
@@ -77,12 +77,12 @@ impl Region {
     }
 
     pub fn as_slice<T: Pod>(&self) -> &[T] {
-        // SAFETY: the range lies inside the mapping, is initialised, and is reached only through `self`.
+        // SAFETY: The range lies inside the mapping, is initialised, and is reached only through `self`.
         bytemuck::cast_slice(unsafe { std::slice::from_raw_parts(self.mapping.as_ptr().add(self.offset), self.bytes) })
     }
 
     pub fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
-        // SAFETY: as in `as_slice`, and `self` is borrowed exclusively.
+        // SAFETY: The range is valid as in `as_slice`, and `self` is borrowed exclusively.
         let bytes = unsafe { std::slice::from_raw_parts_mut(self.mapping.as_mut_ptr().add(self.offset), self.bytes) };
         bytemuck::cast_slice_mut(bytes)
     }
@@ -102,7 +102,7 @@ impl Scratch {
         if self.0.len() < lines {
             self.0.resize(lines, Line([0.0; _]));
         }
-        // SAFETY: a line is sixteen floats without padding, and there are enough lines.
+        // SAFETY: A `Line` is sixteen floats without padding, and the vector has enough lines for `len` floats.
         unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), len) }
     }
 }
@@ -123,7 +123,7 @@ pub(crate) struct SharedSlice<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: sharing it only lets threads take disjoint `&mut` parts, which needs `T: Send`.
+// SAFETY: Sharing it only lets threads take disjoint `&mut` parts, which is sound if `T: Send`.
 unsafe impl<T: Send> Sync for SharedSlice<'_, T> {}
 
 impl<'a, T> SharedSlice<'a, T> {
@@ -142,12 +142,12 @@ impl<'a, T> SharedSlice<'a, T> {
     #[allow(clippy::mut_from_ref)]
     pub unsafe fn part(&self, start: usize, len: usize) -> &mut [T] {
         assert!(start <= self.len && len <= self.len - start);
-        // SAFETY: the range is in bounds, and the caller vouches that it is not aliased.
+        // SAFETY: The range was just checked to be in bounds, and the caller guarantees that it is not aliased.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
     }
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Prefetches the cache line at `address` into the L2 cache. The address need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -157,7 +157,7 @@ pub(crate) fn prefetch<T>(address: *const T) {
         _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
     #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch never faults, and changes nothing.
+    // SAFETY: A prefetch never faults, and changes no memory.
     unsafe {
         std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
     }

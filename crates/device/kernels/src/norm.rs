@@ -1,4 +1,4 @@
-//! Root-mean-square norms.
+//! RMSNorm. It usually runs inside the linear layer that follows it, while that encodes its input.
 
 use std::ops::Range;
 
@@ -49,7 +49,7 @@ impl Kernels {
         let _span = Phase::Encoding.span();
         self.pool.run_rows(rows, &|rows| {
             for row in rows {
-                // SAFETY: each row belongs to one task.
+                // SAFETY: `run_rows` gives each row to one task.
                 let sums = unsafe { output.part(row, 0, norm.len) };
                 with_simd!(isa, |simd| vectorized!(simd, {
                     for (sum, value) in sums.iter_mut().zip(norm.apply(simd, input.padded_row(row))) {

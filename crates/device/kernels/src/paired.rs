@@ -1,8 +1,4 @@
-//! An exact int8 product for CPUs that multiply bytes only into saturating 16-bit sums.
-//!
-//! Each half of a lane sums four products, two from each of two steps, before it is widened. Weights are unsigned, so
-//! that sum fits if the positive inputs add up to at most 128, and the negative ones too. The encoder takes inputs that
-//! break this out of their row and lists them as spills, which a tile multiplies last. About a tenth of the steps spill.
+//! An exact int8 product for x86 CPUs without VNNI, whose `maddubs` multiplies bytes into saturating 16-bit sums.
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
@@ -11,14 +7,14 @@ use crate::integer::{Int8Bytes, Int8Operand};
 use crate::simd::Simd;
 use crate::tile::{MAX_TILE_VECTORS, Operands, Sums};
 
-/// Of two steps, three quarters may spill.
+/// In a pair of steps, at worst the odd codes of each spill, and then the rest of the second.
 const MAX_SPILLS_PER_PAIR: usize = 3;
 const ODD_CODES: u32 = 0xFF00_FF00;
 
-/// A row is a word for each step, the number of spills, and for each of those its step and its word.
+/// An encoded row is one word for each step, then the number of spills, then the step and the word of each spill.
 pub(crate) struct Int8Paired;
 
-/// Whether the sums of two steps' codes could leave 16 bits.
+/// Whether multiplying these two steps of input codes by some weights could overflow a 16-bit sum.
 #[inline(always)]
 fn overflows(pair: u64) -> bool {
     const LOW_BYTES: u64 = 0x00FF_00FF_00FF_00FF;
@@ -59,14 +55,14 @@ impl Operand for Int8Paired {
                 }
             }
             for row in 0..ROWS {
-                // SAFETY: each row was checked to hold all steps.
+                // SAFETY: The assertion above checked that each row has a word for every step.
                 let input = unsafe { inputs[row].get_unchecked(2 * pair..2 * pair + 2) };
                 for vector in 0..S::TILE_VECTORS {
                     sums[row][vector] = simd.dot_i8_twice(sums[row][vector], loaded[vector], input);
                 }
             }
         }
-        // Written out, because the compiler would not unroll a loop around loops, and then keep the sums in memory.
+        // The rows are written out, since the compiler would not unroll their loop and would keep the sums in memory.
         macro_rules! add_spills {
             ($($row:literal)*) => {$(
                 if let (Some(sums), Some(input)) = (sums.get_mut($row), inputs.get($row)) {
@@ -102,7 +98,7 @@ impl Int8Operand for Int8Paired {
             spills[2 * *count as usize..][..2].copy_from_slice(&[step as u32, *word & part]);
             (*count, *word) = (*count + 1, *word & !part);
         };
-        // Testing many pairs at once takes vector instructions, and no branches that would be mispredicted.
+        // Testing many pairs at once vectorizes, and avoids branches that would be mispredicted.
         for (chunk, pairs) in cast_slice::<_, u64>(codes).chunks(u64::BITS as usize).enumerate() {
             let mut found =
                 (0..).zip(pairs).fold(0, |found, (index, &pair)| found | u64::from(overflows(pair)) << index);

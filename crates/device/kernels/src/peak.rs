@@ -10,26 +10,26 @@ use crate::memory::Arena;
 use crate::pool::Pool;
 use crate::simd::{MAX_LANES, Simd, vectorized};
 
-/// Independent sums, which hide the instruction's latency.
+/// The number of independent accumulators, which hide the instruction's latency.
 const CHAINS: usize = 12;
-/// One stream does not keep enough reads in flight.
+/// Each thread reads this many sequential streams, because one does not keep enough reads in flight.
 const STREAMS: usize = 4;
 const TASKS_PER_THREAD: usize = 32;
 const TURNS_PER_TASK: usize = 300_000;
 const RUNS: usize = 7;
 
-/// For each second. An operation is one multiplication or one addition.
+/// The peak rates per second of all threads together. An operation is one multiplication or one addition.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Peaks {
     pub f32_operations: f64,
-    /// `None` if the CPU has no instruction for these products.
+    /// This and the next are `None` if the CPU has no instruction for such products.
     pub bf16_operations: Option<f64>,
     pub int8_operations: Option<f64>,
     pub read_bytes: f64,
 }
 
 impl Kernels {
-    /// Reads `bytes`, which should be far more than the caches hold.
+    /// Measures the peaks. Bandwidth is measured on a buffer of `bytes`, which should be far larger than the caches.
     pub fn measure_peaks(&mut self, bytes: usize) -> std::io::Result<Peaks> {
         let mut memory = Arena::default().allocate(bytes.next_multiple_of(size_of::<f32>()))?;
         let task_len = (bytes / size_of::<f32>() / self.pool.threads() / TASKS_PER_THREAD).max(1);
@@ -55,7 +55,7 @@ fn measure<S: Simd>(simd: S, pool: &mut Pool, parts: &[&mut [f32]]) -> Peaks {
         f32_operations: multiply::<S, F32>(simd, pool),
         bf16_operations: (S::Bf16::PARTS == 1).then(|| multiply::<S, S::Bf16>(simd, pool)),
         int8_operations: S::HAS_INT8_DOT.then(|| multiply::<S, S::Int8>(simd, pool)),
-        // On a shared host, the best run can be twice what the memory sustains.
+        // The median is used, because on a shared host the best run can be twice what the memory sustains.
         read_bytes: reads[RUNS / 2],
     }
 }
@@ -76,7 +76,7 @@ fn multiply<S: Simd, F: Operand>(simd: S, pool: &mut Pool) -> f64 {
             }
         })
     });
-    // Other work can only slow a run.
+    // The best run is used, because other work on the machine can only slow one down.
     rates[RUNS - 1]
 }
 

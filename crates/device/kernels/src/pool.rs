@@ -1,4 +1,4 @@
-//! A persistent pool that runs one indexed job at a time.
+//! A persistent work-stealing thread pool. It runs one *job* at a time, whose *tasks* are the indices below a count.
 //!
 //! Each thread starts on its own contiguous share of the indices, so that it streams through memory, and steals half
 //! of another's remainder when it runs out. A worker that the system has descheduled between jobs holds nobody up.
@@ -17,13 +17,13 @@ use flowrig_profile::Phase;
 use crate::memory::SharedSlice;
 use crate::topology::{self, Core};
 
-/// Longer than the gaps inside and between steps, and short enough that an idle server uses no CPU.
+/// This is longer than the gaps inside and between steps, and short enough that an idle server uses no CPU.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_millis(1);
 const SPINS_BEFORE_YIELD: u32 = 512;
-/// Enough work on whole rows that taking a task costs little beside it.
+/// This many rows are enough work that taking a task costs little in comparison.
 const MAX_ROWS_PER_TASK: usize = 4;
 
-// The fields of `Shared::state`: a job counter, whether the job admits workers, and how many are inside it.
+// `Shared::state` packs a job counter (the epoch), whether the job admits workers, and how many are inside it.
 const EPOCH_SHIFT: u32 = 32;
 const OPEN: u64 = 1 << 31;
 const INSIDE: u64 = OPEN - 1;
@@ -75,7 +75,7 @@ struct Shared {
     stopping: AtomicBool,
 }
 
-// SAFETY: `job` is written only while the state is closed with nobody inside, and read only from inside.
+// SAFETY: `job` is written only while the state is closed with no worker inside, and read only by workers inside.
 unsafe impl Sync for Shared {}
 
 impl Shared {
@@ -97,7 +97,7 @@ impl Shared {
         }
     }
 
-    /// Waits for a job other than `finished` and enters it. `None` means that the pool is stopping.
+    /// Waits for a job whose epoch is not `finished`, enters it and returns its epoch, or `None` if the pool stops.
     fn enter(&self, me: usize, finished: u64) -> Option<u64> {
         let is_new = |state: u64| state & OPEN != 0 && state >> EPOCH_SHIFT != finished;
         let mut idle_since = None;
@@ -127,7 +127,7 @@ impl Shared {
     fn work_until_stopped(&self, me: usize) {
         let mut finished = 0;
         while let Some(epoch) = self.enter(me, finished) {
-            // SAFETY: this thread is inside the job, so `Pool::run` has stored it and has not returned.
+            // SAFETY: This thread is inside the job, so `Pool::run` has stored it and has not returned.
             if let Some(job) = unsafe { *self.job.get() } {
                 self.run_shares(me, job);
             }
@@ -142,7 +142,7 @@ struct Workers {
     threads: Vec<JoinHandle<()>>,
 }
 
-/// Clones take turns on the same workers.
+/// A handle on the worker threads. Its clones take turns on the same workers.
 #[derive(Clone)]
 pub(crate) struct Pool {
     workers: Arc<Mutex<Workers>>,
@@ -151,8 +151,8 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    /// With a thread for each of the `cores`, every worker stays on its own, and the first is left to the caller. With
-    /// any other number, other processes probably share the cores, and only the system knows which are free.
+    /// Starts the workers. If `threads` equals the number of `cores`, each is pinned to one, and the first core is left
+    /// to the caller. Otherwise other processes probably share the cores, and only the system knows which are free.
     pub fn new(threads: usize, cores: &[Core]) -> std::io::Result<Self> {
         assert!(threads > 0);
         let shared = Arc::new(Shared {
@@ -163,8 +163,8 @@ impl Pool {
             panicked: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
         });
-        let (mut workers, cores) =
-            (Workers { shared, threads: Vec::new() }, if cores.len() == threads { cores } else { &[] });
+        let cores = if cores.len() == threads { cores } else { &[] };
+        let mut workers = Workers { shared, threads: Vec::new() };
         for me in 1..threads {
             let (shared, core) = (Arc::clone(&workers.shared), cores.get(me).cloned());
             workers.threads.push(thread::Builder::new().name(format!("flowrig-cpu-{me}")).spawn(move || {
@@ -180,7 +180,7 @@ impl Pool {
         self.threads
     }
 
-    /// The memory nodes in the order of the threads' shares. Empty if the threads may move.
+    /// Returns the NUMA nodes in the order of the threads' shares, or none if the threads are not pinned.
     pub fn nodes(&self) -> &[usize] {
         &self.nodes
     }
@@ -196,7 +196,7 @@ impl Pool {
         for (index, share) in (0..).zip(&shared.shares) {
             share.0.set(count * index / threads as u64, count * (index + 1) / threads as u64);
         }
-        // SAFETY: the last job is closed and empty, so nobody reads the cell. The borrow is extended only for workers
+        // SAFETY: The last job is closed and empty, so nobody reads the cell. The borrow is extended only for workers
         // inside this job, and this function neither returns nor unwinds until they have left.
         unsafe { *shared.job.get() = Some(std::mem::transmute::<&Job, &'static Job<'static>>(job)) };
         shared.state.0.fetch_add(1 << EPOCH_SHIFT | OPEN, SeqCst);
@@ -224,7 +224,7 @@ impl Pool {
         }
     }
 
-    /// Calls `job` on short runs of `rows`.
+    /// Splits `rows` into short ranges, and calls `job` once on each.
     pub fn run_rows(&mut self, rows: Range<usize>, job: &(dyn Fn(Range<usize>) + Sync)) {
         let len = (rows.len() / self.threads).clamp(1, MAX_ROWS_PER_TASK);
         self.run(rows.len().div_ceil(len), &|task| {
@@ -234,11 +234,11 @@ impl Pool {
 
     pub fn for_each<T: Send>(&mut self, items: &mut [T], work: impl Fn(usize, &mut T) + Sync) {
         let (count, items) = (items.len(), SharedSlice::new(items));
-        // SAFETY: each index is run once, so no item is borrowed twice.
+        // SAFETY: Each index is run once, so no item is borrowed twice.
         self.run(count, &|index| work(index, unsafe { &mut items.part(index, 1)[0] }));
     }
 
-    /// Returns one of the failures, if any.
+    /// Like [`Self::for_each`], but returns one of the errors, if there are any. All items are still visited.
     pub fn try_for_each<T: Send>(
         &mut self,
         items: &mut [T],

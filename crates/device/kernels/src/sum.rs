@@ -1,4 +1,4 @@
-//! Sums of whole rows.
+//! Adds whole rows in a fixed order, which is how ranks combine their partial sums and still get the same bits.
 
 use std::ops::Range;
 
@@ -7,13 +7,14 @@ use crate::memory::with_scratch;
 use crate::simd::{Simd, vectorized};
 use crate::{Kernels, Matrix, Store};
 
-/// Lists the terms of a row.
+/// A callback that takes a row's index, and pushes the slices that are to be summed for it.
 pub type Terms<'a, 'b> = dyn Fn(usize, &mut Vec<&'a [f32]>) + Sync + 'b;
 
 impl Kernels {
     /// Sums the terms of each of `rows` from first to last, and then stores the result. No terms give zeros.
     pub fn sum_rows(&mut self, output: &mut Matrix, rows: Range<usize>, store: Store, terms: &Terms) {
-        let (isa, columns, output) = (self.isa, output.columns(), output.share());
+        let (isa, columns) = (self.isa, output.columns());
+        let output = output.share();
         self.pool.run_rows(rows, &|rows| {
             with_scratch(columns, |total| {
                 let mut listed = Vec::new();
@@ -21,7 +22,7 @@ impl Kernels {
                     listed.clear();
                     terms(row, &mut listed);
                     assert!(listed.iter().all(|term| term.len() == columns));
-                    // SAFETY: each row belongs to one task.
+                    // SAFETY: `run_rows` gives each row to one task.
                     let output = unsafe { output.part(row, 0, columns) };
                     with_simd!(isa, |simd| vectorized!(
                         simd,

@@ -1,4 +1,7 @@
-//! The one multiply loop, behind linear layers and both products of attention.
+//! The one inner loop of matrix multiplication, behind float and int8 linear layers and both products of attention.
+//!
+//! It computes a *tile*: the sums of a few input rows and a few vectors of columns, which all stay in registers.
+//! Between its steps the caller prefetches the next weights or KV, so memory and arithmetic overlap within a core.
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
@@ -13,14 +16,14 @@ pub(crate) type Sums<S, const ROWS: usize> = [[<S as Simd>::Vector; MAX_TILE_VEC
 /// The two sides of a tile's product, over `steps` lane-sized steps of the inner dimension.
 pub(crate) struct Operands<'a, F: Operand, const ROWS: usize> {
     pub inputs: [&'a [f32]; ROWS],
-    /// For each vector of the tile, its elements: step `k` starts at `k * stationary_stride`.
+    /// The weights, keys or values for each vector of the tile. Step `k` starts at `k * stationary_stride`.
     pub stationary: [&'a [F::Element]; MAX_TILE_VECTORS],
     pub stationary_stride: usize,
     pub steps: usize,
 }
 
 impl<'a, F: Operand, const ROWS: usize> Operands<'a, F, ROWS> {
-    /// With a panel, in which the vectors of each step follow each other.
+    /// Takes the stationary operand from a panel, in which the vectors of each step are contiguous.
     #[inline(always)]
     pub fn of_panel<S: Simd>(inputs: [&'a [f32]; ROWS], panel: &'a [F::Element], steps: usize) -> Self {
         let mut stationary = [panel; MAX_TILE_VECTORS];
@@ -31,7 +34,7 @@ impl<'a, F: Operand, const ROWS: usize> Operands<'a, F, ROWS> {
     }
 }
 
-/// Rows that start every `stride` words.
+/// Splits `words` into rows that start every `stride` words.
 #[inline(always)]
 pub(crate) fn strided<const ROWS: usize>(words: &[f32], stride: usize) -> [&[f32]; ROWS] {
     let mut rows = [words; ROWS];
@@ -70,13 +73,13 @@ pub(crate) fn multiply<S: Simd, F: Operand, const ROWS: usize>(
             let mut loaded = [simd.zero(); MAX_TILE_VECTORS];
             for vector in 0..vectors {
                 let start = step * stationary_stride;
-                // SAFETY: the last step's range was checked above.
+                // SAFETY: The assertions above checked the range of the last step, which ends furthest.
                 let elements = unsafe { stationary[vector].get_unchecked(start..start + vector_len) };
                 loaded[vector] = F::load(simd, elements, part);
             }
             for row in 0..ROWS {
                 let start = step * F::INPUT_WORDS;
-                // SAFETY: the last step was checked above.
+                // SAFETY: The assertions above checked that each row has the words of all steps.
                 let input = unsafe { inputs[row].get_unchecked(start + part..start + F::INPUT_WORDS) };
                 for vector in 0..vectors {
                     sums[row][vector] = F::multiply_add(simd, sums[row][vector], loaded[vector], input);
@@ -103,7 +106,7 @@ macro_rules! with_tile_rows {
 }
 pub(crate) use with_tile_rows;
 
-/// Part `index` of `len` items that are cut into `parts` as evenly as possible.
+/// Cuts `len` items into `parts` as evenly as possible, and returns the range of part `index`.
 #[inline(always)]
 pub(crate) fn even_part(len: usize, parts: usize, index: usize) -> std::ops::Range<usize> {
     len * index / parts..len * (index + 1) / parts

@@ -1,9 +1,9 @@
-//! The cores that this process may use, their caches, and the memory nodes that they are near.
+//! Finds the cores that this process may use, their caches and their NUMA nodes, and pins threads and memory to them.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
-/// For systems that do not say.
+/// The size of the L2 cache that is assumed if the system does not report one.
 const USUAL_CACHE_BYTES: usize = 1 << 20;
 
 /// A physical core, with those of its hardware threads that are allowed.
@@ -15,9 +15,9 @@ pub(crate) struct Core {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Topology {
-    /// In the order of their nodes. Empty where the system does not say.
+    /// The allowed cores, sorted by node. The list is empty if the system does not report them.
     pub cores: Vec<Core>,
-    /// The least second-level cache that a core has to itself.
+    /// The smallest share of an L2 cache that any of the cores has.
     pub cache_bytes: usize,
 }
 
@@ -47,7 +47,7 @@ impl Topology {
     }
 }
 
-/// One of equal parts of the allowed cores, for processes that have the same ones.
+/// One of `count` equal shares of the allowed cores, for ranks on one host that are all allowed the same ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CoreShare {
     pub index: usize,
@@ -57,12 +57,12 @@ pub struct CoreShare {
 impl CoreShare {
     pub const ALL: Self = Self { index: 0, count: 1 };
 
-    /// Neighbours, so as far as possible of one node. Empty if there are too few.
+    /// Returns this share's cores, which are adjacent and so mostly on one node. With too few cores it is empty.
     pub(crate) fn of(self, cores: &[Core]) -> &[Core] {
         &cores[self.index * (cores.len() / self.count)..][..cores.len() / self.count]
     }
 
-    /// Keeps the calling thread, which does a pool's first share of the work, off the cores of other processes.
+    /// Pins the calling thread to this share. It runs part of every job, and must keep off other ranks' cores.
     pub fn enter(self) {
         let cpus = Vec::from_iter(self.of(&Topology::detect().cores).iter().flat_map(|core| core.cpus.clone()));
         if !cpus.is_empty() {
@@ -75,7 +75,7 @@ fn read_line(path: &Path) -> Option<String> {
     Some(std::fs::read_to_string(path).ok()?.trim().into())
 }
 
-/// Such as `0-3,8`.
+/// Reads a file that lists CPUs in the form `0-3,8`.
 fn read_list(path: &Path) -> Option<Vec<usize>> {
     let range = |text: &str| {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
@@ -87,13 +87,13 @@ fn read_list(path: &Path) -> Option<Vec<usize>> {
 pub use system::allowed_cpus;
 pub(crate) use system::{pin, place};
 
-/// Pinning and placing are only faster, so it is no error if a container forbids them.
+/// Pinning and placing only help speed, so errors are ignored: a container may forbid both.
 #[cfg(target_os = "linux")]
 mod system {
     const MAX_CPUS: usize = libc::CPU_SETSIZE as usize;
 
     pub fn allowed_cpus() -> Vec<usize> {
-        // SAFETY: zeros are an empty set, the call gets its size, and each index is within it.
+        // SAFETY: All zeros are a valid empty set, the call is given the set's size, and each index is within it.
         unsafe {
             let mut set = std::mem::zeroed();
             libc::sched_getaffinity(0, size_of::<libc::cpu_set_t>(), &mut set);
@@ -101,9 +101,9 @@ mod system {
         }
     }
 
-    /// Keeps the calling thread on these.
+    /// Restricts the calling thread to these CPUs.
     pub fn pin(cpus: &[usize]) {
-        // SAFETY: as above.
+        // SAFETY: All zeros are a valid empty set, the call is given the set's size, and each index is within it.
         unsafe {
             let mut set = std::mem::zeroed();
             cpus.iter().filter(|&&cpu| cpu < MAX_CPUS).for_each(|&cpu| libc::CPU_SET(cpu, &mut set));
@@ -111,14 +111,14 @@ mod system {
         }
     }
 
-    /// Has the pages at these addresses dealt out to `nodes` when they are first touched.
+    /// Asks the kernel to interleave the pages at these addresses over `nodes` when they are first touched.
     pub fn place(addresses: std::ops::Range<usize>, nodes: &[usize]) {
         const BITS: usize = libc::c_ulong::BITS as usize;
         let mut mask: Vec<libc::c_ulong> = vec![0; nodes.iter().max().map_or(0, |node| node / BITS + 1)];
         nodes.iter().for_each(|node| mask[node / BITS] |= 1 << (node % BITS));
         // Unlike binding, interleaving falls back to other nodes when one is full.
         let (policy, bits) = (libc::MPOL_INTERLEAVE, mask.len() * BITS + 1);
-        // SAFETY: this changes no contents, and reads one bit fewer of the mask than it is told.
+        // SAFETY: `mbind` changes no memory contents. It reads `bits - 1` bits, which is exactly the mask.
         unsafe { libc::syscall(libc::SYS_mbind, addresses.start, addresses.len(), policy, mask.as_ptr(), bits, 0) };
     }
 }

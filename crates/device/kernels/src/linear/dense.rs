@@ -1,4 +1,4 @@
-//! One linear layer for a range of rows. One task is some register tiles of one panel.
+//! Splits a dense linear layer into tasks for the pool. A task is one panel of weights and some tiles of input rows.
 
 use std::ops::Range;
 
@@ -8,14 +8,14 @@ use super::{Linear, Store};
 use crate::tile::even_part;
 use crate::{Kernels, Matrix, Norm};
 
-/// A band of input rows meets every panel before the next band starts, so it should stay in the second-level cache,
-/// beside two panels and the output. It gets this many eighths.
+/// Input rows go through the layer in bands, each of which meets every panel before the next starts. A band may take
+/// this many eighths of the L2 cache, which leaves room for two panels and the output.
 const BAND_EIGHTHS: usize = 3;
-/// Taking a task waits for the last one's stores, and the last task of all keeps other threads waiting.
+/// Small tasks keep threads from waiting long for the last one, but taking a task first waits for earlier stores.
 const TASKS_PER_THREAD: usize = 48;
 
 impl Kernels {
-    /// For each of `rows`: normalises the input if there is a norm, applies `linear`, and stores the same row of `output`.
+    /// Applies `norm`, if any, and then `linear` to each of `rows`, and stores the result in the same row of `output`.
     pub fn project(
         &mut self,
         input: &Matrix,
@@ -29,11 +29,12 @@ impl Kernels {
         let rows = Vec::from_iter(rows.map(|row| TileRow::new(row, row, 1.0)));
         let band_bytes = (self.cache_bytes * BAND_EIGHTHS).div_ceil(8);
         self.with_product(&input, linear, output, store, &|pool, product| {
-            let (bands, panels) = (product.input_bytes.div_ceil(band_bytes).min(rows.len()), linear.panel_count);
+            let bands = product.input_bytes.div_ceil(band_bytes).min(rows.len());
+            let panels = linear.panel_count;
             let tiles = rows.len().div_ceil(bands * product.max_rows);
             let task_tiles = (bands * panels * tiles / pool.threads() / TASKS_PER_THREAD).max(1);
             let parts = tiles.div_ceil(task_tiles);
-            // Each node's threads begin with all bands of the panels that lie in its memory.
+            // Tasks are ordered by NUMA node, band, panel and part, so threads start on weights in their own node.
             let stripe_panels = panels.div_ceil(pool.nodes().len().max(1));
             pool.run(bands * panels * parts, &|task| {
                 let (first, part) = (task / parts / (bands * stripe_panels) * stripe_panels, task % parts);
@@ -43,7 +44,7 @@ impl Kernels {
                 let boundary = |tile: usize| rows.len() * (band * tiles + tile) / (bands * tiles);
                 let (rows, next) = (&rows[boundary(start)..boundary(end)], linear.panel(panel + 1));
                 let ahead = &next[next.len() * start / tiles..next.len() * end / tiles];
-                // SAFETY: no two tasks have a row and a panel in common.
+                // SAFETY: Each task has its own pair of a panel and a range of rows, so no two write the same outputs.
                 unsafe { product.multiply(&Tile { linear, panel, rows, ahead }) };
             });
         });

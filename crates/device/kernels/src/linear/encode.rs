@@ -14,19 +14,21 @@ use crate::pool::Pool;
 use crate::simd::{Simd, vectorized};
 use crate::{Matrix, Norm};
 
+/// The rows that a linear layer reads, and the norm to apply to them first.
 pub(super) struct Input<'a> {
     pub matrix: &'a Matrix,
     pub rows: Range<usize>,
     pub norm: Option<&'a Norm>,
 }
 
-/// The buffers behind [`Inputs`], kept from one product to the next.
+/// The buffers behind [`Inputs`], which are reused from one product to the next.
 #[derive(Default)]
 pub(crate) struct EncodedRows {
     words: Scratch,
     scales: Vec<RowScale>,
 }
 
+/// An [`Input`] after encoding. Each row is a run of 32-bit words, whose meaning depends on the weights' format.
 pub(super) struct Inputs<'a> {
     words: &'a [f32],
     first_row: usize,
@@ -78,6 +80,7 @@ impl EncodedRows {
         })
     }
 
+    /// Normalises each row and passes it to `encode_row`, which fills `row_words` words, on all threads.
     pub(super) fn encode<S: Simd>(
         &mut self,
         simd: S,
@@ -105,7 +108,7 @@ impl EncodedRows {
                         });
                         values = normalised;
                     }
-                    // SAFETY: each row belongs to one task.
+                    // SAFETY: `run_rows` gives each index to one task, and the parts of two indices do not overlap.
                     let (words, scale) =
                         unsafe { (shared_words.part(index * stride, row_words), scales.part(index, 1)) };
                     scale[0] = encode_row(values, scratch, words);
@@ -116,5 +119,5 @@ impl EncodedRows {
     }
 }
 
-/// Takes a row, working memory of twice its length, and the words to fill.
+/// Encodes one row. The arguments are its values, working memory of twice their length, and the words to fill.
 type EncodeRow<'a> = dyn Fn(&[f32], &mut [f32], &mut [f32]) -> RowScale + Sync + 'a;

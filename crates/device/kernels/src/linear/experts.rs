@@ -1,7 +1,7 @@
-//! A mixture of experts, without a permuted copy of its input or output.
+//! Runs the experts of a mixture-of-experts layer through index lists, with no permuted copy of the input or output.
 //!
-//! The input is encoded once, and each expert's tiles gather their rows from it by index. The second layer's tiles add
-//! straight into the output. A task is one panel of weights for all its rows, so each weight is read from memory once.
+//! The input is encoded once, and each expert's tiles gather their rows from it by index. The down projection adds
+//! straight into the output. A task is one panel of weights with all its rows, so each weight is read once in a step.
 
 use std::ops::Range;
 
@@ -11,9 +11,9 @@ use super::{Linear, Routes, Store};
 use crate::tile::even_part;
 use crate::{Kernels, Matrix, Norm};
 
-/// With fewer tasks than this for each thread, some would wait long for the last.
+/// With fewer tasks than this for each thread, some threads would wait long for the last task.
 const MIN_TASKS_PER_THREAD: usize = 2;
-/// Rows are shared out only if this many of each part meet an expert on average, since each part reads all weights.
+/// Rows are split between tasks only if each task has this many for an average expert, since each rereads the weights.
 const MIN_SHARED_ROWS: usize = 12;
 
 pub struct Expert {
@@ -21,7 +21,7 @@ pub struct Expert {
     pub down: Linear,
 }
 
-/// Those that have rows, with their slots.
+/// Returns the experts that any row is routed to, each with its slots in `routes`.
 fn busy<'a>(routes: &'a Routes, experts: &'a [Expert]) -> Vec<(&'a Expert, &'a Range<usize>)> {
     assert_eq!(experts.len(), routes.slots.len());
     let busy = Vec::from_iter(experts.iter().zip(&routes.slots).filter(|(_, slots)| !slots.is_empty()));
@@ -30,8 +30,8 @@ fn busy<'a>(routes: &'a Routes, experts: &'a [Expert]) -> Vec<(&'a Expert, &'a R
 }
 
 impl Kernels {
-    /// Runs the first layers of `experts`, which are those that the routes list. `inner` has as many rows for each row
-    /// of `input` as experts are chosen.
+    /// Applies `norm` and the gated up projection of `experts`, which are the held experts of `routes` in order.
+    /// `inner` receives the results, and needs one row for each pair of an input row and a chosen expert.
     pub fn gate_experts(
         &mut self,
         routes: &Routes,
@@ -42,7 +42,7 @@ impl Kernels {
     ) {
         let busy = busy(routes, experts);
         let Some(&(first, _)) = busy.first() else { return };
-        // However many rows an expert has, its panels are as many tasks, which idle threads steal.
+        // A busy expert is still one task for each panel, so idle threads can steal part of its work.
         let input = Input { matrix: input, rows: routes.rows.clone(), norm: Some(norm) };
         self.with_product(&input, &first.gate_up, inner, Store::Overwrite, &|pool, product| {
             let panels = first.gate_up.panel_count;
@@ -50,13 +50,14 @@ impl Kernels {
             pool.run(busy.len() * panels, &|task| {
                 let (expert, slots) = busy[task / panels];
                 let (rows, ahead) = (&routes.gathers[slots.clone()], weights(task + 1));
-                // SAFETY: each inner row belongs to one expert, and each panel of that to one task.
+                // SAFETY: Each inner row belongs to one expert, and each panel of that expert to one task.
                 unsafe { product.multiply(&Tile { linear: &expert.gate_up, panel: task % panels, rows, ahead }) };
             });
         });
     }
 
-    /// Then adds to each routed row of `output` its experts' outputs, by their weights and in the order of `experts`.
+    /// Applies the down projections to `inner`, and adds the weighted results to `output`. A row adds its experts in
+    /// the order of `experts`, whatever else is in the step.
     pub fn add_experts(&mut self, routes: &Routes, experts: &[Expert], inner: &Matrix, output: &mut Matrix) {
         let busy = busy(routes, experts);
         let Some(&(first, _)) = busy.first() else { return };
@@ -75,7 +76,7 @@ impl Kernels {
                     let rows = &rows[before(start)..before(end)];
                     let ahead =
                         busy.get(index + 1).map_or(first.down.panel(panel + 1), |next| next.0.down.panel(panel));
-                    // SAFETY: no two tasks have an output row and a panel in common.
+                    // SAFETY: Each task has its own pair of a panel and a range of output rows.
                     unsafe { product.multiply(&Tile { linear: &expert.down, panel, rows, ahead }) };
                 }
             });

@@ -1,4 +1,4 @@
-//! What follows a tile's product: scales, the bias, the activation and the store.
+//! The epilogue of a linear layer: scales a tile's sums, adds the bias, applies the activation and stores the result.
 
 use std::f32::consts::FRAC_2_PI;
 
@@ -19,7 +19,7 @@ pub(super) struct Output<'a> {
     pub store: Store,
 }
 
-/// Asks for what [`run`] will read and write, which is then there when the tile's product is done.
+/// Prefetches what [`run`] will read and write, so that it is in the cache when the tile's product is done.
 #[inline(always)]
 pub(super) fn fetch<S: Simd>(&Tile { linear, panel, rows, .. }: &Tile, output: &Output) {
     let (first, width) = (panel * S::TILE_COLUMNS, S::TILE_COLUMNS / linear.activation.rows_per_output());
@@ -37,6 +37,7 @@ pub(super) fn fetch<S: Simd>(&Tile { linear, panel, rows, .. }: &Tile, output: &
     }
 }
 
+/// Finishes the `sums` of one tile. It is not inlined, so that tiles of all heights share one copy.
 #[inline(never)]
 pub(super) fn run<S: Simd>(
     simd: S,
@@ -107,7 +108,7 @@ impl Output<'_> {
     #[inline(always)]
     fn write<S: Simd>(&self, simd: S, (row, panel): (usize, usize), vectors: &[S::Vector], weight: f32) {
         let width = vectors.len() * S::LANES;
-        // SAFETY: the caller of `Product::multiply` vouches that no other tile has this row and panel.
+        // SAFETY: The caller of `Product::multiply` guarantees that no other tile has this row and panel.
         let output = unsafe { self.matrix.part(row, panel * width, width) };
         for (&vector, output) in vectors.iter().zip(output.chunks_exact_mut(S::LANES)) {
             match self.store {

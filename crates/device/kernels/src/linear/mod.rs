@@ -1,7 +1,8 @@
-//! Linear layers: packed once, then multiplied in register tiles with the norm before and the activation after fused in.
+//! Linear layers, which are packed once at load time and run with the norm before and the activation after fused in.
 //!
-//! Weights lie in panels of one tile's width. Within a panel, each step of the inner dimension is one contiguous run of
-//! vectors, so a tile reads it front to back.
+//! Weights are cut into *panels*, each the outputs that one register tile covers, so a weight row becomes a panel's
+//! *column*. Within a panel, each step of the inner dimension is contiguous, so a tile reads it front to back. A call
+//! encodes the input rows (`encode`), makes tasks (`dense`, `experts`), and runs `product` and `finish` on each tile.
 
 mod dense;
 mod encode;
@@ -36,22 +37,21 @@ pub struct Linear {
     packing: Packing,
     inputs: usize,
     outputs: usize,
-    /// If it is gated, the first half of each panel holds gates, and the second half the values that they scale.
+    /// With a gated activation, the first half of each panel holds gates, and the second half their values.
     activation: Activation,
     panels: Region,
     panel_count: usize,
-    /// Unless it is in groups.
+    /// The size of each panel. It is unused for `Packing::Groups`, whose panels differ in size.
     panel_bytes: usize,
-    /// One for each packed column. Only integers use them.
+    /// The scale of each column, for the integer formats.
     scales: Vec<f32>,
-    /// For int8: minus each packed column's surplus.
+    /// For int8, what to add to each column's sum to cancel its surplus (see [`crate::integer`]).
     corrections: Vec<i32>,
-    /// One for each packed column.
     bias: Option<Vec<f32>>,
 }
 
 impl Linear {
-    /// After the last comes the first again.
+    /// Returns a panel's bytes. An index past the end gives the first panel, so callers can always prefetch the next.
     #[inline(always)]
     fn panel(&self, index: usize) -> &[u8] {
         let index = if index < self.panel_count { index } else { 0 };
@@ -61,7 +61,7 @@ impl Linear {
         }
     }
 
-    /// Whether one encoding of the inputs and one kernel serve both.
+    /// Whether both layers can use the same encoded input and the same kernel.
     fn is_like(&self, other: &Self) -> bool {
         let is_packed_alike = match (&self.packing, &other.packing) {
             (Packing::Float(own), Packing::Float(other)) => own == other,

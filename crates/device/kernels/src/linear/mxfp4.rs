@@ -1,6 +1,6 @@
-//! Weights that stay in [`flowrig_quant::mxfp4`]. A tile widens one block of its panel at a time, exactly.
+//! Linear layers whose weights stay in [`flowrig_quant::mxfp4`]. A tile widens 32 inputs' weights at a time to `f32`.
 //!
-//! For each block, a panel holds four steps of codes, eight to a lane, and then each column's exponent.
+//! For every 32 inputs, a panel holds four steps of codes, eight to a lane, and then each column's exponent.
 
 use std::io;
 
@@ -21,11 +21,12 @@ const LANE_BYTES: usize = 4;
 const LANE_CODES: usize = 2 * LANE_BYTES;
 
 impl Kernels {
-    /// The source's rows are whole blocks.
+    /// Packs MXFP4 weights. The source gives each weight row as the bytes of whole stored blocks.
     pub fn pack_mxfp4(&mut self, source: &LinearSource<u8>) -> io::Result<Linear> {
         assert!(source.inputs.is_multiple_of(BLOCK_LEN));
         let bytes = source.packed_columns() * padded(source.inputs) / BLOCK_LEN * BLOCK_BYTES;
-        let (mut linear, width) = (self.empty_linear(source, Packing::Mxfp4, bytes)?, self.isa.tile_columns());
+        let width = self.isa.tile_columns();
+        let mut linear = self.empty_linear(source, Packing::Mxfp4, bytes)?;
         let (row_bytes, panel_bytes) = (source.inputs / BLOCK_LEN * BLOCK_BYTES, linear.panel_bytes);
         let mut panels: Vec<_> = linear.panels.as_mut_slice::<u8>().chunks_exact_mut(panel_bytes).collect();
         self.pool.try_for_each(&mut panels, |index, panel| {

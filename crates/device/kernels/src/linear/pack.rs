@@ -1,4 +1,4 @@
-//! Into the panel layout at load, and back out of it for embeddings.
+//! Packs float and int8 weights into panels at load time, and reads single weight rows back for embedding look-ups.
 
 use std::io;
 use std::ops::Range;
@@ -17,16 +17,16 @@ use crate::pool::Pool;
 use crate::simd::{Simd, vectorized};
 use crate::{Kernels, Matrix};
 
-/// Fills the slice with these rows, one after the other.
+/// A callback that fills the slice with the given weight rows, one after the other.
 pub type ReadRows<'a, T> = dyn Fn(Range<usize>, &mut [T]) -> io::Result<()> + Sync + 'a;
 
-/// A weight matrix with the rows of each output. It is read a few rows at a time, so it is never in memory twice.
+/// An unpacked weight matrix. It is read a few weight rows at a time, so that it is never in memory twice.
 pub struct LinearSource<'a, T = f32> {
     pub inputs: usize,
     pub outputs: usize,
     pub activation: Activation,
     pub read_rows: &'a ReadRows<'a, T>,
-    /// One for each row.
+    /// The bias of each weight row.
     pub bias: Option<&'a [f32]>,
 }
 
@@ -35,7 +35,7 @@ impl<T> LinearSource<'_, T> {
         padded(self.outputs) * self.activation.rows_per_output()
     }
 
-    /// The runs of rows that a panel of `width` columns holds, each with its first column there.
+    /// Returns the ranges of weight rows in a panel (two if the layer is gated), each with the column where it starts.
     pub(super) fn runs(&self, width: usize, panel: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
         let (halves, outputs) = (self.activation.rows_per_output(), self.outputs);
         let len = width / halves;
@@ -43,7 +43,7 @@ impl<T> LinearSource<'_, T> {
         (0..halves).map(move |half| (half * len, half * outputs + start..half * outputs + end))
     }
 
-    /// Reads the rows of a panel into `buffer`, and gives each to `take` with its column.
+    /// Reads the weight rows of a panel into `buffer`, and gives each to `take` with its column.
     pub(super) fn read_panel(
         &self,
         width: usize,
@@ -62,15 +62,16 @@ impl<T> LinearSource<'_, T> {
 }
 
 impl Kernels {
-    /// A layer with the source's shape and bias, and weights of zero.
+    /// Allocates a layer with the source's shape and bias, whose weights are still zero.
     pub(super) fn empty_linear<T>(
         &mut self,
         source: &LinearSource<T>,
         packing: Packing,
         bytes: usize,
     ) -> io::Result<Linear> {
-        let (&LinearSource { inputs, outputs, activation, .. }, width) = (source, self.isa.tile_columns());
-        let (columns, panels) = (source.packed_columns(), self.arena.allocate(bytes)?);
+        let &LinearSource { inputs, outputs, activation, .. } = source;
+        let (width, columns) = (self.isa.tile_columns(), source.packed_columns());
+        let panels = self.arena.allocate(bytes)?;
         panels.stripe(self.pool.nodes());
         let bias = source.bias.map(|bias| {
             let mut packed = vec![0.0; columns];
@@ -81,23 +82,22 @@ impl Kernels {
             }
             packed
         });
-        let (isa, panel_count, scales, corrections) = (self.isa, columns / width, vec![0.0; columns], vec![0; columns]);
-        let panel_bytes = bytes / panel_count;
         Ok(Linear {
-            isa,
+            isa: self.isa,
             packing,
             inputs,
             outputs,
             activation,
             panels,
-            panel_count,
-            panel_bytes,
-            scales,
-            corrections,
+            panel_count: columns / width,
+            panel_bytes: bytes / (columns / width),
+            scales: vec![0.0; columns],
+            corrections: vec![0; columns],
             bias,
         })
     }
 
+    /// Converts float weights to `format`, and packs them.
     pub fn pack(&mut self, source: &LinearSource, format: WeightFormat) -> io::Result<Linear> {
         if format == WeightFormat::Int8 && source.inputs > int8::MAX_ROW_LEN {
             let message = format!("int8 takes at most {} inputs, not {}", int8::MAX_ROW_LEN, source.inputs);
@@ -117,13 +117,13 @@ impl Kernels {
         Ok(linear)
     }
 
-    /// Copies the weights of the outputs `indices`, times `scale`, to the rows of `output`, starting at `first_row`.
-    /// An index beyond the table gives zeros.
+    /// Looks up embeddings: copies the weight rows `indices` of `table`, times `scale`, to `output` from `first_row`
+    /// on. An index beyond the table gives zeros.
     pub fn look_up(&mut self, table: &Linear, indices: &[u32], scale: f32, output: &mut Matrix, first_row: usize) {
         assert!(table.activation.rows_per_output() == 1 && table.inputs == output.columns());
         let output = output.share();
         self.pool.run(indices.len(), &|task| {
-            // SAFETY: each row belongs to one task.
+            // SAFETY: Each task writes only the output row with its own index.
             let row = unsafe { output.part(first_row + task, 0, padded(table.inputs)) };
             if indices[task] as usize >= table.outputs {
                 return row.fill(0.0);
@@ -162,7 +162,7 @@ fn pack<S: Simd>(simd: S, pool: &mut Pool, source: &LinearSource, linear: &mut L
     }
 }
 
-/// Takes a padded row, working memory of the same length, and the elements to fill.
+/// Encodes one weight row. The arguments are its padded values, working memory as long, and the elements to fill.
 type EncodeWeights<'a, E> = dyn Fn(&[f32], &mut [f32], &mut [E]) -> RowScale + Sync + 'a;
 
 fn fill_panels<S: Simd, F: Operand>(

@@ -1,6 +1,4 @@
-//! The product of encoded rows and packed weights, one register tile at a time.
-//!
-//! A tile names its rows by index, so they need not be neighbours in the input or in the output.
+//! Multiplies encoded input rows by packed weights, one register tile at a time, with the kernel for their format.
 
 use bytemuck::cast_slice;
 
@@ -16,11 +14,12 @@ use crate::simd::{Simd, vectorized};
 use crate::tile::{MAX_TILE_VECTORS, Operands, Sums, with_tile_rows};
 use crate::{Kernels, Matrix};
 
+/// One row of a tile: the input row that it reads, and the output row that it writes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct TileRow {
     pub input: u32,
     pub output: u32,
-    /// Scales what is added to the output.
+    /// With `Store::Add`, the result is multiplied by this first. It is an expert's routing weight.
     pub weight: f32,
 }
 
@@ -35,12 +34,12 @@ pub(super) struct Tile<'a> {
     pub linear: &'a Linear,
     pub panel: usize,
     pub rows: &'a [TileRow],
-    /// Weights that are needed next. Fetching them meanwhile hides memory time behind the arithmetic.
+    /// The weights that are needed next. Prefetching them during this tile hides memory time behind arithmetic.
     pub ahead: &'a [u8],
 }
 
 impl Tile<'_> {
-    /// A function to call for each of the `steps` of `step_bytes` that a panel has.
+    /// Returns a function that prefetches a share of `ahead`, to call in each of a panel's `steps` of `step_bytes`.
     #[inline(always)]
     pub fn fetcher(&self, steps: usize, step_bytes: usize) -> impl FnMut() {
         let (mut address, advance) = (self.ahead.as_ptr(), self.ahead.len().div_ceil(steps));
@@ -57,7 +56,7 @@ impl Tile<'_> {
     }
 }
 
-/// Encoded input rows and an output, for layers of one format and shape.
+/// An encoded input and an output, ready to be multiplied with any layer of one format and shape.
 pub(super) struct Product<'a> {
     pub max_rows: usize,
     pub input_bytes: usize,
@@ -65,10 +64,10 @@ pub(super) struct Product<'a> {
 }
 
 impl Product<'_> {
-    /// Multiplies any number of rows, in even tiles that each fetch their part of what is ahead.
+    /// Multiplies any number of rows. They are split evenly into register tiles, and so is the prefetching.
     ///
     /// # Safety
-    /// No call that runs meanwhile may have the same panel and one of the same output rows.
+    /// No concurrent call may have the same panel and one of the same output rows.
     pub unsafe fn multiply(&self, &Tile { linear, panel, mut rows, mut ahead }: &Tile) {
         for tiles in (1..=rows.len().div_ceil(self.max_rows)).rev() {
             let (tile_rows, tile_ahead);
@@ -79,11 +78,11 @@ impl Product<'_> {
     }
 }
 
-/// Decides which tiles to multiply, and on which threads.
+/// A callback that decides which tiles to multiply, and on which threads.
 type Schedule<'a> = dyn Fn(&mut Pool, &Product) + 'a;
 
 impl Kernels {
-    /// Encodes `input` for layers that are like `linear`, and lets `schedule` multiply it.
+    /// Encodes `input` for layers with the format and shape of `linear`, and lets `schedule` multiply it.
     pub(super) fn with_product(
         &mut self,
         input: &Input,
@@ -154,7 +153,7 @@ fn encode_and_run<S: Simd>(
 
 type RunTile<S> = fn(S, &Inputs, &Tile, &Output);
 
-/// A layout of weights.
+/// A format of packed weights that can compute the sums of a tile.
 pub(super) trait Panels {
     const INTEGER: bool = false;
 

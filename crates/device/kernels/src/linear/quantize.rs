@@ -1,13 +1,13 @@
-//! The vector form of [`flowrig_quant::int8`]. It gives the same codes and scales, bit for bit.
+//! The SIMD form of [`flowrig_quant::int8`]'s rotation and quantization. It gives the same bits as the scalar one.
 
 use flowrig_quant::int8::{ROTATION_BLOCK, ROTATION_GAIN, scale_and_factor};
 
 use crate::simd::{MAX_LANES, Simd, math};
 
-/// The most vectors that a block has, on the narrowest instruction set.
+/// The number of vectors in a rotation block on the narrowest instruction set.
 const MAX_BLOCK_VECTORS: usize = ROTATION_BLOCK / 4;
 
-/// For each stage within a vector: -1 in the lanes that take a difference.
+/// For each stage of the Hadamard transform within a vector, this has -1 in the lanes that take a difference.
 const SIGNS: [[f32; MAX_LANES]; 4] = {
     let (mut signs, mut index) = ([[1.0; MAX_LANES]; 4], 0);
     while index < 4 * MAX_LANES {
@@ -54,7 +54,7 @@ pub(super) fn rotate<S: Simd>(simd: S, values: &[f32], rotated: &mut [f32]) -> f
 #[derive(Clone, Copy, Default)]
 pub(super) struct RowScale {
     pub scale: f32,
-    /// See [`crate::integer`].
+    /// The row's share of what the integer instruction sums beyond the product (see [`crate::integer`]).
     pub surplus: i32,
 }
 

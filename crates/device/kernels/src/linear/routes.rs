@@ -1,4 +1,4 @@
-//! Chooses each row's experts, and lists the rows of each expert.
+//! Routing for a mixture of experts: picks each row's top experts, and then lists the rows of each expert.
 
 use std::ops::Range;
 
@@ -9,11 +9,11 @@ use crate::{Kernels, Matrix};
 
 const ROWS_PER_TASK: usize = 16;
 
-/// How experts are chosen from a row of scores.
+/// How a row's experts are chosen from the router's scores: the `count` highest win.
 #[derive(Clone, Copy, Debug)]
 pub struct Choice {
     pub count: usize,
-    /// Whether their weights are a softmax over them alone, and not over all.
+    /// Whether the routing weights are a softmax over the chosen experts alone, instead of over all.
     pub normalises: bool,
 }
 
@@ -25,7 +25,7 @@ pub struct Pick {
 }
 
 impl Choice {
-    /// Of equal scores, the first wins. A score that is NaN makes every weight NaN.
+    /// Fills `picks`, best first. Among equal scores the first wins, and a NaN score makes every weight NaN.
     fn pick(self, scores: &[f32], picks: &mut [Pick]) {
         for (expert, &score) in scores.iter().enumerate() {
             let mut place = expert.min(self.count);
@@ -49,20 +49,20 @@ impl Choice {
     }
 }
 
-/// Each pair of a row and one of its experts has a slot. Slots are in the order of their experts, and then their rows.
+/// The index lists of one step. Each pair of a row and one of its experts has a slot, ordered by expert and then row.
 pub struct Routes {
     pub(super) rows: Range<usize>,
-    /// The rows of the matrix between the experts' two layers that the slots take.
+    /// The rows that the slots take in the inner matrix, which lies between the experts' up and down projections.
     pub(super) inner_rows: Range<usize>,
-    /// The slots of each expert.
+    /// The range of slots of each held expert.
     pub(super) slots: Vec<Range<usize>>,
-    /// For each slot: from its row to its inner row, and back with its weight.
+    /// For each slot, `gathers` maps its input row to its inner row, and `scatters` maps back with the routing weight.
     pub(super) gathers: Vec<TileRow>,
     pub(super) scatters: Vec<TileRow>,
 }
 
 impl Kernels {
-    /// The experts of each of `rows` in turn, by their `scores`, which have a column for each expert.
+    /// Returns `choice.count` picks for each of `rows` in turn. `scores` has a column for each expert.
     pub fn pick(&mut self, scores: &Matrix, rows: Range<usize>, choice: Choice) -> Vec<Pick> {
         assert!((1..=scores.columns()).contains(&choice.count));
         let mut picks = vec![Pick::default(); rows.len() * choice.count];
@@ -77,7 +77,7 @@ impl Kernels {
 }
 
 impl Routes {
-    /// From the `picks` of `rows`. Only the experts in `held` are listed, so that others can be applied elsewhere.
+    /// Groups the `picks` of `rows` by expert. Only the experts in `held` are listed, since other ranks run the rest.
     pub fn new(rows: Range<usize>, picks: &[Pick], held: &[usize]) -> Self {
         let chosen = picks.len() / rows.len().max(1);
         let mut places = vec![None; held.iter().max().map_or(0, |last| last + 1)];
@@ -100,7 +100,7 @@ impl Routes {
         Self { rows, inner_rows: first_inner..first_inner + len, slots, gathers, scatters }
     }
 
-    /// Of each held expert.
+    /// Returns the number of rows that are routed to each held expert.
     pub fn row_counts(&self) -> impl Iterator<Item = usize> {
         self.slots.iter().map(Range::len)
     }

@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C (Haswell, Zen and later), and with AVX-VNNI (Alder Lake and later).
+//! [`Simd`] for AVX2 with FMA and F16C (Haswell, Zen and later), and with AVX-VNNI (Alder Lake and later).
 
 use std::arch::x86_64::*;
 
@@ -11,7 +11,7 @@ use crate::format::Bf16Widened;
 use crate::integer::{Int8Bytes, Int8Crossed};
 use crate::paired::Int8Paired;
 
-// The ways to multiply int8, which all give the same sums.
+// These are the ways to multiply int8, which all give the same sums. See `Int8Bytes`, `Int8Paired` and `Int8Crossed`.
 pub(crate) const VNNI: u8 = 0;
 pub(crate) const PAIRED: u8 = 1;
 pub(crate) const CROSSED: u8 = 2;
@@ -27,7 +27,7 @@ impl<const PRODUCT: u8> Avx2<PRODUCT> {
     }
 }
 
-/// A second unit for integer products came with Zen 3 and with Skylake, and so did these features.
+/// Whether the CPU has only one SIMD integer multiplier. Zen 3 and Skylake added a second, along with these features.
 pub(crate) fn has_one_multiplier() -> bool {
     let is_amd = is_x86_feature_detected!("sse4a");
     !if is_amd { is_x86_feature_detected!("vaes") } else { is_x86_feature_detected!("xsavec") }
@@ -58,7 +58,7 @@ macro_rules! common {
             fn call<R>(work: impl FnOnce() -> R) -> R {
                 work()
             }
-            // SAFETY: the token proves that the CPU has these features.
+            // SAFETY: `self` can only come from `detect`, which found these features.
             unsafe { call(work) }
         }
 

@@ -1,4 +1,4 @@
-//! AVX-512 by itself (Skylake), with VNNI (Cascade Lake and later), and with BF16 (Sapphire Rapids, Zen 4 and later).
+//! [`Simd`] for AVX-512 alone (Skylake), with VNNI (Cascade Lake on), and with BF16 (Sapphire Rapids, Zen 4 on).
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -50,7 +50,7 @@ macro_rules! common {
             fn call<R>(work: impl FnOnce() -> R) -> R {
                 work()
             }
-            // SAFETY: the token proves that the CPU has these features.
+            // SAFETY: `self` can only come from `detect`, which found these features.
             unsafe { call(work) }
         }
 

@@ -20,7 +20,7 @@ reduction!(sum_lanes => add, min_lanes => min, max_lanes => max, max_magnitude_l
 /// Below this, [`exp2`] gives zero. Products of its results then stay clear of subnormals, which are slow.
 const MIN_EXPONENT: f32 = -80.0;
 
-/// `2^x` for `x < 127`, within 3e-7 of its value. NaN gives NaN, and zero gives exactly one.
+/// Returns `2^x` for `x < 127`, with a relative error below 3e-7. NaN gives NaN, and zero gives exactly one.
 #[inline(always)]
 pub(crate) fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     const TAYLOR: [f32; 7] = {
@@ -48,7 +48,7 @@ pub(crate) fn times_sigmoid<S: Simd>(simd: S, value: S::Vector, x: S::Vector) ->
     simd.div(value, simd.add(simd.splat(1.0), exp2(simd, exponent)))
 }
 
-/// `cap * tanh(x / cap)`, within 3e-7 of the cap.
+/// Returns `cap * tanh(x / cap)`, with an absolute error below `3e-7 * cap`.
 #[inline(always)]
 pub(crate) fn soft_cap<S: Simd>(simd: S, x: S::Vector, cap: f32) -> S::Vector {
     simd.sub(times_sigmoid(simd, simd.splat(2.0 * cap), simd.mul(x, simd.splat(2.0 / cap))), simd.splat(cap))

@@ -24,7 +24,7 @@ use crate::integer::Int8Operand;
 
 pub(crate) const MAX_LANES: usize = 16;
 
-/// A token that proves that the CPU has an instruction set.
+/// The operations of one instruction set. A value of the type is a token that proves that the CPU has it.
 ///
 /// A vector is `LANES` lanes of 32 bits, which each operation reads as floats unless it says otherwise. Loads and
 /// stores use the start of their slice, and panic if it is too short.
@@ -33,8 +33,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// How bf16 operands are laid out and multiplied.
     type Bf16: FloatOperand;
     type Int8: Int8Operand;
-    /// The plainest instruction sets that do the same to floats, and to weights in groups. Running those kernels on
-    /// these saves compiling them again.
+    /// The simplest instruction sets that compute floats, and group-quantized weights, exactly as this one does.
+    /// Running those kernels on them saves compiling another copy.
     type ForFloats: Simd;
     type ForGroups: Simd;
 
@@ -42,10 +42,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// The register tile is this many vectors wide.
     const TILE_VECTORS: usize;
     const TILE_COLUMNS: usize = Self::TILE_VECTORS * Self::LANES;
-    /// The height of the register tile for floats, and for integers.
+    /// The register tile is this many rows high, for floats and for int8.
     const FLOAT_TILE_ROWS: usize;
     const INT8_TILE_ROWS: usize;
-    /// Whether `dot_u8` is faster with narrow weights.
+    /// Whether `dot_u8` is faster with `NARROW`, which promises that no weight is above 127.
     const HAS_NARROW_DOT: bool = false;
     /// Whether `dot_i8` is one instruction.
     const HAS_INT8_DOT: bool = false;
@@ -62,42 +62,42 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn first_lane(self, vector: Self::Vector) -> f32;
     fn load(self, values: &[f32]) -> Self::Vector;
     fn load_i8_quads(self, values: &[i8]) -> Self::Vector;
-    /// Widens to integer lanes.
+    /// Loads bytes, and widens each to an integer lane.
     fn load_u8(self, values: &[u8]) -> Self::Vector;
     fn load_f16(self, values: &[f16]) -> Self::Vector;
     fn store(self, vector: Self::Vector, values: &mut [f32]);
-    /// Narrows integer lanes that lie within `i8`.
+    /// Stores integer lanes as bytes. They must fit `i8`.
     fn store_i8(self, vector: Self::Vector, values: &mut [i8]);
 
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `a * b + c`
+    /// Returns `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    /// Gives `b` where either is NaN, as does `min`.
+    /// Both `max` and `min` return `b` in the lanes where either is NaN.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn any_greater(self, a: Self::Vector, b: Self::Vector) -> bool;
-    /// `vector`, but zero where `a < b`.
+    /// Returns `vector` with zeros in the lanes where `a < b`.
     fn zero_where_less(self, vector: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Exchanges lane `i` with lane `i ^ distance`, for a power of two below `LANES`.
     fn swap_lanes(self, vector: Self::Vector, distance: usize) -> Self::Vector;
 
-    /// The larger of `peak` and the magnitude of `vector`, where NaN counts as the largest of all.
+    /// Returns the larger of `peak` and the magnitude of `vector`, where NaN counts as the largest of all.
     fn max_magnitude(self, peak: Self::Vector, vector: Self::Vector) -> Self::Vector;
     /// Shifts the low bits of each lane into the exponent field.
     fn bits_to_exponent(self, vector: Self::Vector) -> Self::Vector;
-    /// The first or the second of the two bf16 in each lane.
+    /// Widens the first or the second of the two bf16 values in each lane.
     fn widen_bf16(self, pairs: Self::Vector, half: usize) -> Self::Vector;
-    /// The value of the MXFP4 code in the low four bits of each lane.
+    /// Returns the value of the MXFP4 code in the low four bits of each lane.
     fn widen_fp4(self, vector: Self::Vector) -> Self::Vector;
     /// Shifts each lane right by four bits.
     fn drop_nibble(self, vector: Self::Vector) -> Self::Vector;
     /// Rounds to integer lanes, ties to even.
     fn round_to_int(self, vector: Self::Vector) -> Self::Vector;
     fn int_to_float(self, vector: Self::Vector) -> Self::Vector;
-    /// Wraps.
+    /// Adds integer lanes, and wraps on overflow.
     fn add_int(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Adds to each integer lane of `sums` the products of its four weights and one step of input, in the layout and
     /// with the surplus of `Self::Int8`.
@@ -109,7 +109,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Replaces each byte, which is below 16, with its entry in what `load_table` gave.
     fn look_up_bytes(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
     /// Adds to each integer lane of `sums` the products of its four unsigned weights and four signed inputs. No input
-    /// is -128, and no narrow weight is above 127.
+    /// may be -128, and with `NARROW` no weight may be above 127.
     fn dot_u8<const NARROW: bool>(
         self,
         sums: Self::Vector,
@@ -117,14 +117,14 @@ pub(crate) trait Simd: Copy + Send + Sync {
         inputs: Self::Vector,
     ) -> Self::Vector;
 
-    /// `dot_i8` for two steps, whose inputs are those of [`crate::paired`].
+    /// Does `dot_i8` for two steps at once. The inputs must be encoded by [`crate::paired`].
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn dot_i8_twice(self, sums: Self::Vector, [first, second]: [Self::Vector; 2], input: &[f32]) -> Self::Vector {
         self.dot_i8(self.dot_i8(sums, first, input), second, &input[1..])
     }
 
-    /// `(vector - origin) * scale`, where the difference and `origin * scale` are exact.
+    /// Returns `(vector - origin) * scale`. The difference and `origin * scale` must be exact, so both forms agree.
     #[inline(always)]
     fn scale_difference(self, vector: Self::Vector, origin: f32, scale: Self::Vector) -> Self::Vector {
         if Self::FUSES {
@@ -177,7 +177,7 @@ macro_rules! vectorized {
 }
 pub(crate) use vectorized;
 
-/// For an instruction set that has no plainer one to fall back on.
+/// Fills in `ForFloats` and `ForGroups` for an instruction set that has no simpler variant.
 macro_rules! stands_alone {
     () => {
         type ForFloats = Self;
@@ -200,7 +200,7 @@ macro_rules! intrinsics {
     ($(fn $name:ident$(<const $flag:ident: bool>)?($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
         fn $name$(<const $flag: bool>)?(self, $($argument: $type),*) $(-> $result)? {
-            // SAFETY: the token proves that the CPU has these instructions, and each pointer comes from a slice that
+            // SAFETY: The token proves that the CPU has these instructions, and each pointer comes from a slice that
             // was just cut to the length of the access.
             unsafe { $body }
         }

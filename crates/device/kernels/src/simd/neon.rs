@@ -1,4 +1,4 @@
-//! Arm's NEON with dot products (Graviton 2, Ampere Altra, Apple M1, Cortex-A76 and later).
+//! [`Simd`] for Arm's NEON with dot products (Graviton 2, Ampere Altra, Apple M1, Cortex-A76 and later).
 
 use std::arch::aarch64::*;
 use std::arch::asm;
@@ -26,7 +26,7 @@ impl Neon {
 #[target_feature(enable = "dotprod")]
 #[inline]
 fn signed_dot(mut sums: Vector, a: Vector, b: Vector) -> Vector {
-    // SAFETY: it touches only these registers.
+    // SAFETY: The instruction touches only these registers.
     unsafe {
         asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack, preserves_flags));
     }
@@ -35,13 +35,13 @@ fn signed_dot(mut sums: Vector, a: Vector, b: Vector) -> Vector {
 
 #[inline(always)]
 fn bits(vector: Vector) -> uint32x4_t {
-    // SAFETY: any 128 bits are a vector.
+    // SAFETY: Both types are 128 bits, and every bit pattern is valid for both.
     unsafe { transmute(vector) }
 }
 
 #[inline(always)]
 fn floats(vector: uint32x4_t) -> Vector {
-    // SAFETY: as above.
+    // SAFETY: Both types are 128 bits, and every bit pattern is valid for both.
     unsafe { transmute(vector) }
 }
 
@@ -67,7 +67,7 @@ impl Simd for Neon {
         fn call<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        // SAFETY: the token proves that the CPU has this feature.
+        // SAFETY: `self` can only come from `detect`, which found this feature.
         unsafe { call(work) }
     }
 
@@ -135,7 +135,7 @@ impl Simd for Neon {
             if NARROW {
                 return signed_dot(sums, weights, inputs);
             }
-            // Flipping their top bits takes 128 from the weights.
+            // Flipping the weights' top bits subtracts 128 and makes them signed. `taken` is what that adds to the sum.
             let tops = vdupq_n_u32(0x8080_8080);
             let taken = signed_dot(vdupq_n_f32(0.0), floats(tops), inputs);
             signed_dot(floats(vsubq_u32(bits(sums), bits(taken))), floats(veorq_u32(bits(weights), tops)), inputs)

@@ -1,8 +1,8 @@
-//! Plain Rust, for any CPU. The compiler vectorizes what it can.
+//! [`Simd`] in plain Rust, for CPUs with none of the other instruction sets. The compiler vectorizes what it can.
 
 use std::array::from_fn;
 
-use bytemuck::cast;
+use bytemuck::{cast, cast_slice, pod_read_unaligned};
 use flowrig_quant::mxfp4;
 use half::f16;
 
@@ -17,6 +17,7 @@ type Integers = [i32; LANES];
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
 
+/// Defines trait methods that apply a scalar expression to each lane.
 macro_rules! lanewise {
     ($(fn $name:ident($($argument:ident),*) $body:block)*) => {$(
         #[inline(always)]
@@ -27,6 +28,11 @@ macro_rules! lanewise {
             })
         }
     )*};
+}
+
+/// Marks each method `#[inline(always)]`, as `intrinsics!` does for the other instruction sets.
+macro_rules! inlined {
+    ($($method:item)*) => {$(#[inline(always)] $method)*};
 }
 
 impl Simd for Portable {
@@ -48,49 +54,27 @@ impl Simd for Portable {
         work()
     }
 
-    #[inline(always)]
-    fn splat(self, value: f32) -> Vector {
-        [value; LANES]
-    }
+    inlined! {
+        fn splat(self, value: f32) -> Vector { [value; LANES] }
+        fn first_lane(self, vector: Vector) -> f32 { vector[0] }
+        fn load(self, values: &[f32]) -> Vector { pod_read_unaligned(cast_slice(&values[..LANES])) }
+        fn load_i8_quads(self, values: &[i8]) -> Vector { pod_read_unaligned(cast_slice(&values[..4 * LANES])) }
+        fn load_u8(self, values: &[u8]) -> Vector { from_fn(|lane| f32::from_bits(values[lane].into())) }
+        fn load_f16(self, values: &[f16]) -> Vector { from_fn(|lane| values[lane].to_f32_const()) }
+        fn store(self, vector: Vector, values: &mut [f32]) { values[..LANES].copy_from_slice(&vector); }
+        fn store_i8(self, vector: Vector, values: &mut [i8]) {
+            values[..LANES].copy_from_slice(&cast::<_, Integers>(vector).map(|lane| lane as i8));
+        }
 
-    #[inline(always)]
-    fn first_lane(self, vector: Vector) -> f32 {
-        vector[0]
-    }
-
-    #[inline(always)]
-    fn load(self, values: &[f32]) -> Vector {
-        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&values[..LANES]))
-    }
-
-    #[inline(always)]
-    fn load_i8_quads(self, values: &[i8]) -> Vector {
-        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&values[..4 * LANES]))
-    }
-
-    #[inline(always)]
-    fn load_u8(self, values: &[u8]) -> Vector {
-        from_fn(|lane| f32::from_bits(values[lane].into()))
-    }
-
-    #[inline(always)]
-    fn load_f16(self, values: &[f16]) -> Vector {
-        from_fn(|lane| values[lane].to_f32_const())
-    }
-
-    #[inline(always)]
-    fn widen_bf16(self, pairs: Vector, half: usize) -> Vector {
-        from_fn(|lane| f32::from_bits(pairs[lane].to_bits() >> (16 * half) << 16))
-    }
-
-    #[inline(always)]
-    fn store(self, vector: Vector, values: &mut [f32]) {
-        values[..LANES].copy_from_slice(&vector);
-    }
-
-    #[inline(always)]
-    fn store_i8(self, vector: Vector, values: &mut [i8]) {
-        values[..LANES].copy_from_slice(&cast::<_, Integers>(vector).map(|lane| lane as i8));
+        fn any_greater(self, a: Vector, b: Vector) -> bool { (0..LANES).any(|lane| a[lane] > b[lane]) }
+        fn swap_lanes(self, vector: Vector, distance: usize) -> Vector { from_fn(|lane| vector[lane ^ distance]) }
+        fn widen_bf16(self, pairs: Vector, half: usize) -> Vector {
+            from_fn(|lane| f32::from_bits(pairs[lane].to_bits() >> (16 * half) << 16))
+        }
+        fn byte_bits(self, vector: Vector, shift: usize, mask: u8) -> Vector {
+            from_fn(|lane| f32::from_bits(vector[lane].to_bits() >> shift & u32::from_ne_bytes([mask; 4])))
+        }
+        fn load_table(self, table: &[u8; 16]) -> Vector { cast(*table) }
     }
 
     lanewise! {
@@ -109,26 +93,6 @@ impl Simd for Portable {
         fn round_to_int(vector) { cast(vector.round_ties_even() as i32) }
         fn int_to_float(vector) { cast::<_, i32>(vector) as f32 }
         fn add_int(a, b) { f32::from_bits(a.to_bits().wrapping_add(b.to_bits())) }
-    }
-
-    #[inline(always)]
-    fn any_greater(self, a: Vector, b: Vector) -> bool {
-        (0..LANES).any(|lane| a[lane] > b[lane])
-    }
-
-    #[inline(always)]
-    fn swap_lanes(self, vector: Vector, distance: usize) -> Vector {
-        from_fn(|lane| vector[lane ^ distance])
-    }
-
-    #[inline(always)]
-    fn byte_bits(self, vector: Vector, shift: usize, mask: u8) -> Vector {
-        from_fn(|lane| f32::from_bits(vector[lane].to_bits() >> shift & u32::from_ne_bytes([mask; 4])))
-    }
-
-    #[inline(always)]
-    fn load_table(self, table: &[u8; 16]) -> Vector {
-        cast(*table)
     }
 
     #[inline(always)]

@@ -1,3 +1,5 @@
+//! Checks routing and the expert kernels against dense layers that run every expert on every row.
+
 use std::ops::Range;
 
 use flowrig_kernels::{Choice, Expert, Kernels, Norm, Routes, Store};
@@ -37,6 +39,7 @@ impl Layer {
         Self { kernels, norm, experts, scores, input: random_rows(201, ROWS, HIDDEN) }
     }
 
+    /// Runs the `held` experts on all rows, `rows_per_step` at a time, and returns the residual stream.
     fn run(&mut self, choice: Choice, held: Range<usize>, rows_per_step: usize) -> Vec<Vec<f32>> {
         let kernels = &mut self.kernels;
         let (scores, mut hidden) = (matrix_of(kernels, &self.scores), matrix_of(kernels, &self.input));

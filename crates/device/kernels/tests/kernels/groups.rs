@@ -1,4 +1,4 @@
-//! Weights in groups, in every layout.
+//! Checks the kernel for group-quantized weights against scalar products, in every layout.
 
 use flowrig_kernels::{Kernels, Linear, LinearSource, Store};
 use flowrig_quant::groups::{BLOCK, Codes, Layout, Part, Row, Scheme};
@@ -18,7 +18,7 @@ struct Layer {
 }
 
 impl Layer {
-    /// Scales and minima are exact in f16, and far below its range.
+    /// Makes random weights. Their scales and minima are far below f16's range, but exact in it once rescaled.
     fn random(random: &mut StdRng, inputs: usize, scheme: Scheme) -> Self {
         let mut row = |part: &Part| {
             let mut row = Row::default();
@@ -48,7 +48,7 @@ impl Layer {
         kernels.pack_groups(&source, &self.scheme).unwrap()
     }
 
-    /// Each count of rows must give the bits that the most do.
+    /// Compares the product with the reference, and checks that a row has the same bits in a batch of any size.
     fn check(&self, input: &[Vec<f32>], activation: Activation) {
         let weights = Vec::from_iter(self.rows.iter().map(Row::values));
         let outputs = weights.len() / activation.rows_per_output();
@@ -78,7 +78,7 @@ impl Layer {
     }
 }
 
-/// As the product sees it.
+/// Returns the input as the kernel sees it, after quantization to int8 groups.
 fn quantized(input: &[f32], is_rotated: bool) -> Vec<f32> {
     if !is_rotated {
         return Row::of_floats(input).values();
@@ -99,7 +99,7 @@ fn random_layout(random: &mut StdRng, is_rotated: bool) -> Layout {
     Layout { codes: *CODES.choose(random).unwrap(), group, has_minima: random.random() }
 }
 
-/// Parts that end inside panels, and blocks that differ.
+/// Makes a layer whose parts have these numbers of `rows` and end inside panels, with a layout for every 64 columns.
 fn mixed(random: &mut StdRng, inputs: usize, rows: &[usize], is_rotated: bool) -> Layer {
     let part = |&rows| Part {
         rows,

@@ -1,8 +1,9 @@
+//! Checks float, int8 and MXFP4 linear layers, and what is fused into them, against scalar references.
+
 use std::iter::repeat;
 
 use flowrig_kernels::{Kernels, Linear, LinearSource, Norm, Store};
 use flowrig_quant::{Activation, FloatFormat, Gate, WeightFormat, int8, mxfp4};
-
 use rand::prelude::*;
 
 use crate::{assert_close, bits, dot, isas, kernels_for_each_isa, matrix_of, nan_matrix, normalised, random_rows};
@@ -34,7 +35,7 @@ pub fn pack(
     kernels.pack(&source, format).unwrap()
 }
 
-/// Values that every float format holds exactly, so that only the order of summation differs from the reference.
+/// Returns values that every float format holds exactly, so only the order of summation differs from the reference.
 fn exact_rows(seed: u64, rows: usize, columns: usize) -> Vec<Vec<f32>> {
     let round = |row: Vec<f32>| row.into_iter().map(|value| (value * 128.0).round() / 128.0).collect();
     random_rows(seed, rows, columns).into_iter().map(round).collect()
@@ -72,7 +73,7 @@ fn products_match_the_reference_around_every_tile_edge() {
 
 #[test]
 fn extreme_codes_neither_saturate_nor_overflow() {
-    // A lone value in each block rotates into codes that are all 127, or all -127.
+    // A lone value in each rotation block becomes codes that are all 127, or all -127.
     let spike = |sign: f32| (0..int8::MAX_ROW_LEN).map(|i| if i % 64 == 0 { sign } else { 0.0 }).collect::<Vec<_>>();
     let rows = [spike(1.0), spike(-1.0)];
     assert!(int8::Row::encode(&rows[1]).codes.iter().all(|&code| code == -127));

@@ -1,3 +1,5 @@
+//! Checks the maximum and the exponentials over a vocabulary that sampling uses.
+
 use crate::{isas, random_rows};
 
 #[test]

@@ -1,4 +1,4 @@
-//! Every kernel against a plain reference, on every instruction set of this CPU.
+//! Tests every kernel against a plain reference, on every instruction set of this CPU.
 
 mod attention;
 mod convolution;
@@ -12,7 +12,7 @@ use flowrig_kernels::{Isa, Kernels, Matrix};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-/// Only the one that `FLOWRIG_ISA` names, if it is set.
+/// Returns this CPU's instruction sets, or only the one that `FLOWRIG_ISA` names if that is set.
 fn isas() -> impl Iterator<Item = Isa> {
     let (mut isas, only) = (Isa::available(), std::env::var("FLOWRIG_ISA").unwrap_or_default());
     isas.retain(|isa| only.is_empty() || isa.name() == only);
@@ -35,6 +35,7 @@ fn matrix_of(kernels: &mut Kernels, rows: &[Vec<f32>]) -> Matrix {
     matrix
 }
 
+/// Returns an output that is filled with NaN, so that an element that a kernel fails to write is noticed.
 fn nan_matrix(kernels: &mut Kernels, rows: usize, columns: usize) -> Matrix {
     matrix_of(kernels, &vec![vec![f32::NAN; columns]; rows])
 }

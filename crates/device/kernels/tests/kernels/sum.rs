@@ -1,3 +1,5 @@
+//! Checks that row sums are added in a fixed order, on which ranks rely to get the same bits.
+
 use flowrig_kernels::Store;
 
 use crate::{bits, kernels_for_each_isa, matrix_of, random_rows};

@@ -1,7 +1,7 @@
-//! Activations in groups of int8.
+//! Quantizes activations to int8 with a scale for each group, for a product with group-quantized weights.
 //!
-//! A row is its codes, and then a note for each group: its scale, the sum of its codes, and those of its two halves. The
-//! weights' groups may then be as long as the activations', or half as long.
+//! An encoded row is its codes, followed by four floats of statistics for each group: its scale, the sum of its codes,
+//! and the sums of its two halves. With those, the weights' groups may be as long as the activations' or half as long.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use flowrig_quant::groups::input_group;
@@ -15,11 +15,11 @@ use crate::matrix::padded;
 use crate::pool::Pool;
 use crate::simd::{Simd, math, vectorized};
 
-pub(super) const NOTE_WORDS: usize = 4;
+pub(super) const STATS_WORDS: usize = 4;
 
 #[inline(always)]
 pub(super) fn row_words(len: usize, is_rotated: bool) -> usize {
-    len / LANE_BYTES + len / input_group(is_rotated) * NOTE_WORDS
+    len / LANE_BYTES + len / input_group(is_rotated) * STATS_WORDS
 }
 
 impl EncodedRows {
@@ -55,29 +55,29 @@ impl EncodedRows {
 
 #[inline(always)]
 fn quantize<S: Simd, const GROUP: usize>(simd: S, values: &[f32], words: &mut [f32]) {
-    let (codes, notes) = words.split_at_mut(values.len() / LANE_BYTES);
-    let (groups, notes) = (values.as_chunks::<GROUP>().0, notes.as_chunks_mut::<NOTE_WORDS>().0);
-    // In separate passes, nothing waits for a division or a store.
-    for (values, note) in groups.iter().zip(&mut *notes) {
+    let (codes, all_stats) = words.split_at_mut(values.len() / LANE_BYTES);
+    let (groups, all_stats) = (values.as_chunks::<GROUP>().0, all_stats.as_chunks_mut::<STATS_WORDS>().0);
+    // Three separate passes keep each from waiting for a division or a store. Until the last, word 1 holds the factor.
+    for (values, stats) in groups.iter().zip(&mut *all_stats) {
         let mut peak = simd.zero();
         for values in values.chunks_exact(S::LANES) {
             peak = simd.max_magnitude(peak, simd.load(values));
         }
-        (note[0], note[1]) = scale_and_factor(math::max_magnitude_lanes(simd, peak));
+        (stats[0], stats[1]) = scale_and_factor(math::max_magnitude_lanes(simd, peak));
     }
     for ((values, codes), &[_, factor, ..]) in
-        groups.iter().zip(cast_slice_mut(codes).chunks_exact_mut(GROUP)).zip(&*notes)
+        groups.iter().zip(cast_slice_mut(codes).chunks_exact_mut(GROUP)).zip(&*all_stats)
     {
         for (values, codes) in values.chunks_exact(S::LANES).zip(codes.chunks_exact_mut(S::LANES)) {
             simd.store_i8(simd.round_to_int(simd.mul(simd.load(values), simd.splat(factor))), codes);
         }
     }
-    for (codes, note) in cast_slice::<_, u8>(codes).chunks_exact(GROUP).zip(notes) {
+    for (codes, stats) in cast_slice::<_, u8>(codes).chunks_exact(GROUP).zip(all_stats) {
         for half in 0..2 {
             // A sum of unsigned bytes is one instruction.
             let biased: i32 = codes[half * GROUP / 2..][..GROUP / 2].iter().map(|&code| i32::from(code ^ 128)).sum();
-            note[2 + half] = (biased - 128 * GROUP as i32 / 2) as f32;
+            stats[2 + half] = (biased - 128 * GROUP as i32 / 2) as f32;
         }
-        note[1] = note[2] + note[3];
+        stats[1] = stats[2] + stats[3];
     }
 }

@@ -1,8 +1,9 @@
-//! Weights that stay in the layouts of [`flowrig_quant::groups`].
+//! Linear layers whose weights stay in the layouts of [`flowrig_quant::groups`]: int4, GGUF's types, GPTQ and AWQ.
 //!
-//! A panel is a list of groups, each its units' codes, then each column's scale in f16, then any minima. A unit is four
-//! steps of the integer product, packed into as many planes as its codes have pairs of bits. Codes stand for levels
-//! plus an offset that makes them unsigned. Each column's scales are relative to a power of two in `Linear::scales`.
+//! A panel is a list of groups. Each group is the codes of its units, then each column's scale in f16, then any minima.
+//! A unit is 16 inputs, or four steps of the integer product. Its codes are packed into *planes* of one 32-bit lane for
+//! each column, and take one plane for every two bits of their width. The product uses levels plus an offset that makes
+//! them unsigned. Each column's scales are relative to a power of two in `Linear::scales`.
 
 mod encode;
 mod pack;
@@ -15,13 +16,13 @@ use flowrig_quant::groups::{BLOCK, Codes, Layout, UNIT};
 pub(super) use pack::read_column;
 pub(super) use product::{MAX_ROWS, run};
 
-/// Inputs that one lane takes in a step.
+/// The number of inputs that one lane multiplies in a step.
 const LANE_BYTES: usize = 4;
 const UNIT_STEPS: usize = UNIT / LANE_BYTES;
 
 pub(super) struct Groups {
     pub is_rotated: bool,
-    /// Of experts, the first that has rows gives it for all.
+    /// See `Scheme::order`. Experts share one encoded input, so the first busy expert's order applies to all.
     order: Option<Vec<u32>>,
     pub panels: Vec<Panel>,
 }
@@ -31,15 +32,15 @@ pub(super) struct Panel {
     runs: Arc<[Run]>,
 }
 
-/// Consecutive blocks of a panel that have one layout.
+/// A stretch of a panel's inner dimension that has one layout.
 #[derive(Clone, Copy)]
 struct Run {
     layout: Layout,
     units: usize,
     offset: u8,
-    /// Whether no level with its offset is above 127.
+    /// Whether every level plus `offset` is at most 127, which allows a faster product on some CPUs.
     is_narrow: bool,
-    /// For four-bit codes: each level with its offset.
+    /// For four-bit codes, this maps each code to its level plus `offset`.
     table: [u8; 16],
 }
 
@@ -58,7 +59,7 @@ impl Run {
         self.layout.group / UNIT
     }
 
-    /// Of one column.
+    /// Returns the size of the run in one column of the panel.
     #[inline(always)]
     fn bytes(&self) -> usize {
         self.units / self.group_units() * self.layout.group_bytes()

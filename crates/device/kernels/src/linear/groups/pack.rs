@@ -1,4 +1,4 @@
-//! Into the panels at load, and back out of them for embeddings.
+//! Packs group-quantized weights into panels at load time, and reads single weight rows back for embedding look-ups.
 
 use std::collections::HashMap;
 use std::io;
@@ -12,11 +12,11 @@ use super::{Groups, LANE_BYTES, Panel, Run, UNIT_STEPS};
 use crate::Kernels;
 use crate::linear::{Linear, LinearSource, Packing};
 
-/// Bit 0 of each byte.
+/// Multiplying a byte by this repeats it in each byte of a word.
 const BYTES: u32 = 0x0101_0101;
 
 impl Kernels {
-    /// Each of the source's rows is one [`Row`].
+    /// Packs weights that are already quantized. The source gives one [`Row`] for each weight row.
     pub fn pack_groups(&mut self, source: &LinearSource<Row>, scheme: &Scheme) -> io::Result<Linear> {
         let width = self.isa.tile_columns();
         let groups = plan(source, scheme, width);
@@ -48,18 +48,19 @@ impl Kernels {
     }
 }
 
-/// A panel takes the layouts that cover all parts that it has rows of.
+/// Lays out the panels. One that straddles several parts of the scheme takes layouts that cover them all.
 fn plan(source: &LinearSource<Row>, scheme: &Scheme, width: usize) -> Groups {
     let layouts = || scheme.parts.iter().flat_map(|part| &part.layouts);
     assert!(layouts().all(|layout| [layout.group, 2 * layout.group].contains(&input_group(scheme.is_rotated))));
     let runs_of = |parts: &Vec<usize>| {
         let covering =
             |block: usize| parts.iter().map(|&part| scheme.parts[part].layouts[block]).reduce(Layout::covering);
-        // A panel of nothing but padding takes any.
+        // A panel that is all padding can have any layout, so it takes that of the first part.
         let own = scheme.parts[0].layouts.iter().enumerate().map(|(block, &first)| covering(block).unwrap_or(first));
         Vec::from_iter(own).chunk_by(PartialEq::eq).map(|same| Run::new(same[0], same.len())).collect()
     };
-    let (mut known, mut end) = (HashMap::<_, Arc<[Run]>>::new(), 0);
+    let mut known = HashMap::<_, Arc<[Run]>>::new();
+    let mut end = 0;
     let panel = |index| {
         let mut first = 0;
         let has_rows = |part: &usize| {
@@ -79,7 +80,7 @@ fn plan(source: &LinearSource<Row>, scheme: &Scheme, width: usize) -> Groups {
     }
 }
 
-/// Returns the power of two that moves the row's scales to the top of f16's range.
+/// Packs a weight row as one column. Returns the power of two that its scales are divided by, to make full use of f16.
 fn write_column<'a>(
     row: &Row,
     runs: impl Iterator<Item = (&'a Run, &'a [u8; 256])>,
@@ -110,7 +111,7 @@ fn write_column<'a>(
     power
 }
 
-/// One lane of each plane, from the four codes of each step.
+/// Packs a unit's codes, given as four bytes for each step, into one lane of each plane.
 fn planes([a, b, c, d]: [u32; UNIT_STEPS], bits: usize) -> [u32; UNIT_STEPS] {
     match bits {
         2 => [a | b << 2 | c << 4 | d << 6, 0, 0, 0],
@@ -120,7 +121,7 @@ fn planes([a, b, c, d]: [u32; UNIT_STEPS], bits: usize) -> [u32; UNIT_STEPS] {
     }
 }
 
-/// The other way round. Each byte has other codes' bits above its own.
+/// Inverts [`planes`], except that the bits above a code in each byte are left for the caller to mask.
 fn steps([a, b, c, d]: [u32; UNIT_STEPS], bits: usize) -> [u32; UNIT_STEPS] {
     match bits {
         2 => [a, a >> 2, a >> 4, a >> 6],
@@ -130,13 +131,16 @@ fn steps([a, b, c, d]: [u32; UNIT_STEPS], bits: usize) -> [u32; UNIT_STEPS] {
     }
 }
 
+/// Decodes the weight row of `output` to floats, and undoes any rotation.
 pub(in crate::linear) fn read_column(table: &Linear, groups: &Groups, output: usize, row: &mut [f32]) {
     fn take<const N: usize>(panel: &mut &[u8], width: usize, column: usize) -> [u8; N] {
         panel.split_off(..width * N).expect("the panel holds its runs").as_chunks().0[column]
     }
     assert!(groups.order.is_none(), "a table is in its own order");
     let width = table.isa.tile_columns();
-    let (panel, column, mut rest) = (&mut table.panel(output / width), output % width, &mut *row);
+    let panel = &mut table.panel(output / width);
+    let column = output % width;
+    let mut rest = &mut *row;
     for run in groups.panels[output / width].runs.iter() {
         let (Layout { codes, group, has_minima }, own) = (run.layout, rest.split_off_mut(..run.units * UNIT));
         let levels = codes.levels();

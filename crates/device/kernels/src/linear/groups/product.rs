@@ -1,13 +1,14 @@
-//! The product of a panel in groups and some rows.
+//! Multiplies input rows by one panel of group-quantized weights.
 //!
-//! Each group is an exact integer sum, which is scaled and added to a float sum, in the order of the groups. The first
-//! tile decodes the codes in registers. If more tiles follow, it leaves them its bytes, so all get the same result.
+//! Each group gives an exact integer sum, which is scaled and added to a float sum in the order of the groups. The
+//! first tile of rows decodes the weights in registers, and saves the bytes if more tiles follow. Since the integer
+//! sums are exact, a row's result does not depend on which tile it is in.
 
 use bytemuck::cast_slice;
 use flowrig_quant::groups::{UNIT, input_group};
 use half::f16;
 
-use super::encode::{NOTE_WORDS, row_words};
+use super::encode::{STATS_WORDS, row_words};
 use super::{LANE_BYTES, Run, UNIT_STEPS};
 use crate::linear::Packing;
 use crate::linear::encode::Inputs;
@@ -18,16 +19,16 @@ use crate::memory::{CACHE_LINE, prefetch, with_scratch};
 use crate::simd::{Simd, vectorized};
 use crate::tile::{MAX_TILE_VECTORS, Sums, with_tile_rows};
 
-/// Of one call, which decodes the panel once for all of them.
+/// The most rows that one call of [`run`] takes. It decodes the panel once for all of them.
 pub(in crate::linear) const MAX_ROWS: usize = 96;
-/// Of a tile that decodes, which takes registers too.
+/// The most rows in a tile that decodes. It is lower than other tiles, because decoding takes registers too.
 const DECODING_ROWS: usize = 4;
 /// Adding an integer below 2^22 to this float's bits adds it to the float, which saves each sum its conversion.
 const ORIGIN: f32 = 1.5 * (1 << 23) as f32;
 
-/// What a tile does with the decoded bytes.
+/// Whether a tile only decodes the weights (`ONLY`), also saves them (`FIRST`), or reads the saved bytes (`LATER`).
 type Role = u8;
-const ALONE: Role = 0;
+const ONLY: Role = 0;
 const FIRST: Role = 1;
 const LATER: Role = 2;
 
@@ -63,7 +64,7 @@ pub(in crate::linear) fn run<S: Simd>(simd: S, inputs: &Inputs, whole: &Tile, ou
             with_tile_rows!(tile.rows.len(), S::INT8_TILE_ROWS, |ROWS| {
                 let sums = &mut [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
                 if const { ROWS <= DECODING_ROWS } && later == 0 {
-                    vectorized!(simd, multiply::<S, ROWS, ALONE>(simd, inputs, tile, decoded, sums))
+                    vectorized!(simd, multiply::<S, ROWS, ONLY>(simd, inputs, tile, decoded, sums))
                 } else if const { ROWS == DECODING_ROWS } && left > later {
                     vectorized!(simd, multiply::<S, ROWS, FIRST>(simd, inputs, tile, decoded, sums))
                 } else {
@@ -75,7 +76,7 @@ pub(in crate::linear) fn run<S: Simd>(simd: S, inputs: &Inputs, whole: &Tile, ou
     });
 }
 
-/// One vector of one step of a unit, as levels with their offset.
+/// Decodes one vector of one step of a unit to bytes, each of which is a level plus the run's offset.
 #[inline(always)]
 fn decode<S: Simd, const BITS: usize>(simd: S, unit: &[u8], table: S::Vector, step: usize, vector: usize) -> S::Vector {
     #[inline(always)]
@@ -99,17 +100,17 @@ const fn unit_bytes<S: Simd>(bits: usize) -> usize {
     S::TILE_COLUMNS * UNIT * bits / 8
 }
 
-/// What is left of a tile's inner dimension.
-struct Walk<'a, S: Simd, const ROWS: usize> {
+/// A tile's position along the inner dimension. `panel` and `decoded` shrink to what is still to come.
+struct Cursor<'a, S: Simd, const ROWS: usize> {
     simd: S,
-    /// Each has `steps` words of codes, and then a note for each `1 << note_shift` of them.
+    /// Each row has `steps` words of codes, and then the statistics of each group of `1 << stats_shift` words.
     inputs: [&'a [f32]; ROWS],
     steps: usize,
-    note_shift: u32,
+    stats_shift: u32,
     step: usize,
     panel: &'a [u8],
     decoded: &'a mut [f32],
-    /// Weights that are needed next, and how far each step moves in them.
+    /// The next address to prefetch, and the number of bytes by which each step advances it.
     ahead: (*const u8, usize),
 }
 
@@ -123,16 +124,17 @@ fn multiply<S: Simd, const ROWS: usize, const ROLE: Role>(
 ) {
     let Packing::Groups(groups) = &tile.linear.packing else { unreachable!("the layers of a product are alike") };
     let (len, group) = (padded(tile.linear.inputs), input_group(groups.is_rotated));
-    let (inputs, steps, note_shift) = (inputs.rows::<ROWS>(tile.rows), len / LANE_BYTES, (group / LANE_BYTES).ilog2());
+    let inputs = inputs.rows::<ROWS>(tile.rows);
+    let (steps, stats_shift) = (len / LANE_BYTES, (group / LANE_BYTES).ilog2());
     assert!(inputs.iter().all(|row| row.len() >= row_words(len, groups.is_rotated)));
     let (panel, ahead) = (tile.linear.panel(tile.panel), (tile.ahead.as_ptr(), tile.ahead.len().div_ceil(steps)));
-    let mut walk = Walk { simd, inputs, steps, note_shift, step: 0, panel, decoded, ahead };
+    let mut cursor = Cursor { simd, inputs, steps, stats_shift, step: 0, panel, decoded, ahead };
     for run in groups.panels[tile.panel].runs.iter() {
         match (ROLE, const { S::HAS_NARROW_DOT } && run.is_narrow) {
-            (LATER, true) => walk.add::<8, true, ROLE>(run, sums),
-            (LATER, false) => walk.add::<8, false, ROLE>(run, sums),
-            (_, true) => with_bits!(run.layout.codes, |BITS| walk.add::<BITS, true, ROLE>(run, sums)),
-            (_, false) => with_bits!(run.layout.codes, |BITS| walk.add::<BITS, false, ROLE>(run, sums)),
+            (LATER, true) => cursor.add_run::<8, true, ROLE>(run, sums),
+            (LATER, false) => cursor.add_run::<8, false, ROLE>(run, sums),
+            (_, true) => with_bits!(run.layout.codes, |BITS| cursor.add_run::<BITS, true, ROLE>(run, sums)),
+            (_, false) => with_bits!(run.layout.codes, |BITS| cursor.add_run::<BITS, false, ROLE>(run, sums)),
         }
     }
     let scales = &tile.linear.scales[tile.panel * S::TILE_COLUMNS..][..S::TILE_COLUMNS];
@@ -143,25 +145,29 @@ fn multiply<S: Simd, const ROWS: usize, const ROLE: Role>(
     }
 }
 
-impl<S: Simd, const ROWS: usize> Walk<'_, S, ROWS> {
+impl<S: Simd, const ROWS: usize> Cursor<'_, S, ROWS> {
     #[inline(always)]
-    fn add<const BITS: usize, const NARROW: bool, const ROLE: Role>(&mut self, run: &Run, sums: &mut Sums<S, ROWS>) {
+    fn add_run<const BITS: usize, const NARROW: bool, const ROLE: Role>(
+        &mut self,
+        run: &Run,
+        sums: &mut Sums<S, ROWS>,
+    ) {
         let (simd, width, steps) = (self.simd, S::TILE_COLUMNS, run.layout.group / LANE_BYTES);
         let (table, offset) = (simd.load_table(&run.table), simd.splat(-f32::from(run.offset)));
         let (group_bytes, end) = (width * run.layout.group_bytes(), self.step + run.units * UNIT_STEPS);
-        let (code_bytes, is_half) =
-            (width * run.layout.group * run.layout.codes.bits() / 8, steps < 1 << self.note_shift);
+        let code_bytes = width * run.layout.group * run.layout.codes.bits() / 8;
+        let is_half = steps < 1 << self.stats_shift;
         while self.step < end {
             let first = self.step;
             self.step += steps;
             assert!(first < self.step && self.step <= self.steps);
             let (codes, scales) = self.panel.split_off(..group_bytes).expect("the panel holds it").split_at(code_bytes);
-            let words = if ROLE == ALONE { 0 } else { steps * width };
+            let words = if ROLE == ONLY { 0 } else { steps * width };
             let decoded = self.decoded.split_off_mut(..words).expect("there is room for the panel");
-            let note = self.steps + (first >> self.note_shift) * NOTE_WORDS;
-            let input_sum = note + if is_half { 2 + (first >> (self.note_shift - 1) & 1) } else { 1 };
+            let stats = self.steps + (first >> self.stats_shift) * STATS_WORDS;
+            let input_sum = stats + if is_half { 2 + (first >> (self.stats_shift - 1) & 1) } else { 1 };
             let inputs = self.inputs;
-            // SAFETY: each index is that of a step's codes or in its note, and the rows were checked to hold all.
+            // SAFETY: Every index is a step or lies in that step's statistics. `multiply` checked the rows for both.
             let input = |row: usize, index: usize| unsafe { *inputs[row].get_unchecked(index) };
 
             let mut integers = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
@@ -178,14 +184,14 @@ impl<S: Simd, const ROWS: usize> Walk<'_, S, ROWS> {
                     for vector in 0..S::TILE_VECTORS {
                         let lanes = word + vector * S::LANES..word + (vector + 1) * S::LANES;
                         levels[vector] = if ROLE == LATER {
-                            // SAFETY: it has `width` words for each of the group's steps.
+                            // SAFETY: `decoded` was just cut to `width` words for each of the group's steps.
                             simd.load(unsafe { decoded.get_unchecked(lanes.clone()) })
                         } else {
                             let unit = &codes[turn * unit_bytes::<S>(BITS)..][..unit_bytes::<S>(BITS)];
                             decode::<S, BITS>(simd, unit, table, own_step, vector)
                         };
                         if ROLE == FIRST {
-                            // SAFETY: as above.
+                            // SAFETY: `decoded` was just cut to `width` words for each of the group's steps.
                             simd.store(levels[vector], unsafe { decoded.get_unchecked_mut(lanes) });
                         }
                     }
@@ -217,7 +223,7 @@ impl<S: Simd, const ROWS: usize> Walk<'_, S, ROWS> {
                 }
             }
             for row in 0..ROWS {
-                let input_scale = simd.splat(input(row, note));
+                let input_scale = simd.splat(input(row, stats));
                 for vector in 0..S::TILE_VECTORS {
                     sums[row][vector] = simd.mul_add(products[row][vector], input_scale, sums[row][vector]);
                 }
@@ -229,7 +235,7 @@ impl<S: Simd, const ROWS: usize> Walk<'_, S, ROWS> {
     fn fetch<const BITS: usize>(&mut self) {
         let (address, advance) = self.ahead;
         prefetch(address);
-        // A step's codes, and one line for its share of the scales.
+        // Prefetches at most the cache lines of one step's codes, and one more for its share of the scales.
         for line in 1..=(S::TILE_COLUMNS * LANE_BYTES * BITS / 8).div_ceil(CACHE_LINE) {
             if line * CACHE_LINE >= advance {
                 break;
