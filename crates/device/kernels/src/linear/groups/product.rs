@@ -131,10 +131,10 @@ fn multiply<S: Simd, const ROWS: usize, const ROLE: Role>(
     let mut cursor = Cursor { simd, inputs, steps, stats_shift, step: 0, panel, decoded, ahead };
     for run in groups.panels[tile.panel].runs.iter() {
         match (ROLE, const { S::HAS_NARROW_DOT } && run.is_narrow) {
-            (LATER, true) => cursor.add_run::<8, true, ROLE>(run, sums),
-            (LATER, false) => cursor.add_run::<8, false, ROLE>(run, sums),
-            (_, true) => with_bits!(run.layout.codes, |BITS| cursor.add_run::<BITS, true, ROLE>(run, sums)),
-            (_, false) => with_bits!(run.layout.codes, |BITS| cursor.add_run::<BITS, false, ROLE>(run, sums)),
+            (LATER, true) => cursor.add::<8, true, ROLE>(run, sums),
+            (LATER, false) => cursor.add::<8, false, ROLE>(run, sums),
+            (_, true) => with_bits!(run.layout.codes, |BITS| cursor.add::<BITS, true, ROLE>(run, sums)),
+            (_, false) => with_bits!(run.layout.codes, |BITS| cursor.add::<BITS, false, ROLE>(run, sums)),
         }
     }
     let scales = &tile.linear.scales[tile.panel * S::TILE_COLUMNS..][..S::TILE_COLUMNS];
@@ -146,12 +146,9 @@ fn multiply<S: Simd, const ROWS: usize, const ROLE: Role>(
 }
 
 impl<S: Simd, const ROWS: usize> Cursor<'_, S, ROWS> {
+    /// Adds the products of one run to `sums`, group by group, and moves past that run.
     #[inline(always)]
-    fn add_run<const BITS: usize, const NARROW: bool, const ROLE: Role>(
-        &mut self,
-        run: &Run,
-        sums: &mut Sums<S, ROWS>,
-    ) {
+    fn add<const BITS: usize, const NARROW: bool, const ROLE: Role>(&mut self, run: &Run, sums: &mut Sums<S, ROWS>) {
         let (simd, width, steps) = (self.simd, S::TILE_COLUMNS, run.layout.group / LANE_BYTES);
         let (table, offset) = (simd.load_table(&run.table), simd.splat(-f32::from(run.offset)));
         let (group_bytes, end) = (width * run.layout.group_bytes(), self.step + run.units * UNIT_STEPS);
