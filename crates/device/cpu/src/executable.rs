@@ -5,13 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_device::sampling::{self, VectorMath};
-use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Submission};
+use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Submission, phase_of};
 use flowrig_kernels::{
     self as kernels, AttentionPlan, Convolution, Isa, Kernels, Matrix, Scoring, SequenceRows, StateRows,
 };
-use flowrig_profile::Phase;
 use flowrig_program::{Attend, BufferId, Convolve, Embed, Normalise, Operation, Program, Project, Store};
-use flowrig_spec::Role;
 use flowrig_step::{CacheEntry, NotFinite, Query, Span};
 
 use crate::caches::Caches;
@@ -44,17 +42,16 @@ const DISTINCT: &str = "an operation's buffers are distinct";
 
 impl CpuExecutable {
     fn run_one(&mut self, operation: &Operation, batch: BatchId) {
+        let _span = phase_of(&self.program, operation).map(|phase| phase.span());
         let Self { kernels, buffers, parameters, caches, .. } = self;
         let Prepared { rows, tokens, selected, attention, states } = &self.batches[batch];
         let rows = rows.clone();
         match *operation {
             Operation::Embed(Embed { table, first_token, scale, output }) => {
-                let _span = Phase::Embedding.span();
                 let tokens = Vec::from_iter(tokens.iter().map(|token| token.wrapping_sub(first_token)));
                 kernels.look_up(parameters.linear(table), &tokens, scale, &mut buffers[output], rows.start);
             }
             Operation::Project(Project { input, norm, linear, output, store }) => {
-                let _span = phase_of(self.program.linears[linear].name.role).span();
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
                 let norm = norm.map(|norm| &parameters.norms[norm]);
                 kernels.project(input, rows, norm, parameters.linear(linear), output, kernel_store(store));
@@ -64,7 +61,6 @@ impl CpuExecutable {
                 kernels.add_normalised(input, rows, &parameters.norms[norm], output);
             }
             Operation::Attend(ref attend @ Attend { qkv, rotations, cache, output, .. }) => {
-                let _span = Phase::Attention.span();
                 let scoring = Scoring {
                     layer: cache,
                     head_norms: attend.head_norms.map(|norms| norms.map(|norm| &parameters.norms[norm])),
@@ -80,7 +76,6 @@ impl CpuExecutable {
                 buffers[output] = attended;
             }
             Operation::Convolve(Convolve { input, filters, bias, width, state, output }) => {
-                let _span = Phase::Attention.span();
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
                 let layer = Convolution {
                     width,
@@ -91,7 +86,6 @@ impl CpuExecutable {
                 kernels.convolve(states, &mut caches.states, layer, input, output);
             }
             Operation::Experts(ref experts) => {
-                let _span = Phase::FeedForward.span();
                 let mixture = parameters.mixture(experts);
                 let picks = mixture.pick(kernels, &buffers[experts.scores], rows.clone());
                 if experts.store == Store::Add {
@@ -195,16 +189,6 @@ pub fn kernel_store(store: Store) -> kernels::Store {
     match store {
         Store::Overwrite => kernels::Store::Overwrite,
         Store::Add => kernels::Store::Add,
-    }
-}
-
-/// Returns the phase that `flowrig bench` counts a linear layer's time under.
-fn phase_of(role: Role) -> Phase {
-    match role {
-        Role::Router | Role::GateUp | Role::Down => Phase::FeedForward,
-        Role::Output => Phase::Logits,
-        Role::AttentionOutput | Role::ConvolutionOutput => Phase::AttentionOutput,
-        _ => Phase::Qkv,
     }
 }
 

@@ -1,31 +1,32 @@
-//! Finds GPUs, and opens one.
+//! Finds the machine's GPUs, which wgpu calls adapters, and opens one.
 
 use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use wgpu::{Backend, Backends, DeviceType};
 
-use crate::features::{UnknownFeature, VARIABLE};
-use crate::{Cooperative, Features, visible};
+use crate::features::{Cooperative, FEATURES_VARIABLE, Features, UnknownFeature};
+use crate::visible;
 
-/// What the kernels need without cooperative matrices.
+/// Without cooperative matrices, a kernel needs at most this much workgroup memory, and this many buffers.
 const WORKGROUP_BYTES: u32 = 32 << 10;
-const BINDINGS: u32 = 8;
+pub(crate) const MAX_BINDINGS: usize = 8;
 const DEFAULT_MEMORY_SHARE: f64 = 0.9;
 
+/// One GPU as one API reaches it. Each program that is compiled for it opens it anew.
 #[derive(Clone, Debug)]
 pub struct Adapter {
     inner: wgpu::Adapter,
-    /// May be fewer than it has.
+    /// The features that kernels will use. A caller may turn some off.
     pub features: Features,
-    /// May be lowered.
+    /// The size of the largest buffer that a kernel can bind. Tests lower it.
     pub max_buffer_bytes: usize,
 }
 
-/// Best first.
+/// The kinds of GPU, from the most preferred to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
-    /// Its memory is its own, and not the host's.
+    /// Only this kind has memory of its own. The others use the host's.
     Discrete,
     Apple,
     Integrated,
@@ -59,28 +60,29 @@ impl Kind {
 }
 
 impl Adapter {
-    /// Best first, and at least one. Beyond a share of the memory that is free, allocations fail instead of spilling into
-    /// the host's.
+    /// Returns at least one adapter, and the best first. Their allocations fail beyond `memory_share` of the memory that is
+    /// free, instead of spilling into the host's memory.
     pub fn all(memory_share: Option<f64>) -> Result<Vec<Self>, NoAdapter> {
         let mut settings = wgpu::InstanceDescriptor::new_without_display_handle();
-        (settings.flags, settings.backends) = (wgpu::InstanceFlags::empty().with_env(), Backends::PRIMARY);
+        settings.flags = wgpu::InstanceFlags::empty().with_env();
+        settings.backends = Backends::PRIMARY;
         settings.memory_budget_thresholds.for_resource_creation =
             Some((100.0 * memory_share.unwrap_or(DEFAULT_MEMORY_SHARE)).round() as u8);
         let found = pollster::block_on(wgpu::Instance::new(settings).enumerate_adapters(Backends::PRIMARY));
-        let is_able = |adapter: &wgpu::Adapter| {
+        let can_run_kernels = |adapter: &wgpu::Adapter| {
             adapter.features().contains(wgpu::Features::IMMEDIATES)
                 && adapter.limits().max_compute_workgroup_storage_size >= WORKGROUP_BYTES
-                && adapter.limits().max_storage_buffers_per_shader_stage >= BINDINGS
+                && adapter.limits().max_storage_buffers_per_shader_stage >= MAX_BINDINGS as u32
         };
-        let (found, hider) = visible::filter(found);
-        let mut all = found.into_iter().filter(is_able).map(Self::new).collect::<Result<Vec<_>, _>>()?;
+        let (found, hidden_by) = visible::filter(found);
+        let mut all = found.into_iter().filter(can_run_kernels).map(Self::new).collect::<Result<Vec<_>, _>>()?;
         all.sort_by_key(|adapter| {
             (adapter.kind(), Features::of(&adapter.inner).cooperative.is_none(), adapter.api() == "Dx12")
         });
-        if all.is_empty() { Err(hider.map_or(NoAdapter::NoDriver, NoAdapter::Hidden)) } else { Ok(all) }
+        if all.is_empty() { Err(hidden_by.map_or(NoAdapter::NoDriver, NoAdapter::Hidden)) } else { Ok(all) }
     }
 
-    /// Costs no time, where loading the drivers would.
+    /// Returns `false` if the machine certainly has no GPU. It looks only at device files, since loading drivers is slow.
     pub fn may_be_installed() -> bool {
         let has_entry = |folder: &str, start: &str| {
             let mut entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
@@ -90,19 +92,19 @@ impl Adapter {
         !cfg!(target_os = "linux") || nodes.into_iter().any(|(folder, start)| has_entry(folder, start))
     }
 
-    /// The best adapter with and without each optional feature. With none, a test is skipped, except in CI.
+    /// Returns the best adapter with and without each optional feature. If there is none, the test is skipped, or fails in CI.
     #[doc(hidden)]
     pub fn for_tests() -> Vec<Self> {
         let Ok(best) = Self::all(None).map(|mut all| all.remove(0)) else {
             assert!(std::env::var_os("CI").is_none(), "CI needs a Vulkan driver");
             let test = std::thread::current().name().unwrap_or("a test").to_owned();
-            // Straight to the stream, which the test harness does not capture.
+            // The test harness would capture `eprintln!`.
             writeln!(io::stderr(), "skipped the GPU in {test}: there is no adapter").ok();
             return Vec::new();
         };
         let fewer =
             ["subgroups,integer-dot", "f16", "none"].map(|list| best.features.within(list).expect("they are known"));
-        // As on Apple's GPUs, and on those whose subgroups may be narrower than their widest.
+        // This variant imitates Apple's GPUs, and those whose subgroups may be narrower than their widest.
         let unlike = |own: Cooperative| Cooperative {
             subgroup_size: (2 * own.subgroup_size).min(64),
             needs_scalars: true,
@@ -115,10 +117,11 @@ impl Adapter {
     }
 
     fn new(inner: wgpu::Adapter) -> Result<Self, UnknownFeature> {
-        let (limits, offered) = (inner.limits(), Features::of(&inner));
+        let limits = inner.limits();
+        let offered = Features::of(&inner);
         let max_buffer_bytes =
             limits.max_buffer_size.min(limits.max_storage_buffer_binding_size).min(u32::MAX.into()) as usize;
-        let list = std::env::var_os(VARIABLE).filter(|list| !list.is_empty());
+        let list = std::env::var_os(FEATURES_VARIABLE).filter(|list| !list.is_empty());
         let features = list.map_or(Ok(offered), |list| offered.within(&list.to_string_lossy()))?;
         Ok(Self { features, max_buffer_bytes, inner })
     }
@@ -147,7 +150,7 @@ impl Adapter {
         format!("{} {}", info.driver, info.driver_info).trim().into()
     }
 
-    /// All that its bits depend on.
+    /// Names everything that the bits of its results depend on.
     pub fn identity(&self) -> String {
         format!("{self}, driver {}", self.driver())
     }
@@ -156,7 +159,7 @@ impl Adapter {
         let mut settings = wgpu::DeviceDescriptor {
             required_features: self.features.required() | (self.inner.features() & wgpu::Features::TIMESTAMP_QUERY),
             required_limits: self.inner.limits(),
-            // Smaller blocks leave less unused.
+            // The allocator then takes memory in smaller pieces, and leaves less of it unused.
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
@@ -169,7 +172,7 @@ impl Adapter {
         }
         // wgpu panics if a driver lacks a feature that it has listed.
         let opened = catch_unwind(AssertUnwindSafe(|| pollster::block_on(self.inner.request_device(&settings))));
-        let lacking = format!("its driver refused a feature; {VARIABLE} can leave some out");
+        let lacking = format!("its driver refused a feature; {FEATURES_VARIABLE} can leave some out");
         opened
             .map_or(Err(lacking), |opened| opened.map_err(|error| error.to_string()))
             .map_err(|error| io::Error::other(format!("{self} could not be opened ({error}); use --device cpu")))

@@ -11,8 +11,10 @@ use flowrig_weights::Weights;
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
-use crate::timing::{self, KernelTime};
-use crate::{Adapter, Features, Kind, NoAdapter, Peaks, weight_bytes};
+use crate::adapter::{Adapter, Kind, NoAdapter};
+use crate::features::Features;
+use crate::stream::timing::{self, KernelTime, Peaks};
+use crate::weights::weight_bytes;
 
 const FAST_STEP_TOKENS: usize = 2048;
 const SLOW_STEP_TOKENS: usize = 512;

@@ -1,106 +1,143 @@
-//! The paged KV cache, in f16.
+//! The two kinds of cache in the GPU's memory: paged blocks of keys and values in f16, and slots of states in f32.
 //!
-//! Any block can serve any block table, so the n-th layers of all tables share their buffers. Where a layer's blocks
-//! exceed one binding, its KV heads are dealt to several.
+//! A pool may be larger than one binding, so it is spread over *banks*. A bank is a buffer that holds the same part of
+//! every block, or of every slot. An exported entry is its parts in the order of the banks.
 
 use std::io;
 use std::ops::Range;
 
-use flowrig_model::{Attention, CacheSettings};
-use flowrig_scheduler::BlockId;
+use flowrig_device::{CacheSettings, CacheSize};
+use flowrig_program::{PagedCache, Program};
+use flowrig_step::{CacheEntry, Span};
 
-use crate::Gpu;
-use crate::attention::Heads;
-use crate::kernel::Kernel;
+use crate::block_layout::{BlockLayout, head_bytes};
+use crate::geometry::SLAB;
+use crate::stream::Stream;
 
-/// The positions whose keys, and then values, lie together for one KV head.
-pub(crate) const SLAB: usize = 16;
-/// Left free for the driver, and for the buffers that results come back in.
+/// This much memory is left free for the driver, and for the buffers that results come back in.
 pub(crate) const SPARE_BYTES: usize = 512 << 20;
 
-/// Some KV heads of the layers that share it. Within a block, they lie one after the other.
 pub(crate) struct Bank {
-    pub heads: Range<usize>,
-    pub block_bytes: usize,
     pub buffer: wgpu::Buffer,
+    /// The size of the part that each block or slot has here.
+    pub part_bytes: usize,
 }
 
-pub(crate) struct Layer {
-    pub shape: Heads,
-    /// An index into the cache's `banks`.
-    pub slot: usize,
-    pub sinks: Option<wgpu::Buffer>,
+/// Some KV heads of one cache that follow each other in one bank, so that one launch of a kernel reaches them all.
+pub(crate) struct HeadRun {
+    pub heads: Range<usize>,
+    pub bank: usize,
+    /// The offset in bytes of the first head within a block's part.
+    pub offset: usize,
 }
 
-pub struct Cache {
-    pub(crate) layers: Vec<Layer>,
-    pub(crate) banks: Vec<Vec<Bank>>,
-    pub(crate) blocks: usize,
-    pub(crate) block_size: usize,
+pub(crate) struct Caches {
+    pub size: CacheSize,
+    pub block_size: usize,
+    pub block_banks: Vec<Bank>,
+    /// These lists say where the heads of each of the program's paged caches are.
+    pub head_runs: Vec<Vec<HeadRun>>,
+    /// There is one bank for each of the program's state caches.
+    pub state_banks: Vec<Bank>,
+    /// Whether one block table may keep keys in the bytes where another keeps values.
+    tables_differ: bool,
 }
 
-impl Cache {
-    /// Each buffer, and the words of it that belong to `block`. Together they are the same however the heads are dealt.
-    pub(crate) fn parts(&self, block: BlockId) -> impl Iterator<Item = (&wgpu::Buffer, Range<usize>)> {
-        assert!((block as usize) < self.blocks);
-        self.banks.iter().flatten().map(move |Bank { block_bytes, buffer, .. }| {
-            (buffer, block as usize * block_bytes / 4..(block as usize + 1) * block_bytes / 4)
-        })
-    }
-}
-
-impl Gpu {
-    /// Drivers do not say how much memory is free, so this asks for less until it gets it.
-    pub(crate) fn kv_cache(
-        &mut self,
-        all: &[&Attention<Self>],
-        settings: CacheSettings,
-    ) -> io::Result<(Cache, usize, usize)> {
-        let (block_size, mut layers, mut slot_heads) = (settings.block_size, Vec::new(), Vec::<usize>::new());
-        assert!(block_size.is_multiple_of(SLAB));
-        for (index, attention) in all.iter().enumerate() {
-            let (shape, slot) = (
-                Heads::of(&attention.spec),
-                all[..index].iter().filter(|other| other.table == attention.table).count(),
-            );
-            [Kernel::Prepare(shape), Kernel::Fold(shape), Kernel::Merge(shape)]
-                .into_iter()
-                .for_each(|kernel| self.stream.prepare(kernel));
-            slot_heads.resize(slot_heads.len().max(slot + 1), 0);
-            slot_heads[slot] = slot_heads[slot].max(shape.kv_heads);
-            let sinks = attention.sinks.as_ref().map(|sinks| self.stream.buffer_of(sinks)).transpose()?;
-            layers.push(Layer { shape, slot, sinks });
-        }
-        let head_bytes = block_size * layers.iter().map(|layer| layer.shape.cache_bytes_per_head()).max().unwrap_or(1);
-        let (block_bytes, bindable) =
-            (head_bytes * slot_heads.iter().sum::<usize>(), self.stream.max_buffer_bytes / head_bytes);
-        let mut blocks = (settings.max_bytes / block_bytes).min(settings.max_blocks).min(bindable);
+impl Caches {
+    /// Drivers do not say how much memory is free, so this asks for less until it gets it. It ignores the settings' format.
+    pub fn allocate(stream: &mut Stream, program: &Program, mut settings: CacheSettings) -> io::Result<Self> {
+        assert!(settings.block_size.is_multiple_of(SLAB));
+        let layout = BlockLayout::new(&program.paged_caches, settings.block_size);
+        let binding = stream.connection.max_buffer_bytes;
         loop {
-            let heads_per_bank = bindable / blocks.max(1);
-            let bank = |heads: Range<usize>| {
-                let block_bytes = heads.len() * head_bytes;
-                Ok(Bank { buffer: self.stream.buffer(blocks * block_bytes)?, heads, block_bytes })
-            };
-            let slot = |&heads: &usize| {
-                (0..heads)
-                    .step_by(heads_per_bank.max(1))
-                    .map(|first| bank(first..heads.min(first + heads_per_bank)))
-                    .collect()
-            };
-            let spare = self.stream.buffer(self.stream.max_buffer_bytes.min(SPARE_BYTES));
-            match spare.and_then(|_held| slot_heads.iter().map(slot).collect::<io::Result<Vec<Vec<_>>>>()) {
-                Err(error) if error.kind() == io::ErrorKind::OutOfMemory && blocks > 1 => blocks = blocks * 7 / 8,
-                banks => {
-                    let banks = banks?;
-                    // Otherwise the first step would do it.
-                    banks.iter().flatten().for_each(|bank| self.stream.clear(&bank.buffer));
-                    return self
-                        .stream
-                        .read(&[])
-                        .map(|_| (Cache { layers, banks, blocks, block_size }, blocks, block_bytes));
+            let mut size = settings.divide(program, layout.block_bytes());
+            size.blocks = layout.segments.iter().map(|segment| binding / segment.bytes).fold(size.blocks, usize::min);
+            size.states = program.state_caches.iter().map(|own| binding / (4 * own.len)).fold(size.states, usize::min);
+            match Self::try_allocate(stream, program, &layout, settings.block_size, size) {
+                Err(error) if error.kind() == io::ErrorKind::OutOfMemory && size.bytes() > size.block_bytes => {
+                    settings.max_bytes = size.bytes() * 7 / 8;
+                    stream.synchronize()?;
+                }
+                caches => return caches,
+            }
+        }
+    }
+
+    fn try_allocate(
+        stream: &mut Stream,
+        program: &Program,
+        layout: &BlockLayout,
+        block_size: usize,
+        size: CacheSize,
+    ) -> io::Result<Self> {
+        let connection = &stream.connection;
+        // A new bank starts wherever that cuts no cache, and otherwise only when a binding is full.
+        let mut parts: Vec<usize> = Vec::new();
+        let mut segment_places = Vec::new();
+        for segment in &layout.segments {
+            let fits = |part: &usize| (part + segment.bytes) * size.blocks <= connection.max_buffer_bytes;
+            let start = parts.pop_if(|part| segment.continues_cache && fits(part)).unwrap_or(0);
+            segment_places.push((parts.len(), start));
+            parts.push(start + segment.bytes);
+        }
+        let runs_of = |(cache, places): (&PagedCache, &Vec<(usize, usize)>)| {
+            let mut runs: Vec<HeadRun> = Vec::new();
+            for (head, &(segment, within)) in places.iter().enumerate() {
+                let (bank, start) = segment_places[segment];
+                let end_of = |run: &HeadRun| (run.bank, run.offset + run.heads.len() * head_bytes(cache, block_size));
+                match runs.last_mut().filter(|run| end_of(run) == (bank, start + within)) {
+                    Some(run) => run.heads.end += 1,
+                    None => runs.push(HeadRun { heads: head..head + 1, bank, offset: start + within }),
                 }
             }
-            self.stream.read(&[])?;
+            runs
+        };
+        let head_sizes = program.paged_caches.iter().map(|cache| (cache.key_head_size, cache.value_head_size));
+
+        let spare = connection.buffer(connection.max_buffer_bytes.min(SPARE_BYTES))?;
+        let bank =
+            |entries: usize, part_bytes| Ok(Bank { buffer: connection.buffer(entries * part_bytes)?, part_bytes });
+        let caches = Self {
+            size,
+            block_size,
+            block_banks: parts.into_iter().map(|bytes| bank(size.blocks, bytes)).collect::<io::Result<_>>()?,
+            head_runs: program.paged_caches.iter().zip(&layout.places).map(runs_of).collect(),
+            state_banks: program
+                .state_caches
+                .iter()
+                .map(|own| bank(size.states, 4 * own.len))
+                .collect::<io::Result<_>>()?,
+            tables_differ: program.windows.len() > 1 && head_sizes.clone().min() != head_sizes.max(),
+        };
+        drop(spare);
+        // wgpu would otherwise fill them with zeros during the first step.
+        for Bank { buffer, .. } in caches.block_banks.iter().chain(&caches.state_banks) {
+            stream.clear(buffer, 0..buffer.size() as usize);
+        }
+        stream.synchronize().map(|()| caches)
+    }
+
+    /// Returns each buffer that holds a part of `entry`, with the range of that part in words.
+    pub fn parts(&self, entry: CacheEntry) -> impl Iterator<Item = (&wgpu::Buffer, Range<usize>)> {
+        let (banks, index, count) = match entry {
+            CacheEntry::Block(block) => (&self.block_banks, block as usize, self.size.blocks),
+            CacheEntry::State(slot) => (&self.state_banks, slot as usize, self.size.states),
+        };
+        // A stage of a pipeline may lack a kind of cache that the model has.
+        assert!(banks.is_empty() || index < count);
+        banks.iter().map(move |bank| (&bank.buffer, index * bank.part_bytes / 4..(index + 1) * bank.part_bytes / 4))
+    }
+
+    /// Attention multiplies the values of positions that it does not see by zero, so those must be finite. Values are always
+    /// stored so, but a key may be NaN. Where another table's keys could be taken for values, a block starts as zeros.
+    pub fn clear_new_blocks(&self, stream: &mut Stream, spans: &[Span]) {
+        for span in spans.iter().filter(|_| self.tables_differ) {
+            let begun = span.start.div_ceil(self.block_size)..span.positions().end.div_ceil(self.block_size);
+            let blocks =
+                span.tables.iter().flat_map(|table| begun.clone().map(|index| table.blocks[index - table.first]));
+            for (buffer, words) in blocks.flat_map(|block| self.parts(CacheEntry::Block(block))) {
+                stream.clear(buffer, 4 * words.start..4 * words.end);
+            }
         }
     }
 }

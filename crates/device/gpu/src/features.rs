@@ -1,17 +1,16 @@
-//! What an adapter offers beyond plain WGSL. Each choice of these gives other bits.
+//! The features that an adapter offers beyond plain WGSL. Each set of features rounds in its own way.
 
 use std::fmt;
 
 use serde::Serialize;
 use wgpu::{Backend, CooperativeScalarType};
 
-use crate::tiles::MAX_SUBGROUPS;
-
-pub const VARIABLE: &str = "FLOWRIG_GPU_FEATURES";
+pub const FEATURES_VARIABLE: &str = "FLOWRIG_GPU_FEATURES";
 const NAMES: [&str; 4] = ["f16", "subgroups", "integer-dot", "cooperative-matrices"];
-/// The largest tile of cooperative matrices needs this much workgroup memory.
+/// With cooperative matrices, the largest tile has this many subgroups, and needs this much workgroup memory.
+pub(crate) const MAX_SUBGROUPS: usize = 8;
 const COOPERATIVE_WORKGROUP_BYTES_PER_SIDE: usize = 3 << 10;
-/// Metal reports the range of all Macs.
+/// Metal reports only the range of subgroup sizes over all Macs.
 const APPLE_SUBGROUP_SIZE: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -19,22 +18,22 @@ pub struct Features {
     pub f16: bool,
     pub subgroups: bool,
     pub integer_dot: bool,
-    /// They need the first two.
+    /// Cooperative matrices need both `f16` and `subgroups`.
     pub cooperative: Option<Cooperative>,
 }
 
-/// Square matrices of f16 that a subgroup multiplies at once, into f32.
+/// Square matrices of f16 that a subgroup multiplies at once, with sums in f32. NVIDIA runs them on its tensor cores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Cooperative {
     pub side: usize,
-    /// The largest that the driver may choose.
+    /// The largest number of threads that the driver may put in a subgroup.
     pub subgroup_size: usize,
-    /// Whether they can be loaded only from arrays of scalars.
+    /// Whether matrices can be loaded only from arrays of scalars, and not from arrays of vectors.
     pub needs_scalars: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{VARIABLE} has {0:?}; use none, or some of these with commas: {names}", names = NAMES.join(", "))]
+#[error("{FEATURES_VARIABLE} has {0:?}; use none, or some of these with commas: {names}", names = NAMES.join(", "))]
 pub struct UnknownFeature(String);
 
 impl Features {
@@ -43,7 +42,7 @@ impl Features {
         let plain = Self {
             f16: has(wgpu::Features::SHADER_F16),
             subgroups: has(wgpu::Features::SUBGROUP),
-            // wgpu does not say where it is one instruction. Metal has none, and there floats are faster.
+            // wgpu does not say which GPUs have an instruction for it. Metal has none, so floats are faster there.
             integer_dot: adapter.get_info().backend != Backend::Metal,
             cooperative: None,
         };
@@ -51,7 +50,7 @@ impl Features {
         Self { cooperative: is_usable.then(|| cooperative(adapter)).flatten(), ..plain }
     }
 
-    /// Keeps those that `list` names.
+    /// Keeps the features that `list` names, with commas between them.
     pub fn within(self, list: &str) -> Result<Self, UnknownFeature> {
         let asked = Vec::from_iter(list.split(',').map(|name| name.trim().to_lowercase()));
         if let Some(unknown) = asked.iter().find(|name| !NAMES.contains(&name.as_str()) && *name != "none") {
@@ -79,7 +78,7 @@ impl Features {
         required
     }
 
-    /// What multiplies weights. Matrices of f16 are faster than integer dot products.
+    /// Returns the unit that multiplies weights. Matrices of f16 are faster than integer dot products.
     pub fn unit(self, is_quantized: bool) -> Unit {
         match self.cooperative {
             Some(_) => Unit::Matrices,
@@ -89,7 +88,7 @@ impl Features {
     }
 }
 
-/// The part of a GPU that bounds a kernel.
+/// A part of a GPU that can bound the speed of a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Unit {
     Memory,
@@ -98,8 +97,10 @@ pub enum Unit {
     Matrices,
 }
 
+/// Returns the largest square matrices that the adapter offers and has the resources for.
 fn cooperative(adapter: &wgpu::Adapter) -> Option<Cooperative> {
-    let (info, limits) = (adapter.get_info(), adapter.limits());
+    let info = adapter.get_info();
+    let limits = adapter.limits();
     let subgroup_size = match info.backend {
         Backend::Vulkan => info.subgroup_max_size as usize,
         Backend::Metal if info.name.starts_with("Apple") => APPLE_SUBGROUP_SIZE,

@@ -1,24 +1,25 @@
-//! How a GPU holds weights.
+//! The number formats in which a GPU holds weights.
 //!
-//! Each output has a line of codes and a scale. A code is an f16, a signed byte, or four bits that name one of sixteen
-//! levels. Quantized checkpoints add an f16 scale, and perhaps a minimum, for each group of a line.
+//! Each weight row has codes and one scale. A code is an f16, a signed byte, or four bits that name one of sixteen levels.
+//! Quantized checkpoints add an f16 scale, and perhaps a minimum, for each group of a weight row. Codes may change their
+//! width from one rotation block of 64 weights to the next: a *wide* rotation block has eight bits where others have four.
 
 use std::fmt;
 
 use flowrig_quant::groups::{BLOCK, Codes, Layout, Scheme};
 use serde::Serialize;
 
-/// Lines are read in vectors of this size.
+/// Kernels read codes in vectors of this size.
 pub(crate) const VECTOR_BYTES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub(crate) struct Format {
     pub bits: usize,
-    /// Of four-bit codes.
+    /// The integers that four-bit codes stand for.
     pub levels: [i8; 16],
-    /// Whether some blocks have eight bits instead of four.
+    /// Whether some rotation blocks are wide, and others are not.
     pub is_mixed: bool,
-    /// Zero if the line's scale is the only one.
+    /// The number of weights in a group, or zero if the weight row's scale is the only one.
     pub group: usize,
     pub has_minima: bool,
     pub is_rotated: bool,
@@ -29,7 +30,8 @@ impl Format {
         Self { bits: 16, levels: [0; 16], is_mixed: false, group: 0, has_minima: false, is_rotated: false };
     pub const INT8: Self = Self { bits: 8, is_rotated: true, ..Self::F16 };
 
-    /// The one that holds them all, and for each of them which blocks take eight bits. Two bits become four, and six eight.
+    /// Returns one format that holds the codes of all `schemes`, and for each of these which rotation blocks are wide. Codes
+    /// of two bits take four, and codes of six bits take eight.
     pub fn covering(schemes: &[Scheme]) -> (Self, Vec<Vec<bool>>) {
         let layouts = || schemes.iter().flat_map(|scheme| &scheme.parts).flat_map(|part| &part.layouts);
         let table = layouts().map(|layout| layout.codes).find(|codes| codes.bits() == 4).unwrap_or(Codes::linear(0));
@@ -57,12 +59,12 @@ impl Format {
         self.bits < 16
     }
 
-    /// Whether four-bit codes need a look-up, and not just an addition.
+    /// Says whether four-bit codes need a look-up to become levels. Consecutive levels need just an addition.
     pub fn has_table(self) -> bool {
         self.bits == 4 && self.levels.windows(2).any(|pair| pair[0].checked_add(1) != Some(pair[1]))
     }
 
-    /// The f16 values that a line of `len` weights has for its groups.
+    /// Returns the number of f16 scales and minima that the groups of `len` weights have.
     pub fn group_halves(self, len: usize) -> usize {
         len.checked_div(self.group).unwrap_or(0) * (1 + usize::from(self.has_minima))
     }

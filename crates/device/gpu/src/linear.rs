@@ -1,41 +1,75 @@
-//! Products, look-ups and norms with packed weights.
+//! The operations that use packed weights or norms: projections, embeddings and the norm of a sublayer's output.
+//!
+//! A projection takes two kernels. The first encodes the rows in f16 or int8, with the norm fused in. The second multiplies
+//! them by the weights, and applies the bias, the activation and the residual add.
 
 use std::ops::Range;
 
-use flowrig_model::Projection;
+use flowrig_program::{Embed, Normalise, Project, Store};
 use flowrig_quant::{Activation, Gate};
 
+use crate::features::Unit;
+use crate::geometry::padded;
 use crate::kernel::{Kernel, word};
-use crate::matrix::padded;
-use crate::scratch::Use;
+use crate::matrix::Matrix;
+use crate::model::{Model, Norm};
 use crate::stream::Cost;
-use crate::{Gpu, Linear, Matrix, Tile, Unit};
+use crate::tiles::Tile;
+use crate::weights::Linear;
+use crate::workspace::{Need, Scratch, Workspace};
 
-pub struct Norm {
-    pub(crate) gains: wgpu::Buffer,
-    pub(crate) len: usize,
-    pub(crate) epsilon: f32,
-}
-
-/// Which of the encoded rows a product takes, and where its rows go.
+/// Says how many encoded rows a product takes, and where its results go.
 pub(crate) struct Destination<'a> {
     pub rows: usize,
     pub buffer: &'a wgpu::Buffer,
     pub first_row: usize,
-    pub adds: bool,
-    /// Of experts.
-    pub routed: Option<Routed>,
+    pub store: Store,
+    pub routed: Option<Routed<'a>>,
 }
 
+/// What a product with the weights of several experts needs besides. It has one result for each pair of a row and an expert.
 #[derive(Clone, Copy)]
-pub(crate) struct Routed {
+pub(crate) struct Routed<'a> {
+    pub routes: &'a wgpu::Buffer,
     pub tile: Tile,
+    /// The number of experts that each row has chosen.
     pub chosen: usize,
-    /// Whether there is one input for each token, and not for each of its experts.
-    pub fans_out: bool,
+    /// How many pairs share one input. All of a row's experts do in their first layer, and none do in their second.
+    pub fan_out: usize,
 }
 
-/// The kind, the slope and the limit, as the product's shader takes them.
+pub(crate) fn scratch_needs(rows: usize, inputs: usize) -> [Need; 2] {
+    [(Scratch::Encoded, 2 * rows * padded(inputs)), (Scratch::InputScales, rows * padded(inputs) / 4)]
+}
+
+fn encoder(gpu: &Workspace, linear: &Linear, has_norm: bool) -> Kernel {
+    let integers = gpu.stream.connection.features.unit(linear.format.is_quantized()) == Unit::Integers;
+    Kernel::Encode { integers, has_norm, is_rotated: linear.format.is_rotated, is_reordered: linear.order.is_some() }
+}
+
+/// Returns all the kernels that a product with `linear` may launch.
+pub(crate) fn kernels(gpu: &Workspace, linear: &Linear, has_norm: bool, is_routed: bool) -> Vec<Kernel> {
+    let products = gpu.tiles.iter().map(|&tile| Kernel::Product { format: linear.format, tile, is_routed });
+    products.chain([encoder(gpu, linear, has_norm)]).collect()
+}
+
+/// Encodes some rows of `input` for the next call of [`multiply`].
+pub(crate) fn encode(gpu: &mut Workspace, linear: &Linear, norm: Option<&Norm>, input: &Matrix, rows: Range<usize>) {
+    assert!(input.columns == linear.inputs && rows.end <= input.rows);
+    assert!(norm.is_none_or(|norm| norm.len == linear.inputs));
+    let [encoded, scales] = scratch_needs(rows.len(), linear.inputs).map(|need| gpu.scratch(need));
+    let nothing = gpu.stream.nothing.clone();
+    let (gains, epsilon) = norm.map_or((&nothing, 0.0), |norm| (&norm.gains, norm.epsilon));
+    gpu.stream.dispatch(
+        encoder(gpu, linear, norm.is_some()),
+        &[&input.buffer, gains, linear.order.as_ref().unwrap_or(&nothing), &encoded, &scales],
+        &[rows.start, input.stride() / 4, linear.inputs, word(epsilon)],
+        [rows.len(), 1, 1],
+        Cost::moving(6 * rows.len() * linear.inputs),
+    );
+}
+
+/// Returns the kind, the slope and the limit of an activation, as `parts/products.wgsl` takes them.
 fn activation_words(activation: Activation) -> [usize; 3] {
     let (kind, slope, limit) = match activation {
         Activation::None => (0, 1.0, 0.0),
@@ -47,132 +81,85 @@ fn activation_words(activation: Activation) -> [usize; 3] {
     [kind, word(slope), word(limit)]
 }
 
-impl Gpu {
-    fn encoder(&self, linear: &Linear, has_norm: bool) -> Kernel {
-        let integers = self.stream.features.unit(linear.format.is_quantized()) == Unit::Integers;
-        Kernel::Encode {
-            integers,
-            has_norm,
-            is_rotated: linear.format.is_rotated,
-            is_reordered: linear.order.is_some(),
-        }
-    }
-
-    /// Compiles what products with `linear` need, so that no step has to.
-    pub(crate) fn prepare_products(&mut self, linear: &Linear, is_routed: bool) {
-        let products = self.tiles.iter().map(|&tile| Kernel::Product { format: linear.format, tile, is_routed });
-        let encoders = [false, true].map(|has_norm| self.encoder(linear, has_norm));
-        products.chain(encoders).for_each(|kernel| self.stream.prepare(kernel));
-    }
-
-    pub(crate) fn encode(&mut self, linear: &Linear, norm: Option<&Norm>, input: &Matrix, rows: Range<usize>) {
-        assert!(
-            input.columns == linear.inputs
-                && rows.end <= input.rows
-                && norm.is_none_or(|norm| norm.len == linear.inputs)
-        );
-        let [encoded, scales] = Use::encoding(rows.len(), linear.inputs).map(|need| self.scratch(need));
-        let nothing = self.stream.nothing();
-        let (gains, epsilon) = norm.map_or((&nothing, 0.0), |norm| (&norm.gains, norm.epsilon));
-        self.stream.dispatch(
-            self.encoder(linear, norm.is_some()),
-            &[&input.buffer, gains, linear.order.as_ref().unwrap_or(&nothing), &encoded, &scales],
-            &[rows.start, input.stride() / 4, linear.inputs, word(epsilon)],
-            [rows.len(), 1, 1],
-            Cost::moving(6 * rows.len() * linear.inputs),
+pub(crate) fn multiply(gpu: &mut Workspace, linear: &Linear, to: &Destination) {
+    let &Destination { rows, buffer, first_row, store, routed } = to;
+    let [encoded, scales] = scratch_needs(rows, linear.inputs).map(|need| gpu.scratch(need));
+    let routes = routed.map_or(&gpu.stream.nothing, |routed| routed.routes).clone();
+    let (chosen, fan_out) = routed.map_or((1, 1), |routed| (routed.chosen, routed.fan_out));
+    let pairs = rows * chosen;
+    let quads = padded(linear.inputs) / 4;
+    let stride = padded(linear.outputs);
+    let adds = usize::from(store == Store::Add);
+    let [kind, slope, limit] = activation_words(linear.activation);
+    // If rows chose their experts at random, this share of the weights would be read.
+    let share_read = 1.0 - (1.0 - chosen as f64 / linear.experts as f64).max(0.0).powi(rows as i32);
+    for part in &linear.parts {
+        let columns = part.weight_rows.len();
+        let tile = routed.map_or_else(|| Tile::choose(&gpu.tiles, rows, columns), |routed| routed.tile);
+        // Each expert that has rows may add a tile that is not full.
+        let [full_tiles, across, _] = tile.workgroups(pairs, columns);
+        let tasks = (full_tiles + linear.experts.min(pairs) - 1).min(pairs);
+        let start = first_row * stride + part.weight_rows.start / linear.activation.rows_per_output();
+        gpu.stream.dispatch(
+            Kernel::Product { format: linear.format, tile, is_routed: routed.is_some() },
+            &[linear.buffers(part), [&encoded, &scales, &routes, buffer]].concat(),
+            &[rows, columns, quads, linear.row_vectors, start, stride, fan_out, adds, kind, slope, limit],
+            [tasks, across, 1],
+            Cost {
+                bytes: (share_read * (linear.experts * columns * linear.row_bytes()) as f64) as usize,
+                operations: 2 * pairs * columns * linear.inputs,
+                shape: Some([linear.inputs, linear.outputs]),
+            },
         );
     }
+}
 
-    /// Follows `encode`.
-    pub(crate) fn multiply(
-        &mut self,
-        linear: &Linear,
-        &Destination { rows, buffer, first_row, adds, routed }: &Destination,
-    ) {
-        let [encoded, scales] = Use::encoding(rows, linear.inputs).map(|need| self.scratch(need));
-        let routes = routed.map_or(self.stream.nothing(), |_| self.scratch(Use::routes(rows, linear.experts)));
-        let (stride, pairs) = (padded(linear.outputs), rows * routed.map_or(1, |routed| routed.chosen));
-        let fan_out = routed.filter(|routed| routed.fans_out).map_or(1, |routed| routed.chosen);
-        let [activation, slope, limit] = activation_words(linear.activation);
-        for part in &linear.parts {
-            let (columns, busy_experts) = (part.lines.len(), linear.experts.min(pairs));
-            let tile = routed.map_or_else(|| Tile::choose(&self.tiles, rows, columns), |routed| routed.tile);
-            // Each expert may have a tile that is not full.
-            let [full_tiles, across, _] = tile.workgroups(pairs, columns);
-            let tasks = (full_tiles + busy_experts - 1).min(pairs);
-            let start = first_row * stride + part.lines.start / linear.activation.rows_per_output();
-            let quads = padded(linear.inputs) / 4;
-            // Were the choice of experts random, so many would have rows.
-            let share_read = 1.0 - (1.0 - (pairs / rows) as f64 / linear.experts as f64).max(0.0).powi(rows as i32);
-            self.stream.dispatch(
-                Kernel::Product { format: linear.format, tile, is_routed: routed.is_some() },
-                &[linear.buffers(part), [&encoded, &scales, &routes, buffer]].concat(),
-                &[
-                    rows,
-                    columns,
-                    quads,
-                    linear.line_vectors,
-                    start,
-                    stride,
-                    fan_out,
-                    adds.into(),
-                    activation,
-                    slope,
-                    limit,
-                ],
-                [tasks, across, 1],
-                Cost {
-                    bytes: (share_read * (linear.experts * columns * linear.line_bytes()) as f64) as usize,
-                    operations: 2 * pairs * columns * linear.inputs,
-                    shape: Some([linear.inputs, linear.outputs]),
-                },
-            );
-        }
-    }
+pub(crate) fn project(gpu: &mut Workspace, model: &Model, project: &Project, rows: Range<usize>) {
+    let linear = &model.linears[project.linear];
+    let Matrix { buffer, rows: output_rows, columns } = &model.buffers[project.output];
+    assert!(*columns == linear.outputs && rows.end <= *output_rows && linear.experts == 1);
+    encode(gpu, linear, project.norm.map(|norm| &model.norms[norm]), &model.buffers[project.input], rows.clone());
+    let to = Destination { rows: rows.len(), buffer, first_row: rows.start, store: project.store, routed: None };
+    multiply(gpu, linear, &to);
+}
 
-    pub(crate) fn project_rows(
-        &mut self,
-        by: &Projection<Self>,
-        input: &Matrix,
-        output: &Matrix,
-        rows: Range<usize>,
-        adds: bool,
-    ) {
-        assert!(output.columns == by.linear.outputs && rows.end <= output.rows && by.linear.experts == 1);
-        if !rows.is_empty() {
-            self.encode(&by.linear, by.norm.as_ref(), input, rows.clone());
-            self.multiply(
-                &by.linear,
-                &Destination { rows: rows.len(), buffer: &output.buffer, first_row: rows.start, adds, routed: None },
-            );
-        }
-    }
+pub(crate) fn normalise(gpu: &mut Workspace, model: &Model, normalise: &Normalise, rows: Range<usize>) {
+    let norm = &model.norms[normalise.norm];
+    let [input, output] = [normalise.input, normalise.output].map(|id| &model.buffers[id]);
+    assert!([input.columns, output.columns] == [norm.len; 2] && rows.end <= input.rows.min(output.rows));
+    gpu.stream.dispatch(
+        Kernel::Normalise,
+        &[&input.buffer, &norm.gains, &output.buffer],
+        &[rows.start, input.stride() / 4, norm.len, word(norm.epsilon)],
+        [rows.len(), 1, 1],
+        Cost::moving(12 * rows.len() * norm.len),
+    );
+}
 
-    pub(crate) fn normalise(&mut self, norm: &Norm, input: &Matrix, output: &Matrix, rows: Range<usize>) {
-        assert!([input.columns, output.columns] == [norm.len; 2] && rows.end <= input.rows.min(output.rows));
-        self.stream.dispatch(
-            Kernel::Normalise,
-            &[&input.buffer, &norm.gains, &output.buffer],
-            &[rows.start, input.stride() / 4, norm.len, word(norm.epsilon)],
-            [rows.len(), 1, 1],
-            Cost::moving(12 * rows.len() * norm.len),
+/// A token may stand for one of the last step's answers. Those are in `answers`, from the slot `first_answer` on.
+pub(crate) fn embed(
+    gpu: &mut Workspace,
+    model: &Model,
+    embed: &Embed,
+    first_row: usize,
+    tokens: &[u32],
+    (answers, first_answer): (&wgpu::Buffer, usize),
+) {
+    let table = &model.linears[embed.table];
+    let output = &model.buffers[embed.output];
+    assert!(table.activation.rows_per_output() == 1 && table.order.is_none());
+    assert!(table.inputs == output.columns && first_row + tokens.len() <= output.rows);
+    let ids = gpu.stream.add_table(tokens.iter().map(|token| token.wrapping_sub(embed.first_token) as usize));
+    let quads = output.stride() / 4;
+    for part in &table.parts {
+        let first = part.weight_rows.start;
+        let count = part.weight_rows.end.min(table.outputs) - first;
+        gpu.stream.dispatch(
+            Kernel::Embed(table.format),
+            &[&table.buffers(part)[..], &[&gpu.stream.tables(), answers, &output.buffer]].concat(),
+            &[ids, first_answer, first_row, count, first, quads, table.row_vectors, table.inputs, word(embed.scale)],
+            [tokens.len(), 1, 1],
+            Cost::moving(tokens.len() * (table.row_bytes() + 4 * table.inputs)),
         );
-    }
-
-    pub(crate) fn look_up(&mut self, table: &Linear, tokens: &[u32], scale: f32, output: &Matrix, first_row: usize) {
-        assert!(table.activation.rows_per_output() == 1 && table.order.is_none());
-        assert!(table.inputs == output.columns && first_row + tokens.len() <= output.rows);
-        let (start, answers) =
-            (self.stream.table(tokens.iter().map(|&token| token as usize)), self.scratch(Use::TOKENS));
-        for part in &table.parts {
-            let (first, count) = (part.lines.start, part.lines.end.min(table.outputs) - part.lines.start);
-            self.stream.dispatch(
-                Kernel::Embed(table.format),
-                &[&table.buffers(part)[..], &[&self.stream.tables(), &answers, &output.buffer]].concat(),
-                &[start, first_row, count, first, output.stride() / 4, table.line_vectors, table.inputs, word(scale)],
-                [tokens.len(), 1, 1],
-                Cost::moving(tokens.len() * (table.line_bytes() + 4 * table.inputs)),
-            );
-        }
     }
 }

@@ -1,20 +1,19 @@
-//! The shapes that a product is cut into. All give the same bits, so the choice is only about speed.
+//! The tiles that a matrix product is cut into. All give the same bits, so the choice among them is only about speed.
 
 use serde::Serialize;
 
-use crate::{Cooperative, Features};
+use crate::features::{Cooperative, Features, MAX_SUBGROUPS};
 
-pub(crate) const MAX_SUBGROUPS: usize = 8;
-
-/// One workgroup's share of a product.
+/// The part of a product's output that one workgroup computes, and how it goes about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Tile {
     pub rows: usize,
     pub columns: usize,
-    /// How much of the inner dimension is in workgroup memory at once. A small tile needs more, to keep memory busy.
+    /// How many inputs of each row are in workgroup memory at once. A small tile needs more, to keep the memory busy.
     pub depth: usize,
-    /// All fetch. The units that multiply may be fewer.
+    /// All of these threads fetch, but not all need to multiply.
     pub threads: usize,
+    /// The units that multiply form a grid of this size. A unit is a subgroup with cooperative matrices, or else a thread.
     pub unit_rows: usize,
     pub unit_columns: usize,
     /// Whether the weights go straight from memory to the threads that multiply, which suits few rows.
@@ -33,12 +32,12 @@ impl Tile {
         Self { rows, columns, depth, threads, unit_rows, unit_columns, streams: false }
     }
 
-    /// Each thread takes 32 inputs of two columns. It has no use for cooperative matrices, whose bits differ.
+    /// Each thread of such a tile takes 32 inputs of two columns. It cannot match the bits of cooperative matrices.
     pub const fn streaming([rows, columns, depth]: [usize; 3]) -> Self {
         Self { streams: true, ..Self::new([rows, columns, depth], columns / 2 * depth / 32, [0, 0]) }
     }
 
-    /// Smallest first.
+    /// Returns the tiles for a set of features, from the smallest to the largest.
     pub fn all(features: Features) -> Vec<Self> {
         let Some(Cooperative { side, subgroup_size, .. }) = features.cooperative else {
             return vec![
@@ -48,7 +47,7 @@ impl Tile {
                 Self::new([64, 64, if features.f16 { 64 } else { 32 }], 256, [16, 16]),
             ];
         };
-        // In matrices and subgroups.
+        // These sizes count matrices and subgroups.
         let tile = |[rows, columns, depth]: [usize; 3], subgroups: usize, units| {
             Self::new([rows * side, columns * side, depth * side], subgroups * subgroup_size, units)
         };
@@ -64,9 +63,10 @@ impl Tile {
         [rows.div_ceil(self.rows), columns.div_ceil(self.columns), 1]
     }
 
+    /// Returns the largest tile that is more than half full and keeps the GPU busy, or else the smallest.
     pub(crate) fn choose(tiles: &[Self], rows: usize, columns: usize) -> Self {
         let suits = |tile: &&Self| {
-            // One that streams does no work for the rows that it lacks.
+            // A tile that streams wastes no work on missing rows.
             let is_filled = if tile.streams { rows > 1 } else { 2 * rows > tile.rows };
             is_filled && tile.workgroups(rows, columns).iter().product::<usize>() >= ENOUGH_WORKGROUPS
         };

@@ -6,6 +6,7 @@
 pub mod backend;
 mod executable;
 mod expert_counter;
+mod phase;
 mod rotations;
 pub mod sampling;
 mod settings;
@@ -13,6 +14,7 @@ mod single_span;
 
 pub use executable::{Answer, Batch, BatchId, Device, Executable, FIRST_ANSWER, Limits, Submission};
 pub use expert_counter::ExpertCounter;
+pub use phase::phase_of;
 pub use rotations::Rotations;
 pub use settings::{CacheSettings, CacheSize, Settings};
 pub use single_span::single_span;

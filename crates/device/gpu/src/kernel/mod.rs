@@ -1,16 +1,17 @@
-//! The kernels, as WGSL templates. Templates unroll what must stay in registers, whatever the driver's compiler does.
+//! Lists the kernels, and renders their WGSL from the Jinja templates in `shaders/`, each of which says what it does.
+//!
+//! Templates unroll the loops whose values must stay in registers, since not every driver's compiler would.
 
-use flowrig_model::FIRST_ANSWER;
+use flowrig_device::FIRST_ANSWER;
 use minijinja::value::{Serde, merge_maps};
 use minijinja::{Environment, UndefinedBehavior, Value, context};
 
-use crate::attention::{HEAD_LANES, HEAD_THREADS, Heads, SPLITS, STRIPE, TASK_QUERIES, TILE_POSITIONS};
-use crate::cache::SLAB;
-use crate::experts::{FIRST_LIST, FIRST_TASK, MAX_EXPERTS};
+use crate::features::{Features, Unit};
 use crate::format::{Format, VECTOR_BYTES};
-use crate::matrix::{MAX_WORKGROUPS, padded};
-use crate::{Features, Tile, Unit, peaks};
+use crate::geometry::*;
+use crate::tiles::Tile;
 
+/// A template together with all the choices that it is rendered for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kernel {
     Select,
@@ -20,16 +21,16 @@ pub(crate) enum Kernel {
     Normalise,
     Pick,
     Combine,
-    Prepare(Heads),
-    Fold(Heads),
-    Merge(Heads),
+    Prepare(HeadShape),
+    Fold(HeadShape),
+    Merge(HeadShape),
     Edit,
     Draw,
     Score,
     Peak(Unit),
 }
 
-/// A float among a kernel's arguments.
+/// Returns the word that passes a float among a kernel's arguments, or in the tables.
 pub(crate) fn word(value: f32) -> usize {
     value.to_bits() as usize
 }
@@ -47,7 +48,7 @@ const TEMPLATES: &[(&str, &str)] = templates!(
 );
 
 impl Kernel {
-    /// Its template, how many buffers it reads, and how many after those it writes.
+    /// Returns the name of its template, how many buffers it only reads, and how many after those it writes.
     fn signature(self) -> (&'static str, u32, u32) {
         match self {
             Self::Select => ("select", 2, 1),
@@ -60,7 +61,7 @@ impl Kernel {
             Self::Prepare(_) => ("prepare", 5, 2),
             Self::Fold(_) => ("fold", 3, 1),
             Self::Merge(_) => ("merge", 3, 1),
-            Self::Edit => ("edit", 2, 1),
+            Self::Edit => ("edit", 3, 1),
             Self::Draw => ("draw", 2, 1),
             Self::Score => ("score", 2, 2),
             Self::Peak(_) => ("peak", 1, 1),
@@ -72,7 +73,7 @@ impl Kernel {
         (reads, writes)
     }
 
-    /// What does its arithmetic.
+    /// Returns the unit that does its arithmetic.
     pub fn unit(self, features: Features) -> Unit {
         match self {
             Self::Product { format, .. } => features.unit(format.is_quantized()),
@@ -82,6 +83,7 @@ impl Kernel {
         }
     }
 
+    /// Returns the name under which `flowrig bench` lists it.
     pub fn name(self) -> String {
         let name = self.signature().0;
         match self {
@@ -106,9 +108,7 @@ impl Kernel {
         };
         let routes = context! { first_task => FIRST_TASK, first_list => FIRST_LIST, max_experts => MAX_EXPERTS };
         match self {
-            Self::Embed(format) => {
-                context! { first_answer => FIRST_ANSWER, max_answers => MAX_WORKGROUPS, ..weights(format) }
-            }
+            Self::Embed(format) => weights(format),
             Self::Encode { integers, has_norm, is_rotated, is_reordered } => {
                 context! { integers, has_norm, is_rotated, is_reordered }
             }
@@ -119,9 +119,10 @@ impl Kernel {
             Self::Pick | Self::Combine => routes,
             Self::Prepare(shape) | Self::Fold(shape) | Self::Merge(shape) => context! {
                 shape => Serde(shape),
-                head_quads => shape.head_quads(),
-                qkv_stride => padded((shape.heads + 2 * shape.kv_heads) * shape.head_size),
-                output_stride => padded(shape.heads * shape.head_size),
+                key_quads => head_quads(shape.key_size),
+                value_quads => head_quads(shape.value_size),
+                qkv_stride => padded(shape.qkv_columns()),
+                output_stride => padded(shape.heads * shape.value_size),
                 slab => SLAB,
                 stripe => STRIPE,
                 splits => SPLITS,
@@ -130,15 +131,18 @@ impl Kernel {
                 head_threads => HEAD_THREADS,
                 head_lanes => HEAD_LANES,
             },
-            Self::Peak(unit) => context! { unit => Serde(unit), threads => peaks::THREADS, chains => peaks::CHAINS },
+            Self::Peak(unit) => context! { unit => Serde(unit), threads => PEAK_THREADS, chains => PEAK_CHAINS },
             Self::Select | Self::Normalise | Self::Edit | Self::Draw | Self::Score => context! {},
         }
     }
 
     pub fn source(self, features: Features) -> String {
-        let (mut environment, unit) = (Environment::new(), self.unit(features));
+        let unit = self.unit(features);
+        let mut environment = Environment::new();
         environment.set_undefined_behavior(UndefinedBehavior::Strict);
         environment.add_global("features", Serde(features));
+        environment.add_global("first_answer", FIRST_ANSWER);
+        environment.add_global("max_answers", MAX_ANSWERS);
         environment.add_global("cooperative", Serde(features.cooperative.filter(|_| unit == Unit::Matrices)));
         (TEMPLATES.iter().try_for_each(|&(name, source)| environment.add_template(name, source)))
             .and_then(|()| environment.get_template(self.signature().0)?.render(self.variables(unit)))

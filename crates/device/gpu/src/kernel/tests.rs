@@ -1,11 +1,12 @@
+//! Translates every kernel for every API, since the tests that run kernels reach only Vulkan.
+
 use flowrig_quant::groups::Codes;
 use flowrig_quant::int4;
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::*;
-use crate::Cooperative;
-use crate::attention::MAX_HEAD_SIZE;
+use crate::features::Cooperative;
 
 const PLAIN: Features = Features { f16: true, subgroups: true, integer_dot: true, cooperative: None };
 
@@ -20,8 +21,8 @@ fn kernels(features: Features) -> Vec<Kernel> {
         Kernel::Score,
     ];
     kernels.extend([Unit::Memory, Unit::Integers, features.unit(false)].map(Kernel::Peak));
-    for head_size in [40, MAX_HEAD_SIZE] {
-        let shape = Heads { heads: 6, kv_heads: 2, head_size };
+    for (key_size, value_size) in [(40, 24), (MAX_HEAD_SIZE, MAX_HEAD_SIZE)] {
+        let shape = HeadShape { heads: 6, kv_heads: 2, key_size, value_size };
         kernels.extend([Kernel::Prepare(shape), Kernel::Fold(shape), Kernel::Merge(shape)]);
     }
     for (integers, is_fused) in [(false, false), (false, true), (true, false), (true, true)] {
@@ -37,7 +38,7 @@ fn kernels(features: Features) -> Vec<Kernel> {
     kernels
 }
 
-/// Checks each kernel and its need of workgroup memory, and gives it to `write`.
+/// Validates each kernel, checks that it fits into `workgroup_bytes`, and has `write` translate it.
 fn translate(
     features: Features,
     workgroup_bytes: u32,

@@ -1,4 +1,5 @@
-// One thread adds up four channels of one row's experts, the likeliest first. The routes are then free for the next layer.
+// Adds up the weighted outputs of a row's experts, the likeliest first, with a thread for each quad. The first workgroup also
+// resets the counts in the routes for the next layer.
 {% include "parts/routes" %}
 const THREADS = 128u;
 

@@ -1,6 +1,8 @@
-// One workgroup draws one token: the likeliest, or the one whose share of the total weight holds a uniform number.
+// Samples one token in each workgroup. It is the likeliest, or the one at which the running sum of the weights that pass the
+// filters crosses a random share of their total. That point is called the target.
 {% include "parts/ranking" %}
 
+// The state of a walk over parts: the part chosen so far, how far into it the target lies, and how far ahead it still is.
 struct Search { chosen: u32, within: f32, left: f32 }
 
 var<workgroup> runs: array<f32, THREADS>;
@@ -16,8 +18,8 @@ fn weights_at(quad: u32, edge: vec2u, peak: f32, scale: f32) -> vec4f {
     return weights_of(keys_of(logits[row_start + quad], quad), quad, edge, peak, scale);
 }
 
-// Each round cuts the quads in question into one run for each thread, and keeps the run that holds the target.
-fn draw(thread: u32, edge: vec2u, peak: f32, scale: f32, share: f32) -> u32 {
+// Finds the target's token. Each round cuts the remaining quads into one run for each thread, and keeps the run that holds it.
+fn sample(thread: u32, edge: vec2u, peak: f32, scale: f32, share: f32) -> u32 {
     var first = 0u;
     var count = arguments.quads;
     var left = 0.0;
@@ -79,10 +81,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             let least = min((1.0 - top_p) * all / f32(arguments.limit), 1.0);
             edge = narrow(thread, raised(edge, key_below(seen.peak, -log(least) / scale)), seen.peak, scale, top_p * all);
         }
-        token = draw(thread, edge, seen.peak, scale, share);
+        token = sample(thread, edge, seen.peak, scale, share);
     }
     if thread == 0u {
-        tokens[slot] = token;
+        answers[slot] = token;
     }
 }
 

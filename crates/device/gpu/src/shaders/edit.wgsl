@@ -1,24 +1,38 @@
-// One workgroup copies one row of logits, with its mask, biases and penalties applied. A fault stays what it is.
+// Copies one row of logits in each workgroup, and applies its mask, biases and penalties. NaN and infinity stay as they are.
+// The edits are those of a `Recipe`, in rising order of their ids.
 {% include "parts/faults" %}
 const THREADS = 256u;
 const MINUS_INFINITY = 0xFF800000u;
+const FIRST_ANSWER = {{ first_answer }}u;
+const NO_TOKEN = 0xFFFFFFFFu;
+const EDIT_WORDS = 5u;
 
-struct Arguments { tasks: u32, stride: u32 }
+// The last step's answers start at the index `earlier_answers`.
+struct Arguments { tasks: u32, quads: u32, earlier_answers: u32 }
 var<immediate> arguments: Arguments;
 @group(0) @binding(0) var<storage> tables: array<u32>;
 @group(0) @binding(1) var<storage> logits: array<vec4u>;
-@group(0) @binding(2) var<storage, read_write> edited: array<u32>;
+@group(0) @binding(2) var<storage> answers: array<u32>;
+@group(0) @binding(3) var<storage, read_write> edited: array<u32>;
+
+fn has_edit(edits: u32, count: u32, id: u32) -> bool {
+    var first = 0u;
+    for (var left = count; left > 1u; left -= left / 2u) {
+        first += select(0u, left / 2u, tables[edits + EDIT_WORDS * (first + left / 2u)] <= id);
+    }
+    return tables[edits + EDIT_WORDS * first] == id;
+}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let task = arguments.tasks + 5u * group.x;
-    let start = tables[task] * arguments.stride;
+    let start = tables[task] * 4u * arguments.quads;
     let mask = tables[task + 1u];
     let mask_words = tables[task + 2u];
     let edits = tables[task + 3u];
     let edit_count = tables[task + 4u];
 
-    for (var quad = thread; quad < arguments.stride / 4u; quad += THREADS) {
+    for (var quad = thread; quad < arguments.quads; quad += THREADS) {
         let bits = logits[start / 4u + quad];
         var allowed = 15u;
         if quad / 8u < mask_words {
@@ -32,12 +46,30 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         {% endfor %}
     }
     storageBarrier();
-    for (var edit = edits + 4u * thread; edit < edits + 4u * edit_count; edit += 4u * THREADS) {
-        let at = start + tables[edit];
+    for (var index = thread; index < edit_count; index += THREADS) {
+        // In a step that runs ahead, the last edit is for the token that the step before has sampled. If that token has an
+        // edit of its own, that one counts it once more instead.
+        let last = edits + EDIT_WORDS * (edit_count - 1u);
+        var awaited = NO_TOKEN;
+        if tables[last] >= FIRST_ANSWER {
+            awaited = answers[arguments.earlier_answers + tables[last] - FIRST_ANSWER];
+        }
+        let edit = edits + EDIT_WORDS * index;
+        var id = tables[edit];
+        let is_repeated = id == awaited;
+        if id >= FIRST_ANSWER {
+            id = select(awaited, NO_TOKEN, has_edit(edits, edit_count, awaited));
+        }
+        // The token is also missing if the last step's logits were not finite.
+        if id == NO_TOKEN {
+            continue;
+        }
+        let at = start + id;
         if is_finite(bitcast<f32>(edited[at])) {
             let biased = bitcast<f32>(edited[at]) + bitcast<f32>(tables[edit + 1u]);
-            let repetition = bitcast<f32>(tables[edit + 2u]);
-            let logit = select(biased * repetition, biased / repetition, biased > 0.0) - bitcast<f32>(tables[edit + 3u]);
+            let repetition = bitcast<f32>(tables[select(edit, last, is_repeated) + 2u]);
+            let penalty = bitcast<f32>(tables[edit + select(3u, 4u, is_repeated)]);
+            let logit = select(biased * repetition, biased / repetition, biased > 0.0) - penalty;
             // An extreme factor must not make the row infinite.
             edited[at] = bitcast<u32>(clamp(logit, -3e38, 3e38));
         }

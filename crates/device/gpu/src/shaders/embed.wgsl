@@ -1,17 +1,19 @@
 {% include "parts/quads" %}
-// One workgroup copies one token's weights to a row of activations, if they lie in this part of the table.
+// Copies one token's weight row to a row of activations in each workgroup, if it lies in the part of the table that is bound.
 const THREADS = 256u;
 {% if format.is_rotated %}{% include "parts/rotation" %}{% endif %}
 const FIRST_ANSWER = {{ first_answer }}u;
 
 struct Arguments {
+    // The tokens start at this index of `tables`, and the last step's answers at this index of `answers`.
     tokens: u32,
+    earlier_answers: u32,
     first_row: u32,
-    // The part's tokens, and the first of them.
+    // The part of the table has this many weight rows, starting with this token's.
     columns: u32,
     first_token: u32,
     quads: u32,
-    line_vectors: u32,
+    row_vectors: u32,
     inputs: u32,
     scale: f32,
 }
@@ -26,7 +28,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     prepare_weights(thread);
     var id = tables[arguments.tokens + group.x];
     if id - FIRST_ANSWER < {{ max_answers }}u {
-        id = answers[id - FIRST_ANSWER];
+        id = answers[arguments.earlier_answers + id - FIRST_ANSWER];
     }
     let is_here = id - arguments.first_token < arguments.columns;
     let token = select(0u, id - arguments.first_token, is_here);

@@ -1,5 +1,5 @@
-// One workgroup brings one row of activations into the form that a product takes: f16 and a scale, or int8 and a scale
-// for each piece. The norm, the weights' order of inputs and their rotation are fused in.
+// Encodes one row of activations for a product in each workgroup: as f16 with one scale, or as int8 with a scale for each
+// piece of 32 inputs. It also applies the norm, and reorders and rotates the inputs as the weights have been.
 {% include "parts/reduce" %}
 {% if is_rotated %}{% include "parts/rotation" %}{% endif %}
 
@@ -25,10 +25,10 @@ fn ordered(start: u32, quad: u32) -> vec4f {
 }
 
 {% if integers %}
-// Padded, so that the pieces start in different banks.
+// Each piece takes nine quads instead of eight, which avoids bank conflicts.
 var<workgroup> unrounded: array<vec4f, THREADS / 8u * 9u>;
 
-// The peak is found by its bits, so a fault becomes the scale.
+// Rounds one piece to int8. Magnitudes are compared as integers, so that a NaN wins, and reaches the product as the scale.
 fn quantize(piece: u32, at: u32, row_scale: f32) {
     var magnitudes = vec4u();
     {% for quad in range(8) %}

@@ -1,5 +1,6 @@
 {% include "parts/quads" %}
-// One workgroup folds one split of the context into a running softmax, for up to 16 queries of one KV head.
+// Runs an online softmax over one split of the context in each workgroup, for up to 16 queries of one KV head. For each tile
+// of positions it multiplies the queries by the keys, turns the scores into weights, and multiplies those by the values.
 {% from "parts/arrays" import get, matrix, put, quads %}
 {% include "parts/faults" %}
 {% include "parts/heads" %}
@@ -9,23 +10,23 @@
 
 const QUERIES = {{ task_queries }}u;
 const TILE = {{ tile_positions }}u;
-// The threads of one query. Each has eight of its scores, and every eighth quad of its channels.
+// Each query gets this many threads. Each of them has eight of its scores, and every eighth quad of its output.
 const LANES = 8u;
 const THREADS = QUERIES * LANES;
-const QUERY_STRIDE = HEAD_QUADS + 2u;
+const QUERY_STRIDE = KEY_QUADS + 2u;
 const WEIGHT_STRIDE = TILE / 4u + 2u;
 const NO_SCORE = -1e30;
-const SUM_STRIDE = max(TILE / 4u, HEAD_QUADS) + 1u;
-{% set own_quads = (head_quads + 7) // 8 %}
+const SUM_STRIDE = max(TILE / 4u, VALUE_QUADS) + 1u;
+{% set own_quads = (value_quads + 7) // 8 %}
 
 var<workgroup> queries: {{ quads("f16", "QUERIES * QUERY_STRIDE") if cooperative else "array<vec2u, QUERIES * QUERY_STRIDE>" }};
 var<workgroup> weights: {{ quads("Channel", "QUERIES * WEIGHT_STRIDE") }};
-// The result of either product: the tile's scores, and then its weighted values.
+// This holds the result of each product in turn: first the tile's scores, and then its weighted values.
 var<workgroup> sums: {{ quads("f32", "QUERIES * SUM_STRIDE") }};
 var<workgroup> lane_values: array<f32, THREADS>;
 var<private> slabs: array<u32, TILE / SLAB>;
 
-// Slabs that no query sees get no weight, so any valid one will do.
+// Returns where the slabs of the tile at `start` are. A slab that no query sees gets no weight, so a seen one stands in.
 fn tile_slabs(block_table: u32, start: u32, seen: vec2u, bound_head: u32) -> array<u32, TILE / SLAB> {
     return array({% for slab in range(4) %}slab_start(block_table, clamp(start + {{ slab }}u * SLAB, seen.x, seen.y), bound_head),{% endfor %});
 }
@@ -43,9 +44,10 @@ fn score_at(at: u32) -> vec4f {
 }
 
 {% if cooperative %}
-// Narrower subgroups are more, and the further ones are idle.
+// If the driver makes subgroups narrower, there are more of them, and those beyond this number stay idle.
 const SUBGROUPS = THREADS / {{ cooperative.subgroup_size }}u;
-const HIGH = QUERIES / SIDE;
+// A fragment is one cooperative matrix of a result. The queries take this many fragments.
+const QUERY_FRAGMENTS = QUERIES / SIDE;
 
 fn in_tile(position: u32, quad: u32) -> u32 {
     let slab = position / SLAB;
@@ -54,14 +56,14 @@ fn in_tile(position: u32, quad: u32) -> u32 {
 }
 
 fn score(subgroup: u32, count: u32) {
-    for (var fragment = subgroup; subgroup < SUBGROUPS && fragment < HIGH * TILE / SIDE; fragment += SUBGROUPS) {
-        let query = fragment % HIGH * SIDE;
-        let position = fragment / HIGH * SIDE;
-        {% for quad in range(0, head_quads, cooperative.side // 4) %}
-        let keys_{{ quad }} = coopLoad<Right>({{ matrix("cache", "in_tile(position, " ~ quad ~ "u)", "LINE") }});
+    for (var fragment = subgroup; subgroup < SUBGROUPS && fragment < QUERY_FRAGMENTS * TILE / SIDE; fragment += SUBGROUPS) {
+        let query = fragment % QUERY_FRAGMENTS * SIDE;
+        let position = fragment / QUERY_FRAGMENTS * SIDE;
+        {% for quad in range(0, key_quads, cooperative.side // 4) %}
+        let keys_{{ quad }} = coopLoad<Right>({{ matrix("cache", "in_tile(position, " ~ quad ~ "u)", "CHUNK_QUADS") }});
         {% endfor %}
         var sum = Sums();
-        {% for quad in range(0, head_quads, cooperative.side // 4) %}
+        {% for quad in range(0, key_quads, cooperative.side // 4) %}
         sum = coopMultiplyAdd(
             coopLoadT<Left>({{ matrix("queries", "query * QUERY_STRIDE + " ~ quad ~ "u", "QUERY_STRIDE") }}),
             keys_{{ quad }},
@@ -79,7 +81,7 @@ fn score(thread: u32, count: u32) {
         let position = index % (TILE / 4u) * 4u;
         let keys = slabs[position / SLAB];
         var sum = vec4f();
-        for (var quad = 0u; quad < HEAD_QUADS; quad++) {
+        for (var quad = 0u; quad < KEY_QUADS; quad++) {
             let left = quad_from_halves(queries[query * QUERY_STRIDE + quad]);
             {% for lane in range(4) %}
             sum[{{ lane }}] = add_dot(sum[{{ lane }}], left, quad_from_halves(cache[keys + in_slab(position + {{ lane }}u, quad)]));
@@ -89,18 +91,18 @@ fn score(thread: u32, count: u32) {
     }
 }
 
-fn mix(thread: u32, count: u32) {
-    for (var index = thread; index < count * HEAD_QUADS; index += THREADS) {
-        let query = index / HEAD_QUADS;
+fn weigh_values(thread: u32, count: u32) {
+    for (var index = thread; index < count * VALUE_QUADS; index += THREADS) {
+        let query = index / VALUE_QUADS;
         var sum = vec4f();
         for (var position = 0u; position < TILE; position += 4u) {
             let left = vec4f(weights[query * WEIGHT_STRIDE + position / 4u]);
-            let values = slabs[position / SLAB] + SLAB * HEAD_QUADS + in_slab(position, index % HEAD_QUADS);
+            let values = slabs[position / SLAB] + SLAB_VALUES + in_slab(position, index % VALUE_QUADS);
             {% for lane in range(4) %}
-            sum = fma(vec4(left[{{ lane }}]), vec4f(quad_from_halves(cache[values + {{ lane }}u * LINE])), sum);
+            sum = fma(vec4(left[{{ lane }}]), vec4f(quad_from_halves(cache[values + {{ lane }}u * CHUNK_QUADS])), sum);
             {% endfor %}
         }
-        sums[query * SUM_STRIDE + index % HEAD_QUADS] = sum;
+        sums[query * SUM_STRIDE + index % VALUE_QUADS] = sum;
     }
 }
 {% endif %}
@@ -129,8 +131,8 @@ fn main(
     let head = (arguments.first_kv_head + group.y) * GROUP + (first_query + query) % GROUP;
     let position = position_of(row);
     let block_table = block_table_of(row);
-    for (var quad = lane; quad < HEAD_QUADS; quad += LANES) {
-        let halves = all_queries[(row * HEADS + head) * HEAD_QUADS + quad];
+    for (var quad = lane; quad < KEY_QUADS; quad += LANES) {
+        let halves = all_queries[(row * HEADS + head) * KEY_QUADS + quad];
         {{ put("queries", "query * QUERY_STRIDE + quad", "quad_from_halves(halves)" if cooperative else "halves") }}
     }
 
@@ -141,17 +143,18 @@ fn main(
     {% endfor %}
     var next_slabs = tile_slabs(block_table, first_start, seen, group.y);
     for (var start = first_start; start <= seen.y;) {
+        // At the end of a stripe, this skips the stripes of the other splits.
         let next = start + TILE + select(0u, (SPLITS - 1u) * STRIPE, (start + TILE) % STRIPE == 0u);
         slabs = next_slabs;
         next_slabs = tile_slabs(block_table, next, seen, group.y);
         {% if cooperative %}
-        {% set value_fragments = 16 // cooperative.side * head_quads * 4 // cooperative.side %}
+        {% set value_fragments = 16 // cooperative.side * value_quads * 4 // cooperative.side %}
         {% set turns = (value_fragments * cooperative.subgroup_size + 127) // 128 %}
-        // Fetched first, so that they arrive while the weights are made.
+        // The values are fetched first, so that they arrive while the weights are computed.
         {% for turn in range(turns) %}
         let fragment_{{ turn }} = min(unit + {{ turn }}u * SUBGROUPS, {{ value_fragments - 1 }}u);
         {% for position in range(0, 64, cooperative.side) %}
-        let values_{{ turn }}_{{ position }} = coopLoadT<Right>({{ matrix("cache", "SLAB * HEAD_QUADS + in_tile(" ~ position ~ "u, fragment_" ~ turn ~ " / HIGH * SIDE / 4u)", "LINE") }});
+        let values_{{ turn }}_{{ position }} = coopLoadT<Right>({{ matrix("cache", "SLAB_VALUES + in_tile(" ~ position ~ "u, fragment_" ~ turn ~ " / QUERY_FRAGMENTS * SIDE / 4u)", "CHUNK_QUADS") }});
         {% endfor %}{% endfor %}{% endif %}
         workgroupBarrier();
         score(unit, count);
@@ -181,24 +184,24 @@ fn main(
         workgroupBarrier();
         {% if cooperative %}{% for turn in range(turns) %}
         if unit < SUBGROUPS && fragment_{{ turn }} == unit + {{ turn }}u * SUBGROUPS {
-            let first_line = fragment_{{ turn }} % HIGH * SIDE;
+            let first_of_fragment = fragment_{{ turn }} % QUERY_FRAGMENTS * SIDE;
             var sum = Sums();
             {% for position in range(0, 64, cooperative.side) %}
             sum = coopMultiplyAdd(
-                coopLoadT<Left>({{ matrix("weights", "first_line * WEIGHT_STRIDE + " ~ (position // 4) ~ "u", "WEIGHT_STRIDE") }}),
+                coopLoadT<Left>({{ matrix("weights", "first_of_fragment * WEIGHT_STRIDE + " ~ (position // 4) ~ "u", "WEIGHT_STRIDE") }}),
                 values_{{ turn }}_{{ position }},
                 sum,
             );
             {% endfor %}
-            coopStoreT(sum, {{ matrix("sums", "first_line * SUM_STRIDE + fragment_" ~ turn ~ " / HIGH * SIDE / 4u", "SUM_STRIDE") }});
+            coopStoreT(sum, {{ matrix("sums", "first_of_fragment * SUM_STRIDE + fragment_" ~ turn ~ " / QUERY_FRAGMENTS * SIDE / 4u", "SUM_STRIDE") }});
         }
         {% endfor %}{% else %}
-        mix(unit, count);
+        weigh_values(unit, count);
         {% endif %}
         workgroupBarrier();
 
         {% for own in range(own_quads) %}
-        weighted_{{ own }} = fma(weighted_{{ own }}, vec4(shrink), sum_at(query * SUM_STRIDE + min(lane + {{ own }}u * LANES, HEAD_QUADS - 1u)));
+        weighted_{{ own }} = fma(weighted_{{ own }}, vec4(shrink), sum_at(query * SUM_STRIDE + min(lane + {{ own }}u * LANES, VALUE_QUADS - 1u)));
         {% endfor %}
         start = next;
     }
@@ -208,7 +211,7 @@ fn main(
     if query < count {
         let at = partial_start(row, head, first_start / STRIPE % SPLITS);
         {% for own in range(own_quads) %}
-        if lane + {{ own }}u * LANES < HEAD_QUADS {
+        if lane + {{ own }}u * LANES < VALUE_QUADS {
             partials[at + lane + {{ own }}u * LANES] = weighted_{{ own }};
         }
         {% endfor %}
@@ -216,7 +219,7 @@ fn main(
             for (var other = 1u; other < LANES; other++) {
                 weight_sum += lane_values[thread + other];
             }
-            partials[at + HEAD_QUADS] = vec4(peak, weight_sum, 0.0, 0.0);
+            partials[at + VALUE_QUADS] = vec4(peak, weight_sum, 0.0, 0.0);
         }
     }
 }

@@ -1,4 +1,5 @@
-// One thread joins the splits of four channels of one head, in order. A sink is a score without a value.
+// Joins the partial results of a row's splits in order, with a thread for each quad of each head. A sink counts as one more
+// score, which has no value.
 {% include "parts/heads" %}
 @group(0) @binding(1) var<storage> partials: array<vec4f>;
 @group(0) @binding(2) var<storage> sinks: array<f32>;
@@ -7,8 +8,8 @@
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let row = group.x;
-    let head = (group.y * 128u + thread) / HEAD_QUADS;
-    let quad = (group.y * 128u + thread) % HEAD_QUADS;
+    let head = (group.y * 128u + thread) / VALUE_QUADS;
+    let quad = (group.y * 128u + thread) % VALUE_QUADS;
     if head >= HEADS {
         return;
     }
@@ -20,19 +21,19 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
     var peak = sink;
     for (var stripe = first_stripe; stripe < end_stripe; stripe++) {
-        peak = max(peak, partials[partial_start(row, head, stripe % SPLITS) + HEAD_QUADS].x);
+        peak = max(peak, partials[partial_start(row, head, stripe % SPLITS) + VALUE_QUADS].x);
     }
     var weighted = vec4f();
     var weight_sum = exp2(sink - peak);
     for (var stripe = first_stripe; stripe < end_stripe; stripe++) {
         let at = partial_start(row, head, stripe % SPLITS);
-        let shrink = exp2(partials[at + HEAD_QUADS].x - peak);
+        let shrink = exp2(partials[at + VALUE_QUADS].x - peak);
         weighted = fma(partials[at + quad], vec4(shrink), weighted);
-        weight_sum = fma(partials[at + HEAD_QUADS].y, shrink, weight_sum);
+        weight_sum = fma(partials[at + VALUE_QUADS].y, shrink, weight_sum);
     }
     {% for lane in range(4) %}
-    if 4u * quad + {{ lane }}u < HEAD_SIZE {
-        output[(arguments.first_row + row) * OUTPUT_STRIDE + head * HEAD_SIZE + 4u * quad + {{ lane }}u] = weighted[{{ lane }}] / weight_sum;
+    if 4u * quad + {{ lane }}u < VALUE_SIZE {
+        output[(arguments.first_row + row) * OUTPUT_STRIDE + head * VALUE_SIZE + 4u * quad + {{ lane }}u] = weighted[{{ lane }}] / weight_sum;
     }
     {% endfor %}
 }

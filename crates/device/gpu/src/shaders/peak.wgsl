@@ -1,5 +1,5 @@
 {% include "parts/quads" %}
-// Does one thing as fast as the GPU can. The result is stored, so that the compiler has to compute it.
+// Keeps one unit of the GPU as busy as it can be, to measure its peak. Results are stored so that the compiler must compute them.
 const THREADS = {{ threads }}u;
 
 struct Arguments { turns: u32, vectors: u32, seed: u32 }

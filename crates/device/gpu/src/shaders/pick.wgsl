@@ -1,4 +1,4 @@
-// One workgroup chooses one row's experts, and adds the row to their lists. Of equal scores, the first wins.
+// Chooses the experts of one row in each workgroup, and adds the row to their lists. Of equal scores, the first wins.
 {% include "parts/faults" %}
 {% include "parts/routes" %}
 const THREADS = 64u;
@@ -14,17 +14,18 @@ struct Arguments {
 }
 var<immediate> arguments: Arguments;
 @group(0) @binding(0) var<storage> scores: array<f32>;
-// For each expert, its place among those that are held.
+// Each expert has its index among those that are held here, or `NOT_HELD`.
 @group(0) @binding(1) var<storage> places: array<u32>;
 @group(0) @binding(2) var<storage, read_write> routes: array<atomic<u32>>;
-// For each pair: its expert's place, and its weight.
+// Each pair of a row and an expert gets that index, and the expert's weight in the row's sum.
 @group(0) @binding(3) var<storage, read_write> picks: array<vec2u>;
-@group(0) @binding(4) var<storage, read_write> tallies: array<atomic<u32>>;
+@group(0) @binding(4) var<storage, read_write> row_counts: array<atomic<u32>>;
 
 var<workgroup> own_scores: array<f32, {{ max_experts }}>;
 var<workgroup> by_rank: array<u32, {{ max_experts }}>;
 
-// Integers are in order even with a fault among them, so each rank gets one expert.
+// Returns an integer that sorts as the score does. Unlike floats, these keep an order with NaN among them, so that every
+// rank gets exactly one expert.
 fn key(expert: u32) -> u32 {
     let bits = bitcast<u32>(own_scores[expert]);
     return select(bits | 0x80000000u, ~bits, bits > 0x80000000u);
@@ -64,7 +65,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
                 let task = atomicAdd(&routes[TASK_COUNT], 1u);
                 atomicStore(&routes[TASKS + task], (place << 16u) | slot);
             }
-            atomicAdd(&tallies[place], 1u);
+            atomicAdd(&row_counts[place], 1u);
         }
     }
 }

@@ -1,4 +1,5 @@
-// One workgroup normalises and rotates some heads of one row. Keys and values go to the cache, and queries are scaled.
+// Normalises and rotates some heads of one row in each workgroup. It stores the keys and values in the cache, and leaves the
+// queries for `fold`, scaled so that their scores are exponents of two.
 {% include "parts/faults" %}
 {% include "parts/heads" %}
 @group(0) @binding(1) var<storage> qkv: array<f32>;
@@ -8,16 +9,17 @@
 @group(0) @binding(5) var<storage, read_write> cache: array<vec2u>;
 @group(0) @binding(6) var<storage, read_write> queries: array<vec2u>;
 
-// The threads of one head.
+// Each head gets this many threads.
 const LANES = {{ head_lanes }}u;
 const THREADS = {{ head_threads }}u;
-// The members of a KV head are its queries, and then these.
+// The members of a KV head are numbered: first the query heads that share it, then its key, and then its value.
 const KEY = GROUP;
 const VALUE = GROUP + 1u;
 
 var<workgroup> squares: array<f32, THREADS>;
 
-// Values must stay finite: a later owner of the block multiplies what is left there by zero.
+// Clamps to the range of f16, NaN included. Values must be finite, since a later owner of the block multiplies what is left
+// there by zero.
 fn saturated(values: vec4f) -> vec4f {
     let bits = bitcast<vec4u>(values);
     return bitcast<vec4f>((bits & vec4(0x80000000u)) | min(bits & vec4(0x7FFFFFFFu), vec4(0x477FE000u)));
@@ -27,6 +29,11 @@ fn halves(values: vec4f) -> vec2u {
     return vec2(pack2x16float(values.xy), pack2x16float(values.zw));
 }
 
+fn size_of(member: u32) -> u32 {
+    return select(KEY_SIZE, VALUE_SIZE, member == VALUE);
+}
+
+// Returns a channel of the head at `start`, times the gain of its norm.
 fn gained(start: u32, member: u32, channel: u32) -> f32 {
     if arguments.has_norms == 0u || member == VALUE {
         return qkv[start + channel];
@@ -35,7 +42,7 @@ fn gained(start: u32, member: u32, channel: u32) -> f32 {
 }
 
 fn rotated(row: u32, start: u32, member: u32, channel: u32) -> f32 {
-    if channel >= HEAD_SIZE {
+    if channel >= size_of(member) {
         return 0.0;
     }
     if channel >= arguments.rotary_size || member == VALUE {
@@ -57,13 +64,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let bound_head = index / (VALUE + 1u);
     let member = index % (VALUE + 1u);
     let kv_head = arguments.first_kv_head + min(bound_head, arguments.kv_head_count - 1u);
-    let head = select(HEADS + (member - KEY) * KV_HEADS + kv_head, kv_head * GROUP + member, member < KEY);
-    let start = (arguments.first_row + row) * QKV_STRIDE + head * HEAD_SIZE;
+    let head = select(HEADS + kv_head, kv_head * GROUP + member, member < KEY);
+    let row_start = (arguments.first_row + row) * QKV_STRIDE;
+    let value_start = row_start + (HEADS + KV_HEADS) * KEY_SIZE + kv_head * VALUE_SIZE;
+    let start = select(row_start + head * KEY_SIZE, value_start, member == VALUE);
 
     var factor = select(1.0, LOG2_E * arguments.score_scale, member < KEY);
     if arguments.has_norms == 1u {
         var sum = 0.0;
-        for (var channel = lane; channel < HEAD_SIZE; channel += LANES) {
+        for (var channel = lane; channel < size_of(member); channel += LANES) {
             sum = fma(qkv[start + channel], qkv[start + channel], sum);
         }
         squares[thread] = sum;
@@ -72,18 +81,22 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         for (var other = 0u; other < LANES; other++) {
             sum += squares[thread - lane + other];
         }
-        factor /= select(sqrt(sum / f32(HEAD_SIZE) + arguments.epsilon), 1.0, member == VALUE);
+        factor /= select(sqrt(sum / f32(KEY_SIZE) + arguments.epsilon), 1.0, member == VALUE);
     }
-    for (var quad = lane; bound_head < arguments.kv_head_count && quad < HEAD_QUADS; quad += LANES) {
+    let quads = select(KEY_QUADS, VALUE_QUADS, member == VALUE);
+    for (var quad = lane; bound_head < arguments.kv_head_count && quad < quads; quad += LANES) {
         let values = factor * vec4({% for lane in range(4) %}rotated(row, start, member, 4u * quad + {{ lane }}u), {% endfor %});
         if member < KEY {
-            queries[(row * HEADS + head) * HEAD_QUADS + quad] = halves(values);
+            queries[(row * HEADS + head) * KEY_QUADS + quad] = halves(values);
         } else {
-            let slab = slab_start(block_table_of(row), position_of(row), bound_head) + (member - KEY) * SLAB * HEAD_QUADS;
-            // So the key carries a fault of either. A score that is not seen is dropped, whatever it is.
+            let slab = slab_start(block_table_of(row), position_of(row), bound_head) + (member - KEY) * SLAB_VALUES;
+            // The key becomes NaN if either it or its value is not finite. That harms no query that does not see it, since
+            // such scores are dropped. The quads of a longer value are dealt to those of the key in turn.
             var is_sound = true;
-            for (var channel = 4u * quad; member == KEY && channel < min(4u * quad + 4u, HEAD_SIZE); channel++) {
-                is_sound &= is_finite(qkv[start + channel]) && is_finite(qkv[start + KV_HEADS * HEAD_SIZE + channel]);
+            for (var own = quad; member == KEY && own < max(KEY_QUADS, VALUE_QUADS); own += KEY_QUADS) {
+                for (var channel = 4u * own; channel < 4u * own + 4u; channel++) {
+                    is_sound &= is_finite(qkv[start + min(channel, KEY_SIZE - 1u)]) && is_finite(qkv[value_start + min(channel, VALUE_SIZE - 1u)]);
+                }
             }
             cache[slab + in_slab(position_of(row), quad)] = select(vec2(0x7E007E00u), halves(saturated(values)), is_sound);
         }

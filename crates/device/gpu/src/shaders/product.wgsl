@@ -1,12 +1,13 @@
 {% include "parts/quads" %}
-// One workgroup multiplies one tile. All its threads fetch the next slice of the inner dimension into registers while
-// the current one, in workgroup memory, is multiplied. Every tile shape adds a sum's terms in the same order.
+// Computes one tile of a matrix product in each workgroup. While one slice of the inner dimension is multiplied in workgroup
+// memory, all threads fetch the next into registers. Every shape of tile adds the terms of a sum in the same order.
 {% from "parts/arrays" import matrix %}
 {% include "parts/products" %}
 {% include "parts/integer_tiles" if integers else "parts/float_tiles" %}
 // The multiplying units, which are subgroups or single threads, form a grid.
 const UNIT_ROWS = {{ tile.unit_rows }}u;
 const UNIT_COLUMNS = {{ tile.unit_columns }}u;
+{# Each unit keeps `high` by `wide` sums, which are cooperative matrices or pairs of columns. #}
 {% set high = tile.rows // tile.unit_rows // (cooperative.side if cooperative else 1) %}
 {% set wide = tile.columns // tile.unit_columns // (cooperative.side if cooperative else 2) %}
 {% set input_fetches = (tile.rows * tile.depth // (16 if integers else 8) + tile.threads - 1) // tile.threads %}
@@ -16,7 +17,7 @@ const UNIT_COLUMNS = {{ tile.unit_columns }}u;
 var<workgroup> finished: array<f32, UNIT_ROWS * UNIT_COLUMNS * SIDE * SIDE>;
 {% endif %}
 
-// The line of the tile that a fetch is for, and its first quad within the slice.
+// Returns the row or the column of the tile that a fetch of `quads` is for, and its first quad within the slice.
 fn place(index: u32, quads: u32) -> vec2u {
     return vec2(index / (QUADS / quads), index % (QUADS / quads) * quads);
 }
@@ -138,14 +139,15 @@ fn main(
 }
 
 {% if cooperative %}
-// A matrix's elements can be reached only through memory. The position is that of the first unit's.
-fn finish_fragments(task: Task, thread: u32, line: u32, column: u32) {
+// Finishes one cooperative matrix of each unit, whose elements can be reached only through memory. The row and the column
+// are those of the first unit's matrix.
+fn finish_fragments(task: Task, thread: u32, tile_row: u32, column: u32) {
     workgroupBarrier();
     for (var at = 2u * thread; at < UNIT_ROWS * UNIT_COLUMNS * SIDE * SIDE; at += 2u * THREADS) {
         let unit = at / (SIDE * SIDE);
         let unit_row = unit / UNIT_COLUMNS * (ROWS / UNIT_ROWS) + at / SIDE % SIDE;
         let unit_column = unit % UNIT_COLUMNS * (COLUMNS / UNIT_COLUMNS) + at % SIDE;
-        finish(task, line + unit_row, column + unit_column, vec2(finished[at], finished[at + 1u]));
+        finish(task, tile_row + unit_row, column + unit_column, vec2(finished[at], finished[at + 1u]));
     }
     workgroupBarrier();
 }

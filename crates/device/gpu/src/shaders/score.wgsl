@@ -1,10 +1,11 @@
-// One workgroup finds what one token's log-probabilities need: its logit, the largest, the sum of all weights, how many
-// logits are above its own, the likeliest ids with their logits, in no order, and then the named ids with theirs.
+// Finds what the logprobs of one token need in each workgroup. It writes the token's logit, the largest logit, the sum of all
+// weights and the number of likelier tokens. Then come pairs of an id and a logit: the likeliest in no order, and the named.
 {% from "parts/scan" import scan %}
 {% include "parts/ranking" %}
 @group(0) @binding(3) var<storage, read_write> scores: array<u32>;
 
-const DRAWN = 0xFFFFFFFFu;
+const SAMPLED = 0xFFFFFFFFu;
+// Every id below the limit reaches this edge.
 const ANY = vec2(1u, 0u);
 
 var<workgroup> listed: atomic<u32>;
@@ -26,7 +27,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         scores[start + 5u + 2u * (top + index)] = logits[row_start + named_id / 4u][named_id % 4u];
     }
 
-    let id = select(given, tokens[slot], given == DRAWN);
+    let id = select(given, answers[slot], given == SAMPLED);
     let seen = survey(thread);
     let own = logits[row_start + min(id, arguments.limit - 1u) / 4u][id % 4u];
     let all = mass(thread, ANY, seen.peak, 1.0);
@@ -57,7 +58,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     {% endcall %}
     above = total(thread, above);
     if thread == 0u {
-        tokens[slot] = select(id, NOT_FINITE, seen.likeliest == NOT_FINITE);
+        answers[slot] = select(id, NOT_FINITE, seen.likeliest == NOT_FINITE);
         scores[start] = own;
         scores[start + 1u] = bitcast<u32>(seen.peak);
         scores[start + 2u] = bitcast<u32>(all);

@@ -1,5 +1,5 @@
-// One workgroup copies one chosen row.
-struct Arguments { rows: u32, quads: u32 }
+// Copies one row in each workgroup. The rows of the input are listed in `tables`, from the index `selected` on.
+struct Arguments { selected: u32, first_row: u32, quads: u32 }
 var<immediate> arguments: Arguments;
 @group(0) @binding(0) var<storage> tables: array<u32>;
 @group(0) @binding(1) var<storage> input: array<vec4f>;
@@ -7,7 +7,8 @@ var<immediate> arguments: Arguments;
 
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let source = tables[arguments.selected + group.x];
     for (var quad = thread; quad < arguments.quads; quad += 256u) {
-        output[group.x * arguments.quads + quad] = input[tables[arguments.rows + group.x] * arguments.quads + quad];
+        output[(arguments.first_row + group.x) * arguments.quads + quad] = input[source * arguments.quads + quad];
     }
 }

@@ -1,9 +1,9 @@
 {% include "parts/quads" %}
-// The product of few rows, whose speed is that of reading the weights. Each thread takes one piece of two columns
-// straight from memory, so a workgroup has a long run of each column under way at once.
+// Multiplies a few rows by the weights, at the speed at which those can be read. Each thread takes one piece of two weight
+// rows straight from memory, so a workgroup has a long run of each under way at once. The pieces' terms are then added in order.
 {% include "parts/products" %}
 const PAIRS = COLUMNS / 2u;
-// Padded, so that the threads that add them up use different banks.
+// The terms are padded, so that the threads that add them up have no bank conflicts.
 const STRIDE = PIECES + 1u;
 {% set fetches = 8 // fetch_quads %}
 
@@ -28,12 +28,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             {% for c in range(2) %}{% if integers %}
             {% set low = "fetched_" ~ c ~ "_0, 0u" %}
             {% set high = "fetched_" ~ c ~ ("_1, 0u" if fetches == 2 else "_0, 4u") %}
-            let right_{{ c }} = WeightPiece(weight_unit({{ low }}), weight_unit({{ high }}), vec4(weight_factors({{ low }}), weight_factors({{ high }})).xzyw);
+            let right_{{ c }} = WeightPiece(sixteen_levels({{ low }}), sixteen_levels({{ high }}), vec4(weight_factors({{ low }}), weight_factors({{ high }})).xzyw);
             {% else %}{% for quad in range(8) %}
             let right_{{ c }}_{{ quad }} = weight_quad(fetched_{{ c }}_{{ quad // fetch_quads }}, {{ quad % fetch_quads }}u);
             {% endfor %}{% endif %}{% endfor %}
-            for (var line = 0u; line < task.count; line++) {
-                let at = input_row(task, line) * pieces + piece;
+            for (var tile_row = 0u; tile_row < task.count; tile_row++) {
+                let at = input_row(task, tile_row) * pieces + piece;
                 {% if integers %}
                 let left = InputPiece(inputs[2u * at], inputs[2u * at + 1u], input_scales[at]);
                 let term = vec2(integer_term(left, right_0), integer_term(left, right_1));
@@ -44,7 +44,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
                 let left_{{ quad }} = quad_from_halves(halves_{{ quad // 2 }}.{{ "xy" if quad is even else "zw" }});
                 term = vec2(add_dot(term.x, left_{{ quad }}, right_0_{{ quad }}), add_dot(term.y, left_{{ quad }}, right_1_{{ quad }}));
                 {% endfor %}{% endif %}
-                terms[(line * PAIRS + thread / PIECES) * STRIDE + thread % PIECES] = term;
+                terms[(tile_row * PAIRS + thread / PIECES) * STRIDE + thread % PIECES] = term;
             }
         }
         workgroupBarrier();

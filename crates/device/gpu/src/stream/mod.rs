@@ -1,234 +1,286 @@
-//! Records kernels and copies in order, and submits them. Only this module talks to the driver.
+//! Records kernels and copies in order, and submits them to the driver.
+//!
+//! A kernel gets its buffers, a few words of arguments, and the *tables*: one buffer of integers that holds whatever lists
+//! the step's kernels read, such as tokens and block tables. All that a step sends and gets back goes through memory
+//! that is reused.
 
-mod memory;
+mod connection;
 mod pipelines;
+mod readback;
 pub mod timing;
 
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicUsize;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-pub(crate) use memory::Readback;
-use pipelines::ARGUMENT_WORDS;
+use bytemuck::Pod;
+pub use connection::Counts;
+use connection::{Connection, STORAGE};
+use pipelines::{Dispatch, Pipelines};
+pub(crate) use readback::Readback;
+use readback::Readbacks;
+use timing::Clock;
 pub(crate) use timing::Cost;
-use wgpu::Buffer;
+use wgpu::util::StagingBelt;
+use wgpu::{Buffer, BufferSize};
 
+use crate::adapter::Adapter;
 use crate::kernel::Kernel;
-use crate::{Adapter, Features};
 
-/// A GPU with nothing to do gets a step in parts, so that it starts while the driver translates the rest. Without that, a
-/// small model that could not run ahead was 1.6 times slower.
+/// An idle GPU gets a step in parts of this many commands, so that it starts while the driver translates the rest. Without
+/// that, a small model that could not run ahead was 1.6 times slower.
 const KERNELS_PER_PART: usize = 48;
 /// A driver may reset a GPU whose submission takes two seconds, as a long prompt's step could on a slow one.
 const OPERATIONS_PER_PART: usize = 1 << 40;
-const LOSS_PATIENCE: Duration = Duration::from_secs(1);
+/// All writes are staged in a few chunks. The memory that both the host and the GPU can reach may be only 256 MiB, and
+/// running out of it loses the device.
+const CHUNK_BYTES: usize = 4 << 20;
+const CHUNKS: usize = 8;
+/// The tables start at this size, which is enough for a step with 256 grammars' masks.
+const TABLE_BYTES: usize = 16 << 20;
 
-/// Since the start.
-#[derive(Debug, Default)]
-pub struct Counts {
-    pub submissions: AtomicUsize,
-    /// Buffers, pipelines and bind groups that were made.
-    pub objects: AtomicUsize,
-    pub bytes_read: AtomicUsize,
-}
-
-impl Counts {
-    fn add(count: &AtomicUsize, more: usize) {
-        count.fetch_add(more, Relaxed);
-    }
-}
-
-#[derive(Clone)]
-pub(crate) struct Submission {
-    /// `None` if the device refused it.
-    index: Option<wgpu::SubmissionIndex>,
-    /// How many steps had ended with it, and how many chunks had been begun.
+/// How far a stream has come: the number of steps that have ended, and of staging chunks that have been begun.
+#[derive(Clone, Copy, Default)]
+struct Progress {
     steps: usize,
     chunks: usize,
 }
 
-pub(crate) struct Stream {
-    pub device: wgpu::Device,
-    queue: wgpu::Queue,
-    pub features: Features,
-    pub max_buffer_bytes: usize,
-    pub counts: Arc<Counts>,
-    /// The first error of the device. After it, nothing runs, and nothing that comes back is trusted.
-    failure: Arc<OnceLock<String>>,
-    loss: Arc<OnceLock<String>>,
-    pipelines: pipelines::Pipelines,
-    memory: memory::Memory,
-    clock: Option<timing::Clock>,
-    recorded: Vec<Command>,
-    recorded_operations: usize,
-    ended_steps: usize,
-    finished_steps: usize,
+/// Commands that have gone to the driver, and can be waited for.
+pub(crate) struct Submitted {
+    /// This is `None` if the device refused them.
+    index: Option<wgpu::SubmissionIndex>,
+    progress: Progress,
 }
 
 enum Command {
-    Dispatch(Dispatch),
-    /// Each buffer with its first byte.
+    Dispatch(Dispatch, Cost),
+    /// Each buffer comes with the offset of the first byte to copy.
     Copy {
         from: (Buffer, u64),
         to: (Buffer, u64),
         bytes: u64,
     },
-    Clear(Buffer),
+    Clear(Buffer, Range<usize>),
 }
 
-struct Dispatch {
-    kernel: Kernel,
-    cost: Cost,
-    pipeline: wgpu::ComputePipeline,
-    buffers: wgpu::BindGroup,
-    arguments: [u32; ARGUMENT_WORDS],
-    workgroups: [u32; 3],
+pub(crate) struct Stream {
+    pub connection: Connection,
+    /// This buffer stands in for a binding that a kernel does not use.
+    pub nothing: Buffer,
+    pipelines: Pipelines,
+    readbacks: Readbacks,
+    staging: StagingBelt,
+    clock: Option<Clock>,
+    /// The tables are kept on both sides. The GPU has the first `sent_words` of them.
+    tables: Buffer,
+    table_words: Vec<u32>,
+    sent_words: usize,
+    /// These commands have not been submitted yet, and this is the number of their arithmetic operations.
+    commands: Vec<Command>,
+    operations: usize,
+    /// The host has come as far as `recorded`, and knows that the GPU has come as far as `finished`.
+    recorded: Progress,
+    finished: Progress,
 }
 
-impl Dispatch {
-    fn encode(&self, pass: &mut wgpu::ComputePass) {
-        let [x, y, z] = self.workgroups;
-        pass.set_pipeline(&self.pipeline);
-        pass.set_bind_group(0, &self.buffers, &[]);
-        pass.set_immediates(0, bytemuck::bytes_of(&self.arguments));
-        pass.dispatch_workgroups(x, y, z);
-    }
+fn nonzero(bytes: usize) -> BufferSize {
+    BufferSize::new(bytes as u64).expect("a chunk is not empty")
 }
 
 impl Stream {
-    pub fn new(adapter: &Adapter) -> io::Result<Self> {
-        let ((device, queue), [failure, loss]) =
-            (adapter.open()?, [(); 2].map(|()| Arc::<OnceLock<String>>::default()));
-        let (on_error, on_loss) = (Arc::clone(&failure), [&loss, &failure].map(Arc::clone));
-        device.on_uncaptured_error(Arc::new(move |error| _ = on_error.set(error.to_string())));
-        device.set_device_lost_callback(move |reason, message| {
-            let text = format!("the device was lost ({})", format!("{reason:?} {message}").trim());
-            on_loss.iter().for_each(|cell| _ = cell.set(text.clone()));
-        });
+    pub fn open(adapter: &Adapter) -> io::Result<Self> {
+        let connection = Connection::open(adapter)?;
         let mut stream = Self {
-            features: adapter.features,
-            max_buffer_bytes: adapter.max_buffer_bytes,
-            counts: Arc::default(),
-            failure,
-            loss,
-            pipelines: Default::default(),
-            memory: memory::Memory::new(&device),
+            nothing: connection.essential_buffer(0, STORAGE),
+            pipelines: Pipelines::default(),
+            readbacks: Readbacks::default(),
+            staging: StagingBelt::new(connection.device.clone(), CHUNK_BYTES as u64),
             clock: None,
-            recorded: Vec::new(),
-            recorded_operations: 0,
-            ended_steps: 0,
-            finished_steps: 0,
-            device,
-            queue,
+            tables: connection.essential_buffer(TABLE_BYTES, STORAGE),
+            table_words: Vec::new(),
+            sent_words: 0,
+            commands: Vec::new(),
+            operations: 0,
+            recorded: Progress::default(),
+            finished: Progress::default(),
+            connection,
         };
-        stream.fill_belt().map(|()| stream)
+        // All the chunks are made now, while there is memory for them.
+        (0..CHUNKS).for_each(|_| _ = stream.staging.allocate(nonzero(CHUNK_BYTES), BufferSize::MIN));
+        stream.synchronize().map(|()| stream)
     }
 
-    pub fn fail(&self, reason: String) {
-        self.failure.set(reason).ok();
+    /// Compiles kernels now, so that no step has to.
+    pub fn compile(&mut self, kernels: impl IntoIterator<Item = Kernel>) {
+        kernels.into_iter().for_each(|kernel| self.pipelines.compile(&self.connection, kernel));
     }
 
-    pub fn check(&self) -> io::Result<()> {
-        let Some(failure) = self.failure.get() else { return Ok(()) };
-        // A loss is reported only by a poll, and may be the cause of an earlier error.
-        self.poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(LOSS_PATIENCE) }).ok();
-        let (cause, remedy) = (self.loss.get().unwrap_or(failure), "check its driver's log, or use --device cpu");
-        Err(io::Error::other(format!("the GPU has failed: {cause}; {remedy}")))
+    pub fn buffer_of(&mut self, values: &[impl Pod]) -> io::Result<Buffer> {
+        let buffer = self.connection.buffer(size_of_val(values))?;
+        self.write(&buffer, 0, values);
+        self.connection.check().map(|()| buffer)
     }
 
-    /// wgpu panics if the device is lost meanwhile.
-    fn poll(&self, kind: wgpu::PollType) -> Result<(), String> {
-        let polled = catch_unwind(AssertUnwindSafe(|| self.device.poll(kind))).map_err(|_| "the device was lost")?;
-        polled.map(drop).map_err(|error| error.to_string())
+    pub fn clear(&mut self, buffer: &Buffer, bytes: Range<usize>) {
+        self.commands.push(Command::Clear(buffer.clone(), bytes));
     }
 
-    /// Arguments that are not given are zero.
-    pub fn dispatch(
-        &mut self,
-        kernel: Kernel,
-        buffers: &[&Buffer],
-        words: &[usize],
-        workgroups: [usize; 3],
-        cost: Cost,
-    ) {
-        self.send_tables();
-        self.recorded_operations += cost.operations;
-        let (pipeline, buffers) = self.bind(kernel, buffers);
-        let arguments = std::array::from_fn(|index| words.get(index).map_or(0, |&word| word as u32));
-        let workgroups = workgroups.map(|count| count as u32);
-        self.recorded.push(Command::Dispatch(Dispatch { kernel, cost, pipeline, buffers, arguments, workgroups }));
-        let is_idle = self.finished_steps == self.ended_steps;
-        let has_part = self.recorded.len() >= KERNELS_PER_PART && (is_idle || timing::is_on());
-        if has_part || self.recorded_operations >= OPERATIONS_PER_PART {
+    /// Records a write at a byte `offset`. It waits for the GPU only if all staging chunks are in use.
+    pub fn write(&mut self, buffer: &Buffer, offset: usize, values: &[impl Pod]) {
+        for (offset, bytes) in (offset..).step_by(CHUNK_BYTES).zip(bytemuck::cast_slice(values).chunks(CHUNK_BYTES)) {
+            let is_full = self.recorded.chunks - self.finished.chunks == CHUNKS;
+            if self.connection.has_failed() || is_full && self.synchronize().is_err() {
+                return;
+            }
+            let staged = self.staging.allocate(nonzero(bytes.len()), BufferSize::MIN);
+            self.recorded.chunks += usize::from(staged.offset() == 0);
+            match staged.get_mapped_range_mut().map(|mut view| view.copy_from_slice(bytes)) {
+                Ok(()) => self.commands.push(Command::Copy {
+                    from: (staged.buffer().clone(), staged.offset()),
+                    to: (buffer.clone(), offset as u64),
+                    bytes: bytes.len() as u64,
+                }),
+                Err(error) => self.connection.fail(error),
+            }
+        }
+    }
+
+    /// Appends a list to the tables, where it stays until the step ends, and returns the index of its first word.
+    pub fn add_table(&mut self, words: impl IntoIterator<Item = usize>) -> usize {
+        let start = self.table_words.len();
+        self.table_words.extend(words.into_iter().map(|word| word as u32));
+        let bytes = 4 * self.table_words.len();
+        if bytes as u64 > self.tables.size() {
+            match self.connection.buffer((2 * bytes).min(self.connection.max_buffer_bytes).max(bytes)) {
+                Ok(larger) => self.tables = larger,
+                Err(error) => self.connection.fail(error),
+            }
+            self.sent_words = 0;
+            self.pipelines.forget_bind_groups();
+        }
+        start
+    }
+
+    /// Returns the buffer of the tables. A later call of `add_table` may replace it.
+    pub fn tables(&self) -> Buffer {
+        self.tables.clone()
+    }
+
+    /// Records a kernel. Its shader's `Arguments` say what the `words` mean, and those that are not given are zero.
+    pub fn dispatch(&mut self, kernel: Kernel, buffers: &[&Buffer], words: &[usize], grid: [usize; 3], cost: Cost) {
+        let tables = std::mem::take(&mut self.table_words);
+        self.write(&self.tables(), 4 * self.sent_words, &tables[self.sent_words..]);
+        self.sent_words = tables.len();
+        self.table_words = tables;
+
+        let dispatch = self.pipelines.bind(&self.connection, kernel, buffers, words, grid);
+        self.commands.push(Command::Dispatch(dispatch, cost));
+        self.operations += cost.operations;
+        let is_idle = self.finished.steps == self.recorded.steps;
+        let has_part = self.commands.len() >= KERNELS_PER_PART && (is_idle || timing::is_on());
+        if has_part || self.operations >= OPERATIONS_PER_PART {
             self.submit();
         }
     }
 
-    fn submit(&mut self) -> Submission {
-        let mut commands = Vec::from_iter(self.recorded.drain(..));
-        self.recorded_operations = 0;
-        if self.failure.get().is_some() {
+    /// Records a copy to the host of these ranges of words, one after the other.
+    pub fn request(&mut self, parts: &[(&Buffer, Range<usize>)]) -> Readback {
+        let readback = self.readbacks.reserve(&self.connection, parts.iter().map(|(_, words)| words.len()).sum());
+        let mut end = 0;
+        for (source, words) in parts.iter().filter(|(_, words)| !words.is_empty()) {
+            let from = ((*source).clone(), 4 * words.start as u64);
+            let bytes = 4 * words.len() as u64;
+            self.commands.push(Command::Copy { from, to: (readback.buffer.clone(), end), bytes });
+            end += bytes;
+        }
+        readback
+    }
+
+    /// Returns the words of a request whose submission has been waited for.
+    pub fn take(&mut self, readback: Readback) -> io::Result<Vec<u32>> {
+        self.readbacks.take(&self.connection, readback)
+    }
+
+    /// Waits for all commands, and returns these ranges of words, one after the other.
+    pub fn read(&mut self, parts: &[(&Buffer, Range<usize>)]) -> io::Result<Vec<u32>> {
+        let readback = self.request(parts);
+        let submitted = self.submit();
+        self.wait(&submitted).and_then(|()| self.take(readback))
+    }
+
+    /// Waits for all commands, after which the buffers that have been dropped are free.
+    pub fn synchronize(&mut self) -> io::Result<()> {
+        self.read(&[]).map(drop)
+    }
+
+    fn submit(&mut self) -> Submitted {
+        let mut commands = Vec::from_iter(self.commands.drain(..));
+        self.operations = 0;
+        if self.connection.has_failed() {
             commands.clear();
         }
         let dispatches = Vec::from_iter(commands.iter().filter_map(Command::as_dispatch));
-        let mut stamps = self.stamps_for(dispatches.len());
-        let mut encoder = self.device.create_command_encoder(&Default::default());
-        // Timestamps go between passes, since not every GPU has them within one.
-        let shares_pass = |a: &Command, b: &Command| a.as_dispatch().and(b.as_dispatch()).is_some();
-        let is_timed = stamps.is_some();
-        for run in commands.chunk_by(|a, b| !is_timed && shares_pass(a, b)) {
+        let clock = Clock::for_kernels(&mut self.clock, &self.connection, dispatches.len());
+        let mut encoder = self.connection.device.create_command_encoder(&Default::default());
+        // A kernel that is timed has a pass of its own, since not every GPU has timestamps within one.
+        let mut passes = 0..;
+        for run in commands.chunk_by(|a, b| clock.is_none() && a.as_dispatch().and(b.as_dispatch()).is_some()) {
             match &run[0] {
                 Command::Copy { from, to, bytes } => {
                     encoder.copy_buffer_to_buffer(&from.0, from.1, &to.0, to.1, *bytes)
                 }
-                Command::Clear(buffer) => encoder.clear_buffer(buffer, 0, None),
-                Command::Dispatch(_) => {
-                    let timestamp_writes = stamps.as_mut().map(timing::Stamps::next_pass);
+                Command::Clear(buffer, bytes) => {
+                    encoder.clear_buffer(buffer, bytes.start as u64, Some(bytes.len() as u64))
+                }
+                Command::Dispatch(..) => {
+                    let timestamp_writes = clock.as_ref().zip(passes.next()).map(|(clock, pass)| clock.around(pass));
                     let mut pass =
                         encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
-                    run.iter().filter_map(Command::as_dispatch).for_each(|dispatch| dispatch.encode(&mut pass));
+                    run.iter().filter_map(Command::as_dispatch).for_each(|(dispatch, _)| dispatch.encode(&mut pass));
                 }
             }
         }
-        stamps.iter().for_each(|stamps| stamps.resolve(&mut encoder));
-        self.memory.finish(&encoder);
-        let index = self.queue.submit([encoder.finish()]);
-        Counts::add(&self.counts.submissions, 1);
-        stamps.into_iter().for_each(|stamps| self.note_times(&stamps, &dispatches));
-        Submission { index, steps: self.ended_steps, chunks: self.memory.begun_chunks }
+        let timestamps = clock.as_ref().map(|clock| clock.resolve(&mut encoder, dispatches.len()));
+        self.staging.finish_and_recall_on_submit(&encoder);
+        self.readbacks.map_on_submit(&encoder);
+        let index = self.connection.queue.submit([encoder.finish()]);
+        self.connection.counts.submissions.fetch_add(1, Relaxed);
+        // If this read fails, the end of the step reports it.
+        if let Some(Ok(words)) = timestamps.map(|timestamps| self.read(&[timestamps])) {
+            timing::note(&self.connection, dispatches.iter().map(|(dispatch, cost)| (dispatch.kernel, *cost)), &words);
+        }
+        Submitted { index, progress: self.recorded }
     }
 
-    /// Hands over what is left of a step, without waiting for it.
-    pub fn end_step(&mut self) -> io::Result<Submission> {
-        self.ended_steps += 1;
-        let submission = self.submit();
-        self.memory.forget_tables();
-        self.check().map(|()| submission)
+    /// Submits what is left of a step, without waiting for it.
+    pub fn end_step(&mut self) -> io::Result<Submitted> {
+        self.recorded.steps += 1;
+        let submitted = self.submit();
+        self.table_words.clear();
+        self.sent_words = 0;
+        self.connection.check().map(|()| submitted)
     }
 
-    pub fn wait(&mut self, submission: &Submission) -> io::Result<()> {
-        // The next step waits for masks, but its layers need not.
-        if !self.recorded.is_empty() {
+    pub fn wait(&mut self, Submitted { index, progress }: &Submitted) -> io::Result<()> {
+        // The next step may be waiting for its grammars' masks, but its layers can run meanwhile.
+        if !self.commands.is_empty() {
             self.submit();
         }
-        self.check()?;
-        let wait = wgpu::PollType::Wait { submission_index: submission.index.clone(), timeout: None };
-        match self.poll(wait) {
+        self.connection.check()?;
+        match self.connection.poll(index.clone(), None) {
             Ok(()) => {
-                self.finished_steps = self.finished_steps.max(submission.steps);
-                self.memory.returned_chunks = self.memory.returned_chunks.max(submission.chunks);
+                self.finished.steps = self.finished.steps.max(progress.steps);
+                self.finished.chunks = self.finished.chunks.max(progress.chunks);
             }
-            Err(reason) => self.fail(reason),
+            Err(reason) => self.connection.fail(reason),
         }
-        self.check()
+        self.connection.check()
     }
 }
 
 impl Command {
-    fn as_dispatch(&self) -> Option<&Dispatch> {
-        if let Self::Dispatch(dispatch) = self { Some(dispatch) } else { None }
+    fn as_dispatch(&self) -> Option<(&Dispatch, Cost)> {
+        if let Self::Dispatch(dispatch, cost) = self { Some((dispatch, *cost)) } else { None }
     }
 }

@@ -1,53 +1,79 @@
-//! Compiled kernels, and the sets of buffers that they are bound to. Each is made once.
+//! Compiled kernels, and the sets of buffers that they are bound to. Each is made once and kept.
 
 use std::collections::HashMap;
 
-use wgpu::Buffer;
+use wgpu::{BindGroup, BindGroupLayout, Buffer, ComputePipeline};
 
-use super::{Counts, Stream};
-use crate::Features;
+use super::connection::Connection;
+use crate::adapter::MAX_BINDINGS;
 use crate::kernel::Kernel;
 
-pub(super) const ARGUMENT_WORDS: usize = 16;
-const MAX_BINDINGS: usize = 8;
+const ARGUMENT_WORDS: usize = 20;
 
 #[derive(Default)]
 pub(super) struct Pipelines {
-    compiled: HashMap<Kernel, (wgpu::ComputePipeline, wgpu::BindGroupLayout)>,
-    /// By how many buffers are only read, and the buffers.
-    pub bind_groups: HashMap<(u32, [Option<Buffer>; MAX_BINDINGS]), wgpu::BindGroup>,
+    compiled: HashMap<Kernel, (ComputePipeline, BindGroupLayout)>,
+    /// The key is the number of buffers that are only read, and all the buffers. Kernels that agree on those share a group.
+    bind_groups: HashMap<(u32, [Option<Buffer>; MAX_BINDINGS]), BindGroup>,
 }
 
-impl Stream {
-    /// Compiles a kernel now, so that no step has to.
-    pub fn prepare(&mut self, kernel: Kernel) {
-        self.pipelines.compiled.entry(kernel).or_insert_with(|| {
-            Counts::add(&self.counts.objects, 1);
-            compile(&self.device, kernel, self.features)
-        });
+/// One launch of a kernel.
+pub(super) struct Dispatch {
+    pub kernel: Kernel,
+    pipeline: ComputePipeline,
+    buffers: BindGroup,
+    arguments: [u32; ARGUMENT_WORDS],
+    grid: [u32; 3],
+}
+
+impl Dispatch {
+    pub fn encode(&self, pass: &mut wgpu::ComputePass) {
+        let [x, y, z] = self.grid;
+        pass.set_pipeline(&self.pipeline);
+        pass.set_bind_group(0, &self.buffers, &[]);
+        pass.set_immediates(0, bytemuck::bytes_of(&self.arguments));
+        pass.dispatch_workgroups(x, y, z);
+    }
+}
+
+impl Pipelines {
+    pub fn compile(&mut self, connection: &Connection, kernel: Kernel) {
+        self.compiled.entry(kernel).or_insert_with(|| create_pipeline(connection, kernel));
     }
 
-    pub(super) fn bind(&mut self, kernel: Kernel, buffers: &[&Buffer]) -> (wgpu::ComputePipeline, wgpu::BindGroup) {
-        self.prepare(kernel);
-        let (pipeline, layout) = &self.pipelines.compiled[&kernel];
+    pub fn bind(
+        &mut self,
+        connection: &Connection,
+        kernel: Kernel,
+        buffers: &[&Buffer],
+        words: &[usize],
+        grid: [usize; 3],
+    ) -> Dispatch {
+        let (pipeline, layout) = self.compiled.entry(kernel).or_insert_with(|| create_pipeline(connection, kernel));
         let key = (kernel.bindings().0, std::array::from_fn(|index| buffers.get(index).copied().cloned()));
-        let bind_group = self.pipelines.bind_groups.entry(key).or_insert_with(|| {
+        let bind_group = self.bind_groups.entry(key).or_insert_with(|| {
             let entry =
                 |(binding, buffer)| wgpu::BindGroupEntry { binding, resource: Buffer::as_entire_binding(buffer) };
             let entries = Vec::from_iter((0..).zip(buffers.iter().copied()).map(entry));
-            Counts::add(&self.counts.objects, 1);
-            self.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries })
+            connection.count_object();
+            connection.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries })
         });
-        (pipeline.clone(), bind_group.clone())
+        let arguments = std::array::from_fn(|index| words.get(index).map_or(0, |&word| word as u32));
+        let grid = grid.map(|count| count as u32);
+        Dispatch { kernel, pipeline: pipeline.clone(), buffers: bind_group.clone(), arguments, grid }
+    }
+
+    /// A bind group keeps its buffers alive, so this must be called when one of them is replaced.
+    pub fn forget_bind_groups(&mut self) {
+        self.bind_groups.clear();
     }
 }
 
-fn compile(
-    device: &wgpu::Device,
-    kernel: Kernel,
-    features: Features,
-) -> (wgpu::ComputePipeline, wgpu::BindGroupLayout) {
-    let (label, (reads, writes)) = (format!("{kernel:?}"), kernel.bindings());
+fn create_pipeline(connection: &Connection, kernel: Kernel) -> (ComputePipeline, BindGroupLayout) {
+    connection.count_object();
+    let Connection { ref device, features, .. } = *connection;
+    let label = format!("{kernel:?}");
+    let (reads, writes) = kernel.bindings();
     let entry = |binding| wgpu::BindGroupLayoutEntry {
         binding,
         visibility: wgpu::ShaderStages::COMPUTE,

@@ -1,27 +1,49 @@
-//! Times each kernel by the GPU's own clock, for all GPUs of the process. Meanwhile nothing overlaps, so steps are slower.
+//! Times each kernel by the GPU's own clock, for all GPUs of the process. Nothing overlaps meanwhile, so steps are slower.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use wgpu::BufferUsages;
 
-use super::memory::create_buffer;
-use super::{Dispatch, Stream};
-use crate::{Peaks, Unit};
+use super::connection::Connection;
+use crate::features::Unit;
+use crate::kernel::Kernel;
 
-const MAX_STAMPS: u32 = wgpu::QUERY_SET_MAX_QUERIES;
+const MAX_TIMESTAMPS: u32 = wgpu::QUERY_SET_MAX_QUERIES;
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
 static RECORD: Mutex<Option<(Peaks, BTreeMap<String, KernelTime>)>> = Mutex::new(None);
 
-/// What one launch of a kernel cannot avoid.
+/// The most that a GPU does in a second. An operation is one multiplication or one addition.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Peaks {
+    pub read_bytes: f64,
+    pub f32_operations: f64,
+    /// These two are `None` if their feature is not in use.
+    pub int8_operations: Option<f64>,
+    pub f16_matrix_operations: Option<f64>,
+}
+
+impl Peaks {
+    pub fn rate(&self, unit: Unit) -> f64 {
+        match unit {
+            Unit::Memory => self.read_bytes,
+            Unit::Floats => self.f32_operations,
+            Unit::Integers => self.int8_operations.unwrap_or(self.f32_operations),
+            Unit::Matrices => self.f16_matrix_operations.unwrap_or(self.f32_operations),
+        }
+    }
+}
+
+/// The memory traffic and the arithmetic that one launch of a kernel cannot avoid.
 #[derive(Clone, Copy)]
 pub(crate) struct Cost {
     pub bytes: usize,
     pub operations: usize,
-    /// Of a product: its inputs and outputs.
+    /// A product gives its numbers of inputs and outputs, so that each shape is timed by itself.
     pub shape: Option<[usize; 2]>,
 }
 
@@ -31,12 +53,12 @@ impl Cost {
     }
 }
 
-/// Of all launches together.
+/// The totals over all launches of one kernel.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct KernelTime {
     pub calls: usize,
     pub seconds: f64,
-    /// The least that they could take, by the memory or the arithmetic of each.
+    /// The least time that the launches could take, each bound by either its memory traffic or its arithmetic.
     pub limit_seconds: f64,
     pub bytes: usize,
     pub operations: usize,
@@ -51,7 +73,7 @@ pub fn start(peaks: Peaks) {
     IS_ON.store(true, Relaxed);
 }
 
-/// By the kernels' names. It is empty if the GPU has no clock.
+/// Returns the times since [`start`] by the kernels' names. There are none if the GPU has no clock.
 pub fn stop() -> BTreeMap<String, KernelTime> {
     IS_ON.store(false, Relaxed);
     record().take().map(|(_, times)| times).unwrap_or_default()
@@ -61,66 +83,56 @@ pub(super) fn is_on() -> bool {
     IS_ON.load(Relaxed)
 }
 
+/// Takes a timestamp before and after each compute pass of a submission.
 #[derive(Clone)]
 pub(super) struct Clock {
     queries: wgpu::QuerySet,
     resolved: wgpu::Buffer,
 }
 
-/// Those of one submission.
-pub(super) struct Stamps {
-    clock: Clock,
-    len: u32,
-}
+impl Clock {
+    /// Returns the clock if a submission of `count` kernels is to be timed. It is made on first use, and then `kept`.
+    pub fn for_kernels(kept: &mut Option<Self>, connection: &Connection, count: usize) -> Option<Self> {
+        let device = &connection.device;
+        let fits = (1..=MAX_TIMESTAMPS as usize / 2).contains(&count);
+        let queries = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: MAX_TIMESTAMPS };
+        let usage = BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC;
+        let make = || Self {
+            queries: device.create_query_set(&queries),
+            resolved: connection.essential_buffer(8 * MAX_TIMESTAMPS as usize, usage),
+        };
+        let is_timed = is_on() && fits && device.features().contains(wgpu::Features::TIMESTAMP_QUERY);
+        is_timed.then(|| kept.get_or_insert_with(make).clone())
+    }
 
-impl Stamps {
-    pub fn next_pass(&mut self) -> wgpu::ComputePassTimestampWrites<'_> {
-        self.len += 2;
+    pub fn around(&self, pass: u32) -> wgpu::ComputePassTimestampWrites<'_> {
         wgpu::ComputePassTimestampWrites {
-            query_set: &self.clock.queries,
-            beginning_of_pass_write_index: Some(self.len - 2),
-            end_of_pass_write_index: Some(self.len - 1),
+            query_set: &self.queries,
+            beginning_of_pass_write_index: Some(2 * pass),
+            end_of_pass_write_index: Some(2 * pass + 1),
         }
     }
 
-    pub fn resolve(&self, encoder: &mut wgpu::CommandEncoder) {
-        encoder.resolve_query_set(&self.clock.queries, 0..self.len, &self.clock.resolved, 0);
+    /// Has the timestamps of so many passes copied to a buffer, and returns that buffer and their words in it.
+    pub fn resolve(&self, encoder: &mut wgpu::CommandEncoder, passes: usize) -> (&wgpu::Buffer, Range<usize>) {
+        encoder.resolve_query_set(&self.queries, 0..2 * passes as u32, &self.resolved, 0);
+        (&self.resolved, 0..4 * passes)
     }
 }
 
-impl Stream {
-    pub(super) fn stamps_for(&mut self, dispatches: usize) -> Option<Stamps> {
-        let fits = (1..=MAX_STAMPS as usize / 2).contains(&dispatches);
-        if !(is_on() && fits && self.device.features().contains(wgpu::Features::TIMESTAMP_QUERY)) {
-            return None;
-        }
-        let clock = self.clock.get_or_insert_with(|| {
-            let queries = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: MAX_STAMPS };
-            let usage = BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC;
-            Clock {
-                queries: self.device.create_query_set(&queries),
-                resolved: create_buffer(&self.device, 8 * MAX_STAMPS as usize, usage),
-            }
-        });
-        Some(Stamps { clock: clock.clone(), len: 0 })
-    }
-
-    pub(super) fn note_times(&mut self, stamps: &Stamps, dispatches: &[&Dispatch]) {
-        // The step's end reports a failure.
-        let Ok(words) = self.read(&[(&stamps.clock.resolved, 0..2 * stamps.len as usize)]) else { return };
-        let (ticks, tick) =
-            (bytemuck::pod_collect_to_vec::<_, [u64; 2]>(&words), f64::from(self.queue.get_timestamp_period()) / 1e9);
-        let Some((peaks, times)) = &mut *record() else { return };
-        for (Dispatch { kernel, cost: Cost { bytes, operations, shape }, .. }, [start, end]) in
-            dispatches.iter().zip(ticks)
-        {
-            let shape = shape.map(|[inputs, outputs]| format!(", {inputs} to {outputs}")).unwrap_or_default();
-            let time = times.entry(kernel.name() + &shape).or_default();
-            let least = |amount: &usize, unit| *amount as f64 / peaks.rate(unit);
-            time.calls += 1;
-            time.seconds += end.saturating_sub(start) as f64 * tick;
-            time.limit_seconds += least(bytes, Unit::Memory).max(least(operations, kernel.unit(self.features)));
-            (time.bytes, time.operations) = (time.bytes + bytes, time.operations + operations);
-        }
+/// Adds the launches of one submission to the totals.
+pub(super) fn note(connection: &Connection, launches: impl Iterator<Item = (Kernel, Cost)>, timestamps: &[u32]) {
+    let ticks: Vec<[u64; 2]> = bytemuck::pod_collect_to_vec(timestamps);
+    let tick_seconds = f64::from(connection.queue.get_timestamp_period()) / 1e9;
+    let Some((peaks, times)) = &mut *record() else { return };
+    for ((kernel, Cost { bytes, operations, shape }), [start, end]) in launches.zip(ticks) {
+        let shape = shape.map(|[inputs, outputs]| format!(", {inputs} to {outputs}")).unwrap_or_default();
+        let time = times.entry(kernel.name() + &shape).or_default();
+        let least = |amount: usize, unit| amount as f64 / peaks.rate(unit);
+        time.calls += 1;
+        time.seconds += end.saturating_sub(start) as f64 * tick_seconds;
+        time.limit_seconds += least(bytes, Unit::Memory).max(least(operations, kernel.unit(connection.features)));
+        time.bytes += bytes;
+        time.operations += operations;
     }
 }

@@ -1,10 +1,11 @@
-//! Min-p, top-k and top-p by selection. Ties go to the lower id.
+//! Applies min-p, top-k and top-p by selection instead of sorting. Of two equal tokens, the one with the lower id is kept.
 
 use std::cmp::Ordering;
 
 use flowrig_step::Sampling;
 
-use super::SCAN_CHUNK;
+/// Scans look at this many values at once, which the compiler turns into vector instructions.
+pub(super) const SCAN_CHUNK: usize = 64;
 
 /// A token's id and its logit or weight.
 type Candidate = (u32, f32);
@@ -17,7 +18,7 @@ fn reaches(chunk: &[f32], floor: f32) -> bool {
     chunk.iter().fold(false, |any, &value| any | (value >= floor))
 }
 
-/// The values that reach `floor`, in order of id.
+/// Returns the values that reach `floor`, in the order of their ids.
 pub(super) fn at_least(values: &[f32], floor: f32) -> impl Iterator<Item = Candidate> {
     let chunks = (0..).step_by(SCAN_CHUNK).zip(values.chunks(SCAN_CHUNK));
     (chunks.filter(move |(_, chunk)| reaches(chunk, floor)))
@@ -25,7 +26,7 @@ pub(super) fn at_least(values: &[f32], floor: f32) -> impl Iterator<Item = Candi
         .filter(move |&(_, value)| value >= floor)
 }
 
-/// The `count` largest values among those that reach `floor`, in no order.
+/// Returns the `count` largest values among those that reach `floor`, in no order.
 pub(super) fn largest(values: &[f32], count: usize, mut floor: f32) -> Vec<Candidate> {
     let mut kept = Vec::new();
     if count == 0 {
@@ -54,7 +55,7 @@ fn mass(candidates: &[Candidate]) -> f64 {
     candidates.iter().map(|&(_, weight)| f64::from(weight)).sum()
 }
 
-/// The last of the likeliest candidates that together reach `target`.
+/// Returns the least likely member of the nucleus: the fewest candidates whose weights together reach `target`.
 fn nucleus_edge(mut candidates: &mut [Candidate], mut target: f64) -> Candidate {
     while candidates.len() > 1 {
         let middle = candidates.len() / 2;
@@ -64,15 +65,18 @@ fn nucleus_edge(mut candidates: &mut [Candidate], mut target: f64) -> Candidate 
         if likelier_mass >= target {
             candidates = likelier;
         } else {
-            (candidates, target) = (rest, target - likelier_mass);
+            candidates = rest;
+            target -= likelier_mass;
         }
     }
     candidates[0]
 }
 
-/// The tokens that pass the filters, in order of id, or `None` if no filter is on. The largest weight is one.
+/// Returns the tokens that pass the filters in the order of their ids, or `None` if no filter is on. The largest of the
+/// `weights` must be one, and `total` their sum.
 pub(super) fn candidates(weights: &[f32], total: f32, sampling: &Sampling) -> Option<Vec<Candidate>> {
-    let (has_top_k, has_top_p) = ((1..weights.len()).contains(&sampling.top_k), sampling.top_p < 1.0);
+    let has_top_k = (1..weights.len()).contains(&sampling.top_k);
+    let has_top_p = sampling.top_p < 1.0;
     let floor = sampling.min_p.clamp(f32::MIN_POSITIVE, 1.0);
     let (mut kept, total) = if has_top_k {
         let mut kept = largest(weights, sampling.top_k, floor);

@@ -1,9 +1,8 @@
-//! Takes tokens out of a draw.
+//! Keeps tokens from being sampled, by setting their logits to minus infinity.
 
 use flowrig_step::Mask;
 
-use super::VectorMath;
-
+/// Keeps only the tokens that `mask` allows. It allows none beyond its end.
 pub(super) fn apply(logits: &mut [f32], mask: &Mask) {
     for (logits, &word) in logits.chunks_mut(32).zip(mask.0.iter().chain(std::iter::repeat(&0))) {
         match word {
@@ -18,14 +17,14 @@ pub(super) fn apply(logits: &mut [f32], mask: &Mask) {
     }
 }
 
-/// Returns the largest logit that is left. The ban gives way where a mask allows nothing else.
-pub(super) fn ban(math: &impl VectorMath, logits: &mut [f32], banned: &[u32]) -> f32 {
+/// Bans some tokens, unless that would leave none, and returns the largest logit that is left.
+pub(super) fn ban(logits: &mut [f32], banned: &[u32], find_max: impl Fn(&[f32]) -> f32) -> f32 {
     let take = |&id: &u32| Some((id, std::mem::replace(logits.get_mut(id as usize)?, f32::NEG_INFINITY)));
     let taken: Vec<_> = banned.iter().filter_map(take).collect();
-    let max = math.max(logits);
+    let max = find_max(logits);
     if max != f32::NEG_INFINITY {
         return max;
     }
     taken.into_iter().rev().for_each(|(id, logit)| logits[id as usize] = logit);
-    math.max(logits)
+    find_max(logits)
 }

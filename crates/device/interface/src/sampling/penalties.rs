@@ -1,30 +1,37 @@
-//! The repetition, presence and frequency penalties.
+//! The repetition, presence and frequency penalties. As in vLLM, the first counts the prompt and the output, and the other
+//! two count only the output.
 
 use flowrig_step::{History, Sampling};
 
-/// Each token that counts as repeated, with what its occurrences take from its logit. As in vLLM, repetition counts the
-/// prompt and the output, and the other two only the output.
-pub(super) fn of_each_token(sampling: &Sampling, history: &History) -> Vec<(u32, f32)> {
+/// Returns each token that is penalised, with the number of times that it occurs in the output.
+pub(super) fn count_tokens(sampling: &Sampling, history: &History) -> Vec<(u32, usize)> {
     let (prompt, output) = history.tokens.split_at(history.prompt_len);
     let mut output = output.to_vec();
     output.sort_unstable();
-    let penalty = |run: &[u32]| (run[0], sampling.frequency_penalty * run.len() as f32 + sampling.presence_penalty);
-    let mut penalties = Vec::from_iter(output.chunk_by(u32::eq).map(penalty));
+    let mut counts = Vec::from_iter(output.chunk_by(u32::eq).map(|run| (run[0], run.len())));
     if sampling.repetition_penalty != 1.0 {
-        // A table is used because sorting a long prompt for every draw would slow down the whole step.
-        let mut is_listed = vec![false; history.tokens.iter().max().map_or(0, |&id| id as usize + 1)];
-        output.iter().for_each(|&id| is_listed[id as usize] = true);
+        // Sorting a long prompt for every token would slow down the whole step, so this uses a table. Only the prompt
+        // decides its size, since the output may end in the huge id that stands for an awaited token.
+        let end = prompt.iter().max().map_or(0, |&id| id + 1);
+        let mut is_listed = vec![false; end as usize];
+        output.iter().take_while(|&&id| id < end).for_each(|&id| is_listed[id as usize] = true);
         let unlisted = prompt.iter().filter(|&&id| !std::mem::replace(&mut is_listed[id as usize], true));
-        penalties.extend(unlisted.map(|&id| (id, 0.0)));
+        counts.extend(unlisted.map(|&id| (id, 0)));
     }
-    penalties
+    counts
+}
+
+/// Returns what the presence and frequency penalties take from a token that occurs `count` times in the output.
+pub(super) fn for_count(sampling: &Sampling, count: usize) -> f32 {
+    if count == 0 { 0.0 } else { sampling.frequency_penalty * count as f32 + sampling.presence_penalty }
 }
 
 pub(super) fn apply(logits: &mut [f32], sampling: &Sampling, history: &History) {
-    for (id, penalty) in of_each_token(sampling, history) {
-        let (original, factor) = (logits[id as usize], sampling.repetition_penalty);
-        let logit = if original > 0.0 { original / factor } else { original * factor };
+    let factor = sampling.repetition_penalty;
+    for (id, count) in count_tokens(sampling, history) {
+        let logit = &mut logits[id as usize];
+        let scaled = if *logit > 0.0 { *logit / factor } else { *logit * factor };
         // An extreme factor must not make the row infinite.
-        logits[id as usize] = (logit - penalty).clamp(f32::MIN, f32::MAX);
+        *logit = (scaled - for_count(sampling, count)).clamp(f32::MIN, f32::MAX);
     }
 }

@@ -1,44 +1,51 @@
-//! A draw, worked out as far as it can be without the logits, for a device that keeps those to itself.
+//! Works out as much of a sample as is possible without the logits, for a device that keeps those in its own memory.
 
 use flowrig_step::Draw;
 
-use super::{is_greedy, penalties, uniform};
+use super::penalties;
+use super::random::{is_greedy, uniform};
 
-/// The bias is added to a logit. Then a positive one is divided by `repetition` and a negative one multiplied, and the
-/// penalty is taken off.
+/// A change to one token's logit. The bias is added first. Then a positive logit is divided by `repetition` and a negative
+/// one is multiplied by it, and the penalty is subtracted.
+///
+/// In a step that runs ahead, the last edit's id may stand for an awaited token (see [`crate::FIRST_ANSWER`]). If that token
+/// turns out to have an edit of its own, the device applies only that one, with its `penalty_if_awaited` and with the last
+/// edit's `repetition`.
 pub struct Edit {
     pub id: u32,
     pub bias: f32,
     pub repetition: f32,
     pub penalty: f32,
+    pub penalty_if_awaited: f32,
 }
 
-/// The token is the first id at which the running sum of the weights that are left passes `uniform` of their total.
+/// How to sample one token. After the edits, the mask and the filters, it is the first id at which the running sum of the
+/// remaining weights passes the share `uniform` of their total.
 pub struct Recipe {
-    /// At most one for each id.
+    /// There is at most one edit for each id, and their ids rise.
     pub edits: Vec<Edit>,
-    /// One bit for each id that may be drawn, lowest first. It has the bans too.
+    /// The mask has a bit for each id, lowest first, which is set if the id may be sampled. It includes the bans.
     pub mask: Option<Vec<u32>>,
-    /// Zero takes the likeliest token.
+    /// Zero means that the likeliest token is taken.
     pub inverse_temperature: f32,
-    /// How far a logit may lie below the largest, by min-p.
+    /// Min-p keeps the logits that lie at most this far below the largest.
     pub max_gap: f32,
-    /// Zero keeps all.
+    /// Zero keeps all tokens.
     pub top_k: usize,
     pub top_p: f32,
     pub uniform: f32,
 }
 
 impl Recipe {
-    pub fn new(draw: &Draw, position: usize, drawable: usize) -> Self {
+    pub fn new(draw: &Draw, position: usize, tokenizer_len: usize) -> Self {
         let sampling = &*draw.sampling;
         let inverse_temperature = sampling.temperature.recip().max(f32::MIN_POSITIVE);
         Self {
             edits: edits(draw),
-            mask: mask(draw, drawable),
+            mask: mask(draw, tokenizer_len),
             inverse_temperature: if is_greedy(sampling) { 0.0 } else { inverse_temperature },
             max_gap: (-sampling.min_p.min(1.0).ln() / inverse_temperature).min(f32::MAX),
-            top_k: if sampling.top_k < drawable { sampling.top_k } else { 0 },
+            top_k: if sampling.top_k < tokenizer_len { sampling.top_k } else { 0 },
             top_p: sampling.top_p,
             uniform: uniform(sampling, position) as f32,
         }
@@ -46,9 +53,14 @@ impl Recipe {
 }
 
 fn edits(Draw { sampling, history, .. }: &Draw) -> Vec<Edit> {
-    let penalised = |(id, penalty)| Edit { id, bias: 0.0, repetition: sampling.repetition_penalty, penalty };
-    let mut edits = Vec::from_iter(penalties::of_each_token(sampling, history).into_iter().map(penalised));
-    edits.extend(sampling.logit_bias.iter().map(|&(id, bias)| Edit { id, bias, repetition: 1.0, penalty: 0.0 }));
+    let edit = |id, bias, repetition, count| {
+        let [penalty, penalty_if_awaited] = [count, count + 1].map(|count| penalties::for_count(sampling, count));
+        Edit { id, bias, repetition, penalty, penalty_if_awaited }
+    };
+    let counts = penalties::count_tokens(sampling, history).into_iter();
+    let mut edits = Vec::from_iter(counts.map(|(id, count)| edit(id, 0.0, sampling.repetition_penalty, count)));
+    edits.extend(sampling.logit_bias.iter().map(|&(id, bias)| edit(id, bias, 1.0, 0)));
+    // The sort is stable, so a token's biases are merged into the edit that has its penalties.
     edits.sort_by_key(|edit| edit.id);
     edits.dedup_by(|later, first| {
         first.bias += if later.id == first.id { later.bias } else { 0.0 };
@@ -57,17 +69,17 @@ fn edits(Draw { sampling, history, .. }: &Draw) -> Vec<Edit> {
     edits
 }
 
-fn mask(Draw { sampling, banned, mask, .. }: &Draw, drawable: usize) -> Option<Vec<u32>> {
+fn mask(Draw { sampling, banned, mask, .. }: &Draw, tokenizer_len: usize) -> Option<Vec<u32>> {
     if mask.is_none() && sampling.allowed.is_none() && banned.is_empty() {
         return None;
     }
-    let mut allowed = vec![u32::MAX; drawable.div_ceil(32)];
-    *allowed.last_mut()? >>= drawable.next_multiple_of(32) - drawable;
+    let mut allowed = vec![u32::MAX; tokenizer_len.div_ceil(32)];
+    *allowed.last_mut()? >>= tokenizer_len.next_multiple_of(32) - tokenizer_len;
     for mask in sampling.allowed.iter().chain(mask) {
         allowed.iter_mut().zip(mask.0.iter().chain(std::iter::repeat(&0))).for_each(|(word, own)| *word &= own);
     }
     let mut unbanned = allowed.clone();
-    for &id in banned.iter().filter(|&&id| (id as usize) < drawable) {
+    for &id in banned.iter().filter(|&&id| (id as usize) < tokenizer_len) {
         unbanned[id as usize / 32] &= !(1 << (id % 32));
     }
     Some(if unbanned.iter().any(|&word| word != 0) { unbanned } else { allowed })

@@ -1,6 +1,8 @@
+//! Checks the host's sampling against the textbook method. The GPU's tests then compare the GPU with the host.
+
 use std::sync::Arc;
 
-use flowrig_step::{History, Mask};
+use flowrig_step::{Draw, History, Logprobs, Mask, NotFinite, Query, Sampling, Token, Want};
 
 use super::*;
 
@@ -26,7 +28,7 @@ fn ask(logits: &[f32], draw: Draw, position: usize) -> Result<Token, NotFinite> 
     answer(&Scalar, &mut logits.to_vec(), &query, logits.len())
 }
 
-/// The distribution by the textbook method, which sorts.
+/// Returns each token's probability by the textbook method, which sorts.
 fn expected_distribution(logits: &[f32], sampling: &Sampling) -> Vec<f64> {
     let weight = |id: usize| f64::from(logits[id] / sampling.temperature).exp();
     let mut ids: Vec<usize> = (0..logits.len()).collect();
@@ -45,18 +47,18 @@ fn expected_distribution(logits: &[f32], sampling: &Sampling) -> Vec<f64> {
 }
 
 #[test]
-fn draws_follow_the_filtered_distribution() {
-    const DRAWS: usize = 6000;
+fn samples_follow_the_filtered_distribution() {
+    const SAMPLES: usize = 6000;
     let logits: Vec<f32> = (0..150).map(|id| 4.0 * (id as f32 * 1.7).sin().powi(9)).collect();
     let cases = [(1.0, 0, 1.0, 0.0), (0.5, 9, 1.0, 0.0), (1.5, 0, 0.6, 0.0), (1.0, 0, 1.0, 0.3), (0.8, 12, 0.7, 0.1)];
     for (temperature, top_k, top_p, min_p) in cases.into_iter().chain([(1.0, 999, 1e-9, 0.0), (1.0, 0, 0.9, 1.0)]) {
         let sampling = Sampling { temperature, top_k, top_p, min_p, seed: 5, ..Sampling::default() };
         let mut counts = vec![0.0; logits.len()];
-        for position in 0..DRAWS {
+        for position in 0..SAMPLES {
             counts[sample(&logits, &sampling, History::default(), position).unwrap().id as usize] += 1.0;
         }
         for (id, share) in expected_distribution(&logits, &sampling).into_iter().enumerate() {
-            let expected = share * DRAWS as f64;
+            let expected = share * SAMPLES as f64;
             let limit = if share == 0.0 { 0.0 } else { 4.5 * expected.sqrt() + 2.0 };
             assert!((counts[id] - expected).abs() <= limit, "{sampling:?}: {id} came {} times", counts[id]);
         }
@@ -64,13 +66,13 @@ fn draws_follow_the_filtered_distribution() {
 }
 
 #[test]
-fn the_seed_and_the_choice_each_change_the_draws() {
-    let draws = |seed, choice| -> Vec<u32> {
+fn the_seed_and_the_choice_each_change_the_samples() {
+    let samples = |seed, choice| -> Vec<u32> {
         let sampling = Sampling { seed, choice, ..Sampling::default() };
         (0..20).map(|position| sample(&[0.0; 100], &sampling, History::default(), position).unwrap().id).collect()
     };
-    assert_eq!(draws(1, 0), draws(1, 0));
-    assert!(draws(1, 0) != draws(2, 0) && draws(1, 0) != draws(1, 1) && draws(1, 0) != draws(0, 1));
+    assert_eq!(samples(1, 0), samples(1, 0));
+    assert!(samples(1, 0) != samples(2, 0) && samples(1, 0) != samples(1, 1) && samples(1, 0) != samples(0, 1));
 }
 
 #[test]
@@ -98,7 +100,7 @@ fn logprobs_are_those_from_before_penalties_and_temperature() {
 }
 
 #[test]
-fn rows_beyond_the_tokenizer_are_scored_but_never_drawn() {
+fn ids_beyond_the_tokenizer_are_scored_but_never_sampled() {
     for temperature in [0.0, 1.0] {
         let want = Want::Sample(Draw {
             sampling: Arc::new(Sampling { temperature, ..Sampling::default() }),
@@ -121,14 +123,14 @@ fn broken_logits_give_no_token_and_extreme_settings_do() {
 }
 
 #[test]
-fn masks_and_bans_decide_what_is_drawn_but_not_its_logprob() {
-    let drawn = |mask: &[u32], banned: &[u32]| {
+fn masks_and_bans_decide_what_is_sampled_but_not_its_logprob() {
+    let sampled = |mask: &[u32], banned: &[u32]| {
         let draw = Draw { mask: Some(Mask::allowing(mask)), banned: banned.into(), ..Draw::default() };
         let tokens = (0..200).map(|position| ask(&[0.0; 100], draw.clone(), position).unwrap());
         let checked = tokens.inspect(|token| assert_eq!(token.logprobs.as_ref().unwrap().own, -(100f32.ln())));
         Vec::from_iter(checked.map(|token| token.id).collect::<std::collections::BTreeSet<_>>())
     };
-    assert_eq!(drawn(&[3, 31, 64], &[]), [3, 31, 64]);
-    assert_eq!(drawn(&[3, 31, 64], &[31, 500]), [3, 64]);
-    assert_eq!(drawn(&[3], &[3, 3]), [3]);
+    assert_eq!(sampled(&[3, 31, 64], &[]), [3, 31, 64]);
+    assert_eq!(sampled(&[3, 31, 64], &[31, 500]), [3, 64]);
+    assert_eq!(sampled(&[3], &[3, 3]), [3]);
 }

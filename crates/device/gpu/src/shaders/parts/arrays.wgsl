@@ -1,4 +1,5 @@
-{# Arrays of quads that cooperative matrices are loaded from. Metal takes only those of scalars. #}
+{# These macros declare and access arrays of quads that cooperative matrices are loaded from. Metal loads only from arrays of
+   scalars, so there they are flattened. #}
 {% set flat = cooperative and cooperative.needs_scalars %}
 
 {% macro quads(scalar, count=none) -%}
@@ -16,7 +17,7 @@ array<{{ scalar if flat else "vec4<" ~ scalar ~ ">" }}{% if count %}, {{ "4u * "
 }{% else %}{{ array }}[{{ at }}] = {{ value }};{% endif %}
 {%- endmacro %}
 
-{# The address and the stride of a matrix. #}
+{# Gives the address and the stride that a load or a store of a matrix takes. #}
 {% macro matrix(array, at, stride) -%}
 {% if flat %}&{{ array }}[4u * ({{ at }})], 4u * {{ stride }}{% else %}&{{ array }}[{{ at }}], {{ stride }}{% endif %}
 {%- endmacro %}

@@ -1,7 +1,7 @@
-// A slice of a tile's inputs and weights as floats, to which quantized weights are widened on the way.
+// Holds one slice of a tile's inputs and weights in workgroup memory as floats. Quantized weights are widened on the way.
 {% from "parts/arrays" import quads, put %}
 const INPUT_QUADS = 2u;
-// Padded, so that the rows start in different banks.
+// Rows are padded, which avoids bank conflicts.
 const STRIDE = QUADS + {{ 2 if cooperative else 1 }}u;
 
 alias Input = vec4u;
@@ -12,13 +12,13 @@ fn read_input(row: u32, quad: u32) -> Input {
     return inputs[(row * arguments.quads + quad) / INPUT_QUADS];
 }
 
-fn put_input(line: u32, quad: u32, halves: Input) {
-    {{ put("input_tile", "line * STRIDE + quad", "quad_from_halves(halves.xy)") }}
-    {{ put("input_tile", "line * STRIDE + quad + 1u", "quad_from_halves(halves.zw)") }}
+fn put_input(row: u32, quad: u32, halves: Input) {
+    {{ put("input_tile", "row * STRIDE + quad", "quad_from_halves(halves.xy)") }}
+    {{ put("input_tile", "row * STRIDE + quad + 1u", "quad_from_halves(halves.zw)") }}
 }
 
-fn put_weights(line: u32, quad: u32, fetched: Fetched) {
+fn put_weights(row: u32, quad: u32, fetched: Fetched) {
     {% for own in range(fetch_quads) %}
-    {{ put("weight_tile", "line * STRIDE + quad + " ~ own ~ "u", "weight_quad(fetched, " ~ own ~ "u)") }}
+    {{ put("weight_tile", "row * STRIDE + quad + " ~ own ~ "u", "weight_quad(fetched, " ~ own ~ "u)") }}
     {% endfor %}
 }

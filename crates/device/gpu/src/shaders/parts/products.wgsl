@@ -1,36 +1,38 @@
-// What the two forms of the product share: their rows, their arithmetic, and what becomes of a sum.
+// The code that `product` and `stream` share: which rows a workgroup has, how terms are added, and how a sum is finished.
 {% include "parts/faults" %}
 const THREADS = {{ tile.threads }}u;
 const ROWS = {{ tile.rows }}u;
 const COLUMNS = {{ tile.columns }}u;
 const QUADS = {{ tile.depth // 4 }}u;
-// A piece is 32 inputs.
+// A sum is cut into pieces of 32 inputs. This many of them are in a slice of the tile's depth.
 const PIECES = QUADS / 8u;
 
 struct Arguments {
+    // These are the rows of the input, the weight rows of each expert, and the quads in either kind of row.
     rows: u32,
     columns: u32,
     quads: u32,
-    line_vectors: u32,
+    row_vectors: u32,
     output_start: u32,
     output_stride: u32,
-    // How many rows of the output each row of the input has.
+    // This many consecutive rows of the output share a row of the input.
     fan_out: u32,
     adds: u32,
     activation: u32,
     slope: f32,
     limit: f32,
+    // The host always passes zero, but the compiler cannot know that.
     zero: u32,
 }
 var<immediate> arguments: Arguments;
 {% include "parts/weights" %}
 @group(0) @binding(4) var<storage> inputs: array<vec4u>;
-// For each row its scale. With integers, for each piece its scale and the sums of its two halves' codes.
+// Each row has a scale here. With integers, each piece has a scale, and the sums of the codes in its two halves.
 @group(0) @binding(5) var<storage> input_scales: array<{{ "vec2u" if integers else "f32" }}>;
 @group(0) @binding(6) var<storage> routes: array<u32>;
 @group(0) @binding(7) var<storage, read_write> output: array<f32>;
 
-// The rows of one workgroup.
+// A workgroup multiplies `count` rows by one expert's weights. With routes, `first` is an index into the expert's list.
 struct Task { expert: u32, first: u32, count: u32 }
 
 {% if is_routed %}
@@ -44,25 +46,26 @@ fn task_at(index: u32) -> Task {
     return Task(expert, first, min(ROWS, routes[PAIR_COUNTS + expert] - first));
 }
 
-fn output_row(task: Task, line: u32) -> u32 {
-    return routes[LISTS + task.expert * arguments.rows + task.first + line];
+fn output_row(task: Task, tile_row: u32) -> u32 {
+    return routes[LISTS + task.expert * arguments.rows + task.first + tile_row];
 }
 {% else %}
 fn task_at(index: u32) -> Task {
     return Task(0u, index * ROWS, min(ROWS, arguments.rows - index * ROWS));
 }
 
-fn output_row(task: Task, line: u32) -> u32 {
-    return task.first + line;
+fn output_row(task: Task, tile_row: u32) -> u32 {
+    return task.first + tile_row;
 }
 {% endif %}
 
-// Lines past the task's end repeat its last row.
-fn input_row(task: Task, line: u32) -> u32 {
-    return output_row(task, min(line, task.count - 1u)){{ " / arguments.fan_out" if is_routed else "" }};
+// The rows of a tile that lie past the task's end repeat its last row.
+fn input_row(task: Task, tile_row: u32) -> u32 {
+    return output_row(task, min(tile_row, task.count - 1u)){{ " / arguments.fan_out" if is_routed else "" }};
 }
 
-// No compiler can see through this, so none fuses or reorders across it in one kernel and not in another.
+// Returns `value` in a way that no compiler can see through, so that none fuses or reorders arithmetic across it for one tile
+// and not for another.
 fn opaque(value: f32) -> f32 {
     return bitcast<f32>(bitcast<u32>(value) | arguments.zero);
 }
@@ -73,7 +76,7 @@ fn add_term(sum: f32, term: f32) -> f32 {
 }
 
 {% if integers %}
-// A piece of inputs or of weights. The factors are the scales of the weights' halves, and then their minima.
+// A piece comes in two halves of 16 bytes. The weights' factors are the scales of their halves, and then their minima.
 struct InputPiece { low: vec4u, high: vec4u, scales: vec2u }
 struct WeightPiece { low: vec4u, high: vec4u, factors: vec4f }
 
@@ -81,7 +84,7 @@ fn dot_sixteen(a: vec4u, b: vec4u) -> i32 {
     return dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);
 }
 
-fn weight_unit(fetched: Fetched, first: u32) -> vec4u {
+fn sixteen_levels(fetched: Fetched, first: u32) -> vec4u {
     return vec4({% for quad in range(4) %}weight_levels(fetched, first + {{ quad }}u), {% endfor %});
 }
 
@@ -103,6 +106,7 @@ fn integer_term(left: InputPiece, right: WeightPiece) -> f32 {
 }
 {% endif %}
 
+// These are the kinds of activation, as `activation_words` in linear.rs numbers them.
 {% for name in ["PLAIN", "CAPPED", "SILU", "GELU", "CLAMPED"] %}
 const {{ name }} = {{ loop.index0 }}u;
 {% endfor %}
@@ -130,14 +134,14 @@ fn store(at: u32, value: f32) {
 }
 
 // Scales and stores an even column and the next. In a gated layer they are a gate and its value.
-fn finish(task: Task, line: u32, column: u32, sums: vec2f) {
-    if line >= task.count || column >= arguments.columns {
+fn finish(task: Task, tile_row: u32, column: u32, sums: vec2f) {
+    if tile_row >= task.count || column >= arguments.columns {
         return;
     }
     let scale_and_bias = scales_and_biases[(task.expert * arguments.columns + column) / 2u];
-    let scales = scale_and_bias.xz{{ "" if integers else " * input_scales[input_row(task, line)]" }};
+    let scales = scale_and_bias.xz{{ "" if integers else " * input_scales[input_row(task, tile_row)]" }};
     var values = fma(sums, vec2(opaque(scales.x), opaque(scales.y)), scale_and_bias.yw);
-    let start = arguments.output_start + output_row(task, line) * arguments.output_stride;
+    let start = arguments.output_start + output_row(task, tile_row) * arguments.output_stride;
     if arguments.activation >= SILU {
         store(start + column / 2u, gated(vec2(opaque(values.x), opaque(values.y))));
         return;

@@ -1,4 +1,4 @@
-// Four channels, in the form that the products multiply.
+// Declares `Quad`: four channels in the precision that products multiply, which is f16 if the GPU has it.
 {% if features.f16 %}
 enable f16;
 {% if cooperative %}
@@ -26,7 +26,7 @@ fn quad_from_halves(halves: vec2u) -> Quad {
 }
 {% endif %}
 
-// Explicit, so that no compiler orders the terms differently in two kernels.
+// The dot product is written out, so that no compiler orders its terms differently in two kernels.
 fn add_dot(sum: f32, left: Quad, right: Quad) -> f32 {
     let a = vec4f(left);
     let b = vec4f(right);

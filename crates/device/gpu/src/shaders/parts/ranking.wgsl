@@ -1,20 +1,20 @@
 // Finds the likeliest tokens of a row without sorting it.
 //
-// A token's rank is a pair of integers: a key in the order of the logits, and then one that favours the lower id. An
-// edge is a rank, and stands for the tokens that reach it.
+// Tokens are ordered by a pair of integers: a key that sorts as the logits do, and then a tie-breaker that favours the lower
+// id. An edge is such a pair, and stands for the set of tokens that reach it. Top-k and top-p find theirs by radix selection.
 {% from "parts/scan" import scan %}
 {% include "parts/reduce" %}
 const NOT_FINITE = 0xFFFFFFFFu;
-// The keys of the lowest finite logit, and of infinity. That of minus infinity, which masks a token, is just below.
+// These are the keys of the lowest finite logit and of infinity. A masked token has minus infinity, just below the first.
 const LOWEST = 0x00800000u;
 const INFINITE = 0xFF800000u;
 
-// Ids from `limit` on do not count.
+// The tasks start at this index of `tables`. A row of logits has `quads`, and ids from `limit` on do not count.
 struct Arguments { tasks: u32, quads: u32, limit: u32 }
 var<immediate> arguments: Arguments;
 @group(0) @binding(0) var<storage> tables: array<u32>;
 @group(0) @binding(1) var<storage> logits: array<vec4u>;
-@group(0) @binding(2) var<storage, read_write> tokens: array<u32>;
+@group(0) @binding(2) var<storage, read_write> answers: array<u32>;
 
 var<private> row_start: u32;
 
@@ -22,6 +22,7 @@ fn all_keys(bits: vec4u) -> vec4u {
     return select(bits | vec4(0x80000000u), ~bits, bits > vec4(0x80000000u));
 }
 
+// Ids beyond the limit get the lowest key of all.
 fn keys_of(bits: vec4u, quad: u32) -> vec4u {
     return select(vec4u(), all_keys(bits), vec4(0u, 1u, 2u, 3u) + 4u * quad < vec4(arguments.limit));
 }
@@ -38,20 +39,21 @@ fn reach(keys: vec4u, quad: u32, edge: vec2u) -> vec4<bool> {
     return select(keys > vec4(edge.x), ties_of(quad) >= vec4(edge.y), keys == vec4(edge.x));
 }
 
-// A scale of zero gives each token a weight of one.
+// Returns the softmax weights of the tokens that reach `edge`. With a scale of zero each weighs one, so sums count them.
 fn weights_of(keys: vec4u, quad: u32, edge: vec2u, peak: f32, scale: f32) -> vec4f {
     let weights = select(exp(max((logits_of(keys) - peak) * scale, vec4(-200.0))), vec4(1.0), scale == 0.0);
     return select(vec4f(), weights, reach(keys, quad, edge));
 }
 
 struct Survey {
-    // `NOT_FINITE` if the row has a fault, or nothing but minus infinity.
+    // This id is `NOT_FINITE` if the row has a fault, or nothing but minus infinity.
     likeliest: u32,
     peak: f32,
     // The largest key among this thread's quads.
     own_key: u32,
 }
 
+// Finds the likeliest token of the row, and its logit.
 fn survey(thread: u32) -> Survey {
     var best = 0u;
     var best_id = 0u;
@@ -68,6 +70,7 @@ fn survey(thread: u32) -> Survey {
     return Survey(select(NOT_FINITE, id, peak >= LOWEST && peak < INFINITE), logits_of(vec4(peak)).x, best);
 }
 
+// Returns the total weight of the tokens that reach `edge`.
 fn mass(thread: u32, edge: vec2u, peak: f32, scale: f32) -> f32 {
     var sums = vec4f();
     {% call scan(4) %}
@@ -80,7 +83,7 @@ fn raised(edge: vec2u, key: u32) -> vec2u {
     return select(edge, vec2(key, 0u), key > edge.x);
 }
 
-// Weights are added as whole numbers, which gives the same sum in any order: 13 bits, and 13 more below those.
+// A bin adds weights in fixed point, which gives the same sum in any order. It has 13 coarse bits and 13 fine ones for each.
 const UNIT = 8192.0;
 struct Bin { members: atomic<u32>, coarse: atomic<u32>, fine: atomic<u32> }
 var<workgroup> bins: array<Bin, THREADS>;
@@ -88,6 +91,7 @@ var<workgroup> bins: array<Bin, THREADS>;
 struct Choice { bin: u32, left: f32, is_final: u32 }
 var<workgroup> choice: Choice;
 
+// Returns the bin in which the weights, from the likeliest down, reach `wanted`, and how much is left to find within it.
 fn choose_bin(wanted: f32) -> Choice {
     var chosen = Choice(0u, wanted, 1u);
     var left = max(wanted, 1e-30);
@@ -102,7 +106,7 @@ fn choose_bin(wanted: f32) -> Choice {
     return chosen;
 }
 
-// Of the tokens that reach `edge`, keeps the fewest likeliest whose weights reach `wanted`. Each pass finds one byte.
+// Raises `edge` so that it keeps the fewest tokens whose weights reach `wanted`. Each pass over the row finds one byte of it.
 fn narrow(thread: u32, edge: vec2u, peak: f32, scale: f32, wanted: f32) -> vec2u {
     var found = vec2u();
     var known = vec2u();
@@ -146,7 +150,7 @@ fn narrow(thread: u32, edge: vec2u, peak: f32, scale: f32, wanted: f32) -> vec2u
 }
 
 fn narrow_to_count(thread: u32, edge: vec2u, seen: Survey, count: u32) -> vec2u {
-    // One token of each thread reaches this, which leaves few to count.
+    // Every thread has a token that reaches this key, so it is a bound that leaves few tokens to count.
     let least = ~largest(thread, ~seen.own_key);
     return narrow(thread, raised(edge, select(0u, least, count <= THREADS)), seen.peak, 0.0, f32(count));
 }

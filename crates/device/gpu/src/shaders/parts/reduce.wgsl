@@ -1,4 +1,4 @@
-// Results over a whole workgroup, for which all its threads must call.
+// These functions reduce a value over a whole workgroup, so all its threads must call them.
 const THREADS = 256u;
 
 var<workgroup> by_thread: array<vec2f, THREADS>;
@@ -9,7 +9,7 @@ fn combine(a: vec2f, b: vec2f) -> vec2f {
     return vec2(a.x + b.x, max(a.y, b.y));
 }
 
-// The sum of the first numbers, and the largest of the second. Subgroups would leave the order of the terms open.
+// Returns the sum of all `own.x` and the largest `own.y`. Subgroup operations would leave the order of the terms open.
 fn sum_and_peak(thread: u32, own: vec2f) -> vec2f {
     var totals = own;
     by_thread[thread] = totals;

@@ -1,6 +1,7 @@
 var<workgroup> unrotated: array<vec4f, THREADS>;
 
-// The Hadamard rotation of int8. Sixteen neighbouring threads hold one block, and all threads must call this.
+// Applies the Hadamard rotation of quantized weights. Sixteen neighbouring threads hold one rotation block, and all threads
+// must call this.
 fn rotate(thread: u32, quad: vec4f) -> vec4f {
     let pairs = vec4(quad.x + quad.y, quad.x - quad.y, quad.z + quad.w, quad.z - quad.w);
     workgroupBarrier();

@@ -1,4 +1,4 @@
-// Where `routes` holds what; experts.rs explains it.
+// The parts of `routes` start at these words. experts.rs explains them.
 const TASK_COUNT = 0u;
 const PAIR_COUNTS = 1u;
 const TASKS = {{ first_task }}u;

@@ -1,5 +1,5 @@
-{# Gives the body each `quad` of the row that is this thread's, and its `bits`. Several loads are under way at once, and
-   quads past the end repeat the last one's bits. #}
+{# Runs the caller's body for each `quad` of a row of logits that belongs to this thread, with its `bits`. There are `ahead`
+   loads under way at once. Quads past the end repeat the bits of the last one. #}
 {% macro scan(ahead) %}
 for (var first = thread; first < arguments.quads; first += {{ ahead }}u * THREADS) {
     {% for turn in range(ahead) %}

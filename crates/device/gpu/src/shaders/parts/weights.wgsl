@@ -1,4 +1,5 @@
-// Reads packed weights in any format; format.rs describes them. A fetch is 16 bytes, or 32 of a wide block.
+// Reads packed weights in any of the formats that format.rs describes. One fetch loads 16 bytes of codes, or 32 in a wide
+// rotation block.
 const FETCH_QUADS = {{ fetch_quads }}u;
 {% set groups = 0 if not format.group else 2 if format.group < 4 * fetch_quads else 1 %}
 
@@ -7,7 +8,7 @@ const FETCH_QUADS = {{ fetch_quads }}u;
 @group(0) @binding(2) var<storage> group_scales: array<u32>;
 @group(0) @binding(3) var<storage> block_places: array<u32>;
 
-// Nothing is computed from what was loaded, so that the loads can stay under way.
+// This holds words just as they were loaded. Computing anything from them would make the thread wait for the loads.
 struct Fetched {
     codes: vec4u,
     {% if format.is_mixed %}more_codes: vec4u, is_wide: bool,{% endif %}
@@ -15,20 +16,20 @@ struct Fetched {
 }
 
 fn fetch_weights(expert: u32, column: u32, quad: u32) -> Fetched {
-    let line = expert * arguments.columns + column;
+    let weight_row = expert * arguments.columns + column;
     var fetched = Fetched();
     {% if format.is_mixed %}
     let place = block_places[(expert * arguments.quads + quad) / 16u];
     fetched.is_wide = (place & 1u) == 1u;
-    let at = line * arguments.line_vectors + (place >> 1u) + ((quad / 8u % 2u) << (place & 1u));
+    let at = weight_row * arguments.row_vectors + (place >> 1u) + ((quad / 8u % 2u) << (place & 1u));
     fetched.codes = weights[at];
     fetched.more_codes = weights[at + (place & 1u)];
     {% else %}
-    fetched.codes = weights[line * arguments.line_vectors + quad / FETCH_QUADS];
+    fetched.codes = weights[weight_row * arguments.row_vectors + quad / FETCH_QUADS];
     {% endif %}
     {% for group in range(groups) %}
     {
-        let group = line * (arguments.quads / {{ format.group // 4 }}u) + quad / {{ format.group // 4 }}u + {{ group }}u;
+        let group = weight_row * (arguments.quads / {{ format.group // 4 }}u) + quad / {{ format.group // 4 }}u + {{ group }}u;
         fetched.scale_words[{{ group }}] = group_scales[group{{ "" if format.has_minima else " / 2u" }}];
         fetched.scale_shifts[{{ group }}] = {{ "0u" if format.has_minima else "group % 2u * 16u" }};
     }
@@ -36,7 +37,7 @@ fn fetch_weights(expert: u32, column: u32, quad: u32) -> Fetched {
     return fetched;
 }
 
-// The scale and the minimum of one of a fetch's quads.
+// Returns the scale and the minimum of the group that one of a fetch's quads belongs to.
 fn weight_factors(fetched: Fetched, quad: u32) -> vec2f {
     {% if groups %}
     let group = {{ "quad / 4u" if groups == 2 else "0u" }};
@@ -48,7 +49,7 @@ fn weight_factors(fetched: Fetched, quad: u32) -> vec2f {
 }
 
 {% if has_table %}
-// The two levels of each byte of codes.
+// This table turns a byte of two codes into two bytes of levels.
 var<workgroup> level_pairs: array<u32, 256>;
 
 fn level(code: u32) -> u32 {
@@ -73,7 +74,7 @@ fn weight_quad(fetched: Fetched, quad: u32) -> Quad {
     return quad_from_halves(select(fetched.codes.xy, fetched.codes.zw, quad == 1u));
 }
 {% else %}
-// Four signed bytes, in the order 0, 2, 1, 3.
+// Returns the levels of one of a fetch's quads as four signed bytes, in the order 0, 2, 1, 3.
 fn weight_levels(fetched: Fetched, quad: u32) -> u32 {
     {% if format.bits == 8 %}
     return fetched.codes[quad];
@@ -89,7 +90,7 @@ fn weight_levels(fetched: Fetched, quad: u32) -> u32 {
     {% endif %}
 }
 
-// A byte under the exponent of 1024 is an exact f16.
+// Widens a quad without converting integers: with the exponent of 1024 above it, a byte is the f16 1024 + byte.
 fn weight_quad(fetched: Fetched, quad: u32) -> Quad {
     let bytes = weight_levels(fetched, quad);
     let levels = quad_from_halves((vec2(bytes, bytes >> 8u) & vec2(0x00FF00FFu)) ^ vec2(0x64806480u)) - Quad(1152.0);

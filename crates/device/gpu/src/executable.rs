@@ -1,0 +1,206 @@
+//! Runs a program on a GPU. Its operations are only recorded, until the step is submitted or something is read.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Settings, Submission, phase_of};
+use flowrig_program::{BufferId, Operation, Program};
+use flowrig_step::{CacheEntry, Query};
+
+use crate::adapter::Adapter;
+use crate::attention::{self, AttentionPlan};
+use crate::cache::Caches;
+use crate::experts::{self, HeldExperts};
+use crate::geometry::HeadShape;
+use crate::kernel::Kernel;
+use crate::linear;
+use crate::matrix::Matrix;
+use crate::model::{HostParameters, Model};
+use crate::requirements::{WorkingMemory, check_limits};
+use crate::sampler::{self, PendingAnswers, Sampler};
+use crate::stream::Counts;
+use crate::tiles::Tile;
+use crate::workspace::Workspace;
+
+pub struct GpuExecutable {
+    gpu: Workspace,
+    model: Model,
+    caches: Caches,
+    mixtures: Vec<HeldExperts>,
+    /// Reading the experts' counts makes each step wait for the GPU.
+    counts_experts: bool,
+    head_rows: usize,
+    sampler: Sampler,
+    /// These are the batches of the step so far.
+    batches: Vec<Prepared>,
+}
+
+struct Prepared {
+    rows: Range<usize>,
+    tokens: Vec<u32>,
+    selected: Vec<usize>,
+    /// There is a plan for each block table.
+    attention: Vec<AttentionPlan>,
+}
+
+/// Returns all the kernels that an operation may launch, so that they are compiled before the first step.
+fn kernels(gpu: &Workspace, Model { program, linears, .. }: &Model, operation: &Operation) -> Vec<Kernel> {
+    match operation {
+        Operation::Embed(embed) => vec![Kernel::Embed(linears[embed.table].format)],
+        Operation::Project(project) => linear::kernels(gpu, &linears[project.linear], project.norm.is_some(), false),
+        Operation::Normalise(_) => vec![Kernel::Normalise],
+        Operation::Attend(attend) => {
+            let shape = HeadShape::of(program, attend);
+            vec![Kernel::Prepare(shape), Kernel::Fold(shape), Kernel::Merge(shape)]
+        }
+        Operation::Experts(experts) => {
+            let mixture = &program.mixtures[experts.mixture];
+            let gate_up = linear::kernels(gpu, &linears[mixture.gate_up], true, true);
+            let down = linear::kernels(gpu, &linears[mixture.down], false, true);
+            [gate_up, down, vec![Kernel::Pick, Kernel::Combine]].concat()
+        }
+        Operation::Select { .. } => vec![Kernel::Select],
+        Operation::Exchange(_) => Vec::new(),
+    }
+}
+
+impl GpuExecutable {
+    /// Does the work of [`flowrig_device::Device::compile`], for parameters that need not come from a checkpoint.
+    pub fn load(
+        adapter: &Adapter,
+        program: Arc<Program>,
+        parameters: HostParameters,
+        settings: &Settings,
+    ) -> io::Result<Self> {
+        check_limits(&program)?;
+        let mut gpu = Workspace::open(adapter)?;
+        let WorkingMemory { head_rows, buffers, scratch } =
+            WorkingMemory::of(&program, settings.max_step_tokens, adapter.max_buffer_bytes);
+        scratch.into_iter().try_for_each(|need| gpu.reserve(need).map(drop))?;
+        let buffers = buffers.into_iter().map(|shape| Matrix::new(&gpu.stream, shape)).collect::<io::Result<_>>()?;
+        let model = Model::load(&mut gpu.stream, program, buffers, parameters)?;
+        let program = &model.program;
+        let held = |counter| HeldExperts::new(&mut gpu.stream, counter);
+        let mixtures = ExpertCounter::for_mixtures(program).into_iter().map(held).collect::<io::Result<Vec<_>>>()?;
+        for operation in program.device_operations() {
+            gpu.stream.compile(kernels(&gpu, &model, operation));
+        }
+        gpu.stream.compile(program.logits.iter().flat_map(|_| [Kernel::Edit, Kernel::Draw, Kernel::Score]));
+        Ok(Self {
+            caches: Caches::allocate(&mut gpu.stream, program, settings.cache)?,
+            counts_experts: settings.counts_experts && !mixtures.is_empty(),
+            sampler: Sampler::default(),
+            batches: Vec::new(),
+            gpu,
+            model,
+            mixtures,
+            head_rows,
+        })
+    }
+
+    pub fn counts(&self) -> Arc<Counts> {
+        Arc::clone(&self.gpu.stream.connection.counts)
+    }
+
+    /// Makes all products use one tile, so that tests and benchmarks can compare tiles.
+    pub fn use_tile(&mut self, tile: Tile) {
+        self.gpu.tiles = vec![tile];
+    }
+
+    /// Returns a function that pulls the plug on the device, as a reset of its driver would.
+    #[doc(hidden)]
+    pub fn plug(&self) -> impl FnOnce() + use<> {
+        let device = self.gpu.stream.connection.device.clone();
+        move || device.destroy()
+    }
+
+    fn record(&mut self, operation: &Operation, batch: BatchId) {
+        let Self { gpu, model, caches, .. } = self;
+        let Prepared { rows, tokens, selected, attention } = &mut self.batches[batch];
+        let rows = rows.clone();
+        let _span = phase_of(&model.program, operation).map(|phase| phase.span());
+        match operation {
+            _ if rows.is_empty() => {}
+            Operation::Embed(embed) => {
+                let answers = gpu.scratch(sampler::ANSWERS);
+                linear::embed(gpu, model, embed, rows.start, tokens, (&answers, self.sampler.first_earlier_slot()));
+            }
+            Operation::Project(project) => linear::project(gpu, model, project, rows),
+            Operation::Normalise(normalise) => linear::normalise(gpu, model, normalise, rows),
+            Operation::Attend(attend) => {
+                let plan = &mut attention[model.program.paged_caches[attend.cache].table];
+                attention::attend(gpu, model, caches, attend, plan);
+            }
+            Operation::Experts(mix) => experts::mix(gpu, model, &self.mixtures[mix.mixture], mix, rows),
+            &Operation::Select { input, output } => {
+                model.buffers[output].select(&mut gpu.stream, rows.start, &model.buffers[input], selected);
+            }
+            Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
+        }
+    }
+}
+
+impl Executable for GpuExecutable {
+    fn limits(&self) -> Limits {
+        Limits { cache: self.caches.size, head_rows: self.head_rows, runs_ahead: true }
+    }
+
+    fn expert_counters(&self) -> Vec<ExpertCounter> {
+        self.mixtures.iter().map(|held| held.counter.clone()).collect()
+    }
+
+    fn prepare(&mut self, batch: &Batch) -> BatchId {
+        let stream = &mut self.gpu.stream;
+        self.caches.clear_new_blocks(stream, batch.spans);
+        let tables = 0..batch.spans.first().map_or(0, |span| span.tables.len());
+        self.batches.push(Prepared {
+            rows: batch.rows.clone(),
+            tokens: batch.spans.iter().flat_map(|span| span.tokens.iter().copied()).collect(),
+            selected: batch.selected.to_vec(),
+            attention: tables.map(|table| AttentionPlan::new(stream, batch, table, self.caches.block_size)).collect(),
+        });
+        self.batches.len() - 1
+    }
+
+    fn run(&mut self, operations: &[Operation], batch: BatchId) -> io::Result<()> {
+        operations.iter().for_each(|operation| self.record(operation, batch));
+        Ok(())
+    }
+
+    fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize) {
+        self.sampler.sample(&mut self.gpu, &self.model.buffers[logits], queries, tokenizer_len);
+    }
+
+    fn submit(&mut self) -> io::Result<Submission> {
+        self.batches.clear();
+        if self.counts_experts {
+            experts::update_counters(&mut self.gpu.stream, &mut self.mixtures)?;
+        }
+        Ok(Box::new(self.sampler.end_step(self.gpu.stream.end_step()?)))
+    }
+
+    fn wait(&mut self, step: Submission) -> io::Result<Vec<Answer>> {
+        step.downcast::<PendingAnswers>().expect("the step was submitted here").wait(&mut self.gpu.stream)
+    }
+
+    fn read_rows(&mut self, buffer: BufferId, rows: Range<usize>) -> io::Result<Vec<f32>> {
+        self.model.buffers[buffer].read(&mut self.gpu.stream, rows)
+    }
+
+    fn write_rows(&mut self, buffer: BufferId, rows: Range<usize>, values: &[f32]) {
+        self.model.buffers[buffer].write(&mut self.gpu.stream, rows, values);
+    }
+
+    fn read_cache(&mut self, entries: &[CacheEntry]) -> io::Result<Vec<u8>> {
+        let parts = Vec::from_iter(entries.iter().flat_map(|&entry| self.caches.parts(entry)));
+        Ok(bytemuck::cast_slice(&self.gpu.stream.read(&parts)?).to_vec())
+    }
+
+    fn write_cache(&mut self, entry: CacheEntry, mut bytes: &[u8]) {
+        for (buffer, words) in self.caches.parts(entry) {
+            let part = bytes.split_off(..4 * words.len()).expect("the bytes are those of a whole entry");
+            self.gpu.stream.write(buffer, 4 * words.start, part);
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The sizes and memory layouts that the host and the shaders must agree on. Shaders get them as template variables.
+//!
+//! Shaders work on *quads*: vectors of four neighbouring channels.
+
+use flowrig_program::{Attend, PagedCache, Program};
+use serde::Serialize;
+
+/// Every API allows this many workgroups along one axis. Most kernels take one for each row, so it also limits a step.
+pub(crate) const MAX_WORKGROUPS: usize = 65_535;
+/// A step answers at most one query for each of its rows.
+pub(crate) const MAX_ANSWERS: usize = MAX_WORKGROUPS;
+
+/// Returns the length of a row once zeros have filled it up to whole rotation blocks, so that kernels need no tail.
+pub(crate) fn padded(columns: usize) -> usize {
+    columns.next_multiple_of(flowrig_quant::int8::ROTATION_BLOCK)
+}
+
+/// Larger heads would not fit into the workgroup memory of every adapter.
+pub(crate) const MAX_HEAD_SIZE: usize = 256;
+/// Within a block, a KV head is stored in *slabs*: the keys of this many positions, and then their values.
+pub(crate) const SLAB: usize = 16;
+/// A context is cut into *stripes* of this many positions, which are dealt in turn to `SPLITS` workgroups.
+pub(crate) const STRIPE: usize = 256;
+pub(crate) const SPLITS: usize = 8;
+/// A workgroup of attention scores this many queries against this many positions at a time.
+pub(crate) const TASK_QUERIES: usize = 16;
+pub(crate) const TILE_POSITIONS: usize = 64;
+/// A workgroup that rotates heads has this many threads, of which `HEAD_LANES` work on each head.
+pub(crate) const HEAD_THREADS: usize = 128;
+pub(crate) const HEAD_LANES: usize = 16;
+
+/// The heads of one attention sublayer. Its kernels are compiled for each shape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub(crate) struct HeadShape {
+    pub heads: usize,
+    pub kv_heads: usize,
+    /// Queries have the size of keys.
+    pub key_size: usize,
+    pub value_size: usize,
+}
+
+impl HeadShape {
+    pub fn of(program: &Program, attend: &Attend) -> Self {
+        let PagedCache { kv_heads, key_head_size, value_head_size, .. } = program.paged_caches[attend.cache];
+        Self { heads: attend.heads, kv_heads, key_size: key_head_size, value_size: value_head_size }
+    }
+
+    pub fn qkv_columns(self) -> usize {
+        (self.heads + self.kv_heads) * self.key_size + self.kv_heads * self.value_size
+    }
+}
+
+/// The size of a quad in f16, as the cache holds it.
+pub(crate) const HALF_QUAD_BYTES: usize = 8;
+
+/// Returns the number of quads in a head, which is padded to the side of the largest cooperative matrix.
+pub(crate) fn head_quads(head_size: usize) -> usize {
+    head_size.next_multiple_of(16) / 4
+}
+
+pub(crate) const MAX_EXPERTS: usize = 1024;
+/// These are the words at which the tasks and the experts' lists start in the routes, which `experts.rs` describes.
+pub(crate) const FIRST_TASK: usize = 1 + MAX_EXPERTS;
+pub(crate) const FIRST_LIST: usize = FIRST_TASK + MAX_WORKGROUPS;
+
+/// A workgroup that measures a peak has this many threads. Each keeps `PEAK_CHAINS` independent sums or loads under way,
+/// which hides their latency.
+pub(crate) const PEAK_THREADS: usize = 256;
+pub(crate) const PEAK_CHAINS: usize = 8;

@@ -1,0 +1,24 @@
+//! Names the time of an operation in the profile that `flowrig bench` shows.
+
+use flowrig_profile::Phase;
+use flowrig_program::{Operation, Program};
+use flowrig_spec::Role;
+
+/// Returns `None` for an operation whose time counts under the phase around it.
+pub fn phase_of(program: &Program, operation: &Operation) -> Option<Phase> {
+    let role = match operation {
+        Operation::Project(project) => program.linears[project.linear].name.role,
+        Operation::Normalise(normalise) => program.norms[normalise.norm].name.role,
+        Operation::Embed(_) => return Some(Phase::Embedding),
+        Operation::Experts(_) => return Some(Phase::FeedForward),
+        Operation::Select { .. } | Operation::Exchange(_) => return None,
+        // All other operations mix positions.
+        _ => return Some(Phase::Attention),
+    };
+    Some(match role {
+        Role::Router | Role::GateUp | Role::Down | Role::FeedForwardOutputNorm => Phase::FeedForward,
+        Role::Output => Phase::Logits,
+        Role::AttentionOutput | Role::AttentionOutputNorm | Role::ConvolutionOutput => Phase::AttentionOutput,
+        _ => Phase::Qkv,
+    })
+}
