@@ -58,7 +58,7 @@ impl Kernel {
             Self::Normalise => ("normalise", 2, 1),
             Self::Pick => ("pick", 2, 3),
             Self::Combine => ("combine", 2, 2),
-            Self::Prepare(_) => ("prepare", 5, 2),
+            Self::Prepare(_) => ("prepare", 6, 2),
             Self::Fold(_) => ("fold", 3, 1),
             Self::Merge(_) => ("merge", 3, 1),
             Self::Edit => ("edit", 3, 1),

@@ -3,11 +3,12 @@
 {% include "parts/faults" %}
 {% include "parts/heads" %}
 @group(0) @binding(1) var<storage> qkv: array<f32>;
-@group(0) @binding(2) var<storage> rotations: array<f32>;
-@group(0) @binding(3) var<storage> query_gains: array<f32>;
-@group(0) @binding(4) var<storage> key_gains: array<f32>;
-@group(0) @binding(5) var<storage, read_write> cache: array<vec2u>;
-@group(0) @binding(6) var<storage, read_write> queries: array<vec2u>;
+@group(0) @binding(2) var<storage> query_rotations: array<f32>;
+@group(0) @binding(3) var<storage> key_rotations: array<f32>;
+@group(0) @binding(4) var<storage> query_gains: array<f32>;
+@group(0) @binding(5) var<storage> key_gains: array<f32>;
+@group(0) @binding(6) var<storage, read_write> cache: array<vec2u>;
+@group(0) @binding(7) var<storage, read_write> queries: array<vec2u>;
 
 // Each head gets this many threads.
 const LANES = {{ head_lanes }}u;
@@ -53,7 +54,9 @@ fn rotated(row: u32, start: u32, member: u32, channel: u32) -> f32 {
     let is_low = channel < half;
     let pair = select(channel - half, channel, is_low);
     let partner = gained(start, member, select(pair, pair + half, is_low)) * select(1.0, -1.0, is_low);
-    return fma(gained(start, member, channel), rotations[angles + pair], partner * rotations[angles + half + pair]);
+    let cosine = select(query_rotations[angles + pair], key_rotations[angles + pair], member == KEY);
+    let sine = select(query_rotations[angles + half + pair], key_rotations[angles + half + pair], member == KEY);
+    return fma(gained(start, member, channel), cosine, partner * sine);
 }
 
 @compute @workgroup_size(THREADS)
