@@ -14,7 +14,6 @@ use crate::cache::Caches;
 use crate::experts::{self, HeldExperts};
 use crate::geometry::HeadShape;
 use crate::kernel::Kernel;
-use crate::linear;
 use crate::matrix::Matrix;
 use crate::model::{HostParameters, Model};
 use crate::requirements::{WorkingMemory, check_limits};
@@ -22,6 +21,7 @@ use crate::sampler::{self, PendingAnswers, Sampler};
 use crate::stream::Counts;
 use crate::tiles::Tile;
 use crate::workspace::Workspace;
+use crate::{convolution, linear};
 
 pub struct GpuExecutable {
     gpu: Workspace,
@@ -42,6 +42,8 @@ struct Prepared {
     selected: Vec<usize>,
     /// There is a plan for each block table.
     attention: Vec<AttentionPlan>,
+    /// If the program has states, the tables describe those of the rows from this index on.
+    states: Option<usize>,
 }
 
 /// Returns all the kernels that an operation may launch, so that they are compiled before the first step.
@@ -54,6 +56,7 @@ fn kernels(gpu: &Workspace, Model { program, linears, .. }: &Model, operation: &
             let shape = HeadShape::of(program, attend);
             vec![Kernel::Prepare(shape), Kernel::Fold(shape), Kernel::Merge(shape)]
         }
+        Operation::Convolve(_) => vec![Kernel::Convolve],
         Operation::Experts(experts) => {
             let mixture = &program.mixtures[experts.mixture];
             let gate_up = linear::kernels(gpu, &linears[mixture.gate_up], true, true);
@@ -117,7 +120,7 @@ impl GpuExecutable {
 
     fn record(&mut self, operation: &Operation, batch: BatchId) {
         let Self { gpu, model, caches, .. } = self;
-        let Prepared { rows, tokens, selected, attention } = &mut self.batches[batch];
+        let Prepared { rows, tokens, selected, attention, states } = &mut self.batches[batch];
         let rows = rows.clone();
         let _span = phase_of(&model.program, operation).map(|phase| phase.span());
         match operation {
@@ -131,6 +134,10 @@ impl GpuExecutable {
             Operation::Attend(attend) => {
                 let plan = &mut attention[model.program.paged_caches[attend.cache].table];
                 attention::attend(gpu, model, caches, attend, plan);
+            }
+            Operation::Convolve(convolve) => {
+                let plan = states.expect("the batch has spans, and the program has states");
+                convolution::convolve(&mut gpu.stream, model, caches, convolve, plan, rows);
             }
             Operation::Experts(mix) => experts::mix(gpu, model, &self.mixtures[mix.mixture], mix, rows),
             &Operation::Select { input, output } => {
@@ -154,11 +161,13 @@ impl Executable for GpuExecutable {
         let stream = &mut self.gpu.stream;
         self.caches.clear_new_blocks(stream, batch.spans);
         let tables = 0..batch.spans.first().map_or(0, |span| span.tables.len());
+        let has_states = !batch.spans.is_empty() && !self.caches.state_banks.is_empty();
         self.batches.push(Prepared {
             rows: batch.rows.clone(),
             tokens: batch.spans.iter().flat_map(|span| span.tokens.iter().copied()).collect(),
             selected: batch.selected.to_vec(),
             attention: tables.map(|table| AttentionPlan::new(stream, batch, table, self.caches.block_size)).collect(),
+            states: has_states.then(|| convolution::plan(stream, &self.caches, batch)),
         });
         self.batches.len() - 1
     }

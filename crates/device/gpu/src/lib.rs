@@ -7,7 +7,7 @@
 //! 2. `geometry`, `format`, `tiles` and `kernel` turn the templates in `shaders/` into WGSL.
 //! 3. `stream` talks to the driver, and `workspace` adds the memory in which kernels pass results to each other.
 //! 4. `matrix`, `pack`, `weights`, `model`, `block_layout` and `cache` hold activations, parameters and caches.
-//! 5. `linear`, `attention`, `experts` and `sampler` record the kernels of each operation.
+//! 5. `linear`, `attention`, `convolution`, `experts` and `sampler` record the kernels of each operation.
 //! 6. `requirements`, `executable` and `device` load whole programs and run them, and `peaks` measures the hardware.
 //! 7. `backend` offers all this to the runtime.
 
@@ -16,6 +16,7 @@ mod attention;
 pub mod backend;
 mod block_layout;
 mod cache;
+mod convolution;
 mod device;
 mod executable;
 mod experts;

@@ -24,6 +24,7 @@ pub(crate) enum Kernel {
     Prepare(HeadShape),
     Fold(HeadShape),
     Merge(HeadShape),
+    Convolve,
     Edit,
     Draw,
     Score,
@@ -41,8 +42,8 @@ macro_rules! templates {
 
 #[rustfmt::skip]
 const TEMPLATES: &[(&str, &str)] = templates!(
-    "combine", "draw", "edit", "embed", "encode", "fold", "merge", "normalise", "peak", "pick", "prepare", "product",
-    "score", "select", "stream", "parts/arrays", "parts/faults", "parts/float_tiles", "parts/heads",
+    "combine", "convolve", "draw", "edit", "embed", "encode", "fold", "merge", "normalise", "peak", "pick", "prepare",
+    "product", "score", "select", "stream", "parts/arrays", "parts/faults", "parts/float_tiles", "parts/heads",
     "parts/integer_tiles", "parts/products", "parts/quads", "parts/ranking", "parts/reduce", "parts/rotation",
     "parts/routes", "parts/scan", "parts/weights"
 );
@@ -61,6 +62,7 @@ impl Kernel {
             Self::Prepare(_) => ("prepare", 6, 2),
             Self::Fold(_) => ("fold", 3, 1),
             Self::Merge(_) => ("merge", 3, 1),
+            Self::Convolve => ("convolve", 4, 2),
             Self::Edit => ("edit", 3, 1),
             Self::Draw => ("draw", 2, 1),
             Self::Score => ("score", 2, 2),
@@ -132,7 +134,7 @@ impl Kernel {
                 head_lanes => HEAD_LANES,
             },
             Self::Peak(unit) => context! { unit => Serde(unit), threads => PEAK_THREADS, chains => PEAK_CHAINS },
-            Self::Select | Self::Normalise | Self::Edit | Self::Draw | Self::Score => context! {},
+            Self::Select | Self::Normalise | Self::Convolve | Self::Edit | Self::Draw | Self::Score => context! {},
         }
     }
 

@@ -16,6 +16,7 @@ fn kernels(features: Features) -> Vec<Kernel> {
         Kernel::Normalise,
         Kernel::Pick,
         Kernel::Combine,
+        Kernel::Convolve,
         Kernel::Edit,
         Kernel::Draw,
         Kernel::Score,
