@@ -24,6 +24,7 @@ mod ranks;
 mod responses;
 mod sampling;
 mod speculation;
+mod states;
 mod structured;
 mod support;
 mod tools;

@@ -65,6 +65,9 @@ fn each_layout_agrees_with_transformers_and_keeps_its_bits() {
         ("gpt_oss", "-n 3", "-tp 3"),
         ("gemma3_text", "-n 2", "-pp 2"),
         ("qwen2", "-n 4", "-tp 2 -pp 2"),
+        // The first stage has only convolutions, and so no blocks.
+        ("lfm2", "-n 4", "-tp 2 -pp 2"),
+        ("lfm2-biased", "-n 3", "-tp 3"),
         ("qwen3_moe-partly-dense", "-n 2", "--enable-expert-parallel"),
         ("gpt_oss", "-n 4", "-tp 4 --enable-expert-parallel"),
     ] {

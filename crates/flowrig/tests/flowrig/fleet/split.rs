@@ -95,6 +95,17 @@ fn it_works_with_windows_and_with_every_kind_of_cache() {
 }
 
 #[test]
+fn a_recurrent_state_moves_with_its_blocks() {
+    let (model, _) = crate::families::family("lfm2");
+    let pair = Pair::start(&model, &[], &["--max-num-batched-tokens", "50"], &[]);
+    let prompt = Vec::from_iter((0..240).map(|index| 3 + index * 7 % 90));
+    assert_eq!(pair.ask(&prompt[..130], json!({"n": 2})), 128);
+    assert!(pair.ask(&prompt, json!({})) >= 96);
+    assert_eq!(pair.decode.metric(FAILED), 0.0);
+    pair.await_empty_pools();
+}
+
+#[test]
 fn a_transfer_that_fails_is_made_up_for() {
     let pair =
         Pair::start(fixture("chat-bf16"), &[], &["--max-num-batched-tokens", "32"], &["--kv-transfer-timeout", "3"]);
