@@ -1,7 +1,7 @@
 //! The gated short convolution, which mixes each channel with its own values at the last few positions.
 //!
-//! Prefill and decode are the same loop in `f32`, and channels are independent, so a row's result is the same bits however
-//! its sequence was cut into steps, and on any number of threads.
+//! Prefill and decode are the same loop in `f32`, and channels are independent, so a row's result is the same bits
+//! however its sequence was cut into steps, and on any number of threads.
 
 use std::ops::Range;
 
@@ -31,7 +31,8 @@ pub struct Convolution<'a> {
     /// The filter of each channel, with the weight of the oldest position first.
     pub filters: &'a [f32],
     pub bias: Option<&'a [f32]>,
-    /// The state starts at this column of a slot. It is the filters' inputs at the last `width - 1` positions, oldest first.
+    /// The state starts at this column of a slot. It is the filters' inputs at the last `width - 1` positions, oldest
+    /// first.
     pub state_offset: usize,
 }
 
@@ -47,7 +48,8 @@ struct Job<'a> {
 impl Kernels {
     /// Computes `output_gate * (bias + filter(input_gate * value))` for each channel of each sequence's rows.
     ///
-    /// A row of `input` holds all input gates, then the output gates, then the values. A row of `states` is a state slot.
+    /// A row of `input` holds all input gates, then the output gates, then the values. A row of `states` is a state
+    /// slot.
     pub fn convolve(
         &mut self,
         sequences: &[StateRows],

@@ -30,8 +30,8 @@ pub enum Method {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Quantization {
     pub method: Method,
-    /// The shapes, in weight rows and inputs, of the groups that the config lets share a scale. A tensor's last group may
-    /// be smaller. One scale for a whole weight row or a whole tensor is always allowed, and is not listed.
+    /// The shapes, in weight rows and inputs, of the groups that the config lets share a scale. A tensor's last group
+    /// may be smaller. One scale for a whole weight row or a whole tensor is always allowed, and is not listed.
     pub blocks: Vec<[usize; 2]>,
 }
 

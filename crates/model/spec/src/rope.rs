@@ -21,8 +21,8 @@ pub struct Rope {
     pub query_scale: Option<QueryScale>,
 }
 
-/// Queries, but not keys, are multiplied by `1 + beta * ln(1 + floor(position / period))`, which keeps attention sharp in
-/// long contexts. The factor goes into their cosines and sines, so devices need not know of it.
+/// Queries, but not keys, are multiplied by `1 + beta * ln(1 + floor(position / period))`, which keeps attention sharp
+/// in long contexts. The factor goes into their cosines and sines, so devices need not know of it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QueryScale {
     beta: f32,
@@ -91,7 +91,8 @@ impl Rope {
         }
     }
 
-    /// Returns the context length that YaRN is set up for. Users who add it to a config often leave the other lengths alone.
+    /// Returns the context length that YaRN is set up for. Users who add it to a config often leave the other lengths
+    /// alone.
     pub(crate) fn extended_len(&self) -> Option<usize> {
         let RopeScaling::Yarn { factor, original_len, .. } = self.scaling else { return None };
         Some((original_len as f32 * factor).min(16_777_216.0) as usize)

@@ -1,9 +1,9 @@
 //! The memory of the paged KV cache, and where a key or value lies in it.
 //!
-//! A block is contiguous across the layers of one block table, so memory becomes resident only as blocks are first used.
-//! Within a block, each layer and KV head has one *slab* for every 16 positions. A slab holds the keys and then the
-//! values, each in the order in which its product loads them: a vector of keys has one channel of several positions, and
-//! a vector of values has several channels of one position.
+//! A block is contiguous across the layers of one block table, so memory becomes resident only as blocks are first
+//! used. Within a block, each layer and KV head has one *slab* for every 16 positions. A slab holds the keys and then
+//! the values, each in the order in which its product loads them: a vector of keys has one channel of several
+//! positions, and a vector of values has several channels of one position.
 
 use std::ops::Range;
 

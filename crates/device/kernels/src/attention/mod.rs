@@ -1,11 +1,11 @@
 //! Causal attention over a paged KV cache, with the heads' norms and RoPE fused in.
 //!
-//! A step's rows are first cut into tasks (`plan`). Each layer then writes the new keys and values to the cache (`store`),
-//! and computes an online softmax over the cache, as FlashAttention does (`softmax`).
+//! A step's rows are first cut into tasks (`plan`). Each layer then writes the new keys and values to the cache
+//! (`store`), and computes an online softmax over the cache, as FlashAttention does (`softmax`).
 //!
-//! Prefill and decode are the same computation. All keys and values, including this step's, are read back from the cache,
-//! from left to right, in tiles that start at fixed positions of the sequence. So a row's result is the same bits however
-//! its sequence was cut into steps or blocks.
+//! Prefill and decode are the same computation. All keys and values, including this step's, are read back from the
+//! cache, from left to right, in tiles that start at fixed positions of the sequence. So a row's result is the same
+//! bits however its sequence was cut into steps or blocks.
 
 mod cache;
 mod codes;
@@ -68,9 +68,9 @@ struct Attention<'a> {
 impl Kernels {
     /// Stores the keys and values of the plan's rows in the cache, and then computes attention for their queries.
     ///
-    /// A row of `qkv` holds all query heads, then the keys, then the values. `rotations` are those of the queries and of
-    /// the keys. A row of either holds the `n` cosines and then the `n` sines of its position, and turns channel `i` of a
-    /// head together with channel `i + n`.
+    /// A row of `qkv` holds all query heads, then the keys, then the values. `rotations` are those of the queries and
+    /// of the keys. A row of either holds the `n` cosines and then the `n` sines of its position, and turns channel `i`
+    /// of a head together with channel `i + n`.
     pub fn attend(
         &mut self,
         plan: &AttentionPlan,

@@ -13,7 +13,8 @@ pub(super) trait CacheOperand: Operand {
     type Input: FloatOperand;
     /// One step of a product takes this many channels of a key, or this many positions of the values.
     const STEP: usize = Self::Input::GROUP * Self::INPUT_WORDS;
-    /// Whether elements are integer codes, which stand for `minimum + code * scale`. Those two numbers are a head's grid.
+    /// Whether elements are integer codes, which stand for `minimum + code * scale`. Those two numbers are a head's
+    /// grid.
     const HAS_GRIDS: bool = false;
 
     /// Integer formats spread outliers over a head with a Hadamard transform, which is its own inverse and changes no
@@ -24,7 +25,8 @@ pub(super) trait CacheOperand: Operand {
     fn write_key<S: Simd>(simd: S, key: &[f32], spare: &mut [f32], token: usize, keys: &mut [Self::Element]);
     fn write_value<S: Simd>(simd: S, value: &[f32], spare: &mut [f32], token: usize, values: &mut [Self::Element]);
 
-    /// Returns the scales and the minima of a slab's keys or of its values, for one vector of positions from `token` on.
+    /// Returns the scales and the minima of a slab's keys or of its values, for one vector of positions from `token`
+    /// on.
     #[inline(always)]
     fn grids<S: Simd>(simd: S, _slab_part: &[Self::Element], _token: usize) -> [S::Vector; 2] {
         [simd.splat(1.0), simd.zero()]

@@ -1,9 +1,9 @@
 //! Cuts a step's rows into tasks, once for all the layers of a block table.
 //!
-//! The rows are cut into *segments*, each of which lies in one slab. Short segments whose block tables begin with the same
-//! blocks form a *bundle*, as in cascade attention or Hydragen: their queries are multiplied with each shared tile as one
-//! matrix, and then each segment goes on with its own tiles. A row still reads the same tiles in the same order as it
-//! would alone, so bundles change no bits. A task is one KV head of one bundle.
+//! The rows are cut into *segments*, each of which lies in one slab. Short segments whose block tables begin with the
+//! same blocks form a *bundle*, as in cascade attention or Hydragen: their queries are multiplied with each shared tile
+//! as one matrix, and then each segment goes on with its own tiles. A row still reads the same tiles in the same order
+//! as it would alone, so bundles change no bits. A task is one KV head of one bundle.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -126,13 +126,13 @@ impl AttentionPlan {
     fn shared_with_previous(&self, segment: usize) -> usize {
         let [a, b] = [segment - 1, segment].map(|index| &self.segments[index]);
         let has_slid = a.first_block + b.first_block > 0;
-        let same =
-            self.table(a).blocks.iter().zip(self.table(b).blocks).take_while(|(a, b)| a == b && !has_slid).count();
+        let pairs = self.table(a).blocks.iter().zip(self.table(b).blocks);
+        let same = pairs.take_while(|(a, b)| a == b && !has_slid).count();
         (same * self.block_size).min(a.positions.start).min(b.positions.start) / TILE_TOKENS * TILE_TOKENS
     }
 
-    /// Adds the runs from position `start` on, for the segments from `first` on, of which each has `shared` positions in
-    /// common with the next. Their prefixes form a tree, and this walks it depth first.
+    /// Adds the runs from position `start` on, for the segments from `first` on, of which each has `shared` positions
+    /// in common with the next. Their prefixes form a tree, and this walks it depth first.
     fn add_runs(&self, mut first: usize, shared: &[usize], start: usize, runs: &mut Vec<TileRun>) {
         let end = shared.iter().copied().min().unwrap_or(self.segments[first].positions.end);
         runs.push(TileRun { segments: first..first + shared.len() + 1, positions: start..end });
@@ -146,7 +146,8 @@ impl AttentionPlan {
         kv_heads * self.bundles.len()
     }
 
-    /// Returns a task's KV head and bundle. Neighbouring tasks have the same head, whose keys then stay in the CPU's cache.
+    /// Returns a task's KV head and bundle. Neighbouring tasks have the same head, whose keys then stay in the CPU's
+    /// cache.
     #[inline(always)]
     pub(super) fn task(&self, index: usize) -> (usize, &[TileRun]) {
         (index / self.bundles.len(), &self.bundles[index % self.bundles.len()])

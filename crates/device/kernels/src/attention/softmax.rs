@@ -21,8 +21,8 @@ use crate::pool::Pool;
 use crate::simd::{MAX_LANES, Simd, math, vectorized};
 use crate::tile::{self, MAX_TILE_VECTORS, Operands, with_tile_rows};
 
-/// A query's running maximum is only updated when a score exceeds it by more than this. Any offset gives the same softmax,
-/// and a stale one saves a reduction across lanes and a rescaling in nearly every tile.
+/// A query's running maximum is only updated when a score exceeds it by more than this. Any offset gives the same
+/// softmax, and a stale one saves a reduction across lanes and a rescaling in nearly every tile.
 const HEADROOM: f32 = 8.0;
 
 pub(super) fn run<S: Simd, F: CacheOperand>(
@@ -62,8 +62,8 @@ fn queries_of(shape: HeadShape, segments: &[Segment]) -> Range<usize> {
     segments[0].offset * shape.group()..(last.offset + last.positions.len()) * shape.group()
 }
 
-/// The state of one task. A query is one head at one position, and the heads of a position are neighbours. Each slice but
-/// `spare` has an equal part for each query.
+/// The state of one task. A query is one head at one position, and the heads of a position are neighbours. Each slice
+/// but `spare` has an equal part for each query.
 struct OnlineSoftmax<'a, S, F> {
     simd: S,
     shape: HeadShape,
@@ -128,7 +128,8 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
         if F::HAS_GRIDS {
             softmax.weighted_minima.fill(0.0);
         }
-        // This is finite, since a window may hide all of the first tile from a query, and infinities would then give NaN.
+        // This is finite, since a window may hide all of the first tile from a query, and infinities would then give
+        // NaN.
         softmax.maxima.fill(f32::MIN);
         if let Some(sinks) = scoring.sinks {
             for query in 0..count {
@@ -201,17 +202,12 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
 
     /// Multiplies some queries with the tile's keys.
     #[inline(always)]
-    fn compute_scores<const QUERIES: usize>(
-        &mut self,
-        first_query: usize,
-        tile: &KvTile<F>,
-        prefetcher: &mut Prefetcher,
-    ) {
+    fn compute_scores<const QUERIES: usize>(&mut self, first: usize, tile: &KvTile<F>, prefetcher: &mut Prefetcher) {
         let simd = self.simd;
         let len = self.shape.padded_head_size();
         let words = len / F::Input::GROUP;
         let steps = len / F::STEP;
-        let scores = &mut self.scores[first_query * TILE_TOKENS..][..QUERIES * TILE_TOKENS];
+        let scores = &mut self.scores[first * TILE_TOKENS..][..QUERIES * TILE_TOKENS];
         for first_token in (0..TILE_TOKENS).step_by(S::TILE_COLUMNS) {
             if first_token >= tile.len {
                 break;
@@ -221,7 +217,7 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
                 let token = first_token + vector * S::LANES;
                 stationary[vector] = &tile.keys[token / SLAB_TOKENS][token % SLAB_TOKENS * F::GROUP..];
             }
-            let inputs = tile::strided(&self.queries[first_query * words..], words);
+            let inputs = tile::strided(&self.queries[first * words..], words);
             let operands =
                 Operands::<F, QUERIES> { inputs, stationary, stationary_stride: SLAB_TOKENS * F::GROUP, steps };
             let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; QUERIES];
@@ -231,17 +227,15 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
                     let token = first_token + vector * S::LANES;
                     let [scales, minima] = F::grids(simd, tile.keys[token / SLAB_TOKENS], token % SLAB_TOKENS);
                     for query in 0..QUERIES {
-                        let offsets = simd.mul(minima, simd.splat(self.query_sums[first_query + query]));
+                        let offsets = simd.mul(minima, simd.splat(self.query_sums[first + query]));
                         sums[query][vector] = simd.mul_add(sums[query][vector], scales, offsets);
                     }
                 }
             }
             for query in 0..QUERIES {
+                let start = query * TILE_TOKENS + first_token;
                 for vector in 0..S::TILE_VECTORS {
-                    simd.store(
-                        sums[query][vector],
-                        &mut scores[query * TILE_TOKENS + first_token + vector * S::LANES..],
-                    );
+                    simd.store(sums[query][vector], &mut scores[start + vector * S::LANES..]);
                 }
             }
         }
@@ -324,15 +318,15 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
 
     /// Adds the tile's values, times their weights, to the numerators of some queries.
     #[inline(always)]
-    fn add_values<const QUERIES: usize>(&mut self, first_query: usize, tile: &KvTile<F>, prefetcher: &mut Prefetcher) {
+    fn add_values<const QUERIES: usize>(&mut self, first: usize, tile: &KvTile<F>, prefetcher: &mut Prefetcher) {
         let len = self.shape.padded_value_size();
         let mut channel = 0;
         while channel + S::TILE_COLUMNS <= len {
-            self.add_channels::<QUERIES>(first_query, tile, channel, S::TILE_VECTORS, prefetcher);
+            self.add_channels::<QUERIES>(first, tile, channel, S::TILE_VECTORS, prefetcher);
             channel += S::TILE_COLUMNS;
         }
         while S::TILE_COLUMNS > MAX_LANES && channel < len {
-            self.add_channels::<QUERIES>(first_query, tile, channel, 1, prefetcher);
+            self.add_channels::<QUERIES>(first, tile, channel, 1, prefetcher);
             channel += S::LANES;
         }
     }
@@ -341,7 +335,7 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
     #[inline(always)]
     fn add_channels<const QUERIES: usize>(
         &mut self,
-        first_query: usize,
+        first: usize,
         tile: &KvTile<F>,
         channel: usize,
         vectors: usize,
@@ -349,7 +343,7 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
     ) {
         let simd = self.simd;
         let len = self.shape.padded_value_size();
-        let weighted = &mut self.weighted_values[first_query * len + channel..];
+        let weighted = &mut self.weighted_values[first * len + channel..];
         let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; QUERIES];
         for query in 0..QUERIES {
             let weighted = &weighted[query * len..][..vectors * S::LANES];
@@ -365,10 +359,7 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
                 stationary[vector] = &slab[(channel + vector * S::LANES) * F::GROUP..];
             }
             let operands = Operands::<F, QUERIES> {
-                inputs: tile::strided(
-                    &self.scores[first_query * TILE_TOKENS + first_token / F::Input::GROUP..],
-                    TILE_TOKENS,
-                ),
+                inputs: tile::strided(&self.scores[first * TILE_TOKENS + first_token / F::Input::GROUP..], TILE_TOKENS),
                 stationary,
                 stationary_stride: len * F::GROUP,
                 steps: (tile.len - first_token).min(SLAB_TOKENS).div_ceil(F::STEP),

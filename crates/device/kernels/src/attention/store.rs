@@ -21,7 +21,8 @@ pub(super) fn run<S: Simd, F: CacheOperand>(simd: S, pool: &mut Pool, attention:
     };
     pool.run(kv_heads * plan.segments.len(), &|task| {
         let (kv_head, segment, slab) = locate(task);
-        // The next task's slab is prefetched whole: a key touches all its keys' cache lines, and attention reads the rest.
+        // The next task's slab is prefetched whole: a key touches all its keys' cache lines, and attention reads the
+        // rest.
         let (.., next_slab) = locate(task + 1);
         next_slab.step_by(CACHE_LINE / size_of::<F::Element>()).for_each(|index| memory.prefetch(index));
         // SAFETY: the plan gives each slab to one segment, and each of its heads belongs to one task.

@@ -245,8 +245,8 @@ fn check_bits(sequence: Sequence) {
 
 #[test]
 fn sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone() {
-    // All branches hold the same tokens. Each has so many blocks in common with the others, which makes two tiles, one or
-    // none, and computes these positions.
+    // All branches hold the same tokens. Each has so many blocks in common with the others, which makes two tiles, one
+    // or none, and computes these positions.
     let branches = [(8, 139..140), (8, 130..133), (5, 100..101), (8, 128..129), (4, 64..69), (2, 70..71)];
     let table = |index: usize, shared: usize| {
         (0..9).map(move |block| (block + 9 * (index + 1) * usize::from(block >= shared)) as u32)

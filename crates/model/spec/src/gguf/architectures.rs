@@ -1,4 +1,5 @@
-//! The table of GGUF architectures. Each names the family that it belongs to, and the steps that translate its own keys.
+//! The table of GGUF architectures. Each names the family that it belongs to, and the steps that translate its own
+//! keys.
 
 use serde_json::{Value, json};
 
@@ -91,7 +92,8 @@ const FACTOR: ScalingKey = (Positive, "factor", "factor");
 
 fn yarn(file: &mut Translation) -> Result<Value, ConfigError> {
     // The converter writes these two keys, but llama.cpp reads neither for our architectures. The first may come from a
-    // config's `attn_factor`, which is no magnitude and which Transformers ignores too. So YaRN keeps its own magnitude.
+    // config's `attn_factor`, which is no magnitude and which Transformers ignores too. So YaRN keeps its own
+    // magnitude.
     file.ignore("rope.scaling.yarn_attn_factor");
     file.ignore("rope.scaling.yarn_ext_factor");
     file.expect("rope.scaling.yarn_log_multiplier", 0.0.into())?;

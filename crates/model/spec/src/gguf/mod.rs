@@ -1,5 +1,6 @@
 //! Translates a GGUF file's keys back into the `config.json` that they were converted from, and reads that like any
-//! other, so that each family is defined only once. A key that is not understood is refused, since it might change the maths.
+//! other, so that each family is defined only once. A key that is not understood is refused, since it might change the
+//! maths.
 
 mod architectures;
 mod names;
