@@ -114,7 +114,7 @@ impl<'a> Worker<'a> {
         Replica::delay(&self.replica.constants, prompt_tokens.into(), self.due().map_or(0.0, |_| decode_seconds))
     }
 
-    /// Returns the time that exported KV takes on the network. It has one byte for each block.
+    /// Returns the time that exported KV takes on the network. It has a byte for each block, and a state counts as one.
     pub fn transfer_seconds(&self, kv: &Bytes) -> f64 {
         let setup = &self.replica.setup;
         let tokens = kv.len() / self.tables.max(1) * self.workload.block_size;

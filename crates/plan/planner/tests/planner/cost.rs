@@ -75,6 +75,16 @@ fn weights_and_caches_take_their_published_sizes() {
 }
 
 #[test]
+fn convolution_layers_have_weights_and_states_but_no_kv_cache() {
+    let replica = Replica::new(&lfm2(), setup("H100")).unwrap();
+    // The model has 1,170,340,608 parameters, with its norms and filters.
+    assert_within(replica.weight_bytes / 2.0 / 1_170_340_608.0, 0.9998..1.0);
+    let states = 8.0 * 1024.0 * (10.0 * 2.0 * 2048.0 * 4.0);
+    let left = (80.0 * 0.9 - 2.0) * f64::from(1 << 30) - replica.weight_bytes - states;
+    assert_within(replica.cache_tokens() as f64 / (left / (6.0 * 2.0 * 512.0 * 2.0)), 0.9999..1.0001);
+}
+
+#[test]
 fn a_window_bounds_the_cost_of_a_long_context() {
     let windowed = shape(json!({"model_type": "mistral", "sliding_window": 512}));
     let [full, windowed] =

@@ -32,6 +32,15 @@ fn llama() -> Shape {
     shape(json!({}))
 }
 
+/// Returns the shape of LFM2 1.2B, of whose 16 layers 10 have a convolution in place of attention.
+fn lfm2() -> Shape {
+    let kind = |layer| if [2, 5, 8, 10, 12, 14].contains(&layer) { "full_attention" } else { "conv" };
+    shape(json!({
+        "model_type": "lfm2", "hidden_size": 2048, "intermediate_size": 8192, "block_auto_adjust_ff_dim": false,
+        "num_hidden_layers": 16, "layer_types": Vec::from_iter((0..16).map(kind)), "vocab_size": 65536, "conv_L_cache": 3,
+    }))
+}
+
 fn setup(device: &str) -> Setup {
     Setup::new(Catalog::new("").unwrap().device(device).unwrap(), Engine::Vllm, Precision::Bf16)
 }

@@ -20,6 +20,7 @@ fn skipping_steady_steps_changes_no_request() {
     let windowed = shape(json!({"model_type": "gemma2", "head_dim": 128, "sliding_window": 4096}));
     let split =
         Deployment::of_one_pool(group(&llama(), setup("H100"), 2), Some(group(&llama(), setup("H100"), 1)), POLICY);
+    let recurrent = || group(&lfm2(), setup("L4"), 1);
     let mut preemptions = 0;
     for (deployment, workload) in [
         (alone(&llama(), setup("H100")), traffic(150, 8.0, [2000.0, 200.0])),
@@ -28,6 +29,8 @@ fn skipping_steady_steps_changes_no_request() {
         (alone(&windowed, setup("H100")), traffic(60, 8.0, [2000.0, 200.0])),
         (Deployment::of_one_pool(group(&llama(), setup("H100"), 3), None, POLICY), conversations()),
         (split, traffic(100, 10.0, [3000.0, 100.0])),
+        (Deployment::of_one_pool(recurrent(), None, POLICY), conversations()),
+        (Deployment::of_one_pool(recurrent(), Some(recurrent()), POLICY), traffic(40, 10.0, [3000.0, 100.0])),
     ] {
         let [quick, slow] = [false, true]
             .map(|takes_every_step| Simulation { takes_every_step, ..Simulation::new(&deployment, &workload) }.run());
