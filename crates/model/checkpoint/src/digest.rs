@@ -1,4 +1,4 @@
-//! Names a model by what it computes with, however its tensors are spread over files.
+//! A hash of everything that a model computes with, which is the same however its tensors are spread over files.
 
 use std::os::unix::fs::FileExt;
 
@@ -6,8 +6,8 @@ use rayon::prelude::*;
 
 use crate::{Error, Folder, Tensors, files};
 
-/// A block stays in the CPU's cache between being read and being summed.
-const BLOCK_BYTES: usize = 256 << 10;
+/// Tensors are read in chunks of this size, which stay in the CPU's cache until they are checksummed.
+const CHUNK_BYTES: usize = 256 << 10;
 
 impl Folder {
     /// Returns a hash of the config, the tokenizer and every byte of every tensor. Unlike [`Folder::fingerprint`],
@@ -24,24 +24,23 @@ impl Folder {
         }
         let mut entries = Vec::from_iter(tensors.names().filter_map(|name| Some((name, tensors.entry(name)?))));
         entries.sort_by_key(|&(name, _)| name);
-        let mut blocks = Vec::new();
-        for (name, (shard, entry)) in entries {
+        let mut chunks = Vec::new();
+        for (name, (file, entry)) in entries {
             hasher.update(format!("{name:?} {} {:?}", entry.kind, entry.shape).as_bytes());
-            let offsets = (0..entry.len).step_by(BLOCK_BYTES);
-            blocks.extend(
-                offsets.map(|offset| (shard, entry.start + offset as u64, BLOCK_BYTES.min(entry.len - offset))),
-            );
+            let offsets = (0..entry.len).step_by(CHUNK_BYTES);
+            chunks
+                .extend(offsets.map(|offset| (file, entry.start + offset as u64, CHUNK_BYTES.min(entry.len - offset))));
         }
         // The operator's own files need no cryptographic hash, and a CRC keeps up with reads from the page cache.
-        let checksums = blocks.into_par_iter().map_init(
-            || vec![0; BLOCK_BYTES],
-            |buffer, (shard, start, len)| {
-                let read = shard.file.read_exact_at(&mut buffer[..len], start);
-                read.map_err(|error| Error::unreadable(&shard.path, &error))?;
+        let checksums = chunks.into_par_iter().map_init(
+            || vec![0; CHUNK_BYTES],
+            |buffer, (file, start, len)| {
+                let read = file.handle.read_exact_at(&mut buffer[..len], start);
+                read.map_err(|error| Error::unreadable(&file.path, &error))?;
                 Ok(crc32fast::hash(&buffer[..len]).to_le_bytes())
             },
         );
-        // Unlike the global pool's threads, these end when the work is done.
+        // The threads of a local pool end when the work is done, unlike those of rayon's global pool.
         let threads = rayon::ThreadPoolBuilder::new().build();
         let threads =
             threads.map_err(|error| Error::new(tensors.path().display(), error, "allow the process more threads"))?;

@@ -1,4 +1,4 @@
-//! Tells one model from another by its files, wherever they are.
+//! A quick, stable hash of samples of a model's files, by which a resumed batch tells whether the model is the same.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -6,19 +6,19 @@ use std::path::Path;
 
 use crate::{Error, Folder, files};
 
-/// Training changes nearly every weight, so samples show it. A smaller file is read whole.
+/// Training changes nearly every weight, so this many samples of a file show it. A small file is read whole.
 const SAMPLES: u64 = 256;
 const SAMPLE_BYTES: u64 = 4096;
 
 impl Folder {
-    /// Downloads the weights if they are missing. Batch outputs depend on this value, so it must never change.
+    /// Returns the hash, after downloading any missing weights. Batch outputs store it, so it must never change.
     pub fn fingerprint(&self) -> Result<String, Error> {
         let names =
             [files::CONFIG, files::GENERATION_CONFIG, files::TOKENIZER, files::TOKENIZER_CONFIG, files::CHAT_TEMPLATE];
         let small = names.into_iter().filter(|name| self.has(name)).map(|name| self.path(name));
         let mut hasher = blake3::Hasher::new();
         let paths = match self.gguf() {
-            // Samples would miss a change to the template.
+            // The keys are hashed whole, because samples could miss a change to the chat template.
             Some(gguf) => {
                 serde_json::to_writer(&mut hasher, &gguf.keys).expect("a hasher takes any bytes");
                 gguf.paths.clone()

@@ -1,4 +1,4 @@
-//! The folder that holds a model's files, or a GGUF file that stands for one.
+//! Finds a model's files from what the user named, and reads them. A GGUF file is presented as a folder too.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Component, Path, PathBuf};
@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::hub::{self, Snapshot};
 use crate::{Error, Gguf, Tensors};
 
-/// The names of a model's files.
+/// The standard names of the files in a Hugging Face model's folder.
 pub mod files {
     pub const CONFIG: &str = "config.json";
     pub const GENERATION_CONFIG: &str = "generation_config.json";
@@ -25,28 +25,28 @@ pub mod files {
         [CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, WEIGHTS_INDEX];
 }
 
-/// Well above the largest tokenizers, so that a wrong file is refused before it fills the memory.
+/// This is well above the largest tokenizers, and refuses a wrong file before it fills the memory.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
 pub struct Folder {
     path: PathBuf,
-    /// Where the weights have yet to come from.
+    /// The commit on the hub that the weights may still have to be downloaded from.
     snapshot: Option<Snapshot>,
     gguf: Option<Gguf>,
-    /// The small files that a GGUF file's keys amount to.
+    /// For a GGUF file, the contents of the config and tokenizer files that its keys were translated into.
     derived: HashMap<&'static str, String>,
 }
 
 impl Folder {
-    /// Finds a local folder, a GGUF file or a hub id. Of a folder on the hub, only the small files are downloaded, so
-    /// a model can be refused cheaply.
+    /// Finds a local folder, a GGUF file or a hub id. From a safetensors repository, only the small files are
+    /// downloaded yet, so that an unsupported model is refused cheaply.
     pub fn locate(model: &str, revision: Option<&str>) -> Result<Self, Error> {
         let (path, revision) = (Path::new(model), revision.unwrap_or(hub::DEFAULT_REVISION));
-        let is_gguf = path.extension().is_some_and(|extension| extension == "gguf") || Gguf::starts(path);
+        let is_gguf = path.extension().is_some_and(|extension| extension == "gguf") || Gguf::has_magic(path);
         if path.is_dir() {
             let entries = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
             if !path.join(files::CONFIG).exists()
-                && let Some(file) = entries.filter(|file| Gguf::starts(file)).min()
+                && let Some(file) = entries.filter(|file| Gguf::has_magic(file)).min()
             {
                 return Err(Error::new(
                     model,
@@ -84,7 +84,7 @@ impl Folder {
         self.gguf.as_ref()
     }
 
-    /// Gives a GGUF file one of the small files of a folder, from the crate that knows what its keys mean.
+    /// Adds a small file that the caller has translated from a GGUF file's keys, so that it loads like any folder.
     pub fn derive(&mut self, name: &'static str, text: String) {
         self.derived.insert(name, text);
     }
@@ -114,7 +114,7 @@ impl Folder {
         }
     }
 
-    /// A broken link counts as a file, so that reading it reports the fault.
+    /// Whether the folder has this file. A broken link counts, so that reading it reports the fault.
     pub fn has(&self, name: &str) -> bool {
         if self.gguf.is_some() { self.derived.contains_key(name) } else { self.path(name).symlink_metadata().is_ok() }
     }
@@ -164,11 +164,11 @@ impl Folder {
     }
 }
 
-/// The config of a folder or a hub id, or such a file itself. No weights are downloaded.
+/// Reads the config of a folder or a hub id, or a config file itself. No weights are downloaded.
 pub fn read_config(model: &str, revision: Option<&str>) -> Result<Value, Error> {
     const REMEDY: &str = "pass a config.json, its folder, or a hub id such as OWNER/NAME";
     let path = Path::new(model);
-    if Gguf::starts(path) {
+    if Gguf::has_magic(path) {
         Err(Error::new(model, "a GGUF file has no config", REMEDY))
     } else if path.is_dir() {
         whole_config(path.into())
@@ -183,8 +183,8 @@ pub fn read_config(model: &str, revision: Option<&str>) -> Result<Value, Error> 
     }
 }
 
-/// ModelOpt describes its quantization in a file of its own, of which the config may repeat some or nothing. This adds
-/// the rest to `quantization_config`, unless that is another method's.
+/// Reads a folder's config. ModelOpt describes its quantization in a file of its own, which the config may repeat only
+/// in part. This adds the rest to `quantization_config`, unless that is another method's.
 fn whole_config(path: PathBuf) -> Result<Value, Error> {
     let folder = Folder::local(path);
     let mut config = folder.json(files::CONFIG)?;
@@ -212,7 +212,7 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
     Ok(decode(&bytes).map_err(|cause| Error::new(path.display(), cause, Undecodable::REMEDY))?.into_owned())
 }
 
-/// `start` may be just the first eight bytes.
+/// Whether a file is a Git LFS pointer, judging by its `start`, which may be just the first eight bytes.
 pub(crate) fn is_lfs_pointer(start: &[u8]) -> bool {
     start == b"version " || start.starts_with(b"version https://")
 }

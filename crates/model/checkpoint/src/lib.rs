@@ -1,6 +1,6 @@
-//! From a hub id, a folder or a GGUF file to named tensors. Internal to flowrig: nothing here is a stable API.
+//! Finds a model by its hub id, folder or GGUF file, and reads its configs and named tensors. This is no stable API.
 //!
-//! This crate knows nothing of devices or model families.
+//! Start at [`Folder::locate`]. This crate knows nothing of devices or model families.
 
 mod digest;
 mod fingerprint;
@@ -30,7 +30,7 @@ impl Error {
         Self { subject: subject.to_string(), problem: problem.to_string(), remedy: remedy.to_string() }
     }
 
-    /// A file that is there, but cannot be what its author wrote.
+    /// Reports a file that exists, but cannot be what its author wrote.
     pub fn damaged(path: &std::path::Path, problem: impl Display) -> Self {
         // The hub's cache links to its files, and would link to the same damaged one again.
         let remedy = match path.canonicalize() {

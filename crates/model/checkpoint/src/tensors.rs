@@ -1,7 +1,7 @@
-//! Named tensors in safetensors or GGUF files.
+//! Reads named tensors from safetensors or GGUF files.
 //!
-//! Rows are read, not mapped. The checkpoint then never counts as resident memory, needs no alignment, and a file that
-//! shrinks meanwhile gives an error instead of a crash.
+//! Callers read a few weight rows at a time with `pread`, and pack them at once. Unlike a mapping, this leaves no page
+//! of the file resident, needs no alignment, and gives an error instead of a signal if the file shrinks.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -17,14 +17,15 @@ use flowrig_quant::groups::Row;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use crate::Error;
 use crate::folder::{is_lfs_pointer, lfs_pointer_error};
-use crate::{Error, files};
 
-/// The format's own limit.
+/// This is the safetensors format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-/// Small enough to stay in the CPU's cache between reading and widening.
+/// Reads are this small so that the bytes stay in the CPU's cache until they are converted to `f32`.
 const READ_BYTES: usize = 64 << 10;
 
+/// A tensor's element type: floats, one of ggml's quantized types, or anything else that safetensors can hold.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
     Floats(FloatFormat),
@@ -42,7 +43,7 @@ impl std::fmt::Display for Kind {
     }
 }
 
-/// What a header says of a tensor.
+/// A tensor's description in a header. It takes `len` bytes from the file position `start`.
 pub(crate) struct Entry {
     pub kind: Kind,
     pub shape: Vec<usize>,
@@ -50,13 +51,13 @@ pub(crate) struct Entry {
     pub len: usize,
 }
 
-pub(crate) struct Shard {
+pub(crate) struct TensorFile {
     pub path: PathBuf,
-    pub file: File,
+    pub handle: File,
     pub entries: Vec<(String, Entry)>,
 }
 
-impl Shard {
+impl TensorFile {
     fn open_safetensors(path: PathBuf) -> Result<Self, Error> {
         let unreadable = |error| Error::unreadable(&path, &error);
         let file = File::open(&path).map_err(unreadable)?;
@@ -91,39 +92,40 @@ impl Shard {
             let (start, end) = info.data_offsets;
             (name, Entry { kind, shape: info.shape.clone(), start: data_start + start as u64, len: end - start })
         };
-        Ok(Self { path, file, entries: metadata.tensors().into_iter().map(entry).collect() })
+        Ok(Self { path, handle: file, entries: metadata.tensors().into_iter().map(entry).collect() })
     }
 }
 
+/// All tensors of a model, by name, whichever of its files they are in.
 #[derive(Clone)]
 pub struct Tensors {
     model: PathBuf,
-    /// What the shapes follow from.
+    /// What the expected shapes come from, as an error names it.
     description: &'static str,
-    shards: Arc<[Shard]>,
-    /// The shard, and the entry in it.
+    files: Arc<[TensorFile]>,
+    /// For each name, the index of its file and of its entry in that file.
     places: HashMap<String, (usize, usize)>,
 }
 
 impl Tensors {
     pub(crate) fn open(folder: &Path, paths: impl Iterator<Item = PathBuf>) -> Result<Self, Error> {
-        Self::new(folder, files::CONFIG, paths.map(Shard::open_safetensors).collect::<Result<_, _>>()?)
+        Self::new(folder, crate::files::CONFIG, paths.map(TensorFile::open_safetensors).collect::<Result<_, _>>()?)
     }
 
-    pub(crate) fn new(model: &Path, description: &'static str, shards: Vec<Shard>) -> Result<Self, Error> {
+    pub(crate) fn new(model: &Path, description: &'static str, files: Vec<TensorFile>) -> Result<Self, Error> {
         let mut places = HashMap::new();
-        for (index, shard) in shards.iter().enumerate() {
-            for (entry, (name, _)) in shard.entries.iter().enumerate() {
+        for (index, file) in files.iter().enumerate() {
+            for (entry, (name, _)) in file.entries.iter().enumerate() {
                 if let Some((other, _)) = places.insert(name.clone(), (index, entry)) {
                     let holder = if other == index { "its header" } else { "another file" };
-                    return Err(Error::damaged(&shard.path, format!("{holder} also holds the tensor `{name}`")));
+                    return Err(Error::damaged(&file.path, format!("{holder} also holds the tensor `{name}`")));
                 }
             }
         }
-        Ok(Self { model: model.into(), description, shards: shards.into(), places })
+        Ok(Self { model: model.into(), description, files: files.into(), places })
     }
 
-    /// The folder, or the first GGUF file.
+    /// Returns the model's folder, or its first GGUF file.
     pub fn path(&self) -> &Path {
         &self.model
     }
@@ -136,15 +138,15 @@ impl Tensors {
         self.places.contains_key(name)
     }
 
-    pub(crate) fn entry(&self, name: &str) -> Option<(&Shard, &Entry)> {
-        self.places.get(name).map(|&(shard, entry)| (&self.shards[shard], &self.shards[shard].entries[entry].1))
+    pub(crate) fn entry(&self, name: &str) -> Option<(&TensorFile, &Entry)> {
+        self.places.get(name).map(|&(file, entry)| (&self.files[file], &self.files[file].entries[entry].1))
     }
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
         self.entry(name).map(|(_, entry)| &entry.shape[..])
     }
 
-    /// The bytes and the type of the tensor `name`, which must have this shape and a type that `accept` knows.
+    /// Returns the bytes and the type of the tensor `name`, which must have this shape and a type that `accept` takes.
     fn find<T>(
         &self,
         name: &str,
@@ -154,27 +156,24 @@ impl Tensors {
     ) -> Result<(Bytes<'_>, T), Error> {
         let description = self.description;
         let mismatch = |path: &Path, problem| {
-            Error::new(
-                path.display(),
-                problem,
-                format!("check that {description} and the weights come from the same model"),
-            )
+            let remedy = format!("check that {description} and the weights come from the same model");
+            Error::new(path.display(), problem, remedy)
         };
-        let (shard, entry) =
+        let (file, entry) =
             self.entry(name).ok_or_else(|| mismatch(&self.model, format!("the weights have no tensor `{name}`")))?;
         let format = accept(entry.kind).ok_or_else(|| {
             let problem = format!("the tensor `{name}` has the type {}, which is not supported", entry.kind);
-            Error::new(shard.path.display(), problem, format!("use weights that have it in {types}"))
+            Error::new(file.path.display(), problem, format!("use weights that have it in {types}"))
         })?;
         if entry.shape != shape {
             let problem =
                 format!("the tensor `{name}` has the shape {:?}, but {description} implies {shape:?}", entry.shape);
-            return Err(mismatch(&shard.path, problem));
+            return Err(mismatch(&file.path, problem));
         }
-        Ok((Bytes { shard, start: entry.start, len: entry.len }, format))
+        Ok((Bytes { file, start: entry.start, len: entry.len }, format))
     }
 
-    /// The tensor `name`, which must have this shape. Only a matrix may be in blocks.
+    /// Returns the tensor `name`, which must have this shape. It must hold floats, or be a matrix in a GGUF type.
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<Tensor<'_>, Error> {
         let (bytes, (format, blocks)) = self.find(name, shape, "bf16, f16 or f32", |kind| match kind {
             Kind::Floats(format) => Some((format, None)),
@@ -185,28 +184,28 @@ impl Tensors {
         Ok(Tensor { bytes, format, blocks, rows, columns, paired_head: None })
     }
 
-    /// The same for a tensor that is not in floats.
+    /// Returns the bytes of a tensor of packed integers or FP8, which must have this type and shape.
     pub fn raw(&self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Bytes<'_>, Error> {
         let accept = |kind| matches!(kind, Kind::Other(own) if own == dtype).then_some(());
         Ok(self.find(name, shape, &dtype.to_string(), accept)?.0)
     }
 
-    /// Of a tensor that [`Self::raw`] can give.
+    /// Returns the type of a tensor that [`Self::raw`] can give, and `None` for any other.
     pub fn dtype(&self, name: &str) -> Option<Dtype> {
         if let Kind::Other(dtype) = self.entry(name)?.1.kind { Some(dtype) } else { None }
     }
 }
 
-/// A tensor's bytes in a file.
+/// The place of a tensor's bytes in a file. Nothing has been read yet.
 #[derive(Clone, Copy)]
 pub struct Bytes<'a> {
-    shard: &'a Shard,
+    file: &'a TensorFile,
     start: u64,
     len: usize,
 }
 
 impl Bytes<'_> {
-    /// One of `count` equal parts.
+    /// Cuts the bytes into `count` equal parts, and returns part `index`.
     pub fn part(self, index: usize, count: usize) -> Self {
         assert!(index < count && self.len.is_multiple_of(count));
         let len = self.len / count;
@@ -214,8 +213,8 @@ impl Bytes<'_> {
     }
 
     fn read(&self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
-        (self.shard.file.read_exact_at(bytes, self.start + offset as u64))
-            .map_err(|error| io::Error::other(Error::damaged(&self.shard.path, error)))
+        (self.file.handle.read_exact_at(bytes, self.start + offset as u64))
+            .map_err(|error| io::Error::other(Error::damaged(&self.file.path, error)))
     }
 
     pub fn to_vec(&self) -> io::Result<Vec<u8>> {
@@ -225,28 +224,28 @@ impl Bytes<'_> {
     }
 }
 
-/// A matrix in a file. A vector is one row.
+/// A weight matrix in a file, which can be read by rows. A vector counts as one row.
 #[derive(Clone, Copy)]
 pub struct Tensor<'a> {
     bytes: Bytes<'a>,
-    /// What holds its values exactly.
+    /// The float format that holds its values exactly, which is `F32` for a quantized tensor.
     pub format: FloatFormat,
-    /// If it is quantized.
+    /// Its GGUF type, if it is quantized.
     pub blocks: Option<&'static BlockType>,
     pub rows: usize,
     pub columns: usize,
-    /// The size of a head, if the file alternates between the rows of its two halves.
+    /// The size of a head, if the file interleaves the rows of each head's two halves.
     paired_head: Option<usize>,
 }
 
 impl Tensor<'_> {
-    /// One of `count` equal runs of rows.
+    /// Cuts the rows into `count` equal ranges, and returns range `index`, such as one expert of a stacked tensor.
     pub fn part(self, index: usize, count: usize) -> Self {
         assert!(self.rows.is_multiple_of(count));
         Self { bytes: self.bytes.part(index, count), rows: self.rows / count, ..self }
     }
 
-    /// For queries or keys in which the channels that rotate together are neighbours. They are then read in halves.
+    /// Undoes llama.cpp's permutation of query and key weights, which makes the channels of a RoPE pair neighbours.
     pub fn with_paired_heads(self, head_size: usize) -> Self {
         // A bias has its channels in one row.
         let (rows, columns) = if self.rows == 1 { (self.columns, 1) } else { (self.rows, self.columns) };
@@ -258,7 +257,7 @@ impl Tensor<'_> {
         self.paired_head.map_or(row, |size| row / size * size + row % (size / 2) * 2 + row % size / (size / 2))
     }
 
-    /// A quantized row as it is, and one of floats in eight bits.
+    /// Reads one weight row as groups. A quantized row keeps its levels, and a row of floats is quantized to 8 bits.
     pub fn read_groups(&self, index: usize, row: &mut Row) -> io::Result<()> {
         match self.blocks {
             Some(blocks) => blocks.to_row(&self.bytes.part(self.stored_row(index), self.rows).to_vec()?, row),
@@ -290,10 +289,11 @@ impl Tensor<'_> {
         self.blocks.is_none() && self.paired_head.is_none()
     }
 
-    /// Of floats, in the order of the file.
+    /// Reads consecutive floats from this row and column on, in the file's order. The tensor must not be quantized.
     pub fn read_from(&self, row: usize, column: usize, values: &mut [f32]) -> io::Result<()> {
         let width = self.format.bytes();
-        let (mut offset, mut buffer) = ((row * self.columns + column) * width, [0; READ_BYTES]);
+        let mut offset = (row * self.columns + column) * width;
+        let mut buffer = [0; READ_BYTES];
         for values in values.chunks_mut(READ_BYTES / width) {
             let bytes = &mut buffer[..values.len() * width];
             self.bytes.read(offset, bytes)?;
@@ -303,13 +303,14 @@ impl Tensor<'_> {
         Ok(())
     }
 
-    /// `other` has the same shape.
+    /// Whether both tensors hold the same values. They must have the same shape.
     pub fn equals(&self, other: &Self) -> Result<bool, Error> {
-        let (step, mut own, mut others) = (READ_BYTES.div_ceil(self.columns), Vec::new(), Vec::new());
+        let step = READ_BYTES.div_ceil(self.columns);
+        let (mut own, mut others) = (Vec::new(), Vec::new());
         for rows in (0..self.rows).step_by(step).map(|start| start..self.rows.min(start + step)) {
             [&mut own, &mut others].into_iter().for_each(|values| values.resize(rows.len() * self.columns, 0.0));
             (self.read_rows(rows.clone(), &mut own).and_then(|()| other.read_rows(rows, &mut others)))
-                .map_err(|error| Error::unreadable(&self.bytes.shard.path, &error))?;
+                .map_err(|error| Error::unreadable(&self.bytes.file.path, &error))?;
             if own != others {
                 return Ok(false);
             }

@@ -1,4 +1,4 @@
-//! The header of one GGUF file: its keys, and where its tensors are. No number in it is trusted.
+//! Parses the header of one GGUF file: its keys, and where its tensors are. No number in it is trusted.
 
 use std::io::Read;
 
@@ -7,19 +7,19 @@ use serde_json::{Map, Value};
 
 use crate::tensors::{Entry, Kind};
 
-/// Several times what the largest vocabularies take.
+/// This is several times what the largest vocabularies take.
 const MAX_HEADER_BYTES: u64 = 128 << 20;
-/// A value takes far more room in memory than in the file.
+/// Lists may have this many values in all, because a value takes far more room in memory than in the file.
 const MAX_VALUES: u64 = 1 << 21;
 const MAX_KEYS_OR_TENSORS: u64 = 1 << 16;
-/// The format's own limits.
+/// This limit and the next are the format's own.
 const MAX_NAME_BYTES: u64 = 1 << 16;
 const MAX_DIMENSIONS: u32 = 4;
 const DEFAULT_ALIGNMENT: u64 = 32;
 const LIST: u32 = 9;
 
 const FLOATS: [(u32, FloatFormat); 3] = [(0, FloatFormat::F32), (1, FloatFormat::F16), (30, FloatFormat::Bf16)];
-/// Only to name them in an error.
+/// The tensor types that are not supported, which are listed only so that an error can name them.
 #[rustfmt::skip]
 const OTHER_TYPES: [(u32, &str); 20] = [
     (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (21, "IQ3_S"),
@@ -41,7 +41,7 @@ pub struct Header {
 }
 
 impl Header {
-    /// From the start of a file of `size` bytes, within which all tensors then lie.
+    /// Reads the header from the start of a file of `size` bytes, and checks that every tensor lies within the file.
     pub fn read(source: impl Read, size: u64) -> Result<Self, HeaderError> {
         let mut reader = Reader { source, position: 0, size, values_left: MAX_VALUES };
         if reader.bytes()? != *b"GGUF" {
@@ -49,12 +49,11 @@ impl Header {
         }
         let version = reader.u32()?;
         if !(2..=3).contains(&version) {
-            let (problem, remedy) =
-                (format!("its GGUF version is {version}"), "use a little-endian file of version 2 or 3");
-            return Err(Unsupported { problem, remedy: remedy.into() });
+            let problem = format!("its GGUF version is {version}");
+            return Err(Unsupported { problem, remedy: "use a little-endian file of version 2 or 3".into() });
         }
-        let (tensor_count, key_count) =
-            (reader.count("tensors", MAX_KEYS_OR_TENSORS)?, reader.count("keys", MAX_KEYS_OR_TENSORS)?);
+        let tensor_count = reader.count("tensors", MAX_KEYS_OR_TENSORS)?;
+        let key_count = reader.count("keys", MAX_KEYS_OR_TENSORS)?;
         let mut keys = Map::new();
         for _ in 0..key_count {
             let (name, kind) = (reader.string(MAX_NAME_BYTES)?, reader.u32()?);
@@ -72,7 +71,7 @@ impl Header {
     }
 }
 
-/// Makes the starts count from that of the file. If tensors could overlap, a small file could fill the memory.
+/// Turns the tensors' offsets into file positions. Overlaps are refused, or a small file could fill the memory.
 fn place(tensors: &mut [(String, Entry)], data_start: u64, size: u64) -> Result<(), HeaderError> {
     tensors.sort_by_key(|(_, entry)| entry.start);
     let mut end = data_start;
@@ -93,7 +92,7 @@ fn truncated(size: u64, needed: u64) -> HeaderError {
     Damaged(format!("it is truncated: {size} bytes of at least {needed}"))
 }
 
-/// With the weights and the bytes of its blocks.
+/// Looks up a tensor type by its number. Returns it with the number of weights and of bytes in one ggml block.
 fn kind_of(tensor: &str, id: u32) -> Result<(Kind, usize, usize), HeaderError> {
     if let Some(&(_, format)) = FLOATS.iter().find(|float| float.0 == id) {
         return Ok((Kind::Floats(format), 1, format.bytes()));
@@ -109,7 +108,7 @@ fn kind_of(tensor: &str, id: u32) -> Result<(Kind, usize, usize), HeaderError> {
     })
 }
 
-/// JSON has no number for these, and `null` would read as a key that is not there.
+/// Infinity and NaN become strings, since JSON has no number for them and `null` would read as a missing key.
 fn float(value: f64) -> Value {
     if value.is_finite() { value.into() } else { value.to_string().into() }
 }
@@ -122,7 +121,7 @@ struct Reader<R> {
 }
 
 impl<R: Read> Reader<R> {
-    /// Comes before any room is made for the bytes.
+    /// Checks that `len` more bytes fit the file and the limit. It is called before memory is allocated for them.
     fn claim(&mut self, len: u64) -> Result<(), HeaderError> {
         self.position = self.position.saturating_add(len);
         match self.position {
@@ -184,7 +183,7 @@ impl<R: Read> Reader<R> {
         })
     }
 
-    /// As in llama.cpp, it cannot hold lists.
+    /// Reads a list, which as in llama.cpp cannot hold further lists.
     fn list(&mut self) -> Result<Value, HeaderError> {
         let (kind, len) = (self.u32()?, self.count("values", self.values_left)?);
         self.values_left -= len;
@@ -199,11 +198,12 @@ impl<R: Read> Reader<R> {
         }
         let size = |_| self.u64()?.try_into().map_err(|_| impossible());
         let mut shape = (0..rank).map(size).collect::<Result<Vec<usize>, _>>()?;
-        let ((kind, block_len, block_bytes), start) = (kind_of(&name, self.u32()?)?, self.u64()?);
+        let (kind, block_len, block_bytes) = kind_of(&name, self.u32()?)?;
+        let start = self.u64()?;
         let weights = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size));
         let len = weights.and_then(|weights| (weights / block_len).checked_mul(block_bytes));
         let len = len.filter(|&len| len > 0 && shape[0].is_multiple_of(block_len)).ok_or_else(impossible)?;
-        // The file lists the length of a row first.
+        // GGUF lists the innermost dimension first, and safetensors lists it last.
         shape.reverse();
         Ok((name, Entry { kind, shape, start, len }))
     }

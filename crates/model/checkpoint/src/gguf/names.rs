@@ -1,10 +1,10 @@
 //! What the names of GGUF files say: their quantization, and their place among the parts of a split model.
 
 const EXTENSION: &str = ".gguf";
-/// Image encoders lie beside their models, under the same quantizations.
+/// Files with this in their name are image encoders, which lie beside their models under the same quantizations.
 const IMAGE_ENCODER: &str = "mmproj";
 
-/// The stem, the number and the count in `STEM-00001-of-00003.gguf`.
+/// Returns the stem, the part's number and the count of parts from a name such as `STEM-00001-of-00003.gguf`.
 fn split(name: &str) -> Option<(&str, usize, usize)> {
     let number =
         |digits: &str| digits.parse().ok().filter(|number| format!("{number:05}") == digits && *number < 100_000);
@@ -13,13 +13,13 @@ fn split(name: &str) -> Option<(&str, usize, usize)> {
     Some((stem, number(own)?, number(count)?)).filter(|&(_, own, count)| (1..=count).contains(&own))
 }
 
-/// All files of the model that `name` is one of, in order.
+/// Returns the names of all files of the model that `name` belongs to, in order.
 pub(crate) fn parts(name: &str) -> Vec<String> {
     let Some((stem, _, count)) = split(name) else { return vec![name.into()] };
     (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}{EXTENSION}")).collect()
 }
 
-/// The name and the stem of each model's first file.
+/// Returns the name and the stem of each model's first file.
 fn models<'a>(files: impl Iterator<Item = &'a str>) -> impl Iterator<Item = (&'a str, &'a str)> {
     let is_inside = |name: &&str| name.split('/').all(|part| !["", ".", ".."].contains(&part));
     files.filter(is_inside).filter(|name| !name.contains(IMAGE_ENCODER)).filter_map(|name| match split(name) {
@@ -28,13 +28,14 @@ fn models<'a>(files: impl Iterator<Item = &'a str>) -> impl Iterator<Item = (&'a
     })
 }
 
-/// The first file of the one model whose name ends in `wanted`, or else what is wrong.
+/// Returns the first file of the one model whose name ends in `wanted`, such as `Q4_K_M`, or says what is wrong.
 pub(crate) fn choose<'a>(files: impl Iterator<Item = &'a str>, wanted: &str) -> Result<&'a str, String> {
-    let (mut models, ending) = (Vec::from_iter(models(files)), wanted.trim_end_matches(EXTENSION).to_lowercase());
-    // Of a model that is there both whole and split, the whole file has the shorter name.
+    let ending = wanted.trim_end_matches(EXTENSION).to_lowercase();
+    let mut models = Vec::from_iter(models(files));
+    // If a model is there both whole and split, the whole file has the shorter name, and is kept.
     models.sort_by_key(|&(name, stem)| (stem, name.len()));
     models.dedup_by_key(|&mut (_, stem)| stem);
-    // Not after `_`, or `K_M` would be a quantization.
+    // The ending may not follow `_`, or `K_M` would match `Q4_K_M`.
     let is_wanted = |(_, stem): &&(&str, &str)| {
         stem.to_lowercase().strip_suffix(&ending).is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.', '/']))
     };

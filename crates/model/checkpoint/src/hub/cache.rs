@@ -79,18 +79,18 @@ impl Cache {
         Ok(Blob { path: blobs.join(&name), incomplete: blobs.join(format!("{name}.incomplete")), name, _lock: lock })
     }
 
-    /// The link is relative, so that the cache can be moved or mounted elsewhere.
+    /// Links a blob into a commit's folder. The link is relative, so that the cache can be moved or mounted elsewhere.
     pub fn link(&self, commit: &str, name: &str, blob: &Blob) -> io::Result<()> {
         let path = self.snapshot(commit).join(name);
         create_parent(&path)?;
         if path.is_symlink() {
-            // Its blob had been deleted.
+            // The link is left over from a blob that was deleted.
             fs::remove_file(&path)?;
         }
         symlink(format!("{}../blobs/{}", "../".repeat(name.split('/').count()), blob.name), path)
     }
 
-    /// The system releases the lock when its process ends, however that happens.
+    /// Takes an exclusive file lock, which the system releases when the process ends, however that happens.
     fn lock(&self, name: &str, on_wait: impl Fn()) -> io::Result<File> {
         fs::create_dir_all(&self.locks)?;
         let path = self.locks.join(format!("{name}.lock"));
@@ -106,7 +106,7 @@ impl Cache {
                 }
                 Err(TryLockError::Error(error)) => return Err(error),
             }
-            // Some versions of Python's `filelock` delete the file as they release it, and a deleted file locks nobody out.
+            // Some versions of Python's `filelock` delete the file on release, and a deleted file locks nobody out.
             let locked = file.metadata()?.ino();
             if path.metadata().is_ok_and(|current| current.ino() == locked) {
                 return Ok(file);

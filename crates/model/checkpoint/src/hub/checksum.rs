@@ -6,7 +6,7 @@ use std::path::Path;
 
 use aws_lc_rs::digest::{Algorithm, Context, SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256};
 
-/// A mirror's ETag that has the form of neither hash says nothing about the contents, so it matches any file.
+/// Whether the file hashes to `etag`. A mirror's ETag that looks like no known hash matches any file.
 pub(super) fn matches_etag(path: &Path, etag: &str) -> io::Result<bool> {
     let is_hash = |algorithm, prefix: &str| Ok(hash(algorithm, prefix, path)?.eq_ignore_ascii_case(etag));
     match etag.bytes().all(|digit| digit.is_ascii_hexdigit()).then_some(etag.len()) {
@@ -19,7 +19,8 @@ pub(super) fn matches_etag(path: &Path, etag: &str) -> io::Result<bool> {
 }
 
 fn hash(algorithm: &'static Algorithm, prefix: &str, path: &Path) -> io::Result<String> {
-    let (mut context, mut file) = (Context::new(algorithm), BufReader::with_capacity(1 << 20, File::open(path)?));
+    let mut file = BufReader::with_capacity(1 << 20, File::open(path)?);
+    let mut context = Context::new(algorithm);
     context.update(prefix.as_bytes());
     while !file.fill_buf()?.is_empty() {
         context.update(file.buffer());

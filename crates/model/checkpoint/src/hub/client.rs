@@ -1,4 +1,4 @@
-//! The hub's HTTP API. Each function here is a single try.
+//! A client for the Hugging Face hub's HTTP API. Each function makes a single try, and `retry` decides on more.
 
 use std::collections::BTreeSet;
 use std::io::{self, Read};
@@ -35,7 +35,6 @@ pub(super) struct Part {
     pub file_size: Option<u64>,
 }
 
-/// A client for one model on the hub.
 #[derive(Clone)]
 pub(super) struct Client {
     http: reqwest::blocking::Client,
@@ -98,7 +97,7 @@ impl Client {
         })
     }
 
-    /// Asks for `range`, or for the whole file. A server may send more. Returns `None` if the file ends before the range.
+    /// Requests `range`, or the whole file. A server may send more. Returns `None` if the file ends before the range.
     pub fn part(&self, commit: &str, name: &str, range: Option<Range<u64>>) -> Result<Option<Part>, Failure> {
         let headers = HeaderMap::from_iter(range.as_ref().map(|range| {
             let last = if range.end == u64::MAX { String::new() } else { (range.end - 1).to_string() };
@@ -208,7 +207,7 @@ fn asked_wait(response: &Response) -> Duration {
     retry_after.or_else(reset).unwrap_or_default()
 }
 
-/// The outer errors would print the URL, which may hold a password or a signature.
+/// Returns only the innermost error, since the outer ones print the URL, which may hold a password or a signature.
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }

@@ -1,4 +1,4 @@
-//! Brings one file from the hub into the cache.
+//! Downloads one file from the hub into the cache. It resumes broken transfers, and checks the hash at the end.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -57,7 +57,7 @@ struct Download<'a> {
     name: &'a str,
     subject: &'a str,
     metadata: &'a FileMetadata,
-    /// This file holds what has arrived so far, perhaps in an earlier process. It outlives a failure for the same reason.
+    /// The bytes that have arrived so far. The file is kept after a failure, so that a later process can resume.
     file: File,
     bar: ProgressBar,
 }
@@ -65,7 +65,7 @@ struct Download<'a> {
 impl Download<'_> {
     fn finish(&self, blob: &Blob) -> Result<(), Failure> {
         const DAMAGED: &str = "what arrived does not have the hash and size that the hub gives for it";
-        // The bar shows only on a terminal.
+        // The progress bar shows only on a terminal, so the download is logged too.
         let size = self.metadata.size.map_or("unknown size".into(), |size| HumanBytes(size).to_string());
         match self.received()? {
             0 => self.bar.suspend(|| info!("downloading {} ({size})", self.name)),

@@ -25,7 +25,7 @@ fn path(name: &str) -> Option<PathBuf> {
     Some(path.strip_prefix("~").map_or_else(|_| path.clone(), |rest| user_home().join(rest)))
 }
 
-/// The limit of a day keeps every deadline within the clock's range.
+/// Reads a duration in seconds. It is limited to a day, which keeps every deadline within the clock's range.
 fn seconds(name: &str) -> Option<Duration> {
     let seconds = variable(name)?.parse().ok().filter(|&seconds: &f64| seconds > 0.0)?;
     Some(Duration::from_secs_f64(seconds.min(86_400.0)))

@@ -36,6 +36,7 @@ fn is_commit(name: &str) -> bool {
     name.len() == 40 && name.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
+/// Downloads a model's small files, and returns a folder that downloads the weights when they are first asked for.
 pub(crate) fn locate(id: &str, revision: &str) -> Result<Folder, Error> {
     let whole = |path| Some(Folder::local(path)).filter(Folder::is_complete);
     fetch(id, revision, cached_commits(id, revision)?, whole, |snapshot, has_copy| {

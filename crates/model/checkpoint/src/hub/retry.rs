@@ -1,4 +1,4 @@
-//! Which failures are worth another try, and how long to wait before it.
+//! Decides which failed requests to the hub are worth another try, and how long to wait before it.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -38,9 +38,9 @@ pub(super) struct RetryPolicy {
 }
 
 impl RetryPolicy {
-    /// This policy is for a model that cannot start otherwise. It outwaits the hub's rate limits, which last five minutes.
+    /// For a model that cannot start otherwise, tries outwait the hub's rate limits, which last five minutes.
     pub const REQUIRED: Self = Self { tries: 6, longest_wait: Duration::from_secs(310) };
-    /// This policy is for a newer commit of a model that could start from the cache at once.
+    /// For a newer commit of a model that could start from the cache at once, tries give up within seconds.
     pub const UPDATE: Self = Self { tries: 3, longest_wait: Duration::from_secs(5) };
 
     pub fn run<T>(self, subject: &str, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {

@@ -14,7 +14,7 @@ use super::environment;
 use super::retry::{Failure, NETWORK_REMEDY, RetryPolicy};
 use crate::Error;
 
-/// One connection seldom fills a data centre's link.
+/// Several files are downloaded at once, because one connection seldom fills a data centre's link.
 const PARALLEL_DOWNLOADS: usize = 8;
 
 pub(crate) struct Snapshot {
@@ -31,7 +31,7 @@ impl Snapshot {
     pub(super) fn latest(id: &str, revision: &str, cache: Cache, has_copy: bool) -> Result<Self, Failure> {
         let client = Client::new(id)?;
         let (listing, retries) = match has_copy {
-            true => (prompt_listing(client.clone(), revision.into())?, RetryPolicy::UPDATE),
+            true => (quick_listing(client.clone(), revision.into())?, RetryPolicy::UPDATE),
             false => (RetryPolicy::REQUIRED.run(id, || client.listing(revision))?, RetryPolicy::REQUIRED),
         };
         Ok(Self { id: id.into(), revision: revision.into(), client, cache, listing, retries })
@@ -71,9 +71,10 @@ impl Snapshot {
     }
 }
 
-/// Tries once, on a thread of its own, because a name lookup that hangs cannot be interrupted.
-fn prompt_listing(client: Client, revision: String) -> Result<Listing, Failure> {
-    let ((sender, receiver), timeout) = (mpsc::channel(), environment::update_timeout());
+/// Asks for the listing once, with a short timeout. It needs a thread, since a hung name lookup cannot be interrupted.
+fn quick_listing(client: Client, revision: String) -> Result<Listing, Failure> {
+    let timeout = environment::update_timeout();
+    let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || drop(sender.send(client.listing(&revision))));
     let late = |_| Failure::permanent(format!("the hub did not answer in {timeout:?}"), NETWORK_REMEDY);
     receiver.recv_timeout(timeout).map_err(late)?
