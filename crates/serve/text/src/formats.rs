@@ -1,4 +1,4 @@
-//! The ways in which models write tool calls and thoughts, and how to tell them from a chat template.
+//! The formats in which models write tool calls and reasoning (a *thought*), and how to detect them from a template.
 
 use serde_json::{Value, json};
 
@@ -14,6 +14,7 @@ pub struct Tool {
     pub is_strict: bool,
 }
 
+/// The counterpart of vLLM's `--tool-call-parser`. Each variant shows a call of the tool `f`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ToolFormat {
     /// `<tool_call>{"name": "f", "arguments": {}}</tool_call>`
@@ -54,7 +55,7 @@ impl ToolFormat {
         Self::Harmony,
     ];
 
-    /// A template that knows no tools gets Hermes', which models pick up best from a description.
+    /// Detects the format from a template's source. The default is Hermes', which models learn best from a prompt.
     pub fn detect(template: &str) -> Self {
         let has = |words: &[&str]| words.iter().all(|word| template.contains(word));
         let signs: [(&[&str], _); 9] = [
@@ -86,7 +87,7 @@ impl ToolFormat {
         (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(separators)
     }
 
-    /// What may announce a call, or a list of them.
+    /// Returns the markers that may announce a call or a list of calls. The first is the one to write.
     pub(crate) fn openers(self) -> &'static [&'static str] {
         match self {
             Self::Hermes | Self::Qwen3Coder => &["<tool_call>"],
@@ -102,7 +103,7 @@ impl ToolFormat {
         if self == Self::Llama3Json { "parameters" } else { "arguments" }
     }
 
-    /// Calls, each a name and its arguments, as a model writes them.
+    /// Writes calls, each a name and its arguments, as a model in this format would.
     pub fn write(self, calls: &[(&str, &Value)]) -> String {
         let object =
             |&(name, arguments): &(&str, &Value)| dumps(&json!({"name": name, self.arguments_key(): arguments}));
@@ -148,12 +149,12 @@ pub struct ReasoningFormat {
     pub close: &'static str,
 }
 
-/// Where a reply stands when it begins.
+/// The state of the model's reasoning at the end of the prompt, where the reply begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Thought {
-    /// The model may open one.
+    /// The model may open a thought.
     Possible(ReasoningFormat),
-    /// The prompt has opened one.
+    /// The prompt has opened a thought, so the reply starts inside it.
     Open(ReasoningFormat),
     /// The prompt has written the header of the answer, in a format that has headers.
     Answering,
@@ -165,7 +166,7 @@ impl ReasoningFormat {
     pub const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]" };
     pub const SEED: Self = Self { open: "<seed:think>", close: "</seed:think>" };
     pub const GRANITE: Self = Self { open: "Here is my thought process:", close: "Here is my response:" };
-    /// It is read only together with [`ToolFormat::Harmony`].
+    /// This format is used only together with [`ToolFormat::Harmony`].
     pub const HARMONY: Self = Self { open: "<|channel|>analysis", close: harmony::END };
 
     pub fn detect(template: &str) -> Option<Self> {
@@ -173,7 +174,7 @@ impl ReasoningFormat {
         formats.find(|format| template.contains(format.open) || template.contains(format.close))
     }
 
-    /// `start` is the part of the reply that the prompt has already written.
+    /// Returns the state of reasoning after `start`, the part of the reply that the prompt has already written.
     pub(crate) fn after(self, start: &str) -> Thought {
         match (start.rfind(self.open), start.rfind(self.close)) {
             (None, None) => Thought::Possible(self),
@@ -204,7 +205,13 @@ pub(crate) fn is_bare_text(schema: &Value) -> bool {
     is_plain && schema["type"] == "string" && min <= max && members_fit
 }
 
-/// What a schema's `$ref` points to, if that is within `root`.
+/// Returns what a schema's `$ref` points to, if that is within `root`.
 pub(crate) fn referred<'a>(root: &'a Value, schema: &Value) -> Option<&'a Value> {
     root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
+}
+
+/// Returns `text` as it is written inside a JSON string, without the quotes.
+pub(crate) fn escaped(text: &str) -> String {
+    let quoted = Value::from(text).to_string();
+    quoted[1..quoted.len() - 1].into()
 }

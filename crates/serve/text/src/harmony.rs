@@ -1,5 +1,5 @@
-//! gpt-oss's format, in which a reply is a run of messages: `<|start|>` a header `<|message|>` a body `<|end|>`.
-//! The prompt has written the first one's `<|start|>assistant`.
+//! The markers of gpt-oss's harmony format, in which a reply is a series of messages: `<|start|>`, a header,
+//! `<|message|>`, a body and `<|end|>`. The prompt has already written the first one's `<|start|>assistant`.
 
 use crate::{ReasoningFormat, Thought, Tokenizer};
 
@@ -19,7 +19,7 @@ pub(crate) fn is_in_vocabulary(tokenizer: &Tokenizer) -> bool {
     [START, CHANNEL, MESSAGE, END].iter().all(|marker| tokenizer.id(marker).is_some())
 }
 
-/// A reply goes on after `<|end|>`, and after a call or an answer the model would make up the next turn.
+/// Makes `<|return|>` and `<|call|>` end a reply, and not `<|end|>`, which only separates its messages.
 pub(crate) fn fit_end_tokens(tokenizer: &Tokenizer, end_tokens: &mut Vec<u32>) {
     let ends = Vec::from_iter([RETURN, CALL].iter().filter_map(|marker| tokenizer.id(marker)));
     if !ends.is_empty() {
@@ -32,12 +32,12 @@ pub(crate) fn is_analysis(header: &str) -> bool {
     header.split_once(CHANNEL).is_some_and(|(_, channel)| channel.trim_start().starts_with("analysis"))
 }
 
-/// It stands before or after the channel.
+/// Returns the name after `to=` in a header, which may stand before or after the channel.
 pub(crate) fn recipient(header: &str) -> Option<&str> {
     header.split(['<', '>', ' ', '\t', '\r', '\n']).find_map(|word| word.strip_prefix(TO))
 }
 
-/// Where `prompt` leaves the reply. Without a `format`, an analysis is text like any other.
+/// Returns the state of reasoning at the end of `prompt`. Without a `format`, an analysis is text like any other.
 pub(crate) fn thought(tokenizer: &Tokenizer, prompt: &[u32], format: Option<ReasoningFormat>) -> Thought {
     // Markers are sought by their ids, since a message may quote them as text.
     let markers = Vec::from_iter(MARKERS.iter().filter_map(|marker| tokenizer.id(marker)));

@@ -1,6 +1,7 @@
-//! Between text and tokens. Internal to flowrig: nothing here is a stable API.
+//! Everything between a request's text and token ids: the tokenizer, chat templates, stop strings, grammars for
+//! structured output, and the parsers of tool calls and reasoning.
 //!
-//! This crate knows nothing of HTTP, tensors or files.
+//! This crate knows nothing of HTTP, tensors or files. It is no stable API.
 
 mod conversation;
 mod formats;

@@ -16,7 +16,7 @@ pub struct PromptText {
     pub(crate) is_masked: bool,
 }
 
-/// Every control token in such a text counts, whoever wrote it.
+/// Wraps a trusted text, in which every control token counts as one, whoever wrote it.
 impl From<String> for PromptText {
     fn from(text: String) -> Self {
         Self { text, is_masked: false }

@@ -1,19 +1,19 @@
-//! Turns one choice's bytes into text that is safe to send, and finds its stop strings.
+//! Incremental detokenization: turns one choice's token bytes into text that is safe to send, and finds stop strings.
 
 use std::sync::Arc;
 
 #[derive(Debug, Default)]
 pub struct Stops {
-    /// None may be empty.
+    /// The stop strings, none of which may be empty.
     pub strings: Vec<String>,
     /// Whether the stop string stays in the text.
     pub keep: bool,
 }
 
-/// The joined pieces are the same however the bytes were grouped.
+/// The text of one choice as it grows. What it returns adds up to the same however the bytes were grouped into pieces.
 pub struct OutputText {
     stops: Arc<Stops>,
-    /// The start of a character.
+    /// The bytes of a UTF-8 character that is not complete yet.
     partial: Vec<u8>,
     /// Text that may turn out to begin a stop string.
     held: String,
@@ -35,7 +35,7 @@ impl OutputText {
         self.find_stop(old_len, is_last)
     }
 
-    /// The same for bytes that are no part of any stop string.
+    /// Like [`Self::push`], for bytes that are not searched for stop strings.
     pub fn pass(&mut self, bytes: &[u8], is_last: bool) -> String {
         self.decode(bytes, is_last);
         self.unstoppable_pieces = self.unstoppable_pieces.saturating_sub(1);
@@ -51,7 +51,7 @@ impl OutputText {
         self.partial.drain(..complete);
     }
 
-    /// The first `old_len` bytes that are held have been searched before.
+    /// Searches the held text for a stop string that ends after its first `old_len` bytes, which were searched before.
     fn find_stop(&mut self, old_len: usize, is_last: bool) -> (String, Option<&str>) {
         let stops = if self.unstoppable_pieces > 0 { &[][..] } else { &self.stops.strings };
         self.unstoppable_pieces = self.unstoppable_pieces.saturating_sub(1);

@@ -1,11 +1,11 @@
-//! Where templates written for Python's Jinja expect more than minijinja does.
+//! Adds to minijinja the filters, tests and string methods that chat templates expect of Python's Jinja.
 
 use minijinja::value::{ValueKind, from_args};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 pub(crate) fn imitate(environment: &mut Environment) {
     environment.add_filter("tojson", crate::tojson::tojson);
-    // Strings and mappings are both, and `none` is neither.
+    // In Python, strings and mappings are both iterable and sequences, and `none` is neither.
     let has_items = |value: &Value| {
         matches!(
             value.kind(),

@@ -1,4 +1,4 @@
-//! A model's chat template, rendered as Transformers renders it.
+//! Renders a model's Jinja chat template as Transformers does, but with limits on the time and memory that it takes.
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
@@ -9,9 +9,9 @@ const NAME: &str = "chat template";
 /// The renderings of one request may run this many instructions, which takes up to a second and is enough for thousands
 /// of messages. Bytes that are copied or searched count too.
 pub(crate) const FUEL: u64 = 10_000_000;
-/// The engine charges no fuel for skipping to the start of a slice, which some templates do for each message.
+/// Messages are limited too, since minijinja charges no fuel for skipping into a slice, which some templates do often.
 const MAX_MESSAGES: usize = 10_000;
-/// Output stays in memory, so it costs more than the engine charges for it. That bounds what macros can gather.
+/// Output stays in memory, so it is charged more fuel than minijinja would take. That bounds what macros can gather.
 const OUTPUT_BYTES_PER_FUEL: usize = 8;
 /// A prompt, or any piece of one, is no longer than a request's body may be.
 pub(crate) const MAX_PROMPT_BYTES: usize = 16 << 20;
@@ -37,7 +37,7 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// `special_tokens` become variables, such as `bos_token`.
+    /// Compiles a template. Each of the `special_tokens`, such as `bos_token`, becomes a variable.
     pub fn new(source: &str, special_tokens: &Map<String, Value>) -> Result<Self, TemplateError> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -64,12 +64,12 @@ impl ChatTemplate {
         Ok(Self { environment })
     }
 
-    /// `variables` holds `add_generation_prompt`, and whatever else the template should see.
+    /// Renders `messages`. `variables` holds `add_generation_prompt`, and whatever else the template should see.
     pub fn render(&self, messages: Vec<Value>, variables: Map<String, Value>) -> Result<String, TemplateError> {
         self.render_with_fuel(messages, variables, &mut { FUEL })
     }
 
-    /// Renders with the given fuel, and leaves what remains of it there.
+    /// Like [`Self::render`], but subtracts the instructions that it runs from `fuel`, and fails if that runs out.
     pub(crate) fn render_with_fuel(
         &self,
         messages: Vec<Value>,
@@ -84,7 +84,7 @@ impl ChatTemplate {
             variables.entry(name).or_insert(Value::Null);
         }
         let context = minijinja::Value::from(Serde(variables));
-        // A copy shares the compiled template.
+        // The clone is cheap, because it shares the compiled template.
         let mut environment = self.environment.clone();
         environment.set_fuel(Some(*fuel));
         let rendering = environment.get_template(NAME)?.render_captured(context)?;
@@ -94,7 +94,7 @@ impl ChatTemplate {
     }
 }
 
-/// `{% generation %}` marks text for training. As a `with` block it keeps its effect on white space, and no other.
+/// Replaces `{% generation %}`, which marks text for training, with `{% with %}`, which only affects white space.
 fn without_generation_tags(source: &str) -> String {
     let replace = |part: &str| match part.split_once("%}") {
         Some((tag, rest)) if ["generation", "endgeneration"].contains(&tag.trim_matches(['-', '+']).trim()) => {
@@ -105,7 +105,7 @@ fn without_generation_tags(source: &str) -> String {
     source.split("{%").map(replace).collect::<Vec<_>>().join("{%")
 }
 
-/// A template of a `tokenizer_config.json`, which holds the one named "default", or a list of named ones.
+/// Returns the template `name` of a `tokenizer_config.json`, which holds a list of named ones or only the "default".
 pub fn template_in_config<'a>(config: &'a Value, name: &str) -> Option<&'a str> {
     match &config["chat_template"] {
         Value::Array(named) => named.iter().find(|entry| entry["name"] == name)?["template"].as_str(),
@@ -113,7 +113,7 @@ pub fn template_in_config<'a>(config: &'a Value, name: &str) -> Option<&'a str> 
     }
 }
 
-/// The `*_token` entries of a `tokenizer_config.json` or `special_tokens_map.json`, as strings.
+/// Returns the `*_token` entries of a `tokenizer_config.json` or `special_tokens_map.json`, as strings.
 pub fn special_tokens(config: &Value) -> Map<String, Value> {
     let entries = config.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token"));
     entries

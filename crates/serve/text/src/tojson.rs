@@ -42,7 +42,7 @@ pub(crate) fn tojson(state: &State, value: &minijinja::Value, options: Kwargs) -
     Ok(text)
 }
 
-/// With the filter's defaults.
+/// Returns `value` as the filter writes it by default.
 pub(crate) fn dumps(value: &Value) -> String {
     PythonStyle::DEFAULT.write(value, usize::MAX).expect("a JSON value can be written")
 }
@@ -152,7 +152,7 @@ impl Formatter for PythonStyle<'_> {
     }
 }
 
-/// Both languages switch to an exponent below 1e-4 and from 1e16, but Python signs it and pads it to two digits.
+/// Formats as Python does. Both languages use an exponent below 1e-4 and from 1e16, but Python signs and pads it.
 fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {

@@ -1,4 +1,4 @@
-//! A message's content, which is a string or a list of text parts.
+//! Reads and edits a chat message's content, which is either a string or a list of text parts.
 
 use std::borrow::Cow;
 
@@ -36,7 +36,7 @@ pub fn text(message: &Value) -> Cow<'_, str> {
     }
 }
 
-/// Extends the last part, so that the tokens of the text before it stay as they were.
+/// Appends `gap` and `more` to a message's last part, so that the tokens of the text before it stay as they were.
 pub(super) fn append(message: &mut Value, gap: &str, more: &str) {
     match &mut message["content"] {
         Value::Array(parts) if !parts.is_empty() => {
@@ -55,7 +55,7 @@ pub(super) fn prepend(message: &mut Value, start: &str, gap: &str) {
     extend(first, gap, rest.as_str().unwrap_or_default());
 }
 
-/// The gap is left out beside an empty text. A value that is not a string counts as empty.
+/// Appends `gap` and `more` to a string. The gap is left out beside an empty text, and a non-string counts as empty.
 pub(super) fn extend(value: &mut Value, gap: &str, more: &str) {
     match value {
         Value::String(_) if more.is_empty() => {}

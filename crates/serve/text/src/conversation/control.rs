@@ -1,4 +1,6 @@
-//! Finds what in a conversation could pass for a token that only the template may write, and masks it.
+//! Keeps a request's text from injecting control tokens, such as `<|im_start|>`, which only the template may write.
+//!
+//! This module decides what in a conversation to disguise while the template runs, and [`crate::masked`] says how.
 
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
@@ -29,6 +31,7 @@ enum Kind {
     Control,
 }
 
+/// A model's added tokens, sorted into kinds, and what is needed to find them and their fragments in a text.
 pub(super) struct ControlTokens {
     finder: AhoCorasick,
     /// The kind of each of the finder's patterns.
@@ -45,8 +48,8 @@ pub(super) struct ControlTokens {
 }
 
 impl ControlTokens {
-    /// `plain_chat` is what the template makes of a few turns without tools. Some tokenizers, such as DeepSeek's, do
-    /// not list the tokens between turns as special, so those are told by it.
+    /// `source` is the template, and `plain_chat` is its rendering of a few turns without tools. The latter reveals the
+    /// tokens between turns for tokenizers such as DeepSeek's, which do not list them as special.
     pub fn new(tokenizer: &Tokenizer, source: &str, plain_chat: &str) -> Self {
         let classify = |(token, is_special): (String, bool)| {
             let name = token.to_lowercase();
@@ -146,6 +149,7 @@ fn tags_in(source: &str) -> impl Iterator<Item = &str> {
     })
 }
 
+/// Copies the strings of one conversation with masks in place, and notes whether that changed anything.
 struct Masker<'a> {
     tokens: &'a ControlTokens,
     has_masked: bool,
@@ -154,7 +158,7 @@ struct Masker<'a> {
 }
 
 impl Masker<'_> {
-    /// Instructions may teach the markers, and earlier replies hold them. What a user or a tool says may not.
+    /// Masks a message. Instructions and earlier replies may hold markers, but a user's or a tool's text may not.
     fn message(&mut self, message: &Value) -> Value {
         let Some(fields) = message.as_object() else { return self.value(message, Kind::Ordinary) };
         let may_mark = ["system", "developer", "assistant"].iter().any(|role| message["role"] == *role);
@@ -169,7 +173,7 @@ impl Masker<'_> {
         fields.iter().map(field).collect()
     }
 
-    /// Whole tokens of the kinds up to `allowed` are left as they are.
+    /// Masks every string in a value, except for whole tokens of the kinds up to `allowed`.
     fn value(&mut self, value: &Value, allowed: Kind) -> Value {
         match value {
             Value::String(text) => self.string(text, allowed).into(),
@@ -185,7 +189,7 @@ impl Masker<'_> {
         if self.bytes > MAX_PROMPT_BYTES {
             return String::new();
         }
-        // The normalizer would make these brackets only after the masks have done their work.
+        // The normalizer would turn these into brackets after masking, so they are turned and masked here.
         let mut text = Cow::from(text);
         for &(form, bracket) in &self.tokens.bracket_forms {
             if text.contains(form) {

@@ -18,7 +18,7 @@ pub(super) fn fit(variables: &mut Map<String, Value>, accepted: &[&str]) {
     }
 }
 
-/// gpt-oss always thinks, so a request not to gets the least effort.
+/// Fits the effort for gpt-oss. It always reasons, so a request that turns thinking off gets the least effort.
 pub(super) fn fit_harmony(variables: &mut Map<String, Value>) {
     let has_effort = variables.get("reasoning_effort").is_some_and(Value::is_string);
     if !has_effort && variables.get("enable_thinking") == Some(&false.into()) {

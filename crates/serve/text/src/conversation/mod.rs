@@ -1,7 +1,8 @@
-//! From messages and tools to a prompt.
+//! Turns a request's messages and tools into a prompt, with the model's chat template.
 //!
-//! A template is probed once for what it accepts. Each conversation is then fitted to that, and rendered so that only
-//! the template writes control tokens.
+//! A template is probed, not parsed: at start-up, `probe` renders small conversations of each shape. `turns` and
+//! `tools` then change only those shapes in a request that the template would refuse or drop. Finally, `control` sees
+//! to it that only the template writes control tokens.
 
 mod content;
 mod control;
@@ -19,17 +20,17 @@ use crate::harmony::{fit_end_tokens, is_in_vocabulary, thought};
 use crate::template::FUEL;
 use crate::{ChatTemplate, PromptText, ReasoningFormat, TemplateError, Thought, Tokenizer, ToolFormat};
 
-/// Marks the end of a message that is to be continued. Its space shows whether the template trims.
+/// This sentinel marks the end of a message that is to be continued. Its space shows whether the template trims.
 const CUT: &str = "\u{e000}flowrig-cut\u{e000} ";
 
-/// This has the form that Transformers gives to templates. Each message is an object, whose `content` is a string or a
-/// list of text parts. Each call is an object, whose `arguments` are parsed.
+/// A chat in the form that Transformers gives to templates. Each message is an object, whose `content` is a string or a
+/// list of text parts. Each tool call is an object, whose `arguments` are parsed JSON.
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
     pub variables: Map<String, Value>,
-    /// The reply goes on from the last message, instead of following it.
+    /// Whether the reply continues the last message instead of following it (vLLM's `continue_final_message`).
     pub continues: bool,
 }
 
@@ -40,7 +41,7 @@ struct Variant {
     accepts: Accepts,
 }
 
-/// How one model talks.
+/// One model's chat conventions: its templates, what they accept, and how it writes tool calls and reasoning.
 pub struct Dialect {
     without_tools: Variant,
     with_tools: Variant,
@@ -51,14 +52,14 @@ pub struct Dialect {
     pub content_format: Option<ContentFormat>,
     /// Whether the text of a request may write control tokens, as it may in Transformers.
     pub allows_control_tokens: bool,
-    /// Of the template, whichever format replies are read in.
+    /// Whether the template is gpt-oss's (harmony), even if `tool_format` has been set to something else.
     is_harmony: bool,
     /// The special token that the template writes after a reply.
     turn_end: Option<u32>,
 }
 
 impl Dialect {
-    /// `tool_source` is a template that takes over when there are tools.
+    /// Compiles and probes the template `source`, and `tool_source`, which replaces it when a request has tools.
     pub fn new(
         source: &str,
         tool_source: Option<&str>,
@@ -107,7 +108,7 @@ impl Dialect {
         self.with_tools.accepts.tools
     }
 
-    /// Corrects the model's own list by the format and the template. Gemma 2's lacks the end of a turn.
+    /// Corrects the model's list of end tokens from its template. Gemma 2's, for example, lacks the end of a turn.
     pub fn fit_end_tokens(&self, tokenizer: &Tokenizer, end_tokens: &mut Vec<u32>) {
         if self.tool_format == ToolFormat::Harmony {
             fit_end_tokens(tokenizer, end_tokens);
@@ -165,7 +166,7 @@ impl Dialect {
         Ok(if rest.starts_with(' ') { start } else { start.trim_end() }.into())
     }
 
-    /// Each step changes only what the template would refuse or drop.
+    /// Rewrites a conversation for a template. Each stage changes only what the template would refuse or drop.
     fn fit(&self, conversation: Conversation, accepts: &Accepts) -> Conversation {
         let Conversation { mut messages, mut tools, variables, continues } = conversation;
         tools.iter_mut().for_each(|tool| tools::fit_definition(tool, accepts));
@@ -199,7 +200,8 @@ impl Dialect {
         Conversation { messages, tools, variables, continues }
     }
 
-    /// Whether `prompt` has opened or closed a thought. `quoted` is its last message, unless that is being continued.
+    /// Finds whether `prompt` has opened or closed the model's reasoning. `quoted` is the text of its last message, in
+    /// which markers do not count, unless that message is being continued.
     pub fn thought(&self, tokenizer: &Tokenizer, prompt: &[u32], quoted: &str) -> Thought {
         if self.tool_format == ToolFormat::Harmony {
             return thought(tokenizer, prompt, self.reasoning_format);

@@ -1,6 +1,7 @@
-//! Learns what a template accepts, by rendering small conversations and looking for their texts in the result.
+//! Learns what a chat template accepts, by rendering small conversations and looking for their texts in the result.
 //!
-//! A template that silently drops a message thus counts as one that refuses it.
+//! A template that silently drops a message thus counts as one that refuses it. A conversation's *shape* is written
+//! with a letter for each message (see [`messages`]), and a capital means that its text must show in the result.
 
 use std::collections::VecDeque;
 
@@ -27,7 +28,7 @@ pub(super) struct MessageForm {
 }
 
 impl MessageForm {
-    /// `format` overrides the form of content. An unknown role gets the user's.
+    /// Gives a message its role's content format, or `format` if that is set. An unknown role gets the user's.
     pub fn apply(&self, message: &mut Value, format: Option<ContentFormat>) {
         let role = ROLES.iter().position(|role| message["role"] == *role).unwrap_or(0);
         format.unwrap_or(self.content[role]).apply(message);
@@ -37,9 +38,10 @@ impl MessageForm {
     }
 }
 
-/// Each flag says that the template renders such a conversation, and shows all of it.
+/// What probing found. Unless it says otherwise, a flag is true if the template renders all of such a conversation.
 pub(super) struct Accepts {
     pub form: MessageForm,
+    /// The first of [`FILLERS`] that the template takes as a turn's text.
     pub filler: &'static str,
     /// The values of `reasoning_effort` that the template does not refuse, from the least to the most.
     pub efforts: Vec<&'static str>,
@@ -80,6 +82,7 @@ pub(super) struct Accepts {
     pub thought_beside_text: bool,
 }
 
+/// Renders probe conversations with one template, either with tools or without.
 pub(super) struct Prober<'a> {
     template: &'a ChatTemplate,
     /// This is null for a conversation without tools.
@@ -94,7 +97,7 @@ impl<'a> Prober<'a> {
         let tools = if has_tools { tools_with(json!({"type": "string", "description": "A key"})) } else { Value::Null };
         let form = MessageForm { content: [ContentFormat::String; ROLES.len()], needs_thought: false };
         let mut prober = Self { template, tools, form, completes_calls: true };
-        // The user's format comes first, since it is the best guess for the other roles while they are not known.
+        // The user's format is found first, since it is the best default for the other roles until they are probed.
         let user = prober.content_format("U", 0).unwrap_or(ContentFormat::String);
         prober.form.content.fill(if user == ContentFormat::Either { ContentFormat::String } else { user });
         prober.form.content[0] = user;
@@ -324,7 +327,7 @@ fn messages(shape: &str) -> Vec<Value> {
     shape.char_indices().map(message).collect()
 }
 
-/// The text of the message at this index of a shape.
+/// Returns the text of the message at this index of a shape.
 pub(super) fn text_at(index: usize) -> String {
     format!("probe{index}text")
 }
@@ -333,7 +336,7 @@ fn call(id: &str, name: &str, value: &str) -> Value {
     json!({"id": id, "type": "function", "function": {"name": name, "arguments": {"key": value}}})
 }
 
-/// A list of one tool, whose one parameter has this schema.
+/// Returns a list of one tool, whose one parameter has this schema.
 fn tools_with(schema: Value) -> Value {
     let parameters = json!({"type": "object", "properties": {"key": schema}, "required": ["key"]});
     json!([{"type": "function", "function": {"name": "f", "description": "A tool", "parameters": parameters}}])

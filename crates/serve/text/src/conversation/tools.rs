@@ -1,4 +1,4 @@
-//! Fits tools, calls and results to a template. What it cannot show of them is written into the messages.
+//! Fits tools, tool calls and results to a chat template. Whatever it cannot render is written into the messages' text.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -21,7 +21,7 @@ fn fill(object: &mut Value, field: &str, default: impl Into<Value>) {
     }
 }
 
-/// Templates add a tool's description, and the default of a choice, to a string without converting it.
+/// Fills in a tool's missing fields, and makes an enum's default a string. Some templates concatenate these unchecked.
 pub(super) fn fit_definition(tool: &mut Value, accepts: &Accepts) {
     if !accepts.tool_without_details && tool["function"].is_object() {
         fill(tool, "type", "function");
@@ -37,7 +37,7 @@ pub(super) fn fit_definition(tool: &mut Value, accepts: &Accepts) {
     }
 }
 
-/// Arguments that were cut, or are no object for another reason, become the one value of an object.
+/// Wraps a call's arguments in an object, if they are none (such as truncated JSON) and the template needs one.
 pub(super) fn wrap_arguments(message: &mut Value, accepts: &Accepts) {
     for arguments in calls_of(message).filter_map(|call| call.pointer_mut("/function/arguments")) {
         let is_accepted = if arguments.is_string() { accepts.string_arguments } else { accepts.list_arguments };
@@ -49,7 +49,9 @@ pub(super) fn wrap_arguments(message: &mut Value, accepts: &Accepts) {
 
 /// Gives each call a type and an id, and each result the id and the name of its call.
 pub(super) fn complete_calls(messages: &mut [Value]) {
-    let (mut count, mut open_ids, mut names) = (0, VecDeque::new(), HashMap::new());
+    let mut count = 0;
+    let mut open_ids = VecDeque::new();
+    let mut names = HashMap::new();
     for message in messages {
         if has_calls(message) {
             open_ids.clear();
@@ -83,8 +85,8 @@ pub(super) fn shorten_ids(message: &mut Value) {
     calls_of(message).filter_map(|call| call.get_mut("id")).for_each(shorten);
 }
 
-/// Copies an earlier thought into `thinking`. Before a call, gpt-oss's template shows either that or the content as the
-/// analysis, and refuses both.
+/// Copies an earlier reply's reasoning into `thinking`. Before a call, gpt-oss's template shows either that or the
+/// content as the analysis, and refuses a message with both, so the content joins the reasoning.
 pub(super) fn fit_thought(message: &mut Value, accepts: &Accepts) {
     let thought = message["thinking"].as_str().or(message["reasoning"].as_str()).unwrap_or_default();
     if thought.is_empty() {
@@ -98,6 +100,7 @@ pub(super) fn fit_thought(message: &mut Value, accepts: &Accepts) {
     message["thinking"] = thought;
 }
 
+/// Moves a message's tool calls into its text, for a template that does not render them.
 pub(super) fn write_calls(message: &mut Value, format: ToolFormat) {
     let Some(Value::Array(calls)) = message.as_object_mut().and_then(|fields| fields.remove("tool_calls")) else {
         return;
@@ -107,7 +110,7 @@ pub(super) fn write_calls(message: &mut Value, format: ToolFormat) {
     append(message, "\n", &format.write(&calls));
 }
 
-/// Each call is followed by its result, since a template may take a result for that of the latest call.
+/// Splits a message with several calls. Each is followed by its result, which a template may match to the latest call.
 pub(super) fn one_call_a_message(messages: Vec<Value>) -> Vec<Value> {
     let (mut turns, mut messages) = (Vec::new(), messages.into_iter().peekable());
     while let Some(mut message) = messages.next() {
@@ -134,9 +137,10 @@ pub(super) fn one_call_a_message(messages: Vec<Value>) -> Vec<Value> {
     turns
 }
 
-/// A result that the template cannot show becomes a user turn, which the results and user turns after it then join.
+/// Turns each result that the template cannot show into a user turn. The results and user turns after it join it.
 pub(super) fn results_as_user_turns(messages: Vec<Value>, accepts: &Accepts) -> Vec<Value> {
-    let (mut turns, mut follows_result, mut follows_call) = (Vec::<Value>::new(), false, false);
+    let mut turns = Vec::<Value>::new();
+    let (mut follows_result, mut follows_call) = (false, false);
     for mut message in messages {
         if message["role"] == "assistant" {
             follows_call = has_calls(&message) || follows_call && accepts.two_assistants[1][0];

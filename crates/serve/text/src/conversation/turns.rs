@@ -1,6 +1,6 @@
-//! Puts a conversation's turns into an order that its template accepts.
+//! Puts a conversation's turns into an order that its chat template accepts.
 //!
-//! Each step changes a message only by what stands next to it. So a conversation that grows keeps its earlier turns,
+//! Each function moves a message only into its neighbour. A conversation that grows therefore keeps its earlier turns,
 //! and their tokens stay in the prefix cache.
 
 use serde_json::{Value, json};
@@ -23,9 +23,11 @@ fn turn(role: &str, text: &str) -> Value {
     json!({"role": role, "content": text})
 }
 
-/// A system or developer message that the template would refuse or drop becomes part of a message beside it.
+/// Merges each system or developer message that the template would refuse or drop into a message beside it.
 pub(super) fn place_instructions(messages: Vec<Value>, accepts: &Accepts) -> Vec<Value> {
-    let (mut turns, mut waiting, mut is_late) = (Vec::<Value>::new(), Value::Null, false);
+    let mut turns = Vec::<Value>::new();
+    let mut waiting = Value::Null;
+    let mut is_late = false;
     for mut message in messages {
         let keeps_role = if turns.is_empty() { accepts.developer } else { accepts.later_developer };
         if message["role"] == "developer" && !keeps_role {
@@ -65,7 +67,7 @@ fn place_as_text(instructions: Value, turns: &mut Vec<Value>, next: Option<&mut 
     }
 }
 
-/// Two messages of the assistant become one, if the template does not take them in a row.
+/// Joins consecutive assistant messages, if the template does not take them in a row.
 pub(super) fn join_replies(messages: Vec<Value>, accepts: &Accepts) -> Vec<Value> {
     let mut turns = Vec::<Value>::new();
     for message in messages {
@@ -138,8 +140,8 @@ pub(super) fn alternate(messages: Vec<Value>, continues: bool, accepts: &Accepts
     turns
 }
 
-/// Moves the system message into the last user turn, where such a template itself puts it while that turn is the last
-/// message. So the steps of a tool loop share their prefix.
+/// Moves the system message into the last user turn, for a template that puts it there itself, but only while that turn
+/// is the last message. The requests of a tool loop then keep it, and share their prefix.
 pub(super) fn keep_system_shown(messages: &mut Vec<Value>, accepts: &Accepts) {
     let last_user = messages.iter().rposition(|message| message["role"] == "user");
     let Some(index) = last_user.filter(|index| index + 1 < messages.len()) else { return };

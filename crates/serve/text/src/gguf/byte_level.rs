@@ -1,4 +1,4 @@
-//! Byte-level BPE. A file has its merges, but only a name for the way in which a text is cut into words.
+//! Rebuilds a byte-level BPE tokenizer from GGUF keys, which hold the merges but only a name for the pre-tokenizer.
 
 use serde_json::{Value, json};
 
@@ -11,15 +11,16 @@ const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
 const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
 const SPACE: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
 
+/// How a pre-tokenizer cuts a text into words.
 enum Words {
     Gpt2,
-    /// The same, after each digit has been cut off.
+    /// Like `Gpt2`, but each digit is cut off first.
     Gpt2WithDigits,
-    /// Runs of letters, and numbers of at most so many digits.
+    /// Words are runs of letters, and numbers of at most `digits` digits.
     Letters {
         digits: u8,
     },
-    /// A capital starts a new word too.
+    /// Like `Letters`, but a capital starts a new word too.
     Cased {
         digits: u8,
         keeps_contractions: bool,
@@ -27,12 +28,12 @@ enum Words {
 }
 
 struct Style {
-    /// Values of `tokenizer.ggml.pre`.
+    /// The values of `tokenizer.ggml.pre` that select this style.
     names: &'static [&'static str],
     words: Words,
     /// Whether a word that is a token is taken as such, even if the merges lead elsewhere.
     prefers_whole_words: bool,
-    /// The last two hold where the file does not say.
+    /// This field and the next are defaults, for a file that lacks the key for NFC or for adding the start token.
     composes_accents: bool,
     adds_start: bool,
 }

@@ -1,4 +1,6 @@
-//! Turns a GGUF file's keys into the tokenizer and the configs that they were converted from.
+//! Translates a GGUF file's keys back into the `tokenizer.json` and the configs that they were converted from.
+//!
+//! The model then loads like any other. A key that is not understood stops the start, since it might change the ids.
 
 mod byte_level;
 mod keys;
@@ -10,7 +12,7 @@ use keys::{Keys, PREFIX, PREPEND_SCHEME};
 use serde_json::{Map, Value, json};
 use vocabulary::{Role, Vocabulary};
 
-/// Besides the ids of special tokens. The last three do not change the ids of a text.
+/// The keys that are understood, besides the ids of special tokens. The last three do not affect a text's ids.
 const KNOWN_KEYS: [&str; 14] = [
     "model",
     "pre",
@@ -27,7 +29,7 @@ const KNOWN_KEYS: [&str; 14] = [
     "add_sep_token",
     "clean_spaces",
 ];
-/// A file keeps only one of a model's end tokens. A template's end of a turn is found later.
+/// A GGUF file may keep only one of a model's end tokens, so these count too. `Dialect` adds the end of a turn later.
 const OTHER_ENDS: [&str; 3] = ["<|endoftext|>", "<|end_of_text|>", "<|eom_id|>"];
 const SPECIAL_TOKENS: [(&str, &str); 4] =
     [("bos", "bos_token"), ("eos", "eos_token"), ("unknown", "unk_token"), ("padding", "pad_token")];
@@ -39,7 +41,7 @@ const SAMPLING: [(&str, &str); 5] = [
     ("penalty_repeat", "repetition_penalty"),
 ];
 
-/// Each is the JSON file of its name.
+/// Each field is the contents of the JSON file with its name.
 pub struct TextFiles {
     pub tokenizer: String,
     pub tokenizer_config: Value,
@@ -64,7 +66,7 @@ impl TextFiles {
     }
 }
 
-/// One that is false asks for nothing.
+/// Refuses an unknown tokenizer key, unless its value is `false` and so asks for nothing.
 fn refuse_unknown_keys(keys: Keys) -> Result<(), KeyError> {
     let mut set = keys.0.iter().filter(|(_, value)| **value != false).filter_map(|(key, _)| key.strip_prefix(PREFIX));
     let unknown = set.find(|key| !KNOWN_KEYS.contains(key) && !key.ends_with("_token_id"));

@@ -1,16 +1,17 @@
-//! SentencePiece's BPE. A file has no merges, only a score for each token: the pair that makes the best is merged first.
+//! Rebuilds a SentencePiece BPE tokenizer from GGUF keys, which hold no merges, only a score for each token.
 
 use serde_json::{Value, json};
 
 use super::keys::{KeyError, Keys, PREPEND_SCHEME, invalid};
 use super::vocabulary::{Role, Vocabulary};
 
-/// Every cut of every token is tried and may be kept. This is many times what the largest vocabularies need.
+/// Trying every cut of every token may handle this many bytes, which is many times what the largest vocabularies need.
 const MAX_CUT_BYTES: usize = 1 << 28;
-/// No key says that Phi-3's markers swallow the newline after them, so its vocabulary is told by a token.
+/// No key says that Phi-3's markers swallow the newline after them, so its vocabulary is recognised by this token.
 const PHI3_TOKEN: &str = "<|placeholder1|>";
 const PHI3_KEEPS_SPACE: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
+/// Derives the merges: every pair of tokens that spells a learned token, with those of the highest score first.
 fn merges<'a>(keys: Keys, vocabulary: &Vocabulary<'a>) -> Result<Vec<(&'a str, &'a str)>, KeyError> {
     const SCORES: &str = "a number for each token";
     let scores = keys.list("scores", SCORES, Value::as_f64)?;
@@ -31,10 +32,10 @@ fn merges<'a>(keys: Keys, vocabulary: &Vocabulary<'a>) -> Result<Vec<(&'a str, &
 /// Where the tokenizer adds a space that the text does not have.
 enum SpacePrefix<'a> {
     None,
-    /// At the start and after each special token, even before another space. SentencePiece's older conversions and
-    /// llama.cpp do this, so it holds for a file that names no scheme.
+    /// A space is added at the start and after each special token, even before another space. Older conversions and
+    /// llama.cpp do this, so it is the default for a file that names no scheme.
     Legacy,
-    /// Only where no space follows: with `first` at the start, and with `always` after each special token too.
+    /// A space is added where none follows: at the start (`first`), or after each special token too (`always`).
     Metaspace(&'a str),
 }
 

@@ -1,4 +1,4 @@
-//! A GGUF file's tokens, and what each is for.
+//! Reads a GGUF file's tokens and their types, and writes the parts of a `tokenizer.json` that list them.
 
 use std::collections::HashMap;
 
@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::keys::{KeyError, Keys, invalid};
 
-/// Far above any real token. The automaton that finds added tokens takes many times their size.
+/// This limit is far above any real vocabulary. The automaton that finds added tokens takes many times their size.
 const MAX_ADDED_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub(super) enum Role {
     Learned,
     Special,
     Added,
-    /// It only fills a row of the output layer.
+    /// The token only pads the vocabulary to the size of the output layer.
     Unused,
     Byte,
 }
@@ -41,7 +41,7 @@ impl<'a> Vocabulary<'a> {
         if roles.len() != tokens.len() {
             return Err(invalid("token_type", ROLES));
         }
-        // Of two that are spelled alike, the first counts.
+        // If two tokens are spelled alike, the first one counts.
         let used = (0..tokens.len()).rev().filter(|&id| roles[id] != Role::Unused && !tokens[id].is_empty());
         let vocabulary = Self { ids: used.map(|id| (tokens[id], id)).collect(), tokens, roles, keys };
         match vocabulary.added().map(|(_, token)| token.len()).sum::<usize>() {
@@ -58,7 +58,7 @@ impl<'a> Vocabulary<'a> {
         self.entries().filter(|&(id, _)| matches!(self.roles[id], Role::Special | Role::Added))
     }
 
-    /// The token that `{role}_token_id` names. Some files write -1 for none.
+    /// Returns the id and the text of the token that `{role}_token_id` names. Some files write -1 for none.
     pub fn named(&self, role: &str) -> Option<(usize, &'a str)> {
         let id = usize::try_from(self.keys.get(&format!("{role}_token_id"))?.as_u64()?).ok()?;
         Some((id, *self.tokens.get(id)?))
@@ -78,9 +78,10 @@ impl<'a> Vocabulary<'a> {
         self.added().map(added).collect()
     }
 
-    /// What puts the start and end tokens around a text.
+    /// Returns the post-processor that puts the start and end tokens around a text.
     pub fn post_processor(&self, adds_start_by_default: bool) -> Result<Value, KeyError> {
-        let (mut single, mut special_tokens) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], json!({}));
+        let mut single = vec![json!({"Sequence": {"id": "A", "type_id": 0}})];
+        let mut special_tokens = json!({});
         for (role, default, place) in [("eos", false, 1), ("bos", adds_start_by_default, 0)] {
             if self.keys.flag(&format!("add_{role}_token"), default)? {
                 let (id, token) =

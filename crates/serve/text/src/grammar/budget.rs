@@ -1,7 +1,7 @@
 //! Bounds the work of compiling one request's grammar.
 //!
-//! The work is counted and not timed, so that a grammar is accepted or refused alike on every machine and under any load.
-//! A price can be too low for an unusual input, such as a very long key, so CPU time is a second limit behind it.
+//! The work is counted, not timed, so that a grammar is accepted or refused alike on every machine and under any load.
+//! An estimate can be too low for an unusual input, such as a very long key, so CPU time is a second limit.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use flowrig_profile::ThreadClock;
 
-/// A step stands for about 10 ns of CPU time and at most one byte of memory.
-const MAX_STEPS: usize = 100_000_000;
-/// Unoptimised code is over ten times slower.
+/// One unit of cost stands for about 10 ns of CPU time and at most one byte of memory.
+const MAX_COST: usize = 100_000_000;
+/// A debug build gets more time, because unoptimised code is over ten times slower.
 const MAX_CPU_TIME: Duration = Duration::from_millis(if cfg!(debug_assertions) { 20_000 } else { 1300 });
-/// Reading the clock takes a system call.
+/// The clock is read only once in this many calls, because that takes a system call.
 const CALLS_PER_READING: usize = 64;
 
 pub(super) struct Budget<'a> {
@@ -25,20 +25,20 @@ pub(super) struct Budget<'a> {
 }
 
 impl<'a> Budget<'a> {
-    /// The work must be done on the calling thread.
+    /// Starts a budget for work that is done on the calling thread.
     pub fn new(is_cancelled: &'a AtomicBool) -> Self {
         let clock = ThreadClock::of_this_thread();
         Self { spent: Cell::new(0), calls: Cell::new(0), clock, deadline: clock.read() + MAX_CPU_TIME, is_cancelled }
     }
 
-    /// Once this has failed it always fails, so a caller that cannot return the error may leave it to the next one.
-    pub fn spend(&self, steps: usize) -> Result<(), String> {
-        self.spent.set(self.spent.get().saturating_add(steps));
+    /// Adds to the cost. After one failure it always fails, so a caller may leave the error to the next one.
+    pub fn spend(&self, cost: usize) -> Result<(), String> {
+        self.spent.set(self.spent.get().saturating_add(cost));
         self.calls.set(self.calls.get() + 1);
         if self.calls.get().is_multiple_of(CALLS_PER_READING) && self.clock.read() > self.deadline {
             self.spent.set(usize::MAX);
         }
-        if self.spent.get() > MAX_STEPS {
+        if self.spent.get() > MAX_COST {
             Err("it is too complex to compile within the limit on one request's work".into())
         } else if self.is_cancelled.load(Ordering::Relaxed) {
             Err("the client has gone".into())
@@ -48,7 +48,7 @@ impl<'a> Budget<'a> {
     }
 
     pub fn left(&self) -> usize {
-        MAX_STEPS.saturating_sub(self.spent.get())
+        MAX_COST.saturating_sub(self.spent.get())
     }
 }
 

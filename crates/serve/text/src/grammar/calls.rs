@@ -1,22 +1,25 @@
-//! The grammar of tool calls, in the format that the model was trained on.
+//! Writes the Lark grammar that forces tool calls.
+//!
+//! Calls are forced in the model's own format and spacing, not as generic JSON. The same parser then reads forced and
+//! free calls, and the next turn's template gives the same tokens, which are in the prefix cache.
 
 use std::rc::Rc;
 
 use serde_json::{Value, json};
 
 use super::Calls;
+use super::lark::{ANY_TEXT, LarkWriter, literal};
 use super::schema::Spacing;
-use super::source::{ANY_TEXT, Source, literal};
 use crate::formats::{ARGS, CALL_END, CALL_ID, FUNCTION, MISTRAL_ID_CHARACTERS, is_bare_text};
 use crate::{Tool, ToolFormat};
 
-/// A model that must call could otherwise repeat itself for ever.
+/// A reply has at most this many calls, or a model that must call could repeat itself for ever.
 const MAX_CALLS: usize = 32;
 const OWN_GRAMMAR: &str = "harmony's calls are part of the grammar of its channels";
 
-/// `answer` is the rule for a reply without calls, if that is constrained too.
+/// Returns the rule for a reply that may hold calls. `answer` is the rule for one without, if that is constrained too.
 pub(super) fn rule<'a>(
-    source: &mut Source<'a>,
+    writer: &mut LarkWriter<'a>,
     format: ToolFormat,
     calls: Calls<'a>,
     answer: Option<String>,
@@ -27,13 +30,13 @@ pub(super) fn rule<'a>(
         let schema = arguments_schema(tool, are_required);
         match answer {
             // Both begin with a brace, and llguidance keeps both open only if both are JSON with the same spacing.
-            Some(_) if is_bare => source.json(call_schema(format, &tool.name, schema), Spacing::Free, Some(&tool.name)),
-            _ => call(source, format, &tool.name, schema),
+            Some(_) if is_bare => writer.json(call_schema(format, &tool.name, schema), Spacing::Free, Some(&tool.name)),
+            _ => call(writer, format, &tool.name, schema),
         }
     };
     let options = tools.iter().map(call).collect::<Result<Vec<_>, _>>()?;
-    let call = source.define("call", "", &options.join(" | "));
-    let opener = any_opener(format, |opener| source.marker(opener));
+    let call = writer.define("call", "", &options.join(" | "));
+    let opener = any_opener(format, |opener| writer.marker(opener));
     let more = |gap: &str| match max_calls.min(MAX_CALLS) - 1 {
         0 => String::new(),
         count => format!("({gap} {call}){{0,{count}}}"),
@@ -46,7 +49,7 @@ pub(super) fn rule<'a>(
         ToolFormat::MistralNamed | ToolFormat::MistralWithId => format!("{call} {}", more(&opener)),
         ToolFormat::MistralList | ToolFormat::Granite => format!(r#"" "? "[" {call} {} "]""#, more(r#"", ""#)),
     };
-    let calls = match source.special_token(format.openers()[0]) {
+    let calls = match writer.special_token(format.openers()[0]) {
         Some(opener) if is_bare => format!("{opener}? {after_opener}"),
         None if is_bare => after_opener.clone(),
         _ => format!("{opener} {after_opener}"),
@@ -55,7 +58,7 @@ pub(super) fn rule<'a>(
         _ if are_required => calls,
         Some(answer) => format!("{calls} | {answer}"),
         None if is_bare => format!(r"{calls} | /\s*[^{{\s](?s:.*)/"),
-        None => format!("{} {after_opener} | {ANY_TEXT}", any_opener(format, |opener| source.text_through(opener))),
+        None => format!("{} {after_opener} | {ANY_TEXT}", any_opener(format, |opener| writer.text_through(opener))),
     })
 }
 
@@ -63,7 +66,7 @@ fn any_opener(format: ToolFormat, rule: impl FnMut(&str) -> String) -> String {
     format!("({})", Vec::from_iter(format.openers().iter().copied().map(rule)).join(" | "))
 }
 
-/// Arguments are an object, and a tool that declares none takes none.
+/// Returns the schema that a tool's arguments are held to. They are an object, which is empty if it declares none.
 pub(super) fn arguments_schema(tool: &Tool, is_required: bool) -> Value {
     if !is_required && !tool.is_strict {
         return json!({"type": "object"});
@@ -82,28 +85,28 @@ pub(super) fn arguments_schema(tool: &Tool, is_required: bool) -> Value {
 }
 
 fn call_schema(format: ToolFormat, name: &str, mut arguments: Value) -> Value {
-    // Its references stay relative to itself.
+    // The `$id` keeps the references in the arguments' schema relative to that schema.
     arguments["$id"] = "arguments".into();
     let key = format.arguments_key();
     json!({"type": "object", "properties": {"name": {"const": name}, key: arguments}, "required": ["name", key]})
 }
 
-fn call<'a>(source: &mut Source<'a>, format: ToolFormat, name: &'a str, schema: Value) -> Result<String, String> {
+fn call<'a>(writer: &mut LarkWriter<'a>, format: ToolFormat, name: &'a str, schema: Value) -> Result<String, String> {
     let arguments = match format {
-        ToolFormat::Qwen3Coder => tagged_arguments(source, name, schema)?,
-        _ => source.json(schema, Spacing::AsInTemplates, Some(name))?,
+        ToolFormat::Qwen3Coder => tagged_arguments(writer, name, schema)?,
+        _ => writer.json(schema, Spacing::AsInTemplates, Some(name))?,
     };
     let start = literal(&format!(r#"{{"name": {}, "{}": "#, Value::from(name), format.arguments_key()));
-    let end = source.marker(CALL_END);
+    let end = writer.marker(CALL_END);
     Ok(match format {
         ToolFormat::Hermes => format!(r#""\n" {start} {arguments} "}}\n" {end}"#),
         ToolFormat::Llama3Json | ToolFormat::MistralList | ToolFormat::Granite => {
             format!(r#"{start} {arguments} "}}""#)
         }
-        ToolFormat::MistralNamed => format!("{} {} {arguments}", literal(name), source.marker(ARGS)),
+        ToolFormat::MistralNamed => format!("{} {} {arguments}", literal(name), writer.marker(ARGS)),
         ToolFormat::MistralWithId => {
-            let id = format!("{} /[a-zA-Z0-9]{{{MISTRAL_ID_CHARACTERS}}}/", source.marker(CALL_ID));
-            format!("{} {id} {} {arguments}", literal(name), source.marker(ARGS))
+            let id = format!("{} /[a-zA-Z0-9]{{{MISTRAL_ID_CHARACTERS}}}/", writer.marker(CALL_ID));
+            format!("{} {id} {} {arguments}", literal(name), writer.marker(ARGS))
         }
         ToolFormat::Qwen3Coder => {
             format!(r#"{} {arguments} "</function>\n" {end}"#, literal(&format!("\n{FUNCTION}{name}>\n")))
@@ -112,8 +115,8 @@ fn call<'a>(source: &mut Source<'a>, format: ToolFormat, name: &'a str, schema: 
     })
 }
 
-/// Parameter by parameter where the schema is a plain list of them, and else as one JSON object.
-fn tagged_arguments<'a>(source: &mut Source<'a>, tool: &'a str, schema: Value) -> Result<String, String> {
+/// Returns the rule for Qwen3-Coder's arguments: a tag for each if the schema is a plain list, else one JSON object.
+fn tagged_arguments<'a>(writer: &mut LarkWriter<'a>, tool: &'a str, schema: Value) -> Result<String, String> {
     const PLAIN: [&str; 9] = [
         "type",
         "properties",
@@ -135,17 +138,17 @@ fn tagged_arguments<'a>(source: &mut Source<'a>, tool: &'a str, schema: Value) -
     if !is_plain {
         return Ok(format!(
             r#"{} "\n""#,
-            source.json(Rc::unwrap_or_clone(schema), Spacing::AsInTemplates, Some(tool))?
+            writer.json(Rc::unwrap_or_clone(schema), Spacing::AsInTemplates, Some(tool))?
         ));
     }
-    source.count(schema.to_string().len())?;
-    source.charge_parameters(properties().count())?;
+    writer.count(schema.to_string().len())?;
+    writer.charge_parameters(properties().count())?;
     let mut rule = String::new();
     for (key, property) in properties() {
         let value = if is_bare_text(property) {
-            source.define("VALUE", "", &format!(r#"({}) "\n</parameter>\n""#, bare_text(property)))
+            writer.define("VALUE", "", &format!(r#"({}) "\n</parameter>\n""#, bare_text(property)))
         } else {
-            format!(r#"{} "\n</parameter>\n""#, source.property(&schema, key, tool))
+            format!(r#"{} "\n</parameter>\n""#, writer.property(&schema, key, tool))
         };
         let optional = if required.iter().any(|name| name == key) { "" } else { "?" };
         rule += &format!("({} {value}){optional} ", literal(&format!("<parameter={key}>\n")));

@@ -1,8 +1,9 @@
-//! Keeps the items of a set and the keys of an object distinct, which no context-free grammar can do.
+//! Enforces `uniqueItems` and keeps an object's keys distinct, which no context-free grammar can do.
 //!
-//! The grammar marks such a container by allowing [`PROBE`] after its opening bracket and its commas. A scanner follows
-//! the reply within these containers, and takes out of each mask the tokens that would repeat an item, or after which
-//! only a repeated item could follow. Strings, and numbers in sets, have one spelling, so items are compared as texts.
+//! Such an array or object is called a *set* here. The grammar marks one by allowing [`PROBE`] after its opening
+//! bracket and its commas. A scanner follows the reply within sets, and takes out of each mask the tokens that would
+//! repeat an item, or after which only a repeated item could follow. Strings, and numbers in sets, have one spelling,
+//! so items are compared as texts.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use llguidance::toktrie::{Recognizer, SimpleVob, TokTrie};
 use serde_json::Value;
 
-/// This byte is no part of UTF-8, so no text allows it.
+/// This byte never occurs in UTF-8, so a grammar that allows it can only be marking a set.
 pub(super) const PROBE: u8 = 0xf8;
 
 /// The tokens that the scanner has to try. Each list is sorted by text.
@@ -42,7 +43,7 @@ impl Candidates {
     }
 }
 
-/// A special token has no text.
+/// Returns a token's bytes. A special token has none.
 fn text(trie: &TokTrie, id: u32) -> &[u8] {
     Some(trie.token(id)).filter(|token| token.first() != Some(&TokTrie::SPECIAL_TOKEN_MARKER)).unwrap_or_default()
 }
@@ -93,7 +94,7 @@ pub(super) struct Scanner {
 }
 
 impl Scanner {
-    /// Takes in a token before the parser does.
+    /// Advances past a sampled token. It must be called before the parser consumes that token.
     pub fn advance(&mut self, parser: &mut impl Recognizer, trie: &TokTrie, token: u32) {
         let mut search = Search { parser, trie, text: &mut self.text };
         search.parser.trie_started("distinct");
@@ -108,6 +109,7 @@ impl Scanner {
         }
     }
 
+    /// Removes from `mask` the tokens that would lead to a repeated item or key, and those that hold the probe.
     pub fn restrict(
         &mut self,
         parser: &mut impl Recognizer,
@@ -145,8 +147,8 @@ struct Search<'a, R> {
 }
 
 impl<R: Recognizer> Search<'_, R> {
-    /// Tries `tokens`, whose first `depth` bytes are the same and have led to `place`. Unless `is_exhaustive`, it follows a
-    /// token only as long as that could be the start of an earlier item.
+    /// Disallows those of `tokens` that force a repeat. They share their first `depth` bytes, which led to `place`.
+    /// Unless `is_exhaustive`, a token is followed only as long as it could be the start of an earlier item.
     fn try_tokens(&mut self, place: &Place, tokens: &[u32], depth: usize, is_exhaustive: bool, mask: &mut SimpleVob) {
         let trie = self.trie;
         let (ended, mut longer) = tokens.split_at(tokens.partition_point(|&id| trie.token(id).len() == depth));
@@ -154,8 +156,8 @@ impl<R: Recognizer> Search<'_, R> {
             ended.iter().for_each(|&id| mask.disallow_token(id));
         }
         while let Some(&first) = longer.first() {
-            let (byte, group) = (trie.token(first)[depth], longer);
-            let group = &group[..group.partition_point(|&id| trie.token(id)[depth] == byte)];
+            let byte = trie.token(first)[depth];
+            let group = &longer[..longer.partition_point(|&id| trie.token(id)[depth] == byte)];
             longer = &longer[group.len()..];
             if self.parser.try_push_byte(byte) {
                 let mut next = place.clone();
@@ -174,7 +176,8 @@ impl<R: Recognizer> Search<'_, R> {
         if !place.has_rivals() {
             return true;
         }
-        let (is_in_string, mut has_others) = (matches!(place.within, Within::String), false);
+        let is_in_string = place.within == Within::String;
+        let mut has_others = false;
         // Letters come first since they mostly lead away at once, and a comma late since it leads to the next item.
         for byte in (b'-'..PROBE).chain(b'!'..b'-').chain([b' ']) {
             // A space between values changes nothing, so it is tried only where the grammar demands it.
@@ -194,7 +197,7 @@ impl<R: Recognizer> Search<'_, R> {
         false
     }
 
-    /// A caller's grammar may allow any byte by a negation, and that does not make a set.
+    /// Whether the grammar marks a set here. A user's negation may allow every byte, so a second one must be refused.
     fn is_in_set(&mut self) -> bool {
         let mut allows = |byte| {
             let is_allowed = self.parser.try_push_byte(byte);

@@ -1,4 +1,5 @@
-//! Prices a caller's regular expressions and Lark grammars before llguidance reads them, since it cannot be interrupted.
+//! Estimates the cost of a user's regular expression or Lark grammar before llguidance reads it, because llguidance
+//! cannot be interrupted once it has begun. The estimates are charged to the request's [`Budget`].
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,27 +8,28 @@ use serde_json::Value;
 
 use super::budget::Budget;
 
-/// A Unicode class has up to 800 ranges.
-const UNICODE_CLASS_STEPS: usize = 15_000;
+/// A Unicode class is costly because it has up to 800 ranges.
+const UNICODE_CLASS_COST: usize = 15_000;
 /// Case folding visits each character of a class.
 const ALL_CHARACTERS: usize = char::MAX as usize;
-/// A sequence is a chain of links, which is copied into each sequence around it. A link holds one class or many literal bytes.
-const LINK_STEPS: usize = 100;
-const LITERAL_BYTE_STEPS: usize = 10;
-/// No terminal that can be imported costs more to copy.
-const IMPORTED_STEPS: usize = 20 * LINK_STEPS;
+/// A sequence is a chain of links, which is copied into each sequence around it. A link is one class or one literal.
+const LINK_COST: usize = 100;
+const LITERAL_BYTE_COST: usize = 10;
+/// This is the most that it costs to copy any terminal that Lark can import.
+const IMPORTED_COST: usize = 20 * LINK_COST;
 /// llguidance numbers in one byte the grammars that need a lexer class of their own.
 const MAX_NESTED_GRAMMARS: usize = 250;
 /// The parser's first row can hold an item for each, and every item is compared with those before it.
 const MAX_RULE_PARTS: usize = 40_000;
 
-/// What follows a `&` is put between these, which is [`super::regexes::Regexes::condition`] in Lark's syntax.
+/// The operand after a `&` is put between these, which is [`super::regexes::Regexes::condition`] in Lark's syntax.
 const OPERAND: [&str; 2] = [" ~(~(", r#") | (~"") /\x{10ffff}/) "#];
 
+/// Adds up the cost of a regular expression while it visits the syntax tree.
 #[derive(Default)]
 struct Price {
-    steps: usize,
-    folding_steps: usize,
+    cost: usize,
+    folding_cost: usize,
     ignores_case: bool,
     /// This counts the sequences around the current node.
     sequences: usize,
@@ -41,21 +43,21 @@ impl Price {
     fn close_bracket(&mut self, is_negated: bool) -> usize {
         let (members, characters) = self.brackets.pop().unwrap_or_default();
         // The ranges are sorted again for each member.
-        self.steps += members * members / 2;
-        self.folding_steps += characters;
+        self.cost += members * members / 2;
+        self.folding_cost += characters;
         if is_negated { ALL_CHARACTERS } else { characters.min(ALL_CHARACTERS) }
     }
 }
 
 impl Visitor for Price {
-    /// The output is the steps for parsing the expression, and for each copy of it.
+    /// The output is the cost of parsing the expression, and that of each copy of it.
     type Output = (usize, usize);
     type Err = std::convert::Infallible;
 
     fn finish(self) -> Result<Self::Output, Self::Err> {
         let (folding, literal) =
-            if self.ignores_case { (self.folding_steps, LINK_STEPS) } else { (0, LITERAL_BYTE_STEPS) };
-        Ok((self.steps + folding, self.links * LINK_STEPS + self.literals * literal))
+            if self.ignores_case { (self.folding_cost, LINK_COST) } else { (0, LITERAL_BYTE_COST) };
+        Ok((self.cost + folding, self.links * LINK_COST + self.literals * literal))
     }
 
     fn visit_pre(&mut self, node: &Ast) -> Result<(), Self::Err> {
@@ -65,24 +67,24 @@ impl Visitor for Price {
             _ => None,
         };
         self.ignores_case |= flags.is_some_and(|flags| flags.flag_state(Flag::CaseInsensitive) == Some(true));
-        self.steps += if let Ast::Literal(_) = node { 20 } else { 200 };
-        self.folding_steps += 200;
+        self.cost += if let Ast::Literal(_) = node { 20 } else { 200 };
+        self.folding_cost += 200;
         let copies = self.sequences.saturating_sub(1);
         if let Ast::Literal(_) = node {
             self.literals += 1;
-            self.steps += copies * LITERAL_BYTE_STEPS;
-            self.folding_steps += copies * LINK_STEPS;
+            self.cost += copies * LITERAL_BYTE_COST;
+            self.folding_cost += copies * LINK_COST;
         } else {
             self.links += 1;
-            self.steps += copies * LINK_STEPS;
+            self.cost += copies * LINK_COST;
         }
         match node {
             Ast::Concat(_) => self.sequences += 1,
             Ast::ClassBracketed(_) => self.brackets.push((0, 0)),
-            Ast::ClassPerl(_) => self.steps += UNICODE_CLASS_STEPS,
+            Ast::ClassPerl(_) => self.cost += UNICODE_CLASS_COST,
             Ast::ClassUnicode(_) => {
-                self.steps += UNICODE_CLASS_STEPS;
-                self.folding_steps += ALL_CHARACTERS;
+                self.cost += UNICODE_CLASS_COST;
+                self.folding_cost += ALL_CHARACTERS;
             }
             _ => {}
         }
@@ -109,8 +111,8 @@ impl Visitor for Price {
             ClassSetItem::Bracketed(class) => (10, self.close_bracket(class.negated)),
             ClassSetItem::Range(range) => (1, range.end.c as usize - range.start.c as usize),
             ClassSetItem::Unicode(_) | ClassSetItem::Perl(_) | ClassSetItem::Ascii(_) => {
-                self.steps += UNICODE_CLASS_STEPS;
-                self.folding_steps += ALL_CHARACTERS;
+                self.cost += UNICODE_CLASS_COST;
+                self.folding_cost += ALL_CHARACTERS;
                 (200, ALL_CHARACTERS)
             }
             _ => (1, 1),
@@ -123,8 +125,8 @@ impl Visitor for Price {
 
     fn visit_class_set_binary_op_post(&mut self, _: &ast::ClassSetBinaryOp) -> Result<(), Self::Err> {
         let (members, characters) = self.brackets.last().copied().unwrap_or_default();
-        self.steps += 100 + members;
-        self.folding_steps += 2 * characters;
+        self.cost += 100 + members;
+        self.folding_cost += 2 * characters;
         Ok(())
     }
 }
@@ -135,8 +137,8 @@ pub(super) fn charge_regex(regex: &str, budget: &Budget) -> Result<usize, String
     let ast = ast::parse::Parser::new().parse(regex).map_err(|error| {
         format!("the regex is not valid at character {}: {}", error.span().start.column, error.kind())
     })?;
-    let Ok((steps, copy_steps)) = ast::visit(&ast, Price::default());
-    budget.spend(steps).map(|()| copy_steps)
+    let Ok((cost, copy_cost)) = ast::visit(&ast, Price::default());
+    budget.spend(cost).map(|()| copy_cost)
 }
 
 /// A name comes with the number of its grammar, since each `%lark` has names of its own.
@@ -145,7 +147,7 @@ type Name<'a> = (usize, &'a str);
 #[derive(Default)]
 struct Definition<'a> {
     /// This is what a copy of it costs, without the terminals that it uses.
-    own_steps: usize,
+    own_cost: usize,
     /// Each terminal that it uses comes with the number of brackets around it.
     terminals: Vec<(Name<'a>, usize)>,
     /// Terminals are joined into one expression in a terminal, in `%ignore`, after a `~` and in a rule with attributes.
@@ -159,11 +161,18 @@ pub(super) fn prepare_lark(
     mut link: impl FnMut(Value) -> Result<String, String>,
 ) -> Result<String, String> {
     let grammar = format!("{grammar}\n");
-    let (mut rest, mut prepared, mut open_operands) = (grammar.as_str(), String::new(), Vec::new());
+    let mut rest = grammar.as_str();
+    let mut prepared = String::new();
+    let mut open_operands = Vec::new();
     let mut definitions: HashMap<Name, Definition> = HashMap::new();
-    let (mut defined, mut last_name, mut previous, mut atoms, mut rule_parts) = ((0, ""), "", "", HashSet::new(), 0);
+    let mut defined: Name = (0, "");
+    let (mut last_name, mut previous) = ("", "");
+    let mut atoms = HashSet::new();
+    let mut rule_parts = 0;
     // Each open bracket has the definition and the name that came before it.
-    let (mut brackets, mut nested_grammars, mut needs_classes) = (Vec::new(), 0, false);
+    let mut brackets = Vec::new();
+    let mut nested_grammars = 0;
+    let mut needs_classes = false;
     while let Some(first) = rest.chars().next() {
         let (token, after) = rest.split_at(token_len(rest));
         rest = after;
@@ -207,7 +216,7 @@ pub(super) fn prepare_lark(
         if first.is_whitespace() || first == '#' || token.starts_with("//") {
             continue;
         }
-        let mut copy_steps = LITERAL_BYTE_STEPS * token.len();
+        let mut copy_cost = LITERAL_BYTE_COST * token.len();
         match first {
             ':' if token == ":" => defined.1 = last_name,
             '%' if token == "%ignore" => defined.1 = token,
@@ -215,13 +224,13 @@ pub(super) fn prepare_lark(
             '/' => {
                 let (regex, flags) = token[1..].rsplit_once('/').unwrap_or_default();
                 let flags: String = flags.chars().filter(|flag| "ix".contains(*flag)).collect();
-                copy_steps = charge_regex(&format!("(?s{flags}){regex}"), budget)?;
+                copy_cost = charge_regex(&format!("(?s{flags}){regex}"), budget)?;
             }
             '"' if token.ends_with('i') => {
-                copy_steps = LINK_STEPS * token.len();
-                budget.spend(3 * copy_steps)?;
+                copy_cost = LINK_COST * token.len();
+                budget.spend(3 * copy_cost)?;
             }
-            '.' | '*' | '+' | '?' | '~' | '{' | '[' | '|' => copy_steps = LINK_STEPS,
+            '.' | '*' | '+' | '?' | '~' | '{' | '[' | '|' => copy_cost = LINK_COST,
             // llguidance spells out a rule's count in further rules.
             '0'..='9' if !is_terminal(defined.1) => budget.spend(token.len().saturating_pow(3).saturating_mul(1000))?,
             '%' if token == "%lark" => budget.spend(100_000)?,
@@ -231,9 +240,9 @@ pub(super) fn prepare_lark(
         if "\"/<".contains(first) || is_terminal(token) && !is_terminal(defined.1) {
             atoms.insert(token);
         }
-        budget.spend(copy_steps.saturating_mul(brackets.len()))?;
+        budget.spend(copy_cost.saturating_mul(brackets.len()))?;
         let definition = definitions.entry(defined).or_default();
-        definition.own_steps += copy_steps;
+        definition.own_cost += copy_cost;
         definition.is_joined |= is_terminal(defined.1)
             || token == "%ignore"
             || [("]", ":"), ("~", "("), ("~", "[")].contains(&(previous, token));
@@ -255,7 +264,7 @@ pub(super) fn prepare_lark(
     let mut known = HashMap::new();
     let joined = definitions.values().filter(|definition| definition.is_joined);
     for &(name, brackets) in joined.flat_map(|definition| &definition.terminals) {
-        budget.spend(written_out_steps(name, &definitions, &mut known).saturating_mul(1 + brackets))?;
+        budget.spend(written_out_cost(name, &definitions, &mut known).saturating_mul(1 + brackets))?;
     }
     Ok(prepared)
 }
@@ -265,21 +274,21 @@ fn is_terminal(name: &str) -> bool {
 }
 
 /// Returns what a copy of a terminal costs, with all the terminals within it written out.
-fn written_out_steps<'a>(
+fn written_out_cost<'a>(
     name: Name<'a>,
     definitions: &HashMap<Name<'a>, Definition<'a>>,
     known: &mut HashMap<Name<'a>, usize>,
 ) -> usize {
-    if let Some(&steps) = known.get(&name) {
-        return steps;
+    if let Some(&cost) = known.get(&name) {
+        return cost;
     }
-    let Some(Definition { own_steps, terminals, .. }) = definitions.get(&name) else { return IMPORTED_STEPS };
+    let Some(Definition { own_cost, terminals, .. }) = definitions.get(&name) else { return IMPORTED_COST };
     // llguidance refuses a terminal that refers to itself.
     known.insert(name, 0);
-    let inner = terminals.iter().map(|&(name, _)| written_out_steps(name, definitions, known));
-    let steps = inner.fold(*own_steps, usize::saturating_add);
-    known.insert(name, steps);
-    steps
+    let inner = terminals.iter().map(|&(name, _)| written_out_cost(name, definitions, known));
+    let cost = inner.fold(*own_cost, usize::saturating_add);
+    known.insert(name, cost);
+    cost
 }
 
 /// Returns the length of the first token of a text that is not empty, as llguidance's Lark syntax splits it.

@@ -1,4 +1,4 @@
-//! Bounds the memory that matchers take on during their replies.
+//! Bounds the memory by which grammar matchers grow while they follow their replies.
 //!
 //! The lexer keeps every state that a mask has visited, and the parser every item of the reply so far.
 

@@ -1,4 +1,4 @@
-//! One reply's place in its grammar.
+//! Follows one reply through its grammar, and computes the mask of the tokens that may come next.
 
 use std::sync::Arc;
 
@@ -10,20 +10,20 @@ use super::growth::Growth;
 use super::watchdog::{MAX_CPU_TIME, Watch};
 
 const DEAD_END: &str = "no token can follow";
-/// Only a mask renews the lexer's budget, which a long reply that is replayed at once would use up.
+/// Replayed tokens are interrupted by a mask this often, because only a mask renews the lexer's budget.
 const TOKENS_PER_MASK: usize = 16;
 const BYTES_PER_ITEM: usize = 16;
 
 pub struct Matcher {
     parser: TokenParser,
-    /// This is set if the grammar has sets or open objects.
+    /// The filter for repeated items and keys, if the grammar has `uniqueItems` or objects with free keys.
     distinct: Option<(Arc<Candidates>, Scanner)>,
     memory_bytes: usize,
     growth: Growth,
 }
 
 impl Matcher {
-    /// Fails if no reply can begin.
+    /// Wraps a new parser, and fails if no reply can begin.
     pub(super) fn new(
         mut parser: TokenParser,
         candidates: Option<Arc<Candidates>>,

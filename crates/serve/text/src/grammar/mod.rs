@@ -1,7 +1,9 @@
-//! Holds a reply to a shape.
+//! Structured output: compiles a request's constraint and tools to a [`Matcher`], which gives each token's mask.
 //!
-//! llguidance matches tokens against a grammar, and reads Lark. [`source`] writes the frame of thought, calls and answer
-//! in Lark. Schemas, GBNF, regular expressions and choices are compiled here, within a [`budget`], and linked into it.
+//! llguidance matches tokens against a grammar, and reads Lark. [`lark`] writes the frame of reasoning, calls and
+//! answer in Lark. Schemas, GBNF, regular expressions and choices are compiled here, and linked into that frame by
+//! [`parts`]. llguidance's own schema compiler rounds integers, refuses much that generators write, and cannot be
+//! stopped, while this one works within a [`budget`]. What no grammar can say is left to [`distinct`].
 
 mod budget;
 mod calls;
@@ -10,13 +12,13 @@ mod distinct;
 mod foreign;
 mod gbnf;
 mod growth;
+mod lark;
 mod matcher;
 mod parts;
 mod pattern;
 mod regexes;
 mod rules;
 mod schema;
-mod source;
 mod watchdog;
 
 use std::sync::Arc;
@@ -33,7 +35,7 @@ use serde_json::Value;
 
 use crate::{Thought, Tokenizer, Tool, ToolFormat};
 
-/// Grammars are compiled by recursion, as deep as they are long. Only the pages that are touched take memory.
+/// The compiler's stack is this large because it recurses as deep as a grammar is long. Untouched pages cost nothing.
 const STACK_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Debug)]
@@ -41,7 +43,7 @@ pub enum Constraint {
     Json(Value),
     Regex(String),
     Choice(Vec<String>),
-    /// In Lark's syntax, or in GBNF.
+    /// A grammar in Lark's syntax or in GBNF.
     Grammar(String),
 }
 
@@ -49,29 +51,29 @@ pub enum Constraint {
 pub struct Calls<'a> {
     pub tools: &'a [Tool],
     pub max_calls: usize,
-    /// Otherwise the model may answer instead, and only strict tools are held to their schema.
+    /// Whether the model must call a tool. If not, it may answer instead, and only strict tools are held to a schema.
     pub are_required: bool,
 }
 
-/// A thought, which is free, and then an answer or calls.
+/// What a whole reply must look like: reasoning, which is never constrained, and then an answer or tool calls.
 #[derive(Clone, Copy)]
 pub struct Shape<'a> {
     pub thought: Thought,
     pub format: ToolFormat,
-    /// `None` is any text.
+    /// The constraint on the answer, or `None` for any text.
     pub answer: Option<&'a Constraint>,
     pub calls: Option<Calls<'a>>,
 }
 
-/// What the grammars for one tokenizer share.
+/// The grammar compiler for one tokenizer, which holds the token trie that all its grammars share.
 pub struct Grammars {
     factory: ParserFactory,
     candidates: Arc<Candidates>,
 }
 
 impl Grammars {
-    /// A reply that is complete is followed by one of `end_tokens`. `vocab_size` is the model's, which may lack the
-    /// tokenizer's last ids.
+    /// Builds the trie. A complete reply is followed by one of `end_tokens`. `vocab_size` is the model's, which may
+    /// lack the tokenizer's last ids.
     pub fn new(tokenizer: &Tokenizer, vocab_size: usize, end_tokens: &[u32]) -> Result<Self, String> {
         let count = tokenizer.id_count().min(vocab_size) as u32;
         let end_tokens: Vec<u32> = end_tokens.iter().copied().filter(|&id| id < count).collect();
@@ -85,7 +87,7 @@ impl Grammars {
         };
         let words: Vec<Vec<u8>> = (0..count).map(word).collect();
         let trie = TokTrie::from(&TokRxInfo::new(count, first_end), &words).with_eos_tokens(&end_tokens);
-        // The model chooses how to spell what the grammar forces.
+        // With an approximate environment, the model chooses how to tokenize the text that the grammar forces.
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
         let limits = factory.quiet().limits_mut();
@@ -101,11 +103,11 @@ impl Grammars {
         Ok(Self { factory, candidates: Arc::new(Candidates::new(tokens.tok_trie())) })
     }
 
-    /// Ends early, with an error, once `is_cancelled` is set.
+    /// Compiles a shape on a thread with a large stack. It ends early, with an error, once `is_cancelled` is set.
     pub fn compile(&self, tokenizer: &Tokenizer, shape: Shape, is_cancelled: &AtomicBool) -> Result<Matcher, String> {
         let compile = || {
             let budget = Budget::new(is_cancelled);
-            let (frame, parts, source_bytes) = source::grammar(tokenizer, shape, &budget)?;
+            let (frame, parts, source_bytes) = lark::grammar(tokenizer, shape, &budget)?;
             let (vocabulary, limits) = (Arc::clone(self.factory.tok_env()), self.factory.limits().clone());
             let (mut grammar, mut lexer) =
                 GrammarInit::Serialized(frame).to_internal(Some(vocabulary), limits).map_err(explain)?;

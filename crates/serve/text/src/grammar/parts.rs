@@ -1,4 +1,4 @@
-//! Compiles the parts of a grammar that flowrig handles itself, and puts them into the grammar that llguidance has read.
+//! Compiles the parts of a grammar that flowrig handles itself, and links them into the grammar that llguidance read.
 
 use std::rc::Rc;
 
@@ -18,7 +18,7 @@ use super::{foreign, gbnf};
 const CAPTURE: &str = "flowrig part ";
 
 pub(super) enum Part<'a> {
-    /// If there is a `property`, only the schema of that is meant.
+    /// A JSON schema, or with `property` only the schema of that property.
     Json {
         schema: Rc<Value>,
         property: Option<String>,
@@ -42,7 +42,7 @@ pub(super) fn in_tool(tool: Option<&str>, reason: String) -> String {
     }
 }
 
-/// Returns whether any part has sets or open objects.
+/// Compiles `parts` in place of their placeholders. Returns whether any needs the filter in [`super::distinct`].
 pub(super) fn link(
     parts: &[Part],
     grammar: &mut Grammar,
@@ -81,7 +81,7 @@ pub(super) fn link(
     if starts.iter().any(|&start| !rules.dead_ends(start).is_empty()) {
         return Err("it is unsatisfiable: no text of finite length matches it".into());
     }
-    // A symbol is only an index, but the library gives one out only for a new symbol, so they come from a scratch grammar.
+    // A symbol is only an index, but llguidance gives one out only for a new symbol, so a scratch grammar counts them.
     let (mut scratch, mut placeholders) = (Grammar::new(None), Vec::new());
     for _ in 0..grammar.num_symbols() {
         let symbol = scratch.fresh_symbol_ext("", SymbolProps::default());

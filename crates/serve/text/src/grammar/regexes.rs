@@ -9,12 +9,12 @@ use regex_syntax::hir::{Class, ClassUnicode, Hir};
 
 use super::budget::Budget;
 
-/// What one unit of the library's own count of work costs.
-const STEPS_PER_FUEL: usize = 15;
+/// The budget's cost for one unit of fuel, which is llguidance's own count of its work.
+const COST_PER_FUEL: usize = 15;
 /// A derivative of `a?b?c?...` has a term for each part, and so has the derivative of each of its tails. This limit on
 /// the sum lets a run have about 700 optional parts.
 const MAX_OPTIONAL_TERMS: usize = 250_000;
-/// A derivative of nested repetitions is copied at each level.
+/// Nesting is limited because a derivative of nested repetitions is copied at each level.
 const MAX_NESTING: usize = 300;
 
 struct Tags {
@@ -33,7 +33,7 @@ static TAGS: LazyLock<Tags> = LazyLock::new(|| {
     Tags { concat, union, literal }
 });
 
-/// Once the budget is spent, every expression that this builds matches nothing, and the next [`Budget::spend`] fails.
+/// A builder that charges a budget. Once that is spent, what it builds matches nothing, and [`Budget::spend`] fails.
 pub(super) struct Regexes<'a> {
     pub builder: RegexBuilder,
     pub budget: &'a Budget<'a>,
@@ -51,7 +51,7 @@ impl<'a> Regexes<'a> {
         }
         let before = self.builder.exprset().cost();
         let built = build(&mut self.builder);
-        self.budget.spend((self.builder.exprset().cost() - before) as usize * STEPS_PER_FUEL).ok();
+        self.budget.spend((self.builder.exprset().cost() - before) as usize * COST_PER_FUEL).ok();
         built
     }
 
@@ -59,7 +59,7 @@ impl<'a> Regexes<'a> {
         self.charge(|builder| builder.mk(&ast)).expect("the expression is one of flowrig's own")
     }
 
-    /// Parses a caller's expression, whose cost the caller of this has charged.
+    /// Parses a user's expression. Its cost must have been charged already, with [`super::foreign::charge_regex`].
     pub fn parse_foreign(&mut self, pattern: &str) -> Result<ExprRef, String> {
         self.charge(|builder| builder.mk_regex(pattern)).map_err(|error| error.to_string())
     }
@@ -96,7 +96,7 @@ impl<'a> Regexes<'a> {
         self.charge(|builder| builder.mk_prefix_tree(branches)).expect("the branches are distinct")
     }
 
-    /// The library copies each part but the last link by link, and does not count that.
+    /// Concatenates `parts`. The library copies all but the last link by link without counting, so that is charged too.
     pub fn concat(&mut self, parts: &[ExprRef]) -> ExprRef {
         let Some((&last, parts)) = parts.split_last() else { return ExprRef::EMPTY_STRING };
         parts.iter().rfold(last, |rest, &part| {
@@ -126,7 +126,7 @@ impl<'a> Regexes<'a> {
         refs(parts)
     }
 
-    /// The complement holds bytes that are not UTF-8, so it is of use only in an intersection.
+    /// Returns the complement. It matches bytes that are not UTF-8, so it is of use only in an intersection.
     pub fn not(&mut self, regex: ExprRef) -> ExprRef {
         self.build(RegexAst::Not(Box::new(RegexAst::ExprRef(regex))))
     }
@@ -160,15 +160,14 @@ impl<'a> Regexes<'a> {
         self.builder.is_nullable(regex)
     }
 
-    /// Says of each expression whether it matches any text. All are asked at once, since the search needs a copy of the set.
+    /// Says of each expression whether it matches any text. They are asked together, since a search copies the set.
     pub fn match_anything(&self, regexes: &[ExprRef]) -> Result<Vec<bool>, String> {
         self.check_derivatives()?;
         let (mut set, mut cache) = (self.builder.exprset().clone(), RelevanceCache::new());
         let search = |&regex: &ExprRef| {
             let before = set.cost();
-            let found = cache.is_non_empty_limited(&mut set, regex, (self.budget.left() / STEPS_PER_FUEL) as u64);
-            self.budget
-                .spend(found.as_ref().map_or(usize::MAX, |_| (set.cost() - before) as usize * STEPS_PER_FUEL))?;
+            let found = cache.is_non_empty_limited(&mut set, regex, (self.budget.left() / COST_PER_FUEL) as u64);
+            self.budget.spend(found.as_ref().map_or(usize::MAX, |_| (set.cost() - before) as usize * COST_PER_FUEL))?;
             found.map_err(|error| error.to_string())
         };
         regexes.iter().map(search).collect()
@@ -179,12 +178,13 @@ impl<'a> Regexes<'a> {
         Ok(Automaton { set: self.builder.into_exprset(), derivatives: DerivCache::new(), start: regex })
     }
 
-    /// Refuses expressions of which a single derivative is too costly, because the lexer checks its limits only between two.
+    /// Refuses expressions of which one derivative is too costly, since the lexer checks its limits only between two.
     fn check_derivatives(&self) -> Result<(), String> {
         let set = self.builder.exprset();
         self.budget.spend(10 * set.len())?;
         let Tags { concat, union, literal } = *TAGS;
-        let (mut terms, mut nesting, mut optional_terms) = (vec![1; set.len()], vec![0; set.len()], 0);
+        let (mut terms, mut nesting) = (vec![1; set.len()], vec![0; set.len()]);
+        let mut optional_terms = 0;
         // The parts of an expression have lower numbers than it has.
         for index in 1..set.len() {
             let regex = ExprRef::new(index as u32);
@@ -208,7 +208,7 @@ impl<'a> Regexes<'a> {
     }
 }
 
-/// Matches texts against one expression. The library's own automaton searches from each new state for an end, without a limit.
+/// Matches texts against one expression. llguidance's own automaton would search on from each state, without a limit.
 pub(super) struct Automaton {
     set: ExprSet,
     derivatives: DerivCache,
@@ -222,7 +222,7 @@ impl Automaton {
             let before = (self.set.cost(), self.derivatives.num_bytes());
             rest = self.derivatives.derivative(&mut self.set, rest, byte);
             let grown = self.derivatives.num_bytes().saturating_sub(before.1);
-            budget.spend(5 + (self.set.cost() - before.0) as usize * STEPS_PER_FUEL + grown)?;
+            budget.spend(5 + (self.set.cost() - before.0) as usize * COST_PER_FUEL + grown)?;
         }
         Ok(self.set.is_nullable(rest))
     }

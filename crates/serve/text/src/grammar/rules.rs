@@ -61,7 +61,7 @@ impl<'a> Rules<'a> {
         symbol
     }
 
-    /// Counts in binary, so that the number of rules grows with the logarithm of the bounds.
+    /// Returns a symbol for `min` to `max` items. It counts in binary, so it takes only a logarithmic number of rules.
     pub fn repeat(&mut self, item: Symbol, min: u32, max: Option<u32>) -> Symbol {
         if max.is_some_and(|max| max < min) {
             return self.symbol();
@@ -89,7 +89,9 @@ impl<'a> Rules<'a> {
 
     /// Finds the symbols that match some finite text. A reply that entered any other could never end.
     pub fn prune(self) -> Result<Pruned<'a>, String> {
-        let (mut ready, mut regexes, mut waiting) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut ready, mut regexes) = (Vec::new(), Vec::new());
+        // For each option, this has its symbol and how many of its parts are not yet known to end.
+        let mut waiting = Vec::new();
         let mut users = vec![Vec::new(); self.definitions.len()];
         for (index, definition) in self.definitions.iter().enumerate() {
             match definition {
@@ -125,8 +127,7 @@ pub(super) struct Pruned<'a> {
 }
 
 impl Pruned<'_> {
-    /// Returns a chain of symbols from `start` down, each of which cannot end for want of the next. It is empty if `start`
-    /// can end.
+    /// Returns a chain of symbols from `start` down, each unable to end for want of the next, or none if it can end.
     pub fn dead_ends(&self, start: Symbol) -> Vec<Symbol> {
         let mut is_done = self.can_end.clone();
         let mut visit = |symbol: &Symbol| !std::mem::replace(&mut is_done[symbol.0], true);

@@ -1,7 +1,7 @@
-//! Ends a mask that takes too long.
+//! Cancels the computation of a grammar's token mask if it takes too long.
 //!
-//! llguidance limits how many parser items a mask adds, but not what an item costs, and in an ambiguous grammar that grows
-//! with the square of the reply's length. So a thread watches the CPU time of each mask, which load does not inflate.
+//! llguidance limits how many parser items a mask adds, but not their cost, which in an ambiguous grammar grows with
+//! the square of the reply's length. So a thread watches each mask's CPU time, which other load does not inflate.
 
 use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError};
 use std::thread::ThreadId;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use flowrig_profile::ThreadClock;
 use llguidance::CancellationHandle;
 
-/// Unoptimised code is over ten times slower.
+/// A debug build gets more time, because unoptimised code is over ten times slower.
 pub(super) const MAX_CPU_TIME: Duration = Duration::from_millis(if cfg!(debug_assertions) { 3000 } else { 250 });
 const INTERVAL: Duration = Duration::from_millis(20);
 /// The thread stays awake for this many idle intervals, so that a stream of masks does not have to wake it each time.

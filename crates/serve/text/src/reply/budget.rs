@@ -1,4 +1,4 @@
-//! Counts the tokens of a reply's thought, and says which tokens close it once there are enough.
+//! Enforces a thinking budget: counts a reply's reasoning tokens, and then says which tokens to force to close it.
 
 use std::sync::Arc;
 
@@ -6,14 +6,14 @@ use super::{Parts, ReplyParser, State, Syntax};
 use crate::harmony::{CHANNEL, END, MESSAGE, START};
 use crate::{Tokenizer, ToolFormat};
 
-/// One reply's place in its budget. It runs the same parser as the reply, so the two agree on what a thought is.
+/// The budget of one reply. It runs its own copy of the reply's parser, so the two agree on what is reasoning.
 #[derive(Clone)]
 pub struct ThinkingBudget {
     tokenizer: Arc<Tokenizer>,
     skips_special: bool,
     parser: ReplyParser,
     tokens_left: usize,
-    /// Each is a run of tokens that ends the thought.
+    /// The token sequences that each end the reasoning.
     closings: Arc<[Vec<u32>]>,
     /// The latest tokens, as far as they begin a closing. A marker that the model has begun is finished, not repeated.
     begun: Vec<u32>,
@@ -75,7 +75,7 @@ impl ThinkingBudget {
         }
     }
 
-    /// Returns the tokens of which the next must be one. The list is empty while the model is free.
+    /// Returns the tokens of which the next must be one. The list is empty while the model may choose freely.
     pub fn forced(&self) -> Vec<u32> {
         let is_closing = self.parser.is_thinking() || !self.begun.is_empty() && self.is_between_messages();
         self.continuations().filter(|_| self.tokens_left == 0 && is_closing).collect()

@@ -1,4 +1,4 @@
-//! Reads a run of calls: the punctuation between them, and each through its own parser.
+//! Parses a run of tool calls. It reads the punctuation between them, and hands each call to `json` or `xml`.
 
 use super::arguments::Arguments;
 use super::json::JsonCall;
@@ -8,21 +8,21 @@ use super::{Part, Parts, SPACES, Syntax};
 use crate::ToolFormat;
 use crate::formats::{ARGS, CALL_END, CALL_ID, FUNCTION, MAX_NAME_BYTES};
 
-/// What a character did to a call.
+/// The effect of one character on the call that is being parsed.
 pub(super) enum Progress {
     More,
     Ended,
-    /// It does not belong to the call.
+    /// The character does not belong to the call.
     Unexpected,
 }
 
 #[derive(Clone)]
 enum Place {
-    /// With the start of a marker, or of a name in Mistral's newer format.
+    /// The parser is between calls. The string is the start of a marker, or of a name in Mistral's newer format.
     Gap(String),
     Json(JsonCall),
     Xml(XmlCall),
-    /// Those of a call whose name stood outside the JSON.
+    /// The parser is in the arguments of a call whose name stood outside the JSON.
     Arguments(Arguments),
 }
 
@@ -34,7 +34,7 @@ pub(super) struct Calls {
     /// Whether a call has been announced and has not yet begun.
     expects_call: bool,
     is_in_call: bool,
-    /// Without a marker, JSON is a call only if it fits a tool.
+    /// Whether a marker announced the calls. Without one, JSON is a call only if it fits one of the tools.
     has_marker: bool,
     has_ended_on_a_call: bool,
 }
@@ -53,11 +53,11 @@ impl Calls {
         self.has_ended_on_a_call
     }
 
-    /// When the run has ended, returns what is left to read as text.
+    /// Takes one character, and adds new calls to `count`. Once the run has ended, returns what to read again as text.
     pub fn push(&mut self, character: char, syntax: &Syntax, count: &mut usize, parts: &mut Parts) -> Option<String> {
-        let (mut found, format) = (Parts::default(), syntax.format);
+        let mut found = Parts::default();
         let progress = match &mut self.place {
-            Place::Gap(_) => self.push_in_gap(character, format, &mut found),
+            Place::Gap(_) => self.push_in_gap(character, syntax.format, &mut found),
             Place::Json(call) => call.push(character, syntax, self.has_marker, &mut found),
             Place::Xml(call) => call.push(character, syntax, self.has_marker, &mut found),
             Place::Arguments(arguments) => match arguments.push(character, &mut found) {
@@ -67,7 +67,9 @@ impl Calls {
             },
         };
         if matches!(found.0.first(), Some(Part::Call(_))) {
-            (self.is_in_call, self.expects_call, *count) = (true, false, *count + 1);
+            self.is_in_call = true;
+            self.expects_call = false;
+            *count += 1;
             self.tentative.clear();
         }
         parts.append(found);
@@ -83,7 +85,7 @@ impl Calls {
             (Progress::Ended, _) => self.end(""),
             (Progress::Unexpected, Place::Gap(held)) if !self.expects_call => self.end(&held.clone()),
             (Progress::Unexpected, place) => {
-                // The end of this may open a real call.
+                // It was no call after all. Its last characters are read again, since they may open a real one.
                 let unread = if let Place::Gap(held) = place { held.len() } else { character.len_utf8() };
                 let unread = self.tentative.split_off(self.tentative.len() - unread);
                 parts.push(Part::Text(std::mem::take(&mut self.tentative)));

@@ -1,4 +1,4 @@
-//! Reads a reply in the harmony format, where each message's header says what its body is.
+//! Parses a reply in gpt-oss's harmony format, where each message's header says if it is reasoning, text or a call.
 
 use super::arguments::Arguments;
 use super::scan::{Scanned, Seeker};
@@ -7,7 +7,7 @@ use crate::Thought;
 use crate::formats::MAX_NAME_BYTES;
 use crate::harmony::{self, CHANNEL, CONSTRAIN, FUNCTIONS, MARKERS, MESSAGE, START, TO};
 
-/// What is longer is a body whose `<|message|>` the model has left out.
+/// A longer header is taken for a body whose `<|message|>` the model has left out.
 const MAX_HEADER_BYTES: usize = 2 * MAX_NAME_BYTES;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,7 +18,7 @@ enum Body {
 
 #[derive(Clone)]
 enum Place {
-    /// With its markers.
+    /// The string is the header so far, with its markers.
     Header(String),
     Body(Body),
     BeforeArguments,
@@ -30,9 +30,10 @@ enum Place {
 pub(super) struct Channels {
     place: Place,
     seeker: Seeker,
-    /// By `Body`: what goes before its next text, so that two messages do not run together. `None` before the first.
+    /// For each kind of `Body`, the text that separates its next piece from an earlier message, or `None` if it had
+    /// none.
     gaps: [Option<&'static str>; 2],
-    /// White space beside a marker belongs to it.
+    /// Whether any marker has been seen. From then on, white space between messages is dropped.
     has_met_marker: bool,
 }
 
@@ -126,7 +127,7 @@ impl Channels {
         }
     }
 
-    /// Keeps the text of a header that has not led to a body, apart from the words that headers are made of.
+    /// Turns a header that has not led to a body into text, apart from the words that headers are made of.
     fn give_up_header(&mut self, syntax: &Syntax, parts: &mut Parts) {
         let Place::Header(header) = &mut self.place else { return };
         let header = std::mem::take(header);
@@ -160,7 +161,7 @@ fn last_marker_end(header: &str) -> Option<usize> {
     MARKERS.iter().filter_map(|marker| Some(header.rfind(marker)? + marker.len())).max()
 }
 
-/// The tool that a message calls, on whichever channel. One to anybody else, such as `python`, is no call.
+/// Returns the tool that a message calls, on any channel. A message to anything else, such as `python`, is no call.
 fn called<'a>(header: &'a str, syntax: &Syntax) -> Option<&'a str> {
     let recipient = harmony::recipient(header).filter(|_| !syntax.tools.is_empty())?;
     let name = recipient.strip_prefix(FUNCTIONS).or(syntax.tool(recipient).and(Some(recipient)));

@@ -1,4 +1,4 @@
-//! Reads a call that is one JSON object, from after its first brace.
+//! Parses a tool call that is one JSON object, such as `{"name": "f", "arguments": {}}`, from after its first brace.
 
 use super::arguments::Arguments;
 use super::calls::Progress;
@@ -13,7 +13,7 @@ enum Place {
     BeforeColon,
     BeforeValue,
     Value,
-    /// A value that is passed on as it comes.
+    /// The parser is in the arguments' value, which is streamed as it comes.
     Arguments,
     AfterValue,
 }
@@ -27,7 +27,7 @@ pub(super) struct JsonCall {
     text: String,
     key: String,
     name: Option<String>,
-    /// Those that could not be passed on as they came.
+    /// Arguments that could not be streamed, because they came before the name or were not an object.
     arguments: Option<String>,
     has_other_keys: bool,
     has_begun: bool,
@@ -65,7 +65,7 @@ impl JsonCall {
         Progress::More
     }
 
-    /// Returns false if there is no name yet, or the call has already begun.
+    /// Emits the start of the call. Returns false if there is no name yet, or the call has already begun.
     fn begin(&mut self, arguments: &str, found: &mut Parts) -> bool {
         let Some(name) = self.name.take().filter(|_| !self.has_begun) else { return false };
         found.push(Part::Call(name));

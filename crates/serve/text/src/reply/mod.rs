@@ -1,6 +1,6 @@
-//! Splits a reply into its thought, its text and its tool calls, as it is written.
+//! Splits a reply into its reasoning, its text and its tool calls, as the model writes it.
 //!
-//! Every parser here takes one character at a time, so the result cannot depend on how the text was cut.
+//! Every parser here takes one character at a time, so a streamed reply cannot differ from a whole one.
 
 mod arguments;
 mod budget;
@@ -24,13 +24,13 @@ use crate::{Stops, Thought, Tokenizer, Tool, ToolFormat, harmony};
 pub enum Part {
     Reasoning(String),
     Text(String),
-    /// Begins a call of the tool with this name.
+    /// This part begins a call of the tool with this name.
     Call(String),
-    /// More of the last call's JSON.
+    /// This part continues the JSON arguments of the latest call.
     Arguments(String),
 }
 
-/// None is empty, and neighbours of one kind are joined.
+/// A list of parts in which no text is empty, and neighbours of one kind are joined.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Parts(pub Vec<Part>);
 
@@ -59,12 +59,12 @@ impl Parts {
     }
 }
 
-/// What one request's replies may hold.
+/// What one request's replies may hold besides text, and in which formats.
 #[derive(Debug)]
 pub struct Syntax {
     pub thought: Thought,
     pub format: ToolFormat,
-    /// Without any, nothing is read as a call.
+    /// The tools that may be called. If there are none, nothing is read as a call.
     pub tools: Vec<Tool>,
     pub max_calls: usize,
 }
@@ -76,7 +76,7 @@ impl Default for Syntax {
 }
 
 impl Syntax {
-    /// The parser must see these, even where they are special tokens.
+    /// Whether a token is a marker that the parser must see, even if it is special and special tokens are skipped.
     pub fn is_marker(&self, token: &[u8]) -> bool {
         if self.format == ToolFormat::Harmony {
             return harmony::MARKERS.iter().any(|marker| marker.as_bytes() == token);
@@ -93,7 +93,7 @@ impl Syntax {
         if skips_special && tokenizer.is_special(id) && !self.is_marker(bytes) { &[] } else { bytes }
     }
 
-    /// Models often leave out the marker before a call. A grammar would not notice such a call, so a strict tool needs it.
+    /// Whether to accept calls without their marker, as models often write. A strict tool's grammar would miss those.
     fn may_lack_marker(&self, format: ToolFormat) -> bool {
         self.format == format && !self.tools.iter().any(|tool| tool.is_strict)
     }
@@ -105,31 +105,32 @@ impl Syntax {
 
 #[derive(Clone)]
 enum State {
-    /// With the text so far, which may still open a thought.
+    /// The reply has just begun. The string is its text so far, which may still open a thought.
     Opening(String),
     Thought(Seeker),
-    /// With the white space before the answer, which some formats may fill with a call that has no marker.
+    /// The answer is about to begin, perhaps with a call that has no marker. The string is the white space so far.
     Start(String),
     Text(Seeker),
     Calls(Box<Calls>),
-    /// The whole of a reply in the harmony format.
+    /// A reply in the harmony format stays in this state, and `Channels` does all the parsing.
     Channels(Box<Channels>),
     /// The last call that is allowed has ended.
     Done,
 }
 
+/// The incremental parser of one choice's reply.
 #[derive(Clone)]
 pub struct ReplyParser {
     syntax: Arc<Syntax>,
     state: State,
-    /// What belongs to the marker that has just ended, instead of to the text after it.
+    /// Characters to drop for as long as they follow the marker that has just ended.
     padding: &'static [char],
     calls: usize,
 }
 
 const LINE_BREAKS: &[char] = &['\n', '\r'];
 const SPACES: &[char] = &['\n', '\r', ' ', '\t'];
-/// Of white space that is held back to see whether a marker follows.
+/// At most this many bytes of white space are held back to see whether a marker follows.
 const MAX_PADDING: usize = 64;
 
 impl ReplyParser {
@@ -164,7 +165,7 @@ impl ReplyParser {
         }
     }
 
-    /// Whether the token that comes next only frames a message, and `stops` are not meant for such.
+    /// Whether the next token is to be kept from `stops`: it only frames a harmony message, and no stop names a marker.
     pub fn hides_from(&self, stops: &Stops, token: &[u8]) -> bool {
         let names_marker = |stop: &String| harmony::MARKERS.iter().any(|marker| stop.contains(marker));
         matches!(&self.state, State::Channels(channels) if channels.is_frame(token))
@@ -189,7 +190,7 @@ impl ReplyParser {
         }
     }
 
-    /// Gives up what is held back. A reply that `is_cut` has its last call left open.
+    /// Ends the reply, and emits what was held back. If it `is_cut` short, its last call is left unclosed.
     pub fn finish(&mut self, is_cut: bool, parts: &mut Parts) {
         match std::mem::replace(&mut self.state, State::Done) {
             State::Opening(text) | State::Start(text) => parts.push(Part::Text(text)),

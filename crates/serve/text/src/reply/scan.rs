@@ -1,8 +1,8 @@
-//! Finds where markers and JSON values end.
+//! Two small scanners for the reply parsers: one finds markers in a stream, and the other the end of a JSON value.
 
 use super::MAX_PADDING;
 
-/// Holds back the text that may turn out to begin a marker.
+/// Searches a stream for markers. It holds back the text that may turn out to begin one.
 #[derive(Clone, Default)]
 pub(super) struct Seeker(String);
 
@@ -14,7 +14,7 @@ impl Seeker {
         let found = markers.iter().find_map(|marker| text.strip_suffix(marker)).map(str::len);
         let may_begin = |&start: &usize| markers.iter().any(|marker| marker.starts_with(&text[start..]));
         let start = found.or_else(|| text.char_indices().map(|(start, _)| start).find(may_begin)).unwrap_or(text.len());
-        // Padding is ASCII.
+        // Padding is ASCII, so this is a character boundary.
         let certain = text[..start].trim_end_matches(padding).len().max(start.saturating_sub(MAX_PADDING));
         (self.0.drain(..certain).collect(), found.map(|_| std::mem::take(&mut self.0)))
     }
@@ -24,6 +24,7 @@ impl Seeker {
     }
 }
 
+/// Where a character lies in a JSON value.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Scanned {
     Inside,
@@ -32,7 +33,7 @@ pub(super) enum Scanned {
     Past,
 }
 
-/// Follows strings and brackets, and checks nothing else.
+/// Finds the end of a JSON value by following its strings and brackets. It validates nothing.
 #[derive(Clone, Default)]
 pub(super) struct JsonScanner {
     depth: usize,

@@ -1,18 +1,18 @@
-//! Reads a call in Qwen3-Coder's tags, from after `<function=`, and writes its arguments as JSON.
+//! Parses a tool call in Qwen3-Coder's XML-like tags, from after `<function=`, and writes its arguments as JSON.
 
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::arguments::{Arguments, escaped};
+use super::arguments::Arguments;
 use super::calls::Progress;
 use super::scan::{JsonScanner, Scanned, Seeker};
 use super::{Part, Parts, SPACES, Syntax};
-use crate::formats::{CALL_END, MAX_NAME_BYTES, is_bare_text, referred};
+use crate::formats::{CALL_END, MAX_NAME_BYTES, escaped, is_bare_text, referred};
 
 const PARAMETER: &str = "<parameter=";
 const FUNCTION_END: &str = "</function>";
 const PARAMETER_END: &str = "</parameter>";
-/// The first two close a value that the model has left open. The last two do not count inside a JSON string.
+/// These end a value. The first two close one that the model left open, and the last two do not count in a string.
 const VALUE_ENDS: [&str; 6] = [
     "\n<parameter=",
     "\n</function>",
@@ -21,7 +21,7 @@ const VALUE_ENDS: [&str; 6] = [
     "</parameter><parameter=",
     "</parameter></function>",
 ];
-/// References may be circular.
+/// A schema is followed only this deep, because references may be circular.
 const MAX_SCHEMA_DEPTH: usize = 4;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -32,7 +32,7 @@ enum Place {
     Key,
     BeforeValue,
     Value,
-    /// A JSON object instead of parameters, which is how arguments without fixed keys are written.
+    /// The call holds a JSON object instead of parameters, which is how arguments without fixed keys are written.
     Json,
 }
 
@@ -41,11 +41,12 @@ pub(super) struct XmlCall {
     place: Place,
     name: String,
     key: String,
-    /// Of the name, key or value that is being read.
+    /// The text so far of the name, key or value that is being read.
     text: String,
     seeker: Seeker,
     scanner: JsonScanner,
     json: Arguments,
+    /// Whether the current value is bare text, which is streamed as a JSON string.
     is_text: bool,
     has_parameters: bool,
     is_closed: bool,
@@ -155,9 +156,9 @@ impl XmlCall {
     }
 }
 
-/// `text` as JSON: as it stands if that gives a type that the schema allows, and else as a string.
+/// Returns a parameter's `text` as JSON: unchanged if that gives a type that the schema allows, and else as a string.
 fn typed(text: &str, parameters: &Value, key: &str) -> String {
-    // The template prints these as Python does.
+    // The template prints these values as Python does, so the model writes them that way.
     let json = match text.trim() {
         "True" => "true",
         "False" => "false",

@@ -1,7 +1,7 @@
 //! Turns a request's text into token ids at a bounded cost.
 //!
-//! The library takes up to 300 bytes of memory for each byte of a text. A long text is therefore tokenized in chunks,
-//! which are cut where that changes no token.
+//! The `tokenizers` library takes up to 300 bytes of memory for each byte of a text. A long text is therefore tokenized
+//! in chunks, which are cut where that changes no token.
 
 use tokenizers::normalizer::Range;
 use tokenizers::{Model, NormalizedString, OffsetReferential, OffsetType, PreTokenizer, Token};
@@ -102,7 +102,8 @@ impl Tokenizer {
         count: usize,
         budget: &mut TokenizerBudget,
     ) -> Result<Vec<u32>, EncodeError> {
-        let (mut tokens, mut last_cut) = (Vec::new(), Cut::default());
+        let mut tokens = Vec::new();
+        let mut last_cut = Cut::default();
         while last_cut.at < text.len() && tokens.len() <= count {
             let cut = self.next_cut(text, is_masked, last_cut.at)?;
             let end = cut.as_ref().map_or(text.floor_char_boundary(last_cut.at + MAX_CHUNK_BYTES), |cut| cut.at);
@@ -166,7 +167,7 @@ impl Tokenizer {
         Ok(ids)
     }
 
-    /// Some vocabularies also list their control tokens among the learned ones, where merges can reach them.
+    /// Whether BPE's merges have spelled out a control token, which some vocabularies also list among the learned ones.
     fn is_spelled_control_token(&self, word: &str, token: &Token) -> bool {
         let (start, end) = token.offsets;
         (self.is_special(token.id) || self.is_added(token.id) && token.value.contains(BRACKETS))
@@ -198,7 +199,7 @@ fn word_break(text: &str, from: usize) -> Option<usize> {
     pairs.find(|&(before, (_, after))| is_break(before, after)).map(|(_, (index, _))| from + index)
 }
 
-/// The string keeps its place in the whole text, by which Metaspace decides whether to put a space before it.
+/// Unmasks a string but keeps its offsets, by which Metaspace decides whether to put a space before it.
 fn unmask_in_place(text: &mut NormalizedString) -> tokenizers::Result<()> {
     let changes =
         Vec::from_iter(unmask(text.get()).map(|(character, was_escaped)| (character, -isize::from(was_escaped))));

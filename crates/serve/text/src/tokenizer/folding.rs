@@ -1,4 +1,4 @@
-//! Finds out whether a normalizer can make an added token of other characters, as NFKC makes `<s>` of `＜s＞`.
+//! Finds out whether a normalizer can *fold* other characters into an added token, as NFKC turns `＜s＞` into `<s>`.
 
 use tokenizers::{Model, NormalizedString, Normalizer};
 

@@ -1,4 +1,4 @@
-//! A model's `tokenizer.json`, and the bytes that each of its tokens stands for.
+//! Wraps a model's `tokenizer.json`, and knows the bytes that each of its tokens stands for.
 
 mod encode;
 mod folding;
@@ -22,14 +22,14 @@ struct Piece {
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     pieces: Vec<Piece>,
-    /// SentencePiece puts a space before a text, and takes it away again when it decodes.
+    /// Whether the tokenizer puts a space before a text and takes it away when it decodes, as SentencePiece does.
     adds_leading_space: bool,
     /// These are the special tokens that the tokenizer adds to a text when it is asked to.
     before_text: Vec<u32>,
     after_text: Vec<u32>,
 }
 
-/// Far above any real vocabulary, so that one stray id cannot fill the memory.
+/// This is far above any real vocabulary, and keeps one stray id from filling the memory.
 const MAX_TOKENS: usize = 1 << 24;
 
 impl Tokenizer {
@@ -74,7 +74,7 @@ impl Tokenizer {
         self.inner.token_to_id(token)
     }
 
-    /// As the vocabulary spells it.
+    /// Returns a token as the vocabulary spells it, such as `Ġthe`.
     pub fn name(&self, id: u32) -> Option<String> {
         self.inner.id_to_token(id)
     }
@@ -100,7 +100,7 @@ impl Tokenizer {
         tokens.iter().find(|&&id| !self.bytes(id).trim_ascii().is_empty()) == Some(&bos)
     }
 
-    /// What a token adds to a text. An id that the tokenizer lacks adds nothing.
+    /// Returns the bytes that a token adds to a text. An id that the tokenizer lacks adds nothing.
     pub fn bytes(&self, id: u32) -> &[u8] {
         self.pieces.get(id as usize).map_or(&[], |piece| &piece.bytes)
     }
@@ -109,7 +109,7 @@ impl Tokenizer {
         self.pieces.get(id as usize).is_some_and(|piece| piece.is_special)
     }
 
-    /// Whether it is one of the tokens that were added to the learned ones, as those between turns are.
+    /// Whether a token was added to the learned ones, as those between turns are.
     pub(crate) fn is_added(&self, id: u32) -> bool {
         self.pieces.get(id as usize).is_some_and(|piece| piece.is_added)
     }
@@ -121,7 +121,7 @@ impl Tokenizer {
         tokens.map(|token| (token.content.trim_start_matches('▁').to_owned(), token.special))
     }
 
-    /// The text of a whole prompt, with its special tokens.
+    /// Returns the text of a whole prompt, with its special tokens.
     pub fn decode(&self, ids: &[u32]) -> String {
         let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.bytes(id)).copied().collect();
         let start = usize::from(self.adds_leading_space && bytes.starts_with(b" "));
@@ -129,7 +129,7 @@ impl Tokenizer {
     }
 }
 
-/// How a vocabulary writes bytes. The library's decoder gives only whole strings, and a token may be part of a character.
+/// Decodes single tokens to bytes. The library's decoder gives only strings, and a token may be part of a character.
 struct Spelling<'a> {
     decoder: Option<&'a DecoderWrapper>,
     is_byte_level: bool,
@@ -164,7 +164,7 @@ impl<'a> Spelling<'a> {
         if let Some(byte) = digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
             return Ok(vec![byte]);
         }
-        // Decoders treat the first token of a text differently.
+        // The token is decoded after an "a", because decoders treat the first token of a text differently.
         let text = self.decode(vec!["a".into(), token])?;
         Ok(text.strip_prefix('a').unwrap_or(&text).into())
     }

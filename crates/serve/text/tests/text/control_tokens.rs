@@ -1,4 +1,4 @@
-//! Only the template writes control tokens.
+//! Checks that a request's text cannot inject a control token into the prompt, whatever the template or tokenizer.
 
 use flowrig_text::{Conversation, Dialect, Tokenizer, TokenizerBudget};
 use rand::prelude::*;

@@ -1,3 +1,5 @@
+//! Checks how tools, calls, continued messages and reasoning markers are rendered with small chat templates.
+
 use flowrig_text::{Conversation, Dialect, ReasoningFormat, Thought, ToolFormat};
 use serde_json::{Map, Value, from_value, json};
 

@@ -1,4 +1,4 @@
-//! Conversations that a strict template would refuse, or show only in part.
+//! Checks how conversations are fitted to strict chat templates, which would refuse them or show them only in part.
 
 use flowrig_text::{ContentFormat, Conversation, Dialect};
 use rand::prelude::*;

@@ -1,4 +1,4 @@
-//! Tokenizers that are rebuilt from a GGUF file's keys, against those that the keys came from.
+//! Compares tokenizers that are rebuilt from a GGUF file's keys with those that the keys came from.
 
 use std::collections::HashSet;
 
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{fixture, tokenizer};
 
-/// As llama.cpp's converter writes them: a token's score falls with the rank of its first merge.
+/// Returns a fixture's keys as llama.cpp's converter writes them: a token's score falls with its first merge's rank.
 fn sentencepiece_keys() -> Value {
     let file: Value = fixture("base-f16/tokenizer.json").parse().unwrap();
     let mut entries = Vec::from_iter(file["model"]["vocab"].as_object().unwrap());

@@ -1,3 +1,5 @@
+//! Checks what grammars for constraints and tool calls accept, and that costly ones are refused.
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -11,6 +13,7 @@ use crate::{parse, tokenizer_with, tool};
 const END: u32 = 2;
 const THINK: ReasoningFormat = ReasoningFormat::THINK;
 
+/// A tokenizer and its grammar compiler, which stand in for a model: tests feed it texts, or let it write at random.
 pub struct Model(Tokenizer, Grammars);
 
 impl Model {
@@ -29,14 +32,14 @@ impl Model {
     }
 
     /// Asserts that the constraint takes the `good` texts and none of the `bad` ones.
-    pub fn sorts(&self, constraint: &Constraint, good: &[&str], bad: &[&str]) {
+    pub fn check(&self, constraint: &Constraint, good: &[&str], bad: &[&str]) {
         let matcher = self.compile(answer(constraint)).unwrap_or_else(|error| panic!("{constraint:?}: {error}"));
         for (text, is_good) in good.iter().map(|text| (text, true)).chain(bad.iter().map(|text| (text, false))) {
             assert_eq!(self.matches(matcher.fork(), text), is_good, "{text:?} under {constraint:?}");
         }
     }
 
-    /// Panics at a dead end, since no mask may lead into one.
+    /// Whether the masks allow `text` and then the end. It panics at a dead end, since no mask may lead into one.
     fn matches(&self, mut matcher: Matcher, text: &str) -> bool {
         let mut last = None;
         self.0.encode(text, false).unwrap().into_iter().chain([END]).all(|id| {
@@ -45,10 +48,11 @@ impl Model {
         })
     }
 
-    /// What a model writes that takes any of the allowed tokens, or the one that `likes` rates highest.
-    pub fn walk(&self, shape: Shape, seed: u64, likes: impl Fn(&[u8]) -> bool) -> String {
-        let (mut matcher, mut random, mut ids) =
-            (self.compile(shape).unwrap(), StdRng::seed_from_u64(seed), Vec::new());
+    /// Writes a reply from random allowed tokens, preferring those that `likes` accepts.
+    pub fn generate(&self, shape: Shape, seed: u64, likes: impl Fn(&[u8]) -> bool) -> String {
+        let mut matcher = self.compile(shape).unwrap();
+        let mut random = StdRng::seed_from_u64(seed);
+        let mut ids = Vec::new();
         while ids.last() != Some(&END) {
             assert!(ids.len() < 20_000, "it does not end: {}", self.0.decode(&ids[..300]));
             let mask = matcher.advance(ids.last().copied().as_slice()).unwrap();
@@ -82,7 +86,7 @@ fn each_kind_of_constraint_takes_its_texts_and_no_others() {
         (Json(json!({"properties": {"a": {"maxLength": 50_000}}})), &[r#"{"a":"text"}"#], &[r#"{"b":1}"#]),
     ];
     for (constraint, good, bad) in cases {
-        model.sorts(&constraint, good, bad);
+        model.check(&constraint, good, bad);
     }
 }
 
@@ -123,7 +127,7 @@ fn a_model_that_loves_white_space_or_digits_still_comes_to_an_end() {
         json!({"a": {"type": "number"}, "b": {"type": "integer"}, "c": {"type": "string", "pattern": "^[0-9]{40}$"}});
     let schema = Json(json!({"type": "object", "properties": properties, "required": ["a", "b", "c"]}));
     for likes in [u8::is_ascii_whitespace, |byte: &u8| *byte == b'1'] {
-        let text = Model::new(&[]).walk(answer(&schema), 0, |token| token.iter().all(likes));
+        let text = Model::new(&[]).generate(answer(&schema), 0, |token| token.iter().all(likes));
         assert!(text.len() < 700 && text.parse::<Value>().unwrap()["c"].as_str().unwrap().len() == 40, "{text}");
     }
 }
@@ -232,7 +236,7 @@ fn gbnf_takes_every_text_that_it_describes_however_its_parts_overlap() {
         (r#"root ::= "é" ("éa" | "è") root? | "éè" "!""#, &["éè", "éè!", "ééaéè"], &["éé", "é!"]),
     ];
     for (grammar, good, bad) in cases {
-        model.sorts(&Grammar(grammar.into()), good, bad);
+        model.check(&Grammar(grammar.into()), good, bad);
     }
 }
 
@@ -246,7 +250,7 @@ fn a_long_text_in_a_recursive_loop_stays_within_the_limits_of_a_mask() {
         r#"root ::= ([^<]+ | "<a>" root "</a>") root?"#,
         r#"root ::= root [^<]+ | root "<a>" root "</a>" | """#,
     ] {
-        model.sorts(&Grammar(grammar.into()), &[&format!("{text}<a>b<a>{text}</a></a>c")], &["<a>b", "a</a>"]);
+        model.check(&Grammar(grammar.into()), &[&format!("{text}<a>b<a>{text}</a></a>c")], &["<a>b", "a</a>"]);
     }
 }
 
@@ -288,7 +292,7 @@ fn random_gbnf_takes_the_same_texts_as_its_rules_derive() {
             (1u32..2 << MAX_LEN).map(|bits| format!("{bits:b}")[1..].replace('0', "a").replace('1', "b")),
         );
         let (good, bad): (Vec<_>, Vec<_>) = all.iter().map(String::as_str).partition(|text| texts.contains(*text));
-        model.sorts(&Grammar(format!("root ::= {open}{}{close}", options.map(spell).join(" | "))), &good, &bad);
+        model.check(&Grammar(format!("root ::= {open}{}{close}", options.map(spell).join(" | "))), &good, &bad);
     }
 }
 
@@ -296,10 +300,10 @@ fn random_gbnf_takes_the_same_texts_as_its_rules_derive() {
 fn lark_keeps_its_operators_and_its_schemas_are_compiled_like_any_other() {
     let model = Model::new(&[]);
     let words = "start: (WORD \",\")+\nWORD: /[a-z]+/ & ~(\"no\" | \"&\") & (/.{2,3}/) | \"0\" // a & b\n%ignore \" \"";
-    model.sorts(&Grammar(words.into()), &["ab, abc,0,"], &["no,", "a,", "abcd,"]);
+    model.check(&Grammar(words.into()), &["ab, abc,0,"], &["no,", "a,", "abcd,"]);
     let sets = r#"start: "[a]" %json {"items": {"enum": [9007199254740993, 2]}, "type": "array", "uniqueItems": true} "."
 %ignore /_/"#;
-    model.sorts(
+    model.check(
         &Grammar(sets.into()),
         &["[a][9007199254740993, 2]_."],
         &["[a][2,2].", "[a][9007199254740992].", "[a][_2]."],
@@ -345,7 +349,7 @@ fn whatever_a_model_writes_under_required_is_calls_that_fit_their_schema() {
         let calls = Some(Calls { tools: &tools, max_calls: 3, are_required: true });
         let syntax = Arc::new(Syntax { format, tools: tools.clone(), ..Syntax::default() });
         for seed in 0..6 {
-            let text = model.walk(Shape { thought: Thought::None, format, answer: None, calls }, seed, |_| false);
+            let text = model.generate(Shape { thought: Thought::None, format, answer: None, calls }, seed, |_| false);
             let parts = parse(&syntax, [text.as_str()]).0;
             assert!((2..=6).contains(&parts.len()), "{text}");
             for pair in parts.chunks(2) {
@@ -383,7 +387,7 @@ fn a_forced_parameter_in_tags_is_read_back_as_the_value_that_its_schema_allows()
         let calls = Some(Calls { tools: &tools, max_calls: 1, are_required: true });
         let syntax = Arc::new(Syntax { format, tools: tools.clone(), ..Syntax::default() });
         for seed in 0..3 {
-            let text = model.walk(Shape { thought: Thought::None, format, answer: None, calls }, seed, |_| false);
+            let text = model.generate(Shape { thought: Thought::None, format, answer: None, calls }, seed, |_| false);
             let parts = parse(&syntax, [text.as_str()]).0;
             let [Part::Call(_), Part::Arguments(json)] = &parts[..] else { panic!("{text} gives {parts:?}") };
             assert_eq!(json.parse::<Value>().unwrap(), json!({"a": value}), "{text}");

@@ -1,4 +1,4 @@
-//! gpt-oss's format: its replies, their grammar, and the conversations that lead to them.
+//! Checks gpt-oss's harmony format: the parser of its replies, their grammar, and the conversations that lead to them.
 
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ const CALL_HEADERS: [&str; 4] = [
     "<|channel|>commentary to=functions.get<|message|>",
 ];
 
-/// As strict as gpt-oss's: it fails on what that refuses, and drops what that drops.
+/// This template is as strict as gpt-oss's: it fails on what that refuses, and drops what that drops.
 const TEMPLATE: &str = "{{ reasoning_effort }}\
     {% if messages[0].role in ['system', 'developer'] %}[{{ messages[0].content }}]{% endif %}\
     {% for t in tools or [] %}[{{ t.function.name + ':' + t.function.description }}\
@@ -146,7 +146,7 @@ fn a_constraint_holds_for_the_final_message() {
             let shape = shape(thought, Some(&schema), None);
             assert!(model.accepts(shape, &good) && !model.accepts(shape, &bad), "{good}");
         }
-        assert_eq!(model.walk(shape(POSSIBLE, Some(&whole), None), 0, |_| false), "<|message|>a");
+        assert_eq!(model.generate(shape(POSSIBLE, Some(&whole), None), 0, |_| false), "<|message|>a");
     }
 }
 

@@ -1,4 +1,4 @@
-//! Texts that are tokenized in chunks, or only in part.
+//! Checks that long texts, which are tokenized in chunks or only in part, get the right tokens at a bounded cost.
 
 use flowrig_text::{EncodeError, PromptText, Tokenizer, TokenizerBudget};
 use rand::prelude::*;
@@ -44,7 +44,8 @@ fn a_run_without_a_word_break_is_tokenized_only_at_its_ends() {
 
 #[test]
 fn the_texts_of_a_request_share_one_budget() {
-    let (tokenizer, dense, mut budget) = (tokenizer("chat-bf16"), text(&"\u{1}".repeat(1 << 16)), budget());
+    let (tokenizer, dense) = (tokenizer("chat-bf16"), text(&"\u{1}".repeat(1 << 16)));
+    let mut budget = budget();
     let results = Vec::from_iter((0..9).map(|_| tokenizer.encode_start(&dense, usize::MAX, &mut budget)));
     assert!(results[..8].iter().all(|tokens| tokens.as_ref().is_ok_and(|tokens| tokens.len() == 1 << 16)));
     assert!(matches!(results[8], Err(EncodeError::OverBudget { tokens: 524_288, .. })));

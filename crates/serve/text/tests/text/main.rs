@@ -1,4 +1,4 @@
-//! Tokenizers, templates, grammars and reply parsers, on the fixtures' vocabularies.
+//! Tests tokenizers, templates, grammars and reply parsers, on the vocabularies of the tiny models in `fixtures/`.
 
 mod control_tokens;
 mod conversations;
@@ -25,7 +25,7 @@ fn tokenizer(model: &str) -> Tokenizer {
     Tokenizer::from_json(&fixture(&format!("{model}/tokenizer.json"))).unwrap()
 }
 
-/// The chat model's, with more special tokens.
+/// Returns the chat fixture's tokenizer, with `markers` added as special tokens from id 400 on.
 fn tokenizer_with(markers: &[&str]) -> Tokenizer {
     let mut file: Value = fixture("chat-bf16/tokenizer.json").parse().unwrap();
     for (id, marker) in (400..).zip(markers) {
@@ -40,6 +40,7 @@ fn tool(name: &str, parameters: Value) -> Tool {
     Tool { name: name.into(), parameters, is_strict: false }
 }
 
+/// Streams `pieces` through a reply parser, and returns the parts of the whole reply.
 fn parse<'a>(syntax: &Arc<Syntax>, pieces: impl IntoIterator<Item = &'a str>) -> Parts {
     let (mut parser, mut whole) = (ReplyParser::new(Arc::clone(syntax)), Parts::default());
     for piece in pieces {

@@ -1,3 +1,5 @@
+//! Checks that replies are split into reasoning, text and tool calls in every format, however they are streamed.
+
 use std::sync::Arc;
 
 use flowrig_text::Part::{Arguments, Call, Reasoning, Text};
@@ -117,7 +119,7 @@ fn arguments() -> impl Strategy<Value = Value> {
     (text, text, any::<i64>()).prop_map(|(s, other, n)| json!({"s": s, "n": n, "list": [{"key": other}, null]}))
 }
 
-/// Pieces of every format, in any order.
+/// Generates texts from the pieces of every format, in any order.
 fn soup() -> impl Strategy<Value = String> {
     let pieces = "<tool_call> </tool_call> <|tool_call|> <|python_tag|> [TOOL_CALLS] [ARGS] <function= </function> \
         <parameter= </parameter> <think> </think> {\"name\": \"arguments\": \"f\" f> s> n> { } [ ] , ; \" \\ < é 1 f";

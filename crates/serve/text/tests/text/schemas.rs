@@ -1,17 +1,17 @@
-//! What each keyword of a JSON schema takes and refuses. `scripts/check_constraints.py` tries random combinations.
+//! Checks what each keyword of a JSON schema accepts. `scripts/check_constraints.py` tries random combinations.
 
 use flowrig_text::Constraint::Json;
 use serde_json::{Value, json};
 
 use crate::grammars::{Model, answer};
 
-/// Each text is JSON, with `'` for the quotes. The texts of a list are separated by two spaces.
+/// Checks schemas, each with its valid and invalid texts. Those are JSON with `'` for quotes, two spaces apart.
 fn check(cases: &[(Value, &str, &str)]) {
     let model = Model::new(&[]);
     for (schema, good, bad) in cases {
         let [good, bad] = [good, bad].map(|texts| texts.replace('\'', "\""));
         let [good, bad] = [&good, &bad].map(|texts| Vec::from_iter(texts.split("  ")));
-        model.sorts(&Json(schema.clone()), &good, &bad);
+        model.check(&Json(schema.clone()), &good, &bad);
     }
 }
 
@@ -39,7 +39,7 @@ fn numbers_are_exact() {
 #[test]
 fn a_model_that_loves_digits_comes_to_the_end_of_a_multiple() {
     let schema = Json(json!({"type": "integer", "multipleOf": 7}));
-    let text = Model::new(&[]).walk(answer(&schema), 0, |token| token == b"0" || token == b"1");
+    let text = Model::new(&[]).generate(answer(&schema), 0, |token| token == b"0" || token == b"1");
     assert!(text.len() <= 25 && text.parse::<i128>().unwrap() % 7 == 0, "{text}");
 }
 
@@ -108,7 +108,7 @@ fn a_model_that_repeats_itself_still_fills_a_set() {
     let keys = json!({"type": "object", "propertyNames": {"enum": ["a", "ab"]}, "additionalProperties": {"const": 1}});
     for (schema, len) in [(digits, 12), (keys, 2)] {
         let likes = |token: &[u8]| [&b","[..], b"1", b"\"", b"a"].contains(&token);
-        let value: Value = Model::new(&[]).walk(answer(&Json(schema)), 0, likes).parse().unwrap();
+        let value: Value = Model::new(&[]).generate(answer(&Json(schema)), 0, likes).parse().unwrap();
         let items = value.as_array().map(|items| items.iter().collect::<std::collections::HashSet<_>>().len());
         assert_eq!(items.or(value.as_object().map(|keys| keys.len())), Some(len), "{value}");
     }

@@ -1,4 +1,4 @@
-//! Against what Transformers wrote into the fixtures.
+//! Compares token ids and rendered templates with what Transformers wrote into the fixtures.
 
 use flowrig_text::{ChatTemplate, Tokenizer, special_tokens, template_in_config};
 use rand::prelude::*;

@@ -1,4 +1,4 @@
-//! The shapes of SentencePiece-style tokenizers, against the library's decoder.
+//! Checks decoding for each style of vocabulary (SentencePiece, Metaspace, byte-level) against the library's decoder.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{fixture, tokenizer_with};
 
-/// Of a fixture, with other parts, and with more tokens after the vocabulary: each its text and the flags that it sets.
+/// Returns a fixture's `tokenizer.json` with some `parts` replaced, and with `added` tokens, each a text and its flags.
 pub fn file(model: &str, parts: Value, added: &[(&str, &str)]) -> String {
     let mut file: Value = fixture(&format!("{model}/tokenizer.json")).parse().unwrap();
     parts.as_object().unwrap().iter().for_each(|(name, part)| file[name] = part.clone());

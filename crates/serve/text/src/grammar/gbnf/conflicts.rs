@@ -1,4 +1,4 @@
-//! Finds the lexemes with which a greedy lexer could lose a parse.
+//! Finds the lexemes of a GBNF grammar with which llguidance's greedy lexer could lose a valid parse.
 //!
 //! The lexer reads on for as long as any expected lexeme can, and never goes back. So a parse is lost if one lexeme
 //! could end before some byte, while a lexeme that is expected in the same place reads that byte too.
@@ -16,7 +16,7 @@ use crate::grammar::regexes::Regexes;
 /// A set of lexemes, by their index, or a set of bytes.
 type Set = SimpleVob;
 
-/// Returns whether that changed `set`.
+/// Adds `other` to `set`, and returns whether that changed it.
 fn merge(set: &mut Set, other: &Set, budget: &Budget) -> Result<bool, String> {
     budget.spend(5 + set.len() / 128)?;
     let is_new = set.as_slice().iter().zip(other.as_slice()).any(|(ours, theirs)| theirs & !ours != 0);
@@ -54,7 +54,8 @@ pub(super) fn too_greedy(grammar: &Grammar, regexes: &mut Regexes) -> Result<Vec
 
     // The rivals of a lexeme are those that can be expected together with it. If several match the same text, then all
     // that may follow any of them are expected next.
-    let (mut rivals, mut is_changed) = (vec![Set::alloc(lexemes.len()); lexemes.len()], true);
+    let mut rivals = vec![Set::alloc(lexemes.len()); lexemes.len()];
+    let mut is_changed = true;
     at_start.iter().for_each(|lexeme| rivals[lexeme as usize] = at_start.clone());
     while std::mem::take(&mut is_changed) {
         for one in 0..lexemes.len() {
@@ -71,6 +72,7 @@ pub(super) fn too_greedy(grammar: &Grammar, regexes: &mut Regexes) -> Result<Vec
         }
     }
 
+    // An overrun is a text of one lexeme and a byte that may follow it. A rival that matches one is too greedy.
     let (mut suspects, mut overruns) = (Vec::new(), Vec::new());
     for (shorter, lexeme) in lexemes.iter().enumerate() {
         let mut next_bytes = Set::alloc(256);
@@ -108,7 +110,8 @@ pub(super) fn too_greedy(grammar: &Grammar, regexes: &mut Regexes) -> Result<Vec
 /// Returns the lexemes, and those with which a reply may begin. These are the FIRST and FOLLOW sets of parsing theory.
 fn lexemes(grammar: &Grammar, regexes: &Regexes) -> Result<(Vec<Lexeme>, Set), String> {
     let (budget, order) = (regexes.budget, grammar.parts_first());
-    let (mut lexemes, mut indices, mut known_bytes) = (Vec::<Lexeme>::new(), HashMap::new(), HashMap::new());
+    let mut lexemes = Vec::<Lexeme>::new();
+    let (mut indices, mut known_bytes) = (HashMap::new(), HashMap::new());
     for &node in &order {
         let Some(regex) = grammar.lexemes[node] else { continue };
         let index = *indices.entry(regex).or_insert(lexemes.len());
@@ -128,8 +131,8 @@ fn lexemes(grammar: &Grammar, regexes: &Regexes) -> Result<(Vec<Lexeme>, Set), S
             is_nullable[node] = regexes.is_nullable(lexeme.regex);
         }
     }
-    let (rules, mut is_changed) =
-        (Vec::from_iter(order.into_iter().filter(|&node| grammar.lexemes[node].is_none())), true);
+    let rules = Vec::from_iter(order.into_iter().filter(|&node| grammar.lexemes[node].is_none()));
+    let mut is_changed = true;
     while std::mem::take(&mut is_changed) {
         for &node in &rules {
             let (parts, is_sequence) = (grammar.nodes[node].parts(), matches!(grammar.nodes[node], Node::Sequence(_)));

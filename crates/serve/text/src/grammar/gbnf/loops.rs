@@ -1,4 +1,4 @@
-//! Rewrites loops, without changing the texts that they match, so that fewer lexemes have to be split.
+//! Rewrites the loops of a GBNF grammar, without changing what they match, so that fewer lexemes have to be split.
 //!
 //! In `(text | element)*`, one `text` can follow another, so it would be split into characters. That is slow, and also
 //! ambiguous, since a run of characters can be divided into texts in many ways.
@@ -58,7 +58,8 @@ impl Grammar {
     /// If the node is a `*` or a `+`, this returns its options and its least count, with `(a+ | b?)+` read as `(a | b)*`.
     pub(super) fn loop_options(&self, node: usize, budget: &Budget) -> Result<Option<(Vec<usize>, u32)>, String> {
         let Node::Repeat(inner, mut least @ 0..=1, None) = self.nodes[node] else { return Ok(None) };
-        let (mut options, mut pending, mut seen) = (Vec::new(), vec![inner], HashSet::from([node]));
+        let (mut options, mut pending) = (Vec::new(), vec![inner]);
+        let mut seen = HashSet::from([node]);
         while let Some(part) = pending.pop() {
             budget.spend(20)?;
             match self.nodes[part] {

@@ -1,4 +1,4 @@
-//! Compiles GBNF to rules.
+//! Compiles a grammar in GBNF, llama.cpp's notation, to [`Rules`].
 //!
 //! GBNF has no lexemes, but llguidance matches a lexeme far faster than rules over single characters. So every part
 //! without recursion starts as one lexeme, and is split into its own parts if the greedy lexer could then lose a parse.
@@ -40,9 +40,10 @@ pub(super) fn compile(rules: &mut Rules, source: &str) -> Result<Symbol, String>
 }
 
 impl Grammar {
-    /// Returns the nodes that the root reaches without entering a lexeme.
+    /// Returns the nodes that the root reaches without entering a lexeme, with each part before its whole (post-order).
     fn parts_first(&self) -> Vec<usize> {
-        let (mut order, mut is_seen, mut path) = (Vec::new(), vec![false; self.nodes.len()], vec![(0, 0)]);
+        let mut is_seen = vec![false; self.nodes.len()];
+        let (mut order, mut path) = (Vec::new(), vec![(0, 0)]);
         is_seen[0] = true;
         while let Some((node, next)) = path.pop() {
             match self.nodes[node].parts().get(next).filter(|_| self.lexemes[node].is_none()) {

@@ -1,4 +1,4 @@
-//! Reads GBNF, the `root ::= ...` notation that vLLM's clients send.
+//! Parses GBNF, the `root ::= ...` notation that vLLM's clients send, into a list of nodes.
 
 use std::collections::HashMap;
 
@@ -6,7 +6,7 @@ use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
 const MAX_NESTING: usize = 24;
 
-/// The numbers are indices into the list of all nodes.
+/// One expression of a grammar. Its parts are indices into the list of all nodes, so rules can refer to each other.
 pub(super) enum Node {
     Class(ClassUnicode),
     /// The text has at least one character.
@@ -70,7 +70,7 @@ impl<'a> Reader<'a> {
         self.nodes.len() - 1
     }
 
-    /// A rule has no options until its definition has been read.
+    /// Returns the node of the rule with this name, which has no options until its definition has been read.
     fn rule(&mut self, name: &'a str) -> usize {
         *self.rules.entry(name).or_insert_with(|| {
             self.nodes.push(Node::Options(Vec::new()));
@@ -100,7 +100,7 @@ impl<'a> Reader<'a> {
         self.take(end.unwrap_or(self.rest.len())).filter(|name| !name.is_empty())
     }
 
-    /// Takes only blanks if no rule starts here.
+    /// Consumes `name ::=` and returns the name. If no rule starts here, it consumes only blanks.
     fn rule_start(&mut self) -> Option<&'a str> {
         self.skip_blanks();
         let mut ahead = Self::new(self.rest);

@@ -1,28 +1,22 @@
-//! Translates a schema's `pattern` to an expression over the inside of a JSON string.
+//! Translates a JSON schema's `pattern` to a regular expression for the text between a JSON string's quotes.
 //!
-//! Every string is written in the one spelling that `serde_json` gives it, so equal strings are equal texts. The lexer has
-//! no look-around, but it can intersect: a look-ahead is a second condition on all the rest of the string. So a pattern
-//! is translated from its end, and each step knows the expression for what follows.
+//! Every string is written in the one spelling that `serde_json` gives it, so equal strings are equal texts. The lexer
+//! has no look-around, but it can intersect: a look-ahead is a second condition on all the rest of the string. So a
+//! pattern is translated from its end, and each node is translated knowing the expression for what follows.
 
 mod reader;
 
 use llguidance::derivre::ExprRef;
 use reader::{Characters, Node};
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
-use serde_json::Value;
 
 use super::budget::Budget;
 use super::regexes::Regexes;
+use crate::formats::escaped;
 
-/// A repetition that holds an assertion is written out, and is offered at most this often unless it demands more.
+/// A repetition that holds an assertion is unrolled, at most this many times unless its minimum is higher.
 const MAX_UNROLLED: u32 = 64;
 const MAX_CONTEXTS: usize = 8;
-
-/// Returns a string as it stands between the quotes.
-pub(super) fn spell(text: &str) -> String {
-    let quoted = Value::from(text).to_string();
-    quoted[1..quoted.len() - 1].into()
-}
 
 pub(super) fn any_character(regexes: &mut Regexes) -> ExprRef {
     regexes.parse(r#"[^"\\\x00-\x1f]|\\(["\\bfnrt]|u00(0[0-7bef]|1[0-9a-f]))"#)
@@ -33,12 +27,13 @@ fn character(regexes: &mut Regexes, mut class: ClassUnicode) -> ExprRef {
         ClassUnicode::new([('\0', '\x1f'), ('"', '"'), ('\\', '\\')].map(|(a, b)| ClassUnicodeRange::new(a, b)));
     escaped.intersect(&class);
     class.difference(&escaped);
-    let escapes = escaped.iter().flat_map(|range| range.start()..=range.end()).map(|c| spell(&c.to_string()));
+    let escapes = escaped.iter().flat_map(|range| range.start()..=range.end()).map(|c| escaped(&c.to_string()));
     let options = [regexes.class(class), regexes.literals(escapes)];
     regexes.or(&options)
 }
 
-/// Returns the strings in which every validator finds the pattern if `is_sure`, and else those in which any may.
+/// Translates a pattern. Validators read patterns differently, so with `is_sure` the result matches the strings that
+/// all of them accept, and without it those that any may. A negated pattern needs the latter.
 pub(super) fn translate(regexes: &mut Regexes, pattern: &str, is_sure: bool) -> Result<ExprRef, String> {
     let node = reader::read(pattern, regexes.budget)?;
     let mut contexts = vec![Characters::any().class(true)];

@@ -1,4 +1,4 @@
-//! Reads a schema's `pattern`: ECMA-262's syntax with its lenient annex, and the Python and Rust forms that generators add.
+//! Parses a schema's `pattern`: ECMA-262's syntax with its lenient annex, and the Python and Rust forms in common use.
 
 use std::sync::LazyLock;
 
@@ -16,7 +16,7 @@ pub(super) enum Node {
     Repeat(Box<Node>, u32, Option<u32>),
     Start,
     End,
-    /// The flag says whether the inner expression must match, or must not.
+    /// A look-ahead. Here and in a look-behind, the flag says whether the inner expression must match, or must not.
     Ahead(bool, Box<Node>),
     Behind(bool, Box<Node>),
 }
@@ -175,7 +175,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// A brace that opens no count is an ordinary character.
+    /// Reads a quantifier, if there is one, as its bounds. A brace that opens none is an ordinary character.
     fn count(&mut self) -> Result<Option<(u32, Option<u32>)>, String> {
         let count = if self.eat("*") {
             (0, None)

@@ -1,4 +1,4 @@
-//! A set of arrays, and the rules for their texts.
+//! Gathers what a JSON schema demands of an array, and writes the grammar rules for the arrays that meet it.
 
 use super::document::Node;
 use super::expand::{Kind, Scope};
@@ -15,6 +15,7 @@ const COUNTED_ITEMS: usize = 8;
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub(super) struct Arrays<'a> {
     pub count: Count,
+    /// Whether the items must be distinct (`uniqueItems`).
     pub is_set: bool,
     /// Each schema comes with how many items must fit it.
     pub contained: Vec<(Node<'a>, Count)>,
@@ -70,7 +71,7 @@ impl<'a> Arrays<'a> {
         lengths.into_iter().flatten().chain(items).collect()
     }
 
-    /// From this index on, all items are alike.
+    /// Returns the index from which on all items have the same demands.
     fn tuple_len(&self) -> usize {
         let demanded = self.demands.iter().filter_map(|(index, _)| Some((*index)? + 1));
         self.schemas.iter().map(|&(schema, _)| tuple(schema).0.len()).chain(demanded).max().unwrap_or(0)
@@ -131,7 +132,7 @@ impl<'a> Compiler<'a, '_, '_> {
         })
     }
 
-    /// Returns how many different values meet `terms` at most. A set that needs more could be begun, but never ended.
+    /// Returns an upper bound on the values that meet `terms`. A set that needs more could be begun, but never ended.
     pub(super) fn count_values(&mut self, terms: &[Term<'a>], depth: usize) -> Result<usize, String> {
         let Some(kinds) = self.expand(terms)?.filter(|_| depth <= COUNTED_DEPTH) else { return Ok(usize::MAX) };
         let mut total = 0usize;
@@ -164,10 +165,11 @@ impl<'a> Compiler<'a, '_, '_> {
         Ok(usize::MAX)
     }
 
-    /// The items are counted one by one through the tuple and until `contains` is met. A plain repetition follows.
+    /// Writes the rules. Items get one each through the tuple and until `contains` is met, and then a repetition.
     pub(super) fn write_arrays(&mut self, arrays: &Arrays<'a>, is_in_set: bool) -> Result<Symbol, String> {
-        let (Arrays { count, contained, .. }, tuple_len) = (arrays, arrays.tuple_len());
-        let (is_in_set, min) = (is_in_set || arrays.is_set, count.min as usize);
+        let Arrays { count, contained, .. } = arrays;
+        let (tuple_len, min) = (arrays.tuple_len(), count.min as usize);
+        let is_in_set = is_in_set || arrays.is_set;
         if arrays.is_set
             && min > tuple_len + 1
             && self.count_values(&self.item_terms(arrays, tuple_len)?, 0)? < min - tuple_len

@@ -1,4 +1,4 @@
-//! Exact decimal numbers, since a double would round a 64-bit id and miss that 0.3 is a multiple of 0.1.
+//! Exact decimal numbers for JSON schemas. A double would round a 64-bit id, and miss that 0.3 is a multiple of 0.1.
 
 use std::cmp::Ordering;
 

@@ -1,4 +1,4 @@
-//! A schema as a document: its nodes, their paths, and what references point to.
+//! Navigates a JSON schema as a document: its nodes, their paths for error messages, and what its references point to.
 
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};

@@ -1,4 +1,4 @@
-//! Expands what a value has to meet into variants without combinators, by narrowing one keyword at a time.
+//! Expands a JSON schema into variants that have no combinators left, by applying one keyword at a time.
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::Hash;
@@ -27,6 +27,7 @@ const KEYWORDS: &str = "$ref $dynamicRef $recursiveRef allOf anyOf oneOf not if 
     contains minItems maxItems uniqueItems properties patternProperties additionalProperties unevaluatedProperties \
     propertyNames required minProperties maxProperties dependencies dependentRequired dependentSchemas";
 
+/// The values of one JSON type that are still allowed.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Kind<'a> {
     Null,
@@ -40,7 +41,7 @@ pub(super) enum Kind<'a> {
 /// The nearest schema around another whose `unevaluatedProperties` or `unevaluatedItems` depends on what that evaluates.
 pub(super) type Scope<'a> = Option<Node<'a>>;
 
-/// A demand that waits until the plain ones are known, since they rule out most of the ways to meet it.
+/// A demand that is deferred until the plain keywords are applied, since they rule out most of the ways to meet it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Later<'a> {
     /// The node is the schema that has the `if`.
@@ -57,10 +58,11 @@ pub(super) enum Later<'a> {
     },
 }
 
+/// One alternative for a value: a kind, and the demands that have yet to be applied to it.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Variant<'a> {
     pub kind: Kind<'a>,
-    /// These may add properties, so they come before an object is closed.
+    /// Conditions may add properties, so they are decided before an object is closed, and negations after.
     pub conditions: VecDeque<Later<'a>>,
     pub negations: VecDeque<Later<'a>>,
 }
@@ -73,7 +75,7 @@ impl<'a> Variant<'a> {
     }
 
     /// Returns about what it costs to copy or to hash.
-    pub fn steps(&self) -> usize {
+    pub fn cost(&self) -> usize {
         let parts = match &self.kind {
             Kind::Null | Kind::Bool(_) => 0,
             Kind::Number(numbers) => numbers.size() + numbers.members.as_ref().map_or(0, |members| members.len() / 8),
@@ -167,7 +169,7 @@ impl<'a> Compiler<'a, '_, '_> {
         result
     }
 
-    /// Returns `None` if the answer cannot be known yet, because it is wanted from within its own expansion or too deep.
+    /// Returns the kinds of value that meet `terms`, or `None` if that is asked within their own expansion or too deep.
     pub(super) fn expand(&mut self, terms: &[Term<'a>]) -> Result<Option<Rc<[Kind<'a>]>>, String> {
         let terms = self.normalise(terms)?;
         if let Some(known) = self.expanded.get(&terms) {
@@ -210,7 +212,7 @@ impl<'a> Compiler<'a, '_, '_> {
         }
         let settled =
             self.nested(origin, |this| this.each(origin, variants, |this, variant| this.settle(variant, origin)))?;
-        self.spend(300 + settled.iter().map(|variant| 200 + 3 * variant.steps()).sum::<usize>())?;
+        self.spend(300 + settled.iter().map(|variant| 200 + 3 * variant.cost()).sum::<usize>())?;
         let kinds: Rc<[_]> = settled.into_iter().map(|variant| variant.kind).collect();
         self.expanded.insert(terms, Some(Rc::clone(&kinds)));
         Ok(Some(kinds))
@@ -235,7 +237,7 @@ impl<'a> Compiler<'a, '_, '_> {
             }
         }
         if all.len() > 1 {
-            self.spend(all.iter().map(Variant::steps).sum())?;
+            self.spend(all.iter().map(Variant::cost).sum())?;
             let mut seen = HashSet::new();
             let mut are_new = Vec::from_iter(all.iter().map(|variant| seen.insert(variant))).into_iter();
             all.retain(|_| are_new.next() == Some(true));
@@ -275,7 +277,7 @@ impl<'a> Compiler<'a, '_, '_> {
         if *schema == false || types == Some(Admitted::None) {
             return Ok(Vec::new());
         }
-        self.spend(variant.steps() + 5 * schema.entries().count())?;
+        self.spend(variant.cost() + 5 * schema.entries().count())?;
         let mut variant = variant.clone();
         let unevaluated = if let Kind::Array(_) = variant.kind { "unevaluatedItems" } else { "unevaluatedProperties" };
         let inner_scope = schema.get(unevaluated).map(|_| schema).or(scope);
@@ -333,7 +335,7 @@ impl<'a> Compiler<'a, '_, '_> {
             }
             Ok(variants)
         })?;
-        // An option that demands nothing of a scalar makes the others idle. Those for an object may list further properties.
+        // An option that demands nothing of a scalar makes the others idle. For an object, they may list more keys.
         Ok(if !matches!(variant.kind, Kind::Object(_)) && all.contains(variant) { vec![variant.clone()] } else { all })
     }
 
@@ -396,7 +398,7 @@ impl<'a> Compiler<'a, '_, '_> {
     }
 
     pub(super) fn fit_members(&mut self, variant: &Variant<'a>, members: &'a [Value]) -> Variants<'a> {
-        self.spend(variant.steps() + 20 * members.len())?;
+        self.spend(variant.cost() + 20 * members.len())?;
         let kinds = match &variant.kind {
             Kind::Null => Vec::from_iter(members.iter().any(Value::is_null).then_some(Kind::Null)),
             Kind::Bool(value) => {
@@ -416,7 +418,7 @@ impl<'a> Compiler<'a, '_, '_> {
             Kind::Array(_) | Kind::Object(_) => {
                 let mut kinds = Vec::new();
                 for member in members.iter().map(Node) {
-                    self.spend(variant.steps() + 50 * (member.items().count() + member.entries().count()))?;
+                    self.spend(variant.cost() + 50 * (member.items().count() + member.entries().count()))?;
                     match &variant.kind {
                         Kind::Array(arrays) if member.is_array() => kinds.push(Kind::Array(arrays.equal_to(member))),
                         Kind::Object(objects) if member.is_object() => {
@@ -435,7 +437,7 @@ impl<'a> Compiler<'a, '_, '_> {
     pub(super) fn without_empty(&mut self, variants: Vec<Variant<'a>>) -> Variants<'a> {
         let mut kept = Vec::new();
         for mut variant in variants {
-            self.spend(variant.steps())?;
+            self.spend(variant.cost())?;
             let has_values = match &mut variant.kind {
                 Kind::Null | Kind::Bool(_) => true,
                 Kind::Number(numbers) => {

@@ -1,4 +1,4 @@
-//! The values of `format` that are enforced, as patterns. Any other is only a note, as it is for validators.
+//! The values of a JSON schema's `format` that are enforced, as patterns. Any other is ignored, as validators do.
 
 const HEX: &str = "[0-9a-fA-F]";
 const LEAP_YEAR: &str = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)";
@@ -40,7 +40,7 @@ pub(super) fn pattern(format: &str) -> Option<String> {
     Some(format!("^({pattern})$"))
 }
 
-/// RFC 3339, appendix A.
+/// Returns the pattern for a duration as in RFC 3339, appendix A.
 fn duration() -> String {
     let time = "T(#H(#M(#S)?)?|#M(#S)?|#S)";
     format!("P((#Y(#M(#D)?)?|#M(#D)?|#D)({time})?|{time}|#W)").replace('#', r"\d{1,9}")
@@ -50,7 +50,7 @@ fn ipv4() -> String {
     format!(r"{OCTET}(\.{OCTET}){{3}}")
 }
 
-/// An address has eight groups, or fewer around one `::`. An IPv4 address may stand for the last two.
+/// Returns the pattern for eight groups, or fewer around one `::`. An IPv4 address may stand for the last two.
 fn ipv6() -> String {
     let (group, ipv4) = (format!("{HEX}{{1,4}}"), ipv4());
     let mut options = vec![format!("({group}:){{6}}({group}:{group}|{ipv4})")];
@@ -63,7 +63,7 @@ fn ipv6() -> String {
     options.join("|")
 }
 
-/// RFC 3986. `letters` are the further characters that an IRI may have.
+/// Returns the pattern for a URI as in RFC 3986. `letters` are the further characters that an IRI may have.
 fn uri(letters: &str, may_be_relative: bool) -> String {
     let any_of = |more: &str| format!("([a-zA-Z0-9._~!$&'()*+,;={letters}{more}-]|%{HEX}{{2}})");
     let (in_path, in_query) = (any_of(":@"), any_of(":@/?"));

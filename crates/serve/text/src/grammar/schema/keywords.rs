@@ -1,4 +1,4 @@
-//! Reads the values of keywords, and refuses a malformed one with its path.
+//! Reads the values of a JSON schema's keywords, and refuses a malformed one with its path.
 
 use serde_json::Value;
 

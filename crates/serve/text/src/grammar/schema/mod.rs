@@ -1,10 +1,10 @@
-//! Compiles a JSON schema to rules.
+//! Compiles a JSON schema to grammar [`Rules`].
 //!
-//! What a value has to meet is a list of [`Term`]s. A list is expanded into [`Variant`]s, each of which is of one JSON
-//! type and has no combinators left, and each variant is written as rules. The values inside an array or an object get
-//! lists of their own, which are expanded once and only when they are reached, so a schema may refer to itself anywhere.
+//! What a value has to meet is a list of [`Term`]s. A list is expanded into variants, each of which is of one JSON type
+//! and has no combinators left, and each variant is written as rules. The values inside an array or an object get lists
+//! of their own, which are expanded once and only when they are reached, so a schema may refer to itself.
 //!
-//! Every step keeps or narrows what the schema allows, so whatever the rules match is valid.
+//! Every transformation keeps or narrows what the schema allows, so whatever the rules match is valid.
 
 mod arrays;
 mod decimal;
@@ -29,7 +29,7 @@ use strings::Patterns;
 use super::distinct::PROBE;
 use super::rules::{Pruned, Rules, Symbol};
 
-/// The limit counts levels of JSON.
+/// A schema may be nested this many levels of JSON deep.
 const MAX_DEPTH: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -40,11 +40,11 @@ pub(super) enum Spacing {
     AsInTemplates,
 }
 
+/// One demand on a value: that it fits or fails a schema, or that it is or is not a constant.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Term<'a> {
     Fits(Node<'a>),
     Fails(Node<'a>),
-    /// The node is a constant and not a schema.
     Is(Node<'a>),
     IsNot(Node<'a>),
     Never,
@@ -143,13 +143,13 @@ struct Compiler<'a, 'r, 'b> {
     root: Node<'a>,
     spacing: Spacing,
     references: Option<References<'a>>,
-    /// What each schema comes to without its annotations and plain references. `None` stands for a schema that demands nothing.
+    /// Each schema without its annotations and plain references, or `None` if it demands nothing.
     simplified: HashMap<Node<'a>, Option<Node<'a>>>,
     /// An entry is `None` while its expansion is under way.
     expanded: HashMap<Terms<'a>, Option<Rc<[Kind<'a>]>>>,
     patterns: Patterns<'a>,
     nesting: usize,
-    /// The flag in these three says whether the value lies within an item of a set.
+    /// In this field and the next two, the flag says whether the value lies within an item that has to be distinct.
     symbols: HashMap<(Terms<'a>, bool), Symbol>,
     unwritten: Vec<(Symbol, Terms<'a>, bool)>,
     containers: HashMap<(Kind<'a>, bool), Symbol>,
@@ -165,8 +165,8 @@ struct Punctuation {
 }
 
 impl<'a> Compiler<'a, '_, '_> {
-    fn spend(&self, steps: usize) -> Result<(), String> {
-        self.rules.regexes.budget.spend(steps)
+    fn spend(&self, cost: usize) -> Result<(), String> {
+        self.rules.regexes.budget.spend(cost)
     }
 
     fn refuse(&self, node: Node<'a>, problem: &str) -> String {
@@ -192,22 +192,22 @@ impl<'a> Compiler<'a, '_, '_> {
         // Constants share one lexeme, so that a choice among thousands stays cheap.
         let mut constants = Vec::new();
         for kind in self.expand(terms)?.expect("no expansion is under way").iter() {
-            let option = match kind {
-                Kind::Null => Err(self.rules.regexes.literal("null")),
-                Kind::Bool(value) => Err(self.rules.regexes.literal(&value.to_string())),
-                Kind::Number(numbers) => {
-                    let regex = numbers.regex(&mut self.rules.regexes, is_in_set);
-                    if numbers.members.is_some() { Err(regex) } else { Ok(self.rules.lexeme(regex)) }
+            let (regex, is_constant) = match kind {
+                Kind::Null => (self.rules.regexes.literal("null"), true),
+                Kind::Bool(value) => (self.rules.regexes.literal(&value.to_string()), true),
+                Kind::Number(numbers) => (numbers.regex(&mut self.rules.regexes, is_in_set), numbers.members.is_some()),
+                Kind::String(strings) => (self.strings_regex(strings)?, strings.members.is_some()),
+                Kind::Array(_) | Kind::Object(_) => {
+                    let container = self.container(kind, is_in_set)?;
+                    self.rules.add(symbol, &[container]);
+                    continue;
                 }
-                Kind::String(strings) => {
-                    let regex = self.strings_regex(strings)?;
-                    if strings.members.is_some() { Err(regex) } else { Ok(self.rules.lexeme(regex)) }
-                }
-                Kind::Array(_) | Kind::Object(_) => Ok(self.container(kind, is_in_set)?),
             };
-            match option {
-                Ok(option) => self.rules.add(symbol, &[option]),
-                Err(constant) => constants.push(constant),
+            if is_constant {
+                constants.push(regex);
+            } else {
+                let lexeme = self.rules.lexeme(regex);
+                self.rules.add(symbol, &[lexeme]);
             }
         }
         let constants = self.rules.regexes.or(&constants);
@@ -230,7 +230,7 @@ impl<'a> Compiler<'a, '_, '_> {
         Ok(symbol)
     }
 
-    /// White space is part of the punctuation's lexemes. In a set, so is the probe that tells it from other containers.
+    /// Returns a container's punctuation. The lexemes include white space, and for a set the [`PROBE`] that marks it.
     fn punctuation(&mut self, [open, close]: [&str; 2], is_set: bool) -> Punctuation {
         self.has_sets |= is_set;
         let regexes = &mut self.rules.regexes;

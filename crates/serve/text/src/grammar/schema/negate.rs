@@ -1,4 +1,4 @@
-//! Narrows a variant to the values that fail a schema, as `not`, `oneOf` and `if` need.
+//! Narrows a variant to the values that fail a JSON schema, as `not`, `oneOf` and `if` need.
 //!
 //! A value fails a schema by breaking any one keyword, so each keyword gives ways to fail. Each way is exact, which makes
 //! any selection of them valid.
@@ -53,7 +53,7 @@ impl<'a> Compiler<'a, '_, '_> {
     }
 
     pub(super) fn decide(&mut self, variant: &Variant<'a>, later: Later<'a>) -> Variants<'a> {
-        self.spend(variant.steps())?;
+        self.spend(variant.cost())?;
         match later {
             Later::Fails(schema) => self.fail(variant, schema),
             Later::IsNot(constant) => self.fail_members(variant, std::slice::from_ref(constant.0)),
@@ -105,7 +105,7 @@ impl<'a> Compiler<'a, '_, '_> {
         Ok(kept)
     }
 
-    /// Up to draft 7, validators ignore the keywords beside a reference, so breaking one of those is no way to fail.
+    /// Returns the schema whose keywords can be broken. Up to draft 7, validators ignore those beside a reference.
     fn breakable(&mut self, schema: Node<'a>) -> Result<Option<Node<'a>>, String> {
         let Some(schema) = self.simplify(schema)? else { return Ok(None) };
         if schema.get("$ref").is_some()
@@ -117,8 +117,8 @@ impl<'a> Compiler<'a, '_, '_> {
         Ok(Some(schema))
     }
 
-    /// Returns the variant if all its values fail the schema already, with the reason recorded so that it stays true. This
-    /// spares the options of most unions any search.
+    /// Returns the variant if all its values fail the schema already, with the reason recorded so that it stays true.
+    /// This spares the options of most unions any search.
     fn conflict(
         &mut self,
         variant: &Variant<'a>,
@@ -171,8 +171,8 @@ impl<'a> Compiler<'a, '_, '_> {
         Ok(None)
     }
 
-    /// Says whether no two options list the same constant, themselves or for a key that they all require. Such a union needs
-    /// no negations, whose number grows with the square of the options.
+    /// Whether the options are told apart by constants, their own or those of a key that all require. Such a tagged
+    /// union needs no negations, whose number grows with the square of the options.
     pub(super) fn are_tagged(&mut self, options: &[Node<'a>], kind: &Kind) -> Result<bool, String> {
         let required = |option: Node<'a>| {
             option.get("required").into_iter().flat_map(Node::items).filter_map(|key| key.0.as_str())
@@ -207,7 +207,7 @@ impl<'a> Compiler<'a, '_, '_> {
         let Some(kinds) = self.expand(&plain)? else { return Ok(false) };
         for kind in kinds.iter() {
             let variant = Variant { kind: kind.clone(), conditions: [].into(), negations: [].into() };
-            self.spend(variant.steps())?;
+            self.spend(variant.cost())?;
             if self.conflict(&variant, schema, depth)?.is_none() {
                 return Ok(false);
             }
@@ -225,7 +225,7 @@ impl<'a> Compiler<'a, '_, '_> {
         keywords.sort_by_key(|(keyword, _)| *keyword != "required");
         let mut all = Vec::new();
         for (keyword, value) in keywords {
-            self.spend(variant.steps())?;
+            self.spend(variant.cost())?;
             all.extend(self.nested(schema, |this| this.break_keyword(variant, schema, keyword, value))?);
             if all.contains(variant) {
                 return Ok(vec![variant.clone()]);
@@ -313,7 +313,7 @@ impl<'a> Compiler<'a, '_, '_> {
     }
 
     fn fail_members(&mut self, variant: &Variant<'a>, members: &'a [Value]) -> Variants<'a> {
-        self.spend(variant.steps() + 20 * members.len())?;
+        self.spend(variant.cost() + 20 * members.len())?;
         let mut kind = variant.kind.clone();
         match &mut kind {
             Kind::Null | Kind::Bool(_) if !self.fit_members(variant, members)?.is_empty() => return Ok(Vec::new()),
@@ -324,7 +324,7 @@ impl<'a> Compiler<'a, '_, '_> {
                 let mut variants = vec![variant.clone()];
                 for member in members.iter().map(Node) {
                     variants = self.each(member, variants, |this, variant| {
-                        this.spend(variant.steps() * (3 + 2 * (member.items().count() + member.entries().count())))?;
+                        this.spend(variant.cost() * (3 + 2 * (member.items().count() + member.entries().count())))?;
                         match &variant.kind {
                             Kind::Array(arrays) if member.is_array() => {
                                 this.first_viable(variant, arrays.other_than(member).into_iter().map(Kind::Array))

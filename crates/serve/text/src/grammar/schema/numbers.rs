@@ -1,4 +1,4 @@
-//! A set of numbers, and the expression for their texts.
+//! Gathers what a JSON schema demands of a number, and builds the regular expression for the numbers that meet it.
 
 use std::rc::Rc;
 
@@ -7,7 +7,7 @@ use llguidance::derivre::{ExprRef, RegexAst};
 use super::decimal::Decimal;
 use crate::grammar::regexes::Regexes;
 
-/// This is more than a 64-bit integer or a double holds. JSON sets no limit, and a model may go on for ever.
+/// Digits are limited to more than a 64-bit integer or a double holds, or a model could go on writing them for ever.
 const MAX_DIGITS: usize = 24;
 /// A reader rounds a longer fraction to a double, and so might round it onto a bound or onto another number.
 const EXACT_DIGITS: usize = 15;
@@ -117,7 +117,7 @@ impl Numbers {
         self.listed().map_or(if is_single { 1 } else { usize::MAX }, |listed| listed.len())
     }
 
-    /// With `is_canonical` a number has only one text, so that the items of a set can be compared as texts.
+    /// Builds the expression. With `is_canonical` each number has one spelling, so items can be compared as texts.
     pub fn regex(&self, regexes: &mut Regexes, is_canonical: bool) -> ExprRef {
         if self.members.is_some() || !self.divisors.iter().all(|&(divisor, _)| has_automaton(divisor)) {
             regexes
@@ -198,7 +198,7 @@ fn above(regexes: &mut Regexes, bound: Bound) -> ExprRef {
         return ExprRef::ANY_BYTE_STRING;
     }
     let (whole, fraction) = bound.value.digits();
-    // Each step matches a greater digit and then anything, or the same digit and then the step after it.
+    // Each digit adds a choice: a greater digit and then anything, or the same digit and then the later digits.
     let step = |regexes: &mut Regexes, digit: u8, anything: &str, later: ExprRef| {
         let greater = match digit {
             b'9' => ExprRef::NO_MATCH,

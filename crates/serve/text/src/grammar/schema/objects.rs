@@ -1,4 +1,4 @@
-//! A set of objects, and the rules for their texts.
+//! Gathers what a JSON schema demands of an object, and writes the grammar rules for the objects that meet it.
 //!
 //! The listed keys come first, in the schema's order. An open object may go on with other keys, in any order.
 
@@ -8,11 +8,11 @@ use super::document::Node;
 use super::expand::{Kind, Scope};
 use super::strings::{Pattern, Strings};
 use super::{Compiler, Count, States, Term, Terms};
-use crate::grammar::pattern::spell;
+use crate::formats::escaped;
 use crate::grammar::rules::Symbol;
 
 const MAX_PATTERNS: usize = 64;
-/// Where `maxProperties` leaves room for this many other keys beside all the listed ones, those are not counted one by one.
+/// If `maxProperties` leaves room for this many other keys beside the listed ones, keys are not counted one by one.
 const AMPLE_KEYS: usize = 64;
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -96,8 +96,8 @@ impl<'a> Objects<'a> {
         (!self.is_closed || is_listed()) && !self.demands.contains(&(key, Term::Never))
     }
 
-    /// An object that lists its properties gets no others unless it asks for them, since a model would otherwise write on
-    /// where the schema's author meant nothing to be. Returns `None` if the object stays open.
+    /// Returns the object without unlisted keys, or `None` if it lists none or asks for others. JSON Schema allows them
+    /// by default, but a model would then write on where the schema's author meant nothing to be.
     pub fn closed(&self) -> Option<Self> {
         let has = |keyword: &str, is_meant: fn(Node) -> bool| {
             self.schemas.iter().filter_map(|(schema, _)| schema.get(keyword)).any(is_meant)
@@ -202,7 +202,8 @@ impl<'a> Compiler<'a, '_, '_> {
         keyword: &str,
         value: Node<'a>,
     ) -> Result<Vec<Objects<'a>>, String> {
-        let (mut ways, way_steps) = (Vec::new(), 200 + 30 * objects.size());
+        let way_cost = 200 + 30 * objects.size();
+        let mut ways = Vec::new();
         // This way has a key that is not listed, which fails `schema` and matches the patterns as they say.
         let with_other = |excluded: Vec<&'a str>, patterns: Vec<(Pattern<'a>, bool)>, schema| {
             let mut objects = objects.clone();
@@ -215,13 +216,13 @@ impl<'a> Compiler<'a, '_, '_> {
         match keyword {
             "required" if value.is_array() => {
                 let keys = self.keys(value, objects.size())?;
-                self.spend(keys.len() * way_steps)?;
+                self.spend(keys.len() * way_cost)?;
                 let optional = keys.into_iter().filter(|key| !objects.required.contains(key));
                 ways.extend(optional.map(|key| objects.with(key, Term::Never)));
             }
             "properties" => {
                 for (key, property) in value.entries().filter(|(key, _)| objects.offers(key)) {
-                    self.spend(way_steps)?;
+                    self.spend(way_cost)?;
                     // The options of a union often repeat a property word for word.
                     let is_same = |term: &Term| matches!(term, Term::Fits(ours) if ours.0 == property.0);
                     if !self.property_terms(objects, key)?.iter().any(is_same) {
@@ -232,18 +233,18 @@ impl<'a> Compiler<'a, '_, '_> {
             "patternProperties" => {
                 for (pattern, property) in patterns(schema) {
                     for key in objects.listed() {
-                        self.spend(way_steps)?;
+                        self.spend(way_cost)?;
                         ways.extend(
                             self.is_found(pattern, key, true)?.then(|| objects.having(key, Term::Fails(property))),
                         );
                     }
-                    self.spend(way_steps)?;
+                    self.spend(way_cost)?;
                     ways.extend(with_other(Vec::new(), vec![(pattern, true)], property));
                 }
             }
             "additionalProperties" => {
                 for key in objects.listed() {
-                    self.spend(way_steps)?;
+                    self.spend(way_cost)?;
                     let mut is_covered = schema["properties"].get(key).is_some();
                     for (pattern, _) in patterns(schema) {
                         is_covered = is_covered || self.is_found(pattern, key, false)?;
@@ -260,7 +261,7 @@ impl<'a> Compiler<'a, '_, '_> {
             "dependencies" | "dependentRequired" => {
                 for (key, needed) in value.entries().filter(|(key, _)| objects.offers(key)) {
                     for needed in needed.items().filter_map(|needed| needed.0.as_str()) {
-                        self.spend(way_steps)?;
+                        self.spend(way_cost)?;
                         let mut way = objects.with(needed, Term::Never);
                         way.require(key);
                         ways.push(way);
@@ -348,7 +349,7 @@ impl<'a> Compiler<'a, '_, '_> {
                 is_allowed = is_allowed || self.admits(keys, key)?;
             }
             terms.extend((!is_allowed).then_some(Term::Never));
-            let text = self.rules.regexes.literal(&format!("\"{}\"", spell(key)));
+            let text = self.rules.regexes.literal(&format!("\"{}\"", escaped(key)));
             listed.push((self.rules.lexeme(text), self.value(&terms, is_in_set)?, required.contains(&key)));
         }
         let required_end = listed.iter().rposition(|&(.., is_required)| is_required).map_or(0, |last| last + 1);

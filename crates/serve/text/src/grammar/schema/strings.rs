@@ -1,4 +1,4 @@
-//! A set of strings, and the expression for their texts.
+//! Gathers what a JSON schema demands of a string, and builds the regular expression for the strings that meet it.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -7,7 +7,8 @@ use llguidance::derivre::{ExprRef, RegexBuilder};
 
 use super::document::Node;
 use super::{Compiler, Count, formats};
-use crate::grammar::pattern::{self, spell};
+use crate::formats::escaped;
+use crate::grammar::pattern;
 use crate::grammar::regexes::{Automaton, Regexes};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -73,7 +74,7 @@ impl<'a> Compiler<'a, '_, '_> {
             let regex = pattern.translate(&mut regexes, is_sure).map_err(|problem| self.blame(pattern, problem))?;
             self.patterns.automata.insert(key, regexes.into_automaton(regex)?);
         }
-        self.patterns.automata.get_mut(&key).expect("it has just been added").matches(&spell(text), budget)
+        self.patterns.automata.get_mut(&key).expect("it has just been added").matches(&escaped(text), budget)
     }
 
     pub(super) fn admits(&mut self, strings: &Strings<'a>, text: &str) -> Result<bool, String> {
@@ -108,7 +109,7 @@ impl<'a> Compiler<'a, '_, '_> {
     /// Returns the expression for the strings with their quotes.
     pub(super) fn strings_regex(&mut self, strings: &Strings<'a>) -> Result<ExprRef, String> {
         if let Some(members) = &strings.members {
-            return Ok(self.rules.regexes.literals(members.iter().map(|member| format!("\"{}\"", spell(member)))));
+            return Ok(self.rules.regexes.literals(members.iter().map(|member| format!("\"{}\"", escaped(member)))));
         }
         let (mut wanted, mut unwanted) = (Vec::new(), Vec::new());
         for &(pattern, is_wanted) in &strings.patterns {
@@ -121,7 +122,7 @@ impl<'a> Compiler<'a, '_, '_> {
             if is_wanted { &mut wanted } else { &mut unwanted }.push(self.patterns.regexes[&key]);
         }
         let regexes = &mut self.rules.regexes;
-        // llguidance computes masks fastest for a plain repetition, perhaps without some literals, so nothing idle is added.
+        // Nothing idle is added, since llguidance is fastest for a plain repetition, perhaps less some literals.
         wanted.iter_mut().skip(1).for_each(|pattern| *pattern = regexes.condition(*pattern, true));
         if wanted.is_empty() || strings.length != Count::default() {
             let character = pattern::any_character(regexes);
@@ -131,7 +132,7 @@ impl<'a> Compiler<'a, '_, '_> {
             let unwanted = regexes.or(&unwanted);
             wanted.push(regexes.without(unwanted));
         }
-        let excluded = regexes.literals(strings.excluded.iter().map(|text| spell(text)));
+        let excluded = regexes.literals(strings.excluded.iter().map(|text| escaped(text)));
         wanted.push(regexes.not(excluded));
         let (quote, inside) = (regexes.literal("\""), regexes.and(&wanted));
         Ok(regexes.concat(&[quote, inside, quote]))

@@ -1,4 +1,4 @@
-//! Writes a shape as a Lark grammar, in which a rule stands for each schema and for the caller's own constraint.
+//! Writes a reply's [`Shape`] as a Lark grammar, with placeholders for the schemas and the user's own constraint.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -15,12 +15,13 @@ use crate::{Thought, Tokenizer, ToolFormat, harmony};
 /// The limit holds for all the schemas and grammars in one shape together.
 const MAX_BYTES: usize = 512 << 10;
 /// llguidance builds a lexer for Lark anew for each grammar that it reads.
-const SUBGRAMMAR_STEPS: usize = 200_000;
-/// llguidance reads the rules for each parameter in tags, and cannot be interrupted while it does.
-const PARAMETER_STEPS: usize = 22_000;
+const SUBGRAMMAR_COST: usize = 200_000;
+/// The cost of each Qwen3-Coder parameter, whose rules llguidance reads without a way to interrupt it.
+const PARAMETER_COST: usize = 22_000;
 pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 
-pub(super) struct Source<'a> {
+/// The Lark grammar so far. Its methods add rules, and return expressions that refer to them.
+pub(super) struct LarkWriter<'a> {
     tokenizer: &'a Tokenizer,
     budget: &'a Budget<'a>,
     rules: String,
@@ -37,7 +38,7 @@ pub(super) fn grammar<'a>(
     shape: Shape<'a>,
     budget: &'a Budget,
 ) -> Result<(TopLevelGrammar, Vec<Part<'a>>, usize), String> {
-    let mut source = Source {
+    let mut writer = LarkWriter {
         tokenizer,
         budget,
         rules: String::new(),
@@ -46,22 +47,22 @@ pub(super) fn grammar<'a>(
         schemas: HashMap::new(),
         bytes: 0,
     };
-    let answer = shape.answer.map(|answer| source.answer(answer)).transpose()?;
+    let answer = shape.answer.map(|answer| writer.answer(answer)).transpose()?;
     let start = match shape.format {
-        ToolFormat::Harmony if names(shape, harmony::MESSAGE) => answer.unwrap_or_default(),
-        ToolFormat::Harmony => channels::rule(&mut source, shape, answer)?,
-        _ => thought_and_body(&mut source, shape, answer)?,
+        ToolFormat::Harmony if mentions(shape, harmony::MESSAGE) => answer.unwrap_or_default(),
+        ToolFormat::Harmony => channels::rule(&mut writer, shape, answer)?,
+        _ => thought_and_body(&mut writer, shape, answer)?,
     };
-    let main = GrammarWithLexer::from_lark(format!("start: {start}\n{}", source.rules));
+    let main = GrammarWithLexer::from_lark(format!("start: {start}\n{}", writer.rules));
     Ok((
-        TopLevelGrammar { grammars: [vec![main], source.subgrammars].concat(), max_tokens: None },
-        source.parts,
-        source.bytes,
+        TopLevelGrammar { grammars: [vec![main], writer.subgrammars].concat(), max_tokens: None },
+        writer.parts,
+        writer.bytes,
     ))
 }
 
-/// A constraint that names the marker before the answer describes the whole reply.
-fn names(shape: Shape, marker: &str) -> bool {
+/// Whether the user's constraint mentions `marker`. If that precedes the answer, the constraint covers the whole reply.
+fn mentions(shape: Shape, marker: &str) -> bool {
     match shape.answer {
         Some(Constraint::Regex(text) | Constraint::Grammar(text)) => text.contains(marker),
         Some(Constraint::Choice(texts)) => texts.iter().any(|text| text.contains(marker)),
@@ -69,17 +70,21 @@ fn names(shape: Shape, marker: &str) -> bool {
     }
 }
 
-fn thought_and_body<'a>(source: &mut Source<'a>, shape: Shape<'a>, answer: Option<String>) -> Result<String, String> {
+fn thought_and_body<'a>(
+    writer: &mut LarkWriter<'a>,
+    shape: Shape<'a>,
+    answer: Option<String>,
+) -> Result<String, String> {
     let body = match (shape.calls, answer) {
-        (Some(calls), answer) => calls::rule(source, shape.format, calls, answer)?,
+        (Some(calls), answer) => calls::rule(writer, shape.format, calls, answer)?,
         (None, answer) => answer.unwrap_or(ANY_TEXT.into()),
     };
     Ok(match shape.thought {
-        Thought::Open(format) if !names(shape, format.close) => {
-            format!("{} {LINE_BREAKS} ({body})", source.text_through(format.close))
+        Thought::Open(format) if !mentions(shape, format.close) => {
+            format!("{} {LINE_BREAKS} ({body})", writer.text_through(format.close))
         }
-        Thought::Possible(format) if !names(shape, format.close) => {
-            format!("({} {} {LINE_BREAKS})? ({body})", source.marker(format.open), source.text_through(format.close))
+        Thought::Possible(format) if !mentions(shape, format.close) => {
+            format!("({} {} {LINE_BREAKS})? ({body})", writer.marker(format.open), writer.text_through(format.close))
         }
         _ => body,
     })
@@ -91,8 +96,8 @@ pub(super) fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', "\\u007f")
 }
 
-impl<'a> Source<'a> {
-    /// `kind` is the start of the name, whose case tells a rule from a terminal. Returns the name.
+impl<'a> LarkWriter<'a> {
+    /// Adds a definition, and returns its name. That starts with `kind`, whose case tells a rule from a terminal.
     pub fn define(&mut self, kind: &str, attributes: &str, body: &str) -> String {
         let name = format!("{kind}_{}", self.rules.len());
         self.rules += &format!("{name}{attributes}: {body}\n");
@@ -107,7 +112,7 @@ impl<'a> Source<'a> {
         self.special_token(marker).unwrap_or_else(|| literal(marker))
     }
 
-    /// Any text, up to and including the first `marker`.
+    /// Returns an expression for any text, up to and including the first `marker`.
     pub fn text_through(&mut self, marker: &str) -> String {
         match self.special_token(marker) {
             Some(token) => format!("{ANY_TEXT} {token}"),
@@ -121,7 +126,7 @@ impl<'a> Source<'a> {
     }
 
     pub fn charge_parameters(&self, count: usize) -> Result<(), String> {
-        self.budget.spend(count * PARAMETER_STEPS)
+        self.budget.spend(count * PARAMETER_COST)
     }
 
     /// Returns the name of the rule that stands for the part.
@@ -132,7 +137,7 @@ impl<'a> Source<'a> {
         name
     }
 
-    /// `tool` is the name that an error gives.
+    /// Returns the rule for a JSON schema. An error names `tool`, if the schema is one's.
     pub fn json(&mut self, schema: Value, spacing: Spacing, tool: Option<&'a str>) -> Result<String, String> {
         let key = (schema.to_string(), spacing);
         self.count(key.0.len()).map_err(|reason| parts::in_tool(tool, reason))?;
@@ -161,12 +166,12 @@ impl<'a> Source<'a> {
         Ok(self.part(part))
     }
 
-    /// A caller's Lark grammar is one of its own, so that its names and its `%ignore` stay within it. So is each schema in it.
+    /// Adds a user's grammar, and each schema in it, as a subgrammar, so that its names and `%ignore` stay within it.
     fn lark(&mut self, grammar: &str) -> Result<String, String> {
         self.count(grammar.len())?;
         let budget = self.budget;
         let grammar = foreign::prepare_lark(grammar, budget, |schema| {
-            budget.spend(SUBGRAMMAR_STEPS)?;
+            budget.spend(SUBGRAMMAR_COST)?;
             let lark = format!("start: json\n{}", parts::placeholder("json", self.parts.len()));
             self.parts.push(Part::Json { schema: Rc::new(schema), property: None, spacing: Spacing::Free, tool: None });
             Ok(self.subgrammar(lark))
