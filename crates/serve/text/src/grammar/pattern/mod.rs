@@ -23,11 +23,11 @@ pub(super) fn any_character(regexes: &mut Regexes) -> ExprRef {
 }
 
 fn character(regexes: &mut Regexes, mut class: ClassUnicode) -> ExprRef {
-    let mut escaped =
+    let mut special =
         ClassUnicode::new([('\0', '\x1f'), ('"', '"'), ('\\', '\\')].map(|(a, b)| ClassUnicodeRange::new(a, b)));
-    escaped.intersect(&class);
-    class.difference(&escaped);
-    let escapes = escaped.iter().flat_map(|range| range.start()..=range.end()).map(|c| escaped(&c.to_string()));
+    special.intersect(&class);
+    class.difference(&special);
+    let escapes = special.iter().flat_map(|range| range.start()..=range.end()).map(|c| escaped(&c.to_string()));
     let options = [regexes.class(class), regexes.literals(escapes)];
     regexes.or(&options)
 }
