@@ -7,6 +7,7 @@
 
 mod batch;
 mod catalog;
+mod choices;
 mod confidence;
 mod constants;
 mod cost;
@@ -27,12 +28,13 @@ mod workload;
 pub use catalog::{
     Calibration, Catalog, CatalogError, Device, Generation, Machine, with_calibration, with_machine, with_price,
 };
+pub use choices::{Engine, Precision};
 pub use confidence::Confidence;
 pub use constants::{Constant, Constants};
 pub use deployment::{Deployment, Group, Pool};
 pub use prediction::Prediction;
 pub use replica::{Replica, Unfit};
-pub use setup::{Engine, Precision, Setup};
+pub use setup::Setup;
 pub use shape::{Experts, Latent, Shape, ShapeError, Sizes};
 pub use simulator::{Miss, Run, Simulation, Target, Timing, Usage};
 pub use workload::{Synthetic, Workload};

@@ -2,8 +2,7 @@
 
 use crate::error::Fault;
 
-/// This and `ROWS` leave room for a week of Azure's conversations.
-pub(crate) const FILE_BYTES: u64 = 2 << 30;
+/// This leaves room for a week of Azure's conversations.
 pub(crate) const ROWS: usize = 30_000_000;
 pub(crate) const BLOCKS: usize = 100_000_000;
 pub(crate) const TOKENS: u32 = 1 << 24;

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use crate::limits::FILE_BYTES;
-
+/// This leaves room for a week of Azure's conversations.
+const FILE_BYTES: u64 = 2 << 30;
 pub(crate) const LINE_ENDS: [char; 2] = ['\n', '\r'];
 
 /// Loads the whole file, because a late row can decide how an early one is read.

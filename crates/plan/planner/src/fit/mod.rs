@@ -37,7 +37,7 @@ pub fn constants_with(prior: &Constants, factors: impl Iterator<Item = Factor>) 
 
 pub struct Problem<'a> {
     pub prior: Constants,
-    /// For each factor, how far it is expected to move each constant. Zero holds it still.
+    /// These say how far each factor is expected to move each constant. A spread of zero holds the constant still.
     pub spreads: &'a [Factor],
     pub observations: &'a [Observation<'a>],
 }

@@ -1,8 +1,5 @@
 //! The packing problem and its solution.
 
-use super::linear_program::LinearProgram;
-use super::search;
-
 /// This effort takes about 20 ms in a release build.
 pub const QUICK: u64 = THOROUGH / 75;
 /// This effort takes about 1.5 s in a release build.
@@ -44,22 +41,11 @@ pub struct Solution {
 }
 
 impl Problem {
-    /// Returns the cheapest solution found within `effort`, which counts steps of work: see [`QUICK`] and [`THOROUGH`].
-    ///
-    /// Returns `None` if it finds none, which can only happen when supplies are tight, or if the problem is
-    /// malformed: no slices, a negative or infinite cost, an unknown supply, or `loads` of unequal lengths.
-    pub fn solve(&self, effort: u64) -> Option<Solution> {
-        if !self.is_well_formed() {
-            return None;
-        }
-        search::cheapest(&LinearProgram::new(self)?, effort)
-    }
-
     pub(crate) fn buckets(&self) -> usize {
         self.kinds.first().map_or(0, |kind| kind.loads.len())
     }
 
-    fn is_well_formed(&self) -> bool {
+    pub(super) fn is_well_formed(&self) -> bool {
         self.slices > 0
             && self.kinds.iter().all(|kind| {
                 (0.0..f64::INFINITY).contains(&kind.cost)

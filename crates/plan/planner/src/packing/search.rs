@@ -11,7 +11,7 @@ use super::best::Best;
 use super::branching::{self, Branch};
 use super::descent::{self, Descent};
 use super::linear_program::{Bounds, LinearProgram};
-use super::problem::Solution;
+use super::problem::{Problem, Solution};
 use super::relaxation::Relaxation;
 
 /// Easy problems are solved within this much work, and do not pay for descents.
@@ -35,7 +35,20 @@ struct Search<'a> {
     random: Xoshiro256PlusPlus,
 }
 
-pub fn cheapest(program: &LinearProgram, effort: u64) -> Option<Solution> {
+impl Problem {
+    /// Returns the cheapest solution found within `effort`, which counts steps of work: see `QUICK` and `THOROUGH`.
+    ///
+    /// Returns `None` if it finds none, which can only happen when supplies are tight, or if the problem is
+    /// malformed: no slices, a negative or infinite cost, an unknown supply, or `loads` of unequal lengths.
+    pub fn solve(&self, effort: u64) -> Option<Solution> {
+        if !self.is_well_formed() {
+            return None;
+        }
+        cheapest(&LinearProgram::new(self)?, effort)
+    }
+}
+
+fn cheapest(program: &LinearProgram, effort: u64) -> Option<Solution> {
     let mut search = Search {
         program,
         effort,

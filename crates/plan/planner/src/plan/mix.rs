@@ -203,7 +203,8 @@ impl MixProblem<'_> {
 
     /// A scarce device cannot grow. So only the pool with the most misses gets a higher rate, which moves traffic off it.
     fn rebalance(&self, trial: &Trial, bound: f64) -> Option<Deployment> {
-        let (mut rates, mut culprits) = (vec![FIRST_RATE * trial.peak_rate(); self.columns.len()], Vec::new());
+        let mut rates = vec![FIRST_RATE * trial.peak_rate(); self.columns.len()];
+        let mut culprits = Vec::new();
         while culprits.len() < REBALANCINGS {
             let mix = self.solve(&rates, bound)?;
             let deployment = &mix.candidate.deployment;

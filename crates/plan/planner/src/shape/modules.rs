@@ -83,11 +83,11 @@ fn family_words(family: &str) -> &'static str {
 /// How a pattern refers to a layer's experts.
 #[derive(Clone, Copy, PartialEq)]
 enum ExpertStyle {
-    /// As in `experts.0.down_proj`.
+    /// The pattern is written as in `experts.0.down_proj`.
     Numbered,
-    /// As in `experts.down_proj`.
+    /// The pattern is written as in `experts.down_proj`.
     Stacked,
-    /// As in `experts$`.
+    /// The pattern is written as in `experts$`.
     Whole,
 }
 

@@ -27,7 +27,7 @@ pub(super) enum Dialect {
 struct Group {
     spelling: Spelling,
     names: HashSet<String>,
-    /// Each has its entry beside it, for messages.
+    /// Each regular expression keeps the entry that it was made from, for messages.
     regexes: Vec<(Regex, String)>,
 }
 

@@ -127,7 +127,7 @@ impl<'a> Simulator<'a> {
                 groups.push(WorkerGroup { first_worker, ids, balancer, prefill_group: prefill_group.take() });
             }
         }
-        let run = Run::new(groups.len());
+        let run = Run::new(groups.len(), simulation.target, workload);
         let sizes = SizeRouter::new(&deployment.routes);
         Self {
             simulation,
@@ -238,15 +238,14 @@ impl<'a> Simulator<'a> {
             Event::Importing { start } => self.ask_for_kv(group, call, start, now),
             Event::Sampled(..) if self.run.timings[call].first.is_some() => self.run.note_token(call, now),
             Event::Sampled(..) => {
-                let wait =
-                    self.run.note_first_token(call, group, now, self.simulation.target, self.simulation.workload);
+                let wait = self.run.note_first_token(call, group, now);
                 let ticket = self.requests[call].ticket.as_mut().expect("it has not ended");
                 self.groups[group].balancer.start(ticket, Duration::try_from_secs_f64(wait).ok());
             }
             Event::Exported(_) | Event::Scored(_) | Event::Finished(_) => {}
         }
         if event.finish().is_some() {
-            self.run.note_end(call, group, self.simulation.target, self.simulation.workload);
+            self.run.note_end(call, group, self.simulation.workload);
             self.end(call, now);
         }
     }

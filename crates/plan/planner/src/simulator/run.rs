@@ -85,13 +85,26 @@ pub struct Run {
     pub miss: Option<Miss>,
     pub(crate) gaps: Histogram,
     pub(crate) steps: Vec<LoggedSteps>,
-    late_starts: usize,
-    slow_replies: usize,
+    target: Option<Target>,
+    /// The run ends when more requests than these have had a late first token, or slow further ones.
+    late_starts_left: usize,
+    slow_replies_left: usize,
 }
 
 impl Run {
-    pub(super) fn new(groups: usize) -> Self {
-        Self { usage: vec![Usage::default(); groups], ..Self::default() }
+    pub(super) fn new(groups: usize, target: Option<Target>, workload: &Workload) -> Self {
+        let [late_starts_left, slow_replies_left] = [workload.calls.len(), workload.streams]
+            .map(|count| target.map_or(0, |target| target.allowed_misses(count.max(1))));
+        Self { usage: vec![Usage::default(); groups], target, late_starts_left, slow_replies_left, ..Self::default() }
+    }
+
+    fn note_miss(&mut self, miss: Miss, group: usize) {
+        self.usage[group].misses += 1;
+        let left = if miss == Miss::FirstToken { &mut self.late_starts_left } else { &mut self.slow_replies_left };
+        match left.checked_sub(1) {
+            Some(fewer) => *left = fewer,
+            None => self.miss = Some(miss),
+        }
     }
 
     /// Returns the time from the first request to the last token.
@@ -100,24 +113,15 @@ impl Run {
     }
 
     /// Records a call's first token, and returns how long the call has waited for it.
-    pub(super) fn note_first_token(
-        &mut self,
-        call: usize,
-        group: usize,
-        now: f64,
-        target: Option<Target>,
-        workload: &Workload,
-    ) -> f64 {
+    pub(super) fn note_first_token(&mut self, call: usize, group: usize, now: f64) -> f64 {
         let timing = &mut self.timings[call];
-        (timing.first, timing.last) = (Some(now), now);
-        if let Some(target) = target.filter(|target| now - timing.sent > target.ttft) {
-            self.late_starts += 1;
-            self.usage[group].misses += 1;
-            if self.late_starts > target.allowed_misses(workload.calls.len()) {
-                self.miss = Some(Miss::FirstToken);
-            }
+        timing.first = Some(now);
+        timing.last = now;
+        let wait = now - timing.sent;
+        if self.target.is_some_and(|target| wait > target.ttft) {
+            self.note_miss(Miss::FirstToken, group);
         }
-        now - timing.sent
+        wait
     }
 
     pub(super) fn note_token(&mut self, call: usize, now: f64) {
@@ -136,15 +140,11 @@ impl Run {
         }
     }
 
-    pub(super) fn note_end(&mut self, call: usize, group: usize, target: Option<Target>, workload: &Workload) {
+    pub(super) fn note_end(&mut self, call: usize, group: usize, workload: &Workload) {
         self.usage[group].count(workload.calls[call].input, workload.calls[call].output);
         let tpot = self.timings[call].tpot(workload.calls[call].output);
-        if let Some(target) = target.filter(|target| tpot.is_some_and(|tpot| tpot > target.tpot)) {
-            self.slow_replies += 1;
-            self.usage[group].misses += 1;
-            if self.slow_replies > target.allowed_misses(workload.streams) {
-                self.miss = Some(Miss::PerToken);
-            }
+        if self.target.zip(tpot).is_some_and(|(target, tpot)| tpot > target.tpot) {
+            self.note_miss(Miss::PerToken, group);
         }
     }
 }

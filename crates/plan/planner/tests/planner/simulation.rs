@@ -83,7 +83,8 @@ fn the_router_finds_the_caches_that_round_robin_misses() {
 
 #[test]
 fn split_serving_steadies_the_streams_and_waits_for_the_network() {
-    let (workload, workers) = (traffic(150, 8.0, [8000.0, 200.0]), |count| group(&llama(), setup("H100"), count));
+    let workload = traffic(150, 8.0, [8000.0, 200.0]);
+    let workers = |count| group(&llama(), setup("H100"), count);
     let [whole, split] = [(workers(2), None), (workers(1), Some(workers(1)))]
         .map(|(workers, prefill)| predict(&llama(), &Deployment::of_one_pool(workers, prefill, POLICY), &workload));
     assert!(split.itl.at(0.99) < whole.itl.at(0.99) / 2.0 && split.completed == 150);
