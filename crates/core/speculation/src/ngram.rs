@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use crate::acceptance::{CONFIDENCE_LEVELS, DraftToken};
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Ngram {
     /// The lengths that a match may have. A match of the greatest length ends the search.
     pub lengths: RangeInclusive<usize>,

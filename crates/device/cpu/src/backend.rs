@@ -20,6 +20,7 @@ const READ_BYTES_PER_THREAD: usize = 64 << 20;
 /// Without an instruction for int8 products, the best that a CPU does is about this many times its f32 rate.
 const EMULATED_INT8_SPEEDUP: f64 = 2.0;
 
+#[derive(Debug)]
 pub struct CpuBackend;
 
 impl Backend for CpuBackend {

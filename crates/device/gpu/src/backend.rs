@@ -62,6 +62,7 @@ fn setting_for_cpu(options: &DeviceOptions) -> Option<&'static str> {
     flags.into_iter().find_map(|(name, is_set)| is_set.then_some(name)).or(options.cpu_variable)
 }
 
+#[derive(Debug)]
 pub struct GpuBackend;
 
 impl Backend for GpuBackend {

@@ -3,7 +3,7 @@
 //! A device's crate implements [`Backend`], which finds hardware, and [`Hardware`], which describes and opens it. The
 //! runtime lists the backends, and never asks which one it has. Methods that only an accelerator needs have defaults.
 
-use std::fmt::Display;
+use std::fmt::{Debug, Display};
 use std::io;
 
 use anyhow::Result;
@@ -15,7 +15,7 @@ use serde_json::Value;
 use crate::executable::Device;
 
 /// A kind of hardware that `--device` can name.
-pub trait Backend: Sync {
+pub trait Backend: Debug + Sync {
     /// Returns its name in `--device`, followed by any aliases.
     fn names(&self) -> &'static [&'static str];
 

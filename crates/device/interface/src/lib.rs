@@ -14,7 +14,7 @@ mod single_span;
 
 pub use executable::{Answer, Batch, BatchId, Device, Executable, FIRST_ANSWER, Limits, Submission};
 pub use expert_counter::ExpertCounter;
-pub use phase::phase_of;
+pub use phase::{phase_of, phase_of_role};
 pub use rotations::Rotations;
 pub use settings::{CacheSettings, CacheSize, Settings};
 pub use single_span::single_span;

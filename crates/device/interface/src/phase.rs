@@ -15,10 +15,15 @@ pub fn phase_of(program: &Program, operation: &Operation) -> Option<Phase> {
         // All other operations mix positions.
         _ => return Some(Phase::Attention),
     };
-    Some(match role {
+    Some(phase_of_role(role))
+}
+
+/// Returns the phase in which the parameter with this role is used.
+pub fn phase_of_role(role: Role) -> Phase {
+    match role {
         Role::Router | Role::GateUp | Role::Down | Role::FeedForwardOutputNorm => Phase::FeedForward,
         Role::Output => Phase::Logits,
         Role::AttentionOutput | Role::AttentionOutputNorm | Role::ConvolutionOutput => Phase::AttentionOutput,
         _ => Phase::Qkv,
-    })
+    }
 }

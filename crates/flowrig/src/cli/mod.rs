@@ -28,7 +28,7 @@ pub use model::ModelOptions;
 pub use perplexity::PerplexityOptions;
 pub use planner::{CommonOptions, PlanOptions, SimulateOptions, TrafficOptions};
 pub use quantize::QuantizeOptions;
-pub use route::{RouteOptions, RoutingPolicy};
+pub use route::RouteOptions;
 pub use serve::{Policy, Role, ServeOptions};
 
 #[derive(Parser)]

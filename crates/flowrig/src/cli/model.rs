@@ -161,3 +161,15 @@ impl ModelOptions {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_have_the_defaults_of_the_settings() {
+        // The environment may set the size of the cache.
+        let parsed = ModelSettings { cpu_kv_cache_bytes: None, ..ModelOptions::from_flags(vec![]).unwrap().settings() };
+        assert_eq!(format!("{parsed:?}"), format!("{:?}", ModelSettings::new("")));
+    }
+}

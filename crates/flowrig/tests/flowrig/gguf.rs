@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use flowrig_checkpoint::Folder;
-use flowrig_weights::{Weights, read_spec};
 use flowrig_quant::ggml;
+use flowrig_weights::{Weights, read_spec};
 use rand::prelude::*;
 use serde_json::{Value, json};
 

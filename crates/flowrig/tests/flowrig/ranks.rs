@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::families::{assert_agrees, family};
 use crate::support::*;
 
-fn mpiexec() -> Option<PathBuf> {
+pub fn mpiexec() -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let found = std::env::split_paths(&path).map(|folder| folder.join("mpiexec")).find(|program| program.exists());
     if found.is_none() {
@@ -32,7 +32,7 @@ fn launch(mpiexec: &Path, launcher_flags: &str, subcommand: &str, model: &TempDi
     command
 }
 
-fn serve(mpiexec: &Path, launcher_flags: &str, model: &TempDir, flags: &str) -> Server {
+pub fn serve(mpiexec: &Path, launcher_flags: &str, model: &TempDir, flags: &str) -> Server {
     Server::start(&mut launch(mpiexec, launcher_flags, "serve .", model, flags)).unwrap()
 }
 

@@ -14,7 +14,7 @@ pub fn all() -> impl Iterator<Item = &'static dyn Backend> {
     std::iter::once(HOST).chain(ACCELERATORS.iter().copied())
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum DeviceChoice {
     /// This takes an accelerator that is sure to be faster, and otherwise the CPU.
     Auto,

@@ -18,7 +18,7 @@ pub const DEFAULT_MAX_NUM_SEQS: usize = 256;
 pub const BLOCK_MULTIPLE: usize = 16;
 
 /// The settings of one model. Where a field is `None`, the model or the hardware decides.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct ModelSettings {
     /// This is a hub id, a folder or a GGUF file.
     pub model: String,
@@ -110,7 +110,7 @@ impl Quantization {
 }
 
 /// The settings of speculative decoding.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Speculation {
     pub method: DraftMethod,
     pub max_draft_tokens: usize,
@@ -118,7 +118,7 @@ pub struct Speculation {
     pub unused_keys: Vec<String>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub enum DraftMethod {
     Ngram(Ngram),
     Model(DraftSettings),
@@ -126,7 +126,7 @@ pub enum DraftMethod {
     Unsupported(String),
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct DraftSettings {
     pub model: String,
     pub revision: Option<String>,
@@ -135,7 +135,7 @@ pub struct DraftSettings {
 }
 
 /// How conversations become prompts, and how replies are parsed. What is `None` is detected from the chat template.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct ChatSettings {
     /// This is a Jinja template, or the path of one, that replaces the model's.
     pub template: Option<String>,
@@ -149,7 +149,7 @@ pub struct ChatSettings {
 }
 
 /// What a request gets where it is silent, and the most that it may ask for.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct GenerationSettings {
     pub config: GenerationConfig,
     /// These fields replace those of the generation config.
@@ -159,7 +159,7 @@ pub struct GenerationSettings {
 }
 
 /// Says which `generation_config.json` the sampling defaults come from.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum GenerationConfig {
     OfModel,
     Ignored,
@@ -178,7 +178,7 @@ impl Default for GenerationSettings {
 }
 
 /// How a model is spread over the ranks of an MPI job.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct RankSettings {
     pub tensor_parallel_size: Option<usize>,
     pub pipeline_parallel_size: usize,

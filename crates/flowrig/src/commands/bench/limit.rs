@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use flowrig_device::backend::Meter;
+use flowrig_device::phase_of_role;
 use flowrig_profile::Phase;
-use flowrig_program::{AttentionCost, LinearCost};
+use flowrig_program::{AttentionCost, Cost, LinearCost};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_spec::Role;
 use flowrig_weights::Weights;
@@ -27,6 +28,8 @@ pub struct Costs {
     attention: Vec<AttentionCost>,
     /// Attention multiplies at the rate of weights in this format.
     attention_format: WeightFormat,
+    /// A token takes so many operations in `f32` in all recurrent sublayers.
+    recurrent_operations: f64,
 }
 
 pub struct Limit {
@@ -45,12 +48,7 @@ impl Costs {
     pub fn new(weights: &Weights, wanted: Option<WeightFormat>, cache: CacheFormat) -> Self {
         let cost = weights.program.cost();
         let product = |&LinearCost { linear, role, weights: count, met, .. }: &LinearCost| Product {
-            phase: match role {
-                Role::Output => Phase::Logits,
-                Role::AttentionOutput => Phase::AttentionOutput,
-                Role::GateUp | Role::Down => Phase::FeedForward,
-                _ => Phase::Qkv,
-            },
+            phase: phase_of_role(role),
             operations: 2.0 * count * met as f64,
             bytes: (met * weights.linear(linear).bytes(wanted)) as f64,
             format: weights.served_format(linear, wanted),
@@ -58,7 +56,8 @@ impl Costs {
         // Routers are too small to count.
         let products = cost.linears.iter().filter(|linear| linear.role != Role::Router).map(product).collect();
         let float = if let CacheFormat::Float(format) = cache { format } else { FloatFormat::Bf16 };
-        Self { products, attention: cost.attention, attention_format: WeightFormat::Float(float) }
+        let Cost { attention, recurrent_operations, .. } = cost;
+        Self { products, attention, attention_format: WeightFormat::Float(float), recurrent_operations }
     }
 
     /// Returns the longer of two times: that for the arithmetic, with a shared prefix counted once, and that for reading
@@ -84,7 +83,8 @@ impl Costs {
             pair_operations * pairs.sum::<f64>()
         };
         let attention = self.attention.iter().map(operations).sum::<f64>() / rate(self.attention_format);
-        arithmetic.seconds.insert(Phase::Attention, attention);
+        let recurrence = self.recurrent_operations * tokens / rate(WeightFormat::Float(FloatFormat::F32));
+        arithmetic.seconds.insert(Phase::Attention, attention + recurrence);
         if memory.total() > arithmetic.total() { memory } else { arithmetic }
     }
 }

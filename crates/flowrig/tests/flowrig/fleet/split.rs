@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 
 use super::wire::{Fault, Network};
 use super::*;
+use crate::families::family;
+use crate::ranks;
 
 const SECRET: [&str; 2] = ["--cluster-secret", "sixteen letters!"];
 const IMPORTED: &str = "flowrig_kv_imported_tokens_total";
@@ -96,13 +98,43 @@ fn it_works_with_windows_and_with_every_kind_of_cache() {
 
 #[test]
 fn a_recurrent_state_moves_with_its_blocks() {
-    let (model, _) = crate::families::family("lfm2");
+    let (model, _) = family("lfm2");
     let pair = Pair::start(&model, &[], &["--max-num-batched-tokens", "50"], &[]);
     let prompt = Vec::from_iter((0..240).map(|index| 3 + index * 7 % 90));
     assert_eq!(pair.ask(&prompt[..130], json!({"n": 2})), 128);
     assert!(pair.ask(&prompt, json!({})) >= 96);
     assert_eq!(pair.decode.metric(FAILED), 0.0);
     pair.await_empty_pools();
+}
+
+#[test]
+fn groups_of_ranks_move_kv_if_they_have_the_same_layout() {
+    let Some(mpiexec) = ranks::mpiexec() else { return };
+    // LFM2 has states beside its blocks.
+    for (model, prefill_layout, layout, imported) in [
+        (copy_of("chat-bf16"), "-tp 2", "-tp 2", 128),
+        (copy_of("chat-bf16"), "-pp 2", "-pp 2", 128),
+        (family("lfm2").0, "-tp 2", "-tp 2", 128),
+        (family("lfm2").0, "-pp 2", "-pp 2", 128),
+        (copy_of("chat-bf16"), "-pp 2", "-tp 2", 0),
+    ] {
+        let start = |layout: &str, role: &str| {
+            let shared = format!("--cluster-secret '{}' --kv-transfer-timeout 60 --threads 1", SECRET[1]);
+            let flags = format!("{layout} {role} {shared} --distributed-timeout-seconds 60");
+            ranks::serve(&mpiexec, "-n 2", &model, &flags)
+        };
+        let prefill = start(prefill_layout, "--role prefill --max-num-batched-tokens 50");
+        let decode = start(layout, "--role decode --split-min-tokens 32");
+        let router = router(&[&prefill.url, &decode.url], &SECRET);
+        let pair = Pair { alone: start(layout, ""), prefill, decode, router, network: Network::default() };
+        let prompt = Vec::from_iter((0..130).map(|index| 5 + index * 7 % 90));
+        assert_eq!(pair.ask(&prompt, json!({})), imported, "{prefill_layout} to {layout}");
+        let [.., decode_log] = [pair.alone, pair.prefill, pair.decode].map(|mut group| {
+            group.terminate();
+            group.join()
+        });
+        assert_eq!(decode_log.contains("on ranks with -tp 1 -pp 2 for prefill"), imported == 0, "{decode_log}");
+    }
 }
 
 #[test]
@@ -205,5 +237,4 @@ fn only_the_secret_lets_a_worker_connect_or_export() {
     }
     let error = |flags: &[&str]| Server::start(&mut worker_command(fixture("chat-bf16"), flags)).err().unwrap();
     assert!(error(&["--role", "decode"]).contains("--cluster-secret"));
-    assert!(error(&[&SECRET[..], &["--role", "decode", "-tp", "2"]].concat()).contains("one process"));
 }
