@@ -99,15 +99,20 @@ fn check_room(hardware: &dyn Hardware, bytes: usize) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::path::{Path, PathBuf};
+
     use flowrig_gpu::backend::GpuHardware;
     use flowrig_gpu::{Adapter, Kind};
 
     use super::*;
 
+    fn fixture(name: &str) -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../fixtures").join(name)
+    }
+
     /// Describes what the automatic choice makes of `adapter`, with its features, if it takes it.
-    fn choice(adapter: &Adapter, fixture: &str, kv_cache_memory_bytes: Option<usize>) -> Option<String> {
-        let model = format!("{}/../../../fixtures/{fixture}", env!("CARGO_MANIFEST_DIR"));
-        let settings = ModelSettings { kv_cache_memory_bytes, ..ModelSettings::new(model) };
+    fn choice(adapter: &Adapter, model: &Path, kv_cache_memory_bytes: Option<usize>) -> Option<String> {
+        let settings = ModelSettings { kv_cache_memory_bytes, ..ModelSettings::new(model.to_str().unwrap()) };
         let candidate = GpuHardware::boxed(adapter.clone(), &device_options(&settings, None));
         let taken = first_usable(vec![candidate], &ModelFiles::read(&settings).unwrap(), &settings).unwrap();
         taken.map(|hardware| hardware.to_string())
@@ -116,16 +121,30 @@ mod tests {
     #[test]
     fn a_gpu_is_taken_with_the_features_that_work_if_the_model_fits() {
         let Some(mut adapter) = Adapter::for_tests().into_iter().next() else { return };
-        for fixture in ["chat-bf16", "stored/int4-v1", "gguf/mixtral-quantized-00001-of-00002.gguf"] {
-            assert_eq!(choice(&adapter, fixture, None), Some(adapter.to_string()), "{fixture}");
+        // LFM2's first layers have states and no attention.
+        let lfm2 = tempfile::tempdir().unwrap();
+        for file in [
+            "families/transformers-5/lfm2/config.json",
+            "families/transformers-5/lfm2/model.safetensors",
+            "chat-bf16/tokenizer.json",
+        ]
+        .map(fixture)
+        {
+            std::fs::copy(&file, lfm2.path().join(file.file_name().unwrap())).unwrap();
         }
-        assert_eq!(choice(&adapter, "chat-bf16", Some(4000 << 30)), None);
+        let chat = fixture("chat-bf16");
+        for model in
+            [&chat, &fixture("stored/int4-v1"), &fixture("gguf/mixtral-quantized-00001-of-00002.gguf"), lfm2.path()]
+        {
+            assert_eq!(choice(&adapter, model, None), Some(adapter.to_string()), "{model:?}");
+        }
+        assert_eq!(choice(&adapter, &chat, Some(4000 << 30)), None);
         // This imitates a driver that is wrong about its subgroups, which leaves a tile too few threads. That could hang
         // a real GPU.
         let is_software = adapter.kind() == Kind::Software;
         if let Some(matrices) = adapter.features.cooperative.as_mut().filter(|_| is_software) {
             matrices.subgroup_size = 1;
-            let taken = choice(&adapter, "chat-bf16", None);
+            let taken = choice(&adapter, &chat, None);
             adapter.features.cooperative = None;
             assert_eq!(taken, Some(adapter.to_string()));
         }
