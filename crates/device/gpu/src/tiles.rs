@@ -1,4 +1,7 @@
 //! The tiles that a matrix product is cut into. All give the same bits, so the choice among them is only about speed.
+//!
+//! The tiles for cooperative matrices are sized for an H100. Its products are bound by the latency of memory: a slice of the
+//! inner dimension takes nearly a microsecond even without its multiplications, and fetching two slices ahead is slower.
 
 use serde::Serialize;
 

@@ -1,76 +1,73 @@
-use flowrig_gpu::{Adapter, Gpu, Tile};
-use flowrig_model::{Device, Mixed, Tally};
+//! Checks mixtures of experts: their routing, their counts, and their products with every tile.
+
+use std::ops::Range;
+
+use flowrig_device::Executable;
+use flowrig_gpu::{Adapter, Tile};
+use flowrig_program::{Experts, Mixture, Operation, Store};
 use flowrig_quant::{Activation, Gate};
 use flowrig_spec::Routing;
 use rand::prelude::*;
 
 use crate::layers::{Kind, Layer};
-use crate::{EPSILON, assert_close, bits, matrix, normalised, values};
+use crate::model::{Model, push, run};
+use crate::{assert_close, batch_of, bits, values};
 
 const HIDDEN: usize = 131;
 const INNER: usize = 70;
 
-/// Of equal scores, the first wins.
-fn picks(scores: &[f32], Routing { chosen, normalises, .. }: Routing) -> Vec<(usize, f32)> {
-    let mut ranked = Vec::from_iter(scores.iter().map(|score| score.exp()).enumerate());
-    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let total: f32 = ranked[..if normalises { chosen } else { ranked.len() }].iter().map(|pick| pick.1).sum();
-    ranked[..chosen].iter().map(|&(expert, weight)| (expert, weight / total)).collect()
-}
-
-/// Every `spacing`-th expert is held. With all, the result is added in place.
+/// The device holds every `spacing`-th expert. If it holds them all, their sum is added to the input.
 fn check(adapter: &Adapter, kind: Kind, rows: usize, routing: Routing, spacing: usize) {
-    let (mut gpu, random) = (Gpu::new(adapter).unwrap().with_tallies(true), &mut StdRng::seed_from_u64(6));
-    let expert = |_| {
-        [([HIDDEN, INNER], Activation::Gated(Gate::Silu)), ([INNER, HIDDEN], Activation::None)]
-            .map(|(shape, activation)| Layer::new(random, kind, shape, activation))
+    let case = (kind, rows, routing, adapter.features);
+    let random = &mut StdRng::seed_from_u64(6);
+    let mut model = Model::new(rows + 1);
+    model.settings.counts_experts = true;
+    let held = Vec::from_iter((0..routing.experts).step_by(spacing));
+    let shapes = [([HIDDEN, INNER], Activation::Gated(Gate::Silu)), ([INNER, HIDDEN], Activation::None)];
+    let [gate_up, down] = shapes.map(|(shape, activation)| {
+        model.linear(held.iter().map(|_| Layer::new(random, kind, shape, activation)).collect(), Some(held.clone()))
+    });
+    let input = model.buffer(HIDDEN);
+    let experts = Experts {
+        input,
+        norm: model.norm(values(random, HIDDEN)),
+        scores: model.buffer(routing.experts),
+        mixture: push(&mut model.program.mixtures, Mixture { layer: 0, routing, gate_up, down, is_counted: true }),
+        inner: model.buffer(INNER),
+        output: if spacing == 1 { input } else { model.buffer(HIDDEN) },
+        store: if spacing == 1 { Store::Add } else { Store::Overwrite },
     };
-    let layers = Vec::from_iter((0..routing.experts).map(expert));
-    let (tally, gains) = (Tally::new(0, (0..routing.experts).step_by(spacing).collect()), values(random, HIDDEN));
-    let sources = [0, 1].map(|half| Layer::source(tally.experts.iter().map(|&expert| &layers[expert][half]).collect()));
-    let norm = gpu.norm(gains.clone(), EPSILON).unwrap();
-    let experts = gpu.pack_experts(norm, tally.clone(), sources).unwrap();
+    model.program.buffers[experts.inner].rows_per_token = routing.chosen;
 
-    // Whole numbers make ties, and the first expert gets nearly all rows.
+    // Whole numbers make ties, and the first expert gets nearly all rows. Only the first row has a NaN.
     let mut scores =
         Vec::from_iter(values(random, (rows + 1) * routing.experts).into_iter().map(|score| (3.0 * score).round()));
     scores.iter_mut().step_by(routing.experts).for_each(|score| *score += 4.0);
-    let (input, mut expected, mut counts) = (values(random, (rows + 1) * HIDDEN), Vec::new(), vec![0; routing.experts]);
-    for (input, scores) in input.chunks(HIDDEN).zip(scores.chunks(routing.experts)).skip(1) {
-        let mut sum = if spacing == 1 { input.to_vec() } else { vec![0.0; HIDDEN] };
-        for (expert, weight) in picks(scores, routing).into_iter().filter(|pick| pick.0 % spacing == 0) {
-            let [gate_up, down] = &layers[expert];
-            let output = down.apply(&gate_up.apply(&normalised(input, &gains)));
-            sum.iter_mut().zip(output).for_each(|(sum, term)| *sum += weight * term);
-            counts[expert] += 1;
-        }
-        expected.extend(sum);
-    }
-
     scores[routing.experts - 1] = f32::NAN;
-    let (source, scores) = (matrix(&mut gpu, HIDDEN, &input), matrix(&mut gpu, routing.experts, &scores));
-    let (mut inner, mut output) =
-        (gpu.buffer(rows * routing.chosen, INNER).unwrap(), gpu.buffer(rows + 1, HIDDEN).unwrap());
-    let mut run = |gpu: &mut Gpu, rows: std::ops::Range<usize>| {
-        gpu.write(&input[rows.start * HIDDEN..rows.end * HIDDEN], &mut output, rows.clone());
-        let mixed = if spacing == 1 { Mixed::InPlace(&mut output) } else { Mixed::Into(&source, &mut output) };
-        gpu.add_experts(&experts, &routing, &scores, &mut inner, mixed, rows.clone());
-        gpu.end_step().unwrap();
-        gpu.read(&output, rows).unwrap()
+    let inputs = values(random, (rows + 1) * HIDDEN);
+    let compute = |executable: &mut dyn Executable, batch: Range<usize>| {
+        executable.write_rows(experts.scores, 0..rows + 1, &scores);
+        executable.write_rows(input, 0..rows + 1, &inputs);
+        run(executable, Operation::Experts(experts), &batch_of(batch.clone()));
+        executable.read_rows(experts.output, batch).unwrap()
     };
-    let (whole, case) = (run(&mut gpu, 1..rows + 1), (kind, rows, routing, adapter.features));
-    assert_close(&whole, &expected, 3.0 * kind.tolerance(adapter.features), case);
-    assert!(tally.read().all(|(expert, rows)| rows == counts[expert]), "{case:?}");
-    assert!(bits(&run(&mut gpu, rows..rows + 1)) == bits(&whole[(rows - 1) * HIDDEN..]), "{case:?}");
+    let counts = |executable: &dyn Executable| Vec::from_iter(executable.expert_counters()[0].read());
+
+    let mut gpu = model.on(adapter);
+    let mut oracle = model.interpreted();
+    let whole = compute(&mut gpu, 1..rows + 1);
+    assert_close(&whole, &compute(oracle.as_mut(), 1..rows + 1), 3.0 * kind.tolerance(adapter.features), case);
+    assert_eq!(counts(&gpu), counts(oracle.as_ref()), "{case:?}");
+    assert!(bits(&compute(&mut gpu, rows..rows + 1)) == bits(&whole[(rows - 1) * HIDDEN..]), "{case:?}");
     for tile in Tile::all(adapter.features).into_iter().step_by(if kind == Kind::F16 { 1 } else { 2 }) {
-        gpu.tiles = vec![tile];
-        assert!(bits(&run(&mut gpu, 1..rows + 1)) == bits(&whole), "{tile:?} changes the bits of {case:?}");
+        gpu.use_tile(tile);
+        assert!(bits(&compute(&mut gpu, 1..rows + 1)) == bits(&whole), "{tile:?} changes the bits of {case:?}");
     }
-    assert!(run(&mut gpu, 0..1).iter().all(|value| value.is_nan()), "a fault among the scores must show in {case:?}");
+    assert!(compute(&mut gpu, 0..1).iter().all(|value| value.is_nan()), "a NaN among the scores must show in {case:?}");
 }
 
 #[test]
-fn experts_match_their_reference_in_the_same_bits_with_any_tile() {
+fn experts_match_the_interpreter_in_the_same_bits_with_any_tile() {
     let routing = |experts, chosen, normalises| Routing { experts, chosen, normalises, bias: false };
     for adapter in Adapter::for_tests() {
         check(&adapter, Kind::F16, 1, routing(1, 1, true), 1);

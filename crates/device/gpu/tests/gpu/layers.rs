@@ -1,23 +1,23 @@
-//! Random linear layers in every kind of format, with the weights that they stand for.
+//! Makes random linear layers in every kind of format, together with the plain weights that their codes stand for.
 
 use std::ops::Range;
 
-use flowrig_gpu::{Features, Source, Unit};
-use flowrig_model::Rows;
+use flowrig_gpu::{Features, LinearReader, Unit};
 use flowrig_quant::groups::{BLOCK, Codes, Layout, Part, Row, Scheme};
 use flowrig_quant::{Activation, FloatFormat, WeightFormat, int4, int8, mxfp4};
+use flowrig_weights::Rows;
 use rand::prelude::*;
 
-use crate::{dot, values};
+use crate::values;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     F16,
     Int8,
     Int4,
-    /// Reordered and rotated, with blocks of four, six and eight bits.
+    /// The inputs are reordered and rotated, and rotation blocks have four, six or eight bits.
     Calibrated,
-    /// The layouts of the first and the second half of the rows.
+    /// The first and the second half of the weight rows have these layouts, as in fused tensors of a GGUF file.
     Groups(Layout, Layout),
 }
 
@@ -36,7 +36,7 @@ pub const KINDS: [Kind; 7] = [
 ];
 
 impl Kind {
-    /// Activations are rounded to f16, or to int8.
+    /// The error of a product comes from rounding its activations, to f16 or to int8.
     pub fn tolerance(self, features: Features) -> f32 {
         if features.unit(self != Self::F16) == Unit::Integers { 3e-2 } else { 3e-3 }
     }
@@ -76,18 +76,18 @@ fn random_row(random: &mut StdRng, inputs: usize, layouts: &[Layout]) -> Row {
 
 pub struct Layer {
     kind: Kind,
-    inputs: usize,
-    outputs: usize,
-    activation: Activation,
+    pub inputs: usize,
+    pub outputs: usize,
+    pub activation: Activation,
     floats: Vec<f32>,
     groups: Option<(Scheme, Vec<Row>)>,
-    bias: Option<Vec<f32>>,
-    /// As the format holds them.
-    pub weights: Vec<Vec<f32>>,
+    pub bias: Option<Vec<f32>>,
+    /// These are the weight rows as the format has rounded them.
+    weights: Vec<Vec<f32>>,
 }
 
 impl Layer {
-    /// It has biases if it has an activation.
+    /// A layer with an activation also gets biases.
     pub fn new(random: &mut StdRng, kind: Kind, [inputs, outputs]: [usize; 2], activation: Activation) -> Self {
         let rows = outputs * activation.rows_per_output();
         let floats =
@@ -121,14 +121,8 @@ impl Layer {
         Self { kind, inputs, outputs, activation, floats, groups, bias, weights }
     }
 
-    pub fn apply(&self, input: &[f32]) -> Vec<f32> {
-        let sum = |row: usize| dot(input, &self.weights[row]) + self.bias.as_ref().map_or(0.0, |bias| bias[row]);
-        let output = |column| match self.activation {
-            Activation::None => sum(column),
-            Activation::Capped(cap) => cap * (sum(column) / cap).tanh(),
-            Activation::Gated(gate) => gate.apply(sum(column), sum(self.outputs + column)),
-        };
-        (0..self.outputs).map(output).collect()
+    pub fn interpreted(&self) -> flowrig_interpreter::Linear {
+        flowrig_interpreter::Linear::new(self.inputs, self.weights.concat(), self.bias.clone(), self.activation)
     }
 
     fn rows(&self) -> Rows<'_> {
@@ -147,8 +141,8 @@ impl Layer {
         }
     }
 
-    pub fn source(experts: Vec<&Self>) -> Source<'_> {
-        let Self { kind, inputs, outputs, activation, .. } = *experts[0];
+    pub fn reader(experts: &[Self]) -> LinearReader<'_> {
+        let Self { kind, inputs, outputs, activation, .. } = experts[0];
         let format = match kind {
             Kind::F16 => WeightFormat::Float(FloatFormat::Bf16),
             Kind::Int8 => WeightFormat::Int8,
@@ -156,8 +150,7 @@ impl Layer {
             _ => WeightFormat::Groups("test"),
         };
         let schemes = experts.iter().filter_map(|layer| Some(layer.groups.as_ref()?.0.clone())).collect();
-        let count = experts.len();
         let open = Box::new(move |expert: usize| Ok((experts[expert].rows(), experts[expert].bias.clone())));
-        Source { inputs, outputs, activation, format, experts: count, schemes, open }
+        LinearReader { inputs, outputs, activation, format, experts: experts.len(), schemes, open }
     }
 }

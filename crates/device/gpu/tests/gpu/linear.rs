@@ -1,19 +1,24 @@
-use flowrig_gpu::{Adapter, Gpu, Tile};
-use flowrig_model::{Device, Projection};
+//! Checks projections in every format and with every tile, embeddings, selections and norms.
+
+use flowrig_device::{Batch, Executable};
+use flowrig_gpu::{Adapter, Tile};
+use flowrig_program::{Embed, Normalise, Operation, Project, Store};
 use flowrig_quant::{Activation, Gate};
+use flowrig_step::Span;
 use rand::prelude::*;
 
 use crate::layers::{KINDS, Kind, Layer};
-use crate::{EPSILON, adapters_by, assert_close, bits, matrix, normalised, values};
+use crate::model::{Model, run};
+use crate::{adapters_by, assert_close, batch_of, bits, span, values};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
     rows: usize,
     inputs: usize,
     outputs: usize,
-    /// With one come a norm and a bias. Otherwise the result is added to the output.
+    /// A case with an activation also has a norm and a bias. Any other adds its result to the output.
     activation: Activation,
-    /// Of the inputs, which f16 could not hold unscaled.
+    /// The inputs have about this size, which f16 may not hold unless they are scaled.
     size: f32,
 }
 
@@ -33,117 +38,131 @@ const CASES: [Case; 7] = [
     Case { rows: 131, inputs: 130, outputs: 65, activation: Activation::Gated(Gate::Silu), size: 1.0 },
 ];
 
-fn check(
-    gpu: &mut Gpu,
-    adapter: &Adapter,
-    tiles: &[Tile],
-    case @ Case { rows, inputs, outputs, activation, size }: Case,
-    kind: Kind,
-) {
-    let (random, fused) = (&mut StdRng::seed_from_u64(1), activation != Activation::None);
-    let (layer, gains) = (Layer::new(random, kind, [inputs, outputs], activation), values(random, inputs));
-    let linear = gpu.pack(&Layer::source(vec![&layer])).unwrap();
-    let by = Projection { norm: fused.then(|| gpu.norm(gains.clone(), EPSILON).unwrap()), linear };
-    // One row before and one after must stay as they are. The row before that has a fault, which must show.
-    let sized = |values: Vec<f32>| values.into_iter().map(|value| value * size).collect::<Vec<_>>();
-    let mut input = sized(values(random, (rows + 3) * inputs));
-    input[(rows + 2) * inputs - 1] = f32::NAN;
-    let before = sized(values(random, (rows + 3) * outputs));
-
-    let row = |(input, before): (&[f32], &[f32])| match fused {
-        true => layer.apply(&normalised(input, &gains)),
-        false => layer.apply(input).iter().zip(before).map(|(sum, before)| sum + before).collect(),
-    };
-    let expected = Vec::from_iter(input.chunks(inputs).zip(before.chunks(outputs)).skip(1).take(rows).flat_map(row));
-    // A gate multiplies two errors.
-    let tolerance = kind.tolerance(adapter.features) * activation.rows_per_output() as f32;
-
-    let (input, mut output, mut first_bits) = (matrix(gpu, inputs, &input), matrix(gpu, outputs, &before), None);
-    for &tile in tiles {
-        gpu.tiles = vec![tile];
-        gpu.write(&before, &mut output, 0..rows + 3);
-        (if fused { Gpu::project } else { Gpu::project_add })(gpu, &by, &input, &mut output, 1..rows + 2);
-        let (all, place) = (gpu.read(&output, 0..rows + 3).unwrap(), (case, kind, tile, adapter.features));
-        let actual = &all[outputs..][..rows * outputs];
-        assert_close(actual, &expected, tolerance, place);
-        assert!(all[(rows + 1) * outputs..][..outputs].iter().all(|value| value.is_nan()), "{place:?}");
-        for row in [0, rows + 2] {
-            assert_eq!(bits(&all[row * outputs..][..outputs]), bits(&before[row * outputs..][..outputs]));
+/// Checks each case in its kind of format, with each of its tiles. All share one program, and so their kernels.
+fn check(adapter: &Adapter, checks: &[(Case, Kind, Vec<Tile>)]) {
+    let random = &mut StdRng::seed_from_u64(1);
+    let mut model = Model::new(checks.iter().map(|(case, ..)| case.rows + 3).max().unwrap());
+    let declare = |&(Case { inputs, outputs, activation, .. }, kind, _): &(Case, Kind, _)| {
+        let is_fused = activation != Activation::None;
+        Project {
+            input: model.buffer(inputs),
+            norm: is_fused.then(|| model.norm(values(random, inputs))),
+            linear: model.linear(vec![Layer::new(random, kind, [inputs, outputs], activation)], None),
+            output: model.buffer(outputs),
+            store: if is_fused { Store::Overwrite } else { Store::Add },
         }
-        assert!(*first_bits.get_or_insert_with(|| bits(actual)) == bits(actual), "other bits with {place:?}");
+    };
+    let projects = Vec::from_iter(checks.iter().map(declare));
+    let mut gpu = model.on(adapter);
+    let mut oracle = model.interpreted();
+
+    for ((case, kind, tiles), project) in checks.iter().zip(projects) {
+        let Case { rows, inputs, outputs, activation, size } = *case;
+        // The batch has one more row than the case, with a NaN that must show. The rows around it must stay as they are.
+        let mut sized = |columns| Vec::from_iter(values(random, (rows + 3) * columns).iter().map(|value| value * size));
+        let mut input = sized(inputs);
+        input[(rows + 2) * inputs - 1] = f32::NAN;
+        let before = sized(outputs);
+        let compute = |executable: &mut dyn Executable| {
+            executable.write_rows(project.input, 0..rows + 3, &input);
+            executable.write_rows(project.output, 0..rows + 3, &before);
+            run(executable, Operation::Project(project), &batch_of(1..rows + 2));
+            executable.read_rows(project.output, 0..rows + 3).unwrap()
+        };
+        let expected = &compute(oracle.as_mut())[outputs..][..rows * outputs];
+        // A gate multiplies two errors.
+        let tolerance = kind.tolerance(adapter.features) * activation.rows_per_output() as f32;
+
+        let mut first_bits = None;
+        for &tile in tiles {
+            let place = (case, kind, tile, adapter.features);
+            gpu.use_tile(tile);
+            let all = compute(&mut gpu);
+            let actual = &all[outputs..][..rows * outputs];
+            assert_close(actual, expected, tolerance, place);
+            assert!(all[(rows + 1) * outputs..][..outputs].iter().all(|value| value.is_nan()), "{place:?}");
+            for row in [0, rows + 2] {
+                assert_eq!(bits(&all[row * outputs..][..outputs]), bits(&before[row * outputs..][..outputs]));
+            }
+            assert!(*first_bits.get_or_insert_with(|| bits(actual)) == bits(actual), "other bits with {place:?}");
+        }
     }
 }
 
-/// `tiles` chooses among all, by a number that changes with the kind and with the adapter.
-fn check_kinds(kinds: &[Kind], tiles: impl Fn(Vec<Tile>, usize) -> Vec<Tile>) {
+/// `choose_tiles` is given all tiles, and a number that changes with the kind and with the adapter.
+fn check_kinds(kinds: &[Kind], choose_tiles: impl Fn(Vec<Tile>, usize) -> Vec<Tile>) {
     for (first_turn, adapter) in Adapter::for_tests().into_iter().enumerate() {
-        let mut gpu = Gpu::new(&adapter).unwrap();
-        for (turn, &kind) in (first_turn..).zip(kinds) {
-            let tiles = tiles(Tile::all(adapter.features), turn);
-            CASES.into_iter().for_each(|case| check(&mut gpu, &adapter, &tiles, case, kind));
-        }
+        let of_kind = |(turn, &kind)| CASES.map(|case| (case, kind, choose_tiles(Tile::all(adapter.features), turn)));
+        check(&adapter, &Vec::from_iter((first_turn..).zip(kinds).flat_map(of_kind)));
     }
 }
 
 #[test]
-fn every_tile_gives_the_reference_product_in_the_same_bits() {
+fn every_tile_gives_the_interpreters_product_in_the_same_bits() {
     check_kinds(&KINDS[..2], |all, _| all);
 }
 
-/// With a small and a large tile, since a software adapter takes seconds to compile each.
+/// This takes only a small and a large tile for each format, since a software adapter needs seconds to compile each.
 #[test]
-fn so_it_does_with_weights_in_groups() {
+fn tiles_agree_on_weights_in_groups_too() {
     check_kinds(&KINDS[2..], |all, turn| vec![all[turn % 2], all[2 + turn / 2 % 2]]);
 }
 
 #[test]
 fn weights_larger_than_a_binding_are_split() {
     for mut adapter in adapters_by(|features| (features.f16, features.cooperative.is_some())) {
-        adapter.max_buffer_bytes = 1 << 18;
-        let mut gpu = Gpu::new(&adapter).unwrap();
-        for (kind, case) in [(Kind::F16, CASES[0]), (Kind::Calibrated, CASES[6])] {
-            check(
-                &mut gpu,
-                &adapter,
-                &Tile::all(adapter.features)[..1],
-                Case { rows: 2, inputs: 1100, outputs: 301, ..case },
-                kind,
-            );
-        }
-        // A table is in its own order.
-        for kind in KINDS.into_iter().filter(|&kind| kind != Kind::Calibrated) {
-            let layer = Layer::new(&mut StdRng::seed_from_u64(2), kind, [1100, 501], Activation::None);
-            let table = gpu.pack(&Layer::source(vec![&layer])).unwrap();
-            let (mut rows, mut chosen) = (matrix(&mut gpu, 1100, &[f32::NAN; 5500]), gpu.buffer(4, 1100).unwrap());
-            gpu.embed(&table, &[500, 0, 118, 501], 3.0, &mut rows, 1);
-            gpu.select(&rows, &[2, 3, 1, 4], &mut chosen);
-            let scaled = [0, 118, 500].into_iter().flat_map(|token| &layer.weights[token]).map(|weight| 3.0 * weight);
-            let tolerance = if matches!(kind, Kind::F16 | Kind::Int8) { 1e-6 } else { 2e-3 };
-            assert_close(
-                &gpu.read(&chosen, 0..4).unwrap(),
-                &Vec::from_iter(scaled.chain([0.0; 1100])),
-                tolerance,
-                kind,
-            );
-        }
+        adapter.max_buffer_bytes = 1 << 19;
+        let tiles = &Tile::all(adapter.features)[..1];
+        let large = |(kind, case)| (Case { rows: 2, inputs: 2200, outputs: 301, ..case }, kind, tiles.to_vec());
+        check(&adapter, &[(Kind::F16, CASES[0]), (Kind::Calibrated, CASES[6])].map(large));
+        check_tables(&adapter);
+    }
+}
+
+fn check_tables(adapter: &Adapter) {
+    const COLUMNS: usize = 2200;
+    let random = &mut StdRng::seed_from_u64(2);
+    let mut model = Model::new(6);
+    let [embedded, selected] = [(); 2].map(|()| model.buffer(COLUMNS));
+    // Tables are never reordered.
+    let kinds = KINDS.into_iter().filter(|&kind| kind != Kind::Calibrated);
+    let declare = |kind| (kind, model.linear(vec![Layer::new(random, kind, [COLUMNS, 501], Activation::None)], None));
+    let tables = Vec::from_iter(kinds.map(declare));
+    let mut sides = [Box::new(model.on(adapter)), model.interpreted()];
+    // The table starts at token 10, so other ranks hold the last two of these tokens.
+    let spans = [Span { tokens: vec![510, 10, 128, 511, 9], ..span(0..5) }];
+    for (kind, table) in tables {
+        let [actual, expected] = sides.each_mut().map(|side| {
+            side.write_rows(embedded, 0..6, &[f32::NAN; 6 * COLUMNS]);
+            let embed = Embed { table, first_token: 10, scale: 3.0, output: embedded };
+            run(side.as_mut(), Operation::Embed(embed), &Batch::of_spans(1, &spans));
+            let select = Operation::Select { input: embedded, output: selected };
+            run(side.as_mut(), select, &Batch { rows: 1..6, spans: &[], selected: &[2, 3, 1, 5, 4] });
+            side.read_rows(selected, 1..6).unwrap()
+        });
+        assert_close(&actual, &expected, if matches!(kind, Kind::F16 | Kind::Int8) { 1e-6 } else { 2e-3 }, kind);
     }
 }
 
 #[test]
 fn a_normalised_row_is_added() {
+    let random = &mut StdRng::seed_from_u64(5);
+    let mut model = Model::new(3);
+    let operations = [1, 63, 1024, 1100].map(|columns| {
+        let [input, output] = [(); 2].map(|()| model.buffer(columns));
+        (columns, Normalise { input, norm: model.norm(values(random, columns)), output })
+    });
     for adapter in adapters_by(|features| features.subgroups) {
-        let (mut gpu, random) = (Gpu::new(&adapter).unwrap(), &mut StdRng::seed_from_u64(5));
-        for columns in [1, 63, 1024, 1100] {
-            let [gains, input, before] = [1, 3, 3].map(|rows| values(random, rows * columns));
-            let (norm, mut output) = (gpu.norm(gains.clone(), EPSILON).unwrap(), matrix(&mut gpu, columns, &before));
-            let buffer = matrix(&mut gpu, columns, &input);
-            gpu.add_normalised(&norm, &buffer, &mut output, 1..2);
-            let mut expected = before.clone();
-            expected[columns..]
-                .iter_mut()
-                .zip(normalised(&input[columns..][..columns], &gains))
-                .for_each(|(sum, term)| *sum += term);
-            assert_close(&gpu.read(&output, 0..3).unwrap(), &expected, 1e-5, columns);
+        let mut sides = [Box::new(model.on(&adapter)), model.interpreted()];
+        for (columns, normalise) in operations {
+            let [input, before] = [(); 2].map(|()| values(random, 3 * columns));
+            let [actual, expected] = sides.each_mut().map(|side| {
+                side.write_rows(normalise.input, 0..3, &input);
+                side.write_rows(normalise.output, 0..3, &before);
+                run(side.as_mut(), Operation::Normalise(normalise), &batch_of(1..2));
+                side.read_rows(normalise.output, 0..3).unwrap()
+            });
+            assert_close(&actual, &expected, 1e-5, columns);
         }
     }
 }
