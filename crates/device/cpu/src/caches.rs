@@ -19,17 +19,21 @@ impl Caches {
     /// Lays out a block. This comes before any weight is loaded, so that heads which the kernels cannot take are refused early.
     pub fn layout(program: &Program, settings: &CacheSettings) -> io::Result<KvLayout> {
         let mut shapes = Vec::new();
-        for operation in program.device_operations() {
-            let Operation::Attend(attend) = operation else { continue };
-            let PagedCache { table, kv_heads, key_head_size, value_head_size } = program.paged_caches[attend.cache];
+        for (cache, &PagedCache { table, kv_heads, key_head_size, value_head_size }) in
+            program.paged_caches.iter().enumerate()
+        {
+            let heads = program.device_operations().find_map(|operation| match operation {
+                Operation::Attend(attend) if attend.cache == cache => Some(attend.heads),
+                _ => None,
+            });
+            let heads = heads.expect("some operation attends to each paged cache");
             let size = key_head_size.max(value_head_size);
             if size > MAX_HEAD_SIZE {
                 return Err(io::Error::other(format!(
                     "`head_dim` is {size}; use a model with at most {MAX_HEAD_SIZE}"
                 )));
             }
-            shapes
-                .push((HeadShape { heads: attend.heads, kv_heads, head_size: key_head_size, value_head_size }, table));
+            shapes.push((HeadShape { heads, kv_heads, head_size: key_head_size, value_head_size }, table));
         }
         Ok(KvLayout::new(settings.format, settings.block_size, shapes))
     }

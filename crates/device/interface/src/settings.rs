@@ -55,18 +55,21 @@ impl CacheSize {
     }
 }
 
-/// Beyond the states of the running sequences, the pool holds the snapshots that later prompts start from.
+/// The pool of states has room for the running sequences and for the snapshots that they take.
 const STATES_PER_SEQUENCE: usize = 8;
+/// It also has a snapshot for every so many blocks, since cached blocks serve no prompt without a state to start from.
+const BLOCKS_PER_SNAPSHOT: usize = 8;
 
 impl CacheSettings {
     /// Divides the memory between the states of `program`, which get up to half, and blocks of the device's own size.
     pub fn divide(&self, program: &Program, block_bytes: usize) -> CacheSize {
-        let state_bytes = program.state_len() * size_of::<f32>();
-        let wanted = self.max_sequences.saturating_mul(STATES_PER_SEQUENCE);
-        let states = (self.max_bytes / 2).checked_div(state_bytes).map_or(0, |fitting| fitting.min(wanted));
+        let max_blocks = self.max_blocks.saturating_mul(program.windows.len());
         // A stage of a pipeline may have no attention, and then sets no limit on the number of blocks.
-        let fitting = (self.max_bytes - states * state_bytes).checked_div(block_bytes).unwrap_or(usize::MAX);
-        let blocks = fitting.min(self.max_blocks.saturating_mul(program.windows.len()));
-        CacheSize { blocks, block_bytes, states, state_bytes }
+        let blocks_in = |bytes: usize| bytes.checked_div(block_bytes).unwrap_or(usize::MAX).min(max_blocks);
+        let snapshots = blocks_in(self.max_bytes) / BLOCKS_PER_SNAPSHOT;
+        let wanted = self.max_sequences.saturating_mul(STATES_PER_SEQUENCE).saturating_add(snapshots);
+        let state_bytes = program.state_len() * size_of::<f32>();
+        let states = (self.max_bytes / 2).checked_div(state_bytes).map_or(0, |fitting| fitting.min(wanted));
+        CacheSize { blocks: blocks_in(self.max_bytes - states * state_bytes), block_bytes, states, state_bytes }
     }
 }
