@@ -1,4 +1,4 @@
-//! What this machine lets the process use.
+//! Finds out which instruction set, how many threads and how much memory this process may use.
 
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
@@ -13,7 +13,7 @@ pub struct UnknownIsa {
     offered: String,
 }
 
-/// The fastest instruction set of this CPU, unless the environment names another.
+/// Returns the fastest instruction set of this CPU, unless the environment names another.
 pub fn isa() -> Result<Isa, UnknownIsa> {
     choose_isa(&std::env::var_os(ISA_VARIABLE).unwrap_or_default().to_string_lossy())
 }
@@ -27,14 +27,14 @@ fn choose_isa(asked: &str) -> Result<Isa, UnknownIsa> {
     })
 }
 
-/// One thread for each physical core, within the affinity mask and the CPU quota. Two threads on one core would only
+/// Returns one thread for each physical core, within the affinity mask and the CPU quota. Two on one core would only
 /// compete for its vector units.
 pub fn threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     num_cpus::get_physical().clamp(1, allowed)
 }
 
-/// The bytes that can still be taken without swapping or passing the container's limit.
+/// Returns the bytes that can still be taken without swapping or passing the container's limit.
 pub fn available_memory() -> usize {
     let mut system = System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()));
     let limits = sysinfo::get_current_pid().ok().and_then(|pid| {

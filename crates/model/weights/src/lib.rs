@@ -4,7 +4,6 @@
 //! Everything is found and checked before any weight is read. Devices then read a few weight rows at a time, in the form
 //! that they ask for. This crate knows nothing of devices or of family names.
 
-mod cut;
 mod describe;
 mod experts;
 mod find;

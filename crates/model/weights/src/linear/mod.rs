@@ -1,14 +1,16 @@
 //! One linear layer's weights, in any of the ways that checkpoints store them.
 
+mod slice;
+
 use std::io;
 use std::ops::Range;
 
 use flowrig_checkpoint::{Bytes, Tensor};
 use flowrig_program::Linear;
-use flowrig_quant::groups::{Part, Row, Scheme};
+use flowrig_quant::groups::{Part, Scheme};
 use flowrig_quant::{Activation, FloatFormat, WeightFormat, mxfp4};
 
-use crate::cut::Slice;
+use self::slice::Slice;
 use crate::rows::Rows;
 use crate::stacked::{self, Matrix};
 use crate::stored::Stored;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use flowrig_quant::groups::{BLOCK, Part, Row, Scheme, UNIT};
 use flowrig_quant::{WeightFormat, int8, mxfp4};
 
-use crate::linear::{LinearWeights, Storage};
+use super::{LinearWeights, Storage};
 use crate::rows::{ReadRows, Rows};
 use crate::stacked::Matrix;
 
