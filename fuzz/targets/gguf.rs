@@ -3,8 +3,8 @@
 #![no_main]
 
 use flowrig_checkpoint::Folder;
-use flowrig_model::{Weights, read_spec};
 use flowrig_text::gguf::TextFiles;
+use flowrig_weights::{Weights, read_spec};
 
 fn load(path: &str) -> Option<()> {
     let folder = Folder::locate(path, None).ok()?;

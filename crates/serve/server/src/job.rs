@@ -16,7 +16,7 @@ use crate::repetition::Repetition;
 use crate::split::import::PrefillPeer;
 use crate::thinking::Budget;
 
-/// Over all choices of one job. They bound the memory that one request can take.
+/// These limits are over all choices of one job. They bound the memory that one request can take.
 const MAX_PROMPT_TOKENS: usize = 1 << 23;
 const MAX_LOGPROB_ENTRIES: usize = 1 << 22;
 /// Every step adds each of these to its logit, and a GPU is sent them all.

@@ -28,9 +28,9 @@ pub(crate) struct Metrics {
     running: Gauge,
     cache_usage: Gauge<f64, AtomicU64>,
     preemptions: Counter,
-    guess_rounds: Counter,
-    guesses: Counter,
-    accepted_guesses: Counter,
+    drafts: Counter,
+    draft_tokens: Counter,
+    accepted_draft_tokens: Counter,
     prompt_tokens: Counter,
     output_tokens: Counter,
     cache_hits: Counter,
@@ -74,9 +74,9 @@ impl Metrics {
             running: vllm.add("num_requests_running", "Requests that hold KV blocks"),
             cache_usage: vllm.add("kv_cache_usage_perc", "KV blocks held by requests, 0 to 1"),
             preemptions: vllm.add("num_preemptions", "Requests that gave up their blocks"),
-            guess_rounds: vllm.add("spec_decode_num_drafts", "Steps of a request that had guessed tokens"),
-            guesses: vllm.add("spec_decode_num_draft_tokens", "Guessed tokens that were checked"),
-            accepted_guesses: vllm.add("spec_decode_num_accepted_tokens", "Guessed tokens that were right"),
+            drafts: vllm.add("spec_decode_num_drafts", "Steps of a request that had guessed tokens"),
+            draft_tokens: vllm.add("spec_decode_num_draft_tokens", "Guessed tokens that were checked"),
+            accepted_draft_tokens: vllm.add("spec_decode_num_accepted_tokens", "Guessed tokens that were right"),
             output_tokens: vllm.add("generation_tokens", "Output tokens"),
             cache_hits: vllm.add("prefix_cache_hits", "Prompt tokens found in the cache"),
             ended: vllm.register("request_success", "Requests that have ended, by reason", ended),
@@ -105,9 +105,9 @@ impl Metrics {
         self.cache_usage.set(load.held_blocks as f64 / self.blocks as f64);
         for (counter, count) in [
             (&self.preemptions, load.preemptions),
-            (&self.guess_rounds, load.drafts.rounds),
-            (&self.guesses, load.drafts.tried),
-            (&self.accepted_guesses, load.drafts.accepted),
+            (&self.drafts, load.drafts.rounds),
+            (&self.draft_tokens, load.drafts.tried),
+            (&self.accepted_draft_tokens, load.drafts.accepted),
         ] {
             counter.inner().fetch_max(count, Ordering::Relaxed);
         }

@@ -36,6 +36,7 @@ struct Server {
     split: Option<Arc<Split>>,
     bodies: Bodies,
     started: u64,
+    /// This is the worker's card as JSON.
     card: HeaderValue,
     model_digest: u64,
 }

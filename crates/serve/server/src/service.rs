@@ -18,7 +18,7 @@ use crate::metrics::Metrics;
 pub struct ServiceOptions {
     /// This many choices may run or wait.
     pub max_queued: usize,
-    /// Their prompts, tools and grammars may take this much memory.
+    /// The prompts, tools and grammars of all requests in progress may take this much memory.
     pub max_queued_bytes: usize,
     pub honours_priority: bool,
     /// This seeds the generator that gives seeds to requests that have none.

@@ -21,7 +21,7 @@ pub struct Shard {
 impl FromStr for Shard {
     type Err = &'static str;
 
-    /// Part 0 is the last, so that workers may count from 0 or from 1.
+    /// Parses `I/N`. Shard 0 is the same as shard N, so that the shards may be counted from 0 or from 1.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let numbers =
             text.split_once('/').and_then(|(number, count)| Some((number.parse().ok()?, count.parse().ok()?)));

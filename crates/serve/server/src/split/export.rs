@@ -79,12 +79,14 @@ fn check_terms(own: &[(String, String)], theirs: &[(String, String)]) -> Result<
     Err(ApiError::new(StatusCode::CONFLICT, message))
 }
 
+/// Writes the frames of one transfer into the body of the response.
 struct Sender {
     service: Arc<Service>,
     split: Arc<Split>,
     outbox: mpsc::Sender<Bytes>,
     order: Hash,
     meter: TransferMeter,
+    /// This counts the pieces sent so far. Each proof covers its piece's index.
     pieces: u64,
 }
 

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::lark::{self, Budget};
 
-/// That argument has this name.
+/// This is the name of the function's one argument.
 pub(super) const INPUT: &str = "input";
 
 /// The grammar of a custom tool's input.
