@@ -30,14 +30,15 @@ impl BannedRuns {
         // These runs agree with the last `depth` tokens of the output.
         let mut runs = &self.runs[..];
         let mut depth = 0;
-        loop {
+        while !runs.is_empty() {
             let (complete, longer) = runs.split_at(runs.partition_point(|(_, before)| before.len() == depth));
             banned.extend(complete.iter().map(|&(last, _)| last));
-            let Some(&token) = output.next_back().filter(|_| !longer.is_empty()) else { return banned };
+            let Some(&token) = output.next_back() else { break };
             let start = longer.partition_point(|(_, before)| before[depth] < token);
             runs = &longer[start..longer.partition_point(|(_, before)| before[depth] <= token)];
             depth += 1;
         }
+        banned
     }
 }
 

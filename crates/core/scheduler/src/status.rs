@@ -81,6 +81,7 @@ pub(crate) enum Transition {
 
 impl Status {
     /// Makes a transition. This is the only place where a status changes.
+    #[inline(always)]
     pub fn change(&mut self, transition: Transition) {
         use Activity::*;
         use Status::*;

@@ -113,8 +113,10 @@ impl Tables {
     pub fn slide(&mut self, computed: usize, pool: &mut Pool) {
         for (window, table) in &mut self.0 {
             let first = window.first_block(computed);
-            table.blocks.drain(..first - table.first).for_each(|block| pool.release(block, Release::Passed));
-            table.first = first;
+            if first > table.first {
+                table.blocks.drain(..first - table.first).for_each(|block| pool.release(block, Release::Passed));
+                table.first = first;
+            }
         }
     }
 

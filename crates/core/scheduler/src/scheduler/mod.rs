@@ -211,19 +211,23 @@ impl Scheduler {
                 // A sequence that shares a snapshot from this very step takes its blocks now, and computes from the
                 // next.
                 let awaits_snapshot = has_admitted && current.awaits_snapshot(&self.caches.states);
+                let is_importing = current.is_importing();
+                let transfers = is_importing || current.is_exporting();
                 let mut tokens = 0;
                 if current.may_compute() && !awaits_snapshot {
                     tokens = budget.offer(current);
                     budget.spend(current, tokens);
                 }
-                if (tokens > 0 || awaits_snapshot || current.is_importing()) && !self.take_blocks(ticket, &mut next) {
+                if (tokens > 0 || awaits_snapshot || is_importing) && !self.take_blocks(ticket, &mut next) {
                     break;
                 }
                 if tokens > 0 {
                     self.queue.charge(&ticket, tokens);
                     step.spans.push(sequence(&mut self.sequences, ticket.id).advance(tokens, &mut self.caches));
                 }
-                self.plan_transfer(ticket, &mut importable_stripes, &mut step);
+                if transfers {
+                    self.plan_transfer(ticket, &mut importable_stripes, &mut step);
+                }
             }
             next += 1;
             if has_admitted {
@@ -311,9 +315,7 @@ impl Scheduler {
     fn take_blocks(&mut self, ticket: Ticket, next: &mut usize) -> bool {
         loop {
             let sequence = sequence(&mut self.sequences, ticket.id);
-            sequence.slide_windows(&mut self.caches.blocks);
-            if sequence.missing_blocks() <= self.caches.blocks.available() {
-                sequence.take_missing_blocks(&mut self.caches.blocks);
+            if sequence.try_take_blocks(&mut self.caches.blocks) {
                 return true;
             }
             if self.preempt(self.last_paused().unwrap_or(self.running.len() - 1), next) == ticket {

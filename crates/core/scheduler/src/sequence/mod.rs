@@ -242,23 +242,28 @@ impl Sequence {
         self.accepted_end = 0;
     }
 
-    pub fn slide_windows(&mut self, pool: &mut Pool) {
-        self.tables.slide(self.computed, pool);
-    }
-
     /// Returns how many more blocks the known tokens need, as far as their windows hold them at once.
-    pub fn missing_blocks(&self) -> usize {
+    fn missing_blocks(&self) -> usize {
         self.tables.missing(self.computed, self.len())
     }
 
-    pub fn take_missing_blocks(&mut self, pool: &mut Pool) {
-        self.tables.take_missing(self.computed, self.len(), pool);
+    /// Slides the windows, and takes the missing blocks. Returns false if too few are available.
+    pub fn try_take_blocks(&mut self, pool: &mut Pool) -> bool {
+        self.tables.slide(self.computed, pool);
+        match self.missing_blocks() {
+            0 => {}
+            missing if missing > pool.available() => return false,
+            _ => self.tables.take_missing(self.computed, self.len(), pool),
+        }
+        true
     }
 
     /// Plans a span of the next `tokens`, whose blocks have been taken.
     pub fn advance(&mut self, tokens: usize, caches: &mut Caches) -> Span {
         let positions = self.computed..self.computed + tokens;
-        let queries = (self.next_query..=positions.end).filter_map(|position| self.query(position)).collect();
+        let asked = self.next_query..positions.end + 1;
+        let mut queries = Vec::with_capacity(asked.len());
+        queries.extend(asked.filter_map(|position| self.query(position)));
         let state = self.plan_states(positions.clone(), &mut caches.states);
         self.mark_computed(positions.end, &mut caches.blocks);
         if positions.end == self.len() && positions.end < self.max_len {
@@ -270,7 +275,7 @@ impl Sequence {
     /// Does what `steps` decode steps would do if each sampled `token`.
     pub fn skip(&mut self, steps: usize, token: u32, caches: &mut Caches) {
         let end = self.computed + steps;
-        self.slide_windows(&mut caches.blocks);
+        self.tables.slide(self.computed, &mut caches.blocks);
         self.tokens.resize(end + 1, token);
         self.tables.take_missing(self.computed, end, &mut caches.blocks);
         self.plan_states(self.computed..end, &mut caches.states);
@@ -297,8 +302,11 @@ impl Sequence {
     /// Returns the tokens at `positions`, which may reach beyond the confirmed ones.
     fn tokens_at(&self, Range { start, end }: Range<usize>) -> Vec<u32> {
         let len = self.tokens.len();
-        let unconfirmed = &self.status.unconfirmed()[start.saturating_sub(len)..end.saturating_sub(len)];
-        [&self.tokens[start.min(len)..end.min(len)], unconfirmed].concat()
+        if end <= len {
+            return self.tokens[start..end].to_vec();
+        }
+        let unconfirmed = &self.status.unconfirmed()[start.saturating_sub(len)..end - len];
+        [&self.tokens[start.min(len)..], unconfirmed].concat()
     }
 
     fn span(&self, positions: Range<usize>, state: StateView, queries: Vec<Query>) -> Span {

@@ -67,6 +67,7 @@ impl Sequence {
     }
 
     /// Plans the states of a span of known tokens. A snapshot that would include an awaited token is left out for now.
+    #[inline]
     pub(super) fn plan_states(&mut self, positions: Range<usize>, pool: &mut StatePool) -> StateView {
         let mut snapshots = Vec::new();
         if self.takes_snapshots() {

@@ -54,6 +54,10 @@ impl Sequence {
         self.status.inbox().is_some()
     }
 
+    pub fn is_exporting(&self) -> bool {
+        self.outbound.is_some()
+    }
+
     /// Returns whether the sequence can do nothing until more of its import arrives.
     pub fn awaits_import(&self) -> bool {
         self.status.inbox().is_some_and(|inbox| inbox.parts.is_empty() && !inbox.is_closed)
