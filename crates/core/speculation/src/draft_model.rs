@@ -124,7 +124,7 @@ impl DraftModel {
     /// gap between tokens more than doubles.
     fn catch_up(&mut self, targets: &[SequenceView], payoff: &Payoff) -> Result<(), ExecutorError> {
         let behind = targets.iter().filter(|target| self.lag(target.id) > MAX_LAG && target.max_drafts() > MAX_LAG / 2);
-        let behind = Vec::from_iter(behind.map(|target| target.id));
+        let mut behind = Vec::from_iter(behind.map(|target| target.id));
         let Some(start) = behind.first().and_then(|&id| self.scheduler.view(id)).map(|own| own.computed) else {
             return Ok(());
         };
@@ -132,7 +132,13 @@ impl DraftModel {
         let fits = |&rows: &usize| self.times.seconds(Work::of_span(start..start + rows, 0)) <= seconds;
         let max_rows = self.scheduler.capacity().max_step_tokens;
         let sizes = std::iter::successors(Some(MAX_LAG / 2), |&rows| (rows < max_rows).then_some(2 * rows));
-        let step = self.schedule(&behind, sizes.take_while(fits).last().unwrap_or(MAX_LAG / 2));
+        let mut rows = sizes.take_while(fits).last().unwrap_or(MAX_LAG / 2);
+        if self.scheduler.capacity().states > 0 {
+            // Retracting a sample would undo its whole span, so one request goes alone and stops before its last token.
+            behind.truncate(1);
+            rows = rows.min(self.lag(behind[0]) - 1);
+        }
+        let step = self.schedule(&behind, rows);
         if !step.spans.is_empty() {
             self.run(step)?;
         }

@@ -25,7 +25,7 @@ struct HashModel {
 }
 
 impl HashModel {
-    fn new(states: usize, errs: bool) -> Self {
+    fn new(states: usize, max_step_tokens: usize, errs: bool) -> Self {
         let capacity = Capacity {
             blocks: 200,
             block_size: BLOCK_SIZE,
@@ -34,7 +34,7 @@ impl HashModel {
             states,
             state_bytes: states.min(1),
             vocab_size: VOCAB_SIZE as usize,
-            max_step_tokens: 16,
+            max_step_tokens,
             steps_in_flight: 1,
             runs_ahead: false,
         };
@@ -81,10 +81,13 @@ impl Executor for HashModel {
 
 #[test]
 fn most_draft_tokens_are_accepted_and_none_changes_the_output() {
-    for (target_states, draft_states) in [(0, 0), (8, 0), (0, 8), (8, 8), (8, 2)] {
-        let mut target = HashModel::new(target_states, false);
-        let mut scheduler = Scheduler::new(CONFIG, target.capacity());
-        let draft_model = DraftModel::new(Box::new(HashModel::new(draft_states, true)), CONFIG);
+    // In the last case, the draft model could take a long prompt in one step, and has no snapshot to return to.
+    let cases = [(0, 0, 16), (8, 0, 16), (0, 8, 16), (8, 8, 16), (8, 2, 16), (0, 8, 128)];
+    for (target_states, draft_states, step_tokens) in cases {
+        let config = Config { prefix_caching: step_tokens == 16, ..CONFIG };
+        let mut target = HashModel::new(target_states, step_tokens, false);
+        let mut scheduler = Scheduler::new(config, target.capacity());
+        let draft_model = DraftModel::new(Box::new(HashModel::new(draft_states, step_tokens, true)), config);
         let mut speculator = Speculator::new(Drafter::Model(draft_model.into()), 4);
         let mut sequences = Vec::from_iter([3, 70, 20, 70].map(|len| Vec::from_iter((0..len).map(|index| index % 9))));
         for (id, prompt) in (0..).zip(&sequences) {

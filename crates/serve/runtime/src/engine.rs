@@ -57,7 +57,7 @@ impl ModelLoader<'_> {
         let counters = runner.expert_counters();
         let cache_bytes = runner.cache_bytes();
         let executor = StepExecutor::new(runner);
-        log_cache(&executor.capacity(), cache_bytes, cache_format, config.max_model_len);
+        log_cache(&executor.capacity(), cache_bytes, cache_format, &config);
         let speculator = drafter.zip(settings.speculation.as_ref()).map(|(drafter, speculation)| {
             speculation.unused_keys.iter().for_each(|key| warn!("{key:?} in --speculative-config has no effect"));
             info!("speculation: up to {} tokens ahead, where that saves time", speculation.max_draft_tokens);
@@ -67,13 +67,17 @@ impl ModelLoader<'_> {
     }
 }
 
-fn log_cache(capacity: &Capacity, bytes: usize, format: CacheFormat, max_model_len: usize) {
+fn log_cache(capacity: &Capacity, bytes: usize, format: CacheFormat, config: &Config) {
     let tokens = capacity.blocks / capacity.windows.len().max(1) * capacity.block_size;
     let windows = if capacity.windows.iter().any(Option::is_some) { ", and more where windows slide" } else { "" };
     let states = if capacity.states > 0 { format!(", and {} states", capacity.states) } else { String::new() };
     info!("KV cache: {tokens} tokens in {} of {format}{windows}{states}", show_bytes(bytes));
     let longest = capacity.max_tokens();
-    if longest < max_model_len {
+    if longest < config.max_model_len {
         warn!("requests above {longest} tokens will be refused, since they do not fit into the KV cache");
+    }
+    let running = config.running_limit(capacity);
+    if running < config.max_running {
+        warn!("the states limit the running requests to {running}; raise --kv-cache-memory-bytes to run more at once");
     }
 }

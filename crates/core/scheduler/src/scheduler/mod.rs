@@ -28,6 +28,14 @@ pub struct Config {
 }
 
 impl Config {
+    /// Returns how many sequences run at once, which is less than `max_running` if there are too few state slots.
+    pub fn running_limit(&self, capacity: &Capacity) -> usize {
+        match capacity.states {
+            0 => self.max_running,
+            slots => self.max_running.min(states::max_running(slots, self.prefix_caching)),
+        }
+    }
+
     /// Returns how long one step may take, given that a token waits for all the steps in flight.
     pub fn step_target(&self, capacity: &Capacity) -> Option<Duration> {
         self.target_gap.map(|gap| gap / capacity.steps_in_flight as u32)
@@ -65,9 +73,7 @@ impl Scheduler {
     pub fn new(mut config: Config, capacity: Capacity) -> Self {
         assert!(config.max_running > 0 && capacity.max_step_tokens > 0 && capacity.block_size > 0);
         assert!(!capacity.windows.is_empty() && !capacity.windows.contains(&Some(0)));
-        if capacity.states > 0 {
-            config.max_running = config.max_running.min(states::max_running(capacity.states, config.prefix_caching));
-        }
+        config.max_running = config.running_limit(&capacity);
         Self {
             config,
             caches: Caches { blocks: Pool::new(capacity.blocks), states: StatePool::new(capacity.states) },

@@ -143,6 +143,10 @@ impl Sequence {
         self.states.iter().flat_map(States::held)
     }
 
+    fn latest_state(&self) -> Option<StateId> {
+        self.states.as_ref()?.latest()
+    }
+
     fn block_size(&self) -> usize {
         self.hashes.block_size
     }

@@ -64,7 +64,7 @@ impl Sequence {
         let end = queries.last()?.position;
         // No state is kept after a draft token, so with states the span repeats any earlier draft tokens.
         let start = if self.states.is_some() { self.tokens.len() } else { first };
-        let state = StateView { read: self.states.as_ref().and_then(|states| states.latest()), writes: Vec::new() };
+        let state = StateView { read: self.latest_state(), writes: Vec::new() };
         Some(self.span(start..end, state, queries))
     }
 

@@ -21,6 +21,10 @@ use crate::states::StatePool;
 /// A chat template ends a prompt with up to this many tokens, such as an opened thought, that the next turn may not
 /// repeat.
 const REWRITTEN_TOKENS: usize = 8;
+/// Announcing demand takes the scheduler's time on arrival, so it is limited to this many blocks of this many of the
+/// requests that were submitted together. Those usually branch off where the first few do.
+const MAX_DEMANDED_BLOCKS: usize = 4096;
+const MAX_DEMANDING_SIBLINGS: u32 = 4;
 
 #[derive(Default)]
 pub(super) struct SnapshotPoints {
@@ -44,8 +48,10 @@ impl Sequence {
         if !self.takes_snapshots() {
             return;
         }
-        self.snapshot_points.demanded_blocks = self.reusable_blocks();
-        (1..=self.reusable_blocks()).for_each(|blocks| pool.add_demand(self.hashes.of(&self.tokens, blocks)));
+        if self.request.claim.sibling < MAX_DEMANDING_SIBLINGS {
+            self.snapshot_points.demanded_blocks = self.reusable_blocks().min(MAX_DEMANDED_BLOCKS);
+            (1..=self.demanded_blocks()).for_each(|blocks| pool.add_demand(self.hashes.of(&self.tokens, blocks)));
+        }
         // Chat templates end each message with the token that also ends a reply. Some begin with that token too.
         let stop_tokens = FxHashSet::from_iter(&self.request.stop_tokens);
         let first_stop = (self.block_size()..self.prompt_len).find(|&index| stop_tokens.contains(&self.tokens[index]));
@@ -91,7 +97,7 @@ impl Sequence {
 
     /// Names the latest state, if the token that was awaited has completed a block.
     pub(super) fn name_state_after_awaited_token(&mut self, pool: &mut StatePool) {
-        let slot = self.states.as_ref().and_then(|states| states.latest());
+        let slot = self.latest_state();
         if let Some(slot) = slot.filter(|_| self.prefix_caching && self.computed.is_multiple_of(self.block_size())) {
             let hash = self.hashes.of(&self.tokens, self.computed / self.hashes.block_size);
             pool.slots.name(slot, (hash, 0));

@@ -117,7 +117,7 @@ impl Sequence {
             return None;
         }
         left.start = blocks.end;
-        let state = self.states.as_ref().and_then(|states| states.latest()).filter(|_| blocks.end == left.end);
+        let state = if blocks.end == left.end { self.latest_state() } else { None };
         let blocks = blocks.flat_map(|index| self.tables.stripe(index)).map(CacheEntry::Block);
         Some(Export { request: self.ticket.id, entries: blocks.chain(state.map(CacheEntry::State)).collect() })
     }
