@@ -195,7 +195,8 @@ impl Machine {
 /// Returns the experts with the highest scores, and the weight of each. Of equal scores, the first is chosen.
 fn route(scores: &[f32], routing: Routing) -> Vec<(usize, f32)> {
     let mut ranked = Vec::from_iter(softmax(scores).into_iter().enumerate());
-    ranked.sort_by(|&(a, _), &(b, _)| scores[b].total_cmp(&scores[a]));
+    // Adding zero makes the two signs of zero equal.
+    ranked.sort_by(|&(a, _), &(b, _)| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
     ranked.truncate(routing.chosen);
     let total = if routing.normalises { ranked.iter().map(|(_, weight)| weight).sum() } else { 1.0 };
     ranked.into_iter().map(|(expert, weight)| (expert, weight / total)).collect()
