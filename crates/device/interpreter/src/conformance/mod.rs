@@ -25,6 +25,9 @@ use crate::{Failure, Formats, Interpreter};
 /// Logprobs come from the same logits, so only a sum in `f32` over the vocabulary lies between the two sides.
 const LOGPROB_TOLERANCE: f32 = 1e-4;
 
+/// In every float format, these bytes are a huge value. They are not NaN, because wgpu relies on never storing one.
+const STALE_BYTE: u8 = 0x7B;
+
 /// Runs the program of `weights` on `device` and on the interpreter, through several steps of several sequences.
 ///
 /// The program may be a shard's. Its exchanges are skipped, and the buffers that they would fill keep random values.
@@ -133,7 +136,7 @@ impl<'a> Pair<'a> {
         self.sides.iter_mut().for_each(|side| side.write_rows(buffer, rows.clone(), values));
     }
 
-    /// Fills the buffers with random values, and the caches with NaN, as an earlier sequence may have left them.
+    /// Fills the buffers with random values, and the caches with huge ones, as an earlier sequence may have left them.
     fn fill(&mut self, sequences: &Sequences, random: &mut StdRng) {
         let program = self.program;
         for (id, buffer) in program.buffers.iter().enumerate().filter(|(_, buffer)| buffer.rows_per_token == 1) {
@@ -146,7 +149,7 @@ impl<'a> Pair<'a> {
             sequences
                 .entries()
                 .into_iter()
-                .for_each(|entry| side.write_cache(entry, &vec![0xFF; size.bytes_of(entry)]));
+                .for_each(|entry| side.write_cache(entry, &vec![STALE_BYTE; size.bytes_of(entry)]));
         }
     }
 

@@ -6,6 +6,7 @@ use flowrig_interpreter::{Formats, Interpreter};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::Request;
 use flowrig_spec::{AttentionSpec, Body, ModelSpec};
+use serde_json::Value;
 
 use crate::fixtures::{LLAMAS, Model, STORED, families, folder, gguf_files, quantized_checkpoints, written_by};
 use crate::hardware::Hardware;
@@ -48,11 +49,19 @@ fn every_family_has_a_checkpoint() {
     let refusal = ModelSpec::from_config(&serde_json::json!({"model_type": "?"})).unwrap_err().to_string();
     for model_type in refusal.split_once("one of the types ").unwrap().1.split(", ") {
         let is_of_type = |name: &String| folder(name).json("config.json").unwrap()["model_type"] == model_type;
-        // Transformers 4 names fields and tensors differently, so it has to write every family that it knows.
-        let is_new = ["ministral3"].contains(&model_type);
         assert!(written_by(5).iter().any(is_of_type), "{model_type}");
-        assert!(is_new || written_by(4).iter().any(is_of_type), "{model_type} in Transformers 4");
     }
+    // Transformers 4 names fields and tensors differently. It may lack a case only if it does not know the model's type.
+    let known_types = Vec::from_iter(written_by(4).iter().flat_map(model_types));
+    for name in families(4).iter().filter(|name| name.contains("transformers-5")) {
+        assert!(!model_types(name).iter().all(|own| known_types.contains(own)), "Transformers 4 has not written {name}");
+    }
+}
+
+/// Returns the type of a checkpoint, and that of the text model within it, if any.
+fn model_types(name: impl AsRef<str>) -> Vec<Value> {
+    let config = folder(name.as_ref()).json("config.json").unwrap();
+    vec![config["model_type"].clone(), config["text_config"]["model_type"].clone()]
 }
 
 /// This also vouches for the routing that the other tests replay. In `f32`, even a quantized checkpoint is exact.
