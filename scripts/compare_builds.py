@@ -163,7 +163,11 @@ def quantize(binary: str, case: Case) -> Answers:
         run = subprocess.run(command, capture_output=True, text=True, check=False)
         if run.returncode:
             raise NotStarted(run.stderr)
-        return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in Path(folder).iterdir()}
+        # The order of the keys in a JSON file means nothing.
+        files = Path(folder).iterdir()
+        return {
+            file.name: json.loads(file.read_text()) if file.suffix == ".json" else digest_of(file) for file in files
+        }
 
 
 def answers_of(binary: str, case: Case) -> Answers:

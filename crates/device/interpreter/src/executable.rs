@@ -7,6 +7,7 @@ use std::sync::Arc;
 use flowrig_device::sampling::{self, VectorMath};
 use flowrig_device::{Answer, Batch, BatchId, Device, Executable, ExpertCounter, Limits, Settings, Submission};
 use flowrig_program::{Buffer, BufferId, Operation, Program};
+use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_step::{CacheEntry, Query};
 use flowrig_weights::Weights;
 
@@ -20,7 +21,18 @@ pub struct Interpreter;
 
 impl Device for Interpreter {
     fn compile(&self, weights: &Weights, settings: &Settings) -> io::Result<Box<dyn Executable>> {
-        Ok(Self::with_parameters(&weights.program, Parameters::load(weights, settings.weight_format)?, settings))
+        let parameters = Parameters::load(weights, |id| weights.served_format(id, settings.weight_format))?;
+        Ok(Self::with_parameters(&weights.program, parameters, settings))
+    }
+}
+
+/// The interpreter with exactly the checkpoint's weights, even those that devices have to round, such as FP8.
+pub(crate) struct Unrounded;
+
+impl Device for Unrounded {
+    fn compile(&self, weights: &Weights, settings: &Settings) -> io::Result<Box<dyn Executable>> {
+        let parameters = Parameters::load(weights, |_| WeightFormat::Float(FloatFormat::F32))?;
+        Ok(Interpreter::with_parameters(&weights.program, parameters, settings))
     }
 }
 
@@ -92,8 +104,8 @@ impl Executable for Interpreted {
     }
 
     fn read_cache(&mut self, entries: &[CacheEntry]) -> io::Result<Vec<u8>> {
-        let bytes_of = |&entry| bytemuck::cast_slice(self.machine.caches.entry(entry)).to_vec();
-        Ok(entries.iter().flat_map(bytes_of).collect())
+        let bytes_of = |&entry| bytemuck::cast_slice::<_, u8>(self.machine.caches.entry(entry)).to_vec();
+        Ok(Vec::from_iter(entries.iter().map(bytes_of)).concat())
     }
 
     fn write_cache(&mut self, entry: CacheEntry, bytes: &[u8]) {

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use flowrig_program::LinearId;
 use flowrig_quant::groups::{Row, Scheme};
 use flowrig_quant::{Activation, WeightFormat, int4, int8, mxfp4};
 use flowrig_weights::{LinearWeights, Rows, Weights};
@@ -17,9 +18,10 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    pub fn load(weights: &Weights, wanted: Option<WeightFormat>) -> io::Result<Self> {
+    /// Reads the parameters, and rounds each linear layer to the format that `format_of` gives it.
+    pub(crate) fn load(weights: &Weights, format_of: impl Fn(LinearId) -> WeightFormat) -> io::Result<Self> {
         let program = &weights.program;
-        let linear = |id| weights.experts(id).map(|own| Linear::load(own, weights.served_format(id, wanted))).collect();
+        let linear = |id| weights.experts(id).map(|own| Linear::load(own, format_of(id))).collect();
         let norm = |id| Ok(Norm { gains: weights.gains(id)?, epsilon: program.norms[id].epsilon });
         Ok(Self {
             linears: (0..program.linears.len()).map(linear).collect::<io::Result<_>>()?,

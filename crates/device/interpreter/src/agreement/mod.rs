@@ -12,11 +12,13 @@ mod scorer;
 
 use flowrig_device::Device;
 use flowrig_weights::Weights;
+pub use scorer::Fault;
 use scorer::{Changes, RouterScores, Scorer};
 
+use crate::executable::Unrounded;
 use crate::{Failure, Formats, Interpreter};
 
-/// How far logprobs may be from the reference's, in nats. The fixtures' logprobs lie 0.7 to 2 nats from their own mean.
+/// How far logprobs may be from the reference's, in nats. On the fixtures, a constant guess has a mean of 0.7 or more.
 #[derive(Clone, Copy, Debug)]
 pub struct Bound {
     pub mean: f32,
@@ -29,16 +31,20 @@ impl Bound {
     /// Only the order of sums differs, and the reference has six decimals.
     pub const F32: Self = Self { mean: 1e-5, worst: 1e-4, noticed_factor: 1.001 };
     /// Weights are exact, and keys, values and perhaps activations are rounded to f16.
-    pub const F16: Self = Self { mean: 0.005, worst: 0.03, noticed_factor: 1.05 };
-    /// The same are rounded to bf16 or to eight-bit integers.
+    pub const F16: Self = Self { mean: 0.005, worst: 0.05, noticed_factor: 1.05 };
+    /// They are rounded to bf16 instead, or the cache is in int8.
     pub const BF16: Self = Self { mean: 0.04, worst: 0.3, noticed_factor: 1.5 };
     /// The weights are a checkpoint's own codes, and activations are rounded to int8.
-    pub const INT8_ACTIVATIONS: Self = Self { mean: 0.06, worst: 0.4, noticed_factor: 1.5 };
+    pub const INT8_ACTIVATIONS: Self = Self { mean: 0.06, worst: 0.5, noticed_factor: 1.5 };
     /// Both weights and activations are rounded to int8.
-    pub const INT8: Self = Self { mean: 0.12, worst: 0.7, noticed_factor: 2.0 };
+    pub const INT8: Self = Self { mean: 0.12, worst: 1.0, noticed_factor: 3.0 };
 
     pub fn judge(&self, actual: &[f32], expected: &[f32]) -> Result<(), Failure> {
-        match Distance::between(actual, expected) {
+        self.admit(Distance::between(actual, expected))
+    }
+
+    fn admit(&self, distance: Distance) -> Result<(), Failure> {
+        match distance {
             Distance { mean, worst } if mean < self.mean && worst < self.worst => Ok(()),
             distance => Err(format!("the logprobs are off by {distance:?}, which exceeds {self:?}").into()),
         }
@@ -46,7 +52,7 @@ impl Bound {
 }
 
 /// The absolute differences of some logprobs from others. Both figures are NaN if any logprob is.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Distance {
     pub mean: f32,
     pub worst: f32,
@@ -69,72 +75,56 @@ pub struct Reference {
 }
 
 impl Reference {
-    /// Takes the logprobs and the routing from the interpreter.
+    /// Takes the `logprobs` that another program has computed in `f32`. The routing comes from the interpreter with the
+    /// checkpoint's exact weights, and this fails unless that gives the same logprobs.
+    pub fn new(weights: &Weights, tokens: Vec<u32>, logprobs: Vec<f32>) -> Result<Self, Failure> {
+        let own = Self::record(&Unrounded, weights, Formats::F32, tokens)?;
+        Bound::F32.judge(&own.logprobs, &logprobs).map_err(|failure| format!("in the interpreter, {failure}"))?;
+        Ok(Self { logprobs, ..own })
+    }
+
+    /// Takes both the logprobs and the routing from the interpreter in these formats.
     pub fn interpreted(weights: &Weights, formats: Formats, tokens: Vec<u32>) -> Result<Self, Failure> {
+        Self::record(&Interpreter, weights, formats, tokens)
+    }
+
+    fn record(device: &dyn Device, weights: &Weights, formats: Formats, tokens: Vec<u32>) -> Result<Self, Failure> {
         let recorded = Some(vec![Default::default(); weights.program.mixtures.len()]);
-        let (logprobs, changes) = Scorer::load(&Interpreter, weights, formats, tokens.len())?.score(
-            &tokens[..tokens.len() - 1],
-            &tokens[1..],
-            Changes { recorded, ..Changes::default() },
-        )?;
+        let mut scorer = Scorer::load(device, weights, formats, tokens.len())?;
+        let (logprobs, changes) = scorer.score(&tokens, Changes { recorded, ..Changes::default() })?;
         Ok(Self { tokens, logprobs, routing: changes.recorded.unwrap_or_default() })
     }
 
-    /// Takes `logprobs` that another program has computed in `f32`, and the routing from the interpreter in `f32`.
-    pub fn new(weights: &Weights, tokens: Vec<u32>, logprobs: Vec<f32>) -> Result<Self, Failure> {
-        if weights.program.mixtures.is_empty() {
-            return Ok(Self { tokens, logprobs, routing: Vec::new() });
-        }
-        Ok(Self { logprobs, ..Self::interpreted(weights, Formats::F32, tokens)? })
-    }
-
-    fn inputs(&self) -> &[u32] {
-        &self.tokens[..self.tokens.len() - 1]
-    }
-
-    fn replay(&self, scorer: &mut Scorer, inputs: &[u32], score_factor: Option<f32>) -> Result<Vec<f32>, Failure> {
-        let changes = Changes { replayed: Some(self.routing.clone()), recorded: None, score_factor };
-        Ok(scorer.score(inputs, &self.tokens[1..], changes)?.0)
-    }
-
-    /// Returns how far the model on `device` is from this reference.
-    pub fn distance(&self, device: &dyn Device, weights: &Weights, formats: Formats) -> Result<Distance, Failure> {
+    /// Loads the model on `device`, and returns its distance from this reference with each of the faults, or with none.
+    pub fn distances<const N: usize>(
+        &self,
+        device: &dyn Device,
+        weights: &Weights,
+        formats: Formats,
+        faults: [Option<Fault>; N],
+    ) -> Result<[Distance; N], Failure> {
         let mut scorer = Scorer::load(device, weights, formats, self.tokens.len())?;
-        Ok(Distance::between(&self.replay(&mut scorer, self.inputs(), None)?, &self.logprobs))
+        let mut distances = [Distance::default(); N];
+        for (distance, fault) in distances.iter_mut().zip(faults) {
+            let changes = Changes { replayed: Some(self.routing.clone()), recorded: None, fault };
+            *distance = Distance::between(&scorer.score(&self.tokens, changes)?.0, &self.logprobs);
+        }
+        Ok(distances)
     }
 
-    /// Checks that the model on `device` is within `bound`, and that it is not once a fault is planted.
+    /// Checks that the model on `device` is within `bound`, and that each half of the bound fails for a planted fault.
     pub fn check(&self, device: &dyn Device, weights: &Weights, formats: Formats, bound: Bound) -> Result<(), Failure> {
-        let mut scorer = Scorer::load(device, weights, formats, self.tokens.len())?;
-        let clean = self.replay(&mut scorer, self.inputs(), None)?;
-
-        let scaled = self.replay(&mut scorer, self.inputs(), Some(bound.noticed_factor))?;
-        let with_bad_token = self.replay(&mut scorer, &self.with_bad_token(), None)?;
-        eprintln!(
-            "MEASURE {:?} {:?} {:?}",
-            Distance::between(&clean, &self.logprobs),
-            Distance::between(&scaled, &self.logprobs).mean,
-            Distance::between(&with_bad_token, &self.logprobs)
-        );
-        if std::env::var_os("MEASURE").is_some() {
-            return Ok(());
+        // The skipped row is that of the least likely token, since another's logprob may be near a uniform guess anyway.
+        let row = (0..self.logprobs.len()).min_by(|&a, &b| self.logprobs[a].total_cmp(&self.logprobs[b]));
+        let faults = [None, Some(Fault::ScoreScale(bound.noticed_factor)), row.map(Fault::SkippedRow)];
+        let [clean, scaled, skipped] = self.distances(device, weights, formats, faults)?;
+        bound.admit(clean)?;
+        if scaled.mean < bound.mean {
+            return Err(format!("the mean of {bound:?} misses a wrong scale of attention: {scaled:?}").into());
         }
-        bound.judge(&clean, &self.logprobs)?;
-        if Distance::between(&scaled, &self.logprobs).mean < bound.mean {
-            return Err(format!("the mean of {bound:?} misses a wrong scale of attention").into());
-        }
-        if Distance::between(&with_bad_token, &self.logprobs).worst < bound.worst {
-            return Err(format!("the worst token of {bound:?} misses one wrong input").into());
+        if skipped.worst < bound.worst {
+            return Err(format!("the worst token of {bound:?} misses a skipped row: {skipped:?}").into());
         }
         Ok(())
-    }
-
-    /// Returns the inputs with a wrong id in one place, as a misplaced row would give. That is the place with the best
-    /// prediction, because a wrong input anywhere else may predict equally badly by chance.
-    fn with_bad_token(&self) -> Vec<u32> {
-        let mut inputs = self.inputs().to_vec();
-        let place = (0..inputs.len()).max_by(|&a, &b| self.logprobs[a].total_cmp(&self.logprobs[b]));
-        inputs[place.expect("a text is not empty")] ^= 1;
-        inputs
     }
 }

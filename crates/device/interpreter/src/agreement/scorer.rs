@@ -1,4 +1,4 @@
-//! Scores a text with a whole model. It can record or replay the routing of experts, and scale attention wrongly.
+//! Scores a text with a whole model. It can record or replay the routing of experts, and plant a fault.
 
 use std::collections::VecDeque;
 use std::io;
@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use flowrig_device::{Device, single_span};
 use flowrig_program::{Operation, Program};
 use flowrig_runner::{Runner, StepExecutor};
+use flowrig_spec::Role;
 use flowrig_step::{Executor, Masks, Pick, Query, Step, Want};
 use flowrig_weights::Weights;
 
@@ -16,6 +17,17 @@ use crate::{Call, Failure, Formats, Intercepted};
 /// For each of a program's mixtures, this has the router's scores of one token after the other.
 pub(super) type RouterScores = Vec<VecDeque<f32>>;
 
+/// A mistake that a kernel, a lowering or a quantizer might make.
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    /// The scale of attention's scores is wrong by this factor.
+    ScoreScale(f32),
+    /// The output layer leaves out one row, whose logits stay zero.
+    SkippedRow(usize),
+    /// The layers after attention take their inputs in the wrong order.
+    InputOrder,
+}
+
 /// How one run differs from serving.
 #[derive(Default)]
 pub(super) struct Changes {
@@ -23,8 +35,7 @@ pub(super) struct Changes {
     pub replayed: Option<RouterScores>,
     /// The experts' scores are appended to these.
     pub recorded: Option<RouterScores>,
-    /// The scale of attention's scores is multiplied by this.
-    pub score_factor: Option<f32>,
+    pub fault: Option<Fault>,
 }
 
 impl Changes {
@@ -40,7 +51,28 @@ impl Changes {
                     recorded[experts.mixture].extend(call.executable.read_rows(experts.scores, call.rows.clone())?);
                 }
             }
-            Operation::Attend(ref mut attend) => attend.score_scale *= self.score_factor.unwrap_or(1.0),
+            Operation::Attend(ref mut attend) => {
+                if let Some(Fault::ScoreScale(factor)) = self.fault {
+                    attend.score_scale *= factor;
+                }
+            }
+            Operation::Project(project) => {
+                let linear = &program.linears[project.linear];
+                match (self.fault, linear.name.role) {
+                    (Some(Fault::SkippedRow(row)), Role::Output) => {
+                        // The head runs in batches, so the row is counted down through them.
+                        self.fault = row.checked_sub(call.rows.len()).map(Fault::SkippedRow);
+                        call.run()?;
+                        let skip =
+                            |all: &mut [f32]| all.chunks_mut(linear.outputs()).nth(row).map_or((), |own| own.fill(0.0));
+                        return call.edit(project.output, skip);
+                    }
+                    (Some(Fault::InputOrder), Role::AttentionOutput) => {
+                        call.edit(project.input, |all| all.chunks_mut(linear.inputs()).for_each(<[f32]>::reverse))?;
+                    }
+                    _ => {}
+                }
+            }
             _ => {}
         }
         call.run()
@@ -64,12 +96,12 @@ impl Scorer {
         Ok(Self { program: Arc::clone(&weights.program), executor, changes })
     }
 
-    /// Returns the logprob of each of `targets`, given the `inputs` up to the same index, and what is left of `changes`.
-    pub fn score(&mut self, inputs: &[u32], targets: &[u32], changes: Changes) -> Result<(Vec<f32>, Changes), Failure> {
+    /// Returns the logprob of each token after the first, and what is left of `changes`.
+    pub fn score(&mut self, tokens: &[u32], changes: Changes) -> Result<(Vec<f32>, Changes), Failure> {
         *self.changes.lock().unwrap() = changes;
-        let mut span = single_span(&self.program, BLOCK_SIZE, 0, inputs);
+        let mut span = single_span(&self.program, BLOCK_SIZE, 0, &tokens[..tokens.len() - 1]);
         let query = |(position, &target)| Query { position, want: Want::Score(target), logprobs: Some(0) };
-        span.queries = (1..).zip(targets).map(query).collect();
+        span.queries = (1..).zip(&tokens[1..]).map(query).collect();
         self.executor.submit(Step { spans: vec![span], ..Step::default() })?;
         let logprob = |pick: Pick| pick.token.ok().and_then(|token| token.logprobs).map_or(f32::NAN, |all| all.own);
         let logprobs = self.executor.wait(Masks::new())?.picks.into_iter().map(logprob).collect();

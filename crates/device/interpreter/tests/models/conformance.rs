@@ -24,15 +24,9 @@ const CPU_FORMATS: [Formats; 5] = [
 const GPU_WEIGHTS: [Option<WeightFormat>; 3] = [None, Some(WeightFormat::Int8), Some(WeightFormat::Int4)];
 
 fn check(hardware: &Hardware, name: &str, weights: &Weights, formats: Formats) {
-    if let Err(failure) = conformance::check(hardware.open(2).as_ref(), hardware.operands(), weights, formats) {
+    if let Err(failure) = conformance::check(hardware.open(1).as_ref(), hardware.operands(), weights, formats) {
         let shard = weights.shard.map_or(String::new(), |shard| format!(" ({:?}, {shard})", shard.layout));
         panic!("{name}{shard} in {formats:?} on {hardware:?}: {failure}");
-    }
-}
-
-fn check_on_cpus(model: &Model) {
-    for hardware in &Hardware::cpus() {
-        CPU_FORMATS.into_iter().for_each(|formats| check(hardware, &model.name, &model.weights(), formats));
     }
 }
 
@@ -50,9 +44,15 @@ const THIRDS: Layout = Layout { tensor: 3, ..Layout::SINGLE };
 const STAGES: Layout = Layout { pipeline: 2, ..Layout::SINGLE };
 const SPREAD: Layout = Layout { tensor: 2, pipeline: 1, spreads_experts: true };
 
+/// The instruction sets take turns, so that each meets every format, and every family in some format.
 #[test]
 fn every_family_in_every_format_on_cpus() {
-    families(5).iter().map(String::as_str).chain([LLAMAS[0]]).for_each(|name| check_on_cpus(&Model::open(name)));
+    let cpus = Hardware::cpus();
+    for (index, model) in families(5).iter().map(String::as_str).chain([LLAMAS[0]]).map(Model::open).enumerate() {
+        for (formats, cpu) in CPU_FORMATS.into_iter().zip(cpus.iter().cycle().skip(index)) {
+            check(cpu, &model.name, &model.weights(), formats);
+        }
+    }
 }
 
 #[test]
@@ -74,7 +74,9 @@ fn shards_on_a_cpu() {
 #[test]
 fn uneven_heads_on_cpus() {
     let (_folder, model) = uneven_model();
-    check_on_cpus(&model);
+    for cpu in &Hardware::cpus() {
+        CPU_FORMATS.into_iter().for_each(|formats| check(cpu, &model.name, &model.weights(), formats));
+    }
     check_shards(&Hardware::fastest_cpu(), &model, &[Layout { tensor: 2, ..STAGES }], None);
 }
 

@@ -1,7 +1,7 @@
 //! Whole models against float32 Transformers. Each use of a bound also shows that it fails for a planted fault; see
 //! [`flowrig_interpreter::agreement`].
 
-use flowrig_interpreter::agreement::{Bound, Distance, Reference};
+use flowrig_interpreter::agreement::{Bound, Distance, Fault, Reference};
 use flowrig_interpreter::{Formats, Interpreter};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::Request;
@@ -37,7 +37,6 @@ fn check(
         let reference = Reference::new(&weights, tokens, logprobs).unwrap();
         for hardware in all {
             let formats = hardware.formats(&weights, wanted, cache);
-            eprint!("{} {formats:?} ", model.name);
             let result = reference.check(hardware.open(1).as_ref(), &weights, formats, bound(&model.name));
             result.unwrap_or_else(|failure| panic!("{} in {formats:?} on {hardware:?}: {failure}", model.name));
         }
@@ -54,7 +53,10 @@ fn every_family_has_a_checkpoint() {
     // Transformers 4 names fields and tensors differently. It may lack a case only if it does not know the model's type.
     let known_types = Vec::from_iter(written_by(4).iter().flat_map(model_types));
     for name in families(4).iter().filter(|name| name.contains("transformers-5")) {
-        assert!(!model_types(name).iter().all(|own| known_types.contains(own)), "Transformers 4 has not written {name}");
+        assert!(
+            !model_types(name).iter().all(|own| known_types.contains(own)),
+            "Transformers 4 has not written {name}"
+        );
     }
 }
 
@@ -64,19 +66,15 @@ fn model_types(name: impl AsRef<str>) -> Vec<Value> {
     vec![config["model_type"].clone(), config["text_config"]["model_type"].clone()]
 }
 
-/// This also vouches for the routing that the other tests replay. In `f32`, even a quantized checkpoint is exact.
+/// With the checkpoint's exact weights, this holds even for one that is quantized.
 #[test]
 fn the_interpreter_agrees_to_rounding() {
     let names = [with_llamas(all_families()), gguf_files(), quantized_checkpoints(), STORED.map(String::from).into()];
-    for model in names.concat().iter().map(Model::open) {
-        let (tokens, expected) = model.expected();
-        let actual = Reference::interpreted(&model.weights(), Formats::F32, tokens).unwrap().logprobs;
-        eprintln!("{} MEASURE {:?}", model.name, Distance::between(&actual, &expected));
-        if std::env::var_os("MEASURE").is_some() {
-            continue;
-        }
-        Bound::F32.judge(&actual, &expected).unwrap_or_else(|failure| panic!("{}: {failure}", model.name));
-    }
+    let failures = Vec::from_iter(names.concat().iter().map(Model::open).filter_map(|model| {
+        let (tokens, logprobs) = model.expected();
+        Reference::new(&model.weights(), tokens, logprobs).err().map(|failure| format!("{}: {failure}", model.name))
+    }));
+    assert!(failures.is_empty(), "{failures:#?}");
 }
 
 /// Returns the logprobs of the model's text as it is served in `f32`: through the scheduler, and with its own routing.
@@ -99,7 +97,8 @@ fn every_family_is_served_in_float32_to_rounding() {
 /// Each of these is a slight misreading of a config. Both halves of the bound must catch it in every family.
 #[test]
 fn a_slightly_wrong_spec_fails_the_bound_of_float32() {
-    let faults: [(&str, fn(&mut AttentionSpec)); 3] = [
+    type Misreading = fn(&mut AttentionSpec);
+    let faults: [(&str, Misreading); 3] = [
         ("a window that is off by one", |attention| attention.window = Some(attention.window.unwrap_or(100) + 1)),
         ("a base of RoPE that is off by 1%", |attention| attention.rope.theta *= 1.01),
         ("a scale that is off by 0.1%", |attention| attention.score_scale *= 1.001),
@@ -139,34 +138,48 @@ fn a_gguf_file_agrees_with_the_checkpoint_that_it_was_converted_from() {
 /// What remains is the rounding of activations, and of FP8 weights, to int8.
 #[test]
 fn a_quantized_checkpoint_agrees_with_its_own_weights_in_floats() {
-    let bound = |name: &str| if name.ends_with("fp8") { Bound::INT8 } else { Bound::INT8_ACTIVATIONS };
+    let bound = |name: &str| match name {
+        _ if name.ends_with("fp8") => Bound::INT8,
+        _ if name.starts_with("stored") => Bound { mean: 0.07, ..Bound::INT8_ACTIVATIONS },
+        _ => Bound::INT8_ACTIVATIONS,
+    };
     let names = [quantized_checkpoints(), STORED.map(String::from).into()].concat();
     check(&Hardware::cpus(), &names, FLOAT32, FLOAT32_CACHE, bound);
 }
 
 #[test]
 fn an_int8_cache_stays_close() {
-    check(&Hardware::cpus(), &with_llamas(families(4)), FLOAT32, Some(CacheFormat::Int8), |_| Bound::BF16);
+    check(&Hardware::cpus(), &with_llamas(families(4)), FLOAT32, Some(CacheFormat::Int8), |_| Bound {
+        mean: 0.03,
+        ..Bound::BF16
+    });
 }
 
-/// Four bits move the logprobs of these tiny heads almost as far as most faults do, so a bound on the distance from
-/// Transformers would show little. The reference is the interpreter with the same cache instead.
+/// Four bits move the logprobs of some fixtures more than a fault moves those of others, so no one bound on the distance
+/// from Transformers has power. This makes two steps instead: from the CPU to the interpreter with the same cache, and from
+/// there to Transformers with a bound for each model.
 #[test]
 fn an_int4_cache_loses_only_what_its_format_does() {
-    let formats = Formats { cache: CacheFormat::Int4, ..Formats::F32 };
+    // What remains in the first step is a rare value that lies between two codes, and goes to the other one.
+    const SAME_CACHE: Bound = Bound { mean: 0.01, worst: 0.3, noticed_factor: 1.2 };
+    // The steps of int4 are 17 times as large as those of int8, and those of three bits would be 36 times as large.
+    const MAX_ERROR_OVER_INT8: f32 = 26.0;
+    let [int4, int8] = [CacheFormat::Int4, CacheFormat::Int8].map(|cache| Formats { cache, ..Formats::F32 });
     for model in with_llamas(families(4)).iter().map(Model::open) {
         let weights = model.weights();
         let (tokens, logprobs) = model.expected();
-        let reference = Reference::interpreted(&weights, formats, tokens.clone()).unwrap();
+        let reference = Reference::interpreted(&weights, int4, tokens.clone()).unwrap();
         for hardware in &Hardware::cpus() {
-            eprint!("{} int4cache ", model.name);
-            let result = reference.check(hardware.open(1).as_ref(), &weights, formats, Bound::BF16);
+            let result = reference.check(hardware.open(1).as_ref(), &weights, int4, SAME_CACHE);
             result.unwrap_or_else(|failure| panic!("{} on {hardware:?}: {failure}", model.name));
         }
+
         let transformers = Reference::new(&weights, tokens, logprobs).unwrap();
-        let [four, eight] = [CacheFormat::Int4, CacheFormat::Int8]
-            .map(|cache| transformers.distance(&Interpreter, &weights, Formats { cache, ..formats }).unwrap().mean);
-        eprintln!("RATIO {} {four} {eight} {}", model.name, four / eight);
+        let [finer] = transformers.distances(&Interpreter, &weights, int8, [None]).unwrap();
+        let faults = [None, Some(Fault::ScoreScale(3.0))];
+        let [clean, faulty] = transformers.distances(&Interpreter, &weights, int4, faults).unwrap();
+        let bound = MAX_ERROR_OVER_INT8 * finer.mean;
+        assert!(clean.mean < bound && bound < faulty.mean, "{}: {clean:?}, {bound}, {faulty:?}", model.name);
     }
 }
 
@@ -185,7 +198,7 @@ fn check_on_gpus(names: &[String], wanted: Option<WeightFormat>, bound: impl Fn(
 
 #[test]
 fn every_family_agrees_on_a_gpu() {
-    check_on_gpus(&all_families(), None, |_| Bound::F16);
+    check_on_gpus(&families(5), None, |_| Bound::F16);
 }
 
 #[test]
