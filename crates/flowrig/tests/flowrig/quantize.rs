@@ -104,7 +104,9 @@ fn every_family_can_be_quantized() {
         let faults = [None, Some(Fault::InputOrder)];
         let [clean, faulty] =
             with_weights(&int4, |weights| transformers.distances(&cpu, weights, formats, faults).unwrap());
-        eprintln!("INT4 {name} {plain:?} {clean:?} {faulty:?}");
+        println!("{name} in int4: {clean:?}, with plain rounding {plain:?}, with a fault {faulty:?}");
+        assert!(clean.mean < 1.3 * plain.mean && 1.3 * plain.mean < faulty.mean, "{name}");
+        assert!(clean.worst < 2.0 * plain.worst, "{name}");
     }
 }
 
