@@ -12,8 +12,10 @@ const WORKSPACE_BYTES: f64 = 2.0 * GIB;
 /// A model counts as not fitting if its KV cache would hold fewer tokens than this.
 const LEAST_CACHE_TOKENS: f64 = 256.0;
 pub(crate) const LEAST_BLOCK_TOKENS: usize = 16;
-/// A running sequence needs at least three state slots. With eight, there is also room to keep its snapshots.
-const SLOTS_PER_SEQUENCE: [usize; 2] = [3, 8];
+/// As in the engine, states get slots for the running sequences and for snapshots, in at most half of the free memory.
+const SLOTS_PER_SEQUENCE: f64 = 8.0;
+const TOKENS_PER_SNAPSHOT: f64 = 128.0;
+const LEAST_SLOTS: usize = 3;
 
 /// The reasons why a model cannot run with a setup.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -99,12 +101,6 @@ impl Replica {
         let memory = setup.device.memory_gib * GIB;
         let (usable, cache_share) =
             if setup.device.is_cpu() { (memory, 0.5) } else { (memory * setup.memory_share - WORKSPACE_BYTES, 1.0) };
-        let free_bytes = (usable - weights) * cache_share / part;
-        let state_slots = state_slots(cost.state_bytes, free_bytes, setup.max_running);
-        let cache_bytes = free_bytes - state_slots as f64 * cost.state_bytes;
-        if cache_bytes < cost.sequence_bytes(LEAST_CACHE_TOKENS) {
-            return Err(Unfit::Memory { setup: setup.to_string(), weights, usable: usable.max(0.0) });
-        }
         let mut table_bytes = vec![0.0; shape.windows.len()];
         let mut transfer_bytes = 0.0;
         for layer in &shape.attention {
@@ -112,11 +108,21 @@ impl Replica {
             table_bytes[layer.table] += bytes;
             transfer_bytes += bytes * ranks.min(layer.kv_heads) as f64;
         }
+        let position_bytes = table_bytes.into_iter().fold(0.0, f64::max);
+        let free_bytes = (usable - weights) * cache_share / part;
+        let wanted_slots =
+            SLOTS_PER_SEQUENCE * setup.max_running as f64 + free_bytes / position_bytes / TOKENS_PER_SNAPSHOT;
+        let affordable_slots = wanted_slots.min(free_bytes / 2.0 / cost.state_bytes) as usize;
+        let state_slots = if shape.state_bytes > 0 { affordable_slots.max(LEAST_SLOTS) } else { 0 };
+        let cache_bytes = free_bytes - state_slots as f64 * cost.state_bytes;
+        if cache_bytes < cost.sequence_bytes(LEAST_CACHE_TOKENS) {
+            return Err(Unfit::Memory { setup: setup.to_string(), weights, usable: usable.max(0.0) });
+        }
         Ok(Self {
             max_model_len: shape.max_positions.unwrap_or(usize::MAX),
             transfer_bytes,
             weight_bytes: weights,
-            position_bytes: table_bytes.into_iter().fold(0.0, f64::max),
+            position_bytes,
             windows: shape.windows.clone(),
             state_slots,
             setup,
@@ -182,11 +188,4 @@ impl Replica {
 fn heaviest_share(layer_bytes: &[f64], stages: usize) -> f64 {
     let stages = layer_bytes.chunks(layer_bytes.len().div_ceil(stages));
     stages.map(|stage| stage.iter().sum()).fold(0.0, f64::max) / layer_bytes.iter().sum::<f64>()
-}
-
-/// Returns the number of state slots. They take at most half of the memory that the weights leave.
-fn state_slots(state_bytes: f64, free_bytes: f64, max_running: usize) -> usize {
-    let affordable = (free_bytes / 2.0 / state_bytes) as usize;
-    let [least, enough] = SLOTS_PER_SEQUENCE;
-    if state_bytes > 0.0 { affordable.min(max_running.saturating_mul(enough)).max(least) } else { 0 }
 }

@@ -79,9 +79,11 @@ fn convolution_layers_have_weights_and_states_but_no_kv_cache() {
     let replica = Replica::new(&lfm2(), setup("H100")).unwrap();
     // The model has 1,170,340,608 parameters, with its norms and filters.
     assert_within(replica.weight_bytes / 2.0 / 1_170_340_608.0, 0.9998..1.0);
-    let states = 8.0 * 1024.0 * (10.0 * 2.0 * 2048.0 * 4.0);
-    let left = (80.0 * 0.9 - 2.0) * f64::from(1 << 30) - replica.weight_bytes - states;
-    assert_within(replica.cache_tokens() as f64 / (left / (6.0 * 2.0 * 512.0 * 2.0)), 0.9999..1.0001);
+    let free = (80.0 * 0.9 - 2.0) * f64::from(1 << 30) - replica.weight_bytes;
+    let token_bytes = 6.0 * 2.0 * 512.0 * 2.0;
+    let state_slots = 8.0 * 1024.0 + free / token_bytes / 128.0;
+    let left = free - state_slots * (10.0 * 2.0 * 2048.0 * 4.0);
+    assert_within(replica.cache_tokens() as f64 / (left / token_bytes), 0.9999..1.0001);
 }
 
 #[test]
