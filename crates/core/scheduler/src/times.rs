@@ -1,7 +1,8 @@
 //! A model of how long a step takes, fitted to the steps that have run. The latency target and speculation both use it.
 //!
-//! It is a sum of terms with weights that are not negative, so more work never takes less time. Steps of like shape
-//! share one data point, so that a thousand decodes do not erase what one prefill has shown.
+//! The model is linear in a few measures of a step's work, its *terms*. Its coefficients, the *weights*, are not
+//! negative, so more work never takes less time. Steps of like shape share one data point, so that a thousand decodes
+//! do not erase what one prefill has shown.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,22 +11,24 @@ use crate::Work;
 
 /// The cost of a row may rise at each of these counts, since the first rows hide behind the reading of the weights.
 const ROW_KNEES: [usize; 5] = [0, 3, 8, 24, 96];
+/// The index of the first term for rows. Before it come the fixed cost, the rows of logits, and two for attention.
 const ROWS_TERM: usize = 4;
 const TERMS: usize = ROWS_TERM + ROW_KNEES.len();
 /// This many positions of attention cost roughly what a row does, which puts all terms on one scale.
 const POSITIONS_PER_UNIT: f64 = 1024.0;
 /// Weights are pulled toward zero, so that work that no step has shown lately looks cheap and gets tried.
 const PULL_TO_ZERO: f64 = 1e-3;
-/// The age, in steps, at which a data point has a quarter of its weight.
+/// The age, in steps, at which a data point counts a quarter as much in the fit.
 const FADING_STEPS: f64 = 64.0;
 /// A data point is the mean of about this many steps.
 const STEPS_PER_POINT: f64 = 8.0;
 /// A step counts as at most this much slower than expected, since one that was interrupted says little about the next.
 const MAX_SURPRISE: f64 = 1.5;
-/// The margin rises with each step that overruns it and sinks with each other, until this share of steps overrun it.
+/// The safety margin on predictions rises after a step that overruns it and sinks after any other, so that it settles
+/// where this share of steps overrun it.
 const OVERRUN_SHARE: f64 = 0.015;
 const MARGIN_RISE: f64 = 0.04;
-/// Each step multiplies the number of rows for which the model is trusted by this.
+/// The model is trusted up to the most rows that a recent step had. That number decays by this factor at each step.
 const TRUST_KEPT: f64 = 0.99;
 
 type Terms = [f64; TERMS];
@@ -62,7 +65,7 @@ impl StepTimes {
         terms(work).iter().zip(&self.weights).map(|(term, weight)| term * weight).sum()
     }
 
-    /// Returns the prediction up to which a step seldom takes longer than `limit`.
+    /// Returns the longest predicted time, in seconds, at which a step still seldom takes longer than `limit`.
     pub fn safely_within(&self, limit: Duration) -> f64 {
         limit.as_secs_f64() / (1.0 + self.margin)
     }

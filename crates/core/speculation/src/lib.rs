@@ -1,5 +1,5 @@
-//! Speculative decoding: makes draft tokens, and adds to a step those that are worth their rows. Internal to flowrig:
-//! nothing here is a stable API.
+//! Speculative decoding: makes draft tokens, and adds to a step those that are likely to save more time than verifying
+//! them costs. Internal to flowrig: nothing here is a stable API.
 //!
 //! This crate decides only speed. The scheduler makes sure that no draft token changes an output.
 
@@ -27,7 +27,8 @@ pub struct Speculator {
     drafter: Drafter,
     max_drafts: usize,
     rates: AcceptanceRates,
-    /// Each request's last draft tokens, with the position of the first. Those that got no row count for the rates too.
+    /// Each request's last draft tokens, with the position of the first. Even those that were not verified are compared
+    /// with the tokens that followed, to learn the acceptance rates.
     pending: HashMap<RequestId, (usize, Vec<DraftToken>)>,
 }
 

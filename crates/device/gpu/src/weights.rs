@@ -1,7 +1,8 @@
 //! Puts a linear layer's weights on the GPU, or those of the same layer of several experts.
 //!
-//! Each weight row gives one column of the product. In a gated layer, the weight row of each gate is put next to that of
-//! its value, so that one thread gets both sums.
+//! Each weight row gives one column of the product. In a gated layer, the weight row of each gate is put next to that
+//! of its value, so that one thread gets both sums. [`crate::format`] defines *wide* rotation blocks and *mixed*
+//! formats. A *vector* is 16 bytes of codes, and *halves* are the f16 scales and minima of a weight row's groups.
 
 use std::io;
 use std::ops::Range;
@@ -89,15 +90,16 @@ pub(crate) struct Linear {
     pub experts: usize,
     /// The length of a weight row's codes, in vectors of `VECTOR_BYTES`.
     pub row_vectors: usize,
-    /// If the weight rows hold their inputs in another order, this lists the input of each place.
+    /// If the weight rows hold their inputs in another order, this gives the input that each stored weight multiplies.
     pub order: Option<wgpu::Buffer>,
-    /// In a mixed format, each rotation block of each expert has a word here: twice the index of its first vector within a
-    /// weight row, plus one if it is wide.
+    /// In a mixed format, each rotation block of each expert has a word here: twice the index of its first vector
+    /// within a weight row, plus one if it is wide.
     block_places: wgpu::Buffer,
     pub parts: Vec<Part>,
 }
 
-/// The same range of weight rows of every expert, as many as one binding holds. Their number is even.
+/// The same range of weight rows of every expert. A layer is cut into these because a GPU limits the size of a buffer;
+/// they are unrelated to a rank's part. Each has an even number of weight rows, since kernels take pairs.
 pub(crate) struct Part {
     pub weight_rows: Range<usize>,
     codes: wgpu::Buffer,
@@ -224,7 +226,8 @@ impl Packer<'_> {
         Ok(PackedRows { words, scales_and_biases, halves })
     }
 
-    /// Reads some weight rows. For each, `take` gets its index among them, and a function that packs it and returns its scale.
+    /// Reads some weight rows. For each, `take` gets its index among them, and a function that packs it and returns its
+    /// scale.
     fn read(
         &self,
         rows: Range<usize>,

@@ -1,4 +1,4 @@
-//! Names the time of an operation in the profile that `flowrig bench` shows.
+//! Assigns each operation to the phase under which `flowrig bench` reports its time.
 
 use flowrig_profile::Phase;
 use flowrig_program::{Operation, Program};
@@ -12,7 +12,7 @@ pub fn phase_of(program: &Program, operation: &Operation) -> Option<Phase> {
         Operation::Embed(_) => return Some(Phase::Embedding),
         Operation::Experts(_) => return Some(Phase::FeedForward),
         Operation::Select { .. } | Operation::Exchange(_) => return None,
-        // All other operations mix positions.
+        // The other operations combine a sequence's positions, as attention does, so they count as attention.
         _ => return Some(Phase::Attention),
     };
     Some(phase_of_role(role))

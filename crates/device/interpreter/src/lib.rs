@@ -1,11 +1,11 @@
 //! A plain interpreter of programs, which every device is tested against. Only tests depend on this crate.
 //!
-//! The [`Interpreter`] is a device whose scalar code reads like the definition of each operation. It holds weights, keys
-//! and values as their formats round them, but it rounds no activation and it sums in `f64`. It uses no kernel, so it
-//! shares no fault with any device.
+//! The [`Interpreter`] is a device whose scalar code reads like the definition of each operation. It holds weights,
+//! keys and values as their formats round them, but it rounds no activation and it sums in `f64`. It uses no kernel, so
+//! it shares no fault with any device.
 //!
-//! [`conformance`] compares a device with the interpreter, one operation at a time. [`agreement`] compares the logprobs of
-//! a whole model with those of Transformers.
+//! [`conformance`] compares a device with the interpreter, one operation at a time. [`agreement`] compares the logprobs
+//! of a whole model with those of Transformers.
 
 pub mod agreement;
 mod caches;

@@ -1,4 +1,4 @@
-//! The CPU's SIMD kernels and their thread pool, behind the safe methods of [`Kernels`]. This is no stable API.
+//! The CPU's SIMD kernels and their thread pool, behind the safe methods of [`Kernels`]. This is not a stable API.
 //!
 //! This crate knows nothing of models or requests. The result for a row depends only on that row's inputs: no sum is
 //! ever split or reordered by the number of rows or threads, so a request gets the same bits in any batch. Norms, RoPE
@@ -41,6 +41,7 @@ pub use topology::{CoreShare, allowed_cpus};
 pub struct Kernels {
     isa: Isa,
     pool: pool::Pool,
+    /// The smallest share of an L2 cache that any of the cores has.
     cache_bytes: usize,
     arena: memory::Arena,
     inputs: linear::EncodedRows,

@@ -1,4 +1,4 @@
-//! A rank's life: it joins, loads when rank 0 says so, follows its steps, and leaves.
+//! A rank's life: it joins the group, loads its shard when rank 0 says so, repeats rank 0's steps, and leaves.
 
 use std::io::{self, Write};
 use std::sync::atomic::AtomicBool;
@@ -113,7 +113,7 @@ impl Group {
         self.watch.is_asked_to_stop.load(Relaxed)
     }
 
-    /// Returns the counts of the other ranks' experts, as of their last heartbeat.
+    /// Returns how often the other ranks' experts have been chosen, as of those ranks' last heartbeat.
     pub fn counts(&self) -> Vec<ExpertCount> {
         self.watch.counts().concat()
     }
@@ -165,13 +165,14 @@ impl Group {
         self.world.fail(reason);
     }
 
-    /// Ends MPI. On rank 0, the engine must be stopping. Unless all ranks are well, this ends them and does not return.
+    /// Ends MPI. On rank 0, the engine must be stopping. If a rank has failed or is still loading, this aborts all
+    /// ranks and does not return.
     pub fn leave(&self) {
         if self.close().is_ok() {
             return self.world.finalize();
         }
         while self.rank() > 0 {
-            // Its failure has yet to reach rank 0. The watch ends the wait.
+            // This rank's failure has yet to reach rank 0. The thread that watches the heartbeats ends the process.
             std::thread::park();
         }
         watch::abort(&self.world)

@@ -16,14 +16,15 @@ pub enum Call<'a> {
 
 /// The other ranks. As on a device, each result for a row must be the same bits whatever other rows there are.
 pub trait Peers: Send {
-    /// Waits until all ranks have loaded, and returns the size of the cache that they form together: the fewest blocks and
-    /// states that any has, each with the bytes of all ranks.
+    /// Waits until all ranks have loaded, and returns the size of the cache that they form together: the fewest blocks
+    /// and states that any has, each with the bytes of all ranks.
     fn join_caches(&mut self, own: CacheSize) -> io::Result<CacheSize>;
 
     /// On rank 0, this makes the other ranks repeat the call. On those, it does nothing.
     fn announce(&mut self, call: Call) -> io::Result<()>;
 
-    /// Says whether a step of so many rows is faster as two microbatches, of which one computes while the other is summed.
+    /// Says whether a step with this number of rows is faster as two microbatches, of which one computes while the
+    /// other is summed.
     fn overlaps(&self, rows: usize) -> bool;
 
     /// Carries out an exchange for the `rows` of a prepared batch.
@@ -35,7 +36,8 @@ pub trait Peers: Send {
         rows: Range<usize>,
     ) -> io::Result<()>;
 
-    /// On rank 0, this reads the entries on all ranks, after all steps so far. An entry's bytes are in the order of the ranks.
+    /// On rank 0, this reads the entries on all ranks, after all steps so far. An entry's bytes are in the order of the
+    /// ranks.
     fn read_cache(&mut self, executable: &mut dyn Executable, entries: &[CacheEntry]) -> io::Result<Vec<u8>>;
 
     /// On rank 0, this gives each rank its part of an entry that ranks with the same layout have read.

@@ -53,7 +53,8 @@ impl Format {
         Integers { format: self, bytes: Vec::new(), words }
     }
 
-    /// Whether the ones were subtracted from packed words, in which case a code of zero borrowed from its neighbour.
+    /// Whether `is_lowered` was applied by subtracting from whole packed words, so that a code of zero borrowed from
+    /// its neighbour.
     fn lowers_whole_words(self) -> bool {
         32_usize.is_multiple_of(self.bits)
     }

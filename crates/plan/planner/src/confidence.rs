@@ -1,11 +1,12 @@
-//! Says how far a prediction can be trusted, by comparing what was simulated with what the constants were fitted to.
+//! Says how far a prediction can be trusted, by comparing the simulated deployment with the measurements that the cost
+//! model's constants were fitted to.
 
 use serde_json::{Value, json};
 
 use crate::fitted::{Errors, Evidence, FITTED, Range};
 use crate::{Calibration, Deployment, Engine, Run, Setup, Shape, Unfit, Usage, Workload};
 
-/// A size counts as measured within this factor of one that was.
+/// A size counts as measured if it is within this factor of the measured range.
 const NEAR: f64 = 2.0;
 /// With waits of this many seconds the replicas are saturated, and a small error in speed is a large one in the queue.
 const SATURATED_WAIT: f64 = 20.0;
@@ -122,7 +123,7 @@ impl Confidence {
         if setup.pipeline_parallel > evidence.pipeline_parallel {
             self.doubt(format!("{place} was not measured with {} stages", setup.pipeline_parallel));
         }
-        // The evidence has a precision only in its usual format.
+        // A precision counts as measured only in its usual format, so a weight-only variant of it may be unmeasured.
         let is_weight_only = setup.checkpoint(shape).is_some_and(|stored| stored.main.is_weight_only());
         let weights =
             format!("{} weights{}", setup.weights, if is_weight_only { " and 16-bit activations" } else { "" });

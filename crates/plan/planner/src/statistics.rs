@@ -5,7 +5,7 @@ use serde_json::Value;
 pub(crate) const PERCENTILES: [(&str, f64); 3] = [("median", 0.5), ("p90", 0.9), ("p99", 0.99)];
 /// A latency's bin is its exponent and the first seven bits of its mantissa, which is precise to within 1%.
 const DROPPED_BITS: u32 = f64::MANTISSA_DIGITS - 1 - 7;
-/// Latencies are clamped to about a microsecond and twelve days to find their bins.
+/// To find its bin, a latency is clamped to between about a microsecond and twelve days.
 const LIMITS: [f64; 2] = [1.0 / (1 << 20) as f64, (1 << 20) as f64];
 
 /// Returns the index of the quantile `share` among `count` sorted values.
@@ -51,6 +51,7 @@ impl Latencies {
         let mean = self.mean();
         let moments = [("mean", mean), ("std", self.mean_of(|seconds| (seconds - mean).powi(2)).sqrt())];
         for (statistic, seconds) in moments.into_iter().chain(PERCENTILES.map(|(name, share)| (name, self.at(share)))) {
+            // Adding zero turns the -0.0 of an empty sum into 0.0.
             figures[format!("{statistic}_{name}_ms")] = (1e3 * seconds + 0.0).into();
         }
     }

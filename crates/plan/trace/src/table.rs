@@ -85,7 +85,7 @@ fn next_row(reader: &mut Reader<&[u8]>, separator: u8, row: &mut StringRecord) -
     Ok(is_read)
 }
 
-/// The `csv` crate takes the rest of the file as the value that such a quote opens.
+/// Whether an unclosed quote has swallowed later lines. The `csv` crate takes the rest of the file as its value.
 fn has_open_quote(source: &str) -> bool {
     source.trim_end().contains(LINE_ENDS) && source.matches('"').count() % 2 == 1
 }

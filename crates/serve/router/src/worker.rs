@@ -18,11 +18,11 @@ const PENALTY: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Health {
     Up,
-    /// The worker is late with its answer to a probe.
+    /// The worker's answer to a probe is late, but the probe has not timed out yet.
     Slow,
     /// The worker takes no new requests, perhaps because it is draining. Those that it has may go on.
     Closed,
-    /// The worker has not answered a probe in time.
+    /// A probe of the worker has timed out.
     Silent,
 }
 
@@ -41,7 +41,8 @@ pub(crate) struct Status {
 /// What a worker has said of itself.
 pub(crate) struct Profile {
     pub id: WorkerId,
-    /// A worker without a card, or with one of another version, is a foreign one. Its replies cannot be continued.
+    /// The card is how a flowrig worker describes itself to routers. A worker without one, or with one of another
+    /// version, is *foreign*: no other worker can continue its replies.
     pub card: Option<Card>,
     /// These are the entries of its `/v1/models`. There is at least one, and each has an `id`.
     pub models: Vec<Value>,
@@ -77,6 +78,7 @@ pub(crate) struct Worker {
     /// This counts the requests that it has failed in a row, with the time of the last.
     failures: Mutex<Option<(u32, Instant)>>,
     pub profile: watch::Sender<Option<Arc<Profile>>>,
+    /// Whether any of the router's lists of workers still has this URL.
     is_listed: AtomicBool,
     /// This is when the latest finished probe began.
     pub probed_at: watch::Sender<Option<Instant>>,
@@ -145,7 +147,8 @@ impl Worker {
         *self.failures() = None;
     }
 
-    /// A worker that fails every request may still pass its probes. It always looks idle, so it would attract them all.
+    /// Whether the worker is serving its penalty. One that fails every request may still pass its probes, and it always
+    /// looks idle, so without a penalty it would attract all requests.
     pub fn is_failing(&self) -> bool {
         self.failures().is_some_and(|(count, last)| count >= MAX_FAILURES && last.elapsed() < PENALTY)
     }

@@ -1,5 +1,6 @@
 //! What two processes must have in common to be ranks of one model, to continue each other's replies, or to use each
-//! other's KV. A term is a setting, under a name that users know, with its value, so that an error can name what differs.
+//! other's KV. A term is a setting, under a name that users know, with its value, so that an error can name what
+//! differs.
 
 use anyhow::Result;
 use flowrig_quant::{CacheFormat, FloatFormat};
@@ -47,8 +48,8 @@ impl ModelLoader<'_> {
         Ok(terms.into_iter().chain(formats).map(|(name, value)| (name.into(), value)).collect())
     }
 
-    /// A cache entry holds the parts of all ranks in their order, and each layout and each placement of experts rounds
-    /// its sums differently. So a group of ranks counts as a device of its own.
+    /// Describes the layout of the ranks, if there are any. KV moves only between equal layouts, since a cache entry
+    /// holds the parts of all ranks in their order, and each layout or placement of experts rounds sums differently.
     fn describe_ranks(&self, files: &ModelFiles) -> Result<String> {
         let Some(group) = &self.group else { return Ok(String::new()) };
         let layout = self.settings.ranks.layout(group.size());
@@ -64,8 +65,8 @@ impl ModelLoader<'_> {
     }
 }
 
-/// Returns what decides a rank's shard or its arithmetic. Threads, memory and the model's path may differ between hosts.
-/// Only if the ranks need `alike_hardware` is that compared too.
+/// Returns the terms that decide a rank's shard or its arithmetic. Threads, memory and the model's path may differ
+/// between hosts, and so may the hardware unless `alike_hardware` is set.
 pub(crate) fn of_ranks(settings: &ModelSettings, alike_hardware: bool) -> Result<Vec<(String, String)>> {
     let number = |number: usize| Some(number.to_string());
     let options = device_options(settings, None);

@@ -1,6 +1,8 @@
 {% include "parts/quads" %}
-// Computes one tile of a matrix product in each workgroup. While one slice of the inner dimension is multiplied in workgroup
-// memory, all threads fetch the next into registers. Every shape of tile adds the terms of a sum in the same order.
+// Computes one tile of a matrix product in each workgroup. While one slice of the inner dimension is multiplied in
+// workgroup memory, all threads fetch the next into registers. Every shape of tile adds the terms of a sum in the same
+// order. A *quad* is four inputs, a *piece* is 32, and a *term* is the dot product over one piece. A *column* comes
+// from one weight row. `left` holds inputs, and `right` holds weights.
 {% from "parts/arrays" import matrix %}
 {% include "parts/products" %}
 {% include "parts/integer_tiles" if integers else "parts/float_tiles" %}
@@ -139,8 +141,8 @@ fn main(
 }
 
 {% if cooperative %}
-// Finishes one cooperative matrix of each unit, whose elements can be reached only through memory. The row and the column
-// are those of the first unit's matrix.
+// Finishes one cooperative matrix of each unit, whose elements can be reached only through memory. The row and the
+// column are those of the first unit's matrix.
 fn finish_fragments(task: Task, thread: u32, tile_row: u32, column: u32) {
     workgroupBarrier();
     for (var at = 2u * thread; at < UNIT_ROWS * UNIT_COLUMNS * SIDE * SIDE; at += 2u * THREADS) {

@@ -1,6 +1,8 @@
 {% include "parts/quads" %}
-// Multiplies a few rows by the weights, at the speed at which those can be read. Each thread takes one piece of two weight
-// rows straight from memory, so a workgroup has a long run of each under way at once. The pieces' terms are then added in order.
+// Multiplies a few input rows by the weights, as in a decode, where memory bandwidth is the limit. A *quad* is four
+// inputs, a *piece* is 32, and a *term* is the dot product over one piece. A *column* of the output comes from one
+// weight row. Each thread reads one piece of two weight rows straight from memory, so that a workgroup's reads are long
+// and contiguous. The terms are then added in order. `left` holds inputs, and `right` holds weights.
 {% include "parts/products" %}
 const PAIRS = COLUMNS / 2u;
 // The terms are padded, so that the threads that add them up have no bank conflicts.

@@ -1,8 +1,8 @@
-//! Records kernels and copies in order, and submits them to the driver.
+//! Records kernels and copies in order, like a CUDA stream, and submits them to the driver.
 //!
-//! A kernel gets its buffers, a few words of arguments, and the *tables*: one buffer of integers that holds whatever lists
-//! the step's kernels read, such as tokens and block tables. All that a step sends and gets back goes through memory
-//! that is reused.
+//! A kernel gets its buffers, a few words of arguments, and the *tables*: one buffer of integers that holds whatever
+//! lists the step's kernels read, such as tokens and block tables. All that a step sends and gets back goes through
+//! memory that is reused.
 
 mod connection;
 mod pipelines;
@@ -27,10 +27,11 @@ use wgpu::{Buffer, BufferSize};
 use crate::adapter::Adapter;
 use crate::kernel::Kernel;
 
-/// An idle GPU gets a step in parts of this many commands, so that it starts while the driver translates the rest. Without
-/// that, a small model that could not run ahead was 1.6 times slower.
+/// An idle GPU gets a step in several submissions (*parts*) of this many commands, so that it starts while the driver
+/// translates the rest. Without that, a small model that could not run ahead was 1.6 times slower.
 const KERNELS_PER_PART: usize = 48;
-/// A driver may reset a GPU whose submission takes two seconds, as a long prompt's step could on a slow one.
+/// A submission ends after this many arithmetic operations, since a driver may reset a GPU whose submission takes two
+/// seconds, as a long prompt's step could on a slow one.
 const OPERATIONS_PER_PART: usize = 1 << 40;
 /// All writes are staged in a few chunks. The memory that both the host and the GPU can reach may be only 256 MiB, and
 /// running out of it loses the device.
@@ -197,7 +198,7 @@ impl Stream {
         readback
     }
 
-    /// Returns the words of a request whose submission has been waited for.
+    /// Returns the words of a readback whose submission has been waited for.
     pub fn take(&mut self, readback: Readback) -> io::Result<Vec<u32>> {
         self.readbacks.take(&self.connection, readback)
     }

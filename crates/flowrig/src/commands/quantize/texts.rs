@@ -18,14 +18,14 @@ use crate::commands::read_prose;
 const TEXT_TOKENS: usize = 512;
 /// Few tokens have more bytes than this, so a piece of a file with this many bytes for each token fills a text.
 const BYTES_PER_TOKEN: usize = 8;
-/// One in so many sampled texts is a conversation.
+/// Of this many sampled texts, one is a conversation.
 const CHAT_PERIOD: usize = 3;
 
 fn text_len(model: &ServedModel, tokens: usize) -> usize {
     TEXT_TOKENS.min(model.limits.max_model_len).min(tokens)
 }
 
-/// Cuts texts with so many `tokens` in all out of a file. If it is longer than needed, they are spread evenly over it.
+/// Cuts texts that total `tokens` tokens out of a file. If it is longer than needed, they are spread evenly over it.
 pub fn read(path: &Path, model: &ServedModel, tokens: usize) -> Result<Vec<Vec<u32>>> {
     let text = read_prose(path)?;
     let len = text_len(model, tokens);
@@ -54,7 +54,7 @@ pub fn read(path: &Path, model: &ServedModel, tokens: usize) -> Result<Vec<Vec<u
     Ok(texts.into_iter().filter(|text| !text.is_empty()).collect())
 }
 
-/// Has the model write texts with so many `tokens` in all. Each starts with another word, by itself or as a user's
+/// Has the model write texts that total `tokens` tokens. Each starts with a different word, by itself or as a user's
 /// message. The same model gives the same texts.
 pub fn sample(
     settings: &ModelSettings,

@@ -1,8 +1,9 @@
 //! Downloads from the Hugging Face hub into its standard cache.
 //!
-//! All of a model's files come from one commit. A file enters the cache only after its hash has been checked, the weights
-//! enter after the small files, and a branch's name points to a commit only once its weights are there. So a snapshot
-//! that has its weights is whole.
+//! All of a model's files come from one commit. A file enters the cache only after its hash has been checked, the
+//! weights enter after the small files, and a branch's name points to a commit only once its weights are there. So a
+//! snapshot that has its weights is whole. Here a *snapshot* is the hub's term for the files of one commit, and a
+//! *detached* commit is one that no branch or tag points to.
 
 mod cache;
 mod checksum;
@@ -62,7 +63,7 @@ pub(crate) fn locate_config(id: &str, revision: &str) -> Result<PathBuf, Error> 
     }
     let whole = |path: PathBuf| path.join(files::CONFIG).exists().then_some(path);
     fetch(id, revision, commits, whole, |snapshot, _| {
-        // The config comes last, since a cached one stands for both.
+        // The config comes last, so that finding it in the cache proves that both downloads have finished.
         snapshot.download(Some(files::MODELOPT_CONFIG).filter(|name| snapshot.has(name)))?;
         snapshot.download([files::CONFIG]).map(|()| snapshot.path())
     })
@@ -90,15 +91,16 @@ fn cached_commits(id: &str, revision: &str) -> Result<Vec<String>, Error> {
     }
     let cache = Cache::of(id);
     let mut commits = Vec::from_iter(cache.commit_of(revision));
-    // Python moves a branch as soon as it fetches any file of a newer commit, which leaves the whole copy detached.
+    // Python's `huggingface_hub` moves a branch as soon as it fetches any file of a newer commit, which leaves the
+    // older, complete copy detached.
     if !commits.is_empty() && revision == DEFAULT_REVISION {
         commits.extend(cache.detached_commits());
     }
     Ok(commits)
 }
 
-/// Returns what `download` makes of the latest commit. If that fails, it returns the first copy that `whole` finds in the
-/// folders of `commits`. `download` is told whether there is such a copy to go back to.
+/// Returns what `download` makes of the latest commit. If that fails, it returns the first copy that `whole` finds in
+/// the folders of `commits`. `download` is told whether there is such a copy to go back to.
 fn fetch<T>(
     id: &str,
     revision: &str,

@@ -1,4 +1,6 @@
-//! States the packing problem as the variables and equations of a linear program.
+//! States the packing problem as the variables and equations of a linear program. A *kind* is a type of instance, a
+//! *bucket* is a class of requests that is cut into equal *slices*, and a *load* is measured in instances. A *supply*
+//! is a limited resource that instances take units of. A *row* is an equation:
 //!
 //! - For each kind, a row: the load of its slices - its count + its idle capacity = 0.
 //! - For each supply, a row: the units taken + the units left = the supply.

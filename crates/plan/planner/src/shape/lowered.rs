@@ -1,4 +1,5 @@
-//! Takes the shape of a family that the engine runs from the program of a single rank.
+//! Derives the planner's [`Shape`] of a model that the engine can run, by lowering it for a single rank and counting
+//! what the program holds. A [`Part`] here is a group of weights in the cost model, and not a rank's part.
 
 use flowrig_program::{LinearCost, Program};
 use flowrig_spec::{ModelSpec, Role};

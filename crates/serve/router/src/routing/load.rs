@@ -16,6 +16,7 @@ pub(crate) struct Load {
     pub queued_tokens: usize,
     /// This counts the worker's part of the recent requests, with older ones decayed.
     pub recent: f64,
+    /// These are moving averages of the prompt tokens that a request waited for, its own included, and of that wait.
     waited_tokens: f64,
     waited_seconds: f64,
 }
@@ -34,7 +35,8 @@ impl Load {
         (self.queued_tokens + uncached_tokens) as f64 * self.waited_seconds / self.waited_tokens
     }
 
-    /// Records that `tokens` took `time`. The time includes the work that other routers have sent, which so counts too.
+    /// Records that a request waited `time` for its first token, while `tokens` prompt tokens were queued. Work from
+    /// other routers lengthens the time too, so a worker that they keep busy looks slower.
     pub fn observe(&mut self, tokens: usize, time: Duration) {
         self.waited_tokens += (tokens.max(1) as f64 - self.waited_tokens) / AVERAGED_REQUESTS;
         self.waited_seconds += (time.as_secs_f64() - self.waited_seconds) / AVERAGED_REQUESTS;

@@ -1,4 +1,5 @@
-//! The decode worker's side of a transfer. It orders the KV that a request lacks, and checks each piece.
+//! The decode worker's side of a KV transfer in split serving. It sends a prefill worker an *order* for the KV that a
+//! request lacks, and checks each piece of the answer against its *proof*, which is made with the cluster secret.
 
 use std::sync::Arc;
 
@@ -61,7 +62,7 @@ impl PrefillPeer {
         Order { kv_terms, tokens, start, cache_salt, client: claim.client, priority: claim.priority }
     }
 
-    /// Feeds the ordered KV to `importer`. Whatever goes wrong, that is dropped, and the engine computes the rest.
+    /// Feeds the ordered KV to `importer`. On any failure the importer is dropped, and the engine computes the rest.
     pub async fn import(self, service: Arc<Service>, importer: Importer, order: Order) {
         if let Err(problem) = self.receive(&service, &importer, order).await {
             service.metrics.failed_transfers.inc();
