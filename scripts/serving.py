@@ -69,6 +69,7 @@ def launch(command: list[str], env: dict[str, str] | None = None, quiet: bool = 
         def show_problems() -> None:
             sys.stderr.writelines(line for line in log if " INFO " not in line and not quiet)
 
+        reader = threading.Thread(target=show_problems, daemon=True)
         try:
             start_log = ""
             for line in log:
@@ -76,12 +77,15 @@ def launch(command: list[str], env: dict[str, str] | None = None, quiet: bool = 
                 if not quiet:
                     print(line, end="")
                 if ready := re.search(r"ready in .* at (\S+)", line):
-                    threading.Thread(target=show_problems, daemon=True).start()
+                    reader.start()
                     yield Server(ready[1], process.pid)
                     return
             raise NotStarted(start_log)
         finally:
             process.kill()
+            # The ranks of a launcher keep the log open until they have ended too.
+            if reader.is_alive():
+                reader.join(timeout=10)
 
 
 def run_checks(subject: T, *checks: Callable[[T], None]) -> None:
