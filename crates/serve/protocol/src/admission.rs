@@ -34,7 +34,8 @@ impl Admission {
         self.clients.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// When the queue is full, a key that holds less than its share of it can still add requests.
+    /// Fails if the queue is full, unless `client` holds less than an equal share of it among the keys that are using
+    /// it.
     fn has_room(&self, clients: &HashMap<u32, Usage>, client: u32) -> Result<(), ApiError> {
         let Some(own) = clients.get(&client) else { return Ok(()) };
         let is_over = |measure: fn(&Usage) -> usize| {

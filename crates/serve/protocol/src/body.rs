@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use crate::ApiError;
 
-/// This leaves room for a million token ids, or several million words.
+/// The limit on one body, which leaves room for a million token ids or several million words.
 pub const MAX_BODY_BYTES: usize = 16 << 20;
 const MAX_TOTAL_BYTES: usize = 512 << 20;
 /// Small bodies are let in beyond the total, so that a few large uploads cannot lock everyone out.

@@ -32,8 +32,9 @@ impl Tenant {
         Self(blake3::derive_key("flowrig tenant", key))
     }
 
-    /// Returns the tenant of a request that this one relays for `claimed`. Any client can pose as a router, so a claim
-    /// only ever selects a part of the claimant's own cache, and never reaches that of another key.
+    /// Returns the tenant for a request that a router, whose own key has the tenant `self`, relays for a client with
+    /// the tenant `claimed`. Any client can pose as a router, so a claim only ever selects a part of the claimant's own
+    /// cache, and never reaches that of another key.
     pub fn relaying_for(self, claimed: Self) -> Self {
         if claimed == self || claimed == Self::default() {
             return self;

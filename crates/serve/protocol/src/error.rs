@@ -7,7 +7,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde_json::{Value, json};
 
-/// Messages may quote the request, which may be huge.
+/// Error messages are cut to this length, since they may quote a huge request.
 const MAX_MESSAGE_BYTES: usize = 1000;
 
 /// Returns the start of `message`, and never formats the rest. An escaped quotation can be six times the body's size.
@@ -44,7 +44,7 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
-    /// `problem` continues a sentence that begins with the field's name.
+    /// Returns a 400 about one field. `problem` continues a sentence that begins with the field's name.
     pub fn bad_field(field: &'static str, problem: impl Display) -> Self {
         Self { field: Some(field), ..Self::bad_request(format_args!("`{field}` {problem}.")) }
     }

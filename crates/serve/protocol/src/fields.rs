@@ -17,11 +17,13 @@ use crate::error::clipped;
 pub const PROMPT_FIELDS: [&str; 6] = ["tools", "system", "instructions", "messages", "input", "prompt"];
 /// Claude Code sends a line that begins like this and changes with every request. It is left out of the prompt.
 pub const BILLING_LINE: &str = "x-anthropic-billing-header";
-/// The limit is over all prompts of one request.
+/// A request may have this many choices, which is `n` times its number of prompts.
 pub const MAX_CHOICES: usize = 1024;
-/// No API has a tenth as many fields. A map of the millions that fit in a body would take hundreds of megabytes.
+/// An object may have this many fields. No API has a tenth as many fields. A map of the millions that fit in a body
+/// would take hundreds of megabytes.
 const MAX_FIELDS: usize = 1024;
-/// The limit is over all the fields of a body, since a parsed value takes about a hundred times the bytes of its text.
+/// The fields that [`Fields::tree`] parses may hold this many JSON values in all, since a parsed value takes about a
+/// hundred times the bytes of its text.
 pub const MAX_TREE_VALUES: usize = 200_000;
 const PARSED_VALUE_BYTES: usize = 200;
 
@@ -62,7 +64,8 @@ impl<'a> Fields<'a> {
     }
 
     pub fn try_parse(json: &'a [u8]) -> serde_json::Result<Self> {
-        // A body may be a file that a client has posted as it is. Only UTF-8 will do, since the fields borrow from it.
+        // A body may be a posted file, so a byte order mark is skipped. It must be UTF-8, since the fields borrow from
+        // it.
         match flowrig_textfile::decode(json) {
             Ok(Cow::Borrowed(text)) => serde_json::from_str(text),
             _ => serde_json::from_slice(json),

@@ -1,4 +1,5 @@
-//! One attempt to get a request's reply, or the rest of it, from one worker.
+//! One attempt to get a request's reply, or the rest of it, from one worker. A *foreign* worker is one that does not
+//! speak this version of flowrig's relay protocol, such as vLLM. A [`Lease`] counts the request as load on its worker.
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
@@ -56,7 +57,8 @@ impl IntoResponse for Answer {
 
 /// The next piece of a reply.
 pub(crate) enum Part {
-    /// These are whole events. A flowrig worker adds the mark from which another could go on.
+    /// These are whole server-sent events. A flowrig worker adds a [`Mark`], which records their token so that another
+    /// worker could continue the reply.
     More(Option<Mark>, Bytes),
     End(Answer),
 }
@@ -84,7 +86,8 @@ enum ReplyReader {
 /// An attempt whose worker has been chosen, and whose request is still to be sent.
 pub(crate) struct PendingAttempt {
     pub request: Arc<Request>,
-    /// A foreign worker gets no handover, and neither does a request that generates nothing.
+    /// This tells the worker the reply's id, seed and tokens so far. It is `None` for a foreign worker, and for a
+    /// request that generates nothing.
     pub handover: Option<Handover>,
     pub lease: Lease,
     pub prefill: Option<Lease>,

@@ -66,7 +66,7 @@ impl ServiceName {
                     warn!(service = self.name, "an EndpointSlice lacks the port; name one with --service NAME:PORT");
                     break;
                 };
-                // As the API defines it, an endpoint that does not say is ready.
+                // The Kubernetes API says that an endpoint without a `ready` condition counts as ready.
                 let conditions = endpoint.conditions.as_ref();
                 let is_ready = conditions.is_none_or(|is| is.ready != Some(false) && is.terminating != Some(true));
                 let ip = endpoint.addresses.first().and_then(|ip| ip.parse::<IpAddr>().ok()).filter(|_| is_ready);

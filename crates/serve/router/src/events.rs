@@ -1,5 +1,5 @@
-//! Reads the event stream of a foreign worker, such as vLLM. Only whole events are passed on, so that an error event
-//! can follow any of them.
+//! Reads the event stream of a *foreign* worker, which is one that does not speak flowrig's relay protocol, such as
+//! vLLM. Only whole events are passed on, so that an error event can follow any of them.
 
 use axum::http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use bytes::{Bytes, BytesMut};

@@ -1,4 +1,5 @@
-//! A request as its client sees it: one reply, however many workers that takes.
+//! A request as its client sees it: one reply, however many workers that takes. The [`Relay`] finds each worker, an
+//! [`Attempt`] reads the reply from it, and a [`Migration`] moves the reply off it if it drains.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -65,7 +66,8 @@ impl Exchange {
         })))
     }
 
-    /// Finds a worker for the request, and returns its answer if that is whole at once.
+    /// Finds a worker for the request, and returns its answer if that has come whole. Otherwise the attempt becomes
+    /// `current`.
     async fn open(&mut self) -> Result<Option<Answer>, ApiError> {
         match Box::pin(self.relay.open()).await? {
             Opened::Whole(answer) => return Ok(Some(answer)),

@@ -52,7 +52,7 @@ struct State {
     sizes: SizeRouter,
 }
 
-/// A worker, with the profile that it had when it was looked at.
+/// A worker, with its [`Profile`] (its models and abilities) as it was when the candidate was made.
 #[derive(Clone)]
 pub(crate) struct Candidate {
     pub worker: Arc<Worker>,
@@ -65,7 +65,7 @@ impl Candidate {
     }
 }
 
-/// A request counts as load on its worker until its lease is dropped.
+/// The assignment of a request to a worker. A request counts as load on its worker until its lease is dropped.
 pub(crate) struct Lease {
     pub worker: Arc<Worker>,
     pub profile: Arc<Profile>,
@@ -219,8 +219,9 @@ impl Fleet {
         lists.flat_map(|(_, urls)| urls).cloned().collect()
     }
 
-    /// Lets the policy choose among the best of `candidates`. The best have the least `drawback`, and then the other
-    /// drawbacks in `rank`. So a request leaves its `pool` if no worker there is well.
+    /// Lets the policy choose among the best of `candidates`. They are ranked by `drawback`, lowest first. Ties go
+    /// against failing workers, then prefill workers, then slow ones, and last those outside `pool`. So a request
+    /// leaves its pool if no worker there is healthy.
     pub fn lease<Drawback: Ord>(
         self: &Arc<Self>,
         prompt: &Prompt,

@@ -58,7 +58,7 @@ impl Metrics {
 
 /// Records one request's latencies as its tokens pass through the router.
 pub(crate) struct Timeline {
-    /// This is when the latest token came, or else the request.
+    /// This is when the latest token came, or when the request arrived if it has no token yet.
     last: Instant,
     has_token: bool,
 }

@@ -1,7 +1,8 @@
 //! Moves a reply off a worker that is draining, with as short a pause as possible.
 //!
-//! The reply goes on where it is, while another worker queues a copy of the request as a warm-up. Once the copy has a
-//! token, that worker has room and has the prompt cached. The reply then starts there from where it has got to by then.
+//! The draining worker keeps generating, while another worker queues a copy of the request as a warm-up. Once the copy
+//! has a token, that worker has room and has the prompt cached. It then continues the reply from the latest token.
+//! Progress is counted in *marks*, of which the relay records one for each token.
 
 use std::sync::Arc;
 
@@ -12,7 +13,7 @@ use crate::attempt::{Attempt, Fallback, NoAnswer, Opened, Part, PendingAttempt};
 use crate::relay::{RETRY_PAUSE, Relay};
 use crate::worker::{Health, Worker};
 
-/// The attempt that now has the reply, and the part that it has already given if that is the reply's next.
+/// The attempt that takes over the reply, with the warm-up's first part if that is the next part of the reply.
 pub(crate) type Successor = (Box<Attempt>, Option<Part>);
 
 type Started = (Box<Attempt>, Part);
@@ -28,7 +29,8 @@ struct WarmUp {
 pub(crate) struct Migration {
     warm_up: Option<WarmUp>,
     not_before: Option<Instant>,
-    /// The copy may be what has killed a worker, so no other is made and the reply stays where it is.
+    /// This is set once a worker has failed during a warm-up. The copy may have killed it, so no other copy is made and
+    /// the reply stays where it is.
     has_lost_a_worker: bool,
 }
 
@@ -40,7 +42,8 @@ async fn first_part(pending: PendingAttempt) -> Result<Option<Started>, NoAnswer
 }
 
 impl Migration {
-    /// Waits until `current` is closed and a warm-up on another worker has given a part. This is cancel safe.
+    /// Waits until `current` stops taking requests and a warm-up on another worker has given a part. Returns the number
+    /// of marks that the warm-up started from, its attempt and that part. This is cancel safe.
     pub async fn prepare(&mut self, relay: &Relay, current: &Worker) -> (usize, Box<Attempt>, Part) {
         loop {
             if let Some(warm_up) = &mut self.warm_up {
@@ -77,7 +80,8 @@ impl Migration {
             return Some((attempt, Some(part)));
         }
         let pending = relay.move_to(|one| Arc::ptr_eq(&one.worker, &attempt.lease.worker))?;
-        // The copy holds its place on the worker until the reply is in the queue there, where it goes first.
+        // The reply has advanced since the copy was made, so it is sent again. The copy keeps its place on the worker
+        // until the new request is in the queue there, where a continued reply goes first.
         let Ok(Opened::Reply(successor)) = pending.open().await else { return None };
         Some((successor, None))
     }

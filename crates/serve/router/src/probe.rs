@@ -1,4 +1,5 @@
-//! Asks a worker whether it is healthy, and what it serves.
+//! Asks a worker whether it is healthy, and what it serves. A flowrig worker also describes itself in a [`Card`], which
+//! is a header of its answer to `/health`.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -23,7 +24,7 @@ pub(crate) struct Prober {
     pub client: reqwest::Client,
     pub credential: Option<HeaderValue>,
     pub timeout: Duration,
-    /// A worker gets a new incarnation whenever it may have lost its cache.
+    /// This is the next *incarnation*: a number in a worker's id that changes whenever it may have lost its cache.
     pub next_incarnation: AtomicU32,
 }
 

@@ -1,4 +1,6 @@
-//! A request with what has come of it so far, and the search for a worker that takes it from there.
+//! Finds a worker for a request, at first and again whenever the request *loses* one, which means that the worker fails
+//! while it has the request. The [`Handover`] keeps a [`Mark`] for each token so far, from which the next worker
+//! continues the reply.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +21,8 @@ use crate::worker::{Health, Worker};
 
 /// Workers that have had no room are asked again after this pause.
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(250);
-/// A request that has lost this many workers may be what kills them, so it is not given to the last one.
+/// A request that has lost this many workers is *suspect*: it may be what kills them, so it is not given to the last
+/// worker that is up.
 const SUSPICIOUS_LOSSES: usize = 2;
 /// The latest loss is not held against a request if that worker had given it this many tokens.
 const EXCUSING_TOKENS: usize = 16;
@@ -32,6 +35,7 @@ pub(crate) enum Sent {
     Events,
 }
 
+/// A request with the state that it keeps from one worker to the next.
 pub(crate) struct Relay {
     pub router: Arc<Router>,
     pub request: Arc<Request>,
@@ -41,7 +45,7 @@ pub(crate) struct Relay {
     /// This is the last worker that has answered.
     pub worker: Option<Arc<Worker>>,
     model: Option<String>,
-    /// The size of the prompt has chosen this pool.
+    /// This is the pool of workers that `--size-route` has chosen for the prompt's length.
     pool: Option<String>,
     handover: Handover,
     tokens_since_loss: usize,
@@ -134,7 +138,8 @@ impl Relay {
             self.model = router.fleet.resolve(self.model.as_deref())?.or(self.model.take());
             let Some(lease) = self.choose(|one| search.allows(one)) else {
                 let is_new = self.lost.is_empty();
-                // A request that has lost a worker waits for a busy one. A new request leaves that to its client.
+                // A request that has lost a worker waits for a busy one. A new request gets the refusal, and its client
+                // retries.
                 let is_final = |answer: &mut Answer| self.is_untouched() && (is_new || !answer.is_busy());
                 if let Some(answer) = search.refusal.take_if(is_final) {
                     return Ok(Opened::Whole(answer));
@@ -241,7 +246,8 @@ impl Relay {
         }
     }
 
-    /// Probes a worker first, since retries are few. A suspect request also needs another worker that would survive it.
+    /// Returns whether a retry may go to `worker`. It is probed first, since a request has few retries. For a suspect
+    /// request another worker must be up too, so that one is left if the request kills this one.
     async fn may_retry_at(&self, worker: &Arc<Worker>) -> bool {
         let answers = async |worker: Arc<Worker>| worker.probe_now().await.takes_requests();
         if !answers(Arc::clone(worker)).await {
@@ -271,8 +277,8 @@ impl Relay {
         Some(self.attempt_at(self.choose(|one| is_wanted(one) && self.can_continue(one))?))
     }
 
-    /// Chooses a prefill worker for a decode worker. One whose KV differs is named only if there is no other, so that
-    /// the decode worker logs what differs.
+    /// Chooses a prefill worker for a decode worker, and makes the signed referral that names it. One with an
+    /// incompatible KV format is named only if there is no other, so that the decode worker logs what differs.
     fn choose_prefill(&self, decode: &Lease) -> Option<(Lease, Referral)> {
         let card = decode.profile.card.as_ref().filter(|card| card.role == Some(Role::Decode))?;
         let secret = self.router.options.secret.as_ref()?;

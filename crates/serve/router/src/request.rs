@@ -10,7 +10,7 @@ use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess,
 
 use crate::routing::{Prompt, PromptHasher};
 
-/// Clients change these keys from turn to turn, and no model sees them.
+/// These JSON keys are left out of a prompt's hash, since clients change them from turn to turn and no model sees them.
 const UNSEEN_KEYS: [&str; 2] = ["type", "cache_control"];
 
 /// No other header of a client reaches a worker.
@@ -30,12 +30,12 @@ pub(crate) struct Request {
     pub prompt: Prompt,
     pub tenant: Tenant,
     pub lineage: Lineage,
-    /// This is the client's `cache_salt`, combined with its tenant.
+    /// This is the client's `cache_salt`, combined with the [`Tenant`] that keeps its API key's prefix cache apart.
     salt: String,
 }
 
 impl Request {
-    /// Hashes the prompt, which takes time in proportion to the body.
+    /// Reads the fields that routing needs and hashes the prompt, which takes time in proportion to the body.
     pub fn read(
         method: Method,
         path: &'static str,
@@ -73,7 +73,8 @@ impl Request {
         })
     }
 
-    /// Returns the body for a foreign worker. Only `cache_salt` can keep API keys apart in such a worker's cache.
+    /// Returns the body for a worker that does not speak flowrig's relay protocol, such as vLLM. Only `cache_salt` can
+    /// keep API keys apart in such a worker's cache.
     pub fn plain_body(&self) -> Bytes {
         if self.route.is_none() || self.tenant == Tenant::default() {
             return self.body.clone();

@@ -58,7 +58,7 @@ impl Profile {
         self.names().any(|name| name == model)
     }
 
-    /// A worker that does not say is taken to have no limit.
+    /// Returns the worker's context length. A worker that lists none is taken to have no limit.
     pub fn max_model_len(&self) -> u64 {
         self.models[0]["max_model_len"].as_u64().unwrap_or(u64::MAX)
     }

@@ -1,4 +1,5 @@
 //! `--device auto` takes an accelerator that is sure to be faster, if the model fits there and gives the CPU's results.
+//! A [`Trial`] checks the results on the model's first layer.
 
 use anyhow::{Result, ensure};
 use flowrig_cpu::machine;
@@ -15,11 +16,12 @@ use crate::model::ModelToLoad;
 use crate::settings::{DraftMethod, ModelSettings, Speculation};
 use crate::trial::Trial;
 
-/// A model fits if its cache holds so many tokens, or else its whole context.
+/// A model fits if there is room for a KV cache of this many tokens, or of its whole context if that is shorter.
 const MIN_CACHE_TOKENS: usize = 8192;
 
 impl ModelLoader<'_> {
-    /// Makes the automatic choice, or checks the accelerator that the settings name. Both need the model's files.
+    /// Fixes the hardware for good. It makes the choice for `--device auto`, or checks the accelerator that the
+    /// settings name against the CPU. Both need the model's files.
     pub fn settle(mut self, files: &ModelFiles) -> Result<Self> {
         if let DeviceChoice::Auto = self.settings.device {
             self.hardware = self.choose_accelerator(files)?.unwrap_or(self.hardware);

@@ -4,10 +4,11 @@ use std::str::FromStr;
 
 use flowrig_device::backend::Backend;
 
-/// The CPU is always there, and accelerators are checked against it.
+/// The CPU's backend, which is always available. Accelerators are checked against it.
 pub(crate) const HOST: &dyn Backend = &flowrig_cpu::CpuBackend;
 
-/// A new kind of device is added here. `--device auto` tries them in this order, and a name means the first that has it.
+/// The backends other than the CPU's. A new kind of device is added here. `--device auto` tries them in this order, and
+/// a name in `--device` selects the first backend that has that name.
 pub(crate) const ACCELERATORS: &[&dyn Backend] = &[&flowrig_gpu::backend::GpuBackend];
 
 pub fn all() -> impl Iterator<Item = &'static dyn Backend> {
@@ -19,7 +20,7 @@ pub enum DeviceChoice {
     /// This takes an accelerator that is sure to be faster, and otherwise the CPU.
     Auto,
     Cpu,
-    /// Without an index into the backend's listing, this takes its best hardware.
+    /// This takes the backend's hardware with this index in its listing, or its best hardware if there is no index.
     Accelerator(&'static dyn Backend, Option<usize>),
 }
 

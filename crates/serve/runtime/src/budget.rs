@@ -4,8 +4,9 @@
 use anyhow::{Result, bail};
 use flowrig_device::backend::{Memory, show_bytes};
 
-/// An accelerator tells how much memory it has only by refusing more, and the served model takes all that is left. So a
-/// draft model, which is loaded first, gets a cache of this fixed size.
+/// The size of a draft model's cache on an accelerator with its own memory, unless the settings give a size. It is
+/// fixed because such a device reveals its free memory only by refusing an allocation. The draft model is loaded first,
+/// and the served model takes all that is left.
 pub(crate) const DRAFT_CACHE_BYTES: usize = 2 << 30;
 
 pub(crate) struct Budget {
@@ -31,13 +32,15 @@ impl Budget {
                 return Ok(drafts.chain([usize::MAX]).collect());
             }
         };
-        // Each cache then holds about as many tokens. A pipeline's stage without attention still needs room for states.
+        // Shares in this proportion give all caches about the same number of tokens. A pipeline's stage without
+        // attention still needs room for states.
         let shares = values_per_token.iter().map(|&values| values.max(1) as u128);
         let sum: u128 = shares.clone().sum();
         Ok(shares.map(|share| (total as u128 * share / sum) as usize).collect())
     }
 
-    /// A cache takes its pages only as it fills, so one that is too large would get the process killed hours later.
+    /// Returns the size of all caches in host memory, and refuses one that does not fit beside the weights. A cache
+    /// takes its pages only as it fills, so one that is too large would get the process killed hours later.
     fn in_host_memory(&self, default_limit: usize, smaller_weights: &str) -> Result<usize> {
         let Some(left) = self.host_bytes.checked_sub(self.weight_bytes) else {
             bail!(

@@ -10,7 +10,7 @@ use crate::model::ModelToLoad;
 use crate::settings::{DraftSettings, Quantization};
 use crate::{gguf, text};
 
-/// This share of the tokens may differ, since the sizes of one family often give their spare ids other meanings.
+/// This share of the two vocabularies may differ, since models of one family often give their spare ids other meanings.
 const MAX_DIFFERING_SHARE: f64 = 0.01;
 
 pub(crate) struct DraftFiles<'a> {

@@ -1,4 +1,5 @@
-//! Reads and keeps the file that says how many tokens each expert has had, which expert parallelism places experts by.
+//! Reads and updates the file that says how many tokens have been routed to each expert. Expert parallelism uses these
+//! counts to place the experts on ranks.
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -48,7 +49,7 @@ pub(crate) struct CountsFile {
 }
 
 impl CountsFile {
-    /// Refuses a file that holds anything else, or that cannot be written.
+    /// Opens or creates the file. It fails if the file holds anything but this model's counts, or cannot be written.
     pub fn open(path: &Path, spec: &ModelSpec) -> Result<Self> {
         let zeros = spec.expert_counts();
         ensure!(zeros.iter().any(|layer| !layer.is_empty()), "the model has no experts; drop --record-expert-counts");
@@ -67,7 +68,7 @@ impl CountsFile {
             .with_context(|| format!("{}: the expert counts cannot be written", self.path.display()))
     }
 
-    /// Starts a thread that rewrites the file whenever `read`, which gives the counts of this run so far, has news.
+    /// Starts a thread that calls `read` for this run's counts so far, and rewrites the file when they have changed.
     pub fn keep_updated(self, read: impl Fn() -> Vec<ExpertCount> + Send + 'static) -> Recorder {
         let (until_dropped, dropped) = mpsc::channel();
         let thread = std::thread::spawn(move || {
@@ -88,7 +89,8 @@ impl CountsFile {
     }
 }
 
-/// Dropping this makes the thread write the file a last time, and waits for that.
+/// A handle to the thread that updates the file. Dropping it makes the thread write the file a last time, and waits for
+/// that.
 pub(crate) struct Recorder(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Drop for Recorder {

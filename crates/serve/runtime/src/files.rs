@@ -16,7 +16,8 @@ use crate::{gguf, text};
 pub struct ModelFiles {
     pub folder: Folder,
     pub spec: ModelSpec,
-    /// This is enough to check requests. Its limits assume a cache that is large enough for any.
+    /// This is the model's text side, which is enough to check requests. Its limits assume that the KV cache holds a
+    /// whole context.
     pub model: ServedModel,
     digest: OnceLock<String>,
 }

@@ -15,7 +15,7 @@ pub(crate) fn optional_json(folder: &Folder, name: &str) -> Result<Value, Error>
     if folder.has(name) { folder.json(name) } else { Ok(json!({})) }
 }
 
-/// An error names the `origin` of the config, which is a file or a flag.
+/// Reads the defaults in `config`. An error names its `origin`, which is a file or a flag.
 fn parse(origin: &Path, config: &Value) -> Result<GenerationDefaults, Error> {
     GenerationDefaults::from_config(config).map_err(|error| {
         Error::new(origin.display(), error.to_string().trim_end_matches('.'), "correct or remove that field")
@@ -45,7 +45,7 @@ pub(crate) fn read(folder: &Folder, settings: &GenerationSettings) -> Result<Gen
     defaults.max_tokens_cap = defaults.max_tokens.filter(|_| is_capped);
     defaults.max_logprobs = settings.max_logprobs;
     defaults.returns_tokens_as_ids = settings.returns_tokens_as_ids;
-    // Whichever config was chosen, replies still have to end.
+    // The end tokens come from the model's own files if the chosen config has none, since replies still have to end.
     for (name, file) in [(GENERATION_CONFIG, &own), (CONFIG, &model_config)] {
         if defaults.end_tokens.is_empty() {
             defaults.end_tokens = parse(&folder.path(name), &json!({"eos_token_id": file["eos_token_id"]}))?.end_tokens;

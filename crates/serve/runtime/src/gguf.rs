@@ -6,7 +6,7 @@ use flowrig_text::Tokenizer;
 use flowrig_text::gguf::TextFiles;
 use serde_json::{Map, Value};
 
-/// After this, the tokenizer, the template and the defaults are read as those of any folder.
+/// Adds the derived files to `folder` if it is a GGUF file, so that they can be read like those of any other folder.
 pub(crate) fn derive_text_files(folder: &mut Folder) -> Result<()> {
     let Some(gguf) = folder.gguf() else { return Ok(()) };
     let text = TextFiles::new(&gguf.keys).map_err(|error| anyhow!("{}: {error}", gguf.tensors.path().display()))?;

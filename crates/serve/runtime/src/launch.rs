@@ -19,7 +19,8 @@ use crate::model::ModelToLoad;
 use crate::settings::ModelSettings;
 use crate::terms;
 
-/// This has to outlive the engine, since the ranks can only leave MPI once that has stopped.
+/// This process's membership of an MPI job, if it has one. It has to outlive the engine, since the ranks can leave MPI
+/// only once the engine has stopped.
 #[derive(Default)]
 pub struct Launch {
     pub(crate) group: Option<Arc<Group>>,
@@ -59,8 +60,9 @@ impl Launch {
             asking_for(layout.ranks()),
             layout.ranks()
         );
-        // Within a stage, which rank computes a row depends on the batch. Stages may have different hardware, unless the
-        // terms of a KV transfer have to describe them all by that of rank 0.
+        // The ranks compare their settings (the *terms*) as they join. Under tensor parallelism their hardware must
+        // match too, since which rank computes a row depends on the batch. Pipeline stages may have different hardware,
+        // except in split serving, where workers compare only the hardware of rank 0.
         let terms = terms::of_ranks(settings, layout.tensor > 1 || transfers_kv)?;
         let max_silence = settings.ranks.timeout;
         let group = Arc::new(Group::join(GroupSettings { settings: terms, max_silence, step_timeout, drains })?);

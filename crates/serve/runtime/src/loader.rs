@@ -60,7 +60,8 @@ impl<'a> ModelLoader<'a> {
         Ok(sequence)
     }
 
-    /// Loads models that take turns on the hardware, each for so many `sequences` at once. The served one comes last.
+    /// Loads models that take turns on the hardware, each with a cache for `sequences` running sequences. The served
+    /// model comes last, after any draft model.
     pub(crate) fn load(&self, models: &[ModelToLoad], sequences: usize, counts_experts: bool) -> Result<Vec<Runner>> {
         let hardware = &*self.hardware;
         let cache_sizes = self.divide_memory(models)?;

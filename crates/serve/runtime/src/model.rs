@@ -45,7 +45,7 @@ impl<'a> ModelToLoad<'a> {
     pub fn cache_format(&self, hardware: &dyn Hardware) -> CacheFormat {
         let (float, cache) = hardware.formats();
         cache.unwrap_or_else(|| match self.quantized_format() {
-            // Sixteen bits lose nothing that eight-bit activations have kept.
+            // Quantized weights come with eight-bit activations, so a cache wider than sixteen bits would gain nothing.
             Some(_) => FloatFormat::Bf16.into(),
             None => float.unwrap_or(self.weights.format()).into(),
         })

@@ -16,20 +16,22 @@ use crate::model::ModelToLoad;
 use crate::settings::ModelSettings;
 use crate::terms;
 
-/// Goes through all the stages. Only a caller with a `launch` can spread the model over ranks.
+/// Chooses the hardware, loads the model and starts its engine. Only a caller with a `launch` can spread the model over
+/// ranks.
 pub fn load(settings: &ModelSettings, launch: Option<&Launch>, options: ServiceOptions) -> Result<Arc<Service>> {
     let (loader, files) = open(settings, launch)?;
     start_service(&loader, files, launch, options)
 }
 
-/// Goes through the stages that come before the model is loaded.
+/// Reads all of the model but its weights, and makes the final choice of hardware.
 pub fn open<'a>(settings: &'a ModelSettings, launch: Option<&Launch>) -> Result<(ModelLoader<'a>, ModelFiles)> {
     let loader = choose_hardware(settings, launch)?;
     let files = ModelFiles::read(settings)?;
     Ok((loader.settle(&files)?, files))
 }
 
-/// Finds the hardware that the settings name. For `--device auto`, that is the CPU until the loader is settled.
+/// Finds the hardware that the settings name. For `--device auto`, that is the CPU until [`ModelLoader::settle`] has
+/// run.
 pub fn choose_hardware<'a>(settings: &'a ModelSettings, launch: Option<&Launch>) -> Result<ModelLoader<'a>> {
     if launch.is_none() {
         settings.ranks.require_single()?;

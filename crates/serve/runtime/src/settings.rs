@@ -122,7 +122,8 @@ pub struct Speculation {
 pub enum DraftMethod {
     Ngram(Ngram),
     Model(DraftSettings),
-    /// The log gives this reason. The output is the same without speculation, so the model still starts.
+    /// The method is not supported, and the log gives this reason. The output is the same without speculation, so the
+    /// model still starts.
     Unsupported(String),
 }
 
@@ -142,13 +143,13 @@ pub struct ChatSettings {
     pub template_variables: Map<String, Value>,
     pub content_format: Option<ContentFormat>,
     pub allows_control_tokens: bool,
-    /// Any of Mistral's formats stands for all of them, so it leaves a detected one in place.
+    /// This replaces the detected format of tool calls, unless both are variants of Mistral's format.
     pub tool_format: Option<ToolFormat>,
-    /// `Some(None)` leaves thoughts in the text.
+    /// This replaces the detected format of thoughts. `Some(None)` turns their parsing off, so they stay in the text.
     pub reasoning_format: Option<Option<ReasoningFormat>>,
 }
 
-/// What a request gets where it is silent, and the most that it may ask for.
+/// The defaults for the fields that a request leaves out, and the most that it may ask for.
 #[derive(Clone, Debug)]
 pub struct GenerationSettings {
     pub config: GenerationConfig,
@@ -185,7 +186,7 @@ pub struct RankSettings {
     pub expert_parallel: bool,
     /// This file is kept up to date with how many tokens each expert has had.
     pub record_expert_counts: Option<PathBuf>,
-    /// Experts are placed by such a file, so that the ranks are equally busy.
+    /// This is a file of recorded counts, by which experts are placed so that the ranks are equally busy.
     pub expert_counts: Option<PathBuf>,
     /// A rank that is silent for this long has died.
     pub timeout: Duration,
@@ -205,8 +206,8 @@ impl Default for RankSettings {
 }
 
 impl RankSettings {
-    /// Returns the layout that is asked for, if a launcher has started so many ranks. Expert parallelism without a
-    /// tensor-parallel size takes all of them.
+    /// Returns the layout that is asked for, given that a launcher has started `launched` ranks. Expert parallelism
+    /// without a tensor-parallel size takes all of them.
     pub fn layout(&self, launched: usize) -> Layout {
         let pipeline = self.pipeline_parallel_size;
         let default_tensor = if self.expert_parallel { (launched / pipeline).max(1) } else { 1 };

@@ -17,7 +17,7 @@ type Term = (&'static str, String);
 
 const FINGERPRINT_HEX_DIGITS: usize = 16;
 
-/// Returns the settings that make one checkpoint compute differently on any machine. `weights` are the whole model's.
+/// Returns the terms that change a checkpoint's results whatever the machine. `weights` are the whole model's.
 pub(crate) fn formats(loader: &ModelLoader, files: &ModelFiles, weights: &Weights) -> [Term; 3] {
     let model = ModelToLoad::served(loader.settings, weights, &files.model);
     [

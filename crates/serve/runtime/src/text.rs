@@ -48,8 +48,9 @@ pub(crate) fn read(folder: &Folder, settings: &ModelSettings, limits: Limits) ->
     })
 }
 
-/// Returns the chat template's text, and its dialect or the reason why there is none. If the model's own template is
-/// missing or cannot be compiled, the model still serves completions.
+/// Returns the chat template's text, and the model's [`Dialect`] (its compiled template, and its formats for tool calls
+/// and thoughts) or the reason why it has none. If the model's own template is missing or cannot be compiled, the model
+/// still serves completions.
 fn read_dialect(
     folder: &Folder,
     tokenizer_config: &Value,
@@ -94,8 +95,8 @@ impl ChatSettings {
         })
     }
 
-    /// Puts the formats that are set in place of the detected ones. Harmony frames the whole reply, so either parser
-    /// turns it on or off for both tool calls and thoughts.
+    /// Puts the formats that are set in place of the detected ones. Harmony, the format of gpt-oss, frames the whole
+    /// reply, so either parser flag turns it on or off for both tool calls and thoughts.
     fn apply_to(&self, dialect: &mut Dialect) -> Result<()> {
         dialect.content_format = self.content_format;
         dialect.allows_control_tokens = self.allows_control_tokens;

@@ -17,7 +17,7 @@ use crate::loader::device_options;
 use crate::model::ModelToLoad;
 use crate::settings::{BLOCK_MULTIPLE, ModelSettings};
 
-/// The logits of so many rows are compared.
+/// The logits of this many rows (token positions) are compared.
 const ROWS: usize = 96;
 /// The rows are also computed in steps of these lengths, for which kernels take different tiles.
 const STEPS: [usize; 5] = [1, 5, 22, 28, 40];
@@ -25,7 +25,7 @@ const STEPS: [usize; 5] = [1, 5, 22, 28, 40];
 const PREFIX: usize = 224;
 /// This bounds the error of a row of logits, relative to its norm. Rounding to eight bits gives a few hundredths.
 const MAX_ERROR: f32 = 0.1;
-/// So many rows may exceed that bound, since rounding can send a row to another expert.
+/// This many rows may exceed that bound, since rounding can send a row to another expert.
 const MAX_STRAY_ROWS: usize = ROWS / 4;
 
 pub(crate) struct Trial<'a> {
@@ -86,7 +86,8 @@ impl<'a> Trial<'a> {
         let stray = pairs.filter(|(own, expected)| !is_close(own, expected)).count();
         ensure!(stray <= MAX_STRAY_ROWS, "its logits differ from the CPU's in {stray} of {ROWS} rows");
 
-        // This leaves other tokens' keys and values behind the prefix, which must not matter.
+        // The same rows must have the same bits in smaller steps. First, stale keys and values are left in the cache
+        // after the prefix, since those must not affect the result either.
         sequence.start(&[prefix, &prefix[..ROWS]].concat())?;
         sequence.start(prefix)?;
         let mut start = 0;
@@ -115,7 +116,8 @@ fn is_close(own: &[f32], expected: &[f32]) -> bool {
     error <= MAX_ERROR.powi(2) * expected.iter().map(|logit| logit * logit).sum::<f32>()
 }
 
-/// Returns a query for each of the first rows. Each samples among so few tokens that rounding is unlikely to change it.
+/// Returns a query for each of the first rows. Each samples among few tokens, so rounding is unlikely to change the
+/// token that is drawn.
 fn queries() -> Vec<Query> {
     let all = [
         Sampling { temperature: 0.0, ..Sampling::default() },

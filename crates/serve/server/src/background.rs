@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use flowrig_protocol::{ApiError, off_thread};
 use tokio::sync::{Semaphore, oneshot};
 
-/// A smaller body is read within milliseconds, so it does not wait for a turn.
+/// A smaller body is read within milliseconds, so it does not wait for a background thread.
 const LARGE_BODY_BYTES: usize = 64 << 10;
 
 /// Runs work at a low priority, so that it hardly slows the forward pass. One API key can take only half of the
@@ -33,8 +33,8 @@ impl Background {
         Self { all, by_client: Mutex::default(), threads_per_client }
     }
 
-    /// Waits for a turn and runs `work`. Dropping the future, as happens when the client leaves, gives up the turn or
-    /// sets the flag that `work` is handed.
+    /// Waits until `client` may use a thread, and runs `work` there. Dropping the future, as happens when the client
+    /// leaves, ends the wait or sets the cancellation flag that `work` is handed.
     pub async fn run<T: Send + 'static>(
         &self,
         client: u32,
@@ -59,7 +59,8 @@ impl Background {
         receiver.await.map_err(|_| ApiError::panicked())?
     }
 
-    /// Runs `work`, whose cost grows with the size of a request's body. Only a large body waits for a turn.
+    /// Runs `work`, whose cost grows with the size of a request's body. Only a large body waits for a background
+    /// thread.
     pub async fn read<T: Send + 'static>(
         &self,
         client: u32,

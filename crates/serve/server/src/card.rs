@@ -1,4 +1,5 @@
-//! Makes the card by which a router knows this worker.
+//! Makes this worker's [`Card`], the header of `/health` that tells a router the worker's role in split serving and
+//! whose replies it can continue.
 
 use flowrig_protocol::cluster::{Card, RELAY_VERSION};
 use flowrig_text::Dialect;
@@ -17,8 +18,8 @@ pub(crate) fn card(model: &ServedModel, split: Option<&Split>) -> Card {
     }
 }
 
-/// A worker that continues a reply renders its prompt again and replays its tokens through the parsers, so the digest
-/// covers the template and the parsers as well as the weights.
+/// Hashes everything that turns a request into a reply. A worker that continues a reply renders its prompt again and
+/// replays its tokens through the parsers, so the digest covers the template and the parsers as well as the weights.
 fn model_digest(model: &ServedModel) -> u64 {
     let ServedModel { fingerprint, special_tokens, chat_bos, template_variables, dialect, defaults, .. } = model;
     // `max_logprobs` only decides which requests are refused, so it may differ.

@@ -12,7 +12,8 @@ use crate::model::Encoding;
 use crate::{Job, ServedModel};
 
 pub(crate) const MAX_TOOLS: usize = 1024;
-/// Arguments arrive as strings, so their values come on top of those that the body may hold.
+/// The arguments of earlier tool calls may hold this many JSON values. They arrive as strings, so the body's own limit
+/// does not count them.
 const MAX_ARGUMENT_VALUES: usize = MAX_TREE_VALUES / 2;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -65,7 +66,8 @@ impl Chat {
         if tool_choice == ToolChoice::None && !dialect.shows_tools() {
             conversation.tools.clear();
         }
-        // In other formats, an unwanted call just stays text. Harmony puts its name in a header, which would be lost.
+        // A grammar forbids unwanted calls only in Harmony, the format of gpt-oss. In other formats such a call just
+        // stays text, but Harmony puts the tool's name in a header, which would be lost.
         let must_answer =
             tools.is_empty() && !conversation.tools.is_empty() && dialect.tool_format == ToolFormat::Harmony;
         let last = conversation.messages.last().filter(|_| !conversation.continues);
@@ -177,7 +179,7 @@ fn normalise_message(message: &mut Map<String, Value>, argument_values: &mut usi
     Ok(())
 }
 
-/// A part keeps its other fields, which some templates read.
+/// Turns a part of a message's content into a `text` part. It keeps its other fields, which some templates read.
 fn normalise_part(part: &mut Value) -> Result<(), String> {
     let text = part_text(part)?.into();
     if !part.is_object() {

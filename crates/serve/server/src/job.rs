@@ -19,7 +19,8 @@ use crate::thinking::Budget;
 /// These limits are over all choices of one job. They bound the memory that one request can take.
 const MAX_PROMPT_TOKENS: usize = 1 << 23;
 const MAX_LOGPROB_ENTRIES: usize = 1 << 22;
-/// Every step adds each of these to its logit, and a GPU is sent them all.
+/// This limits the entries of `logit_bias` over all choices, since every step applies them all and sends them to any
+/// GPU.
 const MAX_BIAS_ENTRIES: usize = 1 << 18;
 const MAX_GRAMMAR_BYTES: usize = 512 << 20;
 
@@ -218,7 +219,8 @@ impl Job {
     fn shape(&self) -> Option<Shape<'_>> {
         let Syntax { thought, format, ref tools, max_calls } = *self.syntax;
         let answer = self.constraint.as_ref().map(|(_, constraint)| constraint).filter(|_| !self.must_call);
-        // A JSON answer is what the caller wants once the calls are over. Any other constraint is on the whole reply.
+        // A JSON constraint applies to the final answer, so tool calls stay allowed. Any other applies to the whole
+        // reply.
         let has_calls = match answer {
             Some(answer) => matches!(answer, Constraint::Json(_)) && !tools.is_empty(),
             None if tools.is_empty() => false,

@@ -27,7 +27,8 @@ pub struct ServedModel {
     pub template_source: Option<String>,
     /// The chat template gets these variables, unless a request sets them.
     pub template_variables: Map<String, Value>,
-    /// This says how the model chats, or why it cannot.
+    /// This holds the compiled chat template and the formats of tool calls and thoughts, or the reason why the model
+    /// cannot chat.
     pub dialect: Result<Dialect, String>,
     pub defaults: GenerationDefaults,
     pub limits: Limits,

@@ -1,5 +1,5 @@
-//! Starts a job, and turns the tokens that the engine reports into text, thoughts and tool calls. Nothing here knows a
-//! wire format.
+//! Starts a [`Job`] (one request of any API), and turns the tokens that the engine reports into text, thoughts and tool
+//! calls. Nothing here knows a wire format.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -54,7 +54,7 @@ pub struct Delta {
     /// The first delta of a job that echoes or scores its prompt has the prompt's tokens.
     pub(crate) prompt: Vec<Token>,
     pub(crate) tokens: Vec<Token>,
-    /// This lets another worker make the same delta again.
+    /// This records the token for a router, so that another worker can make the same delta again after a failover.
     pub(crate) mark: Mark,
 }
 
@@ -231,7 +231,8 @@ impl Output {
         self.imports.spawn(peer.import(Arc::clone(&self.service), self.generation.importer(index), order));
     }
 
-    /// Makes the delta of the origin's mark at `index` again. All marks must be replayed in order, before `next`.
+    /// Makes the delta for a token that another worker generated before a failover. `index` selects it among the job's
+    /// marks, which must all be replayed in order before `next` is called.
     pub(crate) fn replay(&mut self, index: usize) -> Result<Delta, ApiError> {
         let Mark(choice, token, halt) = self.job.origin.marks[index];
         let choice = choice as usize;
@@ -295,8 +296,8 @@ impl Output {
         delta
     }
 
-    /// Passes a token through the stop strings and the reply's parser into `parts`, and returns the ending if it is
-    /// one.
+    /// Passes a token through the stop strings and the reply's parser into `parts`, and returns the choice's ending if
+    /// it ends here.
     fn write(&mut self, index: usize, id: Option<u32>, finish: Option<Finish>, parts: &mut Parts) -> Option<Ending> {
         let job = &self.job;
         let tokenizer = &self.service.model.tokenizer;

@@ -6,7 +6,7 @@ use flowrig_protocol::{ApiError, Fields};
 use serde::Deserialize;
 
 const FIELD: &str = "repetition_detection";
-/// The limit bounds the time for each token, which is one comparison for each pattern size.
+/// The largest `max_pattern_size`. It bounds the time for each token, which is one comparison for each pattern size.
 const MAX_PATTERN_SIZE: usize = 1024;
 
 #[derive(Clone, Copy, Default, Deserialize)]

@@ -25,7 +25,7 @@ pub struct ServiceOptions {
     pub seed: Option<u64>,
     /// One API key may have this many grammars and large bodies worked on at once.
     pub compilers: usize,
-    /// A step that takes longer counts as hung.
+    /// An engine step that takes longer than this counts as hung.
     pub step_timeout: Duration,
 }
 

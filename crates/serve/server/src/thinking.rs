@@ -20,7 +20,8 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    /// Wraps `grammar` in a guide that also keeps to this budget. A reply that cannot think needs none.
+    /// Wraps `grammar` in a [`Guide`], the engine's source of token masks, that also enforces this budget. If the reply
+    /// cannot think, `grammar` is returned as it is.
     pub fn enforce(
         &self,
         model: &ServedModel,

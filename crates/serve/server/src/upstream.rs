@@ -70,7 +70,7 @@ impl Upstream {
         &self.model
     }
 
-    /// Returns `None` if the server does not say.
+    /// Returns the model's context length, or `None` if the server does not list it.
     pub fn max_model_len(&self) -> Option<usize> {
         self.max_model_len
     }

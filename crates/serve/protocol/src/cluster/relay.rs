@@ -10,11 +10,12 @@ use serde::{Deserialize, Serialize};
 use super::{Secret, frames};
 use crate::{ApiError, Lineage, Tenant};
 
-/// In a request, its value is the length of the [`Handover`], which stands as JSON before the client's body. In the
-/// answer, it is the model digest of the worker that writes the reply.
+/// The header that marks a relayed request and its answer. In the request, its value is the length of the [`Handover`],
+/// which stands as JSON before the client's body. In the answer, it is the worker's [`super::Card::model_digest`].
 pub const RELAY_HEADER: &str = "flowrig-relay";
 
-/// Fixes everything that would otherwise differ between two workers' replies, and says how far the reply has come.
+/// What a router sends to a worker along with a request. It fixes everything that would otherwise differ between two
+/// workers' replies, and says how far the reply has come.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Handover {
     pub id: u128,
@@ -32,7 +33,7 @@ pub struct Handover {
     pub prefill: Option<Referral>,
 }
 
-/// One step of a reply: the index of the choice, its next token, and why the choice ends there, if it does.
+/// The record of one token of a reply: the index of the choice, the token, and why the choice ends there, if it does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark(pub u32, pub Option<u32>, pub Option<Halt>);
 
@@ -41,7 +42,8 @@ pub struct Mark(pub u32, pub Option<u32>, pub Option<Halt>);
 pub enum Halt {
     StopToken,
     Length,
-    /// The text has reached a stop string, or its parser has all that it wants.
+    /// The server has ended the choice: it has reached a stop string or a repetition, or its parser would drop all
+    /// further text.
     Text,
 }
 

@@ -9,14 +9,14 @@ use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 pub struct Cors(pub(super) CorsLayer);
 
 impl Cors {
-    /// A `*` in a list allows anything.
+    /// Builds the headers from the allowed origins, methods and request headers. A `*` in a list allows anything.
     pub fn new(origins: &[String], methods: &[String], headers: &[String], credentials: bool) -> Result<Self, String> {
         let origins = match parse::<HeaderValue>("--allowed-origins", origins)? {
             None if credentials => return Err("--allow-credentials needs --allowed-origins to name each origin".into()),
             None => AllowOrigin::any(),
             Some(origins) => AllowOrigin::list(origins),
         };
-        // A literal `*` would not cover `Authorization`.
+        // For `*`, the request's own list is mirrored, since browsers do not let a literal `*` cover `Authorization`.
         let methods =
             parse::<Method>("--allowed-methods", methods)?.map_or(AllowMethods::mirror_request(), AllowMethods::list);
         let headers = parse::<HeaderName>("--allowed-headers", headers)?

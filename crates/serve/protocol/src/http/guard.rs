@@ -1,5 +1,5 @@
-//! The middleware around all routes. It checks a request's site and API key on the way in, and logs a refusal on the
-//! way out.
+//! The middleware around all routes. It checks a request's `Origin`, `Host` and API key on the way in, and logs a
+//! refusal on the way out.
 
 use std::sync::Arc;
 

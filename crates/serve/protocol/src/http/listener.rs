@@ -25,7 +25,8 @@ use super::guard::{Gate, guard};
 use super::{Cors, Keys, Sites, page, stored};
 use crate::ApiError;
 
-/// A connection is closed if no request's head arrives for this long. Load balancers give up theirs sooner.
+/// A connection is closed if no request's head arrives for this long. Load balancers close their idle connections
+/// sooner, so they never reuse one that has just been closed here.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(650);
 /// A connection is closed if its peer has vanished, or has read nothing, for this long.
 const PEER_TIMEOUT: Duration = Duration::from_secs(300);

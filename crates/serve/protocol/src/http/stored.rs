@@ -21,7 +21,7 @@ use crate::responses::history::{Turn, not_stored};
 use crate::responses::store::Store;
 use crate::{ApiError, Caller, Route, off_thread};
 
-/// Requests in progress may hold this much of their conversations. API keys share it as they share the queue.
+/// The conversations of requests in progress may take this much memory. API keys share it by the rule of [`Admission`].
 const MAX_PENDING_BYTES: usize = 1 << 30;
 
 struct Responses {
@@ -49,7 +49,7 @@ async fn create(
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    // For a relayed request, the router has done all this already.
+    // A request with this header comes from a router, which has its own store and has already expanded the request.
     let is_relayed = request.headers().contains_key(RELAY_HEADER);
     if request.uri().path() != Route::Responses.path() || request.method() != Method::POST || is_relayed {
         return Ok(next.run(request).await);

@@ -16,7 +16,8 @@ use crate::fields::{Fields, MAX_TREE_VALUES, count_values};
 /// A stream whose response can be stored ends with one of these events.
 const LAST_EVENTS: [&str; 2] = ["event: response.completed\ndata: ", "event: response.incomplete\ndata: "];
 
-/// The two fields of a response that concern the store. The worker that writes them may not be where the store is.
+/// The `previous_response_id` and `store` that a response reports. They travel with the request, since the worker that
+/// writes the response may be behind the router that stores it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Lineage {
     pub previous_response_id: Option<String>,
@@ -94,7 +95,8 @@ impl Turn {
         self.finish(store, event.raw("response")?.as_bytes())
     }
 
-    /// Stores `response`. It returns `None` if that is no response object, which only a foreign worker can cause.
+    /// Stores `response`. It returns `None` if that is no response object, which only a worker other than flowrig can
+    /// cause.
     pub fn finish(&mut self, store: &Store, response: &[u8]) -> Option<()> {
         #[derive(Deserialize)]
         struct Response<'a> {

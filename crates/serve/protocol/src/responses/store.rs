@@ -98,7 +98,8 @@ impl KeySpace {
     }
 }
 
-/// `client` is always the index of the caller's API key. Reading a response or one of its items counts as a use.
+/// The stored responses of all API keys. `client` is always the index of the caller's API key. Reading a response or
+/// one of its items counts as a use.
 pub(crate) struct Store {
     max_bytes: usize,
     spaces: Mutex<HashMap<u32, KeySpace>>,
@@ -117,7 +118,8 @@ impl Store {
         self.spaces.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Room is made at the cost of the key that holds the most, so no key can push another below an equal share.
+    /// Stores a response. To make room, the key that holds the most loses its least recently used responses, so no key
+    /// can push another below an equal share.
     pub fn insert(&self, client: u32, id: &str, stored: StoredResponse) {
         let item_bytes = stored.items.iter().map(|item| item.json.len() + ENTRY_BYTES).sum::<usize>();
         if stored.own_bytes() + item_bytes > self.max_bytes {

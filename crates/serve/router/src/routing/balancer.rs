@@ -1,7 +1,9 @@
 //! Chooses a worker by one of the policies, and tracks the load that it has sent to each.
 //!
-//! The default policy follows the DualMap paper. It hashes each prefix to two workers, which every router does alike,
-//! and prefers the one that has the prefix cached as long as that meets the target for the first token.
+//! The default policy follows the DualMap paper. Every router hashes a prefix to the same two workers, and prefers the
+//! one that has the prefix cached as long as that meets the target for the first token. A *hot* prefix, such as a
+//! common system prompt, begins so many prompts that every worker should cache it, so the hash is taken from the block
+//! after it. A *block* is a hashed run of a [`Prompt`], and a *holder* is a worker that was recently sent a prefix.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -12,13 +14,15 @@ use super::prefixes::{Prefix, Prefixes};
 
 /// Shares of the traffic are measured over a window of about this many requests for each worker.
 const WINDOW_PER_WORKER: f64 = 64.0;
-/// A prefix is hot only if this many prompts part ways after it. By traffic alone, one busy conversation would be hot.
+/// A prefix is hot only if this many prompts diverge after it. By traffic alone, one busy conversation would be hot.
 const HOT_BRANCHES: u8 = 8;
 /// A conversation has one request at a time, so this many on its worker show that it is not alone there.
 const CROWDED_REQUESTS: usize = 2;
-/// An idle worker keeps even a hot prefix if computing that again would take this fraction of the target.
+/// A request goes to an idle holder of its prefix, even a hot one, if computing the prefix again would take more than
+/// this fraction of the target for the first token.
 const COSTLY_PREFIX: f64 = 0.1;
-/// Differences below these do not override the hash, so that routers which see different traffic mostly agree.
+/// Differences in load or in share of the traffic that are within these margins do not override the hash, so that
+/// routers which see different traffic mostly agree.
 const LOAD_SLACK: Slack = Slack { factor: 1.25, requests: 0.5 };
 const SHARE_SLACK: Slack = Slack { factor: 1.1, requests: 2.0 };
 
@@ -92,7 +96,7 @@ struct Decision<'a> {
     prompt: &'a Prompt,
     /// These are the records of the prompt's first blocks, as far as it has been seen before.
     known: &'a [Prefix],
-    /// So many prompts begin with these first blocks that every worker should have them.
+    /// This many of the prompt's first blocks are hot.
     hot_blocks: usize,
 }
 
@@ -101,7 +105,7 @@ impl Balancer {
         Self { policy, loads: HashMap::new(), prefixes: Prefixes::default(), requests: 0, recent: 0.0 }
     }
 
-    /// Returns `None` if `workers` is empty.
+    /// Chooses one of `workers` for the prompt, and counts the request as its load. Returns `None` if there is none.
     pub fn choose(&mut self, prompt: &Prompt, workers: &[WorkerId]) -> Option<Ticket> {
         let window = WINDOW_PER_WORKER * workers.len() as f64;
         let turn = (self.requests as usize).checked_rem(workers.len())?;
@@ -220,7 +224,8 @@ impl Decision<'_> {
             .or(nearest)
     }
 
-    /// Returns an idle worker that has all that is known of the prompt, if that would take over `seconds` to compute.
+    /// Returns an idle holder of the prompt's longest known prefix, if that prefix would take over `seconds` to
+    /// compute.
     fn idle_holder(&self, seconds: f64) -> Option<WorkerId> {
         let (prefix, block) = self.known.iter().zip(&self.prompt.blocks).next_back()?;
         self.workers.iter().copied().find(|&worker| {
@@ -231,7 +236,8 @@ impl Decision<'_> {
         })
     }
 
-    /// Returns the worker with the longest prefix. It is one of the two hashed workers, unless the fleet or the key has
+    /// Returns the holder of the longest prefix beyond the hot blocks, unless that prefix is shared and the worker has
+    /// clearly more than its share of the traffic. It is one of the two hashed workers, unless the fleet or the key has
     /// changed.
     fn best_holder(&self, fair_share: f64) -> Option<WorkerId> {
         let (prefix, holder) = self.known[self.hot_blocks..].iter().rev().find_map(|prefix| {

@@ -14,7 +14,7 @@ pub(crate) struct Load {
     pub requests: usize,
     /// These are the uncached prompt tokens of the requests that have no output token yet.
     pub queued_tokens: usize,
-    /// This counts the worker's part of the recent requests, with older ones decayed.
+    /// This counts the recent requests that went to this worker, with older ones decayed.
     pub recent: f64,
     /// These are moving averages of the prompt tokens that a request waited for, its own included, and of that wait.
     waited_tokens: f64,

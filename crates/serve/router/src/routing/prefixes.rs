@@ -1,4 +1,5 @@
-//! Where recent prefixes have gone, and how much traffic each has had. It is only a hint, and may be lost.
+//! A table of the workers that recent prompt prefixes were sent to, and of how much traffic each prefix has had. It is
+//! only a hint, and may be lost. A *block* here is a hashed run of a [`Prompt`], not a block of the KV cache.
 
 use std::collections::HashMap;
 
@@ -10,9 +11,11 @@ const GENERATION_BLOCKS: usize = 400_000;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Prefix {
-    /// These are the incarnations of the last two workers that got the prefix.
+    /// These are the last two workers that got the prefix, each by its *incarnation*: a number that changes whenever
+    /// the worker loses its cache.
     pub holders: [Option<u32>; 2],
-    /// This counts the prompts that have parted from the others here. The turns of one conversation never do.
+    /// This counts the prompts that diverged from earlier ones right after this prefix. The turns of one conversation
+    /// only extend each other, so they do not count.
     pub branches: u8,
     /// This is set once a prompt has gone on beyond the prefix.
     has_continuation: bool,
@@ -41,8 +44,9 @@ impl Prefixes {
         prompt.blocks.iter().map_while(|block| record(&block.hash)).collect()
     }
 
-    /// Notes that `holder` has got the prompt. `known` is what `find` has returned for it. A prompt with no new block
-    /// may be a short turn of one conversation, so it counts as a branch only if its worker has other requests.
+    /// Records that the prompt was sent to the worker `holder`. `known` is what `find` has returned for it. A prompt
+    /// with no new block may be a short turn of one conversation, so it counts as a branch only if `is_in_crowd` says
+    /// that its worker has other requests.
     pub fn record(
         &mut self,
         prompt: &Prompt,

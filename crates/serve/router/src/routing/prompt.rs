@@ -12,6 +12,7 @@ pub struct Prompt {
     pub(crate) blocks: Vec<Block>,
 }
 
+/// A run of the prompt's bytes that is hashed as one link of the chain. It is unrelated to the blocks of the KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Block {
     /// This is the hash of the whole prompt up to the end of the block.

@@ -47,7 +47,8 @@ impl fmt::Display for SizeRoute {
 
 #[derive(Default)]
 pub struct SizeRouter {
-    /// The routes are sorted by length. Each has the credit of its pools, for a smooth weighted round robin.
+    /// The routes are sorted by length. Each comes with one credit counter for each of its pools, which drive a smooth
+    /// weighted round robin as in nginx.
     routes: Vec<(SizeRoute, Vec<i64>)>,
 }
 

@@ -96,7 +96,8 @@ fn tool_name(tool: &Value) -> Option<&str> {
     tool.get("function").unwrap_or(tool)["name"].as_str()
 }
 
-/// Sets both variables, since a template knows either an effort or only whether to think.
+/// Passes a reasoning effort to the chat template as both `reasoning_effort` and `enable_thinking`, since a template
+/// reads only one of them.
 pub(super) fn set_effort(chat: &mut Chat, effort: Option<String>) {
     if let Some(effort) = effort {
         chat.conversation.variables.entry("enable_thinking").or_insert((effort != "none").into());

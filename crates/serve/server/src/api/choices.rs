@@ -16,7 +16,8 @@ use super::{settings, structured};
 use crate::repetition::Repetition;
 use crate::{Delta, Ending, Job, Output, ServedModel};
 
-/// The limit is over all choices. A token's text can be a hundred times as long as its id.
+/// `echo` may repeat this much text over all choices. The body's limit does not bound it, since a token's text can be a
+/// hundred times as long as its id.
 const MAX_ECHO_BYTES: usize = 32 << 20;
 
 /// The part of a choice that differs between the two routes. A value holds the state of one choice.
@@ -32,10 +33,10 @@ pub(super) trait ChoiceFormat: Clone + Send + 'static {
 
     fn logprobs(&mut self, output: &Output, delta: &Delta, spelling: Spelling) -> impl Serialize;
 
-    /// Moves on as if `delta` had been written.
+    /// Advances the state past `delta`, which another worker has already sent, without writing it.
     fn skip(&mut self, output: &Output, delta: &Delta);
 
-    /// Returns how much text one choice of each prompt repeats from the request, in all.
+    /// Returns the bytes that `echo` repeats from the request if each prompt has one choice.
     fn echo_bytes(&self, model: &ServedModel, job: &Job) -> usize;
 }
 
@@ -114,7 +115,8 @@ pub(super) fn read(
         spelling: Spelling::read(model, fields)?,
         has_token_ids: fields.flag("return_token_ids", false)?,
         has_prompt_text: fields.flag("return_prompt_text", false)?,
-        // A worker that continues a reply would not have the logprobs of the tokens that were held back.
+        // Tokens with logprobs are never held back, since a worker that continues the reply after a failover would not
+        // have their logprobs.
         stream_interval: fields
             .count("stream_interval", 1..=usize::MAX)?
             .filter(|_| job.logprobs.is_none())

@@ -16,7 +16,8 @@ use crate::{Delta, Job, Output, ServedModel};
 
 /// OpenAI and vLLM have this default too.
 const DEFAULT_MAX_TOKENS: usize = 16;
-/// This many of the last tokens, shared among the prompts, are decoded to find an open thought.
+/// This many of the last tokens, shared among the prompts, are decoded to see whether a prompt ends inside a thought,
+/// which a thinking budget must know.
 const THOUGHT_SEARCH_TOKENS: usize = 1 << 19;
 
 pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<ParsedRequest, ApiError> {
@@ -49,7 +50,8 @@ pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<ParsedRequest
 struct Completion {
     /// This counts the characters in the choice's tokens so far, for `text_offset`.
     characters: usize,
-    /// An echoed prompt lacks this many of those, such as a start token and a space that the tokenizer has added.
+    /// An echoed prompt lacks this many of those characters, such as a start token and a space that the tokenizer has
+    /// added.
     hidden_characters: usize,
 }
 

@@ -1,4 +1,4 @@
-//! Reads the fields that ask for logprobs, and spells the tokens that these list.
+//! Reads the fields that ask for logprobs, and writes the tokens in a list of logprobs as text or as ids.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -9,7 +9,7 @@ use flowrig_scheduler::Token;
 
 use crate::{Job, Output, ServedModel};
 
-/// vLLM has the same limit.
+/// `logprob_token_ids` may have this many ids, as in vLLM.
 const MAX_LOGPROB_IDS: usize = 256;
 
 /// Reads a number of alternatives. As in vLLM, -1 asks for the whole vocabulary.
@@ -64,8 +64,8 @@ impl Spelling {
     }
 }
 
-/// Returns the ids and log-probabilities that a chat lists beside an output token. As in vLLM, a list of named tokens
-/// begins with the token itself.
+/// Returns the ids and log-probabilities that a chat lists beside an output token. As in vLLM, the list for
+/// `logprob_token_ids` begins with the token itself.
 pub(super) fn alternatives<'a>(job: &Job, token: &'a Token) -> impl Iterator<Item = (u32, f32)> + use<'a> {
     let own = token.logprobs.as_ref().filter(|_| !job.logprob_ids.is_empty()).map(|logprobs| (token.id, logprobs.own));
     let top = token.logprobs.iter().flat_map(|logprobs| &logprobs.top).copied();

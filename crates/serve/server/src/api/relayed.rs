@@ -1,4 +1,5 @@
-//! Writes a reply as the frames that a router reads, and continues one that another worker has begun.
+//! Writes a reply as the frames that a router reads, and continues one that another worker has begun. Each frame but
+//! the last has a *mark*, which records one token. After a failover, the router sends the next worker the marks so far.
 
 use std::convert::Infallible;
 
@@ -46,8 +47,8 @@ impl RelayedReply {
         String::new()
     }
 
-    /// Marks hold no logprobs, so a reply that has some and is not streamed sends no marks, and starts again if it is
-    /// lost.
+    /// Returns whether another worker could continue the reply from its marks. Marks hold no logprobs, so a reply with
+    /// logprobs that is not streamed sends no marks, and starts again if its worker is lost.
     fn is_resumable(&self) -> bool {
         let job = &self.reply.output.job;
         self.reply.wants_stream || job.logprobs.is_none() && job.prompt_logprobs.is_none()

@@ -21,7 +21,8 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
-    /// Reads the body off the HTTP threads. A job with a grammar then waits for a thread on which to compile that.
+    /// Reads the body off the HTTP threads. A job with a grammar then waits for a thread on which to compile the
+    /// grammar.
     pub async fn start(
         route: Route,
         service: Arc<Service>,

@@ -14,10 +14,11 @@ use crate::{Job, ServedModel};
 
 const MAX_STOPS: usize = 64;
 const MAX_BAD_WORDS: usize = 1024;
-/// The limit is over all bad words, each of which is tokenized twice.
+/// The bad words may have this many bytes in all, since each is tokenized twice.
 const MAX_BAD_WORD_BYTES: usize = 64 << 10;
 const MAX_STRING_BYTES: usize = 1024;
-/// This is about a million tokens. Tools are copied for the template, the parser and the grammar.
+/// `tools` may have this many bytes, or about a million tokens. They are copied for the template, the parser and the
+/// grammar.
 const MAX_TOOLS_BYTES: usize = 4 << 20;
 const MAX_BIAS: f32 = 100.0;
 
@@ -57,7 +58,7 @@ pub(super) fn check_model(model: &ServedModel, fields: &Fields) -> Result<(), Ap
     fields.refuse(UNSUPPORTED, "is not supported")
 }
 
-/// `stop_field` is the API's name for its stop strings.
+/// Reads the common fields into `job`. `stop_field` is the API's name for its stop strings.
 pub(super) fn read(
     model: &ServedModel,
     fields: &Fields,

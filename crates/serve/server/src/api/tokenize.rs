@@ -12,7 +12,7 @@ use crate::model::Encoding;
 use crate::{Chat, ServedModel};
 
 const MAX_DECODED_TOKENS: usize = 1 << 21;
-/// A token's text can be a hundred times as long as its id.
+/// `/detokenize` returns at most this much text. A token's text can be a hundred times as long as its id.
 const MAX_DECODED_BYTES: usize = 16 << 20;
 
 /// These routes answer with JSON text, since a tree of a million ids would take a hundred megabytes.

@@ -114,7 +114,7 @@ impl<R: Read> Iterator for Lines<R> {
             self.number += 1;
             // Some Windows tools end a file with Ctrl-Z.
             let is_padding = |character: char| character.is_whitespace() || character == '\u{1a}';
-            // In a file that was joined from several, any line can be the start of one.
+            // Any line may begin with a byte order mark, since the file may have been joined from several.
             let bytes = match decode(&line) {
                 Ok(Cow::Borrowed(text)) if line.len() <= MAX_BODY_BYTES => text.trim_matches(is_padding).into(),
                 _ => line,

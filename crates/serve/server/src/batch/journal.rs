@@ -1,4 +1,5 @@
-//! Keeps the results that wait for earlier lines, so that a crash costs only the work in progress.
+//! The journal is a file beside a batch's output. It saves the results that cannot be written yet because earlier lines
+//! are still running, so that a crash costs only the work in progress.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -27,7 +28,7 @@ impl Journal {
         results.map(|result| (result.id().to_vec(), result)).collect()
     }
 
-    /// Replaces any older journal in one step.
+    /// Writes a journal of `results`, which atomically replaces any older one.
     pub fn create<'a>(path: PathBuf, results: impl Iterator<Item = &'a ResultLine>) -> Result<Self, Error> {
         let draft = path.with_added_extension("new");
         let writer = BufWriter::new(File::create(&draft).map_err(|error| Error::writing(&draft, error))?);

@@ -1,4 +1,5 @@
-//! A batch's output file, which one process owns and only ever appends to.
+//! A batch's output file, which one process owns and only ever appends to. In this module a *job* is a whole batch with
+//! its settings, not one request.
 
 use std::fs::{File, TryLockError};
 use std::io::{BufReader, BufWriter, Read, Seek, SeekFrom, Write};
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 use super::result::{self, Found, JobId, ResultLine};
 use super::{Error, Input, Line};
 
-/// How much of a job an output file holds.
+/// The number of requests in a batch, and how many of their results an output file already holds.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Scan {
     pub requests: u64,
@@ -63,7 +64,7 @@ impl OutputFile {
         Ok(ResultReader { reader: file.map(BufReader::new), path: self.path.clone(), count: 0, offset: 0 })
     }
 
-    /// Reads the successful result that has these bytes of the file.
+    /// Reads the successful result that lies in the byte range `place` of the file.
     pub fn read(&self, place: Range<u64>) -> Result<ResultLine, Error> {
         let mut file = self.writer.get_ref();
         let mut bytes = vec![0; (place.end - place.start) as usize];
@@ -71,7 +72,8 @@ impl OutputFile {
         read.map(|()| ResultLine { bytes, is_error: false }).map_err(|error| Error::at(&self.path, error))
     }
 
-    /// Checks that the results here are this job's, for the first lines of `input`. It changes nothing.
+    /// Checks that the results here are this job's, for the first lines of `input`. It counts them and changes nothing.
+    /// `may_be_outdated` accepts errors from before a line or the settings were changed.
     pub fn scan(&self, job: &JobId, input: &Input, may_be_outdated: bool, skipped: u64) -> Result<Scan, Error> {
         let mut results = self.results()?;
         let mut scan = Scan::default();
@@ -140,7 +142,7 @@ pub(super) struct ResultReader {
 }
 
 impl ResultReader {
-    /// Returns which bytes of the file hold the next result, unless that is an error.
+    /// Reads the result of `line`, and returns its byte range in the file unless it is missing or an error.
     pub fn next_success(&mut self, job: &JobId, line: &Line) -> Result<Option<Range<u64>>, Error> {
         let Some(result) = self.next(job, line, true)? else { return Ok(None) };
         let place = self.offset..self.offset + result.bytes.len() as u64;

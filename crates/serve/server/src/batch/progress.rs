@@ -1,4 +1,4 @@
-//! Shows how far a job has got: as a bar on a terminal, and else as a line now and then.
+//! Shows how far a batch has got: as a bar on a terminal, and else as a line now and then.
 
 use std::io::Write;
 use std::time::{Duration, Instant};

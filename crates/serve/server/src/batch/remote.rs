@@ -16,10 +16,10 @@ use crate::upstream::{Upstream, read};
 
 /// This is added to each line's own priority, so that interactive requests go first.
 const BACKGROUND_PRIORITY: i64 = 100;
-/// The job ends if the server is down or busy, and gives no result, for this long.
+/// The batch ends if the server is down or busy, and gives no result, for this long.
 const MAX_OUTAGE: Duration = Duration::from_secs(600);
 const MAX_PAUSE: Duration = Duration::from_secs(10);
-/// A line that fails while its server is up is tried this often.
+/// A line that fails while its server is up is tried this many times.
 const MAX_TRIES: u32 = 5;
 
 pub struct Remote {
@@ -43,7 +43,7 @@ impl Remote {
         Error(self.server.describe(problem))
     }
 
-    /// Sends one line, and retries for as long as its failure may pass. `seed` applies if the body has none.
+    /// Sends one line, and retries for as long as the failure may be temporary. `seed` applies if the body has none.
     pub(super) async fn send(&self, route: Route, body: &str, seed: Option<u64>) -> Result<Answer, Error> {
         let body = match Fields::parse(body.as_bytes()).and_then(|fields| self.prepare(route, &fields, seed)) {
             Ok(body) => body,

@@ -1,5 +1,5 @@
-//! The lines of a batch's output, which are a stored format. Their ids say which job and which line they answer, so an
-//! output file is its own record of progress.
+//! The lines of a batch's output, which are a stored format. Their ids say which *job* (a batch with its settings) and
+//! which line they answer, so an output file is its own record of progress.
 
 use std::io::{self, BufRead, Read};
 
@@ -95,6 +95,7 @@ pub(super) enum Found {
     Nothing,
     /// This is the same line's result in a job with other settings.
     OtherSettings,
+    /// This is anything else, such as another batch's result or a file that is no output.
     Foreign,
 }
 

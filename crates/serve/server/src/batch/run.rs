@@ -1,4 +1,5 @@
-//! Runs a batch from where its output ends.
+//! Runs a batch, and resumes it after the last result in its output. Lines run out of order within a [`Window`], and a
+//! [`Journal`] saves the results that wait for earlier lines. A *job* here is a whole batch with its settings.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -59,7 +60,7 @@ impl Batch {
         batch.remaining = old.requests - old.done;
         if retries_failed && old.failed > 0 {
             let retry = OutputFile::open(&retry_path)?;
-            // A draft that no longer fits, since lines were corrected again, holds nothing that cannot be redone.
+            // An interrupted retry is resumed from its file. If lines were changed since, the retry starts again.
             batch.scan = retry.scan(&batch.job, &batch.input, false, 0).unwrap_or(Scan::empty(old.requests));
             let old = batch.output.scan(&batch.job, &batch.input, true, batch.scan.done)?;
             batch.remaining = old.later_failed + old.requests - old.done.max(batch.scan.done);

@@ -1,4 +1,5 @@
-//! The lines between the last that was written and the last that was read, and the choice of which runs next.
+//! The *window* holds the lines of a batch that have been read but whose results are not written yet. It chooses which
+//! line runs next, so that prompts with a common prefix run together and hit the prefix cache.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
@@ -11,17 +12,17 @@ pub(super) const MAX_LINES: usize = 16_384;
 /// No more is read once the requests, or the results that wait for earlier ones, take this much. At twice as much in
 /// results, no more lines start either.
 const MAX_BYTES: usize = 128 << 20;
-/// This is about one block of the KV cache. Sharing less is no reason to leave the file's order.
+/// A line runs out of the file's order only if that shares this many more bytes of prefix, or about one KV block.
 const MIN_GAIN_BYTES: usize = 64;
 
 pub(super) enum Finished {
     New(ResultLine),
-    /// An earlier run's result stays. These are its bytes in the output that is being replaced.
+    /// An earlier run's result stays. This is its byte range in the output that is being replaced.
     Kept(Range<u64>),
 }
 
 enum Slot {
-    /// The line has not started. It comes with its prefix key.
+    /// The line has not started. It comes with the start of its prompt, which is its [`Line::prefix_key`].
     Waiting(Line, Rc<[u8]>),
     /// The line is in progress, and has this many bytes.
     Running(usize),

@@ -10,6 +10,7 @@ use super::{Error, Line, Remote};
 use crate::Service;
 use crate::api::reply::Reply;
 
+/// Where a batch's lines run: on a model in this process, or on a server.
 pub enum Worker {
     Local(Arc<Service>),
     Remote(Box<Remote>),

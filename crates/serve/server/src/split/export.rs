@@ -1,4 +1,6 @@
-//! The prefill worker's side of a transfer. It computes a prompt, and sends the KV while it does.
+//! The prefill worker's side of a KV transfer in split serving. It computes the prompt in a decode worker's [`Order`],
+//! and meanwhile sends the KV in *pieces* of whole blocks. The order and each piece come with a *proof*, which is a
+//! hash keyed with the cluster secret.
 
 use std::convert::Infallible;
 use std::sync::Arc;

@@ -12,7 +12,8 @@ const MAX_PIECES_IN_MEMORY: usize = 64;
 pub struct SplitOptions {
     pub role: Role,
     pub secret: Secret,
-    /// These name everything that the bits of the KV depend on, with its value. An error shows the first that differs.
+    /// These are the names and values of all settings that the KV's bits depend on. If two workers disagree, the error
+    /// shows the first that differs.
     pub kv_terms: Vec<(String, String)>,
     /// A request with fewer tokens to compute is not split.
     pub min_tokens: usize,
@@ -23,7 +24,7 @@ pub struct SplitOptions {
 pub struct Split {
     pub(crate) options: SplitOptions,
     pub(super) client: reqwest::Client,
-    /// Each piece of KV that has arrived holds one permit until it is in the cache.
+    /// Each piece of KV (a run of blocks) that has arrived holds one permit until it is in the cache.
     pub(super) pieces: Arc<Semaphore>,
 }
 

@@ -14,7 +14,7 @@ pub(super) struct History {
     pub messages: Vec<Value>,
     /// This is set if the last message is the assistant's, which the reply then continues.
     pub continues: bool,
-    /// A system message has set this effort for the present turn.
+    /// A system message has set this reasoning effort for the present turn.
     pub effort: Option<String>,
 }
 
@@ -38,7 +38,7 @@ impl History {
         Ok(history)
     }
 
-    /// `is_past` says that a message from the user follows this one.
+    /// Adds one of the request's messages. `is_past` says that a message from the user follows this one.
     fn add(&mut self, mut message: Value, is_past: bool, tools: &mut Tools) -> Result<(), String> {
         let content = take(&mut message, "content");
         match message["role"].as_str() {

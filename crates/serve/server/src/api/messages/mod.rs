@@ -101,7 +101,7 @@ pub(super) fn read_chat(model: &ServedModel, fields: &Fields) -> Result<Chat, Ap
         chat.conversation.variables.entry("enable_thinking").or_insert(thinks.into());
     }
     let effort = effort.or(fields.get::<OutputConfig>("output_config")?.and_then(|config| config.effort));
-    // Templates take an effort to be that of the thought, so it must not turn on a thought that is disabled.
+    // Templates read an effort as a request to think, so it is not passed on if thinking is disabled.
     chat::set_effort(&mut chat, effort.filter(|_| thinks != Some(false)));
     Ok(chat)
 }

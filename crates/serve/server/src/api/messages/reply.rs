@@ -8,8 +8,8 @@ use crate::api::blocks::{Block, Blocks, Change, Kind};
 use crate::api::writer::Writer;
 use crate::{Delta, Ending, Output};
 
-/// With `display: omitted`, a thought follows this in its block's signature, which clients send back but do not show.
-/// The next turn's prompt then has the thought, as the cache does.
+/// With `display: omitted`, the thought is put after this prefix in its block's `signature`, which clients send back
+/// but do not show. The next turn's prompt then has the thought, as the cache does.
 pub(super) const OMITTED_THOUGHT: &str = "omitted:";
 
 pub(super) struct Message {
@@ -87,7 +87,8 @@ impl Writer for Message {
             self.blocks.push(output, delta.parts, true, |_, _, _| {});
             self.ending = delta.ending;
         }
-        // This API cannot give arguments that are not an object, and a call without them would be another call.
+        // This API cannot represent arguments that are not a JSON object, and dropping them would change the call, so
+        // such a call is returned as text.
         for block in self.blocks.all.iter_mut().filter(|block| object(&block.text).is_none()) {
             if let Kind::Call { name, .. } = &block.kind {
                 *block = Block { text: format!("{name}({})", block.text), kind: Kind::Text };

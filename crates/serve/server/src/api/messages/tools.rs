@@ -48,7 +48,8 @@ impl Tools {
             let visibility = if tool["defer_loading"] == true { Visibility::Deferred } else { Visibility::Listed };
             tools.declare(tool, visibility).map_err(invalid_at("tools", index))?;
         }
-        // Without the hosted search, or without any tool to search with, nothing would ever load the deferred tools.
+        // Nothing would ever load the deferred tools if the request relies on Anthropic's own tool search, which cannot
+        // run here, or if it lists no tool to search with. In those cases all tools are listed.
         if tools.hosted_kinds.contains(TOOL_SEARCH)
             || tools.all.iter().all(|tool| tool.visibility != Visibility::Listed)
         {

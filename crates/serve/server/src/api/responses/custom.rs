@@ -1,4 +1,5 @@
-//! A custom tool takes free text. The model writes that as the one string argument of a function.
+//! The custom tools of the Responses API, which take free text. The model writes that text as the one string argument
+//! of a function.
 
 use serde_json::Value;
 
@@ -15,7 +16,7 @@ pub(super) struct Format {
     pub pattern: String,
 }
 
-/// Returns `None` for a tool that takes any text.
+/// Reads a custom tool's `format`. Returns `None` for a tool that takes any text.
 pub(super) fn read_format(format: &Value, budget: &mut Budget) -> Result<Option<Format>, String> {
     if format.is_null() || format["type"] == "text" {
         return Ok(None);
@@ -71,11 +72,12 @@ fn next_character(content: &str) -> Option<(char, usize)> {
         return None;
     }
     let decoded = content.get(..len).and_then(|escape| serde_json::from_str(&format!("\"{escape}\"")).ok());
-    // A model that writes `\d` means just that.
+    // An invalid escape, such as `\d`, keeps its backslash.
     Some(decoded.map_or(('\\', 1), |character| (character, len)))
 }
 
-/// A model may put the input second, or give it another name. Failing that, the tool gets all that the model wrote.
+/// Finds the input in arguments that do not begin with it, since a model may put it second or give it another name.
+/// Failing that, the tool gets all that the model wrote.
 fn from_other_arguments(arguments: &str) -> String {
     let parsed: Value = arguments.parse().unwrap_or_default();
     let only = parsed.as_object().filter(|fields| fields.len() == 1).and_then(|fields| fields.values().next());

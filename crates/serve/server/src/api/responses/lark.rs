@@ -4,8 +4,8 @@
 
 use std::collections::HashMap;
 
-/// This limits the grammars and the regexes of their rules, over all tools of a request. A rule that uses another twice
-/// doubles the regex, so the grammar's size alone bounds nothing.
+/// The grammars of a request's tools, and the regexes that their rules expand to, may take this many bytes in all. A
+/// rule that uses another twice doubles the regex, so the grammar's size alone bounds nothing.
 const MAX_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 64;
 

@@ -1,4 +1,5 @@
-//! Writes each block of a reply as an output item, and its changes as that item's stream events.
+//! Writes each content block of a reply (a thought, a text or a tool call) as an output item of the Responses API, and
+//! the block's changes as that item's stream events.
 
 use serde_json::{Value, json};
 
@@ -21,7 +22,7 @@ enum ItemType {
 
 pub(super) struct Items {
     targets: Targets,
-    /// This follows the open block, if that calls a custom tool.
+    /// This extracts the free-text input from the open block, if that block is a call to a custom tool.
     input: InputReader,
 }
 
@@ -58,8 +59,8 @@ impl Items {
         Self { targets, input: InputReader::default() }
     }
 
-    /// A call to a name that the model has made up counts as a function's, so that the client can tell the model of its
-    /// mistake.
+    /// Returns the type of a block's item. A call to a tool that the model has made up counts as a function call, so
+    /// that the client can tell the model of its mistake.
     fn type_of(&self, block: &Block) -> ItemType {
         match &block.kind {
             Kind::Reasoning => ItemType::Reasoning,
@@ -130,8 +131,8 @@ impl Items {
         events.into_iter().flatten().collect()
     }
 
-    /// Returns the delta event for `more` text. `None` ends the block, when a custom tool's input may still have a
-    /// rest.
+    /// Returns the delta event for `more` text. `None` means that the block ends, which sends any input of a custom
+    /// tool that is still held back.
     fn growth(&mut self, item_type: ItemType, block: &Block, more: Option<&str>) -> Option<Event> {
         let (kind, fields) = match item_type {
             ItemType::Reasoning => ("reasoning_text.delta", json!({"delta": more?})),

@@ -1,4 +1,6 @@
-//! Offers the Responses API's kinds of tool to the model as plain functions, which is all that chat templates know.
+//! Offers the Responses API's kinds of tool to the model as plain functions, which is all that chat templates know. A
+//! *custom* tool takes free text, a *hosted* tool runs on OpenAI's servers and is left out, and a *deferred* tool is
+//! shown to the model only once a tool search has found it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -55,13 +57,14 @@ pub(super) type Targets = HashMap<String, Target>;
 pub(super) struct Tools {
     /// The prompt lists these functions. They have the form of the chat API.
     listed: Vec<Value>,
-    /// The output of a search defines these functions, so that the start of the prompt stays in the cache.
+    /// A tool search has found these functions. They are defined in its result and not in the prompt's list, so that
+    /// the start of the prompt stays in the prefix cache.
     loaded: Vec<Value>,
     targets: Targets,
     /// This maps the function of each custom tool with a grammar to the regex that its input must match.
     patterns: HashMap<String, String>,
     budget: Budget,
-    /// Without a search that could load them later, deferred tools are offered at once.
+    /// Whether the request has a tool search. Without one, deferred tools are offered at once.
     has_search: bool,
     left_out: BTreeSet<&'static str>,
 }
@@ -174,7 +177,7 @@ impl Tools {
         Ok(flat)
     }
 
-    /// Gives `chat` the functions, and says by `choice`, which is the request's `tool_choice`, which it may call.
+    /// Gives `chat` the functions, and applies `choice`, which is the request's `tool_choice`.
     pub fn offer(&mut self, choice: &Value, chat: &mut Chat) -> Result<(), ApiError> {
         if !self.left_out.is_empty() {
             tracing::info!(types = ?self.left_out, "hosted tools were left out of a request, since nothing here runs them");
