@@ -60,8 +60,8 @@ impl Kind {
 }
 
 impl Adapter {
-    /// Returns at least one adapter, and the best first. Their allocations fail beyond `memory_share` of the memory that is
-    /// free, instead of spilling into the host's memory.
+    /// Returns the usable adapters, the best first, or an error if there are none. An adapter's allocations fail beyond
+    /// `memory_share` of the memory that is free, instead of spilling into the host's memory.
     pub fn all(memory_share: Option<f64>) -> Result<Vec<Self>, NoAdapter> {
         let mut settings = wgpu::InstanceDescriptor::new_without_display_handle();
         settings.flags = wgpu::InstanceFlags::empty().with_env();
@@ -150,7 +150,7 @@ impl Adapter {
         format!("{} {}", info.driver, info.driver_info).trim().into()
     }
 
-    /// Names everything that the bits of its results depend on.
+    /// Returns the GPU's name, API, features and driver, which is all that the exact bits of its results depend on.
     pub fn identity(&self) -> String {
         format!("{self}, driver {}", self.driver())
     }

@@ -3,6 +3,9 @@
 //! It takes three kernels. `prepare` rotates the heads and stores the keys and values. `fold` runs an online softmax over
 //! each *split* of a context, in a workgroup of its own. `merge` joins the splits in order. Which split a position belongs
 //! to depends only on the position, so prefill and decode do the same arithmetic.
+//!
+//! *The tables* are the step's one buffer of integer lists for kernels (see [`crate::stream`]), of which block tables
+//! are only a part. [`crate::geometry`] defines quads and stripes.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -88,6 +91,7 @@ impl AttentionPlan {
     }
 }
 
+/// Returns the scratch buffers for the rotated queries and for the partial result of each split.
 pub(crate) fn scratch_needs(rows: usize, shape: HeadShape) -> [Need; 2] {
     [
         (Scratch::Queries, rows * shape.heads * head_quads(shape.key_size) * HALF_QUAD_BYTES),

@@ -16,9 +16,11 @@ use crate::features::Features;
 use crate::stream::timing::{self, KernelTime, Peaks};
 use crate::weights::weight_bytes;
 
+/// The default token budgets of a step, on adapters that pass `is_fast` and on the others.
 const FAST_STEP_TOKENS: usize = 2048;
 const SLOW_STEP_TOKENS: usize = 512;
-/// A GPU allocates all its cache at once, and one in software is too slow to fill much.
+/// The default limit on the cache of a software adapter. The whole cache is allocated at the start, and such an adapter
+/// is too slow to fill much of it.
 const SOFTWARE_CACHE_BYTES: usize = 1 << 30;
 
 /// Says whether `--device auto` may take the adapter. Other kinds may well be slower than the CPU.
@@ -203,12 +205,14 @@ impl Hardware for GpuHardware {
         }
     }
 
-    /// A trial in software would take long, and the tests check that driver anyway.
+    /// A software adapter is not checked against the CPU at startup: it would take long, and the tests cover its
+    /// driver.
     fn needs_trial(&self) -> bool {
         self.adapter.kind() != Kind::Software
     }
 
-    /// A driver's fault is most likely in an optional feature.
+    /// Returns this GPU with all its features, then without cooperative matrices, and then with none, since a driver's
+    /// fault is most likely in an optional feature.
     fn configurations(&self) -> Vec<Box<dyn Hardware>> {
         let all = self.adapter.features;
         let mut feature_sets = vec![all, Features { cooperative: None, ..all }, Features::default()];
@@ -226,7 +230,8 @@ impl Hardware for GpuHardware {
     }
 }
 
-/// Measures only once, since a model's cache then takes all the memory that is left.
+/// Gives `flowrig bench` the GPU's peak rates. They are measured only once, since a model's cache then takes all the
+/// memory that is left.
 struct GpuMeter {
     adapter: Adapter,
     peaks: Peaks,
@@ -251,7 +256,7 @@ impl Meter for GpuMeter {
         })
     }
 
-    /// The kernel that loses the most time against its limit comes first.
+    /// Times the kernels that `run` launches. They are sorted by how far their time exceeds what the peak rates allow.
     fn time_kernels(&self, run: &mut dyn FnMut()) -> Option<Value> {
         timing::start(self.peaks);
         run();

@@ -1,8 +1,9 @@
 //! Decides where each KV head of each paged cache lies within a block.
 //!
-//! Any block can serve any block table, so the tables lay out the same bytes, each in its own way. The pool of blocks may
-//! be larger than one binding, so a block is cut into *segments* that no head of any table crosses, and these can go to
-//! different buffers. The layout depends only on the program, so that GPUs with other limits can exchange blocks.
+//! Any block can serve any block table, so each table has its own layout of the same bytes. The pool of blocks may be
+//! larger than the largest buffer that a kernel can bind, so a block is cut into *segments* that no head of any table
+//! crosses, and these can go to different buffers. The layout depends only on the program, so that GPUs with other
+//! limits can exchange blocks.
 
 use std::collections::HashMap;
 

@@ -1,7 +1,8 @@
 //! The two kinds of cache in the GPU's memory: paged blocks of keys and values in f16, and slots of states in f32.
 //!
-//! A pool may be larger than one binding, so it is spread over *banks*. A bank is a buffer that holds the same part of
-//! every block, or of every slot. An exported entry is its parts in the order of the banks.
+//! A pool may be larger than the largest buffer that a kernel can bind, so it is spread over *banks*. A bank is a
+//! buffer that holds the same part of every block, or of every slot. When a block or a state is copied to the host, its
+//! parts are joined in the order of the banks.
 
 use std::io;
 use std::ops::Range;
@@ -44,7 +45,8 @@ pub(crate) struct Caches {
 }
 
 impl Caches {
-    /// Drivers do not say how much memory is free, so this asks for less until it gets it. It ignores the settings' format.
+    /// Allocates the largest caches that fit within `settings`. Drivers do not say how much memory is free, so after
+    /// each failure this asks for an eighth less. It ignores the settings' format.
     pub fn allocate(stream: &mut Stream, program: &Program, mut settings: CacheSettings) -> io::Result<Self> {
         assert!(settings.block_size.is_multiple_of(SLAB));
         let layout = BlockLayout::new(&program.paged_caches, settings.block_size);
@@ -128,8 +130,9 @@ impl Caches {
         banks.iter().map(move |bank| (&bank.buffer, index * bank.part_bytes / 4..(index + 1) * bank.part_bytes / 4))
     }
 
-    /// Attention multiplies the values of positions that it does not see by zero, so those must be finite. Values are always
-    /// stored so, but a key may be NaN. Where another table's keys could be taken for values, a block starts as zeros.
+    /// Zeroes the blocks that `spans` begin, if block tables differ in layout. Attention multiplies the values of
+    /// masked positions by zero, so leftover values must be finite. Stored values always are, but a key may be NaN, and
+    /// one table's old keys may lie where another table reads values.
     pub fn clear_new_blocks(&self, stream: &mut Stream, spans: &[Span]) {
         for span in spans.iter().filter(|_| self.tables_differ) {
             let begun = span.start.div_ceil(self.block_size)..span.positions().end.div_ceil(self.block_size);

@@ -13,8 +13,8 @@ use crate::stream::{Cost, Stream};
 
 /// Describes the states of a batch's spans in the tables, and returns where the list of each row's description starts.
 ///
-/// A description has the span's first row, its length, the slot that it reads, and its number of writes. Each write then
-/// has the number of the span's tokens that come before it, and its slot.
+/// Writes a description of each span's states to the stream's tables (the step's buffer of integer lists), followed by
+/// the index of its description for each row. Returns where that last list starts.
 pub(crate) fn plan(stream: &mut Stream, caches: &Caches, batch: &Batch) -> usize {
     let mut of_rows = Vec::new();
     for span in batch.spans {

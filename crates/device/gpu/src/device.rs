@@ -40,7 +40,8 @@ impl Adapter {
         all.partition_point(|&rows| self.working_bytes(program, rows).is_some()).max(1)
     }
 
-    /// Drivers do not say how much memory is free, so this takes that much, and gives it back.
+    /// Says whether `bytes` of memory are free. Drivers do not report that, so this allocates them and frees them
+    /// again.
     pub fn has_room_for(&self, bytes: usize) -> io::Result<bool> {
         let mut stream = Stream::open(self)?;
         let piece = self.max_buffer_bytes.min(1 << 30);

@@ -1,4 +1,4 @@
-//! Runs a program on a GPU. Its operations are only recorded, until the step is submitted or something is read.
+//! Runs a program on a GPU. `run` only records kernels in the [`crate::stream`], which sends them to the driver.
 
 use std::io;
 use std::ops::Range;
@@ -28,7 +28,7 @@ pub struct GpuExecutable {
     model: Model,
     caches: Caches,
     mixtures: Vec<HeldExperts>,
-    /// Reading the experts' counts makes each step wait for the GPU.
+    /// Whether each expert's number of rows is read back after every step, which makes the step wait for the GPU.
     counts_experts: bool,
     head_rows: usize,
     sampler: Sampler,
@@ -36,13 +36,14 @@ pub struct GpuExecutable {
     batches: Vec<Prepared>,
 }
 
+/// What `prepare` works out once for a batch, for all its operations to use.
 struct Prepared {
     rows: Range<usize>,
     tokens: Vec<u32>,
     selected: Vec<usize>,
     /// There is a plan for each block table.
     attention: Vec<AttentionPlan>,
-    /// If the program has states, the tables describe those of the rows from this index on.
+    /// If the program has recurrent states, this is the index in the stream's tables that `convolution::plan` returned.
     states: Option<usize>,
 }
 
@@ -111,7 +112,7 @@ impl GpuExecutable {
         self.gpu.tiles = vec![tile];
     }
 
-    /// Returns a function that pulls the plug on the device, as a reset of its driver would.
+    /// Returns a function that destroys the device, with which tests imitate a reset of its driver.
     #[doc(hidden)]
     pub fn plug(&self) -> impl FnOnce() + use<> {
         let device = self.gpu.stream.connection.device.clone();

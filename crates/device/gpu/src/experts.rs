@@ -62,6 +62,7 @@ pub(crate) fn scratch_needs(program: &Program, mixture: &Mixture, rows: usize) -
     ]
 }
 
+/// Records the kernels that route `rows` to their experts, run the held experts, and sum their weighted outputs.
 pub(crate) fn mix(gpu: &mut Workspace, model: &Model, held: &HeldExperts, operation: &Experts, rows: Range<usize>) {
     let mixture = &model.program.mixtures[operation.mixture];
     let Routing { experts, chosen, normalises, .. } = mixture.routing;

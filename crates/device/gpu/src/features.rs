@@ -88,7 +88,7 @@ impl Features {
     }
 }
 
-/// A part of a GPU that can bound the speed of a kernel.
+/// A hardware resource that can bound the speed of a kernel: memory bandwidth, or one kind of arithmetic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Unit {
     Memory,

@@ -14,6 +14,7 @@ pub(crate) const VECTOR_BYTES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub(crate) struct Format {
+    /// The width of a code: 16, 8 or 4. A mixed format has 4 here.
     pub bits: usize,
     /// The integers that four-bit codes stand for.
     pub levels: [i8; 16],
@@ -22,6 +23,7 @@ pub(crate) struct Format {
     /// The number of weights in a group, or zero if the weight row's scale is the only one.
     pub group: usize,
     pub has_minima: bool,
+    /// Whether the weights have had a Hadamard rotation, which the inputs must then get too.
     pub is_rotated: bool,
 }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 /// Every API allows this many workgroups along one axis. Most kernels take one for each row, so it also limits a step.
 pub(crate) const MAX_WORKGROUPS: usize = 65_535;
-/// A step answers at most one query for each of its rows.
+/// The most tokens that a step can sample or score, which is one for each of its rows.
 pub(crate) const MAX_ANSWERS: usize = MAX_WORKGROUPS;
 
 /// Returns the length of a row once zeros have filled it up to whole rotation blocks, so that kernels need no tail.
@@ -15,11 +15,12 @@ pub(crate) fn padded(columns: usize) -> usize {
     columns.next_multiple_of(flowrig_quant::int8::ROTATION_BLOCK)
 }
 
-/// Larger heads would not fit into the workgroup memory of every adapter.
+/// The largest `head_dim`. Larger heads would not fit into the workgroup memory of every adapter.
 pub(crate) const MAX_HEAD_SIZE: usize = 256;
 /// Within a block, a KV head is stored in *slabs*: the keys of this many positions, and then their values.
 pub(crate) const SLAB: usize = 16;
-/// A context is cut into *stripes* of this many positions, which are dealt in turn to `SPLITS` workgroups.
+/// A context is cut into *stripes* of this many positions. They go round-robin to `SPLITS` workgroups, and the stripes
+/// of one workgroup are called a *split*.
 pub(crate) const STRIPE: usize = 256;
 pub(crate) const SPLITS: usize = 8;
 /// A workgroup of attention scores this many queries against this many positions at a time.

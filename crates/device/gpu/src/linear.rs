@@ -1,7 +1,8 @@
 //! The operations that use packed weights or norms: projections, embeddings and the norm of a sublayer's output.
 //!
-//! A projection takes two kernels. The first encodes the rows in f16 or int8, with the norm fused in. The second multiplies
-//! them by the weights, and applies the bias, the activation and the residual add.
+//! A projection takes two kernels. The first encodes the rows in f16 or int8, with the norm fused in. The second
+//! multiplies them by the weights, and applies the bias, the activation and the residual add. Sizes in *quads* count
+//! groups of four channels.
 
 use std::ops::Range;
 
@@ -27,14 +28,16 @@ pub(crate) struct Destination<'a> {
     pub routed: Option<Routed<'a>>,
 }
 
-/// What a product with the weights of several experts needs besides. It has one result for each pair of a row and an expert.
+/// The routing for a product with the weights of several experts, which has one result for each *pair* of a row and one
+/// of its experts. [`crate::experts`] describes the `routes`.
 #[derive(Clone, Copy)]
 pub(crate) struct Routed<'a> {
     pub routes: &'a wgpu::Buffer,
     pub tile: Tile,
     /// The number of experts that each row has chosen.
     pub chosen: usize,
-    /// How many pairs share one input. All of a row's experts do in their first layer, and none do in their second.
+    /// How many pairs share one input row: `chosen` in the experts' gate and up projection, and 1 in their down
+    /// projection.
     pub fan_out: usize,
 }
 
@@ -81,6 +84,7 @@ fn activation_words(activation: Activation) -> [usize; 3] {
     [kind, word(slope), word(limit)]
 }
 
+/// Multiplies the rows that the last call of [`encode`] left in scratch memory by the weights of `linear`.
 pub(crate) fn multiply(gpu: &mut Workspace, linear: &Linear, to: &Destination) {
     let &Destination { rows, buffer, first_row, store, routed } = to;
     let [encoded, scales] = scratch_needs(rows, linear.inputs).map(|need| gpu.scratch(need));
@@ -136,7 +140,8 @@ pub(crate) fn normalise(gpu: &mut Workspace, model: &Model, normalise: &Normalis
     );
 }
 
-/// A token may stand for one of the last step's answers. Those are in `answers`, from the slot `first_answer` on.
+/// Looks up the embeddings of `tokens`. In a step that runs ahead, a token may be a placeholder for one that the last
+/// step sampled. Those tokens are in `answers`, from the slot `first_answer` on.
 pub(crate) fn embed(
     gpu: &mut Workspace,
     model: &Model,

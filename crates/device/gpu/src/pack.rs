@@ -1,4 +1,7 @@
 //! Packs one weight row into the words of a [`Format`]. Each way of packing returns the scale of the whole weight row.
+//!
+//! A *level* is the integer that a code stands for, a *quad* is four neighbouring weights, and a *wide* block is 64
+//! weights whose codes take eight bits instead of four.
 
 use flowrig_quant::groups::{BLOCK, Codes, Row, UNIT};
 use flowrig_quant::{int8, power_for};
@@ -7,7 +10,8 @@ use half::slice::HalfFloatSliceExt;
 
 use crate::format::Format;
 
-/// Packs into f16, scaled to the top of its range. Weights in bf16 then stay exact down to 2^-31 of the largest.
+/// Packs the weights as f16, scaled to the top of its range. Weights in bf16 then stay exact down to 2^-31 of the
+/// largest.
 pub(crate) fn halves(values: &mut [f32], words: &mut [u32]) -> f32 {
     let scale = power_for(values.iter(), 15);
     let factor = scale.recip();

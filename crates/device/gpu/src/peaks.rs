@@ -1,4 +1,4 @@
-//! Measures a GPU's limits: how fast it reads its memory, and how fast each of its units multiplies.
+//! Measures how fast a GPU reads its memory, and how fast it multiplies in f32, in int8 and with cooperative matrices.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use crate::kernel::Kernel;
 use crate::stream::timing::Peaks;
 use crate::stream::{Cost, Stream};
 
-/// This is far more than any GPU's caches hold.
+/// The size of the buffer that is read, which is far more than any GPU's caches hold.
 const READ_BYTES: usize = 1 << 30;
 const READ_WORKGROUPS: usize = 4096;
 const ARITHMETIC_WORKGROUPS: usize = 1 << 14;
@@ -51,7 +51,8 @@ fn read_rate(stream: &mut Stream) -> io::Result<f64> {
     Ok(passes * bytes as f64)
 }
 
-/// A workgroup does this many `operations` for each turn of each chain.
+/// Returns the operations per second of `unit`. Each thread keeps several independent sums (*chains*), and a workgroup
+/// does `operations` for each chain in each turn of its loop.
 fn arithmetic_rate(stream: &mut Stream, unit: Unit, operations: usize) -> io::Result<f64> {
     let nothing = stream.nothing.clone();
     let results = stream.connection.buffer(4 * PEAK_THREADS * ARITHMETIC_WORKGROUPS)?;

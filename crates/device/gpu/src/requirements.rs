@@ -9,7 +9,7 @@ use crate::geometry::{HeadShape, MAX_EXPERTS, MAX_HEAD_SIZE, padded};
 use crate::workspace::Scratch;
 use crate::{attention, experts, linear, sampler};
 
-/// More tokens could overflow the integer sums of sampling.
+/// The most token ids. More could overflow the integer sums of sampling.
 const MAX_VOCABULARY: usize = (1 << 19) - 1;
 const MAX_HEAD_ROWS: usize = 256;
 
@@ -31,6 +31,7 @@ pub(crate) fn check_limits(program: &Program) -> io::Result<()> {
 
 /// The memory that a program works in, besides its parameters and its caches.
 pub(crate) struct WorkingMemory {
+    /// The most rows that the LM head takes at once.
     pub head_rows: usize,
     /// The numbers of rows and columns of each of the program's buffers.
     pub buffers: Vec<[usize; 2]>,

@@ -1,7 +1,8 @@
-//! Answers queries on the GPU, so that only the tokens and the logprobs that were asked for come back.
+//! Samples and scores tokens on the GPU, so that only the tokens and the logprobs that were asked for come back.
 //!
-//! It takes up to three kernels, with a workgroup for each row. `edit` applies masks, biases and penalties to a copy of the
-//! logits, `draw` samples a token, and `score` finds what the logprobs need.
+//! It takes up to three kernels, with a workgroup for each row. `edit` applies masks, biases and penalties to a copy of
+//! the logits, `draw` samples a token, and `score` finds what the logprobs need. A *task* is the list of words that
+//! tells one workgroup what to do.
 //!
 //! Each token also stays in a slot of the *answers* buffer, where a step that runs ahead finds it for its embeddings and its
 //! penalties. Steps take turns between the two halves of that buffer, so that none overwrites what it still has to read.
@@ -24,10 +25,11 @@ const NO_TOKEN: u32 = u32::MAX;
 const SCORE_HEAD_WORDS: usize = 4;
 /// Rows are scored in groups of at most this many words, since whole vocabularies of logprobs would not fit a buffer.
 const MAX_SCORE_WORDS: usize = 1 << 20;
-/// This buffer never grows, since the next step reads it.
+/// The size of the answers buffer. It must never grow, since that would replace it before the next step reads it.
 pub(crate) const ANSWERS: Need = (Scratch::Answers, 4 * 2 * MAX_ANSWERS);
 
-/// The scores have room for the default `--max-logprobs`, and grow if longer lists are asked for.
+/// Returns the scratch that sampling needs. The scores have room for the default `--max-logprobs`, and grow if longer
+/// lists are asked for.
 pub(crate) fn scratch_needs(rows: usize, vocab_size: usize) -> [Need; 2] {
     [(Scratch::EditedLogits, 4 * rows * padded(vocab_size)), (Scratch::Scores, 4 * 64 * rows)]
 }
@@ -91,6 +93,7 @@ impl Sampler {
         self.sample_group(gpu, logits, first_row, &queries[first_row..], tokenizer_len);
     }
 
+    /// Records the kernels for `queries`, whose logits start at `first_row`, and the copy of their results to the host.
     /// Each task is a list of words in the order in which its kernel's `main` reads them.
     fn sample_group(
         &mut self,
@@ -167,7 +170,7 @@ impl Sampler {
     }
 }
 
-/// Returns `None` if the token is sampled from the logits as they are.
+/// Returns the task of the `edit` kernel for a row, or `None` if the row has no mask, bias or penalty.
 fn edit_task(stream: &mut Stream, row: usize, recipe: &Recipe, vocab_size: usize) -> Option<[usize; 5]> {
     let Recipe { edits, mask, .. } = recipe;
     if edits.is_empty() && mask.is_none() {

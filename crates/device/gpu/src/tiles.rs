@@ -35,7 +35,8 @@ impl Tile {
         Self { rows, columns, depth, threads, unit_rows, unit_columns, streams: false }
     }
 
-    /// Each thread of such a tile takes 32 inputs of two columns. It cannot match the bits of cooperative matrices.
+    /// Returns a tile that streams, in which each thread takes 32 inputs of two columns. It adds in another order than
+    /// cooperative matrices do, so it is used only without them.
     pub const fn streaming([rows, columns, depth]: [usize; 3]) -> Self {
         Self { streams: true, ..Self::new([rows, columns, depth], columns / 2 * depth / 32, [0, 0]) }
     }

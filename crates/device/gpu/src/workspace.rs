@@ -10,13 +10,17 @@ use crate::tiles::Tile;
 /// All operations share one scratch buffer for each of these purposes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Scratch {
+    /// A product's input rows in f16 or int8. `InputScales` has their scales.
     Encoded,
     InputScales,
+    /// Attention's rotated queries. `Partials` has its result for each split of the context.
     Queries,
     Partials,
+    /// Each expert's list of rows. `Picks` has each row's experts and their weights.
     Routes,
     Picks,
     ExpertOutputs,
+    /// The logits after masks, biases and penalties. `Answers` has the tokens, and `Scores` what their logprobs need.
     EditedLogits,
     Answers,
     Scores,
@@ -46,7 +50,8 @@ impl Workspace {
         Ok(self.scratch[&purpose].clone())
     }
 
-    /// Does the same during a step. If the memory cannot be had, the device has failed, and runs nothing more.
+    /// Returns a scratch buffer as `reserve` does, but during a step. If memory runs out, the device is marked as
+    /// failed, and runs nothing more.
     pub fn scratch(&mut self, need: Need) -> wgpu::Buffer {
         self.reserve(need).unwrap_or_else(|error| {
             self.stream.connection.fail(error);

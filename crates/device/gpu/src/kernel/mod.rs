@@ -31,7 +31,7 @@ pub(crate) enum Kernel {
     Peak(Unit),
 }
 
-/// Returns the word that passes a float among a kernel's arguments, or in the tables.
+/// Returns the bits of a float, so that it can be passed to a kernel among integers.
 pub(crate) fn word(value: f32) -> usize {
     value.to_bits() as usize
 }
@@ -75,7 +75,7 @@ impl Kernel {
         (reads, writes)
     }
 
-    /// Returns the unit that does its arithmetic.
+    /// Returns the kind of hardware that does the kernel's arithmetic.
     pub fn unit(self, features: Features) -> Unit {
         match self {
             Self::Product { format, .. } => features.unit(format.is_quantized()),

@@ -1,5 +1,6 @@
-// Adds up the weighted outputs of a row's experts, the likeliest first, with a thread for each quad. The first workgroup also
-// resets the counts in the routes for the next layer.
+// Adds up the weighted outputs of a row's experts, the likeliest first, with a thread for each *quad* of four channels.
+// `picks` comes from pick.wgsl. The first workgroup also resets the counts in `routes` (see experts.rs) for the next
+// layer.
 {% include "parts/routes" %}
 const THREADS = 128u;
 

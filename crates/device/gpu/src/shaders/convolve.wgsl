@@ -27,7 +27,8 @@ fn in_state(slot: u32, index: u32, channel: u32) -> u32 {
     return (slot * (arguments.width - 1u) + index) * arguments.channels + channel;
 }
 
-// Returns `input_gate * value` at a position that is counted from the oldest in the state. The span's rows follow those.
+// Returns `input_gate * value` at `index`, which counts first the positions in the state, oldest first, and then the
+// span's rows.
 fn gated(span: Span, index: u32, channel: u32) -> f32 {
     if index >= arguments.width - 1u {
         let at = (span.first_row + index - (arguments.width - 1u)) * arguments.input_stride + channel;

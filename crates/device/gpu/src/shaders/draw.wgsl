@@ -1,8 +1,10 @@
-// Samples one token in each workgroup. It is the likeliest, or the one at which the running sum of the weights that pass the
-// filters crosses a random share of their total. That point is called the target.
+// Samples one token in each workgroup. A greedy row takes the likeliest. Other rows take the token at which the running
+// sum of the softmax weights that pass the filters crosses the *target*, a random share of their total. A *quad* is
+// four logits, and an *edge* is the cut-off of the filters, as parts/ranking.wgsl defines it.
 {% include "parts/ranking" %}
 
-// The state of a walk over parts: the part chosen so far, how far into it the target lies, and how far ahead it still is.
+// The state of a walk over consecutive ranges of tokens (`part`s): the one chosen so far, the weight from its start to
+// the target, and the weight from the walk's position to the target.
 struct Search { chosen: u32, within: f32, left: f32 }
 
 var<workgroup> runs: array<f32, THREADS>;

@@ -1,5 +1,6 @@
-// Copies one row of logits in each workgroup, and applies its mask, biases and penalties. NaN and infinity stay as they are.
-// The edits are those of a `Recipe`, in rising order of their ids.
+// Copies one row of logits in each workgroup, and applies its mask, biases and penalties. NaN and infinity stay as they
+// are. The edits are those of a `Recipe`, in rising order of their ids. A *quad* is four logits. `tables` holds the
+// step's lists of integers, among them the tasks that `edit_task` in sampler.rs writes.
 {% include "parts/faults" %}
 const THREADS = 256u;
 const MINUS_INFINITY = 0xFF800000u;
@@ -47,8 +48,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
     storageBarrier();
     for (var index = thread; index < edit_count; index += THREADS) {
-        // In a step that runs ahead, the last edit is for the token that the step before has sampled. If that token has an
-        // edit of its own, that one counts it once more instead.
+        // In a step that runs ahead, the last edit is a placeholder for the token that the step before has sampled. If
+        // that token also has an edit of its own, the placeholder is skipped, and the token's own edit uses the penalty
+        // for one more occurrence.
         let last = edits + EDIT_WORDS * (edit_count - 1u);
         var awaited = NO_TOKEN;
         if tables[last] >= FIRST_ANSWER {

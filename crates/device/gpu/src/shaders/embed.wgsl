@@ -1,5 +1,7 @@
 {% include "parts/quads" %}
-// Copies one token's weight row to a row of activations in each workgroup, if it lies in the part of the table that is bound.
+// Looks up one token's embedding in each workgroup. A large embedding table is cut into *parts* by token, and each
+// launch binds one. An id from `FIRST_ANSWER` on stands for a token that the last step sampled into `answers`. A *quad*
+// is four channels.
 const THREADS = 256u;
 {% if format.is_rotated %}{% include "parts/rotation" %}{% endif %}
 const FIRST_ANSWER = {{ first_answer }}u;

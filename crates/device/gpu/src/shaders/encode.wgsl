@@ -1,5 +1,6 @@
-// Encodes one row of activations for a product in each workgroup: as f16 with one scale, or as int8 with a scale for each
-// piece of 32 inputs. It also applies the norm, and reorders and rotates the inputs as the weights have been.
+// Encodes one row of activations for a product in each workgroup: as f16 with one scale, or as int8 with a scale for
+// each piece of 32 inputs. It also applies the norm, and reorders and rotates the inputs as the weights have been. A
+// *quad* is four inputs.
 {% include "parts/reduce" %}
 {% if is_rotated %}{% include "parts/rotation" %}{% endif %}
 

@@ -1,6 +1,8 @@
 {% include "parts/quads" %}
-// Runs an online softmax over one split of the context in each workgroup, for up to 16 queries of one KV head. For each tile
-// of positions it multiplies the queries by the keys, turns the scores into weights, and multiplies those by the values.
+// Runs an online softmax over one split of the context in each workgroup, for up to 16 queries of one KV head. For each
+// tile of positions it multiplies the queries by the keys, turns the scores into weights, and multiplies those by the
+// values. A *quad* is four channels. geometry.rs defines splits, stripes and slabs, and merge.wgsl joins the splits'
+// results.
 {% from "parts/arrays" import get, matrix, put, quads %}
 {% include "parts/faults" %}
 {% include "parts/heads" %}
@@ -26,7 +28,8 @@ var<workgroup> sums: {{ quads("f32", "QUERIES * SUM_STRIDE") }};
 var<workgroup> lane_values: array<f32, THREADS>;
 var<private> slabs: array<u32, TILE / SLAB>;
 
-// Returns where the slabs of the tile at `start` are. A slab that no query sees gets no weight, so a seen one stands in.
+// Returns where the slabs of the tile at `start` are in the cache. `seen` is the first and the last position that any
+// of the queries attends to. A slab outside that range gets no weight, so the nearest one inside is read instead.
 fn tile_slabs(block_table: u32, start: u32, seen: vec2u, bound_head: u32) -> array<u32, TILE / SLAB> {
     return array({% for slab in range(4) %}slab_start(block_table, clamp(start + {{ slab }}u * SLAB, seen.x, seen.y), bound_head),{% endfor %});
 }

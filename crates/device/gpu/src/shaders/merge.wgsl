@@ -1,5 +1,6 @@
-// Joins the partial results of a row's splits in order, with a thread for each quad of each head. A sink counts as one more
-// score, which has no value.
+// Joins the partial attention results that fold.wgsl has left for each *split* of a row's context (see geometry.rs), in
+// order. There is a thread for each *quad* of four channels. An attention sink counts as one more score, which has no
+// value.
 {% include "parts/heads" %}
 @group(0) @binding(1) var<storage> partials: array<vec4f>;
 @group(0) @binding(2) var<storage> sinks: array<f32>;

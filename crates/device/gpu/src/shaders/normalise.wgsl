@@ -1,4 +1,5 @@
-// Applies an RMS norm to one row in each workgroup, and adds the result to the same row of the output.
+// Applies an RMS norm to one row in each workgroup, and adds the result to the same row of the output. A *quad* is four
+// channels.
 {% include "parts/reduce" %}
 
 struct Arguments { first_row: u32, quads: u32, columns: u32, epsilon: f32 }

@@ -1,5 +1,6 @@
 {% include "parts/quads" %}
-// Keeps one unit of the GPU as busy as it can be, to measure its peak. Results are stored so that the compiler must compute them.
+// Saturates a GPU's memory or one kind of its arithmetic, to measure the peak rate. Each thread keeps several
+// independent sums or loads (*chains*) under way. Results are stored so that the compiler must compute them.
 const THREADS = {{ threads }}u;
 
 struct Arguments { turns: u32, vectors: u32, seed: u32 }

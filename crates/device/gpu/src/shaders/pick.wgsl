@@ -1,4 +1,5 @@
-// Chooses the experts of one row in each workgroup, and adds the row to their lists. Of equal scores, the first wins.
+// Chooses the top experts of one row in each workgroup, and adds the row to their lists in `routes` (see experts.rs).
+// Of equal scores, the first wins. A `rank` here is a place in the order of the scores.
 {% include "parts/faults" %}
 {% include "parts/routes" %}
 const THREADS = 64u;

@@ -1,5 +1,5 @@
-// Normalises and rotates some heads of one row in each workgroup. It stores the keys and values in the cache, and leaves the
-// queries for `fold`, scaled so that their scores are exponents of two.
+// Applies the QK norm and RoPE to some heads of one row in each workgroup. It stores the keys and values in the cache,
+// and leaves the queries for fold.wgsl, scaled so that softmax can use `exp2`. A *quad* is four channels.
 {% include "parts/faults" %}
 {% include "parts/heads" %}
 @group(0) @binding(1) var<storage> qkv: array<f32>;

@@ -1,5 +1,6 @@
-// Finds what the logprobs of one token need in each workgroup. It writes the token's logit, the largest logit, the sum of all
-// weights and the number of likelier tokens. Then come pairs of an id and a logit: the likeliest in no order, and the named.
+// Finds what the logprobs of one token need in each workgroup. It writes the token's logit, the largest logit, the sum
+// of all softmax weights and the number of likelier tokens. Then come pairs of an id and a logit: first the likeliest
+// tokens, in no order, and then those that the request names. parts/ranking.wgsl defines quads, keys and edges.
 {% from "parts/scan" import scan %}
 {% include "parts/ranking" %}
 @group(0) @binding(3) var<storage, read_write> scores: array<u32>;

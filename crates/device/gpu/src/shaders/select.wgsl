@@ -1,4 +1,5 @@
-// Copies one row in each workgroup. The rows of the input are listed in `tables`, from the index `selected` on.
+// Copies one row in each workgroup. The rows of the input are listed in `tables`, from the index `selected` on. A row
+// has `quads` vectors of four channels.
 struct Arguments { selected: u32, first_row: u32, quads: u32 }
 var<immediate> arguments: Arguments;
 @group(0) @binding(0) var<storage> tables: array<u32>;

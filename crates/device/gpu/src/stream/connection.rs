@@ -34,6 +34,7 @@ pub(crate) struct Connection {
     pub counts: Arc<Counts>,
     /// This holds the first error of the device. After it, nothing runs, and nothing that comes back is trusted.
     failure: Arc<OnceLock<String>>,
+    /// This holds the driver's message if the device was lost, which is then reported instead of `failure`.
     loss: Arc<OnceLock<String>>,
 }
 

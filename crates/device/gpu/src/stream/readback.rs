@@ -35,7 +35,7 @@ impl Readbacks {
         Readback { buffer, len }
     }
 
-    /// Has the buffers that `encoder` fills mapped for the host as soon as it has run.
+    /// Arranges that the buffers which `encoder` fills are mapped for the host as soon as its commands have run.
     pub fn map_on_submit(&mut self, encoder: &wgpu::CommandEncoder) {
         self.filling.drain(..).for_each(|buffer| encoder.map_buffer_on_submit(&buffer, wgpu::MapMode::Read, .., drop));
     }

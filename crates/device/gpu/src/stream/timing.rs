@@ -105,6 +105,7 @@ impl Clock {
         is_timed.then(|| kept.get_or_insert_with(make).clone())
     }
 
+    /// Returns the setting that makes the pass with this index write its two timestamps.
     pub fn around(&self, pass: u32) -> wgpu::ComputePassTimestampWrites<'_> {
         wgpu::ComputePassTimestampWrites {
             query_set: &self.queries,
@@ -113,7 +114,8 @@ impl Clock {
         }
     }
 
-    /// Has the timestamps of so many passes copied to a buffer, and returns that buffer and their words in it.
+    /// Records a copy of the timestamps of the first `passes` passes to a buffer. Returns that buffer, and the range of
+    /// words that they take in it.
     pub fn resolve(&self, encoder: &mut wgpu::CommandEncoder, passes: usize) -> (&wgpu::Buffer, Range<usize>) {
         encoder.resolve_query_set(&self.queries, 0..2 * passes as u32, &self.resolved, 0);
         (&self.resolved, 0..4 * passes)

@@ -1,4 +1,5 @@
-// Holds one slice of a tile's inputs and weights in workgroup memory as floats. Quantized weights are widened on the way.
+// Holds one slice of a tile's inputs and weights in workgroup memory as floats, for product.wgsl. Quantized weights are
+// dequantized on the way. A *quad* is four neighbouring inputs or weights.
 {% from "parts/arrays" import quads, put %}
 const INPUT_QUADS = 2u;
 // Rows are padded, which avoids bank conflicts.

@@ -1,4 +1,5 @@
-// The arguments and the addressing that the three kernels of attention share. geometry.rs explains the constants.
+// The arguments and the addressing that the three kernels of attention share. A *quad* is four channels, and a *slab*
+// is a KV head's keys and values for `SLAB` positions. geometry.rs explains the other constants.
 const HEADS = {{ shape.heads }}u;
 const KV_HEADS = {{ shape.kv_heads }}u;
 const GROUP = HEADS / KV_HEADS;
@@ -29,7 +30,8 @@ struct Arguments {
     has_norms: u32,
     epsilon: f32,
     has_sinks: u32,
-    // The cache that is bound has these KV heads. A block takes `block_quads` of it, and they start at `first_head_quad`.
+    // The bound buffer of the cache has these KV heads. Each block takes `block_quads` of the buffer, and within a
+    // block these heads start at `first_head_quad`.
     first_kv_head: u32,
     kv_head_count: u32,
     block_quads: u32,

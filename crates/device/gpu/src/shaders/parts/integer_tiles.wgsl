@@ -1,4 +1,5 @@
-// Holds one slice of a tile's inputs and weights in workgroup memory as int8, in vectors of 16 bytes.
+// Holds one slice of a tile's inputs and weights in workgroup memory as int8, in vectors of 16 bytes. product.wgsl
+// includes it. A *quad* is four inputs or weights, and a *piece* is 32.
 const INPUT_QUADS = 4u;
 // Rows are padded, which avoids bank conflicts.
 const STRIDE = 2u * PIECES + 1u;

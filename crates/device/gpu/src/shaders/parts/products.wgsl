@@ -1,10 +1,12 @@
-// The code that `product` and `stream` share: which rows a workgroup has, how terms are added, and how a sum is finished.
+// The code that `product` and `stream` share: which rows a workgroup has, how terms are added, and how a sum is
+// finished. A *quad* is four inputs, a *piece* is 32, and a *term* is the dot product over one piece. experts.rs
+// describes `routes`.
 {% include "parts/faults" %}
 const THREADS = {{ tile.threads }}u;
 const ROWS = {{ tile.rows }}u;
 const COLUMNS = {{ tile.columns }}u;
 const QUADS = {{ tile.depth // 4 }}u;
-// A sum is cut into pieces of 32 inputs. This many of them are in a slice of the tile's depth.
+// This many pieces are in a slice of the tile's depth.
 const PIECES = QUADS / 8u;
 
 struct Arguments {

@@ -1,7 +1,9 @@
-// Finds the likeliest tokens of a row without sorting it.
+// Finds the likeliest tokens of a row without sorting it. A *quad* is four neighbouring logits, and a *fault* is a NaN
+// or plus infinity.
 //
-// Tokens are ordered by a pair of integers: a key that sorts as the logits do, and then a tie-breaker that favours the lower
-// id. An edge is such a pair, and stands for the set of tokens that reach it. Top-k and top-p find theirs by radix selection.
+// Tokens are ordered by a pair of integers: a key that sorts as the logits do, and then a tie-breaker that favours the
+// lower id. An *edge* is such a pair used as a cut-off, and a token *reaches* it if its own pair is at least as large.
+// Top-k and top-p find their edges by radix selection.
 {% from "parts/scan" import scan %}
 {% include "parts/reduce" %}
 const NOT_FINITE = 0xFFFFFFFFu;
@@ -83,7 +85,8 @@ fn raised(edge: vec2u, key: u32) -> vec2u {
     return select(edge, vec2(key, 0u), key > edge.x);
 }
 
-// A bin adds weights in fixed point, which gives the same sum in any order. It has 13 coarse bits and 13 fine ones for each.
+// A bin adds weights in fixed point, which gives the same sum in any order. Each weight is split into 13 coarse bits
+// and 13 fine ones, which are summed separately.
 const UNIT = 8192.0;
 struct Bin { members: atomic<u32>, coarse: atomic<u32>, fine: atomic<u32> }
 var<workgroup> bins: array<Bin, THREADS>;
@@ -149,6 +152,7 @@ fn narrow(thread: u32, edge: vec2u, peak: f32, scale: f32, wanted: f32) -> vec2u
     return select(edge, found, found.x > edge.x || (found.x == edge.x && found.y > edge.y));
 }
 
+// Raises `edge` so that it keeps the `count` likeliest tokens.
 fn narrow_to_count(thread: u32, edge: vec2u, seen: Survey, count: u32) -> vec2u {
     // Every thread has a token that reaches this key, so it is a bound that leaves few tokens to count.
     let least = ~largest(thread, ~seen.own_key);

@@ -1,5 +1,6 @@
-// Reads packed weights in any of the formats that format.rs describes. One fetch loads 16 bytes of codes, or 32 in a wide
-// rotation block.
+// Reads packed weights in any of the formats that format.rs describes. One fetch loads 16 bytes of codes, or 32 in a
+// *wide* block, which has 8-bit codes where the rest of its weight row has 4-bit ones. A *quad* is four weights, and a
+// *level* is the integer that a code stands for.
 const FETCH_QUADS = {{ fetch_quads }}u;
 {% set groups = 0 if not format.group else 2 if format.group < 4 * fetch_quads else 1 %}
 
