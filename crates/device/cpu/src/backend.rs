@@ -100,7 +100,8 @@ impl Hardware for Cores {
     }
 }
 
-/// Keeps all its measurements, since a machine's speed drifts with its neighbours and its temperature.
+/// Measures the CPU's peak rates for `flowrig bench`. It keeps every measurement and reports means, since a machine's
+/// speed drifts with its other load and its temperature.
 struct CpuMeter {
     cpu: Cpu,
     isa: Isa,

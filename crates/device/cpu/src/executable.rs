@@ -28,6 +28,7 @@ pub struct CpuExecutable {
     pub(crate) answers: Vec<Answer>,
 }
 
+/// What `prepare` works out once for a batch, for all its operations to use.
 pub(crate) struct Prepared {
     rows: Range<usize>,
     tokens: Vec<u32>,

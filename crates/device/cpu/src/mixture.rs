@@ -24,8 +24,8 @@ impl CpuMixture<'_> {
         kernels.pick(scores, rows, self.choice)
     }
 
-    /// Runs those of the `picks` of `rows` that this rank holds. Their sum replaces the rows of `output`. Without an
-    /// `input`, the rows of `output` are the input, and the sum is added to them.
+    /// Runs `rows` through those of their picked experts that this rank holds. The weighted sum of the results replaces
+    /// the rows of `output`. Without an `input`, the rows of `output` are the input, and the sum is added to them.
     pub fn run(
         &self,
         kernels: &mut Kernels,

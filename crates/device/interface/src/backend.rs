@@ -25,7 +25,8 @@ pub trait Backend: Debug + Sync {
     /// Returns the hardware with this `index` in the listing, or else the best. It refuses options that it cannot honour.
     fn choose(&self, index: Option<usize>, options: &DeviceOptions) -> Result<Box<dyn Hardware>>;
 
-    /// Returns the name and the value of what ranks must have in common to compute the same bits. They have not met yet.
+    /// Returns the name and the value of a property, such as the instruction set, that all ranks must share to compute
+    /// the same bits. It is called before the ranks have joined.
     fn rank_term(&self, index: Option<usize>, options: &DeviceOptions) -> Result<(&'static str, String)>;
 
     /// Returns what `--device auto` may take in place of the CPU. It must be quick if there is no such hardware.
@@ -75,7 +76,8 @@ pub trait Hardware: Display {
         Ok(bytes <= host_bytes)
     }
 
-    /// Says whether its results are compared with the CPU's even if `--device` names it. Candidates always are.
+    /// Says whether this hardware gets a *trial*, a check of its results against the CPU's at startup, even if
+    /// `--device` names it. The candidates for `--device auto` always get one.
     fn needs_trial(&self) -> bool {
         false
     }
@@ -91,15 +93,15 @@ pub trait Hardware: Display {
 
 /// Measures what `flowrig bench` compares a run with. An operation is one multiplication or one addition.
 pub trait Meter {
-    /// Is called before the first workload and after each, for hardware whose speed drifts.
+    /// Takes a new measurement, on hardware whose speed drifts. It is called before the first workload and after each.
     fn measure(&mut self) -> io::Result<()> {
         Ok(())
     }
 
-    /// Returns the bytes that are read from memory in a second, as the mean of up to so many of the `last` measurements.
+    /// Returns the memory bandwidth in bytes per second, averaged over the most recent `last` measurements.
     fn read_rate(&self, last: usize) -> f64;
 
-    /// Returns the operations in a second on weights in `format`, as the same mean.
+    /// Returns the operations per second on weights in `format`, averaged in the same way.
     fn arithmetic_rate(&self, format: WeightFormat, last: usize) -> f64;
 
     /// Returns the `machine` object of the report.

@@ -29,7 +29,7 @@ pub struct Batch<'a> {
     /// In the forward section, these are the spans whose tokens the rows hold, one after the other. Only operations that
     /// embed tokens or use a cache need them.
     pub spans: &'a [Span],
-    /// In the head, this lists the row of the forward section that each of the rows is selected from.
+    /// In the head (the LM head's section), this lists the row of the forward section that each row is copied from.
     pub selected: &'a [usize],
 }
 
@@ -88,6 +88,7 @@ pub trait Executable: Any + Send {
     /// Returns the bytes of `entries`, one after the other.
     fn read_cache(&mut self, entries: &[CacheEntry]) -> io::Result<Vec<u8>>;
 
-    /// Takes an entry's bytes as an executable with the same kind of device, program and settings has given them.
+    /// Overwrites an entry with bytes from `read_cache` of an executable with the same kind of device, program and
+    /// settings.
     fn write_cache(&mut self, entry: CacheEntry, bytes: &[u8]);
 }

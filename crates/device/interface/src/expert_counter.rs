@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use flowrig_program::Program;
 
-/// The counts of the experts that a device holds of one mixture. Clones share their counts, which any thread may read.
+/// The number of rows routed to each expert that a device holds of one mixture-of-experts layer. Clones share their
+/// counts, which any thread may read.
 #[derive(Clone, Debug)]
 pub struct ExpertCounter {
     pub layer: usize,
@@ -26,7 +27,7 @@ impl ExpertCounter {
         program.mixtures.iter().map(|mixture| Self::new(mixture.layer, held(mixture.gate_up))).collect()
     }
 
-    /// Takes one number of rows for each of the experts.
+    /// Adds a number of rows to each held expert's count, in the order of `experts`.
     pub fn add(&self, rows: impl Iterator<Item = usize>) {
         self.rows.iter().zip(rows).for_each(|(count, rows)| _ = count.fetch_add(rows as u64, Relaxed));
     }

@@ -1,4 +1,5 @@
-//! The choices that a program is compiled with, and how they divide the cache's memory between its two kinds.
+//! The settings that a program is compiled with, and how the cache's memory is divided between KV blocks and the states
+//! of recurrent layers.
 
 use flowrig_program::Program;
 use flowrig_quant::{CacheFormat, WeightFormat};
@@ -24,7 +25,7 @@ pub struct CacheSettings {
     pub block_size: usize,
     /// Blocks and states together take at most this much memory.
     pub max_bytes: usize,
-    /// More blocks than this for each block table could never be used.
+    /// The most blocks for each block table that the sequences could ever use.
     pub max_blocks: usize,
     /// The most sequences that run at once, which the pool of states is sized for.
     pub max_sequences: usize,
@@ -57,7 +58,8 @@ impl CacheSize {
 
 /// The pool of states has room for the running sequences and for the snapshots that they take.
 const STATES_PER_SEQUENCE: usize = 8;
-/// It also has a snapshot for every so many blocks, since cached blocks serve no prompt without a state to start from.
+/// The pool also has one slot for a snapshot per this many blocks, since a prefix hit needs both the cached blocks and
+/// a state to start from.
 const BLOCKS_PER_SNAPSHOT: usize = 8;
 
 impl CacheSettings {

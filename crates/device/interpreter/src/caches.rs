@@ -44,7 +44,7 @@ impl Caches {
         }
     }
 
-    /// Returns what is left of one head of a key or a value after it has been put in the cache's format.
+    /// Returns one head of a key or a value after a round trip through the cache's format.
     pub fn round(&self, head: &[f32]) -> Vec<f32> {
         let bits = match self.format {
             CacheFormat::Float(format) => return head.iter().map(|&value| format.round(value)).collect(),

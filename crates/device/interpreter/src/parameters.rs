@@ -1,4 +1,4 @@
-//! A program's parameters as plain floats. Each weight has the value that it has in the format that it is served in.
+//! A program's parameters as plain floats. Each weight is first rounded to the format that its layer is served in.
 
 use std::io;
 
@@ -98,7 +98,7 @@ impl Linear {
     }
 }
 
-/// Returns what is left of a weight row in floats after it has been put in `format`.
+/// Returns a weight row after a round trip through `format`.
 fn round(row: &[f32], format: WeightFormat) -> Vec<f32> {
     match format {
         WeightFormat::Float(format) => row.iter().map(|&weight| format.round(weight)).collect(),

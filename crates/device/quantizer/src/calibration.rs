@@ -3,6 +3,9 @@
 //!
 //! It holds the residual stream of every token, and the weights of only one sublayer, in int8. Each sublayer is lowered to
 //! a program of its own by the code that lowers the whole model, so the pass computes what serving does.
+//!
+//! A [`Piece`] is the part of the model that such a program covers, and its [`Taps`] are the buffers that the pass
+//! reads afterwards. To *show* a row is to pass it to the caller's `show` function.
 
 use std::io;
 use std::ops::Range;
@@ -91,7 +94,8 @@ impl<'a> CalibrationPass<'a> {
         tokens.start * self.weights.spec.hidden_size..tokens.end * self.weights.spec.hidden_size
     }
 
-    /// Runs a piece on all texts, shows each token's two taps, and returns the residual stream after the piece.
+    /// Runs a piece on all texts, shows each token's `normalised` and `inner` taps, and returns the residual stream
+    /// after the piece.
     fn run(&self, piece: Piece, mut show: impl FnMut(&[f32], &[f32])) -> io::Result<Vec<f32>> {
         let mut compiled = self.compile(piece)?;
         let mut after = Vec::with_capacity(self.stream.len());
@@ -140,6 +144,7 @@ impl<'a> CalibrationPass<'a> {
         Ok(())
     }
 
+    /// Moves the pass beyond a sublayer with experts, given what [`Self::route`] returned for it.
     pub fn leave(&mut self, mixed: Mixed) {
         self.stream = mixed.after;
     }

@@ -14,7 +14,7 @@ pub(crate) struct Floats {
 }
 
 impl Floats {
-    /// Reads a layer some thousand weight rows at a time, since a whole table in `f32` is large.
+    /// Reads a layer `BATCH_ROWS` weight rows at a time, since a whole embedding table in `f32` is large.
     pub fn batches<'a>(linear: &'a LinearWeights) -> io::Result<impl Iterator<Item = io::Result<Self>> + 'a> {
         let Rows::Floats(read) = linear.rows(WeightFormat::Float(FloatFormat::F32))? else {
             return Err(io::Error::other("the model is quantized already; start from its weights in floats"));

@@ -2,6 +2,9 @@
 //!
 //! With the inputs' moments as `R * R^T` for an upper triangular `R`, a row's errors `e` cost the squared length of
 //! `e * R`. Its element `j` is least if weight `j` is rounded towards `w[j] + sum(e[i] * R[i, j] / R[j, j] for i < j)`.
+//!
+//! A *block* is 64 inputs that are rotated together and share a scale. It is *narrow* if its codes have four bits, and
+//! *wide* if they have more.
 
 use faer::linalg::matmul::matmul;
 use faer::{Accum, Mat, MatMut, MatRef, get_global_parallelism};
@@ -14,12 +17,14 @@ use crate::floats::Floats;
 use crate::moments::Hessian;
 use crate::plan::Plan;
 
-/// The parts of the method. Each can be left out, to see what it buys.
+/// The techniques of the quantizer. Each can be turned off, to measure what it gains.
 #[derive(Clone, Copy, Debug)]
 pub struct Techniques {
+    /// Whether four-bit codes stand for the levels of a lookup table, instead of evenly spaced ones.
     pub table: bool,
     pub clipping: bool,
     pub reordering: bool,
+    /// Whether the blocks whose errors cost most get six or eight bits.
     pub outliers: bool,
     pub gptq: bool,
 }
@@ -74,7 +79,7 @@ impl Grid {
     }
 }
 
-/// What the errors of a block's weights mean for each other.
+/// How the rounding error of each weight in a block shifts the targets of the later ones, and what it costs.
 struct Feedback {
     /// `[i][j]` carries the error of weight `i` to a later weight `j`.
     carries: Vec<[f32; BLOCK]>,

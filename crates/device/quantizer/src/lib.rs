@@ -39,7 +39,8 @@ pub fn set_threads(threads: usize) -> io::Result<()> {
     rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().map_err(io::Error::other)
 }
 
-/// Writes one file for each layer, one for the tables, and their index into `folder`. It calls `progress` after each layer.
+/// Writes one file for each layer, one for the *tables* (the embeddings and the output layer), and their index into
+/// `folder`. It calls `progress` after each layer.
 pub fn quantize(weights: &Weights, method: Method, folder: &Path, mut progress: impl FnMut()) -> io::Result<()> {
     let file_count = weights.spec.layer_count() + 1;
     let mut index = Map::new();

@@ -10,7 +10,8 @@ use rayon::prelude::*;
 
 /// Rows are summed in batches of this many, for the speed of the product.
 const BATCH_ROWS: usize = 1024;
-/// This is GPTQ's damping. It is relative to each channel's own energy, since one outlier can outweigh all others together.
+/// This is GPTQ's damping. It is relative to each channel's own *energy* (the sum of its squared inputs), since one
+/// outlier can outweigh all others together.
 const DAMPING: f64 = 0.01;
 /// With few samples, as a rarely routed expert has, correlations are mostly chance. This much damping is added when there
 /// are as many samples as channels.

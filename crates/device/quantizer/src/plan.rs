@@ -1,18 +1,22 @@
 //! Decides the order in which a layer's inputs are stored, and how many bits each rotation block of them gets.
 //!
-//! As in Atom, outlier channels are gathered in a few blocks, and those are kept more precisely.
+//! As in Atom, outlier channels are gathered in a few blocks, and those are kept more precisely. A *block* is 64 inputs
+//! that are rotated together, and to *widen* one is to give it more than four bits. An input's *energy* is the sum of
+//! its squares over the calibration tokens.
 
 use flowrig_quant::groups::BLOCK;
 
 use crate::floats::Floats;
 use crate::moments::Hessian;
 
-/// Inputs are reordered only within this many slices at most, which ranks can then hold apart.
+/// The inputs are cut into at most this many slices, and reordered only within each, so that tensor parallelism can
+/// still split the layer between slices.
 const MAX_SLICES: usize = 8;
 /// A block can be widened to these numbers of bits. Each step lowers the error by this share of the block's variance.
 const WIDENINGS: [(u8, f64); 2] = [(6, 0.0066), (8, 0.00056)];
 
-/// Returns the length of the most slices that `inputs` can be cut into, each of whole rotation blocks and whole `unit`s.
+/// Returns the length of a slice, when `inputs` are cut into as many equal slices as possible that are each a multiple
+/// of the rotation block and of `unit`.
 pub(crate) fn slice_len(inputs: usize, unit: usize) -> usize {
     let fits = |len: &usize| len.is_multiple_of(BLOCK) && len.is_multiple_of(unit) && inputs.is_multiple_of(*len);
     (1..=MAX_SLICES).rev().map(|slices| inputs / slices).filter(|&len| len > 0).find(fits).unwrap_or(inputs)
@@ -59,7 +63,7 @@ impl Plan {
     }
 }
 
-/// Widens the blocks that gain most for their size, as far as `spare_bits` pay for it, and lowers those.
+/// Widens the blocks that gain most for each added bit, until `spare_bits` run out, and subtracts what it has spent.
 pub(crate) fn widen(plans: &mut [&mut Plan], spare_bits: &mut f64) {
     let mut options = Vec::new();
     for (index, plan) in plans.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! Quantizes the parameters of one sublayer, which are given as the weights of that piece of the model.
+//! Quantizes the parameters of one sublayer. The `weights` that these functions take hold only that sublayer.
 
 use std::io;
 
@@ -65,9 +65,9 @@ pub(crate) fn add_int8(file: &mut TensorFile, weights: &Weights) -> io::Result<(
 pub(crate) struct Calibrator<'a> {
     pub pass: CalibrationPass<'a>,
     pub techniques: Techniques,
-    /// For each entry of `SPARE_BITS`, these are the bits that earlier sublayers had too few of to widen a block.
+    /// For each entry of `SPARE_BITS`, these are the bits that earlier sublayers left over, which the next may spend.
     unspent_bits: [f64; 2],
-    /// Every weight gets these extra bits besides, which the tables have saved.
+    /// The further bits for each weight that were saved by storing the embeddings and the output layer below int8.
     saved_bits: f64,
 }
 

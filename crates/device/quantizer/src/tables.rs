@@ -1,4 +1,4 @@
-//! Quantizes the output layer and the embeddings.
+//! Quantizes the *tables*: the output layer and the embeddings.
 
 use std::io;
 
@@ -14,12 +14,13 @@ use crate::moments::Moments;
 use crate::plan::Plan;
 use crate::tensor_file::{TensorFile, stored_name};
 
-/// Nothing after the output layer evens out its errors, so four bits are too few for it.
+/// The width of the tables' codes. Nothing after the output layer evens out its errors, so four bits are too few.
 const BITS: u8 = 6;
 /// The layers get at most this many of the saved bits for each weight. A model that is mostly its tables becomes smaller.
 const MAX_SAVING: f64 = 0.3;
 
-/// Returns the bits that the tables save against int8, for each weight of the layers, where those bits buy more.
+/// Returns the bits that the tables save against int8, divided by the number of all other weights. The other layers get
+/// these extra bits, since they lower the error more there.
 pub(crate) fn saving(weights: &Weights) -> f64 {
     let count = |of_tables| {
         weights
@@ -37,7 +38,8 @@ pub(crate) fn add_int8(file: &mut TensorFile, weights: &Weights, tables: &[Linea
     tables.iter().try_for_each(|&id| file.add_int8(&module(id), Floats::batches(weights.linear(id))?))
 }
 
-/// The first of `tables` is the output layer.
+/// Quantizes the tables to `BITS` bits, with the calibration pass at the end of the model. The first of `tables` is the
+/// output layer.
 pub(crate) fn add_calibrated(
     file: &mut TensorFile,
     weights: &Weights,

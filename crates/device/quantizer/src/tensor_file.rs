@@ -45,7 +45,7 @@ impl TensorFile {
         bias.into_iter().for_each(|bias| self.add_floats(format!("{module}.bias"), &[bias.len()], &bias));
     }
 
-    /// The rows come in `batches`, since a table in floats is large.
+    /// Rounds a layer to int8 and adds it. The rows come in `batches`, since an embedding table in floats is large.
     pub fn add_int8(&mut self, module: &str, batches: impl Iterator<Item = io::Result<Floats>>) -> io::Result<()> {
         let (mut codes, mut scales) = (Vec::new(), Vec::new());
         for batch in batches {
@@ -73,7 +73,7 @@ impl TensorFile {
         self.0.push((format!("{module}.{}", stored::SCALES), Dtype::BF16, vec![rows.len(), bits.len()], scales));
     }
 
-    /// Stores the order of a layer's inputs, unless it is their own.
+    /// Stores the order of a layer's inputs, unless they have not been reordered.
     pub fn add_order(&mut self, module: &str, order: &[usize]) {
         if !order.is_sorted() {
             let bytes = order.iter().flat_map(|&input| (input as u32).to_le_bytes()).collect();

@@ -1,4 +1,5 @@
-//! Carries out a program's exchanges on matrices in the host's memory. MPI sends those as they are, without a copy.
+//! Carries out a program's *exchanges*, its operations between ranks, on matrices in the host's memory. MPI sends the
+//! matrices without a copy. A *part* is a rank's index within its pipeline stage, and a *term* is its addend in a sum.
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,7 +18,8 @@ use crate::shuffle::Shuffle;
 use crate::stage::Stage;
 use crate::sums::Sum;
 
-/// With this many rows for a layer's weights, a product is bound by arithmetic, so reading the weights twice costs little.
+/// From this many rows on, a matrix product is bound by arithmetic. Splitting a larger batch, and so reading the
+/// weights twice, then costs little.
 pub(crate) const ARITHMETIC_ROWS: usize = 64;
 
 pub(crate) struct Exchanges {
@@ -37,7 +39,8 @@ impl Exchanges {
         Self { stage, layout, sums: VecDeque::new(), sent: VecDeque::new(), steps_away: 0 }
     }
 
-    /// Carries out any exchange but that of spread experts. `buffers` are the program's.
+    /// Carries out any exchange except `SpreadExperts` (expert parallelism), which `shuffle` does. `buffers` are the
+    /// program's.
     pub fn run(
         &mut self,
         exchange: &Exchange,
@@ -93,7 +96,7 @@ impl Exchanges {
         self.stage.gather_shares(residual, &rows)
     }
 
-    /// Returns the rank with the same part, so many stages further round the ring.
+    /// Returns the rank with the same part that is `stages` stages later. The first stage follows the last.
     fn neighbour(&self, stages: usize) -> usize {
         (self.stage.world.rank + stages * self.layout.tensor) % self.layout.ranks()
     }
@@ -103,7 +106,8 @@ impl Exchanges {
     }
 
     fn send(&mut self, kernels: &mut Kernels, residual: &mut Matrix, rows: Range<usize>) -> io::Result<()> {
-        // With more than one for each step in flight, the oldest has long been received, and its matrix is free.
+        // Once there are more transfers than steps in flight, the oldest has been received, and its matrix can be
+        // reused.
         let spare = match self.sent.len() > self.layout.pipeline {
             true => self.sent.pop_front().expect("there are some").finish()?,
             false => kernels.matrix(residual.rows(), residual.columns())?,

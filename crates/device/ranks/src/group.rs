@@ -20,6 +20,7 @@ use crate::watch::{self, Watch};
 /// Ranks may take this many times `max_silence` to join, since launchers take long to reach many hosts.
 const START_TIMEOUTS: u32 = 10;
 
+/// What a rank needs to know to join its group.
 pub struct GroupSettings {
     /// All ranks must have the same value for each of these names.
     pub settings: Vec<(String, String)>,
@@ -53,7 +54,7 @@ pub struct Group {
     difference: Option<String>,
     /// While this is set, the ranks are waiting for each other's shards, and hear no command.
     pub(crate) is_loading: Arc<AtomicBool>,
-    /// This can be upgraded for as long as this rank's runner lives.
+    /// This weak reference is alive as long as this rank's runner is, and MPI is not ended before then.
     pub(crate) peers_alive: OnceLock<Weak<()>>,
 }
 

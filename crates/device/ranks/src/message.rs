@@ -33,8 +33,9 @@ pub struct Load {
     /// This identifies the model's files, so that a rank with other files can refuse.
     pub fingerprint: String,
     pub max_len: usize,
-    /// Spread experts are placed by these counts.
+    /// With expert parallelism, these recorded counts of rows decide which rank holds each expert.
     pub counts: Option<ExpertCounts>,
+    /// Whether the rank reports its experts' counts with each heartbeat.
     pub wants_counts: bool,
 }
 
@@ -101,7 +102,7 @@ impl Outbox {
     }
 
     pub fn send(&mut self, ranks: impl IntoIterator<Item = usize>, message: &impl Serialize) -> io::Result<()> {
-        // An error here has failed the world, so the next wait reports it.
+        // An error here has marked the `World` as failed, so the next wait reports it.
         self.open.retain_mut(|transfer| !transfer.is_done().unwrap_or(false));
         let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
         let (len, mut transfer) = (bytes.len(), Transfer::new(&self.world, self.tag, bytes));

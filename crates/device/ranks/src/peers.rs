@@ -63,7 +63,8 @@ impl Group {
 }
 
 impl MpiPeers {
-    /// Returns where each rank's bytes lie in those of `entries`, which list each entry's parts in the order of the ranks.
+    /// Returns each rank's byte ranges within the joined bytes of `entries`. There, each entry has the bytes of rank 0,
+    /// then those of rank 1, and so on.
     fn parts(&self, entries: &[CacheEntry]) -> Vec<Vec<Range<usize>>> {
         let mut parts = vec![Vec::new(); self.caches.len()];
         let mut end = 0;
@@ -174,7 +175,7 @@ impl Drop for MpiPeers {
         if std::thread::panicking() {
             self.world.fail("its runner has panicked".into());
         }
-        // An error here has already failed the world, which reports it.
+        // An error here has already marked the `World` as failed, which reports it.
         self.exchanges.drain().and_then(|()| self.commands.flush()).ok();
     }
 }

@@ -1,7 +1,8 @@
-//! Takes rows to the ranks that hold their experts, and brings the outputs back, after FUSCO.
+//! The all-to-all of expert parallelism, modelled on FUSCO. It takes rows to the ranks that hold their experts, and
+//! brings the outputs back. A *pick* is one expert that a row has chosen, with its weight.
 //!
-//! No row is ever permuted. MPI gathers a rank's rows straight from the residual stream, by a list of segments, and they
-//! land where the experts' tiles gather them by index. A row goes to a rank once, and returns as one sum.
+//! No row is ever permuted. MPI gathers a rank's rows straight from the residual stream, by a list of byte ranges, and
+//! the experts' kernels read them by index from where they land. A row goes to a rank once, and returns as one sum.
 
 use std::io;
 use std::ops::Range;
@@ -23,7 +24,8 @@ pub struct Shuffle<'a> {
     pub chosen: usize,
     /// The part that holds each expert.
     pub owners: &'a [usize],
-    /// Whether its own rows go through its experts while the others are on their way, which reads the weights twice.
+    /// Whether this rank runs its own rows through its experts while the other ranks' rows are still on their way. That
+    /// reads the weights twice.
     pub overlaps: bool,
 }
 

@@ -21,7 +21,8 @@ pub struct Stage {
 
 impl Stage {
     pub fn new(world: &Arc<World>, parts: usize, max_rows: usize, columns: usize) -> Self {
-        // A share that is rounded up may come back from every other part.
+        // In expert parallelism, every other part may return a result for each row of this part's share. Shares are
+        // rounded up, so that can exceed `max_rows`.
         let shape = (max_rows + parts, columns);
         Self { world: Arc::clone(world), part: world.rank % parts, parts, shape, spares: Vec::new() }
     }

@@ -51,7 +51,7 @@ impl Staging {
                     .try_for_each(|step| self.run(exchanges, step, device, batch, rows.clone()));
             }
             Exchange::StartSum { term, ref mut scatters } => {
-                // For that, every rank also needs all rows of the sum before.
+                // Since every rank routes all rows, each needs the whole sum, and not only its share of the rows.
                 *scatters = false;
                 (Some(term), None)
             }

@@ -1,4 +1,4 @@
-//! Sums over the ranks of a stage.
+//! The all-reduce of tensor parallelism. Each rank of a pipeline stage has one *term* of the sum: a matrix of rows.
 //!
 //! `MPI_Allreduce` picks its order of addition by the size of the message, which would make a row's bits depend on
 //! its batch. So ranks exchange their terms, and add them in the order of their ranks.
@@ -11,8 +11,8 @@ use flowrig_kernels::{Kernels, Matrix, Store};
 use crate::mpi::{Tag, Transfer};
 use crate::stage::Stage;
 
-/// Sending each rank a whole term takes one round of messages. Summing in shares takes two, but far fewer bytes, and is
-/// used once it saves more than this.
+/// Sending each rank a whole term takes one round of messages. If each rank sums only its share of the rows and then
+/// passes it on, that takes two rounds but fewer bytes. The second way is used once it saves more than this.
 const MAX_WHOLE_BYTES: usize = 64 << 10;
 
 /// A sum whose terms are on their way.
@@ -20,6 +20,7 @@ pub(crate) struct Sum {
     own: Transfer<Matrix>,
     others: Vec<Transfer<Matrix>>,
     rows: Range<usize>,
+    /// Whether each rank ends up with only its share of the summed rows, as in a reduce-scatter.
     scatters: bool,
     /// Whether each rank adds up only its share of the rows. Both ways give the same bits.
     is_in_shares: bool,

@@ -18,7 +18,8 @@ use crate::mpi::{Tag, World};
 
 const BEAT: Duration = Duration::from_millis(500);
 const TICK: Duration = Duration::from_millis(100);
-/// After a failure, rank 0 has this long to end its requests with an error. The others wait twice as long for it.
+/// After a failure, rank 0 has this long to end its requests with an error before it aborts the job. The other ranks
+/// wait twice as long before they abort it themselves.
 const FAREWELL: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
@@ -31,7 +32,8 @@ struct Beat {
 
 pub(crate) struct Watch {
     world: Arc<World>,
-    /// These count the ticks since each rank's last heartbeat. Unlike a clock, they stand still while this process does.
+    /// These count the ticks since each rank's last heartbeat. Unlike a clock, they do not advance while this process
+    /// is suspended.
     silences: Vec<AtomicU32>,
     pub is_closing: AtomicBool,
     pub is_closed: AtomicBool,
@@ -89,7 +91,8 @@ impl Watch {
                     self.partners(),
                     &Beat { is_last, wants_stop, failure: world.failure().map(Into::into), counts },
                 )?;
-                // This is sent one heartbeat later, so that rank 0 first gets its own copy of a signal for all ranks.
+                // A stop signal is reported one heartbeat late. If it went to all ranks, rank 0 then gets its own
+                // signal first.
                 wants_stop = self.has_stop_signal.load(Relaxed);
             }
             while let Some((rank, beat)) = try_receive::<Beat>(world, None, Tag::Beat)? {

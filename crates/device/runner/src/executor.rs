@@ -22,7 +22,8 @@ struct InFlight {
     step: Step,
     /// So far, the outcome has only what the step exported.
     outcome: Outcome,
-    /// This is `None` while the step's head is held back, so that masks can still come for its queries.
+    /// This is `None` until the step's LM head and sampling have been submitted. They may be held back until `wait`,
+    /// which brings the grammars' masks.
     submission: Option<Submission>,
 }
 
@@ -30,7 +31,8 @@ fn queries(spans: &[Span]) -> impl Iterator<Item = (RequestId, &Query)> {
     spans.iter().flat_map(|span| span.queries.iter().map(|query| (span.request, query)))
 }
 
-/// Replaces each `AWAITED` token in `next` by the id that tells the device which answer of `last` to take.
+/// When a step runs ahead, `AWAITED` stands for a token that `last` is still sampling. This replaces each in `next` by
+/// the id that tells the device which of the samples of `last` to take.
 fn resolve_awaited(next: &mut Step, last: &Step) -> Result<(), ExecutorError> {
     let answers: HashMap<_, _> = queries(&last.spans).map(|(request, _)| request).zip(FIRST_ANSWER..).collect();
     for Span { request, tokens, queries, .. } in &mut next.spans {

@@ -29,8 +29,9 @@ pub(crate) fn split(spans: &[Span], mut rows: usize, has_states: bool) -> [Vec<S
     halves
 }
 
-/// Passes a span's state from one piece to the next through a slot that the second piece overwrites anyway. Returns `None`
-/// if there is no such slot, and the span has to stay whole.
+/// Splits the recurrent state of a span that is cut at the position `cut`. The first half hands its state to the second
+/// through a slot that the second overwrites anyway. Returns `None` if there is no such slot, and the span has to stay
+/// whole.
 fn split_state(state: &StateView, cut: usize) -> Option<[StateView; 2]> {
     let (before, after) = state.writes.split_at(state.writes.partition_point(|write| write.end <= cut));
     let slot = after.last()?.slot;

@@ -20,7 +20,7 @@ pub trait Peers: Send {
     /// and states that any has, each with the bytes of all ranks.
     fn join_caches(&mut self, own: CacheSize) -> io::Result<CacheSize>;
 
-    /// On rank 0, this makes the other ranks repeat the call. On those, it does nothing.
+    /// On rank 0, this makes the other ranks repeat the call. On any other rank, it sends nothing.
     fn announce(&mut self, call: Call) -> io::Result<()>;
 
     /// Says whether a step with this number of rows is faster as two microbatches, of which one computes while the
@@ -40,6 +40,6 @@ pub trait Peers: Send {
     /// ranks.
     fn read_cache(&mut self, executable: &mut dyn Executable, entries: &[CacheEntry]) -> io::Result<Vec<u8>>;
 
-    /// On rank 0, this gives each rank its part of an entry that ranks with the same layout have read.
+    /// On rank 0, this writes an entry on all ranks. The bytes come from `read_cache` in a group with the same layout.
     fn write_cache(&mut self, executable: &mut dyn Executable, entry: CacheEntry, bytes: &[u8]) -> io::Result<()>;
 }

@@ -1,4 +1,5 @@
-//! Runs the two sections of a program, on one device or as one rank of several.
+//! Runs a program on one device, or as one rank of several. Its *forward* section takes all of a step's tokens through
+//! the layers, and its *head* computes the logits of the rows that need them.
 
 use std::io;
 use std::ops::Range;
@@ -31,14 +32,15 @@ pub struct Runner {
     pub(crate) tokenizer_len: usize,
 }
 
-/// Is given a buffer of logits, and which of the rows that were asked for are in it.
+/// A callback that gets a buffer of logits, and which range of the requested rows the buffer holds.
 pub(crate) type TakeLogits<'a> = dyn FnMut(&mut dyn Executable, BufferId, Range<usize>) -> io::Result<()> + 'a;
 
 /// Rows that the device has prepared.
 type Prepared = (BatchId, Range<usize>);
 
 impl Runner {
-    /// Compiles `weights` on `device`. Weights that are cut need `peers`, and then this returns when all ranks have loaded.
+    /// Compiles `weights` on `device`. A shard of a model needs `peers`, and then this returns when all ranks have
+    /// loaded.
     pub fn load(
         device: &dyn Device,
         weights: &Weights,
@@ -86,7 +88,7 @@ impl Runner {
         counters.filter(|(_, mixture)| mixture.is_counted).map(|(counter, _)| counter).collect()
     }
 
-    /// Gives direct access to this rank's device, for a rank that serves rank 0's copies of the cache.
+    /// Gives direct access to this rank's device, so that the rank can read and write its cache when rank 0 asks.
     pub fn executable(&mut self) -> &mut dyn Executable {
         self.executable.as_mut()
     }
@@ -125,8 +127,8 @@ impl Runner {
         Ok(())
     }
 
-    /// Runs the head for some `rows` of the oldest step that has had none, and submits the step. On rank 0, `take` is
-    /// given their logits.
+    /// Runs the head for some `rows` of the oldest step whose head has not run yet, and submits the step. On rank 0,
+    /// `take` is given their logits.
     pub fn head(&mut self, rows: &[usize], take: &mut TakeLogits) -> io::Result<Submission> {
         self.peers.iter_mut().try_for_each(|peers| peers.announce(Call::Head(rows)))?;
         let program = Arc::clone(&self.program);

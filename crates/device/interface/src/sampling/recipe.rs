@@ -1,4 +1,5 @@
-//! Works out as much of a sample as is possible without the logits, for a device that keeps those in its own memory.
+//! Prepares the sampling of a token for a device that keeps the logits in its own memory. The host works out all that
+//! does not depend on the logits, and the device does the rest.
 
 use flowrig_step::Draw;
 
@@ -8,9 +9,9 @@ use super::random::{is_greedy, uniform};
 /// A change to one token's logit. The bias is added first. Then a positive logit is divided by `repetition` and a negative
 /// one is multiplied by it, and the penalty is subtracted.
 ///
-/// In a step that runs ahead, the last edit's id may stand for an awaited token (see [`crate::FIRST_ANSWER`]). If that token
-/// turns out to have an edit of its own, the device applies only that one, with its `penalty_if_awaited` and with the last
-/// edit's `repetition`.
+/// In a step that runs ahead, the last edit's id may be a placeholder for the *awaited* token, which the step before is
+/// still sampling (see [`crate::FIRST_ANSWER`]). If that token turns out to have an edit of its own, the device applies
+/// only that one, with its `penalty_if_awaited` and with the last edit's `repetition`.
 pub struct Edit {
     pub id: u32,
     pub bias: f32,
@@ -19,8 +20,8 @@ pub struct Edit {
     pub penalty_if_awaited: f32,
 }
 
-/// How to sample one token. After the edits, the mask and the filters, it is the first id at which the running sum of the
-/// remaining weights passes the share `uniform` of their total.
+/// How to sample one token. After the edits, the mask and the filters, the sample is the first id at which the running
+/// sum of the remaining softmax weights passes the fraction `uniform` of their total.
 pub struct Recipe {
     /// There is at most one edit for each id, and their ids rise.
     pub edits: Vec<Edit>,

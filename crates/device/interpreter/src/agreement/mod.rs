@@ -32,7 +32,7 @@ impl Bound {
     pub const F32: Self = Self { mean: 1e-5, worst: 1e-4, noticed_factor: 1.001 };
     /// Weights are exact, and keys, values and perhaps activations are rounded to f16.
     pub const F16: Self = Self { mean: 0.005, worst: 0.05, noticed_factor: 1.05 };
-    /// They are rounded to bf16 instead, or the cache is in int8.
+    /// As `F16`, but the rounding is to bf16, or the cache is in int8.
     pub const BF16: Self = Self { mean: 0.04, worst: 0.3, noticed_factor: 1.5 };
     /// The weights are a checkpoint's own codes, and activations are rounded to int8.
     pub const INT8_ACTIVATIONS: Self = Self { mean: 0.06, worst: 0.5, noticed_factor: 1.5 };
@@ -112,7 +112,8 @@ impl Reference {
         Ok(distances)
     }
 
-    /// Checks that the model on `device` is within `bound`, and that each half of the bound fails for a planted fault.
+    /// Checks that the model on `device` is within `bound`, and that the limits on the mean and on the worst token each
+    /// catch a planted fault.
     pub fn check(&self, device: &dyn Device, weights: &Weights, formats: Formats, bound: Bound) -> Result<(), Failure> {
         // The skipped row is that of the least likely token, since another's logprob may be near a uniform guess anyway.
         let row = (0..self.logprobs.len()).min_by(|&a, &b| self.logprobs[a].total_cmp(&self.logprobs[b]));

@@ -22,10 +22,12 @@ use tolerance::{Value, judge};
 use crate::formats::BLOCK_SIZE;
 use crate::{Failure, Formats, Interpreter};
 
-/// Logprobs come from the same logits, so only a sum in `f32` over the vocabulary lies between the two sides.
+/// How far the device's logprobs may be from the interpreter's. Both come from the same logits, so only the rounding of
+/// an `f32` sum over the vocabulary differs.
 const LOGPROB_TOLERANCE: f32 = 1e-4;
 
-/// In every float format, these bytes are a huge value. They are not NaN, because wgpu relies on never storing one.
+/// The caches are first filled with this byte, which makes a huge value in every float format. NaN would not do,
+/// because the GPU's attention relies on the cache holding only finite values.
 const STALE_BYTE: u8 = 0x7B;
 
 /// Runs the program of `weights` on `device` and on the interpreter, through several steps of several sequences.

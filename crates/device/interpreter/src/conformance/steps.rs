@@ -10,8 +10,9 @@ const SEQUENCES: usize = 3;
 /// The buffers have more rows than any step, so that a write past the batch shows.
 pub(super) const BUFFER_ROWS: usize = 72;
 
-/// Each step has a first row, as the second microbatch of a rank has, and a number of tokens for each sequence. The numbers
-/// of rows lie below, on and above the edges of tiles. The first sequence grows past two tiles of attention.
+/// Each step is its first row in the buffers, which is not always zero, as in a rank's second microbatch, and the
+/// number of tokens for each sequence. The numbers of rows lie below, on and above the sizes of the kernels' tiles. The
+/// first sequence grows past two tiles of attention.
 pub(super) const STEPS: [(usize, [usize; SEQUENCES]); 12] = [
     (0, [65, 0, 0]),
     (0, [1, 0, 0]),
@@ -65,7 +66,7 @@ impl<'a> Sequences<'a> {
         self.slots.shuffle(random);
     }
 
-    /// Appends so many random tokens to each sequence.
+    /// Appends `counts` random tokens to the sequences, and returns the spans of that step.
     pub fn advance(&mut self, counts: [usize; SEQUENCES], random: &mut StdRng) -> Vec<Span> {
         let mut spans = Vec::new();
         for (sequence, count) in counts.into_iter().enumerate().filter(|&(_, count)| count > 0) {

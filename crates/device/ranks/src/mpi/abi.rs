@@ -30,7 +30,7 @@ macro_rules! calls {
         }
 
         impl Calls {
-            /// The library then stays loaded.
+            /// Loads the library at `path` and looks up its functions. It is never unloaded.
             pub fn load(path: &Path) -> Result<Self, libloading::Error> {
                 // SAFETY: only the standard ABI has `MPI_Abi_get_version`, and that fixes these signatures.
                 unsafe {

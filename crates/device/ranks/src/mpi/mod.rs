@@ -23,7 +23,7 @@ use crate::launcher;
 
 /// A waiting rank spins for this long, which is more than most gaps between steps.
 const SPIN: Duration = Duration::from_millis(2);
-/// After spinning, a rank sleeps for this part of the time that it has waited.
+/// After spinning, a rank sleeps between polls for the time that it has waited so far, divided by this.
 const WAIT_PER_SLEEP: u32 = 32;
 const MAX_SLEEP: Duration = Duration::from_millis(10);
 
@@ -139,7 +139,8 @@ impl World {
         }
     }
 
-    /// Returns the sender and the length of a message that has arrived. This also moves all other transfers on.
+    /// Returns the sender and the length of a message that has arrived. The call also lets MPI progress other
+    /// transfers.
     pub(crate) fn probe(&self, from: Option<usize>, tag: Tag) -> io::Result<Option<(usize, usize)>> {
         let (from, mut status, mut is_there) =
             (from.map_or(abi::ANY_SOURCE, |rank| rank as c_int), Status::default(), 0);

@@ -14,9 +14,12 @@ use flowrig_kernels::Matrix;
 use super::abi::{BYTE, COMM_WORLD, Calls, Count, Handle, Status};
 use super::{Tag, World};
 
-/// Each poll moves only a piece of a large message, so a rank that slept between polls would slow it down.
+/// A rank that waits for a transfer spins this long before it sleeps. Each poll moves only a piece of a large message,
+/// so sleeping between polls would slow it down.
 const TRANSFER_SPIN: Duration = Duration::from_millis(500);
 
+/// Memory that MPI can send from and receive into.
+///
 /// # Safety
 /// The bytes stay where they are when the value moves, and may hold anything.
 pub(crate) unsafe trait Memory {
