@@ -19,7 +19,7 @@ pub struct StateRows {
     pub rows: Range<usize>,
     /// The slot with the state before the first row. Without one, that state is zero.
     pub read: Option<usize>,
-    /// Each pair is a row, and the slot that receives the state after that row. The rows must not fall.
+    /// Each pair is a row, and the slot that receives the state after that row. The pairs must be sorted by row.
     pub writes: Vec<(usize, usize)>,
 }
 

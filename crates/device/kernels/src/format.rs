@@ -29,7 +29,7 @@ pub(crate) trait Operand: Sized {
         simd.mul_add(stationary, simd.splat(input[0]), sums)
     }
 
-    /// Adds to `sums` the product of the input rows and a whole panel of weights.
+    /// Adds to `sums` the product of the input rows and a whole *panel*: the packed weights of one tile's columns.
     #[inline(always)]
     fn multiply_panel<S: Simd, const ROWS: usize>(
         simd: S,

@@ -1,4 +1,4 @@
-//! The tile operands for [`flowrig_quant::int8`], which hold four codes in each lane.
+//! The [`Operand`]s that multiply [`flowrig_quant::int8`] codes, with four codes in each 32-bit SIMD lane.
 //!
 //! An instruction may sum more than the wanted product, for example because it needs unsigned weights. This *surplus*
 //! must be one term that depends only on the weights and one that depends only on the inputs. A tile subtracts both at

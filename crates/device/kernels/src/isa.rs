@@ -10,6 +10,8 @@ use crate::simd::{Portable, Simd};
 #[derive(Clone, Copy, Debug)]
 pub struct Isa(pub(crate) Token, &'static str);
 
+/// Holds the [`Simd`] value of an instruction set. That value is called a *token*, since it proves that the CPU has the
+/// set.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Token {
     #[cfg(target_arch = "x86_64")]
@@ -90,7 +92,8 @@ macro_rules! with_whole_simd {
     };
 }
 
-/// Like `with_whole_simd`, for work without integer products. Instruction sets that differ only in those share code.
+/// Like `with_whole_simd`, for work without integer products. Instruction sets that differ only in their integer
+/// products then share one compiled copy.
 macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
         $crate::isa::with_whole_simd!($isa, |whole| {

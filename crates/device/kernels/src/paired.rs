@@ -1,4 +1,7 @@
 //! An exact int8 product for x86 CPUs without VNNI, whose `maddubs` multiplies bytes into saturating 16-bit sums.
+//!
+//! A *step* is four input codes, and the products of two steps are added in 16 bits. Codes that could overflow that sum
+//! are zeroed in the encoded row and listed after it as *spills*, which are multiplied separately.
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
@@ -7,7 +10,7 @@ use crate::integer::{Int8Bytes, Int8Operand};
 use crate::simd::Simd;
 use crate::tile::{MAX_TILE_VECTORS, Operands, Sums};
 
-/// In a pair of steps, at worst the odd codes of each spill, and then the rest of the second.
+/// A pair of steps has at most this many spills: the odd codes of each step, and then the rest of the second step.
 const MAX_SPILLS_PER_PAIR: usize = 3;
 const ODD_CODES: u32 = 0xFF00_FF00;
 

@@ -17,7 +17,8 @@ use flowrig_profile::Phase;
 use crate::memory::SharedSlice;
 use crate::topology::{self, Core};
 
-/// This is longer than the gaps inside and between steps, and short enough that an idle server uses no CPU.
+/// An idle worker spins this long before it sleeps. That is longer than the gaps inside and between steps, and short
+/// enough that an idle server uses no CPU.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_millis(1);
 const SPINS_BEFORE_YIELD: u32 = 512;
 /// This many rows are enough work that taking a task costs little in comparison.

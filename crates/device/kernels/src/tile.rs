@@ -1,7 +1,8 @@
 //! The one inner loop of matrix multiplication, behind float and int8 linear layers and both products of attention.
 //!
-//! It computes a *tile*: the sums of a few input rows and a few vectors of columns, which all stay in registers.
-//! Between its steps the caller prefetches the next weights or KV, so memory and arithmetic overlap within a core.
+//! It computes a *tile*: the sums of a few input rows and a few vectors of columns, which all stay in registers. A
+//! *step* is one iteration along the inner dimension. Between steps the caller prefetches the next weights or KV, so
+//! memory and arithmetic overlap within a core.
 
 use std::sync::atomic::{Ordering, compiler_fence};
 

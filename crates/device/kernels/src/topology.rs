@@ -62,7 +62,8 @@ impl CoreShare {
         &cores[self.index * (cores.len() / self.count)..][..cores.len() / self.count]
     }
 
-    /// Pins the calling thread to this share. It runs part of every job, and must keep off other ranks' cores.
+    /// Pins the calling thread to this share, since that thread runs part of every job and must keep off other ranks'
+    /// cores.
     pub fn enter(self) {
         let cpus = Vec::from_iter(self.of(&Topology::detect().cores).iter().flat_map(|core| core.cpus.clone()));
         if !cpus.is_empty() {

@@ -1,8 +1,9 @@
 //! The int8 and int4 formats of the KV cache, in vector instructions. [`flowrig_quant::cache`] defines them.
 //!
-//! Products take the bare codes, widened in registers. A position's scale and minimum are applied afterwards to its
-//! score, or beforehand to its softmax weight. A slab's keys consist of their codes, then 16 scales, then 16 minima,
-//! and so do its values. With four bits, a byte holds two channels of a key, or one channel of two values.
+//! Products take the bare codes, widened in registers. Each position has a *grid*, its scale and minimum, which is
+//! applied afterwards to its score, or beforehand to its softmax weight. A *slab* holds one KV head at 16 positions.
+//! Its keys consist of their codes, then 16 scales, then 16 minima, and so do its values. With four bits, a byte holds
+//! two channels of a key, or one channel of two values.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use flowrig_quant::cache::{Grid, Means, Steps, rotation_block};

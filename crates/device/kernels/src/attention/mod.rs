@@ -29,7 +29,8 @@ use crate::simd::Simd;
 use crate::{Kernels, Matrix, Norm};
 
 const TILE_SLABS: usize = 4;
-/// The softmax advances by this many positions at a time. Another length would round differently, and give other bits.
+/// A *tile* is this many positions, by which the softmax advances at a time. Another length would round differently,
+/// and give other bits.
 const TILE_TOKENS: usize = TILE_SLABS * SLAB_TOKENS;
 
 /// Selects a layer of the cache, and says how that layer turns queries and keys into scores.

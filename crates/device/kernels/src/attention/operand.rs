@@ -6,8 +6,8 @@ use super::SLAB_TOKENS;
 use crate::format::{FloatOperand, Operand};
 use crate::simd::Simd;
 
-/// A format of the cache. The heads that its functions take are padded, and `spare` is scratch space at least as long.
-/// A `token` is the index of a position within its slab.
+/// A number format of the cache. The heads that its functions take are padded, and `spare` is scratch space at least as
+/// long. A *slab* holds one KV head at 16 positions, and a `token` is the index of a position within its slab.
 pub(super) trait CacheOperand: Operand {
     /// The format of the queries and of the softmax weights, which the keys and values are multiplied with.
     type Input: FloatOperand;
@@ -17,8 +17,8 @@ pub(super) trait CacheOperand: Operand {
     /// grid.
     const HAS_GRIDS: bool = false;
 
-    /// Integer formats spread outliers over a head with a Hadamard transform, which is its own inverse and changes no
-    /// dot product. Float formats need none.
+    /// Applies a Hadamard transform to a head in an integer format, to spread its outliers. The transform is its own
+    /// inverse and changes no dot product. For float formats this does nothing.
     #[inline(always)]
     fn hadamard<S: Simd>(_: S, _head: &mut [f32]) {}
 

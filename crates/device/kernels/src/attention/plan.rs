@@ -1,4 +1,5 @@
-//! Cuts a step's rows into tasks, once for all the layers of a block table.
+//! Cuts a step's rows into tasks, once for all the layers of a block table. The cache is stored in *slabs* of 16
+//! positions, and attention reads it in *tiles* of four slabs.
 //!
 //! The rows are cut into *segments*, each of which lies in one slab. Short segments whose block tables begin with the
 //! same blocks form a *bundle*, as in cascade attention or Hydragen: their queries are multiplied with each shared tile

@@ -2,7 +2,8 @@
 //!
 //! A task has the query heads of one KV head at up to 16 positions, of one sequence or of several that share a prefix.
 //! These queries form one small matrix, so each tile of the cache is read once for all of them. Scores are scaled by
-//! `log2(e)`, since powers of two are cheaper to compute than powers of `e`.
+//! `log2(e)`, since powers of two are cheaper to compute than powers of `e`. A *tile* is 64 positions, and a *segment*
+//! is the new positions of one sequence within one 16-position *slab* of the cache.
 
 use std::f32::consts::LOG2_E;
 use std::marker::PhantomData;
@@ -82,7 +83,8 @@ struct OnlineSoftmax<'a, S, F> {
     maxima: &'a mut [f32],
     /// In an integer format, a key's minimum adds the same to each channel, so a score needs the sum of the query.
     query_sums: &'a mut [f32],
-    /// The minima of the values are likewise weighted apart from the codes, in one vector for each query.
+    /// In an integer format, this is the weighted sum of the values' minima, in one vector for each query. It is added
+    /// to every channel at the end.
     weighted_minima: &'a mut [f32],
     /// Scratch space for two padded heads.
     spare: &'a mut [f32],
@@ -331,7 +333,7 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
         }
     }
 
-    /// Does the work of [`Self::add_values`] for so many `vectors` of channels, from `channel` on.
+    /// Does the work of [`Self::add_values`] for `vectors` SIMD vectors of channels, from `channel` on.
     #[inline(always)]
     fn add_channels<const QUERIES: usize>(
         &mut self,

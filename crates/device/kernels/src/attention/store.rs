@@ -1,4 +1,5 @@
-//! Writes a step's keys and values into the cache. A task writes one KV head of one segment, and so touches one slab.
+//! Writes a step's keys and values into the cache. A task writes one KV head of one *segment*: the new positions of one
+//! sequence that lie in one *slab*, the cache's unit of 16 positions.
 
 use super::operand::CacheOperand;
 use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, norm_and_rope};

@@ -1,4 +1,5 @@
-//! Finds the tiles of the cache that a task reads, in order, and prefetches them.
+//! Finds the tiles of the cache that a task reads, in order, and prefetches them. A *tile* is four *slabs* of 16
+//! positions each. `plan.rs` defines tasks and segments.
 
 use std::ops::Range;
 

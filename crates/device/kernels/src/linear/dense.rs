@@ -1,4 +1,6 @@
-//! Splits a dense linear layer into tasks for the pool. A task is one panel of weights and some tiles of input rows.
+//! Splits a dense linear layer into tasks for the pool. A task is one *panel* of weights and some *tiles* of input
+//! rows. A tile is the few rows and outputs whose sums fit in registers, and a panel is the packed weights of those
+//! outputs.
 
 use std::ops::Range;
 
@@ -11,7 +13,8 @@ use crate::{Kernels, Matrix, Norm};
 /// Input rows go through the layer in bands, each of which meets every panel before the next starts. A band may take
 /// this many eighths of the L2 cache, which leaves room for two panels and the output.
 const BAND_EIGHTHS: usize = 3;
-/// Small tasks keep threads from waiting long for the last one, but taking a task first waits for earlier stores.
+/// Each thread gets about this many tasks. Smaller ones would shorten the wait for the last task, but taking a task is
+/// an atomic operation, which stalls until earlier stores are done.
 const TASKS_PER_THREAD: usize = 48;
 
 impl Kernels {

@@ -1,7 +1,8 @@
 //! Runs the experts of a mixture-of-experts layer through index lists, with no permuted copy of the input or output.
 //!
-//! The input is encoded once, and each expert's tiles gather their rows from it by index. The down projection adds
-//! straight into the output. A task is one panel of weights with all its rows, so each weight is read once in a step.
+//! The input is encoded once, and each expert's register tiles gather their rows from it by index. The down projection
+//! adds straight into the output. A task is one *panel* (the packed weights of one tile's outputs) with all the rows
+//! that are routed to it, so each weight is read once in a step.
 
 use std::ops::Range;
 

@@ -1,4 +1,5 @@
-//! The epilogue of a linear layer: scales a tile's sums, adds the bias, applies the activation and stores the result.
+//! The epilogue of a linear layer: scales a tile's sums, adds the bias, applies the activation and stores the result. A
+//! *tile* is the few rows and outputs whose sums were kept in registers, and its `panel` says which outputs those are.
 
 use std::f32::consts::FRAC_2_PI;
 

@@ -1,6 +1,7 @@
 //! Linear layers whose weights stay in [`flowrig_quant::mxfp4`]. A tile widens 32 inputs' weights at a time to `f32`.
 //!
-//! For every 32 inputs, a panel holds four steps of codes, eight to a lane, and then each column's exponent.
+//! A *panel* is the packed weights of one register tile's outputs, which are its *columns*. For every 32 inputs, it
+//! holds four sets of one 32-bit lane for each column, with eight codes to a lane, and then each column's exponent.
 
 use std::io;
 

@@ -1,4 +1,5 @@
-//! Packs float and int8 weights into panels at load time, and reads single weight rows back for embedding look-ups.
+//! Packs float and int8 weights into panels at load time, and reads single weight rows back for embedding look-ups. A
+//! *panel* holds the weight rows of one register tile's outputs, each as one *column*.
 
 use std::io;
 use std::ops::Range;

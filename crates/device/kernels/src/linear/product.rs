@@ -30,6 +30,7 @@ impl TileRow {
     }
 }
 
+/// Some rows to multiply by one *panel* of `linear`: the packed weights of as many outputs as a register tile is wide.
 pub(super) struct Tile<'a> {
     pub linear: &'a Linear,
     pub panel: usize,

@@ -17,6 +17,7 @@ pub struct Choice {
     pub normalises: bool,
 }
 
+/// An expert that a row has chosen, with its routing weight.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Pick {
@@ -49,7 +50,8 @@ impl Choice {
     }
 }
 
-/// The index lists of one step. Each pair of a row and one of its experts has a slot, ordered by expert and then row.
+/// The index lists of one step. Each pair of a row and one of its experts has a *slot*, which is its index in these
+/// lists. Slots are ordered by expert and then by row.
 pub struct Routes {
     pub(super) rows: Range<usize>,
     /// The rows that the slots take in the inner matrix, which lies between the experts' up and down projections.

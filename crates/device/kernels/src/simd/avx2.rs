@@ -27,7 +27,8 @@ impl<const PRODUCT: u8> Avx2<PRODUCT> {
     }
 }
 
-/// Whether the CPU has only one SIMD integer multiplier. Zen 3 and Skylake added a second, along with these features.
+/// Whether the CPU has only one SIMD integer multiplier. Zen 3 and Skylake added a second, and are recognised by
+/// features that came with them: VAES and XSAVEC.
 pub(crate) fn has_one_multiplier() -> bool {
     let is_amd = is_x86_feature_detected!("sse4a");
     !if is_amd { is_x86_feature_detected!("vaes") } else { is_x86_feature_detected!("xsavec") }

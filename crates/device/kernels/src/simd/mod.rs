@@ -61,6 +61,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn splat(self, value: f32) -> Self::Vector;
     fn first_lane(self, vector: Self::Vector) -> f32;
     fn load(self, values: &[f32]) -> Self::Vector;
+    /// Loads four bytes into each lane, without converting them.
     fn load_i8_quads(self, values: &[i8]) -> Self::Vector;
     /// Loads bytes, and widens each to an integer lane.
     fn load_u8(self, values: &[u8]) -> Self::Vector;
@@ -99,8 +100,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn int_to_float(self, vector: Self::Vector) -> Self::Vector;
     /// Adds integer lanes, and wraps on overflow.
     fn add_int(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// Adds to each integer lane of `sums` the products of its four weights and one step of input, in the layout and
-    /// with the surplus of `Self::Int8`.
+    /// Adds to each integer lane of `sums` the products of its four weights and four inputs. The inputs are in the
+    /// layout of `Self::Int8`, and the sum includes that format's surplus (see [`crate::integer`]).
     fn dot_i8(self, sums: Self::Vector, weights: Self::Vector, input: &[f32]) -> Self::Vector;
 
     /// Shifts each lane right, and keeps the bits of each byte that `mask` has.

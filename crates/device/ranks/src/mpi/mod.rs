@@ -96,7 +96,7 @@ impl World {
         Err(self.fail(format!("MPI failed: {}", String::from_utf8_lossy(&text[..len as usize]))))
     }
 
-    /// Ends every wait from now on. The first reason stands.
+    /// Marks the job as failed, which ends every wait from now on with an error. Only the first reason is kept.
     pub(crate) fn fail(&self, reason: String) -> io::Error {
         io::Error::other(self.failure.get_or_init(|| reason).clone())
     }

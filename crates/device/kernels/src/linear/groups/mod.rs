@@ -1,9 +1,10 @@
 //! Linear layers whose weights stay in the layouts of [`flowrig_quant::groups`]: int4, GGUF's types, GPTQ and AWQ.
 //!
-//! A panel is a list of groups. Each group is the codes of its units, then each column's scale in f16, then any minima.
-//! A unit is 16 inputs, or four steps of the integer product. Its codes are packed into *planes* of one 32-bit lane for
-//! each column, and take one plane for every two bits of their width. The product uses levels plus an offset that makes
-//! them unsigned. Each column's scales are relative to a power of two in `Linear::scales`.
+//! A *panel* holds the weights of one register tile's outputs, which are its *columns*, as a list of groups. Each group
+//! is the codes of its units, then each column's scale in f16, then any minima. A *unit* is 16 inputs, or four
+//! iterations (*steps*) of the integer product. Its codes are packed into *planes* of one 32-bit lane for each column,
+//! and take one plane for every two bits of their width. The product uses *levels*, the integers that codes stand for,
+//! plus an offset that makes them unsigned. Each column's scales are relative to a power of two in `Linear::scales`.
 
 mod encode;
 mod pack;

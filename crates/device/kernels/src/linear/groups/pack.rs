@@ -1,4 +1,5 @@
 //! Packs group-quantized weights into panels at load time, and reads single weight rows back for embedding look-ups.
+//! The parent module defines panels, units, steps, planes and runs.
 
 use std::collections::HashMap;
 use std::io;

@@ -1,4 +1,5 @@
-//! Multiplies input rows by one panel of group-quantized weights.
+//! Multiplies input rows by one panel of group-quantized weights. The parent module defines panels, units, steps,
+//! planes and runs.
 //!
 //! Each group gives an exact integer sum, which is scaled and added to a float sum in the order of the groups. The
 //! first tile of rows decodes the weights in registers, and saves the bytes if more tiles follow. Since the integer
@@ -23,7 +24,8 @@ use crate::tile::{MAX_TILE_VECTORS, Sums, with_tile_rows};
 pub(in crate::linear) const MAX_ROWS: usize = 96;
 /// The most rows in a tile that decodes. It is lower than other tiles, because decoding takes registers too.
 const DECODING_ROWS: usize = 4;
-/// Adding an integer below 2^22 to this float's bits adds it to the float, which saves each sum its conversion.
+/// Integer sums start from the bits of this float. Adding an integer below 2^22 to those bits adds it to the float's
+/// value, so no sum has to be converted.
 const ORIGIN: f32 = 1.5 * (1 << 23) as f32;
 
 /// Whether a tile only decodes the weights (`ONLY`), also saves them (`FIRST`), or reads the saved bytes (`LATER`).
