@@ -8,10 +8,10 @@ mod sampling;
 mod step;
 mod work;
 
-pub use mask::{Mask, Masks};
+pub use mask::Mask;
 pub use sampling::{Logprobs, Sampling, Token};
 pub use step::{
-    AWAITED, BlockId, BlockTable, CacheEntry, Capacity, Draw, Executor, ExecutorError, Export, History, Import,
+    AWAITED, BlockId, BlockTable, CacheEntry, Capacity, Draw, Executor, ExecutorError, Export, History, Import, Masks,
     NotFinite, Outcome, Pick, Query, RequestId, Span, StateId, StateView, StateWrite, Step, Want,
 };
 pub use work::Work;

@@ -1,16 +1,10 @@
 //! Sets of tokens that may be sampled.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-
-use crate::RequestId;
 
 /// A set of tokens as one bit for each id, lowest first. Ids beyond the last word are not allowed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mask(pub Arc<[u32]>);
-
-/// The grammar masks for a step: each request's, in order of position. They are computed while the forward pass runs.
-pub type Masks = HashMap<RequestId, Vec<Mask>>;
 
 impl Mask {
     pub fn allowing(ids: &[u32]) -> Self {

@@ -1,14 +1,18 @@
 //! A step, its outcome, and the executor that turns one into the other.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{Mask, Masks, Sampling, Token};
+use crate::{Mask, Sampling, Token};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub u64);
+
+/// The grammar masks for a step: each request's, in order of position. They are computed while the forward pass runs.
+pub type Masks = HashMap<RequestId, Vec<Mask>>;
 
 /// A block of the paged KV cache. All block tables take their blocks from one pool.
 pub type BlockId = u32;

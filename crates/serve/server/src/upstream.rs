@@ -22,7 +22,8 @@ impl Upstream {
         let parsed = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let url = parsed.ok_or_else(|| format!("--url is {url:?}; give one such as http://localhost:8000"))?;
         let mut client = Client::builder().connect_timeout(CONNECT_TIMEOUT).redirect(reqwest::redirect::Policy::none());
-        if url.host_str() == Some("127.0.0.1") {
+        // A proxy would see the key and the prompts, and could not reach this machine's server anyway.
+        if matches!(url.host_str(), Some("127.0.0.1" | "localhost" | "[::1]")) {
             client = client.no_proxy();
         }
         let client = client.build().map_err(|error| cause(&error))?;
