@@ -110,7 +110,8 @@ mod tests {
     fn the_figures_follow_their_definitions() {
         let isa = Isa::available()[0];
         let logits = |probabilities: [f32; 4], shift: f32| probabilities.map(|probability| probability.ln() + shift);
-        let (model, reference) = (logits([0.25, 0.5, 0.125, 0.125], 3.0), logits([0.5, 0.25, 0.25, 0.0], -7.0));
+        let model = logits([0.25, 0.5, 0.125, 0.125], 3.0);
+        let reference = logits([0.5, 0.25, 0.25, 0.0], -7.0);
         let [model, reference] = [&model, &reference].map(|logits| Prediction::new(isa, logits).unwrap());
         let mut scores = Scores::default();
         scores.add(2, &model, Some(&reference));

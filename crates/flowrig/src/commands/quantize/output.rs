@@ -100,7 +100,8 @@ mod tests {
 
     #[test]
     fn files_behind_a_link_are_left_alone() {
-        let (parent, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let parent = tempfile::tempdir().unwrap();
+        let other = tempfile::tempdir().unwrap();
         fs::write(other.path().join("notes"), "1").unwrap();
         std::os::unix::fs::symlink(&other, parent.path().join("out.flowrig-partial")).unwrap();
         assert!(OutputFolder::begin(&parent.path().join("out")).is_err() && other.path().join("notes").exists());
