@@ -27,7 +27,7 @@ pub(crate) enum Command {
     /// The reader of these ids has caught up.
     Resume(Range<u64>),
     Masks(MaskResult),
-    /// Brings the next piece of a request's import, or ends the import.
+    /// Brings the next bytes of a request's import (cache contents from another worker), or `None` to end the import.
     Import(RequestId, Option<Bytes>),
     Stop,
 }
@@ -36,7 +36,7 @@ pub(crate) enum Command {
 pub(crate) struct Remote(pub mpsc::Sender<Command>);
 
 impl Remote {
-    /// An engine that has stopped drops the command, and with it any channel that a reader waits on.
+    /// Sends a command. If the engine has stopped, the command is dropped, which closes any reader's channel in it.
     pub fn send(&self, command: Command) {
         self.0.send(command).ok();
     }

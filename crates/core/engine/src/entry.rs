@@ -1,4 +1,5 @@
-//! What the engine keeps for each request: its reader, and where its guide stands.
+//! What the engine keeps for each request: the channel to its reader (the caller that receives its events), and the
+//! state of its [`Guide`], the grammar that constrains its output.
 
 use std::sync::Arc;
 
@@ -10,10 +11,11 @@ use crate::guides::{Guide, GuideHandle, MaskThreads};
 pub(crate) enum Guidance {
     /// The request has no guide, or its guide has ended.
     Unguided,
-    /// The request has not started, and has this output from elsewhere. A copy of a guide can be large, so the request
-    /// gets its own only when it starts.
+    /// The request has not started. The tokens are output that it has already produced on another worker. A copy of a
+    /// guide can be large, so the request gets its own only when it starts.
     NotStarted(Arc<dyn Guide>, Vec<u32>),
-    /// The guide has not seen this output. It is asked for masks once the next step's draft tokens are known.
+    /// The guide has not yet seen these output tokens. It is asked for masks once the next step's draft tokens are
+    /// known.
     Behind(Box<dyn Guide>, Vec<u32>),
     /// A mask thread has the guide.
     Computing,
@@ -39,7 +41,7 @@ impl Entry {
         matches!(self.guidance, Guidance::Computing)
     }
 
-    /// Returns whether draft tokens would get any masks that they need.
+    /// Returns whether the request may have draft tokens: it needs no masks, or has not yet asked for them.
     pub fn may_draft(&self) -> bool {
         matches!(self.guidance, Guidance::Unguided | Guidance::Behind(..))
     }

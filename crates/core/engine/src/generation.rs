@@ -15,7 +15,7 @@ pub struct Generation {
     reports: UnboundedReceiver<Result<Report, Failure>>,
     backlog: Arc<AtomicUsize>,
     first_id: u64,
-    /// Which requests have not ended, and how many those are.
+    /// `is_open` says which requests have not ended, and `open` counts them.
     is_open: Vec<bool>,
     open: usize,
 }

@@ -1,4 +1,6 @@
-//! Guides, such as grammars, and the threads that compute their masks while the forward pass runs.
+//! Guides, such as grammars, and the threads that compute their masks while the forward pass runs. A *generation* is a
+//! group of requests that were submitted together, and is identified by its first request's id. Its *debt* is the CPU
+//! time that its masks have taken beyond their allowance.
 
 use std::collections::{HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,13 +13,14 @@ use flowrig_scheduler::{Mask, RequestId};
 use crate::priority::lower_priority;
 
 const CORES_PER_THREAD: usize = 4;
-/// A mask for a real schema takes about a millisecond, and a few times that for a pattern.
+/// The CPU time that a mask may take without adding to the debt. A mask for a real schema takes about a millisecond,
+/// and a few times that for a pattern.
 const ALLOWANCE_PER_MASK: Duration = Duration::from_millis(10);
 /// A generation whose masks have gone this far beyond their allowance counts as costly.
 const MAX_DEBT: Duration = Duration::from_millis(100);
 /// Nothing tells the threads that a generation has ended, so its debt is forgotten after this.
 const DEBT_LIFETIME: Duration = Duration::from_secs(60);
-/// Grammars come from users, and are walked by recursion. Only the pages that are touched take memory.
+/// The stack of a mask thread is large, since users' grammars are walked by recursion. Untouched pages take no memory.
 const STACK_BYTES: usize = 256 << 20;
 
 /// Says which tokens may come next.
@@ -58,7 +61,7 @@ struct Task {
 
 #[derive(Default)]
 struct Backlog {
-    /// Each generation's tasks, under its first id. They take turns, so that many choices do not hold up others.
+    /// The tasks of each generation. Generations take turns, so that one with many choices does not hold up the others.
     turns: VecDeque<(u64, VecDeque<Task>)>,
     is_closed: bool,
 }

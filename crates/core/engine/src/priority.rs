@@ -1,8 +1,8 @@
 //! Lets costly work for one request give way to the forward pass, which serves all.
 #![allow(unsafe_code, reason = "the standard library has no thread priorities")]
 
-/// Gives the calling thread, and the threads that it starts, about a tenth of a core that others want too. It cannot be
-/// undone.
+/// Lowers the priority of the calling thread and of the threads that it starts, so that each gets about a tenth of a
+/// contended core. This cannot be undone.
 pub fn lower_priority() {
     // Elsewhere the call would apply to the whole process.
     #[cfg(target_os = "linux")]

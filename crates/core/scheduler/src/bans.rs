@@ -4,7 +4,8 @@
 /// would let one request with many long runs slow down every step.
 #[derive(Debug, Default)]
 pub struct BannedRuns {
-    /// Each entry is a run's last token and the tokens before it, latest first. The order is by the latter.
+    /// Each entry is a run's last token and the tokens before it, latest first. Entries are sorted by those earlier
+    /// tokens.
     runs: Vec<(u32, Vec<u32>)>,
 }
 

@@ -1,14 +1,15 @@
 //! What is left of a step while it is planned: tokens, and with a latency target also time.
 //!
-//! The decodes of interactive requests always run. Prefills and requests of low priority share what they leave.
+//! A request is *interactive* if its priority is zero or less, and the latency target protects only such requests.
+//! Their decodes always run. Prefills and all other requests share what those decodes leave.
 
 use std::time::Duration;
 
 use crate::sequence::Sequence;
 use crate::{StepTimes, Work};
 
-/// Even if the machine cannot meet the target, a step may take this much longer than one decode, so that others
-/// progress.
+/// Even if that misses the target, a step may take this many times as long as one decode, so that other work
+/// progresses.
 const LEAST_STRETCH: f64 = 1.25;
 /// Even if decodes fill the target, interactive prefills get one row for this many decodes, so that none waits for
 /// ever.
@@ -19,8 +20,8 @@ const ROUNDS_PER_PROMPT: usize = 4;
 /// A prefill of fewer rows would not be worth reading the weights for.
 const LEAST_PREFILL_ROWS: usize = 32;
 
-/// The part of the waiting work that one step may take. A stage of a pipeline idles whenever a step is longer than its
-/// neighbours, so the steps in flight get like parts, as in gLLM.
+/// The share of the waiting work that one step may take. A stage of a pipeline idles whenever a step is longer than its
+/// neighbours, so the steps in flight get about equal shares, as in gLLM.
 #[derive(Clone, Copy)]
 pub(crate) struct Portion {
     pub decodes: usize,

@@ -26,7 +26,8 @@ impl PrefixHash {
     }
 }
 
-/// The prefix at whose end an entry lies, and the index of a block's table. For a state the index is zero.
+/// The key under which an entry is shared: the hash of the prefix that ends with it, and the index of its block table.
+/// For a state the index is zero.
 pub(crate) type Name = (PrefixHash, usize);
 
 /// Why a sequence lets go of an entry. Each reason has its own queue for eviction.
@@ -39,7 +40,7 @@ pub(crate) enum Release {
     Passed,
 }
 
-/// When the pool is full, it keeps this many finished entries for each passed one.
+/// A full pool keeps this many entries released as [`Release::Finished`] for each one released as [`Release::Passed`].
 const FINISHED_PER_PASSED: usize = 3;
 
 #[derive(Clone, Default)]

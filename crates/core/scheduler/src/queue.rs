@@ -12,7 +12,8 @@ const SIBLINGS_PER_ROUND: u32 = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Ticket {
     priority: i64,
-    /// Later siblings get later rounds, so that a request with many choices does not hold up those after it.
+    /// Siblings are requests that were submitted together, such as the choices of one prompt. Later siblings get later
+    /// rounds, so that a request with many choices does not hold up those after it.
     round: u64,
     arrival: u64,
     client: u32,
@@ -26,7 +27,7 @@ impl Ticket {
         self.priority.max(0)
     }
 
-    /// Returns whether the latency target applies. It does not to requests that give way to others.
+    /// Returns whether the latency target applies to the request, which it does unless its priority is above zero.
     pub fn is_interactive(&self) -> bool {
         self.shared_priority() == 0
     }
@@ -91,9 +92,9 @@ impl Queue {
         self.clients.len() > 1
     }
 
-    /// Returns the index of a running request that should make way for `waiting`. It is the last of the client with the
-    /// most running, if that client has at least two more than `waiting`'s, has been served more, and does not outrank
-    /// it.
+    /// Returns the index of a running request that should make way for `waiting`. A request qualifies if it does not
+    /// outrank `waiting`, and its client has been served more tokens and runs at least two more requests than the
+    /// client of `waiting`. Of those, the last request of the client that runs the most is chosen.
     pub fn overserved(&self, waiting: &Ticket, running: &[Ticket]) -> Option<usize> {
         let served = |client| self.clients[&client].served_tokens;
         let mut counts = BTreeMap::<u32, usize>::new();

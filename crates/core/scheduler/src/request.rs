@@ -12,7 +12,7 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// Tokens that this request has already produced elsewhere. They count as output, and are not reported again.
     pub generated: Vec<u32>,
-    /// With zero, the request only scores or exports its prompt.
+    /// The most output tokens. With zero, the request only scores or exports its prompt.
     pub max_tokens: usize,
     pub stop_tokens: Vec<u32>,
     /// No stop token is sampled before the output has this many tokens.
@@ -36,8 +36,8 @@ pub struct Request {
 pub enum Transfer {
     #[default]
     None,
-    /// If at least this many of its known tokens are not cached when it starts, it waits for another worker to send
-    /// them.
+    /// The request waits for another worker to send its prompt's cache contents, if at least `min_tokens` of its known
+    /// tokens are not cached when it starts.
     Import { min_tokens: usize },
     /// The request reports its prompt's cache contents, from the block that holds `start`. It must not ask for tokens
     /// or scores.
@@ -47,7 +47,7 @@ pub enum Transfer {
 /// What decides a request's place in the queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Claim {
-    /// Clients that wait get equal shares.
+    /// The client that sent the request. Clients with waiting requests get equal shares of the computed tokens.
     pub client: u32,
     /// A lower number runs first.
     pub priority: i64,

@@ -41,7 +41,8 @@ impl StatePool {
         Self { slots, capacity, planned: Vec::new(), pinned: Vec::new(), max_pinned: 0, demand: HashMap::new() }
     }
 
-    /// Begins the planning of a step, whose snapshots may use the slots that this many sequences do not need.
+    /// Begins the planning of a step. Its snapshots may use the slots that are left once `sequences` sequences have
+    /// theirs.
     pub fn begin_step(&mut self, sequences: usize) {
         self.max_pinned = self.capacity.saturating_sub(sequences * STATES_PER_SEQUENCE);
     }

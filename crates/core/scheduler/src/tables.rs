@@ -1,8 +1,8 @@
 //! A sequence's block tables.
 //!
-//! Layers with the same attention window share a table, in groups of one size, so that all tables draw on one pool. The
-//! table of layers with a sliding window lets go of the blocks that no later position attends to, and holds no more
-//! than one step needs.
+//! Layers with the same attention window are put into groups of equal size, and each group has one table, so all tables
+//! can take their blocks from one pool. The table of layers with a sliding window lets go of the blocks that no later
+//! position attends to, and holds no more than one step needs.
 
 use std::ops::Range;
 
@@ -57,13 +57,14 @@ impl Tables {
         self.windows().any(|window| window.len.is_some())
     }
 
-    /// Returns each table's block with this index in the sequence.
+    /// Returns a *stripe*: the block with this index in the sequence, from each table.
     pub fn stripe(&self, index: usize) -> impl Iterator<Item = BlockId> {
         self.0.iter().map(move |(_, table)| table.blocks[index - table.first])
     }
 
-    /// Finds the longest prefix of at most `max_blocks` blocks for which the pool has all that the next position
-    /// attends to. `hash` gives the hash of a number of blocks.
+    /// Finds the longest prefix of at most `max_blocks` blocks for which the pool has every block that the next
+    /// position attends to. `hash(n)` is the hash of the first `n` blocks, and `may_start_at` can reject a prefix,
+    /// given its length in tokens and its hash.
     pub fn find_prefix(
         &self,
         pool: &Pool,

@@ -1,15 +1,16 @@
 //! A model of how long a step takes, fitted to the steps that have run. The latency target and speculation both use it.
 //!
-//! The model is linear in a few measures of a step's work, its *terms*. Its coefficients, the *weights*, are not
-//! negative, so more work never takes less time. Steps of like shape share one data point, so that a thousand decodes
-//! do not erase what one prefill has shown.
+//! The model is linear in a few measures of a step's work, its *terms*. Its coefficients, the `weights`, are not
+//! negative, so more work never takes less time. Steps of similar shape share one data point, so that a thousand
+//! decodes do not erase what one prefill has shown.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::Work;
 
-/// The cost of a row may rise at each of these counts, since the first rows hide behind the reading of the weights.
+/// The cost of a row may rise at each of these row counts, since a small step is bound by reading the model from
+/// memory.
 const ROW_KNEES: [usize; 5] = [0, 3, 8, 24, 96];
 /// The index of the first term for rows. Before it come the fixed cost, the rows of logits, and two for attention.
 const ROWS_TERM: usize = 4;
@@ -70,7 +71,8 @@ impl StepTimes {
         limit.as_secs_f64() / (1.0 + self.margin)
     }
 
-    /// Until it has seen a small step, the model cannot tell the fixed cost of a step from the cost of its rows.
+    /// Returns whether a step of few rows has been observed. Until then, a step's fixed cost cannot be told from its
+    /// rows'.
     pub(crate) fn has_seen_a_small_step(&self) -> bool {
         self.points.values().any(|point| point.terms[ROWS_TERM] <= ROW_KNEES[2] as f64)
     }
@@ -120,7 +122,8 @@ fn fading(age: u64) -> f64 {
     (1.0 + age as f64 / FADING_STEPS).powi(-2)
 }
 
-/// Drops the most negative unknown until none is left. The equations are positive definite, so no pivot is sought.
+/// Solves the equations, fixing the most negative unknown at zero and solving again until none is negative. The
+/// equations are positive definite, so no pivot is sought.
 fn solve_without_negatives(mut equations: [[f64; TERMS + 1]; TERMS]) -> Terms {
     loop {
         let mut reduced = equations;

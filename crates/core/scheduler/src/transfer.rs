@@ -40,7 +40,7 @@ impl TransferMeter {
         self.total_bytes.saturating_sub(self.passed_bytes)
     }
 
-    /// Returns a size near `bytes` for pieces that the receiver need not copy together.
+    /// Rounds `bytes` to a whole number of stripes, so that the receiver can use pieces of that size without copying.
     pub fn piece_bytes(&self, bytes: usize) -> usize {
         (bytes / self.stripe_bytes).max(1) * self.stripe_bytes
     }

@@ -16,15 +16,16 @@ use crate::payoff::{Candidate, Payoff, candidates};
 
 /// A request with more uncomputed tokens than this catches up in separate steps before it gets draft tokens.
 const MAX_LAG: usize = 32;
-/// Only drafting shows whether the acceptance rate has risen, so this many steps of each period draft in any case.
+/// Each period begins with a *trial* of this many steps, which draft even at a poor acceptance rate, since only
+/// drafting shows whether the rate has risen.
 const TRIAL_STEPS: u64 = 8;
 const TRIAL_PERIOD: u64 = 512;
-/// A trial is pointless unless drafting would pay at this acceptance rate.
+/// A trial is skipped unless drafting would pay at this acceptance rate.
 const HOPED_RATE: f64 = 0.9;
 
 pub struct DraftModel {
     executor: Box<dyn Executor + Send>,
-    /// Its requests are paused between uses, so that any may take the others' cache entries.
+    /// The draft model's scheduler. Requests are paused between uses, so that any of them may evict the others.
     scheduler: Scheduler,
     times: StepTimes,
     /// The requests that are too long for this model, or have tokens that it does not know.

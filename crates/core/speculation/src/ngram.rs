@@ -1,5 +1,4 @@
-//! Prompt lookup: the draft tokens are those that followed the last time that the sequence's last tokens occurred in
-//! it.
+//! Prompt lookup: finds an earlier occurrence of the sequence's last tokens, and proposes the tokens that followed it.
 
 use std::ops::RangeInclusive;
 
@@ -12,13 +11,13 @@ pub struct Ngram {
 }
 
 impl Ngram {
-    /// A longer match makes a draft token hardly any likelier.
+    /// The longest match worth looking for. A longer one makes a draft token hardly any likelier to be accepted.
     pub const USEFUL_LEN: usize = CONFIDENCE_LEVELS;
 
     /// Returns `count` draft tokens or none. The longer the match before a token, the higher its confidence.
     pub(crate) fn draft(&self, tokens: &[u32], count: usize) -> Vec<DraftToken> {
         let Some((end, len)) = self.longest_match(tokens) else { return Vec::new() };
-        // A match that runs into the sequence's end is a loop, and goes on as one.
+        // If the continuation reaches the sequence's end, the text is repeating, so the continuation repeats too.
         let following = tokens[end..].iter().cycle().take(count);
         (len..).zip(following).map(|(len, &id)| DraftToken { id, confidence: len.min(CONFIDENCE_LEVELS) - 1 }).collect()
     }

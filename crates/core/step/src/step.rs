@@ -104,9 +104,9 @@ pub struct Span {
     pub queries: Vec<Query>,
 }
 
-/// A state is overwritten as a sequence grows, so a span names the slot that it starts from and the slots that it
-/// leaves its state in. A span may overwrite the slot that it reads, but no span reads a slot that another span of the
-/// same step writes.
+/// The state slots that one span reads and writes. A state is overwritten as a sequence grows, so a span names the slot
+/// that it starts from and the slots that it leaves its state in. A span may overwrite the slot that it reads, but no
+/// span reads a slot that another span of the same step writes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct StateView {
     /// The slot with the state after the tokens before the span. It is `None` at the start of a sequence.
@@ -190,7 +190,7 @@ pub struct Draw {
     pub sampling: Arc<Sampling>,
     /// The history is empty unless the settings have penalties.
     pub history: History,
-    /// These tokens are sampled only if the masks allow no others.
+    /// The tokens that must not be sampled. The ban gives way if the masks allow no other token.
     pub banned: Vec<u32>,
     /// The grammar's mask arrives after the step is submitted, and [`Step::constrain`] puts it here.
     pub mask: Option<Mask>,

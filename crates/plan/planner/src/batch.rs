@@ -45,8 +45,8 @@ impl Batch {
         Self::of_span(len - 1..len, 1, window)
     }
 
-    /// Returns the largest of `steps` steps that share this batch. Decodes are dealt out evenly, and prefill goes in
-    /// pieces as large as a step takes.
+    /// Divides this batch among `steps` steps, and returns the largest. Decodes are divided evenly, and prefill goes in
+    /// chunks that fill a step of `step_tokens` tokens.
     pub fn largest_part(&self, steps: f64, step_tokens: f64) -> Self {
         let decodes = self.rows - self.prefill_rows;
         let decode_share = steps.min(decodes).max(1.0).recip();

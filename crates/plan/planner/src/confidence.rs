@@ -11,6 +11,7 @@ const NEAR: f64 = 2.0;
 /// With waits of this many seconds the replicas are saturated, and a small error in speed is a large one in the queue.
 const SATURATED_WAIT: f64 = 20.0;
 
+/// The expected errors of a prediction, and the reasons to doubt it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Confidence {
     pub errors: Errors,

@@ -35,7 +35,8 @@ pub enum Constant {
     BlockScaleLayerUs,
     /// The latency of an all-reduce, for each doubling of the ranks.
     AllReduceUs,
-    /// Steps with prefill run in no CUDA graph. The host takes this many times those four fixed times to launch one.
+    /// The host's time to launch a step with prefill, which runs outside CUDA graphs, as a multiple of the four
+    /// `LayerUs` times above, summed over the layers.
     LaunchFactor,
     /// The host's time between steps.
     StepUs,
@@ -43,9 +44,9 @@ pub enum Constant {
     TokenUs,
     /// The time for a request to reach the scheduler, and for its first token to get out.
     RequestUs,
-    /// The time that each token of the prompt adds to that.
+    /// The time that each token of the prompt adds to `RequestUs`.
     PromptTokenUs,
-    /// The decode steps that a busy engine adds to that, since it plans steps ahead and hands out their tokens later.
+    /// The decode steps that a busy engine adds to `RequestUs`, since it plans steps ahead and hands out tokens later.
     RequestSteps,
 }
 
@@ -74,7 +75,7 @@ impl Constant {
         Self::RequestSteps,
     ];
 
-    /// A share of a peak is at most 1, so that no fit can make a device faster than its data sheet.
+    /// Returns whether this is a share, which is at most 1, so that no fit makes a device faster than its data sheet.
     pub fn is_share(self) -> bool {
         self <= Self::RoutingShare
     }

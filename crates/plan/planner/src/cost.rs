@@ -61,7 +61,7 @@ pub(crate) struct CostModel {
     recurrent_row_seconds: f64,
     bandwidth: f64,
     row_bytes: f64,
-    /// The bytes that the gates of all layers move for one row.
+    /// The bytes that the gated activations of all feed-forward networks move for one row.
     gate_bytes: f64,
     all_reduces: f64,
     ranks: f64,
@@ -217,7 +217,8 @@ impl CostModel {
         if batch.rows == 0.0 {
             return 0.0;
         }
-        // The steps of a round follow each other through the stages, so the longest holds up all.
+        // A round is one step for each stage. Its steps follow each other through the stages, so the longest sets the
+        // pace.
         let batch =
             &if self.steps_in_round > 1.0 { batch.largest_part(self.steps_in_round, self.step_tokens) } else { *batch };
         let product =

@@ -6,12 +6,14 @@ use flowrig_router::routing::{Policy, SizeRoute};
 
 use crate::{Device, Replica};
 
+/// A number of identical replicas. A replica is one copy of the model, on one or more devices.
 #[derive(Clone, Debug)]
 pub struct Group {
     pub replica: Replica,
     pub count: usize,
 }
 
+/// A named set of replicas that the router can send a request to.
 #[derive(Clone, Debug)]
 pub struct Pool {
     pub name: String,
@@ -78,6 +80,7 @@ impl Deployment {
         self.groups().map(|group| group.count).collect()
     }
 
+    /// Returns whether the deployment uses no more devices of any type than the catalog says can be had.
     pub(crate) fn is_within_supply(&self) -> bool {
         self.groups().all(|group| {
             let alike =
@@ -86,7 +89,7 @@ impl Deployment {
         })
     }
 
-    /// Returns `None` if a device has no price.
+    /// Returns the hourly cost, or `None` if a device has no price.
     pub fn usd_per_hour(&self) -> Option<f64> {
         self.groups().map(|group| Some(group.replica.usd_per_hour()? * group.count as f64)).sum()
     }

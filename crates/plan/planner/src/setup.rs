@@ -76,8 +76,8 @@ impl Setup {
         Self { max_running, step_tokens, ..self.clone() }
     }
 
-    /// flowrig balances the steps in a pipeline, so each is simulated. Other engines do not, so one step of the
-    /// scheduler stands for a whole round of theirs, with a step for each stage.
+    /// Returns how many steps the simulated scheduler has in flight. flowrig balances the steps in a pipeline, so each
+    /// is simulated. Other engines do not, so one simulated step stands for a *round* of theirs: a step for each stage.
     pub(crate) fn steps_in_flight(&self) -> usize {
         if self.engine == Engine::Flowrig { self.pipeline_parallel } else { 1 }
     }

@@ -7,7 +7,7 @@
 use super::Scheduler;
 use crate::{RequestId, SequenceView, Span};
 
-/// Counts since the scheduler was made.
+/// The totals of speculative decoding since the scheduler was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DraftCounts {
     /// The spans that had draft tokens.
@@ -17,7 +17,7 @@ pub struct DraftCounts {
 }
 
 impl Scheduler {
-    /// Returns `None` if the request has ended.
+    /// Returns what a drafter may read of a request's sequence, or `None` if the request has ended.
     pub fn view(&self, id: RequestId) -> Option<SequenceView<'_>> {
         self.sequences.get(&id).map(|sequence| sequence.view())
     }

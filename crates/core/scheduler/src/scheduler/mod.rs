@@ -1,5 +1,6 @@
 //! The scheduling policy: each step spends a token budget on the running sequences in order of priority and age, admits
-//! waiting ones while they fit, and preempts from the end when blocks run out.
+//! waiting ones while they fit, and preempts from the end when blocks run out. A *place* is one of the `max_running`
+//! openings for a running sequence, and a [`Ticket`] identifies a request and orders it among the others.
 
 mod drafts;
 mod steady;
@@ -126,7 +127,7 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Does nothing if the request has ended.
+    /// Ends a request as cancelled. Does nothing if it has already ended.
     pub fn cancel(&mut self, id: RequestId) {
         if self.sequences.contains_key(&id) {
             self.report(id, Event::Finished(Finish::Cancelled));
@@ -244,7 +245,8 @@ impl Scheduler {
         (!step.is_empty()).then_some(step)
     }
 
-    /// The latency target holds while there is an interactive request that is not stalled by its reader.
+    /// Returns a step's budget. It has a latency target only while an interactive request is first in the queue, or is
+    /// running and not stalled by its reader.
     fn budget<'a>(&self, tokens: usize, times: &'a StepTimes) -> Budget<'a> {
         let free_places = self.config.max_running - self.running.len();
         let starting = self.queue.tickets().take(free_places).map(|ticket| &self.sequences[&ticket.id]);
@@ -265,7 +267,8 @@ impl Scheduler {
         budget.with_target(times, target, &Vec::from_iter(decodes.take(portion.decodes)))
     }
 
-    /// Preempts for a client whose turn it is, so that it need not wait for the long requests of one with more running.
+    /// Preempts requests of clients that have more running, until the first waiting request fits. One client's long
+    /// requests thus cannot keep another client waiting.
     fn even_out_places(&mut self) {
         let Some(first) = self.first_waiting().filter(|_| self.queue.has_several_clients()) else { return };
         while let Some(victim) = self.queue.overserved(&first, &self.running)
@@ -330,7 +333,7 @@ impl Scheduler {
         }
     }
 
-    /// Returns the index of the last running request that would give way to any other.
+    /// Returns the index of the last running request that is paused indefinitely. Such requests are preempted first.
     fn last_paused(&self) -> Option<usize> {
         self.running.iter().rposition(|ticket| self.sequences[&ticket.id].status.pause() == Some(Pause::Indefinite))
     }
@@ -376,7 +379,8 @@ impl Scheduler {
                         self.report(id, Event::Finished(Finish::Length));
                     }
                 }
-                // A grammar may have taken away the sample after a draft token, which then saves nothing.
+                // A draft token counts as accepted only if the sample after it is there. A grammar may have removed
+                // that sample.
                 Ok(token) if sequence.has_drafted(token.id) && picks.peek().is_some_and(|next| next.request == id) => {
                     sequence.accept_draft(token.id, &mut self.caches.blocks);
                     self.drafts.accepted += 1;

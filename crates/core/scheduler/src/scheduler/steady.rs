@@ -1,5 +1,5 @@
-//! Lets the simulator take a run of steps at once when they only give each decoding sequence its next token. A
-//! simulation then costs by its requests and not by its tokens.
+//! Lets the simulator take a run of *steady* steps at once: steps that only give each decoding sequence its next token.
+//! The time of a simulation then grows with the number of requests, and not of tokens.
 
 use super::{Scheduler, sequence};
 use crate::{Event, Finish, RequestId};

@@ -22,12 +22,14 @@ impl Scheduler {
         }
     }
 
-    /// A step moves at most as many tokens as it could compute. That keeps decodes smooth, and fits a window's table.
+    /// Returns how many stripes (one block of each block table) a step may transfer. It moves about as many tokens as
+    /// it could compute, which keeps decodes smooth and fits the table of a sliding window.
     pub(super) fn stripes_per_step(&self) -> usize {
         self.capacity.max_step_tokens.div_ceil(self.capacity.block_size)
     }
 
-    /// Imports last as long as the prefill worker's queue, so they get only half of the places and of the cache.
+    /// Returns whether this request may begin an import. Imports last as long as the prefill worker's queue, so
+    /// together they get only half of `max_running` and half of the cache. A lone import is always allowed.
     fn has_room_to_import(&self, ticket: &Ticket) -> bool {
         let importing = self.running_sequences().filter(|other| other.is_importing());
         let (count, tokens) = importing.fold((0, 0), |(count, tokens), other| (count + 1, tokens + other.len()));
@@ -55,8 +57,9 @@ impl Scheduler {
         }
     }
 
-    /// A request that must compute its prompt after all goes behind the decodes that have started meanwhile. Blocks are
-    /// of no use without the state at their end, so a request that lacks it starts again from whatever is cached.
+    /// Ends the imports whose remaining bytes will never come. Such a request computes the rest of its prompt, behind
+    /// the decodes that have started meanwhile. Blocks are of no use without the recurrent state at their end, so a
+    /// request that lacks that state starts again from whatever is cached.
     pub(super) fn end_failed_imports(&mut self) {
         let has_failed = |ticket: &mut Ticket| self.sequences[&ticket.id].has_failed_import();
         for ticket in Vec::from_iter(self.running.extract_if(.., has_failed)) {

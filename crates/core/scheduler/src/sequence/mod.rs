@@ -27,8 +27,8 @@ pub(crate) struct Caches {
 pub(crate) struct Prefix {
     blocks: CachedBlocks,
     snapshot: Option<StateWrite>,
-    /// How far the blocks alone would reach. Beyond the snapshot, that is where this prompt branches off an earlier
-    /// one.
+    /// The position up to which KV blocks are cached, with or without a snapshot. If it lies beyond the snapshot, it is
+    /// where this prompt branches off an earlier one.
     blocks_end: usize,
 }
 
@@ -294,7 +294,7 @@ impl Sequence {
         self.next_query = self.next_query.max(end + 1);
     }
 
-    /// Names the blocks whose last position is among `positions`.
+    /// Enters into the prefix cache, under their hashes, the blocks whose last position is among `positions`.
     fn name_blocks(&mut self, positions: Range<usize>, pool: &mut Pool) {
         if self.prefix_caching {
             for block in positions.start / self.block_size()..positions.end / self.block_size() {

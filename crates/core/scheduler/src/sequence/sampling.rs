@@ -98,7 +98,7 @@ impl Sequence {
         self.status.change(Transition::Sample);
         self.tokens.push(token);
         if was_ahead {
-            // The token's row is already in flight, but what it completes could not be named without the token.
+            // The token's row is already in flight, but a block or state that it completes can be hashed only now.
             self.name_blocks(self.computed - 1..self.computed, &mut caches.blocks);
             self.name_state_after_awaited_token(&mut caches.states);
             // That row samples under bans that did not know this token either, which matters if it begins a bad word.

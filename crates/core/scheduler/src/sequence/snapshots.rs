@@ -42,8 +42,8 @@ impl Sequence {
         self.states.is_some() && self.prefix_caching
     }
 
-    /// Follows the sequence's arrival. It tells the sequences that start before this one where this one could join
-    /// them.
+    /// Records the sequence's *demand* when it arrives: the prefixes from which it could start. Sequences that start
+    /// earlier then leave a snapshot where this one branches off them. It also finds the end of the first message.
     pub fn announce_demand(&mut self, pool: &mut StatePool) {
         if !self.takes_snapshots() {
             return;
@@ -105,7 +105,8 @@ impl Sequence {
         }
     }
 
-    /// Nobody knows where a reply will end, so each of its blocks gets a snapshot that replaces the one before.
+    /// Makes `hash` the reply's snapshot, and evicts the one before. A reply may end anywhere, so this happens at each
+    /// block.
     fn replace_reply_snapshot(&mut self, hash: PrefixHash, pool: &mut StatePool) {
         if let Some(older) = self.snapshot_points.in_reply.replace(hash).filter(|&older| older != hash) {
             pool.slots.evict((older, 0));

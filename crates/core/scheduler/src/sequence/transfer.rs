@@ -1,4 +1,5 @@
-//! A sequence whose cache contents come from another worker, or are meant for one.
+//! Split serving for one sequence, which imports its cache contents from another worker or exports them to one. They
+//! travel in *stripes*: a stripe is the block with the same index in each block table (see [`crate::transfer`]).
 
 use std::ops::Range;
 
@@ -43,7 +44,8 @@ impl Sequence {
         self.blocks_to_import(cached).is_some()
     }
 
-    /// Follows the sequence's start. Returns whether it now waits for the cache contents from `computed` on.
+    /// Begins an import for a sequence that has just started, if one is worthwhile. Returns whether the sequence now
+    /// waits for the cache contents from `computed` on.
     pub fn begin_import(&mut self, capacity: &Capacity) -> bool {
         let Some(blocks) = self.blocks_to_import(self.computed) else { return false };
         self.status.change(Transition::BeginImport(Inbox::new(capacity, blocks.len()).into()));

@@ -72,7 +72,7 @@ fn parse(text: &str) -> Result<File, CatalogError> {
 }
 
 impl Catalog {
-    /// `own` is the text of a user's file, which may be empty.
+    /// Merges a user's catalog into the built-in one. `own` is the text of the user's file, which may be empty.
     pub fn new(own: &str) -> Result<Self, CatalogError> {
         let own = parse(own)?;
         if own.devices.len() > MAX_DEVICES {

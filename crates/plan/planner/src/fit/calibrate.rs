@@ -9,9 +9,10 @@ use crate::{
 
 /// New constants may change which steps run, so simulating and fitting take turns this many times.
 const ROUNDS: usize = 3;
-/// A workload's figures are means of many requests, and count as so many single observations.
+/// A workload's figures are means of many requests, so in the fit they count as this many single observations.
 const DURATION_WEIGHT: f64 = 20.0;
 const LATENCY_WEIGHT: f64 = 2.0;
+/// How far the fit is expected to move each constant from its prior, on the scale of [`Constants::to_free`].
 const SPREAD: f64 = 0.8;
 /// These constants are neither times nor speeds, so `slowed` leaves them alone.
 const RATIOS: [Constant; 3] = [Constant::RoutingShare, Constant::LaunchFactor, Constant::RequestSteps];
@@ -24,7 +25,7 @@ pub struct Measured {
     pub mean_tpot: f64,
 }
 
-/// Returns a probe for each measured figure, with its seconds and its weight in the fit.
+/// Returns for each measured figure a [`Probe`], which predicts it from the constants, its seconds and its weight.
 fn probes(replica: &Replica, measured: &Measured) -> Vec<(Probe, f64, f64)> {
     let Measured { workload, duration, mean_ttft, mean_tpot } = measured;
     let deployment = Deployment::of_one_pool(Group { replica: replica.clone(), count: 1 }, None, Policy::RoundRobin);

@@ -20,6 +20,7 @@ const MAX_ROUNDS: usize = 40;
 /// The fit ends when a round lowers the loss by less than this share.
 const ENOUGH_GAIN: f64 = 2e-4;
 
+/// One measured time, with the [`Probe`] that predicts it from the constants.
 pub struct Observation<'a> {
     pub probe: &'a Probe,
     pub seconds: f64,
@@ -102,7 +103,8 @@ impl Problem<'_> {
             let (curvature, slope) = self.normal_equations(&moves);
             let Ok(triangles) = curvature.llt(Side::Lower) else { break };
             let step = triangles.solve(&slope);
-            // The weights make a step too short, and the model's curvature may make it too long.
+            // Several step lengths are tried, since reweighting makes a step too short, and nonlinearity may make it
+            // too long.
             let tries = [2.0, 1.0, 0.3, 0.05].into_iter().map(|length| {
                 let next = Vec::from_iter(moves.iter().enumerate().map(|(at, was)| was - length * step[(at, 0)]));
                 (self.loss(&next), next)

@@ -1,4 +1,5 @@
-//! A probe gives a simulated figure as a function of the constants, so that a fit needs no simulation in its loop.
+//! A *probe* gives a simulated figure, such as the mean TTFT, as a function of the cost model's constants, so that a
+//! fit needs no simulation in its loop.
 //!
 //! With clients that wait for their replies, which steps run hardly depends on how long they take. So one run tells how
 //! much each kind of step adds to the figure, and other constants only stretch those parts.
@@ -59,7 +60,7 @@ impl Accrual {
     }
 }
 
-/// Describes a length of time as typical steps, each with how many of it there are.
+/// Describes a length of time as a list of typical steps, each with the number of times that it occurs.
 #[derive(Clone, Debug, Default)]
 struct Steps(Vec<(Batch, f64)>);
 

@@ -1,4 +1,5 @@
-//! An assignment puts a whole number of slices on each route. It is made by rounding a relaxation.
+//! An assignment says how many slices of each bucket of requests go to each kind of instance. It is made by rounding a
+//! solution of the linear relaxation. [`super::linear_program`] defines bucket, slice, kind, route and supply.
 
 use std::ops::Range;
 
@@ -36,7 +37,8 @@ impl<'a> Assignment<'a> {
         assignment
     }
 
-    /// Prefers a kind that may have enough instances, then one that needs the fewest beyond its count in `values`.
+    /// Puts a bucket's left-over `slices` on one of its `routes`. It prefers a kind that stays within its limit of
+    /// instances, and then the one whose extra instances, beyond its count in `values`, cost least.
     fn place(&mut self, routes: Range<usize>, slices: u32, values: &[f64]) {
         let program = self.program;
         let prices = routes.map(|index| {

@@ -1,4 +1,4 @@
-//! The linear algebra of a simplex basis.
+//! The linear algebra of a simplex basis. [`super::linear_program`] defines bucket, slice, kind, route and supply.
 //!
 //! Each bucket has one basic route, its key, which takes whatever slices the others leave. That removes the buckets'
 //! equations (Dantzig and Van Slyke's generalised upper bounding), and the matrix that remains, with a row for each

@@ -1,4 +1,5 @@
-//! Chooses the variable on which a node of the search is split.
+//! Chooses the variable on which a node of the branch and bound is split. A variable is a *count* of instances, or a
+//! *route*: the number of slices of some traffic that go to one kind of instance (see [`super::linear_program`]).
 
 use super::linear_program::{Bounds, LinearProgram};
 
@@ -11,8 +12,9 @@ pub struct Branch {
 
 /// Returns the side nearer to a relaxation's `values` and then the other, or `None` if nothing is left to decide.
 ///
-/// It splits the fraction whose unit costs most. That is a count while slices are smaller than instances, and a route
-/// where one slice fills several, since there a fraction of a slice would make up for any change of count.
+/// Of the variables with fractional values, it splits the one whose unit costs most. That is a count while slices are
+/// smaller than instances. Where one slice fills several instances it is a route, since a fraction of a slice would
+/// then make up for any change of a count.
 pub fn split(program: &LinearProgram, bounds: &[Bounds], values: &[f64]) -> Option<[Branch; 2]> {
     let urgency = |variable: usize| {
         let fraction = values[variable] - values[variable] as i64 as f64;

@@ -1,4 +1,5 @@
-//! Improves an assignment by moving and swapping single slices at random.
+//! A *descent* is a local search that improves an assignment by moving and swapping single slices at random.
+//! [`super::linear_program`] defines bucket, slice, kind and route.
 //!
 //! With hundreds of instances, the best solutions fill the last instance of every kind almost exactly. This stumbles on
 //! such fits sooner than branching reaches them.
@@ -9,7 +10,7 @@ use super::assignment::Assignment;
 use super::linear_program::LinearProgram;
 
 const TRIES: u64 = 3000;
-/// The steps of work in a descent's tries.
+/// The work of one descent, in the units in which the search counts its effort.
 pub const WORK: u64 = 7 * TRIES;
 
 pub struct Descent<'a> {
@@ -66,8 +67,8 @@ impl<'a> Descent<'a> {
         assignment.recount();
     }
 
-    /// The true cost is a staircase, with no slope to follow. This one gains from emptying a barely used instance, and
-    /// a little from any load saved.
+    /// Returns a smoothed cost of two kinds at these loads, since the true cost is a staircase with no slope to follow.
+    /// It falls when a barely used instance is emptied, and a little with any load saved.
     fn smooth_cost(&self, kinds: [usize; 2], loads: [f64; 2]) -> f64 {
         let instances = |load: f64| {
             let full = load as i64 as f64;

@@ -1,8 +1,9 @@
-//! The packing problem and its solution.
+//! The packing problem and its solution. A *bucket* is a class of requests, which is cut into equal *slices*, and each
+//! slice goes to one *kind* of instance. A *supply* is a limited resource, such as the GPUs of one type.
 
-/// This effort takes about 20 ms in a release build.
+/// A limit on the work of [`Problem::solve`] that takes about 20 ms in a release build.
 pub const QUICK: u64 = THOROUGH / 75;
-/// This effort takes about 1.5 s in a release build.
+/// A limit on the work of [`Problem::solve`] that takes about 1.5 s in a release build.
 pub const THOROUGH: u64 = 230_000_000;
 
 /// One bucket may fill at most this many instances. Beyond that, rounding errors would be worth whole instances.

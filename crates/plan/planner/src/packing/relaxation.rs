@@ -1,4 +1,5 @@
 //! Solves the linear relaxation, in which counts and slices may be fractions, by the dual simplex method.
+//! [`super::linear_program`] defines the variables and their terms.
 //!
 //! Every variable has two bounds, so any basis will do to start from, and any prices give a true lower bound. A solve
 //! that stalls or is cut short therefore only gives a weaker bound.
@@ -81,7 +82,8 @@ impl<'a> Relaxation<'a> {
         prices.lower_bound(program, bounds, |variable| self.costs[variable])
     }
 
-    /// This formula was fitted to measured times, so that an effort takes about as long on any size of problem.
+    /// Returns the work that one pivot counts as. The formula was fitted to measured times, so that a given effort
+    /// takes about as long on any size of problem.
     fn work_of_pivot(&self) -> u64 {
         let rows = self.program.rows() as u64;
         (self.values.len() + 2 * self.program.buckets.len()) as u64 + 15 * rows + rows.saturating_pow(3) / 16 + 50

@@ -1,4 +1,6 @@
-//! Branch and bound: it takes the open node with the lowest bound, and dives from there.
+//! Solves the packing problem by branch and bound. It takes the open node with the lowest bound and searches depth
+//! first from there. Now and then it improves a rounded solution by a *descent*, the local search of
+//! [`super::descent`].
 
 use std::collections::BTreeMap;
 

@@ -62,7 +62,7 @@ impl Replica {
         if duty != Duty::Decode && self.lone_ttft(mean) > target.ttft {
             return Err(Shortfall::Ttft(self.lone_ttft(mean)));
         }
-        // Prompts come whole, so only some steps have rows of one.
+        // Prompts are not spread evenly over the steps, so only a share of the steps have prefill rows.
         let mean_step = |requests: f64| {
             let streams = (requests * steps).max(steps.min(1.0));
             let with_prompts = (requests * (prefill_rows / step_tokens).max(1.0)).min(1.0);

@@ -1,6 +1,7 @@
 //! Searches for a mix of device types as Mélange does: slices of the traffic are packed onto several kinds of replica.
 //!
-//! A router knows a prompt's length and not its reply's, so the buckets are by prompt, each with the replies that it has.
+//! Requests are sorted into *buckets* by the length of their prompts alone, since a router does not know a reply's
+//! length. Each bucket is cut into equal *slices*, and [`crate::packing`] assigns each slice to one kind of replica.
 
 use flowrig_router::routing::SizeRoute;
 
@@ -59,8 +60,8 @@ fn buckets(traffic: &Traffic) -> Vec<Bucket> {
     sizes.chunk_by(|one, other| class(one.input) == class(other.input)).filter_map(bucket).collect()
 }
 
-/// Picks each device's replicas: the one that has passed alone, the best for each bucket, and the smallest, to fill
-/// gaps.
+/// Picks the kinds of replica to mix. For each device, they are the one that has met the target by itself, the smallest
+/// (to fill gaps), and the cheapest for each bucket.
 fn columns<'a>(
     question: &Question,
     traffic: &Traffic,
@@ -76,7 +77,8 @@ fn columns<'a>(
             };
             Column { search: index, replica, loads: buckets.iter().map(load).collect() }
         };
-        // Of a layout's batch limits, the first that serves a bucket is the smoothest.
+        // Of a layout's batch limits, the first that serves a bucket has the smallest steps, and so the most even
+        // latency.
         let layouts = search.replicas.chunk_by(|one, other| one.setup.to_string() == other.setup.to_string());
         let all = Vec::from_iter(layouts.flat_map(|limits| {
             let mut limits = Vec::from_iter(limits.iter().map(column));
@@ -103,7 +105,7 @@ fn columns<'a>(
     let excess =
         |column: &Column| (0..buckets.len()).map(|bucket| column.cost(bucket) / least[bucket]).fold(f64::MAX, f64::min);
     columns.sort_by(|one, other| excess(one).total_cmp(&excess(other)));
-    // Scarce devices do not count towards the limit, so that they cannot crowd out those that must stand in for them.
+    // Devices of limited supply do not count towards `MAX_KINDS`, so that they cannot crowd out their substitutes.
     let mut plentiful = 0;
     columns.retain(|column| {
         plentiful += usize::from(column.replica.setup.device.supply.is_none());
@@ -182,7 +184,8 @@ impl MixProblem<'_> {
         Mix { candidate: Candidate { deployment, loads }, columns: used }
     }
 
-    /// The problem knows no bursts, so it is solved for ever higher rates, and each mix is grown until it passes.
+    /// Returns the cheapest mix found for less than `bound`. The packing problem ignores bursts, so it is solved for
+    /// ever higher rates, and each mix gets more replicas until it meets the target in a simulation.
     fn grow(&self, trial: &Trial, mut bound: f64) -> Option<Deployment> {
         let mut best = None;
         let mut tried = Vec::new();
@@ -201,7 +204,8 @@ impl MixProblem<'_> {
         best
     }
 
-    /// A scarce device cannot grow. So only the pool with the most misses gets a higher rate, which moves traffic off it.
+    /// Searches for a mix when some devices are in limited supply, so that adding replicas may be impossible. It sizes
+    /// the pool with the most misses for a higher rate and solves again, which moves traffic off that pool.
     fn rebalance(&self, trial: &Trial, bound: f64) -> Option<Deployment> {
         let mut rates = vec![FIRST_RATE * trial.peak_rate(); self.columns.len()];
         let mut culprits = Vec::new();

@@ -1,7 +1,8 @@
 //! Takes a second look at the candidates that would be cheaper than the best so far.
 //!
-//! The busiest part of a workload is harder than the whole, so it may have rejected too much. And the step budgets that
-//! keep both targets may lie between those that were tried.
+//! The first search ran on the busiest part of the workload, which is harder than the whole, so it may have rejected
+//! too much. Also, a step budget (`--max-num-batched-tokens`) that meets both the TTFT and the TPOT target may lie
+//! between those that were tried.
 
 use super::Question;
 use super::estimate::Duty;

@@ -1,4 +1,5 @@
-//! Lists the setups that are worth trying on one type of device: layouts, precisions and batch limits.
+//! Lists the setups that are worth trying on one type of device: layouts (tensor, pipeline and expert parallelism),
+//! precisions and batch limits. A *stream* is a request that is decoding.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! Searches for the cheapest deployment on one type of device.
+//! Searches for the cheapest deployment on one type of device. The *sample* is the busiest part of the workload, the
+//! *supply* is the number of devices that can be had, and to *size* a candidate is to find how many replicas it needs.
 
 use std::sync::Arc;
 

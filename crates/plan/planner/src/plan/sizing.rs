@@ -24,7 +24,7 @@ pub(super) fn cost(deployment: &Deployment) -> f64 {
     deployment.usd_per_hour().expect("only devices with a price are tried")
 }
 
-/// Equal sums of prices may differ in their last bits.
+/// Returns whether the deployment costs less than `than`, by more than the rounding error of a sum of prices.
 pub(super) fn is_cheaper(deployment: &Deployment, than: f64) -> bool {
     cost(deployment) < than * (1.0 - 1e-9)
 }
@@ -38,7 +38,8 @@ impl Candidate {
         self.deployment.with_counts(&self.counts_at(rate))
     }
 
-    /// Pipelines and splits are harder to run and less measured, so plain replicas go first, and win at an equal cost.
+    /// Returns a factor on the cost by which candidates are ranked. Pipelines and split serving are harder to run and
+    /// less measured, so plain replicas go first, and win at an equal cost.
     pub fn handicap(&self) -> f64 {
         if self.deployment.is_plain() { 1.0 } else { COMPLEXITY_PENALTY }
     }
@@ -116,7 +117,7 @@ impl<'a> Trial<'a> {
         miss.and((0..usage.len()).max_by_key(|&group| usage[group].misses))
     }
 
-    /// Returns the smallest size that passes and costs less than `bound`. The search starts near `start_cost`.
+    /// Lists the sizes worth simulating that cost less than `bound`, smallest first. A size is a count for each group.
     pub fn sizes_below(&self, candidate: &Candidate, bound: f64) -> Vec<Vec<usize>> {
         let mut counts = candidate.counts_at(self.least_rate());
         let mut sizes = Vec::new();
@@ -135,7 +136,8 @@ impl<'a> Trial<'a> {
         }
     }
 
-    /// The smallest size that passes and costs less than `bound`. The search starts at a cost of about `start_cost`.
+    /// Returns the smallest size that meets the target and costs less than `bound`. The search starts near
+    /// `start_cost`.
     pub fn size(&self, candidate: &Candidate, start_cost: f64, bound: f64) -> Option<Deployment> {
         let sizes = Vec::from_iter(
             self.sizes_below(candidate, bound).iter().map(|counts| candidate.deployment.with_counts(counts)),

@@ -172,7 +172,7 @@ impl Answer<'_> {
         lines
     }
 
-    /// Returns no lines if nothing meets the target.
+    /// Returns the lines that start the cheapest deployment, or none if nothing meets the target.
     pub(super) fn commands(&self) -> Vec<String> {
         let Some(deployment) = self.plan.ranking.first().map(|best| &best.deployment) else { return Vec::new() };
         let is_alone = deployment.counts() == [1];

@@ -55,7 +55,7 @@ impl Answer<'_> {
         format!("a {} of {ttft} ms to the first token and {tpot} ms for each further one{spare}", self.percentile())
     }
 
-    /// Returns `None` if no request was left out.
+    /// Returns a note on the requests that were left out as too long, or `None` if there were none.
     fn describe_left_out(&self) -> Option<String> {
         let context = self.shape.max_positions.filter(|_| self.left_out > 0)?;
         let all = self.left_out + self.plan.cells.iter().map(|cell| cell.requests).sum::<usize>();

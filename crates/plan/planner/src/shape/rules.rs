@@ -72,7 +72,7 @@ struct Reader<'a> {
     rules: Vec<(Selector, Format)>,
 }
 
-/// Returns `None` if `config` has no quantization config.
+/// Reads the rules of a model's quantization config, or returns `None` if `config` has none.
 pub(super) fn read(config: &Fields, has_experts: bool, family: &str) -> Result<Option<Rules>, ShapeError> {
     let field = config.either(QUANTIZATION_CONFIGS[0], QUANTIZATION_CONFIGS[1]);
     let Some(outer) = config.object(field)? else { return Ok(None) };

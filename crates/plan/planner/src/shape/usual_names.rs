@@ -47,7 +47,7 @@ const UNGATED: &[&str] = &[
 /// The activation of a gated feed-forward layer has one of these in its name.
 const GATE_ACTIVATIONS: [&str; 4] = ["silu", "swish", "gelu", "glu"];
 
-/// A size of 0 stands for none. Two spellings that disagree describe something that one size cannot.
+/// Reads a size under any of its `names`. A size of 0 counts as absent, and two names that disagree are an error.
 fn size(config: &Fields, names: &[&str]) -> Result<Option<usize>, ConfigError> {
     let mut given = names.iter().filter(|name| config.get(name).is_some_and(|value| *value != 0));
     let Some(first) = given.next() else { return Ok(None) };
@@ -103,7 +103,8 @@ pub(super) fn read(config: &Fields) -> Result<Sizes, ConfigError> {
     })
 }
 
-/// No field says whether there is a gate, so an unknown family with an activation such as `relu2` could have either form.
+/// Returns whether the feed-forward layers are gated. No field says so, and an unknown family with an activation such
+/// as `relu2` could have either form, so it is refused.
 fn is_gated(config: &Fields) -> Result<bool, ConfigError> {
     if config.text("model_type")?.is_some_and(|family| UNGATED.contains(&family)) {
         return Ok(false);

@@ -1,4 +1,5 @@
-//! Checks the input, and states it as a problem.
+//! Checks an input of the Mélange solver, and states it as a packing [`Problem`]. A *bucket* is one cell of
+//! `workload_distribution`, which is a class of requests by their lengths.
 
 use serde_json::Value;
 
