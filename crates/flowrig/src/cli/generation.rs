@@ -1,4 +1,4 @@
-//! The flags for what a request gets where it is silent, and for the most that it may ask for.
+//! The flags that set a request's default sampling settings, and the limits on what it may ask for.
 
 use clap::Args;
 use flowrig_runtime::settings::{GenerationConfig, GenerationSettings};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Map, Value};
 
-/// vLLM takes `--max_model_len` for `--max-model-len`, and some long flags with one hyphen.
+/// Rewrites vLLM's spellings of a flag for clap: `--max_model_len` for `--max-model-len`, and `-tp` for `--tp`.
 pub fn respell_for_clap(argument: OsString) -> OsString {
     let Some(flag) = argument.to_str() else { return argument };
     let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
@@ -17,7 +17,8 @@ pub fn respell_for_clap(argument: OsString) -> OsString {
     }
 }
 
-/// As in vLLM, a lower-case letter is a power of 1000 and a capital one a power of 1024.
+/// Parses a number with an optional unit. As in vLLM, `k`, `m` and `g` are powers of 1000, and `K`, `M` and `G` of
+/// 1024.
 pub fn parse_size(text: &str) -> Result<usize, String> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let scale: f64 = match unit {

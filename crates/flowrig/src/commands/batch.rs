@@ -24,7 +24,7 @@ enum Answerer {
     Server(Box<Remote>),
 }
 
-/// There is no `launch` if the command loads no model.
+/// Runs the command. `launch` is this process's part in an MPI job, if any, and is `None` if no model is loaded.
 pub fn run(options: &BatchOptions, launch: Option<&Launch>) -> Result<()> {
     let input = Input { path: options.input_file.clone(), shard: options.shard };
     let model = options.model.settings();

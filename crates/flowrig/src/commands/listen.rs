@@ -17,7 +17,8 @@ const BACKLOG: u32 = 4096;
 /// The requests that run or wait may hold this much memory together.
 pub const MAX_QUEUED_BYTES: usize = 2 << 30;
 
-/// A port is bound before anything slow, so that a taken port fails at once. Connections are refused until it listens.
+/// A port that is bound but refuses connections until [`Port::listen`]. It is bound before anything slow, so that a
+/// port that is in use fails at once.
 pub struct Port<'a> {
     options: &'a ListenOptions,
     socket: TcpSocket,

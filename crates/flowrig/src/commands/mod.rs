@@ -30,7 +30,7 @@ use crate::cli::{self, Command};
 
 /// The compute threads use every core, so each thread for I/O takes time from them.
 const CORES_PER_IO_THREAD: usize = 8;
-/// Commands other than `serve` run their ranks like this.
+/// The options with which commands other than `serve` run their MPI ranks.
 const OFFLINE: LaunchOptions =
     LaunchOptions { step_timeout: Duration::from_secs(3600), drains: false, transfers_kv: false };
 
@@ -80,7 +80,8 @@ fn printable(message: &str) -> String {
     message.replace(char::is_control, " ")
 }
 
-/// Returns how many grammars and large bodies one API key may have in work. That is half of the blocking threads.
+/// Returns how many grammars and large request bodies of one API key may be processed at once. That is half of Tokio's
+/// blocking threads.
 fn compilers_per_key() -> usize {
     machine::threads().max(2)
 }

@@ -80,8 +80,8 @@ fn log_chat_formats(model: &ServedModel) {
     }
 }
 
-/// Lets another rank's stop signal start the drain. A launcher passes one signal to all ranks, so theirs never count as
-/// the second signal, which would cut the drain short.
+/// Adds other ranks' stop signals to this process's `own`, so that any of them starts the graceful shutdown. A launcher
+/// passes one signal to all ranks, so another rank's never counts as the second signal, which would cut that short.
 fn with_signals_of_ranks(mut own: impl Stream<Item = ()> + Unpin, launch: &Launch) -> impl Stream<Item = ()> + Unpin {
     let first = async move {
         while !launch.is_asked_to_stop() && tokio::time::timeout(RANK_POLL, own.next()).await.is_err() {}

@@ -24,7 +24,7 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// For callers that handle some errors themselves. The message may change between releases.
+    /// Returns the kind of error. Match on this and not on the message, which may change between releases.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }

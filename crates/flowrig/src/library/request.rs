@@ -49,7 +49,7 @@ impl Request {
         self.with("max_tokens", count)
     }
 
-    /// Zero always takes the likeliest token.
+    /// Sets the sampling temperature. Zero always takes the likeliest token.
     pub fn temperature(self, temperature: f64) -> Self {
         self.with("temperature", number(temperature))
     }
@@ -75,7 +75,7 @@ impl Request {
     }
 }
 
-/// JSON would turn NaN into null, which means the default. As a string, it is refused.
+/// Converts a float to JSON. NaN or infinity becomes a string, which is refused, since null would select the default.
 fn number(value: f64) -> Value {
     if value.is_finite() { value.into() } else { value.to_string().into() }
 }

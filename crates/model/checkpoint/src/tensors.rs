@@ -257,7 +257,8 @@ impl Tensor<'_> {
         self.paired_head.map_or(row, |size| row / size * size + row % (size / 2) * 2 + row % size / (size / 2))
     }
 
-    /// Reads one weight row as groups. A quantized row keeps its levels, and a row of floats is quantized to 8 bits.
+    /// Reads one weight row as small integers with a scale for each group. A quantized row keeps its integers, and a
+    /// row of floats is quantized to 8 bits.
     pub fn read_groups(&self, index: usize, row: &mut Row) -> io::Result<()> {
         match self.blocks {
             Some(blocks) => blocks.to_row(&self.bytes.part(self.stored_row(index), self.rows).to_vec()?, row),

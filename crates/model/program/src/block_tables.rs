@@ -1,11 +1,11 @@
-//! Assigns each paged cache to one of a sequence's block tables.
+//! Assigns each paged cache, which is the KV of one attention sublayer, to one of a sequence's block tables.
 //!
 //! Caches with different windows need different tables, since a window's table lets go of the blocks behind it. All tables
 //! draw on one pool of equal blocks, so that a block that one lets go of can serve any other. The caches are therefore
 //! dealt to tables that each hold about the same number of values for a token.
 
-/// A table with fewer values than the largest wastes the rest of its blocks. That may cost a window's caches one part in
-/// this many.
+/// A table with fewer values than the largest wastes the rest of its blocks. For the caches of each window, that waste
+/// may be at most `1 / MAX_WASTE` of their size.
 const MAX_WASTE: usize = 8;
 
 #[derive(Debug, PartialEq)]

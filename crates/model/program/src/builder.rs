@@ -11,7 +11,7 @@ use crate::operation::Operation;
 use crate::parameter::{Cut, Linear, Name, Norm, Vector};
 use crate::program::{Buffer, Program, Section};
 
-/// Sublayers share a buffer if they need one of the same shape for the same purpose.
+/// What a buffer holds. Sublayers share a buffer if they need one of the same shape for the same purpose.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Purpose {
     Residual,
@@ -26,7 +26,7 @@ pub(crate) enum Purpose {
     /// This rank's term of a sum over the ranks.
     Term,
     Logits,
-    /// What the calibration pass reads, where a fused operation would keep it to itself.
+    /// A copy, for the calibration pass to read, of values that a fused operation would not store.
     Tap,
 }
 
@@ -135,8 +135,8 @@ impl<'a> Builder<'a> {
         declare(&mut self.program.norms, norm)
     }
 
-    /// Declares a norm of the residual stream. The stream is held divided by `residual_scale`, so that sublayers can add
-    /// to it unscaled. Only its norms could notice that, and only through their epsilon.
+    /// Declares a norm of the residual stream. The stream is held divided by `residual_scale`, so that sublayers can
+    /// add to it unscaled. A norm cancels that factor, provided that its epsilon is scaled to match.
     pub fn residual_norm(&mut self, role: Role) -> NormId {
         let norm = self.norm(role, self.spec.hidden_size);
         self.program.norms[norm].epsilon /= self.spec.residual_scale.powi(2);

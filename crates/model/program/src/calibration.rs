@@ -1,4 +1,5 @@
-//! Programs for the calibration pass, which holds one sublayer at a time and reads what its linear layers are given.
+//! Programs for the calibration pass of `flowrig quantize`, which loads one sublayer at a time and reads the inputs of
+//! its linear layers.
 //!
 //! They come from the same lowering as the whole model, so they cannot drift from what is served.
 

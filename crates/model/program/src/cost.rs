@@ -10,7 +10,7 @@ use crate::program::Program;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cost {
-    /// There is one entry for each of the program's linear layers and tables, in their order.
+    /// There is one entry for each of the program's linear layers and embedding tables, in their order.
     pub linears: Vec<LinearCost>,
     pub attention: Vec<AttentionCost>,
     /// The size of one sequence's state, which each of its spans reads and writes.

@@ -14,8 +14,8 @@ use crate::program::{PagedCache, Program, Section, StateCache};
 impl Program {
     /// Returns the program of the rank that holds `shard`. [`ModelSpec::whole`] gives the shard of a single rank.
     ///
-    /// A pipeline is a ring: the last stage returns its rows to the first, which has both tables. So a tied table is held
-    /// once, and a grammar's late mask holds up no other stage.
+    /// A pipeline is a ring: the last stage returns its rows to the first, which has both the embedding table and the
+    /// output layer. Tied embeddings are thus held once, and a grammar's late mask holds up no other stage.
     pub fn lower(spec: &ModelSpec, shard: &Shard) -> Self {
         let mut builder = Builder::new(spec, shard);
         let is_pipeline = shard.layout.pipeline > 1;
@@ -119,7 +119,7 @@ impl Builder<'_> {
         self.emit(Operation::Select { input: residual, output });
     }
 
-    /// The logits' scale costs nothing when the model runs, since it goes into this norm's gains.
+    /// Declares the final norm. The logits' scale is folded into its gains, and so costs nothing when the model runs.
     pub(crate) fn final_norm(&mut self) -> NormId {
         self.layer = None;
         let norm = self.residual_norm(Role::FinalNorm);
@@ -136,7 +136,8 @@ impl Builder<'_> {
         }
     }
 
-    /// Lowers a sublayer up to its last linear layer, and returns what is left. Experts leave nothing.
+    /// Lowers a sublayer up to its last linear layer, and returns what is left for `close`. A mixture of experts is
+    /// lowered completely, and returns `None`.
     pub(crate) fn open(&mut self, index: usize, share: &Share) -> Option<Closing> {
         let sublayer = &self.spec.sublayers[index];
         self.layer = Some(sublayer.layer);
@@ -216,7 +217,8 @@ impl Builder<'_> {
         (attend.output, self.linear(closing))
     }
 
-    /// A channel's filter and gates involve no other channel, so a rank needs only the `kept` ones, and only their state.
+    /// Lowers a convolution up to its last linear layer. Channels are independent, so a rank needs the filters, gates
+    /// and state of only the `kept` ones.
     fn convolution(&mut self, spec: &ConvolutionSpec, kept: &Range<usize>) -> Closing {
         let ConvolutionSpec { channels, width, bias } = *spec;
         let cut = Cut::Outputs((0..3).map(|part| part * channels + kept.start..part * channels + kept.end).collect());
@@ -249,7 +251,8 @@ impl Builder<'_> {
         [self.linear(gate_up), self.linear(down)]
     }
 
-    /// The calibration pass names an `expert`, to run that one as if it were a dense network.
+    /// Lowers a feed-forward network's first layer, and returns its output and the second layer. The calibration pass
+    /// names an `expert`, to run that one as if it were a dense network.
     pub(crate) fn feed_forward(
         &mut self,
         spec: &FeedForwardSpec,

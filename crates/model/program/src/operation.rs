@@ -77,7 +77,7 @@ pub struct Attend {
     pub score_cap: Option<f32>,
     /// How many positions a query sees, its own included.
     pub window: Option<usize>,
-    /// One more score for each head's softmax, which has no value.
+    /// The attention sinks: a learned score for each head, which takes part in its softmax but has no value vector.
     pub sinks: Option<VectorId>,
     pub output: BufferId,
 }

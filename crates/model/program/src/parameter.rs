@@ -10,7 +10,7 @@ use crate::ids::LinearId;
 /// Identifies a parameter within a model, whatever the checkpoint calls it and whichever rank holds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Name {
-    /// This is `None` for the tables and the final norm.
+    /// This is `None` for the embedding table, the output layer and the final norm.
     pub layer: Option<usize>,
     pub role: Role,
 }
@@ -36,7 +36,7 @@ pub struct Linear {
 pub enum Cut {
     Whole,
     Outputs(Vec<Range<usize>>),
-    /// Only the first of the ranks whose products are summed keeps the bias.
+    /// The rank keeps a range of the inputs. Only the first of the ranks whose products are summed keeps the bias.
     Inputs {
         kept: Range<usize>,
         keeps_bias: bool,

@@ -94,8 +94,8 @@ impl Steps {
         Self { least, size, per_unit: if size.is_normal() { size.recip() } else { 0.0 } }
     }
 
-    /// Returns the grid that makes the rounding error orthogonal to the head. Queries lean towards the keys that they
-    /// attend to, so an error along a key would change its score the most.
+    /// Returns the grid that makes the rounding error orthogonal to the head. A query points roughly along the keys
+    /// that it attends to, so an error in a key's own direction would change its score the most.
     ///
     /// If the head is not finite, neither is the grid, so that quantization does not hide a fault upstream.
     #[inline]

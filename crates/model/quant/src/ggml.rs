@@ -70,8 +70,8 @@ fn one_scale_and_minimum(block: &[u8], _: usize) -> (f32, f32) {
     (half(block, 0), half(block, 2))
 }
 
-/// Unpacks one of the eight pairs in twelve bytes. The last four pairs keep their top two bits in the first eight
-/// bytes.
+/// Unpacks a group's scale and minimum in `Q4_K` and `Q5_K`, where twelve bytes hold eight pairs of six-bit numbers.
+/// The last four pairs keep their top two bits in the first eight bytes.
 fn six_bit_scale_and_minimum(block: &[u8], index: usize) -> (f32, f32) {
     let packed = &block[4..16];
     let (scale, minimum) = match index {

@@ -52,7 +52,8 @@ impl Codes {
         }
     }
 
-    /// Inverts [`Self::levels`], indexed by the level's byte. Other levels only pad, and are multiplied by zero.
+    /// Returns the code of each level, indexed by the level's byte. A level that these codes lack gets code 0, which is
+    /// harmless, since such levels occur only in padding that is multiplied by zero.
     pub fn code_of_each_level(self) -> [u8; 256] {
         let mut codes = [0; 256];
         for (code, level) in self.levels().into_iter().enumerate() {
@@ -153,7 +154,8 @@ impl Row {
         self.minima[start / UNIT..][..len / UNIT].fill(minimum);
     }
 
-    /// Quantizes to 8-bit groups. This serves floats that are fused with quantized tensors, and codes of no layout.
+    /// Quantizes floats to 8-bit groups. This serves float tensors that share a layer with quantized ones, and
+    /// quantized weights that fit no [`Layout`].
     pub fn of_floats(values: &[f32]) -> Self {
         let group = Self::LAYOUT_OF_FLOATS.group;
         let mut row = Self::default();

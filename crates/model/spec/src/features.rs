@@ -14,7 +14,7 @@ pub(crate) type Feature = fn(&Fields, &mut ModelSpec) -> Applied;
 const FULL: &str = "full_attention";
 const SLIDING: &str = "sliding_attention";
 const CONVOLUTION: &str = "conv";
-/// The kernels' error grows with a cap, and published ones are at most 50.
+/// The allowed soft caps of scores and logits. The kernels' error grows with a cap, and published ones are at most 50.
 const CAPS: RangeInclusive<f32> = 1e-3..=1e3;
 /// The squares and quotients of Granite's multipliers must stay far within `f32`.
 const MULTIPLIERS: RangeInclusive<f32> = 1e-6..=1e6;
@@ -209,7 +209,7 @@ pub(crate) fn rope_with_query_scale(config: &Fields, spec: &mut ModelSpec) -> Ap
     shared_rope(config, spec, Dialect::Ministral3)
 }
 
-/// Layers with a window have a base of their own, and `rope_scaling` is not for them.
+/// Reads a RoPE for each type of layer. Layers with a sliding window have their own base, and ignore `rope_scaling`.
 pub(crate) fn rope_by_layer_type(config: &Fields, spec: &mut ModelSpec) -> Applied {
     let by_type = config.object("rope_parameters")?;
     if by_type.as_ref().is_some_and(|fields| fields.get(FULL).or(fields.get(SLIDING)).is_none()) {

@@ -1,4 +1,5 @@
-//! The description of a model that all families are read into: a list of sublayers between two tables.
+//! The description of a model that all families are read into: an embedding table, a list of sublayers, and an output
+//! layer.
 
 use flowrig_quant::Gate;
 

@@ -40,7 +40,8 @@ pub fn stored_config(format: &str) -> Value {
     json!({"quant_method": OWN_METHOD, "format_version": OWN_VERSION, "format": format})
 }
 
-/// Returns `None` if the config has no such field. `native` is a further method that only this model's family has.
+/// Reads the quantization config, or returns `None` if there is none. `native` is a further method that only this
+/// model's family has.
 pub(crate) fn read(config: &Fields, native: Option<&str>) -> Result<Option<Quantization>, ConfigError> {
     const METHODS: &str = "weights in floats, or one of the methods gptq, awq, fp8 and compressed-tensors";
     let field = config.either(FIELD, "compression_config");

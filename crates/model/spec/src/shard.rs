@@ -49,7 +49,8 @@ pub struct Shard {
     pub stage: usize,
     pub part: usize,
     pub layers: Range<usize>,
-    /// The rank's rows of the two tables. The first stage has both of them, so that a tied table is held once.
+    /// The token ids whose embeddings and output weights the rank holds. The first stage has both, so that tied
+    /// embeddings are held once.
     pub vocabulary: Range<usize>,
     /// The rank's share of each sublayer of its layers, with the sublayer's index in the model.
     pub shares: Vec<(usize, Share)>,
@@ -97,7 +98,8 @@ impl fmt::Display for Shard {
 }
 
 impl ModelSpec {
-    /// Returns the shard of a rank. Spread experts are balanced by their `counts`, or else dealt out in runs.
+    /// Returns the shard of a rank. With expert parallelism, experts are placed so as to balance their `counts`, or in
+    /// consecutive ranges if there are none.
     pub fn shard(&self, layout: Layout, rank: usize, counts: Option<&ExpertCounts>) -> Result<Shard, TooManyRanks> {
         let parts = layout.tensor;
         let (stage, part) = (rank / parts, rank % parts);
@@ -114,7 +116,8 @@ impl ModelSpec {
             let share = match body {
                 Body::Attention(attention) => {
                     require_parts(attention.heads, "attention heads")?;
-                    // Parts take turns at the spare heads, which evens out their KV and their time.
+                    // If the heads do not divide evenly, the ranks with an extra one change by layer, which evens out
+                    // KV and time.
                     share_of_heads(attention, (part + layer) % parts, parts)
                 }
                 Body::Convolution(convolution) => {
@@ -194,7 +197,8 @@ pub fn aligned_part(len: usize, part: usize, parts: usize) -> Range<usize> {
     units.start * unit..len.min(units.end * unit)
 }
 
-/// Ranks that outnumber the KV heads repeat them, and share out the query heads of each.
+/// Returns the heads that one part of a stage holds. If ranks outnumber the KV heads, several hold the same KV head and
+/// divide its query heads.
 fn share_of_heads(&AttentionSpec { heads, kv_heads, .. }: &AttentionSpec, part: usize, parts: usize) -> Share {
     let group = heads / kv_heads;
     if parts <= kv_heads {

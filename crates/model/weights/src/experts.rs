@@ -104,8 +104,9 @@ impl<'a> Lookup<'a> {
     }
 }
 
-/// A step encodes its rows once for all experts. So in a quantized folder, the order of the first expert's inputs holds for
-/// all, and second layers have none. Returns `None` if the experts do not fit together in that way.
+/// Gives every expert's first layer the input order of the first expert's, in a folder that `flowrig quantize` wrote. A
+/// step permutes and quantizes its activations once for all experts, so they need one order. Returns `None` if the
+/// experts' formats differ, or if a second layer has an order of its own.
 fn share_stored_order([gate_ups, downs]: &mut [Vec<LinearWeights>; 2]) -> Option<()> {
     let format = |linear: &LinearWeights| linear.format(Some(WeightFormat::Int8));
     let Storage::Stored(first) = &gate_ups[0].storage else { return Some(()) };

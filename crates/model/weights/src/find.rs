@@ -33,7 +33,7 @@ impl<'a> Weights<'a> {
             None => root.decoder.to_owned(),
         };
 
-        // The tables come first, since whether they are tied decides the program.
+        // The embedding table and the output layer come first, since whether they are tied decides the program.
         let embeddings = format!("{}{}", root.decoder, names.of(Role::Embeddings)[0]);
         let (embeddings, output) = lookup.tables(&embeddings, root.output)?;
         let found_spec = ModelSpec { tied_embeddings: embeddings.is_none(), ..spec.clone() };

@@ -47,14 +47,15 @@ impl<'a> Matrix<'a> {
         if let Self::Scaled(scaled) = self { scaled.order() } else { None }
     }
 
-    /// Makes the matrix take its inputs in their own order, which may cost it its codes.
+    /// Undoes any permutation of the inputs (GPTQ's act-order). Permuted weights are then quantized again, to 8 bits.
     pub fn give_up_order(&mut self) {
         if let Self::Scaled(scaled) = self {
             scaled.give_up_order();
         }
     }
 
-    /// Matrices that take the same encoded rows need the same order of inputs. If theirs differ, all give theirs up.
+    /// Makes matrices that read the same activations agree on the order of their inputs. If their permutations differ,
+    /// all of them fall back to the unpermuted order.
     pub fn agree_on_order<'b>(matrices: impl IntoIterator<Item = &'b mut Self>)
     where
         'a: 'b,

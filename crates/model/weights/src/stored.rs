@@ -25,7 +25,7 @@ pub(crate) struct Stored<'a> {
 }
 
 impl<'a> Lookup<'a> {
-    /// Returns `None` if the module is not stored in this format.
+    /// Finds a module's tensors, or returns `None` if the module is not stored in this format.
     pub(crate) fn stored(&mut self, module: &str, rows: usize, inputs: usize) -> Result<Option<Stored<'a>>, Error> {
         let (name, blocks) = (|tensor| format!("{module}.{tensor}"), inputs.div_ceil(BLOCK));
         if self.spec.quantization.method != Method::Own || !self.tensors.has(&name(CODES)) {

@@ -122,7 +122,7 @@ impl<'a> Weights<'a> {
         &self.found.unused
     }
 
-    /// Returns the float format of the first layer. If that is quantized, sixteen bits lose nothing that it has kept.
+    /// Returns the float format of the first linear layer, or bf16 if that layer is quantized.
     pub fn format(&self) -> FloatFormat {
         self.linears().next().and_then(LinearWeights::float_format).unwrap_or(FloatFormat::Bf16)
     }
@@ -132,7 +132,7 @@ impl<'a> Weights<'a> {
     }
 
     /// Returns all linear layers but the routers, which are tiny. Feed-forward networks follow the other sublayers, and
-    /// the tables come last. A model's fingerprint lists its formats in this order.
+    /// the embeddings and the output layer come last. A model's fingerprint lists its formats in this order.
     pub fn linears(&self) -> impl Iterator<Item = &LinearWeights<'a>> {
         let name = |id: LinearId| self.program.linears[id].name;
         let mut ids = Vec::from_iter((0..self.linears.len()).filter(|&id| name(id).role != Role::Router));
@@ -145,7 +145,7 @@ impl<'a> Weights<'a> {
         self.linears().map(|linear| linear.bytes(wanted)).sum()
     }
 
-    /// Returns each format that some of the weights are then served in.
+    /// Returns the distinct formats that the weights are served in, if the settings ask for `wanted`.
     pub fn formats(&self, wanted: Option<WeightFormat>) -> Vec<WeightFormat> {
         let mut formats = Vec::new();
         for format in self.linears().map(|linear| linear.format(wanted)) {

@@ -28,7 +28,7 @@ impl Latencies {
         self.0.iter().map(|(_, count)| count).sum()
     }
 
-    /// The mean of no latencies is zero, as in vLLM.
+    /// Returns the mean of `value` over the latencies. With no latencies it is zero, as in vLLM.
     fn mean_of(&self, value: impl Fn(f64) -> f64) -> f64 {
         self.0.iter().map(|&(seconds, count)| value(seconds) * count as f64).sum::<f64>() / self.count().max(1) as f64
     }

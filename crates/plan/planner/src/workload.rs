@@ -1,4 +1,4 @@
-//! The requests of a simulation, and when they are sent.
+//! The requests of a simulation, each of which is a [`Call`], and when they are sent.
 
 use std::sync::OnceLock;
 
@@ -8,7 +8,8 @@ use rand::prelude::*;
 
 use crate::replica::LEAST_BLOCK_TOKENS;
 
-/// Larger blocks are quicker to simulate. With this many in a prompt, they waste about 1% of the cache.
+/// The simulated KV block size is chosen to give the mean prompt about this many blocks. Larger blocks are quicker to
+/// simulate, and this many waste about 1% of the cache.
 const BLOCKS_PER_PROMPT: usize = 32;
 
 pub struct Workload {
@@ -45,7 +46,7 @@ impl Synthetic {
     /// A run must last this many times as long as a request to show that a deployment falls behind.
     pub const LIFETIMES: f64 = 10.0;
 
-    /// The mean reply has exactly `output` tokens, and no request has more than `max_len`.
+    /// Generates the requests. The mean reply has exactly `output` tokens, and no request has more than `max_len`.
     pub fn workload(&self, max_len: usize) -> Workload {
         let room = max_len.saturating_sub(self.input as usize + self.output as usize) as f64;
         let reach = (self.output_spread * f64::from(self.output)).min(room).min(f64::from(self.output - 1)) as i32;

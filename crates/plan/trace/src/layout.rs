@@ -37,7 +37,7 @@ impl Layout {
         }
     }
 
-    /// JSON has decimal points, and so does a table that is separated by commas.
+    /// Returns whether the decimal mark must be a point, as in JSON and in a table that is separated by commas.
     pub fn implies_decimal_point(&self) -> bool {
         match self {
             Self::Table(table) => table.separator == b',',

@@ -2,7 +2,7 @@
 
 use crate::error::Fault;
 
-/// This leaves room for a week of Azure's conversations.
+/// The most rows in a trace, which leaves room for a week of Azure's public trace of conversations.
 pub(crate) const ROWS: usize = 30_000_000;
 pub(crate) const BLOCKS: usize = 100_000_000;
 pub(crate) const TOKENS: u32 = 1 << 24;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-/// This leaves room for a week of Azure's conversations.
+/// The largest file that is read, which leaves room for a week of Azure's public trace of conversations.
 const FILE_BYTES: u64 = 2 << 30;
 pub(crate) const LINE_ENDS: [char; 2] = ['\n', '\r'];
 

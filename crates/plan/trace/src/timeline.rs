@@ -108,8 +108,9 @@ fn infer_unit(rows: &[Row], columns: &Columns) -> Result<(TimeUnit, Option<&'sta
     }
 }
 
-/// A serial date such as 45322.375 could also be seconds since midnight or since a machine started. The column's name or
-/// the span of its values may decide, and otherwise the user must.
+/// Returns whether the times are a spreadsheet's serial dates. A value such as 45322.375 could also be seconds since
+/// midnight or since a machine started. The column's name or the span of its values may decide, and otherwise the user
+/// must.
 fn are_serial_dates(rows: &[Row], earliest: &Row, column: &str) -> Result<bool, Fault> {
     let span = rows.iter().map(|row| row.time - earliest.time).max().unwrap_or(0);
     if !SERIAL_DATES.contains(&earliest.time) || span == 0 || span > SPAN_DAYS * ONE {

@@ -1,4 +1,4 @@
-//! Converts cells to times, token counts and block ids.
+//! Converts cells to times, token counts and block ids, which are the `hash_ids` that mark shared prefixes.
 
 use crate::error::Fault;
 use crate::limits::{BLOCKS, TOKENS};

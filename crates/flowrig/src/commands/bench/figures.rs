@@ -52,7 +52,7 @@ pub fn add_limit(figures: &mut Value, run: &Run, limit: &Limit) {
     figures["share_of_limit"] = (limit.total() / run.seconds()).into();
 }
 
-/// Adds the time of each phase. The one that loses the most against its limit comes first.
+/// Adds the time of each phase. The one that most exceeds its limit, the least time the hardware allows, comes first.
 pub fn add_phases(figures: &mut Value, run: &Run, records: &[Record], limit: &Limit) {
     let mut spent = own_seconds(records);
     let loop_seconds = spent.remove(&Phase::Step).unwrap_or_default();

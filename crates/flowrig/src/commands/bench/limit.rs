@@ -1,4 +1,5 @@
-//! The least time that a workload can take on some hardware, from the operations and bytes of the model's program.
+//! A workload's *limit* is its roofline: the least time that it can take on some hardware, from the arithmetic and the
+//! bytes of the model's program.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,8 @@ use flowrig_weights::Weights;
 
 use super::workloads::Workload;
 
-/// A workload's limit uses the mean of so many measurements: the one just before it, and the one just after.
+/// A limit uses the mean of this many measurements of the hardware's peak rates: one before the workload, and one
+/// after.
 const MEASUREMENTS: usize = 2;
 
 /// What one token costs in one linear layer, or in the experts that it chooses.

@@ -22,7 +22,7 @@ use crate::cli::BenchOptions;
 pub struct Local {
     pub meter: Box<dyn Meter>,
     pub costs: Costs,
-    /// So much memory was available before the model was loaded.
+    /// The memory that was available before the model was loaded.
     pub memory_bytes: usize,
 }
 

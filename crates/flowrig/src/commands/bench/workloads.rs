@@ -1,4 +1,4 @@
-//! The standard workloads. Prompts are random token ids, and replies ignore their end, so every server does the same work.
+//! The standard workloads. Prompts are random token ids and requests set `ignore_eos`, so all servers do the same work.
 
 use std::ops::{Range, RangeInclusive};
 

@@ -14,7 +14,7 @@ use tracing::info;
 use super::read_prose;
 use crate::cli::PerplexityOptions;
 
-/// The models take turns after this many tokens, which bounds the logits in memory.
+/// The model and its reference each predict this many tokens at a time, which bounds the logits in memory.
 const TURN_TOKENS: usize = 64;
 
 pub fn run(options: &PerplexityOptions) -> Result<()> {

@@ -15,7 +15,7 @@ pub struct Prediction<'a> {
 }
 
 impl<'a> Prediction<'a> {
-    /// Returns `None` if the logits are not finite.
+    /// Computes the softmax of `logits`, or returns `None` if they are not finite.
     pub fn new(isa: Isa, logits: &'a [f32]) -> Option<Self> {
         let max = Some(isa.max(logits)).filter(|max| max.is_finite())?;
         let mut weights = vec![0.0; logits.len()];

@@ -38,9 +38,9 @@ pub(super) struct RetryPolicy {
 }
 
 impl RetryPolicy {
-    /// For a model that cannot start otherwise, tries outwait the hub's rate limits, which last five minutes.
+    /// The policy for a model with no cached copy. It waits out the hub's rate limits, which last five minutes.
     pub const REQUIRED: Self = Self { tries: 6, longest_wait: Duration::from_secs(310) };
-    /// For a newer commit of a model that could start from the cache at once, tries give up within seconds.
+    /// The policy for a newer commit of a model that could start from the cache. It gives up within seconds.
     pub const UPDATE: Self = Self { tries: 3, longest_wait: Duration::from_secs(5) };
 
     pub fn run<T>(self, subject: &str, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {

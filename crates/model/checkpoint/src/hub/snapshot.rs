@@ -1,4 +1,4 @@
-//! One commit of a model on the hub, and its folder in the cache.
+//! A *snapshot*, in the hub's sense: one commit of a model, and its folder in the cache.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;

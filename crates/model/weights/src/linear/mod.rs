@@ -79,7 +79,8 @@ impl<'a> LinearWeights<'a> {
         }
     }
 
-    /// Returns the format to serve the layer in. Floats become `wanted`, if any. What the checkpoint has quantized stays so.
+    /// Returns the format to serve the layer in. Floats are converted to `wanted`, if it is given. Weights that the
+    /// checkpoint has quantized stay quantized as they are.
     pub fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
         match &self.storage {
             Storage::Stored(stored) => return stored.format(),
@@ -92,7 +93,7 @@ impl<'a> LinearWeights<'a> {
             _ => {}
         }
         match (self.float_format(), wanted) {
-            // No later layer averages out a table's errors.
+            // Embeddings and the output layer keep eight bits, since no later layer averages out their errors.
             (Some(_), Some(WeightFormat::Int4)) if self.is_table => WeightFormat::Int8,
             (Some(own), _) => wanted.unwrap_or(WeightFormat::Float(own)),
             (None, Some(WeightFormat::Int8 | WeightFormat::Int4)) => WeightFormat::Groups("mxfp4"),

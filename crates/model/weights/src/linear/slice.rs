@@ -1,6 +1,8 @@
 //! The part of a linear layer that one rank holds: some of its weight rows, or some of its inputs.
 //!
-//! The cut is made while the weights are read, so a rank never holds a whole layer.
+//! The cut is made while the weights are read, so a rank never holds a whole layer. *Codes* are the integers of
+//! quantized weights, and a *stored order* is a permutation of the inputs that quantization has made, such as GPTQ's
+//! act-order.
 
 use std::io;
 use std::ops::Range;

@@ -62,7 +62,7 @@ impl<'a> Lookup<'a> {
         self.scaled_names(module).is_some()
     }
 
-    /// Returns `None` if the module is not quantized by one of these methods.
+    /// Finds a module's quantized matrix, or returns `None` if the module is not quantized by one of these methods.
     pub(crate) fn scaled(&mut self, module: &str, rows: usize, inputs: usize) -> Result<Option<Scaled<'a>>, Error> {
         let Some((names, packing)) = self.scaled_names(module) else { return Ok(None) };
         let (name, method) = (|tensor| format!("{module}.{tensor}"), self.spec.quantization.method);
@@ -131,7 +131,7 @@ impl<'a> Lookup<'a> {
         Ok(IntegerTensor { bytes: self.raw(name, dtype, shape)?, format })
     }
 
-    /// Returns `None` if all zero points are in the middle of the range, which needs no minima in memory.
+    /// Finds the zero points. Returns `None` if all are in the middle of the range, so that no offsets need be stored.
     fn zero_points(&mut self, name: String, format: Format, is_fp8: bool) -> Result<Option<IntegerTensor<'a>>, Error> {
         let tensor = self.integers(name.clone(), format, is_fp8)?;
         let zeros = tensor.read().map_err(|error| unfit(&name, &error.to_string()))?;

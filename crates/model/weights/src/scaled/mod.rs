@@ -72,6 +72,7 @@ impl Scaled<'_> {
         self.run.and(self.groups.as_ref()).map(|_| self.sorted_inputs()).filter(|order| !order.is_sorted())
     }
 
+    /// Makes the matrix take its inputs in their own order. If they were permuted, its weights are rounded to 8 bits.
     pub fn give_up_order(&mut self) {
         self.run = self.run.filter(|_| self.order().is_none());
     }

@@ -1,5 +1,6 @@
 //! The simulator sends a workload through the real routing policy to workers with the real scheduler, on a virtual
-//! clock. Split serving and pipelines go through the scheduler's own imports and steps in flight.
+//! clock. Split serving and pipelines go through the scheduler's own imports and steps in flight. A *call* is one
+//! request of the workload, and is identified by its index there.
 
 mod clock;
 mod run;
@@ -28,7 +29,8 @@ pub struct Simulation<'a> {
     pub speed: f64,
     /// With a target, the run ends as soon as it can no longer meet it.
     pub target: Option<Target>,
-    /// This turns off the skipping of steady steps, which gives the same run more slowly.
+    /// Whether to simulate steps of only decodes one by one, and not in runs. The result is the same, but comes more
+    /// slowly.
     pub takes_every_step: bool,
     pub logs_steps: bool,
 }

@@ -55,7 +55,7 @@ impl Timing {
 /// The load of one group of replicas.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
-    /// This is summed over the replicas.
+    /// The time that the group's replicas have spent on steps, summed over them.
     pub busy_seconds: f64,
     pub requests: usize,
     pub input_tokens: usize,
@@ -86,7 +86,7 @@ pub struct Run {
     pub(crate) gaps: Histogram,
     pub(crate) steps: Vec<LoggedSteps>,
     target: Option<Target>,
-    /// The run ends when more requests than these have had a late first token, or slow further ones.
+    /// How many more requests may miss the TTFT target, and how many the TPOT target, before the run ends as a miss.
     late_starts_left: usize,
     slow_replies_left: usize,
 }

@@ -1,7 +1,7 @@
 //! A simulated replica is the real scheduler, with the cost model as its executor.
 //!
-//! Steps that would only extend the running streams by a token each are skipped together, so the time that a simulation
-//! takes follows its requests and not its tokens.
+//! *Steady* steps, which only give each decoding request (each *stream*) its next token, are skipped together. The time
+//! of a simulation therefore grows with the number of requests, and not of tokens.
 
 use std::collections::VecDeque;
 
@@ -148,7 +148,8 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// flowrig reads a prefix that streams share only once.
+    /// Caps a batch's reads of the KV cache at the tokens that it holds, if the engine is flowrig, which reads a shared
+    /// prefix only once.
     fn share_reads(&self, mut batch: Batch, more_tokens: f64) -> Batch {
         if self.replica.setup.engine == Engine::Flowrig {
             let held = (self.scheduler.load().held_blocks * self.workload.block_size) as f64;

@@ -13,8 +13,8 @@ pub(crate) struct Numbers {
     doubt: Option<Fault>,
     /// This evidence is from numbers such as 0,5 and 1.234.567, which have only one reading.
     syntax: Evidence<DecimalMark>,
-    /// This is from counts such as 1.234, which are whole in only one reading. It is weaker, since they may be
-    /// mistakes.
+    /// This evidence is from token counts such as 1.234, which are whole numbers in only one reading. It is weaker,
+    /// since such a count may be a mistake.
     wholeness: Evidence<DecimalMark>,
 }
 
