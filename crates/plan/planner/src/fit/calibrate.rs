@@ -25,7 +25,7 @@ pub struct Measured {
     pub mean_tpot: f64,
 }
 
-/// Returns for each measured figure a [`Probe`], which predicts it from the constants, its seconds and its weight.
+/// Returns for each measured figure the [`Probe`] that predicts it, its measured seconds, and its weight in the fit.
 fn probes(replica: &Replica, measured: &Measured) -> Vec<(Probe, f64, f64)> {
     let Measured { workload, duration, mean_ttft, mean_tpot } = measured;
     let deployment = Deployment::of_one_pool(Group { replica: replica.clone(), count: 1 }, None, Policy::RoundRobin);
