@@ -3,7 +3,9 @@
 
 use std::fs;
 
-use flowrig_interpreter::agreement::{Bound, Distance};
+use flowrig_checkpoint::Folder;
+use flowrig_interpreter::agreement::{Bound, Distance, Reference};
+use flowrig_weights::{Weights, read_spec};
 use serde_json::{Value, from_value, json};
 use tempfile::TempDir;
 
@@ -30,6 +32,25 @@ pub fn assert_agrees(server: &Server, tokens: &Value, expected: &Value, bound: B
     if let Err(failure) = bound.judge(&actual, &expected) {
         panic!("{failure}, from the server with this log:\n{}", server.log);
     }
+}
+
+pub fn with_weights<T>(folder: &TempDir, use_them: impl FnOnce(&Weights) -> T) -> T {
+    let folder = Folder::local(folder.path().into());
+    let spec = read_spec(&folder).unwrap();
+    use_them(&Weights::find(&spec, &folder.tensors().unwrap()).unwrap())
+}
+
+/// Does as [`assert_agrees`] for a server that rounds, and that may therefore break a near tie of experts the other way.
+pub fn assert_agrees_but_for_ties(server: &Server, model: &TempDir, expected: &Value, bound: Bound) {
+    let [actual, logprobs] = scored(server, &expected["tokens"], &expected["logprobs"]);
+    with_weights(model, |weights| {
+        let reference = Reference::new(weights, from_value(expected["tokens"].clone()).unwrap(), logprobs).unwrap();
+        reference.judge_served(weights, &actual, bound).unwrap_or_else(|failure| panic!("{failure}:\n{}", server.log));
+        // Two slightly wrong tokens hardly move the mean, so the bound on the worst token has to catch them.
+        let mut faulty = actual.clone();
+        faulty[70..72].iter_mut().for_each(|logprob| *logprob -= 2.0 * bound.worst);
+        assert!(reference.judge_served(weights, &faulty, bound).is_err());
+    });
 }
 
 /// The tests of `flowrig-interpreter` plant slighter faults for each bound. This shows that they bite through HTTP too.

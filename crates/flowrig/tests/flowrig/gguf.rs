@@ -128,8 +128,8 @@ fn every_type_has_the_values_that_llama_cpp_gives_it_in_little_more_memory() {
         let agrees = |own: &[f32]| own.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-6 * peak);
         let mut own = values(blocks.name);
         assert!(agrees(&own), "{}", blocks.name);
-        // The bound must notice if the two halves of one group's codes are read in the wrong order.
-        own[..blocks.layout.group].rotate_left(blocks.layout.group / 2);
+        // The bound must notice if the two halves of each group's codes are read in the wrong order.
+        own.chunks_mut(blocks.layout.group).for_each(|group| group.rotate_left(blocks.layout.group / 2));
         assert!(!agrees(&own), "{}", blocks.name);
 
         let growth = (blocks.len / blocks.layout.group * blocks.layout.group_bytes()) as f32 / blocks.bytes as f32;

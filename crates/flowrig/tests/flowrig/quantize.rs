@@ -3,15 +3,14 @@
 use std::fs;
 use std::path::Path;
 
-use flowrig_checkpoint::Folder;
 use flowrig_cpu::{Cpu, Isa};
 use flowrig_interpreter::Formats;
 use flowrig_interpreter::agreement::{Bound, Fault, Reference};
 use flowrig_quant::{FloatFormat, WeightFormat};
-use flowrig_weights::{Weights, read_spec};
 use serde_json::{Value, from_value, json};
 use tempfile::TempDir;
 
+use crate::families::with_weights;
 use crate::support::*;
 
 const TEXT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../LICENSE");
@@ -79,6 +78,7 @@ fn stored_int8_is_what_serve_makes() {
 
 #[test]
 fn every_family_can_be_quantized() {
+    let mut failures = Vec::new();
     for entry in fixture("families/transformers-5").read_dir().unwrap().map(Result::unwrap) {
         let name = entry.file_name().into_string().unwrap();
         let (model, expected) = crate::families::family(&name);
@@ -97,23 +97,20 @@ fn every_family_can_be_quantized() {
         let result = with_weights(&int8, |weights| transformers.check(&cpu, weights, formats, Bound::INT8));
         result.unwrap_or_else(|failure| panic!("{name} in int8: {failure}"));
 
-        // No one bound suits four bits in all models, so each is held to what plain rounding does to it.
+        // No one bound suits four bits in all models, so each has to beat what plain rounding does to it.
         let plain_int4 = Formats { weights: Some(WeightFormat::Int4), ..formats };
         let [plain] =
             with_weights(&model, |weights| transformers.distances(&cpu, weights, plain_int4, [None]).unwrap());
-        let faults = [None, Some(Fault::InputOrder)];
-        let [clean, faulty] =
+        let faults = [None, Some(Fault::InputOrder), Some(transformers.skipped_row())];
+        let [clean, misordered, skipped] =
             with_weights(&int4, |weights| transformers.distances(&cpu, weights, formats, faults).unwrap());
-        println!("{name} in int4: {clean:?}, with plain rounding {plain:?}, with a fault {faulty:?}");
-        assert!(clean.mean < 1.3 * plain.mean && 1.3 * plain.mean < faulty.mean, "{name}");
-        assert!(clean.worst < 2.0 * plain.worst, "{name}");
+        println!("{name} in int4: {clean:?}, plain {plain:?}, misordered {misordered:?}, skipped {skipped:?}");
+        let mean_separates = (clean.mean..misordered.mean).contains(&plain.mean);
+        // The worst of 150 errors with such a mean is usually three to five times that mean.
+        let worst_separates = (clean.worst..skipped.worst).contains(&(7.0 * plain.mean));
+        failures.extend((!mean_separates || !worst_separates).then_some(name));
     }
-}
-
-fn with_weights<T>(folder: &TempDir, use_them: impl FnOnce(&Weights) -> T) -> T {
-    let folder = Folder::local(folder.path().into());
-    let spec = read_spec(&folder).unwrap();
-    use_them(&Weights::find(&spec, &folder.tensors().unwrap()).unwrap())
+    assert!(failures.is_empty(), "in int4, a bound fails or misses its fault for {failures:?}");
 }
 
 /// These folders must never be written again. Their `expected.json` comes from a reader that follows the docs.

@@ -8,7 +8,7 @@ use flowrig_interpreter::agreement::Bound;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::families::{assert_agrees, family};
+use crate::families::{assert_agrees, assert_agrees_but_for_ties, family};
 use crate::support::*;
 
 pub fn mpiexec() -> Option<PathBuf> {
@@ -92,7 +92,7 @@ fn ranks_on_gpus_do_so_too() {
             launch(&mpiexec, ranks, "serve .", &model, &format!("{flags} --device gpu --kv-cache-memory-bytes 4M"));
         let mut server = Server::start(command.envs(variables.clone())).unwrap();
         assert!(server.log.contains("rank 0: GPU"), "{}", server.log);
-        assert_agrees(&server, &expected["tokens"], &expected["logprobs"], Bound::F16);
+        assert_agrees_but_for_ties(&server, &model, &expected, Bound::F16);
         assert_same_bits(&server, items(&expected["tokens"]));
         server.terminate();
         server.join();

@@ -11,6 +11,7 @@
 mod scorer;
 
 use flowrig_device::Device;
+use flowrig_spec::Routing;
 use flowrig_weights::Weights;
 pub use scorer::Fault;
 use scorer::{Changes, RouterScores, Scorer};
@@ -112,12 +113,37 @@ impl Reference {
         Ok(distances)
     }
 
+    /// Judges the logprobs of a server, whose routing cannot be replayed. All tokens count for the mean. The worst token is
+    /// sought among those whose choice of experts is clear, by a margin of twice the error that a logprob typically has.
+    pub fn judge_served(&self, weights: &Weights, logprobs: &[f32], bound: Bound) -> Result<(), Failure> {
+        let is_clear = |&token: &usize| {
+            weights.program.mixtures.iter().zip(&self.routing).all(|(mixture, scores)| {
+                let Routing { experts, chosen, .. } = mixture.routing;
+                let mut ranked = Vec::from_iter(scores.range(token * experts..(token + 1) * experts).copied());
+                ranked.sort_by(|a, b| b.total_cmp(a));
+                ranked.get(chosen).is_none_or(|runner_up| ranked[chosen - 1] - runner_up > 2.0 * bound.mean)
+            })
+        };
+        let clear = Vec::from_iter((0..logprobs.len()).filter(is_clear));
+        if clear.len() < logprobs.len() * 9 / 10 {
+            return Err("so many tokens have experts that nearly tie that the worst token would mean little".into());
+        }
+        let [actual, expected] =
+            [logprobs, &self.logprobs].map(|all| Vec::from_iter(clear.iter().map(|&token| all[token])));
+        let worst = Distance::between(&actual, &expected).worst;
+        bound.admit(Distance { worst, ..Distance::between(logprobs, &self.logprobs) })
+    }
+
+    /// Returns the fault that skips the row of the least likely token. Another's logprob may be near a uniform guess anyway.
+    pub fn skipped_row(&self) -> Fault {
+        let row = (0..self.logprobs.len()).min_by(|&a, &b| self.logprobs[a].total_cmp(&self.logprobs[b]));
+        Fault::SkippedRow(row.expect("a text is not empty"))
+    }
+
     /// Checks that the model on `device` is within `bound`, and that the limits on the mean and on the worst token each
     /// catch a planted fault.
     pub fn check(&self, device: &dyn Device, weights: &Weights, formats: Formats, bound: Bound) -> Result<(), Failure> {
-        // The skipped row is that of the least likely token, since another's logprob may be near a uniform guess anyway.
-        let row = (0..self.logprobs.len()).min_by(|&a, &b| self.logprobs[a].total_cmp(&self.logprobs[b]));
-        let faults = [None, Some(Fault::ScoreScale(bound.noticed_factor)), row.map(Fault::SkippedRow)];
+        let faults = [None, Some(Fault::ScoreScale(bound.noticed_factor)), Some(self.skipped_row())];
         let [clean, scaled, skipped] = self.distances(device, weights, formats, faults)?;
         bound.admit(clean)?;
         if scaled.mean < bound.mean {

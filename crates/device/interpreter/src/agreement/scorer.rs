@@ -24,7 +24,7 @@ pub enum Fault {
     ScoreScale(f32),
     /// The output layer leaves out one row, whose logits stay zero.
     SkippedRow(usize),
-    /// The layers after attention take their inputs in the wrong order.
+    /// The last linear layer of attention, and that of a dense network, take their inputs in the wrong order.
     InputOrder,
 }
 
@@ -67,7 +67,7 @@ impl Changes {
                             |all: &mut [f32]| all.chunks_mut(linear.outputs()).nth(row).map_or((), |own| own.fill(0.0));
                         return call.edit(project.output, skip);
                     }
-                    (Some(Fault::InputOrder), Role::AttentionOutput) => {
+                    (Some(Fault::InputOrder), Role::AttentionOutput | Role::Down) => {
                         call.edit(project.input, |all| all.chunks_mut(linear.inputs()).for_each(<[f32]>::reverse))?;
                     }
                     _ => {}

@@ -188,15 +188,29 @@ fn on_a_gpu_without_matrices() {
     check(&gpus[..gpus.len().min(1)], 3..4, Some(WeightFormat::Int4), None, &["families/transformers-5/gpt_oss"]);
 }
 
-/// Requests with penalties run ahead too, so the GPU has to count a token that the host has not seen yet.
 #[test]
 fn on_a_gpu_that_runs_ahead() {
     let Some(hardware) = &Hardware::gpus().into_iter().next() else { return };
-    let model = &Model::open(LLAMAS[1]);
+    check_running_ahead(&Model::open(LLAMAS[1]), hardware);
+}
+
+#[test]
+fn on_a_gpu_with_states() {
+    let Some(hardware) = &Hardware::gpus().pop() else { return };
+    let model = &families(5).iter().map(Model::open).find(|model| model.weights().program.state_len() > 0).unwrap();
+    check_running_ahead(model, hardware);
+    check_transfer(Arithmetic { model, hardware, weights: None, cache: None });
+}
+
+/// Requests with penalties run ahead too, so the GPU has to count a token that the host has not seen yet.
+fn check_running_ahead(model: &Model, hardware: &Hardware) {
     let arithmetic = Arithmetic { model, hardware, weights: None, cache: None };
     let mut requests = requests(&mut StdRng::seed_from_u64(9), model);
     // Some end at a stop token, when their next row is already under way.
-    requests.iter_mut().step_by(2).for_each(|request| request.stop_tokens = (0..20).collect());
+    requests
+        .iter_mut()
+        .step_by(2)
+        .for_each(|request| request.stop_tokens = (0..model.spec.vocab_size.min(TOKENIZER_LEN) as u32 / 20).collect());
     let mut run = Run::new(arithmetic, Schedule { step_tokens: 33, tight_for: Some(MAX_LEN), max_running: 4, ..ALONE });
     requests.iter().for_each(|request| _ = run.add(request.clone()));
     assert!(run.run_ahead(|_| ()) > 50 && run.scheduler.load().preemptions > 0);
