@@ -16,7 +16,8 @@ pub(crate) struct Caches {
 }
 
 impl Caches {
-    /// Lays out a block. This comes before any weight is loaded, so that heads which the kernels cannot take are refused early.
+    /// Lays out a block. This comes before any weight is loaded, so that heads which the kernels cannot take are
+    /// refused early.
     pub fn layout(program: &Program, settings: &CacheSettings) -> io::Result<KvLayout> {
         let mut shapes = Vec::new();
         for (cache, &PagedCache { table, kv_heads, key_head_size, value_head_size }) in

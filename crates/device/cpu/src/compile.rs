@@ -30,7 +30,8 @@ impl Cpu {
         Kernels::on_share(isa, threads, share).map(|kernels| Self { kernels })
     }
 
-    /// Measures arithmetic and bandwidth in about a second. It reads `bytes`, which should be far more than the caches hold.
+    /// Measures arithmetic and bandwidth in about a second. It reads `bytes`, which should be far more than the caches
+    /// hold.
     pub fn measure_peaks(&mut self, bytes: usize) -> io::Result<Peaks> {
         self.kernels.measure_peaks(bytes)
     }

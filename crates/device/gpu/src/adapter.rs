@@ -82,7 +82,8 @@ impl Adapter {
         if all.is_empty() { Err(hidden_by.map_or(NoAdapter::NoDriver, NoAdapter::Hidden)) } else { Ok(all) }
     }
 
-    /// Returns `false` if the machine certainly has no GPU. It looks only at device files, since loading drivers is slow.
+    /// Returns `false` if the machine certainly has no GPU. It looks only at device files, since loading drivers is
+    /// slow.
     pub fn may_be_installed() -> bool {
         let has_entry = |folder: &str, start: &str| {
             let mut entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
@@ -92,7 +93,8 @@ impl Adapter {
         !cfg!(target_os = "linux") || nodes.into_iter().any(|(folder, start)| has_entry(folder, start))
     }
 
-    /// Returns the best adapter with and without each optional feature. If there is none, the test is skipped, or fails in CI.
+    /// Returns the best adapter with and without each optional feature. If there is none, the test is skipped, or fails
+    /// in CI.
     #[doc(hidden)]
     pub fn for_tests() -> Vec<Self> {
         let Ok(best) = Self::all(None).map(|mut all| all.remove(0)) else {

@@ -1,8 +1,8 @@
 //! Causal attention over the paged cache, in the manner of Flash-Decoding.
 //!
-//! It takes three kernels. `prepare` rotates the heads and stores the keys and values. `fold` runs an online softmax over
-//! each *split* of a context, in a workgroup of its own. `merge` joins the splits in order. Which split a position belongs
-//! to depends only on the position, so prefill and decode do the same arithmetic.
+//! It takes three kernels. `prepare` rotates the heads and stores the keys and values. `fold` runs an online softmax
+//! over each *split* of a context, in a workgroup of its own. `merge` joins the splits in order. Which split a position
+//! belongs to depends only on the position, so prefill and decode do the same arithmetic.
 //!
 //! *The tables* are the step's one buffer of integer lists for kernels (see [`crate::stream`]), of which block tables
 //! are only a part. [`crate::geometry`] defines quads and stripes.
@@ -20,7 +20,8 @@ use crate::model::Model;
 use crate::stream::{Cost, Stream};
 use crate::workspace::{Need, Scratch, Workspace};
 
-/// What all the layers of one block table share in a batch. It refers to the tables, so it is valid until the step ends.
+/// What all the layers of one block table share in a batch. It refers to the tables, so it is valid until the step
+/// ends.
 pub(crate) struct AttentionPlan {
     rows: Range<usize>,
     /// For each span, this has its positions and the first position that its block table covers.
@@ -38,7 +39,8 @@ struct Tasks {
     /// From this index on, the tables hold each task's first query, its number of queries, and its first position.
     start: usize,
     count: usize,
-    /// For the kernel's cost, these count the positions that are read, and the pairs of a row and a position that it sees.
+    /// For the kernel's cost, these count the positions that are read, and the pairs of a row and a position that it
+    /// sees.
     reads: usize,
     pairs: usize,
 }
@@ -51,7 +53,8 @@ impl AttentionPlan {
         for span in *spans {
             let table = &span.tables[table];
             assert!(span.positions().end <= table.end() * block_size);
-            // This is where the sequence's first block would be listed. If it wraps round, adding an index wraps it back.
+            // This is where the sequence's first block would be listed. If it wraps round, adding an index wraps it
+            // back.
             places.extend(span.positions().flat_map(|position| [position, start.wrapping_sub(table.first)]));
             start += table.blocks.len();
         }

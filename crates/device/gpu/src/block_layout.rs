@@ -11,8 +11,8 @@ use flowrig_program::PagedCache;
 
 use crate::geometry::{HALF_QUAD_BYTES, head_quads};
 
-/// A segment holds up to this many of the largest heads. More leave less padding if tables have heads of different sizes,
-/// but then fewer blocks fit into a binding.
+/// A segment holds up to this many of the largest heads. More leave less padding if tables have heads of different
+/// sizes, but then fewer blocks fit into a binding.
 const MAX_SEGMENT_HEADS: usize = 4;
 
 #[derive(Default)]

@@ -25,8 +25,8 @@ impl Device for Adapter {
 }
 
 impl Adapter {
-    /// Returns the memory that a program takes besides its weights and its caches, or `None` if steps of this many `rows`
-    /// are too large for the adapter.
+    /// Returns the memory that a program takes besides its weights and its caches, or `None` if steps of this many
+    /// `rows` are too large for the adapter.
     pub fn working_bytes(&self, program: &Program, rows: usize) -> Option<usize> {
         let memory = WorkingMemory::of(program, rows, self.max_buffer_bytes);
         let fits = memory.buffers.iter().all(|&[rows, _]| rows <= MAX_WORKGROUPS)

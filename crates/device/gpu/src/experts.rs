@@ -1,9 +1,10 @@
-//! A mixture of experts, which is routed on the GPU: one kernel picks, two products run all experts, and one kernel combines.
+//! A mixture of experts, which is routed on the GPU: one kernel picks, two products run all experts, and one kernel
+//! combines.
 //!
-//! A *pair* is a row and one of its experts. A *task* is one tile's share of an expert's pairs: the expert, and the index of
-//! the first pair in its list. The *routes* are a scratch buffer with the number of tasks, each expert's number of pairs,
-//! the tasks, and each expert's list of pairs. The host never learns how many tasks there are, and starts as many
-//! workgroups as there could be.
+//! A *pair* is a row and one of its experts. A *task* is one tile's share of an expert's pairs: the expert, and the
+//! index of the first pair in its list. The *routes* are a scratch buffer with the number of tasks, each expert's
+//! number of pairs, the tasks, and each expert's list of pairs. The host never learns how many tasks there are, and
+//! starts as many workgroups as there could be.
 
 use std::io;
 use std::ops::Range;

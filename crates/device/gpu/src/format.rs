@@ -1,8 +1,9 @@
 //! The number formats in which a GPU holds weights.
 //!
-//! Each weight row has codes and one scale. A code is an f16, a signed byte, or four bits that name one of sixteen levels.
-//! Quantized checkpoints add an f16 scale, and perhaps a minimum, for each group of a weight row. Codes may change their
-//! width from one rotation block of 64 weights to the next: a *wide* rotation block has eight bits where others have four.
+//! Each weight row has codes and one scale. A code is an f16, a signed byte, or four bits that name one of sixteen
+//! levels. Quantized checkpoints add an f16 scale, and perhaps a minimum, for each group of a weight row. Codes may
+//! change their width from one rotation block of 64 weights to the next: a *wide* rotation block has eight bits where
+//! others have four.
 
 use std::fmt;
 
@@ -32,8 +33,8 @@ impl Format {
         Self { bits: 16, levels: [0; 16], is_mixed: false, group: 0, has_minima: false, is_rotated: false };
     pub const INT8: Self = Self { bits: 8, is_rotated: true, ..Self::F16 };
 
-    /// Returns one format that holds the codes of all `schemes`, and for each of these which rotation blocks are wide. Codes
-    /// of two bits take four, and codes of six bits take eight.
+    /// Returns one format that holds the codes of all `schemes`, and for each of these which rotation blocks are wide.
+    /// Codes of two bits take four, and codes of six bits take eight.
     pub fn covering(schemes: &[Scheme]) -> (Self, Vec<Vec<bool>>) {
         let layouts = || schemes.iter().flat_map(|scheme| &scheme.parts).flat_map(|part| &part.layouts);
         let table = layouts().map(|layout| layout.codes).find(|codes| codes.bits() == 4).unwrap_or(Codes::linear(0));

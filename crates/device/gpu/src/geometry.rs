@@ -64,7 +64,7 @@ pub(crate) const MAX_EXPERTS: usize = 1024;
 pub(crate) const FIRST_TASK: usize = 1 + MAX_EXPERTS;
 pub(crate) const FIRST_LIST: usize = FIRST_TASK + MAX_WORKGROUPS;
 
-/// A workgroup that measures a peak has this many threads. Each keeps `PEAK_CHAINS` independent sums or loads under way,
-/// which hides their latency.
+/// A workgroup that measures a peak has this many threads. Each keeps `PEAK_CHAINS` independent sums or loads under
+/// way, which hides their latency.
 pub(crate) const PEAK_THREADS: usize = 256;
 pub(crate) const PEAK_CHAINS: usize = 8;

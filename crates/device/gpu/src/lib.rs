@@ -1,7 +1,8 @@
 //! A GPU as a [`flowrig_device::Device`], through wgpu. Internal to flowrig: nothing here is a stable API.
 //!
-//! This crate knows nothing of scheduling or of model families. It records the kernels of a program's operations as they
-//! come, and submits them at the end of the step. Its modules form layers, and each imports only from those before it:
+//! This crate knows nothing of scheduling or of model families. It records the kernels of a program's operations as
+//! they come, and submits them at the end of the step. Its modules form layers, and each imports only from those before
+//! it:
 //!
 //! 1. `features`, `visible` and `adapter` find GPUs, and say what they can do.
 //! 2. `geometry`, `format`, `tiles` and `kernel` turn the templates in `shaders/` into WGSL.

@@ -4,8 +4,9 @@
 //! the logits, `draw` samples a token, and `score` finds what the logprobs need. A *task* is the list of words that
 //! tells one workgroup what to do.
 //!
-//! Each token also stays in a slot of the *answers* buffer, where a step that runs ahead finds it for its embeddings and its
-//! penalties. Steps take turns between the two halves of that buffer, so that none overwrites what it still has to read.
+//! Each token also stays in a slot of the *answers* buffer, where a step that runs ahead finds it for its embeddings
+//! and its penalties. Steps take turns between the two halves of that buffer, so that none overwrites what it still has
+//! to read.
 
 use std::io;
 
@@ -21,7 +22,8 @@ use crate::workspace::{Need, Scratch, Workspace};
 
 /// As an answer, this means that the logits were not finite. In a task of `score`, it stands for the sampled token.
 const NO_TOKEN: u32 = u32::MAX;
-/// A row's scores start with the token's logit, the largest logit, the sum of weights, and the number of likelier tokens.
+/// A row's scores start with the token's logit, the largest logit, the sum of weights, and the number of likelier
+/// tokens.
 const SCORE_HEAD_WORDS: usize = 4;
 /// Rows are scored in groups of at most this many words, since whole vocabularies of logprobs would not fit a buffer.
 const MAX_SCORE_WORDS: usize = 1 << 20;

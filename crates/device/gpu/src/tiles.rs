@@ -1,7 +1,8 @@
 //! The tiles that a matrix product is cut into. All give the same bits, so the choice among them is only about speed.
 //!
-//! The tiles for cooperative matrices are sized for an H100. Its products are bound by the latency of memory: a slice of the
-//! inner dimension takes nearly a microsecond even without its multiplications, and fetching two slices ahead is slower.
+//! The tiles for cooperative matrices are sized for an H100. Its products are bound by the latency of memory: a slice
+//! of the inner dimension takes nearly a microsecond even without its multiplications, and fetching two slices ahead is
+//! slower.
 
 use serde::Serialize;
 
@@ -16,7 +17,8 @@ pub struct Tile {
     pub depth: usize,
     /// All of these threads fetch, but not all need to multiply.
     pub threads: usize,
-    /// The units that multiply form a grid of this size. A unit is a subgroup with cooperative matrices, or else a thread.
+    /// The units that multiply form a grid of this size. A unit is a subgroup with cooperative matrices, or else a
+    /// thread.
     pub unit_rows: usize,
     pub unit_columns: usize,
     /// Whether the weights go straight from memory to the threads that multiply, which suits few rows.

@@ -1,4 +1,5 @@
-//! Honours the variables that hide GPUs from CUDA and ROCm. Vulkan ignores them, but people who share a host rely on them.
+//! Honours the variables that hide GPUs from CUDA and ROCm. Vulkan ignores them, but people who share a host rely on
+//! them.
 
 /// These are the variables of each vendor, by its PCI id. The first of them that is set counts.
 const VARIABLES: [(u32, &[&str]); 2] = [
@@ -16,7 +17,8 @@ fn listed(list: &str, count: usize) -> Vec<usize> {
     entries.into_iter().map_while(|entry| entry.parse().ok().filter(|&index| index < count)).collect()
 }
 
-/// Returns the visible adapters, and the variable that has hidden any others. GPUs are numbered in the order of their bus.
+/// Returns the visible adapters, and the variable that has hidden any others. GPUs are numbered in the order of their
+/// bus.
 pub(crate) fn filter(mut all: Vec<wgpu::Adapter>) -> (Vec<wgpu::Adapter>, Option<&'static str>) {
     let maker = |adapter: &wgpu::Adapter| (adapter.get_info().backend as u8, adapter.get_info().vendor);
     all.sort_by_key(|adapter| (maker(adapter), adapter.get_info().device_pci_bus_id));

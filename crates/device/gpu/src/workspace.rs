@@ -1,4 +1,5 @@
-//! What every operation works with: the stream, and scratch buffers in which one of its kernels leaves results for the next.
+//! What every operation works with: the stream, and scratch buffers in which one of its kernels leaves results for the
+//! next.
 
 use std::collections::HashMap;
 use std::io;
@@ -41,8 +42,8 @@ impl Workspace {
         Ok(Self { stream: Stream::open(adapter)?, tiles: Tile::all(adapter.features), scratch: HashMap::new() })
     }
 
-    /// Returns a scratch buffer, after replacing it if it is too small. A program reserves what it needs when it is loaded,
-    /// before its cache takes the rest of the memory.
+    /// Returns a scratch buffer, after replacing it if it is too small. A program reserves what it needs when it is
+    /// loaded, before its cache takes the rest of the memory.
     pub fn reserve(&mut self, (purpose, bytes): Need) -> io::Result<wgpu::Buffer> {
         if self.scratch.get(&purpose).is_none_or(|buffer| buffer.size() < bytes as u64) {
             self.scratch.insert(purpose, self.stream.connection.buffer(bytes)?);

@@ -22,7 +22,8 @@ pub trait Backend: Debug + Sync {
     /// Returns its part of the output of `flowrig devices`. A missing driver is reported there, and is no error.
     fn list(&self) -> Result<Listing>;
 
-    /// Returns the hardware with this `index` in the listing, or else the best. It refuses options that it cannot honour.
+    /// Returns the hardware with this `index` in the listing, or else the best. It refuses options that it cannot
+    /// honour.
     fn choose(&self, index: Option<usize>, options: &DeviceOptions) -> Result<Box<dyn Hardware>>;
 
     /// Returns the name and the value of a property, such as the instruction set, that all ranks must share to compute

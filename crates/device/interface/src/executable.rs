@@ -11,8 +11,8 @@ use flowrig_weights::Weights;
 use crate::expert_counter::ExpertCounter;
 use crate::settings::{CacheSize, Settings};
 
-/// To a device that runs ahead, token id `FIRST_ANSWER + n` stands for the token that the `n`-th query of the step before
-/// samples. Such an id may be the last token of a span, or of the history that a query's penalties count.
+/// To a device that runs ahead, token id `FIRST_ANSWER + n` stands for the token that the `n`-th query of the step
+/// before samples. Such an id may be the last token of a span, or of the history that a query's penalties count.
 pub const FIRST_ANSWER: u32 = 1 << 31;
 
 /// Hardware that has been opened, and holds no model yet.
@@ -26,8 +26,8 @@ pub trait Device {
 #[derive(Clone, Debug, Default)]
 pub struct Batch<'a> {
     pub rows: Range<usize>,
-    /// In the forward section, these are the spans whose tokens the rows hold, one after the other. Only operations that
-    /// embed tokens or use a cache need them.
+    /// In the forward section, these are the spans whose tokens the rows hold, one after the other. Only operations
+    /// that embed tokens or use a cache need them.
     pub spans: &'a [Span],
     /// In the head (the LM head's section), this lists the row of the forward section that each row is copied from.
     pub selected: &'a [usize],
@@ -71,13 +71,15 @@ pub trait Executable: Any + Send {
     /// Runs some of the program's operations, none of which is an exchange.
     fn run(&mut self, operations: &[Operation], batch: BatchId) -> io::Result<()>;
 
-    /// Answers each query from its row of `logits`, which may be overwritten. Only ids below `tokenizer_len` are sampled.
+    /// Answers each query from its row of `logits`, which may be overwritten. Only ids below `tokenizer_len` are
+    /// sampled.
     fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize);
 
     /// Ends a step.
     fn submit(&mut self) -> io::Result<Submission>;
 
-    /// Returns the answers to all of a step's queries. A recorded operation that has failed is reported here at the latest.
+    /// Returns the answers to all of a step's queries. A recorded operation that has failed is reported here at the
+    /// latest.
     fn wait(&mut self, step: Submission) -> io::Result<Vec<Answer>>;
 
     /// Returns the values of `rows`, one row after the other.

@@ -3,8 +3,8 @@
 use flowrig_program::Program;
 use flowrig_step::{BlockId, BlockTable, RequestId, Span, StateView, StateWrite};
 
-/// Returns the span that puts `tokens` at position `start` of the only sequence in the caches. Its block tables take the
-/// blocks in turn, and its state lives in the first slot.
+/// Returns the span that puts `tokens` at position `start` of the only sequence in the caches. Its block tables take
+/// the blocks in turn, and its state lives in the first slot.
 pub fn single_span(program: &Program, block_size: usize, start: usize, tokens: &[u32]) -> Span {
     let end = start + tokens.len();
     let table_count = program.windows.len();

@@ -1,8 +1,8 @@
 //! The calibration pass: it takes some texts through a model one sublayer at a time, and shows the quantizer what each
 //! linear layer is given.
 //!
-//! It holds the residual stream of every token, and the weights of only one sublayer, in int8. Each sublayer is lowered to
-//! a program of its own by the code that lowers the whole model, so the pass computes what serving does.
+//! It holds the residual stream of every token, and the weights of only one sublayer, in int8. Each sublayer is lowered
+//! to a program of its own by the code that lowers the whole model, so the pass computes what serving does.
 //!
 //! A [`Piece`] is the part of the model that such a program covers, and its [`Taps`] are the buffers that the pass
 //! reads afterwards. To *show* a row is to pass it to the caller's `show` function.
@@ -19,7 +19,8 @@ use flowrig_weights::Weights;
 
 const BLOCK_SIZE: usize = 16;
 
-/// The tokens that were routed to one expert, each by its number among all texts, with the weight that it gave the expert.
+/// The tokens that were routed to one expert, each by its number among all texts, with the weight that it gave the
+/// expert.
 pub type Routed = Vec<(usize, f32)>;
 
 pub struct CalibrationPass<'a> {
@@ -109,13 +110,14 @@ impl<'a> CalibrationPass<'a> {
         Ok(after)
     }
 
-    /// Runs a sublayer without experts. For each token, `show` gets the inputs of its first and of its last linear layer.
+    /// Runs a sublayer without experts. For each token, `show` gets the inputs of its first and of its last linear
+    /// layer.
     pub fn dense(&mut self, sublayer: usize, show: impl FnMut(&[f32], &[f32])) -> io::Result<()> {
         self.run(Piece::Sublayer(sublayer), show).map(|after| self.stream = after)
     }
 
-    /// Runs a sublayer with experts, and shows each token's input to it. The pass moves on only with [`Self::leave`], so
-    /// that the experts can then be visited one at a time.
+    /// Runs a sublayer with experts, and shows each token's input to it. The pass moves on only with [`Self::leave`],
+    /// so that the experts can then be visited one at a time.
     pub fn route(&self, sublayer: usize, routing: Routing, mut show: impl FnMut(&[f32])) -> io::Result<Mixed> {
         let mut routed = vec![Routed::new(); routing.experts];
         let mut token = 0;
@@ -127,7 +129,8 @@ impl<'a> CalibrationPass<'a> {
         Ok(Mixed { routed, after })
     }
 
-    /// Shows the input of an expert's second layer for each of the tokens that were routed there, with the token's weight.
+    /// Shows the input of an expert's second layer for each of the tokens that were routed there, with the token's
+    /// weight.
     pub fn expert(
         &self,
         sublayer: usize,

@@ -1,5 +1,5 @@
-//! Quantizes a model's weights one layer at a time, and writes them in the stored format of `docs/format.md`. Internal to
-//! flowrig: nothing here is a stable API.
+//! Quantizes a model's weights one layer at a time, and writes them in the stored format of `docs/format.md`. Internal
+//! to flowrig: nothing here is a stable API.
 //!
 //! This crate knows nothing of text, families or instruction sets. Its calibration pass runs on any device.
 
@@ -34,7 +34,8 @@ pub enum Method<'a> {
     },
 }
 
-/// Sets how many threads [`quantize`] takes for its own arithmetic. It has to come before any other work of the process.
+/// Sets how many threads [`quantize`] takes for its own arithmetic. It has to come before any other work of the
+/// process.
 pub fn set_threads(threads: usize) -> io::Result<()> {
     rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().map_err(io::Error::other)
 }

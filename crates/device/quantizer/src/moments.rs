@@ -13,8 +13,8 @@ const BATCH_ROWS: usize = 1024;
 /// This is GPTQ's damping. It is relative to each channel's own *energy* (the sum of its squared inputs), since one
 /// outlier can outweigh all others together.
 const DAMPING: f64 = 0.01;
-/// With few samples, as a rarely routed expert has, correlations are mostly chance. This much damping is added when there
-/// are as many samples as channels.
+/// With few samples, as a rarely routed expert has, correlations are mostly chance. This much damping is added when
+/// there are as many samples as channels.
 const SCARCE_DAMPING: f64 = 0.3;
 /// Every channel gets this share of the mean energy, for the sake of those that the samples hardly use.
 const FLOOR: f64 = 1e-6;
@@ -79,8 +79,8 @@ impl Hessian {
         }
     }
 
-    /// Returns the upper triangular `R` with `R * R^T` equal to the damped moments, or `None` if those are not finite. The
-    /// inputs are taken from `channels`, where `None` is padding, and then rotated.
+    /// Returns the upper triangular `R` with `R * R^T` equal to the damped moments, or `None` if those are not finite.
+    /// The inputs are taken from `channels`, where `None` is padding, and then rotated.
     pub fn factor(&self, channels: &[Option<usize>]) -> Option<Mat<f32>> {
         let len = channels.len();
         // The rotation keeps tiles apart, so each is done in the cache. Those below the diagonal are never read.

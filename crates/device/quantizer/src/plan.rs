@@ -42,7 +42,8 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// Starts with four bits everywhere. The stakes add up to `sensitivity`, which is what a relative error in the outputs costs.
+    /// Starts with four bits everywhere. The stakes add up to `sensitivity`, which is what a relative error in the
+    /// outputs costs.
     pub fn new(weights: &Floats, hessian: &Hessian, order: Vec<usize>, sensitivity: f64) -> Self {
         let mut squares = vec![0.0; weights.inputs];
         for row in weights.values.chunks_exact(weights.inputs) {

@@ -14,11 +14,12 @@ use crate::moments::{Hessian, Moments};
 use crate::plan::{self, Plan};
 use crate::tensor_file::{TensorFile, stored_name};
 
-/// The blocks of inputs that matter most get more than four bits. These are the extra bits for each weight of a sublayer
-/// that mixes positions, such as attention, and of a feed-forward network. Attention suffers more for its size.
+/// The blocks of inputs that matter most get more than four bits. These are the extra bits for each weight of a
+/// sublayer that mixes positions, such as attention, and of a feed-forward network. Attention suffers more for its
+/// size.
 const SPARE_BITS: [f64; 2] = [0.6, 0.18];
-/// A relative error costs this many times more in a sublayer's first linear layer than in its last. The first computes two
-/// or three things, each of which passes its error on.
+/// A relative error costs this many times more in a sublayer's first linear layer than in its last. The first computes
+/// two or three things, each of which passes its error on.
 const OPENING_SENSITIVITY: f64 = 2.0;
 
 /// Adds what stays in floats: norms, other small tensors and routers.
@@ -109,7 +110,8 @@ impl<'a> Calibrator<'a> {
                 None
             }
         };
-        // A step encodes its rows once for all experts, so they share one order, and the moments of all rows serve each.
+        // A step encodes its rows once for all experts, so they share one order, and the moments of all rows serve
+        // each.
         let input = input.finish();
         let order = self.order(&input, pairs[0][0].1.inputs, None);
         file.add_order(&pairs[0][0].0, &order);
@@ -125,13 +127,15 @@ impl<'a> Calibrator<'a> {
         Ok(())
     }
 
-    /// Returns the order to store a layer's inputs in. If ranks can share those out, each `unit` of them must stay together.
+    /// Returns the order to store a layer's inputs in. If ranks can share those out, each `unit` of them must stay
+    /// together.
     fn order(&self, hessian: &Hessian, inputs: usize, unit: Option<usize>) -> Vec<usize> {
         let slice_len = unit.map_or(inputs, |unit| plan::slice_len(inputs, unit));
         plan::order(hessian, inputs, if self.techniques.reordering { slice_len } else { 1 })
     }
 
-    /// Rounds a first and a last layer, given the moments and the order of the first's inputs, and the moments of the last's.
+    /// Rounds a first and a last layer, given the moments and the order of the first's inputs, and the moments of the
+    /// last's.
     fn add_pair(
         &mut self,
         file: &mut TensorFile,

@@ -16,7 +16,8 @@ use crate::tensor_file::{TensorFile, stored_name};
 
 /// The width of the tables' codes. Nothing after the output layer evens out its errors, so four bits are too few.
 const BITS: u8 = 6;
-/// The layers get at most this many of the saved bits for each weight. A model that is mostly its tables becomes smaller.
+/// The layers get at most this many of the saved bits for each weight. A model that is mostly its tables becomes
+/// smaller.
 const MAX_SAVING: f64 = 0.3;
 
 /// Returns the bits that the tables save against int8, divided by the number of all other weights. The other layers get

@@ -10,7 +10,8 @@ pub(crate) const LIBRARY: &str = if cfg!(target_os = "macos") { "libmpi_abi.1.dy
 /// There may be scripts between a launcher and its rank.
 const MAX_ANCESTORS: usize = 8;
 
-/// Returns the number of ranks that MPICH, Open MPI or Slurm has started, or `None` if no launcher started this process.
+/// Returns the number of ranks that MPICH, Open MPI or Slurm has started, or `None` if no launcher started this
+/// process.
 pub fn launched_ranks() -> Option<usize> {
     let names = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
     names.into_iter().find_map(|name| env::var(name).ok()?.parse().ok())

@@ -38,8 +38,8 @@ struct Arrivals {
 }
 
 impl Shuffle<'_> {
-    /// Adds the experts' outputs to this part's share of `hidden`. The parts' sums are added in rank order, so a row gets
-    /// the same bits in whichever share it lies.
+    /// Adds the experts' outputs to this part's share of `hidden`. The parts' sums are added in rank order, so a row
+    /// gets the same bits in whichever share it lies.
     pub fn run(&self, stage: &mut Stage, kernels: &mut Kernels, hidden: &mut Matrix, mix: &mut Mix) -> io::Result<()> {
         let own = stage.share(stage.part, &(0..self.rows));
         let bound = Vec::from_iter((0..stage.parts).map(|part| self.bound_for(part, &own)));

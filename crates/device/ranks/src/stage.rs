@@ -1,4 +1,5 @@
-//! One stage of a pipeline: the ranks that hold parts of the same layers, and the spare matrices that they exchange rows in.
+//! One stage of a pipeline: the ranks that hold parts of the same layers, and the spare matrices that they exchange
+//! rows in.
 
 use std::io;
 use std::ops::Range;

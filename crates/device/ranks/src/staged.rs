@@ -1,5 +1,5 @@
-//! Exchanges for a device whose memory MPI cannot reach. Rows are staged through the host, where they are summed and sent
-//! just as a CPU's are.
+//! Exchanges for a device whose memory MPI cannot reach. Rows are staged through the host, where they are summed and
+//! sent just as a CPU's are.
 
 use std::io;
 use std::ops::Range;

@@ -1,7 +1,7 @@
 //! Runs a scheduler's steps as a program on a device. Internal to flowrig: nothing here is a stable API.
 //!
-//! The [`Runner`] is what vLLM calls the model runner. It walks through the program, gives the device its operations and
-//! the other ranks its exchanges, and knows nothing of what the operations compute or of which device runs them.
+//! The [`Runner`] is what vLLM calls the model runner. It walks through the program, gives the device its operations
+//! and the other ranks its exchanges, and knows nothing of what the operations compute or of which device runs them.
 
 mod executor;
 mod microbatch;

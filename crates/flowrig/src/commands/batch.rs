@@ -68,8 +68,8 @@ pub fn run(options: &BatchOptions, launch: Option<&Launch>) -> Result<()> {
     Ok(())
 }
 
-/// Returns the settings that an output file is pinned to, so that a job resumes only with the same ones. Files that users
-/// keep depend on this text, so it spells values as their flags do, and a default must add nothing to it.
+/// Returns the settings that an output file is pinned to, so that a job resumes only with the same ones. Files that
+/// users keep depend on this text, so it spells values as their flags do, and a default must add nothing to it.
 fn pinned_settings(options: &ModelOptions, answerer: &Answerer) -> Result<String> {
     fn name(value: Option<impl ValueEnum>) -> Option<String> {
         Some(value?.to_possible_value()?.get_name().to_owned()).filter(|name| name != "auto")

@@ -66,7 +66,8 @@ async fn print(mut output: Output, is_terminal: bool) -> Result<String> {
     let mut reply = String::new();
     let mut is_cut = false;
     let mut has_thought = false;
-    // Once it is polled, this handles Ctrl-C for good. So it is polled only in a terminal, and scripts stay interruptible.
+    // Once it is polled, this handles Ctrl-C for good. So it is polled only in a terminal, and scripts stay
+    // interruptible.
     let mut interrupt = std::pin::pin!(tokio::signal::ctrl_c());
     while let Some(delta) =
         tokio::select! { delta = output.next() => delta?, _ = &mut interrupt, if is_terminal => None }

@@ -48,8 +48,8 @@ impl<'a> Port<'a> {
         let listener = socket.listen(BACKLOG).map_err(|error| cannot_listen(&options.host, options.port, &error))?;
         let address = listener.local_addr()?;
         let is_loopback = address.ip().to_canonical().is_loopback();
-        // Checking `Host` keeps web pages away from a local server without a key. A key does that by itself, and a server
-        // on the network cannot know the names that lead to it.
+        // Checking `Host` keeps web pages away from a local server without a key. A key does that by itself, and a
+        // server on the network cannot know the names that lead to it.
         sites.allow_host(if keys.is_empty() && is_loopback { &options.host } else { "*" });
         if keys.is_empty() && !is_loopback {
             warn!("anyone who can reach this machine can use the model; --api-key limits that");

@@ -40,7 +40,8 @@ pub fn with_weights<T>(folder: &TempDir, use_them: impl FnOnce(&Weights) -> T) -
     use_them(&Weights::find(&spec, &folder.tensors().unwrap()).unwrap())
 }
 
-/// Does as [`assert_agrees`] for a server that rounds, and that may therefore break a near tie of experts the other way.
+/// Does as [`assert_agrees`] for a server that rounds, and that may therefore break a near tie of experts the other
+/// way.
 pub fn assert_agrees_but_for_ties(server: &Server, model: &TempDir, expected: &Value, bound: Bound) {
     let [actual, logprobs] = scored(server, &expected["tokens"], &expected["logprobs"]);
     with_weights(model, |weights| {

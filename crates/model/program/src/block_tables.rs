@@ -1,8 +1,8 @@
 //! Assigns each paged cache, which is the KV of one attention sublayer, to one of a sequence's block tables.
 //!
-//! Caches with different windows need different tables, since a window's table lets go of the blocks behind it. All tables
-//! draw on one pool of equal blocks, so that a block that one lets go of can serve any other. The caches are therefore
-//! dealt to tables that each hold about the same number of values for a token.
+//! Caches with different windows need different tables, since a window's table lets go of the blocks behind it. All
+//! tables draw on one pool of equal blocks, so that a block that one lets go of can serve any other. The caches are
+//! therefore dealt to tables that each hold about the same number of values for a token.
 
 /// A table with fewer values than the largest wastes the rest of its blocks. For the caches of each window, that waste
 /// may be at most `1 / MAX_WASTE` of their size.
@@ -17,8 +17,8 @@ pub struct BlockTables {
 }
 
 impl BlockTables {
-    /// Takes the window of each cache and its number of values for a token. It makes as few tables as it can, since each
-    /// has to be kept and sent for every sequence.
+    /// Takes the window of each cache and its number of values for a token. It makes as few tables as it can, since
+    /// each has to be kept and sent for every sequence.
     pub fn new(caches: &[(Option<usize>, usize)]) -> Self {
         let mut totals: Vec<(Option<usize>, usize)> = Vec::new();
         for &(window, size) in caches {

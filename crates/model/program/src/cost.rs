@@ -17,7 +17,8 @@ pub struct Cost {
     pub state_bytes: usize,
     /// The arithmetic of all recurrent operations for one token, where a multiply-add counts as two.
     pub recurrent_operations: f64,
-    /// How often a single rank adds to the residual stream. With tensor parallelism, each time takes a sum over the ranks.
+    /// How often a single rank adds to the residual stream. With tensor parallelism, each time takes a sum over the
+    /// ranks.
     pub residual_adds: usize,
 }
 

@@ -1,9 +1,9 @@
 //! A model as a program: a flat list of coarse operations over numbered buffers. Internal to flowrig: nothing here is a
 //! stable API.
 //!
-//! [`Program::lower`] is the only place where the forward pass is written. Devices run its operations, the checkpoint is
-//! searched for its parameters, ranks carry out its exchanges, the calibration pass reads its buffers, and the planner
-//! adds up its costs. This crate knows nothing of weights, devices or family names.
+//! [`Program::lower`] is the only place where the forward pass is written. Devices run its operations, the checkpoint
+//! is searched for its parameters, ranks carry out its exchanges, the calibration pass reads its buffers, and the
+//! planner adds up its costs. This crate knows nothing of weights, devices or family names.
 
 mod block_tables;
 mod builder;

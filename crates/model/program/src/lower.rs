@@ -77,8 +77,8 @@ impl Builder<'_> {
         output
     }
 
-    /// Lets `compute` store a result in `output`. With tensor parallelism, it computes a term of that result instead, and
-    /// the terms are summed over the ranks.
+    /// Lets `compute` store a result in `output`. With tensor parallelism, it computes a term of that result instead,
+    /// and the terms are summed over the ranks.
     fn summed(
         &mut self,
         output: BufferId,

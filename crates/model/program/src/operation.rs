@@ -1,8 +1,8 @@
 //! The operations that programs are made of. They are coarse and fused, so that a device needs no optimising compiler.
 //!
 //! An operation works on the rows of a batch, and leaves all other rows of its output as they are. Its input and its
-//! output are different buffers unless it says otherwise. Each result for a row must be the same bits whatever other rows
-//! there are.
+//! output are different buffers unless it says otherwise. Each result for a row must be the same bits whatever other
+//! rows there are.
 
 use crate::ids::{BufferId, LinearId, MixtureId, NormId, PagedCacheId, StateCacheId, VectorId};
 
@@ -14,7 +14,8 @@ pub enum Operation {
     Attend(Attend),
     Convolve(Convolve),
     Experts(Experts),
-    /// Copies the batch's selected rows of `input`, which belongs to the forward section, to the batch's rows of `output`.
+    /// Copies the batch's selected rows of `input`, which belongs to the forward section, to the batch's rows of
+    /// `output`.
     Select {
         input: BufferId,
         output: BufferId,
@@ -58,8 +59,8 @@ pub struct Normalise {
     pub output: BufferId,
 }
 
-/// Rotates the queries and keys, stores the keys and values in the cache, and computes causal attention. All rows of the
-/// batch are stored before any is attended to, so a span can read a block that another span of the batch writes.
+/// Rotates the queries and keys, stores the keys and values in the cache, and computes causal attention. All rows of
+/// the batch are stored before any is attended to, so a span can read a block that another span of the batch writes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attend {
     /// A row holds the queries, the keys and the values, each head after head.
@@ -82,8 +83,9 @@ pub struct Attend {
     pub output: BufferId,
 }
 
-/// Computes a gated short convolution: each channel becomes `output_gate * (bias + filter(input_gate * value))`, where the
-/// filter is a weighted sum over the last `width` positions. It reads and writes the state slots that each span names.
+/// Computes a gated short convolution: each channel becomes `output_gate * (bias + filter(input_gate * value))`, where
+/// the filter is a weighted sum over the last `width` positions. It reads and writes the state slots that each span
+/// names.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Convolve {
     /// A row holds the input gates, the output gates and the values, each as wide as `output`.
@@ -93,7 +95,8 @@ pub struct Convolve {
     pub bias: Option<VectorId>,
     /// The number of positions in a filter, which is at least two.
     pub width: usize,
-    /// The state is `input_gate * value` at the last `width - 1` positions: all channels of the oldest, then of the next.
+    /// The state is `input_gate * value` at the last `width - 1` positions: all channels of the oldest, then of the
+    /// next.
     pub state: StateCacheId,
     pub output: BufferId,
 }
@@ -126,14 +129,14 @@ pub enum Exchange {
     FinishSum { output: BufferId, store: Store },
     /// Adds the outputs of experts that are spread over the stage's ranks to their input.
     SpreadExperts {
-        /// The router's [`Project`], and the [`Experts`] that give this rank's term of the sum. Ranks may run them on all
-        /// rows and sum the terms, or route a share of the rows each and send those to their experts.
+        /// The router's [`Project`], and the [`Experts`] that give this rank's term of the sum. Ranks may run them on
+        /// all rows and sum the terms, or route a share of the rows each and send those to their experts.
         operations: Box<[Operation; 2]>,
         /// The part of the stage that holds each expert.
         owners: Vec<usize>,
     },
-    /// Passes all rows of the step to the next stage, or from the last stage back to the first. The buffer holds nothing
-    /// of use afterwards.
+    /// Passes all rows of the step to the next stage, or from the last stage back to the first. The buffer holds
+    /// nothing of use afterwards.
     Send(BufferId),
     /// Receives the rows that the stage before has sent.
     Receive(BufferId),

@@ -1,4 +1,5 @@
-//! The parameters that a program declares: what each is called, its shape in the checkpoint, and what a rank keeps of it.
+//! The parameters that a program declares: what each is called, its shape in the checkpoint, and what a rank keeps of
+//! it.
 
 use std::ops::Range;
 
@@ -30,8 +31,8 @@ pub struct Linear {
     pub cut: Cut,
 }
 
-/// What a rank keeps of a linear layer. As in Megatron-LM, a sublayer's first linear layer is cut by its outputs and its
-/// second by its inputs, so that the sublayer ends in one sum over the ranks.
+/// What a rank keeps of a linear layer. As in Megatron-LM, a sublayer's first linear layer is cut by its outputs and
+/// its second by its inputs, so that the sublayer ends in one sum over the ranks.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cut {
     Whole,

@@ -17,7 +17,8 @@ pub struct Program {
     /// The buffer in which `head` leaves the logits of the whole vocabulary. Only rank 0 has one.
     pub logits: Option<BufferId>,
     pub buffers: Vec<Buffer>,
-    /// The host fills these buffers before `forward` runs: each row gets the cosines and then the sines of its position.
+    /// The host fills these buffers before `forward` runs: each row gets the cosines and then the sines of its
+    /// position.
     pub rotations: Vec<(Rope, BufferId)>,
     pub linears: Vec<Linear>,
     pub norms: Vec<Norm>,
@@ -66,8 +67,8 @@ impl PagedCache {
     }
 }
 
-/// The state of one recurrent sublayer: `len` values in `f32`, which start as zeros and are overwritten by every token. A
-/// state slot holds those of all the program's state caches, one after the other.
+/// The state of one recurrent sublayer: `len` values in `f32`, which start as zeros and are overwritten by every token.
+/// A state slot holds those of all the program's state caches, one after the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StateCache {
     /// Where these values start within a slot.

@@ -1,5 +1,5 @@
-//! What a model computes, read from its `config.json` or from the keys of a GGUF file. Internal to flowrig: nothing here
-//! is a stable API.
+//! What a model computes, read from its `config.json` or from the keys of a GGUF file. Internal to flowrig: nothing
+//! here is a stable API.
 //!
 //! This crate knows nothing of weights. It is the only one that knows model families by name.
 

@@ -111,8 +111,8 @@ pub struct Routing {
 }
 
 impl Routing {
-    /// Returns the experts that a token with these `scores` chooses, best first, with their weights. Of equal scores, the
-    /// first wins. This is the plain definition, which devices implement in their own ways.
+    /// Returns the experts that a token with these `scores` chooses, best first, with their weights. Of equal scores,
+    /// the first wins. This is the plain definition, which devices implement in their own ways.
     pub fn choose(&self, scores: &[f32]) -> Vec<(usize, f32)> {
         let mut best = Vec::from_iter(scores.iter().copied().enumerate());
         best.sort_by(|a, b| b.1.total_cmp(&a.1));

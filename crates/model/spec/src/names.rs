@@ -2,7 +2,8 @@
 
 use Role::*;
 
-/// What a parameter is for. A program asks for its parameters by role and layer, and [`TensorNames`] says where they are.
+/// What a parameter is for. A program asks for its parameters by role and layer, and [`TensorNames`] says where they
+/// are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Embeddings,

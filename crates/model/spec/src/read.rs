@@ -12,7 +12,8 @@ use crate::{
 
 pub const MAX_LAYERS: usize = 4096;
 
-/// These fields would change what any family computes. Each is listed with its harmless value and with what is supported.
+/// These fields would change what any family computes. Each is listed with its harmless value and with what is
+/// supported.
 const REFUSED: [(&str, Value, &str); 4] = [
     ("is_causal", Value::Bool(true), "causal attention"),
     ("use_bidirectional_attention", Value::Bool(false), "causal attention"),

@@ -1,7 +1,7 @@
 //! Which part of a model each rank of a group holds.
 //!
-//! Pipeline parallelism gives each stage a run of layers. Tensor parallelism then gives each of a stage's ranks one part
-//! of every sublayer: some heads, some channels, or some whole experts.
+//! Pipeline parallelism gives each stage a run of layers. Tensor parallelism then gives each of a stage's ranks one
+//! part of every sublayer: some heads, some channels, or some whole experts.
 
 use std::fmt;
 use std::ops::Range;
@@ -13,7 +13,8 @@ use crate::{AttentionSpec, Body, ModelSpec, Sublayer};
 /// Prefill needs logits for hardly any row, and decode for all, so the output layer is costed at half of the rows.
 const ROWS_PER_LOGIT_ROW: usize = 2;
 
-/// The numbers of ranks in tensor and in pipeline parallelism. Rank `stage * tensor + part` holds that part of that stage.
+/// The numbers of ranks in tensor and in pipeline parallelism. Rank `stage * tensor + part` holds that part of that
+/// stage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub tensor: usize,
@@ -158,8 +159,8 @@ impl ModelSpec {
         counts
     }
 
-    /// Cuts the layers into `count` runs of about equal cost, none of which is empty. A cost is the number of weights that
-    /// a row meets, divided by the hidden size. The first stage also pays for the output layer.
+    /// Cuts the layers into `count` runs of about equal cost, none of which is empty. A cost is the number of weights
+    /// that a row meets, divided by the hidden size. The first stage also pays for the output layer.
     fn stages(&self, count: usize) -> Vec<Range<usize>> {
         let layers = self.layer_count();
         let mut cost_before = vec![self.vocab_size / ROWS_PER_LOGIT_ROW; layers + 1];
@@ -190,7 +191,8 @@ pub fn even_part(len: usize, part: usize, parts: usize) -> Range<usize> {
     len * part / parts..len * (part + 1) / parts
 }
 
-/// As [`even_part`], but cuts between rotation blocks if each part can have one, so that quantized weights keep their codes.
+/// As [`even_part`], but cuts between rotation blocks if each part can have one, so that quantized weights keep their
+/// codes.
 pub fn aligned_part(len: usize, part: usize, parts: usize) -> Range<usize> {
     let unit = if len.div_ceil(BLOCK) >= parts { BLOCK } else { 1 };
     let units = even_part(len.div_ceil(unit), part, parts);
@@ -211,8 +213,8 @@ fn share_of_heads(&AttentionSpec { heads, kv_heads, .. }: &AttentionSpec, part: 
     Share::Heads { heads: kv_head * group + own.start..kv_head * group + own.end, kv_heads: kv_head..kv_head + 1 }
 }
 
-/// Returns the part that holds each expert. The busiest expert is placed first, each on the least busy part that has room.
-/// Parts get equal numbers of experts, and so need equal memory.
+/// Returns the part that holds each expert. The busiest expert is placed first, each on the least busy part that has
+/// room. Parts get equal numbers of experts, and so need equal memory.
 fn place(counts: &[u64], parts: usize) -> Vec<usize> {
     let mut room = Vec::from_iter((0..parts).map(|part| even_part(counts.len(), part, parts).len()));
     let mut owners = vec![0; counts.len()];

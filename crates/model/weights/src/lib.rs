@@ -1,8 +1,8 @@
-//! Finds a program's parameters in a checkpoint, and cuts them for a rank. Internal to flowrig: nothing here is a stable
-//! API.
+//! Finds a program's parameters in a checkpoint, and cuts them for a rank. Internal to flowrig: nothing here is a
+//! stable API.
 //!
-//! Everything is found and checked before any weight is read. Devices then read a few weight rows at a time, in the form
-//! that they ask for. This crate knows nothing of devices or of family names.
+//! Everything is found and checked before any weight is read. Devices then read a few weight rows at a time, in the
+//! form that they ask for. This crate knows nothing of devices or of family names.
 
 mod describe;
 mod experts;

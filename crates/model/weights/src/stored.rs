@@ -1,4 +1,5 @@
-//! Finds and reads a linear layer of a folder that `flowrig quantize` wrote, in the format of [`flowrig_quant::stored`].
+//! Finds and reads a linear layer of a folder that `flowrig quantize` wrote, in the format of
+//! [`flowrig_quant::stored`].
 
 use std::io;
 use std::ops::Range;

@@ -1,4 +1,5 @@
-//! The cost model: how long a step takes on one rank of each stage, from the model's counts and the device's data sheet.
+//! The cost model: how long a step takes on one rank of each stage, from the model's counts and the device's data
+//! sheet.
 
 use flowrig_program::AttentionCost;
 
@@ -11,7 +12,8 @@ const ACTIVATION_BYTES: f64 = 2.0;
 /// The rows and columns of a GPU's tile. On average, half a tile is wasted at each edge of an expert's product.
 const GPU_TILE: [f64; 2] = [16.0, 256.0];
 
-/// Some weights that rows are multiplied with, and the times to read them and to multiply one row at the device's peaks.
+/// Some weights that rows are multiplied with, and the times to read them and to multiply one row at the device's
+/// peaks.
 #[derive(Clone, Copy, Debug, Default)]
 struct Product {
     bytes: f64,
@@ -108,7 +110,8 @@ fn formats(shape: &Shape, setup: &Setup, part: Part) -> Vec<(Format, f64)> {
     vec![(if is_unquantized { Format::UNQUANTIZED } else { setup.weights.usual_format() }, 1.0)]
 }
 
-/// Returns the number of values that a rank caches for a token in one layer. Ranks that outnumber the KV heads repeat them.
+/// Returns the number of values that a rank caches for a token in one layer. Ranks that outnumber the KV heads repeat
+/// them.
 pub(crate) fn cached_values(layer: &AttentionCost, ranks: usize) -> f64 {
     (layer.kv_heads.div_ceil(ranks) * layer.cached_per_head) as f64
 }

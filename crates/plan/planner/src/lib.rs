@@ -2,8 +2,9 @@
 //! nothing here is a stable API.
 //!
 //! A [`Shape`] holds a model's counts, and a [`Setup`] says how it is run; together they make a [`Replica`] with a cost
-//! model. A [`Simulation`] sends a [`Workload`] to a [`Deployment`] of replicas, and [`plan`] searches over deployments.
-//! This crate knows nothing of kernels, files or real clocks, so the same question always gets the same answer.
+//! model. A [`Simulation`] sends a [`Workload`] to a [`Deployment`] of replicas, and [`plan`] searches over
+//! deployments. This crate knows nothing of kernels, files or real clocks, so the same question always gets the same
+//! answer.
 
 mod batch;
 mod catalog;

@@ -1,7 +1,8 @@
 //! How routers and workers speak HTTP. Internal to flowrig: nothing here is a stable API.
 //!
 //! A client must not be able to tell a router from a single server, so both take their errors, keys, limits and stored
-//! responses from here. What they say to each other is in [`cluster`]. This crate knows nothing of models or tokenizers.
+//! responses from here. What they say to each other is in [`cluster`]. This crate knows nothing of models or
+//! tokenizers.
 
 pub mod admission;
 pub mod body;

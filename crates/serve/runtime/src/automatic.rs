@@ -141,8 +141,8 @@ mod tests {
             assert_eq!(choice(&adapter, model, None), Some(adapter.to_string()), "{model:?}");
         }
         assert_eq!(choice(&adapter, &chat, Some(4000 << 30)), None);
-        // This imitates a driver that is wrong about its subgroups, which leaves a tile too few threads. That could hang
-        // a real GPU.
+        // This imitates a driver that is wrong about its subgroups, which leaves a tile too few threads. That could
+        // hang a real GPU.
         let is_software = adapter.kind() == Kind::Software;
         if let Some(matrices) = adapter.features.cooperative.as_mut().filter(|_| is_software) {
             matrices.subgroup_size = 1;

@@ -16,8 +16,8 @@ pub(crate) fn derive_text_files(folder: &mut Folder) -> Result<()> {
     Ok(())
 }
 
-/// Returns the BOS token of a GGUF file whose tokenizer adds one. llama.cpp adds it to chat prompts too, so templates in
-/// such files often leave it out. In a folder only the template decides, as in Transformers.
+/// Returns the BOS token of a GGUF file whose tokenizer adds one. llama.cpp adds it to chat prompts too, so templates
+/// in such files often leave it out. In a folder only the template decides, as in Transformers.
 pub(crate) fn chat_bos(folder: &Folder, tokenizer: &Tokenizer, special_tokens: &Map<String, Value>) -> Option<u32> {
     folder.gguf()?;
     let bos = tokenizer.id(special_tokens.get("bos_token")?.as_str()?)?;

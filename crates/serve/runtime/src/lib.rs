@@ -7,8 +7,8 @@
 //! 3. [`ModelLoader::settle`] makes the automatic choice of a device, and tries an accelerator against the CPU.
 //! 4. [`start_service`] divides the memory, loads the weights and starts the engine.
 //!
-//! This crate parses no command line, and only [`backends`] names the kinds of device. Its messages do name flags, since
-//! those are how users know the settings.
+//! This crate parses no command line, and only [`backends`] names the kinds of device. Its messages do name flags,
+//! since those are how users know the settings.
 
 mod automatic;
 pub mod backends;

@@ -14,7 +14,8 @@ use serde_json::{Map, Value};
 use crate::backends::DeviceChoice;
 
 pub const DEFAULT_MAX_NUM_SEQS: usize = 256;
-/// Attention reads the cache in tiles of this many tokens, so this is the default block size and the unit of all others.
+/// Attention reads the cache in tiles of this many tokens, so this is the default block size and the unit of all
+/// others.
 pub const BLOCK_MULTIPLE: usize = 16;
 
 /// The settings of one model. Where a field is `None`, the model or the hardware decides.

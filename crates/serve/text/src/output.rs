@@ -55,8 +55,8 @@ impl OutputText {
     fn find_stop(&mut self, old_len: usize, is_last: bool) -> (String, Option<&str>) {
         let stops = if self.unstoppable_pieces > 0 { &[][..] } else { &self.stops.strings };
         self.unstoppable_pieces = self.unstoppable_pieces.saturating_sub(1);
-        // The first to end wins, since a later one might not have arrived yet. Comparing at each new end is much cheaper
-        // than a search, which would prepare each long stop string anew for every token.
+        // The first to end wins, since a later one might not have arrived yet. Comparing at each new end is much
+        // cheaper than a search, which would prepare each long stop string anew for every token.
         let mut ends = (old_len + 1..=self.held.len()).filter(|&end| self.held.is_char_boundary(end));
         let found = ends.find_map(|end| {
             let stop = stops.iter().filter(|stop| self.held[..end].ends_with(*stop)).max_by_key(|stop| stop.len())?;

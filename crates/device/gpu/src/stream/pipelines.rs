@@ -13,7 +13,8 @@ const ARGUMENT_WORDS: usize = 20;
 #[derive(Default)]
 pub(super) struct Pipelines {
     compiled: HashMap<Kernel, (ComputePipeline, BindGroupLayout)>,
-    /// The key is the number of buffers that are only read, and all the buffers. Kernels that agree on those share a group.
+    /// The key is the number of buffers that are only read, and all the buffers. Kernels that agree on those share a
+    /// group.
     bind_groups: HashMap<(u32, [Option<Buffer>; MAX_BINDINGS]), BindGroup>,
 }
 

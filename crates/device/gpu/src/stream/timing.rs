@@ -1,4 +1,5 @@
-//! Times each kernel by the GPU's own clock, for all GPUs of the process. Nothing overlaps meanwhile, so steps are slower.
+//! Times each kernel by the GPU's own clock, for all GPUs of the process. Nothing overlaps meanwhile, so steps are
+//! slower.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -58,7 +58,8 @@ fn check(adapter: &Adapter, checks: &[(Case, Kind, Vec<Tile>)]) {
 
     for ((case, kind, tiles), project) in checks.iter().zip(projects) {
         let Case { rows, inputs, outputs, activation, size } = *case;
-        // The batch has one more row than the case, with a NaN that must show. The rows around it must stay as they are.
+        // The batch has one more row than the case, with a NaN that must show. The rows around it must stay as they
+        // are.
         let mut sized = |columns| Vec::from_iter(values(random, (rows + 3) * columns).iter().map(|value| value * size));
         let mut input = sized(inputs);
         input[(rows + 2) * inputs - 1] = f32::NAN;

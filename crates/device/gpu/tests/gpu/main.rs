@@ -1,7 +1,7 @@
 //! Checks each operation on the GPU against the interpreter, with and without each optional feature.
 //!
-//! These tests choose sizes around the kernels' edges, and formats that no small checkpoint has. The interpreter's own tests
-//! run whole models on the GPU.
+//! These tests choose sizes around the kernels' edges, and formats that no small checkpoint has. The interpreter's own
+//! tests run whole models on the GPU.
 
 mod attention;
 mod convolution;

@@ -1,7 +1,7 @@
 //! Builds small programs by hand, and loads them on a GPU or on the interpreter.
 //!
-//! A test passes its operations straight to `run` instead of listing them in the program. Only the kernels that it launches
-//! are then compiled, which takes a software adapter seconds each.
+//! A test passes its operations straight to `run` instead of listing them in the program. Only the kernels that it
+//! launches are then compiled, which takes a software adapter seconds each.
 
 use std::sync::Arc;
 

@@ -110,7 +110,8 @@ fn whole_vocabularies_of_logprobs_come_back_for_more_rows_than_one_buffer_of_sco
 
 #[test]
 fn answers_are_those_of_the_host() {
-    // Each case has a vocabulary, a tokenizer, and the steps in one unit of a logit. Whole numbers make ties at every edge.
+    // Each case has a vocabulary, a tokenizer, and the steps in one unit of a logit. Whole numbers make ties at every
+    // edge.
     let cases = [(3, 1, 1.0), (64, 61, 1.0), (1030, 1025, 1.0), (1024, 1024, 1e3), (9000, 9000, 1e3)];
     let model = model(&cases.map(|(vocab_size, ..)| vocab_size));
     for adapter in adapters_by(|features| features.subgroups) {
@@ -134,7 +135,8 @@ fn answers_are_those_of_the_host() {
     }
 }
 
-/// In so small a vocabulary, the awaited token is often in the prompt, in the output or among the biases, and often in none.
+/// In so small a vocabulary, the awaited token is often in the prompt, in the output or among the biases, and often in
+/// none.
 #[test]
 fn an_awaited_token_is_penalised_as_the_token_that_it_stands_for() {
     const VOCAB_SIZE: usize = 12;

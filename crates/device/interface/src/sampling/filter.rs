@@ -1,4 +1,5 @@
-//! Applies min-p, top-k and top-p by selection instead of sorting. Of two equal tokens, the one with the lower id is kept.
+//! Applies min-p, top-k and top-p by selection instead of sorting. Of two equal tokens, the one with the lower id is
+//! kept.
 
 use std::cmp::Ordering;
 

@@ -1,8 +1,8 @@
 //! Turns one row of logits into a token and its logprobs, without ever sorting the vocabulary.
 //!
-//! The order of the steps is vLLM's: bias, penalties, masks, temperature, min-p, top-k, top-p. A sample depends only on the
-//! logits, the request's settings and the position. [`answer`] does all the work on the host. A device that keeps its logits
-//! follows a [`Recipe`] instead.
+//! The order of the steps is vLLM's: bias, penalties, masks, temperature, min-p, top-k, top-p. A sample depends only on
+//! the logits, the request's settings and the position. [`answer`] does all the work on the host. A device that keeps
+//! its logits follows a [`Recipe`] instead.
 
 mod filter;
 mod host;

@@ -1,5 +1,5 @@
-//! The repetition, presence and frequency penalties. As in vLLM, the first counts the prompt and the output, and the other
-//! two count only the output.
+//! The repetition, presence and frequency penalties. As in vLLM, the first counts the prompt and the output, and the
+//! other two count only the output.
 
 use flowrig_step::{History, Sampling};
 

@@ -9,8 +9,8 @@ pub(super) fn is_greedy(sampling: &Sampling) -> bool {
     sampling.temperature < MIN_TEMPERATURE || sampling.top_k == 1
 }
 
-/// Returns a number in `[0, 1)`, by hashing the seed, the choice and the position with SplitMix64's finaliser. There is no
-/// generator with a state, so batching, preemption and rejected draft tokens cannot change what is sampled.
+/// Returns a number in `[0, 1)`, by hashing the seed, the choice and the position with SplitMix64's finaliser. There is
+/// no generator with a state, so batching, preemption and rejected draft tokens cannot change what is sampled.
 pub(super) fn uniform(sampling: &Sampling, position: usize) -> f64 {
     let absorb = |state: u64, word: u64| {
         let mut mixed = (state ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);

@@ -6,8 +6,8 @@ use flowrig_step::Draw;
 use super::penalties;
 use super::random::{is_greedy, uniform};
 
-/// A change to one token's logit. The bias is added first. Then a positive logit is divided by `repetition` and a negative
-/// one is multiplied by it, and the penalty is subtracted.
+/// A change to one token's logit. The bias is added first. Then a positive logit is divided by `repetition` and a
+/// negative one is multiplied by it, and the penalty is subtracted.
 ///
 /// In a step that runs ahead, the last edit's id may be a placeholder for the *awaited* token, which the step before is
 /// still sampling (see [`crate::FIRST_ANSWER`]). If that token turns out to have an edit of its own, the device applies

@@ -3,10 +3,10 @@
 //! Both the mean and the worst token are bounded. A bound is worth only as much as the faults that it catches, so every
 //! check also plants two faults in the same model, and fails unless each bound catches its own.
 //!
-//! Where two experts nearly tie, any rounding may send a token to the other one, which moves that token and the later ones
-//! by far more than the rounding does. No bound has to allow for that, because the check replays the reference's routing:
-//! the experts are given the router's scores of a run in `f32`. Routers are checked by that run, which must itself agree,
-//! and on each device by [`conformance`](crate::conformance).
+//! Where two experts nearly tie, any rounding may send a token to the other one, which moves that token and the later
+//! ones by far more than the rounding does. No bound has to allow for that, because the check replays the reference's
+//! routing: the experts are given the router's scores of a run in `f32`. Routers are checked by that run, which must
+//! itself agree, and on each device by [`conformance`](crate::conformance).
 
 mod scorer;
 
@@ -113,8 +113,9 @@ impl Reference {
         Ok(distances)
     }
 
-    /// Judges the logprobs of a server, whose routing cannot be replayed. All tokens count for the mean. The worst token is
-    /// sought among those whose choice of experts is clear, by a margin of twice the error that a logprob typically has.
+    /// Judges the logprobs of a server, whose routing cannot be replayed. All tokens count for the mean. The worst
+    /// token is sought among those whose choice of experts is clear, by a margin of twice the error that a logprob
+    /// typically has.
     pub fn judge_served(&self, weights: &Weights, logprobs: &[f32], bound: Bound) -> Result<(), Failure> {
         let is_clear = |&token: &usize| {
             weights.program.mixtures.iter().zip(&self.routing).all(|(mixture, scores)| {
@@ -134,7 +135,8 @@ impl Reference {
         bound.admit(Distance { worst, ..Distance::between(logprobs, &self.logprobs) })
     }
 
-    /// Returns the fault that skips the row of the least likely token. Another's logprob may be near a uniform guess anyway.
+    /// Returns the fault that skips the row of the least likely token. Another's logprob may be near a uniform guess
+    /// anyway.
     pub fn skipped_row(&self) -> Fault {
         let row = (0..self.logprobs.len()).min_by(|&a, &b| self.logprobs[a].total_cmp(&self.logprobs[b]));
         Fault::SkippedRow(row.expect("a text is not empty"))

@@ -30,8 +30,8 @@ pub(super) const STEPS: [(usize, [usize; SEQUENCES]); 12] = [
 const BLOCKS_PER_SEQUENCE: usize = 10;
 pub(super) const BLOCKS_PER_TABLE: usize = SEQUENCES * BLOCKS_PER_SEQUENCE;
 
-/// The last sequence starts as after a prefix hit, with this many of the first one's tokens. It shares their blocks, and
-/// starts from the snapshot that the first left in a spare slot.
+/// The last sequence starts as after a prefix hit, with this many of the first one's tokens. It shares their blocks,
+/// and starts from the snapshot that the first left in a spare slot.
 const SHARED_TOKENS: usize = 2 * BLOCK_SIZE;
 const SNAPSHOT: usize = SEQUENCES;
 

@@ -1,7 +1,8 @@
 //! How far a device's results may be from the interpreter's, which follows from the formats that the device rounds to.
 //!
-//! A *unit* is the most that rounding changes an operand by, relative to the operand's size. The errors of a sum's terms are
-//! independent, so the sum is typically off by less than a unit of its own typical size, however many terms it has.
+//! A *unit* is the most that rounding changes an operand by, relative to the operand's size. The errors of a sum's
+//! terms are independent, so the sum is typically off by less than a unit of its own typical size, however many terms
+//! it has.
 
 use flowrig_program::{LinearId, Operation};
 use flowrig_quant::{Activation, CacheFormat, FloatFormat, WeightFormat};
@@ -14,7 +15,8 @@ const TYPICAL_UNITS: f64 = 1.0;
 /// One value may be off by this many units of the typical result and its own together.
 const WORST_UNITS: f64 = 6.0;
 
-/// An eight-bit code is off by at most 1/254 of the largest value of its group, which is up to four times a typical one.
+/// An eight-bit code is off by at most 1/254 of the largest value of its group, which is up to four times a typical
+/// one.
 const INT8_UNIT: f64 = 4.0 / 254.0;
 
 fn float_unit(format: FloatFormat) -> f64 {
@@ -52,7 +54,8 @@ impl Formats {
                 linear(mixture.gate_up) + linear(mixture.down)
             }
             Operation::Attend(_) => {
-                // The interpreter quantizes the cache too, but a value near the middle of two codes may go to the other.
+                // The interpreter quantizes the cache too, but a value near the middle of two codes may go to the
+                // other.
                 let cache = if let CacheFormat::Float(format) = self.cache { float_unit(format) } else { INT8_UNIT };
                 // There are two products, and the softmax turns a score's absolute error into a relative one.
                 2.0 * cache.max(operands)

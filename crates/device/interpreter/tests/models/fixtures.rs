@@ -29,7 +29,8 @@ pub fn written_by(version: u32) -> Vec<String> {
     fixtures_in(&format!("families/transformers-{version}"))
 }
 
-/// Returns one checkpoint of every case of every family. It is from this version of Transformers if that has the family.
+/// Returns one checkpoint of every case of every family. It is from this version of Transformers if that has the
+/// family.
 pub fn families(version: u32) -> Vec<String> {
     let from_version = |newest: String| {
         let preferred = newest.replace("transformers-5", &format!("transformers-{version}"));

@@ -1,4 +1,5 @@
-//! Drives the real scheduler and a model on a device from one thread, so that a test decides what happens between steps.
+//! Drives the real scheduler and a model on a device from one thread, so that a test decides what happens between
+//! steps.
 
 use std::any::Any;
 use std::sync::Arc;

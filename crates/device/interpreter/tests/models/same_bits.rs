@@ -58,7 +58,8 @@ fn check(
     names: &[impl AsRef<str>],
 ) {
     let mut random = StdRng::seed_from_u64(7);
-    // Each model and each instruction set is taken at least once. The kernels' own tests cover all shapes on all of them.
+    // Each model and each instruction set is taken at least once. The kernels' own tests cover all shapes on all of
+    // them.
     for (name, hardware) in names.iter().cycle().zip(all.iter().cycle()).take(names.len().max(all.len())) {
         check_schedules(
             Arithmetic { model: &Model::open(name), hardware, weights, cache },
@@ -180,7 +181,8 @@ fn has_matrices(gpu: &Hardware) -> bool {
     matches!(gpu, Hardware::Gpu(adapter) if adapter.features.cooperative.is_some())
 }
 
-/// This model has a window, sinks and experts, and without matrix units its few rows take the kernels that stream weights.
+/// This model has a window, sinks and experts, and without matrix units its few rows take the kernels that stream
+/// weights.
 #[test]
 fn on_a_gpu_without_matrices() {
     let mut gpus = Hardware::gpus();

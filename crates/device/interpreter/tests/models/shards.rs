@@ -11,8 +11,8 @@ use rand::prelude::*;
 use crate::fixtures::{Model, STORED, quantized_checkpoints};
 use crate::hardware::Hardware;
 
-/// Runs one token on the CPU, and gives every sublayer and the output layer the same random residual stream. Returns this
-/// rank's term of the output of each sublayer, and its logits.
+/// Runs one token on the CPU, and gives every sublayer and the output layer the same random residual stream. Returns
+/// this rank's term of the output of each sublayer, and its logits.
 ///
 /// The program is a rank's even where that holds everything, so that no sublayer adds its output to the stream.
 fn outputs(weights: &Weights) -> (Vec<Vec<f32>>, Vec<f32>) {

@@ -50,7 +50,8 @@ fn every_family_has_a_checkpoint() {
         let is_of_type = |name: &String| folder(name).json("config.json").unwrap()["model_type"] == model_type;
         assert!(written_by(5).iter().any(is_of_type), "{model_type}");
     }
-    // Transformers 4 names fields and tensors differently. It may lack a case only if it does not know the model's type.
+    // Transformers 4 names fields and tensors differently. It may lack a case only if it does not know the model's
+    // type.
     let known_types = Vec::from_iter(written_by(4).iter().flat_map(model_types));
     for name in families(4).iter().filter(|name| name.contains("transformers-5")) {
         assert!(
@@ -155,9 +156,9 @@ fn an_int8_cache_stays_close() {
     });
 }
 
-/// Four bits move the logprobs of some fixtures more than a fault moves those of others, so no one bound on the distance
-/// from Transformers has power. This makes two steps instead: from the CPU to the interpreter with the same cache, and from
-/// there to Transformers with a bound for each model.
+/// Four bits move the logprobs of some fixtures more than a fault moves those of others, so no one bound on the
+/// distance from Transformers has power. This makes two steps instead: from the CPU to the interpreter with the same
+/// cache, and from there to Transformers with a bound for each model.
 #[test]
 fn an_int4_cache_loses_only_what_its_format_does() {
     // What remains in the first step is a rare value that lies between two codes, and goes to the other one.

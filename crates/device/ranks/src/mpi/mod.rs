@@ -1,7 +1,8 @@
 //! MPI behind safe functions.
 //!
-//! A rank waits by polling, never inside the library. So it can sleep while idle, and give up on a rank that has died. The
-//! thread that computes also moves the messages: a second thread gained nothing over TCP, and cost 3% in shared memory.
+//! A rank waits by polling, never inside the library. So it can sleep while idle, and give up on a rank that has died.
+//! The thread that computes also moves the messages: a second thread gained nothing over TCP, and cost 3% in shared
+//! memory.
 
 #![allow(unsafe_code)]
 

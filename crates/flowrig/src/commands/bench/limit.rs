@@ -62,8 +62,8 @@ impl Costs {
         Self { products, attention, attention_format: WeightFormat::Float(float), recurrent_operations }
     }
 
-    /// Returns the longer of two times: that for the arithmetic, with a shared prefix counted once, and that for reading
-    /// the weights once for each token that all the clients get.
+    /// Returns the longer of two times: that for the arithmetic, with a shared prefix counted once, and that for
+    /// reading the weights once for each token that all the clients get.
     pub fn limit(&self, workload: &Workload, meter: &dyn Meter) -> Limit {
         let shared = workload.shared_prefix;
         let own = workload.lengths().map(|(prompt, output)| shared..prompt + output);

@@ -37,8 +37,8 @@ impl Workload {
         self.shared_prefix + self.prompt.end() + self.output.end()
     }
 
-    /// Returns the lengths of each request's prompt, with the shared prefix, and of its output. Irrational strides spread
-    /// them evenly over their ranges.
+    /// Returns the lengths of each request's prompt, with the shared prefix, and of its output. Irrational strides
+    /// spread them evenly over their ranges.
     pub fn lengths(&self) -> impl Iterator<Item = (usize, usize)> {
         let spread = |range: &RangeInclusive<usize>, index: usize, stride: f64| {
             range.start() + ((0.5 + index as f64 * stride).fract() * range.clone().count() as f64) as usize

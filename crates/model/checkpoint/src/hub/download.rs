@@ -94,8 +94,8 @@ impl Download<'_> {
         Ok(self.file.metadata().map_err(unstorable)?.len())
     }
 
-    /// Makes one request, and returns whether the file has reached its end. A request that breaks off after it has added
-    /// bytes is no failure, so a large file arrives over a connection that is cut any number of times.
+    /// Makes one request, and returns whether the file has reached its end. A request that breaks off after it has
+    /// added bytes is no failure, so a large file arrives over a connection that is cut any number of times.
     fn advance(&self) -> Result<bool, Failure> {
         let before = self.received()?;
         match self.request_from(before) {

@@ -122,8 +122,8 @@ impl<'a> LinearWeights<'a> {
         self.format(wanted).bytes(self.weight_count()).unwrap_or_else(|| self.scheme().bytes())
     }
 
-    /// Returns a reader of the weight rows for a layer that is served in `format`. A layer that is not stored by rows is
-    /// read whole here. Only experts are stored so, and each is small.
+    /// Returns a reader of the weight rows for a layer that is served in `format`. A layer that is not stored by rows
+    /// is read whole here. Only experts are stored so, and each is small.
     pub fn rows(&self, format: WeightFormat) -> io::Result<Rows<'_>> {
         Ok(match &self.storage {
             Storage::Stacked(matrices) => {

@@ -42,7 +42,8 @@ impl<'a> LinearWeights<'a> {
         Slice { inputs: 0..self.inputs, whole: self, rows, codes, has_bias: true }.into_weights()
     }
 
-    /// Keeps a range of the inputs. Their codes survive if the range is whole rotation blocks, also in the stored order.
+    /// Keeps a range of the inputs. Their codes survive if the range is whole rotation blocks, also in the stored
+    /// order.
     pub(crate) fn keep_inputs(self: Arc<Self>, inputs: Range<usize>, has_bias: bool) -> Self {
         let within_range = |order: Vec<u32>| {
             let own = order[inputs.clone()].iter().map(|&input| input as usize);
@@ -62,7 +63,8 @@ impl<'a> LinearWeights<'a> {
         columns.map(|column| order.as_ref().map_or(column, |order| order[column] as usize)).collect()
     }
 
-    /// Keeps a range of the stored columns, for a layer that is given just their [`Self::stored_inputs`], in that order.
+    /// Keeps a range of the stored columns, for a layer that is given just their [`Self::stored_inputs`], in that
+    /// order.
     pub(crate) fn keep_stored_inputs(self: Arc<Self>, columns: Range<usize>, has_bias: bool) -> Self {
         let codes = if self.is_whole_blocks(&columns) { Codes::Kept(None) } else { Codes::Widened(None) };
         self.slice_inputs(columns, codes, has_bias)

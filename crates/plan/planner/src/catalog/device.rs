@@ -191,8 +191,9 @@ impl Device {
         self.generation == Generation::Cpu
     }
 
-    /// Returns the operations a second in products with such weights. A product runs at the rate of its wider operand, so a
-    /// weight-only format gains nothing here, and weights that the device has no instructions for are widened to 16 bits.
+    /// Returns the operations a second in products with such weights. A product runs at the rate of its wider operand,
+    /// so a weight-only format gains nothing here, and weights that the device has no instructions for are widened to
+    /// 16 bits.
     pub(crate) fn operations(&self, format: Format, engine: Engine) -> f64 {
         let int8_tops = self.int8_tops.or(self.fp8_tflops);
         let rate = match Precision::of(format).on(engine) {

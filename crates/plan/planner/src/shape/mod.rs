@@ -1,7 +1,7 @@
 //! The counts that a model's cost depends on.
 //!
-//! If the engine can run a family, they come from its lowered program. For other families they follow from the sizes in the
-//! config, which are read by their usual names.
+//! If the engine can run a family, they come from its lowered program. For other families they follow from the sizes in
+//! the config, which are read by their usual names.
 
 mod formats;
 mod lowered;
@@ -49,7 +49,8 @@ pub struct Shape {
     pub(crate) router_weights: f64,
     pub(crate) mixtures: Vec<Mixture>,
     pub(crate) attention: Vec<AttentionCost>,
-    /// With latent attention, decode attends to the compressed vector itself, at this many operations for each position.
+    /// With latent attention, decode attends to the compressed vector itself, at this many operations for each
+    /// position.
     pub(crate) latent_pair_operations: Option<f64>,
     /// The sliding window, if any, of each block table.
     pub(crate) windows: Vec<Option<usize>>,
@@ -124,7 +125,8 @@ impl Shape {
         self.active_feed_forward_weights() + others.iter().sum::<f64>()
     }
 
-    /// Returns the largest sliding window, or `usize::MAX` if there is none. The cost model charges all windows as this.
+    /// Returns the largest sliding window, or `usize::MAX` if there is none. The cost model charges all windows as
+    /// this.
     pub(crate) fn window(&self) -> usize {
         self.windows.iter().flatten().copied().max().unwrap_or(usize::MAX)
     }

@@ -195,7 +195,8 @@ impl<'a> Reader<'a> {
         Ok(!groups.is_empty() || method == "compressed-tensors" && self.fields.get("kv_cache_scheme").is_some())
     }
 
-    /// Reads a config that has one format and perhaps exceptions to it. Returns `None` if it does not state that format.
+    /// Reads a config that has one format and perhaps exceptions to it. Returns `None` if it does not state that
+    /// format.
     fn read_one_format(&mut self, method: &str, has_experts: bool) -> Result<Option<Format>, ConfigError> {
         let fields = self.fields.clone();
         let named = [fields.text("quant_algo")?, Some(method), fields.text("format")?];

@@ -134,8 +134,8 @@ impl<'a> Regexes<'a> {
     /// Returns the complement in the form for an intersection of a caller's expressions.
     ///
     /// The library multiplies the branches of an intersection's parts, without looking at its fuel, except those of a
-    /// complement, which never overlap. It would simplify some complements away, and a second option prevents that. That
-    /// option ends in a byte which no text has.
+    /// complement, which never overlap. It would simplify some complements away, and a second option prevents that.
+    /// That option ends in a byte which no text has.
     pub fn without(&mut self, regex: ExprRef) -> ExprRef {
         let no_text = self.build(RegexAst::Byte(0xfe));
         let no_text = self.concat(&[ExprRef::ANY_BYTE_STRING, no_text]);

@@ -55,7 +55,8 @@ impl Grammar {
         }
     }
 
-    /// If the node is a `*` or a `+`, this returns its options and its least count, with `(a+ | b?)+` read as `(a | b)*`.
+    /// If the node is a `*` or a `+`, this returns its options and its least count, with `(a+ | b?)+` read as `(a |
+    /// b)*`.
     pub(super) fn loop_options(&self, node: usize, budget: &Budget) -> Result<Option<(Vec<usize>, u32)>, String> {
         let Node::Repeat(inner, mut least @ 0..=1, None) = self.nodes[node] else { return Ok(None) };
         let (mut options, mut pending) = (Vec::new(), vec![inner]);

@@ -38,7 +38,8 @@ pub(super) enum Kind<'a> {
     Object(Objects<'a>),
 }
 
-/// The nearest schema around another whose `unevaluatedProperties` or `unevaluatedItems` depends on what that evaluates.
+/// The nearest schema around another whose `unevaluatedProperties` or `unevaluatedItems` depends on what that
+/// evaluates.
 pub(super) type Scope<'a> = Option<Node<'a>>;
 
 /// A demand that is deferred until the plain keywords are applied, since they rule out most of the ways to meet it.

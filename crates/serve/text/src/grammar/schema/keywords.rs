@@ -80,8 +80,8 @@ impl<'a> Compiler<'a, '_, '_> {
         divisor.ok_or_else(|| self.refuse(value, "must be a number above zero"))
     }
 
-    /// Reads a keyword that bounds numbers. Returns the bound that holds where the keyword `is_met`, or else where it is
-    /// broken, and whether that is an upper one.
+    /// Reads a keyword that bounds numbers. Returns the bound that holds where the keyword `is_met`, or else where it
+    /// is broken, and whether that is an upper one.
     pub(super) fn bound(
         &self,
         schema: Node<'a>,

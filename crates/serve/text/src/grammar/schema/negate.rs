@@ -1,7 +1,7 @@
 //! Narrows a variant to the values that fail a JSON schema, as `not`, `oneOf` and `if` need.
 //!
-//! A value fails a schema by breaking any one keyword, so each keyword gives ways to fail. Each way is exact, which makes
-//! any selection of them valid.
+//! A value fails a schema by breaking any one keyword, so each keyword gives ways to fail. Each way is exact, which
+//! makes any selection of them valid.
 
 use std::collections::HashSet;
 

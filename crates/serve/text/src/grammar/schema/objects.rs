@@ -299,7 +299,8 @@ impl<'a> Compiler<'a, '_, '_> {
                 self.refuse(node, &format!("is beyond the limit of {MAX_PATTERNS} `patternProperties` in an object"))
             );
         }
-        // The keys are split by the patterns that they match. Among many patterns, only keys that match few are offered.
+        // The keys are split by the patterns that they match. Among many patterns, only keys that match few are
+        // offered.
         let most_matched =
             [(4, 4), (8, 2)].iter().find(|(patterns, _)| all.len() <= *patterns).map_or(1, |(_, most)| *most);
         let mut subsets: Vec<Vec<&str>> = vec![Vec::new()];
@@ -356,7 +357,8 @@ impl<'a> Compiler<'a, '_, '_> {
         let (count, min) = (objects.count, objects.count.min as usize);
         let ample = listed.len() + if other_keys > 0 { min + AMPLE_KEYS } else { 0 };
         let is_counted = !count.has_room_after(ample.saturating_sub(1));
-        // A state is the first listed key that may still come, the number of members so far, and whether one must follow.
+        // A state is the first listed key that may still come, the number of members so far, and whether one must
+        // follow.
         let mut states = States::new();
         let start = self.rules.symbol();
         states.unwritten.push(((0, 0, false), start));
