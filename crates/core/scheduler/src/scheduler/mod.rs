@@ -201,7 +201,7 @@ impl Scheduler {
         self.recall_deferred();
         self.even_out_places();
         self.caches.states.begin_step(self.sequences.len().min(self.config.max_running));
-        let mut step = Step::default();
+        let mut step = Step { spans: Vec::with_capacity(self.running.len() + 1), ..Step::default() };
         let mut budget = self.budget(tokens.min(self.capacity.max_step_tokens), times);
         let mut importable_stripes = self.stripes_per_step();
         let mut first_waiting = self.first_waiting();

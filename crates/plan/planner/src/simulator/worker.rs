@@ -126,7 +126,10 @@ impl<'a> Worker<'a> {
         while self.scheduler.load().waiting <= self.replica.setup.max_running
             && let Some((call, max_tokens, transfer)) = self.backlog.pop_front()
         {
-            let request = Request { prompt: self.workload.tokens(call), max_tokens, transfer, ..Request::default() };
+            // All default `Arc`s of a slice share one reference count, which each step would make the threads fight over.
+            let logprob_ids = Vec::new().into();
+            let request =
+                Request { prompt: self.workload.tokens(call), max_tokens, transfer, logprob_ids, ..Request::default() };
             self.scheduler.add(RequestId(call as u64), request).expect("it fits");
         }
         if let Some(steady) = &mut self.steady {
