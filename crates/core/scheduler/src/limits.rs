@@ -54,7 +54,10 @@ impl Limits {
     }
 
     pub fn check_tokens(&self, tokens: &[u32]) -> Result<(), Refusal> {
-        match tokens.iter().find(|&&token| token as usize >= self.vocab_size) {
+        // A search that may stop early is not vectorised, so it runs only if a pass over all tokens finds a fault.
+        let vocab_size = u32::try_from(self.vocab_size).unwrap_or(u32::MAX);
+        let has_unknown = tokens.iter().fold(false, |found, &token| found | (token >= vocab_size));
+        match has_unknown.then(|| tokens.iter().find(|&&token| token >= vocab_size)).flatten() {
             Some(&token) => Err(Refusal::UnknownToken { token, vocab_size: self.vocab_size }),
             None => Ok(()),
         }

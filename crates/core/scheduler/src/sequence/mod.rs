@@ -267,7 +267,11 @@ impl Sequence {
         let positions = self.computed..self.computed + tokens;
         let asked = self.next_query..positions.end + 1;
         let mut queries = Vec::with_capacity(asked.len());
-        queries.extend(asked.filter_map(|position| self.query(position)));
+        for position in asked {
+            if let Some(query) = self.query(position) {
+                queries.push(query);
+            }
+        }
         let state = self.plan_states(positions.clone(), &mut caches.states);
         self.mark_computed(positions.end, &mut caches.blocks);
         if positions.end == self.len() && positions.end < self.max_len {

@@ -10,6 +10,7 @@ use crate::{Draw, Finish, History, Query, Span, StateView, Want};
 
 impl Sequence {
     /// Returns what is wanted for the token at `position`: a prompt token's score, a sample, or nothing.
+    #[inline]
     pub(super) fn query(&self, position: usize) -> Option<Query> {
         let request = &self.request;
         if self.is_in_prompt(position) {
