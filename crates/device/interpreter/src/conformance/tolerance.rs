@@ -53,12 +53,15 @@ impl Formats {
                 let mixture = &weights.program.mixtures[experts.mixture];
                 linear(mixture.gate_up) + linear(mixture.down)
             }
-            Operation::Attend(_) => {
+            Operation::Attend(attend) => {
                 // The interpreter quantizes the cache too, but a value near the middle of two codes may go to the
                 // other.
                 let cache = if let CacheFormat::Float(format) = self.cache { float_unit(format) } else { INT8_UNIT };
-                // There are two products, and the softmax turns a score's absolute error into a relative one.
-                2.0 * cache.max(operands)
+                // There are two products, and the softmax turns a score's absolute error into a relative one. That
+                // error grows with the size of the scores, which is one under the usual scale, and more under Granite's.
+                let head_size = weights.program.paged_caches[attend.cache].key_head_size as f64;
+                let score_size = (f64::from(attend.score_scale) * head_size.sqrt()).max(1.0);
+                (1.0 + score_size) * cache.max(operands)
             }
             Operation::Normalise(_) | Operation::Convolve(_) => float_unit(FloatFormat::F32),
             Operation::Select { .. } | Operation::Exchange(_) => 0.0,
