@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use flowrig_device::{Device, Executable, Settings};
 use flowrig_kernels::{CoreShare, Isa, Kernels, Peaks};
-use flowrig_program::{Buffer, Section};
+use flowrig_program::Buffer;
 use flowrig_weights::Weights;
 
 use crate::caches::Caches;
@@ -44,10 +44,8 @@ impl Device for Cpu {
         let layout = Caches::layout(&program, &settings.cache)?;
         let parameters = Parameters::load(&mut kernels, weights, settings.weight_format)?;
         let head_rows = HEAD_ROWS.min(settings.max_step_tokens);
-        let allocate = |&Buffer { section, columns, rows_per_token }| {
-            let tokens = if section == Section::Head { head_rows } else { settings.max_step_tokens };
-            kernels.matrix(tokens * rows_per_token, columns)
-        };
+        let allocate =
+            |buffer: &Buffer| kernels.matrix(buffer.rows(settings.max_step_tokens, head_rows), buffer.columns);
         let buffers = program.buffers.iter().map(allocate).collect::<io::Result<_>>()?;
         Ok(Box::new(CpuExecutable {
             caches: Caches::allocate(&mut kernels, &program, layout, &settings.cache)?,

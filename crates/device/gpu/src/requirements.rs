@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use flowrig_program::{Buffer, Operation, Program, Section};
+use flowrig_program::{Buffer, Operation, Program};
 
 use crate::geometry::{HeadShape, MAX_EXPERTS, MAX_HEAD_SIZE, padded};
 use crate::workspace::Scratch;
@@ -42,9 +42,7 @@ pub(crate) struct WorkingMemory {
 impl WorkingMemory {
     pub fn of(program: &Program, step_rows: usize, max_buffer_bytes: usize) -> Self {
         let head_rows = (max_buffer_bytes / (4 * padded(program.vocab_size))).clamp(1, MAX_HEAD_ROWS).min(step_rows);
-        let shape = |&Buffer { section, columns, rows_per_token }| {
-            [rows_per_token * if section == Section::Head { head_rows } else { step_rows }, columns]
-        };
+        let shape = |buffer: &Buffer| [buffer.rows(step_rows, head_rows), buffer.columns];
         let buffers = Vec::from_iter(program.buffers.iter().map(shape));
         let encoding = |input: usize| linear::scratch_needs(buffers[input][0], buffers[input][1]);
 

@@ -25,8 +25,7 @@ const OPENING_SENSITIVITY: f64 = 2.0;
 /// Adds what stays in floats: norms, other small tensors and routers.
 pub(crate) fn add_unquantized(file: &mut TensorFile, weights: &Weights) -> io::Result<()> {
     let program = &weights.program;
-    let norms = program.norms.iter().map(|norm| (norm.name, vec![norm.len]));
-    for (name, shape) in norms.chain(program.vectors.iter().map(|vector| (vector.name, vector.shape.clone()))) {
+    for (name, shape) in program.small_tensors() {
         file.add_floats(stored_name(name, None), &shape, &weights.stored_values(name)?);
     }
     for (id, linear) in program.linears.iter().enumerate().filter(|(_, linear)| linear.name.role == Role::Router) {

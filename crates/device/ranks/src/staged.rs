@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use flowrig_device::{BatchId, Executable};
 use flowrig_kernels::{CoreShare, Isa, Kernels, Matrix};
-use flowrig_program::{BufferId, Exchange, Operation, Program, Section, Store};
+use flowrig_program::{BufferId, Exchange, Operation, Program, Store};
 
 use crate::exchanges::Exchanges;
 
@@ -21,9 +21,7 @@ impl Staging {
         let mut kernels = Kernels::on_share(Isa::available()[0], 1, cores)?;
         let mut buffers = Vec::new();
         for buffer in &program.buffers {
-            buffers.push(
-                kernels.matrix(if buffer.section == Section::Head { head_rows } else { max_rows }, buffer.columns)?,
-            );
+            buffers.push(kernels.matrix(buffer.rows(max_rows, head_rows), buffer.columns)?);
         }
         Ok(Self { kernels, buffers })
     }

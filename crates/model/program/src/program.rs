@@ -4,7 +4,7 @@ use flowrig_spec::{Layout, Rope};
 
 use crate::ids::BufferId;
 use crate::operation::{Exchange, Operation};
-use crate::parameter::{Linear, Mixture, Norm, Vector};
+use crate::parameter::{Linear, Mixture, Name, Norm, Vector};
 
 /// What one rank computes in a step, and everything that it needs for that.
 #[derive(Clone, Debug)]
@@ -48,6 +48,13 @@ pub struct Buffer {
     pub rows_per_token: usize,
 }
 
+impl Buffer {
+    /// Returns its number of rows, given the most tokens that the forward section and the head each run at once.
+    pub fn rows(&self, step_tokens: usize, head_tokens: usize) -> usize {
+        self.rows_per_token * if self.section == Section::Head { head_tokens } else { step_tokens }
+    }
+}
+
 /// The keys and values of one attention sublayer, which grow with the sequence and are kept in blocks.
 ///
 /// A block holds its positions for all the caches that name the same block table. Any block can serve any table, so
@@ -84,6 +91,12 @@ impl Program {
             Operation::Exchange(_) => &[],
             _ => std::slice::from_ref(operation),
         })
+    }
+
+    /// Returns the name and the shape in the checkpoint of each parameter that is not a linear layer.
+    pub fn small_tensors(&self) -> impl Iterator<Item = (Name, Vec<usize>)> {
+        let norms = self.norms.iter().map(|norm| (norm.name, vec![norm.len]));
+        norms.chain(self.vectors.iter().map(|vector| (vector.name, vector.shape.clone())))
     }
 
     /// Returns the number of weights in all linear layers and tables.

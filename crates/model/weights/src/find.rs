@@ -41,8 +41,7 @@ impl<'a> Weights<'a> {
         let mut tables = embeddings.into_iter().chain([output]);
 
         let mut small = HashMap::new();
-        let norms = program.norms.iter().map(|norm| (norm.name, vec![norm.len]));
-        for (name, shape) in norms.chain(program.vectors.iter().map(|vector| (vector.name, vector.shape.clone()))) {
+        for (name, shape) in program.small_tensors() {
             small.insert(name, lookup.tensor(prefix(name) + names.of(name.role)[0], &shape)?);
         }
         let mut linears = HashMap::new();
