@@ -61,10 +61,13 @@ impl CpuExecutable {
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
                 kernels.add_normalised(input, rows, &parameters.norms[norm], output);
             }
-            Operation::Attend(ref attend @ Attend { qkv, rotations, cache, output, .. }) => {
+            Operation::Attend(ref attend @ Attend { queries: qkv, cache, output, .. }) => {
+                let (rotations, norms) = attend
+                    .plain(&self.program.paged_caches[attend.cache])
+                    .expect("the device has only plain attention");
                 let scoring = Scoring {
                     layer: cache,
-                    head_norms: attend.head_norms.map(|norms| norms.map(|norm| &parameters.norms[norm])),
+                    head_norms: norms.map(|norms| norms.map(|norm| &parameters.norms[norm])),
                     scale: attend.score_scale,
                     cap: attend.score_cap,
                     window: attend.window,
@@ -112,6 +115,7 @@ impl CpuExecutable {
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
                 rows.zip(selected).for_each(|(row, &from)| output.copy_row(row, input, from));
             }
+            Operation::Index(_) | Operation::ProjectHeads(_) => unimplemented!("sparse and latent attention"),
             Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
         }
     }

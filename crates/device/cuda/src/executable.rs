@@ -188,6 +188,7 @@ impl CudaExecutable {
             &Operation::Select { input, output } => {
                 self.selection.run(stream, &model.buffers[input], prepared.selected, &model.buffers[output], rows);
             }
+            Operation::Index(_) | Operation::ProjectHeads(_) => unimplemented!("sparse and latent attention"),
             Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
         }
     }

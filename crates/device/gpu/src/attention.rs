@@ -104,9 +104,11 @@ pub(crate) fn scratch_needs(rows: usize, shape: HeadShape) -> [Need; 2] {
 
 pub(crate) fn attend(gpu: &mut Workspace, model: &Model, caches: &Caches, attend: &Attend, plan: &mut AttentionPlan) {
     let shape @ HeadShape { heads, kv_heads, key_size, value_size, .. } = HeadShape::of(&model.program, attend);
-    let [qkv, output] = [attend.qkv, attend.output].map(|id| &model.buffers[id]);
-    let [rotations, key_rotations] = attend.rotations.map(|id| &model.buffers[id]);
-    let head_norms = attend.head_norms.map(|norms| norms.map(|id| &model.norms[id]));
+    let (rotations, norms) =
+        attend.plain(&model.program.paged_caches[attend.cache]).expect("the device has only plain attention");
+    let [qkv, output] = [attend.queries, attend.output].map(|id| &model.buffers[id]);
+    let [rotations, key_rotations] = rotations.map(|id| &model.buffers[id]);
+    let head_norms = norms.map(|norms| norms.map(|id| &model.norms[id]));
     assert!(qkv.columns >= shape.qkv_columns() && output.columns == heads * value_size);
     assert!(plan.rows.end <= qkv.rows.min(rotations.rows).min(output.rows) && rotations.columns <= key_size);
     assert!(key_rotations.rows == rotations.rows && key_rotations.columns == rotations.columns);

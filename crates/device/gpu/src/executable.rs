@@ -74,7 +74,7 @@ fn kernels(gpu: &Workspace, Model { program, linears, .. }: &Model, operation: &
             [gate_up, down, vec![Kernel::Pick, Kernel::Combine]].concat()
         }
         Operation::Select { .. } => vec![Kernel::Select],
-        Operation::Exchange(_) => Vec::new(),
+        Operation::Index(_) | Operation::ProjectHeads(_) | Operation::Exchange(_) => Vec::new(),
     }
 }
 
@@ -160,6 +160,7 @@ impl GpuExecutable {
             &Operation::Select { input, output } => {
                 model.buffers[output].select(&mut gpu.stream, rows.start, &model.buffers[input], selected);
             }
+            Operation::Index(_) | Operation::ProjectHeads(_) => unimplemented!("sparse and latent attention"),
             Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
         }
     }

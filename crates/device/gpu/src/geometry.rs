@@ -47,7 +47,7 @@ pub(crate) struct HeadShape {
 impl HeadShape {
     pub fn of(program: &Program, attend: &Attend) -> Self {
         let PagedCache { kv_heads, key_head_size, value_head_size, .. } = program.paged_caches[attend.cache];
-        let qkv_stride = padded(program.buffers[attend.qkv].columns);
+        let qkv_stride = padded(program.buffers[attend.queries].columns);
         Self { heads: attend.heads, kv_heads, key_size: key_head_size, value_size: value_head_size, qkv_stride }
     }
 

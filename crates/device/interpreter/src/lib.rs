@@ -8,6 +8,7 @@
 //! of a whole model with those of Transformers.
 
 pub mod agreement;
+mod attention;
 mod caches;
 pub mod conformance;
 mod executable;

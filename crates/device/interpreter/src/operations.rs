@@ -4,19 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_device::ExpertCounter;
-use flowrig_program::{
-    Attend, BufferId, Embed, Experts, Gate, NormId, Normalise, Operation, PagedCache, Program, Project, Store,
-};
+use flowrig_program::{BufferId, Embed, Experts, Gate, NormId, Normalise, Operation, Program, Project, Store};
 use flowrig_spec::Routing;
 use flowrig_step::Span;
 
 use crate::caches::Caches;
-use crate::matrix::{Matrix, dot};
+use crate::matrix::Matrix;
 use crate::parameters::Parameters;
-
-/// These index the norms and the rotations of [`Attend`].
-const QUERIES: usize = 0;
-const KEYS: usize = 1;
 
 /// Everything that operations read and write.
 pub(crate) struct Machine {
@@ -51,10 +45,9 @@ impl Machine {
             Operation::Normalise(Normalise { input, norm, output }) => {
                 rows.for_each(|row| self.store(*output, row, Store::Add, self.read(*input, row, Some(*norm))));
             }
-            Operation::Attend(attend) => {
-                batch.positions().for_each(|(row, span, position)| self.cache_row(attend, row, span, position));
-                batch.positions().for_each(|(row, span, position)| self.attend(attend, row, span, position));
-            }
+            Operation::Attend(attend) => self.attend(attend, batch),
+            Operation::Index(index) => self.index(index, batch),
+            Operation::ProjectHeads(project) => rows.for_each(|row| self.project_heads(project, row)),
             Operation::Convolve(convolve) => self.convolve(convolve, batch),
             Operation::Scan(scan) => self.scan(scan, batch),
             Operation::Gate(gate) => rows.for_each(|row| self.gate(gate, row)),
@@ -72,11 +65,11 @@ impl Machine {
         self.normalise(self.buffers[buffer].row(row), norm)
     }
 
-    fn normalise(&self, values: &[f32], norm: Option<NormId>) -> Vec<f32> {
+    pub(crate) fn normalise(&self, values: &[f32], norm: Option<NormId>) -> Vec<f32> {
         norm.map_or_else(|| values.to_vec(), |norm| self.parameters.norms[norm].apply(values))
     }
 
-    fn store(&mut self, buffer: BufferId, row: usize, store: Store, result: Vec<f32>) {
+    pub(crate) fn store(&mut self, buffer: BufferId, row: usize, store: Store, result: Vec<f32>) {
         let output = self.buffers[buffer].row_mut(row);
         match store {
             Store::Overwrite => output.copy_from_slice(&result),
@@ -101,55 +94,6 @@ impl Machine {
         let input = self.read(project.input, row, project.norm);
         let result = self.parameters.linears[project.linear][0].apply(&input);
         self.store(project.output, row, project.store, result);
-    }
-
-    /// Returns a head of a query or a key as it enters the scores: normalised if there is a norm, and then rotated.
-    fn rotated_head(&self, attend: &Attend, row: usize, head: &[f32], side: usize) -> Vec<f32> {
-        let mut head = self.normalise(head, attend.head_norms.map(|norms| norms[side]));
-        let rotations = self.buffers[attend.rotations[side]].row(row);
-        let (cosines, sines) = rotations.split_at(rotations.len() / 2);
-        for (first, (cos, sin)) in cosines.iter().zip(sines).enumerate() {
-            let second = first + cosines.len();
-            (head[first], head[second]) =
-                (head[first] * cos - head[second] * sin, head[second] * cos + head[first] * sin);
-        }
-        head
-    }
-
-    /// Stores the keys and values of a row in the cache.
-    fn cache_row(&mut self, attend: &Attend, row: usize, span: &Span, position: usize) {
-        let PagedCache { kv_heads, key_head_size, value_head_size, .. } = self.program.paged_caches[attend.cache];
-        let after_queries = &self.buffers[attend.qkv].row(row)[attend.heads * key_head_size..];
-        let (keys, values) =
-            after_queries[..kv_heads * (key_head_size + value_head_size)].split_at(kv_heads * key_head_size);
-        let keys = keys.chunks(key_head_size).map(|key| self.rotated_head(attend, row, key, KEYS));
-        let values = values.chunks(value_head_size).map(<[f32]>::to_vec);
-        let rounded = Vec::from_iter(keys.chain(values).flat_map(|head| self.caches.round(&head)));
-        self.caches.position_mut(attend.cache, span, position).copy_from_slice(&rounded);
-    }
-
-    fn attend(&mut self, attend: &Attend, row: usize, span: &Span, position: usize) {
-        let PagedCache { kv_heads, key_head_size, value_head_size, .. } = self.program.paged_caches[attend.cache];
-        let first_seen = attend.window.map_or(0, |window| (position + 1).saturating_sub(window));
-        let seen = (first_seen..=position).map(|past| self.caches.position(attend.cache, span, past));
-        let seen = Vec::from_iter(seen.map(|cached| cached.split_at(kv_heads * key_head_size)));
-        let queries = self.buffers[attend.qkv].row(row).chunks(key_head_size).take(attend.heads);
-        let mut output = vec![0.0; attend.heads * value_head_size];
-        for (head, (query, output)) in queries.zip(output.chunks_mut(value_head_size)).enumerate() {
-            let kv_head = head / (attend.heads / kv_heads);
-            let query = self.rotated_head(attend, row, query, QUERIES);
-            let score = |keys: &[f32]| {
-                let score = dot(&query, &keys[kv_head * key_head_size..][..key_head_size]) as f32 * attend.score_scale;
-                attend.score_cap.map_or(score, |cap| cap * (score / cap).tanh())
-            };
-            let sink = attend.sinks.map(|sinks| self.parameters.vectors[sinks][head]);
-            let scores = Vec::from_iter(seen.iter().map(|(keys, _)| score(keys)).chain(sink));
-            // The sink's weight comes last, and meets no value.
-            for (weight, (_, values)) in softmax(&scores).into_iter().zip(&seen) {
-                add_scaled(output, weight, &values[kv_head * value_head_size..][..value_head_size]);
-            }
-        }
-        self.store(attend.output, row, Store::Overwrite, output);
     }
 
     fn gate(&mut self, &Gate { gates, columns_per_gate, values }: &Gate, row: usize) {
@@ -189,7 +133,7 @@ pub(crate) fn sigmoid(value: f32) -> f32 {
     1.0 / (1.0 + (-value).exp())
 }
 
-fn softmax(scores: &[f32]) -> Vec<f32> {
+pub(crate) fn softmax(scores: &[f32]) -> Vec<f32> {
     let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let weights = Vec::from_iter(scores.iter().map(|&score| f64::from(score - max).exp()));
     let total: f64 = weights.iter().sum();

@@ -79,7 +79,21 @@ impl Program {
                         heads: attend.heads,
                         kv_heads: cache.kv_heads,
                         cached_per_head,
-                        pair_operations: 2.0 * (attend.heads * cached_per_head) as f64,
+                        pair_operations: 2.0
+                            * (attend.heads * (attend.query_size(&cache) + cache.value_head_size)) as f64,
+                    });
+                }
+                Operation::ProjectHeads(project) => cost.linears[project.linear].met += 1,
+                Operation::Index(index) => {
+                    let cache = self.paged_caches[index.cache];
+                    cost.attention.push(AttentionCost {
+                        window: None,
+                        table: cache.table,
+                        heads: index.heads,
+                        kv_heads: 1,
+                        cached_per_head: cache.key_head_size,
+                        pair_operations: 2.0 * (index.heads * cache.key_head_size) as f64
+                            / index.selection.group_len as f64,
                     });
                 }
                 Operation::Convolve(convolve) => {

@@ -5,6 +5,7 @@
 //! is searched for its parameters, ranks carry out its exchanges, the calibration pass reads its buffers, and the
 //! planner adds up its costs. This crate knows nothing of weights, devices or family names.
 
+mod attention;
 mod block_tables;
 mod builder;
 mod calibration;
@@ -18,12 +19,11 @@ mod program;
 #[cfg(test)]
 mod tests;
 
+pub use attention::{Attend, Index, KeysAndValues, ProjectHeads, Selection};
 pub use block_tables::BlockTables;
 pub use calibration::{Piece, Taps};
 pub use cost::{AttentionCost, Cost, LinearCost};
 pub use ids::*;
-pub use operation::{
-    Attend, Columns, Convolve, Embed, Exchange, Experts, Gate, Normalise, Operation, Project, Scan, Store,
-};
+pub use operation::{Columns, Convolve, Embed, Exchange, Experts, Gate, Normalise, Operation, Project, Scan, Store};
 pub use parameter::{Cut, Linear, Mixture, Name, Norm, Vector};
 pub use program::{Buffer, PagedCache, Program, Section, StateCache};

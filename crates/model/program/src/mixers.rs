@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use flowrig_spec::{AttentionSpec, ConvolutionSpec, DeltaNetSpec, Role};
 
+use crate::attention::{Attend, KeysAndValues};
 use crate::builder::{Builder, Purpose, declare};
 use crate::ids::{BufferId, LinearId, StateCacheId};
 use crate::lower::Closing;
-use crate::operation::{Attend, Columns, Convolve, Gate, Operation, Scan};
+use crate::operation::{Columns, Convolve, Gate, Operation, Scan};
 use crate::parameter::{Cut, Linear};
 use crate::program::{PagedCache, StateCache};
 
@@ -43,23 +44,37 @@ impl Builder<'_> {
         let norm = self.residual_norm(Role::AttentionNorm);
         let qkv = self.linear(Linear { cut, ..self.plain(Role::Qkv, self.spec.hidden_size, &modules, spec.qkv_bias) });
         let cache = PagedCache { table, kv_heads: kv_heads.len(), key_head_size: head_size, value_head_size };
+        let qkv = self.project_residual(norm, qkv, Purpose::MixerInput);
+        let [rotations, key_rotations] = spec.rope.of_queries_and_keys().map(|rope| self.rotations(&rope));
+        let [query_norm, key_norm] =
+            [Role::QueryNorm, Role::KeyNorm].map(|role| spec.head_norms.then(|| self.norm(role, head_size)));
+        let first_key = heads.len() * head_size;
+        let first_value = first_key + kv_heads.len() * head_size;
         let attend = Attend {
-            qkv: self.project_residual(norm, qkv, Purpose::MixerInput),
-            rotations: spec.rope.of_queries_and_keys().map(|rope| self.rotations(&rope)),
-            cache: declare(&mut self.program.paged_caches, cache),
+            queries: qkv,
             heads: heads.len(),
-            head_norms: spec
-                .head_norms
-                .then(|| [Role::QueryNorm, Role::KeyNorm].map(|role| self.norm(role, head_size))),
+            query_norm,
+            rotations,
+            stored: Some(KeysAndValues {
+                buffer: qkv,
+                first_key,
+                first_value,
+                key_norm,
+                value_norm: None,
+                rotations: key_rotations,
+            }),
+            cache: declare(&mut self.program.paged_caches, cache),
+            is_latent: false,
             score_scale: spec.score_scale,
             score_cap: spec.score_cap,
             window: spec.window,
+            selection: None,
             sinks: spec.sinks.then(|| self.vector(Role::Sinks, &[spec.heads], [heads.clone()])),
             output: self.buffer(Purpose::MixerOutput, heads.len() * value_head_size),
         };
         self.emit(Operation::Attend(attend));
         if spec.is_gated {
-            let gates = Columns { buffer: attend.qkv, first: first_gate };
+            let gates = Columns { buffer: qkv, first: first_gate };
             self.emit(Operation::Gate(Gate { gates, columns_per_gate: 1, values: attend.output }));
         }
         let kept = channels(0, heads, value_head_size);

@@ -4,7 +4,8 @@
 //! output are different buffers unless it says otherwise. Each result for a row must be the same bits whatever other
 //! rows there are.
 
-use crate::ids::{BufferId, LinearId, MixtureId, NormId, PagedCacheId, StateCacheId, VectorId};
+use crate::attention::{Attend, Index, ProjectHeads};
+use crate::ids::{BufferId, LinearId, MixtureId, NormId, StateCacheId, VectorId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Operation {
@@ -12,6 +13,8 @@ pub enum Operation {
     Project(Project),
     Normalise(Normalise),
     Attend(Attend),
+    Index(Index),
+    ProjectHeads(ProjectHeads),
     Convolve(Convolve),
     Scan(Scan),
     Gate(Gate),
@@ -65,30 +68,6 @@ pub struct Project {
 pub struct Normalise {
     pub input: BufferId,
     pub norm: NormId,
-    pub output: BufferId,
-}
-
-/// Rotates the queries and keys, stores the keys and values in the cache, and computes causal attention. All rows of
-/// the batch are stored before any is attended to, so a span can read a block that another span of the batch writes.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Attend {
-    /// A row holds the queries, the keys and the values, each head after head. Further columns may follow.
-    pub qkv: BufferId,
-    /// The rotations of the queries and of the keys. They are equally wide, and in most models the same buffer of
-    /// `Program::rotations`. With `2n` columns, each turns channels `i` and `i + n` of a head, for `i` below `n`.
-    pub rotations: [BufferId; 2],
-    pub cache: PagedCacheId,
-    /// The number of query heads. The cache gives the number of KV heads and the sizes of all heads.
-    pub heads: usize,
-    /// The norms of each query head and of each key head, which come before the rotation.
-    pub head_norms: Option<[NormId; 2]>,
-    pub score_scale: f32,
-    /// With a cap, scaled scores become `cap * tanh(score / cap)`.
-    pub score_cap: Option<f32>,
-    /// How many positions a query sees, its own included.
-    pub window: Option<usize>,
-    /// The attention sinks: a learned score for each head, which takes part in its softmax but has no value vector.
-    pub sinks: Option<VectorId>,
     pub output: BufferId,
 }
 

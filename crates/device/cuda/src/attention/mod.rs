@@ -130,9 +130,11 @@ impl Attention {
 
         let first_row = plan.rows.start;
         let rows = plan.rows.len();
-        let qkv = &model.buffers[attend.qkv];
-        let rotations = attend.rotations.map(|id| &model.buffers[id]);
-        let norms = attend.head_norms.map(|norms| norms.map(|id| &model.norms[id]));
+        let (rotations, norms) =
+            attend.plain(&model.program.paged_caches[attend.cache]).expect("the device has only plain attention");
+        let qkv = &model.buffers[attend.queries];
+        let rotations = rotations.map(|id| &model.buffers[id]);
+        let norms = norms.map(|norms| norms.map(|id| &model.norms[id]));
         let mut arguments = Arguments {
             qkv: qkv.row(first_row),
             rotations: rotations.map(|matrix| matrix.row(first_row)),

@@ -61,8 +61,8 @@ impl Shape {
             key_size: key_head_size,
             value_size: value_head_size,
             group: attend.heads / kv_heads,
-            rotary_pairs: program.buffers[attend.rotations[0]].columns / 2,
-            has_norms: attend.head_norms.is_some(),
+            rotary_pairs: program.buffers[attend.rotations].columns / 2,
+            has_norms: attend.query_norm.is_some(),
             has_cap: attend.score_cap.is_some(),
             format,
         }

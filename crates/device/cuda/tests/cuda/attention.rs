@@ -122,12 +122,12 @@ impl Repetition {
             Vec::from_iter(spans.iter().flat_map(Span::positions).flat_map(|position| rows[position]).copied())
         };
         let batch = Batch::of_spans(3, spans);
-        for (buffer, values) in attend.rotations.into_iter().zip(rotations) {
+        for (buffer, values) in [attend.rotations, attend.stored.unwrap().rotations].into_iter().zip(rotations) {
             self.gpu.write_rows(buffer, batch.rows.clone(), &gather(values));
         }
         // The first run spoils the results, the saved states and the positions that the second must write.
         for qkv in [&vec![f32::NAN; qkv.len()], qkv] {
-            self.gpu.write_rows(attend.qkv, batch.rows.clone(), &gather(qkv));
+            self.gpu.write_rows(attend.queries, batch.rows.clone(), &gather(qkv));
             run(&mut self.gpu, Operation::Attend(*attend), &batch);
         }
         let output = self.gpu.read_rows(attend.output, batch.rows).unwrap();

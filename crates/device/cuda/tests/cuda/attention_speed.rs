@@ -6,7 +6,7 @@ use flowrig_cuda::Gpu;
 use flowrig_device::{Batch, Executable};
 use flowrig_emulation::is_emulated;
 use flowrig_interpreter::handmade::{Model, push, span, values};
-use flowrig_program::{Attend, Operation, PagedCache};
+use flowrig_program::{Attend, KeysAndValues, Operation, PagedCache};
 use flowrig_quant::{CacheFormat, FloatFormat};
 use flowrig_step::{BlockTable, Span};
 use rand::prelude::*;
@@ -47,11 +47,21 @@ fn time(gpu: &Gpu, format: CacheFormat, workload: Workload) {
     let [qkv, rotations, output] = columns.map(|columns| model.buffer(columns));
     let cache = PagedCache { table: 0, kv_heads: KV_HEADS, key_head_size: HEAD_SIZE, value_head_size: HEAD_SIZE };
     let operations = Vec::from_iter((0..layers).map(|_| Attend {
-        qkv,
-        rotations: [rotations; 2],
+        queries: qkv,
+        rotations,
+        stored: Some(KeysAndValues {
+            buffer: qkv,
+            first_key: HEADS * HEAD_SIZE,
+            first_value: (HEADS + KV_HEADS) * HEAD_SIZE,
+            key_norm: None,
+            value_norm: None,
+            rotations,
+        }),
+        is_latent: false,
+        selection: None,
         cache: push(&mut model.program.paged_caches, cache),
         heads: HEADS,
-        head_norms: None,
+        query_norm: None,
         score_scale: (HEAD_SIZE as f32).sqrt().recip(),
         score_cap: None,
         window: None,

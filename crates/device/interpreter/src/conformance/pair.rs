@@ -27,6 +27,8 @@ fn output_of(operation: &Operation) -> (BufferId, Store) {
         Operation::Project(project) => (project.output, project.store),
         Operation::Normalise(normalise) => (normalise.output, Store::Add),
         Operation::Attend(attend) => (attend.output, Store::Overwrite),
+        Operation::Index(index) => (index.selection.buffer, Store::Overwrite),
+        Operation::ProjectHeads(project) => (project.output, Store::Overwrite),
         Operation::Convolve(convolve) => (convolve.output, Store::Overwrite),
         Operation::Scan(scan) => (scan.output, Store::Overwrite),
         // A gate, too, changes what its output holds.

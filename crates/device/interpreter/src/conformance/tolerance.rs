@@ -49,6 +49,7 @@ impl Formats {
                 _ => operands,
             },
             Operation::Project(project) => linear(project.linear),
+            Operation::ProjectHeads(project) => linear(project.linear),
             Operation::Experts(experts) => {
                 let mixture = &weights.program.mixtures[experts.mixture];
                 linear(mixture.gate_up) + linear(mixture.down)
@@ -60,14 +61,14 @@ impl Formats {
                 // There are two products, and the softmax turns a score's absolute error into a relative one. That
                 // error grows with the size of the scores, which is one under the usual scale, and more under
                 // Granite's.
-                let head_size = weights.program.paged_caches[attend.cache].key_head_size as f64;
+                let head_size = attend.query_size(&weights.program.paged_caches[attend.cache]) as f64;
                 let score_size = (f64::from(attend.score_scale) * head_size.sqrt()).max(1.0);
                 (1.0 + score_size) * cache.max(operands)
             }
             // The state gathers the errors of earlier rows, and the norm magnifies those of a head with small results.
             Operation::Scan(_) => 16.0 * float_unit(FloatFormat::F32),
             Operation::Normalise(_) | Operation::Convolve(_) | Operation::Gate(_) => float_unit(FloatFormat::F32),
-            Operation::Select { .. } | Operation::Exchange(_) => 0.0,
+            Operation::Index(_) | Operation::Select { .. } | Operation::Exchange(_) => 0.0,
         }
     }
 }

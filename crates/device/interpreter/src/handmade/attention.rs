@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use flowrig_device::{Batch, Executable};
-use flowrig_program::{Attend, Operation, PagedCache};
+use flowrig_program::{Attend, KeysAndValues, Operation, PagedCache};
 use flowrig_step::{BlockTable, Span};
 use rand::prelude::*;
 
@@ -35,15 +35,29 @@ impl Sublayer {
         let columns = (heads + kv_heads) * key_head_size + kv_heads * value_head_size;
         let mut large = |len| Vec::from_iter(values(random, len).into_iter().map(|value| 2.5 * value));
         let key_rotations = model.buffer(rotary_size);
+        let qkv = model.buffer(columns);
+        let [query_norm, key_norm] = [(); 2].map(|()| has_extras.then(|| model.norm(large(key_head_size))));
+        let first_key = heads * key_head_size;
+        let first_value = first_key + kv_heads * key_head_size;
         let attend = Attend {
-            qkv: model.buffer(columns),
-            rotations: [if has_extras { model.buffer(rotary_size) } else { key_rotations }, key_rotations],
+            queries: qkv,
+            heads,
+            query_norm,
+            rotations: if has_extras { model.buffer(rotary_size) } else { key_rotations },
+            stored: Some(KeysAndValues {
+                buffer: qkv,
+                first_key,
+                first_value,
+                key_norm,
+                value_norm: None,
+                rotations: key_rotations,
+            }),
             cache: push(
                 &mut model.program.paged_caches,
                 PagedCache { table, kv_heads, key_head_size, value_head_size },
             ),
-            heads,
-            head_norms: has_extras.then(|| [(); 2].map(|()| model.norm(large(key_head_size)))),
+            is_latent: false,
+            selection: None,
             score_scale: 0.9 / (key_head_size as f32).sqrt(),
             score_cap: has_extras.then_some(1.5),
             window: case.window,
@@ -64,8 +78,10 @@ impl Sublayer {
     }
 
     pub fn write(&self, executable: &mut dyn Executable, qkv: &[f32]) {
-        executable.write_rows(self.attend.qkv, 0..self.case.len, qkv);
-        for (buffer, values) in self.attend.rotations.into_iter().zip(&self.rotations) {
+        executable.write_rows(self.attend.queries, 0..self.case.len, qkv);
+        for (buffer, values) in
+            [self.attend.rotations, self.attend.stored.unwrap().rotations].into_iter().zip(&self.rotations)
+        {
             executable.write_rows(buffer, 0..self.case.len, values);
         }
     }

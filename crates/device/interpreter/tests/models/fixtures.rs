@@ -17,9 +17,13 @@ fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../fixtures").join(name)
 }
 
+/// To work on one family, set `FLOWRIG_FIXTURES` to a part of its fixtures' paths, or to several with commas between.
 fn fixtures_in(parent: &str) -> Vec<String> {
     let entries = path(parent).read_dir().unwrap();
     let mut names = Vec::from_iter(entries.map(|entry| format!("{parent}/{}", entry.unwrap().file_name().display())));
+    if let Ok(wanted) = std::env::var("FLOWRIG_FIXTURES") {
+        names.retain(|name| wanted.split(',').any(|part| name.contains(part)));
+    }
     names.sort();
     names
 }
