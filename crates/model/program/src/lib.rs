@@ -16,6 +16,7 @@ mod mixers;
 mod operation;
 mod parameter;
 mod program;
+mod residual;
 #[cfg(test)]
 mod tests;
 

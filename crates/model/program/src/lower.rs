@@ -10,6 +10,7 @@ use crate::ids::{BufferId, LinearId, NormId};
 use crate::operation::{Columns, Embed, Exchange, Experts, Gate, Normalise, Operation, Project, Store};
 use crate::parameter::{Cut, Linear, Mixture};
 use crate::program::{Program, Section};
+use crate::residual::Source;
 
 /// The roles of the two layers of a feed-forward network, or of a routed expert.
 const NETWORK: [Role; 2] = [Role::GateUp, Role::Down];
@@ -81,10 +82,8 @@ impl Builder<'_> {
 
     /// Projects the normalised residual stream into a buffer, as every sublayer does first.
     pub(crate) fn project_residual(&mut self, norm: NormId, linear: LinearId, purpose: Purpose) -> BufferId {
-        let input = self.hidden(Purpose::Residual);
-        let output = self.buffer(purpose, self.program.linears[linear].outputs());
-        self.emit(Operation::Project(Project { input, norm: Some(norm), linear, output, store: Store::Overwrite }));
-        output
+        let buffer = self.hidden(Purpose::Residual);
+        self.project(Source { buffer, norm: Some(norm) }, linear, purpose)
     }
 
     /// Lets `compute` store a result in `output`. With tensor parallelism, it computes a term of that result instead,
@@ -178,9 +177,9 @@ impl Builder<'_> {
     }
 
     pub(crate) fn close(&mut self, closing: Closing, scatters: bool) {
-        let residual = self.hidden(Purpose::Residual);
+        let (residual, store) = self.destination();
         let project = |output, store| [closing.project(output, store)];
-        let Some(norm) = closing.norm else { return self.summed(residual, Store::Add, scatters, project) };
+        let Some(norm) = closing.norm else { return self.summed(residual, store, scatters, project) };
         let unnormalised = self.hidden(Purpose::Unnormalised);
         self.summed(unnormalised, Store::Overwrite, scatters, project);
         self.emit(Operation::Normalise(Normalise { input: unnormalised, norm, output: residual }));

@@ -86,11 +86,11 @@ impl Builder<'_> {
     pub fn convolution(&mut self, spec: &ConvolutionSpec, kept: &Range<usize>) -> Closing {
         let ConvolutionSpec { channels, width, bias } = *spec;
         let cut = Cut::Outputs((0..3).map(|part| part * channels + kept.start..part * channels + kept.end).collect());
-        let norm = self.residual_norm(Role::ConvolutionNorm);
+        let source = self.source(Role::ConvolutionNorm);
         let whole = self.plain(Role::ConvolutionInput, self.spec.hidden_size, &[3 * channels], bias);
         let opening = self.linear(Linear { cut, ..whole });
         let convolve = Convolve {
-            input: self.project_residual(norm, opening, Purpose::MixerInput),
+            input: self.project(source, opening, Purpose::MixerInput),
             filters: self.vector(Role::Filters, &[channels, 1, width], [kept.clone()]),
             bias: bias.then(|| self.vector(Role::FilterBias, &[channels], [kept.clone()])),
             width,
