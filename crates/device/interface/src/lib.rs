@@ -4,8 +4,10 @@
 //! samples tokens and copies cache contents. Devices know nothing of the scheduler or of model families.
 
 pub mod backend;
+mod disk_rows;
 mod executable;
 mod expert_counter;
+mod host_inputs;
 pub mod meter;
 pub mod parameters;
 mod phase;
@@ -17,8 +19,8 @@ mod state_writes;
 
 pub use executable::{Answer, Batch, BatchId, Device, Executable, FIRST_ANSWER, Limits, Submission};
 pub use expert_counter::ExpertCounter;
+pub use host_inputs::HostInputs;
 pub use phase::{phase_of, phase_of_role};
-pub use rotations::Rotations;
 pub use settings::{CacheBudget, CacheSettings, CacheSize, Settings};
 pub use single_span::single_span;
 pub use state_writes::{check_states, state_writes};

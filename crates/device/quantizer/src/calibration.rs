@@ -11,7 +11,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use flowrig_device::{Batch, CacheSettings, Device, Executable, Rotations, Settings, single_span};
+use flowrig_device::{Batch, CacheSettings, Device, Executable, HostInputs, Settings, single_span};
 use flowrig_program::{Piece, Program, Taps};
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_spec::Routing;
@@ -36,7 +36,7 @@ pub struct CalibrationPass<'a> {
 struct Compiled {
     executable: Box<dyn Executable>,
     program: Arc<Program>,
-    rotations: Rotations,
+    inputs: HostInputs,
     taps: Taps,
 }
 
@@ -51,12 +51,12 @@ struct Tapped {
 impl Compiled {
     /// Runs the piece on `tokens` as a sequence of their own, whose residual stream starts as `residual`.
     fn run(&mut self, tokens: &[u32], residual: &[f32]) -> io::Result<Tapped> {
-        let Self { executable, program, rotations, taps } = self;
+        let Self { executable, program, inputs, taps } = self;
         let spans = [single_span(program, BLOCK_SIZE, 0, tokens)];
         let batch = Batch::of_spans(0, &spans);
         executable.write_rows(taps.residual, batch.rows.clone(), residual);
         executable.write_rows(taps.normalised, batch.rows.clone(), &vec![0.0; residual.len()]);
-        rotations.write(executable.as_mut(), &spans);
+        inputs.write(executable.as_mut(), &spans)?;
         let prepared = executable.prepare(&batch);
         executable.run(&program.forward, prepared)?;
         let mut read = |buffer| executable.read_rows(buffer, batch.rows.clone());
@@ -99,7 +99,7 @@ impl<'a> CalibrationPass<'a> {
     fn compile(&self, piece: Piece) -> io::Result<Compiled> {
         let (weights, taps) = self.weights.piece(piece);
         let executable = self.device.compile(&weights, &self.settings)?;
-        Ok(Compiled { executable, rotations: Rotations::new(&weights.program), program: weights.program, taps })
+        Ok(Compiled { executable, inputs: HostInputs::new(&weights), program: weights.program, taps })
     }
 
     fn columns_of(&self, tokens: Range<usize>) -> Range<usize> {

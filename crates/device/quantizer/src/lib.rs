@@ -4,6 +4,7 @@
 //! This crate knows nothing of text, families or instruction sets. Its calibration pass runs on any device.
 
 mod calibration;
+mod disk_tables;
 mod floats;
 mod gptq;
 mod moments;
@@ -40,8 +41,8 @@ pub fn set_threads(threads: usize) -> io::Result<()> {
     rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().map_err(io::Error::other)
 }
 
-/// Writes one file for each layer, one for the *tables* (the embeddings and the output layer), and their index into
-/// `folder`. It calls `progress` after each layer.
+/// Writes one file for each layer, one for the *tables* (the embeddings and the output layer), one for each table
+/// that stays on disk, and their index into `folder`. It calls `progress` after each layer.
 pub fn quantize(weights: &Weights, method: Method, folder: &Path, mut progress: impl FnMut()) -> io::Result<()> {
     let file_count = weights.spec.layer_count() + 1;
     let mut index = Map::new();
@@ -79,5 +80,10 @@ pub fn quantize(weights: &Weights, method: Method, folder: &Path, mut progress: 
         }
     }
     write(file, file_count)?;
+    for (number, table) in weights.program.disk_tables.iter().enumerate() {
+        let name = format!("table-{:05}.safetensors", number + 1);
+        let tensors = disk_tables::copy(table, weights.table_files(table), &folder.join(&name))?;
+        index.extend(tensors.into_iter().map(|tensor| (tensor, json!(name))));
+    }
     std::fs::write(folder.join(files::WEIGHTS_INDEX), json!({"weight_map": index}).to_string())
 }

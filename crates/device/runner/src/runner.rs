@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use flowrig_device::{Batch, BatchId, CacheSize, Device, Executable, ExpertCounter, Rotations, Settings, Submission};
+use flowrig_device::{Batch, BatchId, CacheSize, Device, Executable, ExpertCounter, HostInputs, Settings, Submission};
 use flowrig_profile::Phase;
 use flowrig_program::{BufferId, Exchange, Operation, Program};
 use flowrig_step::{CacheEntry, Capacity, Span};
@@ -27,7 +27,7 @@ pub struct Runner {
     pub(crate) program: Arc<Program>,
     pub(crate) executable: Box<dyn Executable>,
     peers: Option<Box<dyn Peers>>,
-    rotations: Rotations,
+    inputs: HostInputs,
     pub(crate) capacity: Capacity,
     pub(crate) tokenizer_len: usize,
 }
@@ -59,6 +59,7 @@ impl Runner {
             return Err(LoadError::CacheTooSmall { max_bytes: settings.cache.max_bytes, needed });
         }
         let cache = peers.as_mut().map_or(Ok(own), |peers| peers.join_caches(own))?;
+        let inputs = HostInputs::new(weights);
         let capacity = Capacity {
             blocks: cache.blocks,
             block_size: settings.cache.block_size,
@@ -69,11 +70,12 @@ impl Runner {
             vocab_size: program.vocab_size,
             max_step_tokens: settings.max_step_tokens,
             steps_in_flight: program.layout.pipeline,
-            // A sampled token stays on rank 0's device until its step is waited for, but the other ranks would need it.
-            runs_ahead: limits.runs_ahead && peers.is_none(),
+            // A sampled token stays on rank 0's device until its step is waited for, but the other ranks would need it,
+            // and so would a table on disk.
+            runs_ahead: limits.runs_ahead && peers.is_none() && !inputs.needs_tokens(),
         };
         let tokenizer_len = settings.tokenizer_len.min(program.vocab_size);
-        Ok(Self { rotations: Rotations::new(&program), program, executable, peers, capacity, tokenizer_len })
+        Ok(Self { inputs, program, executable, peers, capacity, tokenizer_len })
     }
 
     /// Returns the memory that the blocks and states take on this rank.
@@ -108,7 +110,7 @@ impl Runner {
         } else {
             microbatches.push(self.prepare(Batch::of_spans(0, spans)));
         }
-        self.rotations.write(self.executable.as_mut(), spans);
+        self.inputs.write(self.executable.as_mut(), spans)?;
         drop(preparing);
 
         // Microbatches take turns whenever one has started a sum. Stages pass on the whole step at once.

@@ -9,6 +9,7 @@ mod folder;
 mod gguf;
 mod hub;
 mod overrides;
+mod row_file;
 mod tensors;
 
 use std::fmt::Display;
@@ -16,6 +17,7 @@ use std::fmt::Display;
 pub use dummy::{DummyTensor, Fill};
 pub use folder::{Folder, files, read_config, read_text};
 pub use gguf::{Gguf, Header, HeaderError, Tiling};
+pub use row_file::{RowFile, RowScratch};
 pub use safetensors::Dtype;
 pub use tensors::{Bytes, Tensor, Tensors};
 

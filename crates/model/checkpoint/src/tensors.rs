@@ -118,9 +118,9 @@ pub struct Tensors {
     model: PathBuf,
     /// What the expected shapes come from, as an error names it.
     description: &'static str,
-    files: Arc<[TensorFile]>,
+    pub(crate) files: Arc<[TensorFile]>,
     /// For each name, the index of its file and of its entry in that file.
-    places: HashMap<String, (usize, usize)>,
+    pub(crate) places: HashMap<String, (usize, usize)>,
 }
 
 impl Tensors {
@@ -163,7 +163,7 @@ impl Tensors {
     }
 
     /// Returns the bytes and the type of the tensor `name`, which must have this shape and a type that `accept` takes.
-    fn find<T>(
+    pub(crate) fn find<T>(
         &self,
         name: &str,
         shape: &[usize],

@@ -70,6 +70,7 @@ impl<'a> Builder<'a> {
             logits: None,
             buffers: Vec::new(),
             rotations: Vec::new(),
+            disk_tables: Vec::new(),
             linears: Vec::new(),
             norms: Vec::new(),
             vectors: Vec::new(),
@@ -101,6 +102,11 @@ impl<'a> Builder<'a> {
         *shared.or_insert_with(|| declare(&mut self.program.buffers, Buffer { section, columns, rows_per_token }))
     }
 
+    /// Declares a buffer of the forward section that no sublayer reuses, such as one that the host fills.
+    pub fn own_buffer(&mut self, columns: usize) -> BufferId {
+        declare(&mut self.program.buffers, Buffer { section: Section::Forward, columns, rows_per_token: 1 })
+    }
+
     /// Returns a buffer as wide as the residual stream.
     pub fn hidden(&mut self, purpose: Purpose) -> BufferId {
         self.buffer(purpose, self.spec.hidden_size)
@@ -110,13 +116,12 @@ impl<'a> Builder<'a> {
         if let Some(&(_, buffer)) = self.program.rotations.iter().find(|(known, _)| known == rope) {
             return buffer;
         }
-        let shape = Buffer { section: Section::Forward, columns: rope.size, rows_per_token: 1 };
-        let buffer = declare(&mut self.program.buffers, shape);
+        let buffer = self.own_buffer(rope.size);
         self.program.rotations.push((rope.clone(), buffer));
         buffer
     }
 
-    fn name(&self, role: Role) -> Name {
+    pub fn name(&self, role: Role) -> Name {
         Name { layer: self.layer, role }
     }
 
@@ -135,8 +140,15 @@ impl<'a> Builder<'a> {
 
     pub fn norm(&mut self, role: Role, len: usize) -> NormId {
         let ModelSpec { norm_offset: offset, norm_epsilon: epsilon, .. } = *self.spec;
-        let norm = Norm { name: self.name(role), len, offset, scale: 1.0, epsilon };
+        let norm = Norm { name: self.name(role), len, has_gains: true, offset, scale: 1.0, epsilon };
         declare(&mut self.program.norms, norm)
+    }
+
+    /// Declares a norm that only divides by the root mean square. Its `role` just says where it is used.
+    pub fn norm_without_gains(&mut self, role: Role, len: usize) -> NormId {
+        let norm = self.norm(role, len);
+        self.program.norms[norm].has_gains = false;
+        norm
     }
 
     /// Declares a norm of the residual stream. The stream is held divided by `residual_scale`, so that sublayers can

@@ -88,6 +88,8 @@ impl Linear {
 pub struct Norm {
     pub name: Name,
     pub len: usize,
+    /// Whether the checkpoint stores gains for it. If not, all its gains are `scale`.
+    pub has_gains: bool,
     pub offset: f32,
     pub scale: f32,
     pub epsilon: f32,

@@ -2,6 +2,7 @@
 
 use flowrig_spec::{Layout, Rope};
 
+use crate::disk_table::DiskTable;
 use crate::ids::BufferId;
 use crate::operation::{Exchange, Operation};
 use crate::parameter::{Linear, Mixture, Name, Norm, Vector};
@@ -20,6 +21,7 @@ pub struct Program {
     /// The host fills these buffers before `forward` runs: each row gets the cosines and then the sines of its
     /// position.
     pub rotations: Vec<(Rope, BufferId)>,
+    pub disk_tables: Vec<DiskTable>,
     pub linears: Vec<Linear>,
     pub norms: Vec<Norm>,
     pub vectors: Vec<Vector>,
@@ -95,7 +97,7 @@ impl Program {
 
     /// Returns the name and the shape in the checkpoint of each parameter that is not a linear layer.
     pub fn small_tensors(&self) -> impl Iterator<Item = (Name, Vec<usize>)> {
-        let norms = self.norms.iter().map(|norm| (norm.name, vec![norm.len]));
+        let norms = self.norms.iter().filter(|norm| norm.has_gains).map(|norm| (norm.name, vec![norm.len]));
         norms.chain(self.vectors.iter().map(|vector| (vector.name, vector.shape.clone())))
     }
 

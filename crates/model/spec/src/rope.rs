@@ -66,6 +66,11 @@ impl Rope {
         Self { size, theta: DEFAULT_THETA, scaling: RopeScaling::None, magnitude: 1.0, query_scale: None }
     }
 
+    /// Returns the RoPE of a layer without positions. Its one pair never turns, so devices need no case for it.
+    pub fn unrotated() -> Self {
+        Self { scaling: RopeScaling::Factors([f32::INFINITY].into()), ..Self::plain(2) }
+    }
+
     /// Returns the RoPE of the queries and that of the keys.
     pub fn of_queries_and_keys(&self) -> [Self; 2] {
         [self.clone(), Self { query_scale: None, ..self.clone() }]

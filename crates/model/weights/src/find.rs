@@ -48,6 +48,11 @@ impl<'a> Weights<'a> {
         for (name, shape) in program.small_tensors() {
             small.insert(name, lookup.tensor(prefix(name) + names.of(name.role)[0], &shape)?);
         }
+        let mut disk_tables = HashMap::new();
+        for table in &program.disk_tables {
+            disk_tables
+                .insert(table.name, lookup.disk_table(&(prefix(table.name) + names.of(table.name.role)[0]), table)?);
+        }
         let mut linears = HashMap::new();
         let mut keep = |name, layers: Vec<_>| linears.insert(name, layers.into_iter().map(Arc::new).collect());
         for linear in program.linears.iter().filter(|linear| linear.experts.is_none()) {
@@ -78,7 +83,11 @@ impl<'a> Weights<'a> {
             let problem = format!("it has the tensor {name:.80?}, which is not supported");
             return Err(Error::new(tensors.path().display(), problem, "use a model of one of the supported families"));
         }
-        Ok(Self::bind(spec, Arc::new(Found { spec: found_spec, linears, tensors: small, unused }), program))
+        Ok(Self::bind(
+            spec,
+            Arc::new(Found { spec: found_spec, linears, tensors: small, disk_tables, unused }),
+            program,
+        ))
     }
 }
 

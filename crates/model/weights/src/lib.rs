@@ -6,6 +6,7 @@
 
 mod converted;
 mod describe;
+mod disk_table;
 pub mod dummy;
 mod excerpt;
 mod experts;
@@ -20,6 +21,8 @@ mod stored;
 mod weights;
 
 pub use describe::{SpecError, read_spec};
+pub use disk_table::TableFiles;
+pub use flowrig_checkpoint::RowScratch;
 pub use linear::LinearWeights;
 pub use rows::Rows;
 pub use weights::Weights;

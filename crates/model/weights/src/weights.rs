@@ -5,11 +5,12 @@ use std::io;
 use std::sync::Arc;
 
 use flowrig_checkpoint::Tensor;
-use flowrig_program::{Cut, Linear, LinearId, Name, NormId, Piece, Program, Taps, VectorId};
+use flowrig_program::{Cut, DiskTable, Linear, LinearId, Name, NormId, Piece, Program, Taps, VectorId};
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_spec::{ModelSpec, Role, Shard};
 
 use crate::converted;
+use crate::disk_table::TableFiles;
 use crate::linear::LinearWeights;
 
 /// A slight error in a router's scores can send a token to another expert, so routers are never quantized.
@@ -24,6 +25,7 @@ pub(crate) struct Found<'a> {
     pub spec: ModelSpec,
     pub linears: HashMap<Name, Layers<'a>>,
     pub tensors: HashMap<Name, Tensor<'a>>,
+    pub disk_tables: HashMap<Name, TableFiles>,
     pub unused: Vec<&'a str>,
 }
 
@@ -105,6 +107,9 @@ impl<'a> Weights<'a> {
 
     pub fn gains(&self, id: NormId) -> io::Result<Vec<f32>> {
         let norm = &self.program.norms[id];
+        if !norm.has_gains {
+            return Ok(vec![norm.scale; norm.len]);
+        }
         Ok(self.stored_values(norm.name)?.into_iter().map(|gain| (gain + norm.offset) * norm.scale).collect())
     }
 
@@ -112,6 +117,10 @@ impl<'a> Weights<'a> {
         let vector = &self.program.vectors[id];
         let values = self.stored_values(vector.name)?;
         Ok(vector.kept.iter().flat_map(|kept| &values[kept.clone()]).copied().collect())
+    }
+
+    pub fn table_files(&self, table: &DiskTable) -> &TableFiles {
+        &self.found.disk_tables[&table.name]
     }
 
     /// Returns the tensors of the checkpoint that the config has no use for.

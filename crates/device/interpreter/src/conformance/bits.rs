@@ -2,9 +2,10 @@
 
 use std::io;
 
-use flowrig_device::{Batch, Executable, Rotations, single_span};
+use flowrig_device::{Batch, Executable, HostInputs, single_span};
 use flowrig_program::{Operation, Program};
 use flowrig_step::{BlockId, CacheEntry, RequestId, Span};
+use flowrig_weights::Weights;
 use rand::prelude::*;
 
 use super::STALE_BYTE;
@@ -26,14 +27,15 @@ pub(super) fn blocks_per_table(plan: &Plan) -> usize {
 /// Adds the differences to `failures`. The program must be a whole model's.
 pub(super) fn check(
     executable: &mut dyn Executable,
-    program: &Program,
+    weights: &Weights,
     plan: &Plan,
     failures: &mut Vec<String>,
 ) -> io::Result<()> {
+    let program = &*weights.program;
     let mut random = StdRng::seed_from_u64(1);
     let tokens = (0..plan.longest()).map(|_| random.random_range(0..program.vocab_size as u32)).collect();
     let max_rows = plan.buffer_rows();
-    let mut run = Run { executable, program, rotations: Rotations::new(program), tokens, operations_per_call: 1 };
+    let mut run = Run { executable, program, inputs: HostInputs::new(weights), tokens, operations_per_call: 1 };
     let one_by_one = run.in_steps(&[max_rows])?;
     run.operations_per_call = usize::MAX;
     let expected = run.in_steps(&[max_rows])?;
@@ -66,7 +68,7 @@ pub(super) fn check(
 struct Run<'a> {
     executable: &'a mut dyn Executable,
     program: &'a Program,
-    rotations: Rotations,
+    inputs: HostInputs,
     tokens: Vec<u32>,
     operations_per_call: usize,
 }
@@ -117,7 +119,7 @@ impl Run<'_> {
     fn step(&mut self, spans: &[Span]) -> io::Result<Vec<f32>> {
         let program = self.program;
         let forward = Batch::of_spans(0, spans);
-        self.rotations.write(self.executable, spans);
+        self.inputs.write(self.executable, spans)?;
         self.run(&program.forward, &forward)?;
         let mut logits = Vec::new();
         for selected in Vec::from_iter(forward.rows).chunks(self.executable.limits().head_rows) {

@@ -51,7 +51,7 @@ pub fn check_all(
     };
     let mut failures = pair.compare(operands, formats);
     if weights.shard.is_none()
-        && let Err(error) = bits::check(pair.sides[0].as_mut(), &weights.program, plan, &mut failures)
+        && let Err(error) = bits::check(pair.sides[0].as_mut(), weights, plan, &mut failures)
     {
         failures.push(format!("the check of the bits has stopped: {error}"));
     }

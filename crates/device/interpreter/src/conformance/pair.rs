@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use flowrig_device::{Answer, Batch, BatchId, Device, Executable, Rotations, Settings, single_span};
+use flowrig_device::{Answer, Batch, BatchId, Device, Executable, HostInputs, Settings, single_span};
 use flowrig_program::{BufferId, Operation, Program, Section, Store};
 use flowrig_quant::FloatFormat;
 use flowrig_step::{Draw, History, Query, Sampling, Want};
@@ -127,14 +127,14 @@ impl<'a> Pair<'a> {
         let mut sequences = Sequences::new(program, self.plan);
         self.fill(&sequences, &mut random);
 
-        let mut rotations = Rotations::new(program);
+        let mut inputs = HostInputs::new(self.weights);
         for (step, &(first_row, counts)) in self.plan.0.iter().enumerate() {
             if step % 4 == 0 {
                 self.move_caches(&mut sequences, &mut random)?;
             }
             let spans = sequences.advance(counts, &mut random);
             let all_spans = [&[single_span(program, BLOCK_SIZE, 0, &vec![0; first_row])], &spans[..]].concat();
-            self.sides.iter_mut().for_each(|side| rotations.write(side.as_mut(), &all_spans));
+            self.sides.iter_mut().try_for_each(|side| inputs.write(side.as_mut(), &all_spans))?;
             let forward = Batch::of_spans(first_row, &spans);
             self.run(step, Section::Forward, &forward)?;
 

@@ -41,6 +41,7 @@ impl Model {
             logits: None,
             buffers: Vec::new(),
             rotations: Vec::new(),
+            disk_tables: Vec::new(),
             linears: Vec::new(),
             norms: Vec::new(),
             vectors: Vec::new(),
@@ -80,7 +81,14 @@ impl Model {
     }
 
     pub fn norm(&mut self, gains: Vec<f32>) -> NormId {
-        self.program.norms.push(Norm { name: NAME, len: gains.len(), offset: 0.0, scale: 1.0, epsilon: EPSILON });
+        self.program.norms.push(Norm {
+            name: NAME,
+            len: gains.len(),
+            has_gains: true,
+            offset: 0.0,
+            scale: 1.0,
+            epsilon: EPSILON,
+        });
         push(&mut self.gains, gains)
     }
 

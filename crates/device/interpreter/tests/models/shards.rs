@@ -1,6 +1,6 @@
 //! The shards of a checkpoint, in any format, add up to the whole.
 
-use flowrig_device::{Batch, Rotations, single_span};
+use flowrig_device::{Batch, HostInputs, single_span};
 use flowrig_interpreter::Formats;
 use flowrig_program::{Exchange, Operation, Section};
 use flowrig_quant::FloatFormat;
@@ -22,7 +22,7 @@ fn outputs(weights: &Weights) -> (Vec<Vec<f32>>, Vec<f32>) {
     let mut random = StdRng::seed_from_u64(1);
     let residual = Vec::from_iter((0..weights.spec.hidden_size).map(|_| random.random_range(-1.0..1.0)));
     let spans = [single_span(program, settings.cache.block_size, 0, &[0])];
-    Rotations::new(program).write(executable.as_mut(), &spans);
+    HostInputs::new(weights).write(executable.as_mut(), &spans).unwrap();
 
     let (mut terms, mut logits) = (Vec::new(), Vec::new());
     for (section, operations) in [(Section::Forward, &program.forward), (Section::Head, &program.head)] {

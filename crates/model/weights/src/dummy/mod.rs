@@ -50,6 +50,10 @@ pub fn tensors(model: &Path, spec: &ModelSpec, float: FloatFormat, encoding: &En
             None => checkpoint.dense(linear),
         }
     }
+    for table in &program.disk_tables {
+        let name = format!("{}{}.weight", checkpoint.prefix(table.name), spec.names.of(table.name.role)[0]);
+        checkpoint.add(name, &[table.rows, table.columns], centred(float, table.scale.recip()));
+    }
     if let Encoding::Stored { .. } = encoding {
         let levels = int4::LEVELS.map(i8::cast_unsigned).into();
         checkpoint.add(stored::LEVELS.into(), &[int4::LEVELS.len()], Fill::RepeatedBytes(Dtype::U8, levels));

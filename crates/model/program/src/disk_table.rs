@@ -1,0 +1,29 @@
+//! Embedding tables that are too large to load. A token needs only a few of their weight rows, so they stay on disk.
+
+use std::ops::Range;
+
+use crate::ids::BufferId;
+use crate::parameter::Name;
+
+/// Before the forward section runs, the host reads each token's weight rows from this table, and writes them side by
+/// side into the token's row of `buffer`. No device holds the table, and operations may overwrite the buffer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DiskTable {
+    pub name: Name,
+    /// The shape in the checkpoint, where the weight rows may be spread over several tensors.
+    pub rows: usize,
+    pub columns: usize,
+    /// The columns of each weight row that this rank needs.
+    pub kept: Range<usize>,
+    pub ids: RowIds,
+    /// The values are multiplied by this.
+    pub scale: f32,
+    pub buffer: BufferId,
+}
+
+/// Says which weight rows of a table a token takes.
+#[derive(Clone, Debug, PartialEq)]
+pub enum RowIds {
+    /// It takes one, whose number is its id.
+    Token,
+}
