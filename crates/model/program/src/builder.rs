@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use flowrig_quant::Activation;
-use flowrig_spec::{Body, ModelSpec, Role, Rope, Shard};
+use flowrig_spec::{Body, KvSource, ModelSpec, Role, Rope, Shard};
 
 use crate::block_tables::BlockTables;
-use crate::ids::{BufferId, LinearId, NormId, VectorId};
+use crate::ids::{BufferId, LinearId, NormId, PagedCacheId, VectorId};
 use crate::operation::Operation;
 use crate::parameter::{Cut, Linear, Name, Norm, Vector};
 use crate::program::{Buffer, Program, Section};
@@ -41,8 +41,10 @@ pub(crate) struct Builder<'a> {
     pub section: Section,
     /// The layer whose parameters are being declared.
     pub layer: Option<usize>,
-    /// The block table of each attention sublayer, by its index in the model.
+    /// The block table of each attention sublayer that has a cache, by its index in the model.
     pub tables: HashMap<usize, usize>,
+    /// The cache of each layer whose attention has been lowered.
+    pub caches: HashMap<usize, PagedCacheId>,
     shared: HashMap<(Purpose, Section, usize, usize), BufferId>,
 }
 
@@ -57,7 +59,9 @@ impl<'a> Builder<'a> {
         // Tables follow from the whole model, so that one block table serves all ranks.
         let (mut indices, mut caches) = (Vec::new(), Vec::new());
         for (index, sublayer) in spec.sublayers.iter().enumerate() {
-            if let Body::Attention(attention) = &sublayer.body {
+            if let Body::Attention(attention) = &sublayer.body
+                && !matches!(attention.kv_source, KvSource::Layer(_))
+            {
                 let [_, keys, values] = attention.qkv_sizes();
                 indices.push(index);
                 caches.push((attention.window, keys + values));
@@ -82,7 +86,16 @@ impl<'a> Builder<'a> {
             layout: shard.layout,
         };
         let tables = indices.into_iter().zip(of_cache).collect();
-        Self { spec, shard, program, section: Section::Forward, layer: None, tables, shared: HashMap::new() }
+        Self {
+            spec,
+            shard,
+            program,
+            section: Section::Forward,
+            layer: None,
+            tables,
+            caches: HashMap::new(),
+            shared: HashMap::new(),
+        }
     }
 
     pub fn emit(&mut self, operation: Operation) {

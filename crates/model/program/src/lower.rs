@@ -151,9 +151,10 @@ impl Builder<'_> {
         let sublayer = &self.spec.sublayers[index];
         self.layer = Some(sublayer.layer);
         let ((input, linear), output_norm) = match (&sublayer.body, share) {
-            (Body::Attention(attention), Share::Heads { heads, kv_heads }) => {
-                (self.attention(attention, self.tables[&index], heads, kv_heads), Role::AttentionOutputNorm)
-            }
+            (Body::Attention(attention), Share::Heads { heads, kv_heads }) => (
+                self.attention(attention, self.tables.get(&index).copied().unwrap_or(0), heads, kv_heads),
+                Role::AttentionOutputNorm,
+            ),
             (Body::Convolution(convolution), Share::Channels(channels)) => {
                 assert!(!sublayer.has_output_norm, "no role names a norm after a convolution");
                 return Some(self.convolution(convolution, channels));

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use flowrig_spec::{AttentionSpec, ConvolutionSpec, DeltaNetSpec, Role};
+use flowrig_spec::{AttentionSpec, ConvolutionSpec, DeltaNetSpec, KvSource, Role};
 
 use crate::attention::{Attend, KeysAndValues};
 use crate::builder::{Builder, Purpose, declare};
-use crate::ids::{BufferId, LinearId, StateCacheId};
+use crate::ids::{BufferId, LinearId, NormId, PagedCacheId, StateCacheId};
 use crate::lower::Closing;
 use crate::operation::{Columns, Convolve, Gate, Operation, Scan};
 use crate::parameter::{Cut, Linear};
@@ -23,6 +23,18 @@ impl Builder<'_> {
         declare(&mut self.program.state_caches, state)
     }
 
+    /// Returns the cache that attention reads. A sublayer that is lowered without the layer whose cache it shares gets
+    /// one of its own, which nothing writes.
+    fn cache(&mut self, source: KvSource, shape: PagedCache) -> PagedCacheId {
+        let owner = if let KvSource::Layer(layer) = source { layer } else { self.layer.expect("it is in a layer") };
+        *self.caches.entry(owner).or_insert_with(|| declare(&mut self.program.paged_caches, shape))
+    }
+
+    fn head_norm(&mut self, spec: &AttentionSpec, role: Role) -> Option<NormId> {
+        let declare = if spec.head_norm_gains { Self::norm } else { Self::norm_without_gains };
+        spec.head_norms.then(|| declare(self, role, spec.head_size))
+    }
+
     pub fn attention(
         &mut self,
         spec: &AttentionSpec,
@@ -31,39 +43,42 @@ impl Builder<'_> {
         kv_heads: &Range<usize>,
     ) -> (BufferId, LinearId) {
         let AttentionSpec { head_size, value_head_size, .. } = *spec;
-        let [queries, keys, values] = spec.qkv_sizes();
-        let modules = [queries + spec.gate_count(), keys, values];
-        let mut outputs = vec![
-            channels(0, heads, head_size),
-            channels(queries, kv_heads, head_size),
-            channels(queries + keys, kv_heads, value_head_size),
-        ];
+        let mut modules = spec.projected_sizes();
+        let own = |(module, (heads, size))| channels(modules[..module].iter().sum(), heads, size);
+        let parts = [(heads, head_size), (kv_heads, head_size), (kv_heads, value_head_size)];
+        let mut outputs = Vec::from_iter(parts.into_iter().take(modules.len()).enumerate().map(own));
         let first_gate = outputs.iter().map(Range::len).sum();
-        outputs.extend(spec.is_gated.then(|| channels(queries + keys + values, heads, value_head_size)));
+        outputs.extend(spec.is_gated.then(|| channels(modules.iter().sum(), heads, value_head_size)));
+        match spec.has_gate_module {
+            true => modules.push(spec.gate_count()),
+            false => modules[0] += spec.gate_count(),
+        }
         let cut = Cut::Outputs(outputs);
         let norm = self.residual_norm(Role::AttentionNorm);
         let qkv = self.linear(Linear { cut, ..self.plain(Role::Qkv, self.spec.hidden_size, &modules, spec.qkv_bias) });
         let cache = PagedCache { table, kv_heads: kv_heads.len(), key_head_size: head_size, value_head_size };
         let qkv = self.project_residual(norm, qkv, Purpose::MixerInput);
-        let [rotations, key_rotations] = spec.rope.of_queries_and_keys().map(|rope| self.rotations(&rope));
-        let [query_norm, key_norm] =
-            [Role::QueryNorm, Role::KeyNorm].map(|role| spec.head_norms.then(|| self.norm(role, head_size)));
+        let [query_rope, key_rope] = spec.rope.of_queries_and_keys();
         let first_key = heads.len() * head_size;
-        let first_value = first_key + kv_heads.len() * head_size;
+        let first_value = match spec.kv_source {
+            KvSource::Projections => Some(first_key + kv_heads.len() * head_size),
+            KvSource::OneProjection => Some(first_key),
+            KvSource::Layer(_) => None,
+        };
         let attend = Attend {
             queries: qkv,
             heads: heads.len(),
-            query_norm,
-            rotations,
-            stored: Some(KeysAndValues {
+            query_norm: self.head_norm(spec, Role::QueryNorm),
+            rotations: self.rotations(&query_rope),
+            stored: first_value.map(|first_value| KeysAndValues {
                 buffer: qkv,
                 first_key,
                 first_value,
-                key_norm,
-                value_norm: None,
-                rotations: key_rotations,
+                key_norm: self.head_norm(spec, Role::KeyNorm),
+                value_norm: spec.value_norm.then(|| self.norm_without_gains(Role::KeyNorm, value_head_size)),
+                rotations: self.rotations(&key_rope),
             }),
-            cache: declare(&mut self.program.paged_caches, cache),
+            cache: self.cache(spec.kv_source, cache),
             is_latent: false,
             score_scale: spec.score_scale,
             score_cap: spec.score_cap,

@@ -11,9 +11,16 @@ use crate::ids::LinearId;
 /// Identifies a parameter within a model, whatever the checkpoint calls it and whichever rank holds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Name {
-    /// This is `None` for the embedding table, the output layer and the final norm.
+    /// This is `None` for what lies outside the layers, such as the embedding table and the final norm.
     pub layer: Option<usize>,
     pub role: Role,
+}
+
+impl Name {
+    /// Whether it is one of the two matrices with a weight row for each token.
+    pub fn is_table(self) -> bool {
+        matches!(self.role, Role::Embeddings | Role::Output)
+    }
 }
 
 /// A linear layer or an embedding table, or the same layer of several experts.
@@ -53,6 +60,11 @@ pub enum Cut {
 impl Linear {
     pub fn whole_outputs(&self) -> usize {
         self.modules.iter().sum::<usize>() / self.activation.rows_per_output()
+    }
+
+    /// Returns those of its role's module `names` that this layer has. Attention may lack those of values and keys.
+    pub fn used_modules<'a>(&self, names: &'a [&'a str]) -> &'a [&'a str] {
+        &names[..names.len().min(self.modules.len())]
     }
 
     /// Returns the weight rows of each module in a checkpoint that has only `count`, since it joins neighbours. The

@@ -64,6 +64,11 @@ pub struct AttentionSpec {
     pub output_bias: bool,
     /// Whether each head of the queries and keys is normalised before it is rotated.
     pub head_norms: bool,
+    /// Whether the checkpoint stores gains for those norms.
+    pub head_norm_gains: bool,
+    /// Whether each head of the values is normalised, without gains.
+    pub value_norm: bool,
+    pub kv_source: KvSource,
     pub score_scale: f32,
     /// With a cap, scaled scores become `cap * tanh(score / cap)`.
     pub score_cap: Option<f32>,
@@ -73,9 +78,43 @@ pub struct AttentionSpec {
     pub sinks: bool,
     /// Whether each channel of the output is multiplied by the sigmoid of a gate, which is projected with the queries.
     pub is_gated: bool,
+    /// Whether the gates have a module of their own after that of the values, and are not in that of the queries.
+    pub has_gate_module: bool,
+}
+
+/// Where attention gets its keys and values from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KvSource {
+    /// The keys and the values each have a projection.
+    Projections,
+    /// One projection gives both, which then differ only by their norms and by the keys' rotation.
+    OneProjection,
+    /// It reads the cache of this earlier layer, which has the same KV heads and the same window.
+    Layer(usize),
+}
+
+impl Sublayer {
+    /// Returns the earlier layer whose attention has to run on the same ranks, since this sublayer reads what that one
+    /// leaves behind.
+    pub fn earlier_layer(&self) -> Option<usize> {
+        match &self.body {
+            Body::Attention(AttentionSpec { kv_source: KvSource::Layer(layer), .. }) => Some(*layer),
+            _ => None,
+        }
+    }
 }
 
 impl AttentionSpec {
+    /// Returns the widths of the queries, and of those of the keys and the values that have a projection.
+    pub fn projected_sizes(&self) -> Vec<usize> {
+        let count = match self.kv_source {
+            KvSource::Projections => 3,
+            KvSource::OneProjection => 2,
+            KvSource::Layer(_) => 1,
+        };
+        self.qkv_sizes()[..count].into()
+    }
+
     /// Returns the widths of a token's queries, keys and values.
     pub fn qkv_sizes(&self) -> [usize; 3] {
         [self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.value_head_size]
@@ -178,6 +217,11 @@ impl ModelSpec {
             Body::Attention(attention) => Some((sublayer.layer, attention)),
             _ => None,
         })
+    }
+
+    /// Returns the index of the sublayer that has the attention of a layer.
+    pub fn attention_index(&self, layer: usize) -> Option<usize> {
+        self.sublayers.iter().position(|own| own.layer == layer && matches!(own.body, Body::Attention(_)))
     }
 
     pub fn has_experts(&self) -> bool {

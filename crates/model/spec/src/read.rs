@@ -6,8 +6,8 @@ use crate::config::{ConfigError, Fields};
 use crate::families::{FAMILIES, Family, MULTIMODAL, Multimodal};
 use crate::features::listed_windows;
 use crate::{
-    AttentionSpec, Body, FeedForwardSpec, Gate, Method, ModelSpec, Quantization, Rope, STORED_NAMES, Sublayer,
-    quantization,
+    AttentionSpec, Body, FeedForwardSpec, Gate, KvSource, Method, ModelSpec, Quantization, Rope, STORED_NAMES,
+    Sublayer, quantization,
 };
 
 pub const MAX_LAYERS: usize = 4096;
@@ -127,11 +127,15 @@ fn plain_decoder(config: &Fields, family: &'static Family) -> Result<ModelSpec, 
         qkv_bias: false,
         output_bias: false,
         head_norms: false,
+        head_norm_gains: true,
+        value_norm: false,
+        kv_source: KvSource::Projections,
         score_scale: (head_size as f32).sqrt().recip(),
         score_cap: None,
         window: None,
         sinks: false,
         is_gated: false,
+        has_gate_module: false,
     };
     let size = config.required_size("intermediate_size")?;
     let feed_forward = FeedForwardSpec { size, bias: false, gate: Gate::Silu };

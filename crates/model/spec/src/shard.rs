@@ -113,7 +113,9 @@ impl ModelSpec {
             false => Err(TooManyRanks { flag, asked, limit, things }),
         };
         let require_parts = |limit, things| require("--tensor-parallel-size", parts, limit, things);
-        require("--pipeline-parallel-size", layout.pipeline, self.layer_count(), "layers")?;
+        let ends = self.stage_ends().len();
+        let units = if ends == self.layer_count() { "layers" } else { "groups of layers that share no attention" };
+        require("--pipeline-parallel-size", layout.pipeline, ends, units)?;
         let channels_of =
             |size| require_parts(size, "channels in a feed-forward layer").map(|()| aligned_part(size, part, parts));
         let layers = self.stages(layout.pipeline).swap_remove(stage);
@@ -124,8 +126,9 @@ impl ModelSpec {
                 Body::Attention(attention) => {
                     require_parts(attention.heads, "attention heads")?;
                     // If the heads do not divide evenly, the ranks with an extra one change by layer, which evens out
-                    // KV and time.
-                    share_of_heads(attention.heads, attention.kv_heads, (part + layer) % parts, parts)
+                    // KV and time. Layers that share a cache have to agree.
+                    let turn = self.sublayers[index].earlier_layer().unwrap_or(layer);
+                    share_of_heads(attention.heads, attention.kv_heads, (part + turn) % parts, parts)
                 }
                 Body::DeltaNet(net) => {
                     require_parts(net.value_heads, "value heads in a Gated DeltaNet")?;
@@ -172,6 +175,15 @@ impl ModelSpec {
         counts
     }
 
+    /// Returns the numbers of layers after which a stage may end, since no later layer reads from an earlier one.
+    fn stage_ends(&self) -> Vec<usize> {
+        let mut may_end = vec![true; self.layer_count() + 1];
+        for sublayer in &self.sublayers {
+            sublayer.earlier_layer().inspect(|earlier| may_end[earlier + 1..=sublayer.layer].fill(false));
+        }
+        (1..may_end.len()).filter(|&end| may_end[end]).collect()
+    }
+
     /// Cuts the layers into `count` runs of about equal cost, none of which is empty. A cost is the number of weights
     /// that a row meets, divided by the hidden size. The first stage also pays for the output layer.
     fn stages(&self, count: usize) -> Vec<Range<usize>> {
@@ -180,7 +192,7 @@ impl ModelSpec {
         for sublayer in &self.sublayers {
             let cost = match &sublayer.body {
                 Body::Attention(attention) => {
-                    attention.qkv_sizes().iter().sum::<usize>() + attention.gate_count() + attention.output_size()
+                    attention.projected_sizes().iter().sum::<usize>() + attention.gate_count() + attention.output_size()
                 }
                 Body::DeltaNet(net) => net.input_sizes().iter().sum::<usize>() + net.output_size(),
                 Body::Convolution(convolution) => 4 * convolution.channels,
@@ -191,12 +203,14 @@ impl ModelSpec {
             };
             cost_before[sublayer.layer + 1..].iter_mut().for_each(|before| *before += cost);
         }
+        let ends = self.stage_ends();
         let mut start = 0;
         let next_stage = |stages_left: usize| {
             let spent = if start == 0 { 0 } else { cost_before[start] };
             let goal = spent + (cost_before[layers] - spent) / stages_left;
-            let end = (start + 1..=layers + 1 - stages_left).min_by_key(|&end| cost_before[end].abs_diff(goal));
-            let end = end.expect("there are as many layers as stages");
+            let possible = ends[..=ends.len() - stages_left].iter().copied().filter(|&end| end > start);
+            let end = possible.min_by_key(|&end| cost_before[end].abs_diff(goal));
+            let end = end.expect("there are as many ends as stages");
             std::mem::replace(&mut start, end)..end
         };
         (1..=count).rev().map(next_stage).collect()

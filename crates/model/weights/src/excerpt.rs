@@ -1,5 +1,6 @@
 //! Cuts a model down to one sublayer of each kind, for a quick check of a device.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use flowrig_program::{Linear, Program};
@@ -31,12 +32,12 @@ impl Found<'_> {
         ModelSpec { sublayers, ..self.spec.clone() }
     }
 
-    /// Returns the first sublayer of each kind. Two are of a kind if their shapes, their options and the encodings of
-    /// their weights are equal.
+    /// Returns the first sublayer of each kind, and those that they read from. Two are of a kind if their shapes, their
+    /// options and the encodings of their weights are equal.
     fn distinct_sublayers(&self) -> Vec<Sublayer> {
         let mut kinds = Vec::new();
-        let mut distinct = Vec::new();
-        for sublayer in &self.spec.sublayers {
+        let mut indices = BTreeSet::new();
+        for (index, sublayer) in self.spec.sublayers.iter().enumerate() {
             let alone = self.with_sublayers(vec![sublayer.clone()]);
             let linears = Program::lower(&alone, &alone.whole()).linears;
             let own = linears.iter().filter(|linear| linear.name.layer.is_some());
@@ -44,10 +45,11 @@ impl Found<'_> {
             let kind = (Sublayer { layer: 0, ..sublayer.clone() }, encodings);
             if !kinds.contains(&kind) {
                 kinds.push(kind);
-                distinct.push(sublayer.clone());
+                indices.insert(index);
+                indices.extend(sublayer.earlier_layer().and_then(|layer| self.spec.attention_index(layer)));
             }
         }
-        distinct
+        indices.into_iter().map(|index| self.spec.sublayers[index].clone()).collect()
     }
 }
 
@@ -59,7 +61,7 @@ impl Weights<'_> {
         spec.vocab_size = tokens.map_or(spec.vocab_size, <[usize]>::len);
         let mut excerpt = Self::bind(self.spec, Arc::clone(&self.found), Program::lower(&spec, &spec.whole()));
         for (Linear { name, .. }, layers) in excerpt.program.linears.iter().zip(&mut excerpt.linears) {
-            if let Some(tokens) = tokens.filter(|_| name.layer.is_none()) {
+            if let Some(tokens) = tokens.filter(|_| name.is_table()) {
                 layers[0] = Arc::new(Arc::clone(&self.found.linears[name][0]).keep_outputs(tokens.iter().copied()));
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use flowrig_checkpoint::{Error, Tensors};
 use flowrig_program::{Linear, Name, Program};
-use flowrig_spec::{ModelSpec, Role, TensorNames};
+use flowrig_spec::{KvSource, ModelSpec, Role, TensorNames};
 
 use crate::linear::{LinearWeights, Storage};
 use crate::lookup::Lookup;
@@ -57,10 +57,11 @@ impl<'a> Weights<'a> {
         let mut keep = |name, layers: Vec<_>| linears.insert(name, layers.into_iter().map(Arc::new).collect());
         for linear in program.linears.iter().filter(|linear| linear.experts.is_none()) {
             let weights = match linear.name.layer {
-                Some(layer) => lookup.dense(&prefix(linear.name), layer, linear)?,
-                None => {
+                _ if linear.name.is_table() => {
                     LinearWeights::new(linear, tables.next().expect("the program declares these tables"), Vec::new())
                 }
+                Some(layer) => lookup.dense(&prefix(linear.name), layer, linear)?,
+                None => lookup.modules(root.decoder, names.of(linear.name.role), linear)?,
             };
             keep(linear.name, vec![weights]);
         }
@@ -70,6 +71,9 @@ impl<'a> Weights<'a> {
             pair.into_iter().zip(layers).for_each(|(linear, layers)| _ = keep(linear.name, layers));
         }
 
+        for (layer, _) in spec.attentions().filter(|(_, own)| matches!(own.kv_source, KvSource::Layer(_))) {
+            lookup.pass_over_keys_and_values(&prefix(Name { layer: Some(layer), role: Role::Qkv }));
+        }
         lookup.pass_over_draft_layers(&format!("{}{}.", root.decoder, names.layers));
         let is_foreign = |name: &str| names.foreign.iter().chain(&CACHE_SCALES).any(|part| name.contains(part));
         let mut unused =
@@ -140,6 +144,7 @@ impl<'a> Lookup<'a> {
 
     /// Finds a layer whose weight rows lie in these `modules`.
     pub fn modules(&mut self, prefix: &str, modules: &[&str], linear: &Linear) -> Result<LinearWeights<'a>, Error> {
+        let modules = linear.used_modules(modules);
         let stored =
             self.stored(&format!("{prefix}{}", modules[0]), linear.modules.iter().sum(), linear.whole_inputs)?;
         let (mut matrices, mut biases) = (Vec::new(), Vec::new());

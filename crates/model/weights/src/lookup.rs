@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use flowrig_checkpoint::{Bytes, Dtype, Error, Tensor, Tensors};
-use flowrig_spec::ModelSpec;
+use flowrig_spec::{ModelSpec, Role};
 
 pub(crate) struct Lookup<'a> {
     pub spec: &'a ModelSpec,
@@ -36,6 +36,15 @@ impl<'a> Lookup<'a> {
     /// Counts a tensor as used, although nothing reads it.
     pub fn pass_over(&mut self, name: String) {
         self.used.insert(name);
+    }
+
+    /// Passes over what a layer that shares a cache would need for one of its own, since some checkpoints have that.
+    pub fn pass_over_keys_and_values(&mut self, prefix: &str) {
+        let names = self.spec.names;
+        let starts = [&names.of(Role::Qkv)[1..], names.of(Role::KeyNorm)].concat();
+        let is_spare = |name: &str| starts.iter().any(|start| name.starts_with(start));
+        let spare = self.tensors.names().filter(|name| name.strip_prefix(prefix).is_some_and(is_spare));
+        self.used.extend(spare.map(String::from));
     }
 
     /// Passes over the layers of a head that drafts tokens. The names of all layers start with `prefix`.

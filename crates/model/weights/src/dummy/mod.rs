@@ -124,6 +124,7 @@ impl Checkpoint<'_> {
     /// Adds a layer whose weight rows lie in the modules with these `names`.
     fn modules(&mut self, prefix: &str, names: &[&str], linear: &Linear) {
         let Name { layer, role } = linear.name;
+        let names = linear.used_modules(names);
         for (index, (name, rows)) in names.iter().zip(linear.rows_of_modules(names.len())).enumerate() {
             let module =
                 Module { name: format!("{prefix}{name}"), rows, inputs: linear.whole_inputs, size: self.size(linear) };

@@ -43,7 +43,7 @@ pub struct LinearWeights<'a> {
 impl<'a> LinearWeights<'a> {
     pub(crate) fn new(linear: &Linear, storage: Storage<'a>, biases: Vec<Tensor<'a>>) -> Self {
         let Linear { whole_inputs: inputs, activation, name, .. } = *linear;
-        Self { inputs, outputs: linear.whole_outputs(), activation, storage, biases, is_table: name.layer.is_none() }
+        Self { inputs, outputs: linear.whole_outputs(), activation, storage, biases, is_table: name.is_table() }
     }
 
     /// GGUF files of some families make neighbours of the query and key channels that rotate together. This undoes it.
