@@ -4,17 +4,15 @@
 //! It holds the residual stream of every token, and the weights of only one sublayer, in int8. Each sublayer is lowered
 //! to a program of its own by the code that lowers the whole model, so the pass computes what serving does.
 //!
-//! A [`Piece`] is the part of the model that such a program covers, and its [`Taps`] are the buffers that the pass
-//! reads afterwards. To *show* a row is to pass it to the caller's `show` function.
+//! A [`Piece`] is the part of the model that such a program covers, and its [`Taps`] are the values that the pass
+//! reads meanwhile. To *show* a row is to pass it to the caller's `show` function.
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 
 use flowrig_device::{Batch, CacheSettings, Device, Executable, HostInputs, Settings, single_span};
-use flowrig_program::{Piece, Program, Taps};
+use flowrig_program::{Piece, Taps};
 use flowrig_quant::{FloatFormat, WeightFormat};
-use flowrig_spec::Routing;
 use flowrig_weights::Weights;
 
 const BLOCK_SIZE: usize = 16;
@@ -33,40 +31,74 @@ pub struct CalibrationPass<'a> {
 }
 
 /// A piece of the model on the device.
-struct Compiled {
+struct Compiled<'a> {
     executable: Box<dyn Executable>,
-    program: Arc<Program>,
+    weights: Weights<'a>,
     inputs: HostInputs,
     taps: Taps,
 }
 
-/// What a piece's taps held for some rows, one row after the other.
-struct Tapped {
-    normalised: Vec<f32>,
-    inner: Vec<f32>,
-    shared_inner: Option<Vec<f32>>,
+/// What a piece has left for some tokens, one row after the other.
+struct Outputs {
+    /// These are the router's, if the piece has one.
+    scores: Vec<f32>,
     residual: Vec<f32>,
 }
 
-impl Compiled {
-    /// Runs the piece on `tokens` as a sequence of their own, whose residual stream starts as `residual`.
-    fn run(&mut self, tokens: &[u32], residual: &[f32]) -> io::Result<Tapped> {
-        let Self { executable, program, inputs, taps } = self;
+impl Compiled<'_> {
+    /// Runs the piece on `tokens` as a sequence of their own, whose residual stream starts as `residual`. It shows each
+    /// row of each of the input taps, with the tap's number.
+    fn run(&mut self, tokens: &[u32], residual: &[f32], mut show: impl FnMut(usize, &[f32])) -> io::Result<Outputs> {
+        let Self { executable, weights, inputs, taps } = self;
+        let program = &weights.program;
         let spans = [single_span(program, BLOCK_SIZE, 0, tokens)];
         let batch = Batch::of_spans(0, &spans);
         executable.write_rows(taps.residual, batch.rows.clone(), residual);
-        executable.write_rows(taps.normalised, batch.rows.clone(), &vec![0.0; residual.len()]);
         inputs.write(executable.as_mut(), &spans)?;
         let prepared = executable.prepare(&batch);
-        executable.run(&program.forward, prepared)?;
-        let mut read = |buffer| executable.read_rows(buffer, batch.rows.clone());
-        let tapped = Tapped {
-            normalised: read(taps.normalised)?,
-            inner: read(taps.inner)?,
-            shared_inner: taps.shared_inner.map(&mut read).transpose()?,
-            residual: read(taps.residual)?,
+        let mut scores = Vec::new();
+        for done in 0..=program.forward.len() {
+            for (number, tap) in taps.inputs.iter().enumerate().filter(|(_, tap)| tap.after == done) {
+                let mut rows = executable.read_rows(tap.buffer, batch.rows.clone())?;
+                if let Some(norm) = tap.norm {
+                    normalise(&mut rows, &weights.gains(norm)?, program.norms[norm].epsilon);
+                }
+                rows.chunks(program.buffers[tap.buffer].columns).for_each(|row| show(number, row));
+            }
+            if let Some(tap) = taps.scores.as_ref().filter(|tap| tap.after == done) {
+                scores = executable.read_rows(tap.buffer, batch.rows.clone())?;
+            }
+            if let Some(operation) = program.forward.get(done) {
+                executable.run(std::slice::from_ref(operation), prepared)?;
+            }
+        }
+        let residual = executable.read_rows(taps.residual, batch.rows.clone())?;
+        executable.submit().map(|_| Outputs { scores, residual })
+    }
+
+    /// Returns the tokens of each of the piece's experts, given the router's scores of all tokens.
+    fn route(&self, scores: &[f32]) -> io::Result<Vec<Routed>> {
+        let program = &self.weights.program;
+        let Some((mixture, tap)) = program.mixtures.last().zip(self.taps.scores.as_ref()) else {
+            return Ok(Vec::new());
         };
-        executable.submit().map(|_| tapped)
+        let mut routed = vec![Routed::new(); mixture.routing.experts];
+        for (token, scores) in scores.chunks(program.buffers[tap.buffer].columns).enumerate() {
+            mixture
+                .routing
+                .choose(scores)
+                .into_iter()
+                .for_each(|(expert, weight)| routed[expert].push((token, weight)));
+        }
+        Ok(routed)
+    }
+}
+
+fn normalise(rows: &mut [f32], gains: &[f32], epsilon: f32) {
+    for row in rows.chunks_mut(gains.len()) {
+        let squares: f64 = row.iter().map(|&value| f64::from(value).powi(2)).sum();
+        let scale = ((squares / row.len() as f64) as f32 + epsilon).sqrt().recip();
+        row.iter_mut().zip(gains).for_each(|(value, gain)| *value *= scale * gain);
     }
 }
 
@@ -92,60 +124,38 @@ impl<'a> CalibrationPass<'a> {
         };
         let stream = vec![0.0; texts.iter().map(Vec::len).sum::<usize>() * weights.spec.hidden_size];
         let mut pass = Self { device, weights, settings, texts, stream };
-        pass.stream = pass.run(Piece::Embeddings, |_, _, _| {})?;
+        pass.stream = pass.run(Piece::Embeddings, |_, _| {})?.after;
         Ok(pass)
     }
 
-    fn compile(&self, piece: Piece) -> io::Result<Compiled> {
+    fn compile(&self, piece: Piece) -> io::Result<Compiled<'a>> {
         let (weights, taps) = self.weights.piece(piece);
         let executable = self.device.compile(&weights, &self.settings)?;
-        Ok(Compiled { executable, inputs: HostInputs::new(&weights), program: weights.program, taps })
+        Ok(Compiled { executable, inputs: HostInputs::new(&weights), weights, taps })
     }
 
     fn columns_of(&self, tokens: Range<usize>) -> Range<usize> {
         tokens.start * self.weights.spec.hidden_size..tokens.end * self.weights.spec.hidden_size
     }
 
-    /// Runs a piece on all texts, shows each token's `normalised`, `inner` and `shared_inner` taps, and returns the
-    /// residual stream after the piece.
-    fn run(&self, piece: Piece, mut show: impl FnMut(&[f32], &[f32], Option<&[f32]>)) -> io::Result<Vec<f32>> {
+    /// Runs a piece on all texts.
+    fn run(&self, piece: Piece, mut show: impl FnMut(usize, &[f32])) -> io::Result<Visit> {
         let mut compiled = self.compile(piece)?;
         let mut after = Vec::with_capacity(self.stream.len());
+        let mut scores = Vec::new();
         for text in &self.texts {
             let residual = &self.stream[after.len()..][self.columns_of(0..text.len())];
-            let Tapped { normalised, inner, shared_inner, residual } = compiled.run(text, residual)?;
-            for token in 0..text.len() {
-                let columns = |rows: &[f32]| token * rows.len() / text.len()..(token + 1) * rows.len() / text.len();
-                let shared_inner = shared_inner.as_ref().map(|rows| &rows[columns(rows)]);
-                show(&normalised[columns(&normalised)], &inner[columns(&inner)], shared_inner);
-            }
-            after.extend(residual);
+            let outputs = compiled.run(text, residual, &mut show)?;
+            after.extend(outputs.residual);
+            scores.extend(outputs.scores);
         }
-        Ok(after)
+        Ok(Visit { routed: compiled.route(&scores)?, after })
     }
 
-    /// Runs a sublayer without experts. For each token, `show` gets the inputs of its first and of its last linear
-    /// layer.
-    pub fn dense(&mut self, sublayer: usize, mut show: impl FnMut(&[f32], &[f32])) -> io::Result<()> {
-        self.run(Piece::Sublayer(sublayer), |first, last, _| show(first, last)).map(|after| self.stream = after)
-    }
-
-    /// Runs a sublayer with experts, and shows each token's input to it and to the last layer of its shared expert.
-    /// The pass moves on only with [`Self::leave`], so that the experts can then be visited one at a time.
-    pub fn route(
-        &self,
-        sublayer: usize,
-        routing: Routing,
-        mut show: impl FnMut(&[f32], Option<&[f32]>),
-    ) -> io::Result<Mixed> {
-        let mut routed = vec![Routed::new(); routing.experts];
-        let mut token = 0;
-        let after = self.run(Piece::Sublayer(sublayer), |normalised, scores, shared_inner| {
-            show(normalised, shared_inner);
-            routing.choose(scores).into_iter().for_each(|(expert, weight)| routed[expert].push((token, weight)));
-            token += 1;
-        })?;
-        Ok(Mixed { routed, after })
+    /// Runs a sublayer, and shows each token's row of each of its [`Taps::inputs`], with that tap's number. The pass
+    /// moves on only with [`Self::leave`], so that any experts can first be visited one at a time.
+    pub fn visit(&self, sublayer: usize, show: impl FnMut(usize, &[f32])) -> io::Result<Visit> {
+        self.run(Piece::Sublayer(sublayer), show)
     }
 
     /// Shows the input of an expert's second layer for each of the tokens that were routed there, with the token's
@@ -160,26 +170,28 @@ impl<'a> CalibrationPass<'a> {
         let mut compiled = self.compile(Piece::Expert { sublayer, expert })?;
         for tokens in routed.chunks(self.settings.max_step_tokens) {
             let rows = Vec::from_iter(tokens.iter().map(|&(token, _)| &self.stream[self.columns_of(token..token + 1)]));
-            let inner = compiled.run(&vec![0; tokens.len()], &rows.concat())?.inner;
-            inner.chunks(inner.len() / tokens.len()).zip(tokens).for_each(|(row, &(_, weight))| show(row, weight));
+            let mut weights = tokens.iter().map(|&(_, weight)| weight);
+            compiled.run(&vec![0; tokens.len()], &rows.concat(), |_, row| {
+                show(row, weights.next().expect("an expert has one tap"));
+            })?;
         }
         Ok(())
     }
 
-    /// Moves the pass beyond a sublayer with experts, given what [`Self::route`] returned for it.
-    pub fn leave(&mut self, mixed: Mixed) {
-        self.stream = mixed.after;
+    /// Moves the pass beyond the sublayer that it has visited.
+    pub fn leave(&mut self, visit: Visit) {
+        self.stream = visit.after;
     }
 
     /// After the last sublayer, this shows each token's input to the output layer.
     pub fn finish(self, mut show: impl FnMut(&[f32])) -> io::Result<()> {
-        self.run(Piece::FinalNorm, |normalised, _, _| show(normalised)).map(drop)
+        self.run(Piece::FinalNorm, |_, row| show(row)).map(drop)
     }
 }
 
-/// The result of a sublayer with experts.
-pub struct Mixed {
-    /// The tokens of each expert.
+/// The result of a sublayer.
+pub struct Visit {
+    /// The tokens of each expert. It is empty if there are no experts.
     pub routed: Vec<Routed>,
     after: Vec<f32>,
 }

@@ -16,7 +16,7 @@ mod tensor_file;
 use std::io;
 use std::path::Path;
 
-pub use calibration::{CalibrationPass, Mixed, Routed};
+pub use calibration::{CalibrationPass, Routed, Visit};
 use flowrig_checkpoint::files;
 use flowrig_program::Piece;
 use flowrig_spec::Role;
@@ -58,11 +58,11 @@ pub fn quantize(weights: &Weights, method: Method, folder: &Path, mut progress: 
     for layer in 0..weights.spec.layer_count() {
         let mut file = TensorFile::default();
         for (number, sublayer) in weights.spec.sublayers.iter().enumerate().filter(|(_, own)| own.layer == layer) {
-            let (own, _) = weights.piece(Piece::Sublayer(number));
+            let (own, taps) = weights.piece(Piece::Sublayer(number));
             sublayer::add_unquantized(&mut file, &own)?;
             match &mut calibrator {
                 None => sublayer::add_int8(&mut file, &own)?,
-                Some(calibrator) => calibrator.add_sublayer(&mut file, &own, number, &sublayer.body)?,
+                Some(calibrator) => calibrator.add_sublayer(&mut file, &own, &taps, number, &sublayer.body)?,
             }
         }
         write(file, layer + 1)?;

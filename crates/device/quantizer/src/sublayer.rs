@@ -2,10 +2,9 @@
 
 use std::io;
 
-use flowrig_program::LinearId;
-use flowrig_quant::Activation;
-use flowrig_spec::{Body, Role};
-use flowrig_weights::{LinearWeights, Weights};
+use flowrig_program::{Cut, Linear, LinearId, Mixture, Program, Tap, Taps};
+use flowrig_spec::Body;
+use flowrig_weights::Weights;
 
 use crate::calibration::CalibrationPass;
 use crate::floats::{Floats, not_finite};
@@ -18,45 +17,41 @@ use crate::tensor_file::{TensorFile, stored_name};
 /// sublayer that mixes positions, such as attention, and of a feed-forward network. Attention suffers more for its
 /// size.
 const SPARE_BITS: [f64; 2] = [0.6, 0.18];
-/// A relative error costs this many times more in a sublayer's first linear layer than in its last. The first computes
+/// A relative error costs this many times more in a sublayer's other linear layers than in its last. They compute
 /// two or three things, each of which passes its error on.
 const OPENING_SENSITIVITY: f64 = 2.0;
 
-/// Adds what stays in floats: norms, other small tensors and routers.
+/// Adds what stays in floats: norms, other small tensors, and linear layers such as routers.
 pub(crate) fn add_unquantized(file: &mut TensorFile, weights: &Weights) -> io::Result<()> {
     let program = &weights.program;
     for (name, shape) in program.small_tensors() {
         file.add_floats(stored_name(name, None), &shape, &weights.stored_values(name)?);
     }
-    for (id, linear) in program.linears.iter().enumerate().filter(|(_, linear)| linear.name.role == Role::Router) {
-        let (module, router) = (stored_name(linear.name, None), weights.linear(id));
-        file.add_floats(format!("{module}.weight"), &[router.outputs, router.inputs], &Floats::read(router)?.values);
-        file.add_bias(&module, router.bias()?);
+    for (id, linear) in program.linears.iter().enumerate().filter(|(_, linear)| linear.name.role.stays_in_floats()) {
+        let module = stored_name(linear.name, None);
+        file.add_matrix(&module, &Floats::read(weights.linear(id))?, weights.served_format(id, None));
+        file.add_bias(&module, weights.linear(id).bias()?);
     }
     Ok(())
 }
 
-/// A linear layer with the name of its module in the stored format.
-type Module<'a> = (String, &'a LinearWeights<'a>);
+/// Returns the linear layers that are quantized.
+fn quantized(program: &Program) -> impl Iterator<Item = LinearId> {
+    (0..program.linears.len()).filter(|&id| !program.linears[id].name.role.stays_in_floats())
+}
 
-/// Returns the sublayer's first and last linear layer. With experts, there is such a pair for each, and that of
-/// a shared expert comes last.
-fn pairs<'a>(weights: &'a Weights) -> Vec<[Module<'a>; 2]> {
-    let modules = |id: LinearId| {
-        let linear = &weights.program.linears[id];
-        let name = |expert| stored_name(linear.name, linear.experts.is_some().then_some(expert));
-        weights.experts(id).enumerate().map(move |(expert, layer)| (name(expert), layer))
-    };
-    let is_quantized = |&id: &LinearId| weights.program.linears[id].name.role != Role::Router;
-    let linears = Vec::from_iter((0..weights.program.linears.len()).filter(is_quantized));
-    let (pairs, []) = linears.as_chunks() else { unreachable!("a body declares its linear layers in pairs") };
-    pairs.iter().flat_map(|&[first, last]| modules(first).zip(modules(last))).map(Into::into).collect()
+/// Returns what the stored format calls a linear layer, or that of one expert if it has several.
+fn module_name(linear: &Linear, expert: usize) -> String {
+    stored_name(linear.name, linear.experts.is_some().then_some(expert))
 }
 
 pub(crate) fn add_int8(file: &mut TensorFile, weights: &Weights) -> io::Result<()> {
-    for (module, linear) in pairs(weights).into_iter().flatten() {
-        file.add_int8(&module, Floats::batches(linear)?)?;
-        file.add_bias(&module, linear.bias()?);
+    for id in quantized(&weights.program) {
+        for (expert, linear) in weights.experts(id).enumerate() {
+            let module = module_name(&weights.program.linears[id], expert);
+            file.add_int8(&module, Floats::batches(linear)?)?;
+            file.add_bias(&module, linear.bias()?);
+        }
     }
     Ok(())
 }
@@ -71,18 +66,24 @@ pub(crate) struct Calibrator<'a> {
     saved_bits: f64,
 }
 
+/// Linear layers that are rounded together, and share their spare bits: those of one expert, or all that belong to
+/// none.
+struct Group<'a> {
+    weights: &'a Weights<'a>,
+    /// This is zero if the layers belong to no expert.
+    expert: usize,
+    /// Each layer comes with the moments of its inputs.
+    layers: Vec<(LinearId, &'a Hessian)>,
+    /// Where ranks share out a layer's inputs, they keep this many together.
+    unit: usize,
+}
+
 /// A linear layer that is about to be rounded.
 struct Planned<'a> {
-    module: &'a str,
+    module: String,
     weights: Floats,
     hessian: &'a Hessian,
     plan: Plan,
-}
-
-impl<'a> Planned<'a> {
-    fn new(module: &'a str, weights: Floats, hessian: &'a Hessian, order: Vec<usize>, sensitivity: f64) -> Self {
-        Self { module, plan: Plan::new(&weights, hessian, order, sensitivity), weights, hessian }
-    }
 }
 
 impl<'a> Calibrator<'a> {
@@ -94,97 +95,89 @@ impl<'a> Calibrator<'a> {
         &mut self,
         file: &mut TensorFile,
         weights: &Weights,
+        taps: &Taps,
         number: usize,
         body: &Body,
     ) -> io::Result<()> {
-        let pairs = pairs(weights);
-        let last_pair = &pairs[pairs.len() - 1];
-        let [mut input, mut inner] = last_pair.each_ref().map(|(_, linear)| Moments::new(linear.inputs));
-        let mixed = match body {
-            Body::Experts(_, routing, _) => Some(self.pass.route(number, *routing, |first, shared_inner| {
-                input.add(first, 1.0);
-                shared_inner.into_iter().for_each(|row| inner.add(row, 1.0));
-            })?),
-            _ => {
-                self.pass.dense(number, |first, last| {
-                    input.add(first, 1.0);
-                    inner.add(last, 1.0);
-                })?;
-                None
-            }
+        let program = &weights.program;
+        let moments_of = |tap: &Tap| {
+            let is_needed = quantized(program).any(|id| tap.readers.contains(&id));
+            is_needed.then(|| Moments::new(program.buffers[tap.buffer].columns))
         };
-        // A step encodes its rows once for all experts, so they share one order, and the moments of all rows serve
-        // each.
-        let input = input.finish();
-        let order = self.order(&input, pairs[0][0].1.inputs, None);
-        file.add_order(&pairs[0][0].0, &order);
+        let mut moments = Vec::from_iter(taps.inputs.iter().map(moments_of));
+        let visit = self.pass.visit(number, |tap, row| moments[tap].iter_mut().for_each(|own| own.add(row, 1.0)))?;
+        let hessians = Vec::from_iter(moments.into_iter().map(|own| own.map(Moments::finish)));
+        let with_hessian = |id: LinearId| {
+            let tap = taps.inputs.iter().position(|tap| tap.readers.contains(&id));
+            (id, tap.and_then(|tap| hessians[tap].as_ref()).expect("each linear layer's input is tapped"))
+        };
         // Ranks share out the heads that read the same keys together, and other bodies by single channels.
         let unit = match body {
             Body::Attention(attention) => attention.output_size() / attention.kv_heads,
             Body::DeltaNet(net) => net.output_size() / net.key_heads,
             _ => 1,
         };
-        let Some(mixed) = mixed else { return self.add_pair(file, &pairs[0], (&input, &order), &inner.finish(), unit) };
-        if let Body::Experts(_, _, Some(_)) = body {
-            file.add_order(&last_pair[0].0, &order);
-            self.add_pair(file, last_pair, (&input, &order), &inner.finish(), unit)?;
-        }
-        for (expert, (pair, routed)) in pairs.iter().zip(&mixed.routed).enumerate() {
-            let mut inner = Moments::new(pair[1].1.inputs);
+        let layers = quantized(program).filter(|&id| program.linears[id].experts.is_none()).map(with_hessian).collect();
+        self.add_group(file, &Group { weights, expert: 0, layers, unit })?;
+        for (expert, routed) in visit.routed.iter().enumerate() {
+            let &Mixture { gate_up, down, .. } = program.mixtures.last().expect("it has routed tokens");
+            let mut inner = Moments::new(program.linears[down].whole_inputs);
             self.pass.expert(number, expert, routed, |row, weight| inner.add(row, weight))?;
-            self.add_pair(file, pair, (&input, &order), &inner.finish(), unit)?;
+            // A step encodes its rows once for all experts, so they share one order, and the moments of all rows serve
+            // each.
+            let inner = inner.finish();
+            let layers = vec![with_hessian(gate_up), (down, &inner)];
+            self.add_group(file, &Group { weights, expert, layers, unit })?;
         }
-        self.pass.leave(mixed);
+        self.pass.leave(visit);
         Ok(())
     }
 
-    /// Returns the order to store a layer's inputs in. If ranks can share those out, each `unit` of them must stay
-    /// together.
-    fn order(&self, hessian: &Hessian, inputs: usize, unit: Option<usize>) -> Vec<usize> {
-        let slice_len = unit.map_or(inputs, |unit| plan::slice_len(inputs, unit));
+    /// Returns the order to store the inputs of one of a group's layers in.
+    fn order(&self, group: &Group, id: LinearId) -> Vec<usize> {
+        let Linear { whole_inputs: inputs, ref cut, .. } = group.weights.program.linears[id];
+        let (_, hessian) = group.layers.iter().find(|(own, _)| *own == id).expect("the layer is in the group");
+        let slice_len = if matches!(cut, Cut::Inputs { .. }) { plan::slice_len(inputs, group.unit) } else { inputs };
         plan::order(hessian, inputs, if self.techniques.reordering { slice_len } else { 1 })
     }
 
-    /// Rounds a first and a last layer, given the moments and the order of the first's inputs, and the moments of the
-    /// last's.
-    fn add_pair(
-        &mut self,
-        file: &mut TensorFile,
-        [(first_module, first), (last_module, last)]: &[Module; 2],
-        (input, order): (&Hessian, &[usize]),
-        inner: &Hessian,
-        unit: usize,
-    ) -> io::Result<()> {
-        let inner_order = self.order(inner, last.inputs, Some(unit));
-        let mut first_weights = Floats::read(first)?;
-        let mut first_bias = first.bias()?;
-        let is_gated = matches!(first.activation, Activation::Gated(_));
-        if is_gated {
-            // The last layer's order then costs nothing when the model runs, since the first writes its outputs in it.
-            let rows = || [0, last.inputs].into_iter().flat_map(|half| inner_order.iter().map(move |row| half + row));
-            let values = &first_weights.values;
-            first_weights.values =
-                Vec::from_iter(rows().map(|row| &values[row * first.inputs..][..first.inputs])).concat();
-            first_bias = first_bias.map(|bias| rows().map(|row| bias[row]).collect());
-        } else {
-            file.add_order(last_module, &inner_order);
+    fn add_group(&mut self, file: &mut TensorFile, group: &Group) -> io::Result<()> {
+        let linears = &group.weights.program.linears;
+        let next_of = |id: LinearId| if let Cut::Feeds { next, .. } = linears[id].cut { Some(next) } else { None };
+        let fed = Vec::from_iter(group.layers.iter().filter_map(|&(id, _)| next_of(id)));
+        let mut all = Vec::new();
+        for &(id, hessian) in &group.layers {
+            let module = module_name(&linears[id], group.expert);
+            let linear = group.weights.experts(id).nth(group.expert).expect("a piece holds all experts");
+            let mut weights = Floats::read(linear)?;
+            let mut bias = linear.bias()?;
+            if let Some(next) = next_of(id) {
+                // The next layer's order costs nothing when the model runs, since this one writes its outputs in it.
+                let order = self.order(group, next);
+                let firsts = (0..linear.row_count()).step_by(linear.outputs);
+                let rows = Vec::from_iter(firsts.flat_map(|first| order.iter().map(move |row| first + row)));
+                let row_of = |row: &usize| &weights.values[row * linear.inputs..][..linear.inputs];
+                weights.values = Vec::from_iter(rows.iter().map(row_of)).concat();
+                bias = bias.map(|bias| rows.iter().map(|&row| bias[row]).collect());
+            }
+            let order = self.order(group, id);
+            if group.expert == 0 && !fed.contains(&id) {
+                file.add_order(&module, &order);
+            }
+            file.add_bias(&module, bias);
+            let sensitivity = if matches!(linears[id].cut, Cut::Inputs { .. }) { 1.0 } else { OPENING_SENSITIVITY };
+            all.push(Planned { module, plan: Plan::new(&weights, hessian, order, sensitivity), weights, hessian });
         }
-        file.add_bias(first_module, first_bias);
-        file.add_bias(last_module, last.bias()?);
-
-        let mut pair = [
-            Planned::new(first_module, first_weights, input, order.into(), OPENING_SENSITIVITY),
-            Planned::new(last_module, Floats::read(last)?, inner, inner_order, 1.0),
-        ];
-        if self.techniques.outliers {
-            let kind = usize::from(is_gated);
-            let weights: usize = pair.iter().map(|planned| planned.plan.weights()).sum();
+        if self.techniques.outliers && !all.is_empty() {
+            let kind = usize::from(!fed.is_empty());
+            let mut plans = Vec::from_iter(all.iter_mut().map(|planned| &mut planned.plan));
+            let weights: usize = plans.iter().map(|plan| plan.weights()).sum();
             self.unspent_bits[kind] += (SPARE_BITS[kind] + self.saved_bits) * weights as f64;
-            plan::widen(&mut pair.each_mut().map(|planned| &mut planned.plan), &mut self.unspent_bits[kind]);
+            plan::widen(&mut plans, &mut self.unspent_bits[kind]);
         }
-        for Planned { module, weights, hessian, plan } in pair {
-            let rows = gptq::quantize(&weights, hessian, &plan, self.techniques).ok_or_else(|| not_finite(module))?;
-            file.add_groups(module, &rows, &plan.bits, self.techniques.levels());
+        for Planned { module, weights, hessian, plan } in all {
+            let rows = gptq::quantize(&weights, hessian, &plan, self.techniques).ok_or_else(|| not_finite(&module))?;
+            file.add_groups(&module, &rows, &plan.bits, self.techniques.levels());
         }
         Ok(())
     }

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use flowrig_program::Name;
 use flowrig_quant::groups::{BLOCK, Row, UNIT};
-use flowrig_quant::{int8, stored};
+use flowrig_quant::{FloatFormat, WeightFormat, int8, stored};
 use flowrig_spec::{ExpertNames, Role, STORED_NAMES};
-use half::bf16;
+use half::{bf16, f16};
 use rayon::prelude::*;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -39,6 +39,18 @@ impl TensorFile {
 
     pub fn add_floats(&mut self, name: String, shape: &[usize], values: &[f32]) {
         self.0.push((name, Dtype::F32, shape.into(), values.iter().flat_map(|value| value.to_le_bytes()).collect()));
+    }
+
+    /// Adds the weights of a layer that is served in floats. They keep their 16 bits if that is what it is served in.
+    pub fn add_matrix(&mut self, module: &str, weights: &Floats, served: WeightFormat) {
+        let name = format!("{module}.weight");
+        let shape = [weights.rows(), weights.inputs];
+        let (dtype, encode): (Dtype, fn(f32) -> [u8; 2]) = match served {
+            WeightFormat::Float(FloatFormat::Bf16) => (Dtype::BF16, |value| bf16::from_f32(value).to_le_bytes()),
+            WeightFormat::Float(FloatFormat::F16) => (Dtype::F16, |value| f16::from_f32(value).to_le_bytes()),
+            _ => return self.add_floats(name, &shape, &weights.values),
+        };
+        self.0.push((name, dtype, shape.into(), weights.values.iter().copied().flat_map(encode).collect()));
     }
 
     pub fn add_bias(&mut self, module: &str, bias: Option<Vec<f32>>) {

@@ -30,8 +30,6 @@ pub(crate) enum Purpose {
     /// This rank's term of a sum over the ranks.
     Term,
     Logits,
-    /// A copy, for the calibration pass to read, of values that a fused operation would not store.
-    Tap,
 }
 
 pub(crate) struct Builder<'a> {
@@ -144,10 +142,7 @@ impl<'a> Builder<'a> {
         Linear { name, whole_inputs, modules, activation: Activation::None, has_bias, experts: None, cut: Cut::Whole }
     }
 
-    pub fn linear(&mut self, mut linear: Linear) -> LinearId {
-        if linear.inputs() == linear.whole_inputs && linear.outputs() == linear.whole_outputs() {
-            linear.cut = Cut::Whole;
-        }
+    pub fn linear(&mut self, linear: Linear) -> LinearId {
         declare(&mut self.program.linears, linear)
     }
 

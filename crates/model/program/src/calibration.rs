@@ -6,9 +6,10 @@
 use flowrig_spec::{Body, ModelSpec};
 
 use crate::builder::{Builder, Purpose};
-use crate::ids::BufferId;
-use crate::operation::{Normalise, Operation};
+use crate::ids::{BufferId, LinearId, NormId};
+use crate::operation::Operation;
 use crate::program::Program;
+use crate::residual::Source;
 
 /// A piece of a model that can run by itself.
 #[derive(Clone, Copy, Debug)]
@@ -23,59 +24,83 @@ pub enum Piece {
     FinalNorm,
 }
 
-/// The buffers of a piece's program that the calibration pass writes and reads.
-#[derive(Clone, Copy, Debug)]
+/// What the calibration pass writes and reads of a piece's program.
+#[derive(Clone, Debug)]
 pub struct Taps {
     /// The residual stream, which the program reads and updates.
     pub residual: BufferId,
-    /// The program adds the input of the piece's first linear layer to this buffer.
-    pub normalised: BufferId,
-    /// The input of its last linear layer. For a mixture, this has the router's scores instead.
-    pub inner: BufferId,
-    /// The input of the last linear layer of a mixture's shared expert.
-    pub shared_inner: Option<BufferId>,
+    /// The inputs of the piece's linear layers, in the order in which they run. For an expert there is only the input
+    /// of its second layer, and for the final norm only that of the output layer.
+    pub inputs: Vec<Tap>,
+    /// The router's scores, if the piece has a mixture of experts.
+    pub scores: Option<Tap>,
+}
+
+/// Some values that exist at one point of a piece's program.
+#[derive(Clone, Debug)]
+pub struct Tap {
+    /// The buffer holds them once this many operations have run. A later operation may overwrite it.
+    pub after: usize,
+    pub buffer: BufferId,
+    /// Operations apply their input's norm without keeping the result, so the pass has to apply it too.
+    pub norm: Option<NormId>,
+    /// The linear layers that take these values.
+    pub readers: Vec<LinearId>,
 }
 
 impl Program {
-    /// Returns a program whose forward section computes only `piece`, with a single block table.
+    /// Returns a program whose forward section computes only `piece`, with a single block table. Its linear layers are
+    /// whole, but their cuts say how ranks would share them out.
     pub fn lower_piece(spec: &ModelSpec, piece: Piece) -> (Self, Taps) {
         let shard = spec.whole();
         let mut builder = Builder::new(spec, &shard);
         builder.program.windows = vec![None];
         builder.tables.values_mut().for_each(|table| *table = 0);
         let residual = builder.hidden(Purpose::Residual);
-        let normalised = builder.hidden(Purpose::Tap);
-        let mut inner = residual;
-        let mut shared_inner = None;
-        match piece {
-            Piece::Embeddings => _ = builder.embed(),
-            Piece::FinalNorm => _ = builder.final_norm(),
-            Piece::Sublayer(index) => match builder.open(index, &shard.shares[index].1) {
-                Some(closing) => {
-                    inner = closing.input;
+        let mut taps = Taps { residual, inputs: Vec::new(), scores: None };
+        let result = match piece {
+            Piece::Embeddings => {
+                builder.embed();
+                None
+            }
+            Piece::FinalNorm => Some(Source { buffer: residual, norm: Some(builder.final_norm()) }),
+            Piece::Sublayer(index) => {
+                if let Some(closing) = builder.open(index, &shard.shares[index].1) {
                     builder.close(closing, false);
                 }
-                None => {
-                    for operation in &builder.program.forward {
-                        match operation {
-                            Operation::Experts(experts) => inner = experts.scores,
-                            Operation::Gate(gate) => shared_inner = Some(gate.values),
-                            _ => {}
-                        }
-                    }
-                }
-            },
+                taps.follow(&builder.program);
+                None
+            }
             Piece::Expert { sublayer, expert } => {
                 let Body::Experts(network, ..) = &spec.sublayers[sublayer].body else { panic!("it has no experts") };
                 builder.layer = Some(spec.sublayers[sublayer].layer);
-                (inner, _) = builder.feed_forward(network, &(0..network.size), Some(expert));
+                let (buffer, _) = builder.feed_forward(network, &(0..network.size), Some(expert));
+                Some(Source { buffer, norm: None })
+            }
+        };
+        let after = builder.program.forward.len();
+        taps.inputs.extend(result.map(|Source { buffer, norm }| Tap { after, buffer, norm, readers: Vec::new() }));
+        (builder.program, taps)
+    }
+}
+
+impl Taps {
+    /// Taps the input of each operation of `program` that has a linear layer.
+    fn follow(&mut self, program: &Program) {
+        for (after, operation) in program.forward.iter().enumerate() {
+            let (buffer, norm, linear) = match operation {
+                Operation::Project(project) => (project.input, project.norm, project.linear),
+                Operation::Experts(experts) => {
+                    self.scores = Some(Tap { after, buffer: experts.scores, norm: None, readers: Vec::new() });
+                    (experts.input, Some(experts.norm), program.mixtures[experts.mixture].gate_up)
+                }
+                _ => continue,
+            };
+            // A buffer may hold other values by now, but a norm is only ever applied to the same ones.
+            match self.inputs.iter_mut().find(|tap| norm.is_some() && tap.norm == norm) {
+                Some(tap) => tap.readers.push(linear),
+                None => self.inputs.push(Tap { after, buffer, norm, readers: vec![linear] }),
             }
         }
-        let mut program = builder.program;
-        // A piece declares the norm of its input first. Its projection applies that norm without keeping the result.
-        if !program.norms.is_empty() {
-            program.forward.insert(0, Operation::Normalise(Normalise { input: residual, norm: 0, output: normalised }));
-        }
-        (program, Taps { residual, normalised, inner, shared_inner })
     }
 }

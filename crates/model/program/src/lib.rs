@@ -23,7 +23,7 @@ mod tests;
 
 pub use attention::{Attend, Index, KeysAndValues, ProjectHeads, Selection};
 pub use block_tables::BlockTables;
-pub use calibration::{Piece, Taps};
+pub use calibration::{Piece, Tap, Taps};
 pub use cost::{AttentionCost, Cost, LinearCost};
 pub use disk_table::{DiskTable, RowIds};
 pub use ids::*;

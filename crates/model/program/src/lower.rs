@@ -58,6 +58,11 @@ impl Program {
             }
             builder.logits(output_layer);
         }
+        for linear in &mut builder.program.linears {
+            if linear.inputs() == linear.whole_inputs && linear.outputs() == linear.whole_outputs() {
+                linear.cut = Cut::Whole;
+            }
+        }
         builder.program
     }
 }

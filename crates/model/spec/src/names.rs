@@ -38,6 +38,13 @@ pub enum Role {
     FeedForwardOutputNorm,
 }
 
+impl Role {
+    /// Whether a linear layer with this role is left out when a model's weights are quantized.
+    pub fn stays_in_floats(self) -> bool {
+        self == Router
+    }
+}
+
 /// Each role has one name, or several if a linear layer stacks several modules. A linear layer is named by its module,
 /// without `.weight` or `.bias`, and any other parameter by its tensor.
 pub(crate) type NameTable = &'static [(Role, &'static [&'static str])];

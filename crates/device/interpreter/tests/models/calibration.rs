@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use flowrig_interpreter::agreement::Distance;
+use flowrig_program::Piece;
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_quantizer::{CalibrationPass, Routed};
 use flowrig_scheduler::Request;
-use flowrig_spec::{Body, Role, Routing};
+use flowrig_spec::{Role, Routing};
 use flowrig_weights::{LinearWeights, Rows, Weights};
 
 use crate::fixtures::{Model, families};
@@ -49,17 +50,20 @@ fn calibrate(weights: &Weights, texts: Vec<Vec<u32>>) -> (Vec<Mixture>, Vec<Vec<
     let mut pass = CalibrationPass::new(cpu.as_ref(), weights, texts).unwrap();
     let mut mixtures = Vec::new();
     for (index, sublayer) in weights.spec.sublayers.iter().enumerate() {
-        let Body::Experts(_, routing, _) = sublayer.body else {
-            pass.dense(index, |_, _| {}).unwrap();
-            continue;
-        };
+        let (piece, taps) = weights.piece(Piece::Sublayer(index));
+        let is_router = |&id: &usize| piece.program.linears[id].name.role == Role::Router;
+        let router_tap = taps.inputs.iter().position(|tap| tap.readers.iter().any(is_router));
         let mut inputs = Vec::new();
-        let mixed = pass.route(index, routing, |input, _| inputs.push(input.to_vec())).unwrap();
-        for (expert, tokens) in mixed.routed.iter().enumerate() {
+        let visit =
+            pass.visit(index, |tap, row| inputs.extend((Some(tap) == router_tap).then(|| row.to_vec()))).unwrap();
+        for (expert, tokens) in visit.routed.iter().enumerate() {
             pass.expert(index, expert, tokens, |_, _| {}).unwrap();
         }
-        mixtures.push(Mixture { layer: sublayer.layer, routing, inputs, routed: mixed.routed.clone() });
-        pass.leave(mixed);
+        if let Some(mixture) = piece.program.mixtures.last() {
+            let routed = visit.routed.clone();
+            mixtures.push(Mixture { layer: sublayer.layer, routing: mixture.routing, inputs, routed });
+        }
+        pass.leave(visit);
     }
     let mut outputs = Vec::new();
     pass.finish(|row| outputs.push(row.to_vec())).unwrap();
