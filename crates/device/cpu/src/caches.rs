@@ -3,8 +3,8 @@
 use std::io;
 
 use flowrig_device::{CacheSettings, CacheSize};
-use flowrig_kernels::{HeadShape, Kernels, KvCache, KvLayout, MAX_HEAD_SIZE, Matrix};
-use flowrig_program::{Operation, PagedCache, Program};
+use flowrig_kernels::{HeadKind, HeadShape, Kernels, KvCache, KvLayout, MAX_HEAD_SIZE, Matrix};
+use flowrig_program::{Attend, Operation, PagedCache, Program};
 use flowrig_step::CacheEntry;
 
 pub(crate) struct Caches {
@@ -15,6 +15,14 @@ pub(crate) struct Caches {
     pub states: Matrix,
 }
 
+fn kind_of(attend: &Attend) -> HeadKind {
+    match attend {
+        Attend { is_latent: true, .. } => HeadKind::Latent,
+        Attend { selection: Some(_), .. } => HeadKind::Sparse,
+        _ => HeadKind::Dense,
+    }
+}
+
 impl Caches {
     /// Lays out a block. This comes before any weight is loaded, so that heads which the kernels cannot take are
     /// refused early.
@@ -23,18 +31,19 @@ impl Caches {
         for (cache, &PagedCache { table, kv_heads, key_head_size, value_head_size }) in
             program.paged_caches.iter().enumerate()
         {
-            let heads = program.device_operations().find_map(|operation| match operation {
-                Operation::Attend(attend) if attend.cache == cache => Some(attend.heads),
+            let reader = program.device_operations().find_map(|operation| match operation {
+                Operation::Attend(attend) if attend.cache == cache => Some((attend.heads, kind_of(attend))),
+                Operation::Index(index) if index.cache == cache => Some((index.heads, HeadKind::Sparse)),
                 _ => None,
             });
-            let heads = heads.expect("some operation attends to each paged cache");
+            let (heads, kind) = reader.expect("some operation reads each paged cache");
             let size = key_head_size.max(value_head_size);
             if size > MAX_HEAD_SIZE {
                 return Err(io::Error::other(format!(
                     "`head_dim` is {size}; use a model with at most {MAX_HEAD_SIZE}"
                 )));
             }
-            shapes.push((HeadShape { heads, kv_heads, head_size: key_head_size, value_head_size }, table));
+            shapes.push((HeadShape { heads, kv_heads, head_size: key_head_size, value_head_size, kind }, table));
         }
         Ok(KvLayout::new(settings.format, settings.block_size, shapes))
     }

@@ -7,11 +7,14 @@ use std::sync::Arc;
 use flowrig_device::sampling::{self, VectorMath};
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Submission, phase_of};
 use flowrig_kernels::{
-    self as kernels, AttentionPlan, Convolution, DeltaNet, Isa, Kernels, Matrix, Scoring, SequenceRows, StateRows,
+    self as kernels, AttentionPlan, Convolution, DeltaNet, Isa, Kernels, Matrix, SequenceRows, StateRows,
 };
-use flowrig_program::{Attend, BufferId, Convolve, Embed, Gate, Normalise, Operation, Program, Project, Scan, Store};
+use flowrig_program::{
+    BufferId, Convolve, Embed, Gate, Normalise, Operation, Program, Project, ProjectHeads, Scan, Store,
+};
 use flowrig_step::{CacheEntry, NotFinite, Query, Span};
 
+use crate::attention::Attention;
 use crate::caches::Caches;
 use crate::parameters::Parameters;
 
@@ -61,23 +64,17 @@ impl CpuExecutable {
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
                 kernels.add_normalised(input, rows, &parameters.norms[norm], output);
             }
-            Operation::Attend(ref attend @ Attend { queries: qkv, cache, output, .. }) => {
-                let (rotations, norms) = attend
-                    .plain(&self.program.paged_caches[attend.cache])
-                    .expect("the device has only plain attention");
-                let scoring = Scoring {
-                    layer: cache,
-                    head_norms: norms.map(|norms| norms.map(|norm| &parameters.norms[norm])),
-                    scale: attend.score_scale,
-                    cap: attend.score_cap,
-                    window: attend.window,
-                    sinks: attend.sinks.map(|sinks| &parameters.vectors[sinks][..]),
-                };
-                let plan = &attention[self.program.paged_caches[cache].table];
-                let mut attended = buffers[output].take();
-                let rotations = rotations.map(|buffer| &buffers[buffer]);
-                kernels.attend(plan, &mut caches.paged, scoring, &buffers[qkv], rotations, &mut attended);
-                buffers[output] = attended;
+            Operation::Attend(ref attend) => {
+                let plan = &attention[self.program.paged_caches[attend.cache].table];
+                Attention { kernels, buffers, parameters, cache: &mut caches.paged, plan }.attend(attend);
+            }
+            Operation::Index(ref index) => {
+                let plan = &attention[self.program.paged_caches[index.cache].table];
+                Attention { kernels, buffers, parameters, cache: &mut caches.paged, plan }.index(index);
+            }
+            Operation::ProjectHeads(ProjectHeads { input, passed, linear, output, .. }) => {
+                let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
+                kernels.project_heads(input, rows, passed, parameters.head_linears(linear), output);
             }
             Operation::Convolve(Convolve { input, filters, bias, width, state, output }) => {
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
@@ -115,7 +112,6 @@ impl CpuExecutable {
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
                 rows.zip(selected).for_each(|(row, &from)| output.copy_row(row, input, from));
             }
-            Operation::Index(_) | Operation::ProjectHeads(_) => unimplemented!("sparse and latent attention"),
             Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! This crate maps a program's operations to the kernels, and knows nothing of scheduling or of model families.
 
+mod attention;
 mod backend;
 mod caches;
 mod compile;

@@ -1,10 +1,11 @@
 //! A program's parameters, packed into the layouts that the kernels read.
 
+use std::collections::HashMap;
 use std::io;
 
 use flowrig_device::ExpertCounter;
-use flowrig_kernels::{Choice, Expert, Kernels, Linear, LinearSource, Norm, ReadRows};
-use flowrig_program::{Experts, Mixture, Program};
+use flowrig_kernels::{Choice, Expert, HeadLinears, Kernels, Linear, LinearSource, Norm, ReadRows};
+use flowrig_program::{Experts, Mixture, Operation, Program, ProjectHeads};
 use flowrig_quant::WeightFormat;
 use flowrig_weights::{LinearWeights, Rows, Weights};
 
@@ -12,8 +13,9 @@ use crate::mixture::CpuMixture;
 
 /// Each list is in the order of the program's list of the same name.
 pub struct Parameters {
-    /// The layers of a mixture are `None` here, since `mixtures` has them.
+    /// The layers of a mixture are `None` here, since `mixtures` has them, and so are those in `head_linears`.
     linears: Vec<Option<Linear>>,
+    head_linears: HashMap<usize, HeadLinears>,
     mixtures: Vec<(Choice, Vec<Expert>)>,
     pub(crate) counters: Vec<ExpertCounter>,
     pub(crate) norms: Vec<Norm>,
@@ -23,6 +25,13 @@ pub struct Parameters {
 impl Parameters {
     pub(crate) fn load(kernels: &mut Kernels, weights: &Weights, wanted: Option<WeightFormat>) -> io::Result<Self> {
         let program = &weights.program;
+        let mut head_linears = HashMap::new();
+        for operation in program.device_operations() {
+            if let &Operation::ProjectHeads(ProjectHeads { linear, heads, .. }) = operation {
+                let format = weights.served_format(linear, wanted);
+                head_linears.insert(linear, pack_heads(kernels, weights.linear(linear), heads, format)?);
+            }
+        }
         let mut pack = |id, linear| pack(kernels, linear, weights.served_format(id, wanted));
         let mut mixtures = Vec::new();
         for &Mixture { gate_up, down, routing, .. } in &program.mixtures {
@@ -32,17 +41,18 @@ impl Parameters {
             mixtures.push((choice, experts));
         }
         let is_dense = |id| program.mixtures.iter().all(|mixture| id != mixture.gate_up && id != mixture.down);
-        let linear = |id| is_dense(id).then(|| pack(id, weights.linear(id))).transpose();
+        let linear =
+            |id| (is_dense(id) && !head_linears.contains_key(&id)).then(|| pack(id, weights.linear(id))).transpose();
         let linears = (0..program.linears.len()).map(linear).collect::<io::Result<_>>()?;
         let gains = (0..program.norms.len()).map(|id| weights.gains(id)).collect::<io::Result<_>>()?;
         let vectors = (0..program.vectors.len()).map(|id| weights.vector(id)).collect::<io::Result<_>>()?;
-        Ok(Self { linears, mixtures, ..Self::without_linears(program, gains, vectors) })
+        Ok(Self { linears, head_linears, mixtures, ..Self::without_linears(program, gains, vectors) })
     }
 
     pub(crate) fn without_linears(program: &Program, gains: Vec<Vec<f32>>, vectors: Vec<Vec<f32>>) -> Self {
         let norms = gains.into_iter().zip(&program.norms).map(|(gains, norm)| Norm::new(gains, norm.epsilon)).collect();
         let counters = ExpertCounter::for_mixtures(program);
-        Self { linears: Vec::new(), mixtures: Vec::new(), counters, norms, vectors }
+        Self { linears: Vec::new(), head_linears: HashMap::new(), mixtures: Vec::new(), counters, norms, vectors }
     }
 
     pub fn mixture(&self, operation: &Experts) -> CpuMixture<'_> {
@@ -55,20 +65,39 @@ impl Parameters {
         }
     }
 
+    pub(crate) fn head_linears(&self, id: usize) -> &HeadLinears {
+        &self.head_linears[&id]
+    }
+
     pub(crate) fn linear(&self, id: usize) -> &Linear {
         self.linears[id].as_ref().expect("only the experts' operation uses the layers of a mixture")
     }
 }
 
-fn pack(kernels: &mut Kernels, weights: &LinearWeights, format: WeightFormat) -> io::Result<Linear> {
-    fn source<'a, E>(
-        weights: &LinearWeights,
-        read_rows: &'a ReadRows<'a, E>,
-        bias: Option<&'a [f32]>,
-    ) -> LinearSource<'a, E> {
-        let &LinearWeights { inputs, outputs, activation, .. } = weights;
-        LinearSource { inputs, outputs, activation, read_rows, bias }
+fn source<'a, E>(
+    weights: &LinearWeights,
+    read_rows: &'a ReadRows<'a, E>,
+    bias: Option<&'a [f32]>,
+) -> LinearSource<'a, E> {
+    let &LinearWeights { inputs, outputs, activation, .. } = weights;
+    LinearSource { inputs, outputs, activation, read_rows, bias }
+}
+
+fn pack_heads(
+    kernels: &mut Kernels,
+    weights: &LinearWeights,
+    heads: usize,
+    format: WeightFormat,
+) -> io::Result<HeadLinears> {
+    match (format, weights.rows(format)?) {
+        (WeightFormat::Float(format), Rows::Floats(read)) => {
+            kernels.pack_heads(&source(weights, &read, None), heads, format)
+        }
+        _ => unreachable!("the matrices of heads are served in floats"),
     }
+}
+
+fn pack(kernels: &mut Kernels, weights: &LinearWeights, format: WeightFormat) -> io::Result<Linear> {
     let bias = weights.bias()?;
     match weights.rows(format)? {
         Rows::Floats(read) => kernels.pack(&source(weights, &read, bias.as_deref()), format),

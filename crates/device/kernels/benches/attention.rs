@@ -4,11 +4,14 @@ use std::io::Result;
 use std::ops::Range;
 use std::time::Instant;
 
-use flowrig_kernels::{AttentionPlan, HeadShape, Isa, Kernels, KvLayout, Scoring, SequenceRows};
+use flowrig_kernels::{
+    AttentionPlan, HeadKind, HeadShape, Isa, Kernels, KeysAndValues, KvLayout, Scoring, SequenceRows,
+};
 use flowrig_quant::{CacheFormat, FloatFormat};
 
 // SmolLM2-360M's.
-const SHAPE: HeadShape = HeadShape { heads: 15, kv_heads: 5, head_size: 64, value_head_size: 64 };
+const SHAPE: HeadShape =
+    HeadShape { heads: 15, kv_heads: 5, head_size: 64, value_head_size: 64, kind: HeadKind::Dense };
 const LAYERS: usize = 32;
 const BLOCK_SIZE: usize = 16;
 const BLOCKS: usize = 768;
@@ -32,9 +35,21 @@ fn main() -> Result<()> {
     let (rotations, mut output) = (kernels.matrix(MAX_ROWS, head_size)?, kernels.matrix(MAX_ROWS, heads * head_size)?);
     let mut attend = |tables: &[Vec<u32>], positions: &Range<usize>, layer| {
         let rows = tables.iter().map(|blocks| SequenceRows { positions: positions.clone(), blocks, first_block: 0 });
-        let scoring = Scoring { layer, head_norms: None, scale: 1.0, cap: None, window: None, sinks: None };
+        let scoring =
+            Scoring { layer, query_norm: None, scale: 1.0, cap: None, window: None, selection: None, sinks: None };
         let (plan, start) = (AttentionPlan::new(BLOCK_SIZE, 0, threads, rows), Instant::now());
-        kernels.attend(&plan, &mut cache, scoring, &qkv, [&rotations; 2], &mut output);
+        let (first_key, first_value) = (heads * head_size, (heads + kv_heads) * head_size);
+        let new = KeysAndValues {
+            layer,
+            matrix: &qkv,
+            first_key,
+            first_value,
+            key_norm: None,
+            value_norm: None,
+            rotations: &rotations,
+        };
+        kernels.store_kv(&plan, &mut cache, &new);
+        kernels.attend(&plan, &cache, scoring, &qkv, &rotations, &mut output);
         start.elapsed().as_secs_f64()
     };
     // Pages that were never written would all be the same one.

@@ -29,10 +29,13 @@ mod sum;
 mod tile;
 mod topology;
 
-pub use attention::{AttentionPlan, HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS, Scoring, SequenceRows};
+pub use attention::{
+    AttentionPlan, Budget, HeadKind, HeadShape, Indexer, KeysAndValues, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS,
+    Scoring, Selection, SequenceRows,
+};
 pub use convolution::{Convolution, StateRows};
 pub use isa::Isa;
-pub use linear::{Choice, Expert, Linear, LinearSource, Pick, ReadRows, Routes, Store};
+pub use linear::{Choice, Expert, HeadLinears, Linear, LinearSource, Pick, ReadRows, Routes, Store};
 pub use matrix::Matrix;
 pub use norm::Norm;
 pub use peak::Peaks;
@@ -48,6 +51,7 @@ pub struct Kernels {
     cache_bytes: usize,
     arena: memory::Arena,
     inputs: linear::EncodedRows,
+    index_scores: memory::Scratch,
 }
 
 impl Kernels {
@@ -68,7 +72,14 @@ impl Kernels {
     }
 
     fn on(isa: Isa, pool: pool::Pool, cache_bytes: usize) -> Self {
-        Self { isa, arena: memory::Arena::on(pool.nodes()), pool, cache_bytes, inputs: Default::default() }
+        Self {
+            isa,
+            arena: memory::Arena::on(pool.nodes()),
+            pool,
+            cache_bytes,
+            inputs: Default::default(),
+            index_scores: Default::default(),
+        }
     }
 
     pub fn threads(&self) -> usize {

@@ -3,7 +3,8 @@
 //! A block is contiguous across the layers of one block table, so memory becomes resident only as blocks are first
 //! used. Within a block, each layer and KV head has one *slab* for every 16 positions. A slab holds the keys and then
 //! the values, each in the order in which its product loads them: a vector of keys has one channel of several
-//! positions, and a vector of values has several channels of one position.
+//! positions, and a vector of values has several channels of one position. Slabs of sparse and latent layers have the same
+//! size, but the order that `rows` describes.
 
 use std::ops::Range;
 
@@ -25,13 +26,33 @@ const _: () = assert!(HEAD_MULTIPLE.is_multiple_of(MAX_LANES));
 pub struct HeadShape {
     pub heads: usize,
     pub kv_heads: usize,
-    /// The number of channels in a head of the queries or the keys.
+    /// The number of channels in a head of the keys, and of the queries unless the heads are latent.
     pub head_size: usize,
     /// The number of channels in a head of the values, and so of the output.
     pub value_head_size: usize,
+    pub kind: HeadKind,
+}
+
+/// How a layer's cache is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeadKind {
+    /// Runs of positions are multiplied straight from their slabs.
+    Dense,
+    /// Scattered positions are read, as by sparse attention and its indexer.
+    Sparse,
+    /// A query is multiplied with the key and the value together. The positions may be scattered too.
+    Latent,
 }
 
 impl HeadShape {
+    pub(super) fn query_size(self) -> usize {
+        self.head_size + if self.kind == HeadKind::Latent { self.value_head_size } else { 0 }
+    }
+
+    pub(super) fn key_bytes(self, format: CacheFormat) -> usize {
+        format.head_bytes(self.head_size)
+    }
+
     /// Returns the number of query heads for each KV head.
     pub(super) fn group(self) -> usize {
         self.heads / self.kv_heads
@@ -75,7 +96,7 @@ impl KvLayout {
             assert!(shape.head_size.max(shape.value_head_size) <= MAX_HEAD_SIZE);
             assert!(shape.heads.is_multiple_of(shape.kv_heads));
             table_bytes.resize(table_bytes.len().max(table + 1), 0);
-            let key_bytes = SLAB_TOKENS * format.head_bytes(shape.head_size);
+            let key_bytes = SLAB_TOKENS * shape.key_bytes(format);
             let slab_bytes = key_bytes + SLAB_TOKENS * format.head_bytes(shape.value_head_size);
             layers.push(Layer { shape, first_byte: table_bytes[table], key_bytes, slab_bytes });
             table_bytes[table] += shape.kv_heads * block_size / SLAB_TOKENS * slab_bytes;
@@ -111,6 +132,15 @@ impl KvLayout {
         let block = table.blocks[position / self.block_size - table.first] as usize;
         let start = (block * self.block_bytes + first_byte + slab_in_layer * slab_bytes) / size_of::<Element>();
         start..start + slab_bytes / size_of::<Element>()
+    }
+
+    /// Returns the bytes with the key and the value at `position` of a sequence, in a layer that is not dense.
+    #[inline(always)]
+    pub(super) fn entry(&self, layer: usize, kv_head: usize, table: BlockTable, position: usize) -> Range<usize> {
+        let slab = self.slab::<u8>(layer, kv_head, table, position);
+        let len = slab.len() / SLAB_TOKENS;
+        let start = slab.start + position % SLAB_TOKENS * len;
+        start..start + len
     }
 }
 

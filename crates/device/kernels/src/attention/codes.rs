@@ -21,15 +21,9 @@ pub(super) struct Codes<const BITS: usize>;
 impl<const BITS: usize> Codes<BITS> {
     const MAX_CODE: u8 = u8::MAX >> (8 - BITS);
 
-    /// Quantizes `head`, stores its scale and minimum in the slab's keys or values, and returns its codes.
+    /// Returns the codes of `head`, which it keeps in `spare`, and their grid.
     #[inline(always)]
-    fn encode<'a, S: Simd>(
-        simd: S,
-        head: &[f32],
-        spare: &'a mut [f32],
-        token: usize,
-        slab_part: &mut [u8],
-    ) -> &'a [u32] {
+    pub fn quantize<'a, S: Simd>(simd: S, head: &[f32], spare: &'a mut [f32]) -> (&'a [u32], Grid) {
         let [mut least, mut greatest] = [simd.load(head); 2];
         for values in head.chunks_exact(S::LANES) {
             least = simd.min(least, simd.load(values));
@@ -55,11 +49,24 @@ impl<const BITS: usize> Codes<BITS> {
             place_squared: math::sum_lanes(simd, squares) / len,
             place_times_code: math::sum_lanes(simd, products) / len,
         });
+        (cast_slice(&spare[..head.len()]), grid)
+    }
+
+    /// Quantizes `head`, stores its scale and minimum in the slab's keys or values, and returns its codes.
+    #[inline(always)]
+    fn encode<'a, S: Simd>(
+        simd: S,
+        head: &[f32],
+        spare: &'a mut [f32],
+        token: usize,
+        slab_part: &mut [u8],
+    ) -> &'a [u32] {
+        let (codes, grid) = Self::quantize(simd, head, spare);
         let grids_start = slab_part.len() - GRIDS_BYTES;
         let grids: &mut [f16] = cast_slice_mut(&mut slab_part[grids_start..]);
         grids[token] = grid.scale;
         grids[SLAB_TOKENS + token] = grid.minimum;
-        cast_slice(&spare[..head.len()])
+        codes
     }
 
     /// Puts `code` into a byte that already has `index` codes, and clears the bits above it.

@@ -1,7 +1,8 @@
 //! Causal attention over a paged KV cache, with the heads' norms and RoPE fused in.
 //!
 //! A step's rows are first cut into tasks (`plan`). Each layer then writes the new keys and values to the cache
-//! (`store`), and computes an online softmax over the cache, as FlashAttention does (`softmax`).
+//! (`store`), and computes an online softmax over the cache, as FlashAttention does (`softmax`). Sparse and latent
+//! layers gather their tiles first (`gathered`), and `index` chooses the positions of sparse ones.
 //!
 //! Prefill and decode are the same computation. All keys and values, including this step's, are read back from the
 //! cache, from left to right, in tiles that start at fixed positions of the sequence. So a row's result is the same
@@ -9,20 +10,21 @@
 
 mod cache;
 mod codes;
+mod gathered;
+mod index;
 mod operand;
 mod plan;
+mod rows;
 mod softmax;
 mod store;
 mod tiles;
 
-pub use cache::{HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS};
-use codes::Codes;
-use flowrig_profile::Phase;
-use flowrig_quant::CacheFormat;
-use operand::CacheOperand;
+pub use cache::{HeadKind, HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS};
+pub use index::Indexer;
 pub use plan::{AttentionPlan, SequenceRows};
+use rows::with_gathered_operand;
+pub use store::KeysAndValues;
 
-use crate::format::with_float_operand;
 use crate::isa::with_simd;
 use crate::pool::Pool;
 use crate::simd::Simd;
@@ -38,13 +40,14 @@ const TILE_TOKENS: usize = TILE_SLABS * SLAB_TOKENS;
 pub struct Scoring<'a> {
     /// An index into the layers that the cache's [`KvLayout`] was made from.
     pub layer: usize,
-    /// The norms of each query head and of each key head, which come before the rotation.
-    pub head_norms: Option<[&'a Norm; 2]>,
+    /// The norm of each query head, which comes before the rotation.
+    pub query_norm: Option<&'a Norm>,
     pub scale: f32,
     /// With a cap, scaled scores become `cap * tanh(score / cap)`.
     pub cap: Option<f32>,
     /// The sliding window: how many positions a query sees, its own included.
     pub window: Option<usize>,
+    pub selection: Option<Selection<'a>>,
     /// The attention sink of each query head: one more score in its softmax, which has no value.
     pub sinks: Option<&'a [f32]>,
 }
@@ -57,59 +60,92 @@ impl Scoring<'_> {
     }
 }
 
+/// How many positions a row of sparse attention sees. Positions form groups of `group_len`, and a row sees `groups` of
+/// the complete ones, and the positions after the last of those.
+#[derive(Clone, Copy)]
+pub struct Budget {
+    pub group_len: usize,
+    pub groups: usize,
+}
+
+impl Budget {
+    /// Returns the number of groups that are complete at a position.
+    fn candidates(self, position: usize) -> usize {
+        (position + 1) / self.group_len
+    }
+
+    /// Returns the first position that does not see all those before it.
+    fn first_sparse_position(self) -> usize {
+        (self.groups + 1) * self.group_len - 1
+    }
+
+    /// Returns the positions that a row at `position` sees, given the groups that were chosen for it.
+    fn positions(self, chosen: &[f32], position: usize) -> impl Iterator<Item = usize> {
+        let complete = self.candidates(position);
+        let starts = chosen[..complete.min(self.groups)].iter().map(move |&group| group as usize * self.group_len);
+        starts.flat_map(move |start| start..start + self.group_len).chain(complete * self.group_len..position + 1)
+    }
+}
+
+/// The positions that each row attends to, as [`Kernels::index`] has listed them in `groups`.
+#[derive(Clone, Copy)]
+pub struct Selection<'a> {
+    pub budget: Budget,
+    pub groups: &'a Matrix,
+}
+
 /// The arguments of [`Kernels::attend`].
 struct Attention<'a> {
     plan: &'a AttentionPlan,
     scoring: Scoring<'a>,
-    qkv: &'a Matrix,
-    query_rotations: &'a Matrix,
-    key_rotations: &'a Matrix,
+    queries: &'a Matrix,
+    rotations: &'a Matrix,
 }
 
+/// Calls the generic function `$function::<$simd, F>`, with `F` the operand for the cache's format.
+macro_rules! with_cache_operand {
+    ($format:expr, $function:ident::<$simd:ident, _>($($argument:expr),*)) => {
+        match $format {
+            flowrig_quant::CacheFormat::Float(format) => {
+                $crate::format::with_float_operand!(format, $function::<$simd, _>($($argument),*))
+            }
+            flowrig_quant::CacheFormat::Int8 => $function::<$simd, $crate::attention::codes::Codes<8>>($($argument),*),
+            flowrig_quant::CacheFormat::Int4 => $function::<$simd, $crate::attention::codes::Codes<4>>($($argument),*),
+        }
+    };
+}
+use with_cache_operand;
+
 impl Kernels {
-    /// Stores the keys and values of the plan's rows in the cache, and then computes attention for their queries.
+    /// Computes attention for the plan's rows, whose keys and values [`Self::store_kv`] must have stored.
     ///
-    /// A row of `qkv` holds all query heads, then the keys, then the values, and perhaps further columns. `rotations`
-    /// are those of the queries and of the keys. A row of either holds the `n` cosines and then the `n` sines of its
-    /// position, and turns channel `i` of a head together with channel `i + n`.
+    /// A row of `queries` starts with all query heads. A row of `rotations` holds the `n` cosines and then the `n` sines
+    /// of its position, and turns channel `i` of a head together with channel `i + n`.
     pub fn attend(
         &mut self,
         plan: &AttentionPlan,
-        cache: &mut KvCache,
+        cache: &KvCache,
         scoring: Scoring,
-        qkv: &Matrix,
-        rotations: [&Matrix; 2],
+        queries: &Matrix,
+        rotations: &Matrix,
         output: &mut Matrix,
     ) {
-        let HeadShape { heads, kv_heads, head_size, value_head_size } = cache.layout.shape(scoring.layer);
-        assert!(qkv.columns() >= (heads + kv_heads) * head_size + kv_heads * value_head_size);
-        assert_eq!(output.columns(), heads * value_head_size);
-        assert!(rotations.iter().all(|rotations| rotations.columns() <= head_size));
-        assert!(plan.block_size == cache.layout.block_size && scoring.window != Some(0));
-        assert!(scoring.head_norms.into_iter().flatten().all(|norm| norm.len == head_size));
-        let [query_rotations, key_rotations] = rotations;
-        let attention = Attention { plan, scoring, qkv, query_rotations, key_rotations };
-        with_simd!(cache.isa, |simd| attend(simd, &mut self.pool, &attention, cache, output));
-    }
-}
-
-/// Picks the loops that were compiled for the cache's format.
-fn attend<S: Simd>(simd: S, pool: &mut Pool, attention: &Attention, cache: &mut KvCache, output: &mut Matrix) {
-    fn run<S: Simd, F: CacheOperand>(
-        simd: S,
-        pool: &mut Pool,
-        attention: &Attention,
-        cache: &mut KvCache,
-        output: &mut Matrix,
-    ) {
-        // All writes finish before any read, since a sequence may read a shared block that another writes in this step.
-        Phase::CacheWrite.time(|| store::run::<S, F>(simd, pool, attention, cache));
-        softmax::run::<S, F>(simd, pool, attention, cache, output);
-    }
-    match cache.layout.format {
-        CacheFormat::Float(format) => with_float_operand!(format, run::<S, _>(simd, pool, attention, cache, output)),
-        CacheFormat::Int8 => run::<S, Codes<8>>(simd, pool, attention, cache, output),
-        CacheFormat::Int4 => run::<S, Codes<4>>(simd, pool, attention, cache, output),
+        fn run<S: Simd>(simd: S, pool: &mut Pool, attention: &Attention, cache: &KvCache, output: &mut Matrix) {
+            use {gathered::run as run_gathered, softmax::run as run_dense};
+            let format = cache.layout.format;
+            match cache.layout.shape(attention.scoring.layer).kind {
+                HeadKind::Dense => with_cache_operand!(format, run_dense::<S, _>(simd, pool, attention, cache, output)),
+                _ => with_gathered_operand!(format, run_gathered::<S, _>(simd, pool, attention, cache, output)),
+            }
+        }
+        let shape @ HeadShape { heads, head_size, value_head_size, kind, .. } = cache.layout.shape(scoring.layer);
+        assert!(queries.columns() >= heads * shape.query_size() && output.columns() == heads * value_head_size);
+        assert!(rotations.columns() <= head_size && plan.block_size == cache.layout.block_size);
+        assert!(scoring.window.is_none_or(|window| window > 0 && kind == HeadKind::Dense));
+        assert!(scoring.selection.is_none() || kind != HeadKind::Dense);
+        assert!(scoring.query_norm.is_none_or(|norm| norm.len == shape.query_size()));
+        let attention = Attention { plan, scoring, queries, rotations };
+        with_simd!(cache.isa, |simd| run(simd, &mut self.pool, &attention, cache, output));
     }
 }
 

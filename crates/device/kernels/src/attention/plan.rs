@@ -37,6 +37,18 @@ pub(super) struct Segment {
     first_block: usize,
 }
 
+impl Segment {
+    /// Returns each row with its position.
+    pub fn rows(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
+        (self.first_row..).zip(self.positions.clone())
+    }
+
+    /// Returns a segment with the same blocks that has only `row`, at `position`, and is in no bundle.
+    pub fn with_row(&self, row: usize, position: usize) -> Self {
+        Self { first_row: row, positions: position..position + 1, offset: 0, blocks: self.blocks.clone(), ..*self }
+    }
+}
+
 /// The tiles at `positions`, which are the same for all of some neighbouring `segments`.
 pub(super) struct TileRun {
     pub segments: Range<usize>,
@@ -48,7 +60,7 @@ pub struct AttentionPlan {
     pub(super) block_size: usize,
     pub(super) segments: Vec<Segment>,
     /// The runs of each bundle. The first has all the bundle's segments, and a segment's runs are in order of position.
-    bundles: Vec<Vec<TileRun>>,
+    pub(super) bundles: Vec<Vec<TileRun>>,
     blocks: Vec<u32>,
 }
 

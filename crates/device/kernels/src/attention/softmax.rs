@@ -48,7 +48,7 @@ pub(super) fn run<S: Simd, F: CacheOperand>(
             let mut tiles = tiles::of_task(attention, cache, task).chain(of_next_task);
             let mut tile = tiles.next().expect("a task has a tile");
             for next in tiles {
-                softmax.add_tile(&tile, &next);
+                softmax.add_tile(&tile, [next.keys, next.values].map(Prefetcher::new));
                 tile = next;
             }
             vectorized!(simd, softmax.write(&output));
@@ -65,7 +65,7 @@ fn queries_of(shape: HeadShape, segments: &[Segment]) -> Range<usize> {
 
 /// The state of one task. A query is one head at one position, and the heads of a position are neighbours. Each slice
 /// but `spare` has an equal part for each query.
-struct OnlineSoftmax<'a, S, F> {
+pub(super) struct OnlineSoftmax<'a, S, F> {
     simd: S,
     shape: HeadShape,
     scoring: &'a Scoring<'a>,
@@ -92,13 +92,13 @@ struct OnlineSoftmax<'a, S, F> {
 }
 
 impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
-    fn scratch_len(shape: HeadShape, segments: &[Segment]) -> usize {
+    pub fn scratch_len(shape: HeadShape, segments: &[Segment]) -> usize {
         let len = shape.padded_head_size();
         queries_of(shape, segments).len() * (len + shape.padded_value_size() + TILE_TOKENS + 2 * MAX_LANES + 2)
             + 2 * len
     }
 
-    fn new(
+    pub fn new(
         simd: S,
         shape: HeadShape,
         scoring: &'a Scoring,
@@ -152,19 +152,19 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
     }
 
     #[inline(always)]
-    fn load_queries(&mut self, attention: &Attention) {
+    pub fn load_queries(&mut self, attention: &Attention) {
         let simd = self.simd;
         let head_size = self.shape.head_size;
         let len = self.shape.padded_head_size();
         let scale = simd.splat(LOG2_E * self.scoring.scale);
-        let norm = self.scoring.head_norms.map(|[queries, _]| queries);
+        let norm = self.scoring.query_norm;
         let locations = self.locations();
         let (rotated, spare) = self.spare.split_at_mut(len);
         rotated[head_size..].fill(0.0);
         let queries = self.queries.chunks_exact_mut(len / F::Input::GROUP).zip(self.query_sums.iter_mut());
         for ((row, head), (words, query_sum)) in locations.zip(queries) {
-            let query = &attention.qkv.row(row)[head * head_size..][..head_size];
-            norm_and_rope(simd, query, norm, attention.query_rotations.row(row), rotated, spare);
+            let query = &attention.queries.row(row)[head * head_size..][..head_size];
+            norm_and_rope(simd, query, norm, attention.rotations.row(row), rotated, spare);
             F::hadamard(simd, rotated);
             let mut sum = simd.zero();
             for (index, values) in rotated.chunks_exact(S::LANES).enumerate() {
@@ -179,14 +179,13 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
         }
     }
 
-    /// Adds `tile` to the softmax, and meanwhile prefetches `next`.
-    fn add_tile(&mut self, tile: &KvTile<F>, next: &KvTile<F>) {
+    /// Adds `tile` to the softmax, and meanwhile prefetches the keys and the values of the next.
+    pub fn add_tile(&mut self, tile: &KvTile<F>, [mut keys, mut values]: [Prefetcher; 2]) {
         let simd = self.simd;
         let queries = queries_of(self.shape, tile.segments);
         // The products keep the sums of a few queries at a time in registers.
         let batches =
             queries.clone().step_by(S::FLOAT_TILE_ROWS).map(|at| at..queries.end.min(at + S::FLOAT_TILE_ROWS));
-        let [mut keys, mut values] = [next.keys, next.values].map(Prefetcher::new);
         for Range { start, end } in batches.clone() {
             with_tile_rows!(end - start, S::FLOAT_TILE_ROWS, |QUERIES| {
                 vectorized!(simd, self.compute_scores::<QUERIES>(start, tile, &mut keys))
@@ -378,7 +377,7 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
 
     /// Divides the numerators by the denominators, and writes the result.
     #[inline(always)]
-    fn write(&mut self, output: &SharedMatrix) {
+    pub fn write(&mut self, output: &SharedMatrix) {
         let simd = self.simd;
         let len = self.shape.padded_value_size();
         if F::HAS_GRIDS {

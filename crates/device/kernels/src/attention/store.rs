@@ -1,23 +1,70 @@
 //! Writes a step's keys and values into the cache. A task writes one KV head of one *segment*: the new positions of one
 //! sequence that lie in one *slab*, the cache's unit of 16 positions.
 
+use bytemuck::cast_slice_mut;
+use flowrig_profile::Phase;
+
 use super::operand::CacheOperand;
-use super::{Attention, HeadShape, KvCache, SLAB_TOKENS, norm_and_rope};
+use super::{AttentionPlan, HeadKind, HeadShape, KvCache, SLAB_TOKENS, norm_and_rope, rows, with_cache_operand};
+use crate::isa::with_simd;
 use crate::memory::{CACHE_LINE, SharedSlice, with_scratch};
 use crate::pool::Pool;
 use crate::simd::{Simd, vectorized};
+use crate::{Kernels, Matrix, Norm};
 
-pub(super) fn run<S: Simd, F: CacheOperand>(simd: S, pool: &mut Pool, attention: &Attention, cache: &mut KvCache) {
-    let &Attention { plan, scoring, qkv, key_rotations, .. } = attention;
+/// Says where a step's keys and values are, and what happens to each head on its way into the cache.
+#[derive(Clone, Copy)]
+pub struct KeysAndValues<'a> {
+    /// An index into the layers that the cache's layout was made from.
+    pub layer: usize,
+    pub matrix: &'a Matrix,
+    /// The columns at which the keys and the values start. They may overlap.
+    pub first_key: usize,
+    pub first_value: usize,
+    /// The norm of each key head, which comes before the rotation.
+    pub key_norm: Option<&'a Norm>,
+    pub value_norm: Option<&'a Norm>,
+    /// The rotations of the keys, in the form that [`Kernels::attend`] describes.
+    pub rotations: &'a Matrix,
+}
+
+impl Kernels {
+    /// Stores the keys and values of all the plan's rows. This comes before any of them is attended to, since a
+    /// sequence may read a shared block that another writes in the same step.
+    pub fn store_kv(&mut self, plan: &AttentionPlan, cache: &mut KvCache, new: &KeysAndValues) {
+        fn of_format<S: Simd>(
+            simd: S,
+            pool: &mut Pool,
+            plan: &AttentionPlan,
+            cache: &mut KvCache,
+            new: &KeysAndValues,
+        ) {
+            with_cache_operand!(cache.layout.format, run::<S, _>(simd, pool, plan, cache, new));
+        }
+        let HeadShape { head_size, value_head_size, .. } = cache.layout.shape(new.layer);
+        assert!(new.rotations.columns() <= head_size && plan.block_size == cache.layout.block_size);
+        assert!(new.key_norm.is_none_or(|norm| norm.len == head_size));
+        assert!(new.value_norm.is_none_or(|norm| norm.len == value_head_size));
+        let _span = Phase::CacheWrite.span();
+        with_simd!(cache.isa, |simd| of_format(simd, &mut self.pool, plan, cache, new));
+    }
+}
+
+fn run<S: Simd, F: CacheOperand>(
+    simd: S,
+    pool: &mut Pool,
+    plan: &AttentionPlan,
+    cache: &mut KvCache,
+    new: &KeysAndValues,
+) {
     let layout = &cache.layout;
     let memory = SharedSlice::new(cache.memory.as_mut_slice::<F::Element>());
-    let shape @ HeadShape { heads, kv_heads, head_size, value_head_size } = layout.shape(scoring.layer);
+    let shape @ HeadShape { kv_heads, head_size, value_head_size, kind, .. } = layout.shape(new.layer);
     let len = shape.padded_head_size().max(shape.padded_value_size());
-    let norm = scoring.head_norms.map(|[_, keys]| keys);
     let locate = |task: usize| {
         let kv_head = task / plan.segments.len() % kv_heads;
         let segment = &plan.segments[task % plan.segments.len()];
-        let slab = layout.slab::<F::Element>(scoring.layer, kv_head, plan.table(segment), segment.positions.start);
+        let slab = layout.slab::<F::Element>(new.layer, kv_head, plan.table(segment), segment.positions.start);
         (kv_head, segment, slab)
     };
     pool.run(kv_heads * plan.segments.len(), &|task| {
@@ -28,26 +75,41 @@ pub(super) fn run<S: Simd, F: CacheOperand>(simd: S, pool: &mut Pool, attention:
         next_slab.step_by(CACHE_LINE / size_of::<F::Element>()).for_each(|index| memory.prefetch(index));
         // SAFETY: the plan gives each slab to one segment, and each of its heads belongs to one task.
         let slab = unsafe { memory.part(slab.start, slab.len()) };
-        let (keys, values) = slab.split_at_mut(layout.keys_len::<F::Element>(scoring.layer));
-        with_scratch(2 * len, |scratch| {
+        let keys_len = layout.keys_len::<F::Element>(new.layer);
+        let entry_len = slab.len() / SLAB_TOKENS;
+        with_scratch(3 * len, |scratch| {
             vectorized!(simd, {
-                let (padded, spare) = scratch.split_at_mut(len);
-                for (row, position) in (segment.first_row..).zip(segment.positions.clone()) {
-                    let (queries_and_keys, row_values) = qkv.row(row).split_at((heads + kv_heads) * head_size);
-                    let token = position % SLAB_TOKENS;
-                    let key = &queries_and_keys[(heads + kv_head) * head_size..][..head_size];
-                    let head = &mut padded[..shape.padded_head_size()];
+                let (key, scratch) = scratch.split_at_mut(len);
+                let (value, spare) = scratch.split_at_mut(len);
+                let key = &mut key[..shape.padded_head_size()];
+                let value = &mut value[..shape.padded_value_size()];
+                for (row, position) in segment.rows() {
+                    let head = |first: usize, size: usize| &new.matrix.row(row)[first + kv_head * size..][..size];
                     // The padding is cleared each time, since a Hadamard transform spreads values into it.
-                    head[head_size..].fill(0.0);
-                    norm_and_rope(simd, key, norm, key_rotations.row(row), head, spare);
-                    F::hadamard(simd, head);
-                    F::write_key(simd, head, spare, token, keys);
-                    let head = &mut padded[..shape.padded_value_size()];
-                    head[value_head_size..].fill(0.0);
-                    head[..value_head_size]
-                        .copy_from_slice(&row_values[kv_head * value_head_size..][..value_head_size]);
-                    F::hadamard(simd, head);
-                    F::write_value(simd, head, spare, token, values);
+                    key[head_size..].fill(0.0);
+                    value[value_head_size..].fill(0.0);
+                    norm_and_rope(
+                        simd,
+                        head(new.first_key, head_size),
+                        new.key_norm,
+                        new.rotations.row(row),
+                        key,
+                        spare,
+                    );
+                    norm_and_rope(simd, head(new.first_value, value_head_size), new.value_norm, &[], value, spare);
+                    let token = position % SLAB_TOKENS;
+                    if kind == HeadKind::Dense {
+                        let (keys, values) = slab.split_at_mut(keys_len);
+                        F::hadamard(simd, key);
+                        F::write_key(simd, key, spare, token, keys);
+                        F::hadamard(simd, value);
+                        F::write_value(simd, value, spare, token, values);
+                    } else {
+                        let entry = cast_slice_mut(&mut slab[token * entry_len..][..entry_len]);
+                        let (key_bytes, value_bytes) = entry.split_at_mut(shape.key_bytes(layout.format));
+                        rows::encode(simd, layout.format, key, spare, key_bytes);
+                        rows::encode(simd, layout.format, value, spare, value_bytes);
+                    }
                 }
             });
         });

@@ -29,6 +29,8 @@ pub(super) struct Prefetcher {
 }
 
 impl Prefetcher {
+    pub const IDLE: Self = Self { starts: [std::ptr::null(); TILE_SLABS], fetched: 0, bytes: 0 };
+
     pub fn new<Element>(slabs: [&[Element]; TILE_SLABS]) -> Self {
         Self { starts: slabs.map(|slab| slab.as_ptr().cast()), fetched: 0, bytes: size_of_val(slabs[0]) }
     }

@@ -9,6 +9,7 @@ mod encode;
 mod experts;
 mod finish;
 mod groups;
+mod heads;
 mod mxfp4;
 mod pack;
 mod product;
@@ -18,6 +19,7 @@ mod routes;
 pub(crate) use encode::EncodedRows;
 pub use experts::Expert;
 use flowrig_quant::{Activation, FloatFormat};
+pub use heads::HeadLinears;
 pub use pack::{LinearSource, ReadRows};
 pub use routes::{Choice, Pick, Routes};
 

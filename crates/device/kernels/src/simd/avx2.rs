@@ -98,6 +98,11 @@ macro_rules! common {
                 }
             }
 
+            fn zip(a: __m256, b: __m256) -> [__m256; 2] {
+                let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+                [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+            }
+
             fn max_magnitude(peak: __m256, vector: __m256) -> __m256 {
                 let magnitude = _mm256_and_si256(_mm256_castps_si256(vector), _mm256_set1_epi32(i32::MAX));
                 _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(peak), magnitude))

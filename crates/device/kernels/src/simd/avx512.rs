@@ -79,6 +79,12 @@ macro_rules! common {
             fn zero_where_less(vector: __m512, a: __m512, b: __m512) -> __m512 {
                 _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(a, b), vector)
             }
+            fn zip(a: __m512, b: __m512) -> [__m512; 2] {
+                let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+                let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+                [_mm512_permutex2var_ps(a, low, b), _mm512_permutex2var_ps(a, high, b)]
+            }
+
             fn swap_lanes(vector: __m512, distance: usize) -> __m512 {
                 match distance {
                     1 => _mm512_permute_ps::<0b10_11_00_01>(vector),

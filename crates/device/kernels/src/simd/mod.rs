@@ -84,6 +84,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn zero_where_less(self, vector: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Exchanges lane `i` with lane `i ^ distance`, for a power of two below `LANES`.
     fn swap_lanes(self, vector: Self::Vector, distance: usize) -> Self::Vector;
+    /// Interleaves the lanes of `a` and `b`, and returns the first and the second half of the result.
+    fn zip(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
 
     /// Returns the larger of `peak` and the magnitude of `vector`, where NaN counts as the largest of all.
     fn max_magnitude(self, peak: Self::Vector, vector: Self::Vector) -> Self::Vector;

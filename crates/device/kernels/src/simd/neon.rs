@@ -108,6 +108,7 @@ impl Simd for Neon {
             if distance == 1 { vrev64q_f32(vector) } else { vextq_f32::<2>(vector, vector) }
         }
 
+        fn zip(a: Vector, b: Vector) -> [Vector; 2] { [vzip1q_f32(a, b), vzip2q_f32(a, b)] }
         fn max_magnitude(peak: Vector, vector: Vector) -> Vector { floats(vmaxq_u32(bits(peak), bits(vabsq_f32(vector)))) }
         fn bits_to_exponent(vector: Vector) -> Vector { floats(vshlq_n_u32::<23>(bits(vector))) }
         fn widen_bf16(pairs: Vector, half: usize) -> Vector {

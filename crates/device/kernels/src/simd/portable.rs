@@ -68,6 +68,7 @@ impl Simd for Portable {
 
         fn any_greater(self, a: Vector, b: Vector) -> bool { (0..LANES).any(|lane| a[lane] > b[lane]) }
         fn swap_lanes(self, vector: Vector, distance: usize) -> Vector { from_fn(|lane| vector[lane ^ distance]) }
+        fn zip(self, a: Vector, b: Vector) -> [Vector; 2] { [[a[0], b[0], a[1], b[1]], [a[2], b[2], a[3], b[3]]] }
         fn widen_bf16(self, pairs: Vector, half: usize) -> Vector {
             from_fn(|lane| f32::from_bits(pairs[lane].to_bits() >> (16 * half) << 16))
         }

@@ -3,7 +3,9 @@
 use std::iter::repeat;
 use std::ops::Range;
 
-use flowrig_kernels::{AttentionPlan, HeadShape, Kernels, KvCache, KvLayout, Norm, Scoring, SequenceRows};
+use flowrig_kernels::{
+    AttentionPlan, HeadKind, HeadShape, Kernels, KeysAndValues, KvCache, KvLayout, Matrix, Norm, Scoring, SequenceRows,
+};
 use flowrig_quant::cache::Head;
 use flowrig_quant::{CacheFormat, FloatFormat};
 
@@ -11,7 +13,8 @@ use crate::{assert_close, bits, dot, isas, kernels_for_each_isa, matrix_of, nan_
 
 const TOKENS: usize = 140;
 const BLOCKS: [u32; 9] = [7, 2, 5, 0, 8, 1, 6, 3, 4];
-const PLAIN: Scoring = Scoring { layer: 2, head_norms: None, scale: 1.0, cap: None, window: None, sinks: None };
+const PLAIN: Scoring =
+    Scoring { layer: 2, query_norm: None, scale: 1.0, cap: None, window: None, selection: None, sinks: None };
 const SINKS: [f32; 4] = [-30.0, 0.5, 3.0, 12.0];
 /// The formats of the cache, each with its tolerance. The reference quantizes as the integer formats do, so theirs only
 /// covers a scale or minimum that another order of summation rounds the other way.
@@ -45,11 +48,14 @@ struct Sequence {
 
 impl Sequence {
     fn new(heads: usize, kv_heads: usize, head_size: usize, rotated: usize) -> Self {
-        Self::of_shape(HeadShape { heads, kv_heads, head_size, value_head_size: head_size }, rotated)
+        Self::of_shape(
+            HeadShape { heads, kv_heads, head_size, value_head_size: head_size, kind: HeadKind::Dense },
+            rotated,
+        )
     }
 
     fn of_shape(shape: HeadShape, rotated: usize) -> Self {
-        let HeadShape { heads, kv_heads, head_size, value_head_size } = shape;
+        let HeadShape { heads, kv_heads, head_size, value_head_size, .. } = shape;
         let rotation = |position: usize| {
             let angles = (0..rotated / 2).map(move |pair| position as f32 * 0.7f32.powi(pair as i32));
             angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect()
@@ -60,7 +66,7 @@ impl Sequence {
     }
 
     fn value(&self, position: usize, kv_head: usize) -> &[f32] {
-        let HeadShape { heads, kv_heads, head_size, value_head_size } = self.shape;
+        let HeadShape { heads, kv_heads, head_size, value_head_size, .. } = self.shape;
         &self.qkv[position][(heads + kv_heads) * head_size + kv_head * value_head_size..][..value_head_size]
     }
 
@@ -107,6 +113,12 @@ impl Sequence {
         rows
     }
 
+    fn keys_and_values<'a>(&self, layer: usize, matrix: &'a Matrix, rotations: &'a Matrix) -> KeysAndValues<'a> {
+        let HeadShape { heads, kv_heads, head_size, .. } = self.shape;
+        let (first_key, first_value) = (heads * head_size, (heads + kv_heads) * head_size);
+        KeysAndValues { layer, matrix, first_key, first_value, key_norm: None, value_norm: None, rotations }
+    }
+
     /// Returns a cache in which an earlier owner has left NaN everywhere.
     fn used_cache(&self, kernels: &mut Kernels, format: CacheFormat, block_size: usize) -> KvCache {
         let mut cache = kernels
@@ -115,14 +127,13 @@ impl Sequence {
         let tokens = BLOCKS.len() * block_size;
         let qkv = nan_matrix(kernels, tokens, self.qkv[0].len());
         let rotations = nan_matrix(kernels, tokens, 2);
-        let mut output = kernels.matrix(tokens, self.shape.heads * self.shape.value_head_size).unwrap();
         let plan = AttentionPlan::new(
             block_size,
             0,
             1,
             [SequenceRows { positions: 0..tokens, blocks: &BLOCKS, first_block: 0 }],
         );
-        kernels.attend(&plan, &mut cache, Scoring { window: Some(1), ..PLAIN }, &qkv, [&rotations; 2], &mut output);
+        kernels.store_kv(&plan, &mut cache, &self.keys_and_values(PLAIN.layer, &qkv, &rotations));
         cache
     }
 
@@ -131,7 +142,9 @@ impl Sequence {
         let (qkv, rotations) = (matrix_of(kernels, &self.qkv), matrix_of(kernels, &self.rotations));
         let mut output = nan_matrix(kernels, TOKENS, self.shape.heads * self.shape.value_head_size);
         let norms = self.gains.clone().map(|gains| gains.map(|gains| Norm::new(gains, 0.1)));
-        let scoring = Scoring { head_norms: norms.as_ref().map(|norms| norms.each_ref()), ..self.scoring };
+        let [query_norm, key_norm] = [0, 1].map(|side| norms.as_ref().map(|norms| &norms[side]));
+        let scoring = Scoring { query_norm, ..self.scoring };
+        let new = KeysAndValues { key_norm, ..self.keys_and_values(scoring.layer, &qkv, &rotations) };
         for start in (0..TOKENS).step_by(chunk) {
             let first_block = (start + 1).saturating_sub(scoring.window.unwrap_or(TOKENS)) / block_size;
             let rows = SequenceRows {
@@ -140,7 +153,8 @@ impl Sequence {
                 first_block,
             };
             let plan = AttentionPlan::new(block_size, start, kernels.threads(), [rows]);
-            kernels.attend(&plan, &mut cache, scoring, &qkv, [&rotations; 2], &mut output);
+            kernels.store_kv(&plan, &mut cache, &new);
+            kernels.attend(&plan, &cache, scoring, &qkv, &rotations, &mut output);
         }
         output.rows_mut().map(|row| row.to_vec()).collect()
     }
@@ -170,11 +184,14 @@ fn attention_matches_the_reference_for_every_shape_and_option() {
 #[test]
 fn values_may_be_wider_or_narrower_than_keys() {
     for (head_size, value_head_size) in [(16, 15), (16, 17), (66, 16), (6, 63), (96, 64), (32, 65)] {
-        let sequence = Sequence::of_shape(HeadShape { heads: 2, kv_heads: 2, head_size, value_head_size }, 6);
+        let sequence = Sequence::of_shape(
+            HeadShape { heads: 2, kv_heads: 2, head_size, value_head_size, kind: HeadKind::Dense },
+            6,
+        );
         check_against_reference(&sequence);
         check_bits(sequence);
     }
-    let shape = HeadShape { heads: 4, kv_heads: 2, head_size: 192, value_head_size: 128 };
+    let shape = HeadShape { heads: 4, kv_heads: 2, head_size: 192, value_head_size: 128, kind: HeadKind::Dense };
     assert_eq!(KvLayout::new(FloatFormat::Bf16.into(), 16, [(shape, 0)]).block_bytes(), 16 * 2 * (192 + 128) * 2);
 }
 
@@ -268,14 +285,9 @@ fn sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone() {
                 let mut output = nan_matrix(kernels, qkv.rows(), sequence.shape.heads * sequence.shape.value_head_size);
                 let spans =
                     spans.iter().cloned().map(|(blocks, positions)| SequenceRows { positions, blocks, first_block: 0 });
-                kernels.attend(
-                    &AttentionPlan::new(16, 0, 1, spans),
-                    &mut cache,
-                    scoring,
-                    &qkv,
-                    [&rotations; 2],
-                    &mut output,
-                );
+                let plan = AttentionPlan::new(16, 0, 1, spans);
+                kernels.store_kv(&plan, &mut cache, &sequence.keys_and_values(0, &qkv, &rotations));
+                kernels.attend(&plan, &cache, scoring, &qkv, &rotations, &mut output);
                 Vec::from_iter(output.rows_mut().map(|row| bits(row)))
             };
             let spans = Vec::from_iter(tables.iter().zip(branches.iter().map(|branch| branch.1.clone())));

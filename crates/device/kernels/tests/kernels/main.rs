@@ -4,6 +4,7 @@ mod attention;
 mod convolution;
 mod experts;
 mod groups;
+mod heads;
 mod linear;
 mod logits;
 mod sum;
