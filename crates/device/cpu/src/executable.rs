@@ -6,17 +6,14 @@ use std::sync::Arc;
 
 use flowrig_device::sampling::{self, VectorMath};
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Submission, phase_of};
-use flowrig_kernels::{
-    self as kernels, AttentionPlan, Convolution, DeltaNet, Isa, Kernels, Matrix, SequenceRows, StateRows,
-};
-use flowrig_program::{
-    BufferId, Convolve, Embed, Gate, Normalise, Operation, Program, Project, ProjectHeads, Scan, Store,
-};
+use flowrig_kernels::{self as kernels, AttentionPlan, Convolution, Isa, Kernels, Matrix, SequenceRows, StateRows};
+use flowrig_program::{BufferId, Convolve, Embed, Gate, Normalise, Operation, Program, Project, ProjectHeads, Store};
 use flowrig_step::{CacheEntry, NotFinite, Query, Span};
 
 use crate::attention::Attention;
 use crate::caches::Caches;
 use crate::parameters::Parameters;
+use crate::scan::recurrence;
 
 /// A program on the CPU. Some of it is public, so that ranks can send, sum and route rows without copying them.
 pub struct CpuExecutable {
@@ -89,7 +86,7 @@ impl CpuExecutable {
             Operation::Scan(ref scan) => {
                 let all = [scan.input, scan.filtered, scan.output];
                 let [input, filtered, output] = buffers.get_disjoint_mut(all).expect(DISTINCT);
-                let layer = delta_net(&self.program, parameters, scan);
+                let layer = recurrence(&self.program, parameters, scan);
                 kernels.scan(states, &mut caches.states, layer, input, filtered, output);
             }
             Operation::Gate(Gate { gates, columns_per_gate, values }) => {
@@ -181,24 +178,6 @@ impl Executable for CpuExecutable {
 
     fn write_cache(&mut self, entry: CacheEntry, bytes: &[u8]) {
         self.caches.entry_mut(entry).copy_from_slice(bytes);
-    }
-}
-
-fn delta_net<'a>(program: &Program, parameters: &'a Parameters, scan: &Scan) -> DeltaNet<'a> {
-    let &Scan { key_heads, value_heads, key_head_size, value_head_size, width, .. } = scan;
-    let [filters, a_log, dt_bias] = [scan.filters, scan.a_log, scan.dt_bias].map(|id| &parameters.vectors[id][..]);
-    let [history_offset, state_offset] = [scan.history, scan.state].map(|id| program.state_caches[id].offset);
-    DeltaNet {
-        key_heads,
-        value_heads,
-        key_head_size,
-        value_head_size,
-        convolution: Convolution { width, filters, bias: None, state_offset: history_offset },
-        epsilon: Scan::EPSILON,
-        a_log,
-        dt_bias,
-        norm: &parameters.norms[scan.norm],
-        state_offset,
     }
 }
 

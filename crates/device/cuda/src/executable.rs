@@ -150,7 +150,7 @@ impl CudaExecutable {
         })
     }
 
-    /// Does the same for some Gated DeltaNets.
+    /// Does the same for some scans.
     #[doc(hidden)]
     pub fn time_scans(&mut self, operations: &[Scan], batch: BatchId) -> io::Result<f64> {
         let Self { stream, model, scans, caches, batches, .. } = self;

@@ -1,7 +1,7 @@
 //! Decides which operations hand their result straight to the product after them, as its operand in bf16. That saves a
 //! kernel and a pass over the rows, and gives the same bits.
 
-use flowrig_program::{Exchange, Operation, Project, Section, Store};
+use flowrig_program::{Exchange, Operation, Project, Rule, Scan, Section, Store};
 use flowrig_quant::Activation;
 
 use crate::model::Model;
@@ -19,7 +19,9 @@ fn can_pass(model: &Model, first: &Operation, second: &Operation) -> bool {
     let is_gated = |linear: usize| matches!(model.program.linears[linear].activation, Activation::Gated(_));
     let output = match *first {
         Operation::Attend(attend) => attend.output,
-        Operation::Scan(scan) if scan.value_head_size.is_multiple_of(4) => scan.output,
+        Operation::Scan(scan @ Scan { rule: Rule::Delta { .. }, .. }) if scan.value_head_size.is_multiple_of(4) => {
+            scan.output
+        }
         Operation::Gate(gate) => gate.values,
         Operation::Project(Project { linear, output, store: Store::Overwrite, .. }) if is_gated(linear) => output,
         _ => return false,

@@ -63,9 +63,7 @@ fn kernels(gpu: &Workspace, Model { program, linears, .. }: &Model, operation: &
             vec![Kernel::Prepare(shape), Kernel::Fold(shape), Kernel::Merge(shape)]
         }
         Operation::Convolve(_) => vec![Kernel::Convolve],
-        Operation::Scan(scan) => {
-            vec![Kernel::Convolve, Kernel::Delta { key_size: scan.key_head_size }, Kernel::GatedNorm]
-        }
+        Operation::Scan(operation) => scan::kernels(operation),
         Operation::Gate(_) => vec![Kernel::Gate],
         Operation::Experts(experts) => {
             let mixture = &program.mixtures[experts.mixture];

@@ -64,12 +64,12 @@ pub(crate) fn head_quads(head_size: usize) -> usize {
     head_size.next_multiple_of(16) / 4
 }
 
-/// A workgroup of the delta rule holds this many columns of a head's state in registers, and this many threads share
-/// each column.
-pub(crate) const DELTA_COLUMNS: usize = 32;
-pub(crate) const DELTA_LANES: usize = 8;
-/// The largest `linear_key_head_dim`. A thread's share of a longer column would not fit into its registers.
-pub(crate) const MAX_DELTA_KEY_SIZE: usize = 256;
+/// A workgroup of a scan holds this many columns of a head's state in registers, and this many threads share each
+/// column.
+pub(crate) const SCAN_COLUMNS: usize = 32;
+pub(crate) const SCAN_LANES: usize = 8;
+/// The largest key of a scan. A thread's share of a longer column would not fit into its registers.
+pub(crate) const MAX_SCAN_KEY_SIZE: usize = 256;
 
 pub(crate) const MAX_EXPERTS: usize = 1024;
 /// These are the words at which the tasks and the experts' lists start in the routes, which `experts.rs` describes.

@@ -5,7 +5,7 @@ use std::io;
 
 use flowrig_program::{Buffer, Operation, Program};
 
-use crate::geometry::{HeadShape, MAX_DELTA_KEY_SIZE, MAX_EXPERTS, MAX_HEAD_SIZE, padded};
+use crate::geometry::{HeadShape, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_SCAN_KEY_SIZE, padded};
 use crate::workspace::Scratch;
 use crate::{attention, experts, linear, sampler};
 
@@ -22,7 +22,7 @@ pub(crate) fn check_limits(program: &Program) -> io::Result<()> {
     });
     let limits = [
         ("`head_dim`", head_sizes.max(), MAX_HEAD_SIZE),
-        ("`linear_key_head_dim`", scan_key_sizes.max(), MAX_DELTA_KEY_SIZE),
+        ("`linear_key_head_dim` or Mamba state size", scan_key_sizes.max(), MAX_SCAN_KEY_SIZE),
         ("number of experts", program.mixtures.iter().map(|mixture| mixture.routing.experts).max(), MAX_EXPERTS),
         ("`vocab_size`", Some(program.vocab_size), MAX_VOCABULARY),
     ];

@@ -1,6 +1,6 @@
 //! What the operations that carry a state from each row to the next compute.
 
-use flowrig_program::{BufferId, Convolve, Scan, StateCacheId, VectorId};
+use flowrig_program::{BufferId, Convolve, OutputGate, Rule, Scan, StateCacheId, VectorId};
 
 use crate::matrix::dot;
 use crate::operations::{Machine, OwnedBatch, add_scaled, sigmoid};
@@ -34,14 +34,15 @@ impl Machine {
         }
     }
 
-    /// Returns each channel's weighted sum over its `history` and its `newest` input, and moves the history on.
-    fn filter(&self, filters: VectorId, history: &mut Vec<f32>, newest: &[f32]) -> Vec<f32> {
+    /// Returns each channel's bias plus its weighted sum over its `history` and its `newest` input, and moves the
+    /// history on.
+    fn filter(&self, filters: VectorId, bias: Option<VectorId>, history: &mut Vec<f32>, newest: &[f32]) -> Vec<f32> {
         let channels = newest.len();
         history.extend(newest);
         let filters = self.parameters.vectors[filters].chunks(history.len() / channels);
         let sums = Vec::from_iter(filters.enumerate().map(|(channel, filter)| {
             let inputs = Vec::from_iter(history[channel..].iter().step_by(channels).copied());
-            dot(filter, &inputs) as f32
+            bias.map_or(0.0, |bias| self.parameters.vectors[bias][channel]) + dot(filter, &inputs) as f32
         }));
         history.drain(..channels);
         sums
@@ -53,9 +54,8 @@ impl Machine {
             let input = machine.buffers[convolve.input].row(row);
             let [input_gates, output_gates, values] = [0, 1, 2].map(|part| &input[part * channels..][..channels]);
             let gated = Vec::from_iter(input_gates.iter().zip(values).map(|(gate, value)| gate * value));
-            let sums = machine.filter(convolve.filters, history, &gated);
-            let bias = |channel: usize| convolve.bias.map_or(0.0, |bias| machine.parameters.vectors[bias][channel]);
-            (0..channels).map(|channel| output_gates[channel] * (bias(channel) + sums[channel])).collect()
+            let sums = machine.filter(convolve.filters, convolve.bias, history, &gated);
+            (0..channels).map(|channel| output_gates[channel] * sums[channel]).collect()
         });
     }
 
@@ -68,30 +68,46 @@ impl Machine {
     fn scan_row(&self, scan: &Scan, row: usize, history: &mut Vec<f32>, state: &mut [f32]) -> Vec<f32> {
         let Scan { key_heads, value_heads, key_head_size, value_head_size, .. } = *scan;
         let (channels, gates) = self.buffers[scan.input].row(row).split_at(scan.channels());
-        let (b, a) = self.buffers[scan.input].row(row)[scan.rates().first..].split_at(value_heads);
+        let rates = &self.buffers[scan.input].row(row)[scan.rates().first..];
+        let a = if matches!(scan.rule, Rule::Delta { .. }) { &rates[value_heads..] } else { rates };
         let [a_log, dt_bias] = [scan.a_log, scan.dt_bias].map(|vector| &self.parameters.vectors[vector]);
-        let filtered = Vec::from_iter(self.filter(scan.filters, history, channels).into_iter().map(silu));
+        let sums = self.filter(scan.filters, scan.filter_bias, history, channels);
+        let filtered = Vec::from_iter(sums.into_iter().map(silu));
         let (queries, rest) = filtered.split_at(key_heads * key_head_size);
         let (keys, values) = rest.split_at(key_heads * key_head_size);
 
         let mut output = Vec::new();
         for (head, state) in state.chunks_mut(key_head_size * value_head_size).enumerate() {
             let key_head = head / (value_heads / key_heads);
-            let [query, key] = [queries, keys].map(|all| unit(&all[key_head * key_head_size..][..key_head_size]));
+            let [query, key] = [queries, keys].map(|all| &all[key_head * key_head_size..][..key_head_size]);
             let [values, gates] = [values, gates].map(|all| &all[head * value_head_size..][..value_head_size]);
-            let beta = sigmoid(b[head]);
-            let decay = (-a_log[head].exp() * softplus(a[head] + dt_bias[head])).exp();
-
+            let dt = softplus(a[head] + dt_bias[head]);
+            let decay = (-a_log[head].exp() * dt).exp();
             state.iter_mut().for_each(|value| *value *= decay);
-            let recalled = recall(state, &key);
-            let errors = Vec::from_iter(values.iter().zip(recalled).map(|(value, recalled)| beta * (value - recalled)));
-            state.chunks_mut(value_head_size).zip(key).for_each(|(row, key)| add_scaled(row, key, &errors));
-            let query = Vec::from_iter(query.iter().map(|query| query / (key_head_size as f32).sqrt()));
-            let results = self.parameters.norms[scan.norm].apply(&recall(state, &query));
-            output.extend(results.iter().zip(gates).map(|(result, &gate)| result * silu(gate)));
+            match scan.rule {
+                Rule::Delta { norm, gate } => {
+                    let results = delta_rule(state, [&unit(query), &unit(key), values], sigmoid(rates[head]));
+                    let results = self.parameters.norms[norm].apply(&results);
+                    let gate = if gate == OutputGate::Silu { silu } else { sigmoid };
+                    output.extend(results.iter().zip(gates).map(|(result, &z)| result * gate(z)));
+                }
+                Rule::Mamba { skips } => {
+                    state.chunks_mut(value_head_size).zip(key).for_each(|(row, key)| add_scaled(row, key * dt, values));
+                    let mut results = recall(state, query);
+                    add_scaled(&mut results, self.parameters.vectors[skips][head], values);
+                    output.extend(results.iter().zip(gates).map(|(result, &z)| result * silu(z)));
+                }
+            }
         }
         output
     }
+}
+
+/// Corrects a head's decayed `state`, and returns the result of each of its columns.
+fn delta_rule(state: &mut [f32], [query, key, values]: [&[f32]; 3], beta: f32) -> Vec<f32> {
+    let errors = Vec::from_iter(values.iter().zip(recall(state, key)).map(|(value, old)| beta * (value - old)));
+    state.chunks_mut(values.len()).zip(key).for_each(|(row, &key)| add_scaled(row, key, &errors));
+    recall(state, &Vec::from_iter(query.iter().map(|query| query / (key.len() as f32).sqrt())))
 }
 
 /// Returns the dot product of each column of a head's `state` with `key`.

@@ -1,19 +1,13 @@
-//! The speed of one Gated DeltaNet layer: `cargo bench -p flowrig-kernels --bench scan`.
+//! The speed of a Gated DeltaNet layer and of a Mamba-2 layer: `cargo bench -p flowrig-kernels --bench scan`.
 
 use std::io::Result;
 use std::time::Instant;
 
-use flowrig_kernels::{Convolution, DeltaNet, Isa, Kernels, Norm, StateRows};
+use flowrig_kernels::{Convolution, Isa, Kernels, Norm, Recurrence, Rule, StateRows};
 
-// Qwen3.5-0.8B's.
-const HEADS: usize = 16;
-const HEAD_SIZE: usize = 128;
+const KEY_SIZE: usize = 128;
 const WIDTH: usize = 4;
 const LAYERS: usize = 18;
-const OUTPUTS: usize = HEADS * HEAD_SIZE;
-const CHANNELS: usize = 3 * OUTPUTS;
-const HISTORY_LEN: usize = (WIDTH - 1) * CHANNELS;
-const STATE_LEN: usize = HISTORY_LEN + HEAD_SIZE * OUTPUTS;
 const SEQUENCES: usize = 16;
 const MAX_ROWS: usize = 512;
 const ROUNDS: usize = 3;
@@ -25,27 +19,39 @@ const CASES: [(&str, usize, usize); 4] =
 fn main() -> Result<()> {
     let threads = std::thread::available_parallelism()?.get();
     let kernels = &mut Kernels::new(Isa::available()[0], threads)?;
-    let mut input = kernels.matrix(MAX_ROWS, CHANNELS + OUTPUTS + 2 * HEADS)?;
-    let mut filtered = kernels.matrix(MAX_ROWS, CHANNELS)?;
-    let mut output = kernels.matrix(MAX_ROWS, OUTPUTS)?;
-    let mut states = kernels.matrix(SEQUENCES, LAYERS * STATE_LEN)?;
+    println!("Gated DeltaNet, as in Qwen3.5-0.8B");
+    let norm = Norm::new(vec![1.0; 128], 1e-6);
+    measure(kernels, Rule::Delta { epsilon: 1e-6, norm: &norm, has_silu: true }, [16, 16, 128], 7)?;
+    println!("Mamba-2, as in Nemotron 3 Nano");
+    measure(kernels, Rule::Mamba { skips: &[1.0; 64] }, [8, 64, 64], 5)
+}
+
+fn measure(kernels: &mut Kernels, rule: Rule, heads: [usize; 3], operations_per_value: usize) -> Result<()> {
+    let [key_heads, value_heads, value_head_size] = heads;
+    let outputs = value_heads * value_head_size;
+    let channels = 2 * key_heads * KEY_SIZE + outputs;
+    let history_len = (WIDTH - 1) * channels;
+    let state_len = history_len + KEY_SIZE * outputs;
+    let mut input = kernels.matrix(MAX_ROWS, channels + outputs + 2 * value_heads)?;
+    let mut filtered = kernels.matrix(MAX_ROWS, channels)?;
+    let mut output = kernels.matrix(MAX_ROWS, outputs)?;
+    let mut states = kernels.matrix(SEQUENCES, LAYERS * state_len)?;
     // Pages that were never written would all be the same one.
     states.rows_mut().for_each(|state| state.fill(0.5));
     input.rows_mut().flatten().zip(0..).for_each(|(value, index)| *value = (index % 101) as f32 / 50.0 - 1.0);
-    let filters = vec![0.5; WIDTH * CHANNELS];
-    let norm = Norm::new(vec![1.0; HEAD_SIZE], 1e-6);
+    let filters = vec![0.5; WIDTH * channels];
+    let zeros = vec![0.0; value_heads];
     let mut scan = |sequences: &[StateRows], layer: usize| {
-        let layer = DeltaNet {
-            key_heads: HEADS,
-            value_heads: HEADS,
-            key_head_size: HEAD_SIZE,
-            value_head_size: HEAD_SIZE,
-            convolution: Convolution { width: WIDTH, filters: &filters, bias: None, state_offset: layer * STATE_LEN },
-            epsilon: 1e-6,
-            a_log: &[0.0; HEADS],
-            dt_bias: &[0.0; HEADS],
-            norm: &norm,
-            state_offset: layer * STATE_LEN + HISTORY_LEN,
+        let layer = Recurrence {
+            rule,
+            key_heads,
+            value_heads,
+            key_head_size: KEY_SIZE,
+            value_head_size,
+            convolution: Convolution { width: WIDTH, filters: &filters, bias: None, state_offset: layer * state_len },
+            a_log: &zeros,
+            dt_bias: &zeros,
+            state_offset: layer * state_len + history_len,
         };
         let start = Instant::now();
         kernels.scan(sequences, &mut states, layer, &input, &mut filtered, &mut output);
@@ -61,10 +67,10 @@ fn main() -> Result<()> {
         let mut seconds = Vec::from_iter((0..ROUNDS * LAYERS).map(|turn| scan(&sequences, turn % LAYERS)));
         seconds.sort_by(f64::total_cmp);
         let median = seconds[seconds.len() / 2];
-        let operations = 7 * count * len * HEAD_SIZE * OUTPUTS;
-        let bytes = 2 * count * STATE_LEN * size_of::<f32>();
+        let operations = operations_per_value * count * len * KEY_SIZE * outputs;
+        let bytes = 2 * count * state_len * size_of::<f32>();
         let [operations, bytes] = [operations, bytes].map(|amount| amount as f64 / median / 1e9);
-        println!("{name}: {:.0} us, {operations:.0} GOP/s, {bytes:.1} GB/s", median * 1e6);
+        println!("  {name}: {:.0} us, {operations:.0} GOP/s, {bytes:.1} GB/s", median * 1e6);
     }
     Ok(())
 }

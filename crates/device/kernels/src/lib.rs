@@ -39,7 +39,7 @@ pub use linear::{Choice, Expert, HeadLinears, Linear, LinearSource, Pick, ReadRo
 pub use matrix::Matrix;
 pub use norm::Norm;
 pub use peak::Peaks;
-pub use scan::DeltaNet;
+pub use scan::{Recurrence, Rule};
 pub use sum::Terms;
 pub use topology::{CoreShare, allowed_cpus};
 

@@ -19,7 +19,7 @@ pub(crate) enum Purpose {
     /// The input and the output of an operation that mixes positions, such as attention.
     MixerInput,
     MixerOutput,
-    /// The channels of a Gated DeltaNet after their filters.
+    /// The channels of a scan after their filters.
     Filtered,
     /// The activations between the two layers of a feed-forward network or of experts.
     Inner,

@@ -102,9 +102,8 @@ impl Program {
                         (self.buffers[convolve.output].columns * (2 * convolve.width + 2)) as f64;
                 }
                 Operation::Scan(scan) => {
-                    // Each value of the state is decayed, and takes part in three multiply-adds.
-                    let state = self.state_caches[scan.state].len;
-                    cost.recurrent_operations += (7 * state + 2 * scan.width * scan.channels()) as f64;
+                    let on_state = scan.operations_per_value() * self.state_caches[scan.state].len;
+                    cost.recurrent_operations += (on_state + 2 * scan.width * scan.channels()) as f64;
                 }
                 Operation::Normalise(_) => cost.residual_adds += 1,
                 Operation::Embed(_) | Operation::Gate(_) | Operation::Select { .. } | Operation::Exchange(_) => {}

@@ -18,6 +18,7 @@ mod operation;
 mod parameter;
 mod program;
 mod residual;
+mod scan;
 #[cfg(test)]
 mod tests;
 
@@ -26,7 +27,9 @@ pub use block_tables::BlockTables;
 pub use calibration::{Piece, Tap, Taps};
 pub use cost::{AttentionCost, Cost, LinearCost};
 pub use disk_table::{DiskTable, RowIds};
+pub use flowrig_spec::OutputGate;
 pub use ids::*;
-pub use operation::{Columns, Convolve, Embed, Exchange, Experts, Gate, Normalise, Operation, Project, Scan, Store};
+pub use operation::{Columns, Convolve, Embed, Exchange, Experts, Gate, Normalise, Operation, Project, Store};
 pub use parameter::{Cut, Linear, Mixture, Name, Norm, Vector};
 pub use program::{Buffer, PagedCache, Program, Section, StateCache};
+pub use scan::{Rule, Scan};

@@ -8,9 +8,10 @@ use crate::attention::{Attend, KeysAndValues};
 use crate::builder::{Builder, Purpose, declare};
 use crate::ids::{BufferId, LinearId, NormId, PagedCacheId, StateCacheId};
 use crate::lower::Closing;
-use crate::operation::{Columns, Convolve, Gate, Operation, Scan};
+use crate::operation::{Columns, Convolve, Gate, Operation};
 use crate::parameter::{Cut, Linear};
 use crate::program::{PagedCache, StateCache};
+use crate::scan::{Rule, Scan};
 
 /// Returns the channels of some `heads` of one `size`, where those of head zero start at `first`.
 fn channels(first: usize, heads: &Range<usize>, size: usize) -> Range<usize> {
@@ -131,24 +132,26 @@ impl Builder<'_> {
         let norm = self.residual_norm(Role::DeltaNorm);
         let whole = self.plain(Role::DeltaInput, self.spec.hidden_size, &[queries + keys + values, z, b, a], false);
         let opening = self.linear(Linear { cut: Cut::Outputs([filtered.clone(), unfiltered].concat()), ..whole });
+        let head_norm = self.norm(Role::DeltaHeadNorm, value_head_size);
+        // Unlike the model's other norms, this one has its gains stored as they are.
+        self.program.norms[head_norm].offset = 0.0;
         let scan = Scan {
+            rule: Rule::Delta { norm: head_norm, gate: spec.gate },
             input: self.project_residual(norm, opening, Purpose::MixerInput),
             key_heads: key_heads.len(),
             value_heads: value_heads.len(),
             key_head_size,
             value_head_size,
             filters: self.vector(Role::Filters, &[queries + keys + values, 1, width], filtered),
+            filter_bias: None,
             width,
             a_log: self.vector(Role::ALog, &[spec.value_heads], [value_heads.clone()]),
             dt_bias: self.vector(Role::DtBias, &[spec.value_heads], [value_heads.clone()]),
-            norm: self.norm(Role::DeltaHeadNorm, value_head_size),
             history: self.state((width - 1) * filtered_len),
             state: self.state(key_head_size * kept.len()),
             filtered: self.buffer(Purpose::Filtered, filtered_len),
             output: self.buffer(Purpose::MixerOutput, kept.len()),
         };
-        // Unlike the model's other norms, this one has its gains stored as they are.
-        self.program.norms[scan.norm].offset = 0.0;
         self.emit(Operation::Scan(scan));
         let linear = self.linear(self.closing_linear(Role::DeltaOutput, spec.output_size(), kept, false));
         Closing { input: scan.output, linear, norm: None }

@@ -6,6 +6,7 @@
 
 use crate::attention::{Attend, Index, ProjectHeads};
 use crate::ids::{BufferId, LinearId, MixtureId, NormId, StateCacheId, VectorId};
+use crate::scan::Scan;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Operation {
@@ -87,62 +88,6 @@ pub struct Convolve {
     /// next.
     pub state: StateCacheId,
     pub output: BufferId,
-}
-
-/// Computes a Gated DeltaNet between its linear layers. It reads and writes the state slots that each span names, and a
-/// span may write the slot that it reads. Rows are taken one after the other in `f32`, so that a row has the same bits
-/// wherever its span starts. For each row:
-///
-/// 1. Each channel of the queries, keys and values becomes `silu(filter(channel))`, where the filter is a weighted sum
-///    over the last `width` positions.
-/// 2. Each head of the queries and keys is divided by `sqrt(sum of its squares + Scan::EPSILON)`, and the queries also
-///    by `sqrt(key_head_size)`.
-/// 3. Value head `h` takes the query `q` and the key `k` of head `h / (value_heads / key_heads)`, and has
-///    `beta = sigmoid(b[h])` and `decay = exp(-exp(a_log[h]) * softplus(a[h] + dt_bias[h]))`. With its values `v`, each
-///    column `s` of its state becomes first `s * decay`, and then `s + k * beta * (v[column] - dot(s, k))`. The
-///    column's result is `dot(s, q)`.
-/// 4. Each head's results are normalised with `norm`, and multiplied by `silu(z)`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Scan {
-    /// A row holds the queries, the keys, the values and the output gates `z`, each head after head, and then the
-    /// [`Scan::rates`].
-    pub input: BufferId,
-    pub key_heads: usize,
-    /// This is a multiple of `key_heads`.
-    pub value_heads: usize,
-    pub key_head_size: usize,
-    pub value_head_size: usize,
-    /// These are `width` weights for each of the [`Scan::channels`], with that of the oldest position first.
-    pub filters: VectorId,
-    /// The number of positions in a filter, which is at least two.
-    pub width: usize,
-    /// This and `dt_bias` have a value for each value head.
-    pub a_log: VectorId,
-    pub dt_bias: VectorId,
-    /// The norm of one value head, which all heads share.
-    pub norm: NormId,
-    /// The filters' inputs at the last `width - 1` positions: all channels of the oldest, then of the next.
-    pub history: StateCacheId,
-    /// Each value head has a matrix here, which is `key_head_size` rows of `value_head_size` columns, row after row.
-    pub state: StateCacheId,
-    /// This has a column for each channel. The device may keep the filtered channels here, or anything else.
-    pub filtered: BufferId,
-    /// This has a column for each column of each value head.
-    pub output: BufferId,
-}
-
-impl Scan {
-    pub const EPSILON: f32 = 1e-6;
-
-    /// Returns the number of queries, keys and values in a row, which is also the column at which `z` starts.
-    pub fn channels(&self) -> usize {
-        2 * self.key_heads * self.key_head_size + self.value_heads * self.value_head_size
-    }
-
-    /// Returns where a row has `b` for each value head, and then `a` for each.
-    pub fn rates(&self) -> Columns {
-        Columns { buffer: self.input, first: self.channels() + self.value_heads * self.value_head_size }
-    }
 }
 
 /// Multiplies column `c` of `values`, in place, by the sigmoid of column `c / columns_per_gate` of `gates`.

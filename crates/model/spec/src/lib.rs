@@ -21,7 +21,8 @@ pub use config::{ConfigError, Fields, as_index};
 pub use flowrig_quant::Gate;
 pub use gguf::GgufTensors;
 pub use model::{
-    AttentionSpec, Body, ConvolutionSpec, DeltaNetSpec, FeedForwardSpec, KvSource, ModelSpec, Routing, Sublayer,
+    AttentionSpec, Body, ConvolutionSpec, DeltaNetSpec, FeedForwardSpec, KvSource, ModelSpec, OutputGate, Routing,
+    Sublayer,
 };
 pub use names::{DeltaOrder, ExpertNames, Role, Root, STORED as STORED_NAMES, TensorNames};
 pub use quantization::{COMPRESSED_NVFP4, Method, NVFP4_GROUP, OWN_METHOD, Quantization, stored_config};

@@ -149,6 +149,14 @@ pub struct DeltaNetSpec {
     pub key_head_size: usize,
     pub value_head_size: usize,
     pub width: usize,
+    pub gate: OutputGate,
+}
+
+/// The function of its gates `z` that a Gated DeltaNet's normalised results are multiplied by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum OutputGate {
+    Silu,
+    Sigmoid,
 }
 
 impl DeltaNetSpec {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::config::{ConfigError, Fields};
 use crate::features::{Applied, in_each_attention, layer_types, shared_rope};
 use crate::rope::Dialect;
-use crate::{Body, DeltaNetSpec, FeedForwardSpec, ModelSpec};
+use crate::{Body, DeltaNetSpec, FeedForwardSpec, ModelSpec, OutputGate};
 
 const LINEAR: &str = "linear_attention";
 const INTERVAL: &str = "full_attention_interval";
@@ -48,6 +48,7 @@ fn delta_net(config: &Fields) -> Result<DeltaNetSpec, ConfigError> {
         key_head_size: factor("linear_key_head_dim", 1)?,
         value_head_size: factor("linear_value_head_dim", 1)?,
         width: factor("linear_conv_kernel_dim", 2)?,
+        gate: OutputGate::Silu,
     })
 }
 

@@ -1,9 +1,11 @@
-// The shapes and the arguments that all kernels of a Gated DeltaNet share.
+// The shapes and the arguments that all kernels of a scan share.
 //
 // The host defines KEY_SIZE, VALUE_SIZE, GROUP (the value heads of one key head), TAPS, RUN_TOKENS and IS_ALIGNED,
-// which is 1 if every head and every row of a state starts at a multiple of 16 bytes.
+// which is 1 if every head and every row of a state starts at a multiple of 16 bytes. IS_MAMBA chooses Mamba-2 over
+// the delta rule, HAS_SILU an output gate of SiLU over the sigmoid, and HAS_BIAS biases after the filters.
 #pragma once
 #include "operand.cuh"
+#include "sigmoid.cuh"
 
 constexpr u32 NO_SLOT = 0xFFFFFFFFu;
 
@@ -21,9 +23,11 @@ struct Arguments {
     const Task* tasks;
     const float* input;
     const float* filters;
+    const float* biases;
     const float* a_log;
     const float* dt_bias;
     const float* gains;
+    const float* skips;
     float* histories;
     float* states;
     u32* counters;
@@ -64,6 +68,12 @@ DEVICE int first_channel(const Arguments& arguments, int part, int head) {
 DEVICE float* output_of(const Arguments& arguments, int row, int head) {
     return arguments.output + (u64)row * arguments.output_stride + head * VALUE_SIZE;
 }
+
+DEVICE const float* gates_of(const Arguments& arguments, int row, int head) {
+    return arguments.input + (u64)row * arguments.input_stride + arguments.channels + head * VALUE_SIZE;
+}
+
+DEVICE float output_gate(float gate) { return HAS_SILU ? silu(gate) : exact_sigmoid(gate); }
 
 template <int COUNT> struct alignas(4 * COUNT) Floats { float at[COUNT]; };
 

@@ -1,7 +1,6 @@
-// The steps before and after the delta rule: the convolution, and the gated norm. A warp does them for one head.
+// The steps before and after the recurrence: the convolution, and the gated norm. A warp does them for one head.
 #pragma once
 #include "scan.cuh"
-#include "sigmoid.cuh"
 
 // This is `Scan::EPSILON`.
 constexpr float LENGTH_EPSILON = 1e-6f;
@@ -88,8 +87,10 @@ struct History {
 // The convolution of one head, with the activation and the scaling that follow it.
 struct Filters {
     float weights[4 * PIECES][TAPS];
+    Head biases;
 
     METHOD void load(const History& history) {
+        if constexpr (HAS_BIAS) biases = Head::load(history.arguments.biases + history.first, history.size);
         // The weights of a channel are one vector, if there are four.
         constexpr int COUNT = TAPS % 4 == 0 ? 4 : 1;
         UNROLL for (int index = 0; index < 4 * PIECES; index++) {
@@ -114,9 +115,10 @@ struct Filters {
                 UNROLL for (int tap = 0; tap < KEPT; tap++) {
                     sum = fmaf(weights[index][tap], history.kept[tap].at(index), sum);
                 }
+                if constexpr (HAS_BIAS) sum += biases.pieces[index / 4].at[index % 4];
                 head.at(index) = silu(sum);
             }
-            if (part != VALUES) {
+            if (!IS_MAMBA && part != VALUES) {
                 const float squares = (head.sum_of_squares() + LENGTH_EPSILON) * (part == QUERIES ? KEY_SIZE : 1);
                 const float factor = fast_reciprocal(sqrtf(squares));
                 UNROLL for (int index = 0; index < 4 * PIECES; index++) head.at(index) *= factor;
@@ -127,17 +129,27 @@ struct Filters {
     }
 };
 
+// Returns the gains of a value head's norm. Mamba-2 has no such norm, and gets ones.
+DEVICE Head load_gains(const Arguments& arguments) {
+    if constexpr (!IS_MAMBA) return Head::load(arguments.gains, VALUE_SIZE);
+    Head ones;
+    UNROLL for (int index = 0; index < 4 * PIECES; index++) ones.at(index) = 1.0f;
+    return ones;
+}
+
 // Returns what a value head's normalised results are multiplied by in a row, given the norm's gains.
 DEVICE Head gated_gains(const Arguments& arguments, int row, int head, Head gains) {
-    const float* all = arguments.input + (u64)row * arguments.input_stride + arguments.channels;
-    Head gates = Head::load(all + head * VALUE_SIZE, VALUE_SIZE);
-    UNROLL for (int index = 0; index < 4 * PIECES; index++) gains.at(index) *= silu(gates.at(index));
+    Head gates = Head::load(gates_of(arguments, row, head), VALUE_SIZE);
+    UNROLL for (int index = 0; index < 4 * PIECES; index++) gains.at(index) *= output_gate(gates.at(index));
     return gains;
 }
 
-// Normalises the delta rule's results for a value head of a row, and writes them.
-DEVICE void write_normalised(const Arguments& arguments, int row, int head, Head results, Head gains) {
-    const float factor = fast_reciprocal(sqrtf(results.sum_of_squares() * (1.0f / VALUE_SIZE) + arguments.epsilon));
+// Writes the results for a value head of a row, times their gated gains. Those of the delta rule are normalised first.
+DEVICE void write_gated(const Arguments& arguments, int row, int head, Head results, Head gains) {
+    float factor = 1.0f;
+    if constexpr (!IS_MAMBA) {
+        factor = fast_reciprocal(sqrtf(results.sum_of_squares() * (1.0f / VALUE_SIZE) + arguments.epsilon));
+    }
     UNROLL for (int index = 0; index < 4 * PIECES; index++) {
         results.at(index) = results.at(index) * factor * gains.at(index);
     }

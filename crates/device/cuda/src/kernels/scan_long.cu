@@ -1,4 +1,4 @@
-// Applies the delta rule to long spans, with a CTA for some columns of each value head of each. The state stays in
+// Applies the recurrence to long spans, with a CTA for some columns of each value head of each. The state stays in
 // registers, and a stage of `STAGE_TOKENS` tokens is copied while the one before is used.
 #include "scan_state.cuh"
 
@@ -9,7 +9,9 @@ constexpr int HEAD_CTAS = divide_up(VALUE_SIZE, CTA_COLUMNS);
 constexpr int ROW_THREADS = 8;
 
 using OwnStage = Stage<STAGE_TOKENS, CTA_COLUMNS>;
-static_assert(2 * sizeof(OwnStage) <= SHARED_BYTES, "the host gives too little shared memory");
+// Mamba-2 applies its output gates here, since no norm comes before them. Those of each stage follow both stages.
+using Gates = float[STAGE_TOKENS][CTA_COLUMNS];
+static_assert(2 * (sizeof(OwnStage) + IS_MAMBA * sizeof(Gates)) <= SHARED_BYTES, "the host gives too little shared memory");
 
 // Starts to copy this thread's part of `size` channels of a row, and pads them with zeros.
 template <int WIDTH> DEVICE void fetch(float (&to)[WIDTH], const float* from, int size) {
@@ -23,6 +25,7 @@ template <int WIDTH> DEVICE void fetch(float (&to)[WIDTH], const float* from, in
 KERNEL(scan_long, 2) {
     release_next_kernel();
     OwnStage* stages = (OwnStage*)shared_memory();
+    Gates* gates = (Gates*)(stages + 2);
     const int heads = arguments.key_heads * GROUP;
     const int head = cta_index() / HEAD_CTAS % heads;
     const Task task = arguments.tasks[cta_index() / HEAD_CTAS / heads];
@@ -31,6 +34,7 @@ KERNEL(scan_long, 2) {
     const bool has_columns = VALUE_SIZE % CTA_COLUMNS == 0 || shuffle((u32)column, 0) < VALUE_SIZE;
     Writes writes(task);
     RateSource source(arguments, head);
+    const float skip = IS_MAMBA ? arguments.skips[head] : 0.0f;
     await_earlier_kernels();
     OwnState state(arguments, task.read_slot, head, column);
 
@@ -45,11 +49,20 @@ KERNEL(scan_long, 2) {
             fetch(next.keys[token], from + first_channel(arguments, KEYS, head / GROUP), KEY_SIZE);
             const float* values = from + first_channel(arguments, VALUES, head);
             fetch(next.values[token], values + first_column, VALUE_SIZE - first_column);
+            if constexpr (IS_MAMBA) {
+                const float* own = gates_of(arguments, row + token, head) + first_column;
+                fetch(gates[turn][token], own, VALUE_SIZE - first_column);
+            }
         }
         commit_copies();
         if (thread_index() < rows) source.load(arguments, row + thread_index());
 
-        const auto write = [&](int token, const OwnState::Columns& results) {
+        const auto write = [&](int token, OwnState::Columns results) {
+            if constexpr (IS_MAMBA) {
+                results = OwnState::with_skip(results, skip, stages[turn ^ 1], token);
+                const float* own = &gates[turn ^ 1][token][OwnState::own_column()];
+                UNROLL for (int i = 0; i < 2; i++) results.at[i] *= output_gate(own[i]);
+            }
             store_within(output_of(arguments, task.first_row + first + token, head), column, VALUE_SIZE, results);
         };
         const int tokens = first >= 0 && has_columns ? lesser(task.tokens - first, STAGE_TOKENS) : 0;

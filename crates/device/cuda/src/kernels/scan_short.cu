@@ -1,4 +1,4 @@
-// Computes all of a Gated DeltaNet for short spans, with a CTA for each value head of each. A span has at most
+// Computes all of a scan for short spans, with a CTA for each value head of each. A span has at most
 // `SHORT_TOKENS` tokens. Its time goes into the state, which is read once, straight into registers.
 #include "scan_heads.cuh"
 #include "scan_state.cuh"
@@ -29,6 +29,7 @@ KERNEL(scan_short, RESIDENT_CTAS) {
     const int part = warp - (WARPS - 3);
     const int part_head = part == VALUES ? head : head / GROUP;
 
+    const float skip = IS_MAMBA ? arguments.skips[head] : 0.0f;
     if (!arguments.may_prefetch) await_earlier_kernels();
     OwnState state(arguments, task.read_slot, head, column);
 
@@ -46,7 +47,8 @@ KERNEL(scan_short, RESIDENT_CTAS) {
         filters.apply(history, part, 0, task.tokens, [&](int token, const Head& filtered) {
             filtered.store(staged + token * width, width);
         });
-        // All lanes' reads have ended, since their values have gone into the head's length.
+        // All lanes' reads have ended, since their values have gone into the head's length or into the stage.
+        if constexpr (IS_MAMBA) sync_warp();
         if (GROUP > 1 && part != VALUES && lane_index() == 0) {
             earlier_readers = atomic_count(arguments.counters + 2 * (cta_index() / GROUP) + part, GROUP - 1);
         }
@@ -64,7 +66,7 @@ KERNEL(scan_short, RESIDENT_CTAS) {
     }
     // Each token's norm has a warp.
     if (warp < task.tokens) {
-        const Head gains = Head::load(arguments.gains, VALUE_SIZE);
+        const Head gains = load_gains(arguments);
         await_earlier_kernels();
         gated_gains(arguments, task.first_row + warp, head, gains).store(shared.gains[warp], VALUE_WIDTH);
     }
@@ -72,7 +74,8 @@ KERNEL(scan_short, RESIDENT_CTAS) {
     sync_cta();
 
     NO_UNROLL for (int token = 0; has_columns && token < task.tokens; token++) {
-        const OwnState::Columns results = OwnState::add(state.advance(shared.stage, token));
+        OwnState::Columns results = OwnState::add(state.advance(shared.stage, token));
+        if constexpr (IS_MAMBA) results = OwnState::with_skip(results, skip, shared.stage, token);
         if (share_index() == 0) *(OwnState::Columns*)&shared.results[token][column] = results;
         if (shared.slots[token] != NO_SLOT) state.save(arguments, shared.slots[token], head, column);
     }
@@ -80,5 +83,5 @@ KERNEL(scan_short, RESIDENT_CTAS) {
     sync_cta();
     if (warp >= task.tokens) return;
     const Head results = Head::load(shared.results[warp], VALUE_SIZE);
-    write_normalised(arguments, task.first_row + warp, head, results, Head::load(shared.gains[warp], VALUE_SIZE));
+    write_gated(arguments, task.first_row + warp, head, results, Head::load(shared.gains[warp], VALUE_SIZE));
 }

@@ -1,10 +1,9 @@
-// The delta rule, on some columns of a head's state in a warp's registers.
+// The recurrence, on some columns of a head's state in a warp's registers.
 //
 // Eight lanes share a column. Each sums its own rows in order, and then they add up their sums in a fixed tree. A
 // column's bits therefore depend neither on the kernel nor on the number of columns that a lane has.
 #pragma once
 #include "scan.cuh"
-#include "sigmoid.cuh"
 
 constexpr int COLUMN_LANES = 8;
 // Keys are padded with zeros to this width.
@@ -19,10 +18,11 @@ DEVICE constexpr int row_offset(int index) { return index / 4 * 4 * COLUMN_LANES
 
 struct alignas(8) Rates {
     float decay;
+    // This weights what a token adds to the state. It is `dt` in Mamba-2.
     float beta;
 };
 
-// Turns a value head's `b` and `a` into its rates.
+// Turns a value head's `b` and `a` into its rates. Mamba-2 has only `a`.
 struct RateSource {
     const float* first;
     float scale;
@@ -36,17 +36,18 @@ struct RateSource {
 
     METHOD void load(const Arguments& arguments, int row) {
         b = first[(u64)row * arguments.input_stride];
-        a = first[(u64)row * arguments.input_stride + arguments.key_heads * GROUP];
+        a = IS_MAMBA ? b : first[(u64)row * arguments.input_stride + arguments.key_heads * GROUP];
     }
 
     METHOD Rates rates() const {
-        const float exponent = scale * (fmaxf(a + bias, 0.0f) + log1pf(expf(-fabsf(a + bias))));
+        const float dt = fmaxf(a + bias, 0.0f) + log1pf(expf(-fabsf(a + bias)));
+        const float exponent = scale * dt;
         // The error of a decay near one adds up over many tokens, so it is rounded only once.
-        return {exponent > -0.5f ? 1.0f + expm1f(exponent) : expf(exponent), exact_sigmoid(b)};
+        return {exponent > -0.5f ? 1.0f + expm1f(exponent) : expf(exponent), IS_MAMBA ? dt : exact_sigmoid(b)};
     }
 };
 
-// What the delta rule needs of some tokens, for `CTA_COLUMNS` columns of one head. It lies in shared memory.
+// What the recurrence needs of some tokens, for `CTA_COLUMNS` columns of one head. It lies in shared memory.
 template <int TOKENS, int CTA_COLUMNS> struct alignas(16) Stage {
     float queries[TOKENS][KEY_WIDTH];
     float keys[TOKENS][KEY_WIDTH];
@@ -138,13 +139,21 @@ template <int COUNT> struct State {
         const Rates rates = stage.rates[token];
         const Columns values = *(const Columns*)&stage.values[token][own_column()];
         // The decay is applied to the sums, so that the state's own can overlap with the shuffles.
-        const Columns recalled = add(multiply(stage.keys[token]));
+        const Columns recalled = IS_MAMBA ? Columns{} : add(multiply(stage.keys[token]));
         for_channels(stage.keys[token], [&](int index, float key) {
             UNROLL for (int i = 0; i < COUNT; i++) {
-                const float error = rates.beta * fmaf(-rates.decay, recalled.at[i], values.at[i]);
-                rows[index].at[i] = fmaf(key, error, rows[index].at[i] * rates.decay);
+                const float error = IS_MAMBA ? values.at[i] : fmaf(-rates.decay, recalled.at[i], values.at[i]);
+                rows[index].at[i] = fmaf(key, rates.beta * error, rows[index].at[i] * rates.decay);
             }
         });
         return multiply(stage.queries[token]);
+    }
+
+    // Returns Mamba-2's results for a token of a stage before their gate, given the sums of the shares.
+    template <typename Inputs>
+    METHOD static Columns with_skip(Columns sums, float skip, const Inputs& stage, int token) {
+        const Columns values = *(const Columns*)&stage.values[token][own_column()];
+        UNROLL for (int i = 0; i < COUNT; i++) sums.at[i] = fmaf(skip, values.at[i], sums.at[i]);
+        return sums;
     }
 };

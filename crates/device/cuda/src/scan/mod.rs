@@ -1,4 +1,5 @@
-//! Gated DeltaNet between its linear layers: a short convolution, the delta rule, and a gated norm.
+//! A Gated DeltaNet or Mamba-2 between its linear layers: a short convolution, a recurrence, and for the former a gated
+//! norm.
 //!
 //! `scan_short` does all of it for *short* spans, such as those that decode or verify a draft. Long spans need more
 //! CTAs than there are heads, so `scan_filter`, `scan_long` and `scan_norm` take a step each. They all share the
@@ -12,7 +13,7 @@ use std::io;
 
 use bytemuck::{Pod, Zeroable};
 use flowrig_device::Batch;
-use flowrig_program::{Operation, Program, Scan};
+use flowrig_program::{Operation, Program, Rule, Scan};
 
 pub(crate) use self::plan::ScanPlan;
 use self::shape::{FILTER_CTA_HEADS, LONG_CTA_COLUMNS, Shape, ShapeKernels};
@@ -30,9 +31,12 @@ struct Arguments {
     tasks: Address,
     input: Address,
     filters: Address,
+    biases: Address,
     a_log: Address,
     dt_bias: Address,
+    /// The delta rule has gains, and Mamba-2 has skips.
     gains: Address,
+    skips: Address,
     /// These two lie in the first slot.
     histories: Address,
     states: Address,
@@ -51,7 +55,7 @@ struct Arguments {
     epsilon: f32,
     /// Whether states may be read while earlier kernels run, since none of those writes them.
     may_prefetch: u32,
-    /// The column of the input at which `b` starts.
+    /// The column of the input at which the rates start.
     first_rate: u32,
 }
 
@@ -109,15 +113,20 @@ impl Scans {
         let [history, state] = [scan.history, scan.state].map(|id| model.program.state_caches[id]);
         let [histories, states] = [history, state].map(|own| caches.states() + (own.offset * size_of::<f32>()) as u64);
         let was_written = std::mem::replace(&mut self.is_written[scan.state], true);
-        let norm = &model.norms[scan.norm];
+        let (gains, epsilon, skips) = match scan.rule {
+            Rule::Delta { norm, .. } => (model.norms[norm].gains.address, model.norms[norm].epsilon, 0),
+            Rule::Mamba { skips } => (0, 0.0, model.vectors[skips].address),
+        };
         let channels = scan.channels();
         let arguments = Arguments {
             tasks: 0,
             input: input.row(plan.rows.start),
             filters,
+            biases: scan.filter_bias.map_or(0, |id| model.vectors[id].address),
             a_log,
             dt_bias,
-            gains: norm.gains.address,
+            gains,
+            skips,
             histories,
             states,
             counters: self.counters.address,
@@ -130,7 +139,7 @@ impl Scans {
             output_stride: output.stride() as u32,
             key_heads: scan.key_heads as u32,
             channels: channels as u32,
-            epsilon: norm.epsilon,
+            epsilon,
             may_prefetch: (shape.is_aligned && !was_written).into(),
             first_rate: scan.rates().first as u32,
         };
@@ -142,12 +151,18 @@ impl Scans {
         let filter_ctas = (2 * scan.key_heads + heads).div_ceil(FILTER_CTA_HEADS);
         let long_ctas = heads * scan.value_head_size.div_ceil(LONG_CTA_COLUMNS);
         let launches = [
-            (kernels.filter, plan.runs, filter_ctas, long_bytes(2 * channels)),
-            (kernels.long, plan.long, long_ctas, long_bytes(channels + output.columns) + plan.long.count * slot_bytes),
+            (Some(kernels.filter), plan.runs, filter_ctas, long_bytes(2 * channels)),
+            (
+                Some(kernels.long),
+                plan.long,
+                long_ctas,
+                long_bytes(channels + output.columns) + plan.long.count * slot_bytes,
+            ),
             (kernels.norm, plan.runs, heads, long_bytes(3 * output.columns)),
-            (kernels.short, plan.short, heads, short_bytes + plan.short.count * slot_bytes),
+            (Some(kernels.short), plan.short, heads, short_bytes + plan.short.count * slot_bytes),
         ];
         for (kernel, tasks, task_ctas, bytes) in launches {
+            let Some(kernel) = kernel else { continue };
             let arguments = Arguments { tasks: tasks.table, ..arguments };
             stream.launch(kernel, tasks.count * task_ctas, &arguments, Cost::moving(bytes));
         }

@@ -1,8 +1,8 @@
-//! Fits the kernels of a Gated DeltaNet to its heads and to the GPU.
+//! Fits the kernels of a scan to its heads and to the GPU.
 
 use std::io;
 
-use flowrig_program::{Program, Scan};
+use flowrig_program::{OutputGate, Program, Rule, Scan};
 
 use super::Arguments;
 use super::plan::RUN_TOKENS;
@@ -26,6 +26,10 @@ pub(super) const FILTER_CTA_HEADS: usize = 4;
 /// All that the kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
+    is_mamba: bool,
+    /// Whether the output gate is SiLU, and not the sigmoid.
+    has_silu: bool,
+    has_bias: bool,
     key_size: usize,
     value_size: usize,
     /// The number of value heads that share a key head.
@@ -40,7 +44,8 @@ pub(super) struct ShapeKernels {
     pub short: Kernel<Arguments>,
     pub filter: Kernel<Arguments>,
     pub long: Kernel<Arguments>,
-    pub norm: Kernel<Arguments>,
+    /// Only the delta rule has this step.
+    pub norm: Option<Kernel<Arguments>>,
 }
 
 impl Shape {
@@ -48,6 +53,9 @@ impl Shape {
         let [history, state] = [scan.history, scan.state].map(|id| program.state_caches[id].offset);
         let lengths = [scan.key_head_size, scan.value_head_size, history, state, program.state_len()];
         Self {
+            is_mamba: matches!(scan.rule, Rule::Mamba { .. }),
+            has_silu: !matches!(scan.rule, Rule::Delta { gate: OutputGate::Sigmoid, .. }),
+            has_bias: scan.filter_bias.is_some(),
             key_size: scan.key_head_size,
             value_size: scan.value_head_size,
             group: scan.value_heads / scan.key_heads,
@@ -73,13 +81,14 @@ impl Shape {
 
     fn check(&self) -> io::Result<()> {
         let Self { key_size, value_size, taps, .. } = *self;
+        let layer = if self.is_mamba { "a Mamba layer" } else { "a Gated DeltaNet" };
         let message = if key_size.max(value_size) > MAX_HEAD_SIZE {
             format!(
-                "a Gated DeltaNet has heads of {key_size} by {value_size}, but the CUDA device takes at most \
+                "{layer} has heads of {key_size} by {value_size}, but the CUDA device takes at most \
                  {MAX_HEAD_SIZE} by {MAX_HEAD_SIZE}"
             )
         } else if taps > RUN_TOKENS {
-            format!("a Gated DeltaNet has a convolution of {taps}, but the CUDA device takes at most {RUN_TOKENS}")
+            format!("{layer} has a convolution of {taps}, but the CUDA device takes at most {RUN_TOKENS}")
         } else {
             return Ok(());
         };
@@ -96,10 +105,14 @@ impl Shape {
         let resident_ctas = if self.key_size.max(self.value_size) <= 128 { 2 } else { 1 };
 
         // The kernel for long spans has two stages, and two of its CTAs should fit a multiprocessor.
-        let long_bytes = |tokens| 2 * self.stage_bytes(tokens, LONG_CTA_COLUMNS);
+        let gate_bytes = usize::from(self.is_mamba) * LONG_CTA_COLUMNS * size_of::<f32>();
+        let long_bytes = |tokens| 2 * (self.stage_bytes(tokens, LONG_CTA_COLUMNS) + tokens * gate_bytes);
         let stage_tokens = if 2 * long_bytes(32) < stream.gpu.properties.shared_bytes { 32 } else { 16 };
 
         let common = [
+            ("IS_MAMBA", self.is_mamba.into()),
+            ("HAS_SILU", self.has_silu.into()),
+            ("HAS_BIAS", self.has_bias.into()),
             ("KEY_SIZE", self.key_size),
             ("VALUE_SIZE", self.value_size),
             ("GROUP", self.group),
@@ -116,7 +129,7 @@ impl Shape {
             short: declare(source!("scan_short"), self.short_warps(), short_bytes, &short),
             filter: declare(source!("scan_filter"), FILTER_CTA_HEADS, 0, &[]),
             long: declare(source!("scan_long"), 4, long_bytes(stage_tokens), &[("STAGE_TOKENS", stage_tokens)]),
-            norm: declare(source!("scan_norm"), RUN_TOKENS, 0, &[]),
+            norm: (!self.is_mamba).then(|| declare(source!("scan_norm"), RUN_TOKENS, 0, &[])),
         })
     }
 }

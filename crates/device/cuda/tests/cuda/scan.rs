@@ -1,4 +1,4 @@
-//! Checks and times the Gated DeltaNet.
+//! Checks and times the Gated DeltaNet and Mamba-2.
 
 use flowrig_device::{Batch, Executable};
 use flowrig_emulation::{is_emulated, is_exhaustive};
@@ -16,19 +16,20 @@ const LEN: usize = 43;
 
 #[test]
 fn published_heads_match_the_interpreter_in_the_same_bits_however_a_sequence_is_cut() {
-    on_first_gpu(|load| scan::check(load, &CASES[..1], LEN));
+    on_first_gpu(|load| scan::check(load, &CASES[..2], LEN));
 }
 
-/// Each shape takes four compiles, so the emulation gets one that is odd in every way.
+/// Each shape takes up to four compiles, so the emulation gets one of each rule that is odd in every way.
 #[test]
 fn odd_heads_do_so_too() {
-    let odd = [Case { shape: [2, 6, 129, 37], width: 6 }];
-    let extremes = [Case { shape: [1, 2, 256, 256], width: 16 }, Case { shape: [2, 2, 4, 132], width: 2 }];
+    let odd = [Case { shape: [2, 6, 129, 37], width: 6, ..CASES[2] }, CASES[5]];
+    let extremes = [([1, 2, 256, 256], 16), ([2, 2, 4, 132], 2)];
+    let extremes = extremes.map(|(shape, width)| [0, 1].map(|case| Case { shape, width, ..CASES[case] })).concat();
     let Some(gpu) = gpus().pop() else { return };
     let check = |cases| scan::check(&|model| Box::new(load(model, &gpu).unwrap()), cases, LEN);
     check(&odd);
     if !is_emulated() || is_exhaustive() {
-        [&CASES[1..], &extremes].into_iter().for_each(check);
+        [&CASES[2..], &extremes].into_iter().for_each(check);
     }
 }
 
@@ -37,7 +38,7 @@ fn heads_and_filters_beyond_the_limits_are_refused() {
     let Some(gpu) = gpus().pop() else { return };
     for (shape, width, words) in [([1, 1, 8, 257], 4, "heads of 8 by 257"), ([1, 1, 8, 8], 17, "convolution of 17")] {
         let mut model = Model::new(1);
-        Case { shape, width }.declare(&mut model, &mut StdRng::seed_from_u64(0));
+        Case { shape, width, ..CASES[0] }.declare(&mut model, &mut StdRng::seed_from_u64(0));
         let error = load(&model, &gpu).err().expect("it is refused").to_string();
         assert!(error.contains(words), "{error}");
     }
@@ -67,14 +68,13 @@ fn a_result_that_is_passed_on_has_the_bits_of_one_that_is_stored() {
 }
 
 /// Prints the time of one layer, for `spans` of so many `tokens` that each read and write a state.
-fn time(value_heads: usize, spans: usize, tokens: usize) {
+fn time(case: Case, spans: usize, tokens: usize) {
     let random = &mut StdRng::seed_from_u64(0);
     let rows = spans * tokens;
     // A few sequences get more layers, so that their states do not stay in the L2 cache.
     let layers = if rows <= 64 { 48 } else { 2 };
     let mut model = Model::new(rows);
     model.settings.cache.max_sequences = spans;
-    let case = Case { shape: [16, value_heads, 128, 128], width: 4 };
     let scans = Vec::from_iter((0..layers).map(|_| case.declare(&mut model, random)));
     let mut loaded = load(&model, &gpus()[0]).unwrap();
     let input = values(random, tokens * model.program.buffers[scans[0].input].columns);
@@ -87,16 +87,16 @@ fn time(value_heads: usize, spans: usize, tokens: usize) {
     let us = loaded.time_scans(&scans, batch).unwrap() * 1e6 / layers as f64;
     let gb_s = (2 * spans * loaded.limits().cache.state_bytes / layers) as f64 / us / 1e3;
     let ns = 1e3 * us / rows as f64;
-    println!("{us:8.1} us {ns:6.0} ns/token {gb_s:5.0} GB/s of states: {value_heads} heads, {spans} spans of {tokens}");
+    println!("{us:8.1} us {ns:6.0} ns/token {gb_s:5.0} GB/s of states: {case:?}, {spans} spans of {tokens}");
 }
 
 #[test]
 #[ignore = "measures a real GPU"]
 fn time_scans() {
     assert!(!is_emulated(), "the emulation says nothing about speed");
-    for value_heads in [32, 48] {
+    for (like, shape) in [(0, [16, 32, 128, 128]), (0, [16, 48, 128, 128]), (1, [8, 64, 128, 64])] {
         for (spans, tokens) in [(1, 1), (8, 1), (256, 1), (1, 8), (1, 9), (64, 4), (16, 128), (1, 2048)] {
-            time(value_heads, spans, tokens);
+            time(Case { shape, ..CASES[like] }, spans, tokens);
         }
     }
 }

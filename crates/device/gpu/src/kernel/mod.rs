@@ -26,6 +26,7 @@ pub(crate) enum Kernel {
     Merge(HeadShape),
     Convolve,
     Delta { key_size: usize },
+    Mamba { key_size: usize },
     GatedNorm,
     Gate,
     Edit,
@@ -48,7 +49,8 @@ const TEMPLATES: &[(&str, &str)] = templates!(
     "combine", "convolve", "delta", "draw", "edit", "embed", "encode", "fold", "gate", "gated_norm", "merge",
     "normalise", "peak", "pick", "prepare", "product", "score", "select", "stream", "parts/arrays", "parts/faults",
     "parts/float_tiles", "parts/heads", "parts/integer_tiles", "parts/products", "parts/quads", "parts/ranking",
-    "parts/reduce", "parts/rotation", "parts/routes", "parts/scan", "parts/sigmoid", "parts/spans", "parts/weights"
+    "parts/reduce", "parts/rotation", "parts/routes", "parts/scan", "parts/sigmoid", "parts/spans", "parts/weights",
+    "mamba", "parts/recurrence"
 );
 
 impl Kernel {
@@ -66,7 +68,8 @@ impl Kernel {
             Self::Fold(_) => ("fold", 3, 1),
             Self::Merge(_) => ("merge", 3, 1),
             Self::Convolve => ("convolve", 4, 2),
-            Self::Delta { .. } => ("delta", 5, 2),
+            Self::Delta { .. } => ("delta", 6, 2),
+            Self::Mamba { .. } => ("mamba", 6, 2),
             Self::GatedNorm => ("gated_norm", 2, 1),
             Self::Gate => ("gate", 1, 1),
             Self::Edit => ("edit", 3, 1),
@@ -139,7 +142,9 @@ impl Kernel {
                 head_lanes => HEAD_LANES,
             },
             Self::Peak(unit) => context! { unit => Serde(unit), threads => PEAK_THREADS, chains => PEAK_CHAINS },
-            Self::Delta { key_size } => context! { key_size, columns => DELTA_COLUMNS, lanes => DELTA_LANES },
+            Self::Delta { key_size } | Self::Mamba { key_size } => {
+                context! { key_size, run => key_size.div_ceil(SCAN_LANES), columns => SCAN_COLUMNS, lanes => SCAN_LANES }
+            }
             Self::GatedNorm => context! { head_threads => HEAD_THREADS, head_lanes => HEAD_LANES },
             Self::Select | Self::Normalise | Self::Convolve | Self::Gate => context! {},
             Self::Edit | Self::Draw | Self::Score => context! {},

@@ -18,6 +18,7 @@ fn kernels(features: Features) -> Vec<Kernel> {
         Kernel::Combine,
         Kernel::Convolve,
         Kernel::Delta { key_size: 20 },
+        Kernel::Mamba { key_size: 20 },
         Kernel::GatedNorm,
         Kernel::Gate,
         Kernel::Edit,

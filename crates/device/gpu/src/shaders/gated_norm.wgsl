@@ -1,4 +1,5 @@
-// Applies an RMS norm to some heads of one row in each workgroup, in place, and multiplies them by the SiLU of their gates.
+// Applies an RMS norm to some heads of one row in each workgroup, in place, and multiplies them by the SiLU or the
+// sigmoid of their gates.
 {% include "parts/sigmoid" %}
 // Each head gets this many threads.
 const LANES = {{ head_lanes }}u;
@@ -12,6 +13,7 @@ struct Arguments {
     gate_stride: u32,
     stride: u32,
     epsilon: f32,
+    has_silu: u32,
 }
 var<immediate> arguments: Arguments;
 @group(0) @binding(0) var<storage> gates: array<f32>;
@@ -40,6 +42,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let factor = 1.0 / sqrt(sum / f32(arguments.head_size) + arguments.epsilon);
     for (var channel = lane; channel < size; channel += LANES) {
         let gate = gates[row * arguments.gate_stride + arguments.first_gate + head * size + channel];
-        values[start + channel] *= factor * gains[channel] * gate * sigmoid(gate);
+        values[start + channel] *= factor * gains[channel] * select(1.0, gate, arguments.has_silu == 1u) * sigmoid(gate);
     }
 }

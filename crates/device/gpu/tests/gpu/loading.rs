@@ -19,9 +19,9 @@ fn what_does_not_fit_is_refused_with_a_remedy() {
             assert!(error.contains("`head_dim` is 272") && error.contains("--device cpu"), "{error}");
         }
         let mut model = Model::new(1);
-        scan::Case { shape: [1, 1, 257, 8], width: 4 }.declare(&mut model, &mut StdRng::seed_from_u64(0));
+        scan::Case { shape: [1, 1, 257, 8], ..scan::CASES[0] }.declare(&mut model, &mut StdRng::seed_from_u64(0));
         let error = load(&model, &adapter).err().unwrap().to_string();
-        assert!(error.contains("`linear_key_head_dim` is 257"), "{error}");
+        assert!(error.contains("`linear_key_head_dim` or Mamba state size is 257"), "{error}");
 
         adapter.max_buffer_bytes = 1 << 20;
         let mut model = Model::new(4097);

@@ -1,38 +1,11 @@
-//! The gated delta rule. A task is some columns of one value head for one sequence.
-//!
-//! A task with a single row updates the state in its slot (`decode`), and any other takes it strip by strip (`strip`).
-//! Both do the same arithmetic on each column.
+//! The gated delta rule on a strip.
 
-use std::ops::Range;
-
-use bytemuck::{Pod, Zeroable};
-
-use super::DeltaNet;
-use super::strip::Strip;
-use crate::gate::sigmoid;
-use crate::matrix::SharedMatrix;
-use crate::memory::{prefetch_all, with_scratch};
-use crate::pool::Pool;
-use crate::simd::{Simd, math, vectorized};
-use crate::{Matrix, StateRows};
-
-/// Heads are cut into several tasks only if each thread would otherwise get fewer than this many.
-const TASKS_PER_THREAD: usize = 2;
-/// A smaller decay counts as zero, so that the state stays clear of subnormals, which are slow.
-const MIN_DECAY: f32 = 1e-20;
-/// Rows lie too far apart for the hardware to prefetch them, so a task asks for them this many rows early.
-pub(super) const ROWS_AHEAD: usize = 4;
-
-/// What all columns of a head share in one row.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Factors {
-    pub decay: f32,
-    beta: f32,
-    /// The query and the key are used as they are, and these scales are applied to their products.
-    pub query_scale: f32,
-    key_scale: f32,
-}
+use super::Recurrence;
+use super::job::{Factors, Job, ROWS_AHEAD};
+use super::strip::{Line, MAX_VECTORS, Strip};
+use crate::StateRows;
+use crate::memory::prefetch_all;
+use crate::simd::Simd;
 
 impl Factors {
     /// Returns what the key is multiplied by before it is added to the decayed state. `recalled` is the product of the
@@ -44,132 +17,102 @@ impl Factors {
     }
 }
 
-pub(super) struct Job<'a> {
-    pub layer: DeltaNet<'a>,
-    /// Each head has a task for each of these sequences and ranges of its columns.
-    parts: Vec<(&'a StateRows, Range<usize>)>,
-    input: &'a Matrix,
-    pub filtered: &'a Matrix,
-    pub states: SharedMatrix<'a>,
-    pub output: SharedMatrix<'a>,
+/// What one row does to a strip, which becomes `decay * strip + key * errors`.
+struct Update<'a, S: Simd> {
+    decay: f32,
+    key: &'a [f32],
+    errors: Line<S>,
 }
 
-/// Leaves each head's results in `output`, before their norm.
-pub(super) fn run<S: Simd>(
-    simd: S,
-    pool: &mut Pool,
-    sequences: &[StateRows],
-    states: &mut Matrix,
-    layer: DeltaNet,
-    [input, filtered]: [&Matrix; 2],
-    output: &mut Matrix,
-) {
-    let DeltaNet { value_heads, key_head_size, value_head_size, .. } = layer;
-    let all_rows: usize = sequences.iter().map(|sequence| sequence.rows.len()).sum();
-    let mut parts = Vec::new();
-    for sequence in sequences.iter().filter(|sequence| !sequence.rows.is_empty()) {
-        let count = (TASKS_PER_THREAD * pool.threads() * sequence.rows.len()).div_ceil(all_rows * value_heads);
-        let len = value_head_size.div_ceil(count).next_multiple_of(Strip::<S>::COLUMNS);
-        parts.extend((0..value_head_size).step_by(len).map(|at| (sequence, at..value_head_size.min(at + len))));
-    }
-    let job = Job { layer, parts, input, filtered, states: states.share(), output: output.share() };
-    let strip_len = key_head_size * Strip::<S>::COLUMNS;
-    pool.run(value_heads * job.parts.len(), &|task| {
-        let (head, StateRows { rows, read, writes }, _) = job.task(task);
-        let work_len = strip_len.max(2 * value_head_size.next_multiple_of(S::LANES));
-        with_scratch(work_len + rows.len() * size_of::<Factors>() / size_of::<f32>(), |scratch| {
-            let (work, factors) = scratch.split_at_mut(work_len);
-            let factors = bytemuck::cast_slice_mut(factors);
-            vectorized!(simd, job.work_out(simd, head, rows.clone(), factors));
-            match (&*factors, *read, &writes[..]) {
-                (&[factors], Some(from), &[(_, to)]) if value_head_size.is_multiple_of(S::LANES) => {
-                    vectorized!(simd, job.decode(simd, task, [from, to], factors, work));
-                }
-                _ => vectorized!(simd, job.pass(task, Strip { simd, values: &mut work[..strip_len] }, factors)),
+impl<S: Simd> Strip<'_, S> {
+    /// Returns the dot product of each column with `key`, in the very bits that [`Self::update`] would give.
+    #[inline(always)]
+    fn recall(&self, key: &[f32]) -> Line<S> {
+        let simd = self.simd;
+        let mut sums = [simd.zero(); MAX_VECTORS];
+        for (row, &key) in self.values.chunks_exact(Self::COLUMNS).zip(key) {
+            for index in 0..Self::VECTORS {
+                sums[index] = simd.mul_add(simd.load(&row[index * S::LANES..]), simd.splat(key), sums[index]);
             }
-        });
-    });
+        }
+        sums
+    }
+
+    /// Updates the strip, and returns its columns' dot products with the row's query and with the next row's key, so
+    /// that a row takes a single pass. `meanwhile` is called with each channel, to spread prefetches over the pass.
+    #[inline(always)]
+    fn update(&mut self, update: Update<S>, probes: [&[f32]; 2], meanwhile: impl Fn(usize)) -> [Line<S>; 2] {
+        let simd = self.simd;
+        let decay = simd.splat(update.decay);
+        let mut sums = [[simd.zero(); MAX_VECTORS]; 2];
+        // The slices are cut to one length, so that the loop needs no bounds checks.
+        let len = update.key.len();
+        let queries = &probes[0][..len];
+        let next_keys = &probes[1][..len];
+        let mut rest = &mut self.values[..];
+        for channel in 0..len {
+            let row;
+            (row, rest) = rest.split_at_mut(Self::COLUMNS);
+            let key = simd.splat(update.key[channel]);
+            let query = simd.splat(queries[channel]);
+            let next_key = simd.splat(next_keys[channel]);
+            meanwhile(channel);
+            for index in 0..Self::VECTORS {
+                let place = &mut row[index * S::LANES..];
+                let value = simd.mul_add(simd.load(place), decay, simd.mul(key, update.errors[index]));
+                simd.store(value, place);
+                sums[0][index] = simd.mul_add(value, query, sums[0][index]);
+                sums[1][index] = simd.mul_add(value, next_key, sums[1][index]);
+            }
+        }
+        sums
+    }
 }
 
 impl Job<'_> {
-    /// Returns a task's value head, sequence and columns. Each thread starts on all sequences of some heads, which is
-    /// equally much work however the sequences differ in length.
+    /// Passes the rows of a task's sequence over each of its strips.
     #[inline(always)]
-    pub fn task(&self, task: usize) -> (usize, &StateRows, Range<usize>) {
-        let (sequence, columns) = &self.parts[task % self.parts.len()];
-        (task / self.parts.len(), sequence, columns.clone())
-    }
-
-    /// Returns the columns of `filtered` with the query and with the key of a value head.
-    #[inline(always)]
-    pub fn query_and_key(&self, head: usize) -> [Range<usize>; 2] {
-        let DeltaNet { key_heads, value_heads, key_head_size: size, .. } = self.layer;
-        let query = head / (value_heads / key_heads) * size;
-        let key = query + key_heads * size;
-        [query..query + size, key..key + size]
-    }
-
-    /// Returns the column of a slot at which a head's state starts.
-    #[inline(always)]
-    pub fn state_start(&self, head: usize) -> usize {
-        self.layer.state_offset + head * self.layer.key_head_size * self.layer.value_head_size
-    }
-
-    /// Works out the factors of a head for each of `rows`.
-    #[inline(always)]
-    fn work_out<S: Simd>(&self, simd: S, head: usize, rows: Range<usize>, factors: &mut [Factors]) {
-        let DeltaNet { value_heads, key_head_size, value_head_size, epsilon, a_log, dt_bias, .. } = self.layer;
+    pub fn pass_delta<S: Simd>(&self, task: usize, mut strip: Strip<S>, factors: &[Factors]) {
+        let Recurrence { key_head_size, value_head_size, .. } = self.layer;
+        let simd = strip.simd;
+        let width = Strip::<S>::COLUMNS;
+        let (head, StateRows { rows, read, writes }, own) = self.task(task);
         let [query, key] = self.query_and_key(head);
-        let rate = -a_log[head].exp();
-        // These columns go from the head's `b` to its `a`.
-        let first_rate = self.filtered.columns() + value_heads * value_head_size + head;
-        let rates = |row: usize| &self.input.row(row)[first_rate..][..=value_heads];
-        for (row, factors) in rows.clone().zip(factors) {
-            if row + ROWS_AHEAD < rows.end {
-                prefetch_all(&self.filtered.row(row + ROWS_AHEAD)[query.clone()]);
-                prefetch_all(&self.filtered.row(row + ROWS_AHEAD)[key.clone()]);
-                prefetch_all(rates(row + ROWS_AHEAD));
+        let next_state = self.next_state(task);
+        for first in own.clone().step_by(width) {
+            let len = width.min(own.end - first);
+            let column = head * value_head_size + first;
+            self.load_strip(&mut strip, *read, head, &(first..first + len));
+            let mut writes = writes.iter().peekable();
+            let mut recalled = strip.recall(&self.filtered.row(rows.start)[key.clone()]);
+            for (row, factors) in rows.clone().zip(factors) {
+                if row + ROWS_AHEAD < rows.end {
+                    prefetch_all(self.values(row + ROWS_AHEAD, head, first..first + len));
+                    self.output.prefetch(row + ROWS_AHEAD, column, len);
+                }
+                let mut errors = Strip::load_line(simd, self.values(row, head, first..first + len));
+                for index in 0..Strip::<S>::VECTORS {
+                    errors[index] = factors.errors(simd, errors[index], recalled[index]);
+                }
+                let update = Update { decay: factors.decay, key: &self.filtered.row(row)[key.clone()], errors };
+                let next_key = &self.filtered.row((row + 1).min(rows.end - 1))[key.clone()];
+                let probes = [&self.filtered.row(row)[query.clone()], next_key];
+                let [mut results, next_recalled] = match next_state.filter(|_| row + 1 == rows.end) {
+                    Some((slot, next)) => strip.update(update, probes, |channel| {
+                        self.states.prefetch(slot, next + first * key_head_size + channel * width, width);
+                    }),
+                    None => strip.update(update, probes, |_| {}),
+                };
+                recalled = next_recalled;
+                for index in 0..Strip::<S>::VECTORS {
+                    results[index] = simd.mul(results[index], simd.splat(factors.query_scale));
+                }
+                // SAFETY: each column of each row belongs to one task.
+                Strip::store_line(simd, results, unsafe { self.output.part(row, column, len) });
+                while let Some(&(_, slot)) = writes.next_if(|(after, _)| *after == row) {
+                    self.save_strip(&strip, slot, head, &(first..first + len));
+                }
             }
-            let query_squares = sum_of_squares(simd, &self.filtered.row(row)[query.clone()]);
-            let key_squares = sum_of_squares(simd, &self.filtered.row(row)[key.clone()]);
-            let decay = (rate * softplus(rates(row)[value_heads] + dt_bias[head])).exp();
-            *factors = Factors {
-                decay: if decay < MIN_DECAY { 0.0 } else { decay },
-                beta: sigmoid(rates(row)[0]),
-                query_scale: ((query_squares + epsilon) * key_head_size as f32).sqrt().recip(),
-                key_scale: (key_squares + epsilon).sqrt().recip(),
-            };
         }
     }
-
-    /// Returns the slot that the next task reads, and the column at which its state starts, if it takes a whole head.
-    /// Short spans are bound by memory, so a task prefetches that state while it computes.
-    #[inline(always)]
-    pub fn next_state(&self, task: usize) -> Option<(usize, usize)> {
-        let (head, sequence, columns) = self.task(task + 1);
-        let is_whole_head = head < self.layer.value_heads && columns.len() == self.layer.value_head_size;
-        Some((sequence.read.filter(|_| is_whole_head)?, self.state_start(head)))
-    }
-
-    /// Returns the values of a row at some `columns` of a head.
-    #[inline(always)]
-    pub fn values(&self, row: usize, head: usize, columns: Range<usize>) -> &[f32] {
-        let DeltaNet { key_heads, key_head_size, value_head_size, .. } = self.layer;
-        &self.filtered.row(row)[2 * key_heads * key_head_size + head * value_head_size..][columns]
-    }
-}
-
-#[inline(always)]
-fn sum_of_squares<S: Simd>(simd: S, values: &[f32]) -> f32 {
-    let mut sums = simd.zero();
-    for part in values.chunks(S::LANES) {
-        let vector = simd.load_part(part);
-        sums = simd.mul_add(vector, vector, sums);
-    }
-    math::sum_lanes(simd, sums)
-}
-
-/// Returns `ln(1 + exp(value))`, in a form that neither overflows nor loses small results.
-fn softplus(value: f32) -> f32 {
-    value.max(0.0) + (-value.abs()).exp().ln_1p()
 }

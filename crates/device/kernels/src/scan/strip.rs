@@ -1,18 +1,17 @@
 //! A *strip* is a few neighbouring columns of a head's state. It is copied to memory of its own, where it stays in the
 //! L1 cache while all rows of a span pass over it. In its slot, its rows would fall into too few of the cache's sets.
 
-use super::DeltaNet;
-use super::delta::{Factors, Job, ROWS_AHEAD};
-use crate::StateRows;
-use crate::memory::prefetch_all;
+use std::ops::Range;
+
+use super::job::Job;
 use crate::simd::Simd;
 
-const MAX_VECTORS: usize = 4;
+pub(super) const MAX_VECTORS: usize = 4;
 /// With keys of 128 channels, a strip of this many columns fills half of the smallest L1 cache.
 const MAX_COLUMNS: usize = 32;
 
 /// A value for each column of a strip.
-type Line<S> = [<S as Simd>::Vector; MAX_VECTORS];
+pub(super) type Line<S> = [<S as Simd>::Vector; MAX_VECTORS];
 
 pub(super) struct Strip<'a, S> {
     pub simd: S,
@@ -20,20 +19,13 @@ pub(super) struct Strip<'a, S> {
     pub values: &'a mut [f32],
 }
 
-/// What one row does to a strip, which becomes `decay * strip + key * errors`.
-struct Update<'a, S: Simd> {
-    decay: f32,
-    key: &'a [f32],
-    errors: Line<S>,
-}
-
 impl<S: Simd> Strip<'_, S> {
     pub const COLUMNS: usize = if S::TILE_COLUMNS < MAX_COLUMNS { S::TILE_COLUMNS } else { MAX_COLUMNS };
-    const VECTORS: usize = Self::COLUMNS / S::LANES;
+    pub const VECTORS: usize = Self::COLUMNS / S::LANES;
 
     /// Loads up to `COLUMNS` values, and fills the line up with zeros.
     #[inline(always)]
-    fn load_line(simd: S, values: &[f32]) -> Line<S> {
+    pub fn load_line(simd: S, values: &[f32]) -> Line<S> {
         let mut line = [simd.zero(); MAX_VECTORS];
         for index in 0..Self::VECTORS {
             line[index] = simd.load_part(&values[values.len().min(index * S::LANES)..]);
@@ -42,115 +34,34 @@ impl<S: Simd> Strip<'_, S> {
     }
 
     #[inline(always)]
-    fn store_line(simd: S, line: Line<S>, values: &mut [f32]) {
+    pub fn store_line(simd: S, line: Line<S>, values: &mut [f32]) {
         let len = values.len();
         for index in 0..Self::VECTORS {
             simd.store_part(line[index], &mut values[len.min(index * S::LANES)..]);
         }
     }
-
-    /// Returns the dot product of each column with `key`, in the very bits that [`Self::update`] would give.
-    #[inline(always)]
-    fn recall(&self, key: &[f32]) -> Line<S> {
-        let simd = self.simd;
-        let mut sums = [simd.zero(); MAX_VECTORS];
-        for (row, &key) in self.values.chunks_exact(Self::COLUMNS).zip(key) {
-            for index in 0..Self::VECTORS {
-                sums[index] = simd.mul_add(simd.load(&row[index * S::LANES..]), simd.splat(key), sums[index]);
-            }
-        }
-        sums
-    }
-
-    /// Updates the strip, and returns its columns' dot products with the row's query and with the next row's key, so
-    /// that a row takes a single pass. `meanwhile` is called with each channel, to spread prefetches over the pass.
-    #[inline(always)]
-    fn update(&mut self, update: Update<S>, probes: [&[f32]; 2], meanwhile: impl Fn(usize)) -> [Line<S>; 2] {
-        let simd = self.simd;
-        let decay = simd.splat(update.decay);
-        let mut sums = [[simd.zero(); MAX_VECTORS]; 2];
-        // The slices are cut to one length, so that the loop needs no bounds checks.
-        let len = update.key.len();
-        let queries = &probes[0][..len];
-        let next_keys = &probes[1][..len];
-        let mut rest = &mut self.values[..];
-        for channel in 0..len {
-            let row;
-            (row, rest) = rest.split_at_mut(Self::COLUMNS);
-            let key = simd.splat(update.key[channel]);
-            let query = simd.splat(queries[channel]);
-            let next_key = simd.splat(next_keys[channel]);
-            meanwhile(channel);
-            for index in 0..Self::VECTORS {
-                let place = &mut row[index * S::LANES..];
-                let value = simd.mul_add(simd.load(place), decay, simd.mul(key, update.errors[index]));
-                simd.store(value, place);
-                sums[0][index] = simd.mul_add(value, query, sums[0][index]);
-                sums[1][index] = simd.mul_add(value, next_key, sums[1][index]);
-            }
-        }
-        sums
-    }
 }
 
 impl Job<'_> {
-    /// Passes the rows of a task's sequence over each of its strips.
+    /// Fills a strip with some `columns` of a head's state in a slot, or without one with zeros.
     #[inline(always)]
-    pub fn pass<S: Simd>(&self, task: usize, mut strip: Strip<S>, factors: &[Factors]) {
-        let DeltaNet { key_head_size, value_head_size, .. } = self.layer;
-        let simd = strip.simd;
-        let width = Strip::<S>::COLUMNS;
-        let (head, StateRows { rows, read, writes }, own) = self.task(task);
-        let [query, key] = self.query_and_key(head);
-        let next_state = self.next_state(task);
-        for first in own.clone().step_by(width) {
-            let len = width.min(own.end - first);
-            let column = head * value_head_size + first;
-            let start = self.state_start(head) + first;
-            match *read {
-                Some(slot) => {
-                    for (channel, line) in strip.values.chunks_exact_mut(width).enumerate() {
-                        // SAFETY: no other sequence writes this slot, and no other task of this one these columns.
-                        let stored = unsafe { self.states.read(slot, start + channel * value_head_size, len) };
-                        Strip::store_line(simd, Strip::load_line(simd, stored), line);
-                    }
-                }
-                None => strip.values.fill(0.0),
-            }
-            let mut writes = writes.iter().peekable();
-            let mut recalled = strip.recall(&self.filtered.row(rows.start)[key.clone()]);
-            for (row, factors) in rows.clone().zip(factors) {
-                if row + ROWS_AHEAD < rows.end {
-                    prefetch_all(self.values(row + ROWS_AHEAD, head, first..first + len));
-                    self.output.prefetch(row + ROWS_AHEAD, column, len);
-                }
-                let mut errors = Strip::load_line(simd, self.values(row, head, first..first + len));
-                for index in 0..Strip::<S>::VECTORS {
-                    errors[index] = factors.errors(simd, errors[index], recalled[index]);
-                }
-                let update = Update { decay: factors.decay, key: &self.filtered.row(row)[key.clone()], errors };
-                let next_key = &self.filtered.row((row + 1).min(rows.end - 1))[key.clone()];
-                let probes = [&self.filtered.row(row)[query.clone()], next_key];
-                let [mut results, next_recalled] = match next_state.filter(|_| row + 1 == rows.end) {
-                    Some((slot, next)) => strip.update(update, probes, |channel| {
-                        self.states.prefetch(slot, next + first * key_head_size + channel * width, width);
-                    }),
-                    None => strip.update(update, probes, |_| {}),
-                };
-                recalled = next_recalled;
-                for index in 0..Strip::<S>::VECTORS {
-                    results[index] = simd.mul(results[index], simd.splat(factors.query_scale));
-                }
-                // SAFETY: each column of each row belongs to one task.
-                Strip::store_line(simd, results, unsafe { self.output.part(row, column, len) });
-                while let Some(&(_, slot)) = writes.next_if(|(after, _)| *after == row) {
-                    for (channel, line) in strip.values.chunks_exact(width).enumerate() {
-                        // SAFETY: no other sequence uses this slot, and no other task of this one these columns.
-                        let stored = unsafe { self.states.part(slot, start + channel * value_head_size, len) };
-                        Strip::store_line(simd, Strip::load_line(simd, line), stored);
-                    }
-                }
-            }
+    pub fn load_strip<S: Simd>(&self, strip: &mut Strip<S>, slot: Option<usize>, head: usize, columns: &Range<usize>) {
+        let Some(slot) = slot else { return strip.values.fill(0.0) };
+        let start = self.state_start(head) + columns.start;
+        for (channel, line) in strip.values.chunks_exact_mut(Strip::<S>::COLUMNS).enumerate() {
+            // SAFETY: no other sequence writes this slot, and no other task of this one these columns.
+            let stored = unsafe { self.states.read(slot, start + channel * self.layer.value_head_size, columns.len()) };
+            Strip::store_line(strip.simd, Strip::load_line(strip.simd, stored), line);
+        }
+    }
+
+    #[inline(always)]
+    pub fn save_strip<S: Simd>(&self, strip: &Strip<S>, slot: usize, head: usize, columns: &Range<usize>) {
+        let start = self.state_start(head) + columns.start;
+        for (channel, line) in strip.values.chunks_exact(Strip::<S>::COLUMNS).enumerate() {
+            // SAFETY: no other sequence uses this slot, and no other task of this one these columns.
+            let stored = unsafe { self.states.part(slot, start + channel * self.layer.value_head_size, columns.len()) };
+            Strip::store_line(strip.simd, Strip::load_line(strip.simd, line), stored);
         }
     }
 }
