@@ -5,6 +5,7 @@ use flowrig_step::Span;
 
 use crate::matrix::dot;
 use crate::operations::{Machine, OwnedBatch, add_scaled, softmax};
+use crate::selection::Score;
 
 impl Machine {
     pub(crate) fn attend(&mut self, attend: &Attend, batch: &OwnedBatch) {
@@ -83,7 +84,9 @@ impl Machine {
             }
         }
         for (row, span, position) in batch.positions() {
-            let mut ranked = Vec::from_iter(self.index_scores(index, row, span, position).into_iter().enumerate());
+            let scores = self.scores(index, row, span, position);
+            let mut ranked = Vec::from_iter(scores.iter().map(|score| score.value).enumerate());
+            self.index_scores.send(scores).ok();
             // Adding zero makes the two signs of zero equal.
             ranked.sort_by(|(_, a), (_, b)| (b + 0.0).total_cmp(&(a + 0.0)));
             ranked.truncate(index.selection.groups);
@@ -113,18 +116,21 @@ impl Machine {
     }
 
     /// Returns the score of each group that is complete at a row's position.
-    pub(crate) fn index_scores(&self, index: &Index, row: usize, span: &Span, position: usize) -> Vec<f32> {
+    fn scores(&self, index: &Index, row: usize, span: &Span, position: usize) -> Vec<Score> {
         let size = self.program.paged_caches[index.cache].key_head_size;
         let queries = self.columns(index.queries, row, index.heads * size).chunks(size);
         let queries =
             queries.map(|query| self.rotate(self.normalise(query, index.query_norm), index.rotations[0], row));
         let queries = Vec::from_iter(queries);
         let weight = |head: usize| index.weights.map_or(1.0, |weights| self.columns(weights, row, index.heads)[head]);
+        let squares =
+            queries.iter().enumerate().map(|(head, query)| f64::from(weight(head)).powi(2) * dot(query, query));
+        let mean_square = squares.sum::<f64>() / size as f64;
         let score = |group: usize| {
             let key = self.caches.position(index.cache, span, (group + 1) * index.selection.group_len - 1);
             let terms =
                 queries.iter().enumerate().map(|(head, query)| f64::from(weight(head)) * dot(query, key).max(0.0));
-            terms.sum::<f64>() as f32
+            Score { value: terms.sum::<f64>() as f32, size: (mean_square * dot(key, key)).sqrt() as f32 }
         };
         (0..index.selection.candidates(position)).map(score).collect()
     }

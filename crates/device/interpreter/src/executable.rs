@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use flowrig_device::sampling::{self, VectorMath};
 use flowrig_device::{Answer, Batch, BatchId, Device, Executable, ExpertCounter, Limits, Settings, Submission};
@@ -15,14 +15,14 @@ use crate::caches::Caches;
 use crate::matrix::Matrix;
 use crate::operations::{Machine, OwnedBatch};
 use crate::parameters::Parameters;
+use crate::selection::Scores;
 
 /// The device that computes each operation by its definition.
 pub struct Interpreter;
 
 impl Device for Interpreter {
     fn compile(&self, weights: &Weights, settings: &Settings) -> io::Result<Box<dyn Executable>> {
-        let parameters = Parameters::load(weights, |id| weights.served_format(id, settings.weight_format))?;
-        Ok(Self::with_parameters(&weights.program, parameters, settings))
+        Ok(Self::compile_watched(weights, settings)?.0)
     }
 }
 
@@ -39,6 +39,21 @@ impl Device for Unrounded {
 impl Interpreter {
     /// Compiles a program that a test has built by hand, and that has no checkpoint.
     pub fn with_parameters(program: &Arc<Program>, parameters: Parameters, settings: &Settings) -> Box<dyn Executable> {
+        Self::watched(program, parameters, settings).0
+    }
+
+    /// Compiles a program, and also returns where the scores of its indexers will arrive.
+    pub(crate) fn compile_watched(weights: &Weights, settings: &Settings) -> io::Result<(Box<dyn Executable>, Scores)> {
+        let parameters = Parameters::load(weights, |id| weights.served_format(id, settings.weight_format))?;
+        Ok(Self::watched(&weights.program, parameters, settings))
+    }
+
+    pub(crate) fn watched(
+        program: &Arc<Program>,
+        parameters: Parameters,
+        settings: &Settings,
+    ) -> (Box<dyn Executable>, Scores) {
+        let (index_scores, scores) = mpsc::channel();
         let rows = settings.max_step_tokens;
         let allocate = |buffer: &Buffer| Matrix::filled(rows * buffer.rows_per_token, buffer.columns, f32::NAN);
         let machine = Machine {
@@ -47,8 +62,9 @@ impl Interpreter {
             buffers: program.buffers.iter().map(allocate).collect(),
             caches: Caches::new(program, &settings.cache),
             counters: ExpertCounter::for_mixtures(program),
+            index_scores,
         };
-        Box::new(Interpreted { machine, head_rows: rows, batches: Vec::new(), answers: Vec::new() })
+        (Box::new(Interpreted { machine, head_rows: rows, batches: Vec::new(), answers: Vec::new() }), scores)
     }
 }
 

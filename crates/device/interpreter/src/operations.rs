@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
 use flowrig_device::ExpertCounter;
 use flowrig_program::{BufferId, Embed, Experts, Gate, NormId, Normalise, Operation, Program, Project, Store};
@@ -11,6 +12,7 @@ use flowrig_step::Span;
 use crate::caches::Caches;
 use crate::matrix::Matrix;
 use crate::parameters::Parameters;
+use crate::selection::Score;
 
 /// Everything that operations read and write.
 pub(crate) struct Machine {
@@ -19,6 +21,8 @@ pub(crate) struct Machine {
     pub buffers: Vec<Matrix>,
     pub caches: Caches,
     pub counters: Vec<ExpertCounter>,
+    /// An indexer sends each row's scores here, where a check may listen.
+    pub index_scores: Sender<Vec<Score>>,
 }
 
 /// A [`flowrig_device::Batch`] that owns its lists.

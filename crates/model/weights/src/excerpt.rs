@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use flowrig_program::{Linear, Program};
+use flowrig_program::{Attend, Index, Linear, Operation, Program};
 use flowrig_quant::WeightFormat;
 use flowrig_quant::groups::Layout;
 use flowrig_spec::{ModelSpec, Sublayer};
@@ -66,5 +66,19 @@ impl Weights<'_> {
             }
         }
         excerpt
+    }
+
+    /// Makes every indexer choose this many positions, rounded up to whole groups.
+    pub fn with_index_budget(mut self, positions: usize) -> Self {
+        let Program { forward, buffers, .. } = Arc::make_mut(&mut self.program);
+        for operation in forward {
+            if let Operation::Index(Index { selection, .. })
+            | Operation::Attend(Attend { selection: Some(selection), .. }) = operation
+            {
+                selection.groups = positions.div_ceil(selection.group_len);
+                buffers[selection.buffer].columns = selection.groups;
+            }
+        }
+        self
     }
 }

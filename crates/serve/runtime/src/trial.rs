@@ -30,6 +30,9 @@ const PREFIX: usize = 224;
 const MAX_ERROR: f32 = 0.1;
 /// This many rows may exceed that bound, since rounding can send a row to another expert.
 const MAX_STRAY_ROWS: usize = ROWS / 4;
+/// Every indexer gets this budget in place of its own. All compared rows are then sparse, and see so many positions
+/// that a near tie, which swaps one of them, hardly moves the logits.
+const SELECTED_POSITIONS: usize = 192;
 /// The CPU takes only about this many tokens of the vocabulary, whose tables are most of an excerpt's weights.
 const COMPARED_TOKENS: usize = 4096;
 
@@ -61,7 +64,7 @@ impl Trial {
                 Some((_, logits)) => logits,
                 None => inputs.on_cpu(&whole, formats, settings).context("the CPU cannot check the GPU")?,
             };
-            let sequence = load(&*hardware, &whole.excerpt(None), formats);
+            let sequence = load(&*hardware, &whole.excerpt(None).with_index_budget(SELECTED_POSITIONS), formats);
             let checked = sequence.and_then(|sequence| inputs.check(sequence, &expected));
             self.reference = Some((formats, expected));
             match checked.with_context(|| format!("{hardware} fails its check")) {
@@ -111,7 +114,8 @@ impl Inputs {
     /// Returns the logits of the compared ids, from a CPU that rounds the weights and the cache to `formats`.
     fn on_cpu(&self, whole: &Weights, formats: Formats, settings: &ModelSettings) -> Result<Vec<f32>> {
         let cpu = HOST.choose(None, &device_options(settings, None))?;
-        let mut sequence = load(&*cpu, &whole.excerpt(Some(&self.compared)), formats)?;
+        let excerpt = whole.excerpt(Some(&self.compared)).with_index_budget(SELECTED_POSITIONS);
+        let mut sequence = load(&*cpu, &excerpt, formats)?;
         sequence.start(&self.indices[..PREFIX])?;
         Ok(sequence.predict(&self.indices[PREFIX..])?)
     }

@@ -6,7 +6,8 @@
 //! Where two experts nearly tie, any rounding may send a token to the other one, which moves that token and the later
 //! ones by far more than the rounding does. No bound has to allow for that, because the check replays the reference's
 //! routing: the experts are given the router's scores of a run in `f32`. Routers are checked by that run, which must
-//! itself agree, and on each device by [`conformance`](crate::conformance).
+//! itself agree, and on each device by [`conformance`](crate::conformance). The selections of indexers are replayed
+//! and checked in the same way.
 
 mod scorer;
 
@@ -14,7 +15,7 @@ use flowrig_device::Device;
 use flowrig_spec::Routing;
 use flowrig_weights::Weights;
 pub use scorer::Fault;
-use scorer::{Changes, RouterScores, Scorer};
+use scorer::{Changes, Choices, Scorer};
 
 use crate::executable::Unrounded;
 use crate::{Failure, Formats, Interpreter};
@@ -72,7 +73,7 @@ impl Distance {
 pub struct Reference {
     pub tokens: Vec<u32>,
     pub logprobs: Vec<f32>,
-    routing: RouterScores,
+    choices: Choices,
 }
 
 impl Reference {
@@ -90,10 +91,10 @@ impl Reference {
     }
 
     fn record(device: &dyn Device, weights: &Weights, formats: Formats, tokens: Vec<u32>) -> Result<Self, Failure> {
-        let recorded = Some(vec![Default::default(); weights.program.mixtures.len()]);
+        let recorded = Some(Choices::none_yet(&weights.program));
         let mut scorer = Scorer::load(device, weights, formats, tokens.len())?;
         let (logprobs, changes) = scorer.score(&tokens, Changes { recorded, ..Changes::default() })?;
-        Ok(Self { tokens, logprobs, routing: changes.recorded.unwrap_or_default() })
+        Ok(Self { tokens, logprobs, choices: changes.recorded.unwrap_or_default() })
     }
 
     /// Loads the model on `device`, and returns its distance from this reference with each of the faults, or with none.
@@ -107,7 +108,7 @@ impl Reference {
         let mut scorer = Scorer::load(device, weights, formats, self.tokens.len())?;
         let mut distances = [Distance::default(); N];
         for (distance, fault) in distances.iter_mut().zip(faults) {
-            let changes = Changes { replayed: Some(self.routing.clone()), recorded: None, fault };
+            let changes = Changes { replayed: Some(self.choices.clone()), recorded: None, fault };
             *distance = Distance::between(&scorer.score(&self.tokens, changes)?.0, &self.logprobs);
         }
         Ok(distances)
@@ -118,7 +119,7 @@ impl Reference {
     /// typically has.
     pub fn judge_served(&self, weights: &Weights, logprobs: &[f32], bound: Bound) -> Result<(), Failure> {
         let is_clear = |&token: &usize| {
-            weights.program.mixtures.iter().zip(&self.routing).all(|(mixture, scores)| {
+            weights.program.mixtures.iter().zip(&self.choices.router_scores).all(|(mixture, scores)| {
                 let Routing { experts, chosen, .. } = mixture.routing;
                 let columns = scores.len() / self.logprobs.len();
                 let mut ranked = Vec::from_iter(scores.range(token * columns..).take(experts).copied());

@@ -1,11 +1,11 @@
-//! Scores a text with a whole model. It can record or replay the routing of experts, and plant a fault.
+//! Scores a text with a whole model. It can record or replay the choices of routers and indexers, and plant a fault.
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Mutex};
 
 use flowrig_device::{Device, single_span};
-use flowrig_program::{Operation, Program};
+use flowrig_program::{BufferId, Operation, Program};
 use flowrig_runner::{Runner, StepExecutor};
 use flowrig_spec::Role;
 use flowrig_step::{Executor, Masks, Pick, Query, Step, Want};
@@ -14,8 +14,22 @@ use flowrig_weights::Weights;
 use crate::formats::BLOCK_SIZE;
 use crate::{Call, Failure, Formats, Intercepted};
 
-/// For each of a program's mixtures, this has the router's scores of one token after the other.
-pub(super) type RouterScores = Vec<VecDeque<f32>>;
+/// What a near tie could change. Each list has the rows of one token after the other.
+#[derive(Clone, Default)]
+pub(super) struct Choices {
+    /// These are the router's scores for each of a program's mixtures.
+    pub router_scores: Vec<VecDeque<f32>>,
+    /// These are the selections of each indexer, by its cache.
+    selections: Vec<VecDeque<f32>>,
+}
+
+impl Choices {
+    pub fn none_yet(program: &Program) -> Self {
+        let [router_scores, selections] =
+            [program.mixtures.len(), program.paged_caches.len()].map(|count| vec![VecDeque::new(); count]);
+        Self { router_scores, selections }
+    }
+}
 
 /// A mistake that a kernel, a lowering or a quantizer might make.
 #[derive(Clone, Copy, Debug)]
@@ -31,25 +45,40 @@ pub enum Fault {
 /// How one run differs from serving.
 #[derive(Default)]
 pub(super) struct Changes {
-    /// The experts get these scores, and not the router's own.
-    pub replayed: Option<RouterScores>,
-    /// The experts' scores are appended to these.
-    pub recorded: Option<RouterScores>,
+    /// The experts and attention get these, and not the run's own.
+    pub replayed: Option<Choices>,
+    /// The run's choices are appended to these.
+    pub recorded: Option<Choices>,
     pub fault: Option<Fault>,
 }
 
 impl Changes {
+    /// Replays or records the call's rows of a `buffer`, which belong to the `list` of some choices.
+    fn settle(
+        &mut self,
+        program: &Program,
+        call: &mut Call,
+        buffer: BufferId,
+        list: impl Fn(&mut Choices) -> &mut VecDeque<f32>,
+    ) -> io::Result<()> {
+        if let Some(replayed) = &mut self.replayed {
+            let values = Vec::from_iter(list(replayed).drain(..call.rows.len() * program.buffers[buffer].columns));
+            call.executable.write_rows(buffer, call.rows.clone(), &values);
+        }
+        if let Some(recorded) = &mut self.recorded {
+            list(recorded).extend(call.executable.read_rows(buffer, call.rows.clone())?);
+        }
+        Ok(())
+    }
+
     fn run(&mut self, program: &Program, mut call: Call) -> io::Result<()> {
         match call.operation {
             Operation::Experts(experts) => {
-                if let Some(replayed) = &mut self.replayed {
-                    let count = call.rows.len() * program.buffers[experts.scores].columns;
-                    let scores = Vec::from_iter(replayed[experts.mixture].drain(..count));
-                    call.executable.write_rows(experts.scores, call.rows.clone(), &scores);
-                }
-                if let Some(recorded) = &mut self.recorded {
-                    recorded[experts.mixture].extend(call.executable.read_rows(experts.scores, call.rows.clone())?);
-                }
+                self.settle(program, &mut call, experts.scores, |all| &mut all.router_scores[experts.mixture])?;
+            }
+            Operation::Index(index) => {
+                call.run()?;
+                return self.settle(program, &mut call, index.selection.buffer, |all| &mut all.selections[index.cache]);
             }
             Operation::Attend(ref mut attend) => {
                 if let Some(Fault::ScoreScale(factor)) = self.fault {

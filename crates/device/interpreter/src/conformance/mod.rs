@@ -5,6 +5,7 @@
 //! names the operation at fault. Only the caches are each side's own, since their layout is a device's choice.
 
 mod bits;
+mod findings;
 mod pair;
 mod steps;
 mod tolerance;

@@ -4,16 +4,19 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_device::{Answer, Batch, BatchId, Device, Executable, HostInputs, Settings, single_span};
-use flowrig_program::{BufferId, Operation, Program, Section, Store};
+use flowrig_program::{Attend, BufferId, Operation, Program, Section, Store};
 use flowrig_quant::FloatFormat;
-use flowrig_step::{Draw, History, Query, Sampling, Want};
+use flowrig_step::{Draw, History, Query, Sampling, Span, Want};
 use flowrig_weights::Weights;
 use rand::prelude::*;
 
 use super::STALE_BYTE;
+use super::findings::{Choice, Findings};
 use super::steps::{Plan, Sequences};
-use super::tolerance::{Value, judge};
+use super::tolerance::Value;
 use crate::formats::BLOCK_SIZE;
+use crate::handmade::attention_forms::random_selections;
+use crate::selection::Scores;
 use crate::{Failure, Formats, Interpreter};
 
 /// How far the device's logprobs may be from the interpreter's. Both come from the same logits, so only the rounding of
@@ -67,20 +70,13 @@ fn query(row: usize, vocab_size: u32, random: &mut StdRng) -> Query {
     Query { position: row + 1, want, logprobs: Some(0) }
 }
 
-/// What one of the program's device operations has done so far.
-#[derive(Default)]
-struct Findings {
-    values: Vec<Value>,
-    /// This describes its first write outside its rows.
-    stray_write: Option<String>,
-}
-
 /// A program on the device and on the interpreter, in that order.
 pub(super) struct Pair<'a> {
     weights: &'a Weights<'a>,
     program: &'a Program,
     plan: &'a Plan,
     pub sides: [Box<dyn Executable>; 2],
+    index_scores: Scores,
     findings: Vec<Findings>,
     wrong_samples: Vec<String>,
 }
@@ -94,9 +90,10 @@ impl<'a> Pair<'a> {
     ) -> Result<Self, Failure> {
         let program = &*weights.program;
         let settings = Settings { counts_experts: true, ..*settings };
-        let sides = [device.compile(weights, &settings)?, Interpreter.compile(weights, &settings)?];
+        let (interpreted, index_scores) = Interpreter::compile_watched(weights, &settings)?;
+        let sides = [device.compile(weights, &settings)?, interpreted];
         let findings = program.device_operations().map(|_| Findings::default()).collect();
-        Ok(Self { weights, program, plan, sides, findings, wrong_samples: Vec::new() })
+        Ok(Self { weights, program, plan, sides, index_scores, findings, wrong_samples: Vec::new() })
     }
 
     /// Runs the steps, and returns the failures. After an error of the device, it judges what has run until then.
@@ -104,7 +101,7 @@ impl<'a> Pair<'a> {
         let error = self.run_steps().err();
         let mut failures = Vec::new();
         for (operation, findings) in self.program.device_operations().zip(std::mem::take(&mut self.findings)) {
-            let wrong_value = judge(&findings.values, formats.unit(operation, self.weights, operands)).err();
+            let wrong_value = findings.judge(formats.unit(operation, self.weights, operands)).err();
             let problems = findings.stray_write.into_iter().chain(wrong_value);
             failures.extend(problems.map(|problem| blame(self.program, operation, &problem)));
         }
@@ -136,6 +133,7 @@ impl<'a> Pair<'a> {
             let all_spans = [&[single_span(program, BLOCK_SIZE, 0, &vec![0; first_row])], &spans[..]].concat();
             self.sides.iter_mut().try_for_each(|side| inputs.write(side.as_mut(), &all_spans))?;
             let forward = Batch::of_spans(first_row, &spans);
+            self.fill_selections(&forward, &mut random);
             self.run(step, Section::Forward, &forward)?;
 
             let selected = Vec::from_iter(forward.rows.rev().take(self.rows(Section::Head) - 1));
@@ -171,6 +169,16 @@ impl<'a> Pair<'a> {
         }
     }
 
+    /// Gives each selection valid rows, since a stage of a pipeline may get it from an exchange, which is skipped.
+    fn fill_selections(&mut self, batch: &Batch, random: &mut StdRng) {
+        for operation in self.program.device_operations() {
+            if let Operation::Attend(Attend { selection: Some(selection), .. }) = *operation {
+                let rows = random_selections(random, selection, batch.spans.iter().flat_map(Span::positions));
+                self.write(selection.buffer, batch.rows.clone(), &rows);
+            }
+        }
+    }
+
     /// Reads every block and state, and writes it back to another place, as an export and an import do.
     fn move_caches(&mut self, sequences: &mut Sequences, random: &mut StdRng) -> Result<(), Failure> {
         let before = sequences.entries();
@@ -194,11 +202,12 @@ impl<'a> Pair<'a> {
         let prepared = self.sides.each_mut().map(|side| side.prepare(batch));
         for (index, operation) in program.device_operations().enumerate() {
             if program.buffers[output_of(operation).0].section == section {
-                let Findings { values, stray_write } = self
+                let Findings { values, stray_write, choices } = self
                     .run_one(step, operation, prepared, &batch.rows)
                     .map_err(|error| blame(program, operation, &format!("step {step} has stopped: {error}")))?;
                 let findings = &mut self.findings[index];
                 findings.values.extend(values);
+                findings.choices.extend(choices);
                 findings.stray_write = findings.stray_write.take().or(stray_write);
             }
         }
@@ -228,6 +237,13 @@ impl<'a> Pair<'a> {
         self.sides[0].write_rows(output, all_rows, &expected);
 
         let mut findings = Findings::default();
+        let choice = |(row, scores)| Choice {
+            step,
+            row,
+            groups: actual[row * buffer.columns..][..buffer.columns].to_vec(),
+            scores,
+        };
+        findings.choices.extend(rows.clone().zip(self.index_scores.try_iter()).map(choice));
         for (index, (actual, expected)) in actual.into_iter().zip(expected).enumerate() {
             let (row, column) = (index / buffer.columns, index % buffer.columns);
             if rows.contains(&row) {
@@ -238,6 +254,9 @@ impl<'a> Pair<'a> {
                 let describe = || format!("step {step} has changed row {row}, which is not one of its rows {rows:?}");
                 findings.stray_write.get_or_insert_with(describe);
             }
+        }
+        if !findings.choices.is_empty() {
+            findings.values.clear();
         }
         Ok(findings)
     }

@@ -13,7 +13,7 @@ use crate::Formats;
 /// The root mean square of an operation's errors may be this many units of that of its results.
 const TYPICAL_UNITS: f64 = 1.0;
 /// One value may be off by this many units of the typical result and its own together.
-const WORST_UNITS: f64 = 6.0;
+pub(super) const WORST_UNITS: f64 = 6.0;
 
 /// An eight-bit code is off by at most 1/254 of the largest value of its group, which is up to four times a typical
 /// one.
@@ -42,6 +42,8 @@ impl Formats {
             let sums = if matches!(weights.program.linears[id].activation, Activation::Gated(_)) { 2.0 } else { 1.0 };
             sums * inputs.max(operands)
         };
+        // The interpreter quantizes the cache too, but a value near the middle of two codes may go to the other.
+        let cache = if let CacheFormat::Float(format) = self.cache { float_unit(format) } else { INT8_UNIT };
         match operation {
             Operation::Embed(embed) => match weights.served_format(embed.table, self.weights) {
                 // Devices keep the scales of groups in f16.
@@ -55,9 +57,6 @@ impl Formats {
                 linear(mixture.gate_up) + linear(mixture.down)
             }
             Operation::Attend(attend) => {
-                // The interpreter quantizes the cache too, but a value near the middle of two codes may go to the
-                // other.
-                let cache = if let CacheFormat::Float(format) = self.cache { float_unit(format) } else { INT8_UNIT };
                 // There are two products, and the softmax turns a score's absolute error into a relative one. That
                 // error grows with the size of the scores, which is one under the usual scale, and more under
                 // Granite's.
@@ -68,7 +67,9 @@ impl Formats {
             // The state gathers the errors of earlier rows, and the norm magnifies those of a head with small results.
             Operation::Scan(_) => 16.0 * float_unit(FloatFormat::F32),
             Operation::Normalise(_) | Operation::Convolve(_) | Operation::Gate(_) => float_unit(FloatFormat::F32),
-            Operation::Index(_) | Operation::Select { .. } | Operation::Exchange(_) => 0.0,
+            // This is the unit of its scores.
+            Operation::Index(_) => cache.max(operands),
+            Operation::Select { .. } | Operation::Exchange(_) => 0.0,
         }
     }
 }

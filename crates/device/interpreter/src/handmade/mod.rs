@@ -1,10 +1,14 @@
 //! Small programs that a device's tests build by hand, with sizes and formats that no small checkpoint has.
 
 pub mod attention;
+pub mod attention_forms;
 pub mod convolution;
 pub mod experts;
+pub mod heads;
+pub mod index;
 mod layers;
 mod model;
+mod paged;
 pub mod products;
 pub mod rows;
 pub mod sampling;

@@ -12,6 +12,7 @@ use flowrig_spec::{Layout, Role};
 use rand::prelude::*;
 
 use super::{Kind, Layer, values};
+use crate::selection::Scores;
 use crate::{Formats, Interpreter, Parameters};
 
 const EPSILON: f32 = 1e-5;
@@ -104,12 +105,16 @@ impl Model {
     }
 
     pub fn interpreted(&self) -> Box<dyn Executable> {
+        self.watched().0
+    }
+
+    pub(super) fn watched(&self) -> (Box<dyn Executable>, Scores) {
         let parameters = Parameters {
             linears: self.layers.iter().map(|experts| experts.iter().map(Layer::interpreted).collect()).collect(),
             norms: self.gains.iter().map(|gains| crate::Norm { gains: gains.clone(), epsilon: EPSILON }).collect(),
             vectors: self.vectors.clone(),
         };
-        Interpreter::with_parameters(&Arc::new(self.program.clone()), parameters, &self.settings)
+        Interpreter::watched(&Arc::new(self.program.clone()), parameters, &self.settings)
     }
 }
 
