@@ -7,12 +7,13 @@ use std::sync::Arc;
 use flowrig_device::sampling::{self, VectorMath};
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Submission, phase_of};
 use flowrig_kernels::{self as kernels, AttentionPlan, Convolution, Isa, Kernels, Matrix, SequenceRows, StateRows};
-use flowrig_program::{BufferId, Convolve, Embed, Gate, Normalise, Operation, Program, Project, ProjectHeads, Store};
+use flowrig_program::{BufferId, Convolve, Embed, Operation, Program, Project, ProjectHeads, Store};
 use flowrig_step::{CacheEntry, NotFinite, Query, Span};
 
 use crate::attention::Attention;
 use crate::caches::Caches;
 use crate::parameters::Parameters;
+use crate::rows;
 use crate::scan::recurrence;
 
 /// A program on the CPU. Some of it is public, so that ranks can send, sum and route rows without copying them.
@@ -39,7 +40,7 @@ pub(crate) struct Prepared {
     states: Vec<StateRows>,
 }
 
-const DISTINCT: &str = "an operation's buffers are distinct";
+pub(crate) const DISTINCT: &str = "an operation's buffers are distinct";
 
 impl CpuExecutable {
     fn run_one(&mut self, operation: &Operation, batch: BatchId) {
@@ -57,10 +58,8 @@ impl CpuExecutable {
                 let norm = norm.map(|norm| &parameters.norms[norm]);
                 kernels.project(input, rows, norm, parameters.linear(linear), output, kernel_store(store));
             }
-            Operation::Normalise(Normalise { input, norm, output }) => {
-                let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
-                kernels.add_normalised(input, rows, &parameters.norms[norm], output);
-            }
+            Operation::Normalise(ref normalise) => rows::normalise(kernels, parameters, buffers, normalise, rows),
+            Operation::SumSquares(ref squares) => rows::sum_squares(kernels, buffers, squares, rows),
             Operation::Attend(ref attend) => {
                 let plan = &attention[self.program.paged_caches[attend.cache].table];
                 Attention { kernels, buffers, parameters, cache: &mut caches.paged, plan }.attend(attend);
@@ -89,21 +88,15 @@ impl CpuExecutable {
                 let layer = recurrence(&self.program, parameters, scan);
                 kernels.scan(states, &mut caches.states, layer, input, filtered, output);
             }
-            Operation::Gate(Gate { gates, columns_per_gate, values }) => {
-                let [input, values] = buffers.get_disjoint_mut([gates.buffer, values]).expect(DISTINCT);
-                kernels.gate(input, gates.first, columns_per_gate, rows, values);
-            }
+            Operation::Gate(ref gate) => rows::gate(kernels, buffers, gate, rows),
             Operation::Experts(ref experts) => {
                 let mixture = parameters.mixture(experts);
                 let picks = mixture.pick(kernels, &buffers[experts.scores], rows.clone());
-                if experts.store == Store::Add {
-                    let [inner, output] = buffers.get_disjoint_mut([experts.inner, experts.output]).expect(DISTINCT);
-                    mixture.run(kernels, rows, &picks, None, inner, output);
-                } else {
-                    let all = [experts.input, experts.inner, experts.output];
-                    let [input, inner, output] = buffers.get_disjoint_mut(all).expect(DISTINCT);
-                    mixture.run(kernels, rows, &picks, Some(input), inner, output);
-                }
+                let [mut inner, mut output] = [experts.inner, experts.output].map(|id| buffers[id].take());
+                let input = (experts.input != experts.output).then(|| &buffers[experts.input]);
+                mixture.run(kernels, rows, &picks, input, &mut inner, (&mut output, experts.store));
+                buffers[experts.inner] = inner;
+                buffers[experts.output] = output;
             }
             Operation::Select { input, output } => {
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);

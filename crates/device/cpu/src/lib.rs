@@ -10,6 +10,7 @@ mod executable;
 pub mod machine;
 mod mixture;
 mod parameters;
+mod rows;
 mod scan;
 
 pub use backend::CpuBackend;

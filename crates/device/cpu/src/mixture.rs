@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use flowrig_device::ExpertCounter;
-use flowrig_kernels::{Choice, Expert, Kernels, Matrix, Norm, Pick, Routes, Store};
+use flowrig_kernels::{Choice, Expert, Kernels, Matrix, Norm, Pick, Routes};
+use flowrig_program::Store;
 
 /// The experts that this rank holds of one sublayer, with the norm before them.
 pub struct CpuMixture<'a> {
-    pub(crate) choice: Choice,
+    pub(crate) choice: Choice<'a>,
     pub(crate) experts: &'a [Expert],
-    pub(crate) norm: &'a Norm,
+    pub(crate) norm: Option<&'a Norm>,
     pub(crate) counter: &'a ExpertCounter,
 }
 
@@ -24,8 +25,8 @@ impl CpuMixture<'_> {
         kernels.pick(scores, rows, self.choice)
     }
 
-    /// Runs `rows` through those of their picked experts that this rank holds. The weighted sum of the results replaces
-    /// the rows of `output`. Without an `input`, the rows of `output` are the input, and the sum is added to them.
+    /// Runs `rows` through those of their picked experts that this rank holds. The weighted sum of the results is
+    /// stored in `output`. Without an `input`, the rows of `output` are the input too.
     pub fn run(
         &self,
         kernels: &mut Kernels,
@@ -33,14 +34,14 @@ impl CpuMixture<'_> {
         picks: &[Pick],
         input: Option<&Matrix>,
         inner: &mut Matrix,
-        output: &mut Matrix,
+        (output, store): (&mut Matrix, Store),
     ) {
         let routes = Routes::new(rows.clone(), picks, &self.counter.experts);
         self.counter.add(routes.row_counts());
         kernels.gate_experts(&routes, self.norm, self.experts, input.unwrap_or(output), inner);
-        if input.is_some() {
+        if store == Store::Overwrite {
             // A sum of no terms clears the rows.
-            kernels.sum_rows(output, rows, Store::Overwrite, &|_, _| {});
+            kernels.sum_rows(output, rows, flowrig_kernels::Store::Overwrite, &|_, _| {});
         }
         kernels.add_experts(&routes, self.experts, inner, output);
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 
 use flowrig_device::ExpertCounter;
-use flowrig_kernels::{Choice, Expert, HeadLinears, Kernels, Linear, LinearSource, Norm, ReadRows};
+use flowrig_kernels::{Choice, Expert, HeadLinears, Kernels, Linear, LinearSource, Norm, ReadRows, SigmoidChoice};
 use flowrig_program::{Experts, Mixture, Operation, Program, ProjectHeads};
 use flowrig_quant::WeightFormat;
 use flowrig_weights::{LinearWeights, Rows, Weights};
@@ -16,7 +16,7 @@ pub struct Parameters {
     /// The layers of a mixture are `None` here, since `mixtures` has them, and so are those in `head_linears`.
     linears: Vec<Option<Linear>>,
     head_linears: HashMap<usize, HeadLinears>,
-    mixtures: Vec<(Choice, Vec<Expert>)>,
+    mixtures: Vec<(Mixture, Vec<Expert>)>,
     pub(crate) counters: Vec<ExpertCounter>,
     pub(crate) norms: Vec<Norm>,
     pub(crate) vectors: Vec<Vec<f32>>,
@@ -34,18 +34,17 @@ impl Parameters {
         }
         let mut pack = |id, linear| pack(kernels, linear, weights.served_format(id, wanted));
         let mut mixtures = Vec::new();
-        for &Mixture { gate_up, down, routing, .. } in &program.mixtures {
+        for mixture @ &Mixture { gate_up, down, .. } in &program.mixtures {
             let expert = |(first, second)| Ok(Expert { gate_up: pack(gate_up, first)?, down: pack(down, second)? });
             let experts = weights.experts(gate_up).zip(weights.experts(down)).map(expert).collect::<io::Result<_>>()?;
-            let choice = Choice { experts: routing.experts, count: routing.chosen, normalises: routing.normalises };
-            mixtures.push((choice, experts));
+            mixtures.push((mixture.clone(), experts));
         }
         let is_dense = |id| program.mixtures.iter().all(|mixture| id != mixture.gate_up && id != mixture.down);
         let linear =
             |id| (is_dense(id) && !head_linears.contains_key(&id)).then(|| pack(id, weights.linear(id))).transpose();
         let linears = (0..program.linears.len()).map(linear).collect::<io::Result<_>>()?;
         let gains = (0..program.norms.len()).map(|id| weights.gains(id)).collect::<io::Result<_>>()?;
-        let vectors = (0..program.vectors.len()).map(|id| weights.vector(id)).collect::<io::Result<_>>()?;
+        let vectors = weights.vectors()?;
         Ok(Self { linears, head_linears, mixtures, ..Self::without_linears(program, gains, vectors) })
     }
 
@@ -56,11 +55,26 @@ impl Parameters {
     }
 
     pub fn mixture(&self, operation: &Experts) -> CpuMixture<'_> {
-        let (choice, experts) = &self.mixtures[operation.mixture];
+        let (Mixture { routing, choice_bias, expert_scales, .. }, experts) = &self.mixtures[operation.mixture];
+        let [bias, expert_scales] = [choice_bias, expert_scales].map(|id| id.map(|id| &self.vectors[id][..]));
+        let sigmoid = routing.sigmoid.map(|own| SigmoidChoice {
+            bias,
+            groups: own.groups,
+            chosen_groups: own.chosen_groups,
+            epsilon: own.epsilon,
+        });
+        let choice = Choice {
+            experts: routing.experts,
+            count: routing.chosen,
+            normalises: routing.normalises,
+            scale: routing.scale,
+            expert_scales,
+            sigmoid,
+        };
         CpuMixture {
-            choice: *choice,
+            choice,
             experts,
-            norm: &self.norms[operation.norm],
+            norm: operation.norm.map(|norm| &self.norms[norm]),
             counter: &self.counters[operation.mixture],
         }
     }

@@ -19,8 +19,9 @@ use crate::gpu::Gpu;
 use crate::kernel::KernelText;
 use crate::linear::{Embeddings, Products, Tile};
 use crate::model::{Model, buffer_shapes};
+use crate::norms::{NormShape, Normalisations};
 use crate::requirements::{cache_settings, head_rows};
-use crate::rows::{Gating, Normalisations, Selection};
+use crate::rows::{Gates, Selection};
 use crate::sampler::{PendingAnswers, Sampler};
 use crate::scan::{ScanPlan, Scans};
 use crate::stream::Stream;
@@ -34,7 +35,7 @@ pub struct CudaExecutable {
     attention: Attention,
     convolutions: Convolutions,
     scans: Scans,
-    gating: Gating,
+    gating: Gates,
     normalisations: Normalisations,
     selection: Selection,
     router: Router,
@@ -72,7 +73,7 @@ impl CudaExecutable {
         let attention = Attention::new(&mut stream, &program, settings)?;
         let mut convolutions = Convolutions::default();
         let scans = Scans::new(&mut stream, &program, step_tokens)?;
-        let mut gating = Gating::default();
+        let mut gating = Gates::default();
         let mut normalisations = Normalisations::default();
         let selection = Selection::new(&mut stream);
         let router = Router::new(&mut stream, &program, settings)?;
@@ -83,8 +84,9 @@ impl CudaExecutable {
                 match operation {
                     Operation::Embed(embed) => embeddings.declare(&mut stream, &model, embed.table),
                     Operation::Convolve(convolve) => convolutions.declare(&mut stream, convolve.width),
-                    Operation::Normalise(own) => normalisations.declare(&mut stream, model.buffers[own.input].columns),
-                    Operation::Gate(_) => _ = gating.declare(&mut stream),
+                    Operation::Normalise(own) => _ = normalisations.declare(&mut stream, NormShape::of(own)),
+                    Operation::SumSquares(own) => _ = normalisations.declare(&mut stream, NormShape::of_squares(own)),
+                    Operation::Gate(gate) => _ = gating.declare(&mut stream, gate.function),
                     _ => {}
                 }
             }
@@ -176,6 +178,7 @@ impl CudaExecutable {
             }
             Operation::Experts(experts) => self.router.mix(stream, model, products, experts, rows),
             Operation::Normalise(normalise) => self.normalisations.run(stream, model, normalise, rows),
+            Operation::SumSquares(squares) => self.normalisations.sum_squares(stream, model, squares, rows),
             Operation::Convolve(convolve) => {
                 let plan = prepared.states.as_ref().expect("the batch has spans, and the program has states");
                 self.convolutions.run(stream, model, &self.caches, convolve, plan);

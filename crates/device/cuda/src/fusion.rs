@@ -2,7 +2,6 @@
 //! kernel and a pass over the rows, and gives the same bits.
 
 use flowrig_program::{Exchange, Operation, Project, Rule, Scan, Section, Store};
-use flowrig_quant::Activation;
 
 use crate::model::Model;
 
@@ -16,18 +15,18 @@ pub(crate) struct Fusion {
 
 fn can_pass(model: &Model, first: &Operation, second: &Operation) -> bool {
     let &Operation::Project(Project { input, norm: None, linear, .. }) = second else { return false };
-    let is_gated = |linear: usize| matches!(model.program.linears[linear].activation, Activation::Gated(_));
+    let opens_network = |linear: usize| model.program.linears[linear].activation.is_inner();
     let output = match *first {
         Operation::Attend(attend) => attend.output,
         Operation::Scan(scan @ Scan { rule: Rule::Delta { .. }, .. }) if scan.value_head_size.is_multiple_of(4) => {
             scan.output
         }
         Operation::Gate(gate) => gate.values,
-        Operation::Project(Project { linear, output, store: Store::Overwrite, .. }) if is_gated(linear) => output,
+        Operation::Project(Project { linear, output, store: Store::Overwrite, .. }) if opens_network(linear) => output,
         _ => return false,
     };
     // There is one passed operand, so a product that reads it cannot also write it.
-    output == input && model.linears[linear].takes_plain_bf16() && !is_gated(linear)
+    output == input && model.linears[linear].takes_plain_bf16() && !opens_network(linear)
 }
 
 /// Returns what each of some consecutive operations does.

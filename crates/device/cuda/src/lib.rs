@@ -17,6 +17,7 @@ mod kernel;
 mod linear;
 mod matrix;
 mod model;
+mod norms;
 mod operand;
 mod peaks;
 mod requirements;

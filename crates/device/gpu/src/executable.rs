@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use flowrig_device::parameters::HostParameters;
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Settings, Submission, phase_of};
-use flowrig_program::{BufferId, Gate, Operation, Program};
+use flowrig_program::{BufferId, Operation, Program};
 use flowrig_step::{CacheEntry, Query};
 
 use crate::adapter::Adapter;
@@ -24,7 +24,7 @@ use crate::states::StatePlan;
 use crate::stream::Counts;
 use crate::tiles::Tile;
 use crate::workspace::Workspace;
-use crate::{linear, scan};
+use crate::{linear, rows, scan};
 
 pub struct GpuExecutable {
     gpu: Workspace,
@@ -57,7 +57,8 @@ fn kernels(gpu: &Workspace, Model { program, linears, .. }: &Model, operation: &
     match operation {
         Operation::Embed(embed) => vec![Kernel::Embed(linears[embed.table].format)],
         Operation::Project(project) => linear::kernels(gpu, &linears[project.linear], project.norm.is_some(), false),
-        Operation::Normalise(_) => vec![Kernel::Normalise],
+        Operation::Normalise(normalise) => vec![rows::norm_kernel(normalise)],
+        Operation::SumSquares(_) => vec![Kernel::SumSquares],
         Operation::Attend(attend) => {
             let shape = HeadShape::of(program, attend);
             vec![Kernel::Prepare(shape), Kernel::Fold(shape), Kernel::Merge(shape)]
@@ -67,9 +68,10 @@ fn kernels(gpu: &Workspace, Model { program, linears, .. }: &Model, operation: &
         Operation::Gate(_) => vec![Kernel::Gate],
         Operation::Experts(experts) => {
             let mixture = &program.mixtures[experts.mixture];
-            let gate_up = linear::kernels(gpu, &linears[mixture.gate_up], true, true);
+            let gate_up = linear::kernels(gpu, &linears[mixture.gate_up], experts.norm.is_some(), true);
             let down = linear::kernels(gpu, &linears[mixture.down], false, true);
-            [gate_up, down, vec![Kernel::Pick, Kernel::Combine]].concat()
+            [gate_up, down, vec![Kernel::Pick { has_sigmoids: mixture.routing.sigmoid.is_some() }, Kernel::Combine]]
+                .concat()
         }
         Operation::Select { .. } => vec![Kernel::Select],
         Operation::Index(_) | Operation::ProjectHeads(_) | Operation::Exchange(_) => Vec::new(),
@@ -138,7 +140,8 @@ impl GpuExecutable {
                 linear::embed(gpu, model, embed, rows.start, tokens, (&answers, self.sampler.first_earlier_slot()));
             }
             Operation::Project(project) => linear::project(gpu, model, project, rows),
-            Operation::Normalise(normalise) => linear::normalise(gpu, model, normalise, rows),
+            Operation::Normalise(normalise) => rows::normalise(&mut gpu.stream, model, normalise, rows),
+            Operation::SumSquares(squares) => rows::sum_squares(&mut gpu.stream, model, squares, rows),
             Operation::Attend(attend) => {
                 let plan = &mut attention[model.program.paged_caches[attend.cache].table];
                 attention::attend(gpu, model, caches, attend, plan);
@@ -150,10 +153,7 @@ impl GpuExecutable {
             Operation::Scan(operation) => {
                 scan::scan(&mut gpu.stream, model, caches, operation, states.as_ref().expect(HAS_STATES));
             }
-            &Operation::Gate(Gate { gates, columns_per_gate, values }) => {
-                let input = &model.buffers[gates.buffer];
-                model.buffers[values].gate(&mut gpu.stream, rows, input, gates.first, columns_per_gate);
-            }
+            Operation::Gate(gate) => rows::gate(&mut gpu.stream, model, gate, rows),
             Operation::Experts(mix) => experts::mix(gpu, model, &self.mixtures[mix.mixture], mix, rows),
             &Operation::Select { input, output } => {
                 model.buffers[output].select(&mut gpu.stream, rows.start, &model.buffers[input], selected);

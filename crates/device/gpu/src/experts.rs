@@ -14,7 +14,7 @@ use flowrig_program::{Experts, Mixture, Program, Store};
 use flowrig_spec::Routing;
 
 use crate::geometry::{FIRST_LIST, MAX_EXPERTS, padded};
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, word};
 use crate::linear::{self, Destination, Routed};
 use crate::model::Model;
 use crate::stream::{Cost, Stream};
@@ -66,7 +66,7 @@ pub(crate) fn scratch_needs(program: &Program, mixture: &Mixture, rows: usize) -
 /// Records the kernels that route `rows` to their experts, run the held experts, and sum their weighted outputs.
 pub(crate) fn mix(gpu: &mut Workspace, model: &Model, held: &HeldExperts, operation: &Experts, rows: Range<usize>) {
     let mixture = &model.program.mixtures[operation.mixture];
-    let Routing { experts, chosen, normalises, .. } = mixture.routing;
+    let Routing { experts, chosen, normalises, scale, sigmoid, .. } = mixture.routing;
     let [gate_up, down] = [mixture.gate_up, mixture.down].map(|id| &model.linears[id]);
     let [input, scores, inner, output] =
         [operation.input, operation.scores, operation.inner, operation.output].map(|id| &model.buffers[id]);
@@ -78,10 +78,18 @@ pub(crate) fn mix(gpu: &mut Workspace, model: &Model, held: &HeldExperts, operat
 
     let [routes, picks, outputs] = scratch_needs(&model.program, mixture, rows.len()).map(|need| gpu.scratch(need));
     let tile = Tile::choose(&gpu.tiles, pairs.div_ceil(experts), down.experts.min(pairs) * down.outputs);
+    let nothing = gpu.stream.nothing.clone();
+    let vectors = [mixture.choice_bias, mixture.expert_scales];
+    let [choice_bias, expert_scales] = vectors.map(|id| id.map_or(&nothing, |id| &model.vectors[id]));
     gpu.stream.dispatch(
-        Kernel::Pick,
-        &[&scores.buffer, &held.places, &routes, &picks, &held.counts],
-        &[rows.start, scores.stride(), experts, chosen, normalises.into(), rows.len(), tile.rows],
+        Kernel::Pick { has_sigmoids: sigmoid.is_some() },
+        &[&scores.buffer, &held.places, choice_bias, expert_scales, &routes, &picks, &held.counts],
+        &[
+            &[rows.start, scores.stride(), experts, chosen, normalises.into(), rows.len(), tile.rows, word(scale)][..],
+            &vectors.map(|id| usize::from(id.is_some())),
+            &sigmoid.map_or([1, 1, 0], |own| [own.groups, own.chosen_groups, word(own.epsilon)]),
+        ]
+        .concat(),
         [rows.len(), 1, 1],
         Cost::moving(4 * rows.len() * experts),
     );
@@ -89,7 +97,7 @@ pub(crate) fn mix(gpu: &mut Workspace, model: &Model, held: &HeldExperts, operat
         let routed = Some(Routed { routes: &routes, tile, chosen, fan_out });
         Destination { rows: rows.len(), buffer, first_row: 0, store: Store::Overwrite, routed }
     };
-    linear::encode(gpu, gate_up, Some(&model.norms[operation.norm]), input, rows.clone());
+    linear::encode(gpu, gate_up, operation.norm.map(|norm| &model.norms[norm]), input, rows.clone());
     linear::multiply(gpu, gate_up, &to(&inner.buffer, chosen));
     linear::encode(gpu, down, None, inner, 0..pairs);
     linear::multiply(gpu, down, &to(&outputs, 1));

@@ -1,4 +1,4 @@
-//! The operations that use packed weights or norms: projections, embeddings and the norm of a sublayer's output.
+//! The operations that use packed weights: projections and embeddings.
 //!
 //! A projection takes two kernels. The first encodes the rows in f16 or int8, with the norm fused in. The second
 //! multiplies them by the weights, and applies the bias, the activation and the residual add. Sizes in *quads* count
@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use flowrig_program::{Embed, Normalise, Project, Store};
+use flowrig_program::{Embed, Project, Store};
 use flowrig_quant::{Activation, Gate};
 
 use crate::features::Unit;
@@ -77,9 +77,10 @@ fn activation_words(activation: Activation) -> [usize; 3] {
     let (kind, slope, limit) = match activation {
         Activation::None => (0, 1.0, 0.0),
         Activation::Capped(cap) => (1, 1.0, cap),
-        Activation::Gated(Gate::Silu) => (2, 1.0, 0.0),
-        Activation::Gated(Gate::GeluTanh) => (3, 1.0, 0.0),
-        Activation::Gated(Gate::Clamped { slope, limit }) => (4, slope, limit),
+        Activation::SquaredRelu => (2, 1.0, 0.0),
+        Activation::Gated(Gate::Silu) => (3, 1.0, 0.0),
+        Activation::Gated(Gate::GeluTanh) => (4, 1.0, 0.0),
+        Activation::Gated(Gate::Clamped { slope, limit }) => (5, slope, limit),
     };
     [kind, word(slope), word(limit)]
 }
@@ -125,19 +126,6 @@ pub(crate) fn project(gpu: &mut Workspace, model: &Model, project: &Project, row
     encode(gpu, linear, project.norm.map(|norm| &model.norms[norm]), &model.buffers[project.input], rows.clone());
     let to = Destination { rows: rows.len(), buffer, first_row: rows.start, store: project.store, routed: None };
     multiply(gpu, linear, &to);
-}
-
-pub(crate) fn normalise(gpu: &mut Workspace, model: &Model, normalise: &Normalise, rows: Range<usize>) {
-    let norm = &model.norms[normalise.norm];
-    let [input, output] = [normalise.input, normalise.output].map(|id| &model.buffers[id]);
-    assert!([input.columns, output.columns] == [norm.len; 2] && rows.end <= input.rows.min(output.rows));
-    gpu.stream.dispatch(
-        Kernel::Normalise,
-        &[&input.buffer, &norm.gains, &output.buffer],
-        &[rows.start, input.stride() / 4, norm.len, word(norm.epsilon)],
-        [rows.len(), 1, 1],
-        Cost::moving(12 * rows.len() * norm.len),
-    );
 }
 
 /// Looks up the embeddings of `tokens`. In a step that runs ahead, a token may be a placeholder for one that the last

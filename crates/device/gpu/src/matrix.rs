@@ -44,19 +44,6 @@ impl Matrix {
         Ok(Vec::from_iter(padded.chunks(self.stride()).map(|row| bytemuck::cast_slice(&row[..self.columns]))).concat())
     }
 
-    /// Multiplies column `c` of some `rows` by the sigmoid of column `first + c / columns_per_gate` of `gates`.
-    pub fn gate(&self, stream: &mut Stream, rows: Range<usize>, gates: &Self, first: usize, columns_per_gate: usize) {
-        let count = self.columns.div_ceil(columns_per_gate);
-        assert!(rows.end <= self.rows.min(gates.rows) && first + count <= gates.columns);
-        stream.dispatch(
-            Kernel::Gate,
-            &[&gates.buffer, &self.buffer],
-            &[rows.start, self.columns, self.stride(), first, gates.stride(), columns_per_gate],
-            [rows.len(), self.columns.div_ceil(128), 1],
-            Cost::moving(4 * rows.len() * (2 * self.columns + count)),
-        );
-    }
-
     /// Copies the `selected` rows of `input` to consecutive rows of this matrix.
     pub fn select(&self, stream: &mut Stream, first_row: usize, input: &Self, selected: &[usize]) {
         assert!(input.columns == self.columns && first_row + selected.len() <= self.rows);

@@ -1,7 +1,7 @@
 //! Assigns each operation to the phase under which `flowrig bench` reports its time.
 
 use flowrig_profile::Phase;
-use flowrig_program::{Gate, Operation, Program};
+use flowrig_program::{Gate, Gating, Operation, Program};
 use flowrig_spec::Role;
 
 /// Returns `None` for an operation whose time counts under the phase around it.
@@ -10,7 +10,10 @@ pub fn phase_of(program: &Program, operation: &Operation) -> Option<Phase> {
         Operation::Project(project) => program.linears[project.linear].name.role,
         Operation::Normalise(normalise) => program.norms[normalise.norm].name.role,
         Operation::Embed(_) => return Some(Phase::Embedding),
-        Operation::Experts(_) | Operation::Gate(Gate { columns_per_gate: 2.., .. }) => return Some(Phase::FeedForward),
+        Operation::Experts(_)
+        | Operation::Gate(Gate { columns_per_gate: 2.., .. } | Gate { function: Gating::Gelu, .. }) => {
+            return Some(Phase::FeedForward);
+        }
         Operation::Select { .. } | Operation::Exchange(_) => return None,
         // The other operations combine a sequence's positions, as attention does, so they count as attention.
         _ => return Some(Phase::Attention),

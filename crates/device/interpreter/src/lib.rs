@@ -19,6 +19,7 @@ mod matrix;
 mod operations;
 mod parameters;
 mod recurrent;
+mod rows;
 mod selection;
 
 pub use executable::Interpreter;

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use flowrig_device::ExpertCounter;
-use flowrig_program::{BufferId, Embed, Experts, Gate, NormId, Normalise, Operation, Program, Project, Store};
-use flowrig_spec::Routing;
+use flowrig_program::{BufferId, Embed, Experts, NormId, Operation, Program, Project, Store};
 use flowrig_step::Span;
 
 use crate::caches::Caches;
@@ -46,9 +45,8 @@ impl Machine {
         match operation {
             Operation::Embed(embed) => self.embed(embed, batch),
             Operation::Project(project) => rows.for_each(|row| self.project(project, row)),
-            Operation::Normalise(Normalise { input, norm, output }) => {
-                rows.for_each(|row| self.store(*output, row, Store::Add, self.read(*input, row, Some(*norm))));
-            }
+            Operation::Normalise(normalise) => rows.for_each(|row| self.normalise_columns(normalise, row)),
+            Operation::SumSquares(squares) => rows.for_each(|row| self.sum_squares(squares, row)),
             Operation::Attend(attend) => self.attend(attend, batch),
             Operation::Index(index) => self.index(index, batch),
             Operation::ProjectHeads(project) => rows.for_each(|row| self.project_heads(project, row)),
@@ -100,20 +98,13 @@ impl Machine {
         self.store(project.output, row, project.store, result);
     }
 
-    fn gate(&mut self, &Gate { gates, columns_per_gate, values }: &Gate, row: usize) {
-        let gates = self.buffers[gates.buffer].row(row)[gates.first..].to_vec();
-        for (column, value) in self.buffers[values].row_mut(row).iter_mut().enumerate() {
-            *value *= sigmoid(gates[column / columns_per_gate]);
-        }
-    }
-
     fn experts(&mut self, experts: &Experts, row: usize) {
         let mixture = &self.program.mixtures[experts.mixture];
         let counter = &self.counters[experts.mixture];
-        let input = self.read(experts.input, row, Some(experts.norm));
-        let scores = &self.buffers[experts.scores].row(row)[..mixture.routing.experts];
+        let input = self.read(experts.input, row, experts.norm);
+        let scores = self.buffers[experts.scores].row(row);
         let mut sum = vec![0.0; input.len()];
-        for (expert, weight) in route(scores, mixture.routing) {
+        for (expert, weight) in mixture.choose(scores, &self.parameters.vectors) {
             let Some(place) = counter.experts.iter().position(|&held| held == expert) else { continue };
             let inner = self.parameters.linears[mixture.gate_up][place].apply(&input);
             add_scaled(&mut sum, weight, &self.parameters.linears[mixture.down][place].apply(&inner));
@@ -121,16 +112,6 @@ impl Machine {
         }
         self.store(experts.output, row, experts.store, sum);
     }
-}
-
-/// Returns the experts with the highest scores, and the weight of each. Of equal scores, the first is chosen.
-fn route(scores: &[f32], routing: Routing) -> Vec<(usize, f32)> {
-    let mut ranked = Vec::from_iter(softmax(scores).into_iter().enumerate());
-    // Adding zero makes the two signs of zero equal.
-    ranked.sort_by(|&(a, _), &(b, _)| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
-    ranked.truncate(routing.chosen);
-    let total = if routing.normalises { ranked.iter().map(|(_, weight)| weight).sum() } else { 1.0 };
-    ranked.into_iter().map(|(expert, weight)| (expert, weight / total)).collect()
 }
 
 pub(crate) fn sigmoid(value: f32) -> f32 {

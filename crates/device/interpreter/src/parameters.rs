@@ -26,7 +26,7 @@ impl Parameters {
         Ok(Self {
             linears: (0..program.linears.len()).map(linear).collect::<io::Result<_>>()?,
             norms: (0..program.norms.len()).map(norm).collect::<io::Result<_>>()?,
-            vectors: (0..program.vectors.len()).map(|id| weights.vector(id)).collect::<io::Result<_>>()?,
+            vectors: weights.vectors()?,
         })
     }
 }
@@ -67,6 +67,8 @@ impl Linear {
         match self.activation {
             Activation::None => sums,
             Activation::Capped(cap) => sums.iter().map(|sum| cap * (sum / cap).tanh()).collect(),
+            // Unlike `max`, a clamp keeps a NaN.
+            Activation::SquaredRelu => sums.iter().map(|sum| sum.clamp(0.0, f32::INFINITY).powi(2)).collect(),
             Activation::Gated(function) => {
                 let (gates, values) = sums.split_at(sums.len() / 2);
                 gates.iter().zip(values).map(|(&gate, &value)| function.apply(gate, value)).collect()

@@ -11,7 +11,7 @@ use rand::prelude::*;
 const HIDDEN: usize = 1024;
 const INNER: usize = 512;
 const EXPERTS: usize = 32;
-const CHOICE: Choice = Choice { experts: EXPERTS, count: 8, normalises: true };
+const CHOICE: Choice = Choice::softmax(EXPERTS, 8);
 const LAYERS: usize = 12;
 const MAX_ROWS: usize = 512;
 
@@ -66,7 +66,7 @@ fn main() -> Result<()> {
             let time = |layer: &[Expert]| {
                 let start = Instant::now();
                 let routes = Routes::new(0..rows, &kernels.pick(scores, 0..rows, CHOICE), &Vec::from_iter(0..EXPERTS));
-                kernels.gate_experts(&routes, &norm, layer, &hidden, &mut inner);
+                kernels.gate_experts(&routes, Some(&norm), layer, &hidden, &mut inner);
                 kernels.add_experts(&routes, layer, &inner, &mut hidden);
                 start.elapsed().as_secs_f64()
             };

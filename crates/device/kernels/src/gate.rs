@@ -1,10 +1,12 @@
-//! Multiplies values by the sigmoids of their gates, in slices of any length.
+//! Combines values with their gates, in slices of any length.
 
 use std::ops::Range;
 
+use flowrig_quant::Gate;
+
 use crate::isa::with_simd;
 use crate::simd::{Simd, math, vectorized};
-use crate::{Kernels, Matrix};
+use crate::{Kernels, Matrix, linear};
 
 impl Kernels {
     /// Multiplies column `c` of `values` by the sigmoid of column `first_gate + c / columns_per_gate` of `gates`.
@@ -34,6 +36,28 @@ impl Kernels {
                 }
             }
         });
+    }
+
+    /// Replaces column `c` of `values` by its GELU, times column `first_gate + c` of `gates`.
+    pub fn gate_gelu(&mut self, gates: &Matrix, first_gate: usize, rows: Range<usize>, values: &mut Matrix) {
+        let isa = self.isa;
+        let columns = values.columns();
+        let values = values.share();
+        self.pool.run_rows(rows, &|rows| {
+            for row in rows {
+                // SAFETY: `run_rows` gives each row to one task.
+                let values = unsafe { values.part(row, 0, columns) };
+                let gates = &gates.row(row)[first_gate..][..columns];
+                with_simd!(isa, |simd| vectorized!(simd, gelu_times(simd, values, gates)));
+            }
+        });
+    }
+}
+
+#[inline(always)]
+fn gelu_times<S: Simd>(simd: S, values: &mut [f32], gates: &[f32]) {
+    for (values, gates) in values.chunks_mut(S::LANES).zip(gates.chunks(S::LANES)) {
+        simd.store_part(linear::gate(simd, Gate::GeluTanh, simd.load_part(values), simd.load_part(gates)), values);
     }
 }
 

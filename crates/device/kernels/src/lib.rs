@@ -35,9 +35,9 @@ pub use attention::{
 };
 pub use convolution::{Convolution, StateRows};
 pub use isa::Isa;
-pub use linear::{Choice, Expert, HeadLinears, Linear, LinearSource, Pick, ReadRows, Routes, Store};
+pub use linear::{Choice, Expert, HeadLinears, Linear, LinearSource, Pick, ReadRows, Routes, SigmoidChoice, Store};
 pub use matrix::Matrix;
-pub use norm::Norm;
+pub use norm::{Norm, Normalisation};
 pub use peak::Peaks;
 pub use scan::{Recurrence, Rule};
 pub use sum::Terms;

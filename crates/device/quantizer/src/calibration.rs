@@ -82,13 +82,12 @@ impl Compiled<'_> {
         let Some((mixture, tap)) = program.mixtures.last().zip(self.taps.scores.as_ref()) else {
             return Ok(Vec::new());
         };
+        let vectors = self.weights.vectors()?;
         let mut routed = vec![Routed::new(); mixture.routing.experts];
         for (token, scores) in scores.chunks(program.buffers[tap.buffer].columns).enumerate() {
-            mixture
-                .routing
-                .choose(scores)
-                .into_iter()
-                .for_each(|(expert, weight)| routed[expert].push((token, weight)));
+            for (expert, weight) in mixture.choose(scores, &vectors) {
+                routed[expert].push((token, weight));
+            }
         }
         Ok(routed)
     }

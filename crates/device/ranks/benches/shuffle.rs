@@ -118,11 +118,7 @@ fn main() -> Result<()> {
                 for (expert, score) in scores.rows_mut().flat_map(|row| row.iter_mut().enumerate()) {
                     *score = -skew * (1.0 + expert as f32).ln() - (-random.random_range(1e-9..1.0_f32).ln()).ln();
                 }
-                let picks = kernels.pick(
-                    &scores,
-                    own.clone(),
-                    Choice { experts: scores.columns(), count: chosen, normalises: true },
-                );
+                let picks = kernels.pick(&scores, own.clone(), Choice::softmax(scores.columns(), chosen));
                 let case = Case { world: Arc::clone(&world), own: own.clone(), picks, chosen, held };
                 let shuffle = Shuffle { rows, picks: &case.picks, chosen, owners: &owners, overlaps: false };
                 times[0].push(case.time(&mut hidden, |hidden| case.baseline(hidden, &mut buffers))?);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use flowrig_cpu::{CpuExecutable, kernel_store};
 use flowrig_device::{Batch, Executable};
 use flowrig_kernels::{Kernels, Matrix};
-use flowrig_program::{Exchange, Operation};
+use flowrig_program::{Exchange, Operation, Store};
 use flowrig_spec::Layout;
 use flowrig_spec::shard::aligned_part;
 
@@ -91,7 +91,9 @@ impl Exchanges {
             &mut self.stage,
             &mut cpu.kernels,
             residual,
-            &mut |kernels, rows, picks, input, output| mixture.run(kernels, rows, picks, Some(input), inner, output),
+            &mut |kernels, rows, picks, input, output| {
+                mixture.run(kernels, rows, picks, Some(input), inner, (output, Store::Overwrite))
+            },
         )?;
         self.stage.gather_shares(residual, &rows)
     }

@@ -148,8 +148,17 @@ impl<'a> Builder<'a> {
 
     pub fn norm(&mut self, role: Role, len: usize) -> NormId {
         let ModelSpec { norm_offset: offset, norm_epsilon: epsilon, .. } = *self.spec;
-        let norm = Norm { name: self.name(role), len, has_gains: true, offset, scale: 1.0, epsilon };
+        let norm =
+            Norm { name: self.name(role), len, whole_len: len, first: 0, has_gains: true, offset, scale: 1.0, epsilon };
         declare(&mut self.program.norms, norm)
+    }
+
+    /// Declares a norm with `whole_len` gains, of which this rank has those that are `kept`.
+    pub fn cut_norm(&mut self, role: Role, whole_len: usize, kept: Range<usize>) -> NormId {
+        let norm = self.norm(role, kept.len());
+        self.program.norms[norm].whole_len = whole_len;
+        self.program.norms[norm].first = kept.start;
+        norm
     }
 
     /// Declares a norm that only divides by the root mean square. Its `role` just says where it is used.

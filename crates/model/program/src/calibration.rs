@@ -72,9 +72,9 @@ impl Program {
                 None
             }
             Piece::Expert { sublayer, expert } => {
-                let Body::Experts(network, ..) = &spec.sublayers[sublayer].body else { panic!("it has no experts") };
+                let Body::Experts(mixture) = &spec.sublayers[sublayer].body else { panic!("it has no experts") };
                 builder.layer = Some(spec.sublayers[sublayer].layer);
-                let (buffer, _) = builder.feed_forward(network, &(0..network.size), Some(expert));
+                let (buffer, _) = builder.feed_forward(&mixture.expert, &(0..mixture.expert.size), Some(expert));
                 Some(Source { buffer, norm: None })
             }
         };
@@ -92,7 +92,7 @@ impl Taps {
                 Operation::Project(project) => (project.input, project.norm, project.linear),
                 Operation::Experts(experts) => {
                     self.scores = Some(Tap { after, buffer: experts.scores, norm: None, readers: Vec::new() });
-                    (experts.input, Some(experts.norm), program.mixtures[experts.mixture].gate_up)
+                    (experts.input, experts.norm, program.mixtures[experts.mixture].gate_up)
                 }
                 _ => continue,
             };

@@ -105,7 +105,8 @@ impl Program {
                     let on_state = scan.operations_per_value() * self.state_caches[scan.state].len;
                     cost.recurrent_operations += (on_state + 2 * scan.width * scan.channels()) as f64;
                 }
-                Operation::Normalise(_) => cost.residual_adds += 1,
+                Operation::Normalise(normalise) => cost.residual_adds += usize::from(normalise.store == Store::Add),
+                Operation::SumSquares(_) => {}
                 Operation::Embed(_) | Operation::Gate(_) | Operation::Select { .. } | Operation::Exchange(_) => {}
             }
         }

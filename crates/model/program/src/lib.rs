@@ -14,10 +14,12 @@ mod disk_table;
 mod ids;
 mod lower;
 mod mixers;
+mod networks;
 mod operation;
 mod parameter;
 mod program;
 mod residual;
+mod routing;
 mod scan;
 #[cfg(test)]
 mod tests;
@@ -29,7 +31,9 @@ pub use cost::{AttentionCost, Cost, LinearCost};
 pub use disk_table::{DiskTable, RowIds};
 pub use flowrig_spec::OutputGate;
 pub use ids::*;
-pub use operation::{Columns, Convolve, Embed, Exchange, Experts, Gate, Normalise, Operation, Project, Store};
+pub use operation::{
+    Columns, Convolve, Embed, Exchange, Experts, Gate, Gating, Normalise, Operation, Project, Store, SumSquares,
+};
 pub use parameter::{Cut, Linear, Mixture, Name, Norm, Vector};
 pub use program::{Buffer, PagedCache, Program, Section, StateCache};
 pub use scan::{Rule, Scan};

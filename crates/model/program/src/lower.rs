@@ -1,19 +1,17 @@
-//! The forward pass, written once for all families, devices and shards. The bodies that mix positions are in `mixers`.
+//! The forward pass, written once for all families, devices and shards. The bodies that mix positions are in `mixers`,
+//! and feed-forward networks and experts in `networks`.
 
 use std::ops::Range;
 
 use flowrig_quant::Activation;
-use flowrig_spec::{Body, FeedForwardSpec, ModelSpec, Role, Routing, Shard, Share};
+use flowrig_spec::{Body, ModelSpec, Role, Shard, Share};
 
-use crate::builder::{Builder, Purpose, declare};
+use crate::builder::{Builder, Purpose};
 use crate::ids::{BufferId, LinearId, NormId};
-use crate::operation::{Columns, Embed, Exchange, Experts, Gate, Normalise, Operation, Project, Store};
-use crate::parameter::{Cut, Linear, Mixture};
+use crate::operation::{Embed, Exchange, Normalise, Operation, Project, Store};
+use crate::parameter::{Cut, Linear};
 use crate::program::{Program, Section};
 use crate::residual::Source;
-
-/// The roles of the two layers of a feed-forward network, or of a routed expert.
-const NETWORK: [Role; 2] = [Role::GateUp, Role::Down];
 
 impl Program {
     /// Returns the program of the rank that holds `shard`. [`ModelSpec::whole`] gives the shard of a single rank.
@@ -75,7 +73,7 @@ pub(crate) struct Closing {
 }
 
 impl Closing {
-    fn project(&self, output: BufferId, store: Store) -> Operation {
+    pub fn project(&self, output: BufferId, store: Store) -> Operation {
         Operation::Project(Project { input: self.input, norm: None, linear: self.linear, output, store })
     }
 }
@@ -93,7 +91,7 @@ impl Builder<'_> {
 
     /// Lets `compute` store a result in `output`. With tensor parallelism, it computes a term of that result instead,
     /// and the terms are summed over the ranks.
-    fn summed<Operations: IntoIterator<Item = Operation>>(
+    pub(crate) fn summed<Operations: IntoIterator<Item = Operation>>(
         &mut self,
         output: BufferId,
         store: Store,
@@ -171,9 +169,9 @@ impl Builder<'_> {
             (Body::FeedForward(network), Share::Channels(channels)) => {
                 (self.feed_forward(network, channels, None), Role::FeedForwardOutputNorm)
             }
-            (Body::Experts(expert, routing, shared), share) => {
+            (Body::Experts(mixture), share) => {
                 assert!(!sublayer.has_output_norm, "experts add straight to the residual stream");
-                self.experts(expert, *routing, *shared, share);
+                self.experts(mixture, share);
                 return None;
             }
             _ => unreachable!("a shard's shares fit their bodies"),
@@ -188,89 +186,13 @@ impl Builder<'_> {
         let Some(norm) = closing.norm else { return self.summed(residual, store, scatters, project) };
         let unnormalised = self.hidden(Purpose::Unnormalised);
         self.summed(unnormalised, Store::Overwrite, scatters, project);
-        self.emit(Operation::Normalise(Normalise { input: unnormalised, norm, output: residual }));
+        let normalise = Normalise::of_rows(unnormalised, norm, self.spec.hidden_size, residual, Store::Add);
+        self.emit(Operation::Normalise(normalise));
     }
 
     /// Describes a sublayer's last linear layer, of whose inputs this rank has those that are `kept`.
     pub(crate) fn closing_linear(&self, role: Role, whole_inputs: usize, kept: Range<usize>, has_bias: bool) -> Linear {
         let cut = Cut::Inputs { kept, keeps_bias: self.shard.part == 0 };
         Linear { cut, ..self.plain(role, whole_inputs, &[self.spec.hidden_size], has_bias) }
-    }
-
-    /// Declares the two layers of a feed-forward network, or of these `experts`.
-    fn gated(
-        &mut self,
-        spec: &FeedForwardSpec,
-        roles: [Role; 2],
-        kept: &Range<usize>,
-        experts: Option<Vec<usize>>,
-    ) -> [LinearId; 2] {
-        let gate_up = Linear {
-            activation: Activation::Gated(spec.gate),
-            experts: experts.clone(),
-            cut: Cut::Feeds { next: self.program.linears.len() + 1, kept: kept.clone() },
-            ..self.plain(roles[0], self.spec.hidden_size, &[spec.size; 2], spec.bias)
-        };
-        let down = Linear { experts, ..self.closing_linear(roles[1], spec.size, kept.clone(), spec.bias) };
-        [self.linear(gate_up), self.linear(down)]
-    }
-
-    /// Lowers a feed-forward network's first layer, and returns its output and the second layer. The calibration pass
-    /// names an `expert`, to run that one as if it were a dense network.
-    pub(crate) fn feed_forward(
-        &mut self,
-        spec: &FeedForwardSpec,
-        channels: &Range<usize>,
-        expert: Option<usize>,
-    ) -> (BufferId, LinearId) {
-        let norm = self.residual_norm(Role::FeedForwardNorm);
-        let [gate_up, down] = self.gated(spec, NETWORK, channels, expert.map(|expert| vec![expert]));
-        (self.project_residual(norm, gate_up, Purpose::Inner), down)
-    }
-
-    fn experts(&mut self, spec: &FeedForwardSpec, routing: Routing, shared: Option<FeedForwardSpec>, share: &Share) {
-        let Share::Experts { channels, owners, shared: shared_channels } = share else {
-            unreachable!("a shard's shares fit their bodies")
-        };
-        let part = self.shard.part;
-        let is_held = |&expert: &usize| owners.as_ref().is_none_or(|owners| owners[expert] == part);
-        let norm = self.residual_norm(Role::FeedForwardNorm);
-        let scored = Vec::from_iter([routing.experts].into_iter().chain(shared.map(|_| 1)));
-        let router = self.linear(self.plain(Role::Router, self.spec.hidden_size, &scored, routing.bias));
-        let [gate_up, down] = self.gated(spec, NETWORK, channels, Some((0..routing.experts).filter(is_held).collect()));
-        let layer = self.layer.expect("a sublayer has a layer");
-        let mixture = Mixture { layer, routing, gate_up, down, is_counted: owners.is_some() || part == 0 };
-        let mixture = declare(&mut self.program.mixtures, mixture);
-
-        let input = self.hidden(Purpose::Residual);
-        let scores = self.buffer(Purpose::Scores, scored.iter().sum());
-        let inner = self.buffer_with_rows(Purpose::Inner, channels.len(), routing.chosen);
-        let route = Project { input, norm: Some(norm), linear: router, output: scores, store: Store::Overwrite };
-        // The shared expert reads the residual stream before the others add to it, and adds its own output after them.
-        let shared = shared.map(|shared| {
-            let [gate_up, down] = self.gated(&shared, [Role::SharedGateUp, Role::SharedDown], shared_channels, None);
-            let values = self.project_residual(norm, gate_up, Purpose::SharedInner);
-            self.emit(Operation::Project(route));
-            let gates = Columns { buffer: scores, first: routing.experts };
-            let gate = Operation::Gate(Gate { gates, columns_per_gate: shared_channels.len(), values });
-            (gate, Closing { input: values, linear: down, norm: None })
-        });
-        let mix = |output, store| Operation::Experts(Experts { input, norm, scores, mixture, inner, output, store });
-        if let Some(owners) = owners {
-            let operations = Box::new([Operation::Project(route), mix(self.hidden(Purpose::Term), Store::Overwrite)]);
-            self.emit(Operation::Exchange(Exchange::SpreadExperts { operations, owners: owners.clone() }));
-            if let Some((gate, closing)) = shared {
-                self.emit(gate);
-                self.close(closing, false);
-            }
-            return;
-        }
-        if shared.is_none() {
-            self.emit(Operation::Project(route));
-        }
-        self.summed(input, Store::Add, false, |output, store| {
-            let shared = shared.map(|(gate, closing)| [gate, closing.project(output, Store::Add)]);
-            [mix(output, store)].into_iter().chain(shared.into_iter().flatten())
-        });
     }
 }

@@ -8,7 +8,7 @@ use crate::attention::{Attend, KeysAndValues};
 use crate::builder::{Builder, Purpose, declare};
 use crate::ids::{BufferId, LinearId, NormId, PagedCacheId, StateCacheId};
 use crate::lower::Closing;
-use crate::operation::{Columns, Convolve, Gate, Operation};
+use crate::operation::{Columns, Convolve, Gate, Gating, Operation};
 use crate::parameter::{Cut, Linear};
 use crate::program::{PagedCache, StateCache};
 use crate::scan::{Rule, Scan};
@@ -91,7 +91,8 @@ impl Builder<'_> {
         self.emit(Operation::Attend(attend));
         if spec.is_gated {
             let gates = Columns { buffer: qkv, first: first_gate };
-            self.emit(Operation::Gate(Gate { gates, columns_per_gate: 1, values: attend.output }));
+            let gate = Gate { gates, columns_per_gate: 1, values: attend.output, function: Gating::Sigmoid };
+            self.emit(Operation::Gate(gate));
         }
         let kept = channels(0, heads, value_head_size);
         let closing = self.closing_linear(Role::AttentionOutput, spec.output_size(), kept, spec.output_bias);

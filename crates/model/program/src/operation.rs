@@ -13,6 +13,7 @@ pub enum Operation {
     Embed(Embed),
     Project(Project),
     Normalise(Normalise),
+    SumSquares(SumSquares),
     Attend(Attend),
     Index(Index),
     ProjectHeads(ProjectHeads),
@@ -64,12 +65,40 @@ pub struct Project {
     pub store: Store,
 }
 
-/// Normalises `input`, and adds it to `output`.
+/// Normalises `len` columns of `input`, and stores them in as many of `output`, whose other columns stay as they are.
+/// The two are in different buffers, or else they are the same columns.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Normalise {
-    pub input: BufferId,
+    pub input: Columns,
+    pub len: usize,
+    /// Each run of this many columns has a root mean square of its own. It divides `len`, and the norm's length.
+    pub group_len: usize,
+    /// Column `c` takes gain `c % norm.len`, so groups may share their gains.
     pub norm: NormId,
-    pub output: BufferId,
+    /// If ranks share out the columns of a single group, this column of a third buffer has their mean square.
+    pub mean_square: Option<Columns>,
+    pub output: Columns,
+    pub store: Store,
+    /// The one value of this vector multiplies the columns of the output, after the result has been stored there.
+    pub factor: Option<VectorId>,
+}
+
+impl Normalise {
+    /// Normalises the first `len` columns as one group.
+    pub fn of_rows(input: BufferId, norm: NormId, len: usize, output: BufferId, store: Store) -> Self {
+        let [input, output] = [input, output].map(|buffer| Columns { buffer, first: 0 });
+        Self { input, len, group_len: len, norm, mean_square: None, output, store, factor: None }
+    }
+}
+
+/// Writes `scale` times the sum of the squares of `len` columns of `input` to one column of `output`, whose other
+/// columns stay as they are. This is a rank's term of a [`Normalise::mean_square`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SumSquares {
+    pub input: Columns,
+    pub len: usize,
+    pub scale: f32,
+    pub output: Columns,
 }
 
 /// Computes a gated short convolution: each channel becomes `output_gate * (bias + filter(input_gate * value))`, where
@@ -90,7 +119,7 @@ pub struct Convolve {
     pub output: BufferId,
 }
 
-/// Multiplies column `c` of `values`, in place, by the sigmoid of column `c / columns_per_gate` of `gates`.
+/// Combines column `c` of `values`, in place, with column `c / columns_per_gate` of `gates`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gate {
     /// These are in another buffer than `values`.
@@ -98,15 +127,24 @@ pub struct Gate {
     /// This is one after attention. In a shared expert, all columns have the same gate.
     pub columns_per_gate: usize,
     pub values: BufferId,
+    pub function: Gating,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Gating {
+    /// A value becomes `value * sigmoid(gate)`.
+    Sigmoid,
+    /// A value becomes `gelu(value) * gate`, in GELU's approximation by `tanh`. Each value has a gate of its own.
+    Gelu,
 }
 
 /// Routes each row by its `scores`, and sums the weighted outputs of those of its experts that this rank holds.
 ///
-/// The sum is either added to the input, which is then also the output, or it overwrites another buffer.
+/// The output is as wide as the input. It may be the same buffer if the sum is added to it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Experts {
     pub input: BufferId,
-    pub norm: NormId,
+    pub norm: Option<NormId>,
     /// A row starts with a score for each expert of the model. Further columns may follow. None is changed.
     pub scores: BufferId,
     pub mixture: MixtureId,

@@ -6,7 +6,7 @@ use std::ops::Range;
 use flowrig_quant::Activation;
 use flowrig_spec::{Role, Routing};
 
-use crate::ids::LinearId;
+use crate::ids::{LinearId, VectorId};
 
 /// Identifies a parameter within a model, whatever the checkpoint calls it and whichever rank holds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -100,6 +100,9 @@ impl Linear {
 pub struct Norm {
     pub name: Name,
     pub len: usize,
+    /// The checkpoint has `whole_len` gains, of which this rank keeps `len` from `first` on.
+    pub whole_len: usize,
+    pub first: usize,
     /// Whether the checkpoint stores gains for it. If not, all its gains are `scale`.
     pub has_gains: bool,
     pub offset: f32,
@@ -121,6 +124,9 @@ pub struct Vector {
 pub struct Mixture {
     pub layer: usize,
     pub routing: Routing,
+    /// Each of these has a value for each expert of the model, if the routing has it.
+    pub choice_bias: Option<VectorId>,
+    pub expert_scales: Option<VectorId>,
     pub gate_up: LinearId,
     pub down: LinearId,
     /// Whether this rank reports how many rows its experts get. Ranks that hold parts of the same expert all see the

@@ -97,7 +97,7 @@ impl Program {
 
     /// Returns the name and the shape in the checkpoint of each parameter that is not a linear layer.
     pub fn small_tensors(&self) -> impl Iterator<Item = (Name, Vec<usize>)> {
-        let norms = self.norms.iter().filter(|norm| norm.has_gains).map(|norm| (norm.name, vec![norm.len]));
+        let norms = self.norms.iter().filter(|norm| norm.has_gains).map(|norm| (norm.name, vec![norm.whole_len]));
         norms.chain(self.vectors.iter().map(|vector| (vector.name, vector.shape.clone())))
     }
 

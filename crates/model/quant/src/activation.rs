@@ -35,6 +35,8 @@ pub enum Activation {
     None,
     /// The layer has two weight rows for each output: first all gates, then all values.
     Gated(Gate),
+    /// The activation of a feed-forward layer without a gate, which gives `max(sum, 0)^2`.
+    SquaredRelu,
     /// Soft-caps each output, which gives `cap * tanh(sum / cap)`.
     Capped(f32),
 }
@@ -42,5 +44,11 @@ pub enum Activation {
 impl Activation {
     pub fn rows_per_output(self) -> usize {
         if matches!(self, Self::Gated(_)) { 2 } else { 1 }
+    }
+
+    /// Whether this is the activation between the two layers of a feed-forward network, whose outputs go only to the
+    /// second layer.
+    pub fn is_inner(self) -> bool {
+        matches!(self, Self::Gated(_) | Self::SquaredRelu)
     }
 }

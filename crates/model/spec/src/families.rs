@@ -6,6 +6,7 @@ use crate::ExpertNames::{Interleaved, Separate, Stacked};
 use crate::Role::*;
 use crate::TensorNames;
 use crate::features::*;
+use crate::mixture_features::*;
 use crate::names::{BESIDE_IMAGE_ENCODER, STACKED_EXPERTS, USUAL};
 use crate::qwen_hybrids::*;
 

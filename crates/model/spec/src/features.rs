@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::config::{ConfigError, Fields, as_index};
 use crate::rope::{Dialect, RopeFields};
-use crate::{AttentionSpec, Body, ConvolutionSpec, FeedForwardSpec, Gate, ModelSpec, Routing};
+use crate::{Activation, AttentionSpec, Body, ConvolutionSpec, FeedForwardSpec, Gate, ModelSpec};
 
 pub(crate) type Applied = Result<(), ConfigError>;
 pub(crate) type Feature = fn(&Fields, &mut ModelSpec) -> Applied;
@@ -18,8 +18,6 @@ const CONVOLUTION: &str = "conv";
 const CAPS: RangeInclusive<f32> = 1e-3..=1e3;
 /// The squares and quotients of Granite's multipliers must stay far within `f32`.
 const MULTIPLIERS: RangeInclusive<f32> = 1e-6..=1e6;
-/// A program lists every expert of every layer, so their total is bounded. Published models have under 50,000.
-const MAX_EXPERTS: usize = 1 << 20;
 
 pub(crate) fn in_each_attention(spec: &mut ModelSpec, mut change: impl FnMut(&mut AttentionSpec)) -> Applied {
     spec.attentions_mut().for_each(|(_, attention)| change(attention));
@@ -27,7 +25,7 @@ pub(crate) fn in_each_attention(spec: &mut ModelSpec, mut change: impl FnMut(&mu
 }
 
 /// Replaces each dense feed-forward body by what `replace` makes of it and of its layer's number.
-fn replace_feed_forwards(spec: &mut ModelSpec, replace: impl Fn(usize, FeedForwardSpec) -> Body) -> Applied {
+pub(crate) fn replace_feed_forwards(spec: &mut ModelSpec, replace: impl Fn(usize, FeedForwardSpec) -> Body) -> Applied {
     for sublayer in &mut spec.sublayers {
         if let Body::FeedForward(dense) = sublayer.body {
             sublayer.body = replace(sublayer.layer, dense);
@@ -36,7 +34,7 @@ fn replace_feed_forwards(spec: &mut ModelSpec, replace: impl Fn(usize, FeedForwa
     Ok(())
 }
 
-fn is_set(config: &Fields, name: &str) -> Result<bool, ConfigError> {
+pub(crate) fn is_set(config: &Fields, name: &str) -> Result<bool, ConfigError> {
     Ok(config.flag(name)? == Some(true))
 }
 
@@ -47,7 +45,9 @@ fn gate(config: &Fields, spec: &mut ModelSpec, name: &str, default: Gate) -> App
         Some("gelu_pytorch_tanh" | "gelu_new") => Gate::GeluTanh,
         Some(_) => return Err(config.unsupported(name, "the activation silu or gelu_pytorch_tanh")),
     };
-    replace_feed_forwards(spec, |_, dense| Body::FeedForward(FeedForwardSpec { gate, ..dense }))
+    replace_feed_forwards(spec, |_, dense| {
+        Body::FeedForward(FeedForwardSpec { activation: Activation::Gated(gate), ..dense })
+    })
 }
 
 pub(crate) fn hidden_act(config: &Fields, spec: &mut ModelSpec) -> Applied {
@@ -223,44 +223,6 @@ pub(crate) fn rope_by_layer_type(config: &Fields, spec: &mut ModelSpec) -> Appli
         set_rope(spec, &fields, |attention| attention.window.is_some() == (kind == SLIDING))?;
     }
     Ok(())
-}
-
-fn routing(config: &Fields, spec: &ModelSpec) -> Result<Routing, ConfigError> {
-    let field = config.either("num_local_experts", "num_experts");
-    let experts = config.required_size(field)?;
-    if experts * spec.layer_count() > MAX_EXPERTS {
-        return Err(config.invalid(field, format!("at most {}", MAX_EXPERTS / spec.layer_count())));
-    }
-    let chosen = config.required_size("num_experts_per_tok")?;
-    if chosen > experts {
-        return Err(config.invalid("num_experts_per_tok", format!("at most the {experts} experts")));
-    }
-    Ok(Routing { experts, chosen, normalises: true, bias: false })
-}
-
-pub(crate) fn experts(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let routing = routing(config, spec)?;
-    replace_feed_forwards(spec, |_, expert| Body::Experts(expert, routing, None))
-}
-
-/// Qwen's experts have a size of their own, and some layers may stay dense.
-pub(crate) fn experts_in_some_layers(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let routing = Routing { normalises: is_set(config, "norm_topk_prob")?, ..routing(config, spec)? };
-    let size = config.required_size("moe_intermediate_size")?;
-    let period = config.size("decoder_sparse_step")?.unwrap_or(1);
-    let dense_layers = config.list("mlp_only_layers", "layer numbers", as_index)?.unwrap_or_default();
-    replace_feed_forwards(spec, |layer, dense| match (layer + 1).is_multiple_of(period) {
-        true if !dense_layers.contains(&layer) => Body::Experts(FeedForwardSpec { size, ..dense }, routing, None),
-        _ => Body::FeedForward(dense),
-    })
-}
-
-/// The experts of gpt-oss and their router have biases, and their gate is clamped.
-pub(crate) fn clamped_experts(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let routing = Routing { bias: true, ..routing(config, spec)? };
-    let slope = config.required_positive("swiglu_alpha")?;
-    let gate = Gate::Clamped { slope, limit: config.required_positive("swiglu_limit")? };
-    replace_feed_forwards(spec, |_, dense| Body::Experts(FeedForwardSpec { bias: true, gate, ..dense }, routing, None))
 }
 
 /// LFM2 has names of its own for several fields, and may derive its feed-forward size as Meta's code for Llama does.

@@ -7,6 +7,8 @@ mod config;
 mod families;
 mod features;
 mod gguf;
+mod mixture;
+mod mixture_features;
 mod model;
 mod names;
 mod quantization;
@@ -18,12 +20,10 @@ pub mod shard;
 mod tests;
 
 pub use config::{ConfigError, Fields, as_index};
-pub use flowrig_quant::Gate;
+pub use flowrig_quant::{Activation, Gate};
 pub use gguf::GgufTensors;
-pub use model::{
-    AttentionSpec, Body, ConvolutionSpec, DeltaNetSpec, FeedForwardSpec, KvSource, ModelSpec, OutputGate, Routing,
-    Sublayer,
-};
+pub use mixture::{FeedForwardSpec, MixtureSpec, Routing, SharedExpert, SigmoidScores};
+pub use model::{AttentionSpec, Body, ConvolutionSpec, DeltaNetSpec, KvSource, ModelSpec, OutputGate, Sublayer};
 pub use names::{DeltaOrder, ExpertNames, Role, Root, STORED as STORED_NAMES, TensorNames};
 pub use quantization::{COMPRESSED_NVFP4, Method, NVFP4_GROUP, OWN_METHOD, Quantization, stored_config};
 pub use read::MAX_LAYERS;

@@ -1,8 +1,7 @@
 //! The description of a model that all families are read into: an embedding table, a list of sublayers, and an output
 //! layer.
 
-use flowrig_quant::Gate;
-
+use crate::mixture::{FeedForwardSpec, MixtureSpec};
 use crate::names::TensorNames;
 use crate::quantization::Quantization;
 use crate::rope::Rope;
@@ -46,9 +45,7 @@ pub enum Body {
     Convolution(ConvolutionSpec),
     DeltaNet(DeltaNetSpec),
     FeedForward(FeedForwardSpec),
-    /// A mixture of experts, each of which is such a feed-forward network, and perhaps a shared expert. Every token
-    /// goes to that one, whose output is weighted by the sigmoid of one more score of the router.
-    Experts(FeedForwardSpec, Routing, Option<FeedForwardSpec>),
+    Experts(MixtureSpec),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -168,42 +165,6 @@ impl DeltaNetSpec {
 
     pub fn output_size(&self) -> usize {
         self.value_heads * self.value_head_size
-    }
-}
-
-/// A gated feed-forward network with `size` channels between its two linear layers.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct FeedForwardSpec {
-    pub size: usize,
-    pub bias: bool,
-    pub gate: Gate,
-}
-
-/// A token goes to the `chosen` experts with the highest scores, whose outputs are weighted by a softmax of the scores.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Routing {
-    pub experts: usize,
-    pub chosen: usize,
-    /// Whether the softmax is over the chosen experts alone, and not over all.
-    pub normalises: bool,
-    pub bias: bool,
-}
-
-impl Routing {
-    /// Returns the experts that a token with these `scores` chooses, best first, with their weights. Of equal scores,
-    /// the first wins. This is the plain definition, which devices implement in their own ways.
-    pub fn choose(&self, scores: &[f32]) -> Vec<(usize, f32)> {
-        let scores = &scores[..self.experts];
-        let mut best = Vec::from_iter(scores.iter().copied().enumerate());
-        best.sort_by(|a, b| b.1.total_cmp(&a.1));
-        best.truncate(self.chosen);
-        let top = best[0].1;
-        let weight = |score: f32| (score - top).exp();
-        let total: f32 = match self.normalises {
-            true => best.iter().map(|&(_, score)| weight(score)).sum(),
-            false => scores.iter().copied().map(weight).sum(),
-        };
-        best.into_iter().map(|(expert, score)| (expert, weight(score) / total)).collect()
     }
 }
 

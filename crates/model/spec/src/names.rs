@@ -31,6 +31,9 @@ pub enum Role {
     Router,
     /// The module of the router's last weight row, which scores the shared expert, if that row is stored apart.
     SharedScore,
+    /// These two have a value for each expert: what ranks it higher without changing its weight, and what scales that.
+    ChoiceBias,
+    ExpertScales,
     GateUp,
     Down,
     SharedGateUp,
@@ -109,7 +112,7 @@ pub enum ExpertNames {
     /// Tensors of `[expert, output, input]`, with the gates first.
     Stacked { gate_up: &'static str, down: &'static str },
     /// Modules with weights of `[expert, output, input]`, and biases of `[expert, output]`.
-    StackedModules { gate_up: [&'static str; 2], down: &'static str },
+    StackedModules { gate_up: &'static [&'static str], down: &'static str },
     /// Tensors of `[expert, input, output]` in which gates and values alternate, with `{name}_bias`. In MXFP4,
     /// `{name}_blocks` and `{name}_scales` of `[expert, output, block]` take the place of each.
     Interleaved { gate_up: &'static str, down: &'static str },
@@ -146,6 +149,8 @@ pub(crate) const USUAL: TensorNames = TensorNames {
         (GateUp, &["mlp.gate_proj", "mlp.up_proj"]),
         (Down, &["mlp.down_proj"]),
         (SharedScore, &["mlp.shared_expert_gate"]),
+        (ChoiceBias, &["mlp.gate.e_score_correction_bias"]),
+        (ExpertScales, &["router.per_expert_scale"]),
         (SharedGateUp, &["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"]),
         (SharedDown, &["mlp.shared_expert.down_proj"]),
         (FeedForwardOutputNorm, &["post_feedforward_layernorm.weight"]),
@@ -206,6 +211,8 @@ pub const STORED: TensorNames = TensorNames {
         (GateUp, &["gate_up"]),
         (Down, &["down"]),
         (SharedScore, &[]),
+        (ChoiceBias, &["choice_bias"]),
+        (ExpertScales, &["expert_scales"]),
         (SharedGateUp, &["shared_gate_up"]),
         (SharedDown, &["shared_down"]),
         (FeedForwardOutputNorm, &["feed_forward_output_norm.weight"]),

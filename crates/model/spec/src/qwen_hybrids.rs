@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::config::{ConfigError, Fields};
 use crate::features::{Applied, in_each_attention, layer_types, shared_rope};
 use crate::rope::Dialect;
-use crate::{Body, DeltaNetSpec, FeedForwardSpec, ModelSpec, OutputGate};
+use crate::{Body, DeltaNetSpec, FeedForwardSpec, ModelSpec, OutputGate, SharedExpert};
 
 const LINEAR: &str = "linear_attention";
 const INTERVAL: &str = "full_attention_interval";
@@ -13,7 +13,7 @@ const INTERVAL: &str = "full_attention_interval";
 const MAX_FACTOR: usize = 1024;
 
 /// Refuses a field unless it is absent or has one of the `harmless` values.
-fn require(config: &Fields, name: &str, harmless: &[Value], supported: &str) -> Applied {
+pub(crate) fn require(config: &Fields, name: &str, harmless: &[Value], supported: &str) -> Applied {
     match config.get(name) {
         Some(value) if !harmless.contains(value) => Err(config.unsupported(name, supported)),
         _ => Ok(()),
@@ -77,8 +77,8 @@ pub(crate) fn delta_nets(config: &Fields, spec: &mut ModelSpec) -> Applied {
 pub(crate) fn shared_experts(config: &Fields, spec: &mut ModelSpec) -> Applied {
     let size = config.required_size("shared_expert_intermediate_size")?;
     for sublayer in &mut spec.sublayers {
-        if let Body::Experts(expert, _, shared) = &mut sublayer.body {
-            *shared = Some(FeedForwardSpec { size, ..*expert });
+        if let Body::Experts(mixture) = &mut sublayer.body {
+            mixture.shared = Some(SharedExpert { network: FeedForwardSpec { size, ..mixture.expert }, is_gated: true });
         }
     }
     Ok(())

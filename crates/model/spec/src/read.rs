@@ -6,8 +6,8 @@ use crate::config::{ConfigError, Fields};
 use crate::families::{FAMILIES, Family, MULTIMODAL, Multimodal};
 use crate::features::listed_windows;
 use crate::{
-    AttentionSpec, Body, FeedForwardSpec, Gate, KvSource, Method, ModelSpec, Quantization, Rope, STORED_NAMES,
-    Sublayer, quantization,
+    Activation, AttentionSpec, Body, FeedForwardSpec, Gate, KvSource, Method, ModelSpec, Quantization, Rope,
+    STORED_NAMES, Sublayer, quantization,
 };
 
 pub const MAX_LAYERS: usize = 4096;
@@ -138,7 +138,7 @@ fn plain_decoder(config: &Fields, family: &'static Family) -> Result<ModelSpec, 
         has_gate_module: false,
     };
     let size = config.required_size("intermediate_size")?;
-    let feed_forward = FeedForwardSpec { size, bias: false, gate: Gate::Silu };
+    let feed_forward = FeedForwardSpec { size, bias: false, activation: Activation::Gated(Gate::Silu) };
     let bodies = [Body::Attention(attention), Body::FeedForward(feed_forward)];
     let sublayers_of = |layer| bodies.clone().map(|body| Sublayer { layer, body, has_output_norm: false });
     Ok(ModelSpec {

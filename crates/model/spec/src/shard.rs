@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use flowrig_quant::groups::BLOCK;
 
-use crate::{Body, ModelSpec, Sublayer};
+use crate::{Body, MixtureSpec, ModelSpec, Sublayer};
 
 /// Prefill needs logits for hardly any row, and decode for all, so the output layer is costed at half of the rows.
 const ROWS_PER_LOGIT_ROW: usize = 2;
@@ -139,8 +139,8 @@ impl ModelSpec {
                     Share::Channels(aligned_part(convolution.channels, part, parts))
                 }
                 Body::FeedForward(network) => Share::Channels(channels_of(network.size)?),
-                Body::Experts(expert, routing, shared) => {
-                    let shared = shared.map_or(Ok(0..0), |shared| channels_of(shared.size))?;
+                Body::Experts(MixtureSpec { expert, routing, shared, .. }) => {
+                    let shared = shared.map_or(Ok(0..0), |shared| channels_of(shared.network.size))?;
                     if layout.spreads_experts {
                         require_parts(routing.experts, "experts")?;
                         let run = |part| even_part(routing.experts, part, parts).map(move |_| part);
@@ -168,7 +168,7 @@ impl ModelSpec {
     pub fn expert_counts(&self) -> ExpertCounts {
         let mut counts = vec![Vec::new(); self.layer_count()];
         for sublayer in &self.sublayers {
-            if let Body::Experts(_, routing, _) = sublayer.body {
+            if let Body::Experts(MixtureSpec { routing, .. }) = sublayer.body {
                 counts[sublayer.layer] = vec![0; routing.experts];
             }
         }
@@ -196,10 +196,8 @@ impl ModelSpec {
                 }
                 Body::DeltaNet(net) => net.input_sizes().iter().sum::<usize>() + net.output_size(),
                 Body::Convolution(convolution) => 4 * convolution.channels,
-                Body::FeedForward(network) => 3 * network.size,
-                Body::Experts(expert, routing, shared) => {
-                    3 * (expert.size * routing.chosen + shared.map_or(0, |shared| shared.size))
-                }
+                Body::FeedForward(network) => network.weights_per_input(),
+                Body::Experts(mixture) => mixture.weights_per_input(),
             };
             cost_before[sublayer.layer + 1..].iter_mut().for_each(|before| *before += cost);
         }

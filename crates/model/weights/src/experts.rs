@@ -28,7 +28,7 @@ impl<'a> Lookup<'a> {
         let names = self.first_present(self.spec.names.experts, |names| match names {
             ExpertNames::Separate { experts, down, .. } => format!("{prefix}{experts}.0.{down}.weight"),
             ExpertNames::Stacked { down, .. } | ExpertNames::Interleaved { down, .. } => format!("{prefix}{down}"),
-            ExpertNames::StackedModules { gate_up: [gate, _], .. } => format!("{prefix}{gate}.weight"),
+            ExpertNames::StackedModules { gate_up, .. } => format!("{prefix}{}.weight", gate_up[0]),
         });
         let mut layers = [Vec::new(), Vec::new()];
         for place in (0..count).map(|expert| Place { expert, count }) {
@@ -43,7 +43,7 @@ impl<'a> Lookup<'a> {
                         self.stacked(format!("{prefix}{}", [gate_up, down][which]), place, linear)
                     }
                     ExpertNames::StackedModules { gate_up, down } => {
-                        self.stacked_modules(prefix, [&gate_up[..], &[*down]][which], place, linear)
+                        self.stacked_modules(prefix, [gate_up, &[*down][..]][which], place, linear)
                     }
                     ExpertNames::Interleaved { gate_up, down } => {
                         self.interleaved(format!("{prefix}{}", [gate_up, down][which]), place, linear)

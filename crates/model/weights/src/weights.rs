@@ -110,13 +110,19 @@ impl<'a> Weights<'a> {
         if !norm.has_gains {
             return Ok(vec![norm.scale; norm.len]);
         }
-        Ok(self.stored_values(norm.name)?.into_iter().map(|gain| (gain + norm.offset) * norm.scale).collect())
+        let kept = self.stored_values(norm.name)?.into_iter().skip(norm.first).take(norm.len);
+        Ok(kept.map(|gain| (gain + norm.offset) * norm.scale).collect())
     }
 
     pub fn vector(&self, id: VectorId) -> io::Result<Vec<f32>> {
         let vector = &self.program.vectors[id];
         let values = self.stored_values(vector.name)?;
         Ok(vector.kept.iter().flat_map(|kept| &values[kept.clone()]).copied().collect())
+    }
+
+    /// Reads all of the program's vectors.
+    pub fn vectors(&self) -> io::Result<Vec<Vec<f32>>> {
+        (0..self.program.vectors.len()).map(|id| self.vector(id)).collect()
     }
 
     pub fn table_files(&self, table: &DiskTable) -> &TableFiles {

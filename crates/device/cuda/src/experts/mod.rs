@@ -15,7 +15,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use flowrig_device::{ExpertCounter, Settings};
-use flowrig_program::{Experts, Program, Store};
+use flowrig_program::{Experts, Program, Store, VectorId};
 use flowrig_spec::Routing;
 
 pub(crate) use self::counts::ExpertCounts;
@@ -50,6 +50,8 @@ enum Phase {
 struct RouteArguments {
     scores: Address,
     held_indices: Address,
+    choice_bias: Address,
+    expert_scales: Address,
     counts: Address,
     totals: Address,
     places: Address,
@@ -62,6 +64,8 @@ struct RouteArguments {
     held: u32,
     normalises: u32,
     phase: u32,
+    scale: f32,
+    epsilon: f32,
 }
 
 #[repr(C)]
@@ -130,29 +134,33 @@ impl Router {
     ) {
         let mixture = &model.program.mixtures[experts.mixture];
         let tile_tokens = products.expert_tile_tokens(stream, model, mixture, rows.len());
-        let routes = self.route(stream, experts.mixture, &model.buffers[experts.scores], rows.clone(), tile_tokens);
+        let routes = self.route(stream, model, experts, rows.clone(), tile_tokens);
         let (terms, stride) = products.run_experts(stream, model, experts, rows.clone(), &routes);
         let output = &model.buffers[experts.output];
         assert_eq!(stride, output.stride());
         self.combine(stream, experts, terms, output, rows);
     }
 
-    /// Routes `rows` by their `scores`, for products whose tiles have so many tokens.
+    /// Routes `rows` by their scores, for products whose tiles have so many tokens.
     fn route(
         &self,
         stream: &mut Stream,
-        mixture: usize,
-        scores: &Matrix,
+        model: &Model,
+        &Experts { mixture, scores, .. }: &Experts,
         rows: Range<usize>,
         tile_tokens: [usize; 2],
     ) -> ExpertRoutes {
         let Mixture { routing, held, ref held_indices, route, .. } = self.mixtures[mixture];
+        let scores = &model.buffers[scores];
+        let address_of = |vector: Option<VectorId>| vector.map_or(0, |vector| model.vectors[vector].address);
         let pairs = rows.len() * routing.chosen;
         assert!(pairs <= self.max_pairs && scores.columns >= routing.experts && !tile_tokens.contains(&0));
         let tiles = self.tiles.each_ref().map(|tiles| tiles.address);
         let arguments = |phase: Phase| RouteArguments {
             scores: scores.row(rows.start),
             held_indices: held_indices.address,
+            choice_bias: address_of(model.program.mixtures[mixture].choice_bias),
+            expert_scales: address_of(model.program.mixtures[mixture].expert_scales),
             counts: self.pair_counts.address,
             totals: self.counts.totals(mixture),
             places: self.places.address,
@@ -165,6 +173,8 @@ impl Router {
             held: held as u32,
             normalises: routing.normalises.into(),
             phase: phase as u32,
+            scale: routing.scale,
+            epsilon: routing.sigmoid.map_or(0.0, |sigmoid| sigmoid.epsilon),
         };
         let cost = Cost::moving(rows.len() * routing.experts * WORD_BYTES);
         if rows.len() <= ROWS_PER_CTA {
@@ -197,18 +207,22 @@ impl Router {
 
 impl Mixture {
     fn new(stream: &mut Stream, routing: Routing, counter: &ExpertCounter) -> io::Result<Self> {
-        let Routing { experts, chosen, .. } = routing;
+        let Routing { experts, chosen, sigmoid, .. } = routing;
         if experts > MAX_EXPERTS {
             let message = format!("a layer has {experts} experts, but the CUDA device takes at most {MAX_EXPERTS}");
             return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         }
         assert!((1..=experts).contains(&chosen));
         let per_lane = experts.div_ceil(32).next_power_of_two();
+        let [groups, chosen_groups] = sigmoid.map_or([1; 2], |sigmoid| [sigmoid.groups, sigmoid.chosen_groups]);
         let route = Variant {
             source: source!("route"),
             constants: vec![
                 ("PER_LANE", per_lane),
                 ("CHOSEN", chosen),
+                ("HAS_SIGMOIDS", sigmoid.is_some().into()),
+                ("GROUPS", groups),
+                ("CHOSEN_GROUPS", chosen_groups),
                 ("ROW_ALIGNMENT", ROW_ALIGNMENT),
                 ("COUNT_STRIDE", COUNT_STRIDE),
             ],

@@ -1,4 +1,4 @@
-// Multiplies values by the sigmoids of their gates, with a thread for each four channels.
+// Combines values with their gates, with a thread for each four channels.
 #include "operand.cuh"
 #include "sigmoid.cuh"
 
@@ -29,7 +29,12 @@ KERNEL(gate, 1) {
 
     Floats4& place = arguments.values[(u64)row * arguments.vectors + vector];
     Floats4 values = place;
-    UNROLL for (int part = 0; part < 4; part++) values.at[part] *= exact_sigmoid(*gates[part]);
+    UNROLL for (int part = 0; part < 4; part++) {
+        const float value = values.at[part];
+        // GELU uses 1 + tanh(x) = 2 sigmoid(2x).
+        const float doubled = value * fmaf(value * value, 0.044715f * 1.5957691f, 1.5957691f);
+        values.at[part] = IS_GELU ? value * exact_sigmoid(doubled) * *gates[part] : value * exact_sigmoid(*gates[part]);
+    }
     if (arguments.operand.bytes) arguments.operand.write_bf16(row, 4 * vector, values);
     else place = values;
 }

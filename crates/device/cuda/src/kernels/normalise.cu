@@ -1,52 +1,81 @@
-// Applies an RMS norm to one row in each CTA, and adds the result to the same row of the output. Each thread holds
-// `PER_THREAD` vectors of four channels.
+// Applies an RMS norm to one group of columns of one row in each CTA, and stores the result. Each thread holds
+// `PER_THREAD` vectors of four channels, and writes only those, so the output may be the input. With `ONLY_SUMS`, the
+// CTA stops at the sum of the squares, and writes that, times `scale`, to the output's first column.
 #include "collectives.cuh"
 
 struct Arguments {
-    const Floats4* input;
-    const Floats4* gains;
-    Floats4* output;
-    // A row has this many vectors.
-    int vectors;
-    int columns;
+    const float* input;
+    const float* gains;
+    // These two are null unless the operation has them.
+    const float* mean_squares;
+    const float* last_factor;
+    float* output;
+    int input_stride;
+    int output_stride;
+    int mean_square_stride;
+    int groups;
+    int group_len;
+    int gain_count;
     float epsilon;
+    float scale;
+    u32 adds;
     u32 unused;
 };
 
+// Returns four of a group's `len` values, with zeros in the place of those beyond them. With `IS_ALIGNED`, all groups
+// are whole vectors.
+DEVICE Floats4 load(const float* group, int column, int len) {
+    Floats4 values = {};
+    if (IS_ALIGNED && column < len) values = *(const Floats4*)(group + column);
+    UNROLL for (int part = 0; part < 4; part++) {
+        if (!IS_ALIGNED && column + part < len) values.at[part] = group[column + part];
+    }
+    return values;
+}
+
+DEVICE void store(float* group, int column, int len, const Floats4& values) {
+    if (IS_ALIGNED && column < len) *(Floats4*)(group + column) = values;
+    UNROLL for (int part = 0; part < 4; part++) {
+        if (!IS_ALIGNED && column + part < len) group[column + part] = values.at[part];
+    }
+}
+
+DEVICE int column_of(int index) { return 4 * (index * THREADS + thread_index()); }
+
 KERNEL(normalise, 1) {
     release_next_kernel();
-    const u64 start = (u64)cta_index() * arguments.vectors;
+    const int len = arguments.group_len;
+    const u64 row = cta_index() / arguments.groups;
+    const int start = cta_index() % arguments.groups * len;
     Floats4 gains[PER_THREAD] = {};
     UNROLL for (int index = 0; index < PER_THREAD; index++) {
-        const int vector = index * THREADS + thread_index();
-        if (vector < arguments.vectors) gains[index] = arguments.gains[vector];
+        if (!ONLY_SUMS) gains[index] = load(arguments.gains + start % arguments.gain_count, column_of(index), len);
     }
+    const float last_factor = arguments.last_factor ? *arguments.last_factor : 1.0f;
     await_earlier_kernels();
 
-    Floats4 values[PER_THREAD] = {};
+    float* output = arguments.output + row * arguments.output_stride + start;
+    Floats4 values[PER_THREAD];
     Floats4 sums[PER_THREAD] = {};
     UNROLL for (int index = 0; index < PER_THREAD; index++) {
-        const int vector = index * THREADS + thread_index();
-        if (vector >= arguments.vectors) continue;
-        values[index] = arguments.input[start + vector];
-        sums[index] = arguments.output[start + vector];
+        values[index] = load(arguments.input + row * arguments.input_stride + start, column_of(index), len);
+        if (arguments.adds) sums[index] = load(output, column_of(index), len);
     }
     float squares = 0.0f;
     UNROLL for (int index = 0; index < PER_THREAD; index++) {
-        UNROLL for (int part = 0; part < 4; part++) {
-            const float value = values[index].at[part];
-            // The padding may hold anything.
-            const int column = 4 * (index * THREADS + thread_index()) + part;
-            if (column < arguments.columns) squares = fmaf(value, value, squares);
-        }
+        UNROLL for (const float value : values[index].at) squares = fmaf(value, value, squares);
     }
     squares = scan_cta(squares, (float*)shared_memory()).total;
-    const float factor = 1.0f / sqrtf(squares / (float)arguments.columns + arguments.epsilon);
+    if (ONLY_SUMS && thread_index() == 0) *output = arguments.scale * squares;
+
+    const float* given = arguments.mean_squares;
+    const float mean_square = given ? given[row * arguments.mean_square_stride] : squares / (float)len;
+    const float factor = 1.0f / sqrtf(mean_square + arguments.epsilon);
     UNROLL for (int index = 0; index < PER_THREAD; index++) {
         UNROLL for (int part = 0; part < 4; part++) {
-            sums[index].at[part] = fmaf(values[index].at[part] * factor, gains[index].at[part], sums[index].at[part]);
+            const float sum = fmaf(values[index].at[part] * factor, gains[index].at[part], sums[index].at[part]);
+            sums[index].at[part] = sum * last_factor;
         }
-        const int vector = index * THREADS + thread_index();
-        if (vector < arguments.vectors) arguments.output[start + vector] = sums[index];
+        if (!ONLY_SUMS) store(output, column_of(index), len, sums[index]);
     }
 }

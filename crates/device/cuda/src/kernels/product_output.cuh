@@ -3,7 +3,7 @@
 #include "product.cuh"
 
 // linear/product.rs has the same numbers.
-enum Activation { NO_ACTIVATION, CAPPED, SILU, GELU_TANH, CLAMPED };
+enum Activation { NO_ACTIVATION, CAPPED, SQUARED_RELU, SILU, GELU_TANH, CLAMPED };
 enum Output { OVERWRITE, ADD, ENCODE };
 
 DEVICE float sigmoid(float value) { return fast_reciprocal(1.0f + fast_exp2(-LOG2_E * value)); }
@@ -19,6 +19,13 @@ DEVICE float gated(float gate, float value, const float (&parameters)[2]) {
     gate = gate > limit ? limit : gate;
     value = value > limit ? limit : value < -limit ? -limit : value;
     return gate * sigmoid(parameters[0] * gate) * (value + 1.0f);
+}
+
+// This is the activation of a layer without a gate.
+DEVICE float ungated(float value, const float (&parameters)[2]) {
+    if constexpr (ACTIVATION == CAPPED) return parameters[0] * tanhf(value / parameters[0]);
+    if constexpr (ACTIVATION == SQUARED_RELU) return value < 0.0f ? 0.0f : value * value;
+    return value;
 }
 
 // What a warp multiplies its sums by. Reading it all before the first store lets the reads overlap.
@@ -46,7 +53,8 @@ DEVICE void store_results(const Arguments& arguments, const TokenTile& tokens, i
                           const float (&results)[2][2]) {
     int pair = 8 * strip + lane_index() / 4;
     int row = tokens.first_row + token;
-    if constexpr (OUTPUT == ENCODE) {
+    constexpr bool IS_GATED = ACTIVATION >= SILU;
+    if constexpr (OUTPUT == ENCODE && IS_GATED) {
         // Two lanes trade results, so that each has two neighbouring outputs of one token.
         float first = gated(results[0][0], results[0][1], arguments.activation);
         float second = gated(results[1][0], results[1][1], arguments.activation);
@@ -56,16 +64,15 @@ DEVICE void store_results(const Arguments& arguments, const TokenTile& tokens, i
         if (token + is_odd < tokens.rows) *(u32*)arguments.encoded_output.at(row + is_odd, 2 * (pair & ~1)) = word;
     }
     UNROLL for (int i = 0; i < 2; i++) {
-        if (OUTPUT == ENCODE || token + i >= tokens.rows) continue;
+        if ((OUTPUT == ENCODE && IS_GATED) || token + i >= tokens.rows) continue;
         float* output = arguments.output + (u64)(row + i) * arguments.output_stride;
         Floats2 values = {results[i][0], results[i][1]};
-        if constexpr (ACTIVATION == CAPPED) {
-            float cap = arguments.activation[0];
-            UNROLL for (float& value : values.at) value = cap * tanhf(value / cap);
-        }
-        if constexpr (ACTIVATION >= SILU) {
+        UNROLL for (float& value : values.at) value = ungated(value, arguments.activation);
+        if constexpr (IS_GATED) {
             float value = gated(values.at[0], values.at[1], arguments.activation);
             output[pair] = OUTPUT == ADD ? output[pair] + value : value;
+        } else if constexpr (OUTPUT == ENCODE) {
+            *(u32*)arguments.encoded_output.at(row + i, 4 * pair) = pack_pair<BF16>(values.at[0], values.at[1]);
         } else if constexpr (OUTPUT == ADD) {
             add_pair_to(output + 2 * pair, values.at[0], values.at[1]);
         } else {

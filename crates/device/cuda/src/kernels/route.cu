@@ -4,10 +4,14 @@
 // expert's. The second *places* the pairs, now that it knows how many each expert has. A single CTA does both at once,
 // and a larger grid is launched once for each. A row's result does not depend on its slot, so any order will do.
 #include "collectives.cuh"
+#include "sigmoid.cuh"
 
 struct Arguments {
     const float* scores;
     const u32* held_indices;
+    // These two are null unless the routing has them.
+    const float* choice_bias;
+    const float* expert_scales;
     u32* counts;
     u32* totals;
     u32* places;
@@ -20,6 +24,8 @@ struct Arguments {
     int held;
     u32 normalises;
     u32 phase;
+    float scale;
+    float epsilon;
 };
 
 enum Phase { BOTH, PICK, PLACE };
@@ -37,6 +43,35 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host gives too little shared memory");
 
+// Takes the experts outside the best groups out of the choice. Lane `g` ranks group `g` by its two best experts.
+DEVICE void limit_to_groups(u32 (&keys)[PER_LANE], int group_size) {
+    int groups[PER_LANE];
+    UNROLL for (int index = 0; index < PER_LANE; index++) groups[index] = (PER_LANE * lane_index() + index) / group_size;
+    float sums[GROUPS];
+    float own_sum = 0.0f;
+    UNROLL for (int group = 0; group < GROUPS; group++) {
+        u32 first = 0;
+        u32 second = 0;
+        UNROLL for (int index = 0; index < PER_LANE; index++) {
+            const u32 key = groups[index] == group ? keys[index] : 0;
+            second = greater(second, lesser(first, key));
+            first = greater(first, key);
+        }
+        const u32 best = max_of_warp(first);
+        const bool is_first_holder = (lanes_where(first == best) & ((1u << lane_index()) - 1)) == 0 && first == best;
+        sums[group] = float_of_key(best) + float_of_key(max_of_warp(is_first_holder ? second : first));
+        if (lane_index() == group) own_sum = sums[group];
+    }
+    int rank = 0;
+    UNROLL for (int group = 0; group < GROUPS; group++) {
+        rank += sums[group] > own_sum || (sums[group] == own_sum && group < lane_index());
+    }
+    const u32 chosen = lanes_where(lane_index() < GROUPS && rank < CHOSEN_GROUPS);
+    UNROLL for (int index = 0; index < PER_LANE; index++) {
+        if (groups[index] < GROUPS && !(chosen >> groups[index] & 1)) keys[index] = CHOSEN;
+    }
+}
+
 // Writes the weights of a row's choices, and their *picks*: the slot times `MAX_EXPERTS` plus the held expert's index.
 template <typename TakeSlot>
 DEVICE void pick(const Arguments& arguments, const Shared& shared, int row, u32* picks, TakeSlot take_slot) {
@@ -49,8 +84,16 @@ DEVICE void pick(const Arguments& arguments, const Shared& shared, int row, u32*
         const float score = exists ? arguments.scores[(u64)row * arguments.stride + first + index] : -infinity();
         // NaN counts as infinity, which is chosen first and makes all weights NaN.
         scores[index] = score < infinity() ? score : infinity();
-        keys[index] = exists ? key_of(scores[index]) : CHOSEN;
+        float ranked = scores[index];
+        if constexpr (HAS_SIGMOIDS) {
+            const bool is_fault = ranked == infinity();
+            scores[index] = is_fault ? ranked - ranked : exact_sigmoid(ranked);
+            const float bias = exists && arguments.choice_bias ? arguments.choice_bias[first + index] : 0.0f;
+            ranked = is_fault ? ranked : scores[index] + bias;
+        }
+        keys[index] = exists ? key_of(ranked) : CHOSEN;
     }
+    if constexpr (CHOSEN_GROUPS < GROUPS) limit_to_groups(keys, arguments.experts / GROUPS);
     float peak = 0.0f;
     for (u32 choice = 0; choice < CHOSEN; choice++) {
         u32 own = 0;
@@ -67,15 +110,17 @@ DEVICE void pick(const Arguments& arguments, const Shared& shared, int row, u32*
     }
     float total = 0.0f;
     UNROLL for (int index = 0; index < PER_LANE; index++) {
-        scores[index] = fast_exp2((scores[index] - peak) * LOG2_E);
+        if constexpr (!HAS_SIGMOIDS) scores[index] = fast_exp2((scores[index] - peak) * LOG2_E);
         if (keys[index] < CHOSEN || !arguments.normalises) total += scores[index];
     }
-    const float factor = 1.0f / sum_lanes(total);
+    total = sum_lanes(total) + arguments.epsilon;
+    const float factor = HAS_SIGMOIDS && !arguments.normalises ? arguments.scale : arguments.scale / total;
     UNROLL for (int index = 0; index < PER_LANE; index++) {
         if (keys[index] >= CHOSEN) continue;
         const int pair = row * CHOSEN + keys[index];
         const u32 held = shared.held_indices[first + index];
-        arguments.weights[pair] = scores[index] * factor;
+        const float own_scale = arguments.expert_scales ? arguments.expert_scales[first + index] : 1.0f;
+        arguments.weights[pair] = scores[index] * factor * own_scale;
         picks[pair] = held == NOT_HELD ? NOT_HELD : take_slot(held) * MAX_EXPERTS + held;
     }
 }

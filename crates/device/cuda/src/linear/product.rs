@@ -62,9 +62,10 @@ fn describe(activation: Activation) -> (usize, [f32; 2]) {
     match activation {
         Activation::None => (0, [0.0; 2]),
         Activation::Capped(cap) => (1, [cap, 0.0]),
-        Activation::Gated(Gate::Silu) => (2, [0.0; 2]),
-        Activation::Gated(Gate::GeluTanh) => (3, [0.0; 2]),
-        Activation::Gated(Gate::Clamped { slope, limit }) => (4, [slope, limit]),
+        Activation::SquaredRelu => (2, [0.0; 2]),
+        Activation::Gated(Gate::Silu) => (3, [0.0; 2]),
+        Activation::Gated(Gate::GeluTanh) => (4, [0.0; 2]),
+        Activation::Gated(Gate::Clamped { slope, limit }) => (5, [slope, limit]),
     }
 }
 

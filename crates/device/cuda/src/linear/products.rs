@@ -5,7 +5,6 @@ use std::io;
 use std::ops::Range;
 
 use flowrig_program::{Experts, LinearId, Mixture, Operation, Program, Project, Store};
-use flowrig_quant::Activation;
 
 use super::encode::{Encoders, Input};
 use super::format::RUN_SLICES;
@@ -157,8 +156,8 @@ impl Products {
             stride: model.linears[id].outputs.next_multiple_of(ROW_MULTIPLE),
             store: Store::Overwrite,
         });
-        let is_gated = matches!(model.linears[mixture.gate_up].activation, Activation::Gated(_));
-        let passes_on = is_gated && model.linears[mixture.down].takes_plain_bf16();
+        let passes_on =
+            model.linears[mixture.gate_up].activation.is_inner() && model.linears[mixture.down].takes_plain_bf16();
         [if passes_on { Output::Encoded(self.passed_operand(sorted_rows)) } else { inner }, terms]
     }
 
@@ -178,7 +177,7 @@ impl Products {
         let mut input = Input {
             first_row: buffer.row(rows.start),
             stride: buffer.stride(),
-            norm: Some(&model.norms[experts.norm]),
+            norm: experts.norm.map(|norm| &model.norms[norm]),
             count,
             places: routes.places,
             copies: mixture.routing.chosen,
@@ -229,7 +228,8 @@ impl Products {
                     for (linear, output) in
                         [mixture.gate_up, mixture.down].into_iter().zip(self.expert_outputs(model, mixture, 0))
                     {
-                        self.encoders.declare(stream, &model.linears[linear], linear == mixture.gate_up);
+                        let has_norm = linear == mixture.gate_up && experts.norm.is_some();
+                        self.encoders.declare(stream, &model.linears[linear], has_norm);
                         workloads.push(Workload { linear, output, max_tokens, chosen: Some(mixture.routing.chosen) });
                     }
                 }

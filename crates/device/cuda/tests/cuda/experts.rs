@@ -2,14 +2,14 @@
 
 use flowrig_emulation::gpus;
 use flowrig_interpreter::handmade::Kind;
-use flowrig_interpreter::handmade::experts::Case;
+use flowrig_interpreter::handmade::experts::{Case, ROUTINGS};
 use flowrig_spec::Routing;
 
 use crate::load;
 
 #[test]
 fn experts_match_the_interpreter_in_the_same_bits_in_any_batch() {
-    let routing = |experts, chosen, normalises| Routing { experts, chosen, normalises, bias: false };
+    let routing = |experts, chosen, normalises| Routing { normalises, ..Routing::softmax(experts, chosen) };
     // One CTA routes up to 16 rows, and places 512 pairs. Each case ends with the spacing of the experts that are held.
     let cases = [
         ([131, 70], 16, routing(5, 2, true), 1),
@@ -25,6 +25,17 @@ fn experts_match_the_interpreter_in_the_same_bits_in_any_batch() {
             let name = (rows, routing, gpu.is_hopper);
             let first = case.check(&mut device, 1e-2, name);
             assert!(case.outputs(&mut device) == first, "a launch leaves something behind in {name:?}");
+        }
+    }
+}
+
+#[test]
+fn every_kind_of_routing_matches_the_interpreter() {
+    for gpu in gpus().iter().take(1) {
+        for routing in ROUTINGS {
+            // In bf16, the first layer writes the operand of the second itself.
+            let case = Case::new(Kind::Bf16, [36, 64], 9, routing, routing.experts.div_ceil(64));
+            case.check(&mut load(&case.model, gpu).unwrap(), 3e-2, routing);
         }
     }
 }

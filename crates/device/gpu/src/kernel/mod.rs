@@ -4,6 +4,7 @@
 
 use flowrig_device::FIRST_ANSWER;
 use flowrig_device::parameters::Format;
+use flowrig_spec::SigmoidScores;
 use minijinja::value::{Serde, merge_maps};
 use minijinja::{Environment, UndefinedBehavior, Value, context};
 
@@ -18,8 +19,9 @@ pub(crate) enum Kernel {
     Embed(Format),
     Encode { integers: bool, has_norm: bool, is_rotated: bool, is_reordered: bool },
     Product { format: Format, tile: Tile, is_routed: bool },
-    Normalise,
-    Pick,
+    Normalise { is_in_place: bool },
+    SumSquares,
+    Pick { has_sigmoids: bool },
     Combine,
     Prepare(HeadShape),
     Fold(HeadShape),
@@ -50,7 +52,7 @@ const TEMPLATES: &[(&str, &str)] = templates!(
     "normalise", "peak", "pick", "prepare", "product", "score", "select", "stream", "parts/arrays", "parts/faults",
     "parts/float_tiles", "parts/heads", "parts/integer_tiles", "parts/products", "parts/quads", "parts/ranking",
     "parts/reduce", "parts/rotation", "parts/routes", "parts/scan", "parts/sigmoid", "parts/spans", "parts/weights",
-    "mamba", "parts/recurrence"
+    "mamba", "parts/recurrence", "sum_squares", "parts/squares"
 );
 
 impl Kernel {
@@ -61,8 +63,9 @@ impl Kernel {
             Self::Embed(_) => ("embed", 6, 1),
             Self::Encode { .. } => ("encode", 3, 2),
             Self::Product { tile, .. } => (if tile.streams { "stream" } else { "product" }, 7, 1),
-            Self::Normalise => ("normalise", 2, 1),
-            Self::Pick => ("pick", 2, 3),
+            Self::Normalise { .. } => ("normalise", 4, 1),
+            Self::SumSquares => ("sum_squares", 1, 1),
+            Self::Pick { .. } => ("pick", 4, 3),
             Self::Combine => ("combine", 2, 2),
             Self::Prepare(_) => ("prepare", 6, 2),
             Self::Fold(_) => ("fold", 3, 1),
@@ -127,7 +130,12 @@ impl Kernel {
                 let own = context! { tile => Serde(tile), is_routed, integers => unit == Unit::Integers };
                 merge_maps([own, weights(format), routes])
             }
-            Self::Pick | Self::Combine => routes,
+            Self::Normalise { is_in_place } => context! { is_in_place },
+            Self::SumSquares => context! { is_in_place => false },
+            Self::Pick { has_sigmoids } => {
+                merge_maps([context! { has_sigmoids, max_groups => SigmoidScores::MAX_GROUPS }, routes])
+            }
+            Self::Combine => routes,
             Self::Prepare(shape) | Self::Fold(shape) | Self::Merge(shape) => context! {
                 shape => Serde(shape),
                 key_quads => head_quads(shape.key_size),
@@ -146,7 +154,7 @@ impl Kernel {
                 context! { key_size, run => key_size.div_ceil(SCAN_LANES), columns => SCAN_COLUMNS, lanes => SCAN_LANES }
             }
             Self::GatedNorm => context! { head_threads => HEAD_THREADS, head_lanes => HEAD_LANES },
-            Self::Select | Self::Normalise | Self::Convolve | Self::Gate => context! {},
+            Self::Select | Self::Convolve | Self::Gate => context! {},
             Self::Edit | Self::Draw | Self::Score => context! {},
         }
     }

@@ -13,8 +13,11 @@ const PLAIN: Features = Features { f16: true, subgroups: true, integer_dot: true
 fn kernels(features: Features) -> Vec<Kernel> {
     let mut kernels = vec![
         Kernel::Select,
-        Kernel::Normalise,
-        Kernel::Pick,
+        Kernel::Normalise { is_in_place: false },
+        Kernel::Normalise { is_in_place: true },
+        Kernel::SumSquares,
+        Kernel::Pick { has_sigmoids: false },
+        Kernel::Pick { has_sigmoids: true },
         Kernel::Combine,
         Kernel::Convolve,
         Kernel::Delta { key_size: 20 },

@@ -1,7 +1,7 @@
 //! Checks mixtures of experts: their routing, their counts, and their products with every tile.
 
 use flowrig_gpu::{Adapter, Tile};
-use flowrig_interpreter::handmade::experts::Case;
+use flowrig_interpreter::handmade::experts::{Case, ROUTINGS};
 use flowrig_interpreter::handmade::{Kind, bits};
 use flowrig_spec::Routing;
 
@@ -20,7 +20,7 @@ fn check(adapter: &Adapter, kind: Kind, rows: usize, routing: Routing, spacing: 
 
 #[test]
 fn experts_match_the_interpreter_in_the_same_bits_with_any_tile() {
-    let routing = |experts, chosen, normalises| Routing { experts, chosen, normalises, bias: false };
+    let routing = |experts, chosen, normalises| Routing { normalises, ..Routing::softmax(experts, chosen) };
     for adapter in Adapter::for_tests() {
         check(&adapter, Kind::F16, 1, routing(1, 1, true), 1);
         check(&adapter, Kind::F16, 67, routing(5, 2, true), 1);
@@ -29,5 +29,16 @@ fn experts_match_the_interpreter_in_the_same_bits_with_any_tile() {
         let mut narrow = adapter.clone();
         narrow.max_buffer_bytes = 1 << 19;
         check(&narrow, Kind::F16, 3, routing(12, 12, true), 1);
+    }
+}
+
+#[test]
+fn every_kind_of_routing_matches_the_interpreter() {
+    for adapter in Adapter::for_tests().iter().take(1) {
+        for routing in ROUTINGS {
+            let case = Case::new(Kind::F16, [36, 20], 9, routing, routing.experts.div_ceil(64));
+            let tolerance = 3.0 * product_tolerance(Kind::F16, adapter.features);
+            case.check(&mut load(&case.model, adapter).unwrap(), tolerance, routing);
+        }
     }
 }

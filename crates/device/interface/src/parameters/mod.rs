@@ -25,7 +25,7 @@ impl<'a> HostParameters<'a> {
         Ok(Self {
             linears: Box::new((0..program.linears.len()).map(reader)),
             gains: (0..program.norms.len()).map(|id| weights.gains(id)).collect::<io::Result<_>>()?,
-            vectors: (0..program.vectors.len()).map(|id| weights.vector(id)).collect::<io::Result<_>>()?,
+            vectors: weights.vectors()?,
         })
     }
 }

@@ -11,8 +11,10 @@
 
 mod scorer;
 
+use std::collections::BTreeSet;
+
 use flowrig_device::Device;
-use flowrig_spec::Routing;
+use flowrig_program::Mixture;
 use flowrig_weights::Weights;
 pub use scorer::Fault;
 use scorer::{Changes, Choices, Scorer};
@@ -69,6 +71,19 @@ impl Distance {
     }
 }
 
+/// Whether a token keeps its experts if their scores fall by `error` and all others rise by that, and also if the
+/// scores of their whole groups fall.
+fn is_clear_choice(mixture: &Mixture, scores: &[f32], vectors: &[Vec<f32>], error: f32) -> bool {
+    let choice = |scores: &[f32]| BTreeSet::from_iter(mixture.choose(scores, vectors).iter().map(|pick| pick.0));
+    let chosen = choice(scores);
+    let group_size = mixture.routing.experts / mixture.routing.sigmoid.map_or(1, |sigmoid| sigmoid.groups);
+    [1, group_size].into_iter().all(|size| {
+        let falls = |expert: usize| chosen.iter().any(|own| own / size == expert / size);
+        let moved = |(expert, score): (usize, &f32)| if falls(expert) { score - error } else { score + error };
+        choice(&Vec::from_iter(scores.iter().enumerate().map(moved))) == chosen
+    })
+}
+
 /// A text, with the logprob of each token after the first, and the routing that led to them.
 pub struct Reference {
     pub tokens: Vec<u32>,
@@ -118,13 +133,12 @@ impl Reference {
     /// token is sought among those whose choice of experts is clear, by a margin of twice the error that a logprob
     /// typically has.
     pub fn judge_served(&self, weights: &Weights, logprobs: &[f32], bound: Bound) -> Result<(), Failure> {
+        let vectors = weights.vectors()?;
         let is_clear = |&token: &usize| {
             weights.program.mixtures.iter().zip(&self.choices.router_scores).all(|(mixture, scores)| {
-                let Routing { experts, chosen, .. } = mixture.routing;
                 let columns = scores.len() / self.logprobs.len();
-                let mut ranked = Vec::from_iter(scores.range(token * columns..).take(experts).copied());
-                ranked.sort_by(|a, b| b.total_cmp(a));
-                ranked.get(chosen).is_none_or(|runner_up| ranked[chosen - 1] - runner_up > 2.0 * bound.mean)
+                let scores = Vec::from_iter(scores.range(token * columns..).take(columns).copied());
+                is_clear_choice(mixture, &scores, &vectors, bound.mean)
             })
         };
         let clear = Vec::from_iter((0..logprobs.len()).filter(is_clear));

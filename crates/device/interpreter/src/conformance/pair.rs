@@ -28,17 +28,26 @@ fn output_of(operation: &Operation) -> (BufferId, Store) {
     match *operation {
         Operation::Embed(embed) => (embed.output, Store::Overwrite),
         Operation::Project(project) => (project.output, project.store),
-        Operation::Normalise(normalise) => (normalise.output, Store::Add),
+        Operation::Normalise(normalise) => (normalise.output.buffer, normalise.store),
+        Operation::SumSquares(squares) => (squares.output.buffer, Store::Overwrite),
         Operation::Attend(attend) => (attend.output, Store::Overwrite),
         Operation::Index(index) => (index.selection.buffer, Store::Overwrite),
         Operation::ProjectHeads(project) => (project.output, Store::Overwrite),
         Operation::Convolve(convolve) => (convolve.output, Store::Overwrite),
         Operation::Scan(scan) => (scan.output, Store::Overwrite),
-        // A gate, too, changes what its output holds.
-        Operation::Gate(gate) => (gate.values, Store::Add),
+        Operation::Gate(gate) => (gate.values, Store::Overwrite),
         Operation::Experts(experts) => (experts.output, experts.store),
         Operation::Select { output, .. } => (output, Store::Overwrite),
         Operation::Exchange(_) => unreachable!("devices run no exchange"),
+    }
+}
+
+/// Whether an operation that overwrites its output also reads it, or leaves some of its columns as they are.
+fn keeps_values(program: &Program, operation: &Operation) -> bool {
+    match operation {
+        Operation::Normalise(own) => own.input == own.output || own.len < program.buffers[own.output.buffer].columns,
+        Operation::Gate(_) | Operation::SumSquares(_) => true,
+        _ => false,
     }
 }
 
@@ -225,7 +234,7 @@ impl<'a> Pair<'a> {
         let (output, store) = output_of(operation);
         let buffer = self.program.buffers[output];
         let all_rows = 0..self.rows(buffer.section);
-        if store == Store::Overwrite {
+        if store == Store::Overwrite && !keeps_values(self.program, operation) {
             self.write(output, rows.clone(), &vec![f32::NAN; rows.len() * buffer.columns]);
         }
         let before = self.sides[1].read_rows(output, all_rows.clone())?;
@@ -247,8 +256,7 @@ impl<'a> Pair<'a> {
         for (index, (actual, expected)) in actual.into_iter().zip(expected).enumerate() {
             let (row, column) = (index / buffer.columns, index % buffer.columns);
             if rows.contains(&row) {
-                let addend =
-                    if store == Store::Add && !matches!(operation, Operation::Gate(_)) { before[index] } else { 0.0 };
+                let addend = if store == Store::Add { before[index] } else { 0.0 };
                 findings.values.push(Value { step, row, column, actual, expected, addend });
             } else if actual.to_bits() != before[index].to_bits() {
                 let describe = || format!("step {step} has changed row {row}, which is not one of its rows {rows:?}");

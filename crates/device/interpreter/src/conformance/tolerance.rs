@@ -5,7 +5,7 @@
 //! it has.
 
 use flowrig_program::{LinearId, Operation};
-use flowrig_quant::{Activation, CacheFormat, FloatFormat, WeightFormat};
+use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_weights::Weights;
 
 use crate::Formats;
@@ -38,8 +38,8 @@ impl Formats {
                 WeightFormat::Float(format) => float_unit(format),
                 _ => INT8_UNIT,
             };
-            // A gate multiplies two sums, whose relative errors add.
-            let sums = if matches!(weights.program.linears[id].activation, Activation::Gated(_)) { 2.0 } else { 1.0 };
+            // A gate multiplies two sums, whose relative errors add, and so does a square.
+            let sums = if weights.program.linears[id].activation.is_inner() { 2.0 } else { 1.0 };
             sums * inputs.max(operands)
         };
         // The interpreter quantizes the cache too, but a value near the middle of two codes may go to the other.
@@ -66,7 +66,9 @@ impl Formats {
             }
             // The state gathers the errors of earlier rows, and the norm magnifies those of a head with small results.
             Operation::Scan(_) => 16.0 * float_unit(FloatFormat::F32),
-            Operation::Normalise(_) | Operation::Convolve(_) | Operation::Gate(_) => float_unit(FloatFormat::F32),
+            Operation::Normalise(_) | Operation::SumSquares(_) | Operation::Convolve(_) | Operation::Gate(_) => {
+                float_unit(FloatFormat::F32)
+            }
             // This is the unit of its scores.
             Operation::Index(_) => cache.max(operands),
             Operation::Select { .. } | Operation::Exchange(_) => 0.0,

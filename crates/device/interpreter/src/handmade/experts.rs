@@ -6,10 +6,24 @@ use std::ops::Range;
 use flowrig_device::Executable;
 use flowrig_program::{Experts, Mixture, Operation, Store};
 use flowrig_quant::{Activation, Gate};
-use flowrig_spec::Routing;
+use flowrig_spec::{Routing, SigmoidScores};
 use rand::prelude::*;
 
 use super::{Kind, Layer, Model, assert_close, batch_of, bits, push, run, values};
+
+/// These have every feature of routing: groups that straddle a warp's lanes, a choice without a bias, the most experts
+/// of a published model, and scales after a softmax.
+pub const ROUTINGS: [Routing; 4] = {
+    let grouped = SigmoidScores { has_choice_bias: true, groups: 7, chosen_groups: 3, epsilon: 0.25 };
+    let ungrouped = SigmoidScores { groups: 1, chosen_groups: 1, ..grouped };
+    let unbiased = SigmoidScores { has_choice_bias: false, ..ungrouped };
+    [
+        Routing { sigmoid: Some(grouped), scale: 2.5, ..Routing::softmax(35, 6) },
+        Routing { sigmoid: Some(unbiased), normalises: false, ..Routing::softmax(7, 2) },
+        Routing { sigmoid: Some(ungrouped), scale: 5.0, ..Routing::softmax(512, 22) },
+        Routing { has_expert_scales: true, ..Routing::softmax(5, 2) },
+    ]
+};
 
 /// A model of one mixture, with its inputs. Only the first row has a NaN among its scores.
 pub struct Case {
@@ -22,25 +36,32 @@ pub struct Case {
 }
 
 impl Case {
-    /// The device holds every `spacing`-th expert. If it holds them all, their sum is added to the input.
+    /// The device holds every `spacing`-th expert. If it holds them all, their sum is added to the input. Experts with
+    /// sigmoid scores have no gate and no norm, and add to another buffer, as latent experts do.
     pub fn new(kind: Kind, [hidden, inner]: [usize; 2], rows: usize, routing: Routing, spacing: usize) -> Self {
         let random = &mut StdRng::seed_from_u64(6);
         let mut model = Model::new(rows + 1);
         model.settings.counts_experts = true;
         let held = Vec::from_iter((0..routing.experts).step_by(spacing));
-        let shapes = [([hidden, inner], Activation::Gated(Gate::Silu)), ([inner, hidden], Activation::None)];
+        let is_latent = routing.sigmoid.is_some();
+        let first = if is_latent { Activation::SquaredRelu } else { Activation::Gated(Gate::Silu) };
+        let shapes = [([hidden, inner], first), ([inner, hidden], Activation::None)];
         let [gate_up, down] = shapes.map(|(shape, activation)| {
             model.linear(held.iter().map(|_| Layer::new(random, kind, shape, activation)).collect(), Some(held.clone()))
         });
         let input = model.buffer(hidden);
+        let has_choice_bias = routing.sigmoid.is_some_and(|sigmoid| sigmoid.has_choice_bias);
+        let [choice_bias, expert_scales] = [has_choice_bias, routing.has_expert_scales]
+            .map(|exists| exists.then(|| model.vector(values(random, routing.experts))));
+        let mixture = Mixture { layer: 0, routing, choice_bias, expert_scales, gate_up, down, is_counted: true };
         let experts = Experts {
             input,
-            norm: model.norm(values(random, hidden)),
+            norm: (!is_latent).then(|| model.norm(values(random, hidden))),
             scores: model.buffer(routing.experts),
-            mixture: push(&mut model.program.mixtures, Mixture { layer: 0, routing, gate_up, down, is_counted: true }),
+            mixture: push(&mut model.program.mixtures, mixture),
             inner: model.buffer(inner),
-            output: if spacing == 1 { input } else { model.buffer(hidden) },
-            store: if spacing == 1 { Store::Add } else { Store::Overwrite },
+            output: if spacing == 1 && !is_latent { input } else { model.buffer(hidden) },
+            store: if spacing == 1 || is_latent { Store::Add } else { Store::Overwrite },
         };
         model.program.buffers[experts.inner].rows_per_token = routing.chosen;
 
@@ -55,6 +76,7 @@ impl Case {
 
     fn compute(&self, executable: &mut dyn Executable, batch: Range<usize>) -> Vec<f32> {
         executable.write_rows(self.experts.scores, 0..self.rows, &self.scores);
+        executable.write_rows(self.experts.output, 0..self.rows, &vec![0.5; self.inputs.len()]);
         executable.write_rows(self.experts.input, 0..self.rows, &self.inputs);
         run(executable, Operation::Experts(self.experts), &batch_of(batch.clone()));
         executable.read_rows(self.experts.output, batch).unwrap()

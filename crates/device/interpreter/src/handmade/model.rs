@@ -82,9 +82,12 @@ impl Model {
     }
 
     pub fn norm(&mut self, gains: Vec<f32>) -> NormId {
+        let len = gains.len();
         self.program.norms.push(Norm {
             name: NAME,
-            len: gains.len(),
+            len,
+            whole_len: len,
+            first: 0,
             has_gains: true,
             offset: 0.0,
             scale: 1.0,

@@ -21,7 +21,7 @@ pub struct Case {
     pub size: f32,
 }
 
-pub const CASES: [Case; 7] = [
+pub const CASES: [Case; 8] = [
     Case { rows: 1, inputs: 1, outputs: 1, activation: Activation::None, size: 1.0 },
     Case { rows: 7, inputs: 63, outputs: 15, activation: Activation::Gated(Gate::GeluTanh), size: 1e6 },
     Case { rows: 16, inputs: 64, outputs: 64, activation: Activation::None, size: 1e9 },
@@ -35,6 +35,7 @@ pub const CASES: [Case; 7] = [
     Case { rows: 33, inputs: 1100, outputs: 17, activation: Activation::None, size: 1e-9 },
     Case { rows: 9, inputs: 200, outputs: 5, activation: Activation::Capped(6.0), size: 1.0 },
     Case { rows: 131, inputs: 130, outputs: 65, activation: Activation::Gated(Gate::Silu), size: 1.0 },
+    Case { rows: 10, inputs: 70, outputs: 67, activation: Activation::SquaredRelu, size: 1.0 },
 ];
 
 /// Checks each case in its kind of format and within its tolerance, and that all its tiles give the same bits. The
@@ -77,8 +78,8 @@ pub fn check<Gpu: Executable, Tile: Copy + Debug>(
             executable.read_rows(project.output, 0..rows + 3).unwrap()
         };
         let expected = &compute(oracle.as_mut())[outputs..][..rows * outputs];
-        // A gate multiplies two errors.
-        let tolerance = tolerance * activation.rows_per_output() as f32;
+        // A gate multiplies two errors, and so does a square.
+        let tolerance = if activation.is_inner() { 2.0 * tolerance } else { *tolerance };
 
         let mut first_bits = None;
         for tile in tiles(&gpu, project.linear) {

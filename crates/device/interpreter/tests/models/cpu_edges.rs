@@ -29,3 +29,8 @@ fn a_scan_matches_the_interpreter_in_the_same_bits_however_its_state_travels() {
 fn gates_match_the_interpreter() {
     on_each_isa(2, rows::check_gates);
 }
+
+#[test]
+fn columns_are_normalised() {
+    on_each_isa(2, |load| rows::check_norms(load, &[1, 63, 70, 1100]));
+}

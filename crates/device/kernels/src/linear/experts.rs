@@ -31,12 +31,12 @@ fn busy<'a>(routes: &'a Routes, experts: &'a [Expert]) -> Vec<(&'a Expert, &'a R
 }
 
 impl Kernels {
-    /// Applies `norm` and the gated up projection of `experts`, which are the held experts of `routes` in order.
+    /// Applies `norm` and the up projection, with its activation, of `experts`, which are the held experts of `routes` in order.
     /// `inner` receives the results, and needs one row for each pair of an input row and a chosen expert.
     pub fn gate_experts(
         &mut self,
         routes: &Routes,
-        norm: &Norm,
+        norm: Option<&Norm>,
         experts: &[Expert],
         input: &Matrix,
         inner: &mut Matrix,
@@ -44,7 +44,7 @@ impl Kernels {
         let busy = busy(routes, experts);
         let Some(&(first, _)) = busy.first() else { return };
         // A busy expert is still one task for each panel, so idle threads can steal part of its work.
-        let input = Input { matrix: input, rows: routes.rows.clone(), norm: Some(norm) };
+        let input = Input { matrix: input, rows: routes.rows.clone(), norm };
         self.with_product(&input, &first.gate_up, inner, Store::Overwrite, &|pool, product| {
             let panels = first.gate_up.panel_count;
             let weights = |task: usize| busy[task / panels % busy.len()].0.gate_up.panel(task % panels);

@@ -76,6 +76,13 @@ pub(super) fn run<S: Simd>(
                     }
                     output.write(simd, place, &sums[..S::TILE_VECTORS], row.weight);
                 }
+                Activation::SquaredRelu => {
+                    for vector in 0..S::TILE_VECTORS {
+                        let positive = simd.max(simd.zero(), sums[vector]);
+                        sums[vector] = simd.mul(positive, positive);
+                    }
+                    output.write(simd, place, &sums[..S::TILE_VECTORS], row.weight);
+                }
                 Activation::Gated(kind) => {
                     let half = S::TILE_VECTORS / 2;
                     for vector in 0..half {
@@ -89,7 +96,7 @@ pub(super) fn run<S: Simd>(
 }
 
 #[inline(always)]
-fn gate<S: Simd>(simd: S, kind: Gate, gate: S::Vector, value: S::Vector) -> S::Vector {
+pub(crate) fn gate<S: Simd>(simd: S, kind: Gate, gate: S::Vector, value: S::Vector) -> S::Vector {
     let (gate, slope, value) = match kind {
         Gate::Silu => (gate, simd.splat(1.0), value),
         // (1 + tanh(x)) / 2 is sigmoid(2x).

@@ -18,10 +18,11 @@ mod routes;
 
 pub(crate) use encode::EncodedRows;
 pub use experts::Expert;
+pub(crate) use finish::gate;
 use flowrig_quant::{Activation, FloatFormat};
 pub use heads::HeadLinears;
 pub use pack::{LinearSource, ReadRows};
-pub use routes::{Choice, Pick, Routes};
+pub use routes::{Choice, Pick, Routes, SigmoidChoice};
 
 use crate::Isa;
 use crate::memory::Region;

@@ -5,18 +5,39 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::product::TileRow;
-use crate::{Kernels, Matrix};
+use crate::gate::times_sigmoid;
+use crate::isa::with_simd;
+use crate::memory::with_scratch;
+use crate::simd::{Simd, vectorized};
+use crate::{Isa, Kernels, Matrix};
 
 const ROWS_PER_TASK: usize = 16;
 
 /// How a row's experts are chosen from the router's scores: the `count` highest win.
 #[derive(Clone, Copy, Debug)]
-pub struct Choice {
+pub struct Choice<'a> {
     /// The number of experts to choose from.
     pub experts: usize,
     pub count: usize,
-    /// Whether the routing weights are a softmax over the chosen experts alone, instead of over all.
+    /// Whether the routing weights of the chosen experts are divided by their sum.
     pub normalises: bool,
+    /// The weights are then multiplied by this, and by their expert's own scale.
+    pub scale: f32,
+    pub expert_scales: Option<&'a [f32]>,
+    /// Without this, the weights are a softmax of the scores.
+    pub sigmoid: Option<SigmoidChoice<'a>>,
+}
+
+/// The weights are the sigmoids of the scores, and experts are ranked by those plus a `bias`.
+#[derive(Clone, Copy, Debug)]
+pub struct SigmoidChoice<'a> {
+    pub bias: Option<&'a [f32]>,
+    /// The experts form this many equal runs. Only the `chosen_groups` whose two best experts have the highest sum take
+    /// part.
+    pub groups: usize,
+    pub chosen_groups: usize,
+    /// This is added to the sum that normalises the weights.
+    pub epsilon: f32,
 }
 
 /// An expert that a row has chosen, with its routing weight.
@@ -27,28 +48,71 @@ pub struct Pick {
     pub weight: f32,
 }
 
-impl Choice {
-    /// Fills `picks`, best first. Among equal scores the first wins, and a NaN score makes every weight NaN.
-    fn pick(self, scores: &[f32], picks: &mut [Pick]) {
-        for (expert, &score) in scores.iter().enumerate() {
-            let mut place = expert.min(self.count);
-            while place > 0 && score > picks[place - 1].weight {
-                if place < self.count {
-                    picks[place] = picks[place - 1];
-                }
-                place -= 1;
+/// Fills `picks` with the highest keys and their indices, best first. Among equal keys the first wins.
+fn find_best(keys: impl Iterator<Item = f32>, picks: &mut [Pick]) {
+    for (expert, key) in keys.enumerate() {
+        let mut place = expert.min(picks.len());
+        while place > 0 && key > picks[place - 1].weight {
+            if place < picks.len() {
+                picks[place] = picks[place - 1];
             }
-            if place < self.count {
-                picks[place] = Pick { expert: expert as u32, weight: score };
+            place -= 1;
+        }
+        if place < picks.len() {
+            picks[place] = Pick { expert: expert as u32, weight: key };
+        }
+    }
+}
+
+impl SigmoidChoice<'_> {
+    /// Fills `picks` with the best experts and their sigmoids. `scratch` has two values for each expert.
+    fn pick(self, isa: Isa, scores: &[f32], scratch: &mut [f32], picks: &mut [Pick]) {
+        let (sigmoids, keys) = scratch.split_at_mut(scores.len());
+        sigmoids.fill(1.0);
+        with_simd!(isa, |simd| vectorized!(simd, times_sigmoid(simd, sigmoids, scores)));
+        keys.copy_from_slice(sigmoids);
+        keys.iter_mut().zip(self.bias.unwrap_or_default()).for_each(|(key, bias)| *key += bias);
+        if self.chosen_groups < self.groups {
+            let size = scores.len() / self.groups;
+            let sum_of_two = |group: &[f32]| {
+                let mut two = [Pick::default(); 2];
+                find_best(group.iter().copied(), &mut two);
+                two[0].weight + two[1].weight
+            };
+            let mut ranked = vec![Pick::default(); self.groups];
+            find_best(keys.chunks(size).map(sum_of_two), &mut ranked);
+            for group in &ranked[self.chosen_groups..] {
+                keys[group.expert as usize * size..][..size].fill(f32::NEG_INFINITY);
             }
         }
-        let top = if scores.iter().any(|score| score.is_nan()) { f32::NAN } else { picks[0].weight };
-        picks.iter_mut().for_each(|pick| pick.weight = (pick.weight - top).exp());
-        let total: f32 = match self.normalises {
-            true => picks.iter().map(|pick| pick.weight).sum(),
-            false => scores.iter().map(|score| (score - top).exp()).sum(),
+        find_best(keys.iter().copied(), picks);
+        picks.iter_mut().for_each(|pick| pick.weight = sigmoids[pick.expert as usize]);
+    }
+}
+
+impl Choice<'_> {
+    /// Describes the plainest choice: a softmax over the chosen experts.
+    pub const fn softmax(experts: usize, count: usize) -> Self {
+        Self { experts, count, normalises: true, scale: 1.0, expert_scales: None, sigmoid: None }
+    }
+
+    /// Fills `picks`, best first. Among equal scores the first wins, and a NaN score makes every weight NaN.
+    fn pick(self, isa: Isa, scores: &[f32], scratch: &mut [f32], picks: &mut [Pick]) {
+        let sum = |picks: &[Pick]| picks.iter().map(|pick| pick.weight).sum::<f32>();
+        let total = if let Some(sigmoid) = self.sigmoid {
+            sigmoid.pick(isa, scores, scratch, picks);
+            if self.normalises { sum(picks) + sigmoid.epsilon } else { 1.0 }
+        } else {
+            find_best(scores.iter().copied(), picks);
+            let top = picks[0].weight;
+            picks.iter_mut().for_each(|pick| pick.weight = (pick.weight - top).exp());
+            if self.normalises { sum(picks) } else { scores.iter().map(|score| (score - top).exp()).sum() }
         };
-        picks.iter_mut().for_each(|pick| pick.weight /= total);
+        let scale = if scores.iter().any(|score| score.is_nan()) { f32::NAN } else { self.scale };
+        for pick in picks {
+            let own_scale = self.expert_scales.map_or(1.0, |scales| scales[pick.expert as usize]);
+            pick.weight = pick.weight / total * scale * own_scale;
+        }
     }
 }
 
@@ -71,10 +135,13 @@ impl Kernels {
         assert!((1..=choice.experts).contains(&choice.count));
         let mut picks = vec![Pick::default(); rows.len() * choice.count];
         let mut tasks: Vec<_> = picks.chunks_mut(ROWS_PER_TASK * choice.count).collect();
+        let isa = self.isa;
         self.pool.for_each(&mut tasks, |task, picks| {
-            for (row, picks) in (rows.start + task * ROWS_PER_TASK..).zip(picks.chunks_exact_mut(choice.count)) {
-                choice.pick(&scores.row(row)[..choice.experts], picks);
-            }
+            with_scratch(2 * choice.experts, |scratch| {
+                for (row, picks) in (rows.start + task * ROWS_PER_TASK..).zip(picks.chunks_exact_mut(choice.count)) {
+                    choice.pick(isa, &scores.row(row)[..choice.experts], scratch, picks);
+                }
+            });
         });
         picks
     }

@@ -12,7 +12,7 @@ const ROWS: usize = 90;
 const EXPERTS: usize = 7;
 const HIDDEN: usize = 70;
 const INNER: usize = 37;
-const THREE: Choice = Choice { experts: EXPERTS, count: 3, normalises: true };
+const THREE: Choice = Choice::softmax(EXPERTS, 3);
 
 struct Layer {
     kernels: Kernels,
@@ -47,7 +47,7 @@ impl Layer {
         for start in (0..ROWS).step_by(rows_per_step) {
             let (rows, experts) = (start..ROWS.min(start + rows_per_step), &self.experts[held.clone()]);
             let routes = Routes::new(rows.clone(), &kernels.pick(&scores, rows, choice), &Vec::from_iter(held.clone()));
-            kernels.gate_experts(&routes, &self.norm, experts, &hidden, &mut inner);
+            kernels.gate_experts(&routes, Some(&self.norm), experts, &hidden, &mut inner);
             kernels.add_experts(&routes, experts, &inner, &mut hidden);
         }
         hidden.rows_mut().map(|row| row.to_vec()).collect()

@@ -145,21 +145,6 @@ fn a_soft_cap_is_a_scaled_tanh() {
 }
 
 #[test]
-fn a_norm_can_follow_a_layer() {
-    let (rows, before, gains) = (random_rows(1, 7, 70), random_rows(2, 7, 70), random_rows(3, 1, 70).remove(0));
-    for mut kernels in kernels_for_each_isa(2) {
-        let (input, mut output) = (matrix_of(&mut kernels, &rows), matrix_of(&mut kernels, &before));
-        kernels.add_normalised(&input, 1..7, &Norm::new(gains.clone(), 0.1), &mut output);
-        assert_eq!(output.row(0), before[0]);
-        for row in 1..7 {
-            let expected =
-                Vec::from_iter(normalised(&rows[row], &gains, 0.1).iter().zip(&before[row]).map(|(a, b)| a + b));
-            assert_close(output.row(row), &expected, 1e-6, kernels.isa().name());
-        }
-    }
-}
-
-#[test]
 fn mxfp4_gives_the_bits_of_its_values_as_floats() {
     let random = &mut StdRng::seed_from_u64(5);
     for (inputs, outputs, activation) in [(32, 1, Activation::None), (160, 67, Activation::Gated(Gate::Silu))] {

@@ -33,6 +33,8 @@ pub(super) const PLAIN: TensorNames = TensorNames {
         (GateUp, &["ffn_gate", "ffn_up"]),
         (Down, &["ffn_down"]),
         (SharedScore, &["ffn_gate_inp_shexp"]),
+        (ChoiceBias, &["exp_probs_b.bias"]),
+        (ExpertScales, &["ffn_down_exps.scale"]),
         (SharedGateUp, &["ffn_gate_shexp", "ffn_up_shexp"]),
         (SharedDown, &["ffn_down_shexp"]),
         (FeedForwardOutputNorm, &["post_ffw_norm.weight"]),
@@ -45,7 +47,7 @@ pub(super) const PLAIN: TensorNames = TensorNames {
     draft_marker: Some("nextn.eh_proj.weight"),
     routers: &["ffn_gate_inp"],
     experts: &[
-        ExpertNames::StackedModules { gate_up: ["ffn_gate_exps", "ffn_up_exps"], down: "ffn_down_exps" },
+        ExpertNames::StackedModules { gate_up: &["ffn_gate_exps", "ffn_up_exps"], down: "ffn_down_exps" },
         // The converter writes this with `--fuse-gate-up-exps`.
         ExpertNames::Stacked { gate_up: "ffn_gate_up_exps.weight", down: "ffn_down_exps.weight" },
     ],

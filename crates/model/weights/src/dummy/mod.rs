@@ -98,12 +98,12 @@ impl Checkpoint<'_> {
             // token from always predicting itself.
             Role::FinalNorm => (-offset, (self.spec.hidden_size as f32).sqrt().recip()),
             Role::Sinks | Role::Filters => (0.0, 0.6),
-            Role::FilterBias => (0.0, BIAS_SIZE),
+            Role::FilterBias | Role::ChoiceBias => (0.0, BIAS_SIZE),
             // These are the ranges that training starts from: rates from 1 to 16, and steps from 0.001 to 0.1. A head
             // then remembers between one and a thousand tokens.
             Role::ALog => (1.4, 0.8),
             Role::DtBias => (-4.6, 1.3),
-            Role::DeltaHeadNorm => (1.0, 0.15),
+            Role::DeltaHeadNorm | Role::ExpertScales => (1.0, 0.15),
             _ => (1.0 - offset, 0.15),
         };
         let fill = Fill::Floats { format: self.float, centre, radius: size * 3f32.sqrt() };

@@ -2,7 +2,7 @@
 //! what the program holds. A [`Part`] here is a group of weights in the cost model, and not a rank's part.
 
 use flowrig_program::{LinearCost, Program};
-use flowrig_spec::{ModelSpec, Role};
+use flowrig_spec::{Activation, ModelSpec, Role};
 
 use super::modules::{Module, Name, Part, Piece};
 use super::{Mixture, Shape};
@@ -21,6 +21,8 @@ pub(super) fn shape(spec: &ModelSpec) -> Shape {
         };
         let weights_per_row = counted.weights / linear.modules.iter().sum::<usize>() as f64 * counted.held as f64;
         for (index, rows) in rows.into_iter().enumerate() {
+            // A network without a gate has only the second of the two modules.
+            let index = index + usize::from(linear.activation == Activation::SquaredRelu);
             let (part, name) = classify(spec, counted.role, index);
             let part = if linear.experts.is_some() { Part::Experts } else { part };
             modules.push(Module { part, layer: linear.name.layer, name, weights: weights_per_row * rows as f64 });

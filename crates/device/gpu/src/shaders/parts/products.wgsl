@@ -109,7 +109,7 @@ fn integer_term(left: InputPiece, right: WeightPiece) -> f32 {
 {% endif %}
 
 // These are the kinds of activation, as `activation_words` in linear.rs numbers them.
-{% for name in ["PLAIN", "CAPPED", "SILU", "GELU", "CLAMPED"] %}
+{% for name in ["PLAIN", "CAPPED", "SQUARED_RELU", "SILU", "GELU", "CLAMPED"] %}
 const {{ name }} = {{ loop.index0 }}u;
 {% endfor %}
 
@@ -125,6 +125,11 @@ fn gated(gate_and_value: vec2f) -> f32 {
         value = keeping_fault(clamp(value, -arguments.limit, arguments.limit), value) + 1.0;
     }
     return opaque(gate * value) / (1.0 + exp(min(-opaque(gate * slope), 80.0)));
+}
+
+fn squared_relu(value: f32) -> f32 {
+    let positive = keeping_fault(max(value, 0.0), value);
+    return positive * positive;
 }
 
 fn store(at: u32, value: f32) {
@@ -150,6 +155,8 @@ fn finish(task: Task, tile_row: u32, column: u32, sums: vec2f) {
     }
     if arguments.activation == CAPPED {
         values = vec2(soft_cap(values.x, arguments.limit), soft_cap(values.y, arguments.limit));
+    } else if arguments.activation == SQUARED_RELU {
+        values = vec2(squared_relu(opaque(values.x)), squared_relu(opaque(values.y)));
     }
     store(start + column, values.x);
     store(start + column + 1u, values.y);

@@ -1,0 +1,144 @@
+//! Lowers the bodies that work on each token alone: feed-forward networks, and mixtures of experts.
+
+use std::ops::Range;
+
+use flowrig_spec::{FeedForwardSpec, MixtureSpec, Role, Share};
+
+use crate::builder::{Builder, Purpose, declare};
+use crate::ids::{BufferId, LinearId};
+use crate::lower::Closing;
+use crate::operation::{Columns, Exchange, Experts, Gate, Gating, Operation, Project, Store};
+use crate::parameter::{Cut, Linear, Mixture};
+use crate::residual::Source;
+
+/// The roles of the two layers of a feed-forward network or a routed expert, and of those of a shared expert.
+pub(crate) const NETWORK: [Role; 2] = [Role::GateUp, Role::Down];
+pub(crate) const SHARED_NETWORK: [Role; 2] = [Role::SharedGateUp, Role::SharedDown];
+
+const FITS: &str = "a shard's shares fit their bodies";
+
+impl Builder<'_> {
+    fn width(&self, source: Source) -> usize {
+        self.program.buffers[source.buffer].columns
+    }
+
+    /// Declares the two layers of a network, or of these `experts`. Its input and its output have `width` columns.
+    fn layers(
+        &mut self,
+        spec: &FeedForwardSpec,
+        roles: [Role; 2],
+        width: usize,
+        kept: &Range<usize>,
+        experts: Option<Vec<usize>>,
+    ) -> [LinearId; 2] {
+        let gate_up = Linear {
+            activation: spec.activation,
+            experts: experts.clone(),
+            cut: Cut::Feeds { next: self.program.linears.len() + 1, kept: kept.clone() },
+            ..self.plain(roles[0], width, &vec![spec.size; spec.activation.rows_per_output()], spec.bias)
+        };
+        let closing = self.closing_linear(roles[1], spec.size, kept.clone(), spec.bias);
+        [self.linear(gate_up), self.linear(Linear { experts, modules: vec![width], ..closing })]
+    }
+
+    /// Lowers a network's first layer, for the channels that are `kept`, and returns what is left to do.
+    pub fn open_network(
+        &mut self,
+        spec: &FeedForwardSpec,
+        roles: [Role; 2],
+        source: Source,
+        kept: &Range<usize>,
+        purpose: Purpose,
+    ) -> Closing {
+        let [gate_up, down] = self.layers(spec, roles, self.width(source), kept, None);
+        Closing { input: self.project(source, gate_up, purpose), linear: down, norm: None }
+    }
+
+    /// Lowers a sublayer's feed-forward network up to its second layer, and returns that layer's input and the layer.
+    /// The calibration pass names an `expert`, to run that one as if it were a dense network.
+    pub fn feed_forward(
+        &mut self,
+        spec: &FeedForwardSpec,
+        channels: &Range<usize>,
+        expert: Option<usize>,
+    ) -> (BufferId, LinearId) {
+        let source = self.source(Role::FeedForwardNorm);
+        let [gate_up, down] = self.layers(spec, NETWORK, self.width(source), channels, expert.map(|one| vec![one]));
+        (self.project(source, gate_up, Purpose::Inner), down)
+    }
+
+    /// Declares a mixture's router, and returns its projection, which the caller emits. If the shared expert has a
+    /// gate, its score follows those of the routed experts.
+    pub fn router(&mut self, spec: &MixtureSpec, source: Source) -> Project {
+        let gates = spec.shared.filter(|shared| shared.is_gated).map(|_| 1);
+        let scored = Vec::from_iter([spec.routing.experts].into_iter().chain(gates));
+        let router = self.linear(self.plain(Role::Router, self.width(source), &scored, spec.routing.bias));
+        let output = self.buffer(Purpose::Scores, scored.iter().sum());
+        Project { input: source.buffer, norm: source.norm, linear: router, output, store: Store::Overwrite }
+    }
+
+    /// Declares what this rank holds of the routed experts, and returns their operation, which the caller emits. As it
+    /// is returned, it adds to its own input. With several ranks, its result is one term of a sum over them.
+    pub fn routed(&mut self, spec: &MixtureSpec, share: &Share, source: Source, scores: BufferId) -> Experts {
+        let Share::Experts { channels, owners, .. } = share else { unreachable!("{FITS}") };
+        let routing = spec.routing;
+        let part = self.shard.part;
+        let held = (0..routing.experts).filter(|&expert| owners.as_ref().is_none_or(|owners| owners[expert] == part));
+        let [gate_up, down] = self.layers(&spec.expert, NETWORK, self.width(source), channels, Some(held.collect()));
+        let mut for_each_expert = |role| self.vector(role, &[routing.experts], Some(0..routing.experts));
+        let has_choice_bias = routing.sigmoid.is_some_and(|sigmoid| sigmoid.has_choice_bias);
+        let mixture = Mixture {
+            choice_bias: has_choice_bias.then(|| for_each_expert(Role::ChoiceBias)),
+            expert_scales: routing.has_expert_scales.then(|| for_each_expert(Role::ExpertScales)),
+            layer: self.layer.expect("a sublayer has a layer"),
+            routing,
+            gate_up,
+            down,
+            is_counted: owners.is_some() || part == 0,
+        };
+        Experts {
+            input: source.buffer,
+            norm: source.norm,
+            scores,
+            mixture: declare(&mut self.program.mixtures, mixture),
+            inner: self.buffer_with_rows(Purpose::Inner, channels.len(), routing.chosen),
+            output: source.buffer,
+            store: Store::Add,
+        }
+    }
+
+    /// Lowers a whole sublayer of experts.
+    pub fn experts(&mut self, spec: &MixtureSpec, share: &Share) {
+        let Share::Experts { owners, shared: shared_channels, .. } = share else { unreachable!("{FITS}") };
+        let source = self.source(Role::FeedForwardNorm);
+        let route = self.router(spec, source);
+        let routed = self.routed(spec, share, source, route.output);
+        // The shared expert reads the residual stream before the others add to it, and adds its own output after them.
+        let shared = spec.shared.map(|shared| {
+            self.open_network(&shared.network, SHARED_NETWORK, source, shared_channels, Purpose::SharedInner)
+        });
+        let gate = shared.as_ref().filter(|_| spec.shared.is_some_and(|shared| shared.is_gated)).map(|closing| {
+            let gates = Columns { buffer: route.output, first: spec.routing.experts };
+            let columns_per_gate = shared_channels.len();
+            Operation::Gate(Gate { gates, columns_per_gate, values: closing.input, function: Gating::Sigmoid })
+        });
+        // `SpreadExperts` adds to its input. Otherwise all ranks route all rows, and sum what their own experts give.
+        let (output, store) = self.destination();
+        let owners = owners.as_ref().filter(|_| (output, store) == (source.buffer, Store::Add));
+        // Spread experts run the router themselves, perhaps on only some rows. A gate needs the scores of all.
+        if owners.is_none() || gate.is_some() {
+            self.emit(Operation::Project(route));
+        }
+        let mix = |output, store| Operation::Experts(Experts { output, store, ..routed });
+        let Some(owners) = owners else {
+            return self.summed(output, store, false, |output, store| {
+                let shared = shared.map(|closing| closing.project(output, Store::Add));
+                [mix(output, store)].into_iter().chain(gate).chain(shared)
+            });
+        };
+        let operations = Box::new([Operation::Project(route), mix(self.hidden(Purpose::Term), Store::Overwrite)]);
+        self.emit(Operation::Exchange(Exchange::SpreadExperts { operations, owners: owners.clone() }));
+        gate.into_iter().for_each(|gate| self.emit(gate));
+        shared.into_iter().for_each(|closing| self.close(closing, false));
+    }
+}
