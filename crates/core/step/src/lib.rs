@@ -4,11 +4,13 @@
 //! This crate knows nothing of scheduling policy or of tensors, so both sides can depend on it.
 
 mod mask;
+mod preceding;
 mod sampling;
 mod step;
 mod work;
 
 pub use mask::Mask;
+pub use preceding::Preceding;
 pub use sampling::{Logprobs, Sampling, Token};
 pub use step::{
     AWAITED, BlockId, BlockTable, CacheEntry, Capacity, Draw, Executor, ExecutorError, Export, History, Import, Masks,

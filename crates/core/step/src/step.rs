@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{Mask, Sampling, Token};
+use crate::{Mask, Preceding, Sampling, Token};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub u64);
@@ -95,6 +95,7 @@ pub struct Span {
     pub request: RequestId,
     pub start: usize,
     pub tokens: Vec<u32>,
+    pub preceding: Preceding,
     /// There is one table for each of [`Capacity::windows`]. Each covers the span's positions and all that they attend
     /// to.
     pub tables: Vec<BlockTable>,

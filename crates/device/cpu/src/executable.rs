@@ -7,7 +7,7 @@ use std::sync::Arc;
 use flowrig_device::sampling::{self, VectorMath};
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Submission, phase_of};
 use flowrig_kernels::{self as kernels, AttentionPlan, Convolution, Isa, Kernels, Matrix, SequenceRows, StateRows};
-use flowrig_program::{BufferId, Convolve, Embed, Operation, Program, Project, ProjectHeads, Store};
+use flowrig_program::{BufferId, Convolve, Embed, Form, Operation, Program, Project, ProjectHeads, Store};
 use flowrig_step::{CacheEntry, NotFinite, Query, Span};
 
 use crate::attention::Attention;
@@ -72,7 +72,7 @@ impl CpuExecutable {
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
                 kernels.project_heads(input, rows, passed, parameters.head_linears(linear), output);
             }
-            Operation::Convolve(Convolve { input, filters, bias, width, state, output }) => {
+            Operation::Convolve(Convolve { form, input, filters, bias, width, state, output }) => {
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
                 let layer = Convolution {
                     width,
@@ -80,7 +80,12 @@ impl CpuExecutable {
                     bias: bias.map(|bias| &parameters.vectors[bias][..]),
                     state_offset: self.program.state_caches[state].offset,
                 };
-                kernels.convolve(states, &mut caches.states, layer, input, output);
+                let form = match form {
+                    Form::Gated => kernels::Form::Gated,
+                    Form::Activated => kernels::Form::Activated,
+                    Form::Dilated(dilation) => kernels::Form::Dilated(dilation),
+                };
+                kernels.filter(form, states, &mut caches.states, layer, input, output);
             }
             Operation::Scan(ref scan) => {
                 let all = [scan.input, scan.filtered, scan.output];
@@ -98,6 +103,7 @@ impl CpuExecutable {
                 buffers[experts.inner] = inner;
                 buffers[experts.output] = output;
             }
+            Operation::Streams(operation) => crate::streams::run(kernels, buffers, operation, rows),
             Operation::Select { input, output } => {
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
                 rows.zip(selected).for_each(|(row, &from)| output.copy_row(row, input, from));

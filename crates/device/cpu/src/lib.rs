@@ -12,6 +12,7 @@ mod mixture;
 mod parameters;
 mod rows;
 mod scan;
+mod streams;
 
 pub use backend::CpuBackend;
 pub use compile::Cpu;

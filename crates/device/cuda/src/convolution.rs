@@ -1,11 +1,11 @@
-//! The gated short convolution of LFM2, whose state is its last few inputs. It takes one kernel.
+//! Short convolutions, whose state is their last few inputs. Each takes one kernel.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use flowrig_device::{Batch, state_writes};
-use flowrig_program::Convolve;
+use flowrig_program::{Convolve, Form, Store};
 
 use crate::cache::Caches;
 use crate::driver::Address;
@@ -32,7 +32,7 @@ struct SpanOfRow {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Arguments {
+pub(crate) struct Arguments {
     spans: Address,
     input: Address,
     filters: Address,
@@ -72,30 +72,36 @@ impl StatePlan {
     }
 }
 
-/// Has the kernel for each width of a filter.
+/// Has the kernel for each form and each width of a filter.
 #[derive(Default)]
-pub(crate) struct Convolutions(HashMap<usize, Kernel<Arguments>>);
+pub(crate) struct Convolutions(HashMap<(Form, usize), Kernel<Arguments>>);
 
 impl Convolutions {
-    pub fn declare(&mut self, stream: &mut Stream, width: usize) {
+    pub fn declare(&mut self, stream: &mut Stream, &Convolve { form, width, .. }: &Convolve) -> Kernel<Arguments> {
         assert!(width >= 2);
-        self.0.entry(width).or_insert_with(|| {
-            let constants = vec![("WIDTH", width)];
+        *self.0.entry((form, width)).or_insert_with(|| {
+            let constants = vec![
+                ("WIDTH", width),
+                ("DILATION", form.dilation()),
+                ("GATED", usize::from(form == Form::Gated)),
+                ("ADDS", usize::from(form.store() == Store::Add)),
+            ];
             stream.kernels.declare(Variant {
                 source: source!("convolve"),
                 constants,
                 threads: THREADS,
                 shared_bytes: 0,
             })
-        });
+        })
     }
 
     pub fn run(&mut self, stream: &mut Stream, model: &Model, caches: &Caches, convolve: &Convolve, plan: &StatePlan) {
-        self.declare(stream, convolve.width);
+        let kernel = self.declare(stream, convolve);
         let [input, output] = [convolve.input, convolve.output].map(|id| &model.buffers[id]);
         let state = &model.program.state_caches[convolve.state];
         let channels = output.columns;
-        assert!(input.columns == 3 * channels && state.len == (convolve.width - 1) * channels);
+        let inputs = if convolve.form == Form::Gated { 3 * channels } else { channels };
+        assert!(inputs <= input.columns && state.len == convolve.reach() * channels);
         let arguments = Arguments {
             spans: plan.spans,
             input: input.row(plan.rows.start),
@@ -110,6 +116,6 @@ impl Convolutions {
             unused: 0,
         };
         let cost = Cost::moving(4 * Matrix::bytes(plan.rows.len(), channels));
-        stream.launch(self.0[&convolve.width], plan.rows.len() * channels.div_ceil(THREADS), &arguments, cost);
+        stream.launch(kernel, plan.rows.len() * channels.div_ceil(THREADS), &arguments, cost);
     }
 }

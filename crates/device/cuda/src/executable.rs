@@ -21,6 +21,7 @@ use crate::linear::{Embeddings, Products, Tile};
 use crate::model::{Model, buffer_shapes};
 use crate::norms::{NormShape, Normalisations};
 use crate::requirements::{cache_settings, head_rows};
+use crate::residual_streams::ResidualStreams;
 use crate::rows::{Gates, Selection};
 use crate::sampler::{PendingAnswers, Sampler};
 use crate::scan::{ScanPlan, Scans};
@@ -38,6 +39,7 @@ pub struct CudaExecutable {
     gating: Gates,
     normalisations: Normalisations,
     selection: Selection,
+    residual_streams: ResidualStreams,
     router: Router,
     sampler: Sampler,
     caches: Caches,
@@ -76,6 +78,7 @@ impl CudaExecutable {
         let mut gating = Gates::default();
         let mut normalisations = Normalisations::default();
         let selection = Selection::new(&mut stream);
+        let mut residual_streams = ResidualStreams::default();
         let router = Router::new(&mut stream, &program, settings)?;
         let sampler = Sampler::new(&mut stream, &program, step_tokens)?;
 
@@ -83,7 +86,8 @@ impl CudaExecutable {
             for operation in program.device_operations() {
                 match operation {
                     Operation::Embed(embed) => embeddings.declare(&mut stream, &model, embed.table),
-                    Operation::Convolve(convolve) => convolutions.declare(&mut stream, convolve.width),
+                    Operation::Convolve(convolve) => _ = convolutions.declare(&mut stream, convolve),
+                    Operation::Streams(own) => _ = residual_streams.declare(&mut stream, &model.buffers, *own),
                     Operation::Normalise(own) => _ = normalisations.declare(&mut stream, NormShape::of(own)),
                     Operation::SumSquares(own) => _ = normalisations.declare(&mut stream, NormShape::of_squares(own)),
                     Operation::Gate(gate) => _ = gating.declare(&mut stream, gate.function),
@@ -107,6 +111,7 @@ impl CudaExecutable {
             gating,
             normalisations,
             selection,
+            residual_streams,
             router,
             sampler,
             caches,
@@ -188,6 +193,7 @@ impl CudaExecutable {
                 self.scans.run(stream, model, &self.caches, scan, plan, operand);
             }
             Operation::Gate(gate) => self.gating.run(stream, model, gate, rows, operand),
+            &Operation::Streams(own) => self.residual_streams.run(stream, &model.buffers, own, rows),
             &Operation::Select { input, output } => {
                 self.selection.run(stream, &model.buffers[input], prepared.selected, &model.buffers[output], rows);
             }

@@ -21,6 +21,7 @@ mod norms;
 mod operand;
 mod peaks;
 mod requirements;
+mod residual_streams;
 mod rows;
 mod sampler;
 mod scan;

@@ -12,7 +12,6 @@ use flowrig_step::{CacheEntry, Query};
 use crate::adapter::Adapter;
 use crate::attention::{self, AttentionPlan};
 use crate::cache::Caches;
-use crate::convolution::{self, Form};
 use crate::experts::{self, HeldExperts};
 use crate::geometry::HeadShape;
 use crate::kernel::Kernel;
@@ -24,7 +23,7 @@ use crate::states::StatePlan;
 use crate::stream::Counts;
 use crate::tiles::Tile;
 use crate::workspace::Workspace;
-use crate::{linear, rows, scan};
+use crate::{convolution, linear, residual_streams, rows, scan};
 
 pub struct GpuExecutable {
     gpu: Workspace,
@@ -73,6 +72,7 @@ fn kernels(gpu: &Workspace, Model { program, linears, .. }: &Model, operation: &
             [gate_up, down, vec![Kernel::Pick { has_sigmoids: mixture.routing.sigmoid.is_some() }, Kernel::Combine]]
                 .concat()
         }
+        Operation::Streams(operation) => vec![residual_streams::kernel(*operation)],
         Operation::Select { .. } => vec![Kernel::Select],
         Operation::Index(_) | Operation::ProjectHeads(_) | Operation::Exchange(_) => Vec::new(),
     }
@@ -148,13 +148,14 @@ impl GpuExecutable {
             }
             Operation::Convolve(convolve) => {
                 let plan = states.as_ref().expect(HAS_STATES);
-                convolution::convolve(&mut gpu.stream, model, caches, convolve, Form::Gated, plan);
+                convolution::convolve(&mut gpu.stream, model, caches, convolve, plan);
             }
             Operation::Scan(operation) => {
                 scan::scan(&mut gpu.stream, model, caches, operation, states.as_ref().expect(HAS_STATES));
             }
             Operation::Gate(gate) => rows::gate(&mut gpu.stream, model, gate, rows),
             Operation::Experts(mix) => experts::mix(gpu, model, &self.mixtures[mix.mixture], mix, rows),
+            &Operation::Streams(operation) => residual_streams::run(&mut gpu.stream, &model.buffers, operation, rows),
             &Operation::Select { input, output } => {
                 model.buffers[output].select(&mut gpu.stream, rows.start, &model.buffers[input], selected);
             }

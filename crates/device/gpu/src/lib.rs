@@ -30,6 +30,7 @@ mod model;
 mod pack;
 mod peaks;
 mod requirements;
+mod residual_streams;
 mod rows;
 mod sampler;
 mod scan;

@@ -1,10 +1,10 @@
 //! The Gated DeltaNet and Mamba-2. Each takes a kernel for the convolution and one for the recurrence, and the former a
 //! third for the gated norm of each head.
 
-use flowrig_program::{Convolve, OutputGate, Rule, Scan};
+use flowrig_program::{Convolve, Form, OutputGate, Rule, Scan};
 
 use crate::cache::Caches;
-use crate::convolution::{Form, convolve};
+use crate::convolution::convolve;
 use crate::geometry::{HEAD_LANES, HEAD_THREADS, MAX_SCAN_KEY_SIZE, SCAN_COLUMNS};
 use crate::kernel::{Kernel, word};
 use crate::model::Model;
@@ -38,6 +38,7 @@ pub(crate) fn scan(stream: &mut Stream, model: &Model, caches: &Caches, scan: &S
     assert!(states.part_bytes == 4 * state_len);
 
     let convolution = Convolve {
+        form: Form::Activated,
         input: scan.input,
         filters,
         bias: scan.filter_bias,
@@ -45,7 +46,7 @@ pub(crate) fn scan(stream: &mut Stream, model: &Model, caches: &Caches, scan: &S
         state: scan.history,
         output: scan.filtered,
     };
-    convolve(stream, model, caches, &convolution, Form::Activated, plan);
+    convolve(stream, model, caches, &convolution, plan);
     let [input_stride, filtered_stride, output_stride] = [input, filtered, output].map(|matrix| matrix.stride());
     stream.dispatch(
         recurrence,

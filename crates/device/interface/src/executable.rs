@@ -69,7 +69,8 @@ pub trait Executable: Any + Send {
     fn prepare(&mut self, batch: &Batch) -> BatchId;
 
     /// Runs some of the program's operations, none of which is an exchange. If a `Project` without a norm takes the
-    /// output of the operation just before it, a device may hand the rows on and leave that buffer unwritten.
+    /// output of an `Attend`, a `Scan`, a `Gate` or a gated `Project` just before it, a device may hand the rows on and
+    /// leave that buffer unwritten.
     fn run(&mut self, operations: &[Operation], batch: BatchId) -> io::Result<()>;
 
     /// Answers each query from its row of `logits`, which may be overwritten. Only ids below `tokenizer_len` are

@@ -21,6 +21,7 @@ mod parameters;
 mod recurrent;
 mod rows;
 mod selection;
+mod streams;
 
 pub use executable::Interpreter;
 pub use formats::Formats;

@@ -54,6 +54,7 @@ impl Machine {
             Operation::Scan(scan) => self.scan(scan, batch),
             Operation::Gate(gate) => rows.for_each(|row| self.gate(gate, row)),
             Operation::Experts(experts) => rows.for_each(|row| self.experts(experts, row)),
+            Operation::Streams(operation) => rows.for_each(|row| self.run_on_streams(*operation, row)),
             Operation::Select { input, output } => {
                 for (row, &selected) in rows.zip(&batch.selected) {
                     self.store(*output, row, Store::Overwrite, self.read(*input, selected, None));

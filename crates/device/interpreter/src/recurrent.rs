@@ -1,6 +1,6 @@
 //! What the operations that carry a state from each row to the next compute.
 
-use flowrig_program::{BufferId, Convolve, OutputGate, Rule, Scan, StateCacheId, VectorId};
+use flowrig_program::{BufferId, Convolve, Form, OutputGate, Rule, Scan, StateCacheId, Store, VectorId};
 
 use crate::matrix::dot;
 use crate::operations::{Machine, OwnedBatch, add_scaled, sigmoid};
@@ -35,13 +35,16 @@ impl Machine {
     }
 
     /// Returns each channel's bias plus its weighted sum over its `history` and its `newest` input, and moves the
-    /// history on.
+    /// history on. A filter's positions are spread evenly over the history.
     fn filter(&self, filters: VectorId, bias: Option<VectorId>, history: &mut Vec<f32>, newest: &[f32]) -> Vec<f32> {
         let channels = newest.len();
         history.extend(newest);
-        let filters = self.parameters.vectors[filters].chunks(history.len() / channels);
+        let filters = &self.parameters.vectors[filters];
+        let width = filters.len() / channels;
+        let dilation = (history.len() / channels - 1) / (width - 1);
+        let filters = filters.chunks(width);
         let sums = Vec::from_iter(filters.enumerate().map(|(channel, filter)| {
-            let inputs = Vec::from_iter(history[channel..].iter().step_by(channels).copied());
+            let inputs = Vec::from_iter(history[channel..].iter().step_by(dilation * channels).copied());
             bias.map_or(0.0, |bias| self.parameters.vectors[bias][channel]) + dot(filter, &inputs) as f32
         }));
         history.drain(..channels);
@@ -52,10 +55,18 @@ impl Machine {
         let channels = self.program.buffers[convolve.output].columns;
         self.recur(batch, [convolve.state], convolve.output, |machine, row, [history]| {
             let input = machine.buffers[convolve.input].row(row);
-            let [input_gates, output_gates, values] = [0, 1, 2].map(|part| &input[part * channels..][..channels]);
-            let gated = Vec::from_iter(input_gates.iter().zip(values).map(|(gate, value)| gate * value));
-            let sums = machine.filter(convolve.filters, convolve.bias, history, &gated);
-            (0..channels).map(|channel| output_gates[channel] * sums[channel]).collect()
+            let newest = Vec::from_iter((0..channels).map(|channel| match convolve.form {
+                Form::Gated => input[channel] * input[2 * channels + channel],
+                Form::Activated | Form::Dilated(_) => input[channel],
+            }));
+            let mut sums = machine.filter(convolve.filters, convolve.bias, history, &newest);
+            for (channel, sum) in sums.iter_mut().enumerate() {
+                *sum = if convolve.form == Form::Gated { input[channels + channel] * *sum } else { silu(*sum) };
+            }
+            if convolve.form.store() == Store::Add {
+                add_scaled(&mut sums, 1.0, machine.buffers[convolve.output].row(row));
+            }
+            sums
         });
     }
 

@@ -25,6 +25,7 @@ mod peak;
 mod pool;
 mod scan;
 mod simd;
+mod streams;
 mod sum;
 mod tile;
 mod topology;
@@ -33,13 +34,14 @@ pub use attention::{
     AttentionPlan, Budget, HeadKind, HeadShape, Indexer, KeysAndValues, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS,
     Scoring, Selection, SequenceRows,
 };
-pub use convolution::{Convolution, StateRows};
+pub use convolution::{Convolution, Form, StateRows};
 pub use isa::Isa;
 pub use linear::{Choice, Expert, HeadLinears, Linear, LinearSource, Pick, ReadRows, Routes, SigmoidChoice, Store};
 pub use matrix::Matrix;
 pub use norm::{Norm, Normalisation};
 pub use peak::Peaks;
 pub use scan::{Recurrence, Rule};
+pub use streams::StreamWeights;
 pub use sum::Terms;
 pub use topology::{CoreShare, allowed_cpus};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use flowrig_device::ExpertCounter;
 use flowrig_spec::ExpertCounts;
-use flowrig_step::{BlockTable, CacheEntry, RequestId, Span, StateView, StateWrite};
+use flowrig_step::{BlockTable, CacheEntry, Preceding, RequestId, Span, StateView, StateWrite};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ use crate::mpi::{Tag, Transfer, World};
 
 /// Ranks refuse to work with another version. The protocol's number changes with any message, and with the order or the
 /// contents of transfers.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 3)");
 
 /// What rank 0 tells the other ranks to do.
 #[derive(Serialize, Deserialize)]
@@ -44,24 +44,41 @@ pub struct Load {
 pub(crate) struct WireSpan {
     start: usize,
     tokens: Vec<u32>,
+    preceding: [u32; Preceding::LEN],
     tables: Vec<(usize, Vec<u32>)>,
     state_read: Option<u32>,
     state_writes: Vec<(usize, u32)>,
 }
 
 impl From<&Span> for WireSpan {
-    fn from(Span { start, tokens, tables, state, .. }: &Span) -> Self {
+    fn from(Span { start, tokens, preceding, tables, state, .. }: &Span) -> Self {
         let tables = tables.iter().map(|table| (table.first, table.blocks.clone())).collect();
         let state_writes = state.writes.iter().map(|write| (write.end, write.slot)).collect();
-        Self { start: *start, tokens: tokens.clone(), tables, state_read: state.read, state_writes }
+        Self {
+            start: *start,
+            tokens: tokens.clone(),
+            preceding: preceding.0,
+            tables,
+            state_read: state.read,
+            state_writes,
+        }
     }
 }
 
 impl From<WireSpan> for Span {
-    fn from(WireSpan { start, tokens, tables, state_read: read, state_writes }: WireSpan) -> Self {
+    fn from(WireSpan { start, tokens, preceding, tables, state_read: read, state_writes }: WireSpan) -> Self {
         let tables = tables.into_iter().map(|(first, blocks)| BlockTable { first, blocks }).collect();
         let writes = state_writes.into_iter().map(|(end, slot)| StateWrite { end, slot }).collect();
-        Self { request: RequestId(0), start, tokens, tables, state: StateView { read, writes }, queries: Vec::new() }
+        let state = StateView { read, writes };
+        Self {
+            request: RequestId(0),
+            start,
+            tokens,
+            preceding: Preceding(preceding),
+            tables,
+            state,
+            queries: Vec::new(),
+        }
     }
 }
 

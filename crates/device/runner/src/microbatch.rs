@@ -11,6 +11,7 @@ pub(crate) fn split(spans: &[Span], mut rows: usize, has_states: bool) -> [Vec<S
             request: span.request,
             start: span.start + from,
             tokens: span.tokens[from..to].to_vec(),
+            preceding: span.preceding.then(&span.tokens[..from]),
             tables: span.tables.clone(),
             state,
             queries: Vec::new(),
@@ -48,12 +49,14 @@ mod tests {
     fn span(start: usize, len: u32, read: Option<u32>, writes: &[(usize, u32)]) -> Span {
         let writes = writes.iter().map(|&(end, slot)| StateWrite { end, slot }).collect();
         let (tokens, state) = ((0..len).collect(), StateView { read, writes });
-        Span { request: RequestId(0), start, tokens, tables: Vec::new(), state, queries: Vec::new() }
+        let preceding = Default::default();
+        Span { request: RequestId(0), start, tokens, preceding, tables: Vec::new(), state, queries: Vec::new() }
     }
 
     #[test]
     fn a_state_crosses_the_cut_in_a_slot_that_is_written_later() {
         let [first, second] = split(&[span(10, 8, Some(1), &[(12, 2), (18, 3)])], 4, true);
+        assert_eq!(second[0].preceding.0[..3], [3, 2, 1]);
         assert_eq!(first[0].state, span(0, 0, Some(1), &[(12, 2), (14, 3)]).state);
         assert_eq!((second[0].start, &second[0].state), (14, &span(0, 0, Some(3), &[(18, 3)]).state));
     }

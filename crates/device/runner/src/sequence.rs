@@ -3,7 +3,7 @@
 use std::io;
 
 use flowrig_device::{Answer, single_span};
-use flowrig_step::Query;
+use flowrig_step::{Preceding, Query, Span};
 
 use crate::runner::Runner;
 
@@ -11,11 +11,12 @@ use crate::runner::Runner;
 pub struct SingleSequence {
     runner: Runner,
     len: usize,
+    preceding: Preceding,
 }
 
 impl SingleSequence {
     pub fn new(runner: Runner) -> Self {
-        Self { runner, len: 0 }
+        Self { runner, len: 0, preceding: Preceding::default() }
     }
 
     pub fn max_len(&self) -> usize {
@@ -26,6 +27,7 @@ impl SingleSequence {
     /// Forgets the sequence so far, and begins a new one with `tokens`.
     pub fn start(&mut self, tokens: &[u32]) -> io::Result<()> {
         self.len = 0;
+        self.preceding = Preceding::default();
         for tokens in tokens.chunks(self.runner.capacity.max_step_tokens) {
             self.forward(tokens)?;
             let submission = self.runner.head(&[], &mut |_, _, _| Ok(()))?;
@@ -61,7 +63,9 @@ impl SingleSequence {
     fn forward(&mut self, tokens: &[u32]) -> io::Result<()> {
         assert!(self.len + tokens.len() <= self.max_len());
         let span = single_span(&self.runner.program, self.runner.capacity.block_size, self.len, tokens);
+        let span = Span { preceding: self.preceding, ..span };
         self.len += tokens.len();
+        self.preceding = self.preceding.then(tokens);
         self.runner.forward(&[span])
     }
 }

@@ -7,6 +7,7 @@ use flowrig_spec::Role;
 use crate::ids::LinearId;
 use crate::operation::{Operation, Store};
 use crate::program::Program;
+use crate::stream_operation::{Inject, StreamOperation, Weighting};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cost {
@@ -107,6 +108,12 @@ impl Program {
                 }
                 Operation::Normalise(normalise) => cost.residual_adds += usize::from(normalise.store == Store::Add),
                 Operation::SumSquares(_) => {}
+                Operation::Streams(StreamOperation::Inject(Inject {
+                    scores: Some((_, Weighting::Doubled)), ..
+                })) => {
+                    cost.residual_adds += 1;
+                }
+                Operation::Streams(_) => {}
                 Operation::Embed(_) | Operation::Gate(_) | Operation::Select { .. } | Operation::Exchange(_) => {}
             }
         }

@@ -21,6 +21,7 @@ mod program;
 mod residual;
 mod routing;
 mod scan;
+mod stream_operation;
 #[cfg(test)]
 mod tests;
 
@@ -32,8 +33,9 @@ pub use disk_table::{DiskTable, RowIds};
 pub use flowrig_spec::OutputGate;
 pub use ids::*;
 pub use operation::{
-    Columns, Convolve, Embed, Exchange, Experts, Gate, Gating, Normalise, Operation, Project, Store, SumSquares,
+    Columns, Convolve, Embed, Exchange, Experts, Form, Gate, Gating, Normalise, Operation, Project, Store, SumSquares,
 };
 pub use parameter::{Cut, Linear, Mixture, Name, Norm, Vector};
 pub use program::{Buffer, PagedCache, Program, Section, StateCache};
 pub use scan::{Rule, Scan};
+pub use stream_operation::{Compare, Inject, Mix, StreamOperation, Weighting};

@@ -8,7 +8,7 @@ use crate::attention::{Attend, KeysAndValues};
 use crate::builder::{Builder, Purpose, declare};
 use crate::ids::{BufferId, LinearId, NormId, PagedCacheId, StateCacheId};
 use crate::lower::Closing;
-use crate::operation::{Columns, Convolve, Gate, Gating, Operation};
+use crate::operation::{Columns, Convolve, Form, Gate, Gating, Operation};
 use crate::parameter::{Cut, Linear};
 use crate::program::{PagedCache, StateCache};
 use crate::scan::{Rule, Scan};
@@ -107,6 +107,7 @@ impl Builder<'_> {
         let whole = self.plain(Role::ConvolutionInput, self.spec.hidden_size, &[3 * channels], bias);
         let opening = self.linear(Linear { cut, ..whole });
         let convolve = Convolve {
+            form: Form::Gated,
             input: self.project(source, opening, Purpose::MixerInput),
             filters: self.vector(Role::Filters, &[channels, 1, width], [kept.clone()]),
             bias: bias.then(|| self.vector(Role::FilterBias, &[channels], [kept.clone()])),

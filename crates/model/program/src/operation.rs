@@ -7,6 +7,7 @@
 use crate::attention::{Attend, Index, ProjectHeads};
 use crate::ids::{BufferId, LinearId, MixtureId, NormId, StateCacheId, VectorId};
 use crate::scan::Scan;
+use crate::stream_operation::StreamOperation;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Operation {
@@ -21,6 +22,7 @@ pub enum Operation {
     Scan(Scan),
     Gate(Gate),
     Experts(Experts),
+    Streams(StreamOperation),
     /// Copies the batch's selected rows of `input`, which belongs to the forward section, to the batch's rows of
     /// `output`.
     Select {
@@ -32,14 +34,14 @@ pub enum Operation {
 }
 
 /// Says whether a result replaces the rows of its output or is added to them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Store {
     Overwrite,
     Add,
 }
 
 /// The columns of a buffer from `first` on, so that one projection can serve several operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Columns {
     pub buffer: BufferId,
     pub first: usize,
@@ -101,22 +103,50 @@ pub struct SumSquares {
     pub output: Columns,
 }
 
-/// Computes a gated short convolution: each channel becomes `output_gate * (bias + filter(input_gate * value))`, where
-/// the filter is a weighted sum over the last `width` positions. It reads and writes the state slots that each span
-/// names.
+/// Computes a short convolution, in which each channel has a filter: a bias plus a weighted sum over `width` of the
+/// last positions. It reads and writes the state slots that each span names.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Convolve {
-    /// A row holds the input gates, the output gates and the values, each as wide as `output`.
+    pub form: Form,
     pub input: BufferId,
     /// These are `width` weights for each channel, with that of the oldest position first.
     pub filters: VectorId,
     pub bias: Option<VectorId>,
     /// The number of positions in a filter, which is at least two.
     pub width: usize,
-    /// The state is `input_gate * value` at the last `width - 1` positions: all channels of the oldest, then of the
-    /// next.
+    /// The state is the filters' inputs at the last [`Convolve::reach`] positions: all channels of the oldest, then of
+    /// the next.
     pub state: StateCacheId,
     pub output: BufferId,
+}
+
+/// What surrounds the filters of a convolution.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    /// A channel becomes `output_gate * filter(input_gate * value)`. A row of the input holds the input gates, the
+    /// output gates and the values, each as wide as the output.
+    Gated,
+    /// A channel becomes `silu(filter(value))`. A row of the input starts with the values.
+    Activated,
+    /// The same is added to the output, and a filter's positions lie this far apart.
+    Dilated(usize),
+}
+
+impl Form {
+    pub fn dilation(self) -> usize {
+        if let Self::Dilated(dilation) = self { dilation } else { 1 }
+    }
+
+    pub fn store(self) -> Store {
+        if let Self::Dilated(_) = self { Store::Add } else { Store::Overwrite }
+    }
+}
+
+impl Convolve {
+    /// Returns how many positions a filter reaches back.
+    pub fn reach(&self) -> usize {
+        (self.width - 1) * self.form.dilation()
+    }
 }
 
 /// Combines column `c` of `values`, in place, with column `c / columns_per_gate` of `gates`.

@@ -15,7 +15,9 @@ use crate::queue::Ticket;
 use crate::states::{StatePool, States};
 use crate::status::{Status, Transition, Wait};
 use crate::tables::{CachedBlocks, Tables};
-use crate::{BlockId, Capacity, Query, Request, RequestId, Sampling, Span, StateId, StateView, StateWrite, Work};
+use crate::{
+    BlockId, Capacity, Preceding, Query, Request, RequestId, Sampling, Span, StateId, StateView, StateWrite, Work,
+};
 
 /// The pools from which sequences take their cache entries.
 pub(crate) struct Caches {
@@ -326,10 +328,13 @@ impl Sequence {
 
     fn span(&self, positions: Range<usize>, state: StateView, queries: Vec<Query>) -> Span {
         let tables = self.tables.before(positions.end);
+        let confirmed = &self.tokens[..positions.start.min(self.tokens.len())];
+        let unconfirmed = &self.status.unconfirmed()[..positions.start - confirmed.len()];
         Span {
             request: self.ticket.id,
             start: positions.start,
             tokens: self.tokens_at(positions),
+            preceding: Preceding::after(confirmed).then(unconfirmed),
             tables,
             state,
             queries,

@@ -95,6 +95,7 @@ impl FakeExecutor {
         }
         for (span, truth) in step.spans.iter().zip(truths) {
             assert_eq!(span.tokens, truth.tokens[span.positions()]);
+            assert_eq!(span.preceding, Preceding::after(&truth.tokens[..span.start]));
             for query in &span.queries {
                 assert!((span.start + 1..=span.positions().end).contains(&query.position));
                 let token = Ok(Token { id: answer(query, truth), logprobs: None });

@@ -40,6 +40,7 @@ const HEADERS: &[(&str, &str)] = &[
     header!("scan_heads.cuh"),
     header!("scan_state.cuh"),
     header!("sigmoid.cuh"),
+    header!("streams.cuh"),
     header!("types.cuh"),
     header!("weights.cuh"),
 ];

@@ -1,7 +1,7 @@
-// Computes a gated short convolution of `WIDTH` taps, with a thread for each channel of each row. The threads of a
-// span's first row also do the other rows that reach back into the state, and then write the new states, so a slot can
-// be overwritten in place.
-#include "common.cuh"
+// Computes a short convolution of `WIDTH` taps that lie `DILATION` positions apart, with a thread for each channel of
+// each row. It is either `GATED` on both sides, or SiLU follows it. The threads of a span's first row also do the other
+// rows that reach back into the state, and then write the new states, so a slot can be overwritten in place.
+#include "sigmoid.cuh"
 
 // convolution.rs describes this.
 struct SpanOfRow {
@@ -28,7 +28,7 @@ struct Arguments {
 
 constexpr u32 NO_SLOT = 0xFFFFFFFFu;
 // A state holds this many positions, oldest first.
-constexpr int KEPT = WIDTH - 1;
+constexpr int KEPT = (WIDTH - 1) * DILATION;
 
 KERNEL(convolve, 1) {
     release_next_kernel();
@@ -50,29 +50,28 @@ KERNEL(convolve, 1) {
         return arguments.input + (u64)(row - span.token + token) * arguments.input_stride + channel;
     };
     const auto state_of = [&](u32 slot) { return arguments.states + slot * arguments.slot_stride + channel; };
-    // Fills `window` with the filter's inputs at the `KEPT` positions before a token.
-    const auto load_before = [&](int token, float* window) {
-        UNROLL for (int index = 0; index < KEPT; index++) {
-            const int earlier = token - KEPT + index;
-            if (earlier >= 0) window[index] = input_of(earlier)[0] * input_of(earlier)[2 * channels];
-            else if (span.read_slot == NO_SLOT) window[index] = 0.0f;
-            else window[index] = state_of(span.read_slot)[(earlier + KEPT) * channels];
-        }
+    // Returns the filter's input at a token of the span, or in the state if that is negative.
+    const auto filter_input = [&](int token) {
+        if (token >= 0) return GATED ? input_of(token)[0] * input_of(token)[2 * channels] : input_of(token)[0];
+        return span.read_slot == NO_SLOT ? 0.0f : state_of(span.read_slot)[(token + KEPT) * channels];
     };
 
-    float window[WIDTH];
     for (int token = span.token; token < lesser(greater(span.token + 1, KEPT), span.tokens); token++) {
-        load_before(token, window);
-        window[KEPT] = input_of(token)[0] * input_of(token)[2 * channels];
+        float window[WIDTH];
+        UNROLL for (int tap = 0; tap < WIDTH; tap++) window[tap] = filter_input(token - KEPT + tap * DILATION);
         float sum = bias;
         UNROLL for (int tap = 0; tap < WIDTH; tap++) sum = fmaf(filter[tap], window[tap], sum);
-        const u64 output_row = row - span.token + token;
-        arguments.output[output_row * arguments.output_stride + channel] = input_of(token)[channels] * sum;
+        const float result = GATED ? input_of(token)[channels] * sum : silu(sum);
+        float& output = arguments.output[(u64)(row - span.token + token) * arguments.output_stride + channel];
+        output = ADDS ? output + result : result;
     }
     for (int write = 0; span.token == 0 && write < span.write_count; write++) {
         const Words2 tokens_and_slot = span.writes[write];
-        load_before(tokens_and_slot.at[0], window);
+        float kept[KEPT];
+        UNROLL for (int index = 0; index < KEPT; index++) {
+            kept[index] = filter_input((int)tokens_and_slot.at[0] - KEPT + index);
+        }
         float* state = state_of(tokens_and_slot.at[1]);
-        UNROLL for (int index = 0; index < KEPT; index++) state[index * channels] = window[index];
+        UNROLL for (int index = 0; index < KEPT; index++) state[index * channels] = kept[index];
     }
 }

@@ -1,7 +1,7 @@
 //! Checks the small operations on rows: convolutions, gates, norms and selections.
 
 use flowrig_device::Batch;
-use flowrig_interpreter::handmade::{Model, convolution, rows, run, values};
+use flowrig_interpreter::handmade::{Model, convolution, rows, run, streams, values};
 use flowrig_program::Operation;
 use rand::prelude::*;
 
@@ -20,6 +20,11 @@ fn a_normalised_row_is_added() {
 #[test]
 fn values_are_multiplied_by_their_gates() {
     on_first_gpu(rows::check_gates);
+}
+
+#[test]
+fn operations_on_streams_match_the_interpreter() {
+    on_first_gpu(streams::check);
 }
 
 #[test]

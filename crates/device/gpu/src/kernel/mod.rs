@@ -31,6 +31,9 @@ pub(crate) enum Kernel {
     Mamba { key_size: usize },
     GatedNorm,
     Gate,
+    MixStreams,
+    Inject,
+    CompareStreams,
     Edit,
     Draw,
     Score,
@@ -48,6 +51,7 @@ macro_rules! templates {
 
 #[rustfmt::skip]
 const TEMPLATES: &[(&str, &str)] = templates!(
+    "compare_streams", "inject", "mix_streams",
     "combine", "convolve", "delta", "draw", "edit", "embed", "encode", "fold", "gate", "gated_norm", "merge",
     "normalise", "peak", "pick", "prepare", "product", "score", "select", "stream", "parts/arrays", "parts/faults",
     "parts/float_tiles", "parts/heads", "parts/integer_tiles", "parts/products", "parts/quads", "parts/ranking",
@@ -75,6 +79,9 @@ impl Kernel {
             Self::Mamba { .. } => ("mamba", 6, 2),
             Self::GatedNorm => ("gated_norm", 2, 1),
             Self::Gate => ("gate", 1, 1),
+            Self::MixStreams => ("mix_streams", 2, 1),
+            Self::Inject => ("inject", 2, 1),
+            Self::CompareStreams => ("compare_streams", 2, 1),
             Self::Edit => ("edit", 3, 1),
             Self::Draw => ("draw", 2, 1),
             Self::Score => ("score", 2, 2),
@@ -156,6 +163,7 @@ impl Kernel {
             Self::GatedNorm => context! { head_threads => HEAD_THREADS, head_lanes => HEAD_LANES },
             Self::Select | Self::Convolve | Self::Gate => context! {},
             Self::Edit | Self::Draw | Self::Score => context! {},
+            Self::MixStreams | Self::Inject | Self::CompareStreams => context! {},
         }
     }
 

@@ -10,11 +10,14 @@ struct Arguments {
     first_row: u32,
     channels: u32,
     width: u32,
+    // A filter's positions lie this far apart.
+    dilation: u32,
     input_stride: u32,
     output_stride: u32,
     has_bias: u32,
     // The filters either have a gate on each side, or SiLU follows them.
     is_gated: u32,
+    adds: u32,
 }
 var<immediate> arguments: Arguments;
 @group(0) @binding(1) var<storage> input: array<f32>;
@@ -23,15 +26,20 @@ var<immediate> arguments: Arguments;
 @group(0) @binding(4) var<storage, read_write> states: array<f32>;
 @group(0) @binding(5) var<storage, read_write> output: array<f32>;
 
+// Returns the number of positions in a state.
+fn reach() -> u32 {
+    return (arguments.width - 1u) * arguments.dilation;
+}
+
 fn in_state(slot: u32, index: u32, channel: u32) -> u32 {
-    return (slot * (arguments.width - 1u) + index) * arguments.channels + channel;
+    return (slot * reach() + index) * arguments.channels + channel;
 }
 
 // Returns the filter's input at `index`, which counts first the positions in the state, oldest first, and then the span's
 // rows.
 fn filter_input(span: Span, index: u32, channel: u32) -> f32 {
-    if index >= arguments.width - 1u {
-        let at = (span.first_row + index - (arguments.width - 1u)) * arguments.input_stride + channel;
+    if index >= reach() {
+        let at = (span.first_row + index - reach()) * arguments.input_stride + channel;
         if arguments.is_gated == 0u {
             return input[at];
         }
@@ -48,14 +56,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let channel = group.y * THREADS + thread;
     let span = span_at(tables[arguments.spans + group.x]);
     let own = arguments.first_row + group.x - span.first_row;
-    let kept = arguments.width - 1u;
+    let kept = reach();
     if channel >= arguments.channels || (own > 0u && own < kept) {
         return;
     }
     for (var token = own; token < min(max(own + 1u, kept), span.len); token++) {
         var sum = 0.0;
         for (var tap = 0u; tap < arguments.width; tap++) {
-            sum = fma(filters[channel * arguments.width + tap], filter_input(span, token + tap, channel), sum);
+            let value = filter_input(span, token + tap * arguments.dilation, channel);
+            sum = fma(filters[channel * arguments.width + tap], value, sum);
         }
         if arguments.has_bias == 1u {
             sum += biases[channel];
@@ -66,7 +75,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         } else {
             sum *= sigmoid(sum);
         }
-        output[row * arguments.output_stride + channel] = sum;
+        let at = row * arguments.output_stride + channel;
+        if arguments.adds == 1u {
+            sum += output[at];
+        }
+        output[at] = sum;
     }
     for (var index = 0u; own == 0u && index < span.write_count; index++) {
         let saved = write_of(span, index);

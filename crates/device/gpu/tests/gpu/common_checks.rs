@@ -1,7 +1,7 @@
 //! Runs the checks that all GPUs share: of sampling, convolutions, scans, gates and norms.
 
 use flowrig_gpu::Features;
-use flowrig_interpreter::handmade::{Load, convolution, rows, sampling, scan};
+use flowrig_interpreter::handmade::{Load, convolution, rows, sampling, scan, streams};
 
 use crate::{adapters_by, load};
 
@@ -31,6 +31,11 @@ fn an_awaited_token_is_penalised_as_the_token_that_it_stands_for() {
 #[test]
 fn a_convolution_matches_the_interpreter_in_the_same_bits_however_its_state_travels() {
     check_by(|_| (), convolution::check);
+}
+
+#[test]
+fn operations_on_streams_match_the_interpreter() {
+    check_by(|_| (), streams::check);
 }
 
 #[test]

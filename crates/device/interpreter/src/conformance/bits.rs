@@ -1,10 +1,11 @@
 //! Checks that a row's logits have the same bits however a device is asked to compute them.
 
 use std::io;
+use std::ops::Range;
 
 use flowrig_device::{Batch, Executable, HostInputs, single_span};
 use flowrig_program::{Operation, Program};
-use flowrig_step::{BlockId, CacheEntry, RequestId, Span};
+use flowrig_step::{BlockId, CacheEntry, Preceding, RequestId, Span};
 use flowrig_weights::Weights;
 use rand::prelude::*;
 
@@ -79,6 +80,11 @@ impl Run<'_> {
         (self.tokens.len().div_ceil(BLOCK_SIZE) * self.program.windows.len()) as BlockId
     }
 
+    fn span(&self, positions: Range<usize>) -> Span {
+        let preceding = Preceding::after(&self.tokens[..positions.start]);
+        Span { preceding, ..single_span(self.program, BLOCK_SIZE, positions.start, &self.tokens[positions]) }
+    }
+
     /// Computes the whole sequence afresh, in steps that take these numbers of rows in turn.
     fn in_steps(&mut self, step_rows: &[usize]) -> io::Result<Vec<f32>> {
         let stale = vec![STALE_BYTE; self.executable.limits().cache.block_bytes];
@@ -90,7 +96,7 @@ impl Run<'_> {
             if start == end {
                 break;
             }
-            logits.extend(self.step(&[single_span(self.program, BLOCK_SIZE, start, &self.tokens[start..end])])?);
+            logits.extend(self.step(&[self.span(start..end)])?);
             start = end;
         }
         Ok(logits)
@@ -104,7 +110,7 @@ impl Run<'_> {
         let blocks = self.executable.read_cache(&Vec::from_iter((0..spare).map(CacheEntry::Block)))?;
         let blocks = Vec::from_iter(blocks.chunks(self.executable.limits().cache.block_bytes));
         for (index, &position) in positions.iter().enumerate() {
-            let mut span = single_span(self.program, BLOCK_SIZE, position, &self.tokens[position..=position]);
+            let mut span = self.span(position..position + 1);
             for last in span.tables.iter_mut().filter_map(|table| table.blocks.last_mut()) {
                 self.executable.write_cache(CacheEntry::Block(spare), blocks[*last as usize]);
                 *last = spare;

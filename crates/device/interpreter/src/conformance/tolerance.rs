@@ -69,6 +69,7 @@ impl Formats {
             Operation::Normalise(_) | Operation::SumSquares(_) | Operation::Convolve(_) | Operation::Gate(_) => {
                 float_unit(FloatFormat::F32)
             }
+            Operation::Streams(_) => float_unit(FloatFormat::F32),
             // This is the unit of its scores.
             Operation::Index(_) => cache.max(operands),
             Operation::Select { .. } | Operation::Exchange(_) => 0.0,

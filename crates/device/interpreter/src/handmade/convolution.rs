@@ -1,6 +1,6 @@
-//! Checks the gated short convolution and the pool of states, in a program that has no paged cache.
+//! Checks short convolutions and the pool of states, in a program that has no paged cache.
 
-use flowrig_program::{Convolve, Operation, StateCache};
+use flowrig_program::{Convolve, Form, Operation, StateCache};
 use rand::prelude::*;
 
 use super::states::{self, Recurrent, Tolerances};
@@ -12,9 +12,18 @@ const LEN: usize = 24;
 pub fn check(load: Load) {
     let random = &mut StdRng::seed_from_u64(8);
     let mut model = Model::new(LEN);
-    let cases = [(1, 2, false), (127, 3, true), (128, 3, false), (257, 6, true)].map(|(channels, width, has_bias)| {
-        let state = StateCache { offset: model.program.state_len(), len: (width - 1) * channels };
+    let cases = [
+        (Form::Gated, 1, 2, false),
+        (Form::Gated, 127, 3, true),
+        (Form::Gated, 128, 3, false),
+        (Form::Gated, 257, 6, true),
+        (Form::Activated, 20, 3, true),
+        (Form::Dilated(3), 257, 4, false),
+    ];
+    let cases = cases.map(|(form, channels, width, has_bias)| {
+        let state = StateCache { offset: model.program.state_len(), len: (width - 1) * form.dilation() * channels };
         let convolve = Convolve {
+            form,
             input: model.buffer(3 * channels),
             filters: model.vector(values(random, channels * width)),
             bias: has_bias.then(|| model.vector(values(random, channels))),

@@ -14,6 +14,7 @@ pub mod rows;
 pub mod sampling;
 pub mod scan;
 mod states;
+pub mod streams;
 
 use std::ops::Range;
 
@@ -44,6 +45,7 @@ pub fn span(positions: Range<usize>) -> Span {
         request: RequestId(0),
         start: positions.start,
         tokens: vec![0; positions.len()],
+        preceding: Default::default(),
         tables: Vec::new(),
         state: Default::default(),
         queries: Vec::new(),

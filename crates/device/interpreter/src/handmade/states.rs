@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use flowrig_device::{Batch, Executable};
-use flowrig_program::{BufferId, Operation};
+use flowrig_program::{BufferId, Operation, Store};
 use flowrig_step::{CacheEntry, Span, StateView, StateWrite};
 
 use super::{Load, Model, assert_close, bits, run, span};
@@ -32,7 +32,8 @@ fn step(executable: &mut dyn Executable, model: &Model, layers: &[Recurrent], sp
     let batch = Batch::of_spans(spans[0].start, spans);
     let compute = |Recurrent { operation, input: (input, values), output }: &Recurrent| {
         executable.write_rows(*input, 0..len, values);
-        let stale = vec![f32::NAN; batch.rows.len() * model.program.buffers[*output].columns];
+        let adds = matches!(operation, Operation::Convolve(convolve) if convolve.form.store() == Store::Add);
+        let stale = vec![if adds { 0.25 } else { f32::NAN }; batch.rows.len() * model.program.buffers[*output].columns];
         executable.write_rows(*output, batch.rows.clone(), &stale);
         run(executable, operation.clone(), &batch);
         executable.read_rows(*output, 0..len).unwrap()

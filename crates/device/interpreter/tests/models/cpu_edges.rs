@@ -1,7 +1,7 @@
 //! Runs the handmade checks that need no linear layer on the CPU, whose products have tests in the kernels' crate.
 
 use flowrig_cpu::{Cpu, Isa};
-use flowrig_interpreter::handmade::{Load, convolution, rows, scan};
+use flowrig_interpreter::handmade::{Load, convolution, rows, scan, streams};
 
 fn on_each_isa(threads: usize, check: impl Fn(Load)) {
     for isa in Isa::available() {
@@ -33,4 +33,9 @@ fn gates_match_the_interpreter() {
 #[test]
 fn columns_are_normalised() {
     on_each_isa(2, |load| rows::check_norms(load, &[1, 63, 70, 1100]));
+}
+
+#[test]
+fn operations_on_streams_match_the_interpreter() {
+    on_each_isa(2, streams::check);
 }

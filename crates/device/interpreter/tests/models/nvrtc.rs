@@ -63,6 +63,7 @@ fn kernels_of(gpu: &Gpu, weights: &Weights, formats: Formats) -> Vec<KernelText>
         request: RequestId(0),
         start: 0,
         tokens: vec![0],
+        preceding: Default::default(),
         tables: vec![BlockTable { first: 0, blocks: vec![0] }; program.windows.len()],
         state: StateView::default(),
         queries: Vec::new(),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use flowrig_kernels::{Convolution, Kernels, Matrix, StateRows};
+use flowrig_kernels::{Convolution, Form, Kernels, Matrix, StateRows};
 
 use crate::{assert_close, bits, kernels_for_each_isa, matrix_of, nan_matrix, random_rows};
 
@@ -61,7 +61,7 @@ impl Case {
             Convolution { width: self.width, filters: &self.filters, bias: self.bias.as_deref(), state_offset: MARGIN };
         let input = matrix_of(kernels, &rows);
         let mut output = nan_matrix(kernels, rows.len(), self.channels);
-        kernels.convolve(&sequences, states, layer, &input, &mut output);
+        kernels.filter(Form::Gated, &sequences, states, layer, &input, &mut output);
         output.rows_mut().map(|row| row.to_vec()).collect()
     }
 
