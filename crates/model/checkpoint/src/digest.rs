@@ -20,7 +20,7 @@ impl Folder {
             None => {
                 let mut config = self.json(files::CONFIG)?;
                 config.sort_all_objects();
-                hasher.update(config.to_string().as_bytes()).update(self.text(files::TOKENIZER)?.as_bytes());
+                hasher.update(config.to_string().as_bytes()).update(self.tokenizer_text()?.as_bytes());
             }
         }
         let mut entries = Vec::from_iter(tensors.names().filter_map(|name| Some((name, tensors.entry(name)?))));

@@ -14,11 +14,11 @@ impl Folder {
     /// Returns the hash, after downloading any missing weights. Batch outputs store it, so it must never change.
     pub fn fingerprint(&self) -> Result<String, Error> {
         if self.has_dummy_tensors() {
-            let text = format!("dummy weights {} {}", self.config()?, self.text(files::TOKENIZER)?);
+            let text = format!("dummy weights {} {}", self.config()?, self.tokenizer_text()?);
             return Ok(blake3::hash(text.as_bytes()).to_hex().to_string());
         }
-        let names =
-            [files::CONFIG, files::GENERATION_CONFIG, files::TOKENIZER, files::TOKENIZER_CONFIG, files::CHAT_TEMPLATE];
+        let configs = [files::CONFIG, files::GENERATION_CONFIG];
+        let names = [&configs, self.tokenizer_files(), &[files::TOKENIZER_CONFIG, files::CHAT_TEMPLATE]].concat();
         let small = names.into_iter().filter(|name| self.has(name)).map(|name| self.path(name));
         let mut hasher = blake3::Hasher::new();
         let paths = match self.gguf() {

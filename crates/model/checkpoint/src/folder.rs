@@ -18,6 +18,11 @@ pub mod files {
     pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
     pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
     pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+    pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+    pub const TIKTOKEN: &str = "tiktoken.model";
+    pub const TEKKEN: &str = "tekken.json";
+    pub const VOCABULARY: &str = "vocab.json";
+    pub const MERGES: &str = "merges.txt";
     pub const WEIGHTS: &str = "model.safetensors";
     pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
@@ -25,12 +30,18 @@ pub mod files {
         CONFIG,
         MODELOPT_CONFIG,
         GENERATION_CONFIG,
-        TOKENIZER,
         TOKENIZER_CONFIG,
         SPECIAL_TOKENS,
         CHAT_TEMPLATE,
+        PROCESSOR_TEMPLATE,
         WEIGHTS_INDEX,
     ];
+
+    /// Returns the files that hold the tokenizer of a model which `has` these files. Without any, it is `tokenizer.json`.
+    pub(crate) fn of_tokenizer(has: impl Fn(&str) -> bool) -> &'static [&'static str] {
+        const FORMS: [&[&str]; 4] = [&[TOKENIZER], &[TIKTOKEN], &[TEKKEN], &[VOCABULARY, MERGES]];
+        FORMS.into_iter().find(|form| form.iter().all(|name| has(name))).unwrap_or(FORMS[0])
+    }
 }
 
 /// This is well above the largest tokenizers, and refuses a wrong file before it fills the memory.
@@ -175,6 +186,15 @@ impl Folder {
         self.derived.contains_key(name) || self.path.join(name).symlink_metadata().is_ok()
     }
 
+    /// Returns the names of the files that the tokenizer is read from.
+    pub fn tokenizer_files(&self) -> &'static [&'static str] {
+        files::of_tokenizer(|name| self.has(name))
+    }
+
+    pub(crate) fn tokenizer_text(&self) -> Result<String, Error> {
+        self.tokenizer_files().iter().map(|name| self.text(name)).collect()
+    }
+
     /// Opens the weights, after downloading those that are missing.
     pub fn tensors(&self) -> Result<Tensors, Error> {
         match self.dummy_tensors.as_ref().or(self.gguf.as_ref().map(|gguf| &gguf.tensors)) {
@@ -194,7 +214,7 @@ impl Folder {
     pub(crate) fn is_complete(&self) -> bool {
         let exists = |name: &str| self.path(name).exists();
         let has_weights = self.weight_files().is_ok_and(|names| names.iter().all(|name| exists(name)));
-        has_weights && exists(files::CONFIG) && exists(files::TOKENIZER)
+        has_weights && exists(files::CONFIG) && self.tokenizer_files().iter().all(|name| exists(name))
     }
 
     fn weight_files(&self) -> Result<BTreeSet<String>, Error> {

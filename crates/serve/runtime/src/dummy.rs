@@ -19,7 +19,7 @@ pub(crate) fn locate(settings: &ModelSettings) -> Result<(Folder, ModelSpec)> {
     if settings.has_dummy_weights {
         use_dummy_weights(&mut folder, &spec)?;
         warn!("--load-format dummy: THE WEIGHTS ARE RANDOM, so replies are nonsense; use it only to measure speed");
-        if !folder.has(files::TOKENIZER) {
+        if !folder.has(folder.tokenizer_files()[0]) {
             warn!("there is no {}, so the text of a token is its id", files::TOKENIZER);
             folder.derive(files::TOKENIZER, tokenizer_of_ids(spec.vocab_size));
         }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use flowrig_checkpoint::{Error, Folder, files, read_text};
 use flowrig_scheduler::Limits;
 use flowrig_server::ServedModel;
-use flowrig_text::{Dialect, ReasoningFormat, Tokenizer, ToolFormat, special_tokens, template_in_config};
+use flowrig_text::{Dialect, ReasoningFormat, Tokenizer, ToolFormat, converted, special_tokens, template_in_config};
 use serde_json::{Map, Value};
 
 use crate::generation::{self, optional_json};
@@ -14,8 +14,22 @@ use crate::gguf;
 use crate::settings::{ChatSettings, ModelSettings};
 
 pub(crate) fn read_tokenizer(folder: &Folder) -> Result<Tokenizer, Error> {
-    Tokenizer::from_json(&folder.text(files::TOKENIZER)?)
-        .map_err(|error| Error::damaged(&folder.path(files::TOKENIZER), format!("it is not a tokenizer ({error})")))
+    let name = folder.tokenizer_files()[0];
+    let model = if folder.gguf().is_some() { Value::Null } else { folder.json(files::CONFIG)? };
+    let model_type = model["model_type"].as_str().unwrap_or_default();
+    let config = || optional_json(folder, files::TOKENIZER_CONFIG);
+    let json = match name {
+        files::TIKTOKEN => converted::from_tiktoken(&folder.text(name)?, &config()?),
+        files::TEKKEN => converted::from_tekken(&folder.text(name)?),
+        files::VOCABULARY => {
+            let Value::Object(vocabulary) = folder.json(name)? else { unreachable!("a folder reads only objects") };
+            converted::from_merges(vocabulary, &folder.text(files::MERGES)?, &config()?, model_type)
+        }
+        _ => Ok(converted::corrected(folder.text(name)?, model_type)),
+    };
+    let path = folder.path(name);
+    let json = json.map_err(|reason| Error::new(path.display(), reason, "correct that, or add a tokenizer.json"))?;
+    Tokenizer::from_json(&json).map_err(|error| Error::damaged(&path, format!("it is not a tokenizer ({error})")))
 }
 
 pub(crate) fn read(folder: &Folder, settings: &ModelSettings, limits: Limits) -> Result<ServedModel> {
@@ -23,6 +37,11 @@ pub(crate) fn read(folder: &Folder, settings: &ModelSettings, limits: Limits) ->
     let tokenizer_config = optional_json(folder, files::TOKENIZER_CONFIG)?;
     let mut tokens = special_tokens(&optional_json(folder, files::SPECIAL_TOKENS)?);
     tokens.extend(special_tokens(&tokenizer_config));
+    // Mistral's repositories may have no config for their tokenizer.
+    if folder.tokenizer_files() == [files::TEKKEN] {
+        tokens.entry("bos_token").or_insert("<s>".into());
+        tokens.entry("eos_token").or_insert("</s>".into());
+    }
 
     let mut defaults = generation::read(folder, &settings.generation)?;
     // Fine-tuned models often change the end token only in the tokenizer's config.
@@ -63,6 +82,10 @@ fn read_dialect(
         Some(template) => ("--chat-template", Some(template), None),
         None if folder.has(files::CHAT_TEMPLATE) => {
             (files::CHAT_TEMPLATE, Some(folder.text(files::CHAT_TEMPLATE)?), None)
+        }
+        None if tokenizer_config["chat_template"].is_null() && folder.has(files::PROCESSOR_TEMPLATE) => {
+            let template = template_in_config(&folder.json(files::PROCESSOR_TEMPLATE)?, "default").map(String::from);
+            (files::PROCESSOR_TEMPLATE, template, None)
         }
         None => {
             let template = template_in_config(tokenizer_config, "default").map(String::from);

@@ -3,7 +3,9 @@
 //!
 //! This crate knows nothing of HTTP, tensors or files. It is no stable API.
 
+mod bpe;
 mod conversation;
+pub mod converted;
 mod formats;
 pub mod gguf;
 mod grammar;

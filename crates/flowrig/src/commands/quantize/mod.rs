@@ -21,8 +21,14 @@ use tracing::{info, warn};
 
 use crate::cli::QuantizeOptions;
 
-const COPIED_FILES: [&str; 5] =
-    [files::GENERATION_CONFIG, files::TOKENIZER, files::TOKENIZER_CONFIG, files::SPECIAL_TOKENS, files::CHAT_TEMPLATE];
+/// These are copied, as are the files of the tokenizer.
+const COPIED_FILES: [&str; 5] = [
+    files::GENERATION_CONFIG,
+    files::TOKENIZER_CONFIG,
+    files::SPECIAL_TOKENS,
+    files::CHAT_TEMPLATE,
+    files::PROCESSOR_TEMPLATE,
+];
 
 pub fn run(options: &QuantizeOptions) -> Result<()> {
     let started = Instant::now();
@@ -75,7 +81,7 @@ pub fn run(options: &QuantizeOptions) -> Result<()> {
 }
 
 fn write_small_files(original: &Folder, format: WeightFormat, output: &OutputFolder) -> Result<()> {
-    for name in COPIED_FILES.into_iter().filter(|name| original.has(name)) {
+    for name in COPIED_FILES.iter().chain(original.tokenizer_files()).filter(|name| original.has(name)) {
         std::fs::write(output.path().join(name), original.text(name)?)?;
     }
     let mut config = original.json(files::CONFIG)?;

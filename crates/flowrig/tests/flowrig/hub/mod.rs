@@ -108,6 +108,39 @@ fn a_model_is_downloaded_once_into_the_standard_cache_and_then_needs_no_hub() {
 }
 
 #[test]
+fn a_tokenizer_and_a_template_in_other_files_are_downloaded_and_survive_quantizing() {
+    let setup = Setup::with_fixture("chat-bf16");
+    let mut state = setup.hub.state();
+    let tokenizer: Value = serde_json::from_slice(&state.files.remove("tokenizer.json").unwrap()).unwrap();
+    let template = String::from_utf8(state.files.remove("chat_template.jinja").unwrap()).unwrap();
+    let merge = |pair: &Value| format!("{} {}\n", pair[0].as_str().unwrap(), pair[1].as_str().unwrap());
+    let added =
+        Value::from_iter(items(&tokenizer["added_tokens"]).iter().map(|own| (own["id"].to_string(), own.clone())));
+    for (name, text) in [
+        ("vocab.json", tokenizer["model"]["vocab"].to_string()),
+        ("merges.txt", items(&tokenizer["model"]["merges"]).iter().map(merge).collect()),
+        (
+            "tokenizer_config.json",
+            json!({"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": added}).to_string(),
+        ),
+        ("chat_template.json", json!({"chat_template": template}).to_string()),
+    ] {
+        state.files.insert(name.into(), text.into_bytes());
+    }
+    drop(state);
+    let request = json!({"messages": [{"role": "user", "content": "the Work"}]});
+    let tokens = |server: Server| server.post("/tokenize", &request)["tokens"].clone();
+    let expected = tokens(Server::of(fixture("chat-bf16"), &[]));
+    let output = tempfile::tempdir().unwrap();
+    let quantized = output.path().join("int8");
+    let mut quantize = flowrig("quantize", ID);
+    let quantizing = setup.connect(quantize.args(["-q", "int8", "-o"]).arg(&quantized)).output().unwrap();
+    assert!(quantizing.status.success(), "{}", String::from_utf8_lossy(&quantizing.stderr));
+    assert_eq!(tokens(Server::start(&mut setup.offline()).unwrap()), expected);
+    assert_eq!(tokens(Server::of(quantized, &[])), expected);
+}
+
+#[test]
 fn a_deleted_blob_is_downloaded_again() {
     let setup = Setup::new();
     setup.download(&mut setup.command(ID));

@@ -44,7 +44,8 @@ pub(crate) fn locate(id: &str, revision: &str) -> Result<Folder, Error> {
         if !snapshot.has(files::CONFIG) && snapshot.listing.files.iter().any(|name| name.ends_with(".gguf")) {
             return Err(Error::new(id, "it holds GGUF files", format!("choose one, as in {id}:Q4_K_M")));
         }
-        snapshot.download(files::SMALL.into_iter().filter(|name| snapshot.has(name)))?;
+        let small = files::SMALL.iter().chain(files::of_tokenizer(|name| snapshot.has(name)));
+        snapshot.download(small.copied().filter(|name| snapshot.has(name)))?;
         let folder = Folder::downloading(snapshot.path(), snapshot);
         // Once the caller has read this commit's config, it is too late to go back to the cached commit's weights.
         if has_copy {

@@ -1,111 +1,57 @@
 //! Rebuilds a byte-level BPE tokenizer from GGUF keys, which hold the merges but only a name for the pre-tokenizer.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::keys::{KeyError, Keys, PREPEND_SCHEME, invalid};
+use super::keys::{KeyError, Keys, PREPEND_SCHEME};
 use super::vocabulary::Vocabulary;
-
-const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
-const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
-const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
-const SPACE: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
-
-/// How a pre-tokenizer cuts a text into words.
-enum Words {
-    Gpt2,
-    /// Like `Gpt2`, but each digit is cut off first.
-    Gpt2WithDigits,
-    /// Words are runs of letters, and numbers of at most `digits` digits.
-    Letters {
-        digits: u8,
-    },
-    /// Like `Letters` with single digits, but combining marks count as letters.
-    LettersAndMarks,
-    /// Like `Letters`, but a capital starts a new word too.
-    Cased {
-        digits: u8,
-        keeps_contractions: bool,
-    },
-}
+use crate::bpe::{ByteLevel, Words};
 
 struct Style {
     /// The values of `tokenizer.ggml.pre` that select this style.
     names: &'static [&'static str],
-    words: Words,
-    /// Whether a word that is a token is taken as such, even if the merges lead elsewhere.
-    prefers_whole_words: bool,
-    /// This field and the next are defaults, for a file that lacks the key for NFC or for adding the start token.
-    composes_accents: bool,
+    /// Whether it composes accents, and the next field, are defaults for a file that lacks those keys.
+    tokenizer: ByteLevel<'static>,
     adds_start: bool,
 }
 
-const GPT2: Style = Style {
-    names: &["gpt-2"],
-    words: Words::Gpt2,
-    prefers_whole_words: false,
-    composes_accents: false,
-    adds_start: false,
-};
+impl Style {
+    const fn new(names: &'static [&'static str], tokenizer: ByteLevel<'static>) -> Self {
+        Self { names, tokenizer, adds_start: false }
+    }
 
-const STYLES: [Style; 8] = [
-    GPT2,
-    Style { names: &["smollm", "refact", "starcoder"], words: Words::Gpt2WithDigits, ..GPT2 },
-    Style {
-        names: &["llama-bpe", "llama3", "llama-v3", "lfm2"],
-        words: Words::Letters { digits: 3 },
-        prefers_whole_words: true,
-        adds_start: true,
-        ..GPT2
-    },
-    Style { names: &["dbrx", "smaug-bpe"], words: Words::Letters { digits: 3 }, ..GPT2 },
-    Style {
-        names: &["qwen2", "deepseek-r1-qwen"],
-        words: Words::Letters { digits: 1 },
-        composes_accents: true,
-        ..GPT2
-    },
-    Style { names: &["qwen35"], words: Words::LettersAndMarks, composes_accents: true, ..GPT2 },
-    Style {
-        names: &["tekken", "pixtral"],
-        words: Words::Cased { digits: 1, keeps_contractions: false },
-        prefers_whole_words: true,
-        adds_start: true,
-        ..GPT2
-    },
-    Style {
-        names: &["gpt-4o"],
-        words: Words::Cased { digits: 3, keeps_contractions: true },
-        prefers_whole_words: true,
-        ..GPT2
-    },
-];
-
-fn byte_level(cuts_words: bool) -> Value {
-    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": cuts_words})
-}
-
-impl Words {
-    fn pre_tokenizers(&self) -> Value {
-        let pattern = match *self {
-            Self::Gpt2 => return json!([byte_level(true)]),
-            Self::Gpt2WithDigits => return json!([{"type": "Digits", "individual_digits": true}, byte_level(true)]),
-            Self::Letters { digits } => {
-                format!(r"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACE}")
-            }
-            Self::LettersAndMarks => {
-                format!(r"{CONTRACTION}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACE}")
-            }
-            Self::Cased { digits, keeps_contractions } => {
-                let end = if keeps_contractions { format!("{CONTRACTION}?") } else { String::new() };
-                let words = format!("{LEAD}{UPPER}*{LOWER}+{end}|{LEAD}{UPPER}+{LOWER}*{end}");
-                format!(r"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACE}")
-            }
-        };
-        let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-        json!([split, byte_level(false)])
+    const fn with_start(self) -> Self {
+        Self { adds_start: true, ..self }
     }
 }
+
+const fn plain(words: Words<'static>) -> ByteLevel<'static> {
+    ByteLevel { words, prefers_whole_words: false, composes_accents: false }
+}
+
+const fn tekken(number: &'static str) -> ByteLevel<'static> {
+    ByteLevel::like_tiktoken(Words::Cased { number, keeps_contractions: false })
+}
+
+const KIMI: &str = "kimi-k2";
+const GPT4: Words = Words::Letters { digits: 3 };
+const GPT4O: Words = Words::Cased { number: r"\p{N}{1,3}", keeps_contractions: true };
+
+const STYLES: [Style; 13] = [
+    Style::new(&["gpt-2", "granite-docling"], plain(Words::Gpt2)),
+    Style::new(&["smollm", "refact", "starcoder"], plain(Words::Gpt2WithDigits)),
+    Style::new(&["llama-bpe", "llama3", "llama-v3", "lfm2"], ByteLevel::like_tiktoken(GPT4)).with_start(),
+    Style::new(&["glm4", "glm5"], ByteLevel::like_tiktoken(GPT4)),
+    Style::new(&["dbrx", "smaug-bpe"], plain(GPT4)),
+    Style::new(&["qwen2", "deepseek-r1-qwen"], ByteLevel::QWEN2),
+    Style::new(&["qwen35"], ByteLevel::QWEN3_5),
+    Style::new(&["tekken", "pixtral"], tekken(r"\p{N}")).with_start(),
+    // These numbers are cut into threes from their end.
+    Style::new(&["tekken-num3"], tekken(r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))")).with_start(),
+    Style::new(&["gpt-4o", "llama4"], ByteLevel::like_tiktoken(GPT4O)),
+    Style::new(&["minimax-m2"], ByteLevel { composes_accents: true, ..plain(GPT4O) }),
+    Style::new(&["deepseek-v3", "joyai-llm"], plain(Words::DeepSeek)),
+    Style::new(&[KIMI], ByteLevel::like_tiktoken(Words::Kimi)),
+];
 
 fn style_name(keys: Keys<'_>) -> &str {
     let architecture = keys.0.get("general.architecture").and_then(Value::as_str).unwrap_or_default();
@@ -128,20 +74,12 @@ pub(super) fn tokenizer(keys: Keys, vocabulary: &Vocabulary) -> Result<Value, Ke
     if keys.get(PREPEND_SCHEME).is_some_and(|scheme| scheme != "never") {
         return Err(keys.unsupported(PREPEND_SCHEME, "no space before a byte-level text"));
     }
-    const MERGES: &str = "a list of pairs of tokens that make a token";
-    let merges = keys.list("merges", MERGES, |merge| merge.as_str()?.split_once(' '))?;
-    let is_token = |text: &str| vocabulary.ids.contains_key(text);
-    if !merges.iter().all(|&(left, right)| is_token(left) && is_token(right) && is_token(&[left, right].concat())) {
-        return Err(invalid("merges", MERGES));
-    }
-    let mut tokenizer = json!({
-        "added_tokens": vocabulary.added_tokens(|_| false),
-        "normalizer": keys.flag("normalizer.nfc", style.composes_accents)?.then(|| json!({"type": "NFC"})),
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": style.words.pre_tokenizers()},
-        "post_processor": vocabulary.post_processor(style.adds_start)?,
-        "decoder": byte_level(false),
-        "model": {"type": "BPE", "ignore_merges": style.prefers_whole_words, "merges": merges},
-    });
+    // Kimi's ids are the ranks of its tiktoken file, and its GGUF files may have no merges.
+    let merges = if name == KIMI { vocabulary.merges_by(|a, b| a.cmp(&b))? } else { vocabulary.listed_merges()? };
+    let composes_accents = keys.flag("normalizer.nfc", style.tokenizer.composes_accents)?;
+    let mut tokenizer = ByteLevel { composes_accents, ..style.tokenizer }.to_json(&merges);
+    tokenizer["added_tokens"] = vocabulary.added_tokens(|_| false);
+    tokenizer["post_processor"] = vocabulary.post_processor(style.adds_start)?;
     tokenizer["model"]["vocab"] = vocabulary.to_json().into();
     Ok(tokenizer)
 }

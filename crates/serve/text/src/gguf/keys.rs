@@ -26,6 +26,10 @@ impl<'a> Keys<'a> {
         self.0.get(&format!("{PREFIX}{key}"))
     }
 
+    pub fn is_gemma4(self) -> bool {
+        ["model", "pre"].iter().any(|key| self.get(key).is_some_and(|name| name == "gemma4"))
+    }
+
     pub fn unsupported(self, key: &str, supported: impl Into<String>) -> KeyError {
         let value = self.get(key).map_or_else(|| "missing".into(), Value::to_string);
         KeyError::Unsupported { key: key.into(), value, supported: supported.into() }

@@ -12,8 +12,8 @@ use keys::{Keys, PREFIX, PREPEND_SCHEME};
 use serde_json::{Map, Value, json};
 use vocabulary::{Role, Vocabulary};
 
-/// The keys that are understood, besides the ids of special tokens. The last three do not affect a text's ids.
-const KNOWN_KEYS: [&str; 14] = [
+/// The keys that are understood, besides the ids of special tokens. The last four do not affect a text's ids.
+const KNOWN_KEYS: [&str; 15] = [
     "model",
     "pre",
     "tokens",
@@ -28,9 +28,10 @@ const KNOWN_KEYS: [&str; 14] = [
     "token_type_count",
     "add_sep_token",
     "clean_spaces",
+    "suppress_tokens",
 ];
 /// A GGUF file may keep only one of a model's end tokens, so these count too. `Dialect` adds the end of a turn later.
-const OTHER_ENDS: [&str; 3] = ["<|endoftext|>", "<|end_of_text|>", "<|eom_id|>"];
+const OTHER_ENDS: [&str; 4] = ["<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<eos>"];
 const SPECIAL_TOKENS: [(&str, &str); 4] =
     [("bos", "bos_token"), ("eos", "eos_token"), ("unknown", "unk_token"), ("padding", "pad_token")];
 const SAMPLING: [(&str, &str); 5] = [
@@ -52,12 +53,16 @@ impl TextFiles {
     pub fn new(keys: &Map<String, Value>) -> Result<Self, KeyError> {
         let keys = Keys(keys);
         let tokenizer = match keys.get("model").and_then(Value::as_str) {
+            Some("gpt2" | "gemma4") if keys.is_gemma4() => sentencepiece::tokenizer,
             Some("gpt2") => byte_level::tokenizer,
             Some("llama") => sentencepiece::tokenizer,
-            _ => return Err(keys.unsupported("model", "the tokenizer gpt2 or llama")),
+            _ => return Err(keys.unsupported("model", "the tokenizer gpt2, llama or gemma4")),
         };
         refuse_unknown_keys(keys)?;
-        let vocabulary = Vocabulary::read(keys)?;
+        let mut vocabulary = Vocabulary::read(keys)?;
+        if keys.is_gemma4() {
+            vocabulary.restore_gemma4_markers();
+        }
         Ok(Self {
             tokenizer: tokenizer(keys, &vocabulary)?.to_string(),
             tokenizer_config: tokenizer_config(keys, &vocabulary),

@@ -1,32 +1,26 @@
-//! Rebuilds a SentencePiece BPE tokenizer from GGUF keys, which hold no merges, only a score for each token.
+//! Rebuilds a SentencePiece BPE tokenizer from GGUF keys, which hold a score for each token and no merges.
+//! Only Gemma 4's list the merges instead.
 
 use serde_json::{Value, json};
 
 use super::keys::{KeyError, Keys, PREPEND_SCHEME, invalid};
-use super::vocabulary::{Role, Vocabulary};
+use super::vocabulary::Vocabulary;
 
-/// Trying every cut of every token may handle this many bytes, which is many times what the largest vocabularies need.
-const MAX_CUT_BYTES: usize = 1 << 28;
 /// No key says that Phi-3's markers swallow the newline after them, so its vocabulary is recognised by this token.
 const PHI3_TOKEN: &str = "<|placeholder1|>";
 const PHI3_KEEPS_SPACE: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
 /// Derives the merges: every pair of tokens that spells a learned token, with those of the highest score first.
 fn merges<'a>(keys: Keys, vocabulary: &Vocabulary<'a>) -> Result<Vec<(&'a str, &'a str)>, KeyError> {
+    if keys.is_gemma4() {
+        return vocabulary.listed_merges();
+    }
     const SCORES: &str = "a number for each token";
     let scores = keys.list("scores", SCORES, Value::as_f64)?;
     if scores.len() != vocabulary.tokens.len() {
         return Err(invalid("scores", SCORES));
     }
-    let mut learned = Vec::from_iter(vocabulary.entries().filter(|&(id, _)| vocabulary.roles[id] == Role::Learned));
-    if learned.iter().map(|(_, token)| token.len().saturating_pow(2)).fold(0, usize::saturating_add) > MAX_CUT_BYTES {
-        return Err(invalid("tokens", "a list of short strings"));
-    }
-    // Ties stay in the order of the ids, which is that of learning.
-    learned.sort_by(|a, b| (scores[b.0] + 0.0).total_cmp(&(scores[a.0] + 0.0)));
-    let cuts = |(_, token): (usize, &'a str)| token.char_indices().skip(1).map(move |(cut, _)| token.split_at(cut));
-    let is_token = |text| vocabulary.ids.contains_key(text);
-    Ok(learned.into_iter().flat_map(cuts).filter(|&(left, right)| is_token(left) && is_token(right)).collect())
+    vocabulary.merges_by(|a, b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)))
 }
 
 /// Where the tokenizer adds a space that the text does not have.
@@ -47,11 +41,11 @@ fn space_prefix(keys: Keys<'_>) -> Result<SpacePrefix<'_>, KeyError> {
         Some(_) => return Err(keys.unsupported(PREPEND_SCHEME, "the scheme first, always or never")),
     };
     // This key overrides the scheme, as `add_prefix_space` does in Transformers.
-    Ok(if keys.flag("add_space_prefix", true)? { prefix } else { SpacePrefix::None })
+    Ok(if keys.flag("add_space_prefix", !keys.is_gemma4())? { prefix } else { SpacePrefix::None })
 }
 
 pub(super) fn tokenizer(keys: Keys, vocabulary: &Vocabulary) -> Result<Value, KeyError> {
-    if keys.get("pre").is_some_and(|name| name != "default") {
+    if !keys.is_gemma4() && keys.get("pre").is_some_and(|name| name != "default") {
         return Err(keys.unsupported("pre", "the pre-tokenizer default for SentencePiece"));
     }
     let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});

@@ -1,10 +1,12 @@
 //! Reads a GGUF file's tokens and their types, and writes the parts of a `tokenizer.json` that list them.
 
+use std::cmp::Ordering;
 use std::collections::HashMap;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::keys::{KeyError, Keys, invalid};
+use crate::bpe;
 
 /// This limit is far above any real vocabulary. The automaton that finds added tokens takes many times their size.
 const MAX_ADDED_BYTES: usize = 1 << 20;
@@ -70,26 +72,44 @@ impl<'a> Vocabulary<'a> {
 
     pub fn added_tokens(&self, strips_space_after: impl Fn(&str) -> bool) -> Value {
         let added = |(id, token)| {
-            json!({
-                "id": id, "content": token, "special": self.roles[id] == Role::Special, "normalized": false,
-                "single_word": false, "lstrip": false, "rstrip": strips_space_after(token),
-            })
+            let mut added = bpe::added_token(id, token, self.roles[id] == Role::Special);
+            added["rstrip"] = strips_space_after(token).into();
+            added
         };
         self.added().map(added).collect()
     }
 
     /// Returns the post-processor that puts the start and end tokens around a text.
     pub fn post_processor(&self, adds_start_by_default: bool) -> Result<Value, KeyError> {
-        let mut single = vec![json!({"Sequence": {"id": "A", "type_id": 0}})];
-        let mut special_tokens = json!({});
-        for (role, default, place) in [("eos", false, 1), ("bos", adds_start_by_default, 0)] {
-            if self.keys.flag(&format!("add_{role}_token"), default)? {
-                let (id, token) =
-                    self.named(role).ok_or_else(|| invalid(&format!("{role}_token_id"), "a token's id"))?;
-                single.insert(place, json!({"SpecialToken": {"id": role, "type_id": 0}}));
-                special_tokens[role] = json!({"id": role, "ids": [id], "tokens": [token]});
+        let around = |role: &str, default| match self.keys.flag(&format!("add_{role}_token"), default)? {
+            true => self.named(role).map(Some).ok_or_else(|| invalid(&format!("{role}_token_id"), "a token's id")),
+            false => Ok(None),
+        };
+        Ok(bpe::post_processor(around("bos", adds_start_by_default)?, around("eos", false)?))
+    }
+
+    pub fn listed_merges(&self) -> Result<Vec<(&'a str, &'a str)>, KeyError> {
+        const MERGES: &str = "a list of pairs of tokens that make a token";
+        let merges = self.keys.list("merges", MERGES, |merge| merge.as_str()?.split_once(' '))?;
+        let are_valid = bpe::are_merges(&merges, |token| self.ids.contains_key(token));
+        if are_valid { Ok(merges) } else { Err(invalid("merges", MERGES)) }
+    }
+
+    /// Derives the merges from an order of the ids, best first. Ties stay in the order of the ids, that of learning.
+    pub fn merges_by(&self, order: impl Fn(usize, usize) -> Ordering) -> Result<Vec<(&'a str, &'a str)>, KeyError> {
+        let mut learned = Vec::from_iter(self.entries().filter(|&(id, _)| self.roles[id] == Role::Learned));
+        learned.sort_by(|a, b| order(a.0, b.0));
+        let learned = Vec::from_iter(learned.into_iter().map(|(_, token)| token));
+        let merges = bpe::merges_of(&learned, |token| self.ids.contains_key(token));
+        merges.ok_or_else(|| invalid("tokens", "a list of short strings"))
+    }
+
+    /// Makes Gemma 4's markers special again. The converter makes them plain, so that llama.cpp prints them.
+    pub fn restore_gemma4_markers(&mut self) {
+        for (role, token) in self.roles.iter_mut().zip(&self.tokens) {
+            if *role == Role::Added && (token.starts_with("<|") || token.ends_with("|>")) {
+                *role = Role::Special;
             }
         }
-        Ok(json!({"type": "TemplateProcessing", "single": single, "pair": [], "special_tokens": special_tokens}))
     }
 }

@@ -158,7 +158,11 @@ impl<'a> Spelling<'a> {
 
     fn bytes(&self, token: String) -> tokenizers::Result<Vec<u8>> {
         if self.is_byte_level {
-            return Ok(token.chars().map(byte_level_byte).collect::<Option<_>>().unwrap_or_else(|| token.into_bytes()));
+            return Ok(token
+                .chars()
+                .map(crate::bpe::byte_of)
+                .collect::<Option<_>>()
+                .unwrap_or_else(|| token.into_bytes()));
         }
         let digits = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')).filter(|_| self.has_byte_tokens);
         if let Some(byte) = digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
@@ -167,14 +171,5 @@ impl<'a> Spelling<'a> {
         // The token is decoded after an "a", because decoders treat the first token of a text differently.
         let text = self.decode(vec!["a".into(), token])?;
         Ok(text.strip_prefix('a').unwrap_or(&text).into())
-    }
-}
-
-/// Byte-level vocabularies write printable Latin-1 as itself, and the 68 other bytes, in order, from U+0100 on.
-fn byte_level_byte(character: char) -> Option<u8> {
-    let is_printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF);
-    match u8::try_from(character) {
-        Ok(byte) => Some(byte).filter(is_printable),
-        Err(_) => (0..=u8::MAX).filter(|byte| !is_printable(byte)).nth(character as usize - 0x100),
     }
 }

@@ -100,6 +100,48 @@ fn qwen3_5_keeps_a_combining_mark_in_its_word() {
     }
 }
 
+/// Each word is a token, and so is each pair of characters, so that a wrong cut gives other tokens.
+#[test]
+fn each_pre_tokenizer_cuts_a_text_into_its_words() {
+    for (style, words) in [
+        ("deepseek-v3", &["aB", "123", "4", ".a", "'s"][..]),
+        ("glm4", &["aB", "'s", "123", "4"]),
+        ("kimi-k2", &["a", "B's", "123", "4", "."]),
+        ("minimax-m2", &["a", "B's", "123", "4"]),
+        ("tekken-num3", &["a", "B", "'s", "1", "234"]),
+    ] {
+        let text = words.concat();
+        let spans = (1..=text.len()).flat_map(|len| (0..=text.len() - len).map(move |start| start..start + len));
+        let tokens = Vec::from_iter(spans.map(|span| &text[span]));
+        let cuts = tokens.iter().flat_map(|token| (1..token.len()).map(|cut| token.split_at(cut)));
+        let keys = json!({
+            "tokenizer.ggml.model": "gpt2",
+            "tokenizer.ggml.pre": style,
+            "tokenizer.ggml.tokens": tokens,
+            "tokenizer.ggml.token_type": vec![1; tokens.len()],
+            "tokenizer.ggml.merges": Vec::from_iter(cuts.map(|(left, right)| format!("{left} {right}"))),
+            "tokenizer.ggml.add_bos_token": false,
+        });
+        let tokenizer = Tokenizer::from_json(&TextFiles::new(keys.as_object().unwrap()).unwrap().tokenizer).unwrap();
+        let ids = tokenizer.encode(&text, true).unwrap();
+        assert_eq!(Vec::from_iter(ids.iter().map(|&id| tokens[id as usize])), words, "{style}");
+    }
+}
+
+#[test]
+fn gemma4_follows_its_merges_and_keeps_its_markers_special() {
+    let keys = json!({
+        "tokenizer.ggml.model": "gemma4",
+        "tokenizer.ggml.tokens": ["<bos>", "<|\"|>", "<0x0A>", "▁", "a", "b", "▁a", "ab"],
+        "tokenizer.ggml.token_type": [3, 4, 6, 1, 1, 1, 1, 1],
+        "tokenizer.ggml.merges": ["a b", "▁ a"],
+        "tokenizer.ggml.bos_token_id": 0,
+    });
+    let tokenizer = Tokenizer::from_json(&TextFiles::new(keys.as_object().unwrap()).unwrap().tokenizer).unwrap();
+    assert_eq!(tokenizer.encode("a ab a\n<|\"|>", true).unwrap(), [0, 4, 3, 7, 6, 2, 1]);
+    assert!(tokenizer.is_special(1));
+}
+
 #[test]
 fn a_key_that_would_change_the_ids_is_refused_by_name() {
     for (key, value) in [
@@ -108,7 +150,6 @@ fn a_key_that_would_change_the_ids_is_refused_by_name() {
         ("remove_extra_whitespaces", json!(true)),
         ("metaspace.prepend_scheme", json!("last")),
         ("normalizer.lowercase", json!(true)),
-        ("suppress_tokens", json!([3])),
     ] {
         let (mut keys, key) = (sentencepiece_keys(), format!("tokenizer.ggml.{key}"));
         keys[&key] = value;

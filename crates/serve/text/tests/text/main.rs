@@ -2,6 +2,7 @@
 
 mod control_tokens;
 mod conversations;
+mod converted;
 mod fitting;
 mod gguf;
 mod grammars;
