@@ -1,11 +1,12 @@
 //! The two kinds of cache in the GPU's memory: paged blocks of keys and values, and slots of states in `f32`.
 //!
 //! Any block can serve any block table, so each table has its own layout of the same bytes: its caches in order, each
-//! with its KV heads in order, and each of those with its *slabs* of 16 positions. `kernels/attention.cuh` has the
+//! with its KV heads in order, and each of those with its *slabs* of 16 positions. `kernels/cache.cuh` has the
 //! layout of a slab.
 
 use std::io;
 
+use bytemuck::{Pod, Zeroable};
 use flowrig_device::{CacheSettings, CacheSize};
 use flowrig_program::{PagedCache, PagedCacheId, Program};
 use flowrig_quant::{CacheFormat, FloatFormat};
@@ -15,9 +16,20 @@ use crate::driver::{Address, Buffer};
 use crate::stream::Stream;
 
 /// The number of positions in a slab.
-pub(crate) const SLAB: usize = 16;
+const SLAB: usize = 16;
+
+/// One paged cache, as kernels take it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct PagedView {
+    /// The cache starts here in the first block.
+    first_block: Address,
+    block_bytes: u32,
+    block_slabs: u32,
+}
 
 pub(crate) struct Caches {
+    pub format: CacheFormat,
     pub size: CacheSize,
     pub block_size: usize,
     blocks: Buffer,
@@ -49,9 +61,14 @@ impl Caches {
         };
         let offsets = program.paged_caches.iter().map(place).collect();
         let size = settings.divide(program, table_bytes.into_iter().max().unwrap_or(0));
+        if u32::try_from(size.block_bytes).is_err() {
+            let message = format!("blocks of {block_size} positions take 4 GiB or more, which the CUDA device refuses");
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+        }
         Ok(Self {
             blocks: Buffer::zeroed(&stream.context, size.blocks * size.block_bytes)?,
             states: Buffer::zeroed(&stream.context, size.states * size.state_bytes)?,
+            format,
             size,
             block_size,
             offsets,
@@ -70,9 +87,12 @@ impl Caches {
         (pool.address + (index * bytes) as Address, bytes)
     }
 
-    /// Returns where a paged cache starts in the first block. Blocks are `size.block_bytes` apart.
-    pub fn paged(&self, cache: PagedCacheId) -> Address {
-        self.blocks.address + self.offsets[cache] as Address
+    pub fn paged(&self, cache: PagedCacheId) -> PagedView {
+        PagedView {
+            first_block: self.blocks.address + self.offsets[cache] as Address,
+            block_bytes: self.size.block_bytes as u32,
+            block_slabs: (self.block_size / SLAB) as u32,
+        }
     }
 
     /// Returns the address of the first state slot. Slots are `size.state_bytes` apart.

@@ -9,7 +9,7 @@ use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, 
 use flowrig_program::{Attend, BufferId, LinearId, Operation, Program, Scan, Section};
 use flowrig_step::{CacheEntry, Query};
 
-use crate::attention::{Attention, AttentionPlan, Output};
+use crate::attention::{Attention, AttentionPlan, Indexers, Output};
 use crate::cache::Caches;
 use crate::convolution::{Convolutions, StatePlan};
 use crate::driver::Address;
@@ -17,7 +17,7 @@ use crate::experts::Router;
 use crate::fusion;
 use crate::gpu::Gpu;
 use crate::kernel::KernelText;
-use crate::linear::{Embeddings, Products, Tile};
+use crate::linear::{Embeddings, HeadProducts, Products, Tile};
 use crate::model::{Model, buffer_shapes};
 use crate::norms::{NormShape, Normalisations};
 use crate::requirements::{cache_settings, head_rows};
@@ -33,7 +33,9 @@ pub struct CudaExecutable {
     model: Model,
     embeddings: Embeddings,
     products: Products,
+    head_products: HeadProducts,
     attention: Attention,
+    indexers: Indexers,
     convolutions: Convolutions,
     scans: Scans,
     gating: Gates,
@@ -72,7 +74,9 @@ impl CudaExecutable {
             Model::load(&stream, Arc::clone(&program), &buffer_shapes(&program, step_tokens, head_rows), parameters)?;
         let mut embeddings = Embeddings::default();
         let mut products = Products::new(&stream, &program, step_tokens)?;
+        let head_products = HeadProducts::new(&mut stream, &model)?;
         let attention = Attention::new(&mut stream, &program, settings)?;
+        let indexers = Indexers::new(&mut stream, &program, settings)?;
         let mut convolutions = Convolutions::default();
         let scans = Scans::new(&mut stream, &program, step_tokens)?;
         let mut gating = Gates::default();
@@ -105,7 +109,9 @@ impl CudaExecutable {
             model,
             embeddings,
             products,
+            head_products,
             attention,
+            indexers,
             convolutions,
             scans,
             gating,
@@ -181,6 +187,8 @@ impl CudaExecutable {
                 let output = operand.map_or(Output::Matrix(&model.buffers[attend.output]), Output::Operand);
                 self.attention.attend(stream, model, &self.caches, attend, &mut prepared.attention, output);
             }
+            Operation::Index(index) => self.indexers.run(stream, model, &self.caches, index, &mut prepared.attention),
+            Operation::ProjectHeads(project) => self.head_products.run(stream, model, project, rows, operand),
             Operation::Experts(experts) => self.router.mix(stream, model, products, experts, rows),
             Operation::Normalise(normalise) => self.normalisations.run(stream, model, normalise, rows),
             Operation::SumSquares(squares) => self.normalisations.sum_squares(stream, model, squares, rows),
@@ -197,7 +205,6 @@ impl CudaExecutable {
             &Operation::Select { input, output } => {
                 self.selection.run(stream, &model.buffers[input], prepared.selected, &model.buffers[output], rows);
             }
-            Operation::Index(_) | Operation::ProjectHeads(_) => unimplemented!("sparse and latent attention"),
             Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
         }
     }

@@ -21,6 +21,7 @@ fn can_pass(model: &Model, first: &Operation, second: &Operation) -> bool {
         Operation::Scan(scan @ Scan { rule: Rule::Delta { .. }, .. }) if scan.value_head_size.is_multiple_of(4) => {
             scan.output
         }
+        Operation::ProjectHeads(project) => project.output,
         Operation::Gate(gate) => gate.values,
         Operation::Project(Project { linear, output, store: Store::Overwrite, .. }) if opens_network(linear) => output,
         _ => return false,

@@ -33,6 +33,10 @@ impl Matrix {
         self.buffer.address + Self::bytes(row, self.columns) as Address
     }
 
+    pub fn at(&self, row: usize, column: usize) -> Address {
+        self.row(row) + (column * size_of::<f32>()) as Address
+    }
+
     pub fn read(&self, stream: &mut Stream, rows: Range<usize>) -> io::Result<Vec<f32>> {
         let padded = stream.read(self.row(rows.start), rows.len() * self.stride())?;
         Ok(padded.chunks(self.stride()).flat_map(|row| &row[..self.columns]).copied().collect())

@@ -8,6 +8,7 @@ use flowrig_program::Program;
 use flowrig_quant::WeightFormat;
 use flowrig_weights::Weights;
 
+use crate::attention::{Attention, Indexers};
 use crate::linear::{Packing, Products};
 use crate::matrix::Matrix;
 use crate::model::buffer_shapes;
@@ -17,7 +18,8 @@ use crate::stream::Stream;
 const LOGITS_BYTES: usize = 512 << 20;
 /// This much stays free for what is allocated while a model runs: graphs, and the tables of steps.
 const SPARE_BYTES: usize = 512 << 20;
-/// This allows for the scratch memory of attention, routing and sampling, and for the kernels' code.
+/// This allows for attention's saved states, for the scratch memory of routing and sampling,
+/// and for the kernels' code.
 const SCRATCH_BYTES: usize = 384 << 20;
 
 pub(crate) fn head_rows(program: &Program, step_tokens: usize) -> usize {
@@ -38,7 +40,8 @@ pub(crate) fn weight_bytes(weights: &Weights, wanted: Option<WeightFormat>) -> u
 pub(crate) fn working_bytes(program: &Program, step_tokens: usize) -> usize {
     let shapes = buffer_shapes(program, step_tokens, head_rows(program, step_tokens));
     let buffers: usize = shapes.into_iter().map(|[rows, columns]| Matrix::bytes(rows, columns)).sum();
-    buffers + Products::working_bytes(program, step_tokens) + SCRATCH_BYTES + SPARE_BYTES
+    let attention = Attention::working_bytes(program, step_tokens) + Indexers::working_bytes(program, step_tokens);
+    buffers + attention + Products::working_bytes(program, step_tokens) + SCRATCH_BYTES + SPARE_BYTES
 }
 
 /// Limits the caches to what is left of the GPU's share, given how much memory was free before the model was loaded. A

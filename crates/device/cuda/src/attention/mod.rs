@@ -4,8 +4,14 @@
 //! and for shared prefixes, and `attention_decode` for short spans. If all spans are single tokens, the decode kernel
 //! also does the storing, and is the only one. All share the arithmetic in `kernels/attention_softmax.cuh`, so a
 //! position gets the same bits in any of them.
+//!
+//! Latent attention, sparse attention and the widest heads have a *gathered* cache. For that, `attention_gather`
+//! attends for all spans, and `attention_fold` joins the splits of long contexts.
 
 mod arguments;
+mod gathered;
+mod index;
+mod layout;
 mod partitions;
 mod plan;
 mod prefixes;
@@ -13,29 +19,30 @@ mod schedule;
 mod shape;
 mod task;
 
-use std::f32::consts::LOG2_E;
 use std::io;
 
-use bytemuck::Zeroable;
 use flowrig_device::Settings;
-use flowrig_program::{Attend, Operation, Program};
+use flowrig_program::{Attend, Operation, Program, Selection};
 use flowrig_quant::CacheFormat;
 
 use self::arguments::Arguments;
+pub(crate) use self::index::Indexers;
+use self::layout::CTA_HEADS;
 use self::partitions::Partitions;
 pub(crate) use self::plan::AttentionPlan;
 use self::schedule::{Layer, Work};
-use self::shape::{CTA_HEADS, Shape, ShapeKernels};
-use crate::cache::{Caches, SLAB, stored_format};
-use crate::driver::{Address, Buffer};
+use self::shape::{Shape, ShapeKernels};
+use crate::cache::{Caches, stored_format};
+use crate::driver::Buffer;
 use crate::matrix::Matrix;
 use crate::model::Model;
 use crate::operand::Operand;
 use crate::stream::{Cost, Stream};
 
-/// There is room for so many saved states for each query of a full step, up to a limit for all heads together.
+/// There is room for so many saved states for each query of a full step, up to limits for all heads together.
 const STATES_PER_QUERY: usize = 64;
 const MAX_STATES: usize = 192 << 10;
+const MAX_STATE_BYTES: usize = 196 << 20;
 
 /// Where attention writes its result.
 pub(crate) enum Output<'a> {
@@ -46,8 +53,8 @@ pub(crate) enum Output<'a> {
 
 /// The kernels and the scratch memory of all of a program's attention.
 pub(crate) struct Attention {
-    format: CacheFormat,
-    kernels: Vec<(Shape, ShapeKernels)>,
+    /// Each operation of the program is here with its shape and its kernels.
+    kernels: Vec<(Attend, Shape, ShapeKernels)>,
     queries: Buffer,
     rotated_output: Buffer,
     states: Buffer,
@@ -56,36 +63,53 @@ pub(crate) struct Attention {
     is_written: Vec<bool>,
 }
 
+fn attends(program: &Program) -> impl Iterator<Item = &Attend> {
+    program.device_operations().filter_map(|own| if let Operation::Attend(attend) = own { Some(attend) } else { None })
+}
+
+/// Says whether a quantized cache's result can wait for its Hadamard transform in the operation's own output.
+fn unrotates_in_place(program: &Program, attend: &Attend, shape: &Shape) -> bool {
+    shape.layout.value_size == shape.layout.value_width()
+        && program.buffers[attend.output].columns == attend.heads * shape.layout.value_size
+}
+
+/// Returns the sizes of the rotated queries and of the rotated output.
+fn row_buffer_bytes(program: &Program, format: CacheFormat, step_tokens: usize) -> [usize; 2] {
+    attends(program).fold([0; 2], |[query_bytes, rotated_bytes], attend| {
+        let shape @ Shape { layout, .. } = Shape::of(program, attend, format);
+        let is_apart = layout.is_quantized() && !unrotates_in_place(program, attend, &shape);
+        let queries = step_tokens * attend.heads;
+        let rotated = if is_apart { queries * layout.value_width() * size_of::<f32>() } else { 0 };
+        [query_bytes.max(queries * layout.query_width() * size_of::<u16>()), rotated_bytes.max(rotated)]
+    })
+}
+
 impl Attention {
+    /// Returns the most memory that grows with the step, in any format of the cache.
+    pub fn working_bytes(program: &Program, step_tokens: usize) -> usize {
+        row_buffer_bytes(program, CacheFormat::Int8, step_tokens).iter().sum()
+    }
+
     pub fn new(stream: &mut Stream, program: &Program, settings: &Settings) -> io::Result<Self> {
         let format = stored_format(settings.cache.format);
-        let mut kernels: Vec<(Shape, ShapeKernels)> = Vec::new();
-        let mut query_bytes = 0;
-        let mut rotated_bytes = 0;
+        let mut kernels = Vec::new();
         let mut state_bytes = 0;
         let mut most_states = 0;
-        for operation in program.device_operations() {
-            let Operation::Attend(attend) = operation else { continue };
+        for attend in attends(program) {
             if [attend.score_scale].iter().chain(&attend.score_cap).any(|factor| !factor.is_normal() || *factor < 0.0) {
                 let message = "the CUDA device needs attention's scale and cap to be positive";
                 return Err(io::Error::new(io::ErrorKind::Unsupported, message));
             }
             let shape = Shape::of(program, attend, format);
-            if kernels.iter().all(|(other, _)| *other != shape) {
-                kernels.push((shape, shape.declare(stream)?));
-            }
-            let queries = settings.max_step_tokens * attend.heads;
-            let states = MAX_STATES.min(queries * STATES_PER_QUERY);
-            query_bytes = query_bytes.max(queries * shape.key_width() * size_of::<u16>());
-            if shape.is_quantized() {
-                rotated_bytes = rotated_bytes.max(queries * shape.value_width() * size_of::<f32>());
-            }
+            kernels.push((*attend, shape, shape.declare(stream)?));
+            let states = settings.max_step_tokens * attend.heads * STATES_PER_QUERY;
+            let states = states.min(MAX_STATES).min(MAX_STATE_BYTES / shape.state_bytes());
             state_bytes = state_bytes.max(states * shape.state_bytes());
             most_states = most_states.max(states);
         }
+        let [query_bytes, rotated_bytes] = row_buffer_bytes(program, format, settings.max_step_tokens);
         let context = &stream.context;
         Ok(Self {
-            format,
             kernels,
             queries: Buffer::zeroed(context, query_bytes)?,
             rotated_output: Buffer::zeroed(context, rotated_bytes)?,
@@ -113,53 +137,45 @@ impl Attention {
         let cache = &model.program.paged_caches[attend.cache];
         let kv_heads = cache.kv_heads;
         let plan = &mut plans[cache.table];
-        let shape = Shape::of(&model.program, attend, self.format);
-        let &(_, kernels) = self.kernels.iter().find(|(own, _)| *own == shape).expect("the program has the operation");
+        let &(_, shape, kernels) = self.kernels.iter().find(|(own, ..)| own == attend).expect("the program has it");
+        let layout = shape.layout;
         let window = attend.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
         let max_states = (self.states.bytes / shape.state_bytes()).min(self.counters.bytes / size_of::<u32>());
         let layer = Layer {
             kv_heads,
             group: shape.group,
             window,
+            is_gathered: layout.is_gathered,
+            selection: attend.selection.map(|selection| Selection { buffer: 0, ..selection }),
             resident_ctas: kernels.resident_ctas,
             passes: kernels.passes,
             max_states: max_states / kv_heads,
         };
         let schedule = plan.schedule(stream, layer);
-        let stores_rows = plan.rows_are_independent && schedule.prefill.ctas == 0 && !shape.is_quantized();
+        let only_decodes = !layout.is_gathered && schedule[0].ctas == 0;
+        let stores_rows = plan.rows_are_independent && only_decodes && !layout.is_quantized();
 
         let first_row = plan.rows.start;
         let rows = plan.rows.len();
-        let (rotations, norms) =
-            attend.plain(&model.program.paged_caches[attend.cache]).expect("the device has only plain attention");
-        let qkv = &model.buffers[attend.queries];
-        let rotations = rotations.map(|id| &model.buffers[id]);
-        let norms = norms.map(|norms| norms.map(|id| &model.norms[id]));
+        let rotated_output = if unrotates_in_place(&model.program, attend, &shape) {
+            model.buffers[attend.output].row(first_row)
+        } else {
+            self.rotated_output.address
+        };
         let mut arguments = Arguments {
-            qkv: qkv.row(first_row),
-            rotations: rotations.map(|matrix| matrix.row(first_row)),
-            gains: norms.map_or([0; 2], |norms| norms.map(|norm| norm.gains.address)),
-            sinks: attend.sinks.map_or(0, |id| model.vectors[id].address),
             cache: caches.paged(attend.cache),
-            block_bytes: caches.size.block_bytes as Address,
             places: plan.places,
             queries: self.queries.address,
             states: self.states.address,
             counters: self.counters.address,
-            rotated_output: self.rotated_output.address,
-            qkv_stride: qkv.stride() as u32,
-            rotation_stride: rotations[0].stride() as u32,
+            rotated_output,
             rows: rows as u32,
             kv_heads: kv_heads as u32,
-            block_slabs: (caches.block_size / SLAB) as u32,
             window: window as u32,
             longest_partition: Partitions::new(window).longest as u32,
-            epsilons: norms.map_or([0.0; 2], |norms| norms.map(|norm| norm.epsilon)),
-            cap_scale: attend.score_cap.map_or(0.0, |cap| 2.0 * LOG2_E * attend.score_scale / cap),
-            exponent_scale: LOG2_E * attend.score_cap.unwrap_or(attend.score_scale),
             stores_rows: stores_rows.into(),
             may_prefetch: (!std::mem::replace(&mut self.is_written[attend.cache], true) && stores_rows).into(),
-            ..Arguments::zeroed()
+            ..Arguments::of(model, attend, first_row)
         };
         match output {
             Output::Matrix(matrix) => {
@@ -170,19 +186,20 @@ impl Attention {
         }
 
         if !stores_rows {
-            let ctas = (rows * (attend.heads + kv_heads)).div_ceil(CTA_HEADS);
-            stream.launch(kernels.store, ctas, &arguments, Cost::moving(6 * rows * qkv.columns));
+            let stored_heads = attend.stored.map_or(0, |_| kv_heads);
+            let channels = attend.heads * layout.query_width() + stored_heads * (layout.key_size + layout.value_size);
+            let ctas = (rows * (attend.heads + stored_heads)).div_ceil(CTA_HEADS);
+            stream.launch(kernels.store, ctas, &arguments, Cost::moving(6 * rows * channels));
         }
-        for (kernel, work) in [(kernels.prefill, schedule.prefill), (kernels.decode, schedule.decode)] {
-            let Work { list, ctas, reads, scores } = work;
+        for (kernel, Work { list, ctas, reads, scores }) in kernels.attend.into_iter().zip(schedule) {
             let cost = Cost {
-                operations: 2 * scores * kv_heads * (shape.key_size + shape.value_size),
-                ..Cost::moving(reads * kv_heads * shape.position_bytes())
+                operations: 2 * scores * kv_heads * (attend.query_size(cache) + layout.value_size),
+                ..Cost::moving(reads * kv_heads * layout.position_bytes())
             };
             stream.launch(kernel, ctas, &Arguments { list, ..arguments }, cost);
         }
         if let Some(unrotate) = kernels.unrotate {
-            let cost = Cost::moving(8 * rows * attend.heads * shape.value_size);
+            let cost = Cost::moving(8 * rows * attend.heads * layout.value_size);
             stream.launch(unrotate, (rows * attend.heads).div_ceil(CTA_HEADS), &arguments, cost);
         }
     }

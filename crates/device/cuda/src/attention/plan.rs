@@ -4,10 +4,12 @@
 use std::ops::Range;
 
 use flowrig_device::Batch;
+use flowrig_program::Selection;
 use flowrig_step::Span;
 
+use super::index::Round;
 use super::prefixes::{SharedPrefix, shared_prefixes};
-use super::schedule::{Layer, Schedule};
+use super::schedule::{Layer, Schedule, schedule};
 use crate::cache::Caches;
 use crate::driver::Address;
 use crate::stream::Stream;
@@ -33,6 +35,8 @@ pub(crate) struct AttentionPlan {
     pub(super) prefixes: Vec<SharedPrefix>,
     /// A schedule is made on first use, for each kind of layer.
     schedules: Vec<(Layer, Schedule)>,
+    /// So are the table of rows and the rounds of each kind of indexer.
+    pub(super) indexings: Vec<(Selection, Address, Vec<Round>)>,
 }
 
 impl AttentionPlan {
@@ -69,6 +73,7 @@ impl AttentionPlan {
             places: stream.table(&places),
             prefixes: shared_prefixes(spans, table, block_size),
             schedules: Vec::new(),
+            indexings: Vec::new(),
         }
     }
 
@@ -76,7 +81,7 @@ impl AttentionPlan {
         if let Some(&(_, schedule)) = self.schedules.iter().find(|(own, _)| *own == layer) {
             return schedule;
         }
-        let schedule = Schedule::new(stream, self, layer);
+        let schedule = schedule(stream, self, layer);
         self.schedules.push((layer, schedule));
         schedule
     }

@@ -5,10 +5,12 @@
 
 use std::cmp::Reverse;
 
+use flowrig_program::Selection;
+
 use super::partitions::{Partitions, TILE};
 use super::plan::{AttentionPlan, Context};
 use super::prefixes::SharedPrefix;
-use super::shape::{DECODE_QUERIES, PREFILL_QUERIES};
+use super::shape::{DECODE_QUERIES, GATHER_QUERIES, PREFILL_QUERIES};
 use super::task::{NO_STATE, Task};
 use crate::driver::Address;
 use crate::stream::Stream;
@@ -22,6 +24,8 @@ const MAX_UNSPLIT_PREFILL_TILES: usize = 16;
 const SATURATING_PERCENT: usize = 60;
 /// The two further launches for shared prefixes take about as long as this many tiles.
 const PREFIX_OVERHEAD_TILES: usize = 6;
+/// A decode task that only folds takes so many queries, which gives each thread about one vector.
+const FOLDED_QUERIES: u32 = 4;
 
 /// All that a layer's schedule depends on, besides the batch.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,6 +33,8 @@ pub(super) struct Layer {
     pub kv_heads: usize,
     pub group: usize,
     pub window: usize,
+    pub is_gathered: bool,
+    pub selection: Option<Selection>,
     pub resident_ctas: usize,
     pub passes: usize,
     /// So many states can be saved for each KV head.
@@ -46,17 +52,14 @@ pub(super) struct Work {
     pub scores: usize,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Schedule {
-    pub prefill: Work,
-    pub decode: Work,
-}
+/// The work of each of [`super::shape::ShapeKernels::attend`].
+pub(super) type Schedule = [Work; 2];
 
 /// The tasks of one kernel, while they are listed.
 #[derive(Default)]
-struct TaskList {
-    tasks: Vec<Task>,
-    work: Work,
+pub(super) struct TaskList {
+    pub tasks: Vec<Task>,
+    pub work: Work,
 }
 
 impl TaskList {
@@ -64,49 +67,47 @@ impl TaskList {
         self.tasks.iter().map(Task::tiles).sum()
     }
 
-    fn upload(mut self, stream: &mut Stream, ctas: usize) -> Work {
+    pub fn upload(mut self, stream: &mut Stream, ctas: usize) -> Work {
         // The longest tasks come first, so that short ones fill the gaps at the end.
         self.tasks.sort_by_cached_key(|task| Reverse(task.tiles()));
-        let tasks = stream.list(&self.tasks);
-        Work { list: stream.table(&[tasks, self.tasks.len() as u64]), ctas, ..self.work }
+        Work { list: stream.tasks(&self.tasks), ctas, ..self.work }
     }
 }
 
-struct Scheduler<'a> {
-    plan: &'a AttentionPlan,
-    layer: Layer,
-    multiprocessors: usize,
+pub(super) struct Scheduler<'a> {
+    pub plan: &'a AttentionPlan,
+    pub layer: Layer,
+    pub multiprocessors: usize,
     prefill: TaskList,
-    decode: TaskList,
+    /// With a gathered cache, all tasks are here.
+    pub decode: TaskList,
     /// So many saved states are taken.
     states: usize,
 }
 
-impl Schedule {
-    pub fn new(stream: &mut Stream, plan: &AttentionPlan, layer: Layer) -> Self {
-        let multiprocessors = stream.gpu.properties.multiprocessors;
-        let prefill = TaskList::default();
-        let decode = TaskList::default();
-        let mut scheduler = Scheduler { plan, layer, multiprocessors, prefill, decode, states: 0 };
-        let resumptions = scheduler.share_prefixes(stream);
-        let shares = scheduler.states > 0;
-        plan.contexts.iter().zip(resumptions).for_each(|(context, resumed)| scheduler.add_span(context, resumed));
-        let folds = scheduler.split_prefills();
-        let prefill_pieces = scheduler.prefill.tasks.len() * layer.kv_heads * layer.passes;
-        let prefill_ctas = if shares { multiprocessors } else { prefill_pieces.min(multiprocessors) };
-        let decode_ctas = scheduler.decode_ctas().max(if folds.is_empty() { 0 } else { multiprocessors });
-        scheduler.split_decodes();
-        scheduler.decode.tasks.extend(folds);
-        Self {
-            prefill: scheduler.prefill.upload(stream, prefill_ctas),
-            decode: scheduler.decode.upload(stream, decode_ctas),
-        }
+pub(super) fn schedule(stream: &mut Stream, plan: &AttentionPlan, layer: Layer) -> Schedule {
+    let multiprocessors = stream.gpu.properties.multiprocessors;
+    let prefill = TaskList::default();
+    let decode = TaskList::default();
+    let mut scheduler = Scheduler { plan, layer, multiprocessors, prefill, decode, states: 0 };
+    if layer.is_gathered {
+        return scheduler.gather(stream);
     }
+    let resumptions = scheduler.share_prefixes(stream);
+    let shares = scheduler.states > 0;
+    plan.contexts.iter().zip(resumptions).for_each(|(context, resumed)| scheduler.add_span(context, resumed));
+    let folds = scheduler.split_prefills();
+    let prefill_pieces = scheduler.prefill.tasks.len() * layer.kv_heads * layer.passes;
+    let prefill_ctas = if shares { multiprocessors } else { prefill_pieces.min(multiprocessors) };
+    let decode_ctas = scheduler.decode_ctas().max(if folds.is_empty() { 0 } else { multiprocessors });
+    scheduler.split_decodes();
+    scheduler.decode.tasks.extend(folds);
+    [scheduler.prefill.upload(stream, prefill_ctas), scheduler.decode.upload(stream, decode_ctas)]
 }
 
 /// A span goes on from this position, and its queries from the saved states that start at this index.
 #[derive(Clone, Copy)]
-struct Resumption {
+pub(super) struct Resumption {
     position: usize,
     first_state: usize,
 }
@@ -159,14 +160,19 @@ impl Scheduler<'_> {
         resumptions
     }
 
-    fn add_span(&mut self, context: &Context, resumed: Option<Resumption>) {
+    pub fn add_span(&mut self, context: &Context, resumed: Option<Resumption>) {
         let Layer { group, window, .. } = self.layer;
         let Context { positions, first_block, .. } = context;
+        if positions.is_empty() {
+            return;
+        }
         let skipped = resumed.map_or(0, |resumed| resumed.position);
         let first_seen = |position: usize| (position + 1).saturating_sub(window).max(skipped);
-        assert!(positions.is_empty() || first_block * self.plan.block_size <= first_seen(positions.start));
+        assert!(first_block * self.plan.block_size <= first_seen(positions.start));
         let queries = self.queries_of(context);
-        let (list, most) = if queries > MAX_DECODE_SPAN_QUERIES {
+        let (list, most) = if self.layer.is_gathered {
+            (&mut self.decode, GATHER_QUERIES)
+        } else if queries > MAX_DECODE_SPAN_QUERIES {
             (&mut self.prefill, PREFILL_QUERIES)
         } else {
             (&mut self.decode, DECODE_QUERIES)
@@ -208,14 +214,14 @@ impl Scheduler<'_> {
         let is_long = |task: &mut Task| task.first_state == NO_STATE && task.tiles() > MAX_UNSPLIT_PREFILL_TILES;
         for task in Vec::from_iter(self.prefill.tasks.extract_if(.., is_long)) {
             let splits = self.split(task, share);
-            folds.extend(splits.iter().flat_map(|splits| splits[0].folds()));
+            folds.extend(splits.iter().flat_map(|splits| splits[0].folds(FOLDED_QUERIES)));
             self.prefill.tasks.extend(splits.unwrap_or_else(|| vec![task]));
         }
         folds
     }
 
     /// Splits each decode task that would still run when the others have ended.
-    fn split_decodes(&mut self) {
+    pub fn split_decodes(&mut self) {
         let kv_heads = self.layer.kv_heads;
         let pieces = kv_heads * self.decode.tasks.len();
         let busy_ctas = pieces.min(self.decode_ctas()).max(self.multiprocessors * SATURATING_PERCENT / 100);

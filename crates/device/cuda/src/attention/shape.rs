@@ -2,11 +2,11 @@
 
 use std::io;
 
-use flowrig_program::{Attend, PagedCache, Program};
-use flowrig_quant::cache::HEAD_MULTIPLE;
-use flowrig_quant::{CacheFormat, FloatFormat};
+use flowrig_program::{Attend, Program};
+use flowrig_quant::CacheFormat;
 
 use super::arguments::Arguments;
+use super::layout::{CTA_HEADS, HEAD_LANES, Layout};
 use super::partitions::TILE;
 use crate::gpu::Gpu;
 use crate::kernel::{Kernel, Source, Variant, source};
@@ -15,40 +15,39 @@ use crate::stream::Stream;
 /// Whether prefill uses Hopper's warpgroup products. They give the bits of `mma`, which decode uses.
 const PREFILLS_WITH_WARPGROUPS: bool = true;
 
-/// The most queries in a task of either kernel.
+/// The most queries in a task of each kernel.
 pub(super) const DECODE_QUERIES: usize = 16;
 pub(super) const PREFILL_QUERIES: usize = 128;
+pub(super) const GATHER_QUERIES: usize = 32;
 
-/// The kernels that work on single heads take so many in a CTA.
-pub(super) const CTA_HEADS: usize = 16;
-const HEAD_LANES: usize = 16;
-
-/// A lane holds a quarter of a key's width in registers, which sets this limit.
-const MAX_HEAD_SIZE: usize = 512;
+const PREFILL_THREADS: usize = 256;
+/// The registers of the gathering kernel set these limits.
+const MAX_QUERY_WIDTH: usize = 576;
+const MAX_VALUE_WIDTH: usize = 512;
 /// Each CTA takes so much shared memory beyond what it asks for.
 const RESERVED_SHARED_BYTES: usize = 1024;
 
 /// All that attention's kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Shape {
-    pub key_size: usize,
-    pub value_size: usize,
+    pub layout: Layout,
     /// The number of query heads that share a KV head.
     pub group: usize,
-    rotary_pairs: usize,
-    has_norms: bool,
     has_cap: bool,
-    pub format: CacheFormat,
+    rotary_pairs: usize,
+    /// This says whether the queries, the keys and the values have a norm.
+    has_norms: [bool; 3],
+    vector_len: usize,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct ShapeKernels {
     pub store: Kernel<Arguments>,
-    pub decode: Kernel<Arguments>,
-    pub prefill: Kernel<Arguments>,
+    /// These are the prefill and the decode kernel, or for a gathered cache those that gather and that fold.
+    pub attend: [Kernel<Arguments>; 2],
     /// Only a quantized cache has this.
     pub unrotate: Option<Kernel<Arguments>>,
-    /// So many CTAs of the decode kernel fit a multiprocessor.
+    /// So many CTAs of the kernel that decodes fit a multiprocessor.
     pub resident_ctas: usize,
     /// The prefill kernel goes through a context so many times, each for some channels of the values.
     pub passes: usize,
@@ -56,116 +55,128 @@ pub(super) struct ShapeKernels {
 
 impl Shape {
     pub fn of(program: &Program, attend: &Attend, format: CacheFormat) -> Self {
-        let PagedCache { kv_heads, key_head_size, value_head_size, .. } = program.paged_caches[attend.cache];
+        let layout = Layout { is_latent: attend.is_latent, ..Layout::of(program, attend.cache, format) };
+        let rotary_pairs = program.buffers[attend.rotations].columns / 2;
+        let Attend { query_norm, stored, .. } = *attend;
+        let norms = stored.map_or([query_norm, query_norm, None], |own| [query_norm, own.key_norm, own.value_norm]);
+        let [first_key, first_value] = stored.map_or([0; 2], |own| [own.first_key, own.first_value]);
         Self {
-            key_size: key_head_size,
-            value_size: value_head_size,
-            group: attend.heads / kv_heads,
-            rotary_pairs: program.buffers[attend.rotations].columns / 2,
-            has_norms: attend.query_norm.is_some(),
+            layout,
+            group: attend.heads / program.paged_caches[attend.cache].kv_heads,
             has_cap: attend.score_cap.is_some(),
-            format,
+            rotary_pairs,
+            has_norms: norms.map(|norm| norm.is_some()),
+            vector_len: layout.vector_len(&[rotary_pairs, first_key, first_value]),
         }
-    }
-
-    pub fn key_width(&self) -> usize {
-        self.key_size.next_multiple_of(HEAD_MULTIPLE)
-    }
-
-    pub fn value_width(&self) -> usize {
-        self.value_size.next_multiple_of(HEAD_MULTIPLE)
-    }
-
-    pub fn is_quantized(&self) -> bool {
-        !matches!(self.format, CacheFormat::Float(_))
     }
 
     /// Returns the size of the saved state of one query's softmax.
     pub fn state_bytes(&self) -> usize {
-        (self.value_width() + 4) * size_of::<f32>()
-    }
-
-    pub fn position_bytes(&self) -> usize {
-        self.format.head_bytes(self.key_size) + self.format.head_bytes(self.value_size)
-    }
-
-    /// Returns the size of `Stages` in `kernels/attention_copies.cuh`, for steps that have so many channels in 16 bits
-    /// and so many bytes for each position in the cache.
-    fn stage_bytes(&self, channels: usize, cached_bytes: usize, in_use: usize, ahead: usize) -> usize {
-        let wide_bytes = channels * size_of::<u16>();
-        let arriving_bytes = if self.is_quantized() { wide_bytes + ahead * cached_bytes } else { ahead * wide_bytes };
-        TILE * (in_use * wide_bytes + arriving_bytes)
+        (self.layout.value_width() + 4) * size_of::<f32>()
     }
 
     fn variant(&self, source: Source, threads: usize, shared_bytes: usize, own: &[(&'static str, usize)]) -> Variant {
-        let bits = match self.format {
-            CacheFormat::Float(_) => 16,
-            CacheFormat::Int8 => 8,
-            CacheFormat::Int4 => 4,
-        };
-        let common = [
-            ("KEY_SIZE", self.key_size),
-            ("VALUE_SIZE", self.value_size),
-            ("GROUP", self.group),
+        let common = [("GROUP", self.group), ("HAS_CAP", self.has_cap.into())];
+        Variant { source, constants: [&self.layout.constants()[..], &common, own].concat(), threads, shared_bytes }
+    }
+
+    /// Returns the constants of the kernels that prepare heads.
+    fn head_constants(&self) -> [(&'static str, usize); 5] {
+        let [query, key, value] = self.has_norms.map(usize::from);
+        [
             ("ROTARY_PAIRS", self.rotary_pairs),
-            ("HAS_NORMS", self.has_norms.into()),
-            ("HAS_CAP", self.has_cap.into()),
-            ("CACHE_BITS", bits),
-            ("IS_BF16", (self.format == FloatFormat::Bf16.into()).into()),
-        ];
-        Variant { source, constants: [&common, own].concat(), threads, shared_bytes }
+            ("VECTOR", self.vector_len),
+            ("HAS_QUERY_NORM", query),
+            ("HAS_KEY_NORM", key),
+            ("HAS_VALUE_NORM", value),
+        ]
     }
 
     /// Returns the decode kernel, and how many of its CTAs fit a multiprocessor. A CTA copies nothing between two
     /// tasks, so several with short pipelines are better than one with a long one.
     fn decode(&self, gpu: &Gpu) -> Option<(Variant, usize)> {
-        let widest = self.key_width().max(self.value_width());
-        let new_row = self.group.min(DECODE_QUERIES) * (self.key_width() + 8) + self.key_width() + self.value_width();
+        let layout = &self.layout;
+        let [key_width, value_width] = [layout.key_width(), layout.value_width()];
+        let widest = key_width.max(value_width);
+        let new_row = self.group.min(DECODE_QUERIES) * (key_width + 8) + key_width + value_width;
         let exchange_bytes = DECODE_QUERIES * TILE * size_of::<f32>() + new_row * size_of::<u16>() + 16;
         let most_resident = if widest <= 128 { 3 } else { 2 };
         let choices = [(3, 5), (3, 4), (2, 5), (2, 4), (2, 3), (2, 2), (1, 4), (1, 3), (1, 2), (1, 1)];
         choices.into_iter().find_map(|(resident, ahead)| {
-            let bytes = self.stage_bytes(widest, self.format.head_bytes(widest), 1, ahead) + exchange_bytes;
+            let stage_bytes = layout.stage_bytes(widest * size_of::<u16>(), layout.format.head_bytes(widest), 1, ahead);
+            let bytes = TILE * stage_bytes + exchange_bytes;
             let fits = resident * bytes + (resident - 1) * RESERVED_SHARED_BYTES <= gpu.properties.shared_bytes;
-            let constants = [("AHEAD", ahead), ("MOST_RESIDENT", most_resident)];
+            let constants =
+                [&self.head_constants()[..], &[("AHEAD", ahead), ("MOST_RESIDENT", most_resident)]].concat();
             let variant = || (self.variant(source!("attention_decode"), 128, bytes, &constants), resident);
             (fits && resident <= most_resident).then(variant)
         })
     }
 
-    /// Returns the prefill kernel with the fewest passes that fits, and their number.
-    fn prefill(&self, gpu: &Gpu) -> Option<(Variant, usize)> {
-        // A lane has a register for every four channels of a query, and one for each channel of a pass.
-        let widest_pass = 128 - self.key_width().saturating_sub(256) * 3 / 8;
-        let all_passes = self.value_width().div_ceil(widest_pass / 16 * 16)..=self.value_width() / 16;
-        all_passes.flat_map(|passes| [3, 2, 1].map(|ahead| (passes, ahead))).find_map(|(passes, ahead)| {
-            let width = self.value_width().div_ceil(passes).next_multiple_of(16);
-            let suits_warpgroups = self.key_width() <= 128 && width.is_multiple_of(32) && ahead > 1;
-            let uses_warpgroups = PREFILLS_WITH_WARPGROUPS && gpu.is_hopper && suits_warpgroups;
-            let in_use = if uses_warpgroups { 2 } else { usize::from(!self.is_quantized()) };
-            let bytes = self.stage_bytes(self.key_width() + width, self.position_bytes(), in_use, ahead);
-            let constants = [("AHEAD", ahead), ("PASS_WIDTH", width), ("USES_WARPGROUPS", uses_warpgroups.into())];
-            let variant = self.variant(source!("attention_prefill"), 256, bytes, &constants);
-            (bytes <= gpu.properties.shared_bytes).then(|| (variant, self.value_width().div_ceil(width)))
+    /// Returns the prefill kernel with passes of this `width` and so many steps `ahead`, if it fits.
+    fn prefill_with(&self, gpu: &Gpu, width: usize, ahead: usize) -> Option<Variant> {
+        let layout = &self.layout;
+        let suits_warpgroups = layout.key_width() <= 128 && width.is_multiple_of(32) && ahead > 1;
+        let uses_warpgroups = PREFILLS_WITH_WARPGROUPS && gpu.is_hopper && suits_warpgroups;
+        let in_use = if uses_warpgroups { 2 } else { usize::from(!layout.is_quantized()) };
+        let wide_bytes = (layout.key_width() + width) * size_of::<u16>();
+        let stage_bytes = TILE * layout.stage_bytes(wide_bytes, layout.position_bytes(), in_use, ahead);
+        // A lane has a register for every four channels of a query, and one for each channel of a pass. Where these
+        // leave too few, it parks some in shared memory, if need be in the place of the second step's values.
+        let is_crowded = layout.key_width() / 4 + width > 176;
+        let reused_bytes = if ahead == 1 && !layout.is_quantized() { TILE * width * size_of::<u16>() } else { 0 };
+        let choices: &[_] = if is_crowded { &[(48, 0), (32, 0), (16, 0), (16, reused_bytes)] } else { &[(0, 0)] };
+        choices.iter().find_map(|&(parked, saved_bytes)| {
+            let bytes = stage_bytes - saved_bytes + parked * PREFILL_THREADS * size_of::<f32>();
+            let constants = [
+                ("AHEAD", ahead),
+                ("PASS_WIDTH", width),
+                ("USES_WARPGROUPS", uses_warpgroups.into()),
+                ("PARKED", parked),
+            ];
+            let variant = || self.variant(source!("attention_prefill"), PREFILL_THREADS, bytes, &constants);
+            (bytes <= gpu.properties.shared_bytes).then(variant)
         })
     }
 
+    /// Returns the prefill kernel with the fewest passes that fits, and their number.
+    fn prefill(&self, gpu: &Gpu) -> Option<(Variant, usize)> {
+        let value_width = self.layout.value_width();
+        let all_passes = value_width.div_ceil(128)..=value_width / 16;
+        all_passes.flat_map(|passes| [3, 2, 1].map(|ahead| (passes, ahead))).find_map(|(passes, ahead)| {
+            let width = value_width.div_ceil(passes).next_multiple_of(16);
+            Some((self.prefill_with(gpu, width, ahead)?, value_width.div_ceil(width)))
+        })
+    }
+
+    fn gather(&self, gpu: &Gpu) -> Option<Variant> {
+        const ROWS: usize = TILE / 2;
+        // This is the size of the kernel's `Exchange`.
+        let query_bytes = (ROWS + 8) * (4 * size_of::<f32>() + size_of::<u16>()) + 5 * size_of::<f32>();
+        let (ahead, bytes) = self.layout.gathering(gpu, ROWS, GATHER_QUERIES * query_bytes)?;
+        let fits = self.layout.query_width() <= MAX_QUERY_WIDTH && self.layout.value_width() <= MAX_VALUE_WIDTH;
+        fits.then(|| self.variant(source!("attention_gather"), 256, bytes, &[("AHEAD", ahead)]))
+    }
+
     pub fn declare(&self, stream: &mut Stream) -> io::Result<ShapeKernels> {
-        let is_possible = self.key_size.max(self.value_size) <= MAX_HEAD_SIZE;
-        let variants = is_possible.then(|| self.decode(&stream.gpu).zip(self.prefill(&stream.gpu))).flatten();
-        let Some(((decode, resident_ctas), (prefill, passes))) = variants else {
-            let Self { key_size, value_size, format, .. } = self;
+        let gpu = &stream.gpu;
+        let variants = if self.layout.is_gathered {
+            self.gather(gpu).map(|gather| ((gather, 1), (self.variant(source!("attention_fold"), 128, 0, &[]), 1)))
+        } else {
+            self.prefill(gpu).zip(self.decode(gpu))
+        };
+        let Some(((first, passes), (second, resident_ctas))) = variants else {
+            let Layout { key_size, value_size, format, .. } = self.layout;
             let heads = format!("keys of {key_size} and values of {value_size} channels in {format}");
             let message = format!("attention over {heads} does not fit a multiprocessor of this GPU");
             return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         };
-        let per_head = |source| self.variant(source, CTA_HEADS * HEAD_LANES, 0, &[]);
+        let per_head = |source| self.variant(source, CTA_HEADS * HEAD_LANES, 0, &self.head_constants());
         let kernels = &mut stream.kernels;
         Ok(ShapeKernels {
             store: kernels.declare(per_head(source!("attention_store"))),
-            decode: kernels.declare(decode),
-            prefill: kernels.declare(prefill),
-            unrotate: self.is_quantized().then(|| kernels.declare(per_head(source!("attention_unrotate")))),
+            attend: [first, second].map(|variant| kernels.declare(variant)),
+            unrotate: self.layout.is_quantized().then(|| kernels.declare(per_head(source!("attention_unrotate")))),
             resident_ctas,
             passes,
         })

@@ -1,4 +1,4 @@
-//! The unit of work of the prefill kernel and the decode kernel, which `kernels/attention.cuh` mirrors.
+//! The unit of work of the kernels that attend, which `kernels/attention.cuh` mirrors.
 
 use std::ops::Range;
 
@@ -7,9 +7,6 @@ use bytemuck::{Pod, Zeroable};
 use super::partitions::{Partitions, TILE, tiles_in};
 use super::plan::Context;
 use crate::driver::Address;
-
-/// A task that only folds takes so many queries, which gives each thread about one vector.
-const FOLDED_QUERIES: u32 = 4;
 
 pub(super) const NO_STATE: i32 = -1;
 
@@ -84,11 +81,11 @@ impl Task {
         }))
     }
 
-    /// Returns the tasks that fold this split and its siblings.
-    pub fn folds(self) -> impl Iterator<Item = Self> {
-        (0..self.queries).step_by(FOLDED_QUERIES as usize).map(move |first| Self {
+    /// Returns the tasks that fold this split and its siblings, with up to so many queries `each`.
+    pub fn folds(self, each: u32) -> impl Iterator<Item = Self> {
+        (0..self.queries).step_by(each as usize).map(move |first| Self {
             first_query: self.first_query + first,
-            queries: FOLDED_QUERIES.min(self.queries - first),
+            queries: each.min(self.queries - first),
             end: 0,
             start: 0,
             first_state: self.first_state + (first * self.splits) as i32,

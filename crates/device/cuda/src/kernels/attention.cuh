@@ -1,32 +1,10 @@
-// The shapes, the arguments and the cache's layout, which all of attention's kernels share.
+// The arguments that all of attention's kernels share.
 //
-// The host defines KEY_SIZE, VALUE_SIZE, GROUP (the query heads of one KV head), ROTARY_PAIRS, HAS_NORMS, HAS_CAP,
-// CACHE_BITS (16, 8 or 4) and IS_BF16. A *query* is one query head of one token, and is a row of the tensor cores'
-// products.
+// The host defines GROUP (the query heads of one KV head), HAS_CAP, and what cache.cuh asks for. A *query* is one query
+// head of one token, and is a row of the tensor cores' products.
 #pragma once
+#include "cache.cuh"
 #include "operand.cuh"
-
-constexpr Element ELEMENT = IS_BF16 ? BF16 : F16;
-constexpr bool IS_QUANTIZED = CACHE_BITS < 16;
-
-// Heads are padded with zeros to these widths.
-constexpr int KEY_WIDTH = (KEY_SIZE + 15) / 16 * 16;
-constexpr int VALUE_WIDTH = (VALUE_SIZE + 15) / 16 * 16;
-
-// A *slab* is 16 positions of one KV head: first their keys, and then their values. Either part consists of *pieces*
-// of eight channels, in the order [2][width / 8][8 positions]. Eight pieces in a row are what `load_matrices` and
-// `warpgroup_mma` take as one matrix, so copies to shared memory are linear. In a quantized cache, the pieces are
-// followed by the grid of each position, which is a pair of f16: the scale and the minimum.
-constexpr int SLAB = 16;
-constexpr int PIECE_BYTES = CACHE_BITS;
-
-DEVICE constexpr int code_bytes(int width) { return 2 * width * PIECE_BYTES; }
-DEVICE constexpr int part_bytes(int width) { return code_bytes(width) + (IS_QUANTIZED ? SLAB * 4 : 0); }
-DEVICE constexpr int piece_index(int width, int position, int channel) {
-    return position / 8 * width + channel + position % 8;
-}
-
-constexpr int SLAB_BYTES = part_bytes(KEY_WIDTH) + part_bytes(VALUE_WIDTH);
 
 // The softmax takes a *tile* of positions at a time. Tiles start at multiples of their size.
 constexpr int TILE = 64;
@@ -59,19 +37,18 @@ struct alignas(16) Task {
     int counter;
 };
 
-struct TaskList {
-    const Task* tasks;
-    u64 count;
-};
+using TaskList = List<Task>;
 
 // `Arguments` in arguments.rs explains these.
 struct Arguments {
-    const float* qkv;
+    const float* input_queries;
+    const float* keys;
+    const float* values;
     const float* rotations[2];
-    const float* gains[2];
+    const float* gains[3];
     const float* sinks;
-    u8* cache;
-    u64 block_bytes;
+    const float* selection;
+    PagedView cache;
     const Place* places;
     const TaskList* list;
     u16* queries;
@@ -80,26 +57,25 @@ struct Arguments {
     float* rotated_output;
     float* output;
     Operand operand;
-    int qkv_stride;
+    int query_stride;
+    int key_stride;
+    int selection_stride;
     int rotation_stride;
     int output_stride;
     int rows;
     int kv_heads;
-    int block_slabs;
+    u32 groups;
+    u32 group_len;
+    int first_sparse_position;
     int window;
     int longest_partition;
-    float epsilons[2];
+    float epsilons[3];
     float cap_scale;
     float exponent_scale;
     int stores_rows;
     int may_prefetch;
+    int unused;
 };
-
-// Returns the slab in `block` that holds a position.
-DEVICE u8* slab_of(const Arguments& arguments, u32 block, int kv_head, u32 position) {
-    const u32 index = kv_head * arguments.block_slabs + position / SLAB % (u32)arguments.block_slabs;
-    return arguments.cache + block * arguments.block_bytes + (u64)index * SLAB_BYTES;
-}
 
 // Returns the index of a head among the query heads of all rows.
 DEVICE u64 head_index(const Arguments& arguments, int row, int head) {

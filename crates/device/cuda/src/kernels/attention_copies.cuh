@@ -3,6 +3,7 @@
 // Positions outside the task's range become zeros, since the cache may hold anything there.
 #pragma once
 #include "attention.cuh"
+#include "stages.cuh"
 
 // The positions that a task reads from the cache.
 struct Range {
@@ -22,12 +23,11 @@ struct SlabFinder {
         if (index % 32 == 0) {
             const int own = position + lane_index() * TILE;
             const bool is_held = own < task.end && own + SLAB > task.start;
-            const int entry = (u32)own / SLAB / (u32)arguments.block_slabs - task.first_block;
-            offset = is_held ? slab_of(arguments, task.blocks[entry], kv_head, own) - arguments.cache : 0;
+            const PagedView& cache = arguments.cache;
+            const int entry = cache.entry_of(own) - task.first_block;
+            offset = is_held ? cache.slab_of(task.blocks[entry], kv_head, own) - cache.first_block : 0;
         }
-        const u64 low = shuffle((u32)offset, index % 32);
-        const u64 high = shuffle((u32)(offset >> 32), index % 32);
-        return arguments.cache + (high << 32 | low);
+        return arguments.cache.first_block + shuffle(offset, index % 32);
     }
 };
 
@@ -72,37 +72,7 @@ template <int WIDTH, int COLUMNS = WIDTH> struct Part {
         const u32 lower_grid = grid_of(lane_index() % 8);
         const u32 upper_grid = grid_of(lane_index() % 8 + 8);
         for_each_piece(to, part, first_column, [&](u8* wide, const u8* piece, bool is_upper) {
-            // A code in the low bits of the f16 for 1,024 adds itself to that number.
-            constexpr u32 OFFSETS = 0x64006400u;
-            Words4 pairs;
-            if constexpr (CACHE_BITS == 8) {
-                const Words2 codes = *(const Words2*)piece;
-                UNROLL for (int i = 0; i < 4; i++) {
-                    pairs.at[i] = permute_bytes(codes.at[i / 2], OFFSETS, i % 2 ? 0x5352 : 0x5150);
-                }
-            } else {
-                const u32 codes = *(const u32*)piece;
-                UNROLL for (int i = 0; i < 4; i++) pairs.at[i] = (codes >> 4 * i & 0x000F000Fu) | OFFSETS;
-            }
-            const u32 grid = is_upper ? upper_grid : lower_grid;
-            UNROLL for (int i = 0; i < 4; i++) {
-                const u32 codes = subtract_halves(pairs.at[i], OFFSETS);
-                pairs.at[i] = multiply_add_halves(codes, repeat_half<0>(grid), repeat_half<1>(grid));
-            }
-            *(Words4*)wide = pairs;
+            *(Words4*)wide = widen_piece(piece, is_upper ? upper_grid : lower_grid);
         });
-    }
-};
-
-// The buffers of a pipeline in shared memory, with AHEAD steps on their way. Tensor cores read a 16-bit cache where it
-// arrives, and a quantized one from buffers that it is widened into. They may be reading IN_USE steps while the
-// next is made ready.
-template <int WIDE_BYTES, int COPIED_BYTES, int IN_USE = 1> struct Stages {
-    static constexpr int WIDE_COUNT = IN_USE + (IS_QUANTIZED ? 1 : AHEAD);
-    static constexpr int BYTES = WIDE_COUNT * WIDE_BYTES + (IS_QUANTIZED ? AHEAD * COPIED_BYTES : 0);
-
-    static METHOD u8* wide(u32 step) { return shared_memory() + step % WIDE_COUNT * WIDE_BYTES; }
-    static METHOD u8* copied(u32 step) {
-        return IS_QUANTIZED ? shared_memory() + WIDE_COUNT * WIDE_BYTES + step % AHEAD * COPIED_BYTES : wide(step);
     }
 };

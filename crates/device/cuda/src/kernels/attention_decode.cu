@@ -80,11 +80,12 @@ struct Pipeline {
 DEVICE void prepare_row(const Arguments& arguments, const Task& task, int kv_head, bool has_new_row, Place place) {
     for (int first = 0; first < task.queries + has_new_row; first += CTA_HEADS) {
         const int index = first + thread_index() / HEAD_LANES;
-        const int member = index == task.queries ? GROUP : lesser(task.first_query + index, GROUP - 1);
+        const bool is_key = index == task.queries && has_new_row;
+        const int member = is_key ? GROUP : lesser(task.first_query + index, GROUP - 1);
         const PreparedHead head = prepare_head(arguments, task.first_row, kv_head, member);
         if (index < task.queries) {
             write_in_order(exchange().queries[index], head.key);
-        } else if (index == task.queries && has_new_row) {
+        } else if (is_key) {
             write_in_order(exchange().key, head.key);
             write_in_order(exchange().value, head.value);
             if (task.first_query == 0) write_to_cache(arguments, place, kv_head, head);
@@ -108,44 +109,12 @@ DEVICE bool finishes_last(const Arguments& arguments, const Task& task, int kv_h
     return exchange().splits_done == (u32)task.splits;
 }
 
-DEVICE void fold_splits(const Arguments& arguments, const Task& task, int kv_head) {
-    // So many states are loaded before the first is used.
-    constexpr int BATCH = 8;
-    for (int index = thread_index(); index < task.queries * (VALUE_WIDTH / 4); index += THREADS) {
-        const int query = index / (VALUE_WIDTH / 4);
-        const int channel = index % (VALUE_WIDTH / 4) * 4;
-        Floats4 values = {};
-        float greatest = LEAST_EXPONENT;
-        float weight = 0;
-        for (int first = 0; first < task.splits; first += BATCH) {
-            Floats4 later_values[BATCH];
-            Floats2 later_totals[BATCH];
-            UNROLL for (int i = 0; i < BATCH; i++) {
-                const int split = lesser(first + i, task.splits - 1);
-                const float* saved = saved_state(arguments, task.first_state + query * task.splits + split, kv_head);
-                later_values[i] = *(const Floats4*)(saved + channel);
-                later_totals[i] = *(const Floats2*)(saved + VALUE_WIDTH);
-            }
-            UNROLL for (int i = 0; i < BATCH; i++) {
-                if (first + i >= task.splits) continue;
-                const Fold fold(greatest, later_totals[i].at[0]);
-                greatest = fold.greatest;
-                weight = fold(weight, later_totals[i].at[1]);
-                UNROLL for (int j = 0; j < 4; j++) values.at[j] = fold(values.at[j], later_values[i].at[j]);
-            }
-        }
-        const Result result(arguments, query_of(task, kv_head, query), greatest, weight);
-        result.write(arguments, channel, values.at[0], values.at[1]);
-        result.write(arguments, channel + 2, values.at[2], values.at[3]);
-    }
-}
-
 DEVICE void attend(const Arguments& arguments, const Task& task, int kv_head) {
     const int warp = warp_index();
     const int first_tile = task.start / TILE;
     const int tiles = (task.end - 1) / TILE + 1 - first_tile;
     const bool stores_rows = !IS_QUANTIZED && arguments.stores_rows;
-    const bool has_new_row = stores_rows && task.end > task.first_position;
+    const bool has_new_row = stores_rows && arguments.keys && task.end > task.first_position;
     const Place place = has_new_row ? arguments.places[task.first_row] : Place{};
     Pipeline pipeline = {arguments, task, kv_head, warp, tiles, has_new_row, {}, nullptr};
     if (!arguments.may_prefetch) await_earlier_kernels();
@@ -221,7 +190,7 @@ KERNEL(attention_decode, MOST_RESIDENT) {
         if (only_folds) await_earlier_kernels();
         else attend(arguments, task, kv_head);
         if (only_folds || (task.splits > 1 && finishes_last(arguments, task, kv_head))) {
-            fold_splits(arguments, task, kv_head);
+            fold_splits<8>(arguments, task, kv_head);
         }
     }
     await_earlier_kernels();

@@ -1,217 +1,45 @@
-// Turns heads of the QKV buffer into what the tensor cores and the cache take. Sixteen lanes share a head, and all
-// lanes of a warp must call these functions.
+// Prepares the queries, keys and values of attention. All lanes of a warp must call these functions.
+//
+// The host defines HAS_QUERY_NORM, HAS_KEY_NORM, HAS_VALUE_NORM, and what heads.cuh asks for.
 #pragma once
 #include "attention.cuh"
-
-constexpr int HEAD_LANES = 16;
-constexpr int CTA_HEADS = THREADS / HEAD_LANES;
-
-// So many floats are loaded at once.
-constexpr int VECTOR = KEY_SIZE % 4 == 0 && VALUE_SIZE % 4 == 0 && ROTARY_PAIRS % 4 == 0 ? 4 : 1;
-struct alignas(4 * VECTOR) Vector { float at[VECTOR]; };
-
-DEVICE int head_lane() { return lane_index() % HEAD_LANES; }
-// Returns the first channel of one of this lane's pieces.
-DEVICE int channel_of(int piece) { return 8 * (piece * HEAD_LANES + head_lane()); }
-
-// This lane's pieces of a head. Channels beyond the head's size are zero.
-template <int WIDTH> struct Head {
-    static constexpr int PIECES = divide_up(WIDTH, 8 * HEAD_LANES);
-    float at[PIECES][8];
-
-    template <typename Visit> METHOD void for_each(Visit visit) {
-        UNROLL for (int piece = 0; piece < PIECES; piece++) {
-            UNROLL for (int index = 0; index < 8; index++) visit(at[piece][index], channel_of(piece) + index);
-        }
-    }
-};
-
-// This lane's pieces in the cache's format. A piece of codes fills only the first one or two of its words.
-template <int WIDTH> struct EncodedHead {
-    Words4 pieces[Head<WIDTH>::PIECES];
-    u32 grid;
-};
-
-// Loads a head of a row, which is normalised and rotated as a key if `is_key`, and otherwise as a query. No load
-// depends on another, so all take one trip to memory.
-DEVICE Head<KEY_WIDTH> load_rotated(const Arguments& arguments, int row, int head_in_row, bool is_key) {
-    const float* values = arguments.qkv + (u64)row * arguments.qkv_stride + head_in_row * KEY_SIZE;
-    const float* gains = is_key ? arguments.gains[1] : arguments.gains[0];
-    const float* turns = (is_key ? arguments.rotations[1] : arguments.rotations[0]);
-    turns += (u64)row * arguments.rotation_stride;
-    auto load = [](const float* from, int channel) { return *(const Vector*)(from + channel); };
-    Head<KEY_WIDTH> head;
-    float squares = 0;
-    UNROLL for (int piece = 0; piece < head.PIECES; piece++) {
-        UNROLL for (int start = 0; start < 8; start += VECTOR) {
-            const bool exists = channel_of(piece) + start < KEY_SIZE;
-            const int channel = exists ? channel_of(piece) + start : 0;
-            const bool is_first = channel < ROTARY_PAIRS;
-            const bool is_turned = channel < 2 * ROTARY_PAIRS;
-            const int partner = !is_turned ? channel : is_first ? channel + ROTARY_PAIRS : channel - ROTARY_PAIRS;
-            const int pair = is_turned ? lesser(channel, partner) : 0;
-            const Vector own = load(values, channel);
-            const Vector other = load(values, partner);
-            const Vector own_gains = HAS_NORMS ? load(gains, channel) : Vector{};
-            const Vector other_gains = HAS_NORMS ? load(gains, partner) : Vector{};
-            const Vector cosines = ROTARY_PAIRS ? load(turns, pair) : Vector{};
-            const Vector sines = ROTARY_PAIRS ? load(turns, ROTARY_PAIRS + pair) : Vector{};
-            UNROLL for (int i = 0; i < VECTOR; i++) {
-                const float value = HAS_NORMS ? own.at[i] * own_gains.at[i] : own.at[i];
-                const float cross = (HAS_NORMS ? other.at[i] * other_gains.at[i] : other.at[i]) * sines.at[i];
-                const float turned = fmaf(value, cosines.at[i], is_first ? -cross : cross);
-                head.at[piece][start + i] = !exists ? 0 : is_turned ? turned : value;
-                squares += exists ? own.at[i] * own.at[i] : 0;
-            }
-        }
-    }
-    if constexpr (HAS_NORMS) {
-        // The rotation is linear, so the norm's common factor may follow it.
-        const float epsilon = is_key ? arguments.epsilons[1] : arguments.epsilons[0];
-        const float factor = 1 / sqrtf(sum_lanes<HEAD_LANES>(squares) * (1.0f / KEY_SIZE) + epsilon);
-        head.for_each([&](float& value, int) { value *= factor; });
-    }
-    return head;
-}
-
-DEVICE Head<VALUE_WIDTH> load_value(const Arguments& arguments, int row, int kv_head, bool is_wanted) {
-    const float* values = arguments.qkv + (u64)row * arguments.qkv_stride;
-    values += arguments.kv_heads * (GROUP + 1) * KEY_SIZE + kv_head * VALUE_SIZE;
-    Head<VALUE_WIDTH> head;
-    UNROLL for (int piece = 0; piece < head.PIECES; piece++) {
-        UNROLL for (int start = 0; start < 8; start += VECTOR) {
-            const int channel = channel_of(piece) + start;
-            const Vector own = is_wanted && channel < VALUE_SIZE ? *(const Vector*)(values + channel) : Vector{};
-            UNROLL for (int i = 0; i < VECTOR; i++) head.at[piece][start + i] = own.at[i];
-        }
-    }
-    return head;
-}
-
-// Applies the Hadamard transform that `flowrig_quant::cache::rotate` defines. It is its own inverse.
-template <int WIDTH> DEVICE void apply_hadamard(Head<WIDTH>& head) {
-    constexpr int BLOCK = WIDTH & -WIDTH;
-    auto butterfly = [](float& low, float& high) {
-        const float sum = low + high;
-        high = low - high;
-        low = sum;
-    };
-    UNROLL for (int piece = 0; piece < head.PIECES; piece++) {
-        UNROLL for (int step = 1; step < 8; step *= 2) {
-            UNROLL for (int i = 0; i < 8; i++) if (!(i & step)) butterfly(head.at[piece][i], head.at[piece][i | step]);
-        }
-    }
-    UNROLL for (int step = 1; step < lesser(BLOCK / 8, HEAD_LANES); step *= 2) {
-        head.for_each([&](float& value, int) {
-            const float other = shuffle_xor(value, step);
-            value = head_lane() & step ? other - value : value + other;
-        });
-    }
-    UNROLL for (int step = 1; step < BLOCK / (8 * HEAD_LANES); step *= 2) {
-        UNROLL for (int piece = 0; piece < head.PIECES; piece++) {
-            if (piece & step) continue;
-            UNROLL for (int i = 0; i < 8; i++) butterfly(head.at[piece][i], head.at[piece | step][i]);
-        }
-    }
-    head.for_each([](float& value, int) { value *= 1 / sqrtf((float)BLOCK); });
-}
-
-// Rounds a head to 16 bits. What is too large saturates, and what is not finite becomes NaN.
-template <int WIDTH> DEVICE EncodedHead<WIDTH> round_head(Head<WIDTH> head) {
-    const float largest = ELEMENT == BF16 ? float_of(0x7F7F0000u) : 65504.0f;
-    head.for_each([&](float& value, int) { value = fmaf(value, 0.0f, fmaxf(fminf(value, largest), -largest)); });
-    EncodedHead<WIDTH> encoded = {};
-    UNROLL for (int piece = 0; piece < head.PIECES; piece++) {
-        UNROLL for (int i = 0; i < 4; i++) {
-            encoded.pieces[piece].at[i] = pack_pair<ELEMENT>(head.at[piece][2 * i], head.at[piece][2 * i + 1]);
-        }
-    }
-    return encoded;
-}
-
-constexpr int LARGEST_CODE = (1 << CACHE_BITS) - 1;
-
-// Quantizes a rotated head as `flowrig_quant::cache::Head::encode` does. Codes of four bits lie so that a shift and a
-// mask give two neighbours in the halves of a word.
-template <int WIDTH> DEVICE EncodedHead<WIDTH> quantize_head(Head<WIDTH> head) {
-    float least = infinity();
-    float greatest = -infinity();
-    head.for_each([&](float value, int channel) {
-        least = channel < WIDTH ? fminf(least, value) : least;
-        greatest = channel < WIDTH ? fmaxf(greatest, value) : greatest;
-    });
-    least = reduce_lanes<HEAD_LANES>(least, [](float a, float b) { return fminf(a, b); });
-    greatest = reduce_lanes<HEAD_LANES>(greatest, [](float a, float b) { return fmaxf(a, b); });
-    const float size = (greatest - least) / LARGEST_CODE;
-    const float per_unit = is_finite(size) && size >= float_of(0x00800000u) ? 1 / size : 0;
-
-    EncodedHead<WIDTH> encoded = {};
-    float places = 0;
-    float codes = 0;
-    float squares = 0;
-    float products = 0;
-    UNROLL for (int piece = 0; piece < head.PIECES; piece++) {
-        UNROLL for (int i = 0; i < 8; i++) {
-            const float place = channel_of(piece) < WIDTH ? (head.at[piece][i] - least) * per_unit : 0;
-            const u32 code = round_to_int(place);
-            if constexpr (CACHE_BITS == 8) encoded.pieces[piece].at[i / 4] |= code << i % 4 * 8;
-            else encoded.pieces[piece].at[0] |= code << (i % 2 * 16 + i / 2 * 4);
-            places += place;
-            codes += code;
-            squares += place * place;
-            products += place * code;
-        }
-    }
-    auto mean = [](float sum) { return sum_lanes<HEAD_LANES>(sum) / WIDTH; };
-    const float place = mean(places);
-    const float code = mean(codes);
-    const float variance = mean(squares) - place * place;
-    const float covariance = mean(products) - place * code;
-    const float scale = covariance > 0 ? size * variance / covariance : 0;
-    encoded.grid = pack_pair<F16>(scale, least + place * size - code * scale);
-    return encoded;
-}
-
-// Says whether the tensor cores would see only finite numbers in this head.
-template <int WIDTH> DEVICE bool is_finite(const EncodedHead<WIDTH>& head) {
-    if constexpr (IS_QUANTIZED) {
-        const Floats2 grid = unpack_pair<F16>(head.grid);
-        return fabsf(fmaf(grid.at[0], (float)LARGEST_CODE, grid.at[1])) <= 65504.0f;
-    } else {
-        float zero = 0;
-        for (const Words4& piece : head.pieces) {
-            UNROLL for (int i = 0; i < 4; i++) {
-                const Floats2 pair = unpack_pair<ELEMENT>(piece.at[i]);
-                zero = fmaf(pair.at[0], 0.0f, fmaf(pair.at[1], 0.0f, zero));
-            }
-        }
-        return (lanes_where(!is_finite(zero)) >> (lane_index() & HEAD_LANES) & 0xFFFF) == 0;
-    }
-}
+#include "heads.cuh"
 
 // One of a row's heads: a query, or a key with its value.
 struct PreparedHead {
     // This is a query in 16 bits, or a key in the cache's format.
     EncodedHead<KEY_WIDTH> key;
+    // A latent query has the channels that meet the values here.
     EncodedHead<VALUE_WIDTH> value;
 };
 
 // Prepares the query `member` of a KV head's group, or its key and value if `member` is GROUP.
 DEVICE PreparedHead prepare_head(const Arguments& arguments, int row, int kv_head, int member) {
     const bool is_key = member == GROUP;
-    const int head_in_row = is_key ? arguments.kv_heads * GROUP + kv_head : kv_head * GROUP + member;
-    Head<VALUE_WIDTH> value = load_value(arguments, row, kv_head, is_key);
-    Head<KEY_WIDTH> key = load_rotated(arguments, row, head_in_row, is_key);
+    constexpr int QUERY_SIZE = KEY_SIZE + (IS_LATENT ? VALUE_SIZE : 0);
+    const u64 first_query = (u64)row * arguments.query_stride + (kv_head * GROUP + member) * QUERY_SIZE;
+    const float* query = arguments.input_queries + first_query;
+    const u64 stored_row = (u64)row * arguments.key_stride;
+    const float* keys = is_key ? arguments.keys + stored_row + kv_head * KEY_SIZE : query;
+    const float* values = is_key ? arguments.values + stored_row + kv_head * VALUE_SIZE : query + KEY_SIZE;
+    const float* turns = is_key ? arguments.rotations[1] : arguments.rotations[0];
+    const HeadNorm norm = is_key ? HeadNorm{arguments.gains[1], arguments.epsilons[1], HAS_KEY_NORM}
+                                 : HeadNorm{arguments.gains[0], arguments.epsilons[0], HAS_QUERY_NORM};
+
+    Head<VALUE_WIDTH> value = load_head<VALUE_SIZE>(values, is_key || IS_LATENT);
+    turns += (u64)row * arguments.rotation_stride;
+    Head<KEY_WIDTH> key = load_rotated<HAS_QUERY_NORM || HAS_KEY_NORM>(keys, norm, turns);
+    const HeadNorm value_norm = {arguments.gains[2], arguments.epsilons[2], is_key};
+    if constexpr (HAS_VALUE_NORM) normalise_head<VALUE_SIZE>(value, value_norm);
     if constexpr (IS_QUANTIZED) apply_hadamard(key);
+    if constexpr (IS_QUANTIZED && IS_LATENT) apply_hadamard(value);
     PreparedHead prepared = {round_head(key), {}};
+    if constexpr (!IS_QUANTIZED || IS_LATENT) prepared.value = round_head(value);
     if constexpr (IS_QUANTIZED) {
         if (!lanes_where(is_key)) return prepared;
-        apply_hadamard(value);
-        prepared.value = quantize_head(value);
-        const EncodedHead<KEY_WIDTH> quantized = quantize_head(key);
-        if (is_key) prepared.key = quantized;
-    } else {
-        prepared.value = round_head(value);
+        if constexpr (!IS_LATENT) apply_hadamard(value);
+        const PreparedHead quantized = {quantize_head(key), quantize_head(value)};
+        if (is_key) prepared = quantized;
     }
     // A masked position has the weight zero, which would not cancel a value that is not finite. So the fault moves to
     // the key, where only the queries that see it notice it.
@@ -224,27 +52,8 @@ DEVICE PreparedHead prepare_head(const Arguments& arguments, int row, int kv_hea
     return prepared;
 }
 
-// Writes a head in 16 bits with its channels in order.
-template <int WIDTH> DEVICE void write_in_order(u16* to, const EncodedHead<WIDTH>& head) {
-    UNROLL for (int piece = 0; piece < Head<WIDTH>::PIECES; piece++) {
-        if (channel_of(piece) < WIDTH) *(Words4*)(to + channel_of(piece)) = head.pieces[piece];
-    }
-}
-
-template <int WIDTH> DEVICE void write_to_part(u8* part, int position_in_slab, const EncodedHead<WIDTH>& head) {
-    UNROLL for (int piece = 0; piece < Head<WIDTH>::PIECES; piece++) {
-        if (channel_of(piece) >= WIDTH) continue;
-        u8* to = part + piece_index(WIDTH, position_in_slab, channel_of(piece)) * PIECE_BYTES;
-        const Words4& words = head.pieces[piece];
-        if constexpr (CACHE_BITS == 16) *(Words4*)to = words;
-        else if constexpr (CACHE_BITS == 8) *(Words2*)to = {{words.at[0], words.at[1]}};
-        else *(u32*)to = words.at[0];
-    }
-    if (IS_QUANTIZED && head_lane() == 0) ((u32*)(part + code_bytes(WIDTH)))[position_in_slab] = head.grid;
-}
-
 DEVICE void write_to_cache(const Arguments& arguments, Place place, int kv_head, const PreparedHead& head) {
-    u8* slab = slab_of(arguments, place.block, kv_head, place.position);
+    u8* slab = arguments.cache.slab_of(place.block, kv_head, place.position);
     write_to_part(slab, place.position % SLAB, head.key);
     write_to_part(slab + part_bytes(KEY_WIDTH), place.position % SLAB, head.value);
 }

@@ -5,7 +5,8 @@
 // softmax of one runs beside the products of the other, as in FlashAttention-3.
 //
 // Registers hold two states, which leaves room for PASS_WIDTH channels of the values. Wider heads take several
-// *passes*, each as a piece of work of its own.
+// *passes*, each as a piece of work of its own. Beside wide queries, each lane also *parks* PARKED values of the folded
+// state in shared memory, since only the end of a partition needs them.
 #include "attention_copies.cuh"
 #include "attention_softmax.cuh"
 
@@ -22,7 +23,30 @@ constexpr int COPIED_VALUES = TILE_SLABS * Values::COPIED_BYTES;
 // Without warpgroups, a step is widened over the one before, so that the widest heads fit any GPU.
 constexpr int STEPS_IN_USE = USES_WARPGROUPS ? 2 : !IS_QUANTIZED;
 using Buffers = Stages<WIDE_KEYS + WIDE_VALUES, COPIED_KEYS + COPIED_VALUES, STEPS_IN_USE>;
-static_assert(Buffers::BYTES <= SHARED_BYTES, "the host has reserved too little");
+constexpr int PARKED_BYTES = PARKED * THREADS * sizeof(float);
+// Where shared memory is short, all steps have their values in one place, which is refilled while keys are multiplied.
+constexpr bool REUSES_VALUES = !IS_QUANTIZED && AHEAD == 1 && Buffers::BYTES + PARKED_BYTES > SHARED_BYTES;
+static_assert(Buffers::BYTES - REUSES_VALUES * WIDE_VALUES + PARKED_BYTES <= SHARED_BYTES, "too little is reserved");
+
+// The state of all the partitions so far.
+struct Total : State<PASS_WIDTH> {
+    METHOD Floats4& parked(int index) const {
+        return ((Floats4*)(shared_memory() + SHARED_BYTES - PARKED_BYTES))[index / 4 * THREADS + thread_index()];
+    }
+    METHOD void park() const {
+        UNROLL for (int i = 0; i < PARKED; i += 4) {
+            parked(i) = {{values[i], values[i + 1], values[i + 2], values[i + 3]}};
+        }
+    }
+    METHOD void add(State& partition) {
+        UNROLL for (int i = 0; i < PARKED; i += 4) {
+            const Floats4 four = parked(i);
+            UNROLL for (int j = 0; j < 4; j++) values[i + j] = four.at[j];
+        }
+        absorb(partition);
+        park();
+    }
+};
 
 // One warp's copies for a task. The first four warps copy keys, and the others values.
 struct Pipeline {
@@ -39,8 +63,8 @@ struct Pipeline {
     METHOD int index_of(int step) const { return has_keys() ? step : step - 1; }
     METHOD int position_of(int step) const { return (task.start / TILE + index_of(step)) * TILE + slab() * SLAB; }
     METHOD u8* copied(int step) const {
-        const int values = COPIED_KEYS + slab() * Values::COPIED_BYTES;
-        return Buffers::copied(step) + (has_keys() ? slab() * Keys::COPIED_BYTES : values);
+        const int offset = has_keys() ? slab() * Keys::COPIED_BYTES : COPIED_KEYS + slab() * Values::COPIED_BYTES;
+        return Buffers::copied(REUSES_VALUES && !has_keys() ? 0 : step) + offset;
     }
 
     METHOD void fetch(int step) {
@@ -87,14 +111,15 @@ template <int COUNT> DEVICE void pin_registers(float* sums) {
 // The CTA's warps meet here. Lagging warpgroups reach it at different places in the code.
 DEVICE void meet() { sync_some(1, THREADS); }
 
-// Runs the products of a step, and moves the pipeline on meanwhile.
-template <bool HAS_VALUES, bool HAS_KEYS>
+// Runs the products of a step, and moves the pipeline on meanwhile. It calls `after_values` as soon as the `sums` are
+// complete, which without warpgroups is before the scores take their registers.
+template <bool HAS_VALUES, bool HAS_KEYS, typename Then>
 DEVICE void multiply(Pipeline& pipeline, int step, float* sums, const Words4* weights, float* scores,
-                     const Queries& queries) {
+                     const Queries& queries, Then after_values) {
     const u8* keys = Buffers::wide(step);
-    const u8* values = keys + WIDE_KEYS;
-    UNROLL for (int i = 0; i < (HAS_KEYS ? TILE / 2 : 0); i++) scores[i] = 0;
+    const u8* values = Buffers::wide(REUSES_VALUES ? 0 : step) + WIDE_KEYS;
 #if USES_WARPGROUPS
+    UNROLL for (int i = 0; i < (HAS_KEYS ? TILE / 2 : 0); i++) scores[i] = 0;
     pin_registers<HAS_VALUES ? PASS_WIDTH / 2 : 0>(sums);
     pin_registers<HAS_KEYS ? TILE / 2 : 0>(scores);
     const u64 first_keys = describe(keys, 128, 16 * KEY_WIDTH);
@@ -118,14 +143,22 @@ DEVICE void multiply(Pipeline& pipeline, int step, float* sums, const Words4* we
     warpgroup_wait<0>();
     pin_registers<HAS_VALUES ? PASS_WIDTH / 2 : 0>(sums);
     pin_registers<HAS_KEYS ? TILE / 2 : 0>(scores);
+    after_values();
 #else
     meet();
-    if constexpr (HAS_KEYS) pipeline.fetch(step + AHEAD);
+    if constexpr (HAS_KEYS && PARKED == 0) pipeline.fetch(step + AHEAD);
     UNROLL for (int slab = 0; slab < (HAS_VALUES ? TILE_SLABS : 0); slab++) {
         UNROLL for (int column = 0; column < PASS_WIDTH; column += 16) {
             multiply_values<PASS_WIDTH>(sums + column / 2, weights[slab], values + slab * Values::WIDE_BYTES, column);
         }
     }
+    // The addresses of the copies need registers too, which wide queries leave only now.
+    if constexpr (HAS_KEYS && PARKED > 0) {
+        if constexpr (REUSES_VALUES) meet();
+        pipeline.fetch(step + AHEAD);
+    }
+    after_values();
+    UNROLL for (int i = 0; i < (HAS_KEYS ? TILE / 2 : 0); i++) scores[i] = 0;
     UNROLL for (int slab = 0; slab < (HAS_KEYS ? TILE_SLABS : 0); slab++) {
         multiply_keys(scores + 8 * slab, queries, keys + slab * Keys::WIDE_BYTES);
     }
@@ -155,9 +188,10 @@ DEVICE void attend(const Arguments& arguments, const Task& task, int kv_head, in
     const int last_position = task.first_position + (task.first_query + task.queries - 1) / GROUP;
     const int first_unmasked = (greater(last_position + 1 - arguments.window, 0) + TILE - 1) / TILE;
     const int unmasked_end = (task.first_position + task.first_query / GROUP + 1) / TILE;
-    State<PASS_WIDTH> total;
+    Total total;
     State<PASS_WIDTH> partition;
     total.clear();
+    total.park();
     partition.clear();
     float scores[TILE / 2];
     Words4 weights[TILE_SLABS];
@@ -165,19 +199,20 @@ DEVICE void attend(const Arguments& arguments, const Task& task, int kv_head, in
 
     const bool lags = warp >= WARPS / 2;
     if (USES_WARPGROUPS && lags) meet();
-    multiply<false, true>(pipeline, 0, partition.values, weights, scores, queries);
+    multiply<false, true>(pipeline, 0, partition.values, weights, scores, queries, [] {});
     for (int step = 1;; step++) {
         const int tile = first_tile + step - 1;
         UNROLL for (int i = 0; i < TILE / 2; i++) scores[i] = capped(arguments, scores[i]);
         if (tile < first_unmasked || tile >= unmasked_end) mask<TILE>(arguments, scores, tile * TILE, positions);
         UNROLL for (int half = 0; half < 2; half++) partition.weigh(arguments, half, scores, weights);
         if (step == tiles) break;
-        multiply<true, true>(pipeline, step, partition.values, weights, scores, queries);
-        if (starts_partition(arguments, tile + 1)) total.absorb(partition);
+        multiply<true, true>(pipeline, step, partition.values, weights, scores, queries, [&] {
+            if (starts_partition(arguments, tile + 1)) total.add(partition);
+        });
     }
-    multiply<true, false>(pipeline, tiles, partition.values, weights, scores, queries);
+    multiply<true, false>(pipeline, tiles, partition.values, weights, scores, queries, [] {});
     if (USES_WARPGROUPS && !lags) meet();
-    total.absorb(partition);
+    total.add(partition);
 
     UNROLL for (int half = 0; half < 2; half++) {
         const int index = 16 * warp + 8 * half + lane_index() / 4;
@@ -188,11 +223,11 @@ DEVICE void attend(const Arguments& arguments, const Task& task, int kv_head, in
 
 KERNEL(attention_prefill, 1) {
     release_next_kernel();
-    const TaskList list = *arguments.list;
+    const TaskList& list = *arguments.list;
     const u32 kv_heads = arguments.kv_heads;
     for (u32 round = 0; work_in_round(round) < list.count * kv_heads * PASSES; round++) {
         const u32 work = work_in_round(round);
-        const Task task = list.tasks[work / PASSES / kv_heads];
+        const Task& task = list.tasks[work / PASSES / kv_heads];
         attend(arguments, task, work / PASSES % kv_heads, work % PASSES);
     }
     await_earlier_kernels();

@@ -17,11 +17,6 @@ DEVICE bool starts_partition(const Arguments& arguments, int tile) {
     return (tile & (tiles - 1)) == 0;
 }
 
-// Returns the index of the CTA's next piece of work. Tasks are sorted by length, so the CTAs take turns back and forth.
-DEVICE u32 work_in_round(u32 round) {
-    return round * cta_count() + (round % 2 ? cta_count() - 1 - cta_index() : cta_index());
-}
-
 struct Query {
     int row;
     // Its index among the query heads of the row.
@@ -94,6 +89,8 @@ struct Fold {
         earlier_scale = fast_exp2(earlier_greatest - greatest);
         later_scale = fast_exp2(later_greatest - greatest);
     }
+    METHOD Fold(float greatest, float earlier_scale, float later_scale)
+        : greatest(greatest), earlier_scale(earlier_scale), later_scale(later_scale) {}
     METHOD float operator()(float earlier, float later) const {
         return fmaf(earlier, earlier_scale, later * later_scale);
     }
@@ -123,6 +120,37 @@ struct Result {
 
 DEVICE float* saved_state(const Arguments& arguments, int index, int kv_head) {
     return arguments.states + ((u64)index * arguments.kv_heads + kv_head) * STATE_FLOATS;
+}
+
+// Folds the saved states of a task's splits, and writes the results. BATCH states are loaded before the first is used.
+template <int BATCH> DEVICE void fold_splits(const Arguments& arguments, const Task& task, int kv_head) {
+    for (int index = thread_index(); index < task.queries * (VALUE_WIDTH / 4); index += THREADS) {
+        const int query = index / (VALUE_WIDTH / 4);
+        const int channel = index % (VALUE_WIDTH / 4) * 4;
+        Floats4 values = {};
+        float greatest = LEAST_EXPONENT;
+        float weight = 0;
+        for (int first = 0; first < task.splits; first += BATCH) {
+            Floats4 later_values[BATCH];
+            Floats2 later_totals[BATCH];
+            UNROLL for (int i = 0; i < BATCH; i++) {
+                const int split = lesser(first + i, task.splits - 1);
+                const float* saved = saved_state(arguments, task.first_state + query * task.splits + split, kv_head);
+                later_values[i] = *(const Floats4*)(saved + channel);
+                later_totals[i] = *(const Floats2*)(saved + VALUE_WIDTH);
+            }
+            UNROLL for (int i = 0; i < BATCH; i++) {
+                if (first + i >= task.splits) continue;
+                const Fold fold(greatest, later_totals[i].at[0]);
+                greatest = fold.greatest;
+                weight = fold(weight, later_totals[i].at[1]);
+                UNROLL for (int j = 0; j < 4; j++) values.at[j] = fold(values.at[j], later_values[i].at[j]);
+            }
+        }
+        const Result result(arguments, query_of(task, kv_head, query), greatest, weight);
+        result.write(arguments, channel, values.at[0], values.at[1]);
+        result.write(arguments, channel + 2, values.at[2], values.at[3]);
+    }
 }
 
 // The state of the softmax of a warp's queries, for COLUMNS channels of the values.
@@ -169,16 +197,20 @@ template <int COLUMNS> struct State {
         });
     }
 
+    METHOD void absorb_values(int half, const Fold& fold, const State& partition) {
+        UNROLL for (int i = 0; i < COLUMNS / 4; i++) {
+            const int index = i / 2 * 4 + 2 * half + i % 2;
+            values[index] = fold(values[index], partition.values[index]);
+        }
+    }
+
     // Folds in the state of the next partition, and clears that.
     METHOD void absorb(State& partition) {
         UNROLL for (int half = 0; half < 2; half++) {
             const Fold fold(greatest[half], partition.greatest[half]);
             greatest[half] = fold.greatest;
             weight[half] = fold(weight[half], sum_lanes<4>(partition.weight[half]));
-            UNROLL for (int i = 0; i < COLUMNS / 4; i++) {
-                const int index = i / 2 * 4 + 2 * half + i % 2;
-                values[index] = fold(values[index], partition.values[index]);
-            }
+            absorb_values(half, fold, partition);
         }
         partition.clear();
     }

@@ -2,11 +2,11 @@
 // for the kernels that attend.
 #include "attention_heads.cuh"
 
-KERNEL(attention_store, 3) {
+KERNEL(attention_store, KEY_WIDTH + VALUE_WIDTH > 576 ? 1 : KEY_WIDTH + VALUE_WIDTH > 256 ? 2 : 3) {
     release_next_kernel();
     // The keys of a row come after all its queries, so that most warps have nothing to quantize.
     const u32 query_heads = arguments.kv_heads * GROUP;
-    const u32 row_heads = query_heads + arguments.kv_heads;
+    const u32 row_heads = query_heads + (arguments.keys ? arguments.kv_heads : 0);
     const u32 index = cta_index() * CTA_HEADS + thread_index() / HEAD_LANES;
     const bool exists = index < arguments.rows * row_heads;
     const int row = exists ? index / row_heads : 0;
@@ -18,6 +18,8 @@ KERNEL(attention_store, 3) {
 
     const PreparedHead prepared = prepare_head(arguments, row, kv_head, is_key ? GROUP : head % GROUP);
     if (!exists) return;
-    if (is_key) write_to_cache(arguments, place, kv_head, prepared);
-    else write_in_order(arguments.queries + head_index(arguments, row, head) * KEY_WIDTH, prepared.key);
+    if (is_key) return write_to_cache(arguments, place, kv_head, prepared);
+    u16* query = arguments.queries + head_index(arguments, row, head) * QUERY_WIDTH;
+    write_in_order(query, prepared.key);
+    if constexpr (IS_LATENT) write_in_order(query + KEY_WIDTH, prepared.value);
 }

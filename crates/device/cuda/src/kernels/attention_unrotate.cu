@@ -1,7 +1,8 @@
-// Undoes the Hadamard transform of a quantized cache's values on attention's result.
-#include "attention_heads.cuh"
+// Undoes the Hadamard transform of a quantized cache's values on attention's result, which may be in place.
+#include "attention.cuh"
+#include "heads.cuh"
 
-KERNEL(attention_unrotate, 4) {
+KERNEL(attention_unrotate, VALUE_WIDTH > 256 ? 2 : 4) {
     release_next_kernel();
     const u32 row_heads = arguments.kv_heads * GROUP;
     const u32 index = cta_index() * CTA_HEADS + thread_index() / HEAD_LANES;

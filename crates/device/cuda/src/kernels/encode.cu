@@ -108,10 +108,8 @@ KERNEL(encode, 1) {
     float scale = 1.0f;
     float factor = 1.0f;
     if constexpr (ELEMENT == F16) {
-        // A power of two takes the peak to just below 2^15, and rounds nothing.
-        u32 exponent = lesser(greater(peak >> 23, 20u), 254u) - 14;
-        scale = float_of(exponent << 23);
-        factor = float_of((254 - exponent) << 23);
+        scale = scale_for_f16(peak).scale;
+        factor = scale_for_f16(peak).factor;
     } else if constexpr (ELEMENT == INT8) {
         scale = float_of(peak) / 127.0f;
         factor = 127.0f / float_of(peak);

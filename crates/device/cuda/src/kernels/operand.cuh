@@ -11,6 +11,18 @@ constexpr int SLICE_BYTES = 128;
 // Returns where a byte of a slice lies, counted from that slice of a row whose number is a multiple of eight.
 DEVICE int swizzled(int row, int byte) { return row * SLICE_BYTES + (byte ^ (row & 7) << 4); }
 
+// A row is multiplied by `factor` before it is rounded, and its sums by `scale`.
+struct RowScale {
+    float scale;
+    float factor;
+};
+
+// A power of two takes a row's peak, which is given by its bits, to just below 2^15, and rounds nothing.
+DEVICE RowScale scale_for_f16(u32 peak) {
+    const u32 exponent = lesser(greater(peak >> 23, 20u), 254u) - 14;
+    return {float_of(exponent << 23), float_of((254 - exponent) << 23)};
+}
+
 struct Operand {
     u8* bytes;
     // Each row's sums are multiplied by its scale. This is null if there are none.

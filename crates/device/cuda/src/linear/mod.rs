@@ -3,6 +3,7 @@
 mod embed;
 mod encode;
 mod format;
+mod heads;
 mod pack;
 mod product;
 mod products;
@@ -16,6 +17,7 @@ pub(crate) use embed::Embeddings;
 use flowrig_device::parameters::LinearReader;
 use flowrig_quant::Activation;
 pub(crate) use format::Packing;
+pub(crate) use heads::HeadProducts;
 pub(crate) use products::{ExpertRoutes, Products};
 use rayon::prelude::*;
 pub use tiles::Tile;

@@ -117,6 +117,12 @@ impl Stream {
         self.defer(added).unwrap_or_default()
     }
 
+    /// Returns a table with the address and the number of some tasks, which is a `List` to a kernel.
+    pub fn tasks<T: Pod>(&mut self, tasks: &[T]) -> Address {
+        let first = self.list(tasks);
+        self.table(&[first, tasks.len() as u64])
+    }
+
     /// Records a copy to the GPU. It ends a run of kernels, so it belongs before a step's first.
     pub fn write<T: Pod>(&mut self, to: Address, values: &[T]) {
         let staged = self.staging.copy_of(&self.context, bytemuck::cast_slice(values));

@@ -14,8 +14,8 @@ use rand::prelude::*;
 
 use crate::{gpus, load};
 
-const BF16: CacheFormat = CacheFormat::Float(FloatFormat::Bf16);
-const F16: CacheFormat = CacheFormat::Float(FloatFormat::F16);
+pub const BF16: CacheFormat = CacheFormat::Float(FloatFormat::Bf16);
+pub const F16: CacheFormat = CacheFormat::Float(FloatFormat::F16);
 
 const fn plain(shape: [usize; 5], len: usize) -> Case {
     Case { shape, block_size: 16, len, window: None, has_extras: false }
@@ -47,7 +47,7 @@ const FURTHER_CASES: [(Case, CacheFormat); 14] = [
 ];
 
 /// With so few multiprocessors, small batches already take several rounds, are split, and share their prefixes.
-fn small_gpus() -> Vec<Gpu> {
+pub fn small_gpus() -> Vec<Gpu> {
     let mut all = gpus();
     all.iter_mut().for_each(|gpu| gpu.properties.multiprocessors = 5);
     all
@@ -60,13 +60,16 @@ fn model_of(case: Case, format: CacheFormat, min_blocks: usize) -> (Model, Subla
     (model, sublayers.remove(0))
 }
 
+/// Queries and weights are rounded to 16 bits. A quantized head's grid may round the other way, and the Hadamard
+/// transform gathers that error of all channels in the first.
+pub fn tolerance_of(format: CacheFormat) -> f32 {
+    if format == F16 { 8e-3 } else { 4e-2 }
+}
+
 fn check(gpu: &Gpu, (case, format): (Case, CacheFormat)) {
     let (model, sublayer) = model_of(case, format, 0);
-    // Queries and weights are rounded to 16 bits. A quantized head's grid may round the other way, and the Hadamard
-    // transform gathers that error of all channels in the first.
-    let tolerance = if format == F16 { 8e-3 } else { 4e-2 };
     let random = &mut StdRng::seed_from_u64(4);
-    sublayer.check(&mut load(&model, gpu).unwrap(), model.interpreted().as_mut(), random, tolerance);
+    sublayer.check(&mut load(&model, gpu).unwrap(), model.interpreted().as_mut(), random, tolerance_of(format));
 }
 
 #[test]
@@ -217,8 +220,8 @@ fn a_product_gets_the_same_bits_from_attention_directly() {
 #[test]
 fn heads_that_are_too_large_are_refused() {
     for gpu in gpus() {
-        let (model, _) = model_of(plain([1, 1, 576, 512, 64], 1), BF16, 0);
+        let (model, _) = model_of(plain([1, 1, 640, 512, 64], 1), BF16, 0);
         let error = load(&model, &gpu).err().unwrap().to_string();
-        assert!(error.contains("keys of 576 and values of 512"), "{error}");
+        assert!(error.contains("keys of 640 and values of 512"), "{error}");
     }
 }

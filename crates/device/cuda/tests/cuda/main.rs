@@ -4,6 +4,7 @@
 //! tests run whole models on the device.
 
 mod attention;
+mod attention_forms;
 mod attention_speed;
 mod experts;
 mod linear;

@@ -9,6 +9,7 @@ mod generated;
 mod gpu_steps;
 mod hardware;
 mod nvrtc;
+mod published_heads;
 mod run;
 mod same_bits;
 mod shards;

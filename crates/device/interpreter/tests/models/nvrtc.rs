@@ -17,13 +17,12 @@ use flowrig_weights::{Weights, dummy};
 use serde_json::{Value, json};
 
 use crate::fixtures::folder;
+use crate::published_heads;
 
 /// Each architecture has the most shared memory of one of its CTAs.
 const ARCHITECTURES: [(&str, usize); 3] = [("sm_90a", 227 << 10), ("sm_80", 163 << 10), ("sm_89", 99 << 10)];
 /// These kernels take nearly all the time of a step, and change much with a model's formats.
-const HOT: [&str; 3] = ["product", "attention_decode", "attention_prefill"];
-/// Prefill with heads of 256 may spill this much. To spill nothing, it would compute its scores three times, not twice.
-const WIDE_HEADS_FRAME_BYTES: usize = 64;
+const HOT: [&str; 5] = ["product", "attention_decode", "attention_prefill", "attention_gather", "index_score"];
 
 /// Each model is a fixture's config with those sizes of a real model that kernels are compiled for. The first three are
 /// Llama 3.1 8B, the fourth is Qwen3-30B-A3B, and the last is Qwen3.5-27B.
@@ -90,12 +89,54 @@ fn flaw(compiler: &Compiler, kernel: &KernelText, architecture: &str) -> Option<
     let log = compiler.report(kernel, architecture).unwrap_or_else(|error| error.to_string());
     // The frame holds spills, and arrays that could not stay in registers.
     let frame = log.split_once(" bytes stack frame").and_then(|(before, _)| before.rsplit(' ').next()?.parse().ok());
-    let has_wide_heads = kernel.name == "attention_prefill" && kernel.text.contains("#define KEY_SIZE 256\n");
-    let is_clean = frame.is_some_and(|bytes: usize| bytes <= if has_wide_heads { WIDE_HEADS_FRAME_BYTES } else { 0 })
+    let is_clean = frame == Some(0_usize)
         // A note may say that wgmma was serialised.
         && !["warning", "error", "Performance Loss"].iter().any(|word| log.contains(word));
     let macros = kernel.text.lines().map_while(|line| line.strip_prefix("#define ")).collect::<Vec<_>>().join(", ");
     (!is_clean).then(|| format!("{} for {architecture} with {macros}:\n{log}", kernel.name))
+}
+
+/// The variants that have been compiled so far.
+struct Sample<'a> {
+    compiler: &'a Compiler,
+    taken: HashSet<(KernelText, usize)>,
+    /// These are the kernels that each architecture has had.
+    names: [BTreeSet<&'static str>; 3],
+    flaws: Vec<String>,
+}
+
+impl Sample<'_> {
+    /// Compiles a kernel for one of the architectures, if it is the first of its name there or if it `is_wanted`.
+    fn offer(&mut self, kernel: &KernelText, index: usize, is_wanted: bool) {
+        let is_wanted = self.names[index].insert(kernel.name) || is_wanted || is_exhaustive();
+        if is_wanted && self.taken.insert((kernel.clone(), index)) {
+            self.flaws.extend(flaw(self.compiler, kernel, ARCHITECTURES[index].0));
+        }
+    }
+}
+
+fn each_architecture(gpu: &Gpu) -> impl Iterator<Item = (usize, Gpu)> {
+    ARCHITECTURES.into_iter().enumerate().map(|(index, (_, shared_bytes))| {
+        let mut gpu = Gpu { is_hopper: index == 0, ..gpu.clone() };
+        gpu.properties.shared_bytes = shared_bytes;
+        (index, gpu)
+    })
+}
+
+fn sample_published_heads(sample: &mut Sample, gpu: &Gpu) {
+    for format in [Bf16.into(), CacheFormat::Int8, F16.into(), CacheFormat::Int4] {
+        for (turn, model) in published_heads::models(format).into_iter().enumerate() {
+            for (index, gpu) in each_architecture(gpu) {
+                let program = model.program.clone().into();
+                let executable = CudaExecutable::load(&gpu, program, model.parameters(), &model.settings).unwrap();
+                // The first two models have the least room in their registers, and least of all with int8 on Ada.
+                let takes_hot = turn < 2 && format == CacheFormat::Int8 && index == 2;
+                for kernel in executable.kernel_texts() {
+                    sample.offer(&kernel, index, takes_hot && HOT.contains(&kernel.name));
+                }
+            }
+        }
+    }
 }
 
 /// There are too many variants, so unless the run is exhaustive, this takes each kernel once for each
@@ -105,10 +146,9 @@ fn every_kernel_compiles_without_spills() {
     let Some(compiler) = Compiler::installed() else {
         return skip("NVRTC was not found; run `pip install --no-deps -r .ci/nvidia.txt`");
     };
-    let Some(mut gpu) = gpus().into_iter().next() else { return };
-    let mut taken = HashSet::new();
-    let mut names = ARCHITECTURES.map(|_| BTreeSet::new());
-    let mut flaws = Vec::new();
+    let Some(gpu) = gpus().into_iter().next() else { return };
+    let mut sample =
+        Sample { compiler: &compiler, taken: HashSet::new(), names: Default::default(), flaws: Vec::new() };
     for (turn, (name, sizes, formats)) in models().into_iter().enumerate() {
         let mut config = folder(name).json("config.json").unwrap();
         config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
@@ -116,9 +156,7 @@ fn every_kernel_compiles_without_spills() {
         let encoding = dummy::read_encoding(&config, &spec).unwrap();
         let tensors = dummy::tensors(Path::new(name), &spec, Bf16, &encoding).unwrap();
         let weights = Weights::find(&spec, &tensors).unwrap();
-        for (index, (architecture, shared_bytes)) in ARCHITECTURES.into_iter().enumerate() {
-            gpu.is_hopper = index == 0;
-            gpu.properties.shared_bytes = shared_bytes;
+        for (index, gpu) in each_architecture(&gpu) {
             let kernels = kernels_of(&gpu, &weights, formats);
             // The tiles of a product are in rising order, so the last needs the most registers.
             let products = Vec::from_iter(kernels.iter().filter(|kernel| kernel.name == "product"));
@@ -127,13 +165,12 @@ fn every_kernel_compiles_without_spills() {
             let takes_hot = gpu.is_hopper || turn % 2 == index % 2;
             for kernel in &kernels {
                 let is_hot = HOT.contains(&kernel.name) && (kernel.name != "product" || products.contains(&kernel));
-                let is_wanted = names[index].insert(kernel.name) || (is_hot && takes_hot) || is_exhaustive();
-                if is_wanted && taken.insert((kernel.clone(), architecture)) {
-                    flaws.extend(flaw(&compiler, kernel, architecture));
-                }
+                sample.offer(kernel, index, is_hot && takes_hot);
             }
         }
     }
+    sample_published_heads(&mut sample, &gpu);
+    let Sample { taken, names, flaws, .. } = sample;
     assert!(flaws.is_empty(), "{} of {} variants have flaws:\n{}", flaws.len(), taken.len(), flaws.join("\n"));
 
     let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("../cuda/src/kernels").read_dir().unwrap();

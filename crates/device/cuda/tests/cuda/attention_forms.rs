@@ -1,0 +1,74 @@
+//! Checks latent, sparse and shared attention, the indexer, and the projections of heads.
+
+use flowrig_cuda::Gpu;
+use flowrig_interpreter::handmade::attention_forms::{self, Case, DENSE, Form, LARGE, SPARSE, WIDE};
+use flowrig_interpreter::handmade::{Kind, heads, index};
+use flowrig_quant::CacheFormat::{self, Int4, Int8};
+
+use crate::attention::{BF16, F16, small_gpus, tolerance_of};
+use crate::{load, on_first_gpu};
+
+fn check_attention(gpu: &Gpu, case: Case, format: CacheFormat) {
+    attention_forms::check(&|model| Box::new(load(model, gpu).unwrap()), case, format, tolerance_of(format));
+}
+
+/// A score may be off by six times the rounding of the queries, or of a code that went the other way.
+fn score_tolerance(format: CacheFormat) -> f32 {
+    if format == F16 { 6.0 / 2048.0 } else { 6.0 / 256.0 }
+}
+
+fn check_index(gpu: &Gpu, case: index::Case, format: CacheFormat) {
+    index::check(&|model| Box::new(load(model, gpu).unwrap()), case, format, score_tolerance(format));
+}
+
+fn check_long_context(gpu: &Gpu, case: index::Case, positions: usize, format: CacheFormat) {
+    let tolerance = score_tolerance(format);
+    index::check_long_context(&|model| Box::new(load(model, gpu).unwrap()), case, [positions, 3], format, tolerance);
+}
+
+/// The first latent case has two tasks for each row, of which one is half empty, and contexts that are split.
+#[test]
+fn each_form_matches_the_interpreter_in_the_same_bits_however_it_is_cut() {
+    let split = Case { selection: Some([1, 270]), ..Case::new(Form::Latent, [35, 1, 6, 42, 6], 280) };
+    let cases = [(split, Int8), (SPARSE[1], BF16), (DENSE[2], F16)];
+    for ((case, format), gpu) in cases.into_iter().zip(small_gpus().iter().cycle()) {
+        check_attention(gpu, case, format);
+    }
+}
+
+#[test]
+fn an_indexer_chooses_as_the_interpreter_does() {
+    let Some(gpu) = small_gpus().into_iter().next() else { return };
+    check_index(&gpu, index::Case { len: 100, ..index::CASES[1] }, Int8);
+    check_long_context(&gpu, index::Case { len: 300, ..index::CASES[2] }, 20_000, F16);
+}
+
+#[test]
+fn each_head_is_projected_by_its_own_matrix() {
+    on_first_gpu(|load| heads::check(load, &heads::CASES[1..2], Kind::F16, 2e-3));
+}
+
+#[test]
+#[ignore = "takes minutes on the emulation"]
+fn every_form_passes_in_every_format_and_at_the_sizes_of_real_models() {
+    let gpus = small_gpus();
+    let settings = || [BF16, Int8, F16, Int4].into_iter().zip(gpus.iter().flat_map(|gpu| [gpu; 2]).cycle());
+    for case in [&DENSE[..], &SPARSE, &WIDE, &LARGE].concat() {
+        settings().for_each(|(format, gpu)| check_attention(gpu, case, format));
+    }
+}
+
+#[test]
+#[ignore = "takes minutes on the emulation"]
+fn every_indexer_and_projection_passes_at_the_sizes_of_real_models() {
+    let gpus = small_gpus();
+    let settings = || [BF16, Int8, F16, Int4].into_iter().zip(gpus.iter().flat_map(|gpu| [gpu; 2]).cycle());
+    for case in index::CASES.into_iter().chain(index::LARGE) {
+        settings().for_each(|(format, gpu)| check_index(gpu, case, format));
+    }
+    for (case, (format, gpu)) in index::LARGE[1..].iter().zip(settings()) {
+        check_long_context(gpu, *case, 200_000, format);
+    }
+    on_first_gpu(|load| heads::check(load, &heads::CASES, Kind::F16, 2e-3));
+    on_first_gpu(|load| heads::check(load, &heads::CASES, Kind::Bf16, 1.6e-2));
+}
