@@ -67,6 +67,8 @@ QWEN_OUTER = {"vision_config": {**QWEN_VISION, "out_hidden_size": 32, "num_posit
 SHARED_EXPERT = {**QWEN_EXPERTS, "shared_expert_intermediate_size": 14}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.7], "long_factor": [1.5, 3.0, 7.0]}
 
+# These cases keep a tensor for each expert, as their published checkpoints do.
+PUBLISHED_LAYOUT = ["qwen3_next", "glm4_moe", "lfm2_moe", "minimax_m2"]
 # Each case's name starts with its model type. With an `outer` config, its other fields go into `text_config`.
 CASES: dict[str, dict[str, Any]] = {
     "llama-yarn": {"rope_scaling": {**YARN, "beta_fast": 4.0, "mscale": 1.5, "mscale_all_dim": 0.5}, "head_dim": 16},
@@ -136,6 +138,30 @@ CASES: dict[str, dict[str, Any]] = {
         "block_auto_adjust_ff_dim": False,
         "tie_word_embeddings": False,
     },
+    "lfm2_moe": {
+        "norm_eps": 0.05,
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "num_dense_layers": 1,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 10,
+        "routed_scaling_factor": 1.7,
+    },
+    "glm4_moe": {
+        "head_dim": 12,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "rope_scaling": YARN,
+        "n_routed_experts": 9,
+        "num_experts_per_tok": 3,
+        "n_group": 3,
+        "topk_group": 2,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 6,
+        "routed_scaling_factor": 1.7,
+    },
+    "minimax_m2": {**EXPERTS, "head_dim": 12, "rotary_dim": 8, "rope_theta": 3e2},
 }
 
 
@@ -162,6 +188,9 @@ def randomise(model: Any) -> None:
         else:
             spread = {"sinks": 2.0, "gate_up_proj_bias": 4.0}.get(name.rpartition(".")[2], 0.25)
             parameter.data = spread * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
+            buffer.data = 0.15 * torch.randn_like(buffer)
 
 
 def replace_experts_with_mxfp4(folder: Path) -> None:
@@ -200,8 +229,8 @@ def write_case(name: str) -> None:
     config = make_config(name.partition("-")[0], CASES[name])
     model = model_class(config).from_config(config)
     randomise(model)
-    # Unless told otherwise, Transformers 5 converts its tensors back to the layout of 4. Qwen3-Next is published so.
-    converts = MAJOR == "4" or name == "qwen3_next"
+    # Unless told otherwise, Transformers 5 converts its tensors back to the layout of 4.
+    converts = MAJOR == "4" or name in PUBLISHED_LAYOUT
     model.to(torch.bfloat16).save_pretrained(folder, **({} if converts else {"save_original_format": False}))
     if "linear_num_key_heads" in CASES[name]:
         add_draft_head(folder)

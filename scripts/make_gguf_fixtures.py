@@ -89,6 +89,9 @@ MADE: dict[str, dict[str, Any]] = {
     "qwen3_5": CASES["qwen3_5"],
     "qwen3_5_moe": {**CASES["qwen3_5_moe"], **DELTA_NET},
     "qwen3_5-quantized": {**CASES["qwen3_5"], "linear_value_head_dim": 32},
+    "glm4_moe": CASES["glm4_moe"],
+    "minimax_m2": CASES["minimax_m2"],
+    "lfm2_moe": {**CASES["lfm2_moe"], "routed_scaling_factor": 1.0},
 }
 # These have a head that drafts tokens, as the published checkpoints do.
 DRAFTING = ["qwen3_next", "qwen3_5"]

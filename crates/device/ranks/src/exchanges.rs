@@ -51,7 +51,8 @@ impl Exchanges {
         match *exchange {
             Exchange::StartSum { term, scatters } => {
                 // MPI owns the term until it is sent, and the next microbatch needs the buffer before that.
-                let term = std::mem::replace(&mut buffers[term], self.stage.spare(kernels)?);
+                let spare = self.stage.spare_of(kernels, buffers[term].columns())?;
+                let term = std::mem::replace(&mut buffers[term], spare);
                 Sum::start(&mut self.stage, kernels, term, rows, scatters).map(|sum| self.sums.push_back(sum))
             }
             Exchange::FinishSum { output, store } => {

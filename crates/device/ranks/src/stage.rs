@@ -15,7 +15,7 @@ pub struct Stage {
     /// This rank's number within its stage, and the number of ranks there.
     pub(crate) part: usize,
     pub(crate) parts: usize,
-    /// The rows and columns of each spare matrix.
+    /// The rows of each spare matrix, and the columns of the residual stream.
     shape: (usize, usize),
     spares: Vec<Matrix>,
 }
@@ -41,7 +41,15 @@ impl Stage {
     }
 
     pub(crate) fn spare(&mut self, kernels: &mut Kernels) -> io::Result<Matrix> {
-        self.spares.pop().map_or_else(|| kernels.matrix(self.shape.0, self.shape.1), Ok)
+        self.spare_of(kernels, self.shape.1)
+    }
+
+    /// Returns a spare matrix for rows of any width, such as the mean squares of a norm across ranks.
+    pub(crate) fn spare_of(&mut self, kernels: &mut Kernels, columns: usize) -> io::Result<Matrix> {
+        match self.spares.iter().rposition(|spare| spare.columns() == columns) {
+            Some(index) => Ok(self.spares.remove(index)),
+            None => kernels.matrix(self.shape.0, columns),
+        }
     }
 
     pub(crate) fn give_back(&mut self, spare: Matrix) {

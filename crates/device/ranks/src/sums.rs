@@ -38,11 +38,12 @@ impl Sum {
         let is_in_shares = scatters || is_large;
         let summed_by = |part| term.span(if is_in_shares { stage.share(part, &rows) } else { rows.clone() });
         let spans = Vec::from_iter((0..stage.parts).map(summed_by));
+        let columns = term.columns();
         let mut own = Transfer::new(&stage.world, Tag::Term, term);
         let mut others = Vec::new();
         for (part, rank) in stage.others() {
             own.send(rank, [spans[part].clone()])?;
-            let spare = stage.spare(kernels)?;
+            let spare = stage.spare_of(kernels, columns)?;
             let mut other = Transfer::new(&stage.world, Tag::Term, spare);
             other.receive(rank, [spans[stage.part].clone()])?;
             others.push(other);

@@ -29,6 +29,8 @@ pub(crate) enum Purpose {
     Unnormalised,
     /// This rank's term of a sum over the ranks.
     Term,
+    /// The mean squares of the norms that span the ranks.
+    MeanSquares,
     Logits,
 }
 

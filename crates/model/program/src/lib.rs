@@ -24,6 +24,7 @@ mod scan;
 mod stream_operation;
 #[cfg(test)]
 mod tests;
+mod wide_norms;
 
 pub use attention::{Attend, Index, KeysAndValues, ProjectHeads, Selection};
 pub use block_tables::BlockTables;

@@ -59,6 +59,9 @@ impl Builder<'_> {
         let qkv = self.linear(Linear { cut, ..self.plain(Role::Qkv, self.spec.hidden_size, &modules, spec.qkv_bias) });
         let cache = PagedCache { table, kv_heads: kv_heads.len(), key_head_size: head_size, value_head_size };
         let qkv = self.project_residual(norm, qkv, Purpose::MixerInput);
+        if spec.has_norms_over_all_heads {
+            self.normalise_all_heads(spec, qkv, heads, kv_heads);
+        }
         let [query_rope, key_rope] = spec.rope.of_queries_and_keys();
         let first_key = heads.len() * head_size;
         let first_value = match spec.kv_source {

@@ -8,6 +8,7 @@ use crate::TensorNames;
 use crate::features::*;
 use crate::mixture_features::*;
 use crate::names::{BESIDE_IMAGE_ENCODER, STACKED_EXPERTS, USUAL};
+use crate::partial_attention::*;
 use crate::qwen_hybrids::*;
 
 pub(crate) struct Family {
@@ -59,6 +60,41 @@ const QWEN_HYBRID_NAMES: TensorNames = TensorNames {
     ..QWEN_NAMES
 };
 
+const LFM2_NAMES: TensorNames = TensorNames {
+    own: &[
+        (FinalNorm, &["embedding_norm.weight"]),
+        (AttentionNorm, &["operator_norm.weight"]),
+        (QueryNorm, &["self_attn.q_layernorm.weight"]),
+        (KeyNorm, &["self_attn.k_layernorm.weight"]),
+        (AttentionOutput, &["self_attn.out_proj"]),
+        (ConvolutionNorm, &["operator_norm.weight"]),
+        (ConvolutionInput, &["conv.in_proj"]),
+        (Filters, &["conv.conv.weight"]),
+        (FilterBias, &["conv.conv.bias"]),
+        (ConvolutionOutput, &["conv.out_proj"]),
+        (FeedForwardNorm, &["ffn_norm.weight"]),
+        (ChoiceBias, &["feed_forward.expert_bias"]),
+        (GateUp, &["feed_forward.w1", "feed_forward.w3"]),
+        (Down, &["feed_forward.w2"]),
+    ],
+    routers: &["feed_forward.gate"],
+    experts: &[
+        Separate { experts: "feed_forward.experts", gate_up: &["w1", "w3"], down: "w2" },
+        Stacked { gate_up: "feed_forward.experts.gate_up_proj", down: "feed_forward.experts.down_proj" },
+    ],
+    ..USUAL
+};
+
+const MIXTRAL_NAMES: TensorNames = TensorNames {
+    routers: &["block_sparse_moe.gate", "mlp.gate"],
+    experts: &[
+        Separate { experts: "block_sparse_moe.experts", gate_up: &["w1", "w3"], down: "w2" },
+        Separate { experts: "mlp.experts", gate_up: &["w1", "w3"], down: "w2" },
+        STACKED_EXPERTS,
+    ],
+    ..USUAL
+};
+
 pub(crate) const FAMILIES: &[Family] = &[
     LLAMA,
     MISTRAL,
@@ -78,15 +114,7 @@ pub(crate) const FAMILIES: &[Family] = &[
         architectures: &["MixtralForCausalLM"],
         defaults: r#"{"num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
             "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2}"#,
-        names: TensorNames {
-            routers: &["block_sparse_moe.gate", "mlp.gate"],
-            experts: &[
-                Separate { experts: "block_sparse_moe.experts", gate_up: &["w1", "w3"], down: "w2" },
-                Separate { experts: "mlp.experts", gate_up: &["w1", "w3"], down: "w2" },
-                STACKED_EXPERTS,
-            ],
-            ..USUAL
-        },
+        names: MIXTRAL_NAMES,
         features: &[hidden_act, windows_everywhere, rope, experts],
         ..LLAMA
     },
@@ -235,25 +263,40 @@ pub(crate) const FAMILIES: &[Family] = &[
         defaults: r#"{"intermediate_size": 12288, "num_key_value_heads": 8, "max_position_embeddings": 128000,
             "norm_eps": 1e-5, "tie_word_embeddings": true, "rope_theta": 1e6, "conv_L_cache": 3,
             "block_auto_adjust_ff_dim": true, "block_ffn_dim_multiplier": 1, "block_multiple_of": 256}"#,
+        names: LFM2_NAMES,
+        features: &[head_norms, rope, lfm2_fields, lfm2_size, convolutions],
+        ..LLAMA
+    },
+    Family {
+        model_type: "lfm2_moe",
+        architectures: &["Lfm2MoeForCausalLM"],
+        defaults: r#"{"num_key_value_heads": 8, "max_position_embeddings": 128000, "norm_eps": 1e-5,
+            "tie_word_embeddings": true, "rope_theta": 1e6, "conv_L_cache": 3, "num_dense_layers": 2, "num_experts": 32,
+            "num_experts_per_tok": 4, "moe_intermediate_size": 1792, "use_expert_bias": true, "norm_topk_prob": true}"#,
+        names: LFM2_NAMES,
+        features: &[head_norms, rope, lfm2_fields, convolutions, lfm2_experts],
+        ..LLAMA
+    },
+    Family {
+        model_type: "glm4_moe",
+        architectures: &["Glm4MoeForCausalLM"],
+        defaults: r#"{"num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
+            "partial_rotary_factor": 0.5, "n_routed_experts": 128, "num_experts_per_tok": 8, "n_shared_experts": 1,
+            "topk_group": 1, "moe_intermediate_size": 1408, "first_k_dense_replace": 1, "norm_topk_prob": true}"#,
+        names: DEEPSEEK_NAMES,
+        features: &[hidden_act, glm_attention, deepseek_experts],
+        ..LLAMA
+    },
+    Family {
+        model_type: "minimax_m2",
+        architectures: &["MiniMaxM2ForCausalLM"],
+        defaults: r#"{"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 196608, "rope_theta": 5e6,
+            "num_local_experts": 256, "num_experts_per_tok": 8}"#,
         names: TensorNames {
-            own: &[
-                (FinalNorm, &["embedding_norm.weight"]),
-                (AttentionNorm, &["operator_norm.weight"]),
-                (QueryNorm, &["self_attn.q_layernorm.weight"]),
-                (KeyNorm, &["self_attn.k_layernorm.weight"]),
-                (AttentionOutput, &["self_attn.out_proj"]),
-                (ConvolutionNorm, &["operator_norm.weight"]),
-                (ConvolutionInput, &["conv.in_proj"]),
-                (Filters, &["conv.conv.weight"]),
-                (FilterBias, &["conv.conv.bias"]),
-                (ConvolutionOutput, &["conv.out_proj"]),
-                (FeedForwardNorm, &["ffn_norm.weight"]),
-                (GateUp, &["feed_forward.w1", "feed_forward.w3"]),
-                (Down, &["feed_forward.w2"]),
-            ],
-            ..USUAL
+            own: &[(ChoiceBias, &["block_sparse_moe.e_score_correction_bias", "mlp.e_score_correction_bias"])],
+            ..MIXTRAL_NAMES
         },
-        features: &[head_norms, rope, lfm2_fields, convolutions],
+        features: &[hidden_act, minimax_attention, minimax_experts],
         ..LLAMA
     },
 ];

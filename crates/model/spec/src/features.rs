@@ -225,7 +225,7 @@ pub(crate) fn rope_by_layer_type(config: &Fields, spec: &mut ModelSpec) -> Appli
     Ok(())
 }
 
-/// LFM2 has names of its own for several fields, and may derive its feed-forward size as Meta's code for Llama does.
+/// LFM2 has names of its own for several fields.
 pub(crate) fn lfm2_fields(config: &Fields, spec: &mut ModelSpec) -> Applied {
     // Transformers does not read these two, and computes as if they were true.
     for (name, supported) in [("block_use_swiglu", "a gated feed-forward layer"), ("use_pos_enc", "a RoPE")] {
@@ -241,6 +241,11 @@ pub(crate) fn lfm2_fields(config: &Fields, spec: &mut ModelSpec) -> Applied {
     }
     spec.norm_epsilon = config.required_positive("norm_eps")?;
     spec.tied_embeddings = config.flag("tie_embedding")?.unwrap_or(spec.tied_embeddings);
+    Ok(())
+}
+
+/// LFM2 may derive its feed-forward size as Meta's code for Llama does.
+pub(crate) fn lfm2_size(config: &Fields, spec: &mut ModelSpec) -> Applied {
     let field = if config.get("block_ff_dim").is_some() { "block_ff_dim" } else { "intermediate_size" };
     let mut size = config.required_size(field)?;
     if is_set(config, "block_auto_adjust_ff_dim")? {

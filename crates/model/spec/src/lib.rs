@@ -11,6 +11,7 @@ mod mixture;
 mod mixture_features;
 mod model;
 mod names;
+mod partial_attention;
 mod quantization;
 mod qwen_hybrids;
 mod read;

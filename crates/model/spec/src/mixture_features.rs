@@ -19,6 +19,7 @@ const MAX_EXPERTS: usize = 1 << 20;
 /// Published models scale their experts' weights by at most five.
 const ROUTING_SCALES: RangeInclusive<f32> = 1e-3..=1e3;
 const CHOSEN: &str = "num_experts_per_tok";
+const BIASED: SigmoidScores = SigmoidScores { has_choice_bias: true, groups: 1, chosen_groups: 1, epsilon: 0.0 };
 
 pub(crate) const SHARED_GATE_UP: (Role, &[&str]) =
     (Role::SharedGateUp, &["mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"]);
@@ -111,6 +112,16 @@ fn groups(config: &Fields, Routing { experts, chosen, .. }: Routing) -> Result<(
     Ok((groups, chosen_groups))
 }
 
+/// Reads how the sigmoids of the chosen experts become their weights.
+fn scaled_sigmoids(config: &Fields, plain: Routing, sigmoid: SigmoidScores) -> Result<Routing, ConfigError> {
+    Ok(Routing {
+        normalises: is_set(config, "norm_topk_prob")?,
+        scale: config.within("routed_scaling_factor", ROUTING_SCALES)?.unwrap_or(1.0),
+        sigmoid: Some(sigmoid),
+        ..plain
+    })
+}
+
 /// Reads the routing of DeepSeek-V3, whose fields other families have taken over.
 pub(crate) fn deepseek_routing(config: &Fields, spec: &ModelSpec) -> Result<Routing, ConfigError> {
     // Transformers does not read these two, and computes as if they had these values.
@@ -118,12 +129,7 @@ pub(crate) fn deepseek_routing(config: &Fields, spec: &ModelSpec) -> Result<Rout
     require(config, "topk_method", &[json!("noaux_tc")], "the method noaux_tc")?;
     let plain = routing(config, spec, config.either("n_routed_experts", "num_local_experts"), CHOSEN)?;
     let (groups, chosen_groups) = groups(config, plain)?;
-    Ok(Routing {
-        normalises: is_set(config, "norm_topk_prob")?,
-        scale: config.within("routed_scaling_factor", ROUTING_SCALES)?.unwrap_or(1.0),
-        sigmoid: Some(SigmoidScores { has_choice_bias: true, groups, chosen_groups, epsilon: 1e-20 }),
-        ..plain
-    })
+    scaled_sigmoids(config, plain, SigmoidScores { groups, chosen_groups, epsilon: 1e-20, ..BIASED })
 }
 
 /// Returns for each layer whether it has experts, by `mlp_layer_types` or else by `first_k_dense_replace`.
@@ -158,5 +164,28 @@ pub(crate) fn deepseek_experts(config: &Fields, spec: &mut ModelSpec) -> Applied
         let network = FeedForwardSpec { size: shared_count * size, ..dense };
         let shared = (shared_count > 0).then_some(SharedExpert { network, is_gated: false });
         Body::Experts(MixtureSpec { shared, ..MixtureSpec::new(FeedForwardSpec { size, ..dense }, routing) })
+    })
+}
+
+/// MiniMax-M2 has experts in every layer, and always normalises their weights.
+pub(crate) fn minimax_experts(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    // Transformers does not read these fields, and computes as if they had these values.
+    require(config, "scoring_func", &[json!("sigmoid")], "sigmoid scores")?;
+    require(config, "use_routing_bias", &[json!(true)], "a bias for the choice of experts")?;
+    require(config, "shared_intermediate_size", &[json!(0)], "no shared expert")?;
+    let routing = Routing { sigmoid: Some(BIASED), ..usual_routing(config, spec)? };
+    replace_feed_forwards(spec, |_, expert| Body::Experts(MixtureSpec::new(expert, routing)))
+}
+
+/// LFM2 has experts after some dense layers.
+pub(crate) fn lfm2_experts(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let sigmoid = SigmoidScores { has_choice_bias: is_set(config, "use_expert_bias")?, epsilon: 1e-6, ..BIASED };
+    let plain = routing(config, spec, config.either("num_experts", "num_local_experts"), CHOSEN)?;
+    let routing = scaled_sigmoids(config, plain, sigmoid)?;
+    let size = config.required_size("moe_intermediate_size")?;
+    let first = config.index("num_dense_layers")?.unwrap_or(0);
+    replace_feed_forwards(spec, |layer, dense| match layer < first {
+        true => Body::FeedForward(dense),
+        false => Body::Experts(MixtureSpec::new(FeedForwardSpec { size, ..dense }, routing)),
     })
 }

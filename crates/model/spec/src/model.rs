@@ -61,6 +61,8 @@ pub struct AttentionSpec {
     pub output_bias: bool,
     /// Whether each head of the queries and keys is normalised before it is rotated.
     pub head_norms: bool,
+    /// Whether all heads of the queries are normalised together instead, and all of the keys too.
+    pub has_norms_over_all_heads: bool,
     /// Whether the checkpoint stores gains for those norms.
     pub head_norm_gains: bool,
     /// Whether each head of the values is normalised, without gains.

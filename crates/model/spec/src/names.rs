@@ -49,7 +49,7 @@ impl Role {
 }
 
 /// Each role has one name, or several if a linear layer stacks several modules. A linear layer is named by its module,
-/// without `.weight` or `.bias`, and any other parameter by its tensor.
+/// without `.weight` or `.bias`, and any other parameter by its tensor, or by alternatives for that.
 pub(crate) type NameTable = &'static [(Role, &'static [&'static str])];
 
 /// The names of one kind of checkpoint. The parameters of a layer lie under `{root.decoder}{layers}.N.`.

@@ -151,6 +151,8 @@ pub(crate) enum Dialect {
     /// Qwen's hybrids rotate only part of a head. Their M-RoPE gives a token of text the same position in all its
     /// sections, which makes it a plain RoPE.
     QwenHybrid,
+    /// GLM and MiniMax rotate only part of a head.
+    Partial,
 }
 
 impl RopeFields<'_> {
@@ -179,7 +181,7 @@ impl RopeFields<'_> {
         };
         match (head_size as f64 * share) as usize {
             size if size == head_size => Ok(Some(size)),
-            _ if !matches!(self.dialect, Dialect::Phi | Dialect::QwenHybrid) => {
+            _ if !matches!(self.dialect, Dialect::Phi | Dialect::QwenHybrid | Dialect::Partial) => {
                 Err(fields.unsupported(NAME, "whole heads rotated"))
             }
             size if (2..head_size).contains(&size) && size.is_multiple_of(2) => Ok(Some(size)),

@@ -103,6 +103,12 @@ fn lfm2_is_read_from_the_fields_of_its_first_release() {
 }
 
 #[test]
+fn minimax_counts_its_rotary_channels_as_its_published_configs_do() {
+    let spec = spec_with(json!({"model_type": "minimax_m2", "rotary_dim": 64})).unwrap();
+    assert_eq!((attention(&spec, 0).rope.size, attention(&spec, 0).rope.theta), (64, 5e6));
+}
+
+#[test]
 fn qwen3_5_attends_in_every_fourth_layer_and_refuses_what_would_change_its_maths() {
     let qwen = |field: &str, value: Value| {
         let mut config = json!({
@@ -195,6 +201,17 @@ fn a_bad_or_unsupported_value_is_refused_by_name() {
         (json!({"model_type": "lfm2", "block_use_swiglu": false}), "`block_use_swiglu`"),
         (json!({"model_type": "lfm2", "block_ff_dim": 1}), "`block_ff_dim`"),
         (json!({"model_type": "lfm2", "theta": 1e4}), "`theta`"),
+        (json!({"model_type": "lfm2_moe", "routed_scaling_factor": 0}), "`routed_scaling_factor`"),
+        (json!({"model_type": "glm4_moe", "n_group": 3}), "`n_group`"),
+        (json!({"model_type": "glm4_moe", "n_group": 64}), "at most 32 groups"),
+        (json!({"model_type": "glm4_moe", "n_group": 32}), "enough groups"),
+        (json!({"model_type": "glm4_moe", "topk_group": 2}), "`topk_group`"),
+        (json!({"model_type": "glm4_moe", "scoring_func": "softmax"}), "`scoring_func`"),
+        (json!({"model_type": "glm4_moe", "mlp_layer_types": ["sparse"]}), "`mlp_layer_types`"),
+        (json!({"model_type": "minimax_m2", "qk_norm_type": "per_head"}), "`qk_norm_type`"),
+        (json!({"model_type": "minimax_m2", "attn_type_list": [0, 1]}), "`attn_type_list`"),
+        (json!({"model_type": "minimax_m2", "rotary_dim": 64, "partial_rotary_factor": 1}), "`rotary_dim`"),
+        (json!({"model_type": "minimax_m2", "shared_intermediate_size": 64}), "`shared_intermediate_size`"),
         (json!({"model_type": "gemma3"}), "`text_config` is missing"),
         (json!({"model_type": "gemma3", "text_config": {"head_dim": -1}}), "`text_config.head_dim`"),
     ];

@@ -46,7 +46,8 @@ impl<'a> Weights<'a> {
 
         let mut small = HashMap::new();
         for (name, shape) in program.small_tensors() {
-            small.insert(name, lookup.tensor(prefix(name) + names.of(name.role)[0], &shape)?);
+            let tensor = lookup.first_present(names.of(name.role), |tensor| prefix(name) + tensor);
+            small.insert(name, lookup.tensor(prefix(name) + tensor, &shape)?);
         }
         let mut disk_tables = HashMap::new();
         for table in &program.disk_tables {

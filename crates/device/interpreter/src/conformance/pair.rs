@@ -165,9 +165,15 @@ impl<'a> Pair<'a> {
     /// Fills the buffers with random values, and the caches with huge ones, as an earlier sequence may have left them.
     fn fill(&mut self, sequences: &Sequences, random: &mut StdRng) {
         let program = self.program;
+        let mean_squares = Vec::from_iter(program.device_operations().filter_map(|operation| match operation {
+            Operation::Normalise(normalise) => normalise.mean_square.map(|column| column.buffer),
+            _ => None,
+        }));
         for (id, buffer) in program.buffers.iter().enumerate().filter(|(_, buffer)| buffer.rows_per_token == 1) {
             let rows = self.rows(buffer.section);
-            let values = Vec::from_iter((0..rows * buffer.columns).map(|_| random.random_range(-1.0..1.0)));
+            // No exchange runs here, so the mean squares that ranks would sum keep these values.
+            let range = if mean_squares.contains(&id) { 0.5..2.0 } else { -1.0..1.0 };
+            let values = Vec::from_iter((0..rows * buffer.columns).map(|_| random.random_range(range.clone())));
             self.write(id, 0..rows, &values);
         }
         for side in &mut self.sides {

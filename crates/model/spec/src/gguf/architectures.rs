@@ -3,8 +3,11 @@
 
 use serde_json::{Value, json};
 
-use super::hybrids::{FILTER_WIDTH, convolutions, delta_nets, early_qwen3_next, qwen3_5, shared_expert};
+use super::hybrids::{
+    FILTER_WIDTH, convolutions, delta_nets, early_qwen3_next, qwen3_5, shared_expert, without_draft_layers,
+};
 use super::names::{self, LONG_ROPE_FACTORS, SHORT_ROPE_FACTORS};
+use super::sigmoid_experts;
 use super::translation::Kind::{self, Flag, Positive, Size, Text};
 use super::translation::Translation;
 use crate::{ConfigError, TensorNames};
@@ -55,6 +58,9 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     architecture("granitemoe", "granitemoe", &names::LLAMA, &[multipliers, experts]),
     architecture("gpt-oss", "gpt_oss", &names::GPT_OSS, &[alternating_windows, experts, gpt_oss]),
     architecture("lfm2", "lfm2", &names::LFM2, &[convolutions]),
+    architecture("lfm2moe", "lfm2_moe", &names::LFM2, &[convolutions, sigmoid_experts::lfm2]),
+    architecture("glm4moe", "glm4_moe", &names::GLM, &[without_draft_layers, sigmoid_experts::glm]),
+    architecture("minimax-m2", "minimax_m2", &names::PLAIN, &[sigmoid_experts::minimax]),
 ];
 
 /// Translates the keys that all architectures have. Biases and tied embeddings show only in the tensors.

@@ -44,6 +44,10 @@ fn layers_without_drafts(file: &mut Translation) -> Result<u64, ConfigError> {
     drafts.map(|drafts| layers - drafts).ok_or_else(|| file.invalid(DRAFTS, format!("less than the {layers} layers")))
 }
 
+pub(super) fn without_draft_layers(file: &mut Translation) -> Applied {
+    layers_without_drafts(file).map(|layers| file.config["num_hidden_layers"] = layers.into())
+}
+
 /// Takes these `names` if a layer has the input projection that they give a Gated DeltaNet.
 fn prefer(file: &mut Translation, names: &'static TensorNames) {
     let module = names.of(Role::DeltaInput)[0];

@@ -4,7 +4,9 @@
 
 mod architectures;
 mod hybrids;
+mod mixtures;
 mod names;
+mod sigmoid_experts;
 mod translation;
 
 use std::sync::Arc;

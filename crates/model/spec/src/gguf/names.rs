@@ -60,6 +60,7 @@ pub(super) const PHI: TensorNames = TensorNames { own: &[(Qkv, &["attn_qkv"]), (
 const NORM_BETWEEN: (Role, &[&str]) = (FeedForwardNorm, &["post_attention_norm.weight"]);
 
 pub(super) const GPT_OSS: TensorNames = TensorNames { own: &[NORM_BETWEEN], ..PLAIN };
+pub(super) const GLM: TensorNames = GPT_OSS;
 
 pub(super) const QWEN3_NEXT: TensorNames = TensorNames {
     own: &[NORM_BETWEEN, (DeltaInput, &["attn_qkv", "attn_gate", "ssm_ba"])],

@@ -14,6 +14,8 @@ use crate::read::MAX_LAYERS;
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
     Size,
+    /// A whole number that may be zero.
+    Index,
     Positive,
     Flag,
     Text,
@@ -67,6 +69,7 @@ impl<'a> Translation<'a> {
         let name = self.full(key);
         match kind {
             Kind::Size => drop(fields.size(&name)?),
+            Kind::Index => drop(fields.index(&name)?),
             Kind::Positive => drop(fields.positive(&name)?),
             Kind::Flag => drop(fields.flag(&name)?),
             Kind::Text => drop(fields.text(&name)?),
