@@ -134,7 +134,7 @@ fn awq(fields: &Fields) -> Result<Quantization, ConfigError> {
 }
 
 fn fp8(fields: &Fields) -> Result<Quantization, ConfigError> {
-    one_of(fields, "fmt", &["e4m3"])?;
+    one_of(fields, "fmt", &["e4m3", "float8_e4m3fn"])?;
     // GPTQModel writes this field. Its tensors have the same names, but weights are divided by their scales.
     unset(fields, "weight_scale_semantics")?;
     Ok(Quantization { method: Method::Fp8, blocks: block(fields, "weight_block_size")?.into_iter().collect() })

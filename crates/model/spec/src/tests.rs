@@ -103,8 +103,9 @@ fn lfm2_is_read_from_the_fields_of_its_first_release() {
 }
 
 #[test]
-fn minimax_counts_its_rotary_channels_as_its_published_configs_do() {
-    let spec = spec_with(json!({"model_type": "minimax_m2", "rotary_dim": 64})).unwrap();
+fn minimax_is_read_from_the_fields_of_its_published_configs() {
+    let fp8 = json!({"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]});
+    let spec = spec_with(json!({"model_type": "minimax_m2", "rotary_dim": 64, "quantization_config": fp8})).unwrap();
     assert_eq!((attention(&spec, 0).rope.size, attention(&spec, 0).rope.theta), (64, 5e6));
 }
 

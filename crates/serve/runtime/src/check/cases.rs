@@ -114,6 +114,11 @@ pub(super) fn all() -> Vec<BuiltIn> {
     let experts = BuiltIn::of(json!({
         "model_type": "qwen3_moe", "num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 128,
     }));
+    let glm = BuiltIn::of(json!({
+        "model_type": "glm4_moe", "first_k_dense_replace": 0, "n_routed_experts": 40, "n_group": 8, "topk_group": 4,
+        "moe_intermediate_size": 64, "routed_scaling_factor": 2.5,
+    }));
+    let minimax = BuiltIn::of(json!({"model_type": "minimax_m2", "num_local_experts": 9, "intermediate_size": 64}));
     let awq = |group| json!({"quant_method": "awq", "group_size": group});
     let gptq = |bits, group| json!({"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": true});
     let mxfp4 = json!({"quant_method": "mxfp4"});
@@ -145,6 +150,8 @@ pub(super) fn all() -> Vec<BuiltIn> {
         experts.named("experts-act-order").stored_as(gptq(4, 32)),
         experts.named("experts-calibrated").stored_as(stored_config("int4")).encoded(calibrated.clone()),
         BuiltIn { layout: Some(spread), ..experts.named("experts-shard") },
+        glm.named("grouped-routing"),
+        BuiltIn { layout: Some(spread), ..minimax.named("norm-across-ranks") },
         plain.named("gptq8-act-order").stored_as(gptq(8, 64)),
         plain.named("mixed-widths").stored_as(gptq(4, 16)).encoded(mixed),
         plain.named("calibrated").stored_as(stored_config("int4")).encoded(calibrated),
