@@ -131,10 +131,9 @@ struct Filters {
 
 // Returns the gains of a value head's norm. Mamba-2 has no such norm, and gets ones.
 DEVICE Head load_gains(const Arguments& arguments) {
-    if constexpr (!IS_MAMBA) return Head::load(arguments.gains, VALUE_SIZE);
     Head ones;
     UNROLL for (int index = 0; index < 4 * PIECES; index++) ones.at(index) = 1.0f;
-    return ones;
+    return IS_MAMBA ? ones : Head::load(arguments.gains, VALUE_SIZE);
 }
 
 // Returns what a value head's normalised results are multiplied by in a row, given the norm's gains.

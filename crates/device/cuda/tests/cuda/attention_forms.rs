@@ -9,7 +9,9 @@ use crate::attention::{BF16, F16, small_gpus, tolerance_of};
 use crate::{load, on_first_gpu};
 
 fn check_attention(gpu: &Gpu, case: Case, format: CacheFormat) {
-    attention_forms::check(&|model| Box::new(load(model, gpu).unwrap()), case, format, tolerance_of(format));
+    // The error of a grid that the first channel gathers grows with the root of the channels.
+    let growth = if format == Int4 { (case.shape[3] as f32 / 128.0).sqrt().max(1.0) } else { 1.0 };
+    attention_forms::check(&|model| Box::new(load(model, gpu).unwrap()), case, format, growth * tolerance_of(format));
 }
 
 /// A score may be off by six times the rounding of the queries, or of a code that went the other way.
@@ -26,7 +28,7 @@ fn check_long_context(gpu: &Gpu, case: index::Case, positions: usize, format: Ca
     index::check_long_context(&|model| Box::new(load(model, gpu).unwrap()), case, [positions, 3], format, tolerance);
 }
 
-/// The first latent case has two tasks for each row, of which one is half empty, and contexts that are split.
+/// In the latent case a sparse row has two tasks, of which one is half empty, and long contexts are split.
 #[test]
 fn each_form_matches_the_interpreter_in_the_same_bits_however_it_is_cut() {
     let split = Case { selection: Some([1, 270]), ..Case::new(Form::Latent, [35, 1, 6, 42, 6], 280) };
@@ -48,25 +50,34 @@ fn each_head_is_projected_by_its_own_matrix() {
     on_first_gpu(|load| heads::check(load, &heads::CASES[1..2], Kind::F16, 2e-3));
 }
 
+/// Runs a check in each format, of which each GPU gets one in floats and one in codes.
+fn in_every_format(check: impl Fn(&Gpu, CacheFormat)) {
+    let gpus = small_gpus();
+    let turns = gpus.iter().flat_map(|gpu| [gpu; 2]).cycle();
+    [BF16, Int8, F16, Int4].into_iter().zip(turns).for_each(|(format, gpu)| check(gpu, format));
+}
+
 #[test]
 #[ignore = "takes minutes on the emulation"]
-fn every_form_passes_in_every_format_and_at_the_sizes_of_real_models() {
-    let gpus = small_gpus();
-    let settings = || [BF16, Int8, F16, Int4].into_iter().zip(gpus.iter().flat_map(|gpu| [gpu; 2]).cycle());
-    for case in [&DENSE[..], &SPARSE, &WIDE, &LARGE].concat() {
-        settings().for_each(|(format, gpu)| check_attention(gpu, case, format));
+fn every_form_passes_in_every_format() {
+    for case in [&DENSE[..], &SPARSE, &WIDE].concat() {
+        in_every_format(|gpu, format| check_attention(gpu, case, format));
     }
 }
 
 #[test]
 #[ignore = "takes minutes on the emulation"]
+fn every_form_passes_at_the_sizes_of_real_models() {
+    LARGE.into_iter().for_each(|case| in_every_format(|gpu, format| check_attention(gpu, case, format)));
+}
+
+#[test]
+#[ignore = "takes minutes on the emulation"]
 fn every_indexer_and_projection_passes_at_the_sizes_of_real_models() {
-    let gpus = small_gpus();
-    let settings = || [BF16, Int8, F16, Int4].into_iter().zip(gpus.iter().flat_map(|gpu| [gpu; 2]).cycle());
     for case in index::CASES.into_iter().chain(index::LARGE) {
-        settings().for_each(|(format, gpu)| check_index(gpu, case, format));
+        in_every_format(|gpu, format| check_index(gpu, case, format));
     }
-    for (case, (format, gpu)) in index::LARGE[1..].iter().zip(settings()) {
+    for ((case, format), gpu) in index::LARGE[1..].iter().zip([BF16, Int8]).zip(small_gpus().iter().cycle()) {
         check_long_context(gpu, *case, 200_000, format);
     }
     on_first_gpu(|load| heads::check(load, &heads::CASES, Kind::F16, 2e-3));
