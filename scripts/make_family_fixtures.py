@@ -65,6 +65,28 @@ M_ROPE = {"rope_type": "default", "rope_theta": 3e2, "partial_rotary_factor": 0.
 QWEN_VISION = {"depth": 1, "hidden_size": 4, "intermediate_size": 4, "num_heads": 1, "patch_size": 2}
 QWEN_OUTER = {"vision_config": {**QWEN_VISION, "out_hidden_size": 32, "num_position_embeddings": 4}}
 SHARED_EXPERT = {**QWEN_EXPERTS, "shared_expert_intermediate_size": 14}
+NEMOTRON = {
+    "head_dim": 12,
+    "layer_norm_epsilon": 0.05,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 8,
+    "n_groups": 2,
+    "ssm_state_size": 10,
+    "chunk_size": 32,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "routed_scaling_factor": 1.7,
+    "moe_intermediate_size": 12,
+    "moe_shared_expert_intermediate_size": 14,
+}
+GRANITE_HYBRID = {
+    **GRANITE,
+    "layer_types": ["mamba", "attention"],
+    "shared_intermediate_size": 14,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 12,
+    "mamba_chunk_size": 32,
+}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.7], "long_factor": [1.5, 3.0, 7.0]}
 
 # These cases keep a tensor for each expert, as their published checkpoints do.
@@ -121,6 +143,17 @@ CASES: dict[str, dict[str, Any]] = {
     },
     "granite": {**GRANITE, "attention_bias": True, "mlp_bias": True},
     "granitemoe": {**GRANITE, **EXPERTS, "tie_word_embeddings": True},
+    "granitemoehybrid": {**GRANITE_HYBRID, **EXPERTS, "position_embedding_type": "nope", "mamba_proj_bias": True},
+    "granitemoehybrid-dense": {
+        **GRANITE_HYBRID,
+        "layer_types": ["attention", "mamba"],
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "mamba_n_groups": 2,
+        "mamba_d_conv": 3,
+        "mamba_conv_bias": False,
+    },
+    "nemotron_h": {**NEMOTRON, "hybrid_override_pattern": "ME*M-", "moe_latent_size": 20},
     "gpt_oss": GPT_OSS,
     "gpt_oss-mxfp4": {**GPT_OSS, "intermediate_size": 96},
     "lfm2": {

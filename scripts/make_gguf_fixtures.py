@@ -22,6 +22,8 @@ from make_family_fixtures import (
     CASES,
     GEMMA3,
     GRANITE,
+    GRANITE_HYBRID,
+    NEMOTRON,
     QUERY_SCALE,
     QWEN_HYBRID,
     SCORED_TOKENS,
@@ -44,6 +46,8 @@ CONVERTED = ["qwen3", "phi3", "phi3-longrope", "granite", "granitemoe", "gpt_oss
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # With three value heads for each of two key heads, the converter's order of heads differs from its inverse.
 DELTA_NET = {**QWEN_HYBRID, "linear_num_value_heads": 6}
+# The converter takes Mamba layers only if their channels are a multiple of 64.
+NEMOTRON_64 = {**NEMOTRON, "mamba_num_heads": 8}
 # The others have values there that GGUF has no key for.
 MADE: dict[str, dict[str, Any]] = {
     # The converter writes a key for `attn_factor`, which neither Transformers nor llama.cpp reads.
@@ -82,6 +86,10 @@ MADE: dict[str, dict[str, Any]] = {
         "shared_intermediate_size": 24,
         "mamba_n_heads": 2,
     },
+    "granitemoehybrid-mamba": CASES["granitemoehybrid"],
+    "granitemoehybrid-dense": {**GRANITE_HYBRID, "num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_groups": 2},
+    "nemotron_h": {**NEMOTRON_64, "hybrid_override_pattern": "M*-"},
+    "nemotron_h-experts": {**NEMOTRON_64, "hybrid_override_pattern": "M*E", "moe_latent_size": 20},
     "mixtral-quantized": {**CASES["mixtral"], "sliding_window": None, "vocab_size": 400, "intermediate_size": 32},
     "mistral3-ministral3": {**CASES["mistral3-ministral3"], "rope_parameters": {**QUERY_SCALE, "mscale_all_dim": 0.5}},
     "qwen3_next": {**SHARED_EXPERT, **DELTA_NET, "layer_types": ["full_attention", "linear_attention"]},
@@ -94,7 +102,7 @@ MADE: dict[str, dict[str, Any]] = {
     "lfm2_moe": {**CASES["lfm2_moe"], "routed_scaling_factor": 1.0},
 }
 # These have a head that drafts tokens, as the published checkpoints do.
-DRAFTING = ["qwen3_next", "qwen3_5"]
+DRAFTING = ["qwen3_next", "qwen3_5", "nemotron_h-experts"]
 # This quantized model is also split, and has the tokenizer and the template of this one.
 QUANTIZED, CHAT = "mixtral-quantized", FIXTURES / "chat-bf16"
 # The types of modules, by their names in Transformers and in GGUF.
@@ -132,6 +140,20 @@ def add_draft_head(folder: Path, layer_types: list[str]) -> None:
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
+def add_nemotron_draft_head(folder: Path) -> None:
+    """Its two layers are copies of the model's last two, which have attention and experts."""
+    tensors = load_file(folder / "model.safetensors")
+    for layer in (0, 1):
+        prefix = f"backbone.layers.{layer + 1}."
+        for name in [name for name in tensors if name.startswith(prefix)]:
+            tensors[f"mtp.layers.{layer}.{name.removeprefix(prefix)}"] = tensors[name].clone()
+    size = SIZES["hidden_size"]
+    tensors["mtp.layers.0.eh_proj.weight"] = torch.ones(size, 2 * size, dtype=torch.bfloat16)
+    for norm in ("0.enorm", "0.hnorm", "1.final_layernorm"):
+        tensors[f"mtp.layers.{norm}.weight"] = torch.ones(size, dtype=torch.bfloat16)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
 def make_checkpoint(name: str, folder: Path) -> dict[str, Any]:
     torch.manual_seed(0)
     config = make_config(name.partition("-")[0], MADE[name])
@@ -140,7 +162,9 @@ def make_checkpoint(name: str, folder: Path) -> dict[str, Any]:
     randomise(model)
     model.to(torch.bfloat16).save_pretrained(folder)
     reference = model_class(config).from_pretrained(folder, dtype=torch.float32, **options)
-    if name in DRAFTING:
+    if name == "nemotron_h-experts":
+        add_nemotron_draft_head(folder)
+    elif name in DRAFTING:
         add_draft_head(folder, MADE[name]["layer_types"])
     for path, parameter in reference.named_parameters():
         kinds = [kind for (module, _), kind in QUANTIZED_TYPES.get(name, {}).items() if module in path]
@@ -168,17 +192,26 @@ def convert(name: str, folder: Path) -> None:
     for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copy(CHAT / file, folder)
     config = json.loads((folder / "config.json").read_text())
-    if name == "granitemoehybrid":
+    if name.startswith("granitemoehybrid"):
         # Transformers 5 renames the types that published checkpoints have, and the converter knows only those.
         (folder / "config.json").write_text(json.dumps({**config, "layer_types": MADE[name]["layer_types"]}))
+    if name.startswith("nemotron_h"):
+        # Published configs have a pattern in place of this list, and those of dense models say nothing of experts.
+        del config["layers_block_type"]
+        config["hybrid_override_pattern"] = pattern = MADE[name]["hybrid_override_pattern"]
+        config.update(num_hidden_layers=len(pattern), num_nextn_predict_layers=int(name in DRAFTING))
+        config = {field: value for field, value in config.items() if "E" in pattern or "expert" not in field}
     converter_class = get_model_class(config["architectures"][0])
     converter_class.no_mtp = name not in DRAFTING
-    options = {
+    options: dict[str, Any] = {
         "eager": True,
         "model_name": name,
         "split_max_tensors": 14 if name == QUANTIZED else 0,
         "fuse_gate_up_exps": name == "qwen3_5_moe",
     }
+    if name.startswith("nemotron_h"):
+        # Otherwise the converter reads the config through Transformers, which gives every model fields for experts.
+        options["hparams"] = config
     converter = converter_class(folder, gguf.LlamaFileType.MOSTLY_BF16, FOLDER / f"{name}.gguf", **options)
     # Mistral 3's class only chooses another.
     converter = getattr(converter, "impl", converter)

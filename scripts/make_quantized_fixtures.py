@@ -29,6 +29,7 @@ from safetensors.torch import load_file, save_file
 from make_family_fixtures import (
     EXPERTS,
     MINISTRAL3,
+    NEMOTRON,
     PIXTRAL,
     QWEN_EXPERTS,
     QWEN_HYBRID,
@@ -47,6 +48,15 @@ FEW_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 64}
 FAMILIES: dict[str, dict[str, Any]] = {
     "mistral3": {"outer": PIXTRAL, "model_type": "ministral3", **MINISTRAL3, "head_dim": 16},
     "mixtral": {**EXPERTS, **FEW_EXPERTS, "num_local_experts": 3},
+    "nemotron_h": {
+        **NEMOTRON,
+        "hybrid_override_pattern": "M*E",
+        "head_dim": 16,
+        "mamba_num_heads": 8,
+        "n_routed_experts": 3,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+    },
     "qwen3_moe": {**QWEN_EXPERTS, **FEW_EXPERTS, "num_experts": 3, "moe_intermediate_size": 32, "head_dim": 16},
     "qwen3_5_moe": {
         "outer": QWEN_OUTER,
@@ -151,11 +161,14 @@ def pack_compressed_nvfp4(_: str, weight: Any) -> tuple[Tensors, Any]:
 
 
 def pack_modelopt(module: str, weight: Any) -> tuple[Tensors, Any]:
-    """As in NVIDIA's Qwen3.6, attention is in FP8, and the experts and the output layer are in NVFP4."""
+    """As in NVIDIA's Qwen3.6, attention is in FP8, and the experts and the output layer are in NVFP4.
+
+    So it is in Nemotron 3 Super, whose Mamba layers and shared experts are in FP8 too.
+    """
     unused = {"input_scale": torch.tensor(0.1)}
     if module.endswith(("k_proj", "v_proj")):
         unused[f"{module[-6]}_scale"] = torch.tensor(0.1)
-    if "_attn." in module:
+    if "_attn." in module or (".mixer." in module and ".experts." not in module):
         codes, scale = FP8QTensor.quantize(weight)
         return {"weight": codes._quantized_data, "weight_scale": scale, **unused}, codes.dequantize(scale=scale)
     codes, scales, global_scale = NVFP4QTensor.quantize(weight, 16)
@@ -205,6 +218,7 @@ CASES: dict[str, tuple[dict[str, Any], Packer]] = {
     "granite-fp8": compressed("float-quantized", num_bits=8, type="float", strategy="tensor"),
     "qwen3-nvfp4": (compressed("nvfp4-pack-quantized", **NVFP4)[0], pack_compressed_nvfp4),
     "qwen3_5_moe-nvfp4-fp8": ({}, pack_modelopt),
+    "nemotron_h-nvfp4-fp8": ({}, pack_modelopt),
 }
 
 
@@ -218,7 +232,8 @@ def write_case(name: str, temporary: Path) -> None:
     floats = load_file(temporary / "model.safetensors")
     tensors = dict(floats)
     for tensor in sorted(floats):
-        is_chosen = "model.layers." in tensor or (pack is pack_modelopt and tensor == "lm_head.weight")
+        is_in_layer = "model.layers." in tensor or "backbone.layers." in tensor
+        is_chosen = is_in_layer or (pack is pack_modelopt and tensor == "lm_head.weight")
         if is_chosen and floats[tensor].dim() == 2 and not tensor.endswith(UNQUANTIZED):
             module = tensor.removesuffix(".weight")
             packed, floats[tensor] = pack(module, tensors.pop(tensor).float())
@@ -233,6 +248,11 @@ def write_case(name: str, temporary: Path) -> None:
     folder.mkdir(parents=True)
     save_file(tensors, folder / "model.safetensors")
     config = json.loads((temporary / "config.json").read_text())
+    if family == "nemotron_h":
+        # The published configs have these fields, and Python writes the second as `Infinity`.
+        del config["layers_block_type"]
+        config["hybrid_override_pattern"] = FAMILIES[family]["hybrid_override_pattern"]
+        config["time_step_limit"] = [0.0, float("inf")]
     if pack is pack_modelopt:
         (folder / "hf_quant_config.json").write_text(json.dumps(modelopt_config(tensors), indent=2) + "\n")
     else:

@@ -30,11 +30,15 @@ pub fn phase_of_role(role: Role) -> Phase {
         | Role::Down
         | Role::SharedGateUp
         | Role::SharedDown
+        | Role::ExpertsInput
+        | Role::ExpertsOutput
         | Role::FeedForwardOutputNorm => Phase::FeedForward,
         Role::Output => Phase::Logits,
-        Role::AttentionOutput | Role::AttentionOutputNorm | Role::ConvolutionOutput | Role::DeltaOutput => {
-            Phase::AttentionOutput
-        }
+        Role::AttentionOutput
+        | Role::AttentionOutputNorm
+        | Role::ConvolutionOutput
+        | Role::DeltaOutput
+        | Role::MambaOutput => Phase::AttentionOutput,
         _ => Phase::Qkv,
     }
 }

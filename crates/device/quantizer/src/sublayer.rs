@@ -115,6 +115,8 @@ impl<'a> Calibrator<'a> {
         let unit = match body {
             Body::Attention(attention) => attention.output_size() / attention.kv_heads,
             Body::DeltaNet(net) => net.output_size() / net.key_heads,
+            Body::Mamba(mamba) if mamba.groups == 1 => mamba.head_size,
+            Body::Mamba(mamba) => mamba.output_size() / mamba.groups,
             _ => 1,
         };
         let layers = quantized(program).filter(|&id| program.linears[id].experts.is_none()).map(with_hessian).collect();

@@ -125,6 +125,8 @@ fn a_hybrid_with_impossible_layers_is_refused_by_name() {
         ("qwen3_5.gguf", "qwen35.nextn_predict_layers", json!(3)),
         ("qwen3_5.gguf", "qwen35.attention.recurrent_layers", json!([true, false])),
         ("qwen3_5.gguf", "qwen35.ssm.inner_size", json!(49)),
+        ("nemotron_h.gguf", "nemotron_h.feed_forward_length", json!([0, 8, 24])),
+        ("granitemoehybrid-dense.gguf", "granitehybrid.ssm.inner_size", json!(72)),
         ("lfm2.gguf", "lfm2.attention.head_count_kv", json!([0, 1, 2, 0])),
         ("lfm2.gguf", "lfm2.attention.head_count_kv", json!(0)),
     ] {

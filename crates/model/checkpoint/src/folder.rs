@@ -154,7 +154,7 @@ impl Folder {
 
     pub fn json(&self, name: &str) -> Result<Value, Error> {
         let damaged = |problem: String| Error::damaged(&self.path(name), problem);
-        match serde_json::from_str(&self.text(name)?) {
+        match crate::python_json::parse(&self.text(name)?) {
             Ok(object @ Value::Object(_)) => Ok(object),
             Ok(_) => Err(damaged("it does not hold a JSON object".into())),
             Err(error) if error.is_eof() => Err(damaged(format!("it is not valid JSON ({error})"))),

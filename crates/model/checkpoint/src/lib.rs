@@ -9,6 +9,7 @@ mod folder;
 mod gguf;
 mod hub;
 mod overrides;
+mod python_json;
 mod row_file;
 mod tensors;
 

@@ -24,6 +24,9 @@ pub(crate) enum Purpose {
     /// The activations between the two layers of a feed-forward network or of experts.
     Inner,
     SharedInner,
+    /// The input and the output of latent experts.
+    ExpertsInput,
+    ExpertsOutput,
     Scores,
     /// A sublayer's output before its norm.
     Unnormalised,

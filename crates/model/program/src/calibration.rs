@@ -74,8 +74,7 @@ impl Program {
             Piece::Expert { sublayer, expert } => {
                 let Body::Experts(mixture) = &spec.sublayers[sublayer].body else { panic!("it has no experts") };
                 builder.layer = Some(spec.sublayers[sublayer].layer);
-                let (buffer, _) = builder.feed_forward(&mixture.expert, &(0..mixture.expert.size), Some(expert));
-                Some(Source { buffer, norm: None })
+                Some(Source { buffer: builder.single_expert(mixture, expert), norm: None })
             }
         };
         let after = builder.program.forward.len();

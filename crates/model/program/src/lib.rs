@@ -18,6 +18,7 @@ mod networks;
 mod operation;
 mod parameter;
 mod program;
+mod recurrences;
 mod residual;
 mod routing;
 mod scan;

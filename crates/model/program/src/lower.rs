@@ -166,8 +166,12 @@ impl Builder<'_> {
                 assert!(!sublayer.has_output_norm, "no role names a norm after a Gated DeltaNet");
                 return Some(self.delta_net(net, heads, kv_heads));
             }
+            (Body::Mamba(mamba), Share::Heads { heads, kv_heads }) => {
+                assert!(!sublayer.has_output_norm, "no role names a norm after Mamba");
+                return Some(self.mamba(mamba, heads, kv_heads));
+            }
             (Body::FeedForward(network), Share::Channels(channels)) => {
-                (self.feed_forward(network, channels, None), Role::FeedForwardOutputNorm)
+                (self.feed_forward(network, channels), Role::FeedForwardOutputNorm)
             }
             (Body::Experts(mixture), share) => {
                 assert!(!sublayer.has_output_norm, "experts add straight to the residual stream");

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use flowrig_spec::{AttentionSpec, ConvolutionSpec, DeltaNetSpec, KvSource, Role};
+use flowrig_spec::{AttentionSpec, ConvolutionSpec, KvSource, Role};
 
 use crate::attention::{Attend, KeysAndValues};
 use crate::builder::{Builder, Purpose, declare};
@@ -11,15 +11,14 @@ use crate::lower::Closing;
 use crate::operation::{Columns, Convolve, Form, Gate, Gating, Operation};
 use crate::parameter::{Cut, Linear};
 use crate::program::{PagedCache, StateCache};
-use crate::scan::{Rule, Scan};
 
 /// Returns the channels of some `heads` of one `size`, where those of head zero start at `first`.
-fn channels(first: usize, heads: &Range<usize>, size: usize) -> Range<usize> {
+pub(crate) fn channels(first: usize, heads: &Range<usize>, size: usize) -> Range<usize> {
     first + heads.start * size..first + heads.end * size
 }
 
 impl Builder<'_> {
-    fn state(&mut self, len: usize) -> StateCacheId {
+    pub fn state(&mut self, len: usize) -> StateCacheId {
         let state = StateCache { offset: self.program.state_len(), len };
         declare(&mut self.program.state_caches, state)
     }
@@ -121,44 +120,5 @@ impl Builder<'_> {
         self.emit(Operation::Convolve(convolve));
         let linear = self.linear(self.closing_linear(Role::ConvolutionOutput, channels, kept.clone(), bias));
         Closing { input: convolve.output, linear, norm: None }
-    }
-
-    /// Heads are independent, so a rank needs the filters and the state of only its own.
-    pub fn delta_net(&mut self, spec: &DeltaNetSpec, value_heads: &Range<usize>, key_heads: &Range<usize>) -> Closing {
-        let DeltaNetSpec { key_head_size, value_head_size, width, .. } = *spec;
-        let sizes @ [queries, keys, values, z, b, a] = spec.input_sizes();
-        let own = |part: usize, heads, size| channels(sizes[..part].iter().sum(), heads, size);
-        let filtered =
-            [own(0, key_heads, key_head_size), own(1, key_heads, key_head_size), own(2, value_heads, value_head_size)];
-        let unfiltered = [own(3, value_heads, value_head_size), own(4, value_heads, 1), own(5, value_heads, 1)];
-        let filtered_len = filtered.iter().map(Range::len).sum();
-        let kept = channels(0, value_heads, value_head_size);
-
-        let norm = self.residual_norm(Role::DeltaNorm);
-        let whole = self.plain(Role::DeltaInput, self.spec.hidden_size, &[queries + keys + values, z, b, a], false);
-        let opening = self.linear(Linear { cut: Cut::Outputs([filtered.clone(), unfiltered].concat()), ..whole });
-        let head_norm = self.norm(Role::DeltaHeadNorm, value_head_size);
-        // Unlike the model's other norms, this one has its gains stored as they are.
-        self.program.norms[head_norm].offset = 0.0;
-        let scan = Scan {
-            rule: Rule::Delta { norm: head_norm, gate: spec.gate },
-            input: self.project_residual(norm, opening, Purpose::MixerInput),
-            key_heads: key_heads.len(),
-            value_heads: value_heads.len(),
-            key_head_size,
-            value_head_size,
-            filters: self.vector(Role::Filters, &[queries + keys + values, 1, width], filtered),
-            filter_bias: None,
-            width,
-            a_log: self.vector(Role::ALog, &[spec.value_heads], [value_heads.clone()]),
-            dt_bias: self.vector(Role::DtBias, &[spec.value_heads], [value_heads.clone()]),
-            history: self.state((width - 1) * filtered_len),
-            state: self.state(key_head_size * kept.len()),
-            filtered: self.buffer(Purpose::Filtered, filtered_len),
-            output: self.buffer(Purpose::MixerOutput, kept.len()),
-        };
-        self.emit(Operation::Scan(scan));
-        let linear = self.linear(self.closing_linear(Role::DeltaOutput, spec.output_size(), kept, false));
-        Closing { input: scan.output, linear, norm: None }
     }
 }

@@ -55,16 +55,27 @@ impl Builder<'_> {
     }
 
     /// Lowers a sublayer's feed-forward network up to its second layer, and returns that layer's input and the layer.
-    /// The calibration pass names an `expert`, to run that one as if it were a dense network.
-    pub fn feed_forward(
-        &mut self,
-        spec: &FeedForwardSpec,
-        channels: &Range<usize>,
-        expert: Option<usize>,
-    ) -> (BufferId, LinearId) {
+    pub fn feed_forward(&mut self, spec: &FeedForwardSpec, channels: &Range<usize>) -> (BufferId, LinearId) {
         let source = self.source(Role::FeedForwardNorm);
-        let [gate_up, down] = self.layers(spec, NETWORK, self.width(source), channels, expert.map(|one| vec![one]));
+        let [gate_up, down] = self.layers(spec, NETWORK, self.width(source), channels, None);
         (self.project(source, gate_up, Purpose::Inner), down)
+    }
+
+    /// Lowers the first layer of one `expert` as if it were a dense network's, for the calibration pass, and returns
+    /// its output.
+    pub fn single_expert(&mut self, spec: &MixtureSpec, expert: usize) -> BufferId {
+        let source = self.source(Role::FeedForwardNorm);
+        let source = self.experts_input(spec, source);
+        let channels = 0..spec.expert.size;
+        let [gate_up, _] = self.layers(&spec.expert, NETWORK, self.width(source), &channels, Some(vec![expert]));
+        self.project(source, gate_up, Purpose::Inner)
+    }
+
+    /// Returns the input of a mixture's routed experts. For latent experts, every rank projects all of it.
+    fn experts_input(&mut self, spec: &MixtureSpec, source: Source) -> Source {
+        let Some(size) = spec.latent_size else { return source };
+        let linear = self.linear(self.plain(Role::ExpertsInput, self.width(source), &[size], false));
+        Source { buffer: self.project(source, linear, Purpose::ExpertsInput), norm: None }
     }
 
     /// Declares a mixture's router, and returns its projection, which the caller emits. If the shared expert has a
@@ -112,7 +123,14 @@ impl Builder<'_> {
         let Share::Experts { owners, shared: shared_channels, .. } = share else { unreachable!("{FITS}") };
         let source = self.source(Role::FeedForwardNorm);
         let route = self.router(spec, source);
-        let routed = self.routed(spec, share, source, route.output);
+        let input = self.experts_input(spec, source);
+        let routed = self.routed(spec, share, input, route.output);
+        // This layer has no bias, so each rank can apply it to its own term of the experts' sum.
+        let from_latent = spec.latent_size.map(|size| Closing {
+            input: self.buffer(Purpose::ExpertsOutput, size),
+            linear: self.linear(self.plain(Role::ExpertsOutput, size, &[self.width(source)], false)),
+            norm: None,
+        });
         // The shared expert reads the residual stream before the others add to it, and adds its own output after them.
         let shared = spec.shared.map(|shared| {
             self.open_network(&shared.network, SHARED_NETWORK, source, shared_channels, Purpose::SharedInner)
@@ -124,7 +142,7 @@ impl Builder<'_> {
         });
         // `SpreadExperts` adds to its input. Otherwise all ranks route all rows, and sum what their own experts give.
         let (output, store) = self.destination();
-        let owners = owners.as_ref().filter(|_| (output, store) == (source.buffer, Store::Add));
+        let owners = owners.as_ref().filter(|_| (output, store) == (input.buffer, Store::Add));
         // Spread experts run the router themselves, perhaps on only some rows. A gate needs the scores of all.
         if owners.is_none() || gate.is_some() {
             self.emit(Operation::Project(route));
@@ -133,7 +151,11 @@ impl Builder<'_> {
         let Some(owners) = owners else {
             return self.summed(output, store, false, |output, store| {
                 let shared = shared.map(|closing| closing.project(output, Store::Add));
-                [mix(output, store)].into_iter().chain(gate).chain(shared)
+                let routed = match from_latent {
+                    Some(closing) => vec![mix(closing.input, Store::Overwrite), closing.project(output, store)],
+                    None => vec![mix(output, store)],
+                };
+                routed.into_iter().chain(gate).chain(shared)
             });
         };
         let operations = Box::new([Operation::Project(route), mix(self.hidden(Purpose::Term), Store::Overwrite)]);

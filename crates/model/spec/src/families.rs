@@ -6,6 +6,7 @@ use crate::ExpertNames::{Interleaved, Separate, Stacked};
 use crate::Role::*;
 use crate::TensorNames;
 use crate::features::*;
+use crate::mamba_families::{GRANITE_HYBRID, NEMOTRON_H};
 use crate::mixture_features::*;
 use crate::names::{BESIDE_IMAGE_ENCODER, STACKED_EXPERTS, USUAL};
 use crate::partial_attention::*;
@@ -23,7 +24,7 @@ pub(crate) struct Family {
     pub features: &'static [Feature],
 }
 
-const LLAMA: Family = Family {
+pub(crate) const LLAMA: Family = Family {
     model_type: "llama",
     architectures: &["LlamaForCausalLM"],
     defaults: "{}",
@@ -42,6 +43,15 @@ const MISTRAL: Family = Family {
 
 const GEMMA_NAMES: TensorNames =
     TensorNames { own: &[(FeedForwardNorm, &["pre_feedforward_layernorm.weight"])], ..BESIDE_IMAGE_ENCODER };
+
+pub(crate) const GRANITE_MOE_NAMES: TensorNames = TensorNames {
+    routers: &["block_sparse_moe.router.layer", "block_sparse_moe.router"],
+    experts: &[
+        Stacked { gate_up: "block_sparse_moe.input_linear.weight", down: "block_sparse_moe.output_linear.weight" },
+        Stacked { gate_up: "block_sparse_moe.experts.gate_up_proj", down: "block_sparse_moe.experts.down_proj" },
+    ],
+    ..USUAL
+};
 
 const QWEN_NAMES: TensorNames = TensorNames {
     routers: &["mlp.gate"],
@@ -224,23 +234,12 @@ pub(crate) const FAMILIES: &[Family] = &[
         model_type: "granitemoe",
         architectures: &["GraniteMoeForCausalLM"],
         defaults: r#"{"num_local_experts": 8, "num_experts_per_tok": 2}"#,
-        names: TensorNames {
-            routers: &["block_sparse_moe.router.layer", "block_sparse_moe.router"],
-            experts: &[
-                Stacked {
-                    gate_up: "block_sparse_moe.input_linear.weight",
-                    down: "block_sparse_moe.output_linear.weight",
-                },
-                Stacked {
-                    gate_up: "block_sparse_moe.experts.gate_up_proj",
-                    down: "block_sparse_moe.experts.down_proj",
-                },
-            ],
-            ..USUAL
-        },
+        names: GRANITE_MOE_NAMES,
         features: &[hidden_act, attention_bias, multipliers, rope, experts],
         ..LLAMA
     },
+    GRANITE_HYBRID,
+    NEMOTRON_H,
     Family {
         model_type: "gpt_oss",
         architectures: &["GptOssForCausalLM"],

@@ -11,7 +11,7 @@ use crate::{Activation, AttentionSpec, Body, ConvolutionSpec, FeedForwardSpec, G
 pub(crate) type Applied = Result<(), ConfigError>;
 pub(crate) type Feature = fn(&Fields, &mut ModelSpec) -> Applied;
 
-const FULL: &str = "full_attention";
+pub(crate) const FULL: &str = "full_attention";
 const SLIDING: &str = "sliding_attention";
 const CONVOLUTION: &str = "conv";
 /// The allowed soft caps of scores and logits. The kernels' error grows with a cap, and published ones are at most 50.
@@ -115,7 +115,9 @@ pub(crate) fn multipliers(config: &Fields, spec: &mut ModelSpec) -> Applied {
 }
 
 pub(crate) fn layer_types<'a>(config: &Fields<'a>, spec: &ModelSpec) -> Result<Option<Vec<&'a str>>, ConfigError> {
-    let types = config.list("layer_types", "names", |name| name.as_str())?;
+    // Transformers 5 renames this type when it reads an older config.
+    let renamed = |name| if name == "attention" { FULL } else { name };
+    let types = config.list("layer_types", "names", |name| name.as_str().map(renamed))?;
     if types.as_ref().is_some_and(|types| types.len() != spec.layer_count()) {
         return Err(config.invalid("layer_types", format!("a list of {} names, one a layer", spec.layer_count())));
     }

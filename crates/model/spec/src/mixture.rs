@@ -23,18 +23,21 @@ pub struct MixtureSpec {
     pub expert: FeedForwardSpec,
     pub routing: Routing,
     pub shared: Option<SharedExpert>,
+    /// With this, the routed experts work on so many channels, which one linear layer leads to and another back from.
+    pub latent_size: Option<usize>,
 }
 
 impl MixtureSpec {
     /// Describes a mixture that has only its routed experts.
     pub fn new(expert: FeedForwardSpec, routing: Routing) -> Self {
-        Self { expert, routing, shared: None }
+        Self { expert, routing, shared: None, latent_size: None }
     }
 
     /// Returns the number of weights that one token meets, divided by the hidden size.
-    pub fn weights_per_input(&self) -> usize {
+    pub fn weights_per_input(&self, hidden_size: usize) -> usize {
         let shared = self.shared.map_or(0, |shared| shared.network.weights_per_input());
-        self.routing.chosen * self.expert.weights_per_input() + shared
+        let routed = self.routing.chosen * self.expert.weights_per_input();
+        shared + self.latent_size.map_or(routed, |size| routed.saturating_mul(size) / hidden_size + 2 * size)
     }
 }
 

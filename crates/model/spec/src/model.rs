@@ -1,6 +1,7 @@
 //! The description of a model that all families are read into: an embedding table, a list of sublayers, and an output
 //! layer.
 
+use crate::mamba::MambaSpec;
 use crate::mixture::{FeedForwardSpec, MixtureSpec};
 use crate::names::TensorNames;
 use crate::quantization::Quantization;
@@ -44,6 +45,7 @@ pub enum Body {
     Attention(AttentionSpec),
     Convolution(ConvolutionSpec),
     DeltaNet(DeltaNetSpec),
+    Mamba(MambaSpec),
     FeedForward(FeedForwardSpec),
     Experts(MixtureSpec),
 }

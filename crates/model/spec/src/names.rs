@@ -27,6 +27,12 @@ pub enum Role {
     DtBias,
     DeltaHeadNorm,
     DeltaOutput,
+    MambaNorm,
+    MambaInput,
+    /// Mamba's `D`.
+    Skips,
+    MambaGroupNorm,
+    MambaOutput,
     FeedForwardNorm,
     Router,
     /// The module of the router's last weight row, which scores the shared expert, if that row is stored apart.
@@ -38,6 +44,9 @@ pub enum Role {
     Down,
     SharedGateUp,
     SharedDown,
+    /// The layers that lead into the space of latent experts, and out of it.
+    ExpertsInput,
+    ExpertsOutput,
     FeedForwardOutputNorm,
 }
 
@@ -207,6 +216,11 @@ pub const STORED: TensorNames = TensorNames {
         (DtBias, &["dt_bias"]),
         (DeltaHeadNorm, &["delta_head_norm.weight"]),
         (DeltaOutput, &["delta_output"]),
+        (MambaNorm, &["mamba_norm.weight"]),
+        (MambaInput, &["mamba_input"]),
+        (Skips, &["skips"]),
+        (MambaGroupNorm, &["mamba_group_norm.weight"]),
+        (MambaOutput, &["mamba_output"]),
         (FeedForwardNorm, &["feed_forward_norm.weight"]),
         (GateUp, &["gate_up"]),
         (Down, &["down"]),
@@ -215,6 +229,8 @@ pub const STORED: TensorNames = TensorNames {
         (ExpertScales, &["expert_scales"]),
         (SharedGateUp, &["shared_gate_up"]),
         (SharedDown, &["shared_down"]),
+        (ExpertsInput, &["experts_input"]),
+        (ExpertsOutput, &["experts_output"]),
         (FeedForwardOutputNorm, &["feed_forward_output_norm.weight"]),
     ],
     own: &[],

@@ -7,10 +7,10 @@ use crate::features::{Applied, in_each_attention, layer_types, shared_rope};
 use crate::rope::Dialect;
 use crate::{Body, DeltaNetSpec, FeedForwardSpec, ModelSpec, OutputGate, SharedExpert};
 
-const LINEAR: &str = "linear_attention";
+pub(crate) const LINEAR: &str = "linear_attention";
 const INTERVAL: &str = "full_attention_interval";
 /// This bounds a head's sizes and a filter's width, so that the size of a state cannot overflow.
-const MAX_FACTOR: usize = 1024;
+pub(crate) const MAX_FACTOR: usize = 1024;
 
 /// Refuses a field unless it is absent or has one of the `harmless` values.
 pub(crate) fn require(config: &Fields, name: &str, harmless: &[Value], supported: &str) -> Applied {
@@ -18,6 +18,19 @@ pub(crate) fn require(config: &Fields, name: &str, harmless: &[Value], supported
         Some(value) if !harmless.contains(value) => Err(config.unsupported(name, supported)),
         _ => Ok(()),
     }
+}
+
+/// Reads a size of a head or a filter, which is at least `least`.
+pub(crate) fn factor(config: &Fields, name: &str, least: usize) -> Result<usize, ConfigError> {
+    match config.required_size(name)? {
+        size if (least..=MAX_FACTOR).contains(&size) => Ok(size),
+        _ => Err(config.unsupported(name, format!("a size from {least} to {MAX_FACTOR} there"))),
+    }
+}
+
+/// The scheduler finds a cached prefix by its blocks, so a model needs some. `field` gives the layers their types.
+pub(crate) fn require_attention(config: &Fields, spec: &ModelSpec, field: &str) -> Applied {
+    spec.attentions().next().map(drop).ok_or_else(|| config.unsupported(field, "at least one attention layer"))
 }
 
 /// Attention has a gate and a partial RoPE, and the gains of norms are stored less one.
@@ -33,10 +46,6 @@ fn delta_net(config: &Fields) -> Result<DeltaNetSpec, ConfigError> {
     for name in ["hidden_act", "output_gate_type"] {
         require(config, name, &[json!("silu"), json!("swish")], "the activation silu")?;
     }
-    let factor = |name, least| match config.required_size(name)? {
-        size if (least..=MAX_FACTOR).contains(&size) => Ok(size),
-        _ => Err(config.unsupported(name, format!("a size from {least} to {MAX_FACTOR} there"))),
-    };
     let key_heads = config.required_size("linear_num_key_heads")?;
     let value_heads = config.required_size("linear_num_value_heads")?;
     if !value_heads.is_multiple_of(key_heads) {
@@ -45,9 +54,9 @@ fn delta_net(config: &Fields) -> Result<DeltaNetSpec, ConfigError> {
     Ok(DeltaNetSpec {
         key_heads,
         value_heads,
-        key_head_size: factor("linear_key_head_dim", 1)?,
-        value_head_size: factor("linear_value_head_dim", 1)?,
-        width: factor("linear_conv_kernel_dim", 2)?,
+        key_head_size: factor(config, "linear_key_head_dim", 1)?,
+        value_head_size: factor(config, "linear_value_head_dim", 1)?,
+        width: factor(config, "linear_conv_kernel_dim", 2)?,
         gate: OutputGate::Silu,
     })
 }
@@ -67,11 +76,7 @@ pub(crate) fn delta_nets(config: &Fields, spec: &mut ModelSpec) -> Applied {
             sublayer.body = Body::DeltaNet(delta_net);
         }
     }
-    // The scheduler finds a cached prefix by its blocks, so a model needs some.
-    if spec.attentions().next().is_none() {
-        return Err(config.unsupported(config.either("layer_types", INTERVAL), "at least one attention layer"));
-    }
-    Ok(())
+    require_attention(config, spec, config.either("layer_types", INTERVAL))
 }
 
 pub(crate) fn shared_experts(config: &Fields, spec: &mut ModelSpec) -> Applied {

@@ -59,7 +59,7 @@ pub struct Shard {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Share {
-    /// In a Gated DeltaNet, `heads` are value heads and `kv_heads` are key heads.
+    /// In a Gated DeltaNet, `heads` are value heads and `kv_heads` are key heads. In Mamba, those are its groups.
     Heads {
         heads: Range<usize>,
         kv_heads: Range<usize>,
@@ -134,6 +134,14 @@ impl ModelSpec {
                     require_parts(net.value_heads, "value heads in a Gated DeltaNet")?;
                     share_of_heads(net.value_heads, net.key_heads, (part + layer) % parts, parts)
                 }
+                Body::Mamba(mamba) => {
+                    // A norm may span all ranks of a stage, but not only some of them.
+                    match mamba.groups {
+                        1 => require_parts(mamba.heads, "heads in a Mamba layer")?,
+                        groups => require_parts(groups, "groups in a Mamba layer")?,
+                    }
+                    share_of_heads(mamba.heads, mamba.groups, (part + layer) % parts, parts)
+                }
                 Body::Convolution(convolution) => {
                     require_parts(convolution.channels, "channels in a convolution")?;
                     Share::Channels(aligned_part(convolution.channels, part, parts))
@@ -195,9 +203,10 @@ impl ModelSpec {
                     attention.projected_sizes().iter().sum::<usize>() + attention.gate_count() + attention.output_size()
                 }
                 Body::DeltaNet(net) => net.input_sizes().iter().sum::<usize>() + net.output_size(),
+                Body::Mamba(mamba) => mamba.input_sizes().iter().sum::<usize>() + mamba.output_size(),
                 Body::Convolution(convolution) => 4 * convolution.channels,
                 Body::FeedForward(network) => network.weights_per_input(),
-                Body::Experts(mixture) => mixture.weights_per_input(),
+                Body::Experts(mixture) => mixture.weights_per_input(self.hidden_size),
             };
             cost_before[sublayer.layer + 1..].iter_mut().for_each(|before| *before += cost);
         }

@@ -12,7 +12,7 @@ use crate::lookup::Lookup;
 use crate::stacked::Matrix;
 use crate::stored::damaged;
 use crate::weights::{Found, Weights};
-use crate::{converted, grouped};
+use crate::{converted, grouped, mamba};
 
 /// These tensors scale or centre the inputs of attention in FP8 or NVFP4. They are not needed, since the integer caches
 /// find a scale and a minimum for each token.
@@ -174,6 +174,9 @@ impl<'a> Lookup<'a> {
         let mut weights = self.modules(prefix, &modules, linear)?;
         if names.grouped_by_head.contains(&linear.name.role) {
             weights = Arc::new(weights).keep_outputs(grouped::stored_rows(self.spec, layer));
+        }
+        if let Some(rows) = mamba::stored_rows(self.spec, linear.name) {
+            weights = Arc::new(weights).keep_outputs(rows);
         }
         match (linear.name.role, converted::tiled(self.spec, layer)) {
             (Role::DeltaInput, Some((net, tiling))) => {

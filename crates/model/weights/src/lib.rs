@@ -14,6 +14,7 @@ mod find;
 mod grouped;
 mod linear;
 mod lookup;
+mod mamba;
 mod rows;
 mod scaled;
 mod stacked;

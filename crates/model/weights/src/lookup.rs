@@ -16,7 +16,9 @@ impl<'a> Lookup<'a> {
         // GGUF files may leave out an outer dimension of size one, as in a convolution's filters.
         let (outer, row) = shape.split_at(shape.len().saturating_sub(1));
         let squeezed = Vec::from_iter(outer.iter().filter(|&&size| size != 1).chain(row).copied());
-        let shape = self.tensors.shape(&name).filter(|own| *own == squeezed).unwrap_or(shape);
+        // They also fold some vectors into matrices, such as the gains of Mamba's groups.
+        let is_folded = |own: &[usize]| matches!(*own, [rows, columns] if shape == [rows.saturating_mul(columns)]);
+        let shape = self.tensors.shape(&name).filter(|own| *own == squeezed || is_folded(own)).unwrap_or(shape);
         let tensor = self.tensors.get(&name, shape)?;
         self.used.insert(name);
         Ok(tensor)

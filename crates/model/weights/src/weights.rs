@@ -12,6 +12,7 @@ use flowrig_spec::{ModelSpec, Role, Shard};
 use crate::converted;
 use crate::disk_table::TableFiles;
 use crate::linear::LinearWeights;
+use crate::mamba;
 
 /// A slight error in a router's scores can send a token to another expert, so routers are never quantized.
 const ROUTER_FORMAT: WeightFormat = WeightFormat::Float(FloatFormat::F32);
@@ -102,6 +103,7 @@ impl<'a> Weights<'a> {
     pub fn stored_values(&self, name: Name) -> io::Result<Vec<f32>> {
         let mut values = self.found.tensors[&name].to_vec()?;
         converted::restore(self.spec, name, &mut values)?;
+        mamba::sort(self.spec, name, &mut values);
         Ok(values)
     }
 

@@ -41,6 +41,7 @@ fn models() -> Vec<(&'static str, Value, Formats)> {
         "linear_num_key_heads": 1, "linear_num_value_heads": 3, "linear_key_head_dim": 128,
         "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
     });
+    let mamba = json!({"mamba_num_heads": 16, "mamba_head_dim": 64, "ssm_state_size": 128});
     vec![
         model("chat-bf16", [4, 128], llama(wide, 4096), None, Bf16.into()),
         model("chat-bf16", [4, 128], llama(wide_inside, 14336), Some(WeightFormat::Int8), CacheFormat::Int8),
@@ -50,6 +51,7 @@ fn models() -> Vec<(&'static str, Value, Formats)> {
         model("families/transformers-5/gemma2", [2, 256], json!({}), None, Bf16.into()),
         model("families/transformers-5/lfm2", [4, 64], json!({}), None, Bf16.into()),
         model("families/transformers-5/qwen3_next", [6, 256], delta, None, Bf16.into()),
+        model("families/transformers-5/nemotron_h", [4, 128], mamba, None, Bf16.into()),
     ]
 }
 

@@ -5,7 +5,7 @@ use flowrig_interpreter::agreement::{Bound, Distance, Fault, Reference};
 use flowrig_interpreter::{Formats, Interpreter};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::Request;
-use flowrig_spec::{AttentionSpec, Body, ModelSpec};
+use flowrig_spec::{AttentionSpec, Body, ModelSpec, Rope};
 use serde_json::Value;
 
 use crate::fixtures::{LLAMAS, Model, STORED, families, folder, gguf_files, quantized_checkpoints, written_by};
@@ -108,6 +108,10 @@ fn a_slightly_wrong_spec_fails_the_bound_of_float32() {
     ];
     for (name, (description, fault)) in families(5).iter().flat_map(|name| faults.map(|fault| (name, fault))) {
         let mut model = Model::open(name);
+        let is_unrotated = model.spec.attentions().all(|(_, attention)| attention.rope == Rope::unrotated());
+        if is_unrotated && description.contains("RoPE") {
+            continue;
+        }
         for sublayer in &mut model.spec.sublayers {
             if let Body::Attention(attention) = &mut sublayer.body {
                 fault(attention);

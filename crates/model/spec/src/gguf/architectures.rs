@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::hybrids::{
     FILTER_WIDTH, convolutions, delta_nets, early_qwen3_next, qwen3_5, shared_expert, without_draft_layers,
 };
+use super::mamba::{NEMOTRON_H, granite_layers, nemotron_experts, nemotron_layers};
 use super::names::{self, LONG_ROPE_FACTORS, SHORT_ROPE_FACTORS};
 use super::sigmoid_experts;
 use super::translation::Kind::{self, Flag, Positive, Size, Text};
@@ -14,6 +15,8 @@ use crate::{ConfigError, TensorNames};
 
 pub(super) type Applied = Result<(), ConfigError>;
 type Step = fn(&mut Translation) -> Applied;
+
+pub(super) const RMS_EPSILON: &str = "attention.layer_norm_rms_epsilon";
 
 pub(super) struct Architecture {
     pub name: &'static str,
@@ -56,6 +59,9 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     architecture("phi3", "phi3", &names::PHI, &[window_unless_zero]),
     architecture("granite", "granite", &names::LLAMA, &[multipliers, granite_4]),
     architecture("granitemoe", "granitemoe", &names::LLAMA, &[multipliers, experts]),
+    architecture("granitehybrid", "granitemoehybrid", &names::LLAMA, &[granite_layers, multipliers]),
+    architecture("nemotron_h", "nemotron_h", &NEMOTRON_H, &[nemotron_layers]),
+    architecture("nemotron_h_moe", "nemotron_h", &NEMOTRON_H, &[nemotron_layers, nemotron_experts]),
     architecture("gpt-oss", "gpt_oss", &names::GPT_OSS, &[alternating_windows, experts, gpt_oss]),
     architecture("lfm2", "lfm2", &names::LFM2, &[convolutions]),
     architecture("lfm2moe", "lfm2_moe", &names::LFM2, &[convolutions, sigmoid_experts::lfm2]),
@@ -70,12 +76,18 @@ pub(super) fn decoder(file: &mut Translation) -> Applied {
     // A model without any dense layer may give only the size of its experts.
     let sizes = ["feed_forward_length", "expert_feed_forward_length"];
     let size = sizes.into_iter().find(|key| file.get(key).is_some()).unwrap_or(sizes[0]);
-    file.require(Size, size, "intermediate_size")?;
-    file.require(Positive, "attention.layer_norm_rms_epsilon", "rms_norm_eps")?;
+    if !file.differs_by_layer(size) {
+        file.require(Size, size, "intermediate_size")?;
+    }
+    // The converter gives Nemotron's epsilon another key, unless its config has one under a second name.
+    if file.config["model_type"] != "nemotron_h" {
+        file.require(Positive, RMS_EPSILON, "rms_norm_eps")?;
+    }
     file.require(Size, "embedding_length", "hidden_size")?;
     file.require(Size, "attention.head_count", "num_attention_heads")?;
     // Beside convolutions, this key also says which layers they are, and is read with them.
-    if file.get(FILTER_WIDTH).is_none() && !file.copy(Size, "attention.head_count_kv", "num_key_value_heads")? {
+    let is_by_layer = file.get(FILTER_WIDTH).is_some() || file.differs_by_layer("attention.head_count_kv");
+    if !is_by_layer && !file.copy(Size, "attention.head_count_kv", "num_key_value_heads")? {
         file.config["num_key_value_heads"] = Value::Null;
     }
     if !file.copy(Size, "attention.key_length", "head_dim")? {
@@ -187,7 +199,7 @@ fn window_unless_zero(file: &mut Translation) -> Applied {
     if file.get("attention.sliding_window").is_some_and(|size| size != 0) { window(file) } else { Ok(()) }
 }
 
-fn experts(file: &mut Translation) -> Applied {
+pub(super) fn experts(file: &mut Translation) -> Applied {
     file.require(Size, "expert_count", "num_local_experts")?;
     file.require(Size, "expert_used_count", "num_experts_per_tok")
 }

@@ -4,6 +4,7 @@
 
 mod architectures;
 mod hybrids;
+mod mamba;
 mod mixtures;
 mod names;
 mod sigmoid_experts;

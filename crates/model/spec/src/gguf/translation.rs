@@ -63,6 +63,11 @@ impl<'a> Translation<'a> {
         self.used.insert(key.into());
     }
 
+    /// Says whether a key has other values in some layers. Only a step that expects this reads such a key.
+    pub fn differs_by_layer(&self, key: &str) -> bool {
+        self.get(key).is_some_and(Value::is_array)
+    }
+
     /// Returns a key's value. Its type is checked here, so that an error names the key and not the config's field.
     pub fn read(&mut self, kind: Kind, key: &str) -> Result<Option<&'a Value>, ConfigError> {
         let fields = Fields::of(self.keys);

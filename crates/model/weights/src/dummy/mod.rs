@@ -83,9 +83,12 @@ impl Checkpoint<'_> {
     fn size(&self, linear: &Linear) -> f32 {
         let terms = match linear.name.role {
             Role::Embeddings | Role::Output => 1,
-            Role::AttentionOutput | Role::ConvolutionOutput | Role::DeltaOutput | Role::Down | Role::SharedDown => {
-                linear.whole_inputs * self.spec.sublayers.len()
-            }
+            Role::AttentionOutput
+            | Role::ConvolutionOutput
+            | Role::DeltaOutput
+            | Role::MambaOutput
+            | Role::Down
+            | Role::SharedDown => linear.whole_inputs * self.spec.sublayers.len(),
             _ => linear.whole_inputs,
         };
         (terms as f32).sqrt().recip()
@@ -138,8 +141,10 @@ impl Checkpoint<'_> {
                 Encoding::NarrowFloats(ref rules) if !matches!(role, Role::Router | Role::Embeddings) => {
                     rules.tensors(&module, layer.is_some()).unwrap_or_else(floats)
                 }
-                Encoding::Stored { ref bits } if role != Role::Router => module
-                    .stored(bits, matches!(role, Role::Qkv | Role::DeltaInput | Role::GateUp | Role::SharedGateUp)),
+                Encoding::Stored { ref bits } if role != Role::Router => module.stored(
+                    bits,
+                    matches!(role, Role::Qkv | Role::DeltaInput | Role::MambaInput | Role::GateUp | Role::SharedGateUp),
+                ),
                 _ => floats(),
             });
             self.tensors

@@ -68,6 +68,7 @@ fn classify(spec: &ModelSpec, role: Role, index: usize) -> (Part, Name) {
         (Role::SharedGateUp, 0) => in_shared_expert(Piece::Gate),
         (Role::SharedGateUp, _) => in_shared_expert(Piece::Up),
         (Role::SharedDown, _) => in_shared_expert(Piece::Down),
+        (Role::ExpertsInput | Role::ExpertsOutput, _) => (Part::FeedForward, Name::Own(spec.names.of(role)[0])),
         // Any other projection belongs to a sublayer that stands in for attention, such as a convolution.
         _ => {
             let names = spec.names.of(role);

@@ -107,6 +107,12 @@ pub(super) fn all() -> Vec<BuiltIn> {
         "linear_num_key_heads": 16, "linear_num_value_heads": 48, "num_attention_heads": 6, "num_key_value_heads": 1,
         "head_dim": 256, "num_experts": 256, "num_experts_per_tok": 8,
     }));
+    // This has the heads of Nemotron 3 Super, and its latent experts.
+    let nemotron = BuiltIn::of(json!({
+        "model_type": "nemotron_h", "hybrid_override_pattern": "M*E", "mamba_num_heads": 4, "n_groups": 2,
+        "n_routed_experts": 4, "moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 128,
+        "moe_latent_size": 64,
+    }));
     let oss = BuiltIn::of(json!({
         "model_type": "gpt_oss", "intermediate_size": 96, "num_local_experts": 5, "num_experts_per_tok": 2,
         "sliding_window": 24, "swiglu_limit": 1.5,
@@ -142,6 +148,7 @@ pub(super) fn all() -> Vec<BuiltIn> {
         lfm.named("convolution"),
         qwen.named("delta-net"),
         odd_qwen.named("delta-odd-int8").int8().cached(CacheFormat::Int8),
+        nemotron.named("mamba"),
         oss.named("sinks-bf16"),
         oss.named("sinks-mxfp4").stored_as(mxfp4.clone()),
         oss.named("sinks-mxfp4-int8").stored_as(mxfp4).int8(),
