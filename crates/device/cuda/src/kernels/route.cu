@@ -46,7 +46,9 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "the host gives too little shared 
 // Takes the experts outside the best groups out of the choice. Lane `g` ranks group `g` by its two best experts.
 DEVICE void limit_to_groups(u32 (&keys)[PER_LANE], int group_size) {
     int groups[PER_LANE];
-    UNROLL for (int index = 0; index < PER_LANE; index++) groups[index] = (PER_LANE * lane_index() + index) / group_size;
+    UNROLL for (int index = 0; index < PER_LANE; index++) {
+        groups[index] = (PER_LANE * lane_index() + index) / group_size;
+    }
     float sums[GROUPS];
     float own_sum = 0.0f;
     UNROLL for (int group = 0; group < GROUPS; group++) {

@@ -5,7 +5,8 @@
 fn quad_at(start: u32, len: u32, column: u32) -> vec4f {
     let columns = column + vec4(0u, 1u, 2u, 3u);
     let at = start + min(columns, vec4(len - 1u));
-    return select(vec4f(), vec4({% for lane in range(4) %}{{ source }}[at[{{ lane }}]], {% endfor %}), columns < vec4(len));
+    let values = vec4({% for lane in range(4) %}{{ source }}[at[{{ lane }}]], {% endfor %});
+    return select(vec4f(), values, columns < vec4(len));
 }
 
 // Returns the sum of the squares of `len` values. All threads of the workgroup must call it.
