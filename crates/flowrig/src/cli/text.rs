@@ -62,16 +62,31 @@ pub enum ContentFormatName {
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum ToolParser {
-    #[value(aliases = ["granite4", "qwen25"])]
+    #[value(aliases = ["granite4", "qwen25", "qwen3_json"])]
     Hermes,
     #[value(alias = "llama4_json")]
     Llama3Json,
     Mistral,
     Granite,
-    #[value(alias = "qwen3_xml")]
+    #[value(aliases = ["qwen3_xml", "qwen4"])]
     Qwen3Coder,
     /// The harmony format of gpt-oss
     Openai,
+    Gemma4,
+    DeepseekV3,
+    DeepseekV31,
+    DeepseekV32,
+    KimiK2,
+    Glm45,
+    Glm47,
+    MinimaxM2,
+    #[value(alias = "muse")]
+    MuseGlimmer,
+    #[value(alias = "llama4_pythonic")]
+    Pythonic,
+    Lfm2,
+    Phi4MiniJson,
+    NemotronJson,
 }
 
 impl ToolParser {
@@ -83,6 +98,19 @@ impl ToolParser {
             Self::Granite => ToolFormat::Granite,
             Self::Qwen3Coder => ToolFormat::Qwen3Coder,
             Self::Openai => ToolFormat::Harmony,
+            Self::Gemma4 => ToolFormat::Gemma4,
+            Self::DeepseekV3 => ToolFormat::DeepSeekV3,
+            Self::DeepseekV31 => ToolFormat::DeepSeekV31,
+            Self::DeepseekV32 => ToolFormat::Dsml,
+            Self::KimiK2 => ToolFormat::KimiK2,
+            Self::Glm45 => ToolFormat::Glm45,
+            Self::Glm47 => ToolFormat::Glm47,
+            Self::MinimaxM2 => ToolFormat::MiniMaxM2,
+            Self::MuseGlimmer => ToolFormat::Atem,
+            Self::Pythonic => ToolFormat::Pythonic,
+            Self::Lfm2 => ToolFormat::Lfm2,
+            Self::Phi4MiniJson => ToolFormat::Phi4Mini,
+            Self::NemotronJson => ToolFormat::NemotronJson,
         }
     }
 }
@@ -90,7 +118,7 @@ impl ToolParser {
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum ReasoningParser {
-    #[value(aliases = ["deepseek_v3", "glm45", "olmo3"])]
+    #[value(aliases = ["deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "nemotron_v3", "olmo3", "qwen4"])]
     DeepseekR1,
     Qwen3,
     Mistral,
@@ -98,7 +126,11 @@ pub enum ReasoningParser {
     SeedOss,
     /// The harmony format of gpt-oss
     OpenaiGptoss,
+    Gemma4,
+    #[value(alias = "muse")]
+    MuseGlimmer,
     /// Leave thoughts in the text
+    #[value(alias = "minimax_m2_append_think")]
     None,
 }
 
@@ -110,6 +142,8 @@ impl ReasoningParser {
             Self::Granite => Some(ReasoningFormat::GRANITE),
             Self::SeedOss => Some(ReasoningFormat::SEED),
             Self::OpenaiGptoss => Some(ReasoningFormat::HARMONY),
+            Self::Gemma4 => Some(ReasoningFormat::GEMMA4),
+            Self::MuseGlimmer => Some(ReasoningFormat::MUSE),
             Self::None => None,
         }
     }

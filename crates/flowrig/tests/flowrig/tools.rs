@@ -56,6 +56,9 @@ fn each_format_is_read_and_enforced() {
         ("mistral", ToolFormat::MistralList),
         ("granite", ToolFormat::Granite),
         ("qwen3_coder", ToolFormat::Qwen3Coder),
+        ("gemma4", ToolFormat::Gemma4),
+        ("deepseek_v32", ToolFormat::Dsml),
+        ("lfm2", ToolFormat::Lfm2),
     ] {
         let server = Server::of(&model, &["--enable-auto-tool-choice", "--tool-call-parser", flag]);
         let body = saying(&asking(), &format.write(&[("weather", &oslo), ("now", &json!({}))]));

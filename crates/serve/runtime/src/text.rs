@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use flowrig_checkpoint::{Error, Folder, files, read_text};
 use flowrig_scheduler::Limits;
 use flowrig_server::ServedModel;
-use flowrig_text::{Dialect, ReasoningFormat, Tokenizer, ToolFormat, converted, special_tokens, template_in_config};
+use flowrig_text::{Dialect, Tokenizer, ToolFormat, built_in_template, converted, special_tokens, template_in_config};
 use serde_json::{Map, Value};
 
 use crate::generation::{self, optional_json};
@@ -92,6 +92,7 @@ fn read_dialect(
             (files::TOKENIZER_CONFIG, template, template_in_config(tokenizer_config, "tool_use"))
         }
     };
+    let template = template.or_else(|| built_in_template(tokenizer).map(String::from));
     let Some(template) = template.filter(|template| !template.trim().is_empty()) else {
         let files = format!("{} or {}", files::CHAT_TEMPLATE, files::TOKENIZER_CONFIG);
         return Ok((None, Err(format!("it has no chat template in {files}, and --chat-template gives none"))));
@@ -118,25 +119,27 @@ impl ChatSettings {
         })
     }
 
-    /// Puts the formats that are set in place of the detected ones. Harmony, the format of gpt-oss, frames the whole
-    /// reply, so either parser flag turns it on or off for both tool calls and thoughts.
+    /// Puts the formats that are set in place of the detected ones. The formats of gpt-oss and of Muse frame the whole
+    /// reply, so either parser flag turns one on or off for both tool calls and thoughts.
     fn apply_to(&self, dialect: &mut Dialect) -> Result<()> {
         dialect.content_format = self.content_format;
         dialect.allows_control_tokens = self.allows_control_tokens;
         let detected = dialect.tool_format;
-        let calls =
-            self.tool_format.map(|given| if given.is_mistral() && detected.is_mistral() { detected } else { given });
-        let is_harmony = [
-            calls.map(|format| format == ToolFormat::Harmony),
-            self.reasoning_format.flatten().map(|format| format == ReasoningFormat::HARMONY),
-        ];
-        let (default_calls, default_thoughts) = match is_harmony {
-            [Some(calls), Some(thoughts)] if calls != thoughts => bail!(
-                "--tool-call-parser openai and --reasoning-parser openai_gptoss are one format, which cannot be mixed \
-                 with another; give both, or only one flag"
-            ),
-            [Some(true), _] | [_, Some(true)] => (ToolFormat::Harmony, Some(ReasoningFormat::HARMONY)),
-            [Some(false), _] | [_, Some(false)] if detected == ToolFormat::Harmony => (ToolFormat::Hermes, None),
+        let calls = self.tool_format.map(|given| if given.shares_parser_with(detected) { detected } else { given });
+        let owner = |thoughts| ToolFormat::ALL.into_iter().find(|format| format.own_reasoning() == Some(thoughts));
+        let frames =
+            [calls.map(|format| format.own_reasoning().and(Some(format))), self.reasoning_format.flatten().map(owner)];
+        let (default_calls, default_thoughts) = match frames {
+            [Some(calls), Some(thoughts)] if calls != thoughts => {
+                let is_harmony = calls.or(thoughts) == Some(ToolFormat::Harmony);
+                let [calls, thoughts] = if is_harmony { ["openai", "openai_gptoss"] } else { ["muse_glimmer"; 2] };
+                bail!(
+                    "--tool-call-parser {calls} and --reasoning-parser {thoughts} are one format, which cannot be \
+                     mixed with another; give both, or only one flag"
+                )
+            }
+            [Some(Some(frame)), _] | [_, Some(Some(frame))] => (frame, frame.own_reasoning()),
+            [Some(None), _] | [_, Some(None)] if detected.own_reasoning().is_some() => (ToolFormat::Hermes, None),
             _ => (detected, dialect.reasoning_format),
         };
         dialect.tool_format = calls.unwrap_or(default_calls);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use flowrig_protocol::ApiError;
 use flowrig_protocol::fields::{MAX_TREE_VALUES, count_values};
-use flowrig_text::{Conversation, Syntax, Tool, ToolFormat, message_text};
+use flowrig_text::{Conversation, Syntax, Tool, message_text};
 use serde_json::{Map, Value, json};
 
 use crate::model::Encoding;
@@ -66,10 +66,10 @@ impl Chat {
         if tool_choice == ToolChoice::None && !dialect.shows_tools() {
             conversation.tools.clear();
         }
-        // A grammar forbids unwanted calls only in Harmony, the format of gpt-oss. In other formats such a call just
-        // stays text, but Harmony puts the tool's name in a header, which would be lost.
+        // A grammar forbids unwanted calls only where a reply is a series of messages, as gpt-oss's is. In other
+        // formats such a call just stays text, but these put the tool's name in a header, which would be lost.
         let must_answer =
-            tools.is_empty() && !conversation.tools.is_empty() && dialect.tool_format == ToolFormat::Harmony;
+            tools.is_empty() && !conversation.tools.is_empty() && dialect.tool_format.own_reasoning().is_some();
         let last = conversation.messages.last().filter(|_| !conversation.continues);
         let quoted = last.map(message_text).unwrap_or_default().into_owned();
         let replies = conversation.replies_in_last_turn();

@@ -9,8 +9,8 @@ pub mod converted;
 mod formats;
 pub mod gguf;
 mod grammar;
-mod harmony;
 mod masked;
+mod messages;
 mod output;
 mod python;
 mod reply;
@@ -18,7 +18,7 @@ mod template;
 mod tojson;
 mod tokenizer;
 
-pub use conversation::{ContentFormat, Conversation, Dialect, message_text};
+pub use conversation::{ContentFormat, Conversation, Dialect, built_in_template, message_text};
 pub use formats::{ReasoningFormat, Thought, Tool, ToolFormat};
 pub use grammar::{Calls, Constraint, Grammars, Matcher, Shape};
 pub use masked::PromptText;

@@ -43,6 +43,9 @@ impl ChatTemplate {
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_formatter(|output, state, value| {
             state.consume_fuel((value.as_str().map_or(0, str::len) / OUTPUT_BYTES_PER_FUEL) as u64)?;
+            if value.is_number() && !value.is_integer() {
+                return Ok(output.write_str(&crate::tojson::python_float(value.clone().try_into()?))?);
+            }
             escape_formatter(output, state, value)
         });
         // In debug mode, an error holds on to a copy of the variables that the template refers to.

@@ -153,7 +153,7 @@ impl Formatter for PythonStyle<'_> {
 }
 
 /// Formats as Python does. Both languages use an exponent below 1e-4 and from 1e16, but Python signs and pads it.
-fn python_float(number: f64) -> String {
+pub(crate) fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

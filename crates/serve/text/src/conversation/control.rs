@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::Conversation;
 use crate::masked::{BRACKETS, ESCAPE, is_reserved, push_masked};
 use crate::template::MAX_PROMPT_BYTES;
-use crate::{TemplateError, Tokenizer};
+use crate::{ReasoningFormat, TemplateError, Tokenizer};
 
 /// The roles, field names and efforts that the fitting of a conversation compares with, even if a template does not.
 const API_WORDS: &str = "system developer user assistant tool ipython observation model role content type text name id \
@@ -55,8 +55,12 @@ impl ControlTokens {
             let name = token.to_lowercase();
             let kind = match is_special {
                 _ if token.trim().is_empty() => return None,
-                true if name.contains("think") => Kind::SpecialMarker,
+                true if name.contains("think") || ReasoningFormat::GEMMA4.has_token(token.as_bytes()) => {
+                    Kind::SpecialMarker
+                }
                 true => Kind::Control,
+                // DeepSeek's `｜DSML｜` is only the middle of a tag.
+                false if token.starts_with('｜') => Kind::Marker,
                 false if !token.contains(BRACKETS) => return None,
                 false if name.contains("think") || name.contains("tool") => Kind::Marker,
                 false if plain_chat.contains(&token) => Kind::Control,

@@ -5,7 +5,8 @@ use serde_json::{Map, Value};
 /// These are the efforts of OpenAI's and Anthropic's APIs, from the least to the most.
 pub(super) const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 /// gpt-oss's template prints any effort, but the model was trained on only these.
-const HARMONY_EFFORTS: [&str; 3] = ["low", "medium", "high"];
+pub(super) const OF_HARMONY: [&str; 3] = ["low", "medium", "high"];
+const OF_MUSE: [&str; 4] = ["low", "medium", "high", "xhigh"];
 
 /// Replaces an effort that is not `accepted` with the nearest that is. Of two that are equally near, the higher wins.
 pub(super) fn fit(variables: &mut Map<String, Value>, accepted: &[&str]) {
@@ -18,11 +19,19 @@ pub(super) fn fit(variables: &mut Map<String, Value>, accepted: &[&str]) {
     }
 }
 
-/// Fits the effort for gpt-oss. It always reasons, so a request that turns thinking off gets the least effort.
-pub(super) fn fit_harmony(variables: &mut Map<String, Value>) {
+/// Fits the effort for a model that always reasons. A request that turns thinking off gets the least effort.
+pub(super) fn fit_always_thinking(variables: &mut Map<String, Value>, accepted: &[&str]) {
     let has_effort = variables.get("reasoning_effort").is_some_and(Value::is_string);
     if !has_effort && variables.get("enable_thinking") == Some(&false.into()) {
         variables.insert("reasoning_effort".into(), "none".into());
     }
-    fit(variables, &HARMONY_EFFORTS);
+    fit(variables, accepted);
+}
+
+/// Muse Glimmer's template has a name of its own for the effort.
+pub(super) fn fit_muse(variables: &mut Map<String, Value>) {
+    fit_always_thinking(variables, &OF_MUSE);
+    if let Some(effort) = variables.get("reasoning_effort").cloned() {
+        variables.entry("reasoning_strength").or_insert(effort);
+    }
 }

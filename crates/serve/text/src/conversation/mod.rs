@@ -10,13 +10,13 @@ mod effort;
 mod probe;
 mod tools;
 mod turns;
+mod typescript;
 
 pub use content::{ContentFormat, text as message_text};
 use control::ControlTokens;
 use probe::{Accepts, Prober};
 use serde_json::{Map, Value};
 
-use crate::harmony::{fit_end_tokens, is_in_vocabulary, thought};
 use crate::template::FUEL;
 use crate::{ChatTemplate, PromptText, ReasoningFormat, TemplateError, Thought, Tokenizer, ToolFormat};
 
@@ -63,12 +63,18 @@ pub struct Dialect {
     pub content_format: Option<ContentFormat>,
     /// Whether the text of a request may write control tokens, as it may in Transformers.
     pub allows_control_tokens: bool,
-    /// Whether the template is gpt-oss's (harmony), even if `tool_format` has been set to something else.
-    is_harmony: bool,
+    /// The format that the template has, even if `tool_format` has been set to something else.
+    detected: ToolFormat,
     /// The special token that the template writes after a reply.
     turn_end: Option<u32>,
     /// The tokens that the template writes before each reply. They are empty if they could not be found.
     reply_header: Vec<u32>,
+}
+
+/// Returns the template of a model that is published with an encoder in Python instead, which is DeepSeek-V3.2.
+pub fn built_in_template(tokenizer: &Tokenizer) -> Option<&'static str> {
+    let is_deepseek = ["｜DSML｜", "<｜User｜>"].iter().all(|token| tokenizer.id(token).is_some());
+    is_deepseek.then_some(include_str!("deepseek_v32.jinja"))
 }
 
 impl Dialect {
@@ -88,12 +94,14 @@ impl Dialect {
         let reply_header = prober.reply_header(tokenizer).unwrap_or_default();
         let plain_chat = String::from_iter([answered, instructed].into_iter().flatten());
         let detected = ToolFormat::detect(tool_source);
-        let (tool_format, reasoning_format) = match detected {
-            ToolFormat::Harmony if is_in_vocabulary(tokenizer) => (detected, Some(ReasoningFormat::HARMONY)),
-            // A model without those tokens was not trained on them.
-            ToolFormat::Harmony => (ToolFormat::Hermes, None),
-            _ => (detected, ReasoningFormat::detect(source)),
+        let knows_markers = match detected.protocol() {
+            Some(protocol) => protocol.is_in_vocabulary(tokenizer),
+            // Distilled models have DeepSeek's template, but another family's vocabulary.
+            None => detected != ToolFormat::DeepSeekV3 || tokenizer.id(detected.layout().openers[0]).is_some(),
         };
+        // A model without a format's tokens was not trained on them.
+        let tool_format = if knows_markers { detected } else { ToolFormat::Hermes };
+        let reasoning_format = tool_format.own_reasoning().or_else(|| ReasoningFormat::detect(source));
         Ok(Self {
             without_tools: Variant { source: source.into(), accepts: prober.accepts(source), template },
             with_tools: Variant {
@@ -106,7 +114,7 @@ impl Dialect {
             reasoning_format,
             content_format: None,
             allows_control_tokens: false,
-            is_harmony: detected == ToolFormat::Harmony,
+            detected,
             turn_end: turn_end.filter(|&id| tokenizer.is_special(id)),
             reply_header,
         })
@@ -125,10 +133,13 @@ impl Dialect {
 
     /// Corrects the model's list of end tokens from its template. Gemma 2's, for example, lacks the end of a turn.
     pub fn fit_end_tokens(&self, tokenizer: &Tokenizer, end_tokens: &mut Vec<u32>) {
-        if self.tool_format == ToolFormat::Harmony {
-            fit_end_tokens(tokenizer, end_tokens);
-        } else if !self.is_harmony {
-            end_tokens.extend(self.turn_end.filter(|id| !end_tokens.contains(id)));
+        if let Some(protocol) = self.tool_format.protocol() {
+            protocol.fit_end_tokens(tokenizer, end_tokens);
+        } else if self.detected != ToolFormat::Harmony {
+            let hand_over = self.detected.layout().hand_over.and_then(|marker| tokenizer.id(marker));
+            for end in [self.turn_end, hand_over] {
+                end_tokens.extend(end.filter(|id| !end_tokens.contains(id)));
+            }
         }
     }
 
@@ -160,13 +171,19 @@ impl Dialect {
     }
 
     fn render_with_fuel(&self, conversation: Conversation, fuel: &mut u64) -> Result<String, String> {
-        let Variant { template, accepts, .. } =
+        let Variant { source, template, accepts } =
             if conversation.tools.is_empty() { &self.without_tools } else { &self.with_tools };
-        let Conversation { messages, tools, mut variables, continues } = self.fit(conversation, accepts);
-        if self.is_harmony {
-            effort::fit_harmony(&mut variables);
-        } else {
-            effort::fit(&mut variables, &accepts.efforts);
+        let Conversation { messages, mut tools, mut variables, continues } = self.fit(conversation, accepts);
+        match self.detected {
+            ToolFormat::Harmony => effort::fit_always_thinking(&mut variables, &effort::OF_HARMONY),
+            ToolFormat::Atem => effort::fit_muse(&mut variables),
+            _ => effort::fit(&mut variables, &accepts.efforts),
+        }
+        if let Some(switch) = variables.get("enable_thinking").filter(|_| accepts.only_thinking_switch).cloned() {
+            variables.entry("thinking").or_insert(switch);
+        }
+        if source.contains(typescript::VARIABLE) {
+            typescript::declare(&mut tools, &mut variables);
         }
         if !tools.is_empty() {
             variables.insert("tools".into(), tools.into());
@@ -189,7 +206,9 @@ impl Dialect {
         if !accepts.call_without_details {
             tools::complete_calls(&mut messages);
         }
-        if !accepts.any_call_id || self.tool_format.is_mistral() {
+        if self.detected == ToolFormat::KimiK2 {
+            tools::number_ids(&mut messages);
+        } else if !accepts.any_call_id || self.tool_format.is_mistral() {
             messages.iter_mut().for_each(tools::shorten_ids);
         }
         messages = turns::place_instructions(messages, accepts);
@@ -201,6 +220,9 @@ impl Dialect {
             messages.iter_mut().for_each(|message| tools::write_calls(message, self.tool_format));
         } else if !accepts.second_call {
             messages = tools::one_call_a_message(messages);
+        }
+        if accepts.needs_text_apart {
+            messages = messages.into_iter().flat_map(tools::text_before_calls).collect();
         }
         messages = tools::results_as_user_turns(messages, accepts);
         messages = turns::alternate(messages, continues, accepts);
@@ -226,15 +248,15 @@ impl Dialect {
     /// Finds whether `prompt` has opened or closed the model's reasoning. `quoted` is the text of its last message, in
     /// which markers do not count, unless that message is being continued.
     pub fn thought(&self, tokenizer: &Tokenizer, prompt: &[u32], quoted: &str) -> Thought {
-        if self.tool_format == ToolFormat::Harmony {
-            return thought(tokenizer, prompt, self.reasoning_format);
+        if let Some(protocol) = self.tool_format.protocol() {
+            return protocol.thought_after(tokenizer, prompt, self.reasoning_format);
         }
         let Some(format) = self.reasoning_format else { return Thought::None };
         let markers = [format.open, format.close];
         let is_boundary = |&id: &u32| {
             // Gemma's runs of white space are added tokens too.
             let word = tokenizer.bytes(id).trim_ascii();
-            tokenizer.is_added(id) && !word.is_empty() && !markers.iter().any(|marker| marker.as_bytes() == word)
+            tokenizer.is_added(id) && !word.is_empty() && !format.has_token(word)
         };
         let boundary = prompt.iter().rposition(is_boundary);
         let tail = tokenizer.decode(&prompt[boundary.map_or(0, |index| index + 1)..]);

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::content::ContentFormat;
 use super::effort::EFFORTS;
-use super::tools::complete_calls;
+use super::tools::{complete_calls, stringify_arguments};
 use crate::{ChatTemplate, Tokenizer};
 
 const ROLES: [&str; 5] = ["user", "assistant", "system", "developer", "tool"];
@@ -25,6 +25,8 @@ pub(super) struct MessageForm {
     content: [ContentFormat; ROLES.len()],
     /// Whether the template refuses an assistant's message without a thought.
     needs_thought: bool,
+    /// Whether the template takes a call's arguments only as a string, as DeepSeek-V3's does.
+    needs_string_arguments: bool,
 }
 
 impl MessageForm {
@@ -32,6 +34,9 @@ impl MessageForm {
     pub fn apply(&self, message: &mut Value, format: Option<ContentFormat>) {
         let role = ROLES.iter().position(|role| message["role"] == *role).unwrap_or(0);
         format.unwrap_or(self.content[role]).apply(message);
+        if self.needs_string_arguments {
+            stringify_arguments(message);
+        }
         if self.needs_thought && message["role"] == "assistant" && message["reasoning_content"].is_null() {
             message["reasoning_content"] = "".into();
         }
@@ -70,6 +75,8 @@ pub(super) struct Accepts {
     /// Llama's template refuses a second call in a message, and gpt-oss's leaves it out.
     pub second_call: bool,
     pub text_beside_call: bool,
+    /// Whether text beside a call is shown only after the results, but in its place if it is a message of its own.
+    pub needs_text_apart: bool,
     pub any_call_id: bool,
     pub call_without_details: bool,
     pub string_arguments: bool,
@@ -80,6 +87,8 @@ pub(super) struct Accepts {
     /// Whether an earlier thought is read from `thinking`, and not from `reasoning` or `reasoning_content`.
     pub only_thinking_field: bool,
     pub thought_beside_text: bool,
+    /// Whether thinking is turned on and off by the variable `thinking`, and not by `enable_thinking`.
+    pub only_thinking_switch: bool,
 }
 
 /// Renders probe conversations with one template, either with tools or without.
@@ -95,7 +104,11 @@ pub(super) struct Prober<'a> {
 impl<'a> Prober<'a> {
     pub fn new(template: &'a ChatTemplate, has_tools: bool) -> Self {
         let tools = if has_tools { tools_with(json!({"type": "string", "description": "A key"})) } else { Value::Null };
-        let form = MessageForm { content: [ContentFormat::String; ROLES.len()], needs_thought: false };
+        let form = MessageForm {
+            content: [ContentFormat::String; ROLES.len()],
+            needs_thought: false,
+            needs_string_arguments: false,
+        };
         let mut prober = Self { template, tools, form, completes_calls: true };
         // The user's format is found first, since it is the best default for the other roles until they are probed.
         let user = prober.content_format("U", 0).unwrap_or(ContentFormat::String);
@@ -104,6 +117,10 @@ impl<'a> Prober<'a> {
         if prober.render_shape("UAU").is_none() {
             prober.form.needs_thought = true;
             prober.form.needs_thought = prober.render_shape("UAU").is_some();
+        }
+        if prober.render_shape("Uct").is_none() {
+            prober.form.needs_string_arguments = true;
+            prober.form.needs_string_arguments = prober.render_shape("Uct").is_some();
         }
         for (role, shape, index) in [(1, "UAU", 1), (2, "SU", 0), (3, "DU", 0), (4, "UcT", 2)] {
             prober.form.content[role] = prober.content_format(shape, index).unwrap_or(prober.form.content[role]);
@@ -185,6 +202,7 @@ impl<'a> Prober<'a> {
             second_call,
             text_beside_call: !calls
                 || self.shows_edited("Uct", "probetext", |call| call["content"] = "probetext".into()),
+            needs_text_apart: self.needs_text_apart().unwrap_or(false),
             any_call_id: !calls || self.renders_any_call_id(),
             call_without_details: !self.completes_calls,
             string_arguments: arguments("{\"key\": \"probecut".into()),
@@ -192,6 +210,7 @@ impl<'a> Prober<'a> {
             results,
             result_without_call: all(&["UT", "UATAU"]),
             only_thinking_field: !thought("reasoning") && !thought("reasoning_content") && thought("thinking"),
+            only_thinking_switch: self.is_switched_by("thinking") && !self.is_switched_by("enable_thinking"),
             thought_beside_text: self.shows_edited("Uct", "probethought", |call| {
                 (call["thinking"], call["content"]) = ("probethought".into(), "Wait.".into());
             }),
@@ -268,6 +287,16 @@ impl<'a> Prober<'a> {
         self.render(twice).is_some_and(|rendered| Some(rendered) != self.render_shape("Uct"))
     }
 
+    fn needs_text_apart(&self) -> Option<bool> {
+        let (mut apart, text) = (messages("UAcT"), text_at(1));
+        let split = self.render(apart.clone())?;
+        apart.remove(1);
+        let without = self.render(apart.clone())?;
+        apart[1]["content"] = text.as_str().into();
+        let joined = self.render(apart)?;
+        Some(joined.find(&text)? > joined.find(&text_at(3))? && split.replace(&text, "") == without)
+    }
+
     fn renders_effort(&self, effort: &str) -> bool {
         let variables = Map::from_iter([
             ("tools".into(), self.tools.clone()),
@@ -275,6 +304,14 @@ impl<'a> Prober<'a> {
             ("enable_thinking".into(), (effort != "none").into()),
         ]);
         self.render_with_variables(self.formatted(messages("U")), variables).is_some()
+    }
+
+    fn is_switched_by(&self, variable: &str) -> bool {
+        let [on, off] = [true, false].map(|is_on| {
+            let variables = Map::from_iter([("tools".into(), self.tools.clone()), (variable.into(), is_on.into())]);
+            self.render_with_variables(self.formatted(messages("U")), variables)
+        });
+        on != off
     }
 
     fn renders_any_call_id(&self) -> bool {

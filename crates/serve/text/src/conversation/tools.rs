@@ -85,6 +85,30 @@ pub(super) fn shorten_ids(message: &mut Value) {
     calls_of(message).filter_map(|call| call.get_mut("id")).for_each(shorten);
 }
 
+/// Gives calls and their results the ids that Kimi writes, such as `functions.f:0`. It learns a call's name only from
+/// its id, and after seeing other ids it writes calls without one.
+pub(super) fn number_ids(messages: &mut [Value]) {
+    complete_calls(messages);
+    let (mut count, mut new_ids) = (0, HashMap::new());
+    for message in messages {
+        for call in calls_of(message) {
+            let name = call["function"]["name"].as_str().filter(|name| name.len() <= MAX_NAME_BYTES);
+            let id = Value::from(format!("functions.{}:{count}", name.unwrap_or_default()));
+            new_ids.insert(std::mem::replace(&mut call["id"], id.clone()), id);
+            count += 1;
+        }
+        if let Some(id) = new_ids.get(&message["tool_call_id"]) {
+            message["tool_call_id"] = id.clone();
+        }
+    }
+}
+
+/// Writes the arguments of a message's calls as strings of JSON.
+pub(super) fn stringify_arguments(message: &mut Value) {
+    let arguments = calls_of(message).filter_map(|call| call.pointer_mut("/function/arguments"));
+    arguments.filter(|arguments| !arguments.is_string()).for_each(|arguments| *arguments = dumps(arguments).into());
+}
+
 /// Copies an earlier reply's reasoning into `thinking`. Before a call, gpt-oss's template shows either that or the
 /// content as the analysis, and refuses a message with both, so the content joins the reasoning.
 pub(super) fn fit_thought(message: &mut Value, accepts: &Accepts) {
@@ -108,6 +132,16 @@ pub(super) fn write_calls(message: &mut Value, format: ToolFormat) {
     let functions = calls.iter().map(|call| &call["function"]);
     let calls: Vec<_> = functions.map(|call| (call["name"].as_str().unwrap_or_default(), &call["arguments"])).collect();
     append(message, "\n", &format.write(&calls));
+}
+
+/// Moves the calls of a message that has text into a message of their own. Gemma 4's template would put the text after
+/// their results, and end the turn there without beginning another.
+pub(super) fn text_before_calls(mut message: Value) -> Vec<Value> {
+    let must_split = has_calls(&message) && !text(&message).is_empty() && message["tool_responses"].is_null();
+    let calls = message.as_object_mut().filter(|_| must_split).and_then(|fields| fields.shift_remove("tool_calls"));
+    let calls = calls
+        .map(|calls| Value::from_iter([("role", "assistant".into()), ("content", "".into()), ("tool_calls", calls)]));
+    [message].into_iter().chain(calls).collect()
 }
 
 /// Splits a message with several calls. Each is followed by its result, which a template may match to the latest call.

@@ -93,6 +93,9 @@ fn generation_config(keys: Keys, vocabulary: &Vocabulary) -> Value {
     let others = OTHER_ENDS.iter().filter_map(|token| vocabulary.ids.get(token).copied());
     let ends = named.chain(others.filter(|&id| vocabulary.roles[id] == Role::Special));
     let mut config = json!({"eos_token_id": std::collections::BTreeSet::from_iter(ends)});
+    if let Some(ids) = keys.get("suppress_tokens") {
+        config["suppress_tokens"] = ids.clone();
+    }
     for (key, field) in SAMPLING {
         if let Some(value) = keys.0.get(&format!("general.sampling.{key}")) {
             config[field] = value.clone();

@@ -19,6 +19,7 @@ mod pattern;
 mod regexes;
 mod rules;
 mod schema;
+mod tags;
 mod watchdog;
 
 use std::sync::Arc;

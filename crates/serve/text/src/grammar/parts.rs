@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::budget::Budget;
 use super::regexes::Regexes;
 use super::rules::Rules;
-use super::schema::{self, Node, Spacing};
+use super::schema::{self, Node, Notation};
 use super::{foreign, gbnf};
 
 /// The rule that stands for a part is found by its capture, whose name is this and the part's index.
@@ -22,7 +22,7 @@ pub(super) enum Part<'a> {
     Json {
         schema: Rc<Value>,
         property: Option<String>,
-        spacing: Spacing,
+        notation: Notation,
         tool: Option<&'a str>,
     },
     Regex(&'a str),
@@ -54,9 +54,9 @@ pub(super) fn link(
     let (mut starts, mut schemas) = (Vec::new(), Vec::new());
     for part in parts {
         starts.push(match part {
-            Part::Json { schema, property, spacing, tool } => {
+            Part::Json { schema, property, notation, tool } => {
                 let inner = property.as_ref().map_or(&**schema, |property| &schema["properties"][property]);
-                let compiled = schema::compile(&mut rules, Node(schema), Node(inner), *spacing);
+                let compiled = schema::compile(&mut rules, Node(schema), Node(inner), *notation);
                 schemas.push((compiled.map_err(|reason| in_tool(*tool, reason))?, *tool));
                 schemas[schemas.len() - 1].0.start
             }

@@ -19,6 +19,8 @@ pub(super) struct Symbol(usize);
 
 enum Definition {
     Lexeme(ExprRef),
+    /// A special token, which no expression matches.
+    Token(u32),
     Options(Vec<Vec<Symbol>>),
 }
 
@@ -38,6 +40,11 @@ impl<'a> Rules<'a> {
             self.definitions.push(Definition::Lexeme(regex));
             Symbol(self.definitions.len() - 1)
         })
+    }
+
+    pub fn token(&mut self, id: u32) -> Symbol {
+        self.definitions.push(Definition::Token(id));
+        Symbol(self.definitions.len() - 1)
     }
 
     /// Returns a symbol that matches nothing until [`Self::add`] gives it options.
@@ -96,6 +103,7 @@ impl<'a> Rules<'a> {
         for (index, definition) in self.definitions.iter().enumerate() {
             match definition {
                 Definition::Lexeme(regex) => regexes.push((index, *regex)),
+                Definition::Token(_) => ready.push(index),
                 Definition::Options(options) => {
                     for sequence in options {
                         sequence.iter().for_each(|part| users[part.0].push(waiting.len()));
@@ -133,7 +141,7 @@ impl Pruned<'_> {
         let mut visit = |symbol: &Symbol| !std::mem::replace(&mut is_done[symbol.0], true);
         let first = Some(start).filter(&mut visit);
         let next = |symbol: &Symbol| match &self.rules.definitions[symbol.0] {
-            Definition::Lexeme(_) => None,
+            Definition::Lexeme(_) | Definition::Token(_) => None,
             Definition::Options(options) => options.iter().flatten().copied().find(&mut visit),
         };
         std::iter::successors(first, next).collect()
@@ -165,6 +173,9 @@ impl Pruned<'_> {
             match &definitions[symbol.0] {
                 Definition::Lexeme(regex) => lexer
                     .add_greedy_lexeme(String::new(), RegexAst::ExprRef(*regex), false, None, usize::MAX)
+                    .and_then(|lexeme| grammar.make_terminal(index, lexeme, lexer)),
+                &Definition::Token(id) => lexer
+                    .add_special_token(format!("<[{id}]>"), vec![id..=id])
                     .and_then(|lexeme| grammar.make_terminal(index, lexeme, lexer)),
                 Definition::Options(options) => {
                     let mut options = options.iter().filter(|option| option.iter().all(|part| self.can_end[part.0]));

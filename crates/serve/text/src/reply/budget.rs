@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Parts, ReplyParser, State, Syntax};
-use crate::harmony::{CHANNEL, END, MESSAGE, START};
+use crate::messages::{CHANNEL, MESSAGE, START, TO};
 use crate::{Tokenizer, ToolFormat};
 
 /// The budget of one reply. It runs its own copy of the reply's parser, so the two agree on what is reasoning.
@@ -28,11 +28,14 @@ impl ThinkingBudget {
         tokens: usize,
     ) -> Result<Option<Self>, String> {
         let Some(format) = syntax.thought.format() else { return Ok(None) };
-        let texts = if syntax.format == ToolFormat::Harmony {
-            // The next message's channel is forced too, or the model could open another analysis.
-            let next = format!("{END}{START}assistant{CHANNEL}");
-            let call = (!syntax.tools.is_empty()).then(|| format!("{next}commentary"));
-            Vec::from_iter(call.into_iter().chain([format!("{next}final{MESSAGE}")]))
+        let texts = if let Some(protocol) = syntax.format.protocol() {
+            // The next message's header is forced too, or the model could open another thought.
+            let mut headers = match syntax.format {
+                ToolFormat::Harmony => Vec::from_iter(syntax.tools.first().map(|_| format!("{CHANNEL}commentary"))),
+                _ => Vec::from_iter(syntax.tools.iter().map(|tool| format!(" {TO}{}{MESSAGE}", tool.name))),
+            };
+            headers.push(format!("{}{MESSAGE}", protocol.answer));
+            headers.iter().map(|header| format!("{}{START}assistant{header}", protocol.thought.close)).collect()
         } else {
             vec![format.close.to_owned()]
         };
@@ -56,7 +59,7 @@ impl ThinkingBudget {
         self.closings.concat()
     }
 
-    /// Whether the reply can no longer think. In the harmony format it can until it ends.
+    /// Whether the reply can no longer think. In a series of messages it can until it ends.
     pub fn has_ended(&self) -> bool {
         !matches!(self.parser.state, State::Opening(_) | State::Thought(_) | State::Channels(_))
     }
@@ -66,7 +69,7 @@ impl ThinkingBudget {
             return;
         }
         self.tokens_left = self.tokens_left.saturating_sub(usize::from(self.parser.is_thinking()));
-        // Markers are ASCII, so a character that is split between tokens need not be put together.
+        // The markers of thoughts are ASCII, so a character that is split between tokens need not be put together.
         let text = String::from_utf8_lossy(self.parser.syntax.shown(&self.tokenizer, token, self.skips_special));
         self.parser.push(&text, &mut Parts::default());
         self.begun.push(token);

@@ -1,12 +1,11 @@
-//! Parses a run of tool calls. It reads the punctuation between them, and hands each call to `json` or `xml`.
+//! Parses a run of tool calls. It reads the punctuation between them, and hands each call to `json` or `named`.
 
 use super::arguments::Arguments;
 use super::json::JsonCall;
+use super::named::NamedCall;
 use super::scan::Scanned;
-use super::xml::XmlCall;
 use super::{Part, Parts, SPACES, Syntax};
-use crate::ToolFormat;
-use crate::formats::{ARGS, CALL_END, CALL_ID, FUNCTION, MAX_NAME_BYTES};
+use crate::formats::{ARGS, CALL_ID, Head, Layout, MAX_NAME_BYTES};
 
 /// The effect of one character on the call that is being parsed.
 pub(super) enum Progress {
@@ -16,13 +15,23 @@ pub(super) enum Progress {
     Unexpected,
 }
 
+impl From<Option<Scanned>> for Progress {
+    fn from(in_arguments: Option<Scanned>) -> Self {
+        match in_arguments {
+            Some(Scanned::Inside) => Self::More,
+            Some(Scanned::Last) | None => Self::Ended,
+            Some(Scanned::Past) => Self::Unexpected,
+        }
+    }
+}
+
 #[derive(Clone)]
 enum Place {
     /// The parser is between calls. The string is the start of a marker, or of a name in Mistral's newer format.
     Gap(String),
     Json(JsonCall),
-    Xml(XmlCall),
-    /// The parser is in the arguments of a call whose name stood outside the JSON.
+    Named(Box<NamedCall>),
+    /// The parser is in the arguments of a call in Mistral's newer format.
     Arguments(Arguments),
 }
 
@@ -45,6 +54,12 @@ impl Calls {
         Self { place, tentative: read, expects_call: true, is_in_call: false, has_marker, has_ended_on_a_call: false }
     }
 
+    /// Begins a run at the marker that ends `found`. If that is no opener but a call's start, it is returned to be read.
+    pub fn after(found: &str, layout: &Layout) -> (Self, &'static str) {
+        let unread = layout.call_start().filter(|marker| found.ends_with(marker)).unwrap_or_default();
+        (Self::new(found[..found.len() - unread.len()].into(), unread.is_empty()), unread)
+    }
+
     pub fn is_between_calls(&self) -> bool {
         !self.is_in_call
     }
@@ -56,15 +71,14 @@ impl Calls {
     /// Takes one character, and adds new calls to `count`. Once the run has ended, returns what to read again as text.
     pub fn push(&mut self, character: char, syntax: &Syntax, count: &mut usize, parts: &mut Parts) -> Option<String> {
         let mut found = Parts::default();
+        if self.begins_name(character, syntax.format.layout()) {
+            self.place = Place::Named(Box::default());
+        }
         let progress = match &mut self.place {
-            Place::Gap(_) => self.push_in_gap(character, syntax.format, &mut found),
+            Place::Gap(_) => self.push_in_gap(character, syntax.format.layout(), &mut found),
             Place::Json(call) => call.push(character, syntax, self.has_marker, &mut found),
-            Place::Xml(call) => call.push(character, syntax, self.has_marker, &mut found),
-            Place::Arguments(arguments) => match arguments.push(character, &mut found) {
-                Some(Scanned::Inside) => Progress::More,
-                Some(Scanned::Last) | None => Progress::Ended,
-                Some(Scanned::Past) => Progress::Unexpected,
-            },
+            Place::Named(call) => call.push(character, syntax, self.has_marker, &mut found),
+            Place::Arguments(arguments) => arguments.push(character, &mut found).into(),
         };
         if matches!(found.0.first(), Some(Part::Call(_))) {
             self.is_in_call = true;
@@ -94,12 +108,21 @@ impl Calls {
         }
     }
 
+    /// Whether a call begins with this character, in a format that has no marker between the opener and a name.
+    fn begins_name(&self, character: char, layout: &Layout) -> bool {
+        matches!(&self.place, Place::Gap(held) if held.is_empty())
+            && (self.expects_call || layout.gap == ", " && self.tentative.trim_end().ends_with(','))
+            && layout.head == Head::BeforeArguments
+            && layout.call_start().is_none()
+            && !layout.name_ends.contains(character)
+    }
+
     fn end(&mut self, unread: &str) -> Option<String> {
         self.has_ended_on_a_call = true;
         Some(unread.into())
     }
 
-    fn push_in_gap(&mut self, character: char, format: ToolFormat, found: &mut Parts) -> Progress {
+    fn push_in_gap(&mut self, character: char, layout: &Layout, found: &mut Parts) -> Progress {
         let Place::Gap(held) = &mut self.place else { unreachable!("the caller has matched this") };
         let punctuation: &[char] = if self.expects_call { &['['] } else { &[',', ';', ']'] };
         if held.is_empty() && (SPACES.contains(&character) || punctuation.contains(&character)) {
@@ -110,7 +133,7 @@ impl Calls {
             return Progress::More;
         }
         held.push(character);
-        if self.expects_call && format.is_mistral() {
+        if self.expects_call && layout.head == Head::Mistral {
             let (name, rest) = held.split_at(held.find(['[', '{']).unwrap_or(held.len()));
             // The model's own id is dropped, since a call's id follows from that of its reply.
             let after_id = rest.strip_prefix(CALL_ID).map(|id| id.trim_start_matches(is_id_character));
@@ -127,13 +150,14 @@ impl Calls {
             let may_go_on = is_name && (may_begin_id || ARGS.starts_with(rest) || rest.strip_suffix(' ') == Some(ARGS));
             return if may_go_on { Progress::More } else { Progress::Unexpected };
         }
-        let after_a_call = format.openers().iter().copied().chain([CALL_END]).filter(|_| !self.expects_call);
-        let mut markers = (format == ToolFormat::Qwen3Coder).then_some(FUNCTION).into_iter().chain(after_a_call);
+        let after_a_call = layout.openers.iter().chain(layout.skipped).chain([&layout.closer]).copied();
+        let mut markers = layout.call_start().into_iter().chain(after_a_call.filter(|_| !self.expects_call));
         match markers.find(|marker| marker.starts_with(held.as_str())) {
             None => return Progress::Unexpected,
             Some(marker) if marker != held => {}
-            Some(FUNCTION) => self.place = Place::Xml(XmlCall::default()),
-            Some(CALL_END) => return Progress::Ended,
+            marker if marker == layout.call_start() => self.place = Place::Named(Box::default()),
+            Some(marker) if marker == layout.closer => return Progress::Ended,
+            Some(marker) if layout.skipped.contains(&marker) => held.clear(),
             Some(_) => (self.place, self.expects_call, self.has_marker) = (Place::Gap(String::new()), true, true),
         }
         Progress::More
@@ -141,7 +165,7 @@ impl Calls {
 
     pub fn finish(self, syntax: &Syntax, is_cut: bool, parts: &mut Parts) {
         match self.place {
-            Place::Xml(call) if self.is_in_call => call.finish(syntax, is_cut, parts),
+            Place::Named(call) if self.is_in_call && !is_cut => call.finish(syntax, parts),
             Place::Gap(_) if !self.expects_call => {}
             _ => parts.push(Part::Text(self.tentative)),
         }

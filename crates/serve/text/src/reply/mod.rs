@@ -7,8 +7,11 @@ mod budget;
 mod calls;
 mod channels;
 mod json;
+mod literal;
+mod named;
+mod quoted;
 mod scan;
-mod xml;
+mod tags;
 
 use std::sync::Arc;
 
@@ -17,8 +20,8 @@ use calls::Calls;
 use channels::Channels;
 use scan::Seeker;
 
-use crate::formats::{ARGS, CALL_END, CALL_ID, FUNCTION};
-use crate::{Stops, Thought, Tokenizer, Tool, ToolFormat, harmony};
+use crate::formats::Head;
+use crate::{Stops, Thought, Tokenizer, Tool, ToolFormat};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Part {
@@ -78,13 +81,13 @@ impl Default for Syntax {
 impl Syntax {
     /// Whether a token is a marker that the parser must see, even if it is special and special tokens are skipped.
     pub fn is_marker(&self, token: &[u8]) -> bool {
-        if self.format == ToolFormat::Harmony {
-            return harmony::MARKERS.iter().any(|marker| marker.as_bytes() == token);
-        }
-        let thought = self.thought.format().into_iter().flat_map(|format| [format.open, format.close]);
-        let calls =
-            self.format.openers().iter().copied().chain([CALL_END, CALL_ID, ARGS]).filter(|_| !self.tools.is_empty());
-        thought.chain(calls).any(|marker| marker.as_bytes() == token)
+        let is_in = |text: &str| std::str::from_utf8(token).is_ok_and(|token| text.contains(token));
+        let is_in_calls = !self.tools.is_empty() && self.format.layout().texts().any(is_in);
+        is_in_calls
+            || match self.format.protocol() {
+                Some(protocol) => protocol.is_marker(token),
+                None => self.thought.format().is_some_and(|format| format.has_token(token)),
+            }
     }
 
     /// Returns what a token adds to the text that the parser reads.
@@ -94,8 +97,21 @@ impl Syntax {
     }
 
     /// Whether to accept calls without their marker, as models often write. A strict tool's grammar would miss those.
-    fn may_lack_marker(&self, format: ToolFormat) -> bool {
-        self.format == format && !self.tools.iter().any(|tool| tool.is_strict)
+    fn may_lack_marker(&self) -> bool {
+        !self.tools.is_empty() && !self.tools.iter().any(|tool| tool.is_strict)
+    }
+
+    /// Lists the markers at which calls begin.
+    fn openers(&self) -> Vec<&'static str> {
+        let layout = self.format.layout();
+        layout.openers.iter().copied().chain(layout.call_start().filter(|_| self.may_lack_marker())).collect()
+    }
+
+    /// Returns the text with which calls begin in a thought, if they may.
+    fn call_in_thought(&self) -> Option<String> {
+        let layout = self.format.layout();
+        let may_call = layout.head == Head::BeforeArguments && layout.bare_start.is_none() && self.may_lack_marker();
+        may_call.then(|| [layout.openers[0], layout.start, layout.before_name].concat())
     }
 
     fn tool(&self, name: &str) -> Option<&Tool> {
@@ -112,7 +128,7 @@ enum State {
     Start(String),
     Text(Seeker),
     Calls(Box<Calls>),
-    /// A reply in the harmony format stays in this state, and `Channels` does all the parsing.
+    /// A reply that is a series of messages stays in this state, and `Channels` does all the parsing.
     Channels(Box<Channels>),
     /// The last call that is allowed has ended.
     Done,
@@ -122,16 +138,17 @@ enum State {
 #[derive(Clone)]
 pub struct ReplyParser {
     syntax: Arc<Syntax>,
+    openers: Vec<&'static str>,
+    call_in_thought: Option<String>,
     state: State,
     /// Characters to drop for as long as they follow the marker that has just ended.
     padding: &'static [char],
     calls: usize,
-    /// The text of the calls with which the thought ends so far. Qwen3.5 may call without closing its thought, but also
+    /// The text of the calls with which the thought ends so far. A model may call without closing its thought, but also
     /// quotes calls in it. So they count only if the reply ends with them, and are held back until that is known.
     calls_in_thought: String,
 }
 
-const CALL_IN_THOUGHT: &str = "<tool_call>\n<function=";
 const LINE_BREAKS: &[char] = &['\n', '\r'];
 const SPACES: &[char] = &['\n', '\r', ' ', '\t'];
 /// At most this many bytes of white space are held back to see whether a marker follows.
@@ -139,15 +156,14 @@ const MAX_PADDING: usize = 64;
 
 impl ReplyParser {
     pub fn new(syntax: Arc<Syntax>) -> Self {
-        let (state, padding) = match syntax.thought {
-            thought if syntax.format == ToolFormat::Harmony => {
-                (State::Channels(Box::new(Channels::new(thought))), &[][..])
-            }
-            Thought::Possible(_) => (State::Opening(String::new()), &[][..]),
-            Thought::Open(_) => (State::Thought(Seeker::default()), LINE_BREAKS),
-            Thought::Answering | Thought::None => (State::Start(String::new()), &[][..]),
+        let (state, padding) = match (syntax.format.protocol(), syntax.thought) {
+            (Some(protocol), _) => (State::Channels(Box::new(Channels::new(protocol, &syntax))), &[][..]),
+            (None, Thought::Possible(_)) => (State::Opening(String::new()), &[][..]),
+            (None, Thought::Open(_)) => (State::Thought(Seeker::default()), LINE_BREAKS),
+            (None, Thought::Answering | Thought::None) => (State::Start(String::new()), &[][..]),
         };
-        Self { syntax, state, padding, calls: 0, calls_in_thought: String::new() }
+        let (openers, call_in_thought) = (syntax.openers(), syntax.call_in_thought());
+        Self { syntax, openers, call_in_thought, state, padding, calls: 0, calls_in_thought: String::new() }
     }
 
     pub fn is_thinking(&self) -> bool {
@@ -171,11 +187,9 @@ impl ReplyParser {
         }
     }
 
-    /// Whether the next token is to be kept from `stops`: it only frames a harmony message, and no stop names a marker.
+    /// Whether the next token is to be kept from `stops`: it only frames a message, and no stop names a marker.
     pub fn hides_from(&self, stops: &Stops, token: &[u8]) -> bool {
-        let names_marker = |stop: &String| harmony::MARKERS.iter().any(|marker| stop.contains(marker));
-        matches!(&self.state, State::Channels(channels) if channels.is_frame(token))
-            && !stops.strings.iter().any(names_marker)
+        matches!(&self.state, State::Channels(channels) if channels.hides_from(stops, token))
     }
 
     /// Whether all further text would be dropped.
@@ -202,7 +216,7 @@ impl ReplyParser {
             State::Opening(text) | State::Start(text) => parts.push(Part::Text(text)),
             State::Thought(seeker) => {
                 let text = std::mem::take(&mut self.calls_in_thought) + &seeker.into_held();
-                if is_cut || !text.trim_end().ends_with(CALL_END) {
+                if is_cut || !text.trim_end().ends_with(self.syntax.format.layout().closer) {
                     return parts.push(Part::Reasoning(text));
                 }
                 self.restart(State::Text(Seeker::default()), &text, parts);
@@ -229,16 +243,17 @@ impl ReplyParser {
                 }
             }
             State::Thought(seeker) => {
-                let markers = [thought.map_or("", |format| format.close), CALL_IN_THOUGHT];
-                let may_call = !self.syntax.tools.is_empty() && self.syntax.may_lack_marker(ToolFormat::Qwen3Coder);
-                let (text, found) = seeker.push(character, &markers[..=usize::from(may_call)], LINE_BREAKS);
+                let markers = Vec::from_iter(
+                    thought.map(|format| format.close).into_iter().chain(self.call_in_thought.as_deref()),
+                );
+                let (text, found) = seeker.push(character, &markers, LINE_BREAKS);
                 self.think(&text, found, parts);
             }
             State::Start(text) if SPACES.contains(&character) && text.len() < MAX_PADDING => text.push(character),
             State::Start(text) => {
                 let mut text = std::mem::take(text);
-                let is_bare_list = character == '[' && self.syntax.may_lack_marker(ToolFormat::Granite);
-                if is_bare_list || character == '{' && format == ToolFormat::Llama3Json {
+                let is_bare_list = character == '[' && format == ToolFormat::Granite && self.syntax.may_lack_marker();
+                if is_bare_list || Some(character) == format.layout().bare_start {
                     self.state = State::Calls(Box::new(Calls::new(text, false)));
                     self.take(character, parts);
                 } else {
@@ -247,14 +262,11 @@ impl ReplyParser {
                 }
             }
             State::Text(seeker) => {
-                let or_function = [format.openers()[0], FUNCTION];
-                let markers =
-                    if self.syntax.may_lack_marker(ToolFormat::Qwen3Coder) { &or_function } else { format.openers() };
-                let (text, found) = seeker.push(character, markers, SPACES);
+                let (text, found) = seeker.push(character, &self.openers, SPACES);
                 parts.push(Part::Text(text));
                 if let Some(found) = found {
-                    let (read, rest) = found.strip_suffix(FUNCTION).map_or((&found[..], ""), |read| (read, FUNCTION));
-                    self.restart(State::Calls(Box::new(Calls::new(read.into(), rest.is_empty()))), rest, parts);
+                    let (calls, unread) = Calls::after(&found, format.layout());
+                    self.restart(State::Calls(Box::new(calls)), unread, parts);
                 }
             }
             State::Calls(calls) => {
@@ -279,8 +291,11 @@ impl ReplyParser {
     /// Takes more `text` of a thought, and the marker after it, which either begins a call or closes the thought.
     fn think(&mut self, text: &str, marker: Option<String>, parts: &mut Parts) {
         let held = &mut self.calls_in_thought;
-        let is_past_calls = held.is_empty() || held.ends_with(CALL_END) && !text.is_empty();
-        let is_closed = marker.as_ref().is_some_and(|marker| !marker.ends_with(CALL_IN_THOUGHT));
+        let is_past_calls = held.is_empty() || held.ends_with(self.syntax.format.layout().closer) && !text.is_empty();
+        let is_closed = marker
+            .as_ref()
+            .zip(self.syntax.thought.format())
+            .is_some_and(|(marker, format)| marker.ends_with(format.close));
         *held += text;
         if is_past_calls || is_closed {
             parts.push(Part::Reasoning(std::mem::take(held)));

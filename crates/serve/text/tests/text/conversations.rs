@@ -67,7 +67,11 @@ fn a_continued_message_keeps_its_last_space_unless_the_template_trims() {
 #[test]
 fn each_format_is_told_from_its_template() {
     for format in ToolFormat::ALL {
-        let header = if format == ToolFormat::Llama3Json { "<|start_header_id|>ipython" } else { "" };
+        let header = match format {
+            ToolFormat::Llama3Json => "<|start_header_id|>ipython",
+            ToolFormat::Pythonic => "[func_name1(",
+            _ => "",
+        };
         assert_eq!(ToolFormat::detect(&(format.write(&[("f", &json!({"a": 1}))]) + header)), format);
     }
     assert_eq!([PLAIN, "[/THINK]"].map(ReasoningFormat::detect), [None, Some(ReasoningFormat::MISTRAL)]);

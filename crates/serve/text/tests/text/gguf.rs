@@ -136,8 +136,11 @@ fn gemma4_follows_its_merges_and_keeps_its_markers_special() {
         "tokenizer.ggml.token_type": [3, 4, 6, 1, 1, 1, 1, 1],
         "tokenizer.ggml.merges": ["a b", "▁ a"],
         "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.ggml.suppress_tokens": [3],
     });
-    let tokenizer = Tokenizer::from_json(&TextFiles::new(keys.as_object().unwrap()).unwrap().tokenizer).unwrap();
+    let files = TextFiles::new(keys.as_object().unwrap()).unwrap();
+    assert_eq!(files.generation_config["suppress_tokens"], json!([3]));
+    let tokenizer = Tokenizer::from_json(&files.tokenizer).unwrap();
     assert_eq!(tokenizer.encode("a ab a\n<|\"|>", true).unwrap(), [0, 4, 3, 7, 6, 2, 1]);
     assert!(tokenizer.is_special(1));
 }

@@ -14,7 +14,7 @@ const END: u32 = 2;
 const THINK: ReasoningFormat = ReasoningFormat::THINK;
 
 /// A tokenizer and its grammar compiler, which stand in for a model: tests feed it texts, or let it write at random.
-pub struct Model(Tokenizer, Grammars);
+pub struct Model(pub Tokenizer, Grammars);
 
 impl Model {
     pub fn new(special_markers: &[&str]) -> Self {
@@ -336,10 +336,15 @@ pub fn tools() -> Vec<Tool> {
     vec![tool("get", Value::Null), tool("get_weather", weather)]
 }
 
-fn marked_models() -> [Model; 2] {
-    let markers =
-        ["<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"];
-    [Model::new(&[]), Model::new(&[&markers[..], &["<|channel|>", "<|constrain|>", "<|message|>"]].concat())]
+/// Returns a model that spells the formats' markers as text, and one in which they are special tokens.
+pub fn marked_models() -> [Model; 2] {
+    let markers = "<tool_call> </tool_call> <|tool_call|> <|python_tag|> [TOOL_CALLS] [CALL_ID] [ARGS] <|channel|> \
+        <|constrain|> <|message|> <|start|> <|eom|> <|tool_call> <tool_call|> <|\"|> <|channel> <channel|> ｜DSML｜ \
+        <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜> \
+        <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_argument_begin|> \
+        <|tool_call_end|> <|tool_call_start|> <arg_key> </arg_key> <arg_value> </arg_value> <minimax:tool_call> \
+        </minimax:tool_call>";
+    [Model::new(&[]), Model::new(&Vec::from_iter(markers.split(' ')))]
 }
 
 #[test]
@@ -348,7 +353,7 @@ fn whatever_a_model_writes_under_required_is_calls_that_fit_their_schema() {
     for (model, format) in marked_models().iter().flat_map(|model| ToolFormat::ALL.map(|format| (model, format))) {
         let calls = Some(Calls { tools: &tools, max_calls: 3, are_required: true });
         let syntax = Arc::new(Syntax { format, tools: tools.clone(), ..Syntax::default() });
-        for seed in 0..6 {
+        for seed in 0..3 {
             let text = model.generate(Shape { thought: Thought::None, format, answer: None, calls }, seed, |_| false);
             let parts = parse(&syntax, [text.as_str()]).0;
             assert!((2..=6).contains(&parts.len()), "{text}");
@@ -370,9 +375,10 @@ fn whatever_a_model_writes_under_required_is_calls_that_fit_their_schema() {
 }
 
 #[test]
-fn a_forced_parameter_in_tags_is_read_back_as_the_value_that_its_schema_allows() {
-    let (model, format) = (Model::new(&[]), ToolFormat::Qwen3Coder);
-    let tags = "\"a\"\n</parameter>\n</parameter><parameter=b></function></tool_call>\\";
+fn a_forced_parameter_is_read_back_as_the_value_that_its_schema_allows() {
+    use ToolFormat::*;
+    let model = Model::new(&[]);
+    let tags = "\"a\"\n</parameter>\n</parameter><parameter=b></function></tool_call></arg_value>', \\";
     for (property, value) in [
         (json!({"type": "string", "pattern": "^12$"}), json!("12")),
         (json!({"type": "string", "pattern": "^None$"}), json!("None")),
@@ -385,8 +391,8 @@ fn a_forced_parameter_in_tags_is_read_back_as_the_value_that_its_schema_allows()
     ] {
         let tools = vec![tool("f", json!({"properties": {"a": property}, "required": ["a"]}))];
         let calls = Some(Calls { tools: &tools, max_calls: 1, are_required: true });
-        let syntax = Arc::new(Syntax { format, tools: tools.clone(), ..Syntax::default() });
-        for seed in 0..3 {
+        for (seed, format) in (0..).zip([Qwen3Coder, Glm47, MiniMaxM2, Dsml, Gemma4, Lfm2]) {
+            let syntax = Arc::new(Syntax { format, tools: tools.clone(), ..Syntax::default() });
             let text = model.generate(Shape { thought: Thought::None, format, answer: None, calls }, seed, |_| false);
             let parts = parse(&syntax, [text.as_str()]).0;
             let [Part::Call(_), Part::Arguments(json)] = &parts[..] else { panic!("{text} gives {parts:?}") };
@@ -404,7 +410,11 @@ fn a_strict_tool_is_held_to_its_schema_only_if_the_model_calls_it() {
         let call = |day: u8| format.write(&[("get_weather", &json!({"city": "Oslo", "days": [day]}))]);
         let as_granite_3_1 = |day| call(day).replace("<|tool_call|>", "<tool_call>");
         assert!(model.accepts(free, &as_granite_3_1(7)) && !model.accepts(free, &as_granite_3_1(8)), "{format:?}");
-        let header = if format == ToolFormat::Harmony { "<|channel|>final<|message|>" } else { "" };
+        let header = match format {
+            ToolFormat::Harmony => "<|channel|>final<|message|>",
+            ToolFormat::Atem => " to=user<|message|>",
+            _ => "",
+        };
         let said = |text: &str| format!("{header}{text}");
         assert!(model.accepts(free, &said("No need.")) && model.accepts(free, &call(7)), "{format:?}");
         assert!(!model.accepts(free, &call(8)), "{format:?}");

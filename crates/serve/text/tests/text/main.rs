@@ -3,6 +3,7 @@
 mod control_tokens;
 mod conversations;
 mod converted;
+mod families;
 mod fitting;
 mod gguf;
 mod grammars;

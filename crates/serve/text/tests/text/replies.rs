@@ -143,7 +143,8 @@ fn arguments() -> impl Strategy<Value = Value> {
 /// Generates texts from the pieces of every format, in any order.
 fn soup() -> impl Strategy<Value = String> {
     let pieces = "<tool_call> </tool_call> <|tool_call|> <|python_tag|> [TOOL_CALLS] [ARGS] <function= </function> \
-        <parameter= </parameter> <think> </think> {\"name\": \"arguments\": \"f\" f> s> n> { } [ ] , ; \" \\ < é 1 f";
+        <parameter= </parameter> <think> </think> {\"name\": \"arguments\": \"f\" f> s> n> { } [ ] , ; \" \\ < é 1 f \
+        <|tool_call> call:f{ <|\"|> <tool_call|> s: f( s= ' ) <arg_key> </arg_key><arg_value> </arg_value> <invoke name=\"f\">";
     let pieces: Vec<&str> = pieces.split(' ').chain([" ", "\n", "{\"name\": \"f\", \"arguments\": {"]).collect();
     prop::collection::vec(select(pieces), 0..30).prop_map(|pieces| pieces.concat())
 }
@@ -154,8 +155,11 @@ proptest! {
     #[test]
     fn written_calls_come_back(format in select(&ToolFormat::ALL[..]), all in prop::collection::vec(arguments(), 1..4)) {
         let calls: Vec<_> = all.iter().map(|arguments| ("f", arguments)).collect();
-        let is_harmony = format == ToolFormat::Harmony;
-        let thought = if is_harmony { "<|channel|>analysis<|message|>Hm<|end|>" } else { "<think>Hm</think>" };
+        let thought = match format {
+            ToolFormat::Harmony => "<|channel|>analysis<|message|>Hm<|end|>",
+            ToolFormat::Atem => " to=self<|message|>Hm<|eom|><|start|>assistant",
+            _ => "<think>Hm</think>",
+        };
         let text = format!("{thought}\n{}", format.write(&calls));
         let parts = parse(&Arc::new(syntax(format, Thought::Possible(THINK))), [text.as_str()]).0;
         prop_assert_eq!(parts.len(), 1 + 2 * all.len());

@@ -2,6 +2,7 @@
 
 use super::document::Node;
 use super::expand::{Kind, Scope};
+use super::notation::ARRAY;
 use super::{Compiler, Count, States, Term, Terms};
 use crate::grammar::rules::Symbol;
 
@@ -176,7 +177,7 @@ impl<'a> Compiler<'a, '_, '_> {
         {
             return Ok(self.rules.symbol());
         }
-        let marks = self.punctuation(["[", "]"], arrays.is_set);
+        let marks = self.punctuation(ARRAY, arrays.is_set);
         let needed: usize = contained.iter().map(|(_, count)| count.min as usize).sum();
         let horizon = tuple_len + needed + MAX_ITEMS_BEFORE_CONTAINED;
         // A state is an index, and how many of the items before it were counted for each `contains`.

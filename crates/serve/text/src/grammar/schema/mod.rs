@@ -13,6 +13,7 @@ mod expand;
 mod formats;
 mod keywords;
 mod negate;
+mod notation;
 mod numbers;
 mod objects;
 mod strings;
@@ -23,22 +24,13 @@ use std::rc::Rc;
 pub(super) use document::Node;
 use document::References;
 use expand::Kind;
-use llguidance::derivre::RegexAst;
+pub(super) use notation::Notation;
 use strings::Patterns;
 
-use super::distinct::PROBE;
 use super::rules::{Pruned, Rules, Symbol};
 
 /// A schema may be nested this many levels of JSON deep.
 const MAX_DEPTH: usize = 64;
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Spacing {
-    /// A space, or a line break with its indentation, may stand wherever JSON allows one.
-    Free,
-    /// The spacing is a chat template's, so that the next turn finds the call in the cache.
-    AsInTemplates,
-}
 
 /// One demand on a value: that it fits or fails a schema, or that it is or is not a constant.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -111,7 +103,7 @@ pub(super) fn compile<'a>(
     rules: &mut Rules,
     root: Node<'a>,
     schema: Node<'a>,
-    spacing: Spacing,
+    notation: Notation,
 ) -> Result<Compiled<'a>, String> {
     if schema.depth() > MAX_DEPTH {
         return Err(format!("the schema is nested more than {MAX_DEPTH} levels deep"));
@@ -119,7 +111,7 @@ pub(super) fn compile<'a>(
     let mut compiler = Compiler {
         rules,
         root,
-        spacing,
+        notation,
         references: None,
         simplified: HashMap::new(),
         expanded: HashMap::new(),
@@ -131,7 +123,10 @@ pub(super) fn compile<'a>(
         origins: HashMap::new(),
         has_sets: false,
     };
-    let start = compiler.value(&[Term::Fits(schema)], false)?;
+    let start = match notation {
+        Notation::Python => compiler.call_arguments(Term::Fits(schema))?,
+        _ => compiler.value(&[Term::Fits(schema)], false)?,
+    };
     while let Some((symbol, terms, is_in_set)) = compiler.unwritten.pop() {
         compiler.write(symbol, &terms, is_in_set)?;
     }
@@ -141,7 +136,7 @@ pub(super) fn compile<'a>(
 struct Compiler<'a, 'r, 'b> {
     rules: &'r mut Rules<'b>,
     root: Node<'a>,
-    spacing: Spacing,
+    notation: Notation,
     references: Option<References<'a>>,
     /// Each schema without its annotations and plain references, or `None` if it demands nothing.
     simplified: HashMap<Node<'a>, Option<Node<'a>>>,
@@ -155,13 +150,6 @@ struct Compiler<'a, 'r, 'b> {
     containers: HashMap<(Kind<'a>, bool), Symbol>,
     origins: HashMap<Symbol, Node<'a>>,
     has_sets: bool,
-}
-
-struct Punctuation {
-    open: Symbol,
-    comma: Symbol,
-    colon: Symbol,
-    close: Symbol,
 }
 
 impl<'a> Compiler<'a, '_, '_> {
@@ -193,10 +181,16 @@ impl<'a> Compiler<'a, '_, '_> {
         let mut constants = Vec::new();
         for kind in self.expand(terms)?.expect("no expansion is under way").iter() {
             let (regex, is_constant) = match kind {
-                Kind::Null => (self.rules.regexes.literal("null"), true),
-                Kind::Bool(value) => (self.rules.regexes.literal(&value.to_string()), true),
+                Kind::Null => (self.keyword("null", "None", is_in_set), true),
+                Kind::Bool(true) => (self.keyword("true", "True", is_in_set), true),
+                Kind::Bool(false) => (self.keyword("false", "False", is_in_set), true),
                 Kind::Number(numbers) => (numbers.regex(&mut self.rules.regexes, is_in_set), numbers.members.is_some()),
-                Kind::String(strings) => (self.strings_regex(strings)?, strings.members.is_some()),
+                Kind::String(strings) => {
+                    if !is_in_set {
+                        self.add_own_strings(symbol, strings)?;
+                    }
+                    (self.strings_regex(strings)?, strings.members.is_some())
+                }
                 Kind::Array(_) | Kind::Object(_) => {
                     let container = self.container(kind, is_in_set)?;
                     self.rules.add(symbol, &[container]);
@@ -223,28 +217,13 @@ impl<'a> Compiler<'a, '_, '_> {
         }
         let symbol = match kind {
             Kind::Array(arrays) => self.write_arrays(arrays, is_in_set)?,
-            Kind::Object(objects) => self.write_objects(objects, is_in_set)?,
+            Kind::Object(objects) => {
+                self.write_objects(objects, notation::OBJECT, is_in_set || self.needs_json(objects))?
+            }
             _ => unreachable!("other kinds are lexemes"),
         };
         self.containers.insert(key, symbol);
         Ok(symbol)
-    }
-
-    /// Returns a container's punctuation. The lexemes include white space, and for a set the [`PROBE`] that marks it.
-    fn punctuation(&mut self, [open, close]: [&str; 2], is_set: bool) -> Punctuation {
-        self.has_sets |= is_set;
-        let regexes = &mut self.rules.regexes;
-        let free = regexes.parse(r"( |\n[ \t]{0,32})?");
-        let [gap, space] = match self.spacing {
-            Spacing::Free => [free, free],
-            Spacing::AsInTemplates => ["", " "].map(|text| regexes.literal(text)),
-        };
-        let probe = regexes.build(if is_set { RegexAst::Byte(PROBE) } else { RegexAst::NoMatch });
-        let [open, comma, colon, close] = [open, ",", ":", close].map(|text| regexes.literal(text));
-        let [after_open, after_comma] = [gap, space].map(|blank| regexes.or(&[blank, probe]));
-        let all = [&[open, after_open][..], &[gap, comma, after_comma], &[gap, colon, space], &[gap, close]];
-        let [open, comma, colon, close] = all.map(|parts| regexes.concat(parts)).map(|regex| self.rules.lexeme(regex));
-        Punctuation { open, comma, colon, close }
     }
 }
 

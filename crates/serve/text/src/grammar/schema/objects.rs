@@ -6,9 +6,9 @@ use std::collections::HashSet;
 
 use super::document::Node;
 use super::expand::{Kind, Scope};
+use super::notation::{Marks, Notation};
 use super::strings::{Pattern, Strings};
 use super::{Compiler, Count, States, Term, Terms};
-use crate::formats::escaped;
 use crate::grammar::rules::Symbol;
 
 const MAX_PATTERNS: usize = 64;
@@ -286,7 +286,12 @@ impl<'a> Compiler<'a, '_, '_> {
     }
 
     /// Returns the symbol for one member whose key is not listed, and how many such keys there are at most.
-    fn write_other_member(&mut self, objects: &Objects<'a>, is_in_set: bool) -> Result<(Symbol, usize), String> {
+    fn write_other_member(
+        &mut self,
+        objects: &Objects<'a>,
+        marks: Marks,
+        is_in_set: bool,
+    ) -> Result<(Symbol, usize), String> {
         let (member, mut key_count) = (self.rules.symbol(), 0usize);
         if objects.is_closed {
             return Ok((member, 0));
@@ -317,7 +322,7 @@ impl<'a> Compiler<'a, '_, '_> {
                 keys.patterns.extend(&others.0.patterns);
             }
         }
-        let colon = self.punctuation(["{", "}"], false).colon;
+        let colon = self.punctuation(marks, false).colon;
         for matched in subsets {
             let terms = self.value_terms(objects, Key::Other(&matched))?;
             if !self.may_be_met(&terms)? {
@@ -329,8 +334,7 @@ impl<'a> Compiler<'a, '_, '_> {
                 if self.simplify_strings(&mut keys)? {
                     key_count =
                         key_count.saturating_add(keys.members.as_ref().map_or(usize::MAX, |members| members.len()));
-                    let key = self.strings_regex(&keys)?;
-                    let key = self.rules.lexeme(key);
+                    let key = self.other_keys(&keys, marks, is_in_set)?;
                     self.rules.add(member, &[key, colon, value]);
                 }
             }
@@ -338,21 +342,34 @@ impl<'a> Compiler<'a, '_, '_> {
         Ok((member, key_count))
     }
 
-    pub(super) fn write_objects(&mut self, objects: &Objects<'a>, is_in_set: bool) -> Result<Symbol, String> {
-        let (other, other_keys) = self.write_other_member(objects, is_in_set)?;
-        let marks = self.punctuation(["{", "}"], other_keys > 0);
+    pub(super) fn write_objects(
+        &mut self,
+        objects: &Objects<'a>,
+        marks: Marks,
+        is_in_set: bool,
+    ) -> Result<Symbol, String> {
+        let (other, other_keys) = self.write_other_member(objects, marks, is_in_set)?;
+        let mut keys = objects.listed();
+        // Gemma's template sorts them, so the model would skip a key that had to come earlier.
+        if let Notation::Gemma { .. } = self.notation {
+            keys.sort_by_cached_key(|key| key.to_lowercase());
+        }
         let (key_sets, required) = (self.key_sets(objects)?, HashSet::<_>::from_iter(&objects.required));
         let mut listed = Vec::new();
-        for key in objects.listed() {
+        for key in keys {
             let mut terms = self.property_terms(objects, key)?;
             let mut is_allowed = false;
             for keys in &key_sets {
                 is_allowed = is_allowed || self.admits(keys, key)?;
             }
             terms.extend((!is_allowed).then_some(Term::Never));
-            let text = self.rules.regexes.literal(&format!("\"{}\"", escaped(key)));
-            listed.push((self.rules.lexeme(text), self.value(&terms, is_in_set)?, required.contains(&key)));
+            listed.push((
+                self.listed_key(key, marks, is_in_set),
+                self.value(&terms, is_in_set)?,
+                required.contains(&key),
+            ));
         }
+        let marks = self.punctuation(marks, other_keys > 0 && self.is_json(is_in_set));
         let required_end = listed.iter().rposition(|&(.., is_required)| is_required).map_or(0, |last| last + 1);
         let (count, min) = (objects.count, objects.count.min as usize);
         let ample = listed.len() + if other_keys > 0 { min + AMPLE_KEYS } else { 0 };

@@ -111,6 +111,16 @@ impl<'a> Compiler<'a, '_, '_> {
         if let Some(members) = &strings.members {
             return Ok(self.rules.regexes.literals(members.iter().map(|member| format!("\"{}\"", escaped(member)))));
         }
+        let inside = self.contents_regex(strings)?;
+        let quote = self.rules.regexes.literal("\"");
+        Ok(self.rules.regexes.concat(&[quote, inside, quote]))
+    }
+
+    /// Returns the expression for what stands between the quotes.
+    pub(super) fn contents_regex(&mut self, strings: &Strings<'a>) -> Result<ExprRef, String> {
+        if let Some(members) = &strings.members {
+            return Ok(self.rules.regexes.literals(members.iter().map(|member| escaped(member))));
+        }
         let (mut wanted, mut unwanted) = (Vec::new(), Vec::new());
         for &(pattern, is_wanted) in &strings.patterns {
             let key = (pattern.text(), is_wanted);
@@ -134,7 +144,6 @@ impl<'a> Compiler<'a, '_, '_> {
         }
         let excluded = regexes.literals(strings.excluded.iter().map(|text| escaped(text)));
         wanted.push(regexes.not(excluded));
-        let (quote, inside) = (regexes.literal("\""), regexes.and(&wanted));
-        Ok(regexes.concat(&[quote, inside, quote]))
+        Ok(regexes.and(&wanted))
     }
 }

@@ -1,0 +1,174 @@
+//! Parses a tool call's arguments as Gemma 4 or Python spells them, from their opening bracket, and streams them as JSON.
+//!
+//! One parser reads both, and JSON too, since models mix them: keys may be bare, and strings have one of several quotes.
+
+use serde_json::Value;
+
+use super::calls::Progress;
+use super::quoted::Quoted;
+use super::scan::Scanned;
+use super::tags::typed;
+use super::{Part, Parts, SPACES};
+use crate::formats::GEMMA_QUOTE;
+
+#[derive(Clone)]
+struct Container {
+    is_object: bool,
+    has_items: bool,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct LiteralArguments {
+    /// The containers around this place, from the outermost on.
+    containers: Vec<Container>,
+    /// The key whose value is awaited, as JSON.
+    key: Option<String>,
+    /// The text so far of a key or a value without quotes.
+    bare: String,
+    /// The string that is being read, and the last one in the place of a key, as JSON.
+    string: Option<Quoted>,
+    quoted_key: String,
+    /// Whether the call is Python's `f(**{...})`, whose dictionary is the arguments.
+    is_unpacked: bool,
+}
+
+impl LiteralArguments {
+    /// `parameters` finds the tool's schema.
+    pub fn push<'a>(&mut self, character: char, parameters: impl Fn() -> &'a Value, found: &mut Parts) -> Progress {
+        let mut json = String::new();
+        let progress = self.read(character, parameters, &mut json);
+        found.push(Part::Arguments(json));
+        progress
+    }
+
+    fn awaits_key(&self) -> bool {
+        self.key.is_none() && self.containers.last().is_some_and(|container| container.is_object)
+    }
+
+    fn read<'a>(&mut self, character: char, parameters: impl Fn() -> &'a Value, json: &mut String) -> Progress {
+        let awaits_key = self.awaits_key();
+        if let Some(string) = &mut self.string {
+            let scanned = string.push(character, if self.quoted_key.is_empty() { json } else { &mut self.quoted_key });
+            self.string.take_if(|_| scanned != Some(Scanned::Inside));
+            match scanned {
+                Some(Scanned::Inside | Scanned::Last) => return Progress::More,
+                Some(Scanned::Past) => {}
+                None => {
+                    self.close_all(json);
+                    return Progress::Ended;
+                }
+            }
+        }
+        match character {
+            '{' | '(' if self.containers.is_empty() => self.open(true, json),
+            '{' if awaits_key && self.bare == "**" => (self.bare, self.is_unpacked) = (String::new(), true),
+            _ if self.bare.is_empty() && SPACES.contains(&character) => {}
+            '"' | '\'' if self.bare.is_empty() => self.open_string(Quoted::escaping(character), json),
+            ':' | '=' if awaits_key => {
+                let [bare, quoted] = [&mut self.bare, &mut self.quoted_key].map(std::mem::take);
+                self.key = Some(if quoted.is_empty() { Value::from(bare.trim_end()).to_string() } else { quoted });
+            }
+            '{' | '[' | '(' if self.bare.is_empty() => {
+                // A container in the place of a key is a positional argument, which still has to be valid JSON.
+                self.key = self.key.take().or(awaits_key.then(|| "\"\"".into()));
+                self.begin_value(json);
+                self.open(character == '{', json);
+            }
+            ',' => self.end_bare(parameters, json),
+            '}' if self.containers.len() == 1 && self.is_unpacked => {
+                self.end_bare(parameters, json);
+                self.is_unpacked = false;
+            }
+            '}' | ']' | ')' => {
+                self.end_bare(parameters, json);
+                self.close(json);
+                if self.containers.is_empty() {
+                    return Progress::Ended;
+                }
+            }
+            _ => {
+                self.bare.push(character);
+                if self.bare == GEMMA_QUOTE {
+                    self.bare.clear();
+                    self.open_string(Quoted::of_gemma(), json);
+                } else if let Some(start) = self.bare.ends_with("|>").then(|| self.bare.rfind('<')).flatten() {
+                    // Any other marker ends a call whose brackets the model has left open.
+                    self.bare.truncate(start);
+                    self.end_bare(parameters, json);
+                    self.close_all(json);
+                    return Progress::Ended;
+                }
+            }
+        }
+        Progress::More
+    }
+
+    /// Writes what comes before a value: a comma, and its key.
+    fn begin_value(&mut self, json: &mut String) {
+        if self.containers.last_mut().is_some_and(|container| std::mem::replace(&mut container.has_items, true)) {
+            *json += ", ";
+        }
+        json.extend(self.key.take().map(|key| key + ": "));
+    }
+
+    fn open_string(&mut self, string: Quoted, json: &mut String) {
+        self.string = Some(string);
+        if self.awaits_key() {
+            self.quoted_key = "\"".into();
+        } else {
+            self.begin_value(json);
+            json.push('"');
+        }
+    }
+
+    fn open(&mut self, is_object: bool, json: &mut String) {
+        self.quoted_key.clear();
+        self.containers.push(Container { is_object, has_items: false });
+        json.push(if is_object { '{' } else { '[' });
+    }
+
+    fn close(&mut self, json: &mut String) {
+        json.extend(self.containers.pop().map(|container| if container.is_object { '}' } else { ']' }));
+    }
+
+    fn close_all(&mut self, json: &mut String) {
+        while !self.containers.is_empty() {
+            self.close(json);
+        }
+    }
+
+    /// Ends an item, and writes its value if that has no quotes. A key without a value is dropped.
+    fn end_bare<'a>(&mut self, parameters: impl Fn() -> &'a Value, json: &mut String) {
+        let bare = std::mem::take(&mut self.bare);
+        self.quoted_key.clear();
+        if !bare.is_empty() && !self.awaits_key() {
+            let key = self.key.as_deref().filter(|_| self.containers.len() == 1).map(|key| key.trim_matches('"'));
+            let is_string = key.is_some_and(|key| parameters()["properties"][key]["type"] == "string");
+            self.begin_value(json);
+            *json += &scalar(bare.trim_end(), is_string);
+        }
+        self.key = None;
+    }
+
+    pub fn finish(mut self, parameters: &Value, found: &mut Parts) {
+        let mut json = String::new();
+        if let Some(string) = self.string.take().filter(|_| self.quoted_key.is_empty()) {
+            string.finish(&mut json);
+        }
+        self.end_bare(|| parameters, &mut json);
+        self.close_all(&mut json);
+        found.push(Part::Arguments(json));
+    }
+}
+
+/// Returns a value without quotes as JSON. Python has more spellings of a number, such as `007`, `.5` and `1_000`.
+fn scalar(text: &str, is_string: bool) -> String {
+    let json = typed(text, &Value::Null, "");
+    if is_string && json != "null" {
+        return Value::from(text).to_string();
+    }
+    let digits = text.replace('_', "");
+    let float = || digits.parse().ok().and_then(serde_json::Number::from_f64);
+    let number = digits.parse::<i64>().ok().map(Into::into).or_else(float).filter(|_| json.starts_with('"'));
+    number.map_or(json, |number| number.to_string())
+}
