@@ -32,8 +32,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for (index, part) in whole.0.iter().enumerate() {
         assert!(!matches!(part, Part::Arguments(_)) || is_call(&whole.0[index - 1]));
     }
-    // Harmony's headers are never text.
-    if format != ToolFormat::Harmony && thought == Thought::None && !whole.0.iter().any(is_call) {
+    // The headers of messages are never text.
+    if format.own_reasoning().is_none() && thought == Thought::None && !whole.0.iter().any(is_call) {
         assert_eq!(whole.text(), String::from_iter(text));
     }
 });

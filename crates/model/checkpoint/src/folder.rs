@@ -37,7 +37,7 @@ pub mod files {
         WEIGHTS_INDEX,
     ];
 
-    /// Returns the files that hold the tokenizer of a model which `has` these files. Without any, it is `tokenizer.json`.
+    /// Returns the files that hold the tokenizer of a model which `has` these files, by default `tokenizer.json`.
     pub(crate) fn of_tokenizer(has: impl Fn(&str) -> bool) -> &'static [&'static str] {
         const FORMS: [&[&str]; 4] = [&[TOKENIZER], &[TIKTOKEN], &[TEKKEN], &[VOCABULARY, MERGES]];
         FORMS.into_iter().find(|form| form.iter().all(|name| has(name))).unwrap_or(FORMS[0])

@@ -1,5 +1,5 @@
 //! The markers of gpt-oss's harmony format and of Muse's. In both, a reply is a series of messages: `<|start|>`, a
-//! header, `<|message|>`, a body and an end marker. The prompt has already written the first one's `<|start|>assistant`.
+//! header, `<|message|>`, a body and an end marker. The prompt has written the first one's `<|start|>assistant`.
 
 use crate::{ReasoningFormat, Thought, Tokenizer};
 

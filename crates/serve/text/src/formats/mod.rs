@@ -1,11 +1,12 @@
 //! The formats in which models write tool calls and reasoning, and how to detect them from a template.
 
+mod layout;
 mod table;
 mod thoughts;
 mod write;
 
+pub(crate) use layout::*;
 use serde_json::Value;
-pub(crate) use table::*;
 pub use thoughts::{ReasoningFormat, Thought};
 
 use crate::messages::{CHANNEL, HARMONY, MESSAGE, MUSE, Protocol};

@@ -141,8 +141,8 @@ impl<'a> LarkWriter<'a> {
         format!("{} {}", literal(plain), rest.unwrap_or_default())
     }
 
-    /// Returns the expression for a `terminal` and then a `marker`. One lexeme has to reach as far into the marker as it
-    /// can, or the terminal would swallow the marker's start.
+    /// Returns the expression for a `terminal` and then a `marker`. One lexeme has to reach as far into the marker as
+    /// it can, or the terminal would swallow the marker's start.
     pub fn ending_with(&mut self, terminal: &str, marker: &str) -> String {
         let (plain, rest) = self.split(marker);
         format!("{} {}", self.define("TEXT", "", &format!("{terminal} {}", literal(plain))), rest.unwrap_or_default())

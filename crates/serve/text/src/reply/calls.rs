@@ -54,7 +54,7 @@ impl Calls {
         Self { place, tentative: read, expects_call: true, is_in_call: false, has_marker, has_ended_on_a_call: false }
     }
 
-    /// Begins a run at the marker that ends `found`. If that is no opener but a call's start, it is returned to be read.
+    /// Begins a run at the marker that ends `found`. If that is a call's start, it is returned to be read.
     pub fn after(found: &str, layout: &Layout) -> (Self, &'static str) {
         let unread = layout.call_start().filter(|marker| found.ends_with(marker)).unwrap_or_default();
         (Self::new(found[..found.len() - unread.len()].into(), unread.is_empty()), unread)

@@ -1,6 +1,6 @@
-//! Parses a tool call's arguments as Gemma 4 or Python spells them, from their opening bracket, and streams them as JSON.
+//! Parses a tool call's arguments as Gemma 4 or Python spells them, from their first bracket, and streams JSON.
 //!
-//! One parser reads both, and JSON too, since models mix them: keys may be bare, and strings have one of several quotes.
+//! One parser reads both, and JSON too, since models mix them: keys may be bare, and strings have any of the quotes.
 
 use serde_json::Value;
 

@@ -233,7 +233,8 @@ fn gemma4_hands_over_to_tools_and_may_be_left_in_a_thought() {
 #[test]
 fn text_beside_a_call_stays_before_it_and_a_number_is_printed_as_in_python() {
     let source = "{% for m in messages if m.role != 'tool' %}{% for call in m.tool_calls or [] %}\
-        [{{ call.function.arguments.n }}{{ call.id }}]{{ messages[-1].content }}{% endfor %}{{ m.content }}{% endfor %}";
+        [{{ call.function.arguments.n }}{{ call.id }}]{{ messages[-1].content }}{% endfor %}\
+        {{ m.content }}{% endfor %}";
     let mut conversation = tool_loop(json!({}));
     conversation.messages[1]["content"] = "Wait".into();
     conversation.messages[1]["tool_calls"][0]["function"]["arguments"]["n"] = 1.5e-7.into();

@@ -144,7 +144,8 @@ fn arguments() -> impl Strategy<Value = Value> {
 fn soup() -> impl Strategy<Value = String> {
     let pieces = "<tool_call> </tool_call> <|tool_call|> <|python_tag|> [TOOL_CALLS] [ARGS] <function= </function> \
         <parameter= </parameter> <think> </think> {\"name\": \"arguments\": \"f\" f> s> n> { } [ ] , ; \" \\ < é 1 f \
-        <|tool_call> call:f{ <|\"|> <tool_call|> s: f( s= ' ) <arg_key> </arg_key><arg_value> </arg_value> <invoke name=\"f\">";
+        <|tool_call> call:f{ <|\"|> <tool_call|> s: f( s= ' ) <arg_key> </arg_key><arg_value> </arg_value> \
+        <invoke name=\"f\">";
     let pieces: Vec<&str> = pieces.split(' ').chain([" ", "\n", "{\"name\": \"f\", \"arguments\": {"]).collect();
     prop::collection::vec(select(pieces), 0..30).prop_map(|pieces| pieces.concat())
 }
