@@ -8,6 +8,7 @@ It serves them in float32, bf16 and int8. Needs torch and Transformers 5.
 import argparse
 import json
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,25 @@ from compare_logprobs import reference_logprobs, served_logprobs
 from make_family_fixtures import model_class
 from serving import serve
 
-LIMITS = {"num_hidden_layers": 4, "num_experts": 24, "num_local_experts": 24, "vocab_size": 4096}
+
+@dataclass(frozen=True)
+class Family:
+    # These replace fields of the text model's config.
+    fields: dict[str, Any]
+    # Whether the published checkpoints stack each layer's experts, as Transformers 5 holds them.
+    stacks_experts: bool
+
+
+# The keys are the types of published configs.
+FAMILIES = {
+    "qwen3_5_moe": Family({"num_hidden_layers": 4, "num_experts": 24}, stacks_experts=True),
+    "qwen3_5": Family({"num_hidden_layers": 4}, stacks_experts=True),
+    "deepseek_v3": Family(
+        {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16, "num_experts_per_tok": 4},
+        stacks_experts=False,
+    ),
+}
+VOCABULARY = 4096
 SCORED_TOKENS = 600
 # Each precision has its flags, and a bound on the mean difference of the logprobs. Rounding breaks some near ties of
 # experts the other way, so only float32 has a bound on the worst token.
@@ -33,7 +52,12 @@ WORST_IN_FLOAT32 = 1e-3
 def shortened(path: Path) -> Any:
     config = json.loads(path.read_text())
     text = config.get("text_config", config)
-    text.update({name: min(text[name], limit) for name, limit in LIMITS.items() if name in text})
+    if config["model_type"] not in FAMILIES:
+        raise SystemExit(f"add the type {config['model_type']} to FAMILIES")
+    text.update(FAMILIES[config["model_type"]].fields, vocab_size=VOCABULARY)
+    # The random weights are floats, and Transformers' own classes run them.
+    for name in ("quantization_config", "auto_map"):
+        config.pop(name, None)
     if "layer_types" in text:
         text["layer_types"] = text["layer_types"][: text["num_hidden_layers"]]
     text.update(bos_token_id=1, eos_token_id=2, pad_token_id=0)
@@ -51,12 +75,15 @@ def randomise(model: Any) -> None:
             parameter.data += 0.1 * torch.randn_like(parameter)
         else:
             parameter.data.normal_(0, 1 if "embed_tokens" in name else parameter.shape[-1] ** -0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.1)
 
 
 def write_checkpoint(config: Any, folder: Path) -> None:
     model = model_class(config).from_config(config, dtype=torch.bfloat16)
     randomise(model)
-    model.save_pretrained(folder, save_original_format=False)
+    model.save_pretrained(folder, save_original_format=not FAMILIES[config.model_type].stacks_experts)
     vocabulary = {str(token): token for token in range(config.get_text_config().vocab_size)}
     tokenizer = {"model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "0"}}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))

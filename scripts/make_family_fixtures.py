@@ -87,6 +87,27 @@ GRANITE_HYBRID = {
     "mamba_d_state": 12,
     "mamba_chunk_size": 32,
 }
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 10,
+    "v_head_dim": 14,
+    "rms_norm_eps": 0.05,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 10,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.4,
+}
+LATENT_YARN = {"rope_parameters": {**YARN, "rope_theta": 3e2, "mscale": 1.5, "mscale_all_dim": 0.7}}
+# With fewer heads, several positions would score exactly zero, and Transformers breaks such ties in no defined order.
+INDEXER = {"index_n_heads": 14, "index_head_dim": 12, "index_topk": 70}
+KIMI_VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+KIMI_OUTER = {"vision_config": {**KIMI_VISION, "patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2}}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.7], "long_factor": [1.5, 3.0, 7.0]}
 
 # These cases keep a tensor for each expert, as their published checkpoints do.
@@ -125,6 +146,15 @@ CASES: dict[str, dict[str, Any]] = {
         "rope_parameters": {**M_ROPE, **YARN},
     },
     "qwen3_5_moe": {"outer": QWEN_OUTER, **SHARED_EXPERT, **QWEN_HYBRID, "rope_parameters": M_ROPE},
+    "deepseek_v3": {**LATENT, **LATENT_YARN, "n_group": 3, "topk_group": 2, "attention_bias": True},
+    "kimi_k25": {
+        "outer": {**KIMI_OUTER, "projection_hidden_size": 4, "tie_word_embeddings": False},
+        **LATENT,
+        "q_lora_rank": None,
+    },
+    "glm4_moe_lite": {**LATENT, "rope_interleave": False, "n_shared_experts": 2, "norm_topk_prob": False},
+    "deepseek_v32": {**LATENT, **LATENT_YARN, **INDEXER},
+    "glm_moe_dsa": {**LATENT, **INDEXER, "num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
     "gemma2": {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": {**GEMMA3, "final_logit_softcapping": 4.0},
     # The multimodal class ignores this cap, and in Transformers 5 this flag too.
@@ -246,6 +276,13 @@ def add_draft_head(folder: Path) -> None:
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
+def name_text_type_as_published(folder: Path) -> None:
+    """Kimi K2 has a type of its own, which Transformers reads as DeepSeek-V3's."""
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["model_type"] = "kimi_k2"
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
 def score(model: Any, tokens: Any) -> list[float]:
     logprobs = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
     return [round(logprob, 6) for logprob in logprobs.tolist()]
@@ -267,6 +304,8 @@ def write_case(name: str) -> None:
     model.to(torch.bfloat16).save_pretrained(folder, **({} if converts else {"save_original_format": False}))
     if "linear_num_key_heads" in CASES[name]:
         add_draft_head(folder)
+    if name == "kimi_k25":
+        name_text_type_as_published(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     # Only eager attention has soft caps, and only eager experts take any size.
     options: dict[str, Any] = {"attn_implementation": "eager"}

@@ -23,6 +23,7 @@ from make_family_fixtures import (
     GEMMA3,
     GRANITE,
     GRANITE_HYBRID,
+    LATENT,
     NEMOTRON,
     QUERY_SCALE,
     QWEN_HYBRID,
@@ -48,6 +49,8 @@ LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_fact
 DELTA_NET = {**QWEN_HYBRID, "linear_num_value_heads": 6}
 # The converter takes Mamba layers only if their channels are a multiple of 64.
 NEMOTRON_64 = {**NEMOTRON, "mamba_num_heads": 8}
+# One key holds both of YaRN's rates.
+LATENT_YARN = {"rope_parameters": {**YARN, "rope_theta": 3e2, "mscale": 0.7, "mscale_all_dim": 0.7}}
 # The others have values there that GGUF has no key for.
 MADE: dict[str, dict[str, Any]] = {
     # The converter writes a key for `attn_factor`, which neither Transformers nor llama.cpp reads.
@@ -94,6 +97,10 @@ MADE: dict[str, dict[str, Any]] = {
     "mistral3-ministral3": {**CASES["mistral3-ministral3"], "rope_parameters": {**QUERY_SCALE, "mscale_all_dim": 0.5}},
     "qwen3_next": {**SHARED_EXPERT, **DELTA_NET, "layer_types": ["full_attention", "linear_attention"]},
     "qwen3_next-early": {**SHARED_EXPERT, **DELTA_NET},
+    "deepseek_v3": {**CASES["deepseek_v3"], **LATENT_YARN},
+    "deepseek_v3-early": {**LATENT, "q_lora_rank": None, "norm_topk_prob": False},
+    "deepseek_v32": {**CASES["deepseek_v32"], **LATENT_YARN},
+    "glm_moe_dsa": CASES["glm_moe_dsa"],
     "qwen3_5": CASES["qwen3_5"],
     "qwen3_5_moe": {**CASES["qwen3_5_moe"], **DELTA_NET},
     "qwen3_5-quantized": {**CASES["qwen3_5"], "linear_value_head_dim": 32},
@@ -187,6 +194,19 @@ def act_as_first_version(converter: Any) -> None:
     converter.hparams.update(layer_types=None, full_attention_interval=2)
 
 
+def act_as_before_absorption(converter: Any) -> None:
+    """DeepSeek's first files have `kv_b_proj` as it is published, and the sizes of its heads in the usual keys."""
+    modify_tensors, writer = converter.modify_tensors, converter.gguf_writer
+
+    def modify_others(tensor: Any, name: str, layer: int | None) -> Any:
+        if "kv_b_proj" in name:
+            return TextModel.modify_tensors(converter, tensor, name, layer)
+        return modify_tensors(tensor, name, layer)
+
+    converter.modify_tensors = modify_others
+    writer.add_key_length_mla, writer.add_value_length_mla = writer.add_key_length, writer.add_value_length
+
+
 def convert(name: str, folder: Path) -> None:
     """In bf16, which the checkpoints have too."""
     for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
@@ -225,6 +245,8 @@ def convert(name: str, folder: Path) -> None:
         converter.set_vocab = lambda: converter.gguf_writer.add_tokenizer_model("none")
     if name == "qwen3_next-early":
         act_as_first_version(converter)
+    if name == "deepseek_v3-early":
+        act_as_before_absorption(converter)
     if name == "qwen3_5_moe":
         # The published configs lack this field.
         converter.hparams.pop("intermediate_size", None)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes fixtures/quantized/: models packed by AutoGPTQ, AutoAWQ, compressed-tensors and ModelOpt, and two in FP8.
+"""Writes fixtures/quantized/: models packed by AutoGPTQ, AutoAWQ, compressed-tensors and ModelOpt, and some in FP8.
 
 Needs torch, Transformers 5, autoawq, compressed-tensors, nvidia-modelopt, and AutoGPTQ's folder `nn_modules/qlinear`
 in PYTHONPATH: that package builds only with CUDA. Beside each model lies what float32 Transformers computes from its
@@ -28,6 +28,8 @@ from safetensors.torch import load_file, save_file
 
 from make_family_fixtures import (
     EXPERTS,
+    KIMI_OUTER,
+    LATENT,
     MINISTRAL3,
     NEMOTRON,
     PIXTRAL,
@@ -45,8 +47,21 @@ from make_family_fixtures import (
 FOLDER = Path(__file__).resolve().parent.parent / "fixtures" / "quantized"
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "head_dim": 16}
 FEW_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 64}
+WIDE_LATENT = {
+    **LATENT,
+    "head_dim": 8,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 48,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 0,
+    "n_routed_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
 FAMILIES: dict[str, dict[str, Any]] = {
     "mistral3": {"outer": PIXTRAL, "model_type": "ministral3", **MINISTRAL3, "head_dim": 16},
+    "deepseek_v3": WIDE_LATENT,
+    "kimi_k25": {"outer": KIMI_OUTER, **WIDE_LATENT},
     "mixtral": {**EXPERTS, **FEW_EXPERTS, "num_local_experts": 3},
     "nemotron_h": {
         **NEMOTRON,
@@ -114,11 +129,21 @@ def pack_awq(_: str, weight: Any) -> tuple[Tensors, Any]:
     return packed.state_dict(), linear.weight.data
 
 
-def pack_fp8(_: str, weight: Any) -> tuple[Tensors, Any]:
-    scales = (1 + torch.rand(-(-weight.shape[0] // 24), -(-weight.shape[1] // 40))) / 300
+def in_fp8_blocks(weight: Any, scales: Any) -> tuple[Tensors, Any]:
     spread = scales.repeat_interleave(24, 0).repeat_interleave(40, 1)[: weight.shape[0], : weight.shape[1]]
     codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
     return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
+
+
+def pack_fp8(_: str, weight: Any) -> tuple[Tensors, Any]:
+    return in_fp8_blocks(weight, (1 + torch.rand(-(-weight.shape[0] // 24), -(-weight.shape[1] // 40))) / 300)
+
+
+def pack_ue8m0(_: str, weight: Any) -> tuple[Tensors, Any]:
+    """Its scales are powers of two, in the type that has only an exponent."""
+    scales = 2.0 ** torch.randint(-9, -6, (-(-weight.shape[0] // 24), -(-weight.shape[1] // 40)))
+    tensors, rounded_weight = in_fp8_blocks(weight, scales)
+    return {**tensors, "weight_scale_inv": scales.to(torch.float8_e8m0fnu)}, rounded_weight
 
 
 def pack_static_fp8(_: str, weight: Any) -> tuple[Tensors, Any]:
@@ -199,6 +224,15 @@ def compressed(kind: str, **fields: Any) -> tuple[dict[str, Any], Packer]:
     return config, partial(pack_compressed, kind, arguments)
 
 
+def only_routed_experts(config: dict[str, Any], pack: Packer) -> tuple[dict[str, Any], Packer]:
+    """Kimi K2.5 is published so."""
+
+    def pack_experts(module: str, weight: Any) -> tuple[Tensors, Any]:
+        return pack(module, weight) if ".experts." in module else ({"weight": weight.bfloat16()}, weight)
+
+    return {**config, "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*"]}, pack_experts
+
+
 # Each case's name starts with its model type.
 CASES: dict[str, tuple[dict[str, Any], Packer]] = {
     "llama-gptq4-reordered": gptq(4, 32, sym=False, desc_act=True),
@@ -214,6 +248,8 @@ CASES: dict[str, tuple[dict[str, Any], Packer]] = {
         pack_static_fp8,
     ),
     "llama-packed4": compressed("pack-quantized", num_bits=4, strategy="group", group_size=32, symmetric=False),
+    "kimi_k25-packed4": only_routed_experts(*compressed("pack-quantized", num_bits=4, strategy="group", group_size=32)),
+    "deepseek_v3-fp8": ({"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [24, 40]}, pack_ue8m0),
     "mistral-int8": compressed("int-quantized", num_bits=8, strategy="channel"),
     "granite-fp8": compressed("float-quantized", num_bits=8, type="float", strategy="tensor"),
     "qwen3-nvfp4": (compressed("nvfp4-pack-quantized", **NVFP4)[0], pack_compressed_nvfp4),
@@ -230,6 +266,8 @@ def write_case(name: str, temporary: Path) -> None:
     randomise(model)
     model.to(torch.bfloat16).save_pretrained(temporary)
     floats = load_file(temporary / "model.safetensors")
+    # Transformers gives Kimi's layers the name of its image encoder's when it saves them, unlike the published files.
+    floats = {tensor.replace(".model.blocks.", ".model.layers."): values for tensor, values in floats.items()}
     tensors = dict(floats)
     for tensor in sorted(floats):
         is_in_layer = "model.layers." in tensor or "backbone.layers." in tensor

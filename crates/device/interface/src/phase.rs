@@ -8,6 +8,7 @@ use flowrig_spec::Role;
 pub fn phase_of(program: &Program, operation: &Operation) -> Option<Phase> {
     let role = match operation {
         Operation::Project(project) => program.linears[project.linear].name.role,
+        Operation::ProjectHeads(project) => program.linears[project.linear].name.role,
         Operation::Normalise(normalise) => program.norms[normalise.norm].name.role,
         Operation::Embed(_) => return Some(Phase::Embedding),
         Operation::Experts(_)
@@ -34,7 +35,8 @@ pub fn phase_of_role(role: Role) -> Phase {
         | Role::ExpertsOutput
         | Role::FeedForwardOutputNorm => Phase::FeedForward,
         Role::Output => Phase::Logits,
-        Role::AttentionOutput
+        Role::ValueUp
+        | Role::AttentionOutput
         | Role::AttentionOutputNorm
         | Role::ConvolutionOutput
         | Role::DeltaOutput

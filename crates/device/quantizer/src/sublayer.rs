@@ -3,7 +3,7 @@
 use std::io;
 
 use flowrig_program::{Cut, Linear, LinearId, Mixture, Program, Tap, Taps};
-use flowrig_spec::Body;
+use flowrig_spec::{AttentionSpec, Body};
 use flowrig_weights::Weights;
 
 use crate::calibration::CalibrationPass;
@@ -113,6 +113,7 @@ impl<'a> Calibrator<'a> {
         };
         // Ranks share out the heads that read the same keys together, and other bodies by single channels.
         let unit = match body {
+            Body::Attention(AttentionSpec { latent: Some(latent), .. }) => latent.output_head_size,
             Body::Attention(attention) => attention.output_size() / attention.kv_heads,
             Body::DeltaNet(net) => net.output_size() / net.key_heads,
             Body::Mamba(mamba) if mamba.groups == 1 => mamba.head_size,

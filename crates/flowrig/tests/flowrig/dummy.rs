@@ -52,6 +52,8 @@ fn a_config_file_is_enough_for_each_layout_and_encoding() {
         ("quantized/llama-gptq4-reordered", "gptq"),
         ("quantized/phi3-gptq2", "gptq"),
         ("quantized/qwen3-nvfp4", "nvfp4"),
+        ("quantized/deepseek_v3-fp8", "fp8"),
+        ("quantized/kimi_k25-packed4", "compressed-tensors"),
     ] {
         let folder = config_of(name, json!({"dtype": "bfloat16"}));
         let server = Server::of(folder.path().join("shape.json"), &DUMMY);
@@ -81,7 +83,7 @@ fn what_cannot_be_made_up_is_refused_by_name() {
     let refusal = |model: &Path| Server::start(flowrig("serve", model).args(DUMMY)).err().unwrap();
     let huge = json!({"hidden_size": 1 << 24, "intermediate_size": 1 << 24});
     for (name, changes, words) in [
-        ("quantized/qwen3-fp8", json!({}), "`quantization_config.quant_method` is \"fp8\""),
+        ("quantized/mistral-int8", json!({}), "`quantization_config.quant_method` is \"compressed-tensors\""),
         ("chat-bf16", json!({"dtype": "int8"}), "`dtype` is \"int8\""),
         ("chat-bf16", huge, "beyond those of any model"),
     ] {

@@ -75,6 +75,9 @@ fn each_layout_agrees_with_transformers_and_keeps_its_bits() {
         // A Mamba layer's norm spans all three ranks.
         ("granitemoehybrid", "-n 3", "-tp 3"),
         ("nemotron_h", "-n 4", "-tp 2 -pp 2 --enable-expert-parallel"),
+        // The second layer attends to what the first has chosen, so the stages part after it.
+        ("glm_moe_dsa", "-n 4", "-tp 2 -pp 2 --enable-expert-parallel"),
+        ("kimi_k25", "-n 3", "-tp 3"),
         ("gpt_oss", "-n 4", "-tp 4 --enable-expert-parallel"),
         // Two of the ranks hold the same KV head, whose squares must count once in the norm over all heads.
         ("minimax_m2", "-n 3", "-tp 3 --enable-expert-parallel"),

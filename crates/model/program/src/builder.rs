@@ -19,6 +19,15 @@ pub(crate) enum Purpose {
     /// The input and the output of an operation that mixes positions, such as attention.
     MixerInput,
     MixerOutput,
+    /// The steps of latent attention between those two.
+    CompressedQueries,
+    Latents,
+    AbsorbedQueries,
+    AttendedLatents,
+    IndexerQueries,
+    IndexerInput,
+    /// The positions that an indexer has chosen.
+    Selection,
     /// The channels of a scan after their filters.
     Filtered,
     /// The activations between the two layers of a feed-forward network or of experts.
@@ -65,9 +74,8 @@ impl<'a> Builder<'a> {
             if let Body::Attention(attention) = &sublayer.body
                 && !matches!(attention.kv_source, KvSource::Layer(_))
             {
-                let [_, keys, values] = attention.qkv_sizes();
                 indices.push(index);
-                caches.push((attention.window, keys + values));
+                caches.push((attention.window, attention.cached_values()));
             }
         }
         let BlockTables { windows, of_cache } = BlockTables::new(&caches);

@@ -4,9 +4,10 @@
 
 use flowrig_spec::Role;
 
+use crate::attention::{Attend, Index};
 use crate::ids::LinearId;
 use crate::operation::{Operation, Store};
-use crate::program::Program;
+use crate::program::{PagedCache, Program};
 use crate::stream_operation::{Inject, StreamOperation, Weighting};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -35,17 +36,69 @@ pub struct LinearCost {
     pub met: usize,
 }
 
+/// The cost of an operation that reads a paged cache.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AttentionCost {
+    pub kind: AttentionKind,
     pub window: Option<usize>,
+    /// In sparse attention a query sees at most this many positions, but the cache keeps all.
+    pub budget: Option<usize>,
     /// The block table of its cache.
     pub table: usize,
     pub heads: usize,
     pub kv_heads: usize,
-    /// The number of values that one KV head caches for a token.
+    /// The number of values that one KV head caches for a token. It is zero where the cache is an earlier layer's.
     pub cached_per_head: usize,
+    /// The number of values that one KV head reads for each position that a query sees.
+    pub read_per_head: f64,
     /// The arithmetic of all heads for one query and one position that it sees, where a multiply-add counts as two.
     pub pair_operations: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttentionKind {
+    Plain,
+    Latent,
+    /// Ranks do not share out an indexer's heads. Each computes all of them.
+    Indexer,
+}
+
+impl AttentionCost {
+    /// Returns the most positions that a query sees, if there is a limit.
+    pub fn limit(&self) -> Option<usize> {
+        self.window.or(self.budget)
+    }
+
+    fn of_attention(attend: &Attend, cache: &PagedCache) -> Self {
+        let values = cache.key_head_size + cache.value_head_size;
+        Self {
+            kind: if attend.is_latent { AttentionKind::Latent } else { AttentionKind::Plain },
+            window: attend.window,
+            budget: attend.selection.map(|selection| selection.first_sparse_position()),
+            table: cache.table,
+            heads: attend.heads,
+            kv_heads: cache.kv_heads,
+            cached_per_head: if attend.stored.is_some() { values } else { 0 },
+            read_per_head: values as f64,
+            pair_operations: 2.0 * (attend.heads * (attend.query_size(cache) + cache.value_head_size)) as f64,
+        }
+    }
+
+    fn of_indexer(index: &Index, cache: &PagedCache) -> Self {
+        // It reads one key for each group of positions.
+        let read_per_head = cache.key_head_size as f64 / index.selection.group_len as f64;
+        Self {
+            kind: AttentionKind::Indexer,
+            window: None,
+            budget: None,
+            table: cache.table,
+            heads: index.heads,
+            kv_heads: 1,
+            cached_per_head: cache.key_head_size,
+            read_per_head,
+            pair_operations: 2.0 * index.heads as f64 * read_per_head,
+        }
+    }
 }
 
 impl Program {
@@ -72,31 +125,12 @@ impl Program {
                     cost.residual_adds += usize::from(experts.store == Store::Add);
                 }
                 Operation::Attend(attend) => {
-                    let cache = self.paged_caches[attend.cache];
-                    let cached_per_head = cache.key_head_size + cache.value_head_size;
-                    cost.attention.push(AttentionCost {
-                        window: attend.window,
-                        table: cache.table,
-                        heads: attend.heads,
-                        kv_heads: cache.kv_heads,
-                        cached_per_head,
-                        pair_operations: 2.0
-                            * (attend.heads * (attend.query_size(&cache) + cache.value_head_size)) as f64,
-                    });
+                    cost.attention.push(AttentionCost::of_attention(attend, &self.paged_caches[attend.cache]));
+                }
+                Operation::Index(index) => {
+                    cost.attention.push(AttentionCost::of_indexer(index, &self.paged_caches[index.cache]));
                 }
                 Operation::ProjectHeads(project) => cost.linears[project.linear].met += 1,
-                Operation::Index(index) => {
-                    let cache = self.paged_caches[index.cache];
-                    cost.attention.push(AttentionCost {
-                        window: None,
-                        table: cache.table,
-                        heads: index.heads,
-                        kv_heads: 1,
-                        cached_per_head: cache.key_head_size,
-                        pair_operations: 2.0 * (index.heads * cache.key_head_size) as f64
-                            / index.selection.group_len as f64,
-                    });
-                }
                 Operation::Convolve(convolve) => {
                     // Each channel has a multiply-add for each position of its filter, and two gates.
                     cost.recurrent_operations +=

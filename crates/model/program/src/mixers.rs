@@ -42,6 +42,9 @@ impl Builder<'_> {
         heads: &Range<usize>,
         kv_heads: &Range<usize>,
     ) -> (BufferId, LinearId) {
+        if let Some(latent) = &spec.latent {
+            return self.latent_attention(spec, latent, table, heads);
+        }
         let AttentionSpec { head_size, value_head_size, .. } = *spec;
         let mut modules = spec.projected_sizes();
         let own = |(module, (heads, size))| channels(modules[..module].iter().sum(), heads, size);

@@ -6,6 +6,7 @@ use crate::ExpertNames::{Interleaved, Separate, Stacked};
 use crate::Role::*;
 use crate::TensorNames;
 use crate::features::*;
+use crate::latent_families::*;
 use crate::mamba_families::{GRANITE_HYBRID, NEMOTRON_H};
 use crate::mixture_features::*;
 use crate::names::{BESIDE_IMAGE_ENCODER, STACKED_EXPERTS, USUAL};
@@ -298,6 +299,11 @@ pub(crate) const FAMILIES: &[Family] = &[
         features: &[hidden_act, minimax_attention, minimax_experts],
         ..LLAMA
     },
+    DEEPSEEK_V3,
+    KIMI_K2,
+    GLM4_MOE_LITE,
+    DEEPSEEK_V32,
+    GLM_MOE_DSA,
 ];
 
 /// A checkpoint whose `text_config` describes a model of one of the families. Its other parts are left out.
@@ -318,6 +324,17 @@ pub(crate) const MULTIMODAL: &[Multimodal] = &[
         architectures: &["Gemma3ForConditionalGeneration"],
         text_types: &["gemma3_text"],
         names: GEMMA_NAMES,
+        features: &[outer_output_layer],
+    },
+    Multimodal {
+        model_type: "kimi_k25",
+        architectures: &["KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration"],
+        text_types: &["deepseek_v3", "kimi_k2"],
+        names: TensorNames {
+            roots: BESIDE_IMAGE_ENCODER.roots,
+            foreign: &["vision_tower.", "mm_projector.", ".inv_freq"],
+            ..LATENT_NAMES
+        },
         features: &[outer_output_layer],
     },
     Multimodal {

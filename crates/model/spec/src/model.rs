@@ -1,6 +1,7 @@
 //! The description of a model that all families are read into: an embedding table, a list of sublayers, and an output
 //! layer.
 
+use crate::latent::LatentSpec;
 use crate::mamba::MambaSpec;
 use crate::mixture::{FeedForwardSpec, MixtureSpec};
 use crate::names::TensorNames;
@@ -81,6 +82,7 @@ pub struct AttentionSpec {
     pub is_gated: bool,
     /// Whether the gates have a module of their own after that of the values, and are not in that of the queries.
     pub has_gate_module: bool,
+    pub latent: Option<LatentSpec>,
 }
 
 /// Where attention gets its keys and values from.
@@ -100,6 +102,7 @@ impl Sublayer {
     pub fn earlier_layer(&self) -> Option<usize> {
         match &self.body {
             Body::Attention(AttentionSpec { kv_source: KvSource::Layer(layer), .. }) => Some(*layer),
+            Body::Attention(AttentionSpec { latent: Some(latent), .. }) => latent.indexer?.shared_from,
             _ => None,
         }
     }
@@ -122,7 +125,13 @@ impl AttentionSpec {
     }
 
     pub fn output_size(&self) -> usize {
-        self.heads * self.value_head_size
+        self.heads * self.latent.map_or(self.value_head_size, |latent| latent.output_head_size)
+    }
+
+    /// Returns the number of values that the sublayer caches for a token, with those of its indexer.
+    pub fn cached_values(&self) -> usize {
+        let indexer = self.latent.and_then(|latent| latent.own_indexer());
+        self.kv_heads * (self.head_size + self.value_head_size) + indexer.map_or(0, |indexer| indexer.head_size)
     }
 
     pub fn gate_count(&self) -> usize {

@@ -14,6 +14,21 @@ pub enum Role {
     QueryNorm,
     KeyNorm,
     Sinks,
+    /// Latent attention compresses its queries, normalises them, and makes the heads from them.
+    QueryDown,
+    QueryLatentNorm,
+    QueryUp,
+    /// The latent and the rotary key. Where queries are not compressed, [`Role::Qkv`] has all three instead.
+    KvDown,
+    KvLatentNorm,
+    /// The absorbed matrices of each head. If both roles have the same name, that module has both for each head.
+    KeyUp,
+    ValueUp,
+    IndexerQueries,
+    /// The key of latent attention's indexer, and the weights of its heads.
+    IndexerInput,
+    IndexerNorm,
+    IndexerNormBias,
     AttentionOutput,
     AttentionOutputNorm,
     ConvolutionNorm,
@@ -53,7 +68,7 @@ pub enum Role {
 impl Role {
     /// Whether a linear layer with this role is left out when a model's weights are quantized.
     pub fn stays_in_floats(self) -> bool {
-        self == Router
+        matches!(self, Router | IndexerInput | KeyUp | ValueUp)
     }
 }
 
@@ -142,6 +157,17 @@ pub(crate) const USUAL: TensorNames = TensorNames {
         (QueryNorm, &["self_attn.q_norm.weight"]),
         (KeyNorm, &["self_attn.k_norm.weight"]),
         (Sinks, &["self_attn.sinks"]),
+        (QueryDown, &["self_attn.q_a_proj"]),
+        (QueryLatentNorm, &["self_attn.q_a_layernorm.weight"]),
+        (QueryUp, &["self_attn.q_b_proj"]),
+        (KvDown, &["self_attn.kv_a_proj_with_mqa"]),
+        (KvLatentNorm, &["self_attn.kv_a_layernorm.weight"]),
+        (KeyUp, &["self_attn.kv_b_proj"]),
+        (ValueUp, &["self_attn.kv_b_proj"]),
+        (IndexerQueries, &["self_attn.indexer.wq_b"]),
+        (IndexerInput, &["self_attn.indexer.wk", "self_attn.indexer.weights_proj"]),
+        (IndexerNorm, &["self_attn.indexer.k_norm.weight"]),
+        (IndexerNormBias, &["self_attn.indexer.k_norm.bias"]),
         (AttentionOutput, &["self_attn.o_proj"]),
         (AttentionOutputNorm, &["post_attention_layernorm.weight"]),
         (DeltaNorm, &["input_layernorm.weight"]),
@@ -203,6 +229,17 @@ pub const STORED: TensorNames = TensorNames {
         (QueryNorm, &["query_norm.weight"]),
         (KeyNorm, &["key_norm.weight"]),
         (Sinks, &["sinks"]),
+        (QueryDown, &["query_down"]),
+        (QueryLatentNorm, &["query_latent_norm.weight"]),
+        (QueryUp, &["query_up"]),
+        (KvDown, &["kv_down"]),
+        (KvLatentNorm, &["kv_latent_norm.weight"]),
+        (KeyUp, &["key_up"]),
+        (ValueUp, &["value_up"]),
+        (IndexerQueries, &["indexer_queries"]),
+        (IndexerInput, &["indexer_input"]),
+        (IndexerNorm, &["indexer_norm.weight"]),
+        (IndexerNormBias, &["indexer_norm.bias"]),
         (AttentionOutput, &["attention_output"]),
         (AttentionOutputNorm, &["attention_output_norm.weight"]),
         (ConvolutionNorm, &["convolution_norm.weight"]),

@@ -137,6 +137,7 @@ fn plain_decoder(config: &Fields, family: &'static Family) -> Result<ModelSpec, 
         sinks: false,
         is_gated: false,
         has_gate_module: false,
+        latent: None,
     };
     let size = config.required_size("intermediate_size")?;
     let feed_forward = FeedForwardSpec { size, bias: false, activation: Activation::Gated(Gate::Silu) };

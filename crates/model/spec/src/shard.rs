@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use flowrig_quant::groups::BLOCK;
 
-use crate::{Body, MixtureSpec, ModelSpec, Sublayer};
+use crate::{AttentionSpec, Body, MixtureSpec, ModelSpec, Sublayer};
 
 /// Prefill needs logits for hardly any row, and decode for all, so the output layer is costed at half of the rows.
 const ROWS_PER_LOGIT_ROW: usize = 2;
@@ -199,6 +199,9 @@ impl ModelSpec {
         let mut cost_before = vec![self.vocab_size / ROWS_PER_LOGIT_ROW; layers + 1];
         for sublayer in &self.sublayers {
             let cost = match &sublayer.body {
+                Body::Attention(attention @ AttentionSpec { latent: Some(latent), .. }) => {
+                    latent.weights(attention, self.hidden_size) / self.hidden_size
+                }
                 Body::Attention(attention) => {
                     attention.projected_sizes().iter().sum::<usize>() + attention.gate_count() + attention.output_size()
                 }

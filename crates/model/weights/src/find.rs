@@ -12,7 +12,7 @@ use crate::lookup::Lookup;
 use crate::stacked::Matrix;
 use crate::stored::damaged;
 use crate::weights::{Found, Weights};
-use crate::{converted, grouped, mamba};
+use crate::{converted, grouped, latent, mamba};
 
 /// These tensors scale or centre the inputs of attention in FP8 or NVFP4. They are not needed, since the integer caches
 /// find a scale and a minimum for each token.
@@ -110,7 +110,7 @@ impl<'a> Lookup<'a> {
         alternatives.iter().find(|alternative| is_present(tensor(alternative))).unwrap_or(&alternatives[0])
     }
 
-    fn matrix(&mut self, module: &str, rows: usize, inputs: usize) -> Result<Matrix<'a>, Error> {
+    pub fn matrix(&mut self, module: &str, rows: usize, inputs: usize) -> Result<Matrix<'a>, Error> {
         Ok(match self.scaled(module, rows, inputs)? {
             Some(scaled) => Matrix::Scaled(scaled.into()),
             None => Matrix::Tensor(self.tensor(format!("{module}.weight"), &[rows, inputs])?),
@@ -169,6 +169,7 @@ impl<'a> Lookup<'a> {
                 let router = self.first_present(names.routers, |name| format!("{prefix}{name}.weight"));
                 router_modules(names, router, linear)
             }
+            Role::KeyUp | Role::ValueUp => return self.head_matrices(prefix, linear),
             role => names.of(role).into(),
         };
         let mut weights = self.modules(prefix, &modules, linear)?;
@@ -191,6 +192,6 @@ impl<'a> Lookup<'a> {
             let (_, attention) = self.spec.attentions().find(|(own, _)| *own == layer).expect("it has queries");
             weights.unpair_heads(attention.head_size);
         }
-        Ok(weights)
+        Ok(latent::sort_outputs(self.spec, linear.name, weights))
     }
 }

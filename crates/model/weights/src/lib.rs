@@ -12,6 +12,7 @@ mod excerpt;
 mod experts;
 mod find;
 mod grouped;
+mod latent;
 mod linear;
 mod lookup;
 mod mamba;

@@ -9,13 +9,13 @@ use flowrig_program::{Cut, DiskTable, Linear, LinearId, Name, NormId, Piece, Pro
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_spec::{ModelSpec, Role, Shard};
 
-use crate::converted;
 use crate::disk_table::TableFiles;
 use crate::linear::LinearWeights;
-use crate::mamba;
+use crate::{converted, latent, mamba};
 
-/// A slight error in a router's scores can send a token to another expert, so routers are never quantized.
-const ROUTER_FORMAT: WeightFormat = WeightFormat::Float(FloatFormat::F32);
+/// A slight error in a router's scores can send a token to another expert, and one in an indexer's can make it attend
+/// to another position. These layers are tiny, so they are always served in `f32`.
+const CHOOSERS: [Role; 2] = [Role::Router, Role::IndexerInput];
 
 /// The weights of one linear layer, or of that layer in each of some experts.
 pub(crate) type Layers<'a> = Vec<Arc<LinearWeights<'a>>>;
@@ -96,7 +96,10 @@ impl<'a> Weights<'a> {
 
     /// Returns the format that a linear layer is served in, if the settings ask for `wanted`.
     pub fn served_format(&self, id: LinearId, wanted: Option<WeightFormat>) -> WeightFormat {
-        if self.program.linears[id].name.role == Role::Router { ROUTER_FORMAT } else { self.linear(id).format(wanted) }
+        match CHOOSERS.contains(&self.program.linears[id].name.role) {
+            true => WeightFormat::Float(FloatFormat::F32),
+            false => self.linear(id).format(wanted),
+        }
     }
 
     /// Reads the values of a norm or of another small tensor as the checkpoint has them, but in the model's order.
@@ -104,7 +107,7 @@ impl<'a> Weights<'a> {
         let mut values = self.found.tensors[&name].to_vec()?;
         converted::restore(self.spec, name, &mut values)?;
         mamba::sort(self.spec, name, &mut values);
-        Ok(values)
+        Ok(latent::sort_values(self.spec, name, values))
     }
 
     pub fn gains(&self, id: NormId) -> io::Result<Vec<f32>> {
@@ -145,11 +148,11 @@ impl<'a> Weights<'a> {
         self.linears().any(|linear| linear.float_format().is_none())
     }
 
-    /// Returns all linear layers but the routers, which are tiny. Feed-forward networks follow the other sublayers, and
+    /// Returns all linear layers but the tiny ones in `f32`. Feed-forward networks follow the other sublayers, and
     /// the embeddings and the output layer come last. A model's fingerprint lists its formats in this order.
     pub fn linears(&self) -> impl Iterator<Item = &LinearWeights<'a>> {
         let name = |id: LinearId| self.program.linears[id].name;
-        let mut ids = Vec::from_iter((0..self.linears.len()).filter(|&id| name(id).role != Role::Router));
+        let mut ids = Vec::from_iter((0..self.linears.len()).filter(|&id| !CHOOSERS.contains(&name(id).role)));
         ids.sort_by_key(|&id| (name(id).layer.is_none(), matches!(name(id).role, Role::GateUp | Role::Down)));
         ids.into_iter().flat_map(|id| self.experts(id))
     }

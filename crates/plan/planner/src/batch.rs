@@ -18,7 +18,7 @@ pub(crate) struct Batch {
     pub rows: f64,
     pub prefill_rows: f64,
     pub logit_rows: f64,
-    /// The work of a layer with full attention, and that of a layer with the sliding window.
+    /// The work of a layer with full attention, and that of a layer with a sliding window or sparse attention.
     pub attention: [AttentionWork; 2],
 }
 

@@ -54,12 +54,24 @@ impl Confidence {
             if setup.engine == Engine::Flowrig && !shape.is_supported {
                 confidence.doubt(Unfit::Unsupported.to_string());
             }
+            if setup.engine == Engine::Flowrig && shape.has_latent_attention() {
+                confidence.doubt("the constants were not fitted on flowrig's latent attention".into());
+            }
             if setup.tensor_parallel > setup.device.per_node {
                 confidence.doubt("tensor parallelism across nodes has not been measured".into());
             }
         }
-        if shape.state_bytes > 0 {
-            confidence.doubt("the constants were not fitted on any model with recurrent layers".into());
+        let layers = shape.attention_layers();
+        let is_uneven =
+            layers.clone().zip(layers.clone().skip(1)).any(|(one, next)| one.read_per_head != next.read_per_head);
+        let unfitted = [
+            (shape.state_bytes > 0, "recurrent layers"),
+            (layers.clone().any(|layer| layer.budget.is_some()), "sparse attention"),
+            (layers.clone().any(|layer| layer.cached_per_head == 0), "layers that share a KV cache"),
+            (is_uneven, "heads of several sizes"),
+        ];
+        for (_, what) in unfitted.into_iter().filter(|(has, _)| *has) {
+            confidence.doubt(format!("the constants were not fitted on any model with {what}"));
         }
         if deployment.pools.iter().any(|pool| pool.prefill.is_some()) {
             confidence.doubt("split prefill and decode have not been measured".into());

@@ -1,7 +1,7 @@
 //! The cost model: how long a step takes on one rank of each stage, from the model's counts and the device's data
 //! sheet.
 
-use flowrig_program::AttentionCost;
+use flowrig_program::{AttentionCost, AttentionKind};
 
 use crate::Constant::*;
 use crate::batch::{AttentionWork, Batch};
@@ -35,10 +35,12 @@ struct ExpertLayers {
     padding: [f64; 2],
 }
 
-/// The layers with full attention, or those with a sliding window. Sizes and times are the means for one layer.
+/// The layers and indexers that see all positions, or those that a window or a budget limits. Sizes and times are the
+/// means for one layer.
 #[derive(Clone, Copy, Debug)]
 struct AttentionLayers {
     layers: f64,
+    /// What is read of a position that a query sees.
     position_bytes: f64,
     decode_pair_seconds: f64,
     prefill_pair_seconds: f64,
@@ -51,6 +53,8 @@ pub(crate) struct CostModel {
     kernels: [(Constant, f64); 4],
     /// These are in the order of [`Batch::attention`].
     attention: [AttentionLayers; 2],
+    /// What all layers without a sliding window cache for a token, and what all those with one do.
+    token_bytes: [f64; 2],
     pub window: usize,
     /// Each product sums the weights of its kind in all layers.
     projections: Product,
@@ -117,17 +121,22 @@ pub(crate) fn cached_values(layer: &AttentionCost, ranks: usize) -> f64 {
 }
 
 impl AttentionLayers {
-    fn new(shape: &Shape, setup: &Setup, has_window: bool) -> Self {
-        let layers = || shape.attention.iter().filter(|layer| layer.window.is_some() == has_window);
+    fn new(shape: &Shape, setup: &Setup, has_limit: bool) -> Self {
+        let ranks = setup.tensor_parallel;
+        let layers = || shape.attention.iter().filter(|layer| layer.limit().is_some() == has_limit);
         let count = layers().count() as f64;
-        let cached: f64 = layers().map(|layer| cached_values(layer, setup.tensor_parallel)).sum();
-        let operations = layers().map(|layer| layer.pair_operations).sum::<f64>() / count.max(1.0);
-        let seconds = |operations: f64| operations / setup.tensor_parallel as f64 / (setup.device.fp16_tflops * 1e12);
+        let mean = |of_layer: &dyn Fn(&AttentionCost) -> f64| layers().map(of_layer).sum::<f64>() / count.max(1.0);
+        let pair_seconds = |layer: &AttentionCost, operations: f64| {
+            let sharers = if layer.kind == AttentionKind::Indexer { 1 } else { ranks };
+            operations / sharers as f64 / (setup.device.fp16_tflops * 1e12)
+        };
+        let expanded = shape.expanded_pair_operations.filter(|_| setup.engine != Engine::Flowrig);
         Self {
             layers: count,
-            position_bytes: cached / count.max(1.0) * setup.cache.bytes(),
-            decode_pair_seconds: seconds(shape.latent_pair_operations.unwrap_or(operations)),
-            prefill_pair_seconds: seconds(operations),
+            position_bytes: mean(&|layer| layer.kv_heads.div_ceil(ranks) as f64 * layer.read_per_head)
+                * setup.cache.bytes(),
+            decode_pair_seconds: mean(&|layer| pair_seconds(layer, layer.pair_operations)),
+            prefill_pair_seconds: mean(&|layer| pair_seconds(layer, expanded.unwrap_or(layer.pair_operations))),
         }
     }
 }
@@ -171,16 +180,21 @@ impl CostModel {
         let kv_weights = shape.weights(Part::KeysAndValues) * cached(setup.tensor_parallel) / cached(1).max(1.0);
         let other_weights = shape.weights(Part::Attention) / ranks + shape.router_weights;
         let projections = [product(other_weights, Part::Attention), product(kv_weights, Part::KeysAndValues)];
+        let token_bytes = |has_window| {
+            let layers = shape.attention.iter().filter(|layer| layer.window.is_some() == has_window);
+            layers.map(|layer| cached_values(layer, setup.tensor_parallel)).sum::<f64>() * setup.cache.bytes()
+        };
         let link = |devices| 1e9 * if devices <= device.per_node { device.link_gb_s } else { device.network_gb_s };
         Self {
             layers: shape.layers as f64,
             kernels: [
                 (LayerUs, shape.layers as f64),
                 (ExpertLayerUs, shape.mixtures.len() as f64),
-                (LatentLayerUs, if shape.has_latent_attention() { shape.attention.len() as f64 } else { 0.0 }),
+                (LatentLayerUs, shape.latent_layers() as f64),
                 (BlockScaleLayerUs, fp8_share * shape.mixtures.len() as f64),
             ],
-            attention: [false, true].map(|has_window| AttentionLayers::new(shape, setup, has_window)),
+            attention: [false, true].map(|has_limit| AttentionLayers::new(shape, setup, has_limit)),
+            token_bytes: [false, true].map(token_bytes),
             window: shape.window(),
             projections: projections.into_iter().sum(),
             feed_forward: cut_among_ranks(Part::FeedForward),
@@ -211,7 +225,7 @@ impl CostModel {
 
     /// Returns the size of the keys and values of a sequence of `len` tokens, on one rank of each stage together.
     pub fn sequence_bytes(&self, len: f64) -> f64 {
-        let [full, sliding] = self.attention.map(|kind| kind.position_bytes * kind.layers);
+        let [full, sliding] = self.token_bytes;
         full * len + sliding * len.min(self.window as f64)
     }
 

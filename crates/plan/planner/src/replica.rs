@@ -80,7 +80,7 @@ impl Replica {
         // Only flowrig's ranks may have unequal numbers of heads.
         let cannot_cut =
             |heads: &usize| ranks > *heads || setup.engine != Engine::Flowrig && !heads.is_multiple_of(ranks);
-        if let Some(heads) = shape.attention.iter().map(|layer| layer.heads).find(cannot_cut) {
+        if let Some(heads) = shape.attention_layers().map(|layer| layer.heads).find(cannot_cut) {
             return Err(Unfit::Heads { ranks, heads });
         }
         if stages > layers {

@@ -89,9 +89,10 @@ impl Costs {
             *arithmetic.seconds.entry(phase).or_default() += operations * rows / rate(format);
             *memory.seconds.entry(phase).or_default() += bytes * decode_steps / meter.read_rate(MEASUREMENTS);
         }
-        let operations = |&AttentionCost { window, pair_operations, .. }: &AttentionCost| {
+        let operations = |layer: &AttentionCost| {
+            let window = layer.limit();
             let pairs = spans.iter().map(|span| pairs_before(span.end, window) - pairs_before(span.start, window));
-            pair_operations * pairs.sum::<f64>()
+            layer.pair_operations * pairs.sum::<f64>()
         };
         let attention = self.attention.iter().map(operations).sum::<f64>() / rate(self.attention_format);
         let recurrence = self.recurrent_operations * tokens / rate(WeightFormat::Float(FloatFormat::F32));

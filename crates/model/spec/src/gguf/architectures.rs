@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 use super::hybrids::{
     FILTER_WIDTH, convolutions, delta_nets, early_qwen3_next, qwen3_5, shared_expert, without_draft_layers,
 };
+use super::latent::{LATENT_SIZE, indexers, latent_attention, shared_indexers, unstated_groups};
 use super::mamba::{NEMOTRON_H, granite_layers, nemotron_experts, nemotron_layers};
+use super::mixtures::deepseek_experts;
 use super::names::{self, LONG_ROPE_FACTORS, SHORT_ROPE_FACTORS};
 use super::sigmoid_experts;
 use super::translation::Kind::{self, Flag, Positive, Size, Text};
@@ -54,6 +56,24 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
         &names::QWEN3_5,
         &[delta_nets, qwen3_5, experts, qwen_experts, shared_expert],
     ),
+    architecture(
+        "deepseek2",
+        "deepseek_v3",
+        &names::DEEPSEEK,
+        &[without_draft_layers, latent_attention, deepseek_experts, unstated_groups],
+    ),
+    architecture(
+        "deepseek32",
+        "deepseek_v32",
+        &names::DEEPSEEK,
+        &[without_draft_layers, latent_attention, indexers, deepseek_experts],
+    ),
+    architecture(
+        "glm-dsa",
+        "glm_moe_dsa",
+        &names::GLM_DSA,
+        &[without_draft_layers, latent_attention, indexers, shared_indexers, deepseek_experts],
+    ),
     architecture("gemma2", "gemma2", &names::PLAIN, &[alternating_windows, gemma::<46>, score_cap]),
     architecture("gemma3", "gemma3_text", &names::PLAIN, &[gemma3_windows, gemma::<62>]),
     architecture("phi3", "phi3", &names::PHI, &[window_unless_zero]),
@@ -93,7 +113,9 @@ pub(super) fn decoder(file: &mut Translation) -> Applied {
     if !file.copy(Size, "attention.key_length", "head_dim")? {
         file.config["head_dim"] = file.default_head_size().into();
     }
-    file.expect("attention.value_length", file.config["head_dim"].clone())?;
+    if file.get(LATENT_SIZE).is_none() {
+        file.expect("attention.value_length", file.config["head_dim"].clone())?;
+    }
     let table = "token_embd.weight";
     file.config["vocab_size"] = file.tensors.rows(table).ok_or(ConfigError::Missing { field: table.into() })?.into();
     file.ignore("vocab_size");

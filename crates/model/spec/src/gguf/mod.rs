@@ -4,6 +4,7 @@
 
 mod architectures;
 mod hybrids;
+mod latent;
 mod mamba;
 mod mixtures;
 mod names;

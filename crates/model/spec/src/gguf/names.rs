@@ -21,6 +21,17 @@ pub(super) const PLAIN: TensorNames = TensorNames {
         (QueryNorm, &["attn_q_norm.weight"]),
         (KeyNorm, &["attn_k_norm.weight"]),
         (Sinks, &["attn_sinks.weight"]),
+        (QueryDown, &["attn_q_a"]),
+        (QueryLatentNorm, &["attn_q_a_norm.weight"]),
+        (QueryUp, &["attn_q_b"]),
+        (KvDown, &["attn_kv_a_mqa"]),
+        (KvLatentNorm, &["attn_kv_a_norm.weight"]),
+        (KeyUp, &["attn_k_b"]),
+        (ValueUp, &["attn_v_b"]),
+        (IndexerQueries, &["indexer.attn_q_b"]),
+        (IndexerInput, &["indexer.attn_k", "indexer.proj"]),
+        (IndexerNorm, &["indexer.k_norm.weight"]),
+        (IndexerNormBias, &["indexer.k_norm.bias"]),
         (AttentionOutput, &["attn_output"]),
         (AttentionOutputNorm, &["post_attention_norm.weight"]),
         (DeltaNorm, &["attn_norm.weight"]),
@@ -89,6 +100,19 @@ pub(super) const QWEN3_5: TensorNames = TensorNames {
 /// Recent converters join the input projections of a dense Qwen3.5 in pairs.
 pub(super) const FUSED_QWEN3_5: TensorNames =
     TensorNames { own: &[NORM_BETWEEN, (DeltaInput, &["attn_qkv_gate", "ssm_beta_alpha"])], ..QWEN3_5 };
+
+const UNCOMPRESSED_QUERIES: (Role, &[&str]) = (Qkv, &["attn_q", "attn_kv_a_mqa"]);
+
+/// Some converters write the heads' matrices both joined and split.
+pub(super) const DEEPSEEK: TensorNames =
+    TensorNames { own: &[UNCOMPRESSED_QUERIES], foreign: &[".attn_kv_b."], ..PLAIN };
+pub(super) const EARLY_DEEPSEEK: TensorNames = TensorNames {
+    own: &[UNCOMPRESSED_QUERIES, (KeyUp, &["attn_kv_b"]), (ValueUp, &["attn_kv_b"])],
+    foreign: &[".attn_k_b.", ".attn_v_b."],
+    ..PLAIN
+};
+/// A layer that shares an indexer may still have the tensors of one.
+pub(super) const GLM_DSA: TensorNames = TensorNames { foreign: &[".indexer."], ..PLAIN };
 
 pub(super) const LFM2: TensorNames = TensorNames {
     own: &[

@@ -8,10 +8,9 @@ use flowrig_quant::stored::{BITS, CODES, ORDER, SCALES};
 use flowrig_spec::{ConfigError, Fields, Method, ModelSpec};
 use serde_json::Value;
 
-use super::narrow_floats::NarrowFloats;
+use super::module_formats::ModuleFormats;
 
-const SUPPORTED: &str =
-    "floats, awq, gptq, mxfp4, modelopt or NVFP4 for --load-format dummy, to which -q int8 or int4 can be added";
+const SUPPORTED: &str = "floats, awq, gptq, fp8, mxfp4, modelopt, NVFP4 or symmetric int4 for --load-format dummy";
 /// The root mean square of the levels of `flowrig quantize`'s codes, roughly.
 const STORED_LEVEL_SIZE: f32 = 40.0;
 
@@ -27,8 +26,8 @@ pub enum Encoding {
         is_symmetric: bool,
         has_act_order: bool,
     },
-    /// NVFP4 or ModelOpt's FP8, which may differ from module to module.
-    NarrowFloats(NarrowFloats),
+    /// NVFP4, FP8 or compressed-tensors' int4, which may differ from module to module.
+    ByModule(ModuleFormats),
     /// The format of `flowrig quantize`. The groups of a weight row take these widths in turn.
     Stored {
         bits: Vec<u8>,
@@ -137,11 +136,12 @@ fn encoding(fields: &Fields, spec: &ModelSpec) -> Result<Encoding, ConfigError> 
         Method::None => return Ok(Encoding::Mxfp4),
         Method::Awq => false,
         Method::Gptq { .. } => fields.flag("sym")?.unwrap_or(true),
-        Method::ModelOpt => return NarrowFloats::of_modelopt(fields, spec).map(Encoding::NarrowFloats),
+        Method::ModelOpt => return ModuleFormats::of_modelopt(fields, spec).map(Encoding::ByModule),
         Method::CompressedTensors => {
-            return NarrowFloats::of_compressed(fields, spec)?.map(Encoding::NarrowFloats).ok_or_else(unsupported);
+            return ModuleFormats::of_compressed(fields, spec)?.map(Encoding::ByModule).ok_or_else(unsupported);
         }
-        Method::Own | Method::Fp8 => return Err(unsupported()),
+        Method::Fp8 => return ModuleFormats::of_fp8(fields, spec).map(Encoding::ByModule),
+        Method::Own => return Err(unsupported()),
     };
     let bits = fields.size("bits")?.unwrap_or(4);
     if ![2, 4, 8].contains(&bits) {

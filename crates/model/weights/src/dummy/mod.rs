@@ -5,7 +5,7 @@
 //! choices.
 
 mod encoding;
-mod narrow_floats;
+mod module_formats;
 
 use std::path::Path;
 
@@ -18,6 +18,7 @@ use flowrig_spec::{ExpertNames, ModelSpec, Role};
 
 use crate::describe::SpecError;
 use crate::find::router_modules;
+use crate::latent::Joined;
 
 /// No file backs a config's sizes here, so this bounds them. It is far above those of any model.
 const MAX_WEIGHTS: f64 = 1e14;
@@ -101,7 +102,7 @@ impl Checkpoint<'_> {
             // token from always predicting itself.
             Role::FinalNorm => (-offset, (self.spec.hidden_size as f32).sqrt().recip()),
             Role::Sinks | Role::Filters => (0.0, 0.6),
-            Role::FilterBias | Role::ChoiceBias => (0.0, BIAS_SIZE),
+            Role::FilterBias | Role::ChoiceBias | Role::IndexerNormBias => (0.0, BIAS_SIZE),
             // These are the ranges that training starts from: rates from 1 to 16, and steps from 0.001 to 0.1. A head
             // then remembers between one and a thousand tokens.
             Role::ALog => (1.4, 0.8),
@@ -117,6 +118,16 @@ impl Checkpoint<'_> {
         let names = self.spec.names;
         match linear.name.role {
             Role::Output => self.modules("", &[names.roots[0].output], linear),
+            role @ (Role::KeyUp | Role::ValueUp) => match Joined::of(self.spec, linear.name) {
+                None => self.modules(&self.prefix(linear.name), names.of(role), linear),
+                // One module has the matrices of both roles, so it is added only once.
+                Some(_) if role == Role::ValueUp => {}
+                Some(joined) => {
+                    let both =
+                        Linear { whole_inputs: joined.latent_size, modules: vec![joined.rows()], ..linear.clone() };
+                    self.modules(&self.prefix(linear.name), names.of(role), &both);
+                }
+            },
             Role::Router => {
                 self.modules(&self.prefix(linear.name), &router_modules(names, names.routers[0], linear), linear)
             }
@@ -138,10 +149,12 @@ impl Checkpoint<'_> {
                 {
                     module.packed(self.spec, bits[index % bits.len()], is_symmetric, has_act_order)
                 }
-                Encoding::NarrowFloats(ref rules) if !matches!(role, Role::Router | Role::Embeddings) => {
+                Encoding::ByModule(ref rules)
+                    if !matches!(role, Role::Router | Role::IndexerInput | Role::Embeddings) =>
+                {
                     rules.tensors(&module, layer.is_some()).unwrap_or_else(floats)
                 }
-                Encoding::Stored { ref bits } if role != Role::Router => module.stored(
+                Encoding::Stored { ref bits } if !role.stays_in_floats() => module.stored(
                     bits,
                     matches!(role, Role::Qkv | Role::DeltaInput | Role::MambaInput | Role::GateUp | Role::SharedGateUp),
                 ),

@@ -11,6 +11,7 @@ use flowrig_quant::groups::{Part, Scheme};
 use flowrig_quant::{Activation, FloatFormat, WeightFormat, mxfp4};
 
 use self::slice::Slice;
+use crate::latent::HeadMatrices;
 use crate::rows::Rows;
 use crate::stacked::{self, Matrix};
 use crate::stored::Stored;
@@ -24,6 +25,8 @@ pub(crate) enum Storage<'a> {
     Mxfp4 { codes: Bytes<'a>, exponents: Bytes<'a> },
     /// The layer comes from a folder that `flowrig quantize` wrote.
     Stored(Stored<'a>),
+    /// The layer has a matrix for each head of latent attention.
+    Heads(Box<HeadMatrices<'a>>),
     /// The part of another layer that a rank holds.
     Slice(Box<Slice<'a>>),
 }
@@ -75,6 +78,7 @@ impl<'a> LinearWeights<'a> {
             Storage::Stacked(matrices) => stacked::float_format(matrices).ok(),
             Storage::Transposed(tensor) => Some(tensor.format),
             Storage::Mxfp4 { .. } | Storage::Stored(_) => None,
+            Storage::Heads(heads) => Some(heads.float_format()),
             Storage::Slice(slice) => slice.whole.float_format(),
         }
     }
@@ -84,6 +88,7 @@ impl<'a> LinearWeights<'a> {
     pub fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
         match &self.storage {
             Storage::Stored(stored) => return stored.format(),
+            Storage::Heads(heads) => return heads.format(wanted),
             Storage::Slice(slice) => return slice.format(wanted),
             Storage::Stacked(matrices) => {
                 if let Err(name) = stacked::float_format(matrices) {
@@ -130,6 +135,7 @@ impl<'a> LinearWeights<'a> {
                 stacked::rows(matrices, self.inputs, matches!(format, WeightFormat::Groups(_)))?
             }
             Storage::Stored(stored) => stored.rows()?,
+            Storage::Heads(heads) => heads.rows(self.inputs)?,
             Storage::Slice(slice) => slice.rows(format)?,
             Storage::Transposed(tensor) => {
                 let stored = tensor.to_vec()?;

@@ -106,6 +106,9 @@ impl<'a> Lookup<'a> {
             Some(dtype @ Dtype::F8_E4M3) if number == Number::Fp4 => {
                 Scales::Fp8(self.raw(scales_name.clone(), dtype, scales_shape)?)
             }
+            Some(dtype @ Dtype::F8_E8M0) if number == Number::Fp8 => {
+                Scales::Exponents(self.raw(scales_name.clone(), dtype, scales_shape)?)
+            }
             _ => Scales::Floats(self.tensor(scales_name.clone(), scales_shape)?),
         };
         // The levels of four-bit floats are twice their values.

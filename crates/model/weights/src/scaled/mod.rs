@@ -35,6 +35,8 @@ enum Number {
 enum Scales<'a> {
     Floats(Tensor<'a>),
     Fp8(Bytes<'a>),
+    /// Each is a power of two, of which only the exponent is stored (UE8M0).
+    Exponents(Bytes<'a>),
 }
 
 pub(crate) struct Scaled<'a> {
@@ -113,6 +115,9 @@ impl Scaled<'_> {
             Scales::Floats(tensor) if self.codes.format.is_transposed => transposed(&tensor.to_vec()?, tensor.columns),
             Scales::Floats(tensor) => tensor.to_vec()?,
             Scales::Fp8(bytes) => bytes.to_vec()?.into_iter().map(fp8_value).collect(),
+            Scales::Exponents(bytes) => {
+                bytes.to_vec()?.into_iter().map(|biased| 2f32.powi(i32::from(biased) - 127)).collect()
+            }
         };
         scales.iter_mut().for_each(|scale| *scale *= self.scale_factor);
         let zeros = self.zeros.as_ref().map(IntegerTensor::read).transpose()?;

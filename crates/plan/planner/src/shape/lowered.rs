@@ -2,7 +2,7 @@
 //! what the program holds. A [`Part`] here is a group of weights in the cost model, and not a rank's part.
 
 use flowrig_program::{LinearCost, Program};
-use flowrig_spec::{Activation, ModelSpec, Role};
+use flowrig_spec::{Activation, AttentionSpec, ModelSpec, Role};
 
 use super::modules::{Module, Name, Part, Piece};
 use super::{Mixture, Shape};
@@ -34,6 +34,10 @@ pub(super) fn shape(spec: &ModelSpec) -> Shape {
         expert_size: program.linears[mixture.down].inputs(),
         expert_weights: cost.linears[mixture.gate_up].weights + cost.linears[mixture.down].weights,
     });
+    let expanded = |(_, attention): (usize, &AttentionSpec)| {
+        let latent = attention.latent.filter(|latent| latent.indexer.is_none())?;
+        Some(2.0 * (attention.heads * (latent.plain_size + attention.head_size + latent.output_head_size)) as f64)
+    };
     Shape {
         layers: spec.layer_count(),
         hidden_size: spec.hidden_size,
@@ -41,6 +45,7 @@ pub(super) fn shape(spec: &ModelSpec) -> Shape {
         router_weights: cost.linears.iter().filter(is_router).map(|router| router.weights).sum(),
         mixtures: mixtures.collect(),
         attention: cost.attention,
+        expanded_pair_operations: spec.attentions().find_map(expanded),
         windows: program.windows,
         state_bytes: cost.state_bytes,
         recurrent_operations: cost.recurrent_operations,
@@ -55,12 +60,20 @@ fn classify(spec: &ModelSpec, role: Role, index: usize) -> (Part, Name) {
     let in_attention = |part, matrix| (part, Name::Usual(Piece::Attention, matrix));
     let in_feed_forward = |matrix| (Part::FeedForward, Name::Usual(Piece::FeedForward, matrix));
     let in_shared_expert = |matrix| (Part::FeedForward, Name::Usual(Piece::SharedExperts, matrix));
+    let own_name = || Name::Own(spec.names.of(role).get(index).unwrap_or(&spec.names.of(role)[0]));
+    let is_latent = spec.attentions().next().is_some_and(|(_, attention)| attention.latent.is_some());
     match (role, index) {
         (Role::Embeddings, _) => (Part::Embeddings, Name::Table),
         (Role::Output, _) => (Part::Output, Name::Table),
         (Role::Qkv, 0) => in_attention(Part::Attention, Piece::Query),
+        (Role::QueryUp, _) => in_attention(Part::Attention, Piece::QueryUp),
+        (Role::QueryDown, _) => in_attention(Part::KeysAndValues, Piece::QueryDown),
+        (Role::KvDown, _) => in_attention(Part::KeysAndValues, Piece::KvDown),
+        (Role::Qkv, 1) if is_latent => in_attention(Part::KeysAndValues, Piece::KvDown),
+        (Role::KeyUp | Role::ValueUp, _) => in_attention(Part::Attention, Piece::KvUp),
+        (Role::IndexerQueries | Role::IndexerInput, _) => (Part::KeysAndValues, own_name()),
         (Role::Qkv, 1) => in_attention(Part::KeysAndValues, Piece::Key),
-        (Role::Qkv, _) => in_attention(Part::KeysAndValues, Piece::Value),
+        (Role::Qkv, 2) => in_attention(Part::KeysAndValues, Piece::Value),
         (Role::AttentionOutput, _) => in_attention(Part::Attention, Piece::AttentionOutput),
         (Role::GateUp, 0) => in_feed_forward(Piece::Gate),
         (Role::GateUp, _) => in_feed_forward(Piece::Up),
@@ -70,9 +83,6 @@ fn classify(spec: &ModelSpec, role: Role, index: usize) -> (Part, Name) {
         (Role::SharedDown, _) => in_shared_expert(Piece::Down),
         (Role::ExpertsInput | Role::ExpertsOutput, _) => (Part::FeedForward, Name::Own(spec.names.of(role)[0])),
         // Any other projection belongs to a sublayer that stands in for attention, such as a convolution.
-        _ => {
-            let names = spec.names.of(role);
-            (Part::Attention, Name::Own(names.get(index).unwrap_or(&names[0])))
-        }
+        _ => (Part::Attention, own_name()),
     }
 }

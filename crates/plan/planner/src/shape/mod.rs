@@ -15,7 +15,7 @@ mod tests;
 mod unknown;
 mod usual_names;
 
-use flowrig_program::AttentionCost;
+use flowrig_program::{AttentionCost, AttentionKind};
 use flowrig_spec::{ConfigError, Fields, ModelSpec};
 pub(crate) use formats::Format;
 use modules::Module;
@@ -49,9 +49,9 @@ pub struct Shape {
     pub(crate) router_weights: f64,
     pub(crate) mixtures: Vec<Mixture>,
     pub(crate) attention: Vec<AttentionCost>,
-    /// With latent attention, decode attends to the compressed vector itself, at this many operations for each
-    /// position.
-    pub(crate) latent_pair_operations: Option<f64>,
+    /// In prefill, other engines make each head's keys and values from a latent, and attend to those at this many
+    /// operations for each position. They do not in sparse attention, and flowrig never does.
+    pub(crate) expanded_pair_operations: Option<f64>,
     /// The sliding window, if any, of each block table.
     pub(crate) windows: Vec<Option<usize>>,
     /// These three are as in [`flowrig_program::Cost`].
@@ -106,7 +106,16 @@ impl Shape {
     }
 
     pub fn has_latent_attention(&self) -> bool {
-        self.latent_pair_operations.is_some()
+        self.latent_layers() > 0
+    }
+
+    pub(crate) fn latent_layers(&self) -> usize {
+        self.attention.iter().filter(|layer| layer.kind == AttentionKind::Latent).count()
+    }
+
+    /// Returns the attention whose heads ranks share out, which is all but the indexers.
+    pub(crate) fn attention_layers(&self) -> impl Iterator<Item = &AttentionCost> + Clone {
+        self.attention.iter().filter(|layer| layer.kind != AttentionKind::Indexer)
     }
 
     pub(crate) fn weights(&self, part: Part) -> f64 {
@@ -125,10 +134,10 @@ impl Shape {
         self.active_feed_forward_weights() + others.iter().sum::<f64>()
     }
 
-    /// Returns the largest sliding window, or `usize::MAX` if there is none. The cost model charges all windows as
-    /// this.
+    /// Returns the largest sliding window or budget of sparse attention, or `usize::MAX` if there is none. The cost
+    /// model charges them all as this.
     pub(crate) fn window(&self) -> usize {
-        self.windows.iter().flatten().copied().max().unwrap_or(usize::MAX)
+        self.attention.iter().filter_map(AttentionCost::limit).max().unwrap_or(usize::MAX)
     }
 }
 

@@ -8,7 +8,7 @@
 pub enum Part {
     /// The projections that tensor parallelism cuts evenly: those of queries and outputs, or of a recurrent sublayer.
     Attention,
-    /// The projections to keys and values, or the first ones of latent attention, of which ranks may hold copies.
+    /// The projections to keys and values, an indexer's, or the first ones of latent attention. Ranks may hold copies.
     KeysAndValues,
     /// Feed-forward layers and shared experts.
     FeedForward,
@@ -142,8 +142,8 @@ impl Spelling {
             }
             Name::Usual(holder, matrix) => format!("{}.{}", word(holder), word(matrix)),
         };
-        let layer = module.layer.expect("only tables have no layer");
-        format!("{root}.{}.{layer}.{inner}", word(Piece::Layers))
+        let layer = module.layer.map_or(String::new(), |layer| format!("{}.{layer}.", word(Piece::Layers)));
+        format!("{root}.{layer}{inner}")
     }
 }
 
@@ -161,7 +161,7 @@ pub(super) enum Name {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Module {
     pub part: Part,
-    /// This is `None` for the two tables.
+    /// This is `None` outside the layers, as for the two tables.
     pub layer: Option<usize>,
     pub name: Name,
     pub weights: f64,

@@ -1,6 +1,6 @@
 //! Works out the shape of a family that the engine cannot run from a few sizes. All its layers have the same attention.
 
-use flowrig_program::{AttentionCost, BlockTables};
+use flowrig_program::{AttentionCost, AttentionKind, BlockTables};
 
 use super::modules::{Module, Name, Part, Piece};
 use super::{Mixture, Shape};
@@ -53,16 +53,24 @@ impl Sizes {
         modules.extend((!self.tied_embeddings).then(|| table(Part::Embeddings)));
 
         let operations = |channels: usize| 2.0 * (heads * channels) as f64;
-        let (kv_heads, cached_per_head, pair_operations) = match self.latent {
-            None => (self.kv_heads, 2 * head_size, operations(2 * head_size)),
-            // Prefill attends to keys and values that it makes from the compressed vector.
-            Some(Latent { kv_rank, plain_size, rope_size, .. }) => {
-                (1, kv_rank + rope_size, operations(plain_size + rope_size + head_size))
+        let (kind, kv_heads, cached_per_head, pair_operations) = match self.latent {
+            None => (AttentionKind::Plain, self.kv_heads, 2 * head_size, operations(2 * head_size)),
+            Some(Latent { kv_rank, rope_size, .. }) => {
+                (AttentionKind::Latent, 1, kv_rank + rope_size, operations(2 * kv_rank + rope_size))
             }
         };
         let tables = BlockTables::new(&Vec::from_iter(self.windows.iter().map(|&window| (window, 1))));
-        let attention =
-            |(&window, table)| AttentionCost { window, table, heads, kv_heads, cached_per_head, pair_operations };
+        let attention = |(&window, table)| AttentionCost {
+            kind,
+            window,
+            budget: None,
+            table,
+            heads,
+            kv_heads,
+            cached_per_head,
+            read_per_head: cached_per_head as f64,
+            pair_operations,
+        };
         let mixtures =
             self.experts.as_ref().map_or(Vec::new(), |&Experts { ref layers, count, chosen, size, .. }| {
                 let expert_weights = (self.feed_forward_matrices().len() * hidden_size * size) as f64;
@@ -75,7 +83,7 @@ impl Sizes {
             router_weights: mixtures.iter().map(|mixture| (mixture.count * hidden_size) as f64).sum(),
             mixtures,
             attention: self.windows.iter().zip(tables.of_cache).map(attention).collect(),
-            latent_pair_operations: self.latent.map(|latent| operations(2 * latent.kv_rank + latent.rope_size)),
+            expanded_pair_operations: self.latent.map(|own| operations(own.plain_size + own.rope_size + head_size)),
             windows: tables.windows,
             residual_adds: 2 * layers,
             max_positions: self.max_positions,

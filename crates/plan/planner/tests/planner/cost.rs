@@ -7,13 +7,19 @@ fn tpot(shape: &Shape, setup: Setup, streams: usize) -> f64 {
 }
 
 fn deepseek() -> Shape {
-    shape(json!({
+    deepseek_with(json!({}))
+}
+
+fn deepseek_with(changes: Value) -> Shape {
+    let mut config = json!({
         "model_type": "deepseek_v3", "hidden_size": 7168, "num_attention_heads": 128, "num_key_value_heads": 128,
         "intermediate_size": 18432, "moe_intermediate_size": 2048, "num_hidden_layers": 61, "vocab_size": 129_280,
         "n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8, "first_k_dense_replace": 3,
         "kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
         "quantization_config": {"quant_method": "fp8"},
-    }))
+    });
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    shape(config)
 }
 
 #[test]
@@ -92,6 +98,24 @@ fn a_window_bounds_the_cost_of_a_long_context() {
     let [full, windowed] =
         [llama(), windowed].map(|shape| predict(&shape, &alone(&shape, setup("H100")), &clients(1, 100_000, 20)));
     assert!(full.tpot.mean() > 1.4 * windowed.tpot.mean() && full.ttft.mean() > 2.0 * windowed.ttft.mean());
+}
+
+#[test]
+fn sparse_attention_caches_every_position_and_attends_to_few() {
+    let on_node = Setup { tensor_parallel: 8, weights: Precision::Fp8, ..setup("H200") };
+    let own = deepseek_with(json!({"model_type": "deepseek_v32"}));
+    let shared = deepseek_with(json!({"model_type": "glm_moe_dsa", "q_lora_rank": 1536, "index_topk_freq": 4}));
+    // Each rank caches the key of every indexer. With that period, 16 layers have one.
+    for (shape, indexers) in [(&own, 61.0), (&shared, 16.0)] {
+        let replica = Replica::new(shape, on_node.clone()).unwrap();
+        let free = (141.0 * 0.9 - 2.0) * f64::from(1 << 30) - replica.weight_bytes;
+        assert_within(replica.cache_tokens() as f64 * 2.0 * (61.0 * 576.0 + indexers * 128.0) / free, 0.9999..1.0001);
+    }
+    let [dense, own, shared] = [deepseek(), own, shared]
+        .map(|shape| predict(&shape, &alone(&shape, on_node.clone()), &clients(4, 100_000, 200)));
+    assert!(shared.ttft.mean() < 0.7 * dense.ttft.mean() && shared.ttft.mean() < 0.7 * own.ttft.mean());
+    let is_doubted = |prediction: &Prediction| prediction.confidence.outside.iter().any(|why| why.contains("sparse"));
+    assert!(is_doubted(&own) && !is_doubted(&dense));
 }
 
 #[test]

@@ -1,37 +1,45 @@
-//! Dummy matrices in NVFP4 and in ModelOpt's FP8, and which modules a config gives each of these formats.
+//! Dummy matrices in NVFP4, FP8 and compressed-tensors' int4, and which modules a config gives each of these.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use flowrig_checkpoint::{Dtype, DummyTensor, Fill};
 use flowrig_quant::FloatFormat;
 use flowrig_spec::{COMPRESSED_NVFP4, ConfigError, Fields, ModelSpec, NVFP4_GROUP, TensorNames};
+use onig::{MatchParam, Regex, RegexOptions, SearchOptions, Syntax};
 use serde_json::Value;
 
 use super::FP4_SIZE;
-use super::encoding::Module;
+use super::encoding::{Module, centred};
 
 /// The root mean square of [`Fill::RandomFp8`].
 const FP8_SIZE: f32 = 1.15;
+
+/// That of random integers of four bits.
+const INT4_SIZE: f32 = 4.6;
 
 #[derive(Clone, Copy, Debug)]
 enum Format {
     Fp8,
     ModelOptNvfp4,
     CompressedNvfp4,
+    CompressedInt4 { group: usize },
 }
 
 /// The format of each module. `None` stands for a module that stays in floats.
 #[derive(Clone, Debug, Default)]
-pub struct NarrowFloats {
+pub struct ModuleFormats {
     /// A name also covers the modules within its own. A mixture of experts may list tens of thousands.
     named: HashMap<String, Option<Format>>,
     /// The first of these that matches goes before the names.
     globs: Vec<(String, Option<Format>)>,
+    /// These are like the globs, and match the start of a name.
+    patterns: Vec<(Arc<Regex>, Option<Format>)>,
     /// This is for the other modules within the layers.
     usual: Option<Format>,
 }
 
-impl NarrowFloats {
+impl ModuleFormats {
     pub(super) fn of_modelopt(fields: &Fields, spec: &ModelSpec) -> Result<Self, ConfigError> {
         let fields = &fields.object("quantization")?.unwrap_or_else(|| fields.clone());
         // The spec has refused all other algorithms. Dummy FP8 has one scale for a matrix, since it is served alike.
@@ -44,7 +52,7 @@ impl NarrowFloats {
         };
         let mut rules = Self { usual: format(fields)?, ..Self::default() };
         for list in ["ignore", "exclude_modules"] {
-            listed(fields, list)?.into_iter().for_each(|entry| rules.add(spec.names, entry, None));
+            rules.add_listed(spec.names, fields, list, None)?;
         }
         for (entry, settings) in fields.members("quantized_layers")? {
             rules.add(spec.names, entry, format(&settings)?);
@@ -52,22 +60,56 @@ impl NarrowFloats {
         Ok(rules)
     }
 
-    /// Returns `None` unless all that the config quantizes is in NVFP4.
-    pub(super) fn of_compressed(fields: &Fields, spec: &ModelSpec) -> Result<Option<Self>, ConfigError> {
-        if fields.text("format")? != Some(COMPRESSED_NVFP4) {
-            return Ok(None);
+    pub(super) fn of_fp8(fields: &Fields, spec: &ModelSpec) -> Result<Self, ConfigError> {
+        let mut rules = Self { usual: Some(Format::Fp8), ..Self::default() };
+        for list in ["modules_to_not_convert", "ignored_layers"] {
+            rules.add_listed(spec.names, fields, list, None)?;
         }
+        Ok(rules)
+    }
+
+    /// Returns `None` unless all that the config quantizes is in NVFP4, or in symmetric groups of int4.
+    pub(super) fn of_compressed(fields: &Fields, spec: &ModelSpec) -> Result<Option<Self>, ConfigError> {
         let mut rules = Self::default();
-        listed(fields, "ignore")?.into_iter().for_each(|entry| rules.add(spec.names, entry, None));
+        rules.add_listed(spec.names, fields, "ignore", None)?;
         for (_, scheme) in fields.members("config_groups")? {
-            for target in listed(&scheme, "targets")? {
-                match target {
-                    "Linear" => rules.usual = Some(Format::CompressedNvfp4),
-                    _ => rules.add(spec.names, target, Some(Format::CompressedNvfp4)),
+            let format = match (fields.text("format")?, scheme.object("weights")?) {
+                (Some(COMPRESSED_NVFP4), _) => Some(Format::CompressedNvfp4),
+                (Some("pack-quantized"), Some(weights))
+                    if weights.size("num_bits")? == Some(4) && weights.flag("symmetric")? != Some(false) =>
+                {
+                    weights.size("group_size")?.map(|group| Format::CompressedInt4 { group })
                 }
+                _ => None,
+            };
+            if format.is_none() {
+                return Ok(None);
             }
+            rules.add_listed(spec.names, &scheme, "targets", format)?;
         }
         Ok(Some(rules))
+    }
+
+    /// Gives `format` to the modules in the list `field`.
+    fn add_listed(
+        &mut self,
+        names: &TensorNames,
+        fields: &Fields,
+        field: &str,
+        format: Option<Format>,
+    ) -> Result<(), ConfigError> {
+        for entry in fields.list(field, "names of modules", Value::as_str)?.unwrap_or_default() {
+            match entry.strip_prefix("re:") {
+                Some(pattern) => {
+                    let pattern = Regex::with_options(pattern, RegexOptions::REGEX_OPTION_NONE, Syntax::python());
+                    let pattern = pattern.map_err(|_| fields.invalid(field, "a list of valid patterns"))?;
+                    self.patterns.push((pattern.into(), format));
+                }
+                None if entry == "Linear" => self.usual = format,
+                None => self.add(names, entry, format),
+            }
+        }
+        Ok(())
     }
 
     /// Adds a rule, unless there is one for that name. Dummy tensors lie under the first of a family's roots, whichever
@@ -89,8 +131,11 @@ impl NarrowFloats {
 
     fn format_of(&self, module: &str, is_in_layer: bool) -> Option<Format> {
         let by_glob = self.globs.iter().find(|(glob, _)| fits_glob(module, glob)).map(|(_, format)| format);
+        let mut patterns = self.patterns.iter().filter(|(pattern, _)| starts_with(module, pattern));
         let mut holders = [module].into_iter().chain(module.rmatch_indices('.').map(|(dot, _)| &module[..dot]));
-        let stated = by_glob.or_else(|| holders.find_map(|name| self.named.get(name)));
+        let stated = by_glob
+            .or(patterns.next().map(|(_, format)| format))
+            .or_else(|| holders.find_map(|name| self.named.get(name)));
         stated.copied().unwrap_or(self.usual.filter(|_| is_in_layer))
     }
 
@@ -107,6 +152,14 @@ impl NarrowFloats {
                     scalar("weight_scale", scale),
                 ]);
             }
+            Format::CompressedInt4 { group } => {
+                // Scales have both signs, since the codes' mean is not zero.
+                let scales = centred(FloatFormat::Bf16, size / INT4_SIZE);
+                return Some(vec![
+                    module.tensor("weight_packed", &[rows, inputs.div_ceil(8)], Fill::RandomBytes(Dtype::I32)),
+                    module.tensor("weight_scale", &[rows, inputs.div_ceil(group)], scales),
+                ]);
+            }
             Format::ModelOptNvfp4 => ("weight", scalar("weight_scale_2", scale / FP4_SIZE)),
             Format::CompressedNvfp4 => ("weight_packed", scalar("weight_global_scale", FP4_SIZE / scale)),
         };
@@ -118,12 +171,11 @@ impl NarrowFloats {
     }
 }
 
-fn listed<'a>(fields: &Fields<'a>, name: &str) -> Result<Vec<&'a str>, ConfigError> {
-    let entries = fields.list(name, "names of modules", Value::as_str)?.unwrap_or_default();
-    if entries.iter().any(|entry| entry.starts_with("re:")) {
-        return Err(fields.unsupported(name, "no regular expressions there for --load-format dummy"));
-    }
-    Ok(entries)
+/// A pattern that backtracks too much counts as not matching. That changes only the format of some random weights.
+fn starts_with(name: &str, pattern: &Regex) -> bool {
+    let mut limits = MatchParam::default();
+    limits.set_retry_limit_in_match(10_000);
+    matches!(pattern.match_with_param(name, 0, SearchOptions::SEARCH_OPTION_NONE, None, limits), Ok(Some(_)))
 }
 
 /// Whether `name` fits a pattern in which each `*` stands for any text.
