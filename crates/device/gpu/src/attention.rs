@@ -4,168 +4,235 @@
 //! over each *split* of a context, in a workgroup of its own. `merge` joins the splits in order. Which split a position
 //! belongs to depends only on the position, so prefill and decode do the same arithmetic.
 //!
-//! *The tables* are the step's one buffer of integer lists for kernels (see [`crate::stream`]), of which block tables
-//! are only a part. [`crate::geometry`] defines quads and stripes.
+//! In sparse attention, `gather` first copies the positions that a row sees into a block of scratch memory. The other
+//! kernels take that block for a short sequence, so they can load whole matrices from it.
+//!
+//! [`crate::attention_plan`] defines rounds, and [`crate::geometry`] quads and stripes.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
-use flowrig_device::Batch;
-use flowrig_program::Attend;
+use flowrig_program::{Attend, BufferId, Columns, KeysAndValues, NormId, PagedCacheId, Program, Selection};
 
+use crate::attention_plan::{AttentionPlan, Pattern, Sparsity};
 use crate::cache::{Bank, Caches, HeadRun};
 use crate::geometry::*;
 use crate::kernel::{Kernel, word};
 use crate::model::Model;
-use crate::stream::{Cost, Stream};
+use crate::stream::Cost;
 use crate::workspace::{Need, Scratch, Workspace};
 
-/// What all the layers of one block table share in a batch. It refers to the tables, so it is valid until the step
-/// ends.
-pub(crate) struct AttentionPlan {
-    rows: Range<usize>,
-    /// For each span, this has its positions and the first position that its block table covers.
-    spans: Vec<(Range<usize>, usize)>,
-    last_block: usize,
-    /// From this index on, the tables hold each row's position and the start of its block table.
-    places: usize,
-    /// The tasks are listed on first use, for each number of queries that share a KV head and for each window.
-    tasks: HashMap<(usize, usize), Tasks>,
+/// A round's partial results and its gathered positions take at most this much memory, unless one row needs more.
+const MAX_PARTIAL_BYTES: usize = 512 << 20;
+const MAX_GATHERED_BYTES: usize = 128 << 20;
+
+/// Returns the number of positions in a gathered block, and its size for one KV head.
+fn gathered_block(shape: HeadShape, selection: Selection) -> (usize, usize) {
+    let positions = selection.first_sparse_position().next_multiple_of(SLAB);
+    (positions, positions * shape.cached_quads() * HALF_QUAD_BYTES)
 }
 
-/// The work of the `fold` kernel for one KV head. A task is one split of the context for a few queries.
-#[derive(Clone, Copy, Default)]
-struct Tasks {
-    /// From this index on, the tables hold each task's first query, its number of queries, and its first position.
-    start: usize,
-    count: usize,
-    /// For the kernel's cost, these count the positions that are read, and the pairs of a row and a position that it
-    /// sees.
-    reads: usize,
-    pairs: usize,
+fn partial_bytes(shape: HeadShape) -> usize {
+    shape.heads * SPLITS * (head_quads(shape.value_size) + 1) * size_of::<[f32; 4]>()
 }
 
-impl AttentionPlan {
-    pub fn new(stream: &mut Stream, Batch { rows, spans, .. }: &Batch, table: usize, block_size: usize) -> Self {
-        let blocks = spans.iter().flat_map(|span| &span.tables[table].blocks).map(|&block| block as usize);
-        let mut start = stream.add_table(blocks.clone());
-        let mut places = Vec::new();
-        for span in *spans {
-            let table = &span.tables[table];
-            assert!(span.positions().end <= table.end() * block_size);
-            // This is where the sequence's first block would be listed. If it wraps round, adding an index wraps it
-            // back.
-            places.extend(span.positions().flat_map(|position| [position, start.wrapping_sub(table.first)]));
-            start += table.blocks.len();
-        }
-        assert_eq!(places.len(), 2 * rows.len());
-        Self {
-            rows: rows.clone(),
-            spans: spans.iter().map(|span| (span.positions(), span.tables[table].first * block_size)).collect(),
-            last_block: blocks.max().unwrap_or(0),
-            places: stream.add_table(places),
-            tasks: HashMap::new(),
-        }
-    }
-
-    fn tasks(&mut self, stream: &mut Stream, group: usize, window: usize) -> Tasks {
-        *self.tasks.entry((group, window)).or_insert_with(|| {
-            let first_seen = |position: usize| (position + 1).saturating_sub(window);
-            let mut tasks = Tasks::default();
-            let mut words = Vec::new();
-            let mut first_query = 0;
-            for (positions, first_held) in &self.spans {
-                assert!(*first_held <= first_seen(positions.start));
-                let queries = positions.len() * group;
-                // The longest tasks come first, so that short ones fill the gaps at the end.
-                for start in (0..queries).step_by(TASK_QUERIES).rev() {
-                    let count = TASK_QUERIES.min(queries - start);
-                    let first = first_seen(positions.start + start / group) / TILE_POSITIONS * TILE_POSITIONS;
-                    let last = positions.start + (start + count - 1) / group;
-                    let stripes = (first / STRIPE..=last / STRIPE).take(SPLITS);
-                    words.extend(stripes.flat_map(|stripe| [first_query + start, count, first.max(stripe * STRIPE)]));
-                }
-                first_query += queries;
-                tasks.reads += positions.end - first_seen(positions.start);
-                tasks.pairs += positions.clone().map(|position| position + 1 - first_seen(position)).sum::<usize>();
-            }
-            Tasks { count: words.len() / 3, start: stream.add_table(words), ..tasks }
-        })
+fn pattern(shape: HeadShape, attend: &Attend, max_buffer_bytes: usize) -> Pattern {
+    let rows_in = |limit: usize, row_bytes: usize| (limit.min(max_buffer_bytes) / row_bytes).max(1);
+    let sparsity = |own| Sparsity::of(own, rows_in(MAX_GATHERED_BYTES, shape.kv_heads * gathered_block(shape, own).1));
+    Pattern {
+        group: shape.heads / shape.kv_heads,
+        window: attend.window.unwrap_or(usize::MAX).min(u32::MAX as usize),
+        max_rows: rows_in(MAX_PARTIAL_BYTES, partial_bytes(shape)),
+        sparsity: attend.selection.map(sparsity),
     }
 }
 
-/// Returns the scratch buffers for the rotated queries and for the partial result of each split.
-pub(crate) fn scratch_needs(rows: usize, shape: HeadShape) -> [Need; 2] {
+/// A kernel may load a whole matrix of queries that starts at the last one.
+pub(crate) fn query_need(rows: usize, shape: HeadShape) -> Need {
+    (Scratch::Queries, (rows * shape.heads + TASK_QUERIES) * shape.query_quads() * HALF_QUAD_BYTES)
+}
+
+/// Returns the scratch buffers for the rotated queries, for the partial result of each split, and for gathered blocks.
+pub(crate) fn scratch_needs(program: &Program, attend: &Attend, rows: usize, max_buffer_bytes: usize) -> [Need; 3] {
+    let shape = HeadShape::of(program, attend);
+    let Pattern { max_rows, sparsity, .. } = pattern(shape, attend, max_buffer_bytes);
+    let gathered = |(selection, sparsity): (Selection, Sparsity)| {
+        rows.min(sparsity.max_rows) * shape.kv_heads * gathered_block(shape, selection).1
+    };
     [
-        (Scratch::Queries, rows * shape.heads * head_quads(shape.key_size) * HALF_QUAD_BYTES),
-        (Scratch::Partials, rows * shape.heads * SPLITS * (head_quads(shape.value_size) + 1) * size_of::<[f32; 4]>()),
+        query_need(rows, shape),
+        (Scratch::Partials, rows.min(max_rows) * partial_bytes(shape)),
+        (Scratch::Gathered, attend.selection.zip(sparsity).map_or(0, gathered)),
     ]
 }
 
-pub(crate) fn attend(gpu: &mut Workspace, model: &Model, caches: &Caches, attend: &Attend, plan: &mut AttentionPlan) {
-    let shape @ HeadShape { heads, kv_heads, key_size, value_size, .. } = HeadShape::of(&model.program, attend);
-    let (rotations, norms) =
-        attend.plain(&model.program.paged_caches[attend.cache]).expect("the device has only plain attention");
-    let [qkv, output] = [attend.queries, attend.output].map(|id| &model.buffers[id]);
-    let [rotations, key_rotations] = rotations.map(|id| &model.buffers[id]);
-    let head_norms = norms.map(|norms| norms.map(|id| &model.norms[id]));
-    assert!(qkv.columns >= shape.qkv_columns() && output.columns == heads * value_size);
-    assert!(plan.rows.end <= qkv.rows.min(rotations.rows).min(output.rows) && rotations.columns <= key_size);
-    assert!(key_rotations.rows == rotations.rows && key_rotations.columns == rotations.columns);
-    assert!(plan.last_block < caches.size.blocks && head_norms.iter().flatten().all(|norm| norm.len == key_size));
+pub(crate) fn kernels(program: &Program, attend: &Attend) -> Vec<Kernel> {
+    let shape = HeadShape::of(program, attend);
+    let dense = [Kernel::Prepare(shape), Kernel::Fold(shape), Kernel::Merge(shape)];
+    dense.into_iter().chain(attend.selection.map(|_| Kernel::Gather(shape))).collect()
+}
 
-    let rows = plan.rows.len();
-    let group = heads / kv_heads;
-    let window = attend.window.unwrap_or(usize::MAX).min(u32::MAX as usize);
-    let [queries, partials] = scratch_needs(rows, shape).map(|need| gpu.scratch(need));
-    let stream = &mut gpu.stream;
-    let tasks = plan.tasks(stream, group, window);
-    let tables = stream.tables();
-    let nothing = stream.nothing.clone();
-    let [query_gains, key_gains] = head_norms.map_or([&nothing; 2], |norms| norms.map(|norm| &norm.gains));
-    let arguments = [
-        plan.places,
-        tasks.start,
-        tasks.count,
-        plan.rows.start,
-        caches.block_size,
-        window,
-        rotations.columns,
-        rotations.stride(),
-        word(attend.score_scale),
-        word(attend.score_cap.unwrap_or(0.0)),
-        head_norms.is_some().into(),
-        word(head_norms.map_or(0.0, |[norm, _]| norm.epsilon)),
-        attend.sinks.is_some().into(),
-    ];
-    for HeadRun { heads: bound, bank, offset } in &caches.head_runs[attend.cache] {
-        let Bank { buffer, part_bytes } = &caches.block_banks[*bank];
-        let count = bound.len();
-        let of_run = [bound.start, count, part_bytes / HALF_QUAD_BYTES, offset / HALF_QUAD_BYTES];
-        let arguments = [&arguments[..], &of_run].concat();
-        stream.dispatch(
+/// Some KV heads in one buffer of blocks, with the rows that use them, as `parts/heads.wgsl` addresses them.
+#[derive(Clone)]
+pub(crate) struct Blocks<'a> {
+    pub buffer: &'a wgpu::Buffer,
+    places: usize,
+    first_row: usize,
+    block_size: usize,
+    heads: Range<usize>,
+    block_bytes: usize,
+    offset: usize,
+}
+
+impl<'a> Blocks<'a> {
+    /// Returns one for each buffer that the heads of a cache are spread over.
+    pub fn of(caches: &'a Caches, cache: PagedCacheId, plan: &AttentionPlan) -> Vec<Self> {
+        assert!(plan.last_block < caches.size.blocks);
+        let of_run = |HeadRun { heads, bank, offset }: &HeadRun| {
+            let Bank { buffer, part_bytes } = &caches.block_banks[*bank];
+            Self {
+                buffer,
+                places: plan.places,
+                first_row: plan.rows.start,
+                block_size: caches.block_size,
+                heads: heads.clone(),
+                block_bytes: *part_bytes,
+                offset: *offset,
+            }
+        };
+        caches.head_runs[cache].iter().map(of_run).collect()
+    }
+
+    /// Returns the arguments that all these kernels start with, followed by a kernel's `own`.
+    pub fn arguments(&self, own: &[usize]) -> Vec<usize> {
+        let [block_quads, first_quad] = [self.block_bytes, self.offset].map(|bytes| bytes / HALF_QUAD_BYTES);
+        let Self { places, first_row, block_size, ref heads, .. } = *self;
+        [&[places, first_row, block_size, heads.start, heads.len(), block_quads, first_quad], own].concat()
+    }
+}
+
+/// What `prepare` leaves in the scratch memory: queries that are normalised, rotated and multiplied by `factor`.
+pub(crate) struct Queries {
+    pub shape: HeadShape,
+    pub input: Columns,
+    pub norm: Option<NormId>,
+    pub rotations: BufferId,
+    pub factor: f32,
+}
+
+impl Queries {
+    /// Prepares the queries of the KV heads in `blocks`, and stores their keys and values if there are any.
+    pub fn prepare(
+        &self,
+        gpu: &mut Workspace,
+        model: &Model,
+        stored: Option<KeysAndValues>,
+        blocks: &Blocks,
+        rows: usize,
+    ) {
+        let shape @ HeadShape { heads, kv_heads, key_size, value_size, .. } = self.shape;
+        let (source, key_rotations) =
+            stored.map_or((self.input.buffer, self.rotations), |own| (own.buffer, own.rotations));
+        let inputs = [self.input.buffer, source, self.rotations, key_rotations].map(|id| &model.buffers[id]);
+        let [input, source, rotations, key_rotations] = inputs;
+        assert!(inputs.iter().all(|input| blocks.first_row + rows <= input.rows));
+        assert!(self.input.first + heads * shape.query_size() <= input.columns);
+        assert!(rotations.columns <= key_size && key_rotations.columns == rotations.columns);
+        let [first_key, first_value] = stored.map_or([0; 2], |own| [own.first_key, own.first_value]);
+        let end = (first_key + kv_heads * key_size).max(first_value + kv_heads * value_size);
+        assert!(stored.is_none() || end <= source.columns);
+
+        let members = heads / kv_heads + if stored.is_some() { 2 } else { 0 };
+        let own = [
+            members,
+            input.stride(),
+            self.input.first,
+            source.stride(),
+            first_key,
+            first_value,
+            rotations.columns,
+            rotations.stride(),
+            word(self.factor),
+            model.head_norm(self.norm, key_size),
+            model.head_norm(stored.and_then(|own| own.key_norm), key_size),
+            model.head_norm(stored.and_then(|own| own.value_norm), value_size),
+        ];
+        let queries = gpu.scratch(query_need(rows, shape));
+        let inputs = inputs.map(|input| &input.buffer);
+        let count = blocks.heads.len();
+        gpu.stream.dispatch(
             Kernel::Prepare(shape),
-            &[&tables, &qkv.buffer, &rotations.buffer, &key_rotations.buffer, query_gains, key_gains, buffer, &queries],
-            &arguments,
-            [rows, (count * (group + 2) * HEAD_LANES).div_ceil(HEAD_THREADS), 1],
-            Cost::moving(6 * rows * count * shape.qkv_columns() / kv_heads),
-        );
-        stream.dispatch(
-            Kernel::Fold(shape),
-            &[&tables, &queries, buffer, &partials],
-            &arguments,
-            [tasks.count.min(MAX_WORKGROUPS), count, tasks.count.div_ceil(MAX_WORKGROUPS)],
-            Cost {
-                operations: 2 * tasks.pairs * count * group * (key_size + value_size),
-                ..Cost::moving(2 * tasks.reads * count * (key_size + value_size))
-            },
+            &[&[&gpu.stream.tables()], &inputs[..], &[&model.head_norms, blocks.buffer, &queries]].concat(),
+            &blocks.arguments(&own),
+            [rows, (count * members * HEAD_LANES).div_ceil(HEAD_THREADS), 1],
+            Cost::moving(6 * rows * count * (heads / kv_heads * shape.query_size() + key_size + value_size)),
         );
     }
-    stream.dispatch(
-        Kernel::Merge(shape),
-        &[&tables, &partials, attend.sinks.map_or(&nothing, |id| &model.vectors[id]), &output.buffer],
-        &arguments,
-        [rows, (heads * head_quads(value_size)).div_ceil(128), 1],
-        Cost::moving(8 * rows * output.columns),
-    );
+}
+
+pub(crate) fn attend(gpu: &mut Workspace, model: &Model, caches: &Caches, attend: &Attend, plan: &mut AttentionPlan) {
+    let shape @ HeadShape { heads, key_size, value_size, .. } = HeadShape::of(&model.program, attend);
+    let output = &model.buffers[attend.output];
+    assert!(output.columns == heads * value_size && plan.rows.end <= output.rows);
+    let max_buffer_bytes = gpu.stream.connection.max_buffer_bytes;
+    let needs = scratch_needs(&model.program, attend, plan.rows.len(), max_buffer_bytes);
+    let [queries, partials, gathered] = needs.map(|need| gpu.scratch(need));
+    let all_blocks = Blocks::of(caches, attend.cache, plan);
+    let own_queries = Queries {
+        shape,
+        input: Columns { buffer: attend.queries, first: 0 },
+        norm: attend.query_norm,
+        rotations: attend.rotations,
+        // The softmax can then use `exp2`.
+        factor: std::f32::consts::LOG2_E * attend.score_scale,
+    };
+    all_blocks.iter().for_each(|blocks| own_queries.prepare(gpu, model, attend.stored, blocks, plan.rows.len()));
+
+    let pattern @ Pattern { group, window, .. } = pattern(shape, attend, max_buffer_bytes);
+    let stream = &mut gpu.stream;
+    let sinks = attend.sinks.map_or(&stream.nothing, |id| &model.vectors[id]).clone();
+    for round in plan.rounds(stream, pattern) {
+        let tables = stream.tables();
+        let cap = word(attend.score_cap.unwrap_or(0.0));
+        let own = [round.rows.start, window, round.tasks, round.task_count, cap, attend.sinks.is_some().into()];
+        let mut arguments = Vec::new();
+        for mut blocks in all_blocks.iter().cloned() {
+            let count = blocks.heads.len();
+            let read_bytes = 2 * round.reads * count * (key_size + value_size);
+            if let Some(selection @ Selection { group_len, groups, .. }) =
+                attend.selection.filter(|_| round.is_gathered)
+            {
+                let chosen = &model.buffers[selection.buffer];
+                assert!(chosen.columns == groups && plan.rows.end <= chosen.rows);
+                let (block_size, head_bytes) = gathered_block(shape, selection);
+                stream.dispatch(
+                    Kernel::Gather(shape),
+                    &[&tables, &chosen.buffer, blocks.buffer, &gathered],
+                    &blocks.arguments(&[round.rows.start, chosen.stride(), group_len, groups]),
+                    [block_size / SLAB, count, round.rows.len()],
+                    Cost::moving(2 * read_bytes),
+                );
+                let block_bytes = count * head_bytes;
+                blocks =
+                    Blocks { buffer: &gathered, places: round.places, block_size, block_bytes, offset: 0, ..blocks };
+            }
+            arguments = blocks.arguments(&own);
+            stream.dispatch(
+                Kernel::Fold(shape),
+                &[&tables, &queries, blocks.buffer, &partials],
+                &arguments,
+                [round.task_count.min(MAX_WORKGROUPS), count, round.task_count.div_ceil(MAX_WORKGROUPS)],
+                Cost {
+                    operations: 2 * round.pairs * count * group * (shape.query_size() + value_size),
+                    ..Cost::moving(read_bytes)
+                },
+            );
+        }
+        stream.dispatch(
+            Kernel::Merge(shape),
+            &[&tables, &partials, &sinks, &output.buffer],
+            &arguments,
+            [round.rows.len(), (heads * head_quads(value_size)).div_ceil(128), 1],
+            Cost::moving(8 * round.rows.len() * output.columns),
+        );
+    }
 }

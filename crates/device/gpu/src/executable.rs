@@ -10,10 +10,9 @@ use flowrig_program::{BufferId, Operation, Program};
 use flowrig_step::{CacheEntry, Query};
 
 use crate::adapter::Adapter;
-use crate::attention::{self, AttentionPlan};
+use crate::attention_plan::AttentionPlan;
 use crate::cache::Caches;
 use crate::experts::{self, HeldExperts};
-use crate::geometry::HeadShape;
 use crate::kernel::Kernel;
 use crate::matrix::Matrix;
 use crate::model::Model;
@@ -23,7 +22,7 @@ use crate::states::StatePlan;
 use crate::stream::Counts;
 use crate::tiles::Tile;
 use crate::workspace::Workspace;
-use crate::{convolution, linear, residual_streams, rows, scan};
+use crate::{attention, convolution, index, linear, project_heads, residual_streams, rows, scan};
 
 pub struct GpuExecutable {
     gpu: Workspace,
@@ -58,10 +57,9 @@ fn kernels(gpu: &Workspace, Model { program, linears, .. }: &Model, operation: &
         Operation::Project(project) => linear::kernels(gpu, &linears[project.linear], project.norm.is_some(), false),
         Operation::Normalise(normalise) => vec![rows::norm_kernel(normalise)],
         Operation::SumSquares(_) => vec![Kernel::SumSquares],
-        Operation::Attend(attend) => {
-            let shape = HeadShape::of(program, attend);
-            vec![Kernel::Prepare(shape), Kernel::Fold(shape), Kernel::Merge(shape)]
-        }
+        Operation::Attend(attend) => attention::kernels(program, attend),
+        Operation::Index(own) => index::kernels(program, own),
+        Operation::ProjectHeads(_) => vec![Kernel::ProjectHeads],
         Operation::Convolve(_) => vec![Kernel::Convolve],
         Operation::Scan(operation) => scan::kernels(operation),
         Operation::Gate(_) => vec![Kernel::Gate],
@@ -74,7 +72,7 @@ fn kernels(gpu: &Workspace, Model { program, linears, .. }: &Model, operation: &
         }
         Operation::Streams(operation) => vec![residual_streams::kernel(*operation)],
         Operation::Select { .. } => vec![Kernel::Select],
-        Operation::Index(_) | Operation::ProjectHeads(_) | Operation::Exchange(_) => Vec::new(),
+        Operation::Exchange(_) => Vec::new(),
     }
 }
 
@@ -146,6 +144,10 @@ impl GpuExecutable {
                 let plan = &mut attention[model.program.paged_caches[attend.cache].table];
                 attention::attend(gpu, model, caches, attend, plan);
             }
+            Operation::Index(own) => {
+                index::index(gpu, model, caches, own, &attention[model.program.paged_caches[own.cache].table]);
+            }
+            Operation::ProjectHeads(project) => project_heads::project(&mut gpu.stream, model, project, rows),
             Operation::Convolve(convolve) => {
                 let plan = states.as_ref().expect(HAS_STATES);
                 convolution::convolve(&mut gpu.stream, model, caches, convolve, plan);
@@ -159,7 +161,6 @@ impl GpuExecutable {
             &Operation::Select { input, output } => {
                 model.buffers[output].select(&mut gpu.stream, rows.start, &model.buffers[input], selected);
             }
-            Operation::Index(_) | Operation::ProjectHeads(_) => unimplemented!("sparse and latent attention"),
             Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
         }
     }

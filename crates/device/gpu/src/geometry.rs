@@ -2,7 +2,7 @@
 //!
 //! Shaders work on *quads*: vectors of four neighbouring channels.
 
-use flowrig_program::{Attend, PagedCache, Program};
+use flowrig_program::{Attend, Index, PagedCache, Program};
 use serde::Serialize;
 
 /// Kernels read codes in vectors of this size.
@@ -18,7 +18,10 @@ pub(crate) fn padded(columns: usize) -> usize {
 }
 
 /// The largest `head_dim`. Larger heads would not fit into the workgroup memory of every adapter.
-pub(crate) const MAX_HEAD_SIZE: usize = 256;
+pub(crate) const MAX_HEAD_SIZE: usize = 512;
+/// The like limits for a latent query, with its two parts padded, and for an indexer's heads.
+pub(crate) const MAX_QUERY_SIZE: usize = 576;
+pub(crate) const MAX_INDEX_HEAD_SIZE: usize = 192;
 /// Within a block, a KV head is stored in *slabs*: the keys of this many positions, and then their values.
 pub(crate) const SLAB: usize = 16;
 /// A context is cut into *stripes* of this many positions. They go round-robin to `SPLITS` workgroups, and the stripes
@@ -31,28 +34,48 @@ pub(crate) const TILE_POSITIONS: usize = 64;
 /// A workgroup that rotates or normalises heads has this many threads, of which `HEAD_LANES` work on each head.
 pub(crate) const HEAD_THREADS: usize = 128;
 pub(crate) const HEAD_LANES: usize = 16;
+/// A workgroup that projects a head computes this many rows and columns.
+pub(crate) const HEAD_TILE_ROWS: usize = 16;
+pub(crate) const HEAD_TILE_COLUMNS: usize = 64;
 
-/// The heads of one attention sublayer. Its kernels are compiled for each shape.
+/// The heads of one attention sublayer or indexer. Its kernels are compiled for each shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub(crate) struct HeadShape {
     pub heads: usize,
     pub kv_heads: usize,
-    /// Queries have the size of keys.
     pub key_size: usize,
     pub value_size: usize,
-    /// The distance between the rows of the input, in which further columns may follow the values.
-    pub qkv_stride: usize,
+    pub is_latent: bool,
 }
 
 impl HeadShape {
     pub fn of(program: &Program, attend: &Attend) -> Self {
-        let PagedCache { kv_heads, key_head_size, value_head_size, .. } = program.paged_caches[attend.cache];
-        let qkv_stride = padded(program.buffers[attend.queries].columns);
-        Self { heads: attend.heads, kv_heads, key_size: key_head_size, value_size: value_head_size, qkv_stride }
+        Self::new(program.paged_caches[attend.cache], attend.heads, attend.is_latent)
     }
 
-    pub fn qkv_columns(self) -> usize {
-        (self.heads + self.kv_heads) * self.key_size + self.kv_heads * self.value_size
+    pub fn of_index(program: &Program, index: &Index) -> Self {
+        Self::new(program.paged_caches[index.cache], index.heads, false)
+    }
+
+    fn new(
+        PagedCache { kv_heads, key_head_size, value_head_size, .. }: PagedCache,
+        heads: usize,
+        is_latent: bool,
+    ) -> Self {
+        Self { heads, kv_heads, key_size: key_head_size, value_size: value_head_size, is_latent }
+    }
+
+    pub fn query_size(self) -> usize {
+        self.key_size + if self.is_latent { self.value_size } else { 0 }
+    }
+
+    pub fn query_quads(self) -> usize {
+        if self.is_latent { self.cached_quads() } else { head_quads(self.key_size) }
+    }
+
+    /// Returns the number of quads that one KV head has for a position.
+    pub fn cached_quads(self) -> usize {
+        head_quads(self.key_size) + head_quads(self.value_size)
     }
 }
 

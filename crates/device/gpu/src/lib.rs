@@ -8,12 +8,14 @@
 //! 2. `geometry`, `tiles` and `kernel` turn the templates in `shaders/` into WGSL.
 //! 3. `stream` talks to the driver, and `workspace` adds the memory in which kernels pass results to each other.
 //! 4. `matrix`, `pack`, `weights`, `model`, `block_layout` and `cache` hold activations, parameters and caches.
-//! 5. `linear`, `attention`, `convolution`, `experts` and `sampler` record the kernels of each operation.
+//! 5. `linear`, `attention`, `index`, `project_heads`, `convolution`, `experts` and `sampler` record the kernels of
+//!    each operation.
 //! 6. `requirements`, `executable` and `device` load whole programs and run them, and `peaks` measures the hardware.
 //! 7. `backend` offers all this to the runtime.
 
 mod adapter;
 mod attention;
+mod attention_plan;
 pub mod backend;
 mod block_layout;
 mod cache;
@@ -23,12 +25,14 @@ mod executable;
 mod experts;
 mod features;
 mod geometry;
+mod index;
 mod kernel;
 mod linear;
 mod matrix;
 mod model;
 mod pack;
 mod peaks;
+mod project_heads;
 mod requirements;
 mod residual_streams;
 mod rows;

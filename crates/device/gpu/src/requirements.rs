@@ -5,9 +5,11 @@ use std::io;
 
 use flowrig_program::{Buffer, Operation, Program};
 
-use crate::geometry::{HeadShape, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_SCAN_KEY_SIZE, padded};
+use crate::geometry::{
+    HeadShape, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_INDEX_HEAD_SIZE, MAX_QUERY_SIZE, MAX_SCAN_KEY_SIZE, padded,
+};
 use crate::workspace::Scratch;
-use crate::{attention, experts, linear, sampler};
+use crate::{attention, experts, index, linear, sampler};
 
 /// The most token ids. More could overflow the integer sums of sampling.
 const MAX_VOCABULARY: usize = (1 << 19) - 1;
@@ -20,7 +22,17 @@ pub(crate) fn check_limits(program: &Program) -> io::Result<()> {
         Operation::Scan(scan) => Some(scan.key_head_size),
         _ => None,
     });
+    let query_sizes = program.device_operations().filter_map(|operation| match operation {
+        Operation::Attend(attend) if attend.is_latent => Some(4 * HeadShape::of(program, attend).query_quads()),
+        _ => None,
+    });
+    let index_head_sizes = program.device_operations().filter_map(|operation| match operation {
+        Operation::Index(index) => Some(HeadShape::of_index(program, index).key_size),
+        _ => None,
+    });
     let limits = [
+        ("`kv_lora_rank` plus `qk_rope_head_dim`", query_sizes.max(), MAX_QUERY_SIZE),
+        ("size of an indexer's head", index_head_sizes.max(), MAX_INDEX_HEAD_SIZE),
         ("`head_dim`", head_sizes.max(), MAX_HEAD_SIZE),
         ("`linear_key_head_dim` or Mamba state size", scan_key_sizes.max(), MAX_SCAN_KEY_SIZE),
         ("number of experts", program.mixtures.iter().map(|mixture| mixture.routing.experts).max(), MAX_EXPERTS),
@@ -57,8 +69,9 @@ impl WorkingMemory {
             match operation {
                 Operation::Project(project) => needs.extend(encoding(project.input)),
                 Operation::Attend(attend) => {
-                    needs.extend(attention::scratch_needs(step_rows, HeadShape::of(program, attend)));
+                    needs.extend(attention::scratch_needs(program, attend, step_rows, max_buffer_bytes));
                 }
+                Operation::Index(own) => needs.extend(index::scratch_needs(program, own, step_rows, max_buffer_bytes)),
                 Operation::Experts(mix) => {
                     let mixture = &program.mixtures[mix.mixture];
                     needs.extend(experts::scratch_needs(program, mixture, buffers[mix.input][0]));

@@ -17,6 +17,9 @@ pub(crate) enum Scratch {
     /// Attention's rotated queries. `Partials` has its result for each split of the context.
     Queries,
     Partials,
+    /// The keys and values that each row of sparse attention sees. `IndexScores` has the scores that choose them.
+    Gathered,
+    IndexScores,
     /// Each expert's list of rows. `Picks` has each row's experts and their weights.
     Routes,
     Picks,

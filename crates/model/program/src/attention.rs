@@ -37,19 +37,6 @@ pub struct Attend {
 }
 
 impl Attend {
-    /// Returns the rotations and the norms of the queries and of the keys, if one buffer holds the queries, the keys and
-    /// the values in that order, and attention has none of its other forms.
-    pub fn plain(&self, cache: &PagedCache) -> Option<([BufferId; 2], Option<[NormId; 2]>)> {
-        let stored = self.stored?;
-        let first_key = self.heads * cache.key_head_size;
-        let usual = (self.queries, first_key, first_key + cache.kv_heads * cache.key_head_size);
-        let is_plain = (stored.buffer, stored.first_key, stored.first_value) == usual
-            && stored.value_norm.is_none()
-            && self.query_norm.is_some() == stored.key_norm.is_some()
-            && self.selection.is_none();
-        is_plain.then_some(([self.rotations, stored.rotations], self.query_norm.zip(stored.key_norm).map(Into::into)))
-    }
-
     /// Returns the number of channels in a query head, given the operation's cache.
     pub fn query_size(&self, cache: &PagedCache) -> usize {
         cache.key_head_size + if self.is_latent { cache.value_head_size } else { 0 }

@@ -26,6 +26,11 @@ pub(crate) enum Kernel {
     Prepare(HeadShape),
     Fold(HeadShape),
     Merge(HeadShape),
+    Gather(HeadShape),
+    IndexKeys(HeadShape),
+    IndexScores(HeadShape),
+    IndexChoose,
+    ProjectHeads,
     Convolve,
     Delta { key_size: usize },
     Mamba { key_size: usize },
@@ -56,7 +61,8 @@ const TEMPLATES: &[(&str, &str)] = templates!(
     "normalise", "peak", "pick", "prepare", "product", "score", "select", "stream", "parts/arrays", "parts/faults",
     "parts/float_tiles", "parts/heads", "parts/integer_tiles", "parts/products", "parts/quads", "parts/ranking",
     "parts/reduce", "parts/rotation", "parts/routes", "parts/scan", "parts/sigmoid", "parts/spans", "parts/weights",
-    "mamba", "parts/recurrence", "sum_squares", "parts/squares"
+    "mamba", "parts/recurrence", "sum_squares", "parts/squares",
+    "gather", "index_choose", "index_keys", "index_scores", "project_heads", "parts/halves", "parts/splits"
 );
 
 impl Kernel {
@@ -74,6 +80,11 @@ impl Kernel {
             Self::Prepare(_) => ("prepare", 6, 2),
             Self::Fold(_) => ("fold", 3, 1),
             Self::Merge(_) => ("merge", 3, 1),
+            Self::Gather(_) => ("gather", 3, 1),
+            Self::IndexKeys(_) => ("index_keys", 5, 1),
+            Self::IndexScores(_) => ("index_scores", 4, 1),
+            Self::IndexChoose => ("index_choose", 1, 2),
+            Self::ProjectHeads => ("project_heads", 3, 1),
             Self::Convolve => ("convolve", 4, 2),
             Self::Delta { .. } => ("delta", 6, 2),
             Self::Mamba { .. } => ("mamba", 6, 2),
@@ -98,7 +109,7 @@ impl Kernel {
     pub fn unit(self, features: Features) -> Unit {
         match self {
             Self::Product { format, .. } => features.unit(format.is_quantized()),
-            Self::Fold(_) => features.unit(false),
+            Self::Fold(_) | Self::IndexScores(_) => features.unit(false),
             Self::Peak(unit) => unit,
             _ => Unit::Floats,
         }
@@ -111,7 +122,7 @@ impl Kernel {
             Self::Product { format, tile, is_routed } => {
                 format!("{name} {}x{} {format}{}", tile.rows, tile.columns, if is_routed { " experts" } else { "" })
             }
-            Self::Prepare(_) | Self::Fold(_) | Self::Merge(_) => format!("attention {name}"),
+            Self::Prepare(_) | Self::Fold(_) | Self::Merge(_) | Self::Gather(_) => format!("attention {name}"),
             _ => name.into(),
         }
     }
@@ -143,10 +154,16 @@ impl Kernel {
                 merge_maps([context! { has_sigmoids, max_groups => SigmoidScores::MAX_GROUPS }, routes])
             }
             Self::Combine => routes,
-            Self::Prepare(shape) | Self::Fold(shape) | Self::Merge(shape) => context! {
+            Self::Prepare(shape)
+            | Self::Fold(shape)
+            | Self::Merge(shape)
+            | Self::Gather(shape)
+            | Self::IndexKeys(shape)
+            | Self::IndexScores(shape) => context! {
                 shape => Serde(shape),
                 key_quads => head_quads(shape.key_size),
                 value_quads => head_quads(shape.value_size),
+                query_quads => shape.query_quads(),
                 output_stride => padded(shape.heads * shape.value_size),
                 slab => SLAB,
                 stripe => STRIPE,
@@ -156,6 +173,8 @@ impl Kernel {
                 head_threads => HEAD_THREADS,
                 head_lanes => HEAD_LANES,
             },
+            Self::IndexChoose => context! {},
+            Self::ProjectHeads => context! { rows => HEAD_TILE_ROWS, columns => HEAD_TILE_COLUMNS },
             Self::Peak(unit) => context! { unit => Serde(unit), threads => PEAK_THREADS, chains => PEAK_CHAINS },
             Self::Delta { key_size } | Self::Mamba { key_size } => {
                 context! { key_size, run => key_size.div_ceil(SCAN_LANES), columns => SCAN_COLUMNS, lanes => SCAN_LANES }

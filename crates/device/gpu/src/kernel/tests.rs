@@ -32,10 +32,14 @@ fn kernels(features: Features) -> Vec<Kernel> {
         Kernel::Score,
     ];
     kernels.extend([Unit::Memory, Unit::Integers, features.unit(false)].map(Kernel::Peak));
-    for (key_size, value_size) in [(40, 24), (MAX_HEAD_SIZE, MAX_HEAD_SIZE)] {
-        let shape = HeadShape { heads: 6, kv_heads: 2, key_size, value_size, qkv_stride: 4096 };
-        kernels.extend([Kernel::Prepare(shape), Kernel::Fold(shape), Kernel::Merge(shape)]);
+    let latent = (MAX_QUERY_SIZE - MAX_HEAD_SIZE, MAX_HEAD_SIZE, true);
+    for (key_size, value_size, is_latent) in [(40, 24, false), (256, 256, false), (MAX_HEAD_SIZE, 72, false), latent] {
+        let shape = HeadShape { heads: 6, kv_heads: 2, key_size, value_size, is_latent };
+        kernels.extend([Kernel::Prepare, Kernel::Fold, Kernel::Merge, Kernel::Gather].map(|kernel| kernel(shape)));
     }
+    let indexer = HeadShape { heads: 6, kv_heads: 1, key_size: MAX_INDEX_HEAD_SIZE, value_size: 0, is_latent: false };
+    kernels.extend([Kernel::Prepare, Kernel::IndexKeys, Kernel::IndexScores].map(|kernel| kernel(indexer)));
+    kernels.extend([Kernel::IndexChoose, Kernel::ProjectHeads]);
     for (integers, is_fused) in [(false, false), (false, true), (true, false), (true, true)] {
         kernels.push(Kernel::Encode { integers, has_norm: is_fused, is_rotated: is_fused, is_reordered: is_fused });
     }

@@ -2,10 +2,10 @@
 // Runs an online softmax over one split of the context in each workgroup, for up to 16 queries of one KV head. For each
 // tile of positions it multiplies the queries by the keys, turns the scores into weights, and multiplies those by the
 // values. A *quad* is four channels. geometry.rs defines splits, stripes and slabs, and merge.wgsl joins the splits'
-// results.
+// results. A latent query is as wide as a key and a value together, which follow each other in a slab.
 {% from "parts/arrays" import get, matrix, put, quads %}
 {% include "parts/faults" %}
-{% include "parts/heads" %}
+{% include "parts/splits" %}
 @group(0) @binding(1) var<storage> all_queries: array<vec2u>;
 @group(0) @binding(2) var<storage> cache: {{ quads("f16") if cooperative else "array<vec2u>" }};
 @group(0) @binding(3) var<storage, read_write> partials: array<vec4f>;
@@ -15,10 +15,14 @@ const TILE = {{ tile_positions }}u;
 // Each query gets this many threads. Each of them has eight of its scores, and every eighth quad of its output.
 const LANES = 8u;
 const THREADS = QUERIES * LANES;
-const QUERY_STRIDE = KEY_QUADS + 2u;
+const QUERY_STRIDE = QUERY_QUADS + 2u;
 const WEIGHT_STRIDE = TILE / 4u + 2u;
 const NO_SCORE = -1e30;
-const SUM_STRIDE = max(TILE / 4u, VALUE_QUADS) + 1u;
+// Wide heads take their values in several *passes* of this many quads, so that the sums fit beside the queries. Their
+// matrices are too many to be fetched ahead into registers.
+{% set is_wide = query_quads > 64 or value_quads > 64 %}
+{% set pass_quads = 32 if is_wide else value_quads %}
+const SUM_STRIDE = max(TILE / 4u, {{ pass_quads }}u) + 1u;
 {% set own_quads = (value_quads + 7) // 8 %}
 
 var<workgroup> queries: {{ quads("f16", "QUERIES * QUERY_STRIDE") if cooperative else "array<vec2u, QUERIES * QUERY_STRIDE>" }};
@@ -62,21 +66,46 @@ fn score(subgroup: u32, count: u32) {
     for (var fragment = subgroup; subgroup < SUBGROUPS && fragment < QUERY_FRAGMENTS * TILE / SIDE; fragment += SUBGROUPS) {
         let query = fragment % QUERY_FRAGMENTS * SIDE;
         let position = fragment / QUERY_FRAGMENTS * SIDE;
-        {% for quad in range(0, key_quads, cooperative.side // 4) %}
+        {% if is_wide %}
+        var sum = Sums();
+        for (var quad = 0u; quad < QUERY_QUADS; quad += SIDE / 4u) {
+            sum = coopMultiplyAdd(
+                coopLoadT<Left>({{ matrix("queries", "query * QUERY_STRIDE + quad", "QUERY_STRIDE") }}),
+                coopLoad<Right>({{ matrix("cache", "in_tile(position, quad)", "CHUNK_QUADS") }}),
+                sum,
+            );
+        }
+        {% else %}
+        {% for quad in range(0, query_quads, cooperative.side // 4) %}
         let keys_{{ quad }} = coopLoad<Right>({{ matrix("cache", "in_tile(position, " ~ quad ~ "u)", "CHUNK_QUADS") }});
         {% endfor %}
         var sum = Sums();
-        {% for quad in range(0, key_quads, cooperative.side // 4) %}
+        {% for quad in range(0, query_quads, cooperative.side // 4) %}
         sum = coopMultiplyAdd(
             coopLoadT<Left>({{ matrix("queries", "query * QUERY_STRIDE + " ~ quad ~ "u", "QUERY_STRIDE") }}),
             keys_{{ quad }},
             sum,
         );
-        {% endfor %}
+        {% endfor %}{% endif %}
         coopStoreT(sum, {{ matrix("sums", "query * SUM_STRIDE + position / 4u", "SUM_STRIDE") }});
     }
 }
 
+fn weigh_values(subgroup: u32, count: u32, first_quad: u32, quads: u32) {
+    for (var fragment = subgroup; subgroup < SUBGROUPS && fragment < QUERY_FRAGMENTS * quads * 4u / SIDE; fragment += SUBGROUPS) {
+        let query = fragment % QUERY_FRAGMENTS * SIDE;
+        let quad = fragment / QUERY_FRAGMENTS * SIDE / 4u;
+        var sum = Sums();
+        for (var position = 0u; position < TILE; position += SIDE) {
+            sum = coopMultiplyAdd(
+                coopLoadT<Left>({{ matrix("weights", "query * WEIGHT_STRIDE + position / 4u", "WEIGHT_STRIDE") }}),
+                coopLoadT<Right>({{ matrix("cache", "SLAB_VALUES + in_tile(position, first_quad + quad)", "CHUNK_QUADS") }}),
+                sum,
+            );
+        }
+        coopStoreT(sum, {{ matrix("sums", "query * SUM_STRIDE + quad", "SUM_STRIDE") }});
+    }
+}
 {% else %}
 fn score(thread: u32, count: u32) {
     for (var index = thread; index < count * TILE / 4u; index += THREADS) {
@@ -84,7 +113,7 @@ fn score(thread: u32, count: u32) {
         let position = index % (TILE / 4u) * 4u;
         let keys = slabs[position / SLAB];
         var sum = vec4f();
-        for (var quad = 0u; quad < KEY_QUADS; quad++) {
+        for (var quad = 0u; quad < QUERY_QUADS; quad++) {
             let left = quad_from_halves(queries[query * QUERY_STRIDE + quad]);
             {% for lane in range(4) %}
             sum[{{ lane }}] = add_dot(sum[{{ lane }}], left, quad_from_halves(cache[keys + in_slab(position + {{ lane }}u, quad)]));
@@ -94,18 +123,18 @@ fn score(thread: u32, count: u32) {
     }
 }
 
-fn weigh_values(thread: u32, count: u32) {
-    for (var index = thread; index < count * VALUE_QUADS; index += THREADS) {
-        let query = index / VALUE_QUADS;
+fn weigh_values(thread: u32, count: u32, first_quad: u32, quads: u32) {
+    for (var index = thread; index < count * quads; index += THREADS) {
+        let query = index / quads;
         var sum = vec4f();
         for (var position = 0u; position < TILE; position += 4u) {
             let left = vec4f(weights[query * WEIGHT_STRIDE + position / 4u]);
-            let values = slabs[position / SLAB] + SLAB_VALUES + in_slab(position, index % VALUE_QUADS);
+            let values = slabs[position / SLAB] + SLAB_VALUES + in_slab(position, first_quad + index % quads);
             {% for lane in range(4) %}
             sum = fma(vec4(left[{{ lane }}]), vec4f(quad_from_halves(cache[values + {{ lane }}u * CHUNK_QUADS])), sum);
             {% endfor %}
         }
-        sums[query * SUM_STRIDE + index % VALUE_QUADS] = sum;
+        sums[query * SUM_STRIDE + index % quads] = sum;
     }
 }
 {% endif %}
@@ -134,8 +163,8 @@ fn main(
     let head = (arguments.first_kv_head + group.y) * GROUP + (first_query + query) % GROUP;
     let position = position_of(row);
     let block_table = block_table_of(row);
-    for (var quad = lane; quad < KEY_QUADS; quad += LANES) {
-        let halves = all_queries[(row * HEADS + head) * KEY_QUADS + quad];
+    for (var quad = lane; quad < QUERY_QUADS; quad += LANES) {
+        let halves = all_queries[(row * HEADS + head) * QUERY_QUADS + quad];
         {{ put("queries", "query * QUERY_STRIDE + quad", "quad_from_halves(halves)" if cooperative else "halves") }}
     }
 
@@ -150,7 +179,7 @@ fn main(
         let next = start + TILE + select(0u, (SPLITS - 1u) * STRIPE, (start + TILE) % STRIPE == 0u);
         slabs = next_slabs;
         next_slabs = tile_slabs(block_table, next, seen, group.y);
-        {% if cooperative %}
+        {% if cooperative and not is_wide %}
         {% set value_fragments = 16 // cooperative.side * value_quads * 4 // cooperative.side %}
         {% set turns = (value_fragments * cooperative.subgroup_size + 127) // 128 %}
         // The values are fetched first, so that they arrive while the weights are computed.
@@ -184,8 +213,11 @@ fn main(
         {{ put("weights", "query * WEIGHT_STRIDE + 2u * lane + 1u", "high_weights") }}
         let both = vec4f(low_weights) + vec4f(high_weights);
         weight_sum = fma(weight_sum, shrink, (both.x + both.y) + (both.z + both.w));
+
+        {% for first in range(0, value_quads, pass_quads) %}
+        {% set len = [pass_quads, value_quads - first] | min %}
         workgroupBarrier();
-        {% if cooperative %}{% for turn in range(turns) %}
+        {% if cooperative and not is_wide %}{% for turn in range(turns) %}
         if unit < SUBGROUPS && fragment_{{ turn }} == unit + {{ turn }}u * SUBGROUPS {
             let first_of_fragment = fragment_{{ turn }} % QUERY_FRAGMENTS * SIDE;
             var sum = Sums();
@@ -199,13 +231,13 @@ fn main(
             coopStoreT(sum, {{ matrix("sums", "first_of_fragment * SUM_STRIDE + fragment_" ~ turn ~ " / QUERY_FRAGMENTS * SIDE / 4u", "SUM_STRIDE") }});
         }
         {% endfor %}{% else %}
-        weigh_values(unit, count);
+        weigh_values(unit, count, {{ first }}u, {{ len }}u);
         {% endif %}
         workgroupBarrier();
-
-        {% for own in range(own_quads) %}
-        weighted_{{ own }} = fma(weighted_{{ own }}, vec4(shrink), sum_at(query * SUM_STRIDE + min(lane + {{ own }}u * LANES, VALUE_QUADS - 1u)));
-        {% endfor %}
+        {% for quad in range(0, len, 8) %}
+        {% set weighted = "weighted_" ~ ((first + quad) // 8) %}
+        {{ weighted }} = fma({{ weighted }}, vec4(shrink), sum_at(query * SUM_STRIDE + min(lane + {{ quad }}u, {{ len - 1 }}u)));
+        {% endfor %}{% endfor %}
         start = next;
     }
 

@@ -1,14 +1,16 @@
 // Joins the partial attention results that fold.wgsl has left for each *split* of a row's context (see geometry.rs), in
 // order. There is a thread for each *quad* of four channels. An attention sink counts as one more score, which has no
 // value.
-{% include "parts/heads" %}
+{% include "parts/splits" %}
 @group(0) @binding(1) var<storage> partials: array<vec4f>;
 @group(0) @binding(2) var<storage> sinks: array<f32>;
 @group(0) @binding(3) var<storage, read_write> output: array<f32>;
 
+const OUTPUT_STRIDE = {{ output_stride }}u;
+
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let row = group.x;
+    let row = arguments.round_start + group.x;
     let head = (group.y * 128u + thread) / VALUE_QUADS;
     let quad = (group.y * 128u + thread) % VALUE_QUADS;
     if head >= HEADS {

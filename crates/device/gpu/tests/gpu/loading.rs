@@ -12,11 +12,11 @@ use crate::{adapters_by, load};
 #[test]
 fn what_does_not_fit_is_refused_with_a_remedy() {
     for mut adapter in adapters_by(|_| ()) {
-        for (key_head_size, value_head_size) in [(272, 64), (64, 272)] {
+        for (key_head_size, value_head_size) in [(528, 64), (64, 528)] {
             let mut model = Model::new(1);
             model.program.paged_caches.push(PagedCache { table: 0, kv_heads: 1, key_head_size, value_head_size });
             let error = load(&model, &adapter).err().unwrap().to_string();
-            assert!(error.contains("`head_dim` is 272") && error.contains("--device cpu"), "{error}");
+            assert!(error.contains("`head_dim` is 528") && error.contains("--device cpu"), "{error}");
         }
         let mut model = Model::new(1);
         scan::Case { shape: [1, 1, 257, 8], ..scan::CASES[0] }.declare(&mut model, &mut StdRng::seed_from_u64(0));

@@ -4,6 +4,7 @@
 //! tests run whole models on the GPU.
 
 mod attention;
+mod attention_forms;
 mod common_checks;
 mod experts;
 mod linear;

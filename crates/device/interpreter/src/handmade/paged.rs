@@ -14,7 +14,7 @@ use super::{Model, bits, span};
 const SPANS: usize = 5;
 const DRAFT_TOKENS: usize = 4;
 
-/// Returns a model for a sequence of `len` tokens, which must be at least 40. It has one block table.
+/// Returns a model for a sequence of `len` tokens, which must be at least 40 and more than a block. It has one block table.
 pub(super) fn model(len: usize, block_size: usize, format: CacheFormat) -> Model {
     let mut model = Model::new(len);
     model.program.windows = vec![None];
@@ -127,8 +127,10 @@ impl Sequence<'_> {
             check(device, &[self.span(&in_order, start..end)], &[drafts]);
             start = end;
         }
-        // Each of these spans reads what those after it write.
-        let sharing = [len - 2..len, len - 7..len - 2, 17..26, 14..17].map(|own| self.span(&in_order, own));
+        // The first of these spans reads what the second writes. No two spans may write to one block.
+        let block_size = self.model.settings.cache.block_size;
+        let edge = (len - 1) / block_size * block_size;
+        let sharing = [edge..len.min(edge + 5), edge - 7..edge].map(|own| self.span(&in_order, own));
         check(device, &sharing, &sharing);
         let decode: [_; SPANS] = [len - 1, 0, len / 2, 16, len - 6].map(|position| position..position + 1);
         let mixed: [_; SPANS] = [3..4, len - 11..len, 13..22, len / 2..len / 2 + 2, len - 3..len - 2];

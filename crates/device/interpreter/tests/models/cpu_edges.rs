@@ -1,7 +1,8 @@
 //! Runs the handmade checks that need no linear layer on the CPU, whose products have tests in the kernels' crate.
 
 use flowrig_cpu::{Cpu, Isa};
-use flowrig_interpreter::handmade::{Load, convolution, rows, scan, streams};
+use flowrig_interpreter::handmade::{Load, attention_forms, convolution, index, rows, scan, streams};
+use flowrig_quant::{CacheFormat, FloatFormat};
 
 fn on_each_isa(threads: usize, check: impl Fn(Load)) {
     for isa in Isa::available() {
@@ -38,4 +39,33 @@ fn columns_are_normalised() {
 #[test]
 fn operations_on_streams_match_the_interpreter() {
     on_each_isa(2, streams::check);
+}
+
+/// Each format of the cache comes with how far attention may be off. A value near the middle of two codes may be rounded
+/// to the other.
+const CACHES: [(CacheFormat, f32); 5] = [
+    (CacheFormat::Float(FloatFormat::F32), 2e-5),
+    (CacheFormat::Float(FloatFormat::F16), 6e-3),
+    (CacheFormat::Float(FloatFormat::Bf16), 4e-2),
+    (CacheFormat::Int8, 4e-2),
+    (CacheFormat::Int4, 4e-2),
+];
+
+#[test]
+fn each_form_of_attention_matches_the_interpreter_in_the_same_bits_however_it_is_cut() {
+    on_each_isa(2, |load| {
+        for case in [&attention_forms::DENSE[..], &attention_forms::SPARSE, &attention_forms::WIDE].concat() {
+            CACHES.into_iter().for_each(|(format, tolerance)| attention_forms::check(load, case, format, tolerance));
+        }
+    });
+}
+
+#[test]
+fn an_indexer_chooses_as_the_interpreter_does() {
+    on_each_isa(2, |load| {
+        for (format, tolerance) in CACHES {
+            index::CASES.into_iter().for_each(|case| index::check(load, case, format, tolerance / 2.0));
+        }
+        index::check_long_context(load, index::CASES[2], [200_000, 3], CACHES[0].0, CACHES[0].1 / 2.0);
+    });
 }
