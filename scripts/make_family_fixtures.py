@@ -108,6 +108,31 @@ LATENT_YARN = {"rope_parameters": {**YARN, "rope_theta": 3e2, "mscale": 1.5, "ms
 INDEXER = {"index_n_heads": 14, "index_head_dim": 12, "index_topk": 70}
 KIMI_VISION = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
 KIMI_OUTER = {"vision_config": {**KIMI_VISION, "patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2}}
+GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 21,
+    "final_logit_softcapping": 4.0,
+    "rms_norm_eps": 0.02,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 3e2},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 1e2, "partial_rotary_factor": 0.5},
+    },
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 3, "moe_intermediate_size": 10}
+GEMMA4_VISION = {**VISION, "num_key_value_heads": 1, "head_dim": 4, "position_embedding_size": 4}
+SMALL_GEMMA4: dict[str, Any] = {
+    **GEMMA4,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 100,
+}
+MUSE_VISION = {**VISION, "pos_emb_height": 2, "pos_emb_width": 2}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.7], "long_factor": [1.5, 3.0, 7.0]}
 
 # These cases keep a tensor for each expert, as their published checkpoints do.
@@ -164,6 +189,26 @@ CASES: dict[str, dict[str, Any]] = {
         "final_logit_softcapping": 4.0,
         "tie_word_embeddings": False,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    # No layer shares the cache of the first, so a pipeline can be cut after it.
+    "gemma4": {
+        "outer": {"vision_config": GEMMA4_VISION},
+        **SMALL_GEMMA4,
+        "num_hidden_layers": 5,
+        "layer_types": ["sliding_attention", *SMALL_GEMMA4["layer_types"]],
+    },
+    "gemma4_text": {**GEMMA4, **KEYS_AS_VALUES, **GEMMA4_EXPERTS, "hidden_size_per_layer_input": 0},
+    "gemma4_unified": {"outer": {"tie_word_embeddings": True}, **GEMMA4, **KEYS_AS_VALUES},
+    "muse_glimmer": {
+        "outer": {"vision_config": MUSE_VISION, "out_hidden_size": 16, "projector_hidden_size": 4},
+        "head_dim": 12,
+        "sliding_window": 27,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 3e2},
+        "qk_scale_factor": 1.6,
+        "output_multiplier": 0.7,
+        "final_logit_softcapping": 4.0,
+        "rms_norm_eps": 0.02,
+        "post_norm_eps": 0.2,
     },
     "phi3": {"sliding_window": 31},
     "phi3-longrope": {
@@ -243,7 +288,7 @@ def model_class(config: Any) -> Any:
 def randomise(model: Any) -> None:
     """Large weights make the output depend strongly on attention and routing, and reach the caps and clamps."""
     for name, parameter in model.named_parameters():
-        if "norm" in name:
+        if "norm" in name or name.endswith(("router.scale", "per_expert_scale")):
             parameter.data += 0.2 * torch.randn_like(parameter)
         elif name.endswith(("A_log", "dt_bias")):
             # Some heads then forget within a few tokens, and others remember the whole text.
@@ -254,6 +299,10 @@ def randomise(model: Any) -> None:
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.data = 0.15 * torch.randn_like(buffer)
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.8, 1.5)
+            # Gemma 4 does not scale its scores, so gains of one would make its attention almost one-hot.
+            model.get_submodule(name.rpartition(".")[0]).self_attn.q_norm.weight.data *= 0.5
 
 
 def replace_experts_with_mxfp4(folder: Path) -> None:
@@ -283,6 +332,14 @@ def name_text_type_as_published(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
+def use_first_fields(folder: Path, fields: dict[str, Any]) -> None:
+    """Gemma 4 is published with two fields in the place of the `per_layer_config` that Transformers writes now."""
+    config = json.loads((folder / "config.json").read_text())
+    del config["text_config"]["per_layer_config"]
+    config["text_config"].update({name: fields[name] for name in ("global_head_dim", "num_global_key_value_heads")})
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
 def score(model: Any, tokens: Any) -> list[float]:
     logprobs = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
     return [round(logprob, 6) for logprob in logprobs.tolist()]
@@ -306,6 +363,8 @@ def write_case(name: str) -> None:
         add_draft_head(folder)
     if name == "kimi_k25":
         name_text_type_as_published(folder)
+    if name == "gemma4_unified":
+        use_first_fields(folder, CASES[name])
     (folder / "generation_config.json").unlink(missing_ok=True)
     # Only eager attention has soft caps, and only eager experts take any size.
     options: dict[str, Any] = {"attn_implementation": "eager"}

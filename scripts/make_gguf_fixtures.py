@@ -21,8 +21,10 @@ from safetensors.torch import load_file, save_file
 from make_family_fixtures import (
     CASES,
     GEMMA3,
+    GEMMA4_EXPERTS,
     GRANITE,
     GRANITE_HYBRID,
+    KEYS_AS_VALUES,
     LATENT,
     NEMOTRON,
     QUERY_SCALE,
@@ -30,6 +32,7 @@ from make_family_fixtures import (
     SCORED_TOKENS,
     SHARED_EXPERT,
     SIZES,
+    SMALL_GEMMA4,
     YARN,
     make_config,
     model_class,
@@ -79,6 +82,8 @@ MADE: dict[str, dict[str, Any]] = {
         "layer_norm_eps": 0.1,
         "no_rope_layers": [1, 1, 1],
     },
+    "gemma4": {**CASES["gemma4"], **SMALL_GEMMA4, **KEYS_AS_VALUES, **GEMMA4_EXPERTS},
+    "muse_glimmer": {**CASES["muse_glimmer"], "post_norm_eps": 1e-8},
     # The converter writes a Granite 4 that has only attention as `granite`.
     "granitemoehybrid": {
         **GRANITE,
@@ -123,6 +128,8 @@ QUANTIZED_TYPES = {
         ("gate_up_proj", "ffn_up_exps"): TYPES.Q4_1,
         ("down_proj", "ffn_down_exps"): TYPES.Q5_1,
     },
+    # The host turns this table into floats, so the model is still exact.
+    "gemma4": {("embed_tokens_per_layer", "per_layer_token_embd"): TYPES.Q5_1},
     # The converter reorders the weight rows of the first four, and the columns of the last.
     "qwen3_5-quantized": {
         ("in_proj_qkv", "attn_qkv_gate"): TYPES.Q5_0,

@@ -177,7 +177,10 @@ impl Executable for GpuExecutable {
 
     fn prepare(&mut self, batch: &Batch) -> BatchId {
         let stream = &mut self.gpu.stream;
-        self.caches.clear_new_blocks(stream, batch.spans);
+        // The head only reads blocks, which the forward section has filled.
+        if batch.selected.is_empty() {
+            self.caches.clear_new_blocks(stream, batch.spans);
+        }
         let tables = 0..batch.spans.first().map_or(0, |span| span.tables.len());
         let has_states = !batch.spans.is_empty() && !self.caches.state_banks.is_empty();
         self.batches.push(Prepared {

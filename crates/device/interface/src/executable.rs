@@ -27,7 +27,7 @@ pub trait Device {
 pub struct Batch<'a> {
     pub rows: Range<usize>,
     /// In the forward section, these are the spans whose tokens the rows hold, one after the other. Only operations
-    /// that embed tokens or use a cache need them.
+    /// that embed tokens or use a cache need them. In the head, they come from [`crate::selected_spans`].
     pub spans: &'a [Span],
     /// In the head (the LM head's section), this lists the row of the forward section that each row is copied from.
     pub selected: &'a [usize],

@@ -13,6 +13,7 @@ pub mod parameters;
 mod phase;
 mod rotations;
 pub mod sampling;
+mod selected_spans;
 mod settings;
 mod single_span;
 mod state_writes;
@@ -21,6 +22,7 @@ pub use executable::{Answer, Batch, BatchId, Device, Executable, FIRST_ANSWER, L
 pub use expert_counter::ExpertCounter;
 pub use host_inputs::HostInputs;
 pub use phase::{phase_of, phase_of_role};
+pub use selected_spans::selected_spans;
 pub use settings::{CacheBudget, CacheSettings, CacheSize, Settings};
 pub use single_span::single_span;
 pub use state_writes::{check_states, state_writes};

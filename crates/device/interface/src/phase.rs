@@ -33,7 +33,13 @@ pub fn phase_of_role(role: Role) -> Phase {
         | Role::SharedDown
         | Role::ExpertsInput
         | Role::ExpertsOutput
+        | Role::SharedOutputNorm
+        | Role::ExpertsOutputNorm
+        | Role::LayerInputGate
+        | Role::LayerInputOutput
+        | Role::LayerInputOutputNorm
         | Role::FeedForwardOutputNorm => Phase::FeedForward,
+        Role::Embeddings | Role::LayerProjection | Role::LayerProjectionNorm => Phase::Embedding,
         Role::Output => Phase::Logits,
         Role::ValueUp
         | Role::AttentionOutput

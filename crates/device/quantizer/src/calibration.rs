@@ -7,11 +7,12 @@
 //! A [`Piece`] is the part of the model that such a program covers, and its [`Taps`] are the values that the pass
 //! reads meanwhile. To *show* a row is to pass it to the caller's `show` function.
 
+use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 
 use flowrig_device::{Batch, CacheSettings, Device, Executable, HostInputs, Settings, single_span};
-use flowrig_program::{Piece, Taps};
+use flowrig_program::{Piece, Prelude, Taps};
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_weights::Weights;
 
@@ -28,6 +29,8 @@ pub struct CalibrationPass<'a> {
     texts: Vec<Vec<u32>>,
     /// For each token, this is the residual stream before the next sublayer.
     stream: Vec<f32>,
+    /// The stream as it was before earlier sublayers, for as long as a [`Prelude`] will take it.
+    earlier: HashMap<usize, Vec<f32>>,
 }
 
 /// A piece of the model on the device.
@@ -47,17 +50,27 @@ struct Outputs {
 
 impl Compiled<'_> {
     /// Runs the piece on `tokens` as a sequence of their own, whose residual stream starts as `residual`. It shows each
-    /// row of each of the input taps, with the tap's number.
-    fn run(&mut self, tokens: &[u32], residual: &[f32], mut show: impl FnMut(usize, &[f32])) -> io::Result<Outputs> {
+    /// row of each of the input taps, with the tap's number. A prelude takes the `earlier` stream.
+    fn run(
+        &mut self,
+        tokens: &[u32],
+        [earlier, residual]: [&[f32]; 2],
+        mut show: impl FnMut(usize, &[f32]),
+    ) -> io::Result<Outputs> {
         let Self { executable, weights, inputs, taps } = self;
         let program = &weights.program;
         let spans = [single_span(program, BLOCK_SIZE, 0, tokens)];
         let batch = Batch::of_spans(0, &spans);
-        executable.write_rows(taps.residual, batch.rows.clone(), residual);
         inputs.write(executable.as_mut(), &spans)?;
         let prepared = executable.prepare(&batch);
+        let first = taps.prelude.map_or(0, |prelude| prelude.operations);
+        if first > 0 {
+            executable.write_rows(taps.residual, batch.rows.clone(), earlier);
+            executable.run(&program.forward[..first], prepared)?;
+        }
+        executable.write_rows(taps.residual, batch.rows.clone(), residual);
         let mut scores = Vec::new();
-        for done in 0..=program.forward.len() {
+        for done in first..=program.forward.len() {
             for (number, tap) in taps.inputs.iter().enumerate().filter(|(_, tap)| tap.after == done) {
                 let mut rows = executable.read_rows(tap.buffer, batch.rows.clone())?;
                 if let Some(norm) = tap.norm {
@@ -122,7 +135,7 @@ impl<'a> CalibrationPass<'a> {
             tunes: false,
         };
         let stream = vec![0.0; texts.iter().map(Vec::len).sum::<usize>() * weights.spec.hidden_size];
-        let mut pass = Self { device, weights, settings, texts, stream };
+        let mut pass = Self { device, weights, settings, texts, stream, earlier: HashMap::new() };
         pass.stream = pass.run(Piece::Embeddings, |_, _| {})?.after;
         Ok(pass)
     }
@@ -142,19 +155,20 @@ impl<'a> CalibrationPass<'a> {
         let mut compiled = self.compile(piece)?;
         let mut after = Vec::with_capacity(self.stream.len());
         let mut scores = Vec::new();
+        let earlier = compiled.taps.prelude.map_or(&self.stream, |prelude| &self.earlier[&prelude.sublayer]);
         for text in &self.texts {
-            let residual = &self.stream[after.len()..][self.columns_of(0..text.len())];
-            let outputs = compiled.run(text, residual, &mut show)?;
+            let streams = [earlier, &self.stream].map(|stream| &stream[after.len()..][self.columns_of(0..text.len())]);
+            let outputs = compiled.run(text, streams, &mut show)?;
             after.extend(outputs.residual);
             scores.extend(outputs.scores);
         }
-        Ok(Visit { routed: compiled.route(&scores)?, after })
+        Ok(Visit { routed: compiled.route(&scores)?, after, sublayer: 0 })
     }
 
     /// Runs a sublayer, and shows each token's row of each of its [`Taps::inputs`], with that tap's number. The pass
     /// moves on only with [`Self::leave`], so that any experts can first be visited one at a time.
     pub fn visit(&self, sublayer: usize, show: impl FnMut(usize, &[f32])) -> io::Result<Visit> {
-        self.run(Piece::Sublayer(sublayer), show)
+        Ok(Visit { sublayer, ..self.run(Piece::WithPrelude(sublayer), show)? })
     }
 
     /// Shows the input of an expert's second layer for each of the tokens that were routed there, with the token's
@@ -170,7 +184,7 @@ impl<'a> CalibrationPass<'a> {
         for tokens in routed.chunks(self.settings.max_step_tokens) {
             let rows = Vec::from_iter(tokens.iter().map(|&(token, _)| &self.stream[self.columns_of(token..token + 1)]));
             let mut weights = tokens.iter().map(|&(_, weight)| weight);
-            compiled.run(&vec![0; tokens.len()], &rows.concat(), |_, row| {
+            compiled.run(&vec![0; tokens.len()], [&[], &rows.concat()], |_, row| {
                 show(row, weights.next().expect("an expert has one tap"));
             })?;
         }
@@ -179,7 +193,10 @@ impl<'a> CalibrationPass<'a> {
 
     /// Moves the pass beyond the sublayer that it has visited.
     pub fn leave(&mut self, visit: Visit) {
-        self.stream = visit.after;
+        let spec = self.weights.spec;
+        self.earlier.insert(visit.sublayer, std::mem::replace(&mut self.stream, visit.after));
+        let later = visit.sublayer + 1..spec.sublayers.len();
+        self.earlier.retain(|&source, _| later.clone().any(|own| Prelude::source(spec, own) == Some(source)));
     }
 
     /// After the last sublayer, this shows each token's input to the output layer.
@@ -193,4 +210,5 @@ pub struct Visit {
     /// The tokens of each expert. It is empty if there are no experts.
     pub routed: Vec<Routed>,
     after: Vec<f32>,
+    sublayer: usize,
 }

@@ -70,7 +70,7 @@ pub fn quantize(weights: &Weights, method: Method, folder: &Path, mut progress: 
     }
 
     let mut file = TensorFile::default();
-    sublayer::add_unquantized(&mut file, &weights.piece(Piece::FinalNorm).0)?;
+    sublayer::add_outside_layers(&mut file, weights)?;
     let is_table = |id: &usize| matches!(weights.program.linears[*id].name.role, Role::Embeddings | Role::Output);
     let tables = Vec::from_iter((0..weights.program.linears.len()).filter(is_table).rev());
     match calibrator {

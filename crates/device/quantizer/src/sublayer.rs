@@ -56,6 +56,21 @@ pub(crate) fn add_int8(file: &mut TensorFile, weights: &Weights) -> io::Result<(
     Ok(())
 }
 
+/// Adds what belongs to no layer and is no table, given the weights of the whole model. Its matrices are few and reach
+/// every layer, so they keep eight bits.
+pub(crate) fn add_outside_layers(file: &mut TensorFile, weights: &Weights) -> io::Result<()> {
+    let program = &weights.program;
+    for (name, shape) in program.small_tensors().filter(|(name, _)| name.layer.is_none()) {
+        file.add_floats(stored_name(name, None), &shape, &weights.stored_values(name)?);
+    }
+    for (id, Linear { name, .. }) in program.linears.iter().enumerate() {
+        if name.layer.is_none() && !name.is_table() {
+            file.add_int8(&stored_name(*name, None), Floats::batches(weights.linear(id))?)?;
+        }
+    }
+    Ok(())
+}
+
 /// Quantizes sublayers to four bits, in the order in which they run.
 pub(crate) struct Calibrator<'a> {
     pub pass: CalibrationPass<'a>,

@@ -5,7 +5,9 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use flowrig_device::{Batch, BatchId, CacheSize, Device, Executable, ExpertCounter, HostInputs, Settings, Submission};
+use flowrig_device::{
+    Batch, BatchId, CacheSize, Device, Executable, ExpertCounter, HostInputs, Settings, Submission, selected_spans,
+};
 use flowrig_profile::Phase;
 use flowrig_program::{BufferId, Exchange, Operation, Program};
 use flowrig_step::{CacheEntry, Capacity, Span};
@@ -28,6 +30,8 @@ pub struct Runner {
     pub(crate) executable: Box<dyn Executable>,
     peers: Option<Box<dyn Peers>>,
     inputs: HostInputs,
+    /// The spans of the last step, if the head needs them.
+    spans: Vec<Span>,
     pub(crate) capacity: Capacity,
     pub(crate) tokenizer_len: usize,
 }
@@ -75,7 +79,7 @@ impl Runner {
             runs_ahead: limits.runs_ahead && peers.is_none() && !inputs.needs_tokens(),
         };
         let tokenizer_len = settings.tokenizer_len.min(program.vocab_size);
-        Ok(Self { inputs, program, executable, peers, capacity, tokenizer_len })
+        Ok(Self { inputs, spans: Vec::new(), program, executable, peers, capacity, tokenizer_len })
     }
 
     /// Returns the memory that the blocks and states take on this rank.
@@ -111,6 +115,9 @@ impl Runner {
             microbatches.push(self.prepare(Batch::of_spans(0, spans)));
         }
         self.inputs.write(self.executable.as_mut(), spans)?;
+        if self.program.attends_in_head() {
+            self.spans = spans.to_vec();
+        }
         drop(preparing);
 
         // Microbatches take turns whenever one has started a sum. Stages pass on the whole step at once.
@@ -144,7 +151,8 @@ impl Runner {
         let batches = rows.len().div_ceil(self.executable.limits().head_rows);
         let batch_rows = rows.len().div_ceil(batches.max(1)).max(1);
         for (start, selected) in (0..).step_by(batch_rows).zip(rows.chunks(batch_rows)) {
-            let batch = self.prepare(Batch { rows: 0..selected.len(), spans: &[], selected });
+            let spans = &selected_spans(&program, &Batch::of_spans(0, &self.spans), selected);
+            let batch = self.prepare(Batch { rows: 0..selected.len(), spans, selected });
             Phase::Logits.time(|| self.run(head, &batch))?;
             if let Some(logits) = program.logits {
                 take(self.executable.as_mut(), logits, start..start + selected.len())?;

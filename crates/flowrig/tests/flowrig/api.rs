@@ -106,6 +106,15 @@ fn the_generation_config_gives_end_tokens_and_defaults() {
 }
 
 #[test]
+fn a_suppressed_token_is_never_sampled_whatever_the_defaults_are() {
+    let model = copy_of("chat-bf16");
+    edit_json(&model.path().join("generation_config.json"), json!({"suppress_tokens": [300, 1_000_000]}));
+    let server = Server::of(&model, &["--generation-config", "vllm"]);
+    let choice = server.complete(&with(&seeded(), json!({"temperature": 0, "logit_bias": {"300": 100, "301": 50}})));
+    assert!(items(&choice["token_ids"]).iter().all(|id| id == 301), "{choice}");
+}
+
+#[test]
 fn echo_scores_a_prompt_as_transformers_does_even_when_it_is_cached() {
     let server = Server::of(fixture("base-f32"), &[]);
     let expected: Value = std::fs::read_to_string(fixture("base-f32/expected.json")).unwrap().parse().unwrap();

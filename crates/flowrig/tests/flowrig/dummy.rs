@@ -42,6 +42,7 @@ fn a_server_warns_has_another_fingerprint_and_repeats_itself() {
 fn a_config_file_is_enough_for_each_layout_and_encoding() {
     for (name, format) in [
         ("families/transformers-5/gemma3", "bf16"),
+        ("families/transformers-5/gemma4", "bf16"),
         ("families/transformers-5/granitemoe", "bf16"),
         ("families/transformers-5/gpt_oss", "bf16"),
         ("families/transformers-5/gpt_oss-mxfp4", "mxfp4"),

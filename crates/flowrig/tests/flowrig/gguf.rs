@@ -129,6 +129,8 @@ fn a_hybrid_with_impossible_layers_is_refused_by_name() {
         ("granitemoehybrid-dense.gguf", "granitehybrid.ssm.inner_size", json!(72)),
         ("lfm2.gguf", "lfm2.attention.head_count_kv", json!([0, 1, 2, 0])),
         ("lfm2.gguf", "lfm2.attention.head_count_kv", json!(0)),
+        ("gemma4.gguf", "gemma4.attention.head_count_kv", json!([2, 1, 1, 1])),
+        ("gemma4.gguf", "gemma4.feed_forward_length", json!([24, 24, 72, 72])),
     ] {
         let error = refusal(&with_keys(name, json!({key: value})).path().join(name));
         assert!(error.contains(key), "{error}");

@@ -78,6 +78,12 @@ fn each_layout_agrees_with_transformers_and_keeps_its_bits() {
         // The second layer attends to what the first has chosen, so the stages part after it.
         ("glm_moe_dsa", "-n 4", "-tp 2 -pp 2 --enable-expert-parallel"),
         ("kimi_k25", "-n 3", "-tp 3"),
+        // The second stage reads its own columns of the table on disk, and has the layers that share their caches.
+        ("gemma4", "-n 4", "-tp 2 -pp 2"),
+        // The ranks' shares of the heads change by layer, but not among layers that share a cache.
+        ("gemma4", "-n 3", "-tp 3"),
+        ("gemma4_text", "-n 2", "--enable-expert-parallel"),
+        ("muse_glimmer", "-n 2", "-tp 2"),
         ("gpt_oss", "-n 4", "-tp 4 --enable-expert-parallel"),
         // Two of the ranks hold the same KV head, whose squares must count once in the norm over all heads.
         ("minimax_m2", "-n 3", "-tp 3 --enable-expert-parallel"),

@@ -8,7 +8,7 @@ use flowrig_spec::{Body, KvSource, ModelSpec, Role, Rope, Shard};
 
 use crate::block_tables::BlockTables;
 use crate::ids::{BufferId, LinearId, NormId, PagedCacheId, VectorId};
-use crate::operation::Operation;
+use crate::operation::{Columns, Operation};
 use crate::parameter::{Cut, Linear, Name, Norm, Vector};
 use crate::program::{Buffer, Program, Section};
 
@@ -39,6 +39,8 @@ pub(crate) enum Purpose {
     Scores,
     /// A sublayer's output before its norm.
     Unnormalised,
+    /// The sum of the normalised outputs of a shared expert and of the routed ones.
+    BothExperts,
     /// This rank's term of a sum over the ranks.
     Term,
     /// The mean squares of the norms that span the ranks.
@@ -57,6 +59,12 @@ pub(crate) struct Builder<'a> {
     pub tables: HashMap<usize, usize>,
     /// The cache of each layer whose attention has been lowered.
     pub caches: HashMap<usize, PagedCacheId>,
+    /// Whether the sublayer that is being lowered is the last of its layer.
+    pub ends_layer: bool,
+    /// Where each layer finds its input from the per-layer embeddings.
+    pub layer_inputs: HashMap<usize, Columns>,
+    /// The head's copies of buffers of the forward section.
+    selected: HashMap<BufferId, BufferId>,
     shared: HashMap<(Purpose, Section, usize, usize), BufferId>,
 }
 
@@ -105,6 +113,9 @@ impl<'a> Builder<'a> {
             layer: None,
             tables,
             caches: HashMap::new(),
+            ends_layer: false,
+            layer_inputs: HashMap::new(),
+            selected: HashMap::new(),
             shared: HashMap::new(),
         }
     }
@@ -131,6 +142,20 @@ impl<'a> Builder<'a> {
         declare(&mut self.program.buffers, Buffer { section: Section::Forward, columns, rows_per_token: 1 })
     }
 
+    /// Makes a buffer of the forward section that no longer changes available in the current section. The head gets a
+    /// copy of its own rows.
+    pub fn in_section(&mut self, input: BufferId) -> BufferId {
+        if self.section == Section::Forward {
+            return input;
+        }
+        *self.selected.entry(input).or_insert_with(|| {
+            let shape = Buffer { section: Section::Head, ..self.program.buffers[input] };
+            let output = declare(&mut self.program.buffers, shape);
+            self.program.head.push(Operation::Select { input, output });
+            output
+        })
+    }
+
     /// Returns a buffer as wide as the residual stream.
     pub fn hidden(&mut self, purpose: Purpose) -> BufferId {
         self.buffer(purpose, self.spec.hidden_size)
@@ -138,11 +163,11 @@ impl<'a> Builder<'a> {
 
     pub fn rotations(&mut self, rope: &Rope) -> BufferId {
         if let Some(&(_, buffer)) = self.program.rotations.iter().find(|(known, _)| known == rope) {
-            return buffer;
+            return self.in_section(buffer);
         }
         let buffer = self.own_buffer(rope.size);
         self.program.rotations.push((rope.clone(), buffer));
-        buffer
+        self.in_section(buffer)
     }
 
     pub fn name(&self, role: Role) -> Name {

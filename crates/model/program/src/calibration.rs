@@ -3,7 +3,7 @@
 //!
 //! They come from the same lowering as the whole model, so they cannot drift from what is served.
 
-use flowrig_spec::{Body, ModelSpec};
+use flowrig_spec::{Body, ModelSpec, Sublayer};
 
 use crate::builder::{Builder, Purpose};
 use crate::ids::{BufferId, LinearId, NormId};
@@ -15,7 +15,10 @@ use crate::residual::Source;
 #[derive(Clone, Copy, Debug)]
 pub enum Piece {
     Embeddings,
+    /// Only the sublayer's own parameters and operations, which may lack something that an earlier sublayer leaves.
     Sublayer(usize),
+    /// The sublayer after its [`Prelude`], if it needs one.
+    WithPrelude(usize),
     /// The first layer of one expert of a sublayer, on rows that were routed there.
     Expert {
         sublayer: usize,
@@ -34,6 +37,26 @@ pub struct Taps {
     pub inputs: Vec<Tap>,
     /// The router's scores, if the piece has a mixture of experts.
     pub scores: Option<Tap>,
+    pub prelude: Option<Prelude>,
+}
+
+/// The first operations of a piece, if they repeat what the model has computed before and the piece needs: a shared
+/// cache, or its layer's input.
+#[derive(Clone, Copy, Debug)]
+pub struct Prelude {
+    pub operations: usize,
+    /// They take the residual stream as it was before this sublayer.
+    pub sublayer: usize,
+}
+
+impl Prelude {
+    /// Returns the sublayer whose input the prelude of a sublayer takes, or `None` if that needs no prelude.
+    pub fn source(spec: &ModelSpec, sublayer: usize) -> Option<usize> {
+        match &spec.sublayers[sublayer] {
+            Sublayer { body: Body::LayerInput(_), .. } => Some(0),
+            other => spec.attention_index(other.earlier_layer()?),
+        }
+    }
 }
 
 /// Some values that exist at one point of a piece's program.
@@ -57,14 +80,23 @@ impl Program {
         builder.program.windows = vec![None];
         builder.tables.values_mut().for_each(|table| *table = 0);
         let residual = builder.hidden(Purpose::Residual);
-        let mut taps = Taps { residual, inputs: Vec::new(), scores: None };
+        let mut taps = Taps { residual, inputs: Vec::new(), scores: None, prelude: None };
+        if let Piece::WithPrelude(index) = piece
+            && let Some(sublayer) = Prelude::source(spec, index)
+        {
+            match spec.sublayers[index] {
+                Sublayer { layer, body: Body::LayerInput(_), .. } => builder.layer_inputs(layer..layer + 1),
+                _ => _ = builder.open(sublayer, &shard.shares[sublayer].1),
+            }
+            taps.prelude = Some(Prelude { operations: builder.program.forward.len(), sublayer });
+        }
         let result = match piece {
             Piece::Embeddings => {
                 builder.embed();
                 None
             }
             Piece::FinalNorm => Some(Source { buffer: residual, norm: Some(builder.final_norm()) }),
-            Piece::Sublayer(index) => {
+            Piece::Sublayer(index) | Piece::WithPrelude(index) => {
                 if let Some(closing) = builder.open(index, &shard.shares[index].1) {
                     builder.close(closing, false);
                 }
@@ -84,9 +116,10 @@ impl Program {
 }
 
 impl Taps {
-    /// Taps the input of each operation of `program` that has a linear layer.
+    /// Taps the input of each operation of `program` that has a linear layer, after any prelude.
     fn follow(&mut self, program: &Program) {
-        for (after, operation) in program.forward.iter().enumerate() {
+        let first = self.prelude.map_or(0, |prelude| prelude.operations);
+        for (after, operation) in program.forward.iter().enumerate().skip(first) {
             let (buffer, norm, linear) = match operation {
                 Operation::Project(project) => (project.input, project.norm, project.linear),
                 Operation::Experts(experts) => {

@@ -140,7 +140,12 @@ impl Program {
                     let on_state = scan.operations_per_value() * self.state_caches[scan.state].len;
                     cost.recurrent_operations += (on_state + 2 * scan.width * scan.channels()) as f64;
                 }
-                Operation::Normalise(normalise) => cost.residual_adds += usize::from(normalise.store == Store::Add),
+                Operation::Normalise(normalise) => {
+                    // Each rank computes the layers' inputs in full, so they take no sum.
+                    let role = self.norms[normalise.norm].name.role;
+                    let is_whole = matches!(role, Role::LayerProjectionNorm | Role::LayerInputOutputNorm);
+                    cost.residual_adds += usize::from(normalise.store == Store::Add && !is_whole);
+                }
                 Operation::SumSquares(_) => {}
                 Operation::Streams(StreamOperation::Inject(Inject {
                     scores: Some((_, Weighting::Doubled)), ..

@@ -22,14 +22,14 @@ impl Program {
         let mut builder = Builder::new(spec, shard);
         let is_pipeline = shard.layout.pipeline > 1;
         let residual = builder.hidden(Purpose::Residual);
-        let output_layer = (shard.stage == 0).then(|| builder.embed());
+        let output_layer = (!shard.vocabulary.is_empty()).then(|| builder.embed()).filter(|_| shard.stage == 0);
+        builder.layer_inputs(shard.layers.clone());
         if output_layer.is_none() {
             builder.emit(Operation::Exchange(Exchange::Receive(residual)));
         }
 
         // After the last sublayer that writes a cache, only the rows whose logits are wanted have to go on.
-        let writes_cache =
-            |index: usize| !matches!(spec.sublayers[index].body, Body::FeedForward(_) | Body::Experts(..));
+        let writes_cache = |index: usize| spec.sublayers[index].remembers();
         let last_of_forward = shard.shares.iter().rposition(|(index, _)| writes_cache(*index)).filter(|_| !is_pipeline);
         for (place, (index, share)) in shard.shares.iter().enumerate() {
             let Some(mut closing) = builder.open(*index, share) else { continue };
@@ -122,6 +122,16 @@ impl Builder<'_> {
         let residual = self.hidden(Purpose::Residual);
         let embed = |output, _| [Operation::Embed(Embed { table, first_token, scale, output })];
         self.summed(residual, Store::Overwrite, false, embed);
+        if spec.normalises_embeddings {
+            let norm = self.norm_without_gains(Role::Embeddings, spec.hidden_size);
+            self.emit(Operation::Normalise(Normalise::of_rows(
+                residual,
+                norm,
+                spec.hidden_size,
+                residual,
+                Store::Overwrite,
+            )));
+        }
         output_layer
     }
 
@@ -136,6 +146,9 @@ impl Builder<'_> {
         self.layer = None;
         let norm = self.residual_norm(Role::FinalNorm);
         self.program.norms[norm].scale = self.spec.logit_scale;
+        if !self.spec.offsets_final_norm {
+            self.program.norms[norm].offset = 0.0;
+        }
         norm
     }
 
@@ -148,11 +161,12 @@ impl Builder<'_> {
         }
     }
 
-    /// Lowers a sublayer up to its last linear layer, and returns what is left for `close`. A mixture of experts is
-    /// lowered completely, and returns `None`.
+    /// Lowers a sublayer up to its last linear layer, and returns what is left for `close`. A mixture of experts and
+    /// a layer's input are lowered completely, and return `None`.
     pub(crate) fn open(&mut self, index: usize, share: &Share) -> Option<Closing> {
         let sublayer = &self.spec.sublayers[index];
         self.layer = Some(sublayer.layer);
+        self.ends_layer = self.spec.sublayers.get(index + 1).is_none_or(|next| next.layer != sublayer.layer);
         let ((input, linear), output_norm) = match (&sublayer.body, share) {
             (Body::Attention(attention), Share::Heads { heads, kv_heads }) => (
                 self.attention(attention, self.tables.get(&index).copied().unwrap_or(0), heads, kv_heads),
@@ -173,6 +187,14 @@ impl Builder<'_> {
             (Body::FeedForward(network), Share::Channels(channels)) => {
                 (self.feed_forward(network, channels), Role::FeedForwardOutputNorm)
             }
+            (Body::LayerInput(size), _) => {
+                self.layer_input(*size);
+                return None;
+            }
+            (Body::Experts(mixture), share) if mixture.has_own_norms => {
+                self.experts_with_own_norms(mixture, share);
+                return None;
+            }
             (Body::Experts(mixture), share) => {
                 assert!(!sublayer.has_output_norm, "experts add straight to the residual stream");
                 self.experts(mixture, share);
@@ -180,7 +202,7 @@ impl Builder<'_> {
             }
             _ => unreachable!("a shard's shares fit their bodies"),
         };
-        let norm = sublayer.has_output_norm.then(|| self.norm(output_norm, self.spec.hidden_size));
+        let norm = sublayer.has_output_norm.then(|| self.output_norm(output_norm));
         Some(Closing { input, linear, norm })
     }
 
@@ -190,8 +212,7 @@ impl Builder<'_> {
         let Some(norm) = closing.norm else { return self.summed(residual, store, scatters, project) };
         let unnormalised = self.hidden(Purpose::Unnormalised);
         self.summed(unnormalised, Store::Overwrite, scatters, project);
-        let normalise = Normalise::of_rows(unnormalised, norm, self.spec.hidden_size, residual, Store::Add);
-        self.emit(Operation::Normalise(normalise));
+        self.add_normalised(unnormalised, norm);
     }
 
     /// Describes a sublayer's last linear layer, of whose inputs this rank has those that are `kept`.

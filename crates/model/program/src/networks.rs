@@ -64,7 +64,7 @@ impl Builder<'_> {
     /// Lowers the first layer of one `expert` as if it were a dense network's, for the calibration pass, and returns
     /// its output.
     pub fn single_expert(&mut self, spec: &MixtureSpec, expert: usize) -> BufferId {
-        let source = self.source(Role::FeedForwardNorm);
+        let source = self.source(if spec.has_own_norms { Role::ExpertsNorm } else { Role::FeedForwardNorm });
         let source = self.experts_input(spec, source);
         let channels = 0..spec.expert.size;
         let [gate_up, _] = self.layers(&spec.expert, NETWORK, self.width(source), &channels, Some(vec![expert]));

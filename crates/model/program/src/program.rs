@@ -95,6 +95,11 @@ impl Program {
         })
     }
 
+    /// Says whether the head has attention, which then reads caches that the forward section has written.
+    pub fn attends_in_head(&self) -> bool {
+        self.head.iter().any(|operation| matches!(operation, Operation::Attend(_)))
+    }
+
     /// Returns the name and the shape in the checkpoint of each parameter that is not a linear layer.
     pub fn small_tensors(&self) -> impl Iterator<Item = (Name, Vec<usize>)> {
         let norms = self.norms.iter().filter(|norm| norm.has_gains).map(|norm| (norm.name, vec![norm.whole_len]));

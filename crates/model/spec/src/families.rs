@@ -6,9 +6,11 @@ use crate::ExpertNames::{Interleaved, Separate, Stacked};
 use crate::Role::*;
 use crate::TensorNames;
 use crate::features::*;
+use crate::gemma4::*;
 use crate::latent_families::*;
 use crate::mamba_families::{GRANITE_HYBRID, NEMOTRON_H};
 use crate::mixture_features::*;
+use crate::muse_glimmer::*;
 use crate::names::{BESIDE_IMAGE_ENCODER, STACKED_EXPERTS, USUAL};
 use crate::partial_attention::*;
 use crate::qwen_hybrids::*;
@@ -21,6 +23,8 @@ pub(crate) struct Family {
     pub names: TensorNames,
     /// A `quant_method` that this family's checkpoints may have, besides those that all may.
     pub quantization: Option<&'static str>,
+    /// Its features read these fields, which all other families refuse.
+    pub rare_fields: &'static [&'static str],
     /// Each feature reads some fields and changes the spec. They are applied in this order.
     pub features: &'static [Feature],
 }
@@ -31,6 +35,7 @@ pub(crate) const LLAMA: Family = Family {
     defaults: "{}",
     names: USUAL,
     quantization: None,
+    rare_fields: &[],
     features: &[hidden_act, attention_bias, mlp_bias, rope],
 };
 
@@ -52,6 +57,19 @@ pub(crate) const GRANITE_MOE_NAMES: TensorNames = TensorNames {
         Stacked { gate_up: "block_sparse_moe.experts.gate_up_proj", down: "block_sparse_moe.experts.down_proj" },
     ],
     ..USUAL
+};
+
+const GEMMA4: Family = Family {
+    model_type: "gemma4_text",
+    architectures: &["Gemma4ForCausalLM"],
+    defaults: r#"{"num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512, "max_position_embeddings": 131072,
+        "tie_word_embeddings": true, "sliding_window": 512, "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 262144, "rope_parameters": {"sliding_attention": {"rope_theta": 1e4},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}}"#,
+    names: GEMMA4_NAMES,
+    rare_fields: GEMMA4_FIELDS,
+    features: &[attention_bias, head_norms, logit_cap, gemma4, experts_beside_dense, per_layer_embeddings],
+    ..LLAMA
 };
 
 const QWEN_NAMES: TensorNames = TensorNames {
@@ -216,6 +234,28 @@ pub(crate) const FAMILIES: &[Family] = &[
         features: &[gemma, attention_bias, head_norms, logit_cap, windows_by_pattern, rope_by_layer_type],
         ..LLAMA
     },
+    GEMMA4,
+    Family {
+        model_type: "gemma4_unified_text",
+        architectures: &["Gemma4UnifiedForCausalLM"],
+        defaults: r#"{"num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512, "sliding_window": 1024,
+            "max_position_embeddings": 262144, "tie_word_embeddings": true,
+            "rope_parameters": {"sliding_attention": {"rope_theta": 1e4},
+                "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}}"#,
+        features: &[attention_bias, head_norms, logit_cap, gemma4, only_dense_layers],
+        ..GEMMA4
+    },
+    Family {
+        model_type: "muse_glimmer_text",
+        // Transformers has no class for the text part alone.
+        architectures: &["MuseGlimmerForConditionalGeneration"],
+        defaults: r#"{"num_key_value_heads": 2, "head_dim": 128, "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5, "sliding_window": 2048, "final_logit_softcapping": 20, "qk_scale_factor": 3.87,
+            "output_multiplier": 0.19611613513818404, "post_norm_eps": 1e-8}"#,
+        names: MUSE_GLIMMER_NAMES,
+        features: &[logit_cap, muse_glimmer],
+        ..LLAMA
+    },
     Family {
         model_type: "phi3",
         architectures: &["Phi3ForCausalLM"],
@@ -256,6 +296,7 @@ pub(crate) const FAMILIES: &[Family] = &[
         },
         quantization: Some("mxfp4"),
         features: &[attention_bias, sinks, windows_in_even_layers, rope, clamped_experts],
+        ..LLAMA
     },
     Family {
         model_type: "lfm2",
@@ -325,6 +366,27 @@ pub(crate) const MULTIMODAL: &[Multimodal] = &[
         text_types: &["gemma3_text"],
         names: GEMMA_NAMES,
         features: &[outer_output_layer],
+    },
+    Multimodal {
+        model_type: "gemma4",
+        architectures: &["Gemma4ForConditionalGeneration"],
+        text_types: &["gemma4_text"],
+        names: GEMMA4_NAMES,
+        features: &[outer_tying],
+    },
+    Multimodal {
+        model_type: "gemma4_unified",
+        architectures: &["Gemma4UnifiedForConditionalGeneration"],
+        text_types: &["gemma4_unified_text"],
+        names: GEMMA4_NAMES,
+        features: &[outer_tying],
+    },
+    Multimodal {
+        model_type: "muse_glimmer",
+        architectures: &["MuseGlimmerForConditionalGeneration"],
+        text_types: &["muse_glimmer_text"],
+        names: MUSE_GLIMMER_NAMES,
+        features: &[outer_tying],
     },
     Multimodal {
         model_type: "kimi_k25",

@@ -17,7 +17,7 @@ const CONVOLUTION: &str = "conv";
 /// The allowed soft caps of scores and logits. The kernels' error grows with a cap, and published ones are at most 50.
 const CAPS: RangeInclusive<f32> = 1e-3..=1e3;
 /// The squares and quotients of Granite's multipliers must stay far within `f32`.
-const MULTIPLIERS: RangeInclusive<f32> = 1e-6..=1e6;
+pub(crate) const MULTIPLIERS: RangeInclusive<f32> = 1e-6..=1e6;
 
 pub(crate) fn in_each_attention(spec: &mut ModelSpec, mut change: impl FnMut(&mut AttentionSpec)) -> Applied {
     spec.attentions_mut().for_each(|(_, attention)| change(attention));
@@ -38,7 +38,7 @@ pub(crate) fn is_set(config: &Fields, name: &str) -> Result<bool, ConfigError> {
     Ok(config.flag(name)? == Some(true))
 }
 
-fn gate(config: &Fields, spec: &mut ModelSpec, name: &str, default: Gate) -> Applied {
+pub(crate) fn gate(config: &Fields, spec: &mut ModelSpec, name: &str, default: Gate) -> Applied {
     let gate = match config.text(name)? {
         None => default,
         Some("silu" | "swish") => Gate::Silu,
@@ -87,11 +87,16 @@ pub(crate) fn logit_cap(config: &Fields, spec: &mut ModelSpec) -> Applied {
     Ok(())
 }
 
-/// A multimodal model has its own output layer, which has no cap.
-pub(crate) fn outer_output_layer(config: &Fields, spec: &mut ModelSpec) -> Applied {
+/// A multimodal model has its own output layer.
+pub(crate) fn outer_tying(config: &Fields, spec: &mut ModelSpec) -> Applied {
     spec.tied_embeddings = config.flag("tie_word_embeddings")?.unwrap_or(spec.tied_embeddings);
-    spec.logit_cap = None;
     Ok(())
+}
+
+/// In most multimodal models, that output layer has no cap.
+pub(crate) fn outer_output_layer(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    spec.logit_cap = None;
+    outer_tying(config, spec)
 }
 
 /// Gemma normalises each sublayer's output, stores its gains less one, scales its embeddings, and has fields of its own
@@ -136,7 +141,7 @@ pub(crate) fn listed_windows(config: &Fields, spec: &ModelSpec) -> Result<Option
 }
 
 /// Gives a window to the layers that `layer_types` says, or without it to those that `has_window` says.
-fn windows(config: &Fields, spec: &mut ModelSpec, has_window: impl Fn(usize) -> bool) -> Applied {
+pub(crate) fn windows(config: &Fields, spec: &mut ModelSpec, has_window: impl Fn(usize) -> bool) -> Applied {
     let window = config.size("sliding_window")?;
     let listed = listed_windows(config, spec)?;
     for (layer, attention) in spec.attentions_mut() {
@@ -182,7 +187,8 @@ pub(crate) fn windows_everywhere_if_used(config: &Fields, spec: &mut ModelSpec) 
 }
 
 fn set_rope(spec: &mut ModelSpec, fields: &RopeFields, applies: impl Fn(&AttentionSpec) -> bool) -> Applied {
-    let head_size = spec.attentions().next().map_or(0, |(_, attention)| attention.head_size);
+    let first = spec.attentions().find(|(_, own)| applies(own)).or(spec.attentions().next());
+    let head_size = first.map_or(0, |(_, attention)| attention.head_size);
     let rope = fields.read(head_size, spec.max_positions)?;
     spec.max_positions = spec.max_positions.max(rope.extended_len().unwrap_or(0));
     spec.attentions_mut().filter(|(_, own)| applies(own)).for_each(|(_, attention)| attention.rope = rope.clone());
@@ -212,8 +218,12 @@ pub(crate) fn rope_with_query_scale(config: &Fields, spec: &mut ModelSpec) -> Ap
     shared_rope(config, spec, Dialect::Ministral3)
 }
 
-/// Reads a RoPE for each type of layer. Layers with a sliding window have their own base, and ignore `rope_scaling`.
 pub(crate) fn rope_by_layer_type(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    rope_of_each_type(config, spec, Dialect::Usual)
+}
+
+/// Reads a RoPE for each type of layer. Layers with a sliding window have their own base, and ignore `rope_scaling`.
+pub(crate) fn rope_of_each_type(config: &Fields, spec: &mut ModelSpec, dialect: Dialect) -> Applied {
     let by_type = config.object("rope_parameters")?;
     if by_type.as_ref().is_some_and(|fields| fields.get(FULL).or(fields.get(SLIDING)).is_none()) {
         return Err(config.invalid("rope_parameters", format!("an object with `{FULL}` and `{SLIDING}`")));
@@ -222,7 +232,7 @@ pub(crate) fn rope_by_layer_type(config: &Fields, spec: &mut ModelSpec) -> Appli
         [(FULL, "rope_theta", config.object("rope_scaling")?), (SLIDING, "rope_local_base_freq", None)]
     {
         let parameters = by_type.as_ref().map_or(Ok(None), |fields| fields.object(kind))?;
-        let fields = RopeFields { config, theta, parameters, scaling, dialect: Dialect::Usual };
+        let fields = RopeFields { config, theta, parameters, scaling, dialect };
         set_rope(spec, &fields, |attention| attention.window.is_some() == (kind == SLIDING))?;
     }
     Ok(())

@@ -22,6 +22,7 @@ pub(crate) const DEEPSEEK_V3: Family = Family {
     names: LATENT_NAMES,
     features: &[hidden_act, latent_attention, deepseek_experts],
     quantization: None,
+    rare_fields: &[],
 };
 
 pub(crate) const KIMI_K2: Family = Family { model_type: "kimi_k2", ..DEEPSEEK_V3 };

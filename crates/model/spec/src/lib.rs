@@ -6,6 +6,7 @@
 mod config;
 mod families;
 mod features;
+mod gemma4;
 mod gguf;
 mod latent;
 mod latent_families;
@@ -14,6 +15,7 @@ mod mamba_families;
 mod mixture;
 mod mixture_features;
 mod model;
+mod muse_glimmer;
 mod names;
 mod partial_attention;
 mod quantization;
@@ -30,7 +32,9 @@ pub use gguf::GgufTensors;
 pub use latent::{LatentSpec, LightningIndexer};
 pub use mamba::MambaSpec;
 pub use mixture::{FeedForwardSpec, MixtureSpec, Routing, SharedExpert, SigmoidScores};
-pub use model::{AttentionSpec, Body, ConvolutionSpec, DeltaNetSpec, KvSource, ModelSpec, OutputGate, Sublayer};
+pub use model::{
+    AttentionSpec, Body, ConvolutionSpec, DeltaNetSpec, KvSource, LayerInputs, ModelSpec, OutputGate, Sublayer,
+};
 pub use names::{DeltaOrder, ExpertNames, Role, Root, STORED as STORED_NAMES, TensorNames};
 pub use quantization::{COMPRESSED_NVFP4, Method, NVFP4_GROUP, OWN_METHOD, Quantization, stored_config};
 pub use read::MAX_LAYERS;

@@ -25,12 +25,14 @@ pub struct MixtureSpec {
     pub shared: Option<SharedExpert>,
     /// With this, the routed experts work on so many channels, which one linear layer leads to and another back from.
     pub latent_size: Option<usize>,
+    /// Whether the shared expert and the routed ones each have a norm before and after them, and the router one too.
+    pub has_own_norms: bool,
 }
 
 impl MixtureSpec {
     /// Describes a mixture that has only its routed experts.
     pub fn new(expert: FeedForwardSpec, routing: Routing) -> Self {
-        Self { expert, routing, shared: None, latent_size: None }
+        Self { expert, routing, shared: None, latent_size: None, has_own_norms: false }
     }
 
     /// Returns the number of weights that one token meets, divided by the hidden size.

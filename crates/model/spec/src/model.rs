@@ -17,9 +17,19 @@ pub struct ModelSpec {
     pub norm_epsilon: f32,
     /// This is added to the stored gains of every norm, since Gemma stores them less one.
     pub norm_offset: f32,
+    /// Whether the final norm has that offset too.
+    pub offsets_final_norm: bool,
+    /// The epsilon of the norms that follow the sublayers' bodies, if it is not that of the others.
+    pub output_norm_epsilon: Option<f32>,
     /// Whether the output layer is also the embedding table.
     pub tied_embeddings: bool,
     pub embedding_scale: f32,
+    /// Whether the embeddings are normalised, without gains.
+    pub normalises_embeddings: bool,
+    pub layer_inputs: Option<LayerInputs>,
+    /// Whether each layer ends by multiplying the residual stream by a learned scale. Its last sublayer then has an
+    /// output norm.
+    pub has_layer_scales: bool,
     /// This scales what each sublayer adds to the residual stream.
     pub residual_scale: f32,
     pub logit_scale: f32,
@@ -29,6 +39,15 @@ pub struct ModelSpec {
     pub sublayers: Vec<Sublayer>,
     pub names: &'static TensorNames,
     pub quantization: Quantization,
+}
+
+/// Per-layer embeddings, from which each token gets an input of `size` channels for each of the `layers`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LayerInputs {
+    pub size: usize,
+    pub layers: usize,
+    /// The number of weight rows in their table, which has at least one for each token.
+    pub rows: usize,
 }
 
 /// A sublayer normalises the residual stream, runs its body on the result, and adds the body's output to the stream.
@@ -48,6 +67,8 @@ pub enum Body {
     DeltaNet(DeltaNetSpec),
     Mamba(MambaSpec),
     FeedForward(FeedForwardSpec),
+    /// This gates its layer's part of the [`LayerInputs`], which has so many channels. No norm comes before it.
+    LayerInput(usize),
     Experts(MixtureSpec),
 }
 
@@ -97,6 +118,15 @@ pub enum KvSource {
 }
 
 impl Sublayer {
+    /// Whether it keeps anything of a token for later tokens, in a cache or in a state.
+    pub fn remembers(&self) -> bool {
+        match &self.body {
+            Body::Attention(attention) => !matches!(attention.kv_source, KvSource::Layer(_)),
+            Body::FeedForward(_) | Body::LayerInput(_) | Body::Experts(..) => false,
+            _ => true,
+        }
+    }
+
     /// Returns the earlier layer whose attention has to run on the same ranks, since this sublayer reads what that one
     /// leaves behind.
     pub fn earlier_layer(&self) -> Option<usize> {

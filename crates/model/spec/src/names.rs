@@ -63,6 +63,19 @@ pub enum Role {
     ExpertsInput,
     ExpertsOutput,
     FeedForwardOutputNorm,
+    /// The norms of a mixture that has its own. That before its shared expert is the `FeedForwardNorm`.
+    SharedOutputNorm,
+    RouterNorm,
+    ExpertsNorm,
+    ExpertsOutputNorm,
+    /// The table, the projection and the norm that make the inputs of all layers, and so belong to none.
+    LayerEmbeddings,
+    LayerProjection,
+    LayerProjectionNorm,
+    LayerInputGate,
+    LayerInputOutput,
+    LayerInputOutputNorm,
+    LayerScale,
 }
 
 impl Role {
@@ -269,6 +282,17 @@ pub const STORED: TensorNames = TensorNames {
         (ExpertsInput, &["experts_input"]),
         (ExpertsOutput, &["experts_output"]),
         (FeedForwardOutputNorm, &["feed_forward_output_norm.weight"]),
+        (SharedOutputNorm, &["shared_output_norm.weight"]),
+        (RouterNorm, &["router_norm.weight"]),
+        (ExpertsNorm, &["experts_norm.weight"]),
+        (ExpertsOutputNorm, &["experts_output_norm.weight"]),
+        (LayerEmbeddings, &["layer_embeddings"]),
+        (LayerProjection, &["layer_projection"]),
+        (LayerProjectionNorm, &["layer_projection_norm.weight"]),
+        (LayerInputGate, &["layer_input_gate"]),
+        (LayerInputOutput, &["layer_input_output"]),
+        (LayerInputOutputNorm, &["layer_input_output_norm.weight"]),
+        (LayerScale, &["layer_scale"]),
     ],
     own: &[],
     has_paired_heads: false,

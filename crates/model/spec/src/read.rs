@@ -38,7 +38,7 @@ fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
             (root.clone(), family)
         }
     };
-    [root, &config].into_iter().try_for_each(check_support)?;
+    [root, &config].into_iter().try_for_each(|fields| check_support(fields, family))?;
     let [outer, inner] = [root, &config].map(|fields| quantization::read(fields, family.quantization));
     let quantization = outer?.or(inner?).unwrap_or_default();
 
@@ -93,8 +93,9 @@ fn check_architecture(config: &Fields, known: &[&str]) -> Result<(), ConfigError
     }
 }
 
-fn check_support(config: &Fields) -> Result<(), ConfigError> {
-    match REFUSED.iter().find(|(name, harmless, _)| config.get(name).is_some_and(|value| value != harmless)) {
+fn check_support(config: &Fields, family: &Family) -> Result<(), ConfigError> {
+    let mut refused = REFUSED.iter().filter(|(name, ..)| !family.rare_fields.contains(name));
+    match refused.find(|(name, harmless, _)| config.get(name).is_some_and(|value| value != harmless)) {
         Some((name, _, supported)) => Err(config.unsupported(name, *supported)),
         None => Ok(()),
     }
@@ -149,8 +150,13 @@ fn plain_decoder(config: &Fields, family: &'static Family) -> Result<ModelSpec, 
         max_positions: config.size("max_position_embeddings")?.unwrap_or(2048),
         norm_epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
         norm_offset: 0.0,
+        offsets_final_norm: true,
+        output_norm_epsilon: None,
         tied_embeddings: config.flag("tie_word_embeddings")?.unwrap_or(false),
         embedding_scale: 1.0,
+        normalises_embeddings: false,
+        layer_inputs: None,
+        has_layer_scales: false,
         residual_scale: 1.0,
         logit_scale: 1.0,
         logit_cap: None,

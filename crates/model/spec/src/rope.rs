@@ -153,10 +153,17 @@ pub(crate) enum Dialect {
     QwenHybrid,
     /// GLM and MiniMax rotate only part of a head.
     Partial,
+    /// Gemma 4 has the type `proportional`.
+    Gemma4,
 }
 
 impl RopeFields<'_> {
     pub fn read(&self, head_size: usize, max_len: usize) -> Result<Rope, ConfigError> {
+        if let Some(fields) = self.parameters.as_ref().filter(|_| self.dialect == Dialect::Gemma4)
+            && fields.text("rope_type")? == Some("proportional")
+        {
+            return proportional(fields, head_size);
+        }
         let mut rope = Rope::plain(head_size);
         // A later place overrides an earlier one.
         let inner = [&self.parameters, &self.scaling].into_iter().flatten().map(|fields| (fields, "rope_theta"));
@@ -214,6 +221,18 @@ impl RopeFields<'_> {
         };
         Ok(Rope { scaling, magnitude, ..rope })
     }
+}
+
+/// Returns a RoPE over the whole head, in which only the first pairs turn. Unlike in a partial RoPE, those keep the
+/// frequencies and the channels that they have in the whole head.
+fn proportional(fields: &Fields, head_size: usize) -> Result<Rope, ConfigError> {
+    const SHARE: &str = "partial_rotary_factor";
+    let share = fields.within(SHARE, 0.0..=1.0)?.and(fields.get(SHARE)).and_then(|share| share.as_f64());
+    let turning = (share.unwrap_or(1.0) * head_size as f64) as usize / 2;
+    let factor = fields.positive("factor")?.unwrap_or(1.0);
+    let factors = (0..head_size / 2).map(|pair| if pair < turning { factor } else { f32::INFINITY });
+    let theta = fields.required_positive("rope_theta")?;
+    Ok(Rope { theta, scaling: RopeScaling::Factors(factors.collect()), ..Rope::plain(head_size) })
 }
 
 fn llama3(fields: &Fields, original_len: usize) -> Result<RopeScaling, ConfigError> {

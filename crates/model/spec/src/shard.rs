@@ -51,7 +51,7 @@ pub struct Shard {
     pub part: usize,
     pub layers: Range<usize>,
     /// The token ids whose embeddings and output weights the rank holds. The first stage has both, so that tied
-    /// embeddings are held once.
+    /// embeddings are held once. Later stages need the embeddings only to compute their layers' inputs.
     pub vocabulary: Range<usize>,
     /// The rank's share of each sublayer of its layers, with the sublayer's index in the model.
     pub shares: Vec<(usize, Share)>,
@@ -146,6 +146,7 @@ impl ModelSpec {
                     require_parts(convolution.channels, "channels in a convolution")?;
                     Share::Channels(aligned_part(convolution.channels, part, parts))
                 }
+                Body::LayerInput(size) => Share::Channels(0..*size),
                 Body::FeedForward(network) => Share::Channels(channels_of(network.size)?),
                 Body::Experts(MixtureSpec { expert, routing, shared, .. }) => {
                     let shared = shared.map_or(Ok(0..0), |shared| channels_of(shared.network.size))?;
@@ -163,7 +164,8 @@ impl ModelSpec {
             shares.extend(layers.contains(&layer).then_some((index, share)));
         }
         require_parts(self.vocab_size, "tokens")?;
-        let vocabulary = if stage == 0 { aligned_part(self.vocab_size, part, parts) } else { 0..0 };
+        let embeds = stage == 0 || self.layer_inputs.is_some();
+        let vocabulary = if embeds { aligned_part(self.vocab_size, part, parts) } else { 0..0 };
         Ok(Shard { layout, stage, part, layers, vocabulary, shares })
     }
 
@@ -208,6 +210,7 @@ impl ModelSpec {
                 Body::DeltaNet(net) => net.input_sizes().iter().sum::<usize>() + net.output_size(),
                 Body::Mamba(mamba) => mamba.input_sizes().iter().sum::<usize>() + mamba.output_size(),
                 Body::Convolution(convolution) => 4 * convolution.channels,
+                Body::LayerInput(size) => 2 * size,
                 Body::FeedForward(network) => network.weights_per_input(),
                 Body::Experts(mixture) => mixture.weights_per_input(self.hidden_size),
             };

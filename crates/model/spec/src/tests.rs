@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{AttentionSpec, Body, ConfigError, ModelSpec, RopeScaling};
+use crate::{AttentionSpec, Body, ConfigError, Layout, ModelSpec, RopeScaling};
 
 fn spec_with(changes: Value) -> Result<ModelSpec, ConfigError> {
     let mut config = json!({
@@ -28,6 +28,18 @@ fn both_layouts_of_the_rope_fields_mean_the_same() {
     assert_eq!(old, new.unwrap());
     let rope = &attention(&old, 0).rope;
     assert_eq!((rope.theta, rope.frequencies()[0]), (5e5, 0.25));
+}
+
+#[test]
+fn a_pipeline_keeps_layers_that_share_a_cache_in_one_stage() {
+    // Gemma 4 E2B: layers 15 to 34 read the caches of layers 13 and 14.
+    let types = [&["sliding_attention"; 4][..], &["full_attention"]].concat().repeat(7);
+    let e2b =
+        json!({"model_type": "gemma4_text", "num_hidden_layers": 35, "num_kv_shared_layers": 20, "layer_types": types});
+    let spec = spec_with(e2b).unwrap();
+    let last_stage = |pipeline| spec.shard(Layout { pipeline, ..Layout::SINGLE }, pipeline - 1, None);
+    assert_eq!([2, 14].map(|stages| last_stage(stages).unwrap().layers), [13..35, 13..35]);
+    assert!(last_stage(15).unwrap_err().to_string().contains("share no attention is 14"));
 }
 
 #[test]
@@ -213,6 +225,16 @@ fn a_bad_or_unsupported_value_is_refused_by_name() {
         (json!({"model_type": "minimax_m2", "attn_type_list": [0, 1]}), "`attn_type_list`"),
         (json!({"model_type": "minimax_m2", "rotary_dim": 64, "partial_rotary_factor": 1}), "`rotary_dim`"),
         (json!({"model_type": "minimax_m2", "shared_intermediate_size": 64}), "`shared_intermediate_size`"),
+        (json!({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}), "`use_bidirectional_attention`"),
+        (
+            json!({"model_type": "gemma4_text", "per_layer_config": {"05": {"skip": ["mlp"]}}}),
+            "`per_layer_config.05.skip`",
+        ),
+        (json!({"model_type": "gemma4_text", "per_layer_config": {"05": {"head_dim": 8}}}), "all layers of one type"),
+        (json!({"model_type": "gemma4_text", "num_kv_shared_layers": 27}), "`num_kv_shared_layers`"),
+        (json!({"model_type": "gemma4_text", "vocab_size_per_layer_input": 9}), "`vocab_size_per_layer_input`"),
+        (json!({"model_type": "gemma4_unified_text", "enable_moe_block": true}), "`enable_moe_block`"),
+        (json!({"model_type": "muse_glimmer_text", "layer_rope_theta": vec![7; 32]}), "`layer_rope_theta`"),
         (json!({"model_type": "gemma3"}), "`text_config` is missing"),
         (json!({"model_type": "gemma3", "text_config": {"head_dim": -1}}), "`text_config.head_dim`"),
     ];

@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 
 use crate::settings::{GenerationConfig, GenerationSettings};
 
+const SUPPRESSED: &str = "suppress_tokens";
+
 /// Reads a JSON file that a model need not have. A missing one reads as an empty object.
 pub(crate) fn optional_json(folder: &Folder, name: &str) -> Result<Value, Error> {
     if folder.has(name) { folder.json(name) } else { Ok(json!({})) }
@@ -37,6 +39,10 @@ pub(crate) fn read(folder: &Folder, settings: &GenerationSettings) -> Result<Gen
             (other.path(GENERATION_CONFIG), other.json(GENERATION_CONFIG)?)
         }
     };
+    // A model that suppresses tokens would otherwise write them, so they are no matter of taste, as its defaults are.
+    if chosen.is_object() && chosen.get(SUPPRESSED).is_none() {
+        chosen[SUPPRESSED] = own[SUPPRESSED].clone();
+    }
     parse(&path, &chosen)?;
     settings.overrides.iter().for_each(|(name, value)| chosen[name] = value.clone());
     let mut defaults = parse(Path::new("--override-generation-config"), &chosen)?;

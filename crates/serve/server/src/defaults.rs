@@ -13,6 +13,8 @@ pub struct GenerationDefaults {
     /// No reply is longer than this, whatever its request asks for.
     pub max_tokens_cap: Option<usize>,
     pub end_tokens: Vec<u32>,
+    /// These tokens are never sampled.
+    pub suppressed_tokens: Vec<u32>,
     /// A request may ask for this many alternatives beside each token.
     pub max_logprobs: usize,
     /// If this is set, logprobs spell their tokens as `token_id:N`.
@@ -26,6 +28,7 @@ impl Default for GenerationDefaults {
             max_tokens: None,
             max_tokens_cap: None,
             end_tokens: Vec::new(),
+            suppressed_tokens: Vec::new(),
             max_logprobs: Self::MAX_LOGPROBS,
             returns_tokens_as_ids: false,
         }
@@ -43,6 +46,7 @@ impl GenerationDefaults {
             sampling: read_sampling(&fields, &Sampling::default())?,
             max_tokens: fields.count("max_new_tokens", 1..=usize::MAX)?,
             end_tokens: fields.list("eos_token_id")?,
+            suppressed_tokens: fields.list("suppress_tokens")?,
             ..Self::default()
         })
     }

@@ -96,6 +96,7 @@ impl Job {
             choices_per_prompt: 1,
             sampling: model.defaults.sampling.clone(),
             default_max_tokens: model.defaults.max_tokens.unwrap_or(usize::MAX),
+            banned_runs: Arc::new(model.suppressed_runs().collect()),
             skip_special_tokens: true,
             ..Self::default()
         }

@@ -80,6 +80,12 @@ impl Encoding {
 }
 
 impl ServedModel {
+    /// Returns a banned run of one token for each that the generation config suppresses.
+    pub(crate) fn suppressed_runs(&self) -> impl Iterator<Item = Vec<u32>> {
+        let runs = self.defaults.suppressed_tokens.iter().map(|&token| vec![token]);
+        runs.filter(|run| self.limits.check_tokens(run).is_ok())
+    }
+
     pub fn name(&self) -> &str {
         &self.names[0]
     }

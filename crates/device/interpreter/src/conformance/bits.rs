@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use flowrig_device::{Batch, Executable, HostInputs, single_span};
+use flowrig_device::{Batch, Executable, HostInputs, selected_spans, single_span};
 use flowrig_program::{Operation, Program};
 use flowrig_step::{BlockId, CacheEntry, Preceding, RequestId, Span};
 use flowrig_weights::Weights;
@@ -128,8 +128,9 @@ impl Run<'_> {
         self.inputs.write(self.executable, spans)?;
         self.run(&program.forward, &forward)?;
         let mut logits = Vec::new();
-        for selected in Vec::from_iter(forward.rows).chunks(self.executable.limits().head_rows) {
-            self.run(&program.head, &Batch { rows: 0..selected.len(), spans: &[], selected })?;
+        for selected in Vec::from_iter(forward.rows.clone()).chunks(self.executable.limits().head_rows) {
+            let spans = &selected_spans(program, &forward, selected);
+            self.run(&program.head, &Batch { rows: 0..selected.len(), spans, selected })?;
             let step = self.executable.submit()?;
             self.executable.wait(step)?;
             let buffer = program.logits.expect("a whole model has logits");

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use flowrig_device::{Answer, Batch, BatchId, Device, Executable, HostInputs, Settings, single_span};
+use flowrig_device::{Answer, Batch, BatchId, Device, Executable, HostInputs, Settings, selected_spans, single_span};
 use flowrig_program::{Attend, BufferId, Operation, Program, Section, Store};
 use flowrig_quant::FloatFormat;
 use flowrig_step::{Draw, History, Query, Sampling, Span, Want};
@@ -146,8 +146,9 @@ impl<'a> Pair<'a> {
             self.fill_selections(&forward, &mut random);
             self.run(step, Section::Forward, &forward)?;
 
-            let selected = Vec::from_iter(forward.rows.rev().take(self.rows(Section::Head) - 1));
-            self.run(step, Section::Head, &Batch { rows: 0..selected.len(), spans: &[], selected: &selected })?;
+            let selected = Vec::from_iter(forward.rows.clone().rev().take(self.rows(Section::Head) - 1));
+            let spans = &selected_spans(program, &forward, &selected);
+            self.run(step, Section::Head, &Batch { rows: 0..selected.len(), spans, selected: &selected })?;
             let queries = (0..selected.len()).map(|row| query(row, program.vocab_size as u32, &mut random));
             self.sample(step, &Vec::from_iter(queries))?;
         }

@@ -66,6 +66,7 @@ impl Kernels {
         }
         let shape = cache.layout.shape(indexer.layer);
         assert!((shape.kv_heads, shape.value_head_size, shape.kind) == (1, 0, HeadKind::Sparse));
+        plan.assert_single_writers();
         assert!(plan.block_size == cache.layout.block_size && output.columns() == indexer.budget.groups);
         with_simd!(cache.isa, |simd| run(simd, self, plan, cache, indexer, output));
     }

@@ -62,14 +62,13 @@ pub struct AttentionPlan {
     /// The runs of each bundle. The first has all the bundle's segments, and a segment's runs are in order of position.
     pub(super) bundles: Vec<Vec<TileRun>>,
     blocks: Vec<u32>,
+    /// A block in which two segments lie in one slab. Such a plan can attend, but it cannot store.
+    contested: Option<u32>,
 }
 
 impl AttentionPlan {
     /// The sequences take consecutive rows, starting at `first_row`. Bundles stay small enough to leave one for each of
     /// the `threads`.
-    ///
-    /// # Panics
-    /// If two sequences would write the same part of the cache.
     pub fn new<'a>(
         block_size: usize,
         first_row: usize,
@@ -79,6 +78,7 @@ impl AttentionPlan {
         let mut segments = Vec::new();
         let mut all_blocks = Vec::new();
         let mut written = HashSet::new();
+        let mut contested = None;
         let mut row = first_row;
         for SequenceRows { positions, blocks, first_block } in sequences {
             let table = all_blocks.len()..all_blocks.len() + blocks.len();
@@ -87,7 +87,7 @@ impl AttentionPlan {
             while start < positions.end {
                 let end = (start + 1).next_multiple_of(SLAB_TOKENS).min(positions.end);
                 let slab = (blocks[start / block_size - first_block], start % block_size / SLAB_TOKENS);
-                assert!(written.insert(slab), "two sequences write block {}", slab.0);
+                contested = contested.or((!written.insert(slab)).then_some(slab.0));
                 segments.push(Segment {
                     first_row: row,
                     positions: start..end,
@@ -105,9 +105,14 @@ impl AttentionPlan {
         segments.sort_by_key(|segment| {
             (segment.positions.len() < max_positions).then(|| &all_blocks[segment.blocks.clone()])
         });
-        let mut plan = Self { block_size, segments, bundles: Vec::new(), blocks: all_blocks };
+        let mut plan = Self { block_size, segments, bundles: Vec::new(), blocks: all_blocks, contested };
         plan.bundle(max_positions);
         plan
+    }
+
+    /// Panics if two sequences would write the same part of the cache. Whatever writes it calls this first.
+    pub(super) fn assert_single_writers(&self) {
+        self.contested.inspect(|block| panic!("two sequences write block {block}"));
     }
 
     /// Groups neighbouring segments that share tiles into bundles of at most `max_positions`.

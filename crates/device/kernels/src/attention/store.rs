@@ -43,6 +43,7 @@ impl Kernels {
         }
         let HeadShape { head_size, value_head_size, .. } = cache.layout.shape(new.layer);
         assert!(new.rotations.columns() <= head_size && plan.block_size == cache.layout.block_size);
+        plan.assert_single_writers();
         assert!(new.key_norm.is_none_or(|norm| norm.len == head_size));
         assert!(new.value_norm.is_none_or(|norm| norm.len == value_head_size));
         let _span = Phase::CacheWrite.span();

@@ -302,10 +302,10 @@ fn sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone() {
 #[test]
 #[should_panic(expected = "two sequences write block 3")]
 fn a_plan_with_two_writers_of_one_slab_is_refused() {
-    AttentionPlan::new(
-        16,
-        0,
-        1,
-        [0..2, 5..6].map(|positions| SequenceRows { positions, blocks: &[3], first_block: 0 }),
-    );
+    let spans = [0..2, 5..6].map(|positions| SequenceRows { positions, blocks: &[3], first_block: 0 });
+    let sequence = sequence_with_rising_scores();
+    let mut kernels = kernels_for_each_isa(1).next().unwrap();
+    let mut cache = kernels.kv_cache(KvLayout::new(FORMATS[0].0, 16, [(sequence.shape, 0)]), 4).unwrap();
+    let [qkv, rotations] = [&sequence.qkv, &sequence.rotations].map(|rows| matrix_of(&mut kernels, &rows[..3]));
+    kernels.store_kv(&AttentionPlan::new(16, 0, 1, spans), &mut cache, &sequence.keys_and_values(0, &qkv, &rotations));
 }

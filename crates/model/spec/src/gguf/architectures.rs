@@ -3,6 +3,7 @@
 
 use serde_json::{Value, json};
 
+use super::gemma4::{GEMMA4, MUSE_GLIMMER, gemma4, muse_glimmer};
 use super::hybrids::{
     FILTER_WIDTH, convolutions, delta_nets, early_qwen3_next, qwen3_5, shared_expert, without_draft_layers,
 };
@@ -76,6 +77,8 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     ),
     architecture("gemma2", "gemma2", &names::PLAIN, &[alternating_windows, gemma::<46>, score_cap]),
     architecture("gemma3", "gemma3_text", &names::PLAIN, &[gemma3_windows, gemma::<62>]),
+    architecture("gemma4", "gemma4_text", &GEMMA4, &[gemma4]),
+    architecture("muse-glimmer", "muse_glimmer_text", &MUSE_GLIMMER, &[muse_glimmer]),
     architecture("phi3", "phi3", &names::PHI, &[window_unless_zero]),
     architecture("granite", "granite", &names::LLAMA, &[multipliers, granite_4]),
     architecture("granitemoe", "granitemoe", &names::LLAMA, &[multipliers, experts]),

@@ -3,6 +3,7 @@
 //! maths.
 
 mod architectures;
+mod gemma4;
 mod hybrids;
 mod latent;
 mod mamba;
@@ -59,7 +60,9 @@ impl ModelSpec {
         spec.names = file.names;
         // llama.cpp's converter has already added Gemma's and Qwen's offset to the gains.
         spec.norm_offset = 0.0;
-        if file.has_tensor(names::ROPE_FACTORS) {
+        // It has also given gains to the norms of heads that had none.
+        spec.attentions_mut().for_each(|(_, attention)| attention.head_norm_gains = true);
+        if file.has_tensor(names::ROPE_FACTORS) && !file.has_read(names::ROPE_FACTORS) {
             slow_each_pair(&mut spec, file.factors(names::ROPE_FACTORS)?.into())?;
         }
         Ok(spec)

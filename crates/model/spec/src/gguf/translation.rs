@@ -63,6 +63,11 @@ impl<'a> Translation<'a> {
         self.used.insert(key.into());
     }
 
+    /// Says whether a step has read this key, or has translated this tensor.
+    pub fn has_read(&self, name: &str) -> bool {
+        self.used.contains(name)
+    }
+
     /// Says whether a key has other values in some layers. Only a step that expects this reads such a key.
     pub fn differs_by_layer(&self, key: &str) -> bool {
         self.get(key).is_some_and(Value::is_array)
@@ -127,8 +132,9 @@ impl<'a> Translation<'a> {
     pub fn refuse_the_rest(&self) -> Result<(), ConfigError> {
         let mut own = self.keys.keys().filter_map(|key| key.strip_prefix(&self.prefix));
         let is_of_images = |key: &str| ["vision.", "mm."].iter().any(|start| key.starts_with(start));
-        own.find(|key| !self.used.contains(*key) && !is_of_images(key))
-            .map_or(Ok(()), |key| Err(self.unsupported(key, "no such key")))
+        own.find(|key| !self.used.contains(*key) && !is_of_images(key)).map_or(Ok(()), |key| {
+            Err(self.unsupported(key, if self.differs_by_layer(key) { "no such list" } else { "no such key" }))
+        })
     }
 
     /// Returns a size that has already been copied into the config.

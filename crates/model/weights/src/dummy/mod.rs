@@ -100,7 +100,16 @@ impl Checkpoint<'_> {
         let (centre, size) = match name.role {
             // The output layer may be the embedding table, so this norm scales the logits. Gains of both signs keep a
             // token from always predicting itself.
-            Role::FinalNorm => (-offset, (self.spec.hidden_size as f32).sqrt().recip()),
+            Role::FinalNorm => (
+                if self.spec.offsets_final_norm { -offset } else { 0.0 },
+                (self.spec.hidden_size as f32).sqrt().recip(),
+            ),
+            // Where scores are not scaled, the gains of the queries keep attention from being one-hot.
+            Role::QueryNorm if self.spec.attentions().all(|(_, own)| own.score_scale == 1.0) => {
+                let gain = (shape[0] as f32).sqrt().recip();
+                (gain - offset, 0.15 * gain)
+            }
+            Role::LayerScale => (0.9, 0.03),
             Role::Sinks | Role::Filters => (0.0, 0.6),
             Role::FilterBias | Role::ChoiceBias | Role::IndexerNormBias => (0.0, BIAS_SIZE),
             // These are the ranges that training starts from: rates from 1 to 16, and steps from 0.001 to 0.1. A head

@@ -82,6 +82,13 @@ pub(super) fn all() -> Vec<BuiltIn> {
         "model_type": "gemma2", "dtype": "float16", "head_dim": 256, "num_hidden_layers": 2, "sliding_window": 37,
         "attn_logit_softcapping": 2, "final_logit_softcapping": 3,
     }));
+    // This has the heads and the per-layer embeddings of Gemma 4 E2B, and the experts of 26B-A4B.
+    let gemma4 = BuiltIn::of(json!({
+        "model_type": "gemma4_text", "num_hidden_layers": 2, "layer_types": ["full_attention", "full_attention"],
+        "num_attention_heads": 2, "num_key_value_heads": 1, "attention_k_eq_v": true, "num_kv_shared_layers": 1,
+        "vocab_size_per_layer_input": 150, "enable_moe_block": true, "num_experts": 4, "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+    }));
     let phi = BuiltIn::of(json!({
         "model_type": "phi3", "dtype": "float32", "num_attention_heads": 2, "head_dim": 96,
         "partial_rotary_factor": 0.75,
@@ -143,6 +150,7 @@ pub(super) fn all() -> Vec<BuiltIn> {
         odd.named("odd-bf16"),
         odd.named("odd-int4").int4().cached(CacheFormat::Int4),
         gemma.named("caps-f16"),
+        gemma4.named("shared-cache"),
         phi.named("partial-rope-f32").cached(FloatFormat::F32),
         ministral.named("query-scale-int8").int8().cached(CacheFormat::Int8),
         lfm.named("convolution"),

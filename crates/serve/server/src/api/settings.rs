@@ -136,7 +136,8 @@ fn read_allowed(model: &ServedModel, fields: &Fields) -> Result<Option<Mask>, Ap
     Ok(Some(Mask::allowing(&ids)))
 }
 
-/// Bans each word both with and without a space before it, since those are different tokens.
+/// Bans each word both with and without a space before it, since those are different tokens. The tokens that the model
+/// suppresses stay banned.
 fn read_bad_words(model: &ServedModel, fields: &Fields) -> Result<BannedRuns, ApiError> {
     let words = read_strings(fields, "bad_words", MAX_BAD_WORDS)?;
     if words.iter().map(String::len).sum::<usize>() > MAX_BAD_WORD_BYTES {
@@ -144,5 +145,6 @@ fn read_bad_words(model: &ServedModel, fields: &Fields) -> Result<BannedRuns, Ap
     }
     let spellings = words.iter().flat_map(|word| [word.trim_start().into(), format!(" {}", word.trim_start())]);
     let runs = spellings.filter(|text| text != " ").map(|text| model.tokenizer.encode(&text, false));
+    let runs = runs.chain(model.suppressed_runs().map(Ok));
     runs.collect::<Result<_, _>>().map_err(|error| ApiError::bad_field("bad_words", format!("has no tokens: {error}")))
 }
