@@ -27,7 +27,7 @@ use flowrig_quant::CacheFormat;
 
 use self::arguments::Arguments;
 pub(crate) use self::index::Indexers;
-use self::layout::CTA_HEADS;
+use self::layout::{CTA_HEADS, Layout};
 use self::partitions::Partitions;
 pub(crate) use self::plan::AttentionPlan;
 use self::schedule::{Layer, Work};
@@ -53,8 +53,9 @@ pub(crate) enum Output<'a> {
 
 /// The kernels and the scratch memory of all of a program's attention.
 pub(crate) struct Attention {
-    /// Each operation of the program is here with its shape and its kernels.
-    kernels: Vec<(Attend, Shape, ShapeKernels)>,
+    /// Each paged cache has one.
+    layouts: Vec<Layout>,
+    kernels: Vec<(Shape, ShapeKernels)>,
     queries: Buffer,
     rotated_output: Buffer,
     states: Buffer,
@@ -76,7 +77,7 @@ fn unrotates_in_place(program: &Program, attend: &Attend, shape: &Shape) -> bool
 /// Returns the sizes of the rotated queries and of the rotated output.
 fn row_buffer_bytes(program: &Program, format: CacheFormat, step_tokens: usize) -> [usize; 2] {
     attends(program).fold([0; 2], |[query_bytes, rotated_bytes], attend| {
-        let shape @ Shape { layout, .. } = Shape::of(program, attend, format);
+        let shape @ Shape { layout, .. } = Shape::of(program, attend, Layout::of(program, attend.cache, format));
         let is_apart = layout.is_quantized() && !unrotates_in_place(program, attend, &shape);
         let queries = step_tokens * attend.heads;
         let rotated = if is_apart { queries * layout.value_width() * size_of::<f32>() } else { 0 };
@@ -92,7 +93,8 @@ impl Attention {
 
     pub fn new(stream: &mut Stream, program: &Program, settings: &Settings) -> io::Result<Self> {
         let format = stored_format(settings.cache.format);
-        let mut kernels = Vec::new();
+        let layouts = Vec::from_iter((0..program.paged_caches.len()).map(|cache| Layout::of(program, cache, format)));
+        let mut kernels: Vec<(Shape, ShapeKernels)> = Vec::new();
         let mut state_bytes = 0;
         let mut most_states = 0;
         for attend in attends(program) {
@@ -100,8 +102,10 @@ impl Attention {
                 let message = "the CUDA device needs attention's scale and cap to be positive";
                 return Err(io::Error::new(io::ErrorKind::Unsupported, message));
             }
-            let shape = Shape::of(program, attend, format);
-            kernels.push((*attend, shape, shape.declare(stream)?));
+            let shape = Shape::of(program, attend, layouts[attend.cache]);
+            if kernels.iter().all(|(other, _)| *other != shape) {
+                kernels.push((shape, shape.declare(stream)?));
+            }
             let states = settings.max_step_tokens * attend.heads * STATES_PER_QUERY;
             let states = states.min(MAX_STATES).min(MAX_STATE_BYTES / shape.state_bytes());
             state_bytes = state_bytes.max(states * shape.state_bytes());
@@ -110,6 +114,7 @@ impl Attention {
         let [query_bytes, rotated_bytes] = row_buffer_bytes(program, format, settings.max_step_tokens);
         let context = &stream.context;
         Ok(Self {
+            layouts,
             kernels,
             queries: Buffer::zeroed(context, query_bytes)?,
             rotated_output: Buffer::zeroed(context, rotated_bytes)?,
@@ -137,7 +142,8 @@ impl Attention {
         let cache = &model.program.paged_caches[attend.cache];
         let kv_heads = cache.kv_heads;
         let plan = &mut plans[cache.table];
-        let &(_, shape, kernels) = self.kernels.iter().find(|(own, ..)| own == attend).expect("the program has it");
+        let shape = Shape::of(&model.program, attend, self.layouts[attend.cache]);
+        let &(_, kernels) = self.kernels.iter().find(|(own, _)| *own == shape).expect("the program has the operation");
         let layout = shape.layout;
         let window = attend.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
         let max_states = (self.states.bytes / shape.state_bytes()).min(self.counters.bytes / size_of::<u32>());

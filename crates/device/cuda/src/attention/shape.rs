@@ -3,7 +3,6 @@
 use std::io;
 
 use flowrig_program::{Attend, Program};
-use flowrig_quant::CacheFormat;
 
 use super::arguments::Arguments;
 use super::layout::{CTA_HEADS, HEAD_LANES, Layout};
@@ -54,8 +53,9 @@ pub(super) struct ShapeKernels {
 }
 
 impl Shape {
-    pub fn of(program: &Program, attend: &Attend, format: CacheFormat) -> Self {
-        let layout = Layout { is_latent: attend.is_latent, ..Layout::of(program, attend.cache, format) };
+    /// `layout` is that of the operation's cache.
+    pub fn of(program: &Program, attend: &Attend, layout: Layout) -> Self {
+        let layout = Layout { is_latent: attend.is_latent, ..layout };
         let rotary_pairs = program.buffers[attend.rotations].columns / 2;
         let Attend { query_norm, stored, .. } = *attend;
         let norms = stored.map_or([query_norm, query_norm, None], |own| [query_norm, own.key_norm, own.value_norm]);

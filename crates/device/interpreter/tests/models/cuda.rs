@@ -24,6 +24,8 @@ const HYBRID: &str = "families/transformers-5/lfm2";
 const CAPPED: &str = "families/transformers-5/gemma2";
 /// This one has a Gated DeltaNet, gated attention and a shared expert.
 const DELTA: &str = "families/transformers-5/qwen3_5_moe";
+/// This one has latent attention and an indexer.
+const SPARSE: &str = "families/transformers-5/deepseek_v32";
 
 /// Returns the fixtures to run, each with a GPU. The GPUs take turns, starting with the Hopper.
 fn cases(all: Vec<String>, sample: &[&str]) -> Vec<(String, Hardware)> {
@@ -50,7 +52,7 @@ fn conform(all: Vec<String>, sample: &[&str], weights: Option<WeightFormat>, cac
 
 #[test]
 fn families_conform_in_floats() {
-    conform([LLAMAS.map(String::from).into(), families(5)].concat(), &[HYBRID, MIXTURE, DELTA], None, None);
+    conform([LLAMAS.map(String::from).into(), families(5)].concat(), &[HYBRID, MIXTURE, DELTA, SPARSE], None, None);
 }
 
 #[test]
@@ -117,7 +119,9 @@ fn the_bits_are_the_same_when_running_ahead_and_after_a_transfer() {
 /// Only the emulation counts the calls to the driver.
 #[test]
 fn a_steady_step_is_one_graph_and_allocates_nothing() {
-    for (hardware, name) in Hardware::cuda().iter().cycle().zip([HYBRID, MIXTURE, DELTA]).filter(|_| is_emulated()) {
+    for (hardware, name) in
+        Hardware::cuda().iter().cycle().zip([HYBRID, MIXTURE, DELTA, SPARSE]).filter(|_| is_emulated())
+    {
         let mut seen = Vec::new();
         gpu_steps::decoding(name, hardware).run_ahead(|_| {
             let counts = counts();

@@ -6,11 +6,12 @@
 mod arguments;
 mod rounds;
 
+use std::collections::HashMap;
 use std::io;
 
 use bytemuck::Zeroable;
 use flowrig_device::Settings;
-use flowrig_program::{Columns, Index, Operation, Program, Selection};
+use flowrig_program::{Columns, Index, Operation, PagedCacheId, Program, Selection};
 use flowrig_quant::CacheFormat;
 use flowrig_quant::cache::HEAD_MULTIPLE;
 
@@ -44,7 +45,8 @@ struct Kernels {
 
 /// The kernels and the scratch memory of all of a program's indexers.
 pub(crate) struct Indexers {
-    kernels: Vec<(Index, Kernels)>,
+    /// Each indexer has a cache of its own.
+    kernels: HashMap<PagedCacheId, Kernels>,
     queries: Buffer,
     scratch: Buffer,
 }
@@ -97,7 +99,7 @@ impl Indexers {
 
     pub fn new(stream: &mut Stream, program: &Program, settings: &Settings) -> io::Result<Self> {
         let format = stored_format(settings.cache.format);
-        let kernels = indices(program).map(|index| Ok((*index, declare(stream, program, index, format)?)));
+        let kernels = indices(program).map(|index| Ok((index.cache, declare(stream, program, index, format)?)));
         let kernels = kernels.collect::<io::Result<_>>()?;
         // A round needs no more rows than keep all multiprocessors busy, and no context is longer than the cache.
         let positions = settings.cache.max_blocks.saturating_mul(settings.cache.block_size);
@@ -158,7 +160,7 @@ impl Indexers {
     pub fn run(&self, stream: &mut Stream, model: &Model, caches: &Caches, index: &Index, plans: &mut [AttentionPlan]) {
         let cache = &model.program.paged_caches[index.cache];
         let plan = &mut plans[cache.table];
-        let &(_, kernels) = self.kernels.iter().find(|(own, _)| own == index).expect("the program has the operation");
+        let kernels = self.kernels[&index.cache];
         let (row_table, rounds) = self.rounds(stream, plan, index.selection);
         let rows = plan.rows.len();
         let arguments = self.arguments(model, caches, index, plan.rows.start);
