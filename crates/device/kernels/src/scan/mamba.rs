@@ -80,13 +80,15 @@ impl Job<'_> {
         let simd = strip.simd;
         let width = Strip::<S>::COLUMNS;
         let len = self.layer.key_head_size;
+        let [query, key] = self.query_and_key(head);
         // The slices are cut to one length, so that the loop needs no bounds checks.
-        let [queries, keys] = self.query_and_key(head).map(|own| -> [&[f32]; ROWS] {
-            std::array::from_fn(|row| &self.filtered.row(first_row + row)[own.start..][..len])
-        });
+        let mut queries: [&[f32]; ROWS] = [&[]; ROWS];
+        let mut keys = queries;
         let mut decays = [simd.zero(); ROWS];
         let mut inputs: [Line<S>; ROWS] = [[simd.zero(); MAX_VECTORS]; ROWS];
         for row in 0..ROWS {
+            queries[row] = &self.filtered.row(first_row + row)[query.start..][..len];
+            keys[row] = &self.filtered.row(first_row + row)[key.start..][..len];
             decays[row] = simd.splat(factors[row].decay);
             let values = Strip::load_line(simd, self.values(first_row + row, head, columns.clone()));
             for index in 0..Strip::<S>::VECTORS {
@@ -95,20 +97,23 @@ impl Job<'_> {
         }
 
         let mut sums: [Line<S>; ROWS] = [[simd.zero(); MAX_VECTORS]; ROWS];
-        for (channel, line) in (0..len).zip(strip.values.chunks_exact_mut(width)) {
+        let mut rest = &mut strip.values[..];
+        for channel in 0..len {
+            let line;
+            (line, rest) = rest.split_at_mut(width);
             if let Some((slot, start)) = next {
                 self.states.prefetch(slot, start + channel * width, width);
             }
-            let mut state = Strip::load_line(simd, line);
-            for row in 0..ROWS {
-                let key = simd.splat(keys[row][channel]);
-                let query = simd.splat(queries[row][channel]);
-                for index in 0..Strip::<S>::VECTORS {
-                    state[index] = simd.mul_add(state[index], decays[row], simd.mul(key, inputs[row][index]));
-                    sums[row][index] = simd.mul_add(state[index], query, sums[row][index]);
+            for index in 0..Strip::<S>::VECTORS {
+                let place = &mut line[index * S::LANES..];
+                let mut state = simd.load(place);
+                for row in 0..ROWS {
+                    let added = simd.mul(simd.splat(keys[row][channel]), inputs[row][index]);
+                    state = simd.mul_add(state, decays[row], added);
+                    sums[row][index] = simd.mul_add(state, simd.splat(queries[row][channel]), sums[row][index]);
                 }
+                simd.store(state, place);
             }
-            Strip::store_line(simd, state, line);
         }
 
         for (row, mut results) in (first_row..).zip(sums) {
