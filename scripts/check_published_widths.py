@@ -32,6 +32,9 @@ class Family:
 FAMILIES = {
     "qwen3_5_moe": Family({"num_hidden_layers": 4, "num_experts": 24}, stacks_experts=True),
     "qwen3_5": Family({"num_hidden_layers": 4}, stacks_experts=True),
+    "nemotron_h": Family(
+        {"num_hidden_layers": 4, "hybrid_override_pattern": "MEM*", "n_routed_experts": 24}, stacks_experts=False
+    ),
     "deepseek_v3": Family(
         {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16, "num_experts_per_tok": 4},
         stacks_experts=False,
@@ -74,7 +77,7 @@ def randomise(model: Any) -> None:
         elif parameter.dim() == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
         else:
-            parameter.data.normal_(0, 1 if "embed_tokens" in name else parameter.shape[-1] ** -0.5)
+            parameter.data.normal_(0, 1 if "embed" in name else parameter.shape[-1] ** -0.5)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.1)
