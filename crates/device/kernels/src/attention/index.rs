@@ -86,6 +86,7 @@ fn store_keys<S: Simd>(
     let shape = layout.shape(indexer.layer);
     let size = shape.head_size;
     let len = shape.padded_head_size();
+    let key_bytes = shape.key_bytes(layout.format);
     let group_len = indexer.budget.group_len;
     pool.run(plan.segments.len(), &|task| {
         let segment = &plan.segments[task];
@@ -99,7 +100,7 @@ fn store_keys<S: Simd>(
                     mean.fill(0.0);
                     for earlier in (position + 1 - group_len..position).map(entry) {
                         // SAFETY: This job writes only the entries that end a group, and this one does not.
-                        rows::decode(simd, layout.format, unsafe { memory.read(earlier.start, earlier.len()) }, key);
+                        rows::decode(simd, layout.format, unsafe { memory.read(earlier.start, key_bytes) }, key);
                         mean.iter_mut().zip(&key[..size]).for_each(|(sum, term)| *sum += term);
                     }
                     mean.iter_mut().zip(own).for_each(|(sum, term)| *sum = (*sum + term) / group_len as f32);
@@ -110,7 +111,7 @@ fn store_keys<S: Simd>(
                 key[size..].fill(0.0);
                 let place = entry(position);
                 // SAFETY: The plan gives each position of the cache to one segment.
-                let bytes = unsafe { memory.part(place.start, shape.key_bytes(layout.format)) };
+                let bytes = unsafe { memory.part(place.start, key_bytes) };
                 rows::encode(simd, layout.format, key, spare, bytes);
             }
         });
