@@ -35,6 +35,10 @@ FAMILIES = {
     "nemotron_h": Family(
         {"num_hidden_layers": 4, "hybrid_override_pattern": "MEM*", "n_routed_experts": 24}, stacks_experts=False
     ),
+    "qwen4_exp": Family(
+        {"num_hidden_layers": 4, "num_experts": 24, "ngram_vocab_size_base": 5000, "indexer_budget": 256},
+        stacks_experts=True,
+    ),
     "deepseek_v3": Family(
         {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16, "num_experts_per_tok": 4},
         stacks_experts=False,

@@ -133,10 +133,36 @@ SMALL_GEMMA4: dict[str, Any] = {
     "vocab_size_per_layer_input": 100,
 }
 MUSE_VISION = {**VISION, "pos_emb_height": 2, "pos_emb_width": 2}
+QWEN4 = {
+    **QWEN_HYBRID,
+    "rope_parameters": M_ROPE,
+    "hc_count": 3,
+    "hc_lowrank": 10,
+    # With fewer heads, several groups would score exactly zero, and Transformers breaks such ties in no defined order.
+    "indexer_n_heads": 10,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 12,
+    "indexer_budget": 69,
+    "indexer_compress_ratio": 3,
+}
+NGRAMS = {
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 36,
+    "ple_conv_kernel_size": 3,
+    "ngram_size": 4,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "make_ngram_vocab_size_divisible_by": 9,
+    "split_ngram_parts": 3,
+    "seed": 77,
+    # The text has this token, before which no n-gram reaches.
+    "eos_token_id": 7,
+}
+QWEN4_MOE = {"outer": QWEN_OUTER, **SHARED_EXPERT, **QWEN4, **NGRAMS, "output_gate_type": "sigmoid"}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.7], "long_factor": [1.5, 3.0, 7.0]}
 
-# These cases keep a tensor for each expert, as their published checkpoints do.
-PUBLISHED_LAYOUT = ["qwen3_next", "glm4_moe", "lfm2_moe", "minimax_m2"]
+# These cases keep a tensor for each expert, and shards of a huge table, as their published checkpoints do.
+PUBLISHED_LAYOUT = ["qwen3_next", "glm4_moe", "lfm2_moe", "minimax_m2", "qwen4_moe"]
 # Each case's name starts with its model type. With an `outer` config, its other fields go into `text_config`.
 CASES: dict[str, dict[str, Any]] = {
     "llama-yarn": {"rope_scaling": {**YARN, "beta_fast": 4.0, "mscale": 1.5, "mscale_all_dim": 0.5}, "head_dim": 16},
@@ -180,6 +206,14 @@ CASES: dict[str, dict[str, Any]] = {
     "glm4_moe_lite": {**LATENT, "rope_interleave": False, "n_shared_experts": 2, "norm_topk_prob": False},
     "deepseek_v32": {**LATENT, **LATENT_YARN, **INDEXER},
     "glm_moe_dsa": {**LATENT, **INDEXER, "num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+    "qwen4": {"outer": QWEN_OUTER, **QWEN4, "hc_count": 4, "indexer_budget": 80, "indexer_compress_ratio": 4},
+    "qwen4_moe": {
+        **QWEN4_MOE,
+        "layer_types": ["full_attention", "linear_attention"],
+        "ple_layer_ids": [2],
+        "rope_parameters": {**M_ROPE, **YARN},
+        "norm_topk_prob": False,
+    },
     "gemma2": {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": {**GEMMA3, "final_logit_softcapping": 4.0},
     # The multimodal class ignores this cap, and in Transformers 5 this flag too.

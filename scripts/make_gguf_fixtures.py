@@ -28,6 +28,7 @@ from make_family_fixtures import (
     LATENT,
     NEMOTRON,
     QUERY_SCALE,
+    QWEN4_MOE,
     QWEN_HYBRID,
     SCORED_TOKENS,
     SHARED_EXPERT,
@@ -108,6 +109,7 @@ MADE: dict[str, dict[str, Any]] = {
     "glm_moe_dsa": CASES["glm_moe_dsa"],
     "qwen3_5": CASES["qwen3_5"],
     "qwen3_5_moe": {**CASES["qwen3_5_moe"], **DELTA_NET},
+    "qwen4_exp": {**QWEN4_MOE, **DELTA_NET},
     "qwen3_5-quantized": {**CASES["qwen3_5"], "linear_value_head_dim": 32},
     "glm4_moe": CASES["glm4_moe"],
     "minimax_m2": CASES["minimax_m2"],
@@ -257,6 +259,9 @@ def convert(name: str, folder: Path) -> None:
     if name == "qwen3_5_moe":
         # The published configs lack this field.
         converter.hparams.pop("intermediate_size", None)
+    if name == "qwen4_exp":
+        # Transformers renames the published type of an attention layer, whose indexer the converter then leaves out.
+        converter.hparams["layer_types"] = MADE[name]["layer_types"]
     converter.write()
 
 

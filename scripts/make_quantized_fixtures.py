@@ -33,6 +33,7 @@ from make_family_fixtures import (
     MINISTRAL3,
     NEMOTRON,
     PIXTRAL,
+    QWEN4_MOE,
     QWEN_EXPERTS,
     QWEN_HYBRID,
     QWEN_OUTER,
@@ -73,6 +74,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "moe_shared_expert_intermediate_size": 32,
     },
     "qwen3_moe": {**QWEN_EXPERTS, **FEW_EXPERTS, "num_experts": 3, "moe_intermediate_size": 32, "head_dim": 16},
+    "qwen4_exp": {**QWEN4_MOE, "hidden_size": 32, "num_hidden_layers": 2, "num_experts": 4},
     "qwen3_5_moe": {
         "outer": QWEN_OUTER,
         **QWEN_HYBRID,
@@ -93,6 +95,7 @@ NVFP4: dict[str, Any] = {
     "group_size": 16,
     "scale_dtype": torch.float8_e4m3fn,
 }
+TABLE_SCALE = 3 / 512
 Tensors = dict[str, Any]
 # Takes a module's name and weights. Gives its tensors, and the weights that they stand for.
 Packer = Callable[[str, Any], tuple[Tensors, Any]]
@@ -144,6 +147,14 @@ def pack_ue8m0(_: str, weight: Any) -> tuple[Tensors, Any]:
     scales = 2.0 ** torch.randint(-9, -6, (-(-weight.shape[0] // 24), -(-weight.shape[1] // 40)))
     tensors, rounded_weight = in_fp8_blocks(weight, scales)
     return {**tensors, "weight_scale_inv": scales.to(torch.float8_e8m0fnu)}, rounded_weight
+
+
+def pack_experts_and_ngrams(module: str, weight: Any) -> tuple[Tensors, Any]:
+    """Qwen3.8-Flash-Next is published so. All shards of its n-gram table share one scale."""
+    if ".shard_" in module:
+        codes = (weight / TABLE_SCALE).to(torch.float8_e4m3fn)
+        return {"weight": codes}, codes.float() * TABLE_SCALE
+    return pack_fp8(module, weight) if ".experts." in module else ({"weight": weight.bfloat16()}, weight)
 
 
 def pack_static_fp8(_: str, weight: Any) -> tuple[Tensors, Any]:
@@ -243,6 +254,7 @@ CASES: dict[str, tuple[dict[str, Any], Packer]] = {
     "qwen3_moe-awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, pack_awq),
     "qwen3_5_moe-awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, pack_awq),
     "qwen3-fp8": ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [24, 40]}, pack_fp8),
+    "qwen4_exp-fp8": ({"quant_method": "fp8", "weight_block_size": [24, 40]}, pack_experts_and_ngrams),
     "mistral3-fp8": (
         {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
         pack_static_fp8,
@@ -276,7 +288,10 @@ def write_case(name: str, temporary: Path) -> None:
             module = tensor.removesuffix(".weight")
             packed, floats[tensor] = pack(module, tensors.pop(tensor).float())
             tensors.update({f"{module}.{part}": values.contiguous() for part, values in packed.items()})
-    save_file({tensor: values.float() for tensor, values in floats.items()}, temporary / "rounded")
+        if tensor.endswith(".shard_0.weight"):
+            tensors[tensor.replace("shard_0.weight", "weight_scale")] = torch.tensor([TABLE_SCALE]).bfloat16()
+    widened = {tensor: values.float() if values.is_floating_point() else values for tensor, values in floats.items()}
+    save_file(widened, temporary / "rounded")
     (temporary / "rounded").replace(temporary / "model.safetensors")
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     reference = model_class(source).from_pretrained(temporary, dtype=torch.float32, **options)

@@ -3,7 +3,8 @@
 use std::{io, thread};
 
 use flowrig_program::{DiskTable, RowIds};
-use flowrig_step::Span;
+use flowrig_spec::NgramHash;
+use flowrig_step::{Preceding, Span};
 use flowrig_weights::{RowScratch, TableFiles};
 
 use crate::executable::{Batch, Executable};
@@ -26,8 +27,19 @@ impl DiskRows {
 
     /// Returns the weight rows that the tokens of `spans` take, token after token.
     fn ids(&self, spans: &[Span]) -> Vec<usize> {
-        match self.table.ids {
+        match &self.table.ids {
             RowIds::Token => spans.iter().flat_map(|span| &span.tokens).map(|&token| token as usize).collect(),
+            RowIds::Ngrams(hash) => {
+                const { assert!(NgramHash::MAX_LEN <= Preceding::LEN + 1) };
+                let mut ids = Vec::new();
+                for span in spans {
+                    for (index, &token) in span.tokens.iter().enumerate() {
+                        let earlier = span.tokens[..index].iter().rev().chain(&span.preceding.0);
+                        hash.rows(token, earlier.copied().take(span.start + index), &mut ids);
+                    }
+                }
+                ids
+            }
         }
     }
 

@@ -22,7 +22,8 @@ impl Rotations {
             if !missing.is_empty() {
                 let frequencies = rope.frequencies();
                 for position in missing {
-                    let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
+                    let angles =
+                        frequencies.iter().map(|frequency| position.saturating_sub(rope.lag) as f32 * frequency);
                     let values = angles.clone().map(f32::cos).chain(angles.map(f32::sin));
                     let magnitude = rope.magnitude_at(position);
                     table.extend(values.map(|value| value * magnitude));

@@ -134,7 +134,7 @@ impl<'a> CalibrationPass<'a> {
             counts_experts: false,
             tunes: false,
         };
-        let stream = vec![0.0; texts.iter().map(Vec::len).sum::<usize>() * weights.spec.hidden_size];
+        let stream = vec![0.0; texts.iter().map(Vec::len).sum::<usize>() * weights.spec.residual_size()];
         let mut pass = Self { device, weights, settings, texts, stream, earlier: HashMap::new() };
         pass.stream = pass.run(Piece::Embeddings, |_, _| {})?.after;
         Ok(pass)
@@ -147,7 +147,8 @@ impl<'a> CalibrationPass<'a> {
     }
 
     fn columns_of(&self, tokens: Range<usize>) -> Range<usize> {
-        tokens.start * self.weights.spec.hidden_size..tokens.end * self.weights.spec.hidden_size
+        let size = self.weights.spec.residual_size();
+        tokens.start * size..tokens.end * size
     }
 
     /// Runs a piece on all texts.

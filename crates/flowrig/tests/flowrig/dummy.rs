@@ -49,6 +49,7 @@ fn a_config_file_is_enough_for_each_layout_and_encoding() {
         ("families/transformers-5/lfm2-biased", "bf16"),
         ("families/transformers-5/qwen3_next", "bf16"),
         ("families/transformers-5/nemotron_h", "bf16"),
+        ("families/transformers-5/qwen4_moe", "bf16"),
         ("quantized/qwen3_moe-awq", "awq"),
         ("quantized/llama-gptq4-reordered", "gptq"),
         ("quantized/phi3-gptq2", "gptq"),

@@ -147,3 +147,13 @@ fn mxfp4_experts_stay_so_beside_int8() {
     let log = &Server::of(&family("gpt_oss-mxfp4").0, &["-q", "int8"]).log;
     assert!(log.contains("int8 and mxfp4 weights"), "{log}");
 }
+
+#[test]
+fn a_config_that_would_hash_ngrams_otherwise_than_its_checkpoint_is_refused() {
+    let (model, _) = family("qwen4_moe");
+    let mut folder = Folder::local(model.path().into());
+    folder.override_config(json!({"text_config": {"seed": 78}}).as_object().unwrap()).unwrap();
+    let spec = read_spec(&folder).unwrap();
+    let error = Weights::find(&spec, &folder.tensors().unwrap()).map(drop).unwrap_err().to_string();
+    assert!(error.contains("layer_multipliers") && error.contains("`seed`"), "{error}");
+}

@@ -84,6 +84,8 @@ fn each_layout_agrees_with_transformers_and_keeps_its_bits() {
         ("gemma4", "-n 3", "-tp 3"),
         ("gemma4_text", "-n 2", "--enable-expert-parallel"),
         ("muse_glimmer", "-n 2", "-tp 2"),
+        // All the streams cross the stages, and the second hashes the tokens.
+        ("qwen4_moe", "-n 4", "-tp 2 -pp 2 --enable-expert-parallel"),
         ("gpt_oss", "-n 4", "-tp 4 --enable-expert-parallel"),
         // Two of the ranks hold the same KV head, whose squares must count once in the norm over all heads.
         ("minimax_m2", "-n 3", "-tp 3 --enable-expert-parallel"),

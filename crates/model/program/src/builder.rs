@@ -16,6 +16,12 @@ use crate::program::{Buffer, Program, Section};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Purpose {
     Residual,
+    /// With several residual streams: the steps from those to a body's input, and the body's output.
+    NormalisedStreams,
+    StreamScores,
+    StreamGates,
+    BodyInput,
+    BodyOutput,
     /// The input and the output of an operation that mixes positions, such as attention.
     MixerInput,
     MixerOutput,
@@ -63,6 +69,8 @@ pub(crate) struct Builder<'a> {
     pub ends_layer: bool,
     /// Where each layer finds its input from the per-layer embeddings.
     pub layer_inputs: HashMap<usize, Columns>,
+    /// The scores with which the body that is being lowered is injected into several residual streams.
+    pub injection: Option<Columns>,
     /// The head's copies of buffers of the forward section.
     selected: HashMap<BufferId, BufferId>,
     shared: HashMap<(Purpose, Section, usize, usize), BufferId>,
@@ -115,6 +123,7 @@ impl<'a> Builder<'a> {
             caches: HashMap::new(),
             ends_layer: false,
             layer_inputs: HashMap::new(),
+            injection: None,
             selected: HashMap::new(),
             shared: HashMap::new(),
         }
@@ -156,7 +165,7 @@ impl<'a> Builder<'a> {
         })
     }
 
-    /// Returns a buffer as wide as the residual stream.
+    /// Returns a buffer as wide as one residual stream.
     pub fn hidden(&mut self, purpose: Purpose) -> BufferId {
         self.buffer(purpose, self.spec.hidden_size)
     }

@@ -5,7 +5,7 @@
 
 use flowrig_spec::{Body, ModelSpec, Sublayer};
 
-use crate::builder::{Builder, Purpose};
+use crate::builder::Builder;
 use crate::ids::{BufferId, LinearId, NormId};
 use crate::operation::Operation;
 use crate::program::Program;
@@ -79,7 +79,7 @@ impl Program {
         let mut builder = Builder::new(spec, &shard);
         builder.program.windows = vec![None];
         builder.tables.values_mut().for_each(|table| *table = 0);
-        let residual = builder.hidden(Purpose::Residual);
+        let residual = builder.residual();
         let mut taps = Taps { residual, inputs: Vec::new(), scores: None, prelude: None };
         if let Piece::WithPrelude(index) = piece
             && let Some(sublayer) = Prelude::source(spec, index)
@@ -95,7 +95,7 @@ impl Program {
                 builder.embed();
                 None
             }
-            Piece::FinalNorm => Some(Source { buffer: residual, norm: Some(builder.final_norm()) }),
+            Piece::FinalNorm => Some(builder.final_source()),
             Piece::Sublayer(index) | Piece::WithPrelude(index) => {
                 if let Some(closing) = builder.open(index, &shard.shares[index].1) {
                     builder.close(closing, false);

@@ -1,6 +1,9 @@
 //! Embedding tables that are too large to load. A token needs only a few of their weight rows, so they stay on disk.
 
 use std::ops::Range;
+use std::sync::Arc;
+
+use flowrig_spec::NgramHash;
 
 use crate::ids::BufferId;
 use crate::parameter::Name;
@@ -26,4 +29,6 @@ pub struct DiskTable {
 pub enum RowIds {
     /// It takes one, whose number is its id.
     Token,
+    /// It takes one for each head of a hash of itself and the tokens before it.
+    Ngrams(Arc<NgramHash>),
 }

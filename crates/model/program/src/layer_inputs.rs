@@ -30,7 +30,7 @@ impl Builder<'_> {
         });
         let whole = self.plain(Role::LayerProjection, self.spec.hidden_size, &[all_layers * size], false);
         let projection = self.linear(Linear { cut: Cut::Outputs(vec![kept.clone()]), ..whole });
-        let embeddings = Source { buffer: self.hidden(Purpose::Residual), norm: None };
+        let embeddings = Source { buffer: self.residual(), norm: None };
         let projected = self.project(embeddings, projection, Purpose::Unnormalised);
         // The model divides the projection by the root of the hidden size, which a norm cancels but for its epsilon.
         let norm = self.norm(Role::LayerProjectionNorm, size);
@@ -49,7 +49,7 @@ impl Builder<'_> {
         let own = self.layer.and_then(|layer| self.layer_inputs.get(&layer).copied());
         let own = own.unwrap_or_else(|| Columns { buffer: self.own_buffer(size), first: 0 });
         let gates = Columns { buffer: self.in_section(own.buffer), ..own };
-        let stream = Source { buffer: self.hidden(Purpose::Residual), norm: None };
+        let stream = Source { buffer: self.residual(), norm: None };
         let opening = self.linear(self.plain(Role::LayerInputGate, hidden_size, &[size], false));
         let values = self.project(stream, opening, Purpose::Inner);
         self.emit(Operation::Gate(Gate { gates, columns_per_gate: 1, values, function: Gating::Gelu }));

@@ -6,6 +6,7 @@
 //! planner adds up its costs. This crate knows nothing of weights, devices or family names.
 
 mod attention;
+mod block_indexer;
 mod block_tables;
 mod builder;
 mod calibration;
@@ -17,6 +18,7 @@ mod layer_inputs;
 mod lower;
 mod mixers;
 mod networks;
+mod ngrams;
 mod operation;
 mod output_norms;
 mod parameter;

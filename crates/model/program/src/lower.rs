@@ -21,7 +21,7 @@ impl Program {
     pub fn lower(spec: &ModelSpec, shard: &Shard) -> Self {
         let mut builder = Builder::new(spec, shard);
         let is_pipeline = shard.layout.pipeline > 1;
-        let residual = builder.hidden(Purpose::Residual);
+        let residual = builder.residual();
         let output_layer = (!shard.vocabulary.is_empty()).then(|| builder.embed()).filter(|_| shard.stage == 0);
         builder.layer_inputs(shard.layers.clone());
         if output_layer.is_none() {
@@ -41,7 +41,7 @@ impl Program {
             }
             // A rank routes only its share of the rows to spread experts, but a shared expert needs all rows.
             let scatters = matches!(shard.shares.get(place + 1), Some((_, Share::Experts { owners: Some(_), shared, .. })) if shared.is_empty());
-            builder.close(closing, scatters);
+            builder.close(closing, scatters && spec.streams.is_none());
         }
 
         if is_pipeline {
@@ -83,12 +83,6 @@ impl Builder<'_> {
         self.shard.layout.tensor > 1
     }
 
-    /// Projects the normalised residual stream into a buffer, as every sublayer does first.
-    pub(crate) fn project_residual(&mut self, norm: NormId, linear: LinearId, purpose: Purpose) -> BufferId {
-        let buffer = self.hidden(Purpose::Residual);
-        self.project(Source { buffer, norm: Some(norm) }, linear, purpose)
-    }
-
     /// Lets `compute` store a result in `output`. With tensor parallelism, it computes a term of that result instead,
     /// and the terms are summed over the ranks.
     pub(crate) fn summed<Operations: IntoIterator<Item = Operation>>(
@@ -119,7 +113,7 @@ impl Builder<'_> {
         let table = embeddings.unwrap_or(output_layer);
         let first_token = vocabulary.start as u32;
         let scale = spec.embedding_scale / spec.residual_scale;
-        let residual = self.hidden(Purpose::Residual);
+        let (residual, _) = self.destination();
         let embed = |output, _| [Operation::Embed(Embed { table, first_token, scale, output })];
         self.summed(residual, Store::Overwrite, false, embed);
         if spec.normalises_embeddings {
@@ -132,29 +126,32 @@ impl Builder<'_> {
                 Store::Overwrite,
             )));
         }
+        self.spread(None, Store::Overwrite);
         output_layer
     }
 
     fn start_head(&mut self, residual: BufferId) {
         self.section = Section::Head;
-        let output = self.hidden(Purpose::Residual);
+        let output = self.residual();
         self.emit(Operation::Select { input: residual, output });
     }
 
-    /// Declares the final norm. The logits' scale is folded into its gains, and so costs nothing when the model runs.
-    pub(crate) fn final_norm(&mut self) -> NormId {
+    /// Returns the input of the output layer. The logits' scale is folded into the gains of its norm, and so costs
+    /// nothing when the model runs. No model with several streams has such a scale.
+    pub(crate) fn final_source(&mut self) -> Source {
         self.layer = None;
-        let norm = self.residual_norm(Role::FinalNorm);
+        let source = self.source(Role::FinalNorm);
+        let Some(norm) = source.norm else { return source };
         self.program.norms[norm].scale = self.spec.logit_scale;
         if !self.spec.offsets_final_norm {
             self.program.norms[norm].offset = 0.0;
         }
-        norm
+        source
     }
 
     fn logits(&mut self, output_layer: LinearId) {
-        let norm = self.final_norm();
-        let own = self.project_residual(norm, output_layer, Purpose::Logits);
+        let source = self.final_source();
+        let own = self.project(source, output_layer, Purpose::Logits);
         self.program.logits = (self.shard.part == 0).then(|| self.buffer(Purpose::Logits, self.spec.vocab_size));
         if self.is_cut() {
             self.emit(Operation::Exchange(Exchange::GatherLogits { own, all: self.program.logits }));
@@ -191,6 +188,10 @@ impl Builder<'_> {
                 self.layer_input(*size);
                 return None;
             }
+            (Body::Ngrams(ngrams), _) => {
+                self.ngrams(ngrams);
+                return None;
+            }
             (Body::Experts(mixture), share) if mixture.has_own_norms => {
                 self.experts_with_own_norms(mixture, share);
                 return None;
@@ -198,6 +199,7 @@ impl Builder<'_> {
             (Body::Experts(mixture), share) => {
                 assert!(!sublayer.has_output_norm, "experts add straight to the residual stream");
                 self.experts(mixture, share);
+                self.inject();
                 return None;
             }
             _ => unreachable!("a shard's shares fit their bodies"),
@@ -209,7 +211,10 @@ impl Builder<'_> {
     pub(crate) fn close(&mut self, closing: Closing, scatters: bool) {
         let (residual, store) = self.destination();
         let project = |output, store| [closing.project(output, store)];
-        let Some(norm) = closing.norm else { return self.summed(residual, store, scatters, project) };
+        let Some(norm) = closing.norm else {
+            self.summed(residual, store, scatters, project);
+            return self.inject();
+        };
         let unnormalised = self.hidden(Purpose::Unnormalised);
         self.summed(unnormalised, Store::Overwrite, scatters, project);
         self.add_normalised(unnormalised, norm);

@@ -57,10 +57,11 @@ impl Builder<'_> {
             false => modules[0] += spec.gate_count(),
         }
         let cut = Cut::Outputs(outputs);
-        let norm = self.residual_norm(Role::AttentionNorm);
+        let source = self.source(Role::AttentionNorm);
         let qkv = self.linear(Linear { cut, ..self.plain(Role::Qkv, self.spec.hidden_size, &modules, spec.qkv_bias) });
         let cache = PagedCache { table, kv_heads: kv_heads.len(), key_head_size: head_size, value_head_size };
-        let qkv = self.project_residual(norm, qkv, Purpose::MixerInput);
+        let qkv = self.project(source, qkv, Purpose::MixerInput);
+        let selection = spec.block_indexer.map(|indexer| self.block_indexer(indexer, source, &spec.rope, table));
         if spec.has_norms_over_all_heads {
             self.normalise_all_heads(spec, qkv, heads, kv_heads);
         }
@@ -89,7 +90,7 @@ impl Builder<'_> {
             score_scale: spec.score_scale,
             score_cap: spec.score_cap,
             window: spec.window,
-            selection: None,
+            selection,
             sinks: spec.sinks.then(|| self.vector(Role::Sinks, &[spec.heads], [heads.clone()])),
             output: self.buffer(Purpose::MixerOutput, heads.len() * value_head_size),
         };

@@ -14,6 +14,7 @@ use crate::muse_glimmer::*;
 use crate::names::{BESIDE_IMAGE_ENCODER, STACKED_EXPERTS, USUAL};
 use crate::partial_attention::*;
 use crate::qwen_hybrids::*;
+use crate::qwen4::{QWEN4, QWEN4_MOE, QWEN4_NAMES};
 
 pub(crate) struct Family {
     pub model_type: &'static str,
@@ -82,7 +83,7 @@ const QWEN_NAMES: TensorNames = TensorNames {
 };
 
 /// The tensors under `mtp.` are a head that drafts tokens, which Transformers leaves out too.
-const QWEN_HYBRID_NAMES: TensorNames = TensorNames {
+pub(crate) const QWEN_HYBRID_NAMES: TensorNames = TensorNames {
     roots: BESIDE_IMAGE_ENCODER.roots,
     foreign: &["visual.", "mtp."],
     grouped_by_head: &[Qkv],
@@ -123,6 +124,9 @@ const MIXTRAL_NAMES: TensorNames = TensorNames {
     ],
     ..USUAL
 };
+
+/// Each of these types was published before its family had the type beside it, and has the same maths.
+pub(crate) const EARLIER_TYPES: [(&str, &str); 2] = [("qwen4_exp", "qwen4_moe"), ("qwen4_exp_text", "qwen4_moe_text")];
 
 pub(crate) const FAMILIES: &[Family] = &[
     LLAMA,
@@ -212,6 +216,8 @@ pub(crate) const FAMILIES: &[Family] = &[
         ],
         ..LLAMA
     },
+    QWEN4,
+    QWEN4_MOE,
     Family {
         model_type: "gemma2",
         architectures: &["Gemma2ForCausalLM"],
@@ -418,6 +424,20 @@ pub(crate) const MULTIMODAL: &[Multimodal] = &[
         architectures: &["Qwen3_5MoeForConditionalGeneration"],
         text_types: &["qwen3_5_moe_text"],
         names: QWEN_HYBRID_NAMES,
+        features: &[outer_output_layer],
+    },
+    Multimodal {
+        model_type: "qwen4",
+        architectures: &["Qwen4ForConditionalGeneration"],
+        text_types: &["qwen4_text"],
+        names: QWEN4_NAMES,
+        features: &[outer_output_layer],
+    },
+    Multimodal {
+        model_type: "qwen4_moe",
+        architectures: &["Qwen4MoeForConditionalGeneration", "Qwen4ExpForConditionalGeneration"],
+        text_types: &["qwen4_moe_text"],
+        names: QWEN4_NAMES,
         features: &[outer_output_layer],
     },
 ];

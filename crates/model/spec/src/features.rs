@@ -133,7 +133,7 @@ pub(crate) fn layer_types<'a>(config: &Fields<'a>, spec: &ModelSpec) -> Result<O
 /// any other type of layer, unless a feature has already replaced that layer's attention.
 pub(crate) fn listed_windows(config: &Fields, spec: &ModelSpec) -> Result<Option<Vec<bool>>, ConfigError> {
     let Some(types) = layer_types(config, spec)? else { return Ok(None) };
-    let dense = spec.attentions().filter(|(_, own)| own.latent.is_none_or(|latent| latent.indexer.is_none()));
+    let dense = spec.attentions().filter(|(_, own)| !own.is_sparse());
     if let Some(other) = dense.map(|(layer, _)| types[layer]).find(|name| ![FULL, SLIDING].contains(name)) {
         return Err(config.unsupported("layer_types", format!("{FULL} and {SLIDING} layers, not {other:.40?}")));
     }

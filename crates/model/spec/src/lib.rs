@@ -17,8 +17,10 @@ mod mixture_features;
 mod model;
 mod muse_glimmer;
 mod names;
+mod ngrams;
 mod partial_attention;
 mod quantization;
+mod qwen4;
 mod qwen_hybrids;
 mod read;
 mod rope;
@@ -36,7 +38,9 @@ pub use model::{
     AttentionSpec, Body, ConvolutionSpec, DeltaNetSpec, KvSource, LayerInputs, ModelSpec, OutputGate, Sublayer,
 };
 pub use names::{DeltaOrder, ExpertNames, Role, Root, STORED as STORED_NAMES, TensorNames};
+pub use ngrams::{NgramHash, NgramSpec};
 pub use quantization::{COMPRESSED_NVFP4, Method, NVFP4_GROUP, OWN_METHOD, Quantization, stored_config};
+pub use qwen4::{BlockIndexer, Streams};
 pub use read::MAX_LAYERS;
 pub use rope::{Rope, RopeScaling};
 pub use shard::{ExpertCounts, Layout, Shard, Share};

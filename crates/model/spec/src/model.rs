@@ -5,7 +5,9 @@ use crate::latent::LatentSpec;
 use crate::mamba::MambaSpec;
 use crate::mixture::{FeedForwardSpec, MixtureSpec};
 use crate::names::TensorNames;
+use crate::ngrams::NgramSpec;
 use crate::quantization::Quantization;
+use crate::qwen4::{BlockIndexer, Streams};
 use crate::rope::Rope;
 
 /// Everything about a model but its weights.
@@ -32,6 +34,8 @@ pub struct ModelSpec {
     pub has_layer_scales: bool,
     /// This scales what each sublayer adds to the residual stream.
     pub residual_scale: f32,
+    /// This is `None` if there is one residual stream.
+    pub streams: Option<Streams>,
     pub logit_scale: f32,
     /// With a cap, logits become `cap * tanh(logit / cap)`.
     pub logit_cap: Option<f32>,
@@ -66,6 +70,8 @@ pub enum Body {
     Convolution(ConvolutionSpec),
     DeltaNet(DeltaNetSpec),
     Mamba(MambaSpec),
+    /// This body reads all residual streams, and adds to each.
+    Ngrams(NgramSpec),
     FeedForward(FeedForwardSpec),
     /// This gates its layer's part of the [`LayerInputs`], which has so many channels. No norm comes before it.
     LayerInput(usize),
@@ -104,6 +110,7 @@ pub struct AttentionSpec {
     /// Whether the gates have a module of their own after that of the values, and are not in that of the queries.
     pub has_gate_module: bool,
     pub latent: Option<LatentSpec>,
+    pub block_indexer: Option<BlockIndexer>,
 }
 
 /// Where attention gets its keys and values from.
@@ -160,8 +167,14 @@ impl AttentionSpec {
 
     /// Returns the number of values that the sublayer caches for a token, with those of its indexer.
     pub fn cached_values(&self) -> usize {
-        let indexer = self.latent.and_then(|latent| latent.own_indexer());
-        self.kv_heads * (self.head_size + self.value_head_size) + indexer.map_or(0, |indexer| indexer.head_size)
+        let lightning = self.latent.and_then(|latent| latent.own_indexer()).map(|indexer| indexer.head_size);
+        let indexer = lightning.or(self.block_indexer.map(|indexer| indexer.head_size));
+        self.kv_heads * (self.head_size + self.value_head_size) + indexer.unwrap_or(0)
+    }
+
+    /// Whether an indexer chooses the positions that a query sees.
+    pub fn is_sparse(&self) -> bool {
+        self.block_indexer.is_some() || self.latent.is_some_and(|latent| latent.indexer.is_some())
     }
 
     pub fn gate_count(&self) -> usize {
@@ -212,6 +225,11 @@ impl DeltaNetSpec {
 }
 
 impl ModelSpec {
+    /// Returns the number of values that all residual streams have for a token.
+    pub fn residual_size(&self) -> usize {
+        self.hidden_size * self.streams.map_or(1, |streams| streams.count)
+    }
+
     pub fn layer_count(&self) -> usize {
         self.sublayers.last().map_or(0, |last| last.layer + 1)
     }

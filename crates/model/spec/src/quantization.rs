@@ -20,9 +20,9 @@ const COMPRESSED_FORMATS: [&str; 7] = [
     "mixed-precision",
     "dense",
 ];
-const MODELOPT_ALGORITHMS: [&str; 6] =
-    ["fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "nvfp4", "w4a16_nvfp4", "mixed_precision"];
-/// ModelOpt's configs do not state the blocks of `FP8_PB_WO`.
+const MODELOPT_ALGORITHMS: [&str; 7] =
+    ["fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_block_scales", "nvfp4", "w4a16_nvfp4", "mixed_precision"];
+/// ModelOpt's configs do not state the blocks of `FP8_PB_WO` and `FP8_BLOCK_SCALES`.
 const MODELOPT_FP8_BLOCK: [usize; 2] = [128, 128];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

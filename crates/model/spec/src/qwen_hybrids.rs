@@ -42,10 +42,12 @@ pub(crate) fn gated_attention(config: &Fields, spec: &mut ModelSpec) -> Applied 
     shared_rope(config, spec, Dialect::QwenHybrid)
 }
 
-fn delta_net(config: &Fields) -> Result<DeltaNetSpec, ConfigError> {
-    for name in ["hidden_act", "output_gate_type"] {
-        require(config, name, &[json!("silu"), json!("swish")], "the activation silu")?;
-    }
+fn require_silu(config: &Fields, name: &str) -> Applied {
+    require(config, name, &[json!("silu"), json!("swish")], "the activation silu")
+}
+
+fn delta_net(config: &Fields, gate: OutputGate) -> Result<DeltaNetSpec, ConfigError> {
+    require_silu(config, "hidden_act")?;
     let key_heads = config.required_size("linear_num_key_heads")?;
     let value_heads = config.required_size("linear_num_value_heads")?;
     if !value_heads.is_multiple_of(key_heads) {
@@ -57,14 +59,19 @@ fn delta_net(config: &Fields) -> Result<DeltaNetSpec, ConfigError> {
         key_head_size: factor(config, "linear_key_head_dim", 1)?,
         value_head_size: factor(config, "linear_value_head_dim", 1)?,
         width: factor(config, "linear_conv_kernel_dim", 2)?,
-        gate: OutputGate::Silu,
+        gate,
     })
+}
+
+pub(crate) fn delta_nets(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    require_silu(config, "output_gate_type")?;
+    delta_nets_with(config, spec, OutputGate::Silu)
 }
 
 /// Puts a Gated DeltaNet in the place of attention where `layer_types` says so, or without it in all but the last
 /// layer of each `full_attention_interval`.
-pub(crate) fn delta_nets(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let delta_net = delta_net(config)?;
+pub(crate) fn delta_nets_with(config: &Fields, spec: &mut ModelSpec, gate: OutputGate) -> Applied {
+    let delta_net = delta_net(config, gate)?;
     let types = layer_types(config, spec)?;
     let interval = config.size(INTERVAL)?.unwrap_or(4);
     for sublayer in spec.sublayers.iter_mut().filter(|sublayer| matches!(sublayer.body, Body::Attention(_))) {
@@ -90,8 +97,12 @@ pub(crate) fn shared_experts(config: &Fields, spec: &mut ModelSpec) -> Applied {
 }
 
 /// Transformers reads these fields for Qwen3-Next but not for Qwen3.5, so other values have no agreed meaning there.
-pub(crate) fn only_usual_mixtures(config: &Fields, _: &mut ModelSpec) -> Applied {
+pub(crate) fn only_usual_mixtures(config: &Fields, spec: &mut ModelSpec) -> Applied {
     require(config, "norm_topk_prob", &[json!(true)], "weights that are normalised over the chosen experts")?;
+    no_dense_layers(config, spec)
+}
+
+pub(crate) fn no_dense_layers(config: &Fields, _: &mut ModelSpec) -> Applied {
     require(config, "decoder_sparse_step", &[json!(1)], "experts in every layer")?;
     require(config, "mlp_only_layers", &[json!([])], "experts in every layer")
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::config::{ConfigError, Fields};
-use crate::families::{FAMILIES, Family, MULTIMODAL, Multimodal};
+use crate::families::{EARLIER_TYPES, FAMILIES, Family, MULTIMODAL, Multimodal};
 use crate::features::listed_windows;
 use crate::{
     Activation, AttentionSpec, Body, FeedForwardSpec, Gate, KvSource, Method, ModelSpec, Quantization, Rope,
@@ -28,7 +28,7 @@ impl ModelSpec {
 }
 
 fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
-    let model_type = root.text("model_type")?.ok_or_else(|| root.missing("model_type"))?;
+    let model_type = type_of(root)?.ok_or_else(|| root.missing("model_type"))?;
     let multimodal = MULTIMODAL.iter().find(|multimodal| multimodal.model_type == model_type);
     let (config, family) = match multimodal {
         Some(multimodal) => text_part(root, multimodal)?,
@@ -61,6 +61,11 @@ fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
     Ok(spec)
 }
 
+fn type_of<'a>(config: &Fields<'a>) -> Result<Option<&'a str>, ConfigError> {
+    let renamed = |own| EARLIER_TYPES.iter().find(|(earlier, _)| *earlier == own).map_or(own, |&(_, later)| later);
+    Ok(config.text("model_type")?.map(renamed))
+}
+
 fn family_of(model_type: &str) -> Option<&'static Family> {
     FAMILIES.iter().find(|family| family.model_type == model_type)
 }
@@ -74,7 +79,7 @@ fn unknown_type(root: &Fields) -> ConfigError {
 fn text_part<'a>(root: &Fields<'a>, outer: &Multimodal) -> Result<(Fields<'a>, &'static Family), ConfigError> {
     check_architecture(root, outer.architectures)?;
     let config = root.object("text_config")?.ok_or_else(|| root.missing("text_config"))?;
-    let model_type = config.text("model_type")?.unwrap_or(outer.text_types[0]);
+    let model_type = type_of(&config)?.unwrap_or(outer.text_types[0]);
     match family_of(model_type).filter(|_| outer.text_types.contains(&model_type)) {
         Some(family) => Ok((config, family)),
         None => Err(config.unsupported("model_type", format!("the type {} there", outer.text_types.join(" or ")))),
@@ -139,6 +144,7 @@ fn plain_decoder(config: &Fields, family: &'static Family) -> Result<ModelSpec, 
         is_gated: false,
         has_gate_module: false,
         latent: None,
+        block_indexer: None,
     };
     let size = config.required_size("intermediate_size")?;
     let feed_forward = FeedForwardSpec { size, bias: false, activation: Activation::Gated(Gate::Silu) };
@@ -158,6 +164,7 @@ fn plain_decoder(config: &Fields, family: &'static Family) -> Result<ModelSpec, 
         layer_inputs: None,
         has_layer_scales: false,
         residual_scale: 1.0,
+        streams: None,
         logit_scale: 1.0,
         logit_cap: None,
         sublayers: (0..layer_count).flat_map(sublayers_of).collect(),

@@ -19,6 +19,8 @@ pub struct Rope {
     /// This multiplies the cosines and sines. Transformers calls it the attention factor.
     pub magnitude: f32,
     pub query_scale: Option<QueryScale>,
+    /// A token takes the angles of the position that lies this many before its own.
+    pub lag: usize,
 }
 
 /// Queries, but not keys, are multiplied by `1 + beta * ln(1 + floor(position / period))`, which keeps attention sharp
@@ -63,7 +65,7 @@ pub enum RopeScaling {
 
 impl Rope {
     pub(crate) fn plain(size: usize) -> Self {
-        Self { size, theta: DEFAULT_THETA, scaling: RopeScaling::None, magnitude: 1.0, query_scale: None }
+        Self { size, theta: DEFAULT_THETA, scaling: RopeScaling::None, magnitude: 1.0, query_scale: None, lag: 0 }
     }
 
     /// Returns the RoPE of a layer without positions. Its one pair never turns, so devices need no case for it.

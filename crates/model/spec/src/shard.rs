@@ -147,6 +147,7 @@ impl ModelSpec {
                     Share::Channels(aligned_part(convolution.channels, part, parts))
                 }
                 Body::LayerInput(size) => Share::Channels(0..*size),
+                Body::Ngrams(_) => Share::Channels(0..self.residual_size()),
                 Body::FeedForward(network) => Share::Channels(channels_of(network.size)?),
                 Body::Experts(MixtureSpec { expert, routing, shared, .. }) => {
                     let shared = shared.map_or(Ok(0..0), |shared| channels_of(shared.network.size))?;
@@ -211,6 +212,7 @@ impl ModelSpec {
                 Body::Mamba(mamba) => mamba.input_sizes().iter().sum::<usize>() + mamba.output_size(),
                 Body::Convolution(convolution) => 4 * convolution.channels,
                 Body::LayerInput(size) => 2 * size,
+                Body::Ngrams(ngrams) => ngrams.embedding_size() * (self.residual_size() / self.hidden_size + 1),
                 Body::FeedForward(network) => network.weights_per_input(),
                 Body::Experts(mixture) => mixture.weights_per_input(self.hidden_size),
             };

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use flowrig_checkpoint::{Error, Tensors};
-use flowrig_program::{Linear, Name, Program};
+use flowrig_program::{Linear, Name, Program, RowIds};
 use flowrig_spec::{KvSource, ModelSpec, Role, TensorNames};
 
 use crate::linear::{LinearWeights, Storage};
@@ -51,8 +51,14 @@ impl<'a> Weights<'a> {
         }
         let mut disk_tables = HashMap::new();
         for table in &program.disk_tables {
-            disk_tables
-                .insert(table.name, lookup.disk_table(&(prefix(table.name) + names.of(table.name.role)[0]), table)?);
+            // A GGUF file has its one table outside the layers.
+            let outside = format!("{}{}", root.decoder, names.of(table.name.role)[0]);
+            let is_outside = tensors.has(&format!("{outside}.weight")) && program.disk_tables.len() == 1;
+            let module = if is_outside { outside } else { prefix(table.name) + names.of(table.name.role)[0] };
+            disk_tables.insert(table.name, lookup.disk_table(&module, table)?);
+            if let RowIds::Ngrams(hash) = &table.ids {
+                lookup.check_hash(&prefix(table.name), hash)?;
+            }
         }
         let mut linears = HashMap::new();
         let mut keep = |name, layers: Vec<_>| linears.insert(name, layers.into_iter().map(Arc::new).collect());

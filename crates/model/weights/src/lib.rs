@@ -16,6 +16,7 @@ mod latent;
 mod linear;
 mod lookup;
 mod mamba;
+mod ngrams;
 mod rows;
 mod scaled;
 mod stacked;

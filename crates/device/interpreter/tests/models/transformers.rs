@@ -102,10 +102,11 @@ fn every_family_is_served_in_float32_to_rounding() {
 fn a_slightly_wrong_spec_fails_the_bound_of_float32() {
     type Misreading = fn(&mut AttentionSpec);
     let faults: [(&str, Misreading); 3] = [
-        ("a window that is off by one", |attention| match &mut attention.latent {
-            None => attention.window = Some(attention.window.unwrap_or(100) + 1),
+        ("a window that is off by one", |attention| match (&mut attention.latent, &mut attention.block_indexer) {
+            (None, None) => attention.window = Some(attention.window.unwrap_or(100) + 1),
+            (None, Some(indexer)) => indexer.groups += 1,
             // Latent attention has no windows, but perhaps an indexer's budget.
-            Some(latent) => latent.indexer.iter_mut().for_each(|indexer| indexer.budget += 1),
+            (Some(latent), _) => latent.indexer.iter_mut().for_each(|indexer| indexer.budget += 1),
         }),
         ("a base of RoPE that is off by 1%", |attention| attention.rope.theta *= 1.01),
         ("a scale that is off by 0.1%", |attention| attention.score_scale *= 1.001),

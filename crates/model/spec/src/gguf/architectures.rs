@@ -11,6 +11,7 @@ use super::latent::{LATENT_SIZE, indexers, latent_attention, shared_indexers, un
 use super::mamba::{NEMOTRON_H, granite_layers, nemotron_experts, nemotron_layers};
 use super::mixtures::deepseek_experts;
 use super::names::{self, LONG_ROPE_FACTORS, SHORT_ROPE_FACTORS};
+use super::qwen4::{QWEN4, qwen4};
 use super::sigmoid_experts;
 use super::translation::Kind::{self, Flag, Positive, Size, Text};
 use super::translation::Translation;
@@ -75,6 +76,7 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
         &names::GLM_DSA,
         &[without_draft_layers, latent_attention, indexers, shared_indexers, deepseek_experts],
     ),
+    architecture("qwen4exp", "qwen4_moe_text", &QWEN4, &[delta_nets, qwen4, experts, qwen_experts, shared_expert]),
     architecture("gemma2", "gemma2", &names::PLAIN, &[alternating_windows, gemma::<46>, score_cap]),
     architecture("gemma3", "gemma3_text", &names::PLAIN, &[gemma3_windows, gemma::<62>]),
     architecture("gemma4", "gemma4_text", &GEMMA4, &[gemma4]),

@@ -9,6 +9,7 @@ mod latent;
 mod mamba;
 mod mixtures;
 mod names;
+mod qwen4;
 mod sigmoid_experts;
 mod translation;
 

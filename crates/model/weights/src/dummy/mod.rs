@@ -110,7 +110,7 @@ impl Checkpoint<'_> {
                 (gain - offset, 0.15 * gain)
             }
             Role::LayerScale => (0.9, 0.03),
-            Role::Sinks | Role::Filters => (0.0, 0.6),
+            Role::Sinks | Role::Filters | Role::NgramFilters => (0.0, 0.6),
             Role::FilterBias | Role::ChoiceBias | Role::IndexerNormBias => (0.0, BIAS_SIZE),
             // These are the ranges that training starts from: rates from 1 to 16, and steps from 0.001 to 0.1. A head
             // then remembers between one and a thousand tokens.

@@ -72,6 +72,9 @@ fn classify(spec: &ModelSpec, role: Role, index: usize) -> (Part, Name) {
         (Role::Qkv, 1) if is_latent => in_attention(Part::KeysAndValues, Piece::KvDown),
         (Role::KeyUp | Role::ValueUp, _) => in_attention(Part::Attention, Piece::KvUp),
         (Role::IndexerQueries | Role::IndexerInput, _) => (Part::KeysAndValues, own_name()),
+        // Each rank has all of these.
+        (Role::AttentionMixDown | Role::FeedForwardMixDown | Role::FinalMixDown | Role::NgramInput, _)
+        | (Role::AttentionMixUp | Role::FeedForwardMixUp | Role::FinalMixUp, _) => (Part::KeysAndValues, own_name()),
         (Role::Qkv, 1) => in_attention(Part::KeysAndValues, Piece::Key),
         (Role::Qkv, 2) => in_attention(Part::KeysAndValues, Piece::Value),
         (Role::AttentionOutput, _) => in_attention(Part::Attention, Piece::AttentionOutput),

@@ -76,7 +76,7 @@ fn family_words(family: &str) -> &'static str {
         "mixtral" | "phimoe" | "minimax_m2" => "block_sparse_moe w1 w2 w3",
         "lfm2" | "lfm2_moe" => "feed_forward w1 w2 w3 out_proj",
         "phi3" => "qkv_proj gate_up_proj",
-        "qwen2_moe" | "qwen3_next" | "qwen3_5_moe_text" => "shared_expert",
+        "qwen2_moe" | "qwen3_next" | "qwen3_5_moe_text" | "qwen4_exp_text" | "qwen4_moe_text" => "shared_expert",
         _ => "",
     }
 }

@@ -109,6 +109,11 @@ pub(super) fn all() -> Vec<BuiltIn> {
         "moe_intermediate_size": 64, "shared_expert_intermediate_size": 128,
     }));
     let odd_qwen = qwen.clone().with(json!({"linear_key_head_dim": 18, "linear_value_head_dim": 21}));
+    let qwen4 = qwen.clone().with(json!({
+        "model_type": "qwen4_moe_text", "output_gate_type": "sigmoid", "hc_lowrank": 40, "indexer_head_dim": 128,
+        "indexer_budget": 32, "partial_rotary_factor": 0.25, "ple_layer_ids": [1], "ngram_vocab_size_base": 100,
+        "eos_token_id": 0,
+    }));
     // This has the heads of Qwen3.5-27B, and the routing of Qwen3.5-35B-A3B.
     let large_qwen = BuiltIn { plan: &Plan::LARGE, ..qwen.clone() }.with(json!({
         "linear_num_key_heads": 16, "linear_num_value_heads": 48, "num_attention_heads": 6, "num_key_value_heads": 1,
@@ -155,6 +160,7 @@ pub(super) fn all() -> Vec<BuiltIn> {
         ministral.named("query-scale-int8").int8().cached(CacheFormat::Int8),
         lfm.named("convolution"),
         qwen.named("delta-net"),
+        qwen4.named("streams"),
         odd_qwen.named("delta-odd-int8").int8().cached(CacheFormat::Int8),
         nemotron.named("mamba"),
         oss.named("sinks-bf16"),
