@@ -39,6 +39,15 @@ FAMILIES = {
         {"num_hidden_layers": 4, "num_experts": 24, "ngram_vocab_size_base": 5000, "indexer_budget": 256},
         stacks_experts=True,
     ),
+    "gemma4": Family(
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+            "sliding_window": 256,
+            "num_experts": 24,
+        },
+        stacks_experts=True,
+    ),
     "deepseek_v3": Family(
         {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16, "num_experts_per_tok": 4},
         stacks_experts=False,
@@ -68,8 +77,8 @@ def shortened(path: Path) -> Any:
     if "layer_types" in text:
         text["layer_types"] = text["layer_types"][: text["num_hidden_layers"]]
     text.update(bos_token_id=1, eos_token_id=2, pad_token_id=0)
-    if "depth" in config.get("vision_config", {}):
-        config["vision_config"]["depth"] = 1
+    vision = config.get("vision_config") or {}
+    vision.update({name: 1 for name in ("depth", "num_hidden_layers") if name in vision})
     return AutoConfig.for_model(**config)
 
 
@@ -87,9 +96,22 @@ def randomise(model: Any) -> None:
             buffer.normal_(0, 0.1)
 
 
+def rescale_gemma4(text: Any) -> None:
+    """Gemma 4 scales its embeddings up and its router's input down, and leaves the scale of scores to learned gains."""
+    root = text.config.hidden_size**0.5
+    text.embed_tokens.weight.data /= root
+    for layer in text.layers:
+        layer.self_attn.q_norm.weight.data /= layer.self_attn.head_dim**0.5
+        layer.layer_scalar.uniform_(0.5, 1)
+        if layer.enable_moe_block:
+            layer.router.scale.data *= root
+
+
 def write_checkpoint(config: Any, folder: Path) -> None:
     model = model_class(config).from_config(config, dtype=torch.bfloat16)
     randomise(model)
+    if config.model_type == "gemma4":
+        rescale_gemma4(model.model.language_model)
     model.save_pretrained(folder, save_original_format=not FAMILIES[config.model_type].stacks_experts)
     vocabulary = {str(token): token for token in range(config.get_text_config().vocab_size)}
     tokenizer = {"model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "0"}}

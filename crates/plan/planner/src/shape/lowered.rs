@@ -2,7 +2,7 @@
 //! what the program holds. A [`Part`] here is a group of weights in the cost model, and not a rank's part.
 
 use flowrig_program::{LinearCost, Program};
-use flowrig_spec::{Activation, AttentionSpec, ModelSpec, Role};
+use flowrig_spec::{Activation, AttentionSpec, Body, ModelSpec, Role};
 
 use super::modules::{Module, Name, Part, Piece};
 use super::{Mixture, Shape};
@@ -62,7 +62,14 @@ fn classify(spec: &ModelSpec, role: Role, index: usize) -> (Part, Name) {
     let in_shared_expert = |matrix| (Part::FeedForward, Name::Usual(Piece::SharedExperts, matrix));
     let own_name = || Name::Own(spec.names.of(role).get(index).unwrap_or(&spec.names.of(role)[0]));
     let is_latent = spec.attentions().next().is_some_and(|(_, attention)| attention.latent.is_some());
+    // Such a mixture's shared expert is named as a feed-forward network is, and its routed experts lie beside that.
+    let has_own_norms =
+        spec.sublayers.iter().any(|own| matches!(own.body, Body::Experts(mixture) if mixture.has_own_norms));
     match (role, index) {
+        (Role::SharedGateUp | Role::SharedDown, _) if has_own_norms => (Part::FeedForward, own_name()),
+        (Role::GateUp, 0) if has_own_norms => (Part::Experts, Name::Own("experts.0.gate_proj")),
+        (Role::GateUp, _) if has_own_norms => (Part::Experts, Name::Own("experts.0.up_proj")),
+        (Role::Down, _) if has_own_norms => (Part::Experts, Name::Own("experts.0.down_proj")),
         (Role::Embeddings, _) => (Part::Embeddings, Name::Table),
         (Role::Output, _) => (Part::Output, Name::Table),
         (Role::Qkv, 0) => in_attention(Part::Attention, Piece::Query),
