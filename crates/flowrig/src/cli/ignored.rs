@@ -42,10 +42,12 @@ const FLAGS: &[(&str, &str, Kind)] = &[
     ("limit-mm-per-prompt", "", Kind::Value),
     ("lora-modules", "", NO_LORA),
     ("moe-backend", "", Kind::Value),
+    ("reasoning-parser-plugin", "", Kind::Value),
     ("runner", "task", ONLY_GENERATION),
     ("swap-space", "", Kind::Value),
     ("tokenizer", "", Kind::Refused("the tokenizer is the model's own, also in a GGUF file")),
     ("tokenizer-mode", "", Kind::Value),
+    ("tool-parser-plugin", "tool-call-parser-plugin", Kind::Value),
     ("trust-remote-code", "", Kind::Switch),
     ("uvicorn-log-level", "", Kind::Value),
 ];

@@ -118,8 +118,9 @@ impl ToolParser {
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum ReasoningParser {
-    #[value(aliases = ["deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "nemotron_v3", "olmo3", "qwen4"])]
+    #[value(aliases = ["deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "olmo3"])]
     DeepseekR1,
+    #[value(aliases = ["qwen4", "nemotron_v3", "nano_v3", "super_v3"])]
     Qwen3,
     Mistral,
     Granite,

@@ -14,6 +14,7 @@ fn text(server: &Server, changes: Value) -> Value {
 fn a_command_line_written_for_vllm_starts_and_names_what_has_no_effect() {
     let line = "--trust-remote-code --enforce-eager --no-enable-chunked-prefill --async-scheduling -O3 -tp 1 -pp=1 \
         --attention-backend FLASH_ATTN --moe-backend triton --tokenizer-mode auto --disable-log-requests \
+        --reasoning-parser-plugin a.py --reasoning-parser nano_v3 --tool-parser-plugin b.py \
         --gpu_memory_utilization 0.9 --served-model-name first org/second --dtype half --kv-cache-dtype float32 \
         --max-model-len -1 --block-size 32 --no-enable-prefix-caching --revision main --enable-expert-parallel --speculative-config {}";
     let mut command = flowrig("serve", fixture("chat-bf16"));

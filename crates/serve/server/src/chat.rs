@@ -79,14 +79,14 @@ impl Chat {
         let prompt =
             model.text_prompt(text, Encoding { bos: model.chat_bos, ..encoding }, &mut model.tokenizer_budget())?;
         let is_named = matches!(tool_choice, ToolChoice::Named(_));
+        let must_call = is_named || tool_choice == ToolChoice::Required;
         let has_forbidden_tools = tools.len() < tool_count;
         let syntax = Syntax {
             thought: dialect.thought(&model.tokenizer, &prompt.tokens, &quoted),
             format: dialect.tool_format,
-            tools,
+            tools: tools.into_iter().map(|tool| Tool { is_strict: tool.is_strict || must_call, ..tool }).collect(),
             max_calls: if is_single_call || is_named { 1 } else { usize::MAX },
         };
-        let must_call = is_named || tool_choice == ToolChoice::Required;
         let turn_start = dialect.turn_start(&prompt.tokens, replies);
         let job = Job::new(model, vec![prompt]);
         Ok(Job { syntax: Arc::new(syntax), must_call, must_answer, has_forbidden_tools, turn_start, ..job })

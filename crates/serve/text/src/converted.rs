@@ -34,6 +34,13 @@ pub fn from_tiktoken(file: &str, config: &Value) -> Result<String, String> {
     let entries: Option<Vec<_>> = file.lines().filter(|line| !line.is_empty()).map(entry).collect();
     let learned = spell(entries.ok_or("each line must be a token in Base64 and its rank")?)?;
     let mut added = added_in(config)?;
+    // Early versions of the class have two more special tokens.
+    if let Some(id) = added.keys().find(|&&id| id >= learned.len() + KIMI_SPECIAL_TOKENS + 2) {
+        return Err(format!(
+            "it seems to be cut short, with {} tokens where the config has the id {id}",
+            learned.len()
+        ));
+    }
     for id in learned.len()..learned.len() + KIMI_SPECIAL_TOKENS {
         added.entry(id).or_insert_with(|| bpe::added_token(id, &format!("<|reserved_token_{id}|>"), true));
     }
@@ -104,7 +111,13 @@ pub fn from_merges(
     let merges: Option<Vec<_>> = lines.map(|line| line.split_once(' ')).collect();
     let merges = merges.filter(|merges| bpe::are_merges(merges, |token| vocabulary.contains_key(token)));
     let merges = merges.ok_or("each line of merges.txt must be two of its tokens that make a third")?;
-    Ok(with_tokens(tokenizer.to_json(&merges), vocabulary, added_in(config)?)?.to_string())
+    let added = added_in(config)?;
+    // Nearly every token but a byte or an added one is made by a merge.
+    let needed = vocabulary.len().saturating_sub(256 + added.len());
+    if merges.len() < needed - needed / 100 {
+        return Err(format!("merges.txt seems to be cut short, with {} merges for {needed} tokens", merges.len()));
+    }
+    Ok(with_tokens(tokenizer.to_json(&merges), vocabulary, added)?.to_string())
 }
 
 /// Corrects a `tokenizer.json` as Transformers does by the model's type. Many of Qwen3.5's were saved again by Qwen2's

@@ -134,14 +134,14 @@ pub(super) fn write_calls(message: &mut Value, format: ToolFormat) {
     append(message, "\n", &format.write(&calls));
 }
 
-/// Moves the calls of a message that has text into a message of their own. Gemma 4's template would put the text after
-/// their results, and end the turn there without beginning another.
+/// Moves the text beside a message's calls into a message of its own. Gemma 4's template would put the text after their
+/// results, and end the turn there without beginning another. The thought stays, since it is shown only with calls.
 pub(super) fn text_before_calls(mut message: Value) -> Vec<Value> {
-    let must_split = has_calls(&message) && !text(&message).is_empty() && message["tool_responses"].is_null();
-    let calls = message.as_object_mut().filter(|_| must_split).and_then(|fields| fields.shift_remove("tool_calls"));
-    let calls = calls
-        .map(|calls| Value::from_iter([("role", "assistant".into()), ("content", "".into()), ("tool_calls", calls)]));
-    [message].into_iter().chain(calls).collect()
+    if !has_calls(&message) || text(&message).is_empty() || !message["tool_responses"].is_null() {
+        return vec![message];
+    }
+    let content = std::mem::replace(&mut message["content"], "".into());
+    vec![json!({"role": "assistant", "content": content}), message]
 }
 
 /// Splits a message with several calls. Each is followed by its result, which a template may match to the latest call.

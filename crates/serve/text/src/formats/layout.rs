@@ -104,3 +104,5 @@ pub(crate) const CALL_ID: &str = "[CALL_ID]";
 pub(crate) const MISTRAL_ID_CHARACTERS: usize = 9;
 pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 pub(crate) const GEMMA_CALL_END: &str = "<tool_call|>";
+/// A key without quotes is made of these, and of letters and digits.
+pub(crate) const BARE_KEY_MARKS: &str = "_-.$@";

@@ -16,7 +16,7 @@ pub struct Tool {
     pub name: String,
     /// The JSON schema of its arguments.
     pub parameters: Value,
-    /// Whether even a call that the model chooses to make is held to the schema.
+    /// Whether a grammar holds its calls to the schema, even those that the model chooses to make.
     pub is_strict: bool,
 }
 

@@ -37,6 +37,12 @@ impl ReasoningFormat {
         formats.find(|format| template.contains(format.open) || template.contains(format.close))
     }
 
+    /// Whether the markers count within the answer too. Gemma 4 thinks again between its text and its calls, and closes
+    /// thoughts that it has not opened. Other markers are ordinary words, which an answer may quote.
+    pub(crate) fn may_recur(self) -> bool {
+        self == Self::GEMMA4
+    }
+
     /// Whether a token is one of the markers, or the part of one that a vocabulary may have as a token.
     pub(crate) fn has_token(self, token: &[u8]) -> bool {
         [self.open, self.close, self.open.trim_end_matches("thought")].iter().any(|marker| marker.as_bytes() == token)

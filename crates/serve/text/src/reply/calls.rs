@@ -111,10 +111,10 @@ impl Calls {
     /// Whether a call begins with this character, in a format that has no marker between the opener and a name.
     fn begins_name(&self, character: char, layout: &Layout) -> bool {
         matches!(&self.place, Place::Gap(held) if held.is_empty())
+            && !layout.name_ends.contains(character)
             && (self.expects_call || layout.gap == ", " && self.tentative.trim_end().ends_with(','))
             && layout.head == Head::BeforeArguments
             && layout.call_start().is_none()
-            && !layout.name_ends.contains(character)
     }
 
     fn end(&mut self, unread: &str) -> Option<String> {

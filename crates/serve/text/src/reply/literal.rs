@@ -5,8 +5,7 @@
 use serde_json::Value;
 
 use super::calls::Progress;
-use super::quoted::Quoted;
-use super::scan::Scanned;
+use super::quoted::{Ending, Quoted, Role};
 use super::tags::typed;
 use super::{Part, Parts, SPACES};
 use crate::formats::GEMMA_QUOTE;
@@ -14,6 +13,8 @@ use crate::formats::GEMMA_QUOTE;
 #[derive(Clone)]
 struct Container {
     is_object: bool,
+    /// The bracket that the model should close it with.
+    closer: char,
     has_items: bool,
 }
 
@@ -45,25 +46,57 @@ impl LiteralArguments {
         self.key.is_none() && self.containers.last().is_some_and(|container| container.is_object)
     }
 
+    fn role(&self) -> Role {
+        match &self.containers[..] {
+            _ if self.awaits_key() => Role::Key,
+            [_] if self.is_unpacked => Role::Item('}'),
+            [] | [Container { closer: ')', .. }] => Role::Argument,
+            [.., container] => Role::Item(container.closer),
+        }
+    }
+
     fn read<'a>(&mut self, character: char, parameters: impl Fn() -> &'a Value, json: &mut String) -> Progress {
-        let awaits_key = self.awaits_key();
-        if let Some(string) = &mut self.string {
-            let scanned = string.push(character, if self.quoted_key.is_empty() { json } else { &mut self.quoted_key });
-            self.string.take_if(|_| scanned != Some(Scanned::Inside));
-            match scanned {
-                Some(Scanned::Inside | Scanned::Last) => return Progress::More,
-                Some(Scanned::Past) => {}
-                None => {
-                    self.close_all(json);
-                    return Progress::Ended;
+        let Some(string) = &mut self.string else { return self.read_outside_strings(character, parameters, json) };
+        let ending = string.push(character, if self.quoted_key.is_empty() { json } else { &mut self.quoted_key });
+        self.string.take_if(|_| ending.is_some());
+        match ending {
+            None => Progress::More,
+            Some(Ending::Call) => {
+                self.close_all(json);
+                Progress::Ended
+            }
+            Some(Ending::Quote(after)) => {
+                let mut unread = after.chars();
+                let has_ended =
+                    unread.any(|next| matches!(self.read_outside_strings(next, &parameters, json), Progress::Ended));
+                match (has_ended, unread.next()) {
+                    (false, _) => Progress::More,
+                    (true, None) => Progress::Ended,
+                    (true, Some(_)) => Progress::Unexpected,
                 }
             }
         }
+    }
+
+    fn read_outside_strings<'a>(
+        &mut self,
+        character: char,
+        parameters: impl Fn() -> &'a Value,
+        json: &mut String,
+    ) -> Progress {
+        let awaits_key = self.awaits_key();
         match character {
-            '{' | '(' if self.containers.is_empty() => self.open(true, json),
+            _ if self.containers.is_empty() => {
+                self.open(character, true, json);
+                // Gemma may leave out the braces of a call without arguments, so that its closing marker begins here.
+                self.bare.extend((character == '<').then_some(character));
+            }
             '{' if awaits_key && self.bare == "**" => (self.bare, self.is_unpacked) = (String::new(), true),
             _ if self.bare.is_empty() && SPACES.contains(&character) => {}
-            '"' | '\'' if self.bare.is_empty() => self.open_string(Quoted::escaping(character), json),
+            '"' | '\'' if ["", "r"].contains(&self.bare.as_str()) => {
+                let is_raw = self.bare.pop().is_some();
+                self.open_string(Quoted::of_python(character, self.role(), is_raw), json);
+            }
             ':' | '=' if awaits_key => {
                 let [bare, quoted] = [&mut self.bare, &mut self.quoted_key].map(std::mem::take);
                 self.key = Some(if quoted.is_empty() { Value::from(bare.trim_end()).to_string() } else { quoted });
@@ -72,7 +105,7 @@ impl LiteralArguments {
                 // A container in the place of a key is a positional argument, which still has to be valid JSON.
                 self.key = self.key.take().or(awaits_key.then(|| "\"\"".into()));
                 self.begin_value(json);
-                self.open(character == '{', json);
+                self.open(character, character == '{', json);
             }
             ',' => self.end_bare(parameters, json),
             '}' if self.containers.len() == 1 && self.is_unpacked => {
@@ -91,6 +124,9 @@ impl LiteralArguments {
                 if self.bare == GEMMA_QUOTE {
                     self.bare.clear();
                     self.open_string(Quoted::of_gemma(), json);
+                } else if let Some(value) = self.bare.strip_suffix(GEMMA_QUOTE) {
+                    // The model has left out the opening quote.
+                    self.bare.truncate(value.len());
                 } else if let Some(start) = self.bare.ends_with("|>").then(|| self.bare.rfind('<')).flatten() {
                     // Any other marker ends a call whose brackets the model has left open.
                     self.bare.truncate(start);
@@ -121,9 +157,14 @@ impl LiteralArguments {
         }
     }
 
-    fn open(&mut self, is_object: bool, json: &mut String) {
+    fn open(&mut self, bracket: char, is_object: bool, json: &mut String) {
+        let closer = match bracket {
+            '(' => ')',
+            '[' => ']',
+            _ => '}',
+        };
         self.quoted_key.clear();
-        self.containers.push(Container { is_object, has_items: false });
+        self.containers.push(Container { is_object, closer, has_items: false });
         json.push(if is_object { '{' } else { '[' });
     }
 

@@ -82,7 +82,7 @@ enum State {
 #[derive(Clone)]
 pub struct ReplyParser {
     syntax: Arc<Syntax>,
-    openers: Vec<&'static str>,
+    markers_in_text: Vec<&'static str>,
     call_in_thought: Option<String>,
     state: State,
     /// Characters to drop for as long as they follow the marker that has just ended.
@@ -106,8 +106,8 @@ impl ReplyParser {
             (None, Thought::Open(_)) => (State::Thought(Seeker::default()), LINE_BREAKS),
             (None, Thought::Answering | Thought::None) => (State::Start(String::new()), &[][..]),
         };
-        let (openers, call_in_thought) = (syntax.openers(), syntax.call_in_thought());
-        Self { syntax, openers, call_in_thought, state, padding, calls: 0, calls_in_thought: String::new() }
+        let (markers_in_text, call_in_thought) = (syntax.markers_in_text(), syntax.call_in_thought());
+        Self { syntax, markers_in_text, call_in_thought, state, padding, calls: 0, calls_in_thought: String::new() }
     }
 
     pub fn is_thinking(&self) -> bool {
@@ -147,7 +147,7 @@ impl ReplyParser {
                 continue;
             }
             self.padding = &[];
-            if matches!(self.state, State::Start(_) | State::Text(_)) && self.syntax.tools.is_empty() {
+            if matches!(self.state, State::Start(_) | State::Text(_)) && self.markers_in_text.is_empty() {
                 return parts.push(Part::Text(text[index..].into()));
             }
             self.take(character, parts);
@@ -197,7 +197,7 @@ impl ReplyParser {
             State::Start(text) => {
                 let mut text = std::mem::take(text);
                 let is_bare_list = character == '[' && format == ToolFormat::Granite && self.syntax.may_lack_marker();
-                if is_bare_list || Some(character) == format.layout().bare_start {
+                if is_bare_list || Some(character) == format.layout().bare_start && !self.syntax.tools.is_empty() {
                     self.state = State::Calls(Box::new(Calls::new(text, false)));
                     self.take(character, parts);
                 } else {
@@ -206,9 +206,16 @@ impl ReplyParser {
                 }
             }
             State::Text(seeker) => {
-                let (text, found) = seeker.push(character, &self.openers, SPACES);
+                let (text, found) = seeker.push(character, &self.markers_in_text, SPACES);
                 parts.push(Part::Text(text));
-                if let Some(found) = found {
+                let Some(found) = found else { return };
+                let (space, marker) = found.split_at(found.len() - found.trim_start().len());
+                if let Some(thought) = thought.filter(|thought| [thought.open, thought.close].contains(&marker)) {
+                    parts.push(Part::Text(space.into()));
+                    if marker == thought.open {
+                        (self.state, self.padding) = (State::Thought(Seeker::default()), LINE_BREAKS);
+                    }
+                } else {
                     let (calls, unread) = Calls::after(&found, format.layout());
                     self.restart(State::Calls(Box::new(calls)), unread, parts);
                 }

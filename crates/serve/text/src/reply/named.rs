@@ -58,7 +58,11 @@ impl NamedCall {
                 let marker = layout.after_name.replace(is_loose, "");
                 held.push(character);
                 // Where no marker follows the name, only the start of the arguments shows that this is a call.
-                let starts = if let ArgumentForm::Tags(_) = layout.arguments { "<{" } else { "{(" };
+                let starts = match layout.arguments {
+                    ArgumentForm::Tags(_) => "<{",
+                    ArgumentForm::Gemma if syntax.tool(&self.name).is_some() => "{(<",
+                    _ => "{(",
+                };
                 let has_begun = marker.is_empty() && starts.contains(character);
                 if !has_begun && *held != marker {
                     return if marker.starts_with(held.as_str()) { Progress::More } else { Progress::Unexpected };
@@ -66,7 +70,10 @@ impl NamedCall {
                 found.push(Part::Call(self.name.clone()));
                 self.place = match layout.arguments {
                     ArgumentForm::Json => Place::BeforeJson,
-                    ArgumentForm::Tags(tags) => Place::Tags(TaggedArguments::new(layout, tags)),
+                    ArgumentForm::Tags(tags) => {
+                        let is_strict = syntax.tool(&self.name).is_some_and(|tool| tool.is_strict);
+                        Place::Tags(TaggedArguments::new(layout, tags, is_strict))
+                    }
                     ArgumentForm::Gemma | ArgumentForm::Python => Place::Literal(LiteralArguments::default()),
                 };
                 if has_begun { self.push(character, syntax, has_marker, found) } else { Progress::More }

@@ -48,6 +48,13 @@ impl Syntax {
         layout.openers.iter().copied().chain(layout.call_start().filter(|_| self.may_lack_marker())).collect()
     }
 
+    /// Lists the markers that interrupt the text.
+    pub(super) fn markers_in_text(&self) -> Vec<&'static str> {
+        let of_calls = if self.tools.is_empty() { Vec::new() } else { self.openers() };
+        let thought = self.thought.format().filter(|format| format.may_recur());
+        thought.into_iter().flat_map(|format| [format.open, format.close]).chain(of_calls).collect()
+    }
+
     /// Returns the text with which calls begin in a thought, if they may.
     pub(super) fn call_in_thought(&self) -> Option<String> {
         let layout = self.format.layout();

@@ -24,17 +24,6 @@ enum Place {
     Json,
 }
 
-/// What the current value is read as.
-#[derive(Clone, PartialEq, Eq)]
-enum Reading {
-    /// It is bare text, which is streamed as a JSON string.
-    Text,
-    /// The model has said that it is no string.
-    Json,
-    /// The schema of this key decides, once the value has ended.
-    Typed(String),
-}
-
 #[derive(Clone)]
 pub(super) struct TaggedArguments {
     tags: &'static Tags,
@@ -43,7 +32,11 @@ pub(super) struct TaggedArguments {
     place: Place,
     /// The text so far of the key or value that is being read.
     text: String,
-    reading: Reading,
+    /// The key whose schema decides the type of the current value, once that has ended. Without one the value is bare
+    /// text, which is streamed as a JSON string.
+    typed_key: Option<String>,
+    /// Whether a string may be written as JSON. Templates write it bare, so otherwise its quotes are part of it.
+    may_quote_strings: bool,
     seeker: Seeker,
     json: Arguments,
     has_parameters: bool,
@@ -51,14 +44,15 @@ pub(super) struct TaggedArguments {
 }
 
 impl TaggedArguments {
-    pub fn new(layout: &Layout, tags: &'static Tags) -> Self {
+    pub fn new(layout: &Layout, tags: &'static Tags, is_strict: bool) -> Self {
         let call_end = layout.after_arguments.lines().next().unwrap_or(layout.closer);
         Self {
             tags,
             markers: [tags.before_key.trim_end_matches('"'), call_end, layout.closer],
             place: Place::Body,
             text: String::new(),
-            reading: Reading::Text,
+            typed_key: None,
+            may_quote_strings: is_strict || tags.after_json_key.is_some(),
             seeker: Seeker::default(),
             json: Arguments::default(),
             has_parameters: false,
@@ -90,6 +84,10 @@ impl TaggedArguments {
             (Place::BeforeValue, '\n') => self.place = Place::Value,
             (Place::BeforeValue | Place::Value, _) => {
                 self.place = Place::Value;
+                let is_text = character == '"' && self.text.trim_start().is_empty() && !self.may_quote_strings;
+                if self.typed_key.take_if(|_| is_text).is_some() {
+                    found.push(Part::Arguments(format!("\"{}", escaped(&std::mem::take(&mut self.text)))));
+                }
                 let (text, marker) = self.seeker.push(character, self.tags.value_ends, &[]);
                 self.extend_value(&text, found);
                 match marker {
@@ -119,14 +117,13 @@ impl TaggedArguments {
         let tag = tag.split(['<', '>']).next().unwrap_or_default();
         let stated = tag.split_once(STRING_ATTRIBUTE).filter(|_| self.tags.after_json_key.is_some());
         let key = stated.map_or(tag, |(key, _)| key).trim().trim_matches(['"', '\'']);
-        self.reading = match stated {
-            Some((_, is_string)) if is_string.contains("true") => Reading::Text,
-            Some(_) => Reading::Json,
-            None if is_bare_text(&parameters["properties"][key]) => Reading::Text,
-            None => Reading::Typed(key.into()),
+        let is_text = match stated {
+            Some((_, is_string)) => is_string.contains("true"),
+            None => is_bare_text(&parameters["properties"][key]),
         };
+        self.typed_key = (!is_text).then(|| key.into());
         let before = if std::mem::replace(&mut self.has_parameters, true) { ", " } else { "{" };
-        let quote = if self.reading == Reading::Text { "\"" } else { "" };
+        let quote = if is_text { "\"" } else { "" };
         found.push(Part::Arguments(format!("{before}{}: {quote}", Value::from(key))));
         self.place = if self.tags.after_key.ends_with('\n') { Place::BeforeValue } else { Place::Value };
     }
@@ -134,7 +131,7 @@ impl TaggedArguments {
     /// Whether the value with the `marker` is the start of valid JSON, which then only quotes that marker.
     fn is_in_json_string(&self, marker: &str) -> bool {
         let parsed = || serde_json::from_str::<IgnoredAny>(&[&self.text, marker].concat());
-        self.reading != Reading::Text && parsed().is_err_and(|error| error.is_eof())
+        self.typed_key.is_some() && parsed().is_err_and(|error| error.is_eof())
     }
 
     fn follow(&mut self, marker: &str, found: &mut Parts) -> Progress {
@@ -156,7 +153,7 @@ impl TaggedArguments {
     }
 
     fn extend_value(&mut self, text: &str, found: &mut Parts) {
-        if self.reading == Reading::Text {
+        if self.typed_key.is_none() {
             found.push(Part::Arguments(escaped(text)));
         } else {
             self.text += text;
@@ -165,11 +162,7 @@ impl TaggedArguments {
 
     fn end_value(&mut self, parameters: &Value, found: &mut Parts) {
         let text = std::mem::take(&mut self.text);
-        found.push(Part::Arguments(match &self.reading {
-            Reading::Text => "\"".into(),
-            Reading::Json => typed(&text, &Value::Null, ""),
-            Reading::Typed(key) => typed(&text, parameters, key),
-        }));
+        found.push(Part::Arguments(self.typed_key.take().map_or("\"".into(), |key| typed(&text, parameters, &key))));
         self.place = Place::Body;
     }
 

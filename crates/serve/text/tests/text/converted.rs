@@ -79,12 +79,15 @@ fn a_file_that_would_give_other_ids_is_refused_with_the_cause() {
         config[field] = value;
         converted::from_tiktoken(&file, &config)
     };
-    let qwen = json!({"tokenizer_class": "Qwen2Tokenizer"});
+    let qwen = json!({"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": {}});
+    let vocabulary = (0..300).map(|id| (id.to_string(), Value::from(id))).collect();
     for (result, cause) in [
         (with("tokenizer_class", json!("Other")), "`tokenizer_class`"),
         (with("added_tokens_decoder", json!(null)), "`added_tokens_decoder`"),
         (with("added_tokens_decoder", json!({"5": {"content": "<a>"}})), "of another token"),
-        (converted::from_tiktoken("YQ== 0\n", &kimi_config()), "some bytes"),
+        (with("added_tokens_decoder", json!({"600": {"content": "<a>"}})), "cut short"),
+        (converted::from_merges(vocabulary, "1 0\r\n", &qwen, "qwen2"), "cut short"),
+        (converted::from_tiktoken(&file[..file.find("/w==").unwrap()], &kimi_config()), "some bytes"),
         (converted::from_tiktoken("YQ== 1\n", &kimi_config()), "the rank 0"),
         (converted::from_tekken("{}"), "`config`"),
         (converted::from_merges(Default::default(), "a é", &qwen, "qwen2"), "merges.txt"),

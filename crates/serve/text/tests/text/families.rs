@@ -128,6 +128,22 @@ fn calls_are_read_as_these_models_really_write_them() {
         ),
         (Pythonic, "[f(s='''a\n'b', c''', o={'k': \"\"})]", r#"{"s": "a\n'b', c", "o": {"k": ""}}"#),
         (Pythonic, r#"<|python_start|>[f(**{"n": 1})]<|python_end|>"#, r#"{"n": 1}"#),
+        (Gemma4, "<|tool_call>call:f<tool_call|>", "{}"),
+        (Gemma4, r#"<|tool_call>call:f{s:a.png<|"|>,n:1}<tool_call|>"#, r#"{"s": "a.png", "n": 1}"#),
+        (
+            Pythonic,
+            "[f(s='print(d['a'], {'k': 'v'}, 'b')', n=1)]",
+            r#"{"s": "print(d['a'], {'k': 'v'}, 'b')", "n": 1}"#,
+        ),
+        (Pythonic, "[f(s='Say 'hi', and go' ) ]", r#"{"s": "Say 'hi', and go"}"#),
+        (Pythonic, r"[f(s=r'\n, \'', o=['a)'],)]", r#"{"s": "\\n, \\'", "o": ["a)"]}"#),
+        (
+            Glm47,
+            "<tool_call>f<arg_key>o</arg_key><arg_value>\"a</arg_value>\
+             <arg_key>p</arg_key><arg_value>\"b\"</arg_value>",
+            r#"{"o": "\"a", "p": "\"b\""}"#,
+        ),
+        (Dsml, "<｜DSML｜invoke name=\"f\"><｜DSML｜parameter name=\"s\" string=\"false\">1", r#"{"s": "1"}"#),
         (Phi4Mini, r#"<|tool_call|>[{"name": "f", "arguments": {}}]<|/tool_call|>"#, "{}"),
     ] {
         assert_eq!(parse(&syntax(format, Thought::None), [text]).0, call(arguments), "{text}");
@@ -164,6 +180,16 @@ fn a_thought_comes_before_the_text_or_the_calls() {
             let tools = &syntax(format, thought).tools;
             assert!(model.accepts(Shape { thought, ..forced(format, tools) }, &format!("{text}{}", calls(format))));
         }
+    }
+}
+
+#[test]
+fn gemma4_may_think_again_or_close_a_thought_that_it_has_not_opened() {
+    let thought = Thought::Possible(ReasoningFormat::GEMMA4);
+    let text = "<channel|>So <|channel>thought\nHm\n<channel|>yes<channel|>.";
+    let expected = [Text("So ".into()), Reasoning("Hm".into()), Text("yes.".into())];
+    for syntax in [syntax(Gemma4, thought), Arc::new(Syntax { thought, format: Gemma4, ..Syntax::default() })] {
+        assert_eq!(parse(&syntax, [text]).0, expected);
     }
 }
 
@@ -233,12 +259,12 @@ fn gemma4_hands_over_to_tools_and_may_be_left_in_a_thought() {
 #[test]
 fn text_beside_a_call_stays_before_it_and_a_number_is_printed_as_in_python() {
     let source = "{% for m in messages if m.role != 'tool' %}{% for call in m.tool_calls or [] %}\
-        [{{ call.function.arguments.n }}{{ call.id }}]{{ messages[-1].content }}{% endfor %}\
+        {{ m.reasoning_content }}[{{ call.function.arguments.n }}{{ call.id }}]{{ messages[-1].content }}{% endfor %}\
         {{ m.content }}{% endfor %}";
     let mut conversation = tool_loop(json!({}));
     conversation.messages[1]["content"] = "Wait".into();
     conversation.messages[1]["tool_calls"][0]["function"]["arguments"]["n"] = 1.5e-7.into();
-    assert_eq!(dialect(source, &tokenizer_with(&[])).render(conversation).unwrap(), "HiWait[1.5e-07call_a]Done");
+    assert_eq!(dialect(source, &tokenizer_with(&[])).render(conversation).unwrap(), "HiWaitHm[1.5e-07call_a]Done");
 }
 
 #[test]

@@ -389,7 +389,8 @@ fn a_forced_parameter_is_read_back_as_the_value_that_its_schema_allows() {
         (json!({"enum": [2.0]}), json!(2)),
         (json!({"type": "any", "const": [1]}), json!([1])),
     ] {
-        let tools = vec![tool("f", json!({"properties": {"a": property}, "required": ["a"]}))];
+        let parameters = json!({"properties": {"a": property}, "required": ["a"]});
+        let tools = vec![Tool { is_strict: true, ..tool("f", parameters) }];
         let calls = Some(Calls { tools: &tools, max_calls: 1, are_required: true });
         for (seed, format) in (0..).zip([Qwen3Coder, Glm47, MiniMaxM2, Dsml, Gemma4, Lfm2]) {
             let syntax = Arc::new(Syntax { format, tools: tools.clone(), ..Syntax::default() });

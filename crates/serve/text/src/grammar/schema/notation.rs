@@ -9,7 +9,7 @@ use super::expand::Kind;
 use super::objects::Objects;
 use super::strings::Strings;
 use super::{Compiler, Count, Term};
-use crate::formats::{GEMMA_CALL_END, GEMMA_QUOTE, escaped};
+use crate::formats::{BARE_KEY_MARKS, GEMMA_CALL_END, GEMMA_QUOTE, escaped};
 use crate::grammar::distinct::PROBE;
 use crate::grammar::rules::Symbol;
 
@@ -30,8 +30,6 @@ pub(super) type Marks = [&'static str; 3];
 pub(super) const ARRAY: Marks = ["[", "", "]"];
 pub(super) const OBJECT: Marks = ["{", ":", "}"];
 const CALL: Marks = ["(", "=", ")"];
-/// A key without quotes is made of these, and of letters and digits.
-const BARE_KEY_MARKS: &str = "_-.$@";
 
 pub(super) struct Punctuation {
     pub open: Symbol,
