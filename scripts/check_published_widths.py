@@ -9,11 +9,13 @@ import argparse
 import json
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig
+from transformers.models.qwen4_exp import modeling_qwen4_exp as qwen4
 
 from compare_logprobs import reference_logprobs, served_logprobs
 from make_family_fixtures import model_class
@@ -126,6 +128,8 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     args = parser.parse_args()
 
+    # With Qwen4's four heads, many groups score exactly zero. Like flowrig, Transformers then has to take the earliest.
+    qwen4.select_topk_indices = partial(qwen4.select_topk_indices, deterministic=True)
     torch.manual_seed(0)
     config = shortened(args.config)
     tokens = torch.randint(3, config.get_text_config().vocab_size, (SCORED_TOKENS,)).tolist()

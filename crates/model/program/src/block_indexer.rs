@@ -1,5 +1,5 @@
-//! Lowers the indexer of block-sparse attention. Each rank computes all of it, and so chooses the same positions without
-//! an exchange.
+//! Lowers the indexer of block-sparse attention. Each rank computes all of it, and so chooses the same positions
+//! without an exchange.
 
 use flowrig_spec::{BlockIndexer, Role, Rope};
 

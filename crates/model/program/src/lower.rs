@@ -40,7 +40,9 @@ impl Program {
                 closing.input = selected;
             }
             // A rank routes only its share of the rows to spread experts, but a shared expert needs all rows.
-            let scatters = matches!(shard.shares.get(place + 1), Some((_, Share::Experts { owners: Some(_), shared, .. })) if shared.is_empty());
+            // So does the mix of several streams.
+            let next = shard.shares.get(place + 1).map(|(_, share)| share);
+            let scatters = matches!(next, Some(Share::Experts { owners: Some(_), shared, .. }) if shared.is_empty());
             builder.close(closing, scatters && spec.streams.is_none());
         }
 
@@ -158,8 +160,8 @@ impl Builder<'_> {
         }
     }
 
-    /// Lowers a sublayer up to its last linear layer, and returns what is left for `close`. A mixture of experts and
-    /// a layer's input are lowered completely, and return `None`.
+    /// Lowers a sublayer up to its last linear layer, and returns what is left for `close`. A mixture of experts, an
+    /// n-gram layer and a layer's input are lowered completely, and return `None`.
     pub(crate) fn open(&mut self, index: usize, share: &Share) -> Option<Closing> {
         let sublayer = &self.spec.sublayers[index];
         self.layer = Some(sublayer.layer);

@@ -25,7 +25,8 @@ pub enum Role {
     KeyUp,
     ValueUp,
     IndexerQueries,
-    /// The key of latent attention's indexer, and the weights of its heads. A block indexer has its queries and its key.
+    /// The key of latent attention's indexer, and the weights of its heads. A block indexer has its queries
+    /// and its key here.
     IndexerInput,
     IndexerNorm,
     IndexerNormBias,

@@ -18,7 +18,8 @@ const MAX_BASE: usize = 1 << 32;
 const MAX_WIDTH: usize = 8;
 
 /// A token's embedding is one row of the table for each head of the hash. From it come a value, and a key for each
-/// residual stream. Each stream gets the value as far as it agrees with its key, and also a dilated convolution of that.
+/// residual stream. Each stream gets the value as far as it agrees with its key, and also a dilated convolution
+/// of that.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NgramSpec {
     pub hash: Arc<NgramHash>,

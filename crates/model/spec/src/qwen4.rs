@@ -26,8 +26,8 @@ pub struct Streams {
     pub rank: usize,
 }
 
-/// The indexer of block-sparse attention. It has one key for each `group_len` positions, and a query attends only to the
-/// `groups` whose keys its `heads` score highest, and to the positions after the last whole group.
+/// The indexer of block-sparse attention. It has one key for each `group_len` positions, and a query attends only
+/// to the `groups` whose keys its `heads` score highest, and to the positions after the last whole group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockIndexer {
     pub heads: usize,

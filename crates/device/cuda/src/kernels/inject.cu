@@ -19,12 +19,12 @@ KERNEL(inject, 1) {
     if (column >= arguments.len) return;
 
     const float value = arguments.inputs[0].row(row)[column];
+    const float* scores = arguments.inputs[1].row(row);
     float* output = arguments.output.row(row) + column;
     // All loads come before the first store, which the compiler could not move them across.
     float results[STREAMS];
     UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-        results[stream] = value;
-        if (DOUBLED || ROOTED) results[stream] *= weight_of(arguments.inputs[1].row(row)[stream], arguments.least_score);
+        results[stream] = DOUBLED || ROOTED ? value * weight_of(scores[stream], arguments.least_score) : value;
         if (ADDS) results[stream] += output[stream * arguments.len];
     }
     UNROLL for (int stream = 0; stream < STREAMS; stream++) output[stream * arguments.len] = results[stream];
