@@ -19,6 +19,7 @@ pub mod files {
     pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
     pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
     pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+    pub const DEEPSEEK_ENCODER: &str = "encoding/encoding_dsv32.py";
     pub const TIKTOKEN: &str = "tiktoken.model";
     pub const TEKKEN: &str = "tekken.json";
     pub const VOCABULARY: &str = "vocab.json";
@@ -26,7 +27,7 @@ pub mod files {
     pub const WEIGHTS: &str = "model.safetensors";
     pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
-    pub(crate) const SMALL: [&str; 8] = [
+    pub(crate) const SMALL: [&str; 9] = [
         CONFIG,
         MODELOPT_CONFIG,
         GENERATION_CONFIG,
@@ -34,6 +35,7 @@ pub mod files {
         SPECIAL_TOKENS,
         CHAT_TEMPLATE,
         PROCESSOR_TEMPLATE,
+        DEEPSEEK_ENCODER,
         WEIGHTS_INDEX,
     ];
 

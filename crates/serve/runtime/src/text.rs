@@ -92,7 +92,8 @@ fn read_dialect(
             (files::TOKENIZER_CONFIG, template, template_in_config(tokenizer_config, "tool_use"))
         }
     };
-    let template = template.or_else(|| built_in_template(tokenizer).map(String::from));
+    let encoder = folder.has(files::DEEPSEEK_ENCODER).then(|| folder.text(files::DEEPSEEK_ENCODER)).transpose()?;
+    let template = template.or_else(|| built_in_template(tokenizer, encoder.as_deref()));
     let Some(template) = template.filter(|template| !template.trim().is_empty()) else {
         let files = format!("{} or {}", files::CHAT_TEMPLATE, files::TOKENIZER_CONFIG);
         return Ok((None, Err(format!("it has no chat template in {files}, and --chat-template gives none"))));

@@ -7,7 +7,7 @@ mod texts;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use flowrig_checkpoint::{Folder, files};
+use flowrig_checkpoint::files;
 use flowrig_cpu::{Cpu, machine};
 use flowrig_device::backend::show_bytes;
 use flowrig_quant::WeightFormat;
@@ -74,13 +74,21 @@ pub fn run(options: &QuantizeOptions) -> Result<()> {
     let mut progress = Progress::new("layers quantized", original.spec.layer_count());
     flowrig_quantizer::quantize(&weights, method, output.path(), || progress.advance())?;
     drop(progress);
-    write_small_files(&original.folder, format, &output)?;
+    write_small_files(&original, format, &output)?;
     let bytes = output.finish()?;
     info!("wrote {} to {:?} in {:.0?}", show_bytes(bytes), options.output, started.elapsed());
     Ok(())
 }
 
-fn write_small_files(original: &Folder, format: WeightFormat, output: &OutputFolder) -> Result<()> {
+fn write_small_files(
+    ModelFiles { folder: original, model, .. }: &ModelFiles,
+    format: WeightFormat,
+    output: &OutputFolder,
+) -> Result<()> {
+    // The template that was made from the encoder takes its place.
+    if let Some(template) = model.template_source.as_ref().filter(|_| original.has(files::DEEPSEEK_ENCODER)) {
+        std::fs::write(output.path().join(files::CHAT_TEMPLATE), template)?;
+    }
     for name in COPIED_FILES.iter().chain(original.tokenizer_files()).filter(|name| original.has(name)) {
         std::fs::write(output.path().join(name), original.text(name)?)?;
     }

@@ -6,6 +6,7 @@
 
 mod content;
 mod control;
+mod deepseek_v32;
 mod effort;
 mod probe;
 mod tools;
@@ -14,6 +15,7 @@ mod typescript;
 
 pub use content::{ContentFormat, text as message_text};
 use control::ControlTokens;
+pub use deepseek_v32::built_in_template;
 use probe::{Accepts, Prober};
 use serde_json::{Map, Value};
 
@@ -69,12 +71,6 @@ pub struct Dialect {
     turn_end: Option<u32>,
     /// The tokens that the template writes before each reply. They are empty if they could not be found.
     reply_header: Vec<u32>,
-}
-
-/// Returns the template of a model that is published with an encoder in Python instead, which is DeepSeek-V3.2.
-pub fn built_in_template(tokenizer: &Tokenizer) -> Option<&'static str> {
-    let is_deepseek = ["｜DSML｜", "<｜User｜>"].iter().all(|token| tokenizer.id(token).is_some());
-    is_deepseek.then_some(include_str!("deepseek_v32.jinja"))
 }
 
 impl Dialect {

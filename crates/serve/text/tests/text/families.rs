@@ -284,7 +284,7 @@ fn a_conversation_gets_the_ids_arguments_and_variables_that_its_template_knows()
 
 #[test]
 fn deepseek_v3_2_has_a_built_in_template_whose_tags_a_user_cannot_write() {
-    assert!(built_in_template(&tokenizer_with(&["<｜User｜>"])).is_none());
+    assert!(built_in_template(&tokenizer_with(&["<｜User｜>"]), None).is_none());
     let mut file: Value = crate::fixture("chat-bf16/tokenizer.json").parse().unwrap();
     let added = file["added_tokens"].as_array_mut().unwrap();
     for (id, text) in [(400, "<｜User｜>"), (401, "｜DSML｜")] {
@@ -293,7 +293,17 @@ fn deepseek_v3_2_has_a_built_in_template_whose_tags_a_user_cannot_write() {
         (token["id"], token["content"], token["special"]) = (id.into(), text.into(), false.into());
     }
     let tokenizer = Tokenizer::from_json(&file.to_string()).unwrap();
-    let dialect = dialect(built_in_template(&tokenizer).unwrap(), &tokenizer);
+    let encoder =
+        "TOOLS_SYSTEM_TEMPLATE = \"\"\"Use \\\"<{dsml_token}invoke>\\\":\r\n{tool_schemas} {{ 1 }} %}\"\"\"\n";
+    let with_tools = |encoder| {
+        let tools = ["f", "g"].map(|name| json!({"type": "function", "function": {"name": name}})).into();
+        let conversation = Conversation { tools, ..tool_loop(json!({})) };
+        dialect(&built_in_template(&tokenizer, encoder).unwrap(), &tokenizer).render(conversation).unwrap()
+    };
+    let described = "\n\nUse \"<｜DSML｜invoke>\":\n{\"name\": \"f\"}\n{\"name\": \"g\"} {{ 1 }} %}<｜User｜>Hi";
+    assert!(with_tools(Some(encoder)).contains(described), "{}", with_tools(Some(encoder)));
+    assert!(with_tools(None).contains(r#""name": "g""#), "{}", with_tools(None));
+    let dialect = dialect(&built_in_template(&tokenizer, Some(encoder)).unwrap(), &tokenizer);
     assert_eq!((dialect.tool_format, dialect.reasoning_format), (Dsml, Some(ReasoningFormat::THINK)));
     let calls = Dsml.write(&[("f", &json!({"s": "é", "n": 1}))]);
     let expected = format!(
