@@ -25,7 +25,7 @@ const ARCHITECTURES: [(&str, usize); 3] = [("sm_90a", 227 << 10), ("sm_80", 163 
 const HOT: [&str; 5] = ["product", "attention_decode", "attention_prefill", "attention_gather", "index_score"];
 
 /// Each model is a fixture's config with those sizes of a real model that kernels are compiled for. The first three are
-/// Llama 3.1 8B, the fourth is Qwen3-30B-A3B, and the last is Qwen3.5-27B.
+/// Llama 3.1 8B, the fourth is Qwen3-30B-A3B, and `qwen3_next` is Qwen3.5-27B.
 fn models() -> Vec<(&'static str, Value, Formats)> {
     let model = |name, [heads, size]: [usize; 2], mut sizes: Value, weights, cache| {
         sizes["num_attention_heads"] = heads.into();
@@ -52,6 +52,13 @@ fn models() -> Vec<(&'static str, Value, Formats)> {
         model("families/transformers-5/lfm2", [4, 64], json!({}), None, Bf16.into()),
         model("families/transformers-5/qwen3_next", [6, 256], delta, None, Bf16.into()),
         model("families/transformers-5/nemotron_h", [4, 128], mamba, None, Bf16.into()),
+        model(
+            "families/transformers-5/qwen4_moe",
+            [4, 16],
+            json!({"hc_count": 4, "hidden_size": 2048}),
+            None,
+            Bf16.into(),
+        ),
     ]
 }
 
@@ -153,7 +160,8 @@ fn every_kernel_compiles_without_spills() {
         Sample { compiler: &compiler, taken: HashSet::new(), names: Default::default(), flaws: Vec::new() };
     for (turn, (name, sizes, formats)) in models().into_iter().enumerate() {
         let mut config = folder(name).json("config.json").unwrap();
-        config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+        let text_config = if config.get("text_config").is_some() { &mut config["text_config"] } else { &mut config };
+        text_config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
         let spec = ModelSpec::from_config(&config).unwrap();
         let encoding = dummy::read_encoding(&config, &spec).unwrap();
         let tensors = dummy::tensors(Path::new(name), &spec, Bf16, &encoding).unwrap();
