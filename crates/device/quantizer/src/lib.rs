@@ -26,6 +26,7 @@ use serde_json::{Map, json};
 use sublayer::Calibrator;
 use tensor_file::TensorFile;
 
+#[expect(clippy::large_enum_variant, reason = "a run has only one")]
 pub enum Method<'a> {
     /// Rounding to int8 needs no calibration.
     Int8,

@@ -5,11 +5,11 @@
 
 use flowrig_spec::{Body, ModelSpec, Sublayer};
 
-use crate::builder::Builder;
 use crate::ids::{BufferId, LinearId, NormId};
+use crate::lower::builder::Builder;
+use crate::lower::residual::Source;
 use crate::operation::Operation;
 use crate::program::Program;
-use crate::residual::Source;
 
 /// A piece of a model that can run by itself.
 #[derive(Clone, Copy, Debug)]

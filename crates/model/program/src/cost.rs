@@ -4,11 +4,11 @@
 
 use flowrig_spec::Role;
 
-use crate::attention::{Attend, Index};
 use crate::ids::LinearId;
+use crate::operation::attention::{Attend, Index};
+use crate::operation::streams::{Inject, StreamOperation, Weighting};
 use crate::operation::{Operation, Store};
 use crate::program::{PagedCache, Program};
-use crate::stream_operation::{Inject, StreamOperation, Weighting};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cost {

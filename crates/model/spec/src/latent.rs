@@ -4,8 +4,8 @@
 use serde_json::{Value, json};
 
 use crate::config::{ConfigError, Fields};
+use crate::features::qwen_hybrids::require;
 use crate::features::{Applied, attention_bias, in_each_attention, layer_types, rope};
-use crate::qwen_hybrids::require;
 use crate::{AttentionSpec, ModelSpec, Rope};
 
 /// A step holds this many chosen positions for each of its tokens. Published models choose 2,048.

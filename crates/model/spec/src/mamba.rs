@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::config::{ConfigError, Fields};
+use crate::features::mixtures::{deepseek_routing, routing};
+use crate::features::qwen_hybrids::{LINEAR, MAX_FACTOR, factor, require, require_attention};
 use crate::features::{Applied, FULL, in_each_attention, is_set, layer_types, replace_feed_forwards, rope};
-use crate::mixture_features::{deepseek_routing, routing};
-use crate::qwen_hybrids::{LINEAR, MAX_FACTOR, factor, require, require_attention};
 use crate::{Activation, Body, FeedForwardSpec, MAX_LAYERS, MixtureSpec, ModelSpec, Rope, SharedExpert, Sublayer};
 
 /// Transformers 4 and the published configs have this name for a layer of the type `linear_attention`.

@@ -5,11 +5,11 @@ use serde_json::json;
 use crate::Role::*;
 use crate::config::Fields;
 use crate::families::{Family, LLAMA, QWEN_HYBRID_NAMES};
+use crate::features::mixtures::experts_in_some_layers;
+use crate::features::qwen_hybrids::{delta_nets_with, gated_attention, no_dense_layers, require, shared_experts};
 use crate::features::{Applied, attention_bias, head_norms, in_each_attention, layer_types};
-use crate::mixture_features::experts_in_some_layers;
 use crate::names::NameTable;
 use crate::ngrams::ngram_layers;
-use crate::qwen_hybrids::{delta_nets_with, gated_attention, no_dense_layers, require, shared_experts};
 use crate::{ModelSpec, OutputGate, TensorNames};
 
 /// GPUs unroll their loops over the streams. Published models have four.

@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use crate::config::{ConfigError, Fields};
-use crate::families::{EARLIER_TYPES, FAMILIES, Family, MULTIMODAL, Multimodal};
+use crate::families::multimodal::{MULTIMODAL, Multimodal};
+use crate::families::{EARLIER_TYPES, FAMILIES, Family};
 use crate::features::listed_windows;
 use crate::{
     Activation, AttentionSpec, Body, FeedForwardSpec, Gate, KvSource, Method, ModelSpec, Quantization, Rope,

@@ -6,11 +6,11 @@ use std::ops::Range;
 
 use flowrig_spec::{LayerInputs, Role};
 
-use crate::builder::{Builder, Purpose};
 use crate::disk_table::{DiskTable, RowIds};
+use crate::lower::builder::{Builder, Purpose};
+use crate::lower::residual::Source;
 use crate::operation::{Columns, Gate, Gating, Normalise, Operation, Store};
 use crate::parameter::{Cut, Linear};
-use crate::residual::Source;
 
 impl Builder<'_> {
     /// Computes the inputs of these `layers`, if the model has any. The residual stream must still hold the embeddings.

@@ -2,9 +2,9 @@
 
 use flowrig_spec::{MixtureSpec, Role, Share};
 
-use crate::builder::{Builder, Purpose};
 use crate::ids::{BufferId, NormId};
-use crate::networks::SHARED_NETWORK;
+use crate::lower::builder::{Builder, Purpose};
+use crate::lower::networks::SHARED_NETWORK;
 use crate::operation::{Experts, Normalise, Operation, Store};
 
 impl Builder<'_> {

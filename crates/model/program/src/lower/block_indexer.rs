@@ -3,11 +3,11 @@
 
 use flowrig_spec::{BlockIndexer, Role, Rope};
 
-use crate::attention::{Index, Selection};
-use crate::builder::{Builder, Purpose, declare};
+use crate::lower::builder::{Builder, Purpose, declare};
+use crate::lower::residual::Source;
+use crate::operation::attention::{Index, Selection};
 use crate::operation::{Columns, Operation};
 use crate::program::PagedCache;
-use crate::residual::Source;
 
 impl Builder<'_> {
     /// Returns the positions that attention sees. The model also divides the scores by a constant, which changes no

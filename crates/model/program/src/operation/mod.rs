@@ -4,10 +4,14 @@
 //! output are different buffers unless it says otherwise. Each result for a row must be the same bits whatever other
 //! rows there are.
 
-use crate::attention::{Attend, Index, ProjectHeads};
+pub(crate) mod attention;
+pub(crate) mod scan;
+pub(crate) mod streams;
+
 use crate::ids::{BufferId, LinearId, MixtureId, NormId, StateCacheId, VectorId};
-use crate::scan::Scan;
-use crate::stream_operation::StreamOperation;
+use crate::operation::attention::{Attend, Index, ProjectHeads};
+use crate::operation::scan::Scan;
+use crate::operation::streams::StreamOperation;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Operation {

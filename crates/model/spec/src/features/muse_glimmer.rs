@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use crate::Role::{FeedForwardNorm, Qkv};
 use crate::config::Fields;
+use crate::features::qwen_hybrids::require;
 use crate::features::{Applied, MULTIPLIERS, gate, in_each_attention, rope, windows};
 use crate::names::BESIDE_IMAGE_ENCODER;
-use crate::qwen_hybrids::require;
 use crate::{Gate, ModelSpec, Rope, TensorNames};
 
 /// Unless a config lists them, the last layer and each of this number before it have neither a window nor a RoPE.

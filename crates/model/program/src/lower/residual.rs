@@ -6,10 +6,10 @@
 
 use flowrig_spec::{Role, Streams};
 
-use crate::builder::{Builder, Purpose};
 use crate::ids::{BufferId, LinearId, NormId};
+use crate::lower::builder::{Builder, Purpose};
+use crate::operation::streams::{Inject, Mix, StreamOperation, Weighting};
 use crate::operation::{Columns, Normalise, Operation, Project, Store};
-use crate::stream_operation::{Inject, Mix, StreamOperation, Weighting};
 
 /// The input of a body, or of the output layer: a buffer, and a norm that whatever reads it has to apply.
 #[derive(Clone, Copy)]

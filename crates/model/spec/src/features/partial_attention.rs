@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use crate::ModelSpec;
 use crate::config::Fields;
+use crate::features::qwen_hybrids::require;
 use crate::features::{Applied, in_each_attention, is_set, shared_rope};
-use crate::qwen_hybrids::require;
 use crate::rope::Dialect;
 
 /// GLM's output projection never has a bias.

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use flowrig_spec::{AttentionSpec, Role};
 
-use crate::builder::{Builder, Purpose};
 use crate::ids::BufferId;
+use crate::lower::builder::{Builder, Purpose};
 use crate::operation::{Columns, Exchange, Normalise, Operation, Store, SumSquares};
 
 /// A rank's share of a norm whose one group spans the ranks of a stage. Its norm is from [`Builder::cut_norm`].

@@ -4,15 +4,15 @@ use std::ops::Range;
 
 use flowrig_spec::{DeltaNetSpec, MambaSpec, Role};
 
-use crate::builder::{Builder, Purpose};
 use crate::ids::BufferId;
 use crate::lower::Closing;
-use crate::mixers::channels;
+use crate::lower::builder::{Builder, Purpose};
+use crate::lower::mixers::channels;
+use crate::lower::residual::Source;
+use crate::lower::wide_norms::NormShare;
+use crate::operation::scan::{Rule, Scan};
 use crate::operation::{Normalise, Operation, Store};
 use crate::parameter::{Cut, Linear};
-use crate::residual::Source;
-use crate::scan::{Rule, Scan};
-use crate::wide_norms::NormShare;
 
 /// The key heads or the value heads of a scan.
 #[derive(Clone, Copy)]

@@ -6,9 +6,9 @@ use serde_json::json;
 
 use crate::ExpertNames::Separate;
 use crate::config::{ConfigError, Fields, as_index};
+use crate::features::qwen_hybrids::require;
 use crate::features::{Applied, is_set, replace_feed_forwards};
 use crate::names::{STACKED_EXPERTS, USUAL};
-use crate::qwen_hybrids::require;
 use crate::{
     Activation, Body, FeedForwardSpec, Gate, MixtureSpec, ModelSpec, Role, Routing, SharedExpert, SigmoidScores,
     TensorNames,

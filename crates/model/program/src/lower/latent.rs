@@ -7,14 +7,14 @@ use std::ops::Range;
 
 use flowrig_spec::{AttentionSpec, LatentSpec, LightningIndexer, Role};
 
-use crate::attention::{Attend, Index, KeysAndValues, ProjectHeads, Selection};
-use crate::builder::{Builder, Purpose, declare};
 use crate::ids::{BufferId, LinearId, NormId};
-use crate::mixers::channels;
+use crate::lower::builder::{Builder, Purpose, declare};
+use crate::lower::mixers::channels;
+use crate::lower::residual::Source;
+use crate::operation::attention::{Attend, Index, KeysAndValues, ProjectHeads, Selection};
 use crate::operation::{Columns, Operation};
 use crate::parameter::{Cut, Linear};
 use crate::program::PagedCache;
-use crate::residual::Source;
 
 /// What a sublayer has projected from its input.
 struct Projected {

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use flowrig_spec::{FeedForwardSpec, MixtureSpec, Role, Share};
 
-use crate::builder::{Builder, Purpose, declare};
 use crate::ids::{BufferId, LinearId};
 use crate::lower::Closing;
+use crate::lower::builder::{Builder, Purpose, declare};
+use crate::lower::residual::Source;
 use crate::operation::{Columns, Exchange, Experts, Gate, Gating, Operation, Project, Store};
 use crate::parameter::{Cut, Linear, Mixture};
-use crate::residual::Source;
 
 /// The roles of the two layers of a feed-forward network or a routed expert, and of those of a shared expert.
 pub(crate) const NETWORK: [Role; 2] = [Role::GateUp, Role::Down];

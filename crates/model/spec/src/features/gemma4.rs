@@ -5,10 +5,10 @@ use serde_json::json;
 use crate::ExpertNames::{Separate, Stacked};
 use crate::Role::*;
 use crate::config::{ConfigError, Fields};
+use crate::features::mixtures::routing;
+use crate::features::qwen_hybrids::require;
 use crate::features::{Applied, gate, in_each_attention, is_set, replace_feed_forwards, rope_of_each_type, windows};
-use crate::mixture_features::routing;
 use crate::names::BESIDE_IMAGE_ENCODER;
-use crate::qwen_hybrids::require;
 use crate::rope::Dialect;
 use crate::{
     AttentionSpec, Body, FeedForwardSpec, Gate, KvSource, LayerInputs, MixtureSpec, ModelSpec, Routing, SharedExpert,

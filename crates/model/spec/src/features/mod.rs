@@ -1,5 +1,11 @@
 //! The ways in which families differ from a plain decoder. Each reads its fields as Transformers does.
 
+pub(crate) mod gemma4;
+pub(crate) mod mixtures;
+pub(crate) mod muse_glimmer;
+pub(crate) mod partial_attention;
+pub(crate) mod qwen_hybrids;
+
 use std::ops::RangeInclusive;
 
 use serde_json::Value;

@@ -3,11 +3,11 @@
 
 use flowrig_spec::{NgramSpec, Role};
 
-use crate::builder::{Builder, Purpose};
 use crate::disk_table::{DiskTable, RowIds};
+use crate::lower::builder::{Builder, Purpose};
+use crate::lower::residual::Source;
+use crate::operation::streams::{Compare, Inject, StreamOperation, Weighting};
 use crate::operation::{Columns, Convolve, Form, Operation, Store};
-use crate::residual::Source;
-use crate::stream_operation::{Compare, Inject, StreamOperation, Weighting};
 
 impl Builder<'_> {
     /// Lowers the whole sublayer, which adds to all residual streams.

@@ -1,17 +1,29 @@
-//! The forward pass, written once for all families, devices and shards. The bodies that mix positions are in `mixers`,
-//! and feed-forward networks and experts in `networks`.
+//! The forward pass, written once for all families, devices and shards. This file has the order of its parts, and each
+//! module lowers one kind of body or norm.
+
+pub(crate) mod block_indexer;
+pub(crate) mod builder;
+pub(crate) mod latent;
+pub(crate) mod layer_inputs;
+pub(crate) mod mixers;
+pub(crate) mod networks;
+pub(crate) mod ngrams;
+pub(crate) mod output_norms;
+pub(crate) mod recurrences;
+pub(crate) mod residual;
+pub(crate) mod wide_norms;
 
 use std::ops::Range;
 
 use flowrig_quant::Activation;
 use flowrig_spec::{Body, ModelSpec, Role, Shard, Share};
 
-use crate::builder::{Builder, Purpose};
 use crate::ids::{BufferId, LinearId, NormId};
+use crate::lower::builder::{Builder, Purpose};
+use crate::lower::residual::Source;
 use crate::operation::{Embed, Exchange, Normalise, Operation, Project, Store};
 use crate::parameter::{Cut, Linear};
 use crate::program::{Program, Section};
-use crate::residual::Source;
 
 impl Program {
     /// Returns the program of the rank that holds `shard`. [`ModelSpec::whole`] gives the shard of a single rank.

@@ -4,8 +4,8 @@ use crate::Role::Qkv;
 use crate::TensorNames;
 use crate::families::Family;
 use crate::features::hidden_act;
+use crate::features::mixtures::{DEEPSEEK_NAMES, SHARED_DOWN, SHARED_GATE_UP, deepseek_experts};
 use crate::latent::{latent_attention, own_indexers, shared_indexers};
-use crate::mixture_features::{DEEPSEEK_NAMES, SHARED_DOWN, SHARED_GATE_UP, deepseek_experts};
 
 pub(crate) const LATENT_NAMES: TensorNames = TensorNames {
     own: &[SHARED_GATE_UP, SHARED_DOWN, (Qkv, &["self_attn.q_proj", "self_attn.kv_a_proj_with_mqa"])],

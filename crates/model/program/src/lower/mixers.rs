@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use flowrig_spec::{AttentionSpec, ConvolutionSpec, KvSource, Role};
 
-use crate::attention::{Attend, KeysAndValues};
-use crate::builder::{Builder, Purpose, declare};
 use crate::ids::{BufferId, LinearId, NormId, PagedCacheId, StateCacheId};
 use crate::lower::Closing;
+use crate::lower::builder::{Builder, Purpose, declare};
+use crate::operation::attention::{Attend, KeysAndValues};
 use crate::operation::{Columns, Convolve, Form, Gate, Gating, Operation};
 use crate::parameter::{Cut, Linear};
 use crate::program::{PagedCache, StateCache};

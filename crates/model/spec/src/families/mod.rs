@@ -2,18 +2,22 @@
 //!
 //! A family that combines existing features needs only a row here. `docs/models.md` has the steps.
 
+pub(crate) mod latent;
+pub(crate) mod mamba;
+pub(crate) mod multimodal;
+
 use crate::ExpertNames::{Interleaved, Separate, Stacked};
 use crate::Role::*;
 use crate::TensorNames;
+use crate::families::latent::*;
+use crate::families::mamba::{GRANITE_HYBRID, NEMOTRON_H};
+use crate::features::gemma4::*;
+use crate::features::mixtures::*;
+use crate::features::muse_glimmer::*;
+use crate::features::partial_attention::*;
+use crate::features::qwen_hybrids::*;
 use crate::features::*;
-use crate::gemma4::*;
-use crate::latent_families::*;
-use crate::mamba_families::{GRANITE_HYBRID, NEMOTRON_H};
-use crate::mixture_features::*;
-use crate::muse_glimmer::*;
 use crate::names::{BESIDE_IMAGE_ENCODER, STACKED_EXPERTS, USUAL};
-use crate::partial_attention::*;
-use crate::qwen_hybrids::*;
 use crate::qwen4::{QWEN4, QWEN4_MOE, QWEN4_NAMES};
 
 pub(crate) struct Family {
@@ -351,93 +355,4 @@ pub(crate) const FAMILIES: &[Family] = &[
     GLM4_MOE_LITE,
     DEEPSEEK_V32,
     GLM_MOE_DSA,
-];
-
-/// A checkpoint whose `text_config` describes a model of one of the families. Its other parts are left out.
-pub(crate) struct Multimodal {
-    pub model_type: &'static str,
-    pub architectures: &'static [&'static str],
-    /// The families that the text part may belong to. It has the first unless it says otherwise.
-    pub text_types: &'static [&'static str],
-    /// These replace the family's names.
-    pub names: TensorNames,
-    /// These read the outer config, after the family's features have read `text_config`.
-    pub features: &'static [Feature],
-}
-
-pub(crate) const MULTIMODAL: &[Multimodal] = &[
-    Multimodal {
-        model_type: "gemma3",
-        architectures: &["Gemma3ForConditionalGeneration"],
-        text_types: &["gemma3_text"],
-        names: GEMMA_NAMES,
-        features: &[outer_output_layer],
-    },
-    Multimodal {
-        model_type: "gemma4",
-        architectures: &["Gemma4ForConditionalGeneration"],
-        text_types: &["gemma4_text"],
-        names: GEMMA4_NAMES,
-        features: &[outer_tying],
-    },
-    Multimodal {
-        model_type: "gemma4_unified",
-        architectures: &["Gemma4UnifiedForConditionalGeneration"],
-        text_types: &["gemma4_unified_text"],
-        names: GEMMA4_NAMES,
-        features: &[outer_tying],
-    },
-    Multimodal {
-        model_type: "muse_glimmer",
-        architectures: &["MuseGlimmerForConditionalGeneration"],
-        text_types: &["muse_glimmer_text"],
-        names: MUSE_GLIMMER_NAMES,
-        features: &[outer_tying],
-    },
-    Multimodal {
-        model_type: "kimi_k25",
-        architectures: &["KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration"],
-        text_types: &["deepseek_v3", "kimi_k2"],
-        names: TensorNames {
-            roots: BESIDE_IMAGE_ENCODER.roots,
-            foreign: &["vision_tower.", "mm_projector.", ".inv_freq"],
-            ..LATENT_NAMES
-        },
-        features: &[outer_output_layer],
-    },
-    Multimodal {
-        model_type: "mistral3",
-        architectures: &["Mistral3ForConditionalGeneration"],
-        text_types: &["mistral", "ministral3"],
-        names: BESIDE_IMAGE_ENCODER,
-        features: &[outer_output_layer],
-    },
-    Multimodal {
-        model_type: "qwen3_5",
-        architectures: &["Qwen3_5ForConditionalGeneration"],
-        text_types: &["qwen3_5_text"],
-        names: QWEN_HYBRID_NAMES,
-        features: &[outer_output_layer],
-    },
-    Multimodal {
-        model_type: "qwen3_5_moe",
-        architectures: &["Qwen3_5MoeForConditionalGeneration"],
-        text_types: &["qwen3_5_moe_text"],
-        names: QWEN_HYBRID_NAMES,
-        features: &[outer_output_layer],
-    },
-    Multimodal {
-        model_type: "qwen4",
-        architectures: &["Qwen4ForConditionalGeneration"],
-        text_types: &["qwen4_text"],
-        names: QWEN4_NAMES,
-        features: &[outer_output_layer],
-    },
-    Multimodal {
-        model_type: "qwen4_moe",
-        architectures: &["Qwen4MoeForConditionalGeneration", "Qwen4ExpForConditionalGeneration"],
-        text_types: &["qwen4_moe_text"],
-        names: QWEN4_NAMES,
-        features: &[outer_output_layer],
-    },
 ];
