@@ -275,8 +275,10 @@ fn every_family_goes_on_the_same_after_an_export_and_an_import() {
 #[test]
 fn a_gpu_goes_on_the_same_after_an_export_and_an_import() {
     let Some(hardware) = &Hardware::gpus().pop() else { return };
-    let model = &Model::open("families/transformers-5/gemma3_text");
-    check_transfer(Arithmetic { model, hardware, weights: None, cache: None });
+    for name in ["gemma3_text", "deepseek_v32"] {
+        let model = &Model::open(format!("families/transformers-5/{name}"));
+        check_transfer(Arithmetic { model, hardware, weights: None, cache: None });
+    }
 }
 
 #[test]

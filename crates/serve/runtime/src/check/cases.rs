@@ -137,6 +137,13 @@ pub(super) fn all() -> Vec<BuiltIn> {
         "moe_intermediate_size": 64, "routed_scaling_factor": 2.5,
     }));
     let minimax = BuiltIn::of(json!({"model_type": "minimax_m2", "num_local_experts": 9, "intermediate_size": 64}));
+    // This has the sizes of the heads and of the indexer of DeepSeek V3.2.
+    let deepseek = BuiltIn::of(json!({
+        "model_type": "deepseek_v32", "num_attention_heads": 18, "num_key_value_heads": 18, "q_lora_rank": 64,
+        "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "index_n_heads": 20,
+        "index_head_dim": 128, "index_topk": 70, "first_k_dense_replace": 1,
+        "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 64,
+    }));
     let awq = |group| json!({"quant_method": "awq", "group_size": group});
     let gptq = |bits, group| json!({"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": true});
     let mxfp4 = json!({"quant_method": "mxfp4"});
@@ -150,6 +157,7 @@ pub(super) fn all() -> Vec<BuiltIn> {
         large.named("large-awq").stored_as(awq(128)).with(json!({"dtype": "float16"})),
         large_experts.named("large-experts"),
         large_qwen.named("large-delta-net"),
+        deepseek.named("latent-sparse"),
         vocabulary.named("vocabulary"),
         plain.named("plain-bf16"),
         odd.named("odd-bf16"),
