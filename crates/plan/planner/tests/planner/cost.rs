@@ -119,6 +119,24 @@ fn sparse_attention_caches_every_position_and_attends_to_few() {
 }
 
 #[test]
+fn a_cache_that_layers_share_is_held_once() {
+    let [own, shared] = [0, 4].map(|shared_layers| {
+        shape(json!({
+            "model_type": "gemma4_text", "num_hidden_layers": 8, "num_kv_shared_layers": shared_layers,
+            "layer_types": Vec::from_iter(["sliding_attention", "full_attention"].iter().cycle().take(8)),
+            "hidden_size_per_layer_input": 0,
+        }))
+    });
+    let token_bytes = |shape: &Shape| {
+        let replica = Replica::new(shape, setup("H100")).unwrap();
+        ((80.0 * 0.9 - 2.0) * f64::from(1 << 30) - replica.weight_bytes) / replica.cache_tokens() as f64
+    };
+    assert_within(token_bytes(&shared) / token_bytes(&own), 0.499..0.501);
+    let outside = predict(&shared, &alone(&shared, setup("H100")), &clients(1, 100, 10)).confidence.outside;
+    assert!(outside.iter().any(|why| why.contains("share a KV cache")), "{outside:?}");
+}
+
+#[test]
 fn a_prediction_says_what_has_not_been_measured() {
     let confidence = |setup, input| predict(&llama(), &alone(&llama(), setup), &clients(4, input, 128)).confidence;
     let measured = confidence(Setup { weights: Precision::Fp8, ..setup("H200") }, 1000);
