@@ -2,8 +2,11 @@
 
 use flowrig_cuda::Gpu;
 use flowrig_interpreter::handmade::attention_forms::{self, Case, DENSE, Form, LARGE, SPARSE, WIDE};
-use flowrig_interpreter::handmade::{Kind, heads, index};
+use flowrig_interpreter::handmade::{Kind, Layer, Model, batch_of, bits, heads, index, values};
+use flowrig_program::{Operation, Project, ProjectHeads, Store};
+use flowrig_quant::Activation;
 use flowrig_quant::CacheFormat::{self, Int4, Int8};
+use rand::prelude::*;
 
 use crate::attention::{BF16, F16, small_gpus, tolerance_of};
 use crate::{load, on_first_gpu};
@@ -48,6 +51,31 @@ fn an_indexer_chooses_as_the_interpreter_does() {
 #[test]
 fn each_head_is_projected_by_its_own_matrix() {
     on_first_gpu(|load| heads::check(load, &heads::CASES[1..2], Kind::F16, 2e-3));
+}
+
+#[test]
+fn a_product_gets_the_same_bits_from_projected_heads_directly() {
+    let random = &mut StdRng::seed_from_u64(5);
+    let mut model = Model::new(24);
+    let [linear, next] = [[20, 2 * 56], [128, 16]]
+        .map(|shape| model.linear(vec![Layer::new(random, Kind::Bf16, shape, Activation::None)], None));
+    let [input, middle, output] = [2 * 28, 128, 16].map(|columns| model.buffer(columns));
+    let operations = [
+        Operation::ProjectHeads(ProjectHeads { input, heads: 2, passed: 8, linear, output: middle }),
+        Operation::Project(Project { input: middle, norm: None, linear: next, output, store: Store::Overwrite }),
+    ];
+    let inputs = values(random, 24 * 2 * 28);
+    on_first_gpu(|load| {
+        let mut gpu = load(&model);
+        gpu.write_rows(input, 0..24, &inputs);
+        let [direct, apart] = [2, 1].map(|together| {
+            let batch = gpu.prepare(&batch_of(3..22));
+            operations.chunks(together).for_each(|operations| gpu.run(operations, batch).unwrap());
+            gpu.submit().unwrap();
+            bits(&gpu.read_rows(output, 3..22).unwrap())
+        });
+        assert!(direct == apart);
+    });
 }
 
 /// Runs a check in each format, of which each GPU gets one in floats and one in codes.
