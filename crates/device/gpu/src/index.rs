@@ -1,8 +1,9 @@
 //! The indexer of sparse attention.
 //!
-//! Attention's `prepare` rotates the queries, and `index_keys` stores the keys. Then the rows are taken in *rounds* whose
-//! scores fit into the scratch memory: `index_scores` scores every candidate, and `index_choose` finds the best. So that
-//! a long context is not left to one workgroup, it is cut into *slices*, whose best are the *finalists* of a second pass.
+//! Attention's `prepare` rotates the queries, and `index_keys` stores the keys. Then the rows are taken in *rounds*
+//! whose scores fit into the scratch memory: `index_scores` scores every candidate, and `index_choose` finds the best.
+//! So that a long context is not left to one workgroup, it is cut into *slices*, whose best are the *finalists* of a
+//! second pass.
 
 use flowrig_program::{Index, Program, Selection};
 

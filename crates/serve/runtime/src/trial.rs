@@ -111,23 +111,35 @@ impl Inputs {
         Self { vocab_size, indices: (0..PREFIX + ROWS).map(index).collect(), compared }
     }
 
+    fn tokens(&self) -> Vec<u32> {
+        self.indices.iter().map(|&index| self.compared[index as usize] as u32).collect()
+    }
+
+    /// Keeps the compared ids of each row of logits.
+    fn compared_rows(&self, logits: &[f32]) -> impl Iterator<Item = Vec<f32>> {
+        logits.chunks(self.vocab_size).map(|row| self.compared.iter().map(|&id| row[id]).collect())
+    }
+
     /// Returns the logits of the compared ids, from a CPU that rounds the weights and the cache to `formats`.
     fn on_cpu(&self, whole: &Weights, formats: Formats, settings: &ModelSettings) -> Result<Vec<f32>> {
         let cpu = HOST.choose(None, &device_options(settings, None))?;
-        let excerpt = whole.excerpt(Some(&self.compared)).with_index_budget(SELECTED_POSITIONS);
+        // A table on disk is looked up by a token's id, or by a hash of ids, so the tokens must then keep theirs.
+        let keeps_ids = !whole.program.disk_tables.is_empty();
+        let excerpt = whole.excerpt((!keeps_ids).then_some(&self.compared)).with_index_budget(SELECTED_POSITIONS);
+        let tokens = if keeps_ids { self.tokens() } else { self.indices.clone() };
         let mut sequence = load(&*cpu, &excerpt, formats)?;
-        sequence.start(&self.indices[..PREFIX])?;
-        Ok(sequence.predict(&self.indices[PREFIX..])?)
+        sequence.start(&tokens[..PREFIX])?;
+        let logits = sequence.predict(&tokens[PREFIX..])?;
+        Ok(if keeps_ids { self.compared_rows(&logits).flatten().collect() } else { logits })
     }
 
     fn check(&self, mut sequence: SingleSequence, expected: &[f32]) -> Result<()> {
         let vocab_size = self.vocab_size;
-        let all_tokens = Vec::from_iter(self.indices.iter().map(|&index| self.compared[index as usize] as u32));
+        let all_tokens = self.tokens();
         let (prefix, tokens) = all_tokens.split_at(PREFIX);
         sequence.start(prefix)?;
         let mut logits = sequence.predict(tokens)?;
-        let compared = logits.chunks(vocab_size).map(|row| Vec::from_iter(self.compared.iter().map(|&id| row[id])));
-        let pairs = compared.zip(expected.chunks(self.compared.len()));
+        let pairs = self.compared_rows(&logits).zip(expected.chunks(self.compared.len()));
         let stray = pairs.filter(|(own, expected)| !is_close(own, expected)).count();
         ensure!(stray <= MAX_STRAY_ROWS, "its logits differ from the CPU's in {stray} of {ROWS} rows");
 

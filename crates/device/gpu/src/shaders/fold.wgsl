@@ -92,14 +92,17 @@ fn score(subgroup: u32, count: u32) {
 }
 
 fn weigh_values(subgroup: u32, count: u32, first_quad: u32, quads: u32) {
-    for (var fragment = subgroup; subgroup < SUBGROUPS && fragment < QUERY_FRAGMENTS * quads * 4u / SIDE; fragment += SUBGROUPS) {
+    for (var fragment = subgroup; subgroup < SUBGROUPS && fragment < QUERY_FRAGMENTS * quads * 4u / SIDE;
+        fragment += SUBGROUPS) {
         let query = fragment % QUERY_FRAGMENTS * SIDE;
         let quad = fragment / QUERY_FRAGMENTS * SIDE / 4u;
         var sum = Sums();
         for (var position = 0u; position < TILE; position += SIDE) {
             sum = coopMultiplyAdd(
                 coopLoadT<Left>({{ matrix("weights", "query * WEIGHT_STRIDE + position / 4u", "WEIGHT_STRIDE") }}),
-                coopLoadT<Right>({{ matrix("cache", "SLAB_VALUES + in_tile(position, first_quad + quad)", "CHUNK_QUADS") }}),
+                coopLoadT<Right>(
+                    {{ matrix("cache", "SLAB_VALUES + in_tile(position, first_quad + quad)", "CHUNK_QUADS") }}
+                ),
                 sum,
             );
         }
@@ -236,7 +239,8 @@ fn main(
         workgroupBarrier();
         {% for quad in range(0, len, 8) %}
         {% set weighted = "weighted_" ~ ((first + quad) // 8) %}
-        {{ weighted }} = fma({{ weighted }}, vec4(shrink), sum_at(query * SUM_STRIDE + min(lane + {{ quad }}u, {{ len - 1 }}u)));
+        {{ weighted }} = fma({{ weighted }}, vec4(shrink),
+            sum_at(query * SUM_STRIDE + min(lane + {{ quad }}u, {{ len - 1 }}u)));
         {% endfor %}{% endfor %}
         start = next;
     }

@@ -34,7 +34,8 @@ fn main(
     var source_group = candidates;
     if place / len < chosen {
         // The clamp keeps the reads within the sequence, whatever the buffer holds.
-        source_group = min(u32(selection[(arguments.first_row + row) * arguments.selection_stride + place / len]), candidates - 1u);
+        let number = selection[(arguments.first_row + row) * arguments.selection_stride + place / len];
+        source_group = min(u32(number), candidates - 1u);
     }
     let position = source_group * len + place % len;
     let source = slab_start(block_table_of(row), position, group.y);

@@ -1,6 +1,6 @@
-// Finds the best groups among some of one row's scores in each workgroup, and lists them in rising order. Radix selection
-// finds the lowest score that is chosen, and of the groups that have just that score, the earliest are taken. index.rs
-// defines slices and finalists.
+// Finds the best groups among some of one row's scores in each workgroup, and lists them in rising order. Radix
+// selection finds the lowest score that is chosen, and of the groups that have just that score, the earliest are taken.
+// index.rs defines slices and finalists.
 const THREADS = 256u;
 
 struct Arguments {

@@ -34,7 +34,8 @@ const SUBGROUPS = THREADS / {{ cooperative.subgroup_size }}u;
 const GROUP_FRAGMENTS = TILE / SIDE;
 
 fn multiply(subgroup: u32, first_query: u32, count: u32) {
-    for (var fragment = subgroup; subgroup < SUBGROUPS && fragment / GROUP_FRAGMENTS * SIDE < count; fragment += SUBGROUPS) {
+    for (var fragment = subgroup; subgroup < SUBGROUPS && fragment / GROUP_FRAGMENTS * SIDE < count;
+        fragment += SUBGROUPS) {
         let group = fragment % GROUP_FRAGMENTS * SIDE;
         let query = fragment / GROUP_FRAGMENTS * SIDE;
         var sum = Sums();
@@ -56,7 +57,8 @@ fn multiply(thread: u32, first_query: u32, count: u32) {
         for (var quad = 0u; quad < KEY_QUADS; quad++) {
             let key = quad_from_halves(keys[group * KEY_STRIDE + quad]);
             {% for lane in range(4) %}
-            sum[{{ lane }}] = add_dot(sum[{{ lane }}], key, quad_from_halves(queries[(first_query + query + {{ lane }}u) * KEY_QUADS + quad]));
+            let halves_{{ lane }} = queries[(first_query + query + {{ lane }}u) * KEY_QUADS + quad];
+            sum[{{ lane }}] = add_dot(sum[{{ lane }}], key, quad_from_halves(halves_{{ lane }}));
             {% endfor %}
         }
         dots[group * DOT_STRIDE + query / 4u] = sum;
@@ -85,7 +87,8 @@ fn main(
     for (var quad = thread % 2u * 2u; quad < KEY_QUADS; quad += CHUNK_QUADS) {
         {% for next in range(2) %}
         let halves_{{ next }} = cache[slab + in_slab(position, quad + {{ next }}u)];
-        {{ put("keys", "thread / 2u * KEY_STRIDE + quad + " ~ next ~ "u", "quad_from_halves(halves_" ~ next ~ ")" if cooperative else "halves_" ~ next) }}
+        {{ put("keys", "thread / 2u * KEY_STRIDE + quad + " ~ next ~ "u",
+            "quad_from_halves(halves_" ~ next ~ ")" if cooperative else "halves_" ~ next) }}
         {% endfor %}
     }
 

@@ -1,5 +1,5 @@
-// Applies the norms and RoPE to some heads of one row in each workgroup. It stores the keys and values in the cache, and
-// leaves the scaled queries in scratch memory. A *quad* is four channels.
+// Applies the norms and RoPE to some heads of one row in each workgroup. It stores the keys and values in the cache,
+// and leaves the scaled queries in scratch memory. A *quad* is four channels.
 {% set own_arguments %}
     // The members of a KV head are numbered: first the query heads that share it, then its key, and then its value.
     // The last two are left out if nothing is stored.
@@ -89,9 +89,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let member = index % arguments.members;
     let kv_head = arguments.first_kv_head + min(bound_head, arguments.kv_head_count - 1u);
     let query_head = kv_head * GROUP + member;
-    let query_start = (arguments.first_row + row) * arguments.query_stride + arguments.first_query + query_head * QUERY_SIZE;
-    let key_start = (arguments.first_row + row) * arguments.source_stride + arguments.first_key + kv_head * KEY_SIZE;
-    let value_start = (arguments.first_row + row) * arguments.source_stride + arguments.first_value + kv_head * VALUE_SIZE;
+    let input_row = arguments.first_row + row;
+    let query_start = input_row * arguments.query_stride + arguments.first_query + query_head * QUERY_SIZE;
+    let key_start = input_row * arguments.source_stride + arguments.first_key + kv_head * KEY_SIZE;
+    let value_start = input_row * arguments.source_stride + arguments.first_value + kv_head * VALUE_SIZE;
     var head = Head(row, member, query_start, QUERY_SIZE, arguments.query_norm);
     var quads = QUERY_QUADS;
     if member == KEY {
@@ -123,15 +124,17 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             queries[(row * HEADS + query_head) * QUERY_QUADS + quad] = halves(values);
         } else {
             let slab = slab_start(block_table_of(row), position_of(row), bound_head) + (member - KEY) * SLAB_VALUES;
-            // The key becomes NaN if either it or its value is not finite. That harms no query that does not see it, since
-            // such scores are dropped. The quads of a longer value are dealt to those of the key in turn.
+            // The key becomes NaN if either it or its value is not finite. That harms no query that does not see it,
+            // since such scores are dropped. The quads of a longer value are dealt to those of the key in turn.
             var is_sound = true;
             for (var own = quad; member == KEY && own < max(KEY_QUADS, VALUE_QUADS); own += KEY_QUADS) {
                 for (var channel = 4u * own; channel < 4u * own + 4u; channel++) {
-                    is_sound &= is_finite(source[key_start + min(channel + 1u, KEY_SIZE) - 1u]) && is_finite(source[value_start + min(channel + 1u, VALUE_SIZE) - 1u]);
+                    is_sound &= is_finite(source[key_start + min(channel + 1u, KEY_SIZE) - 1u])
+                        && is_finite(source[value_start + min(channel + 1u, VALUE_SIZE) - 1u]);
                 }
             }
-            cache[slab + in_slab(position_of(row), quad)] = select(vec2(0x7E007E00u), halves(saturated(values)), is_sound);
+            cache[slab + in_slab(position_of(row), quad)] =
+                select(vec2(0x7E007E00u), halves(saturated(values)), is_sound);
         }
     }
 }

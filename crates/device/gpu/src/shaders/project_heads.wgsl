@@ -46,7 +46,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     for (var index = thread; group.y == 0u && index < rows * arguments.passed; index += THREADS) {
         let row = index / arguments.passed;
         let channel = index % arguments.passed;
-        output[head_output + row * arguments.output_stride + channel] = input[head_input + row * arguments.input_stride + channel];
+        let value = input[head_input + row * arguments.input_stride + channel];
+        output[head_output + row * arguments.output_stride + channel] = value;
     }
 
     // A weight row before the bound part wraps round to a large number.
@@ -59,11 +60,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     for (var first = 0u; 4u * first < arguments.inputs; first += DEPTH) {
         workgroupBarrier();
         {% for turn in range(8) %}
-        let fetched_{{ turn }} = weights[2u * arguments.row_vectors * min(first_weight_row + (thread + {{ turn }}u * THREADS) / DEPTH, arguments.weight_rows - 1u) + first + thread % DEPTH];
+        let fetched_{{ turn }} = weights[2u * arguments.row_vectors * min(
+            first_weight_row + (thread + {{ turn }}u * THREADS) / DEPTH,
+            arguments.weight_rows - 1u,
+        ) + first + thread % DEPTH];
         {% endfor %}
         for (var index = thread; index < rows * DEPTH; index += THREADS) {
             let channels = vec4(0u, 1u, 2u, 3u) + 4u * (first + index % DEPTH);
-            let at = head_input + index / DEPTH * arguments.input_stride + arguments.passed + min(channels, vec4(arguments.inputs - 1u));
+            let at = head_input + index / DEPTH * arguments.input_stride + arguments.passed
+                + min(channels, vec4(arguments.inputs - 1u));
             let values = vec4(input[at.x], input[at.y], input[at.z], input[at.w]);
             left[index / DEPTH * STRIDE + index % DEPTH] = select(vec4f(), values, channels < vec4(arguments.inputs));
         }
@@ -76,7 +81,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             let high = vec4f(quad_from_halves(right[(pair + PAIRS) * STRIDE + quad]));
             {% for turn in range(rows // 4) %}
             let values_{{ turn }} = left[min(own_row + {{ 4 * turn }}u, rows - 1u) * STRIDE + quad];
-            sums_{{ turn }} = vec2(add_terms(sums_{{ turn }}.x, values_{{ turn }}, low), add_terms(sums_{{ turn }}.y, values_{{ turn }}, high));
+            sums_{{ turn }} = vec2(
+                add_terms(sums_{{ turn }}.x, values_{{ turn }}, low),
+                add_terms(sums_{{ turn }}.y, values_{{ turn }}, high),
+            );
             {% endfor %}
         }
     }
@@ -87,7 +95,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         let column = group.y * COLUMNS + pair + {{ half }}u * PAIRS;
         {% for turn in range(rows // 4) %}
         if weight_row < arguments.weight_rows && column < arguments.outputs && own_row + {{ 4 * turn }}u < rows {
-            output[head_output + (own_row + {{ 4 * turn }}u) * arguments.output_stride + arguments.passed + column] = sums_{{ turn }}[{{ half }}] * scales_and_biases[weight_row].x;
+            output[head_output + (own_row + {{ 4 * turn }}u) * arguments.output_stride + arguments.passed + column] =
+                sums_{{ turn }}[{{ half }}] * scales_and_biases[weight_row].x;
         }
         {% endfor %}
     }

@@ -14,8 +14,8 @@ pub struct Case {
     pub shape: [usize; 3],
     /// These are the length of a group and the number of groups that a row chooses.
     pub selection: [usize; 2],
-    /// With this, the heads have weights and the key a LayerNorm, as in DeepSeek V3.2. Otherwise the queries have a norm,
-    /// as in Qwen4.
+    /// With this, the heads have weights and the key a LayerNorm, as in DeepSeek V3.2. Otherwise the queries have a
+    /// norm, as in Qwen4.
     pub has_weights: bool,
     /// With this, there are only a few different keys, and the queries of some rows are zero.
     pub has_ties: bool,

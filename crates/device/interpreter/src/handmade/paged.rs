@@ -14,7 +14,8 @@ use super::{Model, bits, span};
 const SPANS: usize = 5;
 const DRAFT_TOKENS: usize = 4;
 
-/// Returns a model for a sequence of `len` tokens, which must be at least 40 and more than a block. It has one block table.
+/// Returns a model for a sequence of `len` tokens, which must be at least 40 and more than a block. It has one block
+/// table.
 pub(super) fn model(len: usize, block_size: usize, format: CacheFormat) -> Model {
     let mut model = Model::new(len);
     model.program.windows = vec![None];

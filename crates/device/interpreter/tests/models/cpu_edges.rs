@@ -41,8 +41,8 @@ fn operations_on_streams_match_the_interpreter() {
     on_each_isa(2, streams::check);
 }
 
-/// Each format of the cache comes with how far attention may be off. A value near the middle of two codes may be rounded
-/// to the other.
+/// Each format of the cache comes with how far attention may be off. A value near the middle of two codes may be
+/// rounded to the other.
 const CACHES: [(CacheFormat, f32); 5] = [
     (CacheFormat::Float(FloatFormat::F32), 2e-5),
     (CacheFormat::Float(FloatFormat::F16), 6e-3),

@@ -15,6 +15,16 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../fixtures").join(name)
 }
 
+fn with_tokenizer(family: &str) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let own =
+        ["config.json", "model.safetensors"].map(|file| fixture("families/transformers-5").join(family).join(file));
+    for file in own.into_iter().chain([fixture("chat-bf16/tokenizer.json")]) {
+        std::fs::copy(&file, folder.path().join(file.file_name().unwrap())).unwrap();
+    }
+    folder
+}
+
 /// Describes what the automatic choice makes of `adapter`, with its features, if it takes it.
 fn choice(adapter: &Adapter, model: &Path, kv_cache_memory_bytes: Option<usize>) -> Option<String> {
     let settings = ModelSettings { kv_cache_memory_bytes, ..ModelSettings::new(model.to_str().unwrap()) };
@@ -65,20 +75,18 @@ fn a_failed_load_goes_on_to_the_next_gpu_and_then_to_the_cpu() {
     assert_eq!(attempts(|| anyhow!("a flag is wrong")), [adapter.name()]);
 }
 
+/// This model has an indexer, and a table on disk that depends on the tokens' ids.
+#[test]
+fn a_sound_gpu_passes_with_a_sparse_model() {
+    let Some(adapter) = Adapter::for_tests().pop() else { return };
+    assert_eq!(choice(&adapter, with_tokenizer("qwen4_moe").path(), None), Some(adapter.to_string()));
+}
+
 #[test]
 fn a_gpu_is_taken_with_the_features_that_work_if_the_model_fits() {
     let Some(mut adapter) = Adapter::for_tests().into_iter().next() else { return };
     // LFM2's first layers have states and no attention.
-    let lfm2 = tempfile::tempdir().unwrap();
-    for file in [
-        "families/transformers-5/lfm2/config.json",
-        "families/transformers-5/lfm2/model.safetensors",
-        "chat-bf16/tokenizer.json",
-    ]
-    .map(fixture)
-    {
-        std::fs::copy(&file, lfm2.path().join(file.file_name().unwrap())).unwrap();
-    }
+    let lfm2 = with_tokenizer("lfm2");
     let chat = fixture("chat-bf16");
     for model in
         [&chat, &fixture("stored/int4-v1"), &fixture("gguf/mixtral-quantized-00001-of-00002.gguf"), lfm2.path()]

@@ -1,6 +1,6 @@
-// The arguments and the addressing that all kernels with a paged cache share. Each sets `own_arguments` before it includes
-// this. A *quad* is four channels, and a *slab* is a KV head's keys and values for `SLAB` positions. geometry.rs explains
-// the other constants.
+// The arguments and the addressing that all kernels with a paged cache share. Each sets `own_arguments` before it
+// includes this. A *quad* is four channels, and a *slab* is a KV head's keys and values for `SLAB` positions.
+// geometry.rs explains the other constants.
 const HEADS = {{ shape.heads }}u;
 const KV_HEADS = {{ shape.kv_heads }}u;
 const GROUP = HEADS / KV_HEADS;
@@ -42,8 +42,8 @@ fn slab_start(block_table: u32, position: u32, bound_head: u32) -> u32 {
     return block * arguments.block_quads + arguments.first_head_quad + slab * SLAB * (KEY_QUADS + VALUE_QUADS);
 }
 
-// A slab's values follow its keys. Both are cut into chunks of sixteen channels, and a chunk's positions lie together, so
-// that loading a matrix touches few cache lines.
+// A slab's values follow its keys. Both are cut into chunks of sixteen channels, and a chunk's positions lie together,
+// so that loading a matrix touches few cache lines.
 const SLAB_VALUES = SLAB * KEY_QUADS;
 const CHUNK_QUADS = 4u;
 
