@@ -184,6 +184,7 @@ pub(crate) fn shared_indexers(config: &Fields, spec: &mut ModelSpec) -> Applied 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Body;
 
     fn spec_with(model_type: &str, changes: &Value) -> Result<ModelSpec, ConfigError> {
         let mut config = json!({
@@ -205,6 +206,17 @@ mod tests {
             let spec = spec_with("glm_moe_dsa", &changes).unwrap();
             let owners = spec.sublayers.iter().filter_map(|own| Some((own.layer, own.earlier_layer()?)));
             assert_eq!(Vec::from_iter(owners), [(3, 2), (4, 2), (6, 5)], "{changes}");
+        }
+    }
+
+    #[test]
+    fn a_config_without_topk_group_chooses_as_many_groups_as_transformers_does() {
+        for (model_type, expected) in
+            [("deepseek_v3", 4), ("deepseek_v32", 4), ("glm4_moe_lite", 1), ("glm_moe_dsa", 1)]
+        {
+            let spec = spec_with(model_type, &json!({"n_group": 8})).unwrap();
+            let Body::Experts(mixture) = spec.sublayers.last().unwrap().body else { panic!("it has no experts") };
+            assert_eq!(mixture.routing.sigmoid.unwrap().chosen_groups, expected, "{model_type}");
         }
     }
 

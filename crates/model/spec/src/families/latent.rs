@@ -32,7 +32,7 @@ pub(crate) const GLM4_MOE_LITE: Family = Family {
     architectures: &["Glm4MoeLiteForCausalLM"],
     defaults: r#"{"max_position_embeddings": 202752, "rms_norm_eps": 1e-5, "head_dim": 64, "q_lora_rank": 768,
         "rope_interleave": true, "first_k_dense_replace": 1, "n_shared_experts": 1, "norm_topk_prob": true,
-        "routed_scaling_factor": 1.8}"#,
+        "topk_group": 1, "routed_scaling_factor": 1.8}"#,
     ..DEEPSEEK_V3
 };
 
@@ -51,7 +51,8 @@ pub(crate) const GLM_MOE_DSA: Family = Family {
     architectures: &["GlmMoeDsaForCausalLM"],
     defaults: r#"{"max_position_embeddings": 202752, "rms_norm_eps": 1e-5, "head_dim": 64, "q_lora_rank": 2048,
         "rope_interleave": true, "first_k_dense_replace": 3, "n_shared_experts": 1, "norm_topk_prob": true,
-        "routed_scaling_factor": 2.5, "index_topk": 2048, "index_head_dim": 128, "index_n_heads": 32}"#,
+        "topk_group": 1, "routed_scaling_factor": 2.5, "index_topk": 2048, "index_head_dim": 128,
+        "index_n_heads": 32}"#,
     features: &[hidden_act, latent_attention, shared_indexers, deepseek_experts],
     ..DEEPSEEK_V3
 };
