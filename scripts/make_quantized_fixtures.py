@@ -28,6 +28,7 @@ from safetensors.torch import load_file, save_file
 
 from make_family_fixtures import (
     EXPERTS,
+    GRANITE_HYBRID,
     KIMI_OUTER,
     LATENT,
     MINISTRAL3,
@@ -64,6 +65,15 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "deepseek_v3": WIDE_LATENT,
     "kimi_k25": {"outer": KIMI_OUTER, **WIDE_LATENT},
     "mixtral": {**EXPERTS, **FEW_EXPERTS, "num_local_experts": 3},
+    # It has two layers where most have one, so its logits are scaled down to keep the errors of int8 alike.
+    "granitemoehybrid": {
+        **GRANITE_HYBRID,
+        **FEW_EXPERTS,
+        "num_hidden_layers": 2,
+        "layer_types": ["attention", "attention"],
+        "num_local_experts": 3,
+        "logits_scaling": 1.2,
+    },
     "nemotron_h": {
         **NEMOTRON,
         "hybrid_override_pattern": "M*E",
@@ -87,7 +97,13 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 # Published checkpoints keep routers and the other tiny matrices in floats.
-UNQUANTIZED = (".gate.weight", "shared_expert_gate.weight", "in_proj_a.weight", "in_proj_b.weight")
+UNQUANTIZED = (
+    ".gate.weight",
+    "router.layer.weight",
+    "shared_expert_gate.weight",
+    "in_proj_a.weight",
+    "in_proj_b.weight",
+)
 NVFP4: dict[str, Any] = {
     "num_bits": 4,
     "type": "float",
@@ -179,6 +195,22 @@ def pack_compressed(kind: str, arguments: Any, module: str, weight: Any) -> tupl
     return tensors, compressor.decompress(tensors, scheme)["weight"]
 
 
+def pack_stacks(pack: Packer, module: str, weights: Any) -> tuple[Tensors, Any]:
+    """Granite has one tensor for all experts, which llm-compressor quantizes as one matrix and then folds back."""
+    tensors, rounded_weights = pack(module, weights.flatten(0, 1))
+    folded = {part: values.unflatten(0, weights.shape[:2]) for part, values in tensors.items()}
+    return folded, rounded_weights.view_as(weights)
+
+
+def unstack_experts(tensors: Tensors, prefix: str) -> None:
+    """Other checkpoints of Granite have modules for each expert. One layer of the fixture stands for those."""
+    for stack, modules in (("input_linear", ["gate_proj", "up_proj"]), ("output_linear", ["down_proj"])):
+        for part in ("weight", "weight_scale"):
+            for expert, rows in enumerate(tensors.pop(f"{prefix}.{stack}.{part}")):
+                for module, values in zip(modules, rows.chunk(len(modules)), strict=True):
+                    tensors[f"{prefix}.experts.{expert}.{module}.{part}"] = values.clone()
+
+
 def pack_compressed_nvfp4(_: str, weight: Any) -> tuple[Tensors, Any]:
     """Each module has a global scale of its own, although llm-compressor gives fused modules the same."""
     arguments = QuantizationArgs(**NVFP4)
@@ -264,6 +296,7 @@ CASES: dict[str, tuple[dict[str, Any], Packer]] = {
     "deepseek_v3-fp8": ({"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [24, 40]}, pack_ue8m0),
     "mistral-int8": compressed("int-quantized", num_bits=8, strategy="channel"),
     "granite-fp8": compressed("float-quantized", num_bits=8, type="float", strategy="tensor"),
+    "granitemoehybrid-fp8": compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
     "qwen3-nvfp4": (compressed("nvfp4-pack-quantized", **NVFP4)[0], pack_compressed_nvfp4),
     "qwen3_5_moe-nvfp4-fp8": ({}, pack_modelopt),
     "nemotron_h-nvfp4-fp8": ({}, pack_modelopt),
@@ -284,12 +317,16 @@ def write_case(name: str, temporary: Path) -> None:
     for tensor in sorted(floats):
         is_in_layer = "model.layers." in tensor or "backbone.layers." in tensor
         is_chosen = is_in_layer or (pack is pack_modelopt and tensor == "lm_head.weight")
-        if is_chosen and floats[tensor].dim() == 2 and not tensor.endswith(UNQUANTIZED):
+        is_stack = floats[tensor].dim() == 3 and tensor.endswith("_linear.weight")
+        if is_chosen and (floats[tensor].dim() == 2 or is_stack) and not tensor.endswith(UNQUANTIZED):
             module = tensor.removesuffix(".weight")
-            packed, floats[tensor] = pack(module, tensors.pop(tensor).float())
+            pack_module = partial(pack_stacks, pack) if is_stack else pack
+            packed, floats[tensor] = pack_module(module, tensors.pop(tensor).float())
             tensors.update({f"{module}.{part}": values.contiguous() for part, values in packed.items()})
         if tensor.endswith(".shard_0.weight"):
             tensors[tensor.replace("shard_0.weight", "weight_scale")] = torch.tensor([TABLE_SCALE]).bfloat16()
+    if family == "granitemoehybrid":
+        unstack_experts(tensors, "model.layers.1.block_sparse_moe")
     widened = {tensor: values.float() if values.is_floating_point() else values for tensor, values in floats.items()}
     save_file(widened, temporary / "rounded")
     (temporary / "rounded").replace(temporary / "model.safetensors")

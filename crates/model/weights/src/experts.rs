@@ -12,9 +12,9 @@ use crate::stored::damaged;
 
 /// One expert's place among the `count` experts of a tensor.
 #[derive(Clone, Copy)]
-struct Place {
-    expert: usize,
-    count: usize,
+pub(crate) struct Place {
+    pub expert: usize,
+    pub count: usize,
 }
 
 impl<'a> Lookup<'a> {
@@ -59,9 +59,16 @@ impl<'a> Lookup<'a> {
     }
 
     fn stacked(&mut self, name: String, place: Place, linear: &Linear) -> Result<LinearWeights<'a>, Error> {
-        let all = self.tensor(name, &[place.count, linear.modules.iter().sum(), linear.whole_inputs])?;
-        let storage = Storage::Stacked(vec![Matrix::Tensor(all.part(place.expert, place.count))]);
-        Ok(LinearWeights::new(linear, storage, Vec::new()))
+        let [rows, inputs] = [linear.modules.iter().sum(), linear.whole_inputs];
+        let scaled = match name.strip_suffix(".weight") {
+            Some(module) => self.scaled_expert(module, place, [rows, inputs])?,
+            None => None,
+        };
+        let matrix = match scaled {
+            Some(scaled) => Matrix::Scaled(scaled.into()),
+            None => Matrix::Tensor(self.tensor(name, &[place.count, rows, inputs])?.part(place.expert, place.count)),
+        };
+        Ok(LinearWeights::new(linear, Storage::Stacked(vec![matrix]), Vec::new()))
     }
 
     fn stacked_modules(

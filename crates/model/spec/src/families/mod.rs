@@ -60,6 +60,8 @@ pub(crate) const GRANITE_MOE_NAMES: TensorNames = TensorNames {
     experts: &[
         Stacked { gate_up: "block_sparse_moe.input_linear.weight", down: "block_sparse_moe.output_linear.weight" },
         Stacked { gate_up: "block_sparse_moe.experts.gate_up_proj", down: "block_sparse_moe.experts.down_proj" },
+        // Some quantizers take the stacks apart.
+        Separate { experts: "block_sparse_moe.experts", gate_up: &["gate_proj", "up_proj"], down: "down_proj" },
     ],
     ..USUAL
 };

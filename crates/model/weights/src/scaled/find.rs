@@ -5,6 +5,7 @@ use flowrig_quant::packed::{Format, Packing};
 use flowrig_spec::{Method, NVFP4_GROUP};
 
 use super::{IntegerTensor, Number, Scaled, Scales};
+use crate::experts::Place;
 use crate::lookup::Lookup;
 
 /// These tensors serve other ways of quantizing activations and the cache, or repeat the config.
@@ -120,11 +121,7 @@ impl<'a> Lookup<'a> {
             [rows, groups] | [rows, 1, groups, 1] => [rows, groups],
             _ => [0, 0],
         };
-        let mut blocks = [[1, inputs], [rows, inputs]].into_iter().chain(self.spec.quantization.blocks.iter().copied());
-        let block =
-            (blocks.find(|block| [rows.div_ceil(block[0]), inputs.div_ceil(block[1])] == counts)).ok_or_else(|| {
-                unfit(&scales_name, &format!("its shape {scales_shape:?} fits no group size of the config"))
-            })?;
+        let block = self.block(&scales_name, [rows, inputs], counts)?;
 
         let zeros_name = name(names.zeros);
         let zeros = Format {
@@ -150,6 +147,51 @@ impl<'a> Lookup<'a> {
         let matrix =
             Scaled { names: names.format, codes, number, zeros, scales, scale_factor, block, groups, run: None };
         Ok(Some(Scaled { run: matrix.longest_run(), ..matrix }))
+    }
+
+    /// Finds one expert's matrix in a module that stacks all of them, as Granite's do. Returns `None` unless the module
+    /// is quantized to a byte for each weight.
+    pub(crate) fn scaled_expert(
+        &mut self,
+        module: &str,
+        Place { expert, count }: Place,
+        [rows, inputs]: [usize; 2],
+    ) -> Result<Option<Scaled<'a>>, Error> {
+        let Some((names, packing @ Packing::SignedBytes)) = self.scaled_names(module) else { return Ok(None) };
+        let name = |tensor| format!("{module}.{tensor}");
+        if let Some(other) = [names.zeros, names.groups].map(name).iter().find(|name| self.tensors.has(name)) {
+            return Err(unfit(other, "it is not supported for experts that are stacked in one tensor"));
+        }
+        let dtype = if names.number == Number::Fp8 { Dtype::F8_E4M3 } else { Dtype::I8 };
+        let bytes = self.raw(name(names.codes), dtype, &[count, rows, inputs])?.part(expert, count);
+        let format = Format { rows, columns: inputs, bits: 8, packing, is_transposed: false, is_lowered: false };
+        let counts = match self.tensors.shape(&name(names.scales)) {
+            Some(&[_, rows, groups]) => [rows, groups],
+            _ => [rows, 1],
+        };
+        let scales = self.tensor(name(names.scales), &[count, counts[0], counts[1]])?.part(expert, count);
+        NEEDLESS.into_iter().for_each(|tensor| self.pass_over(name(tensor)));
+        let matrix = Scaled {
+            names: names.format,
+            codes: IntegerTensor { bytes, format },
+            number: names.number,
+            zeros: None,
+            scales: Scales::Floats(scales),
+            scale_factor: 1.0,
+            block: self.block(&name(names.scales), [rows, inputs], counts)?,
+            groups: None,
+            run: None,
+        };
+        Ok(Some(Scaled { run: matrix.longest_run(), ..matrix }))
+    }
+
+    /// Returns the numbers of weight rows and of inputs that share a scale, given the `counts` of `scales`.
+    fn block(&self, scales: &str, [rows, inputs]: [usize; 2], counts: [usize; 2]) -> Result<[usize; 2], Error> {
+        let mut blocks = [[1, inputs], [rows, inputs]].into_iter().chain(self.spec.quantization.blocks.iter().copied());
+        blocks.find(|block| [rows.div_ceil(block[0]), inputs.div_ceil(block[1])] == counts).ok_or_else(|| {
+            let shape = self.tensors.shape(scales).unwrap_or_default();
+            unfit(scales, &format!("its shape {shape:?} fits no group size of the config"))
+        })
     }
 
     /// Reads what NVFP4's scales are multiplied by. ModelOpt stores that factor, and compressed-tensors its reciprocal.
