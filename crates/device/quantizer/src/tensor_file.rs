@@ -23,7 +23,7 @@ pub(crate) fn stored_name(Name { layer, role }: Name, expert: Option<usize>) -> 
         Role::Router => STORED_NAMES.routers[0],
         _ => STORED_NAMES.of(role)[0],
     };
-    let layer = layer.map_or(String::new(), |layer| format!("{}.{layer}.", STORED_NAMES.layers));
+    let layer = layer.map_or(String::new(), |layer| format!("{}.{layer}.", STORED_NAMES.layers[0]));
     let expert = expert.map_or(String::new(), |expert| format!("{experts}.{expert}."));
     format!("{}{layer}{expert}{own}", root.decoder)
 }

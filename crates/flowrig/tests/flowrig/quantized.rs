@@ -61,6 +61,21 @@ fn a_scale_that_changes_a_modules_inputs_is_refused() {
 }
 
 #[test]
+fn kimis_layers_are_found_under_the_name_that_transformers_saves_them_with() {
+    let model = checkpoint("kimi_k25-packed4");
+    let request = json!({"prompt": [5, 6], "max_tokens": 4, "temperature": 0, "logprobs": 0});
+    let published = Server::of(&model, &[]).complete(&request);
+    let path = model.path().join("model.safetensors");
+    let mut bytes = fs::read(&path).unwrap();
+    let [old, new] = [b".model.layers.", b".model.blocks."];
+    let starts = Vec::from_iter((0..bytes.len()).filter(|&start| bytes[start..].starts_with(old)));
+    assert!(!starts.is_empty());
+    starts.into_iter().for_each(|start| bytes[start..][..new.len()].copy_from_slice(new));
+    fs::write(path, bytes).unwrap();
+    assert_eq!(Server::of(&model, &[]).complete(&request), published);
+}
+
+#[test]
 fn a_config_that_does_not_fit_the_tensors_is_refused() {
     for (quantization, words) in [
         (json!({"quant_method": "gptq", "group_size": 16}), "fits no group size"),

@@ -117,7 +117,8 @@ pub struct TensorNames {
     pub foreign: &'static [&'static str],
     /// Whether a tensor that is left over stops the start, since nothing else would announce an unsupported feature.
     pub is_exhaustive: bool,
-    pub layers: &'static str,
+    /// The alternatives for what the list of layers is called.
+    pub layers: &'static [&'static str],
     pub(crate) usual: NameTable,
     /// These take precedence over the usual names.
     pub(crate) own: NameTable,
@@ -180,7 +181,7 @@ pub(crate) const USUAL: TensorNames = TensorNames {
     // Old checkpoints store RoPE's frequencies, which follow from the config.
     foreign: &[".inv_freq"],
     is_exhaustive: false,
-    layers: "layers",
+    layers: &["layers"],
     usual: &[
         (Embeddings, &["embed_tokens"]),
         (FinalNorm, &["norm.weight"]),
@@ -252,7 +253,7 @@ pub const STORED: TensorNames = TensorNames {
     roots: &[Root { decoder: "model.", output: "output" }],
     foreign: &[],
     is_exhaustive: true,
-    layers: "layers",
+    layers: &["layers"],
     usual: &[
         (Embeddings, &["embeddings"]),
         (FinalNorm, &["norm.weight"]),

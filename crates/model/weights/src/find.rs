@@ -32,8 +32,9 @@ impl<'a> Weights<'a> {
         let mut lookup = Lookup { spec, tensors, used: HashSet::new() };
         let root =
             lookup.first_present(names.roots, |root| format!("{}{}", root.decoder, names.of(Role::FinalNorm)[0]));
+        let layers = lookup.layers(root.decoder);
         let prefix = |name: Name| match name.layer {
-            Some(layer) => format!("{}{}.{layer}.", root.decoder, names.layers),
+            Some(layer) => format!("{layers}{layer}."),
             None => root.decoder.to_owned(),
         };
 
@@ -81,7 +82,7 @@ impl<'a> Weights<'a> {
         for (layer, _) in spec.attentions().filter(|(_, own)| matches!(own.kv_source, KvSource::Layer(_))) {
             lookup.pass_over_keys_and_values(&prefix(Name { layer: Some(layer), role: Role::Qkv }));
         }
-        lookup.pass_over_draft_layers(&format!("{}{}.", root.decoder, names.layers));
+        lookup.pass_over_draft_layers(&layers);
         let is_foreign = |name: &str| names.foreign.iter().chain(&CACHE_SCALES).any(|part| name.contains(part));
         let mut unused =
             Vec::from_iter(tensors.names().filter(|name| !lookup.used.contains(*name) && !is_foreign(name)));

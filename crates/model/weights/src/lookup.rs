@@ -35,6 +35,14 @@ impl<'a> Lookup<'a> {
         self.raw(name, Dtype::U8, shape)
     }
 
+    /// Returns what the names of all layers' tensors start with.
+    pub fn layers(&self, decoder: &str) -> String {
+        let alternatives = self.spec.names.layers;
+        let prefix = |layers: &&str| format!("{decoder}{layers}.");
+        let is_present = |prefix: &String| self.tensors.names().any(|name| name.starts_with(prefix));
+        alternatives.iter().map(prefix).find(is_present).unwrap_or_else(|| prefix(&alternatives[0]))
+    }
+
     /// Counts a tensor as used, although nothing reads it.
     pub fn pass_over(&mut self, name: String) {
         self.used.insert(name);

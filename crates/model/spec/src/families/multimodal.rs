@@ -50,6 +50,8 @@ pub(crate) const MULTIMODAL: &[Multimodal] = &[
         names: TensorNames {
             roots: BESIDE_IMAGE_ENCODER.roots,
             foreign: &["vision_tower.", "mm_projector.", ".inv_freq"],
+            // When Transformers saves this model, it gives the text's layers the name of the image encoder's.
+            layers: &["layers", "blocks"],
             ..LATENT_NAMES
         },
         features: &[outer_output_layer],

@@ -52,7 +52,7 @@ pub(super) fn without_draft_layers(file: &mut Translation) -> Applied {
 fn prefer(file: &mut Translation, names: &'static TensorNames) {
     let module = names.of(Role::DeltaInput)[0];
     let layers = file.size("num_hidden_layers").min(MAX_LAYERS as u64);
-    if (0..layers).any(|layer| file.has_tensor(&format!("{}.{layer}.{module}.weight", names.layers))) {
+    if (0..layers).any(|layer| file.has_tensor(&format!("{}.{layer}.{module}.weight", names.layers[0]))) {
         file.names = names;
     }
 }

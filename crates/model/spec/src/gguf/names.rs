@@ -12,7 +12,7 @@ pub(super) const PLAIN: TensorNames = TensorNames {
     // These tensors are read into the spec, and so are no parameters of the program.
     foreign: &[ROPE_FACTORS, LONG_ROPE_FACTORS, SHORT_ROPE_FACTORS],
     is_exhaustive: true,
-    layers: "blk",
+    layers: &["blk"],
     usual: &[
         (Embeddings, &["token_embd"]),
         (FinalNorm, &["output_norm.weight"]),

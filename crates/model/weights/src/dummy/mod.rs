@@ -77,7 +77,7 @@ impl Checkpoint<'_> {
     fn prefix(&self, name: Name) -> String {
         let names = self.spec.names;
         let decoder = names.roots[0].decoder;
-        name.layer.map_or(decoder.into(), |layer| format!("{decoder}{}.{layer}.", names.layers))
+        name.layer.map_or(decoder.into(), |layer| format!("{decoder}{}.{layer}.", names.layers[0]))
     }
 
     /// Returns the root mean square of a layer's weights.

@@ -118,7 +118,7 @@ impl ModuleFormats {
         let first = &names.roots[0];
         let moved = names.roots.iter().find_map(|root| match entry.strip_prefix(root.decoder) {
             _ if entry == root.output => Some(first.output.into()),
-            Some(rest) if rest.starts_with(names.layers) => Some(format!("{}{rest}", first.decoder)),
+            Some(rest) if rest.starts_with(names.layers[0]) => Some(format!("{}{rest}", first.decoder)),
             _ => None,
         });
         let entry = moved.unwrap_or_else(|| entry.into());
