@@ -21,7 +21,7 @@ pub(crate) fn padded(columns: usize) -> usize {
 pub(crate) const MAX_HEAD_SIZE: usize = 512;
 /// The like limits for a latent query, with its two parts padded, and for an indexer's heads.
 pub(crate) const MAX_QUERY_SIZE: usize = 576;
-pub(crate) const MAX_INDEX_HEAD_SIZE: usize = 192;
+pub(crate) const MAX_INDEX_HEAD_SIZE: usize = 256;
 /// Within a block, a KV head is stored in *slabs*: the keys of this many positions, and then their values.
 pub(crate) const SLAB: usize = 16;
 /// A context is cut into *stripes* of this many positions. They go round-robin to `SPLITS` workgroups, and the stripes
@@ -67,6 +67,11 @@ impl HeadShape {
 
     pub fn query_size(self) -> usize {
         self.key_size + if self.is_latent { self.value_size } else { 0 }
+    }
+
+    /// Returns the number of an indexer's keys that a workgroup scores, all of which it holds in its memory.
+    pub fn index_tile(self) -> usize {
+        if self.key_size <= MAX_INDEX_HEAD_SIZE / 2 { TILE_POSITIONS } else { TILE_POSITIONS / 2 }
     }
 
     pub fn query_quads(self) -> usize {

@@ -98,7 +98,7 @@ pub(crate) fn index(gpu: &mut Workspace, model: &Model, caches: &Caches, index: 
         let sparse = plan.positions[start..end].iter().filter(|row| is_sparse(row));
         let pairs: usize = sparse.map(|&(position, _)| selection.candidates(position)).sum();
         if !tasks.is_empty() {
-            let tiles = layout.scores / TILE_POSITIONS;
+            let tiles = layout.scores / shape.index_tile();
             let grid = [tiles.min(MAX_WORKGROUPS), tasks.len() / 2, tiles.div_ceil(MAX_WORKGROUPS)];
             let [weight_stride, first_weight] = weights.map_or([0; 2], |(own, first)| [own.stride(), first]);
             let own = [start, stream.add_table(tasks), group_len, layout.words(), weight_stride, first_weight];

@@ -170,6 +170,7 @@ impl Kernel {
                 splits => SPLITS,
                 task_queries => TASK_QUERIES,
                 tile_positions => TILE_POSITIONS,
+                index_tile => shape.index_tile(),
                 head_threads => HEAD_THREADS,
                 head_lanes => HEAD_LANES,
             },

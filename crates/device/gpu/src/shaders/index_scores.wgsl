@@ -20,7 +20,7 @@
 
 const THREADS = 128u;
 const QUERIES = {{ task_queries }}u;
-const TILE = {{ tile_positions }}u;
+const TILE = {{ index_tile }}u;
 const KEY_STRIDE = KEY_QUADS + 2u;
 const DOT_STRIDE = QUERIES / 4u + 1u;
 
@@ -84,7 +84,7 @@ fn main(
     // A group's key is at its last position. Two threads fetch it, each half of every chunk.
     let position = (min(first_group + thread / 2u, candidates - 1u) + 1u) * arguments.group_len - 1u;
     let slab = slab_start(block_table_of(first_row), position, 0u);
-    for (var quad = thread % 2u * 2u; quad < KEY_QUADS; quad += CHUNK_QUADS) {
+    for (var quad = thread % 2u * 2u; thread / 2u < TILE && quad < KEY_QUADS; quad += CHUNK_QUADS) {
         {% for next in range(2) %}
         let halves_{{ next }} = cache[slab + in_slab(position, quad + {{ next }}u)];
         {{ put("keys", "thread / 2u * KEY_STRIDE + quad + " ~ next ~ "u",

@@ -31,11 +31,12 @@ impl Case {
 }
 
 /// The third has more candidates and a larger budget than a GPU's workgroup has threads.
-pub const CASES: [Case; 4] = [
+pub const CASES: [Case; 5] = [
     Case::new([3, 20, 8], [1, 7], true, 150),
     Case { block_size: 48, ..Case::new([4, 32, 32], [4, 9], false, 300) },
     Case { has_ties: true, ..Case::new([3, 20, 8], [1, 270], true, 600) },
     Case { has_ties: true, block_size: 32, ..Case::new([17, 10, 2], [3, 1], true, 70) },
+    Case::new([4, 256, 64], [2, 5], false, 80),
 ];
 /// These have the heads of DeepSeek V3.2 and the budget of real models, and are slow without a real GPU.
 pub const LARGE: [Case; 3] = [
