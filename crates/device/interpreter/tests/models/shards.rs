@@ -61,8 +61,9 @@ fn in_every_format() {
         let (whole_terms, whole_logits) = outputs(&model.weights().cut(&everything));
         assert_eq!(whole_terms.len(), 1 + model.spec.sublayers.len());
 
-        let heads = model.spec.attentions().map(|(_, attention)| attention.heads).min().unwrap();
-        for tensor in 2..=heads.min(4) {
+        // Each model has the heads for two ranks, but not each for more.
+        let is_possible = |tensor| model.spec.shard(Layout { tensor, ..Layout::SINGLE }, 0, None).is_ok();
+        for tensor in (2..=4).filter(|&tensor| tensor == 2 || is_possible(tensor)) {
             let mut sums = vec![vec![0.0; model.spec.hidden_size]; whole_terms.len()];
             let mut all_logits = Vec::new();
             for rank in 0..tensor {

@@ -214,7 +214,12 @@ fn check_on_gpus(names: &[String], wanted: Option<WeightFormat>, bound: impl Fn(
 
 #[test]
 fn every_family_agrees_on_a_gpu() {
-    check_on_gpus(&families(5), None, |_| Bound::F16);
+    // With integer dot products, MXFP4 is multiplied with int8 activations, as all quantized weights are.
+    check_on_gpus(
+        &families(5),
+        None,
+        |name| if name.ends_with("mxfp4") { Bound::INT8_ACTIVATIONS } else { Bound::F16 },
+    );
 }
 
 #[test]
