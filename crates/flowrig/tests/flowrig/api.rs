@@ -103,6 +103,13 @@ fn the_generation_config_gives_end_tokens_and_defaults() {
     assert_eq!((items(&ended["token_ids"]), &ended["finish_reason"]), (&ids[..=second], &json!("stop")));
     let stopped = server.complete(&with(&seeded(), json!({"stop_token_ids": [ids[0]]})));
     assert_eq!([&stopped["text"], &stopped["stop_reason"]], [&json!(""), &ids[0]]);
+
+    // A multimodal checkpoint may name its end token only in the config of its text part.
+    std::fs::remove_file(model.path().join("generation_config.json")).unwrap();
+    let config = json!({"eos_token_id": null, "text_config": {"eos_token_id": ids[second]}});
+    edit_json(&model.path().join("config.json"), config);
+    let ended = Server::of(&model, &[]).complete(&with(&seeded(), json!({"ignore_eos": false, "temperature": 0})));
+    assert_eq!(items(&ended["token_ids"]), &ids[..=second]);
 }
 
 #[test]

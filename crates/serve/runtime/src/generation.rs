@@ -52,7 +52,7 @@ pub(crate) fn read(folder: &Folder, settings: &GenerationSettings) -> Result<Gen
     defaults.max_logprobs = settings.max_logprobs;
     defaults.returns_tokens_as_ids = settings.returns_tokens_as_ids;
     // The end tokens come from the model's own files if the chosen config has none, since replies still have to end.
-    for (name, file) in [(GENERATION_CONFIG, &own), (CONFIG, &model_config)] {
+    for (name, file) in [(GENERATION_CONFIG, &own), (CONFIG, &model_config), (CONFIG, &model_config["text_config"])] {
         if defaults.end_tokens.is_empty() {
             defaults.end_tokens = parse(&folder.path(name), &json!({"eos_token_id": file["eos_token_id"]}))?.end_tokens;
         }

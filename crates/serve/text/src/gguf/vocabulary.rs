@@ -81,11 +81,14 @@ impl<'a> Vocabulary<'a> {
 
     /// Returns the post-processor that puts the start and end tokens around a text.
     pub fn post_processor(&self, adds_start_by_default: bool) -> Result<Value, KeyError> {
-        let around = |role: &str, default| match self.keys.flag(&format!("add_{role}_token"), default)? {
+        // Gemma 4 writes nonsense without BOS, which its first files turn off. llama.cpp overrides them too.
+        let adds_start = self.keys.flag("add_bos_token", adds_start_by_default)? || self.keys.is_gemma4();
+        let adds_end = self.keys.flag("add_eos_token", false)?;
+        let around = |role: &str, is_added| match is_added {
             true => self.named(role).map(Some).ok_or_else(|| invalid(&format!("{role}_token_id"), "a token's id")),
             false => Ok(None),
         };
-        Ok(bpe::post_processor(around("bos", adds_start_by_default)?, around("eos", false)?))
+        Ok(bpe::post_processor(around("bos", adds_start)?, around("eos", adds_end)?))
     }
 
     pub fn listed_merges(&self) -> Result<Vec<(&'a str, &'a str)>, KeyError> {

@@ -129,13 +129,14 @@ fn each_pre_tokenizer_cuts_a_text_into_its_words() {
 }
 
 #[test]
-fn gemma4_follows_its_merges_and_keeps_its_markers_special() {
+fn gemma4_always_starts_with_bos_follows_its_merges_and_keeps_its_markers_special() {
     let keys = json!({
         "tokenizer.ggml.model": "gemma4",
         "tokenizer.ggml.tokens": ["<bos>", "<|\"|>", "<0x0A>", "▁", "a", "b", "▁a", "ab"],
         "tokenizer.ggml.token_type": [3, 4, 6, 1, 1, 1, 1, 1],
         "tokenizer.ggml.merges": ["a b", "▁ a"],
         "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.ggml.add_bos_token": false,
         "tokenizer.ggml.suppress_tokens": [3],
     });
     let files = TextFiles::new(keys.as_object().unwrap()).unwrap();
