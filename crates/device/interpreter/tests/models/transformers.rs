@@ -214,6 +214,8 @@ fn check_on_gpus(names: &[String], wanted: Option<WeightFormat>, bound: impl Fn(
 
 #[test]
 fn every_family_agrees_on_a_gpu() {
+    let with_fewest_features = Hardware::gpus().pop();
+    check(with_fewest_features.as_slice(), &["families/transformers-5/gpt_oss-mxfp4"], None, None, |_| Bound::F16);
     // With integer dot products, MXFP4 is multiplied with int8 activations, as all quantized weights are.
     check_on_gpus(
         &families(5),
