@@ -1,6 +1,6 @@
 //! The family table: each row says how the checkpoints of one `model_type` differ from a plain decoder like Llama.
 //!
-//! A family that combines existing features needs only a row here. `docs/models.md` has the steps.
+//! A family that combines existing features needs only a row here. `docs/families.md` has the steps.
 
 pub(crate) mod latent;
 pub(crate) mod mamba;
