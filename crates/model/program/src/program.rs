@@ -57,7 +57,8 @@ impl Buffer {
     }
 }
 
-/// The keys and values of an attention sublayer, or the keys of an indexer, which grow with the sequence and are kept in blocks.
+/// The keys and values of an attention sublayer, or the keys of an indexer, which grow with the sequence and are kept
+/// in blocks.
 ///
 /// A block holds its positions for all the caches that name the same block table. Any block can serve any table, so
 /// blocks have the size of the largest table.

@@ -1,4 +1,5 @@
-// Applies the delta rule's gated norm to the results of long spans, with a CTA for each value head of each run of tokens.
+// Applies the delta rule's gated norm to the results of long spans, with a CTA for each value head of each run of
+// tokens.
 #include "scan_heads.cuh"
 
 static_assert(WARPS == RUN_TOKENS, "each token has a warp");

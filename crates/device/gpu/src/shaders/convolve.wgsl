@@ -1,5 +1,5 @@
-// Computes a short convolution, with a thread for each channel of each row. The threads of a span's first row also do the
-// other rows that reach back into the state, and then write the new states, so a slot can be overwritten in place.
+// Computes a short convolution, with a thread for each channel of each row. The threads of a span's first row also do
+// the other rows that reach back into the state, and then write the new states, so a slot can be overwritten in place.
 {% include "parts/sigmoid" %}
 {% include "parts/spans" %}
 const THREADS = 128u;
@@ -35,8 +35,8 @@ fn in_state(slot: u32, index: u32, channel: u32) -> u32 {
     return (slot * reach() + index) * arguments.channels + channel;
 }
 
-// Returns the filter's input at `index`, which counts first the positions in the state, oldest first, and then the span's
-// rows.
+// Returns the filter's input at `index`, which counts first the positions in the state, oldest first, and then the
+// span's rows.
 fn filter_input(span: Span, index: u32, channel: u32) -> f32 {
     if index >= reach() {
         let at = (span.first_row + index - reach()) * arguments.input_stride + channel;

@@ -1,14 +1,15 @@
 {% extends "parts/recurrence" %}
 {% block memory %}
-// Rows take turns in the two halves of these arrays, so that no thread overwrites sums that another still reads. A thread has
-// its state's products with the query and the key, and a lane has the squares of those two and their product.
+// Rows take turns in the two halves of these arrays, so that no thread overwrites sums that another still reads. A
+// thread has its state's products with the query and the key, and a lane has the squares of those two and their
+// product.
 var<workgroup> by_thread: array<vec2f, 2u * THREADS>;
 var<workgroup> by_lane: array<vec4f, 2u * LANES>;
 {% endblock %}
 
 {% block rows %}
-// This is the gated delta rule. A row takes one barrier, since all its sums are taken before the update: the new state's
-// product with the query is `decay * dot(state, query) + error * dot(key, query)`.
+// This is the gated delta rule. A row takes one barrier, since all its sums are taken before the update: the new
+// state's product with the query is `decay * dot(state, query) + error * dot(key, query)`.
 for (; token < end; token++) {
     let row = span.first_row + token;
     let start = row * arguments.filtered_stride;

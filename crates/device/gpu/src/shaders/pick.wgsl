@@ -35,8 +35,8 @@ var<immediate> arguments: Arguments;
 var<workgroup> own_scores: array<f32, {{ max_experts }}>;
 var<workgroup> by_rank: array<u32, {{ max_experts }}>;
 
-// Returns an integer that sorts as the score does. Unlike floats, these keep an order with NaN among them, so that every
-// rank gets exactly one expert.
+// Returns an integer that sorts as the score does. Unlike floats, these keep an order with NaN among them, so that
+// every rank gets exactly one expert.
 fn key(expert: u32) -> u32 {
     let bits = bitcast<u32>(own_scores[expert]);
     return select(bits | 0x80000000u, ~bits, bits > 0x80000000u);

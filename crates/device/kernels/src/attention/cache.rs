@@ -3,8 +3,8 @@
 //! A block is contiguous across the layers of one block table, so memory becomes resident only as blocks are first
 //! used. Within a block, each layer and KV head has one *slab* for every 16 positions. A slab holds the keys and then
 //! the values, each in the order in which its product loads them: a vector of keys has one channel of several
-//! positions, and a vector of values has several channels of one position. Slabs of sparse and latent layers have the same
-//! size, but the order that `rows` describes.
+//! positions, and a vector of values has several channels of one position. Slabs of sparse and latent layers have the
+//! same size, but the order that `rows` describes.
 
 use std::ops::Range;
 

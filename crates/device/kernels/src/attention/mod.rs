@@ -119,8 +119,8 @@ use with_cache_operand;
 impl Kernels {
     /// Computes attention for the plan's rows, whose keys and values [`Self::store_kv`] must have stored.
     ///
-    /// A row of `queries` starts with all query heads. A row of `rotations` holds the `n` cosines and then the `n` sines
-    /// of its position, and turns channel `i` of a head together with channel `i + n`.
+    /// A row of `queries` starts with all query heads. A row of `rotations` holds the `n` cosines and then the `n`
+    /// sines of its position, and turns channel `i` of a head together with channel `i + n`.
     pub fn attend(
         &mut self,
         plan: &AttentionPlan,

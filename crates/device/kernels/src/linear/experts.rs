@@ -31,8 +31,8 @@ fn busy<'a>(routes: &'a Routes, experts: &'a [Expert]) -> Vec<(&'a Expert, &'a R
 }
 
 impl Kernels {
-    /// Applies `norm` and the up projection, with its activation, of `experts`, which are the held experts of `routes` in order.
-    /// `inner` receives the results, and needs one row for each pair of an input row and a chosen expert.
+    /// Applies `norm` and the up projection, with its activation, of `experts`, which are the held experts of `routes`
+    /// in order. `inner` receives the results, and needs one row for each pair of an input row and a chosen expert.
     pub fn gate_experts(
         &mut self,
         routes: &Routes,

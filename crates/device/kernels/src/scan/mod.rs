@@ -53,8 +53,8 @@ pub enum Rule<'a> {
 impl Kernels {
     /// Computes a layer for each sequence's rows, which must follow each other. A row of `states` is a state slot.
     ///
-    /// A row of `input` holds the queries, the keys, the values and the output gates, then for the delta rule `b` for each
-    /// value head, and then `a` for each. The first three are left in `filtered` after their convolution.
+    /// A row of `input` holds the queries, the keys, the values and the output gates, then for the delta rule `b` for
+    /// each value head, and then `a` for each. The first three are left in `filtered` after their convolution.
     pub fn scan(
         &mut self,
         sequences: &[StateRows],

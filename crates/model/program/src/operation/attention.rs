@@ -113,9 +113,11 @@ pub struct Index {
     pub weights: Option<Columns>,
     pub key: Columns,
     pub key_norm: NormId,
-    /// With this, the key's norm is a LayerNorm: the mean of its channels is subtracted before, and this is added after.
+    /// With this, the key's norm is a LayerNorm: the mean of its channels is subtracted before, and this is added
+    /// after.
     pub key_bias: Option<VectorId>,
-    /// The rotations of the queries and of a group's key, as in [`Attend`]. The key takes those of its group's last row.
+    /// The rotations of the queries and of a group's key, as in [`Attend`]. The key takes those of its group's last
+    /// row.
     pub rotations: [BufferId; 2],
     /// This has one KV head, whose values have no channels. Its block table has no window.
     pub cache: PagedCacheId,

@@ -66,8 +66,8 @@ fn input_row(task: Task, tile_row: u32) -> u32 {
     return output_row(task, min(tile_row, task.count - 1u)){{ " / arguments.fan_out" if is_routed else "" }};
 }
 
-// Returns `value` in a way that no compiler can see through, so that none fuses or reorders arithmetic across it for one tile
-// and not for another.
+// Returns `value` in a way that no compiler can see through, so that none fuses or reorders arithmetic across it for
+// one tile and not for another.
 fn opaque(value: f32) -> f32 {
     return bitcast<f32>(bitcast<u32>(value) | arguments.zero);
 }

@@ -34,8 +34,8 @@ var<immediate> arguments: Arguments;
 
 {% block memory %}{% endblock %}
 
-// Returns `ln(1 + exp(value))`. A GPU's `log` is too coarse near one for the heads that forget slowly, so this sums the series
-// of `2 * atanh(ratio)`.
+// Returns `ln(1 + exp(value))`. A GPU's `log` is too coarse near one for the heads that forget slowly, so this sums the
+// series of `2 * atanh(ratio)`.
 fn softplus(value: f32) -> f32 {
     let small = exp(-abs(value));
     let ratio = small / (2.0 + small);
