@@ -4,7 +4,7 @@ use flowrig_device::{Batch, HostInputs, single_span};
 use flowrig_interpreter::Formats;
 use flowrig_program::{Exchange, Operation, Section};
 use flowrig_quant::FloatFormat;
-use flowrig_spec::Layout;
+use flowrig_spec::{Body, Layout};
 use flowrig_weights::Weights;
 use rand::prelude::*;
 
@@ -59,7 +59,9 @@ fn in_every_format() {
         let mut everything = model.spec.whole();
         everything.layout.tensor = 2;
         let (whole_terms, whole_logits) = outputs(&model.weights().cut(&everything));
-        assert_eq!(whole_terms.len(), 1 + model.spec.sublayers.len());
+        // Every rank computes all of an n-gram layer, which thus has no sum.
+        let summed = model.spec.sublayers.iter().filter(|sublayer| !matches!(sublayer.body, Body::Ngrams(_)));
+        assert_eq!(whole_terms.len(), 1 + summed.count(), "{}", model.name);
 
         // Each model has the heads for two ranks, but not each for more.
         let is_possible = |tensor| model.spec.shard(Layout { tensor, ..Layout::SINGLE }, 0, None).is_ok();
