@@ -87,6 +87,27 @@ pub struct StateCache {
 }
 
 impl Program {
+    /// Returns a program that has no operations, buffers, parameters or caches yet.
+    pub fn empty(windows: Vec<Option<usize>>, vocab_size: usize, layout: Layout) -> Self {
+        Self {
+            forward: Vec::new(),
+            head: Vec::new(),
+            logits: None,
+            buffers: Vec::new(),
+            rotations: Vec::new(),
+            disk_tables: Vec::new(),
+            linears: Vec::new(),
+            norms: Vec::new(),
+            vectors: Vec::new(),
+            mixtures: Vec::new(),
+            paged_caches: Vec::new(),
+            state_caches: Vec::new(),
+            windows,
+            vocab_size,
+            layout,
+        }
+    }
+
     /// Returns every operation that a device may be asked to run, including those that an exchange runs for itself.
     pub fn device_operations(&self) -> impl Iterator<Item = &Operation> {
         self.forward.iter().chain(&self.head).flat_map(|operation| match operation {

@@ -36,23 +36,7 @@ pub fn push<T>(list: &mut Vec<T>, item: T) -> usize {
 impl Model {
     /// Starts a model whose buffers have this many `rows`.
     pub fn new(rows: usize) -> Self {
-        let program = Program {
-            forward: Vec::new(),
-            head: Vec::new(),
-            logits: None,
-            buffers: Vec::new(),
-            rotations: Vec::new(),
-            disk_tables: Vec::new(),
-            linears: Vec::new(),
-            norms: Vec::new(),
-            vectors: Vec::new(),
-            mixtures: Vec::new(),
-            paged_caches: Vec::new(),
-            state_caches: Vec::new(),
-            windows: Vec::new(),
-            vocab_size: 1,
-            layout: Layout::SINGLE,
-        };
+        let program = Program::empty(Vec::new(), 1, Layout::SINGLE);
         let settings = Formats::F32.settings(&program, rows, 0);
         Self { program, settings, layers: Vec::new(), gains: Vec::new(), vectors: Vec::new() }
     }

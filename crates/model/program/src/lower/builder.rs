@@ -95,23 +95,7 @@ impl<'a> Builder<'a> {
             }
         }
         let BlockTables { windows, of_cache } = BlockTables::new(&caches);
-        let program = Program {
-            forward: Vec::new(),
-            head: Vec::new(),
-            logits: None,
-            buffers: Vec::new(),
-            rotations: Vec::new(),
-            disk_tables: Vec::new(),
-            linears: Vec::new(),
-            norms: Vec::new(),
-            vectors: Vec::new(),
-            mixtures: Vec::new(),
-            paged_caches: Vec::new(),
-            state_caches: Vec::new(),
-            windows,
-            vocab_size: spec.vocab_size,
-            layout: shard.layout,
-        };
+        let program = Program::empty(windows, spec.vocab_size, shard.layout);
         let tables = indices.into_iter().zip(of_cache).collect();
         Self {
             spec,
