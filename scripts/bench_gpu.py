@@ -174,7 +174,8 @@ class Parts:
         def sanitize(tool: str) -> Json:
             wrapper = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--print-limit", "20"]
             flags = ["--configuration", "0", "--case", SANITIZED_CASES[tool]]
-            result, text, logged = self.run(wrapper + self.checking(*flags))
+            # These tools slow a kernel down so much that it could count as hung.
+            result, text, logged = self.run(wrapper + self.checking(*flags), FLOWRIG_CUDA_TIMEOUT="3600")
             findings = result["findings"] = [line for line in text.splitlines() if line.startswith("=====")]
             passed = sum(line.startswith("ok ") for line in logged.splitlines())
             lines = [f"{passed} cases pass", *result["lines"][:1], *findings[1:4], *findings[4:][-1:]]

@@ -104,6 +104,10 @@ impl CudaExecutable {
             products.tune(&mut stream, &model, operations)?;
         }
         let caches = Caches::allocate(&stream, &program, cache_settings(&stream, settings.cache, free_before)?)?;
+        // A model that is only checked stays watched.
+        if settings.tunes {
+            stream.context.watch(None)?;
+        }
         Ok(Self {
             stream,
             model,

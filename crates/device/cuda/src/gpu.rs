@@ -1,5 +1,6 @@
 //! One of NVIDIA's GPUs, with the choices that flowrig has made for it.
 
+use std::time::Duration;
 use std::{fmt, io};
 
 use crate::disk_cache::DiskCache;
@@ -10,6 +11,20 @@ const MIN_CAPABILITY: usize = 80;
 const MIN_DRIVER: usize = 12000;
 /// CUDA graphs keep programmatic dependent launches from this version on.
 const OVERLAPPING_DRIVER: usize = 12030;
+/// The work of a check or of the tuner takes milliseconds, so this leaves room for a GPU that others share.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(crate) const TIMEOUT_VARIABLE: &str = "FLOWRIG_CUDA_TIMEOUT";
+pub(crate) const PORTABLE_ADVICE: &str = "on Hopper, a new start with FLOWRIG_CUDA_PORTABLE=1 may avoid that";
+
+fn read_timeout() -> io::Result<Duration> {
+    let Some(text) = std::env::var_os(TIMEOUT_VARIABLE).filter(|text| !text.is_empty()) else {
+        return Ok(DEFAULT_TIMEOUT);
+    };
+    let seconds = text.to_str().and_then(|text| text.parse().ok()).filter(|&seconds| seconds > 0.0);
+    let invalid = || io::Error::other(format!("{TIMEOUT_VARIABLE} must be a positive number of seconds, not {text:?}"));
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or_else(invalid)
+}
 
 #[derive(Clone, Debug)]
 pub struct Gpu {
@@ -22,19 +37,24 @@ pub struct Gpu {
     /// A model and its cache may take this share of the memory that is free before it is loaded.
     pub memory_share: f64,
     pub cache: DiskCache,
+    /// While a model is checked or loaded, a kernel counts as hung once the host has waited this long for the GPU.
+    pub timeout: Option<Duration>,
 }
 
 impl Gpu {
     pub fn all() -> io::Result<Vec<Self>> {
         let is_set = |variable| std::env::var_os(variable).is_some_and(|value| value == "1");
+        let all = Properties::of_all()?;
+        let timeout = Some(read_timeout()?);
         let gpu = |properties: Properties| Self {
             is_hopper: properties.capability == 90 && !is_set("FLOWRIG_CUDA_PORTABLE"),
             tunes: !is_set("FLOWRIG_SKIP_TUNING"),
             memory_share: 0.9,
             cache: DiskCache::of_user(),
+            timeout,
             properties,
         };
-        Ok(Properties::of_all()?.into_iter().map(gpu).collect())
+        Ok(all.into_iter().map(gpu).collect())
     }
 
     /// Returns the compiler of this GPU's kernels, or says why flowrig cannot use the GPU.

@@ -23,6 +23,7 @@ const SOURCES: &[(&str, &str)] = &native![
     "faults.cpp",
     "memory.cpp",
     "numbers.cpp",
+    "planted.cpp",
     "scheduler.cpp",
     "streams.cpp",
     "synchronisation.cpp",

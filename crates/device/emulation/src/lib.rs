@@ -45,7 +45,9 @@ pub fn gpus() -> Vec<Gpu> {
     }
     // The emulation keeps its own kernels. A real GPU's stay out of the user's cache.
     let folder = env::current_exe().ok().filter(|_| !is_emulated()).map(|test| test.with_file_name("cuda-kernels"));
-    gpus.into_iter().map(|gpu| Gpu { tunes: false, cache: DiskCache { folder: folder.clone() }, ..gpu }).collect()
+    // A timeout makes the host wait earlier than it does for a served model, which would hide a missing wait.
+    let for_tests = |gpu| Gpu { tunes: false, timeout: None, cache: DiskCache { folder: folder.clone() }, ..gpu };
+    gpus.into_iter().map(for_tests).collect()
 }
 
 /// Says that a test is skipped for want of something. In CI, that is a failure.

@@ -19,6 +19,8 @@ fn emulation(gpus: &str, cache: &TempDir) -> Option<Vec<(&'static str, OsString)
         ("CUDA_VISIBLE_DEVICES", gpus.into()),
         ("XDG_CACHE_HOME", cache.path().into()),
         ("FLOWRIG_SKIP_TUNING", "1".into()),
+        // Compiling a kernel takes longer than this, and must not count as a hang.
+        ("FLOWRIG_CUDA_TIMEOUT", "0.05".into()),
         ("VK_DRIVER_FILES", "/none.json".into()),
         // The emulation compiles its kernels with g++.
         ("PATH", std::env::var_os("PATH")?),
@@ -117,4 +119,24 @@ fn a_failed_check_is_an_error() {
     std::fs::write(&path, bytes).unwrap();
     let error = serve(&variables, model.path(), "--device cuda").err().unwrap();
     assert!(error.contains("as sm_90 fails its check: its logits differ"), "{error}");
+}
+
+/// The emulation ends the process if the host makes a call that would wait for the kernel that hangs.
+#[test]
+fn a_kernel_that_hangs_or_faults_leaves_the_model_to_the_next_device() {
+    let cache = tempfile::tempdir().unwrap();
+    let (model, expected) = family("qwen2");
+    let planted = |variable| Some([emulation("0,1", &cache)?, vec![(variable, "3".into())]].concat());
+    let Some((hang, fault)) = planted("FLOWRIG_EMULATION_HANG").zip(planted("FLOWRIG_EMULATION_FAULT")) else { return };
+    for (variables, cause) in [(&hang, "a kernel has not ended within 50ms"), (&fault, "a kernel has faulted")] {
+        let mut server = serve(variables, model.path(), "").unwrap();
+        for words in ["as sm_90a fails its check", cause, "Emulated Ada", "takes the CPU"] {
+            assert!(server.log.contains(words), "{}", server.log);
+        }
+        assert_agrees(&server, &expected["tokens"], &expected["logprobs"], Bound::BF16);
+        server.terminate();
+        server.join();
+        let error = serve(variables, model.path(), "--device cuda").err().unwrap();
+        assert!(error.contains(cause) && error.contains("use another --device"), "{error}");
+    }
 }

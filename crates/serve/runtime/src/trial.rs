@@ -1,6 +1,7 @@
 //! A quick check of an accelerator and its driver against the CPU, on an excerpt of the model that has every kind
 //! of its operations.
 
+use std::io;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -68,11 +69,16 @@ impl Trial {
             let checked = sequence.and_then(|sequence| inputs.check(sequence, &expected));
             self.reference = Some((formats, expected));
             match checked.with_context(|| format!("{hardware} fails its check")) {
-                Err(reason) if configurations.peek().is_some() => warn!("{reason:#}"),
+                Err(reason) if configurations.peek().is_some() && !is_hang(&reason) => warn!("{reason:#}"),
                 checked => return checked.map(|()| hardware),
             }
         }
     }
+}
+
+/// Says whether a device has failed since a kernel did not end. Its GPU is then busy for as long as the process lives.
+pub(crate) fn is_hang(error: &anyhow::Error) -> bool {
+    error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(|own| own.kind() == io::ErrorKind::TimedOut)
 }
 
 fn load(hardware: &dyn Hardware, weights: &Weights, (weight_format, format): Formats) -> Result<SingleSequence> {

@@ -2,9 +2,11 @@
 
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{io, ptr};
 
 use super::api::{self, CUdevice_attribute as Attribute, CUfunction_attribute};
+use super::watchdog::{Watchdog, check_no_hang};
 use super::{check, output};
 
 /// What the driver says of a GPU.
@@ -63,6 +65,7 @@ impl Properties {
 pub(crate) struct Context {
     device: api::CUdevice,
     raw: api::CUcontext,
+    pub(super) watchdog: Watchdog,
 }
 
 // SAFETY: The driver's API is thread-safe, and a context may be current on any number of threads.
@@ -73,22 +76,39 @@ unsafe impl Sync for Context {}
 impl Context {
     pub fn open(properties: &Properties) -> io::Result<Arc<Self>> {
         const DOING: &str = "opening the GPU";
+        // What has hung on one GPU would probably hang on the next, and keep that busy too.
+        check_no_hang(None)?;
         // SAFETY: The properties show that the driver is started, and each call writes its one output.
         unsafe {
             let device = output(DOING, |device| api::cuDeviceGet(device, properties.ordinal as i32))?;
-            Ok(Arc::new(Self { device, raw: output(DOING, |raw| api::cuDevicePrimaryCtxRetain(raw, device))? }))
+            let raw = output(DOING, |raw| api::cuDevicePrimaryCtxRetain(raw, device))?;
+            Ok(Arc::new(Self { device, raw, watchdog: Watchdog::default() }))
         }
     }
 
     /// Makes the context current on this thread. Every call that needs one starts with this, since a model is loaded on
     /// other threads than it runs on.
     pub(super) fn enter(&self) -> io::Result<()> {
+        check_no_hang(Some(self.device))?;
         // SAFETY: The context is retained.
         check("entering the GPU's context", unsafe { api::cuCtxSetCurrent(self.raw) })
     }
 
-    pub fn free_bytes(&self) -> io::Result<usize> {
+    /// Does the same before a call that may wait for running kernels. While the context is watched, this waits for them
+    /// instead, so it must not be called during a capture.
+    pub(super) fn enter_idle(&self) -> io::Result<()> {
         self.enter()?;
+        self.watchdog.await_idle(self.device)
+    }
+
+    /// From now on, a wait for the GPU fails if it takes longer than `timeout`. That costs the overlap of the host's
+    /// work with the GPU's, so a served model ends it with `None`.
+    pub fn watch(&self, timeout: Option<Duration>) -> io::Result<()> {
+        self.enter_idle().map(|()| self.watchdog.set_timeout(timeout))
+    }
+
+    pub fn free_bytes(&self) -> io::Result<usize> {
+        self.enter_idle()?;
         let mut total = 0;
         // SAFETY: The call writes both outputs.
         unsafe { output("asking for the GPU's free memory", |free| api::cuMemGetInfo_v2(free, &mut total)) }
@@ -98,7 +118,7 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: This balances the call that has retained it.
-        unsafe { api::cuDevicePrimaryCtxRelease_v2(self.device) };
+        _ = check_no_hang(Some(self.device)).map(|()| unsafe { api::cuDevicePrimaryCtxRelease_v2(self.device) });
     }
 }
 
@@ -127,7 +147,7 @@ impl Function {
         let name = CString::new(name)?;
         let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         let carveout = CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-        context.enter()?;
+        context.enter_idle()?;
         // SAFETY: The image is a whole file of NVRTC's, and each call writes its one output.
         unsafe {
             let module = output(doing, |module| api::cuModuleLoadData(module, image.as_ptr().cast()))?;
@@ -146,6 +166,6 @@ impl Function {
 impl Drop for Function {
     fn drop(&mut self) {
         // SAFETY: The module is not used again, and the driver waits for its running kernels.
-        _ = self.context.enter().map(|()| unsafe { api::cuModuleUnload(self.module) });
+        _ = self.context.enter_idle().map(|()| unsafe { api::cuModuleUnload(self.module) });
     }
 }

@@ -22,7 +22,7 @@ pub(crate) struct Buffer {
 impl Buffer {
     pub fn zeroed(context: &Arc<Context>, bytes: usize) -> io::Result<Self> {
         const DOING: &str = "allocating memory on the GPU";
-        context.enter()?;
+        context.enter_idle()?;
         // SAFETY: The first call writes the address, and only the new memory is then filled.
         unsafe {
             let address = output(DOING, |address| api::cuMemAlloc_v2(address, bytes.max(1)))?;
@@ -43,7 +43,7 @@ impl Buffer {
         const DOING: &str = "copying to the GPU";
         let bytes = size_of_val(values);
         assert!(offset + bytes <= self.bytes);
-        self.context.enter()?;
+        self.context.enter_idle()?;
         // SAFETY: Both ranges are in bounds, and the copy ends before the values can be freed.
         unsafe {
             let to = self.address + offset as Address;
@@ -56,7 +56,7 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: The memory is not used again, and the driver waits for running kernels.
-        _ = self.context.enter().map(|()| unsafe { api::cuMemFree_v2(self.address) });
+        _ = self.context.enter_idle().map(|()| unsafe { api::cuMemFree_v2(self.address) });
     }
 }
 
@@ -74,7 +74,7 @@ unsafe impl Sync for Pinned {}
 
 impl Pinned {
     pub fn new(context: &Arc<Context>, bytes: usize) -> io::Result<Self> {
-        context.enter()?;
+        context.enter_idle()?;
         // SAFETY: The call writes the pointer.
         let start = unsafe { output("locking host memory for the GPU", |start| api::cuMemHostAlloc(start, bytes, 0))? };
         Ok(Self { context: Arc::clone(context), start: start.cast(), bytes })
@@ -99,6 +99,6 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: The memory is not used again, and the driver waits for running copies.
-        _ = self.context.enter().map(|()| unsafe { api::cuMemFreeHost(self.start.cast()) });
+        _ = self.context.enter_idle().map(|()| unsafe { api::cuMemFreeHost(self.start.cast()) });
     }
 }

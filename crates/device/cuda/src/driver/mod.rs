@@ -7,6 +7,7 @@ mod libraries;
 mod memory;
 mod nvrtc;
 mod queue;
+mod watchdog;
 
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
@@ -19,6 +20,18 @@ pub use nvrtc::Compiler;
 pub(crate) use queue::{Event, Graph, Queue};
 
 use self::api::{CUresult, Status};
+use crate::gpu::PORTABLE_ADVICE;
+
+/// These errors come from a kernel. After one, the driver may fail every call until the process ends.
+const FAULTS: [CUresult; 7] = [
+    CUresult::CUDA_ERROR_ILLEGAL_ADDRESS,
+    CUresult::CUDA_ERROR_HARDWARE_STACK_ERROR,
+    CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION,
+    CUresult::CUDA_ERROR_MISALIGNED_ADDRESS,
+    CUresult::CUDA_ERROR_INVALID_ADDRESS_SPACE,
+    CUresult::CUDA_ERROR_INVALID_PC,
+    CUresult::CUDA_ERROR_LAUNCH_FAILED,
+];
 
 /// Turns the result of a call to the driver into an error that names what was being done.
 fn check(doing: &str, status: Status) -> io::Result<()> {
@@ -31,6 +44,10 @@ fn check(doing: &str, status: Status) -> io::Result<()> {
         api::cuGetErrorName(status, &mut name);
         if name.is_null() { format!("CUDA error {status}").into() } else { CStr::from_ptr(name).to_string_lossy() }
     };
+    if FAULTS.iter().any(|&fault| fault as Status == status) {
+        let cause = "a kernel has faulted, which can spoil CUDA until this process ends";
+        return Err(io::Error::other(format!("{doing} failed with {name}: {cause}; {PORTABLE_ADVICE}")));
+    }
     let is_out_of_memory = status == CUresult::CUDA_ERROR_OUT_OF_MEMORY as Status;
     let kind = if is_out_of_memory { io::ErrorKind::OutOfMemory } else { io::ErrorKind::Other };
     Err(io::Error::new(kind, format!("{doing} failed with {name}")))

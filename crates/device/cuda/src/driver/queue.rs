@@ -30,6 +30,7 @@ impl Queue {
         let flags = api::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: The call writes the handle.
         let raw = unsafe { output("making a stream", |raw| api::cuStreamCreate(raw, flags))? };
+        context.watchdog.add(raw);
         Ok(Self { context: Arc::clone(context), raw, overlaps_kernels, marks: Arc::default() })
     }
 
@@ -119,8 +120,10 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
+        let entered = self.context.enter_idle();
+        self.context.watchdog.remove(self.raw);
         // SAFETY: The stream is not used again.
-        _ = self.context.enter().map(|()| unsafe {
+        _ = entered.map(|()| unsafe {
             api::cuStreamSynchronize(self.raw);
             api::cuStreamDestroy_v2(self.raw)
         });
@@ -160,7 +163,7 @@ impl Event {
             }
             std::thread::yield_now();
         }
-        self.context.enter()?;
+        self.context.enter_idle()?;
         // SAFETY: The handle is alive.
         check("the GPU's work", unsafe { api::cuEventSynchronize(self.raw) })
     }
@@ -193,6 +196,6 @@ unsafe impl Send for Graph {}
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: The graph is not launched again, and the driver frees a running one once it has ended.
-        _ = self.context.enter().map(|()| unsafe { api::cuGraphExecDestroy(self.raw) });
+        _ = self.context.enter_idle().map(|()| unsafe { api::cuGraphExecDestroy(self.raw) });
     }
 }

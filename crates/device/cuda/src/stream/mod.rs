@@ -71,6 +71,7 @@ pub(crate) struct Stream {
 impl Stream {
     pub fn open(gpu: &Gpu) -> io::Result<Self> {
         let context = Context::open(&gpu.properties)?;
+        context.watch(gpu.timeout)?;
         Ok(Self {
             queue: Queue::new(&context, gpu.overlaps_kernels())?,
             gpu: gpu.clone(),

@@ -51,11 +51,12 @@ API cuDeviceGetAttribute(int* value, int attribute, int ordinal) {
 }
 
 API cuDevicePrimaryCtxRetain(const Device** context, int device) { return answer(context, device_at(device)); }
-API cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
+API cuDevicePrimaryCtxRelease_v2(int) { return wait_for_gpu(__func__); }
 API cuCtxSetCurrent(const Device* context) { return answer(&current_device, context); }
 
 // A module has one kernel, so both handles are the same.
 API cuModuleLoadData(Function** module, const char* image) {
+    if (int result = wait_for_gpu(__func__)) return result;
     if (!current_device) return report(INVALID_CONTEXT, "this thread has no context");
     int capability = 0;
     if (sscanf(image, "// sm_%d", &capability) != 1) return INVALID_IMAGE;
@@ -75,6 +76,7 @@ API cuModuleGetFunction(Function** function, Function* module, const char* name)
 }
 
 API cuModuleUnload(Function* module) {
+    if (int result = wait_for_gpu(__func__)) return result;
     delete module;
     return SUCCESS;
 }

@@ -72,6 +72,12 @@ void keep_for_pending_work(std::shared_ptr<void> resource);
 // Returns the kernel of an image that the emulated NVRTC has made, or null.
 const KernelDescription* load_image(const std::string& image);
 
+// planted.cpp
+void note_launch();
+bool has_hung();
+// This starts each call in which a real driver may wait for kernels. It returns the result of a planted fault.
+int wait_for_gpu(const char* call);
+
 // faults.cpp
 // Describes a failure on stderr, and returns its result.
 int report(Result result, const std::string& message);

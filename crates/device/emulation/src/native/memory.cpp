@@ -48,6 +48,7 @@ std::string describe_address(const void* pointer) {
 static size_t chunks_for(size_t bytes) { return bytes / CHUNK_BYTES + 2; }
 
 API cuMemAlloc_v2(u8** address, size_t bytes) {
+    if (int result = wait_for_gpu(__func__)) return result;
     if (!current_device) return report(INVALID_CONTEXT, "this thread has no context");
     if (bytes == 0) return report(INVALID_VALUE, "an allocation has no bytes");
     if (bytes > MEMORY_BYTES) return OUT_OF_MEMORY;
@@ -64,6 +65,7 @@ API cuMemAlloc_v2(u8** address, size_t bytes) {
 }
 
 API cuMemFree_v2(u8* address) {
+    if (int result = wait_for_gpu(__func__)) return result;
     Allocation* owner = owner_of(address);
     if (!owner || owner->start != address) return report(INVALID_VALUE, "what is freed is not an allocation");
     keep_for_pending_work(std::shared_ptr<Allocation>(owner, [](Allocation* freed) {
@@ -100,6 +102,7 @@ bool is_pinned(const void* pointer) {
 }
 
 API cuMemHostAlloc(u8** start, size_t bytes, unsigned) {
+    if (int result = wait_for_gpu(__func__)) return result;
     if (!current_device) return report(INVALID_CONTEXT, "this thread has no context");
     if (!(*start = (u8*)malloc(bytes))) return OUT_OF_MEMORY;
     std::lock_guard lock(pinned_mutex);
@@ -109,6 +112,7 @@ API cuMemHostAlloc(u8** start, size_t bytes, unsigned) {
 }
 
 API cuMemFreeHost(u8* start) {
+    if (int result = wait_for_gpu(__func__)) return result;
     if (std::lock_guard lock(pinned_mutex); pinned.erase(start) == 0) return INVALID_VALUE;
     keep_for_pending_work(std::shared_ptr<void>(start, free));
     return SUCCESS;

@@ -72,9 +72,12 @@ API cuStreamCreate(Stream** stream, unsigned) {
 }
 
 API cuStreamSynchronize(Stream* stream) {
+    if (int result = wait_for_gpu(__func__)) return result;
     if (is_default(stream)) return SUCCESS;
     return stream->capture ? report(CAPTURE_UNSUPPORTED, "a stream is waited for during a capture") : stream->run_all();
 }
+
+API cuStreamQuery(Stream* stream) { return has_hung() ? NOT_READY : cuStreamSynchronize(stream); }
 
 API cuStreamDestroy_v2(Stream* stream) {
     stream->run_all();
@@ -177,6 +180,7 @@ API cuLaunchKernelEx(const LaunchConfig* config, const Function* function, void*
     memcpy(arguments.data(), parameters[0], kernel->argument_bytes);
     Work work = [=](Stream& stream) { run_launch(stream, kernel, ctas, arguments.data()); };
     counts.kernel_launches++;
+    note_launch();
     if (config->stream->capture) config->stream->capture->push_back(work);
     else config->stream->send(work);
     return config->stream->result;
@@ -252,10 +256,14 @@ API cuEventRecord(Event* event, Stream* stream) {
     return stream->result;
 }
 
-API cuEventSynchronize(Event* event) { return event->stream ? event->stream->run_until(event->count) : SUCCESS; }
+API cuEventSynchronize(Event* event) {
+    if (int result = wait_for_gpu(__func__)) return result;
+    return event->stream ? event->stream->run_until(event->count) : SUCCESS;
+}
 
 // The first query finds the GPU still at work, and the second finds it done.
 API cuEventQuery(Event* event) {
+    if (has_hung()) return NOT_READY;
     bool is_pending = event->stream && event->stream->done < event->count;
     return is_pending && !event->was_queried.exchange(true) ? NOT_READY : cuEventSynchronize(event);
 }

@@ -18,7 +18,7 @@ use crate::files::ModelFiles;
 use crate::loader::{ModelLoader, device_options};
 use crate::model::ModelToLoad;
 use crate::settings::{DraftMethod, ModelSettings, Speculation};
-use crate::trial::Trial;
+use crate::trial::{Trial, is_hang};
 
 /// A model fits if there is room for a KV cache of this many tokens, or of its whole context if that is shorter.
 const MIN_CACHE_TOKENS: usize = 8192;
@@ -49,8 +49,9 @@ impl ModelLoader<'_> {
                 return Err(error);
             };
             warn!("--device auto leaves out {}: {error:#}", self.hardware);
-            if !matches!(cause, LoadError::Device(cause) if cause.kind() != ErrorKind::OutOfMemory) {
-                search.too_small.push(self.hardware.name());
+            let lacks_room = !matches!(cause, LoadError::Device(cause) if cause.kind() != ErrorKind::OutOfMemory);
+            if lacks_room || is_hang(&error) {
+                search.ruled_out.push(self.hardware.name());
             }
             self.take_next(files)?;
         }
@@ -102,8 +103,8 @@ impl ModelLoader<'_> {
 pub(crate) struct Search {
     backends: VecDeque<&'static dyn Backend>,
     candidates: VecDeque<Box<dyn Hardware>>,
-    /// These name the GPUs that lack the memory, which another backend need not try again.
-    too_small: Vec<String>,
+    /// These name the GPUs that lack the memory or run a kernel that hangs, which another backend must not try again.
+    ruled_out: Vec<String>,
     /// These say why each backend so far has nothing to offer.
     reasons: Vec<String>,
     trial: Trial,
@@ -122,7 +123,7 @@ impl Search {
             let Some(candidate) = self.candidates.pop_front() else {
                 let Some(backend) = self.backends.pop_front() else { return Ok(None) };
                 let Candidates { hardware, reason } = backend.candidates(options)?;
-                self.candidates.extend(hardware.into_iter().filter(|one| !self.too_small.contains(&one.name())));
+                self.candidates.extend(hardware.into_iter().filter(|one| !self.ruled_out.contains(&one.name())));
                 self.reasons.extend(Some(reason).filter(|reason| !reason.is_empty()));
                 continue;
             };
@@ -132,14 +133,17 @@ impl Search {
             }
             match self.trial.first_passing(candidate.configurations(), files, settings) {
                 Ok(hardware) => return Ok(Some(hardware)),
-                Err(reason) => warn!("{reason:#}"),
+                Err(reason) => {
+                    self.ruled_out.extend(is_hang(&reason).then(|| candidate.name()));
+                    warn!("{reason:#}");
+                }
             }
         }
     }
 
     fn check_room(&mut self, hardware: &dyn Hardware, bytes: usize) -> Result<()> {
         let has_room = hardware.has_room_for(bytes, machine::available_memory())?;
-        self.too_small.extend((!has_room).then(|| hardware.name()));
+        self.ruled_out.extend((!has_room).then(|| hardware.name()));
         ensure!(has_room, "the model needs {} there, and less is free", show_bytes(bytes));
         Ok(())
     }
