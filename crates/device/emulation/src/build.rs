@@ -16,11 +16,13 @@ const SOURCES: &[(&str, &str)] = &native![
     "layouts.h",
     "machine.h",
     "driver.h",
+    "streams.h",
     "accesses.cpp",
     "compiler.cpp",
     "copies.cpp",
     "devices.cpp",
     "faults.cpp",
+    "graphs.cpp",
     "memory.cpp",
     "numbers.cpp",
     "planted.cpp",
@@ -28,6 +30,7 @@ const SOURCES: &[(&str, &str)] = &native![
     "streams.cpp",
     "synchronisation.cpp",
     "tensor_cores.cpp",
+    "timelines.cpp",
     "probe.cpp"
 ];
 const TYPES: (&str, &str) = ("types.cuh", include_str!("../../cuda/src/kernels/types.cuh"));

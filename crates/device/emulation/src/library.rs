@@ -57,14 +57,18 @@ pub fn counts() -> Counts {
     unsafe { function::<extern "C" fn() -> Counts>("emulation_counts")() }
 }
 
-/// Launches the kernel `probe` of this source on the emulated Hopper, so many times in a row. Its one argument points
-/// to `words`. The error describes its fault.
-pub fn probe(source: &str, ctas: i32, launches: i32, words: &mut [u32]) -> Result<(), String> {
-    type Probe = unsafe extern "C" fn(*const c_char, i32, i32, *mut u32, usize) -> i32;
-    let source = CString::new(source).expect("a source has no zero byte");
+/// Launches the kernel `probe` of this source on the emulated Hopper. Its one argument points to `words`. The error
+/// describes its fault.
+///
+/// In the `script`, `k` launches the kernel, `z` clears the first word, `r` records an event and `w` waits for it. `0`
+/// and `1` choose the stream. What stands between `[` and `]` is captured, and replayed twice.
+pub fn probe(source: &str, ctas: i32, script: &str, words: &mut [u32]) -> Result<(), String> {
+    type Probe = unsafe extern "C" fn(*const c_char, i32, *const c_char, *mut u32, usize) -> i32;
+    let [source, script] = [source, script].map(|text| CString::new(text).expect("a text has no zero byte"));
     // SAFETY: These are the types in `probe.cpp` and `faults.cpp`, and the description lives until the next fault.
     unsafe {
-        match function::<Probe>("emulation_probe")(source.as_ptr(), ctas, launches, words.as_mut_ptr(), words.len()) {
+        let probe = function::<Probe>("emulation_probe");
+        match probe(source.as_ptr(), ctas, script.as_ptr(), words.as_mut_ptr(), words.len()) {
             0 => Ok(()),
             _ => {
                 let fault = function::<extern "C" fn() -> *const c_char>("emulation_last_fault")();

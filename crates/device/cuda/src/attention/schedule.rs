@@ -86,7 +86,7 @@ pub(super) struct Scheduler<'a> {
 }
 
 pub(super) fn schedule(stream: &mut Stream, plan: &AttentionPlan, layer: Layer) -> Schedule {
-    let multiprocessors = stream.gpu.properties.multiprocessors;
+    let multiprocessors = stream.multiprocessors();
     let prefill = TaskList::default();
     let decode = TaskList::default();
     let mut scheduler = Scheduler { plan, layer, multiprocessors, prefill, decode, states: 0 };

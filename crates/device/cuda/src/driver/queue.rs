@@ -1,5 +1,6 @@
 //! A CUDA stream as the driver has it, with its events and graphs. [`crate::stream`] decides what goes into it.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,8 +16,9 @@ const MAX_SPIN: Duration = Duration::from_millis(10);
 pub(crate) struct Queue {
     context: Arc<Context>,
     raw: api::CUstream,
-    /// Whether a kernel may start before the one before it has ended (programmatic dependent launch).
-    overlaps_kernels: bool,
+    /// Whether it has waited for an event or had a library's work since its last kernel. CUDA does not say what a
+    /// kernel that starts early would wait for then.
+    follows_other_work: Cell<bool>,
     /// This counts the events that have been recorded.
     marks: Arc<AtomicU64>,
 }
@@ -25,18 +27,19 @@ pub(crate) struct Queue {
 unsafe impl Send for Queue {}
 
 impl Queue {
-    pub fn new(context: &Arc<Context>, overlaps_kernels: bool) -> io::Result<Self> {
+    pub fn new(context: &Arc<Context>) -> io::Result<Self> {
         context.enter()?;
         let flags = api::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: The call writes the handle.
         let raw = unsafe { output("making a stream", |raw| api::cuStreamCreate(raw, flags))? };
         context.watchdog.add(raw);
-        Ok(Self { context: Arc::clone(context), raw, overlaps_kernels, marks: Arc::default() })
+        Ok(Self { context: Arc::clone(context), raw, follows_other_work: Cell::new(false), marks: Arc::default() })
     }
 
     /// Launches a kernel whose one parameter has the bytes `arguments`. A wrong address in them can fault the GPU, but
-    /// cannot reach the host's memory.
-    pub fn launch(&self, function: &Function, ctas: usize, arguments: &[u8]) -> io::Result<()> {
+    /// cannot reach the host's memory. It may start early, before the kernel before it has ended (programmatic
+    /// dependent launch).
+    pub fn launch(&self, function: &Function, ctas: usize, arguments: &[u8], may_start_early: bool) -> io::Result<()> {
         self.context.enter()?;
         // SAFETY: All bits zero are a valid attribute.
         let mut overlap: api::CUlaunchAttribute = unsafe { std::mem::zeroed() };
@@ -52,7 +55,7 @@ impl Queue {
             sharedMemBytes: function.shared_bytes as u32,
             hStream: self.raw,
             attrs: &mut overlap,
-            numAttrs: self.overlaps_kernels.into(),
+            numAttrs: (!self.follows_other_work.take() && may_start_early).into(),
         };
         let mut parameters = [arguments.as_ptr().cast_mut().cast()];
         // SAFETY: The driver copies the parameter during the call. Each kernel asserts that it has the host's size.
@@ -79,10 +82,33 @@ impl Queue {
         self.record(self.new_event()?)
     }
 
+    /// Does the same for other queues to wait for. Such an event has no time, which makes it cheaper.
+    pub fn signal(&self) -> io::Result<Event> {
+        self.record(self.event_with(api::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)?)
+    }
+
+    /// Makes all that follows wait for an event of another queue.
+    pub fn wait_for(&self, event: &Event) -> io::Result<()> {
+        self.context.enter()?;
+        self.follows_other_work.set(true);
+        // SAFETY: Both handles are alive, and the event may be destroyed before it has happened.
+        check("ordering two streams", unsafe { api::cuStreamWaitEvent(self.raw, event.raw, 0) })
+    }
+
+    /// Returns the handle for a library to put its work into.
+    #[allow(dead_code)]
+    pub(super) fn for_library(&self) -> io::Result<api::CUstream> {
+        self.follows_other_work.set(true);
+        self.context.enter().map(|()| self.raw)
+    }
+
     /// Returns an event that has not been recorded yet.
     pub fn new_event(&self) -> io::Result<Event> {
+        self.event_with(api::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32)
+    }
+
+    fn event_with(&self, flags: u32) -> io::Result<Event> {
         self.context.enter()?;
-        let flags = api::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
         // SAFETY: The call writes the handle.
         let raw = unsafe { output("making an event", |raw| api::cuEventCreate(raw, flags))? };
         Ok(Event { context: Arc::clone(&self.context), raw, marks: Arc::clone(&self.marks), number: 0 })
@@ -95,7 +121,8 @@ impl Queue {
         check("recording an event", unsafe { api::cuEventRecord(event.raw, self.raw) }).map(|()| event)
     }
 
-    /// Turns the kernels that `launch` launches into a graph, without running them.
+    /// Turns the kernels that `launch` launches into a graph, without running them. Other queues take part from their
+    /// first wait for this one, and this one must wait for them in the end.
     pub fn capture(&self, launch: impl FnOnce() -> io::Result<()>) -> io::Result<Graph> {
         const DOING: &str = "building a CUDA graph";
         self.context.enter()?;

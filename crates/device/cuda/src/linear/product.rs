@@ -131,7 +131,7 @@ impl Multipliers {
         let used_experts = linear.experts.min(rows.count);
         let tiles =
             (used_experts + (rows.count - used_experts) / tile.tokens) * linear.packing.strips.div_ceil(tile.strips());
-        let multiprocessors = stream.gpu.properties.multiprocessors;
+        let multiprocessors = stream.multiprocessors();
         let ctas = match rows.token_tiles {
             None => tiles.div_ceil(tiles.div_ceil(multiprocessors)),
             Some(_) => tiles.min(multiprocessors),

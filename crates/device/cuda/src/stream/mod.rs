@@ -5,6 +5,7 @@
 //! them.
 
 mod graphs;
+mod run;
 mod staging;
 mod tables;
 
@@ -14,7 +15,9 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use flowrig_device::meter;
 
-use self::graphs::{Graphs, Launches};
+use self::graphs::Graphs;
+pub(crate) use self::run::Branch;
+use self::run::{Launch, Queues, Run};
 use self::staging::{Staged, Staging};
 use self::tables::Tables;
 use crate::driver::{Address, Context, Event, Queue};
@@ -39,7 +42,7 @@ impl Cost {
 }
 
 enum Command {
-    Launch(Launches),
+    Run(Run),
     Upload(Address, Staged),
     Download(Address, Staged),
 }
@@ -53,13 +56,26 @@ impl Readback {
     }
 }
 
+/// A point on one branch that others can wait for.
+#[derive(Clone, Copy)]
+pub(crate) struct Signal {
+    run: u64,
+    number: u32,
+}
+
 pub(crate) struct Stream {
     /// This comes first, since dropping it waits for the GPU.
-    queue: Queue,
+    queues: Queues,
     pub context: Arc<Context>,
     pub gpu: Gpu,
     pub kernels: Kernels,
     commands: Vec<Command>,
+    /// Kernels are recorded on this branch.
+    branch: Branch,
+    /// If they share the GPU with another branch's, they take only so many multiprocessors.
+    share: Option<usize>,
+    /// This counts the runs that have begun.
+    runs: u64,
     tables: Tables,
     lists: Tables,
     staging: Staging,
@@ -73,10 +89,13 @@ impl Stream {
         let context = Context::open(&gpu.properties)?;
         context.watch(gpu.timeout)?;
         Ok(Self {
-            queue: Queue::new(&context, gpu.overlaps_kernels())?,
+            queues: Queues::new(&context)?,
             gpu: gpu.clone(),
             kernels: Kernels::new(&context, gpu),
             commands: Vec::new(),
+            branch: Branch::Main,
+            share: None,
+            runs: 0,
             tables: Tables::default(),
             lists: Tables::default(),
             staging: Staging::default(),
@@ -95,12 +114,55 @@ impl Stream {
         if ctas == 0 {
             return;
         }
-        let mut launches = match self.commands.pop_if(|last| matches!(last, Command::Launch(_))) {
-            Some(Command::Launch(launches)) => launches,
-            _ => Launches::default(),
-        };
-        launches.push(kernel.index, ctas, bytemuck::bytes_of(arguments), cost);
-        self.commands.push(Command::Launch(launches));
+        // A kernel that starts early holds multiprocessors while it waits, which the other branch could use.
+        let may_start_early = self.gpu.overlaps_kernels() && self.share.is_none();
+        let launch =
+            Launch { kernel: kernel.index, ctas, arguments: bytemuck::bytes_of(arguments), may_start_early, cost };
+        self.record(|run, branch| run.add_launch(branch, launch));
+    }
+
+    /// Records a call that makes a library put work into a queue. A graph replays that work without the call, so the
+    /// `key` must hold all that the work depends on.
+    #[allow(dead_code)]
+    pub fn call(&mut self, key: &[u8], call: impl Fn(&Queue) -> io::Result<()> + Send + 'static) {
+        self.record(|run, branch| run.add_call(branch, key, Box::new(call)));
+    }
+
+    fn record<T>(&mut self, add: impl FnOnce(&mut Run, Branch) -> T) -> T {
+        if !matches!(self.commands.last(), Some(Command::Run(_))) {
+            self.commands.push(Command::Run(Run::default()));
+            self.runs += 1;
+        }
+        let Some(Command::Run(run)) = self.commands.last_mut() else { unreachable!("it was just pushed") };
+        add(run, self.branch)
+    }
+
+    /// Records what follows on this branch. Copies belong to none: they come after all that was recorded before them.
+    pub fn switch_to(&mut self, branch: Branch) {
+        self.branch = branch;
+    }
+
+    /// Returns the point that the current branch has come to.
+    pub fn signal(&mut self) -> Signal {
+        let number = self.record(Run::add_signal);
+        Signal { run: self.runs, number }
+    }
+
+    /// Makes the current branch wait for a signal. That of an earlier run has already been given.
+    pub fn wait_for(&mut self, signal: Signal) {
+        if signal.run == self.runs && matches!(self.commands.last(), Some(Command::Run(_))) {
+            self.record(|run, branch| run.add_wait(branch, signal.number));
+        }
+    }
+
+    /// Limits the kernels that follow to so many multiprocessors, so that another branch has the rest.
+    pub fn set_share(&mut self, multiprocessors: Option<usize>) {
+        self.share = multiprocessors;
+    }
+
+    /// Returns how many multiprocessors a grid should be made for.
+    pub fn multiprocessors(&self) -> usize {
+        self.share.unwrap_or(self.gpu.properties.multiprocessors)
     }
 
     /// Returns where kernels find `values` until the step ends. The address goes into their arguments, so the table's
@@ -153,17 +215,16 @@ impl Stream {
     /// Sends what has been recorded, and returns the event of its end.
     pub fn flush(&mut self) -> io::Result<Arc<Event>> {
         self.upload_tables()?;
+        let queue = self.queues.main();
         for command in std::mem::take(&mut self.commands) {
             match command {
-                Command::Launch(launches) if meter::is_timing() => {
-                    launches.time_each(&self.queue, &mut self.kernels)?
-                }
-                Command::Launch(launches) => self.graphs.run(&self.queue, &mut self.kernels, launches)?,
-                Command::Upload(to, from) => self.queue.upload(to, &from.page, from.offset, from.bytes)?,
-                Command::Download(from, to) => self.queue.download(from, &to.page, to.offset, to.bytes)?,
+                Command::Run(run) if meter::is_timing() => run.time_each(queue, &mut self.kernels)?,
+                Command::Run(run) => self.graphs.run(&self.queues, &mut self.kernels, run)?,
+                Command::Upload(to, from) => queue.upload(to, &from.page, from.offset, from.bytes)?,
+                Command::Download(from, to) => queue.download(from, &to.page, to.offset, to.bytes)?,
             }
         }
-        let end = Arc::new(self.queue.mark()?);
+        let end = Arc::new(queue.mark()?);
         self.staging.retire(Arc::clone(&end)).map(|()| end)
     }
 
@@ -181,19 +242,20 @@ impl Stream {
         self.flush()?;
         record(self);
         self.upload_tables()?;
-        let Some(Command::Launch(launches)) = self.commands.pop() else { unreachable!("kernels were launched") };
-        let graph = launches.capture(&self.queue, &mut self.kernels)?;
-        self.queue.launch_graph(&graph)?;
-        let start = self.queue.mark()?;
-        self.queue.launch_graph(&graph)?;
-        self.queue.mark()?.seconds_since(&start)
+        let Some(Command::Run(run)) = self.commands.pop() else { unreachable!("kernels were launched") };
+        let graph = run.capture(&self.queues, &mut self.kernels)?;
+        let queue = self.queues.main();
+        queue.launch_graph(&graph)?;
+        let start = queue.mark()?;
+        queue.launch_graph(&graph)?;
+        queue.mark()?.seconds_since(&start)
     }
 
     fn upload_tables(&mut self) -> io::Result<()> {
         self.failure.take().map_or(Ok(()), Err)?;
         for (to, bytes) in self.tables.take_new().chain(self.lists.take_new()) {
             let from = self.staging.copy_of(&self.context, bytes)?;
-            self.queue.upload(to, &from.page, from.offset, from.bytes)?;
+            self.queues.main().upload(to, &from.page, from.offset, from.bytes)?;
         }
         Ok(())
     }

@@ -94,6 +94,12 @@ static void access_allocation(Allocation& allocation, const void* pointer, size_
         }
     }
     if (use != Use::READ) std::fill(first, end, launch.number);
+    if (!launch.beside_streams) return;
+    const char* rival = touch_beside_streams(*launch.beside_streams, launch.number, allocation, {pointer, bytes, use});
+    if (rival) {
+        fault("race between streams: no event lies between this %s and another stream's %s: %s", verb_of(use), rival,
+              describe_address(pointer).c_str());
+    }
 }
 
 void access_global(const void* pointer, size_t bytes, size_t alignment, Use use) {

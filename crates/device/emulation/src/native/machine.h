@@ -155,6 +155,8 @@ struct Launch {
     // Launches are numbered. Those from `first_overlapping` on may still run when this one starts.
     u32 number;
     u32 first_overlapping;
+    // This is null unless other streams may run meanwhile.
+    const struct Timeline* beside_streams;
     std::string fault;
 
     u32 random() { return (seed = seed * 6364136223846793005 + 1442695040888963407) >> 33; }

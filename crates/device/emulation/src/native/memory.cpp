@@ -59,6 +59,7 @@ API cuMemAlloc_v2(u8** address, size_t bytes) {
     if (start == MAP_FAILED) return OUT_OF_MEMORY;
     *address = start + ALLOCATION_ALIGNMENT;
     auto* allocation = new Allocation{*address, bytes, true, (u32*)calloc(bytes / 16 + 1, sizeof(u32))};
+    allocation->touches = (Touches*)calloc(bytes / 16 + 1, sizeof(Touches));
     std::fill_n(owners + first, chunks, allocation);
     counts.allocations++;
     return SUCCESS;
@@ -73,6 +74,7 @@ API cuMemFree_v2(u8* address) {
         std::fill_n(owners + (start - arena) / CHUNK_BYTES, chunks_for(freed->bytes), nullptr);
         map(start, ALLOCATION_ALIGNMENT + freed->bytes, PROT_NONE);
         free(freed->writers);
+        free(freed->touches);
         delete freed;
     }));
     return SUCCESS;

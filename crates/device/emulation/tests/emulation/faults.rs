@@ -27,7 +27,7 @@ const FAULTS: [&str; 19] = [
     "waits in raise_registers",
 ];
 /// Each launch runs its warps and CTAs in another order.
-const LAUNCHES: i32 = 12;
+const LAUNCHES: &str = "kkkkkkkkkkkk";
 
 fn with_macros(threads: usize, shared_bytes: usize, source: &str) -> String {
     let macros = [("THREADS", threads), ("SHARED_BYTES", shared_bytes), ("ARGUMENT_BYTES", 8), ("HOPPER", 1)];
@@ -65,7 +65,7 @@ fn a_pipeline_is_right_without_a_fault_and_each_fault_is_caught() {
 fn ctas_and_lanes_run_in_several_orders() {
     let Some(_) = directory() else { return };
     let source = small_kernel(0, "words[1 + atomic_add(words, 1)] = cta_index() * 32 + thread_index();");
-    let mut words = vec![0; 1 + 128 * LAUNCHES as usize];
+    let mut words = vec![0; 1 + 128 * LAUNCHES.len()];
     probe(&source, 4, LAUNCHES, &mut words).unwrap();
     let orders = HashSet::<_>::from_iter(words[1..].chunks(128));
     assert!(orders.contains(&Vec::from_iter(0..128)[..]) && orders.contains(&Vec::from_iter((0..128).rev())[..]));
@@ -76,12 +76,36 @@ fn ctas_and_lanes_run_in_several_orders() {
 fn a_cta_may_wait_for_others_only_if_all_are_resident() {
     let Some(_) = directory() else { return };
     let source = small_kernel(0, "atomic_add(words, 1); while (load_coherent(words) < 32 * cta_count()) {}");
-    probe(&source, 3, 1, &mut [0]).unwrap();
-    assert!(probe(&source, 4, 1, &mut [0]).unwrap_err().contains("deadlock"));
+    probe(&source, 3, "k", &mut [0]).unwrap();
+    assert!(probe(&source, 4, "k", &mut [0]).unwrap_err().contains("deadlock"));
 }
 
 #[test]
 fn too_much_shared_memory_is_refused() {
     let Some(_) = directory() else { return };
-    assert!(probe(&small_kernel(228 << 10, ""), 1, 1, &mut [0]).unwrap_err().contains("too much shared memory"));
+    assert!(probe(&small_kernel(228 << 10, ""), 1, "k", &mut [0]).unwrap_err().contains("too much shared memory"));
+}
+
+#[test]
+fn a_missing_event_between_streams_is_caught_in_a_graph_too() {
+    let Some(_) = directory() else { return };
+    let counter = small_kernel(0, "if (thread_index() == 0) words[0] += 1;");
+    let reader = small_kernel(0, "if (words[0] == 7) words[4] = 1;");
+    let run = |source, script| {
+        let mut words = [0; 8];
+        probe(source, 1, script, &mut words).map(|()| words[0])
+    };
+    assert_eq!(run(&counter, "kr 1wkr 0wk"), Ok(3));
+    assert_eq!(run(&counter, "[kr 1wkr 0wk]"), Ok(6));
+    assert_eq!(run(&reader, "[r 1wkr 0kw z]"), Ok(0));
+    for (source, script, expected) in [
+        (&counter, "rk 1wkr 0w", "between this read and another stream's store"),
+        (&counter, "[rk 1wkr 0w]", "between this read and another stream's store"),
+        (&reader, "[r 1wkr 0k zw]", "between a copy and another stream's read"),
+        (&counter, "[r 1wk 0]", "before it has waited for all of its streams"),
+        (&counter, "1r 0[wk]", "crosses the border of a capture"),
+    ] {
+        let description = run(source, script).expect_err(script);
+        assert!(description.contains(expected), "{script} is described as {description}");
+    }
 }
