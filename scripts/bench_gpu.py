@@ -59,6 +59,8 @@ LIMITS |= {"wgpu": 60, "cpu": 60}
 TOTAL_SECONDS = 470
 SANITIZED_CASES = {"memcheck": "plain,odd,experts-awq,sinks-mxfp4,convolution,delta"}
 SANITIZED_CASES |= {"racecheck": "plain,experts-int8,delta"}
+# At most so many checks run at once, since each process takes some of the GPU's memory for its CUDA context.
+PARALLEL_CHECKS = 8
 TUNED_CASES = "large-bf16,large-int8,large-int4"
 
 # The inputs and outputs of the 8B model's linear layers.
@@ -164,7 +166,25 @@ class Parts:
         failures = [line for line in lines if line.startswith(("FAILED ", "    "))]
         result["lines"] = [f"{passed} cases pass, {failed} fail", *failures[:12], *result["lines"][:1]]
         result["lines"] += [] if result["ok"] or failures else lines[-3:]
+        if "a kernel has faulted" in logged:
+            alone = result["alone"] = self.check_each(lines, "--tune" in flags)
+            guilty = [line for own in alone for line in own]
+            summary = f"of the {len(alone)} that fail, {sum(map(bool, alone))} also fail in a process of their own"
+            result["lines"][1:] = [summary, *guilty[:12]]
         return result
+
+    def check_each(self, lines: list[str], tunes: bool) -> list[list[str]]:
+        """Repeats each failed case by itself, since a fault fails all later cases too. Returns the failures of each."""
+
+        def repeat(line: str) -> list[str]:
+            _, case, _, configuration, *_ = line.split()
+            flags = ["--case", case, "--configuration", configuration, "--threads", "1"] + ["--tune"] * tunes
+            result, _, logged = self.run(self.checking(*flags))
+            failures = [own for own in logged.splitlines() if own.startswith(("FAILED ", "    "))]
+            return failures or [f"{case}, configuration {configuration}: {own}" for own in result["lines"][:1]]
+
+        with ThreadPoolExecutor(PARALLEL_CHECKS) as pool:
+            return list(pool.map(repeat, (line for line in lines if line.startswith("FAILED "))))
 
     def tuner(self) -> Json:
         """Checks the tiles that the tuner takes. Each benchmark then tunes for its own model as it loads."""

@@ -115,7 +115,7 @@ impl Backend for CudaBackend {
             return none(format!("a GPU would not honour {setting}"));
         }
         let Ok(gpus) = usable().inspect_err(|reason| warn!("--device auto leaves out CUDA: {reason}")) else {
-            return Ok(Candidates::default());
+            return none("CUDA cannot be used".into());
         };
         let boxed = |gpu| Ok(Box::new(CudaHardware::new(gpu, options)?) as Box<dyn Hardware>);
         let hardware = gpus.into_iter().map(boxed).collect::<Result<_>>()?;
