@@ -2,6 +2,7 @@
 """Checks and measures flowrig on an NVIDIA GPU, beside PyTorch at the same shapes. It needs no model and no network.
 
 bench_gpu.py FLOWRIG_BINARY [PART ...] [--out FOLDER] [--workload LIST] [--flags FLAGS] [--stretch FACTOR]
+             [--nano-batches on|off]
 
 Each part has a time limit, and a failure does not stop the rest. FOLDER gets bench_gpu.json and bench_gpu.log.
 """
@@ -243,10 +244,13 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", help="what the checks run on")
     parser.add_argument("--workload", help="replaces the workloads of every benchmark")
     parser.add_argument("--flags", default="", help="more flags for every benchmark, as --flags='--requests 8'")
+    parser.add_argument("--nano-batches", choices=["on", "off"], help="splits every step or none (default: as tuned)")
     parser.add_argument("--stretch", type=float, default=1, help="multiplies the time limits")
     options = parser.parse_intermixed_args()
     if unknown := set(options.parts) - set(LIMITS):
         parser.error(f"there is no part {min(unknown)}; use {', '.join(LIMITS)}")
+    if options.nano_batches:
+        os.environ["FLOWRIG_CUDA_NANO_BATCHES"] = str(int(options.nano_batches == "on"))
     options.out.mkdir(parents=True, exist_ok=True)
 
     results: Json = {}

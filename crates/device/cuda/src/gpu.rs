@@ -5,6 +5,7 @@ use std::{fmt, io};
 
 use crate::disk_cache::DiskCache;
 use crate::driver::{Compiler, Properties};
+use crate::nano_batches::NanoBatches;
 
 /// Ampere has brought bf16 and asynchronous copies.
 const MIN_CAPABILITY: usize = 80;
@@ -34,6 +35,7 @@ pub struct Gpu {
     pub is_hopper: bool,
     /// Whether loading a model times the tiles of its products, and compiles all kernels before the first step.
     pub tunes: bool,
+    pub nano_batches: NanoBatches,
     /// A model and its cache may take this share of the memory that is free before it is loaded.
     pub memory_share: f64,
     pub cache: DiskCache,
@@ -46,9 +48,12 @@ impl Gpu {
         let is_set = |variable| std::env::var_os(variable).is_some_and(|value| value == "1");
         let all = Properties::of_all()?;
         let timeout = Some(read_timeout()?);
+        let tunes = !is_set("FLOWRIG_SKIP_TUNING");
+        let nano_batches = NanoBatches::of_environment(tunes)?;
         let gpu = |properties: Properties| Self {
             is_hopper: properties.capability == 90 && !is_set("FLOWRIG_CUDA_PORTABLE"),
-            tunes: !is_set("FLOWRIG_SKIP_TUNING"),
+            tunes,
+            nano_batches,
             memory_share: 0.9,
             cache: DiskCache::of_user(),
             timeout,

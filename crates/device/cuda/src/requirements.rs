@@ -12,6 +12,7 @@ use crate::attention::{Attention, Indexers};
 use crate::linear::{Packing, Products};
 use crate::matrix::Matrix;
 use crate::model::buffer_shapes;
+use crate::nano_batches::second_rows;
 use crate::stream::Stream;
 
 /// The logits take at most this much memory. That is enough rows for the output layer to be bound by arithmetic.
@@ -41,7 +42,9 @@ pub(crate) fn working_bytes(program: &Program, step_tokens: usize) -> usize {
     let shapes = buffer_shapes(program, step_tokens, head_rows(program, step_tokens));
     let buffers: usize = shapes.into_iter().map(|[rows, columns]| Matrix::bytes(rows, columns)).sum();
     let attention = Attention::working_bytes(program, step_tokens) + Indexers::working_bytes(program, step_tokens);
-    buffers + attention + Products::working_bytes(program, step_tokens) + SCRATCH_BYTES + SPARE_BYTES
+    let product_rows = second_rows(program, step_tokens).into_iter().chain([step_tokens]);
+    let products: usize = product_rows.map(|rows| Products::working_bytes(program, rows)).sum();
+    buffers + attention + products + SCRATCH_BYTES + SPARE_BYTES
 }
 
 /// Limits the caches to what is left of the GPU's share, given how much memory was free before the model was loaded. A

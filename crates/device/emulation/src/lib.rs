@@ -12,7 +12,7 @@ use std::path::Path;
 
 use flowrig_cuda::{DiskCache, Gpu};
 
-pub use self::library::{Counts, counts, directory, probe};
+pub use self::library::{Counts, counts, directory, last_fault, lose_wait, probe};
 
 /// This is what a CTA can have on `sm_86` and `sm_89`, the least of all GPUs since Ampere.
 const LEAST_SHARED_BYTES: usize = 99 << 10;

@@ -65,15 +65,26 @@ pub fn counts() -> Counts {
 pub fn probe(source: &str, ctas: i32, script: &str, words: &mut [u32]) -> Result<(), String> {
     type Probe = unsafe extern "C" fn(*const c_char, i32, *const c_char, *mut u32, usize) -> i32;
     let [source, script] = [source, script].map(|text| CString::new(text).expect("a text has no zero byte"));
-    // SAFETY: These are the types in `probe.cpp` and `faults.cpp`, and the description lives until the next fault.
+    // SAFETY: This is the type in `probe.cpp`.
     unsafe {
         let probe = function::<Probe>("emulation_probe");
         match probe(source.as_ptr(), ctas, script.as_ptr(), words.as_mut_ptr(), words.len()) {
             0 => Ok(()),
-            _ => {
-                let fault = function::<extern "C" fn() -> *const c_char>("emulation_last_fault")();
-                Err(CStr::from_ptr(fault).to_string_lossy().into_owned())
-            }
+            _ => Err(last_fault()),
         }
     }
+}
+
+/// Returns the description of the last fault that this thread has come upon.
+pub fn last_fault() -> String {
+    // SAFETY: This is the type in `faults.cpp`, and the description lives until the next fault.
+    unsafe {
+        CStr::from_ptr(function::<extern "C" fn() -> *const c_char>("emulation_last_fault")()).to_string_lossy().into()
+    }
+}
+
+/// Plants a fault: of this thread's next waits of a stream for an event, the one with this `number` is left out.
+pub fn lose_wait(number: i32) {
+    // SAFETY: This is the type in `graphs.cpp`.
+    unsafe { function::<extern "C" fn(i32)>("emulation_lose_wait")(number) }
 }

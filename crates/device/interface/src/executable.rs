@@ -73,6 +73,16 @@ pub trait Executable: Any + Send {
     /// leave that buffer unwritten.
     fn run(&mut self, operations: &[Operation], batch: BatchId) -> io::Result<()>;
 
+    /// Says whether a step is faster as two microbatches that [`Self::run_beside`] runs.
+    fn overlaps(&self, _spans: &[Span]) -> bool {
+        false
+    }
+
+    /// Has the effect of [`Self::run`] on the first microbatch and then on the second, but may run them side by side.
+    fn run_beside(&mut self, operations: &[Operation], microbatches: [BatchId; 2]) -> io::Result<()> {
+        microbatches.into_iter().try_for_each(|batch| self.run(operations, batch))
+    }
+
     /// Answers each query from its row of `logits`, which may be overwritten. Only ids below `tokenizer_len` are
     /// sampled.
     fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize);

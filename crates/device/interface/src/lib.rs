@@ -9,6 +9,7 @@ mod executable;
 mod expert_counter;
 mod host_inputs;
 pub mod meter;
+pub mod microbatch;
 pub mod parameters;
 mod phase;
 mod rotations;

@@ -4,7 +4,6 @@
 //! and the other ranks its exchanges, and knows nothing of what the operations compute or of which device runs them.
 
 mod executor;
-mod microbatch;
 mod peers;
 mod runner;
 mod sequence;

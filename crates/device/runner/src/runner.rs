@@ -6,14 +6,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_device::{
-    Batch, BatchId, CacheSize, Device, Executable, ExpertCounter, HostInputs, Settings, Submission, selected_spans,
+    Batch, BatchId, CacheSize, Device, Executable, ExpertCounter, HostInputs, Settings, Submission, microbatch,
+    selected_spans,
 };
 use flowrig_profile::Phase;
 use flowrig_program::{BufferId, Exchange, Operation, Program};
 use flowrig_step::{CacheEntry, Capacity, Span};
 use flowrig_weights::Weights;
 
-use crate::microbatch;
 use crate::peers::{Call, Peers};
 
 #[derive(Debug, thiserror::Error)]
@@ -105,8 +105,8 @@ impl Runner {
         let preparing = Phase::Embedding.span();
         let rows = Batch::of_spans(0, spans).rows;
         let mut microbatches: Vec<Prepared> = Vec::new();
-        if self.peers.as_ref().is_some_and(|peers| peers.overlaps(rows.len())) {
-            let halves = microbatch::split(spans, rows.len() / 2, self.capacity.states > 0);
+        if self.peers.as_ref().map_or_else(|| self.executable.overlaps(spans), |peers| peers.overlaps(rows.len())) {
+            let halves = microbatch::halve(spans, self.capacity.states > 0);
             for half in halves.iter().filter(|half| !half.is_empty()) {
                 let first_row = microbatches.last().map_or(0, |(_, rows)| rows.end);
                 microbatches.push(self.prepare(Batch::of_spans(first_row, half)));
@@ -120,7 +120,10 @@ impl Runner {
         }
         drop(preparing);
 
-        // Microbatches take turns whenever one has started a sum. Stages pass on the whole step at once.
+        if let (None, [(first, _), (second, _)]) = (&self.peers, &microbatches[..]) {
+            return self.executable.run_beside(&self.program.forward, [*first, *second]);
+        }
+        // With ranks, microbatches take turns whenever one has started a sum. Stages pass on the whole step at once.
         let program = Arc::clone(&self.program);
         let starts_sum = |operation: &Operation| matches!(operation, Operation::Exchange(Exchange::StartSum { .. }));
         for turn in program.forward.chunk_by(|a, b| !starts_sum(a) && !crosses_stages(a) && !crosses_stages(b)) {

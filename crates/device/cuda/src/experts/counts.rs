@@ -36,6 +36,11 @@ impl ExpertCounts {
         self.totals.as_ref().map_or(0, offset)
     }
 
+    /// Takes back the rows that have been counted before the first request, which were the tuner's.
+    pub fn forget(&self, stream: &mut Stream) {
+        self.totals.iter().for_each(|totals| stream.write(totals.address, &self.reported));
+    }
+
     /// Asks for the totals. This sends what the stream has recorded, so it belongs after a step's last kernel. Nobody
     /// may wait for a step that has no answers, as on all ranks but the first, so this waits for such a step itself.
     pub fn request(&mut self, stream: &mut Stream, has_answers: bool) -> io::Result<()> {

@@ -25,7 +25,7 @@ use crate::linear::{ExpertRoutes, Products};
 use crate::matrix::Matrix;
 use crate::model::Model;
 use crate::rows::{VECTOR_THREADS, vector_ctas};
-use crate::stream::{Cost, Stream};
+use crate::stream::{Branch, Cost, Stream};
 
 const MAX_EXPERTS: usize = 1024;
 /// Each expert's places start at a multiple of this, as the swizzle of an operand needs.
@@ -90,16 +90,22 @@ struct Mixture {
     combine: Kernel<CombineArguments>,
 }
 
-/// Routes the rows of all of a program's mixtures.
-pub(crate) struct Router {
-    mixtures: Vec<Mixture>,
-    max_pairs: usize,
+/// The memory in which routing leaves its results.
+struct Workspace {
     /// There is an `i32` for each pair, row after row: its place, or -1 if its expert is not held.
     places: Buffer,
     weights: Buffer,
     tiles: [Buffer; 2],
     /// A grid of several CTAs counts each expert's pairs here. It is all zeros between launches.
     pair_counts: Buffer,
+}
+
+/// Routes the rows of all of a program's mixtures.
+pub(crate) struct Router {
+    mixtures: Vec<Mixture>,
+    max_pairs: usize,
+    /// Each nano-batch has one.
+    workspaces: [Workspace; 2],
     pub counts: ExpertCounts,
 }
 
@@ -112,15 +118,24 @@ impl Router {
         let most = |of: fn(&Mixture) -> usize| mixtures.iter().map(of).max().unwrap_or(0);
         let max_pairs = settings.max_step_tokens * most(|mixture| mixture.routing.chosen);
         let zeroed = |bytes| Buffer::zeroed(&stream.context, bytes);
+        let workspace = || {
+            io::Result::Ok(Workspace {
+                places: zeroed(max_pairs * WORD_BYTES)?,
+                weights: zeroed(max_pairs * WORD_BYTES)?,
+                tiles: [zeroed((1 + max_pairs) * TILE_BYTES)?, zeroed((1 + max_pairs) * TILE_BYTES)?],
+                pair_counts: zeroed((1 + most(|mixture| mixture.held)) * COUNT_STRIDE * WORD_BYTES)?,
+            })
+        };
         Ok(Self {
             max_pairs,
-            places: zeroed(max_pairs * WORD_BYTES)?,
-            weights: zeroed(max_pairs * WORD_BYTES)?,
-            tiles: [zeroed((1 + max_pairs) * TILE_BYTES)?, zeroed((1 + max_pairs) * TILE_BYTES)?],
-            pair_counts: zeroed((1 + most(|mixture| mixture.held)) * COUNT_STRIDE * WORD_BYTES)?,
+            workspaces: [workspace()?, workspace()?],
             counts: ExpertCounts::new(stream, counters, settings.counts_experts)?,
             mixtures,
         })
+    }
+
+    fn workspace(&self, stream: &Stream) -> &Workspace {
+        &self.workspaces[usize::from(stream.branch() == Branch::Second)]
     }
 
     /// Records the kernels that route `rows` to their experts, run the held experts, and sum their weighted outputs.
@@ -155,16 +170,17 @@ impl Router {
         let address_of = |vector: Option<VectorId>| vector.map_or(0, |vector| model.vectors[vector].address);
         let pairs = rows.len() * routing.chosen;
         assert!(pairs <= self.max_pairs && scores.columns >= routing.experts && !tile_tokens.contains(&0));
-        let tiles = self.tiles.each_ref().map(|tiles| tiles.address);
+        let workspace = self.workspace(stream);
+        let tiles = workspace.tiles.each_ref().map(|tiles| tiles.address);
         let arguments = |phase: Phase| RouteArguments {
             scores: scores.row(rows.start),
             held_indices: held_indices.address,
             choice_bias: address_of(model.program.mixtures[mixture].choice_bias),
             expert_scales: address_of(model.program.mixtures[mixture].expert_scales),
-            counts: self.pair_counts.address,
+            counts: workspace.pair_counts.address,
             totals: self.counts.totals(mixture),
-            places: self.places.address,
-            weights: self.weights.address,
+            places: workspace.places.address,
+            weights: workspace.weights.address,
             tiles,
             tile_tokens: tile_tokens.map(|tokens| tokens as u32),
             rows: rows.len() as u32,
@@ -184,15 +200,16 @@ impl Router {
             let ctas = pairs.div_ceil(32 * ROWS_PER_CTA);
             stream.launch(route, ctas, &arguments(Phase::Place), Cost::moving(2 * pairs * WORD_BYTES));
         }
-        ExpertRoutes { places: self.places.address, token_tiles: tiles }
+        ExpertRoutes { places: workspace.places.address, token_tiles: tiles }
     }
 
     /// Weighs and sums the `terms` of the rows that were routed last, which have a row for each place.
     fn combine(&self, stream: &mut Stream, experts: &Experts, terms: Address, output: &Matrix, rows: Range<usize>) {
         let Mixture { routing, combine, .. } = self.mixtures[experts.mixture];
+        let workspace = self.workspace(stream);
         let arguments = CombineArguments {
-            places: self.places.address,
-            weights: self.weights.address,
+            places: workspace.places.address,
+            weights: workspace.weights.address,
             terms,
             output: output.row(rows.start),
             vectors: (output.stride() / 4) as u32,

@@ -104,6 +104,11 @@ impl Linear {
         self.packing.format.element == Element::Bf16 && self.packing.padded_inputs() == self.inputs
     }
 
+    /// Returns what the speed of its products depends on, beside its shape.
+    pub fn packing_summary(&self) -> String {
+        format!("{} bytes in {:?}", self.packing.bytes(), self.packing.format)
+    }
+
     fn order_address(&self) -> Address {
         self.order.as_ref().map_or(0, |order| order.address)
     }

@@ -90,6 +90,11 @@ impl Products {
         })
     }
 
+    /// Returns products with the same tiles, which can run beside these on up to so many `rows`.
+    pub fn with_own_memory(&self, stream: &Stream, program: &Program, rows: usize) -> io::Result<Self> {
+        Ok(Self { choices: self.choices.clone(), ..Self::new(stream, program, rows)? })
+    }
+
     pub fn tiles(stream: &Stream, model: &Model, linear: LinearId) -> Vec<Tile> {
         Tile::all(&stream.gpu, model.linears[linear].packing.format)
     }

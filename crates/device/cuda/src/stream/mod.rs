@@ -137,6 +137,10 @@ impl Stream {
         add(run, self.branch)
     }
 
+    pub fn branch(&self) -> Branch {
+        self.branch
+    }
+
     /// Records what follows on this branch. Copies belong to none: they come after all that was recorded before them.
     pub fn switch_to(&mut self, branch: Branch) {
         self.branch = branch;
@@ -241,6 +245,11 @@ impl Stream {
     pub fn time(&mut self, record: impl FnOnce(&mut Self)) -> io::Result<f64> {
         self.flush()?;
         record(self);
+        self.time_recorded()
+    }
+
+    /// Does the same for the kernels that have been recorded since the last flush.
+    pub fn time_recorded(&mut self) -> io::Result<f64> {
         self.upload_tables()?;
         let Some(Command::Run(run)) = self.commands.pop() else { unreachable!("kernels were launched") };
         let graph = run.capture(&self.queues, &mut self.kernels)?;

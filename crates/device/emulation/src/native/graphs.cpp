@@ -102,7 +102,12 @@ API cuEventRecord(Event* event, Stream* stream) {
     return stream->result;
 }
 
+static thread_local int waits_until_loss = 0;
+
+extern "C" void emulation_lose_wait(int number) { waits_until_loss = number; }
+
 API cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+    if (waits_until_loss > 0 && --waits_until_loss == 0) return SUCCESS;
     if (is_default(stream) || !event->moment) return report(INVALID_VALUE, "this wait for an event is not emulated");
     bool is_open = event->capture && event->capture->streams[0]->capture == event->capture;
     if (is_open && !stream->capture) {

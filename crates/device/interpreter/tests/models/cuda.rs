@@ -17,15 +17,15 @@ const INT8: Option<WeightFormat> = Some(WeightFormat::Int8);
 const INT4: Option<WeightFormat> = Some(WeightFormat::Int4);
 
 /// This model has a window, sinks, biases and experts.
-const MIXTURE: &str = "families/transformers-5/gpt_oss";
+pub const MIXTURE: &str = "families/transformers-5/gpt_oss";
 /// This one has convolutions, and norms of its heads.
-const HYBRID: &str = "families/transformers-5/lfm2";
+pub const HYBRID: &str = "families/transformers-5/lfm2";
 /// This one has norms after its bodies, and caps its scores and logits.
 const CAPPED: &str = "families/transformers-5/gemma2";
 /// This one has a Gated DeltaNet, gated attention and a shared expert.
-const DELTA: &str = "families/transformers-5/qwen3_5_moe";
+pub const DELTA: &str = "families/transformers-5/qwen3_5_moe";
 /// This one has latent attention and an indexer.
-const SPARSE: &str = "families/transformers-5/deepseek_v32";
+pub const SPARSE: &str = "families/transformers-5/deepseek_v32";
 
 /// Returns the fixtures to run, each with a GPU. The GPUs take turns, starting with the Hopper.
 fn cases(all: Vec<String>, sample: &[&str]) -> Vec<(String, Hardware)> {

@@ -8,6 +8,7 @@ mod fixtures;
 mod generated;
 mod gpu_steps;
 mod hardware;
+mod nano_batches;
 mod nvrtc;
 mod published_heads;
 mod run;

@@ -41,9 +41,11 @@ pub struct Schedule {
     /// This leaves the scheduler just the blocks that one sequence of this length needs, and few state slots.
     pub tight_for: Option<usize>,
     pub max_running: usize,
+    pub tunes: bool,
 }
 
-pub const ALONE: Schedule = Schedule { threads: 1, step_tokens: 512, block_size: 16, tight_for: None, max_running: 1 };
+pub const ALONE: Schedule =
+    Schedule { threads: 1, step_tokens: 512, block_size: 16, tight_for: None, max_running: 1, tunes: false };
 
 /// What a test can see of a GPU and do to it.
 pub struct GpuHandles {
@@ -81,7 +83,7 @@ impl Run {
             max_step_tokens: schedule.step_tokens,
             tokenizer_len: TOKENIZER_LEN,
             counts_experts: false,
-            tunes: false,
+            tunes: schedule.tunes,
         };
         let mut runner = Runner::load(hardware.open(schedule.threads).as_ref(), &weights, &settings, None).unwrap();
         let gpu = (runner.executable() as &dyn Any).downcast_ref::<GpuExecutable>();

@@ -87,6 +87,7 @@ pub fn check_schedules(arithmetic: Arithmetic, rounds: Range<usize>, random: &mu
             block_size: *[16, 32, 48].choose(random).unwrap(),
             tight_for: (round % 2 == 1).then_some(MAX_LEN),
             max_running: random.random_range(4..=8),
+            ..ALONE
         };
         // Each request runs twice, so that some find their whole prompt in the cache.
         let mut order = Vec::from_iter((0..2 * requests.len()).map(|index| index % requests.len()));

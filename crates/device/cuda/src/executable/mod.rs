@@ -1,14 +1,18 @@
 //! Runs a program on a GPU. `run` only records kernels in the [`crate::stream`], which sends them to the driver.
 
+mod inspection;
+mod overlap;
+
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_device::parameters::HostParameters;
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Settings, Submission, phase_of};
-use flowrig_program::{Attend, BufferId, LinearId, Operation, Program, Scan, Section};
-use flowrig_step::{CacheEntry, Query};
+use flowrig_program::{BufferId, Operation, Program, Section};
+use flowrig_step::{CacheEntry, Query, Span};
 
+use self::overlap::Overlap;
 use crate::attention::{Attention, AttentionPlan, Indexers, Output};
 use crate::cache::Caches;
 use crate::convolution::{Convolutions, StatePlan};
@@ -16,16 +20,16 @@ use crate::driver::Address;
 use crate::experts::Router;
 use crate::fusion;
 use crate::gpu::Gpu;
-use crate::kernel::KernelText;
-use crate::linear::{Embeddings, HeadProducts, Products, Tile};
+use crate::linear::{Embeddings, HeadProducts, Products};
 use crate::model::{Model, buffer_shapes};
+use crate::nano_batches::StepSize;
 use crate::norms::{NormShape, Normalisations};
 use crate::requirements::{cache_settings, head_rows};
 use crate::residual_streams::ResidualStreams;
 use crate::rows::{Gates, Selection};
 use crate::sampler::{PendingAnswers, Sampler};
 use crate::scan::{ScanPlan, Scans};
-use crate::stream::Stream;
+use crate::stream::{Branch, Stream};
 
 pub struct CudaExecutable {
     /// This comes first, since dropping it waits for the kernels that use the rest.
@@ -46,6 +50,7 @@ pub struct CudaExecutable {
     sampler: Sampler,
     caches: Caches,
     head_rows: usize,
+    overlap: Option<Overlap>,
     /// These are the batches of the step so far.
     batches: Vec<Prepared>,
 }
@@ -53,6 +58,7 @@ pub struct CudaExecutable {
 /// What `prepare` works out once for a batch, for all its operations to use.
 struct Prepared {
     rows: Range<usize>,
+    size: StepSize,
     /// These are tables of the rows' token ids, and of the rows that they are selected from.
     tokens: Address,
     selected: Address,
@@ -103,12 +109,9 @@ impl CudaExecutable {
                 fusion::of_program(&model).map(|(operation, fusion, section)| (operation, fusion, max_tokens(section)));
             products.tune(&mut stream, &model, operations)?;
         }
+        let overlap = Overlap::new(&stream, &model, &products, settings)?;
         let caches = Caches::allocate(&stream, &program, cache_settings(&stream, settings.cache, free_before)?)?;
-        // A model that is only checked stays watched.
-        if settings.tunes {
-            stream.context.watch(None)?;
-        }
-        Ok(Self {
+        let mut loaded = Self {
             stream,
             model,
             embeddings,
@@ -126,57 +129,45 @@ impl CudaExecutable {
             sampler,
             caches,
             head_rows,
+            overlap,
             batches: Vec::new(),
-        })
+        };
+        loaded.tune_overlap(settings)?;
+        // A model that is only checked stays watched.
+        if settings.tunes {
+            loaded.stream.context.watch(None)?;
+        }
+        Ok(loaded)
     }
 
-    /// Returns the source of every kernel that has been declared.
-    pub fn kernel_texts(&self) -> Vec<KernelText> {
-        self.stream.kernels.texts()
+    fn forget_batches(&mut self) {
+        self.batches.clear();
+        self.attention.end_step();
+        self.scans.end_step();
     }
 
-    /// Returns the tiles that the products of a layer can take.
-    pub fn tiles(&self, linear: LinearId) -> Vec<Tile> {
-        Products::tiles(&self.stream, &self.model, linear)
+    fn record_all(&mut self, operations: &[Operation], batch: BatchId) {
+        for (operation, fusion) in operations.iter().zip(fusion::of_run(&self.model, operations)) {
+            self.record(operation, fusion, batch);
+        }
     }
 
-    /// Makes all products use one tile, so that tests can compare tiles.
-    pub fn use_tile(&mut self, tile: Tile) {
-        self.products.forced_tile = Some(tile);
-    }
-
-    /// Returns the seconds that the GPU takes to answer these queries so many `times` in one graph.
-    #[doc(hidden)]
-    pub fn time_sampling(&mut self, logits: BufferId, queries: &[&Query], times: usize) -> io::Result<f64> {
-        let logits = &self.model.buffers[logits];
-        let record =
-            |stream: &mut Stream| (0..times).for_each(|_| self.sampler.sample(stream, logits, queries, logits.columns));
-        let seconds = self.stream.time(record)?;
-        self.submit().map(|_| seconds)
-    }
-
-    /// Returns the seconds that some attention operations take on a batch, when they are replayed as one graph.
-    #[doc(hidden)]
-    pub fn time_attention(&mut self, operations: &[Attend], batch: BatchId) -> io::Result<f64> {
-        let Self { stream, model, attention, caches, batches, .. } = self;
-        stream.time(|stream| {
-            for attend in operations {
-                let output = Output::Matrix(&model.buffers[attend.output]);
-                attention.attend(stream, model, caches, attend, &mut batches[batch].attention, output);
-            }
-        })
-    }
-
-    /// Does the same for some scans.
-    #[doc(hidden)]
-    pub fn time_scans(&mut self, operations: &[Scan], batch: BatchId) -> io::Result<f64> {
-        let Self { stream, model, scans, caches, batches, .. } = self;
-        let plan = batches[batch].scans.as_ref().expect("the batch has spans, and the program has the operations");
-        stream.time(|stream| operations.iter().for_each(|scan| scans.run(stream, model, caches, scan, plan, None)))
+    /// A step that runs ahead stays one graph. An idle GPU starts on the layers while the host goes on, perhaps to wait
+    /// for a grammar's masks.
+    fn start_if_idle(&mut self, operations: &[Operation]) -> io::Result<()> {
+        let has_attention = operations.iter().any(|operation| matches!(operation, Operation::Attend(_)));
+        if has_attention && self.stream.is_idle()? {
+            self.stream.flush()?;
+        }
+        Ok(())
     }
 
     fn record(&mut self, operation: &Operation, fusion: fusion::Fusion, batch: BatchId) {
-        let Self { stream, model, products, .. } = self;
+        let Self { stream, model, .. } = self;
+        let products = match &mut self.overlap {
+            Some(overlap) if stream.branch() == Branch::Second => &mut overlap.products,
+            _ => &mut self.products,
+        };
         let prepared = &mut self.batches[batch];
         let rows = prepared.rows.clone();
         let _span = phase_of(&model.program, operation).map(|phase| phase.span());
@@ -228,6 +219,7 @@ impl Executable for CudaExecutable {
         let has_states = !batch.spans.is_empty() && self.model.program.state_caches.len() > self.scans.state_caches;
         self.batches.push(Prepared {
             rows: batch.rows.clone(),
+            size: StepSize::of(batch.spans),
             tokens: stream.table(&Vec::from_iter(batch.spans.iter().flat_map(|span| span.tokens.iter().copied()))),
             selected: stream.table(&Vec::from_iter(batch.selected.iter().map(|&row| row as u32))),
             attention: AttentionPlan::for_tables(stream, &self.caches, batch),
@@ -238,16 +230,22 @@ impl Executable for CudaExecutable {
     }
 
     fn run(&mut self, operations: &[Operation], batch: BatchId) -> io::Result<()> {
-        for (operation, fusion) in operations.iter().zip(fusion::of_run(&self.model, operations)) {
-            self.record(operation, fusion, batch);
+        self.record_all(operations, batch);
+        self.start_if_idle(operations)
+    }
+
+    fn overlaps(&self, spans: &[Span]) -> bool {
+        self.shares_of(StepSize::of(spans)).is_some()
+    }
+
+    fn run_beside(&mut self, operations: &[Operation], microbatches: [BatchId; 2]) -> io::Result<()> {
+        let [first, second] = microbatches.map(|batch| self.batches[batch].size);
+        let step = StepSize { rows: first.rows + second.rows, positions: first.positions + second.positions };
+        match self.shares_of(step) {
+            Some(shares) => self.record_beside(operations, microbatches, shares),
+            None => microbatches.into_iter().for_each(|batch| self.record_all(operations, batch)),
         }
-        // A step that runs ahead stays one graph. An idle GPU starts on the layers while the host goes on, perhaps to
-        // wait for a grammar's masks.
-        let has_attention = operations.iter().any(|operation| matches!(operation, Operation::Attend(_)));
-        if has_attention && self.stream.is_idle()? {
-            self.stream.flush()?;
-        }
-        Ok(())
+        self.start_if_idle(operations)
     }
 
     fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize) {
@@ -255,9 +253,7 @@ impl Executable for CudaExecutable {
     }
 
     fn submit(&mut self) -> io::Result<Submission> {
-        self.batches.clear();
-        self.attention.end_step();
-        self.scans.end_step();
+        self.forget_batches();
         self.router.counts.request(&mut self.stream, self.sampler.has_queries())?;
         Ok(Box::new(self.sampler.end_step(&mut self.stream)?))
     }

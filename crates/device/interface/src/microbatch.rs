@@ -1,10 +1,16 @@
-//! Splits a step into two microbatches, so that one can compute while the ranks sum the other.
+//! Splits a step into two microbatches, so that one can compute while the ranks sum the other, or while a GPU reads
+//! the other's cache.
 
 use flowrig_step::{Span, StateView, StateWrite};
 
-/// Returns about the first `rows` rows of `spans`, and the rest, without their queries. The two can run one after the
-/// other, since a span reads no block that a later span writes.
-pub(crate) fn split(spans: &[Span], mut rows: usize, has_states: bool) -> [Vec<Span>; 2] {
+/// Returns the two halves of a step, without their queries. They can run one after the other, since a span reads no
+/// block that a later span writes. The second has at most half of the rows, rounded up, and may be empty.
+pub fn halve(spans: &[Span], has_states: bool) -> [Vec<Span>; 2] {
+    split(spans, spans.iter().map(|span| span.tokens.len()).sum::<usize>() / 2, has_states)
+}
+
+/// Returns at least the first `rows` rows of `spans`, and the rest.
+fn split(spans: &[Span], mut rows: usize, has_states: bool) -> [Vec<Span>; 2] {
     let mut halves = [Vec::new(), Vec::new()];
     for span in spans {
         let piece = |from: usize, to: usize, state| Span {
