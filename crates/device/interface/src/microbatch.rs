@@ -37,12 +37,15 @@ fn split(spans: &[Span], mut rows: usize, has_states: bool) -> [Vec<Span>; 2] {
 }
 
 /// Splits the recurrent state of a span that is cut at the position `cut`. The first half hands its state to the second
-/// through a slot that the second overwrites anyway. Returns `None` if there is no such slot, and the span has to stay
-/// whole.
+/// through a snapshot at the cut, or else through a slot that the second overwrites anyway. Returns `None` if there is
+/// neither, and the span has to stay whole.
 fn split_state(state: &StateView, cut: usize) -> Option<[StateView; 2]> {
     let (before, after) = state.writes.split_at(state.writes.partition_point(|write| write.end <= cut));
-    let slot = after.last()?.slot;
-    let writes = before.iter().copied().chain([StateWrite { end: cut, slot }]).collect();
+    // No two writes may have the same end.
+    let snapshot = before.last().filter(|write| write.end == cut);
+    let slot = snapshot.or(after.last())?.slot;
+    let handover = snapshot.is_none().then_some(StateWrite { end: cut, slot });
+    let writes = before.iter().copied().chain(handover).collect();
     Some([StateView { read: state.read, writes }, StateView { read: Some(slot), writes: after.to_vec() }])
 }
 
@@ -65,6 +68,13 @@ mod tests {
         assert_eq!(second[0].preceding.0[..3], [3, 2, 1]);
         assert_eq!(first[0].state, span(0, 0, Some(1), &[(12, 2), (14, 3)]).state);
         assert_eq!((second[0].start, &second[0].state), (14, &span(0, 0, Some(3), &[(18, 3)]).state));
+    }
+
+    #[test]
+    fn a_state_crosses_in_a_snapshot_that_lies_at_the_cut() {
+        let [first, second] = split(&[span(10, 8, Some(1), &[(14, 2), (18, 1)])], 4, true);
+        assert_eq!(first[0].state, span(0, 0, Some(1), &[(14, 2)]).state);
+        assert_eq!(second[0].state, span(0, 0, Some(2), &[(18, 1)]).state);
     }
 
     #[test]

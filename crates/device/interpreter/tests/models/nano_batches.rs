@@ -13,7 +13,7 @@ use crate::run::{ALONE, Arithmetic, Run, Schedule};
 fn start(model: &Model, gpu: &Gpu, nano_batches: NanoBatches, schedule: Schedule) -> Run {
     let hardware = &Hardware::Cuda(Gpu { nano_batches, ..gpu.clone() });
     let mut run = Run::new(Arithmetic { model, hardware, weights: None, cache: None }, schedule);
-    // The first step is cut within the first prompt. Its second half reads what the first has cached.
+    // The first step is cut within the first prompt. With states, a snapshot lies just at the cut.
     for len in [30, 19, 2] {
         run.add(Request { prompt: (1..=len).collect(), max_tokens: 7, logprobs: Some(2), ..Request::default() });
     }
