@@ -22,7 +22,10 @@ fn start(model: &Model, gpu: &Gpu, nano_batches: NanoBatches, schedule: Schedule
 
 /// `Debug` prints each float exactly.
 fn bits(mut run: Run) -> String {
-    run.run_ahead(|_| ());
+    if run.executor.capacity().runs_ahead {
+        run.run_ahead(|_| ());
+    }
+    while run.step() {}
     assert!(run.tokens.iter().all(|tokens| tokens.len() == 7));
     format!("{:?}", run.tokens)
 }
