@@ -23,6 +23,7 @@ pub use executable::{Answer, Batch, BatchId, Device, Executable, FIRST_ANSWER, L
 pub use expert_counter::ExpertCounter;
 pub use host_inputs::HostInputs;
 pub use phase::{phase_of, phase_of_role};
+pub use rotations::Rotations;
 pub use selected_spans::selected_spans;
 pub use settings::{CacheBudget, CacheSettings, CacheSize, Settings};
 pub use single_span::single_span;

@@ -7,7 +7,7 @@ use flowrig_step::Span;
 use crate::executable::{Batch, Executable};
 
 /// Keeps the rotations of every position so far for each of a program's RoPEs, so that no sine is computed twice.
-pub(crate) struct Rotations(Vec<(Rope, BufferId, Vec<f32>)>);
+pub struct Rotations(Vec<(Rope, BufferId, Vec<f32>)>);
 
 impl Rotations {
     pub fn new(program: &Program) -> Self {

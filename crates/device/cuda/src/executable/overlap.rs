@@ -2,8 +2,8 @@
 
 use std::io;
 
-use flowrig_device::{Batch, BatchId, Executable, Settings, microbatch};
-use flowrig_program::{BufferId, Operation};
+use flowrig_device::{Batch, BatchId, Executable, Rotations, Settings, microbatch};
+use flowrig_program::Operation;
 use flowrig_step::Span;
 use tracing::{debug, info, warn};
 
@@ -89,15 +89,9 @@ impl CudaExecutable {
     /// Times some steps whole and split, unless an earlier start has.
     pub(super) fn tune_overlap(&mut self, settings: &Settings) -> io::Result<()> {
         let Some(Overlap { rule: None, .. }) = self.overlap else { return Ok(()) };
-        let program = &self.model.program;
-        let result = program.head.iter().find_map(|operation| match operation {
-            &Operation::Select { input, .. } => Some(input),
-            _ => None,
-        });
         let mut timings = Vec::new();
-        for (spans, result) in sample_steps(program, settings, self.caches.size).iter().zip(result.into_iter().cycle())
-        {
-            let Some(timing) = self.compare_ways(spans, result)? else {
+        for spans in sample_steps(&self.model.program, settings, self.caches.size) {
+            let Some(timing) = self.compare_ways(&spans)? else {
                 warn!("a step has other bits as two nano-batches, so none is split; please report this");
                 timings.clear();
                 break;
@@ -118,21 +112,19 @@ impl CudaExecutable {
         Ok(())
     }
 
-    /// Returns the times of a step, or `None` if a split changes the bits of its `result`. The check against the CPU
+    /// Returns the times of a step, or `None` if a split changes the bits of its results. The check against the CPU
     /// has only seen whole steps.
-    fn compare_ways(&mut self, spans: &[Span], result: BufferId) -> io::Result<Option<Timing>> {
+    fn compare_ways(&mut self, spans: &[Span]) -> io::Result<Option<Timing>> {
         let size = StepSize::of(spans);
         let shares = Shares::candidates(self.stream.multiprocessors());
         let mut timing = Timing { size, whole_seconds: f64::MAX, split_seconds: f64::MAX, shares: shares[0] };
-        let bits = |own: &mut Self| {
-            Ok::<_, io::Error>(blake3::hash(bytemuck::cast_slice(&own.read_rows(result, 0..size.rows)?)))
-        };
+        Rotations::new(&self.model.program).write(self, spans);
         for _ in 0..ROUNDS {
             timing.whole_seconds = timing.whole_seconds.min(self.time_step(spans, None)?);
-            let expected = bits(self)?;
+            let expected = self.hash_results(size.rows)?;
             for shares in shares {
                 let split_seconds = self.time_step(spans, Some(shares))?;
-                if bits(self)? != expected {
+                if self.hash_results(size.rows)? != expected {
                     return Ok(None);
                 }
                 if split_seconds < timing.split_seconds {
@@ -143,8 +135,24 @@ impl CudaExecutable {
         Ok(Some(timing))
     }
 
+    /// Returns a hash of all that the forward section leaves for the head.
+    fn hash_results(&mut self, rows: usize) -> io::Result<blake3::Hash> {
+        let mut hasher = blake3::Hasher::new();
+        for operation in &self.model.program.head {
+            if let &Operation::Select { input, .. } = operation {
+                hasher.update(bytemuck::cast_slice(&self.model.buffers[input].read(&mut self.stream, 0..rows)?));
+            }
+        }
+        Ok(hasher.finalize())
+    }
+
     fn time_step(&mut self, spans: &[Span], shares: Option<Shares>) -> io::Result<f64> {
         let program = self.model.program.clone();
+        // Zeros stand in for the rows of tables on disk. Each step needs them anew, since it may overwrite them.
+        let rows = StepSize::of(spans).rows;
+        for table in &program.disk_tables {
+            self.write_rows(table.buffer, 0..rows, &vec![0.0; rows * program.buffers[table.buffer].columns]);
+        }
         self.stream.flush()?;
         if let Some(shares) = shares {
             let [first, second] = &microbatch::halve(spans, program.state_len() > 0);
