@@ -9,6 +9,7 @@ mod convolution;
 mod device;
 mod disk_cache;
 mod driver;
+mod exchanges;
 mod executable;
 mod experts;
 mod fusion;

@@ -9,6 +9,7 @@ use flowrig_quant::WeightFormat;
 use flowrig_weights::Weights;
 
 use crate::attention::{Attention, Indexers};
+use crate::exchanges::Resources;
 use crate::linear::{Packing, Products};
 use crate::matrix::Matrix;
 use crate::model::buffer_shapes;
@@ -44,7 +45,7 @@ pub(crate) fn working_bytes(program: &Program, step_tokens: usize) -> usize {
     let attention = Attention::working_bytes(program, step_tokens) + Indexers::working_bytes(program, step_tokens);
     let product_rows = second_rows(program, step_tokens).into_iter().chain([step_tokens]);
     let products: usize = product_rows.map(|rows| Products::working_bytes(program, rows)).sum();
-    buffers + attention + products + SCRATCH_BYTES + SPARE_BYTES
+    buffers + attention + products + Resources::bytes(program, step_tokens) + SCRATCH_BYTES + SPARE_BYTES
 }
 
 /// Limits the caches to what is left of the GPU's share, given how much memory was free before the model was loaded. A

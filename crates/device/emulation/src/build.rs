@@ -24,6 +24,7 @@ const SOURCES: &[(&str, &str)] = &native![
     "faults.cpp",
     "graphs.cpp",
     "memory.cpp",
+    "nccl.cpp",
     "numbers.cpp",
     "planted.cpp",
     "scheduler.cpp",
@@ -38,9 +39,10 @@ const TYPES: (&str, &str) = ("types.cuh", include_str!("../../cuda/src/kernels/t
 /// Frame pointers let a fault name the kernel's lines.
 const DRIVER_ARGUMENTS: &str = "-std=c++17 -O2 -mavx2 -mfma -mf16c -ffp-contract=off -fno-strict-aliasing \
     -fno-exceptions -fno-omit-frame-pointer -fcf-protection=none -fno-semantic-interposition -fPIC -shared -DHOPPER=1 \
-    -Wall -Wl,-Bsymbolic,-soname,libcuda.so -o libcuda.so all.cpp -ldl";
-/// This library is empty. Looking a symbol up in it finds the one in the driver, which it depends on.
-const NVRTC_ARGUMENTS: &str = "-shared -Wl,-soname,libnvrtc.so,-rpath,$ORIGIN,--no-as-needed -o libnvrtc.so -L. -lcuda";
+    -Wall -Wl,-Bsymbolic,-soname,libcuda.so -o libcuda.so all.cpp -ldl -pthread";
+/// These libraries are empty. Looking a symbol up in one finds that in the driver, which it depends on.
+const FRONTS: [&str; 2] = ["libnccl.so.2", "libnvrtc.so"];
+const FRONT_ARGUMENTS: &str = "-shared -Wl,-soname,NAME,-rpath,$ORIGIN,--no-as-needed -o NAME -L. -lcuda";
 
 /// Says why this machine cannot run the emulation, if it cannot.
 pub(crate) fn obstacle() -> Option<&'static str> {
@@ -51,11 +53,11 @@ pub(crate) fn obstacle() -> Option<&'static str> {
     Some("the emulation of CUDA needs Linux on x86-64 with AVX2")
 }
 
-/// Returns the directory with both libraries. It lies beside the test's binary, and also keeps the compiled kernels.
+/// Returns the directory with all libraries. It lies beside the test's binary, and also keeps the compiled kernels.
 pub(crate) fn build() -> io::Result<PathBuf> {
     let files = || SOURCES.iter().chain([&TYPES]);
     let mut hasher = blake3::Hasher::new();
-    for text in files().map(|&(_, text)| text).chain([DRIVER_ARGUMENTS, NVRTC_ARGUMENTS]) {
+    for text in files().map(|&(_, text)| text).chain([DRIVER_ARGUMENTS, FRONT_ARGUMENTS]) {
         hasher.update(text.as_bytes());
     }
     let directory = env::current_exe()?.with_file_name("cuda-emulation").join(&hasher.finalize().to_hex()[..16]);
@@ -71,7 +73,7 @@ pub(crate) fn build() -> io::Result<PathBuf> {
             String::from_iter(units.map(|(name, _)| format!("#include \"{name}\"\n"))),
         )?;
         compile(&directory, DRIVER_ARGUMENTS)?;
-        compile(&directory, NVRTC_ARGUMENTS)?;
+        FRONTS.iter().try_for_each(|name| compile(&directory, &FRONT_ARGUMENTS.replace("NAME", name)))?;
     }
     Ok(directory)
 }

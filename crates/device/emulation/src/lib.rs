@@ -1,6 +1,6 @@
 //! Gives tests of the CUDA device their GPUs: the real one if there is one, and otherwise an emulation on the host.
 //!
-//! The emulation is a stand-in for NVIDIA's driver and NVRTC, in `src/native`, so the device's host code runs
+//! The emulation is a stand-in for NVIDIA's driver, NVRTC and NCCL, in `src/native`, so the device's host code runs
 //! unchanged. It compiles the same kernels with g++, with only `primitives.cuh` replaced, and runs each thread as a
 //! fibre. `docs/cuda-emulation.md` lists the faults that it catches.
 

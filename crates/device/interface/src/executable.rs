@@ -9,6 +9,7 @@ use flowrig_step::{CacheEntry, NotFinite, Query, Span, Token};
 use flowrig_weights::Weights;
 
 use crate::expert_counter::ExpertCounter;
+use crate::link::Link;
 use crate::settings::{CacheSize, Settings};
 
 /// To a device that runs ahead, token id `FIRST_ANSWER + n` stands for the token that the `n`-th query of the step
@@ -105,4 +106,9 @@ pub trait Executable: Any + Send {
     /// Overwrites an entry with bytes from `read_cache` of an executable with the same kind of device, program and
     /// settings.
     fn write_cache(&mut self, entry: CacheEntry, bytes: &[u8]);
+
+    /// Returns the device's own way of exchanging rows with other ranks, if it has one.
+    fn link(&mut self) -> Option<&mut dyn Link> {
+        None
+    }
 }

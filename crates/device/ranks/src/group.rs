@@ -145,7 +145,12 @@ impl Group {
             signal_hook::flag::register(signal, Arc::clone(&self.watch.has_stop_signal))?;
         }
         loop {
-            match message::receive(&self.world, 0, Tag::Command)? {
+            // Nobody waits for this rank's device, so only this tells of a fault, while rank 0 waits for its rows.
+            let poll = |_| {
+                runner.executable().link().map_or(Ok(()), |link| link.poll())?;
+                message::try_receive(&self.world, Some(0), Tag::Command)
+            };
+            match self.world.wait(poll)?.1 {
                 Command::Forward(spans) => runner.forward(&Vec::from_iter(spans.into_iter().map(Span::from)))?,
                 Command::Head(rows) => drop(runner.head(&rows, &mut |_, _, _| Ok(()))?),
                 Command::ReadCache(entries) => {

@@ -6,6 +6,7 @@
 
 mod exchanges;
 mod group;
+mod hosts;
 mod launcher;
 mod message;
 mod mpi;

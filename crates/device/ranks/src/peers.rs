@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use flowrig_cpu::{CoreShare, CpuExecutable};
-use flowrig_device::{BatchId, CacheSize, Executable, Settings};
+use flowrig_device::{BatchId, CacheSize, Executable, Link, Settings};
 use flowrig_program::{Exchange, Operation, Program};
 use flowrig_runner::{Call, Peers};
 use flowrig_step::CacheEntry;
@@ -16,6 +16,7 @@ use flowrig_weights::Weights;
 
 use crate::exchanges::{ARITHMETIC_ROWS, Exchanges};
 use crate::group::Group;
+use crate::hosts::MpiHosts;
 use crate::message::{self, Command, Outbox, WireEntry};
 use crate::mpi::{Tag, Transfer, World};
 use crate::staged::Staging;
@@ -25,6 +26,11 @@ struct MpiPeers {
     program: Arc<Program>,
     max_rows: usize,
     may_overlap: bool,
+    min_overlapped_rows: usize,
+    /// Whether the devices carry out the exchanges themselves.
+    is_linked: bool,
+    /// On rank 0, this counts the steps whose head has yet to run.
+    open_steps: usize,
     exchanges: Exchanges,
     /// This is made at the first exchange, if the device is not the CPU.
     staging: Option<Staging>,
@@ -49,6 +55,9 @@ impl Group {
             world: Arc::clone(&self.world),
             max_rows: settings.max_step_tokens,
             may_overlap: program.layout.tensor > 1 && !program.forward.iter().chain(&program.head).any(spreads),
+            min_overlapped_rows: 2 * ARITHMETIC_ROWS,
+            is_linked: false,
+            open_steps: 0,
             exchanges: Exchanges::new(&self.world, program.layout, settings.max_step_tokens, weights.spec.hidden_size),
             program,
             staging: None,
@@ -63,6 +72,10 @@ impl Group {
 }
 
 impl MpiPeers {
+    fn link_of<'a>(&self, executable: &'a mut dyn Executable) -> Option<&'a mut dyn Link> {
+        executable.link().filter(|_| self.is_linked)
+    }
+
     /// Returns each rank's byte ranges within the joined bytes of `entries`. There, each entry has the bytes of rank 0,
     /// then those of rank 1, and so on.
     fn parts(&self, entries: &[CacheEntry]) -> Vec<Vec<Range<usize>>> {
@@ -79,6 +92,18 @@ impl MpiPeers {
 }
 
 impl Peers for MpiPeers {
+    fn connect(&mut self, executable: &mut dyn Executable) -> io::Result<()> {
+        // Stages may have different kinds of devices.
+        let all_have_links = !message::share(&self.world, executable.link().is_some())?.contains(&false);
+        if let Some(link) = executable.link().filter(|_| all_have_links)
+            && link.open(Arc::new(MpiHosts(Arc::clone(&self.world))))?
+        {
+            self.is_linked = true;
+            self.min_overlapped_rows = link.min_overlapped_rows();
+        }
+        Ok(())
+    }
+
     fn join_caches(&mut self, own: CacheSize) -> io::Result<CacheSize> {
         let all = message::share(&self.world, [own.blocks, own.block_bytes, own.states, own.state_bytes])?;
         self.is_loading.store(false, Relaxed);
@@ -107,14 +132,18 @@ impl Peers for MpiPeers {
         match call {
             _ if self.world.rank > 0 => Ok(()),
             Call::Forward(spans) => {
+                self.open_steps += 1;
                 self.commands.send(self.world.others(), &Command::Forward(spans.iter().map(Into::into).collect()))
             }
-            Call::Head(rows) => self.commands.send(1..self.program.layout.tensor, &Command::Head(rows.to_vec())),
+            Call::Head(rows) => {
+                self.open_steps = self.open_steps.saturating_sub(1);
+                self.commands.send(1..self.program.layout.tensor, &Command::Head(rows.to_vec()))
+            }
         }
     }
 
     fn overlaps(&self, rows: usize) -> bool {
-        self.may_overlap && rows >= 2 * ARITHMETIC_ROWS
+        self.may_overlap && rows >= self.min_overlapped_rows
     }
 
     fn exchange(
@@ -124,6 +153,9 @@ impl Peers for MpiPeers {
         batch: BatchId,
         rows: Range<usize>,
     ) -> io::Result<()> {
+        if let Some(link) = self.link_of(executable) {
+            return link.exchange(exchange, rows);
+        }
         match ((&mut *executable as &mut dyn Any).downcast_mut::<CpuExecutable>(), exchange) {
             (Some(cpu), Exchange::SpreadExperts { operations, owners }) => {
                 self.exchanges.shuffle(cpu, operations, owners, rows)
@@ -141,6 +173,17 @@ impl Peers for MpiPeers {
                 };
                 staging.run(&mut self.exchanges, exchange, executable, batch, rows)
             }
+        }
+    }
+
+    fn launch(&mut self, executable: &mut dyn Executable) -> io::Result<()> {
+        self.link_of(executable).map_or(Ok(()), |link| link.launch())
+    }
+
+    fn close(&mut self, executable: &mut dyn Executable) {
+        if self.is_linked && self.open_steps > 0 && self.world.failure().is_none() && !std::thread::panicking() {
+            // Reading the cache makes every rank finish all its steps. After an error, the devices give them up.
+            self.read_cache(executable, &[]).ok();
         }
     }
 

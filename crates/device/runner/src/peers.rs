@@ -16,8 +16,11 @@ pub enum Call<'a> {
 
 /// The other ranks. As on a device, each result for a row must be the same bits whatever other rows there are.
 pub trait Peers: Send {
-    /// Waits until all ranks have loaded, and returns the size of the cache that they form together: the fewest blocks
-    /// and states that any has, each with the bytes of all ranks.
+    /// Waits until all ranks have loaded, and agrees with them on how rows get from one device to another.
+    fn connect(&mut self, executable: &mut dyn Executable) -> io::Result<()>;
+
+    /// Returns the size of the cache that the ranks form together: the fewest blocks and states that any has, each with
+    /// the bytes of all ranks.
     fn join_caches(&mut self, own: CacheSize) -> io::Result<CacheSize>;
 
     /// On rank 0, this makes the other ranks repeat the call. On any other rank, it sends nothing.
@@ -35,6 +38,12 @@ pub trait Peers: Send {
         batch: BatchId,
         rows: Range<usize>,
     ) -> io::Result<()>;
+
+    /// Starts the exchanges that the device has only recorded, at the end of a step's forward section.
+    fn launch(&mut self, executable: &mut dyn Executable) -> io::Result<()>;
+
+    /// Lets the steps that are still in flight come to an end, before the executable is dropped.
+    fn close(&mut self, executable: &mut dyn Executable);
 
     /// On rank 0, this reads the entries on all ranks, after all steps so far. An entry's bytes are in the order of the
     /// ranks.

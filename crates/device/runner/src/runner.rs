@@ -52,7 +52,7 @@ impl Runner {
         mut peers: Option<Box<dyn Peers>>,
     ) -> Result<Self, LoadError> {
         let program = Arc::clone(&weights.program);
-        let executable = device.compile(weights, settings)?;
+        let mut executable = device.compile(weights, settings)?;
         let limits = executable.limits();
         let own = limits.cache;
         let min_states = if own.state_bytes == 0 { 0 } else { CacheSize::MIN_STATES };
@@ -62,6 +62,7 @@ impl Runner {
             let needed = if states == 0 { blocks } else { 2 * blocks.max(states) };
             return Err(LoadError::CacheTooSmall { max_bytes: settings.cache.max_bytes, needed });
         }
+        peers.iter_mut().try_for_each(|peers| peers.connect(executable.as_mut()))?;
         let cache = peers.as_mut().map_or(Ok(own), |peers| peers.join_caches(own))?;
         let inputs = HostInputs::new(weights);
         let capacity = Capacity {
@@ -132,6 +133,7 @@ impl Runner {
                 false => microbatches.iter().try_for_each(|microbatch| self.run(turn, microbatch))?,
             }
         }
+        self.peers.iter_mut().try_for_each(|peers| peers.launch(self.executable.as_mut()))?;
         if program.layout.pipeline > 1 {
             // The device would otherwise hold this step's batches until a head runs, which on later stages is never.
             self.executable.submit()?;
@@ -195,6 +197,12 @@ impl Runner {
             }
         }
         Ok(())
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        self.peers.iter_mut().for_each(|peers| peers.close(self.executable.as_mut()));
     }
 }
 

@@ -13,7 +13,7 @@ use crate::ranks::{launch, mpiexec};
 use crate::support::*;
 
 /// Returns the variables that give a process these emulated GPUs, of which 0 is a Hopper and 1 an Ada.
-fn emulation(gpus: &str, cache: &TempDir) -> Option<Vec<(&'static str, OsString)>> {
+pub fn emulation(gpus: &str, cache: &TempDir) -> Option<Vec<(&'static str, OsString)>> {
     Some(vec![
         ("LD_LIBRARY_PATH", flowrig_emulation::directory()?.into()),
         ("CUDA_VISIBLE_DEVICES", gpus.into()),
@@ -64,6 +64,7 @@ fn two_ranks_share_a_gpu_if_their_caches_have_a_size() {
     let mut command = launch(&mpiexec, "-n 2", "serve .", &model, flags);
     let mut server = Server::start(command.envs(variables).env("FLOWRIG_SKIP_GPU_CHECK", "1")).unwrap();
     assert!(server.log.contains("rank 0: GPU: cuda:0"), "{}", server.log);
+    assert!(server.log.contains("ranks 0 and 1 share a GPU, which NCCL does not allow"), "{}", server.log);
     assert_agrees(&server, &expected["tokens"], &expected["logprobs"], Bound::BF16);
     server.terminate();
     server.join();

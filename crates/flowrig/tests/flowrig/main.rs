@@ -17,6 +17,7 @@ mod gguf;
 mod gpu;
 mod hub;
 mod library;
+mod nccl;
 mod operations;
 mod perplexity;
 mod planner;

@@ -36,7 +36,7 @@ pub fn serve(mpiexec: &Path, launcher_flags: &str, model: &TempDir, flags: &str)
     Server::start(&mut launch(mpiexec, launcher_flags, "serve .", model, flags)).unwrap()
 }
 
-fn signal(model: &TempDir, rank: usize, name: &str) {
+pub fn signal(model: &TempDir, rank: usize, name: &str) {
     let kill = format!("kill -{name} $(cat rank{rank})");
     assert!(Command::new("sh").current_dir(model).args(["-c", &kill]).status().unwrap().success());
 }

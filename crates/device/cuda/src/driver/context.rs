@@ -1,7 +1,7 @@
 //! The GPUs that the driver lists, and a context on one of them with the kernels that are loaded into it.
 
 use std::ffi::{CStr, CString};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{io, ptr};
 
@@ -61,11 +61,15 @@ impl Properties {
     }
 }
 
+/// Polls a function until that says that the GPU is done.
+type Waiter = Box<dyn Fn(&mut dyn FnMut() -> io::Result<bool>) -> io::Result<()> + Send + Sync>;
+
 /// A GPU's primary context. Everything that is made in it holds it, so that it is released last.
 pub(crate) struct Context {
     device: api::CUdevice,
     raw: api::CUcontext,
     pub(super) watchdog: Watchdog,
+    pub(super) waiter: OnceLock<Waiter>,
 }
 
 // SAFETY: The driver's API is thread-safe, and a context may be current on any number of threads.
@@ -82,7 +86,7 @@ impl Context {
         unsafe {
             let device = output(DOING, |device| api::cuDeviceGet(device, properties.ordinal as i32))?;
             let raw = output(DOING, |raw| api::cuDevicePrimaryCtxRetain(raw, device))?;
-            Ok(Arc::new(Self { device, raw, watchdog: Watchdog::default() }))
+            Ok(Arc::new(Self { device, raw, watchdog: Watchdog::default(), waiter: OnceLock::new() }))
         }
     }
 
@@ -105,6 +109,17 @@ impl Context {
     /// work with the GPU's, so a served model ends it with `None`.
     pub fn watch(&self, timeout: Option<Duration>) -> io::Result<()> {
         self.enter_idle().map(|()| self.watchdog.set_timeout(timeout))
+    }
+
+    /// From now on, `waiter` waits for events in place of the driver, which could not give up on a rank that has died.
+    pub fn wait_with(&self, waiter: Waiter) {
+        self.waiter.get_or_init(|| waiter);
+    }
+
+    /// Returns what tells this GPU from all others, on any host.
+    pub fn uuid(&self) -> io::Result<[u8; 16]> {
+        // SAFETY: The call writes the 16 bytes.
+        unsafe { output("describing a GPU", |uuid| api::cuDeviceGetUuid_v2(uuid, self.device)) }
     }
 
     pub fn free_bytes(&self) -> io::Result<usize> {

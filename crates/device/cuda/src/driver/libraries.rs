@@ -1,5 +1,5 @@
-//! Lists the places where NVRTC may be. It is no part of the driver, and comes with a toolkit or in one of NVIDIA's
-//! wheels for Python.
+//! Lists the places where NVRTC and NCCL may be. They are no part of the driver, and come with a toolkit or in one of
+//! NVIDIA's wheels for Python.
 
 use std::env::{self, consts::DLL_SUFFIX};
 use std::path::{Path, PathBuf};
@@ -10,8 +10,9 @@ const NAMES: [&str; 2] =
     if cfg!(windows) { ["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"] } else { ["libnvrtc.so.13", "libnvrtc.so.12"] };
 /// A toolkit has its libraries in one of these, and so has each wheel.
 const LIBRARY_FOLDERS: [&str; 5] = ["lib64", "lib", "bin", "bin/x64", "bin/x86_64"];
-/// These are the folders of the wheels for CUDA 13 and 12, within `site-packages`.
-const WHEELS: [&str; 2] = ["nvidia/cu13", "nvidia/cuda_nvrtc"];
+/// These are the folders of NVRTC's wheels for CUDA 13 and 12 and of NCCL's, within `site-packages`.
+const WHEELS: [&str; 3] = ["nvidia/cu13", "nvidia/cuda_nvrtc", "nvidia/nccl"];
+const NCCL: &str = "libnccl.so.2";
 
 /// A copy of NVRTC that may exist.
 #[derive(Debug, PartialEq)]
@@ -33,14 +34,9 @@ impl Place {
         Self::named("libnvrtc.so")
     }
 
-    /// Returns the other places, from the most to the least preferred. Python is only started if the search gets that
-    /// far.
+    /// Returns the other places, from the most to the least preferred.
     pub fn versioned() -> impl Iterator<Item = Self> {
-        let toolkits = variables(["CUDA_HOME", "CUDA_PATH"]).chain(["/usr/local/cuda".into()]);
-        let environments = variables(["VIRTUAL_ENV", "CONDA_PREFIX"]).flat_map(|prefix| roots_in(&prefix));
-        let of_python = std::iter::once_with(python_path).flatten().flat_map(|packages| wheels_in(&packages));
-        let roots = toolkits.chain(environments).chain(of_python);
-        NAMES.map(Self::named).into_iter().chain(roots.flat_map(|root| Self::all_under(&root)))
+        NAMES.map(Self::named).into_iter().chain(roots().flat_map(|root| Self::all_under(&root)))
     }
 
     fn all_under(root: &Path) -> Vec<Self> {
@@ -57,6 +53,20 @@ impl Place {
     }
 }
 
+/// Returns the places of NCCL, in the same order.
+pub(super) fn nccl() -> impl Iterator<Item = PathBuf> {
+    let paths = roots().flat_map(|root| LIBRARY_FOLDERS.map(|folder| root.join(folder).join(NCCL)));
+    std::iter::once(NCCL.into()).chain(paths.filter(|path| path.is_file()))
+}
+
+/// Returns the toolkits and wheels that may exist. Python is only started if the search gets that far.
+fn roots() -> impl Iterator<Item = PathBuf> {
+    let toolkits = variables(["CUDA_HOME", "CUDA_PATH"]).chain(["/usr/local/cuda".into()]);
+    let environments = variables(["VIRTUAL_ENV", "CONDA_PREFIX"]).flat_map(|prefix| roots_in(&prefix));
+    let of_python = std::iter::once_with(python_path).flatten().flat_map(|packages| wheels_in(&packages));
+    toolkits.chain(environments).chain(of_python)
+}
+
 /// Returns the folders that these variables name. A relative one is left out, so that no code is ever loaded from the
 /// working directory by accident.
 fn variables(names: [&'static str; 2]) -> impl Iterator<Item = PathBuf> {
@@ -67,7 +77,7 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-fn wheels_in(packages: &Path) -> [PathBuf; 2] {
+fn wheels_in(packages: &Path) -> [PathBuf; 3] {
     WHEELS.map(|wheel| packages.join(wheel))
 }
 

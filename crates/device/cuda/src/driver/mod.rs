@@ -1,10 +1,12 @@
-//! Safe wrappers around NVIDIA's driver and NVRTC, which are loaded at run time. All of the crate's `unsafe` is here.
+//! Safe wrappers around NVIDIA's driver, NVRTC and NCCL, which are loaded at run time. All of the crate's `unsafe` is
+//! here.
 #![allow(unsafe_code)]
 
 mod api;
 mod context;
 mod libraries;
 mod memory;
+mod nccl;
 mod nvrtc;
 mod queue;
 mod watchdog;
@@ -16,6 +18,7 @@ use std::{io, ptr};
 pub use context::Properties;
 pub(crate) use context::{Context, Function};
 pub(crate) use memory::{Address, Buffer, Pinned};
+pub(crate) use nccl::{Communicator, Nccl, Transfer, UniqueId};
 pub use nvrtc::Compiler;
 pub(crate) use queue::{Event, Graph, Queue};
 

@@ -96,7 +96,6 @@ impl Queue {
     }
 
     /// Returns the handle for a library to put its work into.
-    #[allow(dead_code)]
     pub(super) fn for_library(&self) -> io::Result<api::CUstream> {
         self.follows_other_work.set(true);
         self.context.enter().map(|()| self.raw)
@@ -183,6 +182,9 @@ impl Event {
     /// Waits for the event. The thread sleeps while the GPU has more work behind it. Otherwise the GPU would be idle
     /// until the thread has woken, so it polls at first.
     pub fn wait(&self) -> io::Result<()> {
+        if let Some(wait) = self.context.waiter.get() {
+            return wait(&mut || self.has_happened());
+        }
         let start = Instant::now();
         while self.marks.load(Relaxed) == self.number && start.elapsed() < MAX_SPIN {
             if self.has_happened()? {

@@ -1,6 +1,7 @@
 //! Runs a program on a GPU. `run` only records kernels in the [`crate::stream`], which sends them to the driver.
 
 mod inspection;
+mod link;
 mod overlap;
 
 use std::io;
@@ -8,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_device::parameters::HostParameters;
-use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Settings, Submission, phase_of};
+use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Link, Settings, Submission, phase_of};
 use flowrig_program::{BufferId, Operation, Program, Section};
 use flowrig_step::{CacheEntry, Query, Span};
 
@@ -17,6 +18,7 @@ use crate::attention::{Attention, AttentionPlan, Indexers, Output};
 use crate::cache::Caches;
 use crate::convolution::{Convolutions, StatePlan};
 use crate::driver::Address;
+use crate::exchanges::{Exchanges, Resources};
 use crate::experts::Router;
 use crate::fusion;
 use crate::gpu::Gpu;
@@ -48,6 +50,9 @@ pub struct CudaExecutable {
     residual_streams: ResidualStreams,
     router: Router,
     sampler: Sampler,
+    /// A shard of a model has the first until the ranks have met, and then the second if they use NCCL.
+    exchange_resources: Option<Resources>,
+    exchanges: Option<Exchanges>,
     caches: Caches,
     head_rows: usize,
     overlap: Option<Overlap>,
@@ -91,6 +96,7 @@ impl CudaExecutable {
         let mut residual_streams = ResidualStreams::default();
         let router = Router::new(&mut stream, &program, settings)?;
         let sampler = Sampler::new(&mut stream, &program, step_tokens)?;
+        let exchange_resources = Resources::new(&mut stream, &program, step_tokens)?;
 
         if gpu.tunes && settings.tunes {
             for operation in program.device_operations() {
@@ -127,6 +133,8 @@ impl CudaExecutable {
             residual_streams,
             router,
             sampler,
+            exchange_resources,
+            exchanges: None,
             caches,
             head_rows,
             overlap,
@@ -153,10 +161,10 @@ impl CudaExecutable {
     }
 
     /// A step that runs ahead stays one graph. An idle GPU starts on the layers while the host goes on, perhaps to wait
-    /// for a grammar's masks.
+    /// for a grammar's masks. Ranks have to end their runs at the same points.
     fn start_if_idle(&mut self, operations: &[Operation]) -> io::Result<()> {
         let has_attention = operations.iter().any(|operation| matches!(operation, Operation::Attend(_)));
-        if has_attention && self.stream.is_idle()? {
+        if has_attention && self.exchanges.is_none() && self.stream.is_idle()? {
             self.stream.flush()?;
         }
         Ok(())
@@ -272,6 +280,7 @@ impl Executable for CudaExecutable {
     }
 
     fn read_cache(&mut self, entries: &[CacheEntry]) -> io::Result<Vec<u8>> {
+        self.exchanges.iter_mut().for_each(|exchanges| exchanges.release_last_stage(&mut self.stream));
         let places = entries.iter().map(|&entry| self.caches.locate(entry));
         let readbacks = Vec::from_iter(places.map(|(address, bytes)| self.stream.request(address, bytes)));
         self.stream.flush()?.wait()?;
@@ -282,5 +291,9 @@ impl Executable for CudaExecutable {
         let (address, len) = self.caches.locate(entry);
         assert_eq!(bytes.len(), len);
         self.stream.write(address, bytes);
+    }
+
+    fn link(&mut self) -> Option<&mut dyn Link> {
+        Some(self)
     }
 }

@@ -56,6 +56,7 @@ struct RouteArguments {
     totals: Address,
     places: Address,
     weights: Address,
+    choices: Address,
     tiles: [Address; 2],
     tile_tokens: [u32; 2],
     rows: u32,
@@ -106,6 +107,8 @@ pub(crate) struct Router {
     max_pairs: usize,
     /// Each nano-batch has one.
     workspaces: [Workspace; 2],
+    /// The host reads each pair's expert from here.
+    choices: Buffer,
     pub counts: ExpertCounts,
 }
 
@@ -128,6 +131,7 @@ impl Router {
         };
         Ok(Self {
             max_pairs,
+            choices: zeroed(max_pairs * WORD_BYTES)?,
             workspaces: [workspace()?, workspace()?],
             counts: ExpertCounts::new(stream, counters, settings.counts_experts)?,
             mixtures,
@@ -149,14 +153,28 @@ impl Router {
     ) {
         let mixture = &model.program.mixtures[experts.mixture];
         let tile_tokens = products.expert_tile_tokens(stream, model, mixture, rows.len());
-        let routes = self.route(stream, model, experts, rows.clone(), tile_tokens);
+        let routes = self.route(stream, model, experts, rows.clone(), tile_tokens, None);
         let (terms, stride) = products.run_experts(stream, model, experts, rows.clone(), &routes);
         let output = &model.buffers[experts.output];
         assert_eq!(stride, output.stride());
         self.combine(stream, experts, terms, output, rows);
     }
 
-    /// Routes `rows` by their scores, for products whose tiles have so many tokens.
+    /// Waits for the GPU, and returns the experts that each of `rows` would choose.
+    pub fn read_picks(
+        &self,
+        stream: &mut Stream,
+        model: &Model,
+        experts: &Experts,
+        rows: Range<usize>,
+    ) -> io::Result<Vec<u32>> {
+        let pairs = rows.len() * self.mixtures[experts.mixture].routing.chosen;
+        self.route(stream, model, experts, rows, [pairs; 2], Some(self.choices.address));
+        stream.read(self.choices.address, pairs)
+    }
+
+    /// Routes `rows` by their scores, for products whose tiles have so many tokens. With a place for their `choices`,
+    /// the rows are not counted, since they will be routed again.
     fn route(
         &self,
         stream: &mut Stream,
@@ -164,6 +182,7 @@ impl Router {
         &Experts { mixture, scores, .. }: &Experts,
         rows: Range<usize>,
         tile_tokens: [usize; 2],
+        choices: Option<Address>,
     ) -> ExpertRoutes {
         let Mixture { routing, held, ref held_indices, route, .. } = self.mixtures[mixture];
         let scores = &model.buffers[scores];
@@ -178,9 +197,10 @@ impl Router {
             choice_bias: address_of(model.program.mixtures[mixture].choice_bias),
             expert_scales: address_of(model.program.mixtures[mixture].expert_scales),
             counts: workspace.pair_counts.address,
-            totals: self.counts.totals(mixture),
+            totals: if choices.is_some() { 0 } else { self.counts.totals(mixture) },
             places: workspace.places.address,
             weights: workspace.weights.address,
+            choices: choices.unwrap_or(0),
             tiles,
             tile_tokens: tile_tokens.map(|tokens| tokens as u32),
             rows: rows.len() as u32,

@@ -16,6 +16,8 @@ struct Arguments {
     u32* totals;
     u32* places;
     float* weights;
+    // If this is not null, it gets the expert of each pair.
+    u32* choices;
     Words4* tiles[2];
     u32 tile_tokens[2];
     int rows;
@@ -123,6 +125,7 @@ DEVICE void pick(const Arguments& arguments, const Shared& shared, int row, u32*
         const u32 held = shared.held_indices[first + index];
         const float own_scale = arguments.expert_scales ? arguments.expert_scales[first + index] : 1.0f;
         arguments.weights[pair] = scores[index] * factor * own_scale;
+        if (arguments.choices) arguments.choices[pair] = first + index;
         picks[pair] = held == NOT_HELD ? NOT_HELD : take_slot(held) * MAX_EXPERTS + held;
     }
 }

@@ -5,6 +5,7 @@
 //! them.
 
 mod graphs;
+mod joint;
 mod run;
 mod staging;
 mod tables;
@@ -16,8 +17,9 @@ use bytemuck::Pod;
 use flowrig_device::meter;
 
 use self::graphs::Graphs;
+use self::joint::{JointGraphs, Share};
 pub(crate) use self::run::Branch;
-use self::run::{Launch, Queues, Run};
+use self::run::{Call, Launch, Queues, Run};
 use self::staging::{Staged, Staging};
 use self::tables::Tables;
 use crate::driver::{Address, Context, Event, Queue};
@@ -43,6 +45,7 @@ impl Cost {
 
 enum Command {
     Run(Run),
+    Call(Call),
     Upload(Address, Staged),
     Download(Address, Staged),
 }
@@ -80,6 +83,7 @@ pub(crate) struct Stream {
     lists: Tables,
     staging: Staging,
     graphs: Graphs,
+    joint_graphs: Option<JointGraphs>,
     /// Recording cannot fail, so the first error waits here for the next flush.
     failure: Option<io::Error>,
 }
@@ -100,6 +104,7 @@ impl Stream {
             lists: Tables::default(),
             staging: Staging::default(),
             graphs: Graphs::default(),
+            joint_graphs: None,
             failure: None,
             context,
         })
@@ -123,9 +128,19 @@ impl Stream {
 
     /// Records a call that makes a library put work into a queue. A graph replays that work without the call, so the
     /// `key` must hold all that the work depends on.
-    #[allow(dead_code)]
     pub fn call(&mut self, key: &[u8], call: impl Fn(&Queue) -> io::Result<()> + Send + 'static) {
         self.record(|run, branch| run.add_call(branch, key, Box::new(call)));
+    }
+
+    /// Records a call that no graph may hold. It ends a run of kernels.
+    pub fn call_between_runs(&mut self, call: impl Fn(&Queue) -> io::Result<()> + Send + 'static) {
+        self.commands.push(Command::Call(Box::new(call)));
+    }
+
+    /// From now on, a run with calls is launched together with those of other ranks, which must all end their runs
+    /// between the same calls.
+    pub fn agree_on_graphs(&mut self, share: Share) {
+        self.joint_graphs = Some(JointGraphs::new(share));
     }
 
     fn record<T>(&mut self, add: impl FnOnce(&mut Run, Branch) -> T) -> T {
@@ -222,6 +237,11 @@ impl Stream {
         let queue = self.queues.main();
         for command in std::mem::take(&mut self.commands) {
             match command {
+                Command::Run(run) if run.calls() > 0 => {
+                    let joint = self.joint_graphs.as_mut().expect("only ranks record calls");
+                    joint.run(&self.queues, &mut self.kernels, run)?
+                }
+                Command::Call(call) => call(queue)?,
                 Command::Run(run) if meter::is_timing() => run.time_each(queue, &mut self.kernels)?,
                 Command::Run(run) => self.graphs.run(&self.queues, &mut self.kernels, run)?,
                 Command::Upload(to, from) => queue.upload(to, &from.page, from.offset, from.bytes)?,

@@ -117,6 +117,15 @@ impl Run {
         self.push(branch, Node::Wait(signal), &[]);
     }
 
+    pub fn calls(&self) -> usize {
+        self.calls.len()
+    }
+
+    /// Makes this run differ from one with the same nodes and other `bytes`.
+    pub fn extend_key(&mut self, bytes: &[u8]) {
+        self.key.bytes.extend_from_slice(bytes);
+    }
+
     fn kernels(&self) -> impl Iterator<Item = usize> {
         self.key.nodes.iter().filter_map(|(_, node)| match *node {
             Node::Launch { kernel, .. } => Some(kernel as usize),

@@ -6,7 +6,8 @@
 
 static const Device DEVICES[] = {{"Emulated Hopper", 90, MAX_SHARED_BYTES}, {"Emulated Ada", 89, 99 << 10}};
 
-// Returns the GPU with this number among those that CUDA_VISIBLE_DEVICES leaves, or null.
+// Returns the GPU with this number among those that CUDA_VISIBLE_DEVICES leaves, or null. Unlike the real driver,
+// this takes a GPU that is listed again for another of its kind.
 static const Device* device_at(int ordinal) {
     const char* visible = getenv("CUDA_VISIBLE_DEVICES");
     for (const char* entry = visible ? visible : "0,1"; *entry == '0' || *entry == '1'; entry += 2) {
@@ -27,9 +28,18 @@ API cuGetErrorName(int result, const char** name) {
 
 API cuInit(unsigned) { return device_at(0) ? SUCCESS : NO_DEVICE; }
 API cuDriverGetVersion(int* version) { return answer(version, 13000); }
-API cuDeviceGetCount(int* count) { return answer(count, !!device_at(0) + !!device_at(1)); }
 API cuDeviceGet(int* device, int ordinal) { return device_at(ordinal) ? answer(device, ordinal) : INVALID_DEVICE; }
 API cuDeviceTotalMem_v2(size_t* bytes, int) { return answer(bytes, MEMORY_BYTES); }
+
+API cuDeviceGetCount(int* count) {
+    for (*count = 0; device_at(*count);) ++*count;
+    return SUCCESS;
+}
+
+API cuDeviceGetUuid_v2(char* uuid, int device) {
+    memset(uuid, 1 + device, 16);
+    return SUCCESS;
+}
 
 API cuDeviceGetName(char* name, int length, int device) {
     snprintf(name, length, "%s", device_at(device)->name);

@@ -142,7 +142,8 @@ API cuEventSynchronize(Event* event) {
 API cuEventQuery(Event* event) {
     if (has_hung()) return NOT_READY;
     bool is_pending = event->stream && event->stream->done < event->count;
-    return is_pending && !event->was_queried.exchange(true) ? NOT_READY : cuEventSynchronize(event);
+    int result = is_pending && !event->was_queried.exchange(true) ? NOT_READY : cuEventSynchronize(event);
+    return has_hung() ? NOT_READY : result;
 }
 
 API cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {

@@ -90,7 +90,7 @@ fn kernels_of(gpu: &Gpu, weights: &Weights, formats: Formats) -> Vec<KernelText>
             executable.run(run, batch).unwrap();
         }
     }
-    [executable.kernel_texts(), gpu.peak_kernel_texts().unwrap()].concat()
+    [executable.kernel_texts(), gpu.peak_kernel_texts().unwrap(), gpu.exchange_kernel_texts().unwrap()].concat()
 }
 
 /// Returns what is wrong with a kernel's machine code, if anything.

@@ -10,6 +10,7 @@ mod abi;
 mod transfer;
 
 use std::ffi::c_int;
+use std::fmt::Display;
 use std::io;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicU64;
@@ -24,6 +25,9 @@ use crate::launcher;
 
 /// A waiting rank spins for this long, which is more than most gaps between steps.
 const SPIN: Duration = Duration::from_millis(2);
+/// Within a step, it spins for this long. Each poll moves only a piece of a large message, so sleeping between polls
+/// would slow it down.
+const STEP_SPIN: Duration = Duration::from_millis(500);
 /// After spinning, a rank sleeps between polls for the time that it has waited so far, divided by this.
 const WAIT_PER_SLEEP: u32 = 32;
 const MAX_SLEEP: Duration = Duration::from_millis(10);
@@ -42,6 +46,7 @@ pub(crate) enum Tag {
     Combine,
     Logits,
     Cache,
+    Link,
 }
 
 /// All ranks of the job.
@@ -118,6 +123,19 @@ impl World {
     /// Polls until there is a result. `poll` gets the time so far.
     pub(crate) fn wait<T>(&self, poll: impl FnMut(Duration) -> io::Result<Option<T>>) -> io::Result<T> {
         self.wait_spinning(SPIN, poll)
+    }
+
+    /// Polls until `awaited` returns no rank, and fails the job if that takes longer than the step timeout.
+    pub(crate) fn wait_in_step<R: Display>(
+        &self,
+        mut awaited: impl FnMut() -> io::Result<Option<R>>,
+    ) -> io::Result<()> {
+        self.wait_spinning(STEP_SPIN, |waited| match awaited()? {
+            Some(rank) if waited > self.step_timeout => Err(self.fail(format!(
+                "rank {rank} seems to hang: a step has waited {waited:.1?} for it, which is over --step-timeout"
+            ))),
+            rank => Ok(rank.is_none().then_some(())),
+        })
     }
 
     fn wait_spinning<T>(

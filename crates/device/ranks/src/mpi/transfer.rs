@@ -6,17 +6,12 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use bytemuck::Pod;
 use flowrig_kernels::Matrix;
 
 use super::abi::{BYTE, COMM_WORLD, Calls, Count, Handle, Status};
 use super::{Tag, World};
-
-/// A rank that waits for a transfer spins this long before it sleeps. Each poll moves only a piece of a large message,
-/// so sleeping between polls would slow it down.
-const TRANSFER_SPIN: Duration = Duration::from_millis(500);
 
 /// Memory that MPI can send from and receive into.
 ///
@@ -155,13 +150,7 @@ impl<M: Memory> Transfer<M> {
     /// Waits for all messages, and returns the memory with the length of each message that was received.
     pub fn finish_with_lens(mut self) -> io::Result<(M, Vec<usize>)> {
         let world = Arc::clone(&self.world);
-        world.wait_spinning(TRANSFER_SPIN, |waited| match self.is_done()? {
-            false if waited > world.step_timeout => Err(world.fail(format!(
-                "rank {} seems to hang: a step has waited {waited:.1?} for it, which is over --step-timeout",
-                self.open[0].peer
-            ))),
-            is_done => Ok(is_done.then_some(())),
-        })?;
+        world.wait_in_step(|| Ok((!self.is_done()?).then(|| self.open[0].peer)))?;
         Ok((self.memory.take().expect("only this takes it"), std::mem::take(&mut self.lens)))
     }
 }
