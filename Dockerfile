@@ -4,9 +4,9 @@ COPY Cargo.toml Cargo.lock ./
 COPY crates crates
 RUN cargo build --release --locked --package flowrig
 
-# NVRTC for CUDA 12 works with every driver since version 525.
-FROM python:3.13-slim-trixie AS nvrtc
-RUN pip install --no-cache-dir --no-deps --target /wheel nvidia-cuda-nvrtc-cu12==12.9.86 \
+# NVRTC and NCCL for CUDA 12 work with every driver since version 525.
+FROM python:3.13-slim-trixie AS nvidia
+RUN pip install --no-cache-dir --no-deps --target /wheel nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-nccl-cu12==2.27.5 \
     && rm /wheel/nvidia/cuda_nvrtc/lib/*.alt.*
 
 FROM debian:trixie-slim AS base
@@ -27,8 +27,9 @@ ENTRYPOINT ["flowrig"]
 
 # `--target cuda` builds this one. NVIDIA's container runtime adds the driver to it.
 FROM base AS cuda
-COPY --from=nvrtc /wheel/nvidia/cuda_nvrtc/lib /usr/local/cuda/lib64
-COPY --from=nvrtc /wheel/*.dist-info/licenses/License.txt /usr/share/doc/nvrtc/
+COPY --from=nvidia /wheel/nvidia/cuda_nvrtc/lib /wheel/nvidia/nccl/lib /usr/local/cuda/lib64/
+COPY --from=nvidia /wheel/nvidia_cuda_nvrtc_*.dist-info/licenses/License.txt /usr/share/doc/nvrtc/
+COPY --from=nvidia /wheel/nvidia_nccl_*.dist-info/licenses/License.txt /usr/share/doc/nccl/
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility XDG_CACHE_HOME=/cache
 
 # The last stage is the default.
