@@ -18,6 +18,7 @@ const SOURCES: &[(&str, &str)] = &native![
     "driver.h",
     "streams.h",
     "accesses.cpp",
+    "background.cpp",
     "compiler.cpp",
     "copies.cpp",
     "devices.cpp",

@@ -10,7 +10,6 @@ use flowrig_spec::Layout;
 use flowrig_spec::shard::even_part;
 
 use super::kernels::{RowKernels, Terms};
-use super::sums::MAX_WHOLE_BYTES;
 use crate::driver::{Address, Buffer, Communicator, Transfer};
 use crate::matrix::Matrix;
 use crate::stream::Stream;
@@ -23,7 +22,7 @@ impl Inboxes {
     /// This is the same on all ranks of a stage.
     pub fn bytes_of_each(program: &Program, step_tokens: usize) -> usize {
         let parts = program.layout.tensor;
-        let of_term = |term: usize| Matrix::bytes(step_tokens + parts, program.buffers[term].columns) + MAX_WHOLE_BYTES;
+        let of_term = |term: usize| Matrix::bytes(step_tokens + parts, program.buffers[term].columns);
         let operations = program.forward.iter().chain(&program.head).chain(program.device_operations());
         let needed = operations.filter(|_| parts > 1).map(|operation| match *operation {
             Operation::Exchange(Exchange::StartSum { term, .. }) => of_term(term),

@@ -11,7 +11,7 @@ use crate::stream::Stream;
 
 /// Sending each rank a whole term takes one round of transfers. If each rank sums only its share of the rows and then
 /// passes it on, that takes two rounds but fewer bytes. NVLink moves about this much in the time of a round.
-pub(super) const MAX_WHOLE_BYTES: usize = 1 << 20;
+const MAX_WHOLE_BYTES: usize = 1 << 20;
 
 pub(super) struct Sum<'a> {
     pub term: &'a Matrix,
@@ -25,7 +25,8 @@ pub(super) struct Sum<'a> {
 impl Sum<'_> {
     pub fn run(self, stream: &mut Stream, stage: &Stage) {
         let Self { term, output, store, rows, scatters } = self;
-        let is_large = Matrix::bytes(rows.len(), term.columns) * (stage.parts() - 2) > MAX_WHOLE_BYTES;
+        let bytes = Matrix::bytes(rows.len(), term.columns);
+        let is_large = bytes * (stage.parts() - 2) > MAX_WHOLE_BYTES || bytes * (stage.parts() - 1) > stage.inbox.bytes;
         let is_in_shares = scatters || is_large;
         let summed_by = |part| if is_in_shares { stage.share(part, &rows) } else { rows.clone() };
         let own = summed_by(stage.part);

@@ -125,9 +125,6 @@ const KernelDescription* load_image(const std::string& image);
 // planted.cpp
 void note_launch();
 bool has_hung();
-// Work returns this if a real GPU would never end it. Until `end_hang`, the GPU then seems busy.
-int hang();
-void end_hang();
 // This starts each call in which a real driver may wait for kernels. It returns the result of a planted fault.
 int wait_for_gpu(const char* call);
 

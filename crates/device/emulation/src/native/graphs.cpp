@@ -73,10 +73,15 @@ struct Event {
     std::shared_ptr<Graph> capture;
     StreamClock captured;
     std::atomic<bool> was_queried{false};
+    // The host waits only for events with a time. The others order streams.
+    bool has_time;
+    bool is_in_background = false;
 };
 
-API cuEventCreate(Event** event, unsigned) {
+API cuEventCreate(Event** event, unsigned flags) {
+    constexpr unsigned DISABLE_TIMING = 2;
     *event = new Event;
+    (*event)->has_time = !(flags & DISABLE_TIMING);
     return SUCCESS;
 }
 
@@ -99,6 +104,7 @@ API cuEventRecord(Event* event, Stream* stream) {
     };
     if (stream->capture) stream->capture->nodes.push_back({stream->timeline.id, work});
     else event->count = stream->send(work);
+    event->is_in_background = event->stream && event->has_time && run_in_background(event->stream, event->count);
     return stream->result;
 }
 
@@ -142,8 +148,8 @@ API cuEventSynchronize(Event* event) {
 API cuEventQuery(Event* event) {
     if (has_hung()) return NOT_READY;
     bool is_pending = event->stream && event->stream->done < event->count;
-    int result = is_pending && !event->was_queried.exchange(true) ? NOT_READY : cuEventSynchronize(event);
-    return has_hung() ? NOT_READY : result;
+    if (is_pending && (event->is_in_background || !event->was_queried.exchange(true))) return NOT_READY;
+    return cuEventSynchronize(event);
 }
 
 API cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {

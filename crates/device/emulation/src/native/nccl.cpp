@@ -53,6 +53,7 @@ struct Message {
 };
 
 static thread_local std::unique_ptr<std::vector<Message>> open_group;
+static std::atomic<bool> is_aborted{false};
 
 static bool is_planted(const char* fault) {
     const char* planted = getenv("FLOWRIG_EMULATION_NCCL");
@@ -64,23 +65,18 @@ static int refuse_call(NcclResult result, const std::string& why) {
     return result;
 }
 
-static bool is_peer_frozen(int socket) {
-    ucred peer;
-    socklen_t length = sizeof peer;
-    getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length);
-    std::string status;
-    std::getline(std::ifstream(format("/proc/%d/stat", peer.pid)), status);
-    return status.find(") T ") != std::string::npos;
-}
-
-// Sends or receives all of these bytes. It returns false if the other process has died or is frozen.
+// Sends or receives all of these bytes. Like a GPU, it waits for a rank that is gone until it is aborted, and then
+// returns false.
 static bool move_bytes(int socket, bool is_receive, void* start, size_t bytes) {
     const timeval patience = {0, 100000};
     setsockopt(socket, SOL_SOCKET, is_receive ? SO_RCVTIMEO : SO_SNDTIMEO, &patience, sizeof patience);
     for (u8* next = (u8*)start; bytes > 0;) {
         ssize_t moved = is_receive ? recv(socket, next, bytes, 0) : send(socket, next, bytes, MSG_NOSIGNAL);
-        if (moved < 0 && (errno == EAGAIN || errno == EINTR) && !is_peer_frozen(socket)) continue;
-        if (moved <= 0) return false;
+        if (is_aborted) return false;
+        if (moved <= 0) {
+            usleep(1000);
+            continue;
+        }
         next += moved;
         bytes -= moved;
     }
@@ -91,14 +87,14 @@ static int deliver(const Message& message) {
     const int socket = message.channel().socket;
     Envelope own = message.envelope;
     Envelope other;
-    // A GPU waits for ever for a rank that is gone.
-    if (!move_bytes(socket, false, &own, sizeof own) || !move_bytes(socket, true, &other, sizeof other)) return hang();
+    if (!move_bytes(socket, false, &own, sizeof own)) return LAUNCH_FAILED;
+    if (!move_bytes(socket, true, &other, sizeof other)) return LAUNCH_FAILED;
     if (own.bytes != other.bytes || own.capture != other.capture) {
         const char* pattern = "NCCL: rank %d has %llu bytes in capture %llu, but rank %d has %llu in capture %llu";
         return report(LAUNCH_FAILED, format(pattern, message.communicator->rank, own.bytes, own.capture, message.peer,
                                             other.bytes, other.capture));
     }
-    if (!move_bytes(socket, message.is_receive, message.address, own.bytes)) return hang();
+    if (!move_bytes(socket, message.is_receive, message.address, own.bytes)) return LAUNCH_FAILED;
     if (message.is_receive && is_planted("wrong")) message.address[own.bytes / 2] ^= 1;
     return SUCCESS;
 }
@@ -120,7 +116,7 @@ static int deliver_all(const std::vector<Message>& messages, u32 stream) {
 API ncclGetVersion(int* version) { return *version = is_planted("old") ? 21003 : 22705, NCCL_SUCCESS; }
 extern "C" const char* ncclGetErrorString(int) { return "the emulation has refused a call"; }
 API ncclCommGetAsyncError(Communicator*, int* result) { return *result = NCCL_SUCCESS; }
-API ncclCommAbort(Communicator*) { return end_hang(), NCCL_SUCCESS; }
+API ncclCommAbort(Communicator*) { return is_aborted = true, NCCL_SUCCESS; }
 
 API ncclGetUniqueId(UniqueId* id) {
     *id = {};
@@ -155,6 +151,7 @@ API ncclCommInitRank(Communicator** output, int ranks, UniqueId id, int rank) {
         own.incoming[peer].socket = accepted;
     }
     close(listener);
+    start_background();
     *output = new Communicator(own);
     return NCCL_SUCCESS;
 }

@@ -20,13 +20,6 @@ void note_launch() {
 
 bool has_hung() { return is_hung; }
 
-int hang() {
-    is_hung = true;
-    return LAUNCH_FAILED;
-}
-
-void end_hang() { is_hung = false; }
-
 int wait_for_gpu(const char* call) {
     if (!is_hung) return sticky_result;
     fprintf(stderr, "CUDA emulation: %s would wait for ever for a kernel that hangs\n", call);

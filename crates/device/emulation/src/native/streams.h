@@ -47,3 +47,8 @@ struct Stream : std::enable_shared_from_this<Stream> {
 
 // The default streams have small numbers for handles. Their work is done at once.
 inline bool is_default(Stream* stream) { return (size_t)stream <= 2; }
+
+// background.cpp
+void start_background();
+// Has the stream do so much of its work on another thread, if that has been started, and says whether it has.
+bool run_in_background(std::shared_ptr<Stream> stream, u64 count);
