@@ -11,11 +11,11 @@ use crate::families::family;
 use crate::ranks::{launch, mpiexec, signal};
 use crate::support::*;
 
-const THROUGH_NCCL: &str = "rows go from GPU to GPU through NCCL 2.27.5";
+pub const THROUGH_NCCL: &str = "rows go from GPU to GPU through NCCL 2.27.5";
 const STAGED: &str = "rows go between GPUs through the hosts' memory";
 
 /// Gives each rank a Hopper. The stand-in notes its sends in the model's folder.
-fn serve(model: &TempDir, launcher_flags: &str, flags: &str, variables: &[(&str, &str)]) -> Option<Server> {
+pub fn serve(model: &TempDir, launcher_flags: &str, flags: &str, variables: &[(&str, &str)]) -> Option<Server> {
     let (mpiexec, emulation) = mpiexec().zip(emulation("0,0,0,0", model))?;
     let flags = format!("{flags} --device cuda --max-num-batched-tokens 64 --kv-cache-memory-bytes 4M");
     let mut command = launch(&mpiexec, launcher_flags, "serve .", model, &flags);

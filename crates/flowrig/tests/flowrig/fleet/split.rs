@@ -137,6 +137,26 @@ fn groups_of_ranks_move_kv_if_they_have_the_same_layout() {
     }
 }
 
+/// The last stage's GPU cannot copy its cache while it waits to send a step's rows back.
+#[test]
+fn a_pipeline_on_nccl_exports_its_cache_between_steps() {
+    let (model, _) = family("qwen2");
+    let start = |role: &str| {
+        let flags = format!("-pp 2 {role} --cluster-secret '{}' --kv-transfer-timeout 60", SECRET[1]);
+        crate::nccl::serve(&model, "-n 2", &flags, &[])
+    };
+    let groups = ["--role prefill", "--role decode --split-min-tokens 32", ""].map(start);
+    let [Some(prefill), Some(decode), Some(alone)] = groups else { return };
+    assert!(prefill.log.contains(crate::nccl::THROUGH_NCCL), "{}", prefill.log);
+    let router = router(&[&prefill.url, &decode.url], &SECRET);
+    let pair = Pair { alone, prefill, decode, router, network: Network::default() };
+    assert_eq!(pair.ask(&Vec::from_iter((0..130).map(|index| 5 + index * 7 % 90)), json!({})), 128);
+    for mut group in [pair.alone, pair.prefill, pair.decode] {
+        group.terminate();
+        group.join();
+    }
+}
+
 #[test]
 fn a_transfer_that_fails_is_made_up_for() {
     let pair =
