@@ -10,7 +10,7 @@ use flowrig_device::backend::{Backend, Candidates, DeviceOptions, Hardware, List
 use flowrig_device::meter::{GpuMeter, Unit};
 use flowrig_program::Program;
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
-use flowrig_weights::Weights;
+use flowrig_weights::{Fp8Scaling, Weights};
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
@@ -194,8 +194,16 @@ impl Hardware for CudaHardware {
         Memory::Own
     }
 
+    fn weight_formats(&self, weights: &Weights, wanted: Option<WeightFormat>) -> Vec<WeightFormat> {
+        let multiplies_fp8 = self.gpu.multiplies_fp8();
+        weights.distinct_formats(|linear| match linear.fp8_scaling() {
+            Some(_) if multiplies_fp8 => Fp8Scaling::FORMAT,
+            _ => linear.format(wanted),
+        })
+    }
+
     fn weight_bytes(&self, weights: &Weights, wanted: Option<WeightFormat>) -> usize {
-        requirements::weight_bytes(weights, wanted)
+        requirements::weight_bytes(&self.gpu, weights, wanted)
     }
 
     fn working_bytes(&self, program: &Program, step_tokens: usize) -> usize {
@@ -214,12 +222,13 @@ impl Hardware for CudaHardware {
         true
     }
 
-    /// Returns this GPU with Hopper's features, if it has them, and then without. Only the first gets the context,
-    /// since a fault spoils a context until all have let go of it.
+    /// Returns this GPU with Hopper's features, if it has them, and then without those and FP8. Only the first gets the
+    /// context, since a fault spoils a context until all have let go of it.
     fn configurations(&self) -> Vec<Box<dyn Hardware>> {
         let configure = |is_hopper| {
             let context = RefCell::new(self.context.take());
-            Box::new(Self { gpu: Gpu { is_hopper, ..self.gpu.clone() }, context, options: self.options }) as _
+            let has_fp8 = self.gpu.has_fp8 && is_hopper == self.gpu.is_hopper;
+            Box::new(Self { gpu: Gpu { is_hopper, has_fp8, ..self.gpu.clone() }, context, options: self.options }) as _
         };
         self.gpu.is_hopper.then_some(true).into_iter().chain([false]).map(configure).collect()
     }

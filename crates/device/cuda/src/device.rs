@@ -7,6 +7,7 @@ use flowrig_device::parameters::HostParameters;
 use flowrig_device::{Device, Executable, Settings};
 use flowrig_weights::Weights;
 
+use crate::driver::Compiler;
 use crate::executable::CudaExecutable;
 use crate::gpu::Gpu;
 
@@ -14,5 +15,9 @@ impl Device for Gpu {
     fn compile(&self, weights: &Weights, settings: &Settings) -> io::Result<Box<dyn Executable>> {
         let parameters = HostParameters::of(weights, settings.weight_format)?;
         Ok(Box::new(CudaExecutable::load(self, Arc::clone(&weights.program), parameters, settings)?))
+    }
+
+    fn multiplies_fp8(&self) -> bool {
+        self.has_fp8 && self.compiler().is_ok_and(Compiler::knows_fp8)
     }
 }

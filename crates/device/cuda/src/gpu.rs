@@ -26,13 +26,17 @@ fn read_timeout() -> io::Result<Duration> {
     let invalid = || io::Error::other(format!("{TIMEOUT_VARIABLE} must be a positive number of seconds, not {text:?}"));
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or_else(invalid)
 }
+/// Ada has brought FP8 tensor cores.
+const FP8_CAPABILITY: usize = 89;
 
 #[derive(Clone, Debug)]
 pub struct Gpu {
     pub properties: Properties,
-    /// Whether kernels use Hopper's bulk copies, warpgroup products and overlapping launches. Without this, they use
-    /// only what every GPU since Ampere has.
+    /// Whether kernels use Hopper's bulk copies, warpgroup products and overlapping launches.
     pub is_hopper: bool,
+    /// Whether products may use FP8 tensor cores. Without this and `is_hopper`, kernels use only what every GPU since
+    /// Ampere has.
+    pub has_fp8: bool,
     /// Whether loading a model times the tiles of its products, and compiles all kernels before the first step.
     pub tunes: bool,
     pub nano_batches: NanoBatches,
@@ -52,6 +56,7 @@ impl Gpu {
         let nano_batches = NanoBatches::of_environment(tunes)?;
         let gpu = |properties: Properties| Self {
             is_hopper: properties.capability == 90 && !is_set("FLOWRIG_CUDA_PORTABLE"),
+            has_fp8: properties.capability >= FP8_CAPABILITY && !is_set("FLOWRIG_CUDA_PORTABLE"),
             tunes,
             nano_batches,
             memory_share: 0.9,

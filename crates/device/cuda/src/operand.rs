@@ -15,12 +15,18 @@ pub(crate) enum Element {
     Bf16,
     F16,
     Int8,
+    /// This is E4M3.
+    Fp8,
 }
 
 impl Element {
+    pub fn is_byte(self) -> bool {
+        matches!(self, Self::Int8 | Self::Fp8)
+    }
+
     /// Returns the number of elements in a slice.
     pub fn slice_len(self) -> usize {
-        if self == Self::Int8 { SLICE_BYTES } else { SLICE_BYTES / 2 }
+        if self.is_byte() { SLICE_BYTES } else { SLICE_BYTES / 2 }
     }
 }
 

@@ -10,6 +10,7 @@ use flowrig_weights::Weights;
 
 use crate::attention::{Attention, Indexers};
 use crate::exchanges::Resources;
+use crate::gpu::Gpu;
 use crate::linear::{Packing, Products};
 use crate::matrix::Matrix;
 use crate::model::buffer_shapes;
@@ -30,10 +31,10 @@ pub(crate) fn head_rows(program: &Program, step_tokens: usize) -> usize {
 }
 
 /// Returns the size of the weights on a GPU. It may exceed [`Weights::bytes`], since some codes are widened.
-pub(crate) fn weight_bytes(weights: &Weights, wanted: Option<WeightFormat>) -> usize {
+pub(crate) fn weight_bytes(gpu: &Gpu, weights: &Weights, wanted: Option<WeightFormat>) -> usize {
     let bytes = |id| {
         let reader = LinearReader::of(weights.experts(id).collect(), weights.served_format(id, wanted));
-        reader.experts * Packing::of(&reader).bytes()
+        reader.experts * Packing::of(gpu, &reader).bytes()
     };
     (0..weights.program.linears.len()).map(bytes).sum()
 }

@@ -108,7 +108,16 @@ fn products(
     };
     let reader = move |_| {
         let open = Box::new(move |_| Ok((Rows::Floats(Box::new(read_rows)), None)));
-        LinearReader { inputs, outputs, activation: Activation::None, format, experts: 1, schemes: Vec::new(), open }
+        LinearReader {
+            inputs,
+            outputs,
+            activation: Activation::None,
+            format,
+            experts: 1,
+            schemes: Vec::new(),
+            open,
+            fp8: None,
+        }
     };
     let bytes = format.bytes(inputs * outputs).expect("the format needs no scheme");
     let copies = 0..WORKING_SET_BYTES.div_ceil(bytes);

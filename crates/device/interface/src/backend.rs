@@ -78,6 +78,11 @@ pub trait Hardware: Display {
 
     fn memory(&self) -> Memory;
 
+    /// Returns the distinct formats that `weights` are served in here, if the settings ask for `wanted`.
+    fn weight_formats(&self, weights: &Weights, wanted: Option<WeightFormat>) -> Vec<WeightFormat> {
+        weights.formats(wanted)
+    }
+
     /// Returns the memory that `weights` take here, in the `wanted` format or else in the checkpoint's own.
     fn weight_bytes(&self, weights: &Weights, wanted: Option<WeightFormat>) -> usize {
         weights.bytes(wanted)

@@ -21,6 +21,12 @@ pub trait Device {
     /// Loads `weights`, and makes the buffers and the caches of their program. It refuses, by name, whatever in the
     /// program it cannot compute. The caches are made last, so that they can take the memory that is left.
     fn compile(&self, weights: &Weights, settings: &Settings) -> io::Result<Box<dyn Executable>>;
+
+    /// Says whether layers with an [`Fp8Scaling`](flowrig_weights::Fp8Scaling) keep their codes, and have their inputs
+    /// rounded to FP8.
+    fn multiplies_fp8(&self) -> bool {
+        false
+    }
 }
 
 /// The rows that some operations work on.

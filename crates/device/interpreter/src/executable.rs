@@ -22,7 +22,7 @@ pub struct Interpreter;
 
 impl Device for Interpreter {
     fn compile(&self, weights: &Weights, settings: &Settings) -> io::Result<Box<dyn Executable>> {
-        Ok(Self::compile_watched(weights, settings)?.0)
+        Ok(Self::compile_beside(self, weights, settings)?.0)
     }
 }
 
@@ -31,7 +31,7 @@ pub(crate) struct Unrounded;
 
 impl Device for Unrounded {
     fn compile(&self, weights: &Weights, settings: &Settings) -> io::Result<Box<dyn Executable>> {
-        let parameters = Parameters::load(weights, |_| WeightFormat::Float(FloatFormat::F32))?;
+        let parameters = Parameters::load(weights, |_| WeightFormat::Float(FloatFormat::F32), false)?;
         Ok(Interpreter::with_parameters(&weights.program, parameters, settings))
     }
 }
@@ -42,9 +42,15 @@ impl Interpreter {
         Self::watched(program, parameters, settings).0
     }
 
-    /// Compiles a program, and also returns where the scores of its indexers will arrive.
-    pub(crate) fn compile_watched(weights: &Weights, settings: &Settings) -> io::Result<(Box<dyn Executable>, Scores)> {
-        let parameters = Parameters::load(weights, |id| weights.served_format(id, settings.weight_format))?;
+    /// Compiles a program with the products that `device` has, and also returns where the scores of its indexers will
+    /// arrive.
+    pub(crate) fn compile_beside(
+        device: &dyn Device,
+        weights: &Weights,
+        settings: &Settings,
+    ) -> io::Result<(Box<dyn Executable>, Scores)> {
+        let format_of = |id| weights.served_format(id, settings.weight_format);
+        let parameters = Parameters::load(weights, format_of, device.multiplies_fp8())?;
         Ok(Self::watched(&weights.program, parameters, settings))
     }
 

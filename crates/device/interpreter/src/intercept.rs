@@ -51,6 +51,10 @@ impl Device for Intercepted<'_> {
         let inner = self.device.compile(weights, settings)?;
         Ok(Box::new(InterceptedExecutable { inner, hook: Arc::clone(&self.hook), rows: HashMap::new() }))
     }
+
+    fn multiplies_fp8(&self) -> bool {
+        self.device.multiplies_fp8()
+    }
 }
 
 struct InterceptedExecutable {

@@ -1,8 +1,9 @@
 //! A plain interpreter of programs, which every device is tested against. It is no stable API.
 //!
 //! The [`Interpreter`] is a device whose scalar code reads like the definition of each operation. It holds weights,
-//! keys and values as their formats round them, but it rounds no activation and it sums in `f64`. It uses no kernel, so
-//! it shares no fault with any device.
+//! keys and values as their formats round them, and it sums in `f64`. It rounds no activation, except beside a device
+//! that rounds them to FP8, which is too coarse for a tolerance to cover. It uses no kernel, so it shares no fault with
+//! any device.
 //!
 //! [`conformance`] compares a device with the interpreter, one operation at a time. [`agreement`] compares the logprobs
 //! of a whole model with those of Transformers.
@@ -13,6 +14,7 @@ mod caches;
 pub mod conformance;
 mod executable;
 mod formats;
+mod fp8;
 pub mod handmade;
 mod intercept;
 mod matrix;

@@ -4,9 +4,10 @@ use std::io;
 
 use flowrig_program::LinearId;
 use flowrig_quant::groups::{Row, Scheme};
-use flowrig_quant::{Activation, WeightFormat, int4, int8, mxfp4};
-use flowrig_weights::{LinearWeights, Rows, Weights};
+use flowrig_quant::{Activation, FloatFormat, WeightFormat, int4, int8, mxfp4};
+use flowrig_weights::{Fp8Scaling, LinearWeights, Rows, Weights};
 
+use crate::fp8;
 use crate::matrix::{Matrix, dot};
 
 /// Each list is in the order of the program's list of the same name.
@@ -18,10 +19,19 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    /// Reads the parameters, and rounds each linear layer to the format that `format_of` gives it.
-    pub(crate) fn load(weights: &Weights, format_of: impl Fn(LinearId) -> WeightFormat) -> io::Result<Self> {
+    /// Reads the parameters, and rounds each linear layer to the format that `format_of` gives it. With
+    /// `multiplies_fp8`, layers in FP8 keep their weights if they can, and round their inputs instead.
+    pub(crate) fn load(
+        weights: &Weights,
+        format_of: impl Fn(LinearId) -> WeightFormat,
+        multiplies_fp8: bool,
+    ) -> io::Result<Self> {
         let program = &weights.program;
-        let linear = |id| weights.experts(id).map(|own| Linear::load(own, format_of(id))).collect();
+        let linear = |id| {
+            let scaling = Fp8Scaling::shared_by(weights.experts(id), format_of(id)).filter(|_| multiplies_fp8);
+            let format = if scaling.is_some() { WeightFormat::Float(FloatFormat::F32) } else { format_of(id) };
+            weights.experts(id).map(|own| Ok(Linear::load(own, format)?.with_fp8_inputs(scaling))).collect()
+        };
         let norm = |id| Ok(Norm { gains: weights.gains(id)?, epsilon: program.norms[id].epsilon });
         Ok(Self {
             linears: (0..program.linears.len()).map(linear).collect::<io::Result<_>>()?,
@@ -52,16 +62,24 @@ pub struct Linear {
     /// There is a bias for each weight row, which is zero if the checkpoint has none.
     bias: Vec<f32>,
     activation: Activation,
+    /// If this is set, the inputs are rounded to FP8.
+    fp8_scaling: Option<Fp8Scaling>,
 }
 
 impl Linear {
     /// Takes the weight rows one after the other, each with `inputs` values. In a gated layer, all gates come first.
     pub fn new(inputs: usize, values: Vec<f32>, bias: Option<Vec<f32>>, activation: Activation) -> Self {
         let bias = bias.unwrap_or_else(|| vec![0.0; values.len() / inputs]);
-        Self { weights: Matrix { columns: inputs, values }, bias, activation }
+        Self { weights: Matrix { columns: inputs, values }, bias, activation, fp8_scaling: None }
+    }
+
+    pub(crate) fn with_fp8_inputs(self, fp8_scaling: Option<Fp8Scaling>) -> Self {
+        Self { fp8_scaling, ..self }
     }
 
     pub fn apply(&self, input: &[f32]) -> Vec<f32> {
+        let rounded = self.fp8_scaling.map(|scaling| fp8::round_inputs(input, scaling));
+        let input = rounded.as_deref().unwrap_or(input);
         let sum = |(row, bias): (usize, &f32)| dot(self.weights.row(row), input) as f32 + bias;
         let sums = Vec::from_iter(self.bias.iter().enumerate().map(sum));
         match self.activation {

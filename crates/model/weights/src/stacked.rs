@@ -7,6 +7,7 @@ use flowrig_checkpoint::{Error, Tensor};
 use flowrig_quant::FloatFormat;
 use flowrig_quant::groups::{Part, Row, Scheme};
 
+use crate::fp8::{Fp8Row, Fp8Rows, Fp8Scaling};
 use crate::rows::Rows;
 use crate::scaled::{Contents, Scaled};
 
@@ -84,6 +85,14 @@ pub(crate) fn scheme(matrices: &[Matrix], inputs: usize) -> Scheme {
     Scheme { is_rotated: false, order: matrices[0].order(), parts: matrices.iter().map(part).collect() }
 }
 
+/// Returns the finest of the matrices' scalings, if all can keep their FP8 codes.
+pub(crate) fn fp8_scaling(matrices: &[Matrix]) -> Option<Fp8Scaling> {
+    matrices.iter().try_fold(Fp8Scaling::Rows, |finest, matrix| match matrix {
+        Matrix::Tensor(_) => None,
+        Matrix::Scaled(scaled) => Some(finest.max(scaled.fp8_scaling()?)),
+    })
+}
+
 /// A matrix whose weight rows can be read.
 enum OpenMatrix<'a> {
     Tensor(&'a Tensor<'a>),
@@ -93,7 +102,20 @@ enum OpenMatrix<'a> {
 /// Each matrix comes with the weight rows of the layer that it holds.
 struct OpenMatrices<'a>(Vec<(OpenMatrix<'a>, Range<usize>)>);
 
-impl OpenMatrices<'_> {
+impl<'a> OpenMatrices<'a> {
+    fn open(matrices: &'a [Matrix]) -> io::Result<Self> {
+        let mut end = 0;
+        let open = |matrix: &'a Matrix| {
+            let open_matrix = match matrix {
+                Matrix::Tensor(tensor) => OpenMatrix::Tensor(tensor),
+                Matrix::Scaled(scaled) => OpenMatrix::Scaled(Box::new(scaled.read()?)),
+            };
+            end += matrix.rows();
+            Ok((open_matrix, end - matrix.rows()..end))
+        };
+        Ok(Self(matrices.iter().map(open).collect::<io::Result<_>>()?))
+    }
+
     /// Calls `read` for each matrix that has some of `rows`, with their numbers within it and their part of `values`.
     fn read<T>(
         &self,
@@ -113,17 +135,18 @@ impl OpenMatrices<'_> {
     }
 }
 
-pub(crate) fn rows<'a>(matrices: &'a [Matrix], inputs: usize, in_groups: bool) -> io::Result<Rows<'a>> {
-    let mut end = 0;
-    let open = |matrix: &'a Matrix| {
-        let open_matrix = match matrix {
-            Matrix::Tensor(tensor) => OpenMatrix::Tensor(tensor),
-            Matrix::Scaled(scaled) => OpenMatrix::Scaled(Box::new(scaled.read()?)),
-        };
-        end += matrix.rows();
-        Ok((open_matrix, end - matrix.rows()..end))
+pub(crate) fn fp8_rows<'a>(matrices: &'a [Matrix], scaling: Fp8Scaling) -> io::Result<Fp8Rows<'a>> {
+    let opened = OpenMatrices::open(matrices)?;
+    let read = move |open_matrix: &OpenMatrix, range: Range<usize>, rows: &mut [Fp8Row]| {
+        let OpenMatrix::Scaled(contents) = open_matrix else { unreachable!("floats have no scaling") };
+        range.zip(rows).for_each(|(index, row)| *row = contents.read_fp8(index, scaling));
+        Ok(())
     };
-    let opened = OpenMatrices(matrices.iter().map(open).collect::<io::Result<_>>()?);
+    Ok(Box::new(move |range, rows| opened.read(range, rows, read)))
+}
+
+pub(crate) fn rows<'a>(matrices: &'a [Matrix], inputs: usize, in_groups: bool) -> io::Result<Rows<'a>> {
+    let opened = OpenMatrices::open(matrices)?;
     let read_groups = |open_matrix: &OpenMatrix, range: Range<usize>, rows: &mut [Row]| {
         for (index, row) in range.zip(rows) {
             match open_matrix {

@@ -164,8 +164,12 @@ impl<'a> Weights<'a> {
 
     /// Returns the distinct formats that the weights are served in, if the settings ask for `wanted`.
     pub fn formats(&self, wanted: Option<WeightFormat>) -> Vec<WeightFormat> {
+        self.distinct_formats(|linear| linear.format(wanted))
+    }
+
+    pub fn distinct_formats(&self, format_of: impl Fn(&LinearWeights) -> WeightFormat) -> Vec<WeightFormat> {
         let mut formats = Vec::new();
-        for format in self.linears().map(|linear| linear.format(wanted)) {
+        for format in self.linears().map(format_of) {
             if !formats.contains(&format) {
                 formats.push(format);
             }

@@ -57,7 +57,7 @@ impl<'a> ModelToLoad<'a> {
 
     /// Lists the formats that the weights are served in, as the log and the fingerprint have them.
     pub(crate) fn format_names(&self, hardware: &dyn Hardware) -> String {
-        let formats = self.weights.formats(self.weight_format(hardware));
+        let formats = hardware.weight_formats(self.weights, self.weight_format(hardware));
         Vec::from_iter(formats.iter().map(ToString::to_string)).join(" and ")
     }
 

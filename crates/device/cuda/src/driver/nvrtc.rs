@@ -13,6 +13,8 @@ use super::libraries::Place;
 
 /// The kernels use instructions that came with this version.
 const MIN_VERSION: [c_int; 2] = [12, 1];
+/// `mma` takes FP8 from this version on.
+const FP8_VERSION: [c_int; 2] = [12, 4];
 
 type Strings = *const *const c_char;
 /// These two functions give the size and the bytes of one of a program's results.
@@ -62,6 +64,10 @@ impl Compiler {
     /// Returns the first NVRTC of NVIDIA's own, and not a substitute. It needs no GPU.
     pub fn installed() -> Option<Self> {
         Place::versioned().filter_map(Self::load).find(|compiler| compiler.version >= MIN_VERSION)
+    }
+
+    pub(crate) fn knows_fp8(&self) -> bool {
+        self.version >= FP8_VERSION
     }
 
     fn obstacle(&self, gpu: &Properties) -> Option<String> {

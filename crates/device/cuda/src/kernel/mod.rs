@@ -39,6 +39,7 @@ const HEADERS: &[(&str, &str)] = &[
     header!("product.cuh"),
     header!("product_copies.cuh"),
     header!("product_output.cuh"),
+    header!("product_runs.cuh"),
     header!("rotation.cuh"),
     header!("scan.cuh"),
     header!("scan_heads.cuh"),

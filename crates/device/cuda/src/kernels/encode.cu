@@ -1,6 +1,6 @@
 // Turns one row of f32 in each CTA into a row of a product's operand: it applies the norm's gains, the weights' order
 // and their rotation, and rounds. The norm's divisor goes into the row's scale, with the factor that fits the row into
-// the range of f16 or int8.
+// the range of f16, int8 or FP8. With HAS_BLOCK_SCALES, each slice is fitted by itself.
 #include "operand.cuh"
 #include "rotation.cuh"
 
@@ -24,6 +24,24 @@ constexpr Element ELEMENT = (Element)ELEMENT_TYPE;
 constexpr int EACH = 8;
 constexpr int TURNS = divide_up(PADDED_INPUTS, THREADS * EACH);
 
+// Returns what takes values with this `peak` to the whole range of int8 or FP8.
+DEVICE RowScale scale_for_bytes(u32 peak) {
+    constexpr float LARGEST = ELEMENT == INT8 ? 127.0f : 448.0f;
+    float factor = LARGEST / float_of(peak);
+    return {float_of(peak) / LARGEST, is_finite(factor) ? factor : 0.0f};
+}
+
+// Peaks are compared by their bits, so that NaN wins and reaches the scale.
+DEVICE u32 peak_of(const float (&values)[EACH]) {
+    u32 peak = 0;
+    UNROLL for (int i = 0; i < EACH; i++) peak = greater(peak, bits_of(fabsf(values[i])));
+    return peak;
+}
+
+template <int LANES = 32> DEVICE u32 peak_of_lanes(u32 peak) {
+    return reduce_lanes<LANES>(peak, [](u32 a, u32 b) { return greater(a, b); });
+}
+
 DEVICE int first_column(int turn) { return (turn * THREADS + thread_index()) * EACH; }
 
 // Reads a thread's columns of a row. The row is padded to whole vectors, but the padding may hold anything.
@@ -40,20 +58,25 @@ DEVICE void read(const float* row, const u32 (&sources)[EACH], int first, float 
 
 // Returns the sum of all threads' `squares`, and the largest of their `peak`s.
 DEVICE void reduce_cta(float& squares, u32& peak) {
-    auto larger = [](u32 a, u32 b) { return greater(a, b); };
     Words2* of_warps = (Words2*)shared_memory();
-    Words2 own = {bits_of(sum_lanes(squares)), reduce_lanes(peak, larger)};
+    Words2 own = {bits_of(sum_lanes(squares)), peak_of_lanes(peak)};
     if (lane_index() == 0) of_warps[thread_index() / 32] = own;
     sync_cta();
     own = lane_index() < WARPS ? of_warps[lane_index()] : Words2{};
     squares = sum_lanes(float_of(own.at[0]));
-    peak = reduce_lanes(own.at[1], larger);
+    peak = peak_of_lanes(own.at[1]);
 }
 
 DEVICE void write(const Operand& output, int row, int first, const float (&values)[EACH], float factor) {
     if constexpr (ELEMENT == INT8) {
         Words2 codes = {};
         UNROLL for (int i = 0; i < EACH; i++) codes.at[i / 4] |= (round_to_int(values[i] * factor) & 255u) << i % 4 * 8;
+        *(Words2*)output.at(row, first) = codes;
+    } else if constexpr (ELEMENT == FP8) {
+        Words2 codes = {};
+        UNROLL for (int i = 0; i < EACH; i += 2) {
+            codes.at[i / 4] |= pack_fp8_pair(values[i] * factor, values[i + 1] * factor) << i % 4 * 8;
+        }
         *(Words2*)output.at(row, first) = codes;
     } else {
         Words4 pairs;
@@ -88,7 +111,7 @@ KERNEL(encode, 1) {
         read(input, sources[turn], first_column(turn), values[turn]);
     }
 
-    // The peak is compared by its bits, so that NaN wins and reaches the scale.
+    constexpr bool NEEDS_PEAK = ELEMENT != BF16 && !HAS_BLOCK_SCALES;
     float squares = 0.0f;
     u32 peak = 0;
     UNROLL for (int turn = 0; turn < TURNS; turn++) {
@@ -99,27 +122,25 @@ KERNEL(encode, 1) {
             }
         }
         if constexpr (IS_ROTATED) rotate_blocks(values[turn]);
-        if constexpr (ELEMENT != BF16) {
-            UNROLL for (int i = 0; i < EACH; i++) peak = greater(peak, bits_of(fabsf(values[turn][i])));
-        }
+        if constexpr (NEEDS_PEAK) peak = greater(peak, peak_of(values[turn]));
     }
-    if constexpr (HAS_NORM || ELEMENT != BF16) reduce_cta(squares, peak);
+    if constexpr (HAS_NORM || NEEDS_PEAK) reduce_cta(squares, peak);
 
-    float scale = 1.0f;
-    float factor = 1.0f;
-    if constexpr (ELEMENT == F16) {
-        scale = scale_for_f16(peak).scale;
-        factor = scale_for_f16(peak).factor;
-    } else if constexpr (ELEMENT == INT8) {
-        scale = float_of(peak) / 127.0f;
-        factor = 127.0f / float_of(peak);
-        factor = is_finite(factor) ? factor : 0.0f;
-    }
+    RowScale of_row = {1.0f, 1.0f};
+    if constexpr (NEEDS_PEAK) of_row = ELEMENT == F16 ? scale_for_f16(peak) : scale_for_bytes(peak);
     UNROLL for (int turn = 0; turn < TURNS; turn++) {
         int first = first_column(turn);
-        if (first < PADDED_INPUTS) write(arguments.output, row, first, values[turn], factor);
+        RowScale own = of_row;
+        if constexpr (HAS_BLOCK_SCALES) {
+            own = scale_for_bytes(peak_of_lanes<SLICE_BYTES / EACH>(peak_of(values[turn])));
+            if (first < PADDED_INPUTS && first % SLICE_BYTES == 0) {
+                *arguments.output.block_scale(PADDED_INPUTS / SLICE_BYTES, first / SLICE_BYTES, row) = own.scale;
+            }
+        }
+        if (first < PADDED_INPUTS) write(arguments.output, row, first, values[turn], own.factor);
     }
     if (thread_index() == 0) {
+        float scale = of_row.scale;
         arguments.output.scales[row] = HAS_NORM ? scale / sqrtf(squares / INPUTS + arguments.epsilon) : scale;
     }
 }

@@ -3,6 +3,8 @@
 // A row is cut into *slices* of 128 bytes. All rows of the first slice come first, then those of the second, so one
 // copy fetches a slice of many rows. Within a slice, the pieces of 16 bytes are swizzled by the row's number, which
 // keeps reads free of bank conflicts. A row is padded with zeros to whole slices.
+//
+// With *block scales*, each slice of a row of FP8 has a scale too. Those follow all the slices, in the same order.
 #pragma once
 #include "common.cuh"
 
@@ -33,6 +35,14 @@ struct Operand {
     // Returns the address of a byte of a row. Up to 16 aligned bytes are contiguous.
     METHOD u8* at(int row, int byte) const {
         return bytes + (u32)byte / SLICE_BYTES * capacity * SLICE_BYTES + swizzled(row, (u32)byte % SLICE_BYTES);
+    }
+
+    // Returns the number of block scales from one slice to the next, which keeps their copies aligned.
+    METHOD u64 block_scale_stride() const { return (capacity + 3) & ~3ull; }
+
+    // Returns the address of a block scale, in an operand that has so many `slices`.
+    METHOD float* block_scale(int slices, int slice, int row) const {
+        return (float*)(bytes + slices * capacity * SLICE_BYTES) + slice * block_scale_stride() + row;
     }
 
     // Rounds four values to bf16, and writes them to a row from a column on that four divides.

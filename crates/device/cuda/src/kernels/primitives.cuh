@@ -126,6 +126,14 @@ template <Element ELEMENT> DEVICE Floats2 unpack_pair(u32 pair) {
     return values;
 }
 
+// Rounds to two E4M3 numbers, with the first in the low byte. What is beyond their range becomes the largest. Like
+// products of FP8, this needs sm_89.
+DEVICE u32 pack_fp8_pair(float first, float second) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    return pair;
+}
+
 // Returns a pair of f16 that both equal the first or the second of `pair`. This form folds into the next instruction.
 template <int HALF> DEVICE u32 repeat_half(u32 pair) {
     if constexpr (HALF == 0) asm("{.reg .f16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {a, a};}" : "+r"(pair));
@@ -245,6 +253,7 @@ DEVICE Words4 load_matrices_transposed(const void* shared_row) {
 template <Element ELEMENT> DEVICE void mma(Sum<ELEMENT>* sums, const Words4& a, u32 b0, u32 b1) {
     if constexpr (ELEMENT == BF16) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
     else if constexpr (ELEMENT == F16) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+    else if constexpr (ELEMENT == FP8) MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
     else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 }
 
@@ -266,8 +275,10 @@ template <int PENDING> DEVICE void warpgroup_wait() {
 DEVICE void pin_register(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 DEVICE void pin_register(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 
-// An instruction names each of its sums, so its text and its operands are put together from pieces of 16.
-#define SUM_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+// An instruction names each of its sums, so its text and its operands are put together from pieces.
+#define SUM_NAMES_8 "%0, %1, %2, %3"
+#define SUM_NAMES_16 SUM_NAMES_8 ", %4, %5, %6, %7"
+#define SUM_NAMES_32 SUM_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define SUM_NAMES_64 SUM_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SUM_NAMES_96 SUM_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define SUM_NAMES_128 SUM_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -279,6 +290,8 @@ DEVICE void pin_register(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
     SUM_NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define FOUR_SUMS(SUM, i) SUM(sums[i]), SUM(sums[i + 1]), SUM(sums[i + 2]), SUM(sums[i + 3])
 #define SIXTEEN_SUMS(SUM, i) FOUR_SUMS(SUM, i), FOUR_SUMS(SUM, i + 4), FOUR_SUMS(SUM, i + 8), FOUR_SUMS(SUM, i + 12)
+#define SUMS_8(SUM) FOUR_SUMS(SUM, 0)
+#define SUMS_16(SUM) SUMS_8(SUM), FOUR_SUMS(SUM, 4)
 #define SUMS_32(SUM) SIXTEEN_SUMS(SUM, 0)
 #define SUMS_64(SUM) SUMS_32(SUM), SIXTEEN_SUMS(SUM, 16)
 #define SUMS_96(SUM) SUMS_64(SUM), SIXTEEN_SUMS(SUM, 32)
@@ -290,26 +303,31 @@ DEVICE void pin_register(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 #define WGMMA(N, TYPES, SUM, OPERANDS)                                                                                 \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" SUM_NAMES_##N "}, " OPERANDS ";"                    \
                  : SUMS_##N(SUM)                                                                                       \
-                 : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "n"((int)TRANSPOSES_B))
-#define WGMMA_CASE(N, A_AND_B, TRANSPOSES)                                                                             \
+                 : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "n"((int)ADDS),                     \
+                   "n"((int)TRANSPOSES_B))
+#define WGMMA_CASE(N, A_B_AND_ADDS, TRANSPOSES)                                                                        \
     if constexpr (COLUMNS == N) {                                                                                      \
-        if constexpr (ELEMENT == BF16) WGMMA(N, "k16.f32.bf16.bf16", "+f", A_AND_B ", 1, 1, 1, " TRANSPOSES);          \
-        else if constexpr (ELEMENT == F16) WGMMA(N, "k16.f32.f16.f16", "+f", A_AND_B ", 1, 1, 1, " TRANSPOSES);        \
-        else WGMMA(N, "k32.s32.s8.s8", "+r", A_AND_B ", 1");                                                           \
+        if constexpr (ELEMENT == BF16) WGMMA(N, "k16.f32.bf16.bf16", "+f", A_B_AND_ADDS ", 1, 1, " TRANSPOSES);        \
+        else if constexpr (ELEMENT == F16) WGMMA(N, "k16.f32.f16.f16", "+f", A_B_AND_ADDS ", 1, 1, " TRANSPOSES);      \
+        else if constexpr (ELEMENT == FP8) WGMMA(N, "k32.f32.e4m3.e4m3", "+f", A_B_AND_ADDS ", 1, 1");                 \
+        else WGMMA(N, "k32.s32.s8.s8", "+r", A_B_AND_ADDS);                                                            \
     }
 
 // Starts what `COLUMNS / 8` calls of `mma` do, for each warp with its own A. `b` is PTX's matrix descriptor of B in
-// shared memory. Each column of B is contiguous there, or with `TRANSPOSES_B` each row.
-template <Element ELEMENT, int COLUMNS, bool TRANSPOSES_B = false>
+// shared memory. Each column of B is contiguous there, or with `TRANSPOSES_B` each row. Without `ADDS`, it overwrites
+// the sums. With FP8, they keep fewer bits than those of `mma`.
+template <Element ELEMENT, int COLUMNS, bool TRANSPOSES_B = false, bool ADDS = true>
 DEVICE void warpgroup_mma(Sum<ELEMENT>* sums, const Words4& a, u64 b) {
-    static_assert(COLUMNS % 32 == 0 && COLUMNS <= 256, "no instruction is written out for this shape");
-    WGMMA_CASE(32, "{%16, %17, %18, %19}, %20", "%21")
-    WGMMA_CASE(64, "{%32, %33, %34, %35}, %36", "%37")
-    WGMMA_CASE(96, "{%48, %49, %50, %51}, %52", "%53")
-    WGMMA_CASE(128, "{%64, %65, %66, %67}, %68", "%69")
-    WGMMA_CASE(160, "{%80, %81, %82, %83}, %84", "%85")
-    WGMMA_CASE(192, "{%96, %97, %98, %99}, %100", "%101")
-    WGMMA_CASE(224, "{%112, %113, %114, %115}, %116", "%117")
-    WGMMA_CASE(256, "{%128, %129, %130, %131}, %132", "%133")
+    static_assert(COLUMNS == 8 || COLUMNS == 16 || (COLUMNS % 32 == 0 && COLUMNS <= 256), "this shape is not written");
+    WGMMA_CASE(8, "{%4, %5, %6, %7}, %8, %9", "%10")
+    WGMMA_CASE(16, "{%8, %9, %10, %11}, %12, %13", "%14")
+    WGMMA_CASE(32, "{%16, %17, %18, %19}, %20, %21", "%22")
+    WGMMA_CASE(64, "{%32, %33, %34, %35}, %36, %37", "%38")
+    WGMMA_CASE(96, "{%48, %49, %50, %51}, %52, %53", "%54")
+    WGMMA_CASE(128, "{%64, %65, %66, %67}, %68, %69", "%70")
+    WGMMA_CASE(160, "{%80, %81, %82, %83}, %84, %85", "%86")
+    WGMMA_CASE(192, "{%96, %97, %98, %99}, %100, %101", "%102")
+    WGMMA_CASE(224, "{%112, %113, %114, %115}, %116, %117", "%118")
+    WGMMA_CASE(256, "{%128, %129, %130, %131}, %132, %133", "%134")
 }
 #endif

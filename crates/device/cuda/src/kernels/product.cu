@@ -4,74 +4,10 @@
 // stages in shared memory, and the others multiply. The weights are the tensor cores' A, which comes from registers, so
 // low-bit codes are widened on the way, and the tokens are B, which may be as narrow as eight. A sum takes its terms in
 // the same order in every tile, and `mma` rounds as `warpgroup_mma` does, so the choice of a tile never changes a bit.
+// With FP8 they round differently, so the host offers a GPU only tiles with one of them.
 #include "product_copies.cuh"
 #include "product_output.cuh"
-
-// Says where a warp finds a run of slices in shared memory.
-struct Run {
-    // These are the run's weights in the warp's first strip.
-    const u8* weights;
-    const u8* operand;
-    // This is the place within a slice that the lane gives to `load_matrices` for the first two steps.
-    int lane_place;
-
-    template <bool IS_WIDE> METHOD Piece<IS_WIDE> piece(int strip, int slice) const {
-        int offset = strip * STAGE_SLICES * MAX_PIECE_BYTES + piece_offset(slice, IS_WIDE ? 0 : RUN_SLICES);
-        return Piece<IS_WIDE>(weights + offset, lane_index());
-    }
-};
-
-#if USES_WARPGROUPS
-
-// Describes a slice in shared memory with the 128-byte swizzle, in which groups of eight rows lie 1,024 bytes apart.
-DEVICE u64 descriptor(const u8* slice) { return shared_address(slice) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
-
-template <bool IS_WIDE> DEVICE void multiply_run(Sums& sums, const Codebook& book, const Run& run) {
-    static_assert(WARP_STRIPS == 1 && STRIP_WARPS % 4 == 0 && SPLIT_WARPS == 1, "a warpgroup takes four strips");
-    Words4 fragments[RUN_SLICES][STEPS];
-    UNROLL for (auto& sum : sums[0]) pin_register(sum);
-    UNROLL for (int slice = 0; slice < RUN_SLICES; slice++) {
-        Piece<IS_WIDE> piece = run.piece<IS_WIDE>(0, slice);
-        UNROLL for (int step = 0; step < STEPS; step++) fragments[slice][step] = piece.fragment(step, book);
-        // The fence must come after the fragments are computed, or the compiler runs the products one at a time.
-        UNROLL for (Words4& fragment : fragments[slice]) {
-            UNROLL for (u32& word : fragment.at) pin_register((int&)word);
-        }
-        warpgroup_fence();
-        u64 b = descriptor(run.operand + slice * TOKENS * SLICE_BYTES);
-        UNROLL for (int step = 0; step < STEPS; step++) {
-            warpgroup_mma<ELEMENT, TOKENS>(sums[0], fragments[slice][step], b + 2 * step);
-        }
-        warpgroup_commit();
-    }
-    warpgroup_wait<0>();
-    UNROLL for (auto& sum : sums[0]) pin_register(sum);
-}
-
-#else
-
-template <bool IS_WIDE> DEVICE void multiply_run(Sums& sums, const Codebook& book, const Run& run) {
-    UNROLL for (int slice = 0; slice < RUN_SLICES; slice++) {
-        UNROLL for (int step = 0; step < STEPS; step += 2) {
-            Words4 fragments[WARP_STRIPS][2];
-            UNROLL for (int strip = 0; strip < WARP_STRIPS; strip++) {
-                Piece<IS_WIDE> piece = run.piece<IS_WIDE>(strip, slice);
-                UNROLL for (int i = 0; i < 2; i++) fragments[strip][i] = piece.fragment(step + i, book);
-            }
-            UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
-                const u8* rows = run.operand + (slice * TOKENS + 8 * group) * SLICE_BYTES;
-                Words4 b = load_matrices(rows + (run.lane_place ^ 32 * step));
-                UNROLL for (int i = 0; i < 2; i++) {
-                    UNROLL for (int strip = 0; strip < WARP_STRIPS; strip++) {
-                        mma<ELEMENT>(sums[strip] + 4 * group, fragments[strip][i], b.at[2 * i], b.at[2 * i + 1]);
-                    }
-                }
-            }
-        }
-    }
-}
-
-#endif
+#include "product_runs.cuh"
 
 struct Consumer {
     const Arguments& arguments;
@@ -89,7 +25,10 @@ struct Consumer {
             int narrow = arguments.layer.narrow_slices;
             int offset = piece_offset(first + slice, narrow) - piece_offset(first, narrow);
             const u8* weights = shared.weights[cursor.stage][own_strip] + offset;
-            Run run = {weights, shared.operands[cursor.stage][slice], lane_place};
+            Run run = {weights, shared.operands[cursor.stage][slice], nullptr, lane_place};
+#if HAS_BLOCK_SCALES
+            run.block_scales = shared.block_scales[cursor.stage][slice];
+#endif
             if (is_wide(first + slice, narrow)) multiply_run<true>(sums, book, run);
             else multiply_run<false>(sums, book, run);
         };
@@ -102,8 +41,9 @@ struct Consumer {
             int count = arguments.layer.slices - first;
             NO_UNROLL for (int slice = RUN_SLICES * split; slice < count; slice += TURN_SLICES) multiply(slice);
         }
-#if HOPPER && !USES_WARPGROUPS
-        // A bulk copy could otherwise overtake the last reads of the stage. A warpgroup has waited for its own.
+#if HOPPER && (!USES_WARPGROUPS || HAS_BLOCK_SCALES)
+        // A bulk copy could otherwise overtake the last reads of the stage. A warpgroup has waited for its own, unless
+        // it then reads block scales.
         fence_async_proxy();
 #endif
         sync_warp();

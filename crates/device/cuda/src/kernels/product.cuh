@@ -49,6 +49,9 @@ using Sums = Sum<ELEMENT>[WARP_STRIPS][STRIP_SUMS];
 struct Shared {
     u8 operands[STAGES][STAGE_SLICES][TOKENS * SLICE_BYTES];
     u8 weights[STAGES][TILE_STRIPS][STAGE_SLICES * MAX_PIECE_BYTES];
+#if HAS_BLOCK_SCALES
+    float block_scales[STAGES][STAGE_SLICES][TOKENS];
+#endif
     u64 is_full[STAGES];
     u64 is_empty[STAGES];
 #if SPLIT_WARPS > 1

@@ -58,6 +58,21 @@ struct Load {
                 is_contiguous ? 1 : slices,
                 (is_contiguous ? slices * TOKENS : tile.tokens.rows) * SLICE_BYTES};
     }
+
+#if HAS_BLOCK_SCALES
+    METHOD Copies block_scales(Shared& shared, int stage) const {
+        static_assert(TOKENS % 4 == 0, "a copy starts at a multiple of 16 bytes");
+        const Operand& input = arguments.input;
+        return {(u8*)shared.block_scales[stage][0],
+                TOKENS * sizeof(float),
+                (const u8*)input.block_scale(arguments.layer.slices, first_slice, tile.tokens.first_row),
+                input.block_scale_stride() * sizeof(float),
+                slices,
+                divide_up(tile.tokens.rows, 4) * 16};
+    }
+#else
+    METHOD Copies block_scales(Shared&, int) const { return {}; }
+#endif
 };
 
 // Visits this CTA's loads in the order in which the consumers take them, until `visit` returns false.
@@ -91,14 +106,16 @@ DEVICE void produce(const Arguments& arguments, Shared& shared) {
         u64* is_full = &shared.is_full[cursor.stage];
         Copies weights = load.weights(shared, cursor.stage);
         Copies operand = load.operand(shared, cursor.stage);
+        Copies scales = load.block_scales(shared, cursor.stage);
         barrier_wait(&shared.is_empty[cursor.stage], cursor.parity ^ 1);
         if (early > 0) early--;
         else weights.start(is_full, is_read_once);
         operand.start(is_full, false);
+        if constexpr (HAS_BLOCK_SCALES) scales.start(is_full, false);
 #if HOPPER
         // A lane without a copy must not fall a whole phase behind.
         sync_warp();
-        int bytes = weights.count * weights.bytes + operand.count * operand.bytes;
+        int bytes = weights.count * weights.bytes + operand.count * operand.bytes + scales.count * scales.bytes;
         if (lane_index() == 0) barrier_arrive_expecting(is_full, bytes);
 #else
         barrier_arrive_after_copies(is_full);

@@ -7,7 +7,7 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 // What tensor cores multiply. `Element` in operand.rs has the same numbers.
-enum Element { BF16, F16, INT8 };
+enum Element { BF16, F16, INT8, FP8 };
 
 template <Element ELEMENT> struct SumOf { using Type = float; };
 template <> struct SumOf<INT8> { using Type = int; };

@@ -8,7 +8,8 @@
 //
 // The host defines ELEMENT_TYPE, and GROUP: the number of weights that share a scale, or zero if they are multiplied as
 // they are. Pieces with groups have codes and then factors, and are widened to f16. A *narrow* piece has codes of four
-// bits, and a *wide* one of eight. The narrow pieces of a strip come first.
+// bits, and a *wide* one of eight. The narrow pieces of a strip come first. With HAS_BLOCK_SCALES, a piece of FP8
+// ends with an f32 scale for each weight row.
 #pragma once
 #include "common.cuh"
 
@@ -52,14 +53,18 @@ struct Codebook {
 
 #if GROUP == 0
 
-constexpr int MAX_PIECE_BYTES = STEPS * 32 * sizeof(Words4);
+constexpr int CODE_BYTES = STEPS * 32 * sizeof(Words4);
+constexpr int MAX_PIECE_BYTES = CODE_BYTES + HAS_BLOCK_SCALES * 8 * sizeof(Floats2);
 
 DEVICE int piece_offset(int slice, int) { return slice * MAX_PIECE_BYTES; }
 
 template <bool IS_WIDE> struct Piece {
     const Words4* own;
+    // These are the block scales of the lane's two weight rows, if there are any.
+    const Floats2* scales;
 
-    METHOD Piece(const u8* bytes, int lane) : own((const Words4*)bytes + lane) {}
+    METHOD Piece(const u8* bytes, int lane)
+        : own((const Words4*)bytes + lane), scales((const Floats2*)(bytes + CODE_BYTES) + lane / 4) {}
     METHOD Words4 fragment(int step, const Codebook&) const { return own[32 * step]; }
 };
 

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use bytemuck::{Pod, Zeroable};
 
 use super::Linear;
+use super::format::Format;
 use crate::driver::Address;
 use crate::kernel::{Kernel, Variant, source};
 use crate::model::Norm;
@@ -45,7 +46,9 @@ pub(super) struct Input<'a> {
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
     element: Element,
+    has_block_scales: bool,
     inputs: usize,
+    padded_inputs: usize,
     has_norm: bool,
     has_order: bool,
     is_rotated: bool,
@@ -57,12 +60,20 @@ pub(super) struct Encoders(HashMap<Key, Kernel<Arguments>>);
 impl Encoders {
     pub fn declare(&mut self, stream: &mut Stream, linear: &Linear, has_norm: bool) -> Kernel<Arguments> {
         let Linear { inputs, packing, order, .. } = linear;
-        let element = packing.format.element;
-        let key =
-            Key { element, inputs: *inputs, has_norm, has_order: order.is_some(), is_rotated: packing.is_rotated };
+        let Format { element, has_block_scales, .. } = packing.format;
+        let key = Key {
+            element,
+            has_block_scales,
+            inputs: *inputs,
+            padded_inputs: packing.padded_inputs(),
+            has_norm,
+            has_order: order.is_some(),
+            is_rotated: packing.is_rotated,
+        };
         *self.0.entry(key).or_insert_with(|| {
             let constants = vec![
                 ("ELEMENT_TYPE", element as usize),
+                ("HAS_BLOCK_SCALES", has_block_scales.into()),
                 ("INPUTS", *inputs),
                 ("PADDED_INPUTS", packing.padded_inputs()),
                 ("HAS_NORM", has_norm.into()),

@@ -1,10 +1,13 @@
 //! The formats in which products take weights, and the sizes that follow. `kernels/weights.cuh` describes the layout.
 
+use flowrig_device::Device;
 use flowrig_device::parameters::{self, LinearReader};
 use flowrig_quant::groups::BLOCK;
 use flowrig_quant::{FloatFormat, WeightFormat};
+use flowrig_weights::{FP8_BLOCK, Fp8Scaling};
 use half::f16;
 
+use crate::gpu::Gpu;
 use crate::operand::{Element, SLICE_BYTES};
 
 pub(super) const STRIP_ROWS: usize = 16;
@@ -14,6 +17,7 @@ pub(super) const RUN_SLICES: usize = 2;
 pub(super) const CODE_PLANE_BYTES: usize = STRIP_ROWS * BLOCK / 2;
 /// Sums over groups are split into this many partial sums. It is part of what decides their bits.
 pub(super) const SPLITS: usize = 4;
+const _: () = assert!(FP8_BLOCK == SLICE_BYTES, "a slice of FP8 has one scale");
 
 /// How a four-bit code becomes its level. Each way takes more instructions than the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +38,8 @@ pub(super) struct Format {
     pub has_minima: bool,
     pub lookup: Lookup,
     pub has_wide_codes: bool,
+    /// Whether each slice of a weight row, and of a row of the operand, has a scale of its own. This is for FP8.
+    pub has_block_scales: bool,
 }
 
 impl Format {
@@ -42,9 +48,14 @@ impl Format {
         BLOCK.checked_div(self.group).unwrap_or(0) * (1 + usize::from(self.has_minima))
     }
 
+    /// Returns the size of one row's slice, with any scale that it has.
+    pub fn slice_bytes(self) -> usize {
+        SLICE_BYTES + usize::from(self.has_block_scales) * size_of::<f32>()
+    }
+
     pub fn piece_bytes(self, is_wide: bool) -> usize {
         match self.group {
-            0 => STRIP_ROWS * SLICE_BYTES,
+            0 => STRIP_ROWS * self.slice_bytes(),
             _ => CODE_PLANE_BYTES * (1 + usize::from(is_wide)) + STRIP_ROWS * self.factors() * size_of::<f16>(),
         }
     }
@@ -60,6 +71,7 @@ impl Format {
             ("HAS_MINIMA", self.has_minima.into()),
             ("LOOKUP", self.lookup as usize),
             ("HAS_WIDE_CODES", self.has_wide_codes.into()),
+            ("HAS_BLOCK_SCALES", self.has_block_scales.into()),
         ]
     }
 }
@@ -75,10 +87,16 @@ pub(crate) struct Packing {
     /// For each slice, this says which slice of the reader's weight rows it holds. Wide ones are moved to the end.
     pub(super) slices: Vec<usize>,
     pub(super) narrow_slices: usize,
+    /// So many zeros come before the inputs, so that slices begin where blocks of FP8 do.
+    pub(super) offset: usize,
 }
 
 impl Packing {
-    pub fn of(reader: &LinearReader) -> Self {
+    pub fn of(gpu: &Gpu, reader: &LinearReader) -> Self {
+        let strips = (reader.outputs * reader.activation.rows_per_output()).div_ceil(STRIP_ROWS);
+        if let Some(fp8) = reader.fp8.as_ref().filter(|_| gpu.multiplies_fp8()) {
+            return Self::of_fp8(fp8.scaling, reader.inputs, strips);
+        }
         let (parameters::Format { bits, levels, group, has_minima, is_rotated, .. }, wide_blocks) = reader.layout();
         let element = match reader.format {
             WeightFormat::Float(FloatFormat::Bf16) => Element::Bf16,
@@ -99,9 +117,24 @@ impl Packing {
             _ if greatest - least < 128 => Lookup::SevenBits,
             _ => Lookup::EightBits,
         };
-        let format = Format { element, group, has_minima, lookup, has_wide_codes: narrow_slices < slices.len() };
-        let strips = (reader.outputs * reader.activation.rows_per_output()).div_ceil(STRIP_ROWS);
-        Self { format, is_rotated, levels, strips, slices, narrow_slices }
+        let has_wide_codes = narrow_slices < slices.len();
+        let format = Format { element, group, has_minima, lookup, has_wide_codes, has_block_scales: false };
+        Self { format, is_rotated, levels, strips, slices, narrow_slices, offset: 0 }
+    }
+
+    fn of_fp8(scaling: Fp8Scaling, inputs: usize, strips: usize) -> Self {
+        let format = Format {
+            element: Element::Fp8,
+            group: 0,
+            has_minima: false,
+            lookup: Lookup::NoNarrowCodes,
+            has_wide_codes: false,
+            has_block_scales: scaling != Fp8Scaling::Rows,
+        };
+        let offset = scaling.offset();
+        let count = (offset + inputs).div_ceil(SLICE_BYTES).next_multiple_of(RUN_SLICES);
+        let slices = (0..count).collect();
+        Self { format, is_rotated: false, levels: [0; 16], strips, slices, narrow_slices: count, offset }
     }
 
     /// Returns the number of inputs with their padding.

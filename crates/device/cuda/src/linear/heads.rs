@@ -12,7 +12,7 @@ use super::format::STRIP_ROWS;
 use crate::driver::Address;
 use crate::kernel::{Kernel, Variant, source};
 use crate::model::Model;
-use crate::operand::{Element, Operand};
+use crate::operand::Operand;
 use crate::stream::{Cost, Stream};
 
 /// Each warp takes one strip, and holds it in its registers, which sets the limit.
@@ -51,7 +51,7 @@ impl HeadProducts {
             let Operation::ProjectHeads(project) = operation else { continue };
             let linear = &model.linears[project.linear];
             let format = linear.packing.format;
-            if linear.inputs > MAX_INPUTS || format.group > 0 || format.element == Element::Int8 {
+            if linear.inputs > MAX_INPUTS || format.group > 0 || format.element.is_byte() {
                 let message = format!("the CUDA device projects only heads of up to {MAX_INPUTS} channels, in floats");
                 return Err(io::Error::new(io::ErrorKind::Unsupported, message));
             }

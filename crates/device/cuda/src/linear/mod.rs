@@ -23,7 +23,7 @@ use rayon::prelude::*;
 pub use tiles::Tile;
 
 use self::format::STRIP_ROWS;
-use self::pack::{Packer, RowFactors};
+use self::pack::{Packer, RowFactors, Source};
 use crate::driver::{Address, Buffer};
 use crate::operand::Element;
 use crate::stream::Stream;
@@ -61,7 +61,7 @@ pub(crate) struct Linear {
 impl Linear {
     pub fn load(stream: &Stream, reader: &LinearReader) -> io::Result<Self> {
         let &LinearReader { inputs, outputs, activation, experts, .. } = reader;
-        let packing = Packing::of(reader);
+        let packing = Packing::of(&stream.gpu, reader);
         let context = &stream.context;
         let strip_bytes = packing.strip_bytes();
         let strip_factor_bytes = STRIP_ROWS / 2 * size_of::<RowFactors>();
@@ -70,7 +70,7 @@ impl Linear {
 
         let chunk_strips = CHUNK_BYTES.div_ceil(strip_bytes);
         (0..experts).into_par_iter().try_for_each(|expert| {
-            let rows = (reader.open)(expert)?;
+            let rows = Source::open(reader, &packing, expert)?;
             (0..packing.strips).into_par_iter().step_by(chunk_strips).try_for_each(|first| {
                 let count = chunk_strips.min(packing.strips - first);
                 let mut words = vec![0; count * strip_bytes / 4];
@@ -119,6 +119,7 @@ fn input_order(reader: &LinearReader, packing: &Packing) -> Option<Vec<u32>> {
     let given = reader.schemes.first().and_then(|scheme| scheme.order.as_deref()).unwrap_or_default();
     let slice_len = packing.format.element.slice_len();
     let columns = packing.slices.iter().flat_map(|slice| slice * slice_len..(slice + 1) * slice_len);
-    let order = Vec::from_iter(columns.map(|column| given.get(column).copied().unwrap_or(column as u32)));
+    let input = |column: usize| given.get(column).copied().unwrap_or(column.wrapping_sub(packing.offset) as u32);
+    let order = Vec::from_iter(columns.map(input));
     (!order.is_sorted()).then_some(order)
 }

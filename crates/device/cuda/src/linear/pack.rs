@@ -7,29 +7,45 @@ use std::io;
 use flowrig_device::parameters::{ExpertRows, LinearReader};
 use flowrig_quant::groups::{BLOCK, Codes, Row, UNIT};
 use flowrig_quant::{int4, int8, power_for};
-use flowrig_weights::Rows;
+use flowrig_weights::{Fp8Row, Fp8Rows, Rows};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::format::{CODE_PLANE_BYTES, Lookup, Packing, STRIP_ROWS};
-use crate::operand::Element;
+use crate::operand::{Element, SLICE_BYTES};
 
 /// The scales and then the biases of two weight rows.
 pub(super) type RowFactors = [[f32; 2]; 2];
 
+/// Where one expert's weight rows come from.
+pub(super) enum Source<'a> {
+    Rows(Rows<'a>),
+    Fp8(Fp8Rows<'a>),
+}
+
+impl<'a> Source<'a> {
+    pub fn open(reader: &LinearReader<'a>, packing: &Packing, expert: usize) -> io::Result<ExpertRows<'a, Self>> {
+        match reader.fp8.as_ref().filter(|_| packing.format.element == Element::Fp8) {
+            Some(fp8) => (fp8.open)(expert).map(|(rows, bias)| (Self::Fp8(rows), bias)),
+            None => (reader.open)(expert).map(|(rows, bias)| (Self::Rows(rows), bias)),
+        }
+    }
+}
+
 /// Packs the strips of one expert. It keeps its buffers from one strip to the next.
 pub(super) struct Packer<'a, 'w> {
     reader: &'a LinearReader<'w>,
-    expert: &'a ExpertRows<'a>,
+    expert: &'a ExpertRows<'a, Source<'a>>,
     packing: &'a Packing,
     code_of_level: [u8; 256],
     floats: Vec<f32>,
     groups: Vec<Row>,
+    fp8_rows: Vec<Fp8Row>,
     words: Vec<u32>,
 }
 
 impl<'a, 'w> Packer<'a, 'w> {
-    pub fn new(reader: &'a LinearReader<'w>, expert: &'a ExpertRows<'a>, packing: &'a Packing) -> Self {
+    pub fn new(reader: &'a LinearReader<'w>, expert: &'a ExpertRows<'a, Source<'a>>, packing: &'a Packing) -> Self {
         Self {
             reader,
             expert,
@@ -37,6 +53,7 @@ impl<'a, 'w> Packer<'a, 'w> {
             code_of_level: Codes::Four(packing.levels).code_of_each_level(),
             floats: Vec::new(),
             groups: vec![Row::default(); STRIP_ROWS],
+            fp8_rows: vec![Fp8Row::default(); STRIP_ROWS],
             words: vec![0; 32 * packing.slices.len()],
         }
     }
@@ -51,21 +68,23 @@ impl<'a, 'w> Packer<'a, 'w> {
         for module in 0..modules {
             let first = module * outputs + first_output;
             match rows {
-                Rows::Groups(_, read) => read(first..first + count, &mut self.groups[..count])?,
-                Rows::Floats(read) => {
+                Source::Fp8(read) => read(first..first + count, &mut self.fp8_rows[..count])?,
+                Source::Rows(Rows::Groups(_, read)) => read(first..first + count, &mut self.groups[..count])?,
+                Source::Rows(Rows::Floats(read)) => {
                     self.floats.resize(count * inputs, 0.0);
                     read(first..first + count, &mut self.floats)?;
                     if self.packing.format.group > 0 {
                         self.floats.chunks(inputs).zip(&mut self.groups).for_each(|(row, own)| int4::encode(row, own));
                     }
                 }
-                Rows::Mxfp4(_) => unreachable!("MXFP4 is asked for in groups"),
+                Source::Rows(Rows::Mxfp4(_)) => unreachable!("MXFP4 is asked for in groups"),
             }
             for index in 0..count {
                 let place = index * modules + module;
                 let [scales, biases] = &mut factors[place / 2];
-                scales[place % 2] = match self.packing.format.group {
-                    0 => self.pack_plain(index, place, words),
+                scales[place % 2] = match (self.packing.format.element, self.packing.format.group) {
+                    (Element::Fp8, _) => self.pack_fp8(index, place, words),
+                    (_, 0) => self.pack_plain(index, place, words),
                     _ => self.pack_groups(&self.groups[index], place, words),
                 };
                 biases[place % 2] = bias.as_ref().map_or(0.0, |bias| bias[first + index]);
@@ -90,15 +109,37 @@ impl<'a, 'w> Packer<'a, 'w> {
                 bytemuck::cast_slice_mut(&mut self.words)[..codes.len()].copy_from_slice(&codes);
                 scale
             }
+            Element::Fp8 => unreachable!("FP8 is never made from floats"),
         };
+        self.spread_words(place, strip);
+        scale
+    }
+
+    /// Does for FP8 codes what `pack_plain` does for floats.
+    fn pack_fp8(&mut self, index: usize, place: usize, strip: &mut [u32]) -> f32 {
+        let Fp8Row { codes, scales } = &self.fp8_rows[index];
+        bytemuck::cast_slice_mut(&mut self.words)[self.packing.offset..][..codes.len()].copy_from_slice(codes);
+        self.spread_words(place, strip);
+        if !self.packing.format.has_block_scales {
+            return scales[0];
+        }
+        for (piece, scale) in strip.chunks_mut(self.packing.format.piece_bytes(false) / 4).zip(scales) {
+            piece[STRIP_ROWS * SLICE_BYTES / 4 + place] = scale.to_bits();
+        }
+        1.0
+    }
+
+    /// Copies the weight row in `words` to its `place` in each piece of a strip.
+    fn spread_words(&self, place: usize, strip: &mut [u32]) {
+        let pieces = strip.chunks_mut(self.packing.format.piece_bytes(false) / 4);
+        let steps = pieces.flat_map(|piece| piece.as_chunks_mut::<128>().0);
         // A step has eight words of each weight row. Lane `i` of the row's four takes words `i` and `i + 4`.
-        for (step, words) in strip.as_chunks_mut::<128>().0.iter_mut().zip(self.words.as_chunks::<8>().0) {
+        for (step, words) in steps.zip(self.words.as_chunks::<8>().0) {
             let lanes = &mut step.as_chunks_mut::<16>().0[place / 2];
             for (index, &word) in words.iter().enumerate() {
                 lanes[index % 4 * 4 + index / 4 * 2 + place % 2] = word;
             }
         }
-        scale
     }
 
     fn pack_groups(&self, row: &Row, place: usize, strip: &mut [u32]) -> f32 {

@@ -11,7 +11,7 @@ use super::tiles::Tile;
 use super::{Layer, Linear};
 use crate::driver::Address;
 use crate::kernel::{Kernel, Variant, source};
-use crate::operand::{Element, Operand, SLICE_BYTES};
+use crate::operand::{Operand, SLICE_BYTES};
 use crate::stream::{Cost, Stream};
 
 #[repr(C)]
@@ -87,7 +87,6 @@ impl Multipliers {
     pub fn declare(&mut self, stream: &mut Stream, kind: Kind, tile: Tile) -> Kernel<Arguments> {
         *self.0.entry((kind, tile)).or_insert_with(|| {
             let shared_bytes = tile.shared_bytes(kind.format);
-            let is_small = tile.tokens * tile.warp_strips <= 16;
             let mut constants = kind.format.constants();
             constants.extend([
                 ("SPLITS", kind.format.splits()),
@@ -100,8 +99,7 @@ impl Multipliers {
                 ("USES_WARPGROUPS", tile.uses_warpgroups.into()),
                 ("STAGE_SLICES", tile.stage_slices),
                 ("STAGES", tile.stages),
-                // A small tile leaves registers for the next product and a small kernel.
-                ("RESIDENT_CTAS", if is_small { (1024 / tile.threads()).clamp(2, 4) } else { 1 }),
+                ("RESIDENT_CTAS", tile.resident_ctas()),
             ]);
             let threads = tile.threads();
             stream.kernels.declare(Variant { source: source!("product"), constants, threads, shared_bytes })
@@ -140,7 +138,8 @@ impl Multipliers {
         let cost = Cost {
             bytes: used_experts * linear.packing.bytes() + rows.count * row_bytes,
             operations: 2 * rows.count * linear.inputs * linear.outputs * linear.activation.rows_per_output(),
-            is_integer: format.element == Element::Int8,
+            // FP8 has the peak of int8.
+            is_integer: format.element.is_byte(),
             shape: Some([linear.inputs, linear.outputs]),
         };
         stream.launch(kernel, ctas, &arguments, cost);

@@ -18,6 +18,9 @@ use crate::model::Model;
 use crate::operand::{Operand, OperandMemory, SLICE_BYTES};
 use crate::stream::Stream;
 
+/// A row of an operand has room for 16-bit floats. From this size on, that also holds FP8 with its padding and scales.
+const MIN_ROW_BYTES: usize = 1024;
+
 /// Where the routing has put the rows of a mixture's experts.
 pub(crate) struct ExpertRoutes {
     /// This lists the sorted row of each token and choice.
@@ -52,7 +55,7 @@ impl Scratch {
             }
         }
         for (linear, rows) in program.linears.iter().zip(rows_of) {
-            let row_bytes = (2 * linear.inputs()).next_multiple_of(RUN_SLICES * SLICE_BYTES);
+            let row_bytes = (2 * linear.inputs()).next_multiple_of(RUN_SLICES * SLICE_BYTES).max(MIN_ROW_BYTES);
             scratch.operand_bytes = scratch.operand_bytes.max(OperandMemory::capacity(rows) * row_bytes);
             scratch.operand_rows = scratch.operand_rows.max(rows);
         }

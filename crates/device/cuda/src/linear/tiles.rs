@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::format::{Format, RUN_SLICES, SPLITS, STRIP_ROWS};
 use crate::gpu::Gpu;
-use crate::operand::SLICE_BYTES;
+use crate::operand::Element;
 
 /// More stages than this gain nothing.
 const MAX_STAGES: usize = 16;
@@ -40,8 +40,19 @@ impl Tile {
         32 * (self.strip_warps * self.split_warps + if needs_registers { 4 } else { 1 })
     }
 
+    /// Returns how many CTAs must fit the registers of a multiprocessor. A small tile leaves some for the next product
+    /// and a small kernel. Two CTAs of 17 warps have 56 registers a thread, which hold the sums of only eight tokens.
+    pub(super) fn resident_ctas(self) -> usize {
+        match self.tokens * self.warp_strips {
+            0..=8 => (1024 / self.threads()).clamp(2, 4),
+            9..=16 => (1024 / self.threads()).clamp(1, 4),
+            _ => 1,
+        }
+    }
+
     pub(super) fn shared_bytes(self, format: Format) -> usize {
-        let slice_bytes = self.tokens * SLICE_BYTES + self.strips() * format.piece_bytes(format.has_wide_codes);
+        let slice_bytes =
+            self.tokens * format.slice_bytes() + self.strips() * format.piece_bytes(format.has_wide_codes);
         let barriers = 2 * size_of::<u64>();
         let partial_sums = (self.split_warps - 1) * self.strips() * self.tokens.div_ceil(8) * 4 * 32;
         self.stages * (self.stage_slices * slice_bytes + barriers) + partial_sums * size_of::<f32>()
@@ -49,55 +60,69 @@ impl Tile {
 
     /// Returns the tiles that may be the fastest for some product in this format, in rising order of their tokens.
     pub(super) fn all(gpu: &Gpu, format: Format) -> Vec<Self> {
-        let has_groups = format.splits() > 1;
-        let tile = |tokens, [strip_warps, warp_strips]: [usize; 2], stage_slices| Self {
-            tokens,
-            strip_warps,
-            warp_strips,
-            split_warps: 1,
-            uses_warpgroups: false,
-            stage_slices: if has_groups { RUN_SLICES } else { stage_slices },
-            stages: 0,
+        let shapes = match format.element {
+            Element::Fp8 => Self::for_fp8(gpu),
+            _ if format.splits() > 1 => Self::for_groups(gpu),
+            _ => Self::for_plain_weights(gpu),
         };
-        let split = |tokens, warps, turns: usize| Self {
-            split_warps: SPLITS,
-            stage_slices: turns * SPLITS * RUN_SLICES,
-            ..tile(tokens, warps, 0)
-        };
-        let warpgroups =
-            |tokens, groups: usize, slices| Self { uses_warpgroups: true, ..tile(tokens, [4 * groups, 1], slices) };
-
-        let mut tiles = Vec::new();
-        for tokens in [1, 8, 16, 32] {
-            let turns = if tokens == 1 { 2 } else { 1 };
-            tiles.extend(match has_groups {
-                true => [
-                    split(tokens, [2, 1], turns),
-                    split(tokens, [3, 1], turns),
-                    split(tokens, [2, 2], 1),
-                    split(tokens, [4, 1], 1),
-                ],
-                false => {
-                    [tile(tokens, [2, 1], 4), tile(tokens, [3, 1], 4), tile(tokens, [4, 1], 2), tile(tokens, [2, 1], 8)]
-                }
-            });
-        }
-        if gpu.is_hopper {
-            tiles.extend(
-                [32, 64, 96, 128].into_iter().flat_map(|tokens| [1, 2].map(|groups| warpgroups(tokens, groups, 2))),
-            );
-            tiles.extend(
-                [128, 160, 192, 224, 256].map(|tokens| warpgroups(tokens, 2, 1)).into_iter().filter(|_| !has_groups),
-            );
-        } else {
-            tiles.extend([tile(32, [4, 1], 2), tile(64, [4, 1], 2)]);
-            tiles.extend(
-                [tile(64, [4, 2], 1), tile(96, [8, 2], 1), tile(112, [4, 2], 1)].into_iter().filter(|_| !has_groups),
-            );
-        }
-        let mut tiles = Vec::from_iter(tiles.into_iter().filter_map(|tile| tile.with_stages(gpu, format)));
+        let mut tiles = Vec::from_iter(shapes.into_iter().filter_map(|tile| tile.with_stages(gpu, format)));
         tiles.sort_by_key(|tile| tile.tokens);
         tiles
+    }
+
+    fn warps(tokens: usize, [strip_warps, warp_strips]: [usize; 2], stage_slices: usize) -> Self {
+        Self { tokens, strip_warps, warp_strips, split_warps: 1, uses_warpgroups: false, stage_slices, stages: 0 }
+    }
+
+    fn warpgroups(tokens: usize, groups: usize, stage_slices: usize) -> Self {
+        Self { uses_warpgroups: true, ..Self::warps(tokens, [4 * groups, 1], stage_slices) }
+    }
+
+    fn for_few_rows(tokens: usize) -> [Self; 4] {
+        [(2, 4), (3, 4), (4, 2), (2, 8)].map(|(warps, slices)| Self::warps(tokens, [warps, 1], slices))
+    }
+
+    fn for_some_rows(gpu: &Gpu) -> Vec<Self> {
+        let warpgroups = |tokens| [1, 2].map(|groups| Self::warpgroups(tokens, groups, RUN_SLICES));
+        match gpu.is_hopper {
+            true => [32, 64, 96, 128].into_iter().flat_map(warpgroups).collect(),
+            false => [32, 64].map(|tokens| Self::warps(tokens, [4, 1], RUN_SLICES)).into(),
+        }
+    }
+
+    fn for_many_rows(gpu: &Gpu) -> Vec<Self> {
+        match gpu.is_hopper {
+            true => [128, 160, 192, 224, 256].map(|tokens| Self::warpgroups(tokens, 2, 1)).into(),
+            false => vec![Self::warps(64, [4, 2], 1), Self::warps(96, [8, 2], 1), Self::warps(112, [4, 2], 1)],
+        }
+    }
+
+    fn for_plain_weights(gpu: &Gpu) -> Vec<Self> {
+        let few = [1, 8, 16, 32].into_iter().flat_map(Self::for_few_rows);
+        few.chain(Self::for_some_rows(gpu)).chain(Self::for_many_rows(gpu)).collect()
+    }
+
+    fn for_groups(gpu: &Gpu) -> Vec<Self> {
+        let few = [1, 8, 16, 32].into_iter().flat_map(|tokens| {
+            let turns = if tokens == 1 { 2 } else { 1 };
+            [([2, 1], turns), ([3, 1], turns), ([2, 2], 1), ([4, 1], 1)].map(|(warps, turns)| Self {
+                split_warps: SPLITS,
+                ..Self::warps(tokens, warps, turns * SPLITS * RUN_SLICES)
+            })
+        });
+        few.chain(Self::for_some_rows(gpu)).collect()
+    }
+
+    /// `mma` and `wgmma` round sums of FP8 differently, so all tiles of a GPU use the same one. With `wgmma`, each
+    /// slice of a stage's run has a set of sums beside the tile's own, which limits the tokens.
+    fn for_fp8(gpu: &Gpu) -> Vec<Self> {
+        if !gpu.is_hopper {
+            let few = [8, 16, 32].into_iter().flat_map(Self::for_few_rows);
+            return few.chain(Self::for_some_rows(gpu)).chain(Self::for_many_rows(gpu)).collect();
+        }
+        let few = [8, 16, 32, 64].map(|tokens| [(tokens, 1, 2), (tokens, 1, 4), (tokens, 2, 2)]).concat();
+        let many = [(96, 1, 1), (96, 2, 1), (128, 1, 1), (128, 2, 1), (160, 2, 1)];
+        few.into_iter().chain(many).map(|(tokens, groups, slices)| Self::warpgroups(tokens, groups, slices)).collect()
     }
 
     /// Gives the tile as many stages as fit, if two do.

@@ -116,8 +116,9 @@ pub(super) fn tune(
     }
     if classes.iter().any(|(_, _, stored)| stored.is_none()) {
         info!("compiling {} kernels and tuning them for this GPU; later starts reuse the result", stream.kernels.len());
-        // A GPU runs faster on zeros. These words are pairs of floats below two, in bf16 as in f16.
-        operand.fill(noise().map(|word| word & 0xBFFF_BFFF | 0x3800_3800))?;
+        // A GPU runs faster on zeros. These words are pairs of floats below two, in bf16 as in f16. As FP8
+        // codes and as their scales they are finite too, or else comparing the results of two tiles would show nothing.
+        operand.fill(noise().map(|word| word & 0xBFBF_BFBF | 0x3800_3800))?;
     }
     stream.kernels.load(0..stream.kernels.len())?;
 

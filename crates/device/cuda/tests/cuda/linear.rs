@@ -2,13 +2,14 @@
 //! and the tuner.
 
 use flowrig_cuda::{CudaExecutable, DiskCache, Gpu};
-use flowrig_device::Executable;
+use flowrig_device::{Device, Executable};
 use flowrig_emulation::is_emulated;
 use flowrig_interpreter::handmade::products::{self, CASES, Case};
 use flowrig_interpreter::handmade::{KINDS, Kind, Layer, Model, batch_of, bits, values};
 use flowrig_program::{Operation, Project, Store};
 use flowrig_quant::groups::{Codes, Layout};
 use flowrig_quant::{Activation, Gate};
+use flowrig_weights::Fp8Scaling;
 use rand::prelude::*;
 use rayon::prelude::*;
 
@@ -28,7 +29,7 @@ fn all_kinds() -> Vec<Kind> {
     [&[Kind::Bf16, Kind::Groups(SPREAD, SPREAD)], &KINDS[..]].concat()
 }
 
-/// The error comes from rounding the activations.
+/// The error comes from rounding the activations, except with FP8, to which the interpreter rounds them too.
 fn tolerance(kind: Kind) -> f32 {
     match kind {
         Kind::Bf16 => 1e-2,
@@ -43,7 +44,7 @@ fn check(cases: &[Case], kind: Kind, spacing: usize) {
     let large = [LARGE].into_iter().filter(|_| !is_emulated());
     let cases = Vec::from_iter(cases.iter().copied().chain(large));
     let spacing = if is_emulated() { spacing } else { 1 };
-    gpus().par_iter().for_each(|gpu| {
+    gpus().par_iter().filter(|gpu| gpu.multiplies_fp8() || !matches!(kind, Kind::Fp8(_))).for_each(|gpu| {
         cases.par_iter().enumerate().for_each(|(index, &case)| {
             let tiles = |loaded: &CudaExecutable, linear| {
                 loaded.tiles(linear).into_iter().rev().skip(index % spacing).step_by(spacing).collect()
@@ -62,6 +63,13 @@ fn every_tile_gives_the_interpreters_product_in_the_same_bits() {
 #[test]
 fn tiles_agree_on_weights_in_groups_too() {
     check(&CASES[3..5], Kind::Calibrated, 3);
+}
+
+#[test]
+fn tiles_agree_on_fp8_with_scales_for_rows_and_for_blocks() {
+    check(&CASES[3..5], Kind::Fp8(Fp8Scaling::Rows), 9);
+    check(&CASES[3..5], Kind::Fp8(Fp8Scaling::Blocks { offset: 0 }), 6);
+    check(&[CASES[0], CASES[6]], Kind::Fp8(Fp8Scaling::Blocks { offset: 127 }), 18);
 }
 
 #[test]

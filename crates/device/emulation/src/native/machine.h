@@ -96,6 +96,7 @@ struct HeldSums {
 struct PendingProduct {
     Element element;
     bool transposes_b;
+    bool adds;
     u32 a[16][8];
     u64 b;
     u32* sums;

@@ -49,6 +49,17 @@ template <Element ELEMENT> Floats2 unpack_pair(u32 pair) {
 template Floats2 unpack_pair<BF16>(u32);
 template Floats2 unpack_pair<F16>(u32);
 
+static u32 narrow_to_fp8(float value) {
+    if (std::isnan(value)) return 0x7F;
+    float size = fminf(fabsf(value), 448.0f);
+    int exponent = size < 0x1p-6f ? -6 : ilogbf(size);
+    // These eighths include the leading one of a normal number, and may carry into the exponent.
+    u32 eighths = nearbyintf(ldexpf(size, 3 - exponent));
+    return (bits_of(value) >> 24 & 0x80) | (8 * (exponent + 6) + eighths);
+}
+
+u32 pack_fp8_pair(float first, float second) { return narrow_to_fp8(first) | narrow_to_fp8(second) << 8; }
+
 // A float that is rounded to odd rounds to the same f16 as the exact value does.
 static float round_to_odd(double exact) {
     float rounded = exact;

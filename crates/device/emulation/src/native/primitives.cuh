@@ -83,6 +83,7 @@ PURE float fast_reciprocal(float value);
 
 template <Element ELEMENT> PURE u32 pack_pair(float first, float second);
 template <Element ELEMENT> PURE Floats2 unpack_pair(u32 pair);
+PURE u32 pack_fp8_pair(float first, float second);
 template <int HALF> INLINE u32 repeat_half(u32 pair) { return (pair >> 16 * HALF & 0xFFFF) * 0x10001; }
 PURE u32 subtract_halves(u32 a, u32 b);
 PURE u32 multiply_halves(u32 a, u32 b);
@@ -125,10 +126,11 @@ template <int COUNT> INLINE void raise_registers() { change_registers(COUNT, tru
 INLINE void pin_register(float&) {}
 INLINE void pin_register(int&) {}
 
-void start_warpgroup_mma(Element element, int columns, bool transposes_b, void* sums, const Words4& a, u64 b);
-template <Element ELEMENT, int COLUMNS, bool TRANSPOSES_B = false>
+void start_warpgroup_mma(Element element, int columns, bool transposes_b, bool adds, void* sums, const Words4& a,
+                         u64 b);
+template <Element ELEMENT, int COLUMNS, bool TRANSPOSES_B = false, bool ADDS = true>
 INLINE void warpgroup_mma(Sum<ELEMENT>* sums, const Words4& a, u64 b) {
-    static_assert(COLUMNS % 8 == 0 && COLUMNS <= 256 && !(TRANSPOSES_B && ELEMENT == INT8), "PTX has no such wgmma");
-    start_warpgroup_mma(ELEMENT, COLUMNS, TRANSPOSES_B, sums, a, b);
+    static_assert(COLUMNS % 8 == 0 && COLUMNS <= 256 && !(TRANSPOSES_B && ELEMENT >= INT8), "PTX has no such wgmma");
+    start_warpgroup_mma(ELEMENT, COLUMNS, TRANSPOSES_B, ADDS, sums, a, b);
 }
 #endif

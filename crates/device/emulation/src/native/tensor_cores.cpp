@@ -1,5 +1,5 @@
 // The instructions ldmatrix, mma and wgmma. Both products go through one function, so a sum has the same bits whichever
-// of them computes it, and at whatever place.
+// of them computes it, and at whatever place. The exception is FP8, of whose sums wgmma keeps fewer bits, as on Hopper.
 #include <algorithm>
 
 #include "layouts.h"
@@ -46,6 +46,28 @@ static EightFloats widen(Element element, const u32* words, int half) {
     return __builtin_ia32_vcvtph2ps256(__builtin_convertvector(half ? pairs >> 16 : pairs, EightHalves));
 }
 
+// Returns one of the four E4M3 numbers of each of eight words. Its bits are read as an f16, whose bias is larger by 8.
+static EightFloats widen_fp8(const u32* words, int byte) {
+    EightInts codes = *(const EightInts*)words >> 8 * byte;
+    EightInts halves = (codes & 0x80) << 8 | (codes & 0x7F) << 7 | (((codes & 0x7F) == 0x7F) & 0x7E00);
+    return __builtin_ia32_vcvtph2ps256(__builtin_convertvector(halves, EightHalves)) * 256.0f;
+}
+
+// This is `multiply` for floats, of which `widen_word(words, index)` takes one from each of eight words.
+template <int PER_WORD, typename Widen>
+INLINE void multiply_floats(const u32 (&a)[16][8], const u32 (&b)[8][8], u32* sums, int stride, Widen widen_word) {
+    EightFloats right[8 * PER_WORD];
+    for (int k = 0; k < 8 * PER_WORD; k++) right[k] = widen_word(b[k / PER_WORD], k % PER_WORD);
+    for (int row = 0; row < 16; row++) {
+        EightFloats left[PER_WORD];
+        for (int index = 0; index < PER_WORD; index++) left[index] = widen_word(a[row], index);
+        EightFloats products = {};
+#pragma GCC unroll 32
+        for (int k = 0; k < 8 * PER_WORD; k++) products += left[k % PER_WORD][k / PER_WORD] * right[k];
+        *(EightFloats*)(sums + row * stride) += products;
+    }
+}
+
 // Adds the product of 16 rows of A and 8 columns of B to `sums`, whose rows are `stride` apart. `b[word][column]` is a
 // word of a column. An instruction's products are summed first, and then added to the sum.
 static void multiply(Element element, const u32 (&a)[16][8], const u32 (&b)[8][8], u32* sums, int stride) {
@@ -64,15 +86,8 @@ static void multiply(Element element, const u32 (&a)[16][8], const u32 (&b)[8][8
         }
         return;
     }
-    EightFloats right[16];
-    for (int k = 0; k < 16; k++) right[k] = widen(element, b[k / 2], k % 2);
-    for (int row = 0; row < 16; row++) {
-        EightFloats left[2] = {widen(element, a[row], 0), widen(element, a[row], 1)};
-        EightFloats products = {};
-#pragma GCC unroll 16
-        for (int k = 0; k < 16; k++) products += left[k % 2][k / 2] * right[k];
-        *(EightFloats*)(sums + row * stride) += products;
-    }
+    if (element == FP8) return multiply_floats<4>(a, b, sums, stride, widen_fp8);
+    multiply_floats<2>(a, b, sums, stride, [&](const u32* words, int half) { return widen(element, words, half); });
 }
 
 static void collect_a(const Warp& warp, u32 (&a)[16][8]) {
@@ -119,12 +134,15 @@ template <Element ELEMENT> void mma(Sum<ELEMENT>* sums, const Words4& a_words, u
 }
 template void mma<BF16>(float*, const Words4&, u32, u32);
 template void mma<F16>(float*, const Words4&, u32, u32);
+template void mma<FP8>(float*, const Words4&, u32, u32);
 template void mma<INT8>(int*, const Words4&, u32, u32);
 
 // ---- A wgmma checks its B when it starts, but reads it and writes its sums only when it is waited for.
 
 // This is NaN as a float, and far from any true sum as an integer.
 constexpr u32 POISONED_SUM = 0x7FC0DEAD;
+// A sum of FP8 keeps 14 significant bits, which is what DeepSeek-V3's report found on Hopper.
+constexpr u32 FP8_SUM_MASK = ~0x3FFu;
 
 // Returns the offset in shared memory of one of the 16 pieces that make up eight columns of B.
 static u32 piece_of_b(const PendingProduct& product, int first_column, int piece) {
@@ -158,7 +176,8 @@ static void hold_sums(Warp& warp, int columns) {
     held->users++;
 }
 
-void start_warpgroup_mma(Element element, int columns, bool transposes_b, void* sums, const Words4& a, u64 b) {
+void start_warpgroup_mma(Element element, int columns, bool transposes_b, bool adds, void* sums, const Words4& a,
+                         u64 b) {
     memcpy(lane->words, &a, sizeof a);
     memcpy(lane->words + 4, &b, sizeof b);
     lane->pointer = sums;
@@ -169,7 +188,7 @@ void start_warpgroup_mma(Element element, int columns, bool transposes_b, void* 
     for (const Lane& other : warp.lanes) {
         if (memcmp(other.words + 4, &b, sizeof b) != 0) fault("the lanes of a warp have different descriptors");
     }
-    PendingProduct product = {element, transposes_b, {}, b, (u32*)warp.lanes[0].pointer, warp.committed_groups};
+    PendingProduct product = {element, transposes_b, adds, {}, b, (u32*)warp.lanes[0].pointer, warp.committed_groups};
     collect_a(warp, product.a);
     for (int column = 0; column < columns; column += 8) {
         for (int piece = 0; piece < 16; piece++) {
@@ -188,6 +207,7 @@ void start_warpgroup_mma(Element element, int columns, bool transposes_b, void* 
 
 static void finish_product(Warp& warp, const PendingProduct& product) {
     HeldSums& held = *find_held(warp, product.sums, 8);
+    if (!product.adds) std::fill(held.values.begin(), held.values.end(), 0);
     for (int column = 0; column < held.columns; column += 8) {
         u32 b[8][8];
         for (int piece = 0; piece < 16; piece++) {
@@ -199,6 +219,9 @@ static void finish_product(Warp& warp, const PendingProduct& product) {
             }
         }
         multiply(product.element, product.a, b, &held.values[column], held.columns);
+    }
+    if (product.element == FP8) {
+        for (u32& sum : held.values) sum &= FP8_SUM_MASK;
     }
     if (--held.users > 0) return;
     for_sums(held.registers, held.columns, [&](u32& sum, int place) {

@@ -9,6 +9,7 @@
 
 #include <cute/atom/copy_traits_sm75.hpp>
 #include <cute/atom/mma_traits_sm80.hpp>
+#include <cute/atom/mma_traits_sm89.hpp>
 #include <cute/atom/mma_traits_sm90_gmma.hpp>
 
 #include "layouts.h"
@@ -93,12 +94,16 @@ int main() {
     compare_mma<MMA_Traits<SM80_16x8x16_F32BF16BF16F32_TN>, 2>();
     compare_mma<MMA_Traits<SM80_16x8x16_F32F16F16F32_TN>, 2>();
     compare_mma<MMA_Traits<SM80_16x8x32_S32S8S8S32_TN>, 4>();
+    compare_mma<MMA_Traits<SM89_16x8x32_F32E4M3E4M3F32_TN>, 4>();
     compare_a_and_sums<MMA_Traits<SM90_64x256x16_F32BF16BF16_RS<Major::K, Major::K>>, 2>();
     compare_a_and_sums<MMA_Traits<SM90_64x32x16_F32F16F16_RS<Major::K, Major::MN>>, 2>();
     compare_a_and_sums<MMA_Traits<SM90_64x96x32_S32S8S8_RS_TN>, 4>();
+    compare_a_and_sums<MMA_Traits<SM90_64x8x32_F32E4M3E4M3_RS_TN<>>, 4>();
+    compare_a_and_sums<MMA_Traits<SM90_64x128x32_F32E4M3E4M3_RS_TN<>>, 4>();
     compare_ldmatrix<Copy_Traits<SM75_U32x4_LDSM_N>>(false);
     compare_ldmatrix<Copy_Traits<SM75_U16x8_LDSM_T>>(true);
     compare_descriptors<Major::K, int8_t>(GMMA::Layout_K_SW128_Atom<int8_t>{});
+    compare_descriptors<Major::K, float_e4m3_t>(GMMA::Layout_K_SW128_Atom<float_e4m3_t>{});
     compare_descriptors<Major::K, half_t>(GMMA::Layout_K_SW128_Atom<half_t>{});
     compare_descriptors<Major::K, half_t>(GMMA::Layout_K_SW64_Atom<half_t>{});
     compare_descriptors<Major::K, half_t>(GMMA::Layout_K_INTER_Atom<half_t>{});

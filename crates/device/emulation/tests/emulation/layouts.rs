@@ -26,5 +26,5 @@ fn fragments_and_descriptors_are_those_of_cute() {
     compiler.current_dir(env!("CARGO_MANIFEST_DIR")).args(includes.iter().flat_map(|folder| [Path::new("-I"), folder]));
     compiler.args(["-std=c++17", "-w", "-Isrc/native", "tests/emulation/layouts.cpp", "-o"]).arg(&program);
     assert!(compiler.status().unwrap().success());
-    assert_eq!(String::from_utf8(Command::new(program).output().unwrap().stdout).unwrap(), "162176 places agree\n");
+    assert_eq!(String::from_utf8(Command::new(program).output().unwrap().stdout).unwrap(), "208640 places agree\n");
 }

@@ -6,7 +6,7 @@ use std::io;
 
 use flowrig_quant::groups::{BLOCK, Scheme};
 use flowrig_quant::{Activation, WeightFormat, int4, power_for};
-use flowrig_weights::{LinearWeights, Rows, Weights};
+use flowrig_weights::{Fp8Rows, Fp8Scaling, LinearWeights, Rows, Weights};
 pub use format::Format;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -31,7 +31,13 @@ impl<'a> HostParameters<'a> {
 }
 
 /// A reader of one expert's weight rows, and their biases.
-pub type ExpertRows<'a> = (Rows<'a>, Option<Vec<f32>>);
+pub type ExpertRows<'a, R = Rows<'a>> = (R, Option<Vec<f32>>);
+
+/// Reads a layer's FP8 codes as they are, for a GPU that multiplies those.
+pub struct Fp8Reader<'a> {
+    pub scaling: Fp8Scaling,
+    pub open: Box<dyn Fn(usize) -> io::Result<ExpertRows<'a, Fp8Rows<'a>>> + Sync + 'a>,
+}
 
 /// Describes a linear layer that is still on the host, and reads it. Tests make their own, without a checkpoint.
 pub struct LinearReader<'a> {
@@ -44,6 +50,8 @@ pub struct LinearReader<'a> {
     /// If the weights come quantized in groups, each expert has a scheme here.
     pub schemes: Vec<Scheme>,
     pub open: Box<dyn Fn(usize) -> io::Result<ExpertRows<'a>> + Sync + 'a>,
+    /// If the checkpoint has the layer in FP8, a GPU may take this in place of the groups that `open` rounds it to.
+    pub fp8: Option<Fp8Reader<'a>>,
 }
 
 impl<'a> LinearReader<'a> {
@@ -53,8 +61,12 @@ impl<'a> LinearReader<'a> {
         let experts = all.len();
         let schemes =
             all.iter().filter(|_| matches!(format, WeightFormat::Groups(_))).map(|weights| weights.scheme()).collect();
+        let fp8 = Fp8Scaling::shared_by(all.iter().copied(), format).map(|scaling| {
+            let all = all.clone();
+            Fp8Reader { scaling, open: Box::new(move |expert| Ok((all[expert].fp8_rows()?, all[expert].bias()?))) }
+        });
         let open = Box::new(move |expert: usize| Ok((all[expert].rows(format)?, all[expert].bias()?)));
-        Self { inputs, outputs, activation, format, experts, schemes, open }
+        Self { inputs, outputs, activation, format, experts, schemes, open, fp8 }
     }
 
     /// Returns the GPU's format for the layer, and for each expert which rotation blocks are wide.

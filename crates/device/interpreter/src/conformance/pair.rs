@@ -100,7 +100,7 @@ impl<'a> Pair<'a> {
     ) -> Result<Self, Failure> {
         let program = &*weights.program;
         let settings = Settings { counts_experts: true, ..*settings };
-        let (interpreted, index_scores) = Interpreter::compile_watched(weights, &settings)?;
+        let (interpreted, index_scores) = Interpreter::compile_beside(device, weights, &settings)?;
         let sides = [device.compile(weights, &settings)?, interpreted];
         let findings = program.device_operations().map(|_| Findings::default()).collect();
         Ok(Self { weights, program, plan, sides, index_scores, findings, wrong_samples: Vec::new() })

@@ -33,6 +33,7 @@ impl Formats {
     pub(super) fn unit(&self, operation: &Operation, weights: &Weights, operands: FloatFormat) -> f64 {
         let operands = float_unit(operands);
         // The interpreter rounds the weights too, so what differs is that a device rounds the inputs to match them.
+        // Both round them to FP8, but a value near the middle of two codes may go to the other.
         let linear = |id: LinearId| {
             let inputs = match weights.served_format(id, self.weights) {
                 WeightFormat::Float(format) => float_unit(format),

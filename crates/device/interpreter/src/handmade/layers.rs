@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use flowrig_device::parameters::LinearReader;
+use flowrig_device::parameters::{Fp8Reader, LinearReader};
 use flowrig_quant::groups::{BLOCK, Codes, Layout, Part, Row, Scheme};
+use flowrig_quant::packed::fp8_value;
 use flowrig_quant::{Activation, FloatFormat, WeightFormat, int4, int8, mxfp4};
-use flowrig_weights::Rows;
+use flowrig_weights::{Fp8Row, Fp8Rows, Fp8Scaling, Rows};
 use rand::prelude::*;
 
 use super::values;
@@ -20,6 +21,8 @@ pub enum Kind {
     Calibrated,
     /// The first and the second half of the weight rows have these layouts, as in fused tensors of a GGUF file.
     Groups(Layout, Layout),
+    /// This is only for a GPU that multiplies FP8 codes.
+    Fp8(Fp8Scaling),
 }
 
 const fn layout(codes: Codes, group: usize, has_minima: bool) -> Layout {
@@ -38,6 +41,10 @@ pub const KINDS: [Kind; 7] = [
 ];
 
 impl Kind {
+    fn fp8_scaling(self) -> Option<Fp8Scaling> {
+        if let Self::Fp8(scaling) = self { Some(scaling) } else { None }
+    }
+
     fn scheme(self, random: &mut StdRng, rows: usize, inputs: usize) -> Option<Scheme> {
         let mut codes = || *[int4::LAYOUT.codes, int4::LAYOUT.codes, Codes::Six, Codes::Eight].choose(random).unwrap();
         match self {
@@ -71,6 +78,14 @@ fn random_row(random: &mut StdRng, inputs: usize, layouts: &[Layout]) -> Row {
     row
 }
 
+/// It may have any code but NaN. The scales bring the weights to the size of those of the other kinds.
+fn random_fp8_row(random: &mut StdRng, inputs: usize, scaling: Fp8Scaling) -> Fp8Row {
+    Fp8Row {
+        codes: (0..inputs).map(|_| random.random_range(0..0x7F_u8) | random.random_range(0..2_u8) << 7).collect(),
+        scales: (0..=scaling.scale_of(inputs - 1)).map(|_| random.random_range(0.002..0.008)).collect(),
+    }
+}
+
 pub struct Layer {
     kind: Kind,
     pub inputs: usize,
@@ -78,6 +93,7 @@ pub struct Layer {
     pub activation: Activation,
     floats: Vec<f32>,
     groups: Option<(Scheme, Vec<Row>)>,
+    fp8_rows: Vec<Fp8Row>,
     pub bias: Option<Vec<f32>>,
     /// These are the weight rows as the format has rounded them.
     weights: Vec<Vec<f32>>,
@@ -94,6 +110,9 @@ impl Layer {
             let rows = Vec::from_iter(layouts.map(|layouts| random_row(random, inputs, layouts)));
             (scheme, rows)
         });
+        let fp8_rows = kind.fp8_scaling().map_or_else(Vec::new, |scaling| {
+            Vec::from_iter((0..rows).map(|_| random_fp8_row(random, inputs, scaling)))
+        });
         let restored = |row: &Row, scheme: &Scheme| {
             let mut values = row.values();
             if scheme.is_rotated {
@@ -105,6 +124,10 @@ impl Layer {
         };
         let held = |(index, floats): (usize, &[f32])| match (kind, &groups) {
             (_, Some((scheme, rows))) => restored(&rows[index], scheme),
+            (Kind::Fp8(scaling), _) => {
+                let Fp8Row { codes, scales } = &fp8_rows[index];
+                (0..inputs).map(|input| fp8_value(codes[input]) * scales[scaling.scale_of(input)]).collect()
+            }
             (Kind::Int8, _) => int8::Row::encode(floats).decode(),
             (Kind::Int4, _) => {
                 let mut row = Row::default();
@@ -115,11 +138,19 @@ impl Layer {
         };
         let weights = floats.chunks(inputs).enumerate().map(|row| held(row)[..inputs].to_vec()).collect();
         let bias = (activation != Activation::None).then(|| values(random, rows));
-        Self { kind, inputs, outputs, activation, floats, groups, bias, weights }
+        Self { kind, inputs, outputs, activation, floats, groups, fp8_rows, bias, weights }
     }
 
     pub fn interpreted(&self) -> crate::Linear {
         crate::Linear::new(self.inputs, self.weights.concat(), self.bias.clone(), self.activation)
+            .with_fp8_inputs(self.kind.fp8_scaling())
+    }
+
+    fn fp8_rows(&self) -> Fp8Rows<'_> {
+        Box::new(|range: Range<usize>, rows: &mut [Fp8Row]| {
+            rows.clone_from_slice(&self.fp8_rows[range]);
+            Ok(())
+        })
     }
 
     fn rows(&self) -> Rows<'_> {
@@ -149,6 +180,8 @@ impl Layer {
         };
         let schemes = experts.iter().filter_map(|layer| Some(layer.groups.as_ref()?.0.clone())).collect();
         let open = Box::new(move |expert: usize| Ok((experts[expert].rows(), experts[expert].bias.clone())));
-        LinearReader { inputs, outputs, activation, format, experts: experts.len(), schemes, open }
+        let open_fp8 = move |expert: usize| Ok((experts[expert].fp8_rows(), experts[expert].bias.clone()));
+        let fp8 = kind.fp8_scaling().map(|scaling| Fp8Reader { scaling, open: Box::new(open_fp8) });
+        LinearReader { inputs, outputs, activation, format, experts: experts.len(), schemes, open, fp8 }
     }
 }

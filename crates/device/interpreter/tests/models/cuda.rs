@@ -100,6 +100,17 @@ fn quantized_checkpoints_agree_with_transformers() {
     }
 }
 
+/// These have scales for tensors, and for the weight rows of experts. One of their fused tensors is in floats.
+#[test]
+fn fp8_checkpoints_conform_and_agree_with_transformers() {
+    let all = Vec::from_iter(quantized_checkpoints().into_iter().filter(|name| name.ends_with("fp8")));
+    for (name, hardware) in cases(all, &["quantized/mistral3-fp8", "quantized/granitemoehybrid-fp8"]) {
+        let arithmetic = Arithmetic { model: &Model::open(&name), hardware: &hardware, weights: None, cache: None };
+        assert_eq!(failures_of(arithmetic), [""; 0]);
+        transformers::check(&[hardware], &[name], None, None, transformers::bound_of_quantized);
+    }
+}
+
 #[test]
 fn the_bits_are_the_same_under_random_schedules() {
     for (name, hardware) in &cases(families(5), &[HYBRID]) {

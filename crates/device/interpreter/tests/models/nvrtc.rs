@@ -37,6 +37,11 @@ fn models() -> Vec<(&'static str, Value, Formats)> {
     let llama = |[large, small]: [&str; 2], size: usize| json!({large: size, small: 64, "num_hidden_layers": 1});
     let awq = json!({"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"});
     let qwen3_moe = json!({"hidden_size": 128, "moe_intermediate_size": 128, "quantization_config": awq});
+    let fp8 = |block| json!({"quant_method": "fp8", "weight_block_size": block});
+    let fp8_rows = json!({"num_hidden_layers": 1, "quantization_config": fp8(Value::Null)});
+    let fp8_blocks = json!({
+        "hidden_size": 256, "moe_intermediate_size": 256, "quantization_config": fp8(json!([128, 128])),
+    });
     let delta = json!({
         "linear_num_key_heads": 1, "linear_num_value_heads": 3, "linear_key_head_dim": 128,
         "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
@@ -59,6 +64,8 @@ fn models() -> Vec<(&'static str, Value, Formats)> {
             None,
             Bf16.into(),
         ),
+        model("chat-bf16", [4, 128], fp8_rows, None, Bf16.into()),
+        model("quantized/qwen3_moe-awq", [8, 128], fp8_blocks, None, F16.into()),
     ]
 }
 
@@ -126,7 +133,7 @@ impl Sample<'_> {
 
 fn each_architecture(gpu: &Gpu) -> impl Iterator<Item = (usize, Gpu)> {
     ARCHITECTURES.into_iter().enumerate().map(|(index, (_, shared_bytes))| {
-        let mut gpu = Gpu { is_hopper: index == 0, ..gpu.clone() };
+        let mut gpu = Gpu { is_hopper: index == 0, has_fp8: index != 1, ..gpu.clone() };
         gpu.properties.shared_bytes = shared_bytes;
         (index, gpu)
     })

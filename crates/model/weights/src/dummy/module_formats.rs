@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::FP4_SIZE;
 use super::encoding::{Module, centred};
+use crate::fp8::FP8_BLOCK;
 
 /// The root mean square of [`Fill::RandomFp8`].
 const FP8_SIZE: f32 = 1.15;
@@ -20,10 +21,15 @@ const INT4_SIZE: f32 = 4.6;
 
 #[derive(Clone, Copy, Debug)]
 enum Format {
-    Fp8,
+    /// Without a `block` of weight rows and inputs, the matrix has one scale.
+    Fp8 {
+        block: Option<[usize; 2]>,
+    },
     ModelOptNvfp4,
     CompressedNvfp4,
-    CompressedInt4 { group: usize },
+    CompressedInt4 {
+        group: usize,
+    },
 }
 
 /// The format of each module. `None` stands for a module that stays in floats.
@@ -42,11 +48,14 @@ pub struct ModuleFormats {
 impl ModuleFormats {
     pub(super) fn of_modelopt(fields: &Fields, spec: &ModelSpec) -> Result<Self, ConfigError> {
         let fields = &fields.object("quantization")?.unwrap_or_else(|| fields.clone());
-        // The spec has refused all other algorithms. Dummy FP8 has one scale for a matrix, since it is served alike.
+        // The spec has refused all other algorithms.
         let format = |settings: &Fields| {
             Ok::<_, ConfigError>(match settings.text("quant_algo")?.map(str::to_lowercase) {
                 Some(name) if name.ends_with("nvfp4") => Some(Format::ModelOptNvfp4),
-                Some(name) if name.starts_with("fp8") => Some(Format::Fp8),
+                Some(name) if name.starts_with("fp8_pb") || name.starts_with("fp8_block") => {
+                    Some(Format::Fp8 { block: Some([FP8_BLOCK; 2]) })
+                }
+                Some(name) if name.starts_with("fp8") => Some(Format::Fp8 { block: None }),
                 _ => None,
             })
         };
@@ -61,7 +70,8 @@ impl ModuleFormats {
     }
 
     pub(super) fn of_fp8(fields: &Fields, spec: &ModelSpec) -> Result<Self, ConfigError> {
-        let mut rules = Self { usual: Some(Format::Fp8), ..Self::default() };
+        let block = spec.quantization.blocks.first().copied();
+        let mut rules = Self { usual: Some(Format::Fp8 { block }), ..Self::default() };
         for list in ["modules_to_not_convert", "ignored_layers"] {
             rules.add_listed(spec.names, fields, list, None)?;
         }
@@ -146,10 +156,12 @@ impl ModuleFormats {
             |name, centre| module.tensor(name, &[], Fill::Floats { format: FloatFormat::F32, centre, radius: 0.0 });
         let scale = size / FP8_SIZE;
         let (codes, global_scale) = match self.format_of(&module.name, is_in_layer)? {
-            Format::Fp8 => {
+            Format::Fp8 { block } => {
+                let shape = block.map_or(Vec::new(), |block| vec![rows.div_ceil(block[0]), inputs.div_ceil(block[1])]);
+                let scales = Fill::Floats { format: FloatFormat::F32, centre: scale, radius: scale / 2.0 };
                 return Some(vec![
                     module.tensor("weight", &[rows, inputs], Fill::RandomFp8),
-                    scalar("weight_scale", scale),
+                    module.tensor("weight_scale", &shape, scales),
                 ]);
             }
             Format::CompressedInt4 { group } => {

@@ -11,6 +11,7 @@ use flowrig_quant::groups::{Part, Scheme};
 use flowrig_quant::{Activation, FloatFormat, WeightFormat, mxfp4};
 
 use self::slice::Slice;
+use crate::fp8::{Fp8Rows, Fp8Scaling};
 use crate::latent::HeadMatrices;
 use crate::rows::Rows;
 use crate::stacked::{self, Matrix};
@@ -177,6 +178,25 @@ impl<'a> LinearWeights<'a> {
                 }
             }
         })
+    }
+
+    /// Returns how the layer is scaled, if a device with FP8 products can keep its codes. Embeddings and the output
+    /// layer never do, since no later layer averages out the rounding of their inputs.
+    pub fn fp8_scaling(&self) -> Option<Fp8Scaling> {
+        match &self.storage {
+            Storage::Stacked(matrices) if !self.is_table => stacked::fp8_scaling(matrices),
+            Storage::Slice(slice) => slice.fp8_scaling(),
+            _ => None,
+        }
+    }
+
+    /// Returns a reader of the codes and the scales. The layer must have an [`Self::fp8_scaling`].
+    pub fn fp8_rows(&self) -> io::Result<Fp8Rows<'_>> {
+        match (&self.storage, self.fp8_scaling()) {
+            (Storage::Stacked(matrices), Some(scaling)) => stacked::fp8_rows(matrices, scaling),
+            (Storage::Slice(slice), Some(_)) => slice.fp8_rows(),
+            _ => unreachable!("the layer has no FP8 codes to keep"),
+        }
     }
 
     /// Reads the bias, which has a value for each weight row.

@@ -13,6 +13,7 @@ use flowrig_quant::groups::{BLOCK, Part, Row, Scheme, UNIT};
 use flowrig_quant::{WeightFormat, int8, mxfp4};
 
 use super::{LinearWeights, Storage};
+use crate::fp8::{FP8_BLOCK, Fp8Row, Fp8Rows, Fp8Scaling};
 use crate::rows::{ReadRows, Rows};
 use crate::stacked::Matrix;
 
@@ -157,6 +158,27 @@ impl<'a> Slice<'a> {
                 Rows::Groups(self.scheme(), Box::new(read))
             }
         })
+    }
+
+    pub fn fp8_scaling(&self) -> Option<Fp8Scaling> {
+        Some(match self.whole.fp8_scaling()? {
+            Fp8Scaling::Rows => Fp8Scaling::Rows,
+            Fp8Scaling::Blocks { offset } => Fp8Scaling::Blocks { offset: (offset + self.inputs.start) % FP8_BLOCK },
+        })
+    }
+
+    pub fn fp8_rows(&self) -> io::Result<Fp8Rows<'_>> {
+        let read = self.whole.fp8_rows()?;
+        let scaling = self.whole.fp8_scaling().expect("the whole layer has FP8 rows");
+        let scales = scaling.scale_of(self.inputs.start)..=scaling.scale_of(self.inputs.end - 1);
+        Ok(Box::new(move |range, rows: &mut [Fp8Row]| {
+            for (&index, row) in self.rows[range].iter().zip(rows) {
+                read(index as usize..index as usize + 1, std::slice::from_mut(row))?;
+                row.codes = row.codes[self.inputs.clone()].to_vec();
+                row.scales = row.scales[scales.clone()].to_vec();
+            }
+            Ok(())
+        }))
     }
 
     /// Wraps a reader of weight rows of `row_len` elements, so that it gives only these `elements` of the slice's rows.

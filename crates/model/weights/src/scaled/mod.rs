@@ -12,6 +12,8 @@ use flowrig_quant::groups::{Codes, Layout, Row, UNIT, input_group};
 use flowrig_quant::mxfp4;
 use flowrig_quant::packed::{Format, Integers, fp8_value, transposed};
 
+use crate::fp8::{FP8_BLOCK, Fp8Row, Fp8Scaling};
+
 #[derive(Clone, Copy)]
 struct IntegerTensor<'a> {
     bytes: Bytes<'a>,
@@ -110,6 +112,15 @@ impl Scaled<'_> {
         Some(Layout { codes, group: self.run?, has_minima: self.zeros.is_some() || codes == Codes::Two })
     }
 
+    /// Returns `None` unless the codes are FP8, and their scales change only between blocks of [`FP8_BLOCK`] inputs.
+    pub fn fp8_scaling(&self) -> Option<Fp8Scaling> {
+        match self.block[1] {
+            _ if self.number != Number::Fp8 || self.groups.is_some() => None,
+            len if len >= self.inputs() => Some(Fp8Scaling::Rows),
+            len => len.is_multiple_of(FP8_BLOCK).then_some(Fp8Scaling::Blocks { offset: 0 }),
+        }
+    }
+
     pub fn read(&self) -> io::Result<Contents<'_>> {
         let mut scales = match &self.scales {
             Scales::Floats(tensor) if self.codes.format.is_transposed => transposed(&tensor.to_vec()?, tensor.columns),
@@ -158,6 +169,16 @@ impl Contents<'_> {
         for (input, (value, code)) in values.iter_mut().zip(self.levels(row)).enumerate() {
             let (scale, zero) = grids[self.matrix.group_of(input)];
             *value = scale * (if is_fp8 { fp8_value(code.cast_unsigned()) } else { code.into() } - zero);
+        }
+    }
+
+    /// `scaling` is that of the layer, which may be finer than the matrix's own.
+    pub fn read_fp8(&self, row: usize, scaling: Fp8Scaling) -> Fp8Row {
+        let grids = self.grids(row);
+        let blocks = 0..=scaling.scale_of(self.matrix.inputs() - 1);
+        Fp8Row {
+            codes: self.codes.row(row).into_iter().map(i8::cast_unsigned).collect(),
+            scales: blocks.map(|block| grids[self.matrix.group_of(block * FP8_BLOCK)].0).collect(),
         }
     }
 

@@ -147,6 +147,11 @@ pub(super) fn all() -> Vec<BuiltIn> {
     let awq = |group| json!({"quant_method": "awq", "group_size": group});
     let gptq = |bits, group| json!({"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": true});
     let mxfp4 = json!({"quant_method": "mxfp4"});
+    let fp8_tensors = json!({"quant_method": "fp8"});
+    let fp8_blocks = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
+    // No size is whole blocks, and the last of two ranks starts within one.
+    let ragged = json!({"hidden_size": 264, "intermediate_size": 390, "moe_intermediate_size": 130});
+    let halves = Layout { tensor: 2, ..Layout::SINGLE };
     let mixed = Encoding::Packed { bits: vec![4, 8, 2], is_symmetric: false, has_act_order: false };
     let calibrated = Encoding::Stored { bits: vec![4, 6, 8] };
     let spread = Layout { tensor: 2, pipeline: 1, spreads_experts: true };
@@ -155,6 +160,7 @@ pub(super) fn all() -> Vec<BuiltIn> {
         large.named("large-int8").int8().cached(CacheFormat::Int8),
         large.named("large-int4").int4(),
         large.named("large-awq").stored_as(awq(128)).with(json!({"dtype": "float16"})),
+        large.named("large-fp8").stored_as(fp8_blocks.clone()),
         large_experts.named("large-experts"),
         large_qwen.named("large-delta-net"),
         deepseek.named("latent-sparse"),
@@ -179,6 +185,9 @@ pub(super) fn all() -> Vec<BuiltIn> {
         experts.named("experts-act-order").stored_as(gptq(4, 32)),
         experts.named("experts-calibrated").stored_as(stored_config("int4")).encoded(calibrated.clone()),
         BuiltIn { layout: Some(spread), ..experts.named("experts-shard") },
+        experts.named("experts-fp8").with(ragged.clone()).stored_as(fp8_blocks.clone()),
+        plain.named("fp8-tensors").with(ragged.clone()).stored_as(fp8_tensors),
+        BuiltIn { layout: Some(halves), ..plain.named("fp8-blocks-shard").with(ragged).stored_as(fp8_blocks) },
         glm.named("grouped-routing"),
         BuiltIn { layout: Some(spread), ..minimax.named("norm-across-ranks") },
         plain.named("gptq8-act-order").stored_as(gptq(8, 64)),
