@@ -26,6 +26,19 @@ impl Device for Interpreter {
     }
 }
 
+/// The interpreter with the products of a device that multiplies FP8 codes.
+pub struct Fp8Interpreter;
+
+impl Device for Fp8Interpreter {
+    fn compile(&self, weights: &Weights, settings: &Settings) -> io::Result<Box<dyn Executable>> {
+        Ok(Interpreter::compile_beside(self, weights, settings)?.0)
+    }
+
+    fn multiplies_fp8(&self) -> bool {
+        true
+    }
+}
+
 /// The interpreter with exactly the checkpoint's weights, even those that devices have to round, such as FP8.
 pub(crate) struct Unrounded;
 

@@ -25,7 +25,7 @@ mod rows;
 mod selection;
 mod streams;
 
-pub use executable::Interpreter;
+pub use executable::{Fp8Interpreter, Interpreter};
 pub use formats::Formats;
 pub use intercept::{Call, Intercepted};
 pub use parameters::{Linear, Norm, Parameters};

@@ -87,6 +87,8 @@ DEVICE void store_sums(const Arguments& arguments, const TokenTile& tokens, int 
         if (first_strip + strip >= arguments.layer.strips) break;
         const RowFactors& factors = scales.of_strips[strip];
         UNROLL for (int group = 0; group < TOKEN_GROUPS; group++) {
+            // This branch also keeps the compiler from starting on all groups at once, which spills registers.
+            if (8 * group >= tokens.rows) break;
             int token = 8 * group + lane_index() % 4 * 2;
             float results[2][2];
             UNROLL for (int i = 0; i < 2; i++) {

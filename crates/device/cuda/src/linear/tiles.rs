@@ -44,6 +44,8 @@ impl Tile {
     /// and a small kernel. Two CTAs of 17 warps have 56 registers a thread, which hold the sums of only eight tokens.
     pub(super) fn resident_ctas(self) -> usize {
         match self.tokens * self.warp_strips {
+            // With fewer than 80 registers a thread, the compiler runs a warpgroup's products one at a time.
+            0..=16 if self.uses_warpgroups => 768 / self.threads(),
             0..=8 => (1024 / self.threads()).clamp(2, 4),
             9..=16 => (1024 / self.threads()).clamp(1, 4),
             _ => 1,
@@ -113,12 +115,13 @@ impl Tile {
         few.chain(Self::for_some_rows(gpu)).collect()
     }
 
-    /// `mma` and `wgmma` round sums of FP8 differently, so all tiles of a GPU use the same one. With `wgmma`, each
-    /// slice of a stage's run has a set of sums beside the tile's own, which limits the tokens.
+    /// `mma` and `wgmma` round sums of FP8 differently, so all tiles of a GPU use the same one. Each slice has
+    /// sums of its own beside the tile's, so the registers hold fewer tokens than in other formats.
     fn for_fp8(gpu: &Gpu) -> Vec<Self> {
         if !gpu.is_hopper {
             let few = [8, 16, 32].into_iter().flat_map(Self::for_few_rows);
-            return few.chain(Self::for_some_rows(gpu)).chain(Self::for_many_rows(gpu)).collect();
+            let many = [(64, [4, 2]), (64, [8, 1]), (128, [4, 1])].map(|(tokens, warps)| Self::warps(tokens, warps, 1));
+            return few.chain(Self::for_some_rows(gpu)).chain(many).collect();
         }
         let few = [8, 16, 32, 64].map(|tokens| [(tokens, 1, 2), (tokens, 1, 4), (tokens, 2, 2)]).concat();
         let many = [(96, 1, 1), (96, 2, 1), (128, 1, 1), (128, 2, 1), (160, 2, 1)];

@@ -95,7 +95,8 @@ fn families_agree_with_transformers() {
 
 #[test]
 fn quantized_checkpoints_agree_with_transformers() {
-    for (name, hardware) in cases(quantized_checkpoints(), &["quantized/gemma2-gptq8"]) {
+    let all = Vec::from_iter(quantized_checkpoints().into_iter().filter(|name| !name.ends_with("fp8")));
+    for (name, hardware) in cases(all, &["quantized/gemma2-gptq8"]) {
         transformers::check(&[hardware], &[name], None, None, transformers::bound_of_quantized);
     }
 }
@@ -107,7 +108,12 @@ fn fp8_checkpoints_conform_and_agree_with_transformers() {
     for (name, hardware) in cases(all, &["quantized/mistral3-fp8", "quantized/granitemoehybrid-fp8"]) {
         let arithmetic = Arithmetic { model: &Model::open(&name), hardware: &hardware, weights: None, cache: None };
         assert_eq!(failures_of(arithmetic), [""; 0]);
-        transformers::check(&[hardware], &[name], None, None, transformers::bound_of_quantized);
+        let bound = if hardware.open(1).multiplies_fp8() {
+            transformers::bound_of_fp8
+        } else {
+            transformers::bound_of_quantized
+        };
+        transformers::check(&[hardware], &[name], None, None, bound);
     }
 }
 

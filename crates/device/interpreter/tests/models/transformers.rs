@@ -2,7 +2,7 @@
 //! [`flowrig_interpreter::agreement`].
 
 use flowrig_interpreter::agreement::{Bound, Distance, Fault, Reference};
-use flowrig_interpreter::{Formats, Interpreter};
+use flowrig_interpreter::{Formats, Fp8Interpreter, Interpreter};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::Request;
 use flowrig_spec::{AttentionSpec, Body, ModelSpec, Rope};
@@ -236,6 +236,18 @@ pub fn bound_of_quantized(name: &str) -> Bound {
     } else {
         Bound::INT8_ACTIVATIONS
     }
+}
+
+/// Activations in FP8 move the logprobs of some fixtures more than a fault moves those of others. The bound is therefore
+/// a little above what they cost the interpreter in this model, which has a limit of its own.
+pub fn bound_of_fp8(name: &str) -> Bound {
+    let model = Model::open(name);
+    let weights = model.weights();
+    let (tokens, logprobs) = model.expected();
+    let reference = Reference::new(&weights, tokens, logprobs).unwrap();
+    let [Distance { mean, worst }] = reference.distances(&Fp8Interpreter, &weights, Formats::F32, [None]).unwrap();
+    assert!(mean < 0.3 && worst < 2.0, "{name} is off by {mean}, and at worst by {worst}");
+    Bound { mean: Bound::INT8.mean.max(1.25 * mean), worst: Bound::INT8.worst.max(1.5 * worst), ..Bound::INT8 }
 }
 
 #[test]
