@@ -64,6 +64,8 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "mistral3": {"outer": PIXTRAL, "model_type": "ministral3", **MINISTRAL3, "head_dim": 16},
     "deepseek_v3": WIDE_LATENT,
     "kimi_k25": {"outer": KIMI_OUTER, **WIDE_LATENT},
+    # Its matrices have a second, ragged block of 128 each way.
+    "minimax_m2": {**FEW_EXPERTS, "hidden_size": 136, "intermediate_size": 132, "num_local_experts": 3},
     "mixtral": {**EXPERTS, **FEW_EXPERTS, "num_local_experts": 3},
     # It has two layers where most have one, so its logits are scaled down to keep the errors of int8 alike.
     "granitemoehybrid": {
@@ -148,14 +150,20 @@ def pack_awq(_: str, weight: Any) -> tuple[Tensors, Any]:
     return packed.state_dict(), linear.weight.data
 
 
-def in_fp8_blocks(weight: Any, scales: Any) -> tuple[Tensors, Any]:
-    spread = scales.repeat_interleave(24, 0).repeat_interleave(40, 1)[: weight.shape[0], : weight.shape[1]]
+def in_fp8_blocks(weight: Any, scales: Any, block: tuple[int, int] = (24, 40)) -> tuple[Tensors, Any]:
+    spread = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: weight.shape[0], : weight.shape[1]]
     codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
     return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
 
 
 def pack_fp8(_: str, weight: Any) -> tuple[Tensors, Any]:
     return in_fp8_blocks(weight, (1 + torch.rand(-(-weight.shape[0] // 24), -(-weight.shape[1] // 40))) / 300)
+
+
+def pack_published_fp8(_: str, weight: Any) -> tuple[Tensors, Any]:
+    """Its blocks have the size that published checkpoints have, and that a GPU multiplies as they are."""
+    scales = (1 + 3 * torch.rand(-(-weight.shape[0] // 128), -(-weight.shape[1] // 128))) / 300
+    return in_fp8_blocks(weight, scales, (128, 128))
 
 
 def pack_ue8m0(_: str, weight: Any) -> tuple[Tensors, Any]:
@@ -286,6 +294,7 @@ CASES: dict[str, tuple[dict[str, Any], Packer]] = {
     "qwen3_moe-awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, pack_awq),
     "qwen3_5_moe-awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, pack_awq),
     "qwen3-fp8": ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [24, 40]}, pack_fp8),
+    "minimax_m2-fp8": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, pack_published_fp8),
     "qwen4_exp-fp8": ({"quant_method": "fp8", "weight_block_size": [24, 40]}, pack_experts_and_ngrams),
     "mistral3-fp8": (
         {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},

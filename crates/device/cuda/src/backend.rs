@@ -10,7 +10,7 @@ use flowrig_device::backend::{Backend, Candidates, DeviceOptions, Hardware, List
 use flowrig_device::meter::{GpuMeter, Unit};
 use flowrig_program::Program;
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
-use flowrig_weights::{Fp8Scaling, Weights};
+use flowrig_weights::{Fp8Scaling, LinearWeights, Weights};
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
@@ -194,12 +194,11 @@ impl Hardware for CudaHardware {
         Memory::Own
     }
 
-    fn weight_formats(&self, weights: &Weights, wanted: Option<WeightFormat>) -> Vec<WeightFormat> {
-        let multiplies_fp8 = self.gpu.multiplies_fp8();
-        weights.distinct_formats(|linear| match linear.fp8_scaling() {
-            Some(_) if multiplies_fp8 => Fp8Scaling::FORMAT,
+    fn layer_format(&self, linear: &LinearWeights, wanted: Option<WeightFormat>) -> WeightFormat {
+        match linear.fp8_scaling() {
+            Some(_) if self.gpu.multiplies_fp8() => Fp8Scaling::FORMAT,
             _ => linear.format(wanted),
-        })
+        }
     }
 
     fn weight_bytes(&self, weights: &Weights, wanted: Option<WeightFormat>) -> usize {
@@ -239,7 +238,11 @@ impl Hardware for CudaHardware {
             gpu: describe(&self.gpu),
             peaks: self.gpu.measure_peaks()?,
             matrix_format: FloatFormat::Bf16,
-            unit_of: Box::new(|format| if format == WeightFormat::Int8 { Unit::Integers } else { Unit::Matrices }),
+            unit_of: Box::new(|format| match format {
+                // FP8 has the peak of int8.
+                WeightFormat::Int8 | Fp8Scaling::FORMAT => Unit::Integers,
+                _ => Unit::Matrices,
+            }),
         }))
     }
 }

@@ -9,7 +9,7 @@ use std::io;
 use anyhow::{Result, ensure};
 use flowrig_program::Program;
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
-use flowrig_weights::Weights;
+use flowrig_weights::{LinearWeights, Weights};
 use serde_json::Value;
 
 use crate::executable::Device;
@@ -78,9 +78,9 @@ pub trait Hardware: Display {
 
     fn memory(&self) -> Memory;
 
-    /// Returns the distinct formats that `weights` are served in here, if the settings ask for `wanted`.
-    fn weight_formats(&self, weights: &Weights, wanted: Option<WeightFormat>) -> Vec<WeightFormat> {
-        weights.formats(wanted)
+    /// Returns the format that a layer is served in here, if the settings ask for `wanted`.
+    fn layer_format(&self, linear: &LinearWeights, wanted: Option<WeightFormat>) -> WeightFormat {
+        linear.format(wanted)
     }
 
     /// Returns the memory that `weights` take here, in the `wanted` format or else in the checkpoint's own.

@@ -55,10 +55,14 @@ impl<'a> ModelToLoad<'a> {
         hardware.weight_bytes(self.weights, self.weight_format(hardware))
     }
 
+    pub(crate) fn layer_formats(&self, hardware: &dyn Hardware) -> Vec<WeightFormat> {
+        let wanted = self.weight_format(hardware);
+        self.weights.distinct_formats(|linear| hardware.layer_format(linear, wanted))
+    }
+
     /// Lists the formats that the weights are served in, as the log and the fingerprint have them.
     pub(crate) fn format_names(&self, hardware: &dyn Hardware) -> String {
-        let formats = hardware.weight_formats(self.weights, self.weight_format(hardware));
-        Vec::from_iter(formats.iter().map(ToString::to_string)).join(" and ")
+        Vec::from_iter(self.layer_formats(hardware).iter().map(ToString::to_string)).join(" and ")
     }
 
     /// Returns the most tokens in a step.
@@ -100,7 +104,7 @@ impl<'a> ModelToLoad<'a> {
             Some(shard) => info!("{shard}, {size}"),
             None => info!("{role}: {name:?}, {size}, context of {max_len} tokens"),
         }
-        let has_int4 = weights.formats(self.weight_format(hardware)).contains(&WeightFormat::Int4);
+        let has_int4 = self.layer_formats(hardware).contains(&WeightFormat::Int4);
         if has_int4 && weights.shard.is_none_or(|shard| shard.rank() == 0) {
             warn!(
                 "int4 is not calibrated; from safetensors, `flowrig quantize MODEL -q int4 -o FOLDER` does far better"

@@ -11,10 +11,11 @@ use flowrig_device::{CacheSettings, Settings, sampling};
 use flowrig_quant::{CacheFormat, WeightFormat};
 use flowrig_runner::{Runner, SingleSequence};
 use flowrig_step::{Draw, Query, Sampling, Token, Want};
-use flowrig_weights::Weights;
+use flowrig_weights::{Fp8Scaling, Weights};
 use tracing::warn;
 
 use crate::backends::HOST;
+use crate::check::check_fp8;
 use crate::files::ModelFiles;
 use crate::loader::device_options;
 use crate::model::ModelToLoad;
@@ -29,6 +30,10 @@ const STEPS: [usize; 5] = [40, 28, 22, 5, 1];
 const PREFIX: usize = 224;
 /// This bounds the error of a row of logits, relative to its norm. Rounding to eight bits gives a few hundredths.
 const MAX_ERROR: f32 = 0.1;
+/// This is the bound where the GPU rounds inputs to FP8, whose steps are several times as coarse. A CPU that did so too
+/// would be no closer, since the least difference before a product sends some inputs to other codes. Those products are
+/// therefore also checked one at a time.
+const MAX_FP8_ERROR: f32 = 0.3;
 /// This many rows may exceed that bound, since rounding can send a row to another expert.
 const MAX_STRAY_ROWS: usize = ROWS / 4;
 /// Every indexer gets this budget in place of its own. All compared rows are then sparse, and see so many positions
@@ -66,7 +71,13 @@ impl Trial {
                 None => inputs.on_cpu(&whole, formats, settings).context("the CPU cannot check the GPU")?,
             };
             let sequence = load(&*hardware, &whole.excerpt(None).with_index_budget(SELECTED_POSITIONS), formats);
-            let checked = sequence.and_then(|sequence| inputs.check(sequence, &expected));
+            let checked = sequence.and_then(|sequence| {
+                if !model.layer_formats(&*hardware).contains(&Fp8Scaling::FORMAT) {
+                    return inputs.check(sequence, &expected, MAX_ERROR);
+                }
+                inputs.check(sequence, &expected, MAX_FP8_ERROR)?;
+                check_fp8(&*hardware)
+            });
             self.reference = Some((formats, expected));
             match checked.with_context(|| format!("{hardware} fails its check")) {
                 Err(reason) if configurations.peek().is_some() && !is_hang(&reason) => warn!("{reason:#}"),
@@ -139,14 +150,14 @@ impl Inputs {
         Ok(if keeps_ids { self.compared_rows(&logits).flatten().collect() } else { logits })
     }
 
-    fn check(&self, mut sequence: SingleSequence, expected: &[f32]) -> Result<()> {
+    fn check(&self, mut sequence: SingleSequence, expected: &[f32], max_error: f32) -> Result<()> {
         let vocab_size = self.vocab_size;
         let all_tokens = self.tokens();
         let (prefix, tokens) = all_tokens.split_at(PREFIX);
         sequence.start(prefix)?;
         let mut logits = sequence.predict(tokens)?;
         let pairs = self.compared_rows(&logits).zip(expected.chunks(self.compared.len()));
-        let stray = pairs.filter(|(own, expected)| !is_close(own, expected)).count();
+        let stray = pairs.filter(|(own, expected)| !is_close(own, expected, max_error)).count();
         ensure!(stray <= MAX_STRAY_ROWS, "its logits differ from the CPU's in {stray} of {ROWS} rows");
 
         // The same rows must have the same bits in smaller steps. First, stale keys and values are left in the cache
@@ -174,9 +185,9 @@ impl Inputs {
     }
 }
 
-fn is_close(own: &[f32], expected: &[f32]) -> bool {
+fn is_close(own: &[f32], expected: &[f32], max_error: f32) -> bool {
     let error: f32 = own.iter().zip(expected).map(|(own, expected)| (own - expected).powi(2)).sum();
-    error <= MAX_ERROR.powi(2) * expected.iter().map(|logit| logit * logit).sum::<f32>()
+    error <= max_error.powi(2) * expected.iter().map(|logit| logit * logit).sum::<f32>()
 }
 
 /// Returns a query for each of the first rows. Each samples among few tokens, so rounding is unlikely to change the

@@ -303,7 +303,7 @@ DEVICE void pin_register(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 #define WGMMA(N, TYPES, SUM, OPERANDS)                                                                                 \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" SUM_NAMES_##N "}, " OPERANDS ";"                    \
                  : SUMS_##N(SUM)                                                                                       \
-                 : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "n"((int)ADDS),                     \
+                 : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "n"((int)KEEPS_SUMS),               \
                    "n"((int)TRANSPOSES_B))
 #define WGMMA_CASE(N, A_B_AND_ADDS, TRANSPOSES)                                                                        \
     if constexpr (COLUMNS == N) {                                                                                      \
@@ -314,9 +314,9 @@ DEVICE void pin_register(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
     }
 
 // Starts what `COLUMNS / 8` calls of `mma` do, for each warp with its own A. `b` is PTX's matrix descriptor of B in
-// shared memory. Each column of B is contiguous there, or with `TRANSPOSES_B` each row. Without `ADDS`, it overwrites
-// the sums. With FP8, they keep fewer bits than those of `mma`.
-template <Element ELEMENT, int COLUMNS, bool TRANSPOSES_B = false, bool ADDS = true>
+// shared memory. Each column of B is contiguous there, or with `TRANSPOSES_B` each row. Without `KEEPS_SUMS`, it
+// overwrites the sums. With FP8, they keep fewer bits than those of `mma`.
+template <Element ELEMENT, int COLUMNS, bool TRANSPOSES_B = false, bool KEEPS_SUMS = true>
 DEVICE void warpgroup_mma(Sum<ELEMENT>* sums, const Words4& a, u64 b) {
     static_assert(COLUMNS == 8 || COLUMNS == 16 || (COLUMNS % 32 == 0 && COLUMNS <= 256), "this shape is not written");
     WGMMA_CASE(8, "{%4, %5, %6, %7}, %8, %9", "%10")

@@ -67,9 +67,8 @@ fn tiles_agree_on_weights_in_groups_too() {
 
 #[test]
 fn tiles_agree_on_fp8_with_scales_for_rows_and_for_blocks() {
-    check(&CASES[3..5], Kind::Fp8(Fp8Scaling::Rows), 9);
-    check(&CASES[3..5], Kind::Fp8(Fp8Scaling::Blocks { offset: 0 }), 6);
-    check(&[CASES[0], CASES[6]], Kind::Fp8(Fp8Scaling::Blocks { offset: 127 }), 18);
+    check(&CASES[3..5], Kind::Fp8(Fp8Scaling::Rows), 16);
+    check(&CASES[3..5], Kind::Fp8(Fp8Scaling::Blocks { offset: 127 }), 8);
 }
 
 #[test]

@@ -128,9 +128,9 @@ INLINE void pin_register(int&) {}
 
 void start_warpgroup_mma(Element element, int columns, bool transposes_b, bool adds, void* sums, const Words4& a,
                          u64 b);
-template <Element ELEMENT, int COLUMNS, bool TRANSPOSES_B = false, bool ADDS = true>
+template <Element ELEMENT, int COLUMNS, bool TRANSPOSES_B = false, bool KEEPS_SUMS = true>
 INLINE void warpgroup_mma(Sum<ELEMENT>* sums, const Words4& a, u64 b) {
     static_assert(COLUMNS % 8 == 0 && COLUMNS <= 256 && !(TRANSPOSES_B && ELEMENT >= INT8), "PTX has no such wgmma");
-    start_warpgroup_mma(ELEMENT, COLUMNS, TRANSPOSES_B, ADDS, sums, a, b);
+    start_warpgroup_mma(ELEMENT, COLUMNS, TRANSPOSES_B, KEEPS_SUMS, sums, a, b);
 }
 #endif

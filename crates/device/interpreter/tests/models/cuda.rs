@@ -101,11 +101,11 @@ fn quantized_checkpoints_agree_with_transformers() {
     }
 }
 
-/// These have scales for tensors, and for the weight rows of experts. One of their fused tensors is in floats.
+/// The sample has scales for blocks, also in experts, and scales for tensors that differ within a fused layer.
 #[test]
 fn fp8_checkpoints_conform_and_agree_with_transformers() {
     let all = Vec::from_iter(quantized_checkpoints().into_iter().filter(|name| name.ends_with("fp8")));
-    for (name, hardware) in cases(all, &["quantized/mistral3-fp8", "quantized/granitemoehybrid-fp8"]) {
+    for (name, hardware) in cases(all, &["quantized/minimax_m2-fp8", "quantized/mistral3-fp8"]) {
         let arithmetic = Arithmetic { model: &Model::open(&name), hardware: &hardware, weights: None, cache: None };
         assert_eq!(failures_of(arithmetic), [""; 0]);
         let bound = if hardware.open(1).multiplies_fp8() {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use flowrig_device::backend::Meter;
+use flowrig_device::backend::{Hardware, Meter};
 use flowrig_device::phase_of_role;
 use flowrig_profile::Phase;
 use flowrig_program::{AttentionCost, Cost, LinearCost};
@@ -49,13 +49,16 @@ impl Limit {
 }
 
 impl Costs {
-    pub fn new(weights: &Weights, wanted: Option<WeightFormat>, cache: CacheFormat) -> Self {
+    pub fn new(hardware: &dyn Hardware, weights: &Weights, wanted: Option<WeightFormat>, cache: CacheFormat) -> Self {
         let cost = weights.program.cost();
         let product = |&LinearCost { linear, role, weights: count, met, .. }: &LinearCost| Product {
             phase: phase_of_role(role),
             operations: 2.0 * count * met as f64,
             bytes: (met * weights.linear(linear).bytes(wanted)) as f64,
-            format: weights.served_format(linear, wanted),
+            format: match weights.served_format(linear, wanted) {
+                WeightFormat::Groups(_) => hardware.layer_format(weights.linear(linear), wanted),
+                format => format,
+            },
             parameters: count * met.max(1) as f64,
         };
         // Routers are too small to count.

@@ -55,7 +55,8 @@ pub fn serve(options: &BenchOptions, runtime: &Runtime) -> Result<(Upstream, Loc
         let tensors = files.folder.tensors()?;
         let weights = Weights::find(&files.spec, &tensors)?;
         let model = ModelToLoad::served(&settings, &weights, &files.model);
-        let costs = Costs::new(&weights, model.weight_format(&*loader.hardware), model.cache_format(&*loader.hardware));
+        let hardware = &*loader.hardware;
+        let costs = Costs::new(hardware, &weights, model.weight_format(hardware), model.cache_format(hardware));
         Ok(Local { costs, memory_bytes: machine::available_memory(), meter: loader.hardware.meter()? })
     })?;
     let socket = TcpSocket::new_v4()?;
