@@ -238,8 +238,8 @@ pub fn bound_of_quantized(name: &str) -> Bound {
     }
 }
 
-/// Activations in FP8 move the logprobs of some fixtures more than a fault moves those of others. The bound is therefore
-/// a little above what they cost the interpreter in this model, which has a limit of its own.
+/// Activations in FP8 move the logprobs of some fixtures more than a fault moves those of others. The bound is
+/// therefore a little above what they cost the interpreter in this model, which has a limit of its own.
 pub fn bound_of_fp8(name: &str) -> Bound {
     let model = Model::open(name);
     let weights = model.weights();
