@@ -50,7 +50,7 @@ impl Cpu {
         self.load(program, settings, |_| Ok(parameters))
     }
 
-    fn load(
+    pub(crate) fn load(
         &self,
         program: Arc<Program>,
         settings: &Settings,
@@ -78,7 +78,8 @@ impl Cpu {
 
 impl Device for Cpu {
     fn compile(&self, weights: &Weights, settings: &Settings) -> io::Result<Box<dyn Executable>> {
-        let load_parameters = |kernels: &mut Kernels| Parameters::load(kernels, weights, settings.weight_format);
+        let format_of = |id| weights.served_format(id, settings.weight_format);
+        let load_parameters = |kernels: &mut Kernels| Parameters::load(kernels, weights, format_of);
         self.load(Arc::clone(&weights.program), settings, load_parameters)
     }
 }

@@ -48,6 +48,13 @@ impl CpuExecutable {
         let Self { kernels, buffers, parameters, caches, .. } = self;
         let Prepared { rows, tokens, selected, attention, states } = &self.batches[batch];
         let rows = rows.clone();
+        match (operation, &parameters.fp8) {
+            (Operation::Project(project), Some(fp8)) => {
+                return fp8.project(kernels, parameters, buffers, project, rows);
+            }
+            (Operation::Experts(experts), Some(fp8)) => return fp8.mix(kernels, parameters, buffers, experts, rows),
+            _ => {}
+        }
         match *operation {
             Operation::Embed(Embed { table, first_token, scale, output }) => {
                 let tokens = Vec::from_iter(tokens.iter().map(|token| token.wrapping_sub(first_token)));

@@ -36,13 +36,31 @@ impl CpuMixture<'_> {
         inner: &mut Matrix,
         (output, store): (&mut Matrix, Store),
     ) {
-        let routes = Routes::new(rows.clone(), picks, &self.counter.experts);
-        self.counter.add(routes.row_counts());
+        let routes = self.route(rows.clone(), picks);
         kernels.gate_experts(&routes, self.norm, self.experts, input.unwrap_or(output), inner);
+        self.finish(kernels, rows, &routes, inner, (output, store));
+    }
+
+    /// Sorts `rows` by their experts, and counts them.
+    pub(crate) fn route(&self, rows: Range<usize>, picks: &[Pick]) -> Routes {
+        let routes = Routes::new(rows, picks, &self.counter.experts);
+        self.counter.add(routes.row_counts());
+        routes
+    }
+
+    /// Applies the down projections to `inner`, and stores their weighted sum.
+    pub(crate) fn finish(
+        &self,
+        kernels: &mut Kernels,
+        rows: Range<usize>,
+        routes: &Routes,
+        inner: &Matrix,
+        (output, store): (&mut Matrix, Store),
+    ) {
         if store == Store::Overwrite {
             // A sum of no terms clears the rows.
             kernels.sum_rows(output, rows, flowrig_kernels::Store::Overwrite, &|_, _| {});
         }
-        kernels.add_experts(&routes, self.experts, inner, output);
+        kernels.add_experts(routes, self.experts, inner, output);
     }
 }

@@ -5,10 +5,11 @@ use std::io;
 
 use flowrig_device::ExpertCounter;
 use flowrig_kernels::{Choice, Expert, HeadLinears, Kernels, Linear, LinearSource, Norm, ReadRows, SigmoidChoice};
-use flowrig_program::{Experts, Mixture, Operation, Program, ProjectHeads};
+use flowrig_program::{Experts, LinearId, Mixture, Operation, Program, ProjectHeads};
 use flowrig_quant::WeightFormat;
 use flowrig_weights::{LinearWeights, Rows, Weights};
 
+use crate::fp8::Fp8Inputs;
 use crate::mixture::CpuMixture;
 
 /// Each list is in the order of the program's list of the same name.
@@ -16,23 +17,29 @@ pub struct Parameters {
     /// The layers of a mixture are `None` here, since `mixtures` has them, and so are those in `head_linears`.
     linears: Vec<Option<Linear>>,
     head_linears: HashMap<usize, HeadLinears>,
-    mixtures: Vec<(Mixture, Vec<Expert>)>,
+    pub(crate) mixtures: Vec<(Mixture, Vec<Expert>)>,
     pub(crate) counters: Vec<ExpertCounter>,
     pub(crate) norms: Vec<Norm>,
     pub(crate) vectors: Vec<Vec<f32>>,
+    /// Only an [`Fp8Cpu`](crate::Fp8Cpu) has this.
+    pub(crate) fp8: Option<Fp8Inputs>,
 }
 
 impl Parameters {
-    pub(crate) fn load(kernels: &mut Kernels, weights: &Weights, wanted: Option<WeightFormat>) -> io::Result<Self> {
+    pub(crate) fn load(
+        kernels: &mut Kernels,
+        weights: &Weights,
+        format_of: impl Fn(LinearId) -> WeightFormat,
+    ) -> io::Result<Self> {
         let program = &weights.program;
         let mut head_linears = HashMap::new();
         for operation in program.device_operations() {
             if let &Operation::ProjectHeads(ProjectHeads { linear, heads, .. }) = operation {
-                let format = weights.served_format(linear, wanted);
+                let format = format_of(linear);
                 head_linears.insert(linear, pack_heads(kernels, weights.linear(linear), heads, format)?);
             }
         }
-        let mut pack = |id, linear| pack(kernels, linear, weights.served_format(id, wanted));
+        let mut pack = |id, linear| pack(kernels, linear, format_of(id));
         let mut mixtures = Vec::new();
         for mixture @ &Mixture { gate_up, down, .. } in &program.mixtures {
             let expert = |(first, second)| Ok(Expert { gate_up: pack(gate_up, first)?, down: pack(down, second)? });
@@ -51,7 +58,15 @@ impl Parameters {
     pub(crate) fn without_linears(program: &Program, gains: Vec<Vec<f32>>, vectors: Vec<Vec<f32>>) -> Self {
         let norms = gains.into_iter().zip(&program.norms).map(|(gains, norm)| Norm::new(gains, norm.epsilon)).collect();
         let counters = ExpertCounter::for_mixtures(program);
-        Self { linears: Vec::new(), head_linears: HashMap::new(), mixtures: Vec::new(), counters, norms, vectors }
+        Self {
+            linears: Vec::new(),
+            head_linears: HashMap::new(),
+            mixtures: Vec::new(),
+            counters,
+            norms,
+            vectors,
+            fp8: None,
+        }
     }
 
     pub fn mixture(&self, operation: &Experts) -> CpuMixture<'_> {

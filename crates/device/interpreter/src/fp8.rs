@@ -13,7 +13,7 @@ fn nearest(value: f32) -> f32 {
 }
 
 /// Each run of inputs that shares a scale is stretched so that its peak is the largest FP8 number, and then rounded.
-pub(crate) fn round_inputs(inputs: &[f32], scaling: Fp8Scaling) -> Vec<f32> {
+pub fn round_inputs(inputs: &[f32], scaling: Fp8Scaling) -> Vec<f32> {
     let mut peaks = vec![0.0_f32; scaling.scale_of(inputs.len() - 1) + 1];
     for (index, value) in inputs.iter().enumerate() {
         let peak = &mut peaks[scaling.scale_of(index)];

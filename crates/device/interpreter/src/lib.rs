@@ -14,7 +14,7 @@ mod caches;
 pub mod conformance;
 mod executable;
 mod formats;
-mod fp8;
+pub mod fp8;
 pub mod handmade;
 mod intercept;
 mod matrix;

@@ -108,6 +108,19 @@ fn without_cuda_its_name_takes_any_gpu() {
     assert!(log.contains("this runs as --device gpu") && log.contains("through Vulkan"), "{log}");
 }
 
+/// A CPU that left its inputs unrounded would be too far from the GPU in most rows of the first model.
+#[test]
+fn the_check_of_fp8_has_a_cpu_that_rounds_alike() {
+    for name in ["mistral3-fp8", "minimax_m2-fp8"] {
+        let model = copy_of(&format!("quantized/{name}"));
+        std::fs::copy(fixture("chat-bf16/tokenizer.json"), model.path().join("tokenizer.json")).unwrap();
+        let Some(variables) = emulation("0", &model) else { return };
+        let flags = "--device cuda --max-num-batched-tokens 128 --kv-cache-memory-bytes 4M";
+        let log = &serve(&variables, model.path(), flags).unwrap().log;
+        assert!(log.contains("sm_90a, NVRTC") && log.contains("fp8") && !log.contains("fails its check"), "{log}");
+    }
+}
+
 #[test]
 fn a_failed_check_is_an_error() {
     let cache = tempfile::tempdir().unwrap();

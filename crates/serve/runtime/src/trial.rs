@@ -5,19 +5,17 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use flowrig_cpu::{HostMath, machine};
+use flowrig_cpu::{Cpu, Fp8Cpu, HostMath, machine};
 use flowrig_device::backend::Hardware;
-use flowrig_device::{CacheSettings, Settings, sampling};
+use flowrig_device::{CacheSettings, Device, Settings, sampling};
+use flowrig_interpreter::fp8;
 use flowrig_quant::{CacheFormat, WeightFormat};
 use flowrig_runner::{Runner, SingleSequence};
 use flowrig_step::{Draw, Query, Sampling, Token, Want};
 use flowrig_weights::{Fp8Scaling, Weights};
 use tracing::warn;
 
-use crate::backends::HOST;
-use crate::check::check_fp8;
 use crate::files::ModelFiles;
-use crate::loader::device_options;
 use crate::model::ModelToLoad;
 use crate::settings::{BLOCK_MULTIPLE, ModelSettings};
 
@@ -29,11 +27,8 @@ const STEPS: [usize; 5] = [40, 28, 22, 5, 1];
 /// The rows follow a prefix of this length, which puts them into two of the parts that a GPU splits attention into.
 const PREFIX: usize = 224;
 /// This bounds the error of a row of logits, relative to its norm. Rounding to eight bits gives a few hundredths.
+/// So does FP8, although the CPU rounds alike, since the least difference sends some inputs to other codes.
 const MAX_ERROR: f32 = 0.1;
-/// This is the bound where the GPU rounds inputs to FP8, whose steps are several times as coarse. A CPU that did so too
-/// would be no closer, since the least difference before a product sends some inputs to other codes. Those products are
-/// therefore also checked one at a time.
-const MAX_FP8_ERROR: f32 = 0.3;
 /// This many rows may exceed that bound, since rounding can send a row to another expert.
 const MAX_STRAY_ROWS: usize = ROWS / 4;
 /// Every indexer gets this budget in place of its own. All compared rows are then sparse, and see so many positions
@@ -42,7 +37,13 @@ const SELECTED_POSITIONS: usize = 192;
 /// The CPU takes only about this many tokens of the vocabulary, whose tables are most of an excerpt's weights.
 const COMPARED_TOKENS: usize = 4096;
 
-type Formats = (Option<WeightFormat>, CacheFormat);
+/// How some hardware rounds.
+#[derive(Clone, Copy, PartialEq)]
+struct Formats {
+    weights: Option<WeightFormat>,
+    cache: CacheFormat,
+    has_fp8_inputs: bool,
+}
 
 /// Tries hardware, and keeps the CPU's results for the next hardware that has the same formats.
 #[derive(Default)]
@@ -65,19 +66,18 @@ impl Trial {
         let mut configurations = configurations.into_iter().peekable();
         loop {
             let hardware = configurations.next().expect("hardware that is tried has a configuration");
-            let formats = (model.weight_format(&*hardware), model.cache_format(&*hardware));
+            let formats = Formats {
+                weights: model.weight_format(&*hardware),
+                cache: model.cache_format(&*hardware),
+                has_fp8_inputs: model.layer_formats(&*hardware).contains(&Fp8Scaling::FORMAT),
+            };
             let expected = match self.reference.take().filter(|(own, _)| *own == formats) {
                 Some((_, logits)) => logits,
                 None => inputs.on_cpu(&whole, formats, settings).context("the CPU cannot check the GPU")?,
             };
-            let sequence = load(&*hardware, &whole.excerpt(None).with_index_budget(SELECTED_POSITIONS), formats);
-            let checked = sequence.and_then(|sequence| {
-                if !model.layer_formats(&*hardware).contains(&Fp8Scaling::FORMAT) {
-                    return inputs.check(sequence, &expected, MAX_ERROR);
-                }
-                inputs.check(sequence, &expected, MAX_FP8_ERROR)?;
-                check_fp8(&*hardware)
-            });
+            let excerpt = whole.excerpt(None).with_index_budget(SELECTED_POSITIONS);
+            let sequence = hardware.open().map_err(Into::into).and_then(|device| load(&*device, &excerpt, formats));
+            let checked = sequence.and_then(|sequence| inputs.check(sequence, &expected));
             self.reference = Some((formats, expected));
             match checked.with_context(|| format!("{hardware} fails its check")) {
                 Err(reason) if configurations.peek().is_some() && !is_hang(&reason) => warn!("{reason:#}"),
@@ -92,11 +92,11 @@ pub(crate) fn is_hang(error: &anyhow::Error) -> bool {
     error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(|own| own.kind() == io::ErrorKind::TimedOut)
 }
 
-fn load(hardware: &dyn Hardware, weights: &Weights, (weight_format, format): Formats) -> Result<SingleSequence> {
+fn load(device: &dyn Device, weights: &Weights, formats: Formats) -> Result<SingleSequence> {
     let settings = Settings {
-        weight_format,
+        weight_format: formats.weights,
         cache: CacheSettings {
-            format,
+            format: formats.cache,
             block_size: BLOCK_MULTIPLE,
             max_bytes: usize::MAX,
             max_blocks: (PREFIX + ROWS).div_ceil(BLOCK_MULTIPLE),
@@ -107,7 +107,7 @@ fn load(hardware: &dyn Hardware, weights: &Weights, (weight_format, format): For
         counts_experts: false,
         tunes: false,
     };
-    Ok(SingleSequence::new(Runner::load(&*hardware.open()?, weights, &settings, None)?))
+    Ok(SingleSequence::new(Runner::load(device, weights, &settings, None)?))
 }
 
 /// The tokens that a trial runs.
@@ -137,9 +137,11 @@ impl Inputs {
         logits.chunks(self.vocab_size).map(|row| self.compared.iter().map(|&id| row[id]).collect())
     }
 
-    /// Returns the logits of the compared ids, from a CPU that rounds the weights and the cache to `formats`.
+    /// Returns the logits of the compared ids, from a CPU that rounds as `formats` say.
     fn on_cpu(&self, whole: &Weights, formats: Formats, settings: &ModelSettings) -> Result<Vec<f32>> {
-        let cpu = HOST.choose(None, &device_options(settings, None))?;
+        let cpu = Cpu::new(machine::isa()?, settings.threads.unwrap_or_else(machine::threads))?;
+        let cpu: Box<dyn Device> =
+            if formats.has_fp8_inputs { Box::new(Fp8Cpu { cpu, round: fp8::round_inputs }) } else { Box::new(cpu) };
         // A table on disk is looked up by a token's id, or by a hash of ids, so the tokens must then keep theirs.
         let keeps_ids = !whole.program.disk_tables.is_empty();
         let excerpt = whole.excerpt((!keeps_ids).then_some(&self.compared)).with_index_budget(SELECTED_POSITIONS);
@@ -150,14 +152,14 @@ impl Inputs {
         Ok(if keeps_ids { self.compared_rows(&logits).flatten().collect() } else { logits })
     }
 
-    fn check(&self, mut sequence: SingleSequence, expected: &[f32], max_error: f32) -> Result<()> {
+    fn check(&self, mut sequence: SingleSequence, expected: &[f32]) -> Result<()> {
         let vocab_size = self.vocab_size;
         let all_tokens = self.tokens();
         let (prefix, tokens) = all_tokens.split_at(PREFIX);
         sequence.start(prefix)?;
         let mut logits = sequence.predict(tokens)?;
         let pairs = self.compared_rows(&logits).zip(expected.chunks(self.compared.len()));
-        let stray = pairs.filter(|(own, expected)| !is_close(own, expected, max_error)).count();
+        let stray = pairs.filter(|(own, expected)| !is_close(own, expected)).count();
         ensure!(stray <= MAX_STRAY_ROWS, "its logits differ from the CPU's in {stray} of {ROWS} rows");
 
         // The same rows must have the same bits in smaller steps. First, stale keys and values are left in the cache
@@ -185,9 +187,9 @@ impl Inputs {
     }
 }
 
-fn is_close(own: &[f32], expected: &[f32], max_error: f32) -> bool {
+fn is_close(own: &[f32], expected: &[f32]) -> bool {
     let error: f32 = own.iter().zip(expected).map(|(own, expected)| (own - expected).powi(2)).sum();
-    error <= max_error.powi(2) * expected.iter().map(|logit| logit * logit).sum::<f32>()
+    error <= MAX_ERROR.powi(2) * expected.iter().map(|logit| logit * logit).sum::<f32>()
 }
 
 /// Returns a query for each of the first rows. Each samples among few tokens, so rounding is unlikely to change the

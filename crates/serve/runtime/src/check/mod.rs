@@ -82,15 +82,6 @@ impl Case {
     }
 }
 
-/// Compares FP8 products with those of the interpreter, which rounds their inputs alike, on the small built-in cases.
-pub(crate) fn check_fp8(hardware: &dyn Hardware) -> Result<()> {
-    for case in Case::built_in()?.iter().filter(|case| case.name.starts_with("fp8")) {
-        let (_, failures) = case.run(hardware, false)?;
-        ensure!(failures.is_empty(), "in the case {}, {}", case.name, failures.join("; "));
-    }
-    Ok(())
-}
-
 /// The result of one case in one configuration of the hardware.
 pub struct Outcome<'a> {
     pub case: &'a str,
