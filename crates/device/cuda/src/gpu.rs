@@ -9,6 +9,8 @@ use crate::nano_batches::NanoBatches;
 
 /// Ampere has brought bf16 and asynchronous copies.
 const MIN_CAPABILITY: usize = 80;
+/// Ada has brought FP8 tensor cores.
+const FP8_CAPABILITY: usize = 89;
 const MIN_DRIVER: usize = 12000;
 /// CUDA graphs keep programmatic dependent launches from this version on.
 const OVERLAPPING_DRIVER: usize = 12030;
@@ -26,8 +28,6 @@ fn read_timeout() -> io::Result<Duration> {
     let invalid = || io::Error::other(format!("{TIMEOUT_VARIABLE} must be a positive number of seconds, not {text:?}"));
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or_else(invalid)
 }
-/// Ada has brought FP8 tensor cores.
-const FP8_CAPABILITY: usize = 89;
 
 #[derive(Clone, Debug)]
 pub struct Gpu {
@@ -86,7 +86,9 @@ impl Gpu {
 
     /// Returns all that the bits of results depend on. The driver is no part of it, since it gets machine code.
     pub fn identity(&self) -> io::Result<String> {
-        Ok(format!("{self}, {}", self.compiler()?))
+        // Only on Hopper does the architecture's name tell that `FLOWRIG_CUDA_PORTABLE` is set.
+        let leaves_out_fp8 = self.properties.capability >= FP8_CAPABILITY && !self.has_fp8;
+        Ok(format!("{self}, {}{}", self.compiler()?, if leaves_out_fp8 { ", without FP8" } else { "" }))
     }
 
     /// Returns NVRTC's name for the machine code that runs here.

@@ -71,6 +71,18 @@ fn two_ranks_share_a_gpu_if_their_caches_have_a_size() {
 }
 
 #[test]
+fn the_ranks_of_a_stage_must_agree_on_fp8() {
+    let (model, _) = family("qwen2");
+    let Some((mpiexec, variables)) = mpiexec().zip(emulation("1,1", &model)) else { return };
+    let script = "FLOWRIG_CUDA_PORTABLE=$PMI_RANK exec \"$0\" serve . -tp 2 --device cuda --port 0";
+    let mut command = Command::new(mpiexec);
+    command.env_clear().envs(variables).current_dir(&model);
+    let result = command.args(["-n", "2", "/bin/sh", "-c", script, env!("CARGO_BIN_EXE_flowrig")]).output().unwrap();
+    let log = String::from_utf8_lossy(&result.stderr);
+    assert!(!result.status.success() && log.contains("without FP8"), "{log}");
+}
+
+#[test]
 fn what_cuda_cannot_do_is_refused_or_left_to_the_next_device() {
     let cache = tempfile::tempdir().unwrap();
     let Some((both, none)) = emulation("0,1", &cache).zip(emulation("", &cache)) else { return };
