@@ -23,12 +23,10 @@ fn capacity() -> Capacity {
         block_size: 2,
         block_bytes: 1,
         windows: vec![None],
-        states: 0,
-        state_bytes: 0,
         vocab_size: 10,
         max_step_tokens: 4,
         steps_in_flight: 1,
-        runs_ahead: false,
+        ..Capacity::default()
     }
 }
 

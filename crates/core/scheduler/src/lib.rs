@@ -22,7 +22,7 @@ mod transfer;
 pub use bans::BannedRuns;
 pub use flowrig_step::*;
 pub use limits::{Limits, Refusal};
-pub use request::{Claim, Event, Finish, Request, Transfer};
+pub use request::{Claim, Event, Finish, Pooling, Request, Transfer};
 pub use scheduler::{Config, DraftCounts, Load, Scheduler};
 pub use sequence::SequenceView;
 pub use status::Pause;

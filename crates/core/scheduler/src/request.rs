@@ -4,12 +4,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{BannedRuns, Sampling, Token};
+use crate::{BannedRuns, PlacedCrop, Sampling, Token};
 
 /// One sequence to generate.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// The crops of the prompt's pictures, in their order.
+    pub crops: Vec<PlacedCrop>,
+    /// With this, the request gives one [`Event::Pooled`], and no tokens.
+    pub pooling: Option<Pooling>,
     /// Tokens that this request has already produced elsewhere. They count as output, and are not reported again.
     pub generated: Vec<u32>,
     /// The most output tokens. With zero, the request only scores or exports its prompt.
@@ -34,6 +38,15 @@ pub struct Request {
     pub may_retract: bool,
     pub claim: Claim,
     pub transfer: Transfer,
+}
+
+/// How a request's prompt is pooled, as far as that differs between the requests of one model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Pooling {
+    /// A mean or a maximum leaves out the positions before this, such as those of an instruction.
+    pub first: usize,
+    /// If a cross-encoder is given two texts, this is the position from which tokens have the second type.
+    pub second_text: Option<usize>,
 }
 
 /// A request's part in split serving.
@@ -72,6 +85,8 @@ pub enum Event {
     Scored(Token),
     /// The next output token. The last comes with the reason why it is the last.
     Sampled(Token, Option<Finish>),
+    /// The model's output for the whole prompt, before any normalisation or activation. It ends the request.
+    Pooled(Vec<f32>),
     /// The request has ended without a further token.
     Finished(Finish),
 }
@@ -81,6 +96,7 @@ impl Event {
     pub fn finish(&self) -> Option<Finish> {
         match *self {
             Self::Sampled(_, finish) => finish,
+            Self::Pooled(_) => Some(Finish::Length),
             Self::Finished(finish) => Some(finish),
             Self::Started { .. } | Self::Importing { .. } | Self::Exported(_) | Self::Scored(_) => None,
         }

@@ -36,7 +36,7 @@ impl HashModel {
             vocab_size: VOCAB_SIZE as usize,
             max_step_tokens,
             steps_in_flight: 1,
-            runs_ahead: false,
+            ..Capacity::default()
         };
         Self { capacity, errs, kv: HashMap::new(), states: HashMap::new(), outcome: Outcome::default() }
     }

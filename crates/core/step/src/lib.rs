@@ -4,12 +4,14 @@
 //! This crate knows nothing of scheduling policy or of tensors, so both sides can depend on it.
 
 mod mask;
+mod picture;
 mod preceding;
 mod sampling;
 mod step;
 mod work;
 
 pub use mask::Mask;
+pub use picture::{Crop, CropHash, EncodedCrop, Encoding, Grid, ImageEncoder, PlacedCrop};
 pub use preceding::Preceding;
 pub use sampling::{Logprobs, Sampling, Token};
 pub use step::{

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{Mask, Preceding, Sampling, Token};
+use crate::{CropHash, EncodedCrop, Encoding, ImageEncoder, Mask, Preceding, Sampling, Token};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub u64);
 
 /// The grammar masks for a step: each request's, in order of position. They are computed while the forward pass runs.
@@ -36,7 +36,9 @@ pub const AWAITED: u32 = u32::MAX;
 pub struct Step {
     /// These are written into the caches before the pass.
     pub imports: Vec<Import>,
-    /// There may be no spans, if the step only imports or exports.
+    /// The image encoder works on these, in their order. Only a later step can use their rows.
+    pub encodings: Vec<Encoding>,
+    /// There may be no spans, if the step only imports, exports or encodes.
     pub spans: Vec<Span>,
     /// These are read from the caches after the pass.
     pub exports: Vec<Export>,
@@ -60,7 +62,7 @@ pub struct Export {
 
 impl Step {
     pub fn is_empty(&self) -> bool {
-        self.imports.is_empty() && self.spans.is_empty() && self.exports.is_empty()
+        self.imports.is_empty() && self.encodings.is_empty() && self.spans.is_empty() && self.exports.is_empty()
     }
 
     pub fn token_count(&self) -> usize {
@@ -90,12 +92,18 @@ impl Step {
 
 /// Consecutive tokens of one sequence. Prefill, decode, resuming after a preemption and verifying draft tokens differ
 /// only in the span's start and length.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Span {
     pub request: RequestId,
     pub start: usize,
     pub tokens: Vec<u32>,
     pub preceding: Preceding,
+    /// The crops that have a position in the span, in their order.
+    pub crops: Vec<EncodedCrop>,
+    /// The sum of [`Grid::saved_positions`](crate::Grid::saved_positions) over the crops that lie wholly before it.
+    pub saved_positions: usize,
+    /// If a cross-encoder is given two texts, this is the position from which tokens have the second type.
+    pub second_text: Option<usize>,
     /// There is one table for each of [`Capacity::windows`]. Each covers the span's positions and all that they attend
     /// to.
     pub tables: Vec<BlockTable>,
@@ -103,6 +111,9 @@ pub struct Span {
     pub state: StateView,
     /// What the span wants back, in order of position.
     pub queries: Vec<Query>,
+    /// Asks for a pooled vector of the sequence, which ends with this span. A mean or a maximum takes the positions
+    /// from this one on.
+    pub pools_from: Option<usize>,
 }
 
 /// The state slots that one span reads and writes. A state is overwritten as a sequence grows, so a span names the slot
@@ -126,6 +137,12 @@ pub struct StateWrite {
 impl Span {
     pub fn positions(&self) -> Range<usize> {
         self.start..self.start + self.tokens.len()
+    }
+
+    /// Returns the last position that a token sees in a layer in which the tokens of a crop see each other.
+    pub fn last_in_crop(&self, position: usize) -> usize {
+        let own = self.crops.iter().map(EncodedCrop::positions).find(|positions| positions.contains(&position));
+        own.map_or(position, |positions| positions.end - 1)
     }
 
     /// Returns the draft tokens, which are those from the first sampled position on, or `None` if nothing is sampled.
@@ -214,6 +231,10 @@ pub struct Outcome {
     pub picks: Vec<Pick>,
     /// For each of the step's exports, the contents of its entries, one after the other.
     pub exports: Vec<(RequestId, Bytes)>,
+    /// The vector of each span that has asked for one.
+    pub pooled: Vec<(RequestId, Result<Vec<f32>, NotFinite>)>,
+    /// The rows of each crop whose last piece was in the step.
+    pub encoded: Vec<(CropHash, Arc<[f32]>)>,
 }
 
 /// The answer to one query.
@@ -224,19 +245,19 @@ pub struct Pick {
     pub token: Result<Token, NotFinite>,
 }
 
-/// The logits held NaN or infinity.
+/// The logits, or a pooled vector, held NaN or infinity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NotFinite;
 
 /// The sizes and abilities of an executor, which are all that a scheduler knows of it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Capacity {
     pub blocks: usize,
     /// The number of positions in a block.
     pub block_size: usize,
     pub block_bytes: usize,
-    /// A sequence has one block table for each entry, and at least one. An entry is the sliding window of that table's
-    /// layers, or `None` for full attention.
+    /// A sequence has one block table for each entry, and at least one unless the model is an encoder. An entry is the
+    /// sliding window of that table's layers, or `None` for full attention.
     pub windows: Vec<Option<usize>>,
     /// The number of state slots, and the size of each. Both are zero if the model has no recurrent layers. Otherwise
     /// there are at least two slots.
@@ -248,6 +269,10 @@ pub struct Capacity {
     pub steps_in_flight: usize,
     /// Whether a step that is not guided may be followed by one more, with [`AWAITED`] for the tokens that it samples.
     pub runs_ahead: bool,
+    /// Whether a prompt has to be one span, as it does in an encoder and for a mean over its tokens. No part of it can
+    /// then come from the prefix cache.
+    pub takes_whole_prompts: bool,
+    pub image_encoder: Option<ImageEncoder>,
 }
 
 impl Capacity {

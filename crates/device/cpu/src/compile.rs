@@ -7,6 +7,7 @@ use flowrig_device::parameters::HostParameters;
 use flowrig_device::{Device, Executable, Settings};
 use flowrig_kernels::{CoreShare, Isa, Kernels, Peaks};
 use flowrig_program::{Buffer, Program};
+use flowrig_quant::{CacheFormat, FloatFormat};
 use flowrig_weights::Weights;
 
 use crate::caches::Caches;
@@ -70,6 +71,7 @@ impl Cpu {
             program,
             parameters,
             head_rows,
+            rounds_attention: !matches!(settings.cache.format, CacheFormat::Float(FloatFormat::F32 | FloatFormat::F16)),
             batches: Vec::new(),
             answers: Vec::new(),
         }))

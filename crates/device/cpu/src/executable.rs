@@ -7,11 +7,12 @@ use std::sync::Arc;
 use flowrig_device::sampling::{self, VectorMath};
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Submission, phase_of};
 use flowrig_kernels::{self as kernels, AttentionPlan, Convolution, Isa, Kernels, Matrix, SequenceRows, StateRows};
-use flowrig_program::{BufferId, Convolve, Embed, Form, Operation, Program, Project, ProjectHeads, Store};
+use flowrig_program::{BufferId, Convolve, Embed, Form, Ids, Operation, Program, Project, ProjectHeads, Store};
 use flowrig_step::{CacheEntry, NotFinite, Query, Span};
 
 use crate::attention::Attention;
 use crate::caches::Caches;
+use crate::encoder::Encoder;
 use crate::parameters::Parameters;
 use crate::rows;
 use crate::scan::recurrence;
@@ -24,6 +25,8 @@ pub struct CpuExecutable {
     pub parameters: Parameters,
     pub(crate) caches: Caches,
     pub(crate) head_rows: usize,
+    /// Whether an encoder's attention may round its operands to bf16, as a cache of that format or a narrower one would.
+    pub(crate) rounds_attention: bool,
     /// The batches and the answers of the step so far.
     pub(crate) batches: Vec<Prepared>,
     pub(crate) answers: Vec<Answer>,
@@ -32,10 +35,14 @@ pub struct CpuExecutable {
 /// What `prepare` works out once for a batch, for all its operations to use.
 pub(crate) struct Prepared {
     rows: Range<usize>,
-    tokens: Vec<u32>,
+    /// These are the rows' ids for each kind of embedding table that the program has.
+    ids: Vec<(Ids, Vec<u32>)>,
     selected: Vec<usize>,
+    segments: Vec<Range<usize>>,
     /// There is a plan for each block table, which all the layers of that table share.
     attention: Vec<AttentionPlan>,
+    /// If the batch has crops, these are the plans for the layers in which a crop's tokens see each other.
+    within_crops: Vec<AttentionPlan>,
     /// This has an entry for each span, unless the program has no state.
     states: Vec<StateRows>,
 }
@@ -46,7 +53,7 @@ impl CpuExecutable {
     fn run_one(&mut self, operation: &Operation, batch: BatchId) {
         let _span = phase_of(&self.program, operation).map(|phase| phase.span());
         let Self { kernels, buffers, parameters, caches, .. } = self;
-        let Prepared { rows, tokens, selected, attention, states } = &self.batches[batch];
+        let Prepared { rows, ids, selected, segments, attention, within_crops, states } = &self.batches[batch];
         let rows = rows.clone();
         match (operation, &parameters.fp8) {
             (Operation::Project(project), Some(fp8)) => {
@@ -56,9 +63,11 @@ impl CpuExecutable {
             _ => {}
         }
         match *operation {
-            Operation::Embed(Embed { table, first_token, scale, output }) => {
-                let tokens = Vec::from_iter(tokens.iter().map(|token| token.wrapping_sub(first_token)));
-                kernels.look_up(parameters.linear(table), &tokens, scale, &mut buffers[output], rows.start);
+            Operation::Embed(Embed { table, ids: kind, first_token, scale, output, store }) => {
+                let (_, ids) = ids.iter().find(|(own, _)| *own == kind).expect("the operation is the program's");
+                let ids = Vec::from_iter(ids.iter().map(|id| id.wrapping_sub(first_token)));
+                let output = (&mut buffers[output], kernel_store(store));
+                kernels.look_up(parameters.linear(table), &ids, scale, output, rows.start);
             }
             Operation::Project(Project { input, norm, linear, output, store }) => {
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
@@ -68,9 +77,15 @@ impl CpuExecutable {
             Operation::Normalise(ref normalise) => rows::normalise(kernels, parameters, buffers, normalise, rows),
             Operation::SumSquares(ref squares) => rows::sum_squares(kernels, buffers, squares, rows),
             Operation::Attend(ref attend) => {
-                let plan = &attention[self.program.paged_caches[attend.cache].table];
+                let table = self.program.paged_caches[attend.cache].table;
+                let plan = within_crops.get(table).filter(|_| attend.sees_whole_crops).unwrap_or(&attention[table]);
                 Attention { kernels, buffers, parameters, cache: &mut caches.paged, plan }.attend(attend);
             }
+            Operation::SelfAttend(ref attend) => {
+                Encoder { kernels, buffers, parameters, rows, segments }.attend(attend, self.rounds_attention);
+            }
+            Operation::Pool(ref pool) => Encoder { kernels, buffers, parameters, rows, segments }.pool(pool),
+            Operation::Map(ref map) => Encoder { kernels, buffers, parameters, rows, segments }.map(map),
             Operation::Index(ref index) => {
                 let plan = &attention[self.program.paged_caches[index.cache].table];
                 Attention { kernels, buffers, parameters, cache: &mut caches.paged, plan }.index(index);
@@ -129,7 +144,7 @@ impl Executable for CpuExecutable {
         self.parameters.counters.clone()
     }
 
-    fn prepare(&mut self, Batch { rows, spans, selected }: &Batch) -> BatchId {
+    fn prepare(&mut self, batch @ Batch { rows, spans, selected, .. }: &Batch) -> BatchId {
         let plan = |table: usize| {
             let sequences = spans.iter().map(|span: &Span| SequenceRows {
                 positions: span.positions(),
@@ -138,10 +153,29 @@ impl Executable for CpuExecutable {
             });
             AttentionPlan::new(self.caches.block_size, rows.start, self.kernels.threads(), sequences)
         };
-        let attention = (0..spans.first().map_or(0, |span| span.tables.len())).map(plan).collect();
-        let tokens = spans.iter().flat_map(|span| span.tokens.iter().copied()).collect();
+        let tables = 0..spans.first().map_or(0, |span| span.tables.len());
+        let attention = tables.clone().map(plan).collect();
+        let mut within_crops = Vec::new();
+        if spans.iter().any(|span| !span.crops.is_empty()) {
+            let ahead = spans.iter().flat_map(|span| span.positions().map(|own| span.last_in_crop(own) - own));
+            let ahead = Vec::from_iter(ahead);
+            within_crops.extend(tables.map(|table| plan(table).looking_ahead(|row| ahead[row - rows.start])));
+        }
+        let kinds = self.program.forward.iter().filter_map(|operation| match operation {
+            Operation::Embed(embed) => Some(embed.ids),
+            _ => None,
+        });
+        let ids = kinds.map(|kind| (kind, batch.ids(kind))).collect();
         let states = if self.program.state_caches.is_empty() { Vec::new() } else { state_rows(rows.start, spans) };
-        self.batches.push(Prepared { rows: rows.clone(), tokens, selected: selected.to_vec(), attention, states });
+        self.batches.push(Prepared {
+            rows: rows.clone(),
+            ids,
+            selected: selected.to_vec(),
+            segments: batch.all_segments(),
+            attention,
+            within_crops,
+            states,
+        });
         self.batches.len() - 1
     }
 

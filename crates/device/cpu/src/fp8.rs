@@ -67,6 +67,8 @@ impl Fp8Inputs {
                 columns: 0..len,
                 group_len: len,
                 norm,
+                is_centred: false,
+                bias: None,
                 mean_square: None,
                 store: Store::Overwrite,
                 factor: 1.0,

@@ -6,6 +6,7 @@ mod attention;
 mod backend;
 mod caches;
 mod compile;
+mod encoder;
 mod executable;
 mod fp8;
 pub mod machine;

@@ -23,6 +23,8 @@ pub(crate) fn normalise(
         columns: output.first..output.first + len,
         group_len,
         norm: &parameters.norms[normalise.norm],
+        is_centred: normalise.is_centred,
+        bias: normalise.bias.map(|bias| &parameters.vectors[bias][..]),
         mean_square: normalise.mean_square.map(read),
         store: kernel_store(normalise.store),
         factor: normalise.factor.map_or(1.0, |factor| parameters.vectors[factor][0]),

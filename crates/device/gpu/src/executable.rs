@@ -53,6 +53,7 @@ const HAS_STATES: &str = "the batch has spans, and the program has states";
 /// Returns all the kernels that an operation may launch, so that they are compiled before the first step.
 fn kernels(gpu: &Workspace, Model { program, linears, .. }: &Model, operation: &Operation) -> Vec<Kernel> {
     match operation {
+        Operation::SelfAttend(_) | Operation::Map(_) | Operation::Pool(_) => todo!(),
         Operation::Embed(embed) => vec![Kernel::Embed(linears[embed.table].format)],
         Operation::Project(project) => linear::kernels(gpu, &linears[project.linear], project.norm.is_some(), false),
         Operation::Normalise(normalise) => vec![rows::norm_kernel(normalise)],
@@ -161,6 +162,7 @@ impl GpuExecutable {
             &Operation::Select { input, output } => {
                 model.buffers[output].select(&mut gpu.stream, rows.start, &model.buffers[input], selected);
             }
+            Operation::SelfAttend(_) | Operation::Map(_) | Operation::Pool(_) => todo!(),
             Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
         }
     }

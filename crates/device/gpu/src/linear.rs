@@ -77,6 +77,7 @@ fn activation_words(activation: Activation) -> [usize; 3] {
     let (kind, slope, limit) = match activation {
         Activation::None => (0, 1.0, 0.0),
         Activation::Capped(cap) => (1, 1.0, cap),
+        Activation::Ungated(_) | Activation::Gated(Gate::Gelu) => todo!(),
         Activation::SquaredRelu => (2, 1.0, 0.0),
         Activation::Gated(Gate::Silu) => (3, 1.0, 0.0),
         Activation::Gated(Gate::GeluTanh) => (4, 1.0, 0.0),

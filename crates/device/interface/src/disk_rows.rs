@@ -7,7 +7,8 @@ use flowrig_spec::NgramHash;
 use flowrig_step::{Preceding, Span};
 use flowrig_weights::{RowScratch, TableFiles};
 
-use crate::executable::{Batch, Executable};
+use crate::batch::Batch;
+use crate::executable::Executable;
 
 /// A row that is not cached takes a disk's latency, so a large step has several reads in flight. Starting a thread
 /// costs about as much as reading this many cached rows.

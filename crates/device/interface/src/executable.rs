@@ -8,6 +8,7 @@ use flowrig_program::{BufferId, Operation};
 use flowrig_step::{CacheEntry, NotFinite, Query, Span, Token};
 use flowrig_weights::Weights;
 
+use crate::batch::Batch;
 use crate::expert_counter::ExpertCounter;
 use crate::link::Link;
 use crate::settings::{CacheSize, Settings};
@@ -26,24 +27,6 @@ pub trait Device {
     /// rounded to FP8.
     fn multiplies_fp8(&self) -> bool {
         false
-    }
-}
-
-/// The rows that some operations work on.
-#[derive(Clone, Debug, Default)]
-pub struct Batch<'a> {
-    pub rows: Range<usize>,
-    /// In the forward section, these are the spans whose tokens the rows hold, one after the other. Only operations
-    /// that embed tokens or use a cache need them. In the head, they come from [`crate::selected_spans`].
-    pub spans: &'a [Span],
-    /// In the head (the LM head's section), this lists the row of the forward section that each row is copied from.
-    pub selected: &'a [usize],
-}
-
-impl<'a> Batch<'a> {
-    pub fn of_spans(first_row: usize, spans: &'a [Span]) -> Self {
-        let tokens: usize = spans.iter().map(|span| span.tokens.len()).sum();
-        Self { rows: first_row..first_row + tokens, spans, selected: &[] }
     }
 }
 

@@ -4,6 +4,7 @@
 //! samples tokens and copies cache contents. Devices know nothing of the scheduler or of model families.
 
 pub mod backend;
+mod batch;
 mod disk_rows;
 mod executable;
 mod expert_counter;
@@ -20,7 +21,8 @@ mod settings;
 mod single_span;
 mod state_writes;
 
-pub use executable::{Answer, Batch, BatchId, Device, Executable, FIRST_ANSWER, Limits, Submission};
+pub use batch::Batch;
+pub use executable::{Answer, BatchId, Device, Executable, FIRST_ANSWER, Limits, Submission};
 pub use expert_counter::ExpertCounter;
 pub use host_inputs::HostInputs;
 pub use link::{Hosts, Link};

@@ -20,7 +20,7 @@ fn split(spans: &[Span], mut rows: usize, has_states: bool) -> [Vec<Span>; 2] {
             preceding: span.preceding.then(&span.tokens[..from]),
             tables: span.tables.clone(),
             state,
-            queries: Vec::new(),
+            ..Span::default()
         };
         let len = span.tokens.len();
         let states = if has_states { split_state(&span.state, span.start + rows) } else { Some(Default::default()) };
@@ -51,15 +51,12 @@ fn split_state(state: &StateView, cut: usize) -> Option<[StateView; 2]> {
 
 #[cfg(test)]
 mod tests {
-    use flowrig_step::RequestId;
-
     use super::*;
 
     fn span(start: usize, len: u32, read: Option<u32>, writes: &[(usize, u32)]) -> Span {
         let writes = writes.iter().map(|&(end, slot)| StateWrite { end, slot }).collect();
         let (tokens, state) = ((0..len).collect(), StateView { read, writes });
-        let preceding = Default::default();
-        Span { request: RequestId(0), start, tokens, preceding, tables: Vec::new(), state, queries: Vec::new() }
+        Span { start, tokens, state, ..Span::default() }
     }
 
     #[test]

@@ -15,8 +15,8 @@ pub fn phase_of(program: &Program, operation: &Operation) -> Option<Phase> {
         | Operation::Gate(Gate { columns_per_gate: 2.., .. } | Gate { function: Gating::Gelu, .. }) => {
             return Some(Phase::FeedForward);
         }
-        Operation::Streams(_) => return Some(Phase::Encoding),
-        Operation::Select { .. } | Operation::Exchange(_) => return None,
+        Operation::Streams(_) | Operation::Map(_) => return Some(Phase::Encoding),
+        Operation::Select { .. } | Operation::Pool(_) | Operation::Exchange(_) => return None,
         // The other operations combine a sequence's positions, as attention does, so they count as attention.
         _ => return Some(Phase::Attention),
     };

@@ -4,7 +4,8 @@ use flowrig_program::{BufferId, Program};
 use flowrig_spec::Rope;
 use flowrig_step::Span;
 
-use crate::executable::{Batch, Executable};
+use crate::batch::Batch;
+use crate::executable::Executable;
 
 /// Keeps the rotations of every position so far for each of a program's RoPEs, so that no sine is computed twice.
 pub struct Rotations(Vec<(Rope, BufferId, Vec<f32>)>);

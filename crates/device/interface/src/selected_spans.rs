@@ -2,9 +2,9 @@
 //! logits are wanted.
 
 use flowrig_program::Program;
-use flowrig_step::{Span, StateView};
+use flowrig_step::Span;
 
-use crate::executable::Batch;
+use crate::batch::Batch;
 
 /// Returns the pieces of the `forward` batch's spans that hold the `selected` rows, in the order of those. There are
 /// none unless the program's head attends.
@@ -26,9 +26,8 @@ pub fn selected_spans(program: &Program, forward: &Batch, selected: &[usize]) ->
             start: span.start + first,
             tokens: span.tokens[first..][..rows.len()].to_vec(),
             tables: span.tables.clone(),
-            preceding: Default::default(),
-            state: StateView::default(),
-            queries: Vec::new(),
+            crops: span.crops.clone(),
+            ..Span::default()
         }
     };
     selected.chunk_by(|&row, &next| next == row + 1 && span_of(row) == span_of(next)).map(piece).collect()

@@ -1,7 +1,7 @@
 //! Spans for callers that run one sequence at a time, and so need no scheduler to share out the caches.
 
 use flowrig_program::Program;
-use flowrig_step::{BlockId, BlockTable, Preceding, RequestId, Span, StateView, StateWrite};
+use flowrig_step::{BlockId, BlockTable, Span, StateView, StateWrite};
 
 /// Returns the span that puts `tokens` at position `start` of the only sequence in the caches. Its block tables take
 /// the blocks in turn, and its state lives in the first slot. Unless it starts the sequence, a caller that may run a
@@ -18,6 +18,5 @@ pub fn single_span(program: &Program, block_size: usize, start: usize, tokens: &
         _ => StateView { read: (start > 0).then_some(0), writes: vec![StateWrite { end, slot: 0 }] },
     };
     let tables = (0..table_count).map(table).collect();
-    let preceding = Preceding::default();
-    Span { request: RequestId(0), start, tokens: tokens.to_vec(), preceding, tables, state, queries: Vec::new() }
+    Span { start, tokens: tokens.to_vec(), tables, state, ..Span::default() }
 }

@@ -15,7 +15,7 @@ impl Machine {
         batch.positions().for_each(|(row, span, position)| self.attend_row(attend, row, span, position));
     }
 
-    fn rotate(&self, mut head: Vec<f32>, rotations: BufferId, row: usize) -> Vec<f32> {
+    pub(crate) fn rotate(&self, mut head: Vec<f32>, rotations: BufferId, row: usize) -> Vec<f32> {
         let rotations = self.buffers[rotations].row(row);
         let (cosines, sines) = rotations.split_at(rotations.len() / 2);
         for (first, (cos, sin)) in cosines.iter().zip(sines).enumerate() {
@@ -40,9 +40,10 @@ impl Machine {
     fn attend_row(&mut self, attend: &Attend, row: usize, span: &Span, position: usize) {
         let cache @ PagedCache { kv_heads, key_head_size, value_head_size, .. } =
             self.program.paged_caches[attend.cache];
+        let last = if attend.sees_whole_crops { span.last_in_crop(position) } else { position };
         let seen = match attend.selection {
             Some(selection) => Vec::from_iter(selection.positions(self.buffers[selection.buffer].row(row), position)),
-            None => Vec::from_iter(attend.window.map_or(0, |window| (position + 1).saturating_sub(window))..=position),
+            None => Vec::from_iter(attend.window.map_or(0, |window| (position + 1).saturating_sub(window))..=last),
         };
         let seen = Vec::from_iter(seen.into_iter().map(|past| self.caches.position(attend.cache, span, past)));
         let queries = self.buffers[attend.queries].row(row).chunks(attend.query_size(&cache)).take(attend.heads);

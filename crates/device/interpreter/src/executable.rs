@@ -104,8 +104,14 @@ impl Executable for Interpreted {
         self.machine.counters.clone()
     }
 
-    fn prepare(&mut self, Batch { rows, spans, selected }: &Batch) -> BatchId {
-        self.batches.push(OwnedBatch { rows: rows.clone(), spans: spans.to_vec(), selected: selected.to_vec() });
+    fn prepare(&mut self, batch @ Batch { rows, spans, selected, .. }: &Batch) -> BatchId {
+        let segments = batch.all_segments();
+        self.batches.push(OwnedBatch {
+            rows: rows.clone(),
+            spans: spans.to_vec(),
+            selected: selected.to_vec(),
+            segments,
+        });
         self.batches.len() - 1
     }
 

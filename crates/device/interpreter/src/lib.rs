@@ -12,6 +12,7 @@ pub mod agreement;
 mod attention;
 mod caches;
 pub mod conformance;
+mod encoder;
 mod executable;
 mod formats;
 pub mod fp8;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use flowrig_device::ExpertCounter;
+use flowrig_device::{Batch, ExpertCounter};
 use flowrig_program::{BufferId, Embed, Experts, NormId, Operation, Program, Project, Store};
 use flowrig_step::Span;
 
@@ -29,6 +29,7 @@ pub(crate) struct OwnedBatch {
     pub rows: Range<usize>,
     pub spans: Vec<Span>,
     pub selected: Vec<usize>,
+    pub segments: Vec<Range<usize>>,
 }
 
 impl OwnedBatch {
@@ -48,11 +49,16 @@ impl Machine {
             Operation::Normalise(normalise) => rows.for_each(|row| self.normalise_columns(normalise, row)),
             Operation::SumSquares(squares) => rows.for_each(|row| self.sum_squares(squares, row)),
             Operation::Attend(attend) => self.attend(attend, batch),
+            Operation::SelfAttend(attend) => self.self_attend(attend, batch),
             Operation::Index(index) => self.index(index, batch),
             Operation::ProjectHeads(project) => rows.for_each(|row| self.project_heads(project, row)),
             Operation::Convolve(convolve) => self.convolve(convolve, batch),
             Operation::Scan(scan) => self.scan(scan, batch),
             Operation::Gate(gate) => rows.for_each(|row| self.gate(gate, row)),
+            Operation::Map(map) => rows.for_each(|row| self.map(map, row)),
+            Operation::Pool(pool) => {
+                rows.zip(&batch.segments).for_each(|(row, from)| self.pool(pool, row, from.clone()))
+            }
             Operation::Experts(experts) => rows.for_each(|row| self.experts(experts, row)),
             Operation::Streams(operation) => rows.for_each(|row| self.run_on_streams(*operation, row)),
             Operation::Select { input, output } => {
@@ -82,14 +88,14 @@ impl Machine {
 
     fn embed(&mut self, embed: &Embed, batch: &OwnedBatch) {
         let held = embed.first_token as usize..embed.first_token as usize + self.program.linears[embed.table].outputs();
-        for (row, span, position) in batch.positions() {
-            let token = span.tokens[position - span.start] as usize;
+        for (row, token) in batch.rows.clone().zip(Batch::of_spans(0, &batch.spans).ids(embed.ids)) {
+            let token = token as usize;
             let table = &self.parameters.linears[embed.table][0].weights;
             let mut embedding = vec![0.0; table.columns];
             if held.contains(&token) {
                 add_scaled(&mut embedding, embed.scale, table.row(token - held.start));
             }
-            self.store(embed.output, row, Store::Overwrite, embedding);
+            self.store(embed.output, row, embed.store, embedding);
         }
     }
 

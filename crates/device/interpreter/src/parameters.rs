@@ -86,6 +86,7 @@ impl Linear {
             Activation::None => sums,
             Activation::Capped(cap) => sums.iter().map(|sum| cap * (sum / cap).tanh()).collect(),
             // Unlike `max`, a clamp keeps a NaN.
+            Activation::Ungated(gate) => sums.iter().map(|&sum| gate.apply(sum, 1.0)).collect(),
             Activation::SquaredRelu => sums.iter().map(|sum| sum.clamp(0.0, f32::INFINITY).powi(2)).collect(),
             Activation::Gated(function) => {
                 let (gates, values) = sums.split_at(sums.len() / 2);

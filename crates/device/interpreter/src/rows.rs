@@ -3,16 +3,20 @@
 use flowrig_program::{Columns, Gate, Gating, Normalise, Store, SumSquares};
 
 use crate::matrix::dot;
-use crate::operations::{Machine, sigmoid};
+use crate::operations::{Machine, add_scaled, sigmoid};
 
 impl Machine {
-    fn copy_of(&self, columns: Columns, len: usize, row: usize) -> Vec<f32> {
+    pub(crate) fn copy_of(&self, columns: Columns, len: usize, row: usize) -> Vec<f32> {
         self.buffers[columns.buffer].row(row)[columns.first..][..len].to_vec()
     }
 
     pub(crate) fn normalise_columns(&mut self, normalise: &Normalise, row: usize) {
         let &Normalise { input, len, group_len, output, store, .. } = normalise;
-        let input = self.copy_of(input, len, row);
+        let mut input = self.copy_of(input, len, row);
+        if normalise.is_centred {
+            let mean = (input.iter().copied().map(f64::from).sum::<f64>() / len as f64) as f32;
+            input.iter_mut().for_each(|value| *value -= mean);
+        }
         let given = normalise.mean_square.map(|column| self.copy_of(column, 1, row)[0]);
         let norm = &self.parameters.norms[normalise.norm];
         let factor = normalise.factor.map_or(1.0, |factor| self.parameters.vectors[factor][0]);
@@ -26,6 +30,7 @@ impl Machine {
             let earlier = if store == Store::Add { *output } else { 0.0 };
             *output = (earlier + result * gain) * factor;
         }
+        normalise.bias.inspect(|&bias| add_scaled(outputs, 1.0, &self.parameters.vectors[bias]));
     }
 
     pub(crate) fn sum_squares(&mut self, &SumSquares { input, len, scale, output }: &SumSquares, row: usize) {

@@ -23,6 +23,7 @@ mod norm;
 mod paired;
 mod peak;
 mod pool;
+mod rows;
 mod scan;
 mod simd;
 mod streams;
@@ -31,8 +32,8 @@ mod tile;
 mod topology;
 
 pub use attention::{
-    AttentionPlan, Budget, HeadKind, HeadShape, Indexer, KeysAndValues, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS,
-    Scoring, Selection, SequenceRows,
+    AttentionPlan, Bidirectional, Budget, HeadKind, HeadShape, Indexer, KeysAndValues, KvCache, KvLayout,
+    MAX_HEAD_SIZE, SLAB_TOKENS, Scoring, Selection, SequenceRows,
 };
 pub use convolution::{Convolution, Form, StateRows};
 pub use isa::Isa;

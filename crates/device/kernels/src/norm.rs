@@ -1,4 +1,4 @@
-//! RMSNorm. It usually runs inside the linear layer that follows it, while that encodes its input.
+//! RMSNorm and LayerNorm. The first usually runs inside the linear layer that follows it, while that encodes its input.
 
 use std::ops::Range;
 
@@ -70,6 +70,9 @@ pub struct Normalisation<'a> {
     /// Each run of this many columns is normalised apart. The gains start again when they are used up.
     pub group_len: usize,
     pub norm: &'a Norm,
+    /// Whether each group's mean is subtracted first, and what is added to each column at the very end.
+    pub is_centred: bool,
+    pub bias: Option<&'a [f32]>,
     /// If a column of a matrix has each row's mean square, that is taken in place of its own.
     pub mean_square: Option<(&'a Matrix, usize)>,
     pub store: Store,
@@ -86,6 +89,14 @@ impl Normalisation<'_> {
             let start = index * group_len;
             let input = self.input.map_or(&*output, |(matrix, first)| &matrix.row(row)[first + start..][..group_len]);
             group[..group_len].copy_from_slice(input);
+            if self.is_centred {
+                let mut sums = simd.zero();
+                for values in group.chunks_exact(S::LANES) {
+                    sums = simd.add(sums, simd.load(values));
+                }
+                let mean = math::sum_lanes(simd, sums) / group_len as f32;
+                group[..group_len].iter_mut().for_each(|value| *value -= mean);
+            }
             let factor = norm.factor(match self.mean_square {
                 Some((matrix, column)) => matrix.row(row)[column],
                 None => sum_of_squares(simd, group) / group_len as f32,
@@ -94,6 +105,9 @@ impl Normalisation<'_> {
             for (output, result) in output.iter_mut().zip(results) {
                 *output = last_factor * if self.store == Store::Add { *output + result } else { result };
             }
+        }
+        for (output, bias) in output.iter_mut().zip(self.bias.unwrap_or_default()) {
+            *output += bias;
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use flowrig_device::ExpertCounter;
 use flowrig_spec::ExpertCounts;
-use flowrig_step::{BlockTable, CacheEntry, Preceding, RequestId, Span, StateView, StateWrite};
+use flowrig_step::{BlockTable, CacheEntry, Preceding, Span, StateView, StateWrite};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -70,15 +70,7 @@ impl From<WireSpan> for Span {
         let tables = tables.into_iter().map(|(first, blocks)| BlockTable { first, blocks }).collect();
         let writes = state_writes.into_iter().map(|(end, slot)| StateWrite { end, slot }).collect();
         let state = StateView { read, writes };
-        Self {
-            request: RequestId(0),
-            start,
-            tokens,
-            preceding: Preceding(preceding),
-            tables,
-            state,
-            queries: Vec::new(),
-        }
+        Self { start, tokens, preceding: Preceding(preceding), tables, state, ..Self::default() }
     }
 }
 

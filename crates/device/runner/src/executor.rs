@@ -91,7 +91,8 @@ impl Executor for StepExecutor {
         }
         // Exports are read now, since the next step may reuse their blocks and slots.
         let read = |Export { request, entries }: &_| Ok((*request, self.runner.read_cache(entries)?.into()));
-        let outcome = Outcome { exports: step.exports.iter().map(read).collect::<io::Result<_>>()?, picks: Vec::new() };
+        let outcome =
+            Outcome { exports: step.exports.iter().map(read).collect::<io::Result<_>>()?, ..Outcome::default() };
         let samples_now = self.runner.capacity.runs_ahead && !step.is_guided;
         let submission = samples_now.then(|| self.sample(&step.spans)).transpose()?;
         self.in_flight.push_back(InFlight { step, outcome, submission });

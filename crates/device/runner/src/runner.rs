@@ -78,6 +78,7 @@ impl Runner {
             // A sampled token stays on rank 0's device until its step is waited for, but the other ranks would need it,
             // and so would a table on disk.
             runs_ahead: limits.runs_ahead && peers.is_none() && !inputs.needs_tokens(),
+            ..Capacity::default()
         };
         let tokenizer_len = settings.tokenizer_len.min(program.vocab_size);
         Ok(Self { inputs, spans: Vec::new(), program, executable, peers, capacity, tokenizer_len })
@@ -157,7 +158,7 @@ impl Runner {
         let batch_rows = rows.len().div_ceil(batches.max(1)).max(1);
         for (start, selected) in (0..).step_by(batch_rows).zip(rows.chunks(batch_rows)) {
             let spans = &selected_spans(&program, &Batch::of_spans(0, &self.spans), selected);
-            let batch = self.prepare(Batch { rows: 0..selected.len(), spans, selected });
+            let batch = self.prepare(Batch { rows: 0..selected.len(), spans, selected, segments: &[] });
             Phase::Logits.time(|| self.run(head, &batch))?;
             if let Some(logits) = program.logits {
                 take(self.executable.as_mut(), logits, start..start + selected.len())?;

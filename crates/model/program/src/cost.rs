@@ -146,7 +146,7 @@ impl Program {
                     let is_whole = matches!(role, Role::LayerProjectionNorm | Role::LayerInputOutputNorm);
                     cost.residual_adds += usize::from(normalise.store == Store::Add && !is_whole);
                 }
-                Operation::SumSquares(_) => {}
+                Operation::SumSquares(_) | Operation::SelfAttend(_) | Operation::Map(_) | Operation::Pool(_) => {}
                 Operation::Streams(StreamOperation::Inject(Inject {
                     scores: Some((_, Weighting::Doubled)), ..
                 })) => {

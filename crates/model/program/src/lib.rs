@@ -25,10 +25,12 @@ pub use disk_table::{DiskTable, RowIds};
 pub use flowrig_spec::OutputGate;
 pub use ids::*;
 pub use operation::attention::{Attend, Index, KeysAndValues, ProjectHeads, Selection};
+pub use operation::encoder::{Map, Mapping, Pool, Reduction, SelfAttend};
 pub use operation::scan::{Rule, Scan};
 pub use operation::streams::{Compare, Inject, Mix, StreamOperation, Weighting};
 pub use operation::{
-    Columns, Convolve, Embed, Exchange, Experts, Form, Gate, Gating, Normalise, Operation, Project, Store, SumSquares,
+    Columns, Convolve, Embed, Exchange, Experts, Form, Gate, Gating, Ids, Normalise, Operation, Project, Store,
+    SumSquares,
 };
 pub use parameter::{Cut, Linear, Mixture, Name, Norm, Vector};
 pub use program::{Buffer, PagedCache, Program, Section, StateCache};

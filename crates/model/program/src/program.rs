@@ -17,6 +17,8 @@ pub struct Program {
     pub head: Vec<Operation>,
     /// The buffer in which `head` leaves the logits of the whole vocabulary. Only rank 0 has one.
     pub logits: Option<BufferId>,
+    /// A model without logits leaves its results in these buffers of the head, from which the host reads them.
+    pub outputs: Vec<BufferId>,
     pub buffers: Vec<Buffer>,
     /// The host fills these buffers before `forward` runs: each row gets the cosines and then the sines of its
     /// position.
@@ -93,6 +95,7 @@ impl Program {
             forward: Vec::new(),
             head: Vec::new(),
             logits: None,
+            outputs: Vec::new(),
             buffers: Vec::new(),
             rotations: Vec::new(),
             disk_tables: Vec::new(),

@@ -4,6 +4,7 @@
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Gate {
     Silu,
+    Gelu,
     /// GELU in its approximation by `tanh`.
     GeluTanh,
     /// gpt-oss's SwiGLU: `gate * sigmoid(slope * gate) * (value + 1)`, with `gate <= limit` and `|value| <= limit`.
@@ -18,6 +19,7 @@ impl Gate {
         let sigmoid = |x: f32| (1.0 + (-x).exp()).recip();
         match self {
             Self::Silu => gate * sigmoid(gate) * value,
+            Self::Gelu => 0.5 * gate * libm::erfcf(-gate * std::f32::consts::FRAC_1_SQRT_2) * value,
             Self::GeluTanh => {
                 let inner = std::f32::consts::FRAC_2_PI.sqrt() * (gate + 0.044715 * gate.powi(3));
                 0.5 * gate * (1.0 + inner.tanh()) * value
@@ -35,7 +37,9 @@ pub enum Activation {
     None,
     /// The layer has two weight rows for each output: first all gates, then all values.
     Gated(Gate),
-    /// The activation of a feed-forward layer without a gate, which gives `max(sum, 0)^2`.
+    /// The function of a feed-forward layer without a gate. It takes the sum as its gate, and one as its value.
+    Ungated(Gate),
+    /// Another activation of such a layer, which gives `max(sum, 0)^2`.
     SquaredRelu,
     /// Soft-caps each output, which gives `cap * tanh(sum / cap)`.
     Capped(f32),
@@ -49,6 +53,6 @@ impl Activation {
     /// Whether this is the activation between the two layers of a feed-forward network, whose outputs go only to the
     /// second layer.
     pub fn is_inner(self) -> bool {
-        matches!(self, Self::Gated(_) | Self::SquaredRelu)
+        matches!(self, Self::Gated(_) | Self::Ungated(_) | Self::SquaredRelu)
     }
 }

@@ -152,7 +152,7 @@ impl Replica {
             vocab_size: usize::MAX,
             max_step_tokens: self.setup.scheduled_tokens(),
             steps_in_flight: self.setup.steps_in_flight(),
-            runs_ahead: false,
+            ..Capacity::default()
         }
     }
 

@@ -140,6 +140,8 @@ impl Job {
             let max_tokens = self.max_tokens.unwrap_or(self.default_max_tokens.min(room));
             let request = Request {
                 prompt: prompt.tokens.clone(),
+                crops: Vec::new(),
+                pooling: None,
                 generated: Vec::new(),
                 max_tokens: max_tokens.min(model.defaults.max_tokens_cap.unwrap_or(usize::MAX)),
                 stop_tokens: [end_tokens, &self.stop_tokens].concat(),

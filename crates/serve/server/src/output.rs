@@ -208,7 +208,7 @@ impl Output {
                     }
                 }
                 Event::Importing { start } => self.import(index, start),
-                Event::Exported(_) => {}
+                Event::Exported(_) | Event::Pooled(_) => {}
                 Event::Scored(token) => self.choices[index].scored.push(token),
                 Event::Sampled(token, finish) => return Ok(Some(self.measured_delta(index, Some(token), finish, at))),
                 Event::Finished(Finish::NotFinite) => {

@@ -338,6 +338,7 @@ impl Sequence {
             tables,
             state,
             queries,
+            ..Span::default()
         }
     }
 }

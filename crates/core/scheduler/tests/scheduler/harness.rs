@@ -88,12 +88,10 @@ pub fn capacity(blocks: usize, block_size: usize, max_step_tokens: usize) -> Cap
         block_size,
         block_bytes: BLOCK_BYTES,
         windows: vec![None],
-        states: 0,
-        state_bytes: 0,
         vocab_size: 2,
         max_step_tokens,
         steps_in_flight: 1,
-        runs_ahead: false,
+        ..Capacity::default()
     }
 }
 
@@ -298,6 +296,7 @@ impl Harness {
             assert_eq!(record.finish, None, "nothing follows the end");
             record.finish = event.finish();
             match event {
+                Event::Pooled(_) => unreachable!("no request pools"),
                 Event::Started { cached_tokens } => assert!(record.cached_tokens.replace(cached_tokens).is_none()),
                 Event::Importing { start } => {
                     let (blocks, state) = self.transfer(id, start);

@@ -208,6 +208,7 @@ impl CudaExecutable {
             &Operation::Select { input, output } => {
                 self.selection.run(stream, &model.buffers[input], prepared.selected, &model.buffers[output], rows);
             }
+            Operation::SelfAttend(_) | Operation::Map(_) | Operation::Pool(_) => todo!(),
             Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
         }
     }

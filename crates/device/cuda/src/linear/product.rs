@@ -62,6 +62,7 @@ fn describe(activation: Activation) -> (usize, [f32; 2]) {
     match activation {
         Activation::None => (0, [0.0; 2]),
         Activation::Capped(cap) => (1, [cap, 0.0]),
+        Activation::Ungated(_) | Activation::Gated(Gate::Gelu) => todo!(),
         Activation::SquaredRelu => (2, [0.0; 2]),
         Activation::Gated(Gate::Silu) => (3, [0.0; 2]),
         Activation::Gated(Gate::GeluTanh) => (4, [0.0; 2]),

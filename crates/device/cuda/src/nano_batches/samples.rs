@@ -2,7 +2,7 @@
 
 use flowrig_device::{CacheSize, Settings};
 use flowrig_program::Program;
-use flowrig_step::{BlockTable, Preceding, RequestId, Span, StateView, StateWrite};
+use flowrig_step::{BlockTable, RequestId, Span, StateView, StateWrite};
 
 /// In smaller steps than this, the products are bound by memory too, and reading the weights twice cannot pay.
 const MIN_ROWS: usize = 128;
@@ -50,10 +50,9 @@ fn sample_step(program: &Program, settings: &Settings, cache: CacheSize, rows: u
             request: RequestId(index.into()),
             start: positions.start,
             tokens: tokens.by_ref().take(positions.len()).collect(),
-            preceding: Preceding::default(),
             tables: program.windows.iter().map(table).collect(),
             state: if has_states { state } else { StateView::default() },
-            queries: Vec::new(),
+            ..Span::default()
         });
     }
     Some(spans)

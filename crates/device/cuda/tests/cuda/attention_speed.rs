@@ -58,6 +58,7 @@ fn time(gpu: &Gpu, format: CacheFormat, workload: Workload) {
             rotations,
         }),
         is_latent: false,
+        sees_whole_crops: false,
         selection: None,
         cache: push(&mut model.program.paged_caches, cache),
         heads: HEADS,

@@ -37,7 +37,7 @@ fn selected_rows_are_copied() {
         let [actual, expected] = [load(&model), model.interpreted()].map(|mut side| {
             side.write_rows(input, 0..4, &inputs);
             side.write_rows(output, 0..4, &[1.0; 4 * COLUMNS]);
-            let batch = Batch { rows: 1..4, spans: &[], selected: &[3, 0, 3] };
+            let batch = Batch { rows: 1..4, selected: &[3, 0, 3], ..Batch::default() };
             run(side.as_mut(), Operation::Select { input, output }, &batch);
             side.read_rows(output, 0..4).unwrap()
         });

@@ -26,7 +26,10 @@ const LOGPROB_TOLERANCE: f32 = 1e-4;
 /// Returns the buffer that an operation writes, and how.
 fn output_of(operation: &Operation) -> (BufferId, Store) {
     match *operation {
-        Operation::Embed(embed) => (embed.output, Store::Overwrite),
+        Operation::Embed(embed) => (embed.output, embed.store),
+        Operation::SelfAttend(attend) => (attend.output, Store::Overwrite),
+        Operation::Map(map) => (map.output.buffer, Store::Overwrite),
+        Operation::Pool(pool) => (pool.output, Store::Overwrite),
         Operation::Project(project) => (project.output, project.store),
         Operation::Normalise(normalise) => (normalise.output.buffer, normalise.store),
         Operation::SumSquares(squares) => (squares.output.buffer, Store::Overwrite),
@@ -47,7 +50,7 @@ fn output_of(operation: &Operation) -> (BufferId, Store) {
 fn keeps_values(program: &Program, operation: &Operation) -> bool {
     match operation {
         Operation::Normalise(own) => own.input == own.output || own.len < program.buffers[own.output.buffer].columns,
-        Operation::Gate(_) | Operation::SumSquares(_) => true,
+        Operation::Gate(_) | Operation::SumSquares(_) | Operation::Map(_) => true,
         _ => false,
     }
 }
@@ -148,7 +151,11 @@ impl<'a> Pair<'a> {
 
             let selected = Vec::from_iter(forward.rows.clone().rev().take(self.rows(Section::Head) - 1));
             let spans = &selected_spans(program, &forward, &selected);
-            self.run(step, Section::Head, &Batch { rows: 0..selected.len(), spans, selected: &selected })?;
+            self.run(
+                step,
+                Section::Head,
+                &Batch { rows: 0..selected.len(), spans, selected: &selected, segments: &[] },
+            )?;
             let queries = (0..selected.len()).map(|row| query(row, program.vocab_size as u32, &mut random));
             self.sample(step, &Vec::from_iter(queries))?;
         }

@@ -112,10 +112,9 @@ impl<'a> Sequences<'a> {
                 request: RequestId(sequence as u64),
                 start,
                 tokens: (0..count).map(|_| random.random_range(0..self.program.vocab_size as u32)).collect(),
-                preceding: Default::default(),
                 tables: (0..self.program.windows.len()).map(|table| self.table(sequence, table, start, end)).collect(),
                 state: self.state(sequence, start, end),
-                queries: Vec::new(),
+                ..Span::default()
             });
         }
         spans

@@ -4,6 +4,8 @@
 //! terms are independent, so the sum is typically off by less than a unit of its own typical size, however many terms
 //! it has.
 
+use std::f64::consts::SQRT_2;
+
 use flowrig_program::{LinearId, Operation};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_weights::Weights;
@@ -45,6 +47,12 @@ impl Formats {
         };
         // The interpreter quantizes the cache too, but a value near the middle of two codes may go to the other.
         let cache = if let CacheFormat::Float(format) = self.cache { float_unit(format) } else { INT8_UNIT };
+        // There are two products, and the softmax turns a score's absolute error into a relative one. That error grows
+        // with the size of the scores, which is one under the usual scale, and more under Granite's.
+        let attention = |score_scale: f32, head_size: usize| {
+            let score_size = (f64::from(score_scale) * (head_size as f64).sqrt()).max(1.0);
+            (1.0 + score_size) * cache.max(operands)
+        };
         match operation {
             Operation::Embed(embed) => match weights.served_format(embed.table, self.weights) {
                 // Devices keep the scales of groups in f16.
@@ -58,19 +66,16 @@ impl Formats {
                 linear(mixture.gate_up) + linear(mixture.down)
             }
             Operation::Attend(attend) => {
-                // There are two products, and the softmax turns a score's absolute error into a relative one. That
-                // error grows with the size of the scores, which is one under the usual scale, and more under
-                // Granite's.
-                let head_size = attend.query_size(&weights.program.paged_caches[attend.cache]) as f64;
-                let score_size = (f64::from(attend.score_scale) * head_size.sqrt()).max(1.0);
-                (1.0 + score_size) * cache.max(operands)
+                attention(attend.score_scale, attend.query_size(&weights.program.paged_caches[attend.cache]))
             }
+            // There is no cache here, so only the device rounds the keys and values.
+            Operation::SelfAttend(attend) => SQRT_2 * attention(attend.score_scale, attend.head_size),
             // The state gathers the errors of earlier rows, and the norm magnifies those of a head with small results.
             Operation::Scan(_) => 16.0 * float_unit(FloatFormat::F32),
             Operation::Normalise(_) | Operation::SumSquares(_) | Operation::Convolve(_) | Operation::Gate(_) => {
                 float_unit(FloatFormat::F32)
             }
-            Operation::Streams(_) => float_unit(FloatFormat::F32),
+            Operation::Streams(_) | Operation::Map(_) | Operation::Pool(_) => float_unit(FloatFormat::F32),
             // This is the unit of its scores.
             Operation::Index(_) => cache.max(operands),
             Operation::Select { .. } | Operation::Exchange(_) => 0.0,

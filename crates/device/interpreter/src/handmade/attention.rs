@@ -57,6 +57,7 @@ impl Sublayer {
                 PagedCache { table, kv_heads, key_head_size, value_head_size },
             ),
             is_latent: false,
+            sees_whole_crops: false,
             selection: None,
             score_scale: 0.9 / (key_head_size as f32).sqrt(),
             score_cap: has_extras.then_some(1.5),

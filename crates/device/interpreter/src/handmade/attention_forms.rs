@@ -108,6 +108,7 @@ fn declare(model: &mut Model, random: &mut StdRng, case: Case) -> Vec<Attend> {
         stored: Some(stored),
         cache: push(&mut model.program.paged_caches, PagedCache { table: 0, kv_heads, key_head_size, value_head_size }),
         is_latent,
+        sees_whole_crops: false,
         score_scale: 0.9 / (query_size as f32).sqrt(),
         score_cap: (form == Form::Normalised).then_some(1.5),
         window: case.window,

@@ -19,7 +19,7 @@ pub mod streams;
 use std::ops::Range;
 
 use flowrig_device::{Batch, Executable};
-use flowrig_step::{RequestId, Span};
+use flowrig_step::Span;
 pub use layers::{KINDS, Kind, Layer};
 pub use model::{Model, push, run};
 use rand::prelude::*;
@@ -41,15 +41,7 @@ pub fn batch_of(rows: Range<usize>) -> Batch<'static> {
 
 /// Returns a span that uses no cache yet.
 pub fn span(positions: Range<usize>) -> Span {
-    Span {
-        request: RequestId(0),
-        start: positions.start,
-        tokens: vec![0; positions.len()],
-        preceding: Default::default(),
-        tables: Vec::new(),
-        state: Default::default(),
-        queries: Vec::new(),
-    }
+    Span { start: positions.start, tokens: vec![0; positions.len()], ..Span::default() }
 }
 
 /// The `tolerance` is relative to the size of each expected value plus the size of a typical one.

@@ -110,10 +110,17 @@ pub fn check_tables(kinds: &[Kind], load: Load) {
     for (kind, table) in tables {
         let [actual, expected] = sides.each_mut().map(|side| {
             side.write_rows(embedded, 0..6, &[f32::NAN; 6 * COLUMNS]);
-            let embed = Embed { table, first_token: 10, scale: 3.0, output: embedded };
+            let embed = Embed {
+                table,
+                ids: flowrig_program::Ids::Tokens,
+                first_token: 10,
+                scale: 3.0,
+                output: embedded,
+                store: Store::Overwrite,
+            };
             run(side.as_mut(), Operation::Embed(embed), &Batch::of_spans(1, &spans));
             let select = Operation::Select { input: embedded, output: selected };
-            run(side.as_mut(), select, &Batch { rows: 1..6, spans: &[], selected: &[2, 3, 1, 5, 4] });
+            run(side.as_mut(), select, &Batch { rows: 1..6, selected: &[2, 3, 1, 5, 4], ..Batch::default() });
             side.read_rows(selected, 1..6).unwrap()
         });
         assert_close(

@@ -12,7 +12,7 @@ use flowrig_program::Operation;
 use flowrig_quant::FloatFormat::{Bf16, F16};
 use flowrig_quant::{CacheFormat, WeightFormat};
 use flowrig_spec::ModelSpec;
-use flowrig_step::{BlockTable, RequestId, Span, StateView};
+use flowrig_step::{BlockTable, Span, StateView};
 use flowrig_weights::{Weights, dummy};
 use serde_json::{Value, json};
 
@@ -75,13 +75,10 @@ fn kernels_of(gpu: &Gpu, weights: &Weights, formats: Formats) -> Vec<KernelText>
     let mut executable = gpu.compile(weights, &formats.settings(program, 1, 1)).unwrap();
     let executable: &mut CudaExecutable = (executable.as_mut() as &mut dyn Any).downcast_mut().unwrap();
     let span = Span {
-        request: RequestId(0),
-        start: 0,
         tokens: vec![0],
-        preceding: Default::default(),
         tables: vec![BlockTable { first: 0, blocks: vec![0] }; program.windows.len()],
         state: StateView::default(),
-        queries: Vec::new(),
+        ..Span::default()
     };
     let batch = executable.prepare(&Batch::of_spans(0, std::slice::from_ref(&span)));
     // Attention's kernels are declared by now, and recording it would start the step.

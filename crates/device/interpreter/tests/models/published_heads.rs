@@ -45,6 +45,7 @@ fn attend(model: &mut Model, shape: [usize; 5], has_value_norm: bool, selection:
         stored: Some(KeysAndValues { buffer, first_key: 0, first_value: 0, key_norm, value_norm, rotations }),
         cache: push(&mut model.program.paged_caches, PagedCache { table: 0, kv_heads, key_head_size, value_head_size }),
         is_latent,
+        sees_whole_crops: false,
         score_scale: 1.0,
         score_cap: None,
         window: None,

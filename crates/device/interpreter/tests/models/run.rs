@@ -173,7 +173,7 @@ impl Run {
             match event {
                 Event::Scored(token) | Event::Sampled(token, _) => self.tokens[id.0 as usize].push(token),
                 Event::Started { cached_tokens } => self.cached_tokens += cached_tokens,
-                Event::Importing { .. } | Event::Exported(_) => self.transfers.push((id, event)),
+                Event::Importing { .. } | Event::Exported(_) | Event::Pooled(_) => self.transfers.push((id, event)),
                 Event::Finished(_) => {}
             }
         }

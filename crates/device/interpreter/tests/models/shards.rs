@@ -26,7 +26,7 @@ fn outputs(weights: &Weights) -> (Vec<Vec<f32>>, Vec<f32>) {
 
     let (mut terms, mut logits) = (Vec::new(), Vec::new());
     for (section, operations) in [(Section::Forward, &program.forward), (Section::Head, &program.head)] {
-        let head = Batch { rows: 0..1, spans: &[], selected: &[0] };
+        let head = Batch { rows: 0..1, selected: &[0], ..Batch::default() };
         let batch = executable.prepare(&if section == Section::Head { head } else { Batch::of_spans(0, &spans) });
         for operation in operations {
             match operation {

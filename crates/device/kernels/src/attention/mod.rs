@@ -2,12 +2,14 @@
 //!
 //! A step's rows are first cut into tasks (`plan`). Each layer then writes the new keys and values to the cache
 //! (`store`), and computes an online softmax over the cache, as FlashAttention does (`softmax`). Sparse and latent
-//! layers gather their tiles first (`gathered`), and `index` chooses the positions of sparse ones.
+//! layers gather their tiles first (`gathered`), and `index` chooses the positions of sparse ones. Encoders have no
+//! cache, and an attention of their own (`bidirectional`).
 //!
 //! Prefill and decode are the same computation. All keys and values, including this step's, are read back from the
 //! cache, from left to right, in tiles that start at fixed positions of the sequence. So a row's result is the same
 //! bits however its sequence was cut into steps or blocks.
 
+mod bidirectional;
 mod cache;
 mod codes;
 mod gathered;
@@ -19,6 +21,7 @@ mod softmax;
 mod store;
 mod tiles;
 
+pub use bidirectional::Bidirectional;
 pub use cache::{HeadKind, HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS};
 pub use index::Indexer;
 pub use plan::{AttentionPlan, SequenceRows};

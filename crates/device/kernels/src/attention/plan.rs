@@ -32,6 +32,8 @@ pub(super) struct Segment {
     pub positions: Range<usize>,
     /// The number of positions in the earlier segments of its bundle.
     pub offset: usize,
+    /// How many later positions each of its own sees. That is none, except within a picture.
+    pub ahead: [u32; SLAB_TOKENS],
     /// Where its block table lies in `AttentionPlan::blocks`.
     blocks: Range<usize>,
     first_block: usize,
@@ -92,6 +94,7 @@ impl AttentionPlan {
                     first_row: row,
                     positions: start..end,
                     offset: 0,
+                    ahead: [0; _],
                     blocks: table.clone(),
                     first_block,
                 });
@@ -108,6 +111,19 @@ impl AttentionPlan {
         let mut plan = Self { block_size, segments, bundles: Vec::new(), blocks: all_blocks, contested };
         plan.bundle(max_positions);
         plan
+    }
+
+    /// Lets each row see `ahead(row)` of the positions after its own, which its sequence computes in this step.
+    pub fn looking_ahead(mut self, ahead: impl Fn(usize) -> usize) -> Self {
+        // Only the last run of a segment has it alone.
+        for run in self.bundles.iter_mut().flatten().filter(|run| run.segments.len() == 1) {
+            let segment = &mut self.segments[run.segments.start];
+            for (index, (row, position)) in segment.rows().enumerate() {
+                segment.ahead[index] = ahead(row) as u32;
+                run.positions.end = run.positions.end.max(position + 1 + ahead(row));
+            }
+        }
+        self
     }
 
     /// Panics if two sequences would write the same part of the cache. Whatever writes it calls this first.

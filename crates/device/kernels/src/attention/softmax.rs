@@ -242,7 +242,7 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
         }
     }
 
-    /// Caps the scores of a segment, and hides from each query the positions after its own and before its window.
+    /// Caps the scores of a segment, and hides from each query the positions that it does not see.
     #[inline(always)]
     fn mask(&mut self, tile: &KvTile<F>, segment: &Segment) {
         let simd = self.simd;
@@ -257,9 +257,11 @@ impl<'a, S: Simd, F: CacheOperand> OnlineSoftmax<'a, S, F> {
         if positions.start + 1 < tile.start + TILE_TOKENS || self.scoring.first_visible(positions.end - 1) > tile.start
         {
             let in_tile = |position: usize| position.saturating_sub(tile.start).min(TILE_TOKENS);
-            for (position, scores) in positions.zip(scores.chunks_exact_mut(self.shape.group() * TILE_TOKENS)) {
+            for ((position, ahead), scores) in
+                positions.zip(segment.ahead).zip(scores.chunks_exact_mut(self.shape.group() * TILE_TOKENS))
+            {
                 let start = in_tile(self.scoring.first_visible(position));
-                let end = in_tile(position + 1);
+                let end = in_tile(position + 1 + ahead as usize);
                 for scores in scores.chunks_exact_mut(TILE_TOKENS) {
                     scores[..start].fill(f32::NEG_INFINITY);
                     scores[end..].fill(f32::NEG_INFINITY);

@@ -76,6 +76,12 @@ pub(super) fn run<S: Simd>(
                     }
                     output.write(simd, place, &sums[..S::TILE_VECTORS], row.weight);
                 }
+                Activation::Ungated(kind) => {
+                    for vector in 0..S::TILE_VECTORS {
+                        sums[vector] = gate(simd, kind, sums[vector], simd.splat(1.0));
+                    }
+                    output.write(simd, place, &sums[..S::TILE_VECTORS], row.weight);
+                }
                 Activation::SquaredRelu => {
                     for vector in 0..S::TILE_VECTORS {
                         let positive = simd.max(simd.zero(), sums[vector]);
@@ -99,6 +105,7 @@ pub(super) fn run<S: Simd>(
 pub(crate) fn gate<S: Simd>(simd: S, kind: Gate, gate: S::Vector, value: S::Vector) -> S::Vector {
     let (gate, slope, value) = match kind {
         Gate::Silu => (gate, simd.splat(1.0), value),
+        Gate::Gelu => return simd.mul(math::gelu(simd, gate), value),
         // (1 + tanh(x)) / 2 is sigmoid(2x).
         Gate::GeluTanh => {
             let linear = 2.0 * FRAC_2_PI.sqrt();

@@ -8,7 +8,7 @@ use bytemuck::cast_slice_mut;
 use flowrig_quant::{Activation, WeightFormat, int8};
 
 use super::quantize::{RowScale, quantize};
-use super::{Linear, Packing, groups};
+use super::{Linear, Packing, Store, groups};
 use crate::format::{FloatOperand, Operand, with_float_operand};
 use crate::integer::Int8Operand;
 use crate::isa::with_whole_simd;
@@ -120,18 +120,34 @@ impl Kernels {
 
     /// Looks up embeddings: copies the weight rows `indices` of `table`, times `scale`, to `output` from `first_row`
     /// on. An index beyond the table gives zeros.
-    pub fn look_up(&mut self, table: &Linear, indices: &[u32], scale: f32, output: &mut Matrix, first_row: usize) {
+    pub fn look_up(
+        &mut self,
+        table: &Linear,
+        indices: &[u32],
+        scale: f32,
+        (output, store): (&mut Matrix, Store),
+        first_row: usize,
+    ) {
         assert!(table.activation.rows_per_output() == 1 && table.inputs == output.columns());
         let output = output.share();
         self.pool.run(indices.len(), &|task| {
             // SAFETY: Each task writes only the output row with its own index.
             let row = unsafe { output.part(first_row + task, 0, padded(table.inputs)) };
-            if indices[task] as usize >= table.outputs {
-                return row.fill(0.0);
+            let read = |values: &mut [f32]| {
+                if indices[task] as usize >= table.outputs {
+                    return values.fill(0.0);
+                }
+                with_whole_simd!(table.isa, |simd| unpack(simd, table, indices[task] as usize, values));
+                values.iter_mut().for_each(|value| *value *= scale);
+                values[table.inputs..].fill(0.0);
+            };
+            if store == Store::Overwrite {
+                return read(row);
             }
-            with_whole_simd!(table.isa, |simd| unpack(simd, table, indices[task] as usize, row));
-            row.iter_mut().for_each(|value| *value *= scale);
-            row[table.inputs..].fill(0.0);
+            // The thread's scratch memory is not free, since unpacking may use it.
+            let mut terms = vec![0.0; row.len()];
+            read(&mut terms);
+            row.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
         });
     }
 }

@@ -48,6 +48,20 @@ pub(crate) fn times_sigmoid<S: Simd>(simd: S, value: S::Vector, x: S::Vector) ->
     simd.div(value, simd.add(simd.splat(1.0), exp2(simd, exponent)))
 }
 
+/// Returns GELU in its exact form, with an absolute error below `3e-7` beside the rounding of the result.
+#[inline(always)]
+pub(crate) fn gelu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    // This is a minimax fit of the binary logarithm of the normal distribution's tail, which is nearly a parabola.
+    const TAIL: [f32; 7] = [-1.0, -1.1511277, -0.45900184, -0.05310522, 0.00788568, -0.00071101385, 2.6573629e-5];
+    const FITTED_UP_TO: f32 = 6.5;
+    let size = simd.min(simd.max_magnitude(simd.zero(), x), simd.splat(FITTED_UP_TO));
+    let mut exponent = simd.splat(TAIL[6]);
+    for power in (0..6).rev() {
+        exponent = simd.mul_add(exponent, size, simd.splat(TAIL[power]));
+    }
+    simd.sub(simd.max(simd.zero(), x), simd.mul(size, exp2(simd, exponent)))
+}
+
 /// Returns `cap * tanh(x / cap)`, with an absolute error below `3e-7 * cap`.
 #[inline(always)]
 pub(crate) fn soft_cap<S: Simd>(simd: S, x: S::Vector, cap: f32) -> S::Vector {

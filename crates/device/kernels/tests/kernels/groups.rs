@@ -150,7 +150,7 @@ fn a_table_in_groups_gives_its_rows_back() {
         let layer = mixed(&mut StdRng::seed_from_u64(6), 1000, &[70, 9], is_rotated);
         for mut kernels in kernels_for_each_isa(2) {
             let (table, mut output) = (layer.pack(&mut kernels, Activation::None), nan_matrix(&mut kernels, 3, 1000));
-            kernels.look_up(&table, &[78, 0, 69], 1.0, &mut output, 0);
+            kernels.look_up(&table, &[78, 0, 69], 1.0, (&mut output, flowrig_kernels::Store::Overwrite), 0);
             for (row, index) in [78, 0, 69].into_iter().enumerate() {
                 let mut expected = layer.rows[index].values();
                 if is_rotated {

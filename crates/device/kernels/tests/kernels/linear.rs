@@ -215,7 +215,7 @@ fn a_packed_table_gives_its_rows_back() {
         for mut kernels in kernels_for_each_isa(2) {
             let (table, mut output) =
                 (pack(&mut kernels, &weights, format, Activation::None, None), nan_matrix(&mut kernels, 5, 70));
-            kernels.look_up(&table, &indices, 3.0, &mut output, 1);
+            kernels.look_up(&table, &indices, 3.0, (&mut output, Store::Overwrite), 1);
             for (row, index) in (1..).zip(indices) {
                 let mut expected = weights[index as usize].clone();
                 if format == WeightFormat::Int8 {

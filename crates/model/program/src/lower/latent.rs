@@ -62,6 +62,7 @@ impl Builder<'_> {
             stored: Some(stored),
             cache: declare(&mut self.program.paged_caches, cache),
             is_latent: true,
+            sees_whole_crops: false,
             score_scale: spec.score_scale,
             score_cap: None,
             window: None,

@@ -21,7 +21,7 @@ use flowrig_spec::{Body, ModelSpec, Role, Shard, Share};
 use crate::ids::{BufferId, LinearId, NormId};
 use crate::lower::builder::{Builder, Purpose};
 use crate::lower::residual::Source;
-use crate::operation::{Embed, Exchange, Normalise, Operation, Project, Store};
+use crate::operation::{Embed, Exchange, Ids, Normalise, Operation, Project, Store};
 use crate::parameter::{Cut, Linear};
 use crate::program::{Program, Section};
 
@@ -128,7 +128,8 @@ impl Builder<'_> {
         let first_token = vocabulary.start as u32;
         let scale = spec.embedding_scale / spec.residual_scale;
         let (residual, _) = self.destination();
-        let embed = |output, _| [Operation::Embed(Embed { table, first_token, scale, output })];
+        let embed =
+            |output, store| [Operation::Embed(Embed { table, ids: Ids::Tokens, first_token, scale, output, store })];
         self.summed(residual, Store::Overwrite, false, embed);
         if spec.normalises_embeddings {
             let norm = self.norm_without_gains(Role::Embeddings, spec.hidden_size);

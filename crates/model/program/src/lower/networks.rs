@@ -57,8 +57,8 @@ impl Builder<'_> {
     /// Lowers a sublayer's feed-forward network up to its second layer, and returns that layer's input and the layer.
     pub fn feed_forward(&mut self, spec: &FeedForwardSpec, channels: &Range<usize>) -> (BufferId, LinearId) {
         let source = self.source(Role::FeedForwardNorm);
-        let [gate_up, down] = self.layers(spec, NETWORK, self.width(source), channels, None);
-        (self.project(source, gate_up, Purpose::Inner), down)
+        let Closing { input, linear, .. } = self.open_network(spec, NETWORK, source, channels, Purpose::Inner);
+        (input, linear)
     }
 
     /// Lowers the first layer of one `expert` as if it were a dense network's, for the calibration pass, and returns

@@ -29,6 +29,9 @@ pub struct Attend {
     pub score_cap: Option<f32>,
     /// How many positions a query sees, its own included.
     pub window: Option<usize>,
+    /// Whether a query within a crop also sees the crop's later positions, which lie in its span. A window then limits
+    /// only how far back it sees. Such attention is neither latent nor sparse.
+    pub sees_whole_crops: bool,
     /// With this, a query sees only the positions that an [`Index`] has chosen for its row. There is then no window.
     pub selection: Option<Selection>,
     /// The attention sinks: a learned score for each head, which takes part in its softmax but has no value vector.

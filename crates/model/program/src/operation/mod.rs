@@ -5,11 +5,13 @@
 //! rows there are.
 
 pub(crate) mod attention;
+pub(crate) mod encoder;
 pub(crate) mod scan;
 pub(crate) mod streams;
 
 use crate::ids::{BufferId, LinearId, MixtureId, NormId, StateCacheId, VectorId};
 use crate::operation::attention::{Attend, Index, ProjectHeads};
+use crate::operation::encoder::{Map, Pool, SelfAttend};
 use crate::operation::scan::Scan;
 use crate::operation::streams::StreamOperation;
 
@@ -20,11 +22,14 @@ pub enum Operation {
     Normalise(Normalise),
     SumSquares(SumSquares),
     Attend(Attend),
+    SelfAttend(SelfAttend),
     Index(Index),
     ProjectHeads(ProjectHeads),
     Convolve(Convolve),
     Scan(Scan),
     Gate(Gate),
+    Map(Map),
+    Pool(Pool),
     Experts(Experts),
     Streams(StreamOperation),
     /// Copies the batch's selected rows of `input`, which belongs to the forward section, to the batch's rows of
@@ -51,14 +56,28 @@ pub struct Columns {
     pub first: usize,
 }
 
-/// Copies each token's weight row of `table`, times `scale`, to `output`.
+/// Stores each token's weight row of `table`, times `scale`, in `output`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Embed {
     pub table: LinearId,
+    pub ids: Ids,
     /// The token of the table's first weight row. A token that another rank holds gives zeros.
     pub first_token: u32,
     pub scale: f32,
     pub output: BufferId,
+    pub store: Store,
+}
+
+/// What of a token chooses its weight row in an embedding table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Ids {
+    Tokens,
+    Positions,
+    /// RoBERTa counts positions on from the id of its padding token, and gives any such token that id as its position.
+    /// A span has to be a whole text.
+    PositionsAfter(u32),
+    /// This is zero in the first text of a pair, and one in the second.
+    Types,
 }
 
 /// Normalises `input` if there is a norm, and applies a linear layer with its bias and its activation.
@@ -81,6 +100,11 @@ pub struct Normalise {
     pub group_len: usize,
     /// Column `c` takes gain `c % norm.len`, so groups may share their gains.
     pub norm: NormId,
+    /// Whether the mean of the columns is subtracted first, as in a LayerNorm. They are then one group, have no
+    /// `mean_square` or `factor`, and overwrite the output.
+    pub is_centred: bool,
+    /// A centred norm may have a bias for each column, which is added after the gains.
+    pub bias: Option<VectorId>,
     /// If ranks share out the columns of a single group, this column of a third buffer has their mean square.
     pub mean_square: Option<Columns>,
     pub output: Columns,
@@ -93,7 +117,18 @@ impl Normalise {
     /// Normalises the first `len` columns as one group.
     pub fn of_rows(input: BufferId, norm: NormId, len: usize, output: BufferId, store: Store) -> Self {
         let [input, output] = [input, output].map(|buffer| Columns { buffer, first: 0 });
-        Self { input, len, group_len: len, norm, mean_square: None, output, store, factor: None }
+        Self {
+            input,
+            len,
+            group_len: len,
+            norm,
+            is_centred: false,
+            bias: None,
+            mean_square: None,
+            output,
+            store,
+            factor: None,
+        }
     }
 }
 

@@ -244,7 +244,7 @@ impl<'a> Simulator<'a> {
                 let ticket = self.requests[call].ticket.as_mut().expect("it has not ended");
                 self.groups[group].balancer.start(ticket, Duration::try_from_secs_f64(wait).ok());
             }
-            Event::Exported(_) | Event::Scored(_) | Event::Finished(_) => {}
+            Event::Exported(_) | Event::Scored(_) | Event::Pooled(_) | Event::Finished(_) => {}
         }
         if event.finish().is_some() {
             self.run.note_end(call, group, self.simulation.workload);

@@ -201,7 +201,8 @@ impl<'a> Worker<'a> {
         }
         let exports =
             step.exports.iter().map(|export| (export.request, vec![0; export.entries.len()].into())).collect();
-        self.in_flight.push_back((Outcome { picks, exports }, LoggedSteps { start: now, end, batch }));
+        self.in_flight
+            .push_back((Outcome { picks, exports, ..Outcome::default() }, LoggedSteps { start: now, end, batch }));
     }
 
     /// Hands the scheduler the outcome of what was due.
