@@ -15,7 +15,6 @@ enum Kind {
     Refused(&'static str),
 }
 
-const ONLY_GENERATION: Kind = Kind::Only(&["auto", "generate"], "embeddings and pooling are not supported");
 const NO_LORA: Kind = Kind::Refused("LoRA adapters are not supported; merge the adapter into the model");
 
 /// Each entry has a flag's name, its alias or an empty string, and what is done with it.
@@ -43,7 +42,6 @@ const FLAGS: &[(&str, &str, Kind)] = &[
     ("lora-modules", "", NO_LORA),
     ("moe-backend", "", Kind::Value),
     ("reasoning-parser-plugin", "", Kind::Value),
-    ("runner", "task", ONLY_GENERATION),
     ("swap-space", "", Kind::Value),
     ("tokenizer", "", Kind::Refused("the tokenizer is the model's own, also in a GGUF file")),
     ("tokenizer-mode", "", Kind::Value),

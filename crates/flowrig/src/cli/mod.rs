@@ -12,6 +12,7 @@ mod listen;
 mod model;
 mod perplexity;
 mod planner;
+mod pooling;
 mod quantize;
 mod ranks;
 mod route;

@@ -15,6 +15,7 @@ use tracing::info;
 use super::formats::{CachePrecision, LoadFormat, Precision, QuantizationName};
 use super::generation::GenerationOptions;
 use super::ignored::IgnoredOptions;
+use super::pooling::PoolingOptions;
 use super::ranks::RankOptions;
 use super::speculation::parse_speculation;
 use super::text::TextOptions;
@@ -107,6 +108,8 @@ pub struct ModelOptions {
     #[command(flatten)]
     pub generation: GenerationOptions,
     #[command(flatten)]
+    pooling: PoolingOptions,
+    #[command(flatten)]
     pub ranks: RankOptions,
     #[command(flatten)]
     ignored: IgnoredOptions,
@@ -168,6 +171,7 @@ impl ModelOptions {
             seed: self.seed(),
             chat: self.text.settings(),
             generation: self.generation.settings(),
+            pooling: self.pooling.settings(),
             ranks: self.ranks.settings(),
         }
     }

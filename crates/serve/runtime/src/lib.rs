@@ -25,6 +25,7 @@ mod gguf;
 mod launch;
 mod loader;
 mod model;
+mod pooling_settings;
 mod service;
 pub mod settings;
 mod terms;

@@ -12,6 +12,7 @@ use flowrig_text::{ContentFormat, ReasoningFormat, ToolFormat};
 use serde_json::{Map, Value};
 
 use crate::backends::DeviceChoice;
+pub use crate::pooling_settings::{Convert, PoolingSettings, PoolingType, Runner};
 
 pub const DEFAULT_MAX_NUM_SEQS: usize = 256;
 /// Attention reads the cache in tiles of this many tokens, so this is the default block size and the unit of all
@@ -52,6 +53,7 @@ pub struct ModelSettings {
     pub seed: Option<u64>,
     pub chat: ChatSettings,
     pub generation: GenerationSettings,
+    pub pooling: PoolingSettings,
     pub ranks: RankSettings,
 }
 
@@ -81,6 +83,7 @@ impl ModelSettings {
             seed: None,
             chat: ChatSettings::default(),
             generation: GenerationSettings::default(),
+            pooling: PoolingSettings::default(),
             ranks: RankSettings::default(),
         }
     }

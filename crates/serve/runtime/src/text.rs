@@ -63,6 +63,7 @@ pub(crate) fn read(folder: &Folder, settings: &ModelSettings, limits: Limits) ->
         template_source,
         dialect,
         defaults,
+        pooler: settings.pooling.apply_to(None)?,
         limits,
     })
 }

@@ -9,8 +9,8 @@ use flowrig_text::{Dialect, Grammars, PromptText, Tokenizer, TokenizerBudget};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::GenerationDefaults;
 use crate::error::from_refusal;
+use crate::{GenerationDefaults, Pooler};
 
 pub struct ServedModel {
     /// A request may use any of these names, and replies use the first.
@@ -31,6 +31,8 @@ pub struct ServedModel {
     /// cannot chat.
     pub dialect: Result<Dialect, String>,
     pub defaults: GenerationDefaults,
+    /// A model that has this embeds or classifies its prompts, and generates nothing.
+    pub pooler: Option<Pooler>,
     pub limits: Limits,
     /// The grammar compiler is built on first use, since that takes longer than the rest of a start.
     pub grammars: OnceLock<Result<Grammars, String>>,

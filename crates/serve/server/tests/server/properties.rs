@@ -27,6 +27,7 @@ fn model(format: ToolFormat) -> ServedModel {
         template_variables: Default::default(),
         dialect: Ok(dialect),
         defaults: GenerationDefaults { end_tokens: vec![2], ..GenerationDefaults::default() },
+        pooler: None,
         limits: Limits { max_model_len: CONTEXT, cache_tokens: CONTEXT, vocab_size: 448 },
         grammars: Default::default(),
         fingerprint: String::new(),
