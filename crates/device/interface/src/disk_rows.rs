@@ -29,7 +29,15 @@ impl DiskRows {
     /// Returns the weight rows that the tokens of `spans` take, token after token.
     fn ids(&self, spans: &[Span]) -> Vec<usize> {
         match &self.table.ids {
-            RowIds::Token => spans.iter().flat_map(|span| &span.tokens).map(|&token| token as usize).collect(),
+            &RowIds::Token { in_crops } => {
+                let mut ids = Vec::new();
+                for span in spans {
+                    let is_in_crop = |position| span.crops.iter().any(|crop| crop.positions().contains(&position));
+                    let id = |(position, &token)| if is_in_crop(position) { in_crops } else { token as usize };
+                    ids.extend(span.positions().zip(&span.tokens).map(id));
+                }
+                ids
+            }
             RowIds::Ngrams(hash) => {
                 const { assert!(NgramHash::MAX_LEN <= Preceding::LEN + 1) };
                 let mut ids = Vec::new();

@@ -5,6 +5,7 @@
 
 pub mod backend;
 mod batch;
+mod crop_rows;
 mod disk_rows;
 mod executable;
 mod expert_counter;
@@ -22,6 +23,7 @@ mod single_span;
 mod state_writes;
 
 pub use batch::Batch;
+pub use crop_rows::write_crops;
 pub use executable::{Answer, BatchId, Device, Executable, FIRST_ANSWER, Limits, Submission};
 pub use expert_counter::ExpertCounter;
 pub use host_inputs::HostInputs;

@@ -10,6 +10,20 @@ use crate::executable::Executable;
 /// Keeps the rotations of every position so far for each of a program's RoPEs, so that no sine is computed twice.
 pub struct Rotations(Vec<(Rope, BufferId, Vec<f32>)>);
 
+/// Returns the time, the line and the column of a token in multimodal RoPE. None is above its position.
+fn coordinates(span: &Span, position: usize) -> [usize; 3] {
+    let mut saved = span.saved_positions;
+    for crop in span.crops.iter().take_while(|crop| crop.start <= position) {
+        if crop.positions().contains(&position) {
+            let time = crop.start - saved;
+            let index = position - crop.start;
+            return [time, time + index / crop.grid.width, time + index % crop.grid.width];
+        }
+        saved += crop.grid.saved_positions();
+    }
+    [position.saturating_sub(saved); 3]
+}
+
 impl Rotations {
     pub fn new(program: &Program) -> Self {
         Self(program.rotations.iter().map(|(rope, buffer)| (rope.clone(), *buffer, Vec::new())).collect())
@@ -18,21 +32,33 @@ impl Rotations {
     /// Writes the rotations of the positions of `spans`, which take consecutive rows from the first.
     pub fn write(&mut self, executable: &mut dyn Executable, spans: &[Span]) {
         let end = spans.iter().map(|span| span.positions().end).max().unwrap_or(0);
+        let rows = Batch::of_spans(0, spans).rows;
         for (rope, buffer, table) in &mut self.0 {
             let missing = table.len() / rope.size..end;
             if !missing.is_empty() {
                 let frequencies = rope.frequencies();
                 for position in missing {
-                    let angles =
-                        frequencies.iter().map(|frequency| position.saturating_sub(rope.lag) as f32 * frequency);
+                    let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
                     let values = angles.clone().map(f32::cos).chain(angles.map(f32::sin));
                     let magnitude = rope.magnitude_at(position);
                     table.extend(values.map(|value| value * magnitude));
                 }
             }
-            let of_span = |span: &Span| &table[span.start * rope.size..span.positions().end * rope.size];
-            let values = Vec::from_iter(spans.iter().map(of_span)).concat();
-            executable.write_rows(*buffer, Batch::of_spans(0, spans).rows, &values);
+            let row = |position: usize| &table[position * rope.size..][..rope.size];
+            let mut values = Vec::with_capacity(rows.len() * rope.size);
+            for span in spans {
+                for position in span.positions().map(|position| position.saturating_sub(rope.lag)) {
+                    match rope.sections.map(|sections| (sections, coordinates(span, position))) {
+                        None => values.extend(row(position)),
+                        Some((_, [time, line, column])) if time == line && time == column => values.extend(row(time)),
+                        Some((sections, own)) => {
+                            let value = |column| row(own[sections.axis(column % (rope.size / 2))])[column];
+                            values.extend((0..rope.size).map(value));
+                        }
+                    }
+                }
+            }
+            executable.write_rows(*buffer, rows.clone(), &values);
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use flowrig_device::{
     Batch, BatchId, CacheSize, Device, Executable, ExpertCounter, HostInputs, Settings, Submission, microbatch,
-    selected_spans,
+    selected_spans, write_crops,
 };
 use flowrig_profile::Phase;
 use flowrig_program::{BufferId, Exchange, Operation, Program};
@@ -122,18 +122,15 @@ impl Runner {
         }
         drop(preparing);
 
-        if let (None, [(first, _), (second, _)]) = (&self.peers, &microbatches[..]) {
-            return self.executable.run_beside(&self.program.forward, [*first, *second]);
-        }
-        // With ranks, microbatches take turns whenever one has started a sum. Stages pass on the whole step at once.
         let program = Arc::clone(&self.program);
-        let starts_sum = |operation: &Operation| matches!(operation, Operation::Exchange(Exchange::StartSum { .. }));
-        for turn in program.forward.chunk_by(|a, b| !starts_sum(a) && !crosses_stages(a) && !crosses_stages(b)) {
-            match crosses_stages(&turn[0]) {
-                true => self.run(turn, &(microbatches[0].0, rows.clone()))?,
-                false => microbatches.iter().try_for_each(|microbatch| self.run(turn, microbatch))?,
-            }
+        let has_crops = spans.iter().any(|span| !span.crops.is_empty());
+        let mut done = 0;
+        for input in program.crop_inputs.iter().filter(|_| has_crops) {
+            self.run_microbatches(&program.forward[done..input.after], &microbatches)?;
+            write_crops(self.executable.as_mut(), &program, input, spans)?;
+            done = input.after;
         }
+        self.run_microbatches(&program.forward[done..], &microbatches)?;
         self.peers.iter_mut().try_for_each(|peers| peers.launch(self.executable.as_mut()))?;
         if program.layout.pipeline > 1 {
             // The device would otherwise hold this step's batches until a head runs, which on later stages is never.
@@ -178,6 +175,23 @@ impl Runner {
         match &mut self.peers {
             Some(peers) => return peers.write_cache(self.executable.as_mut(), entry, bytes),
             None => self.executable.write_cache(entry, bytes),
+        }
+        Ok(())
+    }
+
+    /// Runs a stretch of the forward section on all rows of a step.
+    fn run_microbatches(&mut self, operations: &[Operation], microbatches: &[Prepared]) -> io::Result<()> {
+        if let (None, [(first, _), (second, _)]) = (&self.peers, microbatches) {
+            return self.executable.run_beside(operations, [*first, *second]);
+        }
+        // With ranks, microbatches take turns whenever one has started a sum. Stages pass on the whole step at once.
+        let rows = 0..microbatches.last().map_or(0, |(_, rows)| rows.end);
+        let starts_sum = |operation: &Operation| matches!(operation, Operation::Exchange(Exchange::StartSum { .. }));
+        for turn in operations.chunk_by(|a, b| !starts_sum(a) && !crosses_stages(a) && !crosses_stages(b)) {
+            match crosses_stages(&turn[0]) {
+                true => self.run(turn, &(microbatches[0].0, rows.clone()))?,
+                false => microbatches.iter().try_for_each(|microbatch| self.run(turn, microbatch))?,
+            }
         }
         Ok(())
     }

@@ -27,8 +27,8 @@ pub struct DiskTable {
 /// Says which weight rows of a table a token takes.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RowIds {
-    /// It takes one, whose number is its id.
-    Token,
+    /// It takes one, whose number is its id. Within a crop, it takes this one instead.
+    Token { in_crops: usize },
     /// It takes one for each head of a hash of itself and the tokens before it.
     Ngrams(Arc<NgramHash>),
 }

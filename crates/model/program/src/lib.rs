@@ -8,6 +8,7 @@
 mod block_tables;
 mod calibration;
 mod cost;
+mod crop_input;
 mod disk_table;
 mod ids;
 mod lower;
@@ -21,6 +22,7 @@ mod tests;
 pub use block_tables::BlockTables;
 pub use calibration::{Piece, Prelude, Tap, Taps};
 pub use cost::{AttentionCost, AttentionKind, Cost, LinearCost};
+pub use crop_input::CropInput;
 pub use disk_table::{DiskTable, RowIds};
 pub use flowrig_spec::OutputGate;
 pub use ids::*;

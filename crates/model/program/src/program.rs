@@ -2,6 +2,7 @@
 
 use flowrig_spec::{Layout, Rope};
 
+use crate::crop_input::CropInput;
 use crate::disk_table::DiskTable;
 use crate::ids::BufferId;
 use crate::operation::{Exchange, Operation};
@@ -24,6 +25,8 @@ pub struct Program {
     /// position.
     pub rotations: Vec<(Rope, BufferId)>,
     pub disk_tables: Vec<DiskTable>,
+    /// These are in the order of the forward section.
+    pub crop_inputs: Vec<CropInput>,
     pub linears: Vec<Linear>,
     pub norms: Vec<Norm>,
     pub vectors: Vec<Vector>,
@@ -99,6 +102,7 @@ impl Program {
             buffers: Vec::new(),
             rotations: Vec::new(),
             disk_tables: Vec::new(),
+            crop_inputs: Vec::new(),
             linears: Vec::new(),
             norms: Vec::new(),
             vectors: Vec::new(),

@@ -4,6 +4,7 @@
 //! This crate knows nothing of weights. It is the only one that knows model families by name.
 
 mod config;
+mod crops;
 mod families;
 mod features;
 mod gguf;
@@ -17,11 +18,13 @@ mod quantization;
 mod qwen4;
 mod read;
 mod rope;
+mod rope_sections;
 pub mod shard;
 #[cfg(test)]
 mod tests;
 
 pub use config::{ConfigError, Fields, as_index};
+pub use crops::CropSpec;
 pub use flowrig_quant::{Activation, Gate};
 pub use gguf::GgufTensors;
 pub use latent::{LatentSpec, LightningIndexer};
@@ -36,4 +39,5 @@ pub use quantization::{COMPRESSED_NVFP4, Method, NVFP4_GROUP, OWN_METHOD, Quanti
 pub use qwen4::{BlockIndexer, Streams};
 pub use read::MAX_LAYERS;
 pub use rope::{Rope, RopeScaling};
+pub use rope_sections::RopeSections;
 pub use shard::{ExpertCounts, Layout, Shard, Share};

@@ -1,6 +1,7 @@
 //! The description of a model that all families are read into: an embedding table, a list of sublayers, and an output
 //! layer.
 
+use crate::crops::CropSpec;
 use crate::latent::LatentSpec;
 use crate::mamba::MambaSpec;
 use crate::mixture::{FeedForwardSpec, MixtureSpec};
@@ -29,6 +30,7 @@ pub struct ModelSpec {
     /// Whether the embeddings are normalised, without gains.
     pub normalises_embeddings: bool,
     pub layer_inputs: Option<LayerInputs>,
+    pub crops: CropSpec,
     /// Whether each layer ends by multiplying the residual stream by a learned scale. Its last sublayer then has an
     /// output norm.
     pub has_layer_scales: bool,
@@ -103,6 +105,8 @@ pub struct AttentionSpec {
     pub score_cap: Option<f32>,
     /// The sliding window: how many positions a query sees, its own included.
     pub window: Option<usize>,
+    /// Whether a query within a crop also sees the crop's later tokens.
+    pub sees_whole_crops: bool,
     /// Whether each head has an attention sink: one more score in its softmax, which is learned and has no value.
     pub sinks: bool,
     /// Whether each channel of the output is multiplied by the sigmoid of a gate, which is projected with the queries.

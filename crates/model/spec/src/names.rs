@@ -166,7 +166,7 @@ pub struct Root {
 pub enum ExpertNames {
     /// Each expert has its own modules, under `{experts}.N`.
     Separate { experts: &'static str, gate_up: &'static [&'static str], down: &'static str },
-    /// Tensors of `[expert, output, input]`, with the gates first.
+    /// Tensors of `[expert, output, input]`, with the gates first. Qwen3-VL was published with the last two swapped.
     Stacked { gate_up: &'static str, down: &'static str },
     /// Modules with weights of `[expert, output, input]`, and biases of `[expert, output]`.
     StackedModules { gate_up: &'static [&'static str], down: &'static str },

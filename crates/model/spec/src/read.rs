@@ -3,11 +3,11 @@
 use serde_json::Value;
 
 use crate::config::{ConfigError, Fields};
-use crate::families::multimodal::{MULTIMODAL, Multimodal};
+use crate::families::multimodal::{FLAT_TYPES, MULTIMODAL, Multimodal};
 use crate::families::{EARLIER_TYPES, FAMILIES, Family};
 use crate::features::listed_windows;
 use crate::{
-    Activation, AttentionSpec, Body, FeedForwardSpec, Gate, KvSource, Method, ModelSpec, Quantization, Rope,
+    Activation, AttentionSpec, Body, CropSpec, FeedForwardSpec, Gate, KvSource, Method, ModelSpec, Quantization, Rope,
     STORED_NAMES, Sublayer, quantization,
 };
 
@@ -79,8 +79,10 @@ fn unknown_type(root: &Fields) -> ConfigError {
 /// Returns the config and the family of a multimodal checkpoint's language model.
 fn text_part<'a>(root: &Fields<'a>, outer: &Multimodal) -> Result<(Fields<'a>, &'static Family), ConfigError> {
     check_architecture(root, outer.architectures)?;
-    let config = root.object("text_config")?.ok_or_else(|| root.missing("text_config"))?;
-    let model_type = type_of(&config)?.unwrap_or(outer.text_types[0]);
+    let nested = root.object("text_config")?;
+    let model_type = nested.as_ref().map_or(Ok(None), type_of)?.unwrap_or(outer.text_types[0]);
+    let flat = FLAT_TYPES.contains(&outer.model_type).then(|| root.clone());
+    let config = nested.or(flat).ok_or_else(|| root.missing("text_config"))?;
     match family_of(model_type).filter(|_| outer.text_types.contains(&model_type)) {
         Some(family) => Ok((config, family)),
         None => Err(config.unsupported("model_type", format!("the type {} there", outer.text_types.join(" or ")))),
@@ -141,6 +143,7 @@ fn plain_decoder(config: &Fields, family: &'static Family) -> Result<ModelSpec, 
         score_scale: (head_size as f32).sqrt().recip(),
         score_cap: None,
         window: None,
+        sees_whole_crops: false,
         sinks: false,
         is_gated: false,
         has_gate_module: false,
@@ -163,6 +166,7 @@ fn plain_decoder(config: &Fields, family: &'static Family) -> Result<ModelSpec, 
         embedding_scale: 1.0,
         normalises_embeddings: false,
         layer_inputs: None,
+        crops: CropSpec::default(),
         has_layer_scales: false,
         residual_scale: 1.0,
         streams: None,

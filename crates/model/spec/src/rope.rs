@@ -4,6 +4,7 @@ use std::f32::consts::TAU;
 use std::sync::Arc;
 
 use crate::config::{ConfigError, Fields, as_positive};
+use crate::rope_sections::{RopeSections, SECTIONS};
 
 const DEFAULT_THETA: f32 = 10_000.0;
 const QUERY_BETA: &str = "llama_4_scaling_beta";
@@ -21,6 +22,8 @@ pub struct Rope {
     pub query_scale: Option<QueryScale>,
     /// A token takes the angles of the position that lies this many before its own.
     pub lag: usize,
+    /// This makes it a multimodal RoPE.
+    pub sections: Option<RopeSections>,
 }
 
 /// Queries, but not keys, are multiplied by `1 + beta * ln(1 + floor(position / period))`, which keeps attention sharp
@@ -65,7 +68,15 @@ pub enum RopeScaling {
 
 impl Rope {
     pub(crate) fn plain(size: usize) -> Self {
-        Self { size, theta: DEFAULT_THETA, scaling: RopeScaling::None, magnitude: 1.0, query_scale: None, lag: 0 }
+        Self {
+            size,
+            theta: DEFAULT_THETA,
+            scaling: RopeScaling::None,
+            magnitude: 1.0,
+            query_scale: None,
+            lag: 0,
+            sections: None,
+        }
     }
 
     /// Returns the RoPE of a layer without positions. Its one pair never turns, so devices need no case for it.
@@ -150,13 +161,24 @@ pub(crate) enum Dialect {
     Phi,
     /// Ministral 3 has a [`QueryScale`].
     Ministral3,
-    /// Qwen's hybrids rotate only part of a head. Their M-RoPE gives a token of text the same position in all its
-    /// sections, which makes it a plain RoPE.
+    /// Qwen's hybrids rotate only part of a head, with a multimodal RoPE.
     QwenHybrid,
+    /// The RoPE is multimodal, and has these sections by default.
+    QwenVl(RopeSections),
     /// GLM and MiniMax rotate only part of a head.
     Partial,
     /// Gemma 4 has the type `proportional`.
     Gemma4,
+}
+
+impl Dialect {
+    fn sections(self) -> Option<RopeSections> {
+        match self {
+            Self::QwenHybrid => Some(RopeSections::QWEN3_5),
+            Self::QwenVl(sections) => Some(sections),
+            _ => None,
+        }
+    }
 }
 
 impl RopeFields<'_> {
@@ -175,6 +197,10 @@ impl RopeFields<'_> {
             if fields.flag("rope_interleaved")? == Some(true) {
                 return Err(fields.unsupported("rope_interleaved", "the usual order of rotary channels"));
             }
+        }
+        rope.sections = self.dialect.sections();
+        for fields in [&self.parameters, &self.scaling].into_iter().flatten() {
+            rope.sections = rope.sections.map(|sections| sections.read(fields, rope.size / 2)).transpose()?;
         }
         match self.scaling.as_ref().or(self.parameters.as_ref()) {
             Some(fields) => self.scale(rope, fields, max_len),
@@ -199,9 +225,7 @@ impl RopeFields<'_> {
     }
 
     fn scale(&self, mut rope: Rope, fields: &Fields, max_len: usize) -> Result<Rope, ConfigError> {
-        let unknown = ["short_mscale", "long_mscale"]
-            .into_iter()
-            .chain((self.dialect != Dialect::QwenHybrid).then_some("mrope_section"));
+        let unknown = ["short_mscale", "long_mscale"].into_iter().chain(rope.sections.is_none().then_some(SECTIONS));
         let mut unknown = (self.dialect != Dialect::Ministral3).then_some(QUERY_BETA).into_iter().chain(unknown);
         if let Some(name) = unknown.find(|name| fields.get(name).is_some()) {
             return Err(fields.unsupported(name, "a RoPE without it"));
@@ -214,6 +238,7 @@ impl RopeFields<'_> {
         let (scaling, magnitude) = match fields.text(key)? {
             None if fields.get("factor").is_some() => return Err(fields.missing(key)),
             None | Some("default") => return Ok(rope),
+            Some("mrope") if rope.sections.is_some() => return Ok(rope),
             Some("linear") => (RopeScaling::Linear { factor: fields.required_positive("factor")? }, 1.0),
             Some("llama3") => (llama3(fields, original_len)?, 1.0),
             Some("longrope") => long_rope(&rope, fields, stretch()?, original_len)?,

@@ -60,6 +60,12 @@ impl<'a> Lookup<'a> {
 
     fn stacked(&mut self, name: String, place: Place, linear: &Linear) -> Result<LinearWeights<'a>, Error> {
         let [rows, inputs] = [linear.modules.iter().sum(), linear.whole_inputs];
+        // As in Transformers, only its shape tells that a stack has a row for each input.
+        let transposed = [place.count, inputs, rows];
+        if rows != inputs && self.tensors.shape(&name) == Some(&transposed[..]) {
+            let tensor = self.tensor(name, &transposed)?.part(place.expert, place.count);
+            return Ok(LinearWeights::new(linear, Storage::Transposed { tensor, alternates: false }, Vec::new()));
+        }
         let scaled = match name.strip_suffix(".weight") {
             Some(module) => self.scaled_expert(module, place, [rows, inputs])?,
             None => None,
@@ -105,7 +111,8 @@ impl<'a> Lookup<'a> {
                 exponents: self.bytes(format!("{name}_scales"), &[count, rows, groups])?.part(expert, count),
             }
         } else {
-            Storage::Transposed(self.tensor(name, &[count, inputs, rows])?.part(expert, count))
+            let tensor = self.tensor(name, &[count, inputs, rows])?.part(expert, count);
+            Storage::Transposed { tensor, alternates: true }
         };
         Ok(LinearWeights::new(linear, storage, vec![bias]))
     }

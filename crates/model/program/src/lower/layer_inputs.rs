@@ -24,7 +24,7 @@ impl Builder<'_> {
             rows,
             columns: all_layers * size,
             kept: kept.clone(),
-            ids: RowIds::Token,
+            ids: RowIds::Token { in_crops: self.spec.crops.layer_input_token },
             scale: (size as f32).sqrt() * FRAC_1_SQRT_2,
             buffer,
         });

@@ -87,7 +87,7 @@ impl Builder<'_> {
             }),
             cache: self.cache(spec.kv_source, cache),
             is_latent: false,
-            sees_whole_crops: false,
+            sees_whole_crops: spec.sees_whole_crops,
             score_scale: spec.score_scale,
             score_cap: spec.score_cap,
             window: spec.window,

@@ -3,6 +3,7 @@
 
 pub(crate) mod block_indexer;
 pub(crate) mod builder;
+pub(crate) mod crops;
 pub(crate) mod latent;
 pub(crate) mod layer_inputs;
 pub(crate) mod mixers;
@@ -44,7 +45,10 @@ impl Program {
         let writes_cache = |index: usize| spec.sublayers[index].remembers();
         let last_of_forward = shard.shares.iter().rposition(|(index, _)| writes_cache(*index)).filter(|_| !is_pipeline);
         for (place, (index, share)) in shard.shares.iter().enumerate() {
-            let Some(mut closing) = builder.open(*index, share) else { continue };
+            let Some(mut closing) = builder.open(*index, share) else {
+                builder.add_deepstack();
+                continue;
+            };
             if last_of_forward == Some(place) {
                 builder.start_head(residual);
                 let selected = builder.buffer(Purpose::MixerOutput, builder.program.buffers[closing.input].columns);
@@ -56,6 +60,7 @@ impl Program {
             let next = shard.shares.get(place + 1).map(|(_, share)| share);
             let scatters = matches!(next, Some(Share::Experts { owners: Some(_), shared, .. }) if shared.is_empty());
             builder.close(closing, scatters && spec.streams.is_none());
+            builder.add_deepstack();
         }
 
         if is_pipeline {
@@ -141,6 +146,7 @@ impl Builder<'_> {
                 Store::Overwrite,
             )));
         }
+        self.replace_embeddings(residual);
         self.spread(None, Store::Overwrite);
         output_layer
     }

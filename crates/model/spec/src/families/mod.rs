@@ -5,12 +5,14 @@
 pub(crate) mod latent;
 pub(crate) mod mamba;
 pub(crate) mod multimodal;
+pub(crate) mod qwen_vl;
 
 use crate::ExpertNames::{Interleaved, Separate, Stacked};
 use crate::Role::*;
 use crate::TensorNames;
 use crate::families::latent::*;
 use crate::families::mamba::{GRANITE_HYBRID, NEMOTRON_H};
+use crate::families::qwen_vl::*;
 use crate::features::gemma4::*;
 use crate::features::mixtures::*;
 use crate::features::muse_glimmer::*;
@@ -222,6 +224,9 @@ pub(crate) const FAMILIES: &[Family] = &[
         ],
         ..LLAMA
     },
+    QWEN2_5_VL,
+    QWEN3_VL,
+    QWEN3_VL_MOE,
     QWEN4,
     QWEN4_MOE,
     Family {

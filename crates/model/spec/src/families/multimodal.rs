@@ -1,8 +1,10 @@
 //! The table of checkpoints that hold a language model beside encoders of images or sound.
 
 use super::*;
+use crate::Root;
+use crate::crops::{deepstack, gemma4_crops, whole_crops_everywhere};
 
-/// A checkpoint whose `text_config` describes a model of one of the families. Its other parts are left out.
+/// A checkpoint whose `text_config` describes a model of one of the families.
 pub(crate) struct Multimodal {
     pub model_type: &'static str,
     pub architectures: &'static [&'static str],
@@ -14,27 +16,36 @@ pub(crate) struct Multimodal {
     pub features: &'static [Feature],
 }
 
+/// The older configs of these types have the text's fields at the top, and no `text_config`.
+pub(crate) const FLAT_TYPES: [&str; 1] = ["qwen2_5_vl"];
+
+const IDEFICS_NAMES: TensorNames = TensorNames {
+    roots: &[Root { decoder: "model.text_model.", output: "lm_head" }],
+    foreign: &["vision_model.", "connector."],
+    ..USUAL
+};
+
 pub(crate) const MULTIMODAL: &[Multimodal] = &[
     Multimodal {
         model_type: "gemma3",
         architectures: &["Gemma3ForConditionalGeneration"],
         text_types: &["gemma3_text"],
         names: GEMMA_NAMES,
-        features: &[outer_output_layer],
+        features: &[outer_output_layer, whole_crops_everywhere],
     },
     Multimodal {
         model_type: "gemma4",
         architectures: &["Gemma4ForConditionalGeneration"],
         text_types: &["gemma4_text"],
         names: GEMMA4_NAMES,
-        features: &[outer_tying],
+        features: &[outer_tying, gemma4_crops],
     },
     Multimodal {
         model_type: "gemma4_unified",
         architectures: &["Gemma4UnifiedForConditionalGeneration"],
         text_types: &["gemma4_unified_text"],
         names: GEMMA4_NAMES,
-        features: &[outer_tying],
+        features: &[outer_tying, gemma4_crops],
     },
     Multimodal {
         model_type: "muse_glimmer",
@@ -62,6 +73,41 @@ pub(crate) const MULTIMODAL: &[Multimodal] = &[
         text_types: &["mistral", "ministral3"],
         names: BESIDE_IMAGE_ENCODER,
         features: &[outer_output_layer],
+    },
+    Multimodal {
+        model_type: "idefics3",
+        architectures: &["Idefics3ForConditionalGeneration"],
+        text_types: &["llama"],
+        names: IDEFICS_NAMES,
+        features: &[outer_tying],
+    },
+    Multimodal {
+        model_type: "smolvlm",
+        architectures: &["SmolVLMForConditionalGeneration"],
+        text_types: &["llama"],
+        names: IDEFICS_NAMES,
+        features: &[outer_tying],
+    },
+    Multimodal {
+        model_type: "qwen2_5_vl",
+        architectures: &["Qwen2_5_VLForConditionalGeneration"],
+        text_types: &["qwen2_5_vl_text"],
+        names: QWEN_VL_NAMES,
+        features: &[tying_in_either_config],
+    },
+    Multimodal {
+        model_type: "qwen3_vl",
+        architectures: &["Qwen3VLForConditionalGeneration"],
+        text_types: &["qwen3_vl_text"],
+        names: QWEN_VL_NAMES,
+        features: &[outer_tying, deepstack],
+    },
+    Multimodal {
+        model_type: "qwen3_vl_moe",
+        architectures: &["Qwen3VLMoeForConditionalGeneration"],
+        text_types: &["qwen3_vl_moe_text"],
+        names: QWEN_VL_NAMES,
+        features: &[outer_tying, deepstack],
     },
     Multimodal {
         model_type: "qwen3_5",

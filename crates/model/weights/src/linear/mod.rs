@@ -20,8 +20,8 @@ use crate::stored::Stored;
 pub(crate) enum Storage<'a> {
     /// The weight rows of these matrices follow each other.
     Stacked(Vec<Matrix<'a>>),
-    /// The tensor has a row for each input. The columns of gates and values alternate.
-    Transposed(Tensor<'a>),
+    /// The tensor has a row for each input. The columns of gates and values alternate, or the gates come first.
+    Transposed { tensor: Tensor<'a>, alternates: bool },
     /// The weight rows of gates and values alternate.
     Mxfp4 { codes: Bytes<'a>, exponents: Bytes<'a> },
     /// The layer comes from a folder that `flowrig quantize` wrote.
@@ -68,7 +68,7 @@ impl<'a> LinearWeights<'a> {
     /// Returns where the checkpoint has a weight row, given its number with all gates first.
     fn stored_row(&self, row: usize) -> usize {
         match self.storage {
-            Storage::Stacked(_) | Storage::Stored(_) => row,
+            Storage::Stacked(_) | Storage::Stored(_) | Storage::Transposed { alternates: false, .. } => row,
             _ => row % self.outputs * self.activation.rows_per_output() + row / self.outputs,
         }
     }
@@ -77,7 +77,7 @@ impl<'a> LinearWeights<'a> {
     pub(crate) fn float_format(&self) -> Option<FloatFormat> {
         match &self.storage {
             Storage::Stacked(matrices) => stacked::float_format(matrices).ok(),
-            Storage::Transposed(tensor) => Some(tensor.format),
+            Storage::Transposed { tensor, .. } => Some(tensor.format),
             Storage::Mxfp4 { .. } | Storage::Stored(_) => None,
             Storage::Heads(heads) => Some(heads.float_format()),
             Storage::Slice(slice) => slice.whole.float_format(),
@@ -138,7 +138,7 @@ impl<'a> LinearWeights<'a> {
             Storage::Stored(stored) => stored.rows()?,
             Storage::Heads(heads) => heads.rows(self.inputs)?,
             Storage::Slice(slice) => slice.rows(format)?,
-            Storage::Transposed(tensor) => {
+            Storage::Transposed { tensor, .. } => {
                 let stored = tensor.to_vec()?;
                 Rows::Floats(Box::new(move |rows, values| {
                     let columns: Vec<_> = rows.map(|row| self.stored_row(row)).collect();

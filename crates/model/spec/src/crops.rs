@@ -1,0 +1,43 @@
+//! How the crops of pictures enter a language model, beyond taking the place of their placeholders' embeddings.
+
+use serde_json::Value;
+
+use crate::ModelSpec;
+use crate::config::{Fields, as_index};
+use crate::features::{Applied, in_each_attention};
+
+pub(crate) const DEEPSTACK: &str = "deepstack_visual_indexes";
+pub(crate) const DEFAULT_DEEPSTACK: [usize; 3] = [8, 16, 24];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CropSpec {
+    /// In Qwen3-VL's DeepStack, the image encoder gives a token further rows. Each is added to the residual stream
+    /// after one of this many first layers. At least one more layer follows.
+    pub deepstack_layers: usize,
+    /// At a crop's positions, per-layer embeddings are those of this token.
+    pub layer_input_token: usize,
+}
+
+/// In Gemma 3, the tokens of a crop see each other in all layers.
+pub(crate) fn whole_crops_everywhere(_: &Fields, spec: &mut ModelSpec) -> Applied {
+    in_each_attention(spec, |attention| attention.sees_whole_crops = true)
+}
+
+/// In the larger Gemma 4 models, they do so in the layers with a window. Per-layer embeddings take a crop for padding.
+pub(crate) fn gemma4_crops(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let Some(text) = config.object("text_config")? else { return Ok(()) };
+    let padding = text.get("pad_token_id").and_then(as_index).filter(|&token| token < spec.vocab_size);
+    spec.crops.layer_input_token = padding.unwrap_or(0);
+    let is_bidirectional = text.get("use_bidirectional_attention").and_then(Value::as_str) == Some("vision");
+    in_each_attention(spec, |attention| attention.sees_whole_crops = is_bidirectional && attention.window.is_some())
+}
+
+pub(crate) fn deepstack(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let Some(vision) = config.object("vision_config")? else { return Ok(()) };
+    let layers = vision.list(DEEPSTACK, "layer numbers", as_index)?;
+    spec.crops.deepstack_layers = layers.map_or(DEFAULT_DEEPSTACK.len(), |layers| layers.len());
+    if spec.crops.deepstack_layers >= spec.layer_count() {
+        return Err(vision.unsupported(DEEPSTACK, "fewer entries there than its language model has layers"));
+    }
+    Ok(())
+}
