@@ -22,10 +22,12 @@ import torch
 import transformers
 from make_family_fixtures import make_config, randomise
 from picture_cases import CASES, Case
+from qwen_picture_cases import QWEN_CASES
 from PIL import Image
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+ALL_CASES = CASES | QWEN_CASES
 FOLDER = Path(__file__).resolve().parent.parent / "fixtures" / "pictures"
 # The heights and widths of the pictures. One is wide and one is tall, so that swapped axes show.
 PICTURES = [(21, 34), (31, 17)]
@@ -100,6 +102,8 @@ def write_checkpoint(name: str, case: Case, folder: Path) -> Any:
     randomise(model)
     randomise_tower(model)
     model.to(torch.bfloat16).save_pretrained(folder)
+    if case.publish:
+        case.publish(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     processor = case.processor(tokenizer=tokenizer, chat_template=chat_template(case))
     processor.save_pretrained(folder)
@@ -124,7 +128,7 @@ def generate(model: Any, inputs: Any) -> tuple[torch.Tensor, torch.Tensor, torch
 
 def write_case(name: str) -> None:
     torch.manual_seed(0)
-    case = CASES[name]
+    case = ALL_CASES[name]
     folder = FOLDER / name
     shutil.rmtree(folder, ignore_errors=True)
     processor = write_checkpoint(name, case, folder)
@@ -163,5 +167,5 @@ def write_case(name: str) -> None:
 
 
 if __name__ == "__main__":
-    for wanted in sys.argv[1:] or CASES:
+    for wanted in sys.argv[1:] or ALL_CASES:
         write_case(wanted)

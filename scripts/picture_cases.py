@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ class Case:
     # The special tokens that the tokenizer has attributes for, and its other ones.
     named_tokens: dict[str, str] = field(default_factory=dict)
     other_tokens: list[str] = field(default_factory=list)
+    # Changes a folder that Transformers has written to the layout of the published checkpoints.
+    publish: Callable[[Path], None] | None = None
 
 
 def whole_crops(inputs: Any, _settings: Any) -> list[torch.Tensor]:
