@@ -41,3 +41,41 @@ pub(crate) fn deepstack(config: &Fields, spec: &mut ModelSpec) -> Applied {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn text(rope: Value) -> Value {
+        json!({
+            "vocab_size": 96, "hidden_size": 1024, "intermediate_size": 64, "num_hidden_layers": 3,
+            "num_attention_heads": 8, "num_key_value_heads": 2, "tie_word_embeddings": true, "rope_scaling": rope,
+        })
+    }
+
+    #[test]
+    fn both_layouts_of_the_config_of_qwen2_5_vl_mean_the_same() {
+        let mut flat = text(json!({"type": "mrope", "mrope_section": [20, 30, 14]}));
+        flat["model_type"] = json!("qwen2_5_vl");
+        let mut inner = text(json!({"rope_type": "default", "mrope_section": [20, 30, 14]}));
+        inner["model_type"] = json!("qwen2_5_vl_text");
+        let nested = json!({"model_type": "qwen2_5_vl", "tie_word_embeddings": false, "text_config": inner});
+        assert_eq!(ModelSpec::from_config(&flat).unwrap(), ModelSpec::from_config(&nested).unwrap());
+    }
+
+    #[test]
+    fn sections_and_deepstack_layers_that_do_not_fit_are_refused_by_name() {
+        for (model_type, sections, field) in [
+            ("qwen2_5_vl", json!([16, 24, 25]), "`text_config.rope_scaling.mrope_section`"),
+            ("qwen3_vl", json!([32, 32]), "`text_config.rope_scaling.mrope_section`"),
+            ("qwen3_vl", json!([24, 20, 20]), "`vision_config.deepstack_visual_indexes`"),
+        ] {
+            let text = text(json!({"mrope_section": sections}));
+            let config = json!({"model_type": model_type, "text_config": text, "vision_config": {}});
+            let message = ModelSpec::from_config(&config).unwrap_err().to_string();
+            assert!(message.starts_with(field), "{message}");
+        }
+    }
+}

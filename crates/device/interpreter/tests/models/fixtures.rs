@@ -43,6 +43,11 @@ pub fn families(version: u32) -> Vec<String> {
     written_by(5).into_iter().map(from_version).collect()
 }
 
+/// Returns the checkpoints that take pictures.
+pub fn with_pictures() -> Vec<String> {
+    fixtures_in("pictures")
+}
+
 /// Returns the GGUF files in floats, of which each architecture has at least one.
 pub fn gguf_files() -> Vec<String> {
     let is_model = |name: &String| name.ends_with(".gguf") && !name.contains("blocks") && !name.contains("quantized");

@@ -8,7 +8,9 @@ use flowrig_scheduler::Request;
 use flowrig_spec::{AttentionSpec, Body, ModelSpec, Rope};
 use serde_json::Value;
 
-use crate::fixtures::{LLAMAS, Model, STORED, families, folder, gguf_files, quantized_checkpoints, written_by};
+use crate::fixtures::{
+    LLAMAS, Model, STORED, families, folder, gguf_files, quantized_checkpoints, with_pictures, written_by,
+};
 use crate::hardware::Hardware;
 use crate::run::{ALONE, Arithmetic, Run};
 
@@ -50,7 +52,9 @@ fn every_family_has_a_checkpoint() {
     let refusal = ModelSpec::from_config(&serde_json::json!({"model_type": "?"})).unwrap_err().to_string();
     for model_type in refusal.split_once("one of the types ").unwrap().1.split(", ") {
         let is_of_type = |name: &String| model_types(name).contains(&model_type.into());
-        assert!(written_by(5).iter().any(is_of_type), "{model_type}");
+        // As it was published, the checkpoint of Qwen2.5-VL names no type for its text.
+        let is_unnamed = model_type == "qwen2_5_vl_text";
+        assert!(is_unnamed || written_by(5).iter().chain(&with_pictures()).any(is_of_type), "{model_type}");
     }
     // Transformers 4 names fields and tensors differently. It may lack a case only if it does not know the model's
     // type.
