@@ -15,7 +15,7 @@ use safetensors::tensor::TensorView;
 use crate::floats::{Floats, not_finite};
 
 /// Returns what a quantized folder calls a parameter, or its module if it is a linear layer, perhaps of an `expert`.
-pub(crate) fn stored_name(Name { layer, role }: Name, expert: Option<usize>) -> String {
+pub(crate) fn stored_name(Name { layer, role, .. }: Name, expert: Option<usize>) -> String {
     let [root] = STORED_NAMES.roots else { unreachable!("the stored names have no alternatives") };
     let [ExpertNames::Separate { experts, .. }] = STORED_NAMES.experts else { unreachable!("nor have their experts") };
     let own = match role {

@@ -14,9 +14,15 @@ pub struct Name {
     /// This is `None` for what lies outside the layers, such as the embedding table and the final norm.
     pub layer: Option<usize>,
     pub role: Role,
+    /// Whether it is the bias of the LayerNorm with this role, and not its gains.
+    pub is_bias: bool,
 }
 
 impl Name {
+    pub const fn new(layer: Option<usize>, role: Role) -> Self {
+        Self { layer, role, is_bias: false }
+    }
+
     /// Whether it is one of the two matrices with a weight row for each token.
     pub fn is_table(self) -> bool {
         matches!(self.role, Role::Embeddings | Role::Output)

@@ -5,6 +5,7 @@
 
 mod config;
 mod crops;
+mod encoder;
 mod families;
 mod features;
 mod gguf;
@@ -20,11 +21,13 @@ mod read;
 mod rope;
 mod rope_sections;
 pub mod shard;
+mod stack;
 #[cfg(test)]
 mod tests;
 
 pub use config::{ConfigError, Fields, as_index};
 pub use crops::CropSpec;
+pub use encoder::{Bidirectional, EncoderInput, HeadLayer, NormKind, PoolerSpec, PoolingMode};
 pub use flowrig_quant::{Activation, Gate};
 pub use gguf::GgufTensors;
 pub use latent::{LatentSpec, LightningIndexer};

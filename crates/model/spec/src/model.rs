@@ -2,6 +2,7 @@
 //! layer.
 
 use crate::crops::CropSpec;
+use crate::encoder::{Bidirectional, EncoderInput, NormKind, PoolerSpec};
 use crate::latent::LatentSpec;
 use crate::mamba::MambaSpec;
 use crate::mixture::{FeedForwardSpec, MixtureSpec};
@@ -17,6 +18,9 @@ pub struct ModelSpec {
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub max_positions: usize,
+    pub norm_kind: NormKind,
+    /// Whether a sublayer's norm follows its residual add, as in BERT. There is then no final norm.
+    pub norms_follow: bool,
     pub norm_epsilon: f32,
     /// This is added to the stored gains of every norm, since Gemma stores them less one.
     pub norm_offset: f32,
@@ -29,6 +33,7 @@ pub struct ModelSpec {
     pub embedding_scale: f32,
     /// Whether the embeddings are normalised, without gains.
     pub normalises_embeddings: bool,
+    pub encoder_input: Option<EncoderInput>,
     pub layer_inputs: Option<LayerInputs>,
     pub crops: CropSpec,
     /// Whether each layer ends by multiplying the residual stream by a learned scale. Its last sublayer then has an
@@ -41,6 +46,8 @@ pub struct ModelSpec {
     pub logit_scale: f32,
     /// With a cap, logits become `cap * tanh(logit / cap)`.
     pub logit_cap: Option<f32>,
+    /// With this, the model has no output layer.
+    pub pooler: Option<PoolerSpec>,
     /// The sublayers in the order in which they run. Nothing may assume that their bodies alternate or share a width.
     pub sublayers: Vec<Sublayer>,
     pub names: &'static TensorNames,
@@ -107,6 +114,8 @@ pub struct AttentionSpec {
     pub window: Option<usize>,
     /// Whether a query within a crop also sees the crop's later tokens.
     pub sees_whole_crops: bool,
+    /// Without this, attention is causal. With it, a `rope` of size zero stands for none.
+    pub bidirectional: Option<Bidirectional>,
     /// Whether each head has an attention sink: one more score in its softmax, which is learned and has no value.
     pub sinks: bool,
     /// Whether each channel of the output is multiplied by the sigmoid of a gate, which is projected with the queries.
@@ -129,7 +138,7 @@ pub enum KvSource {
 }
 
 impl Sublayer {
-    /// Whether it keeps anything of a token for later tokens, in a cache or in a state.
+    /// Whether it keeps anything of a token for later tokens, in a cache or in a state, or is an encoder's attention.
     pub fn remembers(&self) -> bool {
         match &self.body {
             Body::Attention(attention) => !matches!(attention.kv_source, KvSource::Layer(_)),

@@ -7,6 +7,14 @@ use Role::*;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Embeddings,
+    /// A text encoder adds these to the embeddings of its tokens, and normalises the sum.
+    PositionEmbeddings,
+    TypeEmbeddings,
+    EmbeddingNorm,
+    /// The biases of attention's scores by distance, which belong to no layer.
+    DistanceBiases,
+    /// The layer with this index in the model's pooler, which names it.
+    Head(usize),
     FinalNorm,
     Output,
     AttentionNorm,
@@ -155,7 +163,7 @@ pub enum DeltaOrder {
     TiledHeads,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Root {
     /// All names but the output layer's start with this.
     pub decoder: &'static str,

@@ -6,10 +6,7 @@ use crate::config::{ConfigError, Fields};
 use crate::families::multimodal::{FLAT_TYPES, MULTIMODAL, Multimodal};
 use crate::families::{EARLIER_TYPES, FAMILIES, Family};
 use crate::features::listed_windows;
-use crate::{
-    Activation, AttentionSpec, Body, CropSpec, FeedForwardSpec, Gate, KvSource, Method, ModelSpec, Quantization, Rope,
-    STORED_NAMES, Sublayer, quantization,
-};
+use crate::{Activation, AttentionSpec, FeedForwardSpec, Gate, Method, ModelSpec, STORED_NAMES, quantization};
 
 pub const MAX_LAYERS: usize = 4096;
 
@@ -127,53 +124,14 @@ fn plain_decoder(config: &Fields, family: &'static Family) -> Result<ModelSpec, 
     if layer_count > MAX_LAYERS {
         return Err(config.invalid("num_hidden_layers", format!("at most {MAX_LAYERS}")));
     }
-    let attention = AttentionSpec {
-        heads,
-        kv_heads,
-        head_size,
-        value_head_size: head_size,
-        rope: Rope::plain(head_size),
-        qkv_bias: false,
-        output_bias: false,
-        head_norms: false,
-        has_norms_over_all_heads: false,
-        head_norm_gains: true,
-        value_norm: false,
-        kv_source: KvSource::Projections,
-        score_scale: (head_size as f32).sqrt().recip(),
-        score_cap: None,
-        window: None,
-        sees_whole_crops: false,
-        sinks: false,
-        is_gated: false,
-        has_gate_module: false,
-        latent: None,
-        block_indexer: None,
-    };
+    let attention = AttentionSpec::plain(heads, kv_heads, head_size);
     let size = config.required_size("intermediate_size")?;
     let feed_forward = FeedForwardSpec { size, bias: false, activation: Activation::Gated(Gate::Silu) };
-    let bodies = [Body::Attention(attention), Body::FeedForward(feed_forward)];
-    let sublayers_of = |layer| bodies.clone().map(|body| Sublayer { layer, body, has_output_norm: false });
     Ok(ModelSpec {
         vocab_size: config.required_size("vocab_size")?,
-        hidden_size,
         max_positions: config.size("max_position_embeddings")?.unwrap_or(2048),
         norm_epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
-        norm_offset: 0.0,
-        offsets_final_norm: true,
-        output_norm_epsilon: None,
         tied_embeddings: config.flag("tie_word_embeddings")?.unwrap_or(false),
-        embedding_scale: 1.0,
-        normalises_embeddings: false,
-        layer_inputs: None,
-        crops: CropSpec::default(),
-        has_layer_scales: false,
-        residual_scale: 1.0,
-        streams: None,
-        logit_scale: 1.0,
-        logit_cap: None,
-        sublayers: (0..layer_count).flat_map(sublayers_of).collect(),
-        names: &family.names,
-        quantization: Quantization::default(),
+        ..ModelSpec::stack(hidden_size, layer_count, attention, feed_forward, &family.names)
     })
 }

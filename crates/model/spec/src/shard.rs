@@ -164,7 +164,8 @@ impl ModelSpec {
             };
             shares.extend(layers.contains(&layer).then_some((index, share)));
         }
-        require_parts(self.vocab_size, "tokens")?;
+        // A vision tower has no vocabulary.
+        require_parts(self.vocab_size.max(1), "tokens")?;
         let embeds = stage == 0 || self.layer_inputs.is_some();
         let vocabulary = if embeds { aligned_part(self.vocab_size, part, parts) } else { 0..0 };
         Ok(Shard { layout, stage, part, layers, vocabulary, shares })

@@ -1,11 +1,11 @@
 //! Finds every parameter that a model's program declares, and checks its shape, before anything is loaded.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use flowrig_checkpoint::{Error, Tensors};
-use flowrig_program::{Linear, Name, Program, RowIds};
-use flowrig_spec::{KvSource, ModelSpec, Role, TensorNames};
+use flowrig_program::{Linear, Program};
+use flowrig_spec::{KvSource, ModelSpec, Role, Root, TensorNames};
 
 use crate::linear::{LinearWeights, Storage};
 use crate::lookup::Lookup;
@@ -30,57 +30,24 @@ impl<'a> Weights<'a> {
         }
         let names = spec.names;
         let mut lookup = Lookup { spec, tensors, used: HashSet::new() };
-        let root =
-            lookup.first_present(names.roots, |root| format!("{}{}", root.decoder, names.of(Role::FinalNorm)[0]));
+        let root = lookup.root();
         let layers = lookup.layers(root.decoder);
-        let prefix = |name: Name| match name.layer {
-            Some(layer) => format!("{layers}{layer}."),
-            None => root.decoder.to_owned(),
-        };
 
         // The embedding table and the output layer come first, since whether they are tied decides the program.
         let embeddings = format!("{}{}", root.decoder, names.of(Role::Embeddings)[0]);
-        let (embeddings, output) = lookup.tables(&embeddings, root.output)?;
-        let found_spec = ModelSpec { tied_embeddings: embeddings.is_none(), ..spec.clone() };
-        let program = Program::lower(&found_spec, &spec.whole());
-        let mut tables = embeddings.into_iter().chain([output]);
-
-        let mut small = HashMap::new();
-        for (name, shape) in program.small_tensors() {
-            let tensor = lookup.first_present(names.of(name.role), |tensor| prefix(name) + tensor);
-            small.insert(name, lookup.tensor(prefix(name) + tensor, &shape)?);
-        }
-        let mut disk_tables = HashMap::new();
-        for table in &program.disk_tables {
-            // A GGUF file has its one table outside the layers.
-            let outside = format!("{}{}", root.decoder, names.of(table.name.role)[0]);
-            let is_outside = tensors.has(&format!("{outside}.weight")) && program.disk_tables.len() == 1;
-            let module = if is_outside { outside } else { prefix(table.name) + names.of(table.name.role)[0] };
-            disk_tables.insert(table.name, lookup.disk_table(&module, table)?);
-            if let RowIds::Ngrams(hash) = &table.ids {
-                lookup.check_hash(&prefix(table.name), hash)?;
+        let tables = match spec.pooler {
+            Some(_) => vec![lookup.input_table(&embeddings, root.output)?],
+            None => {
+                let (embeddings, output) = lookup.tables(&embeddings, root.output)?;
+                embeddings.into_iter().chain([output]).collect()
             }
-        }
-        let mut linears = HashMap::new();
-        let mut keep = |name, layers: Vec<_>| linears.insert(name, layers.into_iter().map(Arc::new).collect());
-        for linear in program.linears.iter().filter(|linear| linear.experts.is_none()) {
-            let weights = match linear.name.layer {
-                _ if linear.name.is_table() => {
-                    LinearWeights::new(linear, tables.next().expect("the program declares these tables"), Vec::new())
-                }
-                Some(layer) => lookup.dense(&prefix(linear.name), layer, linear)?,
-                None => lookup.modules(root.decoder, names.of(linear.name.role), linear)?,
-            };
-            keep(linear.name, vec![weights]);
-        }
-        for mixture in &program.mixtures {
-            let pair = [mixture.gate_up, mixture.down].map(|id| &program.linears[id]);
-            let layers = lookup.experts(&prefix(pair[0].name), mixture.routing.experts, pair)?;
-            pair.into_iter().zip(layers).for_each(|(linear, layers)| _ = keep(linear.name, layers));
-        }
+        };
+        let found_spec = ModelSpec { tied_embeddings: tables.len() == 1, ..spec.clone() };
+        let program = Program::lower(&found_spec, &spec.whole());
+        let found = lookup.parameters(&root, &program, tables)?;
 
         for (layer, _) in spec.attentions().filter(|(_, own)| matches!(own.kv_source, KvSource::Layer(_))) {
-            lookup.pass_over_keys_and_values(&prefix(Name { layer: Some(layer), role: Role::Qkv }));
+            lookup.pass_over_keys_and_values(&format!("{layers}{layer}."));
         }
         lookup.pass_over_draft_layers(&layers);
         let is_foreign = |name: &str| names.foreign.iter().chain(&CACHE_SCALES).any(|part| name.contains(part));
@@ -95,11 +62,21 @@ impl<'a> Weights<'a> {
             let problem = format!("it has the tensor {name:.80?}, which is not supported");
             return Err(Error::new(tensors.path().display(), problem, "use a model of one of the supported families"));
         }
-        Ok(Self::bind(
-            spec,
-            Arc::new(Found { spec: found_spec, linears, tensors: small, disk_tables, unused }),
-            program,
-        ))
+        Ok(Self::bind(spec, Arc::new(Found { spec: found_spec, unused, ..found }), program))
+    }
+
+    /// Finds the parameters of a program without a vocabulary, such as a vision tower's. It shares its checkpoint with
+    /// another program, so nothing counts as unused.
+    pub fn of_program(spec: &'a ModelSpec, program: Program, tensors: &'a Tensors) -> Result<Self, Error> {
+        let mut lookup = Lookup { spec, tensors, used: HashSet::new() };
+        let roots = spec.names.roots;
+        let has_layers = |root: &&Root| {
+            let layers = lookup.layers(root.decoder);
+            tensors.names().any(|name| name.starts_with(&layers))
+        };
+        let root = roots.iter().find(has_layers).unwrap_or(&roots[0]);
+        let found = lookup.parameters(root, &program, Vec::new())?;
+        Ok(Self::bind(spec, Arc::new(found), program))
     }
 }
 
@@ -150,6 +127,19 @@ impl<'a> Lookup<'a> {
         Ok((embeddings.map(|table| Storage::Stacked(vec![table])), Storage::Stacked(vec![output])))
     }
 
+    /// Returns the embeddings of a model that pools, and passes over its output layer, if it has one.
+    fn input_table(&mut self, embeddings: &str, output: &str) -> Result<Storage<'a>, Error> {
+        let ModelSpec { vocab_size: rows, hidden_size: inputs, .. } = *self.spec;
+        let module = if self.spec.tied_embeddings && !self.has_module(embeddings) { output } else { embeddings };
+        self.pass_over_module(output);
+        if let Some(stored) = self.stored(module, rows, inputs)? {
+            return stored.order.is_none().then_some(Storage::Stored(stored)).ok_or_else(|| damaged("the embeddings"));
+        }
+        let mut matrix = self.matrix(module, rows, inputs)?;
+        matrix.give_up_order();
+        Ok(Storage::Stacked(vec![matrix]))
+    }
+
     /// Finds a layer whose weight rows lie in these `modules`.
     pub fn modules(&mut self, prefix: &str, modules: &[&str], linear: &Linear) -> Result<LinearWeights<'a>, Error> {
         let modules = linear.used_modules(modules);
@@ -169,7 +159,7 @@ impl<'a> Lookup<'a> {
     }
 
     /// Finds a linear layer that belongs to no expert.
-    fn dense(&mut self, prefix: &str, layer: usize, linear: &Linear) -> Result<LinearWeights<'a>, Error> {
+    pub fn dense(&mut self, prefix: &str, layer: usize, linear: &Linear) -> Result<LinearWeights<'a>, Error> {
         let names = self.spec.names;
         let modules = match linear.name.role {
             Role::Router => {

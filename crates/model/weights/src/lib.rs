@@ -18,6 +18,7 @@ mod linear;
 mod lookup;
 mod mamba;
 mod ngrams;
+mod parameters;
 mod rows;
 mod scaled;
 mod stacked;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use flowrig_checkpoint::{Bytes, Dtype, Error, Tensor, Tensors};
-use flowrig_spec::{ModelSpec, Role};
+use flowrig_spec::{ModelSpec, Role, Root};
 
 pub(crate) struct Lookup<'a> {
     pub spec: &'a ModelSpec,
@@ -33,6 +33,29 @@ impl<'a> Lookup<'a> {
 
     pub fn bytes(&mut self, name: String, shape: &[usize]) -> Result<Bytes<'a>, Error> {
         self.raw(name, Dtype::U8, shape)
+    }
+
+    /// Returns where the model lies within the checkpoint. One that pools may have been saved without the class around
+    /// it that has the output layer, and then its names lack that class's prefix.
+    pub fn root(&self) -> Root {
+        let names = self.spec.names;
+        let bare = |root: &Root| Some(Root { decoder: root.decoder.strip_prefix("model.")?, ..*root });
+        let bare = names.roots.iter().filter(|_| self.spec.pooler.is_some()).filter_map(bare);
+        let norm = names.of(if self.spec.norms_follow { Role::EmbeddingNorm } else { Role::FinalNorm });
+        let has_norm = |root: &Root| norm.iter().any(|tensor| self.tensors.has(&format!("{}{tensor}", root.decoder)));
+        names.roots.iter().copied().chain(bare).find(has_norm).unwrap_or(names.roots[0])
+    }
+
+    fn tensors_of<'m>(&self, module: &'m str) -> impl Iterator<Item = &'a str> + use<'a, 'm> {
+        self.tensors.names().filter(move |name| name.strip_prefix(module).is_some_and(|rest| rest.starts_with('.')))
+    }
+
+    pub fn has_module(&self, module: &str) -> bool {
+        self.tensors_of(module).next().is_some()
+    }
+
+    pub fn pass_over_module(&mut self, module: &str) {
+        self.used.extend(self.tensors_of(module).map(String::from));
     }
 
     /// Returns what the names of all layers' tensors start with.

@@ -14,8 +14,11 @@ use crate::linear::LinearWeights;
 use crate::{converted, latent, mamba};
 
 /// A slight error in a router's scores can send a token to another expert, and one in an indexer's can make it attend
-/// to another position. These layers are tiny, so they are always served in `f32`.
-const CHOOSERS: [Role; 2] = [Role::Router, Role::IndexerInput];
+/// to another position. No later layer averages out those of a pooler, and every token gets those of its type. All
+/// these layers are tiny, so they are always served in `f32`.
+fn is_tiny(role: Role) -> bool {
+    matches!(role, Role::Router | Role::IndexerInput | Role::PositionEmbeddings | Role::TypeEmbeddings | Role::Head(_))
+}
 
 /// The weights of one linear layer, or of that layer in each of some experts.
 pub(crate) type Layers<'a> = Vec<Arc<LinearWeights<'a>>>;
@@ -96,7 +99,7 @@ impl<'a> Weights<'a> {
 
     /// Returns the format that a linear layer is served in, if the settings ask for `wanted`.
     pub fn served_format(&self, id: LinearId, wanted: Option<WeightFormat>) -> WeightFormat {
-        match CHOOSERS.contains(&self.program.linears[id].name.role) {
+        match is_tiny(self.program.linears[id].name.role) {
             true => WeightFormat::Float(FloatFormat::F32),
             false => self.linear(id).format(wanted),
         }
@@ -152,7 +155,7 @@ impl<'a> Weights<'a> {
     /// the embeddings and the output layer come last. A model's fingerprint lists its formats in this order.
     pub fn linears(&self) -> impl Iterator<Item = &LinearWeights<'a>> {
         let name = |id: LinearId| self.program.linears[id].name;
-        let mut ids = Vec::from_iter((0..self.linears.len()).filter(|&id| !CHOOSERS.contains(&name(id).role)));
+        let mut ids = Vec::from_iter((0..self.linears.len()).filter(|&id| !is_tiny(name(id).role)));
         ids.sort_by_key(|&id| (name(id).layer.is_none(), matches!(name(id).role, Role::GateUp | Role::Down)));
         ids.into_iter().flat_map(|id| self.experts(id))
     }

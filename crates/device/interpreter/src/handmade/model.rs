@@ -17,7 +17,7 @@ use crate::{Formats, Interpreter, Parameters};
 
 const EPSILON: f32 = 1e-5;
 /// Devices make no use of a parameter's name.
-const NAME: Name = Name { layer: None, role: Role::Qkv };
+const NAME: Name = Name::new(None, Role::Qkv);
 
 pub struct Model {
     pub program: Program,

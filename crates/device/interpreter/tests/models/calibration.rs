@@ -15,7 +15,7 @@ use crate::hardware::Hardware;
 use crate::run::{ALONE, Arithmetic, Run};
 
 fn linear<'a>(weights: &'a Weights, layer: Option<usize>, role: Role) -> &'a LinearWeights<'a> {
-    let name = flowrig_program::Name { layer, role };
+    let name = flowrig_program::Name::new(layer, role);
     weights.linear(weights.program.linears.iter().position(|linear| linear.name == name).unwrap())
 }
 

@@ -43,7 +43,7 @@ pub fn uneven_model() -> (TempDir, Model) {
 /// Returns the name, the shape and the values of every tensor that the program of a Llama model asks for.
 fn random_tensors(spec: &ModelSpec) -> Vec<(String, Vec<usize>, Vec<f32>)> {
     let program = Program::lower(spec, &spec.whole());
-    let names_of = |Name { layer, role }| {
+    let names_of = |Name { layer, role, .. }| {
         if role == Role::Output {
             return vec!["lm_head".to_owned()];
         }

@@ -16,7 +16,8 @@ use crate::program::{Buffer, Program, Section};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Purpose {
     Residual,
-    /// With several residual streams: the steps from those to a body's input, and the body's output.
+    /// With several residual streams: the steps from those to a body's input, and the body's output. A LayerNorm gives
+    /// that input too.
     NormalisedStreams,
     StreamScores,
     StreamGates,
@@ -52,6 +53,8 @@ pub(crate) enum Purpose {
     /// The mean squares of the norms that span the ranks.
     MeanSquares,
     Logits,
+    /// The output of the layer with this index in a pooler.
+    HeadLayer(usize),
 }
 
 pub(crate) struct Builder<'a> {
@@ -71,6 +74,10 @@ pub(crate) struct Builder<'a> {
     pub layer_inputs: HashMap<usize, Columns>,
     /// The scores with which the body that is being lowered is injected into several residual streams.
     pub injection: Option<Columns>,
+    /// Whether the residual stream has just been normalised, so that the next sublayer has no norm before it.
+    pub skips_norm: bool,
+    /// The norm that follows the residual add of the sublayer that is being lowered.
+    pub following_norm: Option<Role>,
     /// The head's copies of buffers of the forward section.
     selected: HashMap<BufferId, BufferId>,
     shared: HashMap<(Purpose, Section, usize, usize), BufferId>,
@@ -88,6 +95,7 @@ impl<'a> Builder<'a> {
         let (mut indices, mut caches) = (Vec::new(), Vec::new());
         for (index, sublayer) in spec.sublayers.iter().enumerate() {
             if let Body::Attention(attention) = &sublayer.body
+                && attention.bidirectional.is_none()
                 && !matches!(attention.kv_source, KvSource::Layer(_))
             {
                 indices.push(index);
@@ -108,6 +116,8 @@ impl<'a> Builder<'a> {
             ends_layer: false,
             layer_inputs: HashMap::new(),
             injection: None,
+            skips_norm: false,
+            following_norm: None,
             selected: HashMap::new(),
             shared: HashMap::new(),
         }
@@ -164,7 +174,7 @@ impl<'a> Builder<'a> {
     }
 
     pub fn name(&self, role: Role) -> Name {
-        Name { layer: self.layer, role }
+        Name::new(self.layer, role)
     }
 
     /// Describes a whole linear layer without an activation. Callers change what differs, and pass it to `linear`.

@@ -30,7 +30,7 @@ impl Builder<'_> {
         *self.caches.entry(owner).or_insert_with(|| declare(&mut self.program.paged_caches, shape))
     }
 
-    fn head_norm(&mut self, spec: &AttentionSpec, role: Role) -> Option<NormId> {
+    pub fn head_norm(&mut self, spec: &AttentionSpec, role: Role) -> Option<NormId> {
         let declare = if spec.head_norm_gains { Self::norm } else { Self::norm_without_gains };
         spec.head_norms.then(|| declare(self, role, spec.head_size))
     }
@@ -42,6 +42,9 @@ impl Builder<'_> {
         heads: &Range<usize>,
         kv_heads: &Range<usize>,
     ) -> (BufferId, LinearId) {
+        if let Some(bidirectional) = spec.bidirectional {
+            return self.self_attention(spec, bidirectional, heads);
+        }
         if let Some(latent) = &spec.latent {
             return self.latent_attention(spec, latent, table, heads);
         }

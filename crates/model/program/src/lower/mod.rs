@@ -4,12 +4,14 @@
 pub(crate) mod block_indexer;
 pub(crate) mod builder;
 pub(crate) mod crops;
+pub(crate) mod encoder;
 pub(crate) mod latent;
 pub(crate) mod layer_inputs;
 pub(crate) mod mixers;
 pub(crate) mod networks;
 pub(crate) mod ngrams;
 pub(crate) mod output_norms;
+pub(crate) mod pooler;
 pub(crate) mod recurrences;
 pub(crate) mod residual;
 pub(crate) mod wide_norms;
@@ -43,7 +45,9 @@ impl Program {
 
         // After the last sublayer that writes a cache, only the rows whose logits are wanted have to go on.
         let writes_cache = |index: usize| spec.sublayers[index].remembers();
-        let last_of_forward = shard.shares.iter().rposition(|(index, _)| writes_cache(*index)).filter(|_| !is_pipeline);
+        let selects = spec.pooler.as_ref().and_then(pooler::reduction).is_none();
+        let last_of_forward = shard.shares.iter().rposition(|(index, _)| writes_cache(*index));
+        let last_of_forward = last_of_forward.filter(|_| selects && !is_pipeline);
         for (place, (index, share)) in shard.shares.iter().enumerate() {
             let Some(mut closing) = builder.open(*index, share) else {
                 builder.add_deepstack();
@@ -70,17 +74,16 @@ impl Program {
             if is_pipeline {
                 builder.program.head.push(Operation::Exchange(Exchange::Receive(residual)));
             }
-            if builder.section == Section::Forward {
+            if builder.section == Section::Forward && selects {
                 builder.start_head(residual);
             }
-            builder.logits(output_layer);
-        }
-        for linear in &mut builder.program.linears {
-            if linear.inputs() == linear.whole_inputs && linear.outputs() == linear.whole_outputs() {
-                linear.cut = Cut::Whole;
+            match &spec.pooler {
+                Some(pooler) if shard.part == 0 => builder.pool(pooler),
+                Some(_) => {}
+                None => builder.logits(output_layer),
             }
         }
-        builder.program
+        builder.finish()
     }
 }
 
@@ -98,6 +101,20 @@ impl Closing {
 }
 
 impl Builder<'_> {
+    /// Returns the program, in which a layer that keeps all its inputs and outputs counts as whole.
+    pub(crate) fn finish(mut self) -> Program {
+        for linear in &mut self.program.linears {
+            if linear.inputs() == linear.whole_inputs && linear.outputs() == linear.whole_outputs() {
+                linear.cut = Cut::Whole;
+            }
+        }
+        self.program
+    }
+
+    fn logit_activation(&self) -> Activation {
+        self.spec.logit_cap.map_or(Activation::None, Activation::Capped)
+    }
+
     fn is_cut(&self) -> bool {
         self.shard.layout.tensor > 1
     }
@@ -120,15 +137,19 @@ impl Builder<'_> {
         self.emit(Operation::Exchange(Exchange::FinishSum { output, store }));
     }
 
-    /// Starts the residual stream, and returns the output layer, which may be the embedding table too.
+    /// Starts the residual stream, and returns the output layer, which may be the embedding table too. A model with a
+    /// pooler has only that table.
     pub(crate) fn embed(&mut self) -> LinearId {
         let (spec, vocabulary) = (self.spec, &self.shard.vocabulary);
+        let logit_activation = self.logit_activation();
         let mut declare_table = |role, activation| {
             let whole = self.plain(role, spec.hidden_size, &[spec.vocab_size], false);
             self.linear(Linear { activation, cut: Cut::Outputs(vec![vocabulary.clone()]), ..whole })
         };
-        let embeddings = (!spec.tied_embeddings).then(|| declare_table(Role::Embeddings, Activation::None));
-        let output_layer = declare_table(Role::Output, spec.logit_cap.map_or(Activation::None, Activation::Capped));
+        let pools = spec.pooler.is_some();
+        let embeddings = (pools || !spec.tied_embeddings).then(|| declare_table(Role::Embeddings, Activation::None));
+        let output_layer =
+            embeddings.filter(|_| pools).unwrap_or_else(|| declare_table(Role::Output, logit_activation));
         let table = embeddings.unwrap_or(output_layer);
         let first_token = vocabulary.start as u32;
         let scale = spec.embedding_scale / spec.residual_scale;
@@ -147,6 +168,7 @@ impl Builder<'_> {
             )));
         }
         self.replace_embeddings(residual);
+        spec.encoder_input.inspect(|&input| self.encoder_input(input));
         self.spread(None, Store::Overwrite);
         output_layer
     }
@@ -234,6 +256,9 @@ impl Builder<'_> {
         let project = |output, store| [closing.project(output, store)];
         let Some(norm) = closing.norm else {
             self.summed(residual, store, scatters, project);
+            if let Some(role) = self.following_norm.take() {
+                self.normalise(role, residual, residual);
+            }
             return self.inject();
         };
         let unnormalised = self.hidden(Purpose::Unnormalised);

@@ -4,7 +4,7 @@
 //! reads a mix of them, and its output is *injected* into each afterwards. Each rank computes all of that, since
 //! sharing it out would take two more exchanges.
 
-use flowrig_spec::{Role, Streams};
+use flowrig_spec::{NormKind, Role, Streams};
 
 use crate::ids::{BufferId, LinearId, NormId};
 use crate::lower::builder::{Builder, Purpose};
@@ -27,10 +27,37 @@ impl Builder<'_> {
     /// Returns the input of the body whose norm has this role. A body calls this once, before it declares or emits
     /// anything else, since this may emit operations.
     pub fn source(&mut self, role: Role) -> Source {
-        match self.spec.streams {
-            None => Source { norm: Some(self.residual_norm(role)), buffer: self.residual() },
-            Some(streams) => Source { buffer: self.mix(streams, role), norm: None },
+        if let Some(streams) = self.spec.streams {
+            return Source { buffer: self.mix(streams, role), norm: None };
         }
+        let residual = self.residual();
+        self.following_norm = self.spec.norms_follow.then_some(role);
+        if std::mem::take(&mut self.skips_norm) || self.spec.norms_follow {
+            return Source { buffer: residual, norm: None };
+        }
+        if self.spec.norm_kind == NormKind::Rms {
+            return Source { buffer: residual, norm: Some(self.residual_norm(role)) };
+        }
+        // A projection can apply only an RMS norm itself.
+        let buffer = self.hidden(Purpose::BodyInput);
+        self.normalise(role, residual, buffer);
+        Source { buffer, norm: None }
+    }
+
+    /// Emits a norm of the model's kind over whole rows of `input`, which may be the `output` too.
+    pub fn normalise(&mut self, role: Role, input: BufferId, output: BufferId) {
+        self.normalise_as(self.spec.norm_kind, role, input, output);
+    }
+
+    /// Emits a norm of any kind, and returns it.
+    pub fn normalise_as(&mut self, kind: NormKind, role: Role, input: BufferId, output: BufferId) -> NormId {
+        let len = self.program.buffers[input].columns;
+        let norm = self.norm(role, len);
+        let bias = (kind == NormKind::Layer { has_bias: true }).then(|| self.vector(role, &[len], Some(0..len)));
+        bias.inspect(|&bias| self.program.vectors[bias].name.is_bias = true);
+        let of_rows = Normalise::of_rows(input, norm, len, output, Store::Overwrite);
+        self.emit(Operation::Normalise(Normalise { is_centred: kind != NormKind::Rms, bias, ..of_rows }));
+        norm
     }
 
     /// Returns where a body stores its output, and how. [`Self::inject`] has to follow.

@@ -19,6 +19,7 @@ use flowrig_spec::{ExpertNames, ModelSpec, Role};
 use crate::describe::SpecError;
 use crate::find::router_modules;
 use crate::latent::Joined;
+use crate::parameters::{head_module, small_tensor};
 
 /// No file backs a config's sizes here, so this bounds them. It is far above those of any model.
 const MAX_WEIGHTS: f64 = 1e14;
@@ -83,7 +84,7 @@ impl Checkpoint<'_> {
     /// Returns the root mean square of a layer's weights.
     fn size(&self, linear: &Linear) -> f32 {
         let terms = match linear.name.role {
-            Role::Embeddings | Role::Output => 1,
+            Role::Embeddings | Role::PositionEmbeddings | Role::TypeEmbeddings | Role::Output => 1,
             Role::AttentionOutput
             | Role::ConvolutionOutput
             | Role::DeltaOutput
@@ -98,6 +99,7 @@ impl Checkpoint<'_> {
     fn small(&mut self, name: Name, shape: &[usize]) {
         let offset = self.spec.norm_offset;
         let (centre, size) = match name.role {
+            _ if name.is_bias => (0.0, BIAS_SIZE),
             // The output layer may be the embedding table, so this norm scales the logits. Gains of both signs keep a
             // token from always predicting itself.
             Role::FinalNorm => (
@@ -110,7 +112,7 @@ impl Checkpoint<'_> {
                 (gain - offset, 0.15 * gain)
             }
             Role::LayerScale => (0.9, 0.03),
-            Role::Sinks | Role::Filters | Role::NgramFilters => (0.0, 0.6),
+            Role::Sinks | Role::DistanceBiases | Role::Filters | Role::NgramFilters => (0.0, 0.6),
             Role::FilterBias | Role::ChoiceBias | Role::IndexerNormBias => (0.0, BIAS_SIZE),
             // These are the ranges that training starts from: rates from 1 to 16, and steps from 0.001 to 0.1. A head
             // then remembers between one and a thousand tokens.
@@ -120,13 +122,22 @@ impl Checkpoint<'_> {
             _ => (1.0 - offset, 0.15),
         };
         let fill = Fill::Floats { format: self.float, centre, radius: size * 3f32.sqrt() };
-        self.add(self.prefix(name) + self.spec.names.of(name.role)[0], shape, fill);
+        let tensor = match name.role {
+            Role::Head(index) => format!("{}.weight", self.head_module(index)),
+            role => self.prefix(name) + self.spec.names.of(role)[0],
+        };
+        self.add(small_tensor(name, &tensor), shape, fill);
+    }
+
+    fn head_module(&self, index: usize) -> String {
+        head_module(self.spec, index).unwrap_or(self.spec.names.roots[0].output).into()
     }
 
     fn dense(&mut self, linear: &Linear) {
         let names = self.spec.names;
         match linear.name.role {
             Role::Output => self.modules("", &[names.roots[0].output], linear),
+            Role::Head(index) => self.modules("", &[&self.head_module(index)], linear),
             role @ (Role::KeyUp | Role::ValueUp) => match Joined::of(self.spec, linear.name) {
                 None => self.modules(&self.prefix(linear.name), names.of(role), linear),
                 // One module has the matrices of both roles, so it is added only once.
@@ -146,7 +157,7 @@ impl Checkpoint<'_> {
 
     /// Adds a layer whose weight rows lie in the modules with these `names`.
     fn modules(&mut self, prefix: &str, names: &[&str], linear: &Linear) {
-        let Name { layer, role } = linear.name;
+        let Name { layer, role, .. } = linear.name;
         let names = linear.used_modules(names);
         for (index, (name, rows)) in names.iter().zip(linear.rows_of_modules(names.len())).enumerate() {
             let module =
