@@ -9,6 +9,7 @@ mod formats;
 mod generation;
 mod ignored;
 mod listen;
+mod media;
 mod model;
 mod perplexity;
 mod planner;

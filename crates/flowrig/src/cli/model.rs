@@ -15,6 +15,7 @@ use tracing::info;
 use super::formats::{CachePrecision, LoadFormat, Precision, QuantizationName};
 use super::generation::GenerationOptions;
 use super::ignored::IgnoredOptions;
+use super::media::MediaOptions;
 use super::pooling::PoolingOptions;
 use super::ranks::RankOptions;
 use super::speculation::parse_speculation;
@@ -110,6 +111,8 @@ pub struct ModelOptions {
     #[command(flatten)]
     pooling: PoolingOptions,
     #[command(flatten)]
+    media: MediaOptions,
+    #[command(flatten)]
     pub ranks: RankOptions,
     #[command(flatten)]
     ignored: IgnoredOptions,
@@ -172,6 +175,7 @@ impl ModelOptions {
             chat: self.text.settings(),
             generation: self.generation.settings(),
             pooling: self.pooling.settings(),
+            media: self.media.settings(),
             ranks: self.ranks.settings(),
         }
     }

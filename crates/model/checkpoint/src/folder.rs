@@ -19,6 +19,8 @@ pub mod files {
     pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
     pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
     pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+    pub const PROCESSOR_CONFIG: &str = "processor_config.json";
+    pub const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
     pub const DEEPSEEK_ENCODER: &str = "encoding/encoding_dsv32.py";
     pub const TIKTOKEN: &str = "tiktoken.model";
     pub const TEKKEN: &str = "tekken.json";
@@ -27,7 +29,7 @@ pub mod files {
     pub const WEIGHTS: &str = "model.safetensors";
     pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
-    pub(crate) const SMALL: [&str; 9] = [
+    pub(crate) const SMALL: [&str; 11] = [
         CONFIG,
         MODELOPT_CONFIG,
         GENERATION_CONFIG,
@@ -35,6 +37,8 @@ pub mod files {
         SPECIAL_TOKENS,
         CHAT_TEMPLATE,
         PROCESSOR_TEMPLATE,
+        PROCESSOR_CONFIG,
+        PREPROCESSOR_CONFIG,
         DEEPSEEK_ENCODER,
         WEIGHTS_INDEX,
     ];

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+pub use flowrig_media::MediaSettings;
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_server::GenerationDefaults;
 use flowrig_spec::Layout;
@@ -54,6 +55,7 @@ pub struct ModelSettings {
     pub chat: ChatSettings,
     pub generation: GenerationSettings,
     pub pooling: PoolingSettings,
+    pub media: MediaSettings,
     pub ranks: RankSettings,
 }
 
@@ -84,6 +86,7 @@ impl ModelSettings {
             chat: ChatSettings::default(),
             generation: GenerationSettings::default(),
             pooling: PoolingSettings::default(),
+            media: MediaSettings::default(),
             ranks: RankSettings::default(),
         }
     }

@@ -59,6 +59,7 @@ pub(crate) fn read(folder: &Folder, settings: &ModelSettings, limits: Limits) ->
         template_variables: settings.chat.template_variables.clone(),
         grammars: Default::default(),
         fingerprint: String::new(),
+        pictures: crate::pictures::read(folder, &settings.media, &tokenizer)?,
         tokenizer: tokenizer.into(),
         template_source,
         dialect,

@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
+use flowrig_media::Pictures;
 use flowrig_protocol::ApiError;
 use flowrig_scheduler::{Limits, Refusal};
 use flowrig_text::{Dialect, Grammars, PromptText, Tokenizer, TokenizerBudget};
@@ -33,6 +34,8 @@ pub struct ServedModel {
     pub defaults: GenerationDefaults,
     /// A model that has this embeds or classifies its prompts, and generates nothing.
     pub pooler: Option<Pooler>,
+    /// This holds the processor of pictures, or the reason why the model takes none.
+    pub pictures: Result<Arc<Pictures>, String>,
     pub limits: Limits,
     /// The grammar compiler is built on first use, since that takes longer than the rest of a start.
     pub grammars: OnceLock<Result<Grammars, String>>,

@@ -28,6 +28,7 @@ fn model(format: ToolFormat) -> ServedModel {
         dialect: Ok(dialect),
         defaults: GenerationDefaults { end_tokens: vec![2], ..GenerationDefaults::default() },
         pooler: None,
+        pictures: Err("it has no image encoder".into()),
         limits: Limits { max_model_len: CONTEXT, cache_tokens: CONTEXT, vocab_size: 448 },
         grammars: Default::default(),
         fingerprint: String::new(),
