@@ -38,17 +38,15 @@ impl Cpu {
         self.kernels.measure_peaks(bytes)
     }
 
-    /// Loads a program that has no linear layer, with parameters that need not come from a checkpoint. Tests use this.
+    /// Loads a program whose linear layers are all dense, with parameters that need not come from a checkpoint. Tests use this.
     #[doc(hidden)]
-    pub fn load_without_linears(
+    pub fn load_handmade(
         &self,
         program: Arc<Program>,
-        HostParameters { gains, vectors, .. }: HostParameters,
+        parameters: HostParameters,
         settings: &Settings,
     ) -> io::Result<Box<dyn Executable>> {
-        assert!(program.linears.is_empty());
-        let parameters = Parameters::without_linears(&program, gains, vectors);
-        self.load(program, settings, |_| Ok(parameters))
+        self.load(Arc::clone(&program), settings, |kernels| Parameters::handmade(kernels, &program, parameters))
     }
 
     pub(crate) fn load(

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::io;
 
 use flowrig_device::ExpertCounter;
+use flowrig_device::parameters::{HostParameters, LinearReader};
 use flowrig_kernels::{Choice, Expert, HeadLinears, Kernels, Linear, LinearSource, Norm, ReadRows, SigmoidChoice};
 use flowrig_program::{Experts, LinearId, Mixture, Operation, Program, ProjectHeads};
-use flowrig_quant::WeightFormat;
+use flowrig_quant::{Activation, WeightFormat};
 use flowrig_weights::{LinearWeights, Rows, Weights};
 
 use crate::fp8::Fp8Inputs;
@@ -55,7 +56,16 @@ impl Parameters {
         Ok(Self { linears, head_linears, mixtures, ..Self::without_linears(program, gains, vectors) })
     }
 
-    pub(crate) fn without_linears(program: &Program, gains: Vec<Vec<f32>>, vectors: Vec<Vec<f32>>) -> Self {
+    pub(crate) fn handmade(kernels: &mut Kernels, program: &Program, host: HostParameters) -> io::Result<Self> {
+        let pack = |LinearReader { inputs, outputs, activation, format, open, .. }| {
+            let (rows, bias) = open(0)?;
+            pack_rows(kernels, (inputs, outputs, activation), rows, bias.as_deref(), format).map(Some)
+        };
+        let linears = host.linears.map(pack).collect::<io::Result<_>>()?;
+        Ok(Self { linears, ..Self::without_linears(program, host.gains, host.vectors) })
+    }
+
+    fn without_linears(program: &Program, gains: Vec<Vec<f32>>, vectors: Vec<Vec<f32>>) -> Self {
         let norms = gains.into_iter().zip(&program.norms).map(|(gains, norm)| Norm::new(gains, norm.epsilon)).collect();
         let counters = ExpertCounter::for_mixtures(program);
         Self {
@@ -103,12 +113,15 @@ impl Parameters {
     }
 }
 
-fn source<'a, E>(
-    weights: &LinearWeights,
-    read_rows: &'a ReadRows<'a, E>,
-    bias: Option<&'a [f32]>,
-) -> LinearSource<'a, E> {
-    let &LinearWeights { inputs, outputs, activation, .. } = weights;
+/// These are a layer's inputs, its outputs and its activation.
+type Shape = (usize, usize, Activation);
+
+fn shape_of(weights: &LinearWeights) -> Shape {
+    (weights.inputs, weights.outputs, weights.activation)
+}
+
+fn source<'a, E>(shape: Shape, read_rows: &'a ReadRows<'a, E>, bias: Option<&'a [f32]>) -> LinearSource<'a, E> {
+    let (inputs, outputs, activation) = shape;
     LinearSource { inputs, outputs, activation, read_rows, bias }
 }
 
@@ -120,17 +133,26 @@ fn pack_heads(
 ) -> io::Result<HeadLinears> {
     match (format, weights.rows(format)?) {
         (WeightFormat::Float(format), Rows::Floats(read)) => {
-            kernels.pack_heads(&source(weights, &read, None), heads, format)
+            kernels.pack_heads(&source(shape_of(weights), &read, None), heads, format)
         }
         _ => unreachable!("the matrices of heads are served in floats"),
     }
 }
 
 fn pack(kernels: &mut Kernels, weights: &LinearWeights, format: WeightFormat) -> io::Result<Linear> {
-    let bias = weights.bias()?;
-    match weights.rows(format)? {
-        Rows::Floats(read) => kernels.pack(&source(weights, &read, bias.as_deref()), format),
-        Rows::Groups(scheme, read) => kernels.pack_groups(&source(weights, &read, bias.as_deref()), &scheme),
-        Rows::Mxfp4(read) => kernels.pack_mxfp4(&source(weights, &read, bias.as_deref())),
+    pack_rows(kernels, shape_of(weights), weights.rows(format)?, weights.bias()?.as_deref(), format)
+}
+
+fn pack_rows(
+    kernels: &mut Kernels,
+    shape: Shape,
+    rows: Rows,
+    bias: Option<&[f32]>,
+    format: WeightFormat,
+) -> io::Result<Linear> {
+    match rows {
+        Rows::Floats(read) => kernels.pack(&source(shape, &read, bias), format),
+        Rows::Groups(scheme, read) => kernels.pack_groups(&source(shape, &read, bias), &scheme),
+        Rows::Mxfp4(read) => kernels.pack_mxfp4(&source(shape, &read, bias)),
     }
 }

@@ -50,7 +50,7 @@ fn check(cases: &[Case], kind: Kind, spacing: usize) {
                 loaded.tiles(linear).into_iter().rev().skip(index % spacing).step_by(spacing).collect()
             };
             let checks = [(case, kind, tolerance(kind))];
-            products::check(&checks, |model| load(model, gpu).unwrap(), tiles, CudaExecutable::use_tile);
+            products::check(&checks, |model| Box::new(load(model, gpu).unwrap()), tiles, CudaExecutable::use_tile);
         });
     });
 }

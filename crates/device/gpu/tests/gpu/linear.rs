@@ -9,7 +9,7 @@ use crate::{adapters_by, load, product_tolerance};
 fn check(adapter: &Adapter, checks: &[(Case, Kind, Vec<Tile>)]) {
     let cases =
         Vec::from_iter(checks.iter().map(|&(case, kind, _)| (case, kind, product_tolerance(kind, adapter.features))));
-    let load = |model: &Model| load(model, adapter).unwrap();
+    let load = |model: &Model| Box::new(load(model, adapter).unwrap());
     products::check(&cases, load, |_, index| checks[index].2.clone(), GpuExecutable::use_tile);
 }
 

@@ -1,4 +1,7 @@
-//! Checks the forms of attention beyond the usual one: other sources of keys and values, latent heads and selections.
+//! Checks the forms of attention beyond the usual one: other sources of keys and values, latent heads, selections
+//! and crops.
+
+use std::ops::Range;
 
 use flowrig_program::{Attend, KeysAndValues, Operation, PagedCache, Selection};
 use flowrig_quant::CacheFormat;
@@ -29,11 +32,13 @@ pub struct Case {
     pub window: Option<usize>,
     /// These are the length of a group and the number of groups that a row sees.
     pub selection: Option<[usize; 2]>,
+    /// The positions of each crop whose tokens see each other.
+    pub crops: &'static [Range<usize>],
 }
 
 impl Case {
     pub const fn new(form: Form, shape: [usize; 5], len: usize) -> Self {
-        Self { form, shape, block_size: 16, len, window: None, selection: None }
+        Self { form, shape, block_size: 16, len, window: None, selection: None, crops: &[] }
     }
 }
 
@@ -47,6 +52,15 @@ pub const SPARSE: [Case; 3] = [
     Case { selection: Some([1, 5]), ..Case::new(Form::Latent, [18, 1, 8, 32, 8], 70) },
     Case { selection: Some([3, 23]), block_size: 48, ..Case::new(Form::Normalised, [6, 2, 40, 20, 8], 150) },
     Case { selection: Some([1, 270]), ..Case::new(Form::Latent, [2, 1, 16, 16, 16], 330) },
+];
+/// These touch, lie across tiles and partitions, and end the sequence. The checks start spans within most of them.
+const CROPS: &[Range<usize>] = &[0..3, 14..18, 18..19, 19..40, 50..200, 250..270, 322..330];
+/// The last of these has heads beyond 256 channels.
+pub const WITH_CROPS: [Case; 4] = [
+    Case { crops: CROPS, ..Case::new(Form::Normalised, [6, 2, 40, 20, 8], 330) },
+    Case { crops: CROPS, window: Some(21), ..Case::new(Form::Shared, [2, 1, 32, 32, 16], 330) },
+    Case { crops: CROPS, window: Some(90), block_size: 32, ..Case::new(Form::KeysAsValues, [1, 1, 24, 24, 24], 330) },
+    Case { crops: &[2..9, 14..62], ..Case::new(Form::KeysAsValues, [2, 1, 272, 272, 128], 118) },
 ];
 /// These have the heads of Gemma 4 and of DeepSeek V3.
 pub const WIDE: [Case; 2] =
@@ -108,7 +122,7 @@ fn declare(model: &mut Model, random: &mut StdRng, case: Case) -> Vec<Attend> {
         stored: Some(stored),
         cache: push(&mut model.program.paged_caches, PagedCache { table: 0, kv_heads, key_head_size, value_head_size }),
         is_latent,
-        sees_whole_crops: false,
+        sees_whole_crops: !case.crops.is_empty(),
         score_scale: 0.9 / (query_size as f32).sqrt(),
         score_cap: (form == Form::Normalised).then_some(1.5),
         window: case.window,
@@ -142,7 +156,7 @@ pub fn check(load: Load, case: Case, format: CacheFormat, tolerance: f32) {
     let activations = fill([stored.buffer].into_iter().chain(attends.iter().map(|own| own.queries)).collect(), 2.5);
     let mut positional = fill(vec![first.rotations, stored.rotations], 1.0);
     positional.extend(first.selection.map(|own| (own.buffer, random_selections(random, own, 0..len))));
-    let sequence = Sequence { model: &model, activations, positional, output: first.output };
+    let sequence = Sequence { model: &model, activations, positional, output: first.output, crops: case.crops };
 
     let budget = first.selection.map_or(0, |selection| selection.first_sparse_position());
     let mut edges = vec![0, 1, 15, 17, 64, 255, 257, budget.saturating_sub(1), budget, budget + 1, len - 1];
@@ -156,10 +170,10 @@ pub fn check(load: Load, case: Case, format: CacheFormat, tolerance: f32) {
     // The interpreter is slow, so it fills its cache with a window of one, and attends in full only at the edges.
     let mut oracle = model.interpreted();
     let blocks = sequence.blocks_in_order();
-    let filling = Operation::Attend(Attend { window: Some(1), selection: None, ..first });
+    let filling = Operation::Attend(Attend { window: Some(1), selection: None, sees_whole_crops: false, ..first });
     sequence.run(oracle.as_mut(), &[filling], &[sequence.span(&blocks, 0..len)], Tokens::Right);
     for position in edges {
         let expected = sequence.step(oracle.as_mut(), &[sequence.span(&blocks, position..position + 1)], Tokens::Right);
-        assert_close(&whole[position * expected.len()..][..expected.len()], &expected, tolerance, (&name, position));
+        assert_close(&whole[position * whole.len() / len..][..expected.len()], &expected, tolerance, (&name, position));
     }
 }

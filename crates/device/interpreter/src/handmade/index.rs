@@ -90,7 +90,7 @@ fn sequence<'a>(model: &'a Model, random: &mut StdRng, case: Case, index: &Index
         queries.1.chunks_mut(columns(queries.0)).step_by(IDLE_ROWS).for_each(|row| row.fill(0.0));
     }
     let positional = vec![query_rotations, key_rotations];
-    Sequence { model, activations: vec![queries, keys], positional, output: index.selection.buffer }
+    Sequence { model, activations: vec![queries, keys], positional, output: index.selection.buffer, crops: &[] }
 }
 
 fn judge_rows(rows: &[f32], scores: &Scores, case: Case, format: CacheFormat, tolerance: f32) {

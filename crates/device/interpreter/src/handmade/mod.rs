@@ -3,6 +3,7 @@
 pub mod attention;
 pub mod attention_forms;
 pub mod convolution;
+pub mod encoder_rows;
 pub mod experts;
 pub mod heads;
 pub mod index;
@@ -13,6 +14,7 @@ pub mod products;
 pub mod rows;
 pub mod sampling;
 pub mod scan;
+pub mod self_attention;
 mod states;
 pub mod streams;
 

@@ -106,7 +106,7 @@ impl Model {
 }
 
 /// Runs one operation as a step of its own.
-pub fn run(executable: &mut dyn Executable, operation: Operation, batch: &Batch) {
+pub fn run(executable: &mut (impl Executable + ?Sized), operation: Operation, batch: &Batch) {
     let batch = executable.prepare(batch);
     executable.run(&[operation], batch).unwrap();
     executable.submit().unwrap();

@@ -5,7 +5,7 @@ use std::ops::Range;
 use flowrig_device::{Batch, Executable};
 use flowrig_program::{BufferId, Operation};
 use flowrig_quant::CacheFormat;
-use flowrig_step::{BlockTable, CacheEntry, Span};
+use flowrig_step::{BlockTable, CacheEntry, EncodedCrop, Grid, Span};
 use rand::prelude::*;
 
 use super::{Model, bits, span};
@@ -48,6 +48,8 @@ pub(super) struct Sequence<'a> {
     /// These stay the same for other tokens: rotations, and selections.
     pub positional: Vec<(BufferId, Vec<f32>)>,
     pub output: BufferId,
+    /// The positions of each crop whose tokens see each other.
+    pub crops: &'a [Range<usize>],
 }
 
 impl Sequence<'_> {
@@ -59,8 +61,17 @@ impl Sequence<'_> {
         (0..self.len().div_ceil(self.model.settings.cache.block_size) as u32).collect()
     }
 
+    /// No span may end within a crop, so such a one goes on to the crop's end.
     pub fn span(&self, blocks: &[u32], positions: Range<usize>) -> Span {
-        span_in(blocks, self.model.settings.cache.block_size, positions)
+        let own = self.crops.iter().filter(|crop| crop.start < positions.end && positions.start < crop.end);
+        let end = own.clone().map(|crop| crop.end).fold(positions.end, usize::max);
+        let encoded = |crop: &Range<usize>| EncodedCrop {
+            start: crop.start,
+            grid: Grid { height: 1, width: crop.len() },
+            rows: [].into(),
+        };
+        let span = span_in(blocks, self.model.settings.cache.block_size, positions.start..end);
+        Span { crops: own.map(encoded).collect(), ..span }
     }
 
     /// Returns the rows of `all` that the spans' positions have. The rows repeat beyond the sequence's end.

@@ -38,12 +38,28 @@ pub const CASES: [Case; 8] = [
     Case { rows: 10, inputs: 70, outputs: 67, activation: Activation::SquaredRelu, size: 1.0 },
 ];
 
+/// These have the activations of encoders.
+pub const ENCODER_CASES: [Case; 4] = [
+    Case { rows: 19, inputs: 70, outputs: 67, activation: Activation::Ungated(Gate::Gelu), size: 1.0 },
+    Case { rows: 5, inputs: 6, outputs: 128, activation: Activation::Ungated(Gate::GeluTanh), size: 1.0 },
+    Case { rows: 70, inputs: 9, outputs: 33, activation: Activation::Gated(Gate::Gelu), size: 1.0 },
+    Case { rows: 3, inputs: 130, outputs: 1, activation: Activation::Ungated(Gate::Silu), size: 1.0 },
+];
+
+/// Fills the input and the output, and returns all of the output after a batch of the `rows` and one more.
+fn compute(device: &mut (impl Executable + ?Sized), project: Project, rows: usize, filled: [&[f32]; 2]) -> Vec<f32> {
+    device.write_rows(project.input, 0..rows + 3, filled[0]);
+    device.write_rows(project.output, 0..rows + 3, filled[1]);
+    run(device, Operation::Project(project), &batch_of(1..rows + 2));
+    device.read_rows(project.output, 0..rows + 3).unwrap()
+}
+
 /// Checks each case in its kind of format and within its tolerance, and that all its tiles give the same bits. The
 /// cases share one program, and so their kernels. `tiles` is given a case's index, which is also that of its linear
 /// layer.
-pub fn check<Gpu: Executable, Tile: Copy + Debug>(
+pub fn check<Gpu: Executable + ?Sized, Tile: Copy + Debug>(
     checks: &[(Case, Kind, f32)],
-    load: impl FnOnce(&Model) -> Gpu,
+    load: impl FnOnce(&Model) -> Box<Gpu>,
     tiles: impl Fn(&Gpu, usize) -> Vec<Tile>,
     use_tile: impl Fn(&mut Gpu, Tile),
 ) {
@@ -71,13 +87,7 @@ pub fn check<Gpu: Executable, Tile: Copy + Debug>(
         let mut input = sized(inputs);
         input[(rows + 2) * inputs - 1] = f32::NAN;
         let before = sized(outputs);
-        let compute = |executable: &mut dyn Executable| {
-            executable.write_rows(project.input, 0..rows + 3, &input);
-            executable.write_rows(project.output, 0..rows + 3, &before);
-            run(executable, Operation::Project(project), &batch_of(1..rows + 2));
-            executable.read_rows(project.output, 0..rows + 3).unwrap()
-        };
-        let expected = &compute(oracle.as_mut())[outputs..][..rows * outputs];
+        let expected = &compute(oracle.as_mut(), project, rows, [&input, &before])[outputs..][..rows * outputs];
         // A gate multiplies two errors, and so does a square.
         let tolerance = if activation.is_inner() { 2.0 * tolerance } else { *tolerance };
 
@@ -85,7 +95,7 @@ pub fn check<Gpu: Executable, Tile: Copy + Debug>(
         for tile in tiles(&gpu, project.linear) {
             let place = (case, kind, tile);
             use_tile(&mut gpu, tile);
-            let all = compute(&mut gpu);
+            let all = compute(gpu.as_mut(), project, rows, [&input, &before]);
             let actual = &all[outputs..][..rows * outputs];
             assert_close(actual, expected, tolerance, place);
             assert!(all[(rows + 1) * outputs..][..outputs].iter().all(|value| value.is_nan()), "{place:?}");
