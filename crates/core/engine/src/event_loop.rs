@@ -1,13 +1,14 @@
 //! The engine's thread, which takes in commands, keeps the executor busy and hands out events.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use flowrig_profile::Phase;
 use flowrig_scheduler::{
-    Event, Executor, ExecutorError, Load, Masks, Request, RequestId, Scheduler, Step, StepTimes, Transfer, Work,
+    Event, Executor, ExecutorError, Load, Masks, PlacedCrop, Request, RequestId, Scheduler, Step, StepTimes, Transfer,
+    Work,
 };
 use flowrig_speculation::Speculator;
 use tokio::sync::watch;
@@ -52,6 +53,8 @@ pub(crate) struct EventLoop {
     times: StepTimes,
     commands: Receiver<Command>,
     entries: HashMap<RequestId, Entry>,
+    /// The requests that are paused since their readers are behind, which may be few of a reader's thousands.
+    stalled: BTreeSet<RequestId>,
     mask_threads: MaskThreads,
     is_stopping: bool,
 }
@@ -65,9 +68,18 @@ impl EventLoop {
         status: watch::Sender<Status>,
         mask_threads: MaskThreads,
     ) -> Self {
-        let times = StepTimes::default();
-        let entries = HashMap::new();
-        Self { status, scheduler, speculator, step_target, times, commands, entries, mask_threads, is_stopping: false }
+        Self {
+            status,
+            scheduler,
+            speculator,
+            step_target,
+            times: StepTimes::default(),
+            commands,
+            entries: HashMap::new(),
+            stalled: BTreeSet::new(),
+            mask_threads,
+            is_stopping: false,
+        }
     }
 
     pub fn run(&mut self, mut executor: Box<dyn Executor>) -> Result<(), ExecutorError> {
@@ -89,7 +101,7 @@ impl EventLoop {
                 self.finish_step(&mut *executor, &sampling)?;
                 self.publish(true);
                 let start = submitted_at.max(std::mem::replace(&mut last_end, Instant::now()));
-                if work.rows > 0 && (self.speculator.is_some() || self.step_target.is_some()) {
+                if work.rows + work.encoded > 0 && (self.speculator.is_some() || self.step_target.is_some()) {
                     self.times.observe(work, last_end - start);
                 }
             } else if !self.is_stopping && !self.publish(false) {
@@ -162,7 +174,10 @@ impl EventLoop {
             Command::Import(id, piece) => self.scheduler.import(id, piece),
             Command::Cancel(id) => self.scheduler.cancel(id),
             Command::Resume(ids) => {
-                ids.for_each(|id| self.change(RequestId(id), |entry| entry.is_reader_behind = false));
+                for id in Vec::from_iter(self.stalled.range(RequestId(ids.start)..RequestId(ids.end)).copied()) {
+                    self.stalled.remove(&id);
+                    self.change(id, |entry| entry.is_reader_behind = false);
+                }
             }
             Command::Masks(MaskResult { id, asked_at, result: Ok((guide, masks)) }) => self.change(id, |entry| {
                 entry.guidance = if guide.has_ended() { Guidance::Unguided } else { Guidance::Ready(guide, masks) };
@@ -189,7 +204,10 @@ impl EventLoop {
     ) -> Result<(), ExecutorError> {
         // Of consecutive requests with one prompt, only the first imports it. The others then find it in the cache.
         let shares_import = |first: &Request, next: &Request| {
-            matches!(first.transfer, Transfer::Import { .. }) && first.prompt == next.prompt
+            let hash = |placed: &PlacedCrop| placed.crop.hash;
+            matches!(first.transfer, Transfer::Import { .. })
+                && first.prompt == next.prompt
+                && first.crops.iter().map(hash).eq(next.crops.iter().map(hash))
         };
         let groups = Vec::from_iter(requests.chunk_by(shares_import).map(<[_]>::len));
         let places = groups.into_iter().flat_map(|len| (0..len).map(move |place| (place, len)));
@@ -236,13 +254,15 @@ impl EventLoop {
                 entry.ask_for_masks(id, &[], &self.mask_threads);
             }
             let is_last = event.finish().is_some();
-            let has_its_prompt = matches!(event, Event::Sampled(..) | Event::Finished(_));
+            let has_its_prompt = matches!(event, Event::Sampled(..)) || is_last;
             let followers = if has_its_prompt { std::mem::take(&mut entry.followers) } else { 0 };
             entry.is_reader_behind |= entry.outbox.send(Ok(Report { index: entry.index, event, at }));
             if is_last {
                 self.entries.remove(&id);
+                self.stalled.remove(&id);
                 self.speculator.iter_mut().for_each(|speculator| speculator.forget(id));
             } else {
+                self.stalled.extend(entry.is_reader_behind.then_some(id));
                 self.scheduler.set_pause(id, entry.pause());
             }
             (1..=followers).for_each(|offset| self.change(RequestId(id.0 + offset), |entry| entry.is_follower = false));

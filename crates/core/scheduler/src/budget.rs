@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use crate::sequence::Sequence;
-use crate::{StepTimes, Work};
+use crate::{RequestId, StepTimes, Work};
 
 /// Even if that misses the target, a step may take this many times as long as one decode, so that other work
 /// progresses.
@@ -50,6 +50,8 @@ impl Portion {
 
 pub(crate) struct Budget<'a> {
     tokens: usize,
+    /// More tokens, which only this request may use.
+    kept: Option<(RequestId, usize)>,
     portion: Portion,
     time: Option<TimeBudget<'a>>,
 }
@@ -62,6 +64,8 @@ struct TimeBudget<'a> {
     unplanned_decodes: usize,
     /// The rows that interactive prefills get even beyond the target.
     owed_rows: usize,
+    /// The same for the work of the image encoder.
+    owed_encoding: usize,
     has_decodes: bool,
     /// Whether a sequence has got less than it wanted, in which case those behind it get nothing.
     is_spent: bool,
@@ -69,7 +73,7 @@ struct TimeBudget<'a> {
 
 impl<'a> Budget<'a> {
     pub fn new(tokens: usize, portion: Portion) -> Self {
-        Self { tokens, portion, time: None }
+        Self { tokens, kept: None, portion, time: None }
     }
 
     /// Adds a latency target. `decodes` is the work of each interactive request that is decoding.
@@ -82,6 +86,7 @@ impl<'a> Budget<'a> {
             work: decodes.iter().copied().sum(),
             unplanned_decodes: decodes.len(),
             owed_rows: decodes.len().div_ceil(DECODES_PER_OWED_ROW),
+            owed_encoding: decodes.len().div_ceil(DECODES_PER_OWED_ROW),
             has_decodes: !decodes.is_empty(),
             is_spent: false,
         };
@@ -89,7 +94,28 @@ impl<'a> Budget<'a> {
     }
 
     pub fn has_tokens(&self) -> bool {
-        self.tokens > 0
+        self.tokens > 0 || self.kept.is_some()
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    pub fn has_target(&self) -> bool {
+        self.time.is_some()
+    }
+
+    /// Sets tokens aside for one request, before any are spent.
+    pub fn keep(&mut self, id: RequestId, tokens: usize) {
+        if tokens <= self.tokens {
+            self.tokens -= tokens;
+            self.kept = Some((id, tokens));
+        }
+    }
+
+    /// Makes the tokens available that were set aside for this request. Returns whether there were any.
+    pub fn release_kept(&mut self, id: RequestId) -> bool {
+        self.kept.take_if(|(owner, _)| *owner == id).map(|(_, tokens)| self.tokens += tokens).is_some()
     }
 
     /// Returns how many tokens `sequence` may compute.
@@ -110,34 +136,43 @@ impl<'a> Budget<'a> {
         let predictable = time.times.max_predictable_rows().saturating_sub(time.work.rows);
         let wanted = wanted.min(self.tokens.saturating_sub(time.unplanned_decodes));
         let owed = if sequence.ticket.is_interactive() { time.owed_rows } else { 0 };
-        // A binary search finds the most tokens that keep the step within the target.
-        let mut fitting = wanted.min(owed);
-        let mut most = wanted.min(predictable);
-        while fitting < most {
-            let middle = (fitting + most).div_ceil(2);
-            if time.times.seconds(time.work + sequence.work(middle)) <= time.max_seconds {
-                fitting = middle;
-            } else {
-                most = middle - 1;
-            }
-        }
-        fitting
+        let fits = |tokens| time.times.seconds(time.work + sequence.work(tokens)) <= time.max_seconds;
+        most_that_fit(wanted.min(owed), wanted.min(predictable), fits)
     }
 
-    /// Charges the `tokens` that were offered to `sequence`, before it advances by them.
-    pub fn spend(&mut self, sequence: &Sequence, tokens: usize) {
+    /// Takes at most `wanted` units of work for the image encoder, and at most `share` of the time that is left.
+    pub fn take_for_encoder(&mut self, wanted: usize, share: f64, is_interactive: bool) -> usize {
+        let mut units = wanted.min(self.tokens);
+        if let Some(time) = &mut self.time {
+            if time.has_decodes || !is_interactive {
+                let spare = time.max_seconds - time.times.seconds(time.work);
+                let max_seconds = time.max_seconds - (1.0 - share) * spare.max(0.0);
+                let fits = |encoded| time.times.seconds(time.work + Work { encoded, ..Work::default() }) <= max_seconds;
+                let owed = if is_interactive { time.owed_encoding } else { 0 };
+                let predictable = time.times.max_predictable_encoding().saturating_sub(time.work.encoded);
+                units = most_that_fit(units.min(owed), units.min(predictable), fits);
+            }
+            time.owed_encoding = time.owed_encoding.saturating_sub(units);
+            time.work.encoded += units;
+        }
+        self.tokens -= units;
+        units
+    }
+
+    /// Charges `tokens` of those that `sequence` has `wanted`, before it advances by them.
+    pub fn spend(&mut self, sequence: &Sequence, tokens: usize, wanted: usize) {
         self.tokens -= tokens;
         if sequence.is_decoding() {
             self.portion.decodes -= tokens.min(1);
         } else {
-            self.portion.prefill_rows -= tokens;
+            self.portion.prefill_rows = self.portion.prefill_rows.saturating_sub(tokens);
         }
         match &mut self.time {
             Some(time) if sequence.is_interactive_decode() => {
                 time.unplanned_decodes = time.unplanned_decodes.saturating_sub(1);
             }
             Some(time) => {
-                time.is_spent |= tokens < sequence.uncomputed();
+                time.is_spent |= tokens < wanted;
                 time.owed_rows = time.owed_rows.saturating_sub(tokens);
                 if tokens > 0 {
                     time.work = time.work + sequence.work(tokens);
@@ -146,4 +181,17 @@ impl<'a> Budget<'a> {
             None => {}
         }
     }
+}
+
+/// Finds by a binary search the largest amount up to `most` that `fits`, but returns at least `least`.
+fn most_that_fit(mut least: usize, mut most: usize, fits: impl Fn(usize) -> bool) -> usize {
+    while least < most {
+        let middle = (least + most).div_ceil(2);
+        if fits(middle) {
+            least = middle;
+        } else {
+            most = middle - 1;
+        }
+    }
+    least
 }

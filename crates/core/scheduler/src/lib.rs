@@ -11,6 +11,7 @@ mod limits;
 mod pool;
 mod queue;
 mod request;
+mod rows;
 mod scheduler;
 mod sequence;
 mod states;

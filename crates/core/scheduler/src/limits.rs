@@ -1,13 +1,17 @@
 //! The limits beyond which a request could never finish, and is refused on arrival.
 
-use crate::Request;
+use crate::{ImageEncoder, Request, Transfer};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Limits {
     pub max_model_len: usize,
     /// The longest sequence that the KV cache holds.
     pub cache_tokens: usize,
     pub vocab_size: usize,
+    /// Whether the model takes only requests for pooled vectors. Otherwise it takes none.
+    pub pools: bool,
+    pub image_encoder: Option<ImageEncoder>,
+    pub max_step_tokens: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,6 +33,21 @@ pub enum Refusal {
          more. Shorten the request, or start the server with a larger --kv-cache-memory-bytes."
     )]
     CacheSize { prompt: usize, output: usize, limit: usize },
+    #[error("This model gives embeddings or scores, and does not generate text.")]
+    CannotGenerate,
+    #[error("This model generates text, and gives no embeddings or scores.")]
+    CannotPool,
+    #[error("This model takes no images.")]
+    CannotSee,
+    #[error("An image does not match its placeholder tokens in the prompt.")]
+    MisplacedCrop,
+    #[error("An image has {tokens} tokens, but this model's image encoder takes at most {limit}. Make it smaller.")]
+    CropSize { tokens: usize, limit: usize },
+    #[error(
+        "An image has {tokens} tokens, which this model must compute in one step, but a step has only {limit}. Start \
+         the server with a larger --max-num-batched-tokens."
+    )]
+    CropExceedsStep { tokens: usize, limit: usize },
 }
 
 impl Limits {
@@ -39,6 +58,7 @@ impl Limits {
 
     pub fn check(&self, request: &Request) -> Result<(), Refusal> {
         let (prompt, output) = (request.prompt.len(), request.max_tokens.max(request.generated.len()));
+        self.check_task(request)?;
         if prompt == 0 {
             return Err(Refusal::EmptyPrompt);
         }
@@ -48,9 +68,42 @@ impl Limits {
         if prompt + output > self.cache_tokens {
             return Err(Refusal::CacheSize { prompt, output, limit: self.cache_tokens });
         }
+        self.check_crops(request)?;
         self.check_tokens(&request.prompt)?;
         self.check_tokens(&request.logprob_ids)?;
         self.check_tokens(&request.generated)
+    }
+
+    fn check_task(&self, request: &Request) -> Result<(), Refusal> {
+        let only_pools = request.pooling.is_some()
+            && request.max_tokens == 0
+            && request.generated.is_empty()
+            && request.prompt_logprobs.is_none()
+            && !matches!(request.transfer, Transfer::Export { .. });
+        match self.pools {
+            true if !only_pools => Err(Refusal::CannotGenerate),
+            false if request.pooling.is_some() => Err(Refusal::CannotPool),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_crops(&self, request: &Request) -> Result<(), Refusal> {
+        let mut free = 0..request.prompt.len();
+        for placed in &request.crops {
+            let encoder = self.image_encoder.ok_or(Refusal::CannotSee)?;
+            let tokens = placed.crop.grid.tokens();
+            if tokens > encoder.max_crop_tokens {
+                return Err(Refusal::CropSize { tokens, limit: encoder.max_crop_tokens });
+            }
+            if encoder.is_bidirectional && tokens > self.max_step_tokens {
+                return Err(Refusal::CropExceedsStep { tokens, limit: self.max_step_tokens });
+            }
+            if tokens == 0 || !free.contains(&placed.start) || placed.positions().end > free.end {
+                return Err(Refusal::MisplacedCrop);
+            }
+            free.start = placed.positions().end;
+        }
+        Ok(())
     }
 
     pub fn check_tokens(&self, tokens: &[u32]) -> Result<(), Refusal> {

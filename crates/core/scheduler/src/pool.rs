@@ -6,7 +6,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-/// Identifies a prefix of whole blocks by its tokens and the request's cache salt.
+use crate::PlacedCrop;
+
+/// Identifies a prefix of whole blocks by its tokens, the crops that begin in it, and the request's cache salt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct PrefixHash([u8; 32]);
 
@@ -23,6 +25,14 @@ impl PrefixHash {
         let mut hasher = blake3::Hasher::new_keyed(&self.0);
         hasher.update(Vec::from_iter(tokens.iter().map(|token| token.to_le_bytes())).as_flattened());
         Self(hasher.finalize().into())
+    }
+
+    /// Returns the hash of this prefix if a crop begins in its last block. The hash covers the whole crop, since even
+    /// the crop's first token may depend on all of it.
+    pub fn with_crop(self, PlacedCrop { start, crop }: &PlacedCrop) -> Self {
+        let place = [*start, crop.grid.height, crop.grid.width].map(|number| (number as u64).to_le_bytes());
+        let mut hasher = blake3::Hasher::new_derive_key("flowrig prefix cache crop");
+        Self(hasher.update(&self.0).update(&crop.hash).update(place.as_flattened()).finalize().into())
     }
 }
 

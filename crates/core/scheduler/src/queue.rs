@@ -16,7 +16,7 @@ pub(crate) struct Ticket {
     /// rounds, so that a request with many choices does not hold up those after it.
     round: u64,
     arrival: u64,
-    client: u32,
+    pub client: u32,
     pub id: RequestId,
 }
 
@@ -86,6 +86,11 @@ impl Queue {
     pub fn first(&self) -> Option<Ticket> {
         let heads = self.clients.values().filter_map(|client| Some((client.waiting.first()?, client.served_tokens)));
         heads.min_by_key(|&(head, served)| (head.shared_priority(), served, head.arrival)).map(|(&head, _)| head)
+    }
+
+    /// Returns a key that orders running requests as [`first`](Self::first) orders waiting ones.
+    pub fn turn(&self, ticket: &Ticket) -> (i64, u64, Ticket) {
+        (ticket.shared_priority(), self.clients[&ticket.client].served_tokens, *ticket)
     }
 
     pub fn has_several_clients(&self) -> bool {

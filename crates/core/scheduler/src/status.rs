@@ -13,7 +13,8 @@
 //!
 //! A sequence starts out queued. `Evict` leads from any running status back to waiting, and a sequence may end in any
 //! status. Only a running sequence holds blocks and states. Preemption does not touch the steps in flight, so a sample
-//! may still arrive for a sequence that is no longer `Sampling`.
+//! may still arrive for a sequence that is no longer `Sampling`. A sequence that pools goes from `Computing` to
+//! `Pooling`, one more way to wait, as soon as its last span is planned.
 
 use crate::AWAITED;
 use crate::transfer::Inbox;
@@ -38,10 +39,13 @@ pub(crate) enum Status {
 pub(crate) enum Wait {
     /// The sequence starts when its turn comes and it fits.
     Queued,
-    /// The sequence would import its prompt, and waits outside the queue until fewer others do.
+    /// The sequence would import its prompt, and waits outside the queue until fewer others do. The same goes
+    /// for one that would only wait behind others for the image encoder.
     Deferred,
     /// The sequence waits outside the queue until it is resumed.
     Paused,
+    /// A step in flight gives the sequence's vector, so it needs neither a place nor cache entries any more.
+    Pooling,
 }
 
 #[derive(Debug)]
@@ -67,6 +71,7 @@ pub(crate) enum Transition {
     BeginImport(Box<Inbox>),
     EndImport,
     PlanSample,
+    PlanPooling,
     AddDraft(u32),
     /// A sampled token has arrived that equals the first draft token, so the sample after that one counts too.
     AcceptDraft,
@@ -88,6 +93,7 @@ impl Status {
         use Transition::*;
         use Wait::*;
         match (&mut *self, transition) {
+            (Waiting(Pooling), SetPause(_)) => {}
             (Waiting(Queued), Defer) => *self = Waiting(Deferred),
             (Waiting(Deferred), Recall) | (Waiting(Paused), SetPause(None)) => *self = Waiting(Queued),
             (Waiting(_), SetPause(Some(_))) => *self = Waiting(Paused),
@@ -97,6 +103,8 @@ impl Status {
             (Running(_, pause), SetPause(new)) => *pause = new,
             (Running(_, None), Evict) => *self = Waiting(Queued),
             (Running(_, Some(_)), Evict) => *self = Waiting(Paused),
+
+            (Running(Computing, _), PlanPooling) => *self = Waiting(Pooling),
 
             (Running(activity @ Computing, _), BeginImport(inbox)) => *activity = Importing(inbox),
             (Running(activity @ Importing(_), _), EndImport) => *activity = Computing,

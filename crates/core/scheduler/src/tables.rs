@@ -72,7 +72,9 @@ impl Tables {
         mut hash: impl FnMut(usize) -> PrefixHash,
         mut may_start_at: impl FnMut(usize, PrefixHash) -> bool,
     ) -> CachedBlocks {
-        let block_size = self.0[0].0.block_size;
+        let Some(Window { block_size, .. }) = self.windows().next() else {
+            return CachedBlocks { len: 0, tables: Vec::new() };
+        };
         let first_needed = |window: Window, blocks: usize| window.first_block(blocks * block_size);
         // For each table, the end of the last block that the pool lacks.
         let mut gap_ends = vec![0; self.0.len()];

@@ -3,6 +3,9 @@
 //! The model is linear in a few measures of a step's work, its *terms*. Its coefficients, the `weights`, are not
 //! negative, so more work never takes less time. Steps of similar shape share one data point, so that a thousand
 //! decodes do not erase what one prefill has shown.
+//!
+//! Steps in which the image encoder works are left out of the fit. What they take beyond their spans' predicted time
+//! gives the encoder's speed.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -31,6 +34,8 @@ const OVERRUN_SHARE: f64 = 0.015;
 const MARGIN_RISE: f64 = 0.04;
 /// The model is trusted up to the most rows that a recent step had. That number decays by this factor at each step.
 const TRUST_KEPT: f64 = 0.99;
+/// What earlier steps have shown of the image encoder's speed fades by this factor at each step that encodes.
+const ENCODING_KEPT: f64 = 0.75;
 
 type Terms = [f64; TERMS];
 
@@ -50,6 +55,23 @@ pub struct StepTimes {
     /// The share by which steps may overrun their predictions.
     margin: f64,
     trusted_rows: f64,
+    encoder: EncoderTimes,
+}
+
+/// Fading sums over the steps that have encoded, and their ratio.
+#[derive(Default)]
+struct EncoderTimes {
+    seconds: f64,
+    units: f64,
+    seconds_per_unit: f64,
+}
+
+impl EncoderTimes {
+    fn observe(&mut self, units: usize, seconds: f64) {
+        self.seconds = self.seconds * ENCODING_KEPT + seconds;
+        self.units = self.units * ENCODING_KEPT + units as f64;
+        self.seconds_per_unit = self.seconds.max(0.0) / self.units;
+    }
 }
 
 fn terms(work: Work) -> Terms {
@@ -63,7 +85,8 @@ fn terms(work: Work) -> Terms {
 impl StepTimes {
     /// Predicts the time of a step. The prediction is zero until a step has been observed.
     pub fn seconds(&self, work: Work) -> f64 {
-        terms(work).iter().zip(&self.weights).map(|(term, weight)| term * weight).sum()
+        let spans: f64 = terms(work).iter().zip(&self.weights).map(|(term, weight)| term * weight).sum();
+        spans + work.encoded as f64 * self.encoder.seconds_per_unit
     }
 
     /// Returns the longest predicted time, in seconds, at which a step still seldom takes longer than `limit`.
@@ -82,7 +105,16 @@ impl StepTimes {
         2 * self.trusted_rows as usize + ROW_KNEES[2]
     }
 
+    /// Returns the same limit for the work of the image encoder.
+    pub(crate) fn max_predictable_encoding(&self) -> usize {
+        self.encoder.units as usize + ROW_KNEES[2]
+    }
+
     pub fn observe(&mut self, work: Work, time: Duration) {
+        if work.encoded > 0 {
+            let spans = if work.rows > 0 { self.seconds(Work { encoded: 0, ..work }) } else { 0.0 };
+            return self.encoder.observe(work.encoded, time.as_secs_f64() - spans);
+        }
         let predicted = self.seconds(work);
         let mut seconds = time.max(Duration::from_nanos(1)).as_secs_f64();
         let shape = [work.rows.pow(2), work.logit_rows, work.reads / 256].map(|count| (count + 1).ilog2());

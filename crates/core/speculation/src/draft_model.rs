@@ -1,6 +1,7 @@
 //! A small model that drafts for the target model. It has a scheduler and caches of its own.
 //!
-//! It computes a request's tokens only when drafting looks worthwhile, and costs nothing otherwise.
+//! It computes a request's tokens only when drafting looks worthwhile, and costs nothing otherwise. It gets no crops,
+//! and takes their placeholders for plain tokens, which only makes its draft tokens less likely to be accepted.
 
 use std::collections::HashSet;
 use std::sync::Arc;

@@ -94,7 +94,7 @@ impl<'a> Payoff<'a> {
             work = work + Work::of_draft(candidate.position);
             expected_tokens += candidate.chance;
             let extra = self.times.seconds(work) - plain_seconds;
-            if work.rows > self.max_rows || extra > max_seconds {
+            if work.rows + work.encoded > self.max_rows || extra > max_seconds {
                 break;
             }
             let saving = expected_tokens * self.seconds_per_token - extra;

@@ -64,11 +64,29 @@ impl PlacedCrop {
 pub struct EncodedCrop {
     pub start: usize,
     pub grid: Grid,
-    /// The rows of all its tokens, one after the other. They take the place of the placeholders' embeddings.
+    /// The rows of the tokens at `with_rows`, one after the other. They take the place of the placeholders' embeddings.
     pub rows: Arc<[f32]>,
+    /// This has at least those of the crop's positions that lie in the span. Other ranks are sent no more.
+    pub with_rows: Range<usize>,
 }
 
 impl EncodedCrop {
+    /// Takes the rows of all the crop's tokens.
+    pub fn new(start: usize, grid: Grid, rows: Arc<[f32]>) -> Self {
+        Self { start, grid, rows, with_rows: start..start + grid.tokens() }
+    }
+
+    /// Returns the rows of some positions of the sequence, which must lie both in the crop and in its span.
+    pub fn rows_at(&self, positions: Range<usize>) -> &[f32] {
+        let row_len = self.rows.len() / self.with_rows.len();
+        &self.rows[(positions.start - self.with_rows.start) * row_len..][..positions.len() * row_len]
+    }
+
+    /// Returns those of the crop's positions that lie in `range`.
+    pub fn positions_in(&self, range: &Range<usize>) -> Range<usize> {
+        self.start.max(range.start)..self.positions().end.min(range.end)
+    }
+
     pub fn positions(&self) -> Range<usize> {
         self.start..self.start + self.grid.tokens()
     }

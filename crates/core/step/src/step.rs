@@ -269,6 +269,8 @@ pub struct Capacity {
     pub steps_in_flight: usize,
     /// Whether a step that is not guided may be followed by one more, with [`AWAITED`] for the tokens that it samples.
     pub runs_ahead: bool,
+    /// Whether the model gives a pooled vector for each prompt, and no tokens.
+    pub pools: bool,
     /// Whether a prompt has to be one span, as it does in an encoder and for a mean over its tokens. No part of it can
     /// then come from the prefix cache.
     pub takes_whole_prompts: bool,

@@ -14,12 +14,14 @@ pub struct Work {
     pub reads: usize,
     /// The pairs of a row and a position that it attends to.
     pub pairs: usize,
+    /// The image encoder's work, in the units of [`ImageEncoder::cost`](crate::ImageEncoder::cost).
+    pub encoded: usize,
 }
 
 impl Work {
     pub fn of_span(positions: Range<usize>, logit_rows: usize) -> Self {
         let pairs = positions.len() * (positions.start + positions.end + 1) / 2;
-        Self { rows: positions.len(), logit_rows, reads: positions.end, pairs }
+        Self { rows: positions.len(), logit_rows, reads: positions.end, pairs, encoded: 0 }
     }
 
     /// Returns the work of sampling the token that follows `len` known tokens.
@@ -42,6 +44,7 @@ impl Add for Work {
             logit_rows: self.logit_rows + other.logit_rows,
             reads: self.reads + other.reads,
             pairs: self.pairs + other.pairs,
+            encoded: self.encoded + other.encoded,
         }
     }
 }
@@ -60,6 +63,7 @@ impl Span {
 
 impl Step {
     pub fn work(&self) -> Work {
-        self.spans.iter().map(Span::work).sum()
+        let encoded = self.encodings.iter().map(|encoding| encoding.piece.len()).sum();
+        Work { encoded, ..self.spans.iter().map(Span::work).sum() }
     }
 }

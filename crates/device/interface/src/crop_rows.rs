@@ -19,12 +19,11 @@ pub fn write_crops(
     let columns = input.part * width..(input.part + 1) * width;
     for (span, span_rows) in spans.iter().zip(Batch::of_spans(0, spans).all_segments()) {
         for crop in &span.crops {
-            let positions = crop.start.max(span.start)..crop.positions().end.min(span.positions().end);
+            let positions = crop.positions_in(&span.positions());
             if positions.is_empty() {
                 continue;
             }
-            let row_len = crop.rows.len() / crop.grid.tokens();
-            let encoded = &crop.rows[(positions.start - crop.start) * row_len..][..positions.len() * row_len];
+            let encoded = crop.rows_at(positions.clone());
             let parts = encoded.chunks_exact(encoded.len() / positions.len()).flat_map(|row| &row[columns.clone()]);
             let values = Vec::from_iter(parts.map(|value| value * input.scale));
             let first_row = span_rows.start + positions.start - span.start;

@@ -1,7 +1,9 @@
 //! Splits a step into two microbatches, so that one can compute while the ranks sum the other, or while a GPU reads
 //! the other's cache.
 
-use flowrig_step::{Span, StateView, StateWrite};
+use std::ops::Range;
+
+use flowrig_step::{EncodedCrop, Span, StateView, StateWrite};
 
 /// Returns the two halves of a step, without their queries. They can run one after the other, since a span reads no
 /// block that a later span writes. The second has at most half of the rows, rounded up, and may be empty.
@@ -13,27 +15,47 @@ pub fn halve(spans: &[Span], has_states: bool) -> [Vec<Span>; 2] {
 fn split(spans: &[Span], mut rows: usize, has_states: bool) -> [Vec<Span>; 2] {
     let mut halves = [Vec::new(), Vec::new()];
     for span in spans {
-        let piece = |from: usize, to: usize, state| Span {
-            request: span.request,
-            start: span.start + from,
-            tokens: span.tokens[from..to].to_vec(),
-            preceding: span.preceding.then(&span.tokens[..from]),
-            tables: span.tables.clone(),
-            state,
-            ..Span::default()
-        };
-        let len = span.tokens.len();
-        let states = if has_states { split_state(&span.state, span.start + rows) } else { Some(Default::default()) };
-        match states.filter(|_| (1..len).contains(&rows)) {
+        let Range { start, end } = span.positions();
+        let cut = first_allowed_cut(span, start + rows);
+        let states = if has_states { split_state(&span.state, cut) } else { Some(Default::default()) };
+        match states.filter(|_| (start + 1..end).contains(&cut)) {
             Some([first, second]) => {
-                halves[0].push(piece(0, rows, first));
-                halves[1].push(piece(rows, len, second));
+                halves[0].push(piece(span, start..cut, first));
+                halves[1].push(piece(span, cut..end, second));
             }
-            None => halves[usize::from(rows == 0)].push(piece(0, len, span.state.clone())),
+            None => halves[usize::from(rows == 0)].push(piece(span, start..end, span.state.clone())),
         }
-        rows = rows.saturating_sub(len);
+        rows = rows.saturating_sub(span.tokens.len());
     }
     halves
+}
+
+/// Returns the first position from `position` on before which no token attends to a later one. In some models the
+/// tokens of a crop do, and in an encoder, which has no block tables, all tokens do.
+fn first_allowed_cut(span: &Span, position: usize) -> usize {
+    match position {
+        _ if position == span.start => position,
+        _ if span.tables.is_empty() => span.positions().end,
+        _ => span.last_in_crop(position - 1) + 1,
+    }
+}
+
+fn piece(span: &Span, positions: Range<usize>, state: StateView) -> Span {
+    let (before, tokens) = span.tokens[..positions.end - span.start].split_at(positions.start - span.start);
+    let passed = span.crops.iter().filter(|crop| crop.positions().end <= positions.start);
+    let is_inside = |crop: &&EncodedCrop| !crop.positions_in(&positions).is_empty();
+    Span {
+        request: span.request,
+        start: positions.start,
+        tokens: tokens.to_vec(),
+        preceding: span.preceding.then(before),
+        crops: span.crops.iter().filter(is_inside).cloned().collect(),
+        saved_positions: span.saved_positions + passed.map(|crop| crop.grid.saved_positions()).sum::<usize>(),
+        second_text: span.second_text,
+        tables: span.tables.clone(),
+        state,
+        ..Span::default()
+    }
 }
 
 /// Splits the recurrent state of a span that is cut at the position `cut`. The first half hands its state to the second
@@ -51,12 +73,27 @@ fn split_state(state: &StateView, cut: usize) -> Option<[StateView; 2]> {
 
 #[cfg(test)]
 mod tests {
+    use flowrig_step::{BlockTable, Grid};
+
     use super::*;
 
     fn span(start: usize, len: u32, read: Option<u32>, writes: &[(usize, u32)]) -> Span {
         let writes = writes.iter().map(|&(end, slot)| StateWrite { end, slot }).collect();
         let (tokens, state) = ((0..len).collect(), StateView { read, writes });
-        Span { start, tokens, state, ..Span::default() }
+        Span { start, tokens, state, tables: vec![BlockTable::default()], ..Span::default() }
+    }
+
+    #[test]
+    fn a_cut_moves_to_the_end_of_a_crop_or_of_an_encoders_text() {
+        let crop = |start| EncodedCrop::new(start, Grid { height: 2, width: 3 }, [0.0; 6].into());
+        let pictured = Span { crops: vec![crop(8), crop(16)], saved_positions: 5, ..span(10, 14, None, &[]) };
+        for (rows, cut) in [(1, 14), (4, 14), (6, 16)] {
+            let [first, second] = split(std::slice::from_ref(&pictured), rows, false);
+            assert_eq!((&first[0].crops[..], first[0].saved_positions), (&[crop(8)][..], 5));
+            assert_eq!((second[0].start, &second[0].crops[..], second[0].saved_positions), (cut, &[crop(16)][..], 8));
+        }
+        let text = Span { tables: Vec::new(), second_text: Some(3), ..span(0, 8, None, &[]) };
+        assert_eq!(split(&[text.clone(), text.clone()], 4, false), [[text.clone()], [text]]);
     }
 
     #[test]

@@ -1,11 +1,12 @@
 //! What ranks tell each other, apart from activations.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_device::ExpertCounter;
 use flowrig_spec::ExpertCounts;
-use flowrig_step::{BlockTable, CacheEntry, Preceding, Span, StateView, StateWrite};
+use flowrig_step::{BlockTable, CacheEntry, EncodedCrop, Grid, Preceding, Span, StateView, StateWrite};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,7 @@ use crate::mpi::{Tag, Transfer, World};
 
 /// Ranks refuse to work with another version. The protocol's number changes with any message, and with the order or the
 /// contents of transfers.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 3)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 4)");
 
 /// What rank 0 tells the other ranks to do.
 #[derive(Serialize, Deserialize)]
@@ -45,19 +46,26 @@ pub(crate) struct WireSpan {
     start: usize,
     tokens: Vec<u32>,
     preceding: [u32; Preceding::LEN],
+    crops: Vec<WireCrop>,
+    saved_positions: usize,
+    second_text: Option<usize>,
     tables: Vec<(usize, Vec<u32>)>,
     state_read: Option<u32>,
     state_writes: Vec<(usize, u32)>,
 }
 
 impl From<&Span> for WireSpan {
-    fn from(Span { start, tokens, preceding, tables, state, .. }: &Span) -> Self {
+    fn from(span: &Span) -> Self {
+        let Span { start, tokens, preceding, tables, state, .. } = span;
         let tables = tables.iter().map(|table| (table.first, table.blocks.clone())).collect();
         let state_writes = state.writes.iter().map(|write| (write.end, write.slot)).collect();
         Self {
             start: *start,
             tokens: tokens.clone(),
             preceding: preceding.0,
+            crops: span.crops.iter().map(|crop| WireCrop::new(crop, span)).collect(),
+            saved_positions: span.saved_positions,
+            second_text: span.second_text,
             tables,
             state_read: state.read,
             state_writes,
@@ -66,11 +74,42 @@ impl From<&Span> for WireSpan {
 }
 
 impl From<WireSpan> for Span {
-    fn from(WireSpan { start, tokens, preceding, tables, state_read: read, state_writes }: WireSpan) -> Self {
-        let tables = tables.into_iter().map(|(first, blocks)| BlockTable { first, blocks }).collect();
-        let writes = state_writes.into_iter().map(|(end, slot)| StateWrite { end, slot }).collect();
-        let state = StateView { read, writes };
-        Self { start, tokens, preceding: Preceding(preceding), tables, state, ..Self::default() }
+    fn from(span: WireSpan) -> Self {
+        let writes = span.state_writes.into_iter().map(|(end, slot)| StateWrite { end, slot }).collect();
+        Self {
+            start: span.start,
+            tokens: span.tokens,
+            preceding: Preceding(span.preceding),
+            crops: span.crops.into_iter().map(EncodedCrop::from).collect(),
+            saved_positions: span.saved_positions,
+            second_text: span.second_text,
+            tables: span.tables.into_iter().map(|(first, blocks)| BlockTable { first, blocks }).collect(),
+            state: StateView { read: span.state_read, writes },
+            ..Self::default()
+        }
+    }
+}
+
+/// A crop with only the rows that lie in its span.
+#[derive(Serialize, Deserialize)]
+struct WireCrop {
+    start: usize,
+    grid: [usize; 2],
+    rows: Vec<f32>,
+    with_rows: Range<usize>,
+}
+
+impl WireCrop {
+    fn new(crop: &EncodedCrop, span: &Span) -> Self {
+        let with_rows = crop.positions_in(&span.positions());
+        let rows = crop.rows_at(with_rows.clone()).to_vec();
+        Self { start: crop.start, grid: [crop.grid.height, crop.grid.width], rows, with_rows }
+    }
+}
+
+impl From<WireCrop> for EncodedCrop {
+    fn from(WireCrop { start, grid: [height, width], rows, with_rows }: WireCrop) -> Self {
+        Self { start, grid: Grid { height, width }, rows: rows.into(), with_rows }
     }
 }
 
@@ -155,4 +194,20 @@ pub(crate) fn share<T: Serialize + DeserializeOwned>(world: &Arc<World>, own: T)
         receive(world, 0, Tag::Agreement)?
     };
     outbox.flush().map(|()| all)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_span_travels_with_only_its_own_rows_of_a_crop() {
+        let crop = EncodedCrop::new(3, Grid { height: 2, width: 3 }, (0..12_u8).map(f32::from).collect());
+        let span = Span { start: 5, tokens: vec![7; 3], crops: vec![crop], saved_positions: 2, ..Span::default() };
+        let bytes = postcard::to_stdvec(&WireSpan::from(&span)).unwrap();
+        let received = Span::from(postcard::from_bytes::<WireSpan>(&bytes).unwrap());
+        assert_eq!(*received.crops[0].rows, [4.0, 5.0, 6.0, 7.0, 8.0, 9.0]);
+        assert_eq!(received.crops[0].rows_at(6..8), span.crops[0].rows_at(6..8));
+        assert_eq!((received.crops[0].positions(), received.saved_positions), (3..9, 2));
+    }
 }

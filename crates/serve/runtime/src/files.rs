@@ -31,7 +31,8 @@ impl ModelFiles {
             "--max-model-len is {max_model_len}, but `max_position_embeddings` and RoPE allow {}; use at most that",
             spec.max_positions
         );
-        let limits = Limits { max_model_len, cache_tokens: max_model_len, vocab_size: spec.vocab_size };
+        let limits =
+            Limits { max_model_len, cache_tokens: max_model_len, vocab_size: spec.vocab_size, ..Limits::default() };
         let model = text::read(&folder, settings, limits)?;
         Ok(Self { folder, spec: spec.up_to(max_model_len), model, digest: OnceLock::new() })
     }

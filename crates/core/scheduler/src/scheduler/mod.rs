@@ -2,22 +2,29 @@
 //! waiting ones while they fit, and preempts from the end when blocks run out. A *place* is one of the `max_running`
 //! openings for a running sequence, and a [`Ticket`] identifies a request and orders it among the others.
 
+mod audit;
+mod crops;
 mod drafts;
+mod encoder;
+mod outcomes;
+mod pooling;
 mod steady;
 mod transfers;
 
 use std::time::Duration;
 
+use crops::CropTurns;
 pub use drafts::DraftCounts;
 use rustc_hash::FxHashMap;
 
 use crate::budget::{Budget, Portion};
 use crate::pool::Pool;
 use crate::queue::{Queue, Ticket};
+use crate::rows::RowCache;
 use crate::sequence::{Caches, Prefix, Sequence};
 use crate::states::{self, StatePool};
 use crate::status::{Transition, Wait};
-use crate::{Capacity, Event, Finish, Limits, Outcome, Pause, Pick, Refusal, Request, RequestId, Step, StepTimes};
+use crate::{Capacity, Event, Finish, ImageEncoder, Limits, Pause, Refusal, Request, RequestId, Step, StepTimes};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
@@ -30,16 +37,19 @@ pub struct Config {
 
 impl Config {
     /// Returns the most sequences that run at once, which is less than `max_running` if there are too few state slots.
+    /// A sequence that pools leaves after its last span, so such a model takes as many as fill a step.
     pub fn running_limit(&self, capacity: &Capacity) -> usize {
+        let places = if capacity.pools { self.max_running.max(capacity.max_step_tokens) } else { self.max_running };
         match capacity.states {
-            0 => self.max_running,
-            slots => self.max_running.min(states::max_running(slots, self.prefix_caching)),
+            0 => places,
+            slots => places.min(states::max_running(slots, self.prefix_caching)),
         }
     }
 
-    /// Returns how long one step may take, given that a token waits for all the steps in flight.
+    /// Returns how long one step may take, given that a token waits for all the steps in flight. A model that pools has
+    /// no output tokens, and so no target.
     pub fn step_target(&self, capacity: &Capacity) -> Option<Duration> {
-        self.target_gap.map(|gap| gap / capacity.steps_in_flight as u32)
+        self.target_gap.filter(|_| !capacity.pools).map(|gap| gap / capacity.steps_in_flight as u32)
     }
 }
 
@@ -60,11 +70,14 @@ pub struct Scheduler {
     caches: Caches,
     sequences: FxHashMap<RequestId, Sequence>,
     /// The running sequences by priority, then age. A request starts only when all before it have no prefill left, so
-    /// decodes come first too.
+    /// decodes come first too. Those that wait for the rows of crops are passed, and later leave tokens for the decodes.
     running: Vec<Ticket>,
     /// These two list the sequences whose status is [`Wait::Queued`] and [`Wait::Deferred`].
     queue: Queue,
     deferred: Vec<Ticket>,
+    /// The number of sequences whose status is [`Wait::Pooling`].
+    pooling: usize,
+    crop_turns: CropTurns,
     events: Vec<(RequestId, Event)>,
     preemptions: u64,
     drafts: DraftCounts,
@@ -73,19 +86,27 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(mut config: Config, capacity: Capacity) -> Self {
         assert!(config.max_running > 0 && capacity.max_step_tokens > 0 && capacity.block_size > 0);
-        assert!(!capacity.windows.is_empty() && !capacity.windows.contains(&Some(0)));
+        assert!(!capacity.windows.contains(&Some(0)));
+        assert!(if capacity.takes_whole_prompts { capacity.pools } else { !capacity.windows.is_empty() });
+        if capacity.takes_whole_prompts {
+            config.prefix_caching = false;
+            config.max_model_len = config.max_model_len.min(capacity.max_step_tokens);
+        }
         config.max_running = config.running_limit(&capacity);
         Self {
             config,
             caches: Caches {
                 blocks: Pool::new(capacity.blocks),
                 states: StatePool::new(capacity.states, config.prefix_caching),
+                rows: RowCache::new(capacity.image_encoder),
             },
             capacity,
             sequences: FxHashMap::default(),
             running: Vec::new(),
             queue: Queue::default(),
             deferred: Vec::new(),
+            pooling: 0,
+            crop_turns: CropTurns::default(),
             events: Vec::new(),
             preemptions: 0,
             drafts: DraftCounts::default(),
@@ -97,17 +118,24 @@ impl Scheduler {
     }
 
     pub fn limits(&self) -> Limits {
+        // Spans must be able to end between crops, and a state is exported at a block's end, which may lie in one.
+        let Capacity { takes_whole_prompts, states, .. } = self.capacity;
+        let is_usable = |encoder: &ImageEncoder| !(takes_whole_prompts || encoder.is_bidirectional && states > 0);
         Limits {
             max_model_len: self.config.max_model_len,
             cache_tokens: self.capacity.max_tokens(),
             vocab_size: self.capacity.vocab_size,
+            pools: self.capacity.pools,
+            image_encoder: self.capacity.image_encoder.filter(is_usable),
+            max_step_tokens: self.capacity.max_step_tokens,
         }
     }
 
     pub fn load(&self) -> Load {
+        let running = self.running.len() + self.pooling;
         Load {
-            waiting: self.sequences.len() - self.running.len() - self.deferred.len(),
-            running: self.running.len(),
+            waiting: self.sequences.len() - running - self.deferred.len(),
+            running,
             held_blocks: self.caches.blocks.held(),
             held_states: self.caches.states.slots.held(),
             preemptions: self.preemptions,
@@ -156,6 +184,7 @@ impl Scheduler {
         match after {
             Some(Wait::Queued) => self.queue.insert(ticket),
             Some(Wait::Deferred) => self.deferred.push(ticket),
+            Some(Wait::Pooling) => self.pooling += 1,
             Some(Wait::Paused) | None => {}
         }
     }
@@ -164,6 +193,7 @@ impl Scheduler {
         match wait {
             Some(Wait::Queued) => self.queue.remove(&ticket),
             Some(Wait::Deferred) => self.deferred.retain(|&deferred| deferred != ticket),
+            Some(Wait::Pooling) => self.pooling -= 1,
             Some(Wait::Paused) | None => {}
         }
     }
@@ -200,6 +230,7 @@ impl Scheduler {
 
     /// Plans a step of at most `tokens` tokens.
     pub fn schedule_at_most(&mut self, tokens: usize, times: &StepTimes) -> Option<Step> {
+        let preemptions = self.preemptions;
         self.end_failed_imports();
         self.recall_deferred();
         self.even_out_places();
@@ -207,15 +238,16 @@ impl Scheduler {
         let mut budget = self.budget(tokens.min(self.capacity.max_step_tokens), times);
         let mut importable_stripes = self.stripes_per_step();
         let mut first_waiting = self.first_waiting();
+        self.give_crops_a_head_start(first_waiting, &mut budget, &mut step);
         // The running sequences before this index have had their turn.
         let mut next = 0;
         while budget.has_tokens() {
             let goes_next = |first: &Ticket| self.running.get(next).is_none_or(|running| first.outranks(running));
             let newcomer = first_waiting.take_if(|first| goes_next(first));
-            let newcomer = newcomer.filter(|newcomer| budget.offer(&self.sequences[&newcomer.id]) > 0);
+            let newcomer = newcomer.filter(|newcomer| self.offer(&self.sequences[&newcomer.id], &budget) > 0);
             let has_admitted = newcomer.is_some_and(|newcomer| self.admit(newcomer, &mut next));
             let Some(&ticket) = self.running.get(next) else { break };
-            let current = sequence(&mut self.sequences, ticket.id);
+            let current = &self.sequences[&ticket.id];
             if current.status.pause().is_none() {
                 // A sequence that shares a snapshot from this very step takes its blocks now, and computes from the
                 // next.
@@ -224,10 +256,15 @@ impl Scheduler {
                 let transfers = is_importing || current.is_exporting();
                 let mut tokens = 0;
                 if current.may_compute() && !awaits_snapshot {
-                    tokens = budget.offer(current);
-                    budget.spend(current, tokens);
+                    if current.has_crops() && !current.is_decoding() {
+                        tokens = self.spend_on_crops(next, &mut budget);
+                    } else {
+                        tokens = self.offer(current, &budget);
+                        budget.spend(current, tokens, current.uncomputed());
+                    }
                 }
-                if (tokens > 0 || awaits_snapshot || is_importing) && !self.take_blocks(ticket, &mut next) {
+                let needs_blocks = tokens > 0 || has_admitted || is_importing;
+                if needs_blocks && !self.take_blocks(ticket, &mut next) {
                     break;
                 }
                 if tokens > 0 {
@@ -243,7 +280,13 @@ impl Scheduler {
                 first_waiting = self.first_waiting();
             }
         }
+        self.encode(&mut budget, usize::MAX, 1.0, &mut step);
         self.caches.states.end_step();
+        self.release_pooling();
+        if step.is_empty() && self.preemptions > preemptions {
+            // Those who are left may have waited for what the preempted sequences had, such as room for rows.
+            return self.schedule_at_most(tokens, times);
+        }
         (!step.is_empty()).then_some(step)
     }
 
@@ -301,7 +344,7 @@ impl Scheduler {
         let sequence = sequence(&mut self.sequences, ticket.id);
         let prefix = sequence.cached_prefix(&self.caches);
         // A spare block for each running table keeps a newcomer from being preempted right after its prefill.
-        let spare = self.running.len() * self.capacity.windows.len();
+        let spare = if self.capacity.pools { 0 } else { self.running.len() * self.capacity.windows.len() };
         let blocks = &self.caches.blocks;
         (sequence.blocks_needed_from(&prefix, blocks) + spare <= blocks.available()).then_some(prefix)
     }
@@ -353,102 +396,6 @@ impl Scheduler {
     fn evict(&mut self, ticket: Ticket) {
         sequence(&mut self.sequences, ticket.id).release(&mut self.caches);
         self.change(ticket.id, Transition::Evict);
-    }
-
-    /// Takes a request's samples out of an outcome before it is applied, so that a later step samples that token again.
-    /// The request must have [`Request::may_retract`].
-    pub fn retract(&mut self, id: RequestId, outcome: &mut Outcome) {
-        if let Some(sequence) = self.sequences.get_mut(&id) {
-            outcome.picks.retain(|pick| pick.request != id || sequence.is_in_prompt(pick.position));
-            sequence.retract_sample(&mut self.caches);
-        }
-    }
-
-    /// Takes in the outcome of the oldest step in flight.
-    pub fn apply(&mut self, outcome: Outcome) {
-        outcome.exports.into_iter().for_each(|(id, bytes)| self.deliver(id, bytes));
-        let mut picks = outcome.picks.into_iter().peekable();
-        while let Some(Pick { request: id, position, token }) = picks.next() {
-            let Some(sequence) = self.sequences.get_mut(&id) else { continue };
-            if !sequence.accepts_answer(position) {
-                continue;
-            }
-            match token {
-                Err(_) => self.report(id, Event::Finished(Finish::NotFinite)),
-                Ok(token) if sequence.is_in_prompt(position) => {
-                    let is_done = sequence.ends_before(position + 1);
-                    self.report(id, Event::Scored(token));
-                    if is_done {
-                        self.report(id, Event::Finished(Finish::Length));
-                    }
-                }
-                // A draft token counts as accepted only if the sample after it is there. A grammar may have removed
-                // that sample.
-                Ok(token) if sequence.has_drafted(token.id) && picks.peek().is_some_and(|next| next.request == id) => {
-                    sequence.accept_draft(token.id, &mut self.caches.blocks);
-                    self.drafts.accepted += 1;
-                    self.report(id, Event::Sampled(token, None));
-                }
-                Ok(token) => {
-                    let finish = sequence.push(token.id, &mut self.caches);
-                    self.report(id, Event::Sampled(token, finish));
-                }
-            }
-        }
-    }
-
-    /// Records an event, and ends the request if the event is its last.
-    fn report(&mut self, id: RequestId, event: Event) {
-        if event.finish().is_some()
-            && let Some(mut sequence) = self.sequences.remove(&id)
-        {
-            sequence.release(&mut self.caches);
-            self.running.retain(|running| running.id != id);
-            self.unlist(sequence.ticket, sequence.status.wait());
-        }
-        self.events.push((id, event));
-    }
-
-    /// Returns what has happened since the last call, in order.
-    pub fn take_events(&mut self) -> impl Iterator<Item = (RequestId, Event)> {
-        self.events.drain(..)
-    }
-
-    /// Checks that the lists agree with each sequence's status, and both pools with what the sequences hold.
-    pub fn audit(&self) -> Result<(), String> {
-        let running = self.running.iter().map(|ticket| (ticket.id, None));
-        let queued = self.queue.tickets().map(|ticket| (ticket.id, Some(Wait::Queued)));
-        let deferred = self.deferred.iter().map(|ticket| (ticket.id, Some(Wait::Deferred)));
-        let mut listed = Vec::from_iter(running.chain(queued).chain(deferred));
-        listed.sort_by_key(|&(id, _)| id);
-        let statuses = self.sequences.iter().map(|(&id, sequence)| (id, sequence.status.wait()));
-        let mut expected = Vec::from_iter(statuses.filter(|&(_, wait)| wait != Some(Wait::Paused)));
-        expected.sort_by_key(|&(id, _)| id);
-        if listed != expected {
-            return Err(format!("the lists have {listed:?}, but the statuses are {expected:?}"));
-        }
-        for (id, sequence) in &self.sequences {
-            if sequence.status.wait().is_some() && sequence.held_blocks().chain(sequence.held_states()).count() > 0 {
-                return Err(format!("{id:?} holds cache entries while it waits"));
-            }
-            if sequence.held_states().count() > sequence.reserved_states() {
-                return Err(format!("{id:?} holds more states than it has reserved"));
-            }
-            if sequence.lacks_state() && !sequence.is_importing() {
-                return Err(format!("the state of {id:?} is not at the end of its computed tokens"));
-            }
-        }
-        if self.caches.states.total_demand() != self.sequences.values().map(Sequence::demanded_blocks).sum::<usize>() {
-            return Err("the demand for snapshots is not that of the waiting requests".into());
-        }
-        let reserved: usize = self.running_sequences().map(Sequence::reserved_states).sum();
-        if reserved != self.caches.states.reserved || reserved > self.capacity.states {
-            return Err("the reserved state slots are not those of the running requests".into());
-        }
-        let blocks = self.caches.blocks.audit(self.sequences.values().flat_map(Sequence::held_blocks));
-        blocks.map_err(|error| format!("blocks: {error}"))?;
-        let states = self.caches.states.slots.audit(self.sequences.values().flat_map(Sequence::held_states));
-        states.map_err(|error| format!("states: {error}"))
     }
 }
 

@@ -38,12 +38,18 @@ impl Scheduler {
         count == 0 || count < places / 2 && tokens <= self.capacity.max_tokens() / 2
     }
 
-    /// Returns the request that starts next, after deferring those before it that have no room to import.
+    /// Returns the request that starts next, after deferring those before it that have no room to import, or that would
+    /// only wait for others' crops.
     pub(super) fn first_waiting(&mut self) -> Option<Ticket> {
+        let mut viewers = None;
         loop {
             let first = self.queue.first()?;
-            let lacks_room = self.sequences[&first.id].may_import() && !self.has_room_to_import(&first);
-            if !lacks_room || !sequence(&mut self.sequences, first.id).would_import(&self.caches) {
+            let waiting = &self.sequences[&first.id];
+            let has_crops = waiting.has_crops();
+            let lacks_room = waiting.may_import() && !self.has_room_to_import(&first);
+            let is_deferred = lacks_room && sequence(&mut self.sequences, first.id).would_import(&self.caches)
+                || has_crops && self.would_wait_for_crops(first, &mut viewers);
+            if !is_deferred {
                 return Some(first);
             }
             self.change(first.id, Transition::Defer);
@@ -51,7 +57,9 @@ impl Scheduler {
     }
 
     pub(super) fn recall_deferred(&mut self) {
-        if self.deferred.first().is_some_and(|first| self.has_room_to_import(first)) {
+        let Some(first) = self.deferred.first() else { return };
+        let has_room = self.sequences[&first.id].may_import() && self.has_room_to_import(first);
+        if self.have_crops_moved_on() || has_room {
             std::mem::take(&mut self.deferred)
                 .into_iter()
                 .for_each(|ticket| self.change(ticket.id, Transition::Recall));

@@ -1,5 +1,6 @@
 //! One request's progress: how many of its tokens are known, how many are computed, and which cache entries hold them.
 
+mod crops;
 mod sampling;
 mod snapshots;
 mod transfer;
@@ -7,22 +8,26 @@ mod transfer;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub(crate) use crops::CropId;
 use snapshots::SnapshotPoints;
 use transfer::Outbound;
 
 use crate::pool::{Pool, PrefixHash};
 use crate::queue::Ticket;
+use crate::rows::RowCache;
 use crate::states::{StatePool, States};
 use crate::status::{Status, Transition, Wait};
 use crate::tables::{CachedBlocks, Tables};
 use crate::{
-    BlockId, Capacity, Preceding, Query, Request, RequestId, Sampling, Span, StateId, StateView, StateWrite, Work,
+    BlockId, Capacity, PlacedCrop, Preceding, Query, Request, RequestId, Sampling, Span, StateId, StateView,
+    StateWrite, Work,
 };
 
 /// The pools from which sequences take their cache entries.
 pub(crate) struct Caches {
     pub blocks: Pool,
     pub states: StatePool,
+    pub rows: RowCache,
 }
 
 /// The longest prefix of a sequence that the caches hold.
@@ -75,6 +80,7 @@ pub(crate) struct Sequence {
     drops_next_sample: bool,
 
     prefix_caching: bool,
+    /// The crops, which have been moved out of `request`, are kept with the hashes that they enter.
     hashes: Hashes,
     tables: Tables,
     /// The recurrent states, if the model has any.
@@ -87,13 +93,17 @@ pub(crate) struct Sequence {
 struct Hashes {
     chain: Vec<PrefixHash>,
     block_size: usize,
+    crops: Vec<PlacedCrop>,
 }
 
 impl Hashes {
     /// Returns the hash of the first `blocks` blocks of `tokens`.
     fn of(&mut self, tokens: &[u32], blocks: usize) -> PrefixHash {
         for block in self.chain.len() - 1..blocks {
-            self.chain.push(self.chain[block].child(&tokens[block * self.block_size..][..self.block_size]));
+            let positions = block * self.block_size..(block + 1) * self.block_size;
+            let crops = &self.crops[self.crops.partition_point(|crop| crop.start < positions.start)..];
+            let beginning = crops.iter().take_while(|crop| crop.start < positions.end);
+            self.chain.push(beginning.fold(self.chain[block].child(&tokens[positions.clone()]), PrefixHash::with_crop));
         }
         self.chain[blocks]
     }
@@ -117,7 +127,11 @@ impl Sequence {
             accepted_end: 0,
             drops_next_sample: false,
             prefix_caching,
-            hashes: Hashes { chain: vec![PrefixHash::root(&request.cache_salt)], block_size: capacity.block_size },
+            hashes: Hashes {
+                chain: vec![PrefixHash::root(&request.cache_salt)],
+                block_size: capacity.block_size,
+                crops: std::mem::take(&mut request.crops),
+            },
             tables: Tables::new(capacity),
             states: (capacity.states > 0).then(|| States::new(prompt_len, may_retract)),
             snapshot_points: SnapshotPoints::default(),
@@ -199,7 +213,8 @@ impl Sequence {
 
     /// Returns whether nothing is left to report once every position before `position` has been reported.
     pub fn ends_before(&self, position: usize) -> bool {
-        self.tokens_left() == 0 && !(self.request.prompt_logprobs.is_some() && self.is_in_prompt(position))
+        let has_scores_left = self.request.prompt_logprobs.is_some() && self.is_in_prompt(position);
+        self.tokens_left() == 0 && !has_scores_left && self.request.pooling.is_none()
     }
 
     /// Returns the work of computing the next `tokens`.
@@ -286,7 +301,15 @@ impl Sequence {
         if positions.end == self.len() && positions.end < self.max_len {
             self.status.change(Transition::PlanSample);
         }
-        self.span(positions, state, queries)
+        let mut span = self.span(positions, state, queries);
+        if self.has_crops() {
+            span.crops = self.encoded_crops(span.positions(), &mut caches.rows);
+        }
+        if let Some(pooling) = self.request.pooling {
+            span.second_text = pooling.second_text;
+            span.pools_from = (self.computed == self.prompt_len).then(|| pooling.first.min(self.prompt_len - 1));
+        }
+        span
     }
 
     /// Does what `steps` decode steps would do if each sampled `token`.
@@ -333,6 +356,7 @@ impl Sequence {
         Span {
             request: self.ticket.id,
             start: positions.start,
+            saved_positions: self.saved_positions(positions.start),
             tokens: self.tokens_at(positions),
             preceding: Preceding::after(confirmed).then(unconfirmed),
             tables,

@@ -30,7 +30,8 @@ impl Sequence {
         let Transfer::Import { min_tokens } = self.request.transfer else { return None };
         let blocks = transferred_blocks(self.block_size(), cached, self.tokens.len());
         let is_worth_it = !blocks.is_empty() && self.tokens.len() - cached >= min_tokens;
-        (is_worth_it && !self.has_started && self.request.prompt_logprobs.is_none()).then_some(blocks)
+        let only_generates = self.request.prompt_logprobs.is_none() && self.request.pooling.is_none();
+        (is_worth_it && !self.has_started && only_generates).then_some(blocks)
     }
 
     /// Returns whether the sequence would import if nothing were cached.

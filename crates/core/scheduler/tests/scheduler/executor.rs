@@ -1,10 +1,12 @@
-//! A fake executor. Its keys and values are the tokens that they depend on, its state is a running hash of the tokens,
+//! A fake executor. Its keys and values are the inputs that they depend on, its state is a running hash of the inputs,
 //! and it checks that every read of a cache sees what that sequence wrote.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use flowrig_scheduler::*;
+
+use crate::image_encoder::FakeEncoder;
 
 /// A block travels as its index in [`FakeExecutor::moved`], and a state as its hash and some padding.
 pub const BLOCK_BYTES: usize = size_of::<usize>();
@@ -19,6 +21,11 @@ pub fn next_token(context: &[u32]) -> u32 {
     (context.iter().copied().fold(7, mix) >> 63) as u32
 }
 
+/// The fake model's pooled vector is the inputs themselves.
+pub fn pool(inputs: &[u32]) -> Vec<f32> {
+    inputs.iter().map(|&input| input as f32).collect()
+}
+
 /// Returns the state after `context`. It includes the salt, so that a state shared between salts is caught.
 pub fn state_after(salt: &str, context: &[u32]) -> u64 {
     context.iter().copied().fold(salt.bytes().map(u32::from).fold(7, mix), mix)
@@ -29,8 +36,8 @@ pub fn state_to_bytes(state: u64) -> Vec<u8> {
 }
 
 /// On the fake machine, reading the weights takes 8 ms, behind which the first rows hide.
-pub fn time_of(Work { rows, logit_rows, reads, pairs }: Work) -> Duration {
-    Duration::from_micros(((400 * rows).max(8000) + 50 * logit_rows + reads + pairs / 5) as u64)
+pub fn time_of(Work { rows, logit_rows, reads, pairs, encoded }: Work) -> Duration {
+    Duration::from_micros(((400 * rows).max(8000) + 50 * logit_rows + reads + pairs / 5 + 700 * encoded) as u64)
 }
 
 /// All that the real keys and values of one position depend on.
@@ -48,10 +55,13 @@ pub struct Truth<'a> {
     pub request: &'a Request,
     /// The sequence's tokens, followed by the span's draft tokens.
     pub tokens: Vec<u32>,
+    /// The same, with the crops' rows in place of their placeholders.
+    pub inputs: Vec<u32>,
 }
 
 pub struct FakeExecutor {
     capacity: Capacity,
+    encoder: FakeEncoder,
     blocks: Vec<Block>,
     states: Vec<Option<u64>>,
     /// The blocks that have been exported, or that are to be imported.
@@ -61,7 +71,13 @@ pub struct FakeExecutor {
 impl FakeExecutor {
     pub fn new(capacity: Capacity) -> Self {
         let blocks = vec![vec![None; capacity.block_size]; capacity.blocks];
-        Self { blocks, states: vec![None; capacity.states], capacity, moved: Vec::new() }
+        Self {
+            blocks,
+            states: vec![None; capacity.states],
+            capacity,
+            encoder: FakeEncoder::default(),
+            moved: Vec::new(),
+        }
     }
 
     pub fn block_to_bytes(&mut self, block: Block) -> Vec<u8> {
@@ -86,6 +102,10 @@ impl FakeExecutor {
         self.attend(step, truths);
         self.recur(step, truths);
         let mut outcome = Outcome::default();
+        if let Some(encoder) = &self.capacity.image_encoder {
+            step.spans.iter().zip(truths).for_each(|(span, truth)| self.encoder.check(encoder, span, truth));
+            outcome.encoded = step.encodings.iter().filter_map(|piece| self.encoder.run(encoder, piece)).collect();
+        }
         for Export { request, entries } in &step.exports {
             let bytes = entries.iter().flat_map(|&entry| match entry {
                 CacheEntry::Block(block) => self.block_to_bytes(self.blocks[block as usize].clone()),
@@ -96,6 +116,13 @@ impl FakeExecutor {
         for (span, truth) in step.spans.iter().zip(truths) {
             assert_eq!(span.tokens, truth.tokens[span.positions()]);
             assert_eq!(span.preceding, Preceding::after(&truth.tokens[..span.start]));
+            let Request { prompt, pooling, .. } = truth.request;
+            assert!(!self.capacity.takes_whole_prompts || span.tokens == *prompt);
+            assert_eq!(span.second_text, pooling.and_then(|pooling| pooling.second_text));
+            if let Some(first) = span.pools_from {
+                let pooled = pool(&truth.inputs[first..span.positions().end]);
+                outcome.pooled.push((span.request, Ok(pooled)));
+            }
             for query in &span.queries {
                 assert!((span.start + 1..=span.positions().end).contains(&query.position));
                 let token = Ok(Token { id: answer(query, truth), logprobs: None });
@@ -112,7 +139,7 @@ impl FakeExecutor {
             span.tables[table].blocks[position / block_size - span.tables[table].first] as usize
         };
         let kv = |truth: &Truth, table: usize, position: usize| {
-            Some(Kv { context: truth.tokens[..=position].to_vec(), salt: truth.request.cache_salt.clone(), table })
+            Some(Kv { context: truth.inputs[..=position].to_vec(), salt: truth.request.cache_salt.clone(), table })
         };
         let tables =
             || step.spans.iter().zip(truths).flat_map(|pair| (0..windows.len()).map(move |table| (pair, table)));
@@ -150,18 +177,18 @@ impl FakeExecutor {
             assert!(writes.is_sorted_by(|a, b| a.end < b.end));
             let salt = &truth.request.cache_salt;
             let state = read.map_or(state_after(salt, &[]), |slot| self.states[slot as usize].unwrap());
-            assert_eq!(state, state_after(salt, &truth.tokens[..span.start]));
+            assert_eq!(state, state_after(salt, &truth.inputs[..span.start]));
             let known_end = span.positions().end - span.draft_tokens().map_or(0, <[_]>::len);
             for &StateWrite { end, slot } in writes {
                 assert!((span.start + 1..=known_end).contains(&end), "no state is kept after a draft token");
-                self.states[slot as usize] = Some(span.tokens[..end - span.start].iter().copied().fold(state, mix));
+                self.states[slot as usize] = Some(truth.inputs[span.start..end].iter().copied().fold(state, mix));
             }
         }
     }
 }
 
 /// Returns the token that a query asks about. If the model's token is banned, that is the other of its two tokens.
-fn answer(query: &Query, Truth { request, tokens }: &Truth) -> u32 {
+fn answer(query: &Query, Truth { request, tokens, .. }: &Truth) -> u32 {
     let draw = match &query.want {
         Want::Score(token) => return *token,
         Want::Sample(draw) => draw,

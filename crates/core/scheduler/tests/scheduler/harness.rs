@@ -9,6 +9,7 @@ use bytes::Bytes;
 use flowrig_scheduler::*;
 
 use crate::executor::*;
+use crate::image_encoder::inputs;
 
 const BAD_WORD: [u32; 3] = [1, 0, 1];
 
@@ -20,6 +21,7 @@ pub struct Record {
     pub cached_tokens: Option<usize>,
     pub scored: Vec<u32>,
     pub output: Vec<u32>,
+    pub pooled: Option<Vec<f32>>,
     pub finish: Option<Finish>,
     /// What has not been sent yet of the import that the request has asked for.
     unsent: Option<Bytes>,
@@ -37,7 +39,7 @@ impl Record {
         if self.finish == Some(Finish::Cancelled) && tokens.len() < span.positions().end {
             tokens.extend(span.tokens.last());
         }
-        Truth { request: &self.request, tokens }
+        Truth { request: &self.request, inputs: inputs(&self.request, &tokens), tokens }
     }
 
     /// Returns the token that follows `context` for this request.
@@ -155,7 +157,7 @@ impl Harness {
     fn transfer(&self, id: RequestId, start: usize) -> (Vec<Block>, Vec<u8>) {
         let Capacity { block_size, ref windows, states, .. } = self.capacity;
         let record = &self.records[&id];
-        let context = record.context();
+        let context = inputs(&record.request, &record.context());
         let salt = &record.request.cache_salt;
         let indices = start / block_size..(context.len() - 1) / block_size;
         let kv = |table, position| Some(Kv { context: context[..=position].into(), salt: salt.clone(), table });
@@ -193,7 +195,7 @@ impl Harness {
             if !self.capacity.runs_ahead {
                 self.add_drafts(&mut step);
             }
-            assert!(step.token_count() <= self.capacity.max_step_tokens);
+            assert!(step.token_count() + step.work().encoded <= self.capacity.max_step_tokens);
             self.steps.push(step.clone());
             self.in_flight.push_back(step);
         }
@@ -248,7 +250,7 @@ impl Harness {
     }
 
     fn add_drafts(&mut self, step: &mut Step) {
-        let mut room = self.capacity.max_step_tokens - step.token_count();
+        let mut room = self.capacity.max_step_tokens - step.token_count() - step.work().encoded;
         for span in step.spans.iter_mut().filter(|span| span.draft_tokens().is_some()) {
             let record = &self.records[&span.request];
             let mut tokens = record.context();
@@ -290,13 +292,13 @@ impl Harness {
     fn check(&mut self) {
         self.scheduler.audit().unwrap();
         let Load { running, held_states, .. } = self.scheduler.load();
-        assert!(running <= self.config.max_running && held_states <= 2 * running);
+        assert!((self.capacity.pools || running <= self.config.max_running) && held_states <= 2 * running);
         for (id, event) in Vec::from_iter(self.scheduler.take_events()) {
             let record = self.records.get_mut(&id).unwrap();
             assert_eq!(record.finish, None, "nothing follows the end");
             record.finish = event.finish();
             match event {
-                Event::Pooled(_) => unreachable!("no request pools"),
+                Event::Pooled(vector) => record.pooled = Some(vector),
                 Event::Started { cached_tokens } => assert!(record.cached_tokens.replace(cached_tokens).is_none()),
                 Event::Importing { start } => {
                     let (blocks, state) = self.transfer(id, start);

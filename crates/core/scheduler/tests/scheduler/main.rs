@@ -1,9 +1,12 @@
 //! The scheduler against a fake executor that checks every read of its caches.
 
+mod crops;
 mod executor;
 mod harness;
+mod image_encoder;
 mod order;
 mod policy;
+mod pooling;
 mod random_runs;
 mod states;
 mod target;

@@ -8,9 +8,46 @@ use flowrig_scheduler::*;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use crate::executor::pool;
 use crate::harness::{Harness, capacity, with_states};
+use crate::image_encoder::{ROW_BYTES, image_encoder, inputs, place};
 
-const SEEDS: u64 = 1500;
+#[derive(Clone, Copy, Default)]
+struct Model {
+    has_states: bool,
+    sees: bool,
+    pools: bool,
+}
+
+/// There are few pictures, shapes and places, so that prompts often differ in only one of them.
+fn random_crops(prompt: &mut Vec<u32>, capacity: &Capacity, rng: &mut StdRng) -> Vec<PlacedCrop> {
+    let Some(encoder) = capacity.image_encoder else { return Vec::new() };
+    let mut crops = Vec::new();
+    let mut end = 0;
+    for _ in 0..rng.random_range(0..4) {
+        let (height, width) = [(1, 1), (2, 2), (2, 3), (3, 2)][rng.random_range(0..4)];
+        let crop = place(end + rng.random_range(0..3), rng.random_range(0..2), Grid { height, width });
+        if !encoder.is_bidirectional || height * width <= capacity.max_step_tokens {
+            end = crop.positions().end;
+            prompt.resize(prompt.len().max(end), 0);
+            prompt[crop.positions()].fill(0);
+            crops.push(crop);
+        }
+    }
+    crops
+}
+
+fn random_request_for(capacity: &Capacity, rng: &mut StdRng) -> Request {
+    let mut request = random_request(rng);
+    request.crops = random_crops(&mut request.prompt, capacity, rng);
+    if !capacity.pools {
+        return request;
+    }
+    let Request { prompt, crops, cache_salt, claim, .. } = request;
+    let first = rng.random_range(0..prompt.len().max(1));
+    let pooling = Some(Pooling { first, second_text: rng.random_bool(0.3).then_some(first) });
+    Request { prompt, crops, pooling, cache_salt, claim, ..Request::default() }
+}
 
 fn random_request(rng: &mut StdRng) -> Request {
     let mut tokens = |lengths: std::ops::Range<usize>| -> Vec<u32> {
@@ -46,22 +83,29 @@ fn random_request(rng: &mut StdRng) -> Request {
 }
 
 /// A third of the seeds run ahead. The others have draft tokens, and up to four steps in flight.
-fn random_capacity(seed: u64, has_states: bool, rng: &mut StdRng) -> Capacity {
+fn random_capacity(seed: u64, Model { has_states, sees, pools }: Model, rng: &mut StdRng) -> Capacity {
     let tables = rng.random_range(1..4);
     let max_step_tokens = [rng.random_range(1..5), rng.random_range(1..24)][rng.random_range(0..2)];
     let runs_ahead = seed % 3 == 2;
-    let capacity = Capacity {
+    let mut capacity = Capacity {
         windows: (0..tables).map(|_| rng.random_bool(0.6).then(|| rng.random_range(1..9))).collect(),
         steps_in_flight: if runs_ahead { 1 } else { rng.random_range(1..5) },
         runs_ahead,
         ..capacity(rng.random_range(3 * tables..14 * tables), rng.random_range(1..5), max_step_tokens)
     };
+    capacity.pools = pools;
+    if pools && !has_states && rng.random_bool(0.5) {
+        capacity.takes_whole_prompts = true;
+        capacity.windows.truncate(rng.random_range(0..2) * tables);
+    } else if sees {
+        capacity.image_encoder = Some(image_encoder(rng.random_range(0.1..3.0), !has_states && rng.random_bool(0.5)));
+    }
     if has_states { with_states(rng.random_range(2..20), capacity) } else { capacity }
 }
 
-fn random_run(seed: u64, has_states: bool) -> Harness {
+fn random_run(seed: u64, model: Model) -> Harness {
     let mut rng = StdRng::seed_from_u64(seed);
-    let capacity = random_capacity(seed, has_states, &mut rng);
+    let capacity = random_capacity(seed, model, &mut rng);
     let config = Config {
         max_model_len: 1000,
         max_running: rng.random_range(1..7),
@@ -69,14 +113,18 @@ fn random_run(seed: u64, has_states: bool) -> Harness {
         target_gap: rng.random_bool(0.3).then(|| Duration::from_millis(rng.random_range(1..12))),
     };
     let mut harness = Harness::with_config(capacity.clone(), config);
+    if model.sees {
+        harness.scheduler.limit_row_bytes(rng.random_range(1..30) * ROW_BYTES);
+    }
+    let max_len = capacity.max_tokens().min(if capacity.takes_whole_prompts { capacity.max_step_tokens } else { 1000 });
     let mut added = 0u64;
     for _ in 0..200 {
         let recent = RequestId(added - rng.random_range(0..=added.min(5)));
         match rng.random_range(0..15) {
             0..3 => {
-                let request = random_request(&mut rng);
+                let request = random_request_for(&capacity, &mut rng);
                 let len = request.prompt.len() + request.max_tokens.max(request.generated.len());
-                let can_run = !request.prompt.is_empty() && len <= capacity.max_tokens();
+                let can_run = !request.prompt.is_empty() && len <= max_len;
                 let add = if rng.random_bool(0.2) { Harness::add_with_bad_word } else { Harness::add };
                 for _ in 0..if rng.random_bool(0.1) { 3 } else { 1 } {
                     assert_eq!(add(&mut harness, request.clone()).is_ok(), can_run);
@@ -93,7 +141,7 @@ fn random_run(seed: u64, has_states: bool) -> Harness {
             }
             8 => {
                 for id in 0..=added {
-                    let bytes = rng.random_range(1..6 * capacity.stripe_bytes());
+                    let bytes = rng.random_range(1..6 * capacity.stripe_bytes().max(1));
                     harness.import(RequestId(id), if rng.random_bool(0.2) { 0 } else { bytes });
                 }
             }
@@ -117,6 +165,9 @@ fn check_outputs(harness: &Harness, seed: u64) {
         } else {
             assert_eq!((&record.output, record.finish), (&output, Some(finish)), "seed {seed}");
             assert_eq!(record.scored, scored, "seed {seed}");
+            let inputs = inputs(&record.request, &record.request.prompt);
+            let pooled = record.request.pooling.map(|pooling| pool(&inputs[pooling.first..]));
+            assert_eq!(record.pooled, pooled, "seed {seed}");
         }
     }
 }
@@ -152,41 +203,66 @@ fn count_paths(harness: &Harness) -> Vec<(&'static str, usize)> {
         ("rows run ahead with penalties", ahead().filter(has_penalties).count()),
         ("rows run ahead and repeated for a bad word", repeated.count()),
     ];
-    if harness.capacity.states > 0 {
+    if harness.capacity.pools {
+        counts.truncate(3);
+        counts.push(("pooled vectors", records().filter(|record| record.pooled.is_some()).count()));
+    } else if harness.capacity.states > 0 {
         counts.push(("imported states", imports().filter(is_state).count()));
         counts.push(("exported states", exports().filter(is_state).count()));
         let is_in_place = |span: &&Span| span.state.writes.iter().any(|write| Some(write.slot) == span.state.read);
         counts.push(("states overwritten in place", spans().filter(is_in_place).count()));
         counts.push(("snapshots within a span", spans().filter(|span| span.state.writes.len() > 1).count()));
     }
+    if let Some(encoder) = harness.capacity.image_encoder {
+        let pieces = || harness.steps.iter().flat_map(|step| &step.encodings);
+        let begun = pieces().filter(|piece| piece.piece.start == 0).count();
+        let finished = pieces().filter(|piece| piece.piece.end == encoder.cost(piece.crop.grid)).count();
+        let starts_in_crop = |span: &&Span| span.crops.first().is_some_and(|crop| crop.start < span.start);
+        counts.push(("later pieces of crops", pieces().count() - begun));
+        counts.push(("crops given up", begun - finished));
+        let kind = ["spans that start in a crop", "spans that start in a bidirectional crop"];
+        counts.push((kind[usize::from(encoder.is_bidirectional)], spans().filter(starts_in_crop).count()));
+    }
     counts
 }
 
-fn check_random_runs(has_states: bool) {
+/// Runs the models in turn, and checks that each hard path is taken more than `least` times.
+fn check_random_runs(models: &[Model], seeds: u64, least: usize) {
     let mut totals = BTreeMap::<_, usize>::new();
-    for seed in 0..SEEDS {
-        let harness = random_run(seed, has_states);
+    for seed in 0..seeds {
+        let harness = random_run(seed, models[seed as usize % models.len()]);
         check_outputs(&harness, seed);
         count_paths(&harness).into_iter().for_each(|(path, count)| *totals.entry(path).or_default() += count);
     }
     println!("{totals:#?}");
-    assert!(totals.values().all(|&count| count > 500), "the runs must reach the hard cases: {totals:#?}");
+    assert!(totals.values().all(|&count| count > least), "the runs must reach the hard cases: {totals:#?}");
 }
 
 #[test]
 fn every_request_gets_the_output_that_it_would_get_alone() {
-    check_random_runs(false);
+    check_random_runs(&[Model::default()], 1500, 500);
 }
 
 #[test]
 fn every_request_gets_the_output_that_it_would_get_alone_from_a_model_with_states() {
-    check_random_runs(true);
+    check_random_runs(&[Model { has_states: true, ..Model::default() }], 1500, 500);
+}
+
+#[test]
+fn every_position_gets_the_rows_of_its_own_crop() {
+    check_random_runs(&[false, true].map(|has_states| Model { has_states, sees: true, pools: false }), 800, 100);
+}
+
+#[test]
+fn every_text_gets_its_own_vector() {
+    let kinds = [(false, false), (false, true), (true, false), (true, true)];
+    check_random_runs(&kinds.map(|(has_states, sees)| Model { has_states, sees, pools: true }), 400, 15);
 }
 
 #[test]
 fn the_same_events_give_the_same_steps() {
     for seed in 0..50 {
-        let has_states = seed % 2 == 1;
-        assert!(random_run(seed, has_states).steps == random_run(seed, has_states).steps, "seed {seed}");
+        let model = Model { has_states: seed % 2 == 1, sees: seed % 4 > 1, pools: false };
+        assert!(random_run(seed, model).steps == random_run(seed, model).steps, "seed {seed}");
     }
 }

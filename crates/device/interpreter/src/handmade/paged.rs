@@ -65,11 +65,8 @@ impl Sequence<'_> {
     pub fn span(&self, blocks: &[u32], positions: Range<usize>) -> Span {
         let own = self.crops.iter().filter(|crop| crop.start < positions.end && positions.start < crop.end);
         let end = own.clone().map(|crop| crop.end).fold(positions.end, usize::max);
-        let encoded = |crop: &Range<usize>| EncodedCrop {
-            start: crop.start,
-            grid: Grid { height: 1, width: crop.len() },
-            rows: [].into(),
-        };
+        let encoded =
+            |crop: &Range<usize>| EncodedCrop::new(crop.start, Grid { height: 1, width: crop.len() }, [].into());
         let span = span_in(blocks, self.model.settings.cache.block_size, positions.start..end);
         Span { crops: own.map(encoded).collect(), ..span }
     }

@@ -29,7 +29,7 @@ fn model(format: ToolFormat) -> ServedModel {
         defaults: GenerationDefaults { end_tokens: vec![2], ..GenerationDefaults::default() },
         pooler: None,
         pictures: Err("it has no image encoder".into()),
-        limits: Limits { max_model_len: CONTEXT, cache_tokens: CONTEXT, vocab_size: 448 },
+        limits: Limits { max_model_len: CONTEXT, cache_tokens: CONTEXT, vocab_size: 448, ..Limits::default() },
         grammars: Default::default(),
         fingerprint: String::new(),
     }
