@@ -20,12 +20,13 @@ from typing import Any
 
 import torch
 import transformers
-from make_family_fixtures import make_config, randomise
-from picture_cases import CASES, Case
-from qwen_picture_cases import QWEN_CASES
 from PIL import Image
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from make_family_fixtures import make_config, randomise
+from picture_cases import CASES, Case
+from qwen_picture_cases import QWEN_CASES
 
 ALL_CASES = CASES | QWEN_CASES
 FOLDER = Path(__file__).resolve().parent.parent / "fixtures" / "pictures"

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+
 from make_family_fixtures import GEMMA3, GEMMA4, GEMMA4_EXPERTS, KEYS_AS_VALUES, SMALL_GEMMA4
 
 

@@ -2,12 +2,13 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
+use std::sync::Arc;
 
 use flowrig_device::{FIRST_ANSWER, Submission};
 use flowrig_profile::Phase;
 use flowrig_step::{
-    AWAITED, Capacity, Executor, ExecutorError, Export, Import, Masks, Outcome, Pick, Query, RequestId, Span, Step,
-    Want,
+    AWAITED, Capacity, CropHash, Encoding, Executor, ExecutorError, Export, Import, Masks, Outcome, Pick, Query,
+    RequestId, Span, Step, Want,
 };
 
 use crate::runner::Runner;
@@ -52,6 +53,16 @@ impl StepExecutor {
         Self { runner, in_flight: VecDeque::new() }
     }
 
+    /// Has the tower do its pieces, and returns the rows of the crops that it finishes.
+    fn encode(&mut self, encodings: &[Encoding]) -> io::Result<Vec<(CropHash, Arc<[f32]>)>> {
+        let mut encoded = Vec::new();
+        for encoding in encodings {
+            let tower = self.runner.tower.as_mut().ok_or_else(|| io::Error::other("the model has no image encoder"))?;
+            encoded.extend(tower.encode(encoding)?.map(|rows| (encoding.crop.hash, rows)));
+        }
+        Ok(encoded)
+    }
+
     /// Runs the head on the rows that have queries, and has the device answer those.
     fn sample(&mut self, spans: &[Span]) -> io::Result<Submission> {
         if spans.is_empty() {
@@ -86,13 +97,17 @@ impl Executor for StepExecutor {
             _ => return Err("too many steps are in flight".into()),
         }
         step.imports.iter().try_for_each(|Import { entry, bytes }| self.runner.write_cache(*entry, bytes))?;
+        let encoded = self.encode(&step.encodings)?;
         if !step.spans.is_empty() {
             self.runner.forward(&step.spans)?;
         }
         // Exports are read now, since the next step may reuse their blocks and slots.
         let read = |Export { request, entries }: &_| Ok((*request, self.runner.read_cache(entries)?.into()));
-        let outcome =
-            Outcome { exports: step.exports.iter().map(read).collect::<io::Result<_>>()?, ..Outcome::default() };
+        let outcome = Outcome {
+            encoded,
+            exports: step.exports.iter().map(read).collect::<io::Result<_>>()?,
+            ..Outcome::default()
+        };
         let samples_now = self.runner.capacity.runs_ahead && !step.is_guided;
         let submission = samples_now.then(|| self.sample(&step.spans)).transpose()?;
         self.in_flight.push_back(InFlight { step, outcome, submission });

@@ -7,8 +7,10 @@ mod executor;
 mod peers;
 mod runner;
 mod sequence;
+mod tower;
 
 pub use executor::StepExecutor;
 pub use peers::{Call, Peers};
 pub use runner::{LoadError, Runner};
 pub use sequence::SingleSequence;
+pub use tower::{Tower, TowerSettings};

@@ -15,6 +15,7 @@ use flowrig_step::{CacheEntry, Capacity, Span};
 use flowrig_weights::Weights;
 
 use crate::peers::{Call, Peers};
+use crate::tower::Tower;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -30,6 +31,7 @@ pub struct Runner {
     pub(crate) executable: Box<dyn Executable>,
     peers: Option<Box<dyn Peers>>,
     inputs: HostInputs,
+    pub(crate) tower: Option<Tower>,
     /// The spans of the last step, if the head needs them.
     spans: Vec<Span>,
     pub(crate) capacity: Capacity,
@@ -81,7 +83,13 @@ impl Runner {
             ..Capacity::default()
         };
         let tokenizer_len = settings.tokenizer_len.min(program.vocab_size);
-        Ok(Self { inputs, spans: Vec::new(), program, executable, peers, capacity, tokenizer_len })
+        Ok(Self { inputs, tower: None, spans: Vec::new(), program, executable, peers, capacity, tokenizer_len })
+    }
+
+    /// Lets the model take pictures. Of several ranks, only the first has the tower.
+    pub fn add_tower(&mut self, tower: Tower) {
+        self.capacity.image_encoder = Some(tower.description());
+        self.tower = Some(tower);
     }
 
     /// Returns the memory that the blocks and states take on this rank.

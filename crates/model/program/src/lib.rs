@@ -18,6 +18,7 @@ mod program;
 mod routing;
 #[cfg(test)]
 mod tests;
+mod tower;
 
 pub use block_tables::BlockTables;
 pub use calibration::{Piece, Prelude, Tap, Taps};
@@ -36,3 +37,4 @@ pub use operation::{
 };
 pub use parameter::{Cut, Linear, Mixture, Name, Norm, Vector};
 pub use program::{Buffer, PagedCache, Program, Section, StateCache};
+pub use tower::{Pass, PassKind, TowerPlan};

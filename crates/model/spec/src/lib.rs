@@ -24,6 +24,7 @@ pub mod shard;
 mod stack;
 #[cfg(test)]
 mod tests;
+mod tower;
 
 pub use config::{ConfigError, Fields, as_index};
 pub use crops::CropSpec;
@@ -44,3 +45,7 @@ pub use read::MAX_LAYERS;
 pub use rope::{Rope, RopeScaling};
 pub use rope_sections::RopeSections;
 pub use shard::{ExpertCounts, Layout, Shard, Share};
+pub use tower::{
+    AxialRope, Bound, Merger, MergerNorm, Merging, Module, PatchLayout, Patches, PositionTable, STORED_TOWER,
+    TowerSpec, Windows,
+};

@@ -2,6 +2,8 @@
 
 use Role::*;
 
+use crate::tower::{self, Module, STORED_TOWER};
+
 /// What a parameter is for. A program asks for its parameters by role and layer, and [`TensorNames`] says where they
 /// are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -103,6 +105,19 @@ pub enum Role {
     LayerInputOutput,
     LayerInputOutputNorm,
     LayerScale,
+    /// A tower's embedding of patches, the norms around that, and its table of positions.
+    PatchEmbedding,
+    PatchInputNorm,
+    PatchOutputNorm,
+    PatchPositions,
+    /// A module of a tower's clipped layer, and one of its bounds.
+    Clipped(Module),
+    Bound(Module, tower::Bound),
+    MergerMeans,
+    MergerScales,
+    MergerNorm,
+    MergerInner,
+    MergerOutput,
 }
 
 impl Role {
@@ -259,7 +274,7 @@ pub(crate) const STACKED_EXPERTS: ExpertNames =
 /// `flowrig quantize` writes these names for every family. Users keep those folders, so the names never change.
 pub const STORED: TensorNames = TensorNames {
     roots: &[Root { decoder: "model.", output: "output" }],
-    foreign: &[],
+    foreign: &[STORED_TOWER],
     is_exhaustive: true,
     layers: &["layers"],
     usual: &[

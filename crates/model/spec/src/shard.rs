@@ -173,6 +173,11 @@ impl ModelSpec {
 
     /// Returns the shard of a single rank, which holds everything.
     pub fn whole(&self) -> Shard {
+        // A vision tower may have no layers to make a stage of.
+        if self.sublayers.is_empty() {
+            let vocabulary = 0..self.vocab_size;
+            return Shard { layout: Layout::SINGLE, stage: 0, part: 0, layers: 0..0, vocabulary, shares: Vec::new() };
+        }
         self.shard(Layout::SINGLE, 0, None).expect("one rank is never too many")
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use flowrig_checkpoint::{Error, Tensors};
 use flowrig_program::{Linear, Program};
-use flowrig_spec::{KvSource, ModelSpec, Role, Root, TensorNames};
+use flowrig_spec::{KvSource, ModelSpec, Role, TensorNames};
 
 use crate::linear::{LinearWeights, Storage};
 use crate::lookup::Lookup;
@@ -63,20 +63,6 @@ impl<'a> Weights<'a> {
             return Err(Error::new(tensors.path().display(), problem, "use a model of one of the supported families"));
         }
         Ok(Self::bind(spec, Arc::new(Found { spec: found_spec, unused, ..found }), program))
-    }
-
-    /// Finds the parameters of a program without a vocabulary, such as a vision tower's. It shares its checkpoint with
-    /// another program, so nothing counts as unused.
-    pub fn of_program(spec: &'a ModelSpec, program: Program, tensors: &'a Tensors) -> Result<Self, Error> {
-        let mut lookup = Lookup { spec, tensors, used: HashSet::new() };
-        let roots = spec.names.roots;
-        let has_layers = |root: &&Root| {
-            let layers = lookup.layers(root.decoder);
-            tensors.names().any(|name| name.starts_with(&layers))
-        };
-        let root = roots.iter().find(has_layers).unwrap_or(&roots[0]);
-        let found = lookup.parameters(root, &program, Vec::new())?;
-        Ok(Self::bind(spec, Arc::new(found), program))
     }
 }
 

@@ -23,6 +23,7 @@ mod rows;
 mod scaled;
 mod stacked;
 mod stored;
+mod tower;
 mod weights;
 
 pub use describe::{SpecError, read_spec};
@@ -31,4 +32,5 @@ pub use flowrig_checkpoint::RowScratch;
 pub use fp8::{FP8_BLOCK, Fp8Row, Fp8Rows, Fp8Scaling};
 pub use linear::LinearWeights;
 pub use rows::Rows;
+pub use tower::TowerWeights;
 pub use weights::Weights;

@@ -76,7 +76,14 @@ impl<'a> Lookup<'a> {
             let layers = self.experts(&prefix(pair[0].name), mixture.routing.experts, pair)?;
             pair.into_iter().zip(layers).for_each(|(linear, layers)| _ = keep(linear.name, layers));
         }
-        Ok(Found { spec: self.spec.clone(), linears, tensors: small, disk_tables, unused: Vec::new() })
+        Ok(Found {
+            spec: self.spec.clone(),
+            linears,
+            tensors: small,
+            head_order: None,
+            disk_tables,
+            unused: Vec::new(),
+        })
     }
 
     /// Returns the full name of the module of a layer of the pooler.

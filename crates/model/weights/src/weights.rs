@@ -29,6 +29,8 @@ pub(crate) struct Found<'a> {
     pub spec: ModelSpec,
     pub linears: HashMap<Name, Layers<'a>>,
     pub tensors: HashMap<Name, Tensor<'a>>,
+    /// The stored channel for each of a head's own in the queries and the keys, if a tower has them in another order.
+    pub head_order: Option<Vec<usize>>,
     pub disk_tables: HashMap<Name, TableFiles>,
     pub unused: Vec<&'a str>,
 }
@@ -108,6 +110,9 @@ impl<'a> Weights<'a> {
     /// Reads the values of a norm or of another small tensor as the checkpoint has them, but in the model's order.
     pub fn stored_values(&self, name: Name) -> io::Result<Vec<f32>> {
         let mut values = self.found.tensors[&name].to_vec()?;
+        if let (Role::QueryNorm | Role::KeyNorm, Some(order)) = (name.role, &self.found.head_order) {
+            values = order.iter().map(|&channel| values[channel]).collect();
+        }
         converted::restore(self.spec, name, &mut values)?;
         mamba::sort(self.spec, name, &mut values);
         Ok(latent::sort_values(self.spec, name, values))

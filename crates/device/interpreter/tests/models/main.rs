@@ -10,6 +10,7 @@ mod gpu_steps;
 mod hardware;
 mod nano_batches;
 mod nvrtc;
+mod pictures;
 mod published_heads;
 mod run;
 mod same_bits;

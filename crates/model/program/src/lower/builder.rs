@@ -50,6 +50,9 @@ pub(crate) enum Purpose {
     BothExperts,
     /// This rank's term of a sum over the ranks.
     Term,
+    /// The input and the output of a clipped module.
+    ClampedInput,
+    UnclampedOutput,
     /// The mean squares of the norms that span the ranks.
     MeanSquares,
     Logits,

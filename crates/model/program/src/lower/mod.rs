@@ -3,6 +3,7 @@
 
 pub(crate) mod block_indexer;
 pub(crate) mod builder;
+pub(crate) mod clipping;
 pub(crate) mod crops;
 pub(crate) mod encoder;
 pub(crate) mod latent;
@@ -14,6 +15,7 @@ pub(crate) mod output_norms;
 pub(crate) mod pooler;
 pub(crate) mod recurrences;
 pub(crate) mod residual;
+pub(crate) mod tower;
 pub(crate) mod wide_norms;
 
 use std::ops::Range;

@@ -6,6 +6,7 @@
 
 mod encoding;
 mod module_formats;
+mod tower;
 
 use std::path::Path;
 
@@ -15,6 +16,7 @@ use flowrig_checkpoint::{Dtype, DummyTensor, Error, Fill, Folder, Tensors, files
 use flowrig_program::{Linear, Name, Program};
 use flowrig_quant::{FloatFormat, int4, mxfp4, stored};
 use flowrig_spec::{ExpertNames, ModelSpec, Role};
+pub use tower::tower_tensors;
 
 use crate::describe::SpecError;
 use crate::find::router_modules;
@@ -41,9 +43,7 @@ pub fn use_dummy_weights(folder: &mut Folder, spec: &ModelSpec) -> Result<(), Sp
 /// Returns every tensor that the program of `spec` asks for. Errors name `model`.
 pub fn tensors(model: &Path, spec: &ModelSpec, float: FloatFormat, encoding: &Encoding) -> Result<Tensors, Error> {
     let program = Program::lower(spec, &spec.whole());
-    if program.cost().linears.iter().map(|linear| linear.weights * linear.held as f64).sum::<f64>() > MAX_WEIGHTS {
-        return Err(Error::new(model.display(), "its sizes are beyond those of any model", "correct them"));
-    }
+    check_size(model, &program)?;
     let mut checkpoint = Checkpoint { spec, float, encoding, tensors: Vec::new() };
     program.small_tensors().for_each(|(name, shape)| checkpoint.small(name, &shape));
     for linear in &program.linears {
@@ -61,6 +61,13 @@ pub fn tensors(model: &Path, spec: &ModelSpec, float: FloatFormat, encoding: &En
         checkpoint.add(stored::LEVELS.into(), &[int4::LEVELS.len()], Fill::RepeatedBytes(Dtype::U8, levels));
     }
     Tensors::dummy(model, checkpoint.tensors)
+}
+
+fn check_size(model: &Path, program: &Program) -> Result<(), Error> {
+    if program.cost().linears.iter().map(|linear| linear.weights * linear.held as f64).sum::<f64>() > MAX_WEIGHTS {
+        return Err(Error::new(model.display(), "its sizes are beyond those of any model", "correct them"));
+    }
+    Ok(())
 }
 
 struct Checkpoint<'a> {
