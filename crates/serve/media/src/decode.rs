@@ -14,6 +14,9 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 use crate::resize::{Rgb, Size};
 use crate::{MediaError, Result, limits, require};
 
+/// A colour profile is compressed, so a small file could hold a huge one.
+const METADATA_BYTES: usize = 16 << 20;
+
 /// What is known of a picture before it is decoded.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Header {
@@ -39,16 +42,20 @@ fn guarded<T>(work: impl FnOnce() -> Result<T> + UnwindSafe) -> Result<T> {
     catch_unwind(work).unwrap_or_else(|_| Err(damaged("its decoder failed")))
 }
 
-/// The reader's default limit of 512 MiB bounds what a decoder allocates besides the picture.
-fn decoder(bytes: &[u8], format: ImageFormat) -> Result<impl ImageDecoder> {
-    ImageReader::with_format(Cursor::new(bytes), format).into_decoder().map_err(damaged)
+/// Besides its output, the decoder may allocate a frame of this many pixels, and room for metadata.
+fn decoder(bytes: &[u8], format: ImageFormat, pixels: usize) -> Result<impl ImageDecoder> {
+    let mut limits = image::Limits::default();
+    limits.max_alloc = Some((4 * pixels + METADATA_BYTES) as u64);
+    let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
+    reader.limits(limits);
+    reader.into_decoder().map_err(damaged)
 }
 
 impl Header {
     pub fn read(bytes: &[u8]) -> Result<Self> {
         let format = format(bytes)?;
         let ((width, height), orientation) = guarded(|| {
-            let mut decoder = decoder(bytes, format)?;
+            let mut decoder = decoder(bytes, format, 0)?;
             Ok((decoder.dimensions(), decoder.orientation().unwrap_or(Orientation::NoTransforms)))
         })?;
         let is_turned = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
@@ -72,7 +79,10 @@ impl Header {
         guarded(|| {
             let mut image = DynamicImage::from(match self.format {
                 ImageFormat::Jpeg => decode_jpeg(bytes)?,
-                format => flatten(DynamicImage::from_decoder(decoder(bytes, format)?).map_err(damaged)?),
+                format => {
+                    let decoder = decoder(bytes, format, self.size.pixels())?;
+                    flatten(DynamicImage::from_decoder(decoder).map_err(damaged)?)
+                }
             });
             image.apply_orientation(self.orientation);
             let size = Size { height: image.height() as usize, width: image.width() as usize };

@@ -115,7 +115,7 @@ impl Processor {
     /// Opens all the pictures of a request, within the limit on their pixels together.
     pub fn open_all(&self, files: Vec<Vec<u8>>) -> Result<Vec<Picture>> {
         let pictures = files.into_iter().map(|file| self.open(file)).collect::<Result<Vec<_>>>()?;
-        let pixels: usize = pictures.iter().map(|picture| picture.header.size.height * picture.header.size.width).sum();
+        let pixels: usize = pictures.iter().map(|picture| picture.header.size.pixels()).sum();
         let limit = limits::REQUEST_PIXELS;
         require!(pixels <= limit, "the images have {pixels} pixels together, and the limit is {limit}");
         Ok(pictures)

@@ -19,6 +19,10 @@ impl Size {
     pub fn square(side: usize) -> Self {
         Self { height: side, width: side }
     }
+
+    pub fn pixels(self) -> usize {
+        self.height * self.width
+    }
 }
 
 /// A rectangle within a picture.

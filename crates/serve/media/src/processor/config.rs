@@ -43,6 +43,7 @@ impl ProcessorFiles {
     pub(super) fn config(&self, defaults: &str) -> Config {
         let mut config = Config(json!({
             "do_resize": true,
+            "size": {},
             "do_convert_rgb": true,
             "do_rescale": true,
             "rescale_factor": 1.0 / 255.0,

@@ -111,6 +111,11 @@ impl Processor {
                 excerpt(name),
                 self.family.options.join(", ")
             );
+            let sizes = value.as_object().filter(|_| name == "size").into_iter().flatten();
+            for (field, value) in sizes {
+                let is_known = value.is_null() || !self.config.get("size")[field].is_null();
+                require!(is_known, "`size.{}` cannot be set for this model", excerpt(field));
+            }
             changes.insert(name.clone(), value.clone());
         }
         let mut config = self.config.clone();
