@@ -13,4 +13,6 @@ mod library;
 
 #[doc(hidden)]
 pub use commands::run_command;
-pub use library::{Chunk, Error, ErrorKind, Finish, Generation, Loader, Message, Model, Request};
+pub use library::{
+    Chunk, Classification, Error, ErrorKind, Finish, Generation, Loader, Message, Model, Request, Texts,
+};

@@ -109,7 +109,7 @@ pub struct ModelOptions {
     #[command(flatten)]
     pub generation: GenerationOptions,
     #[command(flatten)]
-    pooling: PoolingOptions,
+    pub pooling: PoolingOptions,
     #[command(flatten)]
     media: MediaOptions,
     #[command(flatten)]

@@ -1,7 +1,10 @@
 //! The flags for models that embed, rerank or classify.
 
+use std::path::PathBuf;
+
 use clap::{Args, ValueEnum};
 use flowrig_runtime::settings::{Convert, PoolingSettings, PoolingType, Runner};
+use serde_json::{Value, json};
 
 use super::values::parse_object;
 
@@ -18,6 +21,9 @@ pub struct PoolingOptions {
     /// logit_sigma
     #[arg(long, value_name = "JSON", alias = "override-pooler-config", value_parser = parse_pooler_config)]
     pooler_config: Option<PoolingSettings>,
+    /// Read the token ids in requests as OpenAI's, which LangChain sends by default; FILE is cl100k_base.tiktoken
+    #[arg(long, value_name = "FILE")]
+    tiktoken_vocabulary: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -57,7 +63,32 @@ impl PoolingOptions {
             RunnerName::Generate => Runner::Generate,
             _ => Runner::Pooling,
         };
-        PoolingSettings { runner, convert, ..config }
+        PoolingSettings { runner, convert, tiktoken_vocabulary: self.tiktoken_vocabulary.clone(), ..config }
+    }
+
+    /// Returns each flag's name with the value that a batch's output is pinned to, which is null for a default. Files
+    /// that users keep depend on these values.
+    pub fn pinned(&self) -> [(&'static str, Value); 4] {
+        let PoolingSettings {
+            runner, convert, pooling_type, use_activation, dimensions, logit_mean, logit_sigma, ..
+        } = self.settings();
+        let convert = match convert {
+            Convert::Auto | Convert::None => None,
+            Convert::Embed => Some("embed"),
+            Convert::Classify => Some("classify"),
+        };
+        let pooling_type = pooling_type.map(|pooling_type| match pooling_type {
+            PoolingType::Cls => "CLS",
+            PoolingType::Mean => "MEAN",
+            PoolingType::Last => "LAST",
+        });
+        let config = json!([pooling_type, use_activation, dimensions, logit_mean, logit_sigma]);
+        [
+            ("runner", (runner == Runner::Pooling).then_some("pooling").into()),
+            ("convert", convert.into()),
+            ("pooler_config", self.pooler_config.as_ref().map(|_| config).into()),
+            ("tiktoken_vocabulary", self.tiktoken_vocabulary.as_ref().map(|_| true).into()),
+        ]
     }
 }
 

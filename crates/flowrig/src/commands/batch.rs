@@ -100,6 +100,9 @@ fn pinned_settings(options: &ModelOptions, answerer: &Answerer) -> Result<String
         "tool_call_parser": name(text.tool_call_parser),
         "reasoning_parser": name(text.reasoning_parser),
     });
+    for (name, value) in options.pooling.pinned() {
+        settings[name] = value;
+    }
     match answerer {
         Answerer::Server(remote) => {
             options.ranks.settings().require_single()?;

@@ -15,6 +15,9 @@ use crate::cli::ChatOptions;
 pub fn run(options: &ChatOptions, launch: &Launch) -> Result<()> {
     options.model.check()?;
     let service = flowrig_runtime::load(&options.model.settings(), Some(launch), ServiceOptions::default())?;
+    if let Some(pooler) = &service.model.pooler {
+        bail!("{}: {} Use `flowrig serve` for those.", service.model.name(), pooler.refusal("a chat"));
+    }
     if let Err(reason) = &service.model.dialect {
         bail!("{}: {reason}; use an instruction-tuned model, or `flowrig serve` for completions", service.model.name());
     }

@@ -44,7 +44,10 @@ fn serve(options: &ServeOptions, settings: &ModelSettings, launch: &Launch) -> R
     let (service, split) = flowrig_runtime::start_service(loader, files, Some(launch), service, |loader, files| {
         options.role.map(|role| split(role, options, loader.kv_terms(files)?)).transpose()
     })?;
-    log_chat_formats(&service.model);
+    match &service.model.pooler {
+        Some(pooler) => info!("this model {}", pooler.summary()),
+        None => log_chat_formats(&service.model),
+    }
     let runtime = super::network_runtime()?;
     let result = runtime.block_on(async {
         let signals = with_signals_of_ranks(stop_signals()?, launch);

@@ -3,6 +3,7 @@
 mod error;
 mod generation;
 mod request;
+mod texts;
 
 use std::ffi::OsString;
 use std::fmt;
@@ -14,6 +15,7 @@ use flowrig_runtime::ModelSettings;
 use flowrig_server::{Caller, Output, Service, ServiceOptions, read_job};
 pub use generation::{Chunk, Finish, Generation};
 pub use request::{Message, Request};
+pub use texts::{Classification, Texts};
 
 use crate::cli::ModelOptions;
 

@@ -131,7 +131,7 @@ fn a_wrong_body_route_or_model_gets_an_error_in_json() {
     assert_refused(server.send(COMPLETIONS, vec![b' '; (16 << 20) + 1]), 413, "16 MiB");
     assert_refused(server.send(CHAT, with(&good(), json!({"model": "other"})).to_string()), 404, "`other`");
     assert_refused(server.get("/v1/other"), 404, "/v1/other");
-    assert_refused(server.send("/v1/embeddings", "{}"), 400, "not supported");
+    assert_refused(server.send("/v1/embeddings", "{}"), 400, "This model generates text");
     let wide = json!({"messages": [{"role": "user", "content": "\"", "other": vec![0; 200_000]}]});
     assert_refused(server.send(CHAT, wide.to_string()), 400, "more than 200000 JSON values");
     assert_refused(server.get(CHAT), 405, "GET");

@@ -69,8 +69,8 @@ impl Job {
 fn results_keep_the_order_equal_the_servers_and_name_bad_lines() {
     let (server, chat) =
         (Server::of(fixture("chat-bf16"), &[]), json!({"messages": hello(), "seed": 1, "max_tokens": 5}));
-    let bad =
-        [r#"{"custom_id": 7, "url": "/v1/embeddings", "body": {}}"#, "{", r#"{"url": "/v1/completions"}"#].join("\n\n");
+    let bad = [r#"{"custom_id": 7, "url": "/v1/audio/speech", "body": {}}"#, "{", r#"{"url": "/v1/completions"}"#]
+        .join("\n\n");
     let input =
         [lines(20), line(20, with(&chat, json!({"stream": true}))), line(21, json!({"prompt": "a", "top_p": 3})), bad];
     let results = Job::new(input.concat()).run(&[]);

@@ -49,7 +49,7 @@ fn what_is_not_supported_is_refused_by_name() {
         (&["--enable-lora"][..], "LoRA"),
         (&["--device", "gpu", "--kv-cache-dtype", "int4"], "a GPU has no int4 KV cache"),
         (&["--device", "gpu", "--kv-cache-dtype", "fp8"], "a GPU has no int8 KV cache"),
-        (&["--task", "reward"], "--runner"),
+        (&["--pooler-config", r#"{"dimensions": 8}"#], "add --runner pooling"),
         (&["-tp", "2"], "--tensor-parallel-size"),
         (&["--chat-template", "absent.jinja"], "absent.jinja"),
         (&["--chat-template", "{% if %}"], "--chat-template"),

@@ -25,7 +25,8 @@ const MAX_FIELDS: usize = 1024;
 /// The fields that [`Fields::tree`] parses may hold this many JSON values in all, since a parsed value takes about a
 /// hundred times the bytes of its text.
 pub const MAX_TREE_VALUES: usize = 200_000;
-const PARSED_VALUE_BYTES: usize = 200;
+/// A JSON value takes about this much memory once it is parsed.
+pub const PARSED_VALUE_BYTES: usize = 200;
 
 /// A JSON object whose fields are parsed only when they are asked for. A `null` counts as absent.
 pub struct Fields<'a>(HashMap<String, Field<'a>>);

@@ -14,12 +14,14 @@ pub mod events;
 pub mod fields;
 pub mod http;
 pub mod metrics;
+mod pooling_route;
 mod responses;
 mod route;
 
 pub use caller::{Caller, Tenant};
 pub use error::{ApiError, off_thread};
 pub use fields::Fields;
+pub use pooling_route::{MAX_INPUTS, PoolingRoute, SCORED_FIELDS};
 pub use responses::history::Lineage;
 pub use route::Route;
 

@@ -5,7 +5,7 @@ use std::fmt;
 use axum::http::{HeaderMap, Method};
 use bytes::Bytes;
 use flowrig_protocol::fields::{BILLING_LINE, MAX_CHOICES, PROMPT_FIELDS};
-use flowrig_protocol::{ApiError, Fields, Lineage, Route, Tenant};
+use flowrig_protocol::{ApiError, Fields, Lineage, PoolingRoute, Route, Tenant};
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use crate::routing::{Prompt, PromptHasher};
@@ -20,7 +20,7 @@ const FORWARDED_HEADERS: [&str; 5] =
 pub(crate) struct Request {
     pub method: Method,
     pub path: &'static str,
-    /// This is `None` for a request that generates nothing, such as `/tokenize`.
+    /// This is `None` for a request that generates nothing, such as `/tokenize` or `/v1/embeddings`.
     pub route: Option<Route>,
     pub headers: HeaderMap,
     pub body: Bytes,
@@ -45,7 +45,7 @@ impl Request {
     ) -> Result<Self, ApiError> {
         let route = Route::from_path(path);
         let fields = Fields::parse(if method == Method::POST { &body } else { b"{}" })?;
-        let cache_salt = if route.is_some() { fields.get::<String>("cache_salt")? } else { None };
+        let cache_salt = if runs_model(path) { fields.get::<String>("cache_salt")? } else { None };
         let salt = tenant.salt(&cache_salt.unwrap_or_default());
         let mut hasher = PromptHasher::new(&salt);
         for json in PROMPT_FIELDS.into_iter().filter_map(|name| fields.raw(name)).filter(|_| route.is_some()) {
@@ -61,7 +61,10 @@ impl Request {
             headers: headers.map(|(name, value)| (name.clone(), value.clone())).collect(),
             model: fields.get::<String>("model")?.filter(|name| !name.is_empty()),
             wants_stream: route.is_some() && fields.flag("stream", false).unwrap_or(false),
-            choices: fields.count("n", 1..=MAX_CHOICES).ok().flatten().unwrap_or(1),
+            choices: match PoolingRoute::from_path(path) {
+                Some(_) => PoolingRoute::count_inputs(&fields),
+                None => fields.count("n", 1..=MAX_CHOICES).ok().flatten().unwrap_or(1),
+            },
             prompt: hasher.finish(),
             method,
             path,
@@ -73,15 +76,20 @@ impl Request {
         })
     }
 
-    /// Returns the body for a worker that does not speak flowrig's relay protocol, such as vLLM. Only `cache_salt` can
-    /// keep API keys apart in such a worker's cache.
+    /// Returns the body for a worker that does not speak flowrig's relay protocol, such as vLLM, and for any worker
+    /// of a pooling route. Only `cache_salt` can then keep API keys apart in the worker's cache.
     pub fn plain_body(&self) -> Bytes {
-        if self.route.is_none() || self.tenant == Tenant::default() {
+        if !runs_model(self.path) || self.tenant == Tenant::default() {
             return self.body.clone();
         }
         let fields = Fields::parse(&self.body).expect("the body has been parsed before");
         fields.to_json_with(&[("cache_salt", self.salt.as_str().into())]).into()
     }
+}
+
+/// Whether the requests of a route may use a worker's prefix cache.
+fn runs_model(path: &str) -> bool {
+    Route::from_path(path).is_some() || PoolingRoute::from_path(path).is_some()
 }
 
 /// Returns the numbers in a JSON value that has no strings. A JSON parser takes several times as long.

@@ -11,7 +11,7 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Json};
 use flowrig_protocol::admission::Usage;
-use flowrig_protocol::{ApiError, Caller, Lineage, Route, http, off_thread};
+use flowrig_protocol::{ApiError, Caller, Lineage, PoolingRoute, Route, http, off_thread};
 use futures_util::Stream;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -20,8 +20,8 @@ use crate::Router;
 use crate::exchange::Exchange;
 use crate::request::Request;
 
-/// These routes go to a worker too, besides those that generate.
-const FORWARDED: [&str; 4] = ["/tokenize", "/detokenize", "/v1/messages/count_tokens", "/v1/embeddings"];
+/// These routes go to a worker too, besides those that generate or pool.
+const FORWARDED: [&str; 3] = ["/tokenize", "/detokenize", "/v1/messages/count_tokens"];
 /// Reading a smaller body takes less time than handing it to another thread.
 const INLINE_BODY_BYTES: usize = 64 << 10;
 
@@ -51,7 +51,8 @@ fn routes(router: Arc<Router>) -> axum::Router {
         .route("/v1/models", get(async |router: Shared| Json(json!({"object": "list", "data": models(&router)}))))
         .route("/v1/models/{*name}", get(model))
         .route("/tokenizer_info", get(to_worker("/tokenizer_info")));
-    for path in Route::ALL.map(Route::path).into_iter().chain(FORWARDED) {
+    let pooling = PoolingRoute::PATHS.map(|(path, _)| path);
+    for path in Route::ALL.map(Route::path).into_iter().chain(pooling).chain(FORWARDED) {
         routes = routes.route(path, post(to_worker(path)));
     }
     routes.with_state(router)

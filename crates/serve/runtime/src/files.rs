@@ -9,7 +9,7 @@ use flowrig_server::ServedModel;
 use flowrig_spec::ModelSpec;
 
 use crate::settings::ModelSettings;
-use crate::{dummy, gguf, text};
+use crate::{dummy, gguf, pair_template, text};
 
 /// A model's config, tokenizer, chat template and sampling defaults, and the folder that has its weights.
 pub struct ModelFiles {
@@ -34,6 +34,7 @@ impl ModelFiles {
         let limits =
             Limits { max_model_len, cache_tokens: max_model_len, vocab_size: spec.vocab_size, ..Limits::default() };
         let model = text::read(&folder, settings, limits)?;
+        let model = pair_template::find(&folder, &settings.chat, model)?;
         Ok(Self { folder, spec: spec.up_to(max_model_len), model, digest: OnceLock::new() })
     }
 

@@ -25,6 +25,7 @@ mod gguf;
 mod launch;
 mod loader;
 mod model;
+mod pair_template;
 pub mod pictures;
 mod pooling_settings;
 mod service;

@@ -1,7 +1,11 @@
 //! The settings that say whether a model generates or pools, and that change how it pools.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, anyhow, bail, ensure};
-use flowrig_server::Pooler;
+use flowrig_checkpoint::read_text;
+use flowrig_server::{Pooler, PoolingTask};
+use flowrig_text::TiktokenVocabulary;
 
 /// Where a field is `Auto` or `None`, the model's files decide.
 #[derive(Clone, Debug, Default)]
@@ -15,6 +19,8 @@ pub struct PoolingSettings {
     pub dimensions: Option<usize>,
     pub logit_mean: Option<f32>,
     pub logit_sigma: Option<f32>,
+    /// With this `.tiktoken` file, the token ids in requests are taken for OpenAI's.
+    pub tiktoken_vocabulary: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -56,6 +62,7 @@ impl PoolingSettings {
                 !changes_scores && self.pooling_type.is_none() && self.dimensions.is_none(),
                 "--pooler-config is given, but this model generates text; add --runner pooling"
             );
+            ensure!(self.tiktoken_vocabulary.is_none(), "--tiktoken-vocabulary is only for a model that pools");
             return Ok(None);
         };
         match (self.runner, self.convert, pooler.embeds()) {
@@ -71,6 +78,14 @@ impl PoolingSettings {
         if let Some(count) = self.dimensions {
             let checked = pooler.check_dimensions(count);
             checked.map_err(|reason| anyhow!("--pooler-config has {count} `dimensions`, but {reason}"))?;
+        }
+        if let Some(path) = &self.tiktoken_vocabulary {
+            let parsed = TiktokenVocabulary::parse(&read_text(path)?);
+            pooler.tiktoken =
+                Some(parsed.map_err(|reason| anyhow!("--tiktoken-vocabulary is {path:?}, but {reason}"))?);
+        }
+        if let PoolingTask::Embed { normalises, .. } = &mut pooler.task {
+            *normalises = self.use_activation.unwrap_or(*normalises);
         }
         pooler.default_dimensions = self.dimensions.or(pooler.default_dimensions);
         pooler.uses_activation = self.use_activation.unwrap_or(pooler.uses_activation);

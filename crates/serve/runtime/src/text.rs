@@ -6,7 +6,9 @@ use anyhow::{Result, bail};
 use flowrig_checkpoint::{Error, Folder, files, read_text};
 use flowrig_scheduler::Limits;
 use flowrig_server::ServedModel;
-use flowrig_text::{Dialect, Tokenizer, ToolFormat, built_in_template, converted, special_tokens, template_in_config};
+use flowrig_text::{
+    Dialect, Tokenizer, ToolFormat, built_in_template, converted, encoders, special_tokens, template_in_config,
+};
 use serde_json::{Map, Value};
 
 use crate::generation::{self, optional_json};
@@ -25,7 +27,7 @@ pub(crate) fn read_tokenizer(folder: &Folder) -> Result<Tokenizer, Error> {
             let Value::Object(vocabulary) = folder.json(name)? else { unreachable!("a folder reads only objects") };
             converted::from_merges(vocabulary, &folder.text(files::MERGES)?, &config()?, model_type)
         }
-        _ => Ok(converted::corrected(folder.text(name)?, model_type)),
+        _ => Ok(encoders::as_configured(converted::corrected(folder.text(name)?, model_type), &config()?)),
     };
     let path = folder.path(name);
     let json = json.map_err(|reason| Error::new(path.display(), reason, "correct that, or add a tokenizer.json"))?;

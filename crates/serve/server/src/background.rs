@@ -8,7 +8,7 @@ use flowrig_protocol::{ApiError, off_thread};
 use tokio::sync::{Semaphore, oneshot};
 
 /// A smaller body is read within milliseconds, so it does not wait for a background thread.
-const LARGE_BODY_BYTES: usize = 64 << 10;
+pub(crate) const LARGE_BODY_BYTES: usize = 64 << 10;
 
 /// Runs work at a low priority, so that it hardly slows the forward pass. One API key can take only half of the
 /// threads.

@@ -18,6 +18,10 @@ pub(crate) fn from_failure(failure: Failure) -> ApiError {
     }
 }
 
+pub(crate) fn not_finite() -> ApiError {
+    ApiError::internal("The model's output is not finite. Its weights may be damaged.")
+}
+
 pub(crate) fn bad_marks() -> ApiError {
     ApiError::bad_request("The reply to be continued does not fit this request.")
 }

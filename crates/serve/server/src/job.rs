@@ -17,7 +17,7 @@ use crate::split::import::PrefillPeer;
 use crate::thinking::Budget;
 
 /// These limits are over all choices of one job. They bound the memory that one request can take.
-const MAX_PROMPT_TOKENS: usize = 1 << 23;
+pub(crate) const MAX_PROMPT_TOKENS: usize = 1 << 23;
 const MAX_LOGPROB_ENTRIES: usize = 1 << 22;
 /// This limits the entries of `logit_bias` over all choices, since every step applies them all and sends them to any
 /// GPU.

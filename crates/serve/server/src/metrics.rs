@@ -102,7 +102,7 @@ impl Metrics {
     pub fn render(&self, load: Load) -> Response {
         self.waiting.set(load.waiting as i64);
         self.running.set(load.running as i64);
-        self.cache_usage.set(load.held_blocks as f64 / self.blocks as f64);
+        self.cache_usage.set(load.held_blocks as f64 / self.blocks.max(1) as f64);
         for (counter, count) in [
             (&self.preemptions, load.preemptions),
             (&self.drafts, load.drafts.rounds),

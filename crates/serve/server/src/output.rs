@@ -15,7 +15,7 @@ use flowrig_scheduler::{Event, Finish, Token};
 use flowrig_text::{OutputText, Part, Parts, ReplyParser};
 use tokio::task::JoinSet;
 
-use crate::error::{bad_marks, from_failure};
+use crate::error::{bad_marks, from_failure, not_finite};
 use crate::job::Submission;
 use crate::metrics::Timeline;
 use crate::model::Prompt;
@@ -211,9 +211,7 @@ impl Output {
                 Event::Exported(_) | Event::Pooled(_) => {}
                 Event::Scored(token) => self.choices[index].scored.push(token),
                 Event::Sampled(token, finish) => return Ok(Some(self.measured_delta(index, Some(token), finish, at))),
-                Event::Finished(Finish::NotFinite) => {
-                    return Err(ApiError::internal("The model's output is not finite. Its weights may be damaged."));
-                }
+                Event::Finished(Finish::NotFinite) => return Err(not_finite()),
                 Event::Finished(finish) => return Ok(Some(self.measured_delta(index, None, Some(finish), at))),
             }
         }

@@ -14,7 +14,7 @@ use flowrig_protocol::body::{Bodies, MAX_BODY_BYTES};
 use flowrig_protocol::cluster::{CARD_HEADER, Handover, PREFILL_ROUTE, RELAY_HEADER};
 use flowrig_protocol::events::{UNBUFFERED, event_stream};
 use flowrig_protocol::http::{Options, Work, listen};
-use flowrig_protocol::{ApiError, Caller, Fields, Lineage, Route, unix_time};
+use flowrig_protocol::{ApiError, Caller, Fields, Lineage, PoolingRoute, Route, unix_time};
 use futures_util::Stream;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -26,7 +26,7 @@ use crate::card::card;
 use crate::job::Origin;
 use crate::split::export::export;
 use crate::split::import::PrefillPeer;
-use crate::{ServedModel, Service, Split};
+use crate::{ServedModel, Service, Split, pooling};
 
 type Shared = State<Arc<Server>>;
 type TokenizerRoute = fn(&ServedModel, &Fields) -> tokenize::Answer;
@@ -87,14 +87,28 @@ fn router(server: Arc<Server>) -> Router {
         .route("/detokenize", tokenizer_route(tokenize::detokenize))
         .route("/v1/messages/count_tokens", tokenizer_route(tokenize::count_tokens))
         .route("/tokenizer_info", get(async |server: Shared| Json(tokenize::info(&server.service.model))))
-        .route("/v1/embeddings", post(async || ApiError::bad_request("Embeddings are not supported.")))
         .route(PREFILL_ROUTE, post(prefill));
     for route in Route::ALL {
         let handler =
             move |server, caller, lineage, headers, body| generate(route, server, caller, lineage, headers, body);
         router = router.route(route.path(), post(handler));
     }
+    for (path, route) in PoolingRoute::PATHS {
+        router = router.route(path, post(move |server, caller, body| pool(route, server, caller, body)));
+    }
     router.with_state(server)
+}
+
+async fn pool(
+    route: PoolingRoute,
+    State(server): Shared,
+    Extension(caller): Extension<Caller>,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let body = server.bodies.read(body).await?;
+    server.service.admission.check(caller.client)?;
+    let reply = pooling::answer(route, Arc::clone(&server.service), body, caller).await?;
+    Ok(([(CONTENT_TYPE, "application/json")], reply).into_response())
 }
 
 /// Answers a route that generates. When the client leaves, this future or the response's body is dropped, which cancels
@@ -176,7 +190,7 @@ async fn metrics(server: Shared) -> Result<Response, ApiError> {
 /// Describes the model under one of its names, as `/v1/models` lists it.
 fn listing(server: &Server, name: &str) -> Value {
     let model = &server.service.model;
-    json!({
+    let mut listing = json!({
         "id": name,
         "object": "model",
         "created": server.started,
@@ -184,7 +198,11 @@ fn listing(server: &Server, name: &str) -> Value {
         "root": model.root,
         "parent": null,
         "max_model_len": model.limits.max_model_len,
-    })
+    });
+    if let Some(pooler) = &model.pooler {
+        listing["task"] = if pooler.embeds() { "embed" } else { "classify" }.into();
+    }
+    listing
 }
 
 async fn models(server: Shared) -> Json<Value> {

@@ -6,6 +6,7 @@
 mod bpe;
 mod conversation;
 pub mod converted;
+pub mod encoders;
 mod formats;
 pub mod gguf;
 mod grammar;
@@ -15,14 +16,18 @@ mod output;
 mod python;
 mod reply;
 mod template;
+mod tiktoken;
 mod tojson;
 mod tokenizer;
 
-pub use conversation::{ContentFormat, Conversation, Dialect, built_in_template, message_text};
+pub use conversation::{
+    ContentFormat, Conversation, Dialect, QWEN3_RERANKER_TEMPLATE, built_in_template, is_pair_template, message_text,
+};
 pub use formats::{ReasoningFormat, Thought, Tool, ToolFormat};
 pub use grammar::{Calls, Constraint, Grammars, Matcher, Shape};
 pub use masked::PromptText;
 pub use output::{OutputText, Stops};
 pub use reply::{Part, Parts, ReplyParser, Syntax, ThinkingBudget};
 pub use template::{ChatTemplate, TemplateError, special_tokens, template_in_config};
-pub use tokenizer::{EncodeError, Tokenizer, TokenizerBudget, TokenizerError};
+pub use tiktoken::TiktokenVocabulary;
+pub use tokenizer::{EncodeError, PairLayout, Tokenizer, TokenizerBudget, TokenizerError, longest_first};

@@ -11,7 +11,7 @@ pub(crate) mod relayed;
 pub(crate) mod reply;
 pub(crate) mod request;
 mod responses;
-mod settings;
+pub(crate) mod settings;
 mod structured;
 pub(crate) mod tokenize;
 mod writer;

@@ -8,6 +8,9 @@ use crate::{Job, ServedModel};
 
 pub(super) fn read(route: Route, model: &ServedModel, fields: &Fields) -> Result<ParsedRequest, ApiError> {
     settings::check_model(model, fields)?;
+    if let Some(pooler) = &model.pooler {
+        return Err(ApiError::bad_request(pooler.refusal(route.path())));
+    }
     match route {
         Route::Completions => completions::read(model, fields),
         Route::Chat => chat::read(model, fields),

@@ -48,7 +48,7 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
 ];
 
 /// Makes the checks that come before any route reads its body: the model's name, and the fields that none supports.
-pub(super) fn check_model(model: &ServedModel, fields: &Fields) -> Result<(), ApiError> {
+pub(crate) fn check_model(model: &ServedModel, fields: &Fields) -> Result<(), ApiError> {
     if let Some(name) = fields.get::<String>("model")?.filter(|name| !name.is_empty()) {
         model.check_name(&name)?;
     }
@@ -83,8 +83,7 @@ pub(super) fn read(
     job.banned_runs = read_bad_words(model, fields)?.into();
     job.ignore_end_tokens = fields.flag("ignore_eos", false)?;
     job.skip_special_tokens = fields.flag("skip_special_tokens", true)?;
-    let priority = fields.checked("priority", "a whole number", |priority: &f64| priority.fract() == 0.0)?;
-    job.priority = priority.unwrap_or(0.0) as i64;
+    job.priority = read_priority(fields)?;
     job.cache_salt = read_string(fields, "cache_salt")?.unwrap_or_default();
     let field = "thinking_token_budget";
     if fields.raw(field) != Some("-1")
@@ -95,7 +94,12 @@ pub(super) fn read(
     Ok(())
 }
 
-pub(super) fn read_string(fields: &Fields, name: &'static str) -> Result<Option<String>, ApiError> {
+pub(crate) fn read_priority(fields: &Fields) -> Result<i64, ApiError> {
+    let priority = fields.checked("priority", "a whole number", |priority: &f64| priority.fract() == 0.0)?;
+    Ok(priority.unwrap_or(0.0) as i64)
+}
+
+pub(crate) fn read_string(fields: &Fields, name: &'static str) -> Result<Option<String>, ApiError> {
     match fields.get::<String>(name)? {
         Some(string) if string.len() > MAX_STRING_BYTES => {
             Err(ApiError::bad_field(name, format!("must have at most {MAX_STRING_BYTES} bytes")))

@@ -3,8 +3,8 @@
 use flowrig_protocol::ApiError;
 use rayon::prelude::*;
 
-use super::{Error, Input, Line};
-use crate::{ServedModel, read_job};
+use super::{Endpoint, Error, Input, Line};
+use crate::{ServedModel, read_job, read_pooling_job};
 
 const CHUNK_BYTES: usize = 4 << 20;
 
@@ -48,6 +48,8 @@ pub fn check(input: &Input, model: &ServedModel, mut report: impl FnMut(u64, &Ap
 }
 
 fn count(line: &Line, model: &ServedModel) -> Result<(usize, usize), ApiError> {
-    let (route, body) = line.entry().request?;
-    read_job(route, model, body.as_bytes())?.check(model)
+    match line.entry().request? {
+        (Endpoint::Generating(route), body) => read_job(route, model, body.as_bytes())?.check(model),
+        (Endpoint::Pooling(route), body) => Ok((read_pooling_job(route, model, body.as_bytes())?.check(model)?, 0)),
+    }
 }

@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use flowrig_protocol::body::MAX_BODY_BYTES;
 use flowrig_protocol::fields::PROMPT_FIELDS;
-use flowrig_protocol::{ApiError, Fields, Route};
+use flowrig_protocol::{ApiError, Fields, PoolingRoute, Route};
 use serde_json::value::RawValue;
 
 /// Lines are grouped by at most this much of their prompts. Longer shared prefixes are too rare to be worth the memory.
@@ -18,11 +18,27 @@ pub struct Line {
     pub bytes: Vec<u8>,
 }
 
+/// What a line's `url` names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Endpoint {
+    Generating(Route),
+    Pooling(PoolingRoute),
+}
+
+impl Endpoint {
+    pub(super) fn path(self) -> &'static str {
+        match self {
+            Self::Generating(route) => route.path(),
+            Self::Pooling(route) => route.path(),
+        }
+    }
+}
+
 pub struct Entry<'a> {
     /// This is the id as JSON. It is read even from a line that is otherwise bad.
     pub custom_id: &'a RawValue,
     /// This is the route and the body, or what is wrong with the line.
-    pub request: Result<(Route, &'a str), ApiError>,
+    pub request: Result<(Endpoint, &'a str), ApiError>,
 }
 
 impl Line {
@@ -54,14 +70,16 @@ impl Line {
     }
 }
 
-fn request<'a>(fields: &Fields<'a>) -> Result<(Route, &'a str), ApiError> {
+fn request<'a>(fields: &Fields<'a>) -> Result<(Endpoint, &'a str), ApiError> {
     if fields.raw("custom_id").is_none() {
         return Err(ApiError::bad_field("custom_id", "is required"));
     }
     fields.checked("method", "POST", |method: &String| method.eq_ignore_ascii_case("POST"))?;
     let url: String = fields.required("url")?;
-    let route = Route::from_path(&url).ok_or_else(|| {
-        ApiError::bad_field("url", format!("must be one of {}, not {url:?}", Route::ALL.map(Route::path).join(", ")))
+    let route = Route::from_path(&url).map(Endpoint::Generating);
+    let route = route.or(PoolingRoute::from_path(&url).map(Endpoint::Pooling)).ok_or_else(|| {
+        let paths = [&Route::ALL.map(Route::path)[..], &PoolingRoute::PATHS.map(|(path, _)| path)].concat();
+        ApiError::bad_field("url", format!("must be one of {}, not {url:?}", paths.join(", ")))
     })?;
     let body = fields.raw("body").filter(|body| body.starts_with('{'));
     Ok((route, body.ok_or_else(|| ApiError::bad_field("body", "must be a JSON object"))?))

@@ -16,7 +16,7 @@ mod worker;
 pub use check::{Checked, check};
 pub use error::Error;
 pub use input::{Input, Lines, Shard};
-pub use line::{Entry, Line};
+pub use line::{Endpoint, Entry, Line};
 pub use remote::Remote;
 pub use run::{Batch, Summary};
 pub use worker::Worker;

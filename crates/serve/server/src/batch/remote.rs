@@ -10,8 +10,8 @@ use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Error;
 use super::result::Answer;
+use super::{Endpoint, Error};
 use crate::upstream::{Upstream, read};
 
 /// This is added to each line's own priority, so that interactive requests go first.
@@ -44,7 +44,7 @@ impl Remote {
     }
 
     /// Sends one line, and retries for as long as the failure may be temporary. `seed` applies if the body has none.
-    pub(super) async fn send(&self, route: Route, body: &str, seed: Option<u64>) -> Result<Answer, Error> {
+    pub(super) async fn send(&self, route: Endpoint, body: &str, seed: Option<u64>) -> Result<Answer, Error> {
         let body = match Fields::parse(body.as_bytes()).and_then(|fields| self.prepare(route, &fields, seed)) {
             Ok(body) => body,
             Err(error) => return Ok(error.into()),
@@ -90,14 +90,14 @@ impl Remote {
         }
     }
 
-    fn prepare(&self, route: Route, fields: &Fields, seed: Option<u64>) -> Result<String, ApiError> {
+    fn prepare(&self, route: Endpoint, fields: &Fields, seed: Option<u64>) -> Result<String, ApiError> {
         let priority = fields.get::<i64>("priority")?.unwrap_or(0).saturating_add(BACKGROUND_PRIORITY);
         let mut changes =
             vec![("priority", json!(priority)), ("stream", json!(false)), ("stream_options", Value::Null)];
         // Some servers take only signed seeds.
         let mut defaults = vec![("model", json!(self.model())), ("seed", json!(seed.map(u64::cast_signed)))];
         // A batch would push the conversations of the same key out of the server's store.
-        defaults.extend((route == Route::Responses).then_some(("store", json!(false))));
+        defaults.extend((route == Endpoint::Generating(Route::Responses)).then_some(("store", json!(false))));
         changes.extend(defaults.into_iter().filter(|(name, _)| fields.raw(name).is_none()));
         Ok(fields.to_json_with(&changes))
     }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use flowrig_protocol::{Caller, Route};
+use flowrig_protocol::Caller;
 
 use super::result::Answer;
-use super::{Error, Line, Remote};
-use crate::Service;
+use super::{Endpoint, Error, Line, Remote};
 use crate::api::reply::Reply;
+use crate::{Service, pooling};
 
 /// Where a batch's lines run: on a model in this process, or on a server.
 pub enum Worker {
@@ -28,9 +28,15 @@ impl Worker {
     }
 }
 
-async fn run_here(service: Arc<Service>, route: Route, body: String, seed: Option<u64>) -> Result<Answer, Error> {
-    let reply = Reply::start(route, service, body, Caller { seed, ..Caller::now() }, Default::default());
-    match async { reply.await?.into_json().await }.await {
+async fn run_here(service: Arc<Service>, route: Endpoint, body: String, seed: Option<u64>) -> Result<Answer, Error> {
+    let caller = Caller { seed, ..Caller::now() };
+    let reply = match route {
+        Endpoint::Generating(route) => {
+            async { Reply::start(route, service, body, caller, Default::default()).await?.into_json().await }.await
+        }
+        Endpoint::Pooling(route) => pooling::answer(route, service, body, caller).await,
+    };
+    match reply {
         Ok(body) => Ok(Answer { status: 200, body }),
         Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => Err(Error(error.to_string())),
         Err(error) => Ok(error.into()),

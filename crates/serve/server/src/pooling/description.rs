@@ -2,6 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use flowrig_protocol::PoolingRoute;
+use flowrig_text::TiktokenVocabulary;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pooler {
     pub task: PoolingTask,
@@ -17,6 +20,10 @@ pub struct Pooler {
     pub lowercases: bool,
     /// Whether the second text of a pair has a token type of its own, if the tokenizer gives it one.
     pub has_token_types: bool,
+    /// Whether the model's chat template makes the prompt of a pair, in place of the tokenizer's special tokens.
+    pub has_pair_template: bool,
+    /// With this, the token ids in a request are OpenAI's, and stand for a text.
+    pub tiktoken: Option<TiktokenVocabulary>,
     /// Whether embeddings are normalised, and logits activated, for a request that does not say.
     pub uses_activation: bool,
     /// Embeddings are cut to this width for a request that gives none.
@@ -62,6 +69,8 @@ impl Pooler {
             pools_prompt: true,
             lowercases: false,
             has_token_types: false,
+            has_pair_template: false,
+            tiktoken: None,
             uses_activation: true,
             default_dimensions: None,
             logit_mean: 0.0,
@@ -71,6 +80,37 @@ impl Pooler {
 
     pub fn embeds(&self) -> bool {
         matches!(self.task, PoolingTask::Embed { .. })
+    }
+
+    pub(super) fn routes(&self) -> &'static [PoolingRoute] {
+        use PoolingRoute::*;
+        match self.task {
+            PoolingTask::Embed { .. } => &[Embeddings, CohereEmbed, Score, Rerank],
+            PoolingTask::Classify { .. } if self.width == 1 => &[Score, Rerank, Classify],
+            PoolingTask::Classify { .. } => &[Classify],
+        }
+    }
+
+    /// Says what the model does and at which routes, as the rest of a sentence about it.
+    pub fn summary(&self) -> String {
+        let work = match self.task {
+            PoolingTask::Embed { .. } => "embeds texts".into(),
+            PoolingTask::Classify { .. } if self.width == 1 => "scores pairs of texts".into(),
+            PoolingTask::Classify { .. } => format!("classifies texts by {} labels", self.width),
+        };
+        let routes = Vec::from_iter(self.routes().iter().map(|route| route.path())).join(", ");
+        format!("{work}, at {routes}")
+    }
+
+    pub fn refusal(&self, wanted: &str) -> String {
+        format!("This model cannot serve {wanted}. It {}.", self.summary())
+    }
+
+    /// Returns the label with the highest value, or the first of several.
+    pub fn label(&self, values: &[f32]) -> Option<&str> {
+        let PoolingTask::Classify { labels, .. } = &self.task else { return None };
+        let highest = labels.iter().zip(values).min_by(|(_, one), (_, other)| other.total_cmp(one));
+        highest.map(|(label, _)| label.as_str())
     }
 
     /// Fails with the reason if embeddings cannot be cut to this width.

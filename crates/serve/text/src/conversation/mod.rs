@@ -8,6 +8,7 @@ mod content;
 mod control;
 mod deepseek_v32;
 mod effort;
+mod pair;
 mod probe;
 mod tools;
 mod turns;
@@ -16,6 +17,7 @@ mod typescript;
 pub use content::{ContentFormat, text as message_text};
 use control::ControlTokens;
 pub use deepseek_v32::built_in_template;
+pub use pair::{QWEN3_RERANKER_TEMPLATE, is_pair_template};
 use probe::{Accepts, Prober};
 use serde_json::{Map, Value};
 
@@ -143,11 +145,21 @@ impl Dialect {
     /// variables, which are trusted as the template is.
     pub fn prompt(&self, conversation: Conversation, defaults: &Map<String, Value>) -> Result<PromptText, String> {
         let mut fuel = FUEL;
+        self.guarded(conversation, defaults, |conversation| self.render_with_fuel(conversation, &mut fuel))
+    }
+
+    /// Calls `write` once or twice to render a conversation, so that only the template's control tokens count.
+    fn guarded(
+        &self,
+        conversation: Conversation,
+        defaults: &Map<String, Value>,
+        mut write: impl FnMut(Conversation) -> Result<String, String>,
+    ) -> Result<PromptText, String> {
         let mut render = |mut conversation: Conversation| {
             for (name, value) in defaults {
                 conversation.variables.entry(name).or_insert_with(|| value.clone());
             }
-            self.render_with_fuel(conversation, &mut fuel)
+            write(conversation)
         };
         let masked = if self.allows_control_tokens { Ok(None) } else { self.control_tokens.mask(&conversation) };
         let Some(masked) = masked.map_err(|error| error.to_string())? else { return Ok(render(conversation)?.into()) };

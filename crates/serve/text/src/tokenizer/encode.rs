@@ -139,8 +139,15 @@ impl Tokenizer {
         Ok((limit == text.len()).then(|| Cut { at: limit, bytes_tried, ..Cut::default() }))
     }
 
-    /// Runs the library's stages, and takes off the masks as soon as the added tokens have been split off.
     pub(super) fn encode_chunk(&self, text: &str, is_masked: bool) -> Result<Vec<u32>, TokenizerError> {
+        match self.plain_words {
+            Some(shortcut) if !is_masked => shortcut.encode(self, text),
+            _ => self.run_stages(text, is_masked),
+        }
+    }
+
+    /// Runs the library's stages, and takes off the masks as soon as the added tokens have been split off.
+    pub(super) fn run_stages(&self, text: &str, is_masked: bool) -> Result<Vec<u32>, TokenizerError> {
         let mut words = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
         if is_masked {
             words.normalize(unmask_in_place)?;

@@ -2,11 +2,15 @@
 
 mod encode;
 mod folding;
+mod pair;
+mod word_piece;
 
 use std::str::FromStr;
 
 pub use encode::{EncodeError, TokenizerBudget};
+pub use pair::{PairLayout, longest_first};
 use tokenizers::{Decoder, DecoderWrapper, Encoding, Token};
+use word_piece::PlainWords;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -27,6 +31,7 @@ pub struct Tokenizer {
     /// These are the special tokens that the tokenizer adds to a text when it is asked to.
     before_text: Vec<u32>,
     after_text: Vec<u32>,
+    plain_words: Option<PlainWords>,
 }
 
 /// This is far above any real vocabulary, and keeps one stray id from filling the memory.
@@ -62,7 +67,7 @@ impl Tokenizer {
         let sample = inner.post_process(sample, None, true)?;
         let mut around = sample.get_ids().split(|&id| id == u32::MAX).map(<[u32]>::to_vec);
         let (before_text, after_text) = (around.next().unwrap_or_default(), around.next().unwrap_or_default());
-        Ok(Self { inner, pieces, adds_leading_space, before_text, after_text })
+        Ok(Self { plain_words: PlainWords::of(&inner), inner, pieces, adds_leading_space, before_text, after_text })
     }
 
     /// One more than the largest id.
@@ -87,6 +92,11 @@ impl Tokenizer {
         }
         let (before, after) = self.special_tokens_around(&tokens);
         Ok([before, &tokens, after].concat())
+    }
+
+    /// Returns the special tokens that Transformers puts before and after every text.
+    pub fn frame(&self) -> (&[u32], &[u32]) {
+        (&self.before_text, &self.after_text)
     }
 
     /// Returns the special tokens that go before and after a text. A start token that it already has is not doubled.

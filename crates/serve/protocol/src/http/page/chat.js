@@ -25,6 +25,12 @@ async function showModel() {
   try {
     const [model] = (await (await call("v1/models")).json()).data;
     byId("model").textContent = `${model.id} · ${model.max_model_len.toLocaleString()} tokens of context`;
+    if (model.task) {
+      byId("composer").style.display = "none";
+      const [work, route] = model.task === "embed" ? ["embeds", "/v1/embeddings"] : ["scores", "/classify"];
+      log.replaceChildren();
+      add(log, "div", "message assistant", `This model ${work} texts, and cannot chat. Send texts to ${route}.`);
+    }
   } catch (error) {
     byId("model").textContent = key ? error.message : "";
   }
