@@ -26,8 +26,9 @@ import torch
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 from sentence_transformers import SentenceTransformer
-from serving import Server, serve
 from transformers import AutoModel
+
+from serving import Server, serve
 
 MIN_TOKENS, MAX_TOKENS = 16, 512
 BATCH_SIZES = (1, 2, 4, 8, 32)

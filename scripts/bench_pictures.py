@@ -23,8 +23,9 @@ from typing import Any
 
 import torch
 from PIL import Image, ImageDraw
-from serving import Server, serve, stream
 from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from serving import Server, serve, stream
 
 QUESTIONS = ("Describe this picture.", "Which colours does it have?")
 FLAGS = {"flowrig, bf16": [], "flowrig, int8": ["--quantization", "int8"]}
