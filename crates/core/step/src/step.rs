@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{CropHash, EncodedCrop, Encoding, ImageEncoder, Mask, Preceding, Sampling, Token};
+use crate::{CropHash, EncodedCrop, Encoding, Grid, ImageEncoder, Mask, Preceding, Sampling, Token};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub u64);
@@ -100,8 +100,11 @@ pub struct Span {
     pub preceding: Preceding,
     /// The crops that have a position in the span, in their order.
     pub crops: Vec<EncodedCrop>,
-    /// The sum of [`Grid::saved_positions`](crate::Grid::saved_positions) over the crops that lie wholly before it.
+    /// The sum of [`Grid::saved_positions`] over the crops that lie wholly before it.
     pub saved_positions: usize,
+    /// The start and the grid of each of those that has a token in `preceding`, in their order. A RoPE that lags needs
+    /// them.
+    pub recent_crops: Vec<(usize, Grid)>,
     /// If a cross-encoder is given two texts, this is the position from which tokens have the second type.
     pub second_text: Option<usize>,
     /// There is one table for each of [`Capacity::windows`]. Each covers the span's positions and all that they attend

@@ -1,8 +1,8 @@
 //! Fills a program's buffers of RoPE rotations. The host computes them, so that all devices get the same sines.
 
 use flowrig_program::{BufferId, Program};
-use flowrig_spec::Rope;
-use flowrig_step::Span;
+use flowrig_spec::{BlockIndexer, Rope};
+use flowrig_step::{Preceding, Span};
 
 use crate::batch::Batch;
 use crate::executable::Executable;
@@ -10,18 +10,22 @@ use crate::executable::Executable;
 /// Keeps the rotations of every position so far for each of a program's RoPEs, so that no sine is computed twice.
 pub struct Rotations(Vec<(Rope, BufferId, Vec<f32>)>);
 
-/// Returns the time, the line and the column of a token in multimodal RoPE. None is above its position.
+/// Returns the time, the line and the column of a token in multimodal RoPE. None is above its position, which lies in
+/// the span or among the tokens that precede it.
 fn coordinates(span: &Span, position: usize) -> [usize; 3] {
-    let mut saved = span.saved_positions;
-    for crop in span.crops.iter().take_while(|crop| crop.start <= position) {
-        if crop.positions().contains(&position) {
-            let time = crop.start - saved;
-            let index = position - crop.start;
-            return [time, time + index / crop.grid.width, time + index % crop.grid.width];
+    const { assert!(BlockIndexer::MAX_GROUP_LEN_WITH_CROPS <= Preceding::LEN + 1) };
+    let recently_saved: usize = span.recent_crops.iter().map(|(_, grid)| grid.saved_positions()).sum();
+    let mut saved = span.saved_positions - recently_saved;
+    let crops = span.recent_crops.iter().copied().chain(span.crops.iter().map(|crop| (crop.start, crop.grid)));
+    for (start, grid) in crops.take_while(|&(start, _)| start <= position) {
+        let index = position - start;
+        if index < grid.tokens() {
+            let time = start - saved;
+            return [time, time + index / grid.width, time + index % grid.width];
         }
-        saved += crop.grid.saved_positions();
+        saved += grid.saved_positions();
     }
-    [position.saturating_sub(saved); 3]
+    [position - saved; 3]
 }
 
 impl Rotations {

@@ -48,6 +48,7 @@ pub(crate) struct WireSpan {
     preceding: [u32; Preceding::LEN],
     crops: Vec<WireCrop>,
     saved_positions: usize,
+    recent_crops: Vec<(usize, [usize; 2])>,
     second_text: Option<usize>,
     tables: Vec<(usize, Vec<u32>)>,
     state_read: Option<u32>,
@@ -65,6 +66,7 @@ impl From<&Span> for WireSpan {
             preceding: preceding.0,
             crops: span.crops.iter().map(|crop| WireCrop::new(crop, span)).collect(),
             saved_positions: span.saved_positions,
+            recent_crops: span.recent_crops.iter().map(|(start, grid)| (*start, [grid.height, grid.width])).collect(),
             second_text: span.second_text,
             tables,
             state_read: state.read,
@@ -75,6 +77,7 @@ impl From<&Span> for WireSpan {
 
 impl From<WireSpan> for Span {
     fn from(span: WireSpan) -> Self {
+        let placed = |(start, [height, width]): (_, [_; 2])| (start, Grid { height, width });
         let writes = span.state_writes.into_iter().map(|(end, slot)| StateWrite { end, slot }).collect();
         Self {
             start: span.start,
@@ -82,6 +85,7 @@ impl From<WireSpan> for Span {
             preceding: Preceding(span.preceding),
             crops: span.crops.into_iter().map(EncodedCrop::from).collect(),
             saved_positions: span.saved_positions,
+            recent_crops: span.recent_crops.into_iter().map(placed).collect(),
             second_text: span.second_text,
             tables: span.tables.into_iter().map(|(first, blocks)| BlockTable { first, blocks }).collect(),
             state: StateView { read: span.state_read, writes },

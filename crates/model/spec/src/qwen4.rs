@@ -15,7 +15,7 @@ use crate::{ModelSpec, OutputGate, TensorNames};
 /// GPUs unroll their loops over the streams. Published models have four.
 const MAX_STREAMS: usize = 16;
 const BUDGET: &str = "indexer_budget";
-const GROUP_LEN: &str = "indexer_compress_ratio";
+pub(crate) const GROUP_LEN: &str = "indexer_compress_ratio";
 
 /// A model may have several residual streams (hyper-connections), which all start as the embedding. In place of a norm,
 /// each body reads a mix of the normalised streams, whose gates come from a network with `rank` inner channels. Its
@@ -34,6 +34,11 @@ pub struct BlockIndexer {
     pub head_size: usize,
     pub group_len: usize,
     pub groups: usize,
+}
+
+impl BlockIndexer {
+    /// A group's key turns with its first position. A span knows of crops only if they lie a few positions back.
+    pub const MAX_GROUP_LEN_WITH_CROPS: usize = 8;
 }
 
 const ROLES: NameTable = &[

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Caches, Sequence};
 use crate::rows::{RowCache, RowsName};
-use crate::{Crop, EncodedCrop, PlacedCrop};
+use crate::{Crop, EncodedCrop, Grid, PlacedCrop, Preceding};
 
 /// A crop's start and name. Two sequences that have one in common are likely to share the prefix up to its end.
 pub(crate) type CropId = (usize, RowsName);
@@ -86,6 +86,12 @@ impl Sequence {
         let encoded =
             |placed: &PlacedCrop| EncodedCrop::new(placed.start, placed.crop.grid, rows.take(self.name_of(placed)));
         self.crops_in(positions).map(encoded).collect()
+    }
+
+    pub(super) fn recent_crops(&self, start: usize) -> Vec<(usize, Grid)> {
+        let recent = self.crops_from(start.saturating_sub(Preceding::LEN)).iter();
+        let passed = recent.take_while(|placed| placed.positions().end <= start);
+        passed.map(|placed| (placed.start, placed.crop.grid)).collect()
     }
 
     pub(super) fn saved_positions(&self, start: usize) -> usize {

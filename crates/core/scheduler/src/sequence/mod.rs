@@ -357,6 +357,7 @@ impl Sequence {
             request: self.ticket.id,
             start: positions.start,
             saved_positions: self.saved_positions(positions.start),
+            recent_crops: self.recent_crops(positions.start),
             tokens: self.tokens_at(positions),
             preceding: Preceding::after(confirmed).then(unconfirmed),
             tables,
