@@ -114,14 +114,17 @@ def write_checkpoint(name: str, case: Case, folder: Path) -> Any:
 def generate(model: Any, inputs: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Returns the tokens with the reply, the logits after each but the last, and the rows of the placeholders.
 
-    All of it comes from `generate`, since the `forward` of gemma4_unified makes other masks if it is given none.
+    Only with a static cache does gemma4_unified make the masks that it documents, which are those of Gemma 4.
     """
+    options: dict[str, Any] = {"max_new_tokens": REPLY_TOKENS, "eos_token_id": None, "logits_to_keep": 0}
+    if model.config.model_type == "gemma4_unified":
+        options["cache_implementation"] = "static"
     calls, logits = [], []
     with (
         model.get_decoder().register_forward_pre_hook(lambda _, __, named: calls.append(named), with_kwargs=True),
         model.register_forward_hook(lambda _, __, output: logits.append(output.logits[0])),
     ):
-        tokens = model.generate(**inputs, max_new_tokens=REPLY_TOKENS, eos_token_id=None, logits_to_keep=0)[0]
+        tokens = model.generate(**inputs, **options)[0]
     is_placeholder = inputs["input_ids"][0] == model.config.image_token_id
     rows = [calls[0]["inputs_embeds"][0, is_placeholder], *(calls[0].get("deepstack_visual_embeds") or [])]
     return tokens, torch.cat(logits), torch.cat(rows, dim=1)

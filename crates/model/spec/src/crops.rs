@@ -1,9 +1,10 @@
 //! How the crops of pictures enter a language model, beyond taking the place of their placeholders' embeddings.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::ModelSpec;
 use crate::config::{Fields, as_index};
+use crate::features::gemma4::DIRECTIONS;
 use crate::features::{Applied, in_each_attention};
 
 pub(crate) const DEEPSTACK: &str = "deepstack_visual_indexes";
@@ -25,10 +26,19 @@ pub(crate) fn whole_crops_everywhere(_: &Fields, spec: &mut ModelSpec) -> Applie
 
 /// In the larger Gemma 4 models, they do so in the layers with a window. Per-layer embeddings take a crop for padding.
 pub(crate) fn gemma4_crops(config: &Fields, spec: &mut ModelSpec) -> Applied {
-    let Some(text) = config.object("text_config")? else { return Ok(()) };
+    config.object("text_config")?.map_or(Ok(()), |text| gemma4_text_crops(&text, spec))
+}
+
+/// Transformers has two masks for this type. This is the one that it documents, and uses with a static cache.
+pub(crate) fn gemma4_unified_crops(config: &Fields, spec: &mut ModelSpec) -> Applied {
+    let defaults = json!({DIRECTIONS: "vision"});
+    config.object("text_config")?.map_or(Ok(()), |text| gemma4_text_crops(&text.with_defaults(&defaults), spec))
+}
+
+fn gemma4_text_crops(text: &Fields, spec: &mut ModelSpec) -> Applied {
     let padding = text.get("pad_token_id").and_then(as_index).filter(|&token| token < spec.vocab_size);
     spec.crops.layer_input_token = padding.unwrap_or(0);
-    let is_bidirectional = text.get("use_bidirectional_attention").and_then(Value::as_str) == Some("vision");
+    let is_bidirectional = text.get(DIRECTIONS).and_then(Value::as_str) == Some("vision");
     in_each_attention(spec, |attention| attention.sees_whole_crops = is_bidirectional && attention.window.is_some())
 }
 
@@ -44,8 +54,6 @@ pub(crate) fn deepstack(config: &Fields, spec: &mut ModelSpec) -> Applied {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn text(rope: Value) -> Value {

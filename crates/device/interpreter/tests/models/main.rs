@@ -3,6 +3,7 @@
 mod calibration;
 mod conformance;
 mod cpu_edges;
+mod crops;
 mod cuda;
 mod fixtures;
 mod generated;

@@ -25,10 +25,10 @@ const MAX_CROP_TOKENS: usize = 80;
 const F32_ERROR: f32 = 2e-5;
 
 /// An open checkpoint with a tower, and the crops of its prompt.
-struct Fixture {
+pub struct Fixture {
     model: Model,
     tower: TowerSpec,
-    crops: Vec<PlacedCrop>,
+    pub crops: Vec<PlacedCrop>,
     /// What Transformers makes of each crop.
     rows: Vec<Vec<f32>>,
 }
@@ -36,6 +36,11 @@ struct Fixture {
 impl Fixture {
     fn all() -> impl Iterator<Item = Self> {
         with_pictures().into_iter().map(Self::open)
+    }
+
+    /// Returns the fixture of a model, if that is one of those with pictures.
+    pub fn of(model: &Model) -> Option<Self> {
+        model.name.starts_with("pictures/").then(|| Self::open(model.name.clone()))
     }
 
     fn open(name: String) -> Self {
@@ -63,7 +68,7 @@ impl Fixture {
         Self { model, tower, crops, rows }
     }
 
-    fn load(&self, device: &dyn Device, weights: WeightFormat, cache: FloatFormat) -> Tower {
+    pub fn load(&self, device: &dyn Device, weights: WeightFormat, cache: FloatFormat) -> Tower {
         self.load_from(&self.model.tensors, device, weights, cache)
     }
 

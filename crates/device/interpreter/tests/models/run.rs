@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use flowrig_device::{CacheSettings, Settings};
 use flowrig_gpu::{Counts, GpuExecutable};
-use flowrig_quant::{CacheFormat, WeightFormat};
+use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_runner::{Runner, StepExecutor};
 use flowrig_scheduler::{Config, Event, Request, Scheduler, StepTimes};
 use flowrig_step::{Capacity, Executor, Masks, RequestId, Token};
 
 use crate::fixtures::Model;
 use crate::hardware::Hardware;
+use crate::pictures::Fixture;
 
 /// The Llama fixtures have more rows in their tables than this, and those must never be sampled.
 pub const TOKENIZER_LEN: usize = 400;
@@ -85,7 +86,13 @@ impl Run {
             counts_experts: false,
             tunes: schedule.tunes,
         };
-        let mut runner = Runner::load(hardware.open(schedule.threads).as_ref(), &weights, &settings, None).unwrap();
+        let device = hardware.open(schedule.threads);
+        let mut runner = Runner::load(device.as_ref(), &weights, &settings, None).unwrap();
+        if let Some(fixture) = Fixture::of(model) {
+            let stored = WeightFormat::Float(FloatFormat::Bf16);
+            let attention = if let CacheFormat::Float(format) = cache.format { format } else { FloatFormat::Bf16 };
+            runner.add_tower(fixture.load(device.as_ref(), wanted.unwrap_or(stored), attention));
+        }
         let gpu = (runner.executable() as &dyn Any).downcast_ref::<GpuExecutable>();
         let gpu = gpu.map(|gpu| GpuHandles { counts: gpu.counts(), unplug: Box::new(gpu.plug()) });
         let executor = StepExecutor::new(runner);

@@ -5,20 +5,36 @@ use std::sync::Arc;
 
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::{Claim, Event, Request, Transfer};
-use flowrig_step::{Sampling, Token};
+use flowrig_step::{PlacedCrop, Sampling, Token};
 use rand::prelude::*;
 
 use crate::fixtures::{LLAMAS, Model, STORED, families, quantized_checkpoints};
 use crate::generated::uneven_model;
 use crate::hardware::Hardware;
+use crate::pictures::Fixture;
 use crate::run::{ALONE, Arithmetic, Run, Schedule, TOKENIZER_LEN};
 
 const MAX_LEN: usize = 220;
+
+/// Puts some of `crops` into a prompt. Prompts that share tokens often have the same ones too, but not always.
+fn place_crops(random: &mut StdRng, crops: &[PlacedCrop], prompt_len: usize) -> Vec<PlacedCrop> {
+    let mut placed: Vec<PlacedCrop> = Vec::new();
+    while !crops.is_empty() {
+        let start = placed.last().map_or(0, |last| last.positions().end) + [3, 1, 20][placed.len() % 3];
+        let next = PlacedCrop { start, ..crops[usize::from(random.random_bool(0.3))].clone() };
+        if next.positions().end >= prompt_len {
+            break;
+        }
+        placed.push(next);
+    }
+    placed
+}
 
 /// Returns requests whose prompts share prefixes of every length, with every kind of sampling.
 fn requests(random: &mut StdRng, model: &Model) -> Vec<Request> {
     let ids = TOKENIZER_LEN.min(model.spec.vocab_size) as u32;
     let shared: Vec<u32> = (0..140).map(|_| random.random_range(0..ids)).collect();
+    let crops = Fixture::of(model).map_or(Vec::new(), |fixture| fixture.crops);
     let request = |index: u32| {
         let mut prompt = shared[..random.random_range(0..=shared.len())].to_vec();
         prompt.extend((0..random.random_range(1..12)).map(|_| random.random_range(0..ids)));
@@ -35,6 +51,7 @@ fn requests(random: &mut StdRng, model: &Model) -> Vec<Request> {
         };
         Request {
             max_tokens: random.random_range(20..=MAX_LEN - prompt.len()),
+            crops: place_crops(random, &crops, prompt.len()),
             prompt,
             sampling: Arc::new(Sampling { seed: random.random(), ..sampling }),
             logprobs: (index != 1).then_some(2),
@@ -247,6 +264,7 @@ pub fn check_transfer(arithmetic: Arithmetic) {
     };
     prefill.complete(Request {
         prompt: request.prompt.clone(),
+        crops: request.crops.clone(),
         transfer: Transfer::Export { start },
         ..Request::default()
     });

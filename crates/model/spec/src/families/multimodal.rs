@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::Root;
-use crate::crops::{deepstack, gemma4_crops, whole_crops_everywhere};
+use crate::crops::{deepstack, gemma4_crops, gemma4_unified_crops, whole_crops_everywhere};
 
 /// A checkpoint whose `text_config` describes a model of one of the families.
 pub(crate) struct Multimodal {
@@ -45,7 +45,7 @@ pub(crate) const MULTIMODAL: &[Multimodal] = &[
         architectures: &["Gemma4UnifiedForConditionalGeneration"],
         text_types: &["gemma4_unified_text"],
         names: GEMMA4_NAMES,
-        features: &[outer_tying, gemma4_crops],
+        features: &[outer_tying, gemma4_unified_crops],
     },
     Multimodal {
         model_type: "muse_glimmer",

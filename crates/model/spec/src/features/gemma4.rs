@@ -16,7 +16,7 @@ use crate::{
 };
 
 const BY_LAYER: &str = "per_layer_config";
-const DIRECTIONS: &str = "use_bidirectional_attention";
+pub(crate) const DIRECTIONS: &str = "use_bidirectional_attention";
 const KEYS_AS_VALUES: &str = "attention_k_eq_v";
 const SHARING_LAYERS: &str = "num_kv_shared_layers";
 const INPUT_SIZE: &str = "hidden_size_per_layer_input";

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{TowerSpec, gemma4, siglip};
+use super::{TowerSpec, gemma4, qwen, siglip};
 use crate::config::{ConfigError, Fields};
 use crate::{AttentionSpec, Gate, MAX_LAYERS, ModelSpec};
 
@@ -18,6 +18,10 @@ const TOWERS: &[(&[&str], &str, Reader)] = &[
     (&["gemma3"], siglip::GEMMA3_DEFAULTS, siglip::gemma3),
     (&["gemma4"], gemma4::DEFAULTS, gemma4::tower),
     (&["gemma4_unified"], gemma4::UNIFIED_DEFAULTS, gemma4::unified),
+    (&["qwen2_5_vl"], qwen::QWEN2_5_DEFAULTS, qwen::qwen2_5_vl),
+    (&["qwen3_vl", "qwen3_vl_moe"], qwen::QWEN3_DEFAULTS, qwen::qwen3_vl),
+    (&["qwen3_5", "qwen3_5_moe"], qwen::QWEN3_DEFAULTS, qwen::qwen3_5),
+    (&["qwen4", "qwen4_moe", "qwen4_exp"], qwen::QWEN3_DEFAULTS, qwen::qwen4),
 ];
 
 impl TowerSpec {

@@ -6,6 +6,7 @@
 mod families;
 mod gemma4;
 mod names;
+mod qwen;
 mod siglip;
 
 pub use names::{Bound, Module, STORED_TOWER};
