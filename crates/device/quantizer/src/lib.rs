@@ -12,6 +12,7 @@ mod plan;
 mod sublayer;
 mod tables;
 mod tensor_file;
+mod tower;
 
 use std::io;
 use std::path::Path;
@@ -20,7 +21,7 @@ pub use calibration::{CalibrationPass, Routed, Visit};
 use flowrig_checkpoint::files;
 use flowrig_program::Piece;
 use flowrig_spec::Role;
-use flowrig_weights::Weights;
+use flowrig_weights::{TowerWeights, Weights};
 pub use gptq::Techniques;
 use serde_json::{Map, json};
 use sublayer::Calibrator;
@@ -43,8 +44,14 @@ pub fn set_threads(threads: usize) -> io::Result<()> {
 }
 
 /// Writes one file for each layer, one for the *tables* (the embeddings and the output layer), one for each table
-/// that stays on disk, and their index into `folder`. It calls `progress` after each layer.
-pub fn quantize(weights: &Weights, method: Method, folder: &Path, mut progress: impl FnMut()) -> io::Result<()> {
+/// that stays on disk, one for any `tower`, and their index into `folder`. It calls `progress` after each layer.
+pub fn quantize(
+    weights: &Weights,
+    tower: Option<&TowerWeights>,
+    method: Method,
+    folder: &Path,
+    mut progress: impl FnMut(),
+) -> io::Result<()> {
     let file_count = weights.spec.layer_count() + 1;
     let mut index = Map::new();
     let mut write = |file: TensorFile, number: usize| {
@@ -85,6 +92,10 @@ pub fn quantize(weights: &Weights, method: Method, folder: &Path, mut progress: 
         let name = format!("table-{:05}.safetensors", number + 1);
         let tensors = disk_tables::copy(table, weights.table_files(table), &folder.join(&name))?;
         index.extend(tensors.into_iter().map(|tensor| (tensor, json!(name))));
+    }
+    if let Some(tower) = tower {
+        let tensors = tower::copy(tower, &folder.join(tower::FILE))?;
+        index.extend(tensors.into_iter().map(|tensor| (tensor, json!(tower::FILE))));
     }
     std::fs::write(folder.join(files::WEIGHTS_INDEX), json!({"weight_map": index}).to_string())
 }

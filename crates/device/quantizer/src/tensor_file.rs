@@ -43,14 +43,17 @@ impl TensorFile {
 
     /// Adds the weights of a layer that is served in floats. They keep their 16 bits if that is what it is served in.
     pub fn add_matrix(&mut self, module: &str, weights: &Floats, served: WeightFormat) {
-        let name = format!("{module}.weight");
-        let shape = [weights.rows(), weights.inputs];
+        self.add_as(format!("{module}.weight"), &[weights.rows(), weights.inputs], &weights.values, served);
+    }
+
+    /// Adds floats in 16 bits if that is what they are served in, and otherwise in 32.
+    pub fn add_as(&mut self, name: String, shape: &[usize], values: &[f32], served: WeightFormat) {
         let (dtype, encode): (Dtype, fn(f32) -> [u8; 2]) = match served {
             WeightFormat::Float(FloatFormat::Bf16) => (Dtype::BF16, |value| bf16::from_f32(value).to_le_bytes()),
             WeightFormat::Float(FloatFormat::F16) => (Dtype::F16, |value| f16::from_f32(value).to_le_bytes()),
-            _ => return self.add_floats(name, &shape, &weights.values),
+            _ => return self.add_floats(name, shape, values),
         };
-        self.0.push((name, dtype, shape.into(), weights.values.iter().copied().flat_map(encode).collect()));
+        self.0.push((name, dtype, shape.into(), values.iter().copied().flat_map(encode).collect()));
     }
 
     pub fn add_bias(&mut self, module: &str, bias: Option<Vec<f32>>) {

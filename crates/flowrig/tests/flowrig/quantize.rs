@@ -25,7 +25,7 @@ fn quantize(model: &Path, output: &Path, flags: &[&str]) -> Result<(), String> {
     if run.status.success() { Ok(()) } else { Err(log.lines().last().unwrap().into()) }
 }
 
-fn quantized(model: &Path, flags: &[&str]) -> TempDir {
+pub fn quantized(model: &Path, flags: &[&str]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     quantize(model, folder.path(), flags).unwrap();
     folder

@@ -129,6 +129,11 @@ impl Program {
         self.head.iter().any(|operation| matches!(operation, Operation::Attend(_)))
     }
 
+    /// Says whether the tokens of a crop attend to each other in both directions in any layer.
+    pub fn sees_whole_crops(&self) -> bool {
+        self.device_operations().any(|operation| matches!(operation, Operation::Attend(own) if own.sees_whole_crops))
+    }
+
     /// Returns the name and the shape in the checkpoint of each parameter that is not a linear layer.
     pub fn small_tensors(&self) -> impl Iterator<Item = (Name, Vec<usize>)> {
         let norms = self.norms.iter().filter(|norm| norm.has_gains).map(|norm| (norm.name, vec![norm.whole_len]));

@@ -21,7 +21,8 @@ pub struct TowerWeights<'a> {
     pub plan: TowerPlan,
     /// The host looks positions up, so their table is no part of the program.
     positions: Option<Tensor<'a>>,
-    /// The names of all the tensors that the tower reads, in rising order.
+    /// The whole checkpoint, and the names of those of its tensors that the tower reads, in rising order.
+    pub tensors: &'a Tensors,
     pub tensor_names: Vec<String>,
 }
 
@@ -85,7 +86,14 @@ impl<'a> TowerWeights<'a> {
         };
         let mut tensor_names = Vec::from_iter(lookup.used);
         tensor_names.sort_unstable();
-        Ok(Self { spec, weights: Weights::bind(&spec.stack, Arc::new(found), program), plan, positions, tensor_names })
+        Ok(Self {
+            spec,
+            weights: Weights::bind(&spec.stack, Arc::new(found), program),
+            plan,
+            positions,
+            tensors,
+            tensor_names,
+        })
     }
 
     /// Reads the position embeddings that crops of at most so many tokens can need. Of a table with axes, it returns

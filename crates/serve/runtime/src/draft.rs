@@ -42,6 +42,7 @@ impl<'a> DraftFiles<'a> {
             role: "draft model",
             name: &self.settings.model,
             weights,
+            tower: None,
             quantization: self.settings.quantization.or(inherited),
             max_len: served.max_len.min(self.spec.max_positions),
             tokenizer_len: served.tokenizer_len,

@@ -7,8 +7,10 @@ use flowrig_checkpoint::{Folder, Tensors};
 use flowrig_scheduler::Limits;
 use flowrig_server::ServedModel;
 use flowrig_spec::ModelSpec;
+use tracing::warn;
 
 use crate::settings::ModelSettings;
+use crate::tower::TowerConfig;
 use crate::{dummy, gguf, pair_template, text};
 
 /// A model's config, tokenizer, chat template and sampling defaults, and the folder that has its weights.
@@ -18,6 +20,8 @@ pub struct ModelFiles {
     /// This is the model's text side, which is enough to check requests. Its limits assume that the KV cache holds a
     /// whole context.
     pub model: ServedModel,
+    /// This is `None` if the model's pictures are refused.
+    pub tower: Option<TowerConfig>,
     digest: OnceLock<String>,
 }
 
@@ -35,7 +39,16 @@ impl ModelFiles {
             Limits { max_model_len, cache_tokens: max_model_len, vocab_size: spec.vocab_size, ..Limits::default() };
         let model = text::read(&folder, settings, limits)?;
         let model = pair_template::find(&folder, &settings.chat, model)?;
-        Ok(Self { folder, spec: spec.up_to(max_model_len), model, digest: OnceLock::new() })
+        let mut files = Self { folder, spec: spec.up_to(max_model_len), model, tower: None, digest: OnceLock::new() };
+        match TowerConfig::read(&files, settings) {
+            Ok(tower) => files.tower = Some(tower),
+            Err(reason) => {
+                // A model without a processor is no news.
+                files.model.pictures.iter().for_each(|_| warn!("pictures are refused, since {reason}"));
+                files.model.pictures = Err(reason);
+            }
+        }
+        Ok(files)
     }
 
     /// Says whether LongRoPE takes its short factors, which is the only way in which `--max-model-len` changes results.

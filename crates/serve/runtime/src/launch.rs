@@ -133,7 +133,15 @@ fn follow(group: &Arc<Group>, settings: &ModelSettings) -> Result<()> {
     let weights = &Weights::find(&spec, &tensors)?.cut(&shard);
     // Only rank 0 samples, so the others need no tokenizer.
     let quantization = settings.quantization;
-    let model = ModelToLoad { role: "model", name, weights, quantization, max_len: load.max_len, tokenizer_len: 0 };
+    let model = ModelToLoad {
+        role: "model",
+        name,
+        weights,
+        tower: None,
+        quantization,
+        max_len: load.max_len,
+        tokenizer_len: 0,
+    };
     let loader = ModelLoader::new(settings, Some(Arc::clone(group)))?;
     let runner = loader.load(&[model], loader.max_sequences(), load.wants_counts)?.remove(0);
     Ok(group.follow(runner, &load)?)

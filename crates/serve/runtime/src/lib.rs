@@ -32,6 +32,8 @@ mod service;
 pub mod settings;
 mod terms;
 mod text;
+mod tower;
+mod tower_trial;
 mod trial;
 
 pub use files::ModelFiles;

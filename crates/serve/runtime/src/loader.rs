@@ -90,8 +90,14 @@ impl<'a> ModelLoader<'a> {
                 counts_experts,
                 tunes: true,
             };
+            // The tower comes first, since the cache may take all memory that is left.
+            let tower = model.tower.map(|tower| tower.load(hardware, &*device, settings.weight_format, format));
+            let tower = tower.transpose().map_err(|error| self.explain(error.into(), model))?.flatten();
             let peers = self.group.as_ref().map(|group| group.peers(model.weights, &settings));
-            Runner::load(&*device, model.weights, &settings, peers).map_err(|error| self.explain(error, model))
+            let mut runner =
+                Runner::load(&*device, model.weights, &settings, peers).map_err(|error| self.explain(error, model))?;
+            tower.into_iter().for_each(|tower| runner.add_tower(tower));
+            Ok(runner)
         };
         models.iter().zip(cache_sizes).map(load).collect()
     }

@@ -8,6 +8,7 @@ use flowrig_weights::Weights;
 use tracing::{info, warn};
 
 use crate::settings::{ModelSettings, Quantization};
+use crate::tower::TowerToLoad;
 
 /// The served model, a draft model, or a rank's shard. None of its weights has been read yet.
 pub struct ModelToLoad<'a> {
@@ -15,6 +16,8 @@ pub struct ModelToLoad<'a> {
     pub role: &'static str,
     pub name: &'a str,
     pub weights: &'a Weights<'a>,
+    /// Only the served model has a tower, and only on the first rank.
+    pub tower: Option<&'a TowerToLoad<'a>>,
     pub quantization: Option<Quantization>,
     /// No sequence is longer than this.
     pub max_len: usize,
@@ -27,6 +30,7 @@ impl<'a> ModelToLoad<'a> {
             role: "model",
             name: &settings.model,
             weights,
+            tower: None,
             quantization: settings.quantization,
             max_len: model.limits.max_model_len,
             tokenizer_len: model.tokenizer.id_count(),
@@ -55,6 +59,11 @@ impl<'a> ModelToLoad<'a> {
         hardware.weight_bytes(self.weights, self.weight_format(hardware))
     }
 
+    /// Returns the memory that the tower takes, with its buffers.
+    pub(crate) fn tower_bytes(&self, hardware: &dyn Hardware) -> usize {
+        self.tower.map_or(0, |tower| tower.bytes(hardware, self.weight_format(hardware)))
+    }
+
     pub(crate) fn layer_formats(&self, hardware: &dyn Hardware) -> Vec<WeightFormat> {
         let wanted = self.weight_format(hardware);
         self.weights.distinct_formats(|linear| hardware.layer_format(linear, wanted))
@@ -67,14 +76,20 @@ impl<'a> ModelToLoad<'a> {
 
     /// Returns the most tokens in a step.
     pub(crate) fn step_tokens(&self, hardware: &dyn Hardware, settings: &ModelSettings) -> usize {
-        let wanted = settings.max_num_batched_tokens.unwrap_or(hardware.default_step_tokens());
-        // Ranks must agree on the number, so it cannot depend on their shards.
-        if self.weights.shard.is_some() { wanted } else { hardware.max_step_tokens(&self.weights.program, wanted) }
+        let asked = settings.max_num_batched_tokens;
+        let default = hardware.default_step_tokens();
+        // Ranks must agree on the number, so it cannot depend on their shards, or on a tower that only one has.
+        if self.weights.shard.is_some() {
+            return asked.unwrap_or(default);
+        }
+        let wanted = asked.unwrap_or(default.max(self.tower.map_or(1, TowerToLoad::min_step_tokens)));
+        hardware.max_step_tokens(&self.weights.program, wanted)
     }
 
     /// Returns the advice for a model that does not fit.
     pub(crate) fn smaller_weights(&self) -> &'static str {
         match self.quantized_format() {
+            _ if self.tower.is_some() => "--language-model-only, --quantization or a smaller model",
             _ if self.weights.is_quantized() => "a smaller model",
             None => "--quantization int8 or a smaller model",
             Some(WeightFormat::Int8) => "--quantization int4 or a smaller model",
@@ -82,7 +97,7 @@ impl<'a> ModelToLoad<'a> {
         }
     }
 
-    /// Logs what is about to be loaded, and returns the size of its weights.
+    /// Logs what is about to be loaded, and returns the size of its weights and its tower.
     pub(crate) fn announce(&self, hardware: &dyn Hardware, settings: &ModelSettings) -> Result<usize> {
         let Self { role, name, weights, max_len, .. } = self;
         match self.quantization {
@@ -110,6 +125,7 @@ impl<'a> ModelToLoad<'a> {
                 "int4 is not calibrated; from safetensors, `flowrig quantize MODEL -q int4 -o FOLDER` does far better"
             );
         }
-        Ok(bytes)
+        self.tower.inspect(|tower| tower.announce(hardware, self.weight_format(hardware)));
+        Ok(bytes + self.tower_bytes(hardware))
     }
 }

@@ -51,7 +51,11 @@ pub fn start_service<T>(
 ) -> Result<(Arc<Service>, T)> {
     let attempt = |loader: &ModelLoader| Ok((prepare(loader, &files)?, load_engine(loader, &files, launch)?));
     let (prepared, (engine, fingerprint)) = loader.retrying(&files, attempt)?;
-    let model = ServedModel { limits: engine.limits(), fingerprint, ..files.model };
+    let limits = engine.limits();
+    let unloaded = || "its image encoder could not be loaded, as the server's log explains".into();
+    let pictures =
+        files.model.pictures.and_then(|pictures| limits.image_encoder.map(|_| pictures).ok_or_else(unloaded));
+    let model = ServedModel { limits, fingerprint, pictures, ..files.model };
     Ok((Service::new(model, engine, ServiceOptions { seed: loader.settings.seed, ..options }), prepared))
 }
 
@@ -68,10 +72,13 @@ fn load_engine(loader: &ModelLoader, files: &ModelFiles, launch: Option<&Launch>
     }
     let counts_path = settings.ranks.record_expert_counts.as_ref();
     let counts_file = counts_path.map(|path| CountsFile::open(path, &files.spec)).transpose()?;
-    let formats = terms::formats(loader, files, &weights);
+    let tower = files.tower.as_ref().map(|tower| tower.find(&tensors, &weights));
+    let tower = tower.and_then(|found| found.inspect_err(|error| warn!("pictures are refused: {error}")).ok());
+    let mut formats = Vec::from(terms::formats(loader, files, &weights));
+    formats.extend(tower.as_ref().map(|tower| terms::of_pictures(loader, files, &weights, Some(tower))));
     let shard = launch.map(|launch| launch.spread(files, settings)).transpose()?.flatten();
     let weights = shard.iter().fold(weights, Weights::cut);
-    let served = ModelToLoad::served(settings, &weights, &files.model);
+    let served = ModelToLoad { tower: tower.as_ref(), ..ModelToLoad::served(settings, &weights, &files.model) };
     let (engine, counters) = loader.start_engine(served, &files.model.tokenizer)?;
     if let Some((launch, file)) = launch.zip(counts_file) {
         launch.record_expert_counts(file, counters);

@@ -12,6 +12,7 @@ use crate::files::ModelFiles;
 use crate::loader::{ModelLoader, device_options};
 use crate::model::ModelToLoad;
 use crate::settings::{DEFAULT_MAX_NUM_SEQS, ModelSettings};
+use crate::tower::TowerToLoad;
 
 type Term = (&'static str, String);
 
@@ -27,6 +28,22 @@ pub(crate) fn formats(loader: &ModelLoader, files: &ModelFiles, weights: &Weight
     ]
 }
 
+/// Returns the term that changes what a picture gives: the formats of the tower, and the settings of the processor.
+pub(crate) fn of_pictures(
+    loader: &ModelLoader,
+    files: &ModelFiles,
+    text: &Weights,
+    tower: Option<&TowerToLoad>,
+) -> Term {
+    let hardware = &*loader.hardware;
+    let wanted = ModelToLoad::served(loader.settings, text, &files.model).weight_format(hardware);
+    let value = match tower.zip(files.model.pictures.as_ref().ok()) {
+        Some((tower, pictures)) => format!("{} with {}", tower.format_names(hardware, wanted), pictures.describe()),
+        None => "none".into(),
+    };
+    ("the image encoder's format or --mm-processor-kwargs", value)
+}
+
 /// Hashes a checkpoint's digest and its formats. The result does not depend on the model's name or on the machine.
 pub(crate) fn system_fingerprint(digest: &str, formats: &[Term]) -> String {
     let formats = Vec::from_iter(formats.iter().map(|(_, value)| value.as_str()));
@@ -38,14 +55,16 @@ impl ModelLoader<'_> {
     /// Returns all that the bytes of the KV depend on, for split serving.
     pub fn kv_terms(&self, files: &ModelFiles) -> Result<Vec<(String, String)>> {
         let tensors = files.folder.tensors()?;
-        let formats = formats(self, files, &Weights::find(&files.spec, &tensors)?);
+        let weights = Weights::find(&files.spec, &tensors)?;
+        let formats = formats(self, files, &weights);
+        let pictures = of_pictures(self, files, &weights, files.find_tower(&tensors, &weights).as_ref());
         let terms = [
             ("flowrig's version", env!("CARGO_PKG_VERSION").into()),
             ("the model's files", files.digest(&tensors)?.into()),
             ("the device or instruction set", self.hardware.identity() + &self.describe_ranks(files)?),
             ("--block-size", self.settings.rounded_block_size().to_string()),
         ];
-        Ok(terms.into_iter().chain(formats).map(|(name, value)| (name.into(), value)).collect())
+        Ok(terms.into_iter().chain(formats).chain([pictures]).map(|(name, value)| (name.into(), value)).collect())
     }
 
     /// Describes the layout of the ranks, if there are any. KV moves only between equal layouts, since a cache entry

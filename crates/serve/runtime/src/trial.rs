@@ -18,6 +18,7 @@ use tracing::warn;
 use crate::files::ModelFiles;
 use crate::model::ModelToLoad;
 use crate::settings::{BLOCK_MULTIPLE, ModelSettings};
+use crate::tower_trial;
 
 /// The logits of this many rows (token positions) are compared.
 const ROWS: usize = 96;
@@ -63,6 +64,10 @@ impl Trial {
         let whole = Weights::find(&files.spec, &tensors)?;
         let model = ModelToLoad::served(settings, &whole, &files.model);
         let inputs = Inputs::new(files.spec.vocab_size);
+        let tower_spec = files.tower.as_ref().map(|tower| tower.spec.excerpt());
+        let tower = files.tower.as_ref().zip(tower_spec.as_ref());
+        let tower =
+            tower.and_then(|(own, spec)| own.find_part(spec, tower_trial::GRID.tokens(), &tensors, &whole).ok());
         let mut configurations = configurations.into_iter().peekable();
         loop {
             let hardware = configurations.next().expect("hardware that is tried has a configuration");
@@ -78,6 +83,11 @@ impl Trial {
             let excerpt = whole.excerpt(None).with_index_budget(SELECTED_POSITIONS);
             let sequence = hardware.open().map_err(Into::into).and_then(|device| load(&*device, &excerpt, formats));
             let checked = sequence.and_then(|sequence| inputs.check(sequence, &expected));
+            let checked = checked.and_then(|()| {
+                tower.iter().try_for_each(|tower| {
+                    tower_trial::check(tower, &*hardware, settings, formats.weights, formats.cache)
+                })
+            });
             self.reference = Some((formats, expected));
             match checked.with_context(|| format!("{hardware} fails its check")) {
                 Err(reason) if configurations.peek().is_some() && !is_hang(&reason) => warn!("{reason:#}"),
@@ -187,7 +197,7 @@ impl Inputs {
     }
 }
 
-fn is_close(own: &[f32], expected: &[f32]) -> bool {
+pub(crate) fn is_close(own: &[f32], expected: &[f32]) -> bool {
     let error: f32 = own.iter().zip(expected).map(|(own, expected)| (own - expected).powi(2)).sum();
     error <= MAX_ERROR.powi(2) * expected.iter().map(|logit| logit * logit).sum::<f32>()
 }

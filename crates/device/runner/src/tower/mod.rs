@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_device::{Batch, CacheSettings, Device, Executable, Settings};
-use flowrig_program::{Operation, PassKind, Program, TowerPlan};
+use flowrig_program::{PassKind, Program, TowerPlan};
 use flowrig_quant::{CacheFormat, WeightFormat};
 use flowrig_spec::{PositionTable, Role, TowerSpec};
 use flowrig_step::{Crop, CropHash, Encoding, Grid, ImageEncoder};
@@ -63,9 +63,7 @@ impl Tower {
         };
         let workload = Workload::new(spec, &weights.program, plan);
         let [token_cost, pair_cost] = workload.sums().map(|work| work / prefill_work(text));
-        let sees_whole_crops =
-            |operation: &Operation| matches!(operation, Operation::Attend(own) if own.sees_whole_crops);
-        let is_bidirectional = text.device_operations().any(sees_whole_crops);
+        let is_bidirectional = text.sees_whole_crops();
         Ok(Self {
             spec: (*spec).clone(),
             program: Arc::clone(&weights.program),

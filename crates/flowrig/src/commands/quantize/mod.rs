@@ -22,12 +22,14 @@ use tracing::{info, warn};
 use crate::cli::QuantizeOptions;
 
 /// These are copied, as are the files of the tokenizer.
-const COPIED_FILES: [&str; 5] = [
+const COPIED_FILES: [&str; 7] = [
     files::GENERATION_CONFIG,
     files::TOKENIZER_CONFIG,
     files::SPECIAL_TOKENS,
     files::CHAT_TEMPLATE,
     files::PROCESSOR_TEMPLATE,
+    files::PREPROCESSOR_CONFIG,
+    files::PROCESSOR_CONFIG,
 ];
 
 pub fn run(options: &QuantizeOptions) -> Result<()> {
@@ -58,6 +60,8 @@ pub fn run(options: &QuantizeOptions) -> Result<()> {
         "{:?} is quantized already; serve it as it is, or start from its weights in floats",
         options.model
     );
+    let tower = original.tower.as_ref().map(|tower| tower.find(&tensors, &weights));
+    let tower = tower.and_then(|found| found.inspect_err(|error| warn!("the image encoder is left out: {error}")).ok());
 
     let cpu;
     let method = if format == WeightFormat::Int4 {
@@ -72,7 +76,9 @@ pub fn run(options: &QuantizeOptions) -> Result<()> {
         Method::Int8
     };
     let mut progress = Progress::new("layers quantized", original.spec.layer_count());
-    flowrig_quantizer::quantize(&weights, method, output.path(), || progress.advance())?;
+    flowrig_quantizer::quantize(&weights, tower.as_ref().map(|tower| &tower.weights), method, output.path(), || {
+        progress.advance()
+    })?;
     drop(progress);
     write_small_files(&original, format, &output)?;
     let bytes = output.finish()?;

@@ -153,12 +153,13 @@ impl Search {
 fn needed_bytes(hardware: &dyn Hardware, files: &ModelFiles, settings: &ModelSettings) -> Result<usize> {
     let tensors = files.folder.tensors()?;
     let weights = Weights::find(&files.spec, &tensors)?;
-    let served = ModelToLoad::served(settings, &weights, &files.model);
+    let tower = files.find_tower(&tensors, &weights);
+    let served = ModelToLoad { tower: tower.as_ref(), ..ModelToLoad::served(settings, &weights, &files.model) };
     let without_cache = |model: &ModelToLoad| {
         model.weight_bytes(hardware)
             + hardware.working_bytes(&model.weights.program, model.step_tokens(hardware, settings))
     };
-    let mut bytes = without_cache(&served);
+    let mut bytes = without_cache(&served) + served.tower_bytes(hardware);
     if let Some(Speculation { method: DraftMethod::Model(draft), .. }) = &settings.speculation {
         let draft = DraftFiles::read(draft, &served, &files.model.tokenizer)?;
         let tensors = draft.folder.tensors()?;

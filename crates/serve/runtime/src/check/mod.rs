@@ -71,6 +71,7 @@ impl Case {
             role: "model",
             name,
             weights: &weights,
+            tower: None,
             quantization: *quantization,
             max_len: 0,
             tokenizer_len: 0,
