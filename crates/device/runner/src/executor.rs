@@ -115,10 +115,16 @@ impl Executor for StepExecutor {
     }
 
     fn wait(&mut self, masks: Masks) -> Result<Outcome, ExecutorError> {
-        let InFlight { mut step, outcome, submission } = self.in_flight.pop_front().ok_or("no step is in flight")?;
+        let InFlight { mut step, mut outcome, submission } =
+            self.in_flight.pop_front().ok_or("no step is in flight")?;
         let submission = match submission {
             Some(_) if !masks.is_empty() => return Err("masks came for a step that was not guided".into()),
             Some(submission) => submission,
+            None if self.runner.pooler.is_some() && !step.spans.is_empty() => {
+                let (pooled, submission) = self.runner.pool(&step.spans)?;
+                outcome.pooled = pooled;
+                submission
+            }
             None => {
                 step.constrain(masks);
                 self.sample(&step.spans)?

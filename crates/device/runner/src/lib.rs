@@ -5,6 +5,7 @@
 
 mod executor;
 mod peers;
+mod pooling;
 mod runner;
 mod sequence;
 mod tower;

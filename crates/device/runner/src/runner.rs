@@ -11,6 +11,7 @@ use flowrig_device::{
 };
 use flowrig_profile::Phase;
 use flowrig_program::{BufferId, Exchange, Operation, Program};
+use flowrig_spec::PoolerSpec;
 use flowrig_step::{CacheEntry, Capacity, Span};
 use flowrig_weights::Weights;
 
@@ -36,9 +37,10 @@ pub struct Runner {
     spans: Vec<Span>,
     pub(crate) capacity: Capacity,
     pub(crate) tokenizer_len: usize,
+    pub(crate) pooler: Option<PoolerSpec>,
 }
 
-/// A callback that gets a buffer of logits, and which range of the requested rows the buffer holds.
+/// A callback that gets a buffer of logits or of pooled vectors, and which range of the requested rows the buffer holds.
 pub(crate) type TakeLogits<'a> = dyn FnMut(&mut dyn Executable, BufferId, Range<usize>) -> io::Result<()> + 'a;
 
 /// Rows that the device has prepared.
@@ -67,6 +69,7 @@ impl Runner {
         peers.iter_mut().try_for_each(|peers| peers.connect(executable.as_mut()))?;
         let cache = peers.as_mut().map_or(Ok(own), |peers| peers.join_caches(own))?;
         let inputs = HostInputs::new(weights);
+        let pooler = weights.spec.pooler.clone();
         let capacity = Capacity {
             blocks: cache.blocks,
             block_size: settings.cache.block_size,
@@ -78,12 +81,14 @@ impl Runner {
             max_step_tokens: settings.max_step_tokens,
             steps_in_flight: program.layout.pipeline,
             // A sampled token stays on rank 0's device until its step is waited for, but the other ranks would need it,
-            // and so would a table on disk.
-            runs_ahead: limits.runs_ahead && peers.is_none() && !inputs.needs_tokens(),
+            // and so would a table on disk. Pooled vectors are read before their step ends.
+            runs_ahead: limits.runs_ahead && peers.is_none() && !inputs.needs_tokens() && pooler.is_none(),
+            takes_whole_prompts: weights.spec.takes_whole_prompts(),
+            pools: pooler.is_some(),
             ..Capacity::default()
         };
         let tokenizer_len = settings.tokenizer_len.min(program.vocab_size);
-        Ok(Self { inputs, tower: None, spans: Vec::new(), program, executable, peers, capacity, tokenizer_len })
+        Ok(Self { inputs, tower: None, spans: Vec::new(), program, executable, peers, capacity, tokenizer_len, pooler })
     }
 
     /// Lets the model take pictures. Of several ranks, only the first has the tower.
@@ -150,6 +155,16 @@ impl Runner {
     /// Runs the head for some `rows` of the oldest step whose head has not run yet, and submits the step. On rank 0,
     /// `take` is given their logits.
     pub fn head(&mut self, rows: &[usize], take: &mut TakeLogits) -> io::Result<Submission> {
+        self.head_of_segments(rows, &[], take)
+    }
+
+    /// Runs a head that may pool. There is then a segment of the step's rows for each of `rows`, which lies within it.
+    pub(crate) fn head_of_segments(
+        &mut self,
+        rows: &[usize],
+        segments: &[Range<usize>],
+        take: &mut TakeLogits,
+    ) -> io::Result<Submission> {
         self.peers.iter_mut().try_for_each(|peers| peers.announce(Call::Head(rows)))?;
         let program = Arc::clone(&self.program);
         let (receive, head) = program.head.split_at(program.head.iter().take_while(|op| crosses_stages(op)).count());
@@ -163,10 +178,11 @@ impl Runner {
         let batch_rows = rows.len().div_ceil(batches.max(1)).max(1);
         for (start, selected) in (0..).step_by(batch_rows).zip(rows.chunks(batch_rows)) {
             let spans = &selected_spans(&program, &Batch::of_spans(0, &self.spans), selected);
-            let batch = self.prepare(Batch { rows: 0..selected.len(), spans, selected, segments: &[] });
+            let segments = segments.get(start..start + selected.len()).unwrap_or_default();
+            let batch = self.prepare(Batch { rows: 0..selected.len(), spans, selected, segments });
             Phase::Logits.time(|| self.run(head, &batch))?;
-            if let Some(logits) = program.logits {
-                take(self.executable.as_mut(), logits, start..start + selected.len())?;
+            if let Some(results) = program.logits.or(program.outputs.first().copied()) {
+                take(self.executable.as_mut(), results, start..start + selected.len())?;
             }
         }
         self.executable.submit()

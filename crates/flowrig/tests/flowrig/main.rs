@@ -21,6 +21,7 @@ mod nccl;
 mod operations;
 mod perplexity;
 mod planner;
+mod pooling_models;
 mod prompts;
 mod quantize;
 mod quantized;

@@ -40,10 +40,24 @@ pub fn fixture(name: &str) -> PathBuf {
 
 pub fn copy_of(name: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    for file in fixture(name).read_dir().unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    for file in files_of(name) {
+        let copy = folder.path().join(&file);
+        std::fs::create_dir_all(copy.parent().unwrap()).unwrap();
+        std::fs::copy(fixture(name).join(file), copy).unwrap();
     }
     folder
+}
+
+/// Returns the names of a fixture's files, with those in its subfolders.
+pub fn files_of(name: &str) -> Vec<String> {
+    let names = |entry: std::fs::DirEntry| {
+        let own = entry.file_name().into_string().unwrap();
+        match entry.path().is_dir() {
+            true => files_of(&format!("{name}/{own}")).iter().map(|inner| format!("{own}/{inner}")).collect(),
+            false => vec![own],
+        }
+    };
+    fixture(name).read_dir().unwrap().map(Result::unwrap).flat_map(names).collect()
 }
 
 /// Returns a copy of `object` with the fields of `changes` set.

@@ -15,6 +15,7 @@ impl Folder {
             return self.fingerprint();
         }
         let mut hasher = blake3::Hasher::new();
+        hasher.update(self.salt.as_bytes());
         match self.gguf() {
             Some(gguf) => serde_json::to_writer(&mut hasher, &gguf.keys).expect("a hasher takes any bytes"),
             None => {

@@ -14,13 +14,14 @@ impl Folder {
     /// Returns the hash, after downloading any missing weights. Batch outputs store it, so it must never change.
     pub fn fingerprint(&self) -> Result<String, Error> {
         if self.has_dummy_tensors() {
-            let text = format!("dummy weights {} {}", self.config()?, self.tokenizer_text()?);
+            let text = format!("dummy weights {} {}{}", self.config()?, self.tokenizer_text()?, self.salt);
             return Ok(blake3::hash(text.as_bytes()).to_hex().to_string());
         }
         let configs = [files::CONFIG, files::GENERATION_CONFIG];
         let names = [&configs, self.tokenizer_files(), &[files::TOKENIZER_CONFIG, files::CHAT_TEMPLATE]].concat();
         let small = names.into_iter().filter(|name| self.has(name)).map(|name| self.path(name));
         let mut hasher = blake3::Hasher::new();
+        hasher.update(self.salt.as_bytes());
         let paths = match self.gguf() {
             // The keys are hashed whole, because samples could miss a change to the chat template.
             Some(gguf) => {
@@ -30,7 +31,8 @@ impl Folder {
             None => {
                 // Overrides make the config differ from its file.
                 hasher.update(self.derived(files::CONFIG).unwrap_or_default().as_bytes());
-                small.chain(self.weight_paths()?).collect()
+                let of_modules = self.module_weights()?.into_iter().map(|(path, _)| path);
+                small.chain(self.weight_paths()?).chain(of_modules).collect()
             }
         };
         for path in paths {

@@ -7,7 +7,7 @@ use flowrig_textfile::{Undecodable, decode};
 use serde_json::Value;
 
 use crate::hub::{self, Snapshot};
-use crate::{Error, Gguf, Tensors};
+use crate::{Error, Gguf, Module, Tensors};
 
 /// The standard names of the files in a Hugging Face model's folder.
 pub mod files {
@@ -26,10 +26,14 @@ pub mod files {
     pub const TEKKEN: &str = "tekken.json";
     pub const VOCABULARY: &str = "vocab.json";
     pub const MERGES: &str = "merges.txt";
+    /// These three are sentence-transformers' files.
+    pub const MODULES: &str = "modules.json";
+    pub const SENTENCE_CONFIG: &str = "config_sentence_transformers.json";
+    pub const TRANSFORMER_CONFIG: &str = "sentence_bert_config.json";
     pub const WEIGHTS: &str = "model.safetensors";
     pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
-    pub(crate) const SMALL: [&str; 11] = [
+    pub(crate) const SMALL: [&str; 14] = [
         CONFIG,
         MODELOPT_CONFIG,
         GENERATION_CONFIG,
@@ -41,6 +45,9 @@ pub mod files {
         PREPROCESSOR_CONFIG,
         DEEPSEEK_ENCODER,
         WEIGHTS_INDEX,
+        MODULES,
+        SENTENCE_CONFIG,
+        TRANSFORMER_CONFIG,
     ];
 
     /// Returns the files that hold the tokenizer of a model which `has` these files, by default `tokenizer.json`.
@@ -57,12 +64,16 @@ const CONFIG_REMEDY: &str = "pass a config.json, its folder, or a hub id such as
 pub struct Folder {
     path: PathBuf,
     /// The commit on the hub that the weights may still have to be downloaded from.
-    snapshot: Option<Snapshot>,
+    pub(crate) snapshot: Option<Snapshot>,
     gguf: Option<Gguf>,
     /// The contents of small files that are not on disk, such as those that a GGUF file's keys were translated into.
     derived: HashMap<&'static str, String>,
     /// These take the place of any weights that the folder has.
     dummy_tensors: Option<Tensors>,
+    /// The weights of these modules are read beside the model's own.
+    pub(crate) weighted_modules: Vec<Module>,
+    /// This enters the model's hashes. It is empty unless the model pools.
+    pub(crate) salt: String,
 }
 
 impl Folder {
@@ -114,7 +125,15 @@ impl Folder {
     }
 
     pub fn local(path: PathBuf) -> Self {
-        Self { path, snapshot: None, gguf: None, derived: HashMap::new(), dummy_tensors: None }
+        Self {
+            path,
+            snapshot: None,
+            gguf: None,
+            derived: HashMap::new(),
+            dummy_tensors: None,
+            weighted_modules: Vec::new(),
+            salt: String::new(),
+        }
     }
 
     pub(crate) fn downloading(path: PathBuf, snapshot: Snapshot) -> Self {
@@ -205,7 +224,7 @@ impl Folder {
     pub fn tensors(&self) -> Result<Tensors, Error> {
         match self.dummy_tensors.as_ref().or(self.gguf.as_ref().map(|gguf| &gguf.tensors)) {
             Some(tensors) => Ok(tensors.clone()),
-            None => Tensors::open(&self.path, self.weight_paths()?.into_iter()),
+            None => Tensors::open(&self.path, self.weight_paths()?, self.module_weights()?),
         }
     }
 

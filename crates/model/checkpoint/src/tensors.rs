@@ -124,8 +124,15 @@ pub struct Tensors {
 }
 
 impl Tensors {
-    pub(crate) fn open(folder: &Path, paths: impl Iterator<Item = PathBuf>) -> Result<Self, Error> {
-        Self::new(folder, crate::files::CONFIG, paths.map(TensorFile::open_safetensors).collect::<Result<_, _>>()?)
+    /// Opens the model's `own` files, and `further` ones, each of which has a prefix for the names of its tensors.
+    pub(crate) fn open(folder: &Path, own: Vec<PathBuf>, further: Vec<(PathBuf, String)>) -> Result<Self, Error> {
+        let mut files = own.into_iter().map(TensorFile::open_safetensors).collect::<Result<Vec<_>, _>>()?;
+        for (path, prefix) in further {
+            let mut file = TensorFile::open_safetensors(path)?;
+            file.entries.iter_mut().for_each(|(name, _)| name.insert_str(0, &prefix));
+            files.push(file);
+        }
+        Self::new(folder, crate::files::CONFIG, files)
     }
 
     pub(crate) fn new(model: &Path, description: &'static str, files: Vec<TensorFile>) -> Result<Self, Error> {

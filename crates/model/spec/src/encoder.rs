@@ -64,6 +64,17 @@ pub enum PoolingMode {
     Max,
 }
 
+impl std::fmt::Display for PoolingMode {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::First => "the first token",
+            Self::Last => "the last token",
+            Self::Mean => "the mean of the tokens",
+            Self::Max => "the maximum over the tokens",
+        })
+    }
+}
+
 /// A layer of a pooler. Its module lies within the model's root in the checkpoint, or else outside of it.
 #[derive(Clone, Debug, PartialEq)]
 pub enum HeadLayer {

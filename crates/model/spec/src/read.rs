@@ -3,9 +3,11 @@
 use serde_json::Value;
 
 use crate::config::{ConfigError, Fields};
+use crate::families::encoders::ENCODERS;
 use crate::families::multimodal::{FLAT_TYPES, MULTIMODAL, Multimodal};
 use crate::families::{EARLIER_TYPES, FAMILIES, Family};
 use crate::features::listed_windows;
+use crate::read_pooling::encoder_of;
 use crate::{Activation, AttentionSpec, FeedForwardSpec, Gate, Method, ModelSpec, STORED_NAMES, quantization};
 
 pub const MAX_LAYERS: usize = 4096;
@@ -20,12 +22,17 @@ const REFUSED: [(&str, Value, &str); 4] = [
 ];
 
 impl ModelSpec {
+    /// Reads a model that generates text.
     pub fn from_config(config: &Value) -> Result<Self, ConfigError> {
-        model(&Fields::root(config)?)
+        let root = Fields::root(config)?;
+        if encoder_of(&root).is_some() {
+            return Err(root.unsupported("model_type", "an output layer here, which a text encoder lacks"));
+        }
+        decoder(&root)
     }
 }
 
-fn model(root: &Fields) -> Result<ModelSpec, ConfigError> {
+pub(crate) fn decoder(root: &Fields) -> Result<ModelSpec, ConfigError> {
     let model_type = type_of(root)?.ok_or_else(|| root.missing("model_type"))?;
     let multimodal = MULTIMODAL.iter().find(|multimodal| multimodal.model_type == model_type);
     let (config, family) = match multimodal {
@@ -70,7 +77,21 @@ fn family_of(model_type: &str) -> Option<&'static Family> {
 
 fn unknown_type(root: &Fields) -> ConfigError {
     let types = FAMILIES.iter().map(|family| family.model_type).chain(MULTIMODAL.iter().map(|outer| outer.model_type));
-    root.unsupported("model_type", format!("one of the types {}", Vec::from_iter(types).join(", ")))
+    let types = Vec::from_iter(types).join(", ");
+    let encoders = Vec::from_iter(ENCODERS.iter().map(|encoder| encoder.model_type)).join(", ");
+    root.unsupported("model_type", format!("an encoder's type ({encoders}) or one of the types {types}"))
+}
+
+/// Returns the architectures with which a config's type generates text. An unknown type has none.
+pub(crate) fn architectures_of(config: &Fields) -> &'static [&'static str] {
+    let Ok(Some(model_type)) = type_of(config) else { return &[] };
+    let outer = MULTIMODAL.iter().find(|outer| outer.model_type == model_type).map(|outer| outer.architectures);
+    outer.or(family_of(model_type).map(|family| family.architectures)).unwrap_or_default()
+}
+
+pub(crate) fn layer_count(config: &Fields, name: &str) -> Result<usize, ConfigError> {
+    let count = config.required_size(name)?;
+    if count <= MAX_LAYERS { Ok(count) } else { Err(config.invalid(name, format!("at most {MAX_LAYERS}"))) }
 }
 
 /// Returns the config and the family of a multimodal checkpoint's language model.
@@ -120,10 +141,7 @@ fn plain_decoder(config: &Fields, family: &'static Family) -> Result<ModelSpec, 
         let field = if config.get("head_dim").is_some() { "head_dim" } else { "num_attention_heads" };
         return Err(config.invalid(field, "a number that gives heads of even size"));
     }
-    let layer_count = config.required_size("num_hidden_layers")?;
-    if layer_count > MAX_LAYERS {
-        return Err(config.invalid("num_hidden_layers", format!("at most {MAX_LAYERS}")));
-    }
+    let layer_count = layer_count(config, "num_hidden_layers")?;
     let attention = AttentionSpec::plain(heads, kv_heads, head_size);
     let size = config.required_size("intermediate_size")?;
     let feed_forward = FeedForwardSpec { size, bias: false, activation: Activation::Gated(Gate::Silu) };

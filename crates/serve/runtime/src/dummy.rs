@@ -4,18 +4,18 @@ use anyhow::Result;
 use flowrig_checkpoint::{Folder, files};
 use flowrig_spec::ModelSpec;
 use flowrig_weights::dummy::use_dummy_weights;
-use flowrig_weights::read_spec;
 use serde_json::{Map, json};
 use tracing::warn;
 
+use crate::pooling::{self, PoolingFiles};
 use crate::settings::ModelSettings;
 
 /// Finds the model's folder and reads its spec. With dummy weights, the folder makes up what it need not have.
-pub(crate) fn locate(settings: &ModelSettings) -> Result<(Folder, ModelSpec)> {
+pub(crate) fn locate(settings: &ModelSettings) -> Result<(Folder, ModelSpec, Option<PoolingFiles>)> {
     let locate = if settings.has_dummy_weights { Folder::locate_config } else { Folder::locate };
     let mut folder = locate(&settings.model, settings.revision.as_deref())?;
     folder.override_config(&settings.config_overrides)?;
-    let spec = read_spec(&folder)?;
+    let (spec, pooling) = pooling::read(&mut folder, settings)?;
     if settings.has_dummy_weights {
         use_dummy_weights(&mut folder, &spec)?;
         warn!("--load-format dummy: THE WEIGHTS ARE RANDOM, so replies are nonsense; use it only to measure speed");
@@ -24,7 +24,7 @@ pub(crate) fn locate(settings: &ModelSettings) -> Result<(Folder, ModelSpec)> {
             folder.derive(files::TOKENIZER, tokenizer_of_ids(spec.vocab_size));
         }
     }
-    Ok((folder, spec))
+    Ok((folder, spec, pooling))
 }
 
 /// Returns a `tokenizer.json` whose words are the numbers below `vocab_size`.

@@ -68,6 +68,9 @@ impl ModelLoader<'_> {
 }
 
 fn log_cache(capacity: &Capacity, bytes: usize, format: CacheFormat, config: &Config) {
+    if capacity.windows.is_empty() {
+        return;
+    }
     let tokens = capacity.blocks / capacity.windows.len().max(1) * capacity.block_size;
     let windows = if capacity.windows.iter().any(Option::is_some) { ", and more where windows slide" } else { "" };
     let states = if capacity.states > 0 { format!(", and {} states", capacity.states) } else { String::new() };

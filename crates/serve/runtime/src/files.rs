@@ -27,17 +27,23 @@ pub struct ModelFiles {
 
 impl ModelFiles {
     pub fn read(settings: &ModelSettings) -> Result<Self> {
-        let (mut folder, spec) = dummy::locate(settings)?;
+        let (mut folder, spec, pooling) = dummy::locate(settings)?;
         gguf::derive_text_files(&mut folder)?;
-        let max_model_len = settings.max_model_len.unwrap_or(spec.max_positions);
+        let trained_len = pooling.as_ref().and_then(|own| own.max_len).filter(|&len| len < spec.max_positions);
+        let max_model_len = settings.max_model_len.or(trained_len).unwrap_or(spec.max_positions);
         ensure!(
             max_model_len <= spec.max_positions,
             "--max-model-len is {max_model_len}, but `max_position_embeddings` and RoPE allow {}; use at most that",
             spec.max_positions
         );
-        let limits =
-            Limits { max_model_len, cache_tokens: max_model_len, vocab_size: spec.vocab_size, ..Limits::default() };
-        let model = text::read(&folder, settings, limits)?;
+        let limits = Limits {
+            max_model_len,
+            cache_tokens: max_model_len,
+            vocab_size: spec.vocab_size,
+            pools: pooling.is_some(),
+            ..Limits::default()
+        };
+        let model = text::read(&folder, settings, pooling.map(|own| own.pooler), limits)?;
         let model = pair_template::find(&folder, &settings.chat, model)?;
         let mut files = Self { folder, spec: spec.up_to(max_model_len), model, tower: None, digest: OnceLock::new() };
         match TowerConfig::read(&files, settings) {
@@ -49,6 +55,15 @@ impl ModelFiles {
             }
         }
         Ok(files)
+    }
+
+    /// Refuses a model that pools, in the name of a command or a flag that `needs` logits.
+    pub fn require_logits(&self, needs: &str) -> Result<()> {
+        ensure!(
+            self.spec.pooler.is_none(),
+            "{needs} is for models that generate text, but this one gives embeddings or scores"
+        );
+        Ok(())
     }
 
     /// Says whether LongRoPE takes its short factors, which is the only way in which `--max-model-len` changes results.

@@ -122,7 +122,7 @@ fn asking_for(ranks: usize) -> String {
 fn follow(group: &Arc<Group>, settings: &ModelSettings) -> Result<()> {
     let Some(load) = group.await_load()? else { return Ok(()) };
     let name = &settings.model;
-    let (folder, spec) = dummy::locate(settings)?;
+    let (folder, spec, _) = dummy::locate(settings)?;
     ensure!(
         folder.fingerprint()? == load.fingerprint,
         "the files of {name:?} are not those of rank 0; give all ranks the same model and --revision"

@@ -76,8 +76,9 @@ impl<'a> ModelToLoad<'a> {
 
     /// Returns the most tokens in a step.
     pub(crate) fn step_tokens(&self, hardware: &dyn Hardware, settings: &ModelSettings) -> usize {
-        let asked = settings.max_num_batched_tokens;
-        let default = hardware.default_step_tokens();
+        let least = if self.weights.spec.takes_whole_prompts() { self.max_len } else { 1 };
+        let asked = settings.max_num_batched_tokens.map(|asked| asked.max(least));
+        let default = hardware.default_step_tokens().max(least);
         // Ranks must agree on the number, so it cannot depend on their shards, or on a tower that only one has.
         if self.weights.shard.is_some() {
             return asked.unwrap_or(default);
@@ -112,6 +113,15 @@ impl<'a> ModelToLoad<'a> {
             info!(
                 "--max-num-batched-tokens is lowered to {step_tokens} for the {role}, which is the most that this GPU takes"
             );
+        }
+        if settings.max_num_batched_tokens.is_some_and(|asked| asked < step_tokens) {
+            info!("--max-num-batched-tokens is raised to {step_tokens}, since a text has to fit into one step");
+        }
+        if weights.spec.takes_whole_prompts() && step_tokens < *max_len {
+            warn!("texts above {step_tokens} tokens will be refused, since this GPU takes no more in a step");
+        }
+        if let Some(pooler) = weights.spec.pooler.as_ref().filter(|_| weights.shard.is_none_or(|own| own.rank() == 0)) {
+            info!("pooling: {}, into a vector of length {}", pooler.pooling, pooler.width(weights.spec.hidden_size));
         }
         let bytes = self.weight_bytes(hardware);
         let size = format!("{} of {} weights", show_bytes(bytes), self.format_names(hardware));

@@ -16,7 +16,7 @@ pub(crate) fn find(folder: &Folder, settings: &ChatSettings, mut model: ServedMo
     let answers_yes_or_no =
         config["is_original_qwen3_reranker"] == true || config["classifier_from_token"] == json!(["no", "yes"]);
     // sentence-transformers notes here that a model takes its texts as messages.
-    let takes_messages = optional_json(folder, "sentence_bert_config.json")?["modality_config"]["message"].is_object();
+    let takes_messages = optional_json(folder, files::TRANSFORMER_CONFIG)?["modality_config"]["message"].is_object();
     if settings.template.is_some() || takes_messages || model.template_source.as_deref().is_some_and(is_pair_template) {
         // Without its template, the model would give scores that look fine and are wrong.
         model.dialect.as_ref().map_err(|reason| anyhow!("{reason}; give one with --chat-template"))?;

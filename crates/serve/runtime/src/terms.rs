@@ -54,6 +54,7 @@ pub(crate) fn system_fingerprint(digest: &str, formats: &[Term]) -> String {
 impl ModelLoader<'_> {
     /// Returns all that the bytes of the KV depend on, for split serving.
     pub fn kv_terms(&self, files: &ModelFiles) -> Result<Vec<(String, String)>> {
+        files.require_logits("split serving")?;
         let tensors = files.folder.tensors()?;
         let weights = Weights::find(&files.spec, &tensors)?;
         let formats = formats(self, files, &weights);

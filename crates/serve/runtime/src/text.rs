@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use flowrig_checkpoint::{Error, Folder, files, read_text};
 use flowrig_scheduler::Limits;
-use flowrig_server::ServedModel;
+use flowrig_server::{Pooler, ServedModel};
 use flowrig_text::{
     Dialect, Tokenizer, ToolFormat, built_in_template, converted, encoders, special_tokens, template_in_config,
 };
@@ -34,7 +34,12 @@ pub(crate) fn read_tokenizer(folder: &Folder) -> Result<Tokenizer, Error> {
     Tokenizer::from_json(&json).map_err(|error| Error::damaged(&path, format!("it is not a tokenizer ({error})")))
 }
 
-pub(crate) fn read(folder: &Folder, settings: &ModelSettings, limits: Limits) -> Result<ServedModel> {
+pub(crate) fn read(
+    folder: &Folder,
+    settings: &ModelSettings,
+    pooler: Option<Pooler>,
+    limits: Limits,
+) -> Result<ServedModel> {
     let tokenizer = read_tokenizer(folder)?;
     let tokenizer_config = optional_json(folder, files::TOKENIZER_CONFIG)?;
     let mut tokens = special_tokens(&optional_json(folder, files::SPECIAL_TOKENS)?);
@@ -66,7 +71,7 @@ pub(crate) fn read(folder: &Folder, settings: &ModelSettings, limits: Limits) ->
         template_source,
         dialect,
         defaults,
-        pooler: settings.pooling.apply_to(None)?,
+        pooler: settings.pooling.apply_to(pooler)?,
         limits,
     })
 }

@@ -17,6 +17,7 @@ use tracing::warn;
 
 use crate::files::ModelFiles;
 use crate::model::ModelToLoad;
+use crate::pooling_trial::{self, LENGTHS};
 use crate::settings::{BLOCK_MULTIPLE, ModelSettings};
 use crate::tower_trial;
 
@@ -29,7 +30,7 @@ const STEPS: [usize; 5] = [40, 28, 22, 5, 1];
 const PREFIX: usize = 224;
 /// This bounds the error of a row of logits, relative to its norm. Rounding to eight bits gives a few hundredths.
 /// So does FP8, although the CPU rounds alike, since the least difference sends some inputs to other codes.
-const MAX_ERROR: f32 = 0.1;
+pub(crate) const MAX_ERROR: f32 = 0.1;
 /// This many rows may exceed that bound, since rounding can send a row to another expert.
 const MAX_STRAY_ROWS: usize = ROWS / 4;
 /// Every indexer gets this budget in place of its own. All compared rows are then sparse, and see so many positions
@@ -81,8 +82,11 @@ impl Trial {
                 None => inputs.on_cpu(&whole, formats, settings).context("the CPU cannot check the GPU")?,
             };
             let excerpt = whole.excerpt(None).with_index_budget(SELECTED_POSITIONS);
-            let sequence = hardware.open().map_err(Into::into).and_then(|device| load(&*device, &excerpt, formats));
-            let checked = sequence.and_then(|sequence| inputs.check(sequence, &expected));
+            let runner = hardware.open().map_err(Into::into).and_then(|device| load(&*device, &excerpt, formats));
+            let checked = runner.and_then(|runner| match files.spec.pooler {
+                Some(_) => pooling_trial::check(runner, &files.spec, &expected),
+                None => inputs.check(SingleSequence::new(runner), &expected),
+            });
             let checked = checked.and_then(|()| {
                 tower.iter().try_for_each(|tower| {
                     tower_trial::check(tower, &*hardware, settings, formats.weights, formats.cache)
@@ -102,22 +106,26 @@ pub(crate) fn is_hang(error: &anyhow::Error) -> bool {
     error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(|own| own.kind() == io::ErrorKind::TimedOut)
 }
 
-fn load(device: &dyn Device, weights: &Weights, formats: Formats) -> Result<SingleSequence> {
+fn load(device: &dyn Device, weights: &Weights, formats: Formats) -> Result<Runner> {
+    let (lengths, max_step_tokens) = match weights.spec.pooler {
+        Some(_) => (&LENGTHS[..], LENGTHS.iter().sum()),
+        None => (&[PREFIX + ROWS][..], ROWS),
+    };
     let settings = Settings {
         weight_format: formats.weights,
         cache: CacheSettings {
             format: formats.cache,
             block_size: BLOCK_MULTIPLE,
             max_bytes: usize::MAX,
-            max_blocks: (PREFIX + ROWS).div_ceil(BLOCK_MULTIPLE),
-            max_sequences: 1,
+            max_blocks: lengths.iter().map(|len| len.div_ceil(BLOCK_MULTIPLE)).sum(),
+            max_sequences: lengths.len(),
         },
-        max_step_tokens: ROWS,
+        max_step_tokens,
         tokenizer_len: weights.program.vocab_size,
         counts_experts: false,
         tunes: false,
     };
-    Ok(SingleSequence::new(Runner::load(device, weights, &settings, None)?))
+    Ok(Runner::load(device, weights, &settings, None)?)
 }
 
 /// The tokens that a trial runs.
@@ -147,16 +155,20 @@ impl Inputs {
         logits.chunks(self.vocab_size).map(|row| self.compared.iter().map(|&id| row[id]).collect())
     }
 
-    /// Returns the logits of the compared ids, from a CPU that rounds as `formats` say.
+    /// Returns the logits of the compared ids, or the pooled vectors, from a CPU that rounds as `formats` say.
     fn on_cpu(&self, whole: &Weights, formats: Formats, settings: &ModelSettings) -> Result<Vec<f32>> {
         let cpu = Cpu::new(machine::isa()?, settings.threads.unwrap_or_else(machine::threads))?;
         let cpu: Box<dyn Device> =
             if formats.has_fp8_inputs { Box::new(Fp8Cpu { cpu, round: fp8::round_inputs }) } else { Box::new(cpu) };
+        if whole.spec.pooler.is_some() {
+            let excerpt = whole.excerpt(None).with_index_budget(SELECTED_POSITIONS);
+            return pooling_trial::vectors(load(&*cpu, &excerpt, formats)?, whole.spec);
+        }
         // A table on disk is looked up by a token's id, or by a hash of ids, so the tokens must then keep theirs.
         let keeps_ids = !whole.program.disk_tables.is_empty();
         let excerpt = whole.excerpt((!keeps_ids).then_some(&self.compared)).with_index_budget(SELECTED_POSITIONS);
         let tokens = if keeps_ids { self.tokens() } else { self.indices.clone() };
-        let mut sequence = load(&*cpu, &excerpt, formats)?;
+        let mut sequence = SingleSequence::new(load(&*cpu, &excerpt, formats)?);
         sequence.start(&tokens[..PREFIX])?;
         let logits = sequence.predict(&tokens[PREFIX..])?;
         Ok(if keeps_ids { self.compared_rows(&logits).flatten().collect() } else { logits })

@@ -34,7 +34,7 @@ pub fn check(device: &dyn Device, operands: FloatFormat, weights: &Weights, form
     if failures.is_empty() { Ok(()) } else { Err(failures.join("\n").into()) }
 }
 
-/// Does what [`check`] does with the steps of `plan`, and returns all failures. For a whole model, it also checks that
+/// Does what [`check`] does with the steps of `plan`, and returns all failures. For a whole model with logits, it also checks that
 /// a row has the same bits in steps of other sizes, and whether or not the device may fuse operations.
 pub fn check_all(
     device: &dyn Device,
@@ -52,6 +52,7 @@ pub fn check_all(
     };
     let mut failures = pair.compare(operands, formats);
     if weights.shard.is_none()
+        && weights.program.logits.is_some()
         && let Err(error) = bits::check(pair.sides[0].as_mut(), weights, plan, &mut failures)
     {
         failures.push(format!("the check of the bits has stopped: {error}"));

@@ -151,11 +151,10 @@ impl<'a> Pair<'a> {
 
             let selected = Vec::from_iter(forward.rows.clone().rev().take(self.rows(Section::Head) - 1));
             let spans = &selected_spans(program, &forward, &selected);
-            self.run(
-                step,
-                Section::Head,
-                &Batch { rows: 0..selected.len(), spans, selected: &selected, segments: &[] },
-            )?;
+            // A head that pools takes the rows from each selected one to the step's last.
+            let pools = program.head.iter().any(|operation| matches!(operation, Operation::Pool(_)));
+            let segments = &Vec::from_iter(selected.iter().filter(|_| pools).map(|&row| row..forward.rows.end));
+            self.run(step, Section::Head, &Batch { rows: 0..selected.len(), spans, selected: &selected, segments })?;
             let queries = (0..selected.len()).map(|row| query(row, program.vocab_size as u32, &mut random));
             self.sample(step, &Vec::from_iter(queries))?;
         }

@@ -105,7 +105,9 @@ impl<'a> Sequences<'a> {
     pub fn advance(&mut self, counts: [usize; SEQUENCES], random: &mut StdRng) -> Vec<Span> {
         let mut spans = Vec::new();
         for (sequence, count) in counts.into_iter().enumerate().filter(|&(_, count)| count > 0) {
-            let start = self.lens[sequence];
+            // An encoder has no cache, so each of its spans is a whole text.
+            let is_encoder = self.blocks.is_empty() && self.slots.is_empty();
+            let start = if is_encoder { 0 } else { self.lens[sequence] };
             let end = start + count;
             self.lens[sequence] = end;
             spans.push(Span {
@@ -114,6 +116,7 @@ impl<'a> Sequences<'a> {
                 tokens: (0..count).map(|_| random.random_range(0..self.program.vocab_size as u32)).collect(),
                 tables: (0..self.program.windows.len()).map(|table| self.table(sequence, table, start, end)).collect(),
                 state: self.state(sequence, start, end),
+                second_text: (is_encoder && sequence > 0).then_some(count / 3),
                 ..Span::default()
             });
         }

@@ -18,7 +18,7 @@ fn path(name: &str) -> PathBuf {
 }
 
 /// To work on one family, set `FLOWRIG_FIXTURES` to a part of its fixtures' paths, or to several with commas between.
-fn fixtures_in(parent: &str) -> Vec<String> {
+pub fn fixtures_in(parent: &str) -> Vec<String> {
     let entries = path(parent).read_dir().unwrap();
     let mut names = Vec::from_iter(entries.map(|entry| format!("{parent}/{}", entry.unwrap().file_name().display())));
     if let Ok(wanted) = std::env::var("FLOWRIG_FIXTURES") {

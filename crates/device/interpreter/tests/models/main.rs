@@ -12,6 +12,7 @@ mod hardware;
 mod nano_batches;
 mod nvrtc;
 mod pictures;
+mod pooling;
 mod published_heads;
 mod run;
 mod same_bits;

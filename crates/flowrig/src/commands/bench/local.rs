@@ -47,6 +47,7 @@ pub fn serve(options: &BenchOptions, runtime: &Runtime) -> Result<(Upstream, Loc
     let settings = settings(options);
     let mut loader = choose_hardware(&settings, None)?;
     let files = ModelFiles::read(&settings)?;
+    files.require_logits("`flowrig bench`")?;
     // A catalog's entry must be of the device that the flags name, so there the automatic choice stays with the CPU.
     if options.calibration.catalog.is_none() || !matches!(settings.device, DeviceChoice::Auto) {
         loader = loader.settle(&files)?;

@@ -32,6 +32,7 @@ pub fn run(options: &PerplexityOptions) -> Result<()> {
         let name = &settings.model;
         let loader = choose_hardware(settings, None)?;
         let files = ModelFiles::read(settings)?;
+        files.require_logits("`flowrig perplexity`")?;
         let limit = files.model.limits.max_model_len;
         ensure!(len <= limit, "--chunk-tokens is {len}, but {name} has a context of {limit}; use at most that");
         let own = cut(&text, &files.model.tokenizer, options)?;

@@ -46,6 +46,7 @@ pub fn run(options: &QuantizeOptions) -> Result<()> {
     };
     let output = OutputFolder::begin(&options.output)?;
     let original = ModelFiles::read(&settings)?;
+    original.require_logits("`flowrig quantize`").map_err(|error| anyhow::anyhow!("{error}; serve it with -q int8"))?;
     ensure!(
         original.folder.gguf().is_none(),
         "{:?} is a GGUF file; start from the model in safetensors",

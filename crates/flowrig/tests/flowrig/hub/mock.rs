@@ -10,7 +10,7 @@ use std::time::Instant;
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256, digest};
 use serde_json::json;
 
-use crate::support::fixture;
+use crate::support::{files_of, fixture};
 
 pub const ID: &str = "owner/tiny";
 pub const TOKEN: &str = "secret";
@@ -70,8 +70,8 @@ pub struct MockHub {
 impl MockHub {
     /// Serves the files of a fixture.
     pub fn start(folder: &str) -> Self {
-        let files = fixture(folder).read_dir().unwrap().map(Result::unwrap);
-        let files = files.map(|file| (file.file_name().into_string().unwrap(), std::fs::read(file.path()).unwrap()));
+        let files =
+            files_of(folder).into_iter().map(|name| (name.clone(), std::fs::read(fixture(folder).join(name)).unwrap()));
         let state = Arc::new(Mutex::new(State { commit: COMMIT.into(), files: files.collect(), ..State::default() }));
         let storage_url = listen(Arc::clone(&state), true);
         state.lock().unwrap().storage_url = storage_url;

@@ -233,3 +233,11 @@ fn nothing_that_the_hub_names_leads_out_of_the_cache() {
     assert_fails(&mut setup.command(ID), &["`weight_map`"]);
     assert_eq!(setup.home.path().read_dir().unwrap().count(), 1);
 }
+
+#[test]
+fn an_embedder_comes_with_the_files_of_its_modules() {
+    let setup = Setup::with_fixture("pooling/bert");
+    for mut command in [setup.command(ID), setup.offline()] {
+        crate::pooling_models::assert_agrees(&Server::start(&mut command).unwrap(), "bert", 1e-4);
+    }
+}

@@ -46,6 +46,8 @@ pub(crate) fn locate(id: &str, revision: &str) -> Result<Folder, Error> {
         }
         let small = files::SMALL.iter().chain(files::of_tokenizer(|name| snapshot.has(name)));
         snapshot.download(small.copied().filter(|name| snapshot.has(name)))?;
+        let configs = Folder::local(snapshot.path()).module_configs();
+        snapshot.download(configs.iter().map(String::as_str).filter(|name| snapshot.has(name)))?;
         let folder = Folder::downloading(snapshot.path(), snapshot);
         // Once the caller has read this commit's config, it is too late to go back to the cached commit's weights.
         if has_copy {

@@ -21,7 +21,8 @@ pub(crate) fn reduction(pooler: &PoolerSpec) -> Option<Reduction> {
 impl Builder<'_> {
     /// Pools the residual stream, unless the head has selected its rows already, and applies the pooler's layers.
     pub fn pool(&mut self, pooler: &PoolerSpec) {
-        let mut input = self.final_states();
+        self.layer = None;
+        let mut input = self.final_states(pooler);
         if let Some(reduction) = reduction(pooler) {
             self.section = Section::Head;
             let output = self.hidden(Purpose::Residual);
@@ -54,12 +55,16 @@ impl Builder<'_> {
     }
 
     /// Returns a buffer with what Transformers calls the last hidden states.
-    fn final_states(&mut self) -> BufferId {
+    fn final_states(&mut self, pooler: &PoolerSpec) -> BufferId {
         if self.spec.norms_follow {
             return self.residual();
         }
         let source = self.final_source();
         if let Some(norm) = source.norm {
+            if !pooler.gives_verdict() {
+                // The scale of the logits is no part of those states.
+                self.program.norms[norm].scale = 1.0;
+            }
             let (buffer, len) = (source.buffer, self.spec.hidden_size);
             self.emit(Operation::Normalise(Normalise::of_rows(buffer, norm, len, buffer, Store::Overwrite)));
         }

@@ -2,6 +2,7 @@
 //!
 //! A family that combines existing features needs only a row here. `docs/families.md` has the steps.
 
+pub(crate) mod encoders;
 pub(crate) mod latent;
 pub(crate) mod mamba;
 pub(crate) mod multimodal;

@@ -1,5 +1,6 @@
 //! The ways in which families differ from a plain decoder. Each reads its fields as Transformers does.
 
+pub(crate) mod encoders;
 pub(crate) mod gemma4;
 pub(crate) mod mixtures;
 pub(crate) mod muse_glimmer;

@@ -16,7 +16,7 @@ mod unknown;
 mod usual_names;
 
 use flowrig_program::{AttentionCost, AttentionKind};
-use flowrig_spec::{ConfigError, Fields, ModelSpec};
+use flowrig_spec::{Architecture, ConfigError, Fields, ModelSpec};
 pub(crate) use formats::Format;
 use modules::Module;
 pub(crate) use modules::Part;
@@ -79,6 +79,12 @@ pub(crate) struct Mixture {
 impl Shape {
     pub fn from_config(config: &Value) -> Result<Self, ShapeError> {
         let root = Fields::root(config)?;
+        if Architecture::of(config) != Architecture::Generative {
+            let field = root.either("architectures", "model_type");
+            return Err(root
+                .unsupported(field, "an output layer, since the planner knows only text generation")
+                .into());
+        }
         let nested = TEXT_CONFIGS.into_iter().find(|name| root.get(name).is_some());
         let text = nested.map_or(Ok(None), |name| root.object(name))?.unwrap_or_else(|| root.clone());
         let spec = |config| ModelSpec::from_config(&without_quantization(config));

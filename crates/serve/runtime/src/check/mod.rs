@@ -48,7 +48,7 @@ impl Case {
     }
 
     pub fn of_model(settings: &ModelSettings) -> Result<Self> {
-        let (folder, spec) = crate::dummy::locate(settings)?;
+        let (folder, spec, _) = crate::dummy::locate(settings)?;
         let tensors = folder.tensors()?;
         Weights::find(&spec, &tensors)?;
         let ModelSettings { quantization, kv_cache_dtype: cache, .. } = *settings;
