@@ -126,7 +126,7 @@ impl RowCache {
         }
     }
 
-    /// Takes in the rows of the oldest crop in flight. An outcome names no salt, so only the order tells whose they are.
+    /// Takes in the rows of the oldest crop in flight. An outcome names no salt, so the order tells whose they are.
     pub fn fill(&mut self, hash: CropHash, rows: Arc<[f32]>) {
         let name = self.arriving.pop_front().filter(|name| name.1 == hash).expect("crops are finished in order");
         self.entries.get_mut(&name).expect("a crop in flight is not evicted").rows = Some(rows);

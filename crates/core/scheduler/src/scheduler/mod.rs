@@ -70,7 +70,7 @@ pub struct Scheduler {
     caches: Caches,
     sequences: FxHashMap<RequestId, Sequence>,
     /// The running sequences by priority, then age. A request starts only when all before it have no prefill left, so
-    /// decodes come first too. Those that wait for the rows of crops are passed, and later leave tokens for the decodes.
+    /// decodes come first too. Those that wait for the rows of crops are passed, and later leave decodes their tokens.
     running: Vec<Ticket>,
     /// These two list the sequences whose status is [`Wait::Queued`] and [`Wait::Deferred`].
     queue: Queue,
