@@ -4,9 +4,9 @@ use std::io;
 use std::sync::Arc;
 
 use flowrig_device::parameters::HostParameters;
-use flowrig_program::Program;
+use flowrig_program::{Columns, Program};
 
-use crate::driver::Buffer;
+use crate::driver::{Address, Buffer};
 use crate::linear::Linear;
 use crate::matrix::{Matrix, ROW_MULTIPLE};
 use crate::stream::Stream;
@@ -59,5 +59,12 @@ impl Model {
             program,
             norms,
         })
+    }
+
+    /// Returns the address of `len` columns in a row, and the number of values from there to the next row.
+    pub fn locate(&self, columns: Columns, len: usize, row: usize) -> (Address, u32) {
+        let matrix = &self.buffers[columns.buffer];
+        assert!(columns.first + len <= matrix.columns);
+        (matrix.at(row, columns.first), matrix.stride() as u32)
     }
 }

@@ -1,10 +1,10 @@
-//! The norms that run by themselves, and the sums of squares from which ranks make a norm across them.
+//! The RMS norms that run by themselves, and the sums of squares from which ranks make a norm across them.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use flowrig_program::{Columns, Normalise, Store, SumSquares};
+use flowrig_program::{Normalise, Store, SumSquares};
 
 use crate::driver::Address;
 use crate::kernel::{Kernel, Variant, source};
@@ -56,13 +56,6 @@ impl NormShape {
     }
 }
 
-/// Returns the address of `len` columns in a row, and the number of values from there to the next row.
-fn locate(model: &Model, columns: Columns, len: usize, row: usize) -> (Address, u32) {
-    let matrix = &model.buffers[columns.buffer];
-    assert!(columns.first + len <= matrix.columns);
-    (matrix.row(row) + (columns.first * size_of::<f32>()) as Address, matrix.stride() as u32)
-}
-
 #[derive(Default)]
 pub(crate) struct Normalisations(HashMap<NormShape, Kernel<Arguments>>);
 
@@ -85,10 +78,10 @@ impl Normalisations {
         let norm = &model.norms[normalise.norm];
         let gain_count = model.program.norms[normalise.norm].len;
         assert!(len.is_multiple_of(group_len) && gain_count.is_multiple_of(group_len));
-        let (input, input_stride) = locate(model, normalise.input, len, rows.start);
-        let (output, output_stride) = locate(model, normalise.output, len, rows.start);
+        let (input, input_stride) = model.locate(normalise.input, len, rows.start);
+        let (output, output_stride) = model.locate(normalise.output, len, rows.start);
         let (mean_squares, mean_square_stride) =
-            normalise.mean_square.map_or((0, 0), |column| locate(model, column, 1, rows.start));
+            normalise.mean_square.map_or((0, 0), |column| model.locate(column, 1, rows.start));
         let arguments = Arguments {
             input,
             gains: norm.gains.address,
@@ -111,8 +104,8 @@ impl Normalisations {
     }
 
     pub fn sum_squares(&mut self, stream: &mut Stream, model: &Model, squares: &SumSquares, rows: Range<usize>) {
-        let (input, input_stride) = locate(model, squares.input, squares.len, rows.start);
-        let (output, output_stride) = locate(model, squares.output, 1, rows.start);
+        let (input, input_stride) = model.locate(squares.input, squares.len, rows.start);
+        let (output, output_stride) = model.locate(squares.output, 1, rows.start);
         let arguments = Arguments {
             input,
             output,

@@ -1,10 +1,10 @@
-//! The operations that only copy or gate rows.
+//! The operations that only copy, gate or map rows.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use flowrig_program::{Gate, Gating};
+use flowrig_program::{Gate, Gating, Map, Mapping};
 
 use crate::driver::Address;
 use crate::kernel::{Kernel, Variant, source};
@@ -108,5 +108,45 @@ impl Gates {
         let cost = Cost::moving(Matrix::bytes(rows.len(), 2 * values.columns + values.columns / gate.columns_per_gate));
         let kernel = self.declare(stream, gate.function);
         stream.launch(kernel, vector_ctas(values, rows.len()), &arguments, cost);
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct MapArguments {
+    input: Address,
+    output: Address,
+    vectors: [Address; 2],
+    input_stride: u32,
+    output_stride: u32,
+    len: u32,
+    factor: f32,
+}
+
+/// Has the kernel that clamps under `true`, and the one that standardises under `false`.
+#[derive(Default)]
+pub(crate) struct Maps(HashMap<bool, Kernel<MapArguments>>);
+
+impl Maps {
+    pub fn declare(&mut self, stream: &mut Stream, function: Mapping) -> Kernel<MapArguments> {
+        let clamps = matches!(function, Mapping::Clamp { .. });
+        *self.0.entry(clamps).or_insert_with(|| {
+            let constants = vec![("CLAMPS", clamps.into())];
+            stream.kernels.declare(Variant { source: source!("map_columns"), constants, threads: 128, shared_bytes: 0 })
+        })
+    }
+
+    pub fn run(&mut self, stream: &mut Stream, model: &Model, map: &Map, rows: Range<usize>) {
+        let (input, input_stride) = model.locate(map.input, map.len, rows.start);
+        let (output, output_stride) = model.locate(map.output, map.len, rows.start);
+        let (vectors, factor) = match map.function {
+            Mapping::Clamp { min, max } => ([min, max], 1.0),
+            Mapping::Standardise { factor, means, scales } => ([means, scales], factor),
+        };
+        let vectors = vectors.map(|id| model.vectors[id].address);
+        let arguments =
+            MapArguments { input, output, vectors, input_stride, output_stride, len: map.len as u32, factor };
+        let kernel = self.declare(stream, map.function);
+        stream.launch(kernel, rows.len(), &arguments, Cost::moving(2 * Matrix::bytes(rows.len(), map.len)));
     }
 }

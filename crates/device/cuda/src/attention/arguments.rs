@@ -5,6 +5,7 @@ use std::f32::consts::LOG2_E;
 use bytemuck::{Pod, Zeroable};
 use flowrig_program::Attend;
 
+use super::Output;
 use crate::cache::PagedView;
 use crate::driver::Address;
 use crate::model::Model;
@@ -23,7 +24,12 @@ pub(super) struct Arguments {
     pub gains: [Address; 3],
     pub sinks: Address,
     pub selection: Address,
+    pub distance_biases: Address,
     pub cache: PagedView,
+    /// An encoder's keys and values in 16 bits.
+    pub packed: Address,
+    /// The table with the number of later positions that each row sees within its crop.
+    pub aheads: Address,
     /// The table with each row's block and position.
     pub places: Address,
     /// The table with the address and the number of the kernel's tasks.
@@ -50,6 +56,7 @@ pub(super) struct Arguments {
     pub groups: u32,
     pub group_len: u32,
     pub first_sparse_position: u32,
+    /// A query sees so many positions up to its own, and in an encoder as many from its own on.
     pub window: u32,
     /// This counts tiles.
     pub longest_partition: u32,
@@ -62,6 +69,10 @@ pub(super) struct Arguments {
     pub stores_rows: u32,
     /// Whether earlier positions may be read while earlier kernels run, since none of those writes this cache.
     pub may_prefetch: u32,
+    /// The biases go so far to each side of a query.
+    pub biased_distance: u32,
+    /// A bias, times this, is what it adds to a product of a query and a key.
+    pub bias_scale: f32,
     pub unused: u32,
 }
 
@@ -100,5 +111,14 @@ impl Arguments {
             arguments.first_sparse_position = selection.first_sparse_position().min(i32::MAX as usize) as u32;
         }
         arguments
+    }
+
+    pub fn writing(self, output: Output, first_row: usize) -> Self {
+        match output {
+            Output::Matrix(matrix) => {
+                Self { output: matrix.row(first_row), output_stride: matrix.stride() as u32, ..self }
+            }
+            Output::Operand(operand) => Self { operand, ..self },
+        }
     }
 }

@@ -12,7 +12,7 @@ pub(super) const CTA_HEADS: usize = 16;
 pub(super) const HEAD_LANES: usize = 16;
 
 /// The prefill and the decode kernel hold whole queries in a warp's registers, which sets this limit.
-const MAX_UNGATHERED_SIZE: usize = 256;
+pub(super) const MAX_UNGATHERED_SIZE: usize = 256;
 /// A gathering kernel has at most so many steps on their way, and no more than hide the latency of memory.
 const MAX_GATHERED_AHEAD: usize = 6;
 const MAX_BYTES_AHEAD: usize = 112 << 10;

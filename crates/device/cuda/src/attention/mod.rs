@@ -7,6 +7,8 @@
 //!
 //! Latent attention, sparse attention and the widest heads have a *gathered* cache. For that, `attention_gather`
 //! attends for all spans, and `attention_fold` joins the splits of long contexts.
+//!
+//! Encoders have no cache, and attend within their `segments`.
 
 mod arguments;
 mod gathered;
@@ -16,6 +18,7 @@ mod partitions;
 mod plan;
 mod prefixes;
 mod schedule;
+mod segments;
 mod shape;
 mod task;
 
@@ -31,6 +34,7 @@ use self::layout::{CTA_HEADS, Layout};
 use self::partitions::Partitions;
 pub(crate) use self::plan::AttentionPlan;
 use self::schedule::{Layer, Work};
+pub(crate) use self::segments::{SegmentPlan, SelfAttention};
 use self::shape::{Shape, ShapeKernels};
 use crate::cache::{Caches, stored_format};
 use crate::driver::Buffer;
@@ -68,6 +72,13 @@ fn attends(program: &Program) -> impl Iterator<Item = &Attend> {
     program.device_operations().filter_map(|own| if let Operation::Attend(attend) = own { Some(attend) } else { None })
 }
 
+fn check_factor(factor: f32) -> io::Result<()> {
+    let message = "the CUDA device needs attention's scale and cap to be positive";
+    (factor.is_normal() && factor > 0.0)
+        .then_some(())
+        .ok_or_else(|| io::Error::new(io::ErrorKind::Unsupported, message))
+}
+
 /// Says whether a quantized cache's result can wait for its Hadamard transform in the operation's own output.
 fn unrotates_in_place(program: &Program, attend: &Attend, shape: &Shape) -> bool {
     shape.layout.value_size == shape.layout.value_width()
@@ -98,10 +109,7 @@ impl Attention {
         let mut state_bytes = 0;
         let mut most_states = 0;
         for attend in attends(program) {
-            if [attend.score_scale].iter().chain(&attend.score_cap).any(|factor| !factor.is_normal() || *factor < 0.0) {
-                let message = "the CUDA device needs attention's scale and cap to be positive";
-                return Err(io::Error::new(io::ErrorKind::Unsupported, message));
-            }
+            [attend.score_scale].into_iter().chain(attend.score_cap).try_for_each(check_factor)?;
             let shape = Shape::of(program, attend, layouts[attend.cache]);
             if kernels.iter().all(|(other, _)| *other != shape) {
                 kernels.push((shape, shape.declare(stream)?));
@@ -147,10 +155,15 @@ impl Attention {
         let layout = shape.layout;
         let window = attend.window.unwrap_or(usize::MAX).min(i32::MAX as usize);
         let max_states = (self.states.bytes / shape.state_bytes()).min(self.counters.bytes / size_of::<u32>());
+        // A step without crops takes the same kernels as in a model that has none.
+        let within_crops = kernels.within_crops.filter(|_| !plan.aheads.is_empty());
+        let sees_ahead = within_crops.is_some();
+        let attending = [within_crops.unwrap_or(kernels.attend[0]), kernels.attend[1]];
         let layer = Layer {
             kv_heads,
             group: shape.group,
             window,
+            sees_ahead,
             is_gathered: layout.is_gathered,
             selection: attend.selection.map(|selection| Selection { buffer: 0, ..selection }),
             resident_ctas: kernels.resident_ctas,
@@ -168,9 +181,10 @@ impl Attention {
         } else {
             self.rotated_output.address
         };
-        let mut arguments = Arguments {
+        let arguments = Arguments {
             cache: caches.paged(attend.cache),
             places: plan.places,
+            aheads: plan.aheads_table,
             queries: self.queries.address,
             states: self.states.address,
             counters: self.counters.address,
@@ -183,13 +197,7 @@ impl Attention {
             may_prefetch: (!std::mem::replace(&mut self.is_written[attend.cache], true) && stores_rows).into(),
             ..Arguments::of(model, attend, first_row)
         };
-        match output {
-            Output::Matrix(matrix) => {
-                arguments.output = matrix.row(first_row);
-                arguments.output_stride = matrix.stride() as u32;
-            }
-            Output::Operand(operand) => arguments.operand = operand,
-        }
+        let arguments = arguments.writing(output, first_row);
 
         if !stores_rows {
             let stored_heads = attend.stored.map_or(0, |_| kv_heads);
@@ -197,7 +205,7 @@ impl Attention {
             let ctas = (rows * (attend.heads + stored_heads)).div_ceil(CTA_HEADS);
             stream.launch(kernels.store, ctas, &arguments, Cost::moving(6 * rows * channels));
         }
-        for (kernel, Work { list, ctas, reads, scores }) in kernels.attend.into_iter().zip(schedule) {
+        for (kernel, Work { list, ctas, reads, scores }) in attending.into_iter().zip(schedule) {
             let cost = Cost {
                 operations: 2 * scores * kv_heads * (attend.query_size(cache) + layout.value_size),
                 ..Cost::moving(reads * kv_heads * layout.position_bytes())

@@ -30,6 +30,9 @@ pub(crate) struct AttentionPlan {
     pub(super) contexts: Vec<Context>,
     /// The table with each row's block and position.
     pub(super) places: Address,
+    /// Each row sees so many later positions in a layer that sees whole crops. It is empty without crops.
+    pub(super) aheads: Vec<u32>,
+    pub(super) aheads_table: Address,
     /// Whether each span is one token, in a block that no other span has.
     pub(super) rows_are_independent: bool,
     pub(super) prefixes: Vec<SharedPrefix>,
@@ -64,6 +67,7 @@ impl AttentionPlan {
             places.extend(span.positions().map(place));
         }
         assert_eq!(places.len(), rows.len());
+        let aheads = aheads(spans);
         let has_single_tokens = spans.iter().all(|span| span.tokens.len() == 1);
         Self {
             rows: rows.clone(),
@@ -71,6 +75,8 @@ impl AttentionPlan {
             contexts,
             rows_are_independent: has_single_tokens && are_unshared(&places, spans, table),
             places: stream.table(&places),
+            aheads_table: stream.table(&aheads),
+            aheads,
             prefixes: shared_prefixes(spans, table, block_size),
             schedules: Vec::new(),
             indexings: Vec::new(),
@@ -85,6 +91,15 @@ impl AttentionPlan {
         self.schedules.push((layer, schedule));
         schedule
     }
+}
+
+fn aheads(spans: &[Span]) -> Vec<u32> {
+    // A span can end within a crop only in a model whose attention makes no use of this.
+    let ahead = |span: &Span, own: usize| (span.last_in_crop(own).min(span.positions().end - 1) - own) as u32;
+    if spans.iter().all(|span| span.crops.is_empty() || span.tokens.len() < 2) {
+        return Vec::new();
+    }
+    spans.iter().flat_map(|span| span.positions().map(move |own| ahead(span, own))).collect()
 }
 
 /// Says whether the block of each of the `places` appears only once in the spans' tables.

@@ -33,6 +33,8 @@ pub(super) struct Layer {
     pub kv_heads: usize,
     pub group: usize,
     pub window: usize,
+    /// Whether the rows see the later positions that the plan lists.
+    pub sees_ahead: bool,
     pub is_gathered: bool,
     pub selection: Option<Selection>,
     pub resident_ctas: usize,
@@ -117,6 +119,18 @@ impl Scheduler<'_> {
         context.positions.len() * self.layer.group
     }
 
+    /// Returns the end of what one of a span's positions sees, which never falls from one position to the next.
+    fn end_of_sight(&self, context: &Context, position: usize) -> usize {
+        let row = context.first_row + position - context.positions.start;
+        position + 1 + if self.layer.sees_ahead { self.plan.aheads[row] as usize } else { 0 }
+    }
+
+    /// Says whether a span is for the decode kernel, in which no query sees a later position.
+    fn is_short(&self, context: &Context) -> bool {
+        let sees_ahead = || context.positions.clone().any(|own| self.end_of_sight(context, own) > own + 1);
+        self.queries_of(context) <= MAX_DECODE_SPAN_QUERIES && !sees_ahead()
+    }
+
     /// Adds the tasks for the shared prefixes, if they save time, and returns where each span goes on from.
     fn share_prefixes(&mut self, stream: &mut Stream) -> Vec<Option<Resumption>> {
         let AttentionPlan { contexts, prefixes, .. } = self.plan;
@@ -135,7 +149,7 @@ impl Scheduler<'_> {
             for &span in spans {
                 let context = &contexts[span];
                 let queries = self.queries_of(context);
-                if queries <= MAX_DECODE_SPAN_QUERIES && self.states + queries <= self.layer.max_states {
+                if self.is_short(context) && self.states + queries <= self.layer.max_states {
                     resumptions[span] = Some(Resumption { position: len, first_state: self.states });
                     rows.extend((context.first_row as u32..).take(context.positions.len()));
                     self.states += queries;
@@ -170,26 +184,28 @@ impl Scheduler<'_> {
         let first_seen = |position: usize| (position + 1).saturating_sub(window).max(skipped);
         assert!(first_block * self.plan.block_size <= first_seen(positions.start));
         let queries = self.queries_of(context);
-        let (list, most) = if self.layer.is_gathered {
-            (&mut self.decode, GATHER_QUERIES)
-        } else if queries > MAX_DECODE_SPAN_QUERIES {
-            (&mut self.prefill, PREFILL_QUERIES)
-        } else {
-            (&mut self.decode, DECODE_QUERIES)
+        let is_prefill = !self.layer.is_gathered && !self.is_short(context);
+        let most = match is_prefill {
+            true => PREFILL_QUERIES,
+            false if self.layer.is_gathered => GATHER_QUERIES,
+            false => DECODE_QUERIES,
         };
-        list.tasks.extend((0..queries).step_by(most).map(|first| {
+        let tasks = Vec::from_iter((0..queries).step_by(most).map(|first| {
             let count = most.min(queries - first);
             Task {
                 first_query: first as u32,
                 queries: count as u32,
                 start: first_seen(positions.start + first / group) as u32,
-                end: (positions.start + (first + count).div_ceil(group)) as u32,
+                end: self.end_of_sight(context, positions.start + (first + count - 1) / group) as u32,
                 resumed_state: resumed.map_or(NO_STATE, |resumed| (resumed.first_state + first) as i32),
                 ..Task::of(context)
             }
         }));
+        let scores: usize = positions.clone().map(|own| self.end_of_sight(context, own) - first_seen(own)).sum();
+        let list = if is_prefill { &mut self.prefill } else { &mut self.decode };
+        list.tasks.extend(tasks);
         list.work.reads += positions.end.saturating_sub(first_seen(positions.start));
-        list.work.scores += group * positions.clone().map(|own| own + 1 - first_seen(own)).sum::<usize>();
+        list.work.scores += group * scores;
     }
 
     /// Returns the splits of a task, if there is room for their states. `share` is the tiles that a CTA should get.

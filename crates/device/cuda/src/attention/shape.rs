@@ -2,7 +2,8 @@
 
 use std::io;
 
-use flowrig_program::{Attend, Program};
+use flowrig_program::{Attend, Program, SelfAttend};
+use flowrig_quant::FloatFormat;
 
 use super::arguments::Arguments;
 use super::layout::{CTA_HEADS, HEAD_LANES, Layout};
@@ -19,12 +20,12 @@ pub(super) const DECODE_QUERIES: usize = 16;
 pub(super) const PREFILL_QUERIES: usize = 128;
 pub(super) const GATHER_QUERIES: usize = 32;
 
-const PREFILL_THREADS: usize = 256;
+pub(super) const PREFILL_THREADS: usize = 256;
 /// The registers of the gathering kernel set these limits.
 const MAX_QUERY_WIDTH: usize = 576;
 const MAX_VALUE_WIDTH: usize = 512;
 /// Each CTA takes so much shared memory beyond what it asks for.
-const RESERVED_SHARED_BYTES: usize = 1024;
+pub(super) const RESERVED_SHARED_BYTES: usize = 1024;
 
 /// All that attention's kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,6 +34,9 @@ pub(super) struct Shape {
     /// The number of query heads that share a KV head.
     pub group: usize,
     has_cap: bool,
+    /// An encoder has no cache.
+    is_paged: bool,
+    sees_whole_crops: bool,
     rotary_pairs: usize,
     /// This says whether the queries, the keys and the values have a norm.
     has_norms: [bool; 3],
@@ -44,6 +48,8 @@ pub(super) struct ShapeKernels {
     pub store: Kernel<Arguments>,
     /// These are the prefill and the decode kernel, or for a gathered cache those that gather and that fold.
     pub attend: [Kernel<Arguments>; 2],
+    /// In a layer that sees whole crops, this takes the place of the first of those if the batch has crops.
+    pub within_crops: Option<Kernel<Arguments>>,
     /// Only a quantized cache has this.
     pub unrotate: Option<Kernel<Arguments>>,
     /// So many CTAs of the kernel that decodes fit a multiprocessor.
@@ -64,9 +70,28 @@ impl Shape {
             layout,
             group: attend.heads / program.paged_caches[attend.cache].kv_heads,
             has_cap: attend.score_cap.is_some(),
+            is_paged: true,
+            sees_whole_crops: attend.sees_whole_crops,
             rotary_pairs,
             has_norms: norms.map(|norm| norm.is_some()),
             vector_len: layout.vector_len(&[rotary_pairs, first_key, first_value]),
+        }
+    }
+
+    pub fn of_encoder(program: &Program, attend: &SelfAttend, format: FloatFormat) -> Self {
+        let size = attend.head_size;
+        let layout =
+            Layout { key_size: size, value_size: size, format: format.into(), is_latent: false, is_gathered: false };
+        let rotary_pairs = attend.rotations.map_or(0, |rotations| program.buffers[rotations].columns / 2);
+        Self {
+            layout,
+            group: 1,
+            has_cap: false,
+            is_paged: false,
+            sees_whole_crops: false,
+            rotary_pairs,
+            has_norms: [attend.norms.is_some(); 3],
+            vector_len: layout.vector_len(&[rotary_pairs]),
         }
     }
 
@@ -75,8 +100,14 @@ impl Shape {
         (self.layout.value_width() + 4) * size_of::<f32>()
     }
 
-    fn variant(&self, source: Source, threads: usize, shared_bytes: usize, own: &[(&'static str, usize)]) -> Variant {
-        let common = [("GROUP", self.group), ("HAS_CAP", self.has_cap.into())];
+    pub fn variant(
+        &self,
+        source: Source,
+        threads: usize,
+        shared_bytes: usize,
+        own: &[(&'static str, usize)],
+    ) -> Variant {
+        let common = [("GROUP", self.group), ("HAS_CAP", self.has_cap.into()), ("IS_PAGED", self.is_paged.into())];
         Variant { source, constants: [&self.layout.constants()[..], &common, own].concat(), threads, shared_bytes }
     }
 
@@ -90,6 +121,19 @@ impl Shape {
             ("HAS_KEY_NORM", key),
             ("HAS_VALUE_NORM", value),
         ]
+    }
+
+    /// Returns a kernel that works on single heads.
+    pub fn per_head(&self, source: Source) -> Variant {
+        self.variant(source, CTA_HEADS * HEAD_LANES, 0, &self.head_constants())
+    }
+
+    /// Returns the error for heads that no variant of a kernel can take.
+    pub fn too_wide(&self) -> io::Error {
+        let Layout { key_size, value_size, format, .. } = self.layout;
+        let heads = format!("keys of {key_size} and values of {value_size} channels in {format}");
+        let message = format!("attention over {heads} does not fit a multiprocessor of this GPU");
+        io::Error::new(io::ErrorKind::Unsupported, message)
     }
 
     /// Returns the decode kernel, and how many of its CTAs fit a multiprocessor. A CTA copies nothing between two
@@ -165,18 +209,18 @@ impl Shape {
         } else {
             self.prefill(gpu).zip(self.decode(gpu))
         };
-        let Some(((first, passes), (second, resident_ctas))) = variants else {
-            let Layout { key_size, value_size, format, .. } = self.layout;
-            let heads = format!("keys of {key_size} and values of {value_size} channels in {format}");
-            let message = format!("attention over {heads} does not fit a multiprocessor of this GPU");
-            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+        let ((first, passes), (second, resident_ctas)) = variants.ok_or_else(|| self.too_wide())?;
+        let seeing_ahead = |sees: bool| {
+            let constants = [&first.constants[..], &[("SEES_AHEAD", sees.into())]].concat();
+            Variant { constants, ..first.clone() }
         };
-        let per_head = |source| self.variant(source, CTA_HEADS * HEAD_LANES, 0, &self.head_constants());
         let kernels = &mut stream.kernels;
+        let unrotate = self.layout.is_quantized().then(|| self.per_head(source!("attention_unrotate")));
         Ok(ShapeKernels {
-            store: kernels.declare(per_head(source!("attention_store"))),
-            attend: [first, second].map(|variant| kernels.declare(variant)),
-            unrotate: self.layout.is_quantized().then(|| kernels.declare(per_head(source!("attention_unrotate")))),
+            store: kernels.declare(self.per_head(source!("attention_store"))),
+            attend: [seeing_ahead(false), second].map(|variant| kernels.declare(variant)),
+            within_crops: self.sees_whole_crops.then(|| kernels.declare(seeing_ahead(true))),
+            unrotate: unrotate.map(|variant| kernels.declare(variant)),
             resident_ctas,
             passes,
         })

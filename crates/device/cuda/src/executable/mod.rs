@@ -3,51 +3,47 @@
 mod inspection;
 mod link;
 mod overlap;
+mod record;
 
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_device::parameters::HostParameters;
-use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Link, Settings, Submission, phase_of};
-use flowrig_program::{BufferId, Operation, Program, Section};
+use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Link, Settings, Submission};
+use flowrig_program::{BufferId, Ids, Operation, Program, Section};
 use flowrig_step::{CacheEntry, Query, Span};
 
 use self::overlap::Overlap;
-use crate::attention::{Attention, AttentionPlan, Indexers, Output};
+use self::record::{Prepared, SmallKernels, id_kinds};
+use crate::attention::{Attention, Indexers, SelfAttention};
 use crate::cache::Caches;
-use crate::convolution::{Convolutions, StatePlan};
-use crate::driver::Address;
 use crate::exchanges::{Exchanges, Resources};
 use crate::experts::Router;
 use crate::fusion;
 use crate::gpu::Gpu;
-use crate::linear::{Embeddings, HeadProducts, Products};
+use crate::linear::{HeadProducts, Products};
 use crate::model::{Model, buffer_shapes};
 use crate::nano_batches::StepSize;
-use crate::norms::{NormShape, Normalisations};
 use crate::requirements::{cache_settings, head_rows};
-use crate::residual_streams::ResidualStreams;
-use crate::rows::{Gates, Selection};
+use crate::rows::Selection;
 use crate::sampler::{PendingAnswers, Sampler};
-use crate::scan::{ScanPlan, Scans};
-use crate::stream::{Branch, Stream};
+use crate::scan::Scans;
+use crate::stream::Stream;
 
 pub struct CudaExecutable {
     /// This comes first, since dropping it waits for the kernels that use the rest.
     stream: Stream,
     model: Model,
-    embeddings: Embeddings,
+    id_kinds: Vec<Ids>,
+    small: SmallKernels,
     products: Products,
     head_products: HeadProducts,
     attention: Attention,
+    self_attention: SelfAttention,
     indexers: Indexers,
-    convolutions: Convolutions,
     scans: Scans,
-    gating: Gates,
-    normalisations: Normalisations,
     selection: Selection,
-    residual_streams: ResidualStreams,
     router: Router,
     sampler: Sampler,
     /// A shard of a model has the first until the ranks have met, and then the second if they use NCCL.
@@ -60,20 +56,6 @@ pub struct CudaExecutable {
     batches: Vec<Prepared>,
 }
 
-/// What `prepare` works out once for a batch, for all its operations to use.
-struct Prepared {
-    rows: Range<usize>,
-    size: StepSize,
-    /// These are tables of the rows' token ids, and of the rows that they are selected from.
-    tokens: Address,
-    selected: Address,
-    /// There is a plan for each block table.
-    attention: Vec<AttentionPlan>,
-    /// These are there if the batch has spans, and the program has convolutions or scans.
-    states: Option<StatePlan>,
-    scans: Option<ScanPlan>,
-}
-
 impl CudaExecutable {
     /// Does the work of [`flowrig_device::Device::compile`], for parameters that need not come from a checkpoint.
     pub fn load(gpu: &Gpu, program: Arc<Program>, parameters: HostParameters, settings: &Settings) -> io::Result<Self> {
@@ -83,54 +65,40 @@ impl CudaExecutable {
         let head_rows = head_rows(&program, step_tokens);
         let model =
             Model::load(&stream, Arc::clone(&program), &buffer_shapes(&program, step_tokens, head_rows), parameters)?;
-        let mut embeddings = Embeddings::default();
+        let mut small = SmallKernels::default();
         let mut products = Products::new(&stream, &program, step_tokens)?;
         let head_products = HeadProducts::new(&mut stream, &model)?;
         let attention = Attention::new(&mut stream, &program, settings)?;
+        let self_attention = SelfAttention::new(&mut stream, &program, settings)?;
         let indexers = Indexers::new(&mut stream, &program, settings)?;
-        let mut convolutions = Convolutions::default();
         let scans = Scans::new(&mut stream, &program, step_tokens)?;
-        let mut gating = Gates::default();
-        let mut normalisations = Normalisations::default();
         let selection = Selection::new(&mut stream);
-        let mut residual_streams = ResidualStreams::default();
         let router = Router::new(&mut stream, &program, settings)?;
         let sampler = Sampler::new(&mut stream, &program, step_tokens)?;
         let exchange_resources = Resources::new(&mut stream, &program, step_tokens)?;
 
         if gpu.tunes && settings.tunes {
-            for operation in program.device_operations() {
-                match operation {
-                    Operation::Embed(embed) => embeddings.declare(&mut stream, &model, embed.table),
-                    Operation::Convolve(convolve) => _ = convolutions.declare(&mut stream, convolve),
-                    Operation::Streams(own) => _ = residual_streams.declare(&mut stream, &model.buffers, *own),
-                    Operation::Normalise(own) => _ = normalisations.declare(&mut stream, NormShape::of(own)),
-                    Operation::SumSquares(own) => _ = normalisations.declare(&mut stream, NormShape::of_squares(own)),
-                    Operation::Gate(gate) => _ = gating.declare(&mut stream, gate.function),
-                    _ => {}
-                }
-            }
+            program.device_operations().for_each(|operation| small.declare(&mut stream, &model, operation));
             let max_tokens = |section| if section == Section::Head { head_rows } else { step_tokens };
             let operations =
                 fusion::of_program(&model).map(|(operation, fusion, section)| (operation, fusion, max_tokens(section)));
             products.tune(&mut stream, &model, operations)?;
         }
         let overlap = Overlap::new(&stream, &model, &products, settings)?;
-        let caches = Caches::allocate(&stream, &program, cache_settings(&stream, settings.cache, free_before)?)?;
+        let caches =
+            Caches::allocate(&stream, &program, cache_settings(&stream, &program, settings.cache, free_before)?)?;
         let mut loaded = Self {
             stream,
             model,
-            embeddings,
+            id_kinds: id_kinds(&program),
+            small,
             products,
             head_products,
             attention,
+            self_attention,
             indexers,
-            convolutions,
             scans,
-            gating,
-            normalisations,
             selection,
-            residual_streams,
             router,
             sampler,
             exchange_resources,
@@ -154,12 +122,6 @@ impl CudaExecutable {
         self.scans.end_step();
     }
 
-    fn record_all(&mut self, operations: &[Operation], batch: BatchId) {
-        for (operation, fusion) in operations.iter().zip(fusion::of_run(&self.model, operations)) {
-            self.record(operation, fusion, batch);
-        }
-    }
-
     /// A step that runs ahead stays one graph. An idle GPU starts on the layers while the host goes on, perhaps to wait
     /// for a grammar's masks. Ranks have to end their runs at the same points.
     fn start_if_idle(&mut self, operations: &[Operation]) -> io::Result<()> {
@@ -168,49 +130,6 @@ impl CudaExecutable {
             self.stream.flush()?;
         }
         Ok(())
-    }
-
-    fn record(&mut self, operation: &Operation, fusion: fusion::Fusion, batch: BatchId) {
-        let Self { stream, model, .. } = self;
-        let products = match &mut self.overlap {
-            Some(overlap) if stream.branch() == Branch::Second => &mut overlap.products,
-            _ => &mut self.products,
-        };
-        let prepared = &mut self.batches[batch];
-        let rows = prepared.rows.clone();
-        let _span = phase_of(&model.program, operation).map(|phase| phase.span());
-        let operand = fusion.passes_on.then(|| products.passed_operand(rows.len()));
-        match operation {
-            _ if rows.is_empty() => {}
-            Operation::Embed(embed) => {
-                self.embeddings.run(stream, model, embed, rows, prepared.tokens, self.sampler.earlier_answers());
-            }
-            Operation::Project(project) => products.project(stream, model, project, rows, fusion),
-            Operation::Attend(attend) => {
-                let output = operand.map_or(Output::Matrix(&model.buffers[attend.output]), Output::Operand);
-                self.attention.attend(stream, model, &self.caches, attend, &mut prepared.attention, output);
-            }
-            Operation::Index(index) => self.indexers.run(stream, model, &self.caches, index, &mut prepared.attention),
-            Operation::ProjectHeads(project) => self.head_products.run(stream, model, project, rows, operand),
-            Operation::Experts(experts) => self.router.mix(stream, model, products, experts, rows),
-            Operation::Normalise(normalise) => self.normalisations.run(stream, model, normalise, rows),
-            Operation::SumSquares(squares) => self.normalisations.sum_squares(stream, model, squares, rows),
-            Operation::Convolve(convolve) => {
-                let plan = prepared.states.as_ref().expect("the batch has spans, and the program has states");
-                self.convolutions.run(stream, model, &self.caches, convolve, plan);
-            }
-            Operation::Scan(scan) => {
-                let plan = prepared.scans.as_ref().expect("the batch has spans, and the program has the operation");
-                self.scans.run(stream, model, &self.caches, scan, plan, operand);
-            }
-            Operation::Gate(gate) => self.gating.run(stream, model, gate, rows, operand),
-            &Operation::Streams(own) => self.residual_streams.run(stream, &model.buffers, own, rows),
-            &Operation::Select { input, output } => {
-                self.selection.run(stream, &model.buffers[input], prepared.selected, &model.buffers[output], rows);
-            }
-            Operation::SelfAttend(_) | Operation::Map(_) | Operation::Pool(_) => todo!(),
-            Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
-        }
     }
 }
 
@@ -224,17 +143,8 @@ impl Executable for CudaExecutable {
     }
 
     fn prepare(&mut self, batch: &Batch) -> BatchId {
-        let stream = &mut self.stream;
-        let has_states = !batch.spans.is_empty() && self.model.program.state_caches.len() > self.scans.state_caches;
-        self.batches.push(Prepared {
-            rows: batch.rows.clone(),
-            size: StepSize::of(batch.spans),
-            tokens: stream.table(&Vec::from_iter(batch.spans.iter().flat_map(|span| span.tokens.iter().copied()))),
-            selected: stream.table(&Vec::from_iter(batch.selected.iter().map(|&row| row as u32))),
-            attention: AttentionPlan::for_tables(stream, &self.caches, batch),
-            states: has_states.then(|| StatePlan::new(stream, batch, self.caches.size.states)),
-            scans: self.scans.plan(stream, &self.caches, batch),
-        });
+        let prepared = self.plan(batch);
+        self.batches.push(prepared);
         self.batches.len() - 1
     }
 

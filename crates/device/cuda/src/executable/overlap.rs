@@ -3,7 +3,7 @@
 use std::io;
 
 use flowrig_device::{Batch, BatchId, Executable, Rotations, Settings, microbatch};
-use flowrig_program::Operation;
+use flowrig_program::{Operation, Pool};
 use flowrig_step::Span;
 use tracing::{debug, info, warn};
 
@@ -139,7 +139,7 @@ impl CudaExecutable {
     fn hash_results(&mut self, rows: usize) -> io::Result<blake3::Hash> {
         let mut hasher = blake3::Hasher::new();
         for operation in &self.model.program.head {
-            if let &Operation::Select { input, .. } = operation {
+            if let &Operation::Select { input, .. } | &Operation::Pool(Pool { input, .. }) = operation {
                 hasher.update(bytemuck::cast_slice(&self.model.buffers[input].read(&mut self.stream, 0..rows)?));
             }
         }

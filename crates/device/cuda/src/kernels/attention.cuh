@@ -1,7 +1,7 @@
 // The arguments that all of attention's kernels share.
 //
-// The host defines GROUP (the query heads of one KV head), HAS_CAP, and what cache.cuh asks for. A *query* is one query
-// head of one token, and is a row of the tensor cores' products.
+// The host defines GROUP (the query heads of one KV head), HAS_CAP, IS_PAGED, and what cache.cuh asks for. A *query* is
+// one query head of one token, and is a row of the tensor cores' products.
 #pragma once
 #include "cache.cuh"
 #include "operand.cuh"
@@ -48,7 +48,10 @@ struct Arguments {
     const float* gains[3];
     const float* sinks;
     const float* selection;
+    const float* distance_biases;
     PagedView cache;
+    u16* packed;
+    const u32* aheads;
     const Place* places;
     const TaskList* list;
     u16* queries;
@@ -74,12 +77,20 @@ struct Arguments {
     float exponent_scale;
     int stores_rows;
     int may_prefetch;
+    int biased_distance;
+    float bias_scale;
     int unused;
 };
 
 // Returns the index of a head among the query heads of all rows.
 DEVICE u64 head_index(const Arguments& arguments, int row, int head) {
     return (u64)row * (arguments.kv_heads * GROUP) + head;
+}
+
+// An encoder has no cache, so its keys and values are *packed*: row after row, with each head's key before its value.
+// Returns one such key. The row may lie before the batch's first.
+DEVICE u16* packed_key(const Arguments& arguments, int row, int head) {
+    return arguments.packed + ((long long)row * arguments.kv_heads + head) * (KEY_WIDTH + VALUE_WIDTH);
 }
 
 // Writes an even channel of a head's result, and the next.

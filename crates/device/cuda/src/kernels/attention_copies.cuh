@@ -64,6 +64,19 @@ template <int WIDTH, int COLUMNS = WIDTH> struct Part {
         }
     }
 
+    // Does the same for packed rows, which are `stride` bytes apart. `row` is that of `position`.
+    static METHOD void fetch_packed(u8* to, const u8* row, u32 stride, int first_column, int position, Range range) {
+        const int own = lane_index() % 8;
+        const bool has_lower = range.contains(position + own);
+        const bool has_upper = range.contains(position + own + 8);
+        const u8* lower = row + own * stride + 2 * (first_column + lane_index() - own);
+        UNROLL for (int index = 0; index < 2 * COLUMNS; index += 32) {
+            const bool is_upper = index + (COLUMNS % 32 == 0 ? 0 : lane_index()) >= COLUMNS;
+            const u8* piece = lower + 2 * index + (is_upper ? 8 * stride - 2 * COLUMNS : 0);
+            copy_async(to + 16 * (index + lane_index()), piece, is_upper ? has_upper : has_lower);
+        }
+    }
+
     // Turns the codes of a quantized part into f16, once each lane has waited for its copies.
     static METHOD void widen(u8* to, const u8* part, int first_column, int position, Range range) {
         sync_warp();

@@ -148,7 +148,8 @@ DEVICE void attend(const Arguments& arguments, const Task& task, int kv_head) {
         float own[8] = {};
         multiply_keys(own, queries, keys + warp * WIDE_SLAB);
         UNROLL for (int i = 0; i < 8; i++) own[i] = capped(arguments, own[i]);
-        mask<SLAB>(arguments, own, tile * TILE + warp * SLAB, positions);
+        auto sight = [&](int half) { return sight_of(arguments, task, positions[half]); };
+        mask<SLAB>(own, tile * TILE + warp * SLAB, sight);
         exchange().scores[0][warp][lane_index()] = {{own[0], own[1], own[4], own[5]}};
         exchange().scores[1][warp][lane_index()] = {{own[2], own[3], own[6], own[7]}};
 

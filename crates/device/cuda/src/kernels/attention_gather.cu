@@ -91,8 +91,8 @@ struct Softmax {
     float greatest = LEAST_EXPONENT;
     float weight = 0;
 
-    // The query stands so many positions after the half tile's first.
-    METHOD void weigh(const Arguments& arguments, int distance, bool ends_partition) {
+    // The query sees `len` positions, of which the last is at this `distance` after the half tile's first.
+    METHOD void weigh(const Arguments& arguments, int distance, u32 len, bool ends_partition) {
         const int query = thread_index() / QUERY_LANES;
         const int first = 4 * (lane_index() % QUERY_LANES);
         Floats4 scores = *(const Floats4*)(exchange().scores[0][query] + first);
@@ -102,7 +102,7 @@ struct Softmax {
         }
         float best = -infinity();
         UNROLL for (int i = 0; i < 4; i++) {
-            const bool is_seen = (u32)(distance - first - i) < (u32)arguments.window;
+            const bool is_seen = (u32)(distance - first - i) < len;
             scores.at[i] = is_seen ? capped(arguments, scores.at[i]) : -infinity();
             best = fmaxf(best, scores.at[i]);
         }
@@ -187,7 +187,8 @@ template <int USED> DEVICE void attend(const Arguments& arguments, const Task& t
 
     Quarter queries;
     queries.load(arguments, task, kv_head, warp);
-    const int last_seen = selects() ? task.end - 1 : query_of(task, 0, thread_index() / QUERY_LANES).position;
+    const int own_position = selects() ? task.end - 1 : query_of(task, 0, thread_index() / QUERY_LANES).position;
+    const Sight sight = sight_of<SEES_AHEAD>(arguments, task, own_position);
     Softmax softmax;
     if (thread_index() < QUERIES) exchange().folds[thread_index()] = {{0, 0, LEAST_EXPONENT, 0}};
     Sums totals[USED];
@@ -203,7 +204,8 @@ template <int USED> DEVICE void attend(const Arguments& arguments, const Task& t
         const u8* keys = gather.advance(index);
         queries.score<USED>(keys, warp);
         sync_cta();
-        if (warp < WARPS * USED / BLOCKS) softmax.weigh(arguments, last_seen - (next - 1) * ROWS, ends_partition);
+        const int distance = sight.last - (next - 1) * ROWS;
+        if (warp < WARPS * USED / BLOCKS) softmax.weigh(arguments, distance, sight.len, ends_partition);
         if constexpr (IS_LATENT) sync_cta();
         const u8* values = IS_LATENT ? keys + 2 * KEY_WIDTH : gather.template advance<true>(index);
         sum_values<USED>(partitions, values, warp * WARP_COLUMNS);

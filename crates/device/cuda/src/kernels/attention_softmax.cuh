@@ -70,11 +70,24 @@ DEVICE float capped(const Arguments& arguments, float score) {
     else return score;
 }
 
-// Hides the scores of COUNT positions from `first` on, where the queries at `positions` do not see them.
-template <int COUNT> DEVICE void mask(const Arguments& arguments, float* scores, int first, const int* positions) {
+// A query sees the `len` positions that end with `last`.
+struct Sight {
+    int last;
+    u32 len;
+};
+
+// Returns what a task's query sees of the cache. A window limits only how far back that goes.
+template <bool LOOKS_AHEAD = false> DEVICE Sight sight_of(const Arguments& arguments, const Task& task, int position) {
+    const u32 ahead = LOOKS_AHEAD ? arguments.aheads[task.first_row + (position - task.first_position)] : 0;
+    return {position + (int)ahead, arguments.window + ahead};
+}
+
+// Hides the scores of COUNT positions from `first` on, where the query of their half does not see them.
+template <int COUNT, typename SightOfHalf> DEVICE void mask(float* scores, int first, SightOfHalf sight_of_half) {
+    const Sight sights[2] = {sight_of_half(0), sight_of_half(1)};
     UNROLL for (int i = 0; i < COUNT / 2; i++) {
-        const u32 distance = positions[i / 2 % 2] - first - lane_index() % 4 * 2 - (i / 4 * 8 + i % 2);
-        if (distance >= (u32)arguments.window) scores[i] = -infinity();
+        const u32 distance = sights[i / 2 % 2].last - first - lane_index() % 4 * 2 - (i / 4 * 8 + i % 2);
+        if (distance >= sights[i / 2 % 2].len) scores[i] = -infinity();
     }
 }
 
@@ -225,27 +238,33 @@ template <int COLUMNS> struct State {
         weight[half] = saved[VALUE_WIDTH + 1];
     }
 
-    // Ends the task for its query `index`: this writes the result, or saves the state if others go on from it. The
-    // channels below `first_owned` are left to another CTA.
+    static METHOD bool owns(int first_owned, int channel) { return first_owned <= channel && channel < VALUE_WIDTH; }
+
+    // Writes the result of the task's query `index`. The channels below `first_owned` are left to another CTA.
+    METHOD void write(const Arguments& arguments, const Task& task, int kv_head, int half, int index,
+                      int first_channel, int first_owned) {
+        const Result result(arguments, query_of(task, kv_head, index), greatest[half], weight[half]);
+        auto write_pair = [&](float first, float second, int channel) {
+            if (owns(first_owned, channel)) result.write(arguments, channel, first, second);
+        };
+        // This takes the choice between the two kinds of output out of the loop.
+        if (arguments.output) for_each_pair(half, first_channel, write_pair);
+        else for_each_pair(half, first_channel, write_pair);
+    }
+
+    // Ends the task for that query: this writes the result, or saves the state if others go on from it.
     METHOD void finish(const Arguments& arguments, const Task& task, int kv_head, int half, int index,
                        int first_channel, int first_owned) {
         if (index >= task.queries) return;
-        auto is_owned = [&](int channel) { return first_owned <= channel && channel < VALUE_WIDTH; };
         if (task.first_state >= 0) {
             float* saved = saved_state(arguments, task.first_state + index * task.splits + task.split, kv_head);
             for_each_pair(half, first_channel, [&](float first, float second, int channel) {
-                if (is_owned(channel)) *(Floats2*)(saved + channel) = {{first, second}};
+                if (owns(first_owned, channel)) *(Floats2*)(saved + channel) = {{first, second}};
             });
             const bool is_first = first_owned == 0 && lane_index() % 4 == 0;
             if (is_first) *(Floats2*)(saved + VALUE_WIDTH) = {{greatest[half], weight[half]}};
         } else {
-            const Result result(arguments, query_of(task, kv_head, index), greatest[half], weight[half]);
-            auto write = [&](float first, float second, int channel) {
-                if (is_owned(channel)) result.write(arguments, channel, first, second);
-            };
-            // This takes the choice between the two kinds of output out of the loop.
-            if (arguments.output) for_each_pair(half, first_channel, write);
-            else for_each_pair(half, first_channel, write);
+            write(arguments, task, kv_head, half, index, first_channel, first_owned);
         }
     }
 };

@@ -16,7 +16,7 @@ struct Arguments {
     u32 first_token;
     u32 token_count;
     float scale;
-    int unused;
+    u32 adds;
 };
 
 constexpr int PER_WORD = ELEMENT == INT8 ? 4 : 2;
@@ -71,7 +71,9 @@ KERNEL(embed, 1) {
             u32 stored = slice * SLICE_LEN + first + i;
             u32 column = arguments.order ? arguments.order[stored] : stored;
             if (column >= (u32)arguments.columns) continue;
-            arguments.output[(u64)row * arguments.output_stride + column] = pair.at[i] * scale * arguments.scale;
+            float& place = arguments.output[(u64)row * arguments.output_stride + column];
+            const float weight = pair.at[i] * scale * arguments.scale;
+            place = arguments.adds ? place + weight : weight;
         }
     }
 }

@@ -1,6 +1,9 @@
 // Turns one row of f32 in each CTA into a row of a product's operand: it applies the norm's gains, the weights' order
 // and their rotation, and rounds. The norm's divisor goes into the row's scale, with the factor that fits the row into
 // the range of f16, int8 or FP8. With HAS_BLOCK_SCALES, each slice is fitted by itself.
+//
+// With HAS_LAYER_NORM, it first does the work of the `layer_norm` before it, and goes on with that one's result.
+#include "layer_norm.cuh"
 #include "operand.cuh"
 #include "rotation.cuh"
 
@@ -12,6 +15,7 @@ struct Arguments {
     // For experts, each CTA has the row of the operand here, or -1 if it has none.
     const int* places;
     Operand output;
+    LayerNorm layer_norm;
     int input_stride;
     // So many CTAs in a row read the same input row. With zero, the input's rows are sorted as the operand's are.
     int copies;
@@ -20,8 +24,6 @@ struct Arguments {
 };
 
 constexpr Element ELEMENT = (Element)ELEMENT_TYPE;
-// A thread takes this many neighbouring columns in each of its turns.
-constexpr int EACH = 8;
 constexpr int TURNS = divide_up(PADDED_INPUTS, THREADS * EACH);
 
 // Returns what takes values with this `peak` to the whole range of int8 or FP8.
@@ -41,8 +43,6 @@ DEVICE u32 peak_of(const float (&values)[EACH]) {
 template <int LANES = 32> DEVICE u32 peak_of_lanes(u32 peak) {
     return reduce_lanes<LANES>(peak, [](u32 a, u32 b) { return greater(a, b); });
 }
-
-DEVICE int first_column(int turn) { return (turn * THREADS + thread_index()) * EACH; }
 
 // Reads a thread's columns of a row. The row is padded to whole vectors, but the padding may hold anything.
 DEVICE void read(const float* row, const u32 (&sources)[EACH], int first, float (&values)[EACH]) {
@@ -100,8 +100,14 @@ KERNEL(encode, 1) {
         }
         if constexpr (HAS_NORM) read(arguments.gains, sources[turn], first, gains[turn]);
     }
+#if HAS_LAYER_NORM
+    const int row = cta_index();
+    const float* input = arguments.input + (u64)row * arguments.input_stride;
+    using Part = RowPart<INPUTS, TURNS, INPUTS % 4 == 0>;
+    Part normalised = apply_layer_norm<Part>(arguments.layer_norm, input, (float*)shared_memory() + 64);
+    auto& values = normalised.at;
+#else
     await_earlier_kernels();
-
     int row = arguments.places ? arguments.places[cta_index()] : cta_index();
     if (row < 0) return;
     int input_row = arguments.copies ? cta_index() / arguments.copies : row;
@@ -110,6 +116,7 @@ KERNEL(encode, 1) {
         const float* input = arguments.input + (u64)input_row * arguments.input_stride;
         read(input, sources[turn], first_column(turn), values[turn]);
     }
+#endif
 
     constexpr bool NEEDS_PEAK = ELEMENT != BF16 && !HAS_BLOCK_SCALES;
     float squares = 0.0f;

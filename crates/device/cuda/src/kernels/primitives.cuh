@@ -280,7 +280,8 @@ DEVICE void pin_register(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 #define SUM_NAMES_16 SUM_NAMES_8 ", %4, %5, %6, %7"
 #define SUM_NAMES_32 SUM_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define SUM_NAMES_64 SUM_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define SUM_NAMES_96 SUM_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define SUM_NAMES_80 SUM_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define SUM_NAMES_96 SUM_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define SUM_NAMES_128 SUM_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define SUM_NAMES_160 SUM_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define SUM_NAMES_192 SUM_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
@@ -294,6 +295,7 @@ DEVICE void pin_register(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 #define SUMS_16(SUM) SUMS_8(SUM), FOUR_SUMS(SUM, 4)
 #define SUMS_32(SUM) SIXTEEN_SUMS(SUM, 0)
 #define SUMS_64(SUM) SUMS_32(SUM), SIXTEEN_SUMS(SUM, 16)
+#define SUMS_80(SUM) SUMS_64(SUM), FOUR_SUMS(SUM, 32), FOUR_SUMS(SUM, 36)
 #define SUMS_96(SUM) SUMS_64(SUM), SIXTEEN_SUMS(SUM, 32)
 #define SUMS_128(SUM) SUMS_96(SUM), SIXTEEN_SUMS(SUM, 48)
 #define SUMS_160(SUM) SUMS_128(SUM), SIXTEEN_SUMS(SUM, 64)
@@ -318,11 +320,13 @@ DEVICE void pin_register(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 // overwrites the sums. With FP8, they keep fewer bits than those of `mma`.
 template <Element ELEMENT, int COLUMNS, bool TRANSPOSES_B = false, bool KEEPS_SUMS = true>
 DEVICE void warpgroup_mma(Sum<ELEMENT>* sums, const Words4& a, u64 b) {
-    static_assert(COLUMNS == 8 || COLUMNS == 16 || (COLUMNS % 32 == 0 && COLUMNS <= 256), "this shape is not written");
+    static_assert(COLUMNS == 8 || COLUMNS == 16 || COLUMNS == 80 || (COLUMNS % 32 == 0 && COLUMNS <= 256),
+                  "this shape is not written");
     WGMMA_CASE(8, "{%4, %5, %6, %7}, %8, %9", "%10")
     WGMMA_CASE(16, "{%8, %9, %10, %11}, %12, %13", "%14")
     WGMMA_CASE(32, "{%16, %17, %18, %19}, %20, %21", "%22")
     WGMMA_CASE(64, "{%32, %33, %34, %35}, %36, %37", "%38")
+    WGMMA_CASE(80, "{%40, %41, %42, %43}, %44, %45", "%46")
     WGMMA_CASE(96, "{%48, %49, %50, %51}, %52, %53", "%54")
     WGMMA_CASE(128, "{%64, %65, %66, %67}, %68, %69", "%70")
     WGMMA_CASE(160, "{%80, %81, %82, %83}, %84, %85", "%86")

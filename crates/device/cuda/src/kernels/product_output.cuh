@@ -2,16 +2,29 @@
 #pragma once
 #include "product.cuh"
 
-// linear/product.rs has the same numbers.
-enum Activation { NO_ACTIVATION, CAPPED, SQUARED_RELU, SILU, GELU_TANH, CLAMPED };
+// linear/product.rs has the same numbers. UNGATED plus that of a gate applies the gate's function to each sum.
+enum Activation { NO_ACTIVATION, CAPPED, SQUARED_RELU, SILU, GELU_TANH, CLAMPED, GELU, UNGATED };
+constexpr int FUNCTION = ACTIVATION % UNGATED;
+constexpr bool IS_GATED = SILU <= ACTIVATION && ACTIVATION < UNGATED;
 enum Output { OVERWRITE, ADD, ENCODE };
 
 DEVICE float sigmoid(float value) { return fast_reciprocal(1.0f + fast_exp2(-LOG2_E * value)); }
 
+// Returns (1 + erf(value / sqrt(2))) / 2 to within 3e-7, by formula 26.2.17 of Abramowitz and Stegun. The end of a narrow
+// product has no time for `erff`.
+DEVICE float normal_distribution(float value) {
+    const float t = fast_reciprocal(fmaf(fabsf(value), 0.2316419f, 1.0f));
+    const float series = fmaf(fmaf(fmaf(fmaf(0.53070271f, t, -0.72657601f), t, 0.71070687f), t, -0.14224837f), t,
+                              0.12741480f);
+    const float tail = series * t * fast_exp2(-0.5f * LOG2_E * value * value);
+    return value < 0.0f ? tail : 1.0f - tail;
+}
+
 // Comparisons do the clamping, since fminf would hide a NaN.
 DEVICE float gated(float gate, float value, const float (&parameters)[2]) {
-    if constexpr (ACTIVATION == SILU) return gate * sigmoid(gate) * value;
-    if constexpr (ACTIVATION == GELU_TANH) {
+    if constexpr (FUNCTION == GELU) return gate * normal_distribution(gate) * value;
+    if constexpr (FUNCTION == SILU) return gate * sigmoid(gate) * value;
+    if constexpr (FUNCTION == GELU_TANH) {
         // This uses 1 + tanh(x) = 2 sigmoid(2x).
         return gate * sigmoid(gate * fmaf(gate * gate, 0.044715f * 1.5957691f, 1.5957691f)) * value;
     }
@@ -23,6 +36,7 @@ DEVICE float gated(float gate, float value, const float (&parameters)[2]) {
 
 // This is the activation of a layer without a gate.
 DEVICE float ungated(float value, const float (&parameters)[2]) {
+    if constexpr (ACTIVATION > UNGATED) return gated(value, 1.0f, parameters);
     if constexpr (ACTIVATION == CAPPED) return parameters[0] * tanhf(value / parameters[0]);
     if constexpr (ACTIVATION == SQUARED_RELU) return value < 0.0f ? 0.0f : value * value;
     return value;
@@ -53,7 +67,6 @@ DEVICE void store_results(const Arguments& arguments, const TokenTile& tokens, i
                           const float (&results)[2][2]) {
     int pair = 8 * strip + lane_index() / 4;
     int row = tokens.first_row + token;
-    constexpr bool IS_GATED = ACTIVATION >= SILU;
     if constexpr (OUTPUT == ENCODE && IS_GATED) {
         // Two lanes trade results, so that each has two neighbouring outputs of one token.
         float first = gated(results[0][0], results[0][1], arguments.activation);

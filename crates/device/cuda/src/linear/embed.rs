@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use flowrig_device::FIRST_ANSWER;
-use flowrig_program::{Embed, LinearId};
+use flowrig_program::{Embed, LinearId, Store};
 
 use super::Layer;
 use crate::driver::Address;
@@ -29,7 +29,7 @@ struct Arguments {
     first_token: u32,
     token_count: u32,
     scale: f32,
-    unused: u32,
+    adds: u32,
 }
 
 /// Has the kernel of each table.
@@ -71,7 +71,7 @@ impl Embeddings {
             first_token: embed.first_token,
             token_count: table.outputs as u32,
             scale: embed.scale,
-            unused: 0,
+            adds: (embed.store == Store::Add).into(),
         };
         let ctas = rows.len() * table.packing.slices.len().div_ceil(WARPS);
         stream.launch(self.0[&embed.table], ctas, &arguments, Cost::moving(4 * rows.len() * output.columns));

@@ -3,18 +3,16 @@
 use std::collections::HashMap;
 
 use bytemuck::{Pod, Zeroable};
+use flowrig_program::NormId;
 
 use super::Linear;
 use super::format::Format;
 use crate::driver::Address;
 use crate::kernel::{Kernel, Variant, source};
-use crate::model::Norm;
+use crate::layer_norm::{self, LayerNorm, row_threads};
+use crate::model::{Model, Norm};
 use crate::operand::{Element, Operand, SLICE_BYTES};
 use crate::stream::{Cost, Stream};
-
-/// A thread takes this many columns at a time.
-const THREAD_COLUMNS: usize = 8;
-const MAX_THREADS: usize = 1024;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -24,17 +22,33 @@ pub(super) struct Arguments {
     order: Address,
     places: Address,
     output: Operand,
+    layer_norm: LayerNorm,
     input_stride: u32,
     copies: u32,
     epsilon: f32,
     unused: u32,
 }
 
+/// What is applied to the rows before they are rounded.
+#[derive(Clone, Copy)]
+pub(super) enum Norming<'a> {
+    None,
+    Rms(&'a Norm),
+    /// Its result is also stored. This is not for experts.
+    Layer(LayerNorm),
+}
+
+impl<'a> Norming<'a> {
+    pub fn of(model: &'a Model, norm: Option<NormId>) -> Self {
+        norm.map_or(Self::None, |norm| Self::Rms(&model.norms[norm]))
+    }
+}
+
 /// The rows to encode.
 pub(super) struct Input<'a> {
     pub first_row: Address,
     pub stride: usize,
-    pub norm: Option<&'a Norm>,
+    pub norm: Norming<'a>,
     /// The number of rows to write, or with `places`, the number of those.
     pub count: usize,
     /// For experts, this lists the operand's row for each token and choice. Otherwise it is null.
@@ -50,6 +64,7 @@ struct Key {
     inputs: usize,
     padded_inputs: usize,
     has_norm: bool,
+    has_layer_norm: bool,
     has_order: bool,
     is_rotated: bool,
 }
@@ -58,7 +73,9 @@ struct Key {
 pub(super) struct Encoders(HashMap<Key, Kernel<Arguments>>);
 
 impl Encoders {
-    pub fn declare(&mut self, stream: &mut Stream, linear: &Linear, has_norm: bool) -> Kernel<Arguments> {
+    pub fn declare(&mut self, stream: &mut Stream, linear: &Linear, norm: Norming) -> Kernel<Arguments> {
+        let has_norm = matches!(norm, Norming::Rms(_));
+        let has_layer_norm = matches!(norm, Norming::Layer(_));
         let Linear { inputs, packing, order, .. } = linear;
         let Format { element, has_block_scales, .. } = packing.format;
         let key = Key {
@@ -67,6 +84,7 @@ impl Encoders {
             inputs: *inputs,
             padded_inputs: packing.padded_inputs(),
             has_norm,
+            has_layer_norm,
             has_order: order.is_some(),
             is_rotated: packing.is_rotated,
         };
@@ -77,29 +95,39 @@ impl Encoders {
                 ("INPUTS", *inputs),
                 ("PADDED_INPUTS", packing.padded_inputs()),
                 ("HAS_NORM", has_norm.into()),
+                ("HAS_LAYER_NORM", has_layer_norm.into()),
                 ("HAS_ORDER", order.is_some().into()),
                 ("IS_ROTATED", packing.is_rotated.into()),
             ];
-            let vectors = packing.padded_inputs() / THREAD_COLUMNS;
-            let threads = vectors.div_ceil(vectors.div_ceil(MAX_THREADS)).next_multiple_of(32);
-            stream.kernels.declare(Variant { source: source!("encode"), constants, threads, shared_bytes: 8 * 32 })
+            let threads = row_threads(packing.padded_inputs());
+            let shared_bytes = 8 * 32 + usize::from(has_layer_norm) * layer_norm::SHARED_BYTES;
+            stream.kernels.declare(Variant { source: source!("encode"), constants, threads, shared_bytes })
         })
     }
 
     pub fn run(&mut self, stream: &mut Stream, linear: &Linear, input: &Input, output: Operand) {
-        let kernel = self.declare(stream, linear, input.norm.is_some());
-        let arguments = Arguments {
+        let kernel = self.declare(stream, linear, input.norm);
+        let mut arguments = Arguments {
             input: input.first_row,
-            gains: input.norm.map_or(0, |norm| norm.gains.address),
             order: linear.order_address(),
             places: input.places,
             output,
             input_stride: input.stride as u32,
             copies: input.copies as u32,
-            epsilon: input.norm.map_or(0.0, |norm| norm.epsilon),
-            unused: 0,
+            ..Arguments::zeroed()
         };
-        let row_bytes = 4 * linear.inputs + linear.packing.slices.len() * SLICE_BYTES;
+        let mut row_bytes = 4 * linear.inputs + linear.packing.slices.len() * SLICE_BYTES;
+        match input.norm {
+            Norming::None => {}
+            Norming::Rms(norm) => {
+                arguments.gains = norm.gains.address;
+                arguments.epsilon = norm.epsilon;
+            }
+            Norming::Layer(norm) => {
+                arguments.layer_norm = norm;
+                row_bytes += 4 * linear.inputs;
+            }
+        }
         stream.launch(kernel, input.count, &arguments, Cost::moving(input.count * row_bytes));
     }
 }

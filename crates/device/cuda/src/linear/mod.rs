@@ -25,6 +25,7 @@ pub use tiles::Tile;
 use self::format::STRIP_ROWS;
 use self::pack::{Packer, RowFactors, Source};
 use crate::driver::{Address, Buffer};
+use crate::layer_norm::TURN_COLUMNS;
 use crate::operand::Element;
 use crate::stream::Stream;
 
@@ -102,6 +103,11 @@ impl Linear {
     /// Says whether the operand is just the input rounded to bf16, so that the kernel before can write it.
     pub fn takes_plain_bf16(&self) -> bool {
         self.packing.format.element == Element::Bf16 && self.packing.padded_inputs() == self.inputs
+    }
+
+    /// Says whether `encode` shares out the inputs among its threads as a LayerNorm does, and so can apply one.
+    pub fn takes_layer_norm(&self) -> bool {
+        self.order.is_none() && self.packing.padded_inputs() <= TURN_COLUMNS
     }
 
     /// Returns what the speed of its products depends on, beside its shape.

@@ -35,7 +35,7 @@ pub(super) enum Output {
         stride: usize,
         store: Store,
     },
-    /// A gated layer writes the next product's operand, in bf16.
+    /// The first layer of a network writes the next product's operand, in bf16.
     Encoded(Operand),
 }
 
@@ -59,14 +59,19 @@ pub(super) struct Kind {
 
 /// Returns the kernel's number for an activation, and its parameters.
 fn describe(activation: Activation) -> (usize, [f32; 2]) {
+    const UNGATED: usize = 7;
     match activation {
         Activation::None => (0, [0.0; 2]),
         Activation::Capped(cap) => (1, [cap, 0.0]),
-        Activation::Ungated(_) | Activation::Gated(Gate::Gelu) => todo!(),
         Activation::SquaredRelu => (2, [0.0; 2]),
         Activation::Gated(Gate::Silu) => (3, [0.0; 2]),
         Activation::Gated(Gate::GeluTanh) => (4, [0.0; 2]),
         Activation::Gated(Gate::Clamped { slope, limit }) => (5, [slope, limit]),
+        Activation::Gated(Gate::Gelu) => (6, [0.0; 2]),
+        Activation::Ungated(gate) => {
+            let (number, parameters) = describe(Activation::Gated(gate));
+            (UNGATED + number, parameters)
+        }
     }
 }
 

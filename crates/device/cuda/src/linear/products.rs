@@ -6,13 +6,14 @@ use std::ops::Range;
 
 use flowrig_program::{Experts, LinearId, Mixture, Operation, Program, Project, Store};
 
-use super::encode::{Encoders, Input};
+use super::encode::{Encoders, Input, Norming};
 use super::format::RUN_SLICES;
 use super::product::{Multipliers, Output, Rows};
 use super::tiles::Tile;
 use super::tuner::{self, Choices, Workload};
 use crate::driver::{Address, Buffer};
-use crate::fusion::Fusion;
+use crate::fusion::{Fusion, Source};
+use crate::layer_norm::LayerNorm;
 use crate::matrix::{Matrix, ROW_MULTIPLE};
 use crate::model::Model;
 use crate::operand::{Operand, OperandMemory, SLICE_BYTES};
@@ -32,6 +33,18 @@ pub(crate) struct ExpertRoutes {
 /// Returns the most sorted rows that `rows` tokens can make. Each expert's rows start at a multiple of eight.
 pub(super) fn sorted_rows(rows: usize, chosen: usize, held: usize) -> usize {
     rows * chosen + 7 * held.min(rows * chosen)
+}
+
+/// Returns the rows that are encoded for a projection, unless the kernel before has written its operand.
+fn input_of<'a>(model: &'a Model, project: &Project, rows: &Range<usize>, source: Source) -> Option<Input<'a>> {
+    let (buffer, norm) = match source {
+        Source::Input => (project.input, Norming::of(model, project.norm)),
+        Source::LayerNorm(norm) => (norm.input.buffer, Norming::Layer(LayerNorm::of(model, &norm, rows.start))),
+        Source::Passed => return None,
+    };
+    let buffer = &model.buffers[buffer];
+    let first_row = buffer.row(rows.start);
+    Some(Input { first_row, stride: buffer.stride(), norm, count: rows.len(), places: 0, copies: 1 })
 }
 
 /// The sizes of the memory between products.
@@ -120,18 +133,9 @@ impl Products {
         Output::Floats { first_row: output.row(rows.start), stride: output.stride(), store: project.store }
     }
 
-    fn encode_input(&mut self, stream: &mut Stream, model: &Model, project: &Project, rows: &Range<usize>) -> Operand {
-        let buffer = &model.buffers[project.input];
-        let input = Input {
-            first_row: buffer.row(rows.start),
-            stride: buffer.stride(),
-            norm: project.norm.map(|norm| &model.norms[norm]),
-            count: rows.len(),
-            places: 0,
-            copies: 1,
-        };
-        let operand = self.operands[0].scaled(rows.len());
-        self.encoders.run(stream, &model.linears[project.linear], &input, operand);
+    fn encode_input(&mut self, stream: &mut Stream, model: &Model, project: &Project, input: &Input) -> Operand {
+        let operand = self.operands[0].scaled(input.count);
+        self.encoders.run(stream, &model.linears[project.linear], input, operand);
         operand
     }
 
@@ -141,13 +145,15 @@ impl Products {
         model: &Model,
         project: &Project,
         rows: Range<usize>,
-        Fusion { is_passed, passes_on }: Fusion,
+        fusion: Fusion,
     ) {
         let count = rows.len();
-        let operand =
-            if is_passed { self.passed_operand(count) } else { self.encode_input(stream, model, project, &rows) };
+        let operand = match input_of(model, project, &rows, fusion.source) {
+            Some(input) => self.encode_input(stream, model, project, &input),
+            None => self.passed_operand(count),
+        };
         let tile = self.tile(stream, model, project.linear, count);
-        let output = self.output(model, project, &rows, passes_on);
+        let output = self.output(model, project, &rows, fusion.passes_on);
         let rows = Rows { operand, count, token_tiles: None };
         self.multipliers.run(stream, &model.linears[project.linear], tile, rows, output);
     }
@@ -185,7 +191,7 @@ impl Products {
         let mut input = Input {
             first_row: buffer.row(rows.start),
             stride: buffer.stride(),
-            norm: experts.norm.map(|norm| &model.norms[norm]),
+            norm: Norming::of(model, experts.norm),
             count,
             places: routes.places,
             copies: mixture.routing.chosen,
@@ -206,7 +212,7 @@ impl Products {
             match output {
                 Output::Encoded(operand) => passed = Some(operand),
                 Output::Floats { first_row, stride, .. } => {
-                    input = Input { first_row, stride, norm: None, copies: 0, ..input }
+                    input = Input { first_row, stride, norm: Norming::None, copies: 0, ..input }
                 }
             }
         }
@@ -222,11 +228,11 @@ impl Products {
         operations: impl Iterator<Item = (&'a Operation, Fusion, usize)>,
     ) -> io::Result<()> {
         let mut workloads = Vec::new();
-        for (operation, Fusion { is_passed, passes_on }, max_tokens) in operations {
+        for (operation, Fusion { source, passes_on }, max_tokens) in operations {
             match operation {
                 Operation::Project(project) => {
-                    if !is_passed {
-                        self.encoders.declare(stream, &model.linears[project.linear], project.norm.is_some());
+                    if let Some(input) = input_of(model, project, &(0..max_tokens), source) {
+                        self.encoders.declare(stream, &model.linears[project.linear], input.norm);
                     }
                     let output = self.output(model, project, &(0..max_tokens), passes_on);
                     workloads.push(Workload { linear: project.linear, output, max_tokens, chosen: None });
@@ -236,8 +242,8 @@ impl Products {
                     for (linear, output) in
                         [mixture.gate_up, mixture.down].into_iter().zip(self.expert_outputs(model, mixture, 0))
                     {
-                        let has_norm = linear == mixture.gate_up && experts.norm.is_some();
-                        self.encoders.declare(stream, &model.linears[linear], has_norm);
+                        let norm = Norming::of(model, experts.norm.filter(|_| linear == mixture.gate_up));
+                        self.encoders.declare(stream, &model.linears[linear], norm);
                         workloads.push(Workload { linear, output, max_tokens, chosen: Some(mixture.routing.chosen) });
                     }
                 }

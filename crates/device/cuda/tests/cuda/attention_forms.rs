@@ -11,7 +11,7 @@ use rand::prelude::*;
 use crate::attention::{BF16, F16, small_gpus, tolerance_of};
 use crate::{load, on_first_gpu};
 
-fn check_attention(gpu: &Gpu, case: Case, format: CacheFormat) {
+pub fn check_attention(gpu: &Gpu, case: Case, format: CacheFormat) {
     // The error of a grid that the first channel gathers grows with the root of the channels.
     let growth = if format == Int4 { (case.shape[3] as f32 / 128.0).sqrt().max(1.0) } else { 1.0 };
     attention_forms::check(&|model| Box::new(load(model, gpu).unwrap()), case, format, growth * tolerance_of(format));
@@ -79,7 +79,7 @@ fn a_product_gets_the_same_bits_from_projected_heads_directly() {
 }
 
 /// Runs a check in each format, of which each GPU gets one in floats and one in codes.
-fn in_every_format(check: impl Fn(&Gpu, CacheFormat)) {
+pub fn in_every_format(check: impl Fn(&Gpu, CacheFormat)) {
     let gpus = small_gpus();
     let turns = gpus.iter().flat_map(|gpu| [gpu; 2]).cycle();
     [BF16, Int8, F16, Int4].into_iter().zip(turns).for_each(|(format, gpu)| check(gpu, format));

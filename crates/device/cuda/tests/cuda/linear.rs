@@ -4,7 +4,7 @@
 use flowrig_cuda::{CudaExecutable, DiskCache, Gpu};
 use flowrig_device::{Device, Executable};
 use flowrig_emulation::is_emulated;
-use flowrig_interpreter::handmade::products::{self, CASES, Case};
+use flowrig_interpreter::handmade::products::{self, CASES, Case, ENCODER_CASES};
 use flowrig_interpreter::handmade::{KINDS, Kind, Layer, Model, batch_of, bits, values};
 use flowrig_program::{Operation, Project, Store};
 use flowrig_quant::groups::{Codes, Layout};
@@ -58,6 +58,11 @@ fn check(cases: &[Case], kind: Kind, spacing: usize) {
 #[test]
 fn every_tile_gives_the_interpreters_product_in_the_same_bits() {
     check(&CASES, Kind::Bf16, 7);
+}
+
+#[test]
+fn the_activations_of_encoders_are_the_interpreters() {
+    check(&ENCODER_CASES[..3], Kind::F16, 1000);
 }
 
 #[test]

@@ -6,6 +6,7 @@
 mod attention;
 mod attention_forms;
 mod attention_speed;
+mod encoders;
 mod experts;
 mod linear;
 mod rows;

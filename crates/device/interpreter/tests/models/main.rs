@@ -13,6 +13,7 @@ mod nano_batches;
 mod nvrtc;
 mod pictures;
 mod pooling;
+mod published_encoders;
 mod published_heads;
 mod run;
 mod same_bits;

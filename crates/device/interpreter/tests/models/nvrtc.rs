@@ -8,6 +8,7 @@ use flowrig_cuda::{Compiler, CudaExecutable, Gpu, KernelText};
 use flowrig_device::{Batch, Device, Executable};
 use flowrig_emulation::{gpus, is_exhaustive, skip};
 use flowrig_interpreter::Formats;
+use flowrig_interpreter::handmade::span;
 use flowrig_program::Operation;
 use flowrig_quant::FloatFormat::{Bf16, F16};
 use flowrig_quant::{CacheFormat, WeightFormat};
@@ -17,7 +18,7 @@ use flowrig_weights::{Weights, dummy};
 use serde_json::{Value, json};
 
 use crate::fixtures::folder;
-use crate::published_heads;
+use crate::{published_encoders, published_heads};
 
 /// Each architecture has the most shared memory of one of its CTAs.
 const ARCHITECTURES: [(&str, usize); 3] = [("sm_90a", 227 << 10), ("sm_80", 163 << 10), ("sm_89", 99 << 10)];
@@ -152,6 +153,30 @@ fn sample_published_heads(sample: &mut Sample, gpu: &Gpu) {
     }
 }
 
+fn sample_published_encoders(sample: &mut Sample, gpu: &Gpu) {
+    for (turn, model) in published_encoders::models().into_iter().enumerate() {
+        for (index, gpu) in each_architecture(gpu) {
+            let program = model.program.clone().into();
+            let mut executable = CudaExecutable::load(&gpu, program, model.parameters(), &model.settings).unwrap();
+            let batch = executable.prepare(&Batch::of_spans(0, &[span(0..1)]));
+            for tile in executable.tiles(0) {
+                executable.use_tile(tile);
+                executable.run(&model.program.forward, batch).unwrap();
+            }
+            let kernels = executable.kernel_texts();
+            let is_activated = |own: &&KernelText| own.name == "product" && !own.text.contains("ACTIVATION 0");
+            let largest = kernels.iter().rfind(is_activated);
+            // Hopper takes the first three, and the others one each.
+            let takes_hot = if gpu.is_hopper { turn < 3 } else { turn == index };
+            for kernel in &kernels {
+                let has_layer_norm = kernel.text.contains("HAS_LAYER_NORM 1");
+                let is_hot = kernel.name == "attention_segments" || has_layer_norm || Some(kernel) == largest;
+                sample.offer(kernel, index, is_hot && takes_hot);
+            }
+        }
+    }
+}
+
 /// There are too many variants, so unless the run is exhaustive, this takes each kernel once for each
 /// architecture, and more of the hot ones.
 #[test]
@@ -184,6 +209,7 @@ fn every_kernel_compiles_without_spills() {
         }
     }
     sample_published_heads(&mut sample, &gpu);
+    sample_published_encoders(&mut sample, &gpu);
     let Sample { taken, names, flaws, .. } = sample;
     assert!(flaws.is_empty(), "{} of {} variants have flaws:\n{}", flaws.len(), taken.len(), flaws.join("\n"));
 

@@ -37,6 +37,7 @@ fn attend(model: &mut Model, shape: [usize; 5], has_value_norm: bool, selection:
     let key_norm = (!is_latent).then(|| model.norm(vec![1.0; key_head_size]));
     let value_norm = has_value_norm.then(|| model.norm(vec![1.0; value_head_size]));
     let rotations = model.buffer(rotary_size);
+    // Only Gemma 4 has the norm without being latent.
     let attend = Attend {
         queries: buffer,
         heads,
@@ -45,7 +46,7 @@ fn attend(model: &mut Model, shape: [usize; 5], has_value_norm: bool, selection:
         stored: Some(KeysAndValues { buffer, first_key: 0, first_value: 0, key_norm, value_norm, rotations }),
         cache: push(&mut model.program.paged_caches, PagedCache { table: 0, kv_heads, key_head_size, value_head_size }),
         is_latent,
-        sees_whole_crops: false,
+        sees_whole_crops: has_value_norm && !is_latent,
         score_scale: 1.0,
         score_cap: None,
         window: None,
