@@ -72,8 +72,8 @@ impl Model {
         Loader { model: model.into(), flags: Vec::new() }
     }
 
-    /// Starts a generation, which runs in the background. This blocks while the prompt is tokenized and any schema is
-    /// compiled.
+    /// Starts a generation, which runs in the background. This blocks while the prompt is tokenized, any pictures are
+    /// read and any schema is compiled.
     pub fn generate(&self, request: &Request) -> Result<Generation, Error> {
         let job = read_job(request.route, &self.0.model, request.body.to_string().as_bytes());
         job.and_then(|job| Output::start(&self.0, job, Caller::now()))

@@ -1,9 +1,10 @@
 //! The library's requests. They are built as the JSON bodies of the HTTP API, so both are checked by the same code.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use flowrig_server::Route;
 use serde_json::{Value, json};
 
-/// One turn of a chat. It is made from a role (`system`, `user` or `assistant`) and a text.
+/// One turn of a chat. It is made from a role (`system`, `user` or `assistant`) and a text, which may be empty.
 #[derive(Clone, Debug)]
 pub struct Message(Value);
 
@@ -16,6 +17,36 @@ impl<R: AsRef<str>, T: AsRef<str>> From<(R, T)> for Message {
 impl<R: AsRef<str>, T: AsRef<str>> From<&(R, T)> for Message {
     fn from((role, text): &(R, T)) -> Self {
         Self(json!({"role": role.as_ref(), "content": text.as_ref()}))
+    }
+}
+
+impl Message {
+    /// Adds a picture after what the message has so far. `file` holds a PNG, JPEG, WebP or GIF.
+    #[must_use]
+    pub fn picture(self, file: impl AsRef<[u8]>) -> Self {
+        self.picture_url(format!("data:image/*;base64,{}", BASE64_STANDARD.encode(file)))
+    }
+
+    /// Adds a picture by its URL. Any but a `data:` URL needs the flag `allowed-media-domains` or
+    /// `allowed-local-media-path`.
+    #[must_use]
+    pub fn picture_url(self, url: impl Into<String>) -> Self {
+        self.with_part(json!({"type": "image_url", "image_url": url.into()}))
+    }
+
+    /// Adds a text after what the message has so far, such as a question after a picture.
+    #[must_use]
+    pub fn text(self, text: impl Into<String>) -> Self {
+        self.with_part(text.into().into())
+    }
+
+    fn with_part(mut self, part: Value) -> Self {
+        match &mut self.0["content"] {
+            Value::Array(parts) => parts.push(part),
+            empty if *empty == "" => *empty = vec![part].into(),
+            text => *text = vec![text.take(), part].into(),
+        }
+        self
     }
 }
 

@@ -25,6 +25,14 @@ pub struct Permit {
     usage: Usage,
 }
 
+fn queue_is_full(cause: String) -> ApiError {
+    ApiError::unavailable(format!("The queue is full: {cause}. Try again later."))
+}
+
+fn too_many_bytes(limit: usize) -> String {
+    format!("its requests hold {} MiB of prompts, pictures, tools and grammars", limit >> 20)
+}
+
 impl Admission {
     pub fn new(limits: Usage) -> Arc<Self> {
         Arc::new(Self { limits, clients: Mutex::default() })
@@ -45,11 +53,11 @@ impl Admission {
         let cause = if is_over(|usage| usage.choices) {
             format!("--max-num-queued-reqs allows {} requests to run or wait", self.limits.choices)
         } else if is_over(|usage| usage.bytes) {
-            format!("its requests hold {} MiB of prompts, tools and grammars", self.limits.bytes >> 20)
+            too_many_bytes(self.limits.bytes)
         } else {
             return Ok(());
         };
-        Err(ApiError::unavailable(format!("The queue is full: {cause}. Try again later.")))
+        Err(queue_is_full(cause))
     }
 
     /// Fails if `admit` would, so that a request can be refused before it is parsed.
@@ -63,6 +71,23 @@ impl Admission {
         let own = clients.entry(client).or_default();
         *own = Usage { choices: own.choices + usage.choices, bytes: own.bytes + usage.bytes };
         Ok(Permit { admission: Arc::clone(self), client, usage })
+    }
+}
+
+impl Permit {
+    /// Counts `bytes` more for this request. It fails if other requests have used up the memory meanwhile.
+    pub fn grow(&mut self, bytes: usize) -> Result<(), ApiError> {
+        let mut clients = self.admission.clients();
+        let limit = self.admission.limits.bytes;
+        let others = clients.values().map(|usage| usage.bytes).sum::<usize>() - self.usage.bytes;
+        let share = limit.div_ceil(clients.len());
+        let own = clients.get_mut(&self.client).expect("a permit's usage is counted");
+        if others >= limit && own.bytes >= share {
+            return Err(queue_is_full(too_many_bytes(limit)));
+        }
+        own.bytes += bytes;
+        self.usage.bytes += bytes;
+        Ok(())
     }
 }
 

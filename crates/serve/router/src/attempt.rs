@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use flowrig_protocol::client::cause;
 use flowrig_protocol::cluster::frames::FrameReader;
-use flowrig_protocol::cluster::{Frame, Handover, Mark, RELAY_HEADER};
+use flowrig_protocol::cluster::{Frame, Handover, Mark, PICTURES_HEADER, RELAY_HEADER};
 use flowrig_protocol::events::is_event_stream;
 use serde::de::IgnoredAny;
 use serde_json::Value;
@@ -41,6 +41,11 @@ impl Answer {
 
     pub fn is_busy(&self) -> bool {
         matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
+    }
+
+    /// Returns whether a worker cannot continue a reply because it gets other pictures from the request.
+    pub fn has_other_pictures(&self) -> bool {
+        self.status == StatusCode::CONFLICT
     }
 
     pub fn message(&self) -> String {
@@ -77,9 +82,16 @@ pub(crate) enum Opened {
     Whole(Answer),
 }
 
+/// What a worker must have in common with the one that writes a reply, in order to continue it.
+#[derive(Clone, Copy)]
+pub(crate) struct Digests {
+    pub model: u64,
+    pub pictures: Option<u64>,
+}
+
 enum ReplyReader {
-    /// A flowrig worker sends frames. The number is the digest of its model.
-    Frames(FrameReader, u64),
+    /// A flowrig worker sends frames.
+    Frames(FrameReader, Digests),
     Events(EventReader),
 }
 
@@ -183,9 +195,10 @@ async fn send(call: reqwest::RequestBuilder, wants_stream: bool) -> Result<Contr
     let response = call.send().await.map_err(no_answer)?;
     let status = response.status();
     let is_stream = is_event_stream(response.headers());
-    let model_digest = response.headers().get(RELAY_HEADER).and_then(|digest| digest.to_str().ok()?.parse().ok());
-    if let Some(digest) = model_digest.filter(|_| status == StatusCode::OK) {
-        return Ok(Continue(ReplyReader::Frames(FrameReader::new(response, MAX_FRAME_BYTES), digest)));
+    let digest = |name| response.headers().get(name)?.to_str().ok()?.parse().ok();
+    if let Some(model) = digest(RELAY_HEADER).filter(|_| status == StatusCode::OK) {
+        let digests = Digests { model, pictures: digest(PICTURES_HEADER) };
+        return Ok(Continue(ReplyReader::Frames(FrameReader::new(response, MAX_FRAME_BYTES), digests)));
     }
     match status {
         StatusCode::OK if is_stream && wants_stream => Ok(Continue(ReplyReader::Events(EventReader::new(response)))),
@@ -223,9 +236,13 @@ impl ReplyReader {
 }
 
 impl Attempt {
-    /// Returns the digest of the model that writes the reply, unless the worker is a foreign one.
+    /// Returns `None` if the worker is a foreign one.
+    pub fn digests(&self) -> Option<Digests> {
+        if let Some(ReplyReader::Frames(_, digests)) = self.reader { Some(digests) } else { None }
+    }
+
     pub fn model_digest(&self) -> Option<u64> {
-        if let Some(ReplyReader::Frames(_, digest)) = self.reader { Some(digest) } else { None }
+        self.digests().map(|digests| digests.model)
     }
 
     /// Returns the next part of the reply, or how the worker was lost. This is cancel safe.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until};
 
-use crate::attempt::{Attempt, Fallback, NoAnswer, Opened, Part, PendingAttempt};
+use crate::attempt::{Answer, Attempt, Fallback, NoAnswer, Opened, Part, PendingAttempt};
 use crate::relay::{RETRY_PAUSE, Relay};
 use crate::worker::{Health, Worker};
 
@@ -22,7 +22,7 @@ struct WarmUp {
     worker: Arc<Worker>,
     /// The reply had this many marks when it was copied.
     marks: usize,
-    first_part: BoxFuture<'static, Result<Option<Started>, NoAnswer>>,
+    first_part: BoxFuture<'static, Result<Result<Started, Answer>, NoAnswer>>,
 }
 
 #[derive(Default)]
@@ -32,13 +32,20 @@ pub(crate) struct Migration {
     /// This is set once a worker has failed during a warm-up. The copy may have killed it, so no other copy is made and
     /// the reply stays where it is.
     has_lost_a_worker: bool,
+    /// These workers get other pictures from the request, so they are not made to fetch them again.
+    unfit: Vec<Arc<Worker>>,
 }
 
-/// Runs an attempt up to its first part. It returns `None` if the worker refuses.
-async fn first_part(pending: PendingAttempt) -> Result<Option<Started>, NoAnswer> {
-    let Opened::Reply(mut attempt) = pending.open().await? else { return Ok(None) };
-    let part = attempt.next(Fallback::AnyWorker).await.map_err(NoAnswer::Lost)?;
-    Ok(Some((attempt, part)).filter(|(_, part)| !matches!(part, Part::End(answer) if !answer.status.is_success())))
+/// Runs an attempt up to its first part, or to the worker's refusal.
+async fn first_part(pending: PendingAttempt) -> Result<Result<Started, Answer>, NoAnswer> {
+    let mut attempt = match pending.open().await? {
+        Opened::Reply(attempt) => attempt,
+        Opened::Whole(refusal) => return Ok(Err(refusal)),
+    };
+    Ok(match attempt.next(Fallback::AnyWorker).await.map_err(NoAnswer::Lost)? {
+        Part::End(failure) if !failure.status.is_success() => Err(failure),
+        part => Ok((attempt, part)),
+    })
 }
 
 impl Migration {
@@ -50,8 +57,9 @@ impl Migration {
                 let outcome = (&mut warm_up.first_part).await;
                 let WarmUp { worker, marks, .. } = self.warm_up.take().expect("it has just ended");
                 match outcome {
-                    Ok(Some((attempt, part))) => return (marks, attempt, part),
-                    Ok(None) | Err(NoAnswer::Unreached) => {}
+                    Ok(Ok((attempt, part))) => return (marks, attempt, part),
+                    Ok(Err(refusal)) if refusal.has_other_pictures() => self.unfit.push(worker),
+                    Ok(Err(_)) | Err(NoAnswer::Unreached) => {}
                     Err(NoAnswer::Lost(_)) => {
                         worker.record_failure();
                         self.has_lost_a_worker = true;
@@ -66,7 +74,7 @@ impl Migration {
             }
             current.status.subscribe().wait_for(|status| status.health == Health::Closed).await.ok();
             self.not_before = Some(Instant::now() + RETRY_PAUSE);
-            self.warm_up = relay.move_to(|_| true).map(|pending| WarmUp {
+            self.warm_up = relay.move_to(|one| !one.is_among(&self.unfit)).map(|pending| WarmUp {
                 worker: Arc::clone(&pending.lease.worker),
                 marks: relay.mark_count(),
                 first_part: Box::pin(first_part(pending)),

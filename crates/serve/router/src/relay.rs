@@ -85,6 +85,7 @@ impl Relay {
                 lineage: request.lineage.clone(),
                 marks: Vec::new(),
                 model_digest: None,
+                pictures_digest: None,
                 prefill: None,
             },
             request: Arc::new(request),
@@ -161,6 +162,12 @@ impl Relay {
             let pending = self.attempt_at(lease);
             let continues = pending.handover.as_ref().is_some_and(|handover| handover.model_digest.is_some());
             match pending.open().await {
+                // The client has nothing of the reply, so it starts again with the pictures as they are now.
+                Ok(Opened::Whole(answer)) if continues && answer.has_other_pictures() && self.sent != Sent::Events => {
+                    self.handover.marks.clear();
+                    self.handover.model_digest = None;
+                    search.busy.pop();
+                }
                 Ok(Opened::Whole(answer)) if !answer.status.is_success() || self.sent != Sent::Nothing => {
                     if let Some(answer) = self.judge_refusal(answer, &worker, max_model_len, &mut search) {
                         self.worker = Some(worker);
@@ -175,6 +182,7 @@ impl Relay {
                     }
                     if let Opened::Reply(attempt) = &opened {
                         self.handover.model_digest = attempt.model_digest();
+                        self.handover.pictures_digest = attempt.digests().and_then(|digests| digests.pictures);
                     }
                     self.worker = Some(worker);
                     return Ok(opened);
@@ -281,7 +289,8 @@ impl Relay {
     /// incompatible KV format is named only if there is no other, so that the decode worker logs what differs.
     fn choose_prefill(&self, decode: &Lease) -> Option<(Lease, Referral)> {
         let card = decode.profile.card.as_ref().filter(|card| card.role == Some(Role::Decode))?;
-        let secret = self.router.options.secret.as_ref()?;
+        // A decode worker computes a prompt with pictures itself.
+        let secret = self.router.options.secret.as_ref().filter(|_| !self.request.has_pictures)?;
         let mut candidates = self.candidates();
         candidates.retain(|one| one.profile.role() == Some(Role::Prefill) && one.worker.health() == Health::Up);
         let differs = |one: &Candidate| one.profile.card.as_ref().map(|other| other.kv_digest) != Some(card.kv_digest);
@@ -296,7 +305,8 @@ impl Relay {
         let model_digest = self.handover.model_digest.filter(|&digest| Some(digest) == worker_digest);
         let marks = if model_digest.is_some() { self.handover.marks.clone() } else { Vec::new() };
         let lineage = self.handover.lineage.clone();
-        let handover = Handover { marks, model_digest, lineage, prefill: referral, ..self.handover };
+        let pictures_digest = model_digest.and(self.handover.pictures_digest);
+        let handover = Handover { marks, model_digest, pictures_digest, lineage, prefill: referral, ..self.handover };
         PendingAttempt {
             request: Arc::clone(&self.request),
             handover: worker_digest.and(Some(handover)),

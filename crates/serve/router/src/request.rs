@@ -28,6 +28,7 @@ pub(crate) struct Request {
     pub wants_stream: bool,
     pub choices: usize,
     pub prompt: Prompt,
+    pub has_pictures: bool,
     pub tenant: Tenant,
     pub lineage: Lineage,
     /// This is the client's `cache_salt`, combined with the [`Tenant`] that keeps its API key's prefix cache apart.
@@ -51,7 +52,7 @@ impl Request {
         for json in PROMPT_FIELDS.into_iter().filter_map(|name| fields.raw(name)).filter(|_| route.is_some()) {
             if json.contains('"') {
                 // A field that cannot be read only makes the routing worse. The worker will refuse it.
-                TextHasher(&mut hasher).deserialize(&mut serde_json::Deserializer::from_str(json)).ok();
+                TextHasher(&mut hasher, Place::Text).deserialize(&mut serde_json::Deserializer::from_str(json)).ok();
             } else {
                 hasher.push_tokens(token_ids(json));
             }
@@ -65,6 +66,7 @@ impl Request {
                 Some(_) => PoolingRoute::count_inputs(&fields),
                 None => fields.count("n", 1..=MAX_CHOICES).ok().flatten().unwrap_or(1),
             },
+            has_pictures: hasher.has_pictures(),
             prompt: hasher.finish(),
             method,
             path,
@@ -99,8 +101,39 @@ fn token_ids(json: &str) -> impl Iterator<Item = u32> {
         .map(|digits| digits.iter().fold(0, |id: u32, digit| id.wrapping_mul(10).wrapping_add(u32::from(digit - b'0'))))
 }
 
-/// Hashes the texts in a JSON value, so that neither its spacing nor its escapes count.
-struct TextHasher<'a>(&'a mut PromptHasher);
+/// What a string would be at some place in a prompt.
+#[derive(Clone, Copy)]
+enum Place {
+    Text,
+    /// This is a picture's URL, or an object that has it.
+    Picture,
+    /// This is the `source` of one of Anthropic's blocks.
+    Source,
+    /// This is the `data` of such a source: a picture in base64, or a document's text.
+    Data,
+}
+
+impl Place {
+    fn within(self, key: &str) -> Self {
+        match (self, key) {
+            (_, "image_url") | (Self::Picture | Self::Source, "url") => Self::Picture,
+            (_, "source") => Self::Source,
+            (Self::Source, "data") => Self::Data,
+            _ => Self::Text,
+        }
+    }
+
+    fn is_picture(self, text: &str) -> bool {
+        match self {
+            Self::Picture => true,
+            Self::Data => text.bytes().take(64).all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte)),
+            Self::Text | Self::Source => text.starts_with("data:image/"),
+        }
+    }
+}
+
+/// Hashes the texts and pictures in a JSON value, so that neither its spacing nor its escapes count.
+struct TextHasher<'a>(&'a mut PromptHasher, Place);
 
 impl<'de> DeserializeSeed<'de> for TextHasher<'_> {
     type Value = ();
@@ -118,7 +151,9 @@ impl<'de> Visitor<'de> for TextHasher<'_> {
     }
 
     fn visit_str<E>(self, text: &str) -> Result<(), E> {
-        if !text.starts_with(BILLING_LINE) {
+        if self.1.is_picture(text) {
+            self.0.push_picture(text.as_bytes());
+        } else if !text.starts_with(BILLING_LINE) {
             self.0.push_text(text.as_bytes());
         }
         Ok(())
@@ -129,7 +164,7 @@ impl<'de> Visitor<'de> for TextHasher<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        while items.next_element_seed(TextHasher(self.0))?.is_some() {}
+        while items.next_element_seed(TextHasher(self.0, Place::Text))?.is_some() {}
         Ok(())
     }
 
@@ -137,7 +172,7 @@ impl<'de> Visitor<'de> for TextHasher<'_> {
         while let Some(key) = entries.next_key::<String>()? {
             match UNSEEN_KEYS.contains(&key.as_str()) {
                 true => entries.next_value::<IgnoredAny>().map(drop)?,
-                false => entries.next_value_seed(TextHasher(self.0))?,
+                false => entries.next_value_seed(TextHasher(self.0, self.1.within(&key)))?,
             }
         }
         Ok(())
@@ -176,6 +211,22 @@ mod tests {
         let mut hasher = PromptHasher::new(&Tenant::default().salt(""));
         hasher.push_tokens(ids.iter().copied());
         assert_eq!(prompt(format!(r#"{{"prompt": [{ids:?}]}}"#)), hasher.finish());
+    }
+
+    #[test]
+    fn a_picture_has_a_fixed_length_and_all_its_data_is_hashed() {
+        let parts = [
+            r#"{"type": "image_url", "image_url": {"url": "http://host/DATA"}}"#,
+            r#"{"type": "input_image", "image_url": "data:image/png;base64,DATA"}"#,
+            r#"{"source": {"data": "DATA", "type": "base64"}, "type": "image"}"#,
+        ];
+        let with = |part: &str, data: String| prompt(format!(r#"{{"messages": [{}]}}"#, part.replace("DATA", &data)));
+        for part in parts {
+            let [one, other] = ["A", "B"].map(|end| with(part, "QUJD".repeat(50_000) + end));
+            assert_eq!([one.tokens(), other.tokens()], [1024; 2]);
+            assert_ne!(one.blocks[0], other.blocks[0]);
+        }
+        assert_eq!(with(r#"{"source": {"type": "text", "data": "DATA"}}"#, "Word".repeat(5) + " end").tokens(), 6);
     }
 
     #[test]

@@ -30,7 +30,7 @@ fn model_digest(model: &ServedModel) -> u64 {
     digest(&(fingerprint, chat_bos, variables.to_string(), dialect, format!("{defaults:?}")))
 }
 
-fn digest(value: &impl Serialize) -> u64 {
+pub(crate) fn digest(value: &impl Serialize) -> u64 {
     let bytes = postcard::to_stdvec(value).expect("its lengths are known");
     u64::from_le_bytes(*blake3::hash(&bytes).as_bytes().first_chunk().expect("a hash is longer"))
 }

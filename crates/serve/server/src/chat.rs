@@ -8,7 +8,9 @@ use flowrig_protocol::fields::{MAX_TREE_VALUES, count_values};
 use flowrig_text::{Conversation, Syntax, Tool, message_text};
 use serde_json::{Map, Value, json};
 
+use crate::content::{normalise_part, text_of};
 use crate::model::Encoding;
+use crate::pictures::{GivenPictures, UnplacedPictures};
 use crate::{Job, ServedModel};
 
 pub(crate) const MAX_TOOLS: usize = 1024;
@@ -38,6 +40,8 @@ pub struct Chat {
     pub(crate) unlisted_tools: Vec<Value>,
     pub(crate) is_single_call: bool,
     pub(crate) encoding: Encoding,
+    /// These are the request's `mm_processor_kwargs`.
+    pub(crate) picture_settings: Option<Map<String, Value>>,
 }
 
 impl Chat {
@@ -47,13 +51,23 @@ impl Chat {
 
     /// Renders and tokenizes the conversation, which takes time in proportion to its length.
     pub fn into_job(self, model: &ServedModel) -> Result<Job, ApiError> {
-        let Self { mut conversation, field, tool_choice, allowed_tools, unlisted_tools, is_single_call, encoding } =
-            self;
+        let Self {
+            mut conversation,
+            field,
+            tool_choice,
+            allowed_tools,
+            unlisted_tools,
+            is_single_call,
+            encoding,
+            picture_settings,
+        } = self;
         let field = field.unwrap_or("messages");
         let dialect = model.dialect.as_ref().map_err(|reason| {
             ApiError::bad_request(format!("This model cannot chat: {reason}. Use /v1/completions instead."))
         })?;
-        normalise(&mut conversation.messages).map_err(|problem| ApiError::bad_field(field, problem))?;
+        let urls = normalise(&mut conversation.messages).map_err(|problem| ApiError::bad_field(field, problem))?;
+        let given = (!urls.is_empty()).then(|| GivenPictures::new(model, field, urls, picture_settings.as_ref()));
+        let given = given.transpose()?;
         let tools = read_tools(&Vec::from_iter(conversation.tools.iter().chain(&unlisted_tools)));
         let tools = tools.map_err(|problem| ApiError::bad_field("tools", problem))?;
         let tool_count = tools.len();
@@ -76,8 +90,11 @@ impl Chat {
         let text = dialect.prompt(conversation, &model.template_variables).map_err(|problem| {
             ApiError::bad_field(field, format!("could not be rendered by the chat template: {problem}"))
         })?;
-        let prompt =
-            model.text_prompt(text, Encoding { bos: model.chat_bos, ..encoding }, &mut model.tokenizer_budget())?;
+        let encoding = Encoding { bos: model.chat_bos, ..encoding };
+        let pictures = given.map(|given| {
+            Box::new(UnplacedPictures { given, text: text.clone(), encoding, quoted: quoted.clone(), replies })
+        });
+        let prompt = model.text_prompt(text, encoding, &mut model.tokenizer_budget())?;
         let is_named = matches!(tool_choice, ToolChoice::Named(_));
         let must_call = is_named || tool_choice == ToolChoice::Required;
         let has_forbidden_tools = tools.len() < tool_count;
@@ -89,7 +106,7 @@ impl Chat {
         };
         let turn_start = dialect.turn_start(&prompt.tokens, replies);
         let job = Job::new(model, vec![prompt]);
-        Ok(Job { syntax: Arc::new(syntax), must_call, must_answer, has_forbidden_tools, turn_start, ..job })
+        Ok(Job { syntax: Arc::new(syntax), must_call, must_answer, has_forbidden_tools, turn_start, pictures, ..job })
     }
 }
 
@@ -137,20 +154,26 @@ fn callable_tools(tools: Vec<Tool>, choice: &ToolChoice) -> Result<Vec<Tool>, St
 }
 
 /// Brings the messages into the form that chat templates expect. Unknown fields stay, since a template may read them.
-fn normalise(messages: &mut [Value]) -> Result<(), String> {
+/// Returns the URLs of their pictures.
+fn normalise(messages: &mut [Value]) -> Result<Vec<String>, String> {
     if messages.is_empty() {
         return Err("must be a list of at least one message".into());
     }
     let mut argument_values = 0;
+    let mut urls = Vec::new();
     for (index, message) in messages.iter_mut().enumerate() {
         let message = message.as_object_mut().ok_or("a message must be an object".into());
-        let normalised = message.and_then(|message| normalise_message(message, &mut argument_values));
+        let normalised = message.and_then(|message| normalise_message(message, &mut argument_values, &mut urls));
         normalised.map_err(|problem| format!("is not valid at [{index}]: {problem}"))?;
     }
-    Ok(())
+    Ok(urls)
 }
 
-fn normalise_message(message: &mut Map<String, Value>, argument_values: &mut usize) -> Result<(), String> {
+fn normalise_message(
+    message: &mut Map<String, Value>,
+    argument_values: &mut usize,
+    urls: &mut Vec<String>,
+) -> Result<(), String> {
     // Clients send replies back with every absent field as null, and templates only ask whether a field is there.
     message
         .retain(|name, value| name == "content" || !(value.is_null() || name == "tool_calls" && *value == json!([])));
@@ -158,7 +181,7 @@ fn normalise_message(message: &mut Map<String, Value>, argument_values: &mut usi
     let may_be_empty = ["assistant", "tool"].contains(&role.ok_or("`role` must be a name")?);
     match message.entry("content").or_insert(Value::Null) {
         Value::String(_) => {}
-        Value::Array(parts) if !parts.is_empty() => parts.iter_mut().try_for_each(normalise_part)?,
+        Value::Array(parts) if !parts.is_empty() => parts.iter_mut().try_for_each(|part| normalise_part(part, urls))?,
         content => *content = if content.is_null() && may_be_empty { "".into() } else { text_of(content)?.into() },
     }
     if let Some(reasoning) = message.get("reasoning").or(message.get("reasoning_content")).cloned() {
@@ -179,33 +202,4 @@ fn normalise_message(message: &mut Map<String, Value>, argument_values: &mut usi
         }
     }
     Ok(())
-}
-
-/// Turns a part of a message's content into a `text` part. It keeps its other fields, which some templates read.
-fn normalise_part(part: &mut Value) -> Result<(), String> {
-    let text = part_text(part)?.into();
-    if !part.is_object() {
-        *part = json!({});
-    }
-    part["type"] = "text".into();
-    part["text"] = text;
-    Ok(())
-}
-
-fn part_text(part: &Value) -> Result<&str, String> {
-    let text = match part["type"].as_str() {
-        None | Some("text" | "input_text" | "output_text" | "reasoning_text") => part.get("text").unwrap_or(part),
-        Some("refusal") => &part["refusal"],
-        Some(kind) => return Err(format!("parts of type `{kind}` are not supported; send only text")),
-    };
-    text.as_str().ok_or("a part needs a `text` string".into())
-}
-
-/// Returns the text of a string, or of a list of text parts as any of the APIs writes them.
-pub(crate) fn text_of(content: &Value) -> Result<String, String> {
-    match content {
-        Value::String(text) => Ok(text.clone()),
-        Value::Array(parts) => Ok(parts.iter().map(part_text).collect::<Result<Vec<_>, _>>()?.join("\n")),
-        _ => Err("`content` must be a string or a list of parts".into()),
-    }
 }

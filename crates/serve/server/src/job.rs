@@ -12,6 +12,7 @@ use flowrig_text::{Calls, Constraint, Matcher, Shape, Stops, Syntax};
 use crate::ServedModel;
 use crate::error::{bad_marks, from_refusal};
 use crate::model::Prompt;
+use crate::pictures::UnplacedPictures;
 use crate::repetition::Repetition;
 use crate::split::import::PrefillPeer;
 use crate::thinking::Budget;
@@ -27,6 +28,8 @@ const MAX_GRAMMAR_BYTES: usize = 512 << 20;
 #[derive(Default)]
 pub struct Job {
     pub(crate) prompts: Vec<Prompt>,
+    /// Until these have been placed, a chat's one prompt has only a token for each of them.
+    pub(crate) pictures: Option<Box<UnplacedPictures>>,
     pub(crate) choices_per_prompt: usize,
     pub(crate) sampling: Sampling,
     pub(crate) seed: Option<u64>,
@@ -76,6 +79,8 @@ pub(crate) struct Origin {
     pub id_and_created: Option<(u128, u64)>,
     /// These hold the tokens that other workers have already given to the reply.
     pub marks: Vec<Mark>,
+    /// This is the digest of the pictures that the reply was begun with, here or on another worker.
+    pub pictures_digest: Option<u64>,
     pub prefill_peer: Option<PrefillPeer>,
     pub lineage: Lineage,
 }
@@ -106,9 +111,10 @@ impl Job {
         self.prompts.iter().map(|prompt| prompt.tokens.len()).sum()
     }
 
-    /// Checks all that starting the job would. Returns its prompt tokens, and the most output tokens that it could
-    /// have.
-    pub fn check(&self, model: &ServedModel) -> Result<(usize, usize), ApiError> {
+    /// Checks all that starting the job would, short of decoding its pictures. Returns its prompt tokens, and the most
+    /// output tokens that it could have.
+    pub fn check(mut self, model: &ServedModel) -> Result<(usize, usize), ApiError> {
+        self.place_pictures(model)?;
         let requests = self.prepare(model, 0, Claim::default(), &AtomicBool::new(false))?.requests;
         Ok((self.prompt_tokens(), requests.iter().map(|request| request.max_tokens).sum()))
     }

@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use flowrig_media::Pictures;
 use flowrig_protocol::ApiError;
 use flowrig_scheduler::{Limits, Refusal};
-use flowrig_text::{Dialect, Grammars, PromptText, Tokenizer, TokenizerBudget};
+use flowrig_text::{Dialect, EncodeError, Grammars, PromptText, Tokenizer, TokenizerBudget};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -84,6 +84,10 @@ impl Encoding {
     }
 }
 
+pub(crate) fn untokenizable(error: EncodeError) -> ApiError {
+    ApiError::bad_request(format!("The prompt could not be tokenized: {error}."))
+}
+
 impl ServedModel {
     /// Returns a banned run of one token for each that the generation config suppresses.
     pub(crate) fn suppressed_runs(&self) -> impl Iterator<Item = Vec<u32>> {
@@ -126,21 +130,22 @@ impl ServedModel {
             (Some(count), Some(Side::Left) | None) => self.tokenizer.encode_end(&text, count, budget),
             (count, _) => self.tokenizer.encode_start(&text, count.unwrap_or(limit), budget),
         };
-        let text_tokens = text_tokens
-            .map_err(|error| ApiError::bad_request(format!("The prompt could not be tokenized: {error}.")))?;
-        let (before, after) = if encoding.add_special_tokens {
-            self.tokenizer.special_tokens_around(&text_tokens)
-        } else {
-            Default::default()
-        };
-        let bos = encoding.bos.filter(|&bos| before.is_empty() && !self.tokenizer.begins_with(&text_tokens, bos));
-        let before = if bos.is_some() { bos.as_slice() } else { before };
+        let text_tokens = text_tokens.map_err(untokenizable)?;
+        let (before, after) = self.tokens_around(&text_tokens, &encoding);
         let tokens = encoding.truncated(before, &text_tokens, after);
         if tokens.len() > limit {
             return Err(from_refusal(Refusal::PromptLength { prompt: tokens.len(), limit }));
         }
         let is_whole = tokens.len() == before.len() + text_tokens.len() + after.len();
         Ok(Prompt { tokens, text: is_whole.then(|| text.into()) })
+    }
+
+    /// Returns the special tokens that go before and after those of a prompt's text.
+    pub(crate) fn tokens_around<'a>(&'a self, tokens: &[u32], encoding: &'a Encoding) -> (&'a [u32], &'a [u32]) {
+        let (before, after) =
+            if encoding.add_special_tokens { self.tokenizer.special_tokens_around(tokens) } else { Default::default() };
+        let needs_bos = encoding.bos.is_some_and(|bos| before.is_empty() && !self.tokenizer.begins_with(tokens, bos));
+        (if needs_bos { encoding.bos.as_slice() } else { before }, after)
     }
 
     pub(crate) fn grammars(&self) -> Result<&Grammars, String> {

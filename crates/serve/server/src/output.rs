@@ -127,12 +127,12 @@ pub struct Output {
 }
 
 impl Output {
-    /// Submits a job to the engine. This blocks for as long as the job's grammar takes to compile.
+    /// Submits a job to the engine. This blocks for as long as its grammar and its pictures take.
     pub fn start(service: &Arc<Service>, job: Job, caller: Caller) -> Result<Self, ApiError> {
         Self::start_unless(service, job, caller, &AtomicBool::new(false))
     }
 
-    /// Works as `start` does, but gives up compiling the grammar once `is_cancelled` is set.
+    /// Works as `start` does, but gives up on the grammar and the pictures once `is_cancelled` is set.
     pub(crate) fn start_unless(
         service: &Arc<Service>,
         mut job: Job,
@@ -142,8 +142,13 @@ impl Output {
         job.cache_salt = caller.tenant.salt(&job.cache_salt);
         let seed = caller.seed.unwrap_or_else(|| service.next_seed());
         let claim = service.claim(caller, job.priority);
-        let Submission { requests, guide, bytes } = job.prepare(&service.model, seed, claim, is_cancelled)?;
+        let pictures = job.place_pictures(&service.model)?;
+        let Submission { mut requests, guide, bytes } = job.prepare(&service.model, seed, claim, is_cancelled)?;
+        let bytes = bytes + pictures.as_ref().map_or(0, |pictures| pictures.bytes);
         let permit = service.admission.admit(caller.client, Usage { choices: requests.len(), bytes })?;
+        if let Some(pictures) = pictures {
+            pictures.decode(&service.model, &mut job, &mut requests, is_cancelled)?;
+        }
         let generation = service.engine.submit(requests, guide).map_err(ApiError::unavailable)?;
         let choice = |index: usize| Choice {
             text: OutputText::new(Arc::clone(&job.stops), job.min_tokens),

@@ -11,7 +11,7 @@ use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use flowrig_engine::Stopped;
 use flowrig_protocol::body::{Bodies, MAX_BODY_BYTES};
-use flowrig_protocol::cluster::{CARD_HEADER, Handover, PREFILL_ROUTE, RELAY_HEADER};
+use flowrig_protocol::cluster::{CARD_HEADER, Handover, PICTURES_HEADER, PREFILL_ROUTE, RELAY_HEADER};
 use flowrig_protocol::events::{UNBUFFERED, event_stream};
 use flowrig_protocol::http::{Options, Work, listen};
 use flowrig_protocol::{ApiError, Caller, Fields, Lineage, PoolingRoute, Route, unix_time};
@@ -157,13 +157,15 @@ async fn relay(
     let origin = Origin {
         id_and_created: Some((handover.id, handover.created)),
         marks: handover.marks,
+        pictures_digest: handover.pictures_digest,
         prefill_peer: handover.prefill.and_then(|referral| PrefillPeer::verify(referral, server.split.as_ref()?)),
         lineage: handover.lineage,
     };
     body.skip(len);
     let reply = Reply::start(route, Arc::clone(&server.service), body, caller, origin).await?;
+    let pictures = reply.output.job.origin.pictures_digest.map(|digest| [(PICTURES_HEADER, digest.to_string())]);
     let frames = Body::from_stream(RelayedReply::resume(route, reply).await?.into_frames());
-    Ok(([(RELAY_HEADER, server.model_digest.to_string())], UNBUFFERED, frames).into_response())
+    Ok(([(RELAY_HEADER, server.model_digest.to_string())], pictures, UNBUFFERED, frames).into_response())
 }
 
 async fn prefill(server: Shared, headers: HeaderMap, body: Body) -> Result<Body, ApiError> {
@@ -179,8 +181,10 @@ async fn answer_from_tokenizer(
     let body = server.bodies.read(body).await?;
     let service = Arc::clone(&server.service);
     let body_bytes = body.bytes.len();
-    let work = move || Ok(Json(route(&service.model, &Fields::parse(&body.bytes)?)?).into_response());
-    server.service.background.read(caller.client, body_bytes, work).await
+    let work = move || route(&service.model, &Fields::parse(&body.bytes)?);
+    let tokenizing = server.service.background.read(caller.client, body_bytes, work).await?;
+    let json = Box::<str>::from(tokenizing.finish(&server.service, caller.client).await?);
+    Ok(([(CONTENT_TYPE, "application/json")], json).into_response())
 }
 
 async fn metrics(server: Shared) -> Result<Response, ApiError> {
@@ -198,6 +202,7 @@ fn listing(server: &Server, name: &str) -> Value {
         "root": model.root,
         "parent": null,
         "max_model_len": model.limits.max_model_len,
+        "input_modalities": if model.pictures.is_ok() { &["text", "image"][..] } else { &["text"] },
     });
     if let Some(pooler) = &model.pooler {
         listing["task"] = if pooler.embeds() { "embed" } else { "classify" }.into();

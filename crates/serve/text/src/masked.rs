@@ -10,16 +10,30 @@ const MASKS: [char; 4] = ['\u{fdd0}', '\u{fdd1}', '\u{fdd2}', '\u{fdd3}'];
 pub(crate) const ESCAPE: char = '\u{fdd4}';
 
 /// The text of a prompt, as the tokenizer takes it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct PromptText {
     pub(crate) text: String,
     pub(crate) is_masked: bool,
+    /// Each marker of a picture has the picture's index in the conversation here. Fitting may change their order.
+    pub pictures: Vec<usize>,
+}
+
+impl PromptText {
+    /// Returns a copy in which each `marker` is replaced by the next of some trusted `texts`.
+    pub fn replacing(&self, marker: &str, texts: impl IntoIterator<Item = String>) -> Self {
+        let mut texts = texts.into_iter();
+        let mut text = String::new();
+        for piece in self.text.split(marker) {
+            text.extend([piece, &texts.next().unwrap_or_default()]);
+        }
+        Self { text, is_masked: self.is_masked, pictures: self.pictures.clone() }
+    }
 }
 
 /// Wraps a trusted text, in which every control token counts as one, whoever wrote it.
 impl From<String> for PromptText {
     fn from(text: String) -> Self {
-        Self { text, is_masked: false }
+        Self { text, is_masked: false, pictures: Vec::new() }
     }
 }
 

@@ -8,7 +8,7 @@ mod relay;
 mod secret;
 
 pub use card::{CARD_HEADER, Card, RELAY_VERSION, Role};
-pub use relay::{Frame, Halt, Handover, Mark, RELAY_HEADER, Referral};
+pub use relay::{Frame, Halt, Handover, Mark, PICTURES_HEADER, RELAY_HEADER, Referral};
 pub use secret::Secret;
 
 /// A decode worker fetches a prompt's KV from this route of a prefill worker.

@@ -13,6 +13,8 @@ use crate::{ApiError, Lineage, Tenant};
 /// The header that marks a relayed request and its answer. In the request, its value is the length of the [`Handover`],
 /// which stands as JSON before the client's body. In the answer, it is the worker's [`super::Card::model_digest`].
 pub const RELAY_HEADER: &str = "flowrig-relay";
+/// This header of a relayed answer holds a digest of the prompt's pictures, as the worker has read and processed them.
+pub const PICTURES_HEADER: &str = "flowrig-pictures";
 
 /// What a router sends to a worker along with a request. It fixes everything that would otherwise differ between two
 /// workers' replies, and says how far the reply has come.
@@ -30,6 +32,10 @@ pub struct Handover {
     pub marks: Vec<Mark>,
     /// This is the digest of the model that has begun the reply. A worker with another one refuses to go on.
     pub model_digest: Option<u64>,
+    /// This is the [`PICTURES_HEADER`] of the worker that has begun the reply. A worker that gets other pictures from
+    /// the request, as when a URL's content has changed, refuses to go on with a 409.
+    #[serde(default)]
+    pub pictures_digest: Option<u64>,
     pub prefill: Option<Referral>,
 }
 

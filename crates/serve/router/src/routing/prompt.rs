@@ -5,6 +5,8 @@ const BYTES_PER_TOKEN: usize = size_of::<u32>();
 const FIRST_BLOCK_BYTES: usize = 16 * BYTES_PER_TOKEN;
 /// Blocks double in size after this many, so a long prompt has few, and a prefix is known to within a few percent.
 const BLOCKS_PER_SIZE: usize = 16;
+/// A picture counts as this many tokens. Its real number, from a few dozen to thousands, depends on the model.
+const PICTURE_TOKENS: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Prompt {
@@ -38,12 +40,19 @@ pub struct PromptHasher {
     open_block: Vec<u8>,
     bytes: usize,
     blocks: Vec<Block>,
+    has_pictures: bool,
 }
 
 impl PromptHasher {
     /// Prompts with different salts share nothing.
     pub fn new(salt: &str) -> Self {
-        Self { chain: blake3::hash(salt.as_bytes()).into(), open_block: Vec::new(), bytes: 0, blocks: Vec::new() }
+        Self {
+            chain: blake3::hash(salt.as_bytes()).into(),
+            open_block: Vec::new(),
+            bytes: 0,
+            blocks: Vec::new(),
+            has_pictures: false,
+        }
     }
 
     pub fn push_text(&mut self, mut text: &[u8]) {
@@ -64,6 +73,18 @@ impl PromptHasher {
 
     pub fn push_tokens(&mut self, ids: impl Iterator<Item = u32>) {
         self.push_text(Vec::from_iter(ids.map(u32::to_le_bytes)).as_flattened());
+    }
+
+    /// Adds a picture by its URL or its data, whose length says nothing of its tokens.
+    pub fn push_picture(&mut self, source: &[u8]) {
+        let mut text = [0; PICTURE_TOKENS * BYTES_PER_TOKEN];
+        blake3::Hasher::new().update(source).finalize_xof().fill(&mut text);
+        self.push_text(&text);
+        self.has_pictures = true;
+    }
+
+    pub fn has_pictures(&self) -> bool {
+        self.has_pictures
     }
 
     pub fn finish(self) -> Prompt {

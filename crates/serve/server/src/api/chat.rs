@@ -14,7 +14,8 @@ use super::choices::{self, ChoiceFormat, Lazy};
 use super::encoding::read_encoding;
 use super::logprobs::{self, Spelling};
 use super::writer::ParsedRequest;
-use crate::chat::{ToolChoice, text_of};
+use crate::chat::ToolChoice;
+use crate::content::text_beside_pictures;
 use crate::{Chat, Delta, Job, Output, ServedModel};
 
 pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<ParsedRequest, ApiError> {
@@ -31,7 +32,7 @@ pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<ParsedRequest
     let format = Message {
         calls: 0,
         has_reasoning: fields.flag("include_reasoning", true)?,
-        echo: echoed.and_then(|message| text_of(&message["content"]).ok()).unwrap_or_default().into(),
+        echo: echoed.map(|message| text_beside_pictures(&message["content"])).unwrap_or_default().into(),
     };
     let job = Job { max_tokens, logprobs: has_logprobs.then_some(top), ..chat.into_job(model)? };
     choices::read(model, fields, job, format)
@@ -62,6 +63,7 @@ pub(super) fn read_chat(model: &ServedModel, fields: &Fields) -> Result<Chat, Ap
 pub(super) fn read_options(model: &ServedModel, fields: &Fields, messages: Vec<Value>) -> Result<Chat, ApiError> {
     let mut chat = Chat { encoding: read_encoding(model, fields, false)?, ..Chat::of(messages) };
     chat.conversation.variables = fields.tree("chat_template_kwargs")?.unwrap_or_default();
+    chat.picture_settings = fields.tree("mm_processor_kwargs")?;
     Ok(chat)
 }
 

@@ -11,7 +11,7 @@ use futures_util::{Stream, stream};
 use super::request;
 use super::writer::Writer;
 use crate::job::Origin;
-use crate::{Output, Service};
+use crate::{Job, Output, Service};
 
 /// A running job with its writer. Dropping it, or the stream that it has become, cancels the job.
 pub(crate) struct Reply {
@@ -21,8 +21,8 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
-    /// Reads the body off the HTTP threads. A job with a grammar then waits for a thread on which to compile the
-    /// grammar.
+    /// Reads the body off the HTTP threads. A job with a grammar or with pictures then waits for a thread on which to
+    /// compile or decode them.
     pub async fn start(
         route: Route,
         service: Arc<Service>,
@@ -38,19 +38,19 @@ impl Reply {
             let (mut job, writer) = request::read(route, &shared.model, &fields)?;
             job.settings_bytes = fields.parsed_bytes_without(&["prompt", "messages", "input"]);
             job.origin = origin;
-            let has_grammar = job.has_grammar();
-            let start = move |is_cancelled: &AtomicBool| {
+            let is_costly = job.has_grammar() || job.pictures.is_some();
+            let start = move |job: Job, is_cancelled: &AtomicBool| {
                 Ok(Self { output: Output::start_unless(&shared, job, caller, is_cancelled)?, writer, wants_stream })
             };
-            if has_grammar {
+            if is_costly {
                 // The body is kept, so that it goes on counting as memory in use while its job waits.
-                return Ok(ControlFlow::Continue((start, body)));
+                return Ok(ControlFlow::Continue((job, start, body)));
             }
-            start(&AtomicBool::new(false)).map(ControlFlow::Break)
+            start(job, &AtomicBool::new(false)).map(ControlFlow::Break)
         };
         match service.background.read(caller.client, body_bytes, read).await? {
             ControlFlow::Break(reply) => Ok(reply),
-            ControlFlow::Continue((start, _body)) => service.background.run(caller.client, start).await,
+            ControlFlow::Continue((job, start, _body)) => service.when_fetched(caller.client, job, start).await,
         }
     }
 

@@ -10,6 +10,7 @@ use aho_corasick::{AhoCorasick, MatchKind, PatternID};
 use serde_json::Value;
 
 use super::Conversation;
+use super::pictures::is_picture;
 use crate::masked::{BRACKETS, ESCAPE, is_reserved, push_masked};
 use crate::template::MAX_PROMPT_BYTES;
 use crate::{ReasoningFormat, TemplateError, Tokenizer};
@@ -20,7 +21,7 @@ const API_WORDS: &str = "system developer user assistant tool ipython observatio
     enum oneOf default none minimal xhigh max";
 
 /// The kinds of added token, from those that any string may hold to those that only the template may write.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
     /// This is a token such as Gemma's `<table>`, or a tag that the template looks for and that is no token at all.
     Ordinary,
@@ -29,6 +30,8 @@ enum Kind {
     /// This is a thought marker that is a special token, such as Mistral's `[THINK]`.
     SpecialMarker,
     Control,
+    /// This is a token that stands for a picture or a part of one.
+    Picture,
 }
 
 /// A model's added tokens, sorted into kinds, and what is needed to find them and their fragments in a text.
@@ -89,6 +92,13 @@ impl ControlTokens {
         Self { finder, kinds, suffixes, without_brackets, words, folds, bracket_forms }
     }
 
+    /// Keeps an added token from the caller's text in any conversation with pictures.
+    pub fn reserve_for_pictures(&mut self, token: &str) {
+        if let Some(found) = self.finder.find(token).filter(|found| found.len() == token.len()) {
+            self.kinds[found.pattern()] = Kind::Picture;
+        }
+    }
+
     /// Whether a conversation's `plain` rendering is known to have just the control tokens of its `masked` one.
     pub fn are_same(&self, plain: &str, masked: &str) -> bool {
         !self.folds && self.find(plain).eq(self.find(masked))
@@ -100,8 +110,10 @@ impl ControlTokens {
     }
 
     /// Returns a masked copy of a conversation, or `None` if nothing in it could be part of a control token.
-    pub fn mask(&self, conversation: &Conversation) -> Result<Option<Conversation>, TemplateError> {
-        let mut masker = Masker { tokens: self, has_masked: false, bytes: 0 };
+    /// If the caller `is_trusted`, whole tokens stay, except those of pictures.
+    pub fn mask(&self, conversation: &Conversation, is_trusted: bool) -> Result<Option<Conversation>, TemplateError> {
+        let always_allowed = if is_trusted { Kind::Control } else { Kind::Ordinary };
+        let mut masker = Masker { tokens: self, always_allowed, has_masked: false, bytes: 0 };
         let Conversation { messages, tools, variables, continues } = conversation;
         let masked = Conversation {
             messages: messages.iter().map(|message| masker.message(message)).collect(),
@@ -156,6 +168,7 @@ fn tags_in(source: &str) -> impl Iterator<Item = &str> {
 /// Copies the strings of one conversation with masks in place, and notes whether that changed anything.
 struct Masker<'a> {
     tokens: &'a ControlTokens,
+    always_allowed: Kind,
     has_masked: bool,
     /// The length of all strings so far. Masks make a text up to three times as long.
     bytes: usize,
@@ -180,6 +193,7 @@ impl Masker<'_> {
     /// Masks every string in a value, except for whole tokens of the kinds up to `allowed`.
     fn value(&mut self, value: &Value, allowed: Kind) -> Value {
         match value {
+            _ if is_picture(value) => value.clone(),
             Value::String(text) => self.string(text, allowed).into(),
             Value::Array(items) => items.iter().map(|item| self.value(item, allowed)).collect(),
             Value::Object(map) => {
@@ -210,7 +224,7 @@ impl Masker<'_> {
             let token = &text[found.range()];
             push_masked(&mut masked, &text[done..found.start()]);
             done = found.end();
-            if self.tokens.kinds[found.pattern()] <= allowed {
+            if self.tokens.kinds[found.pattern()] <= allowed.max(self.always_allowed) {
                 masked += token;
             } else if token.contains(BRACKETS) {
                 push_masked(&mut masked, token);

@@ -9,6 +9,7 @@ mod control;
 mod deepseek_v32;
 mod effort;
 mod pair;
+mod pictures;
 mod probe;
 mod tools;
 mod turns;
@@ -18,6 +19,8 @@ pub use content::{ContentFormat, text as message_text};
 use control::ControlTokens;
 pub use deepseek_v32::built_in_template;
 pub use pair::{QWEN3_RERANKER_TEMPLATE, is_pair_template};
+pub use pictures::picture_part;
+use pictures::{PictureForm, is_picture};
 use probe::{Accepts, Prober};
 use serde_json::{Map, Value};
 
@@ -28,7 +31,7 @@ use crate::{ChatTemplate, PromptText, ReasoningFormat, TemplateError, Thought, T
 const CUT: &str = "\u{e000}flowrig-cut\u{e000} ";
 
 /// A chat in the form that Transformers gives to templates. Each message is an object, whose `content` is a string or a
-/// list of text parts. Each tool call is an object, whose `arguments` are parsed JSON.
+/// list of parts, each a text or a [`picture_part`]. Each tool call is an object, whose `arguments` are parsed JSON.
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Value>,
@@ -47,6 +50,11 @@ impl Conversation {
             .filter(|message| message["role"] == "assistant")
             .count()
     }
+
+    fn picture_count(&self) -> usize {
+        let parts = self.messages.iter().filter_map(|message| message["content"].as_array()).flatten();
+        parts.filter(|part| is_picture(part)).count()
+    }
 }
 
 /// A template and what it accepts. Both can depend on whether a conversation has tools.
@@ -54,6 +62,8 @@ struct Variant {
     source: String,
     template: ChatTemplate,
     accepts: Accepts,
+    /// This is `None` if the model takes no pictures.
+    pictures: Option<PictureForm>,
 }
 
 /// One model's chat conventions: its templates, what they accept, and how it writes tool calls and reasoning.
@@ -101,11 +111,12 @@ impl Dialect {
         let tool_format = if knows_markers { detected } else { ToolFormat::Hermes };
         let reasoning_format = tool_format.own_reasoning().or_else(|| ReasoningFormat::detect(source));
         Ok(Self {
-            without_tools: Variant { source: source.into(), accepts: prober.accepts(source), template },
+            without_tools: Variant { source: source.into(), accepts: prober.accepts(source), template, pictures: None },
             with_tools: Variant {
                 source: tool_source.into(),
                 accepts: Prober::new(&tool_template, true).accepts(tool_source),
                 template: tool_template,
+                pictures: None,
             },
             control_tokens: ControlTokens::new(tokenizer, &[source, tool_source].concat(), &plain_chat),
             tool_format,
@@ -116,6 +127,16 @@ impl Dialect {
             turn_end: turn_end.filter(|&id| tokenizer.is_special(id)),
             reply_header,
         })
+    }
+
+    /// Lets conversations have pictures. The template writes a `marker` for each, which the model's processor
+    /// replaces with a text that has a `placeholder` token for each crop.
+    pub fn accept_pictures(&mut self, marker: &str, placeholder: &str) {
+        for (variant, has_tools) in [(&mut self.without_tools, false), (&mut self.with_tools, true)] {
+            variant.pictures = Some(PictureForm::probe(&Prober::new(&variant.template, has_tools), marker));
+        }
+        self.control_tokens.reserve_for_pictures(marker);
+        self.control_tokens.reserve_for_pictures(placeholder);
     }
 
     /// Spells out the templates and every setting, so that two dialects of one tokenizer can be compared.
@@ -161,27 +182,47 @@ impl Dialect {
             }
             write(conversation)
         };
-        let masked = if self.allows_control_tokens { Ok(None) } else { self.control_tokens.mask(&conversation) };
-        let Some(masked) = masked.map_err(|error| error.to_string())? else { return Ok(render(conversation)?.into()) };
-        // A template's error may quote a message.
-        let masked = render(masked).map_err(|text| PromptText { text, is_masked: true })?;
-        // A template can tell masks from brackets. So where the caller's text adds no control token, it is rendered as
-        // it came, and gives exactly the ids that Transformers gives.
-        Ok(match render(conversation) {
-            Ok(text) if self.control_tokens.are_same(&text, &masked) => text.into(),
-            _ => PromptText { text: masked, is_masked: true },
-        })
+        let picture_count = conversation.picture_count();
+        let masked = match self.allows_control_tokens {
+            true if picture_count == 0 => None,
+            is_trusted => self.control_tokens.mask(&conversation, is_trusted).map_err(|error| error.to_string())?,
+        };
+        let prompt = if let Some(masked) = masked {
+            // A template's error may quote a message.
+            let masked = render(masked).map_err(|text| PromptText { is_masked: true, ..text.into() })?;
+            // A template can tell masks from brackets. So where the caller's text adds no control token, it is rendered
+            // as it came, and gives exactly the ids that Transformers gives.
+            match render(conversation) {
+                Ok(plain) if self.control_tokens.are_same(&plain.text, &masked.text) => {
+                    PromptText { text: plain.text, ..masked }
+                }
+                _ => PromptText { is_masked: true, ..masked },
+            }
+        } else {
+            render(conversation)?
+        };
+        if picture_count == 0 {
+            return Ok(prompt);
+        }
+        let shown = self.without_tools.pictures.as_ref().map_or(0, |form| prompt.text.matches(&form.marker).count());
+        if shown != picture_count || prompt.pictures.len() != picture_count {
+            return Err(format!("it shows {shown} pictures where the conversation has {picture_count}"));
+        }
+        Ok(prompt)
     }
 
     /// Renders a conversation whose text is trusted.
     pub fn render(&self, conversation: Conversation) -> Result<String, String> {
-        self.render_with_fuel(conversation, &mut { FUEL })
+        self.render_with_fuel(conversation, &mut { FUEL }).map(String::from)
     }
 
-    fn render_with_fuel(&self, conversation: Conversation, fuel: &mut u64) -> Result<String, String> {
-        let Variant { source, template, accepts } =
+    fn render_with_fuel(&self, mut conversation: Conversation, fuel: &mut u64) -> Result<PromptText, String> {
+        let Variant { source, template, accepts, pictures } =
             if conversation.tools.is_empty() { &self.without_tools } else { &self.with_tools };
-        let Conversation { messages, mut tools, mut variables, continues } = self.fit(conversation, accepts);
+        let picture_form = pictures.as_ref().filter(|_| conversation.picture_count() > 0);
+        picture_form.inspect(|form| form.write_stand_ins(&mut conversation.messages));
+        let Conversation { mut messages, mut tools, mut variables, continues } = self.fit(conversation, accepts);
+        let pictures = picture_form.map(|form| form.restore(&mut messages, &accepts.form, self.content_format));
         match self.detected {
             ToolFormat::Harmony => effort::fit_always_thinking(&mut variables, &effort::OF_HARMONY),
             ToolFormat::Atem => effort::fit_muse(&mut variables),
@@ -197,13 +238,13 @@ impl Dialect {
             variables.insert("tools".into(), tools.into());
         }
         variables.entry("add_generation_prompt").or_insert((!continues).into());
-        let text = template.render_with_fuel(messages, variables, fuel).map_err(|error| error.to_string())?;
-        if !continues {
-            return Ok(text);
+        let mut text = template.render_with_fuel(messages, variables, fuel).map_err(|error| error.to_string())?;
+        if continues {
+            let cut = text.rsplit_once(CUT.trim_end());
+            let (start, rest) = cut.ok_or("it leaves out the last message, which therefore cannot be continued")?;
+            text.truncate(if rest.starts_with(' ') { start } else { start.trim_end() }.len());
         }
-        let cut = text.rsplit_once(CUT.trim_end());
-        let (start, rest) = cut.ok_or("it leaves out the last message, which therefore cannot be continued")?;
-        Ok(if rest.starts_with(' ') { start } else { start.trim_end() }.into())
+        Ok(PromptText { text, is_masked: false, pictures: pictures.unwrap_or_default() })
     }
 
     /// Rewrites a conversation for a template. Each stage changes only what the template would refuse or drop.

@@ -9,10 +9,13 @@ use serde_json::{Map, Value, json};
 
 use super::content::ContentFormat;
 use super::effort::EFFORTS;
+use super::pictures::picture_part;
 use super::tools::{complete_calls, stringify_arguments};
 use crate::{ChatTemplate, Tokenizer};
 
-const ROLES: [&str; 5] = ["user", "assistant", "system", "developer", "tool"];
+pub(super) const ROLES: [&str; 5] = ["user", "assistant", "system", "developer", "tool"];
+/// Each of [`ROLES`] has a shape here, and the index of that role's message in it.
+const ROLE_SHAPES: [(&str, usize); ROLES.len()] = [("U", 0), ("UAU", 1), ("SU", 0), ("DU", 0), ("UcT", 2)];
 /// This is far more than a few short messages need, and keeps a template that never ends from holding up the start.
 const PROBE_FUEL: u64 = 200_000;
 /// The text for a turn that is added only to keep the roles alternating. Some templates refuse an empty one.
@@ -29,11 +32,19 @@ pub(super) struct MessageForm {
     needs_string_arguments: bool,
 }
 
+/// Returns the place of a message's role in [`ROLES`]. An unknown role counts as the user's.
+pub(super) fn role_index(message: &Value) -> usize {
+    ROLES.iter().position(|role| message["role"] == *role).unwrap_or(0)
+}
+
 impl MessageForm {
-    /// Gives a message its role's content format, or `format` if that is set. An unknown role gets the user's.
+    pub fn of(&self, message: &Value) -> ContentFormat {
+        self.content[role_index(message)]
+    }
+
+    /// Gives a message its role's content format, or `format` if that is set.
     pub fn apply(&self, message: &mut Value, format: Option<ContentFormat>) {
-        let role = ROLES.iter().position(|role| message["role"] == *role).unwrap_or(0);
-        format.unwrap_or(self.content[role]).apply(message);
+        format.unwrap_or(self.of(message)).apply(message);
         if self.needs_string_arguments {
             stringify_arguments(message);
         }
@@ -122,7 +133,7 @@ impl<'a> Prober<'a> {
             prober.form.needs_string_arguments = true;
             prober.form.needs_string_arguments = prober.render_shape("Uct").is_some();
         }
-        for (role, shape, index) in [(1, "UAU", 1), (2, "SU", 0), (3, "DU", 0), (4, "UcT", 2)] {
+        for (role, (shape, index)) in ROLE_SHAPES.into_iter().enumerate().skip(1) {
             prober.form.content[role] = prober.content_format(shape, index).unwrap_or(prober.form.content[role]);
         }
         prober.completes_calls = prober.shows_calls() && !prober.renders_call_without_details();
@@ -146,6 +157,17 @@ impl<'a> Prober<'a> {
             (false, true) => Some(ContentFormat::Parts),
             (false, false) => shows(json!(parts[..1]), &texts[..1]).then_some(ContentFormat::OnePart),
         }
+    }
+
+    /// Returns what the template writes for a picture between two texts, for each of [`ROLES`].
+    pub fn pictures(&self) -> [Option<String>; ROLES.len()] {
+        ROLE_SHAPES.map(|(shape, index)| {
+            let [first, second] = ["probefirst", "probesecond"].map(|text| json!({"type": "text", "text": text}));
+            let mut messages = self.formatted(messages(shape));
+            messages[index]["content"] = json!([first, picture_part(), second]);
+            let rendered = self.render_with(messages, &self.tools)?;
+            Some(rendered.split_once("probefirst")?.1.split_once("probesecond")?.0.into())
+        })
     }
 
     pub fn accepts(&self, source: &str) -> Accepts {

@@ -4,7 +4,7 @@ use crate::formats::Head;
 use crate::{Thought, Tokenizer, Tool, ToolFormat};
 
 /// What one request's replies may hold besides text, and in which formats.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Syntax {
     pub thought: Thought,
     pub format: ToolFormat,

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::reply::OMITTED_THOUGHT;
 use super::tools::Tools;
-use crate::chat::text_of;
+use crate::content::{Content, text_of};
 use crate::error::invalid_at;
 
 #[derive(Default)]
@@ -56,8 +56,8 @@ impl History {
         if let Some(blocks) = content.as_array_mut() {
             blocks.retain(|block| !block["text"].as_str().is_some_and(|text| text.starts_with(BILLING_LINE)));
         }
-        let text = content_text(content, tools)?;
-        self.messages.extend((!text.is_empty()).then(|| json!({"role": "system", "content": text})));
+        let content = read_content(content, tools)?;
+        self.messages.extend((content != "").then(|| json!({"role": "system", "content": content})));
         Ok(())
     }
 
@@ -69,7 +69,7 @@ impl History {
         };
         let start = self.messages.len();
         let mut thoughts = Vec::new();
-        let mut texts = Vec::new();
+        let mut content = Content::default();
         let mut calls = Vec::new();
         for mut block in blocks {
             match block["type"].as_str() {
@@ -84,21 +84,22 @@ impl History {
                 }
                 Some("tool_result") => {
                     let content = take(&mut block, "content");
-                    let text = if content.is_null() { String::new() } else { content_text(content, tools)? };
-                    self.messages.push(json!({"role": "tool", "tool_call_id": block["tool_use_id"], "content": text}));
+                    let result = if content.is_null() { "".into() } else { read_content(content, tools)? };
+                    self.messages
+                        .push(json!({"role": "tool", "tool_call_id": block["tool_use_id"], "content": result}));
                 }
                 // Anthropic's servers wrote these, and most of what they hold is encrypted.
                 Some("redacted_thinking" | "server_tool_use") => {}
                 Some(kind) if kind.ends_with("_tool_result") && kind != "mcp_tool_result" => {}
-                _ => texts.push(block_text(block, tools)?),
+                _ => add_block(block, tools, &mut content)?,
             }
         }
-        if !texts.is_empty() || !calls.is_empty() || self.messages.len() == start {
+        if !content.is_empty() || !calls.is_empty() || self.messages.len() == start {
             let mut turn = json!({"role": role});
             if !thoughts.is_empty() {
                 turn["reasoning"] = thoughts.join("\n").into();
             }
-            turn["content"] = texts.join("\n").into();
+            turn["content"] = content.into_value();
             turn["tool_calls"] = calls.into();
             self.messages.push(turn);
         }
@@ -133,37 +134,41 @@ fn take(object: &mut Value, name: &str) -> Value {
     object.get_mut(name).map(Value::take).unwrap_or_default()
 }
 
-/// Returns the text of a string or of a list of blocks.
-fn content_text(content: Value, tools: &mut Tools) -> Result<String, String> {
-    let Value::Array(blocks) = content else { return text_of(&content) };
-    Ok(blocks.into_iter().map(|block| block_text(block, tools)).collect::<Result<Vec<_>, _>>()?.join("\n"))
+/// Reads a string or a list of blocks as the content of a chat's message.
+fn read_content(given: Value, tools: &mut Tools) -> Result<Value, String> {
+    let Value::Array(blocks) = given else { return Ok(text_of(&given)?.into()) };
+    let mut content = Content::default();
+    blocks.into_iter().try_for_each(|block| add_block(block, tools, &mut content))?;
+    Ok(content.into_value())
 }
 
-fn block_text(mut block: Value, tools: &mut Tools) -> Result<String, String> {
-    match block["type"].as_str() {
-        Some("tool_reference") => Ok(tools.load(block["tool_name"].as_str().ok_or("a reference needs a `tool_name`")?)),
-        Some("tool_addition") => tools.add(take(&mut block, "tool")),
-        Some("tool_removal") => tools.remove(&block["tool"]),
-        Some("compaction") => Ok(block["content"].as_str().unwrap_or_default().into()),
-        Some("document" | "search_result") => source_text(&block),
-        _ => text_of(&vec![block].into()),
-    }
+fn add_block(mut block: Value, tools: &mut Tools, content: &mut Content) -> Result<(), String> {
+    let text = match block["type"].as_str() {
+        Some("tool_reference") => tools.load(block["tool_name"].as_str().ok_or("a reference needs a `tool_name`")?),
+        Some("tool_addition") => tools.add(take(&mut block, "tool"))?,
+        Some("tool_removal") => tools.remove(&block["tool"])?,
+        Some("compaction") => block["content"].as_str().unwrap_or_default().into(),
+        Some("document" | "search_result") => return add_source(block, content),
+        _ => return content.add_part(block),
+    };
+    content.add_text(text);
+    Ok(())
 }
 
-/// Returns a document or a search result as its heading and its text.
-fn source_text(block: &Value) -> Result<String, String> {
+/// Adds a document or a search result as its heading and its body.
+fn add_source(mut block: Value, content: &mut Content) -> Result<(), String> {
     if block["citations"]["enabled"] == true {
         return Err("`citations` are not supported".into());
     }
-    let source = &block["source"];
-    let body = match source["type"].as_str() {
-        None => text_of(&block["content"])?,
-        Some("text") => text_of(&source["data"])?,
-        Some("content") => text_of(&source["content"])?,
-        Some(kind) => {
-            return Err(format!("documents with a source of type `{kind}` are not supported; send only text"));
-        }
-    };
     let heading = ["title", "source", "context"].into_iter().filter_map(|name| block[name].as_str());
-    Ok(Vec::from_iter(heading.chain([body.as_str()])).join("\n"))
+    heading.for_each(|line| content.add_text(line.into()));
+    let mut source = take(&mut block, "source");
+    match source["type"].as_str() {
+        None => content.add(take(&mut block, "content")),
+        Some("text") => content.add(take(&mut source, "data")),
+        Some("content") => content.add(take(&mut source, "content")),
+        Some(kind) => {
+            Err(format!("documents with a source of type `{kind}` are not supported; send only text and pictures"))
+        }
+    }
 }

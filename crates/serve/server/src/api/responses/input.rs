@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::custom::INPUT;
 use super::tools::{SEARCH, Tools, flat_name};
-use crate::chat::text_of;
+use crate::content::{Content, text_of};
 use crate::error::invalid_at;
 
 pub(super) const NEEDS_STORE: &str = "refers to a stored response, and only a server or router stores any";
@@ -40,13 +40,13 @@ fn translate(item: &Value, messages: &mut Vec<Value>, tools: &mut Tools) -> Resu
     };
     match item["type"].as_str().unwrap_or("message") {
         "message" if item["role"] == "assistant" => {
-            open_turn(messages, &["content"])["content"] = text_of(&item["content"])?.into();
+            open_turn(messages, &["content"])["content"] = content(&item["content"])?;
         }
         "message" => {
             let role = item["role"].as_str().ok_or("a message needs a `role`")?;
-            messages.push(json!({"role": role, "content": text_of(&item["content"])?}));
+            messages.push(json!({"role": role, "content": content(&item["content"])?}));
         }
-        "agent_message" => messages.push(json!({"role": "user", "content": agent_text(&item["content"])?})),
+        "agent_message" => messages.push(json!({"role": "user", "content": agent_content(&item["content"])?})),
         // Another provider's thought has only a summary or is encrypted.
         "reasoning" if item["content"].is_null() || item["content"] == json!([]) => {}
         "reasoning" => {
@@ -58,10 +58,10 @@ fn translate(item: &Value, messages: &mut Vec<Value>, tools: &mut Tools) -> Resu
             let input = item["input"].as_str().ok_or("a custom tool's call needs an `input` string")?;
             add_call(messages, item, &name()?, json!({INPUT: input}));
         }
-        "function_call_output" | "custom_tool_call_output" => messages.push(result(item, text_of(&item["output"])?)),
+        "function_call_output" | "custom_tool_call_output" => messages.push(result(item, content(&item["output"])?)),
         "additional_tools" => tools.declare(&item["tools"])?,
         "tool_search_call" => add_call(messages, item, SEARCH, item["arguments"].clone()),
-        "tool_search_output" => messages.push(result(item, tools.load(&item["tools"])?)),
+        "tool_search_output" => messages.push(result(item, tools.load(&item["tools"])?.into())),
         // These only record what another provider's hosted tools did. The messages after them have what came of it.
         "web_search_call" | "file_search_call" | "mcp_list_tools" => {}
         "item_reference" => return Err(format!("an `item_reference` {NEEDS_STORE}")),
@@ -70,11 +70,15 @@ fn translate(item: &Value, messages: &mut Vec<Value>, tools: &mut Tools) -> Resu
     Ok(())
 }
 
+fn content(given: &Value) -> Result<Value, String> {
+    Content::of(given.clone()).map(Content::into_value)
+}
+
 /// Returns what another agent has written. For providers other than OpenAI, Codex puts plain text into
 /// `encrypted_content`.
-fn agent_text(content: &Value) -> Result<String, String> {
-    let Value::Array(parts) = content else { return text_of(content) };
-    text_of(&parts.iter().map(|part| part.get("encrypted_content").unwrap_or(part).clone()).collect())
+fn agent_content(given: &Value) -> Result<Value, String> {
+    let Value::Array(parts) = given else { return content(given) };
+    content(&parts.iter().map(|part| part.get("encrypted_content").unwrap_or(part).clone()).collect())
 }
 
 fn add_call(messages: &mut Vec<Value>, item: &Value, name: &str, arguments: Value) {
@@ -85,8 +89,8 @@ fn add_call(messages: &mut Vec<Value>, item: &Value, name: &str, arguments: Valu
     }
 }
 
-fn result(item: &Value, text: String) -> Value {
-    json!({"role": "tool", "tool_call_id": item["call_id"], "content": text})
+fn result(item: &Value, content: Value) -> Value {
+    json!({"role": "tool", "tool_call_id": item["call_id"], "content": content})
 }
 
 /// Returns the assistant's last message if it has none of these fields yet, and else a new one.
