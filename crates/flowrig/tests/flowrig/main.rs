@@ -20,6 +20,7 @@ mod library;
 mod nccl;
 mod operations;
 mod perplexity;
+mod pictures;
 mod planner;
 mod pooling_models;
 mod prompts;

@@ -4,6 +4,7 @@ mod access;
 mod chaos;
 mod failover;
 mod others;
+mod pictures;
 mod responses;
 mod routing;
 mod split;

@@ -6,17 +6,17 @@ use serde_json::{Map, Value, json};
 
 use crate::tokenizer;
 
-const LENIENT: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}\
+pub const LENIENT: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}\
     {% for c in m.tool_calls %}({{ c.function.name }}{{ c.function.arguments | tojson }}){% endfor %}{% endfor %}";
 
 /// Like Gemma 3's, this knows no tools, puts the system message into the first turn, and insists on alternation.
-const ALTERNATING: &str = "{% set rest = messages[1:] if messages[0].role == 'system' else messages %}\
+pub const ALTERNATING: &str = "{% set rest = messages[1:] if messages[0].role == 'system' else messages %}\
     {% for m in rest %}{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('Alternate') }}{% endif %}\
     [{{ m.role }}]{{ messages[0].content ~ '|' if loop.first and messages[0].role == 'system' }}{{ m.content }}\
     {% endfor %}";
 
 /// Like Mistral Nemo's, this shows the system message only in a last user turn, and does not count calls as turns.
-const SYSTEM_LAST: &str = "{% set rest = messages[1:] if messages[0].role == 'system' else messages %}\
+pub const SYSTEM_LAST: &str = "{% set rest = messages[1:] if messages[0].role == 'system' else messages %}\
     {% set seen = namespace(turns=0) %}{% for m in rest %}\
     {% if m.tool_calls %}{% for c in m.tool_calls %}{{ raise_exception('Bad id') if c.id | length != 9 }}\
     ({{ c.function.name }}{{ c.function.arguments | tojson }}){% endfor %}\
@@ -27,7 +27,7 @@ const SYSTEM_LAST: &str = "{% set rest = messages[1:] if messages[0].role == 'sy
     {% endif %}{% endfor %}";
 
 /// Like Qwen3.5's, this needs a user, takes one system message, loops over arguments, and drops earlier thoughts.
-const THINKING: &str = "{% set last = namespace(user=none) %}\
+pub const THINKING: &str = "{% set last = namespace(user=none) %}\
     {% for m in messages %}{% if m.role == 'user' %}{% set last.user = loop.index %}{% endif %}{% endfor %}\
     {{ raise_exception('No user') if last.user is none }}{% for m in messages %}\
     {{ raise_exception('Bad role') if m.role not in ['user', 'assistant', 'tool'] and (m.role != 'system' or not loop.first) }}\
@@ -36,7 +36,7 @@ const THINKING: &str = "{% set last = namespace(user=none) %}\
     {{ key }}={{ value }}{% endfor %}){% endfor %}{% endfor %}";
 
 /// This refuses nothing, but leaves out every system message.
-const DROPPING: &str =
+pub const DROPPING: &str =
     "{% for m in messages if m.role in ['user', 'assistant'] %}[{{ m.role }}]{{ m.content }}{% endfor %}";
 
 fn dialect(template: &str) -> Dialect {
@@ -44,7 +44,7 @@ fn dialect(template: &str) -> Dialect {
 }
 
 /// Each letter is a message whose text is that letter and its index. `c` is a call, and `x` one with cut arguments.
-fn conversation(shape: &str) -> Conversation {
+pub fn conversation(shape: &str) -> Conversation {
     let message = |(index, letter): (usize, char)| {
         let text = format!("{letter}{index}");
         let roles = [('s', "system"), ('d', "developer"), ('u', "user"), ('a', "assistant"), ('t', "tool")];

@@ -9,6 +9,7 @@ mod gguf;
 mod grammars;
 mod harmony;
 mod long_texts;
+mod pictures;
 mod replies;
 mod schemas;
 mod transformers;
