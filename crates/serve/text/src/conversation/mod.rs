@@ -222,7 +222,7 @@ impl Dialect {
         let picture_form = pictures.as_ref().filter(|_| conversation.picture_count() > 0);
         picture_form.inspect(|form| form.write_stand_ins(&mut conversation.messages));
         let Conversation { mut messages, mut tools, mut variables, continues } = self.fit(conversation, accepts);
-        let pictures = picture_form.map(|form| form.restore(&mut messages, &accepts.form, self.content_format));
+        let of_parts = picture_form.map(|form| form.restore(&mut messages, &accepts.form, self.content_format));
         match self.detected {
             ToolFormat::Harmony => effort::fit_always_thinking(&mut variables, &effort::OF_HARMONY),
             ToolFormat::Atem => effort::fit_muse(&mut variables),
@@ -244,6 +244,7 @@ impl Dialect {
             let (start, rest) = cut.ok_or("it leaves out the last message, which therefore cannot be continued")?;
             text.truncate(if rest.starts_with(' ') { start } else { start.trim_end() }.len());
         }
+        let pictures = picture_form.zip(of_parts).map(|(form, of_parts)| form.take_numbers(&mut text, of_parts));
         Ok(PromptText { text, is_masked: false, pictures: pictures.unwrap_or_default() })
     }
 

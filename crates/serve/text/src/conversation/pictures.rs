@@ -1,14 +1,15 @@
 //! Carries a conversation's pictures through its fitting, and hands them to the chat template.
 //!
 //! The fitting moves text between messages. So while it runs, a picture is a *stand-in* in the text: its *marker*,
-//! such as `<image>`, and one character that holds its number. A caller cannot write one, since a marker is masked.
+//! such as `<image>`, and then its number. A caller cannot write one, since a marker is masked.
 
 use serde_json::{Value, json};
 
 use super::ContentFormat;
 use super::probe::{MessageForm, Prober, ROLES, role_index};
 
-/// The number of a stand-in counts from this character, where a plane for private use begins.
+/// The number of a stand-in is this noncharacter, and then one that counts from the start of a plane for private use.
+const NUMBER_SIGN: char = '\u{fdd5}';
 const FIRST_NUMBER: u32 = 0xf0000;
 /// Only Qwen's processors leave the tokens around a picture to the template. This serves one that shows no pictures.
 const QWEN_PICTURE: &str = "<|vision_start|><|image_pad|><|vision_end|>";
@@ -47,55 +48,66 @@ impl PictureForm {
     pub fn write_stand_ins(&self, messages: &mut [Value]) {
         let parts = messages.iter_mut().filter_map(|message| message.get_mut("content")?.as_array_mut()).flatten();
         for (part, number) in parts.filter(|part| is_picture(part)).zip((FIRST_NUMBER..).map_while(char::from_u32)) {
-            *part = json!({"type": "text", "text": format!("{}{number}", self.marker)});
+            let stand_in = format!("{}{NUMBER_SIGN}{number}", self.marker);
+            *part = json!({"type": "text", "text": self.whole.replace(&self.marker, &stand_in)});
         }
     }
 
-    /// Replaces the stand-ins in messages that have their final form, and returns their numbers in order. Where the
-    /// template would refuse or drop a picture, it goes into the text, so that it keeps its place in the conversation.
+    /// Turns stand-ins back into parts, in messages that have their final form, and returns their numbers in order.
+    /// Where the template would refuse or drop a picture, it stays in the text, and so keeps its place.
     pub fn restore(&self, messages: &mut [Value], form: &MessageForm, format: Option<ContentFormat>) -> Vec<usize> {
-        let mut order = Vec::new();
+        let mut numbers = Vec::new();
         for message in messages {
             let reads_parts =
                 matches!(format.unwrap_or(form.of(message)), ContentFormat::Parts | ContentFormat::Either);
-            let is_shown = reads_parts && self.is_shown[role_index(message)];
+            if !reads_parts || !self.is_shown[role_index(message)] {
+                continue;
+            }
             let content = &mut message["content"];
-            let mut restore = |text: &Value| Some(self.cut(text.as_str()?, &mut order)).filter(|texts| texts.len() > 1);
             if let Value::Array(parts) = content {
-                let restore_part = |mut part: Value| match restore(&part["text"]) {
-                    Some(texts) if is_shown => with_pictures_between(texts),
-                    Some(texts) => {
-                        part["text"] = texts.join(&self.whole).into();
-                        vec![part]
-                    }
-                    None => vec![part],
-                };
-                *parts = parts.drain(..).flat_map(restore_part).collect();
-            } else if let Some(texts) = restore(content) {
-                *content = if is_shown { with_pictures_between(texts).into() } else { texts.join(&self.whole).into() };
+                let restore = |part: Value| self.parts(&part["text"], &mut numbers).unwrap_or_else(|| vec![part]);
+                *parts = parts.drain(..).flat_map(restore).collect();
+            } else if let Some(parts) = self.parts(content, &mut numbers) {
+                *content = parts.into();
             }
         }
-        order
+        numbers
     }
 
-    /// Returns the texts around the stand-ins in `text`, and adds their numbers to `order`.
-    fn cut(&self, text: &str, order: &mut Vec<usize>) -> Vec<String> {
-        let mut pieces = text.split(&self.marker);
-        let mut texts = Vec::from_iter(pieces.next().map(String::from));
+    /// Returns the parts that a text stands for, if it has stand-ins, and adds their `numbers`.
+    fn parts(&self, text: &Value, numbers: &mut Vec<usize>) -> Option<Vec<Value>> {
+        let (before, after) = self.whole.split_once(&self.marker)?;
+        let start = format!("{before}{}{NUMBER_SIGN}", self.marker);
+        let mut pieces = text.as_str().filter(|text| text.contains(&start))?.split(&start);
+        let text_part = |text: &str| (!text.is_empty()).then(|| json!({"type": "text", "text": text}));
+        let mut parts = Vec::from_iter(pieces.next().and_then(text_part));
         for piece in pieces {
-            let mut characters = piece.chars();
-            if let Some(number) = characters.next().and_then(|number| u32::from(number).checked_sub(FIRST_NUMBER)) {
-                order.push(number as usize);
-                texts.push(characters.collect());
-            } else if let Some(last) = texts.last_mut() {
-                last.extend([&self.marker, piece]);
-            }
+            let (number, rest) = split_number(piece)?;
+            numbers.push(number);
+            parts.push(picture_part());
+            parts.extend(text_part(rest.strip_prefix(after).unwrap_or(rest)));
         }
-        texts
+        Some(parts)
+    }
+
+    /// Takes the numbers out of a rendered text, and returns one for each marker in it. A template may have moved the
+    /// pictures that were text. Those that were parts have the numbers `of_parts`.
+    pub fn take_numbers(&self, text: &mut String, of_parts: Vec<usize>) -> Vec<usize> {
+        let mut of_parts = of_parts.into_iter();
+        let mut numbers = Vec::new();
+        let rendered = std::mem::take(text);
+        let mut pieces = rendered.split(&self.marker);
+        text.extend(pieces.next());
+        for piece in pieces {
+            let own = piece.strip_prefix(NUMBER_SIGN).and_then(split_number);
+            numbers.extend(own.map(|(number, _)| number).or_else(|| of_parts.next()));
+            text.extend([&self.marker, own.map_or(piece, |(_, rest)| rest)]);
+        }
+        numbers
     }
 }
 
-fn with_pictures_between(texts: Vec<String>) -> Vec<Value> {
-    let parts = texts.into_iter().flat_map(|text| [picture_part(), json!({"type": "text", "text": text})]);
-    parts.skip(1).filter(|part| part["text"] != "").collect()
+fn split_number(text: &str) -> Option<(usize, &str)> {
+    let mut characters = text.chars();
+    Some((u32::from(characters.next()?).checked_sub(FIRST_NUMBER)? as usize, characters.as_str()))
 }
