@@ -94,6 +94,7 @@ fn pinned_settings(options: &ModelOptions, answerer: &Answerer) -> Result<String
         "chat_template_content_format": name(Some(text.chat_template_content_format)),
         "allow_control_tokens": text.allow_control_tokens.then_some(true),
         "default_chat_template_kwargs": text.default_chat_template_kwargs,
+        "mm_processor_kwargs": Some(options.settings().media.processor_options).filter(|options| !options.is_empty()),
         "generation_config": generation_config,
         "override_generation_config": generation.override_generation_config,
         "return_tokens_as_token_ids": generation.return_tokens_as_token_ids.then_some(true),

@@ -52,9 +52,17 @@ impl Sources {
     }
 }
 
+type MayHold<'a> = &'a (dyn Fn(usize) -> bool + Sync);
+
+fn hold(bytes: usize, may_hold: MayHold) -> Result<()> {
+    require!(may_hold(bytes), "the server has no memory left for the image");
+    Ok(())
+}
+
 /// Fetches all the pictures of a request, a few at a time, within the limits on their bytes and time together.
-pub async fn fetch_all(urls: &[impl AsRef<str>], sources: &Sources) -> Result<Vec<Vec<u8>>> {
-    let fetches: Vec<_> = urls.iter().map(|url| fetch(url.as_ref(), sources)).collect();
+/// `may_hold` is told of the bytes as they arrive, and can stop the fetching.
+pub async fn fetch_all(urls: &[impl AsRef<str>], sources: &Sources, may_hold: MayHold<'_>) -> Result<Vec<Vec<u8>>> {
+    let fetches: Vec<_> = urls.iter().map(|url| fetch_counted(url.as_ref(), sources, may_hold)).collect();
     let all = async {
         let mut fetches = stream::iter(fetches).buffered(CONCURRENT_FETCHES);
         let mut files = Vec::new();
@@ -71,15 +79,20 @@ pub async fn fetch_all(urls: &[impl AsRef<str>], sources: &Sources) -> Result<Ve
 }
 
 pub async fn fetch(url: &str, sources: &Sources) -> Result<Vec<u8>> {
+    fetch_counted(url, sources, &|_| true).await
+}
+
+async fn fetch_counted(url: &str, sources: &Sources, may_hold: MayHold<'_>) -> Result<Vec<u8>> {
     if url.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("data:")) {
         return read_data_url(url);
     }
     match Url::parse(url) {
-        Ok(url) if matches!(url.scheme(), "http" | "https") => download(url, sources).await,
+        Ok(url) if matches!(url.scheme(), "http" | "https") => download(url, sources, may_hold).await,
         Ok(url) if url.scheme() == "file" => {
             let folder = sources.folder.clone();
             let read = tokio::task::spawn_blocking(move || read_file(&url, folder.as_deref()));
-            read.await.map_err(|_| MediaError("the server is stopping".into()))?
+            let file = read.await.map_err(|_| MediaError("the server is stopping".into()))??;
+            hold(file.len(), may_hold).map(|()| file)
         }
         _ => Err(MediaError(format!("{:?} is not a data:, http:, https: or file: URL", excerpt(url)))),
     }
@@ -134,7 +147,7 @@ fn check_host(hosts: &[Host], url: &Url) -> Result<()> {
     Ok(())
 }
 
-async fn download(url: Url, sources: &Sources) -> Result<Vec<u8>> {
+async fn download(url: Url, sources: &Sources, may_hold: MayHold<'_>) -> Result<Vec<u8>> {
     check_host(&sources.hosts, &url)?;
     let host = url.host_str().unwrap_or_default().to_string();
     // The cause of a failure is left out, since it would tell the caller about the server's network.
@@ -154,6 +167,7 @@ async fn download(url: Url, sources: &Sources) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(failed)? {
         check_len((bytes.len() + chunk.len()) as u64)?;
+        hold(chunk.len(), may_hold)?;
         bytes.extend_from_slice(&chunk);
     }
     Ok(bytes)

@@ -53,9 +53,16 @@ pub(crate) fn read(
     let mut defaults = generation::read(folder, &settings.generation)?;
     // Fine-tuned models often change the end token only in the tokenizer's config.
     defaults.end_tokens.extend(tokens.get("eos_token").and_then(|token| tokenizer.id(token.as_str()?)));
-    let (template_source, dialect) = read_dialect(folder, &tokenizer_config, &tokens, &tokenizer, &settings.chat)?;
-    if let Ok(dialect) = &dialect {
+    let pictures = crate::pictures::read(folder, &settings.media, &tokenizer)?;
+    let processor = pictures.as_ref().ok().and_then(|pictures| pictures.processor(None).ok());
+    let marker = processor.as_ref().map(|processor| processor.marker());
+    let (template_source, mut dialect) =
+        read_dialect(folder, &tokenizer_config, &tokens, &tokenizer, marker, &settings.chat)?;
+    if let Ok(dialect) = &mut dialect {
         dialect.fit_end_tokens(&tokenizer, &mut defaults.end_tokens);
+        if let Some(processor) = &processor {
+            dialect.accept_pictures(processor.marker(), processor.placeholder());
+        }
     }
     let names = &settings.served_names;
     Ok(ServedModel {
@@ -66,7 +73,7 @@ pub(crate) fn read(
         template_variables: settings.chat.template_variables.clone(),
         grammars: Default::default(),
         fingerprint: String::new(),
-        pictures: crate::pictures::read(folder, &settings.media, &tokenizer)?,
+        pictures,
         tokenizer: tokenizer.into(),
         template_source,
         dialect,
@@ -84,20 +91,26 @@ fn read_dialect(
     tokenizer_config: &Value,
     tokens: &Map<String, Value>,
     tokenizer: &Tokenizer,
+    picture_marker: Option<&str>,
     settings: &ChatSettings,
 ) -> Result<(Option<String>, Result<Dialect, String>)> {
+    // A tokenizer may still have the template of the text model that its model was made from. As in vLLM, that one then
+    // serves only conversations with tools.
+    let of_tokenizer = template_in_config(tokenizer_config, "default");
+    let for_text_only = of_tokenizer.filter(|template| picture_marker.is_some_and(|marker| !template.contains(marker)));
+    let lacks_template = tokenizer_config["chat_template"].is_null() || for_text_only.is_some();
     let (origin, template, tool_template) = match settings.given_template()? {
         Some(template) if template.trim().is_empty() => bail!("--chat-template is empty; give a Jinja template"),
         Some(template) => ("--chat-template", Some(template), None),
         None if folder.has(files::CHAT_TEMPLATE) => {
             (files::CHAT_TEMPLATE, Some(folder.text(files::CHAT_TEMPLATE)?), None)
         }
-        None if tokenizer_config["chat_template"].is_null() && folder.has(files::PROCESSOR_TEMPLATE) => {
+        None if lacks_template && folder.has(files::PROCESSOR_TEMPLATE) => {
             let template = template_in_config(&folder.json(files::PROCESSOR_TEMPLATE)?, "default").map(String::from);
-            (files::PROCESSOR_TEMPLATE, template, None)
+            (files::PROCESSOR_TEMPLATE, template, for_text_only)
         }
         None => {
-            let template = template_in_config(tokenizer_config, "default").map(String::from);
+            let template = of_tokenizer.map(String::from);
             (files::TOKENIZER_CONFIG, template, template_in_config(tokenizer_config, "tool_use"))
         }
     };

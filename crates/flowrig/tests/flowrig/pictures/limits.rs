@@ -16,9 +16,9 @@ fn refusals_name_their_cause_and_quote_no_picture() {
         (json!([{"type": "input_audio", "input_audio": {}}]), "`input_audio`"),
         (json!([{"type": "file", "file": {"file_data": url}}]), "`file`"),
         (json!([{"type": "input_image", "file_id": "a"}]), "`file_id`"),
-        (json!([picture(&format!("{url}!"))]), "picture (number 1)"),
+        (json!([picture(&format!("{url}!"))]), "not valid base64"),
         (json!([picture(&Host::start().url)]), "--allowed-media-domains"),
-        (json!([picture(&damaged)]), "picture (number 1)"),
+        (json!([picture(&damaged)]), "picture that cannot be used"),
         (json!([picture(&damaged), picture(&damaged), picture(&damaged)]), "maximum context length is 100"),
     ] {
         let response = server.send(CHAT, json!({"messages": [user(parts)]}).to_string());

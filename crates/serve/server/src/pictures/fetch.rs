@@ -1,17 +1,20 @@
 //! Gets the files of a job's pictures from their URLs. No thread waits for them, so a slow host delays nobody else.
 
 use std::sync::atomic::AtomicBool;
+use std::sync::{Mutex, PoisonError};
 
+use flowrig_media::fetch_all;
 use flowrig_protocol::ApiError;
-use flowrig_protocol::admission::Usage;
-use futures_util::{StreamExt, stream};
+use flowrig_protocol::admission::{Permit, Usage};
 
 use super::{GivenPictures, Source, bad_picture};
 use crate::{Job, Service};
 
-const CONCURRENT_FETCHES: usize = 4;
-/// One request may have this much fetched.
-const MAX_FETCHED_BYTES: usize = 256 << 20;
+impl Source {
+    fn url(&self) -> Option<&str> {
+        if let Self::Url(url) = self { Some(url) } else { None }
+    }
+}
 
 impl GivenPictures {
     fn held_bytes(&self) -> usize {
@@ -22,37 +25,33 @@ impl GivenPictures {
         self.sources.iter().map(len).sum()
     }
 
-    /// Turns each URL into its file, and calls `count` with the length of each.
-    async fn fetch(&mut self, mut count: impl FnMut(usize) -> Result<(), ApiError>) -> Result<(), ApiError> {
-        let mut fetches = Vec::new();
-        for (index, source) in self.sources.iter().enumerate() {
-            if let Source::Url(url) = source {
-                let (url, pictures) = (url.clone(), self.pictures.clone());
-                fetches.push(async move { (index, flowrig_media::fetch(&url, pictures.sources()).await) });
-            }
-        }
-        let mut files = stream::iter(fetches).buffered(CONCURRENT_FETCHES);
-        let mut bytes = 0;
-        while let Some((index, file)) = files.next().await {
-            let file = file.map_err(|problem| bad_picture(self.field, index, problem))?;
-            bytes += file.len();
-            if bytes > MAX_FETCHED_BYTES {
-                let problem = format!("has URLs of pictures that come to over {} MiB", MAX_FETCHED_BYTES >> 20);
-                return Err(ApiError::bad_field(self.field, problem));
-            }
-            count(file.len())?;
-            self.sources[index] = Source::File(file);
-        }
+    /// Turns each URL into its file. The bytes count toward any `permit` as they arrive.
+    async fn fetch(&mut self, permit: Option<&mut Permit>) -> Result<(), ApiError> {
+        let urls = Vec::from_iter(self.sources.iter().filter_map(Source::url));
+        // The permit gives way to its error once the queue has no room.
+        let permit = Mutex::new(permit.map(Ok));
+        let may_hold = |bytes| {
+            let mut permit = permit.lock().unwrap_or_else(PoisonError::into_inner);
+            *permit = permit.take().map(|permit: Result<&mut Permit, ApiError>| {
+                permit.and_then(|permit| permit.grow(bytes).map(|()| permit))
+            });
+            !matches!(*permit, Some(Err(_)))
+        };
+        let files = fetch_all(&urls, self.pictures.sources(), &may_hold).await;
+        permit.into_inner().unwrap_or_else(PoisonError::into_inner).transpose()?;
+        let files = files.map_err(|problem| bad_picture(self.field, problem))?;
+        let missing = self.sources.iter_mut().filter(|source| source.url().is_some());
+        missing.zip(files).for_each(|(source, file)| *source = Source::File(file));
         Ok(())
     }
 
     /// Fetches any files that are still missing, for a caller that may block.
     pub(super) fn into_files(mut self) -> Result<Vec<Vec<u8>>, ApiError> {
-        if self.sources.iter().any(|source| matches!(source, Source::Url(_))) {
+        if self.sources.iter().any(|source| source.url().is_some()) {
             // The caller may be on a thread of its own runtime, where no other can run.
             let fetch = || {
                 let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-                runtime.map_err(ApiError::internal)?.block_on(self.fetch(|_| Ok(())))
+                runtime.map_err(ApiError::internal)?.block_on(self.fetch(None))
             };
             std::thread::scope(|scope| scope.spawn(fetch).join()).map_err(|_| ApiError::panicked())??;
         }
@@ -74,7 +73,7 @@ impl Service {
         if let Some(unplaced) = &mut job.pictures {
             let usage = Usage { choices: 1, bytes: job.settings_bytes + unplaced.given.held_bytes() };
             let permit = waiting.insert(self.admission.admit(client, usage)?);
-            unplaced.given.fetch(|bytes| permit.grow(bytes)).await?;
+            unplaced.given.fetch(Some(permit)).await?;
         }
         let work = move |is_cancelled: &AtomicBool| {
             drop(waiting);

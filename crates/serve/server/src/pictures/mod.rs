@@ -55,15 +55,13 @@ pub(crate) struct PlacedPictures {
 }
 
 struct PlacedPicture {
-    /// This is its index among the request's pictures.
-    index: usize,
     picture: Picture,
     /// Each of its crops begins at one of these positions.
     starts: Vec<usize>,
 }
 
-fn bad_picture(field: &'static str, index: usize, problem: impl Display) -> ApiError {
-    ApiError::bad_field(field, format_args!("has a picture (number {}) that cannot be used: {problem}", index + 1))
+fn bad_picture(field: &'static str, problem: impl Display) -> ApiError {
+    ApiError::bad_field(field, format_args!("has a picture that cannot be used: {problem}"))
 }
 
 impl GivenPictures {
@@ -82,11 +80,11 @@ impl GivenPictures {
         pictures.check_count(urls.len()).map_err(too_many)?;
         let invalid = |problem| ApiError::bad_field("mm_processor_kwargs", format!("is not valid: {problem}"));
         let processor = pictures.processor(settings).map_err(invalid)?;
-        let read = |(index, url): (usize, String)| match url.starts_with("data:") {
-            true => read_data_url(&url).map(Source::File).map_err(|problem| bad_picture(field, index, problem)),
+        let read = |url: String| match url.starts_with("data:") {
+            true => read_data_url(&url).map(Source::File).map_err(|problem| bad_picture(field, problem)),
             false => Ok(Source::Url(url)),
         };
-        let sources = urls.into_iter().enumerate().map(read).collect::<Result<_, _>>()?;
+        let sources = urls.into_iter().map(read).collect::<Result<_, _>>()?;
         Ok(Self { field, pictures, processor, sources })
     }
 }
@@ -101,12 +99,12 @@ impl PlacedPictures {
         is_cancelled: &AtomicBool,
     ) -> Result<(), ApiError> {
         let mut crops = Vec::new();
-        for PlacedPicture { index, picture, starts } in self.placed {
+        for PlacedPicture { picture, starts } in self.placed {
             if is_cancelled.load(Ordering::Relaxed) {
                 return Err(ApiError::unavailable("The request was cancelled."));
             }
             let decoded = self.pictures.crops(&picture, job.cache_salt.as_bytes());
-            let decoded = decoded.map_err(|problem| bad_picture(self.field, index, problem))?;
+            let decoded = decoded.map_err(|problem| bad_picture(self.field, problem))?;
             crops.extend(starts.into_iter().zip(decoded).map(|(start, crop)| PlacedCrop { start, crop }));
         }
         let digest = digest(&crops, job.prompt_tokens());

@@ -22,13 +22,10 @@ impl Job {
         let UnplacedPictures { given, text, encoding, quoted, replies } = *unplaced;
         let GivenPictures { field, pictures, processor, .. } = &given;
         let (field, pictures, processor) = (*field, Arc::clone(pictures), processor.clone());
-        let mut files = given.into_files()?;
-        let mut placed = Vec::new();
-        for &index in &text.pictures {
-            let file = files.get_mut(index).map(std::mem::take).unwrap_or_default();
-            let picture = processor.open(file).map_err(|problem| bad_picture(field, index, problem))?;
-            placed.push(PlacedPicture { index, picture, starts: Vec::new() });
-        }
+        let opened = processor.open_all(given.into_files()?).map_err(|problem| bad_picture(field, problem))?;
+        let mut opened = Vec::from_iter(opened.into_iter().map(Some));
+        let in_order = text.pictures.iter().filter_map(|&index| opened.get_mut(index)?.take());
+        let mut placed = Vec::from_iter(in_order.map(|picture| PlacedPicture { picture, starts: Vec::new() }));
 
         let may_exceed = encoding.only_counts || encoding.truncate_to.is_some();
         let limit = model.limits.max_model_len.max(if may_exceed { MAX_UNCUT_TOKENS } else { 0 });

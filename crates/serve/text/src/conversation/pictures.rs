@@ -101,7 +101,7 @@ impl PictureForm {
         for piece in pieces {
             let own = piece.strip_prefix(NUMBER_SIGN).and_then(split_number);
             numbers.extend(own.map(|(number, _)| number).or_else(|| of_parts.next()));
-            text.extend([&self.marker, own.map_or(piece, |(_, rest)| rest)]);
+            text.extend([self.marker.as_str(), own.map_or(piece, |(_, rest)| rest)]);
         }
         numbers
     }
