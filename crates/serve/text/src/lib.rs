@@ -21,7 +21,8 @@ mod tojson;
 mod tokenizer;
 
 pub use conversation::{
-    ContentFormat, Conversation, Dialect, QWEN3_RERANKER_TEMPLATE, built_in_template, is_pair_template, message_text, picture_part,
+    ContentFormat, Conversation, Dialect, QWEN3_RERANKER_TEMPLATE, built_in_template, is_pair_template, message_text,
+    picture_part,
 };
 pub use formats::{ReasoningFormat, Thought, Tool, ToolFormat};
 pub use grammar::{Calls, Constraint, Grammars, Matcher, Shape};

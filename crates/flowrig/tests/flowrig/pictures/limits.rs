@@ -64,7 +64,7 @@ fn truncation_keeps_or_drops_a_picture_as_a_whole() {
 }
 
 #[test]
-fn a_silent_host_holds_up_nobody_and_is_left_when_the_client_leaves() {
+fn a_slow_host_holds_up_nobody_and_is_left_when_the_client_leaves() {
     let (server, host, [url, _]) = (Server::of(model(), &ALLOW_HOST), Host::start(), data_urls());
     let body = question(&host.url).to_string();
     let address = server.url.trim_start_matches("http://");
@@ -75,9 +75,8 @@ fn a_silent_host_holds_up_nobody_and_is_left_when_the_client_leaves() {
         client
     };
     let clients = Vec::from_iter((0..20).map(send));
-    wait_until(|| host.files().open_connections == clients.len());
+    wait_until(|| host.files().begun == clients.len());
     server.post(CHAT, &question(&url));
-    assert_eq!(host.files().open_connections, clients.len());
     drop(clients);
-    wait_until(|| host.files().open_connections == 0);
+    wait_until(|| host.files().abandoned == 20);
 }

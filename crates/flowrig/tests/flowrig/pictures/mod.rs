@@ -3,10 +3,11 @@
 mod apis;
 mod limits;
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -52,11 +53,17 @@ pub fn question(url: &str) -> Value {
     json!({"messages": [user(json!([picture(url), "What?"]))], "max_tokens": 8, "ignore_eos": true, "seed": 1})
 }
 
+fn head(len: usize) -> Vec<u8> {
+    format!("HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {len}\r\n\r\n").into()
+}
+
 #[derive(Default)]
 pub struct Files {
-    /// Each request gets the next of these, and the last stays. While there is none, no request is answered.
+    /// Each request gets the next of these, and the last stays. While there is none, requests get bytes very slowly.
     pub next: Vec<Vec<u8>>,
-    pub open_connections: usize,
+    /// These count the slow replies that have begun, and those whose clients have left before the end.
+    pub begun: usize,
+    pub abandoned: usize,
 }
 
 /// A web server with one picture.
@@ -76,16 +83,17 @@ impl Host {
                 let mut state = files.lock().unwrap();
                 let file = if state.next.len() > 1 { Some(state.next.remove(0)) } else { state.next.first().cloned() };
                 if let Some(file) = file {
-                    let head =
-                        format!("HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", file.len());
-                    client.write_all(&[head.as_bytes(), &file].concat()).ok();
+                    client.write_all(&[head(file.len()), file].concat()).ok();
                     continue;
                 }
-                state.open_connections += 1;
+                state.begun += 1;
                 let files = Arc::clone(&files);
                 std::thread::spawn(move || {
-                    client.read_to_end(&mut Vec::new()).ok();
-                    files.lock().unwrap().open_connections -= 1;
+                    let sent = std::iter::once(head(250)).chain(vec![vec![0]; 250]).try_for_each(|bytes| {
+                        std::thread::sleep(Duration::from_millis(100));
+                        client.write_all(&bytes)
+                    });
+                    files.lock().unwrap().abandoned += usize::from(sent.is_err());
                 });
             }
         });

@@ -55,7 +55,11 @@ impl Texts {
                 Item::Text(text) => self.text_tokens(model, &text, room, place)?,
                 Item::Ids(ids) => ids,
                 Item::Chat(chat, _) => {
-                    chat.into_job(model)?.prompts.into_iter().flat_map(|prompt| prompt.tokens).collect()
+                    let job = chat.into_job(model)?;
+                    if job.pictures.is_some() {
+                        return Err(ApiError::bad_field("messages", "has a picture, and only text is pooled"));
+                    }
+                    job.prompts.into_iter().flat_map(|prompt| prompt.tokens).collect()
                 }
             };
             let kept = match self.length.cut {

@@ -166,7 +166,15 @@ impl Dialect {
     /// variables, which are trusted as the template is.
     pub fn prompt(&self, conversation: Conversation, defaults: &Map<String, Value>) -> Result<PromptText, String> {
         let mut fuel = FUEL;
-        self.guarded(conversation, defaults, |conversation| self.render_with_fuel(conversation, &mut fuel))
+        let count = conversation.picture_count();
+        let prompt =
+            self.guarded(conversation, defaults, |conversation| self.render_with_fuel(conversation, &mut fuel))?;
+        let form = self.without_tools.pictures.as_ref().filter(|_| count > 0);
+        let shown = form.map_or(0, |form| prompt.text.matches(&form.marker).count());
+        if shown != count || prompt.pictures.len() != count {
+            return Err(format!("it shows {shown} pictures where the conversation has {count}"));
+        }
+        Ok(prompt)
     }
 
     /// Calls `write` once or twice to render a conversation, so that only the template's control tokens count.
@@ -174,7 +182,7 @@ impl Dialect {
         &self,
         conversation: Conversation,
         defaults: &Map<String, Value>,
-        mut write: impl FnMut(Conversation) -> Result<String, String>,
+        mut write: impl FnMut(Conversation) -> Result<PromptText, String>,
     ) -> Result<PromptText, String> {
         let mut render = |mut conversation: Conversation| {
             for (name, value) in defaults {
@@ -182,33 +190,21 @@ impl Dialect {
             }
             write(conversation)
         };
-        let picture_count = conversation.picture_count();
         let masked = match self.allows_control_tokens {
-            true if picture_count == 0 => None,
+            true if conversation.picture_count() == 0 => None,
             is_trusted => self.control_tokens.mask(&conversation, is_trusted).map_err(|error| error.to_string())?,
         };
-        let prompt = if let Some(masked) = masked {
-            // A template's error may quote a message.
-            let masked = render(masked).map_err(|text| PromptText { is_masked: true, ..text.into() })?;
-            // A template can tell masks from brackets. So where the caller's text adds no control token, it is rendered
-            // as it came, and gives exactly the ids that Transformers gives.
-            match render(conversation) {
-                Ok(plain) if self.control_tokens.are_same(&plain.text, &masked.text) => {
-                    PromptText { text: plain.text, ..masked }
-                }
-                _ => PromptText { is_masked: true, ..masked },
+        let Some(masked) = masked else { return render(conversation) };
+        // A template's error may quote a message.
+        let masked = render(masked).map_err(|text| PromptText { is_masked: true, ..text.into() })?;
+        // A template can tell masks from brackets. So where the caller's text adds no control token, it is rendered as
+        // it came, and gives exactly the ids that Transformers gives.
+        Ok(match render(conversation) {
+            Ok(PromptText { text, .. }) if self.control_tokens.are_same(&text, &masked.text) => {
+                PromptText { text, ..masked }
             }
-        } else {
-            render(conversation)?
-        };
-        if picture_count == 0 {
-            return Ok(prompt);
-        }
-        let shown = self.without_tools.pictures.as_ref().map_or(0, |form| prompt.text.matches(&form.marker).count());
-        if shown != picture_count || prompt.pictures.len() != picture_count {
-            return Err(format!("it shows {shown} pictures where the conversation has {picture_count}"));
-        }
-        Ok(prompt)
+            _ => PromptText { is_masked: true, ..masked },
+        })
     }
 
     /// Renders a conversation whose text is trusted.

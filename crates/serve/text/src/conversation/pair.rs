@@ -33,7 +33,7 @@ impl Dialect {
         let mut fuel = FUEL;
         self.guarded(Conversation { messages, variables, ..Conversation::default() }, defaults, |pair| {
             let text = self.without_tools.template.render_with_fuel(pair.messages, pair.variables, &mut fuel);
-            text.map_err(|error| error.to_string())
+            text.map(PromptText::from).map_err(|error| error.to_string())
         })
     }
 }
