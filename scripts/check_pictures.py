@@ -123,7 +123,9 @@ def check_clients(url: str, name: str) -> bool:
     items: Any = [{"role": "user", "content": parts}]
     source = {"type": "base64", "media_type": "image/png", "data": picture.split(",")[1]}
     blocks: Any = [{"role": "user", "content": [{"type": "image", "source": source}, text(QUESTION)]}]
-    message = anthropic.Anthropic(base_url=url, api_key="none").messages.create(messages=blocks, max_tokens=24, **common)
+    message = anthropic.Anthropic(base_url=url, api_key="none").messages.create(
+        messages=blocks, max_tokens=24, **common
+    )
     replies = {
         client.chat.completions.create(messages=chat, max_tokens=24, **common).choices[0].message.content,
         client.responses.create(input=items, max_output_tokens=24, **common).output_text,

@@ -4,10 +4,12 @@ use flowrig::{Message, Model, Request};
 
 use super::*;
 
+const EXACT: [&str; 4] = ["--dtype", "float32", "--kv-cache-dtype", "float32"];
+
 #[test]
 fn each_family_has_the_ids_and_logprobs_of_transformers() {
     for model in fixture("pictures").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
-        let (server, expected) = (Server::of(&model, &[]), expected(&model));
+        let (server, expected) = (Server::of(&model, &EXACT), expected(&model));
         let messages = json!({"messages": expected["messages"]});
         assert_eq!(server.post("/tokenize", &messages)["tokens"], expected["tokens"], "{model:?}");
         let settings = json!({"max_tokens": 1, "n": 2, "prompt_logprobs": 0, "return_token_ids": true});
@@ -18,7 +20,7 @@ fn each_family_has_the_ids_and_logprobs_of_transformers() {
         let served = scored.map(|(entry, id)| entry[id.to_string()]["logprob"].as_f64().unwrap());
         let wanted = items(&expected["logprobs"]);
         let sum: f64 = served.zip(wanted).map(|(served, wanted)| (served - wanted.as_f64().unwrap()).abs()).sum();
-        assert!(sum / (wanted.len() as f64) < 0.01, "{model:?} is off by {sum} over {} tokens", wanted.len());
+        assert!(sum / (wanted.len() as f64) < 0.001, "{model:?} is off by {sum} over {} tokens", wanted.len());
     }
 }
 
