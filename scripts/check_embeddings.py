@@ -24,6 +24,7 @@ MODELS = [
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "intfloat/e5-small-v2",
     "FacebookAI/xlm-roberta-base",
+    "ibm-granite/granite-embedding-small-english-r2",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 ]
 # Each precision has its flags, its least cosine, and how far apart two logits may be that a cross-encoder swaps.
@@ -40,7 +41,7 @@ SHORT_TEXTS = [
     "Река дважды поворачивает перед мельницей 🙂",
     'fn main() { println!("{}", 6 * 7); }',
 ]
-# The longest passage is beyond the limit of every model above, so both sides have to cut it alike.
+# The longest passage is beyond the limit of most models above, so both sides have to cut it alike.
 PASSAGE_WORDS = [5, 12, 30, 60, 100, 170, 600]
 QUERIES = ["Who may sell copies of the work?", "What is a patent claim?", "Where does the river bend?"]
 
