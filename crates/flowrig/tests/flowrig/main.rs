@@ -22,6 +22,7 @@ mod operations;
 mod perplexity;
 mod pictures;
 mod planner;
+mod pooling;
 mod pooling_models;
 mod prompts;
 mod quantize;

@@ -26,6 +26,7 @@ pub mod files {
     pub const TEKKEN: &str = "tekken.json";
     pub const VOCABULARY: &str = "vocab.json";
     pub const MERGES: &str = "merges.txt";
+    pub const WORD_LIST: &str = "vocab.txt";
     /// These three are sentence-transformers' files.
     pub const MODULES: &str = "modules.json";
     pub const SENTENCE_CONFIG: &str = "config_sentence_transformers.json";
@@ -52,7 +53,7 @@ pub mod files {
 
     /// Returns the files that hold the tokenizer of a model which `has` these files, by default `tokenizer.json`.
     pub(crate) fn of_tokenizer(has: impl Fn(&str) -> bool) -> &'static [&'static str] {
-        const FORMS: [&[&str]; 4] = [&[TOKENIZER], &[TIKTOKEN], &[TEKKEN], &[VOCABULARY, MERGES]];
+        const FORMS: [&[&str]; 5] = [&[TOKENIZER], &[TIKTOKEN], &[TEKKEN], &[VOCABULARY, MERGES], &[WORD_LIST]];
         FORMS.into_iter().find(|form| form.iter().all(|name| has(name))).unwrap_or(FORMS[0])
     }
 }

@@ -23,6 +23,7 @@ pub(crate) fn read_tokenizer(folder: &Folder) -> Result<Tokenizer, Error> {
     let json = match name {
         files::TIKTOKEN => converted::from_tiktoken(&folder.text(name)?, &config()?),
         files::TEKKEN => converted::from_tekken(&folder.text(name)?),
+        files::WORD_LIST => encoders::from_word_list(&folder.text(name)?, &config()?),
         files::VOCABULARY => {
             let Value::Object(vocabulary) = folder.json(name)? else { unreachable!("a folder reads only objects") };
             converted::from_merges(vocabulary, &folder.text(files::MERGES)?, &config()?, model_type)

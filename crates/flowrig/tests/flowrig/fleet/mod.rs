@@ -36,7 +36,7 @@ fn router_command(flags: &[&str]) -> Command {
 }
 
 /// Starts a router, and returns once it sees all its workers as up.
-fn router(urls: &[&str], flags: &[&str]) -> Server {
+pub fn router(urls: &[&str], flags: &[&str]) -> Server {
     let router = Server::start(router_command(flags).arg("--worker").args(urls)).unwrap();
     wait_until(|| workers_up(&router) == urls.len());
     router

@@ -37,7 +37,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("return_embeddings", &["false"]),
     ("return_multivector", &["false"]),
     ("softmax", &[]),
-    ("stream", &["false"]),
 ];
 
 enum Writer {
