@@ -19,8 +19,9 @@ fn cases(output: &Output) -> Vec<Value> {
 
 #[test]
 fn the_cpu_passes_the_small_cases_and_a_given_model() {
-    let output = check("--device cpu --case odd,caps,conv,sinks-mxfp4,experts-s,mixed,calibrated").output().unwrap();
-    assert!(output.status.success() && cases(&output).len() == 9, "{output:?}");
+    let output =
+        check("--device cpu --case odd,caps,conv,sinks-mxfp4,experts-s,mixed,calibrated,encoder").output().unwrap();
+    assert!(output.status.success() && cases(&output).len() == 11, "{output:?}");
 
     let output = check("--device cpu -q int4 --kv-cache-dtype int8").arg(fixture("chat-bf16")).output().unwrap();
     assert!(

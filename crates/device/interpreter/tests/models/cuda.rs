@@ -28,7 +28,7 @@ pub const DELTA: &str = "families/transformers-5/qwen3_5_moe";
 pub const SPARSE: &str = "families/transformers-5/deepseek_v32";
 
 /// Returns the fixtures to run, each with a GPU. The GPUs take turns, starting with the Hopper.
-fn cases(all: Vec<String>, sample: &[&str]) -> Vec<(String, Hardware)> {
+pub fn cases(all: Vec<String>, sample: &[&str]) -> Vec<(String, Hardware)> {
     let takes_all = !is_emulated() || is_exhaustive();
     let names = if takes_all { all } else { sample.iter().map(|&name| name.into()).collect() };
     names.into_iter().zip(Hardware::cuda().into_iter().cycle()).collect()

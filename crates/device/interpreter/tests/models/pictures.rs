@@ -23,6 +23,7 @@ const FLOAT32: WeightFormat = WeightFormat::Float(FloatFormat::F32);
 const MAX_CROP_TOKENS: usize = 80;
 /// This bounds the error of a token's row, relative to its norm.
 const F32_ERROR: f32 = 2e-5;
+const F16_ERROR: f32 = 1e-2;
 
 /// An open checkpoint with a tower, and the crops of its prompt.
 pub struct Fixture {
@@ -134,6 +135,18 @@ fn the_bits_of_a_tower_do_not_depend_on_its_pieces() {
         for (weights, cache) in [(FLOAT32, FloatFormat::F32), (WeightFormat::Int8, FloatFormat::Bf16)] {
             fixture.check_pieces(&mut fixture.load(cpu.as_ref(), weights, cache), &[1, 7]);
         }
+    }
+}
+
+/// The emulation takes the one with the most kinds of operations.
+#[test]
+fn towers_on_cuda_agree_with_transformers_in_any_pieces() {
+    for (name, hardware) in crate::cuda::cases(with_pictures(), &["pictures/gemma4-clipped"]) {
+        let fixture = Fixture::open(name);
+        let tower = &mut fixture.load(&*hardware.open(1), WeightFormat::Float(FloatFormat::F16), FloatFormat::F16);
+        let error = fixture.error(tower);
+        assert!(error < F16_ERROR, "{} on {hardware:?}: {error}", fixture.model.name);
+        fixture.check_pieces(tower, &[7]);
     }
 }
 

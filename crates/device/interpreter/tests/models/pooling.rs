@@ -15,6 +15,7 @@ use crate::hardware::Hardware;
 const INT8: Option<WeightFormat> = Some(WeightFormat::Int8);
 /// These bound the error of all of a fixture's outputs, relative to their norm.
 const F32_ERROR: f32 = 2e-5;
+const HALF_ERROR: f32 = 5e-3;
 const INT8_ERROR: f32 = 6e-2;
 
 fn open_with(name: &str, options: PoolingOptions) -> Model {
@@ -83,6 +84,14 @@ fn every_fixture_agrees_with_sentence_transformers_on_cpus() {
     for (index, model) in fixtures_in("pooling").iter().map(open).enumerate() {
         check(&cpus[index % cpus.len()], &model, None, F32_ERROR);
         check(&cpus[(index + 1) % cpus.len()], &model, INT8, INT8_ERROR);
+    }
+}
+
+/// The emulation takes one fixture, since it has to compile each kernel.
+#[test]
+fn fixtures_agree_with_sentence_transformers_on_cuda() {
+    for (name, hardware) in crate::cuda::cases(fixtures_in("pooling"), &["pooling/mpnet"]) {
+        check(&hardware, &open(name), None, HALF_ERROR);
     }
 }
 

@@ -1,5 +1,5 @@
 //! The built-in cases of `flowrig devices --check`: small models with dummy weights. Together they have every
-//! operation, feature of attention, format of weights and format of the KV cache.
+//! operation of a decoder or a text encoder, feature of attention, format of weights and format of the KV cache.
 
 use flowrig_interpreter::conformance::Plan;
 use flowrig_quant::{CacheFormat, FloatFormat};
@@ -13,6 +13,7 @@ use crate::settings::Quantization;
 pub(super) struct BuiltIn {
     pub name: &'static str,
     pub config: Value,
+    pub pools: bool,
     /// This replaces the encoding that the config implies, where a config cannot ask for it.
     pub encoding: Option<Encoding>,
     pub quantization: Option<Quantization>,
@@ -29,8 +30,17 @@ impl BuiltIn {
             "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
         });
         let plan = &Plan::SMALL;
-        Self { name: "", config: plain, encoding: None, quantization: None, cache: None, layout: None, plan }
-            .with(config)
+        Self {
+            name: "",
+            config: plain,
+            pools: false,
+            encoding: None,
+            quantization: None,
+            cache: None,
+            layout: None,
+            plan,
+        }
+        .with(config)
     }
 
     fn with(mut self, changes: Value) -> Self {
@@ -144,6 +154,13 @@ pub(super) fn all() -> Vec<BuiltIn> {
         "index_head_dim": 128, "index_topk": 70, "first_k_dense_replace": 1,
         "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 64,
     }));
+    let encoder = |config| BuiltIn { pools: true, ..BuiltIn::of(config) };
+    // These have the heads of MiniLM and of MPNet, and then those of Qwen2.5-VL's image encoder.
+    let bert = encoder(json!({"model_type": "bert", "dtype": "float32", "num_attention_heads": 6}));
+    let mpnet = encoder(json!({"model_type": "mpnet", "num_attention_heads": 3}));
+    let modernbert = encoder(json!({
+        "model_type": "modernbert", "num_hidden_layers": 2, "hidden_size": 320, "head_dim": 80, "local_attention": 40,
+    }));
     let awq = |group| json!({"quant_method": "awq", "group_size": group});
     let gptq = |bits, group| json!({"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": true});
     let mxfp4 = json!({"quant_method": "mxfp4"});
@@ -164,6 +181,7 @@ pub(super) fn all() -> Vec<BuiltIn> {
         large_experts.named("large-experts"),
         large_qwen.named("large-delta-net"),
         deepseek.named("latent-sparse"),
+        BuiltIn { plan: &Plan::LARGE, ..modernbert.named("large-encoder") },
         vocabulary.named("vocabulary"),
         plain.named("plain-bf16"),
         odd.named("odd-bf16"),
@@ -188,6 +206,8 @@ pub(super) fn all() -> Vec<BuiltIn> {
         experts.named("experts-fp8").with(ragged.clone()).stored_as(fp8_blocks.clone()),
         plain.named("fp8-tensors").with(ragged.clone()).stored_as(fp8_tensors),
         BuiltIn { layout: Some(halves), ..plain.named("fp8-blocks-shard").with(ragged).stored_as(fp8_blocks) },
+        bert.named("encoder-f32"),
+        mpnet.named("encoder-biases-int8").int8(),
         glm.named("grouped-routing"),
         BuiltIn { layout: Some(spread), ..minimax.named("norm-across-ranks") },
         plain.named("gptq8-act-order").stored_as(gptq(8, 64)),

@@ -38,8 +38,9 @@ pub struct Case {
 
 impl Case {
     pub fn built_in() -> Result<Vec<Self>> {
-        let case = |cases::BuiltIn { name, config, encoding, quantization, cache, layout, plan }| {
-            let spec = ModelSpec::from_config(&config)?;
+        let case = |cases::BuiltIn { name, config, pools, encoding, quantization, cache, layout, plan }| {
+            let spec =
+                if pools { ModelSpec::from_pooling_config(&config, false) } else { ModelSpec::from_config(&config) }?;
             let encoding = encoding.map_or_else(|| dummy::read_encoding(&config, &spec), Ok)?;
             let tensors = dummy::tensors(Path::new(name), &spec, dummy::read_float_format(&config)?, &encoding)?;
             Ok(Self { name: name.into(), spec, tensors, quantization, cache, layout, plan: Some(plan) })
