@@ -1,9 +1,11 @@
 //! `flowrig chat` holds a conversation in the terminal.
 
-use std::io::{IsTerminal, Write};
+use std::fs::File;
+use std::io::{IsTerminal, Read, Write};
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use flowrig_media::{data_url, limits};
 use flowrig_runtime::Launch;
 use flowrig_server::{Caller, Chat, Ending, Output, Service, ServiceOptions};
 use rustyline::DefaultEditor;
@@ -11,6 +13,8 @@ use rustyline::error::ReadlineError;
 use serde_json::{Value, json};
 
 use crate::cli::ChatOptions;
+
+const ATTACH: &str = "/image";
 
 pub fn run(options: &ChatOptions, launch: &Launch) -> Result<()> {
     options.model.check()?;
@@ -26,9 +30,13 @@ pub fn run(options: &ChatOptions, launch: &Launch) -> Result<()> {
     let is_terminal = std::io::stdin().is_terminal();
     if is_terminal {
         eprintln!("Ctrl-C stops a reply, /clear starts again, and Ctrl-D or /exit leaves.");
+        if service.model.pictures.is_ok() {
+            eprintln!("/image FILE attaches an image to your next message.");
+        }
     }
     let opening = Vec::from_iter(options.system_prompt.iter().map(|text| message("system", text)));
     let mut messages = opening.clone();
+    let mut attached = Vec::new();
     loop {
         let line = match editor.readline(if is_terminal { "> " } else { "" }) {
             Err(ReadlineError::Eof) => return Ok(()),
@@ -39,9 +47,19 @@ pub fn run(options: &ChatOptions, launch: &Launch) -> Result<()> {
         match line.trim() {
             "" => {}
             "/exit" => return Ok(()),
-            "/clear" => messages.clone_from(&opening),
+            "/clear" => {
+                messages.clone_from(&opening);
+                attached.clear();
+            }
+            command if command.split_whitespace().next() == Some(ATTACH) => {
+                match image_part(&service, command[ATTACH.len()..].trim()) {
+                    Ok(part) => attached.push(part),
+                    Err(error) if is_terminal => eprintln!("{error:#}"),
+                    Err(error) => return Err(error),
+                }
+            }
             question => {
-                let asked = [&messages[..], &[message("user", question)]].concat();
+                let asked = [&messages[..], &[user_message(std::mem::take(&mut attached), question)]].concat();
                 match start(&service, asked.clone()) {
                     Ok(output) => {
                         messages = asked;
@@ -57,6 +75,34 @@ pub fn run(options: &ChatOptions, launch: &Launch) -> Result<()> {
 
 fn message(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
+}
+
+fn user_message(mut parts: Vec<Value>, text: &str) -> Value {
+    if parts.is_empty() {
+        return message("user", text);
+    }
+    parts.push(json!({"type": "text", "text": text}));
+    json!({"role": "user", "content": parts})
+}
+
+/// Reads a picture as a part of a message. The file is the user's own, so no flag has to allow it.
+fn image_part(service: &Service, path: &str) -> Result<Value> {
+    let model = &service.model;
+    let pictures = model.pictures.as_ref().map_err(|reason| anyhow!("{} takes no images: {reason}", model.name()))?;
+    ensure!(!path.is_empty(), "write the path of a file after {ATTACH}");
+    let read = || -> Result<_> {
+        // A terminal quotes the path of a file that is dropped on it.
+        let file = File::open(path).or_else(|error| match shlex::split(path).as_deref() {
+            Some([unquoted]) => File::open(unquoted),
+            _ => Err(error),
+        })?;
+        let mut bytes = Vec::new();
+        file.take(limits::PICTURE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        let url = data_url(&bytes)?;
+        pictures.processor(None)?.open(bytes)?;
+        Ok(json!({"type": "image_url", "image_url": {"url": url}}))
+    };
+    read().with_context(|| format!("cannot attach {path}"))
 }
 
 fn start(service: &Arc<Service>, messages: Vec<Value>) -> Result<Output> {

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::Stdio;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -26,6 +26,29 @@ fn the_terminal_chat_keeps_a_conversation_until_it_is_cleared() {
         [&first, &second, &first].map(|reply| format!("{}\n\n", reply["content"].as_str().unwrap())).concat();
     expected.retain(|character| !character.is_control() || "\n\t".contains(character));
     assert_eq!(String::from_utf8(output.stdout).unwrap(), expected);
+}
+
+#[test]
+fn the_terminal_chat_attaches_a_picture_to_the_next_message() {
+    let model = copy_of("pictures/qwen3_vl");
+    std::fs::write(model.path().join("generation_config.json"), r#"{"top_k": 1, "max_new_tokens": 12}"#).unwrap();
+    let expected: Value = serde_json::from_slice(&std::fs::read(model.path().join("expected.json")).unwrap()).unwrap();
+    let mut parts =
+        expected["messages"].as_array().unwrap().iter().filter_map(|turn| turn["content"].as_array()).flatten();
+    let image = parts.find(|part| part["type"] == "image_url").unwrap();
+    let file = model.path().join("a picture");
+    std::fs::write(&file, flowrig_media::read_data_url(image["image_url"]["url"].as_str().unwrap()).unwrap()).unwrap();
+    let mut command = flowrig("chat", &model);
+    let mut chat = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    writeln!(chat.stdin.take().unwrap(), "/image '{}'\nHello\n/image missing.png", file.display()).unwrap();
+    let output = chat.wait_with_output().unwrap();
+    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("cannot attach missing.png"));
+
+    let messages = json!([{"role": "user", "content": [image, {"type": "text", "text": "Hello"}]}]);
+    let reply = Server::of(&model, &[]).post(CHAT, &json!({"messages": messages}));
+    let mut reply = format!("{}\n\n", reply["choices"][0]["message"]["content"].as_str().unwrap());
+    reply.retain(|character| !character.is_control() || "\n\t".contains(character));
+    assert_eq!(String::from_utf8(output.stdout).unwrap(), reply);
 }
 
 #[test]

@@ -56,7 +56,7 @@ impl Header {
         let format = format(bytes)?;
         let ((width, height), orientation) = guarded(|| {
             let mut decoder = decoder(bytes, format, 0)?;
-            Ok((decoder.dimensions(), decoder.orientation().unwrap_or(Orientation::NoTransforms)))
+            Ok((decoder.dimensions(), decoder.orientation().map_err(damaged)?))
         })?;
         let is_turned = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
         let [width, height] = if is_turned { [height, width] } else { [width, height] }.map(|side| side as usize);

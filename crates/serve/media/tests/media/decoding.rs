@@ -26,19 +26,12 @@ fn bytes(text: &Value) -> Vec<u8> {
 
 #[test]
 fn pictures_have_pillows_pixels() {
-    let mut faults = Vec::new();
     for case in fixture("decoding.json") {
         let name = case["name"].as_str().unwrap();
         let crop = decode(&bytes(&case["file"])).unwrap_or_else(|error| panic!("{name}: {error}"));
         assert_eq!(json!([crop.width, crop.height]), case["size"], "{name}");
-        let gap = crop.pixels.iter().zip(bytes(&case["pixels"])).map(|(ours, theirs)| ours.abs_diff(theirs)).max();
-        println!("{name} differs by at most {gap:?}");
-        // JPEG leaves the rounding of its transform and of its upsampling to the decoder.
-        if gap > Some(if name.ends_with(".jpg") { 4 } else { 0 }) {
-            faults.push((name.to_string(), gap));
-        }
+        assert_eq!(crop.pixels, bytes(&case["pixels"]), "{name}");
     }
-    assert_eq!(faults, []);
 }
 
 #[test]

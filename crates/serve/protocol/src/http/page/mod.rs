@@ -13,6 +13,7 @@ pub(super) fn page() -> impl IntoResponse {
     let html = format!(
         include_str!("index.html"),
         nonce = nonce,
+        max_body_bytes = crate::body::MAX_BODY_BYTES,
         style = include_str!("style.css"),
         chat = include_str!("chat.js"),
         plots = include_str!("plots.js"),
