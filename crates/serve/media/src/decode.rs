@@ -16,6 +16,9 @@ use crate::{MediaError, Result, limits, require};
 
 /// A colour profile is compressed, so a small file could hold a huge one.
 const METADATA_BYTES: usize = 16 << 20;
+const JPEG_END: [u8; 2] = [0xff, 0xd9];
+/// This is how a scan writes a byte of ones, so that it is not taken for a marker.
+const JPEG_ONES: [u8; 2] = [0xff, 0];
 
 /// What is known of a picture before it is decoded.
 #[derive(Clone, Copy, Debug)]
@@ -93,7 +96,7 @@ impl Header {
 }
 
 /// The `image` crate runs this same decoder in a mode that paints what is missing grey, so it is called directly.
-fn decode_jpeg(bytes: &[u8]) -> Result<RgbImage> {
+fn jpeg_decoder(bytes: &[u8]) -> Result<JpegDecoder<ZCursor<&[u8]>>> {
     let options = DecoderOptions::default()
         .set_max_width(usize::MAX)
         .set_max_height(usize::MAX)
@@ -102,6 +105,19 @@ fn decode_jpeg(bytes: &[u8]) -> Result<RgbImage> {
     let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options.set_strict_mode(false));
     decoder.decode_headers().map_err(damaged)?;
     decoder.set_options(decoder.options().set_strict_mode(true));
+    Ok(decoder)
+}
+
+fn decode_jpeg(bytes: &[u8]) -> Result<RgbImage> {
+    let padded;
+    let mut decoder = jpeg_decoder(bytes)?;
+    if decoder.info().is_some_and(|info| info.sof.is_progressive()) {
+        // The decoder fills a progressive scan that meets the end marker too soon with zeros. So ones are put before
+        // that marker, which no Huffman code consists of: a whole scan never reads them, and any other fails there.
+        let end = bytes.windows(2).rposition(|pair| pair == JPEG_END).ok_or_else(|| damaged("it has no end marker"))?;
+        padded = [&bytes[..end], &JPEG_ONES.repeat(8), &bytes[end..]].concat();
+        decoder = jpeg_decoder(&padded)?;
+    }
     let pixels = decoder.decode().map_err(damaged)?;
     let image = decoder.info().and_then(|info| RgbImage::from_raw(info.width.into(), info.height.into(), pixels));
     image.ok_or_else(|| damaged("it does not have three colours"))

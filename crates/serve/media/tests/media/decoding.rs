@@ -45,7 +45,7 @@ fn a_truncated_file_is_refused_unless_all_its_pixels_are_there() {
         faults
             .extend((0..file.len()).step_by(7).find(|&len| is_wrong(&file[..len])).map(|len| format!("{name} {len}")));
         // An end marker does not make up for the blocks that are missing before it.
-        if name.starts_with("subsampling") && is_wrong(&[&file[..file.len() - 60], &[0xff, 0xd9]].concat()) {
+        if name.ends_with(".jpg") && is_wrong(&[&file[..file.len() - 40], &[0xff, 0xd9]].concat()) {
             faults.push(format!("{name} with an end marker"));
         }
     }

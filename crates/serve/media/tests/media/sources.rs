@@ -10,7 +10,7 @@ use crate::{assert_refused, draw};
 
 fn fetch(url: &str, sources: &Sources) -> Result<Vec<u8>, MediaError> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(fetch_all(&[url], sources)).map(|mut files| files.remove(0))
+    runtime.block_on(fetch_all(&[url], sources, &|_| true)).map(|mut files| files.remove(0))
 }
 
 #[test]
