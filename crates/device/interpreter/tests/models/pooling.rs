@@ -91,7 +91,8 @@ fn every_fixture_agrees_with_sentence_transformers_on_cpus() {
 #[test]
 fn fixtures_agree_with_sentence_transformers_on_cuda() {
     for (name, hardware) in crate::cuda::cases(fixtures_in("pooling"), &["pooling/mpnet"]) {
-        check(&hardware, &open(name), None, HALF_ERROR);
+        // The fixtures are in f32, which the server gives this device as f16.
+        check(&hardware, &open(name), Some(WeightFormat::Float(FloatFormat::F16)), HALF_ERROR);
     }
 }
 
