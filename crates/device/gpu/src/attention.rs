@@ -41,6 +41,7 @@ fn pattern(shape: HeadShape, attend: &Attend, max_buffer_bytes: usize) -> Patter
     Pattern {
         group: shape.heads / shape.kv_heads,
         window: attend.window.unwrap_or(usize::MAX).min(u32::MAX as usize),
+        sees_whole_crops: attend.sees_whole_crops,
         max_rows: rows_in(MAX_PARTIAL_BYTES, partial_bytes(shape)),
         sparsity: attend.selection.map(sparsity),
     }
@@ -102,6 +103,12 @@ impl<'a> Blocks<'a> {
         caches.head_runs[cache].iter().map(of_run).collect()
     }
 
+    /// Returns blocks of one slab each, which have all the heads and fill a buffer.
+    pub fn of_slabs(buffer: &'a wgpu::Buffer, shape: HeadShape, places: usize, first_row: usize) -> Self {
+        let block_bytes = shape.slab_bytes();
+        Self { buffer, places, first_row, block_size: SLAB, heads: 0..shape.kv_heads, block_bytes, offset: 0 }
+    }
+
     /// Returns the arguments that all these kernels start with, followed by a kernel's `own`.
     pub fn arguments(&self, own: &[usize]) -> Vec<usize> {
         let [block_quads, first_quad] = [self.block_bytes, self.offset].map(|bytes| bytes / HALF_QUAD_BYTES);
@@ -115,7 +122,8 @@ pub(crate) struct Queries {
     pub shape: HeadShape,
     pub input: Columns,
     pub norm: Option<NormId>,
-    pub rotations: BufferId,
+    /// Without these, the keys are not rotated either.
+    pub rotations: Option<BufferId>,
     pub factor: f32,
 }
 
@@ -130,13 +138,14 @@ impl Queries {
         rows: usize,
     ) {
         let shape @ HeadShape { heads, kv_heads, key_size, value_size, .. } = self.shape;
-        let (source, key_rotations) =
-            stored.map_or((self.input.buffer, self.rotations), |own| (own.buffer, own.rotations));
-        let inputs = [self.input.buffer, source, self.rotations, key_rotations].map(|id| &model.buffers[id]);
+        let rotations = self.rotations.unwrap_or(self.input.buffer);
+        let (source, key_rotations) = stored.map_or((self.input.buffer, rotations), |own| (own.buffer, own.rotations));
+        let inputs = [self.input.buffer, source, rotations, key_rotations].map(|id| &model.buffers[id]);
         let [input, source, rotations, key_rotations] = inputs;
         assert!(inputs.iter().all(|input| blocks.first_row + rows <= input.rows));
         assert!(self.input.first + heads * shape.query_size() <= input.columns);
-        assert!(rotations.columns <= key_size && key_rotations.columns == rotations.columns);
+        let rotary_size = self.rotations.map_or(0, |_| rotations.columns);
+        assert!(rotary_size <= key_size && key_rotations.columns == rotations.columns);
         let [first_key, first_value] = stored.map_or([0; 2], |own| [own.first_key, own.first_value]);
         let end = (first_key + kv_heads * key_size).max(first_value + kv_heads * value_size);
         assert!(stored.is_none() || end <= source.columns);
@@ -149,7 +158,7 @@ impl Queries {
             source.stride(),
             first_key,
             first_value,
-            rotations.columns,
+            rotary_size,
             rotations.stride(),
             word(self.factor),
             model.head_norm(self.norm, key_size),
@@ -181,7 +190,7 @@ pub(crate) fn attend(gpu: &mut Workspace, model: &Model, caches: &Caches, attend
         shape,
         input: Columns { buffer: attend.queries, first: 0 },
         norm: attend.query_norm,
-        rotations: attend.rotations,
+        rotations: Some(attend.rotations),
         // The softmax can then use `exp2`.
         factor: std::f32::consts::LOG2_E * attend.score_scale,
     };
@@ -190,6 +199,8 @@ pub(crate) fn attend(gpu: &mut Workspace, model: &Model, caches: &Caches, attend
     let pattern @ Pattern { group, window, .. } = pattern(shape, attend, max_buffer_bytes);
     let stream = &mut gpu.stream;
     let sinks = attend.sinks.map_or(&stream.nothing, |id| &model.vectors[id]).clone();
+    let last_seen = plan.crop_ends.as_ref().filter(|_| attend.sees_whole_crops).map(|ends| ends.listed);
+    let ahead = [last_seen.is_some().into(), last_seen.unwrap_or(0)];
     for round in plan.rounds(stream, pattern) {
         let tables = stream.tables();
         let cap = word(attend.score_cap.unwrap_or(0.0));
@@ -215,7 +226,7 @@ pub(crate) fn attend(gpu: &mut Workspace, model: &Model, caches: &Caches, attend
                 blocks =
                     Blocks { buffer: &gathered, places: round.places, block_size, block_bytes, offset: 0, ..blocks };
             }
-            arguments = blocks.arguments(&own);
+            arguments = blocks.arguments(&[&own[..], &ahead].concat());
             stream.dispatch(
                 Kernel::Fold(shape),
                 &[&tables, &queries, blocks.buffer, &partials],

@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use flowrig_device::Batch;
 use flowrig_program::Selection;
+use flowrig_step::Span;
 
 use crate::geometry::*;
 use crate::stream::Stream;
@@ -24,8 +25,29 @@ pub(crate) struct AttentionPlan {
     pub last_block: usize,
     /// From this index on, the tables hold each row's position and the start of its block table.
     pub places: usize,
+    /// This is there if some span has a crop.
+    pub crop_ends: Option<CropEnds>,
     /// The rounds are listed on first use.
     rounds: HashMap<Pattern, Vec<Round>>,
+}
+
+/// The last position that each row sees, in a sublayer in which the tokens of a crop see each other.
+pub(crate) struct CropEnds {
+    positions: Vec<usize>,
+    /// The tables hold the same from this index on.
+    pub listed: usize,
+}
+
+impl CropEnds {
+    fn new(stream: &mut Stream, spans: &[Span], table: usize, block_size: usize) -> Self {
+        let mut positions = Vec::new();
+        for span in spans {
+            // A crop reaches beyond the span's blocks only in a model whose tokens never see ahead.
+            let end = span.tables[table].end() * block_size;
+            positions.extend(span.positions().map(|position| span.last_in_crop(position).min(end - 1)));
+        }
+        Self { listed: stream.add_table(positions.iter().copied()), positions }
+    }
 }
 
 /// All that a sublayer's rounds depend on.
@@ -34,6 +56,7 @@ pub(crate) struct Pattern {
     /// The number of queries of a row that share a KV head.
     pub group: usize,
     pub window: usize,
+    pub sees_whole_crops: bool,
     /// The most rows whose partial results fit into the scratch memory.
     pub max_rows: usize,
     pub sparsity: Option<Sparsity>,
@@ -92,12 +115,14 @@ impl AttentionPlan {
             start += table.blocks.len();
         }
         assert_eq!(positions.len(), rows.len());
+        let has_crops = spans.iter().any(|span| !span.crops.is_empty());
         Self {
             rows: rows.clone(),
             positions,
             first_held: spans.iter().map(|span| span.tables[table].first * block_size).collect(),
             last_block: blocks.max().unwrap_or(0),
             places: stream.add_table(places),
+            crop_ends: has_crops.then(|| CropEnds::new(stream, spans, table, block_size)),
             rounds: HashMap::new(),
         }
     }
@@ -137,7 +162,8 @@ impl AttentionPlan {
         let Some(sparsity) = gathered else {
             let rows = start..start + first_sparse.unwrap_or(rest.len());
             let round = Round { rows: rows.clone(), places: self.places, ..Round::default() };
-            return round.with_tasks(stream, pattern, self.pieces(rows));
+            let crop_ends = self.crop_ends.as_ref().filter(|_| pattern.sees_whole_crops);
+            return round.with_tasks(stream, pattern, self.pieces(rows), crop_ends);
         };
         let seen = Vec::from_iter(rest.iter().take(sparsity.max_rows).map(|row| sparsity.seen(row.0)));
         let blocks = stream.add_table(0..seen.len());
@@ -145,13 +171,19 @@ impl AttentionPlan {
         // Kernels count rows from the start of the batch.
         let places = places.wrapping_sub(2 * start);
         let round = Round { rows: start..start + seen.len(), is_gathered: true, places, ..Round::default() };
-        round.with_tasks(stream, pattern, seen.iter().map(|&seen| seen - 1..seen))
+        round.with_tasks(stream, pattern, seen.iter().map(|&seen| seen - 1..seen), None)
     }
 }
 
 impl Round {
     /// Lists the tasks, given the positions that each sequence has among the round's rows.
-    fn with_tasks(mut self, stream: &mut Stream, pattern: Pattern, pieces: impl Iterator<Item = Range<usize>>) -> Self {
+    fn with_tasks(
+        mut self,
+        stream: &mut Stream,
+        pattern: Pattern,
+        pieces: impl Iterator<Item = Range<usize>>,
+        crop_ends: Option<&CropEnds>,
+    ) -> Self {
         let Pattern { group, window, .. } = pattern;
         let first_seen = |position: usize| (position + 1).saturating_sub(window);
         let mut words = Vec::new();
@@ -162,7 +194,9 @@ impl Round {
             for start in (0..queries).step_by(TASK_QUERIES).rev() {
                 let count = TASK_QUERIES.min(queries - start);
                 let first = first_seen(positions.start + start / group) / TILE_POSITIONS * TILE_POSITIONS;
-                let last = positions.start + (start + count - 1) / group;
+                let last_row = (start + count - 1) / group;
+                let last =
+                    crop_ends.map_or(positions.start + last_row, |ends| ends.positions[first_query / group + last_row]);
                 let stripes = (first / STRIPE..=last / STRIPE).take(SPLITS);
                 words.extend(stripes.flat_map(|stripe| [first_query + start, count, first.max(stripe * STRIPE)]));
             }

@@ -96,7 +96,9 @@ impl Caches {
         };
         let head_sizes = program.paged_caches.iter().map(|cache| (cache.key_head_size, cache.value_head_size));
 
-        let spare = connection.buffer(connection.max_buffer_bytes.min(SPARE_BYTES))?;
+        // Only a cache takes what memory is left, so a program without one need not hold any back.
+        let spare_bytes = if size.bytes() == 0 { 0 } else { SPARE_BYTES };
+        let spare = connection.buffer(connection.max_buffer_bytes.min(spare_bytes))?;
         let bank =
             |entries: usize, part_bytes| Ok(Bank { buffer: connection.buffer(entries * part_bytes)?, part_bytes });
         let caches = Self {

@@ -1,12 +1,13 @@
 //! Runs a program on a GPU. `run` only records kernels in the [`crate::stream`], which sends them to the driver.
 
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_device::parameters::HostParameters;
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Settings, Submission, phase_of};
-use flowrig_program::{BufferId, Operation, Program};
+use flowrig_program::{BufferId, Ids, Operation, Program};
 use flowrig_step::{CacheEntry, Query};
 
 use crate::adapter::Adapter;
@@ -18,11 +19,12 @@ use crate::matrix::Matrix;
 use crate::model::Model;
 use crate::requirements::{WorkingMemory, check_limits};
 use crate::sampler::{self, PendingAnswers, Sampler};
+use crate::self_attention::Segments;
 use crate::states::StatePlan;
 use crate::stream::Counts;
 use crate::tiles::Tile;
 use crate::workspace::Workspace;
-use crate::{attention, convolution, index, linear, project_heads, residual_streams, rows, scan};
+use crate::{attention, convolution, index, linear, project_heads, residual_streams, rows, scan, self_attention};
 
 pub struct GpuExecutable {
     gpu: Workspace,
@@ -32,6 +34,8 @@ pub struct GpuExecutable {
     /// Whether each expert's number of rows is read back after every step, which makes the step wait for the GPU.
     counts_experts: bool,
     head_rows: usize,
+    /// These are the kinds of id that the program looks up.
+    id_kinds: HashSet<Ids>,
     sampler: Sampler,
     /// These are the batches of the step so far.
     batches: Vec<Prepared>,
@@ -40,8 +44,9 @@ pub struct GpuExecutable {
 /// What `prepare` works out once for a batch, for all its operations to use.
 struct Prepared {
     rows: Range<usize>,
-    tokens: Vec<u32>,
+    ids: HashMap<Ids, Vec<u32>>,
     selected: Vec<usize>,
+    segments: Segments,
     /// There is a plan for each block table.
     attention: Vec<AttentionPlan>,
     /// There is a plan if the batch has spans and the program has states.
@@ -53,17 +58,19 @@ const HAS_STATES: &str = "the batch has spans, and the program has states";
 /// Returns all the kernels that an operation may launch, so that they are compiled before the first step.
 fn kernels(gpu: &Workspace, Model { program, linears, .. }: &Model, operation: &Operation) -> Vec<Kernel> {
     match operation {
-        Operation::SelfAttend(_) | Operation::Map(_) | Operation::Pool(_) => todo!(),
         Operation::Embed(embed) => vec![Kernel::Embed(linears[embed.table].format)],
         Operation::Project(project) => linear::kernels(gpu, &linears[project.linear], project.norm.is_some(), false),
         Operation::Normalise(normalise) => vec![rows::norm_kernel(normalise)],
         Operation::SumSquares(_) => vec![Kernel::SumSquares],
         Operation::Attend(attend) => attention::kernels(program, attend),
+        Operation::SelfAttend(attend) => self_attention::kernels(attend),
         Operation::Index(own) => index::kernels(program, own),
         Operation::ProjectHeads(_) => vec![Kernel::ProjectHeads],
         Operation::Convolve(_) => vec![Kernel::Convolve],
         Operation::Scan(operation) => scan::kernels(operation),
         Operation::Gate(_) => vec![Kernel::Gate],
+        Operation::Map(map) => vec![rows::map_kernel(map)],
+        Operation::Pool(_) => vec![Kernel::Pool],
         Operation::Experts(experts) => {
             let mixture = &program.mixtures[experts.mixture];
             let gate_up = linear::kernels(gpu, &linears[mixture.gate_up], experts.norm.is_some(), true);
@@ -99,7 +106,12 @@ impl GpuExecutable {
             gpu.stream.compile(kernels(&gpu, &model, operation));
         }
         gpu.stream.compile(program.logits.iter().flat_map(|_| [Kernel::Edit, Kernel::Draw, Kernel::Score]));
+        let id_kinds = program.device_operations().filter_map(|operation| match operation {
+            Operation::Embed(embed) => Some(embed.ids),
+            _ => None,
+        });
         Ok(Self {
+            id_kinds: id_kinds.collect(),
             caches: Caches::allocate(&mut gpu.stream, program, settings.cache)?,
             counts_experts: settings.counts_experts && !mixtures.is_empty(),
             sampler: Sampler::default(),
@@ -129,14 +141,21 @@ impl GpuExecutable {
 
     fn record(&mut self, operation: &Operation, batch: BatchId) {
         let Self { gpu, model, caches, .. } = self;
-        let Prepared { rows, tokens, selected, attention, states } = &mut self.batches[batch];
+        let Prepared { rows, ids, selected, segments, attention, states } = &mut self.batches[batch];
         let rows = rows.clone();
         let _span = phase_of(&model.program, operation).map(|phase| phase.span());
         match operation {
             _ if rows.is_empty() => {}
             Operation::Embed(embed) => {
                 let answers = gpu.scratch(sampler::ANSWERS);
-                linear::embed(gpu, model, embed, rows.start, tokens, (&answers, self.sampler.first_earlier_slot()));
+                linear::embed(
+                    gpu,
+                    model,
+                    embed,
+                    rows.start,
+                    &ids[&embed.ids],
+                    (&answers, self.sampler.first_earlier_slot()),
+                );
             }
             Operation::Project(project) => linear::project(gpu, model, project, rows),
             Operation::Normalise(normalise) => rows::normalise(&mut gpu.stream, model, normalise, rows),
@@ -145,6 +164,7 @@ impl GpuExecutable {
                 let plan = &mut attention[model.program.paged_caches[attend.cache].table];
                 attention::attend(gpu, model, caches, attend, plan);
             }
+            Operation::SelfAttend(attend) => self_attention::attend(gpu, model, attend, rows, segments),
             Operation::Index(own) => {
                 index::index(gpu, model, caches, own, &attention[model.program.paged_caches[own.cache].table]);
             }
@@ -157,12 +177,13 @@ impl GpuExecutable {
                 scan::scan(&mut gpu.stream, model, caches, operation, states.as_ref().expect(HAS_STATES));
             }
             Operation::Gate(gate) => rows::gate(&mut gpu.stream, model, gate, rows),
+            Operation::Map(map) => rows::map(&mut gpu.stream, model, map, rows),
+            Operation::Pool(pool) => rows::pool(&mut gpu.stream, model, pool, rows, &segments.ranges),
             Operation::Experts(mix) => experts::mix(gpu, model, &self.mixtures[mix.mixture], mix, rows),
             &Operation::Streams(operation) => residual_streams::run(&mut gpu.stream, &model.buffers, operation, rows),
             &Operation::Select { input, output } => {
                 model.buffers[output].select(&mut gpu.stream, rows.start, &model.buffers[input], selected);
             }
-            Operation::SelfAttend(_) | Operation::Map(_) | Operation::Pool(_) => todo!(),
             Operation::Exchange(_) => unreachable!("the ranks carry out exchanges"),
         }
     }
@@ -187,7 +208,8 @@ impl Executable for GpuExecutable {
         let has_states = !batch.spans.is_empty() && !self.caches.state_banks.is_empty();
         self.batches.push(Prepared {
             rows: batch.rows.clone(),
-            tokens: batch.spans.iter().flat_map(|span| span.tokens.iter().copied()).collect(),
+            ids: self.id_kinds.iter().map(|&kind| (kind, batch.ids(kind))).collect(),
+            segments: Segments::new(batch.all_segments()),
             selected: batch.selected.to_vec(),
             attention: tables.map(|table| AttentionPlan::new(stream, batch, table, self.caches.block_size)).collect(),
             states: has_states.then(|| StatePlan::new(stream, &self.caches, batch)),

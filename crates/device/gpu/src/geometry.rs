@@ -2,7 +2,7 @@
 //!
 //! Shaders work on *quads*: vectors of four neighbouring channels.
 
-use flowrig_program::{Attend, Index, PagedCache, Program};
+use flowrig_program::{Attend, Index, PagedCache, Program, SelfAttend};
 use serde::Serialize;
 
 /// Kernels read codes in vectors of this size.
@@ -38,6 +38,9 @@ pub(crate) const HEAD_LANES: usize = 16;
 pub(crate) const HEAD_TILE_ROWS: usize = 16;
 pub(crate) const HEAD_TILE_COLUMNS: usize = 64;
 
+/// A workgroup that pools a segment takes this many columns, which divides the length of a padded row.
+pub(crate) const POOL_COLUMNS: usize = 32;
+
 /// The heads of one attention sublayer or indexer. Its kernels are compiled for each shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub(crate) struct HeadShape {
@@ -55,6 +58,10 @@ impl HeadShape {
 
     pub fn of_index(program: &Program, index: &Index) -> Self {
         Self::new(program.paged_caches[index.cache], index.heads, false)
+    }
+
+    pub fn of_encoder(&SelfAttend { heads, head_size, .. }: &SelfAttend) -> Self {
+        Self { heads, kv_heads: heads, key_size: head_size, value_size: head_size, is_latent: false }
     }
 
     fn new(
@@ -81,6 +88,11 @@ impl HeadShape {
     /// Returns the number of quads that one KV head has for a position.
     pub fn cached_quads(self) -> usize {
         head_quads(self.key_size) + head_quads(self.value_size)
+    }
+
+    /// Returns the size of one slab of each KV head.
+    pub fn slab_bytes(self) -> usize {
+        self.kv_heads * SLAB * self.cached_quads() * HALF_QUAD_BYTES
     }
 }
 

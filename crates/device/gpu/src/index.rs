@@ -69,7 +69,8 @@ pub(crate) fn index(gpu: &mut Workspace, model: &Model, caches: &Caches, index: 
     let is_sparse = |&(position, _): &(usize, usize)| position >= selection.first_sparse_position();
     if plan.positions.iter().any(is_sparse) {
         let rotations = index.rotations[0];
-        let queries = Queries { shape, input: index.queries, norm: index.query_norm, rotations, factor: 1.0 };
+        let queries =
+            Queries { shape, input: index.queries, norm: index.query_norm, rotations: Some(rotations), factor: 1.0 };
         queries.prepare(gpu, model, None, &blocks, rows);
     }
 

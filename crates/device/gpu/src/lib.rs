@@ -8,8 +8,8 @@
 //! 2. `geometry`, `tiles` and `kernel` turn the templates in `shaders/` into WGSL.
 //! 3. `stream` talks to the driver, and `workspace` adds the memory in which kernels pass results to each other.
 //! 4. `matrix`, `pack`, `weights`, `model`, `block_layout` and `cache` hold activations, parameters and caches.
-//! 5. `linear`, `attention`, `index`, `project_heads`, `convolution`, `experts` and `sampler` record the kernels of
-//!    each operation.
+//! 5. `linear`, `attention`, `self_attention`, `index`, `project_heads`, `convolution`, `experts` and `sampler` record
+//!    the kernels of each operation.
 //! 6. `requirements`, `executable` and `device` load whole programs and run them, and `peaks` measures the hardware.
 //! 7. `backend` offers all this to the runtime.
 
@@ -38,6 +38,7 @@ mod residual_streams;
 mod rows;
 mod sampler;
 mod scan;
+mod self_attention;
 mod states;
 mod stream;
 mod tiles;

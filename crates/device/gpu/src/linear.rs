@@ -50,9 +50,14 @@ fn encoder(gpu: &Workspace, linear: &Linear, has_norm: bool) -> Kernel {
     Kernel::Encode { integers, has_norm, is_rotated: linear.format.is_rotated, is_reordered: linear.order.is_some() }
 }
 
+fn product(linear: &Linear, tile: Tile, is_routed: bool) -> Kernel {
+    let is_ungated = matches!(linear.activation, Activation::Ungated(_));
+    Kernel::Product { format: linear.format, tile, is_routed, is_ungated }
+}
+
 /// Returns all the kernels that a product with `linear` may launch.
 pub(crate) fn kernels(gpu: &Workspace, linear: &Linear, has_norm: bool, is_routed: bool) -> Vec<Kernel> {
-    let products = gpu.tiles.iter().map(|&tile| Kernel::Product { format: linear.format, tile, is_routed });
+    let products = gpu.tiles.iter().map(|&tile| product(linear, tile, is_routed));
     products.chain([encoder(gpu, linear, has_norm)]).collect()
 }
 
@@ -77,11 +82,13 @@ fn activation_words(activation: Activation) -> [usize; 3] {
     let (kind, slope, limit) = match activation {
         Activation::None => (0, 1.0, 0.0),
         Activation::Capped(cap) => (1, 1.0, cap),
-        Activation::Ungated(_) | Activation::Gated(Gate::Gelu) => todo!(),
         Activation::SquaredRelu => (2, 1.0, 0.0),
-        Activation::Gated(Gate::Silu) => (3, 1.0, 0.0),
-        Activation::Gated(Gate::GeluTanh) => (4, 1.0, 0.0),
-        Activation::Gated(Gate::Clamped { slope, limit }) => (5, slope, limit),
+        Activation::Gated(gate) | Activation::Ungated(gate) => match gate {
+            Gate::Silu => (3, 1.0, 0.0),
+            Gate::GeluTanh => (4, 1.0, 0.0),
+            Gate::Clamped { slope, limit } => (5, slope, limit),
+            Gate::Gelu => (6, 1.0, 0.0),
+        },
     };
     [kind, word(slope), word(limit)]
 }
@@ -107,7 +114,7 @@ pub(crate) fn multiply(gpu: &mut Workspace, linear: &Linear, to: &Destination) {
         let tasks = (full_tiles + linear.experts.min(pairs) - 1).min(pairs);
         let start = first_row * stride + part.weight_rows.start / linear.activation.rows_per_output();
         gpu.stream.dispatch(
-            Kernel::Product { format: linear.format, tile, is_routed: routed.is_some() },
+            product(linear, tile, routed.is_some()),
             &[linear.buffers(part), [&encoded, &scales, &routes, buffer]].concat(),
             &[rows, columns, quads, linear.row_vectors, start, stride, fan_out, adds, kind, slope, limit],
             [tasks, across, 1],
@@ -129,8 +136,8 @@ pub(crate) fn project(gpu: &mut Workspace, model: &Model, project: &Project, row
     multiply(gpu, linear, &to);
 }
 
-/// Looks up the embeddings of `tokens`. In a step that runs ahead, a token may be a placeholder for one that the last
-/// step sampled. Those tokens are in `answers`, from the slot `first_answer` on.
+/// Looks up the embeddings of `tokens`, or of other ids. In a step that runs ahead, a token may be a placeholder for one
+/// that the last step sampled. Those tokens are in `answers`, from the slot `first_answer` on.
 pub(crate) fn embed(
     gpu: &mut Workspace,
     model: &Model,
@@ -145,13 +152,15 @@ pub(crate) fn embed(
     assert!(table.inputs == output.columns && first_row + tokens.len() <= output.rows);
     let ids = gpu.stream.add_table(tokens.iter().map(|token| token.wrapping_sub(embed.first_token) as usize));
     let quads = output.stride() / 4;
+    let storing = [word(embed.scale), usize::from(embed.store == Store::Add)];
     for part in &table.parts {
         let first = part.weight_rows.start;
         let count = part.weight_rows.end.min(table.outputs) - first;
         gpu.stream.dispatch(
             Kernel::Embed(table.format),
             &[&table.buffers(part)[..], &[&gpu.stream.tables(), answers, &output.buffer]].concat(),
-            &[ids, first_answer, first_row, count, first, quads, table.row_vectors, table.inputs, word(embed.scale)],
+            &[&[ids, first_answer, first_row, count, first, quads, table.row_vectors, table.inputs][..], &storing]
+                .concat(),
             [tokens.len(), 1, 1],
             Cost::moving(tokens.len() * (table.row_bytes() + 4 * table.inputs)),
         );

@@ -26,6 +26,7 @@ pub(crate) struct Model {
     pub linears: Vec<Linear>,
     pub norms: Vec<Norm>,
     pub vectors: Vec<wgpu::Buffer>,
+    pub vector_lens: Vec<usize>,
     /// This has the epsilon and then the gains of each norm that is no longer than a head, so that one binding serves a
     /// kernel with several norms. Its first word belongs to none.
     pub head_norms: wgpu::Buffer,
@@ -49,9 +50,10 @@ impl Model {
             gains.resize(padded(norm.len), 0.0);
             norms.push(Norm { gains: stream.buffer_of(&gains)?, len: norm.len, epsilon: norm.epsilon, place });
         }
+        let vector_lens = vectors.iter().map(Vec::len).collect();
         let vectors = vectors.iter().map(|values| stream.buffer_of(values)).collect::<io::Result<_>>()?;
         let linears = linears.map(|reader| Linear::load(stream, &reader)).collect::<io::Result<_>>()?;
-        Ok(Self { program, buffers, linears, norms, vectors, head_norms: stream.buffer_of(&head_norms)? })
+        Ok(Self { program, buffers, linears, norms, vectors, vector_lens, head_norms: stream.buffer_of(&head_norms)? })
     }
 
     /// Returns where the norm of a head of `len` channels starts in `head_norms`, or zero if it has none.

@@ -9,7 +9,7 @@ use crate::geometry::{
     HeadShape, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_INDEX_HEAD_SIZE, MAX_QUERY_SIZE, MAX_SCAN_KEY_SIZE, padded,
 };
 use crate::workspace::Scratch;
-use crate::{attention, experts, index, linear, sampler};
+use crate::{attention, experts, index, linear, sampler, self_attention};
 
 /// The most token ids. More could overflow the integer sums of sampling.
 const MAX_VOCABULARY: usize = (1 << 19) - 1;
@@ -18,6 +18,10 @@ const MAX_HEAD_ROWS: usize = 256;
 /// Refuses a program that the kernels cannot compute.
 pub(crate) fn check_limits(program: &Program) -> io::Result<()> {
     let head_sizes = program.paged_caches.iter().map(|cache| cache.key_head_size.max(cache.value_head_size));
+    let encoder_head_sizes = program.device_operations().filter_map(|operation| match operation {
+        Operation::SelfAttend(attend) => Some(attend.head_size),
+        _ => None,
+    });
     let scan_key_sizes = program.device_operations().filter_map(|operation| match operation {
         Operation::Scan(scan) => Some(scan.key_head_size),
         _ => None,
@@ -33,15 +37,16 @@ pub(crate) fn check_limits(program: &Program) -> io::Result<()> {
     let limits = [
         ("`kv_lora_rank` plus `qk_rope_head_dim`", query_sizes.max(), MAX_QUERY_SIZE),
         ("size of an indexer's head", index_head_sizes.max(), MAX_INDEX_HEAD_SIZE),
-        ("`head_dim`", head_sizes.max(), MAX_HEAD_SIZE),
+        ("`head_dim`", head_sizes.chain(encoder_head_sizes).max(), MAX_HEAD_SIZE),
         ("`linear_key_head_dim` or Mamba state size", scan_key_sizes.max(), MAX_SCAN_KEY_SIZE),
         ("number of experts", program.mixtures.iter().map(|mixture| mixture.routing.experts).max(), MAX_EXPERTS),
         ("`vocab_size`", Some(program.vocab_size), MAX_VOCABULARY),
     ];
     match limits.into_iter().find(|&(_, size, limit)| size > Some(limit)) {
-        Some((name, Some(size), limit)) => Err(io::Error::other(format!(
-            "the model's {name} is {size}, and a GPU takes at most {limit}; use --device cpu"
-        ))),
+        Some((name, Some(size), limit)) => Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            format!("the model's {name} is {size}, and a GPU takes at most {limit}; use --device cpu"),
+        )),
         _ => Ok(()),
     }
 }
@@ -58,7 +63,8 @@ pub(crate) struct WorkingMemory {
 
 impl WorkingMemory {
     pub fn of(program: &Program, step_rows: usize, max_buffer_bytes: usize) -> Self {
-        let head_rows = (max_buffer_bytes / (4 * padded(program.vocab_size))).clamp(1, MAX_HEAD_ROWS).min(step_rows);
+        let head_rows =
+            (max_buffer_bytes / (4 * padded(program.vocab_size.max(1)))).clamp(1, MAX_HEAD_ROWS).min(step_rows);
         let shape = |buffer: &Buffer| [buffer.rows(step_rows, head_rows), buffer.columns];
         let buffers = Vec::from_iter(program.buffers.iter().map(shape));
         let encoding = |input: usize| linear::scratch_needs(buffers[input][0], buffers[input][1]);
@@ -71,6 +77,7 @@ impl WorkingMemory {
                 Operation::Attend(attend) => {
                     needs.extend(attention::scratch_needs(program, attend, step_rows, max_buffer_bytes));
                 }
+                Operation::SelfAttend(attend) => needs.extend(self_attention::scratch_needs(attend, step_rows)),
                 Operation::Index(own) => needs.extend(index::scratch_needs(program, own, step_rows, max_buffer_bytes)),
                 Operation::Experts(mix) => {
                     let mixture = &program.mixtures[mix.mixture];

@@ -20,6 +20,11 @@ pub(crate) enum Scratch {
     /// The keys and values that each row of sparse attention sees. `IndexScores` has the scores that choose them.
     Gathered,
     IndexScores,
+    /// The keys and values of an encoder's segments. Attention multiplies leftover values by zero, and a key may be
+    /// NaN, so heads of different sizes must not share this.
+    Segments {
+        cached_quads: usize,
+    },
     /// Each expert's list of rows. `Picks` has each row's experts and their weights.
     Routes,
     Picks,

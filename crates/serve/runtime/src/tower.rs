@@ -99,8 +99,13 @@ fn weight_format(wanted: Option<WeightFormat>) -> Option<WeightFormat> {
 }
 
 impl TowerToLoad<'_> {
-    fn rows(&self) -> usize {
-        self.max_crop_tokens * self.weights.spec.patches_per_token()
+    /// Returns the tokens of the largest crop whose buffers the hardware can bind, which is zero if none fits.
+    fn fitting_tokens(&self, hardware: &dyn Hardware) -> usize {
+        let TowerWeights { spec, weights, .. } = &self.weights;
+        let patches = spec.patches_per_token();
+        let tokens = hardware.max_step_tokens(&weights.program, self.max_crop_tokens * patches) / patches;
+        let has_one_size = matches!(spec.positions, Some(PositionTable::Square(_)));
+        if has_one_size && tokens < self.max_crop_tokens { 0 } else { tokens }
     }
 
     /// Returns the number of tokens that a step needs room for, since no span may end within some models' crops.
@@ -111,8 +116,12 @@ impl TowerToLoad<'_> {
     /// Returns the memory of the weights, and that of the buffers.
     fn sizes(&self, hardware: &dyn Hardware, wanted: Option<WeightFormat>) -> [usize; 2] {
         let weights = &self.weights.weights;
-        let values: usize = weights.program.buffers.iter().map(|own| own.rows(self.rows(), 0) * own.columns).sum();
-        let buffers = hardware.working_bytes(&weights.program, self.rows()).max(values * size_of::<f32>());
+        let rows = self.fitting_tokens(hardware) * self.weights.spec.patches_per_token();
+        if rows == 0 {
+            return [0; 2];
+        }
+        let values: usize = weights.program.buffers.iter().map(|own| own.rows(rows, 0) * own.columns).sum();
+        let buffers = hardware.working_bytes(&weights.program, rows).max(values * size_of::<f32>());
         [hardware.weight_bytes(weights, weight_format(wanted)), buffers]
     }
 
@@ -129,8 +138,9 @@ impl TowerToLoad<'_> {
     pub(crate) fn announce(&self, hardware: &dyn Hardware, wanted: Option<WeightFormat>) {
         let [weights, buffers] = self.sizes(hardware, wanted).map(show_bytes);
         let formats = self.format_names(hardware, wanted);
-        let tokens = self.max_crop_tokens;
-        info!("image encoder: {weights} of {formats} weights, and {buffers} for crops of up to {tokens} tokens");
+        if let tokens @ 1.. = self.fitting_tokens(hardware) {
+            info!("image encoder: {weights} of {formats} weights, and {buffers} for crops of up to {tokens} tokens");
+        }
     }
 
     pub(crate) fn compile(
@@ -153,15 +163,20 @@ impl TowerToLoad<'_> {
         wanted: Option<WeightFormat>,
         cache_format: CacheFormat,
     ) -> io::Result<Option<Tower>> {
-        let most_rows = hardware.max_step_tokens(&self.weights.weights.program, self.rows());
-        if most_rows < self.rows() {
-            let tokens = most_rows / self.weights.spec.patches_per_token();
-            warn!(
-                "pictures are refused, since this GPU takes crops of only {tokens} tokens; see --mm-processor-kwargs"
-            );
+        let (max_crop_tokens, largest) = (self.fitting_tokens(hardware), self.max_crop_tokens);
+        if max_crop_tokens == 0 {
+            warn!("pictures are refused, since this GPU cannot bind the buffers of a crop of {largest} tokens");
             return Ok(None);
         }
-        match self.compile(device, wanted, cache_format, true) {
+        if max_crop_tokens < largest {
+            warn!(
+                "this GPU takes crops of only {max_crop_tokens} tokens, not {largest}, so larger pictures are refused; \
+                 --mm-processor-kwargs can have them scaled down"
+            );
+        }
+        let settings =
+            TowerSettings { weight_format: weight_format(wanted), cache_format, max_crop_tokens, tunes: true };
+        match Tower::load(device, &self.weights, &self.text, settings) {
             Err(error) if error.kind() == ErrorKind::Unsupported => {
                 warn!("pictures are refused, since {error}");
                 Ok(None)

@@ -18,8 +18,11 @@ pub(crate) enum Kernel {
     Select,
     Embed(Format),
     Encode { integers: bool, has_norm: bool, is_rotated: bool, is_reordered: bool },
-    Product { format: Format, tile: Tile, is_routed: bool },
+    Product { format: Format, tile: Tile, is_routed: bool, is_ungated: bool },
     Normalise { is_in_place: bool },
+    LayerNorm { is_in_place: bool },
+    Map { is_in_place: bool },
+    Pool,
     SumSquares,
     Pick { has_sigmoids: bool },
     Combine,
@@ -27,6 +30,7 @@ pub(crate) enum Kernel {
     Fold(HeadShape),
     Merge(HeadShape),
     Gather(HeadShape),
+    SelfAttend(HeadShape),
     IndexKeys(HeadShape),
     IndexScores(HeadShape),
     IndexChoose,
@@ -62,7 +66,8 @@ const TEMPLATES: &[(&str, &str)] = templates!(
     "parts/float_tiles", "parts/heads", "parts/integer_tiles", "parts/products", "parts/quads", "parts/ranking",
     "parts/reduce", "parts/rotation", "parts/routes", "parts/scan", "parts/sigmoid", "parts/spans", "parts/weights",
     "mamba", "parts/recurrence", "sum_squares", "parts/squares",
-    "gather", "index_choose", "index_keys", "index_scores", "project_heads", "parts/halves", "parts/splits"
+    "gather", "index_choose", "index_keys", "index_scores", "project_heads", "parts/halves", "parts/splits",
+    "layer_norm", "map", "pool", "self_attend", "parts/softmax"
 );
 
 impl Kernel {
@@ -74,6 +79,9 @@ impl Kernel {
             Self::Encode { .. } => ("encode", 3, 2),
             Self::Product { tile, .. } => (if tile.streams { "stream" } else { "product" }, 7, 1),
             Self::Normalise { .. } => ("normalise", 4, 1),
+            Self::LayerNorm { .. } => ("layer_norm", 3, 1),
+            Self::Map { .. } => ("map", 3, 1),
+            Self::Pool => ("pool", 2, 1),
             Self::SumSquares => ("sum_squares", 1, 1),
             Self::Pick { .. } => ("pick", 4, 3),
             Self::Combine => ("combine", 2, 2),
@@ -81,6 +89,7 @@ impl Kernel {
             Self::Fold(_) => ("fold", 3, 1),
             Self::Merge(_) => ("merge", 3, 1),
             Self::Gather(_) => ("gather", 3, 1),
+            Self::SelfAttend(_) => ("self_attend", 4, 1),
             Self::IndexKeys(_) => ("index_keys", 5, 1),
             Self::IndexScores(_) => ("index_scores", 4, 1),
             Self::IndexChoose => ("index_choose", 1, 2),
@@ -109,7 +118,7 @@ impl Kernel {
     pub fn unit(self, features: Features) -> Unit {
         match self {
             Self::Product { format, .. } => features.unit(format.is_quantized()),
-            Self::Fold(_) | Self::IndexScores(_) => features.unit(false),
+            Self::Fold(_) | Self::SelfAttend(_) | Self::IndexScores(_) => features.unit(false),
             Self::Peak(unit) => unit,
             _ => Unit::Floats,
         }
@@ -119,7 +128,7 @@ impl Kernel {
     pub fn name(self) -> String {
         let name = self.signature().0;
         match self {
-            Self::Product { format, tile, is_routed } => {
+            Self::Product { format, tile, is_routed, .. } => {
                 format!("{name} {}x{} {format}{}", tile.rows, tile.columns, if is_routed { " experts" } else { "" })
             }
             Self::Prepare(_) | Self::Fold(_) | Self::Merge(_) | Self::Gather(_) => format!("attention {name}"),
@@ -144,11 +153,14 @@ impl Kernel {
             Self::Encode { integers, has_norm, is_rotated, is_reordered } => {
                 context! { integers, has_norm, is_rotated, is_reordered }
             }
-            Self::Product { format, tile, is_routed } => {
-                let own = context! { tile => Serde(tile), is_routed, integers => unit == Unit::Integers };
+            Self::Product { format, tile, is_routed, is_ungated } => {
+                let own = context! { tile => Serde(tile), is_routed, is_ungated, integers => unit == Unit::Integers };
                 merge_maps([own, weights(format), routes])
             }
-            Self::Normalise { is_in_place } => context! { is_in_place },
+            Self::Normalise { is_in_place } | Self::LayerNorm { is_in_place } | Self::Map { is_in_place } => {
+                context! { is_in_place }
+            }
+            Self::Pool => context! { columns => POOL_COLUMNS },
             Self::SumSquares => context! { is_in_place => false },
             Self::Pick { has_sigmoids } => {
                 merge_maps([context! { has_sigmoids, max_groups => SigmoidScores::MAX_GROUPS }, routes])
@@ -158,6 +170,7 @@ impl Kernel {
             | Self::Fold(shape)
             | Self::Merge(shape)
             | Self::Gather(shape)
+            | Self::SelfAttend(shape)
             | Self::IndexKeys(shape)
             | Self::IndexScores(shape) => context! {
                 shape => Serde(shape),

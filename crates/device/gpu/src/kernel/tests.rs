@@ -15,6 +15,9 @@ fn kernels(features: Features) -> Vec<Kernel> {
         Kernel::Select,
         Kernel::Normalise { is_in_place: false },
         Kernel::Normalise { is_in_place: true },
+        Kernel::LayerNorm { is_in_place: false },
+        Kernel::Map { is_in_place: true },
+        Kernel::Pool,
         Kernel::SumSquares,
         Kernel::Pick { has_sigmoids: false },
         Kernel::Pick { has_sigmoids: true },
@@ -37,6 +40,8 @@ fn kernels(features: Features) -> Vec<Kernel> {
         let shape = HeadShape { heads: 6, kv_heads: 2, key_size, value_size, is_latent };
         kernels.extend([Kernel::Prepare, Kernel::Fold, Kernel::Merge, Kernel::Gather].map(|kernel| kernel(shape)));
     }
+    let encoder = HeadShape { heads: 2, kv_heads: 2, key_size: 72, value_size: 72, is_latent: false };
+    kernels.push(Kernel::SelfAttend(encoder));
     let indexer = HeadShape { heads: 6, kv_heads: 1, key_size: MAX_INDEX_HEAD_SIZE, value_size: 0, is_latent: false };
     kernels.extend([Kernel::Prepare, Kernel::IndexKeys, Kernel::IndexScores].map(|kernel| kernel(indexer)));
     kernels.extend([Kernel::IndexChoose, Kernel::ProjectHeads]);
@@ -48,7 +53,13 @@ fn kernels(features: Features) -> Vec<Kernel> {
     let with_minima = Format { bits: 4, levels: linear, group: 16, has_minima: true, ..Format::F16 };
     for (format, is_routed) in [(Format::F16, false), (Format::INT8, true), (mixed, true), (with_minima, false)] {
         kernels.push(Kernel::Embed(format));
-        kernels.extend(Tile::all(features).into_iter().map(|tile| Kernel::Product { format, tile, is_routed }));
+        let is_ungated = format.has_minima;
+        kernels.extend(Tile::all(features).into_iter().map(|tile| Kernel::Product {
+            format,
+            tile,
+            is_routed,
+            is_ungated,
+        }));
     }
     kernels
 }

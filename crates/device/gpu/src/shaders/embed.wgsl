@@ -18,6 +18,7 @@ struct Arguments {
     row_vectors: u32,
     inputs: u32,
     scale: f32,
+    adds: u32,
 }
 var<immediate> arguments: Arguments;
 {% include "parts/weights" %}
@@ -42,7 +43,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         // The first part leaves zeros for a token that no part has.
         if (is_here || arguments.first_token == 0u) && first + thread < arguments.quads {
             let is_inside = vec4(0u, 1u, 2u, 3u) + 4u * quad < vec4(select(0u, arguments.inputs, is_here));
-            output[(arguments.first_row + group.x) * arguments.quads + quad] = select(vec4f(), values * scale, is_inside);
+            let at = (arguments.first_row + group.x) * arguments.quads + quad;
+            var result = select(vec4f(), values * scale, is_inside);
+            if arguments.adds == 1u {
+                result += output[at];
+            }
+            output[at] = result;
         }
     }
 }

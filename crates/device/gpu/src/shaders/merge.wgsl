@@ -16,8 +16,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     if head >= HEADS {
         return;
     }
-    let first_stripe = first_seen_from(position_of(row)) / STRIPE;
-    let end_stripe = min(position_of(row) / STRIPE + 1u, first_stripe + SPLITS);
+    let seen = seen_by(row);
+    let first_stripe = seen.x / STRIPE;
+    let end_stripe = min(seen.y / STRIPE + 1u, first_stripe + SPLITS);
     var sink = -1e30;
     if arguments.has_sinks == 1u {
         sink = LOG2_E * sinks[head];

@@ -32,7 +32,7 @@ use crate::kernel::Kernel;
 const KERNELS_PER_PART: usize = 48;
 /// A submission ends after this many arithmetic operations, since a driver may reset a GPU whose submission takes two
 /// seconds, as a long prompt's step could on a slow one.
-const OPERATIONS_PER_PART: usize = 1 << 40;
+pub(crate) const OPERATIONS_PER_PART: usize = 1 << 40;
 /// All writes are staged in a few chunks. The memory that both the host and the GPU can reach may be only 256 MiB, and
 /// running out of it loses the device.
 const CHUNK_BYTES: usize = 4 << 20;

@@ -7,16 +7,16 @@ use flowrig_quant::{CacheFormat, FloatFormat};
 
 use crate::{adapters_by, load};
 
-const F16: CacheFormat = CacheFormat::Float(FloatFormat::F16);
-const TOLERANCE: f32 = 6e-3;
+pub const F16: CacheFormat = CacheFormat::Float(FloatFormat::F16);
+pub const TOLERANCE: f32 = 6e-3;
 const SCORE_TOLERANCE: f32 = 3e-3;
 
-fn on(adapter: &Adapter, check: impl FnOnce(Load)) {
+pub fn on(adapter: &Adapter, check: impl FnOnce(Load)) {
     check(&|model| Box::new(load(model, adapter).unwrap()));
 }
 
 /// Returns an adapter for each way in which attention and the indexer multiply.
-fn adapters() -> Vec<Adapter> {
+pub fn adapters() -> Vec<Adapter> {
     adapters_by(|features| (features.f16, features.cooperative))
 }
 

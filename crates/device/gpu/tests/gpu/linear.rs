@@ -6,7 +6,7 @@ use flowrig_interpreter::handmade::{KINDS, Kind, Model};
 
 use crate::{adapters_by, load, product_tolerance};
 
-fn check(adapter: &Adapter, checks: &[(Case, Kind, Vec<Tile>)]) {
+pub fn check(adapter: &Adapter, checks: &[(Case, Kind, Vec<Tile>)]) {
     let cases =
         Vec::from_iter(checks.iter().map(|&(case, kind, _)| (case, kind, product_tolerance(kind, adapter.features))));
     let load = |model: &Model| Box::new(load(model, adapter).unwrap());

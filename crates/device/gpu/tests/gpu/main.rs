@@ -6,6 +6,7 @@
 mod attention;
 mod attention_forms;
 mod common_checks;
+mod encoders;
 mod experts;
 mod linear;
 mod loading;

@@ -8,6 +8,7 @@ use std::f64::consts::SQRT_2;
 
 use flowrig_program::{LinearId, Operation};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
+use flowrig_spec::Role;
 use flowrig_weights::Weights;
 
 use crate::Formats;
@@ -43,7 +44,11 @@ impl Formats {
             };
             // A gate multiplies two sums, whose relative errors add, and so does a square.
             let sums = if weights.program.linears[id].activation.is_inner() { 2.0 } else { 1.0 };
-            sums * inputs.max(operands)
+            // A pooler's layers stay in f32 in the interpreter, so a GPU alone rounds their weights. That adds an error
+            // as large as that of the inputs, and a single score has too few values to average them out.
+            let is_pooler = matches!(weights.program.linears[id].name.role, Role::Head(_));
+            let roundings = if is_pooler && inputs < operands { SQRT_2 } else { 1.0 };
+            sums * roundings * inputs.max(operands)
         };
         // The interpreter quantizes the cache too, but a value near the middle of two codes may go to the other.
         let cache = if let CacheFormat::Float(format) = self.cache { float_unit(format) } else { INT8_UNIT };

@@ -120,6 +120,14 @@ fn on_a_gpu() {
 }
 
 #[test]
+#[ignore = "takes minutes on a software GPU"]
+fn every_fixture_on_gpus() {
+    for (name, hardware) in with_pictures().iter().zip(Hardware::gpus().iter().cycle()) {
+        check_on_gpu(name, hardware, Bound::F16);
+    }
+}
+
+#[test]
 fn on_cuda_in_nano_batches_and_running_ahead() {
     let Some(gpu) = flowrig_emulation::gpus().into_iter().next() else { return };
     let ways = [NanoBatches::Never, NanoBatches::Always];

@@ -96,6 +96,24 @@ fn fixtures_agree_with_sentence_transformers_on_cuda() {
     }
 }
 
+/// A software GPU takes long to compile kernels, so this takes an embedder and a classifier.
+#[test]
+fn a_sample_agrees_on_a_gpu() {
+    let Some(gpu) = Hardware::gpus().pop() else { return };
+    ["pooling/mpnet", "pooling/modernbert-labels"]
+        .map(open)
+        .iter()
+        .for_each(|model| check(&gpu, model, None, HALF_ERROR));
+}
+
+#[test]
+#[ignore = "takes minutes on a software GPU"]
+fn every_fixture_agrees_on_gpus() {
+    for (model, gpu) in fixtures_in("pooling").iter().map(open).zip(Hardware::gpus().iter().cycle()) {
+        check(gpu, &model, None, HALF_ERROR);
+    }
+}
+
 #[test]
 fn shards_conform() {
     let halves = Layout { tensor: 2, ..Layout::SINGLE };

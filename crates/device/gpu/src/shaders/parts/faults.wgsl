@@ -4,6 +4,10 @@ fn is_finite(value: f32) -> bool {
     return (bitcast<u32>(value) & 0x7F800000u) != 0x7F800000u;
 }
 
+fn is_nan(value: f32) -> bool {
+    return (bitcast<u32>(value) & 0x7FFFFFFFu) > 0x7F800000u;
+}
+
 // Returns `result` unless its `source` is a fault, which a clamp would have turned into a plausible number.
 fn keeping_fault(result: f32, source: f32) -> f32 {
     return select(source, result, is_finite(source));

@@ -10,6 +10,7 @@ const VALUE_SIZE = {{ shape.value_size }}u;
 const VALUE_QUADS = {{ value_quads }}u;
 const QUERY_QUADS = {{ query_quads }}u;
 const SLAB = {{ slab }}u;
+const LOG2_E = 1.442695041;
 
 struct Arguments {
     // From this index on, `tables` holds each row's position and block table.

@@ -109,15 +109,28 @@ fn integer_term(left: InputPiece, right: WeightPiece) -> f32 {
 {% endif %}
 
 // These are the kinds of activation, as `activation_words` in linear.rs numbers them.
-{% for name in ["PLAIN", "CAPPED", "SQUARED_RELU", "SILU", "GELU", "CLAMPED"] %}
+{% for name in ["PLAIN", "CAPPED", "SQUARED_RELU", "SILU", "GELU_TANH", "CLAMPED", "GELU"] %}
 const {{ name }} = {{ loop.index0 }}u;
 {% endfor %}
+
+// This is the exact GELU, with the CPU's fit of the binary logarithm of the normal distribution's tail.
+fn gelu(value: f32) -> f32 {
+    let size = min(abs(value), 6.5);
+    var exponent = 2.6573629e-5f;
+    {% for coefficient in ["-0.00071101385", "0.00788568", "-0.05310522", "-0.45900184", "-1.1511277", "-1.0"] %}
+    exponent = opaque(fma(exponent, size, {{ coefficient }}));
+    {% endfor %}
+    return keeping_fault(max(value, 0.0) - opaque(size * exp2(exponent)), value);
+}
 
 fn gated(gate_and_value: vec2f) -> f32 {
     var gate = gate_and_value.x;
     var value = gate_and_value.y;
     var slope = arguments.slope;
     if arguments.activation == GELU {
+        return opaque(gelu(gate)) * value;
+    }
+    if arguments.activation == GELU_TANH {
         // (1 + tanh(x)) / 2 is sigmoid(2x).
         slope = fma(gate * gate, 0.0713548163, 1.5957691216);
     } else if arguments.activation == CLAMPED {
@@ -149,6 +162,9 @@ fn finish(task: Task, tile_row: u32, column: u32, sums: vec2f) {
     let scales = scale_and_bias.xz{{ "" if integers else " * input_scales[input_row(task, tile_row)]" }};
     var values = fma(sums, vec2(opaque(scales.x), opaque(scales.y)), scale_and_bias.yw);
     let start = arguments.output_start + output_row(task, tile_row) * arguments.output_stride;
+    {% if is_ungated %}
+    values = vec2(gated(vec2(opaque(values.x), 1.0)), gated(vec2(opaque(values.y), 1.0)));
+    {% else %}
     if arguments.activation >= SILU {
         store(start + column / 2u, gated(vec2(opaque(values.x), opaque(values.y))));
         return;
@@ -158,6 +174,7 @@ fn finish(task: Task, tile_row: u32, column: u32, sums: vec2f) {
     } else if arguments.activation == SQUARED_RELU {
         values = vec2(squared_relu(opaque(values.x)), squared_relu(opaque(values.y)));
     }
+    {% endif %}
     store(start + column, values.x);
     store(start + column + 1u, values.y);
 }

@@ -8,15 +8,22 @@
     // A cap of zero stands for none.
     score_cap: f32,
     has_sinks: u32,
+    // If rows see ahead, `tables` holds the last position that each of them sees, from the index `last_seen` on.
+    sees_ahead: u32,
+    last_seen: u32,
 {% endset %}
 {% include "parts/heads" %}
 const STRIPE = {{ stripe }}u;
 const SPLITS = {{ splits }}u;
-const LOG2_E = 1.442695041;
 
-// Returns the first position in the window of a query.
-fn first_seen_from(position: u32) -> u32 {
-    return position + 1u - min(position + 1u, arguments.window);
+// Returns the first and the last position that a row sees.
+fn seen_by(row: u32) -> vec2u {
+    let position = position_of(row);
+    var last = position;
+    if arguments.sees_ahead == 1u {
+        last = tables[arguments.last_seen + row];
+    }
+    return vec2(position + 1u - min(position + 1u, arguments.window), last);
 }
 
 // A split's partial result is its weighted values, and then a quad with its largest score and its sum of weights.
