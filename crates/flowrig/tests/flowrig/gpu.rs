@@ -96,3 +96,16 @@ fn bench_gives_the_limits_and_each_kernels_share() {
     assert_eq!(kernel("draw")["calls"], workload["total_output_tokens"]);
     assert!(kernel("attention fold")["share_of_limit"].as_f64() > Some(0.0), "{report}");
 }
+
+#[test]
+fn small_pictures_are_served_if_the_largest_crop_does_not_fit() {
+    let Some(variables) = gpu_variables() else { return };
+    let mut command = flowrig("serve", fixture("pictures/qwen3_vl"));
+    command.envs(variables).env("FLOWRIG_GPU_FEATURES", "none");
+    command.args(["--device", "gpu", "--kv-cache-memory-bytes", "8M"]);
+    // Such a crop has 80,000 patches, and a launch has at most 65,535 rows.
+    let server = Server::start(command.args(["--mm-processor-kwargs", r#"{"max_pixels": 320000}"#])).unwrap();
+    assert!(server.log.contains("this GPU takes crops of only"), "{}", server.log);
+    let [url, _] = crate::pictures::data_urls();
+    assert_eq!(items(&server.post(CHAT, &crate::pictures::question(&url))["choices"]).len(), 1);
+}
