@@ -136,8 +136,8 @@ pub(crate) fn project(gpu: &mut Workspace, model: &Model, project: &Project, row
     multiply(gpu, linear, &to);
 }
 
-/// Looks up the embeddings of `tokens`, or of other ids. In a step that runs ahead, a token may be a placeholder for one
-/// that the last step sampled. Those tokens are in `answers`, from the slot `first_answer` on.
+/// Looks up the embeddings of `tokens`, or of other ids. In a step that runs ahead, a token may be a placeholder for
+/// one that the last step sampled. Those tokens are in `answers`, from the slot `first_answer` on.
 pub(crate) fn embed(
     gpu: &mut Workspace,
     model: &Model,

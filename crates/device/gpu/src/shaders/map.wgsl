@@ -25,7 +25,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         return;
     }
     let at = arguments.output_start + group.x * arguments.output_stride + column;
-    let value = {{ "output" if is_in_place else "input" }}[arguments.input_start + group.x * arguments.input_stride + column];
+    let source = arguments.input_start + group.x * arguments.input_stride + column;
+    let value = {{ "output" if is_in_place else "input" }}[source];
     if arguments.clamps == 1u {
         output[at] = select(min(max(value, first[0]), second[0]), value, is_nan(value));
     } else {
