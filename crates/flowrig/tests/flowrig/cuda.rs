@@ -166,3 +166,12 @@ fn a_kernel_that_hangs_or_faults_leaves_the_model_to_the_next_device() {
         assert!(error.contains(cause) && error.contains("use another --device"), "{error}");
     }
 }
+
+#[test]
+fn the_automatic_choice_checks_a_model_without_logits() {
+    let cache = tempfile::tempdir().unwrap();
+    let Some(variables) = emulation("0", &cache) else { return };
+    let server = serve(&variables, &fixture("pooling/bert"), "--max-num-batched-tokens 176").unwrap();
+    assert!(server.log.contains("--device auto takes Emulated Hopper"), "{}", server.log);
+    crate::pooling_models::assert_agrees(&server, "bert", 0.01);
+}
