@@ -59,7 +59,7 @@ impl Folder {
         self.weighted_modules.push(module.clone());
     }
 
-    /// Downloads the weights of those modules, and returns the path of each file with what its tensors' names start with.
+    /// Downloads the weights of those modules, and returns each file's path with the prefix of its tensors' names.
     pub(crate) fn module_weights(&self) -> Result<Vec<(PathBuf, String)>, Error> {
         let of_module = |module: &Module| {
             let name = module.file(files::WEIGHTS);

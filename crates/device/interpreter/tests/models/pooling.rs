@@ -132,7 +132,7 @@ fn positions_types_and_heads_stay_in_floats() {
     assert_eq!(format!("{roles:?}"), "[TypeEmbeddings, PositionEmbeddings, Head(0), Head(1)]");
 }
 
-/// A decoder's state at a token does not depend on later ones, so the mean over a text is that of its prefixes' vectors.
+/// A decoder's tokens do not see later ones, so the mean over a text is that of its prefixes' vectors.
 #[test]
 fn every_decoder_pools_its_last_token_or_its_mean() {
     let tokens = [5, 9, 2, 7];
