@@ -29,18 +29,20 @@ pub(super) struct PictureForm {
     pub marker: String,
     /// This is all that the template writes for a picture, such as the marker between two other tokens.
     whole: String,
-    /// Whether the template shows a picture in its place, for each of [`ROLES`].
+    /// Whether the template shows a picture, for each of [`ROLES`].
     is_shown: [bool; ROLES.len()],
 }
 
 impl PictureForm {
     pub fn probe(prober: &Prober, marker: &str) -> Self {
-        let whole = if QWEN_PICTURE.contains(marker) { QWEN_PICTURE } else { marker };
-        let shown = prober.pictures().map(|text| text.filter(|text| text.matches(marker).count() == 1));
+        let texts = ["probefirst", "probesecond"];
+        let shown = prober.pictures(texts).map(|text| text.filter(|text| text.matches(marker).count() == 1));
+        let between = shown[0].as_ref().and_then(|text| Some(text.split_once(texts[0])?.1.split_once(texts[1])?.0));
+        let default = if QWEN_PICTURE.contains(marker) { QWEN_PICTURE } else { marker };
         Self {
             marker: marker.into(),
-            whole: shown[0].as_deref().unwrap_or(whole).into(),
-            is_shown: shown.map(|text| text.is_some()),
+            whole: between.filter(|text| text.contains(marker)).unwrap_or(default).into(),
+            is_shown: shown.each_ref().map(Option::is_some),
         }
     }
 

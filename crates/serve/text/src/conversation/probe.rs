@@ -159,14 +159,13 @@ impl<'a> Prober<'a> {
         }
     }
 
-    /// Returns what the template writes for a picture between two texts, for each of [`ROLES`].
-    pub fn pictures(&self) -> [Option<String>; ROLES.len()] {
+    /// Renders a message with a picture between two texts, for each of [`ROLES`]. Both texts must be shown.
+    pub fn pictures(&self, texts: [&str; 2]) -> [Option<String>; ROLES.len()] {
         ROLE_SHAPES.map(|(shape, index)| {
-            let [first, second] = ["probefirst", "probesecond"].map(|text| json!({"type": "text", "text": text}));
+            let [first, second] = texts.map(|text| json!({"type": "text", "text": text}));
             let mut messages = self.formatted(messages(shape));
             messages[index]["content"] = json!([first, picture_part(), second]);
-            let rendered = self.render_with(messages, &self.tools)?;
-            Some(rendered.split_once("probefirst")?.1.split_once("probesecond")?.0.into())
+            self.render_with(messages, &self.tools).filter(|rendered| texts.iter().all(|text| rendered.contains(text)))
         })
     }
 

@@ -46,6 +46,15 @@ fn a_picture_is_a_part_where_the_template_shows_one_and_else_goes_into_the_text(
 }
 
 #[test]
+fn a_template_may_put_a_picture_after_its_messages_texts() {
+    let template = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}|\
+        {% for part in m.content if part.type == 'image' %}<image>{% endfor %}{% endfor %}";
+    let mut chat = conversation("ua");
+    add_pictures(&mut chat);
+    assert_eq!(dialect(template).render(chat).unwrap(), "u0|<image>a1|<image>");
+}
+
+#[test]
 fn every_picture_of_any_conversation_is_shown_beside_its_text() {
     let mut random = StdRng::seed_from_u64(0);
     for template in [PICKY, LENIENT, ALTERNATING, SYSTEM_LAST, THINKING, DROPPING] {
