@@ -35,4 +35,5 @@ mod states;
 mod structured;
 mod support;
 mod tools;
+mod towers;
 mod turns;

@@ -69,7 +69,10 @@ impl<'a> TowerWeights<'a> {
 
         let mut linears = HashMap::new();
         for linear in &program.linears {
-            linears.insert(linear.name, vec![Arc::new(lookup.tower_layer(naming, linear)?)]);
+            // Rounding a patch's pixels and their embedding would cost more accuracy than all the other layers.
+            let keeps_floats = linear.name.role == Role::PatchEmbedding;
+            let weights = LinearWeights { keeps_floats, ..lookup.tower_layer(naming, linear)? };
+            linears.insert(linear.name, vec![Arc::new(weights)]);
         }
         let mut small = HashMap::new();
         for (name, shape) in program.small_tensors() {

@@ -42,12 +42,22 @@ pub struct LinearWeights<'a> {
     pub(crate) biases: Vec<Tensor<'a>>,
     /// Whether it has a weight row for each token, as the embeddings and the output layer do.
     pub is_table: bool,
+    /// Whether it keeps the checkpoint's floats where the settings ask for integers.
+    pub(crate) keeps_floats: bool,
 }
 
 impl<'a> LinearWeights<'a> {
     pub(crate) fn new(linear: &Linear, storage: Storage<'a>, biases: Vec<Tensor<'a>>) -> Self {
         let Linear { whole_inputs: inputs, activation, name, .. } = *linear;
-        Self { inputs, outputs: linear.whole_outputs(), activation, storage, biases, is_table: name.is_table() }
+        Self {
+            inputs,
+            outputs: linear.whole_outputs(),
+            activation,
+            storage,
+            biases,
+            is_table: name.is_table(),
+            keeps_floats: false,
+        }
     }
 
     /// GGUF files of some families make neighbours of the query and key channels that rotate together. This undoes it.
@@ -99,6 +109,7 @@ impl<'a> LinearWeights<'a> {
             _ => {}
         }
         match (self.float_format(), wanted) {
+            (Some(own), Some(WeightFormat::Int8 | WeightFormat::Int4)) if self.keeps_floats => WeightFormat::Float(own),
             // Embeddings and the output layer keep eight bits, since no later layer averages out their errors.
             (Some(_), Some(WeightFormat::Int4)) if self.is_table => WeightFormat::Int8,
             (Some(own), _) => wanted.unwrap_or(WeightFormat::Float(own)),

@@ -88,13 +88,14 @@ impl<'a> LinearWeights<'a> {
 
 impl<'a> Slice<'a> {
     fn into_weights(self) -> LinearWeights<'a> {
-        let LinearWeights { activation, is_table, .. } = *self.whole;
+        let LinearWeights { activation, is_table, keeps_floats, .. } = *self.whole;
         let (inputs, outputs) = (self.inputs.len(), self.rows.len() / activation.rows_per_output());
         LinearWeights {
             inputs,
             outputs,
             activation,
             is_table,
+            keeps_floats,
             biases: Vec::new(),
             storage: Storage::Slice(self.into()),
         }
