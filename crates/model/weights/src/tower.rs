@@ -114,7 +114,7 @@ impl<'a> TowerWeights<'a> {
 }
 
 /// Devices turn channels that are half a head apart. Where a checkpoint pairs them within each half, this returns the
-/// stored channel for each of a head's own. Queries and keys get the same order, which leaves their products as they are.
+/// stored channel for each of a head's own. Queries and keys get the same order, so their products stay the same.
 fn head_order(tower: &TowerSpec) -> Option<Vec<usize>> {
     let quarter = tower.head_size() / 4;
     let order = [0, 2, 1, 3].into_iter().flat_map(|part| part * quarter..(part + 1) * quarter);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use flowrig_checkpoint::files::CONFIG;
 use flowrig_checkpoint::{Error, Tensors};
+use flowrig_cpu::machine;
 use flowrig_device::Device;
 use flowrig_device::backend::{Hardware, show_bytes};
 use flowrig_program::Program;
@@ -19,10 +20,16 @@ use tracing::{info, warn};
 use crate::files::ModelFiles;
 use crate::settings::ModelSettings;
 
+/// Unless the processor is given options, the buffers take at most this fraction of the host's available memory. Qwen's
+/// processors allow crops that need gigabytes, which must not keep a small machine from starting.
+const BUFFER_FRACTION: usize = 8;
+/// That limit always leaves room for a crop of so many tokens, which is more than any of Gemma's has.
+const MIN_CROP_TOKENS: usize = 1280;
+
 /// What a model's small files say of its tower.
 pub struct TowerConfig {
     pub(crate) spec: TowerSpec,
-    /// The processor makes no larger crop.
+    /// A larger crop is refused.
     max_crop_tokens: usize,
     dummy_tensors: Option<Tensors>,
 }
@@ -53,6 +60,15 @@ impl TowerConfig {
         if !has_positions || processor.token_side() != spec.token_side() {
             return Err("the sizes of its image processor do not fit its image encoder".into());
         }
+        let mut max_crop_tokens = max_crop_tokens.min(model.limits.max_model_len);
+        let affordable = affordable_tokens(&spec, machine::available_memory());
+        if affordable < max_crop_tokens && settings.media.processor_options.is_empty() {
+            warn!(
+                "to save memory, a picture of more than {affordable} tokens is refused; with `max_pixels` in \
+                 --mm-processor-kwargs, you choose the limit, and larger pictures are scaled down"
+            );
+            max_crop_tokens = affordable;
+        }
         let dummy_tensors = settings.has_dummy_weights.then(|| {
             let format = read_float_format(&config).map_err(in_config)?;
             tower_tensors(CONFIG.as_ref(), &spec, format).map_err(|error| error.to_string())
@@ -76,6 +92,13 @@ impl TowerConfig {
         let weights = TowerWeights::find(spec, self.dummy_tensors.as_ref().unwrap_or(tensors))?;
         Ok(TowerToLoad { weights, max_crop_tokens, text: Arc::clone(&text.program) })
     }
+}
+
+/// Returns the tokens of the largest crop that is given buffers by default, on a host with so much memory available.
+fn affordable_tokens(spec: &TowerSpec, host_bytes: usize) -> usize {
+    let (program, _) = Program::lower_tower(spec);
+    let values: usize = program.buffers.iter().map(|own| own.rows(spec.patches_per_token(), 0) * own.columns).sum();
+    (host_bytes / BUFFER_FRACTION / size_of::<f32>() / values).max(MIN_CROP_TOKENS)
 }
 
 impl ModelFiles {

@@ -49,7 +49,7 @@ struct Progress {
 }
 
 impl Tower {
-    /// Compiles a tower on `device`. Its costs are stated in tokens of the language model, whose whole program is `text`.
+    /// Compiles a tower on `device`. Its costs count tokens of the language model, whose whole program is `text`.
     pub fn load(device: &dyn Device, tower: &TowerWeights, text: &Program, own: TowerSettings) -> io::Result<Self> {
         let TowerSettings { weight_format, cache_format: format, max_crop_tokens, tunes } = own;
         let TowerWeights { spec, weights, plan, .. } = tower;

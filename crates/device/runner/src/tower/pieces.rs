@@ -48,8 +48,8 @@ impl Workload {
         [self.0.iter().map(|work| work.token).sum(), self.0.iter().map(|work| work.pair).sum()]
     }
 
-    /// Returns the passes that a `piece` of the `cost` of a crop reaches, each with some of its rows. Pieces that follow
-    /// each other give each row of each pass once, and in order.
+    /// Returns the passes that a `piece` of the `cost` of a crop reaches, each with some of its rows. Consecutive
+    /// pieces give each row of each pass once, and in order.
     pub fn rows_of(&self, tokens: usize, piece: &Range<usize>, cost: usize) -> Vec<(usize, Range<usize>)> {
         let [starts, ends] = [piece.start, piece.end].map(|done| self.finished_rows(tokens, done, cost));
         let ranges = starts.into_iter().zip(ends).map(|(start, end)| start..end);

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{TowerSpec, gemma4, qwen, siglip};
 use crate::config::{ConfigError, Fields};
-use crate::{AttentionSpec, Gate, MAX_LAYERS, ModelSpec};
+use crate::{AttentionSpec, MAX_LAYERS, ModelSpec};
 
 /// The sides of patches and of tokens are multiplied with each other, which this keeps from overflowing.
 const MAX_SIDE: usize = 256;
@@ -86,13 +86,4 @@ pub(super) fn rope_theta(config: &Fields, default: f32) -> Result<f32, ConfigErr
         return Err(parameters.unsupported("rope_type", "axial RoPE"));
     }
     Ok(parameters.positive("rope_theta")?.unwrap_or(default))
-}
-
-pub(super) fn activation(config: &Fields, name: &str) -> Result<Gate, ConfigError> {
-    match config.text(name)? {
-        Some("silu" | "swish") => Ok(Gate::Silu),
-        Some("gelu") => Ok(Gate::Gelu),
-        Some("gelu_pytorch_tanh" | "gelu_new") => Ok(Gate::GeluTanh),
-        _ => Err(config.unsupported(name, "the activation silu, gelu or gelu_pytorch_tanh")),
-    }
 }

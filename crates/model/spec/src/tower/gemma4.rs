@@ -1,8 +1,9 @@
 //! Gemma 4's tower, and the embedder of `gemma4_unified`, which is a tower without layers.
 
-use super::families::{activation, attention, check_rotated, layer_count, rope_theta, side};
+use super::families::{attention, check_rotated, layer_count, rope_theta, side};
 use super::{AxialRope, Merger, MergerNorm, Merging, PatchLayout, Patches, PositionTable, TowerSpec};
 use crate::config::{ConfigError, Fields};
+use crate::features::encoders::gelu_or_silu;
 use crate::features::is_set;
 use crate::names::USUAL;
 use crate::{Activation, AttentionSpec, FeedForwardSpec, Gate, ModelSpec, NormKind, Role, Root, TensorNames};
@@ -56,7 +57,7 @@ pub(super) fn tower(_: &Fields, vision: &Fields, text_size: usize) -> Result<Tow
         return Err(vision.unsupported("num_key_value_heads", "as many as `num_attention_heads` there"));
     }
     let attention = AttentionSpec { head_norms: true, value_norm: true, score_scale: 1.0, ..plain };
-    if activation(vision, "hidden_activation")? != Gate::GeluTanh {
+    if gelu_or_silu(vision, "hidden_activation")? != Gate::GeluTanh {
         return Err(vision.unsupported("hidden_activation", "gelu_pytorch_tanh"));
     }
     let size = vision.required_size("intermediate_size")?;

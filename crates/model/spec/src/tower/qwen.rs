@@ -1,9 +1,10 @@
 //! Qwen's towers, which take crops of any size. Qwen3.5 and Qwen4 have that of Qwen3-VL, without DeepStack.
 
-use super::families::{activation, attention, check_rotated, layer_count, rope_theta, side};
+use super::families::{attention, check_rotated, layer_count, rope_theta, side};
 use super::{AxialRope, Merger, PatchLayout, Patches, PositionTable, TowerSpec, Windows};
 use crate::config::{ConfigError, Fields, as_index};
 use crate::crops::{DEEPSTACK, DEFAULT_DEEPSTACK};
+use crate::features::encoders::gelu_or_silu;
 use crate::names::{NameTable, USUAL};
 use crate::qwen4::GROUP_LEN;
 use crate::{
@@ -85,7 +86,7 @@ fn tower(
 }
 
 pub(super) fn qwen2_5_vl(_: &Fields, vision: &Fields, text_size: usize) -> Result<TowerSpec, ConfigError> {
-    let tower = tower(vision, &QWEN2_5_NAMES, Activation::Gated(activation(vision, "hidden_act")?), text_size)?;
+    let tower = tower(vision, &QWEN2_5_NAMES, Activation::Gated(gelu_or_silu(vision, "hidden_act")?), text_size)?;
     let side = vision.required_size("window_size")? / tower.token_side();
     if side == 0 {
         return Err(vision.invalid("window_size", format!("at least a token's {} pixels", tower.token_side())));
@@ -100,7 +101,7 @@ pub(super) fn qwen3_5(_: &Fields, vision: &Fields, text_size: usize) -> Result<T
     if places.isqrt().pow(2) != places {
         return Err(vision.invalid(PLACES, "the square of a whole number"));
     }
-    let mut tower = tower(vision, &QWEN3_NAMES, Activation::Ungated(activation(vision, "hidden_act")?), text_size)?;
+    let mut tower = tower(vision, &QWEN3_NAMES, Activation::Ungated(gelu_or_silu(vision, "hidden_act")?), text_size)?;
     tower.stack.norm_kind = NormKind::Layer { has_bias: true };
     tower.patches.has_bias = true;
     Ok(TowerSpec { positions: Some(PositionTable::Interpolated(places.isqrt())), ..tower })

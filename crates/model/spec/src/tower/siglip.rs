@@ -1,8 +1,9 @@
 //! The towers that are SigLIP's: those of SmolVLM and of Gemma 3. They take crops of one size.
 
-use super::families::{activation, attention, layer_count, side};
+use super::families::{attention, layer_count, side};
 use super::{Merger, MergerNorm, Merging, PatchLayout, Patches, PositionTable, TowerSpec};
 use crate::config::{ConfigError, Fields};
+use crate::features::encoders::gelu_or_silu;
 use crate::names::{NameTable, USUAL};
 use crate::{Activation, AttentionSpec, FeedForwardSpec, ModelSpec, NormKind, Role, Root, TensorNames};
 
@@ -75,7 +76,7 @@ fn siglip(vision: &Fields, names: &'static TensorNames, merger: Merger) -> Resul
     let network = FeedForwardSpec {
         size: vision.required_size("intermediate_size")?,
         bias: true,
-        activation: Activation::Ungated(activation(vision, "hidden_act")?),
+        activation: Activation::Ungated(gelu_or_silu(vision, "hidden_act")?),
     };
     let layers = layer_count(vision, "num_hidden_layers")?;
     let stack = ModelSpec {
