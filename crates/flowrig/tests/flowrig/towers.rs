@@ -61,6 +61,6 @@ fn a_tower_can_be_dummy_and_has_eight_bits_beside_four() {
     fs::remove_file(model.path().join("model.safetensors")).unwrap();
     let server = Server::of(&model, &["--load-format", "dummy", "-q", "int4"]);
     let line = server.log.lines().find(|line| line.contains("image encoder:")).unwrap();
-    assert!(line.contains("bf16 and int8 weights"), "{line}");
+    assert!(line.contains("int8 and bf16 weights"), "{line}");
     assert!(logprob(&server) < 0.0);
 }
