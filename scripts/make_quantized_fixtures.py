@@ -86,6 +86,12 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "moe_shared_expert_intermediate_size": 32,
     },
     "qwen3_moe": {**QWEN_EXPERTS, **FEW_EXPERTS, "num_experts": 3, "moe_intermediate_size": 32, "head_dim": 16},
+    "qwen3_vl_moe": {
+        "outer": {"vision_config": {**QWEN_OUTER["vision_config"], "deepstack_visual_indexes": []}},
+        **FEW_EXPERTS,
+        "num_experts": 3,
+        "moe_intermediate_size": 48,
+    },
     "qwen4_exp": {**QWEN4_MOE, "hidden_size": 32, "num_hidden_layers": 2, "num_experts": 4},
     "qwen3_5_moe": {
         "outer": QWEN_OUTER,
@@ -294,6 +300,7 @@ CASES: dict[str, tuple[dict[str, Any], Packer]] = {
     "qwen3_moe-awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, pack_awq),
     "qwen3_5_moe-awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, pack_awq),
     "qwen3-fp8": ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [24, 40]}, pack_fp8),
+    "qwen3_vl_moe-fp8": ({"quant_method": "fp8", "weight_block_size": [24, 40]}, pack_fp8),
     "minimax_m2-fp8": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, pack_published_fp8),
     "qwen4_exp-fp8": ({"quant_method": "fp8", "weight_block_size": [24, 40]}, pack_experts_and_ngrams),
     "mistral3-fp8": (
@@ -310,6 +317,16 @@ CASES: dict[str, tuple[dict[str, Any], Packer]] = {
     "qwen3_5_moe-nvfp4-fp8": ({}, pack_modelopt),
     "nemotron_h-nvfp4-fp8": ({}, pack_modelopt),
 }
+
+
+def pack_transposed_experts(pack: Packer, tensors: Tensors, floats: Tensors) -> None:
+    """Qwen3-VL's experts are bare stacks, whose codes and scales both have a row for each input."""
+    for name in [name for name in floats if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        has_output_rows = floats[name].shape[1 if name.endswith("down_proj") else 2] == SHAPE["hidden_size"]
+        experts = [pack(name, weight.float()) for weight in (floats[name] if has_output_rows else floats[name].mT)]
+        floats[name] = torch.stack([rounded_weight for _, rounded_weight in experts])
+        for part in experts[0][0]:
+            tensors[name + part.removeprefix("weight")] = torch.stack([packed[part].T for packed, _ in experts])
 
 
 def write_case(name: str, temporary: Path) -> None:
@@ -334,6 +351,8 @@ def write_case(name: str, temporary: Path) -> None:
             tensors.update({f"{module}.{part}": values.contiguous() for part, values in packed.items()})
         if tensor.endswith(".shard_0.weight"):
             tensors[tensor.replace("shard_0.weight", "weight_scale")] = torch.tensor([TABLE_SCALE]).bfloat16()
+    if family == "qwen3_vl_moe":
+        pack_transposed_experts(pack, tensors, floats)
     if family == "granitemoehybrid":
         unstack_experts(tensors, "model.layers.1.block_sparse_moe")
     widened = {tensor: values.float() if values.is_floating_point() else values for tensor, values in floats.items()}

@@ -62,16 +62,13 @@ impl<'a> Lookup<'a> {
         let [rows, inputs] = [linear.modules.iter().sum(), linear.whole_inputs];
         // As in Transformers, only its shape tells that a stack has a row for each input.
         let transposed = [place.count, inputs, rows];
-        if rows != inputs && self.tensors.shape(&name) == Some(&transposed[..]) {
-            let tensor = self.tensor(name, &transposed)?.part(place.expert, place.count);
-            return Ok(LinearWeights::new(linear, Storage::Transposed { tensor, alternates: false }, Vec::new()));
-        }
-        let scaled = match name.strip_suffix(".weight") {
-            Some(module) => self.scaled_expert(module, place, [rows, inputs])?,
-            None => None,
-        };
-        let matrix = match scaled {
+        let is_transposed = rows != inputs && self.tensors.shape(&name) == Some(&transposed[..]);
+        let matrix = match self.scaled_expert(&name, place, [rows, inputs], is_transposed)? {
             Some(scaled) => Matrix::Scaled(scaled.into()),
+            None if is_transposed => {
+                let tensor = self.tensor(name, &transposed)?.part(place.expert, place.count);
+                return Ok(LinearWeights::new(linear, Storage::Transposed { tensor, alternates: false }, Vec::new()));
+            }
             None => Matrix::Tensor(self.tensor(name, &[place.count, rows, inputs])?.part(place.expert, place.count)),
         };
         Ok(LinearWeights::new(linear, Storage::Stacked(vec![matrix]), Vec::new()))

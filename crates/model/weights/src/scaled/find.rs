@@ -5,11 +5,10 @@ use flowrig_quant::packed::{Format, Packing};
 use flowrig_spec::{Method, NVFP4_GROUP};
 
 use super::{IntegerTensor, Number, Scaled, Scales};
-use crate::experts::Place;
 use crate::lookup::Lookup;
 
 /// These tensors serve other ways of quantizing activations and the cache, or repeat the config.
-const NEEDLESS: [&str; 7] = [
+pub(super) const NEEDLESS: [&str; 7] = [
     "weight_shape",
     "activation_scale",
     "input_scale",
@@ -20,13 +19,13 @@ const NEEDLESS: [&str; 7] = [
 ];
 
 /// What a method calls a module's tensors, and what the log calls its format as it is and after rounding to int8.
-struct Names {
-    format: [&'static str; 2],
+pub(super) struct Names {
+    pub format: [&'static str; 2],
     codes: &'static str,
-    scales: &'static str,
-    zeros: &'static str,
-    groups: &'static str,
-    number: Number,
+    pub scales: &'static str,
+    pub zeros: &'static str,
+    pub groups: &'static str,
+    pub number: Number,
 }
 
 const GPTQ: Names = Names {
@@ -48,11 +47,11 @@ const PACKED: Names = Names {
 };
 const BYTES: Names = Names { codes: "weight", ..PACKED };
 const FP8: Names = Names { format: ["fp8", "fp8 as int8"], number: Number::Fp8, ..BYTES };
-const FP8_BLOCKS: Names = Names { scales: "weight_scale_inv", ..FP8 };
+pub(super) const FP8_BLOCKS: Names = Names { scales: "weight_scale_inv", ..FP8 };
 const PACKED_NVFP4: Names = Names { format: ["nvfp4", "nvfp4 as int8"], number: Number::Fp4, ..PACKED };
 const MODELOPT_NVFP4: Names = Names { codes: "weight", ..PACKED_NVFP4 };
 
-fn unfit(tensor: &str, problem: &str) -> Error {
+pub(super) fn unfit(tensor: &str, problem: &str) -> Error {
     Error::new(
         format!("the tensor `{tensor}`"),
         problem,
@@ -61,7 +60,7 @@ fn unfit(tensor: &str, problem: &str) -> Error {
 }
 
 impl<'a> Lookup<'a> {
-    fn scaled_names(&self, module: &str) -> Option<(Names, Packing)> {
+    pub(super) fn scaled_names(&self, module: &str) -> Option<(Names, Packing)> {
         let dtype = |tensor| self.tensors.dtype(&format!("{module}.{tensor}"));
         let has = |tensor| self.tensors.has(&format!("{module}.{tensor}"));
         Some(match (self.spec.quantization.method, dtype(BYTES.codes)) {
@@ -149,44 +148,13 @@ impl<'a> Lookup<'a> {
         Ok(Some(Scaled { run: matrix.longest_run(), ..matrix }))
     }
 
-    /// Finds one expert's matrix in a module that stacks all of them, as Granite's do. Returns `None` unless the module
-    /// is quantized to a byte for each weight.
-    pub(crate) fn scaled_expert(
-        &mut self,
-        module: &str,
-        Place { expert, count }: Place,
-        [rows, inputs]: [usize; 2],
-    ) -> Result<Option<Scaled<'a>>, Error> {
-        let Some((names, packing @ Packing::SignedBytes)) = self.scaled_names(module) else { return Ok(None) };
-        let name = |tensor| format!("{module}.{tensor}");
-        if let Some(other) = [names.zeros, names.groups].map(name).iter().find(|name| self.tensors.has(name)) {
-            return Err(unfit(other, "it is not supported for experts that are stacked in one tensor"));
-        }
-        let dtype = if names.number == Number::Fp8 { Dtype::F8_E4M3 } else { Dtype::I8 };
-        let bytes = self.raw(name(names.codes), dtype, &[count, rows, inputs])?.part(expert, count);
-        let format = Format { rows, columns: inputs, bits: 8, packing, is_transposed: false, is_lowered: false };
-        let counts = match self.tensors.shape(&name(names.scales)) {
-            Some(&[_, rows, groups]) => [rows, groups],
-            _ => [rows, 1],
-        };
-        let scales = self.tensor(name(names.scales), &[count, counts[0], counts[1]])?.part(expert, count);
-        NEEDLESS.into_iter().for_each(|tensor| self.pass_over(name(tensor)));
-        let matrix = Scaled {
-            names: names.format,
-            codes: IntegerTensor { bytes, format },
-            number: names.number,
-            zeros: None,
-            scales: Scales::Floats(scales),
-            scale_factor: 1.0,
-            block: self.block(&name(names.scales), [rows, inputs], counts)?,
-            groups: None,
-            run: None,
-        };
-        Ok(Some(Scaled { run: matrix.longest_run(), ..matrix }))
-    }
-
     /// Returns the numbers of weight rows and of inputs that share a scale, given the `counts` of `scales`.
-    fn block(&self, scales: &str, [rows, inputs]: [usize; 2], counts: [usize; 2]) -> Result<[usize; 2], Error> {
+    pub(super) fn block(
+        &self,
+        scales: &str,
+        [rows, inputs]: [usize; 2],
+        counts: [usize; 2],
+    ) -> Result<[usize; 2], Error> {
         let mut blocks = [[1, inputs], [rows, inputs]].into_iter().chain(self.spec.quantization.blocks.iter().copied());
         blocks.find(|block| [rows.div_ceil(block[0]), inputs.div_ceil(block[1])] == counts).ok_or_else(|| {
             let shape = self.tensors.shape(scales).unwrap_or_default();

@@ -4,13 +4,14 @@
 //! The two are multiplied as they are read, so the matrices of one layer need not agree on the global scale.
 
 mod find;
+mod stacks;
 
 use std::io;
 
 use flowrig_checkpoint::{Bytes, Tensor};
 use flowrig_quant::groups::{Codes, Layout, Row, UNIT, input_group};
 use flowrig_quant::mxfp4;
-use flowrig_quant::packed::{Format, Integers, fp8_value, transposed};
+use flowrig_quant::packed::{Format, Integers, Packing, fp8_value, transposed};
 
 use crate::fp8::{FP8_BLOCK, Fp8Row, Fp8Scaling};
 
@@ -22,7 +23,11 @@ struct IntegerTensor<'a> {
 
 impl IntegerTensor<'_> {
     fn read(&self) -> io::Result<Integers> {
-        Ok(self.format.decode(self.bytes.to_vec()?))
+        let Format { packing, is_transposed, rows, .. } = self.format;
+        let bytes = self.bytes.to_vec()?;
+        // Packed words are transposed as they are decoded, but bytes are taken as they are.
+        let swaps = is_transposed && packing == Packing::SignedBytes;
+        Ok(self.format.decode(if swaps { transposed(&bytes, rows) } else { bytes }))
     }
 }
 
