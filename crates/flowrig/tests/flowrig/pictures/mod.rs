@@ -2,6 +2,7 @@
 
 mod apis;
 mod limits;
+mod ranks;
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
