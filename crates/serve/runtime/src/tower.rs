@@ -144,7 +144,9 @@ impl TowerToLoad<'_> {
             return [0; 2];
         }
         let values: usize = weights.program.buffers.iter().map(|own| own.rows(rows, 0) * own.columns).sum();
-        let buffers = hardware.working_bytes(&weights.program, rows).max(values * size_of::<f32>());
+        // What a device keeps in reserve whatever the rows has been counted for the language model.
+        let [least, most] = [1, rows].map(|rows| hardware.working_bytes(&weights.program, rows));
+        let buffers = most.saturating_sub(least).max(values * size_of::<f32>());
         [hardware.weight_bytes(weights, weight_format(wanted)), buffers]
     }
 
