@@ -42,6 +42,19 @@ fn a_batch_gives_the_servers_results_and_resumes_only_with_its_settings() {
 }
 
 #[test]
+fn the_texts_of_a_batch_line_count_against_the_concurrency() {
+    // This queue would refuse a second line.
+    let server = serve(model("bert"), &["--max-num-queued-reqs", "64"]);
+    let line = json!({"custom_id": "a", "url": EMBEDDINGS, "body": {"input": vec!["river"; 64]}});
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("in"), format!("{line}\n").repeat(4)).unwrap();
+    let flags = ["-i", "in", "-o", "out", "--max-concurrency", "4", "--url", &server.url];
+    let ended = flowrig("run-batch", Path::new("tiny")).current_dir(&folder).args(flags).output().unwrap();
+    assert!(ended.status.success() && !String::from_utf8_lossy(&ended.stderr).contains("503"), "{ended:?}");
+    assert_eq!(server.labelled_metric("request_success_total", "stop"), 256.0);
+}
+
+#[test]
 fn the_router_sends_a_request_to_a_worker_of_its_model_and_to_another_if_that_dies() {
     let [first, second] = [(); 2].map(|()| serve(model("bert"), &[]));
     let reranker = Server::of(model("bert-cross"), &["--served-model-name", "cross"]);

@@ -60,6 +60,12 @@ impl Line {
         Entry { custom_id: custom_id.unwrap_or(RawValue::NULL), request: fields.and_then(|fields| request(&fields)) }
     }
 
+    /// Counts the texts or pairs of a line that pools. Any other line counts as one.
+    pub(super) fn input_count(&self) -> usize {
+        let Ok((Endpoint::Pooling(_), body)) = self.entry().request else { return 1 };
+        Fields::try_parse(body.as_bytes()).map_or(1, |fields| PoolingRoute::count_inputs(&fields))
+    }
+
     /// Returns a key by which to sort lines, such that keys which begin alike belong to prompts which begin alike.
     pub(super) fn prefix_key(&self) -> Vec<u8> {
         let Ok(Ok(body)) = self.entry().request.map(|(_, body)| Fields::try_parse(body.as_bytes())) else {

@@ -16,6 +16,9 @@ use super::window::{Finished, MAX_LINES, Window};
 use super::{Error, Input, Line, Worker};
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(10);
+/// The lines in progress may have this many texts on average. The engine takes their texts in turns, so hundreds of
+/// long lists would all wait in memory, and none would be saved until the end.
+const INPUTS_PER_LINE: usize = 16;
 const INPUT_CHANGED: &str = "the input has changed while the job ran; restore it and run the same command again";
 
 /// The counts of the whole output, earlier runs included.
@@ -129,7 +132,9 @@ impl Batch {
 
         let mut journal = None::<Journal>;
         let mut window = Window::default();
-        let mut running = 0;
+        // This has the number of inputs of each line in progress, by its index.
+        let mut running = HashMap::new();
+        let mut running_inputs = 0;
         let mut synced = Instant::now();
         loop {
             while window.has_room()
@@ -155,16 +160,19 @@ impl Batch {
                 output.sync()?;
                 journal = Some(Journal::create(journal_path.into(), window.results().chain(saved.values()))?);
             }
-            while running < concurrency
+            while running.len() < concurrency
+                && running_inputs < concurrency.saturating_mul(INPUTS_PER_LINE)
                 && let Some((index, line)) = window.start_next()
             {
+                let inputs = line.input_count();
                 start(job, index, line)?;
-                running += 1;
+                running.insert(index, inputs);
+                running_inputs += inputs;
             }
             let wait = if window.has_first() { Duration::ZERO } else { Duration::from_secs(1) };
             for outcome in finished.recv_timeout(wait).into_iter().chain(finished.try_iter()) {
                 let (index, result) = outcome?;
-                running -= 1;
+                running_inputs -= running.remove(&index).expect("only a line that was started has a result");
                 progress.finish_line(result.is_error);
                 if let Some(journal) = journal.as_mut().filter(|_| !window.is_first(index)) {
                     journal.append(&result)?;
