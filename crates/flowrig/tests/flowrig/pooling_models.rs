@@ -72,6 +72,21 @@ fn the_limit_comes_from_either_layout_and_a_step_holds_it() {
 }
 
 #[test]
+fn the_files_may_cut_each_vector_and_choose_the_side_that_a_text_loses() {
+    let folder = copy_of("pooling/modernbert");
+    edit_json(&folder.path().join("config_sentence_transformers.json"), json!({"truncate_dim": 12}));
+    edit_json(&folder.path().join("tokenizer_config.json"), json!({"truncation_side": "left"}));
+    let server = Server::of(&folder, &[]);
+    let wanted = embed(&server, "role");
+    assert_eq!(items(&wanted).len(), 12);
+    // This text is not taken for the key of a message.
+    let named = json!({"input": [{"text": "role"}], "dimensions": 12});
+    for body in [named, json!({"input": "a new role", "truncate_prompt_tokens": 6})] {
+        assert_eq!(server.post(EMBEDDINGS, &body)["data"][0]["embedding"], wanted, "{body}");
+    }
+}
+
+#[test]
 fn overrides_make_a_reranker_of_a_model_that_generates() {
     let folder = copy_of("pooling/qwen3-rerank");
     fs::remove_file(folder.path().join("modules.json")).unwrap();
@@ -115,6 +130,7 @@ fn what_would_change_the_vectors_is_refused_by_name() {
         ("mpnet", "2_Dense/config.json", json!({"activation_function": "torch.nn.ReLU"}), "`activation_function`"),
         ("mpnet", "3_Dense/config.json", json!({"in_features": 32}), "must be 40"),
         ("mpnet", "config_sentence_transformers.json", json!({"default_prompt_name": "x"}), "`default_prompt_name`"),
+        ("bert", "sentence_bert_config.json", json!({"config_args": {"num_hidden_layers": 1}}), "`config_args`"),
         ("bert", "config.json", json!({"position_embedding_type": "alibi"}), "absolute positions"),
         ("bert", "config.json", json!({"architectures": ["BertForTokenClassification"]}), "`architectures`"),
         ("xlm-roberta-cross", "config.json", json!({"pad_token_id": 201}), "`max_position_embeddings`"),

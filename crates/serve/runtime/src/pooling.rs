@@ -14,6 +14,11 @@ use crate::settings::{Convert, ModelSettings, PoolingType, Runner};
 use crate::text::read_tokenizer;
 
 const MODALITIES: &str = "modality_config";
+/// With these fields, sentence-transformers changes the model's config, its tokenizer or the tokens of a text.
+const CHANGES_TO_INPUT: [&str; 6] =
+    ["config_args", "config_kwargs", "processing_kwargs", "processor_kwargs", "query_expansion", "tokenizer_args"];
+/// These arguments in those fields leave the vector of a text as it is.
+const HARMLESS_ARGUMENTS: [&str; 4] = ["model_max_length", "padding_side", "trust_remote_code", "use_fast"];
 
 /// What a model's files say about its texts and its results, if it pools.
 pub(crate) struct PoolingFiles {
@@ -76,25 +81,40 @@ fn describe(folder: &Folder, spec: &ModelSpec, output: PooledOutput) -> Result<P
     };
     let (prompts, default_prompt) = read_optional(folder, files::SENTENCE_CONFIG, prompts)?;
     let (max_len, lowercases) = read_optional(folder, files::TRANSFORMER_CONFIG, |config| {
-        // With this, sentence-transformers puts each text into the chat template.
-        let takes_messages = config.object(MODALITIES)?.is_some_and(|kinds| kinds.get("message").is_some());
-        if takes_messages && output != PooledOutput::Scores {
-            return Err(config.unsupported(MODALITIES, "plain texts as its input, and no `message`"));
-        }
+        check_transformer(config, output)?;
         Ok((config.size("max_seq_length")?, config.flag("do_lower_case")? == Some(true)))
     })?;
     // Newer files keep the limit with the tokenizer. A huge number there stands for none.
-    let of_tokenizer = as_index(&optional_json(folder, files::TOKENIZER_CONFIG)?["model_max_length"]);
+    let tokenizer = optional_json(folder, files::TOKENIZER_CONFIG)?;
+    let of_tokenizer = as_index(&tokenizer["model_max_length"]);
     let of_tokenizer = of_tokenizer.filter(|&len| len > 0 && (spec.is_encoder() || folder.has(files::MODULES)));
+    let kept = read_optional(folder, files::SENTENCE_CONFIG, |config| config.size("truncate_dim"))?;
     let pooler = Pooler {
         prompts,
         default_prompt,
         pools_prompt: !matches!(output, PooledOutput::Embedding { pools_prompt: false, .. }),
         lowercases,
+        truncates_left: tokenizer["truncation_side"] == "left",
+        default_dimensions: kept.filter(|&count| count < width && output != PooledOutput::Scores),
         has_token_types: spec.encoder_input.is_some_and(|input| input.types > Some(1)),
         ..Pooler::new(task, width)
     };
     Ok(PoolingFiles { pooler, max_len: max_len.or(of_tokenizer) })
+}
+
+/// Refuses the settings of sentence-transformers' first module that would give other results than these.
+fn check_transformer(config: &Fields, output: PooledOutput) -> Result<(), ConfigError> {
+    for name in CHANGES_TO_INPUT {
+        if config.object(name)?.is_some_and(|given| given.names().any(|key| !HARMLESS_ARGUMENTS.contains(&key))) {
+            return Err(config.unsupported(name, "no such arguments"));
+        }
+    }
+    // With this, sentence-transformers puts each text into the chat template.
+    let takes_messages = config.object(MODALITIES)?.is_some_and(|kinds| kinds.get("message").is_some());
+    if takes_messages && output != PooledOutput::Scores {
+        return Err(config.unsupported(MODALITIES, "plain texts as its input, and no `message`"));
+    }
+    Ok(())
 }
 
 /// Reads a file that a model need not have.

@@ -11,7 +11,7 @@ use crate::bpe::added_token;
 /// Returns the tokenizer as Transformers builds it. One of another class, or one that cannot be read, stays as it is.
 pub fn as_configured(tokenizer: String, config: &Value) -> String {
     let (name, stage) = match config["tokenizer_class"].as_str().unwrap_or_default().trim_end_matches("Fast") {
-        "BertTokenizer" | "MPNetTokenizer" => ("normalizer", bert_normalizer(config)),
+        "BertTokenizer" | "DistilBertTokenizer" | "MPNetTokenizer" => ("normalizer", bert_normalizer(config)),
         "XLMRobertaTokenizer" => ("pre_tokenizer", words_with_marks(config)),
         _ => return tokenizer,
     };

@@ -18,6 +18,8 @@ pub struct Pooler {
     pub pools_prompt: bool,
     /// Whether texts are put in lower case before the tokenizer gets them.
     pub lowercases: bool,
+    /// Whether a long text loses its start, for a request that asks for truncation and names no side.
+    pub truncates_left: bool,
     /// Whether the second text of a pair has a token type of its own, if the tokenizer gives it one.
     pub has_token_types: bool,
     /// Whether the model's chat template makes the prompt of a pair, in place of the tokenizer's special tokens.
@@ -68,6 +70,7 @@ impl Pooler {
             default_prompt: None,
             pools_prompt: true,
             lowercases: false,
+            truncates_left: false,
             has_token_types: false,
             has_pair_template: false,
             tiktoken: None,
@@ -118,7 +121,7 @@ impl Pooler {
         let width = self.width;
         match &self.task {
             PoolingTask::Classify { .. } => Err("the model is a classifier, and has no embeddings to cut".into()),
-            _ if count == width => Ok(()),
+            _ if count == width || Some(count) == self.default_dimensions => Ok(()),
             _ if count == 0 || count > width => Err(format!("the model's embeddings have 1 to {width} dimensions")),
             PoolingTask::Embed { dimensions: Dimensions::Fixed, .. } => Err(format!(
                 "the model has {width} dimensions, and its config does not say that it was trained to keep fewer \

@@ -1,6 +1,7 @@
 //! Reads what is to be embedded or classified: a text, token ids, a conversation, or a list of one of these.
 
 use flowrig_protocol::{ApiError, Fields, MAX_INPUTS};
+use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
@@ -25,7 +26,7 @@ pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Texts, ApiErr
     let content = raw.trim_start_matches(|next: char| next == '[' || next.is_whitespace());
     let depth = raw[..raw.len() - content.len()].matches('[').count();
     let has_ids = content.starts_with(|next: char| next.is_ascii_digit()) || depth > 1 && content.starts_with(']');
-    let has_messages = field == "messages" || content.starts_with('{') && content.contains(r#""role""#);
+    let has_messages = field == "messages" || starts_with_message(content);
     let strings = match &pooler(model).tiktoken {
         _ if has_messages => {
             texts.items = conversations(model, fields, field, depth > 1)?;
@@ -54,6 +55,15 @@ pub(super) fn read(model: &ServedModel, fields: &Fields) -> Result<Texts, ApiErr
     texts.items = strings.into_iter().map(Item::Text).collect();
     texts.instruction = options::instruction(pooler(model), fields, &[])?;
     Ok(texts)
+}
+
+/// Says whether the first value in `json` is an object with a `role`.
+fn starts_with_message(json: &str) -> bool {
+    #[derive(Deserialize)]
+    struct Entry {
+        role: Option<IgnoredAny>,
+    }
+    Entry::deserialize(&mut serde_json::Deserializer::from_str(json)).is_ok_and(|entry| entry.role.is_some())
 }
 
 fn without_instruction(fields: &Fields, texts: Texts) -> Result<Texts, ApiError> {

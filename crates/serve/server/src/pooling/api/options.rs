@@ -8,7 +8,7 @@ use crate::ServedModel;
 use crate::api::settings::read_string;
 use crate::model::Side;
 use crate::pooling::Pooler;
-use crate::pooling::job::Length;
+use crate::pooling::job::{Length, pooler};
 
 pub(super) const REMEDY: &str = "shorten it, or set `truncate_prompt_tokens` to -1";
 
@@ -48,7 +48,8 @@ pub(super) fn length(model: &ServedModel, fields: &Fields, remedy: &'static str)
         _ => fields.count("truncate_prompt_tokens", 1..=most)?,
     };
     let asked = asked.or(fields.count("max_tokens", 1..=usize::MAX)?.map(|count| count.min(most)));
-    let side = fields.get("truncation_side")?.unwrap_or(Side::Right);
+    let usual = if pooler(model).truncates_left { Side::Left } else { Side::Right };
+    let side = fields.get("truncation_side")?.unwrap_or(usual);
     let name = given(fields, &["truncate", "truncation"]);
     let cut = match fields.value(name)? {
         Value::Null => asked.map(|_| side),
