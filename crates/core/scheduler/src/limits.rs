@@ -1,6 +1,6 @@
 //! The limits beyond which a request could never finish, and is refused on arrival.
 
-use crate::{ImageEncoder, Request, Transfer};
+use crate::{Grid, ImageEncoder, Request, Transfer};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Limits {
@@ -41,7 +41,10 @@ pub enum Refusal {
     CannotSee,
     #[error("An image does not match its placeholder tokens in the prompt.")]
     MisplacedCrop,
-    #[error("An image has {tokens} tokens, but this model's image encoder takes at most {limit}. Make it smaller.")]
+    #[error(
+        "An image has {tokens} tokens, but this server's image encoder takes at most {limit}. Make it smaller, or have \
+         it scaled down with an option in `mm_processor_kwargs`, such as Qwen's `max_pixels`."
+    )]
     CropSize { tokens: usize, limit: usize },
     #[error(
         "An image has {tokens} tokens, which this model must compute in one step, but a step has only {limit}. Start \
@@ -87,18 +90,24 @@ impl Limits {
         }
     }
 
+    /// Checks the size of a crop, which is known before its picture is decoded.
+    pub fn check_grid(&self, grid: Grid) -> Result<(), Refusal> {
+        let encoder = self.image_encoder.ok_or(Refusal::CannotSee)?;
+        let tokens = grid.tokens();
+        if tokens > encoder.max_crop_tokens {
+            return Err(Refusal::CropSize { tokens, limit: encoder.max_crop_tokens });
+        }
+        if encoder.is_bidirectional && tokens > self.max_step_tokens {
+            return Err(Refusal::CropExceedsStep { tokens, limit: self.max_step_tokens });
+        }
+        Ok(())
+    }
+
     fn check_crops(&self, request: &Request) -> Result<(), Refusal> {
         let mut free = 0..request.prompt.len();
         for placed in &request.crops {
-            let encoder = self.image_encoder.ok_or(Refusal::CannotSee)?;
-            let tokens = placed.crop.grid.tokens();
-            if tokens > encoder.max_crop_tokens {
-                return Err(Refusal::CropSize { tokens, limit: encoder.max_crop_tokens });
-            }
-            if encoder.is_bidirectional && tokens > self.max_step_tokens {
-                return Err(Refusal::CropExceedsStep { tokens, limit: self.max_step_tokens });
-            }
-            if tokens == 0 || !free.contains(&placed.start) || placed.positions().end > free.end {
+            self.check_grid(placed.crop.grid)?;
+            if placed.positions().is_empty() || !free.contains(&placed.start) || placed.positions().end > free.end {
                 return Err(Refusal::MisplacedCrop);
             }
             free.start = placed.positions().end;

@@ -32,7 +32,7 @@ pub(crate) struct Migration {
     /// This is set once a worker has failed during a warm-up. The copy may have killed it, so no other copy is made and
     /// the reply stays where it is.
     has_lost_a_worker: bool,
-    /// These workers get other pictures from the request, so they are not made to fetch them again.
+    /// These workers get other pictures from the request, or none, so they are not made to fetch them again.
     unfit: Vec<Arc<Worker>>,
 }
 
@@ -58,7 +58,7 @@ impl Migration {
                 let WarmUp { worker, marks, .. } = self.warm_up.take().expect("it has just ended");
                 match outcome {
                     Ok(Ok((attempt, part))) => return (marks, attempt, part),
-                    Ok(Err(refusal)) if refusal.has_other_pictures() => self.unfit.push(worker),
+                    Ok(Err(refusal)) if relay.request.has_pictures && !refusal.is_busy() => self.unfit.push(worker),
                     Ok(Err(_)) | Err(NoAnswer::Unreached) => {}
                     Err(NoAnswer::Lost(_)) => {
                         worker.record_failure();

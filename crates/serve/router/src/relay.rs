@@ -276,7 +276,13 @@ impl Relay {
     fn choose(&self, is_wanted: impl Fn(&Candidate) -> bool) -> Option<Lease> {
         let mut candidates = self.candidates();
         candidates.retain(|one| is_wanted(one) && (self.sent != Sent::Events || self.can_continue(one)));
-        let drawback = |one: &Candidate| (one.is_among(&self.lost), self.mark_count() > 0 && !self.can_continue(one));
+        let drawback = |one: &Candidate| {
+            (
+                self.request.has_pictures && one.profile.refuses_pictures(),
+                one.is_among(&self.lost),
+                self.mark_count() > 0 && !self.can_continue(one),
+            )
+        };
         self.router.fleet.lease(&self.request.prompt, self.pool.as_deref(), &candidates, drawback)
     }
 

@@ -63,6 +63,12 @@ impl Profile {
         self.models[0]["max_model_len"].as_u64().unwrap_or(u64::MAX)
     }
 
+    /// A foreign worker does not list its inputs, so it is taken to accept pictures.
+    pub fn refuses_pictures(&self) -> bool {
+        let inputs = self.models[0]["input_modalities"].as_array();
+        self.card.is_some() && !inputs.into_iter().flatten().any(|input| input == "image")
+    }
+
     pub fn model_digest(&self) -> Option<u64> {
         self.card.as_ref().map(|card| card.model_digest)
     }

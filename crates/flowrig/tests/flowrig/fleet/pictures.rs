@@ -44,3 +44,12 @@ fn later_turns_find_their_picture_and_a_decode_worker_computes_it_itself() {
     }
     assert_eq!(workers[0].metric("prompt_tokens_total"), 0.0);
 }
+
+#[test]
+fn pictures_pass_over_a_worker_that_serves_only_text() {
+    let workers = [worker(model(), &["--language-model-only"]), worker(model(), &[])];
+    let router = router(&[&workers[0].url, &workers[1].url], &["--policy", "round-robin"]);
+    for url in data_urls() {
+        assert_eq!(router.send(CHAT, question(&url).to_string()).status(), 200);
+    }
+}

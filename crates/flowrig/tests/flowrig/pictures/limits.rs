@@ -80,3 +80,10 @@ fn a_slow_host_holds_up_nobody_and_is_left_when_the_client_leaves() {
     drop(clients);
     wait_until(|| host.files().abandoned == 20);
 }
+
+#[test]
+fn a_crop_that_fits_no_step_is_refused_before_it_is_decoded() {
+    let server = Server::of(fixture("pictures/gemma3"), &["--max-num-batched-tokens", "4", "--max-num-seqs", "4"]);
+    let damaged = format!("data:image/png;base64,{}", &base64_of(&data_urls()[0])[..200]);
+    assert_refused(server.send(CHAT, question(&damaged).to_string()), 400, "--max-num-batched-tokens");
+}

@@ -90,6 +90,12 @@ impl GivenPictures {
 }
 
 impl PlacedPictures {
+    /// Refuses a crop that the engine would not take, so that no picture is decoded in vain.
+    fn check(&self, model: &ServedModel) -> Result<(), ApiError> {
+        let mut grids = self.placed.iter().flat_map(|one| one.picture.grids());
+        grids.try_for_each(|grid| model.limits.check_grid(grid)).map_err(from_refusal)
+    }
+
     /// Decodes the pictures, and gives their crops to each of the job's `requests`.
     pub fn decode(
         self,
@@ -98,6 +104,7 @@ impl PlacedPictures {
         requests: &mut [Request],
         is_cancelled: &AtomicBool,
     ) -> Result<(), ApiError> {
+        self.check(model)?;
         let mut crops = Vec::new();
         for PlacedPicture { picture, starts } in self.placed {
             if is_cancelled.load(Ordering::Relaxed) {
