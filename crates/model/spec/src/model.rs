@@ -74,6 +74,7 @@ pub struct Sublayer {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "a model has few sublayers, and a box would not match in patterns")]
 pub enum Body {
     Attention(AttentionSpec),
     Convolution(ConvolutionSpec),
