@@ -107,7 +107,7 @@ impl Limits {
         let mut free = 0..request.prompt.len();
         for placed in &request.crops {
             self.check_grid(placed.crop.grid)?;
-            if placed.positions().is_empty() || !free.contains(&placed.start) || placed.positions().end > free.end {
+            if !free.contains(&placed.start) || placed.positions().is_empty() || placed.positions().end > free.end {
                 return Err(Refusal::MisplacedCrop);
             }
             free.start = placed.positions().end;

@@ -161,11 +161,7 @@ impl Executable for CpuExecutable {
             let ahead = Vec::from_iter(ahead);
             within_crops.extend(tables.map(|table| plan(table).looking_ahead(|row| ahead[row - rows.start])));
         }
-        let kinds = self.program.forward.iter().filter_map(|operation| match operation {
-            Operation::Embed(embed) => Some(embed.ids),
-            _ => None,
-        });
-        let ids = kinds.map(|kind| (kind, batch.ids(kind))).collect();
+        let ids = self.program.id_kinds().into_iter().map(|kind| (kind, batch.ids(kind))).collect();
         let states = if self.program.state_caches.is_empty() { Vec::new() } else { state_rows(rows.start, spans) };
         self.batches.push(Prepared {
             rows: rows.clone(),

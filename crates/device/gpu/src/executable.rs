@@ -1,6 +1,6 @@
 //! Runs a program on a GPU. `run` only records kernels in the [`crate::stream`], which sends them to the driver.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -35,7 +35,7 @@ pub struct GpuExecutable {
     counts_experts: bool,
     head_rows: usize,
     /// These are the kinds of id that the program looks up.
-    id_kinds: HashSet<Ids>,
+    id_kinds: Vec<Ids>,
     sampler: Sampler,
     /// These are the batches of the step so far.
     batches: Vec<Prepared>,
@@ -106,12 +106,8 @@ impl GpuExecutable {
             gpu.stream.compile(kernels(&gpu, &model, operation));
         }
         gpu.stream.compile(program.logits.iter().flat_map(|_| [Kernel::Edit, Kernel::Draw, Kernel::Score]));
-        let id_kinds = program.device_operations().filter_map(|operation| match operation {
-            Operation::Embed(embed) => Some(embed.ids),
-            _ => None,
-        });
         Ok(Self {
-            id_kinds: id_kinds.collect(),
+            id_kinds: program.id_kinds(),
             caches: Caches::allocate(&mut gpu.stream, program, settings.cache)?,
             counts_experts: settings.counts_experts && !mixtures.is_empty(),
             sampler: Sampler::default(),

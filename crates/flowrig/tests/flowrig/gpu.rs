@@ -103,6 +103,7 @@ fn small_pictures_are_served_if_the_largest_crop_does_not_fit() {
     let mut command = flowrig("serve", fixture("pictures/qwen3_vl"));
     command.envs(variables).env("FLOWRIG_GPU_FEATURES", "none");
     command.args(["--device", "gpu", "--kv-cache-memory-bytes", "8M"]);
+    command.args(["--hf-overrides", r#"{"text_config": {"max_position_embeddings": 20000}}"#]);
     // Such a crop has 80,000 patches, and a launch has at most 65,535 rows.
     let server = Server::start(command.args(["--mm-processor-kwargs", r#"{"max_pixels": 320000}"#])).unwrap();
     assert!(server.log.contains("this GPU takes crops of only"), "{}", server.log);

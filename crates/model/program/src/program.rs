@@ -5,7 +5,7 @@ use flowrig_spec::{Layout, Rope};
 use crate::crop_input::CropInput;
 use crate::disk_table::DiskTable;
 use crate::ids::BufferId;
-use crate::operation::{Exchange, Operation};
+use crate::operation::{Exchange, Ids, Operation};
 use crate::parameter::{Linear, Mixture, Name, Norm, Vector};
 
 /// What one rank computes in a step, and everything that it needs for that.
@@ -127,6 +127,15 @@ impl Program {
     /// Says whether the head has attention, which then reads caches that the forward section has written.
     pub fn attends_in_head(&self) -> bool {
         self.head.iter().any(|operation| matches!(operation, Operation::Attend(_)))
+    }
+
+    /// Returns [`Ids::Tokens`], and any other ids that the program's embedding tables take.
+    pub fn id_kinds(&self) -> Vec<Ids> {
+        let others = self.forward.iter().filter_map(|operation| match operation {
+            Operation::Embed(embed) if embed.ids != Ids::Tokens => Some(embed.ids),
+            _ => None,
+        });
+        [Ids::Tokens].into_iter().chain(others).collect()
     }
 
     /// Says whether the tokens of a crop attend to each other in both directions in any layer.

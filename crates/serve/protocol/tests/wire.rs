@@ -22,8 +22,12 @@ fn a_handover_keeps_its_fields() {
         "model_digest": 9,
         "prefill": {"url": "http://127.0.0.1:8001", "proof": vec![10; 32]},
     });
-    let handover = Handover::parse(sent.to_string().as_bytes()).unwrap();
-    assert_eq!(serde_json::to_string(&handover).unwrap().parse::<Value>().unwrap(), sent);
+    let mut with_pictures = sent.clone();
+    with_pictures["pictures_digest"] = 11.into();
+    for sent in [sent, with_pictures] {
+        let handover = Handover::parse(sent.to_string().as_bytes()).unwrap();
+        assert_eq!(serde_json::to_string(&handover).unwrap().parse::<Value>().unwrap(), sent);
+    }
 }
 
 #[test]

@@ -15,7 +15,7 @@ use flowrig_program::{BufferId, Ids, Operation, Program, Section};
 use flowrig_step::{CacheEntry, Query, Span};
 
 use self::overlap::Overlap;
-use self::record::{Prepared, SmallKernels, id_kinds};
+use self::record::{Prepared, SmallKernels};
 use crate::attention::{Attention, Indexers, SelfAttention};
 use crate::cache::Caches;
 use crate::exchanges::{Exchanges, Resources};
@@ -90,7 +90,7 @@ impl CudaExecutable {
         let mut loaded = Self {
             stream,
             model,
-            id_kinds: id_kinds(&program),
+            id_kinds: program.id_kinds(),
             small,
             products,
             head_products,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use flowrig_device::{Batch, BatchId, phase_of};
-use flowrig_program::{Ids, Operation, Program};
+use flowrig_program::{Ids, Operation};
 
 use super::CudaExecutable;
 use crate::attention::{AttentionPlan, Output, SegmentPlan};
@@ -64,15 +64,6 @@ impl SmallKernels {
             _ => {}
         }
     }
-}
-
-/// Returns [`Ids::Tokens`], and the other ids that the program's embedding tables take.
-pub(super) fn id_kinds(program: &Program) -> Vec<Ids> {
-    let others = program.device_operations().filter_map(|operation| match operation {
-        Operation::Embed(embed) if embed.ids != Ids::Tokens => Some(embed.ids),
-        _ => None,
-    });
-    [Ids::Tokens].into_iter().chain(others).collect()
 }
 
 impl CudaExecutable {

@@ -24,14 +24,19 @@ fn outputs(weights: &Weights) -> (Vec<Vec<f32>>, Vec<f32>) {
     let spans = [single_span(program, settings.cache.block_size, 0, &[0])];
     HostInputs::new(weights).write(executable.as_mut(), &spans).unwrap();
 
+    let width = |buffer: usize| program.buffers[buffer].columns;
     let (mut terms, mut logits) = (Vec::new(), Vec::new());
     for (section, operations) in [(Section::Forward, &program.forward), (Section::Head, &program.head)] {
         let head = Batch { rows: 0..1, selected: &[0], ..Batch::default() };
         let batch = executable.prepare(&if section == Section::Head { head } else { Batch::of_spans(0, &spans) });
         for operation in operations {
             match operation {
-                Operation::Exchange(Exchange::StartSum { term, .. }) => {
+                Operation::Exchange(Exchange::StartSum { term, .. }) if width(*term) == residual.len() => {
                     terms.push(executable.read_rows(*term, 0..1).unwrap())
+                }
+                // A norm that spans the ranks gets the same mean squares on all of them.
+                Operation::Exchange(Exchange::FinishSum { output, .. }) if width(*output) != residual.len() => {
+                    executable.write_rows(*output, 0..1, &vec![1.0; width(*output)])
                 }
                 Operation::Exchange(Exchange::GatherLogits { own, .. }) => {
                     logits = executable.read_rows(*own, 0..1).unwrap()

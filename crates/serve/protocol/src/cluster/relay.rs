@@ -34,7 +34,7 @@ pub struct Handover {
     pub model_digest: Option<u64>,
     /// This is the [`PICTURES_HEADER`] of the worker that has begun the reply. A worker that gets other pictures from
     /// the request, as when a URL's content has changed, refuses to go on with a 409.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pictures_digest: Option<u64>,
     pub prefill: Option<Referral>,
 }
