@@ -99,8 +99,9 @@ def main() -> None:
         for (name, question), seconds in times.items():
             spread = f"{min(seconds):.3f} to {max(seconds):.3f}"
             print(f"{name:24} question {QUESTIONS.index(question) + 1}: {statistics.median(seconds):.3f} s ({spread})")
+        unseen = picture(options.rounds, *options.size)
         for name, server in own.items():
-            print(f"{name:24} longest gap beside a picture: {longest_gap(server, picture(-1, *options.size)):.3f} s")
+            print(f"{name:24} longest gap beside a picture: {longest_gap(server, unseen):.3f} s")
 
 
 if __name__ == "__main__":

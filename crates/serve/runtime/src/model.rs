@@ -76,9 +76,10 @@ impl<'a> ModelToLoad<'a> {
 
     /// Returns the most tokens in a step.
     pub(crate) fn step_tokens(&self, hardware: &dyn Hardware, settings: &ModelSettings) -> usize {
-        let least = if self.weights.spec.takes_whole_prompts() { self.max_len } else { 1 };
+        // A step of whole prompts ends at the first that does not fit, so it is given more room.
+        let (least, factor) = if self.weights.spec.takes_whole_prompts() { (self.max_len, 2) } else { (1, 1) };
         let asked = settings.max_num_batched_tokens.map(|asked| asked.max(least));
-        let default = hardware.default_step_tokens().max(least);
+        let default = (factor * hardware.default_step_tokens()).max(least);
         // Ranks must agree on the number, so it cannot depend on their shards, or on a tower that only one has.
         if self.weights.shard.is_some() {
             return asked.unwrap_or(default);

@@ -53,12 +53,17 @@ impl<'a> Inputs<'a> {
 }
 
 impl EncodedRows {
-    pub(super) fn encode_float<S: Simd, F: FloatOperand>(
-        &mut self,
+    pub(super) fn encode_float<'a, S: Simd, F: FloatOperand>(
+        &'a mut self,
         simd: S,
         pool: &mut Pool,
-        input: &Input,
-    ) -> Inputs<'_> {
+        input: &Input<'a>,
+    ) -> Inputs<'a> {
+        // Rows of `f32` that need no norm are multiplied where they are.
+        if F::Input::GROUP == 1 && input.norm.is_none() {
+            let stride = row_stride(padded(input.matrix.columns()));
+            return Inputs { words: bytemuck::cast_slice(input.matrix.bytes()), first_row: 0, stride, scales: &[] };
+        }
         self.encode(simd, pool, input, padded(input.matrix.columns()) / F::Input::GROUP, &|values, _, words| {
             vectorized!(simd, {
                 for (index, values) in values.chunks_exact(S::LANES).enumerate() {

@@ -113,7 +113,7 @@ fn encode_and_run<S: Simd>(
         simd: S,
         rows: &'a mut super::EncodedRows,
         pool: &mut Pool,
-        input: &Input,
+        input: &Input<'a>,
     ) -> (Inputs<'a>, RunTile<S>, usize) {
         (rows.encode_float::<S, F>(simd, pool, input), run_tile::<S, F>, size_of::<f32>() / F::Input::GROUP)
     }
@@ -121,7 +121,7 @@ fn encode_and_run<S: Simd>(
         simd: S,
         rows: &'a mut super::EncodedRows,
         pool: &mut Pool,
-        input: &Input,
+        input: &Input<'a>,
         packing: &Packing,
     ) -> (Inputs<'a>, RunTile<S>, usize) {
         match *packing {
