@@ -66,8 +66,7 @@ pub(crate) fn of_run(model: &Model, operations: &[Operation]) -> Vec<Fusion> {
 
 /// Returns every operation that a device runs, as it is run, with its section.
 pub(crate) fn of_program(model: &Model) -> impl Iterator<Item = (&Operation, Fusion, Section)> {
-    let sections = [(&model.program.forward, Section::Forward), (&model.program.head, Section::Head)];
-    sections.into_iter().flat_map(move |(operations, section)| {
+    model.program.sections().flat_map(move |(operations, section)| {
         operations.iter().zip(of_run(model, operations)).flat_map(move |(operation, fusion)| {
             let own = match operation {
                 Operation::Exchange(Exchange::SpreadExperts { operations, .. }) => &operations[..],

@@ -54,7 +54,7 @@ impl Group {
         Box::new(MpiPeers {
             world: Arc::clone(&self.world),
             max_rows: settings.max_step_tokens,
-            may_overlap: program.layout.tensor > 1 && !program.forward.iter().chain(&program.head).any(spreads),
+            may_overlap: program.layout.tensor > 1 && !program.operations().any(spreads),
             min_overlapped_rows: 2 * ARITHMETIC_ROWS,
             is_linked: false,
             open_steps: 0,

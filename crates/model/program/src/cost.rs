@@ -102,6 +102,7 @@ impl AttentionCost {
 }
 
 impl Program {
+    /// Returns the cost of a step without any drafter, whose linear layers count as held but never met.
     pub fn cost(&self) -> Cost {
         let linears = self.linears.iter().enumerate().map(|(id, linear)| LinearCost {
             linear: id,
@@ -112,7 +113,7 @@ impl Program {
         });
         let state_bytes = self.state_len() * size_of::<f32>();
         let mut cost = Cost { linears: linears.collect(), state_bytes, ..Cost::default() };
-        for operation in self.device_operations() {
+        for operation in self.forward.iter().chain(&self.head).flat_map(Operation::on_device) {
             match operation {
                 Operation::Project(project) => {
                     cost.linears[project.linear].met += 1;

@@ -4,8 +4,9 @@ use flowrig_spec::{Layout, Rope};
 
 use crate::crop_input::CropInput;
 use crate::disk_table::DiskTable;
+use crate::drafter::Drafter;
 use crate::ids::BufferId;
-use crate::operation::{Exchange, Ids, Operation};
+use crate::operation::{Ids, Operation};
 use crate::parameter::{Linear, Mixture, Name, Norm, Vector};
 
 /// What one rank computes in a step, and everything that it needs for that.
@@ -20,6 +21,7 @@ pub struct Program {
     pub logits: Option<BufferId>,
     /// A model without logits leaves its results in these buffers of the head, from which the host reads them.
     pub outputs: Vec<BufferId>,
+    pub drafter: Option<Drafter>,
     pub buffers: Vec<Buffer>,
     /// The host fills these buffers before `forward` runs: each row gets the cosines and then the sines of its
     /// position.
@@ -99,6 +101,7 @@ impl Program {
             head: Vec::new(),
             logits: None,
             outputs: Vec::new(),
+            drafter: None,
             buffers: Vec::new(),
             rotations: Vec::new(),
             disk_tables: Vec::new(),
@@ -115,13 +118,22 @@ impl Program {
         }
     }
 
+    /// Returns the operations of each section, with the kind of the buffers that it writes. The drafter's come last.
+    pub fn sections(&self) -> impl Iterator<Item = (&[Operation], Section)> {
+        let drafter = self.drafter.iter().flat_map(|Drafter { first, next, head, .. }| {
+            [(&first[..], Section::Forward), (&head[..], Section::Head), (&next[..], Section::Forward)]
+        });
+        [(&self.forward[..], Section::Forward), (&self.head[..], Section::Head)].into_iter().chain(drafter)
+    }
+
+    /// Returns the operations of all sections.
+    pub fn operations(&self) -> impl Iterator<Item = &Operation> {
+        self.sections().flat_map(|(operations, _)| operations)
+    }
+
     /// Returns every operation that a device may be asked to run, including those that an exchange runs for itself.
     pub fn device_operations(&self) -> impl Iterator<Item = &Operation> {
-        self.forward.iter().chain(&self.head).flat_map(|operation| match operation {
-            Operation::Exchange(Exchange::SpreadExperts { operations, .. }) => &operations[..],
-            Operation::Exchange(_) => &[],
-            _ => std::slice::from_ref(operation),
-        })
+        self.operations().flat_map(Operation::on_device)
     }
 
     /// Says whether the head has attention, which then reads caches that the forward section has written.

@@ -23,7 +23,7 @@ impl Inboxes {
     pub fn bytes_of_each(program: &Program, step_tokens: usize) -> usize {
         let parts = program.layout.tensor;
         let of_term = |term: usize| Matrix::bytes(step_tokens + parts, program.buffers[term].columns);
-        let operations = program.forward.iter().chain(&program.head).chain(program.device_operations());
+        let operations = program.operations().chain(program.device_operations());
         let needed = operations.filter(|_| parts > 1).map(|operation| match *operation {
             Operation::Exchange(Exchange::StartSum { term, .. }) => of_term(term),
             Operation::Experts(experts) => of_term(experts.output),

@@ -32,14 +32,25 @@ pub enum Operation {
     Pool(Pool),
     Experts(Experts),
     Streams(StreamOperation),
-    /// Copies the batch's selected rows of `input`, which belongs to the forward section, to the batch's rows of
-    /// `output`.
+    /// Copies the batch's selected rows of `input`, which belongs to the section that ran before, to the batch's rows
+    /// of `output`.
     Select {
         input: BufferId,
         output: BufferId,
     },
     /// The ranks carry this out, so it is never passed to a device.
     Exchange(Exchange),
+}
+
+impl Operation {
+    /// Returns what a device runs for this: the operation itself, or whatever an exchange runs for itself.
+    pub fn on_device(&self) -> &[Self] {
+        match self {
+            Self::Exchange(Exchange::SpreadExperts { operations, .. }) => &operations[..],
+            Self::Exchange(_) => &[],
+            _ => std::slice::from_ref(self),
+        }
+    }
 }
 
 /// Says whether a result replaces the rows of its output or is added to them.
