@@ -5,10 +5,12 @@ use crate::simd::Neon;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Avx2, Avx512, avx2};
 use crate::simd::{Portable, Simd};
+use crate::unit::Unit;
 
-/// An instruction set that this CPU has. Only [`Isa::available`] makes one, so it is always safe to run.
+/// A vector instruction set that this CPU has, perhaps with a matrix unit. Only detection makes one, so it is always
+/// safe to run.
 #[derive(Clone, Copy, Debug)]
-pub struct Isa(pub(crate) Token, &'static str);
+pub struct Isa(pub(crate) Token, &'static str, Option<Unit>);
 
 /// Holds the [`Simd`] value of an instruction set. That value is called a *token*, since it proves that the CPU has the
 /// set.
@@ -53,7 +55,31 @@ impl Isa {
             (Neon::detect().map(Token::Neon), "neon"),
             (Some(Token::Portable(Portable)), "portable"),
         ];
-        tokens.into_iter().filter_map(|(token, name)| Some(Self(token?, name))).collect()
+        let vectors = Vec::from_iter(tokens.into_iter().filter_map(|(token, name)| Some(Self(token?, name, None))));
+        let with_unit = Unit::detect().and_then(Result::ok).map(|unit| vectors[0].with(unit));
+        with_unit.into_iter().chain(vectors).collect()
+    }
+
+    /// Returns [`Self::available`], and then the software model of AMX if this is a debug build on a CPU that has
+    /// AVX-512 with BF16.
+    pub fn for_tests() -> Vec<Self> {
+        let mut isas = Self::available();
+        isas.extend(Unit::model().map(|model| isas[0].with(model)));
+        isas
+    }
+
+    /// If this CPU has a matrix unit that is not among the available instruction sets, this says why.
+    pub fn unused_unit() -> Option<&'static str> {
+        Unit::detect()?.err()
+    }
+
+    /// A unit is only ever detected together with the fastest vectors of its architecture, which `self` must have.
+    fn with(self, unit: Unit) -> Self {
+        Self(self.0, unit.name(), Some(unit))
+    }
+
+    pub(crate) fn unit(self) -> Option<Unit> {
+        self.2
     }
 
     #[inline(always)]

@@ -8,10 +8,14 @@
 // Register tiles are arrays indexed by constants, which the compiler unrolls and keeps in registers.
 #![allow(clippy::needless_range_loop)]
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod attention;
 mod convolution;
 mod format;
 mod gate;
+#[cfg(target_arch = "aarch64")]
+mod i8mm;
 mod integer;
 mod isa;
 mod linear;
@@ -30,6 +34,7 @@ mod streams;
 mod sum;
 mod tile;
 mod topology;
+mod unit;
 
 pub use attention::{
     AttentionPlan, Bidirectional, Budget, HeadKind, HeadShape, Indexer, KeysAndValues, KvCache, KvLayout,

@@ -9,6 +9,7 @@ use crate::isa::with_whole_simd;
 use crate::memory::Arena;
 use crate::pool::Pool;
 use crate::simd::{MAX_LANES, Simd, vectorized};
+use crate::unit::UnitFormat;
 
 /// The number of independent accumulators, which hide the instruction's latency.
 const CHAINS: usize = 12;
@@ -16,13 +17,15 @@ const CHAINS: usize = 12;
 const STREAMS: usize = 4;
 const TASKS_PER_THREAD: usize = 32;
 const TURNS_PER_TASK: usize = 300_000;
+const UNIT_CYCLES_PER_TASK: usize = 2_000_000;
 const RUNS: usize = 7;
 
 /// The peak rates per second of all threads together. An operation is one multiplication or one addition.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Peaks {
     pub f32_operations: f64,
-    /// This and the next are `None` if the CPU has no instruction for such products.
+    /// This and the next are `None` if the CPU has no instruction for such products. They are the matrix unit's rates
+    /// where one is in use.
     pub bf16_operations: Option<f64>,
     pub int8_operations: Option<f64>,
     pub read_bytes: f64,
@@ -35,7 +38,19 @@ impl Kernels {
         let task_len = (bytes / size_of::<f32>() / self.pool.threads() / TASKS_PER_THREAD).max(1);
         let mut parts = Vec::from_iter(memory.as_mut_slice().chunks_exact_mut(task_len));
         self.pool.for_each(&mut parts, |_, part| part.fill(1.0));
-        Ok(with_whole_simd!(self.isa, |simd| measure(simd, &mut self.pool, &parts)))
+        let vectors = with_whole_simd!(self.isa, |simd| measure(simd, &mut self.pool, &parts));
+        Ok(Peaks {
+            bf16_operations: self.measure_unit(UnitFormat::Bf16).or(vectors.bf16_operations),
+            int8_operations: self.measure_unit(UnitFormat::Int8).or(vectors.int8_operations),
+            ..vectors
+        })
+    }
+
+    fn measure_unit(&mut self, format: UnitFormat) -> Option<f64> {
+        let unit = self.isa.unit().filter(|unit| unit.multiplies(format))?;
+        let spin = || unit.spin(format, UNIT_CYCLES_PER_TASK);
+        let tasks = self.pool.threads() * TASKS_PER_THREAD;
+        Some(sorted_rates(&mut self.pool, tasks, spin(), &|_| _ = spin())[RUNS - 1])
     }
 }
 

@@ -46,6 +46,12 @@ impl<'a> Inputs<'a> {
         words
     }
 
+    /// Returns the number of words from the start of one row to that of the next.
+    #[cfg(target_arch = "x86_64")]
+    pub fn stride(&self) -> usize {
+        self.stride
+    }
+
     #[inline(always)]
     pub fn scale(&self, row: TileRow) -> RowScale {
         self.scales[row.input as usize - self.first_row]

@@ -15,6 +15,7 @@ mod pack;
 mod product;
 mod quantize;
 mod routes;
+mod units;
 
 pub(crate) use encode::EncodedRows;
 pub use experts::Expert;

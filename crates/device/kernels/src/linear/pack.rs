@@ -8,6 +8,7 @@ use bytemuck::cast_slice_mut;
 use flowrig_quant::{Activation, WeightFormat, int8};
 
 use super::quantize::{RowScale, quantize};
+use super::units::with_int8_packing;
 use super::{Linear, Packing, Store, groups};
 use crate::format::{FloatOperand, Operand, with_float_operand};
 use crate::integer::Int8Operand;
@@ -165,16 +166,17 @@ fn pack<S: Simd>(simd: S, pool: &mut Pool, source: &LinearSource, linear: &mut L
         })
     }
 
+    let encode_int8 = |values: &[f32], scratch: &mut [f32], codes: &mut [i8]| {
+        vectorized!(simd, {
+            let row =
+                RowScale { scale: quantize(simd, values, scratch, codes), surplus: S::Int8::weight_surplus(codes) };
+            cast_slice_mut::<_, u8>(codes).iter_mut().for_each(|code| *code ^= S::Int8::WEIGHT_OFFSET);
+            row
+        })
+    };
     match linear.packing {
         Packing::Float(format) => with_float_operand!(format, float::<S, _>(simd, pool, source, linear)),
-        Packing::Int8 => fill_panels::<S, S::Int8>(pool, source, linear, &|values, scratch, codes| {
-            vectorized!(simd, {
-                let row =
-                    RowScale { scale: quantize(simd, values, scratch, codes), surplus: S::Int8::weight_surplus(codes) };
-                cast_slice_mut::<_, u8>(codes).iter_mut().for_each(|code| *code ^= S::Int8::WEIGHT_OFFSET);
-                row
-            })
-        }),
+        Packing::Int8 => with_int8_packing!(linear.isa, fill_panels::<S, _>(pool, source, linear, &encode_int8)),
         Packing::Mxfp4 | Packing::Groups(_) => unreachable!("these have their own packers"),
     }
 }
@@ -221,7 +223,8 @@ fn unpack<S: Simd>(_: S, table: &Linear, output: usize, row: &mut [f32]) {
         Packing::Groups(ref own) => groups::read_column(table, own, output, row),
         Packing::Int8 => {
             let (scale, offset) = (table.scales[output], S::Int8::WEIGHT_OFFSET.cast_signed());
-            read_column::<S, S::Int8>(table, output, row, |code| f32::from(code ^ offset) * scale);
+            let widen = |code: i8| f32::from(code ^ offset) * scale;
+            with_int8_packing!(table.isa, read_column::<S, _>(table, output, row, widen));
             int8::rotate(row);
         }
         Packing::Mxfp4 => panic!("no table is in MXFP4"),

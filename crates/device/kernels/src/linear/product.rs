@@ -4,6 +4,7 @@ use bytemuck::cast_slice;
 
 use super::encode::{Input, Inputs};
 use super::finish::{self, Output};
+use super::units::UnitKernel;
 use super::{Linear, Packing, Store, groups, mxfp4};
 use crate::format::{F32, FloatOperand, Operand, with_float_operand};
 use crate::isa::with_whole_simd;
@@ -40,6 +41,15 @@ pub(super) struct Tile<'a> {
 }
 
 impl Tile<'_> {
+    /// Cuts the tile after every `len` rows. Each part gets a share of `ahead` in proportion to its rows.
+    pub fn chunks(&self, len: usize) -> impl Iterator<Item = Self> {
+        let share = |row: usize| self.ahead.len() * row / self.rows.len();
+        self.rows.chunks(len).enumerate().map(move |(index, rows)| {
+            let ahead = &self.ahead[share(index * len)..share(index * len + rows.len())];
+            Self { rows, ahead, ..*self }
+        })
+    }
+
     /// Returns a function that prefetches a share of `ahead`, to call in each of a panel's `steps` of `step_bytes`.
     #[inline(always)]
     pub fn fetcher(&self, steps: usize, step_bytes: usize) -> impl FnMut() {
@@ -57,11 +67,16 @@ impl Tile<'_> {
     }
 }
 
+/// A micro-kernel, bound to its input and output.
+pub(super) type Multiply<'a> = dyn Fn(&Tile) + Sync + 'a;
+
 /// An encoded input and an output, ready to be multiplied with any layer of one format and shape.
 pub(super) struct Product<'a> {
     pub max_rows: usize,
     pub input_bytes: usize,
-    multiply: &'a (dyn Fn(&Tile) + Sync),
+    /// The most rows that `multiply` takes at once. A matrix unit takes all, and cuts them into tiles itself.
+    call_rows: usize,
+    multiply: &'a Multiply<'a>,
 }
 
 impl Product<'_> {
@@ -70,7 +85,7 @@ impl Product<'_> {
     /// # Safety
     /// No concurrent call may have the same panel and one of the same output rows.
     pub unsafe fn multiply(&self, &Tile { linear, panel, mut rows, mut ahead }: &Tile) {
-        for tiles in (1..=rows.len().div_ceil(self.max_rows)).rev() {
+        for tiles in (1..=rows.len().div_ceil(self.call_rows)).rev() {
             let (tile_rows, tile_ahead);
             ((tile_rows, rows), (tile_ahead, ahead)) =
                 (rows.split_at(rows.len() / tiles), ahead.split_at(ahead.len() / tiles));
@@ -96,7 +111,7 @@ impl Kernels {
         assert!(input.rows.end <= input.matrix.rows() && input.norm.is_none_or(|norm| norm.len == linear.inputs));
         if !input.rows.is_empty() {
             let output = Output { matrix: output.share(), store };
-            with_whole_simd!(linear.isa, |simd| encode_and_run(simd, self, input, &linear.packing, &output, schedule));
+            with_whole_simd!(linear.isa, |simd| encode_and_run(simd, self, input, linear, &output, schedule));
         }
     }
 }
@@ -105,7 +120,7 @@ fn encode_and_run<S: Simd>(
     simd: S,
     Kernels { pool, inputs, .. }: &mut Kernels,
     input: &Input,
-    packing: &Packing,
+    linear: &Linear,
     output: &Output,
     schedule: &Schedule,
 ) {
@@ -130,24 +145,30 @@ fn encode_and_run<S: Simd>(
         }
     }
 
-    let run = |pool: &mut Pool, max_rows, bytes_per_input: usize, multiply: &(dyn Fn(&Tile) + Sync)| {
+    let packing = &linear.packing;
+    let run = |pool: &mut Pool, inputs: &Inputs, max_rows, bytes_per_input: usize, multiply: &Multiply| {
         let input_bytes = input.rows.len() * padded(input.matrix.columns()) * bytes_per_input;
-        schedule(pool, &Product { max_rows, input_bytes, multiply });
+        match UnitKernel::of(linear) {
+            Some(kernel) => kernel.with(inputs, output, &mut |max_rows, multiply| {
+                schedule(pool, &Product { max_rows, input_bytes, call_rows: usize::MAX, multiply })
+            }),
+            None => schedule(pool, &Product { max_rows, input_bytes, call_rows: max_rows, multiply }),
+        }
     };
     match packing {
         Packing::Int8 => {
             let inputs = inputs.encode_int8(simd, pool, input);
-            run(pool, S::INT8_TILE_ROWS, S::Int8::INPUT_WORDS, &|tile| {
+            run(pool, &inputs, S::INT8_TILE_ROWS, S::Int8::INPUT_WORDS, &|tile| {
                 run_tile::<S, S::Int8>(simd, &inputs, tile, output)
             });
         }
         Packing::Groups(own) => {
             let inputs = inputs.encode_groups(simd.for_groups(), pool, input, own);
-            run(pool, groups::MAX_ROWS, 1, &|tile| groups::run(simd.for_groups(), &inputs, tile, output));
+            run(pool, &inputs, groups::MAX_ROWS, 1, &|tile| groups::run(simd.for_groups(), &inputs, tile, output));
         }
         Packing::Float(_) | Packing::Mxfp4 => {
             let (inputs, run_tile, bytes) = encode_any_float(simd.for_floats(), inputs, pool, input, packing);
-            run(pool, S::FLOAT_TILE_ROWS, bytes, &|tile| run_tile(simd.for_floats(), &inputs, tile, output));
+            run(pool, &inputs, S::FLOAT_TILE_ROWS, bytes, &|tile| run_tile(simd.for_floats(), &inputs, tile, output));
         }
     }
 }
@@ -161,7 +182,7 @@ pub(super) trait Panels {
     fn multiply<S: Simd, const ROWS: usize>(simd: S, inputs: &Inputs, tile: &Tile) -> Sums<S, ROWS>;
 }
 
-fn run_tile<S: Simd, P: Panels>(simd: S, inputs: &Inputs, tile: &Tile, output: &Output) {
+pub(super) fn run_tile<S: Simd, P: Panels>(simd: S, inputs: &Inputs, tile: &Tile, output: &Output) {
     finish::fetch::<S>(tile, output);
     with_tile_rows!(tile.rows.len(), if P::INTEGER { S::INT8_TILE_ROWS } else { S::FLOAT_TILE_ROWS }, |ROWS| {
         let sums = vectorized!(simd, P::multiply::<S, ROWS>(simd, inputs, tile));

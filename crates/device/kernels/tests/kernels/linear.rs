@@ -36,12 +36,12 @@ pub fn pack(
 }
 
 /// Returns values that every float format holds exactly, so only the order of summation differs from the reference.
-fn exact_rows(seed: u64, rows: usize, columns: usize) -> Vec<Vec<f32>> {
+pub fn exact_rows(seed: u64, rows: usize, columns: usize) -> Vec<Vec<f32>> {
     let round = |row: Vec<f32>| row.into_iter().map(|value| (value * 128.0).round() / 128.0).collect();
     random_rows(seed, rows, columns).into_iter().map(round).collect()
 }
 
-fn reference(format: WeightFormat, input: &[f32], weights: &[Vec<f32>]) -> Vec<f32> {
+pub fn reference(format: WeightFormat, input: &[f32], weights: &[Vec<f32>]) -> Vec<f32> {
     let encoded = int8::Row::encode(input);
     let product = |row: &Vec<f32>| match format {
         WeightFormat::Int8 => encoded.dot(&int8::Row::encode(row)),

@@ -8,14 +8,15 @@ mod heads;
 mod linear;
 mod logits;
 mod sum;
+mod units;
 
 use flowrig_kernels::{Isa, Kernels, Matrix};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-/// Returns this CPU's instruction sets, or only the one that `FLOWRIG_ISA` names if that is set.
+/// Returns this CPU's instruction sets and any model of one, or only the one that `FLOWRIG_ISA` names if that is set.
 fn isas() -> impl Iterator<Item = Isa> {
-    let (mut isas, only) = (Isa::available(), std::env::var("FLOWRIG_ISA").unwrap_or_default());
+    let (mut isas, only) = (Isa::for_tests(), std::env::var("FLOWRIG_ISA").unwrap_or_default());
     isas.retain(|isa| only.is_empty() || isa.name() == only);
     assert!(!isas.is_empty(), "this CPU lacks {only}");
     isas.into_iter()
