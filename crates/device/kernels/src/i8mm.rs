@@ -44,7 +44,7 @@ pub(crate) struct I8mm {
 }
 
 /// The intrinsic is not stable yet.
-#[target_feature(enable = "i8mm")]
+#[target_feature(enable = "neon,i8mm")]
 #[inline]
 fn multiply_add(mut sums: int32x4_t, rows: int8x16_t, columns: int8x16_t) -> int32x4_t {
     // SAFETY: The instruction touches only these registers.
@@ -77,7 +77,7 @@ impl I8mm {
         /// Cores with four vector pipes start four products a cycle, each of which takes three.
         const CHAINS: usize = 16;
 
-        #[target_feature(enable = "i8mm")]
+        #[target_feature(enable = "neon,i8mm")]
         fn spin(turns: usize) {
             let (mut sums, codes) = black_box(([vdupq_n_s32(0); CHAINS], vdupq_n_s8(0)));
             for _ in 0..turns {
@@ -108,7 +108,7 @@ impl I8mm {
     }
 }
 
-#[target_feature(enable = "i8mm")]
+#[target_feature(enable = "neon,i8mm")]
 #[inline(never)]
 fn multiply<const PAIRS: usize>(
     inputs: [[&[i8]; 2]; PAIRS],
