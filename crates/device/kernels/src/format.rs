@@ -4,6 +4,8 @@
 //! rows, which are broadcast to all lanes one 32-bit word at a time. One *step* of the loop advances along the inner
 //! dimension by what one lane holds. The integer formats are in [`crate::integer`].
 
+use std::ops::Range;
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -29,15 +31,17 @@ pub(crate) trait Operand: Sized {
         simd.mul_add(stationary, simd.splat(input[0]), sums)
     }
 
-    /// Adds to `sums` the product of the input rows and a whole *panel*: the packed weights of one tile's columns.
+    /// Adds to `sums` some `steps` of the product of the input rows and a *panel*: the packed weights of one tile's
+    /// columns.
     #[inline(always)]
     fn multiply_panel<S: Simd, const ROWS: usize>(
         simd: S,
         sums: &mut Sums<S, ROWS>,
         operands: Operands<Self, ROWS>,
+        steps: Range<usize>,
         each_step: impl FnMut(),
     ) {
-        tile::multiply(simd, sums, S::TILE_VECTORS, operands, each_step);
+        tile::multiply(simd, sums, S::TILE_VECTORS, operands.part(steps), each_step);
     }
 }
 

@@ -59,6 +59,8 @@ pub struct Kernels {
     cache_bytes: usize,
     arena: memory::Arena,
     inputs: linear::EncodedRows,
+    /// There is one for each thread's share of a product.
+    shared_sums: Vec<linear::SharedSums>,
     index_scores: memory::Scratch,
 }
 
@@ -86,6 +88,7 @@ impl Kernels {
             pool,
             cache_bytes,
             inputs: Default::default(),
+            shared_sums: Vec::new(),
             index_scores: Default::default(),
         }
     }

@@ -90,6 +90,7 @@ impl Matrix {
 }
 
 /// A matrix that the tasks of one job write disjoint parts of.
+#[derive(Clone, Copy)]
 pub(crate) struct SharedMatrix<'a> {
     values: SharedSlice<'a, f32>,
     stride: usize,

@@ -3,6 +3,8 @@
 //! A *step* is four input codes, and the products of two steps are added in 16 bits. Codes that could overflow that sum
 //! are zeroed in the encoded row and listed after it as *spills*, which are multiplied separately.
 
+use std::ops::Range;
+
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use crate::format::Operand;
@@ -45,11 +47,14 @@ impl Operand for Int8Paired {
         simd: S,
         sums: &mut Sums<S, ROWS>,
         Operands { inputs, stationary: [panel, ..], steps, .. }: Operands<Self, ROWS>,
+        part: Range<usize>,
         mut each_step: impl FnMut(),
     ) {
         let (vector_len, step_len) = (S::LANES * Self::GROUP, S::TILE_COLUMNS * Self::GROUP);
-        assert!(steps.is_multiple_of(2) && inputs.iter().all(|row| steps < row.len()));
-        for (pair, weights) in panel[..steps * step_len].chunks_exact(2 * step_len).enumerate() {
+        assert!(part.start.is_multiple_of(2) && part.end.is_multiple_of(2) && part.end <= steps);
+        assert!(inputs.iter().all(|row| steps < row.len()));
+        let pairs = panel[part.start * step_len..part.end * step_len].chunks_exact(2 * step_len);
+        for (pair, weights) in (part.start / 2..).zip(pairs) {
             let mut loaded = [[simd.zero(); 2]; MAX_TILE_VECTORS];
             for step in 0..2 {
                 each_step();
@@ -79,7 +84,9 @@ impl Operand for Int8Paired {
                 }
             )*};
         }
-        add_spills!(0 1 2 3 4 5);
+        if part.end == steps {
+            add_spills!(0 1 2 3 4 5);
+        }
     }
 }
 

@@ -11,8 +11,9 @@ use crate::simd::Simd;
 
 pub(crate) const MAX_TILE_VECTORS: usize = 4;
 
-/// The sums of `ROWS` input rows. An instruction set with a narrower tile leaves the last vectors unused.
-pub(crate) type Sums<S, const ROWS: usize> = [[<S as Simd>::Vector; MAX_TILE_VECTORS]; ROWS];
+/// The sums of one input row. An instruction set with a narrower tile leaves the last vectors unused.
+pub(crate) type RowSums<S> = [<S as Simd>::Vector; MAX_TILE_VECTORS];
+pub(crate) type Sums<S, const ROWS: usize> = [RowSums<S>; ROWS];
 
 /// The two sides of a tile's product, over `steps` lane-sized steps of the inner dimension.
 pub(crate) struct Operands<'a, F: Operand, const ROWS: usize> {
@@ -32,6 +33,14 @@ impl<'a, F: Operand, const ROWS: usize> Operands<'a, F, ROWS> {
             stationary[vector] = &panel[vector * S::LANES * F::GROUP..];
         }
         Self { inputs, stationary, stationary_stride: S::TILE_COLUMNS * F::GROUP, steps }
+    }
+
+    /// Keeps only some of the steps.
+    #[inline(always)]
+    pub fn part(mut self, steps: std::ops::Range<usize>) -> Self {
+        self.inputs.iter_mut().for_each(|row| *row = &row[steps.start * F::INPUT_WORDS..]);
+        self.stationary.iter_mut().for_each(|vector| *vector = &vector[steps.start * self.stationary_stride..]);
+        Self { steps: steps.len(), ..self }
     }
 }
 

@@ -5,8 +5,11 @@
 use std::ops::Range;
 
 use super::encode::Input;
-use super::product::{Tile, TileRow};
+use super::panel::{self, SharedSums};
+use super::product::{Product, Tile, TileRow};
 use super::{Linear, Store};
+use crate::matrix::{COLUMN_MULTIPLE, padded};
+use crate::pool::Pool;
 use crate::tile::even_part;
 use crate::{Kernels, Matrix, Norm};
 
@@ -16,6 +19,10 @@ const BAND_EIGHTHS: usize = 3;
 /// Each thread gets about this many tasks. Smaller ones would shorten the wait for the last task, but taking a task is
 /// an atomic operation, which stalls until earlier stores are done.
 const TASKS_PER_THREAD: usize = 48;
+/// With fewer tasks than this for each thread, stealing cannot even out their work.
+const MIN_TASKS_PER_THREAD: usize = 12;
+/// A thread is woken only for at least this many bytes of weights times rows, which take about a microsecond.
+const MIN_SHARE_PRODUCTS: usize = 32 << 10;
 
 impl Kernels {
     /// Applies `norm`, if any, and then `linear` to each of `rows`, and stores the result in the same row of `output`.
@@ -31,12 +38,18 @@ impl Kernels {
         let input = Input { matrix: input, rows: rows.clone(), norm };
         let rows = Vec::from_iter(rows.map(|row| TileRow::new(row, row, 1.0)));
         let band_bytes = (self.cache_bytes * BAND_EIGHTHS).div_ceil(8);
+        let mut shared_sums = std::mem::take(&mut self.shared_sums);
+        shared_sums.resize_with(self.threads(), SharedSums::default);
         self.with_product(&input, linear, output, store, &|pool, product| {
             let bands = product.input_bytes.div_ceil(band_bytes).min(rows.len());
             let panels = linear.panel_count;
             let tiles = rows.len().div_ceil(bands * product.max_rows);
-            let task_tiles = (bands * panels * tiles / pool.threads() / TASKS_PER_THREAD).max(1);
-            let parts = tiles.div_ceil(task_tiles);
+            let wanted_parts = (TASKS_PER_THREAD * pool.threads()).div_ceil(bands * panels);
+            let parts = wanted_parts.min(rows.len() / bands / panel::MAX_ROWS).min(tiles).max(1);
+            let is_coarse = bands * panels * parts < MIN_TASKS_PER_THREAD * pool.threads();
+            if rows.len() <= panel::MAX_ROWS || is_coarse {
+                return run_equal_shares(pool, product, linear, &rows, &shared_sums);
+            }
             // Tasks are ordered by NUMA node, band, panel and part, so threads start on weights in their own node.
             let stripe_panels = panels.div_ceil(pool.nodes().len().max(1));
             pool.run(bands * panels * parts, &|task| {
@@ -51,5 +64,41 @@ impl Kernels {
                 unsafe { product.multiply(&Tile { linear, panel, rows, ahead }) };
             });
         });
+        self.shared_sums = shared_sums;
     }
+}
+
+/// Gives each thread an equal and contiguous share of the weights, whether or not the threads divide the panels. A
+/// panel that two shares meet in is cut along its inner dimension if its sums are exact, and else between its tiles.
+fn run_equal_shares(pool: &mut Pool, product: &Product, linear: &Linear, rows: &[TileRow], shared_sums: &[SharedSums]) {
+    let has_parts = product.has_parts(rows.len());
+    let panel_units =
+        if has_parts { padded(linear.inputs) / COLUMN_MULTIPLE } else { rows.len().div_ceil(product.max_rows) };
+    let units = linear.panel_count * panel_units;
+    let bytes = linear.panel_count * linear.panel(0).len();
+    let shares = pool.threads().min(units).min((bytes * rows.len()).div_ceil(MIN_SHARE_PRODUCTS));
+    let share_tasks = linear.panel_count.div_ceil(shares) + usize::from(!linear.panel_count.is_multiple_of(shares));
+    pool.run(shares * share_tasks, &|task| {
+        let share = even_part(units, shares, task / share_tasks);
+        let panel = share.start / panel_units + task % share_tasks;
+        let first = panel * panel_units;
+        if first >= share.end {
+            return;
+        }
+        let own = share.start.saturating_sub(first)..panel_units.min(share.end - first);
+        // What follows the share belongs to another thread, whose cache it should come into.
+        let next = linear.panel(panel + 1);
+        let ahead = if first + panel_units < share.end { next } else { &next[..0] };
+        if has_parts && own.len() < panel_units {
+            // A share starts at most one panel that it does not end, so its number can name that panel's sums.
+            let starter = ((first + 1) * shares - 1) / units;
+            let columns = own.start * COLUMN_MULTIPLE..own.end * COLUMN_MULTIPLE;
+            // SAFETY: Only tasks that share these sums have this panel.
+            unsafe { product.multiply_part(&Tile { linear, panel, rows, ahead }, columns, &shared_sums[starter]) };
+        } else {
+            let rows = &rows[rows.len() * own.start / panel_units..rows.len() * own.end / panel_units];
+            // SAFETY: Each task has its own pair of a panel and a range of rows, so no two write the same outputs.
+            unsafe { product.multiply(&Tile { linear, panel, rows, ahead }) };
+        }
+    });
 }

@@ -9,10 +9,13 @@ use super::quantize::{RowScale, quantize};
 use crate::format::{FloatOperand, Operand};
 use crate::integer::Int8Operand;
 use crate::matrix::{padded, row_stride};
-use crate::memory::{Scratch, SharedSlice, with_scratch};
+use crate::memory::{Scratch, SharedSlice, prefetch_all, with_scratch};
 use crate::pool::Pool;
 use crate::simd::{Simd, vectorized};
 use crate::{Matrix, Norm};
+
+/// This many values are encoded sooner than the pool could start and end a job.
+const MAX_INLINE_VALUES: usize = 6 << 10;
 
 /// The rows that a linear layer reads, and the norm to apply to them first.
 pub(super) struct Input<'a> {
@@ -29,6 +32,7 @@ pub(crate) struct EncodedRows {
 }
 
 /// An [`Input`] after encoding. Each row is a run of 32-bit words, whose meaning depends on the weights' format.
+#[derive(Clone, Copy)]
 pub(super) struct Inputs<'a> {
     words: &'a [f32],
     first_row: usize,
@@ -106,10 +110,14 @@ impl EncodedRows {
         let words = self.words.floats(rows.len() * stride);
         let (shared_words, scales) = (SharedSlice::new(words), SharedSlice::new(&mut self.scales));
         let _span = Phase::Encoding.span();
-        pool.run_rows(0..rows.len(), &|indices| {
+        let encode_rows = |indices: Range<usize>| {
             with_scratch(3 * len, |scratch| {
                 let (normalised, scratch) = scratch.split_at_mut(len);
                 for index in indices {
+                    // The next row is mostly in the cache of another core, which wrote it.
+                    if index + 1 < rows.len() {
+                        prefetch_all(input.padded_row(rows.start + index + 1));
+                    }
                     let mut values = input.padded_row(rows.start + index);
                     if let Some(norm) = norm {
                         vectorized!(simd, {
@@ -125,7 +133,11 @@ impl EncodedRows {
                     scale[0] = encode_row(values, scratch, words);
                 }
             });
-        });
+        };
+        match rows.len() * len <= MAX_INLINE_VALUES {
+            true => encode_rows(0..rows.len()),
+            false => pool.run_rows(0..rows.len(), &encode_rows),
+        }
         Inputs { words, first_row: rows.start, stride, scales: &self.scales }
     }
 }

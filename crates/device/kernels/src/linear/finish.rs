@@ -13,8 +13,9 @@ use super::{Packing, Store};
 use crate::matrix::SharedMatrix;
 use crate::memory::prefetch_all;
 use crate::simd::{Simd, math, vectorized};
-use crate::tile::MAX_TILE_VECTORS;
+use crate::tile::{MAX_TILE_VECTORS, RowSums};
 
+#[derive(Clone, Copy)]
 pub(super) struct Output<'a> {
     pub matrix: SharedMatrix<'a>,
     pub store: Store,
@@ -22,8 +23,15 @@ pub(super) struct Output<'a> {
 
 /// Prefetches what [`run`] will read and write, so that it is in the cache when the tile's product is done.
 #[inline(always)]
-pub(super) fn fetch<S: Simd>(&Tile { linear, panel, rows, .. }: &Tile, output: &Output) {
-    let (first, width) = (panel * S::TILE_COLUMNS, S::TILE_COLUMNS / linear.activation.rows_per_output());
+pub(super) fn fetch<S: Simd>(tile: &Tile, output: &Output) {
+    fetch_columns::<S>(tile);
+    fetch_rows::<S>(tile, output);
+}
+
+/// Prefetches the scales and biases, which all rows share.
+#[inline(always)]
+pub(super) fn fetch_columns<S: Simd>(&Tile { linear, panel, .. }: &Tile) {
+    let first = panel * S::TILE_COLUMNS;
     if matches!(linear.packing, Packing::Int8 | Packing::Groups(_)) {
         prefetch_all(&linear.scales[first..][..S::TILE_COLUMNS]);
     }
@@ -33,72 +41,101 @@ pub(super) fn fetch<S: Simd>(&Tile { linear, panel, rows, .. }: &Tile, output: &
     if let Some(bias) = &linear.bias {
         prefetch_all(&bias[first..][..S::TILE_COLUMNS]);
     }
+}
+
+/// Prefetches the outputs.
+#[inline(always)]
+pub(super) fn fetch_rows<S: Simd>(&Tile { linear, panel, rows, .. }: &Tile, output: &Output) {
+    let width = S::TILE_COLUMNS / linear.activation.rows_per_output();
     for row in rows {
         output.matrix.prefetch(row.output as usize, panel * width, width);
     }
 }
 
-/// Finishes the `sums` of one tile. It is not inlined, so that tiles of all heights share one copy.
+/// Finishes the `sums` of a tile's rows. It is not inlined, so that all kernels share one copy.
 #[inline(never)]
-pub(super) fn run<S: Simd>(
+pub(super) fn run<S: Simd>(simd: S, sums: &[RowSums<S>], inputs: &Inputs, tile: &Tile, output: &Output) {
+    // The common activations get loops of their own, which have no branches and keep their constants in registers.
+    const SILU: Activation = Activation::Gated(Gate::Silu);
+    match tile.linear.activation {
+        Activation::None => vectorized!(simd, run_rows(simd, Activation::None, sums, inputs, tile, output)),
+        SILU => vectorized!(simd, run_rows(simd, SILU, sums, inputs, tile, output)),
+        other => vectorized!(simd, run_rows(simd, other, sums, inputs, tile, output)),
+    }
+}
+
+#[inline(always)]
+fn run_rows<S: Simd>(
     simd: S,
-    sums: &[[S::Vector; MAX_TILE_VECTORS]],
+    activation: Activation,
+    sums: &[RowSums<S>],
     inputs: &Inputs,
     &Tile { linear, panel, rows, .. }: &Tile,
     output: &Output,
 ) {
-    let columns = panel * S::TILE_COLUMNS..(panel + 1) * S::TILE_COLUMNS;
-    let integers = matches!(linear.packing, Packing::Int8)
-        .then(|| (&linear.scales[columns.clone()], cast_slice(&linear.corrections[columns.clone()])));
-    let bias = linear.bias.as_ref().map(|bias| &bias[columns]);
-    vectorized!(simd, {
-        for (&(mut sums), &row) in sums.iter().zip(rows) {
-            if let Some((scales, corrections)) = integers {
-                let RowScale { scale, surplus } = inputs.scale(row);
-                let (row_scale, row_correction) = (simd.splat(scale), simd.splat(cast(surplus.wrapping_neg())));
-                for vector in 0..S::TILE_VECTORS {
-                    let correction = simd.add_int(row_correction, simd.load(&corrections[vector * S::LANES..]));
-                    let scale = simd.mul(row_scale, simd.load(&scales[vector * S::LANES..]));
-                    sums[vector] = simd.mul(simd.int_to_float(simd.add_int(sums[vector], correction)), scale);
-                }
-            }
-            if let Some(bias) = bias {
-                for vector in 0..S::TILE_VECTORS {
-                    sums[vector] = simd.add(sums[vector], simd.load(&bias[vector * S::LANES..]));
-                }
-            }
-            let place = (row.output as usize, panel);
-            match linear.activation {
-                Activation::None => output.write(simd, place, &sums[..S::TILE_VECTORS], row.weight),
-                Activation::Capped(cap) => {
-                    for vector in 0..S::TILE_VECTORS {
-                        sums[vector] = math::soft_cap(simd, sums[vector], cap);
-                    }
-                    output.write(simd, place, &sums[..S::TILE_VECTORS], row.weight);
-                }
-                Activation::Ungated(kind) => {
-                    for vector in 0..S::TILE_VECTORS {
-                        sums[vector] = gate(simd, kind, sums[vector], simd.splat(1.0));
-                    }
-                    output.write(simd, place, &sums[..S::TILE_VECTORS], row.weight);
-                }
-                Activation::SquaredRelu => {
-                    for vector in 0..S::TILE_VECTORS {
-                        let positive = simd.max(simd.zero(), sums[vector]);
-                        sums[vector] = simd.mul(positive, positive);
-                    }
-                    output.write(simd, place, &sums[..S::TILE_VECTORS], row.weight);
-                }
-                Activation::Gated(kind) => {
-                    let half = S::TILE_VECTORS / 2;
-                    for vector in 0..half {
-                        sums[vector] = gate(simd, kind, sums[vector], sums[half + vector]);
-                    }
-                    output.write(simd, place, &sums[..half], row.weight);
-                }
+    let is_integer = matches!(linear.packing, Packing::Int8);
+    let has_bias = linear.bias.is_some();
+    let first = panel * S::TILE_COLUMNS;
+    let scales = load_columns(simd, is_integer.then_some(&linear.scales[..]), first);
+    let corrections = load_columns(simd, is_integer.then_some(cast_slice(&linear.corrections)), first);
+    let bias = load_columns(simd, linear.bias.as_deref(), first);
+    // The stores could otherwise change these, as far as the compiler knows, and it would load them for each row.
+    let inputs = *inputs;
+    let output = *output;
+    for (&(mut sums), &row) in sums.iter().zip(rows) {
+        if is_integer {
+            let RowScale { scale, surplus } = inputs.scale(row);
+            let row_correction = simd.splat(cast(surplus.wrapping_neg()));
+            for vector in 0..S::TILE_VECTORS {
+                let sum = simd.add_int(sums[vector], simd.add_int(row_correction, corrections[vector]));
+                sums[vector] = simd.mul(simd.int_to_float(sum), simd.mul(simd.splat(scale), scales[vector]));
             }
         }
-    });
+        if has_bias {
+            for vector in 0..S::TILE_VECTORS {
+                sums[vector] = simd.add(sums[vector], bias[vector]);
+            }
+        }
+        let place = (row.output as usize, panel);
+        if let Activation::Gated(kind) = activation {
+            let half = S::TILE_VECTORS / 2;
+            for vector in 0..half {
+                sums[vector] = gate(simd, kind, sums[vector], sums[half + vector]);
+            }
+            output.write(simd, place, &sums[..half], row.weight);
+        } else {
+            for vector in 0..S::TILE_VECTORS {
+                sums[vector] = activate(simd, activation, sums[vector]);
+            }
+            output.write(simd, place, &sums[..S::TILE_VECTORS], row.weight);
+        }
+    }
+}
+
+/// Returns the values of a panel's columns, or zeros if there are none.
+#[inline(always)]
+fn load_columns<S: Simd>(simd: S, values: Option<&[f32]>, first: usize) -> RowSums<S> {
+    let mut vectors = [simd.zero(); MAX_TILE_VECTORS];
+    if let Some(values) = values {
+        for vector in 0..S::TILE_VECTORS {
+            vectors[vector] = simd.load(&values[first + vector * S::LANES..]);
+        }
+    }
+    vectors
+}
+
+/// Applies an activation that has no gates.
+#[inline(always)]
+fn activate<S: Simd>(simd: S, activation: Activation, sum: S::Vector) -> S::Vector {
+    match activation {
+        Activation::None | Activation::Gated(_) => sum,
+        Activation::Capped(cap) => math::soft_cap(simd, sum, cap),
+        Activation::Ungated(kind) => gate(simd, kind, sum, simd.splat(1.0)),
+        Activation::SquaredRelu => {
+            let positive = simd.max(simd.zero(), sum);
+            simd.mul(positive, positive)
+        }
+    }
 }
 
 #[inline(always)]

@@ -12,6 +12,7 @@ mod groups;
 mod heads;
 mod mxfp4;
 mod pack;
+mod panel;
 mod product;
 mod quantize;
 mod routes;
@@ -23,6 +24,7 @@ pub(crate) use finish::gate;
 use flowrig_quant::{Activation, FloatFormat};
 pub use heads::HeadLinears;
 pub use pack::{LinearSource, ReadRows};
+pub(crate) use panel::SharedSums;
 pub use routes::{Choice, Pick, Routes, SigmoidChoice};
 
 use crate::Isa;

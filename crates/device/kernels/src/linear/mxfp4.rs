@@ -9,14 +9,15 @@ use bytemuck::cast_slice;
 use flowrig_quant::mxfp4::{BLOCK_BYTES, BLOCK_LEN, CODE_BYTES};
 
 use super::encode::Inputs;
-use super::product::{Panels, Tile};
+use super::finish::{self, Output};
+use super::product::Tile;
 use super::{Linear, LinearSource, Packing};
 use crate::Kernels;
 use crate::format::F32;
 use crate::matrix::padded;
 use crate::memory::with_scratch;
-use crate::simd::{MAX_LANES, Simd};
-use crate::tile::{self, MAX_TILE_VECTORS, Operands, Sums};
+use crate::simd::{MAX_LANES, Simd, vectorized};
+use crate::tile::{self, MAX_TILE_VECTORS, Operands, Sums, with_tile_rows};
 
 const LANE_BYTES: usize = 4;
 const LANE_CODES: usize = 2 * LANE_BYTES;
@@ -49,34 +50,41 @@ impl Kernels {
     }
 }
 
-pub(super) struct Mxfp4;
-
 #[repr(align(64))]
 struct Widened([f32; BLOCK_LEN * MAX_TILE_VECTORS * MAX_LANES]);
 
-impl Panels for Mxfp4 {
-    #[inline(always)]
-    fn multiply<S: Simd, const ROWS: usize>(simd: S, inputs: &Inputs, tile: &Tile) -> Sums<S, ROWS> {
-        let (width, mut rows) = (S::TILE_COLUMNS, inputs.rows(tile.rows));
-        let mut fetch = tile.fetcher(padded(tile.linear.inputs) / BLOCK_LEN, width * BLOCK_BYTES);
-        let (mut sums, mut widened) = ([[simd.zero(); MAX_TILE_VECTORS]; ROWS], Widened([0.0; _]));
-        for block in tile.linear.panel(tile.panel).chunks_exact(width * BLOCK_BYTES) {
-            fetch();
-            let (codes, exponents) = block.split_at(width * CODE_BYTES);
-            for column in (0..width).step_by(S::LANES) {
-                let scales = simd.bits_to_exponent(simd.load_u8(&exponents[column..]));
-                for step in 0..BLOCK_LEN / LANE_CODES {
-                    let mut lanes = simd.load_i8_quads(cast_slice(&codes[(step * width + column) * LANE_BYTES..]));
-                    for input in step * LANE_CODES..(step + 1) * LANE_CODES {
-                        simd.store(simd.mul(simd.widen_fp4(lanes), scales), &mut widened.0[input * width + column..]);
-                        lanes = simd.drop_nibble(lanes);
-                    }
+/// Multiplies the rows of `tile`, and stores the results.
+pub(super) fn run<S: Simd>(simd: S, inputs: &Inputs, tile: &Tile, output: &Output) {
+    for tile in tile.split(S::FLOAT_TILE_ROWS) {
+        finish::fetch::<S>(&tile, output);
+        with_tile_rows!(tile.rows.len(), S::FLOAT_TILE_ROWS, |ROWS| {
+            let sums = vectorized!(simd, multiply::<S, ROWS>(simd, inputs, &tile));
+            finish::run(simd, &sums, inputs, &tile, output)
+        });
+    }
+}
+
+#[inline(always)]
+fn multiply<S: Simd, const ROWS: usize>(simd: S, inputs: &Inputs, tile: &Tile) -> Sums<S, ROWS> {
+    let (width, mut rows) = (S::TILE_COLUMNS, inputs.rows(tile.rows));
+    let mut fetch = tile.fetcher(padded(tile.linear.inputs) / BLOCK_LEN, width * BLOCK_BYTES);
+    let (mut sums, mut widened) = ([[simd.zero(); MAX_TILE_VECTORS]; ROWS], Widened([0.0; _]));
+    for block in tile.linear.panel(tile.panel).chunks_exact(width * BLOCK_BYTES) {
+        fetch();
+        let (codes, exponents) = block.split_at(width * CODE_BYTES);
+        for column in (0..width).step_by(S::LANES) {
+            let scales = simd.bits_to_exponent(simd.load_u8(&exponents[column..]));
+            for step in 0..BLOCK_LEN / LANE_CODES {
+                let mut lanes = simd.load_i8_quads(cast_slice(&codes[(step * width + column) * LANE_BYTES..]));
+                for input in step * LANE_CODES..(step + 1) * LANE_CODES {
+                    simd.store(simd.mul(simd.widen_fp4(lanes), scales), &mut widened.0[input * width + column..]);
+                    lanes = simd.drop_nibble(lanes);
                 }
             }
-            let operands = Operands::<F32, ROWS>::of_panel::<S>(rows, &widened.0, BLOCK_LEN);
-            tile::multiply(simd, &mut sums, S::TILE_VECTORS, operands, || ());
-            rows.iter_mut().for_each(|row| *row = &row[BLOCK_LEN..]);
         }
-        sums
+        let operands = Operands::<F32, ROWS>::of_panel::<S>(rows, &widened.0, BLOCK_LEN);
+        tile::multiply(simd, &mut sums, S::TILE_VECTORS, operands, || ());
+        rows.iter_mut().for_each(|row| *row = &row[BLOCK_LEN..]);
     }
+    sums
 }

@@ -1,9 +1,10 @@
-//! Multiplies encoded input rows by packed weights, one register tile at a time, with the kernel for their format.
+//! Multiplies encoded input rows by packed weights, with the kernel for their format.
 
-use bytemuck::cast_slice;
+use std::ops::Range;
 
 use super::encode::{Input, Inputs};
-use super::finish::{self, Output};
+use super::finish::Output;
+use super::panel::{self, SharedSums};
 use super::units::UnitKernel;
 use super::{Linear, Packing, Store, groups, mxfp4};
 use crate::format::{F32, FloatOperand, Operand, with_float_operand};
@@ -11,8 +12,7 @@ use crate::isa::with_whole_simd;
 use crate::matrix::padded;
 use crate::memory::{CACHE_LINE, prefetch};
 use crate::pool::Pool;
-use crate::simd::{Simd, vectorized};
-use crate::tile::{MAX_TILE_VECTORS, Operands, Sums, with_tile_rows};
+use crate::simd::Simd;
 use crate::{Kernels, Matrix};
 
 /// One row of a tile: the input row that it reads, and the output row that it writes.
@@ -50,47 +50,79 @@ impl Tile<'_> {
         })
     }
 
+    /// Cuts the tile into as few parts as have at most `max_rows`, evenly. So is `ahead` cut.
+    pub fn split(&self, max_rows: usize) -> impl Iterator<Item = Self> {
+        let Self { mut rows, mut ahead, .. } = *self;
+        (1..=rows.len().div_ceil(max_rows)).rev().map(move |parts| {
+            let own_rows = rows.split_off(..rows.len() / parts).expect("a share is no longer than the whole");
+            let own_ahead = ahead.split_off(..ahead.len() / parts).expect("a share is no longer than the whole");
+            Self { rows: own_rows, ahead: own_ahead, ..*self }
+        })
+    }
+
     /// Returns a function that prefetches a share of `ahead`, to call in each of a panel's `steps` of `step_bytes`.
     #[inline(always)]
     pub fn fetcher(&self, steps: usize, step_bytes: usize) -> impl FnMut() {
-        let (mut address, advance) = (self.ahead.as_ptr(), self.ahead.len().div_ceil(steps));
-        #[inline(always)]
-        move || {
-            prefetch(address);
-            for line in 1..step_bytes.div_ceil(CACHE_LINE) {
-                if line * CACHE_LINE < advance {
-                    prefetch(address.wrapping_add(line * CACHE_LINE));
-                }
-            }
-            address = address.wrapping_add(advance);
-        }
+        fetcher(self.ahead, steps, step_bytes)
     }
 }
 
-/// A micro-kernel, bound to its input and output.
+/// Returns a function that prefetches a share of `bytes`, to call in each of `steps` that read `step_bytes`. It
+/// prefetches no more than the steps read.
+#[inline(always)]
+pub(super) fn fetcher(bytes: &[u8], steps: usize, step_bytes: usize) -> impl FnMut() {
+    let mut address = bytes.as_ptr();
+    let advance = bytes.len().div_ceil(steps).min(step_bytes);
+    #[inline(always)]
+    move || {
+        prefetch(address);
+        for line in 1..step_bytes.div_ceil(CACHE_LINE) {
+            if line * CACHE_LINE < advance {
+                prefetch(address.wrapping_add(line * CACHE_LINE));
+            }
+        }
+        address = address.wrapping_add(advance);
+    }
+}
+
+/// A micro-kernel, bound to its input and output. It takes any number of rows.
 pub(super) type Multiply<'a> = dyn Fn(&Tile) + Sync + 'a;
+/// Multiplies a range of the inner dimension. The call that completes the sums of its panel stores the results.
+type MultiplyPart<'a> = dyn Fn(&Tile, Range<usize>, &SharedSums) + Sync + 'a;
 
 /// An encoded input and an output, ready to be multiplied with any layer of one format and shape.
 pub(super) struct Product<'a> {
+    /// The height of the micro-kernel's tile.
     pub max_rows: usize,
     pub input_bytes: usize,
-    /// The most rows that `multiply` takes at once. A matrix unit takes all, and cuts them into tiles itself.
-    call_rows: usize,
     multiply: &'a Multiply<'a>,
+    /// Only a kernel whose sums are exact in any order has this. It takes at most [`panel::MAX_ROWS`].
+    multiply_part: Option<&'a MultiplyPart<'a>>,
 }
 
 impl Product<'_> {
-    /// Multiplies any number of rows. They are split evenly into register tiles, and so is the prefetching.
+    /// Multiplies any number of rows.
     ///
     /// # Safety
     /// No concurrent call may have the same panel and one of the same output rows.
-    pub unsafe fn multiply(&self, &Tile { linear, panel, mut rows, mut ahead }: &Tile) {
-        for tiles in (1..=rows.len().div_ceil(self.call_rows)).rev() {
-            let (tile_rows, tile_ahead);
-            ((tile_rows, rows), (tile_ahead, ahead)) =
-                (rows.split_at(rows.len() / tiles), ahead.split_at(ahead.len() / tiles));
-            (self.multiply)(&Tile { linear, panel, rows: tile_rows, ahead: tile_ahead });
+    pub unsafe fn multiply(&self, tile: &Tile) {
+        if !tile.rows.is_empty() {
+            (self.multiply)(tile);
         }
+    }
+
+    /// Says whether [`Self::multiply_part`] takes this many rows.
+    pub fn has_parts(&self, rows: usize) -> bool {
+        self.multiply_part.is_some() && rows <= panel::MAX_ROWS
+    }
+
+    /// Multiplies some whole rotation blocks of the input's `columns`. Other calls with the same rows, panel and
+    /// `shared` have to cover the rest.
+    ///
+    /// # Safety
+    /// No other concurrent call may have the same panel and one of the same output rows.
+    pub unsafe fn multiply_part(&self, tile: &Tile, columns: Range<usize>, shared: &SharedSums) {
+        self.multiply_part.expect("the caller has asked `has_parts`")(tile, columns, shared);
     }
 }
 
@@ -129,8 +161,8 @@ fn encode_and_run<S: Simd>(
         rows: &'a mut super::EncodedRows,
         pool: &mut Pool,
         input: &Input<'a>,
-    ) -> (Inputs<'a>, RunTile<S>, usize) {
-        (rows.encode_float::<S, F>(simd, pool, input), run_tile::<S, F>, size_of::<f32>() / F::Input::GROUP)
+    ) -> (Inputs<'a>, RunPanel<S>, usize) {
+        (rows.encode_float::<S, F>(simd, pool, input), panel::run::<S, F>, size_of::<f32>() / F::Input::GROUP)
     }
     fn encode_any_float<'a, S: Simd>(
         simd: S,
@@ -138,69 +170,54 @@ fn encode_and_run<S: Simd>(
         pool: &mut Pool,
         input: &Input<'a>,
         packing: &Packing,
-    ) -> (Inputs<'a>, RunTile<S>, usize) {
+    ) -> (Inputs<'a>, RunPanel<S>, usize) {
         match *packing {
             Packing::Float(format) => with_float_operand!(format, encode_float::<S, _>(simd, rows, pool, input)),
-            _ => (rows.encode_float::<S, F32>(simd, pool, input), run_tile::<S, mxfp4::Mxfp4>, size_of::<f32>()),
+            _ => (rows.encode_float::<S, F32>(simd, pool, input), mxfp4::run::<S>, size_of::<f32>()),
         }
     }
 
     let packing = &linear.packing;
-    let run = |pool: &mut Pool, inputs: &Inputs, max_rows, bytes_per_input: usize, multiply: &Multiply| {
-        let input_bytes = input.rows.len() * padded(input.matrix.columns()) * bytes_per_input;
-        match UnitKernel::of(linear) {
-            Some(kernel) => kernel.with(inputs, output, &mut |max_rows, multiply| {
-                schedule(pool, &Product { max_rows, input_bytes, call_rows: usize::MAX, multiply })
-            }),
-            None => schedule(pool, &Product { max_rows, input_bytes, call_rows: max_rows, multiply }),
-        }
+    let run = |pool: &mut Pool, inputs: &Inputs, product: Product| match UnitKernel::of(linear) {
+        Some(kernel) => kernel.with(inputs, output, &mut |max_rows, multiply| {
+            schedule(pool, &Product { max_rows, multiply, multiply_part: None, ..product })
+        }),
+        None => schedule(pool, &product),
     };
+    let values = input.rows.len() * padded(input.matrix.columns());
     match packing {
         Packing::Int8 => {
-            let inputs = inputs.encode_int8(simd, pool, input);
-            run(pool, &inputs, S::INT8_TILE_ROWS, S::Int8::INPUT_WORDS, &|tile| {
-                run_tile::<S, S::Int8>(simd, &inputs, tile, output)
-            });
+            let inputs = &inputs.encode_int8(simd, pool, input);
+            let product = Product {
+                max_rows: S::INT8_TILE_ROWS,
+                input_bytes: values * S::Int8::INPUT_WORDS,
+                multiply: &|tile| panel::run::<S, S::Int8>(simd, inputs, tile, output),
+                multiply_part: Some(&|tile, columns, sums| panel::run_part(simd, inputs, tile, columns, sums, output)),
+            };
+            run(pool, inputs, product);
         }
         Packing::Groups(own) => {
-            let inputs = inputs.encode_groups(simd.for_groups(), pool, input, own);
-            run(pool, &inputs, groups::MAX_ROWS, 1, &|tile| groups::run(simd.for_groups(), &inputs, tile, output));
+            let inputs = &inputs.encode_groups(simd.for_groups(), pool, input, own);
+            let multiply = &|tile: &Tile| {
+                tile.split(groups::MAX_ROWS).for_each(|tile| groups::run(simd.for_groups(), inputs, &tile, output));
+            };
+            run(
+                pool,
+                inputs,
+                Product { max_rows: groups::MAX_ROWS, input_bytes: values, multiply, multiply_part: None },
+            );
         }
         Packing::Float(_) | Packing::Mxfp4 => {
-            let (inputs, run_tile, bytes) = encode_any_float(simd.for_floats(), inputs, pool, input, packing);
-            run(pool, &inputs, S::FLOAT_TILE_ROWS, bytes, &|tile| run_tile(simd.for_floats(), &inputs, tile, output));
+            let (inputs, run_panel, bytes) = encode_any_float(simd.for_floats(), inputs, pool, input, packing);
+            let product = Product {
+                max_rows: S::FLOAT_TILE_ROWS,
+                input_bytes: values * bytes,
+                multiply: &|tile| run_panel(simd.for_floats(), &inputs, tile, output),
+                multiply_part: None,
+            };
+            run(pool, &inputs, product);
         }
     }
 }
 
-type RunTile<S> = fn(S, &Inputs, &Tile, &Output);
-
-/// A format of packed weights that can compute the sums of a tile.
-pub(super) trait Panels {
-    const INTEGER: bool = false;
-
-    fn multiply<S: Simd, const ROWS: usize>(simd: S, inputs: &Inputs, tile: &Tile) -> Sums<S, ROWS>;
-}
-
-pub(super) fn run_tile<S: Simd, P: Panels>(simd: S, inputs: &Inputs, tile: &Tile, output: &Output) {
-    finish::fetch::<S>(tile, output);
-    with_tile_rows!(tile.rows.len(), if P::INTEGER { S::INT8_TILE_ROWS } else { S::FLOAT_TILE_ROWS }, |ROWS| {
-        let sums = vectorized!(simd, P::multiply::<S, ROWS>(simd, inputs, tile));
-        finish::run(simd, &sums, inputs, tile, output)
-    });
-}
-
-impl<F: Operand> Panels for F {
-    const INTEGER: bool = F::INTEGER;
-
-    #[inline(always)]
-    fn multiply<S: Simd, const ROWS: usize>(simd: S, inputs: &Inputs, tile: &Tile) -> Sums<S, ROWS> {
-        let (steps, step_len) = (padded(tile.linear.inputs) / F::GROUP, S::TILE_COLUMNS * F::GROUP);
-        let panel: &[F::Element] = cast_slice(tile.linear.panel(tile.panel));
-        let operands = Operands::<F, ROWS>::of_panel::<S>(inputs.rows(tile.rows), panel, steps);
-        let mut sums = [[simd.zero(); MAX_TILE_VECTORS]; ROWS];
-        let fetch = tile.fetcher(steps, step_len * size_of::<F::Element>());
-        F::multiply_panel(simd, &mut sums, operands, fetch);
-        sums
-    }
-}
+type RunPanel<S> = fn(S, &Inputs, &Tile, &Output);

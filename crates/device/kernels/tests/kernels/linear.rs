@@ -235,3 +235,30 @@ fn a_failed_read_fails_the_packing() {
     let result = kernels_for_each_isa(2).next().unwrap().pack(&source, WeightFormat::Int8);
     assert_eq!(result.err().unwrap().to_string(), "the disk is gone");
 }
+
+#[test]
+fn panels_that_threads_share_give_the_bits_of_one_thread() {
+    // The panels are longer than a chunk, and few enough that up to three threads meet in one.
+    let (inputs, outputs) = (1100, 130);
+    let weights = random_rows(1, outputs, inputs);
+    let rows = random_rows(2, 100, inputs);
+    for (format, isa) in FORMATS[..2].iter().flat_map(|&format| repeat(format).zip(isas())) {
+        let run = |threads: usize, counts: &[usize]| {
+            let mut kernels = Kernels::new(isa, threads).unwrap();
+            let linear = pack(&mut kernels, &weights, format, Activation::None, None);
+            let input = matrix_of(&mut kernels, &rows);
+            // A result that is added twice, or never, shows in the sum.
+            let mut output = matrix_of(&mut kernels, &vec![vec![1.0; outputs]; rows.len()]);
+            let mut start = 0;
+            for count in counts {
+                kernels.project(&input, start..start + count, None, &linear, &mut output, Store::Add);
+                start += count;
+            }
+            Vec::from_iter((0..rows.len()).map(|row| bits(output.row(row))))
+        };
+        let expected = run(1, &[100]);
+        for threads in [2, 7] {
+            assert!(run(threads, &[1, 2, 13, 35, 49]) == expected, "{} {format} on {threads} threads", isa.name());
+        }
+    }
+}

@@ -10,7 +10,8 @@ use super::MicroKernel;
 use crate::amx::{Amx, BLOCK_WORDS, Factors, InputTile, MAX_ROWS, PREFETCH_BYTES, RowSums, TILE_ROWS, Vectors};
 use crate::linear::encode::Inputs;
 use crate::linear::finish::{self, Output};
-use crate::linear::product::{Tile, TileRow, run_tile};
+use crate::linear::panel;
+use crate::linear::product::{Tile, TileRow};
 use crate::memory::Scratch;
 use crate::simd::Simd;
 use crate::unit::UnitFormat;
@@ -87,7 +88,7 @@ impl MicroKernel for Amx {
         let product = PRODUCTS.fetch_add(1, Ordering::Relaxed);
         move |whole| {
             if format == UnitFormat::Int8 && (1..=MAX_VECTOR_ROWS).contains(&whole.rows.len()) {
-                return run_tile::<_, <Vectors as Simd>::Int8>(self.vectors, inputs, whole, output);
+                return panel::run::<_, <Vectors as Simd>::Int8>(self.vectors, inputs, whole, output);
             }
             let row_words = whole.linear.panel_bytes / size_of::<RowSums>();
             self.configure();
