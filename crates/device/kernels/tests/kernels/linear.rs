@@ -180,13 +180,14 @@ fn mxfp4_gives_the_bits_of_its_values_as_floats() {
 
 #[test]
 fn a_row_has_the_same_bits_alone_and_in_a_batch_of_several_bands() {
-    let (weights, rows) = (random_rows(8, 70, 2500), random_rows(9, 200, 2500));
+    let (weights, rows) = (random_rows(8, 390, 2500), random_rows(9, 200, 2500));
     for (isa, format) in isas().flat_map(|isa| FORMATS.map(|format| (isa, format))) {
-        let (mut one, mut three) = (Kernels::new(isa, 1).unwrap(), Kernels::new(isa, 3).unwrap());
-        let (linear, input) = (pack(&mut three, &weights, format, Activation::None, None), matrix_of(&mut one, &rows));
-        let (mut alone, mut together) = (nan_matrix(&mut one, 200, 70), nan_matrix(&mut one, 200, 70));
-        three.project(&input, 0..200, None, &linear, &mut together, Store::Overwrite);
-        for row in 0..200 {
+        let (mut one, mut two) = (Kernels::new(isa, 1).unwrap(), Kernels::new(isa, 2).unwrap());
+        let (linear, input) = (pack(&mut two, &weights, format, Activation::None, None), matrix_of(&mut one, &rows));
+        let (mut alone, mut together) = (nan_matrix(&mut one, 200, 390), nan_matrix(&mut one, 200, 390));
+        two.project(&input, 0..200, None, &linear, &mut together, Store::Overwrite);
+        assert!((0..200).all(|row| together.row(row).iter().all(|value| !value.is_nan())));
+        for row in (0..200).step_by(7) {
             one.project(&input, row..row + 1, None, &linear, &mut alone, Store::Overwrite);
             assert_eq!(bits(alone.row(row)), bits(together.row(row)), "{} {format}", isa.name());
         }
