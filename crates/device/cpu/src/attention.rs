@@ -1,6 +1,8 @@
 //! Translates attention and its indexer into calls of the kernels.
 
-use flowrig_kernels::{self as kernels, AttentionPlan, Budget, Indexer, Kernels, KvCache, Matrix, Scoring};
+use flowrig_kernels::{
+    self as kernels, AttentionInputs, AttentionPlan, Budget, Indexer, Kernels, KvCache, Matrix, Scoring,
+};
 use flowrig_program::{Attend, Columns, Index, NormId, Selection};
 
 use crate::parameters::Parameters;
@@ -23,18 +25,16 @@ impl Attention<'_> {
         let Self { kernels, buffers, parameters, cache, plan } = self;
         let norm = |norm: Option<NormId>| norm.map(|norm| &parameters.norms[norm]);
         let mut output = buffers[attend.output].take();
-        if let Some(stored) = attend.stored {
-            let new = kernels::KeysAndValues {
-                layer: attend.cache,
-                matrix: &buffers[stored.buffer],
-                first_key: stored.first_key,
-                first_value: stored.first_value,
-                key_norm: norm(stored.key_norm),
-                value_norm: norm(stored.value_norm),
-                rotations: &buffers[stored.rotations],
-            };
-            kernels.store_kv(plan, cache, &new);
-        }
+        let new = attend.stored.map(|stored| kernels::KeysAndValues {
+            layer: attend.cache,
+            matrix: &buffers[stored.buffer],
+            first_key: stored.first_key,
+            first_value: stored.first_value,
+            key_norm: norm(stored.key_norm),
+            value_norm: norm(stored.value_norm),
+            rotations: &buffers[stored.rotations],
+        });
+        let inputs = AttentionInputs { queries: &buffers[attend.queries], rotations: &buffers[attend.rotations], new };
         let scoring = Scoring {
             layer: attend.cache,
             query_norm: norm(attend.query_norm),
@@ -46,7 +46,7 @@ impl Attention<'_> {
                 .map(|own| kernels::Selection { budget: budget(own), groups: &buffers[own.buffer] }),
             sinks: attend.sinks.map(|sinks| &parameters.vectors[sinks][..]),
         };
-        kernels.attend(plan, cache, scoring, &buffers[attend.queries], &buffers[attend.rotations], &mut output);
+        kernels.attend(plan, cache, scoring, inputs, &mut output);
         buffers[attend.output] = output;
     }
 

@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::time::Instant;
 
 use flowrig_kernels::{
-    AttentionPlan, Budget, HeadKind, HeadShape, Indexer, Isa, Kernels, KvLayout, Norm, Scoring, Selection, SequenceRows,
+    AttentionInputs, AttentionPlan, Budget, HeadKind, HeadShape, Indexer, Isa, Kernels, KvLayout, Norm, Scoring,
+    Selection, SequenceRows,
 };
 use flowrig_quant::{CacheFormat, FloatFormat};
 
@@ -89,8 +90,8 @@ fn main() -> Result<()> {
             let selection = Some(Selection { budget, groups: &groups });
             let scoring =
                 Scoring { layer: 0, query_norm: None, scale: 0.1, cap: None, window: None, selection, sinks: None };
-            let attending =
-                median_seconds(|| kernels.attend(&plan, &cache, scoring, &queries, &rotations, &mut output));
+            let inputs = AttentionInputs { queries: &queries, rotations: &rotations, new: None };
+            let attending = median_seconds(|| kernels.attend(&plan, &mut cache, scoring, inputs, &mut output));
             let operations = 2 * positions.len() * SEEN * shape.heads * (query_size + shape.value_head_size);
             let rate = operations as f64 / attending / 1e9;
             let [indexing, attending] = [indexing, attending].map(|seconds| seconds * 1e6);

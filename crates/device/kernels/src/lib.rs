@@ -37,8 +37,8 @@ mod topology;
 mod unit;
 
 pub use attention::{
-    AttentionPlan, Bidirectional, Budget, HeadKind, HeadShape, Indexer, KeysAndValues, KvCache, KvLayout,
-    MAX_HEAD_SIZE, SLAB_TOKENS, Scoring, Selection, SequenceRows,
+    AttentionInputs, AttentionPlan, Bidirectional, Budget, HeadKind, HeadShape, Indexer, KeysAndValues, KvCache,
+    KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS, Scoring, Selection, SequenceRows,
 };
 pub use convolution::{Convolution, Form, StateRows};
 pub use isa::Isa;
@@ -61,7 +61,7 @@ pub struct Kernels {
     inputs: linear::EncodedRows,
     /// There is one for each thread's share of a product.
     shared_sums: Vec<linear::SharedSums>,
-    index_scores: memory::Scratch,
+    attention_memory: memory::Scratch,
 }
 
 impl Kernels {
@@ -89,7 +89,7 @@ impl Kernels {
             cache_bytes,
             inputs: Default::default(),
             shared_sums: Vec::new(),
-            index_scores: Default::default(),
+            attention_memory: Default::default(),
         }
     }
 

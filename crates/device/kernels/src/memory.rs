@@ -133,8 +133,13 @@ impl<'a, T> SharedSlice<'a, T> {
     }
 
     #[inline(always)]
+    pub fn address(&self, index: usize) -> *const T {
+        self.start.wrapping_add(index)
+    }
+
+    #[inline(always)]
     pub fn prefetch(&self, index: usize) {
-        prefetch(self.start.wrapping_add(index));
+        prefetch(self.address(index));
     }
 
     /// # Safety

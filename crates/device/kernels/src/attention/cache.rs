@@ -118,6 +118,37 @@ impl KvLayout {
         self.layers[layer].key_bytes / size_of::<Element>()
     }
 
+    #[inline(always)]
+    pub(super) fn slab_bytes(&self, layer: usize) -> usize {
+        self.layers[layer].slab_bytes
+    }
+
+    /// Fills `starts` with the first byte of each of a sequence's slabs, from its `first` slab on.
+    #[inline(always)]
+    pub(super) fn find_slabs(
+        &self,
+        layer: usize,
+        kv_head: usize,
+        table: BlockTable,
+        first: usize,
+        starts: &mut [usize],
+    ) {
+        let Layer { first_byte, slab_bytes, .. } = self.layers[layer];
+        let per_block = self.block_size / SLAB_TOKENS;
+        let mut block = first / per_block - table.first;
+        let mut slab = first % per_block;
+        for start in starts {
+            *start = table.blocks[block] as usize * self.block_bytes
+                + first_byte
+                + (kv_head * per_block + slab) * slab_bytes;
+            slab += 1;
+            if slab == per_block {
+                slab = 0;
+                block += 1;
+            }
+        }
+    }
+
     /// Returns the range of the cache's elements that is the slab with `position` of a sequence.
     #[inline(always)]
     pub(super) fn slab<Element>(
@@ -127,11 +158,9 @@ impl KvLayout {
         table: BlockTable,
         position: usize,
     ) -> Range<usize> {
-        let Layer { first_byte, slab_bytes, .. } = self.layers[layer];
-        let slab_in_layer = (kv_head * self.block_size + position % self.block_size) / SLAB_TOKENS;
-        let block = table.blocks[position / self.block_size - table.first] as usize;
-        let start = (block * self.block_bytes + first_byte + slab_in_layer * slab_bytes) / size_of::<Element>();
-        start..start + slab_bytes / size_of::<Element>()
+        let mut start = [0];
+        self.find_slabs(layer, kv_head, table, position / SLAB_TOKENS, &mut start);
+        start[0] / size_of::<Element>()..(start[0] + self.slab_bytes(layer)) / size_of::<Element>()
     }
 
     /// Returns the bytes with the key and the value at `position` of a sequence, in a layer that is not dense.

@@ -7,9 +7,11 @@ use std::ops::Range;
 
 use flowrig_profile::Phase;
 
+use super::choice::{self, Contest};
 use super::plan::Segment;
+use super::rope::{apply_rope, norm_and_rope};
 use super::rows::{self, Entries, Gatherer, with_gathered_operand};
-use super::{AttentionPlan, Budget, HeadKind, KvCache, SLAB_TOKENS, TILE_TOKENS, norm_and_rope};
+use super::{AttentionPlan, Budget, HeadKind, KvCache, SLAB_TOKENS, TILE_TOKENS};
 use crate::format::{FloatOperand, Operand};
 use crate::isa::with_simd;
 use crate::memory::{Scratch, SharedSlice, with_scratch};
@@ -20,8 +22,8 @@ use crate::{Kernels, Matrix, Norm};
 
 /// A register tile takes this many heads. Heads of zeros fill the last.
 const TILE_HEADS: usize = 4;
-/// A task scores this many groups.
-const TASK_GROUPS: usize = 8 * TILE_TOKENS;
+/// A task scores at most this many tiles of groups.
+const MAX_TASK_TILES: usize = 4;
 /// Segments are taken in waves with at most this many scores, unless one segment alone has more.
 const WAVE_SCORES: usize = 1 << 21;
 
@@ -49,7 +51,7 @@ impl Kernels {
     pub fn index(&mut self, plan: &AttentionPlan, cache: &mut KvCache, indexer: &Indexer, output: &mut Matrix) {
         fn run<S: Simd>(
             simd: S,
-            Kernels { pool, index_scores, .. }: &mut Kernels,
+            Kernels { pool, attention_memory, .. }: &mut Kernels,
             plan: &AttentionPlan,
             cache: &mut KvCache,
             indexer: &Indexer,
@@ -61,7 +63,7 @@ impl Kernels {
             }
             with_gathered_operand!(
                 cache.layout.format,
-                choose::<S, _>(simd, pool, index_scores, plan, cache, indexer, output)
+                choose::<S, _>(simd, pool, attention_memory, plan, cache, indexer, output)
             );
         }
         let shape = cache.layout.shape(indexer.layer);
@@ -130,7 +132,7 @@ fn finish_key<S: Simd>(simd: S, indexer: &Indexer, row: usize, mean: &mut [f32],
         *normalised = value;
     }
     spare.iter_mut().zip(indexer.key_bias.unwrap_or_default()).for_each(|(channel, bias)| *channel += bias);
-    super::apply_rope(&spare[..size], indexer.rotations[1].row(row), key);
+    apply_rope(simd, &spare[..size], indexer.rotations[1].row(row), key);
 }
 
 /// A segment whose rows have more groups than they may choose, with its share of a wave's memory.
@@ -182,11 +184,13 @@ fn choose<S: Simd, W: FloatOperand>(
             let words = unsafe { memory.part(first_word, query_words) };
             prepare_queries::<S, W>(simd, indexer, shape.heads, shape.head_size, row, words);
         });
-        let stretches = wave.iter().flat_map(|own| (0..own.candidates).step_by(TASK_GROUPS).map(move |at| (own, at)));
+        let tiles: usize = wave.iter().map(|own| own.candidates.div_ceil(TILE_TOKENS)).sum();
+        let task_groups = (tiles / pool.threads() / 4).clamp(1, MAX_TASK_TILES) * TILE_TOKENS;
+        let stretches = wave.iter().flat_map(|own| (0..own.candidates).step_by(task_groups).map(move |at| (own, at)));
         let stretches = Vec::from_iter(stretches);
         pool.run(stretches.len(), &|task| {
             let (scored, first) = stretches[task];
-            let end = scored.candidates.min(first + TASK_GROUPS);
+            let end = scored.candidates.min(first + task_groups);
             let position = |group: usize| (group + 1) * budget.group_len - 1;
             let entries = Entries { kv_head: 0, table: plan.table(scored.segment), len: end, position: &position };
             with_scratch(Gatherer::<S, W>::scratch_len(shape), |scratch| {
@@ -208,14 +212,14 @@ fn choose<S: Simd, W: FloatOperand>(
                 }
             });
         });
-        pool.run(rows.len(), &|task| {
-            let (row, position, first_word) = rows[task];
-            // SAFETY: This job only reads the scores, and each row of the output has one task.
+        let contest = |&(row, position, first_word): &(usize, usize, usize)| {
+            // SAFETY: From here on the scores are only read, and each row of the output has one contest.
             let (scores, chosen) = unsafe {
                 (memory.read(first_word + query_words, budget.candidates(position)), output.part(row, 0, budget.groups))
             };
-            select(scores, chosen);
-        });
+            Contest::new(scores, chosen)
+        };
+        choice::run(pool, rows.iter().map(contest).collect());
     }
 }
 
@@ -240,7 +244,6 @@ fn prepare_queries<S: Simd, W: FloatOperand>(
     words[heads * len / W::Input::GROUP..].fill(0.0);
     with_scratch(2 * len, |scratch| {
         let (rotated, spare) = scratch.split_at_mut(len);
-        rotated.fill(0.0);
         vectorized!(simd, {
             for (query, words) in queries.zip(words.chunks_exact_mut(len / W::Input::GROUP)) {
                 norm_and_rope(simd, query, indexer.query_norm, indexer.rotations[0].row(row), rotated, spare);
@@ -264,7 +267,7 @@ fn score<S: Simd, W: FloatOperand>(
 ) {
     let words = len / W::Input::GROUP;
     for first_token in (0..TILE_TOKENS).step_by(S::TILE_COLUMNS) {
-        let mut stationary = keys;
+        let mut stationary = [keys[0]; MAX_TILE_VECTORS];
         for vector in 0..S::TILE_VECTORS {
             let token = first_token + vector * S::LANES;
             stationary[vector] = &keys[token / SLAB_TOKENS][token % SLAB_TOKENS * W::GROUP..];
@@ -288,31 +291,6 @@ fn score<S: Simd, W: FloatOperand>(
             simd.store(totals[vector], &mut scores[first_token + vector * S::LANES..]);
         }
     }
-}
-
-/// Lists the groups with the highest `scores`. Of equal scores, the earlier groups win.
-fn select(scores: &[f32], chosen: &mut [f32]) {
-    if scores.len() <= chosen.len() {
-        return list(0..scores.len(), chosen);
-    }
-    // These integers have the order of the floats, and adding zero makes the two signs of zero equal.
-    let rank = |score: &f32| {
-        let bits = (score + 0.0).to_bits().cast_signed();
-        bits ^ (bits >> 31 & i32::MAX)
-    };
-    with_scratch(scores.len(), |scratch| {
-        let ranks: &mut [i32] = bytemuck::cast_slice_mut(scratch);
-        ranks.iter_mut().zip(scores).for_each(|(own, score)| *own = rank(score));
-        let (_, &mut least, better) = ranks.select_nth_unstable(scores.len() - chosen.len());
-        let mut ties = 1 + better.iter().filter(|&&own| own == least).count();
-        let mut places = chosen.iter_mut();
-        for (group, own) in scores.iter().map(rank).enumerate() {
-            if own > least || own == least && ties > 0 {
-                ties -= usize::from(own == least);
-                *places.next().expect("as many groups pass as are chosen") = group as f32;
-            }
-        }
-    });
 }
 
 fn list(groups: Range<usize>, chosen: &mut [f32]) {

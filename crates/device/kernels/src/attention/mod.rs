@@ -1,41 +1,59 @@
 //! Causal attention over a paged KV cache, with the heads' norms and RoPE fused in.
 //!
-//! A step's rows are first cut into tasks (`plan`). Each layer then writes the new keys and values to the cache
-//! (`store`), and computes an online softmax over the cache, as FlashAttention does (`softmax`). Sparse and latent
-//! layers gather their tiles first (`gathered`), and `index` chooses the positions of sparse ones. Encoders have no
-//! cache, and an attention of their own (`bidirectional`).
+//! The cache is stored in *slabs* of 16 positions (`cache`), and read in *tiles* of 128 that start at fixed positions
+//! of the sequence. A step's rows (`plan`) are grouped by the tiles that they share (`bundles`), and the tiles are
+//! dealt out to tasks (`schedule`). A `task` computes a `softmax` over each tile, and adds up those `partial` results.
+//! Dense layers multiply the slabs where they lie (`dense`). Sparse and latent ones gather their tiles first
+//! (`gathered`), and `index` chooses the positions of sparse ones. Encoders have no cache, and an attention of their
+//! own (`bidirectional`).
 //!
-//! Prefill and decode are the same computation. All keys and values, including this step's, are read back from the
-//! cache, from left to right, in tiles that start at fixed positions of the sequence. So a row's result is the same
-//! bits however its sequence was cut into steps or blocks.
+//! Prefill and decode are the same computation. All keys and values, including this step's (`store`), are read back
+//! from the cache, and the tiles' results are added in an order that depends only on their positions. So a row's result
+//! is the same bits however its sequence was cut into steps, blocks or tasks.
 
 mod bidirectional;
+mod bundles;
 mod cache;
+mod choice;
 mod codes;
+mod dense;
 mod gathered;
 mod index;
+mod levels;
 mod operand;
+mod partial;
 mod plan;
+mod prefetch;
+mod products;
+mod queries;
+mod rope;
 mod rows;
+mod schedule;
 mod softmax;
 mod store;
+mod task;
 mod tiles;
+mod weights;
 
 pub use bidirectional::Bidirectional;
+use bundles::Pattern;
 pub use cache::{HeadKind, HeadShape, KvCache, KvLayout, MAX_HEAD_SIZE, SLAB_TOKENS};
 pub use index::Indexer;
 pub use plan::{AttentionPlan, SequenceRows};
 use rows::with_gathered_operand;
 pub use store::KeysAndValues;
+use task::Job;
 
 use crate::isa::with_simd;
+use crate::memory::SharedSlice;
 use crate::pool::Pool;
 use crate::simd::Simd;
 use crate::{Kernels, Matrix, Norm};
 
-const TILE_SLABS: usize = 4;
-/// A *tile* is this many positions, by which the softmax advances at a time. Another length would round differently,
-/// and give other bits.
+/// Slabs are read this many at a time, side by side. A core gets much more from memory with four streams than with one.
+const STREAMS: usize = 4;
+const TILE_SLABS: usize = 2 * STREAMS;
+/// The number of positions in a tile. Another length would round differently, and give other bits.
 const TILE_TOKENS: usize = TILE_SLABS * SLAB_TOKENS;
 
 /// Selects a layer of the cache, and says how that layer turns queries and keys into scores.
@@ -55,17 +73,9 @@ pub struct Scoring<'a> {
     pub sinks: Option<&'a [f32]>,
 }
 
-impl Scoring<'_> {
-    /// Returns the first position that the query at `position` attends to.
-    #[inline(always)]
-    fn first_visible(&self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
-    }
-}
-
 /// How many positions a row of sparse attention sees. Positions form groups of `group_len`, and a row sees `groups` of
 /// the complete ones, and the positions after the last of those.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Budget {
     pub group_len: usize,
     pub groups: usize,
@@ -82,11 +92,17 @@ impl Budget {
         (self.groups + 1) * self.group_len - 1
     }
 
-    /// Returns the positions that a row at `position` sees, given the groups that were chosen for it.
-    fn positions(self, chosen: &[f32], position: usize) -> impl Iterator<Item = usize> {
-        let complete = self.candidates(position);
-        let starts = chosen[..complete.min(self.groups)].iter().map(move |&group| group as usize * self.group_len);
-        starts.flat_map(move |start| start..start + self.group_len).chain(complete * self.group_len..position + 1)
+    /// Returns how many positions a row at `position` sees.
+    fn listed_len(self, position: usize) -> usize {
+        position + 1 - self.candidates(position).saturating_sub(self.groups) * self.group_len
+    }
+
+    /// Returns one of the positions that a row at `position` sees, given the groups that were chosen for it.
+    fn listed(self, chosen: &[f32], position: usize, index: usize) -> usize {
+        match chosen[..self.candidates(position).min(self.groups)].get(index / self.group_len) {
+            Some(&group) => group as usize * self.group_len + index % self.group_len,
+            None => position + 1 + index - self.listed_len(position),
+        }
     }
 }
 
@@ -97,12 +113,23 @@ pub struct Selection<'a> {
     pub groups: &'a Matrix,
 }
 
+/// What a step gives a layer's attention.
+#[derive(Clone, Copy)]
+pub struct AttentionInputs<'a> {
+    /// Each row starts with all query heads.
+    pub queries: &'a Matrix,
+    /// A row holds the `n` cosines and then the `n` sines of its position, and turns channel `i` of a head together
+    /// with channel `i + n`.
+    pub rotations: &'a Matrix,
+    /// The rows' keys and values, unless the cache has them already.
+    pub new: Option<KeysAndValues<'a>>,
+}
+
 /// The arguments of [`Kernels::attend`].
 struct Attention<'a> {
     plan: &'a AttentionPlan,
     scoring: Scoring<'a>,
-    queries: &'a Matrix,
-    rotations: &'a Matrix,
+    inputs: AttentionInputs<'a>,
 }
 
 /// Calls the generic function `$function::<$simd, F>`, with `F` the operand for the cache's format.
@@ -120,74 +147,47 @@ macro_rules! with_cache_operand {
 use with_cache_operand;
 
 impl Kernels {
-    /// Computes attention for the plan's rows, whose keys and values [`Self::store_kv`] must have stored.
+    /// Stores any new keys and values of the plan's rows, and computes their attention.
     ///
-    /// A row of `queries` starts with all query heads. A row of `rotations` holds the `n` cosines and then the `n`
-    /// sines of its position, and turns channel `i` of a head together with channel `i + n`.
+    /// That is one job if the task that reads a new key can store it too, as in decode. Otherwise storing comes first.
     pub fn attend(
         &mut self,
         plan: &AttentionPlan,
-        cache: &KvCache,
+        cache: &mut KvCache,
         scoring: Scoring,
-        queries: &Matrix,
-        rotations: &Matrix,
+        inputs: AttentionInputs,
         output: &mut Matrix,
     ) {
-        fn run<S: Simd>(simd: S, pool: &mut Pool, attention: &Attention, cache: &KvCache, output: &mut Matrix) {
-            use {gathered::run as run_gathered, softmax::run as run_dense};
+        fn run<S: Simd>(simd: S, pool: &mut Pool, job: &Job, cache: &mut KvCache, new: Option<&KeysAndValues>) {
+            use {dense::run as run_dense, gathered::run as run_gathered};
             let format = cache.layout.format;
-            match cache.layout.shape(attention.scoring.layer).kind {
-                HeadKind::Dense => with_cache_operand!(format, run_dense::<S, _>(simd, pool, attention, cache, output)),
-                _ => with_gathered_operand!(format, run_gathered::<S, _>(simd, pool, attention, cache, output)),
+            match job.shape.kind {
+                HeadKind::Dense => with_cache_operand!(format, run_dense::<S, _>(simd, pool, job, cache, new)),
+                _ => with_gathered_operand!(format, run_gathered::<S, _>(simd, pool, job, cache)),
             }
         }
         let shape @ HeadShape { heads, head_size, value_head_size, kind, .. } = cache.layout.shape(scoring.layer);
-        assert!(queries.columns() >= heads * shape.query_size() && output.columns() == heads * value_head_size);
-        assert!(rotations.columns() <= head_size && plan.block_size == cache.layout.block_size);
+        assert!(inputs.queries.columns() >= heads * shape.query_size() && output.columns() == heads * value_head_size);
+        assert!(inputs.rotations.columns() <= head_size && plan.block_size == cache.layout.block_size);
         assert!(scoring.window.is_none_or(|window| window > 0 && kind == HeadKind::Dense));
         assert!(scoring.selection.is_none() || kind != HeadKind::Dense);
         assert!(scoring.query_norm.is_none_or(|norm| norm.len == shape.query_size()));
-        let attention = Attention { plan, scoring, queries, rotations };
-        with_simd!(cache.isa, |simd| run(simd, &mut self.pool, &attention, cache, output));
-    }
-}
-
-/// Applies the norm, if there is one, and RoPE to `head`, and leaves the result at the start of `rotated`.
-///
-/// Both `rotated` and `spare` must be as long as a padded head, and the padding of `rotated` must be zero.
-#[inline(always)]
-fn norm_and_rope<S: Simd>(
-    simd: S,
-    head: &[f32],
-    norm: Option<&Norm>,
-    rotation: &[f32],
-    rotated: &mut [f32],
-    spare: &mut [f32],
-) {
-    let Some(norm) = norm else { return apply_rope(head, rotation, rotated) };
-    rotated[..head.len()].copy_from_slice(head);
-    for (normalised, value) in spare.iter_mut().zip(norm.apply(simd, rotated)) {
-        *normalised = value;
-    }
-    apply_rope(&spare[..head.len()], rotation, rotated);
-}
-
-#[inline(always)]
-fn apply_rope(head: &[f32], rotation: &[f32], rotated: &mut [f32]) {
-    let half = rotation.len() / 2;
-    // The slices are cut to one length, so that the loop needs no bounds checks.
-    let cosines = &rotation[..half];
-    let sines = &rotation[half..][..half];
-    let low = &head[..half];
-    let high = &head[half..][..half];
-    let rest = &head[2 * half..];
-    let (rotated_low, rotated) = rotated.split_at_mut(half);
-    let (rotated_high, rotated_rest) = rotated.split_at_mut(half);
-    for index in 0..half {
-        rotated_low[index] = low[index] * cosines[index] - high[index] * sines[index];
-        rotated_high[index] = high[index] * cosines[index] + low[index] * sines[index];
-    }
-    if !rest.is_empty() {
-        rotated_rest[..rest.len()].copy_from_slice(rest);
+        assert!(inputs.new.is_none_or(|new| new.layer == scoring.layer));
+        let budget = scoring.selection.map(|selection| selection.budget);
+        plan.with_schedule(Pattern { shape, window: scoring.window, budget }, |schedule| {
+            let mut new = inputs.new.as_ref().inspect(|new| new.check(plan, &cache.layout));
+            if let Some(new) = new.take_if(|_| !schedule.can_store) {
+                self.store_kv(plan, cache, new);
+            }
+            let slots_len = shape.kv_heads * schedule.slots * partial::slot_len(shape.padded_value_size());
+            let job = Job {
+                attention: &Attention { plan, scoring, inputs },
+                schedule,
+                shape,
+                slots: SharedSlice::new(self.attention_memory.floats(slots_len)),
+                output: output.share(),
+            };
+            with_simd!(cache.isa, |simd| run(simd, &mut self.pool, &job, cache, new));
+        });
     }
 }

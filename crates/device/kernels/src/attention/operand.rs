@@ -1,6 +1,8 @@
 //! What attention needs from a number format of the KV cache, and how the float formats provide it.
 
-use bytemuck::{Zeroable, cast_slice_mut};
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::SLAB_TOKENS;
 use crate::format::{FloatOperand, Operand};
@@ -42,6 +44,8 @@ impl<F: FloatOperand> CacheOperand for F {
         F::narrow(simd, key, narrowed);
         for (step, lane) in keys.chunks_exact_mut(SLAB_TOKENS * F::GROUP).zip(narrowed.chunks_exact(F::GROUP)) {
             step[token * F::GROUP..][..F::GROUP].copy_from_slice(lane);
+            // Otherwise the compiler makes scatter instructions of this loop, which are slower.
+            compiler_fence(Ordering::SeqCst);
         }
     }
 
@@ -50,18 +54,17 @@ impl<F: FloatOperand> CacheOperand for F {
         let narrowed = &mut cast_slice_mut(spare)[..value.len()];
         F::narrow(simd, value, narrowed);
         let step_len = value.len() * F::GROUP;
-        let lanes = values[token / F::GROUP * step_len..][..step_len].chunks_exact_mut(F::GROUP);
-        if token.is_multiple_of(F::GROUP) {
-            // A lane holds several positions, and products multiply those that are not written yet by zero. They are
-            // cleared, since a NaN from the block's earlier owner would survive that.
-            for (lane, &element) in lanes.zip(&*narrowed) {
-                lane.fill(F::Element::zeroed());
-                lane[0] = element;
-            }
+        let step = &mut values[token / F::GROUP * step_len..][..step_len];
+        if F::GROUP == 1 {
+            return step.copy_from_slice(narrowed);
+        }
+        // A lane holds two positions, and products multiply a second that is not written yet by zero. It is cleared,
+        // since a NaN from the block's earlier owner would survive that.
+        let lanes = cast_slice_mut::<_, u32>(step).iter_mut().zip(cast_slice::<_, u16>(narrowed));
+        if token.is_multiple_of(2) {
+            lanes.for_each(|(lane, &first)| *lane = first.into());
         } else {
-            for (lane, &element) in lanes.zip(&*narrowed) {
-                lane[token % F::GROUP] = element;
-            }
+            lanes.for_each(|(lane, &second)| *lane = *lane & 0xFFFF | u32::from(second) << 16);
         }
     }
 }

@@ -1,14 +1,14 @@
-//! Cuts a step's rows into tasks, once for all the layers of a block table. The cache is stored in *slabs* of 16
-//! positions, and attention reads it in *tiles* of four slabs.
+//! What attention works out once for a step, for all the layers of a block table.
 //!
-//! The rows are cut into *segments*, each of which lies in one slab. Short segments whose block tables begin with the
-//! same blocks form a *bundle*, as in cascade attention or Hydragen: their queries are multiplied with each shared tile
-//! as one matrix, and then each segment goes on with its own tiles. A row still reads the same tiles in the same order
-//! as it would alone, so bundles change no bits. A task is one KV head of one bundle.
+//! The step's rows are cut into *segments*, each of which lies in one slab. They are sorted by block table, which makes
+//! neighbours of those that share a prefix. Layers of one shape and window then share a [`Schedule`].
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::Mutex;
 
+use super::bundles::Pattern;
+use super::schedule::Schedule;
 use super::{SLAB_TOKENS, TILE_TOKENS};
 
 /// The consecutive positions that one sequence computes in a step.
@@ -30,10 +30,11 @@ pub(super) struct BlockTable<'a> {
 pub(super) struct Segment {
     pub first_row: usize,
     pub positions: Range<usize>,
-    /// The number of positions in the earlier segments of its bundle.
-    pub offset: usize,
     /// How many later positions each of its own sees. That is none, except within a picture.
     pub ahead: [u32; SLAB_TOKENS],
+    /// How many positions it reads from the same blocks as the segment before it, in whole tiles that lie before the
+    /// new positions of both.
+    pub shared: usize,
     /// Where its block table lies in `AttentionPlan::blocks`.
     blocks: Range<usize>,
     first_block: usize,
@@ -45,32 +46,27 @@ impl Segment {
         (self.first_row..).zip(self.positions.clone())
     }
 
-    /// Returns a segment with the same blocks that has only `row`, at `position`, and is in no bundle.
-    pub fn with_row(&self, row: usize, position: usize) -> Self {
-        Self { first_row: row, positions: position..position + 1, offset: 0, blocks: self.blocks.clone(), ..*self }
+    pub fn has_sequence_of(&self, other: &Self) -> bool {
+        self.blocks == other.blocks
     }
 }
 
-/// The tiles at `positions`, which are the same for all of some neighbouring `segments`.
-pub(super) struct TileRun {
-    pub segments: Range<usize>,
-    pub positions: Range<usize>,
-}
-
-/// The tasks of a step's attention.
+/// The rows of a step's attention, and the tasks that they are cut into.
 pub struct AttentionPlan {
     pub(super) block_size: usize,
+    pub(super) threads: usize,
     pub(super) segments: Vec<Segment>,
-    /// The runs of each bundle. The first has all the bundle's segments, and a segment's runs are in order of position.
-    pub(super) bundles: Vec<Vec<TileRun>>,
+    /// Whether each new position is read only by its own row and by the later rows of its sequence.
+    pub(super) has_private_writes: bool,
     blocks: Vec<u32>,
     /// A block in which two segments lie in one slab. Such a plan can attend, but it cannot store.
     contested: Option<u32>,
+    schedules: Mutex<Vec<Schedule>>,
 }
 
 impl AttentionPlan {
-    /// The sequences take consecutive rows, starting at `first_row`. Bundles stay small enough to leave one for each of
-    /// the `threads`.
+    /// The sequences take consecutive rows, starting at `first_row`. The work is cut so that it keeps `threads` busy,
+    /// which changes no bits.
     pub fn new<'a>(
         block_size: usize,
         first_row: usize,
@@ -93,8 +89,8 @@ impl AttentionPlan {
                 segments.push(Segment {
                     first_row: row,
                     positions: start..end,
-                    offset: 0,
                     ahead: [0; _],
+                    shared: 0,
                     blocks: table.clone(),
                     first_block,
                 });
@@ -102,28 +98,30 @@ impl AttentionPlan {
                 start = end;
             }
         }
-        // Sorting by block table makes neighbours of the segments that share the most. Those that fill a bundle by
-        // themselves go first, so that they do not come between.
-        let max_positions = (row - first_row).div_ceil(threads).min(SLAB_TOKENS);
-        segments.sort_by_key(|segment| {
-            (segment.positions.len() < max_positions).then(|| &all_blocks[segment.blocks.clone()])
-        });
-        let mut plan = Self { block_size, segments, bundles: Vec::new(), blocks: all_blocks, contested };
-        plan.bundle(max_positions);
+        segments.sort_by_key(|segment| &all_blocks[segment.blocks.clone()]);
+        let mut plan = Self {
+            block_size,
+            threads,
+            segments,
+            has_private_writes: are_listed_once(written.iter().map(|&(block, _)| block as usize), &all_blocks),
+            blocks: all_blocks,
+            contested,
+            schedules: Mutex::default(),
+        };
+        for index in 1..plan.segments.len() {
+            plan.segments[index].shared = plan.shared(&plan.segments[index - 1], &plan.segments[index]);
+        }
         plan
     }
 
     /// Lets each row see `ahead(row)` of the positions after its own, which its sequence computes in this step.
     pub fn looking_ahead(mut self, ahead: impl Fn(usize) -> usize) -> Self {
-        // Only the last run of a segment has it alone.
-        for run in self.bundles.iter_mut().flatten().filter(|run| run.segments.len() == 1) {
-            let segment = &mut self.segments[run.segments.start];
-            for (index, (row, position)) in segment.rows().enumerate() {
+        for segment in &mut self.segments {
+            for (index, (row, _)) in segment.rows().enumerate() {
                 segment.ahead[index] = ahead(row) as u32;
-                run.positions.end = run.positions.end.max(position + 1 + ahead(row));
             }
         }
-        self
+        Self { has_private_writes: false, schedules: Mutex::default(), ..self }
     }
 
     /// Panics if two sequences would write the same part of the cache. Whatever writes it calls this first.
@@ -131,60 +129,25 @@ impl AttentionPlan {
         self.contested.inspect(|block| panic!("two sequences write block {block}"));
     }
 
-    /// Groups neighbouring segments that share tiles into bundles of at most `max_positions`.
-    fn bundle(&mut self, max_positions: usize) {
-        let mut first = 0;
-        while first < self.segments.len() {
-            // This lists how many positions each segment shares with the next.
-            let mut shared = Vec::new();
-            let mut positions = self.segments[first].positions.len();
-            for next in first + 1..self.segments.len() {
-                let total = positions + self.segments[next].positions.len();
-                let len = if total <= max_positions { self.shared_with_previous(next) } else { 0 };
-                if len == 0 {
-                    break;
-                }
-                self.segments[next].offset = positions;
-                positions = total;
-                shared.push(len);
-            }
-            let mut runs = Vec::new();
-            self.add_runs(first, &shared, 0, &mut runs);
-            self.bundles.push(runs);
-            first += shared.len() + 1;
+    /// Lends the schedule for a pattern, to one job at a time. The first layer that asks for it makes it.
+    pub(super) fn with_schedule(&self, pattern: Pattern, job: impl FnOnce(&Schedule)) {
+        let mut schedules = self.schedules.lock().expect("a plan is not used after one of its jobs has panicked");
+        let index = schedules.iter().position(|schedule| schedule.pattern == pattern).unwrap_or_else(|| {
+            schedules.push(Schedule::new(self, pattern));
+            schedules.len() - 1
+        });
+        job(&schedules[index]);
+    }
+
+    fn shared(&self, a: &Segment, b: &Segment) -> usize {
+        let mut end = a.positions.start.min(b.positions.start);
+        if !a.has_sequence_of(b) {
+            // Tables that have lost blocks to a sliding window share nothing.
+            let has_slid = a.first_block + b.first_block > 0;
+            let pairs = self.table(a).blocks.iter().zip(self.table(b).blocks);
+            end = end.min(pairs.take_while(|(a, b)| a == b && !has_slid).count() * self.block_size);
         }
-    }
-
-    /// Returns how many positions a segment and the one before both read from the same blocks, in whole tiles that lie
-    /// before the new positions of both. Tables that have lost blocks to a sliding window share nothing.
-    fn shared_with_previous(&self, segment: usize) -> usize {
-        let [a, b] = [segment - 1, segment].map(|index| &self.segments[index]);
-        let has_slid = a.first_block + b.first_block > 0;
-        let pairs = self.table(a).blocks.iter().zip(self.table(b).blocks);
-        let same = pairs.take_while(|(a, b)| a == b && !has_slid).count();
-        (same * self.block_size).min(a.positions.start).min(b.positions.start) / TILE_TOKENS * TILE_TOKENS
-    }
-
-    /// Adds the runs from position `start` on, for the segments from `first` on, of which each has `shared` positions
-    /// in common with the next. Their prefixes form a tree, and this walks it depth first.
-    fn add_runs(&self, mut first: usize, shared: &[usize], start: usize, runs: &mut Vec<TileRun>) {
-        let end = shared.iter().copied().min().unwrap_or(self.segments[first].positions.end);
-        runs.push(TileRun { segments: first..first + shared.len() + 1, positions: start..end });
-        for branch in shared.split(|&len| len == end).filter(|_| !shared.is_empty()) {
-            self.add_runs(first, branch, end, runs);
-            first += branch.len() + 1;
-        }
-    }
-
-    pub(super) fn task_count(&self, kv_heads: usize) -> usize {
-        kv_heads * self.bundles.len()
-    }
-
-    /// Returns a task's KV head and bundle. Neighbouring tasks have the same head, whose keys then stay in the CPU's
-    /// cache.
-    #[inline(always)]
-    pub(super) fn task(&self, index: usize) -> (usize, &[TileRun]) {
-        (index / self.bundles.len(), &self.bundles[index % self.bundles.len()])
+        end / TILE_TOKENS * TILE_TOKENS
     }
 
     #[inline(always)]
@@ -193,24 +156,10 @@ impl AttentionPlan {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_shared_tile_is_read_once_for_its_whole_branch() {
-        let tables: [&[u32]; 4] = [&[1, 2, 3, 4], &[9, 10], &[1, 5], &[1, 2, 3, 6]];
-        let decode = |blocks: &'static [u32]| {
-            let position = blocks.len() * TILE_TOKENS - 1;
-            SequenceRows { positions: position..position + 1, blocks, first_block: 0 }
-        };
-        let plan = AttentionPlan::new(TILE_TOKENS, 0, 1, tables.map(decode));
-        let describe = |TileRun { segments, positions }: &TileRun| {
-            let rows = Vec::from_iter(plan.segments[segments.clone()].iter().map(|segment| segment.first_row));
-            format!("{rows:?} {positions:?}")
-        };
-        let bundles = Vec::from_iter(plan.bundles.iter().map(|bundle| Vec::from_iter(bundle.iter().map(describe))));
-        assert_eq!(bundles[0], ["[0, 3, 2] 0..64", "[0, 3] 64..192", "[0] 192..256", "[3] 192..256", "[2] 64..128"]);
-        assert_eq!(bundles[1..], [["[1] 0..128"]]);
-    }
+/// Returns whether each of the `written` blocks, which are all in `tables`, is there only once.
+fn are_listed_once(written: impl Iterator<Item = usize> + Clone, tables: &[u32]) -> bool {
+    let mut bits = vec![0_u64; written.clone().max().unwrap_or(0) / 64 + 1];
+    written.for_each(|block| bits[block / 64] |= 1 << (block % 64));
+    let is_written = |&&block: &&u32| bits.get(block as usize / 64).is_some_and(|word| word >> (block % 64) & 1 == 1);
+    tables.iter().filter(is_written).count() == bits.iter().map(|word| word.count_ones() as usize).sum()
 }

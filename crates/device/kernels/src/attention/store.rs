@@ -5,9 +5,11 @@ use bytemuck::cast_slice_mut;
 use flowrig_profile::Phase;
 
 use super::operand::CacheOperand;
-use super::{AttentionPlan, HeadKind, HeadShape, KvCache, SLAB_TOKENS, norm_and_rope, rows, with_cache_operand};
+use super::plan::Segment;
+use super::rope::norm_and_rope;
+use super::{AttentionPlan, HeadKind, HeadShape, KvCache, KvLayout, SLAB_TOKENS, rows, with_cache_operand};
 use crate::isa::with_simd;
-use crate::memory::{CACHE_LINE, SharedSlice, with_scratch};
+use crate::memory::{CACHE_LINE, SharedSlice, prefetch_all, with_scratch};
 use crate::pool::Pool;
 use crate::simd::{Simd, vectorized};
 use crate::{Kernels, Matrix, Norm};
@@ -24,8 +26,25 @@ pub struct KeysAndValues<'a> {
     /// The norm of each key head, which comes before the rotation.
     pub key_norm: Option<&'a Norm>,
     pub value_norm: Option<&'a Norm>,
-    /// The rotations of the keys, in the form that [`Kernels::attend`] describes.
+    /// The rotations of the keys, in the form that [`super::AttentionInputs`] describes.
     pub rotations: &'a Matrix,
+}
+
+impl KeysAndValues<'_> {
+    /// Prefetches one KV head of a row. The rows are too far apart for the hardware to guess.
+    pub(super) fn prefetch(&self, shape: HeadShape, kv_head: usize, row: usize) {
+        for (first, size) in [(self.first_key, shape.head_size), (self.first_value, shape.value_head_size)] {
+            prefetch_all(&self.matrix.row(row)[first + kv_head * size..][..size]);
+        }
+    }
+
+    pub(super) fn check(&self, plan: &AttentionPlan, layout: &KvLayout) {
+        let HeadShape { head_size, value_head_size, .. } = layout.shape(self.layer);
+        assert!(self.rotations.columns() <= head_size && plan.block_size == layout.block_size);
+        plan.assert_single_writers();
+        assert!(self.key_norm.is_none_or(|norm| norm.len == head_size));
+        assert!(self.value_norm.is_none_or(|norm| norm.len == value_head_size));
+    }
 }
 
 impl Kernels {
@@ -41,11 +60,7 @@ impl Kernels {
         ) {
             with_cache_operand!(cache.layout.format, run::<S, _>(simd, pool, plan, cache, new));
         }
-        let HeadShape { head_size, value_head_size, .. } = cache.layout.shape(new.layer);
-        assert!(new.rotations.columns() <= head_size && plan.block_size == cache.layout.block_size);
-        plan.assert_single_writers();
-        assert!(new.key_norm.is_none_or(|norm| norm.len == head_size));
-        assert!(new.value_norm.is_none_or(|norm| norm.len == value_head_size));
+        new.check(plan, &cache.layout);
         let _span = Phase::CacheWrite.span();
         with_simd!(cache.isa, |simd| of_format(simd, &mut self.pool, plan, cache, new));
     }
@@ -60,8 +75,7 @@ fn run<S: Simd, F: CacheOperand>(
 ) {
     let layout = &cache.layout;
     let memory = SharedSlice::new(cache.memory.as_mut_slice::<F::Element>());
-    let shape @ HeadShape { kv_heads, head_size, value_head_size, kind, .. } = layout.shape(new.layer);
-    let len = shape.padded_head_size().max(shape.padded_value_size());
+    let shape @ HeadShape { kv_heads, .. } = layout.shape(new.layer);
     let locate = |task: usize| {
         let kv_head = task / plan.segments.len() % kv_heads;
         let segment = &plan.segments[task % plan.segments.len()];
@@ -72,47 +86,54 @@ fn run<S: Simd, F: CacheOperand>(
         let (kv_head, segment, slab) = locate(task);
         // The next task's slab is prefetched whole: a key touches all its keys' cache lines, and attention reads the
         // rest.
-        let (.., next_slab) = locate(task + 1);
+        let (next_head, next_segment, next_slab) = locate(task + 1);
+        next_segment.rows().for_each(|(row, _)| new.prefetch(shape, next_head, row));
         next_slab.step_by(CACHE_LINE / size_of::<F::Element>()).for_each(|index| memory.prefetch(index));
         // SAFETY: the plan gives each slab to one segment, and each of its heads belongs to one task.
         let slab = unsafe { memory.part(slab.start, slab.len()) };
-        let keys_len = layout.keys_len::<F::Element>(new.layer);
-        let entry_len = slab.len() / SLAB_TOKENS;
-        with_scratch(3 * len, |scratch| {
-            vectorized!(simd, {
-                let (key, scratch) = scratch.split_at_mut(len);
-                let (value, spare) = scratch.split_at_mut(len);
-                let key = &mut key[..shape.padded_head_size()];
-                let value = &mut value[..shape.padded_value_size()];
-                for (row, position) in segment.rows() {
-                    let head = |first: usize, size: usize| &new.matrix.row(row)[first + kv_head * size..][..size];
-                    // The padding is cleared each time, since a Hadamard transform spreads values into it.
-                    key[head_size..].fill(0.0);
-                    value[value_head_size..].fill(0.0);
-                    norm_and_rope(
-                        simd,
-                        head(new.first_key, head_size),
-                        new.key_norm,
-                        new.rotations.row(row),
-                        key,
-                        spare,
-                    );
-                    norm_and_rope(simd, head(new.first_value, value_head_size), new.value_norm, &[], value, spare);
-                    let token = position % SLAB_TOKENS;
-                    if kind == HeadKind::Dense {
-                        let (keys, values) = slab.split_at_mut(keys_len);
-                        F::hadamard(simd, key);
-                        F::write_key(simd, key, spare, token, keys);
-                        F::hadamard(simd, value);
-                        F::write_value(simd, value, spare, token, values);
-                    } else {
-                        let entry = cast_slice_mut(&mut slab[token * entry_len..][..entry_len]);
-                        let (key_bytes, value_bytes) = entry.split_at_mut(shape.key_bytes(layout.format));
-                        rows::encode(simd, layout.format, key, spare, key_bytes);
-                        rows::encode(simd, layout.format, value, spare, value_bytes);
-                    }
-                }
-            });
+        with_scratch(scratch_len(shape), |scratch| {
+            write_segment::<S, F>(simd, layout, new, kv_head, segment, slab, scratch)
         });
+    });
+}
+
+pub(super) fn scratch_len(shape: HeadShape) -> usize {
+    3 * shape.padded_head_size().max(shape.padded_value_size())
+}
+
+/// Writes one KV head of a segment to its `slab`.
+pub(super) fn write_segment<S: Simd, F: CacheOperand>(
+    simd: S,
+    layout: &KvLayout,
+    new: &KeysAndValues,
+    kv_head: usize,
+    segment: &Segment,
+    slab: &mut [F::Element],
+    scratch: &mut [f32],
+) {
+    let shape @ HeadShape { head_size, value_head_size, kind, .. } = layout.shape(new.layer);
+    let keys_len = layout.keys_len::<F::Element>(new.layer);
+    let entry_len = slab.len() / SLAB_TOKENS;
+    let (key, scratch) = scratch.split_at_mut(shape.padded_head_size());
+    let (value, spare) = scratch.split_at_mut(shape.padded_value_size());
+    vectorized!(simd, {
+        for (row, position) in segment.rows() {
+            let head = |first: usize, size: usize| &new.matrix.row(row)[first + kv_head * size..][..size];
+            norm_and_rope(simd, head(new.first_key, head_size), new.key_norm, new.rotations.row(row), key, spare);
+            norm_and_rope(simd, head(new.first_value, value_head_size), new.value_norm, &[], value, spare);
+            let token = position % SLAB_TOKENS;
+            if kind == HeadKind::Dense {
+                let (keys, values) = slab.split_at_mut(keys_len);
+                F::hadamard(simd, key);
+                F::write_key(simd, key, spare, token, keys);
+                F::hadamard(simd, value);
+                F::write_value(simd, value, spare, token, values);
+            } else {
+                let entry = cast_slice_mut(&mut slab[token * entry_len..][..entry_len]);
+                let (key_bytes, value_bytes) = entry.split_at_mut(shape.key_bytes(layout.format));
+                rows::encode(simd, layout.format, key, spare, key_bytes);
+                rows::encode(simd, layout.format, value, spare, value_bytes);
+            }
+        }
     });
 }

@@ -1,82 +1,70 @@
-//! Finds the tiles of the cache that a task reads, in order, and prefetches them. A *tile* is four *slabs* of 16
-//! positions each. `plan.rs` defines tasks and segments.
+//! Lists the tiles that a task reads, in order.
 
 use std::ops::Range;
 
-use super::operand::CacheOperand;
-use super::plan::Segment;
-use super::{Attention, KvCache, SLAB_TOKENS, TILE_SLABS, TILE_TOKENS};
-use crate::memory::{CACHE_LINE, prefetch};
+use super::bundles::{Bundle, TileRun};
+use super::schedule::Schedule;
+use super::{SLAB_TOKENS, TILE_TOKENS};
 
-/// The keys and values of one KV head at the positions `start..start + len`, slab by slab.
-pub(super) struct KvTile<'a, F: CacheOperand> {
-    /// The segments that attend to this tile.
-    pub segments: &'a [Segment],
+/// One tile of one KV head, as some of a bundle's queries read it.
+pub(super) struct Tile<'a> {
+    /// The number of its stripe among those of all KV heads.
+    pub stripe: usize,
+    pub kv_head: usize,
+    pub bundle: &'a Bundle,
+    pub run: &'a TileRun,
+    /// Its first position, and how many of its positions there are up to the last that any query sees.
     pub start: usize,
     pub len: usize,
-    /// The slabs with any position that those segments attend to.
+    /// The slabs with any position that a query sees.
     pub visible: Range<usize>,
-    pub keys: [&'a [F::Element]; TILE_SLABS],
-    pub values: [&'a [F::Element]; TILE_SLABS],
 }
 
-/// Prefetches a tile's keys or values a few cache lines at a time, between the steps of a product. Prefetching them all
-/// at once would stall the core, and then leave the memory idle while the core computes.
-pub(super) struct Prefetcher {
-    starts: [*const u8; TILE_SLABS],
-    fetched: usize,
-    bytes: usize,
-}
-
-impl Prefetcher {
-    pub const IDLE: Self = Self { starts: [std::ptr::null(); TILE_SLABS], fetched: 0, bytes: 0 };
-
-    pub fn new<Element>(slabs: [&[Element]; TILE_SLABS]) -> Self {
-        Self { starts: slabs.map(|slab| slab.as_ptr().cast()), fetched: 0, bytes: size_of_val(slabs[0]) }
-    }
-
+impl Tile<'_> {
     #[inline(always)]
-    pub fn step(&mut self) {
-        if self.fetched < self.bytes {
-            for start in self.starts {
-                prefetch(start.wrapping_add(self.fetched));
-            }
-            self.fetched += CACHE_LINE;
-        }
-    }
-
-    pub fn finish(mut self) {
-        while self.fetched < self.bytes {
-            self.step();
-        }
+    pub fn queries(&self) -> Range<usize> {
+        self.run.rows.start * self.bundle.heads.len()..self.run.rows.end * self.bundle.heads.len()
     }
 }
 
-/// Returns the tiles of a task, of which there is at least one. Those before its sliding window are skipped.
-pub(super) fn of_task<'a, F: CacheOperand>(
-    Attention { plan, scoring, .. }: &'a Attention,
-    cache: &'a KvCache,
-    task: usize,
-) -> impl Iterator<Item = KvTile<'a, F>> {
-    let (kv_head, runs) = plan.task(task);
-    let keys_len = cache.layout.keys_len::<F::Element>(scoring.layer);
-    let memory = cache.memory.as_slice();
-    runs.iter().flat_map(move |run| {
-        let segments = &plan.segments[run.segments.clone()];
-        let Range { start, end } = run.positions;
-        let first_visible =
-            segments.iter().map(|segment| scoring.first_visible(segment.positions.start)).min().unwrap_or(0);
-        let table = plan.table(&segments[0]);
-        (start.max(first_visible / TILE_TOKENS * TILE_TOKENS)..end).step_by(TILE_TOKENS).map(move |start| {
-            let len = (end - start).min(TILE_TOKENS);
-            let visible = first_visible.saturating_sub(start) / SLAB_TOKENS..len.div_ceil(SLAB_TOKENS);
-            let slabs = std::array::from_fn(|slab| {
-                // A hidden slab may have no block. Its scores are masked, so a visible one can stand in for it.
-                let position = start + if visible.contains(&slab) { slab } else { visible.start } * SLAB_TOKENS;
-                let slab = &memory[cache.layout.slab::<F::Element>(scoring.layer, kv_head, table, position)];
-                slab.split_at(keys_len)
-            });
-            KvTile { segments, start, len, visible, keys: slabs.map(|slab| slab.0), values: slabs.map(|slab| slab.1) }
-        })
-    })
+/// Goes through the tiles of some stripes, run by run. Those before a sliding window are skipped.
+pub(super) struct Tiles<'a> {
+    schedule: &'a Schedule,
+    stripes: Range<usize>,
+    /// The run of the first stripe's bundle that has the next tile, and a position that no earlier tile reaches.
+    run: usize,
+    position: usize,
+}
+
+impl<'a> Tiles<'a> {
+    pub fn new(schedule: &'a Schedule, stripes: Range<usize>) -> Self {
+        Self { schedule, stripes, run: 0, position: 0 }
+    }
+}
+
+impl<'a> Iterator for Tiles<'a> {
+    type Item = Tile<'a>;
+
+    fn next(&mut self) -> Option<Tile<'a>> {
+        while !self.stripes.is_empty() {
+            let (kv_head, stripe) = self.schedule.stripe(self.stripes.start);
+            let bundle = &self.schedule.bundles[stripe.bundle];
+            while let Some(run) = bundle.runs.get(self.run) {
+                let positions = run.within(&stripe.tiles);
+                let first = positions.start.max(self.position);
+                if first < positions.end {
+                    let start = first / TILE_TOKENS * TILE_TOKENS;
+                    let len = (positions.end - start).min(TILE_TOKENS);
+                    let visible = (first - start) / SLAB_TOKENS..len.div_ceil(SLAB_TOKENS);
+                    self.position = start + TILE_TOKENS;
+                    return Some(Tile { stripe: self.stripes.start, kv_head, bundle, run, start, len, visible });
+                }
+                self.run += 1;
+                self.position = 0;
+            }
+            self.stripes.start += 1;
+            self.run = 0;
+        }
+        None
+    }
 }

@@ -205,6 +205,20 @@ impl Simd for Avx512<true, true> {
         fn dot_bf16(sums: __m512, a: __m512, b: __m512) -> __m512 {
             _mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
         }
+        fn exp2_to_bf16(vectors: [__m512; 2]) -> __m512 {
+            // This is a minimax fit of `2^x` between 0 and 1. The scaling takes the integer below `x` by itself.
+            const FIT: [f32; 4] = [0.999_925_2, 0.695_833_5, 0.226_067_2, 0.078_024_52];
+            let mut powers = vectors;
+            for x in &mut powers {
+                let fraction = _mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(*x);
+                let mut series = _mm512_set1_ps(FIT[3]);
+                for power in (0..3).rev() {
+                    series = _mm512_fmadd_ps(series, fraction, _mm512_set1_ps(FIT[power]));
+                }
+                *x = _mm512_scalef_ps(series, *x);
+            }
+            transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(powers[1], powers[0]))
+        }
         fn store_bf16(vector: __m512, values: &mut [bf16]) {
             let halves = transmute::<__m256bh, __m256i>(_mm512_cvtneps_pbh(vector));
             _mm256_storeu_si256(values[..16].as_mut_ptr().cast(), halves)

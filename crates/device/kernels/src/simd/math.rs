@@ -20,6 +20,15 @@ reduction!(sum_lanes => add, min_lanes => min, max_lanes => max, max_magnitude_l
 /// Below this, [`exp2`] gives zero. Products of its results then stay clear of subnormals, which are slow.
 const MIN_EXPONENT: f32 = -80.0;
 
+/// Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
+
+/// Returns what [`exp2`] does, for integers.
+#[inline(always)]
+pub(crate) fn exp2_of_integer<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    simd.zero_where_less(simd.bits_to_exponent(simd.add(x, simd.splat(ROUNDER + 127.0))), x, simd.splat(MIN_EXPONENT))
+}
+
 /// Returns `2^x` for `x < 127`, with a relative error below 3e-7. NaN gives NaN, and zero gives exactly one.
 #[inline(always)]
 pub(crate) fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
@@ -31,8 +40,8 @@ pub(crate) fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
         }
         terms
     };
-    // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits with the exponent's bias.
-    let rounder = simd.splat(12_582_912.0 + 127.0);
+    // The low bits get the integer with the exponent's bias.
+    let rounder = simd.splat(ROUNDER + 127.0);
     let whole = simd.add(x, rounder);
     let fraction = simd.sub(x, simd.sub(whole, rounder));
     let mut series = simd.splat(TAYLOR[6]);

@@ -156,6 +156,17 @@ pub(crate) trait Simd: Copy + Send + Sync {
         }
     }
 
+    /// Returns `2^x` in bf16 for the lanes of one vector and then of another, or at least `2^100` for any `x` above
+    /// that. Before the rounding to bf16, the relative error is below 1e-4.
+    #[inline(always)]
+    fn exp2_to_bf16(self, vectors: [Self::Vector; 2]) -> Self::Vector {
+        let mut pairs = [0.0; MAX_LANES];
+        for (x, halves) in vectors.into_iter().zip(bytemuck::cast_slice_mut(&mut pairs).chunks_mut(Self::LANES)) {
+            self.store_bf16(math::exp2(self, self.min(self.splat(100.0), x)), halves);
+        }
+        self.load(&pairs)
+    }
+
     /// Like `load`, but gives zeros in the lanes that `values` is too short for.
     #[inline(always)]
     fn load_part(self, values: &[f32]) -> Self::Vector {

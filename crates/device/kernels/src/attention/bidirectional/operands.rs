@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::{Bidirectional, Task};
-use crate::attention::norm_and_rope;
+use crate::attention::rope::norm_and_rope;
 use crate::format::FloatOperand;
 use crate::memory::prefetch_all;
 use crate::simd::Simd;

@@ -1,10 +1,10 @@
 //! The attention kernel against a plain softmax, and against itself when its rows are cut or batched differently.
 
-use std::iter::repeat;
-use std::ops::Range;
+mod stripes;
 
 use flowrig_kernels::{
-    AttentionPlan, HeadKind, HeadShape, Kernels, KeysAndValues, KvCache, KvLayout, Matrix, Norm, Scoring, SequenceRows,
+    AttentionInputs, AttentionPlan, HeadKind, HeadShape, Kernels, KeysAndValues, KvCache, KvLayout, Matrix, Norm,
+    Scoring, SequenceRows,
 };
 use flowrig_quant::cache::Head;
 use flowrig_quant::{CacheFormat, FloatFormat};
@@ -55,14 +55,18 @@ impl Sequence {
     }
 
     fn of_shape(shape: HeadShape, rotated: usize) -> Self {
+        Self::of_len(shape, rotated, TOKENS)
+    }
+
+    fn of_len(shape: HeadShape, rotated: usize, tokens: usize) -> Self {
         let HeadShape { heads, kv_heads, head_size, value_head_size, .. } = shape;
         let rotation = |position: usize| {
             let angles = (0..rotated / 2).map(move |pair| position as f32 * 0.7f32.powi(pair as i32));
             angles.clone().map(f32::cos).chain(angles.map(f32::sin)).collect()
         };
-        let qkv = random_rows(1, TOKENS, (heads + kv_heads) * head_size + kv_heads * value_head_size);
+        let qkv = random_rows(1, tokens, (heads + kv_heads) * head_size + kv_heads * value_head_size);
         let scoring = Scoring { scale: (head_size as f32).sqrt().recip(), ..PLAIN };
-        Self { shape, qkv, rotations: (0..TOKENS).map(rotation).collect(), scoring, gains: None }
+        Self { shape, qkv, rotations: (0..tokens).map(rotation).collect(), scoring, gains: None }
     }
 
     fn value(&self, position: usize, kv_head: usize) -> &[f32] {
@@ -86,17 +90,18 @@ impl Sequence {
 
     fn reference(&self, format: CacheFormat) -> Vec<Vec<f32>> {
         let HeadShape { heads, kv_heads, value_head_size, .. } = self.shape;
-        let mut rows = vec![Vec::new(); TOKENS];
+        let tokens = self.qkv.len();
+        let mut rows = vec![Vec::new(); tokens];
         for head in 0..heads {
             let kv_head = head / (heads / kv_heads);
             let keys =
-                Vec::from_iter((0..TOKENS).map(|past| stored(&self.rotated_head(past, heads + kv_head), format)));
-            let values = Vec::from_iter((0..TOKENS).map(|past| stored(self.value(past, kv_head), format)));
+                Vec::from_iter((0..tokens).map(|past| stored(&self.rotated_head(past, heads + kv_head), format)));
+            let values = Vec::from_iter((0..tokens).map(|past| stored(self.value(past, kv_head), format)));
             for (position, row) in rows.iter_mut().enumerate() {
                 let query = self.rotated_head(position, head);
                 let Scoring { scale, cap, window, sinks, .. } = self.scoring;
                 let capped = |score: f32| f64::from(cap.map_or(score, |cap| cap * (score / cap).tanh()));
-                let seen = (position + 1).saturating_sub(window.unwrap_or(TOKENS))..=position;
+                let seen = (position + 1).saturating_sub(window.unwrap_or(tokens))..=position;
                 let weights =
                     Vec::from_iter(keys[seen.clone()].iter().map(|key| capped(dot(&query, key) * scale).exp()));
                 let sink = sinks.map_or(0.0, |sinks| f64::from(sinks[head]).exp());
@@ -153,8 +158,8 @@ impl Sequence {
                 first_block,
             };
             let plan = AttentionPlan::new(block_size, start, kernels.threads(), [rows]);
-            kernels.store_kv(&plan, &mut cache, &new);
-            kernels.attend(&plan, &cache, scoring, &qkv, &rotations, &mut output);
+            let inputs = AttentionInputs { queries: &qkv, rotations: &rotations, new: Some(new) };
+            kernels.attend(&plan, &mut cache, scoring, inputs, &mut output);
         }
         output.rows_mut().map(|row| row.to_vec()).collect()
     }
@@ -162,7 +167,7 @@ impl Sequence {
 
 /// Returns sequences with windows around the edges of slabs and tiles, each with some of the other options.
 fn sequences_with_options() -> impl Iterator<Item = Sequence> {
-    [1, 2, 16, 17, 50, 64, 65, 139].into_iter().enumerate().map(|(index, window)| {
+    [1, 2, 16, 17, 64, 128, 129, 139].into_iter().enumerate().map(|(index, window)| {
         let plain = Sequence::new(4, 2, 20, 12);
         let has = |bit: usize| index & bit != 0;
         let cap = has(1).then_some(0.8);
@@ -231,6 +236,25 @@ fn scores_far_above_the_first_tile_are_rescaled() {
 }
 
 #[test]
+fn scores_beyond_the_range_of_their_powers_get_an_exponent() {
+    for offset in [-300.0, -45.0, 45.0, 300.0] {
+        // The last channel is not rotated, and adds the same to all scores, which changes no softmax.
+        let [mut plain, mut shifted] = [(); 2].map(|()| Sequence::new(1, 1, 16, 8));
+        for (plain, shifted) in plain.qkv.iter_mut().zip(&mut shifted.qkv) {
+            plain[15] = 0.0;
+            shifted[15] = 4.0;
+            shifted[31] = offset;
+        }
+        for (format, tolerance) in [FORMATS[0], (FloatFormat::F32.into(), 1e-4)] {
+            for mut kernels in kernels_for_each_isa(2) {
+                let actual = shifted.attend(&mut kernels, format, 16, 37).concat();
+                assert_close(&actual, &plain.reference(format).concat(), tolerance, kernels.isa().name());
+            }
+        }
+    }
+}
+
+#[test]
 fn a_nan_in_a_key_or_value_is_not_quantized_away() {
     for (column, format) in [60, 110].into_iter().flat_map(|column| FORMATS.map(|(format, _)| (column, format))) {
         let mut sequence = Sequence::new(1, 1, 40, 8);
@@ -256,45 +280,6 @@ fn check_bits(sequence: Sequence) {
         let whole = run(1, 16, TOKENS);
         for (threads, block_size, chunk) in [(1, 16, 1), (3, 32, 7), (2, 48, 64), (2, 128, 65)] {
             assert!(run(threads, block_size, chunk) == whole, "{} {format} chunks of {chunk}", isa.name());
-        }
-    }
-}
-
-#[test]
-fn sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone() {
-    // All branches hold the same tokens. Each has so many blocks in common with the others, which makes two tiles, one
-    // or none, and computes these positions.
-    let branches = [(8, 139..140), (8, 130..133), (5, 100..101), (8, 128..129), (4, 64..69), (2, 70..71)];
-    let table = |index: usize, shared: usize| {
-        (0..9).map(move |block| (block + 9 * (index + 1) * usize::from(block >= shared)) as u32)
-    };
-    let tables =
-        Vec::from_iter(branches.iter().enumerate().map(|(index, branch)| Vec::from_iter(table(index, branch.0))));
-    for sequence in sequences_with_options().skip(3).chain([sequence_with_rising_scores()]) {
-        for (format, mut kernels) in
-            FORMATS.into_iter().flat_map(|(format, _)| repeat(format).zip(kernels_for_each_isa(2)))
-        {
-            let kernels = &mut kernels;
-            let scoring = Scoring { layer: 0, ..sequence.scoring };
-            let mut cache = kernels.kv_cache(KvLayout::new(format, 16, [(sequence.shape, 0)]), 9 * 7).unwrap();
-            let mut attend = |spans: &[(&Vec<u32>, Range<usize>)]| {
-                let rows =
-                    |all: &[Vec<f32>]| Vec::from_iter(spans.iter().flat_map(|span| all[span.1.clone()].to_vec()));
-                let (qkv, rotations) =
-                    (matrix_of(kernels, &rows(&sequence.qkv)), matrix_of(kernels, &rows(&sequence.rotations)));
-                let mut output = nan_matrix(kernels, qkv.rows(), sequence.shape.heads * sequence.shape.value_head_size);
-                let spans =
-                    spans.iter().cloned().map(|(blocks, positions)| SequenceRows { positions, blocks, first_block: 0 });
-                let plan = AttentionPlan::new(16, 0, 1, spans);
-                kernels.store_kv(&plan, &mut cache, &sequence.keys_and_values(0, &qkv, &rotations));
-                kernels.attend(&plan, &cache, scoring, &qkv, &rotations, &mut output);
-                Vec::from_iter(output.rows_mut().map(|row| bits(row)))
-            };
-            let spans = Vec::from_iter(tables.iter().zip(branches.iter().map(|branch| branch.1.clone())));
-            let alone = Vec::from_iter(
-                spans.iter().flat_map(|(table, rows)| attend(&[(table, 0..rows.end)]).split_off(rows.start)),
-            );
-            assert!(attend(&spans) == alone, "{format}, window {:?}", scoring.window);
         }
     }
 }
