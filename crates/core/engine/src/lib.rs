@@ -37,10 +37,12 @@ pub struct Engine {
 }
 
 impl Engine {
+    /// The engine's thread calls `setup` before its first step.
     pub fn start(
         executor: Box<dyn Executor + Send>,
         config: Config,
         speculator: Option<Speculator>,
+        setup: impl FnOnce() + Send + 'static,
     ) -> std::io::Result<Self> {
         let capacity = executor.capacity();
         let step_target = config.step_target(&capacity);
@@ -51,6 +53,7 @@ impl Engine {
         let sender = commands.clone();
         let mask_threads = MaskThreads::start(move |masks| sender.send(Command::Masks(masks)).is_ok())?;
         std::thread::Builder::new().name("flowrig-engine".into()).spawn(move || {
+            setup();
             // Dropping the loop wakes those who may end the process, so the cause is logged first.
             let mut event_loop = EventLoop::new(scheduler, speculator, step_target, inbox, status_sender, mask_threads);
             if let Err(error) = event_loop.run(executor) {

@@ -61,7 +61,10 @@ impl Executor for HeldExecutor {
 
 fn start(buffered_steps: usize) -> (Engine, Receiver<Step>) {
     let (steps, receiver) = sync_channel(buffered_steps);
-    (Engine::start(Box::new(HeldExecutor { steps, in_flight: VecDeque::new() }), CONFIG, None).unwrap(), receiver)
+    (
+        Engine::start(Box::new(HeldExecutor { steps, in_flight: VecDeque::new() }), CONFIG, None, || ()).unwrap(),
+        receiver,
+    )
 }
 
 fn request(prompt_len: usize, max_tokens: usize) -> Request {

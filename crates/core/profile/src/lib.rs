@@ -4,6 +4,8 @@
 //! to put around work of a few microseconds.
 
 mod clock;
+pub mod replay;
+mod stopwatch;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,6 +13,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 pub use clock::ThreadClock;
+pub use stopwatch::Stopwatch;
 
 static IS_RECORDING: AtomicBool = AtomicBool::new(false);
 static RECORDS: Mutex<Vec<Record>> = Mutex::new(Vec::new());
@@ -55,7 +58,11 @@ impl Phase {
 
     /// Starts a timer for this phase, which runs until it is dropped.
     pub fn span(self) -> Timer {
-        Timer { phase: self, start: IS_RECORDING.load(Relaxed).then(Instant::now), rows: 0 }
+        let is_replayed = replay::is_on();
+        if is_replayed {
+            replay::enter(self);
+        }
+        Timer { phase: self, is_replayed, start: IS_RECORDING.load(Relaxed).then(Instant::now), rows: 0 }
     }
 
     pub fn time<R>(self, work: impl FnOnce() -> R) -> R {
@@ -67,6 +74,7 @@ impl Phase {
 #[must_use]
 pub struct Timer {
     phase: Phase,
+    is_replayed: bool,
     start: Option<Instant>,
     /// The number of rows, if the phase is a step.
     pub rows: usize,
@@ -82,7 +90,10 @@ pub struct Record {
 
 impl Drop for Timer {
     fn drop(&mut self) {
-        if let Self { phase, start: Some(start), rows } = *self {
+        if self.is_replayed {
+            replay::leave(self.rows);
+        }
+        if let Self { phase, start: Some(start), rows, .. } = *self {
             records().push(Record { phase, start, end: Instant::now(), rows });
         }
     }

@@ -83,6 +83,11 @@ impl Hardware for Cores {
         Ok(Box::new(Cpu::on_share(self.isa, self.threads, self.share)?))
     }
 
+    fn thread_setup(&self) -> Box<dyn FnOnce() + Send> {
+        let Self { share, threads, .. } = *self;
+        Box::new(move || share.enter(threads))
+    }
+
     fn formats(&self, _: &Weights) -> (Option<FloatFormat>, Option<CacheFormat>) {
         (self.options.float_format, self.options.cache_format)
     }

@@ -4,18 +4,17 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use flowrig_device::sampling::{self, VectorMath};
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Submission, phase_of};
-use flowrig_kernels::{self as kernels, AttentionPlan, Convolution, Isa, Kernels, Matrix, SequenceRows, StateRows};
+use flowrig_kernels::{self as kernels, AttentionPlan, Convolution, Kernels, Matrix, SequenceRows, StateRows};
 use flowrig_program::{BufferId, Convolve, Embed, Form, Ids, Operation, Program, Project, ProjectHeads, Store};
-use flowrig_step::{CacheEntry, NotFinite, Query, Span};
+use flowrig_step::{CacheEntry, Query, Span};
 
 use crate::attention::Attention;
 use crate::caches::Caches;
 use crate::encoder::Encoder;
 use crate::parameters::Parameters;
-use crate::rows;
 use crate::scan::recurrence;
+use crate::{rows, sampling};
 
 /// A program on the CPU. Some of it is public, so that ranks can send, sum and route rows without copying them.
 pub struct CpuExecutable {
@@ -181,12 +180,7 @@ impl Executable for CpuExecutable {
     }
 
     fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize) {
-        let math = HostMath(self.kernels.isa());
-        let rows = self.buffers[logits].rows_mut().zip(queries);
-        let mut tasks = Vec::from_iter(rows.map(|(row, query)| (row, query, Err(NotFinite))));
-        self.kernels
-            .for_each(&mut tasks, |(row, query, answer)| *answer = sampling::answer(&math, row, query, tokenizer_len));
-        self.answers.extend(tasks.into_iter().map(|(_, _, answer)| answer));
+        self.answers.extend(sampling::answer_all(&mut self.kernels, &self.buffers[logits], queries, tokenizer_len));
     }
 
     fn submit(&mut self) -> io::Result<Submission> {
@@ -233,18 +227,5 @@ pub fn kernel_store(store: Store) -> kernels::Store {
     match store {
         Store::Overwrite => kernels::Store::Overwrite,
         Store::Add => kernels::Store::Add,
-    }
-}
-
-/// Does sampling's passes over a vocabulary with the CPU's vector instructions.
-pub struct HostMath(pub Isa);
-
-impl VectorMath for HostMath {
-    fn max(&self, logits: &[f32]) -> f32 {
-        self.0.max(logits)
-    }
-
-    fn exponentiate(&self, logits: &[f32], max: f32, scale: f32, weights: &mut [f32]) -> f32 {
-        self.0.exponentiate(logits, max, scale, weights)
     }
 }

@@ -13,11 +13,13 @@ pub mod machine;
 mod mixture;
 mod parameters;
 mod rows;
+mod sampling;
 mod scan;
 mod streams;
 
 pub use backend::CpuBackend;
 pub use compile::Cpu;
-pub use executable::{CpuExecutable, HostMath, kernel_store};
+pub use executable::{CpuExecutable, kernel_store};
 pub use flowrig_kernels::{CoreShare, Isa, Peaks};
 pub use fp8::Fp8Cpu;
+pub use sampling::HostMath;

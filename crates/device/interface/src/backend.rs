@@ -53,6 +53,12 @@ pub trait Hardware: Display {
 
     fn open(&self) -> io::Result<Box<dyn Device>>;
 
+    /// Returns what the thread that runs the steps calls first, to move to a core that the device leaves free for it.
+    /// That thread must be flowrig's own, and start no others.
+    fn thread_setup(&self) -> Box<dyn FnOnce() + Send> {
+        Box::new(|| ())
+    }
+
     /// Returns the formats of unquantized weights and of the KV cache. `None` leaves the choice to the checkpoint.
     fn formats(&self, weights: &Weights) -> (Option<FloatFormat>, Option<CacheFormat>);
 

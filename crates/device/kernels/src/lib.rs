@@ -73,7 +73,7 @@ impl Kernels {
     /// Like [`Self::new`], but the workers keep to a share of the cores, because other ranks use the rest.
     pub fn on_share(isa: Isa, threads: usize, share: CoreShare) -> std::io::Result<Self> {
         let topology::Topology { cores, cache_bytes } = topology::Topology::detect();
-        Ok(Self::on(isa, pool::Pool::new(threads, share.of(&cores))?, cache_bytes))
+        Ok(Self::on(isa, pool::Pool::new(topology::Seating::new(threads, &cores, share))?, cache_bytes))
     }
 
     /// Returns kernels with memory of their own for a second model, which takes turns on the same threads.

@@ -38,7 +38,6 @@ struct MpiPeers {
     /// The size of each rank's cache.
     caches: Vec<CacheSize>,
     cores: CoreShare,
-    has_entered_cores: bool,
     is_loading: Arc<AtomicBool>,
     /// The group waits for this to be dropped before it ends MPI.
     _alive: Arc<()>,
@@ -64,7 +63,6 @@ impl Group {
             commands: Outbox::new(&self.world, Tag::Command),
             caches: Vec::new(),
             cores: self.cores,
-            has_entered_cores: false,
             is_loading: Arc::clone(&self.is_loading),
             _alive: alive,
         })
@@ -125,10 +123,6 @@ impl Peers for MpiPeers {
     }
 
     fn announce(&mut self, call: Call) -> io::Result<()> {
-        // The thread that runs steps is not the one that loaded the model, and is only known now.
-        if !std::mem::replace(&mut self.has_entered_cores, true) {
-            self.cores.enter();
-        }
         match call {
             _ if self.world.rank > 0 => Ok(()),
             Call::Forward(spans) => {

@@ -32,6 +32,16 @@ pub struct BenchOptions {
     /// Requests in each workload [default: its own number for each client]
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 16))]
     pub requests: Option<usize>,
+    /// Tokens in each prompt, after any shared ones [default: the workload's own]
+    #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
+    pub input_len: Option<usize>,
+    /// Tokens in each reply [default: the workload's own]
+    #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
+    pub output_len: Option<usize>,
+    /// Predict how well this many CPU threads would be used, from the times of their tasks on one core
+    #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
+    #[arg(conflicts_with_all = ["url", "threads", "catalog", "trace_out"])]
+    pub replay_threads: Option<usize>,
     /// Drive this OpenAI-compatible server instead of loading the model
     #[arg(long)]
     pub url: Option<String>,

@@ -35,6 +35,24 @@ fn a_local_run_accounts_for_all_its_time_and_writes_a_timeline() {
 }
 
 #[test]
+fn a_replay_accounts_for_its_whole_predicted_time() {
+    let model = long_model();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_flowrig"));
+    command.env_clear().arg("bench").arg(model.path()).args(["--device", "cpu", "--replay-threads", "16", "--json"]);
+    command.args(["--workload", "single", "--requests", "1", "--input-len", "100", "--output-len", "20"]);
+    let report: Value = stdout(&mut command).parse().unwrap();
+    let [prompt, decode] = &items(&report["workloads"][0]["replay"]["steps"])[..] else { panic!("{report}") };
+    // The reply may arrive before the engine has ended its last step.
+    assert!(prompt["count"] == 1 && (18.0..=19.0).contains(&number(decode, "count")), "{report}");
+    for steps in [prompt, decode] {
+        let sum = |key| items(&steps["phases"]).iter().map(|phase| number(phase, key)).sum::<f64>();
+        let losses = ["serial_ms", "imbalance_ms", "job_costs_ms"].map(sum);
+        let lost = losses.iter().sum::<f64>() / number(steps, "predicted_ms");
+        assert!(losses.iter().all(|&loss| loss > 0.0) && (lost + number(steps, "efficiency") - 1.0).abs() < 1e-9);
+    }
+}
+
+#[test]
 fn a_server_is_driven_by_its_url_as_far_as_its_context_allows() {
     let server = Server::of(fixture("chat-bf16"), &["--api-key", "secret"]);
     let bench = |flags: &[&str]| {

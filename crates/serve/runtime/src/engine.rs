@@ -63,7 +63,7 @@ impl ModelLoader<'_> {
             info!("speculation: up to {} tokens ahead, where that saves time", speculation.max_draft_tokens);
             Speculator::new(drafter, speculation.max_draft_tokens)
         });
-        Ok((Engine::start(Box::new(executor), config, speculator)?, counters))
+        Ok((Engine::start(Box::new(executor), config, speculator, self.hardware.thread_setup())?, counters))
     }
 }
 

@@ -144,5 +144,6 @@ fn follow(group: &Arc<Group>, settings: &ModelSettings) -> Result<()> {
     };
     let loader = ModelLoader::new(settings, Some(Arc::clone(group)))?;
     let runner = loader.load(&[model], loader.max_sequences(), load.wants_counts)?.remove(0);
+    loader.hardware.thread_setup()();
     Ok(group.follow(runner, &load)?)
 }

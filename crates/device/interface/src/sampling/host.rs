@@ -1,13 +1,18 @@
-//! Answers a query from logits that are in the host's memory.
+//! Answers queries from logits that are in the host's memory.
 
 use flowrig_step::{Draw, Logprobs, NotFinite, Query, Token, Want};
 
-use super::filter::{self, SCAN_CHUNK};
-use super::random::{is_greedy, uniform};
-use super::{masks, penalties};
+use super::random::uniform;
+use super::segments::{Logits, SEGMENT_LEN, Summarised, Summary};
+use super::{Recipe, filter};
+use crate::Answer;
 
-/// The passes over a whole vocabulary, which the caller runs with the CPU's vector instructions.
-pub trait VectorMath {
+/// A task summarises at least this many segments, which takes far longer than to hand it out.
+const MIN_TASK_SEGMENTS: usize = 4;
+const TASKS_PER_THREAD: usize = 8;
+
+/// The passes over many logits, which the caller runs with the CPU's vector instructions.
+pub trait VectorMath: Sync {
     /// Returns the largest of `logits`, or NaN if any is NaN.
     fn max(&self, logits: &[f32]) -> f32;
 
@@ -15,32 +20,131 @@ pub trait VectorMath {
     fn exponentiate(&self, logits: &[f32], max: f32, scale: f32, weights: &mut [f32]) -> f32;
 }
 
-/// Answers `query` from `logits`, which it may change. Only ids below `tokenizer_len` are sampled.
-pub fn answer(
-    math: &impl VectorMath,
-    logits: &mut [f32],
-    query: &Query,
-    tokenizer_len: usize,
-) -> Result<Token, NotFinite> {
-    let max = math.max(logits);
-    if !max.is_finite() {
-        return Err(NotFinite);
+/// The threads that sampling is spread over. Their number changes no result.
+pub trait Threads {
+    fn count(&self) -> usize;
+
+    fn for_each<T: Send>(&mut self, items: &mut [T], work: impl Fn(&mut T) + Sync);
+}
+
+struct OneThread;
+
+impl Threads for OneThread {
+    fn count(&self) -> usize {
+        1
     }
-    let raw = query.logprobs.map(|top| RawLogprobs::new(math, logits, max, top, query.logprob_ids()));
-    let id = match &query.want {
-        Want::Score(id) => *id,
-        // The logprobs are those of the model's own logits, so these must stay as they are.
-        Want::Sample(draw) if raw.is_some() && changes_logits(draw) => {
-            sample(math, &mut logits.to_vec(), tokenizer_len, draw, query.position)?
+
+    fn for_each<T: Send>(&mut self, items: &mut [T], work: impl Fn(&mut T) + Sync) {
+        items.iter_mut().for_each(work);
+    }
+}
+
+/// Answers `query` from `logits`. Only ids below `tokenizer_len` are sampled.
+pub fn answer(math: &impl VectorMath, logits: &[f32], query: &Query, tokenizer_len: usize) -> Answer {
+    answer_all(math, &mut OneThread, [(logits, query)], tokenizer_len).remove(0)
+}
+
+/// Answers each query from its row of logits. The rows must have one length.
+pub fn answer_all<'a>(
+    math: &impl VectorMath,
+    threads: &mut impl Threads,
+    rows: impl IntoIterator<Item = (&'a [f32], &'a Query)>,
+    tokenizer_len: usize,
+) -> Vec<Answer> {
+    let row = |(values, query)| Row { values, query, tokenizer_len, recipe: None };
+    let mut rows = Vec::from_iter(rows.into_iter().map(row));
+    let Some(segments) = rows.first().map(|row| row.values.len().div_ceil(SEGMENT_LEN)) else { return Vec::new() };
+    if rows.iter().filter_map(Row::draw).any(changes_logits) {
+        threads.for_each(&mut rows, Row::prepare);
+    } else {
+        rows.iter_mut().for_each(Row::prepare);
+    }
+
+    let mut summaries = vec![Summaries::default(); rows.len() * segments];
+    let task_len = summaries.len().div_ceil(threads.count() * TASKS_PER_THREAD).max(MIN_TASK_SEGMENTS);
+    let mut tasks = Vec::from_iter((0..).step_by(task_len).zip(summaries.chunks_mut(task_len)));
+    threads.for_each(&mut tasks, |(first, summaries)| {
+        let mut buffers = [[0.0; _]; 2];
+        for (index, own) in (*first..).zip(summaries.iter_mut()) {
+            *own = rows[index / segments].summarise(math, index % segments, &mut buffers);
         }
-        Want::Sample(draw) => sample(math, logits, tokenizer_len, draw, query.position)?,
-    };
-    Ok(Token { id, logprobs: raw.map(|raw| raw.finish(logits, id)) })
+    });
+
+    let mut tasks = Vec::from_iter(rows.iter().zip(summaries.chunks(segments)).map(|task| (task, Err(NotFinite))));
+    threads.for_each(&mut tasks, |((row, summaries), answer)| *answer = row.answer(math, summaries));
+    tasks.into_iter().map(|(_, answer)| answer).collect()
 }
 
 fn changes_logits(Draw { sampling, banned, mask, .. }: &Draw) -> bool {
     let is_masked = mask.is_some() || sampling.allowed.is_some() || !banned.is_empty();
     is_masked || sampling.has_penalties() || !sampling.logit_bias.is_empty()
+}
+
+/// Logprobs are those of the model's own logits, so a segment is summarised before and after its edits.
+#[derive(Clone, Copy, Default)]
+struct Summaries {
+    raw: Summary,
+    edited: Summary,
+}
+
+struct Row<'a> {
+    values: &'a [f32],
+    query: &'a Query,
+    tokenizer_len: usize,
+    /// A row that samples has this once it is prepared.
+    recipe: Option<Recipe>,
+}
+
+impl Row<'_> {
+    fn draw(&self) -> Option<&Draw> {
+        if let Want::Sample(draw) = &self.query.want { Some(draw) } else { None }
+    }
+
+    fn prepare(&mut self) {
+        self.recipe = self.draw().map(|draw| Recipe::new(draw, self.query.position, self.tokenizer_len));
+    }
+
+    fn raw(&self) -> Logits<'_> {
+        Logits { values: self.values, ..Logits::default() }
+    }
+
+    fn edited<'a>(&'a self, recipe: &'a Recipe) -> Logits<'a> {
+        Logits { values: &self.values[..self.tokenizer_len], edits: &recipe.edits, mask: recipe.mask.as_deref() }
+    }
+
+    fn summarise(&self, math: &impl VectorMath, index: usize, buffers: &mut [[f32; SEGMENT_LEN]; 2]) -> Summaries {
+        let raw = self.raw().summarise(math, index, self.query.logprobs.map(|_| 1.0), buffers);
+        let edited = self.recipe.as_ref().map_or(raw, |recipe| {
+            let scale = filter::needs_sums(recipe).then_some(recipe.inverse_temperature);
+            let is_raw =
+                recipe.edits.is_empty() && recipe.mask.is_none() && (index + 1) * SEGMENT_LEN <= self.tokenizer_len;
+            if is_raw && scale.is_none() { raw } else { self.edited(recipe).summarise(math, index, scale, buffers) }
+        });
+        Summaries { raw, edited }
+    }
+
+    fn answer(&self, math: &impl VectorMath, summaries: &[Summaries]) -> Answer {
+        let raw = Summarised::new(math, self.raw(), summaries.iter().map(|own| own.raw)).ok_or(NotFinite)?;
+        let id = match &self.query.want {
+            Want::Score(id) => *id,
+            Want::Sample(draw) => {
+                let recipe = self.recipe.as_ref().expect("the row has been prepared");
+                let edited = Summarised::new(math, self.edited(recipe), summaries.iter().map(|own| own.edited));
+                sample(math, &edited.ok_or(NotFinite)?, recipe, uniform(&draw.sampling, self.query.position))
+            }
+        };
+        let logprobs = self.query.logprobs.map(|top| {
+            let own = self.values[id as usize];
+            let logprobs = RawLogprobs {
+                max: raw.max,
+                sum: filter::sum(&raw.masses(math, 1.0)) as f32,
+                top: raw.largest(top, f32::NEG_INFINITY),
+                named: self.query.logprob_ids().iter().map(|&id| (id, self.values[id as usize])).collect(),
+            };
+            logprobs.of_token(own, raw.count_above(own))
+        });
+        Ok(Token { id, logprobs })
+    }
 }
 
 /// What is needed for the log-softmax of the whole vocabulary, before any penalty or temperature.
@@ -55,17 +159,6 @@ pub struct RawLogprobs {
 }
 
 impl RawLogprobs {
-    fn new(math: &impl VectorMath, logits: &[f32], max: f32, top: usize, named: &[u32]) -> Self {
-        let sum = math.exponentiate(logits, max, 1.0, &mut vec![0.0; logits.len()]);
-        let named = named.iter().map(|&id| (id, logits[id as usize])).collect();
-        Self { max, sum, top: filter::largest(logits, top, f32::NEG_INFINITY), named }
-    }
-
-    fn finish(self, logits: &[f32], id: u32) -> Logprobs {
-        let own = logits[id as usize];
-        self.of_token(own, logits.iter().map(|&logit| u32::from(logit > own)).sum())
-    }
-
     /// Returns the logprobs for a token that has the logit `own`, and ranks behind `likelier` other tokens.
     pub fn of_token(mut self, own: f32, likelier: u32) -> Logprobs {
         self.top.sort_unstable_by(filter::likeliest_first);
@@ -76,46 +169,20 @@ impl RawLogprobs {
     }
 }
 
-fn sample(
-    math: &impl VectorMath,
-    row: &mut [f32],
-    tokenizer_len: usize,
-    Draw { sampling, history, banned, mask, .. }: &Draw,
-    position: usize,
-) -> Result<u32, NotFinite> {
-    sampling.logit_bias.iter().for_each(|&(id, bias)| row[id as usize] += bias);
-    penalties::apply(row, sampling, history);
-    let logits = &mut row[..tokenizer_len];
-    sampling.allowed.iter().chain(mask).for_each(|mask| masks::apply(logits, mask));
-    let max = masks::ban(logits, banned, |logits| math.max(logits));
-    if !max.is_finite() {
-        return Err(NotFinite);
+fn sample(math: &impl VectorMath, row: &Summarised, recipe: &Recipe, uniform: f64) -> u32 {
+    let scale = recipe.inverse_temperature;
+    if scale == 0.0 {
+        return row.likeliest();
     }
-    if is_greedy(sampling) {
-        return filter::at_least(logits, max).next().map(|(id, _)| id).ok_or(NotFinite);
+    if let Some(candidates) = row.candidates(math, recipe) {
+        return candidates[pick(candidates.iter().map(|&(_, weight)| weight), uniform).0].0;
     }
-    let mut weights = vec![0.0; logits.len()];
-    let total = math.exponentiate(logits, max, sampling.temperature.recip(), &mut weights);
-    let uniform = uniform(sampling, position);
-    Ok(match filter::candidates(&weights, total, sampling) {
-        Some(candidates) => candidates[pick(candidates.iter().map(|&(_, weight)| weight), uniform).0].0,
-        None => {
-            // Without a filter, a chunk is picked first and then a token within it, so that the long sum is vectorised.
-            let sums: Vec<f32> = weights.chunks(SCAN_CHUNK).map(sum_chunk).collect();
-            let (chunk, uniform) = pick(sums.iter().copied(), uniform);
-            let within = weights[chunk * SCAN_CHUNK..].iter().take(SCAN_CHUNK).copied();
-            (chunk * SCAN_CHUNK + pick(within, uniform).0) as u32
-        }
-    })
-}
-
-fn sum_chunk(weights: &[f32]) -> f32 {
-    let (groups, rest) = weights.as_chunks::<8>();
-    let mut lanes = [0.0; 8];
-    for group in groups {
-        lanes.iter_mut().zip(group).for_each(|(lane, weight)| *lane += weight);
-    }
-    lanes.iter().chain(rest).sum()
+    // Without a filter, a segment is picked first and then a token within it.
+    let (segment, uniform) = pick(row.masses(math, scale).iter().copied(), uniform);
+    let [buffer, weights] = &mut [[0.0; SEGMENT_LEN]; 2];
+    let logits = row.logits.segment(segment, buffer);
+    math.exponentiate(logits, row.maxima[segment], scale, &mut weights[..logits.len()]);
+    (segment * SEGMENT_LEN + pick(weights.iter().copied(), uniform).0) as u32
 }
 
 /// Returns the index whose share of the total weight holds `uniform`, and what fraction of that share lies before it.

@@ -1,5 +1,5 @@
-//! Prepares the sampling of a token for a device that keeps the logits in its own memory. The host works out all that
-//! does not depend on the logits, and the device does the rest.
+//! Prepares the sampling of a token. The host works out all that does not depend on the logits, and the device that
+//! has them does the rest.
 
 use flowrig_step::Draw;
 

@@ -25,7 +25,7 @@ fn sample(logits: &[f32], sampling: &Sampling, history: History, position: usize
 
 fn ask(logits: &[f32], draw: Draw, position: usize) -> Result<Token, NotFinite> {
     let query = Query { position, want: Want::Sample(draw), logprobs: Some(2) };
-    answer(&Scalar, &mut logits.to_vec(), &query, logits.len())
+    answer(&Scalar, logits, &query, logits.len())
 }
 
 /// Returns each token's probability by the textbook method, which sorts.
@@ -65,6 +65,51 @@ fn samples_follow_the_filtered_distribution() {
     }
 }
 
+/// Runs tasks backwards, as if there were so many threads.
+struct Backwards(usize);
+
+impl Threads for Backwards {
+    fn count(&self) -> usize {
+        self.0
+    }
+
+    fn for_each<T: Send>(&mut self, items: &mut [T], work: impl Fn(&mut T) + Sync) {
+        items.iter_mut().rev().for_each(work);
+    }
+}
+
+#[test]
+fn a_row_of_many_segments_gives_the_textbook_token_on_any_threads() {
+    const TOKENIZER_LEN: usize = 2500;
+    let logits: Vec<f32> = (0..3200).map(|id| 9.0 * (id as f32 * 1.7).sin().powi(31) + (id as f32).cos()).collect();
+    // The mask leaves nothing of the second segment.
+    let allowed = Vec::from_iter((0..TOKENIZER_LEN as u32).filter(|id| id % 3 > 0 && !(500..1100).contains(id)));
+    let mut edited = vec![f32::NEG_INFINITY; TOKENIZER_LEN];
+    allowed.iter().for_each(|&id| edited[id as usize] = logits[id as usize]);
+    edited[2000] += 9.0;
+    let cases = [(1.0, 0, 1.0, 0.0), (2.0, 3, 1.0, 0.0), (1.0, 70, 0.8, 0.0), (1.0, 0, 0.99, 0.0), (1.0, 0, 1.0, 0.1)];
+    for (temperature, top_k, top_p, min_p) in cases {
+        let logit_bias = [(2000, 9.0)].into();
+        let sampling = Arc::new(Sampling { temperature, top_k, top_p, min_p, logit_bias, ..Sampling::default() });
+        let draw = Draw { sampling: Arc::clone(&sampling), mask: Some(Mask::allowing(&allowed)), ..Draw::default() };
+        let query = |position| Query { position, want: Want::Sample(draw.clone()), logprobs: Some(3) };
+        let queries = Vec::from_iter((0..20).map(query));
+        let rows = queries.iter().map(|query| (&logits[..], query));
+        let answers = answer_all(&Scalar, &mut Backwards(3), rows, TOKENIZER_LEN);
+        let shares = expected_distribution(&edited, &sampling);
+        for (query, together) in queries.iter().zip(answers) {
+            assert_eq!(together, answer(&Scalar, &logits, query, TOKENIZER_LEN));
+            let Token { id, logprobs } = together.unwrap();
+            let left = random::uniform(&sampling, query.position) - shares[..id as usize].iter().sum::<f64>();
+            assert!((-1e-6..shares[id as usize] + 1e-6).contains(&left), "{sampling:?}: {id}");
+            let Logprobs { own, rank, .. } = logprobs.unwrap();
+            let sum: f64 = logits.iter().map(|&other| f64::from(other - logits[id as usize]).exp()).sum();
+            assert!((f64::from(own) + sum.ln()).abs() < 1e-4);
+            assert_eq!(rank as usize, 1 + logits.iter().filter(|&&other| other > logits[id as usize]).count());
+        }
+    }
+}
+
 #[test]
 fn the_seed_and_the_choice_each_change_the_samples() {
     let samples = |seed, choice| -> Vec<u32> {
@@ -80,9 +125,10 @@ fn each_penalty_counts_the_right_tokens() {
     let history = History { tokens: vec![0, 1, 2, 1, 2, 2], prompt_len: 2 };
     let penalised = |repetition_penalty, presence_penalty, frequency_penalty| {
         let sampling = Sampling { repetition_penalty, presence_penalty, frequency_penalty, ..Sampling::default() };
-        let mut logits = [4.0, -4.0, 4.0, 4.0];
-        penalties::apply(&mut logits, &sampling, &history);
-        logits
+        let draw = Draw { sampling: Arc::new(sampling), history: history.clone(), ..Draw::default() };
+        let logits =
+            segments::Logits { values: &[4.0, -4.0, 4.0, 4.0], edits: &Recipe::new(&draw, 6, 4).edits, mask: None };
+        logits.segment(0, &mut [0.0; _]).to_vec()
     };
     assert_eq!(penalised(2.0, 0.0, 0.0), [2.0, -8.0, 2.0, 4.0]);
     assert_eq!(penalised(1.0, 0.5, 0.0), [4.0, -4.5, 3.5, 4.0]);
@@ -106,7 +152,7 @@ fn ids_beyond_the_tokenizer_are_scored_but_never_sampled() {
             sampling: Arc::new(Sampling { temperature, ..Sampling::default() }),
             ..Draw::default()
         });
-        let token = answer(&Scalar, &mut [0.0, 1.0, 50.0], &Query { position: 1, want, logprobs: Some(1) }, 2).unwrap();
+        let token = answer(&Scalar, &[0.0, 1.0, 50.0], &Query { position: 1, want, logprobs: Some(1) }, 2).unwrap();
         assert!(token.id < 2 && token.logprobs.unwrap().top[0].0 == 2);
     }
 }

@@ -34,6 +34,7 @@ pub struct Local {
 /// Returns the settings of the server. Unless a flag says otherwise, a local one runs all clients' requests at once.
 pub fn settings(options: &BenchOptions) -> ModelSettings {
     let mut settings = options.model.settings();
+    settings.threads = options.replay_threads.or(settings.threads);
     if options.model.max_num_seqs.is_none() && options.url.is_none() {
         let clients = Workload::all(options).map(|workload| workload.clients);
         settings.max_num_seqs = Some(clients.fold(DEFAULT_MAX_NUM_SEQS, usize::max));

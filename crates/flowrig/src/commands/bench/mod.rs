@@ -5,6 +5,7 @@ mod drive;
 mod figures;
 mod limit;
 mod local;
+mod replay;
 mod tables;
 mod timeline;
 pub(super) mod workloads;
@@ -95,7 +96,9 @@ impl<'a, 'b> Bench<'a, 'b> {
         let prints_tables = !self.options.json;
         let mut out = std::io::stdout();
         let mut all = Vec::new();
-        self.local.iter_mut().try_for_each(|local| local.meter.measure())?;
+        if self.options.replay_threads.is_none() {
+            self.local.iter_mut().try_for_each(|local| local.meter.measure())?;
+        }
         if let Some(machine) = self.machine_figures().filter(|_| prints_tables) {
             tables::machine(&mut out, &machine)?;
         }
@@ -106,6 +109,7 @@ impl<'a, 'b> Bench<'a, 'b> {
                         format!("it needs a context of {} tokens, and the model has {len}", workload.longest());
                     json!({"name": workload.name, "skipped": reason})
                 }
+                None if self.options.replay_threads.is_some() => self.replay(&workload)?,
                 None => self.measure(&workload, timeline.as_deref_mut()).context(workload.name.clone())?,
             };
             if prints_tables {
@@ -120,7 +124,7 @@ impl<'a, 'b> Bench<'a, 'b> {
     }
 
     fn machine_figures(&self) -> Option<Value> {
-        self.local.as_ref().map(|local| local.meter.figures())
+        self.local.as_ref().filter(|_| self.options.replay_threads.is_none()).map(|local| local.meter.figures())
     }
 
     fn calls(&mut self, workload: &Workload) -> Vec<Call> {
@@ -145,6 +149,18 @@ impl<'a, 'b> Bench<'a, 'b> {
             drive::warm_up(&self.server).await
         };
         self.runtime.block_on(sample).map(drop).map_err(Error::msg)
+    }
+
+    /// Runs one workload on a single core, and returns the prediction for the pool's threads.
+    fn replay(&mut self, workload: &Workload) -> Result<Value> {
+        let threads = self.local.as_ref().and_then(|local| local.meter.cpu_threads());
+        let threads = threads.context("--replay-threads is about the CPU; add --device cpu")?;
+        let calls = self.calls(workload);
+        flowrig_profile::replay::start();
+        let run = self.drive(calls, workload.clients);
+        let steps = flowrig_profile::replay::stop();
+        run.context(workload.name.clone())?;
+        Ok(json!({"name": workload.name, "replay": replay::figures(&steps, threads, workload.clients)}))
     }
 
     /// Runs one workload, and returns its figures.

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::figures::PERCENTILES;
 
 /// Phases and kernels that take a smaller share of the time are left out.
-const MIN_SHOWN_SHARE: f64 = 0.002;
+pub const MIN_SHOWN_SHARE: f64 = 0.002;
 
 pub fn machine(out: &mut impl Write, machine: &Value) -> Result<()> {
     let rates = ["int8", "f16", "bf16", "f32"]
@@ -29,6 +29,9 @@ pub fn workload(out: &mut impl Write, figures: &Value) -> Result<()> {
     let seconds = number(figures, "duration");
     if let Some(reason) = figures["skipped"].as_str() {
         return writeln!(out, "\n{name}: skipped, since {reason}");
+    }
+    if let Some(replay) = figures.get("replay") {
+        return super::replay::print(out, name, replay);
     }
     let [requests, clients] = ["completed", "max_concurrency"].map(|key| &figures[key]);
     writeln!(out, "\n{name}: {requests} requests, {clients} at a time, in {seconds:.2} s")?;
@@ -85,6 +88,6 @@ fn row(out: &mut impl Write, label: &str, [first, second, third]: [String; 3]) -
     writeln!(out, "  {label:<28}{first:>10}{second:>10}{third:>10}")
 }
 
-fn number(object: &Value, key: &str) -> f64 {
+pub fn number(object: &Value, key: &str) -> f64 {
     object[key].as_f64().unwrap_or(f64::NAN)
 }

@@ -43,7 +43,12 @@ impl Workload {
     }
 
     pub fn all(options: &BenchOptions) -> impl Iterator<Item = Self> {
-        options.workload.iter().map(|&WorkloadChoice { name, clients }| Self::new(name, clients, options.requests))
+        options.workload.iter().map(|&WorkloadChoice { name, clients }| {
+            let own = Self::new(name, clients, options.requests);
+            let prompt = options.input_len.map_or(own.prompt, |len| len..=len);
+            let output = options.output_len.map_or(own.output, |len| len..=len);
+            Self { prompt, output, ..own }
+        })
     }
 
     /// Returns a short workload with the same clients. It opens their connections, and lets a GPU meet the kernels that

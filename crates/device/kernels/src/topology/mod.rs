@@ -1,7 +1,11 @@
 //! Finds the cores that this process may use, their caches and their NUMA nodes, and pins threads and memory to them.
 
+mod seating;
+
 use std::collections::BTreeSet;
 use std::path::Path;
+
+pub(crate) use seating::{Seat, Seating};
 
 /// The size of the L2 cache that is assumed if the system does not report one.
 const USUAL_CACHE_BYTES: usize = 1 << 20;
@@ -10,12 +14,14 @@ const USUAL_CACHE_BYTES: usize = 1 << 20;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Core {
     pub node: usize,
+    /// This is the lowest CPU that shares its L3 cache.
+    pub cache: usize,
     pub cpus: Vec<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Topology {
-    /// The allowed cores, sorted by node. The list is empty if the system does not report them.
+    /// The allowed cores, sorted by node and cache. The list is empty if the system does not report them.
     pub cores: Vec<Core>,
     /// The smallest share of an L2 cache that any of the cores has.
     pub cache_bytes: usize,
@@ -32,7 +38,8 @@ impl Topology {
         let core = |cpu: &usize| {
             let mut names = folder(cpu).read_dir().ok()?.flatten().map(|entry| entry.file_name());
             let node = names.find_map(|name| name.to_str()?.strip_prefix("node")?.parse().ok()).unwrap_or(0);
-            Some(Core { node, cpus: siblings(cpu)?.into_iter().filter(|cpu| allowed.contains(cpu)).collect() })
+            let cache = read_list(&folder(cpu).join("cache/index3/shared_cpu_list")).map_or(0, |cpus| cpus[0]);
+            Some(Core { node, cache, cpus: siblings(cpu)?.into_iter().filter(|cpu| allowed.contains(cpu)).collect() })
         };
         let cache_bytes = |cpu: &usize| {
             let cache = folder(cpu).join("cache/index2");
@@ -61,15 +68,6 @@ impl CoreShare {
     pub(crate) fn of(self, cores: &[Core]) -> &[Core] {
         &cores[self.index * (cores.len() / self.count)..][..cores.len() / self.count]
     }
-
-    /// Pins the calling thread to this share, since that thread runs part of every job and must keep off other ranks'
-    /// cores.
-    pub fn enter(self) {
-        let cpus = Vec::from_iter(self.of(&Topology::detect().cores).iter().flat_map(|core| core.cpus.clone()));
-        if !cpus.is_empty() {
-            pin(&cpus);
-        }
-    }
 }
 
 fn read_line(path: &Path) -> Option<String> {
@@ -86,7 +84,7 @@ fn read_list(path: &Path) -> Option<Vec<usize>> {
 }
 
 pub use system::allowed_cpus;
-pub(crate) use system::{pin, place};
+pub(crate) use system::place;
 
 /// Pinning and placing only help speed, so errors are ignored: a container may forbid both.
 #[cfg(target_os = "linux")]
@@ -139,33 +137,42 @@ mod system {
 mod tests {
     use super::*;
 
-    #[test]
-    fn cores_are_listed_once_by_node_with_their_allowed_threads() {
+    /// Makes up a machine with eight cores of two threads, whose numbers alternate between two nodes. Each node has two
+    /// L3 caches, and all cores share one L2 cache.
+    pub fn two_sockets() -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
-        for cpu in 0..8 {
-            let (core, folder) = (cpu % 4, root.path().join(format!("cpu{cpu}")));
+        for cpu in 0..16 {
+            let core = cpu % 8;
             let write = |name: &str, text: &str| {
-                std::fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
-                std::fs::write(folder.join(name), format!("{text}\n")).unwrap();
+                let path = root.path().join(format!("cpu{cpu}/{name}"));
+                std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+                std::fs::write(path, format!("{text}\n")).unwrap();
             };
-            write("topology/thread_siblings_list", &format!("{core},{}", core + 4));
-            write("cache/index2/size", "2048K");
-            write("cache/index2/shared_cpu_list", "0-7");
+            write("topology/thread_siblings_list", &format!("{core},{}", core + 8));
+            write("cache/index2/size", "4096K");
+            write("cache/index2/shared_cpu_list", "0-15");
+            write("cache/index3/shared_cpu_list", &[0, 2, 8, 10].map(|own| (own + (core & 5)).to_string()).join(","));
             write(&format!("node{}/cpulist", core % 2), "");
         }
-        let Topology { cores, cache_bytes } = Topology::read(root.path(), &[0, 1, 2, 4, 5]);
+        root
+    }
+
+    #[test]
+    fn cores_are_listed_once_by_node_with_their_allowed_threads() {
+        let root = two_sockets();
+        let Topology { cores, cache_bytes } = Topology::read(root.path(), &[0, 1, 6, 8, 9]);
         assert_eq!([0, 1].map(|index| CoreShare { index, count: 2 }.of(&cores)), [&cores[..1], &cores[1..2]]);
         assert_eq!(CoreShare { index: 3, count: 4 }.of(&cores), []);
-        let cores = Vec::from_iter(cores.into_iter().map(|core| (core.node, core.cpus)));
-        assert_eq!((cores, cache_bytes), (vec![(0, vec![0, 4]), (0, vec![2]), (1, vec![1, 5])], 512 << 10));
-        assert_eq!(Topology::read(root.path(), &[9]), Topology { cores: Vec::new(), cache_bytes: USUAL_CACHE_BYTES });
+        let cores = Vec::from_iter(cores.into_iter().map(|core| (core.node, core.cache, core.cpus)));
+        assert_eq!((cores, cache_bytes), (vec![(0, 0, vec![0, 8]), (0, 4, vec![6]), (1, 1, vec![1, 9])], 512 << 10));
+        assert_eq!(Topology::read(root.path(), &[99]), Topology { cores: Vec::new(), cache_bytes: USUAL_CACHE_BYTES });
     }
 
     #[test]
     #[cfg(target_os = "linux")]
     fn a_pinned_thread_is_allowed_only_its_core() {
         let last = system::allowed_cpus().pop().unwrap();
-        let pinned = std::thread::spawn(move || (pin(&[last]), system::allowed_cpus()).1);
+        let pinned = std::thread::spawn(move || (system::pin(&[last]), system::allowed_cpus()).1);
         assert_eq!(pinned.join().unwrap(), [last]);
     }
 }
