@@ -54,7 +54,7 @@ pub trait Hardware: Display {
     fn open(&self) -> io::Result<Box<dyn Device>>;
 
     /// Returns what the thread that runs the steps calls first, to move to a core that the device leaves free for it.
-    /// That thread must be flowrig's own, and start no others.
+    /// That thread must be flowrig's own, since the threads that it starts inherit its core.
     fn thread_setup(&self) -> Box<dyn FnOnce() + Send> {
         Box::new(|| ())
     }

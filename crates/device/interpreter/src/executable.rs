@@ -122,7 +122,7 @@ impl Executable for Interpreted {
 
     fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize) {
         for (row, query) in queries.iter().enumerate() {
-            let logits = self.machine.buffers[logits].row_mut(row);
+            let logits = self.machine.buffers[logits].row(row);
             self.answers.push(sampling::answer(&ScalarMath, logits, query, tokenizer_len));
         }
     }

@@ -179,7 +179,7 @@ impl Inputs {
         let all_tokens = self.tokens();
         let (prefix, tokens) = all_tokens.split_at(PREFIX);
         sequence.start(prefix)?;
-        let mut logits = sequence.predict(tokens)?;
+        let logits = sequence.predict(tokens)?;
         let pairs = self.compared_rows(&logits).zip(expected.chunks(self.compared.len()));
         let stray = pairs.filter(|(own, expected)| !is_close(own, expected)).count();
         ensure!(stray <= MAX_STRAY_ROWS, "its logits differ from the CPU's in {stray} of {ROWS} rows");
@@ -201,7 +201,7 @@ impl Inputs {
         let math = HostMath(machine::isa()?);
         let ids =
             |token: Token| (token.id, token.logprobs.map(|own| Vec::from_iter(own.top.into_iter().map(|(id, _)| id))));
-        for ((answer, query), row) in answers.into_iter().zip(&queries).zip(logits.chunks_mut(vocab_size)) {
+        for ((answer, query), row) in answers.into_iter().zip(&queries).zip(logits.chunks(vocab_size)) {
             let expected = sampling::answer(&math, row, query, vocab_size);
             ensure!(answer.map(ids) == expected.map(ids), "it draws other tokens than the CPU from the same logits");
         }
