@@ -13,6 +13,10 @@ use flowrig_weights::{LinearWeights, Rows, Weights};
 use crate::fp8::Fp8Inputs;
 use crate::mixture::CpuMixture;
 
+/// An expert whose first layer has at most this many weights is packed by one thread, beside others. A larger one has
+/// work for all threads, and some checkpoints' experts are read whole, which would take too much memory on each.
+const SMALL_EXPERT_WEIGHTS: usize = 8 << 20;
+
 /// Each list is in the order of the program's list of the same name.
 pub struct Parameters {
     /// The layers of a mixture are `None` here, since `mixtures` has them, and so are those in `head_linears`.
@@ -30,7 +34,7 @@ impl Parameters {
     pub(crate) fn load(
         kernels: &mut Kernels,
         weights: &Weights,
-        format_of: impl Fn(LinearId) -> WeightFormat,
+        format_of: impl Fn(LinearId) -> WeightFormat + Sync,
     ) -> io::Result<Self> {
         let program = &weights.program;
         let mut head_linears = HashMap::new();
@@ -40,13 +44,8 @@ impl Parameters {
                 head_linears.insert(linear, pack_heads(kernels, weights.linear(linear), heads, format)?);
             }
         }
+        let mixtures = program.mixtures.iter().cloned().zip(pack_experts(kernels, weights, &format_of)?).collect();
         let mut pack = |id, linear| pack(kernels, linear, format_of(id));
-        let mut mixtures = Vec::new();
-        for mixture @ &Mixture { gate_up, down, .. } in &program.mixtures {
-            let expert = |(first, second)| Ok(Expert { gate_up: pack(gate_up, first)?, down: pack(down, second)? });
-            let experts = weights.experts(gate_up).zip(weights.experts(down)).map(expert).collect::<io::Result<_>>()?;
-            mixtures.push((mixture.clone(), experts));
-        }
         let is_dense = |id| program.mixtures.iter().all(|mixture| id != mixture.gate_up && id != mixture.down);
         let linear =
             |id| (is_dense(id) && !head_linears.contains_key(&id)).then(|| pack(id, weights.linear(id))).transpose();
@@ -123,6 +122,32 @@ fn shape_of(weights: &LinearWeights) -> Shape {
 fn source<'a, E>(shape: Shape, read_rows: &'a ReadRows<'a, E>, bias: Option<&'a [f32]>) -> LinearSource<'a, E> {
     let (inputs, outputs, activation) = shape;
     LinearSource { inputs, outputs, activation, read_rows, bias }
+}
+
+/// Returns the experts of each mixture.
+fn pack_experts(
+    kernels: &mut Kernels,
+    weights: &Weights,
+    format_of: &(impl Fn(LinearId) -> WeightFormat + Sync),
+) -> io::Result<Vec<Vec<Expert>>> {
+    let mixtures = &weights.program.mixtures;
+    let sources = mixtures.iter().flat_map(|&Mixture { gate_up, down, .. }| {
+        let layers = weights.experts(gate_up).zip(weights.experts(down));
+        layers.map(move |(first, second)| [(gate_up, first), (down, second)])
+    });
+    let mut tasks = Vec::from_iter(sources.map(|layers| (layers, None)));
+    let are_small = tasks.iter().all(|([(_, gate_up), _], _)| gate_up.weight_count() <= SMALL_EXPERT_WEIGHTS);
+    let pack_one = |kernels: &mut Kernels, (layers, packed): &mut ([(LinearId, &LinearWeights); 2], _)| {
+        let [gate_up, down] = layers.map(|(id, layer)| pack(kernels, layer, format_of(id)));
+        *packed = Some(gate_up.and_then(|gate_up| Ok(Expert { gate_up, down: down? })));
+    };
+    if are_small {
+        kernels.for_each_alone(&mut tasks, pack_one);
+    } else {
+        tasks.iter_mut().for_each(|task| pack_one(kernels, task));
+    }
+    let mut experts = tasks.into_iter().map(|(_, packed)| packed.expect("every task has run"));
+    mixtures.iter().map(|mixture| experts.by_ref().take(weights.experts(mixture.down).len()).collect()).collect()
 }
 
 fn pack_heads(

@@ -11,7 +11,8 @@ use flowrig_device::{Batch, Executable, single_span};
 use flowrig_gpu::{Adapter, GpuExecutable, Tile};
 use flowrig_interpreter::Formats;
 use flowrig_program::{Buffer, Operation, Program, Project, Section, Store};
-use flowrig_quant::{Activation, FloatFormat, WeightFormat};
+use flowrig_quant::groups::{BLOCK, Part, Row, Scheme};
+use flowrig_quant::{Activation, FloatFormat, WeightFormat, int4};
 use flowrig_spec::ModelSpec;
 use flowrig_weights::Rows;
 use rand::prelude::*;
@@ -101,23 +102,32 @@ fn products(
     format: WeightFormat,
     (inputs, outputs): (usize, usize),
 ) -> Result<()> {
-    let read_rows = |_, values: &mut [f32]| {
+    let read_rows = |_: std::ops::Range<usize>, values: &mut [f32]| {
         let mut random = rand::rng();
         values.fill_with(|| random.random_range(-1.0..1.0));
         Ok(())
     };
-    let reader = move |_| {
-        let open = Box::new(move |_| Ok((Rows::Floats(Box::new(read_rows)), None)));
-        LinearReader {
-            inputs,
-            outputs,
-            activation: Activation::None,
-            format,
-            experts: 1,
-            schemes: Vec::new(),
-            open,
-            fp8: None,
-        }
+    let read_groups = move |_, rows: &mut [Row]| {
+        let mut values = vec![0.0; inputs];
+        read_rows(0..1, &mut values)?;
+        rows.iter_mut().for_each(|row| int4::encode(&values, &vec![int4::LAYOUT; inputs / BLOCK], row));
+        Ok(())
+    };
+    let parts = vec![Part::uniform(outputs, inputs, int4::LAYOUT)];
+    let scheme = (format == WeightFormat::Int4).then_some(Scheme { is_rotated: true, order: None, parts });
+    let rows = || match scheme.clone() {
+        Some(scheme) => Rows::Groups(scheme, Box::new(read_groups)),
+        None => Rows::Floats(Box::new(read_rows)),
+    };
+    let reader = |_| LinearReader {
+        inputs,
+        outputs,
+        activation: Activation::None,
+        format,
+        experts: 1,
+        schemes: Vec::from_iter(scheme.clone()),
+        open: Box::new(|_| Ok((rows(), None))),
+        fp8: None,
     };
     let bytes = format.bytes(inputs * outputs).expect("the format needs no scheme");
     let copies = 0..WORKING_SET_BYTES.div_ceil(bytes);

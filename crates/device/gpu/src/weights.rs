@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use flowrig_device::parameters::{Format, LinearReader, scaled_halves};
 use flowrig_quant::groups::{BLOCK, Row};
-use flowrig_quant::{Activation, WeightFormat, int4};
+use flowrig_quant::{Activation, WeightFormat};
 use flowrig_weights::{LinearWeights, Rows, Weights};
 use half::f16;
 use rayon::prelude::*;
@@ -204,8 +204,7 @@ impl Packer<'_> {
                 for (index, values) in values.chunks_exact_mut(*inputs).enumerate() {
                     match format.bits {
                         16 => take(index, &mut |words, _| scaled_halves(values, bytemuck::cast_slice_mut(words))),
-                        8 => take(index, &mut |words, _| pack::bytes(values, words)),
-                        _ => int4::encode(values, &mut grouped[index]),
+                        _ => take(index, &mut |words, _| pack::bytes(values, words)),
                     }
                 }
             }

@@ -4,7 +4,7 @@ use std::io;
 
 use flowrig_program::LinearId;
 use flowrig_quant::groups::{Row, Scheme};
-use flowrig_quant::{Activation, FloatFormat, WeightFormat, int4, int8, mxfp4};
+use flowrig_quant::{Activation, FloatFormat, WeightFormat, int8, mxfp4};
 use flowrig_weights::{Fp8Scaling, LinearWeights, Rows, Weights};
 
 use crate::fp8;
@@ -124,12 +124,7 @@ fn round(row: &[f32], format: WeightFormat) -> Vec<f32> {
     match format {
         WeightFormat::Float(format) => row.iter().map(|&weight| format.round(weight)).collect(),
         WeightFormat::Int8 => int8::Row::encode(row).decode()[..row.len()].to_vec(),
-        WeightFormat::Int4 => {
-            let mut codes = Row::default();
-            int4::encode(row, &mut codes);
-            dequantize(&codes, &int4::scheme(1, row.len()), row.len())
-        }
-        WeightFormat::Mxfp4 | WeightFormat::Groups(_) => unreachable!("only a checkpoint's own codes are in {format}"),
+        _ => unreachable!("{format} comes as codes"),
     }
 }
 

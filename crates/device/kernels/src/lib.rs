@@ -106,6 +106,19 @@ impl Kernels {
         Matrix::new(&mut self.arena, rows, columns)
     }
 
+    /// Like [`Self::for_each`], but each call gets kernels that compute on its thread alone, and have memory of their
+    /// own. This suits many small layers, none of which has work for all threads.
+    pub fn for_each_alone<T: Send>(&mut self, items: &mut [T], work: impl Fn(&mut Self, &mut T) + Sync) {
+        let alone = |_| Self::on(self.isa, self.pool.alone(), self.cache_bytes);
+        let idle = std::sync::Mutex::new(Vec::from_iter((0..self.threads()).map(alone)));
+        let idle = || idle.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        self.pool.for_each(items, |_, item| {
+            let mut kernels = idle().pop().expect("there are kernels for each thread");
+            work(&mut kernels, item);
+            idle().push(kernels);
+        });
+    }
+
     /// Calls `work` on every item, spread over all threads.
     pub fn for_each<T: Send>(&mut self, items: &mut [T], work: impl Fn(&mut T) + Sync) {
         self.pool.for_each(items, |_, item| work(item));

@@ -72,7 +72,7 @@ impl Tensors {
             let len = shape.iter().product::<usize>() * width;
             let seed = name.bytes().fold(0, |seed, byte| mix(seed ^ u64::from(byte)));
             let entries = vec![(name, Entry { kind, shape, start: 0, len })];
-            TensorFile { path: model.into(), source: Source::Dummy(Generator { fill, seed, len }), entries }
+            TensorFile::new(model.into(), Source::Dummy(Generator { fill, seed, len }), entries)
         };
         Self::new(model, crate::files::CONFIG, tensors.into_iter().map(file).collect())
     }

@@ -2,6 +2,7 @@
 //!
 //! Start at [`Folder::locate`]. This crate knows nothing of devices or model families.
 
+mod checksums;
 mod digest;
 mod dummy;
 mod fingerprint;
@@ -12,6 +13,7 @@ mod modules;
 mod overrides;
 mod python_json;
 mod row_file;
+mod tensor;
 mod tensors;
 
 use std::fmt::Display;
@@ -22,7 +24,8 @@ pub use gguf::{Gguf, Header, HeaderError, Tiling};
 pub use modules::Module;
 pub use row_file::{RowFile, RowScratch};
 pub use safetensors::Dtype;
-pub use tensors::{Bytes, Tensor, Tensors};
+pub use tensor::{Bytes, Tensor};
+pub use tensors::Tensors;
 
 /// One line that names a file or model, says what is wrong with it, and what to do.
 #[derive(Debug, thiserror::Error)]

@@ -161,11 +161,10 @@ impl Row {
         let mut row = Self::default();
         row.reset(values.len());
         for (start, values) in (0..).step_by(group).zip(values.chunks(group)) {
-            let peak = values.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap_or(0.0);
-            let (scale, factor) = int8::scale_and_factor(peak);
+            let (scale, factor) = int8::scale_and_factor(int8::peak(values));
             row.set_group(start, group, scale, 0.0);
             for (level, value) in row.levels[start..].iter_mut().zip(values) {
-                *level = (value * factor).round_ties_even() as i8;
+                *level = int8::round_to_byte(value * factor);
             }
         }
         row

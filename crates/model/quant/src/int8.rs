@@ -24,17 +24,39 @@ where
     T: Copy + From<f32> + Add<Output = T> + Sub<Output = T> + MulAssign,
 {
     assert!(row.len().is_multiple_of(ROTATION_BLOCK));
-    for block in row.chunks_exact_mut(ROTATION_BLOCK) {
-        for stage in 0..ROTATION_BLOCK.ilog2() {
-            for pair in block.chunks_exact_mut(2 << stage) {
-                let (low, high) = pair.split_at_mut(1 << stage);
-                for (a, b) in low.iter_mut().zip(high) {
-                    (*a, *b) = (*a + *b, *a - *b);
-                }
-            }
-        }
+    for block in row.as_chunks_mut::<ROTATION_BLOCK>().0 {
+        combine_quarters::<T, 1>(block);
+        combine_quarters::<T, 4>(block);
+        combine_quarters::<T, 16>(block);
         block.iter_mut().for_each(|value| *value *= ROTATION_GAIN.into());
     }
+}
+
+/// Runs two stages of the transform, on each four runs of `LEN` values. A constant length lets them vectorize.
+#[inline(always)]
+fn combine_quarters<T: Copy + Add<Output = T> + Sub<Output = T>, const LEN: usize>(block: &mut [T; ROTATION_BLOCK]) {
+    for [a, b, c, d] in block.as_chunks_mut::<LEN>().0.as_chunks_mut().0 {
+        for (((a, b), c), d) in a.iter_mut().zip(b).zip(c).zip(d) {
+            let low = [*a + *b, *a - *b];
+            let high = [*c + *d, *c - *d];
+            [*a, *b, *c, *d] = [low[0] + high[0], low[1] + high[1], low[0] - high[0], low[1] - high[1]];
+        }
+    }
+}
+
+/// Returns the largest magnitude, or NaN if there is one. The bits of magnitudes have the same order as their values.
+#[inline]
+pub(crate) fn peak(values: &[f32]) -> f32 {
+    let bits = values.iter().map(|value| value.abs().to_bits().cast_signed());
+    f32::from_bits(bits.fold(0, i32::max).cast_unsigned())
+}
+
+/// Rounds to the nearest integer, with ties to even, and returns its low byte. Adding a large number leaves that in
+/// the low bits. Unlike `round_ties_even`, this vectorizes on every CPU.
+#[inline(always)]
+pub(crate) fn round_to_byte(value: f32) -> i8 {
+    const SHIFTER: f32 = 1.5 * (1 << 23) as f32;
+    (value + SHIFTER).to_bits() as i8
 }
 
 /// One rotated and quantized row: each rotated value is about `code * scale`.
@@ -57,9 +79,8 @@ impl Row {
         let mut rotated = values.to_vec();
         rotated.resize(values.len().next_multiple_of(ROTATION_BLOCK), 0.0);
         rotate(&mut rotated);
-        let peak = rotated.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap_or(0.0);
-        let (scale, factor) = scale_and_factor(peak);
-        Self { codes: rotated.iter().map(|value| (value * factor).round_ties_even() as i8).collect(), scale }
+        let (scale, factor) = scale_and_factor(peak(&rotated));
+        Self { codes: rotated.iter().map(|value| round_to_byte(value * factor)).collect(), scale }
     }
 
     /// Returns the approximate original values, with the rotation undone and the padding still there.

@@ -22,6 +22,7 @@ pub use float::{FloatFormat, power_for};
 pub enum WeightFormat {
     Float(FloatFormat),
     Int8,
+    /// Floats that are rounded by [`int4`] as they are read, and then held in the layouts of [`groups`].
     Int4,
     /// Used only for weights that the checkpoint already stores as [`mxfp4`]. They are multiplied with floats.
     Mxfp4,
@@ -31,6 +32,7 @@ pub enum WeightFormat {
 
 impl WeightFormat {
     /// Returns the memory that this many weights take, or `None` if that depends on the layer's [`groups::Scheme`].
+    /// For int4, this leaves out the further bits of any wide groups.
     pub fn bytes(self, weights: usize) -> Option<usize> {
         Some(match self {
             Self::Float(format) => weights * format.bytes(),

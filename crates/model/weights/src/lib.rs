@@ -18,6 +18,7 @@ mod linear;
 mod lookup;
 mod mamba;
 mod ngrams;
+mod ordering;
 mod parameters;
 mod pooling;
 mod rows;

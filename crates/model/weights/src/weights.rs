@@ -36,6 +36,7 @@ pub(crate) struct Found<'a> {
 }
 
 /// A program with its parameters. [`Weights::find`] gives those of a whole model.
+#[derive(Clone)]
 pub struct Weights<'a> {
     /// The spec of the whole model.
     pub spec: &'a ModelSpec,
@@ -168,6 +169,11 @@ impl<'a> Weights<'a> {
     /// Returns the size of the weights as they are served, in the `wanted` format or else in the checkpoint's own.
     pub fn bytes(&self, wanted: Option<WeightFormat>) -> usize {
         self.linears().map(|linear| linear.bytes(wanted)).sum()
+    }
+
+    /// Returns the number of weights in those of [`Self::linears`] that a device has begun to read.
+    pub fn weights_opened(&self) -> usize {
+        self.linears().filter(|linear| linear.is_opened()).map(LinearWeights::weight_count).sum()
     }
 
     /// Returns the distinct formats that the weights are served in, if the settings ask for `wanted`.

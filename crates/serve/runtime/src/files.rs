@@ -71,7 +71,7 @@ impl ModelFiles {
         self.spec.short_len().is_some_and(|len| self.model.limits.max_model_len <= len)
     }
 
-    /// Returns the hash of the checkpoint. The first call reads all the weights.
+    /// Returns the hash of the checkpoint. The first call reads any weights that `tensors` have not read yet.
     pub(crate) fn digest(&self, tensors: &Tensors) -> Result<&str> {
         if let Some(digest) = self.digest.get() {
             return Ok(digest);

@@ -2,20 +2,25 @@
 
 use std::io::ErrorKind;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, ensure};
 use flowrig_cpu::machine;
 use flowrig_device::backend::{DeviceOptions, Hardware, Memory, Placement, show_bytes};
-use flowrig_device::{CacheSettings, Settings};
+use flowrig_device::{CacheSettings, Device, Settings};
+use flowrig_quant::WeightFormat;
 use flowrig_ranks::Group;
-use flowrig_runner::{LoadError, Runner, SingleSequence};
-use flowrig_weights::Weights;
+use flowrig_runner::{LoadError, Peers, Runner, SingleSequence};
+use flowrig_weights::{LinearWeights, Weights};
 
 use crate::automatic::Search;
 use crate::budget::Budget;
 use crate::files::ModelFiles;
 use crate::model::ModelToLoad;
+use crate::progress::Progress;
 use crate::settings::{DEFAULT_MAX_NUM_SEQS, ModelSettings};
+
+const MILLION: usize = 1_000_000;
 
 /// A model's settings together with the hardware that it will run on.
 pub struct ModelLoader<'a> {
@@ -94,12 +99,33 @@ impl<'a> ModelLoader<'a> {
             let tower = model.tower.map(|tower| tower.load(hardware, &*device, settings.weight_format, format));
             let tower = tower.transpose().map_err(|error| self.explain(error.into(), model))?.flatten();
             let peers = self.group.as_ref().map(|group| group.peers(model.weights, &settings));
-            let mut runner =
-                Runner::load(&*device, model.weights, &settings, peers).map_err(|error| self.explain(error, model))?;
+            let runner = self.load_weights(&*device, model.weights, &settings, peers);
+            let mut runner = runner.map_err(|error| self.explain(error, model))?;
             tower.into_iter().for_each(|tower| runner.add_tower(tower));
             Ok(runner)
         };
         models.iter().zip(cache_sizes).map(load).collect()
+    }
+
+    /// Reads the weights onto the device, and shows how far that has come.
+    fn load_weights(
+        &self,
+        device: &dyn Device,
+        weights: &Weights,
+        settings: &Settings,
+        peers: Option<Box<dyn Peers>>,
+    ) -> Result<Runner, LoadError> {
+        let order = || {
+            let found = AtomicUsize::new(0);
+            let position = || found.load(Ordering::Relaxed);
+            let work = || weights.ordered_for_int4(self.settings.threads, &found);
+            Progress::watch("layers examined for int4", weights.int4_order_count(), position, work)
+        };
+        let ordered = (settings.weight_format == Some(WeightFormat::Int4)).then(order).transpose()?;
+        let weights = ordered.as_ref().unwrap_or(weights);
+        let count = weights.linears().map(LinearWeights::weight_count).sum::<usize>() / MILLION;
+        let position = || weights.weights_opened() / MILLION;
+        Progress::watch("million weights loaded", count, position, || Runner::load(device, weights, settings, peers))
     }
 
     /// Logs the models, and returns the most memory for the cache of each.

@@ -132,9 +132,7 @@ impl<'a> ModelToLoad<'a> {
         }
         let has_int4 = self.layer_formats(hardware).contains(&WeightFormat::Int4);
         if has_int4 && weights.shard.is_none_or(|shard| shard.rank() == 0) {
-            warn!(
-                "int4 is not calibrated; from safetensors, `flowrig quantize MODEL -q int4 -o FOLDER` does far better"
-            );
+            info!("int4 is not calibrated; `flowrig quantize MODEL -q int4 -o FOLDER` is more accurate");
         }
         self.tower.inspect(|tower| tower.announce(hardware, self.weight_format(hardware)));
         Ok(bytes + self.tower_bytes(hardware))

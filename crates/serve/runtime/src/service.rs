@@ -83,6 +83,6 @@ fn load_engine(loader: &ModelLoader, files: &ModelFiles, launch: Option<&Launch>
     if let Some((launch, file)) = launch.zip(counts_file) {
         launch.record_expert_counts(file, counters);
     }
-    // By now the weights are in the page cache, so hashing them costs little.
+    // Loading has left the checksums of most weights, so few have to be read again.
     Ok((engine, terms::system_fingerprint(files.digest(&tensors)?, &formats)))
 }

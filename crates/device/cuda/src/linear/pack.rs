@@ -6,7 +6,7 @@ use std::io;
 
 use flowrig_device::parameters::{ExpertRows, LinearReader};
 use flowrig_quant::groups::{BLOCK, Codes, Row, UNIT};
-use flowrig_quant::{int4, int8, power_for};
+use flowrig_quant::{int8, power_for};
 use flowrig_weights::{Fp8Row, Fp8Rows, Rows};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -73,9 +73,6 @@ impl<'a, 'w> Packer<'a, 'w> {
                 Source::Rows(Rows::Floats(read)) => {
                     self.floats.resize(count * inputs, 0.0);
                     read(first..first + count, &mut self.floats)?;
-                    if self.packing.format.group > 0 {
-                        self.floats.chunks(inputs).zip(&mut self.groups).for_each(|(row, own)| int4::encode(row, own));
-                    }
                 }
                 Source::Rows(Rows::Mxfp4(_)) => unreachable!("MXFP4 is asked for in groups"),
             }

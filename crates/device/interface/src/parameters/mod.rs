@@ -5,7 +5,7 @@ mod format;
 use std::io;
 
 use flowrig_quant::groups::{BLOCK, Scheme};
-use flowrig_quant::{Activation, WeightFormat, int4, power_for};
+use flowrig_quant::{Activation, WeightFormat, power_for};
 use flowrig_weights::{Fp8Rows, Fp8Scaling, LinearWeights, Rows, Weights};
 pub use format::Format;
 use half::f16;
@@ -59,8 +59,11 @@ impl<'a> LinearReader<'a> {
         let format = if format == WeightFormat::Mxfp4 { WeightFormat::Groups("mxfp4") } else { format };
         let &LinearWeights { inputs, outputs, activation, .. } = all[0];
         let experts = all.len();
-        let schemes =
-            all.iter().filter(|_| matches!(format, WeightFormat::Groups(_))).map(|weights| weights.scheme()).collect();
+        let schemes = all
+            .iter()
+            .filter(|_| matches!(format, WeightFormat::Int4 | WeightFormat::Groups(_)))
+            .map(|weights| weights.scheme())
+            .collect();
         let fp8 = Fp8Scaling::shared_by(all.iter().copied(), format).map(|scaling| {
             let all = all.clone();
             Fp8Reader { scaling, open: Box::new(move |expert| Ok((all[expert].fp8_rows()?, all[expert].bias()?))) }
@@ -75,8 +78,7 @@ impl<'a> LinearReader<'a> {
         match self.format {
             WeightFormat::Float(_) => uniform(Format::F16),
             WeightFormat::Int8 => uniform(Format::INT8),
-            WeightFormat::Int4 => Format::covering(&vec![int4::scheme(1, self.inputs); self.experts]),
-            WeightFormat::Mxfp4 | WeightFormat::Groups(_) => Format::covering(&self.schemes),
+            WeightFormat::Int4 | WeightFormat::Mxfp4 | WeightFormat::Groups(_) => Format::covering(&self.schemes),
         }
     }
 }

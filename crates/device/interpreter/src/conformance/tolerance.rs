@@ -61,7 +61,7 @@ impl Formats {
         match operation {
             Operation::Embed(embed) => match weights.served_format(embed.table, self.weights) {
                 // Devices keep the scales of groups in f16.
-                WeightFormat::Groups(_) => 2.0 * float_unit(FloatFormat::F16),
+                WeightFormat::Int4 | WeightFormat::Groups(_) => 2.0 * float_unit(FloatFormat::F16),
                 _ => operands,
             },
             Operation::Project(project) => linear(project.linear),

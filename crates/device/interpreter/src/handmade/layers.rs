@@ -48,6 +48,9 @@ impl Kind {
     fn scheme(self, random: &mut StdRng, rows: usize, inputs: usize) -> Option<Scheme> {
         let mut codes = || *[int4::LAYOUT.codes, int4::LAYOUT.codes, Codes::Six, Codes::Eight].choose(random).unwrap();
         match self {
+            Self::Int4 => {
+                Some(Scheme { is_rotated: true, order: None, parts: vec![Part::uniform(rows, inputs, int4::LAYOUT)] })
+            }
             Self::Calibrated => {
                 let layouts = (0..inputs.div_ceil(BLOCK)).map(|_| layout(codes(), BLOCK, false)).collect();
                 let mut order = Vec::from_iter(0..inputs as u32);
@@ -129,11 +132,6 @@ impl Layer {
                 (0..inputs).map(|input| fp8_value(codes[input]) * scales[scaling.scale_of(input)]).collect()
             }
             (Kind::Int8, _) => int8::Row::encode(floats).decode(),
-            (Kind::Int4, _) => {
-                let mut row = Row::default();
-                int4::encode(floats, &mut row);
-                restored(&row, &int4::scheme(1, inputs))
-            }
             _ => floats.to_vec(),
         };
         let weights = floats.chunks(inputs).enumerate().map(|row| held(row)[..inputs].to_vec()).collect();

@@ -23,7 +23,7 @@ const CPU_FORMATS: [Formats; 5] = [
 ];
 const GPU_WEIGHTS: [Option<WeightFormat>; 3] = [None, Some(WeightFormat::Int8), Some(WeightFormat::Int4)];
 
-fn check(hardware: &Hardware, name: &str, weights: &Weights, formats: Formats) {
+pub fn check(hardware: &Hardware, name: &str, weights: &Weights, formats: Formats) {
     if let Err(failure) = conformance::check(hardware.open(1).as_ref(), hardware.operands(), weights, formats) {
         let shard = weights.shard.map_or(String::new(), |shard| format!(" ({:?}, {shard})", shard.layout));
         panic!("{name}{shard} in {formats:?} on {hardware:?}: {failure}");

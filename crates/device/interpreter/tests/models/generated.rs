@@ -30,14 +30,20 @@ pub fn uneven_model() -> (TempDir, Model) {
             own.score_scale = (own.head_size as f32).sqrt().recip();
         }
     }
+    random_llama("the uneven model", spec, |_, _| {})
+}
+
+/// Returns a Llama model with random weights, and the folder that holds them. `edit` gets each tensor with its name.
+pub fn random_llama(name: &str, spec: ModelSpec, edit: impl Fn(&str, &mut [f32])) -> (TempDir, Model) {
     let folder = tempfile::tempdir().unwrap();
-    let tensors = random_tensors(&spec);
+    let mut tensors = random_tensors(&spec);
+    tensors.iter_mut().for_each(|(name, _, values)| edit(name, values));
     let views = tensors.iter().map(|(name, shape, values)| {
         (name, TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap())
     });
     std::fs::write(folder.path().join("model.safetensors"), safetensors::serialize(views, None).unwrap()).unwrap();
     let tensors = Folder::local(folder.path().into()).tensors().unwrap();
-    (folder, Model { name: "the uneven model".into(), spec, tensors })
+    (folder, Model { name: name.into(), spec, tensors })
 }
 
 /// Returns the name, the shape and the values of every tensor that the program of a Llama model asks for.

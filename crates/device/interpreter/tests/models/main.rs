@@ -9,6 +9,7 @@ mod fixtures;
 mod generated;
 mod gpu_steps;
 mod hardware;
+mod int4;
 mod nano_batches;
 mod nvrtc;
 mod pictures;

@@ -19,7 +19,7 @@ use super::plan::BlockTable;
 use super::{HeadShape, KvCache, SLAB_TOKENS, TILE_SLABS, TILE_TOKENS};
 use crate::format::{Bf16Widened, F16, FloatOperand};
 use crate::memory::prefetch_all;
-use crate::simd::{MAX_LANES, Simd, vectorized};
+use crate::simd::{MAX_LANES, Simd, math, vectorized};
 
 /// Entries are prefetched this many positions before they are copied, which covers the latency of memory.
 const PREFETCH_DISTANCE: usize = 8;
@@ -210,13 +210,7 @@ impl<'a, S: Simd, W: FloatOperand> Gatherer<'a, S, W> {
                 for row in 0..S::LANES {
                     vectors[row] = simd.load(&self.staged[(token + row) * stride + square * S::LANES..]);
                 }
-                // Each perfect shuffle moves one bit of a word's index from its row to its column.
-                for _ in 0..S::LANES.ilog2() {
-                    let before = vectors;
-                    for row in 0..S::LANES / 2 {
-                        [vectors[2 * row], vectors[2 * row + 1]] = simd.zip(before[row], before[row + S::LANES / 2]);
-                    }
-                }
+                math::transpose(simd, &mut vectors);
                 for word in 0..S::LANES {
                     simd.store(vectors[word], &mut keys[word * SLAB_TOKENS + token..]);
                 }

@@ -13,6 +13,7 @@ mod heads;
 mod mxfp4;
 mod pack;
 mod panel;
+mod panel_writer;
 mod product;
 mod quantize;
 mod routes;

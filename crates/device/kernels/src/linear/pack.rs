@@ -7,6 +7,7 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use flowrig_quant::{Activation, WeightFormat, int8};
 
+use super::panel_writer::{PanelWriter, Shape};
 use super::quantize::{RowScale, quantize};
 use super::units::with_int8_packing;
 use super::{Linear, Packing, Store, groups};
@@ -18,6 +19,10 @@ use crate::memory::with_scratch;
 use crate::pool::Pool;
 use crate::simd::{Simd, vectorized};
 use crate::{Kernels, Matrix};
+
+/// So many weights are read at a time. They stay in the L2 cache until they are encoded, and a system call costs little
+/// beside them.
+const READ_VALUES: usize = 64 << 10;
 
 /// A callback that fills the slice with the given weight rows, one after the other.
 pub type ReadRows<'a, T> = dyn Fn(Range<usize>, &mut [T]) -> io::Result<()> + Sync + 'a;
@@ -45,7 +50,7 @@ impl<T> LinearSource<'_, T> {
         (0..halves).map(move |half| (half * len, half * outputs + start..half * outputs + end))
     }
 
-    /// Reads the weight rows of a panel into `buffer`, and gives each to `take` with its column.
+    /// Reads the weight rows of a panel, as many at a time as `buffer` holds, and gives each to `take` with its column.
     pub(super) fn read_panel(
         &self,
         width: usize,
@@ -54,10 +59,14 @@ impl<T> LinearSource<'_, T> {
         buffer: &mut [T],
         mut take: impl FnMut(usize, &[T]),
     ) -> io::Result<()> {
+        let at_once = buffer.len() / row_len;
         for (first_column, rows) in self.runs(width, panel) {
-            let buffer = &mut buffer[..rows.len() * row_len];
-            (self.read_rows)(rows, buffer)?;
-            (first_column..).zip(buffer.chunks_exact(row_len)).for_each(|(column, row)| take(column, row));
+            for (first, column) in rows.clone().zip(first_column..).step_by(at_once) {
+                let end = rows.end.min(first + at_once);
+                let buffer = &mut buffer[..(end - first) * row_len];
+                (self.read_rows)(first..end, buffer)?;
+                (column..).zip(buffer.chunks_exact(row_len)).for_each(|(column, row)| take(column, row));
+            }
         }
         Ok(())
     }
@@ -108,8 +117,7 @@ impl Kernels {
         let (packing, weight_bytes) = match format {
             WeightFormat::Float(format) => (Packing::Float(format), format.bytes()),
             WeightFormat::Int8 => (Packing::Int8, 1),
-            WeightFormat::Int4 => return self.pack_int4(source),
-            WeightFormat::Mxfp4 | WeightFormat::Groups(_) => {
+            WeightFormat::Int4 | WeightFormat::Mxfp4 | WeightFormat::Groups(_) => {
                 return Err(io::Error::other(format!("floats cannot be packed as {format}")));
             }
         };
@@ -190,25 +198,32 @@ fn fill_panels<S: Simd, F: Operand>(
     linear: &mut Linear,
     encode: &EncodeWeights<F::Element>,
 ) -> io::Result<()> {
-    let (width, len) = (S::TILE_COLUMNS, padded(source.inputs));
-    let panels = linear.panels.as_mut_slice::<F::Element>().chunks_exact_mut(width * len);
+    let (isa, width, len) = (linear.isa, S::TILE_COLUMNS, padded(source.inputs));
+    let element_bytes = size_of::<F::Element>();
+    let shape = Shape { isa, width, row_bytes: len * element_bytes, lane_bytes: F::GROUP * element_bytes };
+    let read_len = (READ_VALUES / source.inputs).clamp(1, width) * source.inputs;
+    let panels = linear.panels.as_mut_slice().chunks_exact_mut(width * shape.row_bytes);
     let mut tasks: Vec<_> =
         panels.zip(linear.scales.chunks_exact_mut(width).zip(linear.corrections.chunks_exact_mut(width))).collect();
     pool.try_for_each(&mut tasks, |index, (panel, (scales, corrections))| {
-        with_scratch((width + 3) * len, |memory| {
+        with_scratch(2 * len + shape.staging_words() + read_len, |memory| {
             let (row, memory) = memory.split_at_mut(len);
             let (scratch, memory) = memory.split_at_mut(len);
-            let (elements, read) = memory.split_at_mut(len);
-            let elements = &mut cast_slice_mut(elements)[..len];
-            row.fill(0.0);
+            let (staging, read) = memory.split_at_mut(shape.staging_words());
+            let mut writer = PanelWriter::new(shape, panel, staging);
+            row[source.inputs..].fill(0.0);
             source.read_panel(width, index, source.inputs, read, |column, values| {
-                row[..source.inputs].copy_from_slice(values);
-                let RowScale { scale, surplus } = encode(row, scratch, elements);
+                let values = if values.len() < len {
+                    row[..values.len()].copy_from_slice(values);
+                    &*row
+                } else {
+                    values
+                };
+                let RowScale { scale, surplus } = encode(values, scratch, cast_slice_mut(writer.column(column)));
                 (scales[column], corrections[column]) = (scale, surplus.wrapping_neg());
-                for (step, lane) in panel.chunks_exact_mut(width * F::GROUP).zip(elements.chunks_exact(F::GROUP)) {
-                    step[column * F::GROUP..][..F::GROUP].copy_from_slice(lane);
-                }
-            })
+            })?;
+            writer.flush();
+            Ok(())
         })
     })
 }

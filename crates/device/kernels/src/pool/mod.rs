@@ -44,6 +44,11 @@ impl Pool {
         Ok(Self { runners: Arc::new(runners.into()), threads: seats.len(), nodes })
     }
 
+    /// Returns a handle that runs all tasks on the calling thread, which a task of another job may therefore use.
+    pub fn alone(&self) -> Self {
+        Self { threads: 1, ..self.clone() }
+    }
+
     pub fn threads(&self) -> usize {
         self.threads
     }

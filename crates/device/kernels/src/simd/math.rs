@@ -2,7 +2,7 @@
 
 use std::f32::consts::{LN_2, LOG2_E};
 
-use super::Simd;
+use super::{MAX_LANES, Simd};
 
 macro_rules! reduction {
     ($($name:ident => $combine:ident),*) => {$(
@@ -16,6 +16,18 @@ macro_rules! reduction {
     )*};
 }
 reduction!(sum_lanes => add, min_lanes => min, max_lanes => max, max_magnitude_lanes => max_magnitude);
+
+/// Transposes the square of 32-bit words in the first `S::LANES` vectors.
+#[inline(always)]
+pub(crate) fn transpose<S: Simd>(simd: S, vectors: &mut [S::Vector; MAX_LANES]) {
+    // Each perfect shuffle moves one bit of a word's index from its row to its column.
+    for _ in 0..S::LANES.ilog2() {
+        let before = *vectors;
+        for row in 0..S::LANES / 2 {
+            [vectors[2 * row], vectors[2 * row + 1]] = simd.zip(before[row], before[row + S::LANES / 2]);
+        }
+    }
+}
 
 /// Below this, [`exp2`] gives zero. Products of its results then stay clear of subnormals, which are slow.
 const MIN_EXPONENT: f32 = -80.0;

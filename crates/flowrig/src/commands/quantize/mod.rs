@@ -1,7 +1,6 @@
 //! `flowrig quantize` writes a copy of a model with smaller weights.
 
 mod output;
-mod progress;
 mod texts;
 
 use std::time::Instant;
@@ -13,10 +12,9 @@ use flowrig_device::backend::show_bytes;
 use flowrig_quant::WeightFormat;
 use flowrig_quantizer::{CalibrationPass, Method};
 use flowrig_runtime::settings::Quantization;
-use flowrig_runtime::{ModelFiles, ModelSettings};
+use flowrig_runtime::{ModelFiles, ModelSettings, Progress};
 use flowrig_weights::Weights;
 use output::OutputFolder;
-use progress::Progress;
 use tracing::{info, warn};
 
 use crate::cli::QuantizeOptions;

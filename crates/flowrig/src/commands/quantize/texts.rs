@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use flowrig_runtime::{ModelSettings, ModelToLoad, choose_hardware};
+use flowrig_runtime::{ModelSettings, ModelToLoad, Progress, choose_hardware};
 use flowrig_scheduler::{Event, Finish, Request, Sampling};
 use flowrig_server::ServedModel;
 use flowrig_text::Conversation;
@@ -12,7 +12,6 @@ use flowrig_weights::Weights;
 use serde_json::json;
 use tracing::warn;
 
-use super::progress::Progress;
 use crate::commands::read_prose;
 
 const TEXT_TOKENS: usize = 512;

@@ -69,5 +69,5 @@ fn open_part(path: &Path) -> Result<(Map<String, Value>, TensorFile), Error> {
         HeaderError::Damaged(problem) => Error::damaged(path, problem),
         HeaderError::Unsupported { problem, remedy } => Error::new(path.display(), problem, remedy),
     })?;
-    Ok((keys, TensorFile { path: path.into(), source: Source::File(file), entries: tensors }))
+    Ok((keys, TensorFile::new(path.into(), Source::File(file), tensors)))
 }

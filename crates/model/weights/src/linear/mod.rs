@@ -1,21 +1,27 @@
 //! One linear layer's weights, in any of the ways that checkpoints store them.
 
+mod rounding;
 mod slice;
 
 use std::io;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use flowrig_checkpoint::{Bytes, Tensor};
 use flowrig_program::Linear;
 use flowrig_quant::groups::{Part, Scheme};
 use flowrig_quant::{Activation, FloatFormat, WeightFormat, mxfp4};
 
+pub(crate) use self::rounding::InputOrder;
 use self::slice::Slice;
 use crate::fp8::{Fp8Rows, Fp8Scaling};
 use crate::latent::HeadMatrices;
-use crate::rows::Rows;
+use crate::rows::{ReadRows, Rows};
 use crate::stacked::{self, Matrix};
 use crate::stored::Stored;
+
+/// Loops over a layer's floats read about this many at a time, which stay in the CPU's cache.
+const READ_VALUES: usize = 64 << 10;
 
 pub(crate) enum Storage<'a> {
     /// The weight rows of these matrices follow each other.
@@ -37,6 +43,9 @@ pub struct LinearWeights<'a> {
     pub inputs: usize,
     pub outputs: usize,
     pub activation: Activation,
+    /// Without this, int4 keeps the inputs in their own order.
+    pub(crate) int4_order: Option<InputOrder>,
+    pub(crate) is_opened: AtomicBool,
     pub(crate) storage: Storage<'a>,
     /// The biases follow each other in the order of the stored weight rows.
     pub(crate) biases: Vec<Tensor<'a>>,
@@ -53,6 +62,8 @@ impl<'a> LinearWeights<'a> {
             inputs,
             outputs: linear.whole_outputs(),
             activation,
+            int4_order: None,
+            is_opened: AtomicBool::new(false),
             storage,
             biases,
             is_table: name.is_table(),
@@ -110,17 +121,16 @@ impl<'a> LinearWeights<'a> {
         }
         match (self.float_format(), wanted) {
             (Some(own), Some(WeightFormat::Int8 | WeightFormat::Int4)) if self.keeps_floats => WeightFormat::Float(own),
-            // Embeddings and the output layer keep eight bits, since no later layer averages out their errors.
-            (Some(_), Some(WeightFormat::Int4)) if self.is_table => WeightFormat::Int8,
             (Some(own), _) => wanted.unwrap_or(WeightFormat::Float(own)),
             (None, Some(WeightFormat::Int8 | WeightFormat::Int4)) => WeightFormat::Groups("mxfp4"),
             (None, _) => WeightFormat::Mxfp4,
         }
     }
 
-    /// Returns how the groups are laid out in weights that the checkpoint has quantized.
+    /// Returns how the groups are laid out in weights that the checkpoint has quantized, or in floats as int4.
     pub fn scheme(&self) -> Scheme {
         match &self.storage {
+            _ if self.float_format().is_some() => self.int4_scheme(),
             Storage::Stacked(matrices) => stacked::scheme(matrices, self.inputs),
             Storage::Stored(stored) => stored.scheme().expect("int8 has a size of its own"),
             Storage::Slice(slice) => slice.scheme(),
@@ -136,13 +146,34 @@ impl<'a> LinearWeights<'a> {
     }
 
     pub fn bytes(&self, wanted: Option<WeightFormat>) -> usize {
-        self.format(wanted).bytes(self.weight_count()).unwrap_or_else(|| self.scheme().bytes())
+        let format = self.format(wanted);
+        let uniform = format.bytes(self.weight_count()).filter(|_| format != WeightFormat::Int4);
+        uniform.unwrap_or_else(|| self.scheme().bytes())
+    }
+
+    /// Whether anything has asked for a reader of its weight rows.
+    pub(crate) fn is_opened(&self) -> bool {
+        self.is_opened.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn rows_at_once(&self) -> usize {
+        READ_VALUES.div_ceil(self.inputs)
+    }
+
+    /// Returns a reader of the weight rows of a layer that the checkpoint has in floats.
+    pub(crate) fn floats(&self) -> io::Result<ReadRows<'_, f32>> {
+        match self.rows(WeightFormat::Float(FloatFormat::F32))? {
+            Rows::Floats(read) => Ok(read),
+            _ => unreachable!("the layer is in floats"),
+        }
     }
 
     /// Returns a reader of the weight rows for a layer that is served in `format`. A layer that is not stored by rows
     /// is read whole here. Only experts are stored so, and each is small.
     pub fn rows(&self, format: WeightFormat) -> io::Result<Rows<'_>> {
+        self.is_opened.store(true, Ordering::Relaxed);
         Ok(match &self.storage {
+            _ if format == WeightFormat::Int4 => self.int4_rows()?,
             Storage::Stacked(matrices) => {
                 stacked::rows(matrices, self.inputs, matches!(format, WeightFormat::Groups(_)))?
             }
@@ -203,6 +234,7 @@ impl<'a> LinearWeights<'a> {
 
     /// Returns a reader of the codes and the scales. The layer must have an [`Self::fp8_scaling`].
     pub fn fp8_rows(&self) -> io::Result<Fp8Rows<'_>> {
+        self.is_opened.store(true, Ordering::Relaxed);
         match (&self.storage, self.fp8_scaling()) {
             (Storage::Stacked(matrices), Some(scaling)) => stacked::fp8_rows(matrices, scaling),
             (Storage::Slice(slice), Some(_)) => slice.fp8_rows(),

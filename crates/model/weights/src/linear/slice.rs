@@ -97,6 +97,8 @@ impl<'a> Slice<'a> {
             is_table,
             keeps_floats,
             biases: Vec::new(),
+            int4_order: None,
+            is_opened: false.into(),
             storage: Storage::Slice(self.into()),
         }
     }
@@ -189,6 +191,14 @@ impl<'a> Slice<'a> {
         row_len: usize,
         elements: Range<usize>,
     ) -> ReadRows<'b, T> {
+        if elements.len() == row_len {
+            return Box::new(move |range, mut values| {
+                self.rows[range].chunk_by(|row, next| row + 1 == *next).try_for_each(|run| {
+                    let own = values.split_off_mut(..run.len() * row_len).expect("there is room for each row");
+                    read(run[0] as usize..run[0] as usize + run.len(), own)
+                })
+            });
+        }
         Box::new(move |range, values| {
             let (mut whole, mut rows) = (Vec::new(), values.chunks_exact_mut(elements.len()));
             for run in self.rows[range].chunk_by(|row, next| row + 1 == *next) {

@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 
 use flowrig_quant::groups::{Layout, Row, Scheme, UNIT, input_group};
-use flowrig_quant::{int4, int8, power_for};
+use flowrig_quant::{int8, power_for};
 use half::f16;
 
 use super::{Groups, LANE_BYTES, Panel, Run, UNIT_STEPS};
@@ -34,18 +34,6 @@ impl Kernels {
             })
         })?;
         Ok(linear)
-    }
-
-    pub(in crate::linear) fn pack_int4(&mut self, source: &LinearSource) -> io::Result<Linear> {
-        let &LinearSource { inputs, outputs, activation, bias, .. } = source;
-        let read_rows = &|range: std::ops::Range<usize>, rows: &mut [Row]| {
-            let mut values = vec![0.0; range.len() * inputs];
-            (source.read_rows)(range, &mut values)?;
-            values.chunks_exact(inputs).zip(rows).for_each(|(values, row)| int4::encode(values, row));
-            Ok(())
-        };
-        let scheme = int4::scheme(outputs * activation.rows_per_output(), inputs);
-        self.pack_groups(&LinearSource { inputs, outputs, activation, read_rows, bias }, &scheme)
     }
 }
 
