@@ -63,20 +63,28 @@ impl Caches {
         })
     }
 
-    pub fn entry(&self, entry: CacheEntry) -> &[u8] {
-        match entry {
-            CacheEntry::Block(block) => self.paged.block(block as usize),
-            // A stage of a pipeline may have no recurrent layer, although the model has some.
-            CacheEntry::State(_) if self.size.state_bytes == 0 => &[],
-            CacheEntry::State(slot) => bytemuck::cast_slice(self.states.row(slot as usize)),
+    pub fn read(&self, entries: &[CacheEntry]) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for &entry in entries {
+            match entry {
+                CacheEntry::Block(block) => self.paged.read_block(block as usize, &mut bytes),
+                // A stage of a pipeline may have no recurrent layer, although the model has some.
+                CacheEntry::State(_) if self.size.state_bytes == 0 => {}
+                CacheEntry::State(slot) => {
+                    bytes.extend_from_slice(bytemuck::cast_slice(self.states.row(slot as usize)))
+                }
+            }
         }
+        bytes
     }
 
-    pub fn entry_mut(&mut self, entry: CacheEntry) -> &mut [u8] {
+    pub fn write(&mut self, entry: CacheEntry, bytes: &[u8]) {
         match entry {
-            CacheEntry::Block(block) => self.paged.block_mut(block as usize),
-            CacheEntry::State(_) if self.size.state_bytes == 0 => &mut [],
-            CacheEntry::State(slot) => bytemuck::cast_slice_mut(self.states.row_mut(slot as usize)),
+            CacheEntry::Block(block) => self.paged.write_block(block as usize, bytes),
+            CacheEntry::State(_) if self.size.state_bytes == 0 => {}
+            CacheEntry::State(slot) => {
+                bytemuck::cast_slice_mut(self.states.row_mut(slot as usize)).copy_from_slice(bytes)
+            }
         }
     }
 }

@@ -203,11 +203,11 @@ impl Executable for CpuExecutable {
     }
 
     fn read_cache(&mut self, entries: &[CacheEntry]) -> io::Result<Vec<u8>> {
-        Ok(Vec::from_iter(entries.iter().map(|&entry| self.caches.entry(entry))).concat())
+        Ok(self.caches.read(entries))
     }
 
     fn write_cache(&mut self, entry: CacheEntry, bytes: &[u8]) {
-        self.caches.entry_mut(entry).copy_from_slice(bytes);
+        self.caches.write(entry, bytes);
     }
 }
 

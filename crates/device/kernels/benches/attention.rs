@@ -57,7 +57,7 @@ fn main() -> Result<()> {
         let contents = (0..layout.block_bytes() / 2).flat_map(|index| half::bf16::from_f32(noise(index)).to_ne_bytes());
         let contents = Vec::from_iter(contents);
         let mut cache = kernels.kv_cache(layout, BLOCKS)?;
-        (0..BLOCKS).for_each(|block| cache.block_mut(block).copy_from_slice(&contents));
+        (0..BLOCKS).for_each(|block| cache.write_block(block, &contents));
         let mut qkv = kernels.matrix(MAX_ROWS, (heads + 2 * kv_heads) * head_size)?;
         let mut rotations = kernels.matrix(MAX_ROWS, head_size)?;
         let mut output = kernels.matrix(MAX_ROWS, heads * head_size)?;

@@ -59,11 +59,11 @@ fn main() -> Result<()> {
     let noise = |index: usize| ((index * index).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as f32 / 128.0 - 1.0;
     for (model, shape, index_shape, group_len) in MODELS {
         let layout = KvLayout::new(CacheFormat::Float(FloatFormat::Bf16), BLOCK_SIZE, [(shape, 0), (index_shape, 0)]);
+        let block_len = layout.block_bytes() / 2;
         let mut cache = kernels.kv_cache(layout, blocks.len())?;
         for block in 0..blocks.len() {
-            for (index, value) in cache.block_mut(block).chunks_exact_mut(2).enumerate() {
-                value.copy_from_slice(&half::bf16::from_f32(noise(block << 16 | index)).to_ne_bytes());
-            }
+            let value = |index: usize| half::bf16::from_f32(noise(block << 16 | index)).to_ne_bytes();
+            cache.write_block(block, &Vec::from_iter((0..block_len).flat_map(value)));
         }
         let query_size = shape.head_size + if shape.kind == HeadKind::Latent { shape.value_head_size } else { 0 };
         let mut queries = kernels.matrix(MAX_ROWS, shape.heads * query_size)?;

@@ -4,7 +4,7 @@
 //! used. Within a block, each layer and KV head has one *slab* for every 16 positions. A slab holds the keys and then
 //! the values, each in the order in which its product loads them: a vector of keys has one channel of several
 //! positions, and a vector of values has several channels of one position. Slabs of sparse and latent layers have the
-//! same size, but the order that `rows` describes.
+//! same size, but the order that `rows` describes. On several NUMA nodes, `planes` spreads each block over them.
 
 use std::ops::Range;
 
@@ -12,6 +12,7 @@ use flowrig_quant::CacheFormat;
 use flowrig_quant::cache::HEAD_MULTIPLE;
 
 use super::plan::BlockTable;
+use super::planes::Planes;
 use crate::memory::{Arena, Region};
 use crate::simd::MAX_LANES;
 use crate::{Isa, Kernels};
@@ -75,6 +76,7 @@ pub struct KvLayout {
     pub(super) block_size: usize,
     layers: Vec<Layer>,
     block_bytes: usize,
+    planes: Planes,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +103,8 @@ impl KvLayout {
             layers.push(Layer { shape, first_byte: table_bytes[table], key_bytes, slab_bytes });
             table_bytes[table] += shape.kv_heads * block_size / SLAB_TOKENS * slab_bytes;
         }
-        Self { format, block_size, layers, block_bytes: table_bytes.into_iter().max().unwrap_or(0) }
+        let block_bytes = table_bytes.into_iter().max().unwrap_or(0);
+        Self { format, block_size, layers, block_bytes, planes: Planes::one(block_bytes) }
     }
 
     pub fn block_bytes(&self) -> usize {
@@ -137,10 +140,9 @@ impl KvLayout {
         let per_block = self.block_size / SLAB_TOKENS;
         let mut block = first / per_block - table.first;
         let mut slab = first % per_block;
+        let head_start = self.planes.locate(first_byte + kv_head * per_block * slab_bytes);
         for start in starts {
-            *start = table.blocks[block] as usize * self.block_bytes
-                + first_byte
-                + (kv_head * per_block + slab) * slab_bytes;
+            *start = table.blocks[block] as usize * self.planes.block_stride + head_start + slab * slab_bytes;
             slab += 1;
             if slab == per_block {
                 slab = 0;
@@ -181,18 +183,32 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    pub fn block(&self, index: usize) -> &[u8] {
-        &self.memory.as_slice()[index * self.layout.block_bytes..][..self.layout.block_bytes]
+    /// Appends a block to `bytes`.
+    pub fn read_block(&self, index: usize, bytes: &mut Vec<u8>) {
+        self.layout.planes.pieces(index).for_each(|piece| bytes.extend_from_slice(&self.memory.as_slice()[piece]));
     }
 
-    pub fn block_mut(&mut self, index: usize) -> &mut [u8] {
-        &mut self.memory.as_mut_slice()[index * self.layout.block_bytes..][..self.layout.block_bytes]
+    pub fn write_block(&mut self, index: usize, mut bytes: &[u8]) {
+        assert_eq!(bytes.len(), self.layout.block_bytes);
+        for piece in self.layout.planes.pieces(index) {
+            let (own, rest) = bytes.split_at(piece.len());
+            self.memory.as_mut_slice()[piece].copy_from_slice(own);
+            bytes = rest;
+        }
     }
 }
 
 impl Kernels {
-    pub fn kv_cache(&self, layout: KvLayout, blocks: usize) -> std::io::Result<KvCache> {
-        let memory = Arena::on(self.pool.nodes()).allocate(blocks.saturating_mul(layout.block_bytes()))?;
+    pub fn kv_cache(&self, mut layout: KvLayout, blocks: usize) -> std::io::Result<KvCache> {
+        let nodes = self.pool.nodes();
+        let memory = Arena::on(nodes).allocate(blocks.saturating_mul(layout.block_bytes))?;
+        let slabs = layout.block_size / SLAB_TOKENS;
+        let size = |layer: &Layer| (layer.shape.kv_heads, layer.shape.kv_heads * slabs * layer.slab_bytes);
+        let layers = Vec::from_iter(layout.layers.iter().map(size));
+        layout.planes = Planes::new(nodes.len(), &layers, layout.block_bytes, blocks);
+        if layout.planes.count > 1 {
+            memory.stripe(nodes);
+        }
         Ok(KvCache { isa: self.isa, layout, memory })
     }
 }

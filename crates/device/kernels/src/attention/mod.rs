@@ -23,6 +23,7 @@ mod levels;
 mod operand;
 mod partial;
 mod plan;
+mod planes;
 mod prefetch;
 mod products;
 mod queries;

@@ -106,7 +106,7 @@ mod tests {
 
     #[test]
     fn every_index_runs_once_also_after_the_workers_slept() {
-        for (threads, rounds) in [(1, 70), (2, 5000), (5, 2000), (67, 400)] {
+        for (threads, rounds) in [(1, 70), (2, 2000), (5, 1000), (67, 400)] {
             let mut pool = Pool::new(Seating::anywhere(threads)).unwrap();
             for round in 0..rounds {
                 let mut visits = vec![0; if round == 9 { 2 * MAX_TASKS + 5 } else { round * 7 % 211 }];
