@@ -18,10 +18,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from chart import CAPTIONS, Table, cell, svg
+from chart import Table, cell, svg
 from setups import SERVERS, Command, Setup
 
 START_SECONDS = 900
+WORKLOADS = ["batch", "prefix", "long", "single"]
+MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
 
 
 def free_port() -> int:
@@ -52,51 +54,53 @@ def started(command: Command, url: str, log: Path) -> Iterator[None]:
         process.wait()
 
 
-def measure(setup: Setup, name: str, server: Command, workloads: list[str], seconds: float) -> dict[str, float]:
+def measure(setup: Setup, name: str, server: Command, options: argparse.Namespace) -> dict[str, float]:
     """Leaves out what took too long. Each workload has new prompts, so only a stopped server is started again."""
-    rates, left, url = {}, list(workloads), f"http://127.0.0.1:{setup.port}"
+    rates, left, url = {}, list(options.workloads), f"http://127.0.0.1:{setup.port}"
     while left:
         with started(server, url, setup.folder / f"{name}.log"), suppress(subprocess.TimeoutExpired):
             while left:
                 workload = left.pop(0)
                 bench = [setup.flowrig, "bench", "--url", url, "--workload", workload, "--json"]
-                [figures] = json.loads(subprocess.check_output(bench, timeout=seconds))["workloads"]
+                [figures] = json.loads(subprocess.check_output(bench, timeout=options.seconds))["workloads"]
                 rates[workload] = figures["output_throughput" if workload == "single" else "total_token_throughput"]
-    print(f"{name}: {rates}", file=sys.stderr)
+    print(f"{setup.model}, {name}: {rates}", file=sys.stderr)
     return rates
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", help="a release build of flowrig")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--peers", nargs="*", choices=list(SERVERS)[1:], default=list(SERVERS)[1:])
-    parser.add_argument("--workloads", nargs="+", choices=CAPTIONS, default=list(CAPTIONS))
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--runs", type=int, default=1, help="for the median; 0 only installs")
     parser.add_argument("--seconds", type=float, default=300, help="after which a workload is stopped")
     parser.add_argument("--folder", type=Path, default=Path("target/peers"), help="for the peers and their logs")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
-    setup = Setup(options.binary, options.model, options.folder.resolve(), free_port())
-    setup.folder.mkdir(parents=True, exist_ok=True)
-    commands = {name: SERVERS[name][1](setup) for name in ["flowrig", *options.peers]}
+    setups = [Setup(options.binary, model, options.folder.resolve(), free_port()) for model in options.models]
+    options.folder.mkdir(parents=True, exist_ok=True)
+    # Everything is installed and converted before anything is timed.
+    commands = [(setup, name, SERVERS[name][1](setup)) for setup in setups for name in options.servers]
     if options.runs < 1:
         return
 
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
+    runs: list[list[dict[str, float]]] = [[] for _ in commands]
     for _ in range(options.runs):
-        for name, command in commands.items():
-            runs[name].append(measure(setup, name, command, options.workloads, options.seconds))
-    table: Table = {
-        SERVERS[name][0]: {load: statistics.median_low(run.get(load, 0) for run in own) or None for load in CAPTIONS}
-        for name, own in runs.items()
-    }
-    print("| Server |", " | ".join(f"`{workload}`" for workload in options.workloads), "|")
-    print("|---" * (len(options.workloads) + 1) + "|")
-    for server, rates in table.items():
-        print(f"| {server} |", " | ".join(cell(rates[workload]) for workload in options.workloads), "|")
+        for own, (setup, name, command) in zip(runs, commands, strict=True):
+            own.append(measure(setup, name, command, options))
+    table: Table = {}
+    for own, (setup, name, _) in zip(runs, commands, strict=True):
+        for workload in options.workloads:
+            column = table.setdefault(f"{Path(setup.model).name}: {workload}", {})
+            column[SERVERS[name][0]] = statistics.median_low(run.get(workload, 0) for run in own) or None
+    print("| Server |", " | ".join(table), "|")
+    print("|---" * (len(table) + 1) + "|")
+    for server in (SERVERS[name][0] for name in options.servers):
+        print(f"| {server} |", " | ".join(cell(column[server]) for column in table.values()), "|")
     if options.chart:
-        options.chart.write_text(svg(table, options.workloads))
+        options.chart.write_text(svg(table))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import sys
 import tarfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 Command = list[str | Path]
@@ -62,18 +63,20 @@ class Setup:
         return self.once(self.model.strip("/").replace("/", "--") + suffix, convert)
 
 
-def flowrig(setup: Setup) -> Command:
-    return [setup.flowrig, "serve", setup.model, "--quantization", "int8", "--port", str(setup.port)]
+def flowrig(weights: str, setup: Setup) -> Command:
+    return [setup.flowrig, "serve", setup.model, "--quantization", weights, "--port", str(setup.port)]
 
 
-def openvino(setup: Setup) -> Command:
+def openvino(weight_format: str, setup: Setup) -> Command:
     export: Command = [setup.exporters() / "optimum-cli", "export", "openvino", "--model", setup.checkpoint()]
-    export += ["--task", "text-generation-with-past", "--weight-format", "int8"]
-    weights = setup.converted("-openvino", lambda path: run(*export, path))
+    export += ["--task", "text-generation-with-past", "--weight-format", weight_format]
+    # The default groups of 128 do not divide every model's rows.
+    export += ["--sym", "--group-size", "64", "--ratio", "1"] if weight_format == "int4" else []
+    weights = setup.converted(f"-openvino-{weight_format}", lambda path: run(*export, path))
     return [setup.exporters() / "python", Path(__file__).with_name("openvino_server.py"), weights, str(setup.port)]
 
 
-def llama_cpp(setup: Setup) -> Command:
+def llama_cpp(weight_format: str, setup: Setup) -> Command:
     programs, inside = setup.exporters(), f"llama_cpp_python-{LLAMA_CPP}/vendor/llama.cpp"
 
     def build(path: Path) -> None:
@@ -83,11 +86,18 @@ def llama_cpp(setup: Setup) -> Command:
             archive.extractall(path, filter="data")
         settings = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_BUILD_UI=OFF"]
         run(programs / "cmake", "-S", path / inside, "-B", path / "build", *settings, "-DLLAMA_USE_PREBUILT_UI=OFF")
-        run(programs / "cmake", "--build", path / "build", "--target", "llama-server", "--parallel", str(CORES))
+        targets = ["--target", "llama-server", "llama-quantize"]
+        run(programs / "cmake", "--build", path / "build", *targets, "--parallel", str(CORES))
+
+    def convert(path: Path) -> None:
+        floats = path.with_suffix(".bf16")
+        converter = tree / inside / "convert_hf_to_gguf.py"
+        run(programs / "python", converter, setup.checkpoint(), "--outtype", "bf16", "--outfile", floats)
+        run(tree / "build/bin/llama-quantize", floats, path, weight_format)
+        floats.unlink()
 
     tree = setup.once("llama.cpp", build)
-    convert: Command = [programs / "python", tree / inside / "convert_hf_to_gguf.py", setup.checkpoint()]
-    weights = setup.converted("-q8_0.gguf", lambda path: run(*convert, "--outtype", "q8_0", "--outfile", path))
+    weights = setup.converted(f"-{weight_format}.gguf", convert)
     # Each slot has a context of its own that fits `long`. In a unified one, every query passes every slot's keys.
     sizes = ["--threads", str(CORES), "--parallel", "32", "--ctx-size", str(32 * 4352), "--cache-ram", "0"]
     return [tree / "build/bin/llama-server", "--model", weights, "--port", str(setup.port), *sizes]
@@ -103,8 +113,11 @@ def vllm(setup: Setup) -> Command:
 
 
 SERVERS: dict[str, tuple[str, Callable[[Setup], Command]]] = {
-    "flowrig": ("flowrig, int8", flowrig),
-    "openvino": ("OpenVINO GenAI, int8", openvino),
+    "flowrig-int8": ("flowrig, int8", partial(flowrig, "int8")),
+    "flowrig-int4": ("flowrig, int4", partial(flowrig, "int4")),
+    "openvino-int8": ("OpenVINO GenAI, int8", partial(openvino, "int8")),
+    "openvino-int4": ("OpenVINO GenAI, int4", partial(openvino, "int4")),
     "vllm": ("vLLM, bf16", vllm),
-    "llama.cpp": ("llama.cpp, Q8_0", llama_cpp),
+    "llama.cpp-q8_0": ("llama.cpp, Q8_0", partial(llama_cpp, "Q8_0")),
+    "llama.cpp-q4_0": ("llama.cpp, Q4_0", partial(llama_cpp, "Q4_0")),
 }
