@@ -23,15 +23,15 @@ impl Stopwatch {
         Self { lap_start: now, checked_at: now, cpu_time }
     }
 
-    /// Returns the time since the last lap.
-    pub fn lap(&mut self) -> Duration {
+    /// Returns the nanoseconds since the last lap, up to about four seconds.
+    pub fn lap(&mut self) -> u32 {
         let now = Instant::now();
-        let lap = now - std::mem::replace(&mut self.lap_start, now);
-        if now - self.checked_at < CHECK_INTERVAL {
-            return lap;
+        let mut lap = now - std::mem::replace(&mut self.lap_start, now);
+        if now - self.checked_at >= CHECK_INTERVAL {
+            let last = std::mem::replace(self, Self::start());
+            let absence = (self.checked_at - last.checked_at).saturating_sub(self.cpu_time - last.cpu_time);
+            lap = lap.saturating_sub(absence);
         }
-        let last = std::mem::replace(self, Self::start());
-        let absence = (self.checked_at - last.checked_at).saturating_sub(self.cpu_time - last.cpu_time);
-        lap.saturating_sub(absence)
+        lap.as_nanos().try_into().unwrap_or(u32::MAX)
     }
 }

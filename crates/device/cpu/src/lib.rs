@@ -20,6 +20,6 @@ mod streams;
 pub use backend::CpuBackend;
 pub use compile::Cpu;
 pub use executable::{CpuExecutable, kernel_store};
-pub use flowrig_kernels::{CoreShare, Isa, Peaks};
+pub use flowrig_kernels::{CoreShare, Isa, Peaks, Playback};
 pub use fp8::Fp8Cpu;
 pub use sampling::HostMath;

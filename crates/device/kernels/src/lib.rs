@@ -46,6 +46,7 @@ pub use linear::{Choice, Expert, HeadLinears, Linear, LinearSource, Pick, ReadRo
 pub use matrix::Matrix;
 pub use norm::{Norm, Normalisation};
 pub use peak::Peaks;
+pub use pool::Playback;
 pub use scan::{Recurrence, Rule};
 pub use streams::StreamWeights;
 pub use sum::Terms;

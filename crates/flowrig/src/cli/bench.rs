@@ -38,7 +38,7 @@ pub struct BenchOptions {
     /// Tokens in each reply [default: the workload's own]
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
     pub output_len: Option<usize>,
-    /// Predict how well this many CPU threads would be used, from the times of their tasks on one core
+    /// Predict how well this many CPU threads would be used, from the measured times of their tasks
     #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
     #[arg(conflicts_with_all = ["url", "threads", "catalog", "trace_out"])]
     pub replay_threads: Option<usize>,

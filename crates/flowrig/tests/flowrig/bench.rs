@@ -39,7 +39,7 @@ fn a_replay_accounts_for_its_whole_predicted_time() {
     let model = long_model();
     let mut command = Command::new(env!("CARGO_BIN_EXE_flowrig"));
     command.env_clear().arg("bench").arg(model.path()).args(["--device", "cpu", "--replay-threads", "16", "--json"]);
-    command.args(["--workload", "single", "--requests", "1", "--input-len", "100", "--output-len", "20"]);
+    command.args(["--workload", "single", "--requests", "1", "--input-len", "400", "--output-len", "20"]);
     let report: Value = stdout(&mut command).parse().unwrap();
     let [prompt, decode] = &items(&report["workloads"][0]["replay"]["steps"])[..] else { panic!("{report}") };
     // The reply may arrive before the engine has ended its last step.

@@ -7,6 +7,8 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Mutex;
 
+use flowrig_profile::Phase;
+
 use super::bundles::Pattern;
 use super::schedule::Schedule;
 use super::{SLAB_TOKENS, TILE_TOKENS};
@@ -133,7 +135,7 @@ impl AttentionPlan {
     pub(super) fn with_schedule(&self, pattern: Pattern, job: impl FnOnce(&Schedule)) {
         let mut schedules = self.schedules.lock().expect("a plan is not used after one of its jobs has panicked");
         let index = schedules.iter().position(|schedule| schedule.pattern == pattern).unwrap_or_else(|| {
-            schedules.push(Schedule::new(self, pattern));
+            schedules.push(Phase::Scheduling.time(|| Schedule::new(self, pattern)));
             schedules.len() - 1
         });
         job(&schedules[index]);

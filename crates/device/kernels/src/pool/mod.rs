@@ -3,7 +3,8 @@
 //! Each thread starts on its own contiguous share of the indices, so that it streams through memory, and steals half
 //! of a neighbour's remainder when it runs out.
 
-mod replay;
+mod playback;
+mod recording;
 mod shares;
 mod teams;
 mod workers;
@@ -11,7 +12,7 @@ mod workers;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use replay::Replay;
+pub use playback::Playback;
 use shares::MAX_TASKS;
 use workers::Workers;
 
@@ -31,7 +32,7 @@ struct Padded<T>(T);
 /// A handle on the worker threads. Its clones take turns on the same workers.
 #[derive(Clone)]
 pub(crate) struct Pool {
-    runners: Arc<Mutex<(Workers, Replay)>>,
+    workers: Arc<Mutex<Workers>>,
     threads: usize,
     nodes: Vec<usize>,
 }
@@ -40,8 +41,7 @@ impl Pool {
     /// Starts a worker on each seat but the first, which is left to the caller.
     pub fn new(Seating { seats, nodes }: Seating) -> std::io::Result<Self> {
         assert!(!seats.is_empty());
-        let runners = (Workers::start(&seats)?, Replay::new(&seats));
-        Ok(Self { runners: Arc::new(runners.into()), threads: seats.len(), nodes })
+        Ok(Self { workers: Arc::new(Workers::start(&seats)?.into()), threads: seats.len(), nodes })
     }
 
     /// Returns a handle that runs all tasks on the calling thread, which a task of another job may therefore use.
@@ -67,8 +67,11 @@ impl Pool {
             let len = count.div_ceil(MAX_TASKS);
             return self.run(count.div_ceil(len), &|task| (task * len..count.min((task + 1) * len)).for_each(job));
         }
-        let (workers, replay) = &mut *self.runners.lock().unwrap_or_else(PoisonError::into_inner);
-        if flowrig_profile::replay::is_on() { replay.run(count, job) } else { workers.run(count, job) }
+        let workers = &mut *self.workers.lock().unwrap_or_else(PoisonError::into_inner);
+        match flowrig_profile::replay::is_on() {
+            true => recording::run(workers, self.threads, count, job),
+            false => workers.run(count, job),
+        }
     }
 
     /// Splits `rows` into short ranges, and calls `job` once on each.

@@ -49,6 +49,12 @@ impl Tasks {
     }
 }
 
+/// Returns the tasks that a thread starts on. The caller, which is thread 0, always has some. If there are fewer tasks
+/// than threads, they are spread over all caches and nodes, and the other threads take no part in the job.
+pub(super) fn even_share(count: usize, threads: usize, thread: usize) -> Range<usize> {
+    (count * thread).div_ceil(threads)..(count * (thread + 1)).div_ceil(threads)
+}
+
 pub(super) struct Shares<Notice> {
     /// The announced job shares its cache line with whatever else the workers need to start.
     head: Padded<(AtomicU64, Notice)>,
@@ -88,11 +94,8 @@ impl<Notice> Shares<Notice> {
         job
     }
 
-    /// Returns the tasks that a thread starts on. The caller, which is thread 0, always has some. If there are fewer
-    /// tasks than threads, they are spread over all caches and nodes, and the other threads take no part in the job.
     pub fn first_share(&self, job: Tasks, thread: usize) -> Range<usize> {
-        let edge = |thread: usize| (job.count() * thread).div_ceil(self.threads());
-        edge(thread)..edge(thread + 1)
+        even_share(job.count(), self.threads(), thread)
     }
 
     /// Returns the threads below `thread` in a tree of all that take part in the job.

@@ -151,7 +151,7 @@ impl<'a, 'b> Bench<'a, 'b> {
         self.runtime.block_on(sample).map(drop).map_err(Error::msg)
     }
 
-    /// Runs one workload on a single core, and returns the prediction for the pool's threads.
+    /// Runs one workload to time its tasks, and returns the prediction for the pool's threads.
     fn replay(&mut self, workload: &Workload) -> Result<Value> {
         let threads = self.local.as_ref().and_then(|local| local.meter.cpu_threads());
         let threads = threads.context("--replay-threads is about the CPU; add --device cpu")?;
@@ -160,7 +160,7 @@ impl<'a, 'b> Bench<'a, 'b> {
         let run = self.drive(calls, workload.clients);
         let steps = flowrig_profile::replay::stop();
         run.context(workload.name.clone())?;
-        Ok(json!({"name": workload.name, "replay": replay::figures(&steps, threads, workload.clients)}))
+        Ok(json!({"name": workload.name, "replay": replay::figures(steps, threads, workload.clients)}))
     }
 
     /// Runs one workload, and returns its figures.

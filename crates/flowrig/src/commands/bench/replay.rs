@@ -2,15 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::io::{Result, Write};
+use std::time::Duration;
 
+use flowrig_cpu::Playback;
 use flowrig_profile::Phase;
-use flowrig_profile::replay::{Account, ReplayedStep};
+use flowrig_profile::replay::{RecordedStep, Stretch};
 use serde_json::{Value, json};
 
 use super::tables::{MIN_SHOWN_SHARE, number};
 
 /// Starting and ending a job is assumed to take this long, beside its tasks.
 const JOB_SECONDS: f64 = 2e-6;
+/// Medians are taken over up to this many steps, which are few enough that their contexts have about one length.
+const MEDIAN_STEPS: usize = 15;
 
 /// Some work, and the parts of its predicted time. All are in seconds.
 #[derive(Clone, Copy, Default)]
@@ -25,9 +29,11 @@ struct Prediction {
 }
 
 impl Prediction {
-    fn add(&mut self, account: &Account, threads: f64) {
-        let [serial, tasks, elapsed] = [account.serial, account.tasks, account.elapsed].map(|time| time.as_secs_f64());
-        let job_costs = f64::from(account.jobs) * JOB_SECONDS;
+    /// `elapsed` is the time of the stretch's job on so many `threads`.
+    fn add(&mut self, stretch: &Stretch, elapsed: f64, threads: f64) {
+        let serial = 1e-9 * f64::from(stretch.serial);
+        let tasks = 1e-9 * stretch.tasks.iter().copied().map(f64::from).sum::<f64>();
+        let job_costs = if stretch.tasks.is_empty() { 0.0 } else { JOB_SECONDS };
         self.work += serial + tasks;
         self.serial += serial - serial / threads;
         self.imbalance += elapsed - tasks / threads;
@@ -46,19 +52,52 @@ impl Prediction {
 }
 
 /// Returns a prediction for the decode steps, which have at most a row for each client, and one for the others.
-pub fn figures(steps: &[ReplayedStep], threads: usize, clients: usize) -> Value {
-    let (decode, prompt): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.rows <= clients);
+pub fn figures(steps: Vec<RecordedStep>, threads: usize, clients: usize) -> Value {
+    let (decode, prompt): (Vec<_>, Vec<_>) = steps.into_iter().partition(|step| step.rows <= clients);
     let kinds = [("prompt", prompt), ("decode", decode)].into_iter().filter(|(_, steps)| !steps.is_empty());
-    let kinds = Vec::from_iter(kinds.map(|(name, steps)| predict(name, &steps, threads as f64)));
-    json!({"threads": threads, "job_cost_us": 1e6 * JOB_SECONDS, "steps": kinds})
+    let kinds = kinds.map(|(name, steps)| {
+        let mut figures = predict(name, &without_noise(&steps), threads);
+        figures["with_noise"] = predict(name, &steps, threads);
+        figures
+    });
+    json!({"threads": threads, "job_cost_us": 1e6 * JOB_SECONDS, "steps": Vec::from_iter(kinds)})
 }
 
-fn predict(name: &str, steps: &[&ReplayedStep], threads: f64) -> Value {
+/// Replaces each time by its median over neighbouring steps of the same shape. A job takes as long as its slowest
+/// thread, so on a shared host the interrupts and other tenants' memory traffic would hide everything else.
+fn without_noise(steps: &[RecordedStep]) -> Vec<RecordedStep> {
+    let phases = |step: &RecordedStep| Vec::from_iter(step.stretches.iter().map(|stretch| stretch.phase));
+    let runs = steps.chunk_by(|a, b| a.rows == b.rows && phases(a) == phases(b));
+    let mut typical = Vec::new();
+    for group in runs.flat_map(|run| run.chunks(run.len().div_ceil(run.len().div_ceil(MEDIAN_STEPS)))) {
+        let stretch = |(index, own): (usize, &Stretch)| {
+            let peers = group.iter().map(|step| &step.stretches[index]);
+            let alike = Vec::from_iter(peers.clone().filter(|peer| peer.tasks.len() == own.tasks.len()));
+            let tasks = (0..own.tasks.len()).map(|task| median(alike.iter().map(|peer| peer.tasks[task])));
+            Stretch { phase: own.phase, serial: median(peers.map(|peer| peer.serial)), tasks: tasks.collect() }
+        };
+        for RecordedStep { rows, stretches } in group {
+            typical.push(RecordedStep { rows: *rows, stretches: stretches.iter().enumerate().map(stretch).collect() });
+        }
+    }
+    typical
+}
+
+fn median(times: impl Iterator<Item = u32>) -> u32 {
+    let mut times = Vec::from_iter(times);
+    times.sort_unstable();
+    times[(times.len() - 1) / 2].midpoint(times[times.len() / 2])
+}
+
+fn predict(name: &str, steps: &[RecordedStep], threads: usize) -> Value {
+    let mut playback = Playback::new(threads);
+    let threads = threads as f64;
     let mut whole = Prediction::default();
     let mut phases: BTreeMap<Phase, Prediction> = BTreeMap::new();
-    for (&phase, account) in steps.iter().flat_map(|step| &step.phases) {
-        whole.add(account, threads);
-        phases.entry(if phase == Phase::Step { Phase::Scheduling } else { phase }).or_default().add(account, threads);
+    for stretch in steps.iter().flat_map(|step| &step.stretches) {
+        let elapsed = playback.play(Duration::from_nanos(stretch.serial.into()), &stretch.tasks).as_secs_f64();
+        whole.add(stretch, elapsed, threads);
+        phases.entry(stretch.phase).or_default().add(stretch, elapsed, threads);
     }
     let mut phases = Vec::from_iter(phases);
     let loss = |own: &Prediction| own.total - own.work / threads;
@@ -75,8 +114,13 @@ pub fn print(out: &mut impl Write, workload: &str, replay: &Value) -> Result<()>
     for steps in replay["steps"].as_array().into_iter().flatten() {
         let [work, total, efficiency] = ["work_ms", "predicted_ms", "efficiency"].map(|key| number(steps, key));
         let kind = steps["name"].as_str().unwrap_or_default();
-        write!(out, "  {} {kind} steps: {work:.2} ms of work each would take {total:.3} ms", steps["count"])?;
-        writeln!(out, ", an efficiency of {:.0}%", 100.0 * efficiency)?;
+        writeln!(out, "  {} {kind} steps: {work:.2} ms of work each would take {total:.3} ms", steps["count"])?;
+        let noisy = 100.0 * number(&steps["with_noise"], "efficiency");
+        writeln!(
+            out,
+            "    {:.0}% efficient, or {noisy:.0}% with this machine's noise on every core",
+            100.0 * efficiency
+        )?;
         writeln!(out, "    {:<28}{:>10}{:>10}{:>10}{:>10}", "Share of that time", "spent", "serial", "uneven", "jobs")?;
         for phase in steps["phases"].as_array().into_iter().flatten() {
             let keys = ["predicted_ms", "serial_ms", "imbalance_ms", "job_costs_ms"];
@@ -88,4 +132,26 @@ pub fn print(out: &mut impl Write, workload: &str, replay: &Value) -> Result<()>
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_that_is_always_slow_counts_and_one_interrupt_only_with_the_noise() {
+        let step = |tasks: [u32; 4]| RecordedStep {
+            rows: 1,
+            stretches: vec![Stretch {
+                phase: Phase::Qkv,
+                serial: 8000,
+                tasks: tasks.map(|micros| 1000 * micros).into(),
+            }],
+        };
+        let steps = [[10, 10, 10, 40], [10, 130, 10, 40], [10, 10, 10, 40]].map(step);
+        let decode = &figures(steps.into(), 4, 1)["steps"][0];
+        let micros = |figures: &Value, key| (1e3 * number(figures, key)).round();
+        assert_eq!(["work_ms", "serial_ms", "predicted_ms"].map(|key| micros(decode, key)), [78.0, 6.0, 50.0]);
+        assert_eq!(micros(&decode["with_noise"], "predicted_ms"), 80.0);
+    }
 }
