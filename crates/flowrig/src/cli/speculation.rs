@@ -1,7 +1,7 @@
 //! Parses the value of `--speculative-config`, which is a JSON object with vLLM's keys.
 
 use clap::ValueEnum;
-use flowrig_runtime::settings::{DraftMethod, DraftSettings, Speculation};
+use flowrig_runtime::settings::{DraftMethod, DraftSettings, HeadMethod, HeadSettings, Speculation};
 use flowrig_speculation::Ngram;
 use serde_json::{Map, Value};
 
@@ -12,7 +12,7 @@ const DEFAULT_DRAFT_TOKENS: usize = 5;
 const MAX_DRAFT_TOKENS: usize = 64;
 const MAX_MATCH_LEN: usize = 1024;
 /// vLLM takes a `model` with one of these in its name for a head that was trained onto the large model.
-const HEAD_METHODS: [&str; 4] = ["eagle", "medusa", "mtp", "speculator"];
+const HEAD_METHODS: [&str; 5] = ["eagle3", "eagle", "medusa", "mtp", "speculator"];
 
 /// The keys that have not been read yet.
 struct Keys(Map<String, Value>);
@@ -44,6 +44,13 @@ impl Keys {
         Ok(Ngram { lengths: min..=max })
     }
 
+    fn head(&mut self, method: HeadMethod, model: Option<String>) -> Result<DraftMethod, String> {
+        if method == HeadMethod::Eagle3 && model.is_none() {
+            return Err("`model` must name the EAGLE-3 head".into());
+        }
+        Ok(DraftMethod::Head(HeadSettings { method, model, revision: self.text("revision")? }))
+    }
+
     fn draft(&mut self, model: Option<String>) -> Result<DraftSettings, String> {
         let model = model.ok_or("`model` must name the draft model")?;
         let format = |name: String| {
@@ -73,6 +80,9 @@ pub fn parse_speculation(text: &str) -> Result<Speculation, String> {
             DraftMethod::Ngram(keys.ngram()?)
         }
         Some("draft_model" | "draft") => DraftMethod::Model(keys.draft(model)?),
+        Some("eagle3") => keys.head(HeadMethod::Eagle3, model)?,
+        // vLLM has a name such as `deepseek_mtp` for each family, and takes them all for `mtp`.
+        Some(name) if name == "mtp" || name.ends_with("_mtp") => keys.head(HeadMethod::Mtp, model)?,
         Some(other) => DraftMethod::Unsupported(format!("the method {other:?} is not supported")),
         None => DraftMethod::Unsupported("it has no `method` or `model`".into()),
     };

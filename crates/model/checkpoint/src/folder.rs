@@ -102,9 +102,17 @@ impl Folder {
         } else if path.exists() {
             Err(Error::new(model, "this is a file", "pass the folder that holds config.json, a .gguf file or a hub id"))
         } else if hub::is_id(model) {
-            hub::locate(model, revision)
+            hub::locate(model, revision, Self::is_complete)
         } else {
             Err(Error::new(model, "no such folder", "pass a model's folder, or a hub id such as OWNER/NAME"))
+        }
+    }
+
+    /// Finds a checkpoint that need not have a tokenizer, such as a drafter's.
+    pub fn locate_weights(model: &str, revision: Option<&str>) -> Result<Self, Error> {
+        match hub::is_id(model) && !model.ends_with(".gguf") && !Path::new(model).exists() {
+            true => hub::locate(model, revision.unwrap_or(hub::DEFAULT_REVISION), Self::has_weights),
+            false => Self::locate(model, revision),
         }
     }
 
@@ -237,10 +245,13 @@ impl Folder {
         Ok(names.iter().map(|name| self.path(name)).collect())
     }
 
-    pub(crate) fn is_complete(&self) -> bool {
+    fn has_weights(&self) -> bool {
         let exists = |name: &str| self.path(name).exists();
-        let has_weights = self.weight_files().is_ok_and(|names| names.iter().all(|name| exists(name)));
-        has_weights && exists(files::CONFIG) && self.tokenizer_files().iter().all(|name| exists(name))
+        exists(files::CONFIG) && self.weight_files().is_ok_and(|names| names.iter().all(|name| exists(name)))
+    }
+
+    fn is_complete(&self) -> bool {
+        self.has_weights() && self.tokenizer_files().iter().all(|name| self.path(name).exists())
     }
 
     fn weight_files(&self) -> Result<BTreeSet<String>, Error> {

@@ -3,6 +3,8 @@
 
 use crate::ids::{BufferId, VectorId};
 use crate::operation::Operation;
+use crate::parameter::Mixture;
+use crate::program::Program;
 
 /// The sections with which a drafter proposes tokens. A *round* is `first` or `next`, and then `head`.
 ///
@@ -12,19 +14,35 @@ use crate::operation::Operation;
 /// target's head, and no other step's forward section comes between the rounds.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Drafter {
-    /// These run on rows of the step that has just run, which keep their numbers, and end with the drafter's last write
-    /// to a cache. They read the hidden rows and the `Program::rotations` that the step has left, and change neither.
+    /// These start from the batch's `selected` rows of the step that has just run, which they leave as they are, and end
+    /// with the drafter's last write to a cache. The host first writes `Program::rotations` for the batch's rows.
     pub first: Vec<Operation>,
-    /// These do the same for a later round, with a row for each sequence. The batch's `selected` are the rows of the last
-    /// batch of `head` whose hidden rows it takes. The host first writes `Program::rotations` for the new positions.
+    /// These do the same for a later round. The batch's `selected` are rows of the last batch of `head`.
     pub next: Vec<Operation>,
     /// These run on `selected` rows of the last `first` or `next`, in buffers of [`Section::Head`](crate::Section). They
     /// use no cache and embed no token, so their batch needs no spans.
     pub head: Vec<Operation>,
-    /// The buffer in which `head` leaves `vocab_size` logits for each row. Only rank 0 has one.
+    /// The buffer in which `head` leaves `vocab_size` logits for each row. Only rank 0 has one, and it may be the
+    /// target's too.
     pub logits: Option<BufferId>,
     /// The number of tokens that the drafter can propose, which may be less than the target's.
     pub vocab_size: usize,
     /// This holds the target's token id for each column of the logits, as a float. Without it, a column is that id.
     pub token_ids: Option<VectorId>,
+}
+
+impl Program {
+    /// Returns a program without operations that declares just the drafter's own parameters.
+    pub fn drafter_parameters(&self) -> Self {
+        // The drafter's linear layers follow all of the target's.
+        let first = self.linears.iter().take_while(|linear| !linear.name.is_drafter).count();
+        let moved = |own: &Mixture| Mixture { gate_up: own.gate_up - first, down: own.down - first, ..own.clone() };
+        Self {
+            linears: self.linears[first..].to_vec(),
+            norms: self.norms.iter().filter(|norm| norm.name.is_drafter).copied().collect(),
+            vectors: self.vectors.iter().filter(|vector| vector.name.is_drafter).cloned().collect(),
+            mixtures: self.mixtures.iter().filter(|mixture| mixture.down >= first).map(moved).collect(),
+            ..Self::empty(Vec::new(), self.vocab_size, self.layout)
+        }
+    }
 }

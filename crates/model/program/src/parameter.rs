@@ -16,11 +16,13 @@ pub struct Name {
     pub role: Role,
     /// Whether it is the bias of the LayerNorm with this role, and not its gains.
     pub is_bias: bool,
+    /// Whether it belongs to a drafter, which numbers its layers from zero.
+    pub is_drafter: bool,
 }
 
 impl Name {
     pub const fn new(layer: Option<usize>, role: Role) -> Self {
-        Self { layer, role, is_bias: false }
+        Self { layer, role, is_bias: false, is_drafter: false }
     }
 
     /// Whether it is one of the two matrices with a weight row for each token.

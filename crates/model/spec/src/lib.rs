@@ -5,6 +5,7 @@
 
 mod config;
 mod crops;
+mod drafter;
 mod encoder;
 mod families;
 mod features;
@@ -29,6 +30,7 @@ mod tower;
 
 pub use config::{ConfigError, Fields, as_index};
 pub use crops::CropSpec;
+pub use drafter::{DrafterSpec, Joining, Taps};
 pub use encoder::{Bidirectional, EncoderInput, HeadLayer, NormKind, PoolerSpec, PoolingMode};
 pub use flowrig_quant::{Activation, Gate};
 pub use gguf::GgufTensors;

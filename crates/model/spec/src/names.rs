@@ -118,6 +118,17 @@ pub enum Role {
     MergerNorm,
     MergerInner,
     MergerOutput,
+    /// A drafter's norms of a token's embedding and of a hidden row, its projection into its own width, and its last
+    /// norm.
+    DraftEmbeddingNorm,
+    DraftHiddenNorm,
+    DraftInput,
+    DraftFinalNorm,
+    /// The target's token for each of a drafter's logits.
+    DraftTokens,
+    /// The norm of all the target's hidden rows that a drafter taps, and that of one of them.
+    JointTapNorm,
+    TapNorm,
 }
 
 impl Role {
@@ -245,6 +256,10 @@ pub(crate) const USUAL: TensorNames = TensorNames {
         (SharedGateUp, &["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"]),
         (SharedDown, &["mlp.shared_expert.down_proj"]),
         (FeedForwardOutputNorm, &["post_feedforward_layernorm.weight"]),
+        (DraftEmbeddingNorm, &["enorm.weight"]),
+        (DraftHiddenNorm, &["hnorm.weight"]),
+        (DraftInput, &["eh_proj"]),
+        (DraftFinalNorm, &["shared_head.norm.weight"]),
     ],
     own: &[],
     has_paired_heads: false,

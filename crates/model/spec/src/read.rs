@@ -32,17 +32,24 @@ impl ModelSpec {
     }
 }
 
-pub(crate) fn decoder(root: &Fields) -> Result<ModelSpec, ConfigError> {
+fn multimodal_of(root: &Fields) -> Result<Option<&'static Multimodal>, ConfigError> {
+    let model_type = type_of(root)?;
+    Ok(MULTIMODAL.iter().find(|multimodal| Some(multimodal.model_type) == model_type))
+}
+
+/// Returns the config and the family of a checkpoint's language model.
+pub(crate) fn text_config<'a>(root: &Fields<'a>) -> Result<(Fields<'a>, &'static Family), ConfigError> {
+    if let Some(multimodal) = multimodal_of(root)? {
+        return text_part(root, multimodal);
+    }
     let model_type = type_of(root)?.ok_or_else(|| root.missing("model_type"))?;
-    let multimodal = MULTIMODAL.iter().find(|multimodal| multimodal.model_type == model_type);
-    let (config, family) = match multimodal {
-        Some(multimodal) => text_part(root, multimodal)?,
-        None => {
-            let family = family_of(model_type).ok_or_else(|| unknown_type(root))?;
-            check_architecture(root, family.architectures)?;
-            (root.clone(), family)
-        }
-    };
+    let family = family_of(model_type).ok_or_else(|| unknown_type(root))?;
+    check_architecture(root, family.architectures)?;
+    Ok((root.clone(), family))
+}
+
+pub(crate) fn decoder(root: &Fields) -> Result<ModelSpec, ConfigError> {
+    let (config, family) = text_config(root)?;
     [root, &config].into_iter().try_for_each(|fields| check_support(fields, family))?;
     let [outer, inner] = [root, &config].map(|fields| quantization::read(fields, family.quantization));
     let quantization = outer?.or(inner?).unwrap_or_default();
@@ -51,7 +58,7 @@ pub(crate) fn decoder(root: &Fields) -> Result<ModelSpec, ConfigError> {
     let config = config.with_defaults(&defaults);
     let mut spec = plain_decoder(&config, family)?;
     family.features.iter().try_for_each(|feature| feature(&config, &mut spec))?;
-    if let Some(multimodal) = multimodal {
+    if let Some(multimodal) = multimodal_of(root)? {
         spec.names = &multimodal.names;
         multimodal.features.iter().try_for_each(|feature| feature(root, &mut spec))?;
     }

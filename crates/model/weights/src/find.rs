@@ -50,9 +50,8 @@ impl<'a> Weights<'a> {
             lookup.pass_over_keys_and_values(&format!("{layers}{layer}."));
         }
         lookup.pass_over_draft_layers(&layers);
-        let is_foreign = |name: &str| names.foreign.iter().chain(&CACHE_SCALES).any(|part| name.contains(part));
         let mut unused =
-            Vec::from_iter(tensors.names().filter(|name| !lookup.used.contains(*name) && !is_foreign(name)));
+            Vec::from_iter(tensors.names().filter(|name| !lookup.used.contains(*name) && !lookup.is_foreign(name)));
         unused.sort_unstable();
         if let Some(name) = unused.iter().find(|name| UNSUPPORTED_TENSORS.iter().any(|part| name.contains(part))) {
             let problem = format!("it has the tensor {name:.120?}, which is not supported");
@@ -73,6 +72,11 @@ pub(crate) fn router_modules(names: &TensorNames, router: &'static str, linear: 
 }
 
 impl<'a> Lookup<'a> {
+    /// Whether a tensor belongs to something that the spec does not describe.
+    pub fn is_foreign(&self, name: &str) -> bool {
+        self.spec.names.foreign.iter().chain(&CACHE_SCALES).any(|part| name.contains(part))
+    }
+
     /// Returns the first alternative whose `tensor` the checkpoint has, or else the first, for an error to name.
     pub fn first_present<T>(&self, alternatives: &'static [T], tensor: impl Fn(&T) -> String) -> &'static T {
         let is_scaled = |name: &str| name.strip_suffix(".weight").is_some_and(|module| self.is_scaled(module));

@@ -7,6 +7,7 @@
 mod converted;
 mod describe;
 mod disk_table;
+mod drafter;
 pub mod dummy;
 mod excerpt;
 mod experts;

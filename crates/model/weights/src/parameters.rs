@@ -32,12 +32,23 @@ pub(crate) fn head_module(spec: &ModelSpec, index: usize) -> Option<&str> {
 impl<'a> Lookup<'a> {
     /// Finds all that `program` declares but the `tables` of tokens, which are given in the program's order.
     pub fn parameters(&mut self, root: &Root, program: &Program, tables: Vec<Storage<'a>>) -> Result<Found<'a>, Error> {
-        let names = self.spec.names;
         let layers = self.layers(root.decoder);
         let prefix = |name: Name| match name.layer {
             Some(layer) => format!("{layers}{layer}."),
             None => root.decoder.to_owned(),
         };
+        self.parameters_under(root, prefix, program, tables)
+    }
+
+    /// Does the same, given what the name of each parameter's tensor starts with.
+    pub fn parameters_under(
+        &mut self,
+        root: &Root,
+        prefix: impl Fn(Name) -> String,
+        program: &Program,
+        tables: Vec<Storage<'a>>,
+    ) -> Result<Found<'a>, Error> {
+        let names = self.spec.names;
         let mut small = HashMap::new();
         for (name, shape) in program.small_tensors() {
             let tensor = match name.role {
@@ -67,7 +78,7 @@ impl<'a> Lookup<'a> {
                 }
                 (Some(layer), _) => self.dense(&prefix(linear.name), layer, linear)?,
                 (None, Role::Head(index)) => self.modules("", &[&self.head_module(root, index)], linear)?,
-                (None, role) => self.modules(root.decoder, names.of(role), linear)?,
+                (None, role) => self.modules(&prefix(linear.name), names.of(role), linear)?,
             };
             keep(linear.name, vec![weights]);
         }
@@ -83,6 +94,7 @@ impl<'a> Lookup<'a> {
             head_order: None,
             disk_tables,
             unused: Vec::new(),
+            drafter: None,
         })
     }
 

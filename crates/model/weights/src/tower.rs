@@ -80,6 +80,7 @@ impl<'a> TowerWeights<'a> {
         }
         let positions = naming.positions().map(|(name, shape)| lookup.tensor(name, &shape)).transpose()?;
         let found = Found {
+            drafter: None,
             spec: spec.stack.clone(),
             linears,
             tensors: small,

@@ -10,6 +10,7 @@ use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_spec::{ModelSpec, Role, Shard};
 
 use crate::disk_table::TableFiles;
+use crate::drafter::FoundDrafter;
 use crate::linear::LinearWeights;
 use crate::{converted, latent, mamba};
 
@@ -24,6 +25,7 @@ fn is_tiny(role: Role) -> bool {
 pub(crate) type Layers<'a> = Vec<Arc<LinearWeights<'a>>>;
 
 /// All that was found in a checkpoint, before any cut.
+#[derive(Clone)]
 pub(crate) struct Found<'a> {
     /// The spec with `tied_embeddings` as the checkpoint has it, which is not always what its config says.
     pub spec: ModelSpec,
@@ -33,6 +35,7 @@ pub(crate) struct Found<'a> {
     pub head_order: Option<Vec<usize>>,
     pub disk_tables: HashMap<Name, TableFiles>,
     pub unused: Vec<&'a str>,
+    pub drafter: Option<FoundDrafter>,
 }
 
 /// A program with its parameters. [`Weights::find`] gives those of a whole model.
@@ -110,13 +113,18 @@ impl<'a> Weights<'a> {
 
     /// Reads the values of a norm or of another small tensor as the checkpoint has them, but in the model's order.
     pub fn stored_values(&self, name: Name) -> io::Result<Vec<f32>> {
+        let drafter = self.found.drafter.as_ref().filter(|_| name.is_drafter);
+        if let (Role::DraftTokens, Some(drafter)) = (name.role, drafter) {
+            return Ok(drafter.token_ids.clone());
+        }
+        let spec = drafter.map_or(self.spec, |drafter| &drafter.stack);
         let mut values = self.found.tensors[&name].to_vec()?;
         if let (Role::QueryNorm | Role::KeyNorm, Some(order)) = (name.role, &self.found.head_order) {
             values = order.iter().map(|&channel| values[channel]).collect();
         }
-        converted::restore(self.spec, name, &mut values)?;
-        mamba::sort(self.spec, name, &mut values);
-        Ok(latent::sort_values(self.spec, name, values))
+        converted::restore(spec, name, &mut values)?;
+        mamba::sort(spec, name, &mut values);
+        Ok(latent::sort_values(spec, name, values))
     }
 
     pub fn gains(&self, id: NormId) -> io::Result<Vec<f32>> {

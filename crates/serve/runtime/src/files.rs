@@ -7,8 +7,10 @@ use flowrig_checkpoint::{Folder, Tensors};
 use flowrig_scheduler::Limits;
 use flowrig_server::ServedModel;
 use flowrig_spec::ModelSpec;
+use flowrig_weights::Weights;
 use tracing::warn;
 
+use crate::head::HeadFiles;
 use crate::settings::ModelSettings;
 use crate::tower::TowerConfig;
 use crate::{dummy, gguf, pair_template, text};
@@ -22,6 +24,7 @@ pub struct ModelFiles {
     pub model: ServedModel,
     /// This is `None` if the model's pictures are refused.
     pub tower: Option<TowerConfig>,
+    pub(crate) head: Option<HeadFiles>,
     digest: OnceLock<String>,
 }
 
@@ -45,7 +48,9 @@ impl ModelFiles {
         };
         let model = text::read(&folder, settings, pooling.map(|own| own.pooler), limits)?;
         let model = pair_template::find(&folder, &settings.chat, model)?;
-        let mut files = Self { folder, spec: spec.up_to(max_model_len), model, tower: None, digest: OnceLock::new() };
+        let spec = spec.up_to(max_model_len);
+        let head = HeadFiles::read(settings, &folder, &spec, max_model_len)?;
+        let mut files = Self { folder, spec, model, tower: None, head, digest: OnceLock::new() };
         match TowerConfig::read(&files, settings) {
             Ok(tower) => files.tower = Some(tower),
             Err(reason) => {
@@ -55,6 +60,11 @@ impl ModelFiles {
             }
         }
         Ok(files)
+    }
+
+    /// Adds any learned drafter to this model's `weights`, which were found in `tensors`.
+    pub(crate) fn with_head<'a>(&'a self, weights: Weights<'a>, tensors: &'a Tensors) -> Result<Weights<'a>> {
+        self.head.iter().try_fold(weights, |weights, head| head.attach(weights, tensors))
     }
 
     /// Refuses a model that pools, in the name of a command or a flag that `needs` logits.

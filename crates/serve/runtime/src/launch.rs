@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use flowrig_checkpoint::Folder;
 use flowrig_device::ExpertCounter;
 use flowrig_ranks::{ExpertCount, Group, GroupSettings, Load, launched_ranks};
 use flowrig_spec::Shard;
@@ -13,6 +14,7 @@ use tracing::{info, warn};
 
 use crate::expert_counts::{self, CountsFile, Recorder};
 use crate::files::ModelFiles;
+use crate::head::HeadFiles;
 use crate::loader::ModelLoader;
 use crate::model::ModelToLoad;
 use crate::settings::ModelSettings;
@@ -92,7 +94,7 @@ impl Launch {
         }
         let counts = ranks.expert_counts.as_ref().map(|path| expert_counts::read(path, &files.spec)).transpose()?;
         let Some(group) = &self.group else { return Ok(None) };
-        let fingerprint = files.folder.fingerprint()?;
+        let fingerprint = fingerprint(&files.folder, files.head.as_ref())?;
         let shard = files.spec.shard(layout, group.rank(), counts.as_ref())?;
         let max_len = files.model.limits.max_model_len;
         group.order_load(Load { fingerprint, max_len, counts, wants_counts: ranks.record_expert_counts.is_some() })?;
@@ -118,19 +120,27 @@ fn asking_for(ranks: usize) -> String {
     format!("--tensor-parallel-size, or its default, times --pipeline-parallel-size asks for {ranks} ranks")
 }
 
+/// Returns what the ranks compare to know that they have the same weights.
+fn fingerprint(folder: &Folder, head: Option<&HeadFiles>) -> Result<String> {
+    Ok(folder.fingerprint()? + &head.map(HeadFiles::identity).transpose()?.unwrap_or_default())
+}
+
 /// Loads this rank's shard when rank 0 says so, and repeats its steps until it stops.
 fn follow(group: &Arc<Group>, settings: &ModelSettings) -> Result<()> {
     let Some(load) = group.await_load()? else { return Ok(()) };
     let name = &settings.model;
     let (folder, spec, _) = dummy::locate(settings)?;
-    ensure!(
-        folder.fingerprint()? == load.fingerprint,
-        "the files of {name:?} are not those of rank 0; give all ranks the same model and --revision"
-    );
     let spec = spec.up_to(load.max_len);
+    let head = HeadFiles::read(settings, &folder, &spec, load.max_len)?;
+    ensure!(
+        fingerprint(&folder, head.as_ref())? == load.fingerprint,
+        "the files of {name:?} are not those of rank 0; give all ranks the same model and --revision, and the \
+         same head in --speculative-config"
+    );
     let tensors = folder.tensors()?;
     let shard = spec.shard(settings.ranks.layout(group.size()), group.rank(), load.counts.as_ref())?;
-    let weights = &Weights::find(&spec, &tensors)?.cut(&shard);
+    let weights = Weights::find(&spec, &tensors)?.cut(&shard);
+    let weights = &head.iter().try_fold(weights, |weights, head| head.attach(weights, &tensors))?;
     // Only rank 0 samples, so the others need no tokenizer.
     let quantization = settings.quantization;
     let model = ModelToLoad {

@@ -22,6 +22,7 @@ mod expert_counts;
 mod files;
 mod generation;
 mod gguf;
+mod head;
 mod launch;
 mod loader;
 mod model;

@@ -77,7 +77,7 @@ fn load_engine(loader: &ModelLoader, files: &ModelFiles, launch: Option<&Launch>
     let mut formats = Vec::from(terms::formats(loader, files, &weights));
     formats.extend(tower.as_ref().map(|tower| terms::of_pictures(loader, files, &weights, Some(tower))));
     let shard = launch.map(|launch| launch.spread(files, settings)).transpose()?.flatten();
-    let weights = shard.iter().fold(weights, Weights::cut);
+    let weights = files.with_head(shard.iter().fold(weights, Weights::cut), &tensors)?;
     let served = ModelToLoad { tower: tower.as_ref(), ..ModelToLoad::served(settings, &weights, &files.model) };
     let (engine, counters) = loader.start_engine(served, &files.model.tokenizer)?;
     if let Some((launch, file)) = launch.zip(counts_file) {

@@ -135,6 +135,7 @@ pub struct Speculation {
 pub enum DraftMethod {
     Ngram(Ngram),
     Model(DraftSettings),
+    Head(HeadSettings),
     /// The method is not supported, and the log gives this reason. The output is the same without speculation, so the
     /// model still starts.
     Unsupported(String),
@@ -146,6 +147,21 @@ pub struct DraftSettings {
     pub revision: Option<String>,
     /// Unless this is set, the draft model is quantized like the served one.
     pub quantization: Option<Quantization>,
+}
+
+/// The settings of a learned drafter, which reads the served model's hidden rows.
+#[derive(Clone, Debug)]
+pub struct HeadSettings {
+    pub method: HeadMethod,
+    /// The checkpoint that has the head. Without one, that is the served model's own.
+    pub model: Option<String>,
+    pub revision: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeadMethod {
+    Mtp,
+    Eagle3,
 }
 
 /// How conversations become prompts, and how replies are parsed. What is `None` is detected from the chat template.

@@ -9,6 +9,7 @@ use flowrig_weights::Weights;
 use crate::backends::HOST;
 use crate::expert_counts;
 use crate::files::ModelFiles;
+use crate::head::HeadFiles;
 use crate::loader::{ModelLoader, device_options};
 use crate::model::ModelToLoad;
 use crate::settings::{DEFAULT_MAX_NUM_SEQS, ModelSettings};
@@ -59,10 +60,13 @@ impl ModelLoader<'_> {
         let weights = Weights::find(&files.spec, &tensors)?;
         let formats = formats(self, files, &weights);
         let pictures = of_pictures(self, files, &weights, files.find_tower(&tensors, &weights).as_ref());
+        // A head's KV lies in the same blocks.
+        let head = files.head.as_ref().map(HeadFiles::identity).transpose()?;
         let terms = [
             ("flowrig's version", env!("CARGO_PKG_VERSION").into()),
             ("the model's files", files.digest(&tensors)?.into()),
             ("the device or instruction set", self.hardware.identity() + &self.describe_ranks(files)?),
+            ("the head of --speculative-config", head.unwrap_or_else(|| "none".into())),
             ("--block-size", self.settings.rounded_block_size().to_string()),
         ];
         Ok(terms.into_iter().chain(formats).chain([pictures]).map(|(name, value)| (name.into(), value)).collect())

@@ -38,8 +38,9 @@ fn is_commit(name: &str) -> bool {
 }
 
 /// Downloads a model's small files, and returns a folder that downloads the weights when they are first asked for.
-pub(crate) fn locate(id: &str, revision: &str) -> Result<Folder, Error> {
-    let whole = |path| Some(Folder::local(path)).filter(Folder::is_complete);
+/// A copy in the cache can stand in for it if it `is_whole`.
+pub(crate) fn locate(id: &str, revision: &str, is_whole: fn(&Folder) -> bool) -> Result<Folder, Error> {
+    let whole = |path| Some(Folder::local(path)).filter(is_whole);
     fetch(id, revision, cached_commits(id, revision)?, whole, |snapshot, has_copy| {
         if !snapshot.has(files::CONFIG) && snapshot.listing.files.iter().any(|name| name.ends_with(".gguf")) {
             return Err(Error::new(id, "it holds GGUF files", format!("choose one, as in {id}:Q4_K_M")));

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use flowrig_quant::Activation;
-use flowrig_spec::{Body, KvSource, ModelSpec, Role, Rope, Shard};
+use flowrig_spec::{Body, DrafterSpec, KvSource, ModelSpec, Role, Rope, Shard};
 
 use crate::block_tables::BlockTables;
 use crate::ids::{BufferId, LinearId, NormId, PagedCacheId, VectorId};
@@ -58,17 +58,28 @@ pub(crate) enum Purpose {
     Logits,
     /// The output of the layer with this index in a pooler.
     HeadLayer(usize),
+    /// The rows of the target's residual stream that a drafter reads, and its copy of those that it runs on.
+    Taps,
+    SelectedTaps,
+    /// The hidden row that a drafter's round takes or passes on.
+    DraftHidden,
+    /// A token's embedding beside that row.
+    Joined,
 }
 
 pub(crate) struct Builder<'a> {
     pub spec: &'a ModelSpec,
     pub shard: &'a Shard,
+    pub drafter: Option<&'a DrafterSpec>,
+    /// Whether `spec` and `shard` have become those of the drafter's layers.
+    pub lowers_drafter: bool,
     pub program: Program,
     pub section: Section,
     /// The layer whose parameters are being declared.
     pub layer: Option<usize>,
     /// The block table of each attention sublayer that has a cache, by its index in the model.
     pub tables: HashMap<usize, usize>,
+    drafter_tables: HashMap<usize, usize>,
     /// The cache of each layer whose attention has been lowered.
     pub caches: HashMap<usize, PagedCacheId>,
     /// Whether the sublayer that is being lowered is the last of its layer.
@@ -79,6 +90,8 @@ pub(crate) struct Builder<'a> {
     pub injection: Option<Columns>,
     /// Whether the residual stream has just been normalised, so that the next sublayer has no norm before it.
     pub skips_norm: bool,
+    /// The next sublayer reads this buffer as it is, and not the residual stream.
+    pub normalised_input: Option<BufferId>,
     /// The norm that follows the residual add of the sublayer that is being lowered.
     pub following_norm: Option<Role>,
     /// The head's copies of buffers of the forward section.
@@ -92,38 +105,66 @@ pub(crate) fn declare<T>(list: &mut Vec<T>, item: T) -> usize {
     list.len() - 1
 }
 
+/// Returns the index of each sublayer that has a cache, and that cache's window and number of values for a token.
+fn caches_of(spec: &ModelSpec) -> (Vec<usize>, Vec<(Option<usize>, usize)>) {
+    let mut indices = Vec::new();
+    let mut caches = Vec::new();
+    for (index, sublayer) in spec.sublayers.iter().enumerate() {
+        if let Body::Attention(attention) = &sublayer.body
+            && attention.bidirectional.is_none()
+            && !matches!(attention.kv_source, KvSource::Layer(_))
+        {
+            indices.push(index);
+            caches.push((attention.window, attention.cached_values()));
+        }
+    }
+    (indices, caches)
+}
+
 impl<'a> Builder<'a> {
     pub fn new(spec: &'a ModelSpec, shard: &'a Shard) -> Self {
+        Self::with_drafter(spec, shard, None)
+    }
+
+    pub fn with_drafter(spec: &'a ModelSpec, shard: &'a Shard, drafter: Option<&'a DrafterSpec>) -> Self {
         // Tables follow from the whole model, so that one block table serves all ranks.
-        let (mut indices, mut caches) = (Vec::new(), Vec::new());
-        for (index, sublayer) in spec.sublayers.iter().enumerate() {
-            if let Body::Attention(attention) = &sublayer.body
-                && attention.bidirectional.is_none()
-                && !matches!(attention.kv_source, KvSource::Layer(_))
-            {
-                indices.push(index);
-                caches.push((attention.window, attention.cached_values()));
-            }
-        }
-        let BlockTables { windows, of_cache } = BlockTables::new(&caches);
+        let (indices, caches) = caches_of(spec);
+        let (drafter_indices, drafter_caches) = drafter.map(|drafter| caches_of(&drafter.stack)).unwrap_or_default();
+        let BlockTables { windows, mut of_cache } = BlockTables::new(&[caches, drafter_caches].concat());
         let program = Program::empty(windows, spec.vocab_size, shard.layout);
+        let drafter_tables = drafter_indices.into_iter().zip(of_cache.split_off(indices.len())).collect();
         let tables = indices.into_iter().zip(of_cache).collect();
         Self {
             spec,
             shard,
+            drafter,
+            lowers_drafter: false,
             program,
             section: Section::Forward,
             layer: None,
             tables,
+            drafter_tables,
             caches: HashMap::new(),
             ends_layer: false,
             layer_inputs: HashMap::new(),
             injection: None,
             skips_norm: false,
+            normalised_input: None,
             following_norm: None,
             selected: HashMap::new(),
             shared: HashMap::new(),
         }
+    }
+
+    /// Goes on with the layers of the drafter. They get a residual stream of their own, and share all other buffers.
+    pub fn turn_to_drafter(&mut self, stack: &'a ModelSpec, shard: &'a Shard) {
+        self.spec = stack;
+        self.shard = shard;
+        self.lowers_drafter = true;
+        self.layer = None;
+        self.tables = std::mem::take(&mut self.drafter_tables);
+        self.caches.clear();
+        self.shared.retain(|(purpose, ..), _| *purpose != Purpose::Residual);
     }
 
     pub fn emit(&mut self, operation: Operation) {
@@ -177,7 +218,7 @@ impl<'a> Builder<'a> {
     }
 
     pub fn name(&self, role: Role) -> Name {
-        Name::new(self.layer, role)
+        Name { is_drafter: self.lowers_drafter, ..Name::new(self.layer, role) }
     }
 
     /// Describes a whole linear layer without an activation. Callers change what differs, and pass it to `linear`.

@@ -61,7 +61,8 @@ impl Builder<'_> {
         }
         let cut = Cut::Outputs(outputs);
         let source = self.source(Role::AttentionNorm);
-        let qkv = self.linear(Linear { cut, ..self.plain(Role::Qkv, self.spec.hidden_size, &modules, spec.qkv_bias) });
+        let inputs = self.program.buffers[source.buffer].columns;
+        let qkv = self.linear(Linear { cut, ..self.plain(Role::Qkv, inputs, &modules, spec.qkv_bias) });
         let cache = PagedCache { table, kv_heads: kv_heads.len(), key_head_size: head_size, value_head_size };
         let qkv = self.project(source, qkv, Purpose::MixerInput);
         let selection = spec.block_indexer.map(|indexer| self.block_indexer(indexer, source, &spec.rope, table));

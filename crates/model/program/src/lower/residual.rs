@@ -27,6 +27,9 @@ impl Builder<'_> {
     /// Returns the input of the body whose norm has this role. A body calls this once, before it declares or emits
     /// anything else, since this may emit operations.
     pub fn source(&mut self, role: Role) -> Source {
+        if let Some(buffer) = self.normalised_input.take() {
+            return Source { buffer, norm: None };
+        }
         if let Some(streams) = self.spec.streams {
             return Source { buffer: self.mix(streams, role), norm: None };
         }

@@ -4,18 +4,20 @@
 //! again to the residual stream, so it stays finite and keeps each token's own part. That spreads the routers'
 //! choices.
 
+mod drafter;
 mod encoding;
 mod module_formats;
 mod tower;
 
 use std::path::Path;
 
+pub use drafter::drafter_tensors;
 pub use encoding::{Encoding, read_encoding, read_float_format};
 use encoding::{Module, centred};
 use flowrig_checkpoint::{Dtype, DummyTensor, Error, Fill, Folder, Tensors, files};
 use flowrig_program::{Linear, Name, Program};
 use flowrig_quant::{FloatFormat, int4, mxfp4, stored};
-use flowrig_spec::{ExpertNames, ModelSpec, Role};
+use flowrig_spec::{DrafterSpec, ExpertNames, ModelSpec, Role};
 pub use tower::tower_tensors;
 
 use crate::describe::SpecError;
@@ -44,14 +46,8 @@ pub fn use_dummy_weights(folder: &mut Folder, spec: &ModelSpec) -> Result<(), Sp
 pub fn tensors(model: &Path, spec: &ModelSpec, float: FloatFormat, encoding: &Encoding) -> Result<Tensors, Error> {
     let program = Program::lower(spec, &spec.whole());
     check_size(model, &program)?;
-    let mut checkpoint = Checkpoint { spec, float, encoding, tensors: Vec::new() };
-    program.small_tensors().for_each(|(name, shape)| checkpoint.small(name, &shape));
-    for linear in &program.linears {
-        match &linear.experts {
-            Some(experts) => checkpoint.experts(linear, experts.len()),
-            None => checkpoint.dense(linear),
-        }
-    }
+    let mut checkpoint = Checkpoint { spec, drafter: None, float, encoding, tensors: Vec::new() };
+    checkpoint.parameters(&program);
     for table in &program.disk_tables {
         let name = format!("{}{}.weight", checkpoint.prefix(table.name), spec.names.of(table.name.role)[0]);
         checkpoint.add(name, &[table.rows, table.columns], centred(float, table.scale.recip()));
@@ -72,6 +68,8 @@ fn check_size(model: &Path, program: &Program) -> Result<(), Error> {
 
 struct Checkpoint<'a> {
     spec: &'a ModelSpec,
+    /// The drafter whose layers `spec` describes, if any.
+    drafter: Option<&'a DrafterSpec>,
     float: FloatFormat,
     encoding: &'a Encoding,
     tensors: Vec<DummyTensor>,
@@ -82,7 +80,20 @@ impl Checkpoint<'_> {
         self.tensors.push(DummyTensor { name, shape: shape.into(), fill });
     }
 
+    fn parameters(&mut self, program: &Program) {
+        program.small_tensors().for_each(|(name, shape)| self.small(name, &shape));
+        for linear in &program.linears {
+            match &linear.experts {
+                Some(experts) => self.experts(linear, experts.len()),
+                None => self.dense(linear),
+            }
+        }
+    }
+
     fn prefix(&self, name: Name) -> String {
+        if let Some(drafter) = self.drafter {
+            return drafter.prefix(name.layer, name.role);
+        }
         let names = self.spec.names;
         let decoder = names.roots[0].decoder;
         name.layer.map_or(decoder.into(), |layer| format!("{decoder}{}.{layer}.", names.layers[0]))
@@ -109,7 +120,7 @@ impl Checkpoint<'_> {
             _ if name.is_bias => (0.0, BIAS_SIZE),
             // The output layer may be the embedding table, so this norm scales the logits. Gains of both signs keep a
             // token from always predicting itself.
-            Role::FinalNorm => (
+            Role::FinalNorm | Role::DraftFinalNorm => (
                 if self.spec.offsets_final_norm { -offset } else { 0.0 },
                 (self.spec.hidden_size as f32).sqrt().recip(),
             ),

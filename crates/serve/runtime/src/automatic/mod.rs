@@ -154,13 +154,14 @@ fn needed_bytes(hardware: &dyn Hardware, files: &ModelFiles, settings: &ModelSet
     let tensors = files.folder.tensors()?;
     let weights = Weights::find(&files.spec, &tensors)?;
     let tower = files.find_tower(&tensors, &weights);
+    let weights = files.with_head(weights, &tensors)?;
     let served = ModelToLoad { tower: tower.as_ref(), ..ModelToLoad::served(settings, &weights, &files.model) };
     let without_cache = |model: &ModelToLoad| {
         model.weight_bytes(hardware)
             + hardware.working_bytes(&model.weights.program, model.step_tokens(hardware, settings))
     };
     let mut bytes = without_cache(&served) + served.tower_bytes(hardware);
-    if let Some(Speculation { method: DraftMethod::Model(draft), .. }) = &settings.speculation {
+    if let Some(Speculation { method: DraftMethod::Model(draft), .. }) = &settings.speculation && files.head.is_none() {
         let draft = DraftFiles::read(draft, &served, &files.model.tokenizer)?;
         let tensors = draft.folder.tensors()?;
         bytes += without_cache(&draft.model(&served, &Weights::find(&draft.spec, &tensors)?)) + DRAFT_CACHE_BYTES;
