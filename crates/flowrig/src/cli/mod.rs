@@ -75,7 +75,7 @@ pub struct ChatOptions {
 pub fn parse() -> Command {
     let mut command = Command::command();
     let given = command
-        .try_get_matches_from_mut(std::env::args_os().map(values::respell_for_clap))
+        .try_get_matches_from_mut(values::respell_for_clap(std::env::args_os()))
         .unwrap_or_else(|error| error.exit());
     if let Some(flag) = given.subcommand_matches("bench").and_then(bench::flag_ignored_with_url) {
         let bench = command.find_subcommand_mut("bench").expect("it has just been matched");

@@ -83,7 +83,8 @@ pub struct ModelOptions {
     /// left
     #[arg(long, value_name = "MS", value_parser = parse_milliseconds)]
     target_tpot_ms: Option<Duration>,
-    /// Guess tokens ahead, with the same output: {"method": "ngram"} or {"model": DRAFT}, and "num_speculative_tokens"
+    /// Guess tokens ahead, with the same output: {"method": "mtp"}, {"method": "eagle3", "model": HEAD}, {"method":
+    /// "ngram"} or {"model": DRAFT}, and "num_speculative_tokens"
     #[arg(long, value_name = "JSON", alias = "sc", value_parser = parse_speculation)]
     pub speculative_config: Option<Speculation>,
     /// The size of the KV cache, such as 500M or 4GiB [default: half the memory that the weights leave]
@@ -123,7 +124,7 @@ impl ModelOptions {
     pub fn from_flags(flags: Vec<OsString>) -> Result<Self> {
         let command = Self::augment_args(Command::new("flowrig").no_binary_name(true).args_override_self(true))
             .mut_arg("positional_model", |model| model.required_unless_present(Resettable::<Id>::Reset));
-        let matches = command.try_get_matches_from(flags.into_iter().map(respell_for_clap));
+        let matches = command.try_get_matches_from(respell_for_clap(flags));
         matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|error| {
             // The first paragraph is the cause. The rest is about a command line.
             anyhow!("{}", error.to_string().split("\n\n").next().unwrap_or_default().trim_start_matches("error: "))

@@ -74,6 +74,6 @@ fn a_config_that_cannot_work_is_refused_and_one_of_another_method_is_named() {
             .unwrap();
         assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
     }
-    let server = Server::of(fixture("chat-bf16"), &["--speculative-config", r#"{"model": "org/EAGLE3-head"}"#]);
+    let server = Server::of(fixture("chat-bf16"), &["--speculative-config", r#"{"model": "org/EAGLE-head"}"#]);
     assert!(server.log.contains(r#"the method "eagle" is not supported"#), "{}", server.log);
 }

@@ -124,6 +124,8 @@ pub enum Role {
     DraftHiddenNorm,
     DraftInput,
     DraftFinalNorm,
+    /// The projection of the embedding, if that is not part of the drafter's other one.
+    DraftEmbeddingInput,
     /// The target's token for each of a drafter's logits.
     DraftTokens,
     /// The norm of all the target's hidden rows that a drafter taps, and that of one of them.

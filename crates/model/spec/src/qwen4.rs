@@ -69,6 +69,10 @@ const ROLES: NameTable = &[
     (NgramQueryNorm, &["ple.norm_query.weight"]),
     (NgramFilterNorm, &["ple.norm_conv.weight"]),
     (NgramFilters, &["ple.conv1d.weight"]),
+    (DraftEmbeddingNorm, &["pre_fc_norm_embedding.weight"]),
+    (DraftHiddenNorm, &["pre_fc_norm_hidden.weight"]),
+    (DraftInput, &["fc_hidden"]),
+    (DraftEmbeddingInput, &["fc_embedding"]),
 ];
 
 pub(crate) const QWEN4_NAMES: TensorNames = TensorNames { own: ROLES, ..QWEN_HYBRID_NAMES };

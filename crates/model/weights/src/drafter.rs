@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use flowrig_checkpoint::{Dtype, Error, Tensor, Tensors};
 use flowrig_program::{Name, Program};
-use flowrig_spec::{DrafterSpec, Joining, ModelSpec, Role};
+use flowrig_quant::FloatFormat;
+use flowrig_spec::{DrafterSpec, ModelSpec, Role};
 
 use crate::linear::Storage;
 use crate::lookup::Lookup;
@@ -38,18 +39,28 @@ pub(crate) fn parameters(target: &ModelSpec, drafter: &DrafterSpec) -> Program {
 impl<'a> Weights<'a> {
     /// Adds a drafter whose parameters are among `tensors`. `of_target` are the tensors that these weights were found
     /// in. Any [`Self::cut`] comes first, and must be for a layout that the drafter's layers can be cut for.
-    pub fn with_drafter(self, drafter: &'a DrafterSpec, tensors: &'a Tensors, of_target: &Tensors) -> Result<Self, Error> {
+    pub fn with_drafter(
+        self,
+        drafter: &'a DrafterSpec,
+        tensors: &'a Tensors,
+        of_target: &Tensors,
+    ) -> Result<Self, Error> {
         let target = &self.found.spec;
         let mut lookup = Lookup { spec: &drafter.stack, tensors, used: HashSet::new() };
         let drafter = lookup.as_stored(drafter, target, embeddings_of(target, of_target))?;
-        let own = lookup.drafter(&drafter, target)?;
+        let mut own = lookup.drafter(&drafter, target)?;
+        // A head in f32 would be slow, and on some devices would change the format of the target too.
+        let layers = own.linears.values_mut().flatten().filter_map(Arc::get_mut);
+        let wide = layers.filter(|layer| layer.float_format() == Some(FloatFormat::F32));
+        wide.for_each(|layer| layer.default_format = Some(self.format()));
         let mut found = Found { drafter: own.drafter, ..Found::clone(&self.found) };
         found.linears.extend(own.linears);
         found.tensors.extend(own.tensors);
 
         let shard = self.shard.cloned().unwrap_or_else(|| target.whole());
         let of_drafter = drafter.stack.shard(shard.layout, shard.rank(), None);
-        let of_drafter = of_drafter.map_err(|error| Error::new(tensors.path().display(), error, "or use no drafter"))?;
+        let of_drafter =
+            of_drafter.map_err(|error| Error::new(tensors.path().display(), error, "or use no drafter"))?;
         let program = Program::lower_with_drafter(target, &shard, &drafter, &of_drafter);
         Ok(Self { shard: self.shard, ..Self::bind(self.spec, Arc::new(found), program) })
     }
@@ -71,10 +82,11 @@ impl<'a> Lookup<'a> {
         target_embeddings: Option<Tensor>,
     ) -> Result<DrafterSpec, Error> {
         let mut drafter = drafter.clone();
-        if drafter.joining == Joining::Projected {
+        if drafter.is_mtp() {
             let module = format!("{}{}", drafter.root, drafter.stack.names.of(Role::DraftInput)[0]);
             let problem = format!("it has no MTP head, whose tensors would include `{module}.weight`");
-            let remedy = "name a checkpoint that has the head as the `model` of --speculative-config, or drop that flag";
+            let remedy =
+                "name a checkpoint that has the head as the `model` of --speculative-config, or drop that flag";
             let missing = || Error::new(self.tensors.path().display(), problem, remedy);
             return self.has_module(&module).then_some(drafter).ok_or_else(missing);
         }
@@ -105,7 +117,7 @@ impl<'a> Lookup<'a> {
         let prefix = |name: Name| drafter.prefix(name.layer, name.role);
         let found = self.parameters_under(&drafter.stack.names.roots[0], prefix, &program, tables)?;
         let token_ids = if is_mapped { self.token_ids(drafter)? } else { Vec::new() };
-        if drafter.joining != Joining::Projected {
+        if !drafter.is_mtp() {
             self.refuse_unused(drafter)?;
         }
         Ok(Found { drafter: Some(FoundDrafter { stack: drafter.stack.clone(), token_ids }), ..found })

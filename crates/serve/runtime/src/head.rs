@@ -59,10 +59,6 @@ impl HeadFiles {
         let folder = model.map(|model| locate(model, head.revision.as_deref())).transpose()?;
         let source = folder.as_ref().unwrap_or(served);
         let mut spec = read_spec(head.method, source, target)?;
-        ensure!(
-            target.can_feed_drafter(),
-            "a head cannot read a model with several residual streams; use the method \"ngram\" or a draft model"
-        );
         spec.stack = spec.stack.up_to(max_len);
         spec.stack.shard(settings.ranks.layout(1), 0, None)?;
         let dummy = settings.has_dummy_weights.then(|| drafter_tensors(source, target, &spec)).transpose()?;
@@ -87,7 +83,7 @@ impl HeadFiles {
     /// Returns what tells one head from another, given that the served model is the same.
     pub fn identity(&self) -> Result<String> {
         let files = self.folder.as_ref().map(Folder::fingerprint).transpose().context(CONTEXT)?;
-        let method = if self.spec.taps.is_some() { "EAGLE-3" } else { "MTP" };
+        let method = if self.spec.is_mtp() { "MTP" } else { "EAGLE-3" };
         Ok(files.map_or(method.into(), |hash| format!("{method} from files of hash {hash:.16}")))
     }
 }

@@ -23,6 +23,13 @@ use crate::{Failure, Formats, Interpreter};
 /// an `f32` sum over the vocabulary differs.
 const LOGPROB_TOLERANCE: f32 = 1e-4;
 
+/// These are places in [`Program::sections`].
+const FORWARD: usize = 0;
+const HEAD: usize = 1;
+const DRAFT_FIRST: usize = 2;
+const DRAFT_HEAD: usize = 3;
+const DRAFT_NEXT: usize = 4;
+
 /// Returns the buffer that an operation writes, and how.
 fn output_of(operation: &Operation) -> (BufferId, Store) {
     match *operation {
@@ -147,16 +154,35 @@ impl<'a> Pair<'a> {
             self.sides.iter_mut().try_for_each(|side| inputs.write(side.as_mut(), &all_spans))?;
             let forward = Batch::of_spans(first_row, &spans);
             self.fill_selections(&forward, &mut random);
-            self.run(step, Section::Forward, &forward)?;
+            self.run(step, FORWARD, &forward)?;
 
             let selected = Vec::from_iter(forward.rows.clone().rev().take(self.rows(Section::Head) - 1));
             let spans = &selected_spans(program, &forward, &selected);
             // A head that pools takes the rows from each selected one to the step's last.
             let pools = program.head.iter().any(|operation| matches!(operation, Operation::Pool(_)));
             let segments = &Vec::from_iter(selected.iter().filter(|_| pools).map(|&row| row..forward.rows.end));
-            self.run(step, Section::Head, &Batch { rows: 0..selected.len(), spans, selected: &selected, segments })?;
+            self.run(step, HEAD, &Batch { rows: 0..selected.len(), spans, selected: &selected, segments })?;
             let queries = (0..selected.len()).map(|row| query(row, program.vocab_size as u32, &mut random));
             self.sample(step, &Vec::from_iter(queries))?;
+            if program.drafter.is_some() {
+                self.draft(step, &forward, &selected)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs each of a drafter's sections. Any tokens will do for that, so both rounds take those of the step.
+    fn draft(&mut self, step: usize, forward: &Batch, selected: &[usize]) -> Result<(), Failure> {
+        let stateless = |span: &Span| Span { state: Default::default(), ..span.clone() };
+        let spans = &Vec::from_iter(forward.spans.iter().map(stateless));
+        let own_rows = &Vec::from_iter(forward.rows.clone());
+        self.run(step, DRAFT_FIRST, &Batch { selected: own_rows, ..Batch::of_spans(0, spans) })?;
+        let selected = &Vec::from_iter(selected.iter().map(|row| row - forward.rows.start));
+        self.run(step, DRAFT_HEAD, &Batch { rows: 0..selected.len(), selected, ..Batch::default() })?;
+        let continued = &Vec::from_iter((0..own_rows.len()).map(|row| row % selected.len()));
+        self.run(step, DRAFT_NEXT, &Batch { selected: continued, ..Batch::of_spans(0, spans) })?;
+        for side in &mut self.sides {
+            side.submit().and_then(|submission| side.wait(submission))?;
         }
         Ok(())
     }
@@ -220,11 +246,14 @@ impl<'a> Pair<'a> {
         Ok(())
     }
 
-    fn run(&mut self, step: usize, section: Section, batch: &Batch) -> Result<(), Failure> {
+    fn run(&mut self, step: usize, section: usize, batch: &Batch) -> Result<(), Failure> {
         let program = self.program;
         let prepared = self.sides.each_mut().map(|side| side.prepare(batch));
-        for (index, operation) in program.device_operations().enumerate() {
-            if program.buffers[output_of(operation).0].section == section {
+        let numbered = program.sections().enumerate().flat_map(|(own, (operations, _))| {
+            operations.iter().flat_map(Operation::on_device).map(move |operation| (own, operation))
+        });
+        for (index, (own, operation)) in numbered.enumerate() {
+            if own == section {
                 let Findings { values, stray_write, choices } = self
                     .run_one(step, operation, prepared, &batch.rows)
                     .map_err(|error| blame(program, operation, &format!("step {step} has stopped: {error}")))?;

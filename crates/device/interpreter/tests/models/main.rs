@@ -5,6 +5,7 @@ mod conformance;
 mod cpu_edges;
 mod crops;
 mod cuda;
+mod drafters;
 mod fixtures;
 mod generated;
 mod gpu_steps;

@@ -63,7 +63,8 @@ pub(crate) enum Purpose {
     SelectedTaps,
     /// The hidden row that a drafter's round takes or passes on.
     DraftHidden,
-    /// A token's embedding beside that row.
+    /// The embedding of a drafter's token, and that beside the hidden row.
+    DraftEmbedding,
     Joined,
 }
 
@@ -164,6 +165,7 @@ impl<'a> Builder<'a> {
         self.layer = None;
         self.tables = std::mem::take(&mut self.drafter_tables);
         self.caches.clear();
+        self.selected.clear();
         self.shared.retain(|(purpose, ..), _| *purpose != Purpose::Residual);
     }
 

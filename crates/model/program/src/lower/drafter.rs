@@ -31,12 +31,10 @@ impl<'a> Builder<'a> {
     pub fn tap(&mut self, depth: usize) {
         let Some(Taps { depths, .. }) = self.drafter.and_then(|drafter| drafter.taps.as_ref()) else { return };
         let Some(index) = depths.iter().position(|&own| own == depth).filter(|_| !self.lowers_drafter) else { return };
-        let norm = self.norm_without_gains(Role::TapNorm, self.spec.hidden_size);
-        self.program.norms[norm].epsilon = COPYING_GAIN.powi(2);
-        self.program.norms[norm].scale = COPYING_GAIN * self.spec.residual_scale;
         let taps = self.buffer(Purpose::Taps, depths.len() * self.spec.hidden_size);
+        let norm = self.copying_norm(self.spec.hidden_size, self.spec.residual_scale);
         let residual = self.residual();
-        self.normalise_into(norm, residual, taps, index);
+        self.normalise_part(norm, (residual, 0), (taps, index));
     }
 
     /// Adds the drafter's sections, once the target's are complete. `shard` is this rank's of the drafter's layers.
@@ -48,16 +46,16 @@ impl<'a> Builder<'a> {
         self.turn_to_drafter(&drafter.stack, shard);
 
         let hidden = match drafter.joining {
-            Joining::Projected => self.hidden(Purpose::DraftHidden),
             Joining::Attended { .. } => self.residual(),
+            _ => self.buffer(Purpose::DraftHidden, self.spec.residual_size()),
         };
         match &drafter.taps {
             Some(taps) => self.project_taps(taps, target_width, hidden),
-            None => {
-                let norm = declare(&mut self.program.norms, Norm { scale: 1.0, ..target.final_norm });
-                self.emit(Operation::Select { input: target.residual, output: hidden });
-                self.normalise_into(norm, hidden, hidden, 0);
-            }
+            None => self.emit(Operation::Select { input: target.residual, output: hidden }),
+        }
+        if drafter.taps.is_none() && drafter.joining != Joining::Added {
+            let norm = declare(&mut self.program.norms, Norm { scale: 1.0, ..target.final_norm });
+            self.normalise_whole(norm, hidden, hidden);
         }
         let entry = take(&mut self.program.forward);
         let embeddings = match drafter.has_own_embeddings {
@@ -99,18 +97,32 @@ impl<'a> Builder<'a> {
         Target { residual: self.residual(), final_norm, embeddings, output_layer }
     }
 
-    /// Normalises `input`, and stores it in the `part`-th run of so many columns of `output`.
-    fn normalise_into(&mut self, norm: NormId, input: BufferId, output: BufferId, part: usize) {
-        let len = self.program.norms[norm].len;
-        let of_rows = Normalise::of_rows(input, norm, len, output, Store::Overwrite);
-        self.emit(Operation::Normalise(Normalise { output: Columns { buffer: output, first: part * len }, ..of_rows }));
+    /// Declares a norm that multiplies `len` columns by `scale`, and does nothing else.
+    fn copying_norm(&mut self, len: usize, scale: f32) -> NormId {
+        let norm = self.norm_without_gains(Role::TapNorm, len);
+        self.program.norms[norm].epsilon = COPYING_GAIN.powi(2);
+        self.program.norms[norm].scale = COPYING_GAIN * scale;
+        norm
     }
 
-    /// Every rank computes all of this projection, since sharing it out would take another exchange.
-    fn project_input(&mut self, Source { buffer: input, norm }: Source, output: BufferId) {
-        let whole = self.plain(Role::DraftInput, self.program.buffers[input].columns, &[self.spec.hidden_size], false);
-        let linear = self.linear(whole);
-        self.emit(Operation::Project(Project { input, norm, linear, output, store: Store::Overwrite }));
+    /// Normalises one part of a buffer into one of another. Parts are as long as the norm, and have an index each.
+    fn normalise_part(&mut self, norm: NormId, input: (BufferId, usize), output: (BufferId, usize)) {
+        let len = self.program.norms[norm].len;
+        let [input, output] = [input, output].map(|(buffer, part)| Columns { buffer, first: part * len });
+        let of_rows = Normalise::of_rows(input.buffer, norm, len, output.buffer, Store::Overwrite);
+        self.emit(Operation::Normalise(Normalise { input, output, ..of_rows }));
+    }
+
+    fn normalise_whole(&mut self, norm: NormId, input: BufferId, output: BufferId) {
+        self.normalise_part(norm, (input, 0), (output, 0));
+    }
+
+    /// Declares a projection into the drafter's width, and returns its operation. Every rank computes all of it, since
+    /// sharing it out would take another exchange.
+    fn input_projection(&mut self, role: Role, Source { buffer: input, norm }: Source, output: BufferId) -> Operation {
+        let linear =
+            self.linear(self.plain(role, self.program.buffers[input].columns, &[self.spec.hidden_size], false));
+        Operation::Project(Project { input, norm, linear, output, store: Store::Overwrite })
     }
 
     /// Makes the first round's hidden row from taps of this `width`.
@@ -120,55 +132,75 @@ impl<'a> Builder<'a> {
         self.emit(Operation::Select { input, output: buffer });
         let mut norm = taps.has_joint_norm.then(|| self.norm(Role::JointTapNorm, count * width));
         if taps.has_own_norms {
-            norm.take().inspect(|&joint| self.normalise_into(joint, buffer, buffer, 0));
+            norm.take().inspect(|&joint| self.normalise_whole(joint, buffer, buffer));
             for tap in 0..count {
                 self.layer = Some(tap);
-                let norm = self.norm(Role::TapNorm, width);
-                let own = Columns { buffer, first: tap * width };
-                let of_rows = Normalise::of_rows(buffer, norm, width, buffer, Store::Overwrite);
-                self.emit(Operation::Normalise(Normalise { input: own, output: own, ..of_rows }));
+                let own = self.norm(Role::TapNorm, width);
+                self.normalise_part(own, (buffer, tap), (buffer, tap));
             }
             self.layer = None;
         }
-        self.project_input(Source { buffer, norm }, hidden);
+        let project = self.input_projection(Role::DraftInput, Source { buffer, norm }, hidden);
+        self.emit(project);
     }
 
     /// Joins each row's token with its `hidden` row, and starts the drafter's residual stream.
     fn join(&mut self, joining: Joining, table: LinearId, hidden: BufferId) {
-        let width = self.spec.hidden_size;
-        let embedded = self.hidden(Purpose::Unnormalised);
+        let embedded = self.hidden(Purpose::DraftEmbedding);
         let first_token = self.shard.vocabulary.start as u32;
         self.summed(embedded, Store::Overwrite, false, |output, store| {
             [Operation::Embed(Embed { table, ids: Ids::Tokens, first_token, scale: 1.0, output, store })]
         });
-        self.layer = (joining != Joining::Projected).then_some(0);
-        let joined = self.buffer(Purpose::Joined, 2 * width);
-        let [embedding_norm, hidden_norm] =
-            [Role::DraftEmbeddingNorm, Role::DraftHiddenNorm].map(|role| self.norm(role, width));
-        self.normalise_into(embedding_norm, embedded, joined, 0);
-        self.normalise_into(hidden_norm, hidden, joined, 1);
-        let residual = self.residual();
-        match joining {
-            Joining::Projected => self.project_input(Source { buffer: joined, norm: None }, residual),
-            Joining::Attended { normalises_residual } => {
-                if normalises_residual {
-                    self.normalise_into(hidden_norm, residual, residual, 0);
-                }
-                self.normalised_input = Some(joined);
-            }
+        self.layer = matches!(joining, Joining::Attended { .. }).then_some(0);
+        let embedding_norm = self.norm(Role::DraftEmbeddingNorm, self.spec.hidden_size);
+        let hidden_norm = self.norm(Role::DraftHiddenNorm, self.spec.residual_size());
+        if joining == Joining::Added {
+            self.normalise_whole(hidden_norm, hidden, hidden);
+            return self.start_streams(Source { buffer: embedded, norm: Some(embedding_norm) }, hidden);
         }
+        let joined = self.buffer(Purpose::Joined, 2 * self.spec.hidden_size);
+        self.normalise_part(embedding_norm, (embedded, 0), (joined, 0));
+        self.normalise_part(hidden_norm, (hidden, 0), (joined, 1));
+        let residual = self.residual();
+        let Joining::Attended { normalises_residual } = joining else {
+            let project = self.input_projection(Role::DraftInput, Source { buffer: joined, norm: None }, residual);
+            return self.emit(project);
+        };
+        if normalises_residual {
+            self.normalise_whole(hidden_norm, residual, residual);
+        }
+        self.normalised_input = Some(joined);
+    }
+
+    /// Projects each stream of the normalised `hidden` row with the same layer, and adds a projection of the embedding.
+    fn start_streams(&mut self, embedding: Source, hidden: BufferId) {
+        let width = self.spec.hidden_size;
+        let residual = self.residual();
+        let input = self.hidden(Purpose::BodyInput);
+        let (output, _) = self.destination();
+        let copy = self.copying_norm(width, 1.0);
+        let project = self.input_projection(Role::DraftInput, Source { buffer: input, norm: None }, output);
+        for stream in 0..self.spec.residual_size() / width {
+            self.normalise_part(copy, (hidden, stream), (input, 0));
+            self.emit(project.clone());
+            self.normalise_part(copy, (output, 0), (residual, stream));
+        }
+        let project = self.input_projection(Role::DraftEmbeddingInput, embedding, output);
+        self.emit(project);
+        self.spread(None, Store::Add);
     }
 
     /// Returns the buffer of the hidden rows that the next round takes, and the input of the output layer.
     fn finish_round(&mut self, carries_normalised: bool) -> (BufferId, Source) {
         self.layer = None;
         let residual = self.residual();
-        let norm = self.norm(Role::DraftFinalNorm, self.spec.hidden_size);
         if !carries_normalised {
-            return (residual, Source { buffer: residual, norm: Some(norm) });
+            let role = if self.spec.streams.is_some() { Role::FinalNorm } else { Role::DraftFinalNorm };
+            return (residual, self.source(role));
         }
+        let norm = self.norm(Role::DraftFinalNorm, self.spec.hidden_size);
         let carried = self.hidden(Purpose::DraftHidden);
-        self.normalise_into(norm, residual, carried, 0);
+        self.normalise_whole(norm, residual, carried);
         (carried, Source { buffer: carried, norm: None })
     }
 

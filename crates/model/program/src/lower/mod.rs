@@ -42,10 +42,10 @@ impl Program {
         builder.finish()
     }
 
-    /// Returns the same with a drafter's sections. `drafter_shard` is the rank's of the drafter's own layers. The model
-    /// has to be one that [`ModelSpec::can_feed_drafter`], and its layout has no pipeline.
+    /// Returns the same with a drafter's sections. `drafter_shard` is the rank's of the drafter's own layers. The
+    /// layout must have no pipeline.
     pub fn lower_with_drafter(spec: &ModelSpec, shard: &Shard, drafter: &DrafterSpec, drafter_shard: &Shard) -> Self {
-        assert!(spec.can_feed_drafter() && shard.layout.pipeline == 1);
+        assert!(shard.layout.pipeline == 1, "a drafter reads the rows of several layers");
         let mut builder = Builder::with_drafter(spec, shard, Some(drafter));
         builder.model();
         builder.drafter(drafter, drafter_shard);
@@ -137,8 +137,7 @@ impl Builder<'_> {
         let logit_activation = self.logit_activation();
         let pools = spec.pooler.is_some();
         let embeddings = (pools || !spec.tied_embeddings).then(|| self.table(Role::Embeddings, Activation::None));
-        let output_layer =
-            embeddings.filter(|_| pools).unwrap_or_else(|| self.table(Role::Output, logit_activation));
+        let output_layer = embeddings.filter(|_| pools).unwrap_or_else(|| self.table(Role::Output, logit_activation));
         let table = embeddings.unwrap_or(output_layer);
         let first_token = vocabulary.start as u32;
         let scale = spec.embedding_scale / spec.residual_scale;

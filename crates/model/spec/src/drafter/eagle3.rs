@@ -49,6 +49,9 @@ impl DrafterSpec {
     pub fn eagle3(config: &Value, target: &ModelSpec) -> Result<Self, ConfigError> {
         let root = Fields::root(config)?;
         require(&root, SPECULATOR_TYPE, &[json!("eagle3")], "an EAGLE-3 head")?;
+        if target.streams.is_some() {
+            return Err(root.unsupported("architectures", "one residual stream under an EAGLE-3 head"));
+        }
         let is_speculator = root.get(SPECULATOR_TYPE).is_some();
         let (layers, stack) = match is_speculator {
             true => {

@@ -4,7 +4,7 @@ mod eagle3;
 mod mtp;
 
 use crate::config::{ConfigError, Fields};
-use crate::{ModelSpec, NormKind, Role};
+use crate::{ModelSpec, Role};
 
 /// Everything about a drafter but its weights.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,7 +12,7 @@ pub struct DrafterSpec {
     /// Its layers are described as a model of their own, whose first sublayer is attention. It has the target's
     /// vocabulary.
     pub stack: ModelSpec,
-    /// Without these, it reads what the target's final norm gives.
+    /// Without these, it reads what the target's final norm gives, or all its last residual streams if there are several.
     pub taps: Option<Taps>,
     pub joining: Joining,
     /// Whether the hidden row that one round passes to the next has been through the drafter's final norm.
@@ -38,12 +38,15 @@ pub struct Taps {
     pub has_own_norms: bool,
 }
 
-/// What a drafter does with the normalised embedding and the normalised hidden row, once they lie side by side.
+/// What a drafter does with the normalised embedding and the normalised hidden row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Joining {
-    /// A projection of the two starts the residual stream, as in MTP.
+    /// A projection of the two side by side starts the residual stream, as in MTP.
     Projected,
-    /// The first attention reads the two, and the hidden row starts the residual stream, as in EAGLE-3.
+    /// Each of several streams starts as a projection of its part of the hidden row, plus one of the embedding, as in
+    /// Qwen4's MTP.
+    Added,
+    /// The first attention reads the two side by side, and the hidden row starts the residual stream, as in EAGLE-3.
     Attended { normalises_residual: bool },
 }
 
@@ -57,6 +60,10 @@ impl DrafterSpec {
         }
     }
 
+    pub fn is_mtp(&self) -> bool {
+        !matches!(self.joining, Joining::Attended { .. })
+    }
+
     /// Returns the number of the target's layers that have to run on all rows.
     pub fn deepest_input(&self, target: &ModelSpec) -> usize {
         self.taps.as_ref().and_then(|taps| taps.depths.last().copied()).unwrap_or(target.layer_count())
@@ -68,12 +75,5 @@ fn require_same(config: &Fields, name: &str, [own, of_target]: [usize; 2], thing
     match own == of_target {
         true => Ok(()),
         false => Err(config.unsupported(name, format!("the served model's {thing}, {of_target}, as its head"))),
-    }
-}
-
-impl ModelSpec {
-    /// Whether a drafter can read this model's hidden rows, which takes one residual stream under RMS norms.
-    pub fn can_feed_drafter(&self) -> bool {
-        self.streams.is_none() && self.norm_kind == NormKind::Rms && self.pooler.is_none()
     }
 }

@@ -44,6 +44,10 @@ pub(crate) const NEMOTRON_H: Family = Family {
             (SharedDown, &["mixer.shared_experts.down_proj"]),
             (ExpertsInput, &["mixer.fc1_latent_proj"]),
             (ExpertsOutput, &["mixer.fc2_latent_proj"]),
+            (DraftEmbeddingNorm, &["0.enorm.weight"]),
+            (DraftHiddenNorm, &["0.hnorm.weight"]),
+            (DraftInput, &["0.eh_proj"]),
+            (DraftFinalNorm, &["1.final_layernorm.weight"]),
         ],
         routers: &["mixer.gate"],
         experts: &[

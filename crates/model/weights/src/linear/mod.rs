@@ -53,6 +53,8 @@ pub struct LinearWeights<'a> {
     pub is_table: bool,
     /// Whether it keeps the checkpoint's floats where the settings ask for integers.
     pub(crate) keeps_floats: bool,
+    /// If the settings ask for no format, it is served in this one and not in its own.
+    pub(crate) default_format: Option<FloatFormat>,
 }
 
 impl<'a> LinearWeights<'a> {
@@ -68,6 +70,7 @@ impl<'a> LinearWeights<'a> {
             biases,
             is_table: name.is_table(),
             keeps_floats: false,
+            default_format: None,
         }
     }
 
@@ -108,6 +111,7 @@ impl<'a> LinearWeights<'a> {
     /// Returns the format to serve the layer in. Floats are converted to `wanted`, if it is given. Weights that the
     /// checkpoint has quantized stay quantized as they are.
     pub fn format(&self, wanted: Option<WeightFormat>) -> WeightFormat {
+        let wanted = wanted.or(self.default_format.map(WeightFormat::Float));
         match &self.storage {
             Storage::Stored(stored) => return stored.format(),
             Storage::Heads(heads) => return heads.format(wanted),

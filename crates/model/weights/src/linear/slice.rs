@@ -96,6 +96,7 @@ impl<'a> Slice<'a> {
             activation,
             is_table,
             keeps_floats,
+            default_format: None,
             biases: Vec::new(),
             int4_order: None,
             is_opened: false.into(),

@@ -161,7 +161,9 @@ fn needed_bytes(hardware: &dyn Hardware, files: &ModelFiles, settings: &ModelSet
             + hardware.working_bytes(&model.weights.program, model.step_tokens(hardware, settings))
     };
     let mut bytes = without_cache(&served) + served.tower_bytes(hardware);
-    if let Some(Speculation { method: DraftMethod::Model(draft), .. }) = &settings.speculation && files.head.is_none() {
+    if let Some(Speculation { method: DraftMethod::Model(draft), .. }) = &settings.speculation
+        && files.head.is_none()
+    {
         let draft = DraftFiles::read(draft, &served, &files.model.tokenizer)?;
         let tensors = draft.folder.tensors()?;
         bytes += without_cache(&draft.model(&served, &Weights::find(&draft.spec, &tensors)?)) + DRAFT_CACHE_BYTES;
