@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from make_family_fixtures import model_class, randomise
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 from transformers import AutoConfig, AutoModel
+
+from make_family_fixtures import model_class, randomise
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 FAMILIES = "families/transformers-5"
@@ -101,7 +102,9 @@ def rms_norm(rows: Tensor, gains: Tensor, epsilon: float) -> Tensor:
 
 
 def final_norm(decoder: Any) -> Any:
-    return next(getattr(decoder, name) for name in ("norm", "norm_f", "hyper_connection_mixer") if hasattr(decoder, name))
+    return next(
+        getattr(decoder, name) for name in ("norm", "norm_f", "hyper_connection_mixer") if hasattr(decoder, name)
+    )
 
 
 def run_decoder(decoder: Any, tokens: Tensor, start: Tensor | None = None) -> tuple[list[Tensor], Tensor]:
@@ -155,7 +158,9 @@ def mtp_head(target: Any) -> tuple[Tensors, Head]:
         root, layers, norm = "mtp.", "mtp.layers.0.", "mtp.norm.weight"
         names = ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc_hidden" if streams > 1 else "fc", "fc_embedding"]
     else:
-        root = layers = "mtp.layers.0." if config.model_type == "nemotron_h" else f"model.layers.{config.num_hidden_layers}."
+        root = layers = (
+            "mtp.layers.0." if config.model_type == "nemotron_h" else f"model.layers.{config.num_hidden_layers}."
+        )
         norm = "mtp.layers.1.final_layernorm.weight" if root.startswith("mtp") else f"{root}shared_head.norm.weight"
         names = ["enorm", "hnorm", "eh_proj"]
     own = [random_gains(size, offset), random_gains(streams * size, offset)]
@@ -174,7 +179,9 @@ def mtp_head(target: Any) -> tuple[Tensors, Head]:
         embedded = rms_norm(target.get_input_embeddings()(tokens), own[0] + offset, epsilon)
         hidden = rms_norm(hidden, own[1] + offset, epsilon)
         if streams > 1:
-            start = (linear(hidden.unflatten(-1, (streams, size)), own[2]) + linear(embedded, own[3])[:, None]).flatten(1)
+            start = (linear(hidden.unflatten(-1, (streams, size)), own[2]) + linear(embedded, own[3])[:, None]).flatten(
+                1
+            )
         else:
             start = linear(torch.cat([embedded, hidden], -1), own[2])
         residuals, output = run_decoder(decoder, tokens, start)
@@ -199,7 +206,9 @@ def eagle3_tensors(config: dict[str, Any], tables: list[str]) -> Tensors:
         shapes = {"gate": (inner, size), "up": (inner, size), "down": (size, inner)}
         matrices |= {f"layers.{layer}.mlp.{name}_proj": shape for name, shape in shapes.items()}
         norms |= {f"layers.{layer}.{name}_layernorm": size for name in ("input", "post_attention")}
-        norms |= {f"layers.{layer}.self_attn.{name}_norm": head_size for name in "qk" if config["model_type"] == "qwen3"}
+        norms |= {
+            f"layers.{layer}.self_attn.{name}_norm": head_size for name in "qk" if config["model_type"] == "qwen3"
+        }
     tensors = {f"{name}.weight": random_matrix(*shape) for name, shape in matrices.items()}
     return tensors | {f"{name}.weight": random_gains(size) for name, size in norms.items()}
 
@@ -246,7 +255,9 @@ class Eagle3:
         residual = normalised if "speculators_model_type" in self.config else hidden
         for layer in range(self.config["num_hidden_layers"]):
             prefix = f"layers.{layer}"
-            rows = self.norm(f"{prefix}.input_layernorm", residual if layer else self.tensors["embed_tokens.weight"][tokens])
+            rows = self.norm(
+                f"{prefix}.input_layernorm", residual if layer else self.tensors["embed_tokens.weight"][tokens]
+            )
             residual = residual + self.attend(layer, rows if layer else torch.cat([rows, normalised], -1))
             rows = self.norm(f"{prefix}.post_attention_layernorm", residual)
             inner = silu(self.project(f"{prefix}.mlp.gate_proj", rows)) * self.project(f"{prefix}.mlp.up_proj", rows)

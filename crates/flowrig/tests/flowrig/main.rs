@@ -15,6 +15,7 @@ mod flags;
 mod fleet;
 mod gguf;
 mod gpu;
+mod heads;
 mod hub;
 mod library;
 mod nccl;

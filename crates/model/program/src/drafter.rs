@@ -8,19 +8,19 @@ use crate::program::Program;
 
 /// The sections with which a drafter proposes tokens. A *round* is `first` or `next`, and then `head`.
 ///
-/// The drafter's row at position `p` takes a hidden row of position `p` and the token at `p + 1`, and predicts the token
-/// at `p + 2`. So the spans of its batches have the target's positions and block tables, with their tokens moved by one.
-/// They have no states and no crops. Its sections overwrite buffers that the target uses too, so they run only after the
-/// target's head, and no other step's forward section comes between the rounds.
+/// The drafter's row at position `p` takes a hidden row of position `p` and the token at `p + 1`, and predicts the
+/// token at `p + 2`. So the spans of its batches have the target's positions and block tables, with their tokens moved
+/// by one. They have no states and no crops. Its sections overwrite buffers that the target uses too, so they run only
+/// after the target's head, and no other step's forward section comes between the rounds.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Drafter {
-    /// These start from the batch's `selected` rows of the step that has just run, which they leave as they are, and end
-    /// with the drafter's last write to a cache. The host first writes `Program::rotations` for the batch's rows.
+    /// These start from the batch's `selected` rows of the step that has just run, which they leave as they are, and
+    /// end with the drafter's last write to a cache. The host first writes `Program::rotations` for the batch's rows.
     pub first: Vec<Operation>,
     /// These do the same for a later round. The batch's `selected` are rows of the last batch of `head`.
     pub next: Vec<Operation>,
-    /// These run on `selected` rows of the last `first` or `next`, in buffers of [`Section::Head`](crate::Section). They
-    /// use no cache and embed no token, so their batch needs no spans.
+    /// These run on `selected` rows of the last `first` or `next`, in buffers of [`Section::Head`](crate::Section).
+    /// They use no cache and embed no token, so their batch needs no spans.
     pub head: Vec<Operation>,
     /// The buffer in which `head` leaves `vocab_size` logits for each row. Only rank 0 has one, and it may be the
     /// target's too.

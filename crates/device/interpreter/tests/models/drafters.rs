@@ -1,9 +1,9 @@
-//! Learned drafters give the draft logits of the reference in `scripts/make_drafter_fixtures.py`, round after round, and
-//! leave their targets' bits as they are.
+//! Learned drafters give the draft logits of the reference in `scripts/make_drafter_fixtures.py`, round after round,
+//! and leave their targets' bits as they are.
 
 use std::ops::Range;
 
-use flowrig_checkpoint::Tensors;
+use flowrig_checkpoint::{Folder, Tensors};
 use flowrig_device::{Batch, Executable, HostInputs, single_span};
 use flowrig_interpreter::Formats;
 use flowrig_program::{BufferId, Exchange, Operation, Program, Store};
@@ -261,6 +261,30 @@ fn quantization_applies_to_a_head_and_dummy_weights_serve_every_head() {
         let mut ranks = Ranks::compile(&Hardware::fastest_cpu(), &weights, Formats::F32);
         ranks.prefill(&head.tokens[..head.tokens.len() - 1]);
         assert!(ranks.draft(&head).concat().iter().all(|logit| logit.is_finite()), "{}", head.name);
+    }
+}
+
+#[test]
+fn an_mtp_head_may_be_in_floats_beside_a_quantized_target_or_be_quantized_like_it() {
+    let cpu = Hardware::fastest_cpu();
+    // The last lists the modules that it has quantized, and those of a head are not among them.
+    for (name, covers_head) in [("qwen3_5_moe-awq", true), ("deepseek_v3-fp8", true), ("qwen3_5_moe-nvfp4-fp8", false)]
+    {
+        let target = Model::open(format!("quantized/{name}"));
+        let config = folder(&target.name).config().unwrap();
+        let spec = DrafterSpec::mtp(&config, &target.spec).unwrap();
+        let [quantized, in_floats] = [config["quantization_config"].clone(), Value::Null].map(|quantization| {
+            let mut config = config.clone();
+            config["quantization_config"] = quantization;
+            let mut source = Folder::local("dummy".into());
+            source.derive("config.json", config.to_string());
+            let stored = DrafterSpec::mtp(&config, &target.spec).unwrap();
+            let tensors = drafter_tensors(&source, &target.spec, &stored).unwrap();
+            let weights = target.weights().with_drafter(&spec, &tensors, &target.tensors).unwrap();
+            check(&cpu, &target.name, &weights, cpu.formats(&weights, None, None));
+            weights.linears().filter(|linear| matches!(linear.format(None), WeightFormat::Float(_))).count()
+        });
+        assert_eq!(quantized < in_floats, covers_head, "{name}");
     }
 }
 

@@ -1,5 +1,5 @@
-//! Lowers a drafter onto the end of its target's program. Its layers are lowered like any model's, so this file has only
-//! what leads into them and out of them.
+//! Lowers a drafter onto the end of its target's program. Its layers are lowered like any model's, so this file has
+//! only what leads into them and out of them.
 
 use std::mem::take;
 

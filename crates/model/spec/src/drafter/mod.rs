@@ -12,7 +12,8 @@ pub struct DrafterSpec {
     /// Its layers are described as a model of their own, whose first sublayer is attention. It has the target's
     /// vocabulary.
     pub stack: ModelSpec,
-    /// Without these, it reads what the target's final norm gives, or all its last residual streams if there are several.
+    /// Without these, it reads what the target's final norm gives, or all its last residual streams if there are
+    /// several.
     pub taps: Option<Taps>,
     pub joining: Joining,
     /// Whether the hidden row that one round passes to the next has been through the drafter's final norm.
