@@ -60,7 +60,6 @@ impl HeadFiles {
         let source = folder.as_ref().unwrap_or(served);
         let mut spec = read_spec(head.method, source, target)?;
         spec.stack = spec.stack.up_to(max_len);
-        spec.stack.shard(settings.ranks.layout(1), 0, None)?;
         let dummy = settings.has_dummy_weights.then(|| drafter_tensors(source, target, &spec)).transpose()?;
         let folder = folder.filter(|_| dummy.is_none());
         Ok(Self { spec, folder, tensors: dummy.map(OnceLock::from).unwrap_or_default() })
