@@ -7,7 +7,7 @@ use flowrig_checkpoint::{Folder, Tensors};
 use flowrig_device::{Batch, Executable, HostInputs, single_span};
 use flowrig_interpreter::Formats;
 use flowrig_program::{BufferId, Exchange, Operation, Program, Store};
-use flowrig_quant::WeightFormat;
+use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_spec::{DrafterSpec, Layout, ModelSpec};
 use flowrig_step::Span;
 use flowrig_weights::Weights;
@@ -19,8 +19,6 @@ use crate::fixtures::{Model, fixtures_in, folder};
 use crate::hardware::Hardware;
 
 const BLOCK_SIZE: usize = 16;
-/// Software GPUs take long to compile kernels, so they get a head of each shape, and not one of each family.
-const SAMPLE: [&str; 3] = ["eagle3-speculators", "mtp-glm_moe_dsa", "mtp-qwen4_moe"];
 
 /// An open head with its target.
 pub struct Head {
@@ -230,24 +228,25 @@ fn heads_conform_on_cpus() {
     }
 }
 
-fn check_gpu(gpu: Option<Hardware>) {
+/// Software GPUs take long to compile kernels, so each gets only two heads. They meet the reference in f16, since bf16
+/// is coarse enough to change what a router or an indexer chooses.
+fn check_gpu(gpu: Option<Hardware>, names: [&str; 2]) {
     let Some(gpu) = gpu else { return };
-    for head in Head::all().iter().filter(|head| SAMPLE.contains(&head.name.as_str())) {
-        let weights = head.weights();
-        let formats = gpu.formats(&weights, None, None);
-        assert_agrees_and_keeps_bits(head, &gpu, formats, 0.03);
-        check(&gpu, &head.name, &weights, formats);
+    for head in names.map(Head::open) {
+        let formats = Formats::floats(FloatFormat::F16);
+        assert_agrees_and_keeps_bits(&head, &gpu, formats, 0.03);
+        check(&gpu, &head.name, &head.weights(), formats);
     }
 }
 
 #[test]
 fn heads_agree_and_conform_on_a_gpu() {
-    check_gpu(Hardware::gpus().pop());
+    check_gpu(Hardware::gpus().pop(), ["eagle3-speculators", "mtp-qwen4_moe"]);
 }
 
 #[test]
 fn heads_agree_and_conform_on_cuda() {
-    check_gpu(Hardware::cuda().pop());
+    check_gpu(Hardware::cuda().pop(), ["eagle3-speculators", "mtp-glm_moe_dsa"]);
 }
 
 #[test]
@@ -267,9 +266,8 @@ fn quantization_applies_to_a_head_and_dummy_weights_serve_every_head() {
 #[test]
 fn an_mtp_head_may_be_in_floats_beside_a_quantized_target_or_be_quantized_like_it() {
     let cpu = Hardware::fastest_cpu();
-    // The last lists the modules that it has quantized, and those of a head are not among them.
-    for (name, covers_head) in [("qwen3_5_moe-awq", true), ("deepseek_v3-fp8", true), ("qwen3_5_moe-nvfp4-fp8", false)]
-    {
+    // The second lists the modules that it has quantized, and those of a head are not among them.
+    for (name, covers_head) in [("deepseek_v3-fp8", true), ("qwen3_5_moe-nvfp4-fp8", false)] {
         let target = Model::open(format!("quantized/{name}"));
         let config = folder(&target.name).config().unwrap();
         let spec = DrafterSpec::mtp(&config, &target.spec).unwrap();

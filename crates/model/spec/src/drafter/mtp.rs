@@ -70,9 +70,13 @@ impl DrafterSpec {
             Place::AfterLayers => (None, after_layers.clone(), vec![after_layers]),
             Place::TwoLayers => (None, "mtp.layers.".into(), vec!["mtp.layers.0.".into(), "mtp.layers.1.".into()]),
         };
+        // Where only some layers have experts, the head follows the rule for the number that it has in its names.
+        let bodies = model.sublayers.iter().map(|sublayer| &sublayer.body);
+        let mut networks = bodies.filter(|body| matches!(body, Body::FeedForward(_) | Body::Experts(_)));
         let network = match place {
             Place::TwoLayers => nemotron_experts(&fields, &model)?,
-            _ => model.sublayers.last().expect("a model has layers").body.clone(),
+            Place::Apart(_) => networks.next().expect("a layer has a network").clone(),
+            Place::AfterLayers => networks.next_back().expect("a layer has a network").clone(),
         };
         let sublayers = [(0, attention(&model)), (layer_prefixes.len() - 1, network)];
         let sublayers = sublayers.map(|(layer, body)| Sublayer { layer, body, has_output_norm: false }).into();
