@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Measures what speculation gains, and checks that it changes no token.
 
-A plain server and one for each method run side by side, and take turns on each prompt. Without --questions, the
-prompts ask for a copy of a text. With it, they are the first turns of Spec-Bench's question file.
+A plain server and one for each --speculative-config run side by side, and take turns on each prompt. Without
+--questions, the prompts ask for a copy of a text. With it, they are the first turns of Spec-Bench's question file.
 """
 
 import argparse
@@ -35,9 +35,10 @@ def spec_bench_prompts(path: Path, count: int) -> dict[str, list[str]]:
     return {task: prompts[:: max(1, len(prompts) // count)][:count] for task, prompts in tasks.items()}
 
 
-def answer(server: Server, prompt: str, max_tokens: int) -> tuple[str, int, float]:
+def answer(server: Server, prompt: str, options: argparse.Namespace) -> tuple[str, int, float]:
     """Returns the reply's text, and the number of tokens and of seconds after its first token."""
-    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens, "temperature": 0}
+    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": options.max_tokens}
+    body |= {"temperature": options.temperature, "seed": 1}
     text, start, tokens = "", 0.0, 0
     for event in stream(server, "/v1/chat/completions", {**body, "stream_options": {"include_usage": True}}):
         text += "".join(choice["delta"].get("content") or "" for choice in event["choices"])
@@ -50,32 +51,40 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `flowrig serve`.")
     parser.add_argument("binary")
     parser.add_argument("model")
-    parser.add_argument("--draft", help="a draft model, to run beside the n-gram method")
-    parser.add_argument("--guesses", type=int, default=5, help="num_speculative_tokens")
+    parser.add_argument("--speculative-config", action="append", help="JSON, once for each server; n-grams by default")
+    parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--questions", type=Path, help="Spec-Bench's question.jsonl")
     parser.add_argument("--per-task", type=int, default=8, help="questions, evenly spaced")
     parser.add_argument("--max-tokens", type=int, default=128)
     options, flags = parser.parse_known_args()
     tasks = spec_bench_prompts(options.questions, options.per_task) if options.questions else copying_prompts()
-    methods = {"ngram": {"method": "ngram"}} | ({"draft": {"model": options.draft}} if options.draft else {})
+    configs = options.speculative_config or ['{"method": "ngram"}']
+    methods = {f"{index}:{json.loads(own).get('method', 'model')}": own for index, own in enumerate(configs, 1)}
 
     with ExitStack() as stack:
         servers = {"plain": stack.enter_context(serve(options.binary, options.model, *flags))}
         for name, method in methods.items():
-            config = ["--speculative-config", json.dumps({**method, "num_speculative_tokens": options.guesses})]
+            config = ["--speculative-config", method]
             servers[name] = stack.enter_context(serve(options.binary, options.model, *flags, *config))
+        totals: dict[str, float] = defaultdict(float)
         for task, prompts in tasks.items():
             tokens, seconds = 0, dict.fromkeys(servers, 0.0)
             for prompt in prompts:
-                answers = {name: answer(server, prompt, options.max_tokens) for name, server in servers.items()}
+                answers = {name: answer(server, prompt, options) for name, server in servers.items()}
                 assert len({reply[:2] for reply in answers.values()}) == 1, f"the replies differ: {answers}"
                 tokens += answers["plain"][1]
-                seconds = {name: total + answers[name][2] for name, total in seconds.items()}
+                for name, (_, _, own) in answers.items():
+                    seconds[name] += own
+                    totals[name] += own
             gains = ", ".join(f"{name} {seconds['plain'] / seconds[name]:.2f}x" for name in methods)
             print(f"{task}: {tokens} tokens at {tokens / seconds['plain']:.1f} a second; {gains}", flush=True)
         for name in methods:
-            right, made = (servers[name].metric(f"spec_decode_num_{of}_tokens_total") for of in ("accepted", "draft"))
-            print(f"{name}: {right:.0f} of {made:.0f} guesses were right")
+            counts = ("accepted_tokens", "draft_tokens", "drafts")
+            accepted, verified, steps = (servers[name].metric(f"spec_decode_num_{of}_total") for of in counts)
+            print(
+                f"{name}: {totals['plain'] / totals[name]:.2f}x in all; "
+                f"{accepted:.0f} of {verified:.0f} draft tokens were accepted, in {steps:.0f} steps"
+            )
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use flowrig_scheduler::{Event, Mask, Pause, RequestId};
+use flowrig_speculation::DraftsAllowed;
 
 use crate::command::Outbox;
 use crate::guides::{Guide, GuideHandle, MaskThreads};
@@ -41,9 +42,13 @@ impl Entry {
         matches!(self.guidance, Guidance::Computing)
     }
 
-    /// Returns whether the request may have draft tokens: it needs no masks, or has not yet asked for them.
-    pub fn may_draft(&self) -> bool {
-        matches!(self.guidance, Guidance::Unguided | Guidance::Behind(..))
+    /// A request may have draft tokens if it needs no masks, or has not yet asked for them.
+    pub fn drafts_allowed(&self) -> DraftsAllowed {
+        match self.guidance {
+            Guidance::Unguided => DraftsAllowed::Any,
+            Guidance::Behind(..) => DraftsAllowed::Known,
+            Guidance::NotStarted(..) | Guidance::Computing | Guidance::Ready(..) => DraftsAllowed::None,
+        }
     }
 
     pub fn pause(&self) -> Option<Pause> {

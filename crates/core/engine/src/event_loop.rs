@@ -10,7 +10,7 @@ use flowrig_scheduler::{
     Event, Executor, ExecutorError, Load, Masks, PlacedCrop, Request, RequestId, Scheduler, Step, StepTimes, Transfer,
     Work,
 };
-use flowrig_speculation::Speculator;
+use flowrig_speculation::{Planning, Speculator};
 use tokio::sync::watch;
 
 use crate::command::{Command, Failure, Outbox, Report};
@@ -39,7 +39,7 @@ impl Status {
 /// What the loop remembers of a step that it has submitted.
 struct InFlight {
     sampling: Vec<RequestId>,
-    is_guided: bool,
+    lets_next_run_ahead: bool,
     work: Work,
     submitted_at: Instant,
 }
@@ -90,10 +90,11 @@ impl EventLoop {
             while let Ok(command) = self.commands.try_recv() {
                 self.handle(command)?;
             }
-            while let Some(step) = self.plan_step(&in_flight)? {
+            while let Some(step) = self.plan_step(&mut *executor, &in_flight)? {
                 let sampling = step.sampling_requests().collect();
                 let submitted_at = Instant::now();
-                in_flight.push_back(InFlight { sampling, is_guided: step.is_guided, work: step.work(), submitted_at });
+                let lets_next_run_ahead = step.lets_next_run_ahead();
+                in_flight.push_back(InFlight { sampling, lets_next_run_ahead, work: step.work(), submitted_at });
                 executor.submit(step)?;
             }
             if let Some(InFlight { sampling, work, submitted_at, .. }) = in_flight.pop_front() {
@@ -113,13 +114,16 @@ impl EventLoop {
     }
 
     /// Plans a step with its draft tokens and asks for its masks, if the executor has room for one more.
-    fn plan_step(&mut self, in_flight: &VecDeque<InFlight>) -> Result<Option<Step>, ExecutorError> {
+    fn plan_step(
+        &mut self,
+        executor: &mut dyn Executor,
+        in_flight: &VecDeque<InFlight>,
+    ) -> Result<Option<Step>, ExecutorError> {
         let capacity = self.scheduler.capacity();
-        // Draft tokens depend on the last token, and a guided step samples only when it is waited for.
-        let may_run_ahead = capacity.runs_ahead && self.speculator.is_none();
+        let may_run_ahead = capacity.runs_ahead && self.speculator.as_ref().is_none_or(Speculator::can_run_ahead);
         let schedule = match in_flight.len() {
             steps if steps < capacity.steps_in_flight => Scheduler::schedule,
-            1 if may_run_ahead && !in_flight[0].is_guided => Scheduler::schedule_ahead,
+            1 if may_run_ahead && in_flight[0].lets_next_run_ahead => Scheduler::schedule_ahead,
             _ => return Ok(None),
         };
         let Some(mut step) = Phase::Scheduling.time(|| schedule(&mut self.scheduler, &self.times)) else {
@@ -128,8 +132,13 @@ impl EventLoop {
         self.publish(true);
         if let Some(speculator) = self.speculator.as_mut().filter(|_| !step.spans.is_empty()) {
             let _timer = Phase::Drafting.span();
-            let may_draft = |id| self.entries[&id].may_draft();
-            speculator.extend(&mut step, &mut self.scheduler, &self.times, self.step_target, may_draft)?;
+            let planning = Planning {
+                scheduler: &mut self.scheduler,
+                executor,
+                times: &self.times,
+                step_target: self.step_target,
+            };
+            speculator.extend(&mut step, planning, |id| self.entries[&id].drafts_allowed())?;
         }
         for span in &step.spans {
             if let Some((drafts, entry)) = span.draft_tokens().zip(self.entries.get_mut(&span.request)) {

@@ -73,6 +73,8 @@ pub(crate) enum Transition {
     PlanSample,
     PlanPooling,
     AddDraft(u32),
+    /// The values of awaited draft tokens have arrived.
+    RevealDrafts(Vec<u32>),
     /// A sampled token has arrived that equals the first draft token, so the sample after that one counts too.
     AcceptDraft,
     /// Any other sampled token has arrived.
@@ -111,6 +113,7 @@ impl Status {
 
             (Running(activity @ Computing, _), PlanSample) => *activity = Sampling { drafts: Vec::new() },
             (Running(Sampling { drafts }, _), AddDraft(token)) => drafts.push(token),
+            (Running(Sampling { drafts }, _), RevealDrafts(values)) => *drafts = values,
             (Running(Sampling { drafts }, _), AcceptDraft) => _ = drafts.remove(0),
             (Running(activity @ (Computing | Sampling { .. }), _), Sample | Retract) => *activity = Computing,
 

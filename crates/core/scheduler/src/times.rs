@@ -15,8 +15,9 @@ use crate::Work;
 /// The cost of a row may rise at each of these row counts, since a small step is bound by reading the model from
 /// memory.
 const ROW_KNEES: [usize; 5] = [0, 3, 8, 24, 96];
-/// The index of the first term for rows. Before it come the fixed cost, the rows of logits, and two for attention.
-const ROWS_TERM: usize = 4;
+/// The index of the first term for rows. Before it come the fixed cost, the rows of logits, two for attention, and
+/// the rounds of a learned drafter.
+const ROWS_TERM: usize = 5;
 const TERMS: usize = ROWS_TERM + ROW_KNEES.len();
 /// This many positions of attention cost roughly what a row does, which puts all terms on one scale.
 const POSITIONS_PER_UNIT: f64 = 1024.0;
@@ -50,7 +51,7 @@ struct DataPoint {
 #[derive(Default)]
 pub struct StepTimes {
     weights: Terms,
-    points: BTreeMap<[u32; 3], DataPoint>,
+    points: BTreeMap<[u32; 4], DataPoint>,
     steps: u64,
     /// The share by which steps may overrun their predictions.
     margin: f64,
@@ -77,7 +78,13 @@ impl EncoderTimes {
 fn terms(work: Work) -> Terms {
     let mut terms = [0.0; TERMS];
     let attention = [work.reads, work.pairs].map(|positions| positions as f64 / POSITIONS_PER_UNIT);
-    terms[..ROWS_TERM].copy_from_slice(&[1.0, work.logit_rows as f64, attention[0], attention[1]]);
+    terms[..ROWS_TERM].copy_from_slice(&[
+        1.0,
+        work.logit_rows as f64,
+        attention[0],
+        attention[1],
+        work.draft_rounds as f64,
+    ]);
     terms[ROWS_TERM..].copy_from_slice(&ROW_KNEES.map(|knee| work.rows.saturating_sub(knee) as f64));
     terms
 }
@@ -117,7 +124,8 @@ impl StepTimes {
         }
         let predicted = self.seconds(work);
         let mut seconds = time.max(Duration::from_nanos(1)).as_secs_f64();
-        let shape = [work.rows.pow(2), work.logit_rows, work.reads / 256].map(|count| (count + 1).ilog2());
+        let shape =
+            [work.rows.pow(2), work.logit_rows, work.reads / 256, work.draft_rounds].map(|count| (count + 1).ilog2());
         self.steps += 1;
         let point = self.points.entry(shape).or_default();
         // An old data point gives way to the machine's present speed.

@@ -14,15 +14,10 @@ use flowrig_scheduler::{
 
 use crate::acceptance::{AcceptanceRates, CONFIDENCE_LEVELS, DraftToken};
 use crate::payoff::{Candidate, Payoff, candidates};
+use crate::{HOPED_RATE, is_trial};
 
 /// A request with more uncomputed tokens than this catches up in separate steps before it gets draft tokens.
 const MAX_LAG: usize = 32;
-/// Each period begins with a *trial* of this many steps, which draft even at a poor acceptance rate, since only
-/// drafting shows whether the rate has risen.
-const TRIAL_STEPS: u64 = 8;
-const TRIAL_PERIOD: u64 = 512;
-/// A trial is skipped unless drafting would pay at this acceptance rate.
-const HOPED_RATE: f64 = 0.9;
 
 pub struct DraftModel {
     executor: Box<dyn Executor + Send>,
@@ -58,7 +53,7 @@ impl DraftModel {
         let mut round = Round { sequences, drafts, rates, payoff, start: Instant::now() };
         let all = Vec::from_iter((0..sequences.len()).filter(|&index| !self.refused.contains(&sequences[index].id)));
         self.steps += 1;
-        let is_trial = self.steps % TRIAL_PERIOD <= TRIAL_STEPS && round.pays(&all, HOPED_RATE, &StepTimes::default());
+        let is_trial = is_trial(self.steps) && round.pays(&all, HOPED_RATE, &StepTimes::default());
         if !is_trial && !round.pays(&all, rates.overall, &self.times) {
             return Ok(round.drafts);
         }

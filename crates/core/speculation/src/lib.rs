@@ -5,6 +5,7 @@
 
 mod acceptance;
 mod draft_model;
+mod learned;
 mod ngram;
 mod payoff;
 
@@ -13,14 +14,52 @@ use std::time::{Duration, Instant};
 
 use acceptance::{AcceptanceRates, DraftToken};
 pub use draft_model::DraftModel;
-use flowrig_scheduler::{ExecutorError, RequestId, Scheduler, Step, StepTimes};
+use flowrig_scheduler::{Executor, ExecutorError, RequestId, Scheduler, Step, StepTimes};
+pub use learned::LearnedDrafter;
 pub use ngram::Ngram;
 use payoff::Payoff;
+
+/// Each period begins with a *trial* of this many steps, which draft even at a poor acceptance rate, since only
+/// drafting shows whether the rate has risen.
+const TRIAL_STEPS: u64 = 8;
+const TRIAL_PERIOD: u64 = 512;
+/// A trial is skipped unless drafting would pay at this acceptance rate.
+const HOPED_RATE: f64 = 0.9;
+
+fn is_trial(step: u64) -> bool {
+    step % TRIAL_PERIOD <= TRIAL_STEPS
+}
+
+/// The draft tokens that a request may have in a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DraftsAllowed {
+    None,
+    /// Only those whose values the host knows, as a grammar needs them.
+    Known,
+    Any,
+}
+
+/// What a step has been planned by, and is going to run on.
+pub struct Planning<'a> {
+    pub scheduler: &'a mut Scheduler,
+    pub executor: &'a mut dyn Executor,
+    pub times: &'a StepTimes,
+    /// Draft tokens do not make the step take longer than this.
+    pub step_target: Option<Duration>,
+}
 
 /// What makes the draft tokens.
 pub enum Drafter {
     Ngram(Ngram),
     Model(Box<DraftModel>),
+    /// The executor's model has the drafter in its program.
+    Learned(Box<LearnedDrafter>),
+}
+
+impl Drafter {
+    pub fn learned() -> Self {
+        Self::Learned(Box::default())
+    }
 }
 
 pub struct Speculator {
@@ -37,16 +76,23 @@ impl Speculator {
         Self { drafter, max_drafts, rates: AcceptanceRates::default(), pending: HashMap::new() }
     }
 
-    /// Adds draft tokens to the step that `scheduler` has just planned, for the requests that `may_draft` allows, as
-    /// far as the step stays within `step_target`.
+    /// Returns whether steps may be planned while the one before is in flight. The other drafters work on the host, and
+    /// need its last token.
+    pub fn can_run_ahead(&self) -> bool {
+        matches!(self.drafter, Drafter::Learned(_))
+    }
+
+    /// Adds draft tokens to a step that has just been planned, and has spans.
     pub fn extend(
         &mut self,
         step: &mut Step,
-        scheduler: &mut Scheduler,
-        times: &StepTimes,
-        step_target: Option<Duration>,
-        may_draft: impl Fn(RequestId) -> bool,
+        planning: Planning,
+        allowed: impl Fn(RequestId) -> DraftsAllowed,
     ) -> Result<(), ExecutorError> {
+        if let Drafter::Learned(learned) = &mut self.drafter {
+            return learned.extend(step, planning, self.max_drafts, allowed);
+        }
+        let Planning { scheduler, times, step_target, .. } = planning;
         let start = Instant::now();
         let mut sequences = Vec::from_iter(step.sampling_requests().filter_map(|id| scheduler.view(id)));
         let mut payoff = Payoff::new(step.work(), &sequences, times, scheduler.capacity(), step_target);
@@ -55,7 +101,7 @@ impl Speculator {
                 self.rates.learn(&drafts, &sequence.tokens[position..]);
             }
         }
-        sequences.retain(|sequence| sequence.max_drafts() > 0 && may_draft(sequence.id));
+        sequences.retain(|sequence| sequence.max_drafts() > 0 && allowed(sequence.id) != DraftsAllowed::None);
         let drafts = match &mut self.drafter {
             Drafter::Ngram(ngram) => Vec::from_iter(
                 sequences
@@ -67,6 +113,7 @@ impl Speculator {
                 payoff.spend(start.elapsed().as_secs_f64());
                 drafts
             }
+            Drafter::Learned(_) => unreachable!("it has made its draft tokens above"),
         };
         let counts = payoff.choose(payoff::candidates(&sequences, &drafts, &self.rates));
         for (sequence, drafts) in sequences.iter().zip(drafts) {

@@ -36,13 +36,21 @@ pub(crate) fn candidates(
     candidates
 }
 
+/// Returns the time that an accepted draft token saves, if a step without any has the work of these `decodes`.
+pub(crate) fn seconds_per_token(decodes: Work, times: &StepTimes, capacity: &Capacity) -> f64 {
+    // A model with states computes an accepted draft token again in the next step.
+    let replay = Work { rows: usize::from(capacity.states > 0), ..Work::default() };
+    let replay_seconds = times.seconds(decodes + replay) - times.seconds(decodes);
+    CAUTION * times.seconds(decodes) / decodes.rows.max(1) as f64 - replay_seconds
+}
+
 /// The costs and savings of adding draft tokens to one step of the target model.
 pub(crate) struct Payoff<'a> {
     times: &'a StepTimes,
     /// The step's work without draft tokens.
-    work: Work,
+    pub work: Work,
     /// The time that an accepted draft token saves.
-    seconds_per_token: f64,
+    pub seconds_per_token: f64,
     max_rows: usize,
     max_seconds: f64,
 }
@@ -56,13 +64,10 @@ impl<'a> Payoff<'a> {
         step_target: Option<Duration>,
     ) -> Self {
         let decodes: Work = sampling.iter().map(|sequence| Work::of_decode(sequence.tokens.len())).sum();
-        // A model with states computes an accepted draft token again in the next step.
-        let replay = Work { rows: usize::from(capacity.states > 0), ..Work::default() };
-        let replay_seconds = times.seconds(decodes + replay) - times.seconds(decodes);
         Self {
             times,
             work,
-            seconds_per_token: CAUTION * times.seconds(decodes) / sampling.len().max(1) as f64 - replay_seconds,
+            seconds_per_token: seconds_per_token(decodes, times, capacity),
             max_rows: capacity.max_step_tokens,
             max_seconds: step_target.map_or(f64::INFINITY, |time| times.safely_within(time)),
         }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use flowrig_scheduler::*;
-use flowrig_speculation::{DraftModel, Drafter, Speculator};
+use flowrig_speculation::{DraftModel, Drafter, DraftsAllowed, Planning, Speculator};
 
 const BLOCK_SIZE: usize = 4;
 const VOCAB_SIZE: u64 = 50;
@@ -104,7 +104,9 @@ fn most_draft_tokens_are_accepted_and_none_changes_the_output() {
 
         for turn in 0.. {
             let Some(mut step) = scheduler.schedule(&times) else { break };
-            speculator.extend(&mut step, &mut scheduler, &times, None, |_| true).unwrap();
+            let planning =
+                Planning { scheduler: &mut scheduler, executor: &mut target, times: &times, step_target: None };
+            speculator.extend(&mut step, planning, |_| DraftsAllowed::Any).unwrap();
             let late = step.sampling_requests().next().filter(|_| turn % 7 == 0);
             target.submit(step).unwrap();
             let mut outcome = target.wait(Masks::new()).unwrap();

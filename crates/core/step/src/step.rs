@@ -1,4 +1,4 @@
-//! A step, its outcome, and the executor that turns one into the other.
+//! A step and its outcome.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{CropHash, EncodedCrop, Encoding, Grid, ImageEncoder, Mask, Preceding, Sampling, Token};
+use crate::{CropHash, EncodedCrop, Encoding, Grid, Mask, Preceding, Sampling, Token};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RequestId(pub u64);
@@ -26,8 +26,9 @@ pub enum CacheEntry {
     State(StateId),
 }
 
-/// In a step that runs ahead, this stands for the token that the step before it, which is still in flight, samples for
-/// the same request. The device fills it in, so that it never waits for the host (as in NanoFlow).
+/// This stands for a token that the device is still sampling, and fills in itself, so that it never waits for the host
+/// (as in NanoFlow). In a step that runs ahead, it is the token that the step before samples for the same request. Among
+/// draft tokens, it is what a learned drafter's round has proposed for that position.
 pub const AWAITED: u32 = u32::MAX;
 
 /// One forward pass. In each layer, all spans write their keys and values before any reads them, so a span may attend
@@ -42,7 +43,7 @@ pub struct Step {
     pub spans: Vec<Span>,
     /// These are read from the caches after the pass.
     pub exports: Vec<Export>,
-    /// Whether grammar masks may come for this step. If so, it cannot sample until [`Executor::wait`] brings them.
+    /// Whether grammar masks may come for this step. If so, it cannot sample until [`wait`](crate::Executor::wait) brings them.
     pub is_guided: bool,
 }
 
@@ -72,6 +73,15 @@ impl Step {
     /// Returns the requests that sample a token in this step.
     pub fn sampling_requests(&self) -> impl Iterator<Item = RequestId> {
         self.spans.iter().filter(|span| span.draft_tokens().is_some()).map(|span| span.request)
+    }
+
+    /// Returns whether the next step can be planned before this one's outcome is there. It cannot if that outcome
+    /// decides its positions, or if draft tokens are to follow this step's samples.
+    pub fn lets_next_run_ahead(&self) -> bool {
+        let drafts = |span: &Span| {
+            span.drafter_inputs.last() == Some(&AWAITED) || span.draft_tokens().is_some_and(|own| !own.is_empty())
+        };
+        !self.is_guided && !self.spans.iter().any(drafts)
     }
 
     /// Attaches grammar masks to the step's samples. A request that has masks samples only as many tokens as it has
@@ -107,7 +117,7 @@ pub struct Span {
     pub recent_crops: Vec<(usize, Grid)>,
     /// If a cross-encoder is given two texts, this is the position from which tokens have the second type.
     pub second_text: Option<usize>,
-    /// There is one table for each of [`Capacity::windows`]. Each covers the span's positions and all that they attend
+    /// There is one table for each of [`windows`](crate::Capacity::windows). Each covers the span's positions and all that they attend
     /// to.
     pub tables: Vec<BlockTable>,
     /// The state slots that the span reads and writes. It is empty if the model has no recurrent layers.
@@ -117,6 +127,9 @@ pub struct Span {
     /// Asks for a pooled vector of the sequence, which ends with this span. A mean or a maximum takes the positions
     /// from this one on.
     pub pools_from: Option<usize>,
+    /// A learned drafter is fed this many of the span's first rows, each with the token that follows it, which is given
+    /// here. That is [`AWAITED`] where the span samples it.
+    pub drafter_inputs: Vec<u32>,
 }
 
 /// The state slots that one span reads and writes. A state is overwritten as a sequence grows, so a span names the slot
@@ -220,8 +233,7 @@ pub struct Draw {
 }
 
 /// The tokens so far, without the prompt unless a penalty counts it. It travels with the step, so that an executor
-/// keeps nothing but its caches. In a step that runs ahead, the last token may be [`AWAITED`], and counts as the token
-/// that it stands for.
+/// keeps nothing but its caches. The last tokens may be [`AWAITED`], and count as those that they stand for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct History {
     pub tokens: Vec<u32>,
@@ -232,6 +244,8 @@ pub struct History {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Outcome {
     pub picks: Vec<Pick>,
+    /// The draft tokens of each span in which they were [`AWAITED`]. They end early if the drafter has failed.
+    pub drafts: Vec<(RequestId, Vec<u32>)>,
     /// For each of the step's exports, the contents of its entries, one after the other.
     pub exports: Vec<(RequestId, Bytes)>,
     /// The vector of each span that has asked for one.
@@ -251,73 +265,3 @@ pub struct Pick {
 /// The logits, or a pooled vector, held NaN or infinity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NotFinite;
-
-/// The sizes and abilities of an executor, which are all that a scheduler knows of it.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Capacity {
-    pub blocks: usize,
-    /// The number of positions in a block.
-    pub block_size: usize,
-    pub block_bytes: usize,
-    /// A sequence has one block table for each entry, and at least one unless the model is an encoder. An entry is the
-    /// sliding window of that table's layers, or `None` for full attention.
-    pub windows: Vec<Option<usize>>,
-    /// The number of state slots, and the size of each. Both are zero if the model has no recurrent layers. Otherwise
-    /// there are at least two slots.
-    pub states: usize,
-    pub state_bytes: usize,
-    pub vocab_size: usize,
-    pub max_step_tokens: usize,
-    /// How many steps may be submitted before the first is waited for.
-    pub steps_in_flight: usize,
-    /// Whether a step that is not guided may be followed by one more, with [`AWAITED`] for the tokens that it samples.
-    pub runs_ahead: bool,
-    /// Whether the model gives a pooled vector for each prompt, and no tokens.
-    pub pools: bool,
-    /// Whether a prompt has to be one span, as it does in an encoder and for a mean over its tokens. No part of it can
-    /// then come from the prefix cache.
-    pub takes_whole_prompts: bool,
-    pub image_encoder: Option<ImageEncoder>,
-}
-
-impl Capacity {
-    /// Returns the most blocks that a table with this window holds at once.
-    pub fn max_table_len(&self, window: Option<usize>) -> usize {
-        // The positions of a step, and those before them that it attends to, may start anywhere in a block.
-        window.map_or(usize::MAX, |window| (window - 1 + self.max_step_tokens).div_ceil(self.block_size) + 1)
-    }
-
-    /// Returns the longest sequence that the cache can hold. With a window in every layer, there may be no limit.
-    pub fn max_tokens(&self) -> usize {
-        let mut limits = Vec::from_iter(self.windows.iter().map(|&window| self.max_table_len(window)));
-        limits.sort_unstable();
-        let mut left = self.blocks;
-        for (index, &limit) in limits.iter().enumerate() {
-            let share = left / (limits.len() - index);
-            if share < limit {
-                return share * self.block_size;
-            }
-            left -= limit;
-        }
-        usize::MAX
-    }
-
-    /// Returns the size of a stripe, which is the block with the same index in each of a sequence's tables.
-    pub fn stripe_bytes(&self) -> usize {
-        self.windows.len() * self.block_bytes
-    }
-}
-
-/// A failure after which the executor cannot go on.
-pub type ExecutorError = Box<dyn std::error::Error + Send + Sync>;
-
-/// Runs steps in the order of submission.
-pub trait Executor {
-    fn capacity(&self) -> Capacity;
-
-    fn submit(&mut self, step: Step) -> Result<(), ExecutorError>;
-
-    /// Returns the outcome of the oldest step that has not been waited for. `masks` are the grammar masks for that
-    /// step.
-    fn wait(&mut self, masks: Masks) -> Result<Outcome, ExecutorError>;
-}

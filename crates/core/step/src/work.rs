@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Range};
 
-use crate::{Span, Step};
+use crate::{AWAITED, Span, Step};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Work {
@@ -16,12 +16,14 @@ pub struct Work {
     pub pairs: usize,
     /// The image encoder's work, in the units of [`ImageEncoder::cost`](crate::ImageEncoder::cost).
     pub encoded: usize,
+    /// The rounds of a learned drafter that the host has not waited for, and whose time thus counts with the step's.
+    pub draft_rounds: usize,
 }
 
 impl Work {
     pub fn of_span(positions: Range<usize>, logit_rows: usize) -> Self {
         let pairs = positions.len() * (positions.start + positions.end + 1) / 2;
-        Self { rows: positions.len(), logit_rows, reads: positions.end, pairs, encoded: 0 }
+        Self { rows: positions.len(), logit_rows, reads: positions.end, pairs, ..Self::default() }
     }
 
     /// Returns the work of sampling the token that follows `len` known tokens.
@@ -45,6 +47,7 @@ impl Add for Work {
             reads: self.reads + other.reads,
             pairs: self.pairs + other.pairs,
             encoded: self.encoded + other.encoded,
+            draft_rounds: self.draft_rounds + other.draft_rounds,
         }
     }
 }
@@ -64,6 +67,8 @@ impl Span {
 impl Step {
     pub fn work(&self) -> Work {
         let encoded = self.encodings.iter().map(|encoding| encoding.piece.len()).sum();
-        Work { encoded, ..self.spans.iter().map(Span::work).sum() }
+        let awaited = |span: &Span| span.tokens.iter().skip(1).rev().take_while(|&&token| token == AWAITED).count();
+        let draft_rounds = self.spans.iter().map(awaited).max().unwrap_or(0);
+        Work { encoded, draft_rounds, ..self.spans.iter().map(Span::work).sum() }
     }
 }

@@ -58,6 +58,8 @@ impl Cpu {
         let mut kernels = self.kernels.sibling();
         let layout = Caches::layout(&program, &settings.cache)?;
         let parameters = load_parameters(&mut kernels)?;
+        let id_kinds = program.id_kinds();
+        let sees_whole_crops = program.sees_whole_crops();
         let head_rows = HEAD_ROWS.min(settings.max_step_tokens);
         let allocate =
             |buffer: &Buffer| kernels.matrix(buffer.rows(settings.max_step_tokens, head_rows), buffer.columns);
@@ -69,6 +71,8 @@ impl Cpu {
             program,
             parameters,
             head_rows,
+            id_kinds,
+            sees_whole_crops,
             rounds_attention: !matches!(settings.cache.format, CacheFormat::Float(FloatFormat::F32 | FloatFormat::F16)),
             batches: Vec::new(),
             answers: Vec::new(),

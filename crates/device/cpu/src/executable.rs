@@ -4,9 +4,12 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use flowrig_device::sampling::name_tokens;
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Submission, phase_of};
 use flowrig_kernels::{self as kernels, AttentionPlan, Convolution, Kernels, Matrix, SequenceRows, StateRows};
-use flowrig_program::{BufferId, Convolve, Embed, Form, Ids, Operation, Program, Project, ProjectHeads, Store};
+use flowrig_program::{
+    BufferId, Convolve, Embed, Form, Ids, Operation, Program, Project, ProjectHeads, Store, VectorId,
+};
 use flowrig_step::{CacheEntry, Query, Span};
 
 use crate::attention::Attention;
@@ -24,6 +27,9 @@ pub struct CpuExecutable {
     pub parameters: Parameters,
     pub(crate) caches: Caches,
     pub(crate) head_rows: usize,
+    /// These two are what the program's methods of the same names return, which every batch needs.
+    pub(crate) id_kinds: Vec<Ids>,
+    pub(crate) sees_whole_crops: bool,
     /// Whether an encoder's attention may round its operands to bf16, as a cache of that format or a narrower one would.
     pub(crate) rounds_attention: bool,
     /// The batches and the answers of the step so far.
@@ -155,12 +161,12 @@ impl Executable for CpuExecutable {
         let tables = 0..spans.first().map_or(0, |span| span.tables.len());
         let attention = tables.clone().map(plan).collect();
         let mut within_crops = Vec::new();
-        if spans.iter().any(|span| !span.crops.is_empty()) {
+        if self.sees_whole_crops && spans.iter().any(|span| !span.crops.is_empty()) {
             let ahead = spans.iter().flat_map(|span| span.positions().map(|own| span.last_in_crop(own) - own));
             let ahead = Vec::from_iter(ahead);
             within_crops.extend(tables.map(|table| plan(table).looking_ahead(|row| ahead[row - rows.start])));
         }
-        let ids = self.program.id_kinds().into_iter().map(|kind| (kind, batch.ids(kind))).collect();
+        let ids = self.id_kinds.iter().map(|&kind| (kind, batch.ids(kind))).collect();
         let states = if self.program.state_caches.is_empty() { Vec::new() } else { state_rows(rows.start, spans) };
         self.batches.push(Prepared {
             rows: rows.clone(),
@@ -181,6 +187,12 @@ impl Executable for CpuExecutable {
 
     fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize) {
         self.answers.extend(sampling::answer_all(&mut self.kernels, &self.buffers[logits], queries, tokenizer_len));
+    }
+
+    fn sample_among(&mut self, logits: BufferId, queries: &[&Query], token_ids: VectorId) {
+        let first = self.answers.len();
+        self.sample(logits, queries, self.parameters.vectors[token_ids].len());
+        name_tokens(&mut self.answers[first..], &self.parameters.vectors[token_ids]);
     }
 
     fn submit(&mut self) -> io::Result<Submission> {

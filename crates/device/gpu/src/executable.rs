@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use flowrig_device::parameters::HostParameters;
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Settings, Submission, phase_of};
-use flowrig_program::{BufferId, Ids, Operation, Program};
+use flowrig_program::{BufferId, Ids, Operation, Program, VectorId};
 use flowrig_step::{CacheEntry, Query};
 
 use crate::adapter::Adapter;
@@ -106,11 +106,12 @@ impl GpuExecutable {
             gpu.stream.compile(kernels(&gpu, &model, operation));
         }
         gpu.stream.compile(program.logits.iter().flat_map(|_| [Kernel::Edit, Kernel::Draw, Kernel::Score]));
+        gpu.stream.compile(program.drafter.as_ref().and_then(|drafter| drafter.token_ids).map(|_| Kernel::NameTokens));
         Ok(Self {
             id_kinds: program.id_kinds(),
             caches: Caches::allocate(&mut gpu.stream, program, settings.cache)?,
             counts_experts: settings.counts_experts && !mixtures.is_empty(),
-            sampler: Sampler::default(),
+            sampler: Sampler::new(),
             batches: Vec::new(),
             gpu,
             model,
@@ -144,14 +145,7 @@ impl GpuExecutable {
             _ if rows.is_empty() => {}
             Operation::Embed(embed) => {
                 let answers = gpu.scratch(sampler::ANSWERS);
-                linear::embed(
-                    gpu,
-                    model,
-                    embed,
-                    rows.start,
-                    &ids[&embed.ids],
-                    (&answers, self.sampler.first_earlier_slot()),
-                );
+                linear::embed(gpu, model, embed, rows.start, &ids[&embed.ids], &answers);
             }
             Operation::Project(project) => linear::project(gpu, model, project, rows),
             Operation::Normalise(normalise) => rows::normalise(&mut gpu.stream, model, normalise, rows),
@@ -196,7 +190,7 @@ impl Executable for GpuExecutable {
 
     fn prepare(&mut self, batch: &Batch) -> BatchId {
         let stream = &mut self.gpu.stream;
-        // The head only reads blocks, which the forward section has filled.
+        // The head and a learned drafter use blocks that the forward section has begun.
         if batch.selected.is_empty() {
             self.caches.clear_new_blocks(stream, batch.spans);
         }
@@ -219,7 +213,16 @@ impl Executable for GpuExecutable {
     }
 
     fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize) {
-        self.sampler.sample(&mut self.gpu, &self.model.buffers[logits], queries, tokenizer_len);
+        self.sampler.sample(&mut self.gpu, &self.model.buffers[logits], queries, tokenizer_len, None);
+    }
+
+    fn sample_among(&mut self, logits: BufferId, queries: &[&Query], token_ids: VectorId) {
+        let logits = &self.model.buffers[logits];
+        self.sampler.sample(&mut self.gpu, logits, queries, logits.columns, Some(&self.model.vectors[token_ids]));
+    }
+
+    fn next_answer_id(&self) -> u32 {
+        self.sampler.next_answer_id()
     }
 
     fn submit(&mut self) -> io::Result<Submission> {

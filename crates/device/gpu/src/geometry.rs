@@ -9,8 +9,8 @@ use serde::Serialize;
 pub(crate) const VECTOR_BYTES: usize = 16;
 /// Every API allows this many workgroups along one axis. Most kernels take one for each row, so it also limits a step.
 pub(crate) const MAX_WORKGROUPS: usize = 65_535;
-/// The most tokens that a step can sample or score, which is one for each of its rows.
-pub(crate) const MAX_ANSWERS: usize = MAX_WORKGROUPS;
+/// A step can sample or score a token for each of its rows.
+pub(crate) const ANSWER_SLOTS: flowrig_device::AnswerSlots = flowrig_device::AnswerSlots::new(MAX_WORKGROUPS);
 
 /// Returns the length of a row once zeros have filled it up to whole rotation blocks, so that kernels need no tail.
 pub(crate) fn padded(columns: usize) -> usize {

@@ -144,7 +144,7 @@ pub(crate) fn embed(
     embed: &Embed,
     first_row: usize,
     tokens: &[u32],
-    (answers, first_answer): (&wgpu::Buffer, usize),
+    answers: &wgpu::Buffer,
 ) {
     let table = &model.linears[embed.table];
     let output = &model.buffers[embed.output];
@@ -159,8 +159,7 @@ pub(crate) fn embed(
         gpu.stream.dispatch(
             Kernel::Embed(table.format),
             &[&table.buffers(part)[..], &[&gpu.stream.tables(), answers, &output.buffer]].concat(),
-            &[&[ids, first_answer, first_row, count, first, quads, table.row_vectors, table.inputs][..], &storing]
-                .concat(),
+            &[&[ids, first_row, count, first, quads, table.row_vectors, table.inputs][..], &storing].concat(),
             [tokens.len(), 1, 1],
             Cost::moving(tokens.len() * (table.row_bytes() + 4 * table.inputs)),
         );

@@ -5,16 +5,15 @@
 //! tells one workgroup what to do.
 //!
 //! Each token also stays in a slot of the *answers* buffer, where a step that runs ahead finds it for its embeddings
-//! and its penalties. Steps take turns between the two halves of that buffer, so that none overwrites what it still has
-//! to read.
+//! and its penalties. If the logits have columns for only some tokens, `name_tokens` puts their ids there at the end.
 
 use std::io;
 
 use flowrig_device::sampling::{Edit, NO_TOKEN, Recipe, ScoreLengths, read_answers, score_groups};
-use flowrig_device::{Answer, FIRST_ANSWER};
+use flowrig_device::{Answer, AnswerSlots};
 use flowrig_step::{Query, Want};
 
-use crate::geometry::{MAX_ANSWERS, padded};
+use crate::geometry::{ANSWER_SLOTS, padded};
 use crate::kernel::{Kernel, word};
 use crate::matrix::Matrix;
 use crate::stream::{Cost, Readback, Stream, Submitted};
@@ -23,7 +22,7 @@ use crate::workspace::{Need, Scratch, Workspace};
 /// Rows are scored in groups of at most this many words, since whole vocabularies of logprobs would not fit a buffer.
 const MAX_SCORE_WORDS: usize = 1 << 20;
 /// The size of the answers buffer. It must never grow, since that would replace it before the next step reads it.
-pub(crate) const ANSWERS: Need = (Scratch::Answers, 4 * 2 * MAX_ANSWERS);
+pub(crate) const ANSWERS: Need = (Scratch::Answers, 4 * ANSWER_SLOTS.total());
 
 /// Returns the scratch that sampling needs. The scores have room for the default `--max-logprobs`, and grow if longer
 /// lists are asked for.
@@ -43,23 +42,36 @@ pub(crate) struct PendingAnswers {
     step: Submitted,
 }
 
-#[derive(Default)]
 pub(crate) struct Sampler {
     /// These are the queries of the step so far.
     groups: Vec<Group>,
-    /// This is the start of the half of the answers that this step fills.
-    first_slot: usize,
+    slots: AnswerSlots,
 }
 
 impl Sampler {
-    /// Returns the slot of the first answer of the last step that had any.
-    pub fn first_earlier_slot(&self) -> usize {
-        MAX_ANSWERS - self.first_slot
+    pub fn new() -> Self {
+        Self { groups: Vec::new(), slots: ANSWER_SLOTS }
     }
 
-    pub fn sample(&mut self, gpu: &mut Workspace, logits: &Matrix, queries: &[&Query], tokenizer_len: usize) {
+    fn answered(&self) -> usize {
+        self.groups.iter().map(|group| group.lengths.len()).sum()
+    }
+
+    pub fn next_answer_id(&self) -> u32 {
+        self.slots.id(self.answered())
+    }
+
+    /// If the logits have columns for only some tokens, `token_ids` is the vector of their ids.
+    pub fn sample(
+        &mut self,
+        gpu: &mut Workspace,
+        logits: &Matrix,
+        queries: &[&Query],
+        tokenizer_len: usize,
+        token_ids: Option<&wgpu::Buffer>,
+    ) {
         for rows in score_groups(queries, logits.columns, MAX_SCORE_WORDS) {
-            self.sample_group(gpu, logits, rows.start, &queries[rows], tokenizer_len);
+            self.sample_group(gpu, logits, rows.start, &queries[rows], tokenizer_len, token_ids);
         }
     }
 
@@ -72,11 +84,13 @@ impl Sampler {
         first_row: usize,
         queries: &[&Query],
         tokenizer_len: usize,
+        token_ids: Option<&wgpu::Buffer>,
     ) {
-        let answered: usize = self.groups.iter().map(|group| group.lengths.len()).sum();
-        let first_slot = self.first_slot + answered;
+        let answered = self.answered();
+        let first_slot = self.slots.slot(answered);
         let end_row = first_row + queries.len();
-        assert!(end_row <= logits.rows && answered + queries.len() <= MAX_ANSWERS && tokenizer_len <= logits.columns);
+        assert!(end_row <= logits.rows && tokenizer_len <= logits.columns);
+        assert!(answered + queries.len() <= self.slots.max_answers);
         let lengths = Vec::from_iter(queries.iter().map(|query| ScoreLengths::of(query, logits.columns)));
         let score_words: usize = lengths.iter().flatten().map(|lengths| lengths.words()).sum();
 
@@ -123,11 +137,14 @@ impl Sampler {
             }
         };
         let raw = &logits.buffer;
-        let earlier = self.first_earlier_slot();
-        run(Kernel::Edit, edit_tasks.len(), edit_tasks.as_flattened(), &[raw, &answers, &edited], earlier);
+        run(Kernel::Edit, edit_tasks.len(), edit_tasks.as_flattened(), &[raw, &answers, &edited], 0);
         run(Kernel::Draw, plain_tasks.len(), plain_tasks.as_flattened(), &[raw, &answers], tokenizer_len);
         run(Kernel::Draw, edited_tasks.len(), edited_tasks.as_flattened(), &[&edited, &answers], tokenizer_len);
         run(Kernel::Score, score_tasks.len(), score_tasks.as_flattened(), &[raw, &answers, &scores], logits.columns);
+        if let Some(token_ids) = token_ids {
+            let grid = [queries.len(), 1, 1];
+            gpu.stream.dispatch(Kernel::NameTokens, &[token_ids, &answers], &[first_slot], grid, Cost::moving(0));
+        }
         let slots = first_slot..first_slot + queries.len();
         self.groups
             .push(Group { lengths, results: gpu.stream.request(&[(&answers, slots), (&scores, 0..score_words)]) });
@@ -135,26 +152,26 @@ impl Sampler {
 
     pub fn end_step(&mut self, step: Submitted) -> PendingAnswers {
         if !self.groups.is_empty() {
-            self.first_slot = self.first_earlier_slot();
+            self.slots.end_turn();
         }
         PendingAnswers { groups: std::mem::take(&mut self.groups), step }
     }
 }
 
 /// Returns the task of the `edit` kernel for a row, or `None` if the row has no mask, bias or penalty.
-fn edit_task(stream: &mut Stream, row: usize, recipe: &Recipe, vocab_size: usize) -> Option<[usize; 5]> {
-    let Recipe { edits, mask, .. } = recipe;
+fn edit_task(stream: &mut Stream, row: usize, recipe: &Recipe, vocab_size: usize) -> Option<[usize; 7]> {
+    let Recipe { edits, placeholders, penalties, mask, .. } = recipe;
     if edits.is_empty() && mask.is_none() {
         return None;
     }
-    let is_awaited = |edit: &Edit| (edit.id.wrapping_sub(FIRST_ANSWER) as usize) < MAX_ANSWERS;
-    assert!(edits.iter().all(|edit| (edit.id as usize) < vocab_size || is_awaited(edit)));
-    let words = |&Edit { id, bias, repetition, penalty, penalty_if_awaited }: &Edit| {
-        [id as usize, word(bias), word(repetition), word(penalty), word(penalty_if_awaited)]
-    };
+    assert!(edits.iter().all(|edit| (edit.id as usize) < vocab_size || ANSWER_SLOTS.has(edit.id)));
+    let words =
+        |&Edit { id, bias, repetition, count }: &Edit| [id as usize, word(bias), word(repetition), count as usize];
     let mask = mask.as_deref().unwrap_or_default();
     let mask_start = stream.add_table(mask.iter().map(|&word| word as usize));
-    Some([row, mask_start, mask.len(), stream.add_table(edits.iter().flat_map(words)), edits.len()])
+    let edits_start = stream.add_table(edits.iter().flat_map(words));
+    let penalties_start = stream.add_table(penalties.iter().copied().map(word));
+    Some([row, mask_start, mask.len(), edits_start, edits.len(), *placeholders, penalties_start])
 }
 
 impl PendingAnswers {

@@ -13,6 +13,7 @@ pub struct Batch<'a> {
     /// that embed tokens or use a cache need them. In the head, they come from [`crate::selected_spans`].
     pub spans: &'a [Span],
     /// In the head (the LM head's section), this lists the row of the forward section that each row is copied from.
+    /// A learned drafter's batches have it too, so only the target's forward section is without it.
     pub selected: &'a [usize],
     /// These are ranges of the forward section's rows, which are not empty. In that section they rise and cover `rows`,
     /// and are needed only without spans. In the head, there is one for each row to pool.

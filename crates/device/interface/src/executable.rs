@@ -4,18 +4,15 @@ use std::any::Any;
 use std::io;
 use std::ops::Range;
 
-use flowrig_program::{BufferId, Operation};
+use flowrig_program::{BufferId, Operation, VectorId};
 use flowrig_step::{CacheEntry, NotFinite, Query, Span, Token};
 use flowrig_weights::Weights;
 
+use crate::answer_slots::FIRST_ANSWER;
 use crate::batch::Batch;
 use crate::expert_counter::ExpertCounter;
 use crate::link::Link;
 use crate::settings::{CacheSize, Settings};
-
-/// To a device that runs ahead, token id `FIRST_ANSWER + n` stands for the token that the `n`-th query of the step
-/// before samples. Such an id may be the last token of a span, or of the history that a query's penalties count.
-pub const FIRST_ANSWER: u32 = 1 << 31;
 
 /// Hardware that has been opened, and holds no model yet.
 pub trait Device {
@@ -76,6 +73,16 @@ pub trait Executable: Any + Send {
     /// Answers each query from its row of `logits`, which may be overwritten. Only ids below `tokenizer_len` are
     /// sampled.
     fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize);
+
+    /// Samples from logits that have columns for only some tokens, whose ids the vector `token_ids` holds. The queries
+    /// themselves know only the columns, and so do any alternatives among the logprobs.
+    fn sample_among(&mut self, logits: BufferId, queries: &[&Query], token_ids: VectorId);
+
+    /// On a device that runs ahead, this returns the id that stands for the answer to the next query. Those of the
+    /// submission's further queries follow it. [`crate::AnswerSlots`] says how long it is valid.
+    fn next_answer_id(&self) -> u32 {
+        FIRST_ANSWER
+    }
 
     /// Ends a step.
     fn submit(&mut self) -> io::Result<Submission>;

@@ -11,7 +11,7 @@ use crate::rotations::Rotations;
 
 /// Writes a step's RoPE rotations, and its rows of the tables that stay on disk.
 pub struct HostInputs {
-    rotations: Rotations,
+    pub rotations: Rotations,
     tables: Vec<DiskRows>,
 }
 

@@ -3,6 +3,7 @@
 //! A [`Device`] compiles a program and its weights into an [`Executable`], which runs operations on batches of rows,
 //! samples tokens and copies cache contents. Devices know nothing of the scheduler or of model families.
 
+mod answer_slots;
 pub mod backend;
 mod batch;
 mod crop_rows;
@@ -22,9 +23,10 @@ mod settings;
 mod single_span;
 mod state_writes;
 
+pub use answer_slots::{AnswerSlots, FIRST_ANSWER};
 pub use batch::Batch;
 pub use crop_rows::write_crops;
-pub use executable::{Answer, BatchId, Device, Executable, FIRST_ANSWER, Limits, Submission};
+pub use executable::{Answer, BatchId, Device, Executable, Limits, Submission};
 pub use expert_counter::ExpertCounter;
 pub use host_inputs::HostInputs;
 pub use link::{Hosts, Link};

@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 
 use flowrig_device::sampling::{self, VectorMath};
 use flowrig_device::{Answer, Batch, BatchId, Device, Executable, ExpertCounter, Limits, Settings, Submission};
-use flowrig_program::{Buffer, BufferId, Operation, Program};
+use flowrig_program::{Buffer, BufferId, Operation, Program, VectorId};
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_step::{CacheEntry, Query};
 use flowrig_weights::Weights;
@@ -125,6 +125,12 @@ impl Executable for Interpreted {
             let logits = self.machine.buffers[logits].row(row);
             self.answers.push(sampling::answer(&ScalarMath, logits, query, tokenizer_len));
         }
+    }
+
+    fn sample_among(&mut self, logits: BufferId, queries: &[&Query], token_ids: VectorId) {
+        let first = self.answers.len();
+        self.sample(logits, queries, self.machine.parameters.vectors[token_ids].len());
+        sampling::name_tokens(&mut self.answers[first..], &self.machine.parameters.vectors[token_ids]);
     }
 
     fn submit(&mut self) -> io::Result<Submission> {

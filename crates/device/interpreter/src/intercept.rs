@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_device::{Answer, Batch, BatchId, Device, Executable, ExpertCounter, Limits, Settings, Submission};
-use flowrig_program::{BufferId, Operation};
+use flowrig_program::{BufferId, Operation, VectorId};
 use flowrig_step::{CacheEntry, Query};
 use flowrig_weights::Weights;
 
@@ -86,6 +86,14 @@ impl Executable for InterceptedExecutable {
 
     fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize) {
         self.inner.sample(logits, queries, tokenizer_len);
+    }
+
+    fn sample_among(&mut self, logits: BufferId, queries: &[&Query], token_ids: VectorId) {
+        self.inner.sample_among(logits, queries, token_ids);
+    }
+
+    fn next_answer_id(&self) -> u32 {
+        self.inner.next_answer_id()
     }
 
     fn submit(&mut self) -> io::Result<Submission> {

@@ -153,6 +153,10 @@ impl Group {
             match self.world.wait(poll)?.1 {
                 Command::Forward(spans) => runner.forward(&Vec::from_iter(spans.into_iter().map(Span::from)))?,
                 Command::Head(rows) => drop(runner.head(&rows, &mut |_, _, _| Ok(()))?),
+                Command::Drafter(pass) => {
+                    runner.run_drafter(&pass.into())?;
+                    runner.executable().submit()?;
+                }
                 Command::ReadCache(entries) => {
                     let bytes = runner.executable().read_cache(&Vec::from_iter(entries.iter().map(|entry| entry.0)))?;
                     let all = 0..bytes.len();

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flowrig_device::ExpertCounter;
+use flowrig_runner::{DrafterPass, DrafterSection};
 use flowrig_spec::ExpertCounts;
 use flowrig_step::{BlockTable, CacheEntry, EncodedCrop, Grid, Preceding, Span, StateView, StateWrite};
 use serde::de::DeserializeOwned;
@@ -14,7 +15,7 @@ use crate::mpi::{Tag, Transfer, World};
 
 /// Ranks refuse to work with another version. The protocol's number changes with any message, and with the order or the
 /// contents of transfers.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 4)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 5)");
 
 /// What rank 0 tells the other ranks to do.
 #[derive(Serialize, Deserialize)]
@@ -22,6 +23,7 @@ pub(crate) enum Command {
     Load(Load),
     Forward(Vec<WireSpan>),
     Head(Vec<usize>),
+    Drafter(WirePass),
     /// The rank sends back its bytes of these entries.
     ReadCache(Vec<WireEntry>),
     WriteCache(WireEntry, Vec<u8>),
@@ -91,6 +93,36 @@ impl From<WireSpan> for Span {
             state: StateView { read: span.state_read, writes },
             ..Self::default()
         }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "DrafterSection")]
+enum DrafterSectionNames {
+    First,
+    Next,
+    Head,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct WirePass {
+    #[serde(with = "DrafterSectionNames")]
+    section: DrafterSection,
+    selected: Vec<usize>,
+    spans: [Vec<WireSpan>; 2],
+}
+
+impl From<&DrafterPass> for WirePass {
+    fn from(DrafterPass { section, selected, spans, rotated }: &DrafterPass) -> Self {
+        let spans = [spans, rotated].map(|spans| spans.iter().map(WireSpan::from).collect());
+        Self { section: *section, selected: selected.clone(), spans }
+    }
+}
+
+impl From<WirePass> for DrafterPass {
+    fn from(WirePass { section, selected, spans }: WirePass) -> Self {
+        let [spans, rotated] = spans.map(|spans| spans.into_iter().map(Span::from).collect());
+        Self { section, selected, spans, rotated }
     }
 }
 

@@ -133,6 +133,7 @@ impl Peers for MpiPeers {
                 self.open_steps = self.open_steps.saturating_sub(1);
                 self.commands.send(1..self.program.layout.tensor, &Command::Head(rows.to_vec()))
             }
+            Call::Drafter(pass) => self.commands.send(self.world.others(), &Command::Drafter(pass.into())),
         }
     }
 

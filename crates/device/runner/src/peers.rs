@@ -7,11 +7,14 @@ use flowrig_device::{BatchId, CacheSize, Executable};
 use flowrig_program::Exchange;
 use flowrig_step::{CacheEntry, Span};
 
+use crate::drafter::DrafterPass;
+
 /// A call of rank 0's runner that other ranks have to repeat on theirs.
 pub enum Call<'a> {
     Forward(&'a [Span]),
     /// Only the ranks of the first stage run the head, on these rows of the step.
     Head(&'a [usize]),
+    Drafter(&'a DrafterPass),
 }
 
 /// The other ranks. As on a device, each result for a row must be the same bits whatever other rows there are.

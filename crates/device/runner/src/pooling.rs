@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use flowrig_device::{Submission, single_span};
+use flowrig_device::{Batch, Submission, single_span};
 use flowrig_spec::PoolingMode;
 use flowrig_step::{BlockId, NotFinite, RequestId, Span, StateId};
 
@@ -14,15 +14,12 @@ pub(crate) type Pooled = Vec<(RequestId, Result<Vec<f32>, NotFinite>)>;
 
 /// Returns the rows of the step that each span pools, if it asks for that.
 fn segments(spans: &[Span]) -> Vec<(RequestId, Range<usize>)> {
-    let mut end = 0;
-    let segment = |span: &Span| {
-        let start = end;
-        end += span.tokens.len();
+    let segment = |(span, rows): (&Span, Range<usize>)| {
         // A text that is all instruction still has its last token pooled.
         let skipped = span.pools_from?.saturating_sub(span.start).min(span.tokens.len() - 1);
-        Some((span.request, start + skipped..end))
+        Some((span.request, rows.start + skipped..rows.end))
     };
-    spans.iter().filter_map(segment).collect()
+    spans.iter().zip(Batch::of_spans(0, spans).all_segments()).filter_map(segment).collect()
 }
 
 impl Runner {

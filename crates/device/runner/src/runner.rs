@@ -30,8 +30,8 @@ pub enum LoadError {
 pub struct Runner {
     pub(crate) program: Arc<Program>,
     pub(crate) executable: Box<dyn Executable>,
-    peers: Option<Box<dyn Peers>>,
-    inputs: HostInputs,
+    pub(crate) peers: Option<Box<dyn Peers>>,
+    pub(crate) inputs: HostInputs,
     pub(crate) tower: Option<Tower>,
     /// The spans of the last step, if the head needs them.
     spans: Vec<Span>,
@@ -220,12 +220,12 @@ impl Runner {
         Ok(())
     }
 
-    fn prepare(&mut self, batch: Batch) -> Prepared {
+    pub(crate) fn prepare(&mut self, batch: Batch) -> Prepared {
         (self.executable.prepare(&batch), batch.rows)
     }
 
     /// Gives the device each run of operations between two exchanges at once, so that it can launch them together.
-    fn run(&mut self, operations: &[Operation], (batch, rows): &Prepared) -> io::Result<()> {
+    pub(crate) fn run(&mut self, operations: &[Operation], (batch, rows): &Prepared) -> io::Result<()> {
         let is_exchange = |operation: &Operation| matches!(operation, Operation::Exchange(_));
         for run in operations.chunk_by(|a, b| !is_exchange(a) && !is_exchange(b)) {
             match (run, &mut self.peers) {

@@ -5,7 +5,7 @@
 //! needed, and the output is the same with any draft tokens or none.
 
 use super::Scheduler;
-use crate::{RequestId, SequenceView, Span};
+use crate::{AWAITED, BlockTable, RequestId, SequenceView, Span};
 
 /// The totals of speculative decoding since the scheduler was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,13 +22,32 @@ impl Scheduler {
         self.sequences.get(&id).map(|sequence| sequence.view())
     }
 
+    /// Returns how many sequences would decode at once if no request came or ended.
+    pub fn expected_streams(&self) -> usize {
+        self.sequences.len().min(self.config.max_running)
+    }
+
+    /// Returns how many blocks draft tokens leave available, so that they cause no preemption.
+    fn spare_blocks(&self) -> usize {
+        self.running.len().saturating_sub(1) * self.capacity.windows.len()
+    }
+
+    /// Lends a request whose sample has been planned the blocks up to position `end`, in which a learned drafter caches
+    /// its later rounds, and returns its tables. They are the blocks that its draft tokens would take anyway.
+    pub fn lend_blocks(&mut self, id: RequestId, end: usize) -> Option<Vec<BlockTable>> {
+        let spare = self.spare_blocks();
+        let sequence = self.sequences.get_mut(&id).filter(|sequence| sequence.status.is_sampling())?;
+        sequence.lend_blocks(end, spare, &mut self.caches.blocks)
+    }
+
     /// Plans rows for `drafts`, which follow a request's planned sample and its earlier draft tokens. Nobody is
     /// preempted for them, so the span may have only the first few. If the model has states, it repeats the earlier
-    /// draft tokens.
+    /// draft tokens. They may be [`AWAITED`], unless the request [needs their values](SequenceView::needs_draft_values).
     pub fn add_drafts(&mut self, id: RequestId, drafts: &[u32]) -> Option<Span> {
-        let spare = self.running.len().saturating_sub(1) * self.capacity.windows.len();
+        let spare = self.spare_blocks();
         let sequence = self.sequences.get_mut(&id).filter(|sequence| sequence.status.is_sampling())?;
-        let valid = drafts.iter().copied().take_while(|&draft| (draft as usize) < self.capacity.vocab_size);
+        let valid =
+            drafts.iter().copied().take_while(|&draft| draft == AWAITED || (draft as usize) < self.capacity.vocab_size);
         let span = sequence.add_drafts(valid, spare, &mut self.caches.blocks)?;
         self.drafts.rounds += 1;
         self.drafts.tried += span.queries.len() as u64;

@@ -22,6 +22,11 @@ impl Scheduler {
                 self.report(id, vector.map_or(Event::Finished(Finish::NotFinite), Event::Pooled));
             }
         }
+        for (id, drafts) in outcome.drafts {
+            if let Some(sequence) = self.sequences.get_mut(&id) {
+                sequence.reveal_drafts(drafts);
+            }
+        }
         let mut picks = outcome.picks.into_iter().peekable();
         while let Some(Pick { request: id, position, token }) = picks.next() {
             let Some(sequence) = self.sequences.get_mut(&id) else { continue };

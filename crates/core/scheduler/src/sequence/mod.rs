@@ -1,61 +1,34 @@
 //! One request's progress: how many of its tokens are known, how many are computed, and which cache entries hold them.
 
 mod crops;
+mod prefix;
 mod sampling;
 mod snapshots;
 mod transfer;
+mod view;
 
 use std::ops::Range;
-use std::sync::Arc;
 
 pub(crate) use crops::CropId;
+use prefix::Hashes;
+pub(crate) use prefix::Prefix;
 use snapshots::SnapshotPoints;
 use transfer::Outbound;
+pub use view::SequenceView;
 
 use crate::pool::{Pool, PrefixHash};
 use crate::queue::Ticket;
 use crate::rows::RowCache;
 use crate::states::{StatePool, States};
 use crate::status::{Status, Transition, Wait};
-use crate::tables::{CachedBlocks, Tables};
-use crate::{
-    BlockId, Capacity, PlacedCrop, Preceding, Query, Request, RequestId, Sampling, Span, StateId, StateView,
-    StateWrite, Work,
-};
+use crate::tables::Tables;
+use crate::{BlockId, Capacity, Preceding, Query, Request, Span, StateId, StateView, Work};
 
 /// The pools from which sequences take their cache entries.
 pub(crate) struct Caches {
     pub blocks: Pool,
     pub states: StatePool,
     pub rows: RowCache,
-}
-
-/// The longest prefix of a sequence that the caches hold.
-pub(crate) struct Prefix {
-    blocks: CachedBlocks,
-    snapshot: Option<StateWrite>,
-    /// The position up to which KV blocks are cached, with or without a snapshot. If it lies beyond the snapshot, it is
-    /// where this prompt branches off an earlier one.
-    blocks_end: usize,
-}
-
-/// What a drafter may read of a sequence.
-#[derive(Clone, Copy, Debug)]
-pub struct SequenceView<'a> {
-    pub id: RequestId,
-    pub tokens: &'a [u32],
-    pub prompt_len: usize,
-    pub max_len: usize,
-    pub computed: usize,
-    pub sampling: &'a Arc<Sampling>,
-    pub cache_salt: &'a str,
-}
-
-impl SequenceView<'_> {
-    /// Returns how many draft tokens could save a step before the sequence reaches its length limit.
-    pub fn max_drafts(&self) -> usize {
-        self.max_len.saturating_sub(self.tokens.len() + 1)
-    }
 }
 
 pub(crate) struct Sequence {
@@ -78,6 +51,8 @@ pub(crate) struct Sequence {
     accepted_end: usize,
     /// Whether the next sample to arrive was retracted while it was in flight.
     drops_next_sample: bool,
+    /// Whether a sample has arrived since the sequence last took its place and its blocks.
+    has_sampled_since_start: bool,
 
     prefix_caching: bool,
     /// The crops, which have been moved out of `request`, are kept with the hashes that they enter.
@@ -87,26 +62,6 @@ pub(crate) struct Sequence {
     states: Option<States>,
     snapshot_points: SnapshotPoints,
     outbound: Option<Outbound>,
-}
-
-/// The hashes of a sequence's prefixes, which are computed when they are first needed.
-struct Hashes {
-    chain: Vec<PrefixHash>,
-    block_size: usize,
-    crops: Vec<PlacedCrop>,
-}
-
-impl Hashes {
-    /// Returns the hash of the first `blocks` blocks of `tokens`.
-    fn of(&mut self, tokens: &[u32], blocks: usize) -> PrefixHash {
-        for block in self.chain.len() - 1..blocks {
-            let positions = block * self.block_size..(block + 1) * self.block_size;
-            let crops = &self.crops[self.crops.partition_point(|crop| crop.start < positions.start)..];
-            let beginning = crops.iter().take_while(|crop| crop.start < positions.end);
-            self.chain.push(beginning.fold(self.chain[block].child(&tokens[positions.clone()]), PrefixHash::with_crop));
-        }
-        self.chain[blocks]
-    }
 }
 
 impl Sequence {
@@ -126,6 +81,7 @@ impl Sequence {
             next_query: if request.prompt_logprobs.is_some() { 1 } else { tokens.len() },
             accepted_end: 0,
             drops_next_sample: false,
+            has_sampled_since_start: false,
             prefix_caching,
             hashes: Hashes {
                 chain: vec![PrefixHash::root(&request.cache_salt)],
@@ -138,18 +94,6 @@ impl Sequence {
             outbound: Outbound::new(request.transfer, tokens.len(), capacity),
             request,
             tokens,
-        }
-    }
-
-    pub fn view(&self) -> SequenceView<'_> {
-        SequenceView {
-            id: self.ticket.id,
-            tokens: &self.tokens,
-            prompt_len: self.prompt_len,
-            max_len: self.max_len,
-            computed: self.computed,
-            sampling: &self.request.sampling,
-            cache_salt: &self.request.cache_salt,
         }
     }
 
@@ -223,42 +167,6 @@ impl Sequence {
         Work::of_span(self.computed..end, (end + 1).saturating_sub(self.next_query))
     }
 
-    /// Returns how many blocks may come from the cache. They end before the first position whose logits are needed.
-    fn reusable_blocks(&self) -> usize {
-        let blocks = (self.next_query.min(self.tokens.len()) - 1) / self.block_size();
-        // Behind a sliding window a cached prefix has gaps, so blocks that are still to be exported must be computed.
-        let outbound = self.outbound.as_ref().filter(|_| self.tables.has_sliding_window());
-        outbound.map_or(blocks, |outbound| blocks.min(outbound.blocks.start))
-    }
-
-    pub fn cached_prefix(&mut self, caches: &Caches) -> Prefix {
-        let mut snapshot = None;
-        let mut blocks_end = 0;
-        let may_start_at = |end, hash| {
-            blocks_end = end;
-            let found = self.states.as_ref().and_then(|_| caches.states.find(hash));
-            snapshot = found.map(|slot| StateWrite { end, slot }).or(snapshot);
-            found.is_some() || self.states.is_none()
-        };
-        let reusable = self.reusable_blocks();
-        let hash = |blocks| self.hashes.of(&self.tokens, blocks);
-        let blocks = self.tables.find_prefix(&caches.blocks, reusable, hash, may_start_at);
-        Prefix { blocks, snapshot, blocks_end }
-    }
-
-    pub fn blocks_needed_from(&self, prefix: &Prefix, pool: &Pool) -> usize {
-        self.tables.needed_from(&prefix.blocks, self.len(), pool)
-    }
-
-    pub fn start_from(&mut self, prefix: Prefix, caches: &mut Caches) {
-        self.withdraw_demand(&mut caches.states);
-        self.computed = prefix.blocks.len;
-        self.tables.start_from(prefix.blocks, &mut caches.blocks);
-        self.snapshot_points.branch = prefix.blocks_end;
-        self.states.iter_mut().for_each(|states| states.start_from(prefix.snapshot, &mut caches.states));
-        self.renew_lasting_snapshots(&mut caches.states);
-    }
-
     /// Lets go of all cache entries. Those with names stay cached, so a preempted sequence may find them again.
     pub fn release(&mut self, caches: &mut Caches) {
         self.withdraw_demand(&mut caches.states);
@@ -328,15 +236,6 @@ impl Sequence {
         self.name_blocks(self.computed..end.min(self.tokens.len()), pool);
         self.computed = end;
         self.next_query = self.next_query.max(end + 1);
-    }
-
-    /// Enters into the prefix cache, under their hashes, the blocks whose last position is among `positions`.
-    fn name_blocks(&mut self, positions: Range<usize>, pool: &mut Pool) {
-        if self.prefix_caching {
-            for block in positions.start / self.block_size()..positions.end / self.block_size() {
-                self.tables.name(block, self.hashes.of(&self.tokens, block + 1), pool);
-            }
-        }
     }
 
     /// Returns the tokens at `positions`, which may reach beyond the confirmed ones.

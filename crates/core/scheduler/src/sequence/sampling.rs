@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Caches, Sequence};
 use crate::pool::Pool;
 use crate::status::Transition;
-use crate::{Draw, Finish, History, Query, Span, StateView, Want};
+use crate::{BlockTable, Draw, Finish, History, Query, Span, StateView, Want};
 
 impl Sequence {
     /// Returns what is wanted for the token at `position`: a prompt token's score, a sample, or nothing.
@@ -69,6 +69,22 @@ impl Sequence {
         Some(self.span(start..end, state, queries))
     }
 
+    /// Returns tables that cover the positions before `end`, if `spare` blocks stay available. A sequence that has just
+    /// started again gets none, since its blocks are not those that the drafter was fed in.
+    pub fn lend_blocks(&mut self, end: usize, spare: usize, pool: &mut Pool) -> Option<Vec<BlockTable>> {
+        let limit = pool.available().saturating_sub(spare);
+        (self.has_sampled_since_start && self.tables.try_cover(end, limit, pool)).then(|| self.tables.before(end))
+    }
+
+    /// Takes in the values of the awaited draft tokens. As in `add_drafts`, they end before any stop token.
+    pub fn reveal_drafts(&mut self, mut drafts: Vec<u32>) {
+        if self.status.is_sampling() {
+            let usable = drafts.iter().take_while(|draft| !self.request.stop_tokens.contains(draft)).count();
+            drafts.truncate(usable);
+            self.status.change(Transition::RevealDrafts(drafts));
+        }
+    }
+
     /// Returns whether an answer for `position` counts. It does not if it was retracted or follows a rejected draft
     /// token.
     pub fn accepts_answer(&mut self, position: usize) -> bool {
@@ -97,6 +113,7 @@ impl Sequence {
     pub fn push(&mut self, token: u32, caches: &mut Caches) -> Option<Finish> {
         let was_ahead = self.status.is_ahead();
         self.status.change(Transition::Sample);
+        self.has_sampled_since_start = true;
         self.tokens.push(token);
         if was_ahead {
             // The token's row is already in flight, but a block or state that it completes can be hashed only now.

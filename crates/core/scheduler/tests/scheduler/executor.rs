@@ -2,6 +2,7 @@
 //! and it checks that every read of a cache sees what that sequence wrote.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::time::Duration;
 
 use flowrig_scheduler::*;
@@ -36,7 +37,7 @@ pub fn state_to_bytes(state: u64) -> Vec<u8> {
 }
 
 /// On the fake machine, reading the weights takes 8 ms, behind which the first rows hide.
-pub fn time_of(Work { rows, logit_rows, reads, pairs, encoded }: Work) -> Duration {
+pub fn time_of(Work { rows, logit_rows, reads, pairs, encoded, .. }: Work) -> Duration {
     Duration::from_micros(((400 * rows).max(8000) + 50 * logit_rows + reads + pairs / 5 + 700 * encoded) as u64)
 }
 
@@ -83,6 +84,14 @@ impl FakeExecutor {
     pub fn block_to_bytes(&mut self, block: Block) -> Vec<u8> {
         self.moved.push(block);
         (self.moved.len() - 1).to_le_bytes().into()
+    }
+
+    /// Spoils `positions`, as a learned drafter's later rounds write to them, which shows if another sequence has them.
+    pub fn write_ahead(&mut self, tables: &[BlockTable], positions: Range<usize>) {
+        let size = self.capacity.block_size;
+        for (table, position) in tables.iter().flat_map(|table| positions.clone().map(move |own| (table, own))) {
+            self.blocks[table.blocks[position / size - table.first] as usize][position % size] = None;
+        }
     }
 
     /// Runs a step. `truths` has an entry for each span.

@@ -29,7 +29,7 @@ pub struct Record {
 }
 
 impl Record {
-    fn context(&self) -> Vec<u32> {
+    pub fn context(&self) -> Vec<u32> {
         [&self.request.prompt[..], &self.request.generated, &self.output].concat()
     }
 
@@ -43,7 +43,7 @@ impl Record {
     }
 
     /// Returns the token that follows `context` for this request.
-    fn next_token(&self, context: &[u32]) -> u32 {
+    pub fn next_token(&self, context: &[u32]) -> u32 {
         let token = next_token(context);
         let output = [&context[self.request.prompt.len()..], &[token]].concat();
         token ^ u32::from(self.has_bad_word && output.ends_with(&BAD_WORD))
@@ -71,8 +71,12 @@ pub struct Harness {
     pub steps: Vec<Step>,
     pub capacity: Capacity,
     config: Config,
-    executor: FakeExecutor,
-    in_flight: VecDeque<Step>,
+    pub executor: FakeExecutor,
+    pub in_flight: VecDeque<Step>,
+    /// The values of the awaited draft tokens of the step in flight.
+    revealed: Vec<(RequestId, Vec<u32>)>,
+    pub awaited_drafts: usize,
+    pub loans: usize,
     next_id: u64,
     times: StepTimes,
     /// This request's next sample is retracted, as if its mask were late.
@@ -119,6 +123,9 @@ impl Harness {
             capacity,
             config,
             in_flight: VecDeque::new(),
+            revealed: Vec::new(),
+            awaited_drafts: 0,
+            loans: 0,
             next_id: 0,
             times: StepTimes::default(),
             late: None,
@@ -192,8 +199,8 @@ impl Harness {
     pub fn turn(&mut self) -> bool {
         while let Some(mut step) = self.plan_step() {
             step.is_guided = !self.capacity.runs_ahead || step.sampling_requests().any(|id| self.late == Some(id));
-            if !self.capacity.runs_ahead {
-                self.add_drafts(&mut step);
+            if !self.capacity.runs_ahead || self.in_flight.is_empty() {
+                self.revealed = self.add_drafts(&mut step);
             }
             assert!(step.token_count() + step.work().encoded <= self.capacity.max_step_tokens);
             self.steps.push(step.clone());
@@ -202,6 +209,7 @@ impl Harness {
         let Some(mut step) = self.in_flight.pop_front() else { return false };
         let truths = Vec::from_iter(step.spans.iter().map(|span| self.records[&span.request].truth(span)));
         let mut outcome = self.executor.run(&step, &truths);
+        outcome.drafts = std::mem::take(&mut self.revealed);
         if step.is_guided && self.masks < usize::MAX {
             let masks = vec![Mask::allowing(&[0, 1]); self.masks];
             step.constrain(step.sampling_requests().map(|id| (id, masks.clone())).collect());
@@ -228,41 +236,11 @@ impl Harness {
     fn plan_step(&mut self) -> Option<Step> {
         let step = match self.in_flight.len() {
             steps if steps < self.capacity.steps_in_flight => self.scheduler.schedule(&self.times),
-            1 if self.capacity.runs_ahead && !self.in_flight[0].is_guided => self.scheduler.schedule_ahead(&self.times),
+            1 if self.capacity.runs_ahead && self.in_flight[0].lets_next_run_ahead() => self.scheduler.schedule_ahead(&self.times),
             _ => None,
         };
         self.check();
         step
-    }
-
-    /// Does what a device does for a step that runs ahead.
-    fn fill_in_awaited_tokens(&mut self, outcome: &Outcome) {
-        for span in self.in_flight.iter_mut().flat_map(|step| &mut step.spans) {
-            let histories = span.queries.iter_mut().filter_map(|query| match &mut query.want {
-                Want::Sample(draw) => draw.history.tokens.last_mut(),
-                Want::Score(_) => None,
-            });
-            for awaited in histories.chain(span.tokens.last_mut()).filter(|token| **token == AWAITED) {
-                let sampled = outcome.picks.iter().rfind(|pick| pick.request == span.request).unwrap();
-                *awaited = sampled.token.as_ref().unwrap().id;
-            }
-        }
-    }
-
-    fn add_drafts(&mut self, step: &mut Step) {
-        let mut room = self.capacity.max_step_tokens - step.token_count() - step.work().encoded;
-        for span in step.spans.iter_mut().filter(|span| span.draft_tokens().is_some()) {
-            let record = &self.records[&span.request];
-            let mut tokens = record.context();
-            for &is_right in self.drafts.iter().take(room) {
-                tokens.push(record.next_token(&tokens) ^ u32::from(!is_right));
-            }
-            if let Some(rows) = self.scheduler.add_drafts(span.request, &tokens[span.positions().end..]) {
-                room -= rows.tokens.len();
-                span.append(rows);
-            }
-        }
-        self.check();
     }
 
     /// Runs until all requests have ended. Imports that are still open are given up.
@@ -289,7 +267,7 @@ impl Harness {
         self.steps.iter().map(Step::token_count).sum()
     }
 
-    fn check(&mut self) {
+    pub fn check(&mut self) {
         self.scheduler.audit().unwrap();
         let Load { running, held_states, .. } = self.scheduler.load();
         assert!((self.capacity.pools || running <= self.config.max_running) && held_states <= 2 * running);

@@ -1,6 +1,7 @@
 //! The scheduler against a fake executor that checks every read of its caches.
 
 mod crops;
+mod drafts;
 mod executor;
 mod harness;
 mod image_encoder;

@@ -82,7 +82,7 @@ fn random_request(rng: &mut StdRng) -> Request {
     }
 }
 
-/// A third of the seeds run ahead. The others have draft tokens, and up to four steps in flight.
+/// A third of the seeds run ahead, and await their draft tokens. The others have up to four steps in flight.
 fn random_capacity(seed: u64, Model { has_states, sees, pools }: Model, rng: &mut StdRng) -> Capacity {
     let tables = rng.random_range(1..4);
     let max_step_tokens = [rng.random_range(1..5), rng.random_range(1..24)][rng.random_range(0..2)];
@@ -136,7 +136,9 @@ fn random_run(seed: u64, model: Model) -> Harness {
                 .set_pause(recent, [None, None, Some(Pause::Brief), Some(Pause::Indefinite)][rng.random_range(0..4)]),
             6 => harness.late = Some(recent),
             7 => {
-                harness.drafts = (0..rng.random_range(0..6)).map(|_| rng.random_bool(0.7)).collect();
+                // No step runs ahead of one with draft tokens.
+                let most = if capacity.runs_ahead && rng.random_bool(0.6) { 0 } else { 5 };
+                harness.drafts = (0..rng.random_range(0..=most)).map(|_| rng.random_bool(0.7)).collect();
                 harness.masks = if rng.random_bool(0.2) { rng.random_range(1..3) } else { usize::MAX };
             }
             8 => {
@@ -196,6 +198,8 @@ fn count_paths(harness: &Harness) -> Vec<(&'static str, usize)> {
         ("preemptions", preemptions as usize),
         ("accepted draft tokens", drafts.accepted as usize),
         ("rejected draft tokens", (drafts.tried - drafts.accepted) as usize),
+        ("awaited draft tokens", harness.awaited_drafts),
+        ("loans of blocks", harness.loans),
         ("retracted samples", harness.retractions),
         ("imported entries", imports().count()),
         ("exported entries", exports().count()),

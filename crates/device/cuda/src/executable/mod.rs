@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use flowrig_device::parameters::HostParameters;
 use flowrig_device::{Answer, Batch, BatchId, Executable, ExpertCounter, Limits, Link, Settings, Submission};
-use flowrig_program::{BufferId, Ids, Operation, Program, Section};
+use flowrig_program::{BufferId, Ids, Operation, Program, Section, VectorId};
 use flowrig_step::{CacheEntry, Query, Span};
 
 use self::overlap::Overlap;
@@ -168,7 +168,17 @@ impl Executable for CudaExecutable {
     }
 
     fn sample(&mut self, logits: BufferId, queries: &[&Query], tokenizer_len: usize) {
-        self.sampler.sample(&mut self.stream, &self.model.buffers[logits], queries, tokenizer_len);
+        self.sampler.sample(&mut self.stream, &self.model.buffers[logits], queries, tokenizer_len, None);
+    }
+
+    fn sample_among(&mut self, logits: BufferId, queries: &[&Query], token_ids: VectorId) {
+        let logits = &self.model.buffers[logits];
+        let token_ids = Some(self.model.vectors[token_ids].address);
+        self.sampler.sample(&mut self.stream, logits, queries, logits.columns, token_ids);
+    }
+
+    fn next_answer_id(&self) -> u32 {
+        self.sampler.next_answer_id()
     }
 
     fn submit(&mut self) -> io::Result<Submission> {

@@ -102,7 +102,7 @@ impl CudaExecutable {
             _ if rows.is_empty() => {}
             Operation::Embed(embed) => {
                 let &(_, ids) = prepared.ids.iter().find(|own| own.0 == embed.ids).expect("the program has such ids");
-                small.embeddings.run(stream, model, embed, rows, ids, self.sampler.earlier_answers());
+                small.embeddings.run(stream, model, embed, rows, ids, self.sampler.answers());
             }
             Operation::Project(project) => products.project(stream, model, project, rows, fusion),
             Operation::Attend(attend) => {

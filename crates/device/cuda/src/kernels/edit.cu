@@ -5,6 +5,7 @@
 struct Arguments {
     const View* views;
     const DrawTask* tasks;
+    const u32* answers;
     u32 undoes;
     u32 unused;
 };
@@ -23,15 +24,21 @@ KERNEL(edit, 1) {
     float* logits = arguments.views[cta_index()].logits;
     await_earlier_kernels();
 
-    // The awaited token is also missing if the last step's logits were not finite.
-    const u32 awaited = task.awaited ? *task.awaited : NO_TOKEN;
+    const u32 first_placeholder = task.edit_count - task.placeholders;
     for (u32 index = thread_index(); index < task.edit_count; index += THREADS) {
         Edit& edit = task.edits[index];
-        u32 id = edit.id;
-        const bool is_repeated = id == awaited;
-        // The last edit is then a placeholder, which gives way to the token's own edit.
-        if (task.awaited && index == task.edit_count - 1) id = has_edit(task, awaited) ? NO_TOKEN : awaited;
+        const bool is_placeholder = index >= first_placeholder;
+        const u32 id = is_placeholder ? arguments.answers[edit.id - FIRST_ANSWER] : edit.id;
+        // An awaited token is missing if its logits were not finite.
         if (id == NO_TOKEN) continue;
+        bool gives_way = is_placeholder && has_edit(task, id);
+        u32 repeats = 0;
+        for (u32 other = first_placeholder; other < task.edit_count; other++) {
+            if (arguments.answers[task.edits[other].id - FIRST_ANSWER] != id) continue;
+            repeats++;
+            gives_way |= other < index;
+        }
+        if (gives_way) continue;
         if (arguments.undoes) {
             logits[id] = edit.original;
             continue;
@@ -40,9 +47,9 @@ KERNEL(edit, 1) {
         edit.original = original;
         if (!is_finite(original)) continue;
         const float biased = original + edit.bias;
-        const float repetition = is_repeated ? task.edits[task.edit_count - 1].repetition : edit.repetition;
+        const float repetition = repeats ? task.edits[task.edit_count - 1].repetition : edit.repetition;
         const float scaled = biased > 0.0f ? biased / repetition : biased * repetition;
-        const float edited = scaled - (is_repeated ? edit.penalty_if_awaited : edit.penalty);
+        const float edited = scaled - task.penalties[edit.count + repeats];
         // An extreme factor must not make the row infinite.
         logits[id] = fminf(fmaxf(edited, -LARGEST_FLOAT), LARGEST_FLOAT);
     }

@@ -8,8 +8,8 @@ struct Arguments {
     // If this is not null, it has the column of the output that each stored weight belongs to.
     const u32* order;
     const u32* tokens;
-    // This table has the address of the last step's answers, which ids from FIRST_ANSWER on refer to.
-    const u32* const* earlier_answers;
+    // Ids from FIRST_ANSWER on refer to these slots.
+    const u32* answers;
     float* output;
     int output_stride;
     int columns;
@@ -50,7 +50,7 @@ KERNEL(embed, 1) {
 
     Codebook book(arguments.layer);
     u32 token = arguments.tokens[row];
-    if (token >= FIRST_ANSWER) token = (*arguments.earlier_answers)[token - FIRST_ANSWER];
+    if (token >= FIRST_ANSWER) token = arguments.answers[token - FIRST_ANSWER];
     u32 weight_row = token - arguments.first_token;
     bool is_held = weight_row < arguments.token_count;
     float* values = (float*)shared_memory() + warp * SLICE_LEN;

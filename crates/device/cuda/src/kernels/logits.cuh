@@ -20,21 +20,20 @@ struct Edit {
     u32 id;
     float bias;
     float repetition;
-    float penalty;
-    float penalty_if_awaited;
+    u32 count;
     float original;
 };
 
 struct DrawTask {
     u32* answer;
     Edit* edits;
-    const u32* awaited;
+    const float* penalties;
     u32 edit_count;
     float max_gap;
     u32 top_k;
     float top_p;
     float uniform;
-    u32 unused;
+    u32 placeholders;
 };
 
 // What `survey` finds in one chunk.

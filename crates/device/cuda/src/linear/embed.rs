@@ -22,7 +22,7 @@ struct Arguments {
     layer: Layer,
     order: Address,
     tokens: Address,
-    earlier_answers: Address,
+    answers: Address,
     output: Address,
     output_stride: u32,
     columns: u32,
@@ -47,7 +47,7 @@ impl Embeddings {
         });
     }
 
-    /// `tokens` is a table with an id for each row. `earlier_answers` is where the tokens of the step before are.
+    /// `tokens` is a table with an id for each row. `answers` is where the sampler keeps its tokens.
     pub fn run(
         &mut self,
         stream: &mut Stream,
@@ -55,7 +55,7 @@ impl Embeddings {
         embed: &Embed,
         rows: Range<usize>,
         tokens: Address,
-        earlier_answers: Address,
+        answers: Address,
     ) {
         self.declare(stream, model, embed.table);
         let table = &model.linears[embed.table];
@@ -64,7 +64,7 @@ impl Embeddings {
             layer: table.layer,
             order: table.order_address(),
             tokens,
-            earlier_answers: stream.table(&[earlier_answers]),
+            answers,
             output: output.row(rows.start),
             output_stride: output.stride() as u32,
             columns: output.columns as u32,

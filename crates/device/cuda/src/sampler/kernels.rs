@@ -3,15 +3,16 @@
 //! `survey` spreads a row over the whole GPU, in chunks of a fixed size, and leaves a summary of each. From those,
 //! `draw` samples a token and `score` finds what its logprobs need, with a CTA for each row. They read again only the
 //! chunks that matter. `edit` applies biases and penalties in place before the first, and undoes them before the
-//! second.
+//! second. `name_tokens` comes last, for logits that have columns for only some tokens.
 
 use std::io;
 
 use bytemuck::{Pod, Zeroable};
+use flowrig_device::FIRST_ANSWER;
 
 use super::tasks::{Table, Tasks};
 use crate::driver::{Address, Buffer};
-use crate::kernel::{Kernel, Variant, source};
+use crate::kernel::{Kernel, Source, Variant, source};
 use crate::stream::{Cost, Stream};
 
 /// The number of logits in a chunk.
@@ -19,6 +20,7 @@ const CHUNK: usize = 512;
 const MAX_CHUNKS: usize = 2048;
 pub(super) const MAX_VOCAB_SIZE: usize = CHUNK * MAX_CHUNKS;
 const SURVEY_WARPS: usize = 4;
+const NAMING_THREADS: usize = 128;
 const SUMMARY_BYTES: usize = 16;
 /// This is enough for 2,048 rows of 128k logits at once.
 const MAX_SUMMARIES: usize = 1 << 19;
@@ -38,7 +40,17 @@ struct RowArguments {
 struct EditArguments {
     views: Address,
     tasks: Address,
+    answers: Address,
     undoes: u32,
+    unused: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(super) struct NamingArguments {
+    tasks: Address,
+    token_ids: Address,
+    rows: u32,
     unused: u32,
 }
 
@@ -47,14 +59,17 @@ pub(super) struct SamplingKernels {
     survey: Kernel<RowArguments>,
     draw: Kernel<RowArguments>,
     score: Kernel<RowArguments>,
+    name_tokens: Option<Kernel<NamingArguments>>,
     summaries: Buffer,
+}
+
+fn variant(source: Source, threads: usize, shared_bytes: usize) -> Variant {
+    let constants = vec![("CHUNK", CHUNK), ("MAX_CHUNKS", MAX_CHUNKS), ("FIRST_ANSWER", FIRST_ANSWER as usize)];
+    Variant { source, constants, threads, shared_bytes }
 }
 
 impl SamplingKernels {
     pub fn new(stream: &mut Stream) -> io::Result<Self> {
-        let constants = vec![("CHUNK", CHUNK), ("MAX_CHUNKS", MAX_CHUNKS)];
-        let variant =
-            |source, threads, shared_bytes| Variant { source, constants: constants.clone(), threads, shared_bytes };
         // `Shared` in ranking.cuh has four words for each chunk, and a few for each warp.
         let ranking_bytes = 16 * MAX_CHUNKS + 512;
         Ok(Self {
@@ -62,6 +77,7 @@ impl SamplingKernels {
             survey: stream.kernels.declare(variant(source!("survey"), 32 * SURVEY_WARPS, 0)),
             draw: stream.kernels.declare(variant(source!("draw"), CHUNK, ranking_bytes)),
             score: stream.kernels.declare(variant(source!("score"), CHUNK, ranking_bytes)),
+            name_tokens: None,
             summaries: Buffer::zeroed(&stream.context, MAX_SUMMARIES * SUMMARY_BYTES)?,
         })
     }
@@ -71,10 +87,18 @@ impl SamplingKernels {
         MAX_SUMMARIES / vocab_size.div_ceil(CHUNK)
     }
 
-    pub fn launch(&self, stream: &mut Stream, tasks: &Tasks, vocab_size: usize) {
-        if let Some(draws) = self.arguments(stream, &tasks.draws, vocab_size) {
-            let rows = tasks.draws.views.len();
-            let edit = EditArguments { views: draws.views, tasks: draws.tasks, undoes: 0, unused: 0 };
+    /// Returns the kernel that few programs need, which is declared at the first call.
+    pub fn naming(&mut self, stream: &mut Stream) -> Kernel<NamingArguments> {
+        let declare = || stream.kernels.declare(variant(source!("name_tokens"), NAMING_THREADS, 0));
+        *self.name_tokens.get_or_insert_with(declare)
+    }
+
+    pub fn launch(&mut self, stream: &mut Stream, tasks: &Tasks, answers: Address, token_ids: Option<Address>) {
+        let vocab_size = tasks.bounds.vocab_size;
+        let rows = tasks.draws.views.len();
+        let draws = self.arguments(stream, &tasks.draws, vocab_size);
+        if let Some(draws) = draws {
+            let edit = EditArguments { views: draws.views, tasks: draws.tasks, answers, undoes: 0, unused: 0 };
             if tasks.has_edits {
                 stream.launch(self.edit, rows, &edit, Cost::default());
             }
@@ -85,6 +109,11 @@ impl SamplingKernels {
         }
         if let Some(scores) = self.arguments(stream, &tasks.scores, vocab_size) {
             self.survey_for(stream, self.score, tasks.scores.views.len(), &scores);
+        }
+        if let Some((draws, token_ids)) = draws.zip(token_ids) {
+            let arguments = NamingArguments { tasks: draws.tasks, token_ids, rows: rows as u32, unused: 0 };
+            let kernel = self.naming(stream);
+            stream.launch(kernel, rows.div_ceil(NAMING_THREADS), &arguments, Cost::default());
         }
     }
 

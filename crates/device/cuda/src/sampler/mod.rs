@@ -1,8 +1,7 @@
 //! Samples and scores tokens on the GPU, so that only the tokens and the logprobs that were asked for come back.
 //!
 //! Each token also stays in the *answers* buffer, where a step that runs ahead finds it for its embeddings and its
-//! penalties. Steps take turns between the two halves of that buffer, so that none overwrites what it still has to
-//! read. Only tables say which half is in use, so both turns are the same graph.
+//! penalties. Only tables say which of its [`AnswerSlots`] are in use, so all their turns are the same graph.
 
 mod kernels;
 mod tasks;
@@ -10,8 +9,8 @@ mod tasks;
 use std::io;
 use std::sync::Arc;
 
-use flowrig_device::Answer;
 use flowrig_device::sampling::{ScoreLengths, read_answers, score_groups};
+use flowrig_device::{Answer, AnswerSlots};
 use flowrig_program::Program;
 use flowrig_step::Query;
 
@@ -28,10 +27,7 @@ const SCORE_WORDS: usize = 1 << 20;
 pub(crate) struct Sampler {
     kernels: SamplingKernels,
     answers: Buffer,
-    /// Each half of the answers has room for this many.
-    max_answers: usize,
-    /// The half that this step fills.
-    half: usize,
+    slots: AnswerSlots,
     scores: Buffer,
     /// So many words of the scores have not been requested yet.
     score_words: usize,
@@ -57,11 +53,15 @@ impl Sampler {
                 format!("the vocabulary has {size} tokens, but the CUDA device takes at most {MAX_VOCAB_SIZE}");
             return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         }
+        let mut kernels = SamplingKernels::new(stream)?;
+        if program.drafter.as_ref().is_some_and(|drafter| drafter.token_ids.is_some()) {
+            kernels.naming(stream);
+        }
+        let slots = AnswerSlots::new(max_answers);
         Ok(Self {
-            kernels: SamplingKernels::new(stream)?,
-            answers: Buffer::zeroed(&stream.context, 2 * max_answers * WORD_BYTES)?,
-            max_answers,
-            half: 0,
+            kernels,
+            answers: Buffer::zeroed(&stream.context, slots.total() * WORD_BYTES)?,
+            slots,
             scores: Buffer::zeroed(&stream.context, SCORE_WORDS * WORD_BYTES)?,
             score_words: 0,
             lengths: Vec::new(),
@@ -69,28 +69,39 @@ impl Sampler {
         })
     }
 
-    /// Returns where the tokens of the last step that had any queries are. This changes from step to step, so it
-    /// belongs in a table.
-    pub fn earlier_answers(&self) -> Address {
-        self.answer(1 - self.half, 0)
+    /// Returns the address of the first of all answer slots.
+    pub fn answers(&self) -> Address {
+        self.answers.address
+    }
+
+    pub fn next_answer_id(&self) -> u32 {
+        self.slots.id(self.lengths.len())
     }
 
     pub fn has_queries(&self) -> bool {
         !self.lengths.is_empty()
     }
 
-    fn answer(&self, half: usize, index: usize) -> Address {
-        self.answers.address + ((half * self.max_answers + index) * WORD_BYTES) as Address
+    fn answer(&self, index: usize) -> Address {
+        self.answers.address + (self.slots.slot(index) * WORD_BYTES) as Address
     }
 
-    pub fn sample(&mut self, stream: &mut Stream, logits: &Matrix, queries: &[&Query], tokenizer_len: usize) {
+    /// If the logits have columns for only some tokens, `token_ids` is the vector of their ids.
+    pub fn sample(
+        &mut self,
+        stream: &mut Stream,
+        logits: &Matrix,
+        queries: &[&Query],
+        tokenizer_len: usize,
+        token_ids: Option<Address>,
+    ) {
         let vocab_size = logits.columns;
         assert!(tokenizer_len <= vocab_size && vocab_size <= MAX_VOCAB_SIZE);
-        assert!(self.lengths.len() + queries.len() <= self.max_answers);
+        assert!(self.lengths.len() + queries.len() <= self.slots.max_answers);
         let max_rows = SamplingKernels::max_rows(vocab_size);
         for group in score_groups(queries, vocab_size, SCORE_WORDS) {
             for (first_row, queries) in (group.start..).step_by(max_rows).zip(queries[group].chunks(max_rows)) {
-                self.sample_group(stream, logits, first_row, queries, tokenizer_len);
+                self.sample_group(stream, logits, first_row, queries, tokenizer_len, token_ids);
             }
         }
     }
@@ -102,6 +113,7 @@ impl Sampler {
         first_row: usize,
         queries: &[&Query],
         tokenizer_len: usize,
+        token_ids: Option<Address>,
     ) {
         let vocab_size = logits.columns;
         let words_of = |query| ScoreLengths::of(query, vocab_size).map_or(0, ScoreLengths::words);
@@ -113,16 +125,15 @@ impl Sampler {
         let borrowed = (words > SCORE_WORDS).then(|| stream.list(&vec![0u32; words]));
         let mut scores = borrowed.unwrap_or(self.scores.address + (self.score_words * WORD_BYTES) as Address);
 
-        let earlier_answers = self.earlier_answers();
-        let bounds = Bounds { vocab_size, tokenizer_len, earlier_answers, max_answers: self.max_answers };
+        let bounds = Bounds { vocab_size, tokenizer_len, slots: self.slots };
         let mut tasks = Tasks::new(queries.len(), bounds);
         for (index, query) in queries.iter().enumerate() {
-            let answer = self.answer(self.half, self.lengths.len());
+            let answer = self.answer(self.lengths.len());
             tasks.add(stream, index, query, &Addresses { logits: logits.row(first_row + index), answer, scores });
             self.lengths.push(ScoreLengths::of(query, vocab_size));
             scores += (words_of(query) * WORD_BYTES) as Address;
         }
-        self.kernels.launch(stream, &tasks, vocab_size);
+        self.kernels.launch(stream, &tasks, self.answers.address, token_ids);
         match borrowed {
             Some(start) => self.requested_scores.push(stream.request(start, words * WORD_BYTES)),
             None => self.score_words += words,
@@ -137,10 +148,10 @@ impl Sampler {
     /// Asks for the step's results, and ends the stream's step.
     pub fn end_step(&mut self, stream: &mut Stream) -> io::Result<PendingAnswers> {
         let lengths = std::mem::take(&mut self.lengths);
-        let tokens = stream.request(self.answer(self.half, 0), lengths.len() * WORD_BYTES);
+        let tokens = stream.request(self.answer(0), lengths.len() * WORD_BYTES);
         self.request_scores(stream);
         if !lengths.is_empty() {
-            self.half = 1 - self.half;
+            self.slots.end_turn();
         }
         let scores = std::mem::take(&mut self.requested_scores);
         Ok(PendingAnswers { end: stream.end_step()?, lengths, tokens, scores })

@@ -1,11 +1,10 @@
 //! The tables that tell the sampler's kernels what to do with each row.
 
 use bytemuck::{Pod, Zeroable};
-use flowrig_device::FIRST_ANSWER;
+use flowrig_device::AnswerSlots;
 use flowrig_device::sampling::{self, NO_TOKEN, Recipe, ScoreLengths};
 use flowrig_step::{Query, Want};
 
-use super::WORD_BYTES;
 use crate::driver::Address;
 use crate::stream::Stream;
 
@@ -28,8 +27,7 @@ struct Edit {
     id: u32,
     bias: f32,
     repetition: f32,
-    penalty: f32,
-    penalty_if_awaited: f32,
+    count: u32,
     /// The kernel keeps the logit here, to put it back for the logprobs.
     original: f32,
 }
@@ -40,14 +38,13 @@ struct Edit {
 pub(super) struct DrawTask {
     answer: Address,
     edits: Address,
-    /// The answer of the step before that the last edit stands for, or null.
-    awaited: Address,
+    penalties: Address,
     edit_count: u32,
     max_gap: f32,
     top_k: u32,
     top_p: f32,
     uniform: f32,
-    unused: u32,
+    placeholders: u32,
 }
 
 #[repr(C)]
@@ -90,8 +87,7 @@ impl<T: Pod> Table<T> {
 pub(super) struct Bounds {
     pub vocab_size: usize,
     pub tokenizer_len: usize,
-    pub earlier_answers: Address,
-    pub max_answers: usize,
+    pub slots: AnswerSlots,
 }
 
 /// Where one query's logits are, and where its results go.
@@ -102,7 +98,7 @@ pub(super) struct Addresses {
 }
 
 pub(super) struct Tasks {
-    bounds: Bounds,
+    pub bounds: Bounds,
     pub draws: Table<DrawTask>,
     pub scores: Table<ScoreTask>,
     pub has_edits: bool,
@@ -147,17 +143,15 @@ impl Tasks {
     }
 
     fn add_draw(&mut self, stream: &mut Stream, row: usize, recipe: &Recipe, at: &Addresses) {
-        let Bounds { vocab_size, tokenizer_len, earlier_answers, max_answers } = self.bounds;
-        let awaited = recipe.edits.last().and_then(|last| last.id.checked_sub(FIRST_ANSWER));
-        let known = &recipe.edits[..recipe.edits.len() - usize::from(awaited.is_some())];
+        let Bounds { vocab_size, tokenizer_len, slots } = self.bounds;
+        let (known, awaited) = recipe.edits.split_at(recipe.edits.len() - recipe.placeholders);
         assert!(known.last().is_none_or(|edit| (edit.id as usize) < vocab_size));
-        assert!(awaited.is_none_or(|answer| (answer as usize) < max_answers));
-        let edit = |&sampling::Edit { id, bias, repetition, penalty, penalty_if_awaited }: &sampling::Edit| Edit {
+        assert!(awaited.iter().all(|edit| slots.has(edit.id)));
+        let edit = |&sampling::Edit { id, bias, repetition, count }: &sampling::Edit| Edit {
             id,
             bias,
             repetition,
-            penalty,
-            penalty_if_awaited,
+            count,
             original: 0.0,
         };
         let view = View {
@@ -169,13 +163,13 @@ impl Tasks {
         let task = DrawTask {
             answer: at.answer,
             edits: list_or_null(stream, &Vec::from_iter(recipe.edits.iter().map(edit))),
-            awaited: awaited.map_or(0, |answer| earlier_answers + (WORD_BYTES * answer as usize) as Address),
+            penalties: list_or_null(stream, &recipe.penalties),
             edit_count: recipe.edits.len() as u32,
             max_gap: recipe.max_gap,
             top_k: recipe.top_k as u32,
             top_p: recipe.top_p,
             uniform: recipe.uniform,
-            unused: 0,
+            placeholders: recipe.placeholders as u32,
         };
         self.draws.set(row, view, task);
     }

@@ -46,6 +46,7 @@ pub(crate) enum Kernel {
     Edit,
     Draw,
     Score,
+    NameTokens,
     Peak(Unit),
 }
 
@@ -67,7 +68,7 @@ const TEMPLATES: &[(&str, &str)] = templates!(
     "parts/reduce", "parts/rotation", "parts/routes", "parts/scan", "parts/sigmoid", "parts/spans", "parts/weights",
     "mamba", "parts/recurrence", "sum_squares", "parts/squares",
     "gather", "index_choose", "index_keys", "index_scores", "project_heads", "parts/halves", "parts/splits",
-    "layer_norm", "map", "pool", "self_attend", "parts/softmax"
+    "layer_norm", "map", "pool", "self_attend", "parts/softmax", "name_tokens"
 );
 
 impl Kernel {
@@ -105,6 +106,7 @@ impl Kernel {
             Self::Edit => ("edit", 3, 1),
             Self::Draw => ("draw", 2, 1),
             Self::Score => ("score", 2, 2),
+            Self::NameTokens => ("name_tokens", 1, 1),
             Self::Peak(_) => ("peak", 1, 1),
         }
     }
@@ -195,7 +197,7 @@ impl Kernel {
             }
             Self::GatedNorm => context! { head_threads => HEAD_THREADS, head_lanes => HEAD_LANES },
             Self::Select | Self::Convolve | Self::Gate => context! {},
-            Self::Edit | Self::Draw | Self::Score => context! {},
+            Self::Edit | Self::Draw | Self::Score | Self::NameTokens => context! {},
             Self::MixStreams | Self::Inject | Self::CompareStreams => context! {},
         }
     }
@@ -206,7 +208,7 @@ impl Kernel {
         environment.set_undefined_behavior(UndefinedBehavior::Strict);
         environment.add_global("features", Serde(features));
         environment.add_global("first_answer", FIRST_ANSWER);
-        environment.add_global("max_answers", MAX_ANSWERS);
+        environment.add_global("answer_slots", ANSWER_SLOTS.total());
         environment.add_global("cooperative", Serde(features.cooperative.filter(|_| unit == Unit::Matrices)));
         (TEMPLATES.iter().try_for_each(|&(name, source)| environment.add_template(name, source)))
             .and_then(|()| environment.get_template(self.signature().0)?.render(self.variables(unit)))

@@ -31,6 +31,7 @@ fn kernels(features: Features) -> Vec<Kernel> {
         Kernel::Inject,
         Kernel::CompareStreams,
         Kernel::Edit,
+        Kernel::NameTokens,
         Kernel::Draw,
         Kernel::Score,
     ];

@@ -6,10 +6,9 @@ const THREADS = 256u;
 const MINUS_INFINITY = 0xFF800000u;
 const FIRST_ANSWER = {{ first_answer }}u;
 const NO_TOKEN = 0xFFFFFFFFu;
-const EDIT_WORDS = 5u;
+const EDIT_WORDS = 4u;
 
-// The last step's answers start at the index `earlier_answers`.
-struct Arguments { tasks: u32, quads: u32, earlier_answers: u32 }
+struct Arguments { tasks: u32, quads: u32 }
 var<immediate> arguments: Arguments;
 @group(0) @binding(0) var<storage> tables: array<u32>;
 @group(0) @binding(1) var<storage> logits: array<vec4u>;
@@ -26,12 +25,14 @@ fn has_edit(edits: u32, count: u32, id: u32) -> bool {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let task = arguments.tasks + 5u * group.x;
+    let task = arguments.tasks + 7u * group.x;
     let start = tables[task] * 4u * arguments.quads;
     let mask = tables[task + 1u];
     let mask_words = tables[task + 2u];
     let edits = tables[task + 3u];
     let edit_count = tables[task + 4u];
+    let first_placeholder = edit_count - tables[task + 5u];
+    let penalties = tables[task + 6u];
 
     for (var quad = thread; quad < arguments.quads; quad += THREADS) {
         let bits = logits[start / 4u + quad];
@@ -48,29 +49,30 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
     storageBarrier();
     for (var index = thread; index < edit_count; index += THREADS) {
-        // In a step that runs ahead, the last edit is a placeholder for the token that the step before has sampled. If
-        // that token also has an edit of its own, the placeholder is skipped, and the token's own edit uses the penalty
-        // for one more occurrence.
         let last = edits + EDIT_WORDS * (edit_count - 1u);
-        var awaited = NO_TOKEN;
-        if tables[last] >= FIRST_ANSWER {
-            awaited = answers[arguments.earlier_answers + tables[last] - FIRST_ANSWER];
-        }
         let edit = edits + EDIT_WORDS * index;
         var id = tables[edit];
-        let is_repeated = id == awaited;
-        if id >= FIRST_ANSWER {
-            id = select(awaited, NO_TOKEN, has_edit(edits, edit_count, awaited));
+        var gives_way = false;
+        if index >= first_placeholder {
+            id = answers[id - FIRST_ANSWER];
+            gives_way = has_edit(edits, edit_count, id);
         }
-        // The token is also missing if the last step's logits were not finite.
-        if id == NO_TOKEN {
+        var repeats = 0u;
+        for (var other = first_placeholder; other < edit_count; other++) {
+            if answers[tables[edits + EDIT_WORDS * other] - FIRST_ANSWER] == id {
+                repeats++;
+                gives_way = gives_way || other < index;
+            }
+        }
+        // An awaited token is missing if its logits were not finite.
+        if gives_way || id == NO_TOKEN {
             continue;
         }
         let at = start + id;
         if is_finite(bitcast<f32>(edited[at])) {
             let biased = bitcast<f32>(edited[at]) + bitcast<f32>(tables[edit + 1u]);
-            let repetition = bitcast<f32>(tables[select(edit, last, is_repeated) + 2u]);
-            let penalty = bitcast<f32>(tables[edit + select(3u, 4u, is_repeated)]);
+            let repetition = bitcast<f32>(tables[select(edit, last, repeats > 0u) + 2u]);
+            let penalty = bitcast<f32>(tables[penalties + tables[edit + 3u] + repeats]);
             let logit = select(biased * repetition, biased / repetition, biased > 0.0) - penalty;
             // An extreme factor must not make the row infinite.
             edited[at] = bitcast<u32>(clamp(logit, -3e38, 3e38));

@@ -1,15 +1,14 @@
 {% include "parts/quads" %}
 // Looks up one token's embedding in each workgroup. A large embedding table is cut into *parts* by token, and each
-// launch binds one. An id from `FIRST_ANSWER` on stands for a token that the last step sampled into `answers`. A *quad*
+// launch binds one. An id from `FIRST_ANSWER` on stands for a token that has been sampled into `answers`. A *quad*
 // is four channels.
 const THREADS = 256u;
 {% if format.is_rotated %}{% include "parts/rotation" %}{% endif %}
 const FIRST_ANSWER = {{ first_answer }}u;
 
 struct Arguments {
-    // The tokens start at this index of `tables`, and the last step's answers at this index of `answers`.
+    // The tokens start at this index of `tables`.
     tokens: u32,
-    earlier_answers: u32,
     first_row: u32,
     // The part of the table has this many weight rows, starting with this token's.
     columns: u32,
@@ -30,8 +29,8 @@ var<immediate> arguments: Arguments;
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     prepare_weights(thread);
     var id = tables[arguments.tokens + group.x];
-    if id - FIRST_ANSWER < {{ max_answers }}u {
-        id = answers[arguments.earlier_answers + id - FIRST_ANSWER];
+    if id - FIRST_ANSWER < {{ answer_slots }}u {
+        id = answers[id - FIRST_ANSWER];
     }
     let is_here = id - arguments.first_token < arguments.columns;
     let token = select(0u, id - arguments.first_token, is_here);

@@ -24,6 +24,8 @@ pub struct Counts {
     /// The number of buffers, pipelines and bind groups that were made.
     pub objects: AtomicUsize,
     pub bytes_read: AtomicUsize,
+    /// The number of waits for the last step that had been submitted, after which the GPU has nothing to do.
+    pub draining_waits: AtomicUsize,
 }
 
 pub(crate) struct Connection {

@@ -268,6 +268,7 @@ impl Stream {
         if !self.commands.is_empty() {
             self.submit();
         }
+        self.connection.counts.draining_waits.fetch_add(usize::from(progress.steps == self.recorded.steps), Relaxed);
         self.connection.check()?;
         match self.connection.poll(index.clone(), None) {
             Ok(()) => {

@@ -109,7 +109,8 @@ impl Row<'_> {
     }
 
     fn edited<'a>(&'a self, recipe: &'a Recipe) -> Logits<'a> {
-        Logits { values: &self.values[..self.tokenizer_len], edits: &recipe.edits, mask: recipe.mask.as_deref() }
+        let Recipe { edits, penalties, mask, .. } = recipe;
+        Logits { values: &self.values[..self.tokenizer_len], edits, penalties, mask: mask.as_deref() }
     }
 
     fn summarise(&self, math: &impl VectorMath, index: usize, buffers: &mut [[f32; SEGMENT_LEN]; 2]) -> Summaries {

@@ -16,4 +16,4 @@ mod tests;
 
 pub use host::{RawLogprobs, Threads, VectorMath, answer, answer_all};
 pub use recipe::{Edit, Recipe};
-pub use results::{NO_TOKEN, ScoreLengths, read_answers, score_groups};
+pub use results::{NO_TOKEN, ScoreLengths, name_tokens, read_answers, score_groups};

@@ -11,7 +11,7 @@ pub(super) fn count_tokens(sampling: &Sampling, history: &History) -> Vec<(u32, 
     let mut counts = Vec::from_iter(output.chunk_by(u32::eq).map(|run| (run[0], run.len())));
     if sampling.repetition_penalty != 1.0 {
         // Sorting a long prompt for every token would slow down the whole step, so this uses a table. Only the prompt
-        // decides its size, since the output may end in the huge id that stands for an awaited token.
+        // decides its size, since the output may end in the huge ids that stand for awaited tokens.
         let end = prompt.iter().max().map_or(0, |&id| id + 1);
         let mut listed = vec![0u64; end.div_ceil(64) as usize];
         let mut list = |id: u32| {

@@ -5,19 +5,20 @@ use flowrig_step::Draw;
 
 use super::penalties;
 use super::random::{is_greedy, uniform};
+use crate::FIRST_ANSWER;
 
 /// A change to one token's logit. The bias is added first. Then a positive logit is divided by `repetition` and a
 /// negative one is multiplied by it, and the penalty is subtracted.
 ///
-/// In a step that runs ahead, the last edit's id may be a placeholder for the *awaited* token, which the step before is
-/// still sampling (see [`crate::FIRST_ANSWER`]). If that token turns out to have an edit of its own, the device applies
-/// only that one, with its `penalty_if_awaited` and with the last edit's `repetition`.
+/// The last few edits may be *placeholders*, whose ids stand for tokens that the device is still sampling (see
+/// [`FIRST_ANSWER`]). A token that several edits turn out to name gets only the first of them, with the last edit's
+/// `repetition`, and each placeholder for it adds one to its `count`.
 pub struct Edit {
     pub id: u32,
     pub bias: f32,
     pub repetition: f32,
-    pub penalty: f32,
-    pub penalty_if_awaited: f32,
+    /// The number of times that the token is known to be in the output. It is an index into [`Recipe::penalties`].
+    pub count: u32,
 }
 
 /// How to sample one token. After the edits, the mask and the filters, the sample is the first id at which the running
@@ -25,6 +26,10 @@ pub struct Edit {
 pub struct Recipe {
     /// There is at most one edit for each id, and their ids rise.
     pub edits: Vec<Edit>,
+    /// The number of placeholders among the edits.
+    pub placeholders: usize,
+    /// The penalty for each count that an edit can reach. The host computes them, so that no device rounds otherwise.
+    pub penalties: Vec<f32>,
     /// The mask has a bit for each id, lowest first, which is set if the id may be sampled. It includes the bans.
     pub mask: Option<Vec<u32>>,
     /// Zero means that the likeliest token is taken.
@@ -41,8 +46,13 @@ impl Recipe {
     pub fn new(draw: &Draw, position: usize, tokenizer_len: usize) -> Self {
         let sampling = &*draw.sampling;
         let inverse_temperature = sampling.temperature.recip().max(f32::MIN_POSITIVE);
+        let edits = edits(draw);
+        let placeholders = edits.iter().rev().take_while(|edit| edit.id >= FIRST_ANSWER).count();
+        let counts = edits.iter().map(|edit| edit.count as usize + placeholders + 1).max().unwrap_or(0);
         Self {
-            edits: edits(draw),
+            edits,
+            placeholders,
+            penalties: (0..counts).map(|count| penalties::for_count(sampling, count)).collect(),
             mask: mask(draw, tokenizer_len),
             inverse_temperature: if is_greedy(sampling) { 0.0 } else { inverse_temperature },
             max_gap: (-sampling.min_p.min(1.0).ln() / inverse_temperature).min(f32::MAX),
@@ -54,9 +64,11 @@ impl Recipe {
 }
 
 fn edits(Draw { sampling, history, .. }: &Draw) -> Vec<Edit> {
-    let edit = |id, bias, repetition, count| {
-        let [penalty, penalty_if_awaited] = [count, count + 1].map(|count| penalties::for_count(sampling, count));
-        Edit { id, bias, repetition, penalty, penalty_if_awaited }
+    let edit = |id, bias, repetition, count: usize| Edit {
+        id,
+        bias,
+        repetition,
+        count: if id < FIRST_ANSWER { count as u32 } else { 0 },
     };
     let counts = penalties::count_tokens(sampling, history).into_iter();
     let mut edits = Vec::from_iter(counts.map(|(id, count)| edit(id, 0.0, sampling.repetition_penalty, count)));

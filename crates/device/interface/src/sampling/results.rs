@@ -73,3 +73,8 @@ pub fn read_answers(
         if id == NO_TOKEN { Err(NotFinite) } else { Ok(Token { id, logprobs }) }
     })
 }
+
+/// Replaces the column that each of `answers` has sampled by its entry of `token_ids`, on the host.
+pub fn name_tokens(answers: &mut [Answer], token_ids: &[f32]) {
+    answers.iter_mut().flatten().for_each(|token| token.id = token_ids[token.id as usize] as u32);
+}

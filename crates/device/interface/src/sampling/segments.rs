@@ -15,6 +15,7 @@ pub(super) type SegmentBuffer = [f32; SEGMENT_LEN];
 pub(super) struct Logits<'a> {
     pub values: &'a [f32],
     pub edits: &'a [Edit],
+    pub penalties: &'a [f32],
     pub mask: Option<&'a [u32]>,
 }
 
@@ -43,7 +44,7 @@ impl Logits<'_> {
             let biased = *logit + edit.bias;
             let scaled = if biased > 0.0 { biased / edit.repetition } else { biased * edit.repetition };
             // An extreme factor must not make the row infinite.
-            *logit = (scaled - edit.penalty).clamp(f32::MIN, f32::MAX);
+            *logit = (scaled - self.penalties[edit.count as usize]).clamp(f32::MIN, f32::MAX);
         }
         let words = self.mask.unwrap_or_default().iter().skip(first / MASK_BITS);
         edited.chunks_mut(MASK_BITS).zip(words).for_each(|(logits, &word)| keep_allowed(logits, word));

@@ -126,8 +126,8 @@ fn each_penalty_counts_the_right_tokens() {
     let penalised = |repetition_penalty, presence_penalty, frequency_penalty| {
         let sampling = Sampling { repetition_penalty, presence_penalty, frequency_penalty, ..Sampling::default() };
         let draw = Draw { sampling: Arc::new(sampling), history: history.clone(), ..Draw::default() };
-        let logits =
-            segments::Logits { values: &[4.0, -4.0, 4.0, 4.0], edits: &Recipe::new(&draw, 6, 4).edits, mask: None };
+        let Recipe { edits, penalties, .. } = &Recipe::new(&draw, 6, 4);
+        let logits = segments::Logits { values: &[4.0, -4.0, 4.0, 4.0], edits, penalties, mask: None };
         logits.segment(0, &mut [0.0; _]).to_vec()
     };
     assert_eq!(penalised(2.0, 0.0, 0.0), [2.0, -8.0, 2.0, 4.0]);

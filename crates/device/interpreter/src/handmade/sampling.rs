@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use flowrig_device::{Answer, Executable, FIRST_ANSWER, Submission};
+use flowrig_device::{Answer, Executable, Submission};
 use flowrig_step::{Draw, History, Mask, Query, Sampling, Token, Want};
 use rand::prelude::*;
 
@@ -134,8 +134,8 @@ pub fn check_answers(load: Load, cases: &[(usize, usize, f32)]) {
     }
 }
 
-/// Checks over so many `steps` that an awaited token is penalised as the token that it stands for. In so small a
-/// vocabulary, it is often in the prompt, in the output or among the biases, and often in none.
+/// Checks over so many `steps` that awaited tokens are penalised as the tokens that they stand for. In so small a
+/// vocabulary, each is often in the prompt, in the output, among the biases or among the others, and often in none.
 pub fn check_awaited_tokens(load: Load, steps: usize) {
     const VOCAB_SIZE: usize = 12;
     let mut gpu = load(&model(&[VOCAB_SIZE]));
@@ -154,27 +154,32 @@ pub fn check_awaited_tokens(load: Load, steps: usize) {
         let history = History { prompt_len: prompt.len(), tokens: [prompt, ids(5)].concat() };
         Draw { sampling: Arc::new(sampling), history, ..Draw::default() }
     }));
-    // Each row awaits the answer of the row at the other end, which lies in another group or is overwritten first.
-    let queries = |position, last_token: &dyn Fn(usize) -> Option<u32>| {
+    // Each row awaits the answers of the row at the other end, which lies in another group.
+    let queries = |position, last_tokens: &dyn Fn(usize) -> Vec<u32>| {
         Vec::from_iter(draws.iter().cloned().enumerate().map(|(row, mut draw)| {
-            draw.history.tokens.extend(last_token(ROWS - 1 - row));
+            draw.history.tokens.extend(last_tokens(ROWS - 1 - row));
             Query { position, want: Want::Sample(draw), logprobs: Some(1) }
         }))
     };
     let mut changed = 0;
     for position in 0..steps {
-        let [mut earlier_logits, logits] = [(); 2].map(|()| values(random, ROWS * VOCAB_SIZE));
-        earlier_logits[0] = f32::NAN;
-        let earlier = submit(gpu.as_mut(), 0, &earlier_logits, &queries(position + 100, &|_| None), VOCAB_SIZE);
-        let awaiting = queries(position, &|row| Some(FIRST_ANSWER + row as u32));
-        let ahead = submit(gpu.as_mut(), 0, &logits, &awaiting, VOCAB_SIZE);
-        let [earlier, ahead] = [earlier, ahead].map(|step| gpu.wait(step).unwrap());
+        let earlier = [100, 200, 300].map(|offset| {
+            let mut logits = values(random, ROWS * VOCAB_SIZE);
+            logits[0] = f32::NAN;
+            let first_id = gpu.next_answer_id();
+            (first_id, submit(gpu.as_mut(), 0, &logits, &queries(position + offset, &|_| Vec::new()), VOCAB_SIZE))
+        });
+        let logits = values(random, ROWS * VOCAB_SIZE);
+        let awaited = |row: usize| earlier[..=row % 3].iter().map(|(first_id, _)| first_id + row as u32).collect();
+        let ahead = submit(gpu.as_mut(), 0, &logits, &queries(position, &awaited), VOCAB_SIZE);
+        let ahead = gpu.wait(ahead).unwrap();
+        let earlier = earlier.map(|(_, step)| gpu.wait(step).unwrap());
 
         // A row that has failed gives no token, and so adds nothing to a history.
-        let known = queries(position, &|row| earlier[row].as_ref().ok().map(|token| token.id));
-        assert_eq!(ahead, answer(gpu.as_mut(), 0, &logits, &known, VOCAB_SIZE));
-        let uncounted = answer(gpu.as_mut(), 0, &logits, &queries(position, &|_| None), VOCAB_SIZE);
+        let known = |row: usize| earlier[..=row % 3].iter().flat_map(|step| &step[row]).map(|own| own.id).collect();
+        assert_eq!(ahead, answer(gpu.as_mut(), 0, &logits, &queries(position, &known), VOCAB_SIZE));
+        let uncounted = answer(gpu.as_mut(), 0, &logits, &queries(position, &|_| Vec::new()), VOCAB_SIZE);
         changed += ahead.iter().zip(uncounted).filter(|(ahead, uncounted)| *ahead != uncounted).count();
     }
-    assert!(changed > 5 * steps, "the awaited token decides only {changed} answers");
+    assert!(changed > 5 * steps, "the awaited tokens decide only {changed} answers");
 }

@@ -10,6 +10,7 @@ use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_runner::{Runner, StepExecutor};
 use flowrig_scheduler::{Config, Event, Request, Scheduler, StepTimes};
 use flowrig_step::{Capacity, Executor, Masks, RequestId, Token};
+use flowrig_weights::Weights;
 
 use crate::fixtures::Model;
 use crate::hardware::Hardware;
@@ -69,10 +70,15 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn new(Arithmetic { model, hardware, weights: wanted, cache }: Arithmetic, schedule: Schedule) -> Self {
-        let weights = model.weights();
+    pub fn new(arithmetic: Arithmetic, schedule: Schedule) -> Self {
+        Self::with_weights(arithmetic, &arithmetic.model.weights(), schedule)
+    }
+
+    /// Takes the model's `weights`, to which a drafter may have been added.
+    pub fn with_weights(arithmetic: Arithmetic, weights: &Weights, schedule: Schedule) -> Self {
+        let Arithmetic { model, hardware, weights: wanted, cache } = arithmetic;
         let cache = CacheSettings {
-            format: hardware.formats(&weights, wanted, cache).cache,
+            format: hardware.formats(weights, wanted, cache).cache,
             block_size: schedule.block_size,
             max_bytes: usize::MAX,
             max_blocks: 4096 / schedule.block_size,
@@ -87,7 +93,7 @@ impl Run {
             tunes: schedule.tunes,
         };
         let device = hardware.open(schedule.threads);
-        let mut runner = Runner::load(device.as_ref(), &weights, &settings, None).unwrap();
+        let mut runner = Runner::load(device.as_ref(), weights, &settings, None).unwrap();
         if let Some(fixture) = Fixture::of(model) {
             let stored = WeightFormat::Float(FloatFormat::Bf16);
             let attention = if let CacheFormat::Float(format) = cache.format { format } else { FloatFormat::Bf16 };
@@ -169,7 +175,7 @@ impl Run {
         steps_ahead
     }
 
-    fn finish_step(&mut self) {
+    pub fn finish_step(&mut self) {
         self.scheduler.apply(self.executor.wait(Masks::new()).unwrap());
         self.take_events();
     }
