@@ -25,7 +25,8 @@ fn reply(server: &Server, request: &Value) -> [Value; 2] {
     [reply["choices"].take(), reply["usage"]["completion_tokens"].take()]
 }
 
-fn check(config: Value, flags: &[&str]) {
+/// Compares replies until the server counts some draft tokens of this `kind`.
+fn check(config: Value, flags: &[&str], kind: &str) {
     let thinking = ["--reasoning-parser", "qwen3"];
     let plain = Server::of(fixture("chat-bf16"), &thinking);
     let expected = Vec::from_iter(requests().iter().map(|request| reply(&plain, request)));
@@ -35,7 +36,7 @@ fn check(config: Value, flags: &[&str]) {
     );
     wait_until(|| {
         requests().iter().zip(&expected).for_each(|(request, expected)| assert_eq!(&reply(&server, request), expected));
-        server.metric("spec_decode_num_accepted_tokens_total") > 0.0
+        server.metric(&format!("spec_decode_num_{kind}_tokens_total")) > 0.0
     });
     std::thread::scope(|scope| {
         for (request, expected) in requests().into_iter().zip(&expected) {
@@ -48,14 +49,20 @@ fn check(config: Value, flags: &[&str]) {
 
 #[test]
 fn replies_are_the_same_with_prompt_lookup() {
-    check(json!({"method": "ngram", "num_speculative_tokens": 5}), &["--target-tpot-ms", "500"]);
+    check(json!({"method": "ngram", "num_speculative_tokens": 5}), &["--target-tpot-ms", "500"], "accepted");
 }
 
 #[test]
 fn replies_are_the_same_with_a_draft_model_whose_context_and_cache_are_small() {
     let draft = copy_of("chat-bf16");
     edit_json(&draft.path().join("config.json"), json!({"max_position_embeddings": 50}));
-    check(json!({"model": draft.path(), "quantization": "int8"}), &["--kv-cache-memory-bytes", "150K"]);
+    check(json!({"model": draft.path(), "quantization": "int8"}), &["--kv-cache-memory-bytes", "150K"], "accepted");
+}
+
+/// The head's weights are random, so hardly any of its tokens are accepted.
+#[test]
+fn replies_are_the_same_with_a_learned_drafter() {
+    check(json!({"method": "eagle3", "model": fixture("drafters/eagle3-specforge")}), &[], "draft");
 }
 
 #[test]

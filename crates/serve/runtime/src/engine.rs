@@ -34,7 +34,7 @@ impl ModelLoader<'_> {
         let counts_experts = settings.ranks.record_expert_counts.is_some();
         let load = |models: &[ModelToLoad]| self.load(models, self.max_sequences(), counts_experts);
         let (mut runners, drafter) = match settings.speculation.as_ref().map(|speculation| &speculation.method) {
-            _ if served.weights.program.drafter.is_some() => (load(&[served])?, None),
+            _ if served.weights.program.drafter.is_some() => (load(&[served])?, Some(Drafter::learned())),
             Some(DraftMethod::Model(draft)) => {
                 let files = DraftFiles::read(draft, &served, tokenizer).context(DRAFT_CONTEXT)?;
                 let tensors = files.folder.tensors().context(DRAFT_CONTEXT)?;
