@@ -232,8 +232,8 @@ pub struct Draw {
     pub logprob_ids: Arc<[u32]>,
 }
 
-/// The tokens so far, without the prompt unless a penalty counts it. It travels with the step, so that an executor
-/// keeps nothing but its caches. The last tokens may be [`AWAITED`], and count as those that they stand for.
+/// The output so far, after the prompt's distinct tokens if a penalty counts those. It travels with the step, so that an
+/// executor keeps nothing but its caches. The last tokens may be [`AWAITED`], and count as those that they stand for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct History {
     pub tokens: Vec<u32>,

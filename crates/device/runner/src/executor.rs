@@ -137,7 +137,8 @@ impl StepExecutor {
             None => {
                 for span in &mut step.spans {
                     // The rows after a rejected draft token are of no use.
-                    span.drafter_inputs.truncate(ends.get(&span.request).map_or(usize::MAX, |end| end - 1 - span.start));
+                    span.drafter_inputs
+                        .truncate(ends.get(&span.request).map_or(usize::MAX, |end| end - 1 - span.start));
                 }
                 let samples = Vec::from_iter(answers.iter().map(|answer| answer.as_ref().map_or(0, |token| token.id)));
                 drafting.feed(&mut self.runner, &step.spans, &samples)?

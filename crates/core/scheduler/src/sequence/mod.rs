@@ -41,6 +41,8 @@ pub(crate) struct Sequence {
     /// The prompt and the confirmed output.
     tokens: Vec<u32>,
     prompt_len: usize,
+    /// The tokens of the prompt that a penalty counts. Every draw gets a copy, so each is listed only once.
+    penalised_prompt: Vec<u32>,
     max_len: usize,
 
     /// The number of positions that are in the cache, or will be when the steps in flight have run.
@@ -68,6 +70,7 @@ impl Sequence {
     pub fn new(mut request: Request, ticket: Ticket, capacity: &Capacity, prefix_caching: bool) -> Self {
         let mut tokens = std::mem::take(&mut request.prompt);
         let prompt_len = tokens.len();
+        let penalised_prompt = sampling::penalised_tokens(&tokens, &request.sampling);
         tokens.append(&mut request.generated);
         // A sample that ran ahead is retracted if the token before it turns out to begin a bad word.
         let may_retract = request.may_retract || capacity.runs_ahead && request.banned_runs.depend_on_output();
@@ -76,6 +79,7 @@ impl Sequence {
             ticket,
             has_started: false,
             prompt_len,
+            penalised_prompt,
             max_len: prompt_len + request.max_tokens,
             computed: 0,
             next_query: if request.prompt_logprobs.is_some() { 1 } else { tokens.len() },

@@ -6,7 +6,15 @@ use std::sync::Arc;
 use super::{Caches, Sequence};
 use crate::pool::Pool;
 use crate::status::Transition;
-use crate::{BlockTable, Draw, Finish, History, Query, Span, StateView, Want};
+use crate::{BlockTable, Draw, Finish, History, Query, Sampling, Span, StateView, Want};
+
+/// Returns the distinct tokens of a prompt in rising order, if the repetition penalty counts them.
+pub(super) fn penalised_tokens(prompt: &[u32], sampling: &Sampling) -> Vec<u32> {
+    let mut tokens = if sampling.repetition_penalty == 1.0 { Vec::new() } else { prompt.to_vec() };
+    tokens.sort_unstable();
+    tokens.dedup();
+    tokens
+}
 
 impl Sequence {
     /// Returns what is wanted for the token at `position`: a prompt token's score, a sample, or nothing.
@@ -37,8 +45,9 @@ impl Sequence {
         if !self.request.sampling.has_penalties() {
             return History::default();
         }
-        let start = if self.request.sampling.repetition_penalty == 1.0 { self.prompt_len } else { 0 };
-        History { tokens: self.tokens_at(start..position), prompt_len: self.prompt_len - start }
+        let unconfirmed = &self.status.unconfirmed()[..position - self.tokens.len()];
+        let tokens = [&self.penalised_prompt[..], &self.tokens[self.prompt_len..], unconfirmed].concat();
+        History { tokens, prompt_len: self.penalised_prompt.len() }
     }
 
     fn banned(&self, position: usize) -> Vec<u32> {

@@ -1,7 +1,7 @@
 //! A fake executor. Its keys and values are the inputs that they depend on, its state is a running hash of the inputs,
 //! and it checks that every read of a cache sees what that sequence wrote.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -204,11 +204,9 @@ fn answer(query: &Query, Truth { request, tokens, .. }: &Truth) -> u32 {
     };
     let context = &tokens[..query.position];
     if request.sampling.has_penalties() {
-        let start = if request.sampling.repetition_penalty == 1.0 { request.prompt.len() } else { 0 };
-        assert_eq!(
-            draw.history,
-            History { tokens: context[start..].to_vec(), prompt_len: request.prompt.len() - start }
-        );
+        let counted = BTreeSet::from_iter(request.prompt.iter().filter(|_| request.sampling.repetition_penalty != 1.0));
+        let tokens = counted.iter().copied().chain(&context[request.prompt.len()..]).copied().collect();
+        assert_eq!(draw.history, History { tokens, prompt_len: counted.len() });
     }
     let token = next_token(context);
     token ^ u32::from(draw.banned.contains(&token))

@@ -236,7 +236,9 @@ impl Harness {
     fn plan_step(&mut self) -> Option<Step> {
         let step = match self.in_flight.len() {
             steps if steps < self.capacity.steps_in_flight => self.scheduler.schedule(&self.times),
-            1 if self.capacity.runs_ahead && self.in_flight[0].lets_next_run_ahead() => self.scheduler.schedule_ahead(&self.times),
+            1 if self.capacity.runs_ahead && self.in_flight[0].lets_next_run_ahead() => {
+                self.scheduler.schedule_ahead(&self.times)
+            }
             _ => None,
         };
         self.check();

@@ -33,7 +33,14 @@ impl SpeculativeRun {
         // A step counts as so slow, whatever its rows, that drafting always pays.
         let mut times = StepTimes::default();
         times.observe(Work::default(), Duration::from_secs(1 << 40));
-        Self { run, verified: Vec::new(), has_guided_steps: false, steps: 0, speculator: Speculator::new(Drafter::learned(), DEPTH), times }
+        Self {
+            run,
+            verified: Vec::new(),
+            has_guided_steps: false,
+            steps: 0,
+            speculator: Speculator::new(Drafter::learned(), DEPTH),
+            times,
+        }
     }
 
     /// Runs one step, and returns false if there was nothing to do. Unless it `feeds`, the drafter misses the step.
@@ -56,7 +63,11 @@ impl SpeculativeRun {
         let outcome = run.executor.wait(masks).unwrap();
         for (id, drafts) in known.into_iter().chain(outcome.drafts.clone()) {
             let request = id.0 as usize;
-            verified.push(Verified { request, output: run.tokens[request].iter().map(|token| token.id).collect(), drafts });
+            verified.push(Verified {
+                request,
+                output: run.tokens[request].iter().map(|token| token.id).collect(),
+                drafts,
+            });
         }
         run.scheduler.apply(outcome);
         run.take_events();
