@@ -32,12 +32,11 @@ impl FilledRows {
         &mut self.rows[block as usize]
     }
 
-    /// Returns how many rows are filled in all the drafter's blocks that have this index in a sequence.
+    /// Returns how many rows are filled in all the drafter's blocks that a sequence holds at this index.
     fn at(&self, tables: &[BlockTable], index: usize) -> usize {
-        let of_table = |table: &BlockTable| {
-            index.checked_sub(table.first).map_or(0, |place| self.rows[table.blocks[place] as usize] as usize)
-        };
-        self.tables.iter().map(|&table| of_table(&tables[table])).min().unwrap_or(0)
+        let block = |table: &BlockTable| Some(table.blocks[index.checked_sub(table.first)?]);
+        let blocks = self.tables.iter().filter_map(|&table| block(&tables[table]));
+        blocks.map(|block| self.rows[block as usize] as usize).fold(self.block_size, usize::min)
     }
 
     /// Calls `change` with the count of each block that `positions` reach, and with their offsets in that block.
@@ -70,17 +69,21 @@ impl FilledRows {
     /// Returns the drafter's span of `tokens` from position `start` on, without the stale blocks that lie wholly before
     /// `fed`, a position from which on it has written all rows.
     pub fn span(&self, tables: &[BlockTable], fed: usize, start: usize, tokens: Vec<u32>) -> Span {
+        let firsts = || self.tables.iter().map(|&table| tables[table].first);
+        let held = firsts().min().unwrap_or(0)..fed / self.block_size;
+        let stale = Vec::from_iter(held.filter(|&index| self.at(tables, index) < self.block_size));
+        // A window with a stale block in it would reach further back than its table, so the text then begins with that.
+        let from = firsts().filter(|first| Some(first) <= stale.last()).max().unwrap_or(0);
+        let left_out = |index: usize| from + stale.iter().filter(|stale| (from..index).contains(*stale)).count();
         let end = (start + tokens.len()).div_ceil(self.block_size);
-        let held = self.tables.iter().map(|&table| tables[table].first).min().unwrap_or(0)..end;
-        let is_kept = |&index: &usize| index >= fed / self.block_size || self.at(tables, index) == self.block_size;
-        let kept = Vec::from_iter(held.clone().filter(is_kept));
-        let first = if kept.len() == held.len() { held.start } else { 0 };
         // A device plans for all tables, so each of the others gets blocks that fit the span too.
         let table = |table: usize| {
             let own = &tables[if self.tables.contains(&table) { table } else { self.tables[0] }];
-            BlockTable { first, blocks: kept.iter().map(|index| own.blocks[index - own.first]).collect() }
+            let first = own.first.max(from);
+            let kept = (first..end).filter(|index| stale.binary_search(index).is_err());
+            BlockTable { first: first - left_out(first), blocks: kept.map(|index| own.blocks[index - own.first]).collect() }
         };
-        let start = start - (end - first - kept.len()) * self.block_size;
+        let start = start - left_out(end) * self.block_size;
         Span { start, tokens, tables: (0..tables.len()).map(table).collect(), ..Span::default() }
     }
 }
