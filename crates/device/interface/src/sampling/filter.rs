@@ -40,7 +40,8 @@ impl Summarised<'_> {
             let chunks = self.logits.segment(index, &mut buffer).chunks(SCAN_CHUNK);
             for (first, chunk) in ((index * SEGMENT_LEN) as u32..).step_by(SCAN_CHUNK).zip(chunks) {
                 if chunk.iter().fold(false, |any, &logit| any | (logit >= floor)) {
-                    kept.extend((first..).zip(chunk.iter().copied()).filter(|&(_, logit)| logit >= floor));
+                    // Adding zero makes zeros of either sign equal in the order of candidates.
+                    kept.extend((first..).zip(chunk.iter().map(|logit| logit + 0.0)).filter(|&(_, logit)| logit >= floor));
                 }
             }
             trim(&mut kept, &mut floor);
