@@ -32,8 +32,9 @@ impl CudaExecutable {
     #[doc(hidden)]
     pub fn time_sampling(&mut self, logits: BufferId, queries: &[&Query], times: usize) -> io::Result<f64> {
         let logits = &self.model.buffers[logits];
-        let record =
-            |stream: &mut Stream| (0..times).for_each(|_| self.sampler.sample(stream, logits, queries, logits.columns, None));
+        let record = |stream: &mut Stream| {
+            (0..times).for_each(|_| self.sampler.sample(stream, logits, queries, logits.columns, None))
+        };
         let seconds = self.stream.time(record)?;
         self.submit().map(|_| seconds)
     }

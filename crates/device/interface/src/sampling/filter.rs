@@ -41,7 +41,9 @@ impl Summarised<'_> {
             for (first, chunk) in ((index * SEGMENT_LEN) as u32..).step_by(SCAN_CHUNK).zip(chunks) {
                 if chunk.iter().fold(false, |any, &logit| any | (logit >= floor)) {
                     // Adding zero makes zeros of either sign equal in the order of candidates.
-                    kept.extend((first..).zip(chunk.iter().map(|logit| logit + 0.0)).filter(|&(_, logit)| logit >= floor));
+                    kept.extend(
+                        (first..).zip(chunk.iter().map(|logit| logit + 0.0)).filter(|&(_, logit)| logit >= floor),
+                    );
                 }
             }
             trim(&mut kept, &mut floor);

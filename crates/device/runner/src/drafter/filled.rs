@@ -81,7 +81,10 @@ impl FilledRows {
             let own = &tables[if self.tables.contains(&table) { table } else { self.tables[0] }];
             let first = own.first.max(from);
             let kept = (first..end).filter(|index| stale.binary_search(index).is_err());
-            BlockTable { first: first - left_out(first), blocks: kept.map(|index| own.blocks[index - own.first]).collect() }
+            BlockTable {
+                first: first - left_out(first),
+                blocks: kept.map(|index| own.blocks[index - own.first]).collect(),
+            }
         };
         let start = start - left_out(end) * self.block_size;
         Span { start, tokens, tables: (0..tables.len()).map(table).collect(), ..Span::default() }
