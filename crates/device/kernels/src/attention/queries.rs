@@ -5,7 +5,7 @@ use std::f32::consts::LOG2_E;
 use bytemuck::cast_slice_mut;
 use flowrig_quant::cache::HEAD_MULTIPLE;
 
-use super::bundles::Bundle;
+use super::bundles::{Bundle, Row};
 use super::operand::CacheOperand;
 use super::rope::norm_and_rope;
 use super::{Attention, HeadShape};
@@ -46,6 +46,7 @@ impl<'a> Queries<'a> {
         Self { words, stride, sums, seen: cast_slice_mut(&mut scratch[..2 * count]), spare }
     }
 
+    /// Loads the queries of one of a bundle's rows.
     #[inline(always)]
     pub fn load<S: Simd, F: CacheOperand>(
         &mut self,
@@ -54,30 +55,28 @@ impl<'a> Queries<'a> {
         shape: HeadShape,
         kv_head: usize,
         bundle: &Bundle,
+        row: usize,
     ) {
         let size = shape.query_size();
         let scale = simd.splat(LOG2_E * scoring.scale);
         let (rotated, spare) = self.spare.split_at_mut(padded_size(shape));
-        let mut query = 0;
-        for row in &bundle.rows {
-            let heads = &inputs.queries.row(row.index)[kv_head * shape.group() * size..];
-            let rotation = inputs.rotations.row(row.index);
-            for head in bundle.heads.clone() {
-                norm_and_rope(simd, &heads[head * size..][..size], scoring.query_norm, rotation, rotated, spare);
-                F::hadamard(simd, rotated);
-                let words = &mut self.words[query * self.stride..][..self.stride];
-                let mut sum = simd.zero();
-                for (index, values) in rotated.chunks_exact(S::LANES).enumerate() {
-                    let scaled = simd.mul(simd.load(values), scale);
-                    F::Input::store_input(simd, scaled, words, index * S::LANES);
-                    sum = simd.add(sum, scaled);
-                }
-                if F::HAS_GRIDS {
-                    self.sums[query] = math::sum_lanes(simd, sum);
-                }
-                self.seen[query] = [row.seen.start as u32, row.seen.end as u32];
-                query += 1;
+        let Row { index, ref seen } = bundle.rows[row];
+        let heads = &inputs.queries.row(index)[kv_head * shape.group() * size..];
+        let rotation = inputs.rotations.row(index);
+        for (head, query) in bundle.heads.clone().zip(row * bundle.heads.len()..) {
+            norm_and_rope(simd, &heads[head * size..][..size], scoring.query_norm, rotation, rotated, spare);
+            F::hadamard(simd, rotated);
+            let words = &mut self.words[query * self.stride..][..self.stride];
+            let mut sum = simd.zero();
+            for (vector, values) in rotated.chunks_exact(S::LANES).enumerate() {
+                let scaled = simd.mul(simd.load(values), scale);
+                F::Input::store_input(simd, scaled, words, vector * S::LANES);
+                sum = simd.add(sum, scaled);
             }
+            if F::HAS_GRIDS {
+                self.sums[query] = math::sum_lanes(simd, sum);
+            }
+            self.seen[query] = [seen.start as u32, seen.end as u32];
         }
     }
 }

@@ -9,7 +9,7 @@ use super::prefetch::Prefetcher;
 use super::products::{KeyProduct, Slabs, ValueProduct, Weights};
 use super::queries::Queries;
 use super::tiles::Tile;
-use super::weights::Weigher;
+use super::weights::{CHUNK_VECTORS, Weigher};
 use super::{HeadShape, SLAB_TOKENS, TILE_TOKENS};
 use crate::simd::{MAX_LANES, Simd, vectorized};
 use crate::tile::with_tile_rows;
@@ -87,8 +87,9 @@ impl<'a> Softmax<'a> {
             }
             let slots = &mut slots[round.start * slot_len..round.end * slot_len];
             vectorized!(simd, {
+                let len = tile.len.next_multiple_of(CHUNK_VECTORS * S::LANES);
                 for (query, &seen) in queries.seen[round.clone()].iter().enumerate() {
-                    let scores = &mut self.scores[query * TILE_TOKENS..][..TILE_TOKENS];
+                    let scores = &mut self.scores[query * TILE_TOKENS..][..len];
                     let weights = &mut self.weights[query * TILE_TOKENS..][..TILE_TOKENS];
                     let slot = &mut slots[query * slot_len..][..slot_len];
                     self.minima[query] = weigher.run(simd, seen, scores, weights, slot);

@@ -5,7 +5,7 @@ use std::ptr;
 
 use bytemuck::cast_slice_mut;
 
-use super::bundles::Bundle;
+use super::bundles::{Bundle, Row};
 use super::levels::Levels;
 use super::operand::CacheOperand;
 use super::prefetch::Prefetcher;
@@ -18,6 +18,9 @@ use super::{Attention, HeadShape, TILE_TOKENS, partial};
 use crate::matrix::SharedMatrix;
 use crate::memory::{SharedSlice, prefetch_all};
 use crate::simd::{MAX_LANES, Simd, vectorized};
+
+/// A bundle's rows are too far apart for the hardware to guess, so each is prefetched this many rows before its turn.
+const ROWS_AHEAD: usize = 4;
 
 /// Where a task gets its keys and values from.
 pub(super) trait TileSource<F: CacheOperand> {
@@ -72,7 +75,10 @@ impl Job<'_> {
             let (queries, scratch) = scratch.split_at_mut(Queries::scratch_len(shape, count));
             let mut queries = Queries::new::<F>(shape, count, queries);
             if loaded.replace((kv_head, stripe.bundle)) != loaded {
-                vectorized!(simd, queries.load::<S, F>(simd, attention, shape, kv_head, bundle));
+                for row in 0..bundle.rows.len() {
+                    self.prefetch_inputs(kv_head, bundle, row + ROWS_AHEAD);
+                    vectorized!(simd, queries.load::<S, F>(simd, attention, shape, kv_head, bundle, row));
+                }
             }
             let (filled, slots) = scratch.split_at_mut(count.next_multiple_of(MAX_LANES));
             let mut levels = Levels { slots, slot_len: self.slot_len(), filled: cast_slice_mut(&mut filled[..count]) };
@@ -80,7 +86,10 @@ impl Job<'_> {
             while let Some(tile) = tiles.next_if(|tile| tile.stripe == index) {
                 if let Some(next) = tiles.peek().filter(|next| next.kv_head != kv_head || !ptr::eq(next.bundle, bundle))
                 {
-                    self.prefetch_rows(next.kv_head, next.bundle);
+                    for row in 0..ROWS_AHEAD {
+                        self.prefetch_inputs(next.kv_head, next.bundle, row);
+                        self.prefetch_output(next.kv_head, next.bundle, row);
+                    }
                 }
                 let (slabs, mut prefetchers) = source.read(&tile, tiles.peek());
                 let level = (tile.start / TILE_TOKENS - stripe.tiles.start).trailing_ones() as usize;
@@ -98,18 +107,22 @@ impl Job<'_> {
         }
     }
 
-    /// Prefetches what a bundle reads and writes in the step's rows, which are too far apart for the hardware to guess.
-    fn prefetch_rows(&self, kv_head: usize, Bundle { rows, heads, .. }: &Bundle) {
+    /// Prefetches what a bundle reads from one of its rows, if it has so many.
+    fn prefetch_inputs(&self, kv_head: usize, Bundle { rows, heads, .. }: &Bundle, row: usize) {
         let Self { attention: Attention { inputs, .. }, schedule, shape, .. } = *self;
-        let first = kv_head * shape.group() + heads.start;
-        for row in rows {
-            prefetch_all(
-                &inputs.queries.row(row.index)[first * shape.query_size()..][..heads.len() * shape.query_size()],
-            );
-            prefetch_all(inputs.rotations.row(row.index));
-            self.output.prefetch(row.index, first * shape.value_head_size, heads.len() * shape.value_head_size);
-            inputs.new.filter(|_| schedule.can_store).inspect(|new| new.prefetch(shape, kv_head, row.index));
+        let Some(&Row { index, .. }) = rows.get(row) else { return };
+        let first = (kv_head * shape.group() + heads.start) * shape.query_size();
+        prefetch_all(&inputs.queries.row(index)[first..][..heads.len() * shape.query_size()]);
+        prefetch_all(inputs.rotations.row(index));
+        if let Some(new) = inputs.new.as_ref().filter(|_| schedule.can_store) {
+            new.prefetch(shape, kv_head, index);
         }
+    }
+
+    fn prefetch_output(&self, kv_head: usize, Bundle { rows, heads, .. }: &Bundle, row: usize) {
+        let Some(&Row { index, .. }) = rows.get(row) else { return };
+        let size = self.shape.value_head_size;
+        self.output.prefetch(index, (kv_head * self.shape.group() + heads.start) * size, heads.len() * size);
     }
 
     /// Hands a stripe's sums to its merge, and makes each merge from there on whose other half is finished. Returns the
@@ -153,7 +166,8 @@ impl Job<'_> {
         let size = self.shape.value_head_size;
         let first_head = kv_head * self.shape.group() + bundle.heads.start;
         let mut queries = 0..;
-        for row in &bundle.rows {
+        for (at, row) in bundle.rows.iter().enumerate() {
+            self.prefetch_output(kv_head, bundle, at + ROWS_AHEAD);
             for (head, query) in (first_head..first_head + bundle.heads.len()).zip(&mut queries) {
                 let total = totals.total(simd, query);
                 let sink = self.attention.scoring.sinks.map(|sinks| sinks[head] * LOG2_E);

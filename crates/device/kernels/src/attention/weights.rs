@@ -13,11 +13,14 @@ use super::{SLAB_TOKENS, TILE_SLABS, TILE_TOKENS};
 use crate::format::Operand;
 use crate::simd::{Simd, math, vectorized};
 
+/// Scores are turned into weights in *chunks* of this many vectors.
+pub(super) const CHUNK_VECTORS: usize = 4;
 /// The largest lane of the weights' sum has to lie within this factor of one. Whatever [`math::exp2`] then flushes to
 /// zero, here or when results are added, is lost in the rounding anyway.
 const SAFE_RANGE: f32 = (1_u64 << 48) as f32;
 /// Scores are limited to this, which is beyond the safe range and within that of [`math::exp2`].
 const MAX_SCORE: f32 = 100.0;
+const TWO_BF16_ONES: f32 = f32::from_bits(0x3F80_3F80);
 /// A tile's length of this, from the right place on, is what hides the start or the end of a tile when it is added.
 static MASKS: [f32; 3 * TILE_TOKENS] = {
     let mut masks = [f32::NEG_INFINITY; _];
@@ -39,7 +42,7 @@ pub(super) struct Weigher<'a, F: CacheOperand> {
 impl<F: CacheOperand> Weigher<'_, F> {
     /// Writes the `weights` of a query that sees the positions from `seen[0]` up to `seen[1]`, in the input format of
     /// the products, and the denominator and the exponent of its `slot`. In an integer format, it returns the weighted
-    /// sum of the values' minima.
+    /// sum of the values' minima. The `scores` may end before the tile does, after any number of whole chunks.
     #[inline(always)]
     pub fn run<S: Simd>(
         &self,
@@ -57,7 +60,7 @@ impl<F: CacheOperand> Weigher<'_, F> {
             });
         }
         let [start, end] = [seen[0] as usize, seen[1] as usize];
-        if start > self.first_position || end < self.first_position + TILE_TOKENS {
+        if start > self.first_position || end < self.first_position + scores.len() {
             let in_tile = |position: usize| position.saturating_sub(self.first_position).min(TILE_TOKENS);
             hide(simd, scores, in_tile(start)..in_tile(end));
         }
@@ -79,27 +82,30 @@ impl<F: CacheOperand> Weigher<'_, F> {
     #[inline(always)]
     fn exponentiate<S: Simd>(&self, simd: S, scores: &[f32], weights: &mut [f32]) -> (S::Vector, f32) {
         let mut sum = simd.zero();
-        if F::Input::GROUP == 2 {
-            let ones = simd.splat(f32::from_bits(0x3F80_3F80));
-            for token in (0..TILE_TOKENS).step_by(2 * S::LANES) {
-                let pairs = simd.exp2_to_bf16([simd.load(&scores[token..]), simd.load(&scores[token + S::LANES..])]);
-                sum = simd.dot_bf16(sum, pairs, ones);
-                simd.store(pairs, &mut weights[token / 2..]);
-            }
-            return (sum, 0.0);
-        }
         let mut minima_sum = simd.zero();
-        for token in (0..TILE_TOKENS).step_by(S::LANES) {
-            let mut powers = math::exp2(simd, simd.min(simd.splat(MAX_SCORE), simd.load(&scores[token..])));
-            sum = simd.add(sum, powers);
-            if F::HAS_GRIDS {
-                let [scales, minima] = F::grids(simd, self.values[token / SLAB_TOKENS], token % SLAB_TOKENS);
-                // A hidden position may have a NaN from the block's earlier owner, which survives a weight of zero.
-                let least = simd.splat(f32::MIN_POSITIVE);
-                minima_sum = simd.mul_add(powers, simd.zero_where_less(minima, powers, least), minima_sum);
-                powers = simd.mul(powers, simd.zero_where_less(scales, powers, least));
+        let chunk_len = CHUNK_VECTORS * S::LANES;
+        let chunks = scores.chunks_exact(chunk_len).zip(weights.chunks_exact_mut(chunk_len / F::Input::GROUP));
+        for (chunk, (scores, weights)) in chunks.enumerate() {
+            for vector in 0..CHUNK_VECTORS / F::Input::GROUP {
+                let at = vector * S::LANES * F::Input::GROUP;
+                let mut powers;
+                if F::Input::GROUP == 2 {
+                    powers = simd.exp2_to_bf16([simd.load(&scores[at..]), simd.load(&scores[at + S::LANES..])]);
+                    sum = simd.dot_bf16(sum, powers, simd.splat(TWO_BF16_ONES));
+                } else {
+                    powers = math::exp2(simd, simd.min(simd.splat(MAX_SCORE), simd.load(&scores[at..])));
+                    sum = simd.add(sum, powers);
+                }
+                if F::HAS_GRIDS {
+                    let token = chunk * chunk_len + at;
+                    let [scales, minima] = F::grids(simd, self.values[token / SLAB_TOKENS], token % SLAB_TOKENS);
+                    // A hidden position may have a NaN from the block's earlier owner, which survives a weight of zero.
+                    let least = simd.splat(f32::MIN_POSITIVE);
+                    minima_sum = simd.mul_add(powers, simd.zero_where_less(minima, powers, least), minima_sum);
+                    powers = simd.mul(powers, simd.zero_where_less(scales, powers, least));
+                }
+                simd.store(powers, &mut weights[vector * S::LANES..]);
             }
-            simd.store(powers, &mut weights[token..]);
         }
         (sum, if F::HAS_GRIDS { math::sum_lanes(simd, minima_sum) } else { 0.0 })
     }
@@ -108,19 +114,17 @@ impl<F: CacheOperand> Weigher<'_, F> {
 /// Sets one query's scores to minus infinity, except those in `seen`. The hidden ones may have been NaN.
 #[inline(always)]
 fn hide<S: Simd>(simd: S, scores: &mut [f32], seen: Range<usize>) {
-    let before = &MASKS[TILE_TOKENS - seen.start..][..TILE_TOKENS];
-    let after = &MASKS[2 * TILE_TOKENS - seen.end..][..TILE_TOKENS];
-    for token in (0..TILE_TOKENS).step_by(S::LANES) {
-        let mask = simd.add(simd.load(&before[token..]), simd.load(&after[token..]));
-        let kept = simd.zero_where_less(simd.load(&scores[token..]), mask, simd.zero());
-        simd.store(simd.add(kept, mask), &mut scores[token..]);
+    let before = MASKS[TILE_TOKENS - seen.start..].chunks_exact(S::LANES);
+    let after = MASKS[2 * TILE_TOKENS - seen.end..].chunks_exact(S::LANES);
+    for (scores, (before, after)) in scores.chunks_exact_mut(S::LANES).zip(before.zip(after)) {
+        let mask = simd.add(simd.load(before), simd.load(after));
+        simd.store(simd.add(simd.zero_where_less(simd.load(scores), mask, simd.zero()), mask), scores);
     }
 }
 
 /// Subtracts the integer next to the highest score from all of them, and returns it.
 #[cold]
 fn subtract_maximum<S: Simd>(simd: S, scores: &mut [f32]) -> f32 {
-    let scores = &mut scores[..TILE_TOKENS];
     vectorized!(simd, {
         let mut peak = simd.splat(LEAST_EXPONENT);
         for scores in scores.chunks_exact(S::LANES) {
