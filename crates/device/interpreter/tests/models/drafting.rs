@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::{Event, Request, Transfer};
-use flowrig_step::{AWAITED, DraftRound, DraftRow, Executor, Sampling};
+use flowrig_step::{AWAITED, DraftRound, DraftRow, Executor, Mask, Sampling};
 
 use crate::drafters::Head;
 use crate::hardware::Hardware;
@@ -25,11 +25,12 @@ fn start(head: &Head, hardware: &Hardware, schedule: Schedule) -> SpeculativeRun
     SpeculativeRun::new(Run::with_weights(arithmetic(head, hardware), &head.weights(), schedule))
 }
 
-/// At a high temperature, the random numbers that both models share make even a random drafter right most of the time.
+/// Where only three tokens are allowed, even a random drafter is often right.
 fn request(index: usize, max_tokens: usize) -> Request {
+    let few = Sampling { allowed: Some(Mask::allowing(&[3, 19, 44])), ..Sampling::default() };
     let sampling = match index % 3 {
-        0 => Sampling { temperature: 300.0, ..Sampling::default() },
-        1 => Sampling { temperature: 300.0, frequency_penalty: 20.0, repetition_penalty: 1.5, ..Sampling::default() },
+        0 => few,
+        1 => Sampling { frequency_penalty: 0.4, repetition_penalty: 1.5, ..few },
         _ => Sampling { temperature: 0.0, ..Sampling::default() },
     };
     Request {
@@ -101,10 +102,10 @@ fn check(head: &Head, hardware: &Hardware, max_tokens: usize, stride: usize) -> 
     let oracle = &mut start(head, hardware, ALONE).run;
     assert_drafts_of_reference(head, oracle, if matches!(hardware, Hardware::Cpu(_)) { 1e-3 } else { 0.05 });
     assert_drafts_of_prompts(head, oracle, &run, &requests, stride);
-    // With a vocabulary of its own, a drafter makes other tokens of the same random numbers.
+    // A drafter with a vocabulary of its own is not told which tokens are allowed.
     let counts = run.run.scheduler.load().drafts;
     let has_all_tokens = head.spec.draft_vocab_size == head.target.spec.vocab_size;
-    assert!(counts.accepted < counts.tried && (counts.accepted > 5 || !has_all_tokens), "{}: {counts:?}", head.name);
+    assert!(counts.accepted < counts.tried && (counts.accepted > 2 || !has_all_tokens), "{}: {counts:?}", head.name);
     run
 }
 
@@ -173,7 +174,7 @@ fn a_drafter_that_was_not_fed_resumes_and_reads_no_row_of_another_request() {
 fn imported_and_cached_blocks_serve_the_drafter() {
     let hardware = &Hardware::fastest_cpu();
     let head = &Head::open(ON_GPUS[1]);
-    let requests = [request(0, 20), request(0, 20)];
+    let requests = [(); 2].map(|()| Request { prompt: request(0, 0).prompt, ..request(2, 20) });
     let [mut prefill, mut decode] = [BUSY, ALONE].map(|schedule| start(head, hardware, schedule));
     let importer = decode.run.add(Request { transfer: Transfer::Import { min_tokens: 1 }, ..requests[0].clone() });
     while decode.step(true) {}

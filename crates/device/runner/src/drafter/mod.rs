@@ -44,13 +44,15 @@ pub(crate) struct Drafting {
     pub filled: FilledRows,
     pub answers: DraftAnswers,
     chains: HashMap<RequestId, Chain>,
+    /// Whether the columns of the drafter's logits are the target's token ids.
+    has_all_tokens: bool,
 }
 
-/// Returns how the drafter samples for a request. It takes the target's random numbers and filters, so that both draw
-/// the same token where their distributions agree. Biases and penalties name tokens that it may not have.
-fn draft_sampling(target: &Sampling) -> Arc<Sampling> {
-    let &Sampling { temperature, top_k, top_p, min_p, seed, choice, .. } = target;
-    Arc::new(Sampling { temperature, top_k, top_p, min_p, seed, choice, ..Sampling::default() })
+/// Returns how the drafter samples for a request, which is greedily. A sample is the place where a random number falls
+/// among the ids, which small errors in the tail of a distribution shift, so sharing that number gets fewer accepted.
+fn draft_sampling(target: &Sampling, has_all_tokens: bool) -> Arc<Sampling> {
+    let allowed = target.allowed.clone().filter(|_| has_all_tokens);
+    Arc::new(Sampling { temperature: 0.0, allowed, ..Sampling::default() })
 }
 
 /// Returns a span of some of the positions of `span`, in which all its crops count as recent ones. That gives the
@@ -70,7 +72,12 @@ impl Drafting {
     pub fn of(runner: &Runner) -> Option<Self> {
         let drafter = runner.program.drafter.as_ref()?;
         let filled = FilledRows::new(&runner.program, &drafter.first, &runner.capacity);
-        Some(Self { filled, answers: DraftAnswers::default(), chains: HashMap::new() })
+        Some(Self {
+            filled,
+            answers: DraftAnswers::default(),
+            chains: HashMap::new(),
+            has_all_tokens: drafter.token_ids.is_none(),
+        })
     }
 
     /// Feeds the drafter the step that has just sampled, and returns the rows from which chains can start. `samples`
@@ -91,7 +98,7 @@ impl Drafting {
                     roots.push(Root {
                         request: span.request,
                         position: position + 2,
-                        sampling: draft_sampling(&draw.sampling),
+                        sampling: draft_sampling(&draw.sampling, self.has_all_tokens),
                         saved_positions: rotated.saved_positions,
                         row: pass.selected.len() + position - fed.start,
                         early_draft: None,
