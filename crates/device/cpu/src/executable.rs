@@ -74,10 +74,10 @@ impl CpuExecutable {
                 let output = (&mut buffers[output], kernel_store(store));
                 kernels.look_up(parameters.linear(table), &ids, scale, output, rows.start);
             }
-            Operation::Project(Project { input, norm, linear, output, store }) => {
+            Operation::Project(ref project @ Project { input, norm, output, .. }) => {
                 let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
                 let norm = norm.map(|norm| &parameters.norms[norm]);
-                kernels.project(input, rows, norm, parameters.linear(linear), output, kernel_store(store));
+                parameters.project(kernels, project, (input, rows), norm, output);
             }
             Operation::Normalise(ref normalise) => rows::normalise(kernels, parameters, buffers, normalise, rows),
             Operation::SumSquares(ref squares) => rows::sum_squares(kernels, buffers, squares, rows),

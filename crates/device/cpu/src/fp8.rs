@@ -12,7 +12,7 @@ use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_weights::{Fp8Scaling, Weights};
 
 use crate::compile::Cpu;
-use crate::executable::{DISTINCT, kernel_store};
+use crate::executable::DISTINCT;
 use crate::parameters::Parameters;
 
 /// Returns a row of inputs after a round trip through FP8.
@@ -90,13 +90,13 @@ impl Fp8Inputs {
         kernels: &mut Kernels,
         parameters: &Parameters,
         buffers: &mut [Matrix],
-        &Project { input, norm, linear, output, store }: &Project,
+        project @ &Project { input, norm, linear, output, .. }: &Project,
         rows: Range<usize>,
     ) {
         let [input, output] = buffers.get_disjoint_mut([input, output]).expect(DISTINCT);
         let norm = norm.map(|norm| &parameters.norms[norm]);
         self.with_rounded(kernels, (input, rows.clone()), norm, linear, |kernels, input| {
-            kernels.project(input, rows, None, parameters.linear(linear), output, kernel_store(store));
+            parameters.project(kernels, project, (input, rows), None, output);
         });
     }
 

@@ -2,14 +2,19 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::ops::Range;
 
 use flowrig_device::ExpertCounter;
 use flowrig_device::parameters::{HostParameters, LinearReader};
-use flowrig_kernels::{Choice, Expert, HeadLinears, Kernels, Linear, LinearSource, Norm, ReadRows, SigmoidChoice};
-use flowrig_program::{Experts, LinearId, Mixture, Operation, Program, ProjectHeads};
-use flowrig_quant::{Activation, WeightFormat};
+use flowrig_kernels::{
+    Choice, Expert, HeadLinears, Kernels, Linear, LinearSource, Matrix, Norm, ReadRows, Router, SigmoidChoice,
+};
+use flowrig_program::{Experts, LinearId, Mixture, Operation, Program, Project, ProjectHeads, Store};
+use flowrig_quant::{Activation, FloatFormat, WeightFormat};
+use flowrig_spec::Role;
 use flowrig_weights::{LinearWeights, Rows, Weights};
 
+use crate::executable::kernel_store;
 use crate::fp8::Fp8Inputs;
 use crate::mixture::CpuMixture;
 
@@ -19,9 +24,10 @@ const SMALL_EXPERT_WEIGHTS: usize = 8 << 20;
 
 /// Each list is in the order of the program's list of the same name.
 pub struct Parameters {
-    /// The layers of a mixture are `None` here, since `mixtures` has them, and so are those in `head_linears`.
+    /// The layers of a mixture are `None` here, since `mixtures` has them, and so are those in the two maps.
     linears: Vec<Option<Linear>>,
     head_linears: HashMap<usize, HeadLinears>,
+    routers: HashMap<usize, Router>,
     pub(crate) mixtures: Vec<(Mixture, Vec<Expert>)>,
     pub(crate) counters: Vec<ExpertCounter>,
     pub(crate) norms: Vec<Norm>,
@@ -45,14 +51,15 @@ impl Parameters {
             }
         }
         let mixtures = program.mixtures.iter().cloned().zip(pack_experts(kernels, weights, &format_of)?).collect();
+        let routers = pack_routers(kernels, weights, &format_of)?;
         let mut pack = |id, linear| pack(kernels, linear, format_of(id));
         let is_dense = |id| program.mixtures.iter().all(|mixture| id != mixture.gate_up && id != mixture.down);
-        let linear =
-            |id| (is_dense(id) && !head_linears.contains_key(&id)).then(|| pack(id, weights.linear(id))).transpose();
+        let is_packed = |id| head_linears.contains_key(&id) || routers.contains_key(&id);
+        let linear = |id| (is_dense(id) && !is_packed(id)).then(|| pack(id, weights.linear(id))).transpose();
         let linears = (0..program.linears.len()).map(linear).collect::<io::Result<_>>()?;
         let gains = (0..program.norms.len()).map(|id| weights.gains(id)).collect::<io::Result<_>>()?;
         let vectors = weights.vectors()?;
-        Ok(Self { linears, head_linears, mixtures, ..Self::without_linears(program, gains, vectors) })
+        Ok(Self { linears, head_linears, routers, mixtures, ..Self::without_linears(program, gains, vectors) })
     }
 
     pub(crate) fn handmade(kernels: &mut Kernels, program: &Program, host: HostParameters) -> io::Result<Self> {
@@ -70,6 +77,7 @@ impl Parameters {
         Self {
             linears: Vec::new(),
             head_linears: HashMap::new(),
+            routers: HashMap::new(),
             mixtures: Vec::new(),
             counters,
             norms,
@@ -101,6 +109,22 @@ impl Parameters {
             norm: operation.norm.map(|norm| &self.norms[norm]),
             counter: &self.counters[operation.mixture],
         }
+    }
+
+    /// Runs a projection's layer on `rows`, after `norm`.
+    pub(crate) fn project(
+        &self,
+        kernels: &mut Kernels,
+        &Project { linear, store, .. }: &Project,
+        (input, rows): (&Matrix, Range<usize>),
+        norm: Option<&Norm>,
+        output: &mut Matrix,
+    ) {
+        let Some(router) = self.routers.get(&linear) else {
+            return kernels.project(input, rows, norm, self.linear(linear), output, kernel_store(store));
+        };
+        assert_eq!(store, Store::Overwrite);
+        kernels.score(input, rows, norm, router, output);
     }
 
     pub(crate) fn head_linears(&self, id: usize) -> &HeadLinears {
@@ -148,6 +172,24 @@ fn pack_experts(
     }
     let mut experts = tasks.into_iter().map(|(_, packed)| packed.expect("every task has run"));
     mixtures.iter().map(|mixture| experts.by_ref().take(weights.experts(mixture.down).len()).collect()).collect()
+}
+
+fn pack_routers(
+    kernels: &mut Kernels,
+    weights: &Weights,
+    format_of: impl Fn(LinearId) -> WeightFormat,
+) -> io::Result<HashMap<usize, Router>> {
+    let mut routers = HashMap::new();
+    for (id, linear) in weights.program.linears.iter().enumerate() {
+        if linear.name.role == Role::Router
+            && format_of(id) == WeightFormat::Float(FloatFormat::F32)
+            && let own = weights.linear(id)
+            && let Rows::Floats(read) = own.rows(format_of(id))?
+        {
+            routers.insert(id, kernels.pack_router(&source(shape_of(own), &read, own.bias()?.as_deref()))?);
+        }
+    }
+    Ok(routers)
 }
 
 fn pack_heads(

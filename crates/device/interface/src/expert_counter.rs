@@ -29,7 +29,9 @@ impl ExpertCounter {
 
     /// Adds a number of rows to each held expert's count, in the order of `experts`.
     pub fn add(&self, rows: impl Iterator<Item = usize>) {
-        self.rows.iter().zip(rows).for_each(|(count, rows)| _ = count.fetch_add(rows as u64, Relaxed));
+        // In a small step most experts are idle, and an atomic addition is slow even if it adds nothing.
+        let busy = self.rows.iter().zip(rows).filter(|&(_, rows)| rows > 0);
+        busy.for_each(|(count, rows)| _ = count.fetch_add(rows as u64, Relaxed));
     }
 
     /// Adds what a device has counted, modulo 2^32, between the times that it had the counts `last` and `now`.

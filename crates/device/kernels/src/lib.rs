@@ -42,7 +42,9 @@ pub use attention::{
 };
 pub use convolution::{Convolution, Form, StateRows};
 pub use isa::Isa;
-pub use linear::{Choice, Expert, HeadLinears, Linear, LinearSource, Pick, ReadRows, Routes, SigmoidChoice, Store};
+pub use linear::{
+    Choice, Expert, HeadLinears, Linear, LinearSource, Pick, ReadRows, Router, Routes, SigmoidChoice, Store,
+};
 pub use matrix::Matrix;
 pub use norm::{Norm, Normalisation};
 pub use peak::Peaks;
@@ -63,6 +65,7 @@ pub struct Kernels {
     /// There is one for each thread's share of a product.
     shared_sums: Vec<linear::SharedSums>,
     attention_memory: memory::Scratch,
+    expert_terms: Option<Matrix>,
 }
 
 impl Kernels {
@@ -91,6 +94,7 @@ impl Kernels {
             inputs: Default::default(),
             shared_sums: Vec::new(),
             attention_memory: Default::default(),
+            expert_terms: None,
         }
     }
 

@@ -16,6 +16,7 @@ mod panel;
 mod panel_writer;
 mod product;
 mod quantize;
+mod router;
 mod routes;
 mod units;
 
@@ -26,6 +27,7 @@ use flowrig_quant::{Activation, FloatFormat};
 pub use heads::HeadLinears;
 pub use pack::{LinearSource, ReadRows};
 pub(crate) use panel::SharedSums;
+pub use router::Router;
 pub use routes::{Choice, Pick, Routes, SigmoidChoice};
 
 use crate::Isa;
@@ -72,7 +74,9 @@ impl Linear {
     fn is_like(&self, other: &Self) -> bool {
         let is_packed_alike = match (&self.packing, &other.packing) {
             (Packing::Float(own), Packing::Float(other)) => own == other,
-            (Packing::Groups(own), Packing::Groups(other)) => own.is_rotated == other.is_rotated,
+            (Packing::Groups(own), Packing::Groups(other)) => {
+                (own.is_rotated, own.is_mxfp4) == (other.is_rotated, other.is_mxfp4)
+            }
             (own, other) => std::mem::discriminant(own) == std::mem::discriminant(other),
         };
         is_packed_alike && (self.inputs, self.outputs) == (other.inputs, other.outputs)

@@ -1,4 +1,5 @@
 //! Linear layers whose weights stay in [`flowrig_quant::mxfp4`]. A tile widens 32 inputs' weights at a time to `f32`.
+//! That is slow, and serves only those who ask for `f32`. Otherwise MXFP4 is one of the layouts of [`super::groups`].
 //!
 //! A *panel* is the packed weights of one register tile's outputs, which are its *columns*. For every 32 inputs, it
 //! holds four sets of one 32-bit lane for each column, with eight codes to a lane, and then each column's exponent.

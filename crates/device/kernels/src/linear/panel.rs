@@ -19,9 +19,9 @@ use crate::tile::{MAX_TILE_VECTORS, Operands, RowSums, Sums, with_tile_rows};
 
 /// The most rows that share an epilogue. Their sums take a quarter of the L1 cache or less.
 pub(super) const MAX_ROWS: usize = 48;
-/// With at most this many rows, memory is slower than the arithmetic, and has to be kept busy all the time. The
-/// tiles then take turns on each *chunk* of the panel, and prefetch the next chunk.
-const MAX_STREAMING_ROWS: usize = 12;
+/// With at most this many rows, memory is about as slow as the arithmetic, and has to be kept busy all the time.
+/// The tiles then take turns on each *chunk* of the panel, and prefetch the next chunk.
+const MAX_STREAMING_ROWS: usize = 24;
 const CHUNK_BYTES: usize = 16 << 10;
 
 /// Collects the integer sums of a panel whose inner dimension several threads share. They are exact in any order.

@@ -9,8 +9,8 @@ use super::units::UnitKernel;
 use super::{Linear, Packing, Store, groups, mxfp4};
 use crate::format::{F32, FloatOperand, Operand, with_float_operand};
 use crate::isa::with_whole_simd;
-use crate::matrix::padded;
-use crate::memory::{CACHE_LINE, prefetch};
+use crate::matrix::{SharedMatrix, padded};
+use crate::memory::{CACHE_LINE, prefetch, prefetch_near};
 use crate::pool::Pool;
 use crate::simd::Simd;
 use crate::{Kernels, Matrix};
@@ -73,12 +73,15 @@ impl Tile<'_> {
 pub(super) fn fetcher(bytes: &[u8], steps: usize, step_bytes: usize) -> impl FnMut() {
     let mut address = bytes.as_ptr();
     let advance = bytes.len().div_ceil(steps).min(step_bytes);
+    // Memory streams faster into the L1 cache. A narrow panel may stay there between tiles, and must not be pushed out.
+    let is_wide = step_bytes >= 4 * CACHE_LINE;
+    let fetch = move |line: *const u8| if is_wide { prefetch_near(line) } else { prefetch(line) };
     #[inline(always)]
     move || {
-        prefetch(address);
+        fetch(address);
         for line in 1..step_bytes.div_ceil(CACHE_LINE) {
             if line * CACHE_LINE < advance {
-                prefetch(address.wrapping_add(line * CACHE_LINE));
+                fetch(address.wrapping_add(line * CACHE_LINE));
             }
         }
         address = address.wrapping_add(advance);
@@ -95,6 +98,7 @@ pub(super) struct Product<'a> {
     /// The height of the micro-kernel's tile.
     pub max_rows: usize,
     pub input_bytes: usize,
+    pub output: &'a SharedMatrix<'a>,
     multiply: &'a Multiply<'a>,
     /// Only a kernel whose sums are exact in any order has this. It takes at most [`panel::MAX_ROWS`].
     multiply_part: Option<&'a MultiplyPart<'a>>,
@@ -191,6 +195,7 @@ fn encode_and_run<S: Simd>(
             let product = Product {
                 max_rows: S::INT8_TILE_ROWS,
                 input_bytes: values * S::Int8::INPUT_WORDS,
+                output: &output.matrix,
                 multiply: &|tile| panel::run::<S, S::Int8>(simd, inputs, tile, output),
                 multiply_part: Some(&|tile, columns, sums| panel::run_part(simd, inputs, tile, columns, sums, output)),
             };
@@ -198,13 +203,17 @@ fn encode_and_run<S: Simd>(
         }
         Packing::Groups(own) => {
             let inputs = &inputs.encode_groups(simd.for_groups(), pool, input, own);
-            let multiply = &|tile: &Tile| {
-                tile.split(groups::MAX_ROWS).for_each(|tile| groups::run(simd.for_groups(), inputs, &tile, output));
-            };
+            let multiply = &|tile: &Tile| groups::run(simd.for_groups(), inputs, tile, output);
             run(
                 pool,
                 inputs,
-                Product { max_rows: groups::MAX_ROWS, input_bytes: values, multiply, multiply_part: None },
+                Product {
+                    max_rows: groups::TASK_ROWS,
+                    input_bytes: values,
+                    output: &output.matrix,
+                    multiply,
+                    multiply_part: None,
+                },
             );
         }
         Packing::Float(_) | Packing::Mxfp4 => {
@@ -212,6 +221,7 @@ fn encode_and_run<S: Simd>(
             let product = Product {
                 max_rows: S::FLOAT_TILE_ROWS,
                 input_bytes: values * bytes,
+                output: &output.matrix,
                 multiply: &|tile| run_panel(simd.for_floats(), &inputs, tile, output),
                 multiply_part: None,
             };

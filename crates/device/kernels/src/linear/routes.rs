@@ -11,7 +11,9 @@ use crate::memory::with_scratch;
 use crate::simd::{Simd, vectorized};
 use crate::{Isa, Kernels, Matrix};
 
-const ROWS_PER_TASK: usize = 16;
+/// A row takes well under a microsecond, so a job of fewer rows would cost more than it saves.
+const MIN_TASK_ROWS: usize = 4;
+const TASKS_PER_THREAD: usize = 4;
 
 /// How a row's experts are chosen from the router's scores: the `count` highest win.
 #[derive(Clone, Copy, Debug)]
@@ -134,11 +136,12 @@ impl Kernels {
     pub fn pick(&mut self, scores: &Matrix, rows: Range<usize>, choice: Choice) -> Vec<Pick> {
         assert!((1..=choice.experts).contains(&choice.count));
         let mut picks = vec![Pick::default(); rows.len() * choice.count];
-        let mut tasks: Vec<_> = picks.chunks_mut(ROWS_PER_TASK * choice.count).collect();
+        let task_rows = (rows.len() / (TASKS_PER_THREAD * self.threads())).max(MIN_TASK_ROWS);
+        let mut tasks: Vec<_> = picks.chunks_mut(task_rows * choice.count).collect();
         let isa = self.isa;
         self.pool.for_each(&mut tasks, |task, picks| {
             with_scratch(2 * choice.experts, |scratch| {
-                for (row, picks) in (rows.start + task * ROWS_PER_TASK..).zip(picks.chunks_exact_mut(choice.count)) {
+                for (row, picks) in (rows.start + task * task_rows..).zip(picks.chunks_exact_mut(choice.count)) {
                     choice.pick(isa, &scores.row(row)[..choice.experts], scratch, picks);
                 }
             });
@@ -148,13 +151,15 @@ impl Kernels {
 }
 
 impl Routes {
-    /// Groups the `picks` of `rows` by expert. Only the experts in `held` are listed, since other ranks run the rest.
+    /// Groups the `picks` of `rows` by expert. Only the experts in `held`, which must rise, are listed, since other
+    /// ranks run the rest.
     pub fn new(rows: Range<usize>, picks: &[Pick], held: &[usize]) -> Self {
         let chosen = picks.len() / rows.len().max(1);
-        let mut places = vec![None; held.iter().max().map_or(0, |last| last + 1)];
-        held.iter().enumerate().for_each(|(place, &expert)| places[expert] = Some(place));
-        let listed =
-            || (0..picks.len()).filter_map(|index| Some((index, (*places.get(picks[index].expert as usize)?)?)));
+        // Unless ranks share the experts out, each is at its own place.
+        let place = |expert: usize| {
+            if held.get(expert) == Some(&expert) { Some(expert) } else { held.binary_search(&expert).ok() }
+        };
+        let listed = || (0..picks.len()).filter_map(|index| Some((index, place(picks[index].expert as usize)?)));
         let (mut slots, mut len) = (vec![0..0; held.len()], 0);
         listed().for_each(|(_, place)| slots[place].end += 1);
         for slots in &mut slots {

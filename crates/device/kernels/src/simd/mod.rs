@@ -120,8 +120,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
         inputs: Self::Vector,
     ) -> Self::Vector;
 
-    /// Does `dot_i8` for two steps at once. The inputs must be encoded by [`crate::paired`].
-    #[cfg(target_arch = "x86_64")]
+    /// Does `dot_i8` for two steps at once. The weights must be small, or the inputs encoded by `crate::paired`.
     #[inline(always)]
     fn dot_i8_twice(self, sums: Self::Vector, [first, second]: [Self::Vector; 2], input: &[f32]) -> Self::Vector {
         self.dot_i8(self.dot_i8(sums, first, input), second, &input[1..])

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use flowrig_kernels::{Choice, Expert, Kernels, Norm, Routes, Store};
+use flowrig_kernels::{Choice, Expert, Kernels, LinearSource, Norm, Routes, Store};
 use flowrig_quant::{Activation, Gate, WeightFormat};
 
 use crate::linear::{FORMATS, pack};
-use crate::{assert_close, bits, isas, kernels_for_each_isa, matrix_of, nan_matrix, random_rows};
+use crate::{assert_close, bits, dot, isas, kernels_for_each_isa, matrix_of, nan_matrix, normalised, random_rows};
 
 const ROWS: usize = 90;
 const EXPERTS: usize = 7;
@@ -106,7 +106,7 @@ fn the_bits_do_not_depend_on_other_rows_or_threads() {
             )
         };
         let alone = run(1, 1);
-        for (threads, rows_per_step) in [(1, ROWS), (2, 7), (9, 64), (9, ROWS)] {
+        for (threads, rows_per_step) in [(1, ROWS), (2, 7), (4, ROWS), (9, 1), (9, 64), (9, ROWS)] {
             assert!(run(threads, rows_per_step) == alone, "{} {format} {threads} {rows_per_step}", isa.name());
         }
     }
@@ -118,5 +118,41 @@ fn a_score_that_is_not_finite_spoils_its_own_row_only() {
     (layer.scores[1][6], layer.scores[2], layer.scores[3][0]) = (f32::NAN, vec![f32::NAN; EXPERTS], f32::INFINITY);
     for (index, row) in layer.run(THREE, 0..EXPERTS, ROWS).iter().enumerate() {
         assert!(row.iter().all(|value| value.is_nan() == (1..=3).contains(&index)), "row {index}");
+    }
+}
+
+#[test]
+fn a_router_gives_its_products_with_the_same_bits_for_any_rows_and_threads() {
+    let weights = random_rows(1, EXPERTS, HIDDEN);
+    let bias = &random_rows(2, 1, EXPERTS)[0];
+    let rows = random_rows(3, 30, HIDDEN);
+    let read_rows = &|range: Range<usize>, values: &mut [f32]| {
+        values.copy_from_slice(&weights[range].concat());
+        Ok(())
+    };
+    let activation = Activation::None;
+    let source = LinearSource { inputs: HIDDEN, outputs: EXPERTS, activation, read_rows, bias: Some(bias) };
+    let gains = [0.2; HIDDEN];
+    let norm = Norm::new(gains.into(), 0.1);
+    for (isa, norm) in isas().flat_map(|isa| [(isa, None), (isa, Some(&norm))]) {
+        let run = |threads, rows_per_step| {
+            let kernels = &mut Kernels::new(isa, threads).unwrap();
+            let router = kernels.pack_router(&source).unwrap();
+            let input = matrix_of(kernels, &rows);
+            let mut scores = nan_matrix(kernels, rows.len(), EXPERTS);
+            for start in (0..rows.len()).step_by(rows_per_step) {
+                kernels.score(&input, start..rows.len().min(start + rows_per_step), norm, &router, &mut scores);
+            }
+            Vec::from_iter(scores.rows_mut().flatten().map(|score| *score))
+        };
+        let expected = rows.iter().flat_map(|row| {
+            let row = if norm.is_some() { normalised(row, &gains, 0.1) } else { row.clone() };
+            weights.iter().zip(bias).map(move |(weights, bias)| dot(&row, weights) + bias)
+        });
+        let together = run(1, rows.len());
+        assert_close(&together, &Vec::from_iter(expected), 1e-5, isa.name());
+        for (threads, rows_per_step) in [(3, 1), (2, 7), (9, 11)] {
+            assert_eq!(bits(&run(threads, rows_per_step)), bits(&together), "{} {threads}", isa.name());
+        }
     }
 }

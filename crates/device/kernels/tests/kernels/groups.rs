@@ -125,7 +125,46 @@ fn each_layout_matches_the_reference_with_the_same_bits_for_any_rows() {
 fn rows_and_blocks_may_differ_in_their_layouts() {
     let random = &mut StdRng::seed_from_u64(3);
     for (is_rotated, activation) in [(false, Activation::None), (true, Activation::Gated(Gate::Silu))] {
-        mixed(random, 300, &[64, 70, 3, 3], is_rotated).check(&large_rows(4, 11, 300), activation);
+        mixed(random, 300, &[64, 70, 3, 3], is_rotated).check(&large_rows(4, 19, 300), activation);
+    }
+}
+
+/// Scales that are powers of two take a way of their own. Some columns here have a block that must not take it.
+#[test]
+fn mxfp4_keeps_its_values_however_far_its_exponents_spread() {
+    const INPUTS: usize = 1120;
+    const ROWS: usize = 130;
+    let random = &mut StdRng::seed_from_u64(9);
+    let row = |index: usize| {
+        let mut blocks = Vec::from_iter((0..INPUTS / mxfp4::BLOCK_LEN * mxfp4::BLOCK_BYTES).map(|_| random.random()));
+        blocks.chunks_mut(mxfp4::BLOCK_BYTES).for_each(|block| block[0] = random.random_range(85..=110));
+        match index {
+            70 => blocks[0] = 0,
+            129 => blocks[20 * mxfp4::BLOCK_BYTES] = 110 - 38,
+            _ => {}
+        }
+        let mut row = Row::default();
+        mxfp4::to_row(&blocks, &mut row);
+        (row, mxfp4::decode(&blocks))
+    };
+    let (rows, values): (_, Vec<_>) = (0..ROWS).map(row).unzip();
+    let parts = vec![Part::uniform(ROWS, INPUTS, mxfp4::LAYOUT)];
+    let layer = Layer { scheme: Scheme { is_rotated: false, order: None, parts }, inputs: INPUTS, rows };
+    layer.check(&large_rows(10, 19, INPUTS), Activation::None);
+
+    // Each input row picks one weight of every column, and is exact in eight bits.
+    let picked = [0, 31, 32, 300, 20 * mxfp4::BLOCK_LEN, 650, INPUTS - 1].repeat(3);
+    let one_hot = |&own| Vec::from_iter((0..INPUTS).map(|input| if input == own { 127.0 } else { 0.0 }));
+    let inputs = Vec::from_iter(picked.iter().map(one_hot));
+    for mut kernels in kernels_for_each_isa(1) {
+        let linear = layer.pack(&mut kernels, Activation::None);
+        let input = matrix_of(&mut kernels, &inputs);
+        let mut output = nan_matrix(&mut kernels, picked.len(), ROWS);
+        kernels.project(&input, 0..picked.len(), None, &linear, &mut output, Store::Overwrite);
+        for (row, input) in picked.iter().copied().enumerate() {
+            let expected = Vec::from_iter(values.iter().map(|weights| 127.0 * weights[input]));
+            assert_eq!(output.row(row), expected, "{} {input}", kernels.isa().name());
+        }
     }
 }
 
@@ -138,7 +177,7 @@ fn extreme_codes_do_not_saturate() {
         layer.rows[0].levels.fill(codes.levels().into_iter().max().unwrap());
         layer.rows[1].levels.fill(codes.levels().into_iter().min().unwrap());
         layer.check(
-            &[1e4, -1e4].repeat(4).into_iter().map(|value| vec![value; 64]).collect::<Vec<_>>(),
+            &[1e4, -1e4].repeat(9).into_iter().map(|value| vec![value; 64]).collect::<Vec<_>>(),
             Activation::None,
         );
     }

@@ -126,8 +126,8 @@ impl<'a> LinearWeights<'a> {
         match (self.float_format(), wanted) {
             (Some(own), Some(WeightFormat::Int8 | WeightFormat::Int4)) if self.keeps_floats => WeightFormat::Float(own),
             (Some(own), _) => wanted.unwrap_or(WeightFormat::Float(own)),
-            (None, Some(WeightFormat::Int8 | WeightFormat::Int4)) => WeightFormat::Groups("mxfp4"),
-            (None, _) => WeightFormat::Mxfp4,
+            (None, Some(WeightFormat::Float(FloatFormat::F32))) => WeightFormat::Mxfp4,
+            (None, _) => WeightFormat::Groups("mxfp4"),
         }
     }
 

@@ -6,6 +6,9 @@
 //! and take one plane for every two bits of their width. The product uses *levels*, the integers that codes stand for,
 //! plus an offset that makes them unsigned. Each column's scales are relative to a power of two in `Linear::scales`.
 
+mod batch;
+mod chunk;
+mod decode;
 mod encode;
 mod pack;
 mod product;
@@ -15,14 +18,19 @@ use std::sync::Arc;
 
 use flowrig_quant::groups::{BLOCK, Codes, Layout, UNIT};
 pub(super) use pack::read_column;
-pub(super) use product::{MAX_ROWS, run};
+pub(super) use product::{TASK_ROWS, run};
 
 /// The number of inputs that one lane multiplies in a step.
 const LANE_BYTES: usize = 4;
 const UNIT_STEPS: usize = UNIT / LANE_BYTES;
+/// Up to the first level, some CPUs have a faster product. Up to the second, they can add two steps in 16 bits.
+const MAX_NARROW_LEVEL: u8 = 127;
+const MAX_PAIRED_LEVEL: u8 = 63;
 
 pub(super) struct Groups {
     pub is_rotated: bool,
+    /// Whether the weights are not rotated, and all have the layout of MXFP4.
+    pub is_mxfp4: bool,
     /// See `Scheme::order`. Experts share one encoded input, so the first busy expert's order applies to all.
     order: Option<Vec<u32>>,
     pub panels: Vec<Panel>,
@@ -39,8 +47,8 @@ struct Run {
     layout: Layout,
     units: usize,
     offset: u8,
-    /// Whether every level plus `offset` is at most 127, which allows a faster product on some CPUs.
-    is_narrow: bool,
+    /// The largest level plus `offset`.
+    top_level: u8,
     /// For four-bit codes, this maps each code to its level plus `offset`.
     table: [u8; 16],
 }
@@ -51,8 +59,8 @@ impl Run {
         let offset = levels.iter().min().map_or(0, |&least| least.min(0).unsigned_abs());
         let unsigned = |level: &i8| level.cast_unsigned().wrapping_add(offset);
         let table = if let Codes::Four(levels) = &layout.codes { levels.each_ref().map(unsigned) } else { [0; 16] };
-        let is_narrow = levels.iter().all(|level| unsigned(level) < 128);
-        Self { layout, units: blocks * BLOCK / UNIT, offset, is_narrow, table }
+        let top_level = levels.iter().map(unsigned).max().unwrap_or(0);
+        Self { layout, units: blocks * BLOCK / UNIT, offset, top_level, table }
     }
 
     #[inline(always)]

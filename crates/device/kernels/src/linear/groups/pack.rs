@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 
 use flowrig_quant::groups::{Layout, Row, Scheme, UNIT, input_group};
-use flowrig_quant::{int8, power_for};
+use flowrig_quant::{int8, mxfp4, power_for};
 use half::f16;
 
 use super::{Groups, LANE_BYTES, Panel, Run, UNIT_STEPS};
@@ -64,6 +64,7 @@ fn plan(source: &LinearSource<Row>, scheme: &Scheme, width: usize) -> Groups {
     };
     Groups {
         is_rotated: scheme.is_rotated,
+        is_mxfp4: !scheme.is_rotated && layouts().all(|&layout| layout == mxfp4::LAYOUT),
         order: scheme.order.clone(),
         panels: (0..source.packed_columns() / width).map(panel).collect(),
     }
