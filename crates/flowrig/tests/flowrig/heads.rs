@@ -80,9 +80,12 @@ fn a_head_that_cannot_run_is_refused_by_name() {
     for (model, config, words) in [
         (&*chat, mtp.clone(), "`model_type` is \"llama\", which is not supported; use a model with an MTP head"),
         (qwen.path(), mtp.clone(), "it has no MTP head, whose tensors would include `mtp.fc.weight`"),
-        (&fixture("gguf/qwen3_5.gguf"), mtp.clone(), "GGUF file; name the checkpoint that it was made from"),
+        (
+            &fixture("gguf/mixtral-quantized-00001-of-00002.gguf"),
+            mtp.clone(),
+            "GGUF file; name the checkpoint that it was made from",
+        ),
         (&stored, mtp, "`flowrig quantize` has no head; name the checkpoint that it was made from"),
-        (&chat, json!({"method": "eagle3"}), "`model` must name the EAGLE-3 head"),
         (&chat, eagle3(&fixture("drafters/eagle3-shared")), "the served model's vocabulary size, 448"),
         (&chat, eagle3(without_norms.path()), "no use for the tensor \"fc_norm.0.weight\""),
     ] {

@@ -72,6 +72,7 @@ fn a_config_that_cannot_work_is_refused_and_one_of_another_method_is_named() {
         (r#"{"method": "ngram", "num_speculative_tokens": 0}"#, "`num_speculative_tokens` must be"),
         (r#"{"method": "ngram", "prompt_lookup_min": 3, "prompt_lookup_max": 2}"#, "must not be above"),
         (r#"{"method": "draft_model"}"#, "`model` must name"),
+        (r#"{"method": "eagle3"}"#, "`model` must name the EAGLE-3 head"),
         (r#"{"model": "/absent/draft"}"#, "the draft model of --speculative-config"),
         (&json!({"model": fixture("base-f16")}).to_string(), "use a draft model with the same tokenizer"),
     ] {

@@ -54,9 +54,8 @@ impl HeadFiles {
             settings.ranks.pipeline_parallel_size == 1,
             "a head cannot run with --pipeline-parallel-size; use --tensor-parallel-size, or the method \"ngram\""
         );
-        let locate = if settings.has_dummy_weights { Folder::locate_config } else { Folder::locate_weights };
         let model = head.model.as_ref().filter(|model| **model != settings.model || head.revision.is_some());
-        let folder = model.map(|model| locate(model, head.revision.as_deref())).transpose()?;
+        let folder = model.map(|model| Folder::locate_weights(model, head.revision.as_deref())).transpose()?;
         let source = folder.as_ref().unwrap_or(served);
         let mut spec = read_spec(head.method, source, target)?;
         spec.stack = spec.stack.up_to(max_len);

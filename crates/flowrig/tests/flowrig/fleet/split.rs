@@ -83,10 +83,12 @@ fn it_works_with_windows_and_with_every_kind_of_cache() {
         json!({"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 24}),
     );
     let draft = json!({"model": chat}).to_string();
+    let head = json!({"model": fixture("drafters/eagle3-specforge")}).to_string();
     let mut setups = vec![
         (windowed.path(), vec!["--max-num-batched-tokens", "40"]),
         (&chat, vec!["-q", "int8", "--kv-cache-dtype", "int4", "--block-size", "32"]),
         (&chat, vec!["--no-enable-prefix-caching", "--speculative-config", &draft]),
+        (&chat, vec!["--speculative-config", &head]),
     ];
     setups.extend(gpu_variables().map(|_| (&*chat, vec!["--device", "gpu"])));
     for (model, flags) in setups {
