@@ -9,7 +9,7 @@ use flowrig_kernels::{CoreShare, Isa, Peaks};
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_weights::Weights;
 use serde_json::{Value, json};
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::compile::Cpu;
 use crate::machine;
@@ -34,8 +34,13 @@ impl Backend for CpuBackend {
         let threads = machine::threads();
         let memory = machine::available_memory();
         let line = format!("cpu    {kernels} kernels, {threads} threads, {} of memory available", show_bytes(memory));
-        let value = json!({"kernels": kernels, "threads": threads, "available_memory_bytes": memory});
-        Ok(Listing { field: "cpu", value, lines: vec![line] })
+        let mut value = json!({"kernels": kernels, "threads": threads, "available_memory_bytes": memory});
+        let mut lines = vec![line];
+        if let Some(reason) = Isa::unused_unit() {
+            value["unused_matrix_unit"] = reason.into();
+            lines.push(format!("       {reason}"));
+        }
+        Ok(Listing { field: "cpu", value, lines })
     }
 
     fn choose(&self, _: Option<usize>, options: &DeviceOptions) -> Result<Box<dyn Hardware>> {
@@ -75,6 +80,9 @@ impl Hardware for Cores {
     fn announce(&self) {
         if self.options.memory_share.is_some() && self.options.placement.is_none_or(|placement| placement.rank == 0) {
             info!("--gpu-memory-utilization has no effect on a CPU");
+        }
+        if let Some(reason) = Isa::unused_unit() {
+            warn!("{}{reason}", self.options.log_prefix());
         }
         info!("{}{self}", self.options.log_prefix());
     }

@@ -1,7 +1,7 @@
-//! Arm's int8 matrix instruction, `SMMLA` (Graviton 3, Grace, Cobalt, Axion, Apple M2 and later).
+//! Arm's int8 matrix instructions (Graviton 3, Grace, Cobalt, Axion, Apple M2 and later).
 //!
-//! It multiplies eight codes of each of two rows by eight of each of two columns, which is twice the work of `SDOT`.
-//! A vector of sums holds the first row's two and then the second row's. The sums are exact, as NEON's are.
+//! `SMMLA` multiplies eight codes of each of two columns by eight of each of two rows, which is twice the work of
+//! `SDOT`. A vector of sums holds the first column's two and then the second's. The sums are exact, as NEON's are.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
@@ -9,7 +9,7 @@ use std::hint::black_box;
 
 use crate::format::Operand;
 use crate::simd::{Neon, Simd};
-use crate::tile::MAX_TILE_VECTORS;
+use crate::tile::{MAX_TILE_VECTORS, RowSums};
 use crate::unit::UnitFormat;
 
 /// 24 vectors of sums and 3 of inputs leave 5 of the 32 registers for the weights to pass through.
@@ -18,9 +18,6 @@ pub(crate) const MAX_ROWS: usize = 6;
 pub(crate) const STEP_CODES: usize = 8;
 pub(crate) const STEP_BYTES: usize = Neon::TILE_COLUMNS * STEP_CODES;
 const COLUMN_PAIRS: usize = Neon::TILE_COLUMNS / 2;
-
-/// One input row's sums with all the columns of a panel.
-pub(crate) type RowSums = [<Neon as Simd>::Vector; MAX_TILE_VECTORS];
 
 /// The packing of the weights. Two columns' codes of a step fill a vector, so the product needs no shuffles for them.
 pub(crate) struct Int8Octets;
@@ -43,22 +40,38 @@ pub(crate) struct I8mm {
     pub vectors: Neon,
 }
 
-/// The intrinsic is not stable yet.
+/// Runs `SMMLA`, or `USMMLA` if the weights are `UNSIGNED`. Their intrinsics are not stable yet.
 #[target_feature(enable = "neon,i8mm")]
 #[inline]
-fn multiply_add(mut sums: int32x4_t, rows: int8x16_t, columns: int8x16_t) -> int32x4_t {
-    // SAFETY: The instruction touches only these registers.
-    unsafe {
-        asm!(
-            "smmla {:v}.4s, {:v}.16b, {:v}.16b",
-            inout(vreg) sums,
-            in(vreg) rows,
-            in(vreg) columns,
-            options(pure, nomem, nostack, preserves_flags),
-        );
+fn multiply_add<const UNSIGNED: bool>(mut sums: int32x4_t, columns: int8x16_t, rows: int8x16_t) -> int32x4_t {
+    macro_rules! run {
+        ($template:literal) => {
+            // SAFETY: The instruction touches only these registers.
+            unsafe {
+                asm!($template, inout(vreg) sums, in(vreg) columns, in(vreg) rows, options(pure, nomem, nostack))
+            }
+        };
+    }
+    match UNSIGNED {
+        true => run!("usmmla {:v}.4s, {:v}.16b, {:v}.16b"),
+        false => run!("smmla {:v}.4s, {:v}.16b, {:v}.16b"),
     }
     sums
 }
+
+/// Returns the first `len` of the rows that `row` gives, two by two. An odd row is paired with itself.
+#[inline(always)]
+pub(crate) fn pairs<'a, const PAIRS: usize>(len: usize, row: impl Fn(usize) -> &'a [f32]) -> [[&'a [f32]; 2]; PAIRS] {
+    std::array::from_fn(|pair| [row(2 * pair), row((2 * pair + 1).min(len - 1))])
+}
+
+/// Evaluates `$body` with the constant `$pairs` set to the number of pairs that hold `$rows`, which fit one tile.
+macro_rules! with_pairs {
+    ($rows:expr, |$pairs:ident| $body:expr) => {
+        $crate::tile::with_tile_rows!(@arms $rows.div_ceil(2), $crate::i8mm::MAX_ROWS / 2, $pairs, $body, 1 2 3)
+    };
+}
+pub(crate) use with_pairs;
 
 impl I8mm {
     pub fn detect() -> Option<Self> {
@@ -82,7 +95,7 @@ impl I8mm {
             let (mut sums, codes) = black_box(([vdupq_n_s32(0); CHAINS], vdupq_n_s8(0)));
             for _ in 0..turns {
                 for chain in 0..CHAINS {
-                    sums[chain] = multiply_add(sums[chain], codes, codes);
+                    sums[chain] = multiply_add::<false>(sums[chain], codes, codes);
                 }
             }
             for chain in 0..CHAINS {
@@ -95,56 +108,76 @@ impl I8mm {
         2 * turns * CHAINS * 4 * STEP_CODES
     }
 
-    /// Returns the sums of `PAIRS` pairs of rows with a panel, and calls `each_step` once a step.
+    /// Calls `work` from a function that is compiled for these instructions, as [`Simd::vectorize`] does.
     #[inline(always)]
-    pub fn multiply<const PAIRS: usize>(
-        self,
-        inputs: [[&[i8]; 2]; PAIRS],
-        panel: &[i8],
-        each_step: impl FnMut(),
-    ) -> [[RowSums; 2]; PAIRS] {
-        // SAFETY: The token proves that the CPU has the instruction.
-        unsafe { multiply(inputs, panel, each_step) }
-    }
-}
-
-#[target_feature(enable = "neon,i8mm")]
-#[inline(never)]
-fn multiply<const PAIRS: usize>(
-    inputs: [[&[i8]; 2]; PAIRS],
-    panel: &[i8],
-    mut each_step: impl FnMut(),
-) -> [[RowSums; 2]; PAIRS] {
-    let (steps, _) = panel.as_chunks::<STEP_BYTES>();
-    assert!(inputs.as_flattened().iter().all(|row| row.len() >= steps.len() * STEP_CODES));
-    let mut sums = [[vdupq_n_s32(0); COLUMN_PAIRS]; PAIRS];
-    for (step, weights) in steps.iter().enumerate() {
-        each_step();
-        // Pairing rows here costs one operation for eight products, and lets experts take any rows without a copy.
-        let mut rows = [vdupq_n_s8(0); PAIRS];
-        for pair in 0..PAIRS {
-            // SAFETY: The assertion above checked that each row has the codes of all steps.
-            rows[pair] = unsafe {
-                let first = vld1_s8(inputs[pair][0].as_ptr().add(step * STEP_CODES));
-                vcombine_s8(first, vld1_s8(inputs[pair][1].as_ptr().add(step * STEP_CODES)))
-            };
+    pub fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "neon,dotprod,i8mm")]
+        #[inline(never)]
+        fn call<R>(work: impl FnOnce() -> R) -> R {
+            work()
         }
-        for column_pair in 0..COLUMN_PAIRS {
-            // SAFETY: A step has sixteen bytes for each pair of columns.
-            let columns = unsafe { vld1q_s8(weights.as_ptr().add(2 * STEP_CODES * column_pair)) };
+        // SAFETY: `self` can only come from `detect`, which found these features.
+        unsafe { call(work) }
+    }
+
+    /// Returns the sums of `PAIRS` pairs of rows with some steps of weights, and calls `each_step` once a step.
+    #[inline(always)]
+    pub fn sums<const PAIRS: usize, const UNSIGNED: bool>(
+        self,
+        inputs: [[&[f32]; 2]; PAIRS],
+        first_word: usize,
+        weights: &[i8],
+        mut each_step: impl FnMut(),
+    ) -> [[RowSums<Neon>; 2]; PAIRS] {
+        let (steps, _) = weights.as_chunks::<STEP_BYTES>();
+        let end = first_word.saturating_add(steps.len() * Int8Octets::INPUT_WORDS);
+        for pair in 0..PAIRS {
+            assert!(end <= inputs[pair][0].len() && end <= inputs[pair][1].len());
+        }
+        // SAFETY: The token proves that the CPU has the instructions. The assertion above checked that each row has the
+        // words of all steps, and a step has sixteen bytes for each pair of columns.
+        unsafe {
+            let mut sums = [[vdupq_n_s32(0); COLUMN_PAIRS]; PAIRS];
+            for (step, weights) in steps.iter().enumerate() {
+                each_step();
+                // Pairing rows here costs one operation for eight products, and lets experts take any rows uncopied.
+                let word = first_word + step * Int8Octets::INPUT_WORDS;
+                let mut rows = [vdupq_n_s8(0); PAIRS];
+                for pair in 0..PAIRS {
+                    let first = vld1_s8(inputs[pair][0].as_ptr().add(word).cast());
+                    rows[pair] = vcombine_s8(first, vld1_s8(inputs[pair][1].as_ptr().add(word).cast()));
+                }
+                for index in 0..COLUMN_PAIRS {
+                    let columns = vld1q_s8(weights.as_ptr().add(2 * STEP_CODES * index));
+                    for pair in 0..PAIRS {
+                        sums[pair][index] = multiply_add::<UNSIGNED>(sums[pair][index], columns, rows[pair]);
+                    }
+                }
+            }
+            let mut by_row = [[[vdupq_n_f32(0.0); MAX_TILE_VECTORS]; 2]; PAIRS];
             for pair in 0..PAIRS {
-                sums[pair][column_pair] = multiply_add(sums[pair][column_pair], rows[pair], columns);
+                for vector in 0..MAX_TILE_VECTORS {
+                    let (left, right) = (sums[pair][2 * vector], sums[pair][2 * vector + 1]);
+                    by_row[pair][0][vector] = vreinterpretq_f32_s32(vuzp1q_s32(left, right));
+                    by_row[pair][1][vector] = vreinterpretq_f32_s32(vuzp2q_s32(left, right));
+                }
+            }
+            by_row
+        }
+    }
+
+    /// Turns steps of NEON's packing, with four codes of a column, into half as many of this one.
+    #[inline(always)]
+    pub fn repack(self, words: &mut [f32]) {
+        let neon = self.vectors;
+        for step in words.as_chunks_mut::<{ 2 * Neon::TILE_COLUMNS }>().0 {
+            let old = *step;
+            for vector in 0..Neon::TILE_VECTORS {
+                let column = vector * Neon::LANES;
+                let [left, right] = neon.zip(neon.load(&old[column..]), neon.load(&old[Neon::TILE_COLUMNS + column..]));
+                neon.store(left, &mut step[2 * column..]);
+                neon.store(right, &mut step[2 * column + Neon::LANES..]);
             }
         }
     }
-    let mut by_row = [[[vdupq_n_f32(0.0); MAX_TILE_VECTORS]; 2]; PAIRS];
-    for pair in 0..PAIRS {
-        for vector in 0..MAX_TILE_VECTORS {
-            let left = vreinterpretq_s64_s32(sums[pair][2 * vector]);
-            let right = vreinterpretq_s64_s32(sums[pair][2 * vector + 1]);
-            by_row[pair][0][vector] = vreinterpretq_f32_s64(vzip1q_s64(left, right));
-            by_row[pair][1][vector] = vreinterpretq_f32_s64(vzip2q_s64(left, right));
-        }
-    }
-    by_row
 }

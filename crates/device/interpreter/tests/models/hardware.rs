@@ -27,9 +27,9 @@ impl fmt::Debug for Hardware {
 }
 
 impl Hardware {
-    /// Returns this CPU with each of its instruction sets, the fastest first.
+    /// Returns this CPU with each of its instruction sets, the fastest first, and last with any model of AMX.
     pub fn cpus() -> Vec<Self> {
-        Isa::available().into_iter().map(Self::Cpu).collect()
+        Isa::for_tests().into_iter().map(Self::Cpu).collect()
     }
 
     pub fn fastest_cpu() -> Self {

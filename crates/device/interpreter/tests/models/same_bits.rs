@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use flowrig_cpu::Isa;
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_scheduler::{Claim, Event, Request, Transfer};
 use flowrig_step::{PlacedCrop, Sampling, Token};
@@ -153,6 +154,17 @@ fn in_every_family() {
 #[test]
 fn in_every_family_in_int8() {
     check(&Hardware::cpus()[..1], 1..4, Some(WeightFormat::Int8), Some(FloatFormat::Bf16.into()), &families(5));
+}
+
+/// A row of an expert meets AMX or VNNI, and is staged or not, depending on how many others chose that expert.
+#[test]
+fn in_experts_on_the_model_of_amx() {
+    let Some(isa) = Isa::for_tests().into_iter().find(|isa| isa.name() == "amx-model") else {
+        return eprintln!("skipped: the model of AMX needs AVX-512 with BF16");
+    };
+    for weights in [WeightFormat::Float(FloatFormat::Bf16), WeightFormat::Int8, WeightFormat::Int4] {
+        check(&[Hardware::Cpu(isa)], 2..6, Some(weights), None, &["families/transformers-5/mixtral"]);
+    }
 }
 
 #[test]

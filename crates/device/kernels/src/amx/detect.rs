@@ -8,8 +8,8 @@ use bytemuck::{cast, cast_slice};
 use half::bf16;
 
 use super::native::Native;
-use super::product::{self, BLOCK_WORDS, Factors, InputTile, MAX_ROWS};
-use super::{Amx, Implementation, Instructions, ROW_BYTES, TILE_ROWS, TILES, Vectors};
+use super::product::{self, BLOCK_STEPS, Factors, InputTile, MAX_ROWS};
+use super::{Amx, Implementation, Instructions, ROW_BYTES, RowSums, TILE_ROWS, TILES, Vectors};
 use crate::format::Operand;
 use crate::simd::{Simd, vectorized};
 use crate::tile::{self, MAX_TILE_VECTORS, Operands};
@@ -20,7 +20,7 @@ const FEATURES: u32 = 1 << 22 | 1 << 24 | 1 << 25;
 const TILE_LEAF: u32 = 0x1D;
 const MULTIPLIER_LEAF: u32 = 0x1E;
 /// The check takes two blocks, so that it also sees sums carried from one to the next.
-const CHECKED_STEPS: usize = 2 * BLOCK_WORDS;
+const CHECKED_STEPS: usize = 2 * BLOCK_STEPS;
 
 impl Amx {
     /// Returns `None` if the CPU has no AMX, and an error if it has one that cannot be used.
@@ -87,8 +87,8 @@ fn request_permission() -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-/// Runs both loops of the product in both formats, and compares their sums with the vector kernel's. The bf16 values
-/// are small integers, whose sums are exact in any order.
+/// Runs each loop of the product in each of its formats, and compares their sums with the vector kernel's. The bf16
+/// values are small integers, whose sums are exact in any order.
 pub(super) fn check(vectors: Vectors, instructions: impl Instructions) -> Result<(), String> {
     check_format::<<Vectors as Simd>::Int8>(vectors, instructions, UnitFormat::Int8, cast)?;
     check_format::<<Vectors as Simd>::Bf16>(vectors, instructions, UnitFormat::Bf16, |[.., first, second]| {
@@ -108,28 +108,33 @@ fn check_format<F: Operand>(
     let tile_at = |row: usize| InputTile {
         words: &inputs[row * CHECKED_STEPS..],
         row_stride: CHECKED_STEPS,
-        block_stride: BLOCK_WORDS,
+        block_stride: BLOCK_STEPS,
     };
     let zeros = [vectors.zero(); MAX_TILE_VECTORS];
     let bits = |vector| vectors.to_array(vector).map(f32::to_bits);
-    instructions.configure();
-    for rows in [TILE_ROWS, MAX_ROWS] {
-        let lower = (rows > TILE_ROWS).then(|| tile_at(TILE_ROWS));
-        let mut sums = vec![zeros; rows];
-        product::multiply(
-            instructions,
-            Factors { format, upper: tile_at(0), lower, panel: cast_slice(panel) },
-            &mut sums,
-            || (),
-        );
+    let compare = |sums: &[RowSums], steps: usize| {
         for (row, actual) in inputs.chunks(CHECKED_STEPS).zip(sums) {
-            let operands = Operands::<F, 1>::of_panel::<Vectors>([row], cast_slice(panel), CHECKED_STEPS);
+            let operands = Operands::<F, 1>::of_panel::<Vectors>([row], cast_slice(panel), steps);
             let mut expected = [zeros];
             vectorized!(vectors, tile::multiply(vectors, &mut expected, MAX_TILE_VECTORS, operands, || ()));
             if actual.map(bits) != expected[0].map(bits) {
-                return Err(format!("its {format:?} sums for {rows} rows differ from those of AVX-512"));
+                return Err(format!("its {format:?} sums for {} rows differ from those of AVX-512", sums.len()));
             }
         }
+        Ok(())
+    };
+    let mut sums = [zeros; MAX_ROWS];
+    instructions.configure(BLOCK_STEPS);
+    for (rows, lower) in [(TILE_ROWS, None), (MAX_ROWS, Some(tile_at(TILE_ROWS)))] {
+        let factors = Factors { format, upper: tile_at(0), lower, panel: cast_slice(panel), ahead: &[] };
+        product::multiply(instructions, &factors, &mut sums);
+        compare(&sums[..rows], CHECKED_STEPS)?;
+    }
+    if format == UnitFormat::Int8 {
+        instructions.configure(BLOCK_STEPS / 2);
+        product::start_group(instructions, tile_at(0), 0, cast_slice(panel));
+        product::store_four(instructions, &mut sums);
+        compare(&sums[..TILE_ROWS], BLOCK_STEPS / 2)?;
     }
     Ok(())
 }

@@ -12,16 +12,15 @@ mod product;
 #[cfg(all(test, debug_assertions))]
 mod tests;
 
-pub(crate) use product::{BLOCK_WORDS, Factors, InputTile, MAX_ROWS, PREFETCH_BYTES};
+pub(crate) use product::{BLOCK_STEPS, Factors, InputTile, InputTiles, MAX_ROWS};
 
 use crate::simd::{Avx512, Simd};
-use crate::tile::MAX_TILE_VECTORS;
 use crate::unit::UnitFormat;
 
 /// The vector instruction set that every CPU with AMX has.
 pub(crate) type Vectors = Avx512<true, true>;
 /// One input row's sums with all the columns of a panel.
-pub(crate) type RowSums = [<Vectors as Simd>::Vector; MAX_TILE_VECTORS];
+pub(crate) type RowSums = crate::tile::RowSums<Vectors>;
 
 pub(crate) const TILE_ROWS: usize = 16;
 const ROW_BYTES: usize = 64;
@@ -43,17 +42,18 @@ struct Config {
 }
 
 impl Config {
-    /// Every tile has its full size. Changing shapes takes hundreds of cycles, so fewer rows are padded instead.
-    const FULL: Self = {
-        let mut config = Self { palette: 1, start_row: 0, reserved: [0; _], row_bytes: [0; _], rows: [0; _] };
-        let mut tile = 0;
-        while tile < TILES {
-            config.row_bytes[tile] = ROW_BYTES as u16;
-            config.rows[tile] = TILE_ROWS as u8;
-            tile += 1;
-        }
+    /// Returns the shapes for products of so many `steps`. Tiles 0 to 3 hold sums and tile 4 inputs. The rest hold
+    /// weights, or inputs too if a product is a whole block, since all tiles then have their full size.
+    ///
+    /// Loading other shapes takes long, so fewer input rows are padded to sixteen.
+    fn for_steps(steps: usize) -> Self {
+        let mut config = Self { palette: 1, ..Self::default() };
+        config.row_bytes[..TILES].fill(ROW_BYTES as u16);
+        config.row_bytes[4] = 4 * steps as u16;
+        config.rows[..5].fill(TILE_ROWS as u8);
+        config.rows[5..TILES].fill(steps as u8);
         config
-    };
+    }
 }
 
 /// The instructions that the kernels use. The constants number the tile registers.
@@ -75,21 +75,19 @@ trait Instructions: Copy {
     /// `TDPBF16PS` adds the products of bf16 inputs and weights to `f32` sums.
     fn dot_bf16<const SUMS: usize, const INPUTS: usize, const WEIGHTS: usize>(self);
 
-    /// Gives this thread full tiles, which takes long only the first time. The CPU is asked in place of a flag, since
-    /// another library in the process may have changed or released the shapes.
+    /// Sets this thread's shapes, unless it has them already. The CPU is asked in place of a flag, since another
+    /// library in the process may have changed or released them.
     #[inline(always)]
-    fn configure(self) {
-        if self.config() != Config::FULL {
-            self.load_config(&Config::FULL);
+    fn configure(self, steps: usize) {
+        let config = Config::for_steps(steps);
+        if self.config() != config {
+            self.load_config(&config);
         }
     }
 
     #[inline(always)]
-    fn dot<const SUMS: usize, const INPUTS: usize, const WEIGHTS: usize>(self, format: UnitFormat) {
-        match format {
-            UnitFormat::Int8 => self.dot_int8::<SUMS, INPUTS, WEIGHTS>(),
-            UnitFormat::Bf16 => self.dot_bf16::<SUMS, INPUTS, WEIGHTS>(),
-        }
+    fn dot<const BF16: bool, const SUMS: usize, const INPUTS: usize, const WEIGHTS: usize>(self) {
+        if BF16 { self.dot_bf16::<SUMS, INPUTS, WEIGHTS>() } else { self.dot_int8::<SUMS, INPUTS, WEIGHTS>() }
     }
 }
 
@@ -133,18 +131,23 @@ impl Amx {
     }
 
     pub fn spin(self, format: UnitFormat, cycles: usize) -> usize {
-        fn spin(instructions: impl Instructions, format: UnitFormat, turns: usize) {
-            instructions.load_config(&Config::FULL);
+        /// Returns the operations of one turn.
+        fn spin<const BF16: bool>(instructions: impl Instructions, turns: usize) -> usize {
+            instructions.configure(BLOCK_STEPS);
             for _ in 0..turns {
-                instructions.dot::<0, 4, 6>(format);
-                instructions.dot::<1, 4, 7>(format);
-                instructions.dot::<2, 5, 6>(format);
-                instructions.dot::<3, 5, 7>(format);
+                instructions.dot::<BF16, 0, 4, 6>();
+                instructions.dot::<BF16, 1, 4, 7>();
+                instructions.dot::<BF16, 2, 5, 6>();
+                instructions.dot::<BF16, 3, 5, 7>();
             }
+            let terms = if BF16 { ROW_BYTES / 2 } else { ROW_BYTES };
+            2 * 4 * TILE_ROWS * Vectors::LANES * terms
         }
         let turns = cycles / (4 * PRODUCT_CYCLES);
-        with_instructions!(self, |instructions| spin(instructions, format, turns));
-        let terms = if format == UnitFormat::Int8 { ROW_BYTES } else { ROW_BYTES / 2 };
-        2 * 4 * turns * TILE_ROWS * Vectors::LANES * terms
+        let operations = with_instructions!(self, |instructions| match format {
+            UnitFormat::Int8 => spin::<false>(instructions, turns),
+            UnitFormat::Bf16 => spin::<true>(instructions, turns),
+        });
+        turns * operations
     }
 }

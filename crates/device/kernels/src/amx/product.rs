@@ -7,15 +7,14 @@
 //! number of rows, even in bf16.
 
 use super::{Amx, Instructions, ROW_BYTES, RowSums, TILE_ROWS, with_instructions};
+use crate::memory::{CACHE_LINE, prefetch};
 use crate::unit::UnitFormat;
 
 pub(crate) const MAX_ROWS: usize = 2 * TILE_ROWS;
-/// The 32-bit words that one block takes from an input row.
-pub(crate) const BLOCK_WORDS: usize = ROW_BYTES / 4;
-/// The caller's prefetching runs once for this many bytes of weights, which are one tile.
-pub(crate) const PREFETCH_BYTES: usize = TILE_ROWS * ROW_BYTES;
+/// The steps in a block, each of which takes one 32-bit word from an input row.
+pub(crate) const BLOCK_STEPS: usize = ROW_BYTES / 4;
 const STEP_BYTES: usize = size_of::<RowSums>();
-const BLOCK_BYTES: usize = TILE_ROWS * STEP_BYTES;
+const BLOCK_BYTES: usize = BLOCK_STEPS * STEP_BYTES;
 
 /// Sixteen input rows. Both strides count words.
 #[derive(Clone, Copy)]
@@ -27,8 +26,23 @@ pub(crate) struct InputTile<'a> {
 
 impl InputTile<'_> {
     #[inline(always)]
-    fn load<const TILE: usize>(self, instructions: impl Instructions, block: usize) {
-        instructions.load::<TILE>(bytemuck::cast_slice(&self.words[block * self.block_stride..]), 4 * self.row_stride);
+    fn load<const TILE: usize>(self, instructions: impl Instructions, step: usize) {
+        let words = &self.words[step / BLOCK_STEPS * self.block_stride + step % BLOCK_STEPS..];
+        instructions.load::<TILE>(bytemuck::cast_slice(words), 4 * self.row_stride);
+    }
+}
+
+/// Input rows in whole tiles. The rows that fill the last tile hold anything, and nobody reads their sums.
+#[derive(Clone, Copy)]
+pub(crate) struct InputTiles<'a> {
+    pub first: InputTile<'a>,
+    pub tile_stride: usize,
+}
+
+impl<'a> InputTiles<'a> {
+    #[inline(always)]
+    pub fn get(self, index: usize) -> InputTile<'a> {
+        InputTile { words: &self.first.words[index * self.tile_stride..], ..self.first }
     }
 }
 
@@ -40,57 +54,85 @@ pub(crate) struct Factors<'a> {
     /// The rows after the first sixteen, if there are any.
     pub lower: Option<InputTile<'a>>,
     pub panel: &'a [u8],
+    /// The weights to prefetch meanwhile.
+    pub ahead: &'a [u8],
 }
 
 impl Amx {
-    /// Prepares this thread's tile registers. It must come before [`Self::multiply`] in each task.
-    pub fn configure(self) {
-        with_instructions!(self, |instructions| instructions.configure());
+    /// Prepares this thread's tile registers for products of so many `steps`. Each task must call it before them.
+    pub fn configure(self, steps: usize) {
+        with_instructions!(self, |instructions| instructions.configure(steps));
     }
 
-    /// Overwrites 16 or 32 rows of `sums`. Calling `fetch` between the products hides it behind them.
+    /// Overwrites 16 or 32 rows of `sums`. The tiles must be configured for whole blocks.
+    pub fn sum(self, factors: &Factors, sums: &mut [RowSums]) {
+        with_instructions!(self, |instructions| multiply(instructions, factors, sums));
+    }
+
+    /// Starts the int8 product of the configured number of steps, which begin at `step` of `inputs` and at the start of
+    /// `weights`. It goes on beside the vector instructions that follow, until [`Self::take_sums`].
     #[inline(always)]
-    pub fn multiply(self, factors: Factors, sums: &mut [RowSums], fetch: impl FnMut()) {
-        with_instructions!(self, |instructions| multiply(instructions, factors, sums, fetch));
+    pub fn start_group(self, inputs: InputTile, step: usize, weights: &[u8]) {
+        with_instructions!(self, |instructions| start_group(instructions, inputs, step, weights));
+    }
+
+    #[inline(always)]
+    pub fn take_sums(self, sums: &mut [RowSums]) {
+        with_instructions!(self, |instructions| store_four(instructions, sums));
     }
 }
 
+pub(super) fn multiply(instructions: impl Instructions, factors: &Factors, sums: &mut [RowSums]) {
+    match (factors.lower, factors.format) {
+        (Some(lower), UnitFormat::Int8) => two_by_two::<false>(instructions, *factors, lower, sums),
+        (Some(lower), UnitFormat::Bf16) => two_by_two::<true>(instructions, *factors, lower, sums),
+        (None, UnitFormat::Int8) => one_by_four::<false>(instructions, *factors, sums),
+        (None, UnitFormat::Bf16) => one_by_four::<true>(instructions, *factors, sums),
+    }
+}
+
+/// Returns a function that prefetches a share of `ahead`, to call once for each tile of `panel`. Between the products,
+/// the prefetches neither delay them nor come all at once.
 #[inline(always)]
-pub(super) fn multiply(instructions: impl Instructions, factors: Factors, sums: &mut [RowSums], fetch: impl FnMut()) {
-    // SAFETY: Vectors have no padding, and any bits are valid in them.
-    let sums = unsafe { std::slice::from_raw_parts_mut(sums.as_mut_ptr().cast(), size_of_val(sums)) };
-    match factors.lower {
-        Some(lower) => two_by_two(instructions, factors, lower, sums, fetch),
-        None => one_by_four(instructions, factors, sums, fetch),
+fn fetcher(panel: &[u8], ahead: &[u8]) -> impl FnMut() {
+    let lines = ahead.len().div_ceil(panel.len() / TILE_ROWS / ROW_BYTES * CACHE_LINE);
+    let mut next_line = ahead.as_ptr();
+    #[inline(always)]
+    move || {
+        for _ in 0..lines {
+            prefetch(next_line);
+            next_line = next_line.wrapping_add(CACHE_LINE);
+        }
     }
 }
 
 /// Takes half the panel at a time, with two tiles of inputs and two of weights. Each loaded tile then serves two
 /// products, which is the most that eight registers allow. Weights are streamed, so that the inputs can stay in the L1
 /// cache for the second half.
-#[inline(always)]
-fn two_by_two(
+#[inline(never)]
+fn two_by_two<const BF16: bool>(
     instructions: impl Instructions,
-    Factors { format, upper, panel, .. }: Factors,
+    Factors { upper, panel, ahead, .. }: Factors,
     lower: InputTile,
-    sums: &mut [u8],
-    mut fetch: impl FnMut(),
+    sums: &mut [RowSums],
 ) {
+    let sums = bytes_of(sums);
+    let mut fetch = fetcher(panel, ahead);
     for left in [0, 2 * ROW_BYTES] {
         let right = left + ROW_BYTES;
         zero_sums(instructions);
-        for (block, weights) in panel.chunks_exact(BLOCK_BYTES).enumerate() {
+        for (block, weights) in panel.as_chunks::<BLOCK_BYTES>().0.iter().enumerate() {
             // Tile registers are not renamed, so a load waits for the last product that reads its register. In this
             // order, at least one other product is in flight meanwhile.
             instructions.stream::<6>(&weights[left..], STEP_BYTES);
-            upper.load::<4>(instructions, block);
-            instructions.dot::<0, 4, 6>(format);
-            lower.load::<5>(instructions, block);
-            instructions.dot::<2, 5, 6>(format);
+            upper.load::<4>(instructions, block * BLOCK_STEPS);
+            instructions.dot::<BF16, 0, 4, 6>();
+            lower.load::<5>(instructions, block * BLOCK_STEPS);
+            instructions.dot::<BF16, 2, 5, 6>();
             fetch();
             instructions.stream::<7>(&weights[right..], STEP_BYTES);
-            instructions.dot::<1, 4, 7>(format);
-            instructions.dot::<3, 5, 7>(format);
+            instructions.dot::<BF16, 1, 4, 7>();
+            instructions.dot::<BF16, 3, 5, 7>();
             fetch();
         }
         instructions.store::<0>(&mut sums[left..], STEP_BYTES);
@@ -101,29 +143,48 @@ fn two_by_two(
 }
 
 /// Takes the whole panel at once, and so reads it front to back. Sixteen rows or fewer wait mostly for memory.
-#[inline(always)]
-fn one_by_four(
+#[inline(never)]
+fn one_by_four<const BF16: bool>(
     instructions: impl Instructions,
-    Factors { format, upper, panel, .. }: Factors,
-    sums: &mut [u8],
-    mut fetch: impl FnMut(),
+    Factors { upper, panel, ahead, .. }: Factors,
+    sums: &mut [RowSums],
 ) {
+    let mut fetch = fetcher(panel, ahead);
     zero_sums(instructions);
-    for (block, weights) in panel.chunks_exact(BLOCK_BYTES).enumerate() {
-        instructions.stream::<5>(weights, STEP_BYTES);
-        upper.load::<4>(instructions, block);
-        instructions.dot::<0, 4, 5>(format);
-        fetch();
-        instructions.stream::<6>(&weights[ROW_BYTES..], STEP_BYTES);
-        instructions.dot::<1, 4, 6>(format);
-        fetch();
-        instructions.stream::<7>(&weights[2 * ROW_BYTES..], STEP_BYTES);
-        instructions.dot::<2, 4, 7>(format);
-        fetch();
-        instructions.stream::<5>(&weights[3 * ROW_BYTES..], STEP_BYTES);
-        instructions.dot::<3, 4, 5>(format);
-        fetch();
+    for (block, weights) in panel.as_chunks::<BLOCK_BYTES>().0.iter().enumerate() {
+        upper.load::<4>(instructions, block * BLOCK_STEPS);
+        add_four::<BF16>(instructions, weights, &mut fetch);
     }
+    store_four(instructions, sums);
+}
+
+#[inline(always)]
+pub(super) fn start_group(instructions: impl Instructions, inputs: InputTile, step: usize, weights: &[u8]) {
+    zero_sums(instructions);
+    inputs.load::<4>(instructions, step);
+    add_four::<false>(instructions, weights, || ());
+}
+
+/// Adds the products of the inputs in tile 4 with all four tiles of a block's weights.
+#[inline(always)]
+fn add_four<const BF16: bool>(instructions: impl Instructions, weights: &[u8], mut between: impl FnMut()) {
+    instructions.load::<5>(weights, STEP_BYTES);
+    instructions.dot::<BF16, 0, 4, 5>();
+    between();
+    instructions.load::<6>(&weights[ROW_BYTES..], STEP_BYTES);
+    instructions.dot::<BF16, 1, 4, 6>();
+    between();
+    instructions.load::<7>(&weights[2 * ROW_BYTES..], STEP_BYTES);
+    instructions.dot::<BF16, 2, 4, 7>();
+    between();
+    instructions.load::<5>(&weights[3 * ROW_BYTES..], STEP_BYTES);
+    instructions.dot::<BF16, 3, 4, 5>();
+    between();
+}
+
+#[inline(always)]
+pub(super) fn store_four(instructions: impl Instructions, sums: &mut [RowSums]) {
+    let sums = bytes_of(&mut sums[..TILE_ROWS]);
     instructions.store::<0>(sums, STEP_BYTES);
     instructions.store::<1>(&mut sums[ROW_BYTES..], STEP_BYTES);
     instructions.store::<2>(&mut sums[2 * ROW_BYTES..], STEP_BYTES);
@@ -136,4 +197,10 @@ fn zero_sums(instructions: impl Instructions) {
     instructions.zero::<1>();
     instructions.zero::<2>();
     instructions.zero::<3>();
+}
+
+#[inline(always)]
+fn bytes_of(sums: &mut [RowSums]) -> &mut [u8] {
+    // SAFETY: Vectors have no padding, and any bits are valid in them.
+    unsafe { std::slice::from_raw_parts_mut(sums.as_mut_ptr().cast(), size_of_val(sums)) }
 }

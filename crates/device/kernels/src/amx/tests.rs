@@ -3,7 +3,7 @@
 use std::panic::catch_unwind;
 
 use super::model::Model;
-use super::{Config, Instructions, Vectors, detect};
+use super::{BLOCK_STEPS, Config, Instructions, Vectors, detect};
 
 fn model() -> Option<Model> {
     let model = Vectors::detect().map(Model);
@@ -17,7 +17,7 @@ fn model() -> Option<Model> {
 fn the_model_faults_on_wrong_configurations() {
     let Some(model) = model() else { return };
     let fault = |change: fn(&mut Config), work: fn(Model)| {
-        let mut config = Config::FULL;
+        let mut config = Config::for_steps(BLOCK_STEPS);
         change(&mut config);
         let panic = catch_unwind(|| {
             model.load_config(&config);
@@ -84,10 +84,10 @@ fn the_check_restores_a_foreign_configuration_and_refuses_wrong_sums() {
     }
 
     let Some(model) = model() else { return };
-    let mut foreign = Config::FULL;
+    let mut foreign = Config::for_steps(BLOCK_STEPS);
     foreign.rows[4] = 3;
     model.load_config(&foreign);
     assert_eq!(detect::check(model.0, model), Ok(()));
     let refusal = detect::check(model.0, Faulty(model)).unwrap_err();
-    assert_eq!(refusal, "its Int8 sums for 32 rows differ from those of AVX-512");
+    assert_eq!(refusal, "its Int8 sums for 16 rows differ from those of AVX-512");
 }

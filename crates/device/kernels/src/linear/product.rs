@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::encode::{Input, Inputs};
 use super::finish::Output;
 use super::panel::{self, SharedSums};
-use super::units::UnitKernel;
+use super::units::UnitProduct;
 use super::{Linear, Packing, Store, groups, mxfp4};
 use crate::format::{F32, FloatOperand, Operand, with_float_operand};
 use crate::isa::with_whole_simd;
@@ -182,11 +182,13 @@ fn encode_and_run<S: Simd>(
     }
 
     let packing = &linear.packing;
-    let run = |pool: &mut Pool, inputs: &Inputs, product: Product| match UnitKernel::of(linear) {
-        Some(kernel) => kernel.with(inputs, output, &mut |max_rows, multiply| {
-            schedule(pool, &Product { max_rows, multiply, multiply_part: None, ..product })
-        }),
-        None => schedule(pool, &product),
+    let run = |pool: &mut Pool, inputs: &Inputs, vectors: Product| {
+        let Some(unit) = UnitProduct::new(linear, input.rows.len(), inputs, output) else {
+            return schedule(pool, &vectors);
+        };
+        let max_rows = vectors.max_rows.max(unit.tile_rows);
+        let multiply = &|tile: &Tile| unit.multiply(tile, vectors.multiply);
+        schedule(pool, &Product { max_rows, multiply, multiply_part: None, ..vectors });
     };
     let values = input.rows.len() * padded(input.matrix.columns());
     match packing {

@@ -122,6 +122,13 @@ fn each_layout_matches_the_reference_with_the_same_bits_for_any_rows() {
 }
 
 #[test]
+fn more_rows_than_share_one_decoding_match_the_reference() {
+    let parts = vec![Part::uniform(3, 64, Layout { codes: Codes::linear(0), group: 32, has_minima: true })];
+    let layer = Layer::random(&mut StdRng::seed_from_u64(2), 64, Scheme { is_rotated: false, order: None, parts });
+    layer.check(&large_rows(2, 390, 64), Activation::None);
+}
+
+#[test]
 fn rows_and_blocks_may_differ_in_their_layouts() {
     let random = &mut StdRng::seed_from_u64(3);
     for (is_rotated, activation) in [(false, Activation::None), (true, Activation::Gated(Gate::Silu))] {

@@ -40,6 +40,20 @@ fn any_number_of_rows_matches_the_reference() {
 }
 
 #[test]
+fn rows_too_long_to_stage_at_once_match_the_reference() {
+    let (weights, rows) = (exact_rows(8, 1, 16_500), exact_rows(9, 35, 16_500));
+    for isa in units().into_iter().filter(|isa| isa.name().starts_with("amx")) {
+        let mut kernels = Kernels::new(isa, 1).unwrap();
+        let linear = pack(&mut kernels, &weights, FORMATS[1], Activation::None, None);
+        let (input, mut output) = (matrix_of(&mut kernels, &rows), nan_matrix(&mut kernels, rows.len(), 1));
+        kernels.project(&input, 0..rows.len(), None, &linear, &mut output, Store::Overwrite);
+        for (index, row) in rows.iter().enumerate() {
+            assert_close(output.row(index), &reference(FORMATS[1], row, &weights), 1e-5, isa.name());
+        }
+    }
+}
+
+#[test]
 fn new_values_in_the_same_rows_are_multiplied() {
     let weights = random_rows(3, 20, 64);
     for (isa, format) in units().into_iter().flat_map(|isa| [(isa, FORMATS[0]), (isa, FORMATS[1])]) {

@@ -4,18 +4,15 @@
 //! no multiplication: such a sum starts from the bits of `-ORIGIN * scale`, and so counts in units of its scale. That
 //! is exact, as the multiplication is, so a chunk with any other scale just takes the slower way to the same bits.
 
-use std::mem::MaybeUninit;
-
 use super::chunk::{self, BIASES, Chunk, Group, MINIMA, MXFP4_STEPS, SCALES, SCALING_ROWS};
-use super::decode::{Cursor, ORIGIN, Place, with_bits};
-use super::encode::{MXFP4_CORRECTION, STATS_WORDS, row_words};
-use super::product::{MAX_ROWS, scale_columns};
-use super::{Groups, LANE_BYTES, MAX_NARROW_LEVEL, MAX_PAIRED_LEVEL, UNIT_STEPS};
+use super::decode::{ORIGIN, Place};
+use super::encode::{MXFP4_CORRECTION, STATS_WORDS};
+use super::panel::{Ahead, with_chunks};
+use super::{Groups, MAX_NARROW_LEVEL, MAX_PAIRED_LEVEL};
 use crate::linear::encode::Inputs;
 use crate::linear::finish::{self, Output};
 use crate::linear::product::Tile;
-use crate::matrix::padded;
-use crate::memory::{CACHE_LINE, prefetch_near, with_scratch};
+use crate::memory::{CACHE_LINE, prefetch_near};
 use crate::simd::{Simd, vectorized};
 use crate::tile::{MAX_TILE_VECTORS, Sums, with_tile_rows};
 
@@ -26,92 +23,28 @@ const fn tile_rows<S: Simd>() -> usize {
 }
 
 pub(super) fn run<S: Simd>(simd: S, groups: &Groups, inputs: &Inputs, tile: &Tile, output: &Output) {
-    let len = padded(tile.linear.inputs);
-    let steps = len / LANE_BYTES;
-    let mut rows = [MaybeUninit::uninit(); MAX_ROWS];
-    let rows = &mut rows[..tile.rows.len()];
-    for (words, row) in rows.iter_mut().zip(tile.rows.chunks(1)) {
-        words.write(&inputs.rows::<1>(row)[0][..row_words(len, groups.is_rotated)]);
-    }
-    // SAFETY: Every element has just been written.
-    let rows = unsafe { rows.assume_init_ref() };
     // Evenly split, the first tiles are one row higher than the rest.
-    let tiles = rows.len().div_ceil(tile_rows::<S>());
-    let height = rows.len() / tiles;
-    let high_rows = rows.len() % tiles * (height + 1);
-    let mut cursor = Cursor::new(tile.linear.panel(tile.panel), groups, len);
-    let mut runs = groups.panels[tile.panel].runs.iter();
-    let mut run = runs.next().expect("a panel has a run");
-    let mut run_end = run.units * UNIT_STEPS;
-    with_scratch(chunk::max_words::<S>() + rows.len() * MAX_TILE_VECTORS * S::LANES, |scratch| {
-        let (words, sums) = scratch.split_at_mut(chunk::max_words::<S>());
-        let mut chunk = Chunk::new(words);
-        sums.fill(0.0);
-        // SAFETY: A vector is nothing but floats.
-        let (_, sums, _) = unsafe { sums.align_to_mut::<[S::Vector; MAX_TILE_VECTORS]>() };
-        assert_eq!(sums.len(), rows.len(), "scratch memory is aligned");
-        while cursor.step < steps {
-            let end = (cursor.step + chunk::max_steps::<S>()).min(steps);
-            let own_steps = end - cursor.step;
-            let bytes_left = cursor.panel.len();
-            chunk.clear(groups);
-            vectorized!(simd, {
-                while cursor.step < end {
-                    if cursor.step == run_end {
-                        run = runs.next().expect("the runs cover the panel");
-                        run_end += run.units * UNIT_STEPS;
-                    }
-                    let own = *run;
-                    with_bits!(own.layout.codes, |BITS| {
-                        while cursor.step < end.min(run_end) {
-                            chunk.push::<S, BITS>(simd, &own, cursor.next_group::<S, BITS>(&own));
-                        }
-                    });
+    let tiles = tile.rows.len().div_ceil(tile_rows::<S>());
+    let height = tile.rows.len() / tiles;
+    let high_rows = tile.rows.len() % tiles * (height + 1);
+    with_chunks(simd, groups, inputs, tile, output, &mut |chunk, rows, sums, ahead, is_last| {
+        let mut ahead = ahead.shared_by(tiles);
+        for (own, height) in [(0..high_rows, height + 1), (high_rows..rows.len(), height)] {
+            if own.is_empty() {
+                continue;
+            }
+            let last = is_last.then(|| (Tile { rows: &tile.rows[own.clone()], ..*tile }, output));
+            let band = Band { simd, chunk, rows: &rows[own.start..], last };
+            let sums = &mut sums[own];
+            with_tile_rows!(height, tile_rows::<S>(), |ROWS| {
+                if chunk.is_mxfp4 {
+                    ahead = vectorized!(simd, band.add::<ROWS, true>(sums, ahead))
+                } else {
+                    ahead = vectorized!(simd, band.add::<ROWS, false>(sums, ahead))
                 }
             });
-            // The next chunk is taken to be a whole one, with codes as wide as these.
-            let next = if end < steps { cursor.panel } else { tile.ahead };
-            let next_bytes = (bytes_left - cursor.panel.len()) * chunk::max_steps::<S>() / own_steps;
-            let step_bytes = next_bytes.min(next.len()).div_ceil(tiles * own_steps);
-            let mut ahead = Ahead { address: next.as_ptr(), step_bytes };
-            for (own, height) in [(0..high_rows, height + 1), (high_rows..rows.len(), height)] {
-                if own.is_empty() {
-                    continue;
-                }
-                let last = (end == steps).then(|| (Tile { rows: &tile.rows[own.clone()], ..*tile }, output));
-                let band = Band { simd, chunk: &chunk, rows: &rows[own.start..], last };
-                let sums = &mut sums[own];
-                with_tile_rows!(height, tile_rows::<S>(), |ROWS| {
-                    if chunk.is_mxfp4 {
-                        ahead = vectorized!(simd, band.add::<ROWS, true>(sums, ahead))
-                    } else {
-                        ahead = vectorized!(simd, band.add::<ROWS, false>(sums, ahead))
-                    }
-                });
-            }
         }
-        vectorized!(simd, scale_columns(simd, tile, sums));
-        finish::run(simd, sums, inputs, tile, output);
     });
-}
-
-/// Spreads the prefetching of the next chunk evenly over the steps of all tiles.
-#[derive(Clone, Copy)]
-struct Ahead {
-    address: *const u8,
-    step_bytes: usize,
-}
-
-impl Ahead {
-    #[inline(always)]
-    fn advance(&mut self, steps: usize) {
-        let bytes = steps * self.step_bytes;
-        prefetch_near(self.address);
-        for line in 1..bytes.div_ceil(CACHE_LINE) {
-            prefetch_near(self.address.wrapping_add(line * CACHE_LINE));
-        }
-        self.address = self.address.wrapping_add(bytes);
-    }
 }
 
 /// Some tiles of one height, and the chunk that they meet.
@@ -160,8 +93,7 @@ impl<S: Simd> Band<'_, S> {
                     listed
                 };
                 ahead.advance(group.place.steps);
-                let len = (group.place.steps + SCALING_ROWS) * S::TILE_COLUMNS;
-                let words = words.split_off(..len).expect("the group was decoded");
+                let words = words.split_off(..group.words::<S>()).expect("the group was decoded");
                 add_group::<S, ROWS, MXFP4>(self.simd, group, words, rows, &mut sums);
             }
             *totals = sums;
@@ -180,7 +112,7 @@ fn add_group<S: Simd, const ROWS: usize, const MXFP4: bool>(
     sums: &mut Sums<S, ROWS>,
 ) {
     let width = S::TILE_COLUMNS;
-    // SAFETY: Every place is one that the cursor gave, and `run` cut the rows to the length that holds those.
+    // SAFETY: Every place is one that the cursor gave, and `with_chunks` cut the rows to the length that holds those.
     let input = |row: usize, index: usize| unsafe { *rows[row].get_unchecked(index) };
     let (levels, scaling) = words.split_at(place.steps * width);
     let scaling = &scaling[..SCALING_ROWS * width];

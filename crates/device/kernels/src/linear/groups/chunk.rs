@@ -9,6 +9,7 @@ use half::f16;
 use super::decode::{ORIGIN, PackedGroup, Place, decode, unit_bytes};
 use super::{Groups, LANE_BYTES, Run, UNIT_STEPS};
 use crate::simd::Simd;
+use crate::tile::RowSums;
 
 /// A chunk has at most this many weights, and this many inputs.
 const MAX_WEIGHTS: usize = 16 << 10;
@@ -29,6 +30,48 @@ pub(super) struct Group {
     pub negated_offset: f32,
     pub top_level: u8,
     pub has_minima: bool,
+}
+
+impl Group {
+    /// Returns the size of the decoded group.
+    #[inline(always)]
+    pub fn words<S: Simd>(&self) -> usize {
+        (self.place.steps + SCALING_ROWS) * S::TILE_COLUMNS
+    }
+
+    /// Scales the `integers` that a matrix unit has summed for encoded `rows` and the group's decoded `words`, and adds
+    /// them to `sums`. It rounds where the vector kernels do.
+    #[inline(always)]
+    pub fn add_scaled<S: Simd>(
+        &self,
+        simd: S,
+        words: &[f32],
+        integers: &[RowSums<S>],
+        rows: &[&[f32]],
+        sums: &mut [RowSums<S>],
+    ) {
+        let scaling = &words[self.place.steps * S::TILE_COLUMNS..][..SCALING_ROWS * S::TILE_COLUMNS];
+        let mut columns: [RowSums<S>; SCALING_ROWS] = [[simd.zero(); _]; _];
+        for index in 0..SCALING_ROWS {
+            for vector in 0..S::TILE_VECTORS {
+                columns[index][vector] = simd.load(&scaling[index * S::TILE_COLUMNS + vector * S::LANES..]);
+            }
+        }
+        let Self { place, negated_offset, has_minima, .. } = *self;
+        for ((integers, row), sums) in integers.iter().zip(rows).zip(sums) {
+            let input_scale = simd.splat(row[place.input_scale]);
+            let input_sum = simd.splat(row[place.input_sum]);
+            let start = simd.mul_add(input_sum, simd.splat(negated_offset), simd.splat(ORIGIN));
+            for vector in 0..S::TILE_VECTORS {
+                let sum = simd.add_int(integers[vector], start);
+                let mut product = simd.mul_add(sum, columns[SCALES][vector], columns[BIASES][vector]);
+                if has_minima {
+                    product = simd.mul_add(columns[MINIMA][vector], input_sum, product);
+                }
+                sums[vector] = simd.mul_add(product, input_scale, sums[vector]);
+            }
+        }
+    }
 }
 
 pub(super) struct Chunk<'a> {

@@ -6,11 +6,16 @@
 //! and take one plane for every two bits of their width. The product uses *levels*, the integers that codes stand for,
 //! plus an offset that makes them unsigned. Each column's scales are relative to a power of two in `Linear::scales`.
 
+#[cfg(target_arch = "x86_64")]
+pub(super) mod amx;
 mod batch;
 mod chunk;
 mod decode;
 mod encode;
+#[cfg(target_arch = "aarch64")]
+pub(super) mod i8mm;
 mod pack;
+mod panel;
 mod product;
 
 use std::ops::Range;
@@ -18,7 +23,7 @@ use std::sync::Arc;
 
 use flowrig_quant::groups::{BLOCK, Codes, Layout, UNIT};
 pub(super) use pack::read_column;
-pub(super) use product::{TASK_ROWS, run};
+pub(super) use product::{MAX_ROWS, TASK_ROWS, run};
 
 /// The number of inputs that one lane multiplies in a step.
 const LANE_BYTES: usize = 4;
@@ -34,6 +39,14 @@ pub(super) struct Groups {
     /// See `Scheme::order`. Experts share one encoded input, so the first busy expert's order applies to all.
     order: Option<Vec<u32>>,
     pub panels: Vec<Panel>,
+}
+
+impl Groups {
+    /// Returns the steps in each of a panel's groups, if they all have as many.
+    pub fn common_steps(&self, panel: usize) -> Option<usize> {
+        let runs = &self.panels[panel].runs;
+        runs.iter().all(|run| run.layout.group == runs[0].layout.group).then(|| runs[0].layout.group / LANE_BYTES)
+    }
 }
 
 pub(super) struct Panel {

@@ -17,7 +17,7 @@ use crate::simd::{Simd, vectorized};
 use crate::tile::{MAX_TILE_VECTORS, Sums, with_tile_rows};
 
 /// The most rows that share one decoding of a panel.
-pub(super) const MAX_ROWS: usize = 160;
+pub(in crate::linear) const MAX_ROWS: usize = 160;
 /// This many make up for that decoding, so tasks should not have fewer.
 pub(in crate::linear) const TASK_ROWS: usize = 96;
 /// The most rows in a tile that decodes. It is lower than other tiles, because decoding takes registers too.
