@@ -27,7 +27,7 @@ impl Shape {
 
     /// Staged rows are an odd number of cache lines apart, so that they do not compete for the same sets.
     fn stride_bytes(self) -> usize {
-        (self.row_bytes / CACHE_LINE | 1) * CACHE_LINE
+        ((self.row_bytes / CACHE_LINE) | 1) * CACHE_LINE
     }
 
     pub fn staging_words(self) -> usize {
