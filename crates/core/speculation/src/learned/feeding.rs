@@ -17,6 +17,10 @@ const LINGERING_STEPS: u64 = 8;
 /// Until this many steps have decoded, their time is not known, and the drafter is fed for at most so many streams.
 const FIRST_DECODES: u64 = 4;
 const FEW_STREAMS: usize = 8;
+/// So few streams are always fed, since noise in the times of a few rows would cost them more than feeding does.
+const LONE_STREAMS: usize = 2;
+/// A round is expected to take at most this share of a step.
+const USUAL_ROUND_COST: f64 = 0.15;
 
 #[derive(Default)]
 pub(super) struct Feeding {
@@ -43,8 +47,11 @@ impl LearnedDrafter {
     /// Sets the drafter's inputs in a step that has its draft tokens.
     pub(super) fn feed(&mut self, step: &mut Step, planning: &Planning) {
         let streams = planning.scheduler.expected_streams();
-        let is_worthwhile =
-            if self.feeding.decodes < FIRST_DECODES { streams <= FEW_STREAMS } else { self.would_pay(step, planning) };
+        let is_worthwhile = if self.feeding.decodes < FIRST_DECODES {
+            streams <= FEW_STREAMS
+        } else {
+            streams <= LONE_STREAMS || self.would_pay(step, planning)
+        };
         let Feeding { decodes, steps_left } = &mut self.feeding;
         let work = step.work();
         *decodes += u64::from(2 * work.logit_rows > work.rows);
@@ -58,8 +65,8 @@ impl LearnedDrafter {
         }
     }
 
-    /// Returns whether a draft token for each request would pay once they all decode. Rates are learnt only by drafting,
-    /// so a poor one counts as the usual one.
+    /// Returns whether a draft token for each request would pay once they all decode. Rates and costs are learnt only by
+    /// drafting, so poor ones count as the usual ones.
     fn would_pay(&self, step: &Step, Planning { scheduler, times, .. }: &Planning) -> bool {
         let capacity = scheduler.capacity();
         let streams = scheduler.expected_streams().max(1);
@@ -72,7 +79,7 @@ impl LearnedDrafter {
         let waits = !capacity.runs_ahead;
         let is_greedy = scheduler.view(step.spans[0].request).is_some_and(|sequence| super::is_greedy(&sequence));
         let saving = self.rates.at(is_greedy, 0).saving(worth, cost, waits).max(USUAL_RATE * worth - cost);
-        let round = self.round_seconds(0, decodes, waits, times);
+        let round = self.round_seconds(0, streams, waits, times).min(USUAL_ROUND_COST * plain);
         streams < capacity.max_step_tokens && saving * streams as f64 - round >= FEEDING_COST * plain
     }
 }

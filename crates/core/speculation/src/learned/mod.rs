@@ -6,6 +6,7 @@
 
 mod feeding;
 mod rates;
+mod round_times;
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -13,6 +14,7 @@ use std::time::Instant;
 use feeding::Feeding;
 use flowrig_scheduler::{Draft, DraftRound, DraftRow, ExecutorError, RequestId, SequenceView, Step, StepTimes, Work};
 use rates::Rates;
+use round_times::RoundTimes;
 
 use crate::payoff::{Candidate, Payoff};
 use crate::{DraftsAllowed, HOPED_RATE, Planning, is_trial};
@@ -23,8 +25,7 @@ const AVERAGED_STEPS: f64 = 32.0;
 #[derive(Default)]
 pub struct LearnedDrafter {
     rates: Rates,
-    /// The times of the rounds that were waited for: the first ones, which only run the head, and the later ones.
-    round_times: [StepTimes; 2],
+    round_times: RoundTimes,
     feeding: Feeding,
     /// The share by which drafting has lately been expected to raise the tokens per second. An accepted draft token
     /// saves only the time that a token takes at that higher speed.
@@ -163,12 +164,11 @@ impl LearnedDrafter {
                 }
             };
             live.retain(|chain| saving(chain) > 0.0);
-            let own_work = live.iter().map(|chain| Work::of_decode(chain.end())).sum();
-            let seconds = self.round_seconds(depth, own_work, waits, times);
+            let seconds = self.round_seconds(depth, live.len(), waits, times);
             work = work + rows(&live) + Work { draft_rounds: usize::from(!waits), ..Work::default() };
             let extra = times.seconds(work) - payoff.step_seconds() + if waits { seconds } else { 0.0 };
-            // An executor that runs ahead has run the first round in any case.
-            let cost = if depth == 0 && !waits { 0.0 } else { seconds };
+            // An executor that runs ahead has run the first round in any case, and a trial is there to find the cost.
+            let cost = if depth == 0 && !waits || is_hopeful { 0.0 } else { seconds };
             if live.iter().map(|chain| saving(chain)).sum::<f64>() <= cost || extra > payoff.spare_seconds() {
                 break;
             }
@@ -189,11 +189,11 @@ impl LearnedDrafter {
                 true
             });
             if waits {
-                let time = start.elapsed();
-                payoff.spend(time.as_secs_f64());
-                waited += time.as_secs_f64();
-                if live.len() == round.rows.len() && !live.is_empty() {
-                    self.round_times[depth.min(1)].observe(own_work, time);
+                let seconds = start.elapsed().as_secs_f64();
+                payoff.spend(seconds);
+                waited += seconds;
+                if !live.is_empty() {
+                    self.round_times.observe(depth, live.len(), seconds);
                 }
             }
         }
@@ -201,9 +201,9 @@ impl LearnedDrafter {
     }
 
     /// Predicts the time of a round. One that is not waited for shows only in the time of the target's step.
-    fn round_seconds(&self, depth: usize, work: Work, waits: bool, step_times: &StepTimes) -> f64 {
+    fn round_seconds(&self, depth: usize, rows: usize, waits: bool, step_times: &StepTimes) -> f64 {
         if waits {
-            return self.round_times[depth.min(1)].seconds(work);
+            return self.round_times.seconds(depth, rows);
         }
         step_times.seconds(Work { draft_rounds: 1, ..Work::default() }) - step_times.seconds(Work::default())
     }
