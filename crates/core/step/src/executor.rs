@@ -20,7 +20,8 @@ pub struct Capacity {
     pub max_step_tokens: usize,
     /// How many steps may be submitted before the first is waited for.
     pub steps_in_flight: usize,
-    /// Whether a step that is not guided may be followed by one more, with [`AWAITED`](crate::AWAITED) for the tokens that it samples.
+    /// Whether a step that is not guided may be followed by one more, with [`AWAITED`](crate::AWAITED) for the tokens
+    /// that it samples.
     pub runs_ahead: bool,
     /// Whether the model gives a pooled vector for each prompt, and no tokens.
     pub pools: bool,

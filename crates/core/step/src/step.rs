@@ -27,8 +27,8 @@ pub enum CacheEntry {
 }
 
 /// This stands for a token that the device is still sampling, and fills in itself, so that it never waits for the host
-/// (as in NanoFlow). In a step that runs ahead, it is the token that the step before samples for the same request. Among
-/// draft tokens, it is what a learned drafter's round has proposed for that position.
+/// (as in NanoFlow). In a step that runs ahead, it is the token that the step before samples for the same request.
+/// Among draft tokens, it is what a learned drafter's round has proposed for that position.
 pub const AWAITED: u32 = u32::MAX;
 
 /// One forward pass. In each layer, all spans write their keys and values before any reads them, so a span may attend
@@ -43,7 +43,8 @@ pub struct Step {
     pub spans: Vec<Span>,
     /// These are read from the caches after the pass.
     pub exports: Vec<Export>,
-    /// Whether grammar masks may come for this step. If so, it cannot sample until [`wait`](crate::Executor::wait) brings them.
+    /// Whether grammar masks may come for this step. If so, it cannot sample until [`wait`](crate::Executor::wait)
+    /// brings them.
     pub is_guided: bool,
 }
 
@@ -117,8 +118,8 @@ pub struct Span {
     pub recent_crops: Vec<(usize, Grid)>,
     /// If a cross-encoder is given two texts, this is the position from which tokens have the second type.
     pub second_text: Option<usize>,
-    /// There is one table for each of [`windows`](crate::Capacity::windows). Each covers the span's positions and all that they attend
-    /// to.
+    /// There is one table for each of [`windows`](crate::Capacity::windows). Each covers the span's positions and all
+    /// that they attend to.
     pub tables: Vec<BlockTable>,
     /// The state slots that the span reads and writes. It is empty if the model has no recurrent layers.
     pub state: StateView,
@@ -232,8 +233,9 @@ pub struct Draw {
     pub logprob_ids: Arc<[u32]>,
 }
 
-/// The output so far, after the prompt's distinct tokens if a penalty counts those. It travels with the step, so that an
-/// executor keeps nothing but its caches. The last tokens may be [`AWAITED`], and count as those that they stand for.
+/// The output so far, after the prompt's distinct tokens if a penalty counts those. It travels with the step, so that
+/// an executor keeps nothing but its caches. The last tokens may be [`AWAITED`], and count as those that they stand
+/// for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct History {
     pub tokens: Vec<u32>,

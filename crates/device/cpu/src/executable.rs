@@ -30,7 +30,8 @@ pub struct CpuExecutable {
     /// These two are what the program's methods of the same names return, which every batch needs.
     pub(crate) id_kinds: Vec<Ids>,
     pub(crate) sees_whole_crops: bool,
-    /// Whether an encoder's attention may round its operands to bf16, as a cache of that format or a narrower one would.
+    /// Whether an encoder's attention may round its operands to bf16, as a cache of that format or a narrower one
+    /// would.
     pub(crate) rounds_attention: bool,
     /// The batches and the answers of the step so far.
     pub(crate) batches: Vec<Prepared>,

@@ -1,8 +1,8 @@
 //! Where a device that runs ahead keeps the tokens that it has sampled, so that later work can use them unseen by the
 //! host.
 
-/// To a device that runs ahead, token id `FIRST_ANSWER + n` stands for the token in its answer slot `n`. Such ids may be
-/// among the tokens of a span, and in the output that a query's penalties count.
+/// To a device that runs ahead, token id `FIRST_ANSWER + n` stands for the token in its answer slot `n`. Such ids may
+/// be among the tokens of a span, and in the output that a query's penalties count.
 pub const FIRST_ANSWER: u32 = 1 << 31;
 
 /// The submissions that have queries take turns among the parts of a buffer of slots. An answer thus stays while the

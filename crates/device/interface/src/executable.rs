@@ -56,8 +56,8 @@ pub trait Executable: Any + Send {
     fn prepare(&mut self, batch: &Batch) -> BatchId;
 
     /// Runs some of the program's operations, none of which is an exchange. If a `Project` without a norm takes the
-    /// output of an `Attend`, a `SelfAttend`, a `Scan`, a `Gate` or a `Project` with an inner activation just before it,
-    /// a device may hand the rows on and leave that buffer unwritten.
+    /// output of an `Attend`, a `SelfAttend`, a `Scan`, a `Gate` or a `Project` with an inner activation just before
+    /// it, a device may hand the rows on and leave that buffer unwritten.
     fn run(&mut self, operations: &[Operation], batch: BatchId) -> io::Result<()>;
 
     /// Says whether a step is faster as two microbatches that [`Self::run_beside`] runs.

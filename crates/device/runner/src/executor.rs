@@ -105,7 +105,8 @@ impl StepExecutor {
         })
     }
 
-    /// Submits all that follows a step's forward section, up to the drafter's first round, without waiting for any of it.
+    /// Submits all that follows a step's forward section, up to the drafter's first round, without waiting for any of
+    /// it.
     fn sample_ahead(&mut self, flight: &mut InFlight) -> io::Result<()> {
         let spans = &flight.step.spans;
         let first_id = self.runner.executable.next_answer_id();

@@ -40,7 +40,8 @@ pub struct Runner {
     pub(crate) pooler: Option<PoolerSpec>,
 }
 
-/// A callback that gets a buffer of logits or of pooled vectors, and which range of the requested rows the buffer holds.
+/// A callback that gets a buffer of logits or of pooled vectors, and which range of the requested rows the buffer
+/// holds.
 pub(crate) type TakeLogits<'a> = dyn FnMut(&mut dyn Executable, BufferId, Range<usize>) -> io::Result<()> + 'a;
 
 /// Rows that the device has prepared.

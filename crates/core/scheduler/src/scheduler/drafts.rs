@@ -42,7 +42,8 @@ impl Scheduler {
 
     /// Plans rows for `drafts`, which follow a request's planned sample and its earlier draft tokens. Nobody is
     /// preempted for them, so the span may have only the first few. If the model has states, it repeats the earlier
-    /// draft tokens. They may be [`AWAITED`], unless the request [needs their values](SequenceView::needs_draft_values).
+    /// draft tokens. They may be [`AWAITED`], unless the request [needs their
+    /// values](SequenceView::needs_draft_values).
     pub fn add_drafts(&mut self, id: RequestId, drafts: &[u32]) -> Option<Span> {
         let spare = self.spare_blocks();
         let sequence = self.sequences.get_mut(&id).filter(|sequence| sequence.status.is_sampling())?;

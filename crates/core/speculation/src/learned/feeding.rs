@@ -65,8 +65,8 @@ impl LearnedDrafter {
         }
     }
 
-    /// Returns whether a draft token for each request would pay once they all decode. Rates and costs are learnt only by
-    /// drafting, so poor ones count as the usual ones.
+    /// Returns whether a draft token for each request would pay once they all decode. Rates and costs are learnt only
+    /// by drafting, so poor ones count as the usual ones.
     fn would_pay(&self, step: &Step, Planning { scheduler, times, .. }: &Planning) -> bool {
         let capacity = scheduler.capacity();
         let streams = scheduler.expected_streams().max(1);

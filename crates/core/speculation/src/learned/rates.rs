@@ -45,8 +45,8 @@ impl DepthRates {
         draft.probability.map_or(self.overall, |probability| self.levels[level(probability)].1).mean
     }
 
-    /// Returns the expected saving of a draft token that has not been made yet. If it is accepted, it saves `worth`, and
-    /// its row takes `cost`. A host that waits for it gives it a row only if its probability is high enough.
+    /// Returns the expected saving of a draft token that has not been made yet. If it is accepted, it saves `worth`,
+    /// and its row takes `cost`. A host that waits for it gives it a row only if its probability is high enough.
     pub fn saving(&self, worth: f64, cost: f64, waits: bool) -> f64 {
         if !waits {
             return self.overall.mean * worth - cost;

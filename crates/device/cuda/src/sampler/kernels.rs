@@ -47,7 +47,7 @@ struct EditArguments {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct NamingArguments {
+struct NamingArguments {
     tasks: Address,
     token_ids: Address,
     rows: u32,
@@ -59,7 +59,7 @@ pub(super) struct SamplingKernels {
     survey: Kernel<RowArguments>,
     draw: Kernel<RowArguments>,
     score: Kernel<RowArguments>,
-    name_tokens: Option<Kernel<NamingArguments>>,
+    name_tokens: Kernel<NamingArguments>,
     summaries: Buffer,
 }
 
@@ -77,7 +77,7 @@ impl SamplingKernels {
             survey: stream.kernels.declare(variant(source!("survey"), 32 * SURVEY_WARPS, 0)),
             draw: stream.kernels.declare(variant(source!("draw"), CHUNK, ranking_bytes)),
             score: stream.kernels.declare(variant(source!("score"), CHUNK, ranking_bytes)),
-            name_tokens: None,
+            name_tokens: stream.kernels.declare(variant(source!("name_tokens"), NAMING_THREADS, 0)),
             summaries: Buffer::zeroed(&stream.context, MAX_SUMMARIES * SUMMARY_BYTES)?,
         })
     }
@@ -87,13 +87,7 @@ impl SamplingKernels {
         MAX_SUMMARIES / vocab_size.div_ceil(CHUNK)
     }
 
-    /// Returns the kernel that few programs need, which is declared at the first call.
-    pub fn naming(&mut self, stream: &mut Stream) -> Kernel<NamingArguments> {
-        let declare = || stream.kernels.declare(variant(source!("name_tokens"), NAMING_THREADS, 0));
-        *self.name_tokens.get_or_insert_with(declare)
-    }
-
-    pub fn launch(&mut self, stream: &mut Stream, tasks: &Tasks, answers: Address, token_ids: Option<Address>) {
+    pub fn launch(&self, stream: &mut Stream, tasks: &Tasks, answers: Address, token_ids: Option<Address>) {
         let vocab_size = tasks.bounds.vocab_size;
         let rows = tasks.draws.views.len();
         let draws = self.arguments(stream, &tasks.draws, vocab_size);
@@ -112,8 +106,7 @@ impl SamplingKernels {
         }
         if let Some((draws, token_ids)) = draws.zip(token_ids) {
             let arguments = NamingArguments { tasks: draws.tasks, token_ids, rows: rows as u32, unused: 0 };
-            let kernel = self.naming(stream);
-            stream.launch(kernel, rows.div_ceil(NAMING_THREADS), &arguments, Cost::default());
+            stream.launch(self.name_tokens, rows.div_ceil(NAMING_THREADS), &arguments, Cost::default());
         }
     }
 

@@ -53,13 +53,9 @@ impl Sampler {
                 format!("the vocabulary has {size} tokens, but the CUDA device takes at most {MAX_VOCAB_SIZE}");
             return Err(io::Error::new(io::ErrorKind::Unsupported, message));
         }
-        let mut kernels = SamplingKernels::new(stream)?;
-        if program.drafter.as_ref().is_some_and(|drafter| drafter.token_ids.is_some()) {
-            kernels.naming(stream);
-        }
         let slots = AnswerSlots::new(max_answers);
         Ok(Self {
-            kernels,
+            kernels: SamplingKernels::new(stream)?,
             answers: Buffer::zeroed(&stream.context, slots.total() * WORD_BYTES)?,
             slots,
             scores: Buffer::zeroed(&stream.context, SCORE_WORDS * WORD_BYTES)?,

@@ -1,16 +1,19 @@
-//! Runs learned drafters under the real scheduler and speculator. A wrong row or position in a drafter changes no reply,
-//! so its draft tokens are compared with those that it makes after the same text as a whole prompt, and those with the
-//! reference's.
+//! Runs learned drafters under the real scheduler and speculator. A wrong row or position in a drafter changes no
+//! reply, so its draft tokens are compared with those that it makes after the same text as a whole prompt, and those
+//! with the reference's.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use flowrig_quant::{FloatFormat, WeightFormat};
 use flowrig_scheduler::{Event, Request, Transfer};
-use flowrig_step::{AWAITED, DraftRound, DraftRow, Executor, Mask, Sampling};
+use flowrig_spec::DrafterSpec;
+use flowrig_step::{AWAITED, DraftRound, DraftRow, Executor, Mask, PlacedCrop, Sampling};
 
 use crate::drafters::Head;
+use crate::fixtures::{Model, folder};
 use crate::hardware::Hardware;
+use crate::pictures::Fixture;
 use crate::run::{ALONE, Arithmetic, Run, Schedule};
 use crate::speculative_run::{DEPTH, SpeculativeRun};
 
@@ -42,15 +45,19 @@ fn request(index: usize, max_tokens: usize) -> Request {
     }
 }
 
-/// Computes a request's tokens in one span, and returns the token that follows, and then `depth` draft tokens with their
-/// probabilities.
+/// Computes a request's tokens in one span, and returns the token that follows, and then `depth` draft tokens with
+/// their probabilities.
 fn draft_after_prompt(run: &mut Run, request: Request, depth: usize) -> (u32, Vec<(u32, Option<f32>)>) {
     let known = [&request.prompt[..], &request.generated].concat();
     let id = run.add(Request { cache_salt: run.tokens.len().to_string(), max_tokens: 80, ..request });
-    let mut step = run.scheduler.schedule(&Default::default()).unwrap();
-    step.spans[0].drafter_inputs = [&known[1..], &[AWAITED]].concat();
-    run.executor.submit(step).unwrap();
-    run.finish_step();
+    let inputs = [&known[1..], &[AWAITED]].concat();
+    // The steps before that span encode its crops.
+    while run.tokens[id.0 as usize].is_empty() {
+        let mut step = run.scheduler.schedule(&Default::default()).unwrap();
+        step.spans.iter_mut().for_each(|span| span.drafter_inputs = inputs[span.positions()].to_vec());
+        run.executor.submit(step).unwrap();
+        run.finish_step();
+    }
     run.scheduler.schedule(&Default::default()).unwrap();
     let round = |position: usize| {
         let tables = run.scheduler.lend_blocks(id, position - 1).unwrap();
@@ -190,4 +197,21 @@ fn imported_and_cached_blocks_serve_the_drafter() {
     while decode.step(true) {}
     assert_eq!(decode.run.cached_tokens, 32);
     assert_drafts_of_prompts(head, &mut start(head, hardware, ALONE).run, &decode, &requests, 1);
+}
+
+/// This model's RoPE gives the tokens after a picture earlier positions than their own.
+#[test]
+fn a_head_drafts_after_a_picture() {
+    let hardware = &Hardware::fastest_cpu();
+    let target = Model::open("pictures/qwen3_5");
+    let spec = DrafterSpec::mtp(&folder("drafters/mtp-qwen3_5").config().unwrap(), &target.spec).unwrap();
+    let crop = PlacedCrop { start: 3, ..Fixture::of(&target).unwrap().crops.remove(0) };
+    let head = &Head { target, spec, ..Head::open("mtp-qwen3_5") };
+    let prompt = (0..crop.positions().end as u32 + 2).collect();
+    let requests = [Request { prompt, crops: vec![crop], ..request(2, 20) }];
+    let mut run = start(head, hardware, Schedule { step_tokens: 7, ..ALONE });
+    run.run.add(requests[0].clone());
+    while run.step(true) {}
+    assert_eq!(run.run.tokens[0], Run::new(arithmetic(head, hardware), ALONE).complete(requests[0].clone()));
+    assert_drafts_of_prompts(head, &mut start(head, hardware, ALONE).run, &run, &requests, 2);
 }

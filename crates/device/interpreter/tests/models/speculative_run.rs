@@ -48,7 +48,7 @@ impl SpeculativeRun {
         let Self { run, verified, has_guided_steps, steps, speculator, times } = self;
         let Some(mut step) = run.scheduler.schedule(&StepTimes::default()) else { return false };
         *steps += 1;
-        step.is_guided = *has_guided_steps && *steps % 4 == 0;
+        step.is_guided = *has_guided_steps && steps.is_multiple_of(4);
         let allowed = if step.is_guided { DraftsAllowed::Known } else { DraftsAllowed::Any };
         if feeds && !step.spans.is_empty() {
             let planning =

@@ -21,7 +21,6 @@ pub use pass::{DrafterPass, DrafterSection};
 use crate::runner::Runner;
 
 /// A row of a step that has sampled and been fed, from which a chain can start.
-#[derive(Clone)]
 pub(crate) struct Root {
     pub request: RequestId,
     /// The position of the first draft token, which follows the row's sample.
