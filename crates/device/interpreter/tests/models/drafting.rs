@@ -204,7 +204,7 @@ fn imported_and_cached_blocks_serve_the_drafter() {
 fn a_head_drafts_after_a_picture() {
     let hardware = &Hardware::fastest_cpu();
     let target = Model::open("pictures/qwen3_5");
-    let spec = DrafterSpec::mtp(&folder("drafters/mtp-qwen3_5").config().unwrap(), &target.spec).unwrap();
+    let spec = DrafterSpec::mtp(&folder(&target.name).config().unwrap(), &target.spec).unwrap();
     let crop = PlacedCrop { start: 3, ..Fixture::of(&target).unwrap().crops.remove(0) };
     let head = &Head { target, spec, ..Head::open("mtp-qwen3_5") };
     let prompt = (0..crop.positions().end as u32 + 2).collect();
