@@ -21,8 +21,8 @@ impl Planes {
         Self { count: 1, block_stride: block_bytes, piece_bytes: block_bytes.max(1), plane_bytes: 0 }
     }
 
-    /// Takes each layer's number of KV heads, and its bytes in a block. Any block can serve any layers, so there is only
-    /// one plane unless all layers have the same size, and the nodes divide their heads.
+    /// Takes each layer's number of KV heads, and its bytes in a block. Any block can serve any layers, so there is
+    /// only one plane unless all layers have the same size, and the nodes divide their heads.
     pub fn new(nodes: usize, layers: &[(usize, usize)], block_bytes: usize, blocks: usize) -> Self {
         let Some(&(_, first_bytes)) = layers.first().filter(|_| nodes > 1) else { return Self::one(block_bytes) };
         if layers.iter().any(|&(kv_heads, bytes)| bytes != first_bytes || !kv_heads.is_multiple_of(nodes)) {
