@@ -190,8 +190,8 @@ impl Executable for GpuExecutable {
 
     fn prepare(&mut self, batch: &Batch) -> BatchId {
         let stream = &mut self.gpu.stream;
-        // The head and a learned drafter use blocks that the forward section has begun.
-        if batch.selected.is_empty() {
+        // Any other batch uses blocks that the forward section has begun.
+        if batch.selected.is_empty() || batch.looks_ahead {
             self.caches.clear_new_blocks(stream, batch.spans);
         }
         let tables = 0..batch.spans.first().map_or(0, |span| span.tables.len());

@@ -18,6 +18,8 @@ pub struct Batch<'a> {
     /// These are ranges of the forward section's rows, which are not empty. In that section they rise and cover `rows`,
     /// and are needed only without spans. In the head, there is one for each row to pool.
     pub segments: &'a [Range<usize>],
+    /// Whether these are a learned drafter's rows at positions that the forward section has not reached yet.
+    pub looks_ahead: bool,
 }
 
 impl<'a> Batch<'a> {

@@ -180,7 +180,7 @@ impl Runner {
         for (start, selected) in (0..).step_by(batch_rows).zip(rows.chunks(batch_rows)) {
             let spans = &selected_spans(&program, &Batch::of_spans(0, &self.spans), selected);
             let segments = segments.get(start..start + selected.len()).unwrap_or_default();
-            let batch = self.prepare(Batch { rows: 0..selected.len(), spans, selected, segments });
+            let batch = self.prepare(Batch { rows: 0..selected.len(), spans, selected, segments, looks_ahead: false });
             Phase::Logits.time(|| self.run(head, &batch))?;
             if let Some(results) = program.logits.or(program.outputs.first().copied()) {
                 take(self.executable.as_mut(), results, start..start + selected.len())?;

@@ -7,6 +7,7 @@
 mod feeding;
 mod rates;
 mod round_times;
+mod trials;
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -15,9 +16,10 @@ use feeding::Feeding;
 use flowrig_scheduler::{Draft, DraftRound, DraftRow, ExecutorError, RequestId, SequenceView, Step, StepTimes, Work};
 use rates::Rates;
 use round_times::RoundTimes;
+use trials::{Mode, Trials};
 
 use crate::payoff::{Candidate, Payoff};
-use crate::{DraftsAllowed, HOPED_RATE, Planning, is_trial};
+use crate::{DraftsAllowed, HOPED_RATE, Planning};
 
 /// The speed-up is a moving average over about this many steps.
 const AVERAGED_STEPS: f64 = 32.0;
@@ -30,7 +32,7 @@ pub struct LearnedDrafter {
     /// The share by which drafting has lately been expected to raise the tokens per second. An accepted draft token
     /// saves only the time that a token takes at that higher speed.
     gain: f64,
-    steps: u64,
+    trials: Trials,
     /// The chains of the last step, from which the rates are learnt.
     pending: Vec<Chain>,
 }
@@ -114,9 +116,11 @@ impl LearnedDrafter {
         if chains.is_empty() {
             return Ok(());
         }
-        let drafting_seconds = self.run_rounds(&mut chains, planning, &mut payoff, waits)?;
+        let mode = self.trials.mode(chains.len());
+        let drafting_seconds = self.run_rounds(&mut chains, planning, &mut payoff, waits, mode)?;
 
-        let counts = waits.then(|| payoff.choose(chains.iter().flat_map(Chain::candidates).collect()));
+        let counts =
+            (waits && mode != Mode::Probe).then(|| payoff.choose(chains.iter().flat_map(Chain::candidates).collect()));
         let mut chains: HashMap<_, _> = chains.into_iter().map(|chain| (chain.request, chain)).collect();
         let mut expected_tokens = 0.0;
         for span in &mut step.spans {
@@ -130,6 +134,7 @@ impl LearnedDrafter {
             chain.drafts.truncate(if waits { usize::MAX } else { added });
             self.pending.push(chain);
         }
+        self.trials.end_step(mode, expected_tokens > 0.0);
         let slowdown = (planning.times.seconds(step.work()) + drafting_seconds) / payoff.step_seconds();
         let gain = ((1.0 + expected_tokens / streams) / slowdown - 1.0).max(0.0);
         self.gain += (gain - self.gain) / AVERAGED_STEPS;
@@ -143,11 +148,9 @@ impl LearnedDrafter {
         Planning { scheduler, executor, times, .. }: &mut Planning,
         payoff: &mut Payoff,
         waits: bool,
+        mode: Mode,
     ) -> Result<f64, ExecutorError> {
-        self.steps += 1;
-        // A trial's steps are deep and shallow in turn, which shows the rates of the one and the time of both.
-        let is_hopeful = is_trial(self.steps) && self.steps % 2 == 1;
-        let depths = if is_trial(self.steps) && !is_hopeful { 1 } else { usize::MAX };
+        let depths = if matches!(mode, Mode::Shallow | Mode::Probe) { 1 } else { usize::MAX };
         let mut work = payoff.work;
         let mut waited = 0.0;
         let mut live = Vec::from_iter(chains);
@@ -156,9 +159,10 @@ impl LearnedDrafter {
             live.truncate(scheduler.capacity().max_step_tokens.saturating_sub(work.rows + work.encoded));
             let rows = |live: &[&mut Chain]| live.iter().map(|chain| Work::of_draft(chain.end())).sum::<Work>();
             let row_seconds = (times.seconds(work + rows(&live)) - times.seconds(work)) / live.len() as f64;
-            let saving = |chain: &Chain| match is_hopeful {
-                true => HOPED_RATE.powi(depth as i32 + 1) * payoff.seconds_per_token - row_seconds,
-                false => {
+            let saving = |chain: &Chain| match mode {
+                Mode::Probe => f64::INFINITY,
+                Mode::Deep => HOPED_RATE.powi(depth as i32 + 1) * payoff.seconds_per_token - row_seconds,
+                Mode::Usual | Mode::Shallow => {
                     let worth = chain.chance() * payoff.seconds_per_token;
                     self.rates.at(chain.is_greedy, depth).saving(worth, row_seconds, waits)
                 }
@@ -167,8 +171,8 @@ impl LearnedDrafter {
             let seconds = self.round_seconds(depth, live.len(), waits, times);
             work = work + rows(&live) + Work { draft_rounds: usize::from(!waits), ..Work::default() };
             let extra = times.seconds(work) - payoff.step_seconds() + if waits { seconds } else { 0.0 };
-            // An executor that runs ahead has run the first round in any case, and a trial is there to find the cost.
-            let cost = if depth == 0 && !waits || is_hopeful { 0.0 } else { seconds };
+            // An executor that runs ahead has run the first round in any case.
+            let cost = if depth == 0 && !waits || mode == Mode::Deep { 0.0 } else { seconds };
             if live.iter().map(|chain| saving(chain)).sum::<f64>() <= cost || extra > payoff.spare_seconds() {
                 break;
             }

@@ -130,7 +130,7 @@ impl Run<'_> {
         let mut logits = Vec::new();
         for selected in Vec::from_iter(forward.rows.clone()).chunks(self.executable.limits().head_rows) {
             let spans = &selected_spans(program, &forward, selected);
-            self.run(&program.head, &Batch { rows: 0..selected.len(), spans, selected, segments: &[] })?;
+            self.run(&program.head, &Batch { rows: 0..selected.len(), spans, selected, ..Batch::default() })?;
             let step = self.executable.submit()?;
             self.executable.wait(step)?;
             let buffer = program.logits.expect("a whole model has logits");

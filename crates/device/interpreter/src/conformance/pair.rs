@@ -161,7 +161,11 @@ impl<'a> Pair<'a> {
             // A head that pools takes the rows from each selected one to the step's last.
             let pools = program.head.iter().any(|operation| matches!(operation, Operation::Pool(_)));
             let segments = &Vec::from_iter(selected.iter().filter(|_| pools).map(|&row| row..forward.rows.end));
-            self.run(step, HEAD, &Batch { rows: 0..selected.len(), spans, selected: &selected, segments })?;
+            self.run(
+                step,
+                HEAD,
+                &Batch { rows: 0..selected.len(), spans, selected: &selected, segments, looks_ahead: false },
+            )?;
             let queries = (0..selected.len()).map(|row| query(row, program.vocab_size as u32, &mut random));
             self.sample(step, &Vec::from_iter(queries))?;
             if program.drafter.is_some() {

@@ -1,8 +1,11 @@
 //! The drafter's submissions, whose answers the host takes only when it needs them, or once they cost no wait.
 
 use std::io;
+use std::sync::Once;
 
 use flowrig_device::{Answer, Executable, Submission};
+
+static FAILURE_WARNING: Once = Once::new();
 
 #[derive(Default)]
 pub(crate) struct DraftAnswers {
@@ -37,7 +40,15 @@ impl DraftAnswers {
     pub fn wait(&mut self, executable: &mut dyn Executable) -> io::Result<()> {
         self.submit(executable)?;
         for (first, submission) in self.submitted.drain(..) {
-            self.arrived.push((first, executable.wait(submission)?));
+            let answers = executable.wait(submission)?;
+            if answers.iter().any(Result::is_err) {
+                FAILURE_WARNING.call_once(|| {
+                    tracing::warn!(
+                        "the head's logits held NaN or infinity, which costs draft tokens but changes no reply"
+                    );
+                });
+            }
+            self.arrived.push((first, answers));
         }
         Ok(())
     }

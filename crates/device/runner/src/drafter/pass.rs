@@ -44,7 +44,8 @@ impl Runner {
         if !rotated.is_empty() {
             self.inputs.rotations.write(self.executable.as_mut(), rotated);
         }
-        let prepared = self.prepare(Batch { rows: 0..selected.len(), selected, spans, segments: &[] });
+        let looks_ahead = matches!(section, DrafterSection::Next);
+        let prepared = self.prepare(Batch { rows: 0..selected.len(), selected, spans, segments: &[], looks_ahead });
         self.run(operations, &prepared)?;
         self.peers.iter_mut().try_for_each(|peers| peers.launch(self.executable.as_mut()))
     }
