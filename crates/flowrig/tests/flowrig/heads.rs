@@ -66,7 +66,7 @@ fn ranks_share_a_head() {
 }
 
 #[test]
-fn a_head_that_cannot_run_is_refused_by_name() {
+fn a_head_that_cannot_run_is_named_with_the_cause() {
     let (qwen, _) = family("qwen3_5");
     let chat = fixture("chat-bf16");
     let mtp = json!({"method": "mtp"});
@@ -79,13 +79,18 @@ fn a_head_that_cannot_run_is_refused_by_name() {
     assert!(quantized.status.success(), "{quantized:?}");
     for (model, config, words) in [
         (&*chat, mtp.clone(), "`model_type` is \"llama\", which is not supported; use a model with an MTP head"),
-        (qwen.path(), mtp.clone(), "it has no MTP head, whose tensors would include `mtp.fc.weight`"),
         (
             &fixture("gguf/mixtral-quantized-00001-of-00002.gguf"),
             mtp.clone(),
             "GGUF file; name the checkpoint that it was made from",
         ),
-        (&stored, mtp, "`flowrig quantize` has no head; name the checkpoint that it was made from"),
+        (&stored, mtp.clone(), "`flowrig quantize` has no head; name the checkpoint that it was made from"),
+    ] {
+        let server = Server::of(model, &[FLAG, &config.to_string()]);
+        assert!(server.log.contains(words) && !server.log.contains(HAS_HEAD), "{words} is not in {}", server.log);
+    }
+    for (model, config, words) in [
+        (qwen.path(), mtp, "it has no MTP head, whose tensors would include `mtp.fc.weight`"),
         (&chat, eagle3(&fixture("drafters/eagle3-shared")), "the served model's vocabulary size, 448"),
         (&chat, eagle3(without_norms.path()), "no use for the tensor \"fc_norm.0.weight\""),
     ] {

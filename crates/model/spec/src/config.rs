@@ -17,6 +17,8 @@ pub enum ConfigError {
     Invalid { field: String, value: String, expected: String },
     #[error("`{field}` is {value}, which is not supported; use a model with {supported}")]
     Unsupported { field: String, value: String, supported: String },
+    #[error("`{field}` is {value}, but must be {expected}; use a head that was trained for that model")]
+    OfAnotherModel { field: String, value: String, expected: String },
 }
 
 /// One JSON object of the config. Its readers return `None` for a field that is absent and has no default, and also for
@@ -55,7 +57,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Returns a field's full name, and the start of its value.
-    fn describe(&self, name: &str) -> (String, String) {
+    pub(crate) fn describe(&self, name: &str) -> (String, String) {
         let mut value = self.get(name).unwrap_or(&Value::Null).to_string();
         if let Some((cut, _)) = value.char_indices().nth(80) {
             value.replace_range(cut.., "...");

@@ -3,16 +3,20 @@
 
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use flowrig_checkpoint::{Folder, Tensors, files, read_config};
-use flowrig_spec::{DrafterSpec, Method, ModelSpec};
+use flowrig_spec::{ConfigError, DrafterSpec, Method, ModelSpec};
 use flowrig_weights::dummy::drafter_tensors;
 use flowrig_weights::{SpecError, Weights};
+use tracing::warn;
 
 use crate::settings::{DraftMethod, HeadMethod, HeadSettings, ModelSettings};
 
 const CONTEXT: &str = "the head of --speculative-config";
 const FROM_ORIGINAL: &str = "name the checkpoint that it was made from as the `model` there";
+
+/// The error says why flowrig runs no such head, and what to do.
+type Supported<T> = Result<T, String>;
 
 pub(crate) struct HeadFiles {
     spec: DrafterSpec,
@@ -38,9 +42,13 @@ fn head_settings(settings: &ModelSettings) -> Option<HeadSettings> {
 
 impl HeadFiles {
     /// Reads the config of the head, if there is one, for the `target` in `served` and sequences of up to `max_len`.
+    ///
+    /// A head changes no reply. So one of a kind that flowrig cannot run is left out with a warning, like a method that
+    /// it does not have, and only a head that is faulty is an error.
     pub fn read(settings: &ModelSettings, served: &Folder, target: &ModelSpec, max_len: usize) -> Result<Option<Self>> {
-        let read = |head| Self::read_head(&head, settings, served, target, max_len).context(CONTEXT);
-        head_settings(settings).map(read).transpose()
+        let Some(head) = head_settings(settings) else { return Ok(None) };
+        let files = Self::read_head(&head, settings, served, target, max_len).context(CONTEXT)?;
+        Ok(files.inspect_err(|reason| warn!("--speculative-config has no effect, since {reason}")).ok())
     }
 
     fn read_head(
@@ -49,19 +57,22 @@ impl HeadFiles {
         served: &Folder,
         target: &ModelSpec,
         max_len: usize,
-    ) -> Result<Self> {
-        ensure!(
-            settings.ranks.pipeline_parallel_size == 1,
-            "a head cannot run with --pipeline-parallel-size; use --tensor-parallel-size, or the method \"ngram\""
-        );
+    ) -> Result<Supported<Self>> {
+        if settings.ranks.pipeline_parallel_size > 1 {
+            let remedy = "use --tensor-parallel-size, or the method \"ngram\"";
+            return Ok(Err(format!("a head cannot run with --pipeline-parallel-size; {remedy}")));
+        }
         let model = head.model.as_ref().filter(|model| **model != settings.model || head.revision.is_some());
         let folder = model.map(|model| Folder::locate_weights(model, head.revision.as_deref())).transpose()?;
         let source = folder.as_ref().unwrap_or(served);
-        let mut spec = read_spec(head.method, source, target)?;
+        let mut spec = match read_spec(head.method, source, target)? {
+            Ok(spec) => spec,
+            Err(reason) => return Ok(Err(reason)),
+        };
         spec.stack = spec.stack.up_to(max_len);
         let dummy = settings.has_dummy_weights.then(|| drafter_tensors(source, target, &spec)).transpose()?;
         let folder = folder.filter(|_| dummy.is_none());
-        Ok(Self { spec, folder, tensors: dummy.map(OnceLock::from).unwrap_or_default() })
+        Ok(Ok(Self { spec, folder, tensors: dummy.map(OnceLock::from).unwrap_or_default() }))
     }
 
     /// Adds the head to the served model's `weights`, which were found in `served`.
@@ -86,13 +97,20 @@ impl HeadFiles {
     }
 }
 
-fn read_spec(method: HeadMethod, source: &Folder, target: &ModelSpec) -> Result<DrafterSpec> {
+fn read_spec(method: HeadMethod, source: &Folder, target: &ModelSpec) -> Result<Supported<DrafterSpec>> {
     let is_mtp = method == HeadMethod::Mtp;
     let remedy = if is_mtp { FROM_ORIGINAL } else { "use the head's safetensors" };
-    ensure!(source.gguf().is_none(), "no head is read from a GGUF file; {remedy}");
+    if source.gguf().is_some() {
+        return Ok(Err(format!("no head is read from a GGUF file; {remedy}")));
+    }
     let read = if is_mtp { DrafterSpec::mtp } else { DrafterSpec::eagle3 };
-    let spec = read(&source.config()?, target);
-    let spec = spec.map_err(|error| SpecError::Config { path: source.path(files::CONFIG), error })?;
-    ensure!(spec.stack.quantization.method != Method::Own, "a folder of `flowrig quantize` has no head; {remedy}");
-    Ok(spec)
+    let path = source.path(files::CONFIG);
+    match read(&source.config()?, target) {
+        Ok(spec) if spec.stack.quantization.method == Method::Own => {
+            Ok(Err(format!("a folder of `flowrig quantize` has no head; {remedy}")))
+        }
+        Ok(spec) => Ok(Ok(spec)),
+        Err(error @ ConfigError::Unsupported { .. }) => Ok(Err(format!("in {}, {error}", path.display()))),
+        Err(error) => Err(SpecError::Config { path, error }.into()),
+    }
 }

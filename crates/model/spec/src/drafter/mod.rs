@@ -73,8 +73,9 @@ impl DrafterSpec {
 
 /// Refuses a head's config unless this field has the value of the target's `thing`.
 fn require_same(config: &Fields, name: &str, [own, of_target]: [usize; 2], thing: &str) -> Result<(), ConfigError> {
-    match own == of_target {
-        true => Ok(()),
-        false => Err(config.unsupported(name, format!("the served model's {thing}, {of_target}, as its head"))),
+    if own == of_target {
+        return Ok(());
     }
+    let (field, value) = config.describe(name);
+    Err(ConfigError::OfAnotherModel { field, value, expected: format!("the served model's {thing}, {of_target}") })
 }
