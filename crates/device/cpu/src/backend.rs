@@ -36,7 +36,7 @@ impl Backend for CpuBackend {
         let line = format!("cpu    {kernels} kernels, {threads} threads, {} of memory available", show_bytes(memory));
         let mut value = json!({"kernels": kernels, "threads": threads, "available_memory_bytes": memory});
         let mut lines = vec![line];
-        if let Some(reason) = Isa::unused_unit() {
+        if let Some(reason) = machine::unused_unit() {
             value["unused_matrix_unit"] = reason.into();
             lines.push(format!("       {reason}"));
         }
@@ -81,7 +81,7 @@ impl Hardware for Cores {
         if self.options.memory_share.is_some() && self.options.placement.is_none_or(|placement| placement.rank == 0) {
             info!("--gpu-memory-utilization has no effect on a CPU");
         }
-        if let Some(reason) = Isa::unused_unit() {
+        if let Some(reason) = machine::unused_unit() {
             warn!("{}{reason}", self.options.log_prefix());
         }
         info!("{}{self}", self.options.log_prefix());

@@ -15,12 +15,26 @@ pub struct UnknownIsa {
 
 /// Returns the fastest instruction set of this CPU, unless the environment names another.
 pub fn isa() -> Result<Isa, UnknownIsa> {
-    choose_isa(&std::env::var_os(ISA_VARIABLE).unwrap_or_default().to_string_lossy())
+    choose_isa(&asked_isa())
+}
+
+/// Says why a matrix unit of this CPU is not used, unless that is the environment's choice.
+pub(crate) fn unused_unit() -> Option<&'static str> {
+    asked_isa().is_empty().then(Isa::unused_unit)?
+}
+
+fn asked_isa() -> String {
+    std::env::var_os(ISA_VARIABLE).unwrap_or_default().to_string_lossy().into()
 }
 
 fn choose_isa(asked: &str) -> Result<Isa, UnknownIsa> {
+    let is_asked = |isa: &Isa| isa.name().eq_ignore_ascii_case(asked);
+    // Whoever names vectors may be avoiding a faulty matrix unit, so that must not even be tried.
+    if let Some(vectors) = Isa::vectors().into_iter().find(is_asked) {
+        return Ok(vectors);
+    }
     let available = Isa::available();
-    let chosen = available.iter().find(|isa| asked.is_empty() || isa.name().eq_ignore_ascii_case(asked));
+    let chosen = available.iter().find(|isa| asked.is_empty() || is_asked(isa));
     chosen.copied().ok_or_else(|| UnknownIsa {
         asked: asked.into(),
         offered: available.iter().map(|isa| isa.name()).collect::<Vec<_>>().join(", "),
@@ -31,7 +45,7 @@ fn choose_isa(asked: &str) -> Result<Isa, UnknownIsa> {
 /// compete for its vector units.
 pub fn threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    num_cpus::get_physical().clamp(1, allowed)
+    flowrig_kernels::allowed_cores().unwrap_or_else(num_cpus::get_physical).clamp(1, allowed)
 }
 
 /// Returns the bytes that can still be taken without swapping or passing the container's limit.

@@ -36,6 +36,13 @@ pub(crate) enum Token {
 impl Isa {
     /// Returns every instruction set of this CPU, the fastest first. The last is the portable one.
     pub fn available() -> Vec<Self> {
+        let vectors = Self::vectors();
+        let with_unit = Unit::detect().and_then(Result::ok).map(|unit| vectors[0].with(unit));
+        with_unit.into_iter().chain(vectors).collect()
+    }
+
+    /// Returns those without a matrix unit. Unlike [`Self::available`], this neither asks the system for one nor runs it.
+    pub fn vectors() -> Vec<Self> {
         let tokens = [
             #[cfg(target_arch = "x86_64")]
             (Avx512::detect().map(Token::Avx512Bf16), "avx512-vnni-bf16"),
@@ -55,9 +62,7 @@ impl Isa {
             (Neon::detect().map(Token::Neon), "neon"),
             (Some(Token::Portable(Portable)), "portable"),
         ];
-        let vectors = Vec::from_iter(tokens.into_iter().filter_map(|(token, name)| Some(Self(token?, name, None))));
-        let with_unit = Unit::detect().and_then(Result::ok).map(|unit| vectors[0].with(unit));
-        with_unit.into_iter().chain(vectors).collect()
+        tokens.into_iter().filter_map(|(token, name)| Some(Self(token?, name, None))).collect()
     }
 
     /// Returns [`Self::available`], and then the software model of AMX if this is a debug build on a CPU that has

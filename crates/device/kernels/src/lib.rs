@@ -52,7 +52,7 @@ pub use pool::Playback;
 pub use scan::{Recurrence, Rule};
 pub use streams::StreamWeights;
 pub use sum::Terms;
-pub use topology::{CoreShare, allowed_cpus};
+pub use topology::{CoreShare, allowed_cores, allowed_cpus};
 
 /// An instruction set, the threads that run it, and the memory that they work in.
 pub struct Kernels {

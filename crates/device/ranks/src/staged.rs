@@ -18,7 +18,7 @@ pub(crate) struct Staging {
 
 impl Staging {
     pub fn new(program: &Program, cores: CoreShare, max_rows: usize, head_rows: usize) -> io::Result<Self> {
-        let mut kernels = Kernels::on_share(Isa::available()[0], 1, cores)?;
+        let mut kernels = Kernels::on_share(Isa::vectors()[0], 1, cores)?;
         let mut buffers = Vec::new();
         for buffer in &program.buffers {
             buffers.push(kernels.matrix(buffer.rows(max_rows, head_rows), buffer.columns)?);

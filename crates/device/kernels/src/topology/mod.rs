@@ -54,6 +54,11 @@ impl Topology {
     }
 }
 
+/// Returns the number of physical cores that this thread may use, if the system reports them.
+pub fn allowed_cores() -> Option<usize> {
+    Some(Topology::detect().cores.len()).filter(|&cores| cores > 0)
+}
+
 /// One of `count` equal shares of the allowed cores, for ranks on one host that are all allowed the same ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CoreShare {

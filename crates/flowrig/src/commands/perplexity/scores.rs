@@ -108,7 +108,7 @@ mod tests {
 
     #[test]
     fn the_figures_follow_their_definitions() {
-        let isa = Isa::available()[0];
+        let isa = Isa::vectors()[0];
         let logits = |probabilities: [f32; 4], shift: f32| probabilities.map(|probability| probability.ln() + shift);
         let model = logits([0.25, 0.5, 0.125, 0.125], 3.0);
         let reference = logits([0.5, 0.25, 0.25, 0.0], -7.0);
