@@ -41,7 +41,7 @@ fn a_replay_accounts_for_its_whole_predicted_time() {
     command.env_clear().arg("bench").arg(model.path()).args(["--device", "cpu", "--replay-threads", "16", "--json"]);
     command.args(["--workload", "single", "--requests", "1", "--input-len", "400", "--output-len", "20"]);
     let report: Value = stdout(&mut command).parse().unwrap();
-    let [prompt, decode] = &items(&report["workloads"][0]["replay"]["steps"])[..] else { panic!("{report}") };
+    let [prompt, decode] = items(&report["workloads"][0]["replay"]["steps"]) else { panic!("{report}") };
     // The reply may arrive before the engine has ended its last step.
     assert!(prompt["count"] == 1 && (18.0..=19.0).contains(&number(decode, "count")), "{report}");
     for steps in [prompt, decode] {
