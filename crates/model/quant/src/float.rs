@@ -44,10 +44,12 @@ impl FloatFormat {
     }
 }
 
+/// Every weight of a checkpoint passes through this loop, so it is also compiled for wider vectors than all CPUs have.
 fn widen<const N: usize>(bytes: &[u8], values: &mut [f32], convert: impl Fn([u8; N]) -> f32) {
-    for (value, stored) in values.iter_mut().zip(bytes.as_chunks().0) {
-        *value = convert(*stored);
-    }
+    pulp::Arch::new().dispatch(
+        #[inline(always)]
+        || values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, stored)| *value = convert(*stored)),
+    );
 }
 
 impl std::fmt::Display for FloatFormat {

@@ -15,8 +15,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use flowrig_program::{Cut, Linear, LinearId};
+use flowrig_program::{Cut, Linear, LinearId, Name};
 use flowrig_quant::WeightFormat;
+use flowrig_spec::Role;
 use rayon::prelude::*;
 
 use crate::linear::{InputOrder, LinearWeights};
@@ -90,6 +91,16 @@ fn closing_order(layer: &LinearWeights) -> io::Result<Vec<u32>> {
     Ok(columns.order(|sum, peak| peak / (sum * sum + f64::MIN_POSITIVE)))
 }
 
+/// A layer's cut says this only where ranks share it out.
+fn closes_sublayer(linear: &Linear) -> bool {
+    use Role::{AttentionOutput, ConvolutionOutput, DeltaOutput, Down, MambaOutput, SharedDown};
+    matches!(linear.cut, Cut::Inputs { .. })
+        || matches!(
+            linear.name.role,
+            AttentionOutput | ConvolutionOutput | DeltaOutput | MambaOutput | Down | SharedDown
+        )
+}
+
 fn is_rounded(layer: &LinearWeights) -> bool {
     layer.format(Some(WeightFormat::Int4)) == WeightFormat::Int4
 }
@@ -102,9 +113,15 @@ struct Task {
 }
 
 impl<'a> Weights<'a> {
-    /// Returns the layer whose outputs are the inputs of `id` and go nowhere else, if there is one.
+    /// Returns the first layer of the feed-forward network whose second layer is `id`. Its outputs go nowhere else.
     fn feeder(&self, id: LinearId) -> Option<LinearId> {
-        self.program.linears.iter().position(|own| matches!(own.cut, Cut::Feeds { next, .. } if next == id))
+        let name = self.program.linears[id].name;
+        let role = match name.role {
+            Role::Down => Role::GateUp,
+            Role::SharedDown => Role::SharedGateUp,
+            _ => return None,
+        };
+        self.program.linears.iter().position(|linear| linear.name == Name { role, ..name })
     }
 
     fn ordering_tasks(&self) -> Vec<Task> {
@@ -116,11 +133,11 @@ impl<'a> Weights<'a> {
             };
             // A table's rows are also looked up as they are.
             let gains = is_int4(id) && !self.linear(id).is_table && self.linear(id).widenings() > 0;
-            match linear.cut {
-                Cut::Inputs { .. } if gains && self.feeder(id).is_none_or(is_int4) => {
+            match closes_sublayer(linear) {
+                true if gains && self.feeder(id).is_none_or(is_int4) => {
                     tasks.extend((0..self.linears[id].len()).map(|expert| Task { id, expert: Some(expert) }));
                 }
-                Cut::Whole | Cut::Outputs(_) | Cut::Feeds { .. } if gains => tasks.push(Task { id, expert: None }),
+                false if gains => tasks.push(Task { id, expert: None }),
                 _ => {}
             }
         }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use flowrig_emulation::is_exhaustive;
 use flowrig_quant::{FloatFormat, WeightFormat};
-use flowrig_spec::{Layout, ModelSpec};
+use flowrig_spec::{Layout, ModelSpec, Role};
 use flowrig_weights::{Weights, dummy};
 use serde_json::{Value, json};
 
@@ -60,6 +60,14 @@ fn huge_inputs_are_found_by_their_weights() {
         }
     };
     let (_folder, model) = random_llama("planted", ModelSpec::from_config(&config(json!({}))).unwrap(), plant);
+    // The second layer of the network gets its inputs in their order, so a device need not move them.
+    let weights = ordered(&model.weights(), 1);
+    let order_of = |role| {
+        weights.linear(weights.program.linears.iter().position(|own| own.name.role == role).unwrap()).scheme().order
+    };
+    assert!(order_of(Role::Qkv).unwrap()[..3].iter().all(|&input| HUGE_CHANNELS.contains(&(input as usize))));
+    assert_eq!(order_of(Role::Down), None);
+
     let mut residual = random_residual(WIDTH);
     HUGE_CHANNELS.into_iter().for_each(|channel| residual[channel] = 30.0);
 

@@ -23,32 +23,54 @@ const SIGNS: [[f32; MAX_LANES]; 4] = {
 /// Writes the rotation of `values` to `rotated`, and returns its largest magnitude.
 #[inline(always)]
 pub(super) fn rotate<S: Simd>(simd: S, values: &[f32], rotated: &mut [f32]) -> f32 {
-    let vectors = ROTATION_BLOCK / S::LANES;
+    // A block's stages wait for each other, so AVX-512 fills its registers with several blocks.
+    const BLOCKS: usize = MAX_BLOCK_VECTORS * MAX_LANES / ROTATION_BLOCK;
     let mut peak = simd.zero();
-    for (values, rotated) in values.chunks_exact(ROTATION_BLOCK).zip(rotated.chunks_exact_mut(ROTATION_BLOCK)) {
-        let mut block = [simd.zero(); MAX_BLOCK_VECTORS];
-        for index in 0..vectors {
-            let mut vector = simd.load(&values[index * S::LANES..]);
-            for stage in 0..S::LANES.ilog2() as usize {
-                vector = simd.mul_add(vector, simd.load(&SIGNS[stage]), simd.swap_lanes(vector, 1 << stage));
-            }
-            block[index] = vector;
+    let mut done = 0;
+    if S::LANES == MAX_LANES {
+        done = values.len() - values.len() % (BLOCKS * ROTATION_BLOCK);
+        peak = rotate_blocks::<S, BLOCKS>(simd, &values[..done], rotated, peak);
+    }
+    peak = rotate_blocks::<S, 1>(simd, &values[done..], &mut rotated[done..], peak);
+    math::max_magnitude_lanes(simd, peak)
+}
+
+/// Rotates so many blocks at a time, and returns `peak` raised to their magnitudes.
+#[inline(always)]
+fn rotate_blocks<S: Simd, const BLOCKS: usize>(
+    simd: S,
+    values: &[f32],
+    rotated: &mut [f32],
+    mut peak: S::Vector,
+) -> S::Vector {
+    let len = BLOCKS * ROTATION_BLOCK;
+    let count = len / S::LANES;
+    for (values, rotated) in values.chunks_exact(len).zip(rotated.chunks_exact_mut(len)) {
+        let mut vectors = [simd.zero(); MAX_BLOCK_VECTORS];
+        for index in 0..count {
+            vectors[index] = simd.load(&values[index * S::LANES..]);
         }
-        for stage in 0..vectors.ilog2() {
-            for low in 0..vectors {
+        for stage in 0..S::LANES.ilog2() as usize {
+            for vector in &mut vectors[..count] {
+                *vector = simd.mul_add(*vector, simd.load(&SIGNS[stage]), simd.swap_lanes(*vector, 1 << stage));
+            }
+        }
+        for stage in 0..(ROTATION_BLOCK / S::LANES).ilog2() {
+            for low in 0..count {
                 let high = low | 1 << stage;
                 if low != high {
-                    (block[low], block[high]) = (simd.add(block[low], block[high]), simd.sub(block[low], block[high]));
+                    let (a, b) = (vectors[low], vectors[high]);
+                    (vectors[low], vectors[high]) = (simd.add(a, b), simd.sub(a, b));
                 }
             }
         }
-        for index in 0..vectors {
-            let vector = simd.mul(block[index], simd.splat(ROTATION_GAIN));
+        for index in 0..count {
+            let vector = simd.mul(vectors[index], simd.splat(ROTATION_GAIN));
             peak = simd.max_magnitude(peak, vector);
             simd.store(vector, &mut rotated[index * S::LANES..]);
         }
     }
-    math::max_magnitude_lanes(simd, peak)
+    peak
 }
 
 #[derive(Clone, Copy, Default)]
