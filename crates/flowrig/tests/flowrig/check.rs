@@ -24,10 +24,7 @@ fn the_cpu_passes_the_small_cases_and_a_given_model() {
     assert!(output.status.success() && cases(&output).len() == 11, "{output:?}");
 
     let output = check("--device cpu -q int4 --kv-cache-dtype int8").arg(fixture("chat-bf16")).output().unwrap();
-    assert!(
-        output.status.success() && cases(&output)[0]["formats"] == "int4 and int8 weights, int8 cache",
-        "{output:?}"
-    );
+    assert!(output.status.success() && cases(&output)[0]["formats"] == "int4 weights, int8 cache", "{output:?}");
 
     let output = check("--device cpu --case none").output().unwrap();
     assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("one of large-bf16, "));
