@@ -1,0 +1,1 @@
+"""The stages of train_eagle3.py."""
