@@ -2,6 +2,8 @@
 
 import json
 import random
+import sys
+import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
@@ -27,7 +29,10 @@ def post(server: Server, route: str, bodies: list[dict[str, Any]]) -> list[dict[
             return dict(json.load(response))
 
     with ThreadPoolExecutor(CLIENTS) as pool:
-        return list(pool.map(post_one, bodies))
+        try:
+            return list(pool.map(post_one, bodies))
+        except urllib.error.HTTPError as error:
+            sys.exit(f"the server refused a prompt: {error.read().decode()}")
 
 
 def invent_prompts(server: Server, tokenizer: Any, count: int, seed: int) -> list[str]:
