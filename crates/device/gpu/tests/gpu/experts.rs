@@ -27,8 +27,8 @@ fn experts_match_the_interpreter_in_the_same_bits_with_any_tile() {
         check(&adapter, Kind::Calibrated, 18, routing(67, 9, false), 3);
         // The first layer's weights then need two bindings.
         let mut narrow = adapter.clone();
-        narrow.max_buffer_bytes = 1 << 19;
-        check(&narrow, Kind::F16, 3, routing(12, 12, true), 1);
+        narrow.max_buffer_bytes = 1 << 20;
+        check(&narrow, Kind::F16, 3, routing(24, 12, true), 1);
     }
 }
 

@@ -35,9 +35,9 @@ fn tiles_agree_on_weights_in_groups_too() {
 #[test]
 fn weights_larger_than_a_binding_are_split() {
     for mut adapter in adapters_by(|features| (features.f16, features.cooperative.is_some())) {
-        adapter.max_buffer_bytes = 1 << 19;
+        adapter.max_buffer_bytes = 1 << 20;
         let tiles = &Tile::all(adapter.features)[..1];
-        let large = |(kind, case)| (Case { rows: 2, inputs: 2200, outputs: 301, ..case }, kind, tiles.to_vec());
+        let large = |(kind, case)| (Case { rows: 2, inputs: 2200, outputs: 601, ..case }, kind, tiles.to_vec());
         check(&adapter, &[(Kind::F16, CASES[0]), (Kind::Calibrated, CASES[6])].map(large));
         // Tables are never reordered.
         let kinds = Vec::from_iter(KINDS.into_iter().filter(|&kind| kind != Kind::Calibrated));

@@ -112,11 +112,11 @@ pub fn check_tables(kinds: &[Kind], load: Load) {
     let random = &mut StdRng::seed_from_u64(2);
     let mut model = Model::new(6);
     let [embedded, selected] = [(); 2].map(|()| model.buffer(COLUMNS));
-    let declare = |kind| (kind, model.linear(vec![Layer::new(random, kind, [COLUMNS, 501], Activation::None)], None));
+    let declare = |kind| (kind, model.linear(vec![Layer::new(random, kind, [COLUMNS, 1001], Activation::None)], None));
     let tables = Vec::from_iter(kinds.iter().copied().map(declare));
     let mut sides = [load(&model), model.interpreted()];
     // The table starts at token 10, so other ranks hold the last two of these tokens.
-    let spans = [Span { tokens: vec![510, 10, 128, 511, 9], ..span(0..5) }];
+    let spans = [Span { tokens: vec![1010, 10, 628, 1011, 9], ..span(0..5) }];
     for (kind, table) in tables {
         let [actual, expected] = sides.each_mut().map(|side| {
             side.write_rows(embedded, 0..6, &[f32::NAN; 6 * COLUMNS]);
