@@ -52,7 +52,8 @@ impl<'a> Softmax<'a> {
         Self { cap, value_len: shape.padded_value_size(), scores, weights, minima: [0.0; _] }
     }
 
-    /// Writes the result of each of the tile's queries to its slot. One prefetcher runs during each product.
+    /// Writes the result of each of the tile's queries to its slot. One prefetcher runs during each product. The
+    /// second is left for the caller to top up and finish.
     pub fn run<S: Simd, F: CacheOperand>(
         &mut self,
         simd: S,
@@ -67,6 +68,10 @@ impl<'a> Softmax<'a> {
         let values = ValueProduct::new::<F>(&slabs.values, self.value_len, tile.visible.clone(), tile.len);
         let whole_channels = self.value_len / S::TILE_COLUMNS * S::TILE_COLUMNS;
         let batches = tile.queries().len().div_ceil(S::FLOAT_TILE_ROWS);
+        if tile.queries().len() <= ROUND_QUERIES {
+            during_keys.keep_reserve();
+            during_values.keep_reserve();
+        }
         during_keys.spread_over(batches * columns.len());
         during_values.spread_over(batches * self.value_len.div_ceil(S::TILE_COLUMNS));
         let weigher = Weigher::<F> { cap: self.cap, first_position: tile.start, values: &slabs.values };
@@ -92,6 +97,7 @@ impl<'a> Softmax<'a> {
                     let scores = &mut self.scores[query * TILE_TOKENS..][..len];
                     let weights = &mut self.weights[query * TILE_TOKENS..][..TILE_TOKENS];
                     let slot = &mut slots[query * slot_len..][..slot_len];
+                    during_keys.top_up();
                     self.minima[query] = weigher.run(simd, seen, scores, weights, slot);
                 }
             });
@@ -114,6 +120,5 @@ impl<'a> Softmax<'a> {
             }
         }
         during_keys.finish();
-        during_values.finish();
     }
 }

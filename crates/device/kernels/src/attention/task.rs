@@ -68,6 +68,8 @@ impl Job<'_> {
         let (scores, scratch) = scratch.split_at_mut(Softmax::SCRATCH_LEN);
         let mut softmax = Softmax::new(attention.scoring.cap, shape, scores);
         let mut loaded = None;
+        // What the last tile's products have left to prefetch keeps the memory busy until the next tile's start.
+        let mut between_tiles = Prefetcher::IDLE;
         for index in stripes {
             let (kv_head, stripe) = schedule.stripe(index);
             let bundle = &schedule.bundles[stripe.bundle];
@@ -91,11 +93,15 @@ impl Job<'_> {
                         self.prefetch_output(next.kv_head, next.bundle, row);
                     }
                 }
+                between_tiles.top_up();
                 let (slabs, mut prefetchers) = source.read(&tile, tiles.peek());
+                between_tiles.finish();
                 let level = (tile.start / TILE_TOKENS - stripe.tiles.start).trailing_ones() as usize;
                 let slots = &mut levels.slots[level * count * levels.slot_len..];
                 softmax.run::<S, F>(simd, &queries, &tile, &slabs, &mut prefetchers, slots);
+                [_, between_tiles] = prefetchers;
                 levels.carry(simd, tile.queries(), level);
+                between_tiles.top_up();
             }
             let mut totals = Some(levels);
             if let Some(destination) = stripe.destination {
@@ -104,7 +110,9 @@ impl Job<'_> {
             if let Some(totals) = totals {
                 vectorized!(simd, self.write::<S, F>(simd, kv_head, bundle, totals));
             }
+            between_tiles.top_up();
         }
+        between_tiles.finish();
     }
 
     /// Prefetches what a bundle reads from one of its rows, if it has so many.
