@@ -88,22 +88,20 @@ impl Region {
     }
 }
 
-#[derive(Clone, Copy)]
-#[repr(C, align(64))]
-struct Line([f32; CACHE_LINE / 4]);
-
-/// Aligned working memory that grows on demand and keeps its old contents.
+/// Aligned working memory. It keeps its contents until a caller asks for more than any before.
 #[derive(Default)]
-pub(crate) struct Scratch(Vec<Line>);
+pub(crate) struct Scratch(Vec<f32>);
 
 impl Scratch {
     pub fn floats(&mut self, len: usize) -> &mut [f32] {
-        let lines = len.div_ceil(CACHE_LINE / 4);
-        if self.0.len() < lines {
-            self.0.resize(lines, Line([0.0; _]));
+        let with_slack = len + CACHE_LINE / size_of::<f32>();
+        if self.0.len() < with_slack {
+            // Large zeroed allocations are untouched pages, so the tasks that use them share their faults, and
+            // doubling costs no memory. The allocator would write the zeros itself for a type with this alignment.
+            self.0 = vec![0.0; with_slack.next_power_of_two()];
         }
-        // SAFETY: A `Line` is sixteen floats without padding, and the vector has enough lines for `len` floats.
-        unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr().cast(), len) }
+        let start = self.0.as_ptr().align_offset(CACHE_LINE);
+        &mut self.0[start..][..len]
     }
 }
 
