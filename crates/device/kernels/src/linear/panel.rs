@@ -11,7 +11,7 @@ use bytemuck::cast_slice;
 
 use super::encode::Inputs;
 use super::finish::{self, Output};
-use super::product::{Tile, fetcher};
+use super::product::Tile;
 use crate::format::Operand;
 use crate::matrix::padded;
 use crate::simd::{Simd, vectorized};
@@ -90,10 +90,7 @@ fn multiply<'a, S: Simd, F: Operand>(
     let step_bytes = step_bytes::<S, F>();
     let panel = tile.linear.panel(tile.panel);
     let steps = columns.start / F::GROUP..columns.end / F::GROUP;
-    let tiles = tile.rows.len().div_ceil(max_rows);
     let chunk_steps = if is_streaming { CHUNK_BYTES / step_bytes } else { steps.len() };
-    // Evenly split, the first tiles are one row higher than the rest.
-    let (low_rows, high_tiles) = (tile.rows.len() / tiles, tile.rows.len() % tiles);
     let room = &mut room[..tile.rows.len()];
     vectorized!(simd, room.fill(MaybeUninit::new([simd.zero(); MAX_TILE_VECTORS])));
     // SAFETY: Every element has just been written.
@@ -103,25 +100,22 @@ fn multiply<'a, S: Simd, F: Operand>(
     while start < steps.end {
         // The short chunk comes first, so that what lies a chunk ahead is either all in this panel or all in the next.
         let end = start + (steps.end - start - 1) % chunk_steps + 1;
-        let mut ahead = match is_streaming {
+        let ahead = match is_streaming {
             true if end < steps.end => &panel[(start + chunk_steps) * step_bytes..(end + chunk_steps) * step_bytes],
             true => &tile.ahead[..tile.ahead.len().min((end - start) * step_bytes)],
             false => tile.ahead,
         };
-        let share = ahead.len().div_ceil(tiles);
         let mut first = 0;
-        for index in 0..tiles {
-            let rows = &tile.rows[first..][..low_rows + usize::from(index < high_tiles)];
-            let own;
-            (own, ahead) = ahead.split_at(share.min(ahead.len()));
+        for part in (Tile { ahead, ..*tile }).split(max_rows) {
             if end == steps.end {
-                finish::fetch_rows::<S>(&Tile { rows, ..*tile }, output);
+                finish::fetch_rows::<S>(&part, output);
             }
-            with_tile_rows!(rows.len(), if F::INTEGER { S::INT8_TILE_ROWS } else { S::FLOAT_TILE_ROWS }, |ROWS| {
+            let rows = part.rows.len();
+            with_tile_rows!(rows, if F::INTEGER { S::INT8_TILE_ROWS } else { S::FLOAT_TILE_ROWS }, |ROWS| {
                 let sums = sums[first..].first_chunk_mut().expect("each row has sums");
-                vectorized!(simd, add_tile::<S, F, ROWS>(simd, sums, inputs.rows(rows), panel, start..end, own))
+                vectorized!(simd, add_tile::<S, F, ROWS>(simd, sums, inputs.rows(part.rows), panel, start..end, &part))
             });
-            first += rows.len();
+            first += rows;
         }
         start = end;
     }
@@ -133,7 +127,7 @@ fn step_bytes<S: Simd, F: Operand>() -> usize {
     S::TILE_COLUMNS * F::GROUP * size_of::<F::Element>()
 }
 
-/// Adds some `steps` of one register tile's product to its sums, and prefetches `ahead` meanwhile.
+/// Adds some `steps` of one register tile's product to its sums, and prefetches for the `tile` meanwhile.
 #[inline(always)]
 fn add_tile<S: Simd, F: Operand, const ROWS: usize>(
     simd: S,
@@ -141,10 +135,10 @@ fn add_tile<S: Simd, F: Operand, const ROWS: usize>(
     rows: [&[f32]; ROWS],
     panel: &[u8],
     steps: Range<usize>,
-    ahead: &[u8],
+    tile: &Tile,
 ) {
     let operands = Operands::<F, ROWS>::of_panel::<S>(rows, cast_slice(panel), panel.len() / step_bytes::<S, F>());
-    let fetch = fetcher(ahead, steps.len(), step_bytes::<S, F>());
+    let fetch = tile.fetcher(steps.len(), step_bytes::<S, F>());
     let mut sums = *saved;
     F::multiply_panel(simd, &mut sums, operands, steps, fetch);
     *saved = sums;

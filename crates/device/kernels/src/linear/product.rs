@@ -51,6 +51,7 @@ impl Tile<'_> {
     }
 
     /// Cuts the tile into as few parts as have at most `max_rows`, evenly. So is `ahead` cut.
+    #[inline(always)]
     pub fn split(&self, max_rows: usize) -> impl Iterator<Item = Self> {
         let Self { mut rows, mut ahead, .. } = *self;
         (1..=rows.len().div_ceil(max_rows)).rev().map(move |parts| {
@@ -60,31 +61,26 @@ impl Tile<'_> {
         })
     }
 
-    /// Returns a function that prefetches a share of `ahead`, to call in each of a panel's `steps` of `step_bytes`.
+    /// Returns a function that prefetches a share of `ahead`, to call in each of a panel's `steps` of `step_bytes`. It
+    /// prefetches no more than the steps read.
     #[inline(always)]
     pub fn fetcher(&self, steps: usize, step_bytes: usize) -> impl FnMut() {
-        fetcher(self.ahead, steps, step_bytes)
-    }
-}
-
-/// Returns a function that prefetches a share of `bytes`, to call in each of `steps` that read `step_bytes`. It
-/// prefetches no more than the steps read.
-#[inline(always)]
-pub(super) fn fetcher(bytes: &[u8], steps: usize, step_bytes: usize) -> impl FnMut() {
-    let mut address = bytes.as_ptr();
-    let advance = bytes.len().div_ceil(steps).min(step_bytes);
-    // Memory streams faster into the L1 cache. A narrow panel may stay there between tiles, and must not be pushed out.
-    let is_wide = step_bytes >= 4 * CACHE_LINE;
-    let fetch = move |line: *const u8| if is_wide { prefetch_near(line) } else { prefetch(line) };
-    #[inline(always)]
-    move || {
-        fetch(address);
-        for line in 1..step_bytes.div_ceil(CACHE_LINE) {
-            if line * CACHE_LINE < advance {
-                fetch(address.wrapping_add(line * CACHE_LINE));
+        let mut address = self.ahead.as_ptr();
+        let advance = self.ahead.len().div_ceil(steps).min(step_bytes);
+        // Memory streams faster into the L1 cache. A narrow panel may stay there between tiles, and must not be pushed
+        // out.
+        let is_wide = step_bytes >= 4 * CACHE_LINE;
+        let fetch = move |line: *const u8| if is_wide { prefetch_near(line) } else { prefetch(line) };
+        #[inline(always)]
+        move || {
+            fetch(address);
+            for line in 1..step_bytes.div_ceil(CACHE_LINE) {
+                if line * CACHE_LINE < advance {
+                    fetch(address.wrapping_add(line * CACHE_LINE));
+                }
             }
+            address = address.wrapping_add(advance);
         }
-        address = address.wrapping_add(advance);
     }
 }
 

@@ -5,7 +5,7 @@
 //! is exact, as the multiplication is, so a chunk with any other scale just takes the slower way to the same bits.
 
 use super::chunk::{self, BIASES, Chunk, Group, MINIMA, MXFP4_STEPS, SCALES, SCALING_ROWS};
-use super::decode::{ORIGIN, Place};
+use super::decode::{ORIGIN, Place, add_scaled};
 use super::encode::{MXFP4_CORRECTION, STATS_WORDS};
 use super::panel::{Ahead, with_chunks};
 use super::{Groups, MAX_NARROW_LEVEL, MAX_PAIRED_LEVEL};
@@ -148,21 +148,11 @@ fn add_group<S: Simd, const ROWS: usize, const MXFP4: bool>(
             };
         }
     }
-    if has_minima {
-        for vector in 0..S::TILE_VECTORS {
-            let minimum = simd.load(&scaling[MINIMA * width + vector * S::LANES..]);
-            for row in 0..ROWS {
-                let input_sum = simd.splat(input(row, place.input_sum));
-                products[row][vector] = simd.mul_add(minimum, input_sum, products[row][vector]);
-            }
-        }
-    }
-    for row in 0..ROWS {
-        let input_scale = simd.splat(input(row, place.input_scale));
-        for vector in 0..S::TILE_VECTORS {
-            sums[row][vector] = simd.mul_add(products[row][vector], input_scale, sums[row][vector]);
-        }
-    }
+    let minima = has_minima.then_some(
+        #[inline(always)]
+        |vector: usize| simd.load(&scaling[MINIMA * width + vector * S::LANES..]),
+    );
+    add_scaled(simd, products, minima, place, input, sums);
 }
 
 /// Adds the integer products of a group's decoded `levels` and the words that `input` gives for each row and step.

@@ -1,4 +1,4 @@
-//! Walks the groups of a panel, and decodes their codes to bytes. The parent module defines the terms.
+//! Walks the groups of a panel, decodes their codes and scales their products. The parent module defines the terms.
 
 use bytemuck::cast_slice;
 use flowrig_quant::groups::input_group;
@@ -7,6 +7,7 @@ use half::f16;
 use super::encode::STATS_WORDS;
 use super::{Groups, LANE_BYTES, Run, UNIT_STEPS};
 use crate::simd::Simd;
+use crate::tile::Sums;
 
 /// Integer sums start from the bits of this float. Adding an integer below 2^22 to those bits adds it to the float's
 /// value, so no sum has to be converted.
@@ -109,5 +110,33 @@ impl<'a> Cursor<'a> {
         let (codes, scales) = bytes.split_at(code_bytes);
         let (scales, minima) = cast_slice(scales).split_at(S::TILE_COLUMNS);
         PackedGroup { place: Place { first_step, steps, input_scale, input_sum }, codes, scales, minima }
+    }
+}
+
+/// Adds a group's `products`, which have the weights' scales already, to `sums`, with any `minima` and each row's own
+/// scale. The kernels for few rows and for many both round here, so that they agree in every bit.
+#[inline(always)]
+pub(super) fn add_scaled<S: Simd, const ROWS: usize>(
+    simd: S,
+    mut products: Sums<S, ROWS>,
+    minima: Option<impl Fn(usize) -> S::Vector>,
+    place: Place,
+    input: impl Fn(usize, usize) -> f32,
+    sums: &mut Sums<S, ROWS>,
+) {
+    if let Some(minima) = minima {
+        for vector in 0..S::TILE_VECTORS {
+            let minimum = minima(vector);
+            for row in 0..ROWS {
+                let input_sum = simd.splat(input(row, place.input_sum));
+                products[row][vector] = simd.mul_add(minimum, input_sum, products[row][vector]);
+            }
+        }
+    }
+    for row in 0..ROWS {
+        let input_scale = simd.splat(input(row, place.input_scale));
+        for vector in 0..S::TILE_VECTORS {
+            sums[row][vector] = simd.mul_add(products[row][vector], input_scale, sums[row][vector]);
+        }
     }
 }

@@ -4,7 +4,7 @@
 //! rows decode the weights in registers, here, and more rows share a decoded copy in [`batch`]. Both round at the same
 //! points, so a row's result does not depend on how many others there are.
 
-use super::decode::{Cursor, ORIGIN, PackedGroup, decode, unit_bytes, with_bits};
+use super::decode::{Cursor, ORIGIN, PackedGroup, add_scaled, decode, unit_bytes, with_bits};
 use super::encode::row_words;
 use super::{Groups, LANE_BYTES, MAX_NARROW_LEVEL, Run, UNIT_STEPS, batch};
 use crate::linear::Packing;
@@ -124,21 +124,11 @@ impl<S: Simd, const ROWS: usize> Decoding<'_, S, ROWS> {
                     products[row][vector] = simd.scale_difference(integers[row][vector], ORIGIN, scale);
                 }
             }
-            if run.layout.has_minima {
-                for vector in 0..S::TILE_VECTORS {
-                    let minimum = simd.load_f16(&minima[..S::TILE_COLUMNS][vector * S::LANES..]);
-                    for row in 0..ROWS {
-                        let input_sum = simd.splat(input(row, place.input_sum));
-                        products[row][vector] = simd.mul_add(minimum, input_sum, products[row][vector]);
-                    }
-                }
-            }
-            for row in 0..ROWS {
-                let input_scale = simd.splat(input(row, place.input_scale));
-                for vector in 0..S::TILE_VECTORS {
-                    sums[row][vector] = simd.mul_add(products[row][vector], input_scale, sums[row][vector]);
-                }
-            }
+            let minima = run.layout.has_minima.then_some(
+                #[inline(always)]
+                |vector: usize| simd.load_f16(&minima[..S::TILE_COLUMNS][vector * S::LANES..]),
+            );
+            add_scaled(simd, products, minima, place, input, sums);
         }
     }
 
