@@ -3,7 +3,7 @@
 
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use flowrig_checkpoint::{Folder, Tensors, files, read_config};
 use flowrig_spec::{ConfigError, DrafterSpec, Method, ModelSpec};
 use flowrig_weights::dummy::drafter_tensors;
@@ -15,8 +15,10 @@ use crate::settings::{DraftMethod, HeadMethod, HeadSettings, ModelSettings};
 const CONTEXT: &str = "the head of --speculative-config";
 const FROM_ORIGINAL: &str = "name the checkpoint that it was made from as the `model` there";
 
-/// The error says why flowrig runs no such head, and what to do.
-type Supported<T> = Result<T, String>;
+/// Says why flowrig runs no such head, and what to do. Any other error means that the head is faulty.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Unsupported(String);
 
 pub(crate) struct HeadFiles {
     spec: DrafterSpec,
@@ -47,8 +49,13 @@ impl HeadFiles {
     /// it does not have, and only a head that is faulty is an error.
     pub fn read(settings: &ModelSettings, served: &Folder, target: &ModelSpec, max_len: usize) -> Result<Option<Self>> {
         let Some(head) = head_settings(settings) else { return Ok(None) };
-        let files = Self::read_head(&head, settings, served, target, max_len).context(CONTEXT)?;
-        Ok(files.inspect_err(|reason| warn!("--speculative-config has no effect, since {reason}")).ok())
+        match Self::read_head(&head, settings, served, target, max_len) {
+            Err(reason) if reason.is::<Unsupported>() => {
+                warn!("--speculative-config has no effect, since {reason}");
+                Ok(None)
+            }
+            files => files.map(Some).context(CONTEXT),
+        }
     }
 
     fn read_head(
@@ -57,22 +64,19 @@ impl HeadFiles {
         served: &Folder,
         target: &ModelSpec,
         max_len: usize,
-    ) -> Result<Supported<Self>> {
+    ) -> Result<Self> {
         if settings.ranks.pipeline_parallel_size > 1 {
             let remedy = "use --tensor-parallel-size, or the method \"ngram\"";
-            return Ok(Err(format!("a head cannot run with --pipeline-parallel-size; {remedy}")));
+            bail!(Unsupported(format!("a head cannot run with --pipeline-parallel-size; {remedy}")));
         }
         let model = head.model.as_ref().filter(|model| **model != settings.model || head.revision.is_some());
         let folder = model.map(|model| Folder::locate_weights(model, head.revision.as_deref())).transpose()?;
         let source = folder.as_ref().unwrap_or(served);
-        let mut spec = match read_spec(head.method, source, target)? {
-            Ok(spec) => spec,
-            Err(reason) => return Ok(Err(reason)),
-        };
+        let mut spec = read_spec(head.method, source, target)?;
         spec.stack = spec.stack.up_to(max_len);
         let dummy = settings.has_dummy_weights.then(|| drafter_tensors(source, target, &spec)).transpose()?;
         let folder = folder.filter(|_| dummy.is_none());
-        Ok(Ok(Self { spec, folder, tensors: dummy.map(OnceLock::from).unwrap_or_default() }))
+        Ok(Self { spec, folder, tensors: dummy.map(OnceLock::from).unwrap_or_default() })
     }
 
     /// Adds the head to the served model's `weights`, which were found in `served`.
@@ -97,20 +101,20 @@ impl HeadFiles {
     }
 }
 
-fn read_spec(method: HeadMethod, source: &Folder, target: &ModelSpec) -> Result<Supported<DrafterSpec>> {
+fn read_spec(method: HeadMethod, source: &Folder, target: &ModelSpec) -> Result<DrafterSpec> {
     let is_mtp = method == HeadMethod::Mtp;
     let remedy = if is_mtp { FROM_ORIGINAL } else { "use the head's safetensors" };
     if source.gguf().is_some() {
-        return Ok(Err(format!("no head is read from a GGUF file; {remedy}")));
+        bail!(Unsupported(format!("no head is read from a GGUF file; {remedy}")));
     }
     let read = if is_mtp { DrafterSpec::mtp } else { DrafterSpec::eagle3 };
     let path = source.path(files::CONFIG);
     match read(&source.config()?, target) {
         Ok(spec) if spec.stack.quantization.method == Method::Own => {
-            Ok(Err(format!("a folder of `flowrig quantize` has no head; {remedy}")))
+            bail!(Unsupported(format!("a folder of `flowrig quantize` has no head; {remedy}")))
         }
-        Ok(spec) => Ok(Ok(spec)),
-        Err(error @ ConfigError::Unsupported { .. }) => Ok(Err(format!("in {}, {error}", path.display()))),
+        Ok(spec) => Ok(spec),
+        Err(error @ ConfigError::Unsupported { .. }) => bail!(Unsupported(format!("in {}, {error}", path.display()))),
         Err(error) => Err(SpecError::Config { path, error }.into()),
     }
 }
