@@ -125,7 +125,7 @@ def main() -> None:
     source.add_argument("--shards", type=positive, default=8, help=f"the model writes {SHARD_PROMPTS} prompts for each")
     parser.add_argument("--test-prompts", type=Path, help="more prompts to report on, in the same format")
     parser.add_argument("--steps", type=positive, default=1500, help="in all, with those of earlier runs")
-    parser.add_argument("--draft-vocab-size", type=positive, default=16384)
+    parser.add_argument("--draft-vocab-size", type=positive, default=8192)
     options, flags = parser.parse_known_args()
 
     shards = plan_shards(options)
