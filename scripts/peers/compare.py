@@ -22,7 +22,8 @@ from chart import Table, cell, svg
 from setups import SERVERS, Command, Setup
 
 START_SECONDS = 900
-WORKLOADS = ["batch", "prefix", "long", "single"]
+# The context that each workload needs, rounded up as llama.cpp does.
+WORKLOADS = {"batch": 768, "prefix": 2304, "long": 4352, "single": 256}
 MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
 
 
@@ -73,13 +74,14 @@ def main() -> None:
     parser.add_argument("binary", help="a release build of flowrig")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["batch", "single"])
     parser.add_argument("--runs", type=int, default=1, help="for the median; 0 only installs")
-    parser.add_argument("--seconds", type=float, default=300, help="after which a workload is stopped")
+    parser.add_argument("--seconds", type=float, default=600, help="after which a workload is stopped")
     parser.add_argument("--folder", type=Path, default=Path("target/peers"), help="for the peers and their logs")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
-    setups = [Setup(options.binary, model, options.folder.resolve(), free_port()) for model in options.models]
+    context = max(WORKLOADS[workload] for workload in options.workloads)
+    setups = [Setup(options.binary, model, options.folder.resolve(), free_port(), context) for model in options.models]
     options.folder.mkdir(parents=True, exist_ok=True)
     # Everything is installed and converted before anything is timed.
     commands = [(setup, name, SERVERS[name][1](setup)) for setup in setups for name in options.servers]

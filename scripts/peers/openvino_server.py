@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """OpenVINO GenAI behind as much of OpenAI's API as `flowrig bench --url` needs.
 
-openvino_server.py FOLDER PORT
+openvino_server.py FOLDER PORT GROUP
 
 A reply is one event at its end, so the peer pays nothing for streaming, and only its throughput means anything.
 """
@@ -17,9 +17,6 @@ from typing import Any
 import numpy
 import openvino
 import openvino_genai
-
-# Quantizes the activations too, which is faster than the defaults.
-PROPERTIES = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 128}
 
 arrivals: queue.Queue[tuple[dict[str, Any], queue.Queue[int]]] = queue.Queue()
 
@@ -45,12 +42,14 @@ class Server(ThreadingHTTPServer):
 
 
 def main() -> None:
-    folder, port = sys.argv[1:]
+    folder, port, group = sys.argv[1:]
+    # Quantizing the activations too, in groups of this size, is faster than the defaults.
+    properties = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": int(group)}
     scheduler = openvino_genai.SchedulerConfig()
     scheduler.cache_size = 4
     scheduler.max_num_batched_tokens = 512
     scheduler.enable_prefix_caching = True
-    pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", PROPERTIES)
+    pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
     threading.Thread(target=Server(("127.0.0.1", int(port)), Handler).serve_forever, daemon=True).start()
     running: dict[Any, queue.Queue[int]] = {}
     ids = itertools.count()

@@ -31,6 +31,7 @@ class Setup:
     model: str
     folder: Path
     port: int
+    context: int
 
     def once(self, name: str, make: Callable[[Path], None]) -> Path:
         path, mark = self.folder / name, self.folder / f"{name}.done"
@@ -70,10 +71,13 @@ def flowrig(weights: str, setup: Setup) -> Command:
 def openvino(weight_format: str, setup: Setup) -> Command:
     export: Command = [setup.exporters() / "optimum-cli", "export", "openvino", "--model", setup.checkpoint()]
     export += ["--task", "text-generation-with-past", "--weight-format", weight_format]
-    # The default groups of 128 do not divide every model's rows.
-    export += ["--sym", "--group-size", "64", "--ratio", "1"] if weight_format == "int4" else []
+    # Groups of 128 do not divide every model's rows. With larger groups of activations than of weights, it is half as
+    # fast.
+    group = "64" if weight_format == "int4" else "128"
+    export += ["--sym", "--group-size", group, "--ratio", "1"] if weight_format == "int4" else []
     weights = setup.converted(f"-openvino-{weight_format}", lambda path: run(*export, path))
-    return [setup.exporters() / "python", Path(__file__).with_name("openvino_server.py"), weights, str(setup.port)]
+    server = Path(__file__).with_name("openvino_server.py")
+    return [setup.exporters() / "python", server, weights, str(setup.port), group]
 
 
 def llama_cpp(weight_format: str, setup: Setup) -> Command:
@@ -98,8 +102,8 @@ def llama_cpp(weight_format: str, setup: Setup) -> Command:
 
     tree = setup.once("llama.cpp", build)
     weights = setup.converted(f"-{weight_format}.gguf", convert)
-    # Each slot has a context of its own that fits `long`. In a unified one, every query passes every slot's keys.
-    sizes = ["--threads", str(CORES), "--parallel", "32", "--ctx-size", str(32 * 4352), "--cache-ram", "0"]
+    # Each slot has a context of its own, all allocated at the start. In a unified one, a query passes all slots' keys.
+    sizes = ["--threads", str(CORES), "--parallel", "32", "--ctx-size", str(32 * setup.context), "--cache-ram", "0"]
     return [tree / "build/bin/llama-server", "--model", weights, "--port", str(setup.port), *sizes]
 
 
