@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Arg, ArgMatches, Args, Command, ValueEnum, parser::ValueSource};
 use flowrig_planner::Engine;
 
+use super::line::WITHOUT_EFFECT;
 use super::model::ModelOptions;
 use super::values::{count_up_to, number_within};
 
@@ -84,11 +85,16 @@ pub struct CalibrationOptions {
 /// Returns a model's flag that was given with `--url`. The server would not get it, which would falsify a comparison.
 pub(super) fn flag_ignored_with_url(given: &ArgMatches) -> Option<String> {
     let is_given = |id: &str| given.value_source(id) == Some(ValueSource::CommandLine);
-    let is_kept =
-        |id: &str| ["model", "positional_model"].contains(&id) || is_given("catalog") && DESCRIBING_FLAGS.contains(&id);
+    let is_kept = |id: &str| {
+        ["config", "model", "positional_model"].contains(&id) || is_given("catalog") && DESCRIBING_FLAGS.contains(&id)
+    };
     let is_ignored =
         |flag: &&Arg| is_given("url") && is_given(flag.get_id().as_str()) && !is_kept(flag.get_id().as_str());
-    ModelOptions::augment_args(Command::new("model")).get_arguments().find(is_ignored)?.get_long().map(String::from)
+    let model = ModelOptions::augment_args(Command::new("model"));
+    match model.get_arguments().find(is_ignored)?.get_long()? {
+        WITHOUT_EFFECT => given.get_one("without_effect").cloned(),
+        name => Some(name.into()),
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -32,7 +32,7 @@ impl From<QuantizationName> for Quantization {
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum LoadFormat {
     /// From the model's safetensors or GGUF files
-    #[value(aliases = ["safetensors", "gguf"])]
+    #[value(aliases = ["safetensors", "gguf", "hf", "fastsafetensors", "instanttensor", "runai_streamer"])]
     Auto,
     /// Random weights, to measure speed; MODEL needs only a config.json, or may be one
     Dummy,

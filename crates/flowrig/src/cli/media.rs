@@ -21,11 +21,6 @@ pub struct MediaOptions {
     /// The most images in a prompt, such as {"image": 4}; at 0 the image encoder is not loaded [default: 999]
     #[arg(long, value_name = "JSON", value_parser = parse_limits)]
     limit_mm_per_prompt: Option<usize>,
-    // vLLM lets a dot lead into the object. The limits on inputs that are always refused mean nothing.
-    #[arg(long = "limit-mm-per-prompt.image", alias = "limit-mm-per-prompt.image.count", hide = true)]
-    image_limit: Option<usize>,
-    #[arg(long = "limit-mm-per-prompt.video", alias = "limit-mm-per-prompt.audio", hide = true)]
-    other_limits: Vec<usize>,
     /// Serve only text, and do not load the image encoder
     #[arg(long, overrides_with = "no_language_model_only")]
     language_model_only: bool,
@@ -38,7 +33,7 @@ pub struct MediaOptions {
 
 impl MediaOptions {
     pub fn settings(&self) -> MediaSettings {
-        let limit = self.image_limit.or(self.limit_mm_per_prompt).unwrap_or(limits::DEFAULT_COUNT);
+        let limit = self.limit_mm_per_prompt.unwrap_or(limits::DEFAULT_COUNT);
         MediaSettings {
             sources: Sources::new(self.allowed_media_domains.clone(), self.allowed_local_media_path.clone()),
             max_pictures: if self.language_model_only { 0 } else { limit },

@@ -7,7 +7,7 @@ mod bench;
 mod devices;
 mod formats;
 mod generation;
-mod ignored;
+mod line;
 mod listen;
 mod media;
 mod model;
@@ -74,9 +74,17 @@ pub struct ChatOptions {
 /// Reads the process's arguments. After a mistake, or after printing help, it exits.
 pub fn parse() -> Command {
     let mut command = Command::command();
-    let given = command
-        .try_get_matches_from_mut(values::respell_for_clap(std::env::args_os()))
-        .unwrap_or_else(|error| error.exit());
+    command.build();
+    let mut words: Vec<_> = std::env::args_os().collect();
+    // clap's own `help` takes the names of commands, and no flags.
+    if let Some(subcommand) = words.get(1).filter(|name| *name != "help").and_then(|name| command.find_subcommand(name))
+    {
+        let rewritten = line::rewrite(subcommand, words.split_off(2));
+        words.extend(
+            rewritten.unwrap_or_else(|mistakes| clap::Error::raw(ErrorKind::InvalidValue, mistakes + "\n").exit()),
+        );
+    }
+    let given = command.try_get_matches_from_mut(words).unwrap_or_else(|error| error.exit());
     if let Some(flag) = given.subcommand_matches("bench").and_then(bench::flag_ignored_with_url) {
         let bench = command.find_subcommand_mut("bench").expect("it has just been matched");
         bench.error(ErrorKind::ArgumentConflict, format!("the argument '--url' cannot be used with '--{flag}'")).exit();

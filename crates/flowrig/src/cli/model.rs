@@ -1,6 +1,7 @@
 //! The flags that say which model runs, and how.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -14,13 +15,13 @@ use tracing::info;
 
 use super::formats::{CachePrecision, LoadFormat, Precision, QuantizationName};
 use super::generation::GenerationOptions;
-use super::ignored::IgnoredOptions;
+use super::line::{self, WITHOUT_EFFECT};
 use super::media::MediaOptions;
 use super::pooling::PoolingOptions;
 use super::ranks::RankOptions;
 use super::speculation::parse_speculation;
 use super::text::TextOptions;
-use super::values::{count_up_to, parse_gibibytes, parse_milliseconds, parse_object, parse_size, respell_for_clap};
+use super::values::{count_up_to, parse_gibibytes, parse_milliseconds, parse_object, parse_size};
 
 /// clap would treat a field of type `Option` as an optional flag, but here `None` is the value `auto`.
 type Length = std::option::Option<usize>;
@@ -38,6 +39,9 @@ pub struct ModelOptions {
     /// The same as MODEL
     #[arg(long, conflicts_with = "positional_model")]
     model: Option<String>,
+    /// A YAML file that maps the names of flags to their values; the command line overrides it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// The hub's branch, tag or commit [default: main]
     #[arg(long)]
     pub revision: Option<String>,
@@ -115,20 +119,19 @@ pub struct ModelOptions {
     media: MediaOptions,
     #[command(flatten)]
     pub ranks: RankOptions,
-    #[command(flatten)]
-    ignored: IgnoredOptions,
+    #[arg(long = WITHOUT_EFFECT, hide = true)]
+    without_effect: Vec<String>,
 }
 
 impl ModelOptions {
     /// Parses flags that come without a command or a model, as those of the library's loader do.
     pub fn from_flags(flags: Vec<OsString>) -> Result<Self> {
-        let command = Self::augment_args(Command::new("flowrig").no_binary_name(true).args_override_self(true))
+        let mut command = Self::augment_args(Command::new("flowrig").no_binary_name(true).args_override_self(true))
             .mut_arg("positional_model", |model| model.required_unless_present(Resettable::<Id>::Reset));
-        let matches = command.try_get_matches_from(respell_for_clap(flags));
-        matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|error| {
-            // The first paragraph is the cause. The rest is about a command line.
-            anyhow!("{}", error.to_string().split("\n\n").next().unwrap_or_default().trim_start_matches("error: "))
-        })
+        command.build();
+        let words = line::rewrite(&command, flags).map_err(anyhow::Error::msg)?;
+        let options = command.try_get_matches_from(words).and_then(|matches| Self::from_arg_matches(&matches));
+        options.map_err(|error| anyhow!(line::cause(&error)))
     }
 
     /// Returns the model's name. clap lets it be missing only if the requests go to a server.
@@ -140,9 +143,9 @@ impl ModelOptions {
         self.seed.map(i64::cast_unsigned)
     }
 
-    /// Refuses or logs the flags that the settings have no place for.
+    /// Logs the flags that the settings have no place for.
     pub fn check(&self) -> Result<()> {
-        self.ignored.check()?;
+        self.without_effect.iter().for_each(|name| info!("--{name} has no effect"));
         if let CachePrecision::Fp8 = self.kv_cache_dtype {
             info!("--kv-cache-dtype fp8 selects the eight-bit cache, which is int8");
         }

@@ -68,7 +68,7 @@ pub enum ToolParser {
     Llama3Json,
     Mistral,
     Granite,
-    #[value(aliases = ["qwen3_xml", "qwen4"])]
+    #[value(aliases = ["qwen3_xml", "qwen4", "step3p5", "step5", "granite_toolcall_parser"])]
     Qwen3Coder,
     /// The harmony format of gpt-oss
     Openai,
@@ -78,9 +78,10 @@ pub enum ToolParser {
     DeepseekV32,
     KimiK2,
     Glm45,
+    #[value(aliases = ["ling3", "poolside_v1"])]
     Glm47,
     MinimaxM2,
-    #[value(alias = "muse")]
+    #[value(aliases = ["muse", "musespark"])]
     MuseGlimmer,
     #[value(alias = "llama4_pythonic")]
     Pythonic,
@@ -119,8 +120,9 @@ impl ToolParser {
 #[value(rename_all = "snake_case")]
 pub enum ReasoningParser {
     #[value(aliases = ["deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "olmo3"])]
+    #[value(aliases = ["deepseek_v4", "deepseek_v41", "holo2", "ling3", "poolside_v1", "step3", "step5"])]
     DeepseekR1,
-    #[value(aliases = ["qwen4", "nemotron_v3", "nano_v3", "super_v3"])]
+    #[value(aliases = ["qwen4", "nemotron_v3", "nano_v3", "super_v3", "granite_thinking_parser", "mimo", "step3p5"])]
     Qwen3,
     Mistral,
     Granite,
@@ -128,7 +130,7 @@ pub enum ReasoningParser {
     /// The harmony format of gpt-oss
     OpenaiGptoss,
     Gemma4,
-    #[value(alias = "muse")]
+    #[value(aliases = ["muse", "musespark"])]
     MuseGlimmer,
     /// Leave thoughts in the text
     #[value(alias = "minimax_m2_append_think")]

@@ -1,44 +1,9 @@
-//! Parses the values of flags, such as numbers with units or limits, and accepts vLLM's spellings of their names.
+//! Parses the values of flags, such as numbers with units or limits.
 
-use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
-
-const DOTTED: [&str; 2] = ["--speculative-config.", "-sc."];
-
-/// Rewrites a command line in vLLM's spellings for clap. The flags `--speculative-config.KEY VALUE` become one object.
-pub fn respell_for_clap(arguments: impl IntoIterator<Item = OsString>) -> Vec<OsString> {
-    let mut arguments = arguments.into_iter().map(respell_flag);
-    let mut respelled = Vec::new();
-    let mut keys = Map::new();
-    while let Some(argument) = arguments.next() {
-        let dotted = argument.to_str().and_then(|flag| DOTTED.iter().find_map(|name| flag.strip_prefix(name)));
-        let Some(dotted) = dotted else {
-            respelled.push(argument);
-            continue;
-        };
-        let (key, value) = match dotted.split_once('=') {
-            Some((key, value)) => (key, value.into()),
-            None => (dotted, arguments.next().unwrap_or_default().to_string_lossy().into_owned()),
-        };
-        keys.insert(key.replace('-', "_"), Value::String(value));
-    }
-    respelled.extend((!keys.is_empty()).then(|| format!("--speculative-config={}", Value::from(keys)).into()));
-    respelled
-}
-
-/// Rewrites vLLM's spellings of a flag for clap: `--max_model_len` for `--max-model-len`, and `-tp` for `--tp`.
-fn respell_flag(argument: OsString) -> OsString {
-    let Some(flag) = argument.to_str() else { return argument };
-    let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
-    match name {
-        "-tp" | "-pp" | "-dp" | "-ep" | "-cc" | "-sc" => format!("-{flag}").into(),
-        _ if name.starts_with("--") => (name.replace('_', "-") + value).into(),
-        _ => argument,
-    }
-}
 
 /// Parses a number with an optional unit. As in vLLM, `k`, `m` and `g` are powers of 1000, and `K`, `M` and `G` of
 /// 1024.

@@ -20,7 +20,7 @@ fn a_command_line_written_for_vllm_starts_and_names_what_has_no_effect() {
     let mut command = flowrig("serve", fixture("chat-bf16"));
     let server = Server::start(command.args(line.split(' ')).env("VLLM_CPU_KVCACHE_SPACE", "0.001")).unwrap();
     for words in
-        ["--enforce-eager has no effect", "--compilation-config has", "of f16 weights", "1376 tokens in 1.0 MiB of f32"]
+        ["--enforce-eager has no effect", "--optimization-level has", "of f16 weights", "1376 tokens in 1.0 MiB of f32"]
     {
         assert!(server.log.contains(words), "{}", server.log);
     }

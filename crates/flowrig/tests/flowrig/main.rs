@@ -7,6 +7,7 @@ mod batch;
 mod bench;
 mod chat;
 mod check;
+mod command_line;
 mod cuda;
 mod dummy;
 mod families;
