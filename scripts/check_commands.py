@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Counts the `vllm serve` commands that get past flowrig's flags, and prints why the others do not.
 
 Each line of the file is an object whose "flags" are a list of words. They are given to `flowrig serve` with a model

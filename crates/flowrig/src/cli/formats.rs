@@ -13,8 +13,8 @@ pub enum QuantizationName {
     /// vLLM's name for eight bits, which selects int8
     Fp8,
     /// As the model's files have it. vLLM's names for such files select this
-    #[value(aliases = ["awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "fbgemm_fp8", "gguf", "mxfp4"])]
-    #[value(aliases = ["modelopt", "modelopt_fp4", "modelopt_mixed"])]
+    #[value(aliases = ["awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "fbgemm_fp8", "gguf"])]
+    #[value(aliases = ["mxfp4", "modelopt", "modelopt_fp4", "modelopt_mixed"])]
     Stored,
 }
 

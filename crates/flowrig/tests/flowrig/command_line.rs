@@ -37,11 +37,12 @@ fn the_manuals_examples_have_the_verdicts_that_it_gives() {
 #[test]
 fn all_mistakes_come_at_once_and_only_a_misspelling_gets_a_suggestion() {
     let flags = "--max-modle-len 8 --enable-telepathy --port x --hf-token secret --seed.a 1 --enforce-eager=1 \
-        --tool-call-parser hermez -nope --swap-space";
+        --tool-call-parser hermez -nope --enable-lora --swap-space";
     let (status, log) = without_model(flags);
     assert!(status == Some(2) && !log.contains("secret") && !log.contains("similar"), "{log}");
     for words in [
-        "9 flags cannot be used",
+        "10 flags cannot be used",
+        "--enable-lora: LoRA",
         "--max-modle-len: there is no such flag; did you mean --max-model-len?",
         "--enable-telepathy: there is no such flag\n",
         "-nope: there is no such flag\n",

@@ -46,8 +46,7 @@ fn an_integer_cache_holds_more_tokens_and_has_vllms_names_too() {
 #[test]
 fn what_is_not_supported_is_refused_by_name() {
     for (flags, words) in [
-        (&["--enable-lora"][..], "LoRA"),
-        (&["--device", "gpu", "--kv-cache-dtype", "int4"], "a GPU has no int4 KV cache"),
+        (&["--device", "gpu", "--kv-cache-dtype", "int4"][..], "a GPU has no int4 KV cache"),
         (&["--device", "gpu", "--kv-cache-dtype", "fp8"], "a GPU has no int8 KV cache"),
         (&["--pooler-config", r#"{"dimensions": 8}"#], "add --runner pooling"),
         (&["-tp", "2"], "--tensor-parallel-size"),

@@ -29,11 +29,7 @@ pub struct Known {
 impl Known {
     /// Looks up a flag as it was written, with its hyphens and without its value.
     pub fn find(command: &Command, written: &str) -> Option<Self> {
-        let alias = || {
-            let (_, name) = ALIASES.iter().find(|(alias, _)| *alias == written)?;
-            // The planner's commands have a `--tp`, but not the name that it stands for in vLLM.
-            Self::named(command, name).or_else(|| Self::named(command, &written[1..]))
-        };
+        let alias = || Self::named(command, ALIASES.iter().find(|(alias, _)| *alias == written)?.1);
         let Some(name) = written.strip_prefix("--") else {
             let is_written = |flag: &&Arg| flag.get_short().is_some_and(|short| written == format!("-{short}"));
             return command.get_arguments().find(is_written).and_then(Self::declared).or_else(alias);

@@ -141,7 +141,7 @@ pub const TABLE: &[(&str, Verdict)] = &[
     ("enable-prompt-embeds enable-mm-embeds enable-prompt-token-ids mm-tensor-refs-config{}",
      Refused("prompts cannot come in that form; send text and images, or token ids to /v1/completions")),
     ("enable-return-routed-experts return-sampling-mask enable-trace-replay aux-output-config{}",
-     Refused("replies have no such outputs; ask for `logprobs`, or use --record-expert-counts")),
+     Refused("replies do not have those outputs; ask for `logprobs`, or use --record-expert-counts")),
     ("enable-force-include-usage", Refused("a stream has usage when it asks; send `stream_options.include_usage`")),
     ("enable-per-request-metrics enable-server-load-tracking", Refused("timings and load are only in /metrics")),
     ("per-request-spec-decode-metrics=", Only(&["none"], "acceptance rates are only in /metrics")),
