@@ -11,12 +11,12 @@ use flowrig_runtime::{Launch, ModelFiles, ModelSettings, choose_hardware, start_
 use flowrig_server::ServiceOptions;
 use flowrig_server::batch::{self, Batch, Checked, Input, Remote, Summary, Worker};
 use flowrig_server::upstream::Upstream;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tracing::{info, warn};
 
 use crate::cli::{BatchOptions, ModelOptions};
 
-/// A dry run prints the errors of so many lines, and only counts the rest.
+/// A dry run prints the problems of so many lines, and only counts the rest.
 const MAX_LISTED_LINES: usize = 100;
 
 /// What will answer the requests. A local model's weights are loaded only if any request is left to run.
@@ -45,7 +45,12 @@ pub fn run(options: &BatchOptions, launch: Option<&Launch>) -> Result<()> {
     };
     let batch = Batch::open(input, output, &pinned_settings(&options.model, &answerer)?, options.retry_failed)?;
     if batch.remaining < batch.requests() {
-        info!("resuming: {} of {} requests are left", batch.remaining, batch.requests());
+        info!(
+            "resuming: {} of {} requests are left, and {} have failed",
+            batch.remaining,
+            batch.requests(),
+            batch.failed()
+        );
     }
     let mut running = model.max_num_seqs.unwrap_or(DEFAULT_MAX_NUM_SEQS);
     let worker = match answerer {
@@ -75,8 +80,8 @@ pub fn run(options: &BatchOptions, launch: Option<&Launch>) -> Result<()> {
 }
 
 /// Returns the settings that an output file is pinned to, so that a job resumes only with the same ones. Files that
-/// users keep depend on this text, so it spells values as their flags do, and a default must add nothing to it.
-fn pinned_settings(options: &ModelOptions, answerer: &Answerer) -> Result<String> {
+/// users keep depend on their JSON, so it spells values as their flags do, and a default must add nothing to it.
+fn pinned_settings(options: &ModelOptions, answerer: &Answerer) -> Result<Map<String, Value>> {
     fn name(value: Option<impl ValueEnum>) -> Option<String> {
         Some(value?.to_possible_value()?.get_name().to_owned()).filter(|name| name != "auto")
     }
@@ -125,23 +130,27 @@ fn pinned_settings(options: &ModelOptions, answerer: &Answerer) -> Result<String
     settings["seed"] = options.seed().into();
     settings.sort_all_objects();
     let given = settings.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-    Ok(Value::from_iter(given.map(|(name, value)| (name, value.clone()))).to_string())
+    Ok(given.map(|(name, value)| (name.clone(), value.clone())).collect())
 }
 
 fn dry_run(input: &Input, settings: &ModelSettings) -> Result<()> {
     let model = ModelFiles::read(settings)?.model;
     let mut stdout = std::io::stdout();
     let mut listed = 0;
-    let Checked { requests, bad, prompt_tokens, max_output_tokens } = batch::check(input, &model, |number, error| {
-        listed += 1;
-        if listed <= MAX_LISTED_LINES {
-            writeln!(stdout, "line {number}: {}", super::printable(&error.to_string())).ok();
-        }
-    })?;
+    let Checked { requests, bad, repeated, prompt_tokens, max_output_tokens } =
+        batch::check(input, &model, |number, problem| {
+            listed += 1;
+            if listed <= MAX_LISTED_LINES {
+                writeln!(stdout, "line {number}: {}", super::printable(problem)).ok();
+            }
+        })?;
     writeln!(
         stdout,
         "{requests} requests, {bad} bad, {prompt_tokens} prompt tokens, at most {max_output_tokens} output tokens"
     )?;
+    if repeated > 0 {
+        warn!("{repeated} lines repeat a `custom_id`, so only the order tells their results apart");
+    }
     if bad > 0 {
         bail!("{}: {bad} of {requests} lines would fail", input.path.display());
     }

@@ -173,8 +173,8 @@ fn results_that_wait_for_an_earlier_line_survive_a_kill_and_a_second_process_is_
 fn what_is_not_this_jobs_output_is_left_alone() {
     let job = Job::new(lines(3));
     job.run(&[]);
-    job.assert_refused(&["-q", "int8"], "other settings");
-    job.assert_refused(&["--seed", "1"], "other settings");
+    job.assert_refused(&["-q", "int8"], "other settings: --quantization was not given;");
+    job.assert_refused(&["--seed", "1"], "other settings: --seed was not given;");
     job.assert_refused(&["--shard", "2/2"], "another job");
     job.assert_refused(&["-o", "in"], "another job");
     for input in [lines(2), lines(3).replace("é 1", "é 9")] {
@@ -185,6 +185,47 @@ fn what_is_not_this_jobs_output_is_left_alone() {
         fs::write(job.path("out"), other).unwrap();
         job.assert_refused(&[], "another job");
     }
+}
+
+#[test]
+fn a_refusal_names_each_setting_that_changed() {
+    let job = Job::new(lines(2));
+    job.run(&["--seed", "1", "-q", "int8"]);
+    job.assert_refused(&["--seed", "2"], ": --quantization was given, and --seed had another value;");
+}
+
+#[test]
+fn retrying_is_advised_only_where_it_works() {
+    let bad = line(9, json!({"prompt": "a", "top_p": 3}));
+    let job = Job::new(bad.clone() + &lines(2));
+    job.run(&[]);
+    job.assert_refused(&["--seed", "1"], "--seed was not given");
+    let corrected = bad.replace('3', "1");
+    for edited in [lines(2), corrected.clone() + &lines(2).replace("é 1", "é 9")] {
+        fs::write(job.path("in"), edited).unwrap();
+        job.assert_refused(&[], "undo any other edit");
+    }
+    fs::write(job.path("in"), corrected + &lines(2)).unwrap();
+    job.assert_refused(&[], "pass --retry-failed");
+    assert!(job.run(&["--retry-failed"]).iter().all(|result| result["error"].is_null()));
+}
+
+#[test]
+fn a_resumed_job_counts_its_earlier_errors() {
+    let job = Job::new("{\n");
+    job.run(&[]);
+    fs::write(job.path("in"), "{\n".to_owned() + &lines(2)).unwrap();
+    let log = String::from_utf8(job.command(&[]).output().unwrap().stderr).unwrap();
+    assert!(log.contains("2 of 3 requests are left, and 1 have failed") && log.contains("1 are errors"), "{log}");
+}
+
+#[test]
+fn a_dry_run_lists_repeated_ids_however_they_are_escaped() {
+    let job = Job::new(lines(3) + &lines(2).replace("r1", r"\u00721"));
+    let ended = job.command(&["--dry-run"]).output().unwrap();
+    let report = String::from_utf8(ended.stdout).unwrap();
+    let expected = "line 4: Its `custom_id` is that of line 1.\nline 5: Its `custom_id` is that of line 2.\n5 requests";
+    assert!(ended.status.success() && report.starts_with(expected), "{report}");
 }
 
 #[test]
@@ -230,6 +271,7 @@ fn an_output_of_the_first_format_resumes() {
     let kept = kept.replace(id, "batch_req_1ea776e1fbdad4fb29c45ab971e946da");
     fs::write(job.path("out"), format!("{kept}\n")).unwrap();
     assert!(job.run(&["--seed", "1", "-q", "int8"]).len() == 2 && job.output().starts_with(&kept));
+    job.assert_refused(&[], "another model or other settings");
 }
 
 #[test]

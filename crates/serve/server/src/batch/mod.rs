@@ -3,6 +3,7 @@
 mod check;
 mod error;
 mod input;
+mod job;
 mod journal;
 mod line;
 mod output;

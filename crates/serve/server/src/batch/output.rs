@@ -6,7 +6,8 @@ use std::io::{BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::result::{self, Found, JobId, ResultLine};
+use super::job::JobId;
+use super::result::{self, Found, ResultLine};
 use super::{Error, Input, Line};
 
 /// The number of requests in a batch, and how many of their results an output file already holds.
@@ -17,6 +18,8 @@ pub(super) struct Scan {
     pub failed: u64,
     /// This counts only the errors after the first `skipped` results.
     pub later_failed: u64,
+    /// This is the number of the first input line whose result is an error from before it or the settings changed.
+    pub first_outdated: Option<u64>,
     bytes: u64,
 }
 
@@ -61,7 +64,13 @@ impl OutputFile {
     pub fn results(&self) -> Result<ResultReader, Error> {
         let file = self.can_resume.then(|| File::open(&self.path)).transpose();
         let file = file.map_err(|error| Error::at(&self.path, error))?;
-        Ok(ResultReader { reader: file.map(BufReader::new), path: self.path.clone(), count: 0, offset: 0 })
+        Ok(ResultReader {
+            reader: file.map(BufReader::new),
+            path: self.path.clone(),
+            count: 0,
+            offset: 0,
+            first_outdated: None,
+        })
     }
 
     /// Reads the successful result that lies in the byte range `place` of the file.
@@ -73,13 +82,12 @@ impl OutputFile {
     }
 
     /// Checks that the results here are this job's, for the first lines of `input`. It counts them and changes nothing.
-    /// `may_be_outdated` accepts errors from before a line or the settings were changed.
-    pub fn scan(&self, job: &JobId, input: &Input, may_be_outdated: bool, skipped: u64) -> Result<Scan, Error> {
+    pub fn scan(&self, job: &JobId, input: &Input, skipped: u64) -> Result<Scan, Error> {
         let mut results = self.results()?;
         let mut scan = Scan::default();
         for line in input.lines()? {
             scan.requests += 1;
-            if let Some(result) = results.next(job, &line?, may_be_outdated)? {
+            if let Some(result) = results.next(job, &line?)? {
                 scan.done += 1;
                 scan.bytes += result.bytes.len() as u64;
                 scan.failed += u64::from(result.is_error);
@@ -88,9 +96,9 @@ impl OutputFile {
         }
         if results.reader.is_some() && self.len()? > scan.bytes {
             let problem = format!("it holds more than the results of the input's {} requests", scan.requests);
-            return Err(Error::at(&self.path, format!("{problem}; {FOREIGN}")));
+            return Err(Error::at(&self.path, format!("{problem}; {EDITED}")));
         }
-        Ok(scan)
+        Ok(Scan { first_outdated: results.first_outdated, ..scan })
     }
 
     fn len(&self) -> Result<u64, Error> {
@@ -131,6 +139,8 @@ impl OutputFile {
 }
 
 const FOREIGN: &str = "it is left as it is, since it may belong to another job; choose another output";
+const EDITED: &str = "a job resumes only if its failed lines were corrected in place or lines were added at the end, so \
+                      undo any other edit of the input, or choose another output if this is another job";
 
 /// Reads an output's results in step with the input's lines.
 pub(super) struct ResultReader {
@@ -139,34 +149,45 @@ pub(super) struct ResultReader {
     path: PathBuf,
     count: u64,
     offset: u64,
+    first_outdated: Option<u64>,
 }
 
 impl ResultReader {
     /// Reads the result of `line`, and returns its byte range in the file unless it is missing or an error.
     pub fn next_success(&mut self, job: &JobId, line: &Line) -> Result<Option<Range<u64>>, Error> {
-        let Some(result) = self.next(job, line, true)? else { return Ok(None) };
+        let Some(result) = self.next(job, line)? else { return Ok(None) };
         let place = self.offset..self.offset + result.bytes.len() as u64;
         self.offset = place.end;
         Ok((!result.is_error).then_some(place))
     }
 
-    pub fn next(&mut self, job: &JobId, line: &Line, may_be_outdated: bool) -> Result<Option<ResultLine>, Error> {
+    fn next(&mut self, job: &JobId, line: &Line) -> Result<Option<ResultLine>, Error> {
         let Some(reader) = &mut self.reader else { return Ok(None) };
         self.count += 1;
         let found = result::read(reader, &job.result_id(line), self.count == 1);
         let problem = match found.map_err(|error| Error::at(&self.path, error))? {
             Found::Result(result) => return Ok(Some(result)),
-            Found::Outdated(result) if may_be_outdated => return Ok(Some(result)),
+            Found::Outdated(result) => {
+                self.first_outdated.get_or_insert(line.number);
+                return Ok(Some(result));
+            }
             Found::Nothing => {
                 self.reader = None;
                 return Ok(None);
             }
-            Found::Outdated(_) => format!(
-                "it has an error for line {} of the input, and that line or the settings have changed since; pass \
-                 --retry-failed to redo it, or choose another output if this is another job",
-                line.number
-            ),
-            Found::OtherSettings => format!("it was written with another model or other settings; {FOREIGN}"),
+            Found::OtherSettings(result) => match &job.differences(&result.request_id())[..] {
+                [] => format!("it was written with another model or other settings; {FOREIGN}"),
+                differences => format!(
+                    "it was written with other settings: {}; use those to resume it, or choose another output",
+                    differences.join(", and ")
+                ),
+            },
+            Found::Edited => {
+                format!(
+                    "its line {} answers another request than line {} of the input; {EDITED}",
+                    self.count, line.number
+                )
+            }
             Found::Foreign => {
                 format!("its line {} is not the result of line {} of the input; {FOREIGN}", self.count, line.number)
             }

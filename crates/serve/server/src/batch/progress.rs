@@ -14,17 +14,18 @@ pub(super) struct Progress {
     last_result: Instant,
     /// This counts only the lines of this run, so that it measures the speed.
     finished: u64,
+    /// This includes the errors of earlier runs.
     failed: u64,
 }
 
 impl Progress {
-    pub fn new(requests: u64, done: u64) -> Self {
+    pub fn new(requests: u64, done: u64, failed: u64) -> Self {
         let style =
             ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {msg}").expect("the template is valid");
         let bar =
             ProgressBar::new(requests).with_style(style).with_position(done).with_finish(ProgressFinish::AndClear);
         let now = Instant::now();
-        Self { bar, started: now, last_line: now, last_result: now, finished: 0, failed: 0 }
+        Self { bar, started: now, last_line: now, last_result: now, finished: 0, failed }
     }
 
     /// Counts a result from an earlier run.

@@ -9,31 +9,9 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::Line;
+use super::job::{ID_BYTES, JobId, LINE_DIGITS};
 
-/// The digit is the version of how ids are derived.
-const ID_PREFIX: &str = "batch_req_1";
 const LINE_START: &str = r#"{"id":""#;
-const JOB_DIGITS: usize = 11;
-const LINE_DIGITS: usize = 20;
-pub(super) const ID_BYTES: usize = ID_PREFIX.len() + JOB_DIGITS + LINE_DIGITS;
-
-/// The start that all ids of one job have in common.
-pub(super) struct JobId(String);
-
-impl JobId {
-    pub fn new(settings: &str) -> Self {
-        Self(format!("{ID_PREFIX}{}", &blake3::hash(settings.as_bytes()).to_hex()[..JOB_DIGITS]))
-    }
-
-    pub fn owns(&self, id: &[u8]) -> bool {
-        id.starts_with(self.0.as_bytes())
-    }
-
-    pub fn result_id(&self, line: &Line) -> String {
-        let hash = blake3::Hasher::new().update(&line.ordinal.to_le_bytes()).update(&line.bytes).finalize();
-        format!("{}{}", self.0, &hash.to_hex()[..LINE_DIGITS])
-    }
-}
 
 /// The response to one request. The body is JSON on one line.
 pub(super) struct Answer {
@@ -54,7 +32,7 @@ pub(super) struct ResultLine {
 }
 
 impl ResultLine {
-    pub fn new(id: &str, line: &Line, Answer { status, body }: Answer) -> Self {
+    pub fn new(job: &JobId, line: &Line, Answer { status, body }: Answer) -> Self {
         let error = (status != 200).then(|| {
             let parsed: Value = body.parse().unwrap_or_default();
             let error = parsed.get("error").unwrap_or(&parsed);
@@ -62,10 +40,12 @@ impl ResultLine {
             let message = format!("The request on line {} failed: {message}", line.number);
             json!({"message": message, "type": error["type"], "param": error["param"], "code": status})
         });
+        let id = job.result_id(line);
+        let request_id = job.request_id(line);
         let custom_id = line.entry().custom_id;
         let is_error = error.is_some();
         let error = Value::from(error);
-        let response = format!(r#"{{"status_code":{status},"request_id":"{id}","body":{body}}}"#);
+        let response = format!(r#"{{"status_code":{status},"request_id":"{request_id}","body":{body}}}"#);
         let text =
             format!("{LINE_START}{id}\",\"custom_id\":{custom_id},\"response\":{response},\"error\":{error}}}\n");
         Self { bytes: text.into_bytes(), is_error }
@@ -84,6 +64,11 @@ impl ResultLine {
     pub fn id(&self) -> &[u8] {
         &self.bytes[LINE_START.len()..][..ID_BYTES]
     }
+
+    pub fn request_id(&self) -> String {
+        let result: Value = serde_json::from_slice(&self.bytes).unwrap_or_default();
+        result["response"]["request_id"].as_str().unwrap_or_default().to_owned()
+    }
 }
 
 /// What an output file holds in the place of one line's result.
@@ -94,7 +79,9 @@ pub(super) enum Found {
     /// The file ends here, perhaps with the part of a result that a crash has left.
     Nothing,
     /// This is the same line's result in a job with other settings.
-    OtherSettings,
+    OtherSettings(ResultLine),
+    /// This is a success of this job, for another request than the line now holds.
+    Edited,
     /// This is anything else, such as another batch's result or a file that is no output.
     Foreign,
 }
@@ -117,8 +104,9 @@ pub(super) fn read(reader: &mut impl BufRead, id: &str, is_first: bool) -> io::R
     Ok(match ResultLine::parse(bytes) {
         Some(result) if is_expected => Found::Result(result),
         Some(result) if result.is_error => Found::Outdated(result),
+        Some(result) if has_other_settings => Found::OtherSettings(result),
+        Some(_) => Found::Edited,
         None if is_expected && is_torn => Found::Nothing,
-        _ if has_other_settings => Found::OtherSettings,
         _ => Found::Foreign,
     })
 }

@@ -6,12 +6,14 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use serde_json::{Map, Value};
 use tokio::runtime::Handle;
 
+use super::job::JobId;
 use super::journal::Journal;
 use super::output::{OutputFile, Scan};
 use super::progress::Progress;
-use super::result::{JobId, ResultLine};
+use super::result::ResultLine;
 use super::window::{Finished, MAX_LINES, Window};
 use super::{Error, Input, Line, Worker};
 
@@ -29,7 +31,7 @@ pub struct Summary {
 
 pub struct Batch {
     input: Input,
-    job: JobId,
+    job: Arc<JobId>,
     output: OutputFile,
     scan: Scan,
     /// While errors are redone, the original output stays as it is, and `output` is the file that will replace it.
@@ -43,8 +45,8 @@ pub struct Batch {
 impl Batch {
     /// Finds out how much is left to do. `settings` names all that decides the results apart from the lines, and an
     /// output with other settings is refused.
-    pub fn open(input: Input, path: &Path, settings: &str, retries_failed: bool) -> Result<Self, Error> {
-        let job = JobId::new(settings);
+    pub fn open(input: Input, path: &Path, settings: &Map<String, Value>, retries_failed: bool) -> Result<Self, Error> {
+        let job = Arc::new(JobId::new(settings));
         let output = OutputFile::open(path)?;
         let retry_path = output.companion("retry");
         let pending = output.companion("pending");
@@ -54,18 +56,27 @@ impl Batch {
             // Whoever deletes an output wants to start again.
             [&retry_path, &pending].iter().for_each(|path| drop(std::fs::remove_file(path)));
         }
-        let old = batch.output.scan(&batch.job, &batch.input, retries_failed, 0)?;
+        let old = batch.output.scan(&batch.job, &batch.input, 0)?;
         batch.saved = Journal::read(&pending);
         if batch.saved.keys().any(|id| !batch.job.owns(id)) {
             return Err(Error::at(&pending, "it holds results of another job with this output; choose another output"));
+        }
+        // This advice comes after all other checks, so that following it works.
+        if let Some(line) = old.first_outdated.filter(|_| !retries_failed) {
+            let problem = format!(
+                "it has an error for line {line} of the input, and that line or the settings have changed since; pass \
+                 --retry-failed to redo it, or choose another output if this is another job"
+            );
+            return Err(Error::at(&batch.output.path, problem));
         }
         batch.scan = old;
         batch.remaining = old.requests - old.done;
         if retries_failed && old.failed > 0 {
             let retry = OutputFile::open(&retry_path)?;
             // An interrupted retry is resumed from its file. If lines were changed since, the retry starts again.
-            batch.scan = retry.scan(&batch.job, &batch.input, false, 0).unwrap_or(Scan::empty(old.requests));
-            let old = batch.output.scan(&batch.job, &batch.input, true, batch.scan.done)?;
+            let begun = retry.scan(&batch.job, &batch.input, 0).ok().filter(|scan| scan.first_outdated.is_none());
+            batch.scan = begun.unwrap_or(Scan::empty(old.requests));
+            let old = batch.output.scan(&batch.job, &batch.input, batch.scan.done)?;
             batch.remaining = old.later_failed + old.requests - old.done.max(batch.scan.done);
             batch.original = Some(std::mem::replace(&mut batch.output, retry));
         }
@@ -74,6 +85,11 @@ impl Batch {
 
     pub fn requests(&self) -> u64 {
         self.scan.requests
+    }
+
+    /// Returns how many of the results that stay are errors.
+    pub fn failed(&self) -> u64 {
+        self.scan.failed
     }
 
     /// Runs the remaining lines. `worker` may be `None` if there are none. `seed` is for the lines that have no seed.
@@ -88,13 +104,13 @@ impl Batch {
         self.output.trim(self.scan)?;
         let worker = worker.map(Arc::new);
         let (sender, finished) = mpsc::channel();
-        let start = |job: &JobId, index: usize, line: Line| {
+        let start = |job: &Arc<JobId>, index: usize, line: Line| {
             let worker = Arc::clone(worker.as_ref().ok_or(Error(INPUT_CHANGED.into()))?);
-            let id = job.result_id(&line);
+            let job = Arc::clone(job);
             let sender = sender.clone();
             runtime.spawn(async move {
                 let answer = worker.answer(&line, seed).await;
-                sender.send(answer.map(|answer| (index, ResultLine::new(&id, &line, answer)))).ok();
+                sender.send(answer.map(|answer| (index, ResultLine::new(&job, &line, answer)))).ok();
             });
             Ok(())
         };
@@ -118,12 +134,12 @@ impl Batch {
         &mut self,
         journal_path: &Path,
         concurrency: usize,
-        start: impl Fn(&JobId, usize, Line) -> Result<(), Error>,
+        start: impl Fn(&Arc<JobId>, usize, Line) -> Result<(), Error>,
         finished: &mpsc::Receiver<Result<(usize, ResultLine), Error>>,
     ) -> Result<Summary, Error> {
         let Self { input, job, output, scan, original, saved, remaining } = self;
         let mut summary = Summary { requests: scan.done, failed: scan.failed };
-        let mut progress = Progress::new(scan.requests, scan.requests - *remaining);
+        let mut progress = Progress::new(scan.requests, scan.requests - *remaining, scan.failed);
         let mut lines = input.lines()?.fuse();
         let mut old = original.as_ref().map(OutputFile::results).transpose()?;
         // This finds a line's result in the original output, if that is a success and so stays.
