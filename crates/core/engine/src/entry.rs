@@ -26,6 +26,7 @@ pub(crate) enum Guidance {
 pub(crate) struct Entry {
     /// The request's index among those that were submitted together.
     pub index: usize,
+    pub prompt_len: usize,
     pub outbox: Outbox,
     pub guidance: Guidance,
     pub is_reader_behind: bool,

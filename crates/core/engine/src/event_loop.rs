@@ -25,6 +25,9 @@ const MASK_GRACE: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Status {
     pub load: Load,
+    /// The prompt tokens that finished steps have computed. Those that are computed again after a preemption count
+    /// again, and cached ones do not count.
+    pub prefill_tokens: u64,
     /// When the engine last made progress, or `None` while it has nothing to do.
     busy_since: Option<Instant>,
 }
@@ -41,6 +44,7 @@ struct InFlight {
     sampling: Vec<RequestId>,
     lets_next_run_ahead: bool,
     work: Work,
+    prefill_tokens: usize,
     submitted_at: Instant,
 }
 
@@ -56,6 +60,7 @@ pub(crate) struct EventLoop {
     /// The requests that are paused since their readers are behind, which may be few of a reader's thousands.
     stalled: BTreeSet<RequestId>,
     mask_threads: MaskThreads,
+    prefill_tokens: u64,
     is_stopping: bool,
 }
 
@@ -78,6 +83,7 @@ impl EventLoop {
             entries: HashMap::new(),
             stalled: BTreeSet::new(),
             mask_threads,
+            prefill_tokens: 0,
             is_stopping: false,
         }
     }
@@ -94,12 +100,15 @@ impl EventLoop {
                 let sampling = step.sampling_requests().collect();
                 let submitted_at = Instant::now();
                 let lets_next_run_ahead = step.lets_next_run_ahead();
-                in_flight.push_back(InFlight { sampling, lets_next_run_ahead, work: step.work(), submitted_at });
+                let work = step.work();
+                let prefill_tokens = self.prefill_tokens_of(&step);
+                in_flight.push_back(InFlight { sampling, lets_next_run_ahead, work, prefill_tokens, submitted_at });
                 executor.submit(step)?;
             }
-            if let Some(InFlight { sampling, work, submitted_at, .. }) = in_flight.pop_front() {
+            if let Some(InFlight { sampling, work, prefill_tokens, submitted_at, .. }) = in_flight.pop_front() {
                 turn.rows = work.rows;
                 self.finish_step(&mut *executor, &sampling)?;
+                self.prefill_tokens += prefill_tokens as u64;
                 self.publish(true);
                 let start = submitted_at.max(std::mem::replace(&mut last_end, Instant::now()));
                 if work.rows + work.encoded > 0 && (self.speculator.is_some() || self.step_target.is_some()) {
@@ -147,6 +156,14 @@ impl EventLoop {
             }
         }
         Ok(Some(step))
+    }
+
+    fn prefill_tokens_of(&self, step: &Step) -> usize {
+        let in_prompts = step.spans.iter().filter_map(|span| {
+            let prompt_len = self.entries.get(&span.request)?.prompt_len;
+            Some(prompt_len.saturating_sub(span.start).min(span.tokens.len()))
+        });
+        in_prompts.sum()
     }
 
     /// Waits for the oldest step's masks and outcome, and applies the outcome.
@@ -224,6 +241,7 @@ impl EventLoop {
             let id = RequestId(first_id + index as u64);
             let entry = Entry {
                 index,
+                prompt_len: request.prompt.len(),
                 outbox: outbox.clone(),
                 guidance: guide
                     .clone()
@@ -254,7 +272,11 @@ impl EventLoop {
         let mut has_resumed = false;
         let _timer = Phase::Scheduling.span();
         let at = Instant::now();
-        self.status.send_replace(Status { load: self.scheduler.load(), busy_since: is_busy.then_some(at) });
+        self.status.send_replace(Status {
+            load: self.scheduler.load(),
+            prefill_tokens: self.prefill_tokens,
+            busy_since: is_busy.then_some(at),
+        });
         let mut events = Vec::from_iter(self.scheduler.take_events()).into_iter().peekable();
         while let Some((id, event)) = events.next() {
             let entry = self.entries.get_mut(&id).expect("nothing follows a request's end");

@@ -106,7 +106,8 @@ fn image_part(service: &Service, path: &str) -> Result<Value> {
 }
 
 fn start(service: &Arc<Service>, messages: Vec<Value>) -> Result<Output> {
-    Ok(Output::start(service, Chat::of(messages).into_job(&service.model)?, Caller::now())?)
+    let job = Chat::of(messages).into_job(&service.model)?.with_chat_sampling(&service.model);
+    Ok(Output::start(service, job, Caller::now())?)
 }
 
 /// Prints a reply until it ends or the user stops it, and returns it. Its thought goes to standard error.

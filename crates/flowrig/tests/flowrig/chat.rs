@@ -1,5 +1,6 @@
 //! Checks `flowrig chat`, the conversation in a terminal.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::process::Stdio;
 
@@ -49,6 +50,32 @@ fn the_terminal_chat_attaches_a_picture_to_the_next_message() {
     let mut reply = format!("{}\n\n", reply["choices"][0]["message"]["content"].as_str().unwrap());
     reply.retain(|character| !character.is_control() || "\n\t".contains(character));
     assert_eq!(String::from_utf8(output.stdout).unwrap(), reply);
+}
+
+#[test]
+fn the_terminal_chat_narrows_its_sampling_unless_the_model_names_its_own() {
+    let distinct_first_tokens = |config: Value| {
+        let model = copy_of("chat-bf16");
+        edit_json(&model.path().join("generation_config.json"), with(&config, json!({"max_new_tokens": 1})));
+        let mut command = flowrig("chat", &model);
+        let mut chat = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        chat.stdin.take().unwrap().write_all("Hi\n/clear\n".repeat(200).as_bytes()).unwrap();
+        let output = String::from_utf8(chat.wait_with_output().unwrap().stdout).unwrap();
+        output.lines().filter(|line| !line.is_empty()).collect::<HashSet<_>>().len()
+    };
+    assert!((1..=20).contains(&distinct_first_tokens(json!({}))));
+    assert!(distinct_first_tokens(json!({"temperature": 100})) > 20);
+}
+
+#[test]
+fn the_listing_has_chat_sampling_unless_the_operator_has_chosen() {
+    let listed = |flags: &[&str]| {
+        let mut models: Value = Server::of(fixture("chat-bf16"), flags).get("/v1/models").json().unwrap();
+        models["data"][0]["chat_sampling"].take()
+    };
+    assert_eq!(listed(&[]), json!({"temperature": 0.6, "top_p": 0.9, "top_k": 20}));
+    assert_eq!(listed(&["--override-generation-config", r#"{"temperature": 1}"#]), Value::Null);
+    assert_eq!(listed(&["--generation-config", "vllm"]), Value::Null);
 }
 
 #[test]

@@ -102,6 +102,7 @@ fn the_metrics_add_up_to_the_replies() {
     server.complete(&with(&body, json!({"stop": server.post("/detokenize", &json!({"tokens": [70, 70]}))["prompt"]})));
     for (name, value) in [
         ("prompt_tokens_total", 80),
+        ("flowrig_prefill_tokens_total", 48),
         ("generation_tokens_total", 7),
         ("prefix_cache_queries_total", 80),
         ("prefix_cache_hits_total", 32),

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use flowrig_checkpoint::files::{CONFIG, GENERATION_CONFIG};
 use flowrig_checkpoint::{Error, Folder};
-use flowrig_server::GenerationDefaults;
+use flowrig_server::{ChatSampling, GenerationDefaults};
 use serde_json::{Value, json};
 
 use crate::settings::{GenerationConfig, GenerationSettings};
@@ -24,7 +24,10 @@ fn parse(origin: &Path, config: &Value) -> Result<GenerationDefaults, Error> {
     })
 }
 
-pub(crate) fn read(folder: &Folder, settings: &GenerationSettings) -> Result<GenerationDefaults> {
+pub(crate) fn read(
+    folder: &Folder,
+    settings: &GenerationSettings,
+) -> Result<(GenerationDefaults, Option<ChatSampling>)> {
     let model_config = optional_json(folder, CONFIG)?;
     let own = optional_json(folder, GENERATION_CONFIG)?;
     let (path, mut chosen) = match &settings.config {
@@ -57,5 +60,7 @@ pub(crate) fn read(folder: &Folder, settings: &GenerationSettings) -> Result<Gen
             defaults.end_tokens = parse(&folder.path(name), &json!({"eos_token_id": file["eos_token_id"]}))?.end_tokens;
         }
     }
-    Ok(defaults)
+    // An operator who ignores the model's config has chosen vLLM's defaults.
+    let chat_sampling = ChatSampling::unless_named_in(&chosen).filter(|_| settings.config != GenerationConfig::Ignored);
+    Ok((defaults, chat_sampling))
 }

@@ -51,7 +51,7 @@ pub(crate) fn read(
         tokens.entry("eos_token").or_insert("</s>".into());
     }
 
-    let mut defaults = generation::read(folder, &settings.generation)?;
+    let (mut defaults, chat_sampling) = generation::read(folder, &settings.generation)?;
     // Fine-tuned models often change the end token only in the tokenizer's config.
     defaults.end_tokens.extend(tokens.get("eos_token").and_then(|token| tokenizer.id(token.as_str()?)));
     let pictures = crate::pictures::read(folder, &settings.media, &tokenizer)?;
@@ -79,6 +79,7 @@ pub(crate) fn read(
         template_source,
         dialect,
         defaults,
+        chat_sampling,
         pooler: settings.pooling.apply_to(pooler)?,
         limits,
     })

@@ -3,6 +3,7 @@
 
 use flowrig_protocol::{ApiError, Fields};
 use flowrig_scheduler::Sampling;
+use serde::Serialize;
 use serde_json::Value;
 
 /// The settings for the fields that a request leaves out, and the most that it may ask for.
@@ -49,6 +50,23 @@ impl GenerationDefaults {
             suppressed_tokens: fields.list("suppress_tokens")?,
             ..Self::default()
         })
+    }
+}
+
+/// The settings with which the page and `flowrig chat` ask a model that names none. A reply that is drawn from the
+/// whole vocabulary at temperature 1 soon derails. The API still does that by default, as vLLM's does.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct ChatSampling {
+    pub(crate) temperature: f64,
+    pub(crate) top_p: f64,
+    pub(crate) top_k: usize,
+}
+
+impl ChatSampling {
+    /// Returns nothing if a generation config names a temperature or a cutoff, since such settings are tuned together.
+    pub fn unless_named_in(config: &Value) -> Option<Self> {
+        let names_none = ["temperature", "top_p", "top_k", "min_p"].iter().all(|name| config[name].is_null());
+        names_none.then_some(Self { temperature: 0.6, top_p: 0.9, top_k: 20 })
     }
 }
 

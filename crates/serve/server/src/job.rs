@@ -9,13 +9,13 @@ use flowrig_protocol::{ApiError, Lineage};
 use flowrig_scheduler::{BannedRuns, Claim, Mask, Request, Sampling, Transfer};
 use flowrig_text::{Calls, Constraint, Matcher, Shape, Stops, Syntax};
 
-use crate::ServedModel;
 use crate::error::{bad_marks, from_refusal};
 use crate::model::Prompt;
 use crate::pictures::UnplacedPictures;
 use crate::repetition::Repetition;
 use crate::split::import::PrefillPeer;
 use crate::thinking::Budget;
+use crate::{ChatSampling, ServedModel};
 
 /// These limits are over all choices of one job. They bound the memory that one request can take.
 pub(crate) const MAX_PROMPT_TOKENS: usize = 1 << 23;
@@ -105,6 +105,14 @@ impl Job {
             skip_special_tokens: true,
             ..Self::default()
         }
+    }
+
+    /// Gives the job the model's [`ChatSampling`], if it has any.
+    pub fn with_chat_sampling(mut self, model: &ServedModel) -> Self {
+        if let Some(ChatSampling { temperature, top_p, top_k }) = model.chat_sampling {
+            self.sampling = Sampling { temperature: temperature as f32, top_p: top_p as f32, top_k, ..self.sampling };
+        }
+        self
     }
 
     pub(crate) fn prompt_tokens(&self) -> usize {

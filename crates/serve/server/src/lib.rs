@@ -26,7 +26,7 @@ pub mod upstream;
 
 pub use api::request::read_job;
 pub use chat::Chat;
-pub use defaults::GenerationDefaults;
+pub use defaults::{ChatSampling, GenerationDefaults};
 pub use flowrig_protocol::{ApiError, Caller, PoolingRoute, Route};
 pub use job::Job;
 pub use model::ServedModel;

@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use axum::response::Response;
+use flowrig_engine::Status;
 use flowrig_protocol::metrics::{Registrar, scrape};
-use flowrig_scheduler::{Capacity, Load};
+use flowrig_scheduler::Capacity;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -32,6 +33,7 @@ pub(crate) struct Metrics {
     draft_tokens: Counter,
     accepted_draft_tokens: Counter,
     prompt_tokens: Counter,
+    prefill_tokens: Counter,
     output_tokens: Counter,
     cache_hits: Counter,
     ended: Family<[(&'static str, &'static str); 1], Counter>,
@@ -63,10 +65,12 @@ impl Metrics {
         let prompt_tokens: Counter = vllm.add("prompt_tokens", "Prompt tokens, cached ones included");
         vllm.register("prefix_cache_queries", "Prompt tokens looked for in the cache", prompt_tokens.clone());
         let mut own = Registrar { registry: vllm.registry, prefix: "flowrig_" };
+        let prefill_tokens = own.add("prefill_tokens", "Prompt tokens, counted as each step computes them");
         let imported_tokens = own.add("kv_imported_tokens", "Tokens whose KV has come from a prefill worker");
         let exported_tokens = own.add("kv_exported_tokens", "Tokens whose KV was sent to a decode worker");
         let failed_transfers = own.add("kv_failed_transfers", "Transfers of KV that did not reach their end");
         Self {
+            prefill_tokens,
             imported_tokens,
             exported_tokens,
             failed_transfers,
@@ -99,11 +103,12 @@ impl Metrics {
         self.cache_hits.inc_by(cached as u64);
     }
 
-    pub fn render(&self, load: Load) -> Response {
+    pub fn render(&self, Status { load, prefill_tokens, .. }: Status) -> Response {
         self.waiting.set(load.waiting as i64);
         self.running.set(load.running as i64);
         self.cache_usage.set(load.held_blocks as f64 / self.blocks.max(1) as f64);
         for (counter, count) in [
+            (&self.prefill_tokens, prefill_tokens),
             (&self.preemptions, load.preemptions),
             (&self.drafts, load.drafts.rounds),
             (&self.draft_tokens, load.drafts.tried),

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::error::from_refusal;
-use crate::{GenerationDefaults, Pooler};
+use crate::{ChatSampling, GenerationDefaults, Pooler};
 
 pub struct ServedModel {
     /// A request may use any of these names, and replies use the first.
@@ -32,6 +32,7 @@ pub struct ServedModel {
     /// cannot chat.
     pub dialect: Result<Dialect, String>,
     pub defaults: GenerationDefaults,
+    pub chat_sampling: Option<ChatSampling>,
     /// A model that has this embeds or classifies its prompts, and generates nothing.
     pub pooler: Option<Pooler>,
     /// This holds the processor of pictures, or the reason why the model takes none.

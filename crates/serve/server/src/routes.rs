@@ -188,7 +188,7 @@ async fn answer_from_tokenizer(
 }
 
 async fn metrics(server: Shared) -> Result<Response, ApiError> {
-    Ok(server.service.metrics.render(server.service.engine.status().map_err(ApiError::unavailable)?.load))
+    Ok(server.service.metrics.render(server.service.engine.status().map_err(ApiError::unavailable)?))
 }
 
 /// Describes the model under one of its names, as `/v1/models` lists it.
@@ -206,6 +206,9 @@ fn listing(server: &Server, name: &str) -> Value {
     });
     if let Some(pooler) = &model.pooler {
         listing["task"] = if pooler.embeds() { "embed" } else { "classify" }.into();
+    }
+    if let Some(sampling) = model.chat_sampling {
+        listing["chat_sampling"] = json!(sampling);
     }
     listing
 }

@@ -27,6 +27,7 @@ fn model(format: ToolFormat) -> ServedModel {
         template_variables: Default::default(),
         dialect: Ok(dialect),
         defaults: GenerationDefaults { end_tokens: vec![2], ..GenerationDefaults::default() },
+        chat_sampling: None,
         pooler: None,
         pictures: Err("it has no image encoder".into()),
         limits: Limits { max_model_len: CONTEXT, cache_tokens: CONTEXT, vocab_size: 448, ..Limits::default() },

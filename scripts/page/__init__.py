@@ -1,0 +1,1 @@
+"""The checks of the page at /, which check_page.py runs."""
