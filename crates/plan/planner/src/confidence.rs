@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use crate::fitted::{Errors, Evidence, FITTED, Range};
-use crate::{Calibration, Deployment, Engine, Run, Setup, Shape, Unfit, Usage, Workload};
+use crate::{Calibration, Deployment, Device, Engine, Run, Setup, Shape, Unfit, Usage, Workload};
 
 /// A size counts as measured if it is within this factor of the measured range.
 const NEAR: f64 = 2.0;
@@ -30,6 +30,12 @@ struct Demand<'a> {
 
 fn is_near(value: f64, [least, most]: Range) -> bool {
     (least as f64 / NEAR..=most as f64 * NEAR).contains(&value)
+}
+
+/// Returns whether this engine has been timed as a server on this device, in a calibration or in the built-in runs.
+pub(crate) fn is_measured(device: &Device, engine: Engine) -> bool {
+    let is_its = |evidence: &Evidence| evidence.engine == engine && evidence.device == device.name;
+    device.calibrated.contains_key(&engine) || FITTED.evidence.iter().any(|one| one.is_served && is_its(one))
 }
 
 impl Confidence {

@@ -76,6 +76,8 @@ pub(crate) struct CostModel {
     step_tokens: f64,
     rank_link: f64,
     stage_link: f64,
+    /// Every step takes this many times as long. It is 1, except to try what an error in the prediction would do.
+    pub slowdown: f64,
 }
 
 /// Returns the time of two things that go on at once. The longer hides the shorter, unless they are about as long.
@@ -213,6 +215,7 @@ impl CostModel {
             step_tokens: setup.step_tokens as f64,
             rank_link: link(setup.tensor_parallel),
             stage_link: link(setup.devices()),
+            slowdown: 1.0,
         }
     }
 
@@ -254,7 +257,8 @@ impl CostModel {
             + kernels;
         let launches = if batch.prefill_rows > 0.0 { kernels * constants[LaunchFactor] } else { 0.0 };
         let logits = if batch.logit_rows > 0.0 { product(&self.logits, batch.logit_rows) } else { 0.0 };
-        overlap(layers, launches) + logits + constants.seconds(StepUs) + batch.logit_rows * constants.seconds(TokenUs)
+        let tokens = batch.logit_rows * constants.seconds(TokenUs);
+        self.slowdown * (overlap(layers, launches) + logits + constants.seconds(StepUs) + tokens)
     }
 
     fn attention(&self, constants: &Constants, batch: &Batch) -> f64 {

@@ -1,9 +1,11 @@
 //! A deployment is one or more pools of replicas behind a router.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use flowrig_router::routing::{Policy, SizeRoute};
 
+use crate::confidence::is_measured;
 use crate::{Device, Replica};
 
 /// A number of identical replicas. A replica is one copy of the model, on one or more devices.
@@ -57,6 +59,32 @@ impl Deployment {
         self.pools.iter().flat_map(Pool::groups)
     }
 
+    fn groups_mut(&mut self) -> impl Iterator<Item = &mut Group> {
+        self.pools.iter_mut().flat_map(|pool| std::iter::once(&mut pool.workers).chain(&mut pool.prefill))
+    }
+
+    /// Returns each type of device, with how many of it all the replicas take together.
+    pub(crate) fn devices(&self) -> Vec<(&Device, usize)> {
+        let mut devices: Vec<(&Device, usize)> = Vec::new();
+        for group in self.groups() {
+            let device = &group.replica.setup.device;
+            match devices.iter_mut().find(|(known, _)| known.name == device.name) {
+                Some((_, count)) => *count += group.devices(),
+                None => devices.push((device, group.devices())),
+            }
+        }
+        devices
+    }
+
+    pub(crate) fn device_counts(&self) -> BTreeMap<&str, usize> {
+        self.devices().into_iter().map(|(device, count)| (&*device.name, count)).collect()
+    }
+
+    /// Returns whether each group's engine has been measured on its device.
+    pub(crate) fn is_measured(&self) -> bool {
+        self.groups().all(|group| is_measured(&group.replica.setup.device, group.replica.setup.engine))
+    }
+
     /// Returns the type of device that all groups use, or `None` for a mix.
     pub fn sole_device(&self) -> Option<&Device> {
         let first = &self.pools[0].workers.replica.setup.device;
@@ -70,9 +98,14 @@ impl Deployment {
 
     pub(crate) fn with_counts(&self, counts: &[usize]) -> Self {
         let mut deployment = self.clone();
-        let groups =
-            deployment.pools.iter_mut().flat_map(|pool| std::iter::once(&mut pool.workers).chain(&mut pool.prefill));
-        groups.zip(counts).for_each(|(group, &count)| group.count = count);
+        deployment.groups_mut().zip(counts).for_each(|(group, &count)| group.count = count);
+        deployment
+    }
+
+    /// Returns the deployment with steps that take `factor` times as long.
+    pub(crate) fn slowed(&self, factor: f64) -> Self {
+        let mut deployment = self.clone();
+        deployment.groups_mut().for_each(|group| group.replica.cost.slowdown *= factor);
         deployment
     }
 
@@ -82,16 +115,17 @@ impl Deployment {
 
     /// Returns whether the deployment uses no more devices of any type than the catalog says can be had.
     pub(crate) fn is_within_supply(&self) -> bool {
-        self.groups().all(|group| {
-            let alike =
-                self.groups().filter(|other| other.replica.setup.device.name == group.replica.setup.device.name);
-            group.replica.setup.device.supply.is_none_or(|supply| alike.map(Group::devices).sum::<usize>() <= supply)
-        })
+        self.devices().into_iter().all(|(device, count)| device.supply.is_none_or(|supply| count <= supply))
     }
 
     /// Returns the hourly cost, or `None` if a device has no price.
     pub fn usd_per_hour(&self) -> Option<f64> {
         self.groups().map(|group| Some(group.replica.usd_per_hour()? * group.count as f64)).sum()
+    }
+
+    /// Returns the hourly cost without the rounding error of a sum of prices.
+    pub(crate) fn rounded_usd_per_hour(&self) -> Option<f64> {
+        self.usd_per_hour().map(|usd| (usd * 1e6).round() / 1e6)
     }
 }
 

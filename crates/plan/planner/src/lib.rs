@@ -38,4 +38,4 @@ pub use replica::{Replica, Unfit};
 pub use setup::Setup;
 pub use shape::{Experts, Latent, Shape, ShapeError, Sizes};
 pub use simulator::{Miss, Run, Simulation, Target, Timing, Usage};
-pub use workload::{Synthetic, Workload};
+pub use workload::{Synthetic, TrafficSummary, Workload};

@@ -94,7 +94,8 @@ impl Prediction {
         }
         figures["cached_input_tokens"] = self.cached_tokens.into();
         figures["preemptions"] = self.preemptions.into();
-        figures["usd_per_hour"] = usd.map(|usd| (usd * 1e6).round() / 1e6).into();
+        figures["usd_per_hour"] = self.deployment.rounded_usd_per_hour().into();
+        figures["device_counts"] = json!(self.deployment.device_counts());
         figures["usd_per_million_tokens"] = usd.map(|usd| self.per_million(usd, self.all_tokens())).into();
         figures["usd_per_million_output_tokens"] = usd.map(|usd| self.per_million(usd, self.output_tokens)).into();
         figures["mean_watts"] = watts.into();

@@ -19,7 +19,7 @@ pub(crate) const LEAST_BLOCK_TOKENS: usize = 16;
 pub enum Unfit {
     #[error(
         "flowrig has not been measured on {device}; calibrate it with `flowrig bench MODEL --gpu {device} --catalog FILE` \
-         and either `--device gpu` or `--url URL`, or choose another --engine"
+         and `--device cuda`, `--device gpu` or `--url URL`, or choose another --engine"
     )]
     NotCalibrated { device: String },
     #[error(

@@ -5,12 +5,14 @@ use std::sync::OnceLock;
 use flowrig_router::routing::{Prompt, PromptHasher};
 use flowrig_trace::{BLOCK_TOKENS, Call};
 use rand::prelude::*;
+use serde::Serialize;
 
 use crate::replica::LEAST_BLOCK_TOKENS;
 
 /// The simulated KV block size is chosen to give the mean prompt about this many blocks. Larger blocks are quicker to
 /// simulate, and this many waste about 1% of the cache.
 const BLOCKS_PER_PROMPT: usize = 32;
+const MINUTE: f64 = 60.0;
 
 pub struct Workload {
     /// There is at least one call, and they are in order of arrival.
@@ -24,6 +26,22 @@ pub struct Workload {
     /// The number of calls with more than one token of output, and so with a time for each further token.
     pub(crate) streams: usize,
     prompts: OnceLock<Vec<Prompt>>,
+}
+
+/// The figures by which a report says what traffic it is for. Rates are in requests a second, and lengths in tokens.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct TrafficSummary {
+    pub requests: usize,
+    /// The time from the first arrival to the last.
+    pub seconds: f64,
+    /// Whether the requests are a sample of traffic that goes on at this rate.
+    pub is_steady: bool,
+    /// There is no rate if all requests arrive at once.
+    pub rate: Option<f64>,
+    /// Only a trace of more than two minutes has this.
+    pub busiest_minute_rate: Option<f64>,
+    pub mean_input: f64,
+    pub mean_output: f64,
 }
 
 /// Describes made-up requests of similar lengths.
@@ -86,6 +104,26 @@ impl Workload {
     /// Returns the time from the first arrival to the last.
     pub fn seconds(&self) -> f64 {
         self.calls[self.calls.len() - 1].arrival - self.calls[0].arrival
+    }
+
+    pub fn summary(&self) -> TrafficSummary {
+        let calls = &self.calls;
+        let seconds = self.seconds();
+        let count = calls.len() as f64;
+        let is_steady = self.steady_rate.is_some();
+        let mean = |part: fn(&Call) -> u32| calls.iter().map(|call| f64::from(part(call))).sum::<f64>() / count;
+        let in_minute_from =
+            |first: usize| calls[first..].partition_point(|call| call.arrival < calls[first].arrival + MINUTE);
+        let busiest = (0..calls.len()).map(in_minute_from).max().filter(|_| !is_steady && seconds > 2.0 * MINUTE);
+        TrafficSummary {
+            requests: calls.len(),
+            seconds,
+            is_steady,
+            rate: self.steady_rate.or((seconds > 0.0).then(|| count / seconds)),
+            busiest_minute_rate: busiest.map(|requests| requests as f64 / MINUTE),
+            mean_input: mean(|call| call.input),
+            mean_output: mean(|call| call.output),
+        }
     }
 
     /// Makes up a call's prompt. Two calls have the same tokens where the trace gives them the same blocks.

@@ -191,6 +191,11 @@ impl Device {
         self.generation == Generation::Cpu
     }
 
+    /// Returns whether flowrig runs on this device through CUDA, which needs NVIDIA's Ampere or a later generation.
+    pub(crate) fn has_cuda(&self) -> bool {
+        matches!(self.generation, Generation::Ampere | Generation::Ada | Generation::Hopper | Generation::Blackwell)
+    }
+
     /// Returns the operations a second in products with such weights. A product runs at the rate of its wider operand,
     /// so a weight-only format gains nothing here, and weights that the device has no instructions for are widened to
     /// 16 bits.

@@ -1,12 +1,14 @@
 //! The search for the cheapest deployment that meets a target.
 //!
 //! An estimate ranks the setups of each device. The best are sized on the busiest part of the workload, and then on all
-//! of it. Mixes of them must beat the cheapest. Nothing is offered that has not passed the whole workload.
+//! of it. Mixes of them must beat the cheapest. Nothing is offered that has not passed the whole workload. The cheapest
+//! wins, unless it is on an unmeasured device and saves less than its error over a measured one.
 
 mod estimate;
 pub mod map;
 mod mix;
 mod refine;
+mod risk;
 mod setups;
 mod single;
 mod sizing;
@@ -17,11 +19,15 @@ use std::sync::Arc;
 use estimate::Shortfall;
 use flowrig_router::routing::Policy;
 use rayon::prelude::*;
+pub use risk::Risk;
 use single::{DeviceSearch, Obstacle};
-use sizing::{Candidate, Trial, cost};
+use sizing::{Trial, cost, is_cheaper};
 use traffic::Traffic;
 
-use crate::{Deployment, Device, Engine, Precision, Prediction, Shape, Simulation, Target, Unfit, Workload};
+use crate::confidence::is_measured;
+use crate::{
+    Deployment, Device, Engine, Precision, Prediction, Shape, Simulation, Target, TrafficSummary, Unfit, Workload,
+};
 
 /// The search finds a deployment for this many types of device, if it can.
 const FINALISTS: usize = 4;
@@ -47,8 +53,11 @@ pub struct Question<'a> {
 }
 
 pub struct Plan {
-    /// These deployments all meet the target, and the cheapest is first.
+    /// These deployments all meet the target. The winner is first, and the others follow from the cheapest on.
     pub ranking: Vec<Prediction>,
+    /// What the expected error could do to the winner.
+    pub risk: Option<Risk>,
+    pub traffic: TrafficSummary,
     /// The devices that give no deployment by themselves, each with the reason, the nearest miss first.
     pub obstacles: Vec<(String, String)>,
     /// Larger and smaller deployments, whether or not they meet the target.
@@ -57,6 +66,11 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Returns the cheapest deployment if it has lost to one on measured devices.
+    pub fn passed_over(&self) -> Option<&Prediction> {
+        self.ranking.get(1).filter(|second| is_cheaper(&second.deployment, cost(&self.ranking[0].deployment)))
+    }
+
     pub fn best_single_type(&self) -> Option<&Prediction> {
         self.ranking.iter().find(|prediction| prediction.deployment.sole_device().is_some())
     }
@@ -90,7 +104,7 @@ impl Question<'_> {
         failed.extend(waiting.iter().filter(|search| search.obstacle.is_some()));
         let bound = |found: &[Deployment]| found.iter().map(cost).fold(f64::INFINITY, f64::min);
         let (overlooked, mixed) = rayon::join(
-            || refine::search(self, &traffic, &searches, &trial, bound(&found)),
+            || refine::search(self, &traffic, &Vec::from_iter(&searches), &trial, bound(&found)),
             || mix::search(self, &traffic, &searches, &trial, bound(&found)),
         );
         found.extend(overlooked.into_iter().chain(mixed));
@@ -99,6 +113,8 @@ impl Question<'_> {
         let mut ranking: Vec<_> =
             found.par_iter().filter_map(|deployment| self.at_its_own_rate(deployment, &trial)).collect();
         ranking.sort_by(|one, other| cost(&one.deployment).total_cmp(&cost(&other.deployment)));
+        self.prefer_measured(&mut ranking, &traffic, &searches, &trial);
+        found.extend(ranking.first().map(|winner| winner.deployment.clone()));
         let is_offered = |search: &DeviceSearch| found.iter().any(|one| one.sole_device() == Some(&search.device));
         failed.retain(|search| !is_offered(search));
         let mut failed = Vec::from_iter(failed.iter().map(|search| (search.explain(&trial), &search.device)));
@@ -112,7 +128,31 @@ impl Question<'_> {
             obstacles: together.into_iter().chain(failed.into_iter().map(explain)).collect(),
             neighbours: if self.wants_frontier { self.neighbours(&ranking) } else { Vec::new() },
             cells: map::cells(self, &traffic, &searches),
+            risk: ranking.first().map(|winner| self.risk(winner, &trial)),
+            traffic: self.workload.summary(),
             ranking,
+        }
+    }
+
+    /// Puts a deployment on measured devices first, if the cheapest is not and saves less than its expected error.
+    fn prefer_measured(
+        &self,
+        ranking: &mut Vec<Prediction>,
+        traffic: &Traffic,
+        searches: &[DeviceSearch],
+        trial: &Trial,
+    ) {
+        let Some(cheapest) = ranking.first().filter(|cheapest| !cheapest.deployment.is_measured()) else { return };
+        let limit = cost(&cheapest.deployment) / (1.0 - cheapest.confidence.errors.tpot[0]).max(0.0);
+        let known = ranking.iter().position(|one| one.deployment.is_measured() && is_cheaper(&one.deployment, limit));
+        let bound = known.map_or(limit, |place| cost(&ranking[place].deployment));
+        // So far, a measured device was dropped as soon as others were cheaper, so it gets another search.
+        let measured = searches.iter().filter(|search| is_measured(&search.device, self.engine_on(&search.device)));
+        let better = refine::search(self, traffic, &Vec::from_iter(measured), trial, bound)
+            .and_then(|deployment| self.at_its_own_rate(&deployment, trial))
+            .filter(|better| is_cheaper(&better.deployment, bound));
+        if let Some(winner) = better.or_else(|| known.map(|place| ranking.remove(place))) {
+            ranking.insert(0, winner);
         }
     }
 
@@ -127,13 +167,9 @@ impl Question<'_> {
         if prediction.meets(&self.target) {
             return Some(prediction);
         }
-        let loads = deployment.counts().iter().map(|&count| count as f64 / trial.least_rate()).collect();
-        let candidate = Candidate { deployment: deployment.clone(), loads };
-        let mut larger = trial
-            .sizes_below(&candidate, 2.0 * cost(deployment) + 1e-6)
+        trial
+            .enlargements(deployment)
             .into_iter()
-            .map(|counts| deployment.with_counts(&counts));
-        larger
             .find(|larger| trial.without_spare().passes(larger) && trial.passes(larger))
             .map(|larger| self.predict(&larger))
     }

@@ -22,7 +22,7 @@ const TOKEN_GRAIN: usize = 16;
 pub(super) fn search(
     question: &Question,
     traffic: &Traffic,
-    searches: &[DeviceSearch],
+    searches: &[&DeviceSearch],
     trial: &Trial,
     mut bound: f64,
 ) -> Option<Deployment> {

@@ -31,8 +31,9 @@ impl Question<'_> {
         precisions
             .retain(|lower| lower.bytes() < stored.bytes() && (engine != Engine::Flowrig || *lower != Precision::Fp4));
         precisions.insert(0, stored);
-        // flowrig's GPUs exchange rows through the host, which the cost model does not know.
-        let most = if engine == Engine::Flowrig && !device.is_cpu() { 1 } else { MAX_REPLICA_DEVICES };
+        // Without CUDA there is no NCCL, and flowrig's rows go through the host, which the cost model does not know.
+        let is_staged = engine == Engine::Flowrig && !device.is_cpu() && !device.has_cuda();
+        let most = if is_staged { 1 } else { MAX_REPLICA_DEVICES };
         let mut replicas = Vec::new();
         let mut problem = None;
         for weights in precisions {

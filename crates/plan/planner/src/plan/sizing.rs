@@ -85,6 +85,10 @@ impl<'a> Trial<'a> {
         Self { speed: 1.0, ..self }
     }
 
+    pub fn with_target(self, target: Target) -> Self {
+        Self { target, ..self }
+    }
+
     pub fn with_any_supply(self) -> Self {
         Self { minds_supply: false, ..self }
     }
@@ -136,6 +140,15 @@ impl<'a> Trial<'a> {
         }
     }
 
+    /// Lists the deployment with ever more replicas in about the same proportions, up to twice its cost.
+    pub fn enlargements(&self, deployment: &Deployment) -> Vec<Deployment> {
+        // Each load is a little short of its count, so that a rounding error cannot skip the next size.
+        let loads = deployment.counts().iter().map(|&count| (count as f64 - 1e-6) / self.least_rate()).collect();
+        let candidate = Candidate { deployment: deployment.clone(), loads };
+        let sizes = self.sizes_below(&candidate, 2.0 * cost(deployment) + 1e-6);
+        sizes.iter().skip(1).map(|counts| deployment.with_counts(counts)).collect()
+    }
+
     /// Returns the smallest size that meets the target and costs less than `bound`. The search starts near
     /// `start_cost`.
     pub fn size(&self, candidate: &Candidate, start_cost: f64, bound: f64) -> Option<Deployment> {
@@ -160,7 +173,7 @@ impl<'a> Trial<'a> {
 }
 
 /// Returns the first index that passes, or else `len`. It takes doubling strides from `start`, and then bisects.
-fn first_passing(len: usize, start: usize, mut passes: impl FnMut(usize) -> bool) -> usize {
+pub(super) fn first_passing(len: usize, start: usize, mut passes: impl FnMut(usize) -> bool) -> usize {
     let mut low = 0;
     let mut high = len;
     let mut next = start;

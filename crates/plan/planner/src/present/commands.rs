@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::Answer;
 use crate::plan::milliseconds;
-use crate::{Deployment, Engine, Group, Pool, Precision, Replica};
+use crate::{Deployment, Engine, Group, Pool, Precision, Replica, Setup};
 
 const WORKER_PORT: u16 = 8001;
 const NIXL: &str = r#"{"kv_connector":"NixlConnector","kv_role":"kv_both"}"#;
@@ -79,6 +79,24 @@ pub(super) fn router_flags(policy: Policy) -> Flags {
     flags
 }
 
+/// Returns comments on what a replica's ranks need, and what must go before its command to start them.
+fn start_ranks(setup: &Setup) -> (Vec<String>, String) {
+    let ranks = setup.devices();
+    let per_node = setup.device.per_node;
+    let nodes = ranks.div_ceil(per_node);
+    if setup.engine != Engine::Flowrig || ranks == 1 {
+        let note = (nodes > 1).then(|| format!("# A replica spans {nodes} nodes, so add the engine's flags for that."));
+        return (Vec::from_iter(note), String::new());
+    }
+    let nccl = if setup.device.has_cuda() { " nvidia-nccl-cu12" } else { "" };
+    let mut notes = vec![format!("# Its ranks need `pip install mpich{nccl}`. The Helm chart does not start ranks.")];
+    if nodes == 1 {
+        return (notes, String::new());
+    }
+    notes.push(format!("# A replica spans {nodes} nodes. On the first, set HOSTS to all their names, with commas."));
+    (notes, format!(r#"mpiexec -disable-auto-cleanup -hosts "$HOSTS" -ppn {per_node} -n {ranks} "#))
+}
+
 impl Answer<'_> {
     /// Returns whether the engine can quantize the model as it loads it, or `None` if the checkpoint is served as it
     /// is.
@@ -90,7 +108,7 @@ impl Answer<'_> {
         (weights != stored).then_some(can && stored == Precision::Bf16)
     }
 
-    /// Returns a worker's flags, except for the model, the address and the role.
+    /// Returns a worker's flags, except for those that the Helm chart sets: the model, the address, the role and CUDA.
     pub(super) fn worker_flags(&self, replica: &Replica) -> Flags {
         let setup = &replica.setup;
         let mut flags = Flags::default();
@@ -124,7 +142,7 @@ impl Answer<'_> {
         }
         if setup.engine == Engine::Flowrig {
             flags.set("--threads", setup.device.threads);
-            flags.set("--device", (!setup.device.is_cpu()).then_some("gpu"));
+            flags.set("--device", (!setup.device.is_cpu() && !setup.device.has_cuda()).then_some("gpu"));
         }
         flags
     }
@@ -139,16 +157,12 @@ impl Answer<'_> {
         if self.quantizes(&group.replica) == Some(false) {
             lines.push(format!("# Name a checkpoint of this model that is quantized to {}.", setup.weights));
         }
-        if setup.devices() > setup.device.per_node {
-            lines.push("# A replica spans several nodes, so add the engine's flags for that.".into());
-        }
+        let (notes, launcher) = start_ranks(setup);
+        lines.extend(notes);
         match setup.engine {
             Engine::Vllm => command.words("vllm serve"),
             Engine::Sglang => command.words("python -m sglang.launch_server --model-path"),
             Engine::Trtllm => command.words("trtllm-serve"),
-            Engine::Flowrig if setup.devices() > 1 => {
-                command.words(&format!("mpiexec -n {} flowrig serve", setup.devices()))
-            }
             Engine::Flowrig => command.words("flowrig serve"),
         }
         command.0.push(self.served_as.into());
@@ -156,7 +170,10 @@ impl Answer<'_> {
         match setup.engine {
             Engine::Vllm => command.set("--kv-transfer-config", role.map(|_| NIXL)),
             Engine::Sglang => command.set("--disaggregation-mode", role),
-            Engine::Flowrig => command.set("--role", role),
+            Engine::Flowrig => {
+                command.set("--device", setup.device.has_cuda().then_some("cuda"));
+                command.set("--role", role);
+            }
             Engine::Trtllm => {
                 let cache = if setup.cache == Precision::Fp8 { "fp8" } else { "auto" };
                 let mut options = json!({"enable_chunked_prefill": true, "kv_cache_config": {"dtype": cache}});
@@ -168,7 +185,7 @@ impl Answer<'_> {
         if !is_alone {
             command.words(&format!("--host 0.0.0.0 --port {WORKER_PORT}"));
         }
-        lines.push(shell(&command.0));
+        lines.push(launcher + &shell(&command.0));
         lines
     }
 

@@ -30,6 +30,7 @@ impl Answer<'_> {
                     format!("    args: {}", json!(self.worker_flags(&group.replica).0)),
                     format!("    resources: {}", json!({"limits": limits})),
                 ]);
+                lines.extend(setup.device.has_cuda().then(|| "    cuda: true".into()));
             }
         }
         // The simulation had one router, which saw all of the load. Several would each see only a part of it.

@@ -3,6 +3,7 @@
 mod commands;
 mod helm;
 mod page;
+mod summary;
 mod text;
 
 use serde_json::{Value, json};
@@ -67,11 +68,12 @@ impl Answer<'_> {
     }
 
     /// Returns one row of the table that compares deployments.
-    fn comparison(&self, prediction: &Prediction) -> [String; 6] {
+    fn comparison(&self, prediction: &Prediction) -> [String; 7] {
         let usd = prediction.deployment.usd_per_hour().unwrap_or_default();
         let share = self.target.share;
         let mark = if prediction.confidence.outside.is_empty() { "" } else { " *" };
         [
+            summary::rental(&prediction.deployment),
             prediction.deployment.to_string(),
             dollars(usd),
             dollars(prediction.per_million(usd, prediction.all_tokens())),
@@ -81,9 +83,9 @@ impl Answer<'_> {
         ]
     }
 
-    fn comparison_head(&self) -> [String; 6] {
+    fn comparison_head(&self) -> [String; 7] {
         let [ttft, tpot] = ["TTFT", "TPOT"].map(|name| format!("{} {name}, ms", self.percentile()));
-        ["Deployment".into(), "An hour".into(), "1M tokens".into(), ttft, tpot, "TPOT error".into()]
+        ["Rent".into(), "Replicas".into(), "An hour".into(), "1M tokens".into(), ttft, tpot, "TPOT error".into()]
     }
 
     /// The winner's figures are at the top level, under the same keys as in `flowrig simulate`.
@@ -99,6 +101,8 @@ impl Answer<'_> {
                 "ttft_ms": milliseconds(ttft), "tpot_ms": milliseconds(tpot), "percentile": milliseconds(share / 10.0),
                 "spare": self.spare,
             },
+            "traffic": plan.traffic, "risk": self.risk_json(),
+            "passed_over": plan.passed_over().map(Prediction::to_json),
             "saving_over_best_single_type": plan.saving(),
             "best_single_type": plan.best_single_type().map(Prediction::to_json),
             "runners_up": Vec::from_iter(plan.ranking.iter().skip(1).map(Prediction::to_json)),

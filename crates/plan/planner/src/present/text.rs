@@ -1,17 +1,20 @@
 //! Writes predictions and plans as text for a terminal.
 
+use super::summary::{plural, rental, replicas};
 use super::{Answer, dollars, figure, percent};
 use crate::replica::GIB;
 use crate::statistics::PERCENTILES;
 use crate::{Confidence, Group, Pool, Prediction};
 
-/// Lays out a table whose first column is flush left, and whose others are flush right.
-fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> Vec<String> {
+/// Lays out a table whose first `labels` columns are flush left, and whose others are flush right.
+fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]], labels: usize) -> Vec<String> {
     let widths: [usize; COLUMNS] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
     let line = |row: &[String; COLUMNS]| {
-        let cells = row.iter().zip(widths).skip(1).map(|(cell, width)| format!("   {cell:>width$}"));
-        format!("{:1$}{2}", row[0], widths[0], String::from_iter(cells))
+        let cells = row.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
+            if column < labels { format!("{cell:width$}") } else { format!("{cell:>width$}") }
+        });
+        Vec::from_iter(cells).join("   ")
     };
     rows.iter().map(line).collect()
 }
@@ -63,13 +66,16 @@ pub(super) fn confidence_lines(Confidence { errors, outside }: &Confidence) -> V
 }
 
 pub fn prediction_text(prediction: &Prediction) -> String {
+    format!("{}, as {}\n{}", rental(&prediction.deployment), replicas(&prediction.deployment), details(prediction))
+}
+
+fn details(prediction: &Prediction) -> String {
     let Prediction { completed, refused, seconds, .. } = *prediction;
     let refused = if refused > 0 { format!(", and {refused} refused as too long") } else { String::new() };
     let [requests, all, output] =
         [completed, prediction.all_tokens(), prediction.output_tokens].map(|count| figure(count as f64 / seconds));
     let mut lines = cost_lines(prediction);
-    let plural = if completed == 1 { "" } else { "s" };
-    lines.push(format!("{completed} request{plural} in {} s{refused}", figure(seconds)));
+    lines.push(format!("{} in {} s{refused}", plural(completed, "request"), figure(seconds)));
     lines.push(format!("{requests} requests/s; {all} tokens/s, of which {output} are output"));
     let [median, p90, p99] = PERCENTILES.map(|(name, _)| name.into());
     let mut rows = vec![["Milliseconds".into(), "mean".into(), median, p90, p99]];
@@ -83,22 +89,12 @@ pub fn prediction_text(prediction: &Prediction) -> String {
         rows.push([format!("  {label}"), figure(1e3 * times.mean()), median, p90, p99]);
     }
     lines.extend(
-        table(&rows).into_iter().chain(group_lines(prediction)).chain(confidence_lines(&prediction.confidence)),
+        table(&rows, 1).into_iter().chain(group_lines(prediction)).chain(confidence_lines(&prediction.confidence)),
     );
-    format!("{}\n{}", prediction.deployment, indented(lines))
+    indented(lines)
 }
 
 impl Answer<'_> {
-    pub(super) fn describe_saving(&self) -> String {
-        match self.plan.best_single_type().zip(self.plan.saving()) {
-            Some((single, saving)) if saving > 0.0 => {
-                format!("This mix saves {:.1}% over the best single type, {}.", 100.0 * saving, single.deployment)
-            }
-            Some(_) => "This is the best single type: no mix of types was found that saves anything over it.".into(),
-            None => "No single type meets the target by itself.".into(),
-        }
-    }
-
     /// Says what stands in the way on the device that comes closest to the target.
     pub fn nearest_obstacle(&self) -> String {
         self.plan
@@ -110,21 +106,21 @@ impl Answer<'_> {
     pub fn to_text(&self) -> String {
         let obstacles = indented(self.plan.obstacles.iter().map(|(device, reason)| format!("{device}: {reason}")));
         let left_out = self.describe_left_out().map(|sentence| format!("{sentence}\n"));
-        let Some((best, others)) = self.plan.ranking.split_first() else {
-            let refusal = format!("Nothing meets {}. What stands in the way:\n{obstacles}", self.describe_target());
-            return Vec::from_iter([refusal].into_iter().chain(left_out)).join("\n");
-        };
-        let mut parts =
-            vec![format!("The cheapest deployment found for {}:\n", self.describe_target()), prediction_text(best)];
+        let summary = self.summary().into_iter().map(|(label, text)| format!("{label:9}{text}"));
+        let mut parts = vec![format!("{}\n{}", self.headline(), indented(summary))];
         parts.extend(left_out);
-        parts.push(format!("{}\n", self.describe_saving()));
+        let Some((best, others)) = self.plan.ranking.split_first() else {
+            parts.push(format!("What stands in the way:\n{obstacles}"));
+            return parts.join("\n");
+        };
+        parts.push(format!("The prediction:\n{}", details(best)));
         if !others.is_empty() {
             let rows = Vec::from_iter(
                 std::iter::once(self.comparison_head()).chain(others.iter().map(|other| self.comparison(other))),
             );
             let has_mark = others.iter().any(|other| !other.confidence.outside.is_empty());
             let mark = has_mark.then(|| "* Outside what was measured; --json says how".into());
-            parts.push(format!("Runners-up:\n{}", indented(table(&rows).into_iter().chain(mark))));
+            parts.push(format!("Runners-up:\n{}", indented(table(&rows, 2).into_iter().chain(mark))));
         }
         parts.extend((!obstacles.is_empty()).then(|| format!("Ruled out:\n{obstacles}")));
         parts.push(format!("To deploy it:\n{}", indented(self.commands())));

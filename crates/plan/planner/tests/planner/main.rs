@@ -1,5 +1,6 @@
 //! Checks the cost model, the simulator and the search against physical limits and against each other.
 
+mod advice;
 mod calibration;
 mod catalog;
 mod cost;

@@ -5,9 +5,9 @@ use flowrig_planner::present::Answer;
 
 use super::*;
 
-const TARGET: Target = Target { ttft: 1.0, tpot: 0.04, share: 0.95 };
+pub(super) const TARGET: Target = Target { ttft: 1.0, tpot: 0.04, share: 0.95 };
 
-fn question<'a>(shape: &'a Shape, workload: &'a Workload, catalog: &str, devices: &[&str]) -> Question<'a> {
+pub(super) fn question<'a>(shape: &'a Shape, workload: &'a Workload, catalog: &str, devices: &[&str]) -> Question<'a> {
     let catalog = Catalog::new(catalog).unwrap();
     Question {
         shape,
@@ -23,11 +23,12 @@ fn question<'a>(shape: &'a Shape, workload: &'a Workload, catalog: &str, devices
     }
 }
 
-fn cost(plan: &Plan) -> f64 {
-    plan.ranking[0].deployment.usd_per_hour().unwrap()
+/// Returns the least cost that the search has found.
+pub(super) fn cost(plan: &Plan) -> f64 {
+    plan.passed_over().unwrap_or(&plan.ranking[0]).deployment.usd_per_hour().unwrap()
 }
 
-fn answer<'a>(model: &'a str, question: &Question<'a>, plan: &'a Plan) -> Answer<'a> {
+pub(super) fn answer<'a>(model: &'a str, question: &Question<'a>, plan: &'a Plan) -> Answer<'a> {
     let Question { shape, target, spare, .. } = *question;
     Answer { model, served_as: model, revision: None, max_model_len: None, shape, left_out: 0, target, spare, plan }
 }
@@ -38,7 +39,7 @@ fn the_winner_meets_the_target_and_no_plain_deployment_is_cheaper() {
     let workload = traffic(400, 30.0, [4000.0, 60.0]);
     let devices = ["L40S", "A100-40GB", "H100"];
     let plan = question(&shape, &workload, "", &devices).answer();
-    assert!(plan.ranking.len() >= 3 && plan.ranking.is_sorted_by_key(|one| one.deployment.usd_per_hour()));
+    assert!(plan.ranking.len() >= 3 && plan.ranking[1..].is_sorted_by_key(|one| one.deployment.usd_per_hour()));
     assert!(plan.ranking.iter().all(|one| predict(&shape, &one.deployment, &workload).meets(&TARGET)));
     assert_eq!(plan.cells.iter().map(|cell| cell.requests).sum::<usize>(), 400);
     let mut tried = 0;

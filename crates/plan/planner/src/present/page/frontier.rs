@@ -45,7 +45,7 @@ impl Axis {
 }
 
 fn short(value: f64) -> String {
-    format!("{}", (value * 1e6).round() / 1e6)
+    if value >= 1e4 { format!("{}k", value / 1e3) } else { format!("{}", (value * 1e6).round() / 1e6) }
 }
 
 pub(super) fn chart(title: &str, mut points: Vec<Point>, target: f64) -> String {

@@ -6,6 +6,7 @@ mod maps;
 use frontier::Point;
 
 use super::Answer;
+use super::summary::{rental, replicas};
 use super::text::{confidence_lines, cost_lines, group_lines};
 use crate::{Deployment, Prediction};
 
@@ -34,7 +35,7 @@ impl Answer<'_> {
     fn frontiers<'a>(&self, colour: impl Fn(&str) -> &'a str) -> String {
         let chart = |name: &str, times: fn(&Prediction) -> &crate::statistics::Latencies, target: f64| {
             let point = |(index, prediction): (usize, &Prediction)| Point {
-                label: prediction.deployment.to_string(),
+                label: format!("{}, as {}", rental(&prediction.deployment), replicas(&prediction.deployment)),
                 colour: colour(kind(&prediction.deployment)),
                 usd: prediction.deployment.usd_per_hour().unwrap_or_default(),
                 milliseconds: 1e3 * times(prediction).at(self.target.share),
@@ -61,18 +62,21 @@ impl Answer<'_> {
     }
 
     fn ranking(&self) -> String {
-        let row = |tag: &str, cells: [String; 6]| {
-            format!("<tr>{}</tr>", String::from_iter(cells.map(|cell| format!("<{tag}>{}</{tag}>", escape(&cell)))))
-        };
-        let rows = String::from_iter(self.plan.ranking.iter().map(|prediction| row("td", self.comparison(prediction))));
+        let names = self.comparison_head();
+        let head = String::from_iter(names.iter().map(|name| format!("<th>{name}</th>")));
+        // A phone shows each row as a card, where every cell needs the name of its column.
+        let cell = |(name, text): (&String, String)| format!(r#"<td data-name="{name}">{}</td>"#, escape(&text));
+        let rows = String::from_iter(self.plan.ranking.iter().map(|prediction| {
+            format!("<tr>{}</tr>", String::from_iter(names.iter().zip(self.comparison(prediction)).map(cell)))
+        }));
         let mut outside =
             Vec::from_iter(self.plan.ranking.iter().flat_map(|prediction| &prediction.confidence.outside));
         outside.sort_unstable();
         outside.dedup();
         let notes = String::from_iter(outside.iter().map(|note| format!(r#"<p class="note">* {}</p>"#, escape(note))));
         format!(
-            r#"<h2>The plan and its runners-up</h2><div class="scroll"><table class="ranking">{}{rows}</table></div>{notes}"#,
-            row("th", self.comparison_head())
+            r#"<h2>The plan and its runners-up</h2><div class="scroll"><table class="ranking">
+            <thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table></div>{notes}"#
         )
     }
 
@@ -86,24 +90,18 @@ impl Answer<'_> {
             |name: &str| COLOURS[names.iter().take_while(|&&known| known != name).count().min(COLOURS.len() - 1)];
         let model = escape(self.model);
         let cells = &self.plan.cells;
-        let mut body = format!(r#"<h1>A plan for {model}</h1><p class="note">For {}.</p>"#, self.describe_target());
+        let summary =
+            self.summary().into_iter().map(|(label, text)| format!("<dt>{label}</dt><dd>{}</dd>", escape(&text)));
+        let mut body = format!(
+            r#"<h1>A plan for {model}</h1><div class="winner"><h2>{}</h2><dl>{}</dl></div>"#,
+            escape(&self.headline()),
+            String::from_iter(summary)
+        );
         body.extend(self.describe_left_out().map(|sentence| format!("<p><strong>{sentence}</strong></p>")));
-        match self.plan.ranking.first() {
-            Some(best) => {
-                let lines = [
-                    cost_lines(best),
-                    vec![self.describe_saving()],
-                    group_lines(best),
-                    confidence_lines(&best.confidence),
-                ];
-                body += &format!(
-                    r#"<div class="winner"><h2>{}</h2>{}</div>"#,
-                    escape(&best.deployment.to_string()),
-                    list(lines.concat())
-                );
-                body += &(self.frontiers(colour) + &self.ranking());
-            }
-            None => body += r#"<div class="winner"><h2>Nothing meets the target</h2></div>"#,
+        if let Some(best) = self.plan.ranking.first() {
+            let lines = [cost_lines(best), group_lines(best), confidence_lines(&best.confidence)];
+            body +=
+                &format!("<h2>The prediction</h2>{}{}{}", list(lines.concat()), self.frontiers(colour), self.ranking());
         }
         if !self.plan.obstacles.is_empty() {
             body += &format!(
