@@ -63,7 +63,9 @@ impl Bodies {
     pub async fn read_at_most(&self, body: Body, limit: usize) -> Result<Received, ApiError> {
         let announced = body.size_hint().lower();
         let mut chunks = body.into_data_stream();
-        let mut received = Received { bytes: Vec::new(), total: Arc::clone(&self.0) };
+        // A small body is never copied to make room. A large one gets its memory only as it arrives and is counted.
+        let bytes = Vec::with_capacity(announced.min(SMALL_BODY_BYTES as u64) as usize);
+        let mut received = Received { bytes, total: Arc::clone(&self.0) };
         let too_late =
             |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("The body did not arrive in {READ_TIMEOUT:?}."));
         let result = timeout(READ_TIMEOUT, receive(&mut chunks, announced, limit, &mut received)).await;

@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use flowrig_protocol::client::cause;
 use flowrig_protocol::cluster::frames::FrameReader;
-use flowrig_protocol::cluster::{Frame, Handover, Mark, PICTURES_HEADER, RELAY_HEADER};
+use flowrig_protocol::cluster::{Frame, HANDOVER_ROUTE, Handover, Mark, PICTURES_HEADER, RECEIPT_HEADER, RELAY_HEADER};
 use flowrig_protocol::events::is_event_stream;
 use serde::de::IgnoredAny;
 use serde_json::Value;
@@ -90,8 +90,12 @@ pub(crate) struct Digests {
 }
 
 enum ReplyReader {
-    /// A flowrig worker sends frames.
-    Frames(FrameReader, Digests),
+    /// A flowrig worker sends frames. It may give a receipt, by which it can be told of a handover.
+    Frames {
+        frames: FrameReader,
+        digests: Digests,
+        receipt: Option<HeaderValue>,
+    },
     Events(EventReader),
 }
 
@@ -198,7 +202,9 @@ async fn send(call: reqwest::RequestBuilder, wants_stream: bool) -> Result<Contr
     let digest = |name| response.headers().get(name)?.to_str().ok()?.parse().ok();
     if let Some(model) = digest(RELAY_HEADER).filter(|_| status == StatusCode::OK) {
         let digests = Digests { model, pictures: digest(PICTURES_HEADER) };
-        return Ok(Continue(ReplyReader::Frames(FrameReader::new(response, MAX_FRAME_BYTES), digests)));
+        let receipt = response.headers().get(RECEIPT_HEADER).cloned();
+        let frames = FrameReader::new(response, MAX_FRAME_BYTES);
+        return Ok(Continue(ReplyReader::Frames { frames, digests, receipt }));
     }
     match status {
         StatusCode::OK if is_stream && wants_stream => Ok(Continue(ReplyReader::Events(EventReader::new(response)))),
@@ -219,7 +225,7 @@ async fn send(call: reqwest::RequestBuilder, wants_stream: bool) -> Result<Contr
 impl ReplyReader {
     async fn next(&mut self) -> Result<Part, String> {
         Ok(match self {
-            Self::Frames(frames, _) => match Frame::parse(&frames.next().await?)? {
+            Self::Frames { frames, .. } => match Frame::parse(&frames.next().await?)? {
                 Frame::Delta(mark, text) => Part::More(Some(mark), text.into()),
                 Frame::End { status: 503, .. } => return Err("its engine has stopped".into()),
                 Frame::End { status, text } => Part::End(Answer::new(
@@ -238,18 +244,31 @@ impl ReplyReader {
 impl Attempt {
     /// Returns `None` if the worker is a foreign one.
     pub fn digests(&self) -> Option<Digests> {
-        if let Some(ReplyReader::Frames(_, digests)) = self.reader { Some(digests) } else { None }
+        if let Some(ReplyReader::Frames { digests, .. }) = self.reader { Some(digests) } else { None }
     }
 
     pub fn model_digest(&self) -> Option<u64> {
         self.digests().map(|digests| digests.model)
     }
 
+    /// Tells the worker that another attempt continues the reply, and then closes the connection. The reply does not
+    /// wait for this, and if the notice is lost, only the worker's log is wrong.
+    pub fn close_as_handed_over(self, request: &Request) {
+        let Some(ReplyReader::Frames { frames, receipt: Some(receipt), .. }) = self.reader else { return };
+        let prober = &self.lease.fleet.prober;
+        let notice = prober.client.post(format!("{}{HANDOVER_ROUTE}", self.lease.worker.url));
+        let notice = notice.headers(request.headers.clone()).header(RECEIPT_HEADER, receipt).timeout(prober.timeout);
+        tokio::spawn(async move {
+            notice.send().await.ok();
+            drop(frames);
+        });
+    }
+
     /// Returns the next part of the reply, or how the worker was lost. This is cancel safe.
     pub async fn next(&mut self, fallback: Fallback) -> Result<Part, String> {
         let reader = self.reader.as_mut().ok_or("its reply has ended")?;
         let part = unless_lost(&self.lease, self.heard_at, fallback, reader.next()).await??;
-        if let Some(ReplyReader::Frames(frames, _)) = self.reader.take_if(|_| matches!(part, Part::End(_))) {
+        if let Some(ReplyReader::Frames { frames, .. }) = self.reader.take_if(|_| matches!(part, Part::End(_))) {
             frames.finish();
         }
         self.heard_at = Instant::now();

@@ -15,10 +15,11 @@ use tracing::info;
 
 use crate::Router;
 use crate::attempt::{Answer, Attempt, Fallback, Opened, Part};
-use crate::metrics::Timeline;
+use crate::metrics::Outcome;
 use crate::migration::Migration;
 use crate::relay::{Relay, Sent};
 use crate::request::Request;
+use crate::timeline::Timeline;
 
 /// Dropping an exchange closes its connection to the worker, which cancels the work there.
 pub(crate) struct Exchange {
@@ -26,22 +27,22 @@ pub(crate) struct Exchange {
     /// This is `None` while the request has no worker.
     current: Option<(Box<Attempt>, Migration)>,
     caller: Caller,
-    timeline: Timeline,
+    handovers: usize,
     /// The log and the metrics get this when the exchange is dropped.
-    outcome: &'static str,
+    outcome: Outcome,
     _permit: Permit,
 }
 
 impl Exchange {
     pub fn new(router: Arc<Router>, request: Request, caller: Caller, permit: Permit) -> Self {
         let timeline = Timeline::new(&router.metrics, caller.arrived);
-        let relay = Relay::new(router, request);
-        Self { relay, current: None, caller, timeline, outcome: "abandoned", _permit: permit }
+        let relay = Relay::new(router, request, timeline);
+        Self { relay, current: None, caller, handovers: 0, outcome: Outcome::Abandoned, _permit: permit }
     }
 
     pub async fn answer(mut self) -> Result<Response, ApiError> {
         if let Some(route) = self.relay.request.route.filter(|_| self.relay.request.wants_stream) {
-            return Ok(match self.open().await.inspect_err(|_| self.outcome = "failed")? {
+            return Ok(match self.open().await.inspect_err(|_| self.outcome = Outcome::Failed)? {
                 Some(answer) => self.end(answer).into_response(),
                 None => self.into_stream(route),
             });
@@ -77,7 +78,7 @@ impl Exchange {
     }
 
     fn end(&mut self, answer: Answer) -> Answer {
-        self.outcome = if answer.status.is_success() { "done" } else { "failed" };
+        self.outcome = if answer.status.is_success() { Outcome::Done } else { Outcome::Failed };
         match &self.relay.worker {
             Some(worker) if answer.status.is_success() => worker.reset_failures(),
             Some(worker) if answer.status.is_server_error() && self.current.is_some() => worker.record_failure(),
@@ -93,11 +94,10 @@ impl Exchange {
             part = self.receive() => part,
             _ = is_stopped.wait_for(|&is_stopped| is_stopped) => Err(ApiError::unavailable("The router has stopped.")),
         };
-        match part.inspect_err(|_| self.outcome = "failed")? {
+        match part.inspect_err(|_| self.outcome = Outcome::Failed)? {
             Part::End(answer) => Ok(Part::End(self.end(answer))),
             Part::More(mark, events) => {
                 self.relay.advance(mark);
-                self.timeline.add_token(&self.relay.router.metrics);
                 Ok(Part::More(mark, events))
             }
         }
@@ -135,27 +135,39 @@ impl Exchange {
                 }
             };
             if let Some((successor, part)) = Box::pin(Migration::complete(&self.relay, prepared)).await {
-                self.relay.router.metrics.migrations.inc();
-                self.relay.worker = Some(Arc::clone(&successor.lease.worker));
-                self.current = Some((successor, Migration::default()));
+                self.hand_over(successor);
                 if let Some(part) = part {
                     return Ok(part);
                 }
             }
         }
     }
+
+    /// Lets `successor` take the place of the current attempt.
+    fn hand_over(&mut self, successor: Box<Attempt>) {
+        let worker = Arc::clone(&successor.lease.worker);
+        self.handovers += 1;
+        self.relay.timeline.series().handovers.inc();
+        self.relay.timeline.move_to(&successor.lease.profile.series);
+        if let Some((old, _)) = self.current.replace((successor, Migration::default())) {
+            info!(target: REQUEST_LOG, id = self.relay.id(), from = old.lease.worker.url, to = worker.url, "handover");
+            old.close_as_handed_over(&self.relay.request);
+        }
+        self.relay.worker = Some(worker);
+    }
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        self.timeline.end(&self.relay.router.metrics, self.outcome);
+        self.relay.timeline.end(self.outcome);
         info!(
             target: REQUEST_LOG,
             id = self.relay.id(),
             key = self.caller.client,
-            outcome = self.outcome,
+            outcome = self.outcome.name(),
             worker = self.relay.worker.as_ref().map(|worker| &worker.url),
             lost_workers = self.relay.lost.len(),
+            handovers = self.handovers,
             total_ms = self.caller.arrived.elapsed().as_millis() as u64,
             "request"
         );

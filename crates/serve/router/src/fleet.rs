@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use crate::Options;
+use crate::metrics::Metrics;
 use crate::probe::Prober;
 use crate::routing::{Balancer, Policy, Prompt, SizeRouter, Ticket, WorkerId};
 use crate::worker::{Health, Profile, Worker};
@@ -77,12 +78,12 @@ pub(crate) struct Lease {
 }
 
 impl Fleet {
-    pub fn new(options: &Options, credential: Option<HeaderValue>) -> Result<Arc<Self>, String> {
+    pub fn new(options: &Options, credential: Option<HeaderValue>, metrics: Arc<Metrics>) -> Result<Arc<Self>, String> {
         let timeout = options.worker_timeout;
         // A probe's own timeout must come first, since that tells a silent worker from one that refuses.
         let client = client::direct(timeout.saturating_mul(2))?;
         Ok(Arc::new(Self {
-            prober: Prober { client, credential, timeout, next_incarnation: 0.into() },
+            prober: Prober { client, credential, timeout, metrics, next_incarnation: 0.into() },
             has_secret: options.secret.is_some(),
             failover_timeout: options.failover_timeout,
             changes: Default::default(),
@@ -211,6 +212,12 @@ impl Fleet {
     /// Returns the pool for a prompt of this size, or `None` if any pool may have it.
     pub fn pool_for(&self, prompt: &Prompt) -> Option<String> {
         self.state().sizes.choose(prompt.tokens()).map(String::from)
+    }
+
+    pub fn pools_of(&self, worker: &Worker) -> BTreeSet<&str> {
+        let state = self.state();
+        let lists = state.lists.iter().filter(|(_, urls)| urls.contains(&worker.url));
+        lists.filter_map(|(&list, _)| self.pools[list].as_deref()).collect()
     }
 
     fn pool_members(&self, pool: &str) -> BTreeSet<String> {

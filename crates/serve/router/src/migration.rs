@@ -91,6 +91,7 @@ impl Migration {
         // The reply has advanced since the copy was made, so it is sent again. The copy keeps its place on the worker
         // until the new request is in the queue there, where a continued reply goes first.
         let Ok(Opened::Reply(successor)) = pending.open().await else { return None };
+        attempt.close_as_handed_over(&relay.request);
         Some((successor, None))
     }
 }

@@ -12,6 +12,7 @@ use flowrig_protocol::cluster::{CARD_HEADER, Card, RELAY_VERSION};
 use serde_json::Value;
 use tokio::time::{Instant, timeout};
 
+use crate::metrics::Metrics;
 use crate::routing::WorkerId;
 use crate::worker::{Health, Profile, Worker};
 
@@ -24,6 +25,7 @@ pub(crate) struct Prober {
     pub client: reqwest::Client,
     pub credential: Option<HeaderValue>,
     pub timeout: Duration,
+    pub metrics: Arc<Metrics>,
     /// This is the next *incarnation*: a number in a worker's id that changes whenever it may have lost its cache.
     pub next_incarnation: AtomicU32,
 }
@@ -75,10 +77,10 @@ impl Prober {
         }
         let models = listing["data"].as_array().into_iter().flatten().filter(|model| model["id"].is_string());
         let models = Vec::from_iter(models.cloned());
-        if models.is_empty() {
-            return Err("/v1/models lists no models".into());
-        }
+        let first_name = models.first().and_then(|model| model["id"].as_str()).ok_or("/v1/models lists no models")?;
+        let series = self.metrics.series(&worker.url, first_name);
         let new_id = || WorkerId::new(&worker.url, self.next_incarnation.fetch_add(1, Ordering::Relaxed));
-        Ok(Arc::new(Profile { id: known.map_or_else(new_id, |known| known.id), card, models, read_at: Instant::now() }))
+        let id = known.map_or_else(new_id, |known| known.id);
+        Ok(Arc::new(Profile { id, card, models, read_at: Instant::now(), series }))
     }
 }

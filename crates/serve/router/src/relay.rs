@@ -17,6 +17,8 @@ use crate::Router;
 use crate::attempt::{Answer, NoAnswer, Opened, PendingAttempt};
 use crate::fleet::{Candidate, Lease};
 use crate::request::Request;
+use crate::search::Search;
+use crate::timeline::Timeline;
 use crate::worker::{Health, Worker};
 
 /// Workers that have had no room are asked again after this pause.
@@ -44,6 +46,7 @@ pub(crate) struct Relay {
     pub lost: Vec<Arc<Worker>>,
     /// This is the last worker that has answered.
     pub worker: Option<Arc<Worker>>,
+    pub timeline: Timeline,
     model: Option<String>,
     /// This is the pool of workers that `--size-route` has chosen for the prompt's length.
     pool: Option<String>,
@@ -52,28 +55,8 @@ pub(crate) struct Relay {
     is_suspect: bool,
 }
 
-/// What the workers have said in one search.
-#[derive(Default)]
-struct Search {
-    /// These workers are asked again after a pause.
-    busy: Vec<Arc<Worker>>,
-    /// These workers have refused for good.
-    unfit: Vec<Arc<Worker>>,
-    /// A worker with this `max_model_len` has called the request bad, so only those with a longer one are tried.
-    refused_len: Option<u64>,
-    /// This counts the refusals that were the worker's fault.
-    faults: usize,
-    refusal: Option<Answer>,
-}
-
-impl Search {
-    fn allows(&self, one: &Candidate) -> bool {
-        !one.is_among(&self.busy) && !one.is_among(&self.unfit) && Some(one.profile.max_model_len()) > self.refused_len
-    }
-}
-
 impl Relay {
-    pub fn new(router: Arc<Router>, request: Request) -> Self {
+    pub fn new(router: Arc<Router>, request: Request, timeline: Timeline) -> Self {
         Self {
             model: request.model.clone(),
             pool: request.route.and_then(|_| router.fleet.pool_for(&request.prompt)),
@@ -94,6 +77,7 @@ impl Relay {
             worker: None,
             tokens_since_loss: 0,
             is_suspect: false,
+            timeline,
             router,
         }
     }
@@ -109,6 +93,7 @@ impl Relay {
     /// Records a part of the reply that goes to the client.
     pub fn advance(&mut self, mark: Option<Mark>) {
         self.handover.marks.extend(mark);
+        self.timeline.add_token();
         self.tokens_since_loss += 1;
         if self.sent == Sent::StreamHead {
             self.sent = Sent::Events;
@@ -118,7 +103,7 @@ impl Relay {
     pub fn record_loss(&mut self, worker: &Arc<Worker>, problem: &str) {
         warn!(id = self.id(), worker = worker.url, problem, "a request has lost its worker");
         worker.record_failure();
-        self.router.metrics.losses.inc();
+        self.timeline.series().losses.inc();
         self.lost.push(Arc::clone(worker));
         let is_excused = std::mem::take(&mut self.tokens_since_loss) >= EXCUSING_TOKENS;
         self.is_suspect = self.lost.len() - usize::from(is_excused) >= SUSPICIOUS_LOSSES;
@@ -159,6 +144,7 @@ impl Relay {
                 continue;
             }
             let max_model_len = lease.profile.max_model_len();
+            self.timeline.move_to(&lease.profile.series);
             let pending = self.attempt_at(lease);
             let continues = pending.handover.as_ref().is_some_and(|handover| handover.model_digest.is_some());
             match pending.open().await {

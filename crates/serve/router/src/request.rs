@@ -54,7 +54,7 @@ impl Request {
                 // A field that cannot be read only makes the routing worse. The worker will refuse it.
                 TextHasher(&mut hasher, Place::Text).deserialize(&mut serde_json::Deserializer::from_str(json)).ok();
             } else {
-                hasher.push_tokens(token_ids(json));
+                hasher.push_json_tokens(json);
             }
         }
         let headers = given.iter().filter(|(name, _)| FORWARDED_HEADERS.contains(&name.as_str()));
@@ -92,13 +92,6 @@ impl Request {
 /// Whether the requests of a route may use a worker's prefix cache.
 fn runs_model(path: &str) -> bool {
     Route::from_path(path).is_some() || PoolingRoute::from_path(path).is_some()
-}
-
-/// Returns the numbers in a JSON value that has no strings. A JSON parser takes several times as long.
-fn token_ids(json: &str) -> impl Iterator<Item = u32> {
-    let numbers = json.as_bytes().split(|byte| !byte.is_ascii_digit()).filter(|digits| !digits.is_empty());
-    numbers
-        .map(|digits| digits.iter().fold(0, |id: u32, digit| id.wrapping_mul(10).wrapping_add(u32::from(digit - b'0'))))
 }
 
 /// What a string would be at some place in a prompt.

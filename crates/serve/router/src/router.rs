@@ -26,7 +26,7 @@ pub struct Router {
     pub(crate) credentials: Vec<HeaderValue>,
     pub(crate) admission: Arc<Admission>,
     pub(crate) bodies: Bodies,
-    pub(crate) metrics: Metrics,
+    pub(crate) metrics: Arc<Metrics>,
     pub(crate) is_stopped: watch::Sender<bool>,
 }
 
@@ -37,7 +37,8 @@ impl Router {
         let bearer = |key: &String| HeaderValue::try_from(format!("Bearer {key}"));
         let credentials: Result<Vec<_>, _> = options.worker_keys.iter().map(bearer).collect();
         let credentials = credentials.map_err(|_| "an API key has a character that no header can hold")?;
-        let fleet = Fleet::new(&options, credentials.first().cloned())?;
+        let metrics = Arc::new(Metrics::default());
+        let fleet = Fleet::new(&options, credentials.first().cloned(), Arc::clone(&metrics))?;
         for (list, worker) in options.workers.iter().enumerate() {
             fleet.set_list(list, [worker.address.clone()].into());
         }
@@ -53,7 +54,7 @@ impl Router {
         Ok(Self {
             admission: Admission::new(options.max_queued),
             bodies: Bodies::default(),
-            metrics: Metrics::default(),
+            metrics,
             is_stopped: watch::Sender::new(false),
             options,
             fleet,

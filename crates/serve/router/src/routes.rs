@@ -16,9 +16,9 @@ use futures_util::Stream;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
-use crate::Router;
 use crate::exchange::Exchange;
 use crate::request::Request;
+use crate::{Router, listing};
 
 /// These routes go to a worker too, besides those that generate or pool.
 const FORWARDED: [&str; 3] = ["/tokenize", "/detokenize", "/v1/messages/count_tokens"];
@@ -48,6 +48,7 @@ fn routes(router: Arc<Router>) -> axum::Router {
         .route("/health", get(health))
         .route("/ping", get(health).post(health))
         .route("/metrics", get(metrics))
+        .route("/workers", get(async |router: Shared| Json(listing::workers(&router.fleet))))
         .route("/v1/models", get(async |router: Shared| Json(json!({"object": "list", "data": models(&router)}))))
         .route("/v1/models/{*name}", get(model))
         .route("/tokenizer_info", get(to_worker("/tokenizer_info")));
@@ -90,8 +91,7 @@ async fn health(router: Shared) -> Result<(), ApiError> {
 }
 
 async fn metrics(router: Shared) -> Response {
-    let up = router.open_workers();
-    router.metrics.render(up, router.fleet.workers().len().saturating_sub(up))
+    router.metrics.render(&router.fleet.workers())
 }
 
 /// Returns each model once, as the first of its workers lists it.

@@ -9,6 +9,7 @@ use serde_json::Value;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+use crate::metrics::Series;
 use crate::routing::WorkerId;
 
 /// A worker that fails this many requests in a row is the last choice until its penalty is over.
@@ -47,6 +48,8 @@ pub(crate) struct Profile {
     /// These are the entries of its `/v1/models`. There is at least one, and each has an `id`.
     pub models: Vec<Value>,
     pub read_at: Instant,
+    /// These are labelled with the first of its models.
+    pub series: Arc<Series>,
 }
 
 impl Profile {

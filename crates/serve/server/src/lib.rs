@@ -17,6 +17,7 @@ mod model;
 mod output;
 mod pictures;
 mod pooling;
+mod receipts;
 mod repetition;
 mod routes;
 mod service;

@@ -19,6 +19,7 @@ use crate::error::{bad_marks, from_failure, not_finite};
 use crate::job::Submission;
 use crate::metrics::Timeline;
 use crate::model::Prompt;
+use crate::receipts::Receipt;
 use crate::repetition::Detector;
 use crate::{Job, ServedModel, Service};
 
@@ -120,6 +121,8 @@ pub struct Output {
     _permit: Permit,
     /// These tasks fetch KV from a prefill worker, and are aborted with the job.
     imports: JoinSet<()>,
+    /// A reply has this if it goes to a router.
+    pub(crate) receipt: Option<Receipt>,
     pub(crate) job: Job,
     pub(crate) usage: TokenCounts,
     pub(crate) id: String,
@@ -167,6 +170,7 @@ impl Output {
             created,
             imports: JoinSet::new(),
             outcome: "abandoned",
+            receipt: None,
             _permit: permit,
             service: Arc::clone(service),
             job,
@@ -347,6 +351,9 @@ impl Drop for Output {
         let now = Instant::now();
         let reason = if self.outcome == "failed" { "error" } else { "abort" };
         self.choices.iter_mut().for_each(|choice| choice.timeline.end(&self.service.metrics, reason, now));
+        if self.outcome == "abandoned" && self.receipt.as_ref().is_some_and(Receipt::is_redeemed) {
+            self.outcome = "handed_over";
+        }
         let first_token = self.choices.iter().filter_map(|choice| choice.timeline.time_to_first_token()).min();
         tracing::info!(
             target: REQUEST_LOG,

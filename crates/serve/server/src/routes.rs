@@ -11,7 +11,9 @@ use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use flowrig_engine::Stopped;
 use flowrig_protocol::body::{Bodies, MAX_BODY_BYTES};
-use flowrig_protocol::cluster::{CARD_HEADER, Handover, PICTURES_HEADER, PREFILL_ROUTE, RELAY_HEADER};
+use flowrig_protocol::cluster::{
+    CARD_HEADER, HANDOVER_ROUTE, Handover, PICTURES_HEADER, PREFILL_ROUTE, RECEIPT_HEADER, RELAY_HEADER,
+};
 use flowrig_protocol::events::{UNBUFFERED, event_stream};
 use flowrig_protocol::http::{Options, Work, listen};
 use flowrig_protocol::{ApiError, Caller, Fields, Lineage, PoolingRoute, Route, unix_time};
@@ -24,6 +26,7 @@ use crate::api::reply::Reply;
 use crate::api::tokenize;
 use crate::card::card;
 use crate::job::Origin;
+use crate::receipts::Receipts;
 use crate::split::export::export;
 use crate::split::import::PrefillPeer;
 use crate::{ServedModel, Service, Split, pooling};
@@ -35,6 +38,7 @@ struct Server {
     service: Arc<Service>,
     split: Option<Arc<Split>>,
     bodies: Bodies,
+    receipts: Receipts,
     started: u64,
     /// This is the worker's card as JSON.
     card: HeaderValue,
@@ -66,6 +70,7 @@ pub async fn serve(
         service: Arc::clone(&service),
         split: split.map(Arc::new),
         bodies: Bodies::default(),
+        receipts: Receipts::default(),
         started: unix_time(),
         card: json!(card).to_string().try_into().expect("it is plain text"),
         model_digest: card.model_digest,
@@ -87,6 +92,7 @@ fn router(server: Arc<Server>) -> Router {
         .route("/detokenize", tokenizer_route(tokenize::detokenize))
         .route("/v1/messages/count_tokens", tokenizer_route(tokenize::count_tokens))
         .route("/tokenizer_info", get(async |server: Shared| Json(tokenize::info(&server.service.model))))
+        .route(HANDOVER_ROUTE, post(handed_over))
         .route(PREFILL_ROUTE, post(prefill));
     for route in Route::ALL {
         let handler =
@@ -162,10 +168,19 @@ async fn relay(
         lineage: handover.lineage,
     };
     body.skip(len);
-    let reply = Reply::start(route, Arc::clone(&server.service), body, caller, origin).await?;
+    let mut reply = Reply::start(route, Arc::clone(&server.service), body, caller, origin).await?;
     let pictures = reply.output.job.origin.pictures_digest.map(|digest| [(PICTURES_HEADER, digest.to_string())]);
+    let receipt = reply.output.receipt.insert(server.receipts.issue()).number;
+    let headers = [(RELAY_HEADER, server.model_digest.to_string()), (RECEIPT_HEADER, format!("{receipt:039}"))];
     let frames = Body::from_stream(RelayedReply::resume(route, reply).await?.into_frames());
-    Ok(([(RELAY_HEADER, server.model_digest.to_string())], pictures, UNBUFFERED, frames).into_response())
+    Ok((headers, pictures, UNBUFFERED, frames).into_response())
+}
+
+async fn handed_over(server: Shared, headers: HeaderMap) -> Result<(), ApiError> {
+    let number = headers.get(RECEIPT_HEADER).and_then(|number| number.to_str().ok()?.parse().ok());
+    let missing = || ApiError::bad_request(format!("`{RECEIPT_HEADER}` must be the receipt of a relayed reply."));
+    server.receipts.redeem(number.ok_or_else(missing)?);
+    Ok(())
 }
 
 async fn prefill(server: Shared, headers: HeaderMap, body: Body) -> Result<Body, ApiError> {

@@ -9,6 +9,7 @@ mod responses;
 mod routing;
 mod split;
 mod updates;
+mod watching;
 mod wire;
 
 use std::path::Path;

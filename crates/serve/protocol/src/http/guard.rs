@@ -12,13 +12,17 @@ use axum::response::{IntoResponse, Response};
 use tokio::sync::watch;
 
 use super::{Sites, page};
-use crate::cluster::PREFILL_ROUTE;
+use crate::cluster::{HANDOVER_ROUTE, PREFILL_ROUTE};
 use crate::{ApiError, Caller, REQUEST_LOG, Route, Tenant, body};
 
 /// These routes need no API key. The last one needs the cluster's secret instead.
 const OPEN_ROUTES: [&str; 4] = ["/health", "/ping", "/metrics", PREFILL_ROUTE];
 /// Load balancers probe these routes under any host name, and they tell nothing of the model or its users.
 const PROBE_ROUTES: [&str; 2] = ["/health", "/ping"];
+/// A draining server still answers these routes.
+const DRAIN_ROUTES: [&str; 2] = ["/metrics", HANDOVER_ROUTE];
+/// The log gets this much of a path that was not found.
+const LOGGED_PATH_BYTES: usize = 200;
 
 /// Everything that decides whether a request is let in.
 pub(super) struct Gate {
@@ -61,8 +65,15 @@ impl Keys {
     }
 }
 
+/// Returns the start of a path in printable ASCII, so that it can neither forge a line of the log nor fill it.
+fn loggable(path: &str) -> String {
+    let (start, rest) = path.as_bytes().split_at(path.len().min(LOGGED_PATH_BYTES));
+    format!("{}{}", start.escape_ascii(), if rest.is_empty() { "" } else { "..." })
+}
+
 pub(super) async fn guard(State(gate): State<Arc<Gate>>, mut request: Request, next: Next) -> Response {
-    // The route's pattern is logged, and not the path, which is the client's text.
+    // The path is the client's text, so the route's pattern is logged instead wherever that says enough.
+    let uri = request.uri().clone();
     let route = request.extensions().get::<MatchedPath>().cloned();
     let route = route.as_ref().map_or("unknown", MatchedPath::as_str);
     let client = gate.keys.find(request.headers());
@@ -77,7 +88,7 @@ pub(super) async fn guard(State(gate): State<Arc<Gate>>, mut request: Request, n
     } else if client.is_none() && !OPEN_ROUTES.contains(&route) {
         let message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.";
         Some(ApiError::new(StatusCode::UNAUTHORIZED, message))
-    } else if is_draining && route != "/metrics" {
+    } else if is_draining && !DRAIN_ROUTES.contains(&route) {
         Some(ApiError::unavailable("The server is shutting down."))
     } else {
         None
@@ -97,7 +108,8 @@ pub(super) async fn guard(State(gate): State<Arc<Gate>>, mut request: Request, n
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
         // The message is not logged, since it may quote the prompt.
         let status = error.status.as_u16();
-        tracing::info!(target: REQUEST_LOG, route, key = client, status, field = error.field, "refused");
+        let path = (error.status == StatusCode::NOT_FOUND).then(|| tracing::field::display(loggable(uri.path())));
+        tracing::info!(target: REQUEST_LOG, route, path, key = client, status, field = error.field, "refused");
         if route.starts_with(Route::Messages.path()) {
             response = (error.status, Json(error.anthropic_body())).into_response();
         }

@@ -40,7 +40,7 @@ pub(crate) struct Prefixes {
 impl Prefixes {
     /// Returns a record for each of the prompt's first blocks, as far as they are known.
     pub fn find(&self, prompt: &Prompt) -> Vec<Prefix> {
-        let record = |hash| self.young.get(hash).or(self.old.get(hash)).copied();
+        let record = |hash| self.young.get(hash).or_else(|| self.old.get(hash)).copied();
         prompt.blocks.iter().map_while(|block| record(&block.hash)).collect()
     }
 

@@ -7,6 +7,8 @@ const FIRST_BLOCK_BYTES: usize = 16 * BYTES_PER_TOKEN;
 const BLOCKS_PER_SIZE: usize = 16;
 /// A picture counts as this many tokens. Its real number, from a few dozen to thousands, depends on the model.
 const PICTURE_TOKENS: usize = 1024;
+/// Token ids are read from this many bytes of JSON at a time.
+const JSON_CHUNK_BYTES: usize = 4096;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Prompt {
@@ -73,6 +75,29 @@ impl PromptHasher {
 
     pub fn push_tokens(&mut self, ids: impl Iterator<Item = u32>) {
         self.push_text(Vec::from_iter(ids.map(u32::to_le_bytes)).as_flattened());
+    }
+
+    /// Adds the numbers in a JSON array that has no strings, as [`Self::push_tokens`] would. A JSON parser takes
+    /// several times as long.
+    pub fn push_json_tokens(&mut self, json: &str) {
+        // An id and its separator take two bytes or more, and one more place is for the id that is still being read.
+        let mut ids = [[0; BYTES_PER_TOKEN]; JSON_CHUNK_BYTES / 2 + 1];
+        let mut id = 0_u32;
+        let mut was_digit = false;
+        for chunk in json.as_bytes().chunks(JSON_CHUNK_BYTES) {
+            let mut count = 0;
+            // The lengths of ids cannot be predicted, so this loop has no branch on them. It stores the id at every
+            // byte, and moves to the next place at the id's end.
+            for byte in chunk {
+                let digit = u32::from(byte.wrapping_sub(b'0'));
+                let is_digit = digit < 10;
+                ids[count] = id.to_le_bytes();
+                count += usize::from(was_digit & !is_digit);
+                id = std::hint::select_unpredictable(is_digit, id.wrapping_mul(10).wrapping_add(digit), 0);
+                was_digit = is_digit;
+            }
+            self.push_text(ids[..count].as_flattened());
+        }
     }
 
     /// Adds a picture by its URL or its data, whose length says nothing of its tokens.

@@ -1,6 +1,7 @@
 //! Tests of the routing policies, request by request and on simulated fleets.
 
 mod fleet;
+mod retention;
 
 use std::time::Duration;
 
@@ -169,4 +170,19 @@ fn a_prompt_depends_on_its_salt_and_not_on_how_its_text_is_cut() {
     };
     assert_eq!(hash("", &text, 7), hash("", &text, 9000));
     assert_ne!(hash("", &text, 7), hash("tenant", &text, 7));
+}
+
+#[test]
+fn ids_in_json_are_hashed_by_their_values_however_they_are_spaced() {
+    let mixed = Vec::from_iter((0..8192).map(|index| (index * 3001) >> (index % 24)).chain([u32::MAX]));
+    for ids in [mixed, vec![7; 8192], Vec::new()] {
+        let mut expected = PromptHasher::new("");
+        expected.push_tokens(ids.iter().copied());
+        let expected = expected.finish();
+        for json in [format!("[{ids:?}]"), format!("{ids:#?}"), format!("{ids:?}").replace(' ', "")] {
+            let mut hasher = PromptHasher::new("");
+            hasher.push_json_tokens(&json);
+            assert_eq!(hasher.finish(), expected);
+        }
+    }
 }
