@@ -18,7 +18,7 @@ mod sums;
 mod watch;
 
 pub use group::{Group, GroupSettings};
-pub use launcher::launched_ranks;
+pub use launcher::{find_mpiexec, launched_ranks};
 pub use message::{ExpertCount, Load};
 pub use mpi::World;
 pub use shuffle::{Mix, Shuffle};

@@ -71,11 +71,10 @@ pub struct ChatOptions {
     pub model: ModelOptions,
 }
 
-/// Reads the process's arguments. After a mistake, or after printing help, it exits.
-pub fn parse() -> Command {
+/// Reads a command line. After a mistake, or after printing help, it exits.
+pub fn parse(mut words: Vec<std::ffi::OsString>) -> Command {
     let mut command = Command::command();
     command.build();
-    let mut words: Vec<_> = std::env::args_os().collect();
     // clap's own `help` takes the names of commands, and no flags.
     if let Some(subcommand) = words.get(1).filter(|name| *name != "help").and_then(|name| command.find_subcommand(name))
     {

@@ -1,4 +1,4 @@
-//! The flags that spread a model over the ranks of an MPI job.
+//! The flags that spread a model over the ranks of an MPI job, or copy it to several workers.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,7 +16,7 @@ fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Ranks, under mpiexec")]
+#[command(next_help_heading = "Ranks and workers")]
 pub struct RankOptions {
     /// Cut each layer into this many parts [default: 1, or with --enable-expert-parallel all ranks of a stage]
     #[arg(long, value_name = "N", alias = "tp", value_parser = count_up_to(1 << 16))]
@@ -24,6 +24,9 @@ pub struct RankOptions {
     /// Cut the layers into this many stages
     #[arg(long, value_name = "N", alias = "pp", default_value_t = 1, value_parser = count_up_to(1 << 16))]
     pipeline_parallel_size: usize,
+    /// Serve this many copies of the model behind a router; with --enable-expert-parallel they share the experts
+    #[arg(long, value_name = "N", alias = "dp", default_value_t = 1, value_parser = count_up_to(256))]
+    data_parallel_size: usize,
     /// Give each rank of a stage whole experts, and send tokens to them
     #[arg(long, alias = "ep", overrides_with = "no_enable_expert_parallel")]
     enable_expert_parallel: bool,
@@ -47,6 +50,8 @@ impl RankOptions {
             tensor_parallel_size: self.tensor_parallel_size,
             pipeline_parallel_size: self.pipeline_parallel_size,
             expert_parallel: self.enable_expert_parallel,
+            data_parallel_size: self.data_parallel_size,
+            worker: None,
             record_expert_counts: self.record_expert_counts.clone(),
             expert_counts: self.expert_counts.clone(),
             timeout: self.distributed_timeout_seconds,

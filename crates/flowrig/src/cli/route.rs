@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use clap::{ArgGroup, Args, ValueEnum};
+use clap::{ArgGroup, Args, Command, FromArgMatches, ValueEnum};
 use flowrig_router::routing::{Policy, SizeRoute};
 use flowrig_router::{Pooled, ServiceName, parse_url};
 
@@ -43,6 +43,15 @@ pub struct RouteOptions {
     pub worker_api_key: Option<String>,
     #[command(flatten)]
     pub listen: ListenOptions,
+}
+
+impl RouteOptions {
+    /// Returns the default options of a router in front of these workers, which have the router's own keys.
+    pub fn for_workers(urls: impl Iterator<Item = String>) -> Result<Self, clap::Error> {
+        let command = Self::augment_args(Command::new("route").no_binary_name(true));
+        let matches = command.try_get_matches_from(urls.map(|url| format!("--worker={url}")))?;
+        Ok(Self { worker_api_key: None, ..Self::from_arg_matches(&matches)? })
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]

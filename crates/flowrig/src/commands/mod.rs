@@ -13,6 +13,7 @@ mod quantize;
 mod replace;
 mod route;
 mod serve;
+mod spawn;
 
 use std::io::Write;
 use std::path::Path;
@@ -27,7 +28,9 @@ use flowrig_runtime::{Launch, LaunchOptions};
 use tokio::runtime::Runtime;
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::cli::{self, Command};
+use self::spawn::Plan;
+use self::spawn::ranks::AlreadyReported;
+use crate::cli::{self, Command, ModelOptions};
 
 /// The compute threads use every core, so each thread for I/O takes time from them.
 const CORES_PER_IO_THREAD: usize = 8;
@@ -38,8 +41,10 @@ const OFFLINE: LaunchOptions =
 /// Runs the whole `flowrig` command. It is not part of the library's API.
 pub fn run_command() -> ExitCode {
     let mut launch = Launch::default();
-    let result = run(cli::parse(), &mut launch);
-    if let Err(error) = &result {
+    let result = run(cli::parse(spawn::arguments()), &mut launch);
+    if let Err(error) = &result
+        && !error.is::<AlreadyReported>()
+    {
         writeln!(std::io::stderr(), "error: {}", printable(&format!("{error:#}"))).ok();
     }
     launch.end();
@@ -59,9 +64,11 @@ fn run(command: Command, launch: &mut Launch) -> Result<()> {
         Command::Route(options) => route::run(&options),
         Command::RunBatch(options) if options.dry_run || options.url.is_some() => batch::run(&options, None),
         Command::RunBatch(options) => {
-            launch.run(&options.model.settings(), OFFLINE, |launch| batch::run(&options, Some(launch)))
+            run_offline(&options.model, launch, spawn::ranks::run_batch, |launch| batch::run(&options, Some(launch)))
         }
-        Command::Chat(options) => launch.run(&options.model.settings(), OFFLINE, |launch| chat::run(&options, launch)),
+        Command::Chat(options) => {
+            run_offline(&options.model, launch, spawn::ranks::chat, |launch| chat::run(&options, launch))
+        }
         Command::Bench(options) => bench::run(&options),
         Command::Simulate(options) => planner::simulate::run(&options),
         Command::Plan(options) => planner::plan::run(&options),
@@ -75,6 +82,18 @@ fn run(command: Command, launch: &mut Launch) -> Result<()> {
             Ok(std::io::stdout().write_all(&script)?)
         }
     }
+}
+
+/// Runs `lead` with the model, unless this process has to `start_ranks` that will do so.
+fn run_offline(
+    options: &ModelOptions,
+    launch: &mut Launch,
+    start_ranks: fn(&Plan) -> Result<()>,
+    lead: impl FnOnce(&Launch) -> Result<()>,
+) -> Result<()> {
+    let settings = options.settings();
+    settings.ranks.require_one_worker()?;
+    if spawn::is_needed(&settings)? { start_ranks(&Plan::new(options)?) } else { launch.run(&settings, OFFLINE, lead) }
 }
 
 /// Blanks out control characters, since a damaged file may put anything into a message.

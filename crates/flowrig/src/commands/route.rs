@@ -6,24 +6,12 @@ use flowrig_router::{Options, Router};
 use tracing::warn;
 
 use super::listen::{MAX_QUEUED_BYTES, Port, stop_signals};
-use crate::cli::RouteOptions;
+use crate::cli::{ListenOptions, RouteOptions};
 
 pub fn run(options: &RouteOptions) -> Result<()> {
     let listen = &options.listen;
     let port = Port::bind(listen)?;
-    let worker_key = options.worker_api_key.clone().filter(|key| !key.is_empty());
-    let routing = Options {
-        workers: options.worker.clone(),
-        services: options.service.clone(),
-        size_routes: options.size_route.clone(),
-        policy: options.policy.with_target(options.target_ttft_ms),
-        worker_keys: worker_key.map_or_else(|| listen.keys(), |key| Ok(vec![key]))?,
-        secret: listen.secret()?,
-        max_queued: Usage { choices: listen.max_num_queued_reqs, bytes: MAX_QUEUED_BYTES },
-        max_retries: options.max_retries.into(),
-        worker_timeout: options.worker_timeout,
-        failover_timeout: options.failover_timeout,
-    };
+    let routing = routing(options, listen)?;
     let runtime = super::runtime_with(flowrig_cpu::machine::threads())?;
     let result = runtime.block_on(async {
         let router = Router::start(routing).await.map_err(anyhow::Error::msg)?;
@@ -37,4 +25,21 @@ pub fn run(options: &RouteOptions) -> Result<()> {
     });
     runtime.shutdown_background();
     result
+}
+
+/// Returns the settings of a router that has the keys and the limits of `listen`.
+pub fn routing(options: &RouteOptions, listen: &ListenOptions) -> Result<Options> {
+    let worker_key = options.worker_api_key.clone().filter(|key| !key.is_empty());
+    Ok(Options {
+        workers: options.worker.clone(),
+        services: options.service.clone(),
+        size_routes: options.size_route.clone(),
+        policy: options.policy.with_target(options.target_ttft_ms),
+        worker_keys: worker_key.map_or_else(|| listen.keys(), |key| Ok(vec![key]))?,
+        secret: listen.secret()?,
+        max_queued: Usage { choices: listen.max_num_queued_reqs, bytes: MAX_QUEUED_BYTES },
+        max_retries: options.max_retries.into(),
+        worker_timeout: options.worker_timeout,
+        failover_timeout: options.failover_timeout,
+    })
 }

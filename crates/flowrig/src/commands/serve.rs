@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use flowrig_protocol::cluster;
 use flowrig_runtime::{Launch, LaunchOptions, ModelSettings};
 use flowrig_server::{Chat, ServedModel, ServiceOptions, Split, SplitOptions};
@@ -11,6 +11,7 @@ use serde_json::json;
 use tracing::{info, warn};
 
 use super::listen::{MAX_QUEUED_BYTES, Port, stop_signals};
+use super::spawn::{self, Plan, workers};
 use crate::cli::{Policy, Role, ServeOptions};
 
 const RANK_POLL: Duration = Duration::from_millis(200);
@@ -23,10 +24,35 @@ pub fn run(options: &ServeOptions, launch: &mut Launch) -> Result<()> {
     if options.role.is_some() {
         options.listen.secret()?.context(NEEDS_SECRET)?;
     }
-    let settings = options.model.settings();
+    let mut settings = options.model.settings();
+    settings.ranks.worker = workers::own_share();
+    if spawn::is_needed(&settings)? {
+        return serve_in_children(options, &settings);
+    }
     let ranks =
         LaunchOptions { step_timeout: options.step_timeout, drains: true, transfers_kv: options.role.is_some() };
     launch.run(&settings, ranks, |launch| serve(options, &settings, launch))
+}
+
+fn serve_in_children(options: &ServeOptions, settings: &ModelSettings) -> Result<()> {
+    if settings.ranks.data_parallel_size > 1 {
+        ensure!(
+            options.role.is_none(),
+            "--role does not work with --data-parallel-size; start each worker by itself, behind `flowrig route`"
+        );
+        ensure!(
+            settings.ranks.record_expert_counts.is_none(),
+            "--record-expert-counts does not work with --data-parallel-size, whose workers would all write one file"
+        );
+    }
+    let port = Port::bind(&options.listen)?;
+    let plan = Plan::new(&options.model)?;
+    if plan.workers > 1 {
+        return workers::serve(&plan, &options.listen, port);
+    }
+    // Rank 0 takes the port, which is now known to be free.
+    drop(port);
+    spawn::ranks::serve(&plan)
 }
 
 fn serve(options: &ServeOptions, settings: &ModelSettings, launch: &Launch) -> Result<()> {

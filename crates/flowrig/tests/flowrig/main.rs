@@ -32,6 +32,7 @@ mod quantized;
 mod ranks;
 mod responses;
 mod sampling;
+mod spawn;
 mod speculation;
 mod states;
 mod structured;

@@ -188,7 +188,7 @@ fn without_mpi_the_error_says_how_to_get_it() {
     let error = |variables: &[(&str, &str)]| {
         Server::start(flowrig("serve", fixture("chat-bf16")).args(["-tp", "2"]).envs(variables.to_vec())).err().unwrap()
     };
-    assert!(error(&[]).contains("mpiexec -n 2 flowrig"));
+    assert!(error(&[]).contains("ask for 2 ranks, but there is no mpiexec"));
     assert!(error(&[("PMI_SIZE", "2"), ("FLOWRIG_MPI_LIBRARY", "/none.so")]).contains("pip install mpich"));
 }
 

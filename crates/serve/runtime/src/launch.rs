@@ -55,12 +55,6 @@ impl Launch {
             }
             return lead(self);
         }
-        ensure!(
-            launched.is_some(),
-            "{}, so start flowrig with `mpiexec -n {} flowrig ...`; `pip install mpich` installs that",
-            asking_for(layout.ranks()),
-            layout.ranks()
-        );
         // The ranks compare their settings (the *terms*) as they join. Under tensor parallelism their hardware must
         // match too, since which rank computes a row depends on the batch. Pipeline stages may have different hardware,
         // except in split serving, where workers compare only the hardware of rank 0.

@@ -31,6 +31,7 @@ pub mod pictures;
 mod pooling;
 mod pooling_settings;
 mod pooling_trial;
+pub mod preflight;
 mod progress;
 mod service;
 pub mod settings;

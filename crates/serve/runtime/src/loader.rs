@@ -18,7 +18,7 @@ use crate::budget::Budget;
 use crate::files::ModelFiles;
 use crate::model::ModelToLoad;
 use crate::progress::Progress;
-use crate::settings::{DEFAULT_MAX_NUM_SEQS, ModelSettings};
+use crate::settings::{DEFAULT_MAX_NUM_SEQS, ModelSettings, WorkerShare};
 
 const MILLION: usize = 1_000_000;
 
@@ -42,12 +42,21 @@ pub(crate) fn device_options(settings: &ModelSettings, group: Option<&Group>) ->
         cache_bytes: settings.cache_bytes(),
         memory_share: settings.gpu_memory_utilization,
         cpu_variable: cache_variable.or(has_isa.then_some(machine::ISA_VARIABLE)),
-        placement: group.map(|group| Placement {
-            rank: group.rank(),
-            on_host: (group.host_rank, group.host_ranks),
-            on_cores: (group.cores.index, group.cores.count),
-        }),
+        placement: placement(group, settings.ranks.worker),
     }
+}
+
+/// Returns this process's place on its host. The ranks of all workers are numbered through, one worker after another.
+fn placement(group: Option<&Group>, worker: Option<WorkerShare>) -> Option<Placement> {
+    let in_group = group.map(|group| Placement {
+        rank: group.rank(),
+        on_host: (group.host_rank, group.host_ranks),
+        on_cores: (group.cores.index, group.cores.count),
+    });
+    let Some(worker) = worker else { return in_group };
+    let among_workers = |(index, count)| (worker.index * count + index, worker.count * count);
+    let on_host = among_workers(in_group.map_or((0, 1), |own| own.on_host));
+    Some(Placement { rank: on_host.0, on_host, on_cores: among_workers(in_group.map_or((0, 1), |own| own.on_cores)) })
 }
 
 impl<'a> ModelLoader<'a> {
@@ -134,11 +143,20 @@ impl<'a> ModelLoader<'a> {
         let budget = Budget {
             weight_bytes: sizes.sum::<Result<usize>>()?,
             memory: self.hardware.memory(),
-            host_bytes: self.group.as_ref().map_or_else(machine::available_memory, |group| group.memory),
+            host_bytes: self.host_bytes(),
             cache_bytes: self.settings.cache_bytes(),
         };
         let values_per_token = Vec::from_iter(models.iter().map(|model| model.weights.program.kv_values_per_token()));
         budget.divide(&values_per_token, models[models.len() - 1].smaller_weights())
+    }
+
+    /// Returns this process's part of the host's memory.
+    fn host_bytes(&self) -> usize {
+        match (self.settings.ranks.worker, &self.group) {
+            (Some(worker), group) => worker.memory / group.as_ref().map_or(1, |group| group.host_ranks),
+            (None, Some(group)) => group.memory,
+            (None, None) => machine::available_memory(),
+        }
     }
 
     /// Adds advice to the error of an accelerator that has run out of memory.

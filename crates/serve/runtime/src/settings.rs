@@ -213,6 +213,10 @@ pub struct RankSettings {
     pub tensor_parallel_size: Option<usize>,
     pub pipeline_parallel_size: usize,
     pub expert_parallel: bool,
+    /// So many workers serve a copy of the model each, behind a router.
+    pub data_parallel_size: usize,
+    /// This is set in such a worker, and in each of its ranks.
+    pub worker: Option<WorkerShare>,
     /// This file is kept up to date with how many tokens each expert has had.
     pub record_expert_counts: Option<PathBuf>,
     /// This is a file of recorded counts, by which experts are placed so that the ranks are equally busy.
@@ -221,12 +225,23 @@ pub struct RankSettings {
     pub timeout: Duration,
 }
 
+/// A worker's place among those that share this host's cores, GPUs and memory.
+#[derive(Clone, Copy, Debug)]
+pub struct WorkerShare {
+    pub index: usize,
+    pub count: usize,
+    /// The worker's ranks may take so many bytes of the host's memory together.
+    pub memory: usize,
+}
+
 impl Default for RankSettings {
     fn default() -> Self {
         Self {
             tensor_parallel_size: None,
             pipeline_parallel_size: 1,
             expert_parallel: false,
+            data_parallel_size: 1,
+            worker: None,
             record_expert_counts: None,
             expert_counts: None,
             timeout: Duration::from_secs(10),
@@ -244,8 +259,19 @@ impl RankSettings {
         Layout { tensor, pipeline, spreads_experts: self.expert_parallel && tensor > 1 }
     }
 
+    /// Refuses the setting that needs a router.
+    pub fn require_one_worker(&self) -> Result<()> {
+        ensure!(
+            self.data_parallel_size == 1,
+            "--data-parallel-size is only for `flowrig serve`; a batch job can use such a server with --url, or be \
+             split with --shard"
+        );
+        Ok(())
+    }
+
     /// Refuses the settings that need a [`crate::Launch`].
     pub fn require_single(&self) -> Result<()> {
+        self.require_one_worker()?;
         ensure!(
             self.layout(1).ranks() == 1 && self.record_expert_counts.is_none(),
             "--tensor-parallel-size, --pipeline-parallel-size and --record-expert-counts are only for a model that \

@@ -1,0 +1,135 @@
+//! A copy of this program, alone or as the ranks of an `mpiexec`, that cannot outlive the process that starts it.
+
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{self, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+/// A parent looks this often for a child that has ended.
+pub const POLL: Duration = Duration::from_millis(50);
+/// A child gets its arguments in numbered variables. Any user can read a command line, which may hold keys, and
+/// `mpiexec` would take an argument `:` as its own.
+const ARGUMENT_VARIABLE: &str = "FLOWRIG_ARGUMENT_";
+/// This script sends the process `$0` a SIGTERM for each line that it reads, and kills it at the end of its input. The
+/// system closes that pipe however the parent ends, also by SIGKILL.
+const GUARD: &str = r#"trap '' HUP INT TERM; while read -r line; do kill -TERM "$0"; done; kill -KILL "$0""#;
+
+/// Returns the command line that a parent has passed on, or else this process's own.
+pub fn arguments() -> Vec<OsString> {
+    let passed = Vec::from_iter((0..).map_while(|index| std::env::var_os(format!("{ARGUMENT_VARIABLE}{index}"))));
+    if passed.is_empty() { std::env::args_os().collect() } else { passed }
+}
+
+/// Says whether this process was started by another flowrig.
+pub fn is_child() -> bool {
+    std::env::var_os(format!("{ARGUMENT_VARIABLE}0")).is_some()
+}
+
+/// How to run this process's command again.
+#[derive(Clone)]
+pub struct Rerun {
+    /// This has the launcher and the number of ranks, if there are several.
+    pub ranks: Option<(PathBuf, usize)>,
+    /// These replace the user's flags of the same names.
+    pub flags: Vec<String>,
+}
+
+impl Rerun {
+    pub fn command(&self) -> Result<Command> {
+        let program = std::env::current_exe().context("cannot find flowrig's own file")?;
+        let mut command = Command::new(self.ranks.as_ref().map_or(&program, |(mpiexec, _)| mpiexec));
+        if let Some((_, count)) = &self.ranks {
+            // Within a cluster's allocation, the launcher would otherwise spread the ranks over its hosts.
+            command.args(["-host", &format!("localhost:{count}"), "-n", &count.to_string()]).arg(&program);
+        }
+        let mut arguments = arguments();
+        // The subcommand is there only for those who read a list of processes.
+        command.args(arguments.get(1));
+        let end = arguments.iter().position(|argument| argument == "--").unwrap_or(arguments.len());
+        arguments.splice(end..end, self.flags.iter().map(OsString::from));
+        let numbered = arguments.iter().enumerate();
+        command.envs(numbered.map(|(index, argument)| (format!("{ARGUMENT_VARIABLE}{index}"), argument)));
+        command.stdin(Stdio::null());
+        Ok(command)
+    }
+}
+
+/// A running child. Dropping this kills it.
+pub struct Child {
+    pub process: process::Child,
+    guard: process::Child,
+    is_stopping: Arc<AtomicBool>,
+}
+
+impl Child {
+    pub fn spawn(command: &mut Command) -> Result<Self> {
+        let mut process = spawn_in_own_group(command)?;
+        let mut guard = Command::new("/bin/sh");
+        guard.args(["-c", GUARD, &process.id().to_string()]);
+        guard.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let guard = spawn_in_own_group(&mut guard).inspect_err(|_| kill(&mut process))?;
+        Ok(Self { process, guard, is_stopping: Arc::default() })
+    }
+
+    /// Passes on the lines of a piped standard output that `take` does not want. This ends when the child is asked to
+    /// stop, since `mpiexec` reports a rank that a signal has ended as a crash.
+    pub fn relay_output(&mut self, mut take: impl FnMut(&str) -> bool + Send + 'static) {
+        let Some(output) = self.process.stdout.take() else { return };
+        let is_stopping = Arc::clone(&self.is_stopping);
+        thread::spawn(move || {
+            for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
+                let line = String::from_utf8_lossy(&line);
+                if !take(&line) && !is_stopping.load(Ordering::Relaxed) {
+                    writeln!(std::io::stdout(), "{line}").ok();
+                }
+            }
+        });
+    }
+
+    /// Sends a SIGTERM. The first makes a server drain, and the second cuts that short.
+    pub fn ask_to_stop(&mut self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
+        if let Some(lines) = &mut self.guard.stdin {
+            writeln!(lines).ok();
+        }
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Ordering::Relaxed)
+    }
+
+    /// Returns how the child has ended, if it has.
+    pub fn status(&mut self) -> Result<Option<ExitStatus>> {
+        let status = self.process.try_wait()?;
+        if status.is_some() {
+            // The child's id is now free for another process, which the guard must not hit.
+            kill(&mut self.guard);
+        }
+        Ok(status)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        kill(&mut self.guard);
+        kill(&mut self.process);
+    }
+}
+
+fn kill(process: &mut process::Child) {
+    process.kill().ok();
+    process.wait().ok();
+}
+
+/// A terminal sends Ctrl-C to a whole process group, but only the parent may decide what that means.
+fn spawn_in_own_group(command: &mut Command) -> Result<process::Child> {
+    #[cfg(unix)]
+    std::os::unix::process::CommandExt::process_group(command, 0);
+    command.spawn().with_context(|| format!("cannot start {:?}", command.get_program()))
+}
