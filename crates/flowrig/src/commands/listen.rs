@@ -10,7 +10,7 @@ use futures_util::{Stream, stream};
 use tokio::net::{TcpListener, TcpSocket};
 use tracing::{info, warn};
 
-use super::spawn::workers;
+use super::spawn::{self, workers};
 use crate::cli::ListenOptions;
 
 /// So many connections may wait to be accepted. The usual 128 would make a burst of clients retry for seconds.
@@ -55,10 +55,10 @@ impl<'a> Port<'a> {
         if keys.is_empty() && !is_loopback {
             warn!("anyone who can reach this machine can use the model; --api-key limits that");
         }
+        spawn::report_ready(address.port());
         // Only the router in front of a worker is ready for the user.
-        match workers::own_share() {
-            Some(_) => workers::report_ready(address.port()),
-            None => info!("ready in {:.2} s at http://{address}", start.elapsed().as_secs_f64()),
+        if workers::own_share().is_none() {
+            info!("ready in {:.2} s at http://{address}", start.elapsed().as_secs_f64());
         }
         let keys = Keys::new(&keys, options.share_prefix_cache);
         let response_store_bytes = options.response_store_bytes;

@@ -2,8 +2,9 @@
 //! the log to its end also shows that none is left.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
@@ -41,6 +42,18 @@ fn own_ranks_and_workers_drain_at_a_signal() {
         let log = server.join() + &server.log;
         assert!(log.contains("draining") && log.contains(last_rank) && !log.contains("ERROR"), "{log}");
     }
+}
+
+#[test]
+fn a_signal_while_the_ranks_start_is_not_lost() {
+    let Some(mut command) = with_mpi("serve", fixture("chat-bf16"), "-tp 2 --port 0") else { return };
+    let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = BufReader::new(process.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(log.any(|line| line.contains("starting 2 ranks")));
+    assert!(Command::new("sh").args(["-c", &format!("kill -TERM {}", process.id())]).status().unwrap().success());
+    wait_until(|| process.try_wait().unwrap().is_some());
+    process.wait().unwrap();
+    assert!(log.any(|line| line.contains("draining") || line.contains("before they were ready")));
 }
 
 #[test]

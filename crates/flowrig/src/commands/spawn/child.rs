@@ -4,8 +4,7 @@ use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{self, Command, ExitStatus, Stdio};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
@@ -19,6 +18,8 @@ const ARGUMENT_VARIABLE: &str = "FLOWRIG_ARGUMENT_";
 /// This script sends the process `$0` a SIGTERM for each line that it reads, and kills it at the end of its input. The
 /// system closes that pipe however the parent ends, also by SIGKILL.
 const GUARD: &str = r#"trap '' HUP INT TERM; while read -r line; do kill -TERM "$0"; done; kill -KILL "$0""#;
+/// A child that serves prints this and its port when it is ready.
+const READY: &str = "flowrig is ready on port ";
 
 /// Returns the command line that a parent has passed on, or else this process's own.
 pub fn arguments() -> Vec<OsString> {
@@ -29,6 +30,13 @@ pub fn arguments() -> Vec<OsString> {
 /// Says whether this process was started by another flowrig.
 pub fn is_child() -> bool {
     std::env::var_os(format!("{ARGUMENT_VARIABLE}0")).is_some()
+}
+
+/// Tells any parent that this server is ready.
+pub fn report_ready(port: u16) {
+    if is_child() {
+        writeln!(std::io::stdout(), "{READY}{port}").ok();
+    }
 }
 
 /// How to run this process's command again.
@@ -64,7 +72,6 @@ impl Rerun {
 pub struct Child {
     pub process: process::Child,
     guard: process::Child,
-    is_stopping: Arc<AtomicBool>,
 }
 
 impl Child {
@@ -74,34 +81,32 @@ impl Child {
         guard.args(["-c", GUARD, &process.id().to_string()]);
         guard.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         let guard = spawn_in_own_group(&mut guard).inspect_err(|_| kill(&mut process))?;
-        Ok(Self { process, guard, is_stopping: Arc::default() })
+        Ok(Self { process, guard })
     }
 
-    /// Passes on the lines of a piped standard output that `take` does not want. This ends when the child is asked to
-    /// stop, since `mpiexec` reports a rank that a signal has ended as a crash.
-    pub fn relay_output(&mut self, mut take: impl FnMut(&str) -> bool + Send + 'static) {
-        let Some(output) = self.process.stdout.take() else { return };
-        let is_stopping = Arc::clone(&self.is_stopping);
+    /// Starts a server, whose port is sent once it is ready. The rest of its standard output is passed on.
+    pub fn spawn_server(command: &mut Command) -> Result<(Self, Receiver<u16>)> {
+        let mut child = Self::spawn(command.stdout(Stdio::piped()))?;
+        let output = child.process.stdout.take().expect("it has just been piped");
+        let (sender, receiver) = mpsc::channel();
         thread::spawn(move || {
             for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
                 let line = String::from_utf8_lossy(&line);
-                if !take(&line) && !is_stopping.load(Ordering::Relaxed) {
-                    writeln!(std::io::stdout(), "{line}").ok();
-                }
+                match line.rsplit_once(READY).and_then(|(_, port)| port.parse().ok()) {
+                    Some(port) => sender.send(port).ok(),
+                    None => writeln!(std::io::stdout(), "{line}").ok(),
+                };
             }
         });
+        Ok((child, receiver))
     }
 
-    /// Sends a SIGTERM. The first makes a server drain, and the second cuts that short.
+    /// Sends a SIGTERM. The first makes a server drain, and the second cuts that short. The server must be ready, since
+    /// `mpiexec` loses a signal that comes before its ranks have started.
     pub fn ask_to_stop(&mut self) {
-        self.is_stopping.store(true, Ordering::Relaxed);
         if let Some(lines) = &mut self.guard.stdin {
             writeln!(lines).ok();
         }
-    }
-
-    pub fn is_stopping(&self) -> bool {
-        self.is_stopping.load(Ordering::Relaxed)
     }
 
     /// Returns how the child has ended, if it has.

@@ -6,8 +6,8 @@ pub mod ranks;
 pub mod workers;
 
 use anyhow::{Result, ensure};
-pub use child::arguments;
 use child::{Rerun, is_child};
+pub use child::{arguments, report_ready};
 use flowrig_runtime::preflight::{self, find_mpiexec, launched_ranks};
 use flowrig_runtime::{ModelFiles, ModelSettings};
 use tracing::info;

@@ -5,14 +5,18 @@ use std::fmt;
 use std::io::{self, IsTerminal};
 use std::process::{Command, ExitStatus, Stdio};
 use std::thread;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use futures_util::StreamExt;
 use tracing::info;
 
 use super::Plan;
 use super::child::{Child, POLL};
 use crate::commands::listen::stop_signals;
+
+/// The launcher may pass on rank 0's report that it is ready this much later than its line in the log.
+const REPORT_DELAY: Duration = Duration::from_millis(500);
 
 /// The ranks have failed, and there is nothing to add to what they have said.
 #[derive(Debug)]
@@ -26,18 +30,20 @@ impl fmt::Display for AlreadyReported {
 
 impl std::error::Error for AlreadyReported {}
 
-/// Runs a server, and passes each stop signal on to it.
+/// Runs a server, and passes each stop signal on to it. One that is still loading has nothing to drain.
 pub fn serve(plan: &Plan) -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut signals = stop_signals()?;
-        let mut child = Child::spawn(command(plan)?.stdout(Stdio::piped()))?;
-        child.relay_output(|_| false);
+        let (mut child, ready) = Child::spawn_server(&mut command(plan)?)?;
+        let mut is_ready = false;
         loop {
-            match child.status()? {
-                Some(status) if child.is_stopping() && !status.success() => bail!(AlreadyReported),
-                Some(status) => return result_of(status),
-                None if tokio::time::timeout(POLL, signals.next()).await.is_ok() => child.ask_to_stop(),
-                None => {}
+            if let Some(status) = child.status()? {
+                return result_of(status);
+            }
+            if tokio::time::timeout(POLL, signals.next()).await.is_ok() {
+                is_ready = is_ready || ready.recv_timeout(REPORT_DELAY).is_ok();
+                ensure!(is_ready, "a signal has stopped the ranks before they were ready");
+                child.ask_to_stop();
             }
         }
     })

@@ -3,9 +3,7 @@
 //! A worker has the user's flags, and so the same API keys. It takes a free port, and names it on its standard output
 //! once it is ready.
 
-use std::io::Write;
-use std::process::Stdio;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -24,7 +22,6 @@ use crate::commands::{network_runtime, route};
 
 /// This holds a worker's index, the number of workers, and the bytes of memory for each.
 const SHARE_VARIABLE: &str = "FLOWRIG_WORKER_SHARE";
-const READY: &str = "flowrig worker on port ";
 /// Workers have no requests left when they are told to stop, so one that takes longer than this is killed.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -33,11 +30,6 @@ pub fn own_share() -> Option<WorkerShare> {
     let text = std::env::var(SHARE_VARIABLE).ok().filter(|_| is_child())?;
     let mut numbers = text.split(' ').map_while(|number| number.parse().ok());
     Some(WorkerShare { index: numbers.next()?, count: numbers.next()?, memory: numbers.next()? })
-}
-
-/// Tells the parent that this worker is ready.
-pub fn report_ready(port: u16) {
-    writeln!(std::io::stdout(), "{READY}{port}").ok();
 }
 
 struct Worker {
@@ -54,13 +46,8 @@ impl Worker {
         rerun.flags.extend(["--host=127.0.0.1".into(), format!("--port={port}")]);
         let mut command = rerun.command()?;
         command.env(SHARE_VARIABLE, format!("{} {} {}", share.index, share.count, share.memory));
-        let mut child = Child::spawn(command.stdout(Stdio::piped()))?;
+        let (child, reports) = Child::spawn_server(&mut command)?;
         info!("worker {} is process {}", share.index, child.process.id());
-        let (sender, reports) = mpsc::channel();
-        child.relay_output(move |line| {
-            let port = line.strip_prefix(READY).and_then(|port| port.parse().ok());
-            port.is_some_and(|port| sender.send(port).is_ok())
-        });
         Ok(Self { share, child, reports, port: None })
     }
 
@@ -116,7 +103,9 @@ pub fn serve(plan: &Plan, listen: &ListenOptions, port: Port) -> Result<()> {
     result
 }
 
+/// Stops the workers that are ready, and kills the others.
 fn stop(mut workers: Vec<Worker>) {
+    workers.retain(|worker| worker.port.is_some());
     workers.iter_mut().for_each(|worker| worker.child.ask_to_stop());
     let deadline = Instant::now() + STOP_TIMEOUT;
     while !workers.is_empty() && Instant::now() < deadline {
