@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
-use std::process::{self, Command, ExitStatus, Stdio};
+use std::process::{self, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
@@ -15,9 +15,9 @@ pub const POLL: Duration = Duration::from_millis(50);
 /// A child gets its arguments in numbered variables. Any user can read a command line, which may hold keys, and
 /// `mpiexec` would take an argument `:` as its own.
 const ARGUMENT_VARIABLE: &str = "FLOWRIG_ARGUMENT_";
-/// This script sends the process `$0` a SIGTERM for each line that it reads, and kills it at the end of its input. The
-/// system closes that pipe however the parent ends, also by SIGKILL.
-const GUARD: &str = r#"trap '' HUP INT TERM; while read -r line; do kill -TERM "$0"; done; kill -KILL "$0""#;
+/// This script sends its process group a SIGTERM for each line that it reads, and kills the group at the end of its
+/// input. The system closes that pipe however the parent ends, also by SIGKILL.
+const GUARD: &str = "trap '' HUP INT TERM; while read -r line; do kill -s TERM 0; done; kill -s KILL 0";
 /// A child that serves prints this and its port when it is ready.
 const READY: &str = "flowrig is ready on port ";
 
@@ -75,13 +75,13 @@ pub struct Child {
 }
 
 impl Child {
+    /// Starts the guard and then the child in its process group, so that the child is never without one. A group of its
+    /// own also keeps a terminal's Ctrl-C from the child, and leaves it to the parent what that means.
     pub fn spawn(command: &mut Command) -> Result<Self> {
-        let mut process = spawn_in_own_group(command)?;
         let mut guard = Command::new("/bin/sh");
-        guard.args(["-c", GUARD, &process.id().to_string()]);
-        guard.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        let guard = spawn_in_own_group(&mut guard).inspect_err(|_| kill(&mut process))?;
-        Ok(Self { process, guard })
+        guard.args(["-c", GUARD]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let guard = spawn_in_group(&mut guard, 0)?;
+        Ok(Self { process: spawn_in_group(command, guard.id())?, guard })
     }
 
     /// Starts a server, whose port is sent once it is ready. The rest of its standard output is passed on.
@@ -108,33 +108,21 @@ impl Child {
             writeln!(lines).ok();
         }
     }
-
-    /// Returns how the child has ended, if it has.
-    pub fn status(&mut self) -> Result<Option<ExitStatus>> {
-        let status = self.process.try_wait()?;
-        if status.is_some() {
-            // The child's id is now free for another process, which the guard must not hit.
-            kill(&mut self.guard);
-        }
-        Ok(status)
-    }
 }
 
 impl Drop for Child {
     fn drop(&mut self) {
-        kill(&mut self.guard);
-        kill(&mut self.process);
+        for process in [&mut self.process, &mut self.guard] {
+            process.kill().ok();
+            process.wait().ok();
+        }
     }
 }
 
-fn kill(process: &mut process::Child) {
-    process.kill().ok();
-    process.wait().ok();
-}
-
-/// A terminal sends Ctrl-C to a whole process group, but only the parent may decide what that means.
-fn spawn_in_own_group(command: &mut Command) -> Result<process::Child> {
+/// Starts a process in the group of `leader`, or in a new one if that is 0.
+#[cfg_attr(not(unix), expect(unused_variables))]
+fn spawn_in_group(command: &mut Command, leader: u32) -> Result<process::Child> {
     #[cfg(unix)]
-    std::os::unix::process::CommandExt::process_group(command, 0);
+    std::os::unix::process::CommandExt::process_group(command, leader.cast_signed());
     command.spawn().with_context(|| format!("cannot start {:?}", command.get_program()))
 }

@@ -37,7 +37,7 @@ pub fn serve(plan: &Plan) -> Result<()> {
         let (mut child, ready) = Child::spawn_server(&mut command(plan)?)?;
         let mut is_ready = false;
         loop {
-            if let Some(status) = child.status()? {
+            if let Some(status) = child.process.try_wait()? {
                 return result_of(status);
             }
             if tokio::time::timeout(POLL, signals.next()).await.is_ok() {

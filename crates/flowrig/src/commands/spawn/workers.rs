@@ -59,7 +59,7 @@ impl Worker {
             info!("worker {index} listens on 127.0.0.1:{port}");
             self.port = Some(port);
         }
-        let Some(status) = self.child.status()? else { return Ok(()) };
+        let Some(status) = self.child.process.try_wait()? else { return Ok(()) };
         let Some(port) = self.port else { bail!("worker {index} has ended before it was ready, with {status}") };
         error!("worker {index} has ended with {status}; the others take its requests while it starts again");
         *self = Self::start(plan, self.share, port)?;
@@ -110,6 +110,6 @@ fn stop(mut workers: Vec<Worker>) {
     let deadline = Instant::now() + STOP_TIMEOUT;
     while !workers.is_empty() && Instant::now() < deadline {
         std::thread::sleep(POLL);
-        workers.retain_mut(|worker| matches!(worker.child.status(), Ok(None)));
+        workers.retain_mut(|worker| matches!(worker.child.process.try_wait(), Ok(None)));
     }
 }
