@@ -22,6 +22,8 @@ mod speculation;
 mod text;
 mod values;
 
+use std::ffi::OsString;
+
 pub use batch::BatchOptions;
 pub use bench::{BenchOptions, WorkloadChoice, WorkloadName};
 use clap::error::ErrorKind;
@@ -71,8 +73,8 @@ pub struct ChatOptions {
     pub model: ModelOptions,
 }
 
-/// Reads a command line. After a mistake, or after printing help, it exits.
-pub fn parse(mut words: Vec<std::ffi::OsString>) -> Command {
+/// Rewrites a user's command line for [`parse`], with the flags of any `--config`. After a mistake, it exits.
+pub fn expand(mut words: Vec<OsString>) -> Vec<OsString> {
     let mut command = Command::command();
     command.build();
     // clap's own `help` takes the names of commands, and no flags.
@@ -83,6 +85,12 @@ pub fn parse(mut words: Vec<std::ffi::OsString>) -> Command {
             rewritten.unwrap_or_else(|mistakes| clap::Error::raw(ErrorKind::InvalidValue, mistakes + "\n").exit()),
         );
     }
+    words
+}
+
+/// Reads an expanded command line. After a mistake, or after printing help, it exits.
+pub fn parse(words: &[OsString]) -> Command {
+    let mut command = Command::command();
     let given = command.try_get_matches_from_mut(words).unwrap_or_else(|error| error.exit());
     if let Some(flag) = given.subcommand_matches("bench").and_then(bench::flag_ignored_with_url) {
         let bench = command.find_subcommand_mut("bench").expect("it has just been matched");

@@ -65,7 +65,8 @@ fn the_command_line_replaces_a_files_flags_and_dotted_flags_make_one_object() {
         default-chat-template-kwargs: {a: {lost: 1}}\n";
     let mut command = flowrig("serve", fixture("chat-bf16"));
     command.args(["--served-model-name", "c", "--disable-lora", "--config", &write(folder.path(), "a.yaml", text)]);
-    for field in ["list+=x,y", "list+=z", "size=2k", "text=a.b", "word=true"] {
+    command.args(["--default-chat-template-kwargs", r#"{"a": {"size": 1, "word": true}}"#]);
+    for field in ["list+=x,y", "list+=z", "size=2k", "text=a.b"] {
         command.arg(format!("--default_chat_template_kwargs.a.{field}"));
     }
     let server = Server::start(&mut command).unwrap();
@@ -87,12 +88,18 @@ fn a_bad_file_of_flags_is_refused_by_its_cause_and_the_library_reads_files_too()
         ("a.json", "{}", ".yaml or .yml"),
         ("b.yml", "- seed", "must map the names"),
         ("c.yml", "api-key: secret\nseed: [", "not valid YAML"),
+        ("blank.yml", "api-key:", "--api-key: it must be text"),
+        ("empty.yml", "api-key: []", "--api-key: it must be text"),
+        ("number.yml", "api-key: [secret, 0x1F]", "--api-key: it must be text"),
         ("d.yml", "config: d.yml", "cannot name another"),
         ("e.yml", "threds: 1", "did you mean --threads?"),
         ("f.yml", "ssl-keyfile: key.pem", "--ssl-keyfile: TLS"),
     ] {
-        let loader = Model::loader("./absent").flag("config", write(folder.path(), name, text));
-        let error = loader.load().err().unwrap().to_string();
+        let (_, error) = without_model(&format!("--config {}", write(folder.path(), name, text)));
         assert!(error.contains(words) && !error.contains("secret"), "{error}");
     }
+    let loader = Model::loader("./absent").flag("config", write(folder.path(), "g.yml", "threds: 1"));
+    assert!(loader.load().err().unwrap().to_string().contains("did you mean --threads?"));
+    let (status, log) = without_model("--api-key good -Xsecret");
+    assert!(status == Some(2) && log.contains("--api-key=VALUE") && !log.contains("secret"), "{log}");
 }

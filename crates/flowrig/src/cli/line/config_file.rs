@@ -6,7 +6,7 @@ use flowrig_checkpoint::read_text;
 use serde_json::{Map, Value};
 
 use super::known::Shape;
-use super::{Flag, Line};
+use super::{Flag, Line, SECRETS};
 
 /// Returns the file's keys and values.
 pub fn read(path: &Path) -> Result<Map<String, Value>, String> {
@@ -32,6 +32,11 @@ impl Line<'_> {
         let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from).into();
         let written = format!("--{key}");
         let Some((mut known, path)) = self.look_up(&written) else { return };
+        // A blank key would open the server, and YAML rewrites one that looks like a number.
+        let is_text = |items: &Vec<Value>| !items.is_empty() && items.iter().all(Value::is_string);
+        if SECRETS.contains(&&*known.name) && !value.is_string() && !value.as_array().is_some_and(is_text) {
+            return self.mistakes.push(format!("{written}: it must be text in quotes, or be left out"));
+        }
         let values = match &value {
             Value::Null => return,
             Value::Bool(is_on) if known.shape == Shape::Switch => {

@@ -39,3 +39,14 @@ fn merge(old: &mut Value, new: Value) {
         (old, new) => *old = new,
     }
 }
+
+/// Adds the keys of `base` that `object` lacks, at any depth.
+pub fn fill(object: &mut Value, base: Value) {
+    let (Value::Object(fields), Value::Object(base)) = (object, base) else { return };
+    for (key, value) in base {
+        match fields.get_mut(&key) {
+            Some(own) => fill(own, value),
+            None => drop(fields.insert(key, value)),
+        }
+    }
+}

@@ -18,6 +18,9 @@ use known::{Known, Shape};
 use serde_json::Value;
 pub use verdicts::cause;
 
+/// These flags protect a server, so no message may show their values.
+const SECRETS: [&str; 2] = ["api-key", "cluster-secret"];
+
 /// A flag as it was given.
 struct Flag {
     known: Known,
@@ -88,6 +91,16 @@ impl<'a> Line<'a> {
                 continue;
             };
             let (written, attached) = self.split(text);
+            let is_known = Known::find(self.command, written.split('.').next().unwrap_or(written)).is_some();
+            if let Some(Known { name, .. }) = self.flags.last().map(|flag| &flag.known)
+                && SECRETS.contains(&name.as_str())
+                && !is_known
+            {
+                self.mistakes.push(format!(
+                    "a word after --{name} is no flag; if it is a value that begins with a hyphen, write --{name}=VALUE"
+                ));
+                continue;
+            }
             let Some((known, path)) = self.look_up(written) else { continue };
             let max_values = match known.shape {
                 Shape::Switch => 0,
@@ -148,10 +161,14 @@ impl<'a> Line<'a> {
         &mut self.objects[index].1
     }
 
-    /// Adds the objects last. So, as in vLLM, one replaces an object that was given whole.
+    /// Adds the objects last, each with the other keys of the same flag's JSON, if that was given too.
     fn finish_objects(&mut self) {
-        let flag = |(known, object): (Known, Value)| Flag { known, values: vec![object.to_string().into()] };
-        self.flags.extend(self.objects.drain(..).map(flag));
+        for (known, mut object) in std::mem::take(&mut self.objects) {
+            let whole = self.flags.iter().rfind(|flag| flag.known.name == known.name);
+            let whole = whole.and_then(|flag| serde_json::from_str(flag.values.first()?.to_str()?).ok());
+            dotted::fill(&mut object, whole.unwrap_or_default());
+            self.flags.push(Flag { known, values: vec![object.to_string().into()] });
+        }
     }
 
     /// Puts the flags of `--config` first, without those that the command line has too.

@@ -135,6 +135,7 @@ pub const TABLE: &[(&str, Verdict)] = &[
     ("tool-server=", Refused("the server runs no tools; declare them as functions, and run them in the client")),
     ("response-role=", Only(&["assistant"], "replies are the assistant's")),
     ("trust-request-chat-template", Refused("a request cannot bring a template; use --chat-template")),
+    ("no-enable-tokenizer-info-endpoint", Refused("/tokenizer_info is always served; block it at a proxy")),
     ("no-trust-request-mm-kwargs", Refused("a request may always set `mm_processor_kwargs`; remove them at a proxy")),
     ("media-io-kwargs{}", Without(&["image"], "images are decoded in one way; convert them in the client")),
     ("interleave-mm-strings", Refused("the template places the images; use --chat-template-content-format openai")),

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{self, Command, Stdio};
+use std::sync::LazyLock;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
@@ -20,11 +21,17 @@ const ARGUMENT_VARIABLE: &str = "FLOWRIG_ARGUMENT_";
 const GUARD: &str = "trap '' HUP INT TERM; while read -r line; do kill -s TERM 0; done; kill -s KILL 0";
 /// A child that serves prints this and its port when it is ready.
 const READY: &str = "flowrig is ready on port ";
+/// These keep MPI's own ports on loopback, since the ranks are all on this host.
+const INTERFACE_VARIABLES: [&str; 4] = ["HYDRA_IFACE", "UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE"];
 
-/// Returns the command line that a parent has passed on, or else this process's own.
-pub fn arguments() -> Vec<OsString> {
-    let passed = Vec::from_iter((0..).map_while(|index| std::env::var_os(format!("{ARGUMENT_VARIABLE}{index}"))));
-    if passed.is_empty() { std::env::args_os().collect() } else { passed }
+/// Returns the expanded command line that a parent has passed on, or else this process's own. That is expanded only
+/// once, so a worker that starts again has the same flags, whatever has become of their file.
+pub fn arguments() -> &'static [OsString] {
+    static ARGUMENTS: LazyLock<Vec<OsString>> = LazyLock::new(|| {
+        let passed = Vec::from_iter((0..).map_while(|index| std::env::var_os(format!("{ARGUMENT_VARIABLE}{index}"))));
+        if passed.is_empty() { crate::cli::expand(std::env::args_os().collect()) } else { passed }
+    });
+    &ARGUMENTS
 }
 
 /// Says whether this process was started by another flowrig.
@@ -50,13 +57,17 @@ pub struct Rerun {
 
 impl Rerun {
     pub fn command(&self) -> Result<Command> {
-        let program = std::env::current_exe().context("cannot find flowrig's own file")?;
-        let mut command = Command::new(self.ranks.as_ref().map_or(&program, |(mpiexec, _)| mpiexec));
+        // This is asked once, since the system gives a path that does not exist after an upgrade has replaced the file.
+        static PROGRAM: LazyLock<Option<PathBuf>> = LazyLock::new(|| std::env::current_exe().ok());
+        let program = PROGRAM.as_ref().context("cannot find flowrig's own file")?;
+        let mut command = Command::new(self.ranks.as_ref().map_or(program, |(mpiexec, _)| mpiexec));
         if let Some((_, count)) = &self.ranks {
             // Within a cluster's allocation, the launcher would otherwise spread the ranks over its hosts.
-            command.args(["-host", &format!("localhost:{count}"), "-n", &count.to_string()]).arg(&program);
+            command.args(["-host", &format!("localhost:{count}"), "-n", &count.to_string()]).arg(program);
+            let unset = INTERFACE_VARIABLES.into_iter().filter(|name| std::env::var_os(name).is_none());
+            command.envs(unset.map(|name| (name, if cfg!(target_os = "macos") { "lo0" } else { "lo" })));
         }
-        let mut arguments = arguments();
+        let mut arguments = arguments().to_vec();
         // The subcommand is there only for those who read a list of processes.
         command.args(arguments.get(1));
         let end = arguments.iter().position(|argument| argument == "--").unwrap_or(arguments.len());

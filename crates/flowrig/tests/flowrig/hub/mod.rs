@@ -189,7 +189,7 @@ fn a_simulation_also_downloads_the_config_of_modelopt() {
         .args(["simulate", ID, "--gpu=L4", "--input-len=9", "--output-len=9", "--concurrency=1"])
         .output()
         .unwrap();
-    assert!(output.stdout.starts_with(b"1 x L4 fp8"), "{output:?}");
+    assert!(output.stdout.starts_with(b"1 L4 GPU, as 1 replica of L4 fp8"), "{output:?}");
 }
 
 #[test]
