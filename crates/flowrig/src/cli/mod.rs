@@ -18,6 +18,7 @@ mod quantize;
 mod ranks;
 mod route;
 mod serve;
+mod sources;
 mod speculation;
 mod text;
 mod values;

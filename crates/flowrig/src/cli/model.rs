@@ -19,6 +19,7 @@ use super::line::{self, WITHOUT_EFFECT};
 use super::media::MediaOptions;
 use super::pooling::PoolingOptions;
 use super::ranks::RankOptions;
+use super::sources::SourceOptions;
 use super::speculation::parse_speculation;
 use super::text::TextOptions;
 use super::values::{count_up_to, parse_gibibytes, parse_milliseconds, parse_object, parse_size};
@@ -110,6 +111,8 @@ pub struct ModelOptions {
     #[arg(long, allow_negative_numbers = true)]
     seed: Option<i64>,
     #[command(flatten)]
+    sources: SourceOptions,
+    #[command(flatten)]
     pub text: TextOptions,
     #[command(flatten)]
     pub generation: GenerationOptions,
@@ -156,6 +159,9 @@ impl ModelOptions {
         ModelSettings {
             model: self.name().unwrap_or_default().into(),
             revision: self.revision.clone(),
+            tokenizer: self.sources.tokenizer.clone(),
+            tokenizer_revision: self.sources.tokenizer_revision.clone(),
+            hub: self.sources.hub(),
             served_names: self.served_model_name.clone(),
             has_dummy_weights: self.load_format == LoadFormat::Dummy,
             config_overrides: self.hf_overrides.clone().unwrap_or_default(),

@@ -39,10 +39,12 @@ pub struct PerplexityOptions {
 }
 
 impl PerplexityOptions {
-    /// Returns the settings of the reference. It shares the threads, and the length that chooses LongRoPE's factors.
+    /// Returns the settings of the reference. It shares the hub, the threads, and the length that chooses LongRoPE's
+    /// factors.
     pub fn reference(&self, model: &ModelSettings) -> Option<ModelSettings> {
         self.reference.as_ref().map(|name| ModelSettings {
             device: DeviceChoice::Cpu,
+            hub: model.hub.clone(),
             threads: model.threads,
             max_model_len: model.max_model_len,
             cpu_kv_cache_bytes: model.cpu_kv_cache_bytes,

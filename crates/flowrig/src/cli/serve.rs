@@ -27,6 +27,9 @@ pub struct ServeOptions {
     /// A transfer of KV is given up when its other end is silent for this long
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = parse_timeout)]
     pub kv_transfer_timeout: Duration,
+    /// Check the flags, the config and the memory, without downloading or loading weights, and exit
+    #[arg(long)]
+    pub dry_run: bool,
     #[command(flatten)]
     pub model: ModelOptions,
 }

@@ -113,9 +113,15 @@ fn pinned_settings(options: &ModelOptions, answerer: &Answerer) -> Result<Map<St
         Answerer::Server(remote) => {
             options.ranks.settings().require_single()?;
             options.check()?;
-            // These two are pinned through the fingerprint of the model's files.
-            let ModelSettings { config_overrides, has_dummy_weights, .. } = options.settings();
-            let of_files = [("hf_overrides", !config_overrides.is_empty()), ("load_format", has_dummy_weights)];
+            // These are pinned through the fingerprint of the model's files.
+            let ModelSettings { config_overrides, has_dummy_weights, tokenizer, tokenizer_revision, .. } =
+                options.settings();
+            let of_files = [
+                ("hf_overrides", !config_overrides.is_empty()),
+                ("load_format", has_dummy_weights),
+                ("tokenizer", tokenizer.is_some()),
+                ("tokenizer_revision", tokenizer_revision.is_some()),
+            ];
             let pinned = settings.as_object().into_iter().flatten().map(|(name, value)| (&name[..], !value.is_null()));
             if let Some((name, _)) = pinned.chain(of_files).find(|&(_, is_given)| is_given) {
                 bail!("--{} has no effect with --url; give it to the server instead", name.replace('_', "-"));
@@ -124,6 +130,7 @@ fn pinned_settings(options: &ModelOptions, answerer: &Answerer) -> Result<Map<St
         }
         Answerer::Local(files) => {
             settings["files"] = files.folder.fingerprint()?.into();
+            settings["tokenizer"] = files.folder.other_tokenizer_hash()?.into();
             settings["short_rope"] = files.has_short_rope().then_some(true).into();
         }
     }

@@ -29,17 +29,23 @@ pub struct Port<'a> {
     start: Instant,
 }
 
+/// Returns the rules for the sites that may call the server.
+pub fn site_rules(options: &ListenOptions) -> Result<(Sites, Option<Cors>)> {
+    let cors = |origins: &Vec<_>| {
+        Cors::new(origins, &options.allowed_methods, &options.allowed_headers, options.allow_credentials)
+    };
+    let cors = options.allowed_origins.as_ref().map(cors).transpose().map_err(anyhow::Error::msg)?;
+    let origins = options.allowed_origins.as_deref().unwrap_or_default();
+    let hosts = options.allowed_hosts.as_deref().unwrap_or_default();
+    let sites = Sites::new(origins, hosts).map_err(anyhow::Error::msg)?;
+    Ok((sites, cors))
+}
+
 impl<'a> Port<'a> {
     pub fn bind(options: &'a ListenOptions) -> Result<Self> {
         let start = Instant::now();
         let socket = bind(&options.host, options.port)?;
-        let cors = |origins: &Vec<_>| {
-            Cors::new(origins, &options.allowed_methods, &options.allowed_headers, options.allow_credentials)
-        };
-        let cors = options.allowed_origins.as_ref().map(cors).transpose().map_err(anyhow::Error::msg)?;
-        let origins = options.allowed_origins.as_deref().unwrap_or_default();
-        let hosts = options.allowed_hosts.as_deref().unwrap_or_default();
-        let sites = Sites::new(origins, hosts).map_err(anyhow::Error::msg)?;
+        let (sites, cors) = site_rules(options)?;
         Ok(Self { options, socket, keys: options.keys()?, sites, cors, start })
     }
 

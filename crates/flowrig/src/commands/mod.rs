@@ -5,6 +5,7 @@ mod bench;
 mod chat;
 mod check;
 mod devices;
+mod dry_run;
 mod listen;
 mod log;
 mod perplexity;

@@ -26,15 +26,6 @@ pub fn run(options: &ServeOptions, launch: &mut Launch) -> Result<()> {
     }
     let mut settings = options.model.settings();
     settings.ranks.worker = workers::own_share();
-    if spawn::is_needed(&settings)? {
-        return serve_in_children(options, &settings);
-    }
-    let ranks =
-        LaunchOptions { step_timeout: options.step_timeout, drains: true, transfers_kv: options.role.is_some() };
-    launch.run(&settings, ranks, |launch| serve(options, &settings, launch))
-}
-
-fn serve_in_children(options: &ServeOptions, settings: &ModelSettings) -> Result<()> {
     if settings.ranks.data_parallel_size > 1 {
         ensure!(
             options.role.is_none(),
@@ -45,6 +36,18 @@ fn serve_in_children(options: &ServeOptions, settings: &ModelSettings) -> Result
             "--record-expert-counts does not work with --data-parallel-size, whose workers would all write one file"
         );
     }
+    if options.dry_run {
+        return super::dry_run::run(options, settings);
+    }
+    if spawn::is_needed(&settings)? {
+        return serve_in_children(options);
+    }
+    let ranks =
+        LaunchOptions { step_timeout: options.step_timeout, drains: true, transfers_kv: options.role.is_some() };
+    launch.run(&settings, ranks, |launch| serve(options, &settings, launch))
+}
+
+fn serve_in_children(options: &ServeOptions) -> Result<()> {
     let port = Port::bind(&options.listen)?;
     let plan = Plan::new(&options.model)?;
     if plan.workers > 1 {

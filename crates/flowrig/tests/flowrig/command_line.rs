@@ -41,13 +41,12 @@ fn all_mistakes_come_at_once_and_only_a_misspelling_gets_a_suggestion() {
     let (status, log) = without_model(flags);
     assert!(status == Some(2) && !log.contains("secret") && !log.contains("similar"), "{log}");
     for words in [
-        "10 flags cannot be used",
+        "9 flags cannot be used",
         "--enable-lora: LoRA",
         "--max-modle-len: there is no such flag; did you mean --max-model-len?",
         "--enable-telepathy: there is no such flag\n",
         "-nope: there is no such flag\n",
         "invalid value 'x' for '--port",
-        "set HF_TOKEN",
         "--seed.a: only a flag that takes JSON",
         "--enforce-eager: it takes no value",
         "no other format of calls",

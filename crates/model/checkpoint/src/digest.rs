@@ -34,7 +34,7 @@ impl Folder {
             return self.fingerprint();
         }
         let mut hasher = blake3::Hasher::new();
-        hasher.update(self.salt.as_bytes());
+        hasher.update(self.salt.as_bytes()).update(self.other_tokenizer_hash()?.unwrap_or_default().as_bytes());
         match self.gguf() {
             Some(gguf) => serde_json::to_writer(&mut hasher, &gguf.keys).expect("a hasher takes any bytes"),
             None => {

@@ -1,4 +1,4 @@
-//! Finds a model's files from what the user named, and reads them. A GGUF file is presented as a folder too.
+//! Reads a model's files. A GGUF file is presented as a folder too.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Component, Path, PathBuf};
@@ -6,8 +6,8 @@ use std::path::{Component, Path, PathBuf};
 use flowrig_textfile::{Undecodable, decode};
 use serde_json::Value;
 
-use crate::hub::{self, Snapshot};
-use crate::{Error, Gguf, Module, Tensors};
+use crate::hub::Snapshot;
+use crate::{Error, Gguf, Hub, Module, Tensors};
 
 /// The standard names of the files in a Hugging Face model's folder.
 pub mod files {
@@ -51,16 +51,19 @@ pub mod files {
         TRANSFORMER_CONFIG,
     ];
 
+    /// These files belong with a tokenizer, whatever its form.
+    pub(crate) const BESIDE_TOKENIZER: [&str; 5] =
+        [TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, PROCESSOR_TEMPLATE, DEEPSEEK_ENCODER];
+    pub(crate) const FORMS: [&[&str]; 5] = [&[TOKENIZER], &[TIKTOKEN], &[TEKKEN], &[VOCABULARY, MERGES], &[WORD_LIST]];
+
     /// Returns the files that hold the tokenizer of a model which `has` these files, by default `tokenizer.json`.
     pub(crate) fn of_tokenizer(has: impl Fn(&str) -> bool) -> &'static [&'static str] {
-        const FORMS: [&[&str]; 5] = [&[TOKENIZER], &[TIKTOKEN], &[TEKKEN], &[VOCABULARY, MERGES], &[WORD_LIST]];
         FORMS.into_iter().find(|form| form.iter().all(|name| has(name))).unwrap_or(FORMS[0])
     }
 }
 
 /// This is well above the largest tokenizers, and refuses a wrong file before it fills the memory.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
-const CONFIG_REMEDY: &str = "pass a config.json, its folder, or a hub id such as OWNER/NAME";
 
 pub struct Folder {
     path: PathBuf,
@@ -75,62 +78,14 @@ pub struct Folder {
     pub(crate) weighted_modules: Vec<Module>,
     /// This enters the model's hashes. It is empty unless the model pools.
     pub(crate) salt: String,
+    /// The tokenizer, its config and the chat template are read from this folder, in place of the model's own.
+    pub other_tokenizer: Option<Box<Folder>>,
 }
 
 impl Folder {
-    /// Finds a local folder, a GGUF file or a hub id. From a safetensors repository, only the small files are
-    /// downloaded yet, so that an unsupported model is refused cheaply.
+    /// Finds a model as [`Hub::locate`] does, with the cache and the token of the environment.
     pub fn locate(model: &str, revision: Option<&str>) -> Result<Self, Error> {
-        let (path, revision) = (Path::new(model), revision.unwrap_or(hub::DEFAULT_REVISION));
-        let is_gguf = path.extension().is_some_and(|extension| extension == "gguf") || Gguf::has_magic(path);
-        if path.is_dir() {
-            let entries = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-            if !path.join(files::CONFIG).exists()
-                && let Some(file) = entries.filter(|file| Gguf::has_magic(file)).min()
-            {
-                return Err(Error::new(
-                    model,
-                    "it holds GGUF files",
-                    format!("give the path of one, such as {file:?}"),
-                ));
-            }
-            Ok(Self::local(path.into()))
-        } else if let Some((id, wanted)) = model.split_once(':').filter(|(id, _)| hub::is_id(id) && !path.exists()) {
-            Self::of_gguf(&hub::locate_gguf(id, wanted, revision)?)
-        } else if is_gguf {
-            Self::of_gguf(path)
-        } else if path.exists() {
-            Err(Error::new(model, "this is a file", "pass the folder that holds config.json, a .gguf file or a hub id"))
-        } else if hub::is_id(model) {
-            hub::locate(model, revision, Self::is_complete)
-        } else {
-            Err(Error::new(model, "no such folder", "pass a model's folder, or a hub id such as OWNER/NAME"))
-        }
-    }
-
-    /// Finds a checkpoint that need not have a tokenizer, such as a drafter's.
-    pub fn locate_weights(model: &str, revision: Option<&str>) -> Result<Self, Error> {
-        match hub::is_id(model) && !model.ends_with(".gguf") && !Path::new(model).exists() {
-            true => hub::locate(model, revision.unwrap_or(hub::DEFAULT_REVISION), Self::has_weights),
-            false => Self::locate(model, revision),
-        }
-    }
-
-    /// Finds a model whose weights will not be read, which may be just a config file of any name.
-    pub fn locate_config(model: &str, revision: Option<&str>) -> Result<Self, Error> {
-        let path = Path::new(model);
-        if Gguf::has_magic(path) || model.contains(':') && !path.exists() {
-            Err(Error::new(model, "a GGUF file has no config", CONFIG_REMEDY))
-        } else if let Some(folder) = path.parent().filter(|_| path.ends_with(files::CONFIG) && path.is_file()) {
-            Ok(Self::local(folder.into()))
-        } else if path.is_file() {
-            let derived = [(files::CONFIG, read_text(path)?)].into();
-            Ok(Self { derived, ..Self::local(path.into()) })
-        } else if model.ends_with(".json") && !path.exists() {
-            Err(Error::new(model, "no such file or folder", CONFIG_REMEDY))
-        } else {
-            Self::locate(model, revision)
-        }
+        Hub::default().locate(model, revision)
     }
 
     pub fn local(path: PathBuf) -> Self {
@@ -142,6 +97,7 @@ impl Folder {
             dummy_tensors: None,
             weighted_modules: Vec::new(),
             salt: String::new(),
+            other_tokenizer: None,
         }
     }
 
@@ -149,7 +105,7 @@ impl Folder {
         Self { snapshot: Some(snapshot), ..Self::local(path) }
     }
 
-    fn of_gguf(path: &Path) -> Result<Self, Error> {
+    pub(crate) fn of_gguf(path: &Path) -> Result<Self, Error> {
         Ok(Self { gguf: Some(Gguf::open(path)?), ..Self::local(path.into()) })
     }
 
@@ -174,15 +130,24 @@ impl Folder {
         self.dummy_tensors.is_some()
     }
 
+    /// Returns the folder that this file is read from.
+    fn holder(&self, name: &str) -> &Self {
+        let is_of_tokenizer =
+            files::BESIDE_TOKENIZER.contains(&name) || files::FORMS.iter().any(|form| form.contains(&name));
+        self.other_tokenizer.as_deref().filter(|_| is_of_tokenizer).unwrap_or(self)
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
-        if self.path.is_file() { self.path.clone() } else { self.path.join(name) }
+        let Self { path, .. } = self.holder(name);
+        if path.is_file() { path.clone() } else { path.join(name) }
     }
 
     pub fn text(&self, name: &str) -> Result<String, Error> {
-        match self.derived.get(name) {
+        let Self { path, gguf, derived, .. } = self.holder(name);
+        match derived.get(name) {
             Some(text) => Ok(text.clone()),
-            None if self.gguf.is_some() => Err(Error::damaged(&self.path, format!("it has no {name}"))),
-            None => read_text(&self.path.join(name)),
+            None if gguf.is_some() => Err(Error::damaged(path, format!("it has no {name}"))),
+            None => read_text(&path.join(name)),
         }
     }
 
@@ -217,7 +182,8 @@ impl Folder {
 
     /// Whether the folder has this file. A broken link counts, so that reading it reports the fault.
     pub fn has(&self, name: &str) -> bool {
-        self.derived.contains_key(name) || self.path.join(name).symlink_metadata().is_ok()
+        let Self { path, derived, .. } = self.holder(name);
+        derived.contains_key(name) || path.join(name).symlink_metadata().is_ok()
     }
 
     /// Returns the names of the files that the tokenizer is read from.
@@ -245,13 +211,25 @@ impl Folder {
         Ok(names.iter().map(|name| self.path(name)).collect())
     }
 
-    fn has_weights(&self) -> bool {
+    pub(crate) fn has_weights(&self) -> bool {
         let exists = |name: &str| self.path(name).exists();
         exists(files::CONFIG) && self.weight_files().is_ok_and(|names| names.iter().all(|name| exists(name)))
     }
 
-    fn is_complete(&self) -> bool {
-        self.has_weights() && self.tokenizer_files().iter().all(|name| self.path(name).exists())
+    pub(crate) fn has_tokenizer(&self) -> bool {
+        self.tokenizer_files().iter().all(|name| self.path(name).exists())
+    }
+
+    pub(crate) fn is_complete(&self) -> bool {
+        self.has_weights() && self.has_tokenizer()
+    }
+
+    /// Says whether [`Folder::tensors`] may have to download weights.
+    pub fn needs_download(&self) -> Result<bool, Error> {
+        if self.snapshot.is_none() || self.has_dummy_tensors() {
+            return Ok(false);
+        }
+        Ok(self.weight_files()?.iter().any(|name| !self.has(name)) || !self.weighted_modules.is_empty())
     }
 
     fn weight_files(&self) -> Result<BTreeSet<String>, Error> {
@@ -274,24 +252,6 @@ impl Folder {
         index["weight_map"].as_object().and_then(|map| map.values().map(shard).collect()).ok_or_else(|| {
             Error::damaged(&self.path(files::WEIGHTS_INDEX), "`weight_map` must map tensors to files in this folder")
         })
-    }
-}
-
-/// Reads the config of a folder or a hub id, or a config file itself. No weights are downloaded.
-pub fn read_config(model: &str, revision: Option<&str>) -> Result<Value, Error> {
-    let path = Path::new(model);
-    if Gguf::has_magic(path) {
-        Err(Error::new(model, "a GGUF file has no config", CONFIG_REMEDY))
-    } else if path.is_dir() {
-        Folder::local(path.into()).config()
-    } else if let Some(folder) = path.parent().filter(|_| path.ends_with(files::CONFIG) && path.exists()) {
-        Folder::local(folder.into()).config()
-    } else if path.exists() {
-        Folder::local(PathBuf::new()).json(model)
-    } else if hub::is_id(model) && !model.ends_with(".json") {
-        Folder::local(hub::locate_config(model, revision.unwrap_or(hub::DEFAULT_REVISION))?).config()
-    } else {
-        Err(Error::new(model, "no such file or folder", CONFIG_REMEDY))
     }
 }
 

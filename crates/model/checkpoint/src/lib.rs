@@ -1,6 +1,6 @@
 //! Finds a model by its hub id, folder or GGUF file, and reads its configs and named tensors. This is no stable API.
 //!
-//! Start at [`Folder::locate`]. This crate knows nothing of devices or model families.
+//! Start at [`Hub::locate`]. This crate knows nothing of devices or model families.
 
 mod checksums;
 mod digest;
@@ -9,6 +9,7 @@ mod fingerprint;
 mod folder;
 mod gguf;
 mod hub;
+mod locate;
 mod modules;
 mod overrides;
 mod python_json;
@@ -19,8 +20,10 @@ mod tensors;
 use std::fmt::Display;
 
 pub use dummy::{DummyTensor, Fill};
-pub use folder::{Folder, files, read_config, read_text};
+pub use folder::{Folder, files, read_text};
 pub use gguf::{Gguf, Header, HeaderError, Tiling};
+pub use hub::{Hub, HubToken};
+pub use locate::read_config;
 pub use modules::Module;
 pub use row_file::{RowFile, RowScratch};
 pub use safetensors::Dtype;

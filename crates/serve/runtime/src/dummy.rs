@@ -1,19 +1,26 @@
 //! `--load-format dummy` runs a model from its config alone.
 
 use anyhow::Result;
-use flowrig_checkpoint::{Folder, files};
+use flowrig_checkpoint::{Folder, Hub, files};
 use flowrig_spec::ModelSpec;
 use flowrig_weights::dummy::use_dummy_weights;
 use serde_json::{Map, json};
 use tracing::warn;
 
+use crate::other_tokenizer;
 use crate::pooling::{self, PoolingFiles};
 use crate::settings::ModelSettings;
 
 /// Finds the model's folder and reads its spec. With dummy weights, the folder makes up what it need not have.
 pub(crate) fn locate(settings: &ModelSettings) -> Result<(Folder, ModelSpec, Option<PoolingFiles>)> {
-    let locate = if settings.has_dummy_weights { Folder::locate_config } else { Folder::locate };
-    let mut folder = locate(&settings.model, settings.revision.as_deref())?;
+    let other_tokenizer = other_tokenizer::locate(settings)?;
+    let locate = match other_tokenizer {
+        _ if settings.has_dummy_weights => Hub::locate_config,
+        Some(_) => Hub::locate_weights,
+        None => Hub::locate,
+    };
+    let mut folder = locate(&settings.hub, &settings.model, settings.revision.as_deref())?;
+    folder.other_tokenizer = other_tokenizer.map(Box::new);
     folder.override_config(&settings.config_overrides)?;
     let (spec, pooling) = pooling::read(&mut folder, settings)?;
     if settings.has_dummy_weights {

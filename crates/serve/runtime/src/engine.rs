@@ -18,7 +18,7 @@ use crate::loader::ModelLoader;
 use crate::model::ModelToLoad;
 use crate::settings::DraftMethod;
 
-const DRAFT_CONTEXT: &str = "the draft model of --speculative-config";
+pub(crate) const DRAFT_CONTEXT: &str = "the draft model of --speculative-config";
 
 impl ModelLoader<'_> {
     /// Returns the running engine, and the counters of the served model's experts.
@@ -36,7 +36,7 @@ impl ModelLoader<'_> {
         let (mut runners, drafter) = match settings.speculation.as_ref().map(|speculation| &speculation.method) {
             _ if served.weights.program.drafter.is_some() => (load(&[served])?, Some(Drafter::learned())),
             Some(DraftMethod::Model(draft)) => {
-                let files = DraftFiles::read(draft, &served, tokenizer).context(DRAFT_CONTEXT)?;
+                let files = DraftFiles::read(draft, &settings.hub, &served, tokenizer).context(DRAFT_CONTEXT)?;
                 let tensors = files.folder.tensors().context(DRAFT_CONTEXT)?;
                 let weights = Weights::find(&files.spec, &tensors).context(DRAFT_CONTEXT)?;
                 let model = files.model(&served, &weights);

@@ -13,7 +13,7 @@ use tracing::warn;
 use crate::head::HeadFiles;
 use crate::settings::ModelSettings;
 use crate::tower::TowerConfig;
-use crate::{dummy, gguf, pair_template, text};
+use crate::{dummy, gguf, other_tokenizer, pair_template, text};
 
 /// A model's config, tokenizer, chat template and sampling defaults, and the folder that has its weights.
 pub struct ModelFiles {
@@ -32,6 +32,7 @@ impl ModelFiles {
     pub fn read(settings: &ModelSettings) -> Result<Self> {
         let (mut folder, spec, pooling) = dummy::locate(settings)?;
         gguf::derive_text_files(&mut folder)?;
+        other_tokenizer::check_fit(&mut folder, spec.vocab_size)?;
         let trained_len = pooling.as_ref().and_then(|own| own.max_len).filter(|&len| len < spec.max_positions);
         let max_model_len = settings.max_model_len.or(trained_len).unwrap_or(spec.max_positions);
         ensure!(

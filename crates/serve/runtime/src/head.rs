@@ -4,7 +4,7 @@
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail};
-use flowrig_checkpoint::{Folder, Tensors, files, read_config};
+use flowrig_checkpoint::{Folder, Tensors, files};
 use flowrig_spec::{ConfigError, DrafterSpec, Method, ModelSpec};
 use flowrig_weights::dummy::drafter_tensors;
 use flowrig_weights::{SpecError, Weights};
@@ -33,7 +33,7 @@ fn head_settings(settings: &ModelSettings) -> Option<HeadSettings> {
         DraftMethod::Head(head) => Some(head.clone()),
         DraftMethod::Model(draft) => {
             // Loading it as a draft model reports a config that cannot be read.
-            let config = read_config(&draft.model, draft.revision.as_deref()).ok()?;
+            let config = settings.hub.read_config(&draft.model, draft.revision.as_deref()).ok()?;
             let model = Some(draft.model.clone());
             let head = HeadSettings { method: HeadMethod::Eagle3, model, revision: draft.revision.clone() };
             DrafterSpec::is_eagle3(&config).then_some(head)
@@ -70,7 +70,7 @@ impl HeadFiles {
             bail!(Unsupported(format!("a head cannot run with --pipeline-parallel-size; {remedy}")));
         }
         let model = head.model.as_ref().filter(|model| **model != settings.model || head.revision.is_some());
-        let folder = model.map(|model| Folder::locate_weights(model, head.revision.as_deref())).transpose()?;
+        let folder = model.map(|model| settings.hub.locate_weights(model, head.revision.as_deref())).transpose()?;
         let source = folder.as_ref().unwrap_or(served);
         let mut spec = read_spec(head.method, source, target)?;
         spec.stack = spec.stack.up_to(max_len);

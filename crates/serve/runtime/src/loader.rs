@@ -138,7 +138,7 @@ impl<'a> ModelLoader<'a> {
     }
 
     /// Logs the models, and returns the most memory for the cache of each.
-    fn divide_memory(&self, models: &[ModelToLoad]) -> Result<Vec<usize>> {
+    pub(crate) fn divide_memory(&self, models: &[ModelToLoad]) -> Result<Vec<usize>> {
         let sizes = models.iter().map(|model| model.announce(&*self.hardware, self.settings));
         let budget = Budget {
             weight_bytes: sizes.sum::<Result<usize>>()?,

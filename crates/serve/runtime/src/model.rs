@@ -59,6 +59,11 @@ impl<'a> ModelToLoad<'a> {
         hardware.weight_bytes(self.weights, self.weight_format(hardware))
     }
 
+    /// Returns the size of one token's KV.
+    pub(crate) fn token_bytes(&self, hardware: &dyn Hardware) -> usize {
+        self.cache_format(hardware).head_bytes(self.weights.program.kv_values_per_token())
+    }
+
     /// Returns the memory that the tower takes, with its buffers.
     pub(crate) fn tower_bytes(&self, hardware: &dyn Hardware) -> usize {
         self.tower.map_or(0, |tower| tower.bytes(hardware, self.weight_format(hardware)))

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+pub use flowrig_checkpoint::{Hub, HubToken};
 pub use flowrig_media::MediaSettings;
 use flowrig_quant::{CacheFormat, FloatFormat, WeightFormat};
 use flowrig_server::GenerationDefaults;
@@ -26,6 +27,10 @@ pub struct ModelSettings {
     /// This is a hub id, a folder or a GGUF file.
     pub model: String,
     pub revision: Option<String>,
+    /// This is the hub id or the folder of a tokenizer that replaces the model's.
+    pub tokenizer: Option<String>,
+    pub tokenizer_revision: Option<String>,
+    pub hub: Hub,
     /// Requests may use any of these names. If there are none, they use `model`.
     pub served_names: Vec<String>,
     /// Whether the weights are pseudo-random, so that the config is all that is read.
@@ -64,6 +69,9 @@ impl ModelSettings {
         Self {
             model: model.into(),
             revision: None,
+            tokenizer: None,
+            tokenizer_revision: None,
+            hub: Hub::default(),
             served_names: Vec::new(),
             has_dummy_weights: false,
             config_overrides: Map::new(),

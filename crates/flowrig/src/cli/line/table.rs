@@ -77,15 +77,12 @@ pub const TABLE: &[(&str, Verdict)] = &[
       dp-supervisor-probe-failure-threshold= cohere-format= cohere-is-reasoning-model", NoEffect),
 
     // The model and its files.
-    ("tokenizer= tokenizer-revision= skip-tokenizer-init",
-     Refused("the tokenizer is always the model's own; put another's files into a copy of the model's folder")),
+    ("skip-tokenizer-init", Refused("a tokenizer is always read; /v1/completions takes token ids without this flag")),
     ("tokenizer-mode=", Only(&["auto", "hf", "slow", "mistral", "deepseek_v32"],
      "that mode writes prompts with vLLM's own code; give the model's format as --chat-template")),
     ("config-format=", Only(&["auto", "hf"],
      "only config.json is read; serve the model in Hugging Face's format, which Mistral's repositories often hold")),
     ("hf-config-path=", Refused("the config is the model's own; change its fields with --hf-overrides")),
-    ("download-dir=", Refused("it is not implemented yet; set HF_HUB_CACHE instead")),
-    ("hf-token*", Refused("it is not implemented yet; set HF_TOKEN instead")),
     ("ignore-patterns*", Refused("the model's index says which files are read; serve a folder without the others")),
     ("model-impl=", Only(&["auto", "vllm"], "models run only in flowrig's own code; see docs/models.md for them")),
     ("model-class-overrides{} io-processor-plugin= worker-cls= worker-extension-cls= scheduler-cls= \
@@ -160,7 +157,7 @@ pub const TABLE: &[(&str, Verdict)] = &[
     ("enable-request-id-headers", Refused("it is not implemented yet; use the `id` in a reply's body")),
     ("otlp-traces-endpoint= collect-detailed-traces*", Refused("traces are not implemented yet; scrape /metrics")),
     ("profiler-config{}", Refused("there are no routes for profiling; use flowrig bench")),
-    ("dry-run", Refused("only run-batch has it yet; flowrig simulate predicts whether a model fits")),
+    ("dry-run", Refused("only serve and run-batch have it")),
     ("sse-keep-alive-interval=", Only(&["0"], "it is not implemented; raise the proxy's timeout for reads")),
     ("uds= grpc grpc-port=", Refused("the server speaks only HTTP over TCP; use --host and --port")),
     ("tokens-only enable-scale-out", Refused("those routes are missing; send token ids to /v1/completions")),

@@ -62,7 +62,7 @@ impl<'a> Calibrator<'a> {
             "the planner knows no speculation; drop --speculative-config"
         );
         let model = catalog.model_config.as_deref().or(options.model.name()).unwrap_or(served_name);
-        let shape = read_shape(model, options.model.revision.as_deref())
+        let shape = read_shape(&options.model.settings().hub, model, options.model.revision.as_deref())
             .context("--model-config can name the model's config")?;
         let file = Replacement::prepare(path)?;
         let calibrator = Self { options, path, file, model: model.into(), shape, name, engine, runs: Vec::new() };

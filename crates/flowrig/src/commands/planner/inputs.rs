@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use flowrig_checkpoint::{read_config, read_text};
+use flowrig_checkpoint::{Hub, read_text};
 use flowrig_planner::{Catalog, Shape, Synthetic, Target, Workload};
 use flowrig_trace::{BLOCK_TOKENS, Call};
 use tracing::info;
@@ -18,13 +18,13 @@ const MAX_TOKENS: f64 = 5e10;
 const MIN_SECONDS: f64 = 120.0;
 const DEFAULT_REQUESTS: std::ops::RangeInclusive<usize> = 1000..=100_000;
 
-pub fn read_shape(model: &str, revision: Option<&str>) -> Result<Shape> {
-    Shape::from_config(&read_config(model, revision)?).with_context(|| format!("the config of {model}"))
+pub fn read_shape(hub: &Hub, model: &str, revision: Option<&str>) -> Result<Shape> {
+    Shape::from_config(&hub.read_config(model, revision)?).with_context(|| format!("the config of {model}"))
 }
 
 /// Reads the model's shape, with the context that `--max-model-len` sets.
 pub(super) fn read_model(model: &str, options: &CommonOptions) -> Result<Shape> {
-    let mut shape = read_shape(model, options.revision.as_deref())?;
+    let mut shape = read_shape(&Hub::default(), model, options.revision.as_deref())?;
     shape.max_positions = options.max_model_len.or(shape.max_positions);
     Ok(shape)
 }

@@ -43,10 +43,17 @@ pub fn is_needed(settings: &ModelSettings) -> Result<bool> {
 impl Plan {
     /// Checks the model and the device, so that a mistake is reported once, and not by every process.
     pub fn new(options: &ModelOptions) -> Result<Self> {
-        let mut settings = options.settings();
+        Ok(Self::with_files(&mut options.settings(), ModelFiles::read)?.0)
+    }
+
+    /// Also returns the files that it has `read`, and changes `settings` into those that the processes would get.
+    pub fn with_files(
+        settings: &mut ModelSettings,
+        read: fn(&ModelSettings) -> Result<ModelFiles>,
+    ) -> Result<(Self, ModelFiles)> {
         // A missing launcher is reported before the download, where that is already known.
-        launcher(&settings)?;
-        let files = ModelFiles::read(&settings)?;
+        launcher(settings)?;
+        let files = read(settings)?;
         let mut flags = vec!["--data-parallel-size=1".to_owned()];
         let ranks = &mut settings.ranks;
         if ranks.data_parallel_size > 1 && ranks.expert_parallel && files.spec.has_experts() {
@@ -60,9 +67,13 @@ impl Plan {
             ranks.tensor_parallel_size = Some(tensor);
             flags.push(format!("--tensor-parallel-size={tensor}"));
         }
-        preflight::check_model(&settings, &files)?;
-        flags.extend(preflight::choose_device(&settings)?.map(|name| format!("--device={name}")));
-        Ok(Self { rerun: Rerun { ranks: launcher(&settings)?, flags }, workers: settings.ranks.data_parallel_size })
+        preflight::check_model(settings, &files)?;
+        if let Some(name) = preflight::choose_device(settings)? {
+            settings.device = name.parse().map_err(anyhow::Error::msg)?;
+            flags.push(format!("--device={name}"));
+        }
+        let rerun = Rerun { ranks: launcher(settings)?, flags };
+        Ok((Self { rerun, workers: settings.ranks.data_parallel_size }, files))
     }
 }
 

@@ -3,6 +3,7 @@
 mod faults;
 mod mock;
 mod sharing;
+mod sources;
 
 use std::fs;
 use std::path::PathBuf;

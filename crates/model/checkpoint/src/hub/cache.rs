@@ -13,7 +13,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use super::retry::Failure;
-use super::{environment, is_commit, is_name};
+use super::{Hub, environment, is_commit, is_name};
 
 #[derive(Clone)]
 pub(super) struct Cache {
@@ -30,8 +30,9 @@ pub(super) struct Blob {
 }
 
 impl Cache {
-    pub fn of(id: &str) -> Self {
-        let (root, name) = (environment::cache_root(), format!("models--{}", id.replace('/', "--")));
+    pub fn of(hub: &Hub, id: &str) -> Self {
+        let root = hub.download_dir.clone().unwrap_or_else(environment::cache_root);
+        let name = format!("models--{}", id.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 

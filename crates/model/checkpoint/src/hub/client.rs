@@ -44,14 +44,17 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn new(id: &str) -> Result<Self, Failure> {
+    pub fn new(id: &str, token: Option<String>) -> Result<Self, Failure> {
         let endpoint =
             Url::parse(&environment::endpoint()).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let endpoint = endpoint
             .ok_or_else(|| Failure::permanent("HF_ENDPOINT is not a URL", "begin it with https:// or http://"))?;
-        let authorization = environment::token().map(|token| HeaderValue::try_from(format!("Bearer {token}")));
+        let authorization = token.map(|token| HeaderValue::try_from(format!("Bearer {token}")));
         let authorization = authorization.transpose().map_err(|_| {
-            Failure::permanent("the hub's token has a character that HTTP does not allow", "correct HF_TOKEN")
+            Failure::permanent(
+                "the hub's token has a character that HTTP does not allow",
+                "correct HF_TOKEN or --hf-token",
+            )
         })?;
         // A blocking client's timeout applies to each read, and not to the whole body. With HTTP/1, files that are
         // downloaded together each get a connection, and a new try never reuses one that has stalled.

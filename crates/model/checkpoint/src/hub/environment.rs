@@ -46,13 +46,14 @@ pub(super) fn endpoint() -> String {
 
 /// Returns the token from the environment, or else the one that `hf auth login` stored.
 pub(super) fn token() -> Option<String> {
-    if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
-        return None;
-    }
     let files = path("HF_TOKEN_PATH").into_iter().chain([hf_home().join("token")]);
     let mut stored =
         files.filter_map(|file| trimmed(flowrig_textfile::decode(&std::fs::read(file).ok()?).ok()?.into()));
     variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).or_else(|| stored.next())
+}
+
+pub(super) fn hides_token() -> bool {
+    is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")
 }
 
 pub(super) fn is_offline() -> bool {

@@ -10,8 +10,8 @@ use rayon::prelude::*;
 use super::cache::Cache;
 use super::client::{Client, Listing};
 use super::download::download;
-use super::environment;
 use super::retry::{Failure, NETWORK_REMEDY, RetryPolicy};
+use super::{Hub, environment};
 use crate::Error;
 
 /// Several files are downloaded at once, because one connection seldom fills a data centre's link.
@@ -28,8 +28,8 @@ pub(crate) struct Snapshot {
 
 impl Snapshot {
     /// Asks the hub which commit `revision` stands for. If the cache `has_copy`, little time is spent on a failing hub.
-    pub(super) fn latest(id: &str, revision: &str, cache: Cache, has_copy: bool) -> Result<Self, Failure> {
-        let client = Client::new(id)?;
+    pub(super) fn latest(hub: &Hub, id: &str, revision: &str, cache: Cache, has_copy: bool) -> Result<Self, Failure> {
+        let client = Client::new(id, hub.token.text())?;
         let (listing, retries) = match has_copy {
             true => (quick_listing(client.clone(), revision.into())?, RetryPolicy::UPDATE),
             false => (RetryPolicy::REQUIRED.run(id, || client.listing(revision))?, RetryPolicy::REQUIRED),

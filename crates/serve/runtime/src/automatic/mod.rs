@@ -156,20 +156,29 @@ fn needed_bytes(hardware: &dyn Hardware, files: &ModelFiles, settings: &ModelSet
     let tower = files.find_tower(&tensors, &weights);
     let weights = files.with_head(weights, &tensors)?;
     let served = ModelToLoad { tower: tower.as_ref(), ..ModelToLoad::served(settings, &weights, &files.model) };
-    let without_cache = |model: &ModelToLoad| {
-        model.weight_bytes(hardware)
-            + hardware.working_bytes(&model.weights.program, model.step_tokens(hardware, settings))
-    };
-    let mut bytes = without_cache(&served) + served.tower_bytes(hardware);
     if let Some(Speculation { method: DraftMethod::Model(draft), .. }) = &settings.speculation
         && files.head.is_none()
     {
-        let draft = DraftFiles::read(draft, &served, &files.model.tokenizer)?;
+        let draft = DraftFiles::read(draft, &settings.hub, &served, &files.model.tokenizer)?;
         let tensors = draft.folder.tensors()?;
-        bytes += without_cache(&draft.model(&served, &Weights::find(&draft.spec, &tensors)?)) + DRAFT_CACHE_BYTES;
+        let weights = Weights::find(&draft.spec, &tensors)?;
+        return Ok(least_bytes(hardware, settings, &[draft.model(&served, &weights), served]));
     }
-    let token_bytes = served.cache_format(hardware).head_bytes(weights.program.kv_values_per_token());
-    Ok(bytes.saturating_add(settings.cache_bytes().unwrap_or(token_bytes * served.max_len.min(MIN_CACHE_TOKENS))))
+    Ok(least_bytes(hardware, settings, &[served]))
+}
+
+/// Returns the least memory that `models` need with their caches. The served model comes last.
+pub(crate) fn least_bytes(hardware: &dyn Hardware, settings: &ModelSettings, models: &[ModelToLoad]) -> usize {
+    let without_cache = |model: &ModelToLoad| {
+        model.weight_bytes(hardware)
+            + model.tower_bytes(hardware)
+            + hardware.working_bytes(&model.weights.program, model.step_tokens(hardware, settings))
+    };
+    let drafts = models.len() - 1;
+    let served = &models[drafts];
+    let bytes = models.iter().map(without_cache).sum::<usize>() + drafts * DRAFT_CACHE_BYTES;
+    let least_cache = served.token_bytes(hardware) * served.max_len.min(MIN_CACHE_TOKENS);
+    bytes.saturating_add(settings.cache_bytes().unwrap_or(least_cache))
 }
 
 #[cfg(test)]
