@@ -5,7 +5,9 @@ use std::time::Duration;
 use anyhow::ensure;
 use clap::Args;
 use flowrig_protocol::cluster::Secret;
+use flowrig_protocol::http::RootPath;
 
+use super::tls::TlsOptions;
 use super::values::{count_up_to, parse_seconds, parse_size};
 
 /// clap would treat a field of type `Vec` as a repeated flag, but here one value holds the whole list.
@@ -19,6 +21,11 @@ pub struct ListenOptions {
     /// The port to listen on; 0 takes a free one
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
+    /// The prefix under which a proxy publishes the server, such as /llm; routes answer with it and without it
+    #[arg(long, value_name = "PATH")]
+    pub root_path: Option<RootPath>,
+    #[command(flatten)]
+    pub tls: TlsOptions,
     /// Keys, of which a request needs one; keys that wait get equal shares of the server [env: VLLM_API_KEY]
     #[arg(long, value_name = "KEY", num_args = 1..)]
     api_key: Vec<String>,

@@ -21,6 +21,7 @@ mod serve;
 mod sources;
 mod speculation;
 mod text;
+mod tls;
 mod values;
 
 use std::ffi::OsString;

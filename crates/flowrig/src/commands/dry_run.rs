@@ -17,6 +17,7 @@ pub fn run(options: &ServeOptions, mut settings: ModelSettings) -> Result<()> {
         "--dry-run checks all ranks as if they ran on this host; run it without a launcher"
     );
     site_rules(&options.listen)?;
+    options.listen.tls.load()?;
     options.model.check()?;
     settings.hub.skips_weights = true;
     let files = match spawn::is_needed(&settings)? {

@@ -5,7 +5,8 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
-use flowrig_protocol::http::{self, Cors, Keys, Sites};
+use flowrig_protocol::http::{self, Cors, Keys, RootPath, Sites};
+use flowrig_protocol::tls::Tls;
 use futures_util::{Stream, stream};
 use tokio::net::{TcpListener, TcpSocket};
 use tracing::{info, warn};
@@ -26,6 +27,8 @@ pub struct Port<'a> {
     keys: Vec<String>,
     sites: Sites,
     cors: Option<Cors>,
+    tls: Tls,
+    root_path: RootPath,
     start: Instant,
 }
 
@@ -46,12 +49,17 @@ impl<'a> Port<'a> {
         let start = Instant::now();
         let socket = bind(&options.host, options.port)?;
         let (sites, cors) = site_rules(options)?;
-        Ok(Self { options, socket, keys: options.keys()?, sites, cors, start })
+        // Only the router in front of a worker of --data-parallel-size faces the user's clients.
+        let (tls, root_path) = match workers::own_share() {
+            Some(_) => Default::default(),
+            None => (options.tls.load()?, options.root_path.clone().unwrap_or_default()),
+        };
+        Ok(Self { options, socket, keys: options.keys()?, sites, cors, tls, root_path, start })
     }
 
     /// Starts to accept connections, and logs that the server is ready.
     pub fn listen(self) -> Result<(TcpListener, http::Options)> {
-        let Self { options, socket, keys, mut sites, cors, start } = self;
+        let Self { options, socket, keys, mut sites, cors, tls, root_path, start } = self;
         let listener = socket.listen(BACKLOG).map_err(|error| cannot_listen(&options.host, options.port, &error))?;
         let address = listener.local_addr()?;
         let is_loopback = address.ip().to_canonical().is_loopback();
@@ -64,14 +72,12 @@ impl<'a> Port<'a> {
         spawn::report_ready(address.port());
         // Only the router in front of a worker is ready for the user.
         if workers::own_share().is_none() {
-            info!("ready in {:.2} s at http://{address}", start.elapsed().as_secs_f64());
+            info!("ready in {:.2} s at {}://{address}", start.elapsed().as_secs_f64(), tls.scheme());
         }
         let keys = Keys::new(&keys, options.share_prefix_cache);
         let response_store_bytes = options.response_store_bytes;
-        Ok((
-            listener,
-            http::Options { keys, sites, cors, response_store_bytes, drain_timeout: options.shutdown_timeout },
-        ))
+        let drain_timeout = options.shutdown_timeout;
+        Ok((listener, http::Options { keys, sites, cors, tls, root_path, response_store_bytes, drain_timeout }))
     }
 }
 

@@ -23,7 +23,7 @@ pub fn start(default: LevelFilter, logs_requests: bool) -> Result<WorkerGuard> {
     let log = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer).log_internal_errors(false);
     let log = match std::env::var("FLOWRIG_LOG_FORMAT").unwrap_or_default().as_str() {
         "" | "text" => log.with_ansi(std::io::stderr().is_terminal()).boxed(),
-        "json" => log.json().flatten_event(true).boxed(),
+        "json" => log.json().flatten_event(true).with_span_list(false).boxed(),
         name => bail!("FLOWRIG_LOG_FORMAT is {name:?}; use text or json"),
     };
     let request_level = if logs_requests { level } else { LevelFilter::OFF };

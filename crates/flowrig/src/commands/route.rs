@@ -37,6 +37,7 @@ pub fn routing(options: &RouteOptions, listen: &ListenOptions) -> Result<Options
         policy: options.policy.with_target(options.target_ttft_ms),
         worker_keys: worker_key.map_or_else(|| listen.keys(), |key| Ok(vec![key]))?,
         secret: listen.secret()?,
+        tls: listen.tls.load()?,
         max_queued: Usage { choices: listen.max_num_queued_reqs, bytes: MAX_QUEUED_BYTES },
         max_retries: options.max_retries.into(),
         worker_timeout: options.worker_timeout,

@@ -97,6 +97,7 @@ fn split(role: Role, options: &ServeOptions, kv_terms: Vec<(String, String)>) ->
         kv_terms,
         min_tokens: options.split_min_tokens,
         timeout: options.kv_transfer_timeout,
+        tls: options.listen.tls.load()?,
     };
     Split::new(options).map_err(anyhow::Error::msg)
 }

@@ -92,7 +92,7 @@ fn a_bad_file_of_flags_is_refused_by_its_cause_and_the_library_reads_files_too()
         ("number.yml", "api-key: [secret, 0x1F]", "--api-key: it must be text"),
         ("d.yml", "config: d.yml", "cannot name another"),
         ("e.yml", "threds: 1", "did you mean --threads?"),
-        ("f.yml", "ssl-keyfile: key.pem", "--ssl-keyfile: TLS"),
+        ("f.yml", "ssl-ciphers: RC4", "--ssl-ciphers: the cipher suites"),
     ] {
         let (_, error) = without_model(&format!("--config {}", write(folder.path(), name, text)));
         assert!(error.contains(words) && !error.contains("secret"), "{error}");

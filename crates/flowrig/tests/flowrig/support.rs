@@ -96,7 +96,7 @@ pub struct Server {
     process: Child,
     /// The rest of the log. Nobody reads it while the server runs, which must not stall the server.
     later_log: BufReader<ChildStderr>,
-    client: Client,
+    pub client: Client,
     pub url: String,
     /// The log up to the line that says that the server is ready.
     pub log: String,

@@ -17,6 +17,7 @@ pub mod metrics;
 mod pooling_route;
 mod responses;
 mod route;
+pub mod tls;
 
 pub use caller::{Caller, Tenant};
 pub use error::{ApiError, off_thread};

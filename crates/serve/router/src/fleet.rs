@@ -81,7 +81,7 @@ impl Fleet {
     pub fn new(options: &Options, credential: Option<HeaderValue>, metrics: Arc<Metrics>) -> Result<Arc<Self>, String> {
         let timeout = options.worker_timeout;
         // A probe's own timeout must come first, since that tells a silent worker from one that refuses.
-        let client = client::direct(timeout.saturating_mul(2))?;
+        let client = client::direct(timeout.saturating_mul(2), &options.tls)?;
         Ok(Arc::new(Self {
             prober: Prober { client, credential, timeout, metrics, next_incarnation: 0.into() },
             has_secret: options.secret.is_some(),

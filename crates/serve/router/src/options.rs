@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use flowrig_protocol::admission::Usage;
 use flowrig_protocol::cluster::Secret;
+use flowrig_protocol::tls::Tls;
 use reqwest::Url;
 
 use crate::ServiceName;
@@ -18,6 +19,7 @@ pub struct Options {
     /// Workers are sent the key with the same index as the client's key, or else the last one.
     pub worker_keys: Vec<String>,
     pub secret: Option<Secret>,
+    pub tls: Tls,
     pub max_queued: Usage,
     /// A request may lose this many workers and still go on.
     pub max_retries: usize,

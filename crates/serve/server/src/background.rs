@@ -48,10 +48,11 @@ impl Background {
         let waiting = CancelOnDrop(Arc::default());
         let (sender, receiver) = oneshot::channel();
         let is_cancelled = Arc::clone(&waiting.0);
+        let span = tracing::Span::current();
         // A thread cannot regain its priority, so the work gets a new one instead of one from the runtime's pool.
         let run = move || {
             flowrig_engine::lower_priority();
-            sender.send(work(&is_cancelled)).ok();
+            sender.send(span.in_scope(|| work(&is_cancelled))).ok();
             drop(permits);
         };
         let no_thread = |error| ApiError::unavailable(format!("No thread could be started for the request: {error}."));

@@ -14,6 +14,7 @@ use flowrig_protocol::{ApiError, Caller, REQUEST_LOG, unix_time};
 use flowrig_scheduler::{Event, Finish, Token};
 use flowrig_text::{OutputText, Part, Parts, ReplyParser};
 use tokio::task::JoinSet;
+use tracing::Instrument;
 
 use crate::error::{bad_marks, from_failure, not_finite};
 use crate::job::Submission;
@@ -235,7 +236,8 @@ impl Output {
             origin.marks.iter().filter_map(|&Mark(choice, token, _)| token.filter(|_| choice as usize == index));
         let tokens = self.prompt(index).tokens.iter().copied().chain(generated).collect();
         let order = peer.order(tokens, start, cache_salt.clone(), self.service.claim(self.caller, *priority));
-        self.imports.spawn(peer.import(Arc::clone(&self.service), self.generation.importer(index), order));
+        let import = peer.import(Arc::clone(&self.service), self.generation.importer(index), order);
+        self.imports.spawn(import.in_current_span());
     }
 
     /// Makes the delta for a token that another worker generated before a failover. `index` selects it among the job's

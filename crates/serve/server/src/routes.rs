@@ -15,7 +15,7 @@ use flowrig_protocol::cluster::{
     CARD_HEADER, HANDOVER_ROUTE, Handover, PICTURES_HEADER, PREFILL_ROUTE, RECEIPT_HEADER, RELAY_HEADER,
 };
 use flowrig_protocol::events::{UNBUFFERED, event_stream};
-use flowrig_protocol::http::{Options, Work, listen};
+use flowrig_protocol::http::{Options, REQUEST_ID, Work, listen};
 use flowrig_protocol::{ApiError, Caller, Fields, Lineage, PoolingRoute, Route, unix_time};
 use futures_util::Stream;
 use serde_json::{Value, json};
@@ -128,7 +128,7 @@ async fn generate(
     body: Body,
 ) -> Result<Response, ApiError> {
     if let Some(len) = headers.get(RELAY_HEADER) {
-        return relay(route, &server, caller, len, body).await;
+        return relay(route, &server, caller, len, &headers[REQUEST_ID], body).await;
     }
     let body = server.bodies.read(body).await?;
     server.service.admission.check(caller.client)?;
@@ -147,6 +147,7 @@ async fn relay(
     server: &Server,
     caller: Caller,
     len: &HeaderValue,
+    request_id: &HeaderValue,
     body: Body,
 ) -> Result<Response, ApiError> {
     let bad_len = || ApiError::bad_request(format!("`{RELAY_HEADER}` must be the length of the body's first part."));
@@ -164,7 +165,9 @@ async fn relay(
         id_and_created: Some((handover.id, handover.created)),
         marks: handover.marks,
         pictures_digest: handover.pictures_digest,
-        prefill_peer: handover.prefill.and_then(|referral| PrefillPeer::verify(referral, server.split.as_ref()?)),
+        prefill_peer: handover
+            .prefill
+            .and_then(|referral| PrefillPeer::verify(referral, server.split.as_ref()?, request_id)),
         lineage: handover.lineage,
     };
     body.skip(len);

@@ -147,14 +147,12 @@ pub const TABLE: &[(&str, Verdict)] = &[
     ("fingerprint-value=", Refused("`system_fingerprint` cannot be set; tell servers apart by --served-model-name")),
 
     // The server.
-    ("ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-ciphers= enable-ssl-refresh",
-     Refused("TLS is not implemented yet; end it at a proxy in front of the server")),
-    ("ssl-cert-reqs=", Only(&["0"], "TLS is not implemented yet; check clients' certificates at a proxy")),
+    ("ssl-ciphers=", Refused("the cipher suites are fixed, and all are AEAD with forward secrecy; leave it out")),
+    ("enable-ssl-refresh", Refused("certificates are read only at the start; restart the server to renew them")),
     ("h11-max-incomplete-event-size= h11-max-header-count= max-tokenize-tokens=",
      Refused("the limits on a request's size are fixed; set tighter ones at a proxy")),
     ("middleware=", Refused("flowrig runs no Python middleware; use --api-key, or a proxy")),
-    ("root-path=", Refused("it is not implemented yet; have the proxy remove the prefix")),
-    ("enable-request-id-headers", Refused("it is not implemented yet; use the `id` in a reply's body")),
+    ("enable-request-id-headers", NoEffect),
     ("otlp-traces-endpoint= collect-detailed-traces*", Refused("traces are not implemented yet; scrape /metrics")),
     ("profiler-config{}", Refused("there are no routes for profiling; use flowrig bench")),
     ("dry-run", Refused("only serve and run-batch have it")),

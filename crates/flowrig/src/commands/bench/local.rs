@@ -71,6 +71,8 @@ pub fn serve(options: &BenchOptions, runtime: &Runtime) -> Result<(Upstream, Loc
         keys: Keys::new(std::slice::from_ref(&key), false),
         sites: http::Sites::default(),
         cors: None,
+        tls: Default::default(),
+        root_path: Default::default(),
         response_store_bytes: 0,
         drain_timeout: Duration::ZERO,
     };

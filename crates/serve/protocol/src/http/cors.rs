@@ -22,7 +22,7 @@ impl Cors {
         let headers = parse::<HeaderName>("--allowed-headers", headers)?
             .map_or(AllowHeaders::mirror_request(), AllowHeaders::list);
         let layer = CorsLayer::new().allow_origin(origins).allow_methods(methods).allow_headers(headers);
-        Ok(Self(layer.allow_credentials(credentials)))
+        Ok(Self(layer.expose_headers([super::REQUEST_ID]).allow_credentials(credentials)))
     }
 }
 

@@ -28,6 +28,7 @@ const LOGGED_PATH_BYTES: usize = 200;
 pub(super) struct Gate {
     pub keys: Keys,
     pub sites: Sites,
+    pub has_tls: bool,
     pub is_draining: watch::Sender<bool>,
 }
 
@@ -78,7 +79,7 @@ pub(super) async fn guard(State(gate): State<Arc<Gate>>, mut request: Request, n
     let route = route.as_ref().map_or("unknown", MatchedPath::as_str);
     let client = gate.keys.find(request.headers());
     let is_draining = *gate.is_draining.borrow();
-    let site = match gate.sites.check_origin(request.headers()) {
+    let site = match gate.sites.check_origin(request.headers(), gate.has_tls) {
         Ok(()) if !PROBE_ROUTES.contains(&route) => gate.sites.check_host(request.headers()),
         checked => checked,
     };

@@ -1,7 +1,6 @@
-//! Accepts connections, adds the routes that routers and workers share, and drains the connections at the end.
+//! Adds the routes that routers and workers share, serves them, and drains the connections at the end.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::http::{Method, StatusCode, Uri};
@@ -9,36 +8,25 @@ use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use futures_util::{Stream, StreamExt};
-use hyper::server::conn::http1;
-use hyper::service::{Service as _, service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
-use hyper_util::service::TowerToHyperService;
 use serde_json::json;
-use socket2::{SockRef, TcpKeepalive};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tracing::{info, warn};
 
+use super::connections::{Endpoint, FAREWELL_TIMEOUT};
 use super::guard::{Gate, guard};
-use super::{Cors, Keys, Sites, page, stored};
+use super::{Cors, Keys, RootPath, Sites, page, stored};
 use crate::ApiError;
-
-/// A connection is closed if no request's head arrives for this long. Load balancers close their idle connections
-/// sooner, so they never reuse one that has just been closed here.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(650);
-/// A connection is closed if its peer has vanished, or has read nothing, for this long.
-const PEER_TIMEOUT: Duration = Duration::from_secs(300);
-/// After a stop, the errors that end the last requests have this long to reach their clients.
-const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
-/// This bounds a request's head, and the events that wait for a slow reader.
-const BUFFER_BYTES: usize = 64 << 10;
+use crate::tls::Tls;
 
 pub struct Options {
     pub keys: Keys,
     pub sites: Sites,
     pub cors: Option<Cors>,
+    pub tls: Tls,
+    pub root_path: RootPath,
     /// Stored responses may take this much memory. With 0, none is stored.
     pub response_store_bytes: usize,
     /// Requests in progress may go on for this long once the server has been told to stop.
@@ -65,16 +53,18 @@ pub async fn listen<W: Work>(
     options: Options,
     mut signals: impl Stream<Item = ()> + Unpin,
 ) -> Result<(), W::Failure> {
-    let Options { keys, sites, cors, response_store_bytes, drain_timeout } = options;
-    let gate = Arc::new(Gate { keys, sites, is_draining: watch::Sender::new(false) });
+    let Options { keys, sites, cors, tls, root_path, response_store_bytes, drain_timeout } = options;
+    let gate = Arc::new(Gate { keys, sites, has_tls: tls.acceptor.is_some(), is_draining: watch::Sender::new(false) });
     let mut router = with_common_routes(stored::with_store(routes, response_store_bytes))
         .layer(from_fn_with_state(Arc::clone(&gate), guard));
     if let Some(cors) = cors {
         router = router.layer(cors.0);
     }
+    let is_draining = gate.is_draining.subscribe();
+    let endpoint = Arc::new(Endpoint { routes: router, root_path, tls: tls.acceptor, is_draining });
     let connections = GracefulShutdown::new();
     tokio::select! {
-        () = accept(&listener, &router, &gate, &connections) => {}
+        () = endpoint.accept(&listener, &connections) => {}
         _ = signals.next() => info!("draining: new requests are refused, and those in progress have {drain_timeout:?}"),
         _ = work.failure() => {}
     }
@@ -86,7 +76,7 @@ pub async fn listen<W: Work>(
         biased;
         failure = work.failure() => Err(failure),
         () = &mut drained => return Ok(()),
-        () = accept(&listener, &router, &gate, &late) => Ok(()),
+        () = endpoint.accept(&listener, &late) => Ok(()),
         _ = timeout(drain_timeout, signals.next()) => Ok(()),
     };
     warn!("ending the requests that are still in progress");
@@ -104,52 +94,4 @@ fn with_common_routes(routes: Router) -> Router {
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}.", uri.path()))
         })
-}
-
-/// Serves each new connection in a task of its own. It never returns.
-async fn accept(listener: &TcpListener, router: &Router, gate: &Gate, connections: &GracefulShutdown) {
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER_BYTES);
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                // Setting the options fails only if the peer has already gone.
-                configure(&stream).ok();
-                let routes = TowerToHyperService::new(router.clone());
-                let has_asked = Arc::new(AtomicBool::new(false));
-                let is_silent = silent_in_drain(gate.is_draining.subscribe(), Arc::clone(&has_asked));
-                let service = service_fn(move |request| {
-                    has_asked.store(true, Ordering::Relaxed);
-                    routes.call(request)
-                });
-                let connection = connections.watch(http.serve_connection(TokioIo::new(stream), service));
-                tokio::spawn(async {
-                    tokio::select! { _ = connection => {}, () = is_silent => {} }
-                });
-            }
-            Err(error) => {
-                warn!("a connection could not be accepted: {error}");
-                sleep(Duration::from_millis(100)).await;
-            }
-        }
-    }
-}
-
-/// Resolves if a drain has begun and the connection has not sent one whole request head. Such a connection would
-/// otherwise hold up the drain to its end.
-async fn silent_in_drain(mut is_draining: watch::Receiver<bool>, has_asked: Arc<AtomicBool>) {
-    drop(is_draining.wait_for(|is_draining| *is_draining).await);
-    sleep(FAREWELL_TIMEOUT).await;
-    if has_asked.load(Ordering::Relaxed) {
-        std::future::pending().await
-    }
-}
-
-fn configure(stream: &TcpStream) -> std::io::Result<()> {
-    // Each token is a small write that should leave at once.
-    stream.set_nodelay(true)?;
-    let socket = SockRef::from(stream);
-    #[cfg(target_os = "linux")]
-    socket.set_tcp_user_timeout(Some(PEER_TIMEOUT))?;
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PEER_TIMEOUT / 5))
 }

@@ -38,11 +38,11 @@ impl Sites {
         self.hosts.push(name.to_ascii_lowercase());
     }
 
-    pub(super) fn check_origin(&self, headers: &HeaderMap) -> Result<(), ApiError> {
+    pub(super) fn check_origin(&self, headers: &HeaderMap, has_tls: bool) -> Result<(), ApiError> {
         let is_listed = |origin: &HeaderValue| self.origins.iter().any(|listed| listed == "*" || origin == listed);
         // No page can set this header. It lets the server's own page work behind a proxy that rewrites `Host`.
         let is_vouched_for = headers.get("sec-fetch-site").is_some_and(|site| site == "same-origin");
-        let is_allowed = |origin| is_vouched_for || is_listed(origin) || is_own(origin, headers) == Some(true);
+        let is_allowed = |origin| is_vouched_for || is_listed(origin) || is_own(origin, headers, has_tls) == Some(true);
         match headers.get_all(ORIGIN).iter().find(|&origin| !is_allowed(origin)) {
             None => Ok(()),
             Some(origin) => Err(forbidden(format!(
@@ -70,11 +70,12 @@ fn forbidden(message: String) -> ApiError {
     ApiError::new(StatusCode::FORBIDDEN, message)
 }
 
-/// Returns whether the origin has the host and port that the request was sent to. Its scheme is taken on trust, since a
-/// proxy may have ended TLS.
-fn is_own(origin: &HeaderValue, headers: &HeaderMap) -> Option<bool> {
+/// Returns whether the origin has the host and port that the request was sent to. Without TLS here, its scheme is
+/// taken on trust, since a proxy may have ended TLS.
+fn is_own(origin: &HeaderValue, headers: &HeaderMap, has_tls: bool) -> Option<bool> {
     let origin = Url::parse(origin.to_str().ok()?).ok()?;
-    let own = Url::parse(&format!("{}://{}", origin.scheme(), headers.get(HOST)?.to_str().ok()?)).ok()?;
+    let scheme = if has_tls { "https" } else { origin.scheme() };
+    let own = Url::parse(&format!("{scheme}://{}", headers.get(HOST)?.to_str().ok()?)).ok()?;
     Some(origin.origin() == own.origin())
 }
 

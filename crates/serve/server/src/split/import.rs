@@ -3,11 +3,13 @@
 
 use std::sync::Arc;
 
+use axum::http::HeaderValue;
 use bytes::Bytes;
 use flowrig_engine::Importer;
 use flowrig_protocol::client::cause;
 use flowrig_protocol::cluster::frames::FrameReader;
 use flowrig_protocol::cluster::{PREFILL_ROUTE, Referral, Role};
+use flowrig_protocol::http::REQUEST_ID;
 use flowrig_protocol::{ApiError, off_thread};
 use flowrig_scheduler::{Claim, Transfer, TransferMeter};
 use serde_json::Value;
@@ -21,6 +23,7 @@ use crate::{Service, Split};
 #[derive(Clone)]
 pub(crate) struct PrefillPeer {
     url: String,
+    request_id: HeaderValue,
     split: Arc<Split>,
 }
 
@@ -38,7 +41,7 @@ impl AsRef<[u8]> for Piece {
 
 impl PrefillPeer {
     /// Returns `None` unless this is a decode worker, and the referral was made with its secret.
-    pub fn verify(referral: Referral, split: &Arc<Split>) -> Option<Self> {
+    pub fn verify(referral: Referral, split: &Arc<Split>, request_id: &HeaderValue) -> Option<Self> {
         if split.options.role != Role::Decode {
             return None;
         }
@@ -46,7 +49,7 @@ impl PrefillPeer {
         if url.is_none() {
             tracing::warn!("a request names a prefill worker without this worker's cluster secret, so it is not split");
         }
-        Some(Self { url: url?, split: Arc::clone(split) })
+        Some(Self { url: url?, request_id: request_id.clone(), split: Arc::clone(split) })
     }
 
     /// Returns whether the scheduler should wait for the KV of a request with this many tokens.
@@ -79,6 +82,7 @@ impl PrefillPeer {
         let hash = blake3::hash(&order);
         let proof = prove_order(&self.split.options.secret, &hash);
         let request = self.split.client.post(format!("{}{PREFILL_ROUTE}", self.url));
+        let request = request.header(REQUEST_ID, &self.request_id);
         let request = request.header(ORDER_HEADER, hash.to_string()).header(PROOF_HEADER, proof.to_string());
         let response = request.body(order).send().await.map_err(|error| cause(&error))?;
         match response.status() {

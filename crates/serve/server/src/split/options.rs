@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use flowrig_protocol::client;
 use flowrig_protocol::cluster::{Role, Secret};
+use flowrig_protocol::tls::Tls;
 use tokio::sync::Semaphore;
 
 const MAX_PIECES_IN_MEMORY: usize = 64;
@@ -19,6 +20,7 @@ pub struct SplitOptions {
     pub min_tokens: usize,
     /// A transfer is given up when its other end has neither sent nor read for this long.
     pub timeout: Duration,
+    pub tls: Tls,
 }
 
 pub struct Split {
@@ -30,7 +32,7 @@ pub struct Split {
 
 impl Split {
     pub fn new(options: SplitOptions) -> Result<Self, String> {
-        let client = client::direct(options.timeout)?;
+        let client = client::direct(options.timeout, &options.tls)?;
         Ok(Self { options, client, pieces: Arc::new(Semaphore::new(MAX_PIECES_IN_MEMORY)) })
     }
 }
