@@ -22,6 +22,10 @@ pub struct TlsOptions {
 }
 
 impl TlsOptions {
+    pub fn requires_certificates(&self) -> bool {
+        self.ssl_cert_reqs == ClientCertificates::Required
+    }
+
     pub fn load(&self) -> anyhow::Result<Tls> {
         let settings = TlsSettings {
             certfile: self.ssl_certfile.clone(),

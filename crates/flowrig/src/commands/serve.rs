@@ -35,6 +35,11 @@ pub fn run(options: &ServeOptions, launch: &mut Launch) -> Result<()> {
             settings.ranks.record_expert_counts.is_none(),
             "--record-expert-counts does not work with --data-parallel-size, whose workers would all write one file"
         );
+        ensure!(
+            !options.listen.tls.requires_certificates() || !options.listen.keys()?.is_empty(),
+            "--ssl-cert-reqs 2 with --data-parallel-size needs --api-key, since the workers' ports on loopback ask for \
+             no certificate"
+        );
     }
     if options.dry_run {
         return super::dry_run::run(options, settings);

@@ -125,9 +125,11 @@ fn bad_files_are_refused_before_the_model_is_read() {
 #[test]
 fn data_parallel_workers_serve_behind_tls_and_a_root_path() {
     let Some(files) = Certificates::new() else { return };
-    let mut server =
-        files.worker(&format!("{OWN} --ssl-ca-certs ca.crt --ssl-cert-reqs 2 --root-path /v1 -dp 2")).unwrap();
-    assert_eq!(files.answers(&server), [false, true, false]);
+    let flags = format!("{OWN} --ssl-ca-certs ca.crt --root-path /v1 -dp 2");
+    let error = files.worker(&format!("{flags} --ssl-cert-reqs 2")).err().unwrap();
+    assert!(error.contains("needs --api-key"), "{error}");
+    let mut server = files.worker(&format!("{flags} --ssl-cert-reqs 1")).unwrap();
+    assert_eq!(files.answers(&server), [true, true, false]);
     let reply = server.post("/v1/v1/completions", &json!({"prompt": "Hi", "max_tokens": 2, "ignore_eos": true}));
     assert_eq!(reply["usage"]["completion_tokens"], 2);
     server.terminate();
